@@ -1,0 +1,92 @@
+"""The output projection and cross-entropy, a chunk of tokens at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moe_train_kernels.precision import product_dtype, sum_dtype
+
+# Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
+_CHUNK_LOGITS_CPU = 2**20
+_CHUNK_LOGITS_GPU = 2**26
+_MIN_CHUNK_TOKENS = 128
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    ignore_index: int = -100,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """The summed cross-entropy of `hidden @ weight.T`, in at least fp32.
+
+    Args:
+        hidden: [T, d].
+        weight: [V, d].
+        targets: [T] class numbers, or `ignore_index`.
+        chunk_size: tokens whose logits exist at once; by default chosen from V and the device.
+    """
+    if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != (len(hidden),):
+        given = [list(tensor.shape) for tensor in (hidden, weight, targets)]
+        raise ValueError(f"expected shapes [T, d], [V, d], [T]; got {given}")
+    if chunk_size is None:
+        logits = _CHUNK_LOGITS_CPU if hidden.is_cpu else _CHUNK_LOGITS_GPU
+        chunk_size = max(_MIN_CHUNK_TOKENS, logits // len(weight))
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    loss: Tensor = _LinearCrossEntropy.apply(
+        hidden, weight, targets, ignore_index, chunk_size, torch.is_grad_enabled()
+    )
+    return loss
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """The loss is a scalar, so forward can finish both gradients while it has a chunk's logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        ignore_index: int,
+        chunk_size: int,
+        grad_enabled: bool,
+    ) -> Tensor:
+        dtype, wide = product_dtype(hidden), sum_dtype(hidden)
+        grad_hidden, grad_weight = (
+            tensor.new_zeros(tensor.shape, dtype=wide) if grad_enabled and needed else None
+            for tensor, needed in zip((hidden, weight), ctx.needs_input_grad[:2], strict=True)
+        )
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        scored = (targets != ignore_index)[:, None]
+        classes = targets[:, None].where(scored, 0)
+        losses = hidden.new_empty(len(hidden), 1, dtype=wide)
+
+        with torch.autocast(hidden.device.type, enabled=False):
+            for start in range(0, len(hidden), chunk_size):
+                chunk = slice(start, start + chunk_size)
+                log_probabilities = (hidden[chunk] @ weight.T).log_softmax(1, dtype=wide)
+                losses[chunk] = -log_probabilities.gather(1, classes[chunk])
+                if grad_hidden is None and grad_weight is None:
+                    continue
+                counted = scored[chunk].to(wide)
+                grad_logits = log_probabilities.exp_().mul_(counted)
+                grad_logits = grad_logits.scatter_add_(1, classes[chunk], -counted).to(dtype)
+                if grad_hidden is not None:
+                    grad_hidden[chunk] = grad_logits @ weight
+                if grad_weight is not None:
+                    grad_weight += grad_logits.T @ hidden[chunk]
+
+        ctx.save_for_backward(grad_hidden, grad_weight)
+        return losses.where(scored, 0).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
+        return *grads, None, None, None, None

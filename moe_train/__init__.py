@@ -1,0 +1,47 @@
+"""Train Mixture-of-Experts language models, and see their routing.
+
+The names here are the whole public interface. Each loads on first use, so the import is quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moe_train.checkpoint.catalog import load_model as load_model
+    from moe_train.checkpoint.catalog import load_tokenizer as load_tokenizer
+    from moe_train.config.loading import load_config as load_config
+    from moe_train.config.schema import Config as Config
+    from moe_train.errors import TrainingError as TrainingError
+    from moe_train.errors import UserError as UserError
+    from moe_train.models.building import build_model as build_model
+    from moe_train.training.entry import train as train
+    from moe_train.training.inference import evaluate as evaluate
+    from moe_train.training.inference import generate as generate
+    from moe_train.training.precision import LossScale as LossScale
+    from moe_train.training.step import train_step as train_step
+
+_HOMES = {
+    "Config": "config.schema",
+    "LossScale": "training.precision",
+    "TrainingError": "errors",
+    "UserError": "errors",
+    "build_model": "models.building",
+    "evaluate": "training.inference",
+    "generate": "training.inference",
+    "load_config": "config.loading",
+    "load_model": "checkpoint.catalog",
+    "load_tokenizer": "checkpoint.catalog",
+    "train": "training.entry",
+    "train_step": "training.step",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,88 @@
+"""A run's checkpoints: their names, the newest intact one, and which to delete."""
+
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from moe_train.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from moe_train.checkpoint.reading import Checkpoint
+from moe_train.config.run_folder import RunFolder
+from moe_train.errors import UserError
+from moe_train.models.routed_lm import RoutedForCausalLM
+
+logger = logging.getLogger(__name__)
+
+
+def checkpoint_path(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"step-{step:06d}"
+
+
+def saved_steps(run: RunFolder) -> list[int]:
+    """Oldest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in run.checkpoints.glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def newest_intact(run: RunFolder, open_checked: Callable[[Path], Checkpoint]) -> Checkpoint | None:
+    """None if the run has no checkpoint. An error if it has only damaged ones."""
+    steps = saved_steps(run)
+    for step in reversed(steps):
+        try:
+            return open_checked(checkpoint_path(run, step))
+        except DamagedCheckpoint as damage:
+            if step == steps[0]:
+                raise DamagedCheckpoint(f"{damage}, and there is no older one") from damage
+            logger.warning("%s; trying an older one", damage)
+    return None
+
+
+def set_aside_later(run: RunFolder, step: int) -> None:
+    """Rename the damaged checkpoints that a resume from `step` has passed over."""
+    for later in saved_steps(run):
+        if later > step:
+            path = checkpoint_path(run, later)
+            shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+            path.rename(aside)
+
+
+def prune(run: RunFolder, keep: int) -> None:
+    for step in saved_steps(run)[:-keep]:
+        path = checkpoint_path(run, step)
+        # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.
+        shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")))
+
+
+def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
+    """One checkpoint's folder, or a run folder's newest intact checkpoint, to use its model."""
+
+    def open_checked(folder: Path) -> Checkpoint:
+        checkpoint = Checkpoint(folder)
+        checkpoint.check(with_optimizer=False)
+        return checkpoint
+
+    path = Path(run).expanduser()
+    if (path / MANIFEST).exists():
+        return open_checked(path)
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder; give a run folder or one of its checkpoints")
+    if (checkpoint := newest_intact(RunFolder(path), open_checked)) is None:
+        raise UserError(f"{path} holds no checkpoint; give a run folder that has saved one")
+    return checkpoint
+
+
+def load_model(
+    run: str | os.PathLike[str], device: str | torch.device = "cpu"
+) -> RoutedForCausalLM:
+    """A run's model, as a transformers causal LM in fp32 and evaluation mode."""
+    return open_trained(run).model(torch.device(device))
+
+
+def load_tokenizer(run: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
+    """The tokenizer that a run's model was trained with."""
+    return open_trained(run).tokenizer()

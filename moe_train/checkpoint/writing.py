@@ -1,0 +1,126 @@
+"""Saves a checkpoint. Each rank writes what it owns, and nothing is gathered."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from transformers import PreTrainedTokenizerBase
+
+from moe_train.checkpoint.manifest import (
+    MANIFEST,
+    TOKENIZER,
+    FileEntry,
+    Manifest,
+    Slice,
+    TensorEntry,
+    describe_file,
+    model_key,
+    optimizer_key,
+)
+from moe_train.config.schema import Config
+from moe_train.engines.engine import Engine
+from moe_train.errors import TrainingError
+from moe_train.files import flush_to_disk, publish_folder
+from moe_train.models.building import saved_buffers
+from moe_train.records import Shard
+
+
+class _Written(NamedTuple):
+    slices: list[tuple[str, tuple[int, ...], Slice]]
+    files: dict[str, FileEntry]
+    counters: dict[str, float]
+
+
+def save_checkpoint(
+    folder: Path,
+    step: int,
+    engine: Engine,
+    config: Config,
+    tokenizer: PreTrainedTokenizerBase,
+    state: dict[str, Any],
+) -> None:
+    """Call it on every rank. The folder appears only when it is whole."""
+    draft = folder.with_name(f".{folder.name}.partial")
+
+    @contextmanager
+    def saving() -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"cannot save {folder}: {error}. Earlier checkpoints are untouched"
+            ) from error
+
+    @saving()
+    def begin() -> None:
+        for leftover in folder.parent.glob(".*.partial"):
+            shutil.rmtree(leftover)
+        draft.mkdir(parents=True)
+
+    @saving()
+    def finish() -> None:
+        tokenizer.save_pretrained(draft / TOKENIZER)
+        files = {name: entry for part in written for name, entry in part.files.items()}
+        for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
+            files[path.relative_to(draft).as_posix()] = describe_file(path)
+        manifest = Manifest(
+            step=step,
+            config=config.model_dump(mode="json"),
+            backbone=engine.model.config.to_diff_dict(),
+            optimizer_counters={k: v for part in written for k, v in part.counters.items()},
+            state=state,
+            tensors=_tensor_entries(written),
+            files=files,
+        )
+        (draft / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+        publish_folder(draft, folder)
+
+    try:
+        engine.ranks.on_first(begin)
+        written = engine.ranks.on_each(saving()(lambda: _write_own(draft, engine)))
+        engine.ranks.on_first(finish)
+    finally:
+        if engine.ranks.is_first:
+            shutil.rmtree(draft, ignore_errors=True)  # a full disk needs the room back
+
+
+def _write_own(draft: Path, engine: Engine) -> _Written:
+    moments, counters = engine.optimizer_state()
+    weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
+    if engine.ranks.is_first:
+        weights += saved_buffers(engine.model)
+    contents: dict[str, dict[str, Shard]] = {
+        "model": {model_key(shard.name): shard for shard in weights},
+        "optimizer": {
+            optimizer_key(key, shard.name): shard
+            for key, shards in moments.items()
+            for shard in shards
+            if engine.owns(shard.name)
+        },
+    }
+    written = _Written([], {}, counters)
+    for kind, shards in contents.items():
+        shards = {key: shard for key, shard in shards.items() if len(shard.values)}
+        if not shards:
+            continue
+        file = f"{kind}-{engine.ranks.rank:05d}.safetensors"
+        save_file({key: shard.values for key, shard in shards.items()}, draft / file)
+        flush_to_disk(draft / file)
+        written.files[file] = describe_file(draft / file)
+        for key, (_, shape, start, values) in shards.items():
+            written.slices.append((key, shape, Slice(file=file, offset=start, length=len(values))))
+    return written
+
+
+def _tensor_entries(written: list[_Written]) -> dict[str, TensorEntry]:
+    tensors: dict[tuple[str, tuple[int, ...]], list[Slice]] = {}
+    for key, shape, part in (item for rank in written for item in rank.slices):
+        tensors.setdefault((key, shape), []).append(part)
+    return {
+        key: TensorEntry(shape=shape, slices=sorted(slices, key=lambda part: part.offset))
+        for (key, shape), slices in tensors.items()
+    }

@@ -1,0 +1,50 @@
+"""The `moe-train` command. Each subcommand's module parses and prints, and does nothing else."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from moe_train.cli import evaluate, generate, train
+from moe_train.errors import TrainingError, UserError
+from moe_train.tracking.notices import printable, showing_notices
+
+_COMMANDS = {"train": train, "eval": evaluate, "generate": generate}
+_SECONDS_FOR_FIRST_RANK = 5
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0, or 2 for a user's mistake, 1 for a run that failed and 130 after Ctrl-C."""
+    name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    try:
+        with showing_notices():
+            _COMMANDS[name].run(arguments)
+    except (UserError, TrainingError) as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # The first rank most likely has the same message. If so, its exit ends this wait.
+            time.sleep(_SECONDS_FOR_FIRST_RANK)
+        print(f"moe-train: error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("moe-train: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+    parser = argparse.ArgumentParser(
+        prog="moe-train", description="Train Mixture-of-Experts language models."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        about = module.__doc__
+        module.add_arguments(
+            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        )
+    # In two stages, since a subparser cannot take flags between its positional arguments.
+    if not argv or argv[0] not in _COMMANDS:
+        parser.parse_args(argv)
+    return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])

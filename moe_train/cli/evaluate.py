@@ -1,0 +1,28 @@
+"""Measure a run's loss on its validation text, or on other text."""
+
+import argparse
+import json
+import math
+
+import moe_train
+from moe_train.tracking.notices import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("--data", metavar="FILE", help="a file, folder, glob or hub dataset")
+    parser.add_argument("--text-field", metavar="NAME", help="of --data; default: the run's")
+    parser.add_argument("--encoding", metavar="NAME", help="of --data; default: the run's")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    metrics = moe_train.evaluate(
+        arguments.run, arguments.data, text_field=arguments.text_field, encoding=arguments.encoding
+    )
+    if arguments.json:
+        print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
+        return
+    width = max(map(len, metrics))
+    for name, value in metrics.items():
+        print(printable(f"{name:<{width}}  {round(value, 4)}"))

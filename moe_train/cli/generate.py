@@ -1,0 +1,27 @@
+"""Continue a prompt with a run's model."""
+
+import argparse
+
+import moe_train
+from moe_train.tracking.notices import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("--prompt", metavar="TEXT", default="", help="default: a new document")
+    parser.add_argument("--max-new-tokens", metavar="N", type=int, default=128, help="default: 128")
+    parser.add_argument("--temperature", type=float, default=0.8, help="default: 0.8; 0 is greedy")
+    parser.add_argument("--top-p", type=float, default=0.95, help="default: 0.95")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    text = moe_train.generate(
+        arguments.run,
+        arguments.prompt,
+        max_new_tokens=arguments.max_new_tokens,
+        temperature=arguments.temperature,
+        top_p=arguments.top_p,
+        seed=arguments.seed,
+    )
+    print(printable(text))

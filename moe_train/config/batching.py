@@ -1,0 +1,38 @@
+"""How a global batch divides over ranks and micro-batches."""
+
+from typing import NamedTuple
+
+from moe_train.config.schema import Config
+from moe_train.errors import UserError
+
+AUTO_MICRO_BATCH_TOKENS = 8192
+
+
+class Batching(NamedTuple):
+    ranks: int
+    micro_batch_size: int
+    accumulation: int
+
+    @property
+    def rows(self) -> int:
+        """In the global batch."""
+        return self.ranks * self.micro_batch_size * self.accumulation
+
+
+def plan_batching(config: Config, ranks: int) -> Batching:
+    rows, micro = config.train.batch_size, config.train.micro_batch_size
+    if rows % ranks:
+        raise UserError(
+            f"train.batch_size ({rows}) does not divide over {ranks} ranks; "
+            f"use a multiple of {ranks}"
+        )
+    per_rank = rows // ranks
+    if micro == "auto":
+        most = min(per_rank, max(1, AUTO_MICRO_BATCH_TOKENS // config.data.seq_len))
+        micro = next(size for size in range(most, 0, -1) if per_rank % size == 0)
+    if per_rank % micro:
+        raise UserError(
+            f"train.batch_size ({rows}) does not divide into micro-batches of {micro} on {ranks} "
+            f"rank(s); choose a train.micro_batch_size that divides {per_rank}"
+        )
+    return Batching(ranks, micro, per_rank // micro)

@@ -1,0 +1,101 @@
+"""The `data` section."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from moe_train.config.fields import Positive, Section, Size, Text
+
+BUILTIN = "builtin"
+BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
+UNNAMED = "data"
+
+Format = Literal["auto", "text", "jsonl", "json", "csv", "parquet"]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding; try cp1252 or shift_jis") from None
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Encoding = Annotated[Text, AfterValidator(_known_encoding)]
+Locations = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
+
+
+class SourceConfig(Section):
+    path: Locations
+    """A file, folder, glob or hub dataset, or a list of them."""
+    weight: Positive | None = None
+    """Relative share of the training rows. Default: the source's size."""
+    format: Format | None = None
+    """Default: `data.format`."""
+    text_field: Text | None = None
+    """Default: `data.text_field`."""
+    encoding: Encoding | None = None
+    """Default: `data.encoding`."""
+    subset: Text | None = None
+    """A hub dataset's configuration name."""
+    split: Text = "train"
+    """A hub dataset's split."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | SourceConfig) else {"path": value}
+
+
+Sources = Annotated[dict[Text, SourceConfig], Field(min_length=1)]
+
+
+def name_sources(value: Any) -> Any:
+    """Expand the short spellings of `data.train` and `data.val` to a mapping of named sources."""
+    if value == BUILTIN:
+        return dict(BUILTIN_SOURCES)
+    if value is None or (isinstance(value, dict) and "path" not in value):
+        return value
+    return {UNNAMED: value}
+
+
+class DataConfig(Section):
+    train: Sources = Field(default=BUILTIN, validate_default=True)
+    """`builtin`, one source, or a mapping from names to sources."""
+    val: Sources | None = None
+    """Validation text, in the same forms. Default: held out of each training source."""
+    val_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
+    """Share of a source's bytes to hold out."""
+    val_max_bytes: Size = 4_000_000
+    """Cap on the bytes held out of a source."""
+    format: Format = "auto"
+    """`auto` tells each file's format from its content and name."""
+    text_field: Text = "text"
+    """The field or column that holds a row's text."""
+    encoding: Encoding = "utf-8"
+    """Of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
+    tokenizer: Text = "bpe"
+    """`bpe` (trained on the spot), `bytes`, or a transformers tokenizer's hub id or folder."""
+    vocab_size: Annotated[Size, Field(ge=257)] = 2048
+    """Size of the `bpe` vocabulary. Other tokenizers bring their own."""
+    seq_len: Annotated[Size, Field(ge=2)] = 256
+    """Tokens in a row."""
+
+    _name_sources = field_validator("train", "val", mode="before")(name_sources)
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        unweighted = [name for name, source in self.train.items() if source.weight is None]
+        if 0 < len(unweighted) < len(self.train):
+            raise ValueError(
+                f"data.train.{unweighted[0]}.weight is missing; give every source a weight, or none"
+            )
+        for name, source in (self.val or {}).items():
+            if source.weight is not None:
+                raise ValueError(f"data.val.{name}.weight has no effect on validation; remove it")
+        return self

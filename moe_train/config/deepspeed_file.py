@@ -1,0 +1,175 @@
+"""A DeepSpeed JSON file: the settings it fixes, and its `"auto"` values filled from the config."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moe_train.config.batching import Batching
+from moe_train.config.schema import Config
+from moe_train.config.tree import Tree, flatten, merge, nest
+from moe_train.errors import UserError
+
+DeepSpeedSource = Mapping[str, Any] | str | os.PathLike[str]
+
+BUNDLED = {
+    path.stem: path for path in sorted(Path(__file__).with_name("ds_configs").glob("*.json"))
+}
+
+_CONFIG_KEYS = {
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_clipping": "train.clip",
+    "optimizer.params.lr": "optim.lr",
+    "optimizer.params.betas": "optim.betas",
+    "optimizer.params.eps": "optim.eps",
+    "optimizer.params.weight_decay": "optim.weight_decay",
+    "optimizer.params.momentum": "optim.momentum",
+}
+# DeepSpeed's "Adam" decouples its weight decay, as AdamW does.
+_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
+_REFUSED = {
+    "scheduler": "set optim.schedule and optim.warmup_steps",
+    "torch_autocast": "set train.precision",
+    "amp": "set train.precision",
+    "bfloat16": 'call it "bf16"',
+    "expert_parallel": "it would replace the routers",
+    "tensor_parallel": "the routed layers do not support it",
+    "pipeline": "the routed layers do not support it",
+}
+
+
+class DeepSpeedFile(NamedTuple):
+    name: str
+    settings: Tree
+
+    def fixed_settings(self) -> dict[str, tuple[Any, str]]:
+        """The config keys that this file gives a value, each with the value and its origin."""
+        given = self._given()
+        fixed = {
+            key: (given[theirs], self._origin(theirs))
+            for theirs, key in _CONFIG_KEYS.items()
+            if theirs in given
+        }
+        if "optimizer.type" in given:
+            name = _OPTIMIZERS[given["optimizer.type"].lower()]
+            fixed["optim.name"] = name, self._origin("optimizer.type")
+        for precision in ("bf16", "fp16"):
+            if given.get(f"{precision}.enabled"):
+                fixed["train.precision"] = precision, self._origin(f"{precision}.enabled")
+        flat = flatten(self.settings)
+        switches = [key for key in ("bf16.enabled", "fp16.enabled") if key in flat]
+        if switches and all(flat[key] is False for key in switches):
+            fixed["train.precision"] = "fp32", self._origin(" and ".join(switches))
+        return fixed
+
+    def settle_accumulation(self, config: Config, ranks: int) -> None:
+        """Let a fixed `gradient_accumulation_steps` decide the micro-batch size."""
+        key = "gradient_accumulation_steps"
+        if (steps := self._given().get(key)) is None:
+            return
+        rows, micro = config.train.batch_size, config.train.micro_batch_size
+        if rows % (steps * ranks) or micro not in ("auto", rows // (steps * ranks)):
+            raise UserError(
+                f"{self._origin(key)} is {steps}, which on {ranks} rank(s) does not fit "
+                f'train.batch_size {rows} and train.micro_batch_size {micro}; make it "auto"'
+            )
+        config.train.micro_batch_size = rows // (steps * ranks)
+
+    def resolve(self, config: Config, batching: Batching, on_gpu: bool) -> Tree:
+        """The JSON that DeepSpeed gets. `train.precision` must not be `auto` any more."""
+        precision = config.train.precision
+        if self._given().get(key := f"{precision}.enabled") is False:
+            raise UserError(
+                f'train.precision is {precision}, but {self._origin(key)} is false; make it "auto"'
+            )
+        # A warm-up needs fp32 weights, and DeepSpeed has no fp16 on a CPU: autocast does both.
+        native = not config.train.fp32_warmup_steps and (on_gpu or precision != "fp16")
+        ours = {
+            "train_batch_size": config.train.batch_size,
+            "train_micro_batch_size_per_gpu": batching.micro_batch_size,
+            "gradient_accumulation_steps": batching.accumulation,
+            "gradient_clipping": config.train.clip,
+            "bf16": {"enabled": native and precision == "bf16"},
+            "fp16": {"enabled": native and precision == "fp16"},
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_allow_untested_optimizer": True,
+        }
+        resolved = merge(self.settings, ours)
+        resolved.pop("optimizer", None)  # named here, it would be compiled; we bring our own
+        automatic = _automatic_values(config, on_gpu)
+        for key, value in flatten(resolved).items():
+            if value == "auto":
+                if key not in automatic:
+                    raise UserError(f'{self._origin(key)} cannot be "auto"; give it a value')
+                resolved = merge(resolved, nest(key, automatic[key]))
+        return resolved
+
+    def _given(self) -> Tree:
+        return {key: value for key, value in flatten(self.settings).items() if value != "auto"}
+
+    def _origin(self, key: str) -> str:
+        return f"{key} in {self.name}"
+
+
+def read_deepspeed(source: DeepSpeedSource) -> DeepSpeedFile:
+    """Take a bundled file's name, a path, or the settings themselves."""
+    if isinstance(source, Mapping):
+        file = DeepSpeedFile("the DeepSpeed settings", merge({}, source))
+    else:
+        file = DeepSpeedFile(os.fspath(source), _read_json(source))
+    _check(file)
+    return file
+
+
+def _read_json(source: str | os.PathLike[str]) -> Tree:
+    path = BUNDLED.get(os.fspath(source), Path(source))
+    try:
+        settings = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(
+            f"cannot read the DeepSpeed file {path}: {error.strerror}; "
+            f"give a JSON file or one of {', '.join(BUNDLED)}"
+        ) from error
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: invalid JSON: {error.msg}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not Unicode text; save it as UTF-8") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return settings
+
+
+def _check(file: DeepSpeedFile) -> None:
+    settings, flat = file.settings, flatten(file.settings)
+    for key, advice in _REFUSED.items():
+        if settings.get(key) and flat.get(f"{key}.enabled", True):
+            raise UserError(f'remove "{key}" from {file.name}: {advice}')
+    for key, value in flat.items():
+        if key == "optimizer.type" and str(value).lower() not in _OPTIMIZERS:
+            raise UserError(f"optimizer.type in {file.name} is {value}; use AdamW or SGD")
+        if key.startswith("optimizer.params.") and key not in _CONFIG_KEYS:
+            raise UserError(f"{key} in {file.name} has no counterpart in optim; remove it")
+        if key.endswith(".device") and value == "nvme":
+            raise UserError(f'{key} in {file.name}: NVMe offload is not supported; use "cpu"')
+    if flat.get("bf16.enabled") is True and flat.get("fp16.enabled") is True:
+        raise UserError(f"{file.name} enables both bf16 and fp16; keep one")
+    steps = flat.get("gradient_accumulation_steps", "auto")
+    if steps != "auto" and not (isinstance(steps, int) and steps >= 1):
+        raise UserError(f'gradient_accumulation_steps in {file.name} must be "auto" or at least 1')
+
+
+def _automatic_values(config: Config, on_gpu: bool) -> Tree:
+    hidden, moe = config.model.hidden_size, config.model.moe
+    # A bucket holds a layer's largest tensor, so that stacked experts need no path of their own.
+    bucket = 2 * hidden * max(moe.experts * moe.expert_size, config.model.mlp_size, hidden)
+    zero = {
+        "overlap_comm": on_gpu,
+        "offload_optimizer.pin_memory": on_gpu,
+        "offload_param.pin_memory": on_gpu,
+        "reduce_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": bucket,
+        "stage3_param_persistence_threshold": 10 * hidden,
+    }
+    return {f"zero_optimization.{key}": value for key, value in zero.items()}

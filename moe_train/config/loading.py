@@ -1,0 +1,100 @@
+"""Layers defaults, a preset, a DeepSpeed file, a YAML file and overrides into one config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from moe_train.config.data import BUILTIN, name_sources
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import BUDGETS, Config
+from moe_train.config.tree import Tree, flatten, merge, nest, parse_override, read_yaml
+from moe_train.config.validation import validate
+from moe_train.errors import UserError
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
+DEFAULT_PRESET = "tiny"
+
+
+def load_config(source: ConfigSource = None, *overrides: str) -> Config:
+    """Build a config from a preset's name, a YAML file or a mapping, and `key=value` overrides."""
+    return load_with_fixed(source, overrides, {})
+
+
+def load_with_fixed(
+    source: ConfigSource, overrides: tuple[str, ...], fixed: Mapping[str, tuple[Any, str]]
+) -> Config:
+    """Like `load_config`, with values that a launcher or a DeepSpeed file has fixed.
+
+    `fixed` maps a dotted key to its value and where that came from. Such a value replaces a
+    default or a preset's, but must agree with one that the user gave.
+    """
+    preset, chosen = _read_source(source)
+    layers = [chosen, *map(parse_override, overrides)]
+    explicit = {key for layer in layers for key, v in flatten(layer).items() if v != "auto"}
+    layers += [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
+    for layer in layers:
+        preset = _overlay(preset, layer)
+    config = validate(preset)
+
+    values = flatten(config.model_dump(mode="json"))
+    for key, (value, origin) in fixed.items():
+        if key in explicit and values[key] != value:
+            raise UserError(
+                f"{key} is {values[key]}, but {origin} says {value}; make them agree, or drop one"
+            )
+    return config
+
+
+def source_name(source: ConfigSource) -> str:
+    """What to call a run of this config, when the user has not said."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).stem
+    return DEFAULT_PRESET if source is None else "run"
+
+
+def _read_source(source: ConfigSource) -> tuple[Tree, Tree]:
+    """The preset's settings, and the user's own."""
+    if isinstance(source, Config):
+        changed = source.model_dump(mode="json", exclude_defaults=True)
+        return source.model_dump(mode="json"), changed
+    if isinstance(source, Mapping):
+        return {}, merge({}, source)
+    if source is None:
+        source = DEFAULT_PRESET
+    if isinstance(source, str) and source in PRESETS:
+        return read_yaml(PRESETS[source]), {}
+    if not Path(source).exists():
+        raise UserError(f"{source} is neither a file nor a preset ({', '.join(PRESETS)})")
+    settings = read_yaml(Path(source))
+    folder = RunFolder(Path(source).parent)
+    if Path(source) == folder.config and folder.is_run():  # it may have been moved or copied
+        settings = merge(settings, nest("run.dir", folder.path))
+    return {}, settings
+
+
+def _overlay(base: Tree, layer: Tree) -> Tree:
+    """Merge, but let a layer's budget or sources replace those below it."""
+    merged = merge(base, layer)
+    train, data = layer.get("train"), layer.get("data")
+    if isinstance(train, dict) and any(train.get(key) is not None for key in BUDGETS):
+        merged["train"].update({key: train.get(key) for key in BUDGETS})
+    for key in ("train", "val"):
+        if isinstance(data, dict) and isinstance(data.get(key), dict):
+            below = (base.get("data") or {}).get(key, BUILTIN if key == "train" else None)
+            merged["data"][key] = _overlay_sources(name_sources(below) or {}, data[key])
+    return merged
+
+
+def _overlay_sources(below: Tree, sources: Tree) -> Tree:
+    """Edit the sources below, as `data.train.code.weight=2` does, or bring new ones."""
+    below = {name: _as_mapping(source) for name, source in below.items()}
+    named = {name: _as_mapping(source) for name, source in name_sources(sources).items()}
+    edits = named.keys() & below.keys() and any("path" not in s for s in named.values())
+    return merge(below, named) if edits else named
+
+
+def _as_mapping(source: Any) -> Tree:
+    return source if isinstance(source, dict) else {"path": source}

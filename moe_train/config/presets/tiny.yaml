@@ -1,0 +1,1 @@
+# Minutes on a laptop CPU. The schema's defaults are this preset.

@@ -1,0 +1,134 @@
+"""The whole config, and the sections that describe how a run trains and reports."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from moe_train.config.data import DataConfig
+from moe_train.config.fields import (
+    BelowOne,
+    Component,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Precision,
+    Section,
+    Size,
+    Text,
+)
+from moe_train.config.model import BalanceConfig, ModelConfig
+
+BUDGETS = ("steps", "tokens", "epochs")
+DEFAULT_STEPS = 400
+
+
+class RunConfig(Section):
+    name: Text | None = None
+    """The run's name in MLflow. Default: that of its folder."""
+    dir: Text | None = None
+    """The run folder. Default: `runs/PRESET` or `runs/FILE`, numbered if another run is there."""
+    seed: Count = 0
+    """Decides the initial weights and the data order."""
+    resume: Literal["auto", "never"] = "auto"
+    """`auto` continues from the folder's newest checkpoint; `never` refuses a used folder."""
+
+
+class ObjectiveConfig(Section):
+    name: Literal["causal"] = "causal"
+    """What the model learns to predict."""
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    """The optimizer."""
+    lr: NonNegative = 3e-3
+    """Peak learning rate."""
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
+    """What follows the warm-up. `wsd` holds the peak, then falls linearly."""
+    warmup_steps: Count = 20
+    """Steps of linear rise to the peak."""
+    min_lr_ratio: Fraction = 0.1
+    """The last step's learning rate, as a share of the peak."""
+    decay_fraction: Fraction = 0.2
+    """Share of all steps that `wsd` spends falling."""
+    weight_decay: NonNegative = 0.1
+    """Applies to matrices, not to norms."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """AdamW's moment decays."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    momentum: BelowOne = 0.0
+    """SGD's momentum."""
+
+
+class TrainConfig(Section):
+    steps: Size | None = None
+    """The budget in steps. Default: 400, unless `tokens` or `epochs` is given."""
+    tokens: Size | None = None
+    """The budget in tokens, rounded up to whole steps."""
+    epochs: Positive | None = None
+    """The budget in passes over the training rows, rounded up to whole steps."""
+    batch_size: Size = 16
+    """Rows in a step, over all ranks."""
+    micro_batch_size: Size | Literal["auto"] = "auto"
+    """Rows in one forward pass on one rank. `auto` takes up to 8,192 tokens."""
+    precision: Literal["auto", Precision] = "auto"
+    """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on other GPUs."""
+    fp32_warmup_steps: Count = 0
+    """Steps in fp32 before `precision` applies."""
+    clip: NonNegative = 1.0
+    """Threshold for the whole gradient's norm. 0 is off."""
+    component_clip: dict[Component, NonNegative] = Field(default_factory=dict)
+    """Thresholds for single components, applied before `clip`. 0 is off."""
+    activation_checkpointing: bool = False
+    """Recompute each block in backward instead of keeping its activations."""
+    max_skipped_steps: Size = 25
+    """Stop the run after this many non-finite steps in a row."""
+
+    @model_validator(mode="after")
+    def _settle_budget(self) -> Self:
+        given = [f"train.{key}" for key in BUDGETS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the budget; keep one")
+        if not given:
+            self.steps = DEFAULT_STEPS
+        return self
+
+
+class EvalConfig(Section):
+    every: Count = 100
+    """Steps between validations. There is always one at the end; 0 gives only that."""
+
+
+class CheckpointConfig(Section):
+    every: Count = 100
+    """Steps between checkpoints. There is always one at the end; 0 gives only that."""
+    keep: Size = 3
+    """Newest checkpoints to keep."""
+
+
+class LogConfig(Section):
+    every: Size = 10
+    """Steps between logged metrics."""
+    diag_steps: Count = 10
+    """First steps that are all logged, with `[diag]` lines."""
+    sample_tokens: Count = 96
+    """Length of the text sample at the end. 0 is off."""
+    mlflow: bool = True
+    """Send the run to MLflow."""
+    experiment: Text = "moe-train"
+    """The MLflow experiment."""
+
+
+class Config(Section):
+    run: RunConfig = Field(default_factory=RunConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    balance: BalanceConfig = Field(default_factory=BalanceConfig)
+    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    log: LogConfig = Field(default_factory=LogConfig)

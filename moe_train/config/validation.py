@@ -1,0 +1,92 @@
+"""Types a tree of settings, and turns what the schema rejects into one plain message."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from moe_train.config.data import SourceConfig
+from moe_train.config.fields import Section
+from moe_train.config.schema import Config
+from moe_train.config.tree import Tree
+from moe_train.errors import UserError
+
+
+def validate(tree: Tree) -> Config:
+    try:
+        return Config.model_validate(_without_nulls(tree, Config))
+    except ValidationError as error:
+        raise UserError(_explain(error.errors())) from error
+
+
+def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    """Every dotted key, sections included."""
+    for name in section.model_fields:
+        yield prefix + name
+        if inner := _subsection(section, name):
+            yield from schema_keys(inner, f"{prefix}{name}.")
+
+
+def _subsection(section: type[Section], name: str) -> type[Section] | None:
+    kind = section.model_fields[name].annotation
+    return kind if isinstance(kind, type) and issubclass(kind, Section) else None
+
+
+def _without_nulls(tree: Any, section: type[Section]) -> Any:
+    """`null` asks for the default of a section, and of a key whose default follows from others."""
+    if not isinstance(tree, dict):
+        return tree
+    kept = {}
+    for name, value in tree.items():
+        if name in section.model_fields:
+            inner = _subsection(section, name)
+            if value is None and (inner or section.model_fields[name].default is None):
+                continue
+            value = _without_nulls(value, inner) if inner else value
+        kept[name] = value
+    return kept
+
+
+def _explain(errors: list[ErrorDetails]) -> str:
+    # A misspelt key explains the errors that it causes.
+    first = min(errors, key=lambda error: error["type"] != "extra_forbidden")
+    key = _key(first)
+    if first["type"] == "extra_forbidden":
+        return _unknown_key(key, first["input"])
+    if first["type"] == "value_error":
+        cause = str(first["ctx"]["error"])
+        return cause if f"{key}." in cause else f"{key}: {cause}"
+    if first["type"] == "missing":
+        return f"{key} is missing"
+    if first["type"] in ("model_type", "dict_type"):
+        return f"{key} holds further keys, not the value {first['input']!r}; write {key}.KEY=VALUE"
+    wanted = dict.fromkeys(
+        error["msg"].removeprefix("Input should be ").partition(", unable")[0]
+        for error in errors
+        if _key(error) == key
+    )
+    verb = "must be " if first["msg"].startswith("Input should be ") else "is invalid: "
+    return f"{key} {verb}{' or '.join(wanted)}; got {first['input']!r}"
+
+
+def _key(error: ErrorDetails) -> str:
+    """The error's dotted key, without pydantic's labels for the branches of a union."""
+    parts = [str(part) for part in error["loc"]]
+    if error["type"] != "extra_forbidden":
+        parts = [part for part in parts if not part.endswith("]")]
+    return ".".join(parts)
+
+
+def _unknown_key(key: str, value: Any) -> str:
+    while isinstance(value, dict) and value:  # a misspelt section: show the whole key
+        name, value = next(iter(value.items()))
+        key = f"{key}.{name}"
+    parent, _, name = key.rpartition(".")
+    keys = list(schema_keys())
+    if parent.startswith(("data.train.", "data.val.")):
+        keys = [f"{parent}.{field}" for field in SourceConfig.model_fields]
+    misplaced = [known for known in keys if known.endswith(f".{name}")]
+    nearest = get_close_matches(key, misplaced or keys, n=1, cutoff=0)[0]
+    return f"unknown key {key}; the nearest is {nearest}"

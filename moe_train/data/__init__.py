@@ -1,0 +1,1 @@
+"""From users' files to batches: readers, tokenizers, the token store, packing and the sampler."""

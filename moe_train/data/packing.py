@@ -1,0 +1,71 @@
+"""Cuts a token store into rows in which documents stay apart, and builds batches."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moe_train.data.store import TokenStore
+from moe_train.records import IGNORE, Batch
+
+Row = tuple[TokenStore, int]
+
+
+def row_count(store: TokenStore, seq_len: int) -> int:
+    return -(-store.info.tokens // seq_len)
+
+
+def pack(rows: Sequence[Row], seq_len: int) -> Batch:
+    """Row n of a store is its tokens from n * seq_len on. Past the store's end it is padding.
+
+    Each position's target is the next token of its own document, or the end token. So every
+    token is scored exactly once, and no target comes from a neighbour.
+    """
+    shape = len(rows), seq_len
+    input_ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+    starts, valid = np.zeros(shape, bool), np.zeros(shape, bool)
+    for index, (store, number) in enumerate(rows):
+        first = number * seq_len
+        tokens = store.tokens[first : first + seq_len + 1]
+        length = min(seq_len, len(tokens))
+        input_ids[index, :length], valid[index, :length] = tokens[:length], True
+        targets[index, : len(tokens[1:])] = tokens[1:]
+        low, high = store.offsets.searchsorted([first, first + length], side="right")
+        ends = store.offsets[low:high] - first
+        targets[index, ends - 1] = store.info.end_id
+        starts[index, ends[ends < seq_len]] = True
+    ids, labels, restarts, mask = map(torch.from_numpy, (input_ids, targets, starts, valid))
+    return Batch(ids, labels, _positions(restarts), mask)
+
+
+def as_batch(batch: Mapping[str, Tensor]) -> Batch:
+    """Accept a batch in transformers' conventions, where `labels` are not shifted."""
+    _check_fields(batch)
+    input_ids = batch["input_ids"]
+    valid = batch.get("attention_mask", torch.ones_like(input_ids)).bool()
+    starts = torch.zeros_like(valid)
+    starts[:, 1:] = valid[:, 1:] != valid[:, :-1]
+    if "position_ids" in batch:
+        starts[:, 1:] |= batch["position_ids"].diff() != 1
+    elif ((starts & valid).sum(1) + valid[:, 0] > 1).any():
+        raise ValueError("attention_mask may mark padding only at the ends of a row")
+    targets = torch.full_like(input_ids, IGNORE, dtype=torch.int64)
+    continues = valid[:, 1:] & ~starts[:, 1:]
+    targets[:, :-1] = batch.get("labels", input_ids)[:, 1:].where(continues, IGNORE)
+    return Batch(input_ids.where(valid, 0), targets, _positions(starts), valid)
+
+
+def _check_fields(batch: Mapping[str, Tensor]) -> None:
+    known = ["input_ids", "labels", "attention_mask", "position_ids"]
+    if "input_ids" not in batch or not set(batch) <= set(known):
+        raise ValueError(f"a batch has input_ids and may have {known[1:]}; got {list(batch)}")
+    shapes = {name: list(tensor.shape) for name, tensor in batch.items()}
+    if any(len(shape) != 2 or shape != shapes["input_ids"] for shape in shapes.values()):
+        raise ValueError(f"a batch's tensors must share one shape [rows, length]; got {shapes}")
+
+
+def _positions(starts: Tensor) -> Tensor:
+    """Count from 0 along each row, and again from each start. [R, L] -> [R, L]."""
+    steps = torch.arange(starts.shape[1], device=starts.device)
+    return steps - (steps * starts).cummax(1).values

@@ -1,0 +1,1 @@
+"""Documents from files, hub datasets and the builtin corpus."""

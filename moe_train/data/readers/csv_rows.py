@@ -1,0 +1,87 @@
+"""Rows of delimited text, as programs and spreadsheets save it."""
+
+import csv
+import re
+import sys
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from moe_train.data.readers.rows import match_field, missing_field, require_field
+from moe_train.errors import UserError
+
+HEADER_SEARCH_LINES = 30
+
+_DELIMITERS = ",\t;|"
+_ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
+_EXCEL_HINT = re.compile(r'"?sep=."?\s*$')
+
+
+class Header(NamedTuple):
+    line: int  # counted from 0; titles and blank lines may stand above
+    delimiter: str
+    names: list[str]
+
+
+def find_header(lines: list[str], field: str) -> Header | None:
+    """The first line that some delimiter splits into cells of which one is `field`."""
+    return next((header for header in _splits(lines) if match_field(header.names, field)), None)
+
+
+def read_csv(text: TextIO, path: Path, field: str) -> Iterator[str]:
+    lines = list(islice(text, HEADER_SEARCH_LINES))
+    if (header := find_header(lines, field)) is None:
+        splits = list(_splits(lines))
+        if not splits:
+            return
+        likeliest = next((split for split in splits if len(split.names) > 1), splits[0])
+        raise missing_field(likeliest.names, field, f"{path}, line {likeliest.line + 1}")
+    name = require_field(header.names, field, f"{path}, line {header.line + 1}")
+    column, width = header.names.index(name), len(header.names)
+    named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
+
+    for line, cells in _rows(chain(lines[header.line + 1 :], text), header, path):
+        if not any(cell.strip() for cell in cells) or cells == header.names:
+            continue  # an empty row, or the header again in concatenated files
+        if len(cells) < named or any(cell.strip() for cell in cells[width:]):
+            raise UserError(
+                f"{path}, line {line}: {len(cells)} cells where the header has {width}; put text "
+                f"that holds {header.delimiter!r} or a line break in double quotes"
+            )
+        yield cells[column]
+
+
+def _rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line it starts on."""
+    csv.field_size_limit(sys.maxsize)
+    # `id, "text"` is common, but only a header spelt that way shows that the space is not text.
+    padded = len(header.names) > 1 and all(name[:1] == " " for name in header.names[1:])
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=padded, strict=True)
+    first = line = header.line + 2
+    try:
+        for cells in reader:
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: broken quoting ({error}); "
+            'close the quoted cell, and write a quote inside it as ""'
+        ) from error
+
+
+def _splits(lines: list[str]) -> Iterator[Header]:
+    """Each way to read each line as a header, the widest first."""
+    for number, line in enumerate(lines):
+        if not line.strip() or _EXCEL_HINT.match(line):
+            continue
+        splits = []
+        for delimiter in _ONE_COLUMN + _DELIMITERS:
+            names = next(csv.reader([line[:10_000]], delimiter=delimiter))
+            splits.append(Header(number, delimiter, [_unquoted(name) for name in names]))
+        yield from sorted(splits, key=lambda split: -len(split.names))
+
+
+def _unquoted(name: str) -> str:
+    """The csv module leaves the quotes on a cell that begins with a space."""
+    return re.sub(r'^( +)"(.*)"$', r"\1\2", name)

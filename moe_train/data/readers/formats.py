@@ -1,0 +1,124 @@
+"""Tells a file's format from its content and name, and reads its documents."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow
+import pyarrow.parquet
+
+from moe_train.config.data import Format
+from moe_train.data.readers.csv_rows import find_header, read_csv
+from moe_train.data.readers.json_rows import read_json, read_json_lines
+from moe_train.data.readers.rows import cell_text, require_field
+from moe_train.data.readers.streams import (
+    COMPRESSION_SUFFIXES,
+    is_compressed,
+    open_bytes,
+    open_text,
+    read_head,
+)
+from moe_train.errors import UserError
+
+Document = Iterable[str]  # in pieces, since one text file may not fit in memory
+
+_SUFFIXES: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+}
+DATA_SUFFIXES = (".txt", ".text", ".md", *_SUFFIXES, *COMPRESSION_SUFFIXES)
+
+_ROW_READERS = {"jsonl": read_json_lines, "json": read_json, "csv": read_csv}
+_FOREIGN = re.compile(rb"PK\x03\x04|%PDF-|\x89PNG|\xff\xd8\xff|\xfd7zXZ|BZh.1AY&|\xd0\xcf\x11\xe0")
+_JSON_OBJECT = re.compile(r'(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
+_SNIFF_CHARS = 2**16
+_PIECE_CHARS = 2**20
+
+
+class ReadOptions(NamedTuple):
+    format: Format
+    text_field: str
+    encoding: str
+
+
+def read_file(path: Path, options: ReadOptions) -> Iterator[Document]:
+    """A document for each row of a structured file, or one for a whole text file."""
+    kind = detect_format(path, options) if options.format == "auto" else options.format
+    if kind == "parquet":
+        yield from ((text,) for text in _read_parquet(path, options.text_field))
+    elif kind == "text":
+        yield _read_text(path, options.encoding)
+    else:
+        with open_text(path, options.encoding) as file:
+            yield from ((text,) for text in _ROW_READERS[kind](file, path, options.text_field))
+
+
+def detect_format(path: Path, options: ReadOptions) -> Format:
+    head = read_head(path)
+    named = _SUFFIXES.get(_suffix(path))
+    if head.startswith(b"PAR1") and b"\x15" in head[4:6]:  # the magic, then a Thrift field
+        return "parquet"
+    if _FOREIGN.match(head):
+        raise _not_text(path)
+    with open_text(path, options.encoding) as file:
+        start = file.read(_SNIFF_CHARS).lstrip()
+    first_line = start.partition("\n")[0].strip()
+    if named in ("json", "jsonl") or _JSON_OBJECT.match(start):
+        # The line reader names a broken row exactly; the other one takes any layout.
+        return "jsonl" if first_line.startswith("{") and first_line.endswith("}") else "json"
+    if named:
+        return named
+    header = find_header([first_line], options.text_field) if start else None
+    if header and _is_table(header.names, header.delimiter, start):
+        return "csv"
+    return "text"
+
+
+def _suffix(path: Path) -> str:
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSION_SUFFIXES else name.suffix
+
+
+def _is_table(names: list[str], delimiter: str, start: str) -> bool:
+    """Whether a file with no telling name starts with a header rather than with prose."""
+    labels = len(names) > 1 and all(re.fullmatch(r"[\w.:-]{0,40}", name) for name in names)
+    return labels and delimiter in start.partition("\n")[2]
+
+
+def _read_text(path: Path, encoding: str) -> Document:
+    with open_text(path, encoding) as file:
+        while piece := file.read(_PIECE_CHARS):
+            if "\0" in piece:
+                raise _not_text(path)
+            yield piece
+
+
+def _not_text(path: Path) -> UserError:
+    return UserError(
+        f"{path} is not text, JSON, CSV or Parquet (plain, gzip or zstd); convert it, or leave it "
+        "out with a glob such as FOLDER/*.txt"
+    )
+
+
+def _read_parquet(path: Path, field: str) -> Iterator[str]:
+    with open_bytes(path) as stream, tempfile.TemporaryFile() as unpacked:
+        if is_compressed(path):
+            shutil.copyfileobj(stream, unpacked)  # Parquet is read from its end
+            stream = unpacked
+        try:
+            table = pyarrow.parquet.ParquetFile(stream)
+            column = require_field(table.schema_arrow.names, field, str(path))
+            batches = table.iter_batches(batch_size=1024, columns=[column])
+            cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
+            for number, cell in enumerate(cells, 1):
+                yield cell_text(cell, column, f"{path}, row {number}")
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"{path} is not a readable Parquet file: {error}") from error

@@ -1,0 +1,81 @@
+"""Which rows a step trains on: a pure function of the seed and the step."""
+
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+
+from moe_train.config.batching import Batching
+from moe_train.config.data import DataConfig
+from moe_train.data.packing import Row, pack, row_count
+from moe_train.data.store import TokenStore
+from moe_train.errors import UserError
+from moe_train.records import Batch
+from moe_train.seeds import derive_seed
+
+
+class Sampler:
+    """Interleaves sources in proportion to their weights, and shuffles each anew every epoch."""
+
+    def __init__(
+        self, stores: Mapping[str, TokenStore], data: DataConfig, batching: Batching, seed: int
+    ) -> None:
+        self._stores = list(stores.values())
+        self._sizes = [row_count(store, data.seq_len) for store in self._stores]
+        self._seq_len, self._batching, self._seed = data.seq_len, batching, seed
+        self.rows = sum(self._sizes)
+        self.tokens = sum(store.info.tokens for store in self._stores)
+        weights = [
+            Fraction(data.train[name].weight or size)
+            for name, size in zip(stores, self._sizes, strict=True)
+        ]
+        # Each source takes this share of the draws that the sources before it left.
+        self._shares = [weight / sum(weights[index:]) for index, weight in enumerate(weights)]
+        if self.rows < batching.rows:
+            raise UserError(
+                f"the corpus is too small: its {self.tokens:,} training tokens fill {self.rows} "
+                f"row(s) of data.seq_len={data.seq_len}, and one step takes "
+                f"train.batch_size={batching.rows}; add text or lower one of the two"
+            )
+
+    def micro_batches(self, step: int, rank: int) -> list[Batch]:
+        """One rank's part of a global batch. Steps count from 1."""
+        _, size, accumulation = self._batching
+        first = (step - 1) * self._batching.rows + rank * size * accumulation
+        return [
+            pack([self.row(draw) for draw in range(start, start + size)], self._seq_len)
+            for start in range(first, first + size * accumulation, size)
+        ]
+
+    def row(self, draw: int) -> Row:
+        """The run's `draw`-th row, counted from 0."""
+        for source, share in enumerate(self._shares):
+            taken = int(draw * share)
+            if int((draw + 1) * share) > taken:
+                epoch, place = divmod(taken, self._sizes[source])
+                key = derive_seed(self._seed, "order", source, epoch)
+                return self._stores[source], permute(place, self._sizes[source], key)
+            draw -= taken
+        raise AssertionError("the last source's share is 1")
+
+
+def permute(index: int, size: int, key: int) -> int:
+    """A keyed shuffle of range(size) that needs no table: a Feistel network, cycle-walked."""
+    bits = max(1, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for round_ in range(4):
+            left, right = right, left ^ (derive_seed(key, round_, right) & mask)
+        index = left << bits | right
+        if index < size:
+            return index
+
+
+def validation_batches(
+    store: TokenStore, seq_len: int, batching: Batching, rank: int
+) -> Iterator[Batch]:
+    """One rank's part of every row. Padding gives all ranks the same number of batches."""
+    rows, ranks = row_count(store, seq_len), batching.ranks
+    per_rank = -(-rows // ranks)
+    for start in range(0, per_rank, batching.micro_batch_size):
+        turns = range(start, min(start + batching.micro_batch_size, per_rank))
+        yield pack([(store, turn * ranks + rank) for turn in turns], seq_len)

@@ -1,0 +1,81 @@
+"""All of a corpus as clean UTF-8 in one scratch file, indexed by content.
+
+Later steps read it in any order, with no trace of which file or encoding a document came from.
+"""
+
+import hashlib
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_train.data.readers.formats import Document
+
+# A run of bytes in the spool. `key` is the hash of the document that it is all or part of.
+SPAN = np.dtype([("key", "S16"), ("start", "<i8"), ("size", "<i8")])
+Spans = NDArray[np.void]
+
+_PIECE_BYTES = 2**16
+_BLANK_LINES = re.compile(r"\s*\n")
+# Byte-level tokenizers never merge across the space before a word, or a line break after one.
+_WORD_END = re.compile(rb"(?s:.*)[^\s](?= [A-Za-z\xc3-\xff])|(?s:.*)[A-Za-z0-9](?=\n)")
+
+
+class Spool:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def add(self, documents: Iterable[Document]) -> tuple[Spans, int]:
+        """Append documents. Return their spans in order of key, and how many were empty."""
+        index, empty = bytearray(), 0
+        end = self._file.seek(0, 2)
+        for document in documents:
+            start, digest = end, hashlib.blake2b(digest_size=16)
+            for piece in _trimmed(document):
+                data = piece.encode()
+                digest.update(data)
+                end += self._file.write(data)
+            if end > start:
+                index += struct.pack("<16sqq", digest.digest(), start, end - start)
+            else:
+                empty += 1
+        spans = np.frombuffer(index, SPAN)
+        return spans[np.argsort(spans["key"], kind="stable")], empty
+
+    def read(self, start: int, size: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(size)
+
+    def pieces(self, start: int, size: int) -> Iterator[str]:
+        """A span's text, cut where that does not change its tokens if there is such a place."""
+        while size:
+            data = self.read(start, min(size, _PIECE_BYTES + 1))
+            if len(data) < size:
+                word = _WORD_END.match(data)
+                data = data[: word.end() if word else character_start(data, _PIECE_BYTES)]
+            yield data.decode()
+            start, size = start + len(data), size - len(data)
+
+
+def character_start(data: bytes, index: int) -> int:
+    """The start of the UTF-8 character that holds byte `index`."""
+    while index and data[index] & 0xC0 == 0x80:
+        index -= 1
+    return index
+
+
+def _trimmed(document: Document) -> Iterator[str]:
+    """Without the blank lines before the text and the white space after it."""
+    held, started = "", False
+    for piece in document:
+        text = piece.rstrip()
+        if not text:
+            held += piece
+            continue
+        text, held = held + text, piece[len(text) :]
+        blank = None if started else _BLANK_LINES.match(text)
+        started = True
+        yield text[blank.end() :] if blank else text

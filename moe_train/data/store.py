@@ -1,0 +1,88 @@
+"""A memory-mapped stream of tokenised documents.
+
+`NAME.tokens` holds each document as its start token and then its text's tokens. `NAME.offsets`
+holds where each document begins, and last the total, as little-endian int64.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from moe_train.data.spool import Spans, Spool
+from moe_train.data.tokenizer import boundary_ids, encode, vocabulary_size
+
+_BATCH_CHARS = 2**20
+
+
+class StoreInfo(NamedTuple):
+    name: str
+    dtype: str
+    documents: int
+    tokens: int
+    bytes: int  # of the text, as UTF-8
+    end_id: int
+    sha256: str  # of the tokens and offsets
+
+
+class TokenStore:
+    def __init__(self, folder: Path, info: StoreInfo) -> None:
+        self.info = info
+        self.tokens = np.memmap(folder / f"{info.name}.tokens", info.dtype, "r", shape=info.tokens)
+        self.offsets = np.memmap(
+            folder / f"{info.name}.offsets", "<i8", "r", shape=info.documents + 1
+        )
+
+
+def write_store(
+    folder: Path,
+    name: str,
+    spool: Spool,
+    spans: Spans,
+    tokenizer: PreTrainedTokenizerBase,
+    advance: Callable[[int], None],
+) -> StoreInfo:
+    """Tokenise the spans, in their order. `advance` hears of the bytes done."""
+    start_id, end_id = boundary_ids(tokenizer)
+    dtype = "<u2" if vocabulary_size(tokenizer) <= 2**16 else "<u4"
+    offsets, total, digest = array("q"), 0, hashlib.sha256()
+    with (folder / f"{name}.tokens").open("wb") as file:
+        for firsts, texts in _batches(spool, spans):
+            tokens: list[int] = []
+            for first, ids in zip(firsts, encode(tokenizer, texts), strict=True):
+                if first:
+                    offsets.append(total + len(tokens))
+                    tokens.append(start_id)
+                tokens += ids
+            data = np.array(tokens, dtype).tobytes()
+            file.write(data)
+            digest.update(data)
+            total += len(tokens)
+            advance(sum(len(text.encode()) for text in texts))
+    offsets.append(total)
+    data = np.array(offsets, "<i8").tobytes()
+    (folder / f"{name}.offsets").write_bytes(data)
+    digest.update(data)
+    size = int(spans["size"].sum())
+    return StoreInfo(name, dtype, len(spans), total, size, end_id, digest.hexdigest())
+
+
+def _batches(spool: Spool, spans: Spans) -> Iterator[tuple[list[bool], list[str]]]:
+    """Pieces of text, and for each whether it begins a document."""
+    firsts: list[bool] = []
+    texts: list[str] = []
+    chars = 0
+    for start, size in zip(spans["start"], spans["size"], strict=True):
+        for number, piece in enumerate(spool.pieces(int(start), int(size))):
+            firsts.append(number == 0)
+            texts.append(piece)
+            chars += len(piece)
+            if chars >= _BATCH_CHARS:
+                yield firsts, texts
+                firsts, texts, chars = [], [], 0
+    if texts:
+        yield firsts, texts

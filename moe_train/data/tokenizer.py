@@ -1,0 +1,95 @@
+"""Trains, builds or loads the tokenizer. Each is an ordinary transformers tokenizer."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from moe_train.errors import UserError
+
+END_OF_TEXT = "<|endoftext|>"
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
+    """Byte-level BPE, so that any text round-trips."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return _wrap(tokenizer)
+
+
+def byte_tokenizer() -> PreTrainedTokenizerBase:
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
+    vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    return _wrap(tokenizer)
+
+
+def _wrap(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=END_OF_TEXT,
+        eos_token=END_OF_TEXT,
+        pad_token=END_OF_TEXT,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def read_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
+    """From a folder or the hub."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"data.tokenizer must be bpe, bytes, or a tokenizer's folder or hub id, but {name} "
+            f"did not load: {reason}"
+        ) from error
+    if tokenizer.eos_token_id is None and tokenizer.sep_token_id is None:
+        raise UserError(f"data.tokenizer: {name} has no token to end a document; give it eos_token")
+    return tokenizer
+
+
+def boundary_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
+    """The ids that start and end a document. They may be the same."""
+    ends = [tokenizer.eos_token_id, tokenizer.sep_token_id]
+    starts = [tokenizer.bos_token_id, tokenizer.cls_token_id, *ends]
+    start, end = (next(id_ for id_ in ids if id_ is not None) for ids in (starts, ends))
+    return start, end
+
+
+def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
+    """Rows that an embedding needs. More than `len(tokenizer)` if the ids have gaps."""
+    return int(max(tokenizer.get_vocab().values())) + 1
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    """On all cores. A special token's spelling inside a text stays text."""
+    ids: list[list[int]] = tokenizer(
+        texts,
+        add_special_tokens=False,
+        split_special_tokens=True,
+        return_attention_mask=False,
+        return_token_type_ids=False,
+        verbose=False,
+    )["input_ids"]
+    return ids
+
+
+def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
+    return hashlib.sha256(f"{boundary_ids(tokenizer)}{rules}".encode()).hexdigest()

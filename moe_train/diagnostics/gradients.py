@@ -1,0 +1,42 @@
+"""Gradient norms by component and by expert, from whatever parts a rank holds."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from moe_train.models.components import COMPONENTS, Anatomy
+from moe_train.records import Shard
+
+
+def squared_norms(
+    gradients: Iterable[Shard], anatomy: Anatomy, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Sums of squares by component [C] and by expert [M, E], ready to add over ranks."""
+    components = torch.zeros(len(COMPONENTS), dtype=torch.float64, device=device)
+    experts = components.new_zeros(len(anatomy.layers), anatomy.experts)
+    for name, shape, start, values in gradients:
+        if name in anatomy.stacks:
+            size = math.prod(shape[1:])
+            squares = _squares_by_run(values, -start % size, size).to(device)
+            first = start // size
+            experts[anatomy.stacks[name], first : first + len(squares)] += squares
+        else:
+            squares = _squares(values[None]).to(device)
+        components[COMPONENTS.index(anatomy.components[name])] += squares.sum()
+    return components, experts
+
+
+def _squares_by_run(values: Tensor, head: int, size: int) -> Tensor:
+    """For the first `head` values, each following run of `size`, and the rest."""
+    head = min(head, len(values))
+    body = (len(values) - head) // size * size
+    first, middle, last = values.split([head, body, len(values) - head - body])
+    runs = [first[None], middle.view(-1, size), last[None]]
+    return torch.cat([_squares(run) for run in runs if run.numel()] or [_squares(runs[1])])
+
+
+def _squares(rows: Tensor) -> Tensor:
+    # `sum` adds pairwise, which keeps its precision on long rows. `norm` on a CPU does not.
+    return rows.float().square().sum(1).double()

@@ -1,0 +1,98 @@
+"""A close look at the model in its first steps, as lines to print."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_train.models.moe_layer import moe_layers, routing_context
+from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.records import Batch, RoutingStats, StepResult
+
+_TOKENS_AT_ONCE = 256
+_EXPERTS_SHOWN = 4
+# Healthy early logits spread by about init_std * sqrt(hidden_size), which is 0.1 to 2.
+_FLAT_SPREAD, _WIDE_SPREAD, _FAR_MEAN, _EXTREME = 1e-3, 10.0, 10.0, 50.0
+
+
+class Spread(NamedTuple):
+    mean: float
+    std: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"mean {self.mean:.3g}  std {self.std:.3g}  range {self.low:.3g} to {self.high:.3g}"
+
+
+class Inspection(NamedTuple):
+    logits: dict[str, Spread]  # of the output and of the routers
+    router_norms: dict[int, float]  # by block
+
+
+def inspect(model: RoutedForCausalLM, batch: Batch) -> Inspection:
+    """Run it inside the engine's forward, where sharded weights can be read."""
+    layers = moe_layers(model)
+    with routing_context(layers, batch.valid) as context:
+        hidden = model.hidden_states(batch)[batch.valid]
+    weight = model.lm_head.weight
+    logits = {"output": _spread(chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))}
+    if layers:
+        valid = batch.valid.flatten()
+        logits["router"] = _spread(record.logits[valid] for record in context.records.values())
+    norms = {layer.block: layer.gate.weight.float().norm().item() for layer in layers}
+    return Inspection(logits, norms)
+
+
+def diagnostic_lines(result: StepResult, inspection: Inspection) -> Iterator[str]:
+    norms = (f"{name} {norm:.3g}" for name, norm in result.grad_norms.items())
+    yield f"gradient norms: {'  '.join(norms)}"
+    if result.routing:
+        yield f"largest expert gradients: {'  '.join(_largest_gradients(result.routing))}"
+        weights = (f"L{block} {norm:.3g}" for block, norm in inspection.router_norms.items())
+        yield f"router weight norms: {'  '.join(weights)}"
+        even = 1 / result.routing.counts.shape[1]
+        yield f"expert utilisation ({even:.1%} is even): {'  '.join(_utilisation(result.routing))}"
+    for kind, spread in inspection.logits.items():
+        yield f"{kind} logits: {spread}"
+        if problem := logit_problem(spread):
+            yield f"WARNING: the {kind} logits {problem}"
+
+
+def logit_problem(spread: Spread) -> str | None:
+    if not all(map(math.isfinite, spread)):
+        return "are not finite; lower optim.lr, or try train.precision=fp32"
+    if spread.std > _WIDE_SPREAD or max(-spread.low, spread.high) > _EXTREME:
+        return "are so large that the softmax saturates; lower optim.lr or model.init_std"
+    if abs(spread.mean) > _FAR_MEAN:
+        return "have drifted far from 0; lower optim.lr"
+    if spread.std < _FLAT_SPREAD:
+        return "are all but equal, so little signal gets through; raise model.init_std"
+    return None
+
+
+def _spread(chunks: Iterable[Tensor]) -> Spread:
+    parts = [
+        torch.stack([torch.tensor(c.numel()).to(c), c.sum(), c.square().sum(), c.min(), c.max()])
+        for c in (chunk.double() for chunk in chunks)
+    ]
+    count, total, squares, low, high = torch.stack(parts).T
+    mean = total.sum() / count.sum()
+    std = (squares.sum() / count.sum() - mean**2).clamp_min(0).sqrt()
+    return Spread(mean.item(), std.item(), low.min().item(), high.max().item())
+
+
+def _largest_gradients(stats: RoutingStats) -> Iterator[str]:
+    norms = stats.grad_norms.flatten()
+    for index in norms.topk(min(_EXPERTS_SHOWN, len(norms))).indices.tolist():
+        place, expert = divmod(index, stats.grad_norms.shape[1])
+        yield f"L{stats.layers[place]}.E{expert} {norms[index]:.3g}"
+
+
+def _utilisation(stats: RoutingStats) -> Iterator[str]:
+    for block, counts in zip(stats.layers, stats.counts, strict=True):
+        share = counts / counts.sum()
+        idle = f" ({dead} idle)" if (dead := int((counts == 0).sum())) else ""
+        yield f"L{block} {share.min():.1%}-{share.max():.1%}{idle}"

@@ -1,0 +1,110 @@
+"""Every use of a name that DeepSpeed does not promise to keep. `setup.py` pins its version.
+
+ZeRO 1 and 2 flatten a parameter group and give each rank one run of it. ZeRO 3 gives each rank an
+equal run of every parameter, padded at the end.
+"""
+
+import math
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import DeepSpeedEngine
+from torch import Tensor
+
+from moe_train.engines.engine import Master
+from moe_train.records import Shard
+
+
+def prepare_start() -> None:
+    # Or start-up spends a minute compiling a shared-memory op that gloo does not need.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+
+
+def configured_clip(engine: DeepSpeedEngine) -> float | None:
+    clip: float | None = engine._config._param_dict.get("gradient_clipping")
+    return clip
+
+
+def disable_clipping(engine: DeepSpeedEngine) -> None:
+    """The step clips. Left alone, DeepSpeed would clip again, at 1.0 if nothing says otherwise."""
+    engine._config.gradient_clipping = 0.0
+    if hasattr(engine.optimizer, "clip_grad"):
+        engine.optimizer.clip_grad = 0.0
+
+
+def loss_scale(engine: DeepSpeedEngine) -> float:
+    return float(engine._get_optimizer_loss_scale()) if engine.fp16_enabled() else 1.0
+
+
+def gradients(engine: DeepSpeedEngine) -> list[Shard]:
+    stage, shards = engine.zero_optimization_stage(), []
+    for name, parameter in _trained(engine):
+        if stage == 3:
+            start, length = _zero3_run(engine, parameter)
+            values, _ = engine.optimizer._get_fp32_grad_state_partition(parameter, False)
+            shards.append(Shard(name, tuple(parameter.ds_shape), start, values[:length]))
+        elif stage == 0 and parameter.grad is not None:
+            shards.append(Shard(name, tuple(parameter.shape), 0, parameter.grad.view(-1)))
+        elif stage and (mapping := parameter._hp_mapping) is not None:
+            run = mapping.lp_fragment_address
+            values = mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
+            if len(values) != run.numel:  # the fp32 accumulator of bf16 at stage 1 is whole
+                values = values[run.start : run.start + run.numel]
+            shards.append(Shard(name, tuple(parameter.shape), run.start, values))
+    return shards
+
+
+def masters(engine: DeepSpeedEngine) -> list[Master]:
+    stage, zero, found = engine.zero_optimization_stage(), engine.optimizer, []
+    copies = _stage0_copies(engine)
+    for name, parameter in _trained(engine):
+        if stage == 3:
+            start, length = _zero3_run(engine, parameter)
+            group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+            holder, shape = zero.fp32_partitioned_groups_flat[group], tuple(parameter.ds_shape)
+            found.append(Master(name, shape, start, holder, slice(offset, offset + length)))
+        elif stage == 0:
+            holder = copies.get(parameter, parameter)
+            found.append(Master(name, tuple(parameter.shape), 0, holder, slice(None)))
+        elif (mapping := parameter._hp_mapping) is not None:
+            holder = engine.basic_optimizer.param_groups[mapping.param_group_index]["params"][0]
+            run, start = mapping.hp_fragment_address, mapping.lp_fragment_address.start
+            within = slice(run.start, run.start + run.numel)
+            found.append(Master(name, tuple(parameter.shape), start, holder, within))
+    return found
+
+
+@torch.no_grad()
+def publish_weights(engine: DeepSpeedEngine) -> None:
+    stage, zero = engine.zero_optimization_stage(), engine.optimizer
+    if stage == 3:
+        zero._partition_all_parameters()
+        for group in range(len(zero.fp32_partitioned_groups_flat)):
+            zero._reassign_or_swap_out_partitioned_parameters(group)
+        if zero.persistent_parameters:
+            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+    elif stage:
+        zero.update_lp_params()
+    for parameter, copy in _stage0_copies(engine).items():
+        parameter.copy_(copy)
+
+
+def _trained(engine: DeepSpeedEngine) -> list[tuple[str, Any]]:
+    return [(name, p) for name, p in engine.module.named_parameters() if p.requires_grad]
+
+
+def _zero3_run(engine: DeepSpeedEngine, parameter: Any) -> tuple[int, int]:
+    """The start and length of this rank's run, without its padding."""
+    size, total = parameter.partition_numel(), math.prod(parameter.ds_shape)
+    start = min(total, size * engine.optimizer._get_param_partition_rank(parameter))
+    return start, min(size, total - start)
+
+
+def _stage0_copies(engine: DeepSpeedEngine) -> dict[Tensor, Tensor]:
+    """Without ZeRO, 16-bit parameters have fp32 copies that the optimizer steps."""
+    if engine.zero_optimization_stage() or engine.optimizer is engine.basic_optimizer:
+        return {}
+    groups = zip(engine.optimizer.fp16_groups, engine.optimizer.fp32_groups, strict=True)
+    return {p: copy for low, high in groups for p, copy in zip(low, high, strict=True)}

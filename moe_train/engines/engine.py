@@ -1,0 +1,145 @@
+"""What a step and a checkpoint need from any layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from moe_train.engines.ranks import Ranks
+from moe_train.models.components import dissect
+from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.records import Batch, Shard
+
+T = TypeVar("T")
+
+
+class Master(NamedTuple):
+    """Where the optimizer keeps this rank's part of one parameter."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole parameter
+    start: int  # of the part, in the flattened parameter
+    holder: Tensor  # the tensor that the optimizer steps, which may hold many parameters
+    within: slice  # of the flattened holder
+
+    def shard_of(self, like_holder: Tensor) -> Shard:
+        return Shard(self.name, self.shape, self.start, like_holder.detach().view(-1)[self.within])
+
+
+class Engine(ABC):
+    def __init__(
+        self, wrapped: nn.Module, model: nn.Module, optimizer: Optimizer, ranks: Ranks
+    ) -> None:
+        if not isinstance(model, RoutedForCausalLM):
+            raise TypeError(
+                f"expected a model from moe_train.build_model or load_model, alone or inside "
+                f"DistributedDataParallel or a DeepSpeed engine; got {type(model).__name__}"
+            )
+        self.wrapped, self.optimizer, self.ranks = wrapped, optimizer, ranks
+        self.model: RoutedForCausalLM = model
+        self.anatomy = dissect(model)
+
+    def forward(self, compute: Callable[[Batch], T], batch: Batch) -> T:
+        """Run `compute` as the model's forward, inside the hooks that gather sharded weights."""
+        with replaced(self.model, "forward", compute):
+            result: T = self.wrapped(batch)
+        return result
+
+    def micro_step(self, number: int, of: int) -> AbstractContextManager[Any]:
+        """Surrounds the forward and backward of a micro-batch, counted from 1."""
+        return nullcontext()
+
+    @abstractmethod
+    def backward(self, loss: Tensor) -> None:
+        """Add the loss's gradient. Over ranks and micro-batches, gradients sum."""
+
+    @abstractmethod
+    def gradients(self) -> list[Shard]:
+        """This rank's parts of the summed gradient. Valid from the last backward until `step`."""
+
+    @abstractmethod
+    def step(self, apply: bool) -> bool:
+        """Update the weights or not, clear the gradients, and say whether an update happened."""
+
+    @abstractmethod
+    def masters(self) -> list[Master]: ...
+
+    def publish_weights(self) -> None:  # noqa: B027
+        """Make the model compute with values that were written into `weights()`."""
+
+    def owns(self, name: str) -> bool:
+        """Of the ranks that hold the same part of this parameter, true on exactly one."""
+        return self.ranks.is_first
+
+    @property
+    def gradient_scale(self) -> float:
+        """The factor that the engine's own fp16 loss scaling has put on `gradients()`."""
+        return 1.0
+
+    @property
+    def clip(self) -> float | None:
+        """The clipping threshold in the engine's own settings."""
+        return None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = next(self.model.parameters()).dtype
+        return dtype
+
+    def learning_rate(self, new: float | None) -> float:
+        """Set it, if one is given, and return the one in force."""
+        if new is not None:
+            for group in self.optimizer.param_groups:
+                group["lr"] = new
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def weights(self) -> list[Shard]:
+        return [master.shard_of(master.holder) for master in self.masters()]
+
+    def optimizer_state(self) -> tuple[dict[str, list[Shard]], dict[str, float]]:
+        """The state that has an entry for each weight, by key, and the counters."""
+        shards: dict[str, list[Shard]] = {}
+        counters = {}
+        for master in self.masters():
+            for key, value in self.optimizer.state.get(master.holder, {}).items():
+                if value.ndim:
+                    shards.setdefault(key, []).append(master.shard_of(value))
+                else:
+                    counters[key] = value
+        return shards, {key: float(value) for key, value in counters.items()}
+
+    def reset_optimizer_state(self, keys: list[str], counters: Mapping[str, float]) -> None:
+        """Create the state that a first step would, for a checkpoint to fill."""
+        for holder in {master.holder for master in self.masters()}:
+            self.optimizer.state[holder] = {
+                **{key: torch.zeros_like(holder) for key in keys},
+                **{key: torch.tensor(n, device=holder.device) for key, n in counters.items()},
+            }
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train()
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Shadow a method on one instance for a while."""
+    own = vars(owner)
+    previous = own.get(name)
+    own[name] = value
+    try:
+        yield
+    finally:
+        if previous is None:
+            del own[name]
+        else:
+            own[name] = previous

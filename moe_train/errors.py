@@ -1,0 +1,9 @@
+"""The errors that the command line prints without a traceback."""
+
+
+class UserError(ValueError):
+    """A mistake in a config, a file or an argument. The message names the cause and the fix."""
+
+
+class TrainingError(RuntimeError):
+    """A run that cannot go on, through no mistake in its input."""

@@ -1,0 +1,1 @@
+"""A transformers backbone with routed layers in its feed-forward slots."""

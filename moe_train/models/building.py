@@ -1,0 +1,113 @@
+"""Builds a model from the config, with initial weights that depend on the seed alone."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+from transformers.utils import is_flash_attn_2_available
+
+from moe_train.config.schema import Config
+from moe_train.errors import UserError
+from moe_train.models.moe_layer import moe_layers
+from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
+from moe_train.records import Shard
+from moe_train.seeds import derive_seed
+
+# Each block of this many elements has its own seed, so a rank can draw its part of a tensor alone.
+_SEEDED_BLOCK = 2**18
+
+
+def build_model(config: Config, vocab_size: int | None = None) -> RoutedForCausalLM:
+    """A new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
+    backbone = backbone_config(config, vocab_size or config.data.vocab_size)
+    model = empty_model(backbone, config.train.activation_checkpointing)
+    allocate(model, torch.device("cpu"))
+    initialize(whole_shards(model.named_parameters()), config)
+    return model
+
+
+def backbone_config(
+    config: Config, vocab_size: int, boundary_ids: tuple[int, int] | None = None
+) -> RoutedConfig:
+    model = config.model
+    if model.attention == "flash_attention_2" and not is_flash_attn_2_available():
+        raise UserError(
+            "model.attention=flash_attention_2 needs a GPU and flash-attn: pip install '.[flash]'"
+        )
+    start_id, end_id = boundary_ids or (None, None)
+    return RoutedConfig(
+        vocab_size=vocab_size,
+        hidden_size=model.hidden_size,
+        intermediate_size=model.mlp_size,
+        num_hidden_layers=model.layers,
+        num_attention_heads=model.heads,
+        num_key_value_heads=model.kv_heads,
+        head_dim=model.head_size,
+        max_position_embeddings=config.data.seq_len,
+        rope_parameters={"rope_type": "default", "rope_theta": model.rope_theta},
+        initializer_range=model.init_std,
+        attention_dropout=model.dropout,
+        tie_word_embeddings=model.tie_embeddings,
+        bos_token_id=start_id,
+        eos_token_id=end_id,
+        moe=model.moe.model_dump(),
+        attn_implementation=model.attention,
+    )
+
+
+def empty_model(config: RoutedConfig, activation_checkpointing: bool = False) -> RoutedForCausalLM:
+    """A model whose parameters have shapes but no memory. Its buffers are real."""
+    with torch.device("meta"):
+        model = RoutedForCausalLM(config)
+    model.model.rotary_emb = Qwen3RotaryEmbedding(config)
+    for layer in moe_layers(model):
+        layer.gate.reset_controllers(torch.device("cpu"))
+    # In the model's config, a padding id would freeze that token's embedding.
+    model.generation_config = GenerationConfig(
+        bos_token_id=config.bos_token_id,
+        eos_token_id=config.eos_token_id,
+        pad_token_id=config.eos_token_id,
+    )
+    if activation_checkpointing:
+        # The reentrant kind would cut the balance losses off from the routers.
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Give the parameters zeroed memory in place, so that tied ones stay tied."""
+    for parameter in model.parameters():
+        memory = torch.zeros_like(parameter, device=device)
+        torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))
+    model.to(device)
+
+
+def whole_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Shard]:
+    for name, tensor in tensors:
+        yield Shard(name, tuple(tensor.shape), 0, tensor.detach().view(-1))
+
+
+def saved_buffers(model: nn.Module) -> list[Shard]:
+    """The controllers' state, which is the same on every rank."""
+    routers = {layer.gate for layer in moe_layers(model)}
+    owners = [(name, module) for name, module in model.named_modules() if module in routers]
+    return [shard for name, router in owners for shard in whole_shards(router.named_buffers(name))]
+
+
+def initialize(shards: Iterable[Shard], config: Config) -> None:
+    """Fill any parts of the parameters: norms with 1, and matrices with normal noise."""
+    for name, shape, start, values in shards:
+        if len(shape) == 1:
+            values.fill_(1)
+            continue
+        stop = start + len(values)
+        for first in range(start - start % _SEEDED_BLOCK, stop, _SEEDED_BLOCK):
+            generator = torch.Generator().manual_seed(derive_seed(config.run.seed, name, first))
+            noise = torch.randn(min(_SEEDED_BLOCK, math.prod(shape) - first), generator=generator)
+            low, high = max(first, start), min(first + len(noise), stop)
+            values[low - start : high - start] = (
+                noise[low - first : high - first] * config.model.init_std
+            )

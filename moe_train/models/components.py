@@ -1,0 +1,66 @@
+"""Sorts parameters into components by the module that owns them, never by their names."""
+
+from typing import NamedTuple, get_args
+
+from torch import nn
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention, Qwen3MLP, Qwen3RMSNorm
+
+from moe_train.config.fields import Component
+from moe_train.models.moe_layer import Experts, MoELayer, SharedExperts, moe_layers
+from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.routing.routers import Router
+
+COMPONENTS: tuple[Component, ...] = get_args(Component)
+
+_OWNERS: dict[type[nn.Module], Component] = {
+    nn.Embedding: "embedding",
+    Qwen3Attention: "attention",
+    Router: "router",
+    Experts: "experts",
+    SharedExperts: "experts",
+    Qwen3MLP: "mlp",
+    Qwen3RMSNorm: "norm",
+}
+
+
+class Anatomy(NamedTuple):
+    """What a step needs to know of a model's parts."""
+
+    layers: list[MoELayer]  # the M routed layers
+    experts: int  # in each of them
+    components: dict[str, Component]  # by parameter name
+    stacks: dict[str, int]  # each stacked expert weight's name, and its place in `layers`
+
+
+class ParameterCounts(NamedTuple):
+    total: int
+    active: int  # in one token's forward pass, with the whole embedding
+
+
+def dissect(model: RoutedForCausalLM) -> Anatomy:
+    layers = moe_layers(model)
+    places = {p: place for place, layer in enumerate(layers) for p in layer.experts.parameters()}
+    stacks = {name: places[p] for name, p in model.named_parameters() if p in places}
+    return Anatomy(layers, layers[0].gate.experts if layers else 0, _components(model), stacks)
+
+
+def _components(model: RoutedForCausalLM) -> dict[str, Component]:
+    """The innermost module of a known kind decides. A tied output matrix is `embedding`."""
+    owners: dict[str, Component] = {}
+    for name, module in model.named_modules():
+        own = next((c for kind, c in _OWNERS.items() if isinstance(module, kind)), None)
+        if module is model.get_output_embeddings():
+            own = "output"
+        owners[name] = own or owners.get(name.rpartition(".")[0], "other")
+    return {name: owners[name.rpartition(".")[0]] for name, _ in model.named_parameters()}
+
+
+def count_parameters(model: RoutedForCausalLM) -> ParameterCounts:
+    """Call it before an engine has sharded the model."""
+    total = sum(parameter.numel() for parameter in model.parameters())
+    idle = sum(
+        parameter[layer.gate.top_k :].numel()
+        for layer in moe_layers(model)
+        for parameter in layer.experts.parameters()
+    )
+    return ParameterCounts(total, total - idle)

@@ -1,0 +1,64 @@
+"""The small types that cross packages.
+
+R rows of L positions, T = R * L tokens, E experts, K slots per token, M routed layers.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+IGNORE = -100
+
+
+class Batch(NamedTuple):
+    """Packed rows. Every field is [R, L]."""
+
+    input_ids: Tensor
+    targets: Tensor  # what each position should predict, or IGNORE
+    position_ids: Tensor  # restart at 0 with each document, and where padding starts or ends
+    valid: Tensor  # False on padding
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(field.to(device, non_blocking=True) for field in self))
+
+
+class RoutingRecord(NamedTuple):
+    """One router's decisions."""
+
+    indices: Tensor  # [T, K]; E marks an empty slot
+    weights: Tensor  # [T, K]
+    logits: Tensor  # [T, E], fp32
+    probabilities: Tensor  # [T, E], fp32, summing to 1
+
+
+class RoutingStats(NamedTuple):
+    """What the routers did with one global batch."""
+
+    layers: tuple[int, ...]  # the M block numbers
+    counts: Tensor  # [M, E] tokens that each expert took
+    entropy: Tensor  # [M] mean entropy of a token's probabilities, in nats
+    dropped: Tensor  # [M] fraction of the routers' choices that reached no expert
+    grad_norms: Tensor  # [M, E], before clipping
+
+
+class StepResult(NamedTuple):
+    """One training step. Every value is for the global batch, and the same on every rank."""
+
+    loss: float  # the objective alone, per scored token
+    aux: dict[str, float]  # each balance loss unweighted, and their weighted "total"
+    tokens: int  # without padding
+    lr: float
+    applied: bool  # False if the loss or a gradient was not finite
+    grad_norms: dict[str, float]  # by component, and "total"
+    clipped_norms: dict[str, float]
+    routing: RoutingStats | None  # None for a dense model
+
+
+class Shard(NamedTuple):
+    """A run of a named tensor's flattened elements: the part that one rank holds."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    start: int
+    values: Tensor  # a 1-D view, so writing to it changes the original

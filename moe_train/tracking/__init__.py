@@ -1,0 +1,1 @@
+"""Where a run's figures go: the console, metrics.jsonl and MLflow."""

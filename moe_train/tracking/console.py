@@ -1,0 +1,77 @@
+"""What a run prints: a progress bar on a terminal, and plain lines elsewhere."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console as RichConsole
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from moe_train.tracking.notices import printable
+
+# Metric, label and format of each figure on a `[step]` line.
+_STEP_FIGURES = (
+    ("train/loss", "loss", ".4f"),
+    ("train/perplexity", "ppl", ".5g"),
+    ("train/tokens_per_sec", "tok/s", ",.0f"),
+    ("train/lr", "lr", ".2e"),
+    ("moe/entropy", "entropy", ".2f"),
+    ("moe/max_load", "busiest", ".2f"),
+    ("grad/total", "grad", ".3g"),
+    ("grad_clipped/total", "clipped", ".3g"),
+    ("grad/router", "router", ".2g"),
+    ("grad/experts", "experts", ".2g"),
+)
+
+
+class Console:
+    """On all ranks but the first it is quiet."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._rich = RichConsole(quiet=quiet, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=self._rich,
+        )
+        self._figures = Text(no_wrap=False, overflow="fold")
+        self._steps = 0
+
+    def line(self, tag: str, text: str) -> None:
+        style = "yellow" if "WARNING" in text else ""
+        self._rich.print(Text.assemble((f"[{tag}] ", "cyan"), (printable(text), style)))
+
+    def table(self, title: str, rows: Mapping[str, str]) -> None:
+        width = max(map(len, rows))
+        self.text(title, "\n".join(f"  {name:<{width}}  {value}" for name, value in rows.items()))
+
+    def text(self, title: str, body: str) -> None:
+        self._rich.print(Text.assemble("\n", (title, "bold"), "\n", printable(body), "\n"))
+
+    @contextmanager
+    def training(self, done: int, steps: int) -> Iterator[None]:
+        self._steps = steps
+        self._task = self._bar.add_task("", completed=done, total=steps)
+        if self._rich.is_interactive and not self._rich.quiet:
+            with Live(Group(self._bar, self._figures), console=self._rich, refresh_per_second=2):
+                yield
+        else:
+            yield
+
+    def advance(self, step: int) -> None:
+        self._bar.update(self._task, completed=step)
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        figures = "  ".join(
+            f"{label} {metrics[name]:{spec}}"
+            for name, label, spec in _STEP_FIGURES
+            if name in metrics
+        )
+        if self._rich.is_interactive:
+            self._figures.plain = figures
+        else:
+            self.line("step", f"{step}/{self._steps}  {figures}")

@@ -1,0 +1,56 @@
+"""metrics.jsonl, the record of a run."""
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+
+class MetricsLog:
+    def __init__(self, path: Path, step: int) -> None:
+        """Open the log to continue after `step`, dropping what an earlier attempt wrote later."""
+        self._path = path
+        path.touch()
+        os.truncate(path, _end_of_step(path, step))
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        # JSON has no NaN or infinity.
+        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")
+
+
+def read_metrics(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each whole line from a byte offset on, with the offset that follows it."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        for line in file:
+            if not line.endswith(b"\n"):
+                return  # still being written
+            offset += len(line)
+            if line.strip():
+                yield json.loads(line), offset
+
+
+def _end_of_step(path: Path, step: int) -> int:
+    """Searches from the end, so that a long log costs no more than a short one."""
+    if not path.stat().st_size:
+        return 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
+        end = log.rfind(b"\n") + 1
+        while end:
+            start = log.rfind(b"\n", 0, end - 1) + 1
+            if _step_of(log[start:end]) <= step:
+                break
+            end = start
+        return end
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"])
+    except ValueError:
+        return math.inf  # what a crash left after the last checkpoint

@@ -1,0 +1,40 @@
+"""What code a run ran."""
+
+import platform
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+_PACKAGES = (
+    "moe-train",
+    "torch",
+    "deepspeed",
+    "transformers",
+    "accelerate",
+    "tokenizers",
+    "mlflow",
+)
+
+
+def provenance() -> dict[str, str]:
+    """Versions, and the git commits of the working folder and of this package, where they exist."""
+    facts = {"version.python": platform.python_version()}
+    for name in _PACKAGES:
+        try:
+            facts[f"version.{name}"] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            facts[f"version.{name}"] = "not installed"
+    checkout = Path(__file__).parents[2]
+    folders = {"git.commit": Path.cwd()}
+    if (checkout / ".git").exists():
+        folders["git.moe_train_commit"] = checkout
+    return facts | {key: commit for key, path in folders.items() if (commit := _commit(path))}
+
+
+def _commit(folder: Path) -> str:
+    """With `-dirty` after it if tracked files have changed. Empty outside a repository."""
+    if not shutil.which("git"):
+        return ""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip()

@@ -1,0 +1,73 @@
+"""Logs the training metrics."""
+
+from typing import Any
+
+from moe_train.diagnostics.metrics import step_metrics
+from moe_train.diagnostics.percentiles import Percentiles
+from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.session import Session
+
+
+class Progress(Callback):
+    name = "progress"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._tokens, self._seconds, self._skipped = 0, 0.0, 0
+        self._at_last_log = 0, 0.0
+        self._norms = Percentiles()
+
+    def after_step(self, event: StepEvent) -> None:
+        step, result, seconds = event
+        session, log = self.session, self.session.config.log
+        self._tokens += result.tokens
+        self._seconds += seconds
+        if result.applied:
+            self._norms.add(result.grad_norms["total"])
+        else:
+            self._skipped += 1
+        session.console.advance(step)
+        if step <= log.diag_steps or session.is_due(step, log.every):
+            tokens_then, seconds_then = self._at_last_log
+            self._at_last_log = self._tokens, self._seconds
+            speed = (self._tokens - tokens_then) / (self._seconds - seconds_then)
+            metrics = step_metrics(result) | {
+                "train/tokens": self._tokens,
+                "train/tokens_per_sec": speed,
+                "train/skipped_steps": self._skipped,
+            }
+            session.log(step, metrics)
+            session.console.step(step, metrics)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "tokens": self._tokens,
+            "seconds": self._seconds,
+            "skipped": self._skipped,
+            "grad_norms": self._norms.buckets(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._tokens, self._seconds = self._at_last_log = state["tokens"], state["seconds"]
+        self._skipped, self._norms = state["skipped"], Percentiles(state["grad_norms"])
+
+    def summary(self) -> dict[str, str]:
+        latest = self.session.latest
+        percentiles = {"median": 50, "p90": 90, "p99": 99, "max": 100}
+        rows = {
+            "trained": (
+                f"{self._tokens:,} tokens in {self._seconds:,.0f} s "
+                f"({self._tokens / self._seconds:,.0f} tok/s), {self._skipped} step(s) skipped"
+            ),
+            "gradient norm": "  ".join(
+                f"{label} {self._norms.at(percent):.3g}" for label, percent in percentiles.items()
+            ),
+            "train loss": f"{latest['train/loss']:.4f}",
+        }
+        if "moe/entropy" in latest:
+            rows["routing"] = (
+                f"entropy {latest['moe/entropy']:.2f}, busiest expert "
+                f"{latest['moe/max_load']:.2f}x its even share, "
+                f"{latest['moe/dead_experts']} dead expert(s)"
+            )
+        return rows

@@ -1,0 +1,26 @@
+"""`moe_train.train`. It checks the config before it imports torch."""
+
+from typing import TYPE_CHECKING
+
+from moe_train.config.deepspeed_file import DeepSpeedSource
+from moe_train.config.job import plan_job
+from moe_train.config.loading import ConfigSource
+
+if TYPE_CHECKING:
+    from moe_train.training.run import RunResult
+
+
+def train(
+    config: ConfigSource = None, *overrides: str, deepspeed: DeepSpeedSource | None = None
+) -> "RunResult":
+    """Train a model, as `moe-train train` does. Under a launcher, call it on every rank.
+
+    Args:
+        config: a preset's name, a YAML file, a mapping or a `Config`. By default `tiny`.
+        overrides: `key=value` strings.
+        deepspeed: a bundled DeepSpeed file's name, a JSON file, or its content as a mapping.
+    """
+    job = plan_job(config, overrides, deepspeed)
+    from moe_train.training.run import run_job
+
+    return run_job(job)

@@ -1,0 +1,45 @@
+"""Mixed precision: which dtype to compute in, and fp16's loss scale."""
+
+from dataclasses import dataclass
+
+import torch
+
+from moe_train.config.fields import Precision
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def best_precision(device: torch.device) -> Precision:
+    """Most CPUs have no 16-bit matrix instructions, and are many times slower in bf16."""
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def autocast(
+    precision: Precision | None, weights: torch.dtype, device: torch.device
+) -> torch.autocast:
+    """Compute in `precision`. None means the weights' own dtype."""
+    if precision is not None and precision not in _DTYPES:
+        raise ValueError(f"precision must be one of {list(_DTYPES)}, not {precision!r}")
+    dtype = weights if precision is None else _DTYPES[precision]
+    if dtype != weights and weights != torch.float32:
+        raise ValueError(f"precision {precision} needs fp32 weights, but the model's are {weights}")
+    enabled = dtype != weights
+    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
+
+
+@dataclass
+class LossScale:
+    """Keeps fp16 gradients in range: halves on an overflow, doubles after a run of good steps."""
+
+    scale: float = 2.0**16
+    growth_interval: int = 1000
+    good_steps: int = 0
+
+    def update(self, finite: bool) -> None:
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if not finite:
+            self.scale = max(1.0, self.scale / 2)
+        elif self.good_steps >= self.growth_interval:
+            self.scale, self.good_steps = self.scale * 2, 0

@@ -1,0 +1,61 @@
+"""Finds the checkpoint that a run continues from, and checks that it may."""
+
+import logging
+from pathlib import Path
+
+from moe_train.checkpoint.catalog import newest_intact
+from moe_train.checkpoint.reading import Checkpoint
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
+from moe_train.config.tree import flatten
+from moe_train.data.corpus import Corpus
+from moe_train.engines.ranks import Ranks
+from moe_train.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Keys that give the saved tensors, or the position in the data, their meaning.
+_FIXED = ("model.", "objective.", "optim.name", "run.seed", "data.seq_len", "train.batch_size")
+_FREE = ("model.attention", "run.dir")
+
+
+def find_checkpoint(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
+    def open_checked(path: Path) -> Checkpoint:
+        ranks.on_each(lambda: Checkpoint(path).check(ranks.rank, ranks.size))
+        return Checkpoint(path)
+
+    return newest_intact(folder, open_checked)
+
+
+def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:
+    """Refuse another model or other data. Say which other settings have changed."""
+    then, now = (flatten(c.model_dump(mode="json")) for c in (checkpoint.config(), config))
+    changes = {
+        key: f"{key} ({then.get(key)} -> {now.get(key)})"
+        for key in then | now
+        if then.get(key) != now.get(key) and key not in _FREE
+    }
+    other_tokens = corpus.fingerprint() != checkpoint.manifest.state["corpus"]
+    refused = [
+        change
+        for key, change in changes.items()
+        if key.startswith(_FIXED) or (key.startswith("data.") and (other_tokens or _is_weight(key)))
+    ]
+    if other_tokens and not any(key.startswith("data.") for key in changes):
+        refused.append("the text in data.train or data.val")
+    if refused:
+        raise UserError(
+            f"cannot resume from {checkpoint.folder}, since these differ: {', '.join(refused)}. "
+            "Restore them, or choose another run.dir"
+        )
+    if steps < checkpoint.manifest.step:
+        raise UserError(
+            f"{checkpoint.folder} is already past the budget of {steps} steps; "
+            "raise train.steps, or choose another run.dir"
+        )
+    if changes:
+        logger.info("resuming with changed settings: %s", ", ".join(changes.values()))
+
+
+def _is_weight(key: str) -> bool:
+    return key.endswith(".weight")

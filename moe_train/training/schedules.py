@@ -1,0 +1,30 @@
+"""The length of a run, and its learning rate as a plain function of the step."""
+
+import math
+
+from moe_train.config.schema import Config, OptimConfig
+
+
+def total_steps(config: Config, corpus_rows: int) -> int:
+    train = config.train
+    if train.tokens is not None:
+        return -(-train.tokens // (train.batch_size * config.data.seq_len))
+    if train.epochs is not None:
+        return math.ceil(train.epochs * corpus_rows / train.batch_size)
+    assert train.steps is not None
+    return train.steps
+
+
+def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
+    """For the `step`-th update of `steps`, counted from 1."""
+    if step <= optim.warmup_steps:
+        return optim.lr * step / optim.warmup_steps
+    last_at_peak: float = optim.warmup_steps
+    if optim.schedule == "wsd":
+        last_at_peak = max(last_at_peak, steps * (1 - optim.decay_fraction))
+    if optim.schedule == "constant" or step <= last_at_peak:
+        return optim.lr
+    fallen = (step - last_at_peak) / (steps - last_at_peak)
+    if optim.schedule == "cosine":
+        fallen = (1 - math.cos(math.pi * fallen)) / 2
+    return optim.lr * (1 - fallen * (1 - optim.min_lr_ratio))

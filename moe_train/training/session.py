@@ -1,0 +1,54 @@
+"""The parts of a run in progress, as the trainer and its callbacks share them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from moe_train.config.batching import Batching
+from moe_train.config.fields import Precision
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
+from moe_train.data.corpus import Corpus
+from moe_train.data.sampler import Sampler
+from moe_train.engines.engine import Engine
+from moe_train.records import Batch
+from moe_train.tracking.console import Console
+from moe_train.tracking.metrics_log import MetricsLog
+from moe_train.training.precision import autocast
+
+T = TypeVar("T")
+
+
+@dataclass
+class Session:
+    config: Config
+    batching: Batching
+    steps: int
+    folder: RunFolder
+    corpus: Corpus
+    sampler: Sampler
+    engine: Engine
+    console: Console
+    metrics_log: MetricsLog | None  # on the first rank
+    latest: dict[str, float] = field(default_factory=dict)  # each metric's last value
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self.latest |= metrics
+        if self.metrics_log:
+            self.metrics_log.write(step, metrics)
+
+    def is_due(self, step: int, every: int) -> bool:
+        """Every so many steps, unless that is 0, and always at the last."""
+        return step == self.steps or (every > 0 and step % every == 0)
+
+    def precision(self, step: int) -> Precision:
+        train = self.config.train
+        assert train.precision != "auto"
+        return "fp32" if step <= train.fp32_warmup_steps else train.precision
+
+    def observe(self, step: int, compute: Callable[[Batch], T], batch: Batch) -> T:
+        """A forward pass that changes nothing in training. Every rank must take part."""
+        engine = self.engine
+        precision = autocast(self.precision(step), engine.dtype, engine.ranks.device)
+        with engine.evaluating():
+            return engine.forward(precision(compute), batch.to(engine.ranks.device))

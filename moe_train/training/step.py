@@ -1,0 +1,133 @@
+"""One training step, the same for every model and engine."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from moe_train.config.fields import Precision
+from moe_train.config.model import BalanceConfig
+from moe_train.config.validation import validate
+from moe_train.data.packing import as_batch
+from moe_train.engines.engine import Engine
+from moe_train.engines.factory import as_engine
+from moe_train.models.moe_layer import routing_context
+from moe_train.objectives import OBJECTIVES, Objective
+from moe_train.records import Batch, StepResult
+from moe_train.routing.balance import BALANCE_LOSSES
+from moe_train.routing.controllers import update_controllers
+from moe_train.training.clipping import clip_factors, scale_gradients, with_total
+from moe_train.training.losses import loss_sums
+from moe_train.training.measuring import measure
+from moe_train.training.precision import LossScale, autocast
+
+
+class StepSettings(NamedTuple):
+    objective: Objective
+    balance: BalanceConfig
+    lr: float | None
+    clip: float
+    component_clip: Mapping[Any, float]
+    precision: Precision | None
+    loss_scale: LossScale | None
+
+
+def run_step(engine: Engine, batches: list[Batch], settings: StepSettings) -> StepResult:
+    objective, balance, lr, clip, component_clip, precision, loss_scale = settings
+    device, layers = engine.ranks.device, engine.anatomy.layers
+    weights = {name: getattr(balance, name) for name in BALANCE_LOSSES}
+    scale = loss_scale.scale if loss_scale else 1.0
+
+    # Every sum is divided by its count over the whole global batch, so the split cannot matter.
+    batches = [batch.to(device) for batch in batches]
+    local_counts = [torch.stack([objective.count(b), b.valid.sum()]) for b in batches]
+    counts = engine.ranks.sum(torch.stack(local_counts).sum(0))
+    terms, tokens = counts.clamp_min(1)
+    balance_weights = torch.tensor(list(weights.values()), device=device) / tokens
+    parts = []
+    for number, batch in enumerate(batches, 1):
+        with (
+            engine.micro_step(number, len(batches)),
+            routing_context(layers, batch.valid) as context,
+        ):
+            compute = partial(loss_sums, engine, objective, balance.scope, context)
+            sums = engine.forward(autocast(precision, engine.dtype, device)(compute), batch)
+            loss = sums.objective / terms + (sums.balance * balance_weights).sum()
+            engine.backward(loss * scale)
+        parts.append(sums)
+
+    gradients = engine.gradients()
+    step = measure(engine, parts, gradients, counts, scale * engine.gradient_scale)
+    factors = clip_factors(step.norms, clip, component_clip)
+    if step.finite:
+        unscaled = {name: factor / scale for name, factor in factors.items()}
+        scale_gradients(gradients, engine.anatomy.components, unscaled)
+    lr = engine.learning_rate(lr)
+    applied = engine.step(apply=step.finite)
+
+    if loss_scale:
+        loss_scale.update(applied)
+    if applied and step.routing:
+        for layer, expert_counts in zip(layers, step.routing.counts, strict=True):
+            update_controllers(layer.gate, expert_counts, balance.bias_rate)
+    aux = step.aux | {"total": sum(weights[name] * value for name, value in step.aux.items())}
+    clipped = with_total({name: norm * factors[name] for name, norm in step.norms.items()})
+    norms = with_total(step.norms)
+    return StepResult(step.loss, aux, step.tokens, lr, applied, norms, clipped, step.routing)
+
+
+def train_step(
+    model: nn.Module,
+    batches: Mapping[str, Tensor] | Iterable[Mapping[str, Tensor]],
+    optimizer: Optimizer | None = None,
+    *,
+    lr: float | None = None,
+    clip: float | None = None,
+    component_clip: Mapping[str, float] | None = None,
+    balance: BalanceConfig | Mapping[str, Any] | None = None,
+    precision: Precision | None = None,
+    loss_scale: LossScale | None = None,
+) -> StepResult:
+    """Take one optimizer step from your own loop. Call it on every rank.
+
+    Args:
+        model: a moe-train model, alone or inside DistributedDataParallel or a DeepSpeed engine.
+        batches: this rank's micro-batches, or just one. Each has `input_ids`, and may have
+            `labels`, `attention_mask` and `position_ids`, with transformers' meanings.
+        optimizer: not needed with a DeepSpeed engine, which has its own.
+        lr: the learning rate for this step. By default the optimizer keeps its own.
+        clip: threshold for the whole gradient's norm; 0 is off. By default the DeepSpeed
+            engine's `gradient_clipping` if it has one, else 1.0.
+        component_clip: thresholds for single components, applied first.
+        balance: the config's `balance` section, or some of its keys.
+        precision: autocast fp32 weights to `bf16` or `fp16`. By default the weights' own dtype.
+        loss_scale: for `fp16` without DeepSpeed's own scaling; pass the same one at every step.
+    """
+    engine = as_engine(model, optimizer)
+    if clip is None:
+        clip = 1.0 if engine.clip is None else engine.clip
+    elif engine.clip not in (None, clip):
+        raise ValueError(f"clip is {clip}, but the engine's gradient_clipping is {engine.clip}")
+    if precision == "fp16" and engine.dtype == torch.float32 and loss_scale is None:
+        raise ValueError("fp16 gradients underflow without loss_scale=moe_train.LossScale()")
+    train = {"clip": clip, "component_clip": dict(component_clip or {})}
+    config = validate({"balance": dict(balance or {}), "train": train})
+    micro_batches = (
+        [as_batch(batches)] if isinstance(batches, Mapping) else [*map(as_batch, batches)]
+    )
+    if not micro_batches:
+        raise ValueError("a step needs at least one micro-batch")
+    settings = StepSettings(
+        OBJECTIVES[config.objective.name],
+        config.balance,
+        lr,
+        config.train.clip,
+        config.train.component_clip,
+        precision,
+        loss_scale,
+    )
+    engine.model.train()
+    return run_step(engine, micro_batches, settings)

@@ -1,0 +1,80 @@
+"""What a run says of itself as it starts and as it ends."""
+
+import math
+
+import torch
+from rich import filesize
+
+from moe_train.checkpoint.catalog import checkpoint_path
+from moe_train.engines.host import peak_memory
+from moe_train.models.components import ParameterCounts
+from moe_train.models.generation import continue_text
+from moe_train.tracking.mlflow_link import how_to_open
+from moe_train.training.session import Session
+from moe_train.training.trainer import Trainer
+
+_PROMPT_TOKENS = 8
+
+
+def print_start(session: Session, engine_name: str, parameters: ParameterCounts, step: int) -> None:
+    config, ranks, batching = session.config, session.engine.ranks, session.batching
+    model, moe, train = config.model, config.model.moe, config.train
+    device = f"cpu, {torch.get_num_threads()} thread(s) each"
+    if ranks.device.type == "cuda":
+        device = torch.cuda.get_device_name(ranks.device)
+    warm_up = f", after {train.fp32_warmup_steps} steps in fp32" if train.fp32_warmup_steps else ""
+    kernels = ["fused experts (PyTorch)"] if moe.experts else []
+    kernels += ["chunked cross-entropy (PyTorch)", f"{model.attention} attention"]
+    feed_forward = f"dense MLPs of width {model.mlp_size}"
+    if moe.experts:
+        feed_forward = f"{moe.router} top-{moe.top_k} of {moe.experts} experts"
+        feed_forward += f" and {moe.shared_experts} shared" if moe.shared_experts else ""
+    sources = (f"{name} {store.info.tokens:,}" for name, store in session.corpus.train.items())
+    held_out = sum(store.info.tokens for store in session.corpus.val.values())
+    epochs = session.steps * batching.rows / session.sampler.rows
+    rows = {
+        "engine": engine_name,
+        "ranks": f"{ranks.size} ({device})",
+        "precision": f"{train.precision}{warm_up}",
+        "kernels": ", ".join(kernels),
+        "model": f"{model.layers} layers of width {model.hidden_size}, {feed_forward}",
+        "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
+        "tokens": f"{', '.join(sources)}; validation {held_out:,}",
+        "vocabulary": f"{session.engine.model.config.vocab_size:,} ({config.data.tokenizer})",
+        "batch": (
+            f"{batching.rows} rows of {config.data.seq_len} = {batching.ranks} rank(s) x "
+            f"{batching.accumulation} micro-batch(es) x {batching.micro_batch_size}"
+        ),
+        "budget": f"{session.steps:,} steps ({epochs:.2f} epochs)"
+        + (f", resuming after step {step:,}" if step else ""),
+        "run folder": str(session.folder.path),
+    }
+    session.console.table("moe-train", rows)
+
+
+def print_end(trainer: Trainer) -> None:
+    session = trainer.session
+    ranks = session.engine.ranks
+    rows = {name: row for each in trainer.callbacks for name, row in each.summary().items()}
+    peak = max(ranks.on_each(lambda: peak_memory(ranks.device)))
+    rows["peak memory"] = filesize.decimal(peak) + (" on one rank" if ranks.size > 1 else "")
+    rows["checkpoint"] = str(checkpoint_path(session.folder, trainer.step))
+    session.console.table("Summary", rows)
+    if session.config.log.sample_tokens and math.isfinite(session.latest["val/loss"]):
+        session.console.text("Sample", _sample(session))
+
+
+def print_mlflow(session: Session) -> None:
+    session.console.text("See the run in MLflow", f"  {how_to_open(session.folder)}")
+
+
+def _sample(session: Session) -> str:
+    """Continues the start of the validation text. All ranks run it, since they share weights."""
+    tokenizer, length = session.corpus.tokenizer, session.config.log.sample_tokens
+    store = next(iter(session.corpus.val.values()))
+    opening = store.tokens[1 : min(1 + _PROMPT_TOKENS, store.offsets[1])].tolist()
+    prompt = tokenizer.decode(opening).rstrip("\ufffd")
+    with session.engine.evaluating():
+        return continue_text(
+            session.engine.model, tokenizer, prompt, max_new_tokens=length, min_new_tokens=length
+        )

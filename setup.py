@@ -1,0 +1,55 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+TRITON = ["triton>=3.6; platform_system == 'Linux'"]
+
+setup(
+    name="moe-train",
+    version="0.1.0",
+    description="Train Mixture-of-Experts language models on DeepSpeed, and see their routing",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["moe_train", "moe_train.*"]), "moe_train_kernels"],
+    package_dir={"moe_train_kernels": "kernels/moe_train_kernels"},
+    package_data={
+        "moe_train": ["py.typed"],
+        "moe_train.config": ["presets/*.yaml", "ds_configs/*.json"],
+        "moe_train_kernels": ["py.typed"],
+    },
+    install_requires=[
+        "accelerate>=1.16,<2",
+        "datasets>=5.2",
+        # engines/deepspeed_private.py reads names that change between minor versions.
+        "deepspeed>=0.20.3,<0.21",
+        "filelock>=3.13",
+        "mlflow>=3.18,<4",
+        "numpy>=2",
+        "pyarrow>=21",
+        "pydantic>=2.11,<3",
+        "pyyaml>=6",
+        "rich>=14",
+        "safetensors>=0.8",
+        "tokenizers>=0.23",
+        "torch>=2.11",
+        "transformers>=5.27,<6",
+        "zstandard>=0.23",
+    ],
+    extras_require={
+        "flash": ["flash-attn>=2.8"],
+        "triton": TRITON,
+        "all": TRITON,
+        "dev": [
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-timeout",
+            "ruff",
+            "types-PyYAML",
+        ],
+    },
+    entry_points={"console_scripts": ["moe-train = moe_train.cli:main"]},
+)
