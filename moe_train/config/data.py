@@ -59,7 +59,7 @@ def name_sources(value: Any) -> Any:
     """Expand the short spellings of `data.train` and `data.val` to a mapping of named sources."""
     if value == BUILTIN:
         return dict(BUILTIN_SOURCES)
-    if value is None or (isinstance(value, dict) and "path" not in value):
+    if value is None or (isinstance(value, dict) and not value.keys() & SourceConfig.model_fields):
         return value
     return {UNNAMED: value}
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_train.config.data import BUILTIN, name_sources
+from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import BUDGETS, Config
 from moe_train.config.tree import Tree, flatten, merge, nest, parse_override, read_yaml
@@ -32,7 +32,12 @@ def load_with_fixed(
     default or a preset's, but must agree with one that the user gave.
     """
     preset, chosen = _read_source(source)
-    layers = [chosen, *map(parse_override, overrides)]
+    layers = [chosen]
+    for override in overrides:
+        key = override.partition("=")[0]
+        if key in ("data.train", "data.val"):  # all the sources at once, in place of the others
+            layers.append(nest(key, None))
+        layers.append(parse_override(override))
     explicit = {key for layer in layers for key, v in flatten(layer).items() if v != "auto"}
     layers += [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
     for layer in layers:
@@ -76,24 +81,31 @@ def _read_source(source: ConfigSource) -> tuple[Tree, Tree]:
 
 
 def _overlay(base: Tree, layer: Tree) -> Tree:
-    """Merge, but let a layer's budget or sources replace those below it."""
+    """Merge, but let a layer's budget replace the one below it, whatever its unit."""
     merged = merge(base, layer)
     train, data = layer.get("train"), layer.get("data")
     if isinstance(train, dict) and any(train.get(key) is not None for key in BUDGETS):
         merged["train"].update({key: train.get(key) for key in BUDGETS})
     for key in ("train", "val"):
         if isinstance(data, dict) and isinstance(data.get(key), dict):
-            below = (base.get("data") or {}).get(key, BUILTIN if key == "train" else None)
+            section = base["data"] if isinstance(base.get("data"), dict) else {}
+            below = section.get(key, BUILTIN if key == "train" else None)
             merged["data"][key] = _overlay_sources(name_sources(below) or {}, data[key])
     return merged
 
 
 def _overlay_sources(below: Tree, sources: Tree) -> Tree:
-    """Edit the sources below, as `data.train.code.weight=2` does, or bring new ones."""
-    below = {name: _as_mapping(source) for name, source in below.items()}
-    named = {name: _as_mapping(source) for name, source in name_sources(sources).items()}
-    edits = named.keys() & below.keys() and any("path" not in s for s in named.values())
-    return merge(below, named) if edits else named
+    """Edit or add sources by name. New names replace the builtin ones, and `null` removes one."""
+    named = name_sources(sources)
+    if below == BUILTIN_SOURCES and not named.keys() & below.keys():
+        below = {}
+    merged = {name: _as_mapping(source) for name, source in below.items()}
+    for name, source in named.items():
+        if source is None:
+            merged.pop(name, None)
+        else:
+            merged[name] = merge(merged.get(name, {}), _as_mapping(source))
+    return merged
 
 
 def _as_mapping(source: Any) -> Tree:

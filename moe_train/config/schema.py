@@ -20,7 +20,7 @@ from moe_train.config.fields import (
 from moe_train.config.model import BalanceConfig, ModelConfig
 
 BUDGETS = ("steps", "tokens", "epochs")
-DEFAULT_STEPS = 400
+DEFAULT_STEPS = 500
 
 
 class RunConfig(Section):
@@ -64,7 +64,7 @@ class OptimConfig(Section):
 
 class TrainConfig(Section):
     steps: Size | None = None
-    """The budget in steps. Default: 400, unless `tokens` or `epochs` is given."""
+    """The budget in steps. Default: 500, unless `tokens` or `epochs` is given."""
     tokens: Size | None = None
     """The budget in tokens, rounded up to whole steps."""
     epochs: Positive | None = None

@@ -45,7 +45,8 @@ def measure(
     terms, tokens = counts.tolist()
     loss = total.objective.item() / max(terms, 1)
     all_norms = zip(COMPONENTS, (squares.sqrt() / gradient_scale).tolist(), strict=True)
-    norms = {name: norm for name, norm in all_norms if name in anatomy.components.values()}
+    present = set(anatomy.components.values())
+    norms = {str(name): norm for name, norm in all_norms if name in present}
     if not anatomy.layers:
         return Measured(loss, {}, tokens, norms, None)
     chosen = torch.tensor([tokens * layer.gate.top_k for layer in anatomy.layers])

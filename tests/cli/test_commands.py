@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moe_train.cli import main
+from tests.support.text import write_jsonl
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--help"], ["train", "--help"], ["train", "optim.lrr=1"], ["train", "--deepspeed", "none"]],
+)
+def test_help_and_config_errors_need_no_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "moe_train", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == (0 if "--help" in arguments else 2)
+    assert "moe_train.cli" in imported
+    assert not imported & {"torch", "transformers", "numpy", "mlflow"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "tiny", "model.moe.experts=2", "model.moe.top_k=3"], "top_k is 3"),
+        (["train", "train.micro_batch_size=5"], "does not divide"),
+        (["train", "huge"], "neither a file nor a preset (base, large, small, tiny)"),
+        (
+            ["train", "data.train=rows.jsonl"],
+            "line 1: no field 'text'; the fields found are 'body'",
+        ),
+        (["eval", "nowhere"], "nowhere is not a folder"),
+        (["generate", ".", "--prompt", "a"], "holds no checkpoint"),
+    ],
+)
+def test_a_users_mistake_exits_2_with_one_line(arguments, message, capsys):
+    Path("rows.jsonl").write_text('{"body": "x"}')
+    assert main(arguments) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("moe-train: error: ")
+    assert message in line
+
+
+def test_flags_may_stand_between_overrides(quick):
+    assert (
+        main(["train", "tiny", "--local_rank=0", *quick, "--local-rank", "0", "run.dir=a=b"]) == 0
+    )
+    assert main(["train", "a=b/config.yaml", "train.steps=6"]) == 0
+    assert Path("a=b/checkpoints/step-000006").is_dir()
+
+
+def test_eval_prints_json_or_a_table(finished_run, capsys):
+    assert main(["eval", str(finished_run.dir), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["val/loss"] == finished_run.metrics["val/loss"]
+    assert main(["eval", str(finished_run.dir), "--data", str(write_jsonl(Path("a"), ["x"]))]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert names == ["step", "val/loss", "val/perplexity", "val/bits_per_byte"]
+
+
+def test_generate_prints_the_prompt_and_more(finished_run, capsys):
+    assert main(["generate", str(finished_run.dir), "--prompt", "Our café"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("Our café")
+    assert len(out) > 20

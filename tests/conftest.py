@@ -1,0 +1,72 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.text import write_corpus
+
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    DS_ACCELERATOR="cpu",
+    CUDA_VISIBLE_DEVICES="",
+)
+for name in ("MLFLOW_TRACKING_URI", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+    os.environ.pop(name, None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["MOE_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _private_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "corpus.jsonl")
+
+
+@pytest.fixture(scope="session")
+def quick(corpus_file):
+    """Overrides for a run that takes a fraction of a second."""
+    return (
+        f"data.train={corpus_file}",
+        "data.vocab_size=300",
+        "data.seq_len=32",
+        "model.hidden_size=16",
+        "model.layers=2",
+        "model.heads=2",
+        "model.moe.experts=4",
+        "optim.warmup_steps=2",
+        "train.steps=5",
+        "train.batch_size=4",
+        "log.every=1",
+        "log.diag_steps=0",
+        "log.sample_tokens=0",
+        "log.mlflow=false",
+    )
+
+
+@pytest.fixture(scope="session")
+def finished_run(quick, tmp_path_factory, _private_cache):
+    """Tests must copy it before they change it."""
+    import moe_train
+
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    overrides = "train.steps=6", "checkpoint.every=3", "balance.bias_rate=0.01"
+    return moe_train.train(None, *quick, *overrides, f"run.dir={folder}")

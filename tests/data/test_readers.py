@@ -1,0 +1,139 @@
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moe_train import UserError
+from moe_train.data.readers import json_rows
+from moe_train.data.readers.formats import ReadOptions, read_file
+
+TEXTS = ["plain", 'a "quote", a comma; more', "two\nlines", "café 東京 🙂", "NA", "007"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=ROWS, **dialect):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list(rows[0]), lineterminator="\n", **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue()
+
+
+def parquet(rows=ROWS):
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out)
+    return out.getvalue()
+
+
+def read(name, content, **options):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    options = ReadOptions(
+        **{"format": "auto", "text_field": "text", "encoding": "utf-8", **options}
+    )
+    return ["".join(document) for document in read_file(Path(name), options)]
+
+
+SAME_ROWS = {
+    "a.jsonl": JSONL,
+    "A.JSONL": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "unmarked16.jsonl": JSONL.encode("utf-16-be"),
+    "utf32.jsonl": JSONL.encode("utf-32"),
+    "no-final-break.jsonl": JSONL.rstrip(),
+    "differing-fields.jsonl": "\n".join(
+        json.dumps({f"extra{row['id']}": [row], **row}) for row in ROWS
+    ),
+    "strings.jsonl": "\n".join(map(json.dumps, TEXTS)),
+    "escaped-crlf.jsonl": JSONL.replace("\\n", "\\r\\n"),
+    "lines.json.gz": gzip.compress(JSONL.encode()),
+    "lines.txt": JSONL,
+    "no-suffix": gzip.compress(JSONL.encode()),
+    "two-frames.jsonl.zst": b"".join(
+        zstandard.compress(part) for part in (JSONL.encode()[:40], JSONL.encode()[40:])
+    ),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
+    "array.txt": json.dumps(ROWS, indent=1),
+    "indented-rows.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "a.csv": table(),
+    "excel.CSV": table(delimiter=";").replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode-text.txt": table(delimiter="\t").encode("utf-16"),
+    "titled.csv": "Export, June\n\n" + table() + ",\n\n",
+    "hint.csv": "sep=;\n" + table(delimiter=";"),
+    "header-case.csv": table().replace("id,text", "ID,Text "),
+    "one-column.csv": table([{"text": text} for text in TEXTS]),
+    "a.tsv.gz": gzip.compress(table(delimiter="\t").encode()),
+    "a.parquet": parquet(),
+    "a.parquet.gz": gzip.compress(parquet()),
+    "parquet.bin": parquet(),
+}
+
+
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_every_way_of_saving_the_rows_gives_the_same_documents(name):
+    assert read(name, SAME_ROWS[name]) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "text", ["[1] A footnote\n", "{braces}\n", "text, and more text\nhere, too\n", "PAR1 is golf\n"]
+)
+def test_prose_that_resembles_a_format_is_one_document(text):
+    assert read("a.txt", text.replace("\n", "\r\n").encode("utf-8-sig")) == [text]
+
+
+def test_the_settings_overrule_detection():
+    assert read("a.jsonl", JSONL, format="text") == [JSONL]
+    assert read("a.csv", "body\ncafé".encode("cp1252"), text_field="body", encoding="cp1252") == [
+        "café"
+    ]
+
+
+BROKEN = {
+    "cut.jsonl": (JSONL + '\n{"text": "oops\n', "cut.jsonl, line 8: broken JSON"),
+    "first.jsonl": ('{"text": oops\n' + JSONL, "first.jsonl, line 1: broken JSON"),
+    "field.jsonl": (JSONL + '{"body": "x", "id": 1}', "line 7: no field 'text'.*'body', 'id'"),
+    "number.jsonl": ('{"text": 5}', "line 1: the field 'text' holds the int 5"),
+    "surrogate.jsonl": ('{"text": "\\ud800"}', "line 1: .* surrogate"),
+    "comma.json": ('[\n{"text": "a"}\n{"text": "b"}]', "comma.json, line 3: broken JSON"),
+    "open.json": ('[{"text": "a"},\n', "open.json, line 2: broken JSON"),
+    "nested.json": ('{\n"data": [{"text": "a"}]}', "no field 'text'; the fields found are 'data'"),
+    "field.csv": ("id;body\n1;x\n", "field.csv, line 1: no field 'text'.*'id', 'body'"),
+    "twice.csv": ("text,text\na,b\n", "more than one column"),
+    "wide.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "wide.csv, line 4: 3 cells where the header has 2"),
+    "narrow.csv": ("id,text\n1,a\nb\n", "narrow.csv, line 3: 1 cells"),
+    "quote.csv": ('id,text\n1,a\n2,"b\n3,c\n', "quote.csv, line 3: broken quoting"),
+    "field.parquet": (parquet([{"body": "x"}]), "no field 'text'; the fields found are 'body'"),
+    "cut.parquet": (parquet()[:-20], "not a readable Parquet file"),
+    "latin.txt": ("one\ncafé\n".encode("cp1252"), "latin.txt, line 2: .*data.encoding"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "truncated archive"),
+    "cut.jsonl.zst": (zstandard.compress(JSONL.encode())[:-5], "truncated archive"),
+    "book.xlsx": (b"PK\x03\x04" + bytes(50), "is not text"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_named_with_its_line(name):
+    content, message = BROKEN[name]
+    with pytest.raises(UserError, match=message):
+        read(name, content)
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r"))),
+    st.integers(1, 40),
+    st.sampled_from([None, 1]),
+)
+def test_an_array_reads_the_same_wherever_the_buffer_ends(monkeypatch, texts, chars, indent):
+    monkeypatch.setattr(json_rows, "_READ_CHARS", chars)
+    rows = [{"n": [-1.5e-7, True, None], "text": text} for text in texts]
+    assert read("a.json", json.dumps(rows, indent=indent)) == texts

@@ -1,0 +1,72 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moe_train_kernels import linear_cross_entropy
+
+
+def inputs(tokens, width, classes, seed=0, dtype=torch.float64):
+    torch.manual_seed(seed)
+    hidden = torch.randn(tokens, width, dtype=dtype, requires_grad=True)
+    weight = torch.randn(classes, width, dtype=dtype, requires_grad=True)
+    return hidden, weight, torch.randint(classes, (tokens,)).where(torch.rand(tokens) < 0.7, -100)
+
+
+def plain(hidden, weight, targets):
+    return cross_entropy(hidden @ weight.T, targets, reduction="sum")
+
+
+@given(st.integers(0, 20), st.integers(1, 7), st.integers(1, 11), st.integers(0, 99), st.data())
+def test_loss_and_gradients_match_torch(tokens, width, classes, seed, data):
+    hidden, weight, targets = inputs(tokens, width, classes, seed)
+    ours = linear_cross_entropy(hidden, weight, targets, chunk_size=data.draw(st.integers(1, 25)))
+    expected = plain(hidden, weight, targets)
+    torch.testing.assert_close(
+        (ours, *torch.autograd.grad(0.3 * ours, (hidden, weight))),
+        (expected, *torch.autograd.grad(0.3 * expected, (hidden, weight))),
+    )
+
+
+def test_no_tensor_is_as_large_as_all_the_logits():
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor):
+                self.elements = max(self.elements, result.numel())
+            return result
+
+    arguments = inputs(2048, 4, 4096, dtype=torch.float32)
+    with Largest() as largest:
+        linear_cross_entropy(*arguments).backward()
+    assert 4096 * 4 < largest.elements <= 2048 * 4096 // 8
+
+
+def test_a_frozen_weight_and_no_grad_give_the_same_loss():
+    hidden, weight, targets = inputs(9, 4, 7)
+    expected = plain(hidden, weight, targets)
+    with torch.no_grad():
+        torch.testing.assert_close(linear_cross_entropy(hidden, weight, targets), expected)
+    frozen = linear_cross_entropy(hidden, weight.detach(), targets)
+    torch.testing.assert_close(
+        torch.autograd.grad(frozen, hidden), torch.autograd.grad(expected, hidden)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_products_give_an_fp32_loss(dtype):
+    hidden, weight, targets = inputs(50, 8, 30, dtype=torch.float32)
+    with torch.autocast("cpu", dtype):
+        loss = linear_cross_entropy(hidden, weight, targets)
+    assert loss.dtype == torch.float32
+    assert loss.item() == pytest.approx(plain(hidden, weight, targets).item(), rel=5e-3)
+
+
+def test_a_target_outside_the_vocabulary_is_an_error():
+    hidden, weight, _ = inputs(2, 4, 7)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        linear_cross_entropy(hidden, weight, torch.tensor([0, 7]))

@@ -1,0 +1,22 @@
+"""Reads what a run left in its folder."""
+
+import json
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def lines_of(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def series(folder, name):
+    return {line["step"]: line[name] for line in lines_of(folder) if name in line}
+
+
+def repeatable_lines(folder):
+    """Without what depends on the clock."""
+    return [
+        {name: value for name, value in line.items() if name != "train/tokens_per_sec"}
+        for line in lines_of(folder)
+    ]

@@ -1,0 +1,110 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+import moe_train
+from moe_train import UserError
+from moe_train.training.callbacks.progress import Progress
+from tests.support.runs import repeatable_lines, series
+from tests.support.text import write_corpus
+
+
+def crash(monkeypatch, step, *overrides):
+    """Train until the given step has been logged, and fail there."""
+    after_step = Progress.after_step
+
+    def failing(self, event):
+        after_step(self, event)
+        if event.step == step:
+            raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "after_step", failing)
+        with pytest.raises(MemoryError):
+            moe_train.train(None, *overrides)
+
+
+@pytest.fixture
+def copied(finished_run):
+    return shutil.copytree(finished_run.dir, Path("copy").absolute())
+
+
+def test_a_resume_in_the_second_epoch_with_dropout_matches_the_unbroken_run(quick, monkeypatch):
+    overrides = (
+        *quick,
+        f"data.train={write_corpus(Path('small.jsonl'), 12)}",
+        "train.epochs=3",
+        "model.dropout=0.3",
+        "balance={bias_rate: 0.01, scope: global}",
+        "checkpoint.every=3",
+        "eval.every=2",
+    )
+    unbroken = moe_train.train(None, *overrides)
+    saved = 3 * (unbroken.step // 6)
+    assert unbroken.step / 3 < saved < 2 * unbroken.step / 3
+    crash(monkeypatch, saved + 2, *overrides)
+    resumed = moe_train.train(None, *overrides)
+    assert (unbroken.dir.name, resumed.dir.name) == ("tiny", "tiny-2")
+    assert repeatable_lines(resumed.dir) == repeatable_lines(unbroken.dir)
+
+
+def test_a_copied_run_continues_where_it_is_with_more_steps(copied, finished_run):
+    result = moe_train.train(copied / "config.yaml", "train.steps=8")
+    assert (result.dir, list(series(copied, "train/loss"))) == (copied, [1, 2, 3, 4, 5, 6, 7, 8])
+    assert len(series(finished_run.dir, "train/loss")) == 6
+
+
+def test_a_finished_run_is_left_as_it_is(copied, finished_run):
+    assert moe_train.train(copied / "config.yaml").metrics == finished_run.metrics
+    assert repeatable_lines(copied) == repeatable_lines(finished_run.dir)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("model.layers=3", r"model.layers \(2 -> 3\)"),
+        ("train.batch_size=8", r"train.batch_size \(4 -> 8\)"),
+        ("data.vocab_size=301", r"data.vocab_size \(300 -> 301\)"),
+        ("train.steps=4", "already past the budget"),
+        ("run.resume=never", "holds a run"),
+    ],
+)
+def test_a_changed_model_or_data_is_refused_and_nothing_is_lost(copied, change, message):
+    before = {path: path.read_bytes() for path in copied.rglob("[!.]*.*")}
+    with pytest.raises(UserError, match=message):
+        moe_train.train(copied / "config.yaml", change)
+    assert {path: path.read_bytes() for path in copied.rglob("[!.]*.*")} == before
+
+
+def test_moved_data_resumes_and_edited_data_does_not(copied, corpus_file):
+    shutil.copy(corpus_file, "moved.jsonl")
+    assert (
+        moe_train.train(copied / "config.yaml", "data.train=moved.jsonl", "train.steps=7").step == 7
+    )
+    write_corpus(Path("moved.jsonl"), seed=1)
+    with pytest.raises(UserError, match=r"the text in data\.train"):
+        moe_train.train(copied / "config.yaml", "train.steps=8")
+
+
+@pytest.mark.parametrize("file", ["optimizer-00000.safetensors", "manifest.json"])
+def test_a_truncated_checkpoint_is_named_and_passed_over(copied, finished_run, file, caplog):
+    os.truncate(copied / "checkpoints/step-000006" / file, 100)
+    moe_train.train(copied / "config.yaml")
+    assert "step-000006 is damaged" in caplog.text
+    assert repeatable_lines(copied) == repeatable_lines(finished_run.dir)
+    assert (copied / "checkpoints/damaged-step-000006").is_dir()
+
+
+def test_a_folder_in_use_is_refused(copied):
+    with FileLock(copied / ".lock"), pytest.raises(UserError, match="in use by another run"):
+        moe_train.train(copied / "config.yaml")
+
+
+def test_someone_elses_config_yaml_is_not_overwritten(quick):
+    Path("config.yaml").write_text("mine")
+    with pytest.raises(UserError, match="not a run folder"):
+        moe_train.train(None, *quick, "run.dir=.")
+    assert Path("config.yaml").read_text() == "mine"
