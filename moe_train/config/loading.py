@@ -42,7 +42,13 @@ def load_with_fixed(
     layers += [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
     for layer in layers:
         preset = _overlay(preset, layer)
-    config = validate(preset)
+    try:
+        config = validate(preset)
+    except UserError as error:
+        key = str(error).partition(" ")[0]
+        if key in fixed and key not in explicit:
+            raise UserError(f"{fixed[key][1]}: {error}") from error
+        raise
 
     values = flatten(config.model_dump(mode="json"))
     for key, (value, origin) in fixed.items():

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from moe_train.config.tree import flatten
 from moe_train.engines.engine import Engine
 from moe_train.engines.plain import PlainEngine
 from moe_train.engines.ranks import Ranks
@@ -45,9 +46,10 @@ def start_engine(
 def describe_engine(deepspeed_settings: dict[str, Any] | None, ranks: Ranks) -> str:
     if deepspeed_settings is None:
         return "Accelerate, DDP" if ranks.size > 1 else "Accelerate, one process"
-    zero = deepspeed_settings.get("zero_optimization", {})
-    offload = zero.get("offload_optimizer", {}).get("device", "none") != "none"
-    return f"DeepSpeed ZeRO-{zero.get('stage', 0)}" + (" with optimizer offload" if offload else "")
+    settings = flatten(deepspeed_settings)
+    offload = settings.get("zero_optimization.offload_optimizer.device", "none") != "none"
+    stage = settings.get("zero_optimization.stage", 0)
+    return f"DeepSpeed ZeRO-{stage}" + (" with optimizer offload" if offload else "")
 
 
 def _prepare_with_accelerate(model: nn.Module, ranks: Ranks) -> nn.Module:

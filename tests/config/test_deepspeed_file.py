@@ -48,6 +48,7 @@ def test_a_fixed_value_fills_a_key_that_the_user_left_unset():
         ({"bf16": {"enabled": True}}, "train.precision=fp32", "is fp32, but bf16.enabled"),
         ({"bf16": {"enabled": False}}, "train.precision=bf16", "is bf16, but bf16.enabled"),
         ({"gradient_accumulation_steps": 2}, "train.micro_batch_size=1", "steps .* is 2, .*size 1"),
+        ({"train_batch_size": "AUTO"}, "run.seed=0", "train_batch_size in the .*got 'AUTO'"),
         ({"scheduler": {"type": "WarmupLR"}}, "run.seed=0", "set optim.schedule"),
         ({"optimizer": {"type": "Lamb"}}, "run.seed=0", "use AdamW or SGD"),
         ({"steps_per_print": "auto"}, "run.seed=0", 'steps_per_print .* cannot be "auto"'),

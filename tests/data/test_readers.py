@@ -117,6 +117,7 @@ BROKEN = {
     "latin.txt": ("one\ncafé\n".encode("cp1252"), "latin.txt, line 2: .*data.encoding"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "truncated archive"),
     "cut.jsonl.zst": (zstandard.compress(JSONL.encode())[:-5], "truncated archive"),
+    "nul.txt": (b"one\0two\n", "holds a NUL byte"),
     "book.xlsx": (b"PK\x03\x04" + bytes(50), "is not text"),
 }
 

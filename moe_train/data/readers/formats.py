@@ -67,7 +67,7 @@ def detect_format(path: Path, options: ReadOptions) -> Format:
     if head.startswith(b"PAR1") and b"\x15" in head[4:6]:  # the magic, then a Thrift field
         return "parquet"
     if _FOREIGN.match(head):
-        raise _not_text(path)
+        raise _not_text(path, "is in a binary format")
     with open_text(path, options.encoding) as file:
         start = file.read(_SNIFF_CHARS).lstrip()
     first_line = start.partition("\n")[0].strip()
@@ -97,14 +97,14 @@ def _read_text(path: Path, encoding: str) -> Document:
     with open_text(path, encoding) as file:
         while piece := file.read(_PIECE_CHARS):
             if "\0" in piece:
-                raise _not_text(path)
+                raise _not_text(path, "holds a NUL byte")
             yield piece
 
 
-def _not_text(path: Path) -> UserError:
+def _not_text(path: Path, fault: str) -> UserError:
     return UserError(
-        f"{path} is not text, JSON, CSV or Parquet (plain, gzip or zstd); convert it, or leave it "
-        "out with a glob such as FOLDER/*.txt"
+        f"{path} {fault}, so it is not text, JSON, CSV or Parquet (plain, gzip or zstd); "
+        "convert it, or leave it out with a glob such as FOLDER/*.txt"
     )
 
 

@@ -77,7 +77,7 @@ def _detect_encoding(head: bytes) -> str | None:
             return encoding
     # Unmarked UTF-16 shows in the zero bytes of its spaces and line breaks, all on one side.
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 50, 10 * min(even, odd)):
+    if max(even, odd) > max(2, len(head) // 50, 10 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"
     return None
 
