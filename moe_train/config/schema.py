@@ -49,7 +49,7 @@ class OptimConfig(Section):
     warmup_steps: Count = 20
     """Steps of linear rise to the peak."""
     min_lr_ratio: Fraction = 0.1
-    """The last step's learning rate, as a share of the peak."""
+    """Where the learning rate's fall ends, as a share of the peak."""
     decay_fraction: Fraction = 0.2
     """Share of all steps that `wsd` spends falling."""
     weight_decay: NonNegative = 0.1

@@ -16,15 +16,18 @@ def total_steps(config: Config, corpus_rows: int) -> int:
 
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
-    """For the `step`-th update of `steps`, counted from 1."""
+    """For the `step`-th update of `steps`, counted from 1.
+
+    It is the curve's value where the step begins, so that the last one is not wasted at 0.
+    """
     if step <= optim.warmup_steps:
         return optim.lr * step / optim.warmup_steps
     last_at_peak: float = optim.warmup_steps
     if optim.schedule == "wsd":
         last_at_peak = max(last_at_peak, steps * (1 - optim.decay_fraction))
-    if optim.schedule == "constant" or step <= last_at_peak:
+    if optim.schedule == "constant" or step - 1 <= last_at_peak:
         return optim.lr
-    fallen = (step - last_at_peak) / (steps - last_at_peak)
+    fallen = (step - 1 - last_at_peak) / (steps - last_at_peak)
     if optim.schedule == "cosine":
         fallen = (1 - math.cos(math.pi * fallen)) / 2
     return optim.lr * (1 - fallen * (1 - optim.min_lr_ratio))

@@ -10,9 +10,9 @@ from tests.support.models import tiny_model
     ("schedule", "expected"),
     [
         ("constant", [5, 10, 10, 10, 10, 10]),
-        ("linear", [5, 10, 8, 6, 4, 2]),
-        ("cosine", [5, 10, 6 + 8**0.5, 6, 6 - 8**0.5, 2]),
-        ("wsd", [5, 10, 10, 10, 6, 2]),
+        ("linear", [5, 10, 10, 8, 6, 4]),
+        ("cosine", [5, 10, 10, 6 + 8**0.5, 6, 6 - 8**0.5]),
+        ("wsd", [5, 10, 10, 10, 10, 6]),
     ],
 )
 def test_schedules_match_hand_values(schedule, expected):

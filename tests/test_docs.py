@@ -1,0 +1,46 @@
+import re
+import runpy
+
+import pytest
+
+import moe_train
+from tests.support.runs import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+
+
+def test_the_config_reference_is_that_of_the_schema():
+    generator = runpy.run_path(str(REPOSITORY / "docs/config_reference.py"))
+    assert generator["PAGE"].read_text() == generator["page"]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = [
+            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        ]
+        assert not anchor or anchor in headings
+
+
+@pytest.mark.parametrize("page", ["docs/config.md", "docs/data.md"])
+def test_the_yaml_examples_are_valid_configs(page, tmp_path):
+    [example] = blocks(page, "yaml")
+    (tmp_path / "example.yaml").write_text(example)
+    assert "code" not in moe_train.load_config(tmp_path / "example.yaml").data.train
+
+
+def test_the_own_loop_example_trains(capsys):
+    exec(blocks("docs/python.md", "python")[1], {})
+    assert len(capsys.readouterr().out.splitlines()) == 3
+
+
+def test_the_python_page_lists_every_public_name():
+    page = (REPOSITORY / "docs/python.md").read_text()
+    assert [name for name in moe_train.__all__ if not re.search(f"`{name}[`(]", page)] == []
+    assert all(getattr(moe_train, name).__name__ == name for name in moe_train.__all__)
