@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install train test lint format
+.PHONY: install train test test-matrix lint format
 
 install: $(INSTALLED)
 
@@ -13,6 +13,10 @@ train: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# Every layout and launcher, of which `make test` runs a sample.
+test-matrix: $(INSTALLED)
+	$(BIN)/pytest -m "" tests/engines tests/cli/test_launchers.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

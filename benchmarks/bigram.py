@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_train import load_config
-from moe_train.cli.train import split_settings
+from moe_train.cli.settings import split_settings
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.store import TokenStore
 from moe_train.data.tokenizer import vocabulary_size

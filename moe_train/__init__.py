@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from moe_train.errors import TrainingError as TrainingError
     from moe_train.errors import UserError as UserError
     from moe_train.models.building import build_model as build_model
+    from moe_train.planning.entry import plan as plan
     from moe_train.training.entry import train as train
     from moe_train.training.inference import evaluate as evaluate
     from moe_train.training.inference import generate as generate
     from moe_train.training.precision import LossScale as LossScale
     from moe_train.training.step import train_step as train_step
+    from moe_train.verification.entry import verify as verify
 
 _HOMES = {
     "Config": "config.schema",
@@ -31,8 +33,10 @@ _HOMES = {
     "load_config": "config.loading",
     "load_model": "checkpoint.catalog",
     "load_tokenizer": "checkpoint.catalog",
+    "plan": "planning.entry",
     "train": "training.entry",
     "train_step": "training.step",
+    "verify": "verification.entry",
 }
 __all__ = list(_HOMES)
 

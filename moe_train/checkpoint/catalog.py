@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 import torch
@@ -51,8 +51,8 @@ def set_aside_later(run: RunFolder, step: int) -> None:
             path.rename(aside)
 
 
-def prune(run: RunFolder, keep: int) -> None:
-    for step in saved_steps(run)[:-keep]:
+def prune(run: RunFolder, keep: Container[int | None]) -> None:
+    for step in [step for step in saved_steps(run) if step not in keep]:
         path = checkpoint_path(run, step)
         # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.
         shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")))

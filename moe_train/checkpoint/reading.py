@@ -46,13 +46,16 @@ class Checkpoint:
         """Whole, in fp32, ready to evaluate."""
         model = empty_model(RoutedConfig.from_dict(self.manifest.backbone))
         allocate(model, device)
-        self._fill([*whole_shards(model.named_parameters()), *saved_buffers(model)], model_key)
+        self.read_weights([*whole_shards(model.named_parameters()), *saved_buffers(model)])
         model.eval()
         return model
 
+    def read_weights(self, into: Iterable[Shard]) -> None:
+        self._fill(into, model_key)
+
     def restore_weights(self, engine: Engine) -> None:
         shards = [*engine.weights(), *saved_buffers(engine.model)]
-        engine.ranks.on_each(lambda: self._fill(shards, model_key))
+        engine.ranks.on_each(lambda: self.read_weights(shards))
         engine.publish_weights()
 
     def restore_optimizer(self, engine: Engine) -> None:

@@ -6,11 +6,11 @@ import sys
 import time
 from collections.abc import Sequence
 
-from moe_train.cli import evaluate, generate, train
+from moe_train.cli import evaluate, generate, plan, train, verify
 from moe_train.errors import TrainingError, UserError
 from moe_train.tracking.notices import printable, showing_notices
 
-_COMMANDS = {"train": train, "eval": evaluate, "generate": generate}
+_COMMANDS = {"train": train, "plan": plan, "verify": verify, "eval": evaluate, "generate": generate}
 _SECONDS_FOR_FIRST_RANK = 5
 
 

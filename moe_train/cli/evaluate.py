@@ -5,7 +5,7 @@ import json
 import math
 
 import moe_train
-from moe_train.tracking.notices import printable
+from moe_train.cli.table import print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,4 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
         return
-    width = max(map(len, metrics))
-    for name, value in metrics.items():
-        print(printable(f"{name:<{width}}  {round(value, 4)}"))
+    print_table([[name, str(round(value, 4))] for name, value in metrics.items()])

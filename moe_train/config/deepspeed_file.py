@@ -34,7 +34,7 @@ _REFUSED = {
     "torch_autocast": "set train.precision",
     "amp": "set train.precision",
     "bfloat16": 'call it "bf16"',
-    "expert_parallel": "it would replace the routers",
+    "expert_parallel": "it would replace the routers; set train.expert_parallel",
     "tensor_parallel": "the routed layers do not support it",
     "pipeline": "the routed layers do not support it",
 }
@@ -43,6 +43,18 @@ _REFUSED = {
 class DeepSpeedFile(NamedTuple):
     name: str
     settings: Tree
+
+    @property
+    def stage(self) -> int:
+        return int(self.get("zero_optimization.stage") or 0)
+
+    @property
+    def offloads(self) -> bool:
+        return self.get("zero_optimization.offload_optimizer.device") not in (None, "none")
+
+    def get(self, key: str) -> Any:
+        """A dotted key's value, or None if it is absent or `"auto"`."""
+        return self._given().get(key)
 
     def fixed_settings(self) -> dict[str, tuple[Any, str]]:
         """The config keys that this file gives a value, each with the value and its origin."""
@@ -67,7 +79,7 @@ class DeepSpeedFile(NamedTuple):
     def settle_accumulation(self, config: Config, ranks: int) -> None:
         """Let a fixed `gradient_accumulation_steps` decide the micro-batch size."""
         key = "gradient_accumulation_steps"
-        if (steps := self._given().get(key)) is None:
+        if (steps := self.get(key)) is None:
             return
         rows, micro = config.train.batch_size, config.train.micro_batch_size
         if rows % (steps * ranks) or micro not in ("auto", rows // (steps * ranks)):
@@ -80,7 +92,7 @@ class DeepSpeedFile(NamedTuple):
     def resolve(self, config: Config, batching: Batching, on_gpu: bool) -> Tree:
         """The JSON that DeepSpeed gets. `train.precision` must not be `auto` any more."""
         precision = config.train.precision
-        if self._given().get(key := f"{precision}.enabled") is False:
+        if self.get(key := f"{precision}.enabled") is False:
             raise UserError(
                 f'train.precision is {precision}, but {self._origin(key)} is false; make it "auto"'
             )
@@ -113,10 +125,12 @@ class DeepSpeedFile(NamedTuple):
         return f"{key} in {self.name}"
 
 
-def read_deepspeed(source: DeepSpeedSource) -> DeepSpeedFile:
+def read_deepspeed(source: DeepSpeedSource, name: str = "the DeepSpeed settings") -> DeepSpeedFile:
     """Take a bundled file's name, a path, or the settings themselves."""
     if isinstance(source, Mapping):
-        file = DeepSpeedFile("the DeepSpeed settings", merge({}, source))
+        file = DeepSpeedFile(name, merge({}, source))
+    elif source == "zero0":
+        file = DeepSpeedFile("zero0", {"zero_optimization": {"stage": 0}})
     else:
         file = DeepSpeedFile(os.fspath(source), _read_json(source))
     _check(file)
@@ -155,6 +169,8 @@ def _check(file: DeepSpeedFile) -> None:
             raise UserError(f'{key} in {file.name}: NVMe offload is not supported; use "cpu"')
     if flat.get("bf16.enabled") is True and flat.get("fp16.enabled") is True:
         raise UserError(f"{file.name} enables both bf16 and fp16; keep one")
+    if flat.get("zero_optimization.stage", 0) not in (0, 1, 2, 3):
+        raise UserError(f"zero_optimization.stage in {file.name} must be the number 0, 1, 2 or 3")
     steps = flat.get("gradient_accumulation_steps", "auto")
     if steps != "auto" and not (isinstance(steps, int) and steps >= 1):
         raise UserError(f'gradient_accumulation_steps in {file.name} must be "auto" or at least 1')
@@ -169,6 +185,7 @@ def _automatic_values(config: Config, on_gpu: bool) -> Tree:
         "offload_optimizer.pin_memory": on_gpu,
         "offload_param.pin_memory": on_gpu,
         "reduce_bucket_size": bucket,
+        "stage3_max_reuse_distance": bucket,  # the default keeps half a billion weights gathered
         "stage3_prefetch_bucket_size": bucket,
         "stage3_param_persistence_threshold": 10 * hidden,
     }

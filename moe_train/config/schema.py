@@ -32,6 +32,10 @@ class RunConfig(Section):
     """Decides the initial weights and the data order."""
     resume: Literal["auto", "never"] = "auto"
     """`auto` continues from the folder's newest checkpoint; `never` refuses a used folder."""
+    init_from: Text | None = None
+    """Another run, or one of its checkpoints, whose weights and tokenizer this run starts with."""
+    timeout: Positive = 1800.0
+    """Seconds that a step, a save or the start may take on several ranks before the run ends."""
 
 
 class ObjectiveConfig(Section):
@@ -83,6 +87,10 @@ class TrainConfig(Section):
     """Thresholds for single components, applied before `clip`. 0 is off."""
     activation_checkpointing: bool = False
     """Recompute each block in backward instead of keeping its activations."""
+    expert_parallel: Size = 1
+    """Ranks that share out each layer's experts. Above 1 it needs DeepSpeed at ZeRO 0 to 2."""
+    deterministic: bool = False
+    """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
     max_skipped_steps: Size = 25
     """Stop the run after this many non-finite steps in a row."""
 
@@ -99,13 +107,21 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every: Count = 100
     """Steps between validations. There is always one at the end; 0 gives only that."""
+    patience: Size | None = None
+    """Stop after this many validations in a row without an improvement. Default: never."""
+    min_delta: NonNegative = 0.0
+    """How far the validation loss must fall for `patience` to count it as an improvement."""
 
 
 class CheckpointConfig(Section):
     every: Count = 100
     """Steps between checkpoints. There is always one at the end; 0 gives only that."""
+    every_minutes: Positive | None = None
+    """Also save when the last checkpoint is this old."""
     keep: Size = 3
     """Newest checkpoints to keep."""
+    keep_best: bool = True
+    """Also save and keep the step with the lowest validation loss."""
 
 
 class LogConfig(Section):

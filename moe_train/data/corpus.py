@@ -23,7 +23,7 @@ from moe_train.data.split import hold_out, without
 from moe_train.data.spool import Spans, Spool
 from moe_train.data.store import StoreInfo, TokenStore, write_store
 from moe_train.data.tokenizer import (
-    byte_tokenizer,
+    named_tokenizer,
     read_tokenizer,
     tokenizer_fingerprint,
     train_bpe,
@@ -52,13 +52,11 @@ class _Source(NamedTuple):
     readers: list[Reader]
 
 
-def prepare_corpus(data: DataConfig) -> Corpus:
+def prepare_corpus(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
+    """With the given tokenizer, or else the one that `data.tokenizer` asks for."""
     train, val = _find(data.train, data), _find(data.val, data)
-    tokenizer = None
-    if data.tokenizer != "bpe":
-        tokenizer = (
-            byte_tokenizer() if data.tokenizer == "bytes" else read_tokenizer(data.tokenizer)
-        )
+    if tokenizer is None:
+        tokenizer = named_tokenizer(data.tokenizer)
     return _prepare(data, train, val, tokenizer)
 
 

@@ -14,6 +14,13 @@ from moe_train.errors import UserError
 END_OF_TEXT = "<|endoftext|>"
 
 
+def named_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
+    """For a value of `data.tokenizer`. None for `bpe`, which has yet to be trained."""
+    if name == "bpe":
+        return None
+    return _byte_tokenizer() if name == "bytes" else read_tokenizer(name)
+
+
 def train_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
     """Byte-level BPE, so that any text round-trips."""
     tokenizer = Tokenizer(models.BPE())
@@ -28,7 +35,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
     return _wrap(tokenizer)
 
 
-def byte_tokenizer() -> PreTrainedTokenizerBase:
+def _byte_tokenizer() -> PreTrainedTokenizerBase:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
     vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from moe_train.models.moe_layer import moe_layers, routing_context
 from moe_train.models.routed_lm import RoutedForCausalLM
 from moe_train.records import Batch, RoutingStats, StepResult
+from moe_train.routing.routers import Router
 
 _TOKENS_AT_ONCE = 256
 _EXPERTS_SHOWN = 4
@@ -34,15 +37,20 @@ class Inspection(NamedTuple):
 
 def inspect(model: RoutedForCausalLM, batch: Batch) -> Inspection:
     """Run it inside the engine's forward, where sharded weights can be read."""
-    layers = moe_layers(model)
-    with routing_context(layers, batch.valid) as context:
+    layers, norms = moe_layers(model), {}
+
+    def measure(block: int, router: Router, _: object) -> None:
+        norms[block] = router.weight.float().norm().item()  # whole only while its block runs
+
+    with routing_context(layers, batch.valid) as context, ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.gate.register_forward_pre_hook(partial(measure, layer.block)))
         hidden = model.hidden_states(batch)[batch.valid]
     weight = model.lm_head.weight
     logits = {"output": _spread(chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))}
     if layers:
         valid = batch.valid.flatten()
         logits["router"] = _spread(record.logits[valid] for record in context.records.values())
-    norms = {layer.block: layer.gate.weight.float().norm().item() for layer in layers}
     return Inspection(logits, norms)
 
 

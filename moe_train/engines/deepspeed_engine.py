@@ -1,18 +1,29 @@
 """A DeepSpeed engine, at any ZeRO stage."""
 
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import deepspeed
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_train.engines import deepspeed_private as private
 from moe_train.engines.engine import Engine, Master, replaced
+from moe_train.engines.expert_parallel import (
+    ParallelExperts,
+    group_expert_parameters,
+    spread_experts,
+)
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import UserError
+from moe_train.models.building import allocate
 from moe_train.records import Shard
+
+Part = TypeVar("Part", Shard, Master)
 
 
 class DeepSpeedEngine(Engine):
@@ -22,6 +33,11 @@ class DeepSpeedEngine(Engine):
         ranks = Ranks.of_process_group(engine.device)
         super().__init__(engine, engine.module, engine.basic_optimizer, ranks)
         self._engine = engine
+        self._spread = {
+            name: experts
+            for name, place in self.anatomy.stacks.items()
+            if isinstance(experts := self.anatomy.layers[place].experts, ParallelExperts)
+        }
         private.disable_clipping(engine)
 
     @contextmanager
@@ -39,7 +55,7 @@ class DeepSpeedEngine(Engine):
         self._engine.backward(loss * self.ranks.size, scale_wrt_gas=False)
 
     def gradients(self) -> list[Shard]:
-        return private.gradients(self._engine)
+        return [self._in_whole(shard) for shard in private.gradients(self._engine)]
 
     def step(self, apply: bool) -> bool:
         # Only the engine's step clears its buffers. To skip, let it run around an idle optimizer.
@@ -48,30 +64,57 @@ class DeepSpeedEngine(Engine):
         return apply and bool(self._engine.was_step_applied())
 
     def masters(self) -> list[Master]:
-        return private.masters(self._engine)
+        return [self._in_whole(master) for master in private.masters(self._engine)]
 
     def publish_weights(self) -> None:
         private.publish_weights(self._engine)
 
     def owns(self, name: str) -> bool:
-        return bool(self._engine.zero_optimization_stage()) or self.ranks.is_first
+        if self._engine.zero_optimization_stage():
+            return True
+        experts = self._spread.get(name)
+        return self.ranks.is_first if experts is None else experts.replicas.rank() == 0
 
     @property
     def gradient_scale(self) -> float:
         return private.loss_scale(self._engine)
 
+    def restore_gradient_scale(self, scale: float) -> None:
+        private.set_loss_scale(self._engine, scale)
+
     @property
     def clip(self) -> float | None:
         return private.configured_clip(self._engine)
 
+    def _in_whole(self, part: Part) -> Part:
+        """Number this rank's experts among all the layer's."""
+        if (experts := self._spread.get(part.name)) is None:
+            return part
+        before = experts.group.rank() * math.prod(part.shape)
+        return part._replace(
+            shape=(experts.num_experts, *part.shape[1:]), start=before + part.start
+        )
+
 
 def start_deepspeed(
-    model: nn.Module, optimizer: Optimizer, settings: dict[str, Any]
+    model: nn.Module,
+    make_optimizer: Callable[[nn.Module], Optimizer],
+    settings: dict[str, Any],
+    expert_parallel: int,
+    device: torch.device,
 ) -> DeepSpeedEngine:
     private.prepare_start()
+    # About DeepSpeed's use of torch, which no user of ours can change.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     try:
-        deepspeed.DeepSpeedConfig(settings)
+        stage = deepspeed.DeepSpeedConfig(settings).zero_optimization_stage
     except (ValueError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
         raise UserError(f"DeepSpeed refuses its settings: {error}") from error
+    if expert_parallel > 1:
+        spread_experts(model, expert_parallel)
+    optimizer = make_optimizer(model)  # while the parameters still have their shapes
+    allocate(model, device, private.zero3_partitioner(settings) if stage == 3 else None)
+    if expert_parallel > 1:
+        group_expert_parameters(model, optimizer)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
     return DeepSpeedEngine(engine)

@@ -5,12 +5,14 @@ equal run of every parameter, padded at the end.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from moe_train.engines.engine import Master
 from moe_train.records import Shard
@@ -20,6 +22,26 @@ def prepare_start() -> None:
     # Or start-up spends a minute compiling a shared-memory op that gloo does not need.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(auto_mpi_discovery=False)
+
+
+def zero3_partitioner(settings: dict[str, Any]) -> Callable[[Tensor], None]:
+    """A function that shards one parameter, so that the next can be allocated after it."""
+    init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=settings)
+
+    def partition(parameter: Tensor) -> None:
+        parameter.data = parameter.data.to(init.dtype)
+        init._convert_to_zero_parameters([parameter])
+
+    return partition
+
+
+def expert_groups(size: int, data_before_experts: bool) -> tuple[ProcessGroup, ProcessGroup]:
+    """The ranks that share out the experts with this one, and those that hold the same ones."""
+    groups, name = deepspeed.utils.groups, f"ep_size_{size}"
+    groups._create_expert_and_data_parallel(
+        size, use_data_before_expert_parallel_=data_before_experts
+    )
+    return groups._get_expert_parallel_group(name), groups._get_expert_data_parallel_group(name)
 
 
 def configured_clip(engine: DeepSpeedEngine) -> float | None:
@@ -36,6 +58,14 @@ def disable_clipping(engine: DeepSpeedEngine) -> None:
 
 def loss_scale(engine: DeepSpeedEngine) -> float:
     return float(engine._get_optimizer_loss_scale()) if engine.fp16_enabled() else 1.0
+
+
+def set_loss_scale(engine: DeepSpeedEngine, scale: float) -> None:
+    if engine.fp16_enabled() and engine.dynamic_loss_scale():
+        zero = engine.zero_optimization_stage()
+        (
+            engine.optimizer.loss_scaler if zero else engine.optimizer.loss_scale_config
+        ).cur_scale = scale
 
 
 def gradients(engine: DeepSpeedEngine) -> list[Shard]:
@@ -67,7 +97,7 @@ def masters(engine: DeepSpeedEngine) -> list[Master]:
             found.append(Master(name, shape, start, holder, slice(offset, offset + length)))
         elif stage == 0:
             holder = copies.get(parameter, parameter)
-            found.append(Master(name, tuple(parameter.shape), 0, holder, slice(None)))
+            found.append(Master(name, tuple(parameter.shape), 0, holder))
         elif (mapping := parameter._hp_mapping) is not None:
             holder = engine.basic_optimizer.param_groups[mapping.param_group_index]["params"][0]
             run, start = mapping.hp_fragment_address, mapping.lp_fragment_address.start

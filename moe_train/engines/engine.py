@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from moe_train.engines.ranks import Ranks
@@ -24,10 +25,12 @@ class Master(NamedTuple):
     shape: tuple[int, ...]  # of the whole parameter
     start: int  # of the part, in the flattened parameter
     holder: Tensor  # the tensor that the optimizer steps, which may hold many parameters
-    within: slice  # of the flattened holder
+    within: slice = slice(None)  # of this rank's part of the holder, flattened
 
     def shard_of(self, like_holder: Tensor) -> Shard:
-        return Shard(self.name, self.shape, self.start, like_holder.detach().view(-1)[self.within])
+        local = like_holder.detach()
+        local = local.to_local() if isinstance(local, DTensor) else local
+        return Shard(self.name, self.shape, self.start, local.view(-1)[self.within])
 
 
 class Engine(ABC):
@@ -37,7 +40,7 @@ class Engine(ABC):
         if not isinstance(model, RoutedForCausalLM):
             raise TypeError(
                 f"expected a model from moe_train.build_model or load_model, alone or inside "
-                f"DistributedDataParallel or a DeepSpeed engine; got {type(model).__name__}"
+                f"DDP, FSDP2 or a DeepSpeed engine; got {type(model).__name__}"
             )
         self.wrapped, self.optimizer, self.ranks = wrapped, optimizer, ranks
         self.model: RoutedForCausalLM = model
@@ -79,6 +82,9 @@ class Engine(ABC):
     def gradient_scale(self) -> float:
         """The factor that the engine's own fp16 loss scaling has put on `gradients()`."""
         return 1.0
+
+    def restore_gradient_scale(self, scale: float) -> None:  # noqa: B027
+        """For an engine that does its own loss scaling."""
 
     @property
     def clip(self) -> float | None:

@@ -3,16 +3,19 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
-from moe_train.config.tree import flatten
+from moe_train.config.job import Job
 from moe_train.engines.engine import Engine
+from moe_train.engines.fsdp import FsdpEngine, shard_with_fsdp
 from moe_train.engines.plain import PlainEngine
 from moe_train.engines.ranks import Ranks
+from moe_train.errors import TrainingError
 from moe_train.models.building import allocate
+from moe_train.models.routed_lm import RoutedForCausalLM
 
 
 def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
@@ -23,43 +26,43 @@ def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
         return DeepSpeedEngine(model)
     if optimizer is None:
         raise ValueError("a module that is not a DeepSpeed engine needs an optimizer")
-    return PlainEngine(model, optimizer)
+    return (FsdpEngine if isinstance(model, FSDPModule) else PlainEngine)(model, optimizer)
 
 
 def start_engine(
-    model: nn.Module,
+    model: RoutedForCausalLM,
     make_optimizer: Callable[[nn.Module], Optimizer],
-    deepspeed_settings: dict[str, Any] | None,
+    job: Job,
     ranks: Ranks,
 ) -> Engine:
-    """Give an empty model memory and an optimizer. The caller fills in the weights."""
+    """Lay an empty model out, with memory for this rank's part. The caller fills in the weights."""
+    if settings := job.deepspeed_settings(on_gpu=ranks.device.type == "cuda"):
+        os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+        os.environ.setdefault("LOCAL_RANK", "0")
+        from moe_train.engines.deepspeed_engine import start_deepspeed
+
+        expert_parallel = job.config.train.expert_parallel
+        return start_deepspeed(model, make_optimizer, settings, expert_parallel, ranks.device)
+    if job.layout.fsdp:
+        shard_with_fsdp(model, ranks)
+        return FsdpEngine(model, make_optimizer(model))
     allocate(model, ranks.device)
-    if deepspeed_settings is None:
-        return PlainEngine(_prepare_with_accelerate(model, ranks), make_optimizer(model))
-    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
-    os.environ.setdefault("LOCAL_RANK", "0")
-    from moe_train.engines.deepspeed_engine import start_deepspeed
-
-    return start_deepspeed(model, make_optimizer(model), deepspeed_settings)
-
-
-def describe_engine(deepspeed_settings: dict[str, Any] | None, ranks: Ranks) -> str:
-    if deepspeed_settings is None:
-        return "Accelerate, DDP" if ranks.size > 1 else "Accelerate, one process"
-    settings = flatten(deepspeed_settings)
-    offload = settings.get("zero_optimization.offload_optimizer.device", "none") != "none"
-    stage = settings.get("zero_optimization.stage", 0)
-    return f"DeepSpeed ZeRO-{stage}" + (" with optimizer offload" if offload else "")
+    engine = PlainEngine(_prepare_with_accelerate(model, ranks), make_optimizer(model))
+    if engine.ranks.size != ranks.size:
+        raise TrainingError(
+            f"{ranks.size} ranks were started, but Accelerate would train them apart; "
+            "start them with torchrun"
+        )
+    return engine
 
 
 def _prepare_with_accelerate(model: nn.Module, ranks: Ranks) -> nn.Module:
     from accelerate import Accelerator, DistributedDataParallelKwargs
 
-    # The step handles precision. Every rank moves the buffers alike, so none need sending.
-    ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
+    ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
     accelerator = Accelerator(
         cpu=ranks.device.type == "cpu",
-        mixed_precision="no",
+        mixed_precision="no",  # the step handles it
         dynamo_backend="no",
         kwargs_handlers=[ddp],
     )

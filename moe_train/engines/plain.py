@@ -43,4 +43,4 @@ class PlainEngine(Engine):
 
     def masters(self) -> list[Master]:
         named = self.model.named_parameters()
-        return [Master(name, tuple(p.shape), 0, p, slice(None)) for name, p in named]
+        return [Master(name, tuple(p.shape), 0, p) for name, p in named]

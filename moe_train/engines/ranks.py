@@ -1,15 +1,20 @@
 """The processes of a run, and the few things that they say to each other."""
 
+import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_train.config.layout import Layout
+from moe_train.engines.watchdog import naming_lost_ranks
 from moe_train.errors import TrainingError, UserError
 
 T = TypeVar("T")
@@ -34,6 +39,13 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def max(self, value: int) -> int:
+        if self.size == 1:
+            return value
+        tensor = torch.tensor(int(value), device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return int(tensor)
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If one rank meets an error that we can name, all raise it."""
@@ -70,25 +82,44 @@ def local_device() -> torch.device:
 
 
 @contextmanager
-def join_ranks(need_group: bool) -> Iterator[Ranks]:
-    """Join the processes that a launcher started. `need_group` makes a group even of one."""
+def join_ranks(layout: Layout, timeout: float, store: dist.Store | None = None) -> Iterator[Ranks]:
+    """Join the processes that a launcher started, waiting at most `timeout` seconds for them.
+
+    They meet in `store`, or else at the address in the environment.
+    """
     device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    size = int(os.environ.get("WORLD_SIZE", "1"))
-    if dist.is_initialized():  # by the caller, who will also end it
-        yield Ranks.of_process_group(device)
-        return
-    if size == 1 and not need_group:
+    if not dist.is_initialized() and layout == Layout(ranks=1):
         yield Ranks(device)
         return
-    if size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname()[0] == "Linux" else "lo0")
+    rank = int(os.environ.get("RANK", "0"))
+    with naming_lost_ranks(rank):
+        if not dist.is_initialized():
+            _start_group(rank, layout.ranks, device, timeout, store)
+        ranks = Ranks.of_process_group(device)
+        if ranks.size != layout.ranks:
+            raise UserError(
+                f"the process group has {ranks.size} rank(s), but WORLD_SIZE is {layout.ranks}"
+            )
+        yield ranks
+    # The group stays until exit, since DeepSpeed and Accelerate would reuse it in a second run.
+    # After an error it is not ended at all: that could wait for ranks inside a collective.
+    atexit.register(_end_group)
+
+
+def _end_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _start_group(
+    rank: int, size: int, device: torch.device, timeout: float, store: dist.Store | None
+) -> None:
+    if size == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    else:
-        dist.init_process_group(backend)
-    yield Ranks.of_process_group(device)
-    # Not after an error: the other ranks may be inside a collective, and this would wait for them.
-    dist.destroy_process_group()
+    # Longer than the watchdog's, whose report says more.
+    patience = timedelta(seconds=timeout + 10)
+    store = dist.HashStore() if size == 1 else store
+    dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size)

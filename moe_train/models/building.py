@@ -1,7 +1,7 @@
 """Builds a model from the config, with initial weights that depend on the seed alone."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -77,12 +77,21 @@ def empty_model(config: RoutedConfig, activation_checkpointing: bool = False) ->
     return model
 
 
-def allocate(model: nn.Module, device: torch.device) -> None:
-    """Give the parameters zeroed memory in place, so that tied ones stay tied."""
+def allocate(
+    model: nn.Module, device: torch.device, shard: Callable[[Tensor], None] | None = None
+) -> None:
+    """Give the parameters zeroed memory in place, so that tied ones stay tied.
+
+    `shard` gets each parameter before the next one has any memory.
+    """
     for parameter in model.parameters():
         memory = torch.zeros_like(parameter, device=device)
         torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))
-    model.to(device)
+        if shard:
+            shard(parameter)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
 
 
 def whole_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Shard]:

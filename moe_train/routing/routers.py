@@ -38,11 +38,15 @@ class Router(nn.Module):
         """Each expert's score, and the scores normalised to sum to 1. All are [T, E]."""
         raise NotImplementedError
 
+    def choose(self, scores: Tensor) -> Tensor:
+        """[T, E] -> [T, K] expert numbers."""
+        return scores.topk(self.top_k).indices
+
     def forward(self, hidden: Tensor, context: RoutingContext | None = None) -> RoutingRecord:
         with torch.autocast(hidden.device.type, enabled=False):
             logits = linear(hidden.float(), self.weight.float())
             scores, probabilities = self.score(logits)
-            indices = (scores.detach() + self.selection_bias).topk(self.top_k).indices
+            indices = self.choose(scores.detach() + self.selection_bias)
             weights = scores.gather(1, indices)
             if self.normalize:
                 weights = weights / weights.sum(1, keepdim=True).clamp_min(1e-20)

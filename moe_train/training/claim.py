@@ -1,6 +1,7 @@
 """Takes a run folder for one run, and records in it what is running."""
 
 import json
+import socket
 import uuid
 from contextlib import ExitStack
 from itertools import count
@@ -43,6 +44,15 @@ def claim_folder(config: Config, name: str, steps: int, held: ExitStack) -> RunF
     if not _lock(folder, held):
         raise UserError(f"run.dir {folder.path} is in use by another run; choose another")
     return folder
+
+
+def check_shared(folder: RunFolder) -> None:
+    """Every rank writes its own part of a checkpoint there."""
+    if not folder.path.is_dir():
+        raise UserError(
+            f"{socket.gethostname()} cannot see run.dir {folder.path}; "
+            "put it on a file system that all nodes share"
+        )
 
 
 def record_start(

@@ -32,7 +32,9 @@ def evaluate(
     checkpoint = open_trained(run)
     config = checkpoint.config()
     if data is None:
-        corpus = prepare_corpus(config.data)
+        corpus = prepare_corpus(
+            config.data, checkpoint.tokenizer() if config.run.init_from else None
+        )
         if corpus.fingerprint() != checkpoint.manifest.state["corpus"]:
             raise UserError(
                 "the run's data has changed since it trained, so its validation text is gone; "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from moe_train.config.fields import Precision
+from moe_train.config.schema import TrainConfig
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -14,6 +15,11 @@ def best_precision(device: torch.device) -> Precision:
     if device.type != "cuda":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def precision_at(train: TrainConfig, step: int) -> Precision:
+    assert train.precision != "auto"
+    return "fp32" if step <= train.fp32_warmup_steps else train.precision
 
 
 def autocast(

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from moe_train.config.batching import Batching
-from moe_train.config.fields import Precision
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.data.corpus import Corpus
 from moe_train.data.sampler import Sampler
 from moe_train.engines.engine import Engine
+from moe_train.engines.watchdog import Watchdog
 from moe_train.records import Batch
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
-from moe_train.training.precision import autocast
+from moe_train.training.precision import autocast, precision_at
 
 T = TypeVar("T")
 
@@ -28,9 +28,12 @@ class Session:
     corpus: Corpus
     sampler: Sampler
     engine: Engine
+    watchdog: Watchdog
     console: Console
     metrics_log: MetricsLog | None  # on the first rank
     latest: dict[str, float] = field(default_factory=dict)  # each metric's last value
+    best_step: int | None = None  # with the lowest validation loss
+    stop_reason: str | None = None  # set it, on all ranks, to make this step the last
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.latest |= metrics
@@ -41,14 +44,12 @@ class Session:
         """Every so many steps, unless that is 0, and always at the last."""
         return step == self.steps or (every > 0 and step % every == 0)
 
-    def precision(self, step: int) -> Precision:
-        train = self.config.train
-        assert train.precision != "auto"
-        return "fp32" if step <= train.fp32_warmup_steps else train.precision
-
     def observe(self, step: int, compute: Callable[[Batch], T], batch: Batch) -> T:
         """A forward pass that changes nothing in training. Every rank must take part."""
         engine = self.engine
-        precision = autocast(self.precision(step), engine.dtype, engine.ranks.device)
+        self.watchdog.beat()
+        precision = autocast(
+            precision_at(self.config.train, step), engine.dtype, engine.ranks.device
+        )
         with engine.evaluating():
             return engine.forward(precision(compute), batch.to(engine.ranks.device))

@@ -94,7 +94,7 @@ def train_step(
     """Take one optimizer step from your own loop. Call it on every rank.
 
     Args:
-        model: a moe-train model, alone or inside DistributedDataParallel or a DeepSpeed engine.
+        model: a moe-train model, alone or inside DDP, FSDP2 or a DeepSpeed engine.
         batches: this rank's micro-batches, or just one. Each has `input_ids`, and may have
             `labels`, `attention_mask` and `position_ids`, with transformers' meanings.
         optimizer: not needed with a DeepSpeed engine, which has its own.

@@ -1,11 +1,11 @@
 """What a run says of itself as it starts and as it ends."""
 
 import math
+import os
 
 import torch
 from rich import filesize
 
-from moe_train.checkpoint.catalog import checkpoint_path
 from moe_train.engines.host import peak_memory
 from moe_train.models.components import ParameterCounts
 from moe_train.models.generation import continue_text
@@ -20,6 +20,8 @@ def print_start(session: Session, engine_name: str, parameters: ParameterCounts,
     config, ranks, batching = session.config, session.engine.ranks, session.batching
     model, moe, train = config.model, config.model.moe, config.train
     device = f"cpu, {torch.get_num_threads()} thread(s) each"
+    if 2 * torch.get_num_threads() * ranks.size <= (os.cpu_count() or 1):
+        device += f" of {os.cpu_count()}; OMP_NUM_THREADS sets it"
     if ranks.device.type == "cuda":
         device = torch.cuda.get_device_name(ranks.device)
     warm_up = f", after {train.fp32_warmup_steps} steps in fp32" if train.fp32_warmup_steps else ""
@@ -58,7 +60,8 @@ def print_end(trainer: Trainer) -> None:
     rows = {name: row for each in trainer.callbacks for name, row in each.summary().items()}
     peak = max(ranks.on_each(lambda: peak_memory(ranks.device)))
     rows["peak memory"] = filesize.decimal(peak) + (" on one rank" if ranks.size > 1 else "")
-    rows["checkpoint"] = str(checkpoint_path(session.folder, trainer.step))
+    if trainer.step < session.steps:
+        rows["stopped early"] = f"at step {trainer.step}: {session.stop_reason}"
     session.console.table("Summary", rows)
     if session.config.log.sample_tokens and math.isfinite(session.latest["val/loss"]):
         session.console.text("Sample", _sample(session))

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from moe_train.config.schema import Config
+from moe_train.engines.engine import Engine
 from moe_train.objectives import OBJECTIVES
 from moe_train.seeds import derive_seed
 from moe_train.training.callbacks import Callback, StepEvent
@@ -15,9 +17,10 @@ from moe_train.training.callbacks.evaluation import Evaluation
 from moe_train.training.callbacks.progress import Progress
 from moe_train.training.callbacks.saving import Saving
 from moe_train.training.callbacks.skips import SkipGuard
-from moe_train.training.precision import LossScale
+from moe_train.training.precision import LossScale, precision_at
 from moe_train.training.schedules import learning_rate
 from moe_train.training.session import Session
+from moe_train.training.signals import StopRequest
 from moe_train.training.step import StepSettings, run_step
 
 
@@ -34,21 +37,43 @@ class Trainer:
             Saving(session, self.state),
         ]
 
-    def run(self) -> None:
-        session, rank = self.session, self.session.engine.ranks.rank
-        with session.console.training(self.step, session.steps):
-            while self.step < session.steps:
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.session.steps or self.session.stop_reason is not None
+
+    def run(self) -> int:
+        """Train until the run is finished and return 0, or until a signal and return its number."""
+        session, request, stopped_by = self.session, StopRequest(), 0
+        with request.listening(), session.console.training(self.step, session.steps):
+            while not self.finished:
                 self.step += 1
-                started = time.perf_counter()
-                # For dropout. Seeded by the step, it leaves no generator state to save.
-                torch.manual_seed(derive_seed(session.config.run.seed, "step", self.step, rank))
-                batches = session.sampler.micro_batches(self.step, rank)
-                result = run_step(session.engine, batches, self._settings())
-                event = StepEvent(self.step, result, time.perf_counter() - started)
+                event = self._take_step()
+                # One rank's signal stops them all, after the same step.
+                stopped_by = session.engine.ranks.max(request.signal)
+                if stopped_by:
+                    session.stop_reason = "a signal"
                 for callback in self.callbacks:
+                    session.watchdog.beat()
                     callback.after_step(event)
+        return stopped_by if self.step < session.steps else 0
+
+    def _take_step(self) -> StepEvent:
+        session, rank = self.session, self.session.engine.ranks.rank
+        session.watchdog.beat()
+        started = time.perf_counter()
+        # For dropout. Seeded by the step, it leaves no generator state to save.
+        torch.manual_seed(derive_seed(session.config.run.seed, "step", self.step, rank))
+        batches = session.sampler.micro_batches(self.step, rank)
+        settings = step_settings(
+            session.config, self.step, session.steps, session.engine, self.loss_scale
+        )
+        result = run_step(session.engine, batches, settings)
+        return StepEvent(self.step, result, time.perf_counter() - started)
 
     def state(self) -> dict[str, Any]:
+        engine = self.session.engine
+        if engine.dtype == torch.float16:
+            self.loss_scale = LossScale(engine.gradient_scale)
         return {
             "corpus": self.session.corpus.fingerprint(),
             "metrics": self.session.latest,
@@ -58,23 +83,27 @@ class Trainer:
 
     def restore(self, step: int, state: dict[str, Any]) -> None:
         self.step, self.loss_scale = step, LossScale(**state["loss_scale"])
+        if self.session.engine.dtype == torch.float16:
+            self.session.engine.restore_gradient_scale(self.loss_scale.scale)
         # JSON has kept a value that was not finite as null.
         self.session.latest = {k: math.nan if v is None else v for k, v in state["metrics"].items()}
         for callback in self.callbacks:
             if callback.name in state["callbacks"]:
                 callback.restore(state["callbacks"][callback.name])
 
-    def _settings(self) -> StepSettings:
-        session, config = self.session, self.session.config
-        precision = session.precision(self.step)
-        # With fp16 weights, the scaling is DeepSpeed's.
-        scaled = precision == "fp16" and session.engine.dtype == torch.float32
-        return StepSettings(
-            objective=OBJECTIVES[config.objective.name],
-            balance=config.balance,
-            lr=learning_rate(config.optim, self.step, session.steps),
-            clip=config.train.clip,
-            component_clip=config.train.component_clip,
-            precision=precision,
-            loss_scale=self.loss_scale if scaled else None,
-        )
+
+def step_settings(
+    config: Config, step: int, steps: int, engine: Engine, loss_scale: LossScale
+) -> StepSettings:
+    precision = precision_at(config.train, step)
+    # With fp16 weights, the scaling is DeepSpeed's.
+    scaled = precision == "fp16" and engine.dtype == torch.float32
+    return StepSettings(
+        objective=OBJECTIVES[config.objective.name],
+        balance=config.balance,
+        lr=learning_rate(config.optim, step, steps),
+        clip=config.train.clip,
+        component_clip=config.train.component_clip,
+        precision=precision,
+        loss_scale=loss_scale if scaled else None,
+    )

@@ -3,19 +3,24 @@ from pathlib import Path
 import pytest
 
 from moe_train import UserError
+from moe_train.config import job as job_module
 from moe_train.config.deepspeed_file import BUNDLED
-from moe_train.config.job import plan_job
+from moe_train.config.layout import launched_layout
 from moe_train.config.tree import flatten
 
 
+def plan_job(source, overrides, deepspeed):
+    return job_module.plan_job(source, overrides, launched_layout(deepspeed, fsdp=False))
+
+
 def resolved(deepspeed, *overrides, on_gpu=False):
-    job = plan_job(None, overrides, deepspeed)
-    return job.deepspeed.resolve(job.config, job.batching, on_gpu)
+    return plan_job(None, overrides, deepspeed).deepspeed_settings(on_gpu)
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"])
 def test_a_bundled_file_is_filled_from_the_config(name, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
+    for variable in ("WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT"):
+        monkeypatch.setenv(variable, "2")
     overrides = "train={batch_size: 24, micro_batch_size: 4, clip: 0.5, precision: bf16}"
     settings = flatten(resolved(name, overrides))
     assert name in BUNDLED

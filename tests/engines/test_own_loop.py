@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import moe_train
 from tests.support.models import (
@@ -28,7 +30,8 @@ OPTIONS = {
 }
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 LAYOUTS = {
-    "ddp": None,
+    "ddp": "ddp",
+    "fsdp": "fsdp",
     "zero0": {"stage": 0},
     "zero1": {"stage": 1},
     "zero2": {"stage": 2},
@@ -45,8 +48,13 @@ def wrap(model, zero, accumulation, **settings):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if not dist.is_initialized():
         dist.init_process_group("gloo")
+    if zero == "fsdp":
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    if zero is None:
+    if zero == "fsdp":
+        return model, optimizer, lambda: {n: p.full_tensor() for n, p in model.named_parameters()}
+    if zero == "ddp":
         return (
             torch.nn.parallel.DistributedDataParallel(model),
             optimizer,

@@ -6,29 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from mlflow import MlflowClient
 
 import moe_train
+from tests.support.mlflow import assert_has_every_metric_once, only_run
 from tests.support.ranks import free_port, run_ranks
-from tests.support.runs import lines_of
-
-
-def only_run(uri):
-    client = MlflowClient(uri)
-    [run] = client.search_runs([client.get_experiment_by_name("moe-train").experiment_id])
-    return client, run
-
-
-def assert_has_every_metric_once(uri, folder, rename=lambda name: name):
-    client, run = only_run(uri)
-    expected = {}
-    for line in lines_of(folder):
-        for name in line.keys() - {"step"}:
-            expected.setdefault(rename(name), []).append((line["step"], line[name]))
-    histories = {
-        name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics
-    }
-    assert {k: sorted((m.step, m.value) for m in v) for k, v in histories.items()} == expected
 
 
 def test_a_run_reaches_the_database_that_the_printed_command_opens(quick, corpus_file, capsys):

@@ -1,6 +1,8 @@
-"""Measures the validation loss."""
+"""Measures the validation loss, remembers the best step, and stops a run that has stalled."""
 
+import math
 from functools import partial
+from typing import Any
 
 from moe_train.objectives import OBJECTIVES
 from moe_train.training.callbacks import Callback, StepEvent
@@ -9,6 +11,8 @@ from moe_train.training.validation import validation_metrics
 
 class Evaluation(Callback):
     name = "evaluation"
+    _lowest = _to_beat = math.inf  # they differ by gains smaller than `eval.min_delta`
+    _stale = 0
 
     def after_step(self, event: StepEvent) -> None:
         session, config = self.session, self.session.config
@@ -25,9 +29,33 @@ class Evaluation(Callback):
         )
         session.log(event.step, metrics)
         session.console.line("eval", f"{event.step}  loss {self._figures()}")
+        loss = metrics["val/loss"]
+        improved = loss < self._to_beat - config.eval.min_delta
+        self._stale, self._to_beat = (0, loss) if improved else (self._stale + 1, self._to_beat)
+        if loss < self._lowest:
+            self._lowest, session.best_step = loss, event.step
+        self._check_patience()
+
+    def state(self) -> dict[str, Any]:
+        if self.session.best_step is None:
+            return {"stale": self._stale}
+        best = {"step": self.session.best_step, "loss": self._lowest, "to_beat": self._to_beat}
+        return {"stale": self._stale, "best": best}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._stale = state["stale"]
+        if best := state.get("best"):
+            self.session.best_step = best["step"]
+            self._lowest, self._to_beat = best["loss"], best["to_beat"]
+        self._check_patience()
 
     def summary(self) -> dict[str, str]:
         return {"validation loss": self._figures()}
+
+    def _check_patience(self) -> None:
+        patience = self.session.config.eval.patience
+        if patience and self._stale >= patience:
+            self.session.stop_reason = f"no improvement in {patience} validation(s) (eval.patience)"
 
     def _figures(self) -> str:
         latest, sources = self.session.latest, self.session.corpus.val

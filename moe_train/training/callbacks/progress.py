@@ -62,8 +62,9 @@ class Progress(Callback):
             "gradient norm": "  ".join(
                 f"{label} {self._norms.at(percent):.3g}" for label, percent in percentiles.items()
             ),
-            "train loss": f"{latest['train/loss']:.4f}",
         }
+        if "train/loss" in latest:  # not if the run stopped early, before its first log
+            rows["train loss"] = f"{latest['train/loss']:.4f}"
         if "moe/entropy" in latest:
             rows["routing"] = (
                 f"entropy {latest['moe/entropy']:.2f}, busiest expert "

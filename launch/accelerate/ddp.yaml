@@ -1,0 +1,4 @@
+# accelerate launch --config_file launch/accelerate/ddp.yaml launch/train.py
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU  # which gives CPU ranks where there is no GPU
+num_processes: 2

@@ -1,0 +1,5 @@
+# accelerate launch --config_file launch/accelerate/fsdp2.yaml launch/train.py
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+num_processes: 2
+fsdp_config: {fsdp_version: 2}

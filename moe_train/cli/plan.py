@@ -1,0 +1,45 @@
+"""Show a config's parameters, FLOPs, memory and checkpoint size, without building its model."""
+
+import argparse
+import json
+
+import moe_train
+from moe_train.cli.settings import add_settings, split_settings
+from moe_train.cli.table import print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument("--ranks", metavar="N", type=int, help="default: 2")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: this machine's")
+    parser.add_argument(
+        "--deepspeed", metavar="FILE|NAME", default="zero2", help="to resolve; default: zero2"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    source, overrides = split_settings(arguments.settings)
+    plan = moe_train.plan(
+        source,
+        *overrides,
+        ranks=arguments.ranks,
+        deepspeed=arguments.deepspeed,
+        device=arguments.device,
+    )
+    memory = {name: {"total": m.total, **m._asdict()} for name, m in plan.memory.items()}
+    if arguments.json:
+        print(json.dumps({**plan._asdict(), "memory": memory}))
+        return
+    print_table(
+        [
+            ["parameters", f"{plan.total_parameters:,} total, {plan.active_parameters:,} active"],
+            ["FLOPs per token", f"{plan.flops_per_token:,}, forward and backward"],
+            ["checkpoint", f"{plan.checkpoint_bytes / 1e9:,.3f} GB"],
+        ]
+    )
+    print(f"\nGB per rank, estimated for {plan.ranks} {plan.device} rank(s) in {plan.precision}:\n")
+    rows = [[name, *(f"{n / 1e9:.2f}" for n in parts.values())] for name, parts in memory.items()]
+    print_table([["layout", *next(iter(memory.values()))], *rows])
+    print(f"\nWhat DeepSpeed gets for {plan.deepspeed_layout}:\n")
+    print(json.dumps(plan.deepspeed, indent=2))

@@ -1,0 +1,21 @@
+"""The arguments that name a config, which several commands share."""
+
+import argparse
+import os
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="[PRESET|FILE.yaml] key=value",
+        help="a preset (tiny, the default, small, base or large) or a config file, "
+        "then overrides such as optim.lr=1e-3",
+    )
+
+
+def split_settings(settings: list[str]) -> tuple[str | None, list[str]]:
+    # Path.is_file would raise on an override too long to be a file's name.
+    if settings and ("=" not in settings[0] or os.path.isfile(settings[0])):  # noqa: PTH113
+        return settings[0], settings[1:]
+    return None, settings

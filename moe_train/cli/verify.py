@@ -1,0 +1,51 @@
+"""Check that parallel layouts take the step that one process would."""
+
+import argparse
+
+import moe_train
+from moe_train.cli.settings import add_settings, split_settings
+from moe_train.cli.table import print_table
+from moe_train.errors import TrainingError
+from moe_train.verification.report import StepDifference
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument(
+        "--layouts",
+        metavar="A,B",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        help="from ddp, fsdp, zero0, zero1, zero2, zero2_offload, zero3, zero3_offload and "
+        "DeepSpeed JSON files, each with an optional +epN; or all. "
+        "Default: ddp,fsdp,zero2,zero3,zero2+ep2",
+    )
+    parser.add_argument("--ranks", metavar="N", type=int, help="default: 2")
+    parser.add_argument("--steps", metavar="N", type=int, default=3, help="default: 3")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    source, overrides = split_settings(arguments.settings)
+    found = moe_train.verify(
+        source, *overrides, layouts=arguments.layouts, ranks=arguments.ranks, steps=arguments.steps
+    )
+    if found.changes:
+        print(f"For the trial: {', '.join(found.changes)}.\n")
+    print(f"Relative differences between {found.ranks} rank(s) and one process:\n")
+    first = next(iter(found.layouts.values()))[0]
+    rows = [["layout", "step", "loss", *first.gradients, "update", "result"]]
+    for name, steps in found.layouts.items():
+        for step in steps:
+            sizes = [f"{size:.0e}" for size in (step.loss, *step.gradients.values(), step.update)]
+            rows.append([name, str(step.step), *sizes, _result(step)])
+    print_table(rows)
+    if not found.passed:
+        raise TrainingError(f"these layouts do not match one process: {', '.join(found.failed)}")
+    print("\nEvery layout takes the step of one process.")
+
+
+def _result(step: StepDifference) -> str:
+    verdict = f"MISMATCH in {', '.join(step.mismatches)}" if step.mismatches else "ok"
+    if not step.flipped:
+        return verdict
+    kind = "route(s) changed" if "routing" in step.mismatches else "near-tie(s) in routing flipped"
+    return f"{verdict}; {step.flipped} {kind}, by a score of up to {step.widest_gap:.0e}"

@@ -1,0 +1,73 @@
+"""FSDP2: each rank holds a run of every parameter's rows."""
+
+import math
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import tensor as distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.optim import Optimizer
+
+from moe_train.engines.engine import Engine, Master
+from moe_train.engines.ranks import Ranks
+from moe_train.models.building import allocate
+from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.records import Shard
+
+
+class FsdpEngine(Engine):
+    def __init__(self, module: nn.Module, optimizer: Optimizer) -> None:
+        _reshard(module)
+        # Kept, since after a forward pass the module may show gathered copies instead.
+        self._parameters = dict(module.named_parameters())
+        for name, parameter in self._parameters.items():
+            if not (
+                isinstance(parameter, distributed.DTensor)
+                and parameter.placements == (distributed.Shard(0),)
+                and parameter.device_mesh.size() == dist.get_world_size()
+            ):
+                raise ValueError(f"{name} must be sharded by rows over all ranks, FSDP2's default")
+        device = next(iter(self._parameters.values())).device
+        super().__init__(module, module, optimizer, Ranks.of_process_group(device))
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.ranks.size).backward()  # FSDP averages over ranks
+
+    def gradients(self) -> list[Shard]:
+        return [m.shard_of(m.holder.grad) for m in self.masters() if m.holder.grad is not None]
+
+    def step(self, apply: bool) -> bool:
+        if apply:
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return apply
+
+    def masters(self) -> list[Master]:
+        masters = []
+        for name, parameter in self._parameters.items():
+            rows, *row_shape = shape = tuple(parameter.shape)
+            first_row = min(rows, -(-rows // self.ranks.size) * self.ranks.rank)
+            masters.append(Master(name, shape, first_row * math.prod(row_shape), parameter))
+        return masters
+
+    def publish_weights(self) -> None:
+        _reshard(self.model)
+
+    def owns(self, name: str) -> bool:
+        return True
+
+
+def shard_with_fsdp(model: RoutedForCausalLM, ranks: Ranks) -> None:
+    """Shard an empty model block by block, and only then give it memory."""
+    mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+    for block in model.model.layers:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    allocate(model, ranks.device)
+
+
+def _reshard(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -1,0 +1,1 @@
+"""`plan`: what a config will cost, worked out without allocating its model."""

@@ -1,0 +1,90 @@
+"""Estimates a rank's peak memory. docs/layouts.md says how close it comes."""
+
+from typing import NamedTuple
+
+from moe_train.config.job import Job
+from moe_train.config.schema import Config
+
+# Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
+_PROCESS_BYTES = 600_000_000
+
+
+class Sizes(NamedTuple):
+    """In parameters."""
+
+    total: int
+    experts: int  # all routed experts together
+    block: int  # the largest one
+    outside: int  # of all blocks
+    vocabulary: int
+
+
+class Memory(NamedTuple):
+    """In bytes, on the rank's device."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    overhead: int  # gathered weights, copies made in the update, and on a CPU the process itself
+    offloaded: int  # on the host, beside a GPU
+
+    @property
+    def total(self) -> int:
+        return sum(self) - self.offloaded
+
+
+def optimizer_states(config: Config) -> int:
+    """Values kept for each parameter."""
+    return 2 if config.optim.name == "adamw" else int(config.optim.momentum > 0)
+
+
+def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
+    config, ranks, file = job.config, job.layout.ranks, job.layout.deepspeed
+    settings = job.deepspeed_settings(on_gpu)
+    native = settings is not None and (settings["bf16"]["enabled"] or settings["fp16"]["enabled"])
+    width = 2 if native else 4  # of a weight and of its gradient
+    stage = file.stage if file else 3 if job.layout.fsdp else 0
+    held = sizes.total - sizes.experts + sizes.experts / config.train.expert_parallel
+    part = sizes.total / ranks if stage else held  # that this rank's optimizer steps
+
+    weights = width * (part if stage == 3 else held)
+    gradients = width * (part if stage >= 2 else held)
+    # DeepSpeed steps an fp32 copy of the weights, with a flat fp32 copy of their gradients.
+    copies = 4 * part if file and (stage or native) else 0
+    optimizer = 4 * optimizer_states(config) * part + copies
+    activations = _activations(job, sizes, 4 if config.train.precision == "fp32" else 2)
+    if config.train.precision != "fp32" and not native:
+        blocks = sizes.block if config.train.activation_checkpointing else held
+        activations += 2 * blocks  # autocast keeps its copy of each weight for backward
+    # A block's whole gradient exists before it is reduced. Sharded weights are gathered as well.
+    in_flight = width * sizes.block
+    if stage == 3:
+        in_flight += width * (2 * sizes.block + sizes.outside)
+    offloaded = 0.0
+    if file and file.offloads and on_gpu:
+        offloaded, optimizer, copies = optimizer + copies, 0, 0
+    # The update's copies come when the activations have gone, and reuse their memory.
+    overhead = in_flight + max(0, copies - activations) + (0 if on_gpu else _PROCESS_BYTES)
+    return Memory(*map(int, (weights, gradients, optimizer, activations, overhead, offloaded)))
+
+
+def _activations(job: Job, sizes: Sizes, width: int) -> float:
+    """What one micro-batch keeps for backward."""
+    model, moe, length = job.config.model, job.config.model.moe, job.config.data.seq_len
+    hidden, queries = model.hidden_size, model.heads * model.head_size
+    norms = 4 * (4 * hidden + 2 * queries + 2 * model.kv_heads * model.head_size)  # always fp32
+    scores = length * (model.heads if model.attention == "eager" else 1)
+    attention = width * (hidden + 4 * queries + scores)
+    dense = width * (hidden + 4 * model.mlp_size)
+    routed = width * (hidden + (2 * moe.top_k + 4 * moe.shared_experts) * moe.expert_size)
+    routed += 4 * 3 * moe.experts
+    if job.config.train.expert_parallel > 1:
+        routed += width * moe.top_k * hidden  # the tokens that arrive
+    routed_layers = model.layers - moe.dense_layers if moe.experts else 0
+    blocks = [routed] * routed_layers + [dense] * (model.layers - routed_layers)
+    per_token = sum(norms + attention + block for block in blocks)
+    if job.config.train.activation_checkpointing:
+        per_token = 4 * hidden * model.layers + norms + attention + max(blocks)
+    loss = 2 * 4 * sizes.vocabulary * hidden  # the output matrix's gradient, and its scaled copy
+    return job.batching.micro_batch_size * length * (per_token + 4 * 4 * hidden) + loss

@@ -1,0 +1,1 @@
+"""`verify`: shows that a layout takes the step that one process would."""

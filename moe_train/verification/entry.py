@@ -1,0 +1,54 @@
+"""`moe_train.verify`. It checks the config before it imports torch."""
+
+from collections.abc import Sequence
+
+from moe_train.config.batching import plan_batching
+from moe_train.config.loading import ConfigSource, load_config
+from moe_train.config.named_layouts import (
+    WITH_EXPERT_PARALLEL,
+    WITHOUT_EXPERT_PARALLEL,
+    check_count,
+    expert_parallel_suffix,
+    job_on,
+)
+from moe_train.config.schema import Config
+from moe_train.verification.report import Verification
+from moe_train.verification.shrinking import shrink
+
+
+def verify(
+    config: ConfigSource = None,
+    *overrides: str,
+    layouts: Sequence[str] | None = None,
+    ranks: int | None = None,
+    steps: int = 3,
+) -> Verification:
+    """Compare a few steps on each layout with one process, as `moe-train verify` does.
+
+    It starts processes, so a script must call it under `if __name__ == "__main__":`.
+
+    Args:
+        layouts: names such as `ddp`, `fsdp`, `zero2`, `zero2+ep2` or a JSON file, or `["all"]`.
+        ranks: by default 2, or `train.expert_parallel` if that is more.
+    """
+    base = load_config(config, *overrides)
+    ranks = max(2, base.train.expert_parallel) if ranks is None else ranks
+    check_count("ranks", ranks)
+    check_count("steps", steps)
+    jobs = {}
+    for name in _layout_names(layouts, base, ranks):
+        job = job_on(name, config, overrides, ranks)
+        small, changes = shrink(job.config, ranks)
+        jobs[name] = job._replace(config=small, batching=plan_batching(small, job.layout.ranks))
+    from moe_train.verification.comparing import compare_layouts
+
+    return Verification(ranks, changes, compare_layouts(jobs, steps))
+
+
+def _layout_names(chosen: Sequence[str] | None, config: Config, ranks: int) -> list[str]:
+    suffix = expert_parallel_suffix(config, ranks)
+    if chosen and list(chosen) != ["all"]:
+        return list(chosen)
+    plain = WITHOUT_EXPERT_PARALLEL if chosen else ("ddp", "fsdp", "zero2", "zero3")
+    spread = WITH_EXPERT_PARALLEL if chosen else ("zero2",)
+    return [*plain, *(name + suffix for name in spread if suffix)]

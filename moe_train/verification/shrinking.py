@@ -1,0 +1,33 @@
+"""Cuts a config down to what one process and several ranks can all run in seconds."""
+
+from moe_train.config.schema import Config
+from moe_train.config.tree import flatten, merge, nest
+from moe_train.config.validation import validate
+
+_ROWS_PER_RANK, _ACCUMULATION = 4, 2
+_CAPS = {
+    "model.hidden_size": 128,
+    "model.head_size": 32,
+    "model.mlp_size": 256,
+    "model.moe.dense_layers": 1,
+    "data.seq_len": 128,
+    "model.dropout": 0.0,  # each rank draws its own masks
+    "train.fp32_warmup_steps": 0,  # or the trial would end before the run's precision began
+}
+_MOST_LAYERS, _MOST_EXPERT_WEIGHTS = 4, 2**20
+
+
+def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
+    """The experts, the router, the losses and the optimizer stay. Also lists what changed."""
+    tree = config.model_dump(mode="json")
+    before, model = flatten(tree), config.model
+    experts = max(1, model.moe.experts)
+    caps = _CAPS | {"model.layers": _MOST_LAYERS if experts <= 16 else 2}
+    caps["model.moe.expert_size"] = min(128, max(8, _MOST_EXPERT_WEIGHTS // (3 * 128 * experts)))
+    values = {key: min(before[key], cap) for key, cap in caps.items()}
+    values["train.batch_size"] = ranks * _ROWS_PER_RANK
+    values["train.micro_batch_size"] = _ROWS_PER_RANK // _ACCUMULATION
+    for key, value in values.items():
+        tree = merge(tree, nest(key, value))
+    changes = [f"{key} {before[key]} -> {v}" for key, v in values.items() if v != before[key]]
+    return validate(tree), changes

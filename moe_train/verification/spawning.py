@@ -1,0 +1,61 @@
+"""Starts ranks on this machine, without a launcher."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
+
+from moe_train.config.job import Job
+from moe_train.engines.host import tune_process
+from moe_train.engines.ranks import Ranks, join_ranks
+from moe_train.engines.watchdog import Watchdog
+from moe_train.errors import TrainingError, UserError
+
+T = TypeVar("T")
+
+
+def run_on_ranks(job: Job, work: Callable[[Ranks], T]) -> T:
+    """The first rank's result."""
+    # Forked ranks share one set of imports. CUDA does not survive a fork.
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    multiprocessing.set_forkserver_preload(
+        ["moe_train.verification.trial", "moe_train.engines.deepspeed_engine", "accelerate"]
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            arguments = job, work, dict(os.environ), Path(folder)
+            start_processes(_rank, arguments, job.layout.ranks, start_method=method)
+        except (ProcessRaisedException, ProcessExitedException) as error:
+            name = job.layout.describe(job.config)
+            raise TrainingError(f"{name} did not finish: {str(error).strip()}") from error
+        outcome: T | Exception = pickle.loads(Path(folder, "outcome").read_bytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def _rank(
+    rank: int, job: Job, work: Callable[[Ranks], Any], environment: dict[str, str], folder: Path
+) -> None:
+    size, timeout = job.layout.ranks, job.config.run.timeout
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
+    if size > 1:
+        os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
+    tune_process()
+    store = dist.FileStore(str(folder / "store"), size)
+    with join_ranks(job.layout, timeout, store) as ranks, Watchdog(rank, size, timeout):
+        try:
+            outcome = work(ranks)
+        except (UserError, TrainingError) as error:
+            outcome = error
+        if ranks.is_first:
+            (folder / "outcome").write_bytes(pickle.dumps(outcome))
+        ranks.max(0)  # no rank leaves while another still needs it

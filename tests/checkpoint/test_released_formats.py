@@ -1,0 +1,33 @@
+"""Run folders that earlier releases wrote. Later ones must open them, so never regenerate one.
+
+format-1 was trained for 3 steps of AdamW under ZeRO-3 on two ranks. `expected.json` holds what
+that run went on to do, and its logits at step 3.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import moe_train
+from moe_train.checkpoint.manifest import FORMAT_VERSION
+from tests.support.runs import REPOSITORY, series
+
+FIXTURES = sorted(REPOSITORY.glob("tests/fixtures/format-*"))
+
+
+def test_the_current_format_has_a_fixture():
+    assert FIXTURES[-1].name == f"format-{FORMAT_VERSION}"
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_stored_run_loads_and_resumes(fixture):
+    shutil.copytree(fixture, Path.cwd(), dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    ids = moe_train.load_tokenizer("run").encode(expected["text"])
+    logits = moe_train.load_model("run")(input_ids=torch.tensor([ids])).logits
+    assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
+    moe_train.train("run/config.yaml")
+    assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)

@@ -1,0 +1,49 @@
+"""Whole runs on a layout given by name, as `verify` spells them."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import moe_train
+from moe_train.data import sampler
+from moe_train.data.packing import pack
+from tests.support.ranks import run_ranks
+
+
+def train_on(layout, ranks, source, *overrides):
+    """Returns the run folder. Rows have unequal lengths and numbers of labels."""
+    if layout == "single":
+        return _train(layout, source, *overrides)
+    folders = run_ranks(ranks, _train, layout, source, *overrides)
+    assert len(set(folders)) == 1
+    return folders[0]
+
+
+def _train(layout, source, *overrides):
+    name, _, size = layout.partition("+ep")
+    with patch.object(sampler, "pack", _ragged_pack):
+        return moe_train.train(
+            source,
+            *overrides,
+            f"train.expert_parallel={size or 1}",
+            deepspeed=name if name.startswith("zero") else None,
+            fsdp=name == "fsdp",
+        ).dir
+
+
+def _ragged_pack(rows, seq_len):
+    batch = pack(rows, seq_len)
+    for index, (_, number) in enumerate(rows):
+        batch.valid[index, seq_len - number * 7 % (seq_len // 2) :] = False
+    scored = batch.valid & (batch.input_ids % 3 > 0)
+    return batch._replace(targets=batch.targets.where(scored, -100))
+
+
+def copy_until(folder, step):
+    """A copy of a run, as if it had died after saving this step. Returns its config file."""
+    copy = shutil.copytree(folder, Path(tempfile.mkdtemp(dir=Path.cwd()), "run"))
+    for path in copy.glob("checkpoints/step-*"):
+        if int(path.name[5:]) > step:
+            shutil.rmtree(path)
+    return copy / "config.yaml"

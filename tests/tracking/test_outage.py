@@ -1,0 +1,118 @@
+"""A real MLflow server, behind a gate that can refuse, stall or pass its traffic."""
+
+import os
+import selectors
+import signal
+import socket
+import socketserver
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+import moe_train
+from moe_train.training.callbacks.progress import Progress
+from tests.support.mlflow import assert_has_every_metric_once
+from tests.support.ranks import free_port
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.fixture
+def server_port(tmp_path):
+    port = free_port()
+    store = "--backend-store-uri", f"sqlite:///{tmp_path}/server.db"
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        *store,
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = subprocess.Popen(command, env=environment, start_new_session=True)
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        wait_for(listening)
+        yield port
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+class Gate(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), Relay)
+        self.port, self.mode, self.met = port, "refuse", set()
+
+
+class Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        gate = self.server
+        with (
+            suppress(ConnectionError),
+            socket.create_connection(("127.0.0.1", gate.port)) as server,
+            selectors.DefaultSelector() as selector,
+        ):
+            selector.register(self.request, selectors.EVENT_READ, server)
+            selector.register(server, selectors.EVENT_READ, self.request)
+            while True:
+                [(key, _), *_] = selector.select()
+                data, mode = key.fileobj.recv(65536), gate.mode
+                if data and (mode != "pass" or b'"train/loss"' in data):
+                    gate.met.add(mode)
+                wait_for(lambda: gate.mode != "stall")
+                if not data or mode != "pass":
+                    return
+                key.data.sendall(data)
+
+
+def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
+    quick, server_port, monkeypatch, caplog
+):
+    gate, after_step = Gate(server_port), Progress.after_step
+    threading.Thread(target=gate.serve_forever, daemon=True).start()
+    # After these steps: wait until the client has met the gate as it is, then change it.
+    changes = {
+        2: ("refuse", "pass"),
+        4: ("pass", "stall"),
+        6: ("stall", "stall"),
+        20: ("stall", "pass"),
+    }
+
+    def with_outages(self, event):
+        after_step(self, event)
+        if event.step in changes:
+            met, then = changes[event.step]
+            wait_for(lambda: met in gate.met)
+            gate.mode = then
+            if then == "pass":
+                wait_for(lambda: "MLflow failed" in caplog.text)
+
+    monkeypatch.setattr(Progress, "after_step", with_outages)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{gate.server_address[1]}")
+    try:
+        run = moe_train.train(None, *quick, "train.steps=22", "log.mlflow=true")
+    finally:
+        gate.shutdown()
+        gate.server_close()
+    assert "does not have the whole run" not in caplog.text
+    assert_has_every_metric_once(f"http://127.0.0.1:{server_port}", run.dir)
