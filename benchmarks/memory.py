@@ -39,7 +39,5 @@ if __name__ == "__main__":
     print(f"{plan.total_parameters:,} parameters")
     for layout in sys.argv[1:] or ["single", "zero3"]:
         estimate, peak = plan.memory[layout].total, measured_peak(layout)
-        error = estimate / peak - 1
-        print(
-            f"{layout}: estimated {estimate / 1e9:.2f} GB, measured {peak / 1e9:.2f} GB, {error:+.0%}"
-        )
+        figures = f"estimated {estimate / 1e9:.2f} GB, measured {peak / 1e9:.2f} GB"
+        print(f"{layout}: {figures}, {estimate / peak - 1:+.0%}")

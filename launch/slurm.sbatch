@@ -16,13 +16,18 @@ set -euo pipefail
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # A requeued job keeps its id, so it finds this folder again and resumes.
-run_dir=${RUN_DIR:-runs/slurm-$SLURM_JOB_ID}
+run_dir=("run.dir=runs/slurm-$SLURM_JOB_ID")
+for argument; do
+    if [[ $argument == run.dir=* ]] || { [[ -f $argument ]] && grep -qP '\bdir:(?! *(null|~)?\s*$)' "$argument"; }; then
+        run_dir=()  # the user has named one
+    fi
+done
 
 srun --kill-on-bad-exit=1 torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:${PORT:-29500}" \
     --shutdown-timeout 240 \
-    launch/train.py "$@" "run.dir=$run_dir" &
+    launch/train.py "$@" "${run_dir[@]}" &
 step=$!
 
 # Five minutes before the time limit: have the ranks save, then queue the job again.

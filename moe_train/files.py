@@ -1,8 +1,22 @@
-"""Writes that a crash cannot leave half done, and checksums."""
+"""Users' paths, writes that a crash cannot leave half done, and checksums."""
 
 import hashlib
 import os
+import shutil
 from pathlib import Path
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on a name that merely starts with one."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def remove_folder(path: Path) -> None:
+    """Of a link to a folder, only the link."""
+    if path.is_symlink():
+        path.unlink()
+    elif path.exists():
+        shutil.rmtree(path)
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import shutil
 from collections.abc import Callable, Container
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from moe_train.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
+from moe_train.files import remove_folder, user_path
 from moe_train.models.routed_lm import RoutedForCausalLM
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def set_aside_later(run: RunFolder, step: int) -> None:
     for later in saved_steps(run):
         if later > step:
             path = checkpoint_path(run, later)
-            shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+            remove_folder(aside := path.with_name(f"damaged-{path.name}"))
             path.rename(aside)
 
 
@@ -55,7 +55,7 @@ def prune(run: RunFolder, keep: Container[int | None]) -> None:
     for step in [step for step in saved_steps(run) if step not in keep]:
         path = checkpoint_path(run, step)
         # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.
-        shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")))
+        remove_folder(path.rename(path.with_name(f".{path.name}.partial")))
 
 
 def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
@@ -66,7 +66,7 @@ def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
         checkpoint.check(with_optimizer=False)
         return checkpoint
 
-    path = Path(run).expanduser()
+    path = user_path(run)
     if (path / MANIFEST).exists():
         return open_checked(path)
     if not path.is_dir():

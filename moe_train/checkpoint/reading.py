@@ -1,5 +1,6 @@
 """Loads a checkpoint into any layout. Each rank reads only the elements that it needs."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,10 @@ class Checkpoint:
 
     def config(self) -> Config:
         return validate(self.manifest.config)
+
+    def metrics(self) -> dict[str, float]:
+        """Each one's last value. JSON has kept those that were not finite as null."""
+        return {k: math.nan if v is None else v for k, v in self.manifest.state["metrics"].items()}
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return read_tokenizer(self.folder / TOKENIZER)

@@ -24,7 +24,7 @@ from moe_train.checkpoint.manifest import (
 from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
-from moe_train.files import flush_to_disk, publish_folder
+from moe_train.files import flush_to_disk, publish_folder, remove_folder
 from moe_train.models.building import saved_buffers
 from moe_train.records import Shard
 
@@ -58,7 +58,7 @@ def save_checkpoint(
     @saving()
     def begin() -> None:
         for leftover in folder.parent.glob(".*.partial"):
-            shutil.rmtree(leftover)
+            remove_folder(leftover)
         draft.mkdir(parents=True)
 
     @saving()

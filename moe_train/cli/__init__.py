@@ -1,6 +1,7 @@
 """The `moe-train` command. Each subcommand's module parses and prints, and does nothing else."""
 
 import argparse
+import errno
 import os
 import sys
 import time
@@ -22,12 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with showing_notices():
             _COMMANDS[name].run(arguments)
-    except (UserError, TrainingError) as error:
+    except (UserError, TrainingError, OSError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # The first rank most likely has the same message. If so, its exit ends this wait.
             time.sleep(_SECONDS_FOR_FIRST_RANK)
         print(f"moe-train: error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        mistaken_path = getattr(error, "errno", None) in (errno.ENAMETOOLONG, errno.EACCES)
+        return 2 if isinstance(error, UserError) or mistaken_path else 1
     except KeyboardInterrupt:
         print("moe-train: interrupted", file=sys.stderr)
         return 130

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_train.config.batching import Batching
+from moe_train.config.deepspeed_keys import check_settings
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, flatten, merge, nest
 from moe_train.errors import UserError
@@ -29,15 +30,6 @@ _CONFIG_KEYS = {
 }
 # DeepSpeed's "Adam" decouples its weight decay, as AdamW does.
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
-_REFUSED = {
-    "scheduler": "set optim.schedule and optim.warmup_steps",
-    "torch_autocast": "set train.precision",
-    "amp": "set train.precision",
-    "bfloat16": 'call it "bf16"',
-    "expert_parallel": "it would replace the routers; set train.expert_parallel",
-    "tensor_parallel": "the routed layers do not support it",
-    "pipeline": "the routed layers do not support it",
-}
 
 
 class DeepSpeedFile(NamedTuple):
@@ -56,7 +48,7 @@ class DeepSpeedFile(NamedTuple):
         """A dotted key's value, or None if it is absent or `"auto"`."""
         return self._given().get(key)
 
-    def fixed_settings(self) -> dict[str, tuple[Any, str]]:
+    def fixed_settings(self, ranks: int) -> dict[str, tuple[Any, str]]:
         """The config keys that this file gives a value, each with the value and its origin."""
         given = self._given()
         fixed = {
@@ -70,10 +62,13 @@ class DeepSpeedFile(NamedTuple):
         for precision in ("bf16", "fp16"):
             if given.get(f"{precision}.enabled"):
                 fixed["train.precision"] = precision, self._origin(f"{precision}.enabled")
-        flat = flatten(self.settings)
-        switches = [key for key in ("bf16.enabled", "fp16.enabled") if key in flat]
-        if switches and all(flat[key] is False for key in switches):
-            fixed["train.precision"] = "fp32", self._origin(" and ".join(switches))
+        # Off, bf16 leaves fp32. Off alone, fp16 says nothing about bf16.
+        if given.get("bf16.enabled") is False and not given.get("fp16.enabled"):
+            fixed["train.precision"] = "fp32", self._origin("bf16.enabled")
+        parts = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+        if "train_batch_size" not in given and all(key in given for key in parts):
+            rows = given[parts[0]] * given[parts[1]] * ranks
+            fixed["train.batch_size"] = rows, self._origin(f"ranks x {' x '.join(parts)}")
         return fixed
 
     def settle_accumulation(self, config: Config, ranks: int) -> None:
@@ -133,7 +128,8 @@ def read_deepspeed(source: DeepSpeedSource, name: str = "the DeepSpeed settings"
         file = DeepSpeedFile("zero0", {"zero_optimization": {"stage": 0}})
     else:
         file = DeepSpeedFile(os.fspath(source), _read_json(source))
-    _check(file)
+    check_settings(file.settings, file.name)
+    _check_optimizer(file)
     return file
 
 
@@ -155,25 +151,12 @@ def _read_json(source: str | os.PathLike[str]) -> Tree:
     return settings
 
 
-def _check(file: DeepSpeedFile) -> None:
-    settings, flat = file.settings, flatten(file.settings)
-    for key, advice in _REFUSED.items():
-        if settings.get(key) and flat.get(f"{key}.enabled", True):
-            raise UserError(f'remove "{key}" from {file.name}: {advice}')
-    for key, value in flat.items():
+def _check_optimizer(file: DeepSpeedFile) -> None:
+    for key, value in flatten(file.settings.get("optimizer", {}), "optimizer.").items():
         if key == "optimizer.type" and str(value).lower() not in _OPTIMIZERS:
             raise UserError(f"optimizer.type in {file.name} is {value}; use AdamW or SGD")
-        if key.startswith("optimizer.params.") and key not in _CONFIG_KEYS:
+        if key != "optimizer.type" and key not in _CONFIG_KEYS:
             raise UserError(f"{key} in {file.name} has no counterpart in optim; remove it")
-        if key.endswith(".device") and value == "nvme":
-            raise UserError(f'{key} in {file.name}: NVMe offload is not supported; use "cpu"')
-    if flat.get("bf16.enabled") is True and flat.get("fp16.enabled") is True:
-        raise UserError(f"{file.name} enables both bf16 and fp16; keep one")
-    if flat.get("zero_optimization.stage", 0) not in (0, 1, 2, 3):
-        raise UserError(f"zero_optimization.stage in {file.name} must be the number 0, 1, 2 or 3")
-    steps = flat.get("gradient_accumulation_steps", "auto")
-    if steps != "auto" and not (isinstance(steps, int) and steps >= 1):
-        raise UserError(f'gradient_accumulation_steps in {file.name} must be "auto" or at least 1')
 
 
 def _automatic_values(config: Config, on_gpu: bool) -> Tree:

@@ -10,6 +10,8 @@ from moe_train.config.schema import Config
 from moe_train.config.tree import Tree
 from moe_train.errors import UserError
 
+Inherited = Mapping[str, tuple[Any, str]]  # a dotted key's value, and where that came from
+
 
 class Job(NamedTuple):
     name: str  # of the preset or file
@@ -27,10 +29,11 @@ def plan_job(
     source: ConfigSource,
     overrides: tuple[str, ...],
     layout: Layout,
-    inherited: Mapping[str, tuple[Any, str]] | None = None,
+    inherited: Inherited | None = None,
+    batched: bool = True,
 ) -> Job:
     """`inherited` holds the settings of a checkpoint that the run starts from."""
-    fixed = layout.deepspeed.fixed_settings() if layout.deepspeed else {}
+    fixed = layout.deepspeed.fixed_settings(layout.ranks) if layout.deepspeed else {}
     if precision := launched_precision():
         in_file, origin = fixed.get("train.precision", (precision, ""))
         if in_file != precision:
@@ -38,6 +41,8 @@ def plan_job(
         fixed["train.precision"] = precision, "accelerate's --mixed_precision"
     config = load_with_fixed(source, overrides, {**fixed, **(inherited or {})})
     layout.check(config)
+    if not batched:
+        return Job(source_name(source), config, layout, plan_batching(config, 1))
     if layout.deepspeed:
         layout.deepspeed.settle_accumulation(config, layout.ranks)
     return Job(source_name(source), config, layout, plan_batching(config, layout.ranks))

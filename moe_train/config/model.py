@@ -60,8 +60,8 @@ class ModelConfig(Section):
     """Standard deviation of the initial weights."""
     dropout: BelowOne = 0.0
     """Attention dropout. Above 0, the step depends on the layout."""
-    attention: Literal["sdpa", "eager", "flash_attention_2"] = "sdpa"
-    """transformers' attention implementation. Flash attention needs a GPU and the `flash` extra."""
+    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    """`auto` is flash attention for a 16-bit run on a GPU with the `flash` extra, else `sdpa`."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ import math
 import re
 
 from moe_train.config.deepspeed_file import BUNDLED, read_deepspeed
-from moe_train.config.job import Job, plan_job
+from moe_train.config.job import Inherited, Job, plan_job
 from moe_train.config.layout import Layout
 from moe_train.config.loading import ConfigSource
 from moe_train.config.schema import Config
@@ -15,7 +15,15 @@ WITHOUT_EXPERT_PARALLEL = ("ddp", "fsdp", "zero0", *BUNDLED)
 WITH_EXPERT_PARALLEL = ("zero0", "zero1", "zero2", "zero2_offload")
 
 
-def job_on(name: str, source: ConfigSource, overrides: tuple[str, ...], ranks: int) -> Job:
+def job_on(
+    name: str,
+    source: ConfigSource,
+    overrides: tuple[str, ...],
+    ranks: int,
+    inherited: Inherited | None = None,
+    batched: bool = True,
+) -> Job:
+    """Unless it is `batched`, the job's batch need not divide: the caller will replace it."""
     base, size = (
         (found[1], found[2]) if (found := re.fullmatch(r"(.+)\+ep(\d+)", name)) else (name, 1)
     )
@@ -30,7 +38,9 @@ def job_on(name: str, source: ConfigSource, overrides: tuple[str, ...], ranks: i
             f"unknown layout {name}; choose from {', '.join(WITHOUT_EXPERT_PARALLEL)} or a "
             "DeepSpeed JSON file, with +epN after it for expert parallelism"
         )
-    return plan_job(source, (*overrides, f"train.expert_parallel={size}"), layout)
+    return plan_job(
+        source, (*overrides, f"train.expert_parallel={size}"), layout, inherited, batched
+    )
 
 
 def expert_parallel_suffix(config: Config, ranks: int) -> str | None:

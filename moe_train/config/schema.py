@@ -1,6 +1,6 @@
 """The whole config, and the sections that describe how a run trains and reports."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -34,7 +34,7 @@ class RunConfig(Section):
     """`auto` continues from the folder's newest checkpoint; `never` refuses a used folder."""
     init_from: Text | None = None
     """Another run, or one of its checkpoints, whose weights and tokenizer this run starts with."""
-    timeout: Positive = 1800.0
+    timeout: Annotated[Positive, Field(le=1e7)] = 1800.0
     """Seconds that a step, a save or the start may take on several ranks before the run ends."""
 
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from filelock import FileLock
 
 from moe_train.errors import UserError
-from moe_train.files import publish_folder
+from moe_train.files import publish_folder, user_path
 
 logger = logging.getLogger(__name__)
 
 
 def cache_root() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "moe-train"
-    return Path(os.environ.get("MOE_TRAIN_CACHE") or shared).expanduser()
+    return user_path(os.environ.get("MOE_TRAIN_CACHE") or shared)
 
 
 def cached_folder(

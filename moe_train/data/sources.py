@@ -13,7 +13,7 @@ from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import DATA_SUFFIXES, Document, ReadOptions, read_file
 from moe_train.data.readers.hub import HubDataset
 from moe_train.errors import UserError
-from moe_train.files import sha256
+from moe_train.files import sha256, user_path
 
 _HUB_PREFIX = "hf:"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -75,14 +75,14 @@ def anchor_paths(data: DataConfig) -> None:
     """Make local paths absolute, so that a run's config works from any folder."""
     for source in [*data.train.values(), *(data.val or {}).values()]:
         source.path = [_anchored(location) for location in source.path]
-    if data.tokenizer not in ("bpe", "bytes") and Path(data.tokenizer).expanduser().exists():
+    if data.tokenizer not in ("bpe", "bytes") and user_path(data.tokenizer).exists():
         data.tokenizer = _anchored(data.tokenizer)
 
 
 def _anchored(location: str) -> str:
     if _is_builtin(location) or _is_hub(location):
         return location
-    path = Path(location).expanduser()
+    path = user_path(location)
     if path.exists():
         return str(path.absolute())
     return str(Path(glob.escape(str(Path.cwd()))) / path) if glob.has_magic(location) else location
@@ -102,7 +102,7 @@ def _is_hub(location: str) -> bool:
 
 
 def _find_files(location: str) -> list[Path]:
-    path = Path(location).expanduser()
+    path = user_path(location)
     matches = [path] if path.exists() else _expand(path)
     if not matches:
         raise UserError(

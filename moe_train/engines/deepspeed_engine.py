@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from moe_train.config.deepspeed_keys import check_zero_settings
 from moe_train.engines import deepspeed_private as private
 from moe_train.engines.engine import Engine, Master, replaced
 from moe_train.engines.expert_parallel import (
@@ -30,6 +31,7 @@ class DeepSpeedEngine(Engine):
     def __init__(self, engine: deepspeed.DeepSpeedEngine) -> None:
         if engine.basic_optimizer is None:
             raise ValueError("the DeepSpeed engine has no optimizer; give deepspeed.initialize one")
+        check_zero_settings(private.given_settings(engine), "the engine's config")
         ranks = Ranks.of_process_group(engine.device)
         super().__init__(engine, engine.module, engine.basic_optimizer, ranks)
         self._engine = engine
@@ -84,7 +86,7 @@ class DeepSpeedEngine(Engine):
 
     @property
     def clip(self) -> float | None:
-        return private.configured_clip(self._engine)
+        return private.given_settings(self._engine).get("gradient_clipping")
 
     def _in_whole(self, part: Part) -> Part:
         """Number this rank's experts among all the layer's."""
@@ -108,7 +110,7 @@ def start_deepspeed(
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     try:
         stage = deepspeed.DeepSpeedConfig(settings).zero_optimization_stage
-    except (ValueError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
+    except (ValueError, TypeError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
         raise UserError(f"DeepSpeed refuses its settings: {error}") from error
     if expert_parallel > 1:
         spread_experts(model, expert_parallel)
@@ -116,5 +118,8 @@ def start_deepspeed(
     allocate(model, device, private.zero3_partitioner(settings) if stage == 3 else None)
     if expert_parallel > 1:
         group_expert_parameters(model, optimizer)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    try:
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    except AssertionError as error:  # its way of refusing a combination
+        raise UserError(f"DeepSpeed refuses its settings: {error}") from error
     return DeepSpeedEngine(engine)

@@ -44,9 +44,9 @@ def expert_groups(size: int, data_before_experts: bool) -> tuple[ProcessGroup, P
     return groups._get_expert_parallel_group(name), groups._get_expert_data_parallel_group(name)
 
 
-def configured_clip(engine: DeepSpeedEngine) -> float | None:
-    clip: float | None = engine._config._param_dict.get("gradient_clipping")
-    return clip
+def given_settings(engine: DeepSpeedEngine) -> dict[str, Any]:
+    """As they were written, without DeepSpeed's defaults."""
+    return dict(engine._config._param_dict)
 
 
 def disable_clipping(engine: DeepSpeedEngine) -> None:
@@ -70,6 +70,8 @@ def set_loss_scale(engine: DeepSpeedEngine, scale: float) -> None:
 
 def gradients(engine: DeepSpeedEngine) -> list[Shard]:
     stage, shards = engine.zero_optimization_stage(), []
+    if stage in (1, 2) and engine.zero_cpu_offload():
+        engine.optimizer._wait_for_offload_copies()  # which DeepSpeed itself does only in `step`
     for name, parameter in _trained(engine):
         if stage == 3:
             start, length = _zero3_run(engine, parameter)

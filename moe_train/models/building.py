@@ -33,10 +33,6 @@ def backbone_config(
     config: Config, vocab_size: int, boundary_ids: tuple[int, int] | None = None
 ) -> RoutedConfig:
     model = config.model
-    if model.attention == "flash_attention_2" and not is_flash_attn_2_available():
-        raise UserError(
-            "model.attention=flash_attention_2 needs a GPU and flash-attn: pip install '.[flash]'"
-        )
     start_id, end_id = boundary_ids or (None, None)
     return RoutedConfig(
         vocab_size=vocab_size,
@@ -54,8 +50,20 @@ def backbone_config(
         bos_token_id=start_id,
         eos_token_id=end_id,
         moe=model.moe.model_dump(),
-        attn_implementation=model.attention,
+        attn_implementation=_attention(config),
     )
+
+
+def _attention(config: Config) -> str:
+    wanted, train = config.model.attention, config.train
+    sixteen_bit = train.precision in ("bf16", "fp16") and not train.fp32_warmup_steps
+    possible = sixteen_bit and is_flash_attn_2_available()
+    if wanted == "flash_attention_2" and not possible:
+        raise UserError(
+            "model.attention=flash_attention_2 needs a GPU, bf16 or fp16 with no fp32 warm-up, "
+            "and flash-attn: pip install '.[flash]'"
+        )
+    return wanted if wanted != "auto" else "flash_attention_2" if possible else "sdpa"
 
 
 def empty_model(config: RoutedConfig, activation_checkpointing: bool = False) -> RoutedForCausalLM:

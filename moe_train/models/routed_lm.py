@@ -33,11 +33,13 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """The last layer's output for packed rows, [R, L, d]."""
+        ids, positions = batch.input_ids, batch.position_ids
+        if "flash" in self.config._attn_implementation:
+            # transformers looks for packed documents there only in a batch of one row.
+            ids, positions = ids.reshape(1, -1), positions.reshape(1, -1)
         # Positions that restart keep documents apart only with no attention mask and no cache.
-        output = self.model(
-            input_ids=batch.input_ids, position_ids=batch.position_ids, use_cache=False
-        )
-        hidden: Tensor = output.last_hidden_state
+        output = self.model(input_ids=ids, position_ids=positions, use_cache=False)
+        hidden: Tensor = output.last_hidden_state.view(*batch.input_ids.shape, -1)
         return hidden
 
     def _init_weights(self, module: nn.Module) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree
@@ -29,7 +30,9 @@ class Plan(NamedTuple):
     deepspeed: Tree  # the JSON that it would get
 
 
-def work_out(jobs: dict[str, Job], shown: str, device: str | None) -> Plan:
+def work_out(
+    jobs: dict[str, Job], shown: str, device: str | None, origin: Checkpoint | None
+) -> Plan:
     """`shown` is the layout whose DeepSpeed settings the plan gives."""
     here = "cuda" if torch.cuda.is_available() else "cpu"
     device = device or here
@@ -40,7 +43,7 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None) -> Plan:
                 "bf16" if absent_gpu else best_precision(torch.device(device))
             )
     config = jobs[shown].config
-    tokenizer = named_tokenizer(config.data.tokenizer)
+    tokenizer = origin.tokenizer() if origin else named_tokenizer(config.data.tokenizer)
     vocabulary = config.data.vocab_size if tokenizer is None else vocabulary_size(tokenizer)
     # The attention kernel changes no size, and flash attention may not be installed here.
     sized = config.model_copy(

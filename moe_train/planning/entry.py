@@ -1,6 +1,7 @@
 """`moe_train.plan`. It checks the config before it imports torch."""
 
 import os
+from functools import partial
 from typing import TYPE_CHECKING
 
 from moe_train.config.loading import ConfigSource, load_config
@@ -42,9 +43,12 @@ def plan(
     if suffix and base.train.expert_parallel > 1:
         shown += suffix
     names = [SINGLE, *WITHOUT_EXPERT_PARALLEL, *([f"zero2{suffix}"] if suffix else []), shown]
-    jobs = {name: job_on(name, config, overrides, ranks) for name in names}
-    if jobs[shown].layout.deepspeed is None:
+    plans = {name: partial(job_on, name, config, overrides, ranks) for name in names}
+    if plans[shown]().layout.deepspeed is None:
         raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
     from moe_train.planning.costs import work_out
+    from moe_train.training.origin import inherited_settings, with_origin
 
-    return work_out(jobs, shown, device)
+    _, origin = with_origin(plans[shown])
+    inherited = inherited_settings(origin) if origin else {}
+    return work_out({name: plan(inherited) for name, plan in plans.items()}, shown, device, origin)

@@ -7,6 +7,7 @@ from moe_train.config.schema import Config
 
 # Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
 _PROCESS_BYTES = 600_000_000
+_DEFAULT_BUCKET = 500_000_000  # DeepSpeed's, in elements
 
 
 class Sizes(NamedTuple):
@@ -58,14 +59,18 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
         blocks = sizes.block if config.train.activation_checkpointing else held
         activations += 2 * blocks  # autocast keeps its copy of each weight for backward
     # A block's whole gradient exists before it is reduced. Sharded weights are gathered as well.
-    in_flight = width * sizes.block
+    in_flight: float = width * sizes.block
     if stage == 3:
         in_flight += width * (2 * sizes.block + sizes.outside)
     offloaded = 0.0
     if file and file.offloads and on_gpu:
         offloaded, optimizer, copies = optimizer + copies, 0, 0
-    # The update's copies come when the activations have gone, and reuse their memory.
-    overhead = in_flight + max(0, copies - activations) + (0 if on_gpu else _PROCESS_BYTES)
+    if settings and stage:  # a bucket that fills while another is being reduced
+        bucket = settings["zero_optimization"].get("reduce_bucket_size", _DEFAULT_BUCKET)
+        in_flight += 2 * width * min(float(bucket), held)
+    # The update's copies come when the activations have gone. A GPU reuses that memory; glibc
+    # keeps it for the next step.
+    overhead = in_flight + (max(0, copies - activations) if on_gpu else copies + _PROCESS_BYTES)
     return Memory(*map(int, (weights, gradients, optimizer, activations, overhead, offloaded)))
 
 

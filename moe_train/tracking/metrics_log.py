@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from moe_train.errors import TrainingError
+
 
 class MetricsLog:
     def __init__(self, path: Path, step: int) -> None:
@@ -19,8 +21,15 @@ class MetricsLog:
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity.
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **values}) + "\n")
+        try:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": step, **values}) + "\n")
+        except OSError as error:
+            raise TrainingError(f"cannot write {self._path}: {error.strerror}") from error
+
+
+def has_steps_after(path: Path, step: int) -> bool:
+    return path.exists() and _end_of_step(path, step) < path.stat().st_size
 
 
 def read_metrics(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:

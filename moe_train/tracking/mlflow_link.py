@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def without_password(text: str) -> str:
 
 
 @contextmanager
-def feeding_mlflow(folder: RunFolder) -> Iterator[None]:
+def feeding_mlflow(folder: RunFolder, config: Config) -> Iterator[None]:
     with (folder.path / "mlflow.log").open("w") as log:
         feeder = subprocess.Popen(
             [sys.executable, "-m", "moe_train.tracking.mlflow_feeder", str(folder.path)],
@@ -79,11 +80,14 @@ def feeding_mlflow(folder: RunFolder) -> Iterator[None]:
         _finish(feeder, status)
         relay.join()
         if feeder.returncode:
+            command = [program("moe-train"), "train", str(folder.config)]
+            command += ["train.expert_parallel=1"] * (config.train.expert_parallel > 1)
+            command += ["run.resume=auto"] * (config.run.resume != "auto")
             logger.warning(
                 "MLflow does not have the whole run (see %s). metrics.jsonl does; to send the "
                 "rest, run: %s",
                 folder.path / "mlflow.log",
-                shlex.join([program("moe-train"), "train", str(folder.config)]),
+                shlex.join(command),
             )
 
 

@@ -1,22 +1,18 @@
-"""Takes a run folder for one run, and records in it what is running."""
+"""Takes a run folder for one run."""
 
-import json
 import socket
-import uuid
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from moe_train.checkpoint.catalog import saved_steps
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.config.tree import Tree, merge, nest, to_yaml
 from moe_train.errors import UserError
-from moe_train.files import write_atomically
+from moe_train.files import user_path
+from moe_train.training.record import changed_keys
 
 RUNS = Path("runs")
 
@@ -32,7 +28,7 @@ def claim_folder(config: Config, name: str, steps: int, held: ExitStack) -> RunF
         folders = (RunFolder(RUNS.absolute() / candidate) for candidate in names)
         return next(f for f in folders if _is_free_for(f, config, steps) and _lock(f, held))
 
-    folder = RunFolder(Path(config.run.dir).expanduser().absolute())
+    folder = RunFolder(user_path(config.run.dir).absolute())
     used = folder.is_run() or saved_steps(folder)
     if not used and (folder.config.exists() or folder.metrics.exists()):
         raise UserError(
@@ -55,44 +51,11 @@ def check_shared(folder: RunFolder) -> None:
         )
 
 
-def record_start(
-    folder: RunFolder, config: Config, facts: dict[str, str], deepspeed: Tree | None, resumed: bool
-) -> None:
-    """Write run.json and config.yaml. A run keeps its id, and so its MLflow run, on a restart."""
-    same_run = folder.is_run() and (resumed or _has_config(folder, config))
-    record = {
-        "id": _read_id(folder) if same_run else uuid.uuid4().hex,
-        "facts": facts,
-        "deepspeed": deepspeed,
-    }
-    write_atomically(folder.record, json.dumps(record, indent=2) + "\n")
-    write_atomically(folder.config, to_yaml(config.model_dump(mode="json")))
-
-
-def _read_id(folder: RunFolder) -> str:
-    try:
-        return uuid.UUID(json.loads(folder.record.read_bytes())["id"]).hex
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{folder.record} is damaged; delete it, and the run goes on as a new one in MLflow"
-        ) from error
-
-
 def _is_free_for(folder: RunFolder, config: Config, steps: int) -> bool:
     if not folder.path.exists():
         return True
     unfinished = max(saved_steps(folder), default=0) < steps
-    return config.run.resume == "auto" and unfinished and _has_config(folder, config)
-
-
-def _has_config(folder: RunFolder, config: Config) -> bool:
-    """Apart from `run.dir`."""
-    try:
-        stored: Any = yaml.safe_load(folder.config.read_bytes())
-    except (OSError, yaml.YAMLError):
-        return False
-    ours = config.model_dump(mode="json")
-    return isinstance(stored, dict) and merge(stored, nest("run.dir", config.run.dir)) == ours
+    return config.run.resume == "auto" and unfinished and not changed_keys(folder, config)
 
 
 def _lock(folder: RunFolder, held: ExitStack) -> bool:

@@ -1,5 +1,6 @@
 """`moe_train.train`. It checks the config before it imports torch."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from moe_train.config.deepspeed_file import DeepSpeedSource
@@ -26,11 +27,9 @@ def train(
         fsdp: shard the model with FSDP2.
     """
     layout = launched_layout(deepspeed, fsdp)
-    job, origin = plan_job(config, overrides, layout), None
-    from moe_train.training.origin import inherited_settings, open_origin
+    plan = partial(plan_job, config, overrides, layout)
+    plan()  # for its errors, before the slow imports
+    from moe_train.training.origin import with_origin
     from moe_train.training.run import run_job
 
-    if job.config.run.init_from:
-        origin = open_origin(job.config.run)
-        job = plan_job(config, overrides, layout, inherited_settings(origin))
-    return run_job(job, origin)
+    return run_job(*with_origin(plan))

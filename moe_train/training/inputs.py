@@ -1,6 +1,5 @@
 """Everything that a user may have got wrong, prepared and checked before a model is built."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from moe_train.checkpoint.reading import Checkpoint
@@ -13,6 +12,7 @@ from moe_train.data.sources import anchor_paths
 from moe_train.data.tokenizer import boundary_ids, vocabulary_size
 from moe_train.engines.ranks import Ranks, local_device
 from moe_train.errors import UserError
+from moe_train.files import user_path
 from moe_train.models.building import backbone_config
 from moe_train.models.routed_lm import RoutedConfig
 from moe_train.training.precision import best_precision
@@ -34,7 +34,7 @@ def prepare_inputs(job: Job, origin: Checkpoint | None = None) -> Inputs:
     job.deepspeed_settings(on_gpu=device.type == "cuda")  # for its errors, before the slow part
     anchor_paths(config.data)
     if config.run.init_from:
-        config.run.init_from = str(Path(config.run.init_from).expanduser().absolute())
+        config.run.init_from = str(user_path(config.run.init_from).absolute())
     corpus = prepare_corpus(config.data, origin.tokenizer() if origin else None)
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
     tokenizer = corpus.tokenizer

@@ -11,11 +11,20 @@ from moe_train.config.tree import flatten
 from moe_train.data.corpus import Corpus
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import UserError
+from moe_train.training.callbacks.evaluation import Evaluation, reason_to_stop
 
 logger = logging.getLogger(__name__)
 
 # Keys that give the saved tensors, or the position in the data, their meaning.
-_FIXED = ("model.", "objective.", "optim.name", "run.seed", "data.seq_len", "train.batch_size")
+_FIXED = (
+    "model.",
+    "objective.",
+    "optim.name",
+    "run.seed",
+    "run.init_from",
+    "data.seq_len",
+    "train.batch_size",
+)
 _FREE = ("model.attention", "run.dir")
 
 
@@ -59,3 +68,10 @@ def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, step
 
 def _is_weight(key: str) -> bool:
     return key.endswith(".weight")
+
+
+def why_finished(checkpoint: Checkpoint, config: Config, steps: int) -> str | None:
+    """None if the run has steps left to take."""
+    if checkpoint.manifest.step == steps:
+        return f"all {steps:,} steps are done"
+    return reason_to_stop(checkpoint.manifest.state["callbacks"][Evaluation.name], config)

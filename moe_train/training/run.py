@@ -9,6 +9,7 @@ from typing import NamedTuple
 from moe_train.checkpoint.catalog import set_aside_later
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.job import Job
+from moe_train.config.run_folder import RunFolder
 from moe_train.engines.factory import start_engine
 from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks, join_ranks
@@ -17,16 +18,17 @@ from moe_train.models.building import empty_model, initialize
 from moe_train.models.components import count_parameters
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
-from moe_train.tracking.mlflow_link import feeding_mlflow
+from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
-from moe_train.training.claim import check_shared, claim_folder, record_start
+from moe_train.training.claim import check_shared, claim_folder
 from moe_train.training.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.optimizers import make_optimizer
-from moe_train.training.resuming import check_resumable, find_checkpoint
+from moe_train.training.record import record_start
+from moe_train.training.resuming import check_resumable, find_checkpoint, why_finished
 from moe_train.training.session import Session
 from moe_train.training.signals import exception_for
-from moe_train.training.summaries import print_end, print_mlflow, print_start
+from moe_train.training.summaries import print_end, print_start
 from moe_train.training.trainer import Trainer
 
 
@@ -45,51 +47,65 @@ def run_job(job: Job, origin: Checkpoint | None) -> RunResult:
         inputs = prepare_inputs(job, origin)  # before the ranks join, so that none times out
         ranks = held.enter_context(join_ranks(job.layout, config.run.timeout))
         # The watchdog stops first, since waiting for MLflow is no stall.
-        with (
-            ExitStack() as tracking,
-            Watchdog(ranks.rank, ranks.size, config.run.timeout) as watchdog,
-        ):
-            trainer = _start(job, inputs, origin, ranks, watchdog, held)
-            session = trainer.session
-            if config.log.mlflow and ranks.is_first:
-                tracking.enter_context(feeding_mlflow(session.folder))
-            _train(trainer)
+        with ExitStack() as tracking, Watchdog(ranks.rank, ranks.size, config.run.timeout) as dog:
+            folder, checkpoint = _open_folder(job, inputs, ranks, held)
+            console = Console(quiet=not ranks.is_first)
+
+            def track() -> None:
+                if config.log.mlflow and ranks.is_first:
+                    tracking.enter_context(feeding_mlflow(folder, config))
+
+            if checkpoint and (reason := why_finished(checkpoint, config, inputs.steps)):
+                console.line("done", f"nothing is left to train: {reason}")
+                track()  # MLflow may have missed some of it
+                result = RunResult(folder.path, checkpoint.manifest.step, checkpoint.metrics())
+            else:
+                trainer = _start(job, inputs, ranks, folder, checkpoint, origin, dog, console)
+                track()
+                result = _train(trainer)
         if config.log.mlflow:
-            print_mlflow(session)
-    return RunResult(session.folder.path, trainer.step, session.latest)
+            console.text("See the run in MLflow", f"  {how_to_open(folder)}")
+    return result
 
 
-def _train(trainer: Trainer) -> None:
-    console = trainer.session.console
-    if trainer.finished:
-        reason = trainer.session.stop_reason or "the budget is spent"
-        console.line("done", f"nothing is left to train: {reason}")
-    elif number := trainer.run():
+def _open_folder(
+    job: Job, inputs: Inputs, ranks: Ranks, held: ExitStack
+) -> tuple[RunFolder, Checkpoint | None]:
+    config = job.config
+    check_agreement(config, inputs.corpus, ranks)
+    folder = ranks.on_first(lambda: claim_folder(config, job.name, inputs.steps, held))
+    ranks.on_each(lambda: check_shared(folder))
+    config.run.dir = str(folder.path)
+    if checkpoint := find_checkpoint(folder, ranks):
+        check_resumable(checkpoint, config, inputs.corpus, inputs.steps)
+    return folder, checkpoint
+
+
+def _train(trainer: Trainer) -> RunResult:
+    session = trainer.session
+    if number := trainer.run():
         name = signal.Signals(number).name
-        console.line("stop", f"{trainer.step}  saved after {name}; the same command resumes")
-        trainer.session.engine.ranks.max(0)  # a launcher kills the rest once one rank has left
+        session.console.line(
+            "stop", f"{trainer.step}  saved after {name}; the same command resumes"
+        )
+        session.engine.ranks.max(0)  # a launcher kills the rest once one rank has left
         raise exception_for(number)
-    else:
-        print_end(trainer)
+    print_end(trainer)
+    return RunResult(session.folder.path, trainer.step, session.latest)
 
 
 def _start(
     job: Job,
     inputs: Inputs,
-    origin: Checkpoint | None,
     ranks: Ranks,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    origin: Checkpoint | None,
     watchdog: Watchdog,
-    held: ExitStack,
+    console: Console,
 ) -> Trainer:
     config, (corpus, sampler, steps, backbone) = job.config, inputs
-    check_agreement(config, corpus, ranks)
-    folder = ranks.on_first(lambda: claim_folder(config, job.name, steps, held))
-    ranks.on_each(lambda: check_shared(folder))
-    config.run.dir = str(folder.path)
-    if checkpoint := find_checkpoint(folder, ranks):
-        check_resumable(checkpoint, config, corpus, steps)
     step = checkpoint.manifest.step if checkpoint else 0
-
     watchdog.beat()
     model = empty_model(backbone, config.train.activation_checkpointing)
     parameters, engine_name = count_parameters(model), job.layout.describe(config)
@@ -105,7 +121,7 @@ def _start(
     def begin() -> None:
         facts = {"engine": engine_name, "ranks": str(ranks.size), **provenance()}
         deepspeed = job.deepspeed_settings(ranks.device.type == "cuda")
-        record_start(folder, config, facts, deepspeed, resumed=step > 0)
+        record_start(folder, config, step, facts, deepspeed)
         set_aside_later(folder, step)
 
     ranks.on_first(begin)
@@ -118,8 +134,9 @@ def _start(
         sampler=sampler,
         engine=engine,
         watchdog=watchdog,
-        console=Console(quiet=not ranks.is_first),
+        console=console,
         metrics_log=MetricsLog(folder.metrics, step) if ranks.is_first else None,
+        latest=checkpoint.metrics() if checkpoint else {},
     )
     trainer = Trainer(session)
     if checkpoint:

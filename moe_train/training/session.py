@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
+
 from moe_train.config.batching import Batching
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
@@ -45,11 +47,13 @@ class Session:
         return step == self.steps or (every > 0 and step % every == 0)
 
     def observe(self, step: int, compute: Callable[[Batch], T], batch: Batch) -> T:
-        """A forward pass that changes nothing in training. Every rank must take part."""
-        engine = self.engine
+        """One forward pass, in which every rank must take part."""
         self.watchdog.beat()
-        precision = autocast(
-            precision_at(self.config.train, step), engine.dtype, engine.ranks.device
-        )
-        with engine.evaluating():
-            return engine.forward(precision(compute), batch.to(engine.ranks.device))
+        with self.engine.evaluating():  # DeepSpeed turns off an autocast from outside its forward
+            return self.engine.forward(
+                self.autocast_for(step)(compute), batch.to(self.engine.ranks.device)
+            )
+
+    def autocast_for(self, step: int) -> torch.autocast:
+        precision = precision_at(self.config.train, step)
+        return autocast(precision, self.engine.dtype, self.engine.ranks.device)

@@ -9,7 +9,6 @@ from rich import filesize
 from moe_train.engines.host import peak_memory
 from moe_train.models.components import ParameterCounts
 from moe_train.models.generation import continue_text
-from moe_train.tracking.mlflow_link import how_to_open
 from moe_train.training.session import Session
 from moe_train.training.trainer import Trainer
 
@@ -26,7 +25,10 @@ def print_start(session: Session, engine_name: str, parameters: ParameterCounts,
         device = torch.cuda.get_device_name(ranks.device)
     warm_up = f", after {train.fp32_warmup_steps} steps in fp32" if train.fp32_warmup_steps else ""
     kernels = ["fused experts (PyTorch)"] if moe.experts else []
-    kernels += ["chunked cross-entropy (PyTorch)", f"{model.attention} attention"]
+    kernels += [
+        "chunked cross-entropy (PyTorch)",
+        f"{session.engine.model.config._attn_implementation} attention",
+    ]
     feed_forward = f"dense MLPs of width {model.mlp_size}"
     if moe.experts:
         feed_forward = f"{moe.router} top-{moe.top_k} of {moe.experts} experts"
@@ -67,17 +69,13 @@ def print_end(trainer: Trainer) -> None:
         session.console.text("Sample", _sample(session))
 
 
-def print_mlflow(session: Session) -> None:
-    session.console.text("See the run in MLflow", f"  {how_to_open(session.folder)}")
-
-
 def _sample(session: Session) -> str:
     """Continues the start of the validation text. All ranks run it, since they share weights."""
     tokenizer, length = session.corpus.tokenizer, session.config.log.sample_tokens
     store = next(iter(session.corpus.val.values()))
     opening = store.tokens[1 : min(1 + _PROMPT_TOKENS, store.offsets[1])].tolist()
     prompt = tokenizer.decode(opening).rstrip("\ufffd")
-    with session.engine.evaluating():
+    with session.engine.evaluating(), session.autocast_for(session.steps):
         return continue_text(
             session.engine.model, tokenizer, prompt, max_new_tokens=length, min_new_tokens=length
         )

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import math
 import time
 from dataclasses import asdict
 from typing import Any
@@ -37,15 +36,11 @@ class Trainer:
             Saving(session, self.state),
         ]
 
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.session.steps or self.session.stop_reason is not None
-
     def run(self) -> int:
         """Train until the run is finished and return 0, or until a signal and return its number."""
         session, request, stopped_by = self.session, StopRequest(), 0
         with request.listening(), session.console.training(self.step, session.steps):
-            while not self.finished:
+            while self.step < session.steps and session.stop_reason is None:
                 self.step += 1
                 event = self._take_step()
                 # One rank's signal stops them all, after the same step.
@@ -85,8 +80,6 @@ class Trainer:
         self.step, self.loss_scale = step, LossScale(**state["loss_scale"])
         if self.session.engine.dtype == torch.float16:
             self.session.engine.restore_gradient_scale(self.loss_scale.scale)
-        # JSON has kept a value that was not finite as null.
-        self.session.latest = {k: math.nan if v is None else v for k, v in state["metrics"].items()}
         for callback in self.callbacks:
             if callback.name in state["callbacks"]:
                 callback.restore(state["callbacks"][callback.name])

@@ -1,6 +1,7 @@
 """`moe_train.verify`. It checks the config before it imports torch."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from moe_train.config.batching import plan_batching
 from moe_train.config.loading import ConfigSource, load_config
@@ -35,13 +36,18 @@ def verify(
     ranks = max(2, base.train.expert_parallel) if ranks is None else ranks
     check_count("ranks", ranks)
     check_count("steps", steps)
-    jobs = {}
-    for name in _layout_names(layouts, base, ranks):
-        job = job_on(name, config, overrides, ranks)
-        small, changes = shrink(job.config, ranks)
-        jobs[name] = job._replace(config=small, batching=plan_batching(small, job.layout.ranks))
+    names = _layout_names(layouts, base, ranks)
+    plans = {name: partial(job_on, name, config, overrides, ranks, batched=False) for name in names}
+    for plan in plans.values():
+        plan()  # for its errors, before the slow imports
+    from moe_train.training.origin import with_origin
     from moe_train.verification.comparing import compare_layouts
 
+    jobs = {}
+    for name, plan in plans.items():
+        job, _ = with_origin(plan)
+        small, changes = shrink(job.config, ranks)
+        jobs[name] = job._replace(config=small, batching=plan_batching(small, job.layout.ranks))
     return Verification(ranks, changes, compare_layouts(jobs, steps))
 
 

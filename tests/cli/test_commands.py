@@ -32,6 +32,8 @@ def test_help_and_config_errors_need_no_torch(arguments):
             ["train", "data.train=rows.jsonl"],
             "line 1: no field 'text'; the fields found are 'body'",
         ),
+        (["train", "data.train=~nobody-at-all/a.txt"], "no file, folder or glob matches"),
+        (["train", f"data.train={'a' * 300}.txt"], "File name too long"),
         (["eval", "nowhere"], "nowhere is not a folder"),
         (["generate", ".", "--prompt", "a"], "holds no checkpoint"),
     ],

@@ -54,6 +54,12 @@ def test_a_fixed_value_fills_a_key_that_the_user_left_unset():
         ({"bf16": {"enabled": False}}, "train.precision=bf16", "is bf16, but bf16.enabled"),
         ({"gradient_accumulation_steps": 2}, "train.micro_batch_size=1", "steps .* is 2, .*size 1"),
         ({"train_batch_size": "AUTO"}, "run.seed=0", "train_batch_size in the .*got 'AUTO'"),
+        ({"zero_optimisation": {"stage": 2}}, "run.seed=0", "or write zero_optimization"),
+        ({"zero_optimization": True}, "run.seed=0", "must be a JSON object"),
+        ({"zero_optimization": {"round_robin_gradients": True}}, "run.seed=0", "not supported"),
+        ({"zero_optimization": {"zero_hpz_partition_size": 2}}, "run.seed=0", "not supported"),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "run.seed=0", '"cpu" or'),
+        ({"bf16": {"enabled": "false"}}, "run.seed=0", "must be true, false"),
         ({"scheduler": {"type": "WarmupLR"}}, "run.seed=0", "set optim.schedule"),
         ({"optimizer": {"type": "Lamb"}}, "run.seed=0", "use AdamW or SGD"),
         ({"steps_per_print": "auto"}, "run.seed=0", 'steps_per_print .* cannot be "auto"'),
@@ -62,6 +68,12 @@ def test_a_fixed_value_fills_a_key_that_the_user_left_unset():
 def test_a_disagreement_names_both_sides(file, override, message):
     with pytest.raises(UserError, match=message):
         resolved(file, override)
+
+
+def test_a_micro_batch_and_an_accumulation_give_the_batch_and_fp16_off_allows_bf16():
+    parts = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2}
+    settings = resolved({**parts, "fp16": {"enabled": False}}, "train.precision=bf16")
+    assert (settings["train_batch_size"], settings["bf16"]["enabled"]) == (6, True)
 
 
 def test_two_explicit_values_that_agree_are_accepted():

@@ -108,6 +108,7 @@ BROKEN = {
     "open.json": ('[{"text": "a"},\n', "open.json, line 2: broken JSON"),
     "nested.json": ('{\n"data": [{"text": "a"}]}', "no field 'text'; the fields found are 'data'"),
     "field.csv": ("id;body\n1;x\n", "field.csv, line 1: no field 'text'.*'id', 'body'"),
+    "kind.csv": ("id,kind,body\n1,image,a\n2,text,b\n3,link,c\n", "line 1: no field 'text'"),
     "twice.csv": ("text,text\na,b\n", "more than one column"),
     "wide.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "wide.csv, line 4: 3 cells where the header has 2"),
     "narrow.csv": ("id,text\n1,a\nb\n", "narrow.csv, line 3: 1 cells"),

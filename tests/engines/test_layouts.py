@@ -19,7 +19,7 @@ SETTINGS = (
     "balance={load: 0.3, z: 0.05, importance: 0.2, entropy: 0.4, bias_rate: 0.01}",
     "model={init_std: 0.1, moe: {shared_experts: 1, expert_size: 11}}",
     "log={diag_steps: 1, sample_tokens: 3}",
-    "data.val_fraction=0.03",
+    "data.val_fraction=0.05",
 )
 SPREAD = [f"{name}+ep2" for name in WITH_EXPERT_PARALLEL]
 TWO_RANKS = [*WITHOUT_EXPERT_PARALLEL, *SPREAD]

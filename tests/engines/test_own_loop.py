@@ -163,6 +163,11 @@ def test_sixteen_bit_engines_report_true_norms_and_clip_to_the_threshold(stage, 
     assert size == pytest.approx(1.5, rel=2e-3)
 
 
+def test_an_engine_whose_shards_we_cannot_find_is_refused():
+    with pytest.raises(AssertionError, match=r"round_robin_gradients .* is not supported"):
+        run_ranks(1, update_size, {"stage": 2, "round_robin_gradients": True}, {}, {})
+
+
 def hundred_bias_updates():
     model = tiny_model("model.layers=1", "model.moe={experts: 2, top_k: 1}")
     bias = model.model.layers[0].mlp.gate.selection_bias

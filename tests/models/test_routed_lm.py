@@ -1,7 +1,11 @@
+from itertools import pairwise
+
 import pytest
 import torch
 import transformers
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.nn.functional import silu
+from transformers import modeling_flash_attention_utils as flash_utils
 
 import moe_train
 from moe_train.data.packing import as_batch
@@ -103,6 +107,25 @@ def test_a_packed_document_computes_as_it_would_alone(router, attention):
         )
         logits = model.lm_head(model.hidden_states(packed))
         assert_close(logits[:, 4:], model(input_ids=second).logits)
+
+
+def test_flash_attention_is_told_of_every_document_in_every_row(monkeypatch):
+    """With a stand-in for its variable-length kernel, which needs a GPU."""
+
+    def variable_length(q, k, v, cu_seqlens_q, **_):
+        spans = [slice(*bounds) for bounds in pairwise(cu_seqlens_q.tolist())]
+        heads_first = ([x[span].transpose(0, 1) for x in (q, k, v)] for span in spans)
+        parts = [sdpa(*document, is_causal=True, enable_gqa=True) for document in heads_first]
+        return torch.cat(parts, 1).transpose(0, 1).contiguous()
+
+    kernels = (None, variable_length, None, None, None), (lambda **_: {}, None)
+    monkeypatch.setattr(flash_utils, "lazy_import_flash_attention", lambda *_, **__: kernels)
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2], [0, 1, 0, 1, 2, 3, 4]])
+    batch = as_batch({"input_ids": torch.arange(14).view(2, 7), "position_ids": positions})
+    model = tiny_model()
+    expected = model.hidden_states(batch)
+    model.config._attn_implementation = "flash_attention_2"
+    assert_close(model.hidden_states(batch), expected)
 
 
 @pytest.mark.parametrize("router", ROUTERS)

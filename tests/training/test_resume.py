@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -58,7 +59,9 @@ def test_a_copied_run_continues_where_it_is_with_more_steps(copied, finished_run
 
 
 def test_a_finished_run_is_left_as_it_is(copied, finished_run):
-    assert moe_train.train(copied / "config.yaml").metrics == finished_run.metrics
+    config = (copied / "config.yaml").read_text()
+    assert moe_train.train(copied / "config.yaml", "optim.lr=0.5").metrics == finished_run.metrics
+    assert (copied / "config.yaml").read_text() == config
     assert repeatable_lines(copied) == repeatable_lines(finished_run.dir)
 
 
@@ -68,6 +71,7 @@ def test_a_finished_run_is_left_as_it_is(copied, finished_run):
         ("model.layers=3", r"model.layers \(2 -> 3\)"),
         ("train.batch_size=8", r"train.batch_size \(4 -> 8\)"),
         ("data.vocab_size=301", r"data.vocab_size \(300 -> 301\)"),
+        ("run.init_from=copy", r"run.init_from \(None -> "),
         ("train.steps=4", "already past the budget"),
         ("run.resume=never", "holds a run"),
     ],
@@ -96,6 +100,35 @@ def test_a_truncated_checkpoint_is_named_and_passed_over(copied, finished_run, f
     assert "step-000006 is damaged" in caplog.text
     assert repeatable_lines(copied) == repeatable_lines(finished_run.dir)
     assert (copied / "checkpoints/damaged-step-000006").is_dir()
+
+
+def run_id(folder):
+    return json.loads((folder / "run.json").read_text())["id"]
+
+
+def test_a_copy_is_a_new_run_but_a_moved_folder_is_the_same_one(copied, finished_run):
+    moe_train.train(copied / "config.yaml", "train.steps=7")
+    own = run_id(copied)
+    moved = moe_train.train(copied.rename("moved") / "config.yaml", "train.steps=8").dir
+    assert run_id(moved) == own != run_id(finished_run.dir)
+
+
+@pytest.mark.parametrize(("step", "change"), [(1, "model.layers=1"), (4, "optim.lr=0.1")])
+def test_steps_redone_with_other_settings_keep_their_old_metrics(quick, monkeypatch, step, change):
+    overrides, run = (*quick, "checkpoint.every=2", "run.dir=run"), Path("run")
+    crash(monkeypatch, step, *overrides)
+    old_id, old_metrics = run_id(run), (run / "metrics.jsonl").read_text()
+    moe_train.train(None, *overrides, change)
+    assert (run / "abandoned-1/metrics.jsonl").read_text() == old_metrics
+    assert run_id(run) != old_id
+
+
+def test_pruning_a_linked_checkpoint_leaves_its_target(copied):
+    link = copied / "checkpoints/step-000003"
+    link.symlink_to(link.rename("archive").absolute())
+    moe_train.train(copied / "config.yaml", "train.steps=7", "checkpoint.keep=1")
+    assert not link.is_symlink()
+    assert Path("archive/manifest.json").exists()
 
 
 def test_a_folder_in_use_is_refused(copied):

@@ -16,7 +16,7 @@ from moe_train.verification.trial import Trial
 
 
 def test_real_layouts_pass_and_print_their_differences(quick, capsys):
-    options = "--layouts", "zero3,zero1+ep2", "--steps", "2"
+    options = "--layouts", "zero3,zero1+ep2", "--steps", "2", "train.batch_size=3"
     assert main(["verify", *quick, "train.activation_checkpointing=true", *options]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[:4] == "zero"]
     assert [row[:2] for row in rows] == [[n, s] for n in ("zero3", "zero1+ep2") for s in "12"]

@@ -25,8 +25,22 @@ class Header(NamedTuple):
 
 
 def find_header(lines: list[str], field: str) -> Header | None:
-    """The first line that some delimiter splits into cells of which one is `field`."""
-    return next((header for header in _splits(lines) if match_field(header.names, field)), None)
+    """The first line with `field` among its cells, if the lines above it could be titles."""
+    widest_above: dict[str, int] = {}
+    for header in _splits(lines):
+        width = sum(bool(name.strip()) for name in header.names)
+        above = widest_above.get(header.delimiter, 0)
+        # Below a line as wide as itself it is a row, which happens to hold the field's name.
+        if match_field(header.names, field) and (above < width or _follows_gap(lines, header)):
+            return header
+        widest_above[header.delimiter] = max(above, width)
+    return None
+
+
+def _follows_gap(lines: list[str], header: Header) -> bool:
+    """Whether the nearest line above is empty, and the only empty one among its neighbours."""
+    empty = [not line.strip(_DELIMITERS + " \n") for line in lines]
+    return empty[header.line - 1] and not any(empty[header.line + 1 : header.line + 3])
 
 
 def read_csv(text: TextIO, path: Path, field: str) -> Iterator[str]:

@@ -4,9 +4,18 @@ import math
 from functools import partial
 from typing import Any
 
+from moe_train.config.schema import Config
 from moe_train.objectives import OBJECTIVES
 from moe_train.training.callbacks import Callback, StepEvent
 from moe_train.training.validation import validation_metrics
+
+
+def reason_to_stop(state: dict[str, Any], config: Config) -> str | None:
+    """Given the callback's state."""
+    patience = config.eval.patience
+    if patience and state["stale"] >= patience:
+        return f"no improvement in {patience} validation(s) (eval.patience)"
+    return None
 
 
 class Evaluation(Callback):
@@ -34,7 +43,8 @@ class Evaluation(Callback):
         self._stale, self._to_beat = (0, loss) if improved else (self._stale + 1, self._to_beat)
         if loss < self._lowest:
             self._lowest, session.best_step = loss, event.step
-        self._check_patience()
+        if reason := reason_to_stop(self.state(), config):
+            session.stop_reason = reason
 
     def state(self) -> dict[str, Any]:
         if self.session.best_step is None:
@@ -47,15 +57,9 @@ class Evaluation(Callback):
         if best := state.get("best"):
             self.session.best_step = best["step"]
             self._lowest, self._to_beat = best["loss"], best["to_beat"]
-        self._check_patience()
 
     def summary(self) -> dict[str, str]:
         return {"validation loss": self._figures()}
-
-    def _check_patience(self) -> None:
-        patience = self.session.config.eval.patience
-        if patience and self._stale >= patience:
-            self.session.stop_reason = f"no improvement in {patience} validation(s) (eval.patience)"
 
     def _figures(self) -> str:
         latest, sources = self.session.latest, self.session.corpus.val

@@ -1,0 +1,85 @@
+"""Records in a run folder what is about to run there, and loses nothing of what ran before."""
+
+import json
+import logging
+import shutil
+import uuid
+from itertools import count
+from pathlib import Path
+
+import yaml
+
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
+from moe_train.config.tree import Tree, flatten, to_yaml
+from moe_train.errors import UserError
+from moe_train.files import write_atomically
+from moe_train.tracking.metrics_log import has_steps_after
+
+logger = logging.getLogger(__name__)
+
+# Changing one of these makes repeated steps come out differently.
+_STEERING = ("optim.", "balance.", "train.clip", "train.component_clip", "train.precision")
+
+
+def record_start(
+    folder: RunFolder, config: Config, step: int, facts: dict[str, str], deepspeed: Tree | None
+) -> None:
+    """Write run.json and config.yaml for a run that starts after `step`.
+
+    The run keeps its id, and with it its MLflow run, unless its history parts from that run's.
+    """
+    changes = changed_keys(folder, config)
+    steered = bool(changes) if step == 0 else any(key.startswith(_STEERING) for key in changes)
+    abandons = has_steps_after(folder.metrics, step)
+    run_id = None if steered and (abandons or step == 0) else _own_id(folder)
+    if abandons and (steered or step == 0):
+        _keep_abandoned(folder)
+    record = {
+        "id": run_id or uuid.uuid4().hex,
+        "dir": config.run.dir,
+        "facts": facts,
+        "deepspeed": deepspeed,
+    }
+    write_atomically(folder.record, json.dumps(record, indent=2) + "\n")
+    write_atomically(folder.config, to_yaml(config.model_dump(mode="json")))
+
+
+def changed_keys(folder: RunFolder, config: Config) -> list[str]:
+    """Against the folder's config.yaml, apart from `run.dir`. All keys, if that is unreadable."""
+    ours = flatten(config.model_dump(mode="json"))
+    try:
+        stored = yaml.safe_load(folder.config.read_bytes())
+    except (OSError, yaml.YAMLError):
+        return list(ours)
+    theirs = flatten(stored) if isinstance(stored, dict) else {}
+    return [key for key in ours | theirs if key != "run.dir" and ours.get(key) != theirs.get(key)]
+
+
+def _own_id(folder: RunFolder) -> str | None:
+    """None for a new run, and for a copy of one that still exists and may itself go on."""
+    if not folder.is_run():
+        return None
+    run_id, home = _read_record(folder)
+    if home and (original := RunFolder(Path(home))).is_run():
+        copied = not original.path.samefile(folder.path) and _read_record(original)[0] == run_id
+        return None if copied else run_id
+    return run_id
+
+
+def _read_record(folder: RunFolder) -> tuple[str, str | None]:
+    try:
+        record = json.loads(folder.record.read_bytes())
+        return uuid.UUID(record["id"]).hex, record.get("dir")
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{folder.record} is damaged; delete it, and the run goes on as a new one in MLflow"
+        ) from error
+
+
+def _keep_abandoned(folder: RunFolder) -> None:
+    aside = next(p for n in count(1) if not (p := folder.path / f"abandoned-{n}").exists())
+    aside.mkdir()
+    for path in filter(Path.exists, (folder.metrics, folder.config)):
+        shutil.copy(path, aside)
+    logger.warning("the last attempt's steps will be redone; its metrics are kept in %s", aside)
