@@ -16,7 +16,7 @@ test: lint
 
 # Every layout and launcher, of which `make test` runs a sample.
 test-matrix: $(INSTALLED)
-	$(BIN)/pytest -m "" tests/engines tests/cli/test_launchers.py $(ARGS)
+	$(BIN)/pytest -m "" tests/engines tests/cli/test_launchers.py tests/training/test_speed_options.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

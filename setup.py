@@ -12,12 +12,17 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.11",
-    packages=[*find_packages(include=["moe_train", "moe_train.*"]), "moe_train_kernels"],
+    packages=[
+        *find_packages(include=["moe_train", "moe_train.*"]),
+        "moe_train_kernels",
+        "moe_train_kernels.native",
+    ],
     package_dir={"moe_train_kernels": "kernels/moe_train_kernels"},
     package_data={
         "moe_train": ["py.typed"],
         "moe_train.config": ["presets/*.yaml", "ds_configs/*.json"],
         "moe_train_kernels": ["py.typed"],
+        "moe_train_kernels.native": ["*.cpp", "*.h"],
     },
     install_requires=[
         "accelerate>=1.16,<2",
@@ -42,6 +47,7 @@ setup(
         "triton": TRITON,
         "all": TRITON,
         "dev": [
+            *TRITON,
             "hypothesis",
             "import-linter",
             "mypy",

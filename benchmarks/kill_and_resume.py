@@ -53,7 +53,10 @@ def kill_once(folder: Path, rng: random.Random, aim_at_save: bool) -> bool:
 
 def metrics(folder: Path) -> list[dict[str, float]]:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return [{k: v for k, v in line.items() if k != "train/tokens_per_sec"} for line in lines]
+    return [
+        {k: v for k, v in line.items() if k not in ("train/tokens_per_sec", "train/mfu")}
+        for line in lines
+    ]
 
 
 def main() -> None:

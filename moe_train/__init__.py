@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moe_train.benchmarking.entry import bench as bench
     from moe_train.checkpoint.catalog import load_model as load_model
     from moe_train.checkpoint.catalog import load_tokenizer as load_tokenizer
     from moe_train.config.loading import load_config as load_config
@@ -27,6 +28,7 @@ _HOMES = {
     "LossScale": "training.precision",
     "TrainingError": "errors",
     "UserError": "errors",
+    "bench": "benchmarking.entry",
     "build_model": "models.building",
     "evaluate": "training.inference",
     "generate": "training.inference",

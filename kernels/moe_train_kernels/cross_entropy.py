@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from moe_train_kernels import native
 from moe_train_kernels.precision import product_dtype, sum_dtype
 
 # Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
-_CHUNK_LOGITS_CPU = 2**20
+_CHUNK_LOGITS_CPU = 2**22
 _CHUNK_LOGITS_GPU = 2**26
 _MIN_CHUNK_TOKENS = 128
 
@@ -63,30 +64,47 @@ class _LinearCrossEntropy(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight), ctx.needs_input_grad[:2], strict=True)
         )
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-        scored = (targets != ignore_index)[:, None]
-        classes = targets[:, None].where(scored, 0)
-        losses = hidden.new_empty(len(hidden), 1, dtype=wide)
+        classes = targets.long().where(targets != ignore_index, -1).contiguous()
+        if (
+            hidden.is_cpu
+            and ((classes >= len(weight)) | ((targets < 0) & (targets != ignore_index))).any()
+        ):
+            raise IndexError(f"a target is outside the {len(weight)} classes")
+        losses = hidden.new_empty(len(hidden), dtype=wide)
+        differentiate = grad_hidden is not None or grad_weight is not None
 
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), chunk_size):
                 chunk = slice(start, start + chunk_size)
-                log_probabilities = (hidden[chunk] @ weight.T).log_softmax(1, dtype=wide)
-                losses[chunk] = -log_probabilities.gather(1, classes[chunk])
-                if grad_hidden is None and grad_weight is None:
-                    continue
-                counted = scored[chunk].to(wide)
-                grad_logits = log_probabilities.exp_().mul_(counted)
-                grad_logits = grad_logits.scatter_add_(1, classes[chunk], -counted).to(dtype)
+                logits = hidden[chunk] @ weight.T
+                grad_logits = _score(logits, classes[chunk], losses[chunk], differentiate)
                 if grad_hidden is not None:
                     grad_hidden[chunk] = grad_logits @ weight
-                if grad_weight is not None:
+                if grad_weight is not None and dtype == wide:
+                    grad_weight.addmm_(grad_logits.T, hidden[chunk])
+                elif grad_weight is not None:
                     grad_weight += grad_logits.T @ hidden[chunk]
 
         ctx.save_for_backward(grad_hidden, grad_weight)
-        return losses.where(scored, 0).sum()
+        return losses.sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
         return *grads, None, None, None, None
+
+
+def _score(logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool) -> Tensor:
+    """Write each row's loss, 0 if its class is -1. If `differentiate`, return the gradient."""
+    if native.serves(logits):
+        native.call("cross_entropy", *logits.shape, logits, classes, losses, differentiate)
+        return logits
+    scored, classes = classes[:, None] >= 0, classes[:, None].clamp_min(0)
+    log_probabilities = logits.log_softmax(1, dtype=losses.dtype)
+    losses.copy_(-log_probabilities.gather(1, classes).where(scored, 0).flatten())
+    if not differentiate:
+        return logits
+    counted = scored.to(losses.dtype)
+    gradient = log_probabilities.exp_().mul_(counted).scatter_add_(1, classes, -counted)
+    return gradient.to(logits.dtype)

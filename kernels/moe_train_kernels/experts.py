@@ -4,42 +4,50 @@ T tokens of width d, E experts of width n, K slots per token. Backward needs onl
 sort order and H, the first product. The gathered inputs and the experts' outputs are never kept.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_train_kernels import experts_torch
 from moe_train_kernels.precision import product_dtype
+from moe_train_kernels.selection import choose_backend, load_backend
+from moe_train_kernels.slots import sort_slots
 
 
 def swiglu_experts(
-    hidden: Tensor, indices: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor
+    hidden: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    *,
+    backend: str = "auto",
 ) -> Tensor:
     """Each token's weighted sum of its experts' SwiGLU outputs, [T, d].
 
     Args:
         hidden: [T, d].
-        indices: [T, K] expert numbers. A number >= E is an empty slot.
+        indices: [T, K] expert numbers, from 0. A number >= E is an empty slot.
         weights: [T, K] routing weights.
         gate_up_proj: [E, 2n, d], the gate half first.
         down_proj: [E, d, n].
+        backend: `native`, `triton`, `grouped` or `torch`. `auto` checks them on first use, and
+            takes the fastest correct one.
     """
     _check_shapes(hidden, indices, weights, gate_up_proj, down_proj)
     dtype = product_dtype(hidden)
-    experts, order = indices.flatten().sort(stable=True)
-    numbers = torch.arange(len(down_proj) + 1, device=indices.device, dtype=indices.dtype)
-    bounds = torch.searchsorted(experts, numbers)  # expert e owns order[bounds[e]:bounds[e + 1]]
-    output: Tensor
-    output, _ = _forward(
-        hidden.to(dtype), weights, gate_up_proj.to(dtype), down_proj.to(dtype), order, bounds
-    )
+    order, bounds = sort_slots(indices, len(down_proj))
+    matrices = gate_up_proj.to(dtype), down_proj.to(dtype)
+    output: Tensor = _forward(hidden.to(dtype), weights, *matrices, order, bounds, backend)[0]
     return output
 
 
 def _check_shapes(
     hidden: Tensor, indices: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor
 ) -> None:
+    if len(devices := {x.device for x in (hidden, indices, weights, gate_up_proj, down_proj)}) > 1:
+        raise ValueError(f"the tensors must be on one device, not on {devices}")
     if down_proj.ndim == 3 and indices.ndim == 2:
         experts, width, inner = down_proj.shape
         if (
@@ -52,32 +60,63 @@ def _check_shapes(
     raise ValueError(f"expected shapes [T, d], [T, K], [T, K], [E, 2n, d], [E, d, n]; got {given}")
 
 
-_forward = torch.library.custom_op("moe_train::experts", experts_torch.forward, mutates_args=())
-_backward = torch.library.custom_op(
-    "moe_train::experts_backward", experts_torch.backward, mutates_args=()
-)
+@torch.library.custom_op("moe_train::experts", mutates_args=())
+def _forward(
+    hidden: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    order: Tensor,
+    bounds: Tensor,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The output [T, d], and H [T * K, 2n] in sorted order."""
+    if bounds.is_cpu and bounds[0] > 0:  # on a GPU, looking would stall the queue
+        raise IndexError("an expert index is negative; mark an empty slot with an index >= E")
+    inputs = [x.contiguous() for x in (hidden, weights, gate_up, down, order, bounds)]
+    with torch.autocast(hidden.device.type, enabled=False):
+        results: tuple[Tensor, Tensor] = _resolve(backend, inputs).forward(*inputs)
+    return results
+
+
+@torch.library.custom_op("moe_train::experts_backward", mutates_args=())
+def _backward(grad: Tensor, saved: list[Tensor], backend: str) -> list[Tensor]:
+    """The gradients of `hidden`, `weights`, `gate_up` and `down`."""
+    saved = [x.contiguous() for x in saved]
+    with torch.autocast(grad.device.type, enabled=False):
+        return list(_resolve(backend, saved).backward(grad.contiguous(), *saved))
+
+
+def _resolve(backend: str, inputs: list[Tensor]) -> ModuleType:
+    hidden, weights, _, down, *_ = inputs
+    if not weights.numel():
+        backend = "torch"  # the others need not handle a problem with nothing in it
+    elif backend == "auto":
+        backend = choose_backend(hidden.device, hidden.dtype, down.shape, *weights.shape)
+    return load_backend(backend, hidden.device, hidden.dtype)
 
 
 @_forward.register_fake
 def _forward_shapes(
-    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
+    hidden: Tensor, weights: Tensor, gate_up: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return hidden.new_empty(hidden.shape), hidden.new_empty(order.shape[0], gate_up.shape[1])
+    return hidden.new_empty(hidden.shape), hidden.new_empty(weights.numel(), gate_up.shape[1])
 
 
 @_backward.register_fake
-def _backward_shapes(grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in saved[:4])
+def _backward_shapes(grad: Tensor, saved: list[Tensor], backend: str) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in saved[:4]]
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, output[1])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd fills a zero gradient the size of H
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    return *_backward(grad, *ctx.saved_tensors), None, None
+    return *_backward(grad, list(ctx.saved_tensors), ctx.backend), None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

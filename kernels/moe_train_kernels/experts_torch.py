@@ -8,22 +8,25 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moe_train_kernels.precision import sum_dtype
+from moe_train_kernels.slots import sorted_slots
+
+
+def check(device: torch.device, dtype: torch.dtype) -> None:
+    """It runs everywhere."""
 
 
 def forward(
     hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the output [T, d], and H [T * K, 2n] in sorted order."""
-    tokens, scales = _sorted_slots(weights, order, hidden.dtype)
+    tokens, scales = sorted_slots(weights, order, hidden.dtype)
     output = hidden.new_zeros(hidden.shape, dtype=sum_dtype(hidden))
     projected = hidden.new_empty(len(order), gate_up.shape[1])
     projected[int(bounds[-1]) :] = 0  # the empty slots
-    with torch.autocast(hidden.device.type, enabled=False):
-        for expert, slots in _busy_experts(bounds):
-            inputs = hidden.index_select(0, tokens[slots])
-            gate, up = torch.mm(inputs, gate_up[expert].T, out=projected[slots]).chunk(2, dim=1)
-            activation = silu(gate).mul_(up).mul_(scales[slots])
-            output.index_add_(0, tokens[slots], (activation @ down[expert].T).to(output.dtype))
+    for expert, slots in _busy_experts(bounds):
+        inputs = hidden.index_select(0, tokens[slots])
+        gate, up = torch.mm(inputs, gate_up[expert].T, out=projected[slots]).chunk(2, dim=1)
+        activation = silu(gate).mul_(up).mul_(scales[slots])
+        output.index_add_(0, tokens[slots], (activation @ down[expert].T).to(output.dtype))
     return output.to(hidden.dtype), projected
 
 
@@ -37,41 +40,31 @@ def backward(
     bounds: Tensor,
     projected: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the gradients of `hidden`, `weights`, `gate_up` and `down`."""
-    tokens, scales = _sorted_slots(weights, order, hidden.dtype)
+    tokens, scales = sorted_slots(weights, order, hidden.dtype)
     grad_hidden = hidden.new_zeros(hidden.shape, dtype=sum_dtype(hidden))
     grad_scales = grad_hidden.new_zeros(len(order))
     grad_gate_up, grad_down = gate_up.new_zeros(gate_up.shape), down.new_zeros(down.shape)
-    with torch.autocast(hidden.device.type, enabled=False):
-        for expert, slots in _busy_experts(bounds):
-            rows, scale = tokens[slots], scales[slots]
-            gate, up = projected[slots].chunk(2, dim=1)
-            gated = silu(gate)
-            activation = gated * up
-            grad_output = grad.index_select(0, rows)
-            grad_activation = grad_output @ down[expert]
-            grad_scales[slots] = (grad_activation * activation).sum(1, dtype=grad_scales.dtype)
-            torch.mm(grad_output.T, activation.mul_(scale), out=grad_down[expert])
+    for expert, slots in _busy_experts(bounds):
+        rows, scale = tokens[slots], scales[slots]
+        gate, up = projected[slots].chunk(2, dim=1)
+        gated = silu(gate)
+        activation = gated * up
+        grad_output = grad.index_select(0, rows)
+        grad_activation = grad_output @ down[expert]
+        grad_scales[slots] = (grad_activation * activation).sum(1, dtype=grad_scales.dtype)
+        torch.mm(grad_output.T, activation.mul_(scale), out=grad_down[expert])
 
-            grad_activation.mul_(scale)
-            grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
-            grad_projected = torch.cat([grad_gate, grad_activation.mul_(gated)], dim=1)
-            torch.mm(grad_projected.T, hidden.index_select(0, rows), out=grad_gate_up[expert])
-            grad_hidden.index_add_(0, rows, (grad_projected @ gate_up[expert]).to(grad_hidden))
+        grad_activation.mul_(scale)
+        grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
+        grad_projected = torch.cat([grad_gate, grad_activation.mul_(gated)], dim=1)
+        torch.mm(grad_projected.T, hidden.index_select(0, rows), out=grad_gate_up[expert])
+        grad_hidden.index_add_(0, rows, (grad_projected @ gate_up[expert]).to(grad_hidden))
     grad_weights = torch.empty_like(grad_scales).index_copy_(0, order, grad_scales)
     grad_weights = grad_weights.view(weights.shape).to(weights.dtype)
     return grad_hidden.to(hidden.dtype), grad_weights, grad_gate_up, grad_down
 
 
-def _sorted_slots(weights: Tensor, order: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each sorted slot's token [T * K] and routing weight [T * K, 1]."""
-    return order // weights.shape[1], weights.flatten()[order, None].to(dtype)
-
-
 def _busy_experts(bounds: Tensor) -> Iterator[tuple[int, slice]]:
-    edges = bounds.tolist()
-    if edges[0] > 0:
-        raise IndexError("an expert index is negative; mark an empty slot with an index >= E")
-    for expert, (start, stop) in enumerate(pairwise(edges)):
+    for expert, (start, stop) in enumerate(pairwise(bounds.tolist())):
         if stop > start:
             yield expert, slice(start, stop)

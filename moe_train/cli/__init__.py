@@ -7,11 +7,18 @@ import sys
 import time
 from collections.abc import Sequence
 
-from moe_train.cli import evaluate, generate, plan, train, verify
+from moe_train.cli import bench, evaluate, generate, plan, train, verify
 from moe_train.errors import TrainingError, UserError
 from moe_train.tracking.notices import printable, showing_notices
 
-_COMMANDS = {"train": train, "plan": plan, "verify": verify, "eval": evaluate, "generate": generate}
+_COMMANDS = {
+    "train": train,
+    "plan": plan,
+    "verify": verify,
+    "bench": bench,
+    "eval": evaluate,
+    "generate": generate,
+}
 _SECONDS_FOR_FIRST_RANK = 5
 
 

@@ -37,6 +37,8 @@ class Layout(NamedTuple):
         """Refuse what DeepSpeed cannot do, or gets wrong."""
         if self.fsdp and self.deepspeed:
             raise UserError("FSDP and DeepSpeed each shard the model; choose one")
+        if config.train.compile and self.deepspeed and self.deepspeed.stage == 3:
+            raise UserError("train.compile cannot trace ZeRO-3's hooks; use zero2 or --fsdp")
         size, experts = config.train.expert_parallel, config.model.moe.experts
         if size == 1:
             return

@@ -89,6 +89,12 @@ class TrainConfig(Section):
     """Recompute each block in backward instead of keeping its activations."""
     expert_parallel: Size = 1
     """Ranks that share out each layer's experts. Above 1 it needs DeepSpeed at ZeRO 0 to 2."""
+    expert_kernel: Literal["auto", "native", "triton", "grouped", "torch"] = "auto"
+    """`auto` checks the expert op's back ends on the device and takes the fastest correct one."""
+    compile: bool = False
+    """Run each block through `torch.compile`."""
+    tf32: bool = True
+    """Let an fp32 run on a GPU multiply in TF32."""
     deterministic: bool = False
     """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
     max_skipped_steps: Size = 25
@@ -135,6 +141,16 @@ class LogConfig(Section):
     """Send the run to MLflow."""
     experiment: Text = "moe-train"
     """The MLflow experiment."""
+    peak_tflops: Positive | None = None
+    """One rank's peak rate, for `train/mfu`. Default: a matrix product's, measured at the start."""
+    profile_steps: tuple[Size, Size] | None = None
+    """The first and last step of a torch profiler trace."""
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.profile_steps and self.profile_steps[0] > self.profile_steps[1]:
+            raise ValueError("log.profile_steps must be [FIRST, LAST], in that order")
+        return self
 
 
 class Config(Section):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe_train.models.components import COMPONENTS, Anatomy
 from moe_train.records import Shard
+from moe_train_kernels.norms import square_sums
 
 
 def squared_norms(
@@ -23,7 +24,7 @@ def squared_norms(
             first = start // size
             experts[anatomy.stacks[name], first : first + len(squares)] += squares
         else:
-            squares = _squares(values[None]).to(device)
+            squares = square_sums(values[None]).to(device)
         components[COMPONENTS.index(anatomy.components[name])] += squares.sum()
     return components, experts
 
@@ -34,9 +35,4 @@ def _squares_by_run(values: Tensor, head: int, size: int) -> Tensor:
     body = (len(values) - head) // size * size
     first, middle, last = values.split([head, body, len(values) - head - body])
     runs = [first[None], middle.view(-1, size), last[None]]
-    return torch.cat([_squares(run) for run in runs if run.numel()] or [_squares(runs[1])])
-
-
-def _squares(rows: Tensor) -> Tensor:
-    # `sum` adds pairwise, which keeps its precision on long rows. `norm` on a CPU does not.
-    return rows.float().square().sum(1).double()
+    return torch.cat([square_sums(run) for run in runs if run.numel()] or [square_sums(runs[1])])

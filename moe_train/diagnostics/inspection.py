@@ -42,7 +42,7 @@ def inspect(model: RoutedForCausalLM, batch: Batch) -> Inspection:
     def measure(block: int, router: Router, _: object) -> None:
         norms[block] = router.weight.float().norm().item()  # whole only while its block runs
 
-    with routing_context(layers, batch.valid) as context, ExitStack() as hooks:
+    with routing_context(layers, batch.valid) as contexts, ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.gate.register_forward_pre_hook(partial(measure, layer.block)))
         hidden = model.hidden_states(batch)[batch.valid]
@@ -50,7 +50,7 @@ def inspect(model: RoutedForCausalLM, batch: Batch) -> Inspection:
     logits = {"output": _spread(chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))}
     if layers:
         valid = batch.valid.flatten()
-        logits["router"] = _spread(record.logits[valid] for record in context.records.values())
+        logits["router"] = _spread(context.record.logits[valid] for context in contexts)
     return Inspection(logits, norms)
 
 

@@ -130,7 +130,8 @@ class Engine(ABC):
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
         try:
-            with torch.no_grad():
+            # Other shapes and modes would each be compiled anew, for a few passes.
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
             self.model.train()

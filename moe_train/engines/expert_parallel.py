@@ -34,6 +34,7 @@ class ParallelExperts(Experts, MoE):
         """DeepSpeed calls this as it starts."""
         self.group, self.replicas = private.expert_groups(self.ep_size, data_before_experts)
 
+    @torch.compiler.disable  # the sizes of the exchange change at every step
     def forward(self, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         tokens, slots = indices.shape
         local = self.num_experts // self.ep_size
@@ -49,7 +50,12 @@ class ParallelExperts(Experts, MoE):
         experts = torch.arange(local, device=hidden.device).repeat(self.ep_size)
         experts = experts.repeat_interleave(received.flatten(), output_size=len(arrived))
         outputs = swiglu_experts(
-            arrived, experts[:, None], scales, self.gate_up_proj, self.down_proj
+            arrived,
+            experts[:, None],
+            scales,
+            self.gate_up_proj,
+            self.down_proj,
+            backend=self.backend,
         )
         (returned,) = _AllToAll.apply(self.group, from_ranks, to_ranks, outputs)
 

@@ -1,15 +1,12 @@
 """Tunes this process for training on the machine at hand, and measures its memory."""
 
-import ctypes
 import os
-import platform
 import resource
 import sys
 
 import torch
 
-# From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+from moe_train_kernels.machine import keep_freed_memory
 
 
 def tune_process(deterministic: bool = False) -> None:
@@ -22,12 +19,7 @@ def tune_process(deterministic: bool = False) -> None:
         threads = max(1, torch.get_num_threads() // ranks_here)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
-    if platform.libc_ver()[0] == "glibc" and not any(k.startswith("MALLOC_") for k in os.environ):
-        # glibc returns freed activations to the kernel, and each step then faults them back in.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it accepts
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
-        mallopt(_M_TOP_PAD, 2**26)
+    keep_freed_memory()
 
 
 def peak_memory(device: torch.device) -> int:

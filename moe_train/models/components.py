@@ -64,3 +64,13 @@ def count_parameters(model: RoutedForCausalLM) -> ParameterCounts:
         for parameter in layer.experts.parameters()
     )
     return ParameterCounts(total, total - idle)
+
+
+def flops_per_token(model: RoutedForCausalLM, seq_len: int) -> int:
+    """Of the matrix products, forward and backward. Call it before the model is sharded."""
+    config = model.config
+    vectors = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 1)
+    looked_up = 0 if config.tie_word_embeddings else model.model.embed_tokens.weight.numel()
+    # Attention has two products with each earlier token, which is half the row on average.
+    attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * seq_len
+    return int(6 * (count_parameters(model).active - vectors - looked_up + attention))

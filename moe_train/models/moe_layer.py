@@ -16,13 +16,17 @@ from moe_train_kernels import swiglu_experts
 class Experts(nn.Module):
     """All of a layer's experts, stacked, so that an idle one still takes part in every step."""
 
+    backend = "auto"
+
     def __init__(self, experts: int, hidden_size: int, expert_size: int) -> None:
         super().__init__()
         self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * expert_size, hidden_size))
         self.down_proj = nn.Parameter(torch.empty(experts, hidden_size, expert_size))
 
     def forward(self, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        return swiglu_experts(hidden, indices, weights, self.gate_up_proj, self.down_proj)
+        return swiglu_experts(
+            hidden, indices, weights, self.gate_up_proj, self.down_proj, backend=self.backend
+        )
 
 
 class SharedExperts(nn.Module):
@@ -53,7 +57,7 @@ class MoELayer(nn.Module):
         tokens = hidden.flatten(0, -2)  # [R, L, d] -> [T, d]
         record = self.gate(tokens, self.context)
         if self.context is not None:
-            self.context.records[self.block] = record
+            self.context.record = record
         output: Tensor = self.experts(tokens, record.indices, record.weights)
         if self.shared_experts is not None:
             output = output + self.shared_experts(tokens)
@@ -65,13 +69,13 @@ def moe_layers(model: nn.Module) -> list[MoELayer]:
 
 
 @contextmanager
-def routing_context(layers: list[MoELayer], valid: Tensor) -> Iterator[RoutingContext]:
-    """Give the layers one micro-batch's context. Keep it open until backward has run."""
-    context = RoutingContext(valid)
-    for layer in layers:
+def routing_context(layers: list[MoELayer], valid: Tensor) -> Iterator[list[RoutingContext]]:
+    """Give each layer its context for one micro-batch. Keep them open until backward has run."""
+    contexts = [RoutingContext(valid) for _ in layers]
+    for layer, context in zip(layers, contexts, strict=True):
         layer.context = context
     try:
-        yield context
+        yield contexts
     finally:
         for layer in layers:
             layer.context = None

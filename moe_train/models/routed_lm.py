@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import Qwen3Config, Qwen3ForCausalLM, initialization
 
 from moe_train.config.model import MoEConfig
+from moe_train.models.fused import fuse
 from moe_train.models.moe_layer import Experts, MoELayer
 from moe_train.records import Batch
 from moe_train.routing.routers import Router
@@ -24,6 +25,7 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
 
     def __init__(self, config: RoutedConfig) -> None:
         super().__init__(config)
+        fuse(self)
         moe = MoEConfig.model_validate(config.moe or {"experts": 0})
         if moe.experts:
             for block in range(moe.dense_layers, config.num_hidden_layers):

@@ -7,11 +7,10 @@ from torch import nn
 
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.job import Job
-from moe_train.config.schema import Config
 from moe_train.config.tree import Tree
 from moe_train.data.tokenizer import named_tokenizer, vocabulary_size
 from moe_train.models.building import backbone_config, empty_model
-from moe_train.models.components import count_parameters
+from moe_train.models.components import count_parameters, flops_per_token
 from moe_train.models.moe_layer import moe_layers
 from moe_train.planning.memory import Memory, Sizes, estimate_memory, optimizer_states
 from moe_train.training.precision import best_precision
@@ -58,12 +57,10 @@ def work_out(
         outside=total - _size(model.model.layers),
         vocabulary=vocabulary,
     )
-    vectors = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 1)
-    looked_up = 0 if config.model.tie_embeddings else _size(model.model.embed_tokens)
     return Plan(
         total_parameters=total,
         active_parameters=active,
-        flops_per_token=6 * (active - vectors - looked_up) + _attention_flops(config),
+        flops_per_token=flops_per_token(model, config.data.seq_len),
         checkpoint_bytes=4 * total * (1 + optimizer_states(config)),
         device=device,
         precision=config.train.precision,
@@ -76,9 +73,3 @@ def work_out(
 
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _attention_flops(config: Config) -> int:
-    """Two products with each earlier token of a full row, which is half the row on average."""
-    model = config.model
-    return 6 * model.layers * model.heads * model.head_size * config.data.seq_len

@@ -54,7 +54,7 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     # DeepSpeed steps an fp32 copy of the weights, with a flat fp32 copy of their gradients.
     copies = 4 * part if file and (stage or native) else 0
     optimizer = 4 * optimizer_states(config) * part + copies
-    activations = _activations(job, sizes, 4 if config.train.precision == "fp32" else 2)
+    activations = _activations(job, sizes, on_gpu)
     if config.train.precision != "fp32" and not native:
         blocks = sizes.block if config.train.activation_checkpointing else held
         activations += 2 * blocks  # autocast keeps its copy of each weight for backward
@@ -74,11 +74,14 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     return Memory(*map(int, (weights, gradients, optimizer, activations, overhead, offloaded)))
 
 
-def _activations(job: Job, sizes: Sizes, width: int) -> float:
+def _activations(job: Job, sizes: Sizes, on_gpu: bool) -> float:
     """What one micro-batch keeps for backward."""
     model, moe, length = job.config.model, job.config.model.moe, job.config.data.seq_len
+    width = 4 if job.config.train.precision == "fp32" else 2
+    fused = width == 4 and not on_gpu
     hidden, queries = model.hidden_size, model.heads * model.head_size
-    norms = 4 * (4 * hidden + 2 * queries + 2 * model.kv_heads * model.head_size)  # always fp32
+    # The fused norms keep their inputs. The others also keep the normed values, in fp32.
+    norms = 4 * (2 * hidden + queries + model.kv_heads * model.head_size) * (1 if fused else 2)
     scores = length * (model.heads if model.attention == "eager" else 1)
     attention = width * (hidden + 4 * queries + scores)
     dense = width * (hidden + 4 * model.mlp_size)

@@ -16,6 +16,7 @@ _STEP_FIGURES = (
     ("train/loss", "loss", ".4f"),
     ("train/perplexity", "ppl", ".5g"),
     ("train/tokens_per_sec", "tok/s", ",.0f"),
+    ("train/mfu", "mfu", ".0%"),
     ("train/lr", "lr", ".2e"),
     ("moe/entropy", "entropy", ".2f"),
     ("moe/max_load", "busiest", ".2f"),

@@ -19,6 +19,7 @@ from moe_train.tracking.metrics_log import read_metrics
 from moe_train.tracking.mlflow_link import local_database, tracking_uri
 
 _ID_TAG = "moe_train.run_id"
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the one for traces
 # MLflow's limits.
 _METRICS_PER_BATCH, _PARAMS_PER_BATCH, _VALUE_CHARS, _NAME_CHARS = 1000, 100, 6000, 240
 
@@ -54,7 +55,7 @@ class MlflowMirror:
         else:
             database = local_database(self._folder)
             artifacts = database and database.with_name("mlartifacts").as_uri()
-            experiment_id = self._client.create_experiment(name, artifacts)
+            experiment_id = self._client.create_experiment(name, artifacts, _TRAINING_VIEW)
         found = self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{run_id}'")
         if found:
             return found[0]

@@ -26,17 +26,16 @@ class _Notices(logging.Handler):
 
 @contextmanager
 def showing_notices() -> Iterator[None]:
-    """Print the package's log records on standard error, unless logging is set up."""
-    logger = logging.getLogger("moe_train")
-    if logger.hasHandlers():
-        yield
-        return
-    first_rank = os.environ.get("RANK", "0") == "0"
-    handler, level = _Notices() if first_rank else logging.NullHandler(), logger.level
-    logger.addHandler(handler)
-    logger.setLevel(level or logging.INFO)
+    """Print our packages' log records on standard error, unless logging is set up."""
+    loggers = [logging.getLogger(name) for name in ("moe_train", "moe_train_kernels")]
+    levels = {logger: logger.level for logger in loggers if not logger.hasHandlers()}
+    handler = _Notices() if os.environ.get("RANK", "0") == "0" else logging.NullHandler()
+    for logger, level in levels.items():
+        logger.addHandler(handler)
+        logger.setLevel(level or logging.INFO)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.removeHandler(handler)
+            logger.setLevel(level)

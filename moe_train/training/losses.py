@@ -22,7 +22,7 @@ class Sums(NamedTuple):
 
 
 def loss_sums(
-    engine: Engine, objective: Objective, scope: str, context: RoutingContext, batch: Batch
+    engine: Engine, objective: Objective, scope: str, contexts: list[RoutingContext], batch: Batch
 ) -> Sums:
     loss = objective.loss_sum(engine.model, batch)
     layers, experts = engine.anatomy.layers, engine.anatomy.experts
@@ -30,7 +30,7 @@ def loss_sums(
     counts = loss.new_zeros(len(layers), experts, dtype=torch.int64)
     entropies = loss.new_zeros(len(layers))
     for place, layer in enumerate(layers):
-        record = context.records[layer.block]
+        record = contexts[place].record
         share = layer.gate.previous_share if scope == "global" else None
         # Layer by layer: pooled first, opposite collapses would cancel.
         balance = balance + balance_sums(record, batch.valid, share) / len(layers)

@@ -7,7 +7,7 @@ import torch
 from moe_train.config.fields import Precision
 from moe_train.config.schema import TrainConfig
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def best_precision(device: torch.device) -> Precision:
@@ -26,9 +26,9 @@ def autocast(
     precision: Precision | None, weights: torch.dtype, device: torch.device
 ) -> torch.autocast:
     """Compute in `precision`. None means the weights' own dtype."""
-    if precision is not None and precision not in _DTYPES:
-        raise ValueError(f"precision must be one of {list(_DTYPES)}, not {precision!r}")
-    dtype = weights if precision is None else _DTYPES[precision]
+    if precision is not None and precision not in DTYPES:
+        raise ValueError(f"precision must be one of {list(DTYPES)}, not {precision!r}")
+    dtype = weights if precision is None else DTYPES[precision]
     if dtype != weights and weights != torch.float32:
         raise ValueError(f"precision {precision} needs fp32 weights, but the model's are {weights}")
     enabled = dtype != weights

@@ -1,6 +1,7 @@
 """A run from start to end: prepares its parts, trains, and reports."""
 
 import signal
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,13 @@ from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks, join_ranks
 from moe_train.engines.watchdog import Watchdog
 from moe_train.models.building import empty_model, initialize
-from moe_train.models.components import count_parameters
+from moe_train.models.components import count_parameters, flops_per_token
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
+from moe_train.training.callbacks import Callback
 from moe_train.training.claim import check_shared, claim_folder
 from moe_train.training.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.optimizers import make_optimizer
@@ -30,6 +32,7 @@ from moe_train.training.session import Session
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end, print_start
 from moe_train.training.trainer import Trainer
+from moe_train.training.tuning import choose_kernels, tune_model
 
 
 class RunResult(NamedTuple):
@@ -38,7 +41,9 @@ class RunResult(NamedTuple):
     metrics: dict[str, float]  # each one's last value
 
 
-def run_job(job: Job, origin: Checkpoint | None) -> RunResult:
+def run_job(
+    job: Job, origin: Checkpoint | None, callbacks: Sequence[Callable[[Session], Callback]] = ()
+) -> RunResult:
     """`origin` is the checkpoint of `run.init_from`."""
     config = job.config
     tune_process(config.train.deterministic)
@@ -60,7 +65,9 @@ def run_job(job: Job, origin: Checkpoint | None) -> RunResult:
                 track()  # MLflow may have missed some of it
                 result = RunResult(folder.path, checkpoint.manifest.step, checkpoint.metrics())
             else:
-                trainer = _start(job, inputs, ranks, folder, checkpoint, origin, dog, console)
+                trainer = _start(
+                    job, inputs, ranks, folder, checkpoint, origin, dog, console, callbacks
+                )
                 track()
                 result = _train(trainer)
         if config.log.mlflow:
@@ -103,13 +110,17 @@ def _start(
     origin: Checkpoint | None,
     watchdog: Watchdog,
     console: Console,
+    callbacks: Sequence[Callable[[Session], Callback]],
 ) -> Trainer:
     config, (corpus, sampler, steps, backbone) = job.config, inputs
     step = checkpoint.manifest.step if checkpoint else 0
     watchdog.beat()
+    kernels = choose_kernels(job, ranks.device)
     model = empty_model(backbone, config.train.activation_checkpointing)
     parameters, engine_name = count_parameters(model), job.layout.describe(config)
+    flops = flops_per_token(model, config.data.seq_len)
     engine = start_engine(model, partial(make_optimizer, config.optim), job, ranks)
+    tune_model(model, job)
     if source := checkpoint or origin:
         source.restore_weights(engine)
     else:
@@ -133,13 +144,14 @@ def _start(
         corpus=corpus,
         sampler=sampler,
         engine=engine,
+        flops_per_token=flops,
         watchdog=watchdog,
         console=console,
         metrics_log=MetricsLog(folder.metrics, step) if ranks.is_first else None,
         latest=checkpoint.metrics() if checkpoint else {},
     )
-    trainer = Trainer(session)
+    trainer = Trainer(session, callbacks)
     if checkpoint:
         trainer.restore(step, checkpoint.manifest.state)
-    print_start(session, engine_name, parameters, step)
+    print_start(session, engine_name, kernels, parameters, step)
     return trainer

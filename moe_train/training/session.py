@@ -30,6 +30,7 @@ class Session:
     corpus: Corpus
     sampler: Sampler
     engine: Engine
+    flops_per_token: int
     watchdog: Watchdog
     console: Console
     metrics_log: MetricsLog | None  # on the first rank

@@ -51,9 +51,9 @@ def run_step(engine: Engine, batches: list[Batch], settings: StepSettings) -> St
     for number, batch in enumerate(batches, 1):
         with (
             engine.micro_step(number, len(batches)),
-            routing_context(layers, batch.valid) as context,
+            routing_context(layers, batch.valid) as contexts,
         ):
-            compute = partial(loss_sums, engine, objective, balance.scope, context)
+            compute = partial(loss_sums, engine, objective, balance.scope, contexts)
             sums = engine.forward(autocast(precision, engine.dtype, device)(compute), batch)
             loss = sums.objective / terms + (sums.balance * balance_weights).sum()
             engine.backward(loss * scale)

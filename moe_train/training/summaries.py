@@ -15,7 +15,9 @@ from moe_train.training.trainer import Trainer
 _PROMPT_TOKENS = 8
 
 
-def print_start(session: Session, engine_name: str, parameters: ParameterCounts, step: int) -> None:
+def print_start(
+    session: Session, engine_name: str, kernels: str, parameters: ParameterCounts, step: int
+) -> None:
     config, ranks, batching = session.config, session.engine.ranks, session.batching
     model, moe, train = config.model, config.model.moe, config.train
     device = f"cpu, {torch.get_num_threads()} thread(s) each"
@@ -24,11 +26,6 @@ def print_start(session: Session, engine_name: str, parameters: ParameterCounts,
     if ranks.device.type == "cuda":
         device = torch.cuda.get_device_name(ranks.device)
     warm_up = f", after {train.fp32_warmup_steps} steps in fp32" if train.fp32_warmup_steps else ""
-    kernels = ["fused experts (PyTorch)"] if moe.experts else []
-    kernels += [
-        "chunked cross-entropy (PyTorch)",
-        f"{session.engine.model.config._attn_implementation} attention",
-    ]
     feed_forward = f"dense MLPs of width {model.mlp_size}"
     if moe.experts:
         feed_forward = f"{moe.router} top-{moe.top_k} of {moe.experts} experts"
@@ -40,7 +37,7 @@ def print_start(session: Session, engine_name: str, parameters: ParameterCounts,
         "engine": engine_name,
         "ranks": f"{ranks.size} ({device})",
         "precision": f"{train.precision}{warm_up}",
-        "kernels": ", ".join(kernels),
+        "kernels": f"{kernels}, {session.engine.model.config._attn_implementation} attention",
         "model": f"{model.layers} layers of width {model.hidden_size}, {feed_forward}",
         "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
         "tokens": f"{', '.join(sources)}; validation {held_out:,}",

@@ -1,18 +1,22 @@
 """The training loop."""
 
 import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from moe_train.config.schema import Config
+from moe_train.data.prefetch import prefetched
 from moe_train.engines.engine import Engine
 from moe_train.objectives import OBJECTIVES
+from moe_train.records import Batch
 from moe_train.seeds import derive_seed
 from moe_train.training.callbacks import Callback, StepEvent
 from moe_train.training.callbacks.diagnosis import Diagnosis
 from moe_train.training.callbacks.evaluation import Evaluation
+from moe_train.training.callbacks.profiling import Profiling
 from moe_train.training.callbacks.progress import Progress
 from moe_train.training.callbacks.saving import Saving
 from moe_train.training.callbacks.skips import SkipGuard
@@ -24,7 +28,9 @@ from moe_train.training.step import StepSettings, run_step
 
 
 class Trainer:
-    def __init__(self, session: Session) -> None:
+    def __init__(
+        self, session: Session, extra: Sequence[Callable[[Session], Callback]] = ()
+    ) -> None:
         self.session = session
         self.step = 0
         self.loss_scale = LossScale()
@@ -33,18 +39,24 @@ class Trainer:
             Diagnosis(session),
             SkipGuard(session),
             Evaluation(session),
+            Profiling(session),
+            *(make(session) for make in extra),
             Saving(session, self.state),
         ]
 
     def run(self) -> int:
         """Train until the run is finished and return 0, or until a signal and return its number."""
         session, request, stopped_by = self.session, StopRequest(), 0
+        ranks = session.engine.ranks
+        batches = prefetched(session.sampler, self.step + 1, ranks.rank, ranks.device)
         with request.listening(), session.console.training(self.step, session.steps):
             while self.step < session.steps and session.stop_reason is None:
                 self.step += 1
-                event = self._take_step()
+                for callback in self.callbacks:
+                    callback.before_step(self.step)
+                event = self._take_step(batches)
                 # One rank's signal stops them all, after the same step.
-                stopped_by = session.engine.ranks.max(request.signal)
+                stopped_by = ranks.max(request.signal)
                 if stopped_by:
                     session.stop_reason = "a signal"
                 for callback in self.callbacks:
@@ -52,17 +64,16 @@ class Trainer:
                     callback.after_step(event)
         return stopped_by if self.step < session.steps else 0
 
-    def _take_step(self) -> StepEvent:
+    def _take_step(self, batches: Iterator[list[Batch]]) -> StepEvent:
         session, rank = self.session, self.session.engine.ranks.rank
         session.watchdog.beat()
         started = time.perf_counter()
         # For dropout. Seeded by the step, it leaves no generator state to save.
         torch.manual_seed(derive_seed(session.config.run.seed, "step", self.step, rank))
-        batches = session.sampler.micro_batches(self.step, rank)
         settings = step_settings(
             session.config, self.step, session.steps, session.engine, self.loss_scale
         )
-        result = run_step(session.engine, batches, settings)
+        result = run_step(session.engine, next(batches), settings)
         return StepEvent(self.step, result, time.perf_counter() - started)
 
     def state(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class Routes:
     def __init__(self, layers: list[MoELayer], replay: Tensor | None = None) -> None:
         """`replay` is [M, T, K], for all of this rank's tokens."""
         self._layers, self._replay = layers, replay
-        self._contexts: list[RoutingContext] = []  # one for each micro-batch
+        self._contexts: list[list[RoutingContext]] = [[] for _ in layers]  # by micro-batch
         self._seen: dict[tuple[int, int], Tensor] = {}  # by layer and micro-batch
         self._gaps: dict[tuple[int, int], Tensor] = {}
 
@@ -48,9 +48,9 @@ class Routes:
     def _choose(self, place: int, choose: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
         context = self._layers[place].context
         assert context is not None
-        if context not in self._contexts:
-            self._contexts.append(context)
-        micro_batch = self._contexts.index(context)
+        if context not in self._contexts[place]:
+            self._contexts[place].append(context)
+        micro_batch = self._contexts[place].index(context)
         own = self._seen[place, micro_batch] = choose(scores)
         if self._replay is None:
             return own

@@ -27,6 +27,7 @@ def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
     values = {key: min(before[key], cap) for key, cap in caps.items()}
     values["train.batch_size"] = ranks * _ROWS_PER_RANK
     values["train.micro_batch_size"] = _ROWS_PER_RANK // _ACCUMULATION
+    values["train.compile"] = False  # replayed routes would be compiled in
     for key, value in values.items():
         tree = merge(tree, nest(key, value))
     changes = [f"{key} {before[key]} -> {v}" for key, v in values.items() if v != before[key]]

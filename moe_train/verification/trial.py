@@ -26,6 +26,7 @@ from moe_train.training.optimizers import make_optimizer
 from moe_train.training.precision import LossScale
 from moe_train.training.step import run_step
 from moe_train.training.trainer import step_settings
+from moe_train.training.tuning import tune_model
 from moe_train.verification.replay import Routes
 from moe_train.verification.report import FP32, SIXTEEN_BIT, StepDifference
 
@@ -49,6 +50,7 @@ class Trial:
         self._inputs = prepare_inputs(job)
         model = empty_model(self._inputs.backbone, job.config.train.activation_checkpointing)
         self._engine = start_engine(model, partial(make_optimizer, job.config.optim), job, ranks)
+        tune_model(model, job)
 
     def record(self, steps: int) -> list[Recorded]:
         engine, config, recorded = self._engine, self._job.config, []

@@ -1,7 +1,7 @@
+import random
+
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,10 +19,13 @@ def plain(hidden, weight, targets):
     return cross_entropy(hidden @ weight.T, targets, reduction="sum")
 
 
-@given(st.integers(0, 20), st.integers(1, 7), st.integers(1, 11), st.integers(0, 99), st.data())
-def test_loss_and_gradients_match_torch(tokens, width, classes, seed, data):
-    hidden, weight, targets = inputs(tokens, width, classes, seed)
-    ours = linear_cross_entropy(hidden, weight, targets, chunk_size=data.draw(st.integers(1, 25)))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # fused, and not
+@pytest.mark.parametrize("seed", range(20))
+def test_loss_and_gradients_match_torch(seed, dtype):
+    rng = random.Random(seed)
+    classes = rng.choice([1, 7, 8, 33, 2500])
+    hidden, weight, targets = inputs(seed, rng.randint(1, 7), classes, seed, dtype)
+    ours = linear_cross_entropy(hidden, weight, targets, chunk_size=rng.randint(1, 25))
     expected = plain(hidden, weight, targets)
     torch.testing.assert_close(
         (ours, *torch.autograd.grad(0.3 * ours, (hidden, weight))),
@@ -40,10 +43,10 @@ def test_no_tensor_is_as_large_as_all_the_logits():
                 self.elements = max(self.elements, result.numel())
             return result
 
-    arguments = inputs(2048, 4, 4096, dtype=torch.float32)
+    arguments = inputs(4096, 4, 8192, dtype=torch.float32)
     with Largest() as largest:
         linear_cross_entropy(*arguments).backward()
-    assert 4096 * 4 < largest.elements <= 2048 * 4096 // 8
+    assert 8192 * 4 < largest.elements <= 4096 * 8192 // 8
 
 
 def test_a_frozen_weight_and_no_grad_give_the_same_loss():
@@ -68,5 +71,5 @@ def test_sixteen_bit_products_give_an_fp32_loss(dtype):
 
 def test_a_target_outside_the_vocabulary_is_an_error():
     hidden, weight, _ = inputs(2, 4, 7)
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(IndexError, match="outside the 7 classes"):
         linear_cross_entropy(hidden, weight, torch.tensor([0, 7]))

@@ -1,60 +1,120 @@
+import random
+
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.nn.functional import silu
 
 from moe_train_kernels import swiglu_experts
+from moe_train_kernels.slots import sort_slots
+
+GPU = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+CASES = [
+    ("torch", "cpu", torch.float64),
+    ("torch", GPU, torch.bfloat16),
+    ("native", "cpu", torch.float32),
+    ("grouped", GPU, torch.float32),
+    ("grouped", GPU, torch.bfloat16),
+    ("triton", GPU, torch.float32),
+    ("triton", GPU, torch.float16),
+    *([("triton", GPU, torch.bfloat16)] if GPU == "cuda" else []),  # wrong in the interpreter
+]
+every_backend = pytest.mark.parametrize(("backend", "device", "dtype"), CASES, ids=str)
 
 
 def token_by_token(hidden, indices, weights, gate_up, down):
-    output = torch.zeros_like(hidden) + 0 * sum(x.sum() for x in (hidden, weights, gate_up, down))
+    rows = [0 * sum(x.sum() for x in (hidden, weights, gate_up, down)).expand(hidden.shape)[:0]]
     for token, slots in enumerate(indices.tolist()):
+        row = 0 * hidden[token]
         for slot, expert in enumerate(slots):
             if expert < len(down):
                 gate, up = (gate_up[expert] @ hidden[token]).chunk(2)
-                output[token] += weights[token, slot] * (down[expert] @ (silu(gate) * up))
-    return output
+                row = row + weights[token, slot] * (down[expert] @ (silu(gate) * up))
+        rows.append(row[None])
+    return torch.cat(rows)
 
 
-def inputs(tokens=9, width=6, inner=5, experts=4, slots=2, seed=0, dtype=torch.float64):
-    torch.manual_seed(seed)
+def inputs(tokens=9, width=6, inner=5, experts=4, slots=2, device="cpu", dtype=torch.float32):
+    """A third of the slots are empty."""
+    torch.manual_seed(tokens)
     shapes = (tokens, width), (tokens, slots), (experts, 2 * inner, width), (experts, width, inner)
-    hidden, weights, gate_up, down = (torch.randn(s, dtype=dtype).requires_grad_() for s in shapes)
-    return hidden, torch.randint(experts + 2, (tokens, slots)), weights, gate_up, down
-
-
-def with_gradients(op, hidden, indices, *rest):
-    output = op(hidden, indices, *rest)
-    upstream = torch.linspace(-1, 2, output.numel(), dtype=torch.float64).view_as(output)
-    return output, *torch.autograd.grad((output * upstream).sum(), (hidden, *rest))
-
-
-@given(
-    tokens=st.integers(0, 17),
-    width=st.integers(1, 9),
-    inner=st.integers(1, 7),
-    experts=st.integers(1, 6),
-    slots=st.integers(1, 4),
-    seed=st.integers(0, 999),
-    strided=st.booleans(),
-)
-def test_output_and_every_gradient_match_a_naive_loop(strided, **sizes):
-    arguments = inputs(**sizes)
-    if strided:
-        arguments = [x.transpose(0, 1).contiguous().transpose(0, 1) for x in arguments]
-    torch.testing.assert_close(
-        with_gradients(swiglu_experts, *arguments), with_gradients(token_by_token, *arguments)
+    scales = 1, 1, width**-0.5, inner**-0.5
+    hidden, weights, gate_up, down = (
+        (torch.randn(shape) * scale).to(device, dtype).requires_grad_()
+        for shape, scale in zip(shapes, scales, strict=True)
     )
+    indices = torch.randint(experts + (experts + 1) // 2, (tokens, slots), device=device)
+    return [hidden, indices, weights, gate_up, down]
 
 
-def test_autocast_computes_in_bf16_and_returns_fp32_gradients():
-    arguments = inputs(tokens=40, dtype=torch.float32)
-    with torch.autocast("cpu", torch.bfloat16):
-        actual = with_gradients(swiglu_experts, *arguments)
-    assert [x.dtype for x in actual] == [torch.bfloat16] + [torch.float32] * 4
-    for ours, exact in zip(actual, with_gradients(token_by_token, *arguments), strict=True):
-        assert (ours - exact).norm() < 0.02 * exact.norm()
+def with_gradients(op, hidden, indices, *rest, **options):
+    output = op(hidden, indices, *rest, **options)
+    upstream = (torch.arange(output.numel()) * 7 % 13 - 6).view_as(output).to(output) / 8
+    return output, *torch.autograd.grad(output, (hidden, *rest), upstream)
+
+
+def assert_matches_float64(results, arguments, tolerance):
+    exact = [x.detach().cpu() for x in arguments]
+    exact = [x.double().requires_grad_() if x.is_floating_point() else x for x in exact]
+    for ours, theirs in zip(results, with_gradients(token_by_token, *exact), strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours.cpu() - theirs).norm() <= tolerance * max(theirs.norm(), 1)
+
+
+@every_backend
+@pytest.mark.parametrize("seed", range(12))
+def test_output_and_every_gradient_match_a_float64_loop(backend, device, dtype, seed):
+    rng = random.Random(seed)
+    tokens = [0, 1, 150][seed] if seed < 3 else rng.randint(2, 40)
+    sizes = rng.randint(1, 80), rng.randint(1, 80), rng.randint(1, 7), rng.randint(1, 4)
+    arguments = inputs(tokens, *sizes, device, dtype)
+    if seed % 3 == 2:  # one crowded expert, and one idle
+        arguments[1] = arguments[1].where(arguments[1] > 2, 1 % sizes[2])
+    if seed == 3:
+        arguments[1] += 99  # every slot is empty
+    if seed % 2:
+        arguments = [x.transpose(0, 1).contiguous().transpose(0, 1) for x in arguments]
+    results = with_gradients(swiglu_experts, *arguments, backend=backend)
+    assert_matches_float64(results, arguments, TOLERANCES[dtype])
+
+
+@every_backend
+def test_results_repeat_bit_for_bit(backend, device, dtype):
+    arguments = inputs(70, 32, 16, 3, 3, device, dtype)
+    arguments[1] = torch.rand(70, 4, device=device).topk(3).indices
+    first, second = (with_gradients(swiglu_experts, *arguments, backend=backend) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch", "grouped", "triton"])
+def test_autocast_computes_in_sixteen_bits_and_returns_fp32_gradients(backend):
+    arguments = inputs(40, 24, 9, device=GPU)
+    with torch.autocast(GPU, torch.float16):
+        results = with_gradients(swiglu_experts, *arguments, backend=backend)
+    assert [x.dtype for x in results] == [torch.float16] + [torch.float32] * 4
+    assert_matches_float64(results, arguments, TOLERANCES[torch.float16])
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+def test_threads_that_share_a_crowded_expert_give_the_same_sums(threads):
+    arguments = inputs(500, 19, 35, 5, 3)
+    arguments[1][:, :2] = 2
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        results = with_gradients(swiglu_experts, *arguments, backend="native")
+    finally:
+        torch.set_num_threads(before)
+    assert_matches_float64(results, arguments, TOLERANCES[torch.float32])
+
+
+def test_the_native_op_keeps_nans_and_survives_huge_values():
+    arguments = inputs()
+    arguments[1] %= 4
+    arguments[0].data[0] *= 1e4
+    assert_matches_float64(with_gradients(swiglu_experts, *arguments), arguments, 1e-5)
+    arguments[0].data[1, 0] = torch.nan
+    assert swiglu_experts(*arguments).isnan().all(1).tolist() == [False, True] + [False] * 7
 
 
 def test_backward_keeps_only_the_inputs_the_order_and_the_first_product():
@@ -68,13 +128,11 @@ def test_backward_keeps_only_the_inputs_the_order_and_the_first_product():
 
 
 def test_the_operator_is_registered_correctly():
-    hidden, indices, weights, gate_up, down = inputs()
-    experts, order = indices.flatten().sort(stable=True)
-    bounds = torch.searchsorted(experts, torch.arange(5))
-    checks = torch.library.opcheck(
-        torch.ops.moe_train.experts, (hidden, weights, gate_up, down, order, bounds)
-    )
-    assert set(checks.values()) == {"SUCCESS"}
+    hidden, indices, *rest = inputs()
+    arguments = hidden, *rest, *sort_slots(indices, 4), "auto"
+    assert set(torch.library.opcheck(torch.ops.moe_train.experts, arguments).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_wrong_shapes_and_negative_indices_are_refused():

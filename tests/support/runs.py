@@ -17,6 +17,10 @@ def series(folder, name):
 def repeatable_lines(folder):
     """Without what depends on the clock."""
     return [
-        {name: value for name, value in line.items() if name != "train/tokens_per_sec"}
+        {
+            name: value
+            for name, value in line.items()
+            if name not in ("train/tokens_per_sec", "train/mfu")
+        }
         for line in lines_of(folder)
     ]

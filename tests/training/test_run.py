@@ -28,7 +28,7 @@ def test_the_metrics_have_their_documented_names_and_meanings(finished_run):
     first, last = lines_of(finished_run.dir)[0], finished_run.metrics
     routing = "entropy", "load_entropy", "max_load", "dead_experts", "dropped", "experts_per_token"
     components = "total", "embedding", "attention", "router", "experts", "norm", "output"
-    train = "loss", "perplexity", "lr", "tokens", "tokens_per_sec", "skipped_steps"
+    train = "loss", "perplexity", "lr", "tokens", "tokens_per_sec", "mfu", "skipped_steps"
     assert set(last) == {
         *(f"train/{name}" for name in train),
         *(f"val/{name}" for name in ("loss", "perplexity", "bits_per_byte")),
@@ -133,7 +133,8 @@ def test_the_console_tells_the_story_of_the_run(quick, capfd):
     for pattern in (
         r"engine +Accelerate, one process\n +ranks +1 .*\n +precision +fp32\n +kernels +fused",
         r"parameters +17,520 total, 14,448 active",
-        r"\[step\] 4/5  loss \S+  ppl \S+  tok/s \S+  lr \S+  entropy \S+  busiest \S+  grad \S+",
+        r"\[step\] 4/5  loss \S+  ppl \S+  tok/s \S+  mfu \S+  lr \S+  "
+        r"entropy \S+  busiest \S+  grad \S+",
         r"\[diag\] 2  gradient norms: total \S+  embedding",
         r"\[diag\] 2  largest expert gradients: L\d.E\d",
         r"\[diag\] 2  router weight norms: L0 \S+  L1",

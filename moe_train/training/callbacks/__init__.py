@@ -18,6 +18,9 @@ class Callback:
     def __init__(self, session: Session) -> None:
         self.session = session
 
+    def before_step(self, step: int) -> None:
+        pass
+
     def after_step(self, event: StepEvent) -> None:
         raise NotImplementedError
 

@@ -5,7 +5,9 @@ from typing import Any
 from moe_train.diagnostics.metrics import step_metrics
 from moe_train.diagnostics.percentiles import Percentiles
 from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.precision import DTYPES
 from moe_train.training.session import Session
+from moe_train_kernels.machine import peak_flops
 
 
 class Progress(Callback):
@@ -16,6 +18,10 @@ class Progress(Callback):
         self._tokens, self._seconds, self._skipped = 0, 0.0, 0
         self._at_last_log = 0, 0.0
         self._norms = Percentiles()
+        config, ranks = session.config, session.engine.ranks
+        given, dtype = config.log.peak_tflops, DTYPES[config.train.precision]
+        peaks = ranks.on_each(lambda: given * 1e12 if given else peak_flops(ranks.device, dtype))
+        self._peak_flops = sum(peaks)
 
     def after_step(self, event: StepEvent) -> None:
         step, result, seconds = event
@@ -34,6 +40,7 @@ class Progress(Callback):
             metrics = step_metrics(result) | {
                 "train/tokens": self._tokens,
                 "train/tokens_per_sec": speed,
+                "train/mfu": speed * session.flops_per_token / self._peak_flops,
                 "train/skipped_steps": self._skipped,
             }
             session.log(step, metrics)

@@ -1,0 +1,79 @@
+"""The expert op on torch's grouped matrix product. Shapes are those of `experts.py`."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grouped_mm, pad, silu
+
+from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.slots import slot_positions, sorted_slots
+
+_ALIGNMENT = 8  # elements; the product needs rows of whole multiples of 16 bytes
+
+
+def check(device: torch.device, dtype: torch.dtype) -> None:
+    if dtype == torch.float64:
+        raise Unavailable("it has no float64")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise Unavailable("it needs compute capability 8.0")
+
+
+def forward(
+    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
+) -> tuple[Tensor, Tensor]:
+    tokens, scales = sorted_slots(weights, order, hidden.dtype)
+    projected = _rows_product(hidden[tokens], gate_up.mT, bounds)
+    gate, up = projected.chunk(2, dim=1)
+    outputs = _rows_product(silu(gate) * up * scales, down.mT, bounds)
+    return _sum_by_token(outputs, order, weights.shape), projected
+
+
+def backward(
+    grad: Tensor,
+    hidden: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    order: Tensor,
+    bounds: Tensor,
+    projected: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    tokens, scales = sorted_slots(weights, order, hidden.dtype)
+    gate, up = projected.chunk(2, dim=1)
+    gated, grad_outputs = silu(gate), grad[tokens]
+    activation = gated * up
+    grad_activation = _rows_product(grad_outputs, down, bounds)
+    grad_scales = (grad_activation * activation).sum(1, dtype=torch.float32)
+    grad_activation *= scales
+    grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
+    grad_projected = torch.cat([grad_gate, grad_activation * gated], dim=1)
+    return (
+        _sum_by_token(_rows_product(grad_projected, gate_up, bounds), order, weights.shape),
+        grad_scales[slot_positions(order)].view(weights.shape).to(weights.dtype),
+        _weight_product(grad_projected, hidden[tokens], bounds),
+        _weight_product(grad_outputs, activation * scales, bounds),
+    )
+
+
+def _rows_product(rows: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
+    """[S, a] and [E, a, b] -> [S, b], zeroing the empty slots that torch leaves unwritten."""
+    width = matrices.shape[2]
+    if any(size % _ALIGNMENT for size in matrices.shape[1:]):
+        matrices = pad(matrices, (0, -width % _ALIGNMENT, 0, -matrices.shape[1] % _ALIGNMENT))
+    product = grouped_mm(_aligned(rows), matrices, offs=bounds[1:].int())[:, :width]
+    filled = torch.arange(len(rows), device=rows.device) < bounds[-1]
+    return product.where(filled[:, None], 0)
+
+
+def _weight_product(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
+    """[S, a] and [S, b] -> [E, a, b]."""
+    product: Tensor = grouped_mm(_aligned(left).T, _aligned(right), offs=bounds[1:].int())
+    return product[:, : left.shape[1], : right.shape[1]].contiguous()
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    extra = -rows.shape[1] % _ALIGNMENT
+    return (pad(rows, (0, extra)) if extra else rows).contiguous()
+
+
+def _sum_by_token(rows: Tensor, order: Tensor, shape: torch.Size) -> Tensor:
+    return rows[slot_positions(order)].view(*shape, -1).sum(1)

@@ -1,0 +1,50 @@
+"""The expert op in C++, for fp32 on a CPU. Shapes are those of `experts.py`."""
+
+import torch
+from torch import Tensor
+
+from moe_train_kernels import native
+from moe_train_kernels.availability import Unavailable
+
+
+def check(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type != "cpu" or dtype != torch.float32:
+        raise Unavailable("it is for fp32 on a CPU")
+    native.library()
+
+
+def forward(
+    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
+) -> tuple[Tensor, Tensor]:
+    output = hidden.new_empty(hidden.shape)
+    projected = hidden.new_empty(len(order), gate_up.shape[1])
+    projected[int(bounds[-1]) :] = 0  # the empty slots
+    problem = _problem(hidden, weights, gate_up, down, order, bounds)
+    native.call("experts_forward", *problem, output, projected)
+    return output, projected
+
+
+def backward(
+    grad: Tensor,
+    hidden: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    order: Tensor,
+    bounds: Tensor,
+    projected: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    grad_hidden, grad_gate_up, grad_down = (x.new_empty(x.shape) for x in (hidden, gate_up, down))
+    grad_weights = hidden.new_zeros(weights.shape)
+    problem = _problem(hidden, weights, gate_up, down, order, bounds)
+    outputs = grad_hidden, grad_weights, grad_gate_up, grad_down
+    native.call("experts_backward", *problem, projected, grad, *outputs)
+    return grad_hidden, grad_weights.to(weights.dtype), grad_gate_up, grad_down
+
+
+def _problem(
+    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
+) -> tuple[int | Tensor, ...]:
+    experts, width, inner = down.shape
+    tensors = hidden, weights.float(), gate_up, down, order, bounds
+    return *weights.shape, width, inner, experts, *tensors

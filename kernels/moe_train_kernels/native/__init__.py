@@ -1,0 +1,102 @@
+"""The C++ kernels: compiled once for this machine's processor, cached, and called through ctypes.
+
+They include no torch header, so they build in seconds and do not depend on torch's version.
+"""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moe_train_kernels.availability import Unavailable
+
+logger = logging.getLogger(__name__)
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ["-O3", "-std=c++17", "-fopenmp", "-ffp-contract=fast", "-fPIC", "-shared"]
+
+
+def call(name: str, *arguments: Tensor | int | float | None) -> None:
+    """Run a kernel on torch's threads. Tensors must be contiguous, and None is a null pointer."""
+    kernel = getattr(library(), name)
+    kernel.restype = ctypes.c_bool
+    if not kernel(*map(_to_c, (torch.get_num_threads(), *arguments))):
+        raise MemoryError(f"no memory for the scratch space of {name}")
+
+
+def _to_c(value: Tensor | int | float | None) -> object:
+    if isinstance(value, Tensor):
+        assert value.is_contiguous()
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    return None if value is None else ctypes.c_int64(value)
+
+
+def library() -> ctypes.CDLL:
+    """Raises `Unavailable`, with the reason, if it cannot be built or loaded."""
+    if isinstance(loaded := _load(), str):
+        raise Unavailable(loaded)
+    return loaded
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    target = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    command = [*compiler, *_FLAGS, target]
+    sources = sorted(path for path in _FOLDER.iterdir() if path.suffix in (".cpp", ".h"))
+    try:
+        # The compiler's macros name its version and the processor's features, so nodes that
+        # share a cache but not a processor each get their own build.
+        macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+        content = [str(command).encode(), *sorted(macros.splitlines())]
+        digest = hashlib.sha256(b"".join(content + [path.read_bytes() for path in sources]))
+        built = _cache() / f"{digest.hexdigest()[:24]}.so"
+        if not built.exists():
+            built.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=built.parent) as folder:
+                draft = Path(folder, built.name)
+                _run([*command, *(str(s) for s in sources if s.suffix == ".cpp"), "-o", str(draft)])
+                draft.replace(built)
+        return ctypes.CDLL(str(built))
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.decode(errors="replace").splitlines()
+        first = next((line for line in lines if "error" in line), f"status {error.returncode}")
+        return f"{compiler[0]} failed: {first}"
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError) and error.filename == compiler[0]
+        return f"no C++ compiler {compiler[0]}; install g++, or set CXX" if missing else str(error)
+
+
+def _run(command: list[str]) -> bytes:
+    return subprocess.run(command, check=True, capture_output=True).stdout
+
+
+def _cache() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "moe-train"
+    return Path(os.environ.get("MOE_TRAIN_CACHE") or shared).expanduser() / "kernels"
+
+
+def serves(*tensors: Tensor) -> bool:
+    """Whether the kernels can take these. A compiler that is tracing does better without them."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    plain = all(type(t) in (Tensor, torch.nn.Parameter) for t in tensors)
+    return plain and all(t.is_cpu and t.dtype == torch.float32 for t in tensors) and _is_built()
+
+
+@functools.cache
+def _is_built() -> bool:
+    if isinstance(loaded := _load(), str):
+        logger.warning("the C++ kernels are not available (%s); PyTorch's run instead", loaded)
+    return not isinstance(loaded, str)

@@ -1,0 +1,122 @@
+// Kernels that work on a matrix row by row, while each row is in the first-level cache.
+#include <cmath>
+#include <utility>
+
+#include "team.h"
+
+// Replaces each row of logits by the loss's gradient, if `differentiate`, and writes its loss.
+// A negative target means that the row is not scored.
+extern "C" bool cross_entropy(Index threads, Index rows, Index classes, float* logits,
+                              const Index* targets, float* losses, Index differentiate) {
+  return over_runs(rows, threads, [&](Index first, Index last, Index) {
+    for (Index i = first; i < last; ++i) {
+      float* row = logits + i * classes;
+      if (targets[i] < 0) {
+        losses[i] = 0;
+        std::fill(row, row + classes, 0.0f);
+        continue;
+      }
+      Vec highest = splat(-INFINITY), sums{};
+      for (Index j = 0; j < classes; j += LANES) {
+        const Vec x = load(row + j, classes - j, -INFINITY);
+        highest = x > highest ? x : highest;
+      }
+      float top = -INFINITY;
+      for (Index lane = 0; lane < LANES; ++lane) top = std::max(top, float(highest[lane]));
+      const float shortfall = top - row[targets[i]];
+      double total = 0;
+      for (Index j = 0; j < classes; j += LANES) {
+        const Vec x = exp(load(row + j, classes - j, -INFINITY) - top);
+        store(row + j, x, classes - j);
+        sums += x;
+        if (j % 1024 == 0) total += sum_lanes(std::exchange(sums, Vec{}));
+      }
+      total += sum_lanes(sums);
+      losses[i] = shortfall + std::log(total);
+      if (!differentiate) continue;
+      const float scale = 1 / total;
+      for (Index j = 0; j < classes; ++j) row[j] *= scale;
+      row[targets[i]] -= 1;
+    }
+  });
+}
+
+static INLINE float dot(const float* a, const float* b, Index count) {
+  Vec sums{};
+  for (Index j = 0; j < count; j += LANES) sums += load(a + j, count - j) * load(b + j, count - j);
+  return sum_lanes(sums);
+}
+
+// Rotary positions: x cos + (-x2, x1) sin, for the halves x1 and x2 of a head. `sign` -1 undoes it.
+static INLINE void rotate(const float* from, float* to, Index width, const float* cos,
+                          const float* sin, float sign) {
+  const Index half = width / 2;
+  for (Index j = 0; j < half; j += LANES) {
+    const Index count = half - j;
+    const Vec x1 = load(from + j, count), x2 = load(from + half + j, count);
+    const Vec c = load(cos + j, count), s = sign * load(sin + j, count);
+    store(to + j, x1 * c - x2 * s, count);
+    store(to + half + j, x2 * c + x1 * s, count);
+  }
+}
+
+// With `cos` and `sin`, which have a row for each `heads` rows of x, it also rotates the result.
+extern "C" bool rms_norm(Index threads, Index rows, Index width, Index heads, const float* x,
+                         const float* weight, const float* cos, const float* sin, float epsilon,
+                         float* y, float* scales) {
+  return over_runs(rows, threads, [&](Index first, Index last, Index) {
+    for (Index i = first; i < last; ++i) {
+      const float* in = x + i * width;
+      float* out = y + i * width;
+      const float scale = scales[i] = 1 / std::sqrt(dot(in, in, width) / width + epsilon);
+      for (Index j = 0; j < width; j += LANES) {
+        store(out + j, load(in + j, width - j) * scale * load(weight + j, width - j), width - j);
+      }
+      if (cos) rotate(out, out, width, cos + i / heads * width, sin + i / heads * width, 1);
+    }
+  });
+}
+
+// `grad_weight` is zeroed, with a row for each `block` rows of x. The caller adds those up.
+extern "C" bool rms_norm_backward(Index threads, Index rows, Index width, Index heads,
+                                  const float* x, const float* weight, const float* cos,
+                                  const float* sin, const float* scales, const float* grad_y,
+                                  Index block, float* grad_x, float* grad_weight) {
+  return over_runs(ceil_div(rows, block), threads, [&](Index first, Index last, Index) {
+    for (Index i = first * block; i < std::min(rows, last * block); ++i) {
+      const float *in = x + i * width, *grad = grad_y + i * width;
+      float *out = grad_x + i * width, *sums = grad_weight + i / block * width;
+      if (cos) {
+        rotate(grad, out, width, cos + i / heads * width, sin + i / heads * width, -1);
+        grad = out;
+      }
+      Vec along{};
+      for (Index j = 0; j < width; j += LANES) {
+        const Index count = width - j;
+        const Vec g = load(grad + j, count), normed = load(in + j, count) * scales[i];
+        const Vec weighted = g * load(weight + j, count);
+        add_to(sums + j, g * normed, count);
+        along += weighted * normed;
+        store(out + j, weighted, count);
+      }
+      const float pull = sum_lanes(along) / width * scales[i];
+      for (Index j = 0; j < width; j += LANES) {
+        const Index count = width - j;
+        store(out + j, (load(out + j, count) - load(in + j, count) * pull) * scales[i], count);
+      }
+    }
+  });
+}
+
+// Each row's sum of squares, in double precision between blocks. `sums` is [rows, threads].
+extern "C" bool square_sums(Index threads, Index rows, Index width, const float* x, double* sums) {
+  return over_runs(width, threads, [&](Index first, Index last, Index part) {
+    for (Index i = 0; i < rows; ++i) {
+      double sum = 0;
+      for (Index j = first; j < last; j += 256) {
+        sum += dot(x + i * width + j, x + i * width + j, std::min<Index>(256, last - j));
+      }
+      sums[i * threads + part] = sum;
+    }
+  });
+}

@@ -1,0 +1,79 @@
+// The widest fp32 vector of the machine at hand, and the few functions that the kernels need on it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+using Index = std::int64_t;
+
+#if defined(__AVX512F__)
+constexpr Index LANES = 16;
+#elif defined(__AVX__)
+constexpr Index LANES = 8;
+#else
+constexpr Index LANES = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * LANES), aligned(4)));
+using IntVec = std::int32_t __attribute__((vector_size(4 * LANES), aligned(4)));
+
+#define INLINE inline __attribute__((always_inline))
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+// The first `count` lanes, if that is fewer than all; the rest read as `fill`.
+INLINE Vec load(const float* from, Index count = LANES, float fill = 0) {
+  if (count >= LANES) return *reinterpret_cast<const Vec*>(from);
+  Vec v = splat(fill);
+  for (Index lane = 0; lane < count; ++lane) v[lane] = from[lane];
+  return v;
+}
+
+INLINE void store(float* to, Vec v, Index count = LANES) {
+  if (count >= LANES) {
+    *reinterpret_cast<Vec*>(to) = v;
+    return;
+  }
+  for (Index lane = 0; lane < count; ++lane) to[lane] = v[lane];
+}
+
+INLINE void add_to(float* to, Vec v, Index count = LANES) { store(to, load(to, count) + v, count); }
+
+INLINE float sum_lanes(Vec v) {
+  float sum = 0;
+  for (Index lane = 0; lane < LANES; ++lane) sum += v[lane];
+  return sum;
+}
+
+// To about 1e-7. It is 0 below -87, so that it makes no slow denormals, and it keeps a NaN.
+INLINE Vec exp(Vec x) {
+  const IntVec underflows = x < -87.0f;
+  x = underflows ? splat(-87.0f) : x > 88.0f ? splat(88.0f) : x;
+  // x = k ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
+  const Vec shifted = x * 1.44269504f + 12582912.0f, k = shifted - 12582912.0f;
+  const Vec r = x - k * 0.693359375f + k * 2.12194440e-4f;
+  Vec series = splat(1.0f / 5040);
+  for (float coefficient : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = series * r + coefficient;
+  }
+  const IntVec power = ((IntVec)shifted + 127) << 23;
+  return underflows ? Vec{} : series * (Vec)power;
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// Memory that a thread keeps between calls, since fresh pages cost more than the work done in them.
+class Scratch {
+ public:
+  float* take(Index count) {
+    if (Index(memory_.size()) < count + 16) memory_ = std::vector<float>(count + count / 8 + 16);
+    return memory_.data() + (-reinterpret_cast<std::uintptr_t>(memory_.data()) & 63) / 4;
+  }
+
+ private:
+  std::vector<float> memory_;
+};

@@ -1,0 +1,147 @@
+"""The Triton kernels of the expert op. S = T * K sorted slots; all tensors are contiguous.
+
+No kernel waits for the host or uses an atomic. A grid has room for the most tiles that any routing
+could need, and each program finds its expert in `bounds`, or finds that it has nothing to do.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _locate(bounds, experts, columns, BLOCK_E: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+    """This program's expert, slots and column tile. Neighbours share slots, and so share cache."""
+    tile = tl.program_id(0) // tl.cdiv(columns, BN)
+    numbers = tl.arange(0, BLOCK_E)
+    starts = tl.load(bounds + numbers, mask=numbers < experts, other=0)
+    stops = tl.load(bounds + numbers + 1, mask=numbers < experts, other=0)
+    tiles = (stops - starts + BM - 1) // BM
+    ends = tl.cumsum(tiles, 0)
+    expert = tl.sum((ends <= tile).to(tl.int64), 0)
+    first = tl.sum(tl.where(numbers == expert, starts + (tile - ends + tiles) * BM, 0), 0)
+    slots = first + tl.arange(0, BM)
+    filled = slots < tl.sum(tl.where(numbers == expert, stops, 0), 0)
+    return expert, slots, filled, tl.program_id(0) % tl.cdiv(columns, BN)
+
+
+@triton.jit
+def _product(rows, filled, matrix, step, inside, depth, BK: tl.constexpr, PRECISION: tl.constexpr):
+    """`rows` [BM] and `matrix` [BN] point at the starts of A's rows and of B's columns."""
+    total = tl.zeros((rows.shape[0], matrix.shape[0]), tl.float32)
+    for start in range(0, depth, BK):
+        k = start + tl.arange(0, BK)
+        a = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < depth)[None, :], 0.0)
+        b = tl.load(
+            matrix[None, :] + k[:, None] * step, (k < depth)[:, None] & inside[None, :], 0.0
+        )
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def gate_up_forward(
+    hidden, weights, gate_up, order, bounds, projected, activation, experts, top_k, width, inner,
+    BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """H = X[token] W1', gathering in the load, and s SwiGLU(H) in the epilogue."""
+    expert, slots, filled, tile = _locate(bounds, experts, inner, BLOCK_E, BM, BN)
+    if expert < experts:
+        j = tile * BN + tl.arange(0, BN)
+        original = tl.load(order + slots, filled, 0)
+        rows = hidden + original // top_k * width
+        columns = gate_up + (expert * 2 * inner + j) * width
+        gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+        for start in range(0, width, BK):
+            k = start + tl.arange(0, BK)
+            x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
+            at, inside = columns[None, :] + k[:, None], (k < width)[:, None] & (j < inner)[None, :]
+            gate = tl.dot(x, tl.load(at, inside, 0.0), gate, input_precision=PRECISION)
+            up = tl.dot(x, tl.load(at + inner * width, inside, 0.0), up, input_precision=PRECISION)
+        written = filled[:, None] & (j < inner)[None, :]
+        kept = projected + slots[:, None] * 2 * inner + j[None, :]
+        tl.store(kept, gate, written)
+        tl.store(kept + inner, up, written)
+        scale = tl.load(weights + original, filled, 0.0).to(tl.float32)[:, None]
+        value = gate * tl.sigmoid(gate) * up * scale
+        tl.store(activation + slots[:, None] * inner + j[None, :], value, written)
+
+
+@triton.jit
+def down_backward(
+    grad, weights, down, projected, order, bounds, grad_projected, activation, grad_scales,
+    experts, top_k, width, inner, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """G = dOut[token] W2, and from it dH, s SwiGLU(H) and this column tile's part of ds."""
+    expert, slots, filled, tile = _locate(bounds, experts, inner, BLOCK_E, BM, BN)
+    if expert < experts:
+        j = tile * BN + tl.arange(0, BN)
+        original = tl.load(order + slots, filled, 0)
+        rows, columns = grad + original // top_k * width, down + expert * width * inner + j
+        g = _product(rows, filled, columns, inner, j < inner, width, BK, PRECISION)
+        inside = filled[:, None] & (j < inner)[None, :]
+        at = slots[:, None] * 2 * inner + j[None, :]
+        gate = tl.load(projected + at, inside, 0.0).to(tl.float32)
+        up = tl.load(projected + at + inner, inside, 0.0).to(tl.float32)
+        scale = tl.load(weights + original, filled, 0.0).to(tl.float32)[:, None]
+        opened = tl.sigmoid(gate)
+        gated = gate * opened
+        part = tl.sum(g * gated * up, 1)
+        tl.store(grad_scales + original * tl.cdiv(inner, BN) + tile, part, filled)
+        tl.store(activation + slots[:, None] * inner + j[None, :], scale * gated * up, inside)
+        tl.store(grad_projected + at, scale * g * up * (opened + gated * (1 - opened)), inside)
+        tl.store(grad_projected + at + inner, scale * g * gated, inside)
+
+
+@triton.jit
+def rows_product(
+    inputs, matrices, bounds, outputs, experts, depth, width, depth_step, width_step,
+    BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """[S, depth] times each slot's expert's [depth, width], stored by expert."""
+    expert, slots, filled, tile = _locate(bounds, experts, width, BLOCK_E, BM, BN)
+    if expert < experts:
+        j = tile * BN + tl.arange(0, BN)
+        rows, columns = inputs + slots * depth, matrices + expert * depth * width + j * width_step
+        total = _product(rows, filled, columns, depth_step, j < width, depth, BK, PRECISION)
+        written = filled[:, None] & (j < width)[None, :]
+        tl.store(outputs + slots[:, None] * width + j[None, :], total, written)
+
+
+@triton.jit
+def weight_product(
+    by_slot, by_token, order, bounds, outputs, top_k, inner, width, inner_step, width_step,
+    PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """For each expert, its rows of [S, inner], transposed, times its tokens' rows of [T, width]."""
+    expert = tl.program_id(1).to(tl.int64)
+    i = tl.program_id(0) // tl.cdiv(width, BN) * BM + tl.arange(0, BM)
+    j = tl.program_id(0) % tl.cdiv(width, BN) * BN + tl.arange(0, BN)
+    first, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+    total = tl.zeros((BM, BN), tl.float32)
+    for start in range(first, stop, BK):
+        slots = start + tl.arange(0, BK).to(tl.int64)
+        filled = slots < stop
+        tokens = tl.load(order + slots, filled, 0) // top_k
+        left = by_slot + slots[None, :] * inner + i[:, None]
+        right = by_token + tokens[:, None] * width + j[None, :]
+        a = tl.load(left, (i < inner)[:, None] & filled[None, :], 0.0)
+        b = tl.load(right, filled[:, None] & (j < width)[None, :], 0.0)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    at = outputs + expert * inner * width + i[:, None] * inner_step + j[None, :] * width_step
+    tl.store(at, total, (i < inner)[:, None] & (j < width)[None, :])
+
+
+@triton.jit
+def sum_by_token(rows, positions, bounds, outputs, experts, top_k, width, BN: tl.constexpr):
+    """Each token gathers and adds its slots' rows, in slot order."""
+    token, j = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    first, stop = tl.load(bounds), tl.load(bounds + experts)
+    total = tl.zeros((BN,), tl.float32)
+    for slot in range(top_k):
+        position = tl.load(positions + token * top_k + slot) + tl.zeros((BN,), tl.int64)
+        inside = (j < width) & (position >= first) & (position < stop)
+        total += tl.load(rows + position * width + j, inside, 0.0).to(tl.float32)
+    tl.store(outputs + token * width + j, total, j < width)

@@ -1,0 +1,1 @@
+"""`bench`: our layer and our step, timed in turns with their peers."""

@@ -1,0 +1,34 @@
+"""Time one MoE layer and a whole step against transformers and DeepSpeed."""
+
+import argparse
+
+import moe_train
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="[layer|step] key=value",
+        help="one part alone, then changes to the step's config",
+    )
+    parser.add_argument(
+        "--shapes",
+        metavar="A,B",
+        type=lambda text: text.split(","),
+        help="of the layer: coarse, fine, finer or gpu",
+    )
+    parser.add_argument("--rounds", metavar="N", type=int, default=9, help="default: 9")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from moe_train_kernels.bench import HEADER
+
+    settings = arguments.settings
+    parts = [settings] if settings and "=" not in settings[0] else [["layer"], ["step", *settings]]
+    options = {"shapes": arguments.shapes, "rounds": arguments.rounds}
+    for timings in [moe_train.bench(*part, **options) for part in parts]:
+        print(HEADER, flush=True)
+        for timing in timings:
+            print(timing, flush=True)
+        print()

@@ -1,0 +1,29 @@
+"""Packs the next step's batches while this step runs."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from moe_train.data.sampler import Sampler
+from moe_train.records import Batch
+
+
+def prefetched(
+    sampler: Sampler, step: int, rank: int, device: torch.device
+) -> Iterator[list[Batch]]:
+    """The micro-batches of `step` and of each later step. For a GPU they are pinned."""
+
+    def load(number: int) -> list[Batch]:
+        batches = sampler.micro_batches(number, rank)
+        if device.type != "cuda":
+            return batches
+        with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+            return [Batch(*(field.pin_memory() for field in batch)) for batch in batches]
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(load, step)
+        while True:
+            step += 1
+            current, coming = coming, pool.submit(load, step)
+            yield current.result()

@@ -1,0 +1,57 @@
+"""Qwen3's norm and attention, with the norm and the rotary positions in one fused op."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.qwen3.modeling_qwen3 import (
+    Qwen3Attention,
+    Qwen3RMSNorm,
+    eager_attention_forward,
+)
+
+from moe_train_kernels.norms import Rotation, rms_norm
+
+
+class FusedRMSNorm(Qwen3RMSNorm):
+    def forward(self, hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
+        return rms_norm(hidden, self.weight, self.variance_epsilon, rotation)
+
+
+class FusedAttention(Qwen3Attention):
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: Rotation,
+        attention_mask: Tensor | None,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        if cache is not None:  # generation stays wholly with transformers
+            return super().forward(
+                hidden_states, position_embeddings, attention_mask, cache, **kwargs
+            )
+        by_head = *hidden_states.shape[:2], -1, self.head_dim
+        queries = self.q_norm(self.q_proj(hidden_states).view(by_head), position_embeddings)
+        keys = self.k_norm(self.k_proj(hidden_states).view(by_head), position_embeddings)
+        values = self.v_proj(hidden_states).view(by_head)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
+            self.config._attn_implementation, eager_attention_forward
+        )
+        mixed, weights = attend(
+            self,
+            *(heads.transpose(1, 2) for heads in (queries, keys, values)),
+            attention_mask,
+            dropout=self.attention_dropout * self.training,
+            scaling=self.scaling,
+            sliding_window=self.sliding_window,
+            **kwargs,
+        )
+        return self.o_proj(mixed.flatten(2)), weights
+
+
+def fuse(model: nn.Module) -> None:
+    """The subclasses add no state, so the modules keep their parameters and their names."""
+    replacements: dict[type, type] = {Qwen3RMSNorm: FusedRMSNorm, Qwen3Attention: FusedAttention}
+    for module in model.modules():
+        module.__class__ = replacements.get(type(module), type(module))

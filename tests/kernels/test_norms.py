@@ -1,0 +1,31 @@
+import pytest
+import torch
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
+
+from moe_train_kernels.norms import rms_norm, square_sums
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # fused, and not
+@pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.parametrize("shape", [(2, 50, 3, 2), (3, 5, 1, 22), (1, 7, 2, 64), (0, 3, 2, 4)])
+def test_the_norm_and_its_gradients_are_transformers_own(shape, rotated, dtype):
+    torch.manual_seed(0)
+    x, upstream = torch.randn(2, *shape, dtype=dtype)
+    stock = Qwen3RMSNorm(shape[-1], eps=0.01).to(dtype)
+    torch.nn.init.normal_(stock.weight)
+    angles = torch.randn(1, shape[1], shape[-1] // 2, dtype=dtype).repeat(1, 1, 2)
+    rotation = (angles.cos(), angles.sin()) if rotated else None
+    expected = stock(x.requires_grad_())
+    if rotated:
+        expected, _ = apply_rotary_pos_emb(expected, expected, *rotation, unsqueeze_dim=2)
+    results = [
+        (y, *torch.autograd.grad(y, (x, stock.weight), upstream))
+        for y in (rms_norm(x, stock.weight, 0.01, rotation), expected)
+    ]
+    torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 3_000_001), (5, 7), (0, 4), (2, 0)])
+def test_sums_of_squares_keep_their_precision(shape):
+    rows = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(square_sums(rows), rows.double().square().sum(1), rtol=2e-7, atol=0)
