@@ -59,6 +59,7 @@ def quick(corpus_file):
         "log.diag_steps=0",
         "log.sample_tokens=0",
         "log.mlflow=false",
+        "log.peak_tflops=1",
     )
 
 

@@ -71,12 +71,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ):
             raise IndexError(f"a target is outside the {len(weight)} classes")
         losses = hidden.new_empty(len(hidden), dtype=wide)
+        # Rows a power of two apart would compete for the same few lines of a CPU's cache.
+        stride = len(weight) + 16 * hidden.is_cpu
+        room = hidden.new_empty(min(chunk_size, len(hidden)), stride)[:, : len(weight)]
         differentiate = grad_hidden is not None or grad_weight is not None
 
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), chunk_size):
                 chunk = slice(start, start + chunk_size)
-                logits = hidden[chunk] @ weight.T
+                logits = torch.mm(hidden[chunk], weight.T, out=room[: len(hidden) - start])
                 grad_logits = _score(logits, classes[chunk], losses[chunk], differentiate)
                 if grad_hidden is not None:
                     grad_hidden[chunk] = grad_logits @ weight
@@ -98,7 +101,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
 def _score(logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool) -> Tensor:
     """Write each row's loss, 0 if its class is -1. If `differentiate`, return the gradient."""
     if native.serves(logits):
-        native.call("cross_entropy", *logits.shape, logits, classes, losses, differentiate)
+        sizes = *logits.shape, logits.stride(0)
+        native.call("cross_entropy", *sizes, logits[0], classes, losses, differentiate)
         return logits
     scored, classes = classes[:, None] >= 0, classes[:, None].clamp_min(0)
     log_probabilities = logits.log_softmax(1, dtype=losses.dtype)

@@ -39,13 +39,13 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of torch's square matrix product, doubling its size until one takes 10 ms."""
+    """The best rate of torch's square matrix product, doubling its size until one takes 30 ms."""
     size, best = 128, 0.0
     while True:
         a, out = torch.full((2, size, size), 0.37, dtype=dtype, device=device)
         product = functools.partial(torch.mm, a, a, out=out)
         fastest = min(seconds(product, device) for _ in range(5))
         best = max(best, 2 * size**3 / fastest)
-        if fastest > 0.01 or size == 8192:
+        if fastest > 0.03 or size == 8192:
             return best
         size *= 2

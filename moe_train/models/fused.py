@@ -1,7 +1,8 @@
-"""Qwen3's norm and attention, with the norm and the rotary positions in one fused op."""
+"""Qwen3's norm and attention, on the fused ops."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import (
@@ -10,6 +11,8 @@ from transformers.models.qwen3.modeling_qwen3 import (
     eager_attention_forward,
 )
 
+from moe_train_kernels import native
+from moe_train_kernels.attention import packed_attention
 from moe_train_kernels.norms import Rotation, rms_norm
 
 
@@ -25,8 +28,10 @@ class FusedAttention(Qwen3Attention):
         position_embeddings: Rotation,
         attention_mask: Tensor | None,
         cache: Any = None,
+        packed: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
+        """`packed` promises that `position_ids` alone describe the mask."""
         if cache is not None:  # generation stays wholly with transformers
             return super().forward(
                 hidden_states, position_embeddings, attention_mask, cache, **kwargs
@@ -35,6 +40,10 @@ class FusedAttention(Qwen3Attention):
         queries = self.q_norm(self.q_proj(hidden_states).view(by_head), position_embeddings)
         keys = self.k_norm(self.k_proj(hidden_states).view(by_head), position_embeddings)
         values = self.v_proj(hidden_states).view(by_head)
+        dropout = self.attention_dropout * self.training
+        if packed and not dropout and self._suits_native(keys):
+            mixed = packed_attention(queries, keys, values, kwargs["position_ids"], self.scaling)
+            return self.o_proj(mixed.flatten(2)), None
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
             self.config._attn_implementation, eager_attention_forward
         )
@@ -42,12 +51,20 @@ class FusedAttention(Qwen3Attention):
             self,
             *(heads.transpose(1, 2) for heads in (queries, keys, values)),
             attention_mask,
-            dropout=self.attention_dropout * self.training,
+            dropout=dropout,
             scaling=self.scaling,
             sliding_window=self.sliding_window,
             **kwargs,
         )
         return self.o_proj(mixed.flatten(2)), weights
+
+    def _suits_native(self, keys: Tensor) -> bool:
+        if self.config._attn_implementation != "sdpa" or not native.serves(keys):
+            return False
+        if torch.is_autocast_enabled("cpu"):
+            return False
+        # Its threads each take a row's key head, so it needs enough of those.
+        return len(keys) * keys.shape[2] >= torch.get_num_threads()
 
 
 def fuse(model: nn.Module) -> None:

@@ -40,7 +40,7 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
             # transformers looks for packed documents there only in a batch of one row.
             ids, positions = ids.reshape(1, -1), positions.reshape(1, -1)
         # Positions that restart keep documents apart only with no attention mask and no cache.
-        output = self.model(input_ids=ids, position_ids=positions, use_cache=False)
+        output = self.model(input_ids=ids, position_ids=positions, use_cache=False, packed=True)
         hidden: Tensor = output.last_hidden_state.view(*batch.input_ids.shape, -1)
         return hidden
 

@@ -19,7 +19,9 @@ def choose_kernels(job: Job, device: torch.device) -> str:
     if device.type == "cuda" and dtype == torch.float32:
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
     rest = "native" if native.serves(torch.empty(0, dtype=dtype, device=device)) else "torch"
-    others = f"chunked cross-entropy and norms ({rest})" + (", compiled" if train.compile else "")
+    others = f"chunked cross-entropy, norms and RoPE ({rest})" + (
+        ", compiled" if train.compile else ""
+    )
     if not moe.experts:
         return others
     name: str = train.expert_kernel

@@ -46,7 +46,7 @@ def test_no_tensor_is_as_large_as_all_the_logits():
     arguments = inputs(4096, 4, 8192, dtype=torch.float32)
     with Largest() as largest:
         linear_cross_entropy(*arguments).backward()
-    assert 8192 * 4 < largest.elements <= 4096 * 8192 // 8
+    assert 8192 * 4 < largest.elements < 4096 * 8192 // 7
 
 
 def test_a_frozen_weight_and_no_grad_give_the_same_loss():

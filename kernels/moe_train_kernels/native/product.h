@@ -8,7 +8,7 @@
 
 constexpr Index TILE_ROWS = LANES == 16 ? 12 : 6;  // with two vectors each, most of the registers
 constexpr Index PANEL = 2 * LANES;                 // columns of a tile
-constexpr Index BLOCK_FLOATS = 1 << 16;            // of A, kept in the second-level cache
+constexpr Index BLOCK_FLOATS = 1 << 16;            // of B, kept in the second-level cache
 
 // B is packed as panels, each [depth][PANEL], with zeros beyond its last column.
 INLINE Index packed_size(Index depth, Index columns) {
@@ -79,37 +79,59 @@ void pack_columns(float* packed, Index depth, Index columns, Column column) {
   }
 }
 
+// Not inlined, so that the compiler keeps every row pointer and every sum in a register.
+template <Index STEP>
+__attribute__((noinline)) void multiply_tile(Index depth, const float* const (&rows)[TILE_ROWS],
+                                             const float* b, Vec (&tile)[TILE_ROWS][2]) {
+  const float* a[TILE_ROWS];
+  Vec left[TILE_ROWS], right[TILE_ROWS];
+#pragma GCC unroll 12
+  for (Index r = 0; r < TILE_ROWS; ++r) {
+    a[r] = STEP == 1 ? rows[r] : rows[0] + r;
+    left[r] = right[r] = Vec{};
+  }
+#pragma GCC unroll 2
+  for (Index k = 0; k < depth; ++k) {
+    const Vec b0 = load(b + k * PANEL), b1 = load(b + k * PANEL + LANES);
+    __builtin_prefetch(b + (k + 16) * PANEL);
+#pragma GCC unroll 12
+    for (Index r = 0; r < TILE_ROWS; ++r) {
+      const Vec x = splat(a[r][k * STEP]);
+      left[r] += x * b0;
+      right[r] += x * b1;
+    }
+  }
+#pragma GCC unroll 12
+  for (Index r = 0; r < TILE_ROWS; ++r) tile[r][0] = left[r], tile[r][1] = right[r];
+}
+
 // Calls `finish(i, j, left, right)` with the two vectors of C's row i that start at column j.
 // A[i][k] is `row(i)[k * STEP]`. `target(i)` is the row that `finish` will write, to prefetch it.
 template <Index STEP = 1, class Row, class Target, class Finish>
 void product(Index rows, Index depth, Index columns, Row row, const float* packed, Target target,
              Finish finish) {
-  const Index block = std::max<Index>(8, BLOCK_FLOATS / (depth + 1) / TILE_ROWS) * TILE_ROWS;
-  for (Index first = 0; first < rows; first += block) {
-    const Index last = std::min(rows, first + block);
-    for (Index j = 0; j < columns; j += PANEL) {
-      for (Index i = first; i < last; i += TILE_ROWS) {
-        const float* a[TILE_ROWS];
-        Vec left[TILE_ROWS] = {}, right[TILE_ROWS] = {};
+  // A tile's rows stay in the first-level cache while a block of B streams past from the second.
+  const Index block = (BLOCK_FLOATS / (depth + 1) / PANEL + 1) * PANEL;
+  for (Index first = 0; first < columns; first += block) {
+    const Index last = std::min(columns, first + block);
+    for (Index i = 0; i < rows; i += TILE_ROWS) {
+      const float* a[TILE_ROWS];
+      for (Index r = 0; r < TILE_ROWS; ++r) {
+        a[r] = STEP == 1 ? row(std::min(i + r, rows - 1)) : row(i) + r;
+      }
+      for (Index j = first; j < last; j += PANEL) {
+        // Fetch this tile's outputs, and the next rows of A a little with each tile.
+        const Index ahead = std::min(depth, j - first);
 #pragma GCC unroll 12
         for (Index r = 0; r < TILE_ROWS; ++r) {
-          a[r] = STEP == 1 ? row(std::min(i + r, last - 1)) : row(i) + r;
-          __builtin_prefetch(target(std::min(i + r, last - 1), j), 1);
+          __builtin_prefetch(target(std::min(i + r, rows - 1), j), 1);
+          if (STEP == 1) __builtin_prefetch(row(std::min(i + TILE_ROWS + r, rows - 1)) + ahead, 0, 2);
         }
-        const float* b = packed + j * depth;
-#pragma GCC unroll 4
-        for (Index k = 0; k < depth; ++k) {
-          const Vec b0 = load(b + k * PANEL), b1 = load(b + k * PANEL + LANES);
-#pragma GCC unroll 12
-          for (Index r = 0; r < TILE_ROWS; ++r) {
-            const Vec x = splat(a[r][k * STEP]);
-            left[r] += x * b0;
-            right[r] += x * b1;
-          }
-        }
+        Vec tile[TILE_ROWS][2];
+        multiply_tile<STEP>(depth, a, packed + j * depth, tile);
 #pragma GCC unroll 12
         for (Index r = 0; r < TILE_ROWS; ++r) {
-          if (i + r < last) finish(i + r, j, left[r], right[r]);
+          if (i + r < rows) finish(i + r, j, tile[r][0], tile[r][1]);
         }
       }
     }
@@ -133,26 +155,37 @@ void product_into(Index rows, Index depth, Index columns, Row row, const float* 
   });
 }
 
+// As `product_into`, but `column(k)` points at A's column k. A is packed, a block at a time.
+template <class Column, class Output>
+void transposed_product(Index rows, Index depth, Index columns, Column column, const float* packed,
+                        Output output, bool add) {
+  static thread_local Scratch memory;
+  constexpr Index BLOCK = 96;
+  float* a = memory.take(BLOCK * depth);
+  for (Index first = 0; first < rows; first += BLOCK) {
+    const Index count = std::min(BLOCK, rows - first);
+    for (Index k = 0; k < depth; ++k) {
+      const float *from = column(k) + first, *ahead = column(std::min(k + 8, depth - 1)) + first;
+      for (Index i = 0; i < count; i += 16) __builtin_prefetch(ahead + i);
+      Index i = 0;
+      for (; i + TILE_ROWS <= count; i += TILE_ROWS) {
+        std::memcpy(a + i * depth + k * TILE_ROWS, from + i, 4 * TILE_ROWS);
+      }
+      for (Index r = 0; i < count && r < TILE_ROWS; ++r) {
+        a[i * depth + k * TILE_ROWS + r] = i + r < count ? from[i + r] : 0;
+      }
+    }
+    product_into<TILE_ROWS>(count, depth, columns, [&](Index i) { return a + i * depth; }, packed,
+                            [&](Index i) { return output(first + i); }, add);
+  }
+}
+
 // C [height, width] = or += the sum over k of left(k)' right(k): the gradient of a weight.
 template <class Left, class Right>
 void outer_products(float* c, Index height, Index width, Index depth, Left left, Right right,
                     bool add) {
-  static thread_local Scratch left_memory, right_memory;
-  float* a = left_memory.take(ceil_div(height, TILE_ROWS) * TILE_ROWS * depth);
-  float* b = right_memory.take(packed_size(depth, width));
-  for (Index first = 0; first < depth; first += 16) {
-    for (Index i = 0; i < height; i += TILE_ROWS) {
-      for (Index k = first; k < std::min(first + 16, depth); ++k) {
-        float* to = a + i * depth + k * TILE_ROWS;
-        if (i + TILE_ROWS <= height) {
-          std::memcpy(to, left(k) + i, 4 * TILE_ROWS);
-        } else {
-          for (Index r = 0; r < TILE_ROWS; ++r) to[r] = i + r < height ? left(k)[i + r] : 0;
-        }
-      }
-    }
-  }
-  pack_rows(b, depth, width, right);
-  product_into<TILE_ROWS>(height, depth, width, [&](Index i) { return a + i * depth; }, b,
-                          [&](Index i) { return c + i * width; }, add);
+  static thread_local Scratch memory;
+  float* packed = memory.take(packed_size(depth, width));
+  pack_rows(packed, depth, width, right);
+  transposed_product(height, depth, width, left, packed, [&](Index i) { return c + i * width; }, add);
 }

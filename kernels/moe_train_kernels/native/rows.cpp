@@ -6,24 +6,19 @@
 
 // Replaces each row of logits by the loss's gradient, if `differentiate`, and writes its loss.
 // A negative target means that the row is not scored.
-extern "C" bool cross_entropy(Index threads, Index rows, Index classes, float* logits,
+extern "C" bool cross_entropy(Index threads, Index rows, Index classes, Index stride, float* logits,
                               const Index* targets, float* losses, Index differentiate) {
   return over_runs(rows, threads, [&](Index first, Index last, Index) {
     for (Index i = first; i < last; ++i) {
-      float* row = logits + i * classes;
+      float* row = logits + i * stride;
       if (targets[i] < 0) {
         losses[i] = 0;
         std::fill(row, row + classes, 0.0f);
         continue;
       }
-      Vec highest = splat(-INFINITY), sums{};
-      for (Index j = 0; j < classes; j += LANES) {
-        const Vec x = load(row + j, classes - j, -INFINITY);
-        highest = x > highest ? x : highest;
-      }
-      float top = -INFINITY;
-      for (Index lane = 0; lane < LANES; ++lane) top = std::max(top, float(highest[lane]));
+      const float top = highest(row, classes);
       const float shortfall = top - row[targets[i]];
+      Vec sums{};
       double total = 0;
       for (Index j = 0; j < classes; j += LANES) {
         const Vec x = exp(load(row + j, classes - j, -INFINITY) - top);
@@ -39,12 +34,6 @@ extern "C" bool cross_entropy(Index threads, Index rows, Index classes, float* l
       row[targets[i]] -= 1;
     }
   });
-}
-
-static INLINE float dot(const float* a, const float* b, Index count) {
-  Vec sums{};
-  for (Index j = 0; j < count; j += LANES) sums += load(a + j, count - j) * load(b + j, count - j);
-  return sum_lanes(sums);
 }
 
 // Rotary positions: x cos + (-x2, x1) sin, for the halves x1 and x2 of a head. `sign` -1 undoes it.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -45,6 +46,23 @@ INLINE float sum_lanes(Vec v) {
   float sum = 0;
   for (Index lane = 0; lane < LANES; ++lane) sum += v[lane];
   return sum;
+}
+
+INLINE float dot(const float* a, const float* b, Index count) {
+  Vec sums{};
+  for (Index j = 0; j < count; j += LANES) sums += load(a + j, count - j) * load(b + j, count - j);
+  return sum_lanes(sums);
+}
+
+INLINE float highest(const float* row, Index count) {
+  Vec best = splat(-INFINITY);
+  for (Index j = 0; j < count; j += LANES) {
+    const Vec x = load(row + j, count - j, -INFINITY);
+    best = x > best ? x : best;
+  }
+  float top = best[0];
+  for (Index lane = 1; lane < LANES; ++lane) top = std::max(top, float(best[lane]));
+  return top;
 }
 
 // To about 1e-7. It is 0 below -87, so that it makes no slow denormals, and it keeps a NaN.
