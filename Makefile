@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install train test test-matrix lint format
+.PHONY: install train test test-matrix check-gpu lint format
 
 install: $(INSTALLED)
 
@@ -16,7 +16,13 @@ test: lint
 
 # Every layout and launcher, of which `make test` runs a sample.
 test-matrix: $(INSTALLED)
-	$(BIN)/pytest -m "" tests/engines tests/cli/test_launchers.py tests/training/test_speed_options.py $(ARGS)
+	$(BIN)/pytest -m "" tests/engines tests/cli tests/training/test_speed_options.py $(ARGS)
+
+# Without the rest of the suite's set-up, which hides any GPU.
+check-gpu: $(INSTALLED)
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
+	$(BIN)/pytest tests/kernels --confcutdir tests/kernels --timeout 0
+	$(BIN)/python -m moe_train_kernels.bench
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -23,10 +23,9 @@ for argument; do
     fi
 done
 
-srun --kill-on-bad-exit=1 torchrun \
+srun --kill-on-bad-exit=1 bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
-    --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:${PORT:-29500}" \
-    --shutdown-timeout 240 \
+    --master-addr "$first_node" --master-port "${PORT:-29500}" --shutdown-timeout 240 \
     launch/train.py "$@" "${run_dir[@]}" &
 step=$!
 

@@ -40,6 +40,12 @@ def test_the_own_loop_example_trains(capsys):
     assert len(capsys.readouterr().out.splitlines()) == 3
 
 
+def test_the_stock_transformers_example_takes_our_op():
+    names = {}
+    exec(blocks("docs/kernels.md", "python")[0], names)
+    assert names["model"].config._experts_implementation == "moe_train"
+
+
 def test_the_python_page_lists_every_public_name():
     page = (REPOSITORY / "docs/python.md").read_text()
     assert [name for name in moe_train.__all__ if not re.search(f"`{name}[`(]", page)] == []
