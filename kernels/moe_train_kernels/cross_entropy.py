@@ -79,7 +79,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), chunk_size):
                 chunk = slice(start, start + chunk_size)
-                logits = torch.mm(hidden[chunk], weight.T, out=room[: len(hidden) - start])
+                logits = _project(hidden[chunk], weight, room[: len(hidden) - start])
                 grad_logits = _score(logits, classes[chunk], losses[chunk], differentiate)
                 if grad_hidden is not None:
                     grad_hidden[chunk] = grad_logits @ weight
@@ -96,6 +96,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
         return *grads, None, None, None, None
+
+
+def _project(hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor:
+    if not native.serves(hidden, weight):
+        return torch.mm(hidden, weight.T, out=logits)
+    sizes = *logits.shape, logits.stride(0), hidden.shape[1]
+    native.call("project", *sizes, hidden.contiguous(), weight.contiguous(), logits[0])
+    return logits
 
 
 def _score(logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool) -> Tensor:

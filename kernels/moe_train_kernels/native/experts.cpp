@@ -20,6 +20,11 @@ struct Problem {
 
   Index token(Index slot) const { return order[slot] / slots; }
 
+  // The next expert's matrix in a stack of matrices of this size.
+  Lookahead after(Index expert, const float* stack, Index size) const {
+    return {stack + (expert + 1) * size, stack + std::min(experts, expert + 2) * size};
+  }
+
   // Where a thread's run starts. A cut that is close to an expert's edge moves to it.
   Index cut(Index thread) const {
     const Index total = bounds[experts], even = total * thread / threads;
@@ -112,6 +117,8 @@ void forward_run(const Problem& p, Index thread, float* const* sums, float* proj
       return column < n ? p.gate_up + ((2 * expert + half) * n + column) * d : nullptr;
     });
     pack_columns(w2, n, d, [&](Index j) { return p.down + (expert * d + j) * n; });
+    Lookahead next_w1 = p.after(expert, p.gate_up, 2 * n * d);
+    Lookahead next_w2 = p.after(expert, p.down, n * d);
 
     for_chunks(first, last, [&](Index start, Index count) {
       const float* inputs[CHUNK + TILE_ROWS];
@@ -127,9 +134,9 @@ void forward_run(const Problem& p, Index thread, float* const* sums, float* proj
         store(kept(i, j), gate, n - j / 2);
         store(kept(i, j) + n, up, n - j / 2);
         store(activation + i * stride + j / 2, gate * sigmoid(gate) * up * scales[i]);
-      });
+      }, &next_w1);
       product_into(count, n, d, [&](Index i) { return activation + i * stride; }, w2,
-                   [&](Index i) { return outputs[i]; }, true);
+                   [&](Index i) { return outputs[i]; }, true, &next_w2);
     });
   });
 }
@@ -171,6 +178,7 @@ void backward_run(const Problem& p, Index thread, float* const* sums, const Grad
     float* grad_w2 = own ? grad.down + expert * n * d : partial + 2 * n * d;
     pack_rows(w1, 2 * n, d, [&](Index k) { return p.gate_up + (expert * 2 * n + k) * d; });
     pack_rows(w2, d, n, [&](Index k) { return p.down + (expert * d + k) * n; });
+    Lookahead next_w1 = p.after(expert, p.gate_up, 2 * n * d);
 
     for_chunks(first, last, [&](Index start, Index count) {
       Index tokens[CHUNK + TILE_ROWS];
@@ -178,7 +186,8 @@ void backward_run(const Problem& p, Index thread, float* const* sums, const Grad
       const auto grad_output = [&](Index i) { return grad.output + tokens[i] * d; };
       const auto input = [&](Index i) { return p.hidden + tokens[i] * d; };
 
-      product_into(count, d, n, grad_output, w2, grad_h_row, false);
+      Lookahead kept{grad.projected + start * 2 * n, grad.projected + (start + count) * 2 * n};
+      product_into(count, d, n, grad_output, w2, grad_h_row, false, &kept);
       for (Index i = 0; i < count; ++i) {
         const Index slot = p.order[start + i];
         const float* h = grad.projected + (start + i) * 2 * n;
@@ -187,7 +196,8 @@ void backward_run(const Problem& p, Index thread, float* const* sums, const Grad
       outer_products(grad_w2, d, n, count, grad_output,
                      [&](Index i) { return activation + i * n; }, start > first);
       outer_products(grad_w1, 2 * n, d, count, grad_h_row, input, start > first);
-      product_into(count, 2 * n, d, grad_h_row, w1, [&](Index i) { return sums[tokens[i]]; }, true);
+      product_into(count, 2 * n, d, grad_h_row, w1, [&](Index i) { return sums[tokens[i]]; }, true,
+                   &next_w1);
     });
   });
 }

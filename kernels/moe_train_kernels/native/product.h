@@ -105,11 +105,20 @@ __attribute__((noinline)) void multiply_tile(Index depth, const float* const (&r
   for (Index r = 0; r < TILE_ROWS; ++r) tile[r][0] = left[r], tile[r][1] = right[r];
 }
 
+// Memory that the thread will want next. Each tile fetches a little, behind its arithmetic.
+struct Lookahead {
+  const float *next = nullptr, *end = nullptr;
+
+  INLINE void fetch() {
+    for (int line = 0; line < 8 && next < end; ++line, next += 16) __builtin_prefetch(next, 0, 1);
+  }
+};
+
 // Calls `finish(i, j, left, right)` with the two vectors of C's row i that start at column j.
 // A[i][k] is `row(i)[k * STEP]`. `target(i)` is the row that `finish` will write, to prefetch it.
 template <Index STEP = 1, class Row, class Target, class Finish>
 void product(Index rows, Index depth, Index columns, Row row, const float* packed, Target target,
-             Finish finish) {
+             Finish finish, Lookahead* later = nullptr) {
   // A tile's rows stay in the first-level cache while a block of B streams past from the second.
   const Index block = (BLOCK_FLOATS / (depth + 1) / PANEL + 1) * PANEL;
   for (Index first = 0; first < columns; first += block) {
@@ -127,6 +136,7 @@ void product(Index rows, Index depth, Index columns, Row row, const float* packe
           __builtin_prefetch(target(std::min(i + r, rows - 1), j), 1);
           if (STEP == 1) __builtin_prefetch(row(std::min(i + TILE_ROWS + r, rows - 1)) + ahead, 0, 2);
         }
+        if (later) later->fetch();
         Vec tile[TILE_ROWS][2];
         multiply_tile<STEP>(depth, a, packed + j * depth, tile);
 #pragma GCC unroll 12
@@ -141,7 +151,7 @@ void product(Index rows, Index depth, Index columns, Row row, const float* packe
 // The product, written or added to the rows that `output(i)` points at.
 template <Index STEP = 1, class Row, class Output>
 void product_into(Index rows, Index depth, Index columns, Row row, const float* packed,
-                  Output output, bool add) {
+                  Output output, bool add, Lookahead* later = nullptr) {
   const auto target = [&](Index i, Index j) { return output(i) + j; };
   product<STEP>(rows, depth, columns, row, packed, target,
                 [&](Index i, Index j, Vec left, Vec right) __attribute__((always_inline)) {
@@ -152,7 +162,7 @@ void product_into(Index rows, Index depth, Index columns, Row row, const float* 
     }
     store(to, left, columns - j);
     store(to + LANES, right, columns - j - LANES);
-  });
+  }, later);
 }
 
 // As `product_into`, but `column(k)` points at A's column k. A is packed, a block at a time.

@@ -1,8 +1,26 @@
-// Kernels that work on a matrix row by row, while each row is in the first-level cache.
+// The loss, the norms and the sums of squares, each working on a row while it is in cache.
 #include <cmath>
 #include <utility>
 
+#include "product.h"
 #include "team.h"
+
+// logits = hidden weight'. BLAS is slow to write so wide a result from so shallow a product.
+extern "C" bool project(Index threads, Index rows, Index classes, Index stride, Index width,
+                        const float* hidden, const float* weight, float* logits) {
+  const Index block = (BLOCK_FLOATS / 2 / (width + 1) / PANEL + 1) * PANEL;
+  return over_runs(ceil_div(classes, block), threads, [&](Index first, Index last, Index) {
+    static thread_local Scratch memory;
+    float* packed = memory.take(packed_size(width, block));
+    for (Index j = first * block; j < std::min(classes, last * block); j += block) {
+      const Index count = std::min(block, classes - j);
+      Lookahead next{weight + (j + count) * width, weight + std::min(classes, j + 2 * block) * width};
+      pack_columns(packed, width, count, [&](Index c) { return weight + (j + c) * width; });
+      product_into(rows, width, count, [&](Index i) { return hidden + i * width; }, packed,
+                   [&](Index i) { return logits + i * stride + j; }, false, &next);
+    }
+  });
+}
 
 // Replaces each row of logits by the loss's gradient, if `differentiate`, and writes its loss.
 // A negative target means that the row is not scored.
