@@ -13,15 +13,16 @@ import torch
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
-def keep_freed_memory() -> bool:
+def keep_freed_memory(largest: int = 2**27) -> bool:
     """Stop glibc from returning activations to the kernel, only to fault them back in.
 
+    Blocks above `largest` bytes still go back.
     It does nothing, and returns False, without glibc or if a MALLOC_ variable is set.
     """
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return False
     mallopt = ctypes.CDLL(None).mallopt
-    if not mallopt(_M_MMAP_THRESHOLD, 2**27):
+    if not mallopt(_M_MMAP_THRESHOLD, largest):
         mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that older versions accept
     mallopt(_M_TRIM_THRESHOLD, 2**30)
     mallopt(_M_TOP_PAD, 2**26)

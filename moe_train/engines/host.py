@@ -6,12 +6,13 @@ import sys
 
 import torch
 
+from moe_train.config.job import Job
 from moe_train_kernels.machine import keep_freed_memory
 
 
-def tune_process(deterministic: bool = False) -> None:
+def tune_process(job: Job) -> None:
     """Settings that the user made in the environment stand."""
-    if deterministic:
+    if job.config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
@@ -19,7 +20,9 @@ def tune_process(deterministic: bool = False) -> None:
         threads = max(1, torch.get_num_threads() // ranks_here)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
-    keep_freed_memory()
+    # Gathered weights come and go, and would fragment the heap of a layout chosen to save memory.
+    gathers = job.layout.fsdp or (job.layout.deepspeed and job.layout.deepspeed.stage == 3)
+    keep_freed_memory(2**25 if gathers else 2**27)
 
 
 def peak_memory(device: torch.device) -> int:

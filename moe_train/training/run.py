@@ -46,7 +46,7 @@ def run_job(
 ) -> RunResult:
     """`origin` is the checkpoint of `run.init_from`."""
     config = job.config
-    tune_process(config.train.deterministic)
+    tune_process(job)
     with ExitStack() as held:
         held.enter_context(showing_notices())
         inputs = prepare_inputs(job, origin)  # before the ranks join, so that none times out

@@ -49,7 +49,7 @@ def _rank(
     os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
     if size > 1:
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
-    tune_process()
+    tune_process(job)
     store = dist.FileStore(str(folder / "store"), size)
     with join_ranks(job.layout, timeout, store) as ranks, Watchdog(rank, size, timeout):
         try:

@@ -102,6 +102,15 @@ def test_adamw_resumes_bit_for_bit_on_the_same_layout(layout, precision, quick):
     assert_same_run(train_on(layout, 2, copy_until(unbroken, 3)), unbroken, 0)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("layout", "recompute"), [("ddp", True), ("fsdp", False), ("zero2+ep2", False)]
+)
+def test_compiled_blocks_match_one_process(layout, recompute, quick, one_process):
+    own = "train.compile=true", f"train.activation_checkpointing={recompute}"
+    assert_same_run(train_on(layout, 2, None, *quick, *SETTINGS, *own), one_process)
+
+
 def test_a_checkpoint_resumes_on_another_layout(quick):
     """Each layout takes five steps from the previous one's checkpoint, and five more of its own."""
     settings = "optim.schedule=constant", "checkpoint.every=5", "balance.bias_rate=0.01"
