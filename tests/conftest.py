@@ -11,6 +11,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     DS_ACCELERATOR="cpu",
     CUDA_VISIBLE_DEVICES="",
+    TRITON_INTERPRET="1",  # before anything imports Triton
 )
 for name in ("MLFLOW_TRACKING_URI", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
     os.environ.pop(name, None)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Qwen3Config
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import (
     Qwen3Attention,
@@ -40,8 +41,7 @@ class FusedAttention(Qwen3Attention):
         queries = self.q_norm(self.q_proj(hidden_states).view(by_head), position_embeddings)
         keys = self.k_norm(self.k_proj(hidden_states).view(by_head), position_embeddings)
         values = self.v_proj(hidden_states).view(by_head)
-        dropout = self.attention_dropout * self.training
-        if packed and not dropout and self._suits_native(keys):
+        if packed and self._suits_native(keys):
             mixed = packed_attention(queries, keys, values, kwargs["position_ids"], self.scaling)
             return self.o_proj(mixed.flatten(2)), None
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -51,7 +51,7 @@ class FusedAttention(Qwen3Attention):
             self,
             *(heads.transpose(1, 2) for heads in (queries, keys, values)),
             attention_mask,
-            dropout=dropout,
+            dropout=self.attention_dropout * self.training,
             scaling=self.scaling,
             sliding_window=self.sliding_window,
             **kwargs,
@@ -59,12 +59,15 @@ class FusedAttention(Qwen3Attention):
         return self.o_proj(mixed.flatten(2)), weights
 
     def _suits_native(self, keys: Tensor) -> bool:
-        if self.config._attn_implementation != "sdpa" or not native.serves(keys):
+        if not native.serves(keys) or torch.is_autocast_enabled("cpu"):
             return False
-        if torch.is_autocast_enabled("cpu"):
-            return False
-        # Its threads each take a row's key head, so it needs enough of those.
-        return len(keys) * keys.shape[2] >= torch.get_num_threads()
+        return takes_native_attention(self.config, len(keys))
+
+
+def takes_native_attention(config: Qwen3Config, rows: int) -> bool:
+    """Given fp32 on a CPU. Its threads each take a row's key head, so it needs enough of those."""
+    enough = rows * config.num_key_value_heads >= torch.get_num_threads()
+    return bool(enough and config._attn_implementation == "sdpa" and not config.attention_dropout)
 
 
 def fuse(model: nn.Module) -> None:

@@ -115,7 +115,7 @@ def _start(
     config, (corpus, sampler, steps, backbone) = job.config, inputs
     step = checkpoint.manifest.step if checkpoint else 0
     watchdog.beat()
-    kernels = choose_kernels(job, ranks.device)
+    kernels = choose_kernels(job, backbone, ranks.device)
     model = empty_model(backbone, config.train.activation_checkpointing)
     parameters, engine_name = count_parameters(model), job.layout.describe(config)
     flops = flops_per_token(model, config.data.seq_len)

@@ -37,7 +37,7 @@ def print_start(
         "engine": engine_name,
         "ranks": f"{ranks.size} ({device})",
         "precision": f"{train.precision}{warm_up}",
-        "kernels": f"{kernels}, {session.engine.model.config._attn_implementation} attention",
+        "kernels": kernels,
         "model": f"{model.layers} layers of width {model.hidden_size}, {feed_forward}",
         "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
         "tokens": f"{', '.join(sources)}; validation {held_out:,}",

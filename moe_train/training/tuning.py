@@ -4,24 +4,26 @@ import torch
 
 from moe_train.config.job import Job
 from moe_train.errors import UserError
+from moe_train.models.fused import takes_native_attention
 from moe_train.models.moe_layer import moe_layers
-from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
 from moe_train.training.precision import DTYPES
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.selection import choose_backend, load_backend
 
 
-def choose_kernels(job: Job, device: torch.device) -> str:
+def choose_kernels(job: Job, backbone: RoutedConfig, device: torch.device) -> str:
     """Check the kernels on the real device, and describe those that will run."""
     config, train, moe = job.config, job.config.train, job.config.model.moe
     dtype = DTYPES[train.precision]
     if device.type == "cuda" and dtype == torch.float32:
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
-    rest = "native" if native.serves(torch.empty(0, dtype=dtype, device=device)) else "torch"
-    others = f"chunked cross-entropy, norms and RoPE ({rest})" + (
-        ", compiled" if train.compile else ""
-    )
+    loss = "native" if native.serves(torch.empty(0, dtype=dtype, device=device)) else "torch"
+    norms = "compiled" if train.compile else loss
+    own = norms == "native" and takes_native_attention(backbone, job.batching.micro_batch_size)
+    attention = "native" if own else backbone._attn_implementation
+    others = f"chunked cross-entropy ({loss}), norms ({norms}), attention ({attention})"
     if not moe.experts:
         return others
     name: str = train.expert_kernel

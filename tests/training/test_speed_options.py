@@ -14,7 +14,7 @@ from tests.support.runs import series
 
 def test_the_kernel_in_the_summary_is_the_one_that_trains(quick, capsys, monkeypatch):
     native = moe_train.train(None, *quick)
-    assert "fused experts (native)" in capsys.readouterr().out
+    assert "fused experts (native), chunked cross-entropy (native)" in capsys.readouterr().out
     monkeypatch.delattr(experts_native, "backward")
     plain = moe_train.train(None, *quick, "train.expert_kernel=torch")
     assert "fused experts (torch)" in capsys.readouterr().out
