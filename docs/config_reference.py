@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from moe_train.config.data import SourceConfig
 from moe_train.config.fields import Section
+from moe_train.config.routing import GroupConfig
 from moe_train.config.schema import Config
 
 PAGE = Path(__file__).with_name("config-reference.md")
@@ -22,6 +23,7 @@ def page() -> str:
     for name, section in Config().__dict__.items():
         parts += [f"## {name}", "\n".join([HEADER, *rows(type(section), f"{name}.")])]
     parts += ["## A source in data.train or data.val", "\n".join([HEADER, *rows(SourceConfig)])]
+    parts += ["## A group in model.moe.groups", "\n".join([HEADER, *rows(GroupConfig)])]
     return "\n\n".join(parts) + "\n"
 
 

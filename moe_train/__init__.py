@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from moe_train.errors import UserError as UserError
     from moe_train.models.building import build_model as build_model
     from moe_train.planning.entry import plan as plan
+    from moe_train.routing.router import Router as Router
     from moe_train.training.entry import train as train
     from moe_train.training.inference import evaluate as evaluate
     from moe_train.training.inference import generate as generate
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Config": "config.schema",
     "LossScale": "training.precision",
+    "Router": "routing.router",
     "TrainingError": "errors",
     "UserError": "errors",
     "bench": "benchmarking.entry",

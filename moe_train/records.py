@@ -40,19 +40,31 @@ class RoutingStats(NamedTuple):
     entropy: Tensor  # [M] mean entropy of a token's probabilities, in nats
     dropped: Tensor  # [M] fraction of the routers' choices that reached no expert
     grad_norms: Tensor  # [M, E], before clipping
+    groups: dict[str, "RoutingStats"]  # the same for each expert group, if there are any
+
+
+class PathStats(NamedTuple):
+    """Where one global batch's tokens went, over all M layers."""
+
+    shares: dict[str, float]  # by path
+    cost: float  # the mean, where the `expert` path costs 1
+    complexity: float  # the cost that the probabilities expect, over the largest
+    confidence: float  # the mean of the largest probability
+    price: float  # that the step used
 
 
 class StepResult(NamedTuple):
     """One training step. Every value is for the global batch, and the same on every rank."""
 
     loss: float  # the objective alone, per scored token
-    aux: dict[str, float]  # each balance loss unweighted, and their weighted "total"
+    aux: dict[str, float]  # each auxiliary loss unweighted, and their weighted "total"
     tokens: int  # without padding
     lr: float
     applied: bool  # False if the loss or a gradient was not finite
     grad_norms: dict[str, float]  # by component, and "total"
     clipped_norms: dict[str, float]
     routing: RoutingStats | None  # None for a dense model
+    paths: PathStats | None
 
 
 class Shard(NamedTuple):

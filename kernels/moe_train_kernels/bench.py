@@ -111,7 +111,10 @@ def _bench_layer(
         wanted = [x for x in (*inputs, *layer.parameters()) if x.requires_grad]
         torch.autograd.grad(layer(*inputs), wanted, upstream)
 
-    memory = {name: _saved_bytes(m.to(device, dtype), xs) for name, (m, xs) in layers.items()}
+    memory = {
+        name: saved_bytes(layer.to(device, dtype), partial(layer, *(x.clone() for x in inputs)))
+        for name, (layer, inputs) in layers.items()
+    }
     times: dict[str, list[float]] = {name: [] for name in layers}
     for round_ in range(rounds + 1):
         for name in list(layers)[:: 1 if round_ % 2 else -1]:
@@ -147,7 +150,7 @@ def _stock_experts(shape: Shape, implementation: str) -> nn.Module:
     return experts
 
 
-def _saved_bytes(layer: nn.Module, inputs: tuple[Tensor, ...]) -> int:
+def saved_bytes(layer: nn.Module, forward: Callable[[], object]) -> int:
     """What the layer keeps for backward, its input included and its weights not."""
     saved: dict[int, Tensor] = {}
 
@@ -155,7 +158,7 @@ def _saved_bytes(layer: nn.Module, inputs: tuple[Tensor, ...]) -> int:
         saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        layer(*(x.clone() for x in inputs))
+        forward()
     weights = {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}
     return sum(t.untyped_storage().nbytes() for at, t in saved.items() if at not in weights)
 

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import time
 from types import ModuleType
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from moe_train_kernels import experts_torch
 from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.machine import seconds
 from moe_train_kernels.slots import sort_slots
 
 logger = logging.getLogger(__name__)
@@ -108,9 +108,5 @@ def _run(backend: ModuleType, problem: list[Tensor]) -> list[Tensor]:
 
 
 def _seconds(backend: ModuleType, problem: list[Tensor]) -> float:
-    times = []
-    for _ in range(4):  # the first one tunes
-        started = time.perf_counter()
-        _run(backend, problem)[-1].sum().item()
-        times.append(time.perf_counter() - started)
-    return min(times)
+    """The best of four runs, of which the first tunes."""
+    return min(seconds(lambda: _run(backend, problem), problem[0].device) for _ in range(4))

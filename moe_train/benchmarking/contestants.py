@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
+from moe_train.benchmarking.paths import bench_paths
 from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout, launched_layout
 from moe_train.config.schema import Config
@@ -37,6 +38,12 @@ def layers(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
     with join_ranks(Layout(1, fsdp=True), timeout=60):
         for timing in bench_layers(shapes, rounds, {} if "gpu" in (shapes or ()) else peers):
             pipe.send(timing)
+    pipe.send(None)
+
+
+def paths(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
+    for timing in bench_paths(shapes, rounds):
+        pipe.send(timing)
     pipe.send(None)
 
 

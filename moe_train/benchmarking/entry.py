@@ -30,7 +30,7 @@ _SECONDS_TO_SETTLE = 0.05  # idle OpenMP threads spin for a while, and would slo
 def bench(
     part: str, *overrides: str, shapes: Sequence[str] | None = None, rounds: int = 9
 ) -> Iterator[Timing]:
-    """Time the `layer` or the whole `step`, as `moe-train bench` does.
+    """Time the `layer`, its `paths` or the whole `step`, as `moe-train bench` does.
 
     It starts processes, so a script must call it under `if __name__ == "__main__":`.
 
@@ -38,17 +38,18 @@ def bench(
         overrides: `key=value` changes to the step's config.
         shapes: of the layer, from coarse, fine, finer and gpu.
     """
-    if part not in ("layer", "step") or (part == "layer" and overrides):
-        raise UserError("bench takes layer or step, and only step takes key=value overrides")
+    if part not in ("layer", "paths", "step") or (part != "step" and overrides):
+        raise UserError("bench takes layer, paths or step, and only step takes key=value overrides")
     if rounds < 2 or not set(shapes or ()) <= SHAPES.keys():
         raise UserError(f"rounds must be at least 2, and shapes among {', '.join(SHAPES)}")
-    return _bench_layers(shapes, rounds) if part == "layer" else _bench_step(overrides, rounds)
+    return _bench_step(overrides, rounds) if part == "step" else _bench_layers(part, shapes, rounds)
 
 
-def _bench_layers(shapes: Sequence[str] | None, rounds: int) -> Iterator[Timing]:
+def _bench_layers(part: str, shapes: Sequence[str] | None, rounds: int) -> Iterator[Timing]:
     with ExitStack() as stack:  # in a new process, whose allocator is as it comes
-        pipe = _start(stack, contestants.layers, shapes, rounds)
-        while timing := _receive(pipe, "the layer benchmark"):
+        work = contestants.layers if part == "layer" else contestants.paths
+        pipe = _start(stack, work, shapes, rounds)
+        while timing := _receive(pipe, f"the {part} benchmark"):
             yield timing
 
 

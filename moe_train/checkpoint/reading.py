@@ -64,8 +64,10 @@ class Checkpoint:
         engine.publish_weights()
 
     def restore_optimizer(self, engine: Engine) -> None:
-        paths = (name.split("/") for name in self.manifest.tensors)
-        keys = sorted({path[1] for path in paths if path[0] == "optimizer"})
+        keys: dict[str, list[str]] = {}
+        for kind, *path in (name.split("/") for name in self.manifest.tensors):
+            if kind == "optimizer":
+                keys.setdefault(path[1], []).append(path[0])
         engine.reset_optimizer_state(keys, self.manifest.optimizer_counters)
 
         def fill() -> None:

@@ -1,4 +1,4 @@
-"""Time one MoE layer and a whole step against transformers and DeepSpeed."""
+"""Time one MoE layer and a whole step against transformers and DeepSpeed, and the paths."""
 
 import argparse
 
@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "settings",
         nargs="*",
-        metavar="[layer|step] key=value",
+        metavar="[layer|paths|step] key=value",
         help="one part alone, then changes to the step's config",
     )
     parser.add_argument(
@@ -25,7 +25,11 @@ def run(arguments: argparse.Namespace) -> None:
     from moe_train_kernels.bench import HEADER
 
     settings = arguments.settings
-    parts = [settings] if settings and "=" not in settings[0] else [["layer"], ["step", *settings]]
+    parts = (
+        [settings]
+        if settings and "=" not in settings[0]
+        else [["layer"], ["paths"], ["step", *settings]]
+    )
     options = {"shapes": arguments.shapes, "rounds": arguments.rounds}
     for timings in [moe_train.bench(*part, **options) for part in parts]:
         print(HEADER, flush=True)

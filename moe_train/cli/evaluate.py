@@ -13,14 +13,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="FILE", help="a file, folder, glob or hub dataset")
     parser.add_argument("--text-field", metavar="NAME", help="of --data; default: the run's")
     parser.add_argument("--encoding", metavar="NAME", help="of --data; default: the run's")
+    parser.add_argument("--budget", metavar="COST", type=float, help="run the paths at this cost")
+    parser.add_argument(
+        "--substitute", action="store_true", help="measure the loss with the routes replaced"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
     metrics = moe_train.evaluate(
-        arguments.run, arguments.data, text_field=arguments.text_field, encoding=arguments.encoding
+        arguments.run,
+        arguments.data,
+        text_field=arguments.text_field,
+        encoding=arguments.encoding,
+        budget=arguments.budget,
+        substitute=arguments.substitute,
     )
     if arguments.json:
         print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
         return
-    print_table([[name, str(round(value, 4))] for name, value in metrics.items()])
+    plain = {name: value for name, value in metrics.items() if not name.startswith("substitute/")}
+    print_table([[name, str(round(value, 4))] for name, value in plain.items()])
+    if arguments.substitute:
+        cases = [name.removesuffix("/rise") for name in metrics if name.endswith("/rise")]
+        rows = [
+            [
+                *case.split("/")[1:],
+                f"{metrics[f'{case}/rise']:+.4f}",
+                f"{metrics[f'{case}/work']:.2f}x",
+            ]
+            for case in cases
+        ]
+        print()
+        print_table([["routers", "replaced by", "rise in loss", "work"], *rows])

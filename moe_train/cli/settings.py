@@ -3,13 +3,15 @@
 import argparse
 import os
 
+from moe_train.config.loading import PRESETS
+
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "settings",
         nargs="*",
         metavar="[PRESET|FILE.yaml] key=value",
-        help="a preset (tiny, the default, small, base or large) or a config file, "
+        help=f"a preset ({', '.join(PRESETS)}; by default tiny) or a config file, "
         "then overrides such as optim.lr=1e-3",
     )
 

@@ -17,7 +17,8 @@ from moe_train.config.fields import (
     Size,
     Text,
 )
-from moe_train.config.model import BalanceConfig, ModelConfig
+from moe_train.config.model import ModelConfig
+from moe_train.config.routing import BalanceConfig
 
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 500
@@ -44,8 +45,8 @@ class ObjectiveConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "sgd"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "muon", "sgd"] = "adamw"
+    """`muon` steps the attention, MLP and expert matrices, and leaves the rest to AdamW."""
     lr: NonNegative = 3e-3
     """Peak learning rate."""
     schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
@@ -64,6 +65,8 @@ class OptimConfig(Section):
     """AdamW's epsilon."""
     momentum: BelowOne = 0.0
     """SGD's momentum."""
+    muon_momentum: BelowOne = 0.95
+    """Muon's momentum."""
 
 
 class TrainConfig(Section):

@@ -93,3 +93,10 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Each dotted key whose values differ, with both. An absent key counts as None."""
+    one, other = flatten(first), flatten(second)
+    pairs = {key: (one.get(key), other.get(key)) for key in one | other}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}

@@ -9,9 +9,17 @@ from pydantic_core import ErrorDetails
 
 from moe_train.config.data import SourceConfig
 from moe_train.config.fields import Section
+from moe_train.config.routing import GroupConfig
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree
 from moe_train.errors import UserError
+
+# Keys that map names of the user's choice to sections.
+NAMED_ENTRIES: dict[str, type[Section]] = {
+    "data.train": SourceConfig,
+    "data.val": SourceConfig,
+    "model.moe.groups": GroupConfig,
+}
 
 
 def validate(tree: Tree) -> Config:
@@ -85,8 +93,9 @@ def _unknown_key(key: str, value: Any) -> str:
         key = f"{key}.{name}"
     parent, _, name = key.rpartition(".")
     keys = list(schema_keys())
-    if parent.startswith(("data.train.", "data.val.")):
-        keys = [f"{parent}.{field}" for field in SourceConfig.model_fields]
+    for prefix, entry in NAMED_ENTRIES.items():
+        if parent.startswith(f"{prefix}."):
+            keys = [f"{parent}.{field}" for field in entry.model_fields]
     misplaced = [known for known in keys if known.endswith(f".{name}")]
     nearest = get_close_matches(key, misplaced or keys, n=1, cutoff=0)[0]
     return f"unknown key {key}; the nearest is {nearest}"

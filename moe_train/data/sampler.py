@@ -40,9 +40,13 @@ class Sampler:
         """One rank's part of a global batch. Steps count from 1."""
         _, size, accumulation = self._batching
         first = (step - 1) * self._batching.rows + rank * size * accumulation
+        return self.batches(range(first, first + size * accumulation))
+
+    def batches(self, draws: range) -> list[Batch]:
+        size = self._batching.micro_batch_size
         return [
-            pack([self.row(draw) for draw in range(start, start + size)], self._seq_len)
-            for start in range(first, first + size * accumulation, size)
+            pack([self.row(draw) for draw in draws[start : start + size]], self._seq_len)
+            for start in range(0, len(draws), size)
         ]
 
     def row(self, draw: int) -> Row:

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_train.models.moe_layer import moe_layers, routing_context
 from moe_train.models.routed_lm import RoutedForCausalLM
 from moe_train.records import Batch, RoutingStats, StepResult
-from moe_train.routing.routers import Router
 
 _TOKENS_AT_ONCE = 256
 _EXPERTS_SHOWN = 4
@@ -37,20 +35,27 @@ class Inspection(NamedTuple):
 
 def inspect(model: RoutedForCausalLM, batch: Batch) -> Inspection:
     """Run it inside the engine's forward, where sharded weights can be read."""
-    layers, norms = moe_layers(model), {}
+    layers, squares = moe_layers(model), {}
 
-    def measure(block: int, router: Router, _: object) -> None:
-        norms[block] = router.weight.float().norm().item()  # whole only while its block runs
+    def measure(owner: nn.Module, _: object) -> None:
+        for weight in owner.parameters(recurse=False):  # whole only while their module runs
+            squares[weight] = weight.float().square().sum().item()
 
-    with routing_context(layers, batch.valid) as contexts, ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.gate.register_forward_pre_hook(partial(measure, layer.block)))
+    with routing_context(layers, batch) as contexts, ExitStack() as hooks:
+        for owner in (m for layer in layers for router in layer.routers for m in router.modules()):
+            hooks.enter_context(owner.register_forward_pre_hook(measure))
         hidden = model.hidden_states(batch)[batch.valid]
     weight = model.lm_head.weight
     logits = {"output": _spread(chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))}
-    if layers:
-        valid = batch.valid.flatten()
-        logits["router"] = _spread(context.record.logits[valid] for context in contexts)
+    decisions = [decision for context in contexts for decision in context.decisions.values()]
+    if decisions:
+        logits["router"] = _spread(record.logits[tokens.valid] for tokens, record, _ in decisions)
+    norms = {
+        layer.block: math.sqrt(
+            sum(squares.get(p, 0) for r in layer.routers for p in r.parameters())
+        )
+        for layer in layers
+    }
     return Inspection(logits, norms)
 
 
@@ -61,8 +66,9 @@ def diagnostic_lines(result: StepResult, inspection: Inspection) -> Iterator[str
         yield f"largest expert gradients: {'  '.join(_largest_gradients(result.routing))}"
         weights = (f"L{block} {norm:.3g}" for block, norm in inspection.router_norms.items())
         yield f"router weight norms: {'  '.join(weights)}"
-        even = 1 / result.routing.counts.shape[1]
-        yield f"expert utilisation ({even:.1%} is even): {'  '.join(_utilisation(result.routing))}"
+        for name, stats in (result.routing.groups or {"expert": result.routing}).items():
+            even = 1 / stats.counts.shape[1]
+            yield f"{name} utilisation ({even:.1%} is even): {'  '.join(_utilisation(stats))}"
     for kind, spread in inspection.logits.items():
         yield f"{kind} logits: {spread}"
         if problem := logit_problem(spread):
@@ -84,7 +90,7 @@ def logit_problem(spread: Spread) -> str | None:
 def _spread(chunks: Iterable[Tensor]) -> Spread:
     parts = [
         torch.stack([torch.tensor(c.numel()).to(c), c.sum(), c.square().sum(), c.min(), c.max()])
-        for c in (chunk.double() for chunk in chunks)
+        for c in (chunk.double() for chunk in chunks if chunk.numel())
     ]
     count, total, squares, low, high = torch.stack(parts).T
     mean = total.sum() / count.sum()
@@ -101,6 +107,6 @@ def _largest_gradients(stats: RoutingStats) -> Iterator[str]:
 
 def _utilisation(stats: RoutingStats) -> Iterator[str]:
     for block, counts in zip(stats.layers, stats.counts, strict=True):
-        share = counts / counts.sum()
+        share = counts / counts.sum().clamp_min(1)
         idle = f" ({dead} idle)" if (dead := int((counts == 0).sum())) else ""
         yield f"L{block} {share.min():.1%}-{share.max():.1%}{idle}"

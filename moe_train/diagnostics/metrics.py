@@ -2,7 +2,10 @@
 
 import math
 
-from moe_train.records import RoutingStats, StepResult
+import torch
+from torch import Tensor
+
+from moe_train.records import PathStats, RoutingStats, StepResult
 from moe_train.routing.balance import entropy
 
 
@@ -15,6 +18,7 @@ def step_metrics(result: StepResult) -> dict[str, float]:
         **{f"grad/{name}": norm for name, norm in result.grad_norms.items()},
         **{f"grad_clipped/{name}": norm for name, norm in result.clipped_norms.items()},
         **(routing_metrics(result.routing, result.tokens) if result.routing else {}),
+        **(path_metrics(result.paths) if result.paths else {}),
     }
 
 
@@ -22,12 +26,41 @@ def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
+def path_metrics(stats: PathStats) -> dict[str, float]:
+    return {
+        "paths/cost": stats.cost,
+        **{f"paths/share_{name}": share for name, share in stats.shares.items()},
+        "paths/complexity": stats.complexity,
+        "paths/confidence": stats.confidence,
+        "paths/price": stats.price,
+    }
+
+
 def routing_metrics(stats: RoutingStats, tokens: int) -> dict[str, float]:
+    """A group is judged against its own size, and a layer by its groups."""
+    by_group = {name: _by_layer(group, tokens) for name, group in stats.groups.items()}
+    by_layer = _by_layer(stats, tokens)
+    if by_group:
+        for name in ("entropy", "load_entropy", "max_load"):
+            by_layer[name] = _combine(name, torch.stack([own[name] for own in by_group.values()]))
+    metrics: dict[str, float] = {}
+    for prefix, figures in {
+        "moe": by_layer,
+        **{f"moe/{g}": f for g, f in by_group.items()},
+    }.items():
+        metrics |= {f"{prefix}/{name}": _combine(name, v).item() for name, v in figures.items()}
+    for name, values in by_layer.items():
+        for layer, value in zip(stats.layers, values.tolist(), strict=True):
+            metrics[f"moe/layer_{layer}/{name}"] = value
+    return metrics
+
+
+def _by_layer(stats: RoutingStats, tokens: int) -> dict[str, Tensor]:
     counts = stats.counts.double()
     experts = counts.shape[1]
     share = counts / counts.sum(1, keepdim=True).clamp_min(1)
     most = math.log(experts) or math.inf  # one expert has entropy 0
-    by_layer = {
+    return {
         "entropy": stats.entropy / most,
         "load_entropy": entropy(share) / most,
         "max_load": share.amax(1) * experts,
@@ -35,10 +68,10 @@ def routing_metrics(stats: RoutingStats, tokens: int) -> dict[str, float]:
         "dropped": stats.dropped,
         "experts_per_token": counts.sum(1) / max(tokens, 1),
     }
-    metrics = {f"moe/{name}": values.double().mean().item() for name, values in by_layer.items()}
-    metrics["moe/max_load"] = by_layer["max_load"].max().item()
-    metrics["moe/dead_experts"] = by_layer["dead_experts"].sum().item()
-    for name, values in by_layer.items():
-        for layer, value in zip(stats.layers, values.tolist(), strict=True):
-            metrics[f"moe/layer_{layer}/{name}"] = value
-    return metrics
+
+
+def _combine(name: str, values: Tensor) -> Tensor:
+    """Over the first dimension."""
+    if name == "max_load":
+        return values.amax(0)
+    return values.sum(0) if name == "dead_experts" else values.double().mean(0)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from moe_train.config.deepspeed_keys import check_zero_settings
 from moe_train.engines import deepspeed_private as private
-from moe_train.engines.engine import Engine, Master, replaced
+from moe_train.engines.engine import Engine, Master
 from moe_train.engines.expert_parallel import (
     ParallelExperts,
     group_expert_parameters,
@@ -22,6 +22,7 @@ from moe_train.engines.expert_parallel import (
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.models.building import allocate
+from moe_train.patching import replaced
 from moe_train.records import Shard
 
 Part = TypeVar("Part", Shard, Master)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from moe_train.engines.ranks import Ranks
 from moe_train.models.components import dissect
 from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.patching import replaced
 from moe_train.records import Batch, Shard
 
 T = TypeVar("T")
@@ -118,13 +119,20 @@ class Engine(ABC):
                     counters[key] = value
         return shards, {key: float(value) for key, value in counters.items()}
 
-    def reset_optimizer_state(self, keys: list[str], counters: Mapping[str, float]) -> None:
-        """Create the state that a first step would, for a checkpoint to fill."""
-        for holder in {master.holder for master in self.masters()}:
-            self.optimizer.state[holder] = {
-                **{key: torch.zeros_like(holder) for key in keys},
-                **{key: torch.tensor(n, device=holder.device) for key, n in counters.items()},
-            }
+    def reset_optimizer_state(
+        self, keys: Mapping[str, list[str]], counters: Mapping[str, float]
+    ) -> None:
+        """Create the state that a first step would, for a checkpoint to fill.
+
+        `keys` has, by parameter name, the state that has an entry for each weight.
+        """
+        for holder, own in {m.holder: keys.get(m.name) for m in self.masters()}.items():
+            self.optimizer.state.pop(holder, None)
+            if own:
+                self.optimizer.state[holder] = {
+                    **{key: torch.zeros_like(holder) for key in own},
+                    **{key: torch.tensor(n, device=holder.device) for key, n in counters.items()},
+                }
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -135,18 +143,3 @@ class Engine(ABC):
                 yield
         finally:
             self.model.train()
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Shadow a method on one instance for a while."""
-    own = vars(owner)
-    previous = own.get(name)
-    own[name] = value
-    try:
-        yield
-    finally:
-        if previous is None:
-            del own[name]
-        else:
-            own[name] = previous

@@ -38,7 +38,7 @@ class ParallelExperts(Experts, MoE):
     def forward(self, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         tokens, slots = indices.shape
         local = self.num_experts // self.ep_size
-        sent = expert_counts(indices.view(1, -1), self.num_experts).view(self.ep_size, local)
+        sent = expert_counts(indices, self.num_experts).view(self.ep_size, local)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent.contiguous(), group=self.group)
         to_ranks, from_ranks = torch.stack([sent, received]).sum(2).tolist()
@@ -60,7 +60,7 @@ class ParallelExperts(Experts, MoE):
         (returned,) = _AllToAll.apply(self.group, from_ranks, to_ranks, outputs)
 
         by_slot = returned.new_zeros(tokens * slots, hidden.shape[1]).index_put((order,), returned)
-        output: Tensor = by_slot.view(tokens, slots, -1).sum(1)
+        output: Tensor = by_slot.unflatten(0, (tokens, slots)).sum(1)
         return output
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_train.engines import deepspeed_private as private
-from moe_train.models.moe_layer import SharedExperts
+from moe_train.models.moe_layer import SwiGLU
 from moe_train_kernels.bench import Shape
 
 
@@ -19,7 +19,7 @@ class DeepSpeedLayer(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         private.prepare_start()
-        expert = SharedExperts(shape.width, shape.inner)
+        expert = SwiGLU(shape.width, shape.inner)
         self.layer = MoE(shape.width, expert, shape.experts, k=shape.top_k, drop_tokens=False)
         private.expert_groups(1, False)
         self.layer.set_deepspeed_parallelism()

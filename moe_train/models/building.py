@@ -11,9 +11,10 @@ from transformers.utils import is_flash_attn_2_available
 
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
-from moe_train.models.moe_layer import moe_layers
+from moe_train.models.moe_layer import MoELayer
 from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
 from moe_train.records import Shard
+from moe_train.routing.router import Router
 from moe_train.seeds import derive_seed
 
 # Each block of this many elements has its own seed, so a rank can draw its part of a tensor alone.
@@ -25,7 +26,7 @@ def build_model(config: Config, vocab_size: int | None = None) -> RoutedForCausa
     backbone = backbone_config(config, vocab_size or config.data.vocab_size)
     model = empty_model(backbone, config.train.activation_checkpointing)
     allocate(model, torch.device("cpu"))
-    initialize(whole_shards(model.named_parameters()), config)
+    initialize(model, whole_shards(model.named_parameters()), config)
     return model
 
 
@@ -50,6 +51,7 @@ def backbone_config(
         bos_token_id=start_id,
         eos_token_id=end_id,
         moe=model.moe.model_dump(),
+        paths=model.paths.model_dump(),
         attn_implementation=_attention(config),
     )
 
@@ -67,12 +69,14 @@ def _attention(config: Config) -> str:
 
 
 def empty_model(config: RoutedConfig, activation_checkpointing: bool = False) -> RoutedForCausalLM:
-    """A model whose parameters have shapes but no memory. Its buffers are real."""
+    """A model whose parameters have shapes but no memory, and whose controller state is zeros."""
     with torch.device("meta"):
         model = RoutedForCausalLM(config)
     model.model.rotary_emb = Qwen3RotaryEmbedding(config)
-    for layer in moe_layers(model):
-        layer.gate.reset_controllers(torch.device("cpu"))
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta:
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
     # In the model's config, a padding id would freeze that token's embedding.
     model.generation_config = GenerationConfig(
         bos_token_id=config.bos_token_id,
@@ -109,13 +113,36 @@ def whole_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Shard]:
 
 def saved_buffers(model: nn.Module) -> list[Shard]:
     """The controllers' state, which is the same on every rank."""
-    routers = {layer.gate for layer in moe_layers(model)}
-    owners = [(name, module) for name, module in model.named_modules() if module in routers]
-    return [shard for name, router in owners for shard in whole_shards(router.named_buffers(name))]
+    routers = [(name, m) for name, m in model.named_modules() if isinstance(m, Router)]
+    return [shard for name, router in routers for shard in whole_shards(router.named_buffers(name))]
 
 
-def initialize(shards: Iterable[Shard], config: Config) -> None:
-    """Fill any parts of the parameters: norms with 1, and matrices with normal noise."""
+def initialize(model: nn.Module, shards: Iterable[Shard], config: Config) -> None:
+    """Start the controllers, and fill any parts of the model's parameters."""
+    given = _router_state(model, config.run.seed)
+    for shard in [*shards, *saved_buffers(model)]:
+        if shard.name in given:
+            shard.values.copy_(given[shard.name].flatten()[shard.start :][: len(shard.values)])
+        else:
+            fill_randomly([shard], config)
+
+
+def _router_state(model: nn.Module, seed: int) -> dict[str, Tensor]:
+    """What the routers' constructors give their buffers, and their parameters but `weight`."""
+    state: dict[str, Tensor] = {}
+    for prefix, layer in model.named_modules():
+        if isinstance(layer, MoELayer):
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(derive_seed(seed, prefix))
+                routers = layer.new_routers()
+            for name, router in routers.items():
+                own = [*router.named_buffers(), *router.named_parameters()]
+                state |= {f"{prefix}.{name}.{k}": v.detach() for k, v in own if k != "weight"}
+    return state
+
+
+def fill_randomly(shards: Iterable[Shard], config: Config) -> None:
+    """Norms with 1, and matrices with normal noise."""
     for name, shape, start, values in shards:
         if len(shape) == 1:
             values.fill_(1)

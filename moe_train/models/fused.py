@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Qwen3Config
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import (
@@ -68,10 +68,3 @@ def takes_native_attention(config: Qwen3Config, rows: int) -> bool:
     """Given fp32 on a CPU. Its threads each take a row's key head, so it needs enough of those."""
     enough = rows * config.num_key_value_heads >= torch.get_num_threads()
     return bool(enough and config._attn_implementation == "sdpa" and not config.attention_dropout)
-
-
-def fuse(model: nn.Module) -> None:
-    """The subclasses add no state, so the modules keep their parameters and their names."""
-    replacements: dict[type, type] = {Qwen3RMSNorm: FusedRMSNorm, Qwen3Attention: FusedAttention}
-    for module in model.modules():
-        module.__class__ = replacements.get(type(module), type(module))

@@ -1,15 +1,19 @@
 """The routed feed-forward layer. Its tensors have the names and shapes of transformers' own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from moe_train.config.model import MoEConfig
-from moe_train.routing.context import RoutingContext
-from moe_train.routing.routers import ROUTERS
+from moe_train.config.routing import MoEConfig
+from moe_train.records import Batch
+from moe_train.routing.capacity import within_capacity
+from moe_train.routing.context import Decision, RoutingContext, Tokens
+from moe_train.routing.router import Router
+from moe_train.routing.routers import router_class
 from moe_train_kernels import swiglu_experts
 
 
@@ -29,8 +33,8 @@ class Experts(nn.Module):
         )
 
 
-class SharedExperts(nn.Module):
-    """The experts that every token uses, side by side as one MLP."""
+class SwiGLU(nn.Module):
+    """A dense MLP. Shared experts are one, side by side."""
 
     def __init__(self, hidden_size: int, inner_size: int) -> None:
         super().__init__()
@@ -44,24 +48,62 @@ class SharedExperts(nn.Module):
 
 
 class MoELayer(nn.Module):
+    """Expert groups each have a router, and share one stack of experts and one call of the op."""
+
     def __init__(self, block: int, hidden_size: int, config: MoEConfig) -> None:
         super().__init__()
-        self.block = block
+        self.block, self.hidden_size, self.config = block, hidden_size, config
         self.context: RoutingContext | None = None
-        self.gate = ROUTERS[config.router](hidden_size, config)
+        routers = list(MoELayer.new_routers(self).values())
+        if config.groups:
+            self.gates = nn.ModuleList(routers)
+        else:
+            self.gate = routers[0]
         self.experts = Experts(config.experts, hidden_size, config.expert_size)
         shared_size = config.shared_experts * config.expert_size
-        self.shared_experts = SharedExperts(hidden_size, shared_size) if shared_size else None
+        self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        tokens = hidden.flatten(0, -2)  # [R, L, d] -> [T, d]
-        record = self.gate(tokens, self.context)
+    def new_routers(self) -> dict[str, Router]:
+        """As their constructors leave them, by their names in this module."""
+        names = [f"gates.{number}" for number in range(len(self.config.groups))] or ["gate"]
+        return {
+            name: router_class(pool.router)(self.hidden_size, pool)
+            for name, pool in zip(names, self.config.pools(), strict=True)
+        }
+
+    @property
+    def routers(self) -> list[Router]:
+        """Of the experts: one for each group."""
+        return cast(list[Router], list(self.gates)) if self.config.groups else [self.gate]
+
+    def forward(self, stream: Tensor, norm: nn.Module, tokens: Tokens) -> Tensor:
+        """What to add to the residual stream, [R, L, d]."""
+        return self.mix(norm(stream).flatten(0, 1), tokens).view_as(stream)
+
+    def mix(self, hidden: Tensor, tokens: Tokens) -> Tensor:
+        """[T, d] -> [T, d]."""
+        decisions = [self.decide(*pair, hidden, tokens) for pair in enumerate(self.routers)]
+        indices, weights = decisions[0].taken, decisions[0].record.weights
+        if len(decisions) > 1:
+            numbered, first = [], 0
+            for router, (_, _, taken) in zip(self.routers, decisions, strict=True):
+                numbered.append((first + taken).where(taken < router.experts, self.config.experts))
+                first += router.experts
+            indices = torch.cat(numbered, 1)
+            weights = torch.cat([decision.record.weights for decision in decisions], 1)
+        output: Tensor = self.experts(hidden, indices, weights)
+        return output if self.shared_experts is None else output + self.shared_experts(hidden)
+
+    def decide(self, group: int, router: Router, hidden: Tensor, tokens: Tokens) -> Decision:
+        record, experts = router(hidden, tokens), router.experts
+        taken = record.indices.clamp_max(experts).where(tokens.valid[:, None], experts)
+        record = record._replace(indices=taken)
+        if self.training and (factor := router.config.capacity_factor):
+            taken = within_capacity(taken, tokens, experts, factor * router.top_k / experts)
+        decision = Decision(tokens, record, taken)
         if self.context is not None:
-            self.context.record = record
-        output: Tensor = self.experts(tokens, record.indices, record.weights)
-        if self.shared_experts is not None:
-            output = output + self.shared_experts(tokens)
-        return output.view_as(hidden)
+            self.context.decisions[group, tokens.depth] = decision
+        return decision
 
 
 def moe_layers(model: nn.Module) -> list[MoELayer]:
@@ -69,9 +111,15 @@ def moe_layers(model: nn.Module) -> list[MoELayer]:
 
 
 @contextmanager
-def routing_context(layers: list[MoELayer], valid: Tensor) -> Iterator[list[RoutingContext]]:
-    """Give each layer its context for one micro-batch. Keep them open until backward has run."""
-    contexts = [RoutingContext(valid) for _ in layers]
+def routing_context(
+    layers: Sequence[MoELayer], batch: Batch, first_row: Tensor | None = None
+) -> Iterator[list[RoutingContext]]:
+    """Give each layer its context for one micro-batch. Keep them open until backward has run.
+
+    In a training step, `first_row` is the micro-batch's place in the global batch.
+    """
+    tokens = Tokens.of(batch.input_ids, batch.position_ids, batch.valid, first_row)
+    contexts = [RoutingContext(tokens) for _ in layers]
     for layer, context in zip(layers, contexts, strict=True):
         layer.context = context
     try:

@@ -6,11 +6,18 @@ from huggingface_hub.dataclasses import strict
 from torch import Tensor, nn
 from transformers import Qwen3Config, Qwen3ForCausalLM, initialization
 
-from moe_train.config.model import MoEConfig
-from moe_train.models.fused import fuse
+from moe_train.config.routing import MoEConfig, PathsConfig
+from moe_train.models.block import RoutedBlock, RoutedModel
+from moe_train.models.fused import FusedAttention, FusedRMSNorm
 from moe_train.models.moe_layer import Experts, MoELayer
+from moe_train.models.path_layer import PathLayer
 from moe_train.records import Batch
-from moe_train.routing.routers import Router
+from moe_train.routing.router import Router
+
+# They add no state, so a module can change its class and keep its parameters and their names.
+_SUBCLASSES = {
+    kind.__base__: kind for kind in (RoutedModel, RoutedBlock, FusedAttention, FusedRMSNorm)
+}
 
 
 @strict
@@ -18,6 +25,7 @@ class RoutedConfig(Qwen3Config):
     model_type = "moe_train"
 
     moe: dict[str, Any] | None = None  # the `model.moe` section
+    paths: dict[str, Any] | None = None  # the `model.paths` section
 
 
 class RoutedForCausalLM(Qwen3ForCausalLM):
@@ -25,13 +33,18 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
 
     def __init__(self, config: RoutedConfig) -> None:
         super().__init__(config)
-        fuse(self)
+        for module in self.modules():
+            module.__class__ = _SUBCLASSES.get(type(module), type(module))
         moe = MoEConfig.model_validate(config.moe or {"experts": 0})
-        if moe.experts:
-            for block in range(moe.dense_layers, config.num_hidden_layers):
-                layer = MoELayer(block, config.hidden_size, moe)
-                self.model.layers[block].mlp = layer
-                layer.apply(self._init_weights)
+        paths = PathsConfig.model_validate(config.paths or {})
+        for block in range(moe.dense_layers, config.num_hidden_layers) if moe.experts else ():
+            layer = (
+                PathLayer(block, config.hidden_size, moe, paths, config.initializer_range)
+                if paths.enabled
+                else MoELayer(block, config.hidden_size, moe)
+            )
+            self.model.layers[block].mlp = layer
+            layer.apply(self._init_weights)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """The last layer's output for packed rows, [R, L, d]."""
@@ -47,5 +60,6 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, Router | Experts):
-            for parameter in module.parameters(recurse=False):
-                initialization.normal_(parameter, std=self.config.initializer_range)
+            for name, parameter in module.named_parameters(recurse=False):
+                if isinstance(module, Experts) or name == "weight":
+                    initialization.normal_(parameter, std=self.config.initializer_range)

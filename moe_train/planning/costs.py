@@ -61,7 +61,7 @@ def work_out(
         total_parameters=total,
         active_parameters=active,
         flops_per_token=flops_per_token(model, config.data.seq_len),
-        checkpoint_bytes=4 * total * (1 + optimizer_states(config)),
+        checkpoint_bytes=round(4 * total * (1 + optimizer_states(config, sizes))),
         device=device,
         precision=config.train.precision,
         ranks=jobs[shown].layout.ranks,

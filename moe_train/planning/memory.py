@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moe_train.config.job import Job
+from moe_train.config.routing import PASSES
 from moe_train.config.schema import Config
 
 # Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
@@ -35,9 +36,12 @@ class Memory(NamedTuple):
         return sum(self) - self.offloaded
 
 
-def optimizer_states(config: Config) -> int:
+def optimizer_states(config: Config, sizes: Sizes) -> float:
     """Values kept for each parameter."""
-    return 2 if config.optim.name == "adamw" else int(config.optim.momentum > 0)
+    return {"adamw": 2.0, "sgd": float(config.optim.momentum > 0)}.get(
+        config.optim.name,
+        1 + sizes.outside / sizes.total,  # Muon's matrices have one
+    )
 
 
 def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
@@ -53,7 +57,7 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     gradients = width * (part if stage >= 2 else held)
     # DeepSpeed steps an fp32 copy of the weights, with a flat fp32 copy of their gradients.
     copies = 4 * part if file and (stage or native) else 0
-    optimizer = 4 * optimizer_states(config) * part + copies
+    optimizer = 4 * optimizer_states(config, sizes) * part + copies
     activations = _activations(job, sizes, on_gpu)
     if config.train.precision != "fp32" and not native:
         blocks = sizes.block if config.train.activation_checkpointing else held
@@ -85,10 +89,15 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool) -> float:
     scores = length * (model.heads if model.attention == "eager" else 1)
     attention = width * (hidden + 4 * queries + scores)
     dense = width * (hidden + 4 * model.mlp_size)
-    routed = width * (hidden + (2 * moe.top_k + 4 * moe.shared_experts) * moe.expert_size)
+    slots = sum(pool.slots for pool in moe.pools())
+    routed: float = width * (hidden + (2 * slots + 4 * moe.shared_experts) * moe.expert_size)
     routed += 4 * 3 * moe.experts
     if job.config.train.expert_parallel > 1:
         routed += width * moe.top_k * hidden  # the tokens that arrive
+    if (paths := model.paths).enabled:  # a pass also keeps its output, and its norm's input
+        warm_up = 1 if paths.warmup_steps else 0
+        passes = PASSES[paths.force] if paths.force else max(paths.budget, warm_up)
+        routed = passes * (routed + 2 * width * hidden) + width * hidden
     routed_layers = model.layers - moe.dense_layers if moe.experts else 0
     blocks = [routed] * routed_layers + [dense] * (model.layers - routed_layers)
     per_token = sum(norms + attention + block for block in blocks)

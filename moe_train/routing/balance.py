@@ -5,40 +5,56 @@ import math
 import torch
 from torch import Tensor
 
-from moe_train.records import RoutingRecord
+from moe_train.routing.context import Decision
 
 BALANCE_LOSSES = ("load", "z", "importance", "entropy")
 
 
-def balance_sums(record: RoutingRecord, valid: Tensor, share: Tensor | None = None) -> Tensor:
-    """One layer's `BALANCE_LOSSES`, each row weighted by its valid tokens. Returns [4].
+def balance_sums(decision: Decision, lengths: Tensor, share: Tensor | None = None) -> Tensor:
+    """One router's `BALANCE_LOSSES`, each row weighted by its length. Returns [4].
 
-    `valid` is [R, L]. `share` [E] replaces each row's own expert shares in the load loss.
+    `lengths` [R] counts a row's valid tokens, however many of them reached the router.
+    `share` [E] replaces each row's own expert shares in the load loss.
     """
+    own_share, probability = row_shares(decision, len(lengths))
+    losses = [
+        load_loss(own_share if share is None else share, probability),
+        row_means(z_loss(decision.record.logits)[:, None], decision, len(lengths))[:, 0],
+        importance_loss(probability),
+        entropy_loss(probability),
+    ]
+    return (torch.stack(losses) * lengths).sum(1)
+
+
+def row_shares(decision: Decision, rows: int) -> tuple[Tensor, Tensor]:
+    """Each row's shares of the choices, and its mean probabilities. Both are [R, E].
+
+    A row that has none is uniform, which is balanced and has no gradient.
+    """
+    tokens, record, _ = decision
     experts = record.logits.shape[1]
-    tokens = valid.sum(1)
-    probability = record.probabilities.view(*valid.shape, experts).where(valid[..., None], 0).sum(1)
-    # A row of padding has no weight, but its losses must still be finite.
-    probability = (probability / tokens.clamp_min(1)[:, None]).where(
-        tokens[:, None] > 0, 1 / experts
+    slots = tokens.rows[:, None] * (experts + 1) + record.indices
+    counts = expert_counts(slots, rows * (experts + 1)).view(rows, -1)[:, :-1]
+    totals = counts.sum(1, keepdim=True)
+    probability = row_means(record.probabilities, decision, rows)
+    return (
+        (counts / totals.clamp_min(1)).where(totals > 0, 1 / experts),
+        probability.where(probability.any(1, keepdim=True), 1 / experts),
     )
-    if share is None:
-        counts = expert_counts(record.indices.view(len(valid), -1), experts)
-        share = counts / counts.sum(1, keepdim=True).clamp_min(1)
-    return torch.stack(
-        [
-            (load_loss(share, probability) * tokens).sum(),
-            z_loss(record.logits).where(valid.flatten(), 0).sum(),
-            (importance_loss(probability) * tokens).sum(),
-            (entropy_loss(probability) * tokens).sum(),
-        ]
-    )
+
+
+def row_means(values: Tensor, decision: Decision, rows: int) -> Tensor:
+    """Over each row's valid tokens, or 0. [T, N] -> [R, N]."""
+    tokens = decision.tokens
+    places = tokens.rows.where(tokens.valid, rows)  # padding goes to a row that is cut off
+    sums = values.new_zeros(rows + 1, values.shape[1]).index_add(0, places, values)
+    return sums[:rows] / expert_counts(places, rows).clamp_min(1)[:, None]
 
 
 def expert_counts(indices: Tensor, experts: int) -> Tensor:
-    """How often each row names each expert, without its empty slots. [R, N] -> [R, E]."""
-    counts = indices.new_zeros(len(indices), experts + 1)
-    return counts.scatter_add_(1, indices.clamp_max(experts), torch.ones_like(indices))[:, :-1]
+    """How often each expert is named, without the empty slots. Returns [E]."""
+    named = indices.flatten().clamp_max(experts)
+    return named.new_zeros(experts + 1).scatter_add_(0, named, torch.ones_like(named))[:-1]
 
 
 def load_loss(share: Tensor, probability: Tensor) -> Tensor:

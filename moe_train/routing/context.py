@@ -1,18 +1,74 @@
 """What the feed-forward slot is not given, and what it has no way to return."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from moe_train.records import RoutingRecord
+
+PATHS = -1  # stands for a layer's path router, where a group's number would
+
+
+class Tokens(NamedTuple):
+    """What a router may know of its T tokens, beside their hidden states. Tensors are [T]."""
+
+    ids: Tensor  # -1 where the model was given embeddings
+    positions: Tensor  # within the document
+    valid: Tensor  # False on padding
+    rows: Tensor  # within the micro-batch
+    columns: Tensor  # within the row
+    first_row: Tensor | None = None  # [], of the micro-batch in the step. None outside a step
+    depth: int = 0  # passes that these tokens have made through the layer already
+
+    @classmethod
+    def of(
+        cls, ids: Tensor, positions: Tensor, valid: Tensor, first_row: Tensor | None = None
+    ) -> "Tokens":
+        """From [R, L] tensors."""
+        places = (torch.arange(size, device=ids.device) for size in ids.shape)
+        fields = ids, positions, valid, *torch.meshgrid(*places, indexing="ij")
+        ids, positions, valid, rows, columns = (field.flatten() for field in fields)
+        return cls(ids, positions, valid, rows, columns, first_row)
+
+    def take(self, index: Tensor, depth: int) -> "Tokens":
+        ids, positions, valid, rows, columns = (field[index] for field in self[:5])
+        return Tokens(ids, positions, valid, rows, columns, self.first_row, depth)
+
+    def numbers(self) -> Tensor:
+        """Rising, and the same for a token however its global batch is split."""
+        rows = self.rows if self.first_row is None else self.first_row + self.rows
+        return rows << 32 | self.columns
+
+
+class Decision(NamedTuple):
+    """One call of one router."""
+
+    tokens: Tokens
+    record: RoutingRecord  # with padding's slots empty
+    taken: Tensor  # the record's indices, less those over an expert's capacity
 
 
 class RoutingContext:
     """One layer's, for one micro-batch, through its backward pass.
 
-    A record replaces the one before it, so a layer that is recomputed counts nothing twice. A
+    A decision replaces the one before it, so a layer that is recomputed counts nothing twice. A
     layer never names itself here, so that one compiled graph serves them all.
     """
 
-    record: RoutingRecord  # once the layer has run
+    def __init__(self, tokens: Tokens) -> None:
+        self.tokens = tokens
+        self.decisions: dict[tuple[int, int], Decision] = {}  # by group and depth
 
-    def __init__(self, valid: Tensor) -> None:
-        self.valid = valid  # [R, L]
+    def pooled(self, group: int) -> Decision:
+        """A router's passes, end to end."""
+        passes = [decision for (own, _), decision in self.decisions.items() if own == group]
+        if len(passes) == 1:
+            return passes[0]
+        tokens, records, taken = zip(*passes, strict=True)
+        ids, positions, valid, rows, columns = map(torch.cat, [*zip(*tokens, strict=True)][:5])
+        return Decision(
+            Tokens(ids, positions, valid, rows, columns, self.tokens.first_row),
+            RoutingRecord(*map(torch.cat, zip(*records, strict=True))),
+            torch.cat(taken),
+        )

@@ -9,6 +9,7 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from moe_train.config.routing import PASSES
 from moe_train.tracking.notices import printable
 
 # Metric, label and format of each figure on a `[step]` line.
@@ -20,6 +21,11 @@ _STEP_FIGURES = (
     ("train/lr", "lr", ".2e"),
     ("moe/entropy", "entropy", ".2f"),
     ("moe/max_load", "busiest", ".2f"),
+    ("moe/experts_per_token", "k", ".2f"),
+    ("paths/cost", "cost", ".2f"),
+    *((f"paths/share_{name}", name, ".0%") for name in PASSES),
+    ("paths/complexity", "complexity", ".2f"),
+    ("paths/confidence", "confidence", ".2f"),
     ("grad/total", "grad", ".3g"),
     ("grad_clipped/total", "clipped", ".3g"),
     ("grad/router", "router", ".2g"),

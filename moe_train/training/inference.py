@@ -2,19 +2,22 @@
 
 import math
 import os
-from functools import partial
+from collections.abc import Mapping
 
-import torch
-
-from moe_train.checkpoint.catalog import open_trained
-from moe_train.config.batching import plan_batching
+from moe_train.analysis.substitution import WAYS, substitution_scores
 from moe_train.config.loading import load_config
-from moe_train.data.corpus import prepare_corpus, prepare_validation
-from moe_train.engines.ranks import Ranks, local_device
+from moe_train.data.corpus import prepare_validation
+from moe_train.data.sampler import validation_batches
+from moe_train.data.store import TokenStore
 from moe_train.errors import UserError
 from moe_train.models.generation import continue_text
-from moe_train.objectives import OBJECTIVES
+from moe_train.models.moe_layer import moe_layers
+from moe_train.models.path_layer import path_routers
+from moe_train.routing.router import Router
+from moe_train.training.trained import Trained
 from moe_train.training.validation import validation_metrics
+
+_FITTING_TOKENS = 2**18
 
 
 def evaluate(
@@ -23,37 +26,71 @@ def evaluate(
     *,
     text_field: str | None = None,
     encoding: str | None = None,
+    budget: float | None = None,
+    substitute: bool = False,
 ) -> dict[str, float]:
     """The checkpoint's `step` and its `val/...` metrics, computed in fp32.
 
     On the run's own validation text, or on all of `data`: a file, folder, glob or hub dataset,
     which is read with the run's `text_field` and `encoding` unless others are given.
+
+    Args:
+        budget: for a model with paths, the mean cost to run at.
+        substitute: add `substitute/...`, the rise in loss when the routes are replaced.
     """
-    checkpoint = open_trained(run)
-    config = checkpoint.config()
+    trained = Trained(run)
+    config = trained.config
+    if substitute and not moe_layers(trained.model):
+        raise UserError("the substitution test needs a router, and this model is dense")
+    if budget is not None:
+        trained.spend(budget)
     if data is None:
-        corpus = prepare_corpus(
-            config.data, checkpoint.tokenizer() if config.run.init_from else None
-        )
-        if corpus.fingerprint() != checkpoint.manifest.state["corpus"]:
-            raise UserError(
-                "the run's data has changed since it trained, so its validation text is gone; "
-                "name the text to evaluate on with --data"
-            )
-        stores = corpus.val
+        remedy = "its validation text is gone; name the text to evaluate on with --data"
+        stores = trained.corpus(remedy).val
     else:
         reading = {"text_field": text_field or config.data.text_field}
         reading["encoding"] = encoding or config.data.encoding
         given = load_config({"data": {"val": {"path": data}, **reading}}).data
-        stores = prepare_validation(given, checkpoint.tokenizer())
-    ranks, objective = Ranks(local_device()), OBJECTIVES[config.objective.name]
-    loss_sum = partial(objective.loss_sum, checkpoint.model(ranks.device))
-    batching = plan_batching(config, ranks.size)
-    with torch.no_grad():
-        metrics = validation_metrics(
-            loss_sum, objective, stores, config.data.seq_len, batching, ranks
+        stores = prepare_validation(given, trained.checkpoint.tokenizer())
+    metrics = validation_metrics(
+        trained.score,
+        stores,
+        config.data.seq_len,
+        trained.batching,
+        trained.ranks,
+        config.model.paths.enabled,
+    )
+    if substitute:
+        metrics |= _substitution_metrics(trained, stores)
+    return {"step": trained.checkpoint.manifest.step, **metrics}
+
+
+def _substitution_metrics(trained: Trained, stores: Mapping[str, TokenStore]) -> dict[str, float]:
+    kinds: dict[str, list[Router]] = {
+        "experts": [router for layer in moe_layers(trained.model) for router in layer.routers],
+        "paths": [*path_routers(trained.model)],
+    }
+    fitting, metrics = trained.training_batches(_FITTING_TOKENS), {}
+    for kind, routers in kinds.items():
+        if not routers:
+            continue
+        batches = (
+            batch.to(trained.ranks.device)
+            for store in stores.values()
+            for batch in validation_batches(store, trained.config.data.seq_len, trained.batching, 0)
         )
-    return {"step": checkpoint.manifest.step, **metrics}
+        scores = substitution_scores(routers, trained.score, fitting, batches)
+        learned = scores["learned"]
+        for way in WAYS:
+            own, name = scores[way], f"substitute/{kind}/{way}"
+            work = (
+                own.path_cost / learned.path_cost
+                if kind == "paths"
+                else own.experts / learned.experts
+            )
+            metrics[f"{name}/rise"] = ((own.loss - learned.loss) / own.terms).item()
+            metrics[f"{name}/work"] = work.item()
+    return metrics
 
 
 def generate(
@@ -64,8 +101,12 @@ def generate(
     temperature: float = 0.8,
     top_p: float = 0.95,
     seed: int = 0,
+    budget: float | None = None,
 ) -> str:
-    """The prompt and the model's continuation of it. Temperature 0 is greedy."""
+    """The prompt and the model's continuation of it. Temperature 0 is greedy.
+
+    For a model with paths, `budget` is the mean cost to run at.
+    """
     limits = {
         "max_new_tokens must be at least 1": max_new_tokens >= 1,
         "temperature must be 0, or at least 0.0001": not temperature
@@ -77,10 +118,12 @@ def generate(
     for limit, met in limits.items():
         if not met:
             raise UserError(limit)
-    checkpoint = open_trained(run)
+    trained = Trained(run)
+    if budget is not None:
+        trained.spend(budget)
     return continue_text(
-        checkpoint.model(local_device()),
-        checkpoint.tokenizer(),
+        trained.model,
+        trained.checkpoint.tokenizer(),
         prompt,
         max_new_tokens=max_new_tokens,
         temperature=temperature,

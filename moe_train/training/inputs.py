@@ -5,7 +5,7 @@ from typing import NamedTuple
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
-from moe_train.config.tree import flatten
+from moe_train.config.tree import differences, flatten
 from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
@@ -15,6 +15,7 @@ from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.models.building import backbone_config
 from moe_train.models.routed_lm import RoutedConfig
+from moe_train.routing.routers import router_class
 from moe_train.training.precision import best_precision
 from moe_train.training.schedules import total_steps
 
@@ -32,6 +33,8 @@ def prepare_inputs(job: Job, origin: Checkpoint | None = None) -> Inputs:
     if config.train.precision == "auto":
         config.train.precision = best_precision(device)
     job.deepspeed_settings(on_gpu=device.type == "cuda")  # for its errors, before the slow part
+    for pool in config.model.moe.pools():
+        router_class(pool.router)  # likewise
     anchor_paths(config.data)
     if config.run.init_from:
         config.run.init_from = str(user_path(config.run.init_from).absolute())
@@ -48,7 +51,7 @@ def check_agreement(config: Config, corpus: Corpus, ranks: Ranks) -> None:
     own = {key: value for key, value in settings.items() if not key.endswith(".path")}
     first, *others = ranks.on_each(lambda: {**own, "the tokens of the data": corpus.fingerprint()})
     for rank, theirs in enumerate(others, 1):
-        if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+        if keys := differences(first, theirs):
             raise UserError(
                 f"ranks 0 and {rank} differ in {', '.join(keys)}; "
                 "give every node the same arguments and files"

@@ -4,13 +4,24 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from moe_train.diagnostics.gradients import squared_norms
+from moe_train.diagnostics.routing import path_stats, routing_stats
 from moe_train.engines.engine import Engine
+from moe_train.engines.ranks import Ranks
 from moe_train.models.components import COMPONENTS
-from moe_train.records import RoutingStats, Shard
-from moe_train.routing.balance import BALANCE_LOSSES
+from moe_train.objectives import Objective
+from moe_train.records import Batch, PathStats, RoutingStats, Shard
 from moe_train.training.losses import Sums
+
+
+class Counts(NamedTuple):
+    """Known before any forward pass."""
+
+    terms: Tensor  # that the objective scores in the global batch
+    tokens: Tensor  # in the global batch
+    first_rows: Tensor  # of each of this rank's micro-batches, in the global batch
 
 
 class Measured(NamedTuple):
@@ -19,43 +30,52 @@ class Measured(NamedTuple):
     tokens: int
     norms: dict[str, float]  # of the components that the model has
     routing: RoutingStats | None
+    paths: PathStats | None
+    sums: Sums  # on the CPU
 
     @property
     def finite(self) -> bool:
         return all(map(math.isfinite, [self.loss, *self.aux.values(), *self.norms.values()]))
 
 
+def count(objective: Objective, batches: list[Batch], ranks: Ranks) -> Counts:
+    sizes = torch.tensor([len(batch.valid) for batch in batches], device=ranks.device)
+    own = torch.stack([torch.stack([objective.count(b), b.valid.sum()]) for b in batches]).sum(0)
+    rows = sizes.sum() * (torch.arange(ranks.size, device=ranks.device) == ranks.rank)
+    totals = ranks.sum(torch.cat([own, rows]))
+    return Counts(totals[0], totals[1], totals[2:][: ranks.rank].sum() + sizes.cumsum(0) - sizes)
+
+
 def measure(
-    engine: Engine,
-    parts: list[Sums],
-    gradients: list[Shard],
-    counts: torch.Tensor,
-    gradient_scale: float,
+    engine: Engine, parts: list[Sums], gradients: list[Shard], counts: Counts, gradient_scale: float
 ) -> Measured:
-    """`counts` holds the global batch's scored terms and its tokens."""
     anatomy = engine.anatomy
     owned = [shard for shard in gradients if engine.owns(shard.name)]
-    local = [torch.stack(field).detach().double().sum(0) for field in zip(*parts, strict=True)]
-    local += squared_norms(owned, anatomy, engine.ranks.device)
-    packed = engine.ranks.sum(torch.cat([tensor.flatten() for tensor in local])).cpu()
-    pieces = packed.split([tensor.numel() for tensor in local])
-    *sums, squares, expert_squares = (p.view_as(t) for p, t in zip(pieces, local, strict=True))
-    total = Sums(*sums)
+    norms_part = squared_norms(owned, anatomy, engine.ranks.device)
+    sums_part = torch.stack([_packed(part.tensors()) for part in parts]).sum(0)
+    packed = engine.ranks.sum(torch.cat([_packed(list(norms_part)), sums_part])).cpu()
+    shapes = [tensor.shape for tensor in (*norms_part, *parts[0].tensors())]
+    pieces = map(Tensor.view, packed.split([shape.numel() for shape in shapes]), shapes)
+    squares, expert_squares = next(pieces), next(pieces)
+    sums = parts[0].refilled(pieces)
 
-    terms, tokens = counts.tolist()
-    loss = total.objective.item() / max(terms, 1)
+    tokens = int(counts.tokens)
+    aux = {
+        name: v.item() / max(tokens, 1) for name, v in (sums.aux | {"total": sums.penalty}).items()
+    }
     all_norms = zip(COMPONENTS, (squares.sqrt() / gradient_scale).tolist(), strict=True)
     present = set(anatomy.components.values())
-    norms = {str(name): norm for name, norm in all_norms if name in present}
-    if not anatomy.layers:
-        return Measured(loss, {}, tokens, norms, None)
-    chosen = torch.tensor([tokens * layer.gate.top_k for layer in anatomy.layers])
-    routing = RoutingStats(
-        layers=tuple(layer.block for layer in anatomy.layers),
-        counts=total.counts.long(),
-        entropy=total.entropy / max(tokens, 1),
-        dropped=(chosen - total.counts.sum(1)) / chosen.clamp_min(1),
-        grad_norms=expert_squares.sqrt() / gradient_scale,
+    expert_norms = expert_squares.sqrt() / gradient_scale
+    return Measured(
+        loss=sums.objective.item() / max(int(counts.terms), 1),
+        aux=aux,
+        tokens=tokens,
+        norms={str(name): norm for name, norm in all_norms if name in present},
+        routing=routing_stats(anatomy.layers, sums.experts, expert_norms) if sums.experts else None,
+        paths=path_stats(anatomy.path_routers[0], sums.paths) if sums.paths else None,
+        sums=sums,
     )
-    aux = dict(zip(BALANCE_LOSSES, (total.balance / max(tokens, 1)).tolist(), strict=True))
-    return Measured(loss, aux, tokens, norms, routing)
+
+
+def _packed(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])

@@ -7,11 +7,10 @@ import uuid
 from itertools import count
 from pathlib import Path
 
-import yaml
-
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.config.tree import Tree, flatten, to_yaml
+from moe_train.config.tree import Tree, differences, flatten, read_yaml, to_yaml
+from moe_train.config.validation import validate
 from moe_train.errors import UserError
 from moe_train.files import write_atomically
 from moe_train.tracking.metrics_log import has_steps_after
@@ -47,13 +46,13 @@ def record_start(
 
 def changed_keys(folder: RunFolder, config: Config) -> list[str]:
     """Against the folder's config.yaml, apart from `run.dir`. All keys, if that is unreadable."""
-    ours = flatten(config.model_dump(mode="json"))
+    ours = config.model_dump(mode="json")
     try:
-        stored = yaml.safe_load(folder.config.read_bytes())
-    except (OSError, yaml.YAMLError):
-        return list(ours)
-    theirs = flatten(stored) if isinstance(stored, dict) else {}
-    return [key for key in ours | theirs if key != "run.dir" and ours.get(key) != theirs.get(key)]
+        # Through the schema, so that a key newer than the file counts as its default.
+        stored = validate(read_yaml(folder.config)).model_dump(mode="json")
+    except UserError:
+        return list(flatten(ours))
+    return [key for key in differences(ours, stored) if key != "run.dir"]
 
 
 def _own_id(folder: RunFolder) -> str | None:

@@ -7,7 +7,7 @@ from moe_train.checkpoint.catalog import newest_intact
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.config.tree import flatten
+from moe_train.config.tree import differences
 from moe_train.data.corpus import Corpus
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import UserError
@@ -38,11 +38,9 @@ def find_checkpoint(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
 
 def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:
     """Refuse another model or other data. Say which other settings have changed."""
-    then, now = (flatten(c.model_dump(mode="json")) for c in (checkpoint.config(), config))
+    changed = differences(*(c.model_dump(mode="json") for c in (checkpoint.config(), config)))
     changes = {
-        key: f"{key} ({then.get(key)} -> {now.get(key)})"
-        for key in then | now
-        if then.get(key) != now.get(key) and key not in _FREE
+        key: f"{key} ({then} -> {now})" for key, (then, now) in changed.items() if key not in _FREE
     }
     other_tokens = corpus.fingerprint() != checkpoint.manifest.state["corpus"]
     refused = [

@@ -124,7 +124,7 @@ def _start(
     if source := checkpoint or origin:
         source.restore_weights(engine)
     else:
-        initialize(engine.weights(), config)
+        initialize(model, engine.weights(), config)
         engine.publish_weights()
     if checkpoint:
         checkpoint.restore_optimizer(engine)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_train.config.fields import Precision
-from moe_train.config.model import BalanceConfig
+from moe_train.config.routing import BalanceConfig
 from moe_train.config.validation import validate
 from moe_train.data.packing import as_batch
 from moe_train.engines.engine import Engine
@@ -17,11 +17,11 @@ from moe_train.engines.factory import as_engine
 from moe_train.models.moe_layer import routing_context
 from moe_train.objectives import OBJECTIVES, Objective
 from moe_train.records import Batch, StepResult
-from moe_train.routing.balance import BALANCE_LOSSES
-from moe_train.routing.controllers import update_controllers
 from moe_train.training.clipping import clip_factors, scale_gradients, with_total
+from moe_train.training.controllers import update_controllers
 from moe_train.training.losses import loss_sums
-from moe_train.training.measuring import measure
+from moe_train.training.measuring import count, measure
+from moe_train.training.muon import Muon
 from moe_train.training.precision import LossScale, autocast
 
 
@@ -37,46 +37,44 @@ class StepSettings(NamedTuple):
 
 def run_step(engine: Engine, batches: list[Batch], settings: StepSettings) -> StepResult:
     objective, balance, lr, clip, component_clip, precision, loss_scale = settings
-    device, layers = engine.ranks.device, engine.anatomy.layers
-    weights = {name: getattr(balance, name) for name in BALANCE_LOSSES}
+    anatomy, device = engine.anatomy, engine.ranks.device
     scale = loss_scale.scale if loss_scale else 1.0
 
     # Every sum is divided by its count over the whole global batch, so the split cannot matter.
     batches = [batch.to(device) for batch in batches]
-    local_counts = [torch.stack([objective.count(b), b.valid.sum()]) for b in batches]
-    counts = engine.ranks.sum(torch.stack(local_counts).sum(0))
-    terms, tokens = counts.clamp_min(1)
-    balance_weights = torch.tensor(list(weights.values()), device=device) / tokens
+    counts = count(objective, batches, engine.ranks)
+    terms, tokens = counts.terms.clamp_min(1), counts.tokens.clamp_min(1)
     parts = []
-    for number, batch in enumerate(batches, 1):
+    for number, batch in enumerate(batches):
         with (
-            engine.micro_step(number, len(batches)),
-            routing_context(layers, batch.valid) as contexts,
+            engine.micro_step(number + 1, len(batches)),
+            routing_context(anatomy.layers, batch, counts.first_rows[number]) as contexts,
         ):
-            compute = partial(loss_sums, engine, objective, balance.scope, contexts)
+            compute = partial(loss_sums, engine, objective, balance, contexts)
             sums = engine.forward(autocast(precision, engine.dtype, device)(compute), batch)
-            loss = sums.objective / terms + (sums.balance * balance_weights).sum()
-            engine.backward(loss * scale)
+            engine.backward((sums.objective / terms + sums.penalty / tokens) * scale)
         parts.append(sums)
 
     gradients = engine.gradients()
     step = measure(engine, parts, gradients, counts, scale * engine.gradient_scale)
     factors = clip_factors(step.norms, clip, component_clip)
+    lr = engine.learning_rate(lr)
     if step.finite:
         unscaled = {name: factor / scale for name, factor in factors.items()}
-        scale_gradients(gradients, engine.anatomy.components, unscaled)
-    lr = engine.learning_rate(lr)
+        scale_gradients(gradients, anatomy.components, unscaled)
+        if isinstance(engine.optimizer, Muon):
+            engine.optimizer.step_matrices(engine, gradients, lr)
     applied = engine.step(apply=step.finite)
 
     if loss_scale:
         loss_scale.update(applied)
-    if applied and step.routing:
-        for layer, expert_counts in zip(layers, step.routing.counts, strict=True):
-            update_controllers(layer.gate, expert_counts, balance.bias_rate)
-    aux = step.aux | {"total": sum(weights[name] * value for name, value in step.aux.items())}
-    clipped = with_total({name: norm * factors[name] for name, norm in step.norms.items()})
-    norms = with_total(step.norms)
-    return StepResult(step.loss, aux, step.tokens, lr, applied, norms, clipped, step.routing)
+    if applied and anatomy.layers:
+        update_controllers(anatomy, step.sums, balance.bias_rate)
+    clipped = {name: norm * factors[name] for name, norm in step.norms.items()}
+    norms = with_total(step.norms), with_total(clipped)
+    return StepResult(
+        step.loss, step.aux, step.tokens, lr, applied, *norms, step.routing, step.paths
+    )
 
 
 def train_step(

@@ -6,6 +6,7 @@ import os
 import torch
 from rich import filesize
 
+from moe_train.config.model import ModelConfig
 from moe_train.engines.host import peak_memory
 from moe_train.models.components import ParameterCounts
 from moe_train.models.generation import continue_text
@@ -19,17 +20,13 @@ def print_start(
     session: Session, engine_name: str, kernels: str, parameters: ParameterCounts, step: int
 ) -> None:
     config, ranks, batching = session.config, session.engine.ranks, session.batching
-    model, moe, train = config.model, config.model.moe, config.train
+    model, train = config.model, config.train
     device = f"cpu, {torch.get_num_threads()} thread(s) each"
     if 2 * torch.get_num_threads() * ranks.size <= (os.cpu_count() or 1):
         device += f" of {os.cpu_count()}; OMP_NUM_THREADS sets it"
     if ranks.device.type == "cuda":
         device = torch.cuda.get_device_name(ranks.device)
     warm_up = f", after {train.fp32_warmup_steps} steps in fp32" if train.fp32_warmup_steps else ""
-    feed_forward = f"dense MLPs of width {model.mlp_size}"
-    if moe.experts:
-        feed_forward = f"{moe.router} top-{moe.top_k} of {moe.experts} experts"
-        feed_forward += f" and {moe.shared_experts} shared" if moe.shared_experts else ""
     sources = (f"{name} {store.info.tokens:,}" for name, store in session.corpus.train.items())
     held_out = sum(store.info.tokens for store in session.corpus.val.values())
     epochs = session.steps * batching.rows / session.sampler.rows
@@ -38,7 +35,8 @@ def print_start(
         "ranks": f"{ranks.size} ({device})",
         "precision": f"{train.precision}{warm_up}",
         "kernels": kernels,
-        "model": f"{model.layers} layers of width {model.hidden_size}, {feed_forward}",
+        "model": f"{model.layers} layers of width {model.hidden_size}, {_feed_forward(model)}",
+        **({"paths": _paths(model)} if model.paths.enabled else {}),
         "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
         "tokens": f"{', '.join(sources)}; validation {held_out:,}",
         "vocabulary": f"{session.engine.model.config.vocab_size:,} ({config.data.tokenizer})",
@@ -51,6 +49,31 @@ def print_start(
         "run folder": str(session.folder.path),
     }
     session.console.table("moe-train", rows)
+
+
+def _feed_forward(model: ModelConfig) -> str:
+    moe = model.moe
+    if not moe.experts:
+        return f"dense MLPs of width {model.mlp_size}"
+    amounts = {"top_p": "up to ", "relu": "about ", "expert_choice": "about "}
+    pools = [
+        f"{name}{pool.router} {amounts.get(pool.router, 'top-')}{pool.top_k} of {pool.experts}"
+        for name, pool in zip(
+            [f"{name}: " for name in moe.groups] or [""], moe.pools(), strict=True
+        )
+    ]
+    shared = f" and {moe.shared_experts} shared" if moe.shared_experts else ""
+    return f"{', '.join(pools)} experts{shared}"
+
+
+def _paths(model: ModelConfig) -> str:
+    paths = model.paths
+    costs = zip(paths.choices, paths.costs(model.moe), strict=True)
+    offer = ", ".join(f"{name} {cost:.2g}" for name, cost in costs)
+    if paths.force:
+        return f"{offer}; all tokens take {paths.force}"
+    warm_up = f" after {paths.warmup_steps} steps of expert" if paths.warmup_steps else ""
+    return f"{offer}; a mean cost of {paths.budget:g}{warm_up}"
 
 
 def print_end(trainer: Trainer) -> None:

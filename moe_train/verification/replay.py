@@ -4,58 +4,66 @@ A flipped near-tie would change everything downstream of it. Replayed, it change
 comparison stays strict and no real fault can hide behind a flip.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from moe_train.engines.engine import replaced
-from moe_train.models.moe_layer import MoELayer
-from moe_train.routing.context import RoutingContext
+from moe_train.patching import replaced
+from moe_train.routing.context import Tokens
+from moe_train.routing.router import Router
+
+_FIELDS = ("numbers", "scores", "indices")
 
 
 class Routes:
     """One rank's routes in one step."""
 
-    def __init__(self, layers: list[MoELayer], replay: Tensor | None = None) -> None:
-        """`replay` is [M, T, K], for all of this rank's tokens."""
-        self._layers, self._replay = layers, replay
-        self._contexts: list[list[RoutingContext]] = [[] for _ in layers]  # by micro-batch
-        self._seen: dict[tuple[int, int], Tensor] = {}  # by layer and micro-batch
-        self._gaps: dict[tuple[int, int], Tensor] = {}
+    def __init__(self, model: nn.Module, replay: Mapping[str, Tensor] | None = None) -> None:
+        """`replay` holds what `recorded` was after one process took the step in one micro-batch."""
+        self._routers = {name: m for name, m in model.named_modules() if isinstance(m, Router)}
+        self._replay = replay
+        self.recorded: dict[str, Tensor] = {}
+        self._gaps: dict[tuple[str, int], float] = {}  # by call and token
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for place, layer in enumerate(self._layers):
-                choose = partial(self._choose, place, layer.gate.choose)
-                stack.enter_context(replaced(layer.gate, "choose", choose))
+            for name, router in self._routers.items():
+                stack.enter_context(router.register_forward_pre_hook(self._note_tokens))
+                choose = partial(self._choose, name, router.choose)
+                stack.enter_context(replaced(router, "choose", choose))
             yield
 
-    def chosen(self) -> Tensor:
-        """[M, T, K]."""
-        if not self._layers:
-            return torch.zeros(0, 0, 0, dtype=torch.int64)
-        parts = [self._seen[key] for key in sorted(self._seen)]
-        return torch.cat(parts).view(len(self._layers), -1, parts[0].shape[1])
-
     def gaps(self) -> list[float]:
-        """For each flipped token, how much more its own choice of experts scored."""
-        return [gap for gaps in self._gaps.values() for gap in gaps.tolist()]
+        """For each flipped token, how far its scores were from those of the one process."""
+        return list(self._gaps.values())
 
-    def _choose(self, place: int, choose: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
-        context = self._layers[place].context
-        assert context is not None
-        if context not in self._contexts[place]:
-            self._contexts[place].append(context)
-        micro_batch = self._contexts[place].index(context)
-        own = self._seen[place, micro_batch] = choose(scores)
+    def _note_tokens(self, _: nn.Module, arguments: tuple[Tensor, Tokens]) -> None:
+        self._tokens = arguments[1]
+
+    def _choose(self, name: str, choose: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
+        tokens, own = self._tokens, choose(scores)
+        call, numbers = f"routes/{name}/{tokens.depth}", tokens.numbers()
         if self._replay is None:
+            for field, values in zip(_FIELDS, (numbers, scores, own), strict=True):
+                self.recorded[f"{call}/{field}"] = values.clone().contiguous()
             return own
-        given: Tensor = self._replay[place].split(len(own))[micro_batch].to(own.device)
-        flipped = (own.sort().values != given.sort().values).any(1) & context.valid.flatten()
-        gap = scores.gather(1, own).sum(1) - scores.gather(1, given).sum(1)
-        self._gaps[place, micro_batch] = gap[flipped].abs()
+        all_numbers, *theirs = (self._replay[f"{call}/{f}"].to(own.device) for f in _FIELDS)
+        their_scores, given = (
+            values[torch.searchsorted(all_numbers, numbers)] for values in theirs
+        )
+        gaps = (scores - their_scores).abs().amax(1) / their_scores.abs().amax(1).clamp_min(1)
+        # Rounding explains nothing if the very same scores give another choice here.
+        gaps[_differ(choose(their_scores), given)] = math.inf
+        flipped = _differ(own, given) & tokens.valid
+        for number, gap in zip(numbers[flipped].tolist(), gaps[flipped].tolist(), strict=True):
+            self._gaps[call, number] = gap
         return given
+
+
+def _differ(first: Tensor, second: Tensor) -> Tensor:
+    return (first.sort().values != second.sort().values).any(1)

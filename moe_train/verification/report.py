@@ -7,7 +7,7 @@ class Tolerance(NamedTuple):
     loss: float
     gradient: float
     update: float
-    tie: float  # the largest gap between two experts' scores that rounding may flip
+    tie: float  # the largest change in a token's routing scores that rounding explains
 
 
 # Adam turns a gradient that is all rounding into a full-size update, so the update's is the widest.
@@ -23,7 +23,7 @@ class StepDifference(NamedTuple):
     gradients: dict[str, float]  # by component
     update: float  # of the weights and the routers' state
     flipped: int  # tokens that the layout would have routed otherwise
-    widest_gap: float  # between the scores of its choice and of the one process's
+    widest_gap: float  # between such a token's scores and the one process's
     tolerance: Tolerance
 
     @property

@@ -10,6 +10,7 @@ _CAPS = {
     "model.head_size": 32,
     "model.mlp_size": 256,
     "model.moe.dense_layers": 1,
+    "model.paths.warmup_steps": 1,  # so that the trial sees its end
     "data.seq_len": 128,
     "model.dropout": 0.0,  # each rank draws its own masks
     "train.fp32_warmup_steps": 0,  # or the trial would end before the run's precision began

@@ -13,12 +13,12 @@ from moe_train.checkpoint.reading import Checkpoint
 from moe_train.checkpoint.writing import save_checkpoint
 from moe_train.config.job import Job
 from moe_train.diagnostics.gradients import squared_norms
-from moe_train.engines.engine import replaced
 from moe_train.engines.factory import start_engine
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import TrainingError
 from moe_train.models.building import empty_model, initialize, saved_buffers
 from moe_train.models.components import COMPONENTS
+from moe_train.patching import replaced
 from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.training.inputs import prepare_inputs
@@ -30,7 +30,6 @@ from moe_train.training.tuning import tune_model
 from moe_train.verification.replay import Routes
 from moe_train.verification.report import FP32, SIXTEEN_BIT, StepDifference
 
-_ROUTES = "routes"
 _LOSS_SCALE = 1024.0  # low enough that no fp16 step of a trial overflows
 # Values smaller than this share of their surroundings are mostly rounding.
 _NEGLIGIBLE = 1e-3
@@ -54,16 +53,16 @@ class Trial:
 
     def record(self, steps: int) -> list[Recorded]:
         engine, config, recorded = self._engine, self._job.config, []
-        initialize(engine.weights(), config)
+        initialize(engine.model, engine.weights(), config)
         save = partial(save_checkpoint, engine=engine, config=config, state={})
         save(self._state(0), 0, tokenizer=self._inputs.corpus.tokenizer)
         for step in range(1, steps + 1):
-            routes = Routes(engine.anatomy.layers)
+            routes = Routes(engine.model)
             result, gradients = self._step(step, routes)
             if not result.applied:
                 raise TrainingError(f"step {step} is not finite even on one process")
             tensors = {shard.name: shard.values for shard in gradients}
-            save_file({**tensors, _ROUTES: routes.chosen()}, self._tensors(step))
+            save_file(tensors | routes.recorded, self._tensors(step))
             save(self._state(step), step, tokenizer=self._inputs.corpus.tokenizer)
             recorded.append(Recorded(_losses(result), result.grad_norms, result.clipped_norms))
         return recorded
@@ -76,9 +75,7 @@ class Trial:
         before, tensors = Checkpoint(self._state(step - 1)), load_file(self._tensors(step))
         before.restore_weights(engine)
         before.restore_optimizer(engine)
-        routes = Routes(
-            engine.anatomy.layers, tensors[_ROUTES].tensor_split(ranks.size, 1)[ranks.rank]
-        )
+        routes = Routes(engine.model, tensors)
         result, gradients = self._step(step, routes)
         gaps = [gap for own in ranks.on_each(routes.gaps) for gap in own]
         losses = [
@@ -138,8 +135,11 @@ class Trial:
     def _update_difference(self, before: Checkpoint, after: Checkpoint) -> float:
         engine = self._engine
         weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
+        controllers: dict[str, list[Shard]] = {}  # by kind, or a large one would hide a small one
+        for shard in saved_buffers(engine.model):
+            controllers.setdefault(shard.name.rpartition(".")[2], []).append(shard)
         differences = []
-        for shards in (weights, saved_buffers(engine.model)):
+        for shards in (weights, *controllers.values()):
             squares = torch.zeros(3, dtype=torch.float64)
             for shard in shards:
                 old, new = (shard._replace(values=torch.empty(len(shard.values))) for _ in range(2))

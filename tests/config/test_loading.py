@@ -51,6 +51,26 @@ def test_a_name_that_looks_like_something_else_stays_text(name):
         ("data.train.code.weight=2", "data.train.reference.weight is missing"),
         ("train={steps: 1, epochs: 1}", "train.steps and train.epochs each set the budget"),
         ("steps", "write key=value"),
+        ("model.moe.router=topp", "choose from softmax, sigmoid, top_p, relu, expert_choice, hash"),
+        ("model.paths.budget=4.5", "choose it from 0 (fast) to 4 (ultra_deep)"),
+        ("model.paths={choices: [expert, standard], budget: 0}", "0.25 (standard) to 1 (expert)"),
+        ("model.paths.force=slow", "'fast', 'standard', 'expert', 'deep' or 'ultra_deep'"),
+        ("model.paths.choices=[fast, slow]", "'fast', 'standard', 'expert', 'deep' or"),
+        ("model.paths={choices: [fast, expert], force: deep}", "choices: fast, expert"),
+        ("model.paths={choices: [fast, deep], warmup_steps: 5}", "needs expert"),
+        ("model.paths.choices=[expert]", "at least two paths"),
+        ("model={paths: {enabled: true}, moe: {experts: 0}}", "needs model.moe.experts"),
+        (
+            "model.moe.groups.a={experts: 2, top_k: 3}",
+            "a.experts is only 2; choose top_k from 1 to 2",
+        ),
+        ("model.moe.groups.a.expert=2", "the nearest is model.moe.groups.a.experts"),
+        ("model.moe={experts: 5, groups: {a: 2}}", "adds up to 2"),
+        ("model.moe.groups.layer_0=2", "would clash"),
+        ("model.moe.selection_groups=3", "must divide model.moe.experts"),
+        ("model.moe={selection_groups: 4, top_k: 5}", "choose it from 2 to 4"),
+        ("model.moe={selection_groups: 4, router: relu}", "needs the softmax, sigmoid or top_p"),
+        ("model.moe={router: relu, max_k: 1}", "choose it from 2 to 16"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(override, message):
@@ -108,7 +128,8 @@ def test_a_preset_survives_being_written_and_holds_no_default(name):
     config = load_config(name)
     assert from_yaml(to_yaml(config.model_dump(mode="json"))) == config
     ours, defaults = flatten(config.model_dump()), flatten(Config().model_dump())
-    assert not [key for key in flatten(read_yaml(PRESETS[name])) if ours[key] == defaults[key]]
+    given = flatten(read_yaml(PRESETS[name])).keys() & defaults.keys()
+    assert not [key for key in given if ours[key] == defaults[key]]
 
 
 @given(st.sampled_from(list(schema_keys())), st.text("01e.-[]{}:, atn'\"&*!", max_size=8))

@@ -19,7 +19,7 @@ from tests.support.models import ragged_batch, tiny_model
 def stats_of(counts, entropy):
     counts = torch.tensor(counts)
     blocks = tuple(range(1, len(counts) + 1))
-    return RoutingStats(blocks, counts, torch.tensor(entropy), torch.zeros(len(counts)), counts)
+    return RoutingStats(blocks, counts, torch.tensor(entropy), torch.zeros(len(counts)), counts, {})
 
 
 def test_routing_metrics_match_hand_values():

@@ -9,8 +9,7 @@ import moe_train
 from moe_train.config.named_layouts import WITH_EXPERT_PARALLEL, WITHOUT_EXPERT_PARALLEL
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import row_count
-from tests.support.layouts import copy_until, train_on
-from tests.support.models import assert_close
+from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.runs import repeatable_lines, series
 
 SETTINGS = (
@@ -23,21 +22,6 @@ SETTINGS = (
 )
 SPREAD = [f"{name}+ep2" for name in WITH_EXPERT_PARALLEL]
 TWO_RANKS = [*WITHOUT_EXPERT_PARALLEL, *SPREAD]
-
-
-def sampled(cases, sample):
-    """`make test` runs the sample, and `make test-matrix` all the cases."""
-    assert set(sample) <= set(cases)
-    return [
-        pytest.param(*case, marks=[] if case in sample else [pytest.mark.matrix]) for case in cases
-    ]
-
-
-def assert_same_run(actual, expected, tolerance=1e-5):
-    for ours, theirs in zip(repeatable_lines(actual), repeatable_lines(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance / 10)
-    weights = (moe_train.load_model(folder).state_dict() for folder in (actual, expected))
-    assert_close(*weights, tolerance)
 
 
 def assert_same_losses_and_norms(actual, expected, steps, tolerance):

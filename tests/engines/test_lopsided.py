@@ -16,6 +16,7 @@ from moe_train.training.optimizers import make_optimizer
 from moe_train.training.precision import LossScale
 from moe_train.training.step import run_step
 from moe_train.training.trainer import step_settings
+from tests.support.layouts import sampled
 from tests.support.models import VOCABULARY, assert_close, ragged_batch, split
 from tests.support.ranks import run_ranks
 
@@ -26,8 +27,8 @@ OVERRIDES = (
 )
 
 
-def start(layout):
-    job = job_on(layout, None, OVERRIDES, int(os.environ.get("WORLD_SIZE", 1)))
+def start(layout, *overrides):
+    job = job_on(layout, None, (*OVERRIDES, *overrides), int(os.environ.get("WORLD_SIZE", 1)))
     model = building.empty_model(building.backbone_config(job.config, VOCABULARY))
     with join_ranks(job.layout, 60) as ranks:
         return job.config, start_engine(
@@ -101,6 +102,36 @@ def test_ranks_with_disjoint_or_no_experts_match_one_process(layout):
             assert_close(results[step].routing.grad_norms, expected[step].routing.grad_norms)
 
 
+def steps_on_rigged_paths(layout):
+    """In each step, the two halves of the batch each take one path and no other."""
+    config, engine = start(layout, "model.paths.enabled=true", "model.moe.shared_experts=1")
+    building.initialize(engine.model, engine.weights(), config)
+    engine.publish_weights()
+    ranks, results = engine.ranks, []
+    for step, halves in enumerate([(0, 4), (3, 1), (0, 0), (1, 2)], 1):
+        paths = torch.tensor(halves).repeat_interleave(4 * 12).chunk(ranks.size)[ranks.rank]
+        for router in engine.anatomy.path_routers:
+            router.choose = lambda _, paths=paths: paths[:, None]
+        own = [as_batch(split(ragged_batch(step), ranks.size)[ranks.rank])]
+        results.append(run_step(engine, own, step_settings(config, step, 9, engine, LossScale())))
+    return results, [shard._replace(values=shard.values.clone()) for shard in engine.weights()]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    sampled(
+        [(name,) for name in ("ddp", "fsdp", "zero1", "zero2", "zero3", "zero2+ep2")],
+        [("zero3",), ("zero2+ep2",)],
+    ),
+)
+def test_ranks_that_send_no_token_down_some_paths_match_one_process(layout):
+    expected, weights = steps_on_rigged_paths("single")
+    assert (expected[2].paths.cost, expected[2].grad_norms["experts"]) == (0, 0)
+    ranks = run_ranks(2, steps_on_rigged_paths, layout)
+    assert_close(assemble(shards for _, shards in ranks), assemble([weights]))
+    assert_close([r.grad_norms for r in ranks[1][0]], [r.grad_norms for r in expected])
+
+
 def initial_state(layout):
     """This rank's initial shards, and the most weights that it had in memory while building."""
     held, swap = [], torch.utils.swap_tensors
@@ -114,7 +145,7 @@ def initial_state(layout):
 
     parameters, torch.utils.swap_tensors = [], counting_swap
     config, engine = start(layout)
-    building.initialize(engine.weights(), config)
+    building.initialize(engine.model, engine.weights(), config)
     return [shard._replace(values=shard.values.clone()) for shard in engine.weights()], max(held)
 
 

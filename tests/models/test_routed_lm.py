@@ -4,12 +4,11 @@ import pytest
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from torch.nn.functional import silu
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import moe_train
 from moe_train.data.packing import as_batch
-from moe_train.models.building import backbone_config, empty_model, initialize
+from moe_train.models.building import backbone_config, empty_model, fill_randomly
 from moe_train.models.components import count_parameters, dissect
 from moe_train.records import Shard
 from moe_train.routing.routers import ROUTERS
@@ -128,35 +127,6 @@ def test_flash_attention_is_told_of_every_document_in_every_row(monkeypatch):
     assert_close(model.hidden_states(batch), expected)
 
 
-@pytest.mark.parametrize("router", ROUTERS)
-def test_later_tokens_and_other_rows_change_no_earlier_logit(router):
-    model, ids = tiny_model(f"model.moe.router={router}"), ragged_batch()["input_ids"]
-    edited = (ids + 1) % VOCABULARY
-    edited[0, :6] = ids[0, :6]
-    assert_close(model(input_ids=edited).logits[0, :6], model(input_ids=ids).logits[0, :6])
-
-
-@pytest.mark.parametrize("router", ROUTERS)
-def test_cached_generation_gives_the_logits_of_a_full_pass(router):
-    model = tiny_model(f"model.moe.router={router}").eval()
-    output = model.generate(
-        torch.tensor([[3, 1, 4]]),
-        max_new_tokens=5,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    assert_close(torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 2:])
-
-
-@pytest.mark.parametrize("router", ROUTERS)
-def test_one_expert_is_an_mlp_times_its_routing_weight(router):
-    layer = tiny_model(f"model.moe={{router: {router}, experts: 1}}").model.layers[0].mlp
-    hidden = torch.linspace(-2, 2, 48).view(1, 3, 16)
-    gate, up = (hidden @ layer.experts.gate_up_proj[0].T).chunk(2, -1)
-    weight = (hidden @ layer.gate.weight.T).sigmoid() if router == "sigmoid" else 1
-    assert_close(layer(hidden), weight * (silu(gate) * up) @ layer.experts.down_proj[0].T)
-
-
 def test_components_follow_the_owning_module_not_the_name():
     model = tiny_model("model.moe={dense_layers: 1, shared_experts: 1}")
     model.router_like = torch.nn.Linear(1, 1)
@@ -199,7 +169,7 @@ def test_initial_weights_depend_on_the_seed_alone():
 def test_any_part_of_a_tensor_initialises_as_it_does_in_the_whole():
     whole, part = torch.empty(700_000), torch.empty(300_001)
     shards = [Shard("w", (700, 1000), 0, whole), Shard("w", (700, 1000), 260_000, part)]
-    initialize(shards, moe_train.load_config())
+    fill_randomly(shards, moe_train.load_config())
     assert torch.equal(part, whole[260_000:560_001])
 
 

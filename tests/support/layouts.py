@@ -5,10 +5,14 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
+
 import moe_train
 from moe_train.data import sampler
 from moe_train.data.packing import pack
+from tests.support.models import assert_close
 from tests.support.ranks import run_ranks
+from tests.support.runs import repeatable_lines
 
 
 def train_on(layout, ranks, source, *overrides):
@@ -47,3 +51,18 @@ def copy_until(folder, step):
         if int(path.name[5:]) > step:
             shutil.rmtree(path)
     return copy / "config.yaml"
+
+
+def sampled(cases, sample):
+    """`make test` runs the sample, and `make test-matrix` all the cases."""
+    assert set(sample) <= set(cases)
+    return [
+        pytest.param(*case, marks=[] if case in sample else [pytest.mark.matrix]) for case in cases
+    ]
+
+
+def assert_same_run(actual, expected, tolerance=1e-5):
+    for ours, theirs in zip(repeatable_lines(actual), repeatable_lines(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance / 10)
+    weights = (moe_train.load_model(folder).state_dict() for folder in (actual, expected))
+    assert_close(*weights, tolerance)

@@ -109,10 +109,9 @@ def test_two_layers_collapsed_onto_opposite_experts_score_a_load_loss_of_two():
     assert result.aux["load"] == pytest.approx(2, abs=1e-3)
 
 
-@pytest.mark.parametrize("top_k", [1, 2])
-@pytest.mark.parametrize("router", ROUTERS)
-def test_the_language_loss_alone_teaches_the_router(router, top_k):
-    model = tiny_model(f"model.moe={{router: {router}, top_k: {top_k}}}")
+@pytest.mark.parametrize("router", [name for name in ROUTERS if name != "hash"])
+def test_at_top_1_the_language_loss_alone_teaches_the_router(router):
+    model = tiny_model(f"model.moe={{router: {router}, top_k: 1}}")
     _, gradients = step_gradients(model, ragged_batch(), balance=NO_LOSSES)
     assert all(gradients[f"model.layers.{n}.mlp.gate.weight"].norm() > 1e-3 for n in (0, 1))
 

@@ -9,7 +9,7 @@ from moe_train.cli.verify import _result
 from moe_train.config.named_layouts import job_on
 from moe_train.engines.plain import PlainEngine
 from moe_train.engines.ranks import Ranks
-from moe_train.routing.routers import Router
+from moe_train.routing.router import Router
 from moe_train.verification import comparing
 from moe_train.verification.shrinking import shrink
 from moe_train.verification.trial import Trial
@@ -61,6 +61,25 @@ def test_a_wrong_update_is_a_mismatch(with_fault):
     ]
 
 
+def shifted_scores(size):
+    def score(self, logits):
+        probabilities = logits.softmax(1)
+        return probabilities + size * torch.arange(self.experts), probabilities
+
+    return patch.object(Router, "score", score)
+
+
+def test_a_flipped_near_tie_is_reported_as_that_and_passes(with_fault):
+    found = with_fault(shifted_scores(3e-7), "model.init_std=0.00001")
+    assert found.flipped > 0
+    assert found.mismatches == []
+    assert "near-tie(s) in routing flipped" in _result(found)
+
+
+def test_a_route_that_is_no_near_tie_is_a_mismatch(with_fault):
+    assert "routing" in with_fault(shifted_scores(0.01)).mismatches
+
+
 def noisy_choice(size):
     def choose(self, scores):
         return (scores + size * torch.arange(self.experts)).topk(self.top_k).indices
@@ -68,14 +87,7 @@ def noisy_choice(size):
     return patch.object(Router, "choose", choose)
 
 
-def test_a_flipped_near_tie_is_reported_as_that_and_passes(with_fault):
-    found = with_fault(noisy_choice(1e-6), "model.init_std=0.0001")
-    assert found.flipped > 0
-    assert found.mismatches == []
-    assert "near-tie(s) in routing flipped" in _result(found)
-
-
-def test_a_route_that_is_no_near_tie_is_a_mismatch(with_fault):
+def test_another_choice_from_the_same_scores_is_a_mismatch(with_fault):
     assert with_fault(noisy_choice(0.01)).mismatches == ["routing"]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from moe_train.config.schema import Config
 from moe_train.objectives import OBJECTIVES
+from moe_train.objectives.scoring import score
 from moe_train.training.callbacks import Callback, StepEvent
 from moe_train.training.validation import validation_metrics
 
@@ -29,12 +30,12 @@ class Evaluation(Callback):
             return
         objective = OBJECTIVES[config.objective.name]
         metrics = validation_metrics(
-            partial(session.observe, event.step, partial(objective.loss_sum, session.engine.model)),
-            objective,
+            partial(session.observe, event.step, partial(score, objective, session.engine.model)),
             session.corpus.val,
             config.data.seq_len,
             session.batching,
             session.engine.ranks,
+            config.model.paths.enabled,
         )
         session.log(event.step, metrics)
         session.console.line("eval", f"{event.step}  loss {self._figures()}")
@@ -67,6 +68,8 @@ class Evaluation(Callback):
             f"{latest['val/loss']:.4f}  ppl {latest['val/perplexity']:.5g}  "
             f"bits/byte {latest['val/bits_per_byte']:.3f}"
         )
+        if "val/path_cost" in latest:
+            figures += f"  cost {latest['val/path_cost']:.3f}"
         if len(sources) == 1:
             return figures
         each = ", ".join(f"{name} {latest[f'val/{name}/loss']:.4f}" for name in sources)

@@ -1,0 +1,69 @@
+"""A trained run, opened on one process to be used."""
+
+import os
+from functools import cached_property
+
+import torch
+
+from moe_train.analysis.budget import set_budget
+from moe_train.checkpoint.catalog import open_trained
+from moe_train.config.batching import plan_batching
+from moe_train.data.corpus import Corpus, prepare_corpus
+from moe_train.data.sampler import Sampler
+from moe_train.engines.ranks import Ranks, local_device
+from moe_train.errors import UserError
+from moe_train.models.path_layer import path_routers
+from moe_train.objectives import OBJECTIVES
+from moe_train.objectives.scoring import Score, score
+from moe_train.records import Batch
+
+_PRICING_TOKENS = 2**13
+
+
+class Trained:
+    def __init__(self, run: str | os.PathLike[str]) -> None:
+        self.checkpoint = open_trained(run)
+        self.config = self.checkpoint.config()
+        self.ranks = Ranks(local_device())
+        self.batching = plan_batching(self.config, 1)
+        self.model = self.checkpoint.model(self.ranks.device)
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        inherited = self.checkpoint.tokenizer() if self.config.run.init_from else None
+        return prepare_corpus(self.config.data, inherited)
+
+    def corpus(self, otherwise: str) -> Corpus:
+        """`otherwise` ends the error's message, should the data have changed."""
+        if self._corpus.fingerprint() != self.checkpoint.manifest.state["corpus"]:
+            raise UserError(f"the run's data has changed since it trained, so {otherwise}")
+        return self._corpus
+
+    def training_batches(self, tokens: int) -> list[Batch]:
+        """The run's first rows, with at least that many tokens unless there are fewer in all."""
+        corpus = self.corpus("the training rows that this needs are gone; restore the data")
+        sampler = Sampler(corpus.train, self.config.data, self.batching, self.config.run.seed)
+        rows = min(sampler.rows, -(-tokens // self.config.data.seq_len))
+        return [batch.to(self.ranks.device) for batch in sampler.batches(range(rows))]
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> Score:
+        objective = OBJECTIVES[self.config.objective.name]
+        return score(objective, self.model, batch.to(self.ranks.device))
+
+    def spend(self, budget: float) -> None:
+        """Set the price of the paths, so that they cost this much on the first training rows."""
+        model = self.config.model
+        if not model.paths.enabled:
+            raise UserError("a budget needs a run that trained with model.paths.enabled")
+        try:
+            model.paths.check_budget("the budget", budget, model.moe)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        batches = self.training_batches(_PRICING_TOKENS)
+
+        def mean_cost() -> float:
+            total = Score(*torch.stack([self.score(batch).stacked() for batch in batches]).sum(0))
+            return (total.path_cost / total.tokens).item()
+
+        set_budget(path_routers(self.model), mean_cost, budget)
