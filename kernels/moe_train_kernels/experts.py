@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
+from moe_train_kernels.destinations import Destination, Passes
 from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.selection import choose_backend, load_backend
 from moe_train_kernels.slots import sort_slots
@@ -23,6 +25,8 @@ def swiglu_experts(
     down_proj: Tensor,
     *,
     backend: str = "auto",
+    trained: Tensor | None = None,
+    passes: Passes | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' SwiGLU outputs, [T, d].
 
@@ -34,12 +38,15 @@ def swiglu_experts(
         down_proj: [E, d, n].
         backend: `native`, `triton`, `grouped` or `torch`. `auto` checks them on first use, and
             takes the fastest correct one.
+        trained: [E] booleans. The other experts' weights get a gradient of zero, at no cost.
+        passes: one object for several calls on the same weights, each reading the one before.
     """
     _check_shapes(hidden, indices, weights, gate_up_proj, down_proj)
     dtype = product_dtype(hidden)
     order, bounds = sort_slots(indices, len(down_proj))
     matrices = gate_up_proj.to(dtype), down_proj.to(dtype)
-    output: Tensor = _forward(hidden.to(dtype), weights, *matrices, order, bounds, backend)[0]
+    inputs = hidden.to(dtype), weights, *matrices, order, bounds, trained, backend
+    output: Tensor = _forward(*inputs)[0] if passes is None else _OnePass.apply(*inputs, passes)
     return output
 
 
@@ -68,6 +75,7 @@ def _forward(
     down: Tensor,
     order: Tensor,
     bounds: Tensor,
+    trained: Tensor | None,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """The output [T, d], and H [T * K, 2n] in sorted order."""
@@ -80,11 +88,20 @@ def _forward(
 
 
 @torch.library.custom_op("moe_train::experts_backward", mutates_args=())
-def _backward(grad: Tensor, saved: list[Tensor], backend: str) -> list[Tensor]:
-    """The gradients of `hidden`, `weights`, `gate_up` and `down`."""
+def _backward(
+    grad: Tensor, saved: list[Tensor], trained: Tensor | None, backend: str, frozen: bool
+) -> list[Tensor]:
+    """The gradients of `hidden` and `weights` and, unless they are frozen, of the matrices."""
+    into = None if frozen else Destination.like(saved[2], saved[3], trained)
+    return [*_run_backward(grad, saved, backend, into), *(into[:2] if into else ())]
+
+
+def _run_backward(
+    grad: Tensor, saved: list[Tensor], backend: str, into: Destination | None
+) -> list[Tensor]:
     saved = [x.contiguous() for x in saved]
     with torch.autocast(grad.device.type, enabled=False):
-        return list(_resolve(backend, saved).backward(grad.contiguous(), *saved))
+        return list(_resolve(backend, saved).backward(grad.contiguous(), *saved, into))
 
 
 def _resolve(backend: str, inputs: list[Tensor]) -> ModuleType:
@@ -104,19 +121,48 @@ def _forward_shapes(
 
 
 @_backward.register_fake
-def _backward_shapes(grad: Tensor, saved: list[Tensor], backend: str) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in saved[:4]]
+def _backward_shapes(
+    grad: Tensor, saved: list[Tensor], trained: Tensor | None, backend: str, frozen: bool
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in saved[: 2 if frozen else 4]]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.backend = inputs
+    *tensors, ctx.trained, ctx.backend = inputs
     ctx.save_for_backward(*tensors, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd fills a zero gradient the size of H
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    return *_backward(grad, list(ctx.saved_tensors), ctx.backend), None, None, None
+    frozen = not any(ctx.needs_input_grad[2:4])
+    grads = _backward(grad, list(ctx.saved_tensors), ctx.trained, ctx.backend, frozen)
+    return *grads, *[None] * (8 - len(grads))
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+
+
+class _OnePass(torch.autograd.Function):
+    """The first call's backward runs last, and hands on the weights' gradient from all calls."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *tensors, ctx.trained, ctx.backend, ctx.passes = inputs
+        ctx.is_first, ctx.passes.calls = not ctx.passes.calls, ctx.passes.calls + 1
+        output: Tensor
+        output, projected = _forward(*inputs[:-1])
+        ctx.save_for_backward(*tensors, projected)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, into = list(ctx.saved_tensors), None
+        if any(ctx.needs_input_grad[2:4]):
+            into = ctx.passes.destination(
+                *saved[2:4], ctx.trained, saved[5].diff() > 0, ctx.is_first
+            )
+        grads = _run_backward(grad, saved, ctx.backend, into)
+        grads += into[:2] if into and ctx.is_first else ()
+        return *grads, *[None] * (9 - len(grads))

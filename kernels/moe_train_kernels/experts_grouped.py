@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, pad, silu
 
 from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.destinations import ADD, SKIP, Destination
 from moe_train_kernels.slots import slot_positions, sorted_slots
 
 _ALIGNMENT = 8  # elements; the product needs rows of whole multiples of 16 bytes
@@ -36,7 +37,8 @@ def backward(
     order: Tensor,
     bounds: Tensor,
     projected: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    into: Destination | None,
+) -> tuple[Tensor, Tensor]:
     tokens, scales = sorted_slots(weights, order, hidden.dtype)
     gate, up = projected.chunk(2, dim=1)
     gated, grad_outputs = silu(gate), grad[tokens]
@@ -46,12 +48,18 @@ def backward(
     grad_activation *= scales
     grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
     grad_projected = torch.cat([grad_gate, grad_activation * gated], dim=1)
+    if into:
+        _deliver(_weight_product(grad_projected, hidden[tokens], bounds), into.gate_up, into.modes)
+        _deliver(_weight_product(grad_outputs, activation * scales, bounds), into.down, into.modes)
     return (
         _sum_by_token(_rows_product(grad_projected, gate_up, bounds), order, weights.shape),
         grad_scales[slot_positions(order)].view(weights.shape).to(weights.dtype),
-        _weight_product(grad_projected, hidden[tokens], bounds),
-        _weight_product(grad_outputs, activation * scales, bounds),
     )
+
+
+def _deliver(product: Tensor, total: Tensor, modes: Tensor) -> None:
+    modes = modes[:, None, None]
+    torch.where(modes == SKIP, total, product + total.where(modes == ADD, 0), out=total)
 
 
 def _rows_product(rows: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
@@ -67,7 +75,7 @@ def _rows_product(rows: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
 def _weight_product(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
     """[S, a] and [S, b] -> [E, a, b]."""
     product: Tensor = grouped_mm(_aligned(left).T, _aligned(right), offs=bounds[1:].int())
-    return product[:, : left.shape[1], : right.shape[1]].contiguous()
+    return product[:, : left.shape[1], : right.shape[1]]
 
 
 def _aligned(rows: Tensor) -> Tensor:

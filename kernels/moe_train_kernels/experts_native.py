@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.destinations import Destination
 
 
 def check(device: torch.device, dtype: torch.dtype) -> None:
@@ -33,13 +34,13 @@ def backward(
     order: Tensor,
     bounds: Tensor,
     projected: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    grad_hidden, grad_gate_up, grad_down = (x.new_empty(x.shape) for x in (hidden, gate_up, down))
-    grad_weights = hidden.new_zeros(weights.shape)
+    into: Destination | None,
+) -> tuple[Tensor, Tensor]:
+    grad_hidden, grad_weights = hidden.new_empty(hidden.shape), hidden.new_zeros(weights.shape)
     problem = _problem(hidden, weights, gate_up, down, order, bounds)
-    outputs = grad_hidden, grad_weights, grad_gate_up, grad_down
+    outputs = grad_hidden, grad_weights, *(into or (None, None, None))
     native.call("experts_backward", *problem, projected, grad, *outputs)
-    return grad_hidden, grad_weights.to(weights.dtype), grad_gate_up, grad_down
+    return grad_hidden, grad_weights.to(weights.dtype)
 
 
 def _problem(

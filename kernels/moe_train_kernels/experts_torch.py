@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from moe_train_kernels.destinations import SKIP, WRITE, Destination
 from moe_train_kernels.precision import sum_dtype
 from moe_train_kernels.slots import sorted_slots
 
@@ -39,11 +40,14 @@ def backward(
     order: Tensor,
     bounds: Tensor,
     projected: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    into: Destination | None,
+) -> tuple[Tensor, Tensor]:
     tokens, scales = sorted_slots(weights, order, hidden.dtype)
     grad_hidden = hidden.new_zeros(hidden.shape, dtype=sum_dtype(hidden))
     grad_scales = grad_hidden.new_zeros(len(order))
-    grad_gate_up, grad_down = gate_up.new_zeros(gate_up.shape), down.new_zeros(down.shape)
+    modes = into.modes.tolist() if into else []
+    for total in into[:2] if into else ():
+        total[[expert for expert, mode in enumerate(modes) if mode == WRITE]] = 0
     for expert, slots in _busy_experts(bounds):
         rows, scale = tokens[slots], scales[slots]
         gate, up = projected[slots].chunk(2, dim=1)
@@ -52,16 +56,17 @@ def backward(
         grad_output = grad.index_select(0, rows)
         grad_activation = grad_output @ down[expert]
         grad_scales[slots] = (grad_activation * activation).sum(1, dtype=grad_scales.dtype)
-        torch.mm(grad_output.T, activation.mul_(scale), out=grad_down[expert])
 
         grad_activation.mul_(scale)
         grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
         grad_projected = torch.cat([grad_gate, grad_activation.mul_(gated)], dim=1)
-        torch.mm(grad_projected.T, hidden.index_select(0, rows), out=grad_gate_up[expert])
+        if into and modes[expert] != SKIP:
+            into.down[expert].addmm_(grad_output.T, activation.mul_(scale))
+            into.gate_up[expert].addmm_(grad_projected.T, hidden.index_select(0, rows))
         grad_hidden.index_add_(0, rows, (grad_projected @ gate_up[expert]).to(grad_hidden))
     grad_weights = torch.empty_like(grad_scales).index_copy_(0, order, grad_scales)
     grad_weights = grad_weights.view(weights.shape).to(weights.dtype)
-    return grad_hidden.to(hidden.dtype), grad_weights, grad_gate_up, grad_down
+    return grad_hidden.to(hidden.dtype), grad_weights
 
 
 def _busy_experts(bounds: Tensor) -> Iterator[tuple[int, slice]]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_train_kernels import triton_kernels as kernels
 from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.destinations import Destination
 from moe_train_kernels.slots import slot_positions
 
 # BM, BN, BK, warps and stages. The first fits every GPU, and is used when nothing may be timed.
@@ -53,18 +54,19 @@ def backward(
     order: Tensor,
     bounds: Tensor,
     projected: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    into: Destination | None,
+) -> tuple[Tensor, Tensor]:
     experts, width, inner = down.shape
     grad_projected, activation = torch.empty_like(projected), hidden.new_empty(len(order), inner)
     parts = hidden.new_zeros(*weights.shape, triton.cdiv(inner, _SCALE_TILE), dtype=torch.float32)
     tensors = grad, weights, down, projected, order, bounds, grad_projected, activation, parts
     sizes = experts, weights.shape[1], width, inner
     _launch_by_slot(kernels.down_backward, order, bounds, inner, *tensors, *sizes)
-    grad_gate_up, grad_down = torch.empty_like(gate_up), torch.empty_like(down)
-    _weight_product(grad_projected, hidden, order, bounds, grad_gate_up)
-    _weight_product(activation, grad, order, bounds, grad_down.mT)
+    if into:
+        _weight_product(grad_projected, hidden, order, bounds, into.modes, into.gate_up)
+        _weight_product(activation, grad, order, bounds, into.modes, into.down.mT)
     grad_hidden = _product_by_token(grad_projected, gate_up, order, bounds, weights.shape)
-    return grad_hidden, parts.sum(2).to(weights.dtype), grad_gate_up, grad_down
+    return grad_hidden, parts.sum(2).to(weights.dtype)
 
 
 def _product_by_token(
@@ -82,7 +84,7 @@ def _product_by_token(
 
 
 def _weight_product(
-    by_slot: Tensor, by_token: Tensor, order: Tensor, bounds: Tensor, output: Tensor
+    by_slot: Tensor, by_token: Tensor, order: Tensor, bounds: Tensor, modes: Tensor, output: Tensor
 ) -> None:
     experts, inner, width = output.shape
     sizes = len(order) // len(by_token), inner, width, *output.stride()[1:]
@@ -90,7 +92,7 @@ def _weight_product(
     def grid(meta: dict[str, int]) -> tuple[int, int]:
         return triton.cdiv(inner, meta["BM"]) * triton.cdiv(width, meta["BN"]), experts
 
-    _launch(kernels.weight_product, grid, by_slot, by_token, order, bounds, output, *sizes)
+    _launch(kernels.weight_product, grid, by_slot, by_token, order, bounds, modes, output, *sizes)
 
 
 def _launch_by_slot(
@@ -125,4 +127,6 @@ def _tuned(kernel: Any, timed: bool) -> Any:
     ]
     # Not the number of tokens, which changes at every step under expert parallelism.
     key = [name for name in ("experts", "depth", "width", "inner") if name in kernel.arg_names]
-    return triton.autotune(configs, key)(kernel)
+    # Tuning runs a kernel many times, and this one may add to its output.
+    restored = ["outputs"] if kernel is kernels.weight_product else None
+    return triton.autotune(configs, key, restore_value=restored)(kernel)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_train_kernels import experts_torch
 from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.destinations import Destination
 from moe_train_kernels.machine import seconds
 from moe_train_kernels.slots import sort_slots
 
@@ -104,7 +105,8 @@ def _problem(
 
 def _run(backend: ModuleType, problem: list[Tensor]) -> list[Tensor]:
     output, projected = backend.forward(*problem)
-    return [output, *backend.backward(problem[0].flip(0), *problem, projected)]
+    into = Destination.like(*problem[2:4])
+    return [output, *backend.backward(problem[0].flip(0), *problem, projected, into), *into[:2]]
 
 
 def _seconds(backend: ModuleType, problem: list[Tensor]) -> float:

@@ -112,13 +112,16 @@ def rows_product(
 
 @triton.jit
 def weight_product(
-    by_slot, by_token, order, bounds, outputs, top_k, inner, width, inner_step, width_step,
+    by_slot, by_token, order, bounds, modes, outputs, top_k, inner, width, inner_step, width_step,
     PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """For each expert, its rows of [S, inner], transposed, times its tokens' rows of [T, width]."""
     expert = tl.program_id(1).to(tl.int64)
     i = tl.program_id(0) // tl.cdiv(width, BN) * BM + tl.arange(0, BM)
     j = tl.program_id(0) % tl.cdiv(width, BN) * BN + tl.arange(0, BN)
+    mode = tl.load(modes + expert)  # 0 skips, 1 writes and 2 adds
+    if mode == 0:
+        return
     first, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
     total = tl.zeros((BM, BN), tl.float32)
     for start in range(first, stop, BK):
@@ -131,7 +134,10 @@ def weight_product(
         b = tl.load(right, filled[:, None] & (j < width)[None, :], 0.0)
         total = tl.dot(a, b, total, input_precision=PRECISION)
     at = outputs + expert * inner * width + i[:, None] * inner_step + j[None, :] * width_step
-    tl.store(at, total, (i < inner)[:, None] & (j < width)[None, :])
+    inside = (i < inner)[:, None] & (j < width)[None, :]
+    if mode == 2:
+        total += tl.load(at, inside, 0.0).to(tl.float32)
+    tl.store(at, total, inside)
 
 
 @triton.jit

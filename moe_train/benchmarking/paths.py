@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_train.analysis.budget import set_budget
+from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS
 from moe_train.config.loading import load_config
 from moe_train.models.building import build_model
 from moe_train.routing.context import Tokens
@@ -25,8 +26,14 @@ def bench_paths(names: Sequence[str] | None, rounds: int) -> Iterator[Timing]:
     """The norm, the routers and the paths, forward and backward, with the allocator of a run."""
     device, dtype = bench_device()
     keep_freed_memory()
-    for name in names or (["coarse", "fine", "finer"] if device.type == "cpu" else ["gpu"]):
-        shape = SHAPES[name]
+    names = names or (["coarse", "fine", "finer"] if device.type == "cpu" else ["gpu"])
+    # A pass has a fixed cost, so the size of the micro-batch matters.
+    cases = {
+        f"{name}, {tokens:,} tokens": SHAPES[name]._replace(tokens=tokens)
+        for name in names
+        for tokens in sorted({SHAPES[name].tokens, AUTO_MICRO_BATCH_TOKENS})
+    }
+    for name, shape in cases.items():
         torch.manual_seed(0)
         stream, upstream = torch.randn(2, 1, shape.tokens, shape.width, device=device, dtype=dtype)
         slots = {label: _Slot(shape, paths, stream) for label, paths in _CONTESTANTS.items()}

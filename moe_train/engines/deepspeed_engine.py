@@ -15,9 +15,9 @@ from moe_train.config.deepspeed_keys import check_zero_settings
 from moe_train.engines import deepspeed_private as private
 from moe_train.engines.engine import Engine, Master
 from moe_train.engines.expert_parallel import (
-    ParallelExperts,
     group_expert_parameters,
     spread_experts,
+    spread_parameters,
 )
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import UserError
@@ -36,11 +36,8 @@ class DeepSpeedEngine(Engine):
         ranks = Ranks.of_process_group(engine.device)
         super().__init__(engine, engine.module, engine.basic_optimizer, ranks)
         self._engine = engine
-        self._spread = {
-            name: experts
-            for name, place in self.anatomy.stacks.items()
-            if isinstance(experts := self.anatomy.layers[place].experts, ParallelExperts)
-        }
+        spread = spread_parameters(self.model)
+        self._spread = {name: spread[p] for name, p in self.model.named_parameters() if p in spread}
         private.disable_clipping(engine)
 
     @contextmanager

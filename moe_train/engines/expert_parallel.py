@@ -1,5 +1,7 @@
 """Expert parallelism on DeepSpeed's process groups. It wraps the experts and nothing else."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,32 +12,35 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_train.engines import deepspeed_private as private
-from moe_train.models.moe_layer import Experts, moe_layers
+from moe_train.models.moe_layer import moe_layers
 from moe_train.routing.balance import expert_counts
-from moe_train_kernels import swiglu_experts
 
 
-class ParallelExperts(Experts, MoE):
-    """One rank's run of a layer's experts. Tokens travel to their experts, and none is dropped.
+class Exchange(MoE):
+    """Takes tokens to the ranks that hold their experts, and back. None is dropped.
 
-    DeepSpeed reduces a parameter over the right ranks only if it finds it inside an instance of
-    its own `MoE`. We use nothing else of that class.
+    DeepSpeed reduces experts over the right ranks only in a model that has an instance of its own
+    `MoE`. We use nothing else of that class.
     """
 
-    def __init__(self, whole: Experts, size: int) -> None:
+    def __init__(self, experts: int, size: int) -> None:
         nn.Module.__init__(self)
-        self.num_experts, self.ep_size = len(whole.down_proj), size
+        self.num_experts, self.ep_size = experts, size
         self.expert_group_name = f"ep_size_{size}"
-        for name, parameter in whole.named_parameters():
-            shape = self.num_experts // size, *parameter.shape[1:]
-            self.register_parameter(name, nn.Parameter(parameter.new_empty(shape)))
 
     def set_deepspeed_parallelism(self, data_before_experts: bool = False) -> None:
         """DeepSpeed calls this as it starts."""
         self.group, self.replicas = private.expert_groups(self.ep_size, data_before_experts)
 
     @torch.compiler.disable  # the sizes of the exchange change at every step
-    def forward(self, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    def around(
+        self,
+        own_experts: Callable[..., Tensor],
+        hidden: Tensor,
+        indices: Tensor,
+        weights: Tensor,
+        *options: object,
+    ) -> Tensor:
         tokens, slots = indices.shape
         local = self.num_experts // self.ep_size
         sent = expert_counts(indices, self.num_experts).view(self.ep_size, local)
@@ -49,14 +54,7 @@ class ParallelExperts(Experts, MoE):
         arrived, scales = _AllToAll.apply(self.group, to_ranks, from_ranks, *inputs)
         experts = torch.arange(local, device=hidden.device).repeat(self.ep_size)
         experts = experts.repeat_interleave(received.flatten(), output_size=len(arrived))
-        outputs = swiglu_experts(
-            arrived,
-            experts[:, None],
-            scales,
-            self.gate_up_proj,
-            self.down_proj,
-            backend=self.backend,
-        )
+        outputs = own_experts(arrived, experts[:, None], scales, *options)
         (returned,) = _AllToAll.apply(self.group, from_ranks, to_ranks, outputs)
 
         by_slot = returned.new_zeros(tokens * slots, hidden.shape[1]).index_put((order,), returned)
@@ -85,14 +83,27 @@ class _AllToAll(torch.autograd.Function):
 def spread_experts(model: nn.Module, size: int) -> None:
     """Leave an empty model with this rank's experts only."""
     for layer in moe_layers(model):
-        layer.experts = ParallelExperts(layer.experts, size)
+        experts, count = layer.experts, layer.config.experts
+        for name, whole in list(experts.named_parameters(recurse=False)):
+            part = whole.new_empty(count // size, *whole.shape[1:])
+            experts.register_parameter(name, nn.Parameter(part, whole.requires_grad))
+        experts.exchange = Exchange(count, size)
+        vars(experts)["forward"] = partial(experts.exchange.around, experts.forward)
+
+
+def spread_parameters(model: nn.Module) -> dict[nn.Parameter, Exchange]:
+    return {
+        parameter: exchange
+        for module in model.modules()
+        if isinstance(exchange := getattr(module, "exchange", None), Exchange)
+        for parameter in module.parameters(recurse=False)
+    }
 
 
 def group_expert_parameters(model: nn.Module, optimizer: Optimizer) -> None:
     """Mark the experts' parameters, and give them groups of their own, as DeepSpeed requires."""
-    for module in model.modules():
-        if isinstance(module, ParallelExperts):
-            for parameter in module.parameters():
-                vars(parameter).update(allreduce=False, group_name=module.expert_group_name)
+    for parameter, exchange in spread_parameters(model).items():
+        vars(parameter).update(allreduce=False, group_name=exchange.expert_group_name)
     named = [{**group, "name": str(n)} for n, group in enumerate(optimizer.param_groups)]
-    optimizer.param_groups = split_params_into_different_moe_groups_for_optimizer(named)
+    split = split_params_into_different_moe_groups_for_optimizer(named)
+    optimizer.param_groups = [group for group in split if group["params"]]

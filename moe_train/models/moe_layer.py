@@ -15,6 +15,7 @@ from moe_train.routing.context import Decision, RoutingContext, Tokens
 from moe_train.routing.router import Router
 from moe_train.routing.routers import router_class
 from moe_train_kernels import swiglu_experts
+from moe_train_kernels.destinations import Passes
 
 
 class Experts(nn.Module):
@@ -27,9 +28,12 @@ class Experts(nn.Module):
         self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * expert_size, hidden_size))
         self.down_proj = nn.Parameter(torch.empty(experts, hidden_size, expert_size))
 
-    def forward(self, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
+    ) -> Tensor:
+        matrices = self.gate_up_proj, self.down_proj
         return swiglu_experts(
-            hidden, indices, weights, self.gate_up_proj, self.down_proj, backend=self.backend
+            hidden, indices, weights, *matrices, backend=self.backend, passes=passes
         )
 
 
@@ -80,7 +84,7 @@ class MoELayer(nn.Module):
         """What to add to the residual stream, [R, L, d]."""
         return self.mix(norm(stream).flatten(0, 1), tokens).view_as(stream)
 
-    def mix(self, hidden: Tensor, tokens: Tokens) -> Tensor:
+    def mix(self, hidden: Tensor, tokens: Tokens, passes: Passes | None = None) -> Tensor:
         """[T, d] -> [T, d]."""
         decisions = [self.decide(*pair, hidden, tokens) for pair in enumerate(self.routers)]
         indices, weights = decisions[0].taken, decisions[0].record.weights
@@ -91,7 +95,7 @@ class MoELayer(nn.Module):
                 first += router.experts
             indices = torch.cat(numbered, 1)
             weights = torch.cat([decision.record.weights for decision in decisions], 1)
-        output: Tensor = self.experts(hidden, indices, weights)
+        output: Tensor = self.experts(hidden, indices, weights, passes)
         return output if self.shared_experts is None else output + self.shared_experts(hidden)
 
     def decide(self, group: int, router: Router, hidden: Tensor, tokens: Tokens) -> Decision:

@@ -35,6 +35,6 @@ def _hidden_matrices(model: nn.Module) -> dict[str, tuple[int, int]]:
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and anatomy.components[name] in ("attention", "mlp", "experts"):
             *_, rows, columns = parameter.shape
-            halves = name in anatomy.stacks and name.endswith("gate_up_proj")  # two matrices
+            halves = parameter.ndim == 3 and name.endswith("gate_up_proj")  # two matrices
             shapes[name] = rows // (1 + halves), columns
     return shapes

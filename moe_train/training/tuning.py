@@ -5,7 +5,7 @@ import torch
 from moe_train.config.job import Job
 from moe_train.errors import UserError
 from moe_train.models.fused import takes_native_attention
-from moe_train.models.moe_layer import moe_layers
+from moe_train.models.moe_layer import Experts
 from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
 from moe_train.training.precision import DTYPES
 from moe_train_kernels import native
@@ -40,8 +40,9 @@ def choose_kernels(job: Job, backbone: RoutedConfig, device: torch.device) -> st
 
 def tune_model(model: RoutedForCausalLM, job: Job) -> None:
     train = job.config.train
-    for layer in moe_layers(model):
-        layer.experts.backend = train.expert_kernel
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.backend = train.expert_kernel
     if train.compile:
         # Block by block, so that all share one graph. Under checkpointing, inside the checkpoint.
         for block in model.model.layers:

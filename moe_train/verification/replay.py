@@ -52,6 +52,8 @@ class Routes:
             for field, values in zip(_FIELDS, (numbers, scores, own), strict=True):
                 self.recorded[f"{call}/{field}"] = values.clone().contiguous()
             return own
+        if not len(own):  # a pass that one process had no need to make
+            return own
         all_numbers, *theirs = (self._replay[f"{call}/{f}"].to(own.device) for f in _FIELDS)
         their_scores, given = (
             values[torch.searchsorted(all_numbers, numbers)] for values in theirs

@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import silu
 
 from moe_train_kernels import swiglu_experts
+from moe_train_kernels.destinations import Passes
 from moe_train_kernels.slots import sort_slots
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
@@ -117,6 +118,38 @@ def test_the_native_op_keeps_nans_and_survives_huge_values():
     assert swiglu_experts(*arguments).isnan().all(1).tolist() == [False, True] + [False] * 7
 
 
+@every_backend
+@pytest.mark.parametrize("trained", [None, [True, False, True, True, False], "none"], ids=str)
+@pytest.mark.parametrize("shared", [False, True])
+def test_passes_and_frozen_experts_give_the_gradients_of_a_loop(
+    backend, device, dtype, trained, shared
+):
+    def thrice(op, hidden, indices, weights, *matrices, **options):
+        """Expert 2 is busy only in a later pass, expert 3 never, and the last pass is empty."""
+        first = op(hidden, indices.where(indices // 2 != 1, 0), weights, *matrices, **options)
+        second = op(
+            first[:9], indices[:9].where(indices[:9] != 3, 2), weights[:9], *matrices, **options
+        )
+        return torch.cat(
+            [first, second, op(second[:0], indices[:0], weights[:0], *matrices, **options)]
+        )
+
+    hidden, indices, weights, *matrices = inputs(40, 20, 7, 5, 3, device, dtype)
+    exact = [x.detach().cpu().double().requires_grad_() for x in (hidden, weights, *matrices)]
+    expected = thrice(token_by_token, exact[0], indices.cpu(), *exact[1:])
+    expected = list(torch.autograd.grad(expected.sum(), exact))
+    options = {"backend": backend, "passes": Passes() if shared else None}
+    if trained == "none":
+        matrices, expected = [matrix.detach() for matrix in matrices], expected[:2]
+    elif trained:
+        options["trained"] = torch.tensor(trained, device=device)
+        expected[2:] = [grad * torch.tensor(trained)[:, None, None] for grad in expected[2:]]
+    output = thrice(swiglu_experts, hidden, indices, weights, *matrices, **options)
+    actual = torch.autograd.grad(output.sum(), [hidden, weights, *matrices][: len(expected)])
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.cpu() - theirs).norm() <= 2 * TOLERANCES[dtype] * theirs.norm()
+
+
 def test_backward_keeps_only_the_inputs_the_order_and_the_first_product():
     arguments = inputs(tokens=64, width=32, inner=3)
     given_already = {x.data_ptr() for x in arguments}
@@ -129,7 +162,7 @@ def test_backward_keeps_only_the_inputs_the_order_and_the_first_product():
 
 def test_the_operator_is_registered_correctly():
     hidden, indices, *rest = inputs()
-    arguments = hidden, *rest, *sort_slots(indices, 4), "auto"
+    arguments = hidden, *rest, *sort_slots(indices, 4), None, "auto"
     assert set(torch.library.opcheck(torch.ops.moe_train.experts, arguments).values()) == {
         "SUCCESS"
     }

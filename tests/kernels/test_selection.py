@@ -26,7 +26,13 @@ def test_a_cpu_gets_the_native_op_and_keeps_its_random_state(choose):
 
 def test_a_back_end_with_a_wrong_gradient_is_left_out_with_a_warning(choose, monkeypatch, caplog):
     backward = experts_native.backward
-    monkeypatch.setattr(experts_native, "backward", lambda *x: (*backward(*x)[:3], 0 * x[4]))
+
+    def without_one(*arguments):
+        results = backward(*arguments)
+        arguments[-1].down.zero_()
+        return results
+
+    monkeypatch.setattr(experts_native, "backward", without_one)
     assert choose() == "torch"
     assert "native expert kernel is left out" in caplog.text
 
@@ -67,7 +73,7 @@ from triton.backends.compiler import GPUTarget
 from moe_train_kernels import experts_triton, triton_kernels as kernels
 
 INTEGERS = "experts top_k width inner depth depth_step width_step inner_step".split()
-KINDS = dict.fromkeys(INTEGERS, "i32") | dict.fromkeys(["order", "bounds", "positions"], "*i64")
+KINDS = dict.fromkeys(INTEGERS, "i32") | dict.fromkeys(["order", "bounds", "modes", "positions"], "*i64")
 KINDS |= {"weights": "*fp32", "grad_scales": "*fp32"}
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 

@@ -36,7 +36,9 @@ def token_by_token(block, stream):
 
 
 def test_outputs_and_gradients_are_those_of_a_token_by_token_loop():
-    block = tiny_model(*PATHS, "model.moe.shared_experts=1").model.layers[0]
+    block = tiny_model(*PATHS, "model.moe.shared_experts=1", "model.paths.budget=1.8").model.layers[
+        0
+    ]
     stream, upstream = torch.randn(2, 1, 60, 16, generator=torch.Generator().manual_seed(0))
     wanted = [
         stream.requires_grad_(),

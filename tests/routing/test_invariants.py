@@ -102,10 +102,14 @@ def test_the_language_loss_alone_teaches_every_learned_router(model):
 
 def test_cached_generation_gives_the_logits_of_a_full_pass(model):
     prompts = torch.tensor([[3, 1, 4], [2, 7, 1]])
-    output = model.double().eval().generate(
-        prompts, max_new_tokens=6, output_logits=True, return_dict_in_generate=True
+    output = (
+        model.double()
+        .eval()
+        .generate(prompts, max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
     )
-    assert_close(torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 2:].float())
+    assert_close(
+        torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 2:].float()
+    )
 
 
 @pytest.mark.parametrize("grouped", [False, True])

@@ -156,9 +156,14 @@ INLINE float swiglu_backward(Index n, float scale, const float* h, float* grad, 
   return sum_lanes(dot);
 }
 
+enum Mode : Index { SKIP, WRITE, ADD };  // as in destinations.py
+
 struct Gradients {
   const float *output, *projected;
   float *weights, *gate_up, *down;
+  const Index* modes;
+
+  Index mode(Index expert) const { return modes ? modes[expert] : SKIP; }
 };
 
 // A thread that starts inside an expert keeps that expert's weight gradients apart, in `partial`.
@@ -174,8 +179,6 @@ void backward_run(const Problem& p, Index thread, float* const* sums, const Grad
 
   p.for_experts(thread, [&](Index expert, Index first, Index last) {
     const bool own = first == p.bounds[expert];
-    float* grad_w1 = own ? grad.gate_up + expert * 2 * n * d : partial;
-    float* grad_w2 = own ? grad.down + expert * n * d : partial + 2 * n * d;
     pack_rows(w1, 2 * n, d, [&](Index k) { return p.gate_up + (expert * 2 * n + k) * d; });
     pack_rows(w2, d, n, [&](Index k) { return p.down + (expert * d + k) * n; });
     Lookahead next_w1 = p.after(expert, p.gate_up, 2 * n * d);
@@ -193,9 +196,13 @@ void backward_run(const Problem& p, Index thread, float* const* sums, const Grad
         const float* h = grad.projected + (start + i) * 2 * n;
         grad.weights[slot] = swiglu_backward(n, p.weights[slot], h, grad_h_row(i), activation + i * n);
       }
-      outer_products(grad_w2, d, n, count, grad_output,
-                     [&](Index i) { return activation + i * n; }, start > first);
-      outer_products(grad_w1, 2 * n, d, count, grad_h_row, input, start > first);
+      if (grad.mode(expert) != SKIP) {
+        const bool add = start > first || (own && grad.mode(expert) == ADD);
+        outer_products(own ? grad.down + expert * n * d : partial + 2 * n * d, d, n, count,
+                       grad_output, [&](Index i) { return activation + i * n; }, add);
+        outer_products(own ? grad.gate_up + expert * 2 * n * d : partial, 2 * n, d, count,
+                       grad_h_row, input, add);
+      }
       product_into(count, 2 * n, d, grad_h_row, w1, [&](Index i) { return sums[tokens[i]]; }, true,
                    &next_w1);
     });
@@ -211,12 +218,12 @@ bool finish_weight_gradients(const Problem& p, const Gradients& grad, const floa
       return std::array{gate, gate + size, grad.down + expert * size};
     };
     for (Index expert = 0; expert < p.experts; ++expert) {
-      if (p.bounds[expert] < p.bounds[expert + 1]) continue;
+      if (p.bounds[expert] < p.bounds[expert + 1] || grad.mode(expert) != WRITE) continue;
       for (float* part : parts(expert)) std::fill(part + first, part + last, 0.0f);
     }
     for (Index thread = 1; thread < p.threads; ++thread) {
       p.for_experts(thread, [&](Index expert, Index start, Index) {
-        if (start == p.bounds[expert]) return;
+        if (start == p.bounds[expert] || grad.mode(expert) == SKIP) return;
         const float* from = partials + (thread - 1) * 3 * size;
         for (float* part : parts(expert)) {
           for (Index j = first; j < last; ++j) part[j] += from[j];
@@ -247,10 +254,10 @@ extern "C" bool experts_forward(PROBLEM_ARGUMENTS, float* output, float* project
 
 extern "C" bool experts_backward(PROBLEM_ARGUMENTS, const float* projected, const float* grad_output,
                                  float* grad_hidden, float* grad_weights, float* grad_gate_up,
-                                 float* grad_down) try {
+                                 float* grad_down, const Index* modes) try {
   static thread_local Scratch partial_memory;
   const Problem p PROBLEM;
-  const Gradients grad{grad_output, projected, grad_weights, grad_gate_up, grad_down};
+  const Gradients grad{grad_output, projected, grad_weights, grad_gate_up, grad_down, modes};
   const Index expert_size = 3 * inner * width;
   float* partials = partial_memory.take((threads - 1) * expert_size);
   TokenSums sums(p, grad_hidden);
