@@ -3,6 +3,9 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 TRITON = ["triton>=3.6; platform_system == 'Linux'"]
+# models/lora.py builds on peft's layer classes, which change between minor versions.
+LORA = ["peft>=0.22,<0.23"]
+EVAL = ["lm-eval>=0.4.13,<0.5"]
 
 setup(
     name="moe-train",
@@ -30,6 +33,7 @@ setup(
         # engines/deepspeed_private.py reads names that change between minor versions.
         "deepspeed>=0.20.3,<0.21",
         "filelock>=3.13",
+        "jinja2>=3.1",
         "mlflow>=3.18,<4",
         "numpy>=2",
         "pyarrow>=21",
@@ -45,9 +49,13 @@ setup(
     extras_require={
         "flash": ["flash-attn>=2.8"],
         "triton": TRITON,
-        "all": TRITON,
+        "lora": LORA,
+        "eval": EVAL,
+        "all": [*TRITON, *LORA, *EVAL],
         "dev": [
             *TRITON,
+            *LORA,
+            *EVAL,
             "hypothesis",
             "import-linter",
             "mypy",

@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from moe_train.checkpoint.catalog import load_tokenizer as load_tokenizer
     from moe_train.config.loading import load_config as load_config
     from moe_train.config.schema import Config as Config
+    from moe_train.describing.entry import describe_data as describe_data
     from moe_train.errors import TrainingError as TrainingError
     from moe_train.errors import UserError as UserError
+    from moe_train.exporting.entry import export as export
     from moe_train.models.building import build_model as build_model
     from moe_train.planning.entry import plan as plan
     from moe_train.routing.router import Router as Router
@@ -32,7 +34,9 @@ _HOMES = {
     "UserError": "errors",
     "bench": "benchmarking.entry",
     "build_model": "models.building",
+    "describe_data": "describing.entry",
     "evaluate": "training.inference",
+    "export": "exporting.entry",
     "generate": "training.inference",
     "load_config": "config.loading",
     "load_model": "checkpoint.catalog",

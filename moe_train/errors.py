@@ -7,3 +7,8 @@ class UserError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run that cannot go on, through no mistake in its input."""
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's message, to quote in ours."""
+    return str(error).strip().partition("\n")[0]

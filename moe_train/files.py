@@ -11,6 +11,11 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def anchored(name: str) -> str:
+    """A path that exists, made absolute. Anything else, such as a hub id, as it is."""
+    return os.path.abspath(user_path(name)) if user_path(name).exists() else name  # noqa: PTH100
+
+
 def remove_folder(path: Path) -> None:
     """Of a link to a folder, only the link."""
     if path.is_symlink():

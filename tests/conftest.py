@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +14,8 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     TRITON_INTERPRET="1",  # before anything imports Triton
 )
+_MODULES = tempfile.TemporaryDirectory()  # transformers copies a model's own code there
+os.environ.setdefault("HF_MODULES_CACHE", _MODULES.name)
 for name in ("MLFLOW_TRACKING_URI", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
     os.environ.pop(name, None)
 
@@ -62,6 +65,12 @@ def quick(corpus_file):
         "log.mlflow=false",
         "log.peak_tflops=1",
     )
+
+
+@pytest.fixture(scope="session")
+def tuning(quick):
+    """The same for a pretrained model, which brings its own sizes."""
+    return tuple(override for override in quick if not override.startswith("model."))
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,17 +23,23 @@ def _experts_forward(
 ) -> Tensor:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
-    if misfit := _misfit(experts):
-        _warn_once(type(experts).__name__, misfit)
+    if difference := misfit(experts):
+        _warn_once(type(experts).__name__, difference)
         own: Tensor = grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
         return own
-    gate_up, down = experts.get_parameter("gate_up_proj"), experts.get_parameter("down_proj")
+    return fused_forward(experts, hidden_states, top_k_index, top_k_weights)
+
+
+def fused_forward(
+    experts: Any, hidden: Tensor, indices: Tensor, weights: Tensor, **options: Any
+) -> Tensor:
+    """For transformers' experts that have no `misfit`."""
+    gate_up, down = experts.gate_up_proj, experts.down_proj
     matrices = (gate_up.mT, down.mT) if experts.is_transposed else (gate_up, down)
-    output = swiglu_experts(hidden_states, top_k_index, top_k_weights, *matrices)
-    return output.to(hidden_states.dtype)
+    return swiglu_experts(hidden, indices, weights, *matrices, **options).to(hidden.dtype)
 
 
-def _misfit(experts: nn.Module) -> str | None:
+def misfit(experts: nn.Module) -> str | None:
     """How these experts differ from plain SwiGLU, if they do."""
     from transformers.activations import SiLUActivation
     from transformers.integrations.moe import _default_apply_gate
@@ -52,5 +59,5 @@ def _misfit(experts: nn.Module) -> str | None:
 
 
 @functools.cache
-def _warn_once(name: str, misfit: str) -> None:
-    logger.warning("%s have %s, so they run on transformers' grouped_mm instead", name, misfit)
+def _warn_once(name: str, difference: str) -> None:
+    logger.warning("%s have %s, so they run on transformers' grouped_mm instead", name, difference)

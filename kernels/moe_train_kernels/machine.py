@@ -1,4 +1,4 @@
-"""The machine at hand: its allocator, and how fast it multiplies matrices."""
+"""The machine at hand: its cache, its allocator, and how fast it multiplies matrices."""
 
 import ctypes
 import functools
@@ -6,11 +6,17 @@ import os
 import platform
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def cache_root() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "moe-train"
+    return Path(os.path.expanduser(os.environ.get("MOE_TRAIN_CACHE") or shared))  # noqa: PTH111
 
 
 def keep_freed_memory(largest: int = 2**27) -> bool:

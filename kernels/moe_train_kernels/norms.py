@@ -26,10 +26,12 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | Non
         return fused
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     y = weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
-    if rotation is None:
-        return y
-    first, second = y.chunk(2, -1)
-    return y * rotation[0][:, :, None] + torch.cat([-second, first], -1) * rotation[1][:, :, None]
+    return y if rotation is None else rotate(y, rotation)
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * rotation[0][:, :, None] + torch.cat([-second, first], -1) * rotation[1][:, :, None]
 
 
 def square_sums(rows: Tensor) -> Tensor:

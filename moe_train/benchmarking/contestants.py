@@ -21,6 +21,7 @@ from moe_train.engines.ranks import join_ranks, local_device
 from moe_train.training.callbacks import Callback, StepEvent
 from moe_train.training.inputs import prepare_inputs
 from moe_train.training.optimizers import make_optimizer
+from moe_train.training.origin import Origin
 from moe_train.training.precision import autocast
 from moe_train.training.run import run_job
 from moe_train.training.schedules import learning_rate
@@ -53,7 +54,7 @@ def ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     job = plan_job(config, own, launched_layout(deepspeed, fsdp=False))
     with redirect_stdout(io.StringIO()):
-        run_job(job, None, [partial(_Pace, pipe)])
+        run_job(job, Origin(), [partial(_Pace, pipe)])
 
 
 class _Pace(Callback):
@@ -78,8 +79,8 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
         keep_freed_memory()
     device = _announce_device()
     job = plan_job(config, (), launched_layout(deepspeed, fsdp=False))
-    _, sampler, steps, backbone = prepare_inputs(job)
-    model = Qwen3MoeForCausalLM(_stock_config(config, backbone.vocab_size)).to(device).train()
+    _, sampler, steps, ours, *_ = prepare_inputs(job, Origin())
+    model = Qwen3MoeForCausalLM(_stock_config(config, ours.config.vocab_size)).to(device).train()
     optimizer = make_optimizer(config.optim, model)
     with join_ranks(job.layout, timeout=60):
         engine = None

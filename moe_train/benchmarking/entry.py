@@ -12,9 +12,9 @@ from moe_train.benchmarking import contestants
 from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
 from moe_train.errors import TrainingError, UserError
-from moe_train.models.building import empty_model
-from moe_train.models.components import flops_per_token
+from moe_train.models.counting import flops_per_token
 from moe_train.training.inputs import prepare_inputs
+from moe_train.training.origin import Origin
 from moe_train_kernels.bench import SHAPES, Timing, bench_device, summarise
 from moe_train_kernels.machine import peak_flops
 
@@ -56,7 +56,9 @@ def _bench_layers(part: str, shapes: Sequence[str] | None, rounds: int) -> Itera
 def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
     """Each contestant has its own process, since the allocator setting is a process's."""
     job = plan_job({}, (*STEP_SETTINGS, *overrides), Layout(1))
-    model = empty_model(prepare_inputs(job).backbone)
+    if job.config.model.pretrained or job.config.run.init_from:
+        raise UserError("bench step builds its models from scratch, with no pretrained weights")
+    model = prepare_inputs(job, Origin()).model
     config, warm_up = job.config, max(3, job.config.log.diag_steps)
     flops = (
         flops_per_token(model, config.data.seq_len) * config.train.batch_size * config.data.seq_len

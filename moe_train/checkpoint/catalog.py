@@ -7,14 +7,13 @@ from collections.abc import Callable, Container
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import remove_folder, user_path
-from moe_train.models.routed_lm import RoutedForCausalLM
 
 logger = logging.getLogger(__name__)
 
@@ -76,10 +75,8 @@ def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
     return checkpoint
 
 
-def load_model(
-    run: str | os.PathLike[str], device: str | torch.device = "cpu"
-) -> RoutedForCausalLM:
-    """A run's model, as a transformers causal LM in fp32 and evaluation mode."""
+def load_model(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> PreTrainedModel:
+    """A run's model, as a transformers causal LM in fp32 and evaluation mode. LoRA is merged."""
     return open_trained(run).model(torch.device(device))
 
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError,
 
 from moe_train.errors import UserError
 from moe_train.files import sha256
+from moe_train.models.initializing import plain_name
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -60,6 +61,7 @@ class Manifest(BaseModel):
     step: NonNegativeInt
     config: dict[str, Any]
     backbone: dict[str, Any]  # the model's transformers config
+    generation: dict[str, Any] = {}  # and its generation config
     optimizer_counters: dict[str, float]
     state: dict[str, Any]  # of the trainer and its callbacks
     tensors: dict[str, TensorEntry]
@@ -67,7 +69,7 @@ class Manifest(BaseModel):
 
 
 def model_key(name: str) -> str:
-    return f"model/{name}"
+    return f"model/{plain_name(name)}"
 
 
 def optimizer_key(state: str, name: str) -> str:

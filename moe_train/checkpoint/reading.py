@@ -1,30 +1,40 @@
 """Loads a checkpoint into any layout. Each rank reads only the elements that it needs."""
 
 import math
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import (
     TOKENIZER,
     DamagedCheckpoint,
+    TensorEntry,
     check_files,
     model_key,
     optimizer_key,
     read_manifest,
 )
+from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.config.schema import Config
 from moe_train.config.validation import validate
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError
-from moe_train.models.building import allocate, empty_model, saved_buffers, whole_shards
-from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
+from moe_train.extras import import_extra
+from moe_train.models.building import allocate, backbone_from, empty_model
+from moe_train.models.initializing import saved_buffers, whole_shards
 from moe_train.records import Shard
+
+_TRUST = "MOE_TRAIN_TRUST_REMOTE_CODE"
+
+
+def _trusts_code() -> bool:
+    return os.environ.get(_TRUST) == "1"
 
 
 class Checkpoint:
@@ -44,16 +54,71 @@ class Checkpoint:
         """Each one's last value. JSON has kept those that were not finite as null."""
         return {k: math.nan if v is None else v for k, v in self.manifest.state["metrics"].items()}
 
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        return read_tokenizer(self.folder / TOKENIZER)
+    def tokenizer(self, trusted: bool = False) -> PreTrainedTokenizerBase:
+        return read_tokenizer(self.folder / TOKENIZER, trusted or _trusts_code())
 
-    def model(self, device: torch.device) -> RoutedForCausalLM:
-        """Whole, in fp32, ready to evaluate."""
-        model = empty_model(RoutedConfig.from_dict(self.manifest.backbone))
+    def backbone(self, trusted: bool = False) -> PreTrainedConfig:
+        """A checkpoint's own word is not enough to run code that came with its model."""
+        model, settings = self.config().model, self.manifest.backbone
+        if not (model.trust_remote_code and settings.get("auto_map")):
+            if (backbone := backbone_from(settings)) is not None:
+                return backbone
+            raise UserError(
+                f"transformers has no model of type {settings.get('model_type')}; upgrade it"
+            )
+        if not (trusted or _trusts_code()):
+            raise UserError(
+                f"this model runs Python code from {model.pretrained}. If you trust it, set "
+                f"{_TRUST}=1"
+            )
+        source = Pretrained(str(model.pretrained), model.revision, trusted=True)
+        return type(source.config).from_dict(settings | {"_name_or_path": source.name})
+
+    def skeleton(self, trusted: bool = False) -> PreTrainedModel:
+        """The model without memory, and without any adapters."""
+        model = empty_model(self.backbone(trusted), trusted=trusted or _trusts_code())
+        model.generation_config.update(**self.manifest.generation)
+        return model.eval()
+
+    def model(self, device: torch.device) -> PreTrainedModel:
+        """Whole, in fp32, with any adapters merged, ready to evaluate."""
+        model = self.skeleton()
         allocate(model, device)
-        self.read_weights([*whole_shards(model.named_parameters()), *saved_buffers(model)])
-        model.eval()
+        read = self.reader()
+        for shard in [*whole_shards(model.named_parameters()), *saved_buffers(model)]:
+            shard.values.copy_(read(shard.name, shard.shape).flatten())
         return model
+
+    def reader(self, trusted: bool = False) -> Callable[..., torch.Tensor]:
+        """Reads a whole tensor of the model by name, with any adapter merged into it."""
+        deltas = {}
+        if (settings := self.config().train.lora).rank:
+            lora, model = import_extra("moe_train.models.lora", "lora"), self.skeleton(trusted)
+            lora.add_adapters(model, settings)
+            deltas = lora.deltas(model, self._whole)
+
+        def read(name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+            stored = self._whole(name, shape)
+            return stored + deltas[name]() if name in deltas else stored
+
+        return read
+
+    def _whole(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+        key = model_key(name)
+        entry = self._entry(key, shape)
+        parts = [self._read(part.file, key, 0, part.length) for part in entry.slices]
+        whole = torch.cat(parts or [torch.empty(0)]).view(entry.shape)
+        return whole.float() if whole.is_floating_point() else whole
+
+    def _entry(self, key: str, shape: tuple[int, ...] | None) -> TensorEntry:
+        if (entry := self.manifest.tensors.get(key)) is None:
+            raise UserError(f"the model needs {key}, but {self.folder} lacks it")
+        if shape not in (None, entry.shape):
+            raise UserError(
+                f"the model needs {key} as {list(shape or ())}, but {self.folder} has shape "
+                f"{list(entry.shape)}"
+            )
+        return entry
 
     def read_weights(self, into: Iterable[Shard]) -> None:
         self._fill(into, model_key)
@@ -78,11 +143,8 @@ class Checkpoint:
 
     def _fill(self, shards: Iterable[Shard], key_of: Callable[[str], str]) -> None:
         for name, shape, start, values in shards:
-            entry = self.manifest.tensors.get(key := key_of(name))
-            if entry is None or entry.shape != shape:
-                held = "lacks it" if entry is None else f"has shape {list(entry.shape)}"
-                raise UserError(f"the model needs {key} as {list(shape)}, but {self.folder} {held}")
-            for part in entry.slices:
+            key = key_of(name)
+            for part in self._entry(key, shape).slices:
                 low = max(start, part.offset)
                 high = min(start + len(values), part.offset + part.length)
                 if low < high:

@@ -25,7 +25,7 @@ from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
 from moe_train.files import flush_to_disk, publish_folder, remove_folder
-from moe_train.models.building import saved_buffers
+from moe_train.models.initializing import saved_buffers
 from moe_train.records import Shard
 
 
@@ -71,6 +71,7 @@ def save_checkpoint(
             step=step,
             config=config.model_dump(mode="json"),
             backbone=engine.model.config.to_diff_dict(),
+            generation=engine.model.generation_config.to_diff_dict(),
             optimizer_counters={k: v for part in written for k, v in part.counters.items()},
             state=state,
             tensors=_tensor_entries(written),

@@ -7,17 +7,19 @@ import sys
 import time
 from collections.abc import Sequence
 
-from moe_train.cli import bench, evaluate, generate, plan, train, verify
+from moe_train.cli import bench, data, evaluate, export, generate, plan, train, verify
 from moe_train.errors import TrainingError, UserError
 from moe_train.tracking.notices import printable, showing_notices
 
 _COMMANDS = {
     "train": train,
     "plan": plan,
+    "data": data,
     "verify": verify,
     "bench": bench,
     "eval": evaluate,
     "generate": generate,
+    "export": export,
 }
 _SECONDS_FOR_FIRST_RANK = 5
 

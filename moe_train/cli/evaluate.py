@@ -1,4 +1,4 @@
-"""Measure a run's loss on its validation text, or on other text."""
+"""Measure a run's loss on its validation text, on other text, or on lm-eval's tasks."""
 
 import argparse
 import json
@@ -17,6 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--substitute", action="store_true", help="measure the loss with the routes replaced"
     )
+    parser.add_argument(
+        "--tasks", metavar="A,B", nargs="+", default=[], help="lm-eval names or task files"
+    )
+    parser.add_argument("--limit", metavar="N", type=int, help="the most examples of each task")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -28,6 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
         encoding=arguments.encoding,
         budget=arguments.budget,
         substitute=arguments.substitute,
+        tasks=[task for tasks in arguments.tasks for task in tasks.split(",") if task],
+        limit=arguments.limit,
     )
     if arguments.json:
         print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))

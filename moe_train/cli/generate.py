@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, default=0.95, help="default: 0.95")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument("--budget", metavar="COST", type=float, help="run the paths at this cost")
+    parser.add_argument("--chat", action="store_true", help="answer the prompt as a user's turn")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -25,5 +26,6 @@ def run(arguments: argparse.Namespace) -> None:
         top_p=arguments.top_p,
         seed=arguments.seed,
         budget=arguments.budget,
+        chat=arguments.chat,
     )
     print(printable(text))

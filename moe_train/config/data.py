@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from moe_train.config.fields import Positive, Section, Size, Text
+from moe_train.config.fields import Positive, Section, Size, Text, listed
 
 BUILTIN = "builtin"
 BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
@@ -22,12 +22,8 @@ def _known_encoding(name: str) -> str:
         raise ValueError(f"{name!r} is not a text encoding; try cp1252 or shift_jis") from None
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 Encoding = Annotated[Text, AfterValidator(_known_encoding)]
-Locations = Annotated[list[Text], Field(min_length=1), BeforeValidator(_listed)]
+Locations = Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)]
 
 
 class SourceConfig(Section):
@@ -76,11 +72,14 @@ class DataConfig(Section):
     format: Format = "auto"
     """`auto` tells each file's format from its content and name."""
     text_field: Text = "text"
-    """The field or column that holds a row's text."""
+    """The field or column that holds a row's text. A row without it may hold a conversation."""
     encoding: Encoding = "utf-8"
     """Of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
     tokenizer: Text = "bpe"
-    """`bpe` (trained on the spot), `bytes`, or a transformers tokenizer's hub id or folder."""
+    """`bpe` (trained on the spot), `bytes`, or a transformers tokenizer's hub id or folder. \
+With `model.pretrained` the default is that model's."""
+    chat_template: Text | None = None
+    """For chat rows: a Jinja file, or a tokenizer to take it from. Default: the tokenizer's own."""
     vocab_size: Annotated[Size, Field(ge=257)] = 2048
     """Size of the `bpe` vocabulary. Other tokenizers bring their own."""
     seq_len: Annotated[Size, Field(ge=2)] = 256

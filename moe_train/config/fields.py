@@ -12,6 +12,25 @@ DERIVED: Any = None
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
+    def derive(self, key: str, value: Any) -> None:
+        """Give a key that was left out a value that follows from others. It stays left out."""
+        if key not in self.model_fields_set:
+            vars(self)[key] = value
+
+    def given(self) -> dict[str, Any]:
+        """As JSON, without the keys that were left to their default or derived."""
+        values, tree = self.model_dump(mode="json"), {}
+        for key, field in type(self).model_fields.items():
+            value = getattr(self, key)
+            if isinstance(value, Section):
+                tree[key] = value.given()
+            elif key in self.model_fields_set or (
+                isinstance(value, dict | list)  # which can change without being set
+                and value != field.get_default(call_default_factory=True)
+            ):
+                tree[key] = values[key]
+        return tree
+
 
 def _whole_number(value: Any) -> Any:
     """Let `2e9` through as a count."""
@@ -25,6 +44,11 @@ def _whole_number(value: Any) -> Any:
 
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def listed(value: Any) -> Any:
+    """Let one item stand for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
 
 
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole_number)]

@@ -42,7 +42,7 @@ def plan_job(
     config = load_with_fixed(source, overrides, {**fixed, **(inherited or {})})
     layout.check(config)
     if not batched:
-        return Job(source_name(source), config, layout, plan_batching(config, 1))
+        return Job(source_name(source, config), config, layout, plan_batching(config, 1))
     if layout.deepspeed:
         layout.deepspeed.settle_accumulation(config, layout.ranks)
-    return Job(source_name(source), config, layout, plan_batching(config, layout.ranks))
+    return Job(source_name(source, config), config, layout, plan_batching(config, layout.ranks))

@@ -47,7 +47,8 @@ class Layout(NamedTuple):
             "does not work with ZeRO-3, which shards the experts itself; use zero2 or drop it": (
                 self.deepspeed and self.deepspeed.stage == 3
             ),
-            f"must divide model.moe.experts ({experts})": not experts or experts % size,
+            f"must divide model.moe.experts ({experts})": config.model.is_sized
+            and (not experts or experts % size),
             f"must divide the number of ranks ({self.ranks}); start more, or lower it": (
                 self.ranks % size
             ),

@@ -38,6 +38,8 @@ def load_with_fixed(
         if key in ("data.train", "data.val"):  # all the sources at once, in place of the others
             layers.append(nest(key, None))
         layers.append(parse_override(override))
+    if source is None and any(flatten(layer).get("model.pretrained") for layer in layers):
+        preset = {}
     explicit = {key for layer in layers for key, v in flatten(layer).items() if v != "auto"}
     layers += [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
     for layer in layers:
@@ -59,18 +61,19 @@ def load_with_fixed(
     return config
 
 
-def source_name(source: ConfigSource) -> str:
+def source_name(source: ConfigSource, config: Config) -> str:
     """What to call a run of this config, when the user has not said."""
     if isinstance(source, str | os.PathLike):
         return Path(source).stem
+    if config.model.pretrained:
+        return Path(os.path.abspath(config.model.pretrained)).name or "run"  # noqa: PTH100
     return DEFAULT_PRESET if source is None else "run"
 
 
 def _read_source(source: ConfigSource) -> tuple[Tree, Tree]:
     """The preset's settings, and the user's own."""
     if isinstance(source, Config):
-        changed = source.model_dump(mode="json", exclude_defaults=True)
-        return source.model_dump(mode="json"), changed
+        return {}, source.given()
     if isinstance(source, Mapping):
         return {}, merge({}, source)
     if source is None:

@@ -4,11 +4,19 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from moe_train.config.fields import DERIVED, BelowOne, Positive, Section, Size
+from moe_train.config.fields import DERIVED, BelowOne, Fraction, Positive, Section, Size, Text
 from moe_train.config.routing import MoEConfig, PathsConfig
 
 
 class ModelConfig(Section):
+    pretrained: Text | None = None
+    """A transformers model to start from: a hub id or a folder. It brings its own sizes."""
+    revision: Text | None = None
+    """Of a hub model: a branch, a tag or a commit."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with `pretrained`."""
+    reinit_fraction: Fraction = 0.0
+    """When upcycling, the share of each expert's neurons to draw anew."""
     hidden_size: Size = 128
     """Width of the residual stream."""
     layers: Size = 4
@@ -28,24 +36,46 @@ class ModelConfig(Section):
     init_std: Positive = 0.02
     """Standard deviation of the initial weights."""
     dropout: BelowOne = 0.0
-    """Attention dropout. Above 0, the step depends on the layout."""
+    """Attention dropout, or every dropout of a pretrained model. Above 0, the step depends on \
+the layout."""
     attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
     """`auto` is flash attention for a 16-bit run on a GPU with the `flash` extra, else `sdpa`."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
     paths: PathsConfig = Field(default_factory=PathsConfig)
 
+    @property
+    def is_sized(self) -> bool:
+        """False until a pretrained model's sizes have been read."""
+        return (
+            self.pretrained is None
+            or {"hidden_size", "layers", "mlp_size"} <= self.model_fields_set
+        )
+
     @model_validator(mode="after")
-    def _settle_sizes(self) -> Self:
+    def _settle(self) -> Self:
         moe = self.moe
-        moe.expert_size = moe.expert_size or self.hidden_size
-        self.mlp_size = self.mlp_size or moe.active_size
-        self.kv_heads = self.kv_heads or (self.heads if self.heads % 2 else self.heads // 2)
-        if not self.head_size and self.hidden_size % self.heads:
+        if self.pretrained and not moe.groups:
+            moe.derive("experts", 0)
+        moe.derive("expert_size", (self.pretrained and self.mlp_size) or self.hidden_size)
+        if self.pretrained and self.is_sized and not moe.groups and moe.experts:
+            parts = self.mlp_size // moe.expert_size  # a token needs all of a split MLP
+            moe.derive("top_k", min(moe.experts, max(moe.top_k, parts)))
+        self.derive("mlp_size", moe.active_size)
+        self.derive("kv_heads", self.heads if self.heads % 2 else self.heads // 2)
+        self.derive("head_size", self.hidden_size // self.heads)
+        if not self.pretrained:
+            self._check_scratch()
+        if self.is_sized:
+            self._check_routing()
+        self.paths.check_budget("model.paths.budget", self.paths.budget, moe)
+        return self
+
+    def _check_scratch(self) -> None:
+        if "head_size" not in self.model_fields_set and self.hidden_size % self.heads:
             raise ValueError(
                 f"model.hidden_size ({self.hidden_size}) does not divide by model.heads "
                 f"({self.heads}); change one of them, or set model.head_size"
             )
-        self.head_size = self.head_size or self.hidden_size // self.heads
         if self.head_size % 2:
             raise ValueError(
                 f"the head size is {self.head_size}, but rotary positions need an even one; "
@@ -55,6 +85,17 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads})"
             )
+        for key in ("revision", "reinit_fraction"):
+            if getattr(self, key):
+                raise ValueError(f"model.{key} has no meaning without model.pretrained")
+
+    def _check_routing(self) -> None:
+        moe = self.moe
+        if moe.layers and (moe.dense_layers or max(moe.layers) >= self.layers):
+            raise ValueError(
+                f"model.moe.layers must be from 0 to {self.layers - 1}, and cannot go with "
+                "model.moe.dense_layers"
+            )
         if moe.experts and moe.dense_layers >= self.layers:
             raise ValueError(
                 f"model.moe.dense_layers ({moe.dense_layers}) leaves none of model.layers "
@@ -62,5 +103,3 @@ class ModelConfig(Section):
             )
         if self.paths.enabled and not moe.experts:
             raise ValueError("model.paths.enabled needs model.moe.experts of 1 or more")
-        self.paths.check_budget("model.paths.budget", self.paths.budget, moe)
-        return self

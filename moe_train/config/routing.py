@@ -45,16 +45,19 @@ class GroupConfig(Section):
 
 class MoEConfig(Section):
     experts: Count = 16
-    """Routed experts in each layer. 0 gives the dense baseline. With `groups`, their sum."""
+    """Routed experts in each layer. 0 gives the dense baseline. With `groups`, their sum. \
+With `model.pretrained` the default is that model's; given for a dense one, it is upcycled."""
     top_k: Size = DERIVED
     """Experts for each token: the most for `top_p`, and the mean for `relu` and `expert_choice`. \
 Default: 2, or 4 for `top_p`, and at most `experts`. With `groups`, their sum."""
     expert_size: Size = DERIVED
-    """Inner width of an expert. Default: `model.hidden_size`."""
+    """Inner width of an expert. Default: `model.hidden_size`, or when upcycling the MLP's."""
     shared_experts: Count = 0
     """Further experts of the same width that every token uses."""
     dense_layers: Count = 0
     """Leading layers that keep a dense MLP."""
+    layers: Annotated[list[Count], Field(min_length=1)] | None = None
+    """The routed layers, counted from 0, in place of `dense_layers`."""
     router: RouterName = "softmax"
     """`softmax`, `sigmoid`, `top_p`, `relu`, `expert_choice`, `hash` or `package.module:Class`."""
     normalize: bool = True
@@ -90,6 +93,9 @@ Default: no limit."""
         unbounded = self.router in ("relu", "expert_choice")
         return min(self.max_k or self.experts, self.experts) if unbounded else self.top_k
 
+    def routed_blocks(self, blocks: int) -> list[int]:
+        return sorted(set(self.layers or range(self.dense_layers, blocks))) if self.experts else []
+
     def pools(self) -> list["MoEConfig"]:
         """What each of a layer's routers is built from: one for each group, or this section."""
         return [
@@ -108,7 +114,8 @@ Default: no limit."""
     def _settle(self) -> Self:
         if self.groups:
             self._settle_groups()
-        self.top_k = self.top_k or min(self.experts or 2, 4 if self.router == "top_p" else 2)
+        else:
+            self.derive("top_k", min(self.experts or 2, 4 if self.router == "top_p" else 2))
         places = [f"model.moe.groups.{name}" for name in self.groups] or ["model.moe"]
         for place, pool in zip(places, self.pools(), strict=True):
             if 0 < pool.experts < pool.top_k:
@@ -141,7 +148,7 @@ Default: no limit."""
                     f"model.moe.{key} is {getattr(self, key)}, but that of model.moe.groups adds "
                     f"up to {total}; leave it out, and set model.moe.groups.NAME.{key}"
                 )
-            setattr(self, key, total)
+            self.derive(key, total)
 
     def _check_selection_groups(self) -> None:
         runs, kept = self.selection_groups, self.top_groups

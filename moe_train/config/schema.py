@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from moe_train.config.data import DataConfig
 from moe_train.config.fields import (
+    DERIVED,
     BelowOne,
     Component,
     Count,
@@ -16,12 +17,16 @@ from moe_train.config.fields import (
     Section,
     Size,
     Text,
+    listed,
 )
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import BalanceConfig
 
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 500
+
+Components = Annotated[list[Component], BeforeValidator(listed)]
+Numbers = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed)]
 
 
 class RunConfig(Section):
@@ -48,7 +53,9 @@ class OptimConfig(Section):
     name: Literal["adamw", "muon", "sgd"] = "adamw"
     """`muon` steps the attention, MLP and expert matrices, and leaves the rest to AdamW."""
     lr: NonNegative = 3e-3
-    """Peak learning rate."""
+    """Peak learning rate. With `model.pretrained` the default is 5e-5, or 2e-4 for LoRA."""
+    lr_scale: dict[Component, NonNegative] = Field(default_factory=dict)
+    """Multiplies the learning rate of single components."""
     schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
     """What follows the warm-up. `wsd` holds the peak, then falls linearly."""
     warmup_steps: Count = 20
@@ -67,6 +74,23 @@ class OptimConfig(Section):
     """SGD's momentum."""
     muon_momentum: BelowOne = 0.95
     """Muon's momentum."""
+
+
+class LoraConfig(Section):
+    rank: Count = 0
+    """Of the adapters, which alone are trained. 0 is off. It needs the `lora` extra."""
+    alpha: Positive = DERIVED
+    """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
+    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)] | None = None
+    """Components, or the ends of weights' names such as `q_proj`. Default: all matrices of \
+`attention`, `mlp` and `experts`."""
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        self.derive("alpha", 2.0 * max(1, self.rank))
+        if self.targets and not self.rank:
+            raise ValueError("train.lora.targets has no effect without train.lora.rank")
+        return self
 
 
 class TrainConfig(Section):
@@ -88,6 +112,13 @@ class TrainConfig(Section):
     """Threshold for the whole gradient's norm. 0 is off."""
     component_clip: dict[Component, NonNegative] = Field(default_factory=dict)
     """Thresholds for single components, applied before `clip`. 0 is off."""
+    freeze: Components = Field(default_factory=list)
+    """Components that are not trained."""
+    only_experts: Numbers | dict[Count, Numbers] | None = None
+    """Train these experts alone: their numbers, for all layers or by layer."""
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    unfreeze: Components = Field(default_factory=list)
+    """Components that train in full beside `only_experts` or `lora`."""
     activation_checkpointing: bool = False
     """Recompute each block in backward instead of keeping its activations."""
     expert_parallel: Size = 1
@@ -112,6 +143,25 @@ class TrainConfig(Section):
             self.steps = DEFAULT_STEPS
         return self
 
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        partial = self.lora.rank or self.only_experts is not None
+        faults = {
+            "train.lora and train.only_experts each say what trains; keep one": (
+                self.lora.rank and self.only_experts is not None
+            ),
+            "train.freeze is not needed: with train.lora or train.only_experts all else is frozen, "
+            "but for train.unfreeze": partial and self.freeze,
+            "train.unfreeze needs train.lora or train.only_experts": self.unfreeze and not partial,
+            "train.unfreeze has experts, which undoes train.only_experts": (
+                self.only_experts is not None and "experts" in self.unfreeze
+            ),
+        }
+        for fault, present in faults.items():
+            if present:
+                raise ValueError(fault)
+        return self
+
 
 class EvalConfig(Section):
     every: Count = 100
@@ -120,6 +170,12 @@ class EvalConfig(Section):
     """Stop after this many validations in a row without an improvement. Default: never."""
     min_delta: NonNegative = 0.0
     """How far the validation loss must fall for `patience` to count it as an improvement."""
+    tasks: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
+    """lm-eval tasks to run in training: names, or task files. They need the `eval` extra."""
+    tasks_every: Count = 0
+    """Steps between runs of the tasks. There is always one at the end; 0 gives only that."""
+    tasks_limit: Size | None = None
+    """The most examples of each task. Default: all."""
 
 
 class CheckpointConfig(Section):
@@ -167,3 +223,14 @@ class Config(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if self.model.pretrained:
+            self.data.derive("tokenizer", self.model.pretrained)
+            self.optim.derive("lr", 2e-4 if self.train.lora.rank else 5e-5)
+        elif self.train.lora.rank and not self.run.init_from:
+            raise ValueError(
+                "train.lora adapts a trained model; give model.pretrained or run.init_from"
+            )
+        return self

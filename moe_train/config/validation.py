@@ -65,7 +65,7 @@ def _explain(errors: list[ErrorDetails]) -> str:
         return _unknown_key(key, first["input"])
     if first["type"] == "value_error":
         cause = str(first["ctx"]["error"])
-        return cause if f"{key}." in cause else f"{key}: {cause}"
+        return cause if not key or f"{key}." in cause else f"{key}: {cause}"
     if first["type"] == "missing":
         return f"{key} is missing"
     if first["type"] in ("model_type", "dict_type"):

@@ -1,7 +1,6 @@
 """Folders that are built once, and appear only when they are whole."""
 
 import logging
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -9,14 +8,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from moe_train.errors import UserError
-from moe_train.files import publish_folder, user_path
+from moe_train.files import publish_folder
+from moe_train_kernels.machine import cache_root
 
 logger = logging.getLogger(__name__)
-
-
-def cache_root() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "moe-train"
-    return user_path(os.environ.get("MOE_TRAIN_CACHE") or shared)
 
 
 def cached_folder(

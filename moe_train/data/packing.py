@@ -1,4 +1,4 @@
-"""Cuts a token store into rows in which documents stay apart, and builds batches."""
+"""Builds batches in which documents stay apart."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,29 +12,18 @@ from moe_train.records import IGNORE, Batch
 Row = tuple[TokenStore, int]
 
 
-def row_count(store: TokenStore, seq_len: int) -> int:
-    return -(-store.info.tokens // seq_len)
-
-
 def pack(rows: Sequence[Row], seq_len: int) -> Batch:
-    """Row n of a store is its tokens from n * seq_len on. Past the store's end it is padding.
-
-    Each position's target is the next token of its own document, or the end token. So every
-    token is scored exactly once, and no target comes from a neighbour.
-    """
+    """What a row leaves empty is padding."""
     shape = len(rows), seq_len
     input_ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
     starts, valid = np.zeros(shape, bool), np.zeros(shape, bool)
     for index, (store, number) in enumerate(rows):
-        first = number * seq_len
-        tokens = store.tokens[first : first + seq_len + 1]
-        length = min(seq_len, len(tokens))
-        input_ids[index, :length], valid[index, :length] = tokens[:length], True
-        targets[index, : len(tokens[1:])] = tokens[1:]
-        low, high = store.offsets.searchsorted([first, first + length], side="right")
-        ends = store.offsets[low:high] - first
-        targets[index, ends - 1] = store.info.end_id
-        starts[index, ends[ends < seq_len]] = True
+        end = 0
+        for piece in store.row(number, seq_len):
+            start, end = end, end + len(piece.ids)
+            input_ids[index, start:end], targets[index, start:end] = piece
+            starts[index, end : end + 1] = True
+        valid[index, :end] = True
     ids, labels, restarts, mask = map(torch.from_numpy, (input_ids, targets, starts, valid))
     return Batch(ids, labels, _positions(restarts), mask)
 

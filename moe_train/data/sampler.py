@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from moe_train.config.batching import Batching
 from moe_train.config.data import DataConfig
-from moe_train.data.packing import Row, pack, row_count
+from moe_train.data.packing import Row, pack
 from moe_train.data.store import TokenStore
 from moe_train.errors import UserError
 from moe_train.records import Batch
@@ -19,7 +19,7 @@ class Sampler:
         self, stores: Mapping[str, TokenStore], data: DataConfig, batching: Batching, seed: int
     ) -> None:
         self._stores = list(stores.values())
-        self._sizes = [row_count(store, data.seq_len) for store in self._stores]
+        self._sizes = [store.row_count(data.seq_len) for store in self._stores]
         self._seq_len, self._batching, self._seed = data.seq_len, batching, seed
         self.rows = sum(self._sizes)
         self.tokens = sum(store.info.tokens for store in self._stores)
@@ -78,7 +78,7 @@ def validation_batches(
     store: TokenStore, seq_len: int, batching: Batching, rank: int
 ) -> Iterator[Batch]:
     """One rank's part of every row. Padding gives all ranks the same number of batches."""
-    rows, ranks = row_count(store, seq_len), batching.ranks
+    rows, ranks = store.row_count(seq_len), batching.ranks
     per_rank = -(-rows // ranks)
     for start in range(0, per_rank, batching.micro_batch_size):
         turns = range(start, min(start + batching.micro_batch_size, per_rank))

@@ -13,7 +13,7 @@ from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import DATA_SUFFIXES, Document, ReadOptions, read_file
 from moe_train.data.readers.hub import HubDataset
 from moe_train.errors import UserError
-from moe_train.files import sha256, user_path
+from moe_train.files import anchored, sha256, user_path
 
 _HUB_PREFIX = "hf:"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -75,8 +75,10 @@ def anchor_paths(data: DataConfig) -> None:
     """Make local paths absolute, so that a run's config works from any folder."""
     for source in [*data.train.values(), *(data.val or {}).values()]:
         source.path = [_anchored(location) for location in source.path]
-    if data.tokenizer not in ("bpe", "bytes") and user_path(data.tokenizer).exists():
-        data.tokenizer = _anchored(data.tokenizer)
+    if data.tokenizer not in ("bpe", "bytes"):
+        data.tokenizer = anchored(data.tokenizer)
+    if data.chat_template:
+        data.chat_template = anchored(data.chat_template)
 
 
 def _anchored(location: str) -> str:

@@ -12,12 +12,14 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.formats import Document
 
 # A run of bytes in the spool. `key` is the hash of the document that it is all or part of.
 SPAN = np.dtype([("key", "S16"), ("start", "<i8"), ("size", "<i8")])
 Spans = NDArray[np.void]
 
+_CONVERSATION = b"\xff"  # begins one, as it can begin no UTF-8
 _PIECE_BYTES = 2**16
 _BLANK_LINES = re.compile(r"\s*\n")
 # Byte-level tokenizers never merge across the space before a word, or a line break after one.
@@ -34,8 +36,7 @@ class Spool:
         end = self._file.seek(0, 2)
         for document in documents:
             start, digest = end, hashlib.blake2b(digest_size=16)
-            for piece in _trimmed(document):
-                data = piece.encode()
+            for data in _encoded(document):
                 digest.update(data)
                 end += self._file.write(data)
             if end > start:
@@ -49,8 +50,17 @@ class Spool:
         self._file.seek(start)
         return self._file.read(size)
 
+    def conversation(self, start: int, size: int) -> Conversation | None:
+        """None if the span is text."""
+        if self.read(start, 1) != _CONVERSATION:
+            return None
+        return Conversation.from_bytes(self.read(start + 1, size - 1))
+
     def pieces(self, start: int, size: int) -> Iterator[str]:
         """A span's text, cut where that does not change its tokens if there is such a place."""
+        if conversation := self.conversation(start, size):
+            yield from (message["content"] for message in conversation.messages)
+            return
         while size:
             data = self.read(start, min(size, _PIECE_BYTES + 1))
             if len(data) < size:
@@ -67,7 +77,14 @@ def character_start(data: bytes, index: int) -> int:
     return index
 
 
-def _trimmed(document: Document) -> Iterator[str]:
+def _encoded(document: Document) -> Iterator[bytes]:
+    if not isinstance(document, Conversation):
+        yield from map(str.encode, _trimmed(document))
+    elif document.messages:
+        yield _CONVERSATION + document.to_bytes()
+
+
+def _trimmed(document: Iterable[str]) -> Iterator[str]:
     """Without the blank lines before the text and the white space after it."""
     held, started = "", False
     for piece in document:

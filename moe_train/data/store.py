@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.spool import Spans, Spool
 from moe_train.data.tokenizer import boundary_ids, encode, vocabulary_size
 
 _BATCH_CHARS = 2**20
+_OPENING_TOKENS = 8
 
 
 class StoreInfo(NamedTuple):
@@ -27,6 +29,14 @@ class StoreInfo(NamedTuple):
     bytes: int  # of the text, as UTF-8
     end_id: int
     sha256: str  # of the tokens and offsets
+    labels: int | None = None  # only for a `ChatStore`
+
+
+class Piece(NamedTuple):
+    """Tokens of one document, and what each should predict."""
+
+    ids: NDArray[np.int64]
+    targets: NDArray[np.int64]
 
 
 class TokenStore:
@@ -36,6 +46,37 @@ class TokenStore:
         self.offsets = np.memmap(
             folder / f"{info.name}.offsets", "<i8", "r", shape=info.documents + 1
         )
+
+    def row_count(self, seq_len: int) -> int:
+        return -(-self.info.tokens // seq_len)
+
+    def row(self, number: int, seq_len: int) -> list[Piece]:
+        """Row n is the tokens from n * seq_len on. Past the end it is empty.
+
+        A token's target is the next token of its own document, or the end token. So every token
+        is scored exactly once, and no target comes from a neighbour.
+        """
+        first = number * seq_len
+        tokens = np.array(self.tokens[first : first + seq_len + 1], np.int64)
+        ids, targets = tokens[:seq_len], np.append(tokens[1:], 0)[: len(tokens[:seq_len])]
+        low, high = self.offsets.searchsorted([first, first + len(ids)], side="right")
+        ends = self.offsets[low:high] - first
+        targets[ends - 1] = self.info.end_id
+        return [
+            Piece(*part) for part in zip(np.split(ids, ends), np.split(targets, ends), strict=True)
+        ]
+
+    def scored_bytes(self, seq_len: int) -> float:
+        return self.info.bytes
+
+    def opening(self, seq_len: int) -> list[int]:
+        """A prompt for a sample."""
+        tokens: list[int] = self.tokens[: min(1 + _OPENING_TOKENS, self.offsets[1])].tolist()
+        return tokens
+
+
+def token_dtype(tokenizer: PreTrainedTokenizerBase) -> str:
+    return "<u2" if vocabulary_size(tokenizer) <= 2**16 else "<u4"
 
 
 def write_store(
@@ -48,7 +89,7 @@ def write_store(
 ) -> StoreInfo:
     """Tokenise the spans, in their order. `advance` hears of the bytes done."""
     start_id, end_id = boundary_ids(tokenizer)
-    dtype = "<u2" if vocabulary_size(tokenizer) <= 2**16 else "<u4"
+    dtype = token_dtype(tokenizer)
     offsets, total, digest = array("q"), 0, hashlib.sha256()
     with (folder / f"{name}.tokens").open("wb") as file:
         for firsts, texts in _batches(spool, spans):

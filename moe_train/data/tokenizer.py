@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from moe_train.errors import UserError
+from moe_train.errors import UserError, first_line
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -55,18 +55,27 @@ def _wrap(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
     )
 
 
-def read_tokenizer(name: str | Path) -> PreTrainedTokenizerBase:
-    """From a folder or the hub."""
+def read_tokenizer(
+    name: str | Path,
+    trusted: bool = False,
+    revision: str | None = None,
+    key: str = "data.tokenizer",
+) -> PreTrainedTokenizerBase:
+    """From a folder or the hub. `key` is the setting that named it."""
+    wanted = (
+        "bpe, bytes, or a tokenizer's" if key == "data.tokenizer" else "a file, or a tokenizer's"
+    )
+    fault = f"{key} must be {wanted} folder or hub id, but {name}"
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"data.tokenizer must be bpe, bytes, or a tokenizer's folder or hub id, but {name} "
-            f"did not load: {reason}"
-        ) from error
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trusted, revision=revision
+        )
+    except Exception as error:  # a damaged file can raise anything
+        raise UserError(f"{fault} did not load: {first_line(error)}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise UserError(f"{fault} has no tokenizer files")  # transformers then makes an empty one
     if tokenizer.eos_token_id is None and tokenizer.sep_token_id is None:
-        raise UserError(f"data.tokenizer: {name} has no token to end a document; give it eos_token")
+        raise UserError(f"{key}: {name} has no token to end a document; give it eos_token")
     return tokenizer
 
 
@@ -99,4 +108,5 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[in
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
-    return hashlib.sha256(f"{boundary_ids(tokenizer)}{rules}".encode()).hexdigest()
+    template = tokenizer.chat_template or ""
+    return hashlib.sha256(f"{boundary_ids(tokenizer)}{rules}{template}".encode()).hexdigest()

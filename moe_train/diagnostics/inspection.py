@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from moe_train.models.moe_layer import moe_layers, routing_context
-from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.models.readout import valid_logits
+from moe_train.models.routed_layer import moe_layers, routing_context
 from moe_train.records import Batch, RoutingStats, StepResult
 
-_TOKENS_AT_ONCE = 256
 _EXPERTS_SHOWN = 4
 # Healthy early logits spread by about init_std * sqrt(hidden_size), which is 0.1 to 2.
 _FLAT_SPREAD, _WIDE_SPREAD, _FAR_MEAN, _EXTREME = 1e-3, 10.0, 10.0, 50.0
@@ -33,7 +33,7 @@ class Inspection(NamedTuple):
     router_norms: dict[int, float]  # by block
 
 
-def inspect(model: RoutedForCausalLM, batch: Batch) -> Inspection:
+def inspect(model: PreTrainedModel, batch: Batch) -> Inspection:
     """Run it inside the engine's forward, where sharded weights can be read."""
     layers, squares = moe_layers(model), {}
 
@@ -42,17 +42,17 @@ def inspect(model: RoutedForCausalLM, batch: Batch) -> Inspection:
             squares[weight] = weight.float().square().sum().item()
 
     with routing_context(layers, batch) as contexts, ExitStack() as hooks:
-        for owner in (m for layer in layers for router in layer.routers for m in router.modules()):
+        for owner in (
+            m for layer in layers for router in layer.router_modules for m in router.modules()
+        ):
             hooks.enter_context(owner.register_forward_pre_hook(measure))
-        hidden = model.hidden_states(batch)[batch.valid]
-    weight = model.lm_head.weight
-    logits = {"output": _spread(chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))}
+        logits = {"output": _spread(valid_logits(model, batch))}
     decisions = [decision for context in contexts for decision in context.decisions.values()]
     if decisions:
         logits["router"] = _spread(record.logits[tokens.valid] for tokens, record, _ in decisions)
     norms = {
         layer.block: math.sqrt(
-            sum(squares.get(p, 0) for r in layer.routers for p in r.parameters())
+            sum(squares.get(p, 0) for r in layer.router_modules for p in r.parameters())
         )
         for layer in layers
     }

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from moe_train.models.moe_layer import MoELayer
+from moe_train.models.routed_layer import RoutedLayer
 from moe_train.records import PathStats, RoutingStats
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.usage import Usage
 
 
 def routing_stats(
-    layers: list[MoELayer], usages: list[list[Usage]], grad_norms: Tensor
+    layers: list[RoutedLayer], usages: list[list[Usage]], grad_norms: Tensor
 ) -> RoutingStats:
     """`usages` are by layer and group, and `grad_norms` is [M, E]."""
     blocks, groups = tuple(layer.block for layer in layers), layers[0].config.groups

@@ -66,11 +66,15 @@ class DeepSpeedEngine(Engine):
     def masters(self) -> list[Master]:
         return [self._in_whole(master) for master in private.masters(self._engine)]
 
+    def weights(self) -> list[Shard]:
+        return [*super().weights(), *map(self._in_whole, private.frozen_weights(self._engine))]
+
     def publish_weights(self) -> None:
         private.publish_weights(self._engine)
 
     def owns(self, name: str) -> bool:
-        if self._engine.zero_optimization_stage():
+        stage = self._engine.zero_optimization_stage()
+        if stage == 3 or (stage and name not in self.frozen):
             return True
         experts = self._spread.get(name)
         return self.ranks.is_first if experts is None else experts.replicas.rank() == 0

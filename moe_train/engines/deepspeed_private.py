@@ -35,12 +35,10 @@ def zero3_partitioner(settings: dict[str, Any]) -> Callable[[Tensor], None]:
     return partition
 
 
-def expert_groups(size: int, data_before_experts: bool) -> tuple[ProcessGroup, ProcessGroup]:
+def expert_groups(size: int) -> tuple[ProcessGroup, ProcessGroup]:
     """The ranks that share out the experts with this one, and those that hold the same ones."""
     groups, name = deepspeed.utils.groups, f"ep_size_{size}"
-    groups._create_expert_and_data_parallel(
-        size, use_data_before_expert_parallel_=data_before_experts
-    )
+    groups._create_expert_and_data_parallel(size)
     return groups._get_expert_parallel_group(name), groups._get_expert_data_parallel_group(name)
 
 
@@ -106,6 +104,20 @@ def masters(engine: DeepSpeedEngine) -> list[Master]:
             within = slice(run.start, run.start + run.numel)
             found.append(Master(name, tuple(parameter.shape), start, holder, within))
     return found
+
+
+def frozen_weights(engine: DeepSpeedEngine) -> list[Shard]:
+    """They have no fp32 copy, and only ZeRO 3 shards them."""
+    shards = []
+    for name, parameter in engine.module.named_parameters():
+        if not parameter.requires_grad and engine.zero_optimization_stage() == 3:
+            start, length = _zero3_run(engine, parameter)
+            shards.append(
+                Shard(name, tuple(parameter.ds_shape), start, parameter.ds_tensor[:length])
+            )
+        elif not parameter.requires_grad:
+            shards.append(Shard(name, tuple(parameter.shape), 0, parameter.data.view(-1)))
+    return shards
 
 
 @torch.no_grad()

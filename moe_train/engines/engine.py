@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from moe_train.engines.ranks import Ranks
 from moe_train.models.components import dissect
-from moe_train.models.routed_lm import RoutedForCausalLM
 from moe_train.patching import replaced
 from moe_train.records import Batch, Shard
 
@@ -38,14 +38,15 @@ class Engine(ABC):
     def __init__(
         self, wrapped: nn.Module, model: nn.Module, optimizer: Optimizer, ranks: Ranks
     ) -> None:
-        if not isinstance(model, RoutedForCausalLM):
+        if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
             raise TypeError(
-                f"expected a model from moe_train.build_model or load_model, alone or inside "
-                f"DDP, FSDP2 or a DeepSpeed engine; got {type(model).__name__}"
+                "expected a transformers causal LM, as from moe_train.build_model or load_model, "
+                f"alone or inside DDP, FSDP2 or a DeepSpeed engine; got {type(model).__name__}"
             )
         self.wrapped, self.optimizer, self.ranks = wrapped, optimizer, ranks
-        self.model: RoutedForCausalLM = model
+        self.model: PreTrainedModel = model
         self.anatomy = dissect(model)
+        self.frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
 
     def forward(self, compute: Callable[[Batch], T], batch: Batch) -> T:
         """Run `compute` as the model's forward, inside the hooks that gather sharded weights."""
@@ -101,10 +102,11 @@ class Engine(ABC):
         """Set it, if one is given, and return the one in force."""
         if new is not None:
             for group in self.optimizer.param_groups:
-                group["lr"] = new
-        return float(self.optimizer.param_groups[0]["lr"])
+                group["lr"] = new * group.get("lr_scale", 1)
+        return float(self.optimizer.param_groups[0]["lr"]) if new is None else new
 
     def weights(self) -> list[Shard]:
+        """This rank's parts of all parameters, frozen ones included."""
         return [master.shard_of(master.holder) for master in self.masters()]
 
     def optimizer_state(self) -> tuple[dict[str, list[Shard]], dict[str, float]]:

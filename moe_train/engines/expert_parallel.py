@@ -12,25 +12,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_train.engines import deepspeed_private as private
-from moe_train.models.moe_layer import moe_layers
+from moe_train.models.routed_layer import moe_layers
 from moe_train.routing.balance import expert_counts
 
 
-class Exchange(MoE):
-    """Takes tokens to the ranks that hold their experts, and back. None is dropped.
-
-    DeepSpeed reduces experts over the right ranks only in a model that has an instance of its own
-    `MoE`. We use nothing else of that class.
-    """
+class Exchange(nn.Module):
+    """Takes tokens to the ranks that hold their experts, and back. None is dropped."""
 
     def __init__(self, experts: int, size: int) -> None:
         nn.Module.__init__(self)
         self.num_experts, self.ep_size = experts, size
         self.expert_group_name = f"ep_size_{size}"
-
-    def set_deepspeed_parallelism(self, data_before_experts: bool = False) -> None:
-        """DeepSpeed calls this as it starts."""
-        self.group, self.replicas = private.expert_groups(self.ep_size, data_before_experts)
+        self.group, self.replicas = private.expert_groups(size)
 
     @torch.compiler.disable  # the sizes of the exchange change at every step
     def around(
@@ -62,6 +55,16 @@ class Exchange(MoE):
         return output
 
 
+class _LearningExchange(Exchange, MoE):
+    """DeepSpeed reduces experts over the right ranks only in a model that has one of its `MoE`.
+
+    It refuses one whose experts are all frozen. We use nothing else of that class.
+    """
+
+    def set_deepspeed_parallelism(self, *_: object) -> None:
+        """The groups exist already."""
+
+
 class _AllToAll(torch.autograd.Function):
     """Sends runs of rows to each rank. Gradients go back the same way."""
 
@@ -82,13 +85,20 @@ class _AllToAll(torch.autograd.Function):
 
 def spread_experts(model: nn.Module, size: int) -> None:
     """Leave an empty model with this rank's experts only."""
-    for layer in moe_layers(model):
-        experts, count = layer.experts, layer.config.experts
-        for name, whole in list(experts.named_parameters(recurse=False)):
-            part = whole.new_empty(count // size, *whole.shape[1:])
-            experts.register_parameter(name, nn.Parameter(part, whole.requires_grad))
-        experts.exchange = Exchange(count, size)
-        vars(experts)["forward"] = partial(experts.exchange.around, experts.forward)
+    layers = moe_layers(model)
+    learning = any(p.requires_grad for layer in layers for p in layer.stack.parameters())
+    for layer in layers:
+        stack, local = layer.stack, layer.config.experts // size
+        for name, whole in list(stack.named_parameters(recurse=False)):
+            part = whole.new_empty(local, *whole.shape[1:])
+            stack.register_parameter(name, nn.Parameter(part, whole.requires_grad))
+        stack.exchange = (_LearningExchange if learning else Exchange)(layer.config.experts, size)
+        first = stack.exchange.group.rank() * local
+        vars(stack).update(
+            forward=partial(stack.exchange.around, stack.forward),
+            held=slice(first, first + local),
+            num_experts=local,
+        )
 
 
 def spread_parameters(model: nn.Module) -> dict[nn.Parameter, Exchange]:
@@ -103,7 +113,8 @@ def spread_parameters(model: nn.Module) -> dict[nn.Parameter, Exchange]:
 def group_expert_parameters(model: nn.Module, optimizer: Optimizer) -> None:
     """Mark the experts' parameters, and give them groups of their own, as DeepSpeed requires."""
     for parameter, exchange in spread_parameters(model).items():
-        vars(parameter).update(allreduce=False, group_name=exchange.expert_group_name)
+        if isinstance(exchange, _LearningExchange):
+            vars(parameter).update(allreduce=False, group_name=exchange.expert_group_name)
     named = [{**group, "name": str(n)} for n, group in enumerate(optimizer.param_groups)]
     split = split_params_into_different_moe_groups_for_optimizer(named)
     optimizer.param_groups = [group for group in split if group["params"]]

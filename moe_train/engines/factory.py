@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from moe_train.config.job import Job
 from moe_train.engines.engine import Engine
@@ -15,7 +16,6 @@ from moe_train.engines.plain import PlainEngine
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import TrainingError
 from moe_train.models.building import allocate
-from moe_train.models.routed_lm import RoutedForCausalLM
 
 
 def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
@@ -30,7 +30,7 @@ def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
 
 
 def start_engine(
-    model: RoutedForCausalLM,
+    model: PreTrainedModel,
     make_optimizer: Callable[[nn.Module], Optimizer],
     job: Job,
     ranks: Ranks,

@@ -8,11 +8,12 @@ from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from moe_train.engines.engine import Engine, Master
 from moe_train.engines.ranks import Ranks
 from moe_train.models.building import allocate
-from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.models.components import blocks_of
 from moe_train.records import Shard
 
 
@@ -58,10 +59,10 @@ class FsdpEngine(Engine):
         return True
 
 
-def shard_with_fsdp(model: RoutedForCausalLM, ranks: Ranks) -> None:
+def shard_with_fsdp(model: PreTrainedModel, ranks: Ranks) -> None:
     """Shard an empty model block by block, and only then give it memory."""
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
-    for block in model.model.layers:
+    for block in blocks_of(model):
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
     allocate(model, ranks.device)

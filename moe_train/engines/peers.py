@@ -21,7 +21,7 @@ class DeepSpeedLayer(nn.Module):
         private.prepare_start()
         expert = SwiGLU(shape.width, shape.inner)
         self.layer = MoE(shape.width, expert, shape.experts, k=shape.top_k, drop_tokens=False)
-        private.expert_groups(1, False)
+        private.expert_groups(1)
         self.layer.set_deepspeed_parallelism()
 
     def forward(self, hidden: Tensor) -> Tensor:

@@ -1,28 +1,30 @@
-"""Builds a model from the config, with initial weights that depend on the seed alone."""
+"""Builds models that have shapes but no memory, and gives them memory."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+import copy
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
-from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
-from moe_train.models.moe_layer import MoELayer
+from moe_train.models.initializing import initialize, whole_shards
 from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
-from moe_train.records import Shard
-from moe_train.routing.router import Router
-from moe_train.seeds import derive_seed
-
-# Each block of this many elements has its own seed, so a rank can draw its part of a tensor alone.
-_SEEDED_BLOCK = 2**18
 
 
-def build_model(config: Config, vocab_size: int | None = None) -> RoutedForCausalLM:
+def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedModel:
     """A new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
+    if config.model.pretrained:
+        raise UserError(
+            "build_model makes a new model. Load a pretrained one with transformers: train_step "
+            "takes that too"
+        )
     backbone = backbone_config(config, vocab_size or config.data.vocab_size)
     model = empty_model(backbone, config.train.activation_checkpointing)
     allocate(model, torch.device("cpu"))
@@ -30,33 +32,58 @@ def build_model(config: Config, vocab_size: int | None = None) -> RoutedForCausa
     return model
 
 
-def backbone_config(
-    config: Config, vocab_size: int, boundary_ids: tuple[int, int] | None = None
-) -> RoutedConfig:
+def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedConfig:
     model = config.model
-    start_id, end_id = boundary_ids or (None, None)
-    return RoutedConfig(
-        vocab_size=vocab_size,
-        hidden_size=model.hidden_size,
-        intermediate_size=model.mlp_size,
-        num_hidden_layers=model.layers,
-        num_attention_heads=model.heads,
-        num_key_value_heads=model.kv_heads,
-        head_dim=model.head_size,
-        max_position_embeddings=config.data.seq_len,
-        rope_parameters={"rope_type": "default", "rope_theta": model.rope_theta},
-        initializer_range=model.init_std,
-        attention_dropout=model.dropout,
-        tie_word_embeddings=model.tie_embeddings,
-        bos_token_id=start_id,
-        eos_token_id=end_id,
-        moe=model.moe.model_dump(),
-        paths=model.paths.model_dump(),
-        attn_implementation=_attention(config),
+    settings = {
+        "vocab_size": vocab_size,
+        "hidden_size": model.hidden_size,
+        "intermediate_size": model.mlp_size,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_size,
+        "max_position_embeddings": config.data.seq_len,
+        "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_theta},
+        "initializer_range": model.init_std,
+        "attention_dropout": model.dropout,
+        "tie_word_embeddings": model.tie_embeddings,
+        "moe": model.moe.model_dump(),
+        "paths": model.paths.model_dump(),
+        "attn_implementation": attention_for(config) or "sdpa",
+    }
+    return RoutedConfig(**settings | changes)
+
+
+def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
+    """As `to_diff_dict` gave them. None for a class that neither we nor transformers have."""
+    kind = settings.get("model_type")
+    kind = (
+        RoutedConfig
+        if kind == RoutedConfig.model_type
+        else kind in CONFIG_MAPPING and CONFIG_MAPPING[kind]
     )
+    if not kind:
+        return None
+    # An implementation could name a kernel to fetch from the hub.
+    return kind.from_dict({k: v for k, v in settings.items() if not k.endswith("implementation")})
 
 
-def _attention(config: Config) -> str:
+def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig:
+    """A copy, with the run's attention kernel and dropout, and no other source of randomness."""
+    backbone = copy.deepcopy(backbone)
+    for key, value in backbone.to_dict().items():
+        if isinstance(value, float) and re.search("dropout|pdrop", key):
+            setattr(backbone, key, config.model.dropout)
+        elif isinstance(value, float) and re.search("jitter|layerdrop", key):
+            setattr(backbone, key, 0.0)
+    if getattr(backbone, "output_router_logits", False):
+        backbone.output_router_logits = False  # the balance losses are ours
+    backbone._attn_implementation = attention_for(config)
+    return backbone
+
+
+def attention_for(config: Config) -> str | None:
+    """None leaves it to the model: `sdpa`, if it has that."""
     wanted, train = config.model.attention, config.train
     sixteen_bit = train.precision in ("bf16", "fp16") and not train.fp32_warmup_steps
     possible = sixteen_bit and is_flash_attn_2_available()
@@ -65,28 +92,51 @@ def _attention(config: Config) -> str:
             "model.attention=flash_attention_2 needs a GPU, bf16 or fp16 with no fp32 warm-up, "
             "and flash-attn: pip install '.[flash]'"
         )
-    return wanted if wanted != "auto" else "flash_attention_2" if possible else "sdpa"
+    return wanted if wanted != "auto" else "flash_attention_2" if possible else None
 
 
-def empty_model(config: RoutedConfig, activation_checkpointing: bool = False) -> RoutedForCausalLM:
-    """A model whose parameters have shapes but no memory, and whose controller state is zeros."""
-    with torch.device("meta"):
-        model = RoutedForCausalLM(config)
-    model.model.rotary_emb = Qwen3RotaryEmbedding(config)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_meta:
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    # In the model's config, a padding id would freeze that token's embedding.
-    model.generation_config = GenerationConfig(
-        bos_token_id=config.bos_token_id,
-        eos_token_id=config.eos_token_id,
-        pad_token_id=config.eos_token_id,
-    )
+def empty_model(
+    config: PreTrainedConfig, activation_checkpointing: bool = False, trusted: bool = False
+) -> PreTrainedModel:
+    """Its parameters have shapes but no memory. Its buffers are real.
+
+    Only if it is `trusted` may the config name code from outside transformers.
+    """
+    with without_memory():
+        if isinstance(config, RoutedConfig):
+            model = RoutedForCausalLM(config)
+        else:
+            options = {"dtype": torch.float32, "trust_remote_code": trusted}
+            model = AutoModelForCausalLM.from_config(config, **options)
+    generation = model.generation_config
+    # Not in the model's config, where a padding id would freeze that token's embedding.
+    if generation.pad_token_id is None and generation.eos_token_id is not None:
+        generation.pad_token_id = int(torch.tensor(generation.eos_token_id).flatten()[0])
     if activation_checkpointing:
         # The reentrant kind would cut the balance losses off from the routers.
         model.activation_checkpointing_enable({"use_reentrant": False})
     return model
+
+
+@contextmanager
+def without_memory() -> Iterator[None]:
+    """Parameters go to the meta device as they are made, and the random state is put back."""
+
+    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
+        if parameter is None or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with torch.random.fork_rng([]), register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def own_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a saved model has. A tied weight counts once."""
+    names = {name for name, _ in [*model.named_parameters(), *model.named_buffers()]}
+    return {
+        name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in names
+    }
 
 
 def allocate(
@@ -104,54 +154,3 @@ def allocate(
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
-
-
-def whole_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Shard]:
-    for name, tensor in tensors:
-        yield Shard(name, tuple(tensor.shape), 0, tensor.detach().view(-1))
-
-
-def saved_buffers(model: nn.Module) -> list[Shard]:
-    """The controllers' state, which is the same on every rank."""
-    routers = [(name, m) for name, m in model.named_modules() if isinstance(m, Router)]
-    return [shard for name, router in routers for shard in whole_shards(router.named_buffers(name))]
-
-
-def initialize(model: nn.Module, shards: Iterable[Shard], config: Config) -> None:
-    """Start the controllers, and fill any parts of the model's parameters."""
-    given = _router_state(model, config.run.seed)
-    for shard in [*shards, *saved_buffers(model)]:
-        if shard.name in given:
-            shard.values.copy_(given[shard.name].flatten()[shard.start :][: len(shard.values)])
-        else:
-            fill_randomly([shard], config)
-
-
-def _router_state(model: nn.Module, seed: int) -> dict[str, Tensor]:
-    """What the routers' constructors give their buffers, and their parameters but `weight`."""
-    state: dict[str, Tensor] = {}
-    for prefix, layer in model.named_modules():
-        if isinstance(layer, MoELayer):
-            with torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(derive_seed(seed, prefix))
-                routers = layer.new_routers()
-            for name, router in routers.items():
-                own = [*router.named_buffers(), *router.named_parameters()]
-                state |= {f"{prefix}.{name}.{k}": v.detach() for k, v in own if k != "weight"}
-    return state
-
-
-def fill_randomly(shards: Iterable[Shard], config: Config) -> None:
-    """Norms with 1, and matrices with normal noise."""
-    for name, shape, start, values in shards:
-        if len(shape) == 1:
-            values.fill_(1)
-            continue
-        stop = start + len(values)
-        for first in range(start - start % _SEEDED_BLOCK, stop, _SEEDED_BLOCK):
-            generator = torch.Generator().manual_seed(derive_seed(config.run.seed, name, first))
-            noise = torch.randn(min(_SEEDED_BLOCK, math.prod(shape) - first), generator=generator)
-            low, high = max(first, start), min(first + len(noise), stop)
-            values[low - start : high - start] = (
-                noise[low - first : high - first] * config.model.init_std
-            )

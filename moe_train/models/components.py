@@ -4,33 +4,21 @@ from typing import NamedTuple, get_args
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention, Qwen3MLP, Qwen3RMSNorm
 
 from moe_train.config.fields import Component
-from moe_train.models.moe_layer import Experts, MoELayer, SwiGLU, moe_layers
 from moe_train.models.path_layer import PathLayer, StandardPath
-from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.models.routed_layer import RoutedLayer, moe_layers
+from moe_train.models.stock_layer import attach_layers
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
 
-_OWNERS: dict[type[nn.Module], Component] = {
-    nn.Embedding: "embedding",
-    Qwen3Attention: "attention",
-    Router: "router",
-    Experts: "experts",
-    StandardPath: "mlp",
-    SwiGLU: "experts",
-    Qwen3MLP: "mlp",
-    Qwen3RMSNorm: "norm",
-}
-
 
 class Anatomy(NamedTuple):
     """What a step needs to know of a model's parts."""
 
-    layers: list[MoELayer]  # the M routed layers
+    layers: list[RoutedLayer]  # the M routed layers
     experts: int  # in each of them
     components: dict[str, Component]  # by parameter name
     stacks: dict[str, int]  # each stacked expert weight's name, and its place in `layers`
@@ -40,51 +28,45 @@ class Anatomy(NamedTuple):
         return [layer.path_router for layer in self.layers if isinstance(layer, PathLayer)]
 
 
-class ParameterCounts(NamedTuple):
-    total: int
-    active: int  # in one token's forward pass, with the whole embedding
-
-
 def dissect(model: PreTrainedModel) -> Anatomy:
+    attach_layers(model)
     layers = moe_layers(model)
-    places = {p: place for place, layer in enumerate(layers) for p in layer.experts.parameters()}
+    places = {p: n for n, layer in enumerate(layers) for p in layer.stack.parameters(recurse=False)}
     stacks = {name: places[p] for name, p in model.named_parameters() if p in places}
-    return Anatomy(layers, layers[0].config.experts if layers else 0, _components(model), stacks)
+    experts = layers[0].config.experts if layers else 0
+    return Anatomy(layers, experts, _components(model, layers), stacks)
 
 
-def _components(model: PreTrainedModel) -> dict[str, Component]:
+def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
+    """The transformer blocks: the outermost of the lists that has one for each layer."""
+    count = model.config.get_text_config().num_hidden_layers
+    return next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+
+
+def _components(model: PreTrainedModel, layers: list[RoutedLayer]) -> dict[str, Component]:
     """The innermost module of a known kind decides. A tied output matrix is `embedding`."""
+    known: dict[nn.Module, Component] = {
+        m: "router" for layer in layers for m in layer.router_modules
+    }
+    known |= {layer.stack: "experts" for layer in layers}
+    known[model.get_output_embeddings()] = "output"
     owners: dict[str, Component] = {}
     for name, module in model.named_modules():
-        own = next((c for kind, c in _OWNERS.items() if isinstance(module, kind)), None)
-        if module is model.get_output_embeddings():
-            own = "output"
-        owners[name] = own or owners.get(name.rpartition(".")[0], "other")
+        outer = owners.get(name.rpartition(".")[0], "other")
+        owners[name] = outer if outer == "router" else known.get(module) or _kind(module, outer)
     return {name: owners[name.rpartition(".")[0]] for name, _ in model.named_parameters()}
 
 
-def count_parameters(model: RoutedForCausalLM) -> ParameterCounts:
-    """Call it before an engine has sharded the model."""
-    total = sum(parameter.numel() for parameter in model.parameters())
-    return ParameterCounts(total, total - sum(map(_idle_parameters, moe_layers(model))))
-
-
-def _idle_parameters(layer: MoELayer) -> int:
-    """For the mean token. A weight counts once for each pass, so this can be negative."""
-    moe, cost = layer.config, 1.0
-    if isinstance(layer, PathLayer):
-        paths, costs = layer.paths, layer.path_router.costs
-        cost = costs[paths.choices.index(paths.force)] if paths.force else paths.budget
-    parts = (part for part in layer.children() if isinstance(part, Experts | SwiGLU))
-    held = sum(parameter.numel() for part in parts for parameter in part.parameters())
-    return held - round(cost * 3 * layer.hidden_size * moe.active_size)
-
-
-def flops_per_token(model: RoutedForCausalLM, seq_len: int) -> int:
-    """Of the matrix products, forward and backward. Call it before the model is sharded."""
-    config = model.config
-    vectors = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 1)
-    looked_up = 0 if config.tie_word_embeddings else model.model.embed_tokens.weight.numel()
-    # Attention has two products with each earlier token, which is half the row on average.
-    attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * seq_len
-    return int(6 * (count_parameters(model).active - vectors - looked_up + attention))
+def _kind(module: nn.Module, outer: Component) -> Component:
+    """transformers' families share no base classes, but they do share how they name classes."""
+    kind = type(module).__name__
+    kinds: dict[Component, object] = {
+        "router": isinstance(module, Router),
+        "embedding": isinstance(module, nn.Embedding),
+        "norm": "Norm" in kind,
+        "experts": isinstance(module, RoutedLayer)
+        or (isinstance(getattr(module, "routing", None), RoutedLayer) and "Layer" not in kind),
+        "attention": kind.endswith("Attention"),
+        "mlp": isinstance(module, StandardPath) or (outer != "experts" and kind.endswith("MLP")),
+    }
+    return next((component for component, fits in kinds.items() if fits), outer)

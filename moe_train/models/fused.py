@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3.modeling_qwen3 import (
@@ -14,12 +14,17 @@ from transformers.models.qwen3.modeling_qwen3 import (
 
 from moe_train_kernels import native
 from moe_train_kernels.attention import packed_attention
-from moe_train_kernels.norms import Rotation, rms_norm
+from moe_train_kernels.norms import Rotation, rms_norm, rotate
 
 
 class FusedRMSNorm(Qwen3RMSNorm):
     def forward(self, hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
         return rms_norm(hidden, self.weight, self.variance_epsilon, rotation)
+
+
+class NoNorm(nn.Module):
+    def forward(self, hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
+        return hidden if rotation is None else rotate(hidden, rotation)
 
 
 class FusedAttention(Qwen3Attention):
@@ -67,4 +72,5 @@ class FusedAttention(Qwen3Attention):
 def takes_native_attention(config: Qwen3Config, rows: int) -> bool:
     """Given fp32 on a CPU. Its threads each take a row's key head, so it needs enough of those."""
     enough = rows * config.num_key_value_heads >= torch.get_num_threads()
-    return bool(enough and config._attn_implementation == "sdpa" and not config.attention_dropout)
+    plain = not config.attention_dropout and "sliding_attention" not in config.layer_types
+    return bool(enough and plain and config._attn_implementation == "sdpa")

@@ -1,7 +1,5 @@
 """The routed feed-forward layer. Its tensors have the names and shapes of transformers' own."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -9,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from moe_train.config.routing import MoEConfig
-from moe_train.records import Batch
+from moe_train.models.routed_layer import RoutedLayer, held_and_trained
 from moe_train.routing.capacity import within_capacity
-from moe_train.routing.context import Decision, RoutingContext, Tokens
+from moe_train.routing.context import Decision, Tokens
 from moe_train.routing.router import Router
 from moe_train.routing.routers import router_class
 from moe_train_kernels import swiglu_experts
@@ -21,7 +19,8 @@ from moe_train_kernels.destinations import Passes
 class Experts(nn.Module):
     """All of a layer's experts, stacked, so that an idle one still takes part in every step."""
 
-    backend = "auto"
+    backend, held = "auto", slice(None)
+    trained: Tensor | None = None
 
     def __init__(self, experts: int, hidden_size: int, expert_size: int) -> None:
         super().__init__()
@@ -31,9 +30,18 @@ class Experts(nn.Module):
     def forward(
         self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
     ) -> Tensor:
-        matrices = self.gate_up_proj, self.down_proj
+        matrices, trained = (
+            (self.gate_up_proj, self.down_proj),
+            held_and_trained(self, hidden.device),
+        )
         return swiglu_experts(
-            hidden, indices, weights, *matrices, backend=self.backend, passes=passes
+            hidden,
+            indices,
+            weights,
+            *matrices,
+            backend=self.backend,
+            trained=trained,
+            passes=passes,
         )
 
 
@@ -51,13 +59,11 @@ class SwiGLU(nn.Module):
         return output
 
 
-class MoELayer(nn.Module):
+class MoELayer(RoutedLayer):
     """Expert groups each have a router, and share one stack of experts and one call of the op."""
 
     def __init__(self, block: int, hidden_size: int, config: MoEConfig) -> None:
-        super().__init__()
-        self.block, self.hidden_size, self.config = block, hidden_size, config
-        self.context: RoutingContext | None = None
+        super().__init__(block, hidden_size, config)
         routers = list(MoELayer.new_routers(self).values())
         if config.groups:
             self.gates = nn.ModuleList(routers)
@@ -77,8 +83,11 @@ class MoELayer(nn.Module):
 
     @property
     def routers(self) -> list[Router]:
-        """Of the experts: one for each group."""
         return cast(list[Router], list(self.gates)) if self.config.groups else [self.gate]
+
+    @property
+    def stack(self) -> Experts:
+        return next(module for module in self.experts.modules() if isinstance(module, Experts))
 
     def forward(self, stream: Tensor, norm: nn.Module, tokens: Tokens) -> Tensor:
         """What to add to the residual stream, [R, L, d]."""
@@ -108,26 +117,3 @@ class MoELayer(nn.Module):
         if self.context is not None:
             self.context.decisions[group, tokens.depth] = decision
         return decision
-
-
-def moe_layers(model: nn.Module) -> list[MoELayer]:
-    return [module for module in model.modules() if isinstance(module, MoELayer)]
-
-
-@contextmanager
-def routing_context(
-    layers: Sequence[MoELayer], batch: Batch, first_row: Tensor | None = None
-) -> Iterator[list[RoutingContext]]:
-    """Give each layer its context for one micro-batch. Keep them open until backward has run.
-
-    In a training step, `first_row` is the micro-batch's place in the global batch.
-    """
-    tokens = Tokens.of(batch.input_ids, batch.position_ids, batch.valid, first_row)
-    contexts = [RoutingContext(tokens) for _ in layers]
-    for layer, context in zip(layers, contexts, strict=True):
-        layer.context = context
-    try:
-        yield contexts
-    finally:
-        for layer in layers:
-            layer.context = None

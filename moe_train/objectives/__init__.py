@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from moe_train.models.routed_lm import RoutedForCausalLM
 from moe_train.objectives.causal import Causal
 from moe_train.records import Batch
 
@@ -13,7 +13,7 @@ class Objective(Protocol):
     def count(self, batch: Batch) -> Tensor:
         """How many terms `loss_sum` will add. Known before any forward pass."""
 
-    def loss_sum(self, model: RoutedForCausalLM, batch: Batch) -> Tensor:
+    def loss_sum(self, model: PreTrainedModel, batch: Batch) -> Tensor:
         """Run the model. Called inside the engine's forward."""
 
 

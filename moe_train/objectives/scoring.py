@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from moe_train.models.moe_layer import moe_layers, routing_context
 from moe_train.models.path_layer import PathLayer
-from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.models.routed_layer import moe_layers, routing_context
 from moe_train.objectives import Objective
 from moe_train.records import Batch
 from moe_train.routing.context import PATHS
@@ -26,7 +26,7 @@ class Score(NamedTuple):
         return torch.stack([field.double() for field in self])
 
 
-def score(objective: Objective, model: RoutedForCausalLM, batch: Batch) -> Score:
+def score(objective: Objective, model: PreTrainedModel, batch: Batch) -> Score:
     layers = moe_layers(model)
     with routing_context(layers, batch) as contexts:
         loss = objective.loss_sum(model, batch)

@@ -3,16 +3,14 @@
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
-from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.tree import Tree
-from moe_train.data.tokenizer import named_tokenizer, vocabulary_size
-from moe_train.models.building import backbone_config, empty_model
-from moe_train.models.components import count_parameters, flops_per_token
-from moe_train.models.moe_layer import moe_layers
+from moe_train.models.components import blocks_of
+from moe_train.models.counting import count_parameters, flops_per_token, size_of
+from moe_train.models.routed_layer import moe_layers
 from moe_train.planning.memory import Memory, Sizes, estimate_memory, optimizer_states
+from moe_train.training.origin import Origin
 from moe_train.training.precision import best_precision
 
 
@@ -29,9 +27,7 @@ class Plan(NamedTuple):
     deepspeed: Tree  # the JSON that it would get
 
 
-def work_out(
-    jobs: dict[str, Job], shown: str, device: str | None, origin: Checkpoint | None
-) -> Plan:
+def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origin) -> Plan:
     """`shown` is the layout whose DeepSpeed settings the plan gives."""
     here = "cuda" if torch.cuda.is_available() else "cpu"
     device = device or here
@@ -42,26 +38,26 @@ def work_out(
                 "bf16" if absent_gpu else best_precision(torch.device(device))
             )
     config = jobs[shown].config
-    tokenizer = origin.tokenizer() if origin else named_tokenizer(config.data.tokenizer)
-    vocabulary = config.data.vocab_size if tokenizer is None else vocabulary_size(tokenizer)
     # The attention kernel changes no size, and flash attention may not be installed here.
     sized = config.model_copy(
-        update={"model": config.model.model_copy(update={"attention": "sdpa"})}
+        update={"model": config.model.model_copy(update={"attention": "eager"})}
     )
-    model = empty_model(backbone_config(sized, vocabulary))
+    model = origin.model(sized, origin.tokenizer(config))
     total, active = count_parameters(model)
+    blocks = blocks_of(model)
     sizes = Sizes(
         total=total,
-        experts=sum(_size(layer.experts) for layer in moe_layers(model)),
-        block=max(map(_size, model.model.layers)),
-        outside=total - _size(model.model.layers),
-        vocabulary=vocabulary,
+        trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
+        experts=sum(size_of(layer.stack) for layer in moe_layers(model)),
+        block=max(map(size_of, blocks)),
+        outside=total - size_of(blocks),
+        vocabulary=len(model.get_input_embeddings().weight),
     )
     return Plan(
         total_parameters=total,
         active_parameters=active,
         flops_per_token=flops_per_token(model, config.data.seq_len),
-        checkpoint_bytes=round(4 * total * (1 + optimizer_states(config, sizes))),
+        checkpoint_bytes=round(4 * (total + sizes.trained * optimizer_states(config, sizes))),
         device=device,
         precision=config.train.precision,
         ranks=jobs[shown].layout.ranks,
@@ -69,7 +65,3 @@ def work_out(
         deepspeed_layout=shown,
         deepspeed=jobs[shown].deepspeed_settings(device == "cuda") or {},
     )
-
-
-def _size(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

@@ -38,17 +38,19 @@ def plan(
     check_count("ranks", ranks)
     if device not in (None, "cpu", "cuda"):
         raise UserError(f"device must be cpu or cuda, not {device}")
-    suffix = expert_parallel_suffix(base, ranks)
     shown = os.fspath(deepspeed)
-    if suffix and base.train.expert_parallel > 1:
-        shown += suffix
-    names = [SINGLE, *WITHOUT_EXPERT_PARALLEL, *([f"zero2{suffix}"] if suffix else []), shown]
-    plans = {name: partial(job_on, name, config, overrides, ranks) for name in names}
-    if plans[shown]().layout.deepspeed is None:
+    if base.train.expert_parallel > 1:
+        shown += f"+ep{base.train.expert_parallel}"
+    names = [SINGLE, *WITHOUT_EXPERT_PARALLEL, shown]
+    plan_shown = partial(job_on, shown, config, overrides, ranks)
+    if plan_shown().layout.deepspeed is None:
         raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
     from moe_train.planning.costs import work_out
-    from moe_train.training.origin import inherited_settings, with_origin
+    from moe_train.training.origin import with_origin
 
-    _, origin = with_origin(plans[shown])
-    inherited = inherited_settings(origin) if origin else {}
-    return work_out({name: plan(inherited) for name, plan in plans.items()}, shown, device, origin)
+    job, origin = with_origin(plan_shown)
+    inherited = origin.settings(base)
+    if suffix := expert_parallel_suffix(job.config, ranks):
+        names.insert(-1, f"zero2{suffix}")
+    jobs = {name: job_on(name, config, overrides, ranks, inherited) for name in names}
+    return work_out(jobs, shown, device, origin)

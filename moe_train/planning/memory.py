@@ -15,6 +15,7 @@ class Sizes(NamedTuple):
     """In parameters."""
 
     total: int
+    trained: int
     experts: int  # all routed experts together
     block: int  # the largest one
     outside: int  # of all blocks
@@ -54,10 +55,11 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     part = sizes.total / ranks if stage else held  # that this rank's optimizer steps
 
     weights = width * (part if stage == 3 else held)
-    gradients = width * (part if stage >= 2 else held)
+    learning = sizes.trained / sizes.total
+    gradients = width * learning * (part if stage >= 2 else held)
     # DeepSpeed steps an fp32 copy of the weights, with a flat fp32 copy of their gradients.
-    copies = 4 * part if file and (stage or native) else 0
-    optimizer = 4 * optimizer_states(config, sizes) * part + copies
+    copies = 4 * learning * part if file and (stage or native) else 0
+    optimizer = 4 * optimizer_states(config, sizes) * learning * part + copies
     activations = _activations(job, sizes, on_gpu)
     if config.train.precision != "fp32" and not native:
         blocks = sizes.block if config.train.activation_checkpointing else held
@@ -98,7 +100,7 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool) -> float:
         warm_up = 1 if paths.warmup_steps else 0
         passes = PASSES[paths.force] if paths.force else max(paths.budget, warm_up)
         routed = passes * (routed + 2 * width * hidden) + width * hidden
-    routed_layers = model.layers - moe.dense_layers if moe.experts else 0
+    routed_layers = len(moe.routed_blocks(model.layers))
     blocks = [routed] * routed_layers + [dense] * (model.layers - routed_layers)
     per_token = sum(norms + attention + block for block in blocks)
     if job.config.train.activation_checkpointing:

@@ -78,10 +78,13 @@ class Router(nn.Module):
         """Move the controller state, after an applied step. `usage` is the global batch's."""
         total = usage.chosen.sum()
         # In whole numbers, so that an expert exactly at the mean is left alone.
-        self.selection_bias += bias_rate * (total - self.experts * usage.chosen).sign()
+        self._bias().add_(bias_rate * (total - self.experts * usage.chosen).sign())
         self.previous_share.copy_((usage.chosen / total).where(total > 0, self.previous_share))
         if hasattr(self, "steps"):
             self.steps += 1
+
+    def _bias(self) -> Tensor:
+        return self.selection_bias
 
     def _count_steps(self) -> None:
         self.register_buffer("noise_key", torch.randint(2**31, (1,)))

@@ -35,18 +35,18 @@ class MlflowMirror:
         with FileLock(database.with_name(".mlflow.db.lock")) if database else nullcontext():
             self._client = MlflowClient(tracking_uri(folder))
             run = self._find_or_create(config, record["id"])
-        self._id = run.info.run_id
+        self.run_id = run.info.run_id
         self._sent = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        self._client.update_run(self._id, status="RUNNING")
+        self._client.update_run(self.run_id, status="RUNNING")
         self._send_settings(flatten(config), record["facts"], run.data.params)
 
     def send_metrics(self) -> None:
         metrics = self._unsent()
         while batch := list(islice(metrics, _METRICS_PER_BATCH)):
-            self._client.log_batch(self._id, metrics=batch)
+            self._client.log_batch(self.run_id, metrics=batch)
 
     def finish(self, status: str) -> None:
-        self._client.set_terminated(self._id, status)
+        self._client.set_terminated(self.run_id, status)
 
     def _find_or_create(self, config: dict[str, Any], run_id: str) -> Run:
         name = config["log"]["experiment"]
@@ -74,9 +74,9 @@ class MlflowMirror:
             tags.append(RunTag("mlflow.source.git.commit", commit.removesuffix("-dirty")))
         for start in range(0, max(len(params), len(tags)), _PARAMS_PER_BATCH):
             batch = slice(start, start + _PARAMS_PER_BATCH)
-            self._client.log_batch(self._id, params=params[batch], tags=tags[batch])
+            self._client.log_batch(self.run_id, params=params[batch], tags=tags[batch])
         for path in (self._folder.config, self._folder.record):
-            self._client.log_artifact(self._id, str(path))
+            self._client.log_artifact(self.run_id, str(path))
 
     def _parts(self, key: str, value: object) -> Iterator[tuple[str, str]]:
         """A long value goes on in `key.part2`, `key.part3` and so on."""

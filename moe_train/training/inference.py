@@ -2,17 +2,21 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from moe_train.analysis.substitution import WAYS, substitution_scores
+from moe_train.analysis.tasks import Tasks
 from moe_train.config.loading import load_config
+from moe_train.data.chat import ChatFormat
 from moe_train.data.corpus import prepare_validation
+from moe_train.data.readers.conversations import Conversation
 from moe_train.data.sampler import validation_batches
 from moe_train.data.store import TokenStore
+from moe_train.data.tokenizer import boundary_ids, encode
 from moe_train.errors import UserError
 from moe_train.models.generation import continue_text
-from moe_train.models.moe_layer import moe_layers
 from moe_train.models.path_layer import path_routers
+from moe_train.models.routed_layer import moe_layers
 from moe_train.routing.router import Router
 from moe_train.training.trained import Trained
 from moe_train.training.validation import validation_metrics
@@ -28,6 +32,8 @@ def evaluate(
     encoding: str | None = None,
     budget: float | None = None,
     substitute: bool = False,
+    tasks: Sequence[str] = (),
+    limit: int | None = None,
 ) -> dict[str, float]:
     """The checkpoint's `step` and its `val/...` metrics, computed in fp32.
 
@@ -37,22 +43,38 @@ def evaluate(
     Args:
         budget: for a model with paths, the mean cost to run at.
         substitute: add `substitute/...`, the rise in loss when the routes are replaced.
+        tasks: lm-eval's names or task files, for `tasks/...`. Alone, they replace `val/...`.
+        limit: the most examples of each task.
     """
+    if limit is not None and (limit < 1 or not tasks):
+        raise UserError("limit must be at least 1, and goes with tasks")
     trained = Trained(run)
     config = trained.config
+    metrics: dict[str, float] = {"step": trained.checkpoint.manifest.step}
     if substitute and not moe_layers(trained.model):
-        raise UserError("the substitution test needs a router, and this model is dense")
+        raise UserError(
+            "the substitution test needs one of moe-train's own routers, and this model is dense "
+            "or has its own"
+        )
     if budget is not None:
         trained.spend(budget)
+    if tasks:
+        tokenizer, rows = trained.checkpoint.tokenizer(), trained.batching.micro_batch_size
+        loaded = Tasks([tasks] if isinstance(tasks, str) else tasks)
+        metrics |= loaded.run(trained.model, tokenizer, trained.ranks.device, rows, limit)
+        if data is None and not substitute:
+            return metrics
     if data is None:
         remedy = "its validation text is gone; name the text to evaluate on with --data"
         stores = trained.corpus(remedy).val
     else:
         reading = {"text_field": text_field or config.data.text_field}
         reading["encoding"] = encoding or config.data.encoding
-        given = load_config({"data": {"val": {"path": data}, **reading}}).data
+        given = load_config(
+            {"data": {"val": {"path": data}, "seq_len": config.data.seq_len, **reading}}
+        ).data
         stores = prepare_validation(given, trained.checkpoint.tokenizer())
-    metrics = validation_metrics(
+    metrics |= validation_metrics(
         trained.score,
         stores,
         config.data.seq_len,
@@ -62,7 +84,7 @@ def evaluate(
     )
     if substitute:
         metrics |= _substitution_metrics(trained, stores)
-    return {"step": trained.checkpoint.manifest.step, **metrics}
+    return metrics
 
 
 def _substitution_metrics(trained: Trained, stores: Mapping[str, TokenStore]) -> dict[str, float]:
@@ -102,10 +124,12 @@ def generate(
     top_p: float = 0.95,
     seed: int = 0,
     budget: float | None = None,
+    chat: bool = False,
 ) -> str:
     """The prompt and the model's continuation of it. Temperature 0 is greedy.
 
-    For a model with paths, `budget` is the mean cost to run at.
+    For a model with paths, `budget` is the mean cost to run at. With `chat`, the prompt is a
+    user's turn, and the result is the assistant's answer alone.
     """
     limits = {
         "max_new_tokens must be at least 1": max_new_tokens >= 1,
@@ -121,10 +145,18 @@ def generate(
     trained = Trained(run)
     if budget is not None:
         trained.spend(budget)
-    return continue_text(
+    tokenizer = trained.checkpoint.tokenizer()
+    if not chat:
+        ids = [boundary_ids(tokenizer)[0], *encode(tokenizer, [prompt])[0]]
+    elif tokenizer.chat_template:
+        question = Conversation([{"role": "user", "content": prompt}])
+        ids = ChatFormat(tokenizer).encode(question, prompting=True).ids
+    else:
+        raise UserError("this run's tokenizer has no chat template; leave --chat out")
+    return ("" if chat else prompt) + continue_text(
         trained.model,
-        trained.checkpoint.tokenizer(),
-        prompt,
+        tokenizer,
+        ids,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_p=top_p,

@@ -1,21 +1,26 @@
-"""Everything that a user may have got wrong, prepared and checked before a model is built."""
+"""Everything that a user may have got wrong, prepared and checked before a model has memory."""
 
 from typing import NamedTuple
 
-from moe_train.checkpoint.reading import Checkpoint
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_train.analysis.tasks import Tasks, is_task_file
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
 from moe_train.config.tree import differences, flatten
+from moe_train.data.chat import ChatFormat
 from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
-from moe_train.data.tokenizer import boundary_ids, vocabulary_size
+from moe_train.data.tokenizer import vocabulary_size
 from moe_train.engines.ranks import Ranks, local_device
 from moe_train.errors import UserError
-from moe_train.files import user_path
-from moe_train.models.building import backbone_config
-from moe_train.models.routed_lm import RoutedConfig
+from moe_train.files import anchored, user_path
+from moe_train.models.initializing import Source
+from moe_train.models.routed_layer import moe_layers
+from moe_train.models.stock_layer import check_bias_rate
 from moe_train.routing.routers import router_class
+from moe_train.training.origin import Origin
 from moe_train.training.precision import best_precision
 from moe_train.training.schedules import total_steps
 
@@ -24,25 +29,61 @@ class Inputs(NamedTuple):
     corpus: Corpus
     sampler: Sampler
     steps: int
-    backbone: RoutedConfig
+    model: PreTrainedModel  # empty
+    weights: Source
+    tasks: Tasks | None
 
 
-def prepare_inputs(job: Job, origin: Checkpoint | None = None) -> Inputs:
-    """Also settles the config's precision and paths."""
+def prepare_inputs(job: Job, origin: Origin) -> Inputs:
+    """Also settles the config's precision and paths. What is quick to check comes first."""
     config, device = job.config, local_device()
     if config.train.precision == "auto":
         config.train.precision = best_precision(device)
-    job.deepspeed_settings(on_gpu=device.type == "cuda")  # for its errors, before the slow part
+    job.deepspeed_settings(on_gpu=device.type == "cuda")
     for pool in config.model.moe.pools():
-        router_class(pool.router)  # likewise
+        router_class(pool.router)
     anchor_paths(config.data)
     if config.run.init_from:
         config.run.init_from = str(user_path(config.run.init_from).absolute())
-    corpus = prepare_corpus(config.data, origin.tokenizer() if origin else None)
+    if config.model.pretrained:
+        config.model.pretrained = anchored(config.model.pretrained)
+    config.eval.tasks = [
+        anchored(task) if is_task_file(task) else task for task in config.eval.tasks
+    ]
+    tasks = Tasks(config.eval.tasks) if config.eval.tasks else None
+
+    tokenizer = origin.tokenizer(config)
+    corpus = prepare_corpus(config.data) if tokenizer is None else None
+    model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
+    _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
+    weights = origin.weights(config)
+    corpus = corpus or prepare_corpus(config.data, tokenizer)
+    if corpus.has_chats:
+        _stop_at(model, ChatFormat(corpus.tokenizer).end_of_turn())
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
-    tokenizer = corpus.tokenizer
-    backbone = backbone_config(config, vocabulary_size(tokenizer), boundary_ids(tokenizer))
-    return Inputs(corpus, sampler, total_steps(config, sampler.rows), backbone)
+    return Inputs(corpus, sampler, total_steps(config, sampler.rows), model, weights, tasks)
+
+
+def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
+    name, rows = config.model.pretrained, len(model.get_input_embeddings().weight)
+    if (needed := vocabulary_size(tokenizer)) > rows:
+        raise UserError(
+            f"the tokenizer {config.data.tokenizer} has {needed:,} tokens, but the embedding of "
+            f"{name} only {rows:,}; set data.tokenizer to the model's own"
+        )
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if longest and config.data.seq_len > longest:
+        raise UserError(
+            f"data.seq_len is {config.data.seq_len}, but {name} takes at most {longest}"
+        )
+    check_bias_rate(moe_layers(model), config.balance.bias_rate)
+
+
+def _stop_at(model: PreTrainedModel, token: int | None) -> None:
+    ends = model.generation_config.eos_token_id
+    ends = ends if isinstance(ends, list) else [ends]
+    if token is not None and token not in ends:
+        model.generation_config.eos_token_id = [end for end in (*ends, token) if end is not None]
 
 
 def check_agreement(config: Config, corpus: Corpus, ranks: Ranks) -> None:

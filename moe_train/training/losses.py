@@ -9,8 +9,8 @@ from torch import Tensor
 
 from moe_train.config.routing import BalanceConfig
 from moe_train.engines.engine import Engine
-from moe_train.models.moe_layer import MoELayer
 from moe_train.models.path_layer import PathLayer
+from moe_train.models.routed_layer import RoutedLayer
 from moe_train.objectives import Objective
 from moe_train.records import Batch
 from moe_train.routing.balance import BALANCE_LOSSES, balance_sums, row_means
@@ -88,7 +88,7 @@ def loss_sums(
 
 
 def _expert_terms(
-    layer: MoELayer, decisions: list[Decision], lengths: Tensor, balance: BalanceConfig
+    layer: RoutedLayer, decisions: list[Decision], lengths: Tensor, balance: BalanceConfig
 ) -> Iterator[_Term]:
     groups = list(layer.config.groups) or [""]
     for group, router, decision in zip(groups, layer.routers, decisions, strict=True):

@@ -28,7 +28,7 @@ class Measured(NamedTuple):
     loss: float
     aux: dict[str, float]
     tokens: int
-    norms: dict[str, float]  # of the components that the model has
+    norms: dict[str, float]  # of the components that are trained
     routing: RoutingStats | None
     paths: PathStats | None
     sums: Sums  # on the CPU
@@ -64,7 +64,7 @@ def measure(
         name: v.item() / max(tokens, 1) for name, v in (sums.aux | {"total": sums.penalty}).items()
     }
     all_norms = zip(COMPONENTS, (squares.sqrt() / gradient_scale).tolist(), strict=True)
-    present = set(anatomy.components.values())
+    present = {kind for name, kind in anatomy.components.items() if name not in engine.frozen}
     expert_norms = expert_squares.sqrt() / gradient_scale
     return Measured(
         loss=sums.objective.item() / max(int(counts.terms), 1),

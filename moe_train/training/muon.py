@@ -20,6 +20,14 @@ _QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
 _ADAMW_RMS = 0.2  # of an update. Matching it lets both share one learning rate and weight decay
 
 
+class Matrices(NamedTuple):
+    """Those of one parameter."""
+
+    shape: tuple[int, int]
+    weight_decay: float
+    lr_scale: float
+
+
 class _Run(NamedTuple):
     """Part of a parameter, seen as a stack of matrices."""
 
@@ -54,13 +62,12 @@ class Muon(AdamW):
     def __init__(
         self,
         groups: Iterable[dict[str, Any]],
-        matrices: dict[str, tuple[int, int]],
+        matrices: dict[str, Matrices],
         momentum: float,
         **adamw: Any,
     ) -> None:
-        """`matrices` has, by parameter name, the shape of each matrix in it."""
         super().__init__(groups, **adamw)
-        self._matrices, self._momentum, self._decay = matrices, momentum, adamw["weight_decay"]
+        self._matrices, self._momentum = matrices, momentum
         self._cut: dict[str, list[int]] | None = None  # matrices that lie across ranks
 
     def step(self, closure: Any = None) -> Any:
@@ -79,7 +86,7 @@ class Muon(AdamW):
         if self._cut is None:
             self._cut = self._find_cut(engine, weights)
         by_name = {shard.name: shard.values for shard in gradients}
-        for name, matrix in self._matrices.items():
+        for name, (matrix, decay, scale) in self._matrices.items():
             # A rank that holds none of a parameter still takes part in its exchange.
             start, update = 0, torch.empty(0, device=engine.ranks.device)
             if master := masters.get(name):
@@ -93,10 +100,12 @@ class Muon(AdamW):
             self._orthogonalize(engine, name, _Run(matrix, start, update))
             if master:
                 values, size = weights[name].values, _ADAMW_RMS * math.sqrt(max(matrix))
-                values.mul_(1 - lr * self._decay).sub_(update.to(values), alpha=lr * size)
+                values.mul_(1 - lr * scale * decay).sub_(update.to(values), alpha=lr * scale * size)
 
     def _find_cut(self, engine: Engine, weights: dict[str, Shard]) -> dict[str, list[int]]:
-        own = {n: _Run(self._matrices[n], w.start, w.values).cut() for n, w in weights.items()}
+        own = {
+            n: _Run(self._matrices[n].shape, w.start, w.values).cut() for n, w in weights.items()
+        }
         cut: dict[str, set[int]] = defaultdict(set)
         for theirs in engine.ranks.on_each(lambda: own):
             for name, numbers in theirs.items():

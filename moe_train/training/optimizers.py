@@ -6,35 +6,55 @@ from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from moe_train.config.schema import OptimConfig
-from moe_train.models.components import dissect
-from moe_train.training.muon import Muon
+from moe_train.models.components import Anatomy, dissect
+from moe_train.training.muon import Matrices, Muon
 
 
 def make_optimizer(optim: OptimConfig, model: nn.Module) -> Optimizer:
     """Call it while the parameters still have their shapes."""
-    matrices = _hidden_matrices(model) if optim.name == "muon" else {}
-    by_kind: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    anatomy = dissect(model)
+    matrices = _hidden_matrices(model, anatomy) if optim.name == "muon" else {}
+    by_kind: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
+    stepped = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            by_kind.setdefault((parameter.ndim > 1, name in matrices), []).append(parameter)
+            stack = anatomy.layers[anatomy.stacks[name]].stack if name in anatomy.stacks else None
+            # Decay would also shrink the experts of a stack that are not trained.
+            decays = _is_matrix(name, parameter) and (stack is None or stack.trained is None)
+            decay, scale = (
+                optim.weight_decay * decays,
+                optim.lr_scale.get(anatomy.components[name], 1),
+            )
+            by_kind.setdefault((decay, scale, name in matrices), []).append(parameter)
+            if name in matrices:
+                stepped[name] = Matrices(matrices[name], decay, scale)
     groups: list[dict[str, Any]] = [
-        {"params": own, "weight_decay": optim.weight_decay * decays, "orthogonal": orthogonal}
-        for (decays, orthogonal), own in by_kind.items()
+        {"params": own, "weight_decay": decay, "lr_scale": scale, "orthogonal": orthogonal}
+        for (decay, scale, orthogonal), own in by_kind.items()
     ]
     if optim.name == "sgd":
         return SGD(groups, optim.lr, momentum=optim.momentum)
     adamw: dict[str, Any] = {"lr": optim.lr, "betas": optim.betas, "eps": optim.eps, "fused": True}
     if optim.name == "muon":
-        return Muon(groups, matrices, optim.muon_momentum, weight_decay=optim.weight_decay, **adamw)
+        return Muon(groups, stepped, optim.muon_momentum, **adamw)
     return AdamW(groups, **adamw)
 
 
-def _hidden_matrices(model: nn.Module) -> dict[str, tuple[int, int]]:
+def _is_matrix(name: str, parameter: nn.Parameter) -> bool:
+    return parameter.ndim > 1 and not name.endswith("bias")
+
+
+def _hidden_matrices(model: nn.Module, anatomy: Anatomy) -> dict[str, tuple[int, int]]:
     """The shape of each matrix in the parameters that Muon steps."""
-    anatomy, shapes = dissect(model), {}
+    shapes = {}
     for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 and anatomy.components[name] in ("attention", "mlp", "experts"):
+        if _is_matrix(name, parameter) and anatomy.components[name] in (
+            "attention",
+            "mlp",
+            "experts",
+        ):
             *_, rows, columns = parameter.shape
-            halves = parameter.ndim == 3 and name.endswith("gate_up_proj")  # two matrices
-            shapes[name] = rows // (1 + halves), columns
+            path, _, own = name.rpartition(".")
+            side_by_side = getattr(model.get_submodule(path), "is_transposed", False)
+            shapes[name] = rows // (1 + (own == "gate_up_proj" and not side_by_side)), columns
     return shapes

@@ -1,39 +1,189 @@
-"""The model and tokenizer of a run that starts from another run's checkpoint."""
+"""Where a run's model comes from: its seed, another run's checkpoint, or a pretrained model."""
 
+import copy
+import logging
 from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.catalog import open_trained, saved_steps
+from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.job import Inherited, Job
+from moe_train.config.model import ModelConfig
 from moe_train.config.run_folder import RunFolder
-from moe_train.config.schema import RunConfig
-from moe_train.config.tree import flatten
-from moe_train.files import user_path
+from moe_train.config.schema import Config
+from moe_train.config.tree import differences, flatten
+from moe_train.data.tokenizer import boundary_ids, named_tokenizer, read_tokenizer, vocabulary_size
+from moe_train.errors import UserError
+from moe_train.files import anchored, user_path
+from moe_train.models.building import backbone_config, empty_model, for_training
+from moe_train.models.freezing import choose_trained
+from moe_train.models.initializing import Source
+from moe_train.models.routed_layer import moe_layers
+from moe_train.models.sizes import sizes_of
+from moe_train.models.stock_layer import attach_layers
+from moe_train.models.upcycling import upcycled_backbone, upcycled_tensor, warn_of_a_changed_start
+
+logger = logging.getLogger(__name__)
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
-_OWN = ("model.attention", "model.dropout")
+_OWN = ("model.attention", "model.dropout", "model.trust_remote_code")
 
 
-def _open_origin(run: RunConfig) -> Checkpoint:
-    """Once the run has a checkpoint, that stands in for `run.init_from`, which may be gone."""
-    assert run.init_from is not None
-    started = run.dir and saved_steps(RunFolder(user_path(run.dir)))
-    return open_trained(run.dir if run.dir and started else run.init_from)
+class Origin:
+    """A model from scratch."""
+
+    def settings(self, config: Config) -> Inherited:
+        """Those that it decides. The user's must agree."""
+        return {}
+
+    def tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
+        """None if it has yet to be trained."""
+        return named_tokenizer(config.data.tokenizer)
+
+    def model(self, config: Config, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedModel:
+        """Empty, with its adapters, and frozen where it is not trained."""
+        backbone = self._backbone(config, tokenizer)
+        train, trusted = config.train, config.model.trust_remote_code
+        try:
+            model = empty_model(backbone, train.activation_checkpointing, trusted)
+        except UserError:
+            raise
+        except ValueError as error:  # such as an attention kernel that the family lacks
+            raise UserError(f"transformers cannot build the model: {error}") from error
+        model.generation_config.update(**self._generation())
+        choose_trained(model, train)
+        return model
+
+    def weights(self, config: Config) -> Source:
+        """Checks that they are all there."""
+        return lambda _: None
+
+    def _backbone(
+        self, config: Config, tokenizer: PreTrainedTokenizerBase | None
+    ) -> PreTrainedConfig:
+        if tokenizer is None:
+            return backbone_config(config, config.data.vocab_size)
+        start, end = boundary_ids(tokenizer)
+        return backbone_config(
+            config, vocabulary_size(tokenizer), bos_token_id=start, eos_token_id=end
+        )
+
+    def _generation(self) -> dict[str, Any]:
+        return {}
 
 
-def with_origin(plan: Callable[[Inherited], Job]) -> tuple[Job, Checkpoint | None]:
-    """Plan a job, and plan it again with what it inherits if it has a `run.init_from`."""
+class FromCheckpoint(Origin):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def settings(self, config: Config) -> Inherited:
+        # As given, these may be relative paths. A resume compares them later, made absolute.
+        own = (*_OWN, "model.pretrained", "data.tokenizer") if config.model.pretrained else _OWN
+        return {
+            key: (value, f"the checkpoint {self._checkpoint.folder}")
+            for key, value in flatten(self._checkpoint.config().model_dump(mode="json")).items()
+            if key.startswith(_INHERITED) and key not in own
+        }
+
+    def tokenizer(self, config: Config) -> PreTrainedTokenizerBase:
+        return self._checkpoint.tokenizer(config.model.trust_remote_code)
+
+    def weights(self, config: Config) -> Source:
+        return self._checkpoint.reader(config.model.trust_remote_code)
+
+    def _backbone(
+        self, config: Config, tokenizer: PreTrainedTokenizerBase | None
+    ) -> PreTrainedConfig:
+        if not config.model.pretrained:
+            return super()._backbone(config, tokenizer)
+        return for_training(self._checkpoint.backbone(config.model.trust_remote_code), config)
+
+    def _generation(self) -> dict[str, Any]:
+        return self._checkpoint.manifest.generation
+
+
+class FromPretrained(Origin):
+    def __init__(self, model: ModelConfig) -> None:
+        self._files = Pretrained(str(model.pretrained), model.revision, model.trust_remote_code)
+        skeleton = copy.deepcopy(self._files.skeleton)
+        attach_layers(skeleton)
+        self._sizes, self._is_dense = sizes_of(skeleton), not moe_layers(skeleton)
+
+    def settings(self, config: Config) -> Inherited:
+        settings = {f"model.{key}": value for key, value in self._sizes.items()}
+        if not self._is_dense or not config.model.moe.experts:
+            self._refuse_routing(config.model, settings)
+        return {key: (value, self._files.name) for key, value in settings.items()}
+
+    def tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
+        if anchored(config.data.tokenizer) != self._files.name:
+            return super().tokenizer(config)
+        return read_tokenizer(self._files.name, self._files.trusted, self._files.revision)
+
+    def weights(self, config: Config) -> Source:
+        self._files.check()
+        if self._upcycles(config):
+            warn_of_a_changed_start(config.model)
+            return partial(upcycled_tensor, self._files.tensor, config)
+        return self._stock_tensor
+
+    def _stock_tensor(self, name: str) -> Tensor | None:
+        return None if ".routing.state." in name else self._files.tensor(name)
+
+    def _backbone(
+        self, config: Config, tokenizer: PreTrainedTokenizerBase | None
+    ) -> PreTrainedConfig:
+        theirs = self._files.config
+        return (
+            upcycled_backbone(theirs, config)
+            if self._upcycles(config)
+            else for_training(theirs, config)
+        )
+
+    def _generation(self) -> dict[str, Any]:
+        return self._files.generation()
+
+    def _upcycles(self, config: Config) -> bool:
+        return self._is_dense and bool(config.model.moe.experts)
+
+    def _refuse_routing(self, model: ModelConfig, settings: dict[str, Any]) -> None:
+        """Settings that only our own layers could follow."""
+        given = flatten(model.given(), "model.")
+        changed = differences(model.model_dump(), ModelConfig().model_dump())
+        derived = ("model.moe.top_k", "model.moe.expert_size", "model.moe.experts")
+        for key in (f"model.{key}" for key in changed):
+            routing = key.startswith(("model.moe.", "model.paths.", "model.reinit_fraction"))
+            if routing and key in given and key not in settings and key not in derived:
+                reason = (
+                    "is dense; give model.moe.experts to upcycle it"
+                    if self._is_dense
+                    else "keeps its own routers and experts"
+                )
+                raise UserError(f"{key} cannot apply, since {self._files.name} {reason}")
+
+
+def with_origin(plan: Callable[[Inherited], Job]) -> tuple[Job, Origin]:
+    """Plan a job, and plan it again with what its origin decides."""
     job = plan({})
-    if job.config.run.init_from is None:
-        return job, None
-    origin = _open_origin(job.config.run)
-    return plan(inherited_settings(origin)), origin
+    origin = _open_origin(job.config)
+    settings = origin.settings(job.config)
+    return plan(settings) if settings else job, origin
 
 
-def inherited_settings(origin: Checkpoint) -> Inherited:
-    settings = flatten(origin.config().model_dump(mode="json"))
-    return {
-        key: (value, f"the checkpoint {origin.folder}")
-        for key, value in settings.items()
-        if key.startswith(_INHERITED) and key not in _OWN
-    }
+def _open_origin(config: Config) -> Origin:
+    """Once the run has a checkpoint, that stands in for what it started from, which may be gone."""
+    run = config.run
+    if not (run.init_from or config.model.pretrained):
+        return Origin()
+    if run.dir and saved_steps(RunFolder(user_path(run.dir))):
+        return FromCheckpoint(open_trained(run.dir))
+    return (
+        FromCheckpoint(open_trained(run.init_from))
+        if run.init_from
+        else FromPretrained(config.model)
+    )

@@ -24,8 +24,12 @@ _FIXED = (
     "run.init_from",
     "data.seq_len",
     "train.batch_size",
+    "train.freeze",
+    "train.unfreeze",
+    "train.only_experts",
+    "train.lora.",
 )
-_FREE = ("model.attention", "run.dir")
+_FREE = ("model.attention", "model.trust_remote_code", "run.dir")
 
 
 def find_checkpoint(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:

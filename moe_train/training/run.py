@@ -15,8 +15,8 @@ from moe_train.engines.factory import start_engine
 from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks, join_ranks
 from moe_train.engines.watchdog import Watchdog
-from moe_train.models.building import empty_model, initialize
-from moe_train.models.components import count_parameters, flops_per_token
+from moe_train.models.counting import count_parameters, count_trainable, flops_per_token
+from moe_train.models.initializing import initialize
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
@@ -25,7 +25,9 @@ from moe_train.tracking.provenance import provenance
 from moe_train.training.callbacks import Callback
 from moe_train.training.claim import check_shared, claim_folder
 from moe_train.training.inputs import Inputs, check_agreement, prepare_inputs
+from moe_train.training.isolation import warn_of_leaks
 from moe_train.training.optimizers import make_optimizer
+from moe_train.training.origin import Origin
 from moe_train.training.record import record_start
 from moe_train.training.resuming import check_resumable, find_checkpoint, why_finished
 from moe_train.training.session import Session
@@ -42,9 +44,8 @@ class RunResult(NamedTuple):
 
 
 def run_job(
-    job: Job, origin: Checkpoint | None, callbacks: Sequence[Callable[[Session], Callback]] = ()
+    job: Job, origin: Origin, callbacks: Sequence[Callable[[Session], Callback]] = ()
 ) -> RunResult:
-    """`origin` is the checkpoint of `run.init_from`."""
     config = job.config
     tune_process(job)
     with ExitStack() as held:
@@ -65,9 +66,7 @@ def run_job(
                 track()  # MLflow may have missed some of it
                 result = RunResult(folder.path, checkpoint.manifest.step, checkpoint.metrics())
             else:
-                trainer = _start(
-                    job, inputs, ranks, folder, checkpoint, origin, dog, console, callbacks
-                )
+                trainer = _start(job, inputs, ranks, folder, checkpoint, dog, console, callbacks)
                 track()
                 result = _train(trainer)
         if config.log.mlflow:
@@ -107,27 +106,24 @@ def _start(
     ranks: Ranks,
     folder: RunFolder,
     checkpoint: Checkpoint | None,
-    origin: Checkpoint | None,
     watchdog: Watchdog,
     console: Console,
     callbacks: Sequence[Callable[[Session], Callback]],
 ) -> Trainer:
-    config, (corpus, sampler, steps, backbone) = job.config, inputs
+    config, (corpus, sampler, steps, model, weights, tasks) = job.config, inputs
     step = checkpoint.manifest.step if checkpoint else 0
     watchdog.beat()
-    kernels = choose_kernels(job, backbone, ranks.device)
-    model = empty_model(backbone, config.train.activation_checkpointing)
-    parameters, engine_name = count_parameters(model), job.layout.describe(config)
+    kernels, engine_name = choose_kernels(job, model, ranks.device), job.layout.describe(config)
+    parameters, trainable = count_parameters(model), count_trainable(model)
     flops = flops_per_token(model, config.data.seq_len)
     engine = start_engine(model, partial(make_optimizer, config.optim), job, ranks)
     tune_model(model, job)
-    if source := checkpoint or origin:
-        source.restore_weights(engine)
-    else:
-        initialize(model, engine.weights(), config)
-        engine.publish_weights()
     if checkpoint:
+        checkpoint.restore_weights(engine)
         checkpoint.restore_optimizer(engine)
+    else:
+        ranks.on_each(lambda: initialize(model, engine.weights(), config, weights))
+        engine.publish_weights()
 
     def begin() -> None:
         facts = {"engine": engine_name, "ranks": str(ranks.size), **provenance()}
@@ -143,6 +139,7 @@ def _start(
         folder=folder,
         corpus=corpus,
         sampler=sampler,
+        tasks=tasks,
         engine=engine,
         flops_per_token=flops,
         watchdog=watchdog,
@@ -153,5 +150,7 @@ def _start(
     trainer = Trainer(session, callbacks)
     if checkpoint:
         trainer.restore(step, checkpoint.manifest.state)
-    print_start(session, engine_name, kernels, parameters, step)
+    print_start(session, engine_name, kernels, parameters, trainable, step)
+    if config.model.pretrained:
+        warn_of_leaks(session)
     return trainer

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from moe_train.analysis.tasks import Tasks
 from moe_train.config.batching import Batching
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
@@ -29,6 +30,7 @@ class Session:
     folder: RunFolder
     corpus: Corpus
     sampler: Sampler
+    tasks: Tasks | None
     engine: Engine
     flops_per_token: int
     watchdog: Watchdog

@@ -14,7 +14,8 @@ from moe_train.config.validation import validate
 from moe_train.data.packing import as_batch
 from moe_train.engines.engine import Engine
 from moe_train.engines.factory import as_engine
-from moe_train.models.moe_layer import routing_context
+from moe_train.models.routed_layer import routing_context
+from moe_train.models.stock_layer import check_bias_rate
 from moe_train.objectives import OBJECTIVES, Objective
 from moe_train.records import Batch, StepResult
 from moe_train.training.clipping import clip_factors, scale_gradients, with_total
@@ -92,7 +93,7 @@ def train_step(
     """Take one optimizer step from your own loop. Call it on every rank.
 
     Args:
-        model: a moe-train model, alone or inside DDP, FSDP2 or a DeepSpeed engine.
+        model: a transformers causal LM, alone or inside DDP, FSDP2 or a DeepSpeed engine.
         batches: this rank's micro-batches, or just one. Each has `input_ids`, and may have
             `labels`, `attention_mask` and `position_ids`, with transformers' meanings.
         optimizer: not needed with a DeepSpeed engine, which has its own.
@@ -113,6 +114,7 @@ def train_step(
         raise ValueError("fp16 gradients underflow without loss_scale=moe_train.LossScale()")
     train = {"clip": clip, "component_clip": dict(component_clip or {})}
     config = validate({"balance": dict(balance or {}), "train": train})
+    check_bias_rate(engine.anatomy.layers, config.balance.bias_rate)
     micro_batches = (
         [as_batch(batches)] if isinstance(batches, Mapping) else [*map(as_batch, batches)]
     )

@@ -8,16 +8,21 @@ from rich import filesize
 
 from moe_train.config.model import ModelConfig
 from moe_train.engines.host import peak_memory
-from moe_train.models.components import ParameterCounts
+from moe_train.models.counting import ParameterCounts
 from moe_train.models.generation import continue_text
+from moe_train.models.routed_lm import RoutedConfig
+from moe_train.models.stock_forms import stock_form
 from moe_train.training.session import Session
 from moe_train.training.trainer import Trainer
 
-_PROMPT_TOKENS = 8
-
 
 def print_start(
-    session: Session, engine_name: str, kernels: str, parameters: ParameterCounts, step: int
+    session: Session,
+    engine_name: str,
+    kernels: str,
+    parameters: ParameterCounts,
+    trainable: dict[str, int],
+    step: int,
 ) -> None:
     config, ranks, batching = session.config, session.engine.ranks, session.batching
     model, train = config.model, config.train
@@ -30,16 +35,22 @@ def print_start(
     sources = (f"{name} {store.info.tokens:,}" for name, store in session.corpus.train.items())
     held_out = sum(store.info.tokens for store in session.corpus.val.values())
     epochs = session.steps * batching.rows / session.sampler.rows
+    by_component = ", ".join(f"{component} {count:,}" for component, count in trainable.items())
+    lora = f", LoRA of rank {train.lora.rank}" if train.lora.rank else ""
+    vocabulary = session.engine.model.config.get_text_config().vocab_size
     rows = {
         "engine": engine_name,
         "ranks": f"{ranks.size} ({device})",
         "precision": f"{train.precision}{warm_up}",
         "kernels": kernels,
+        **({"pretrained": _pretrained(session)} if model.pretrained else {}),
         "model": f"{model.layers} layers of width {model.hidden_size}, {_feed_forward(model)}",
         **({"paths": _paths(model)} if model.paths.enabled else {}),
         "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
+        "trainable": f"{sum(trainable.values()):,} ({by_component}){lora}",
+        "exports as": _export_form(session),
         "tokens": f"{', '.join(sources)}; validation {held_out:,}",
-        "vocabulary": f"{session.engine.model.config.vocab_size:,} ({config.data.tokenizer})",
+        "vocabulary": f"{vocabulary:,} ({config.data.tokenizer})",
         "batch": (
             f"{batching.rows} rows of {config.data.seq_len} = {batching.ranks} rank(s) x "
             f"{batching.accumulation} micro-batch(es) x {batching.micro_batch_size}"
@@ -49,6 +60,25 @@ def print_start(
         "run folder": str(session.folder.path),
     }
     session.console.table("moe-train", rows)
+
+
+def _pretrained(session: Session) -> str:
+    model, built = session.config.model, session.engine.model
+    if not isinstance(built.config, RoutedConfig):
+        return f"{model.pretrained} ({type(built).__name__})"
+    parts = model.mlp_size // model.moe.expert_size
+    method = f"splitting each MLP in {parts}" if parts > 1 else "copying each MLP"
+    anew = f", {model.reinit_fraction:.0%} drawn anew" if model.reinit_fraction else ""
+    return f"{model.pretrained}, upcycled by {method}{anew}"
+
+
+def _export_form(session: Session) -> str:
+    routers = (router for layer in session.engine.anatomy.layers for router in layer.routers)
+    biased = session.config.balance.bias_rate > 0 or any(r.selection_bias.any() for r in routers)
+    form = stock_form(session.engine.model.config, biased)
+    if form.obstacle:
+        return f"a model that needs `import moe_train.auto`: no stock class has {form.obstacle}"
+    return f"transformers' {form.config.model_type}"
 
 
 def _feed_forward(model: ModelConfig) -> str:
@@ -63,7 +93,9 @@ def _feed_forward(model: ModelConfig) -> str:
         )
     ]
     shared = f" and {moe.shared_experts} shared" if moe.shared_experts else ""
-    return f"{', '.join(pools)} experts{shared}"
+    routed = len(moe.routed_blocks(model.layers))
+    where = f" in {routed} of them" if routed < model.layers else ""
+    return f"{', '.join(pools)} experts{shared}{where}"
 
 
 def _paths(model: ModelConfig) -> str:
@@ -93,9 +125,18 @@ def _sample(session: Session) -> str:
     """Continues the start of the validation text. All ranks run it, since they share weights."""
     tokenizer, length = session.corpus.tokenizer, session.config.log.sample_tokens
     store = next(iter(session.corpus.val.values()))
-    opening = store.tokens[1 : min(1 + _PROMPT_TOKENS, store.offsets[1])].tolist()
-    prompt = tokenizer.decode(opening).rstrip("\ufffd")
+    prompt = store.opening(session.config.data.seq_len)
+    longest = getattr(session.engine.model.config, "max_position_embeddings", None)
+    if session.config.model.pretrained and longest:  # its table of positions may end there
+        length = max(1, min(length, longest - len(prompt)))
+    least = 0 if session.corpus.has_chats else length
     with session.engine.evaluating(), session.autocast_for(session.steps):
-        return continue_text(
-            session.engine.model, tokenizer, prompt, max_new_tokens=length, min_new_tokens=length
+        text = continue_text(
+            session.engine.model,
+            tokenizer,
+            prompt,
+            max_new_tokens=length,
+            min_new_tokens=least,
+            device=session.engine.ranks.device,
         )
+    return str(tokenizer.decode(prompt, skip_special_tokens=True)) + text

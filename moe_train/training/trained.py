@@ -30,7 +30,11 @@ class Trained:
 
     @cached_property
     def _corpus(self) -> Corpus:
-        inherited = self.checkpoint.tokenizer() if self.config.run.init_from else None
+        inherited = (
+            self.checkpoint.tokenizer()
+            if self.config.run.init_from or self.config.model.pretrained
+            else None
+        )
         return prepare_corpus(self.config.data, inherited)
 
     def corpus(self, otherwise: str) -> Corpus:

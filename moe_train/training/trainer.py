@@ -14,6 +14,7 @@ from moe_train.objectives import OBJECTIVES
 from moe_train.records import Batch
 from moe_train.seeds import derive_seed
 from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.callbacks.benchmarks import Benchmarks
 from moe_train.training.callbacks.diagnosis import Diagnosis
 from moe_train.training.callbacks.evaluation import Evaluation
 from moe_train.training.callbacks.profiling import Profiling
@@ -39,6 +40,7 @@ class Trainer:
             Diagnosis(session),
             SkipGuard(session),
             Evaluation(session),
+            Benchmarks(session),
             Profiling(session),
             *(make(session) for make in extra),
             Saving(session, self.state),

@@ -1,31 +1,43 @@
 """Sets a model up to run fast: its expert kernel, TF32 and compilation."""
 
 import torch
+from transformers import PreTrainedModel
 
 from moe_train.config.job import Job
 from moe_train.errors import UserError
+from moe_train.models.components import blocks_of
 from moe_train.models.fused import takes_native_attention
-from moe_train.models.moe_layer import Experts
-from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
+from moe_train.models.readout import logit_scale
+from moe_train.models.routed_layer import moe_layers
+from moe_train.models.routed_lm import RoutedConfig
+from moe_train.models.stock_layer import StockLayer
 from moe_train.training.precision import DTYPES
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.selection import choose_backend, load_backend
 
 
-def choose_kernels(job: Job, backbone: RoutedConfig, device: torch.device) -> str:
+def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> str:
     """Check the kernels on the real device, and describe those that will run."""
-    config, train, moe = job.config, job.config.train, job.config.model.moe
+    config, train, moe, backbone = job.config, job.config.train, job.config.model.moe, model.config
+    ours, layers = isinstance(backbone, RoutedConfig), moe_layers(model)
     dtype = DTYPES[train.precision]
     if device.type == "cuda" and dtype == torch.float32:
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
     loss = "native" if native.serves(torch.empty(0, dtype=dtype, device=device)) else "torch"
-    norms = "compiled" if train.compile else loss
+    norms = "compiled" if train.compile else loss if ours else "the model's own"
     own = norms == "native" and takes_native_attention(backbone, job.batching.micro_batch_size)
     attention = "native" if own else backbone._attn_implementation
-    others = f"chunked cross-entropy ({loss}), norms ({norms}), attention ({attention})"
-    if not moe.experts:
+    loss = (
+        f"chunked cross-entropy ({loss})"
+        if logit_scale(model)
+        else "whole logits (the model reworks them)"
+    )
+    others = f"{loss}, norms ({norms}), attention ({attention})"
+    if not layers:
         return others
+    if isinstance(layers[0], StockLayer) and layers[0].misfit:
+        return f"the model's own experts (they have {layers[0].misfit}), {others}"
     name: str = train.expert_kernel
     if name == "auto":
         tokens = job.batching.micro_batch_size * config.data.seq_len
@@ -38,13 +50,13 @@ def choose_kernels(job: Job, backbone: RoutedConfig, device: torch.device) -> st
     return f"fused experts ({name}), {others}"
 
 
-def tune_model(model: RoutedForCausalLM, job: Job) -> None:
+def tune_model(model: PreTrainedModel, job: Job) -> None:
     train = job.config.train
     for module in model.modules():
-        if isinstance(module, Experts):
+        if hasattr(module, "held"):  # a stack of experts
             module.backend = train.expert_kernel
     if train.compile:
         # Block by block, so that all share one graph. Under checkpointing, inside the checkpoint.
-        for block in model.model.layers:
+        for block in blocks_of(model):
             for module in block.children() if train.activation_checkpointing else [block]:
                 module.compile()

@@ -28,7 +28,7 @@ def validation_metrics(
         for batch in validation_batches(store, seq_len, batching, ranks.rank):
             totals += score(batch.to(ranks.device)).stacked()
     ranks.sum(sums)
-    sizes = [store.info.bytes for store in stores.values()]
+    sizes = [max(1, store.scored_bytes(seq_len)) for store in stores.values()]
     parts = [("val", sums.sum(0), sum(sizes))]
     if len(stores) > 1:
         parts += zip((f"val/{name}" for name in stores), sums, sizes, strict=True)

@@ -16,6 +16,7 @@ from moe_train.config.layout import Layout
 from moe_train.engines.ranks import Ranks
 from moe_train.tracking.notices import showing_notices
 from moe_train.training.inputs import prepare_inputs
+from moe_train.training.origin import Origin
 from moe_train.verification.report import StepDifference
 from moe_train.verification.spawning import run_on_ranks
 from moe_train.verification.trial import Recorded, Trial
@@ -23,7 +24,9 @@ from moe_train.verification.trial import Recorded, Trial
 logger = logging.getLogger(__name__)
 
 
-def compare_layouts(jobs: dict[str, Job], steps: int) -> dict[str, list[StepDifference]]:
+def compare_layouts(
+    jobs: dict[str, Job], origin: Origin, steps: int
+) -> dict[str, list[StepDifference]]:
     gpus, needed = torch.cuda.device_count(), max(job.layout.ranks for job in jobs.values())
     on_cpu = {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"} if gpus < needed else {}
     references: dict[str, tuple[Path, list[Recorded]]] = {}
@@ -34,7 +37,7 @@ def compare_layouts(jobs: dict[str, Job], steps: int) -> dict[str, list[StepDiff
                 "%d ranks need more than the %d GPU(s) here; using the CPU", needed, gpus
             )
         for name, job in jobs.items():
-            prepare_inputs(job)  # here, where its progress and its errors show once
+            prepare_inputs(job, origin)  # here, where its progress and its errors show once
             alone = _on_one_process(job)
             # Layouts share a reference, unless a DeepSpeed file has changed the config.
             if (key := alone.config.model_dump_json()) not in references:
@@ -42,10 +45,10 @@ def compare_layouts(jobs: dict[str, Job], steps: int) -> dict[str, list[StepDiff
                 scratch = Path(root, str(len(references)))
                 references[key] = (
                     scratch,
-                    run_on_ranks(alone, partial(_record, alone, scratch, steps)),
+                    run_on_ranks(alone, partial(_record, alone, origin, scratch, steps)),
                 )
             logger.info("running on %s", name)
-            found[name] = run_on_ranks(job, partial(_compare, job, *references[key]))
+            found[name] = run_on_ranks(job, partial(_compare, job, origin, *references[key]))
     return found
 
 
@@ -67,11 +70,11 @@ def _on_one_process(job: Job) -> Job:
     return Job(job.name, config, Layout(1), Batching(1, config.train.batch_size, 1))
 
 
-def _record(job: Job, scratch: Path, steps: int, ranks: Ranks) -> list[Recorded]:
-    return Trial(job, ranks, scratch).record(steps)
+def _record(job: Job, origin: Origin, scratch: Path, steps: int, ranks: Ranks) -> list[Recorded]:
+    return Trial(job, origin, ranks, scratch).record(steps)
 
 
 def _compare(
-    job: Job, scratch: Path, recorded: list[Recorded], ranks: Ranks
+    job: Job, origin: Origin, scratch: Path, recorded: list[Recorded], ranks: Ranks
 ) -> list[StepDifference]:
-    return Trial(job, ranks, scratch).compare(recorded)
+    return Trial(job, origin, ranks, scratch).compare(recorded)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from moe_train.config.batching import plan_batching
+from moe_train.config.job import Inherited, Job
 from moe_train.config.loading import ConfigSource, load_config
 from moe_train.config.named_layouts import (
+    SINGLE,
     WITH_EXPERT_PARALLEL,
     WITHOUT_EXPERT_PARALLEL,
     check_count,
@@ -36,19 +38,22 @@ def verify(
     ranks = max(2, base.train.expert_parallel) if ranks is None else ranks
     check_count("ranks", ranks)
     check_count("steps", steps)
-    names = _layout_names(layouts, base, ranks)
-    plans = {name: partial(job_on, name, config, overrides, ranks, batched=False) for name in names}
-    for plan in plans.values():
-        plan()  # for its errors, before the slow imports
+
+    def plan(name: str, inherited: Inherited | None = None) -> Job:
+        return job_on(name, config, overrides, ranks, inherited, batched=False)
+
+    for name in _layout_names(layouts, base, ranks):
+        plan(name)  # for its errors, before the slow imports
     from moe_train.training.origin import with_origin
     from moe_train.verification.comparing import compare_layouts
 
-    jobs = {}
-    for name, plan in plans.items():
-        job, _ = with_origin(plan)
+    sized, origin = with_origin(partial(plan, SINGLE))
+    sized.config.train.expert_parallel, jobs = base.train.expert_parallel, {}
+    for name in _layout_names(layouts, sized.config, ranks):
+        job = plan(name, origin.settings(base))
         small, changes = shrink(job.config, ranks)
         jobs[name] = job._replace(config=small, batching=plan_batching(small, job.layout.ranks))
-    return Verification(ranks, changes, compare_layouts(jobs, steps))
+    return Verification(ranks, changes, compare_layouts(jobs, origin, steps))
 
 
 def _layout_names(chosen: Sequence[str] | None, config: Config, ranks: int) -> list[str]:

@@ -6,25 +6,35 @@ from moe_train.config.validation import validate
 
 _ROWS_PER_RANK, _ACCUMULATION = 4, 2
 _CAPS = {
+    "data.seq_len": 128,
+    "model.paths.warmup_steps": 1,  # so that the trial sees its end
+    "model.dropout": 0.0,  # each rank draws its own masks
+    "train.fp32_warmup_steps": 0,  # or the trial would end before the run's precision began
+}
+_SIZE_CAPS = {
     "model.hidden_size": 128,
     "model.head_size": 32,
     "model.mlp_size": 256,
     "model.moe.dense_layers": 1,
-    "model.paths.warmup_steps": 1,  # so that the trial sees its end
-    "data.seq_len": 128,
-    "model.dropout": 0.0,  # each rank draws its own masks
-    "train.fp32_warmup_steps": 0,  # or the trial would end before the run's precision began
 }
 _MOST_LAYERS, _MOST_EXPERT_WEIGHTS = 4, 2**20
 
 
 def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
-    """The experts, the router, the losses and the optimizer stay. Also lists what changed."""
+    """The experts, the router, the losses and the optimizer stay. Also lists what changed.
+
+    A model that starts from trained weights keeps its sizes.
+    """
     tree = config.model_dump(mode="json")
-    before, model = flatten(tree), config.model
-    experts = max(1, model.moe.experts)
-    caps = _CAPS | {"model.layers": _MOST_LAYERS if experts <= 16 else 2}
-    caps["model.moe.expert_size"] = min(128, max(8, _MOST_EXPERT_WEIGHTS // (3 * 128 * experts)))
+    before, moe, caps = flatten(tree), config.model.moe, dict(_CAPS)
+    if not (config.model.pretrained or config.run.init_from):
+        experts = max(1, moe.experts)
+        caps |= _SIZE_CAPS
+        caps["model.moe.expert_size"] = min(
+            128, max(8, _MOST_EXPERT_WEIGHTS // (3 * 128 * experts))
+        )
+        if not (moe.layers or isinstance(config.train.only_experts, dict)):  # they name layers
+            caps["model.layers"] = _MOST_LAYERS if experts <= 16 else 2
     values = {key: min(before[key], cap) for key, cap in caps.items()}
     values["train.batch_size"] = ranks * _ROWS_PER_RANK
     values["train.micro_batch_size"] = _ROWS_PER_RANK // _ACCUMULATION

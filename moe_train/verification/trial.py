@@ -16,13 +16,14 @@ from moe_train.diagnostics.gradients import squared_norms
 from moe_train.engines.factory import start_engine
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import TrainingError
-from moe_train.models.building import empty_model, initialize, saved_buffers
 from moe_train.models.components import COMPONENTS
+from moe_train.models.initializing import initialize, saved_buffers
 from moe_train.patching import replaced
 from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.training.inputs import prepare_inputs
 from moe_train.training.optimizers import make_optimizer
+from moe_train.training.origin import Origin
 from moe_train.training.precision import LossScale
 from moe_train.training.step import run_step
 from moe_train.training.trainer import step_settings
@@ -44,16 +45,16 @@ class Recorded(NamedTuple):
 class Trial:
     """`scratch` holds the one process's state before each step, and its gradients and routes."""
 
-    def __init__(self, job: Job, ranks: Ranks, scratch: Path) -> None:
+    def __init__(self, job: Job, origin: Origin, ranks: Ranks, scratch: Path) -> None:
         self._job, self._scratch = job, scratch
-        self._inputs = prepare_inputs(job)
-        model = empty_model(self._inputs.backbone, job.config.train.activation_checkpointing)
+        self._inputs = prepare_inputs(job, origin)
+        model = self._inputs.model
         self._engine = start_engine(model, partial(make_optimizer, job.config.optim), job, ranks)
         tune_model(model, job)
 
     def record(self, steps: int) -> list[Recorded]:
         engine, config, recorded = self._engine, self._job.config, []
-        initialize(engine.model, engine.weights(), config)
+        initialize(engine.model, engine.weights(), config, self._inputs.weights)
         save = partial(save_checkpoint, engine=engine, config=config, state={})
         save(self._state(0), 0, tokenizer=self._inputs.corpus.tokenizer)
         for step in range(1, steps + 1):

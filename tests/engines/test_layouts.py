@@ -8,7 +8,6 @@ import pytest
 import moe_train
 from moe_train.config.named_layouts import WITH_EXPERT_PARALLEL, WITHOUT_EXPERT_PARALLEL
 from moe_train.data.corpus import prepare_corpus
-from moe_train.data.packing import row_count
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.runs import repeatable_lines, series
 
@@ -38,8 +37,8 @@ def one_process(quick, tmp_path_factory):
     assert list(series(folder, "grad_clipped/total").values()) == pytest.approx([0.2] * 5, rel=1e-4)
     assert min(series(folder, "grad/attention").values()) > 0.05
     # The validation rows divide neither over the ranks nor into micro-batches.
-    rows = row_count(
-        prepare_corpus(moe_train.load_config(folder / "config.yaml").data).val["data"], 32
+    rows = (
+        prepare_corpus(moe_train.load_config(folder / "config.yaml").data).val["data"].row_count(32)
     )
     assert rows % 2
     assert rows % 3

@@ -12,6 +12,7 @@ from moe_train.data.packing import as_batch
 from moe_train.engines.factory import start_engine
 from moe_train.engines.ranks import join_ranks
 from moe_train.models import building
+from moe_train.models.initializing import initialize
 from moe_train.training.optimizers import make_optimizer
 from moe_train.training.precision import LossScale
 from moe_train.training.step import run_step
@@ -105,7 +106,7 @@ def test_ranks_with_disjoint_or_no_experts_match_one_process(layout):
 def steps_on_rigged_paths(layout):
     """In each step, the two halves of the batch each take one path and no other."""
     config, engine = start(layout, "model.paths.enabled=true", "model.moe.shared_experts=1")
-    building.initialize(engine.model, engine.weights(), config)
+    initialize(engine.model, engine.weights(), config)
     engine.publish_weights()
     ranks, results = engine.ranks, []
     for step, halves in enumerate([(0, 4), (3, 1), (0, 0), (1, 2)], 1):
@@ -145,7 +146,7 @@ def initial_state(layout):
 
     parameters, torch.utils.swap_tensors = [], counting_swap
     config, engine = start(layout)
-    building.initialize(engine.model, engine.weights(), config)
+    initialize(engine.model, engine.weights(), config)
     return [shard._replace(values=shard.values.clone()) for shard in engine.weights()], max(held)
 
 

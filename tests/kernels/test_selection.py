@@ -73,7 +73,8 @@ from triton.backends.compiler import GPUTarget
 from moe_train_kernels import experts_triton, triton_kernels as kernels
 
 INTEGERS = "experts top_k width inner depth depth_step width_step inner_step".split()
-KINDS = dict.fromkeys(INTEGERS, "i32") | dict.fromkeys(["order", "bounds", "modes", "positions"], "*i64")
+KINDS = dict.fromkeys(INTEGERS, "i32")
+KINDS |= dict.fromkeys(["order", "bounds", "modes", "positions"], "*i64")
 KINDS |= {"weights": "*fp32", "grad_scales": "*fp32"}
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 

@@ -6,7 +6,7 @@ import torch
 
 import moe_train
 from moe_train.config.routing import PASSES
-from moe_train.models.components import count_parameters
+from moe_train.models.counting import count_parameters
 from tests.support.models import (
     NO_LOSSES,
     VOCABULARY,

@@ -8,8 +8,11 @@ from transformers import modeling_flash_attention_utils as flash_utils
 
 import moe_train
 from moe_train.data.packing import as_batch
-from moe_train.models.building import backbone_config, empty_model, fill_randomly
-from moe_train.models.components import count_parameters, dissect
+from moe_train.models.building import backbone_config, empty_model
+from moe_train.models.components import dissect
+from moe_train.models.counting import count_parameters
+from moe_train.models.initializing import fill_randomly
+from moe_train.models.readout import hidden_states
 from moe_train.records import Shard
 from moe_train.routing.routers import ROUTERS
 from tests.support.models import (
@@ -104,7 +107,7 @@ def test_a_packed_document_computes_as_it_would_alone(router, attention):
         packed = as_batch(
             {"input_ids": torch.cat([neighbour, second], 1), "position_ids": positions}
         )
-        logits = model.lm_head(model.hidden_states(packed))
+        logits = model.lm_head(hidden_states(model, packed))
         assert_close(logits[:, 4:], model(input_ids=second).logits)
 
 
@@ -122,9 +125,9 @@ def test_flash_attention_is_told_of_every_document_in_every_row(monkeypatch):
     positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2], [0, 1, 0, 1, 2, 3, 4]])
     batch = as_batch({"input_ids": torch.arange(14).view(2, 7), "position_ids": positions})
     model = tiny_model()
-    expected = model.hidden_states(batch)
+    expected = hidden_states(model, batch)
     model.config._attn_implementation = "flash_attention_2"
-    assert_close(model.hidden_states(batch), expected)
+    assert_close(hidden_states(model, batch), expected)
 
 
 def test_components_follow_the_owning_module_not_the_name():
@@ -169,7 +172,8 @@ def test_initial_weights_depend_on_the_seed_alone():
 def test_any_part_of_a_tensor_initialises_as_it_does_in_the_whole():
     whole, part = torch.empty(700_000), torch.empty(300_001)
     shards = [Shard("w", (700, 1000), 0, whole), Shard("w", (700, 1000), 260_000, part)]
-    fill_randomly(shards, moe_train.load_config())
+    for shard in shards:
+        fill_randomly(shard, seed=0, std=1)
     assert torch.equal(part, whole[260_000:560_001])
 
 

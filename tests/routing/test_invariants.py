@@ -9,7 +9,8 @@ from torch.nn.functional import silu
 
 import moe_train
 from moe_train.data.packing import as_batch
-from moe_train.models.moe_layer import moe_layers, routing_context
+from moe_train.models.readout import hidden_states
+from moe_train.models.routed_layer import moe_layers, routing_context
 from moe_train.routing.routers import ROUTERS
 from tests.support.models import (
     ALL_LOSSES,
@@ -55,7 +56,7 @@ def as_in_a_step(model, ids, positions=None):
         {"input_ids": ids} | ({} if positions is None else {"position_ids": positions})
     )
     with routing_context(moe_layers(model), batch, torch.tensor(0)) as contexts:
-        logits = model.lm_head(model.hidden_states(batch))
+        logits = model.lm_head(hidden_states(model, batch))
     routes = {
         (layer, call, row, column): sorted(taken)
         for layer, context in enumerate(contexts)

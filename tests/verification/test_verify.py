@@ -10,6 +10,7 @@ from moe_train.config.named_layouts import job_on
 from moe_train.engines.plain import PlainEngine
 from moe_train.engines.ranks import Ranks
 from moe_train.routing.router import Router
+from moe_train.training.origin import Origin
 from moe_train.verification import comparing
 from moe_train.verification.shrinking import shrink
 from moe_train.verification.trial import Trial
@@ -30,9 +31,9 @@ def with_fault(quick, tmp_path):
     def compare(fault, *overrides):
         job = job_on("single", None, (*quick, "optim.name=sgd", "optim.lr=1", *overrides), 1)
         cpu = Ranks(torch.device("cpu"))
-        recorded = Trial(job, cpu, tmp_path).record(1)
+        recorded = Trial(job, Origin(), cpu, tmp_path).record(1)
         with fault:
-            return Trial(job, cpu, tmp_path).compare(recorded)[0]
+            return Trial(job, Origin(), cpu, tmp_path).compare(recorded)[0]
 
     return compare
 

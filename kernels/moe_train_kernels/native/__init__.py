@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.machine import cache_root
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def _load() -> ctypes.CDLL | str:
         macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
         content = [str(command).encode(), *sorted(macros.splitlines())]
         digest = hashlib.sha256(b"".join(content + [path.read_bytes() for path in sources]))
-        built = _cache() / f"{digest.hexdigest()[:24]}.so"
+        built = cache_root() / "kernels" / f"{digest.hexdigest()[:24]}.so"
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=built.parent) as folder:
@@ -80,11 +81,6 @@ def _load() -> ctypes.CDLL | str:
 
 def _run(command: list[str]) -> bytes:
     return subprocess.run(command, check=True, capture_output=True).stdout
-
-
-def _cache() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "moe-train"
-    return Path(os.environ.get("MOE_TRAIN_CACHE") or shared).expanduser() / "kernels"
 
 
 def serves(*tensors: Tensor) -> bool:

@@ -3,12 +3,19 @@
 import csv
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from moe_train.data.readers.rows import match_field, missing_field, require_field
+from moe_train.data.readers.rows import (
+    Row,
+    find_fields,
+    match_field,
+    missing_field,
+    read_row,
+    require_fields,
+)
 from moe_train.errors import UserError
 
 HEADER_SEARCH_LINES = 30
@@ -25,13 +32,20 @@ class Header(NamedTuple):
 
 
 def find_header(lines: list[str], field: str) -> Header | None:
-    """The first line with `field` among its cells, if the lines above it could be titles."""
+    """The first line with `field` among its cells, or else with a conversation's fields."""
+    return _first_with(lines, lambda names: match_field(names, field)) or _first_with(
+        lines, lambda names: find_fields(names, field)
+    )
+
+
+def _first_with(lines: list[str], has_fields: Callable[[list[str]], object]) -> Header | None:
+    """Only if the lines above it could be titles."""
     widest_above: dict[str, int] = {}
     for header in _splits(lines):
         width = sum(bool(name.strip()) for name in header.names)
         above = widest_above.get(header.delimiter, 0)
         # Below a line as wide as itself it is a row, which happens to hold the field's name.
-        if match_field(header.names, field) and (above < width or _follows_gap(lines, header)):
+        if has_fields(header.names) and (above < width or _follows_gap(lines, header)):
             return header
         widest_above[header.delimiter] = max(above, width)
     return None
@@ -43,7 +57,7 @@ def _follows_gap(lines: list[str], header: Header) -> bool:
     return empty[header.line - 1] and not any(empty[header.line + 1 : header.line + 3])
 
 
-def read_csv(text: TextIO, path: Path, field: str) -> Iterator[str]:
+def read_csv(text: TextIO, path: Path, field: str) -> Iterator[Row]:
     lines = list(islice(text, HEADER_SEARCH_LINES))
     if (header := find_header(lines, field)) is None:
         splits = list(_splits(lines))
@@ -51,8 +65,8 @@ def read_csv(text: TextIO, path: Path, field: str) -> Iterator[str]:
             return
         likeliest = next((split for split in splits if len(split.names) > 1), splits[0])
         raise missing_field(likeliest.names, field, f"{path}, line {likeliest.line + 1}")
-    name = require_field(header.names, field, f"{path}, line {header.line + 1}")
-    column, width = header.names.index(name), len(header.names)
+    fields = require_fields(header.names, field, f"{path}, line {header.line + 1}")
+    columns, width = {name: header.names.index(name) for name in fields}, len(header.names)
     named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
 
     for line, cells in _rows(chain(lines[header.line + 1 :], text), header, path):
@@ -63,7 +77,9 @@ def read_csv(text: TextIO, path: Path, field: str) -> Iterator[str]:
                 f"{path}, line {line}: {len(cells)} cells where the header has {width}; put text "
                 f"that holds {header.delimiter!r} or a line break in double quotes"
             )
-        yield cells[column]
+        yield read_row(
+            {name: cells[at] for name, at in columns.items()}, field, f"{path}, line {line}"
+        )
 
 
 def _rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:

@@ -11,9 +11,10 @@ import pyarrow
 import pyarrow.parquet
 
 from moe_train.config.data import Format
+from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.csv_rows import find_header, read_csv
 from moe_train.data.readers.json_rows import read_json, read_json_lines
-from moe_train.data.readers.rows import cell_text, require_field
+from moe_train.data.readers.rows import Row, read_row, require_fields
 from moe_train.data.readers.streams import (
     COMPRESSION_SUFFIXES,
     is_compressed,
@@ -23,7 +24,7 @@ from moe_train.data.readers.streams import (
 )
 from moe_train.errors import UserError
 
-Document = Iterable[str]  # in pieces, since one text file may not fit in memory
+Document = Iterable[str] | Conversation  # text comes in pieces: a file may not fit in memory
 
 _SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",
@@ -53,12 +54,16 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[Document]:
     """A document for each row of a structured file, or one for a whole text file."""
     kind = detect_format(path, options) if options.format == "auto" else options.format
     if kind == "parquet":
-        yield from ((text,) for text in _read_parquet(path, options.text_field))
+        yield from map(as_document, _read_parquet(path, options.text_field))
     elif kind == "text":
         yield _read_text(path, options.encoding)
     else:
         with open_text(path, options.encoding) as file:
-            yield from ((text,) for text in _ROW_READERS[kind](file, path, options.text_field))
+            yield from map(as_document, _ROW_READERS[kind](file, path, options.text_field))
+
+
+def as_document(row: Row) -> Document:
+    return (row,) if isinstance(row, str) else row
 
 
 def detect_format(path: Path, options: ReadOptions) -> Format:
@@ -93,7 +98,7 @@ def _is_table(names: list[str], delimiter: str, start: str) -> bool:
     return labels and delimiter in start.partition("\n")[2]
 
 
-def _read_text(path: Path, encoding: str) -> Document:
+def _read_text(path: Path, encoding: str) -> Iterator[str]:
     with open_text(path, encoding) as file:
         while piece := file.read(_PIECE_CHARS):
             if "\0" in piece:
@@ -108,17 +113,18 @@ def _not_text(path: Path, fault: str) -> UserError:
     )
 
 
-def _read_parquet(path: Path, field: str) -> Iterator[str]:
+def _read_parquet(path: Path, field: str) -> Iterator[Row]:
     with open_bytes(path) as stream, tempfile.TemporaryFile() as unpacked:
         if is_compressed(path):
             shutil.copyfileobj(stream, unpacked)  # Parquet is read from its end
             stream = unpacked
         try:
             table = pyarrow.parquet.ParquetFile(stream)
-            column = require_field(table.schema_arrow.names, field, str(path))
-            batches = table.iter_batches(batch_size=1024, columns=[column])
-            cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
-            for number, cell in enumerate(cells, 1):
-                yield cell_text(cell, column, f"{path}, row {number}")
+            columns = require_fields(table.schema_arrow.names, field, str(path))
+            batches = table.iter_batches(batch_size=1024, columns=columns)
+            for number, row in enumerate(
+                (row for batch in batches for row in batch.to_pylist()), 1
+            ):
+                yield read_row(row, field, f"{path}, row {number}")
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not a readable Parquet file: {error}") from error

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from moe_train.data.readers.formats import Document
-from moe_train.data.readers.rows import cell_text, require_field
+from moe_train.data.readers.formats import Document, as_document
+from moe_train.data.readers.rows import read_row, require_fields
 from moe_train.errors import UserError
 
 
@@ -20,8 +20,8 @@ class HubDataset:
             raise UserError(
                 f"{name} is no file or folder here, and did not load as a hub dataset: {reason}"
             ) from error
-        self._field = require_field(self._dataset.column_names, text_field, self._place)
-        self._split = split
+        self._columns = require_fields(self._dataset.column_names, text_field, self._place)
+        self._split, self._field = split, text_field
 
     def fingerprint(self) -> str:
         # The cache's folders are named for the dataset, its subset and its revision.
@@ -29,7 +29,5 @@ class HubDataset:
         return repr((files, self._split, len(self._dataset), self._field))
 
     def documents(self) -> Iterator[Document]:
-        batches = self._dataset.select_columns([self._field]).iter(batch_size=1024)
-        cells = (cell for batch in batches for cell in batch[self._field])
-        for number, cell in enumerate(cells, 1):
-            yield (cell_text(cell, self._field, f"{self._place}, row {number}"),)
+        for number, row in enumerate(self._dataset.select_columns(self._columns), 1):
+            yield as_document(read_row(row, self._field, f"{self._place}, row {number}"))

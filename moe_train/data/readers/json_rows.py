@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from moe_train.data.readers.rows import row_text
+from moe_train.data.readers.rows import Row, read_row
 from moe_train.errors import UserError
 
 _READ_CHARS = 2**16
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
 
 
-def read_json_lines(text: TextIO, path: Path, field: str) -> Iterator[str]:
+def read_json_lines(text: TextIO, path: Path, field: str) -> Iterator[Row]:
     for number, line in enumerate(text, 1):
         # Concatenated files leave byte-order marks inside.
         if line := line.lstrip("\ufeff").strip():
@@ -22,10 +22,10 @@ def read_json_lines(text: TextIO, path: Path, field: str) -> Iterator[str]:
                 row = json.loads(line)
             except (ValueError, RecursionError) as error:
                 raise _broken(place, error) from error
-            yield row_text(row, field, place)
+            yield read_row(row, field, place)
 
 
-def read_json(text: TextIO, path: Path, field: str) -> Iterator[str]:
+def read_json(text: TextIO, path: Path, field: str) -> Iterator[Row]:
     """Arrays of rows, or rows one after another, however they are laid out over lines."""
     cursor = _Cursor(text, path)
     while cursor.peek():
@@ -68,10 +68,10 @@ class _Cursor:
             self._at += 1
         return found
 
-    def row(self, field: str) -> str:
+    def row(self, field: str) -> Row:
         self.peek()
         place = self.place()
-        return row_text(self._value(), field, place)
+        return read_row(self._value(), field, place)
 
     def _value(self) -> Any:
         while True:

@@ -1,9 +1,14 @@
-"""Finds the text in a row of structured data."""
+"""Finds the text or the conversation in a row of structured data."""
 
 from collections.abc import Iterable
 from typing import Any
 
+from moe_train.data.readers.conversations import FORMS, Conversation, read_conversation
 from moe_train.errors import UserError
+
+Row = str | Conversation
+
+_TOOLS = "tools"
 
 
 def match_field(names: Iterable[str], field: str) -> str | None:
@@ -15,30 +20,59 @@ def match_field(names: Iterable[str], field: str) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def require_field(names: Iterable[str], field: str, place: str) -> str:
+def find_fields(names: Iterable[str], field: str) -> list[str]:
+    """Those that a row's document may come from: `field`, a conversation's, and its tools."""
     names = list(names)
-    if (name := match_field(names, field)) is None:
+    forms = ([match_field(names, key) for key in form] for form in [(field,), *FORMS])
+    found = [name for form in forms if None not in form for name in form]
+    return (
+        [name for name in dict.fromkeys([*found, match_field(names, _TOOLS)]) if name]
+        if found
+        else []
+    )
+
+
+def require_fields(names: Iterable[str], field: str, place: str) -> list[str]:
+    names = list(names)
+    if not (found := find_fields(names, field)):
         raise missing_field(names, field, place)
-    if names.count(name) > 1:
-        raise UserError(f"{place}: more than one column is named {name!r}; rename the others")
-    return name
+    for name in found:
+        if names.count(name) > 1:
+            raise UserError(f"{place}: more than one column is named {name!r}; rename the others")
+    return found
 
 
 def missing_field(names: Iterable[str], field: str, place: str) -> UserError:
     found = ", ".join(repr(name[:40]) for name in names) or "none"
     return UserError(
-        f"{place}: no field {field!r}; the fields found are {found}. "
-        "Set data.text_field to the one that holds the text"
+        f"{place}: no field {field!r}; the fields found are {found}. Set data.text_field to the "
+        "one that holds the text. A chat row has messages, conversations, or prompt and completion"
     )
 
 
-def row_text(row: Any, field: str, place: str) -> str:
-    """The text of a JSON value: an object's field, or a bare string."""
-    if isinstance(row, dict):
-        return cell_text(row[require_field(row, field, place)], field, place)
-    if not isinstance(row, str):
+def read_row(row: Any, field: str, place: str) -> Row:
+    """An object's text or, if it has none, its conversation. A bare string is text too."""
+    if not isinstance(row, dict | str):
         raise UserError(f"{place}: a row must be an object or a string, not {_describe(row)}")
-    return cell_text(row, field, place)
+    if isinstance(row, str):
+        return cell_text(row, field, place)
+    if isinstance(text := row.get(field), str) and text and (field,) not in FORMS:
+        return cell_text(text, field, place)
+    require_fields(row, field, place)
+    for form in [(field,), *FORMS]:
+        cells = [row.get(match_field(row, key)) for key in form]
+        if all(cell in (None, "") for cell in cells) or any(
+            match_field(row, key) is None for key in form
+        ):
+            continue
+        if form in FORMS or _holds_turns(cells[0]):
+            return read_conversation(cells, row.get(match_field(row, _TOOLS)), place)
+        return cell_text(cells[0], field, place)
+    return ""
+
+
+def _holds_turns(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and all(isinstance(turn, dict) for turn in cell)
 
 
 def cell_text(cell: Any, field: str, place: str) -> str:

@@ -1,0 +1,208 @@
+"""A transformers model's files, from the hub or a folder, read one tensor at a time."""
+
+import copy
+import json
+import logging
+import re
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedModel
+from transformers import core_model_loading as conversions
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils import cached_file
+
+from moe_train.errors import UserError, first_line
+from moe_train.files import anchored
+from moe_train.models.building import empty_model, own_tensors
+
+logger = logging.getLogger(__name__)
+
+_WEIGHTS = "model.safetensors"
+
+
+class _Recipe(NamedTuple):
+    first: str  # of the tensors that it makes
+    converter: Any  # None for a tensor that is stored as it is
+    sources: list[tuple[str, str | None]]  # each stored tensor, and the pattern that it matched
+
+
+class Pretrained:
+    def __init__(self, name: str, revision: str | None = None, trusted: bool = False) -> None:
+        self.name, self.revision, self.trusted = anchored(name), revision, trusted
+        if (path := self._file("config.json")) is None:
+            raise UserError(
+                f"model.pretrained: {name} has no config.json; give a transformers model"
+            )
+        try:
+            self.config = AutoConfig.from_pretrained(
+                self.name, revision=revision, trust_remote_code=trusted, attn_implementation=None
+            )
+        except Exception as error:  # its checks of the fields share no narrower base class
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"{name} comes with Python code of its own. If you trust it, set "
+                    "model.trust_remote_code=true"
+                ) from error
+            raise UserError(f"cannot use {path}: {first_line(error)}") from error
+        if getattr(self.config, "quantization_config", None):
+            raise UserError(f"model.pretrained: {name} is quantised; give a copy in bf16 or fp32")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the files anew."""
+        return type(self), (self.name, self.revision, self.trusted)
+
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """The model as transformers builds it, without memory."""
+        try:
+            return empty_model(copy.deepcopy(self.config), trusted=self.trusted)
+        except ValueError as error:
+            raise UserError(f"{self.name} is not a causal LM: {first_line(error)}") from error
+
+    def generation(self) -> dict[str, Any]:
+        path = self._file("generation_config.json")
+        return _read_json(path) if path else {}
+
+    def check(self) -> None:
+        """Fetch the weights, and make sure that they are all there, with the right shapes."""
+        wanted = self._state
+        for name in own_tensors(self.skeleton):
+            shape = self._assemble(name, on_meta=True).shape
+            if shape != wanted[name].shape:
+                raise self._incomplete(
+                    name, f"has {name} as {list(shape)}, not {list(wanted[name].shape)}"
+                )
+        ignored = self.skeleton._keys_to_ignore_on_load_unexpected or ()
+        used = {key for recipe in self._recipes.values() for key, _ in recipe.sources}
+        unused = [
+            k for k in self._keys if k not in used and not any(re.search(p, k) for p in ignored)
+        ]
+        if unused:
+            logger.warning(
+                "%d tensor(s) of %s are not used, such as %s", len(unused), self.name, unused[0]
+            )
+
+    def tensor(self, name: str) -> Tensor:
+        """By its name in the model, which may not be its name in the files."""
+        return self._assemble(name, on_meta=False)
+
+    def _assemble(self, name: str, on_meta: bool) -> Tensor:
+        state = self._state
+        aliases = (other for other in state if state[other] is state[name])
+        if (target := next((n for n in (name, *aliases) if n in self._recipes), None)) is None:
+            raise self._incomplete(name, f"lacks {name}")
+        first, converter, sources = self._recipes[target]
+        if converter is None:
+            return self._read(sources[0][0], on_meta)
+        converter = copy.deepcopy(converter)
+        for key, pattern in sources:
+            converter.add_tensor(first, key, pattern, partial(self._read, key, on_meta))
+        try:
+            made = converter.convert(first, model=self.skeleton, config=self.config)[target]
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise self._incomplete(name, f"has parts of {name} that do not fit together") from error
+        tensor: Tensor = made[0] if isinstance(made, list) else made
+        return tensor
+
+    def _incomplete(self, name: str, fault: str) -> UserError:
+        stored = conversions.revert_weight_conversion(
+            self.skeleton, {name: self._state[name].detach()}
+        )
+        missing = [key for key in stored if key not in self._keys]
+        if 0 < len(missing) < len(stored):
+            fault = f"lacks {missing[0]}"
+        return UserError(
+            f"model.pretrained: {self.name} {fault}, so it does not fit its config.json"
+        )
+
+    @cached_property
+    def _state(self) -> dict[str, Tensor]:
+        return dict(self.skeleton.state_dict(keep_vars=True))
+
+    @cached_property
+    def _recipes(self) -> dict[str, _Recipe]:
+        """By the model's names. Hubs keep experts apart and under older names, for one."""
+        rules = get_model_conversion_mapping(self.skeleton)
+        renamings = [rule for rule in rules if isinstance(rule, conversions.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, conversions.WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        recipes: dict[str, _Recipe] = {}
+        for key in sorted(self._keys, key=conversions.dot_natural_key):
+            prefix = self.skeleton.base_model_prefix
+            name, pattern = conversions.rename_source_key(
+                key, renamings, converters, prefix, self._state
+            )
+            if name not in self._state:
+                name, pattern = key, None
+            if name in self._state:
+                recipe = recipes.setdefault(name, _Recipe(name, by_pattern.get(pattern), []))
+                recipe.sources.append((key, pattern))
+                # A converter that splits a tensor is filed under its first result.
+                first, *others = recipe.converter.target_patterns if recipe.converter else [""]
+                recipes |= {name.replace(first, other): recipe for other in others}
+        return recipes
+
+    @cached_property
+    def _keys(self) -> dict[str, tuple[Path, list[int]]]:
+        """Each stored tensor's file and shape."""
+        index = self._file(f"{_WEIGHTS}.index.json")
+        listed = _read_json(index).get("weight_map") if index else {"": _WEIGHTS}
+        if not isinstance(listed, dict) or not all(
+            isinstance(n, str) and Path(n).name == n for n in listed.values()
+        ):
+            raise UserError(f"{index} must have a weight_map from tensors to files beside it")
+        keys: dict[str, tuple[Path, list[int]]] = {}
+        for name in sorted(set(listed.values())):
+            if (path := self._file(name)) is None:
+                raise UserError(
+                    f"model.pretrained: {self.name} has no {name}. Pickled weights, such as "
+                    "pytorch_model.bin, are never opened: save them as safetensors"
+                )
+            try:
+                with safe_open(path, "pt") as file:
+                    keys |= {key: (path, file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"{path} is damaged ({error}); fetch it again") from error
+        return keys
+
+    def _read(self, key: str, on_meta: bool) -> Tensor:
+        path, shape = self._keys[key]
+        if on_meta:
+            return torch.empty(shape, device="meta")
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+    def _file(self, name: str) -> Path | None:
+        if Path(self.name).is_dir():
+            return path if (path := Path(self.name, name)).is_file() else None
+        optional = name != "config.json"
+        try:
+            found = cached_file(
+                self.name,
+                name,
+                revision=self.revision,
+                _raise_exceptions_for_missing_entries=not optional,
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"model.pretrained: {self.name} is no folder here, and the hub did not give its "
+                f"{name}: {first_line(error)} If it is gated, accept its terms and run: hf auth "
+                "login"
+            ) from error
+        return Path(found) if found else None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,35 @@
+"""Show a config's corpus, and the rows of a step with their trained tokens marked."""
+
+import argparse
+
+import moe_train
+from moe_train.cli.settings import add_settings, split_settings
+from moe_train.cli.table import print_table
+from moe_train.tracking.notices import printable
+
+_HEADER = "source documents tokens median longest rows padding trained truncated left_out"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument("--step", metavar="N", type=int, default=1, help="default: 1")
+    parser.add_argument("--rows", metavar="N", type=int, help="show only this many; default: all")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    source, overrides = split_settings(arguments.settings)
+    report = moe_train.describe_data(source, *overrides, step=arguments.step)
+    table = [
+        [f"{part} {name}", *(f"{n:.1%}" if isinstance(n, float) else f"{n:,}" for n in figures)]
+        for part, name, *figures in report.sources
+    ]
+    print_table([[name.replace("_", " ") for name in _HEADER.split()], *table])
+    print(f"\nThe run's {report.steps:,} steps are {report.epochs:.2f} epochs.")
+    print(f"Step {report.step} has {len(report.rows)} rows. The model learns [[marked]] text.")
+    for number, row in enumerate(report.rows[: arguments.rows], 1):
+        print(
+            printable(f"\nRow {number}, from {row.source}, with {row.padding} token(s) of padding:")
+        )
+        for spans in row.documents:
+            text = "".join(f"[[{span.text}]]" if span.trained else span.text for span in spans)
+            print(printable("  - " + text.replace("\n", "\\n")))

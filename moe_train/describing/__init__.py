@@ -1,0 +1,1 @@
+"""`data`: what a config's corpus holds, and what a step sees of it."""

@@ -1,0 +1,1 @@
+"""`export`: a checkpoint as a folder that transformers and the serving engines load."""

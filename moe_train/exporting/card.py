@@ -1,0 +1,60 @@
+"""The model card. It names no path of the machine that trained the model."""
+
+import re
+from pathlib import Path
+
+import yaml
+from transformers import PreTrainedModel
+
+from moe_train.checkpoint.reading import Checkpoint
+from moe_train.models.counting import count_parameters
+
+_FIGURES = r"train/(loss|tokens)|val/(loss|perplexity|bits_per_byte|path_cost)|tasks/.*"
+
+
+def model_card(
+    checkpoint: Checkpoint, name: str, model: PreTrainedModel, obstacle: str | None
+) -> str:
+    config, (total, active) = checkpoint.config(), count_parameters(model)
+    moe, base = config.model.moe, config.model.pretrained
+    header = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["moe-train", *["mixture-of-experts"] * bool(moe.experts)],
+        **({"base_model": base} if base and not Path(base).is_absolute() else {}),
+    }
+    facts = {
+        "Architecture": type(model).__name__,
+        "Parameters": f"{total:,}, of which {active:,} are active for a token",
+        "Experts": f"{moe.top_k} of {moe.experts}, by {moe.router}" if moe.experts else "none",
+        "Started from": _public(base or config.run.init_from or "random weights"),
+        "Data": ", ".join(_public(p) for source in config.data.train.values() for p in source.path),
+        "Steps": f"{checkpoint.manifest.step:,}",
+        "Batch": f"{config.train.batch_size} rows of {config.data.seq_len} tokens",
+        "Optimizer": f"{config.optim.name}, at up to {config.optim.lr:g}",
+        **({"LoRA": f"rank {config.train.lora.rank}, merged"} if config.train.lora.rank else {}),
+        **{
+            key: f"{value:,.6g}"
+            for key, value in checkpoint.metrics().items()
+            if re.fullmatch(_FIGURES, key)
+        },
+    }
+    registering = f"import moe_train.auto  # no stock class has {obstacle}\n" if obstacle else ""
+    return (
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {_as_text(name)}\n\n"
+        "Trained with moe-train. The figures are the last that the run had logged.\n\n| | "
+        "|\n|---|---|\n"
+        + "".join(f"| {_as_text(key)} | {_as_text(value)} |\n" for key, value in facts.items())
+        + f"\n```python\n{registering}"
+        "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
+        f"model = AutoModelForCausalLM.from_pretrained({name!r})\n```\n"
+    )
+
+
+def _public(location: str) -> str:
+    return Path(location).name if Path(location).is_absolute() else location
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&#~$]|\b_|_\b)", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,100 @@
+"""From packed rows to logits and their loss, for any transformers causal LM."""
+
+import copy
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
+
+from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.records import IGNORE, Batch
+from moe_train_kernels import linear_cross_entropy
+
+_TOKENS_AT_ONCE = 256
+_scales: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
+
+
+def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """The last layer's output, [R, L, d]."""
+    ours = {"packed": True} if isinstance(model, RoutedForCausalLM) else {}
+    output = model.base_model(**_inputs(model, batch), **ours)
+    hidden: Tensor = output.last_hidden_state.view(*batch.input_ids.shape, -1)
+    return hidden
+
+
+def target_loss(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """The summed cross-entropy. Where the model allows, its logits never exist all at once."""
+    targets = batch.targets.flatten()
+    if (scale := logit_scale(model)) is None:
+        logits = _own_logits(model, batch).float()
+        return cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
+    hidden = hidden_states(model, batch).flatten(0, 1)
+    weight = model.get_output_embeddings().weight
+    return linear_cross_entropy(
+        hidden if scale == 1 else hidden * scale, weight, targets, ignore_index=IGNORE
+    )
+
+
+def valid_logits(model: PreTrainedModel, batch: Batch) -> Iterator[Tensor]:
+    """Those of the tokens that are not padding, some at a time. The model runs at once."""
+    if (scale := logit_scale(model)) is None:
+        return iter([_own_logits(model, batch)[batch.valid.flatten()]])
+    hidden, weight = hidden_states(model, batch)[batch.valid], model.get_output_embeddings().weight
+    return (scale * chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))
+
+
+def logit_scale(model: PreTrainedModel) -> float | None:
+    """c, if the logits are c times a plain product with the output matrix."""
+    if model not in _scales:
+        _scales[model] = _probe(model)
+    return _scales[model]
+
+
+def _probe(model: PreTrainedModel) -> float | None:
+    """Runs the model's own forward with stand-ins for its body and for its output layer."""
+    head, body = model.get_output_embeddings(), model.base_model
+    names = {child: name for name, child in model.named_children()}
+    if not isinstance(head, nn.Linear) or head.bias is not None or names.keys() != {head, body}:
+        return None
+    hidden = torch.tensor([[[1.0, -3.0, 40.0, -900.0]]])
+    twin = copy.copy(model)
+    twin._modules = {names[head]: nn.Identity(), names[body]: lambda *_, **__: _Output(hidden)}
+    twin.config = copy.copy(model.config)
+    twin.config.output_router_logits = False
+    try:
+        logits = type(model).forward(twin, input_ids=torch.zeros(1, 1).long()).logits
+    except (AttributeError, TypeError):  # it reaches inside them
+        return None
+    scale = float(logits[0, 0, 0])
+    return scale if logits.shape == hidden.shape and logits.allclose(scale * hidden) else None
+
+
+class _Output(SimpleNamespace):
+    def __init__(self, hidden: Tensor) -> None:
+        super().__init__(last_hidden_state=hidden)
+
+    def __getitem__(self, index: int) -> Any:
+        return [self.last_hidden_state][index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+def _own_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """[T, V]. Through the class, since an engine has put its caller in the place of `forward`."""
+    logits: Tensor = type(model).forward(model, **_inputs(model, batch)).logits
+    return logits.flatten(0, 1)
+
+
+def _inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
+    ids, positions = batch.input_ids, batch.position_ids
+    if "flash" in model.config._attn_implementation:
+        # transformers looks for packed documents there only in a batch of one row.
+        ids, positions = ids.reshape(1, -1), positions.reshape(1, -1)
+    # Positions that restart keep documents apart only with no attention mask and no cache.
+    return {"input_ids": ids, "position_ids": positions, "use_cache": False}

@@ -1,0 +1,26 @@
+"""Finds out whether a model lets packed documents see each other."""
+
+import logging
+from functools import partial
+
+import torch
+
+from moe_train.data.packing import as_batch
+from moe_train.models.readout import hidden_states
+from moe_train.training.session import Session
+
+logger = logging.getLogger(__name__)
+
+
+def warn_of_leaks(session: Session) -> None:
+    """Attention follows positions that restart. A recurrence or a convolution may not."""
+    ids, positions = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]]), torch.tensor([[0, 1, 0, 1]] * 2)
+    batch = as_batch({"input_ids": ids, "position_ids": positions})
+    hidden = session.observe(1, partial(hidden_states, session.engine.model), batch).float()
+    first, second = (hidden[0] - hidden[1]).view(2, -1).norm(dim=1)
+    rounding = 1e-4 if session.config.train.precision == "fp32" else 2e-2
+    if second > rounding * first:
+        logger.warning(
+            "%s lets a document see those before it in its row, as plain concatenation does",
+            type(session.engine.model).__name__,
+        )

@@ -1,0 +1,75 @@
+"""Pretrained models on several ranks, against one process."""
+
+import pytest
+
+import moe_train
+from tests.support.families import MOE, assert_same_logits, saved, stock
+from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
+
+SETTINGS = (
+    "optim={name: sgd, lr: 0.3, momentum: 0.5}",
+    "train={steps: 3, batch_size: 8, micro_batch_size: 2}",
+    "balance={load: 0.3, scope: global}",
+    "log={diag_steps: 1, sample_tokens: 2}",
+    "checkpoint.every=2",
+)
+JOBS = {
+    **{family: (family,) for family in MOE},
+    "biased": ("glm4_moe", "balance.bias_rate=0.01", "train.activation_checkpointing=true"),
+    "dense": ("gemma2",),
+    "upcycled": ("qwen2", "model={reinit_fraction: 0.5, moe: {experts: 4, expert_size: 12}}"),
+    "lora": (
+        "qwen2_moe",
+        "train={lora: {rank: 2}, unfreeze: norm, activation_checkpointing: true}",
+    ),
+    "lora, own experts": ("gpt_oss", "train.lora.rank=2"),
+    "chosen": ("mixtral", "train.only_experts={1: [1, 2]}"),
+    "chosen, own experts": ("gpt_oss", "train.only_experts=[0, 3]"),
+    "frozen": ("olmoe", "train.freeze=[experts, embedding]"),
+}
+PARTS = [job for job in JOBS if job not in MOE]
+
+
+@pytest.mark.parametrize(
+    ("job", "layout"),
+    sampled(
+        [
+            (job, layout)
+            for job in JOBS
+            for layout in ("zero3", "zero2+ep2")
+            if job != "dense" or "+" not in layout
+        ]
+        + [(job, layout) for job in PARTS for layout in ("ddp", "fsdp", "zero2")]
+        + [(job, "zero0+ep2") for job in ("lora", "frozen")],
+        [("lora", "zero3"), ("lora", "zero2+ep2"), ("gpt_oss", "zero2+ep2"), ("biased", "zero3")],
+    ),
+)
+def test_a_layout_matches_one_process_resumes_and_exports(job, layout, tuning):
+    family, *own = JOBS[job]
+    overrides = f"model.pretrained={saved(family)}", *tuning, *SETTINGS, *own
+    expected, actual = (train_on(name, 2, None, *overrides) for name in ("single", layout))
+    assert_same_run(actual, expected)
+    assert_same_run(train_on("single", 1, copy_until(actual, 2)), expected)
+    moe_train.export(actual, "out")
+    assert_same_logits(stock("out"), moe_train.load_model(actual))
+
+
+def test_verify_takes_a_pretrained_model_with_its_own_weights(tuning):
+    found = moe_train.verify(
+        None, f"model.pretrained={saved('qwen3_moe')}", *tuning, layouts=["zero1+ep2"], steps=1
+    )
+    assert found.passed
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", ["zero2+ep2", "zero3"])
+@pytest.mark.parametrize("job", ["biased", "lora", "gpt_oss"])
+def test_bf16_stays_near_fp32(job, layout, tuning):
+    family, *own = JOBS[job]
+    overrides = f"model.pretrained={saved(family)}", *tuning, *SETTINGS, *own
+    runs = (
+        train_on("single", 1, None, *overrides),
+        train_on(layout, 2, None, *overrides, "train.precision=bf16"),
+    )
+    expected, actual = (moe_train.evaluate(run)["val/loss"] for run in runs)
+    assert actual == pytest.approx(expected, rel=0.02)

@@ -1,0 +1,90 @@
+"""Tiny models of transformers' own families, saved as they would be on the hub."""
+
+import functools
+import os
+from pathlib import Path
+
+import torch
+import transformers
+
+from moe_train.data.tokenizer import named_tokenizer
+
+SIZES = {
+    "vocab_size": 260,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.2,
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+    "pad_token_id": None,
+}
+_FINE = {"moe_intermediate_size": 8, "num_experts_per_tok": 2}
+_GROUPED = {
+    **_FINE,
+    "n_routed_experts": 4,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+MOE = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": {**_FINE, "num_experts": 4, "shared_expert_intermediate_size": 4},
+    "qwen3_moe": {**_FINE, "num_experts": 4, "head_dim": 8, "tie_word_embeddings": True},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 4, "logits_scaling": 3.0, "residual_multiplier": 0.5},
+    "deepseek_v3": {**_GROUPED, **_LATENT, "v_head_dim": 8, "num_key_value_heads": 2},
+    "glm4_moe": {**_GROUPED, "head_dim": 8},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 8,
+        "sliding_window": 4,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}
+UPCYCLED = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {},
+    "qwen3": {"head_dim": 8},
+}
+OTHERS = {
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+@functools.cache
+def saved(family):
+    """Its folder, with the byte tokenizer. Tests must copy it before they change it."""
+    settings = SIZES | (MOE | UPCYCLED | OTHERS)[family]
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for name, tensor in model.state_dict().items():
+            if tensor.ndim == 1 or name.endswith("bias"):  # or a lost one would go unseen
+                tensor += 0.1 * torch.randn_like(tensor)
+    folder = Path(os.environ["MOE_TRAIN_CACHE"], "families", family)
+    model.save_pretrained(folder, max_shard_size="20KB")
+    named_tokenizer("bytes").save_pretrained(folder)
+    return folder
+
+
+def stock(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model(input_ids=torch.arange(7, 250, 10)[:24].view(2, 12)).logits
+
+
+def assert_same_logits(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(logits_of(actual), logits_of(expected), rtol=0, atol=tolerance)
