@@ -4,7 +4,9 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.text import write_corpus
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.text import write_corpus  # noqa: E402
 
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",

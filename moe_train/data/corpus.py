@@ -112,7 +112,7 @@ def _check_labels(store: ChatStore, label: str, seq_len: int) -> None:
     packing, length = store.packing(seq_len), f"data.seq_len={seq_len}"
     counts = {
         "conversation(s) have no assistant turn, and are dropped": packing.unlabelled,
-        f"conversation(s) have no assistant token within {length}, and are dropped": packing.too_late,
+        f"conversation(s) have no assistant token in {length}, and are dropped": packing.too_late,
         f"conversation(s) are longer than {length}, and lose their end": packing.truncated,
     }
     notes = [

@@ -47,8 +47,9 @@ class StackAdapter(ParamWrapper):
 def add_adapters(model: PreTrainedModel, lora: LoraConfig) -> None:
     """To an empty model."""
     sizes = {"r": lora.rank, "lora_alpha": lora.alpha}
+    chosen = _chosen(model, lora.targets)
     with without_memory():
-        for name, is_stack in _chosen(model, lora.targets).items():
+        for name, is_stack in chosen.items():
             path, _, weight = name.rpartition(".")
             module = model.get_submodule(path)
             transposed = isinstance(module, Conv1D)

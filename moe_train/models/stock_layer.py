@@ -119,7 +119,7 @@ def attach_layers(model: PreTrainedModel) -> None:
     """Give each of the model's MoE blocks a `StockLayer`, unless it has one."""
     for name, parent in list(model.named_modules()):
         experts = next((m for m in parent.children() if _has_interface(m)), None)
-        if experts is not None and not hasattr(parent, "routing"):
+        if experts is not None and not hasattr(experts, "held"):
             number = re.search(r"(?:^|\.)(\d+)(?:\.|$)", name)
             parent.routing = StockLayer(
                 int(number[1]) if number else 0, parent, experts, model.config

@@ -157,7 +157,7 @@ def test_conversations_that_lose_their_labels_or_their_end_are_counted(caplog):
     odd = [turns("q" * 200, "a"), turns("r" * 200, "b"), turns("q", "a" * 200), turns("alone")]
     rows = [{"messages": messages} for messages in odd] + [FORMS["pairs"](*pair) for pair in PAIRS]
     store = corpus_of(write(rows), val=write([FORMS["pairs"]("q", "a")], "val.jsonl")).train["data"]
-    assert "2 of 44 conversation(s) have no assistant token within data.seq_len=128" in caplog.text
+    assert "2 of 44 conversation(s) have no assistant token in data.seq_len=128" in caplog.text
     assert "1 of 44 conversation(s) are longer" in caplog.text
     assert "1 of 44 conversation(s) have no assistant turn" in caplog.text
     batch = pack([(store, row) for row in range(store.row_count(128))], 128)

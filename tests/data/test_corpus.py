@@ -10,8 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from moe_train import UserError
-from moe_train.data import corpus as corpus_module
-from moe_train.data import spool, store
+from moe_train.data import building, spool, store
 from moe_train.data.readers.builtin import language_reference, library_code
 from tests.support.corpora import corpus_of, texts_of
 from tests.support.text import documents, write_jsonl
@@ -64,13 +63,13 @@ def test_names_encodings_formats_and_order_do_not_change_the_tokens():
 
 @pytest.mark.parametrize("explicit", [False, True])
 def test_validation_text_reaches_neither_training_nor_the_tokenizer(explicit, monkeypatch):
-    learnt_from, train_bpe = [], corpus_module.train_bpe
+    learnt_from, train_bpe = [], building.train_bpe
 
     def spy(texts, size):
         learnt_from.extend(texts)
         return train_bpe(learnt_from, size)
 
-    monkeypatch.setattr(corpus_module, "train_bpe", spy)
+    monkeypatch.setattr(building, "train_bpe", spy)
     texts = documents(400)
     sources = {
         "twice": write_jsonl(Path("a.jsonl"), texts * 2),

@@ -12,6 +12,7 @@ from moe_train.cli import main
 from moe_train.models.components import dissect
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.models import assert_close
+from tests.support.runs import lines_of
 
 
 def changes(family, tuning, *overrides):
@@ -62,6 +63,9 @@ def test_a_multiplier_scales_its_component_s_update_and_no_other(optimizer, tuni
 def test_lora_reaches_each_expert_and_merging_keeps_the_loss(family, tuning):
     run, moved = changes(family, tuning, "train.lora.rank=2")
     assert components_in(family, moved) <= {"attention", "experts", "mlp"}
+    base = changes(family, tuning, "train.steps=1")[0].metrics
+    first = lines_of(run.dir)[0]  # before any update, the routing figures are the base model's
+    assert first.get("aux/load") == pytest.approx(base.get("aux/load"))
     stacks = [change for change in moved.values() if change.ndim == 3]
     assert len(stacks) >= 2 or family == "gpt2"
     for change in stacks:
