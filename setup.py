@@ -6,6 +6,7 @@ TRITON = ["triton>=3.6; platform_system == 'Linux'"]
 # models/lora.py builds on peft's layer classes, which change between minor versions.
 LORA = ["peft>=0.22,<0.23"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
+SEARCH = ["optuna>=5"]
 
 setup(
     name="moe-train",
@@ -24,6 +25,7 @@ setup(
     package_data={
         "moe_train": ["py.typed"],
         "moe_train.config": ["presets/*.yaml", "ds_configs/*.json"],
+        "moe_train.reporting": ["templates/*"],
         "moe_train_kernels": ["py.typed"],
         "moe_train_kernels.native": ["*.cpp", "*.h"],
     },
@@ -34,6 +36,7 @@ setup(
         "deepspeed>=0.20.3,<0.21",
         "filelock>=3.13",
         "jinja2>=3.1",
+        "matplotlib>=3.9",
         "mlflow>=3.18,<4",
         "numpy>=2",
         "pyarrow>=21",
@@ -51,14 +54,17 @@ setup(
         "triton": TRITON,
         "lora": LORA,
         "eval": EVAL,
-        "all": [*TRITON, *LORA, *EVAL],
+        "search": SEARCH,
+        "all": [*TRITON, *LORA, *EVAL, *SEARCH],
         "dev": [
             *TRITON,
             *LORA,
             *EVAL,
+            *SEARCH,
             "hypothesis",
             "import-linter",
             "mypy",
+            "playwright",
             "pytest",
             "pytest-timeout",
             "ruff",

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moe_train.analysis.learning import analyze as analyze
     from moe_train.benchmarking.entry import bench as bench
     from moe_train.checkpoint.catalog import load_model as load_model
     from moe_train.checkpoint.catalog import load_tokenizer as load_tokenizer
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from moe_train.exporting.entry import export as export
     from moe_train.models.building import build_model as build_model
     from moe_train.planning.entry import plan as plan
+    from moe_train.reporting.entry import report as report
     from moe_train.routing.router import Router as Router
+    from moe_train.sweeping.entry import sweep as sweep
     from moe_train.training.entry import train as train
     from moe_train.training.inference import evaluate as evaluate
     from moe_train.training.inference import generate as generate
@@ -32,6 +35,7 @@ _HOMES = {
     "Router": "routing.router",
     "TrainingError": "errors",
     "UserError": "errors",
+    "analyze": "analysis.learning",
     "bench": "benchmarking.entry",
     "build_model": "models.building",
     "describe_data": "describing.entry",
@@ -42,6 +46,8 @@ _HOMES = {
     "load_model": "checkpoint.catalog",
     "load_tokenizer": "checkpoint.catalog",
     "plan": "planning.entry",
+    "report": "reporting.entry",
+    "sweep": "sweeping.entry",
     "train": "training.entry",
     "train_step": "training.step",
     "verify": "verification.entry",

@@ -40,6 +40,7 @@ class RoutingStats(NamedTuple):
     entropy: Tensor  # [M] mean entropy of a token's probabilities, in nats
     dropped: Tensor  # [M] fraction of the routers' choices that reached no expert
     grad_norms: Tensor  # [M, E], before clipping
+    logit_size: Tensor  # [M] the root mean square of the routers' logits
     groups: dict[str, "RoutingStats"]  # the same for each expert group, if there are any
 
 
@@ -65,6 +66,7 @@ class StepResult(NamedTuple):
     clipped_norms: dict[str, float]
     routing: RoutingStats | None  # None for a dense model
     paths: PathStats | None
+    block_norms: dict[tuple[int | None, str], float]  # by block, or None outside all, and component
 
 
 class Shard(NamedTuple):

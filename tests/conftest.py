@@ -65,6 +65,8 @@ def quick(corpus_file):
         "log.diag_steps=0",
         "log.sample_tokens=0",
         "log.mlflow=false",
+        "log.report=false",
+        "dynamics.enabled=false",
         "log.peak_tflops=1",
     )
 

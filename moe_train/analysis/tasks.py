@@ -49,7 +49,7 @@ class Tasks:
         batch_size: int,
         limit: int | None,
     ) -> dict[str, float]:
-        """As `tasks/TASK/METRIC`. Ranks that share a model must all call it."""
+        """As `tasks/TASK/METRIC`. Ranks that share a model must all call it; the first gets them."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
@@ -59,14 +59,15 @@ class Tasks:
                 model, "causal", tokenizer=tokenizer, batch_size=batch_size, max_length=longest
             )
             wrapped._device = device  # a sharded parameter's may be another
-            results: dict[str, dict[str, Any]] = simple_evaluate(
+            outcome = simple_evaluate(
                 wrapped,
                 tasks=self._names,
                 task_manager=self._manager,
                 limit=limit,
                 bootstrap_iters=0,
                 log_samples=False,
-            )["results"]
+            )
+        results: dict[str, dict[str, Any]] = outcome["results"] if outcome else {}
         return {
             f"tasks/{task}/{re.sub(',none$', '', metric)}": float(value)
             for task, metrics in results.items()

@@ -23,8 +23,12 @@ def checkpoint_path(run: RunFolder, step: int) -> Path:
 
 
 def saved_steps(run: RunFolder) -> list[int]:
+    return numbered_steps(run.checkpoints)
+
+
+def numbered_steps(folder: Path) -> list[int]:
     """Oldest first."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in run.checkpoints.glob("step-*"))
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return sorted(int(match[1]) for match in matches if match)
 
 

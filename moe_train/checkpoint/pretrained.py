@@ -19,6 +19,7 @@ from transformers.utils import cached_file
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored
 from moe_train.models.building import empty_model, own_tensors
+from moe_train.models.routed_lm import register_auto_classes
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Pretrained:
             raise UserError(
                 f"model.pretrained: {name} has no config.json; give a transformers model"
             )
+        register_auto_classes()
         try:
             self.config = AutoConfig.from_pretrained(
                 self.name, revision=revision, trust_remote_code=trusted, attn_implementation=None

@@ -7,12 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import (
     TOKENIZER,
-    DamagedCheckpoint,
     TensorEntry,
     check_files,
     model_key,
@@ -20,6 +18,7 @@ from moe_train.checkpoint.manifest import (
     read_manifest,
 )
 from moe_train.checkpoint.pretrained import Pretrained
+from moe_train.checkpoint.slices import read_run, read_whole
 from moe_train.config.schema import Config
 from moe_train.config.validation import validate
 from moe_train.data.tokenizer import read_tokenizer
@@ -105,10 +104,7 @@ class Checkpoint:
 
     def _whole(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
         key = model_key(name)
-        entry = self._entry(key, shape)
-        parts = [self._read(part.file, key, 0, part.length) for part in entry.slices]
-        whole = torch.cat(parts or [torch.empty(0)]).view(entry.shape)
-        return whole.float() if whole.is_floating_point() else whole
+        return read_whole(self.folder, key, self._entry(key, shape))
 
     def _entry(self, key: str, shape: tuple[int, ...] | None) -> TensorEntry:
         if (entry := self.manifest.tensors.get(key)) is None:
@@ -148,15 +144,7 @@ class Checkpoint:
                 low = max(start, part.offset)
                 high = min(start + len(values), part.offset + part.length)
                 if low < high:
-                    stored = self._read(part.file, key, low - part.offset, high - part.offset)
+                    stored = read_run(
+                        self.folder, part.file, key, low - part.offset, high - part.offset
+                    )
                     values[low - start : high - start] = stored
-
-    def _read(self, file: str, key: str, start: int, stop: int) -> torch.Tensor:
-        try:
-            with safe_open(self.folder / file, "pt") as tensors:
-                values: torch.Tensor = tensors.get_slice(key)[start:stop]
-        except (OSError, SafetensorError) as error:
-            raise DamagedCheckpoint.at(self.folder, f"{file}: {error}") from error
-        if values.shape != (stop - start,):
-            raise DamagedCheckpoint.at(self.folder, f"{key} in {file} has the wrong length")
-        return values

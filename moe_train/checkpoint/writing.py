@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import (
@@ -15,12 +14,11 @@ from moe_train.checkpoint.manifest import (
     TOKENIZER,
     FileEntry,
     Manifest,
-    Slice,
-    TensorEntry,
     describe_file,
     model_key,
     optimizer_key,
 )
+from moe_train.checkpoint.slices import Stored, save_shards, tensor_entries
 from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
@@ -30,9 +28,19 @@ from moe_train.records import Shard
 
 
 class _Written(NamedTuple):
-    slices: list[tuple[str, tuple[int, ...], Slice]]
+    slices: list[Stored]
     files: dict[str, FileEntry]
     counters: dict[str, float]
+
+
+@contextmanager
+def saving(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(
+            f"cannot save {folder}: {error}. Earlier checkpoints are untouched"
+        ) from error
 
 
 def save_checkpoint(
@@ -46,22 +54,13 @@ def save_checkpoint(
     """Call it on every rank. The folder appears only when it is whole."""
     draft = folder.with_name(f".{folder.name}.partial")
 
-    @contextmanager
-    def saving() -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise TrainingError(
-                f"cannot save {folder}: {error}. Earlier checkpoints are untouched"
-            ) from error
-
-    @saving()
+    @saving(folder)
     def begin() -> None:
         for leftover in folder.parent.glob(".*.partial"):
             remove_folder(leftover)
         draft.mkdir(parents=True)
 
-    @saving()
+    @saving(folder)
     def finish() -> None:
         tokenizer.save_pretrained(draft / TOKENIZER)
         files = {name: entry for part in written for name, entry in part.files.items()}
@@ -74,7 +73,7 @@ def save_checkpoint(
             generation=engine.model.generation_config.to_diff_dict(),
             optimizer_counters={k: v for part in written for k, v in part.counters.items()},
             state=state,
-            tensors=_tensor_entries(written),
+            tensors=tensor_entries(stored for part in written for stored in part.slices),
             files=files,
         )
         (draft / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
@@ -82,7 +81,7 @@ def save_checkpoint(
 
     try:
         engine.ranks.on_first(begin)
-        written = engine.ranks.on_each(saving()(lambda: _write_own(draft, engine)))
+        written = engine.ranks.on_each(saving(folder)(lambda: _write_own(draft, engine)))
         engine.ranks.on_first(finish)
     finally:
         if engine.ranks.is_first:
@@ -105,23 +104,9 @@ def _write_own(draft: Path, engine: Engine) -> _Written:
     }
     written = _Written([], {}, counters)
     for kind, shards in contents.items():
-        shards = {key: shard for key, shard in shards.items() if len(shard.values)}
-        if not shards:
-            continue
-        file = f"{kind}-{engine.ranks.rank:05d}.safetensors"
-        save_file({key: shard.values for key, shard in shards.items()}, draft / file)
-        flush_to_disk(draft / file)
-        written.files[file] = describe_file(draft / file)
-        for key, (_, shape, start, values) in shards.items():
-            written.slices.append((key, shape, Slice(file=file, offset=start, length=len(values))))
+        path = draft / f"{kind}-{engine.ranks.rank:05d}.safetensors"
+        if stored := save_shards(path, shards):
+            flush_to_disk(path)
+            written.files[path.name] = describe_file(path)
+            written.slices.extend(stored)
     return written
-
-
-def _tensor_entries(written: list[_Written]) -> dict[str, TensorEntry]:
-    tensors: dict[tuple[str, tuple[int, ...]], list[Slice]] = {}
-    for key, shape, part in (item for rank in written for item in rank.slices):
-        tensors.setdefault((key, shape), []).append(part)
-    return {
-        key: TensorEntry(shape=shape, slices=sorted(slices, key=lambda part: part.offset))
-        for (key, shape), slices in tensors.items()
-    }

@@ -7,7 +7,19 @@ import sys
 import time
 from collections.abc import Sequence
 
-from moe_train.cli import bench, data, evaluate, export, generate, plan, train, verify
+from moe_train.cli import (
+    analyze,
+    bench,
+    data,
+    evaluate,
+    export,
+    generate,
+    plan,
+    report,
+    sweep,
+    train,
+    verify,
+)
 from moe_train.errors import TrainingError, UserError
 from moe_train.tracking.notices import printable, showing_notices
 
@@ -17,9 +29,12 @@ _COMMANDS = {
     "data": data,
     "verify": verify,
     "bench": bench,
+    "sweep": sweep,
     "eval": evaluate,
     "generate": generate,
     "export": export,
+    "analyze": analyze,
+    "report": report,
 }
 _SECONDS_FOR_FIRST_RANK = 5
 

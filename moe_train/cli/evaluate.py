@@ -1,11 +1,9 @@
 """Measure a run's loss on its validation text, on other text, or on lm-eval's tasks."""
 
 import argparse
-import json
-import math
 
 import moe_train
-from moe_train.cli.table import print_table
+from moe_train.cli.table import print_json, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         limit=arguments.limit,
     )
     if arguments.json:
-        print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
+        print_json(metrics)
         return
     plain = {name: value for name, value in metrics.items() if not name.startswith("substitute/")}
     print_table([[name, str(round(value, 4))] for name, value in plain.items()])

@@ -1,4 +1,6 @@
-"""Plain columns."""
+"""Plain columns, and JSON."""
+
+import json
 
 from moe_train.tracking.notices import printable
 
@@ -8,3 +10,8 @@ def print_table(rows: list[list[str]]) -> None:
     for row in rows:
         cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
         print(printable("  ".join(cells).rstrip()))
+
+
+def print_json(value: object) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from moe_train.config.fields import Positive, Section, Size, Text, listed
+from moe_train.config.fields import Count, Positive, Section, Size, Text, listed
 
 BUILTIN = "builtin"
 BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
@@ -84,6 +84,8 @@ With `model.pretrained` the default is that model's."""
     """Size of the `bpe` vocabulary. Other tokenizers bring their own."""
     seq_len: Annotated[Size, Field(ge=2)] = 256
     """Tokens in a row."""
+    seed: Count | None = None
+    """Decides the order of the rows. Default: `run.seed`."""
 
     _name_sources = field_validator("train", "val", mode="before")(name_sources)
 

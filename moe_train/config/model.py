@@ -68,6 +68,10 @@ the layout."""
         if self.is_sized:
             self._check_routing()
         self.paths.check_budget("model.paths.budget", self.paths.budget, moe)
+        if (given := self.paths.model_fields_set) and "enabled" not in given:
+            raise ValueError(
+                f"model.paths.{min(given)} has no effect without model.paths.enabled=true"
+            )
         return self
 
     def _check_scratch(self) -> None:

@@ -208,7 +208,7 @@ class PathsConfig(Section):
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
-        self.choices = [name for name in PASSES if name in self.choices]
+        vars(self)["choices"] = [name for name in PASSES if name in self.choices]
         if len(self.choices) < 2 or not PASSES[self.choices[-1]]:
             raise ValueError(
                 "model.paths.choices needs at least two paths, and one of expert, deep and "

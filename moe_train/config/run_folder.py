@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+SWEEP_FILE = "sweep.json"
+
 
 class RunFolder(NamedTuple):
     path: Path
@@ -23,6 +25,31 @@ class RunFolder(NamedTuple):
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def loads(self) -> Path:
+        return self.path / "loads.bin"
+
+    @property
+    def dynamics(self) -> Path:
+        return self.path / "dynamics"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def heat_map(self) -> Path:
+        return self.path / "loads.png"
+
+    @property
+    def sweep(self) -> Path:
+        """Exists if the run is a trial of a sweep."""
+        return self.path.absolute().parent / SWEEP_FILE
 
     def is_run(self) -> bool:
         return self.record.is_file()

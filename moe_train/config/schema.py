@@ -21,6 +21,7 @@ from moe_train.config.fields import (
 )
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import BalanceConfig
+from moe_train.config.watching import AlarmsConfig, DynamicsConfig, RecoveryConfig
 
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 500
@@ -35,7 +36,7 @@ class RunConfig(Section):
     dir: Text | None = None
     """The run folder. Default: `runs/PRESET` or `runs/FILE`, numbered if another run is there."""
     seed: Count = 0
-    """Decides the initial weights and the data order."""
+    """Decides the initial weights and, unless `data.seed` is given, the data order."""
     resume: Literal["auto", "never"] = "auto"
     """`auto` continues from the folder's newest checkpoint; `never` refuses a used folder."""
     init_from: Text | None = None
@@ -198,6 +199,8 @@ class LogConfig(Section):
     """Length of the text sample at the end. 0 is off."""
     mlflow: bool = True
     """Send the run to MLflow."""
+    report: bool = True
+    """Write `report.html` when the run ends."""
     experiment: Text = "moe-train"
     """The MLflow experiment."""
     peak_tflops: Positive | None = None
@@ -223,6 +226,9 @@ class Config(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    alarms: AlarmsConfig = Field(default_factory=AlarmsConfig)
+    recovery: RecoveryConfig = Field(default_factory=RecoveryConfig)
+    dynamics: DynamicsConfig = Field(default_factory=DynamicsConfig)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:

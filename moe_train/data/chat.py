@@ -1,12 +1,11 @@
-"""Renders a conversation through a chat template, and finds the tokens that the assistant wrote.
+"""Renders a conversation through a chat template, and marks what the assistant wrote."""
 
-Few templates mark those, so they are found from what the template renders for each prefix.
-"""
-
+import copy
 import json
-import os
 import re
-from functools import cached_property
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jinja2
@@ -16,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.readers.conversations import Conversation, Message
 from moe_train.data.tokenizer import read_tokenizer
+from moe_train.data.turns import Turns
 from moe_train.errors import UserError, first_line
 from moe_train.files import user_path
 
@@ -28,6 +28,9 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 _PROBE = "Qx7"
+_EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _PROBE}]
+_DATE = datetime(2025, 1, 1)  # for templates that print today's, which would change the tokens
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
@@ -56,11 +59,22 @@ class ChatFormat:
         added = tokenizer.added_tokens_decoder.values()
         special = {*tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+        # Without tools and with them, since a tokenizer may have a template for each.
+        self._templates = [
+            _TODAY.sub(
+                lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template(tools=tools)
+            )
+            for tools in (None, [{"type": "function"}])
+        ]
 
     def render(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompting
+                messages,
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=prompting,
+                chat_template=self._templates[bool(tools)],
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UserError(f"the chat template refuses it: {first_line(error)}") from error
@@ -69,9 +83,31 @@ class ChatFormat:
     def encode(self, conversation: Conversation, prompting: bool = False) -> Encoded:
         """A special token's spelling inside a message stays text: a cut goes through it."""
         written = json.dumps([conversation.messages, conversation.tools], ensure_ascii=False)
-        cut = next(character for character in _NONCHARACTERS if character not in written)
+        cut, mark, *_ = (character for character in _NONCHARACTERS if character not in written)
         messages, tools = self._with_cuts([conversation.messages, conversation.tools], cut)
-        text = self.render(messages, tools, prompting)
+        try:  # most templates want a call's arguments as an object, and some as a string
+            text = self.render(parsed := [*map(_with_parsed_calls, messages)], tools, prompting)
+            messages = parsed
+        except UserError:
+            text = self.render(messages, tools, prompting)
+        render = partial(self.render, tools=tools)
+        turns = [
+            number
+            for number, message in enumerate(messages)
+            if message["role"] == "assistant" and number >= conversation.first_trained
+        ]
+        spans = (
+            Turns(render, self._special, self.closing, messages, mark).find(turns) if turns else []
+        )
+        if spans and spans[-1][1] > len(text):  # its template leaves the end to the next turn
+            text += self.closing
+        for number, (first, last) in zip(turns, spans, strict=True):
+            if not all(name in text[first:last] for name in _called(messages[number])):
+                raise UserError(
+                    "the chat template leaves its tool_calls out; give another with "
+                    "data.chat_template"
+                )
+
         ids, offsets, done = [], [], 0
         for piece in text.split(cut):
             encoded = self._tokenizer(
@@ -82,51 +118,23 @@ class ChatFormat:
             done += len(piece) + 1
         starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
         trained, size = np.zeros(len(ids), bool), 0
-        for number, message in enumerate(messages):
-            if message["role"] == "assistant" and number >= conversation.first_trained:
-                first, last = self._turn(text, messages, tools, number)
-                trained |= (starts < last) & ((ends > first) | (starts >= first))
-                size += len(self._special.sub("", text[first:last]).replace(cut, "").encode())
+        for first, last in spans:
+            trained |= (starts < last) & ((ends > first) | (starts >= first))
+            size += len(self._special.sub("", text[first:last]).replace(cut, "").encode())
         trained[:1] = False  # nothing predicts it
         return Encoded(ids, trained, size)
 
     @cached_property
     def closing(self) -> str:
-        """What ends an assistant's turn: up to the first special token, or else white space."""
-        roles = {"user": "a", "assistant": _PROBE}
-        turns = [{"role": role, "content": content} for role, content in roles.items()]
-        after = self.render([*turns, turns[0]]).partition(_PROBE)[2]
+        """What ends an assistant's turn before a user's: up to a special token, or white space."""
+        after = self.render([*_EXCHANGE, _EXCHANGE[0]]).partition(_PROBE)[2]
         special = self._special.search(after)
         return after[: special.end() if special else len(after) - len(after.lstrip())]
 
     def end_of_turn(self) -> int | None:
-        special = self._special.search(self.closing)
+        """The token with which the model should stop. Some templates have one for a last turn."""
+        special = self._special.search(self.render(_EXCHANGE).partition(_PROBE)[2] + self.closing)
         return self._tokenizer.convert_tokens_to_ids(special[0]) if special else None
-
-    def _turn(self, text: str, messages: list[Message], tools: Any, number: int) -> tuple[int, int]:
-        """From where the model would take over to where it would stop, its end token included."""
-        content = messages[number]["content"].strip()
-        first = max(0, text.find(content))
-        if number:
-            prompt = self.render(messages[:number], tools, prompting=True)
-            first = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-            before = messages[number - 1]["content"].strip()
-            if before and before in prompt and before not in text[:first]:
-                raise UserError(
-                    "the chat template rewrites earlier turns as a conversation grows, so the "
-                    "assistant's cannot be found; give another with data.chat_template"
-                )
-        so_far = self.render(messages[: number + 1], tools)
-        if text.startswith(so_far):
-            # White space after the end token only separates turns.
-            specials = list(self._special.finditer(so_far, first))
-            ends_there = specials and not so_far[specials[-1].end() :].strip()
-            return first, specials[-1].end() if ends_there else len(so_far)
-        # The template writes the last turn in another way, as those that hide old reasoning do.
-        ending = content if content in text[first:] else content.rpartition("\n")[2]
-        found = text.find(ending, first)
-        last = text.find(self.closing, found + len(ending) if found >= 0 else first)
-        return first, last + len(self.closing) if last >= 0 else len(text)
 
     def _with_cuts(self, value: Any, cut: str) -> Any:
         if isinstance(value, str):
@@ -136,3 +144,27 @@ class ChatFormat:
         if isinstance(value, dict):
             return {key: self._with_cuts(item, cut) for key, item in value.items()}
         return value
+
+
+def _calls(message: Message) -> list[dict[str, Any]]:
+    calls = message.get("tool_calls")
+    functions = (
+        (c.get("function", c) for c in calls if isinstance(c, dict))
+        if isinstance(calls, list)
+        else ()
+    )
+    return [function for function in functions if isinstance(function, dict)]
+
+
+def _called(message: Message) -> list[str]:
+    return [name for call in _calls(message) if isinstance(name := call.get("name"), str)]
+
+
+def _with_parsed_calls(message: Message) -> Message:
+    """OpenAI's format has the arguments as JSON in a string, which a template would quote again."""
+    message = copy.deepcopy(message) if _calls(message) else message
+    for call in _calls(message):
+        if isinstance(call.get("arguments"), str):
+            with suppress(ValueError):  # then the string is what the model is to write
+                call["arguments"] = json.loads(call["arguments"])
+    return message

@@ -1,6 +1,6 @@
 """Which rows a step trains on: a pure function of the seed and the step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 
 from moe_train.config.batching import Batching
@@ -20,7 +20,9 @@ class Sampler:
     ) -> None:
         self._stores = list(stores.values())
         self._sizes = [store.row_count(data.seq_len) for store in self._stores]
-        self._seq_len, self._batching, self._seed = data.seq_len, batching, seed
+        self._seq_len, self._batching = data.seq_len, batching
+        self._seed = seed if data.seed is None else data.seed
+        self._skipped: dict[tuple[int, int], int] = {}  # from which draw on
         self.rows = sum(self._sizes)
         self.tokens = sum(store.info.tokens for store in self._stores)
         weights = [
@@ -51,12 +53,36 @@ class Sampler:
 
     def row(self, draw: int) -> Row:
         """The run's `draw`-th row, counted from 0."""
+        source, number = self._place(draw)
+        return self._stores[source], number
+
+    def places(self, first_step: int, last_step: int) -> list[tuple[int, int]]:
+        """The source and number of each row of those steps."""
+        draws = range((first_step - 1) * self._batching.rows, last_step * self._batching.rows)
+        return sorted(set(map(self._place, draws)))
+
+    def skip(self, places: Iterable[tuple[int, int]], after_step: int) -> None:
+        """From then on, in every epoch, other rows of their sources stand in for these."""
+        for place in places:
+            draw = after_step * self._batching.rows
+            self._skipped[place] = min(draw, self._skipped.get(place, draw))
+
+    def _place(self, draw: int) -> tuple[int, int]:
+        source, number = self._drawn(draw)
+        size = self._sizes[source]
+        for attempt in range(size):
+            if draw < self._skipped.get((source, number), draw + 1):
+                break
+            number = permute(attempt, size, derive_seed(self._seed, "stand-in", draw))
+        return source, number
+
+    def _drawn(self, draw: int) -> tuple[int, int]:
         for source, share in enumerate(self._shares):
             taken = int(draw * share)
             if int((draw + 1) * share) > taken:
                 epoch, place = divmod(taken, self._sizes[source])
                 key = derive_seed(self._seed, "order", source, epoch)
-                return self._stores[source], permute(place, self._sizes[source], key)
+                return source, permute(place, self._sizes[source], key)
             draw -= taken
         raise AssertionError("the last source's share is 1")
 

@@ -14,8 +14,12 @@ from moe_train_kernels.norms import square_sums
 def squared_norms(
     gradients: Iterable[Shard], anatomy: Anatomy, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Sums of squares by component [C] and by expert [M, E], ready to add over ranks."""
-    components = torch.zeros(len(COMPONENTS), dtype=torch.float64, device=device)
+    """Sums of squares by block and component [B + 1, C] and by expert [M, E], to add over ranks.
+
+    The last row is for what lies outside the blocks.
+    """
+    rows = max(anatomy.blocks.values(), default=-1) + 2
+    components = torch.zeros(rows, len(COMPONENTS), dtype=torch.float64, device=device)
     experts = components.new_zeros(len(anatomy.layers), anatomy.experts)
     for name, shape, start, values in gradients:
         if name in anatomy.stacks:
@@ -25,7 +29,9 @@ def squared_norms(
             experts[anatomy.stacks[name], first : first + len(squares)] += squares
         else:
             squares = square_sums(values[None]).to(device)
-        components[COMPONENTS.index(anatomy.components[name])] += squares.sum()
+        components[anatomy.blocks.get(name, -1), COMPONENTS.index(anatomy.components[name])] += (
+            squares.sum()
+        )
     return components, experts
 
 

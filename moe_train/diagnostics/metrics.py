@@ -55,6 +55,12 @@ def routing_metrics(stats: RoutingStats, tokens: int) -> dict[str, float]:
     return metrics
 
 
+def expert_loads(stats: RoutingStats) -> Tensor:
+    """[M, E] each expert's tokens over an even share of its group's."""
+    counts = [group.counts.double() for group in stats.groups.values() or [stats]]
+    return torch.cat([own / own.mean(1, keepdim=True).clamp_min(1e-9) for own in counts], 1)
+
+
 def _by_layer(stats: RoutingStats, tokens: int) -> dict[str, Tensor]:
     counts = stats.counts.double()
     experts = counts.shape[1]
@@ -66,12 +72,13 @@ def _by_layer(stats: RoutingStats, tokens: int) -> dict[str, Tensor]:
         "max_load": share.amax(1) * experts,
         "dead_experts": (counts == 0).sum(1),
         "dropped": stats.dropped,
+        "logit_size": stats.logit_size,
         "experts_per_token": counts.sum(1) / max(tokens, 1),
     }
 
 
 def _combine(name: str, values: Tensor) -> Tensor:
     """Over the first dimension."""
-    if name == "max_load":
+    if name in ("max_load", "logit_size"):
         return values.amax(0)
     return values.sum(0) if name == "dead_experts" else values.double().mean(0)

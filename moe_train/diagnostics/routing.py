@@ -28,7 +28,9 @@ def _stats(blocks: tuple[int, ...], usages: list[list[Usage]], grad_norms: Tenso
     chosen = torch.tensor([sum(usage.chosen.sum() for usage in layer) for layer in usages])
     entropy = torch.tensor([[usage.mean(usage.entropy) for usage in layer] for layer in usages])
     dropped = (chosen - taken.sum(1)) / chosen.clamp_min(1)
-    return RoutingStats(blocks, taken.long(), entropy.mean(1), dropped, grad_norms, {})
+    squares = [torch.cat([usage.mean(usage.squares) for usage in layer]) for layer in usages]
+    sizes = torch.stack(squares).mean(1).sqrt()
+    return RoutingStats(blocks, taken.long(), entropy.mean(1), dropped, grad_norms, sizes, {})
 
 
 def path_stats(router: PathRouter, usages: list[Usage]) -> PathStats:

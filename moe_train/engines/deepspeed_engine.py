@@ -10,6 +10,7 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from moe_train.config.deepspeed_keys import check_zero_settings
 from moe_train.engines import deepspeed_private as private
@@ -63,6 +64,11 @@ class DeepSpeedEngine(Engine):
             self._engine.step()
         return apply and bool(self._engine.was_step_applied())
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        with super().rehearsing(), private.keeping_loss_scale(self._engine):
+            yield
+
     def masters(self) -> list[Master]:
         return [self._in_whole(master) for master in private.masters(self._engine)]
 
@@ -101,7 +107,7 @@ class DeepSpeedEngine(Engine):
 
 
 def start_deepspeed(
-    model: nn.Module,
+    model: PreTrainedModel,
     make_optimizer: Callable[[nn.Module], Optimizer],
     settings: dict[str, Any],
     expert_parallel: int,
@@ -116,6 +122,8 @@ def start_deepspeed(
         raise UserError(f"DeepSpeed refuses its settings: {error}") from error
     if expert_parallel > 1:
         spread_experts(model, expert_parallel)
+    if stage == 3 and not model.get_input_embeddings().weight.requires_grad:
+        model.enable_input_require_grads()  # ZeRO-3 times a module's backward by its inputs'
     optimizer = make_optimizer(model)  # while the parameters still have their shapes
     allocate(model, device, private.zero3_partitioner(settings) if stage == 3 else None)
     if expert_parallel > 1:

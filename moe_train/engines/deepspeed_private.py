@@ -5,7 +5,8 @@ equal run of every parameter, padded at the end.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -59,11 +60,24 @@ def loss_scale(engine: DeepSpeedEngine) -> float:
 
 
 def set_loss_scale(engine: DeepSpeedEngine, scale: float) -> None:
-    if engine.fp16_enabled() and engine.dynamic_loss_scale():
-        zero = engine.zero_optimization_stage()
-        (
-            engine.optimizer.loss_scaler if zero else engine.optimizer.loss_scale_config
-        ).cur_scale = scale
+    if scaler := _loss_scaler(engine):
+        scaler.cur_scale = scale
+
+
+@contextmanager
+def keeping_loss_scale(engine: DeepSpeedEngine) -> Iterator[None]:
+    """Afterwards the scale, and its count of good steps, are as they were."""
+    state = vars(scaler) if (scaler := _loss_scaler(engine)) else {}
+    before = dict(state)
+    yield
+    state.update(before)
+
+
+def _loss_scaler(engine: DeepSpeedEngine) -> Any:
+    if not (engine.fp16_enabled() and engine.dynamic_loss_scale()):
+        return None
+    zero = engine.zero_optimization_stage()
+    return engine.optimizer.loss_scaler if zero else engine.optimizer.loss_scale_config
 
 
 def gradients(engine: DeepSpeedEngine) -> list[Shard]:

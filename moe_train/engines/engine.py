@@ -137,6 +137,12 @@ class Engine(ABC):
                 }
 
     @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Surrounds a step that is not applied, and is to leave no trace."""
+        with torch.compiler.set_stance("force_eager"):
+            yield
+
+    @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
         try:

@@ -1,6 +1,7 @@
 """Builds models that have shapes but no memory, and gives them memory."""
 
 import copy
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.models.initializing import initialize, whole_shards
 from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
+
+logger = logging.getLogger(__name__)
 
 
 def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedModel:
@@ -69,13 +72,14 @@ def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
 
 
 def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig:
-    """A copy, with the run's attention kernel and dropout, and no other source of randomness."""
+    """A copy, with the run's attention kernel and dropout."""
     backbone = copy.deepcopy(backbone)
     for key, value in backbone.to_dict().items():
         if isinstance(value, float) and re.search("dropout|pdrop", key):
             setattr(backbone, key, config.model.dropout)
-        elif isinstance(value, float) and re.search("jitter|layerdrop", key):
-            setattr(backbone, key, 0.0)
+        elif isinstance(value, float) and value and re.search("jitter|layerdrop", key):
+            # Not turned off: PhiMoE, for one, uses its jitter outside training too.
+            logger.warning("the model's %s is %g, so its step depends on the layout", key, value)
     if getattr(backbone, "output_router_logits", False):
         backbone.output_router_logits = False  # the balance losses are ours
     backbone._attn_implementation = attention_for(config)

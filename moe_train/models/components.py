@@ -22,6 +22,7 @@ class Anatomy(NamedTuple):
     experts: int  # in each of them
     components: dict[str, Component]  # by parameter name
     stacks: dict[str, int]  # each stacked expert weight's name, and its place in `layers`
+    blocks: dict[str, int]  # by parameter name, for those inside a block
 
     @property
     def path_routers(self) -> list[PathRouter]:
@@ -33,8 +34,10 @@ def dissect(model: PreTrainedModel) -> Anatomy:
     layers = moe_layers(model)
     places = {p: n for n, layer in enumerate(layers) for p in layer.stack.parameters(recurse=False)}
     stacks = {name: places[p] for name, p in model.named_parameters() if p in places}
+    inside = {p: n for n, block in enumerate(blocks_of(model)) for p in block.parameters()}
+    blocks = {name: inside[p] for name, p in model.named_parameters() if p in inside}
     experts = layers[0].config.experts if layers else 0
-    return Anatomy(layers, experts, _components(model, layers), stacks)
+    return Anatomy(layers, experts, _components(model, layers), stacks, blocks)
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
@@ -49,6 +52,8 @@ def _components(model: PreTrainedModel, layers: list[RoutedLayer]) -> dict[str, 
         m: "router" for layer in layers for m in layer.router_modules
     }
     known |= {layer.stack: "experts" for layer in layers}
+    loose = (m for block in blocks_of(model) for m in block.children() if isinstance(m, nn.Linear))
+    known |= {module: "mlp" for module in loose if module not in known}  # as OPT has its MLPs
     known[model.get_output_embeddings()] = "output"
     owners: dict[str, Component] = {}
     for name, module in model.named_modules():

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from moe_train.models.components import COMPONENTS, dissect
 from moe_train.models.path_layer import PathLayer
 from moe_train.models.routed_layer import RoutedLayer
+from moe_train.models.sizes import first_size
 
 
 class ParameterCounts(NamedTuple):
@@ -39,8 +40,8 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
     vectors = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 1)
     tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
     looked_up = sum(table.numel() for table in tables if table is not output)
-    heads = getattr(config, "num_attention_heads", 0)
-    queries = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(1, heads))
+    heads = first_size(config, "num_attention_heads", otherwise=1)
+    queries = heads * first_size(config, "head_dim", otherwise=config.hidden_size // heads)
     # Attention has two products with each earlier token, which is half the row on average.
     attention = config.num_hidden_layers * queries * seq_len
     return int(6 * (count_parameters(model).active - vectors - looked_up + attention))

@@ -3,28 +3,33 @@
 import torch
 from transformers import PreTrainedModel
 
-from moe_train.config.schema import TrainConfig
+from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.models.components import Anatomy, dissect
 
 
-def choose_trained(model: PreTrainedModel, train: TrainConfig) -> None:
+def choose_trained(model: PreTrainedModel, config: Config) -> None:
+    train = config.train
     if train.lora.rank:
         import_extra("moe_train.models.lora", "lora").add_adapters(model, train.lora)
     anatomy = dissect(model)
     present = list(dict.fromkeys(anatomy.components.values()))
-    for key in ("freeze", "unfreeze"):
-        if absent := [component for component in getattr(train, key) if component not in present]:
-            raise UserError(
-                f"train.{key} has {absent[0]}, but the model has only {', '.join(present)}"
-            )
+    named = {
+        "train.freeze": train.freeze,
+        "train.unfreeze": train.unfreeze,
+        "optim.lr_scale": list(config.optim.lr_scale),
+    }
+    for key, components in named.items():
+        if absent := [component for component in components if component not in present]:
+            raise UserError(f"{key} has {absent[0]}, but the model has only {', '.join(present)}")
     chosen = _mark_experts(anatomy, train.only_experts) if train.only_experts is not None else set()
     in_part = train.lora.rank or train.only_experts is not None
     for name, parameter in model.named_parameters():
         component = anatomy.components[name]
         in_full = component in train.unfreeze if in_part else component not in train.freeze
-        parameter.requires_grad_(in_full or ".lora_" in name or anatomy.stacks.get(name) in chosen)
+        wanted = in_full or ".lora_" in name or anatomy.stacks.get(name) in chosen
+        parameter.requires_grad_(wanted and parameter.requires_grad)  # the model may freeze some
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("train.freeze or train.only_experts leaves nothing to train")
 

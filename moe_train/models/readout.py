@@ -19,10 +19,16 @@ _TOKENS_AT_ONCE = 256
 _scales: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
 
 
+def body_of(model: PreTrainedModel) -> nn.Module:
+    """All but the output layer."""
+    body: nn.Module = model.get_decoder() if model.base_model is model else model.base_model
+    return body
+
+
 def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The last layer's output, [R, L, d]."""
     ours = {"packed": True} if isinstance(model, RoutedForCausalLM) else {}
-    output = model.base_model(**_inputs(model, batch), **ours)
+    output = body_of(model)(**_inputs(model, batch), **ours)
     hidden: Tensor = output.last_hidden_state.view(*batch.input_ids.shape, -1)
     return hidden
 
@@ -57,12 +63,13 @@ def logit_scale(model: PreTrainedModel) -> float | None:
 
 def _probe(model: PreTrainedModel) -> float | None:
     """Runs the model's own forward with stand-ins for its body and for its output layer."""
-    head, body = model.get_output_embeddings(), model.base_model
+    head, body = model.get_output_embeddings(), body_of(model)
     names = {child: name for name, child in model.named_children()}
     if not isinstance(head, nn.Linear) or head.bias is not None or names.keys() != {head, body}:
         return None
     hidden = torch.tensor([[[1.0, -3.0, 40.0, -900.0]]])
-    twin = copy.copy(model)
+    twin: Any = object.__new__(type(model))  # FSDP2's classes refuse `copy.copy`
+    vars(twin).update(vars(model))
     twin._modules = {names[head]: nn.Identity(), names[body]: lambda *_, **__: _Output(hidden)}
     twin.config = copy.copy(model.config)
     twin.config.output_router_logits = False

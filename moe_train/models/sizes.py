@@ -1,6 +1,7 @@
 """A transformers model's sizes, in the words of our config."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -11,14 +12,18 @@ from moe_train.models.routed_layer import moe_layers
 logger = logging.getLogger(__name__)
 
 
+def first_size(config: Any, *keys: str, otherwise: int) -> int:
+    """Families name their sizes differently. One that varies by layer gives the common value."""
+    names = (config.attribute_map.get(key, key) for key in keys)
+    values = (vars(config).get(name, getattr(type(config), name, None)) for name in names)
+    return next((value for value in values if isinstance(value, int) and value), otherwise)
+
+
 def sizes_of(model: PreTrainedModel) -> dict[str, Any]:
     """By their keys in the `model` section."""
     config, layers = model.config.get_text_config(), moe_layers(model)
 
-    def first(*keys: str, otherwise: int) -> int:
-        values = (getattr(config, key, None) for key in keys)
-        return next((value for value in values if isinstance(value, int) and value), otherwise)
-
+    first = partial(first_size, config)
     width, heads = config.hidden_size, first("num_attention_heads", otherwise=1)
     sizes = {
         "hidden_size": width,

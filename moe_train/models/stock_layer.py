@@ -15,6 +15,7 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 from moe_train.config.routing import MoEConfig
 from moe_train.errors import UserError
 from moe_train.models.routed_layer import RoutedLayer, held_and_trained
+from moe_train.models.sizes import first_size
 from moe_train.patching import replaced
 from moe_train.records import RoutingRecord
 from moe_train.routing.context import Decision
@@ -37,7 +38,11 @@ class StockRouter(Router):
         return ROUTERS[self.config.router].score(self, logits)
 
     def _bias(self) -> Tensor:
-        return self.own_bias[0].get_buffer(self.own_bias[1]) if self.own_bias else super()._bias()
+        return (
+            self.own_bias[0].get_buffer(self.own_bias[1]).view(-1)
+            if self.own_bias
+            else super()._bias()
+        )
 
 
 class StockLayer(RoutedLayer):
@@ -47,17 +52,11 @@ class StockLayer(RoutedLayer):
         count, *sides = _shape(experts.down_proj)
         size, hidden_size = sides if experts.is_transposed else reversed(sides)
         gate = _find_gate(parent, experts, count)
-        buffers = [(m, *pair) for m in (gate, parent) for pair in m.named_buffers(recurse=False)]
-        bias = next(
-            ((m, name) for m, name, b in buffers if b.shape == (count,) and b.is_floating_point()),
-            None,
-        )
+        bias = _find_bias(parent, gate, count)
         sigmoid = _weighs_by_sigmoid(gate, config, hidden_size)
         moe = MoEConfig(
             experts=count,
-            top_k=getattr(gate, "top_k", None)
-            or getattr(parent, "top_k", None)
-            or config.num_experts_per_tok,
+            top_k=_find_top_k(parent, gate, config),
             expert_size=size,
             router="sigmoid" if sigmoid or (sigmoid is None and bias) else "softmax",
         )
@@ -141,10 +140,41 @@ def _has_interface(module: nn.Module) -> bool:
 def _find_gate(parent: nn.Module, experts: nn.Module, count: int) -> nn.Module:
     """The experts' sibling whose only matrix has a row or a column for each of them."""
     for sibling in parent.children():
-        matrices = [_shape(p) for p in sibling.parameters() if len(_shape(p)) > 1]
+        matrices = [_shape(p) for p in sibling.parameters() if sum(n > 1 for n in _shape(p)) > 1]
         if sibling is not experts and len(matrices) == 1 and count in matrices[0]:
             return sibling
     raise UserError(f"{type(parent).__name__} has experts, but no router that moe-train can read")
+
+
+def _find_top_k(parent: nn.Module, gate: nn.Module, config: Any) -> int:
+    own = getattr(gate, "top_k", None) or getattr(parent, "top_k", 0)
+    if top_k := own or first_size(config, "num_experts_per_tok", "top_k_experts", otherwise=0):
+        return int(top_k)
+    raise UserError(f"{type(parent).__name__} does not say how many experts a token takes")
+
+
+def _find_bias(parent: nn.Module, gate: nn.Module, count: int) -> tuple[nn.Module, str] | None:
+    """A number for each expert that takes no gradient. A parameter becomes a buffer."""
+    for module in (*gate.modules(), parent):
+        for name, tensor in [
+            *module.named_buffers(recurse=False),
+            *module.named_parameters(recurse=False),
+        ]:
+            learns = tensor.requires_grad or (name == "bias" and isinstance(tensor, nn.Parameter))
+            if (
+                tensor.numel() == count
+                and tensor.is_floating_point()
+                and "bias" in name
+                and not learns
+            ):
+                if isinstance(tensor, nn.Parameter):
+                    delattr(module, name)
+                    values = (
+                        torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.data
+                    )
+                    module.register_buffer(name, values)
+                return module, name
+    return None
 
 
 def _logits_in(output: Any, experts: int) -> Tensor | None:

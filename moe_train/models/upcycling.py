@@ -82,6 +82,7 @@ def warn_of_a_changed_start(model: ModelConfig) -> None:
         f"a whole MLP takes a top_k that is a multiple of {parts}": any(
             p.top_k % parts for p in pools
         ),
+        "model.moe.capacity_factor drops some of a token's experts": model.moe.capacity_factor,
         "some tokens skip the experts; model.paths.warmup_steps delays that": (
             model.paths.enabled and not model.paths.warmup_steps and model.paths.force != "expert"
         ),

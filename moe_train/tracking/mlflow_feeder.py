@@ -1,7 +1,7 @@
 """The process that copies a run folder to MLflow as it grows.
 
 It runs until its standard input closes, and reads the run's last status from it. What it prints
-is a warning for the user.
+is a warning for the user. With `sweep` after the folder, it only ends the sweep that the run is in.
 """
 
 import os
@@ -37,7 +37,7 @@ def feed(folder: RunFolder) -> bool:
         last = not listener.is_alive()
         try:
             mirror = mirror or MlflowMirror(folder)
-            mirror.send_metrics()
+            mirror.send()
             if last:
                 mirror.finish(status[0])
             failing = False
@@ -64,5 +64,10 @@ if __name__ == "__main__":
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     run_folder = RunFolder(Path(sys.argv[1]))
+    if sys.argv[2:] == ["sweep"]:
+        from moe_train.tracking.mlflow_mirror import MlflowMirror
+
+        MlflowMirror(run_folder).finish_sweep()
+        sys.exit()
     with FileLock(run_folder.path / ".mlflow.lock"):  # a killed run's feeder may still be at work
         sys.exit(not feed(run_folder))

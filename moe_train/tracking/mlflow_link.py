@@ -91,6 +91,16 @@ def feeding_mlflow(folder: RunFolder, config: Config) -> Iterator[None]:
             )
 
 
+def finish_sweep(trial: RunFolder) -> None:
+    """Give the run under which the trials nest its report, and end it."""
+    command = [sys.executable, "-m", "moe_train.tracking.mlflow_feeder", str(trial.path), "sweep"]
+    with (path := trial.sweep.with_name("mlflow.log")).open("w") as log:
+        try:
+            subprocess.run(command, stdout=log, stderr=log, timeout=FINAL_WAIT_SECONDS, check=True)
+        except subprocess.SubprocessError:
+            logger.warning("MLflow does not have the sweep's report (see %s)", path)
+
+
 def _relay(feeder: subprocess.Popen[str]) -> None:
     assert feeder.stdout
     with feeder.stdout as lines:

@@ -3,9 +3,11 @@
 import json
 import re
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -17,6 +19,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.config.tree import flatten
 from moe_train.tracking.metrics_log import read_metrics
 from moe_train.tracking.mlflow_link import local_database, tracking_uri
+from moe_train.tracking.status import Status
 
 _ID_TAG = "moe_train.run_id"
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the one for traces
@@ -28,39 +31,80 @@ class MlflowMirror:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._offset = folder, 0
         self._names: dict[str, str] = {}
+        self._started = False
         config = yaml.safe_load(folder.config.read_bytes())
         record = json.loads(folder.record.read_bytes())
         database = local_database(folder)
         # Two runs that create one database at the same time would break it.
         with FileLock(database.with_name(".mlflow.db.lock")) if database else nullcontext():
             self._client = MlflowClient(tracking_uri(folder))
-            run = self._find_or_create(config, record["id"])
+            experiment, tags = _experiment(self._client, folder, config["log"]["experiment"]), {}
+            if folder.sweep.exists():
+                sweep_id = json.loads(folder.sweep.read_bytes())["id"]
+                parent = _find_or_create(
+                    self._client, experiment, sweep_id, folder.sweep.parent.name, {}
+                )
+                tags["mlflow.parentRunId"] = self.parent_id = parent.info.run_id
+            name = config["run"]["name"] or folder.path.absolute().name
+            run = _find_or_create(self._client, experiment, record["id"], name, tags)
         self.run_id = run.info.run_id
         self._sent = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        self._client.update_run(self.run_id, status="RUNNING")
+        self._status: Status | None = None
+        self._alarms, self._rollbacks = (
+            sum(key.startswith(prefix) for key in run.data.tags)
+            for prefix in ("alarm.", "rollback.")
+        )
         self._send_settings(flatten(config), record["facts"], run.data.params)
 
-    def send_metrics(self) -> None:
+    def send(self) -> None:
+        """Whatever is new."""
+        if not self._started:
+            self._client.update_run(self.run_id, status="RUNNING")
+            self._started = True
+        status = Status.of(self._folder)
+        if status and status != self._status:
+            self._send_status(status)
+        self._send_metrics()
+
+    def _send_report(self) -> None:
+        for path in filter(Path.exists, (self._folder.report, self._folder.heat_map)):
+            self._client.log_artifact(self.run_id, str(path))
+
+    def _send_status(self, status: Status) -> None:
+        """MLflow cannot take values back, so after a rollback it shows both attempts."""
+        tags = {f"alarm.{number}": str(alarm) for number, alarm in enumerate(status.alarms, 1)}
+        for stale in range(len(status.alarms) + 1, self._alarms + 1):
+            self._client.delete_tag(self.run_id, f"alarm.{stale}")
+        for number, rollback in enumerate(status.rollbacks, 1):
+            tags[f"rollback.{number}"] = f"to step {rollback.to_step}, after {rollback.cause}"
+            if number > self._rollbacks:
+                self._offset = 0
+                self._sent = {
+                    name: min(step, rollback.to_step) for name, step in self._sent.items()
+                }
+        for key, value in tags.items():
+            self._client.set_tag(self.run_id, key, value)
+        self._status, self._alarms, self._rollbacks = (
+            status,
+            len(status.alarms),
+            len(status.rollbacks),
+        )
+
+    def _send_metrics(self) -> None:
         metrics = self._unsent()
         while batch := list(islice(metrics, _METRICS_PER_BATCH)):
             self._client.log_batch(self.run_id, metrics=batch)
 
-    def finish(self, status: str) -> None:
-        self._client.set_terminated(self.run_id, status)
+    def finish_sweep(self) -> None:
+        """That of which this run is a trial."""
+        report = RunFolder(self._folder.sweep.parent).report
+        for path in filter(Path.exists, (report, self._folder.sweep)):
+            self._client.log_artifact(self.parent_id, str(path))
+        self._client.set_terminated(self.parent_id, "FINISHED")
 
-    def _find_or_create(self, config: dict[str, Any], run_id: str) -> Run:
-        name = config["log"]["experiment"]
-        if experiment := self._client.get_experiment_by_name(name):
-            experiment_id = experiment.experiment_id
-        else:
-            database = local_database(self._folder)
-            artifacts = database and database.with_name("mlartifacts").as_uri()
-            experiment_id = self._client.create_experiment(name, artifacts, _TRAINING_VIEW)
-        found = self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{run_id}'")
-        if found:
-            return found[0]
-        run_name = config["run"]["name"] or self._folder.path.absolute().name
-        return self._client.create_run(experiment_id, tags={_ID_TAG: run_id}, run_name=run_name)
+    def finish(self, status: str) -> None:
+        self._send_report()
+        self._client.set_terminated(self.run_id, status)
 
     def _send_settings(
         self, settings: dict[str, Any], facts: dict[str, str], sent: dict[str, str]
@@ -91,6 +135,7 @@ class MlflowMirror:
             step = line.pop("step")
             for key, value in line.items():
                 if step > self._sent.get(name := self._name(key), -1):
+                    self._sent[name] = step
                     yield Metric(name, float("nan" if value is None else value), now, step)
             self._offset = offset
 
@@ -102,3 +147,22 @@ class MlflowMirror:
                 name += "_"
             self._names[key] = name
         return self._names[key]
+
+
+def _experiment(client: MlflowClient, folder: RunFolder, name: str) -> str:
+    if experiment := client.get_experiment_by_name(name):
+        return str(experiment.experiment_id)
+    database = local_database(folder)
+    artifacts = database and database.with_name("mlartifacts").as_uri()
+    return str(client.create_experiment(name, artifacts, _TRAINING_VIEW))
+
+
+def _find_or_create(
+    client: MlflowClient, experiment: str, own_id: str, name: str, tags: dict[str, str]
+) -> Run:
+    found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{uuid.UUID(own_id).hex}'")
+    return (
+        found[0]
+        if found
+        else client.create_run(experiment, tags={_ID_TAG: own_id, **tags}, run_name=name)
+    )

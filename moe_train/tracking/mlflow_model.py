@@ -19,7 +19,7 @@ def log_model(folder: RunFolder, exported: Path, ours: bool) -> str:
     before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
     try:
         mirror = MlflowMirror(folder)  # makes the run, if training did not
-        mirror.send_metrics()
+        mirror.send()
         mlflow.set_tracking_uri(tracking_uri(folder))
         with mlflow.start_run(mirror.run_id):
             logged = mlflow.transformers.log_model(

@@ -10,9 +10,13 @@ from contextlib import contextmanager
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def without_controls(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that text from data cannot drive the terminal."""
-    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    text = without_controls(text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 

@@ -26,7 +26,7 @@ def claim_folder(config: Config, name: str, steps: int, held: ExitStack) -> RunF
     if config.run.dir is None:
         names = (name if number == 1 else f"{name}-{number}" for number in count(1))
         folders = (RunFolder(RUNS.absolute() / candidate) for candidate in names)
-        return next(f for f in folders if _is_free_for(f, config, steps) and _lock(f, held))
+        return next(f for f in folders if _is_free_for(f, config, steps) and lock_folder(f, held))
 
     folder = RunFolder(user_path(config.run.dir).absolute())
     used = folder.is_run() or saved_steps(folder)
@@ -37,7 +37,7 @@ def claim_folder(config: Config, name: str, steps: int, held: ExitStack) -> RunF
         )
     if used and config.run.resume == "never":
         raise UserError(f"run.dir {folder.path} holds a run, and run.resume is never")
-    if not _lock(folder, held):
+    if not lock_folder(folder, held):
         raise UserError(f"run.dir {folder.path} is in use by another run; choose another")
     return folder
 
@@ -58,7 +58,7 @@ def _is_free_for(folder: RunFolder, config: Config, steps: int) -> bool:
     return config.run.resume == "auto" and unfinished and not changed_keys(folder, config)
 
 
-def _lock(folder: RunFolder, held: ExitStack) -> bool:
+def lock_folder(folder: RunFolder, held: ExitStack) -> bool:
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         held.enter_context(FileLock(folder.path / ".lock", timeout=0))

@@ -13,6 +13,7 @@ from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
 from moe_train.data.tokenizer import vocabulary_size
+from moe_train.diagnostics.probes import choose_modules
 from moe_train.engines.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
@@ -32,6 +33,7 @@ class Inputs(NamedTuple):
     model: PreTrainedModel  # empty
     weights: Source
     tasks: Tasks | None
+    probed: list[str]  # the modules whose dynamics are saved
 
 
 def prepare_inputs(job: Job, origin: Origin) -> Inputs:
@@ -56,12 +58,12 @@ def prepare_inputs(job: Job, origin: Origin) -> Inputs:
     corpus = prepare_corpus(config.data) if tokenizer is None else None
     model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
-    weights = origin.weights(config)
+    probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     corpus = corpus or prepare_corpus(config.data, tokenizer)
     if corpus.has_chats:
         _stop_at(model, ChatFormat(corpus.tokenizer).end_of_turn())
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
-    return Inputs(corpus, sampler, total_steps(config, sampler.rows), model, weights, tasks)
+    return Inputs(corpus, sampler, total_steps(config, sampler.rows), model, weights, tasks, probed)
 
 
 def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:

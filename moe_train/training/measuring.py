@@ -31,6 +31,7 @@ class Measured(NamedTuple):
     norms: dict[str, float]  # of the components that are trained
     routing: RoutingStats | None
     paths: PathStats | None
+    block_norms: dict[tuple[int | None, str], float]
     sums: Sums  # on the CPU
 
     @property
@@ -63,8 +64,10 @@ def measure(
     aux = {
         name: v.item() / max(tokens, 1) for name, v in (sums.aux | {"total": sums.penalty}).items()
     }
-    all_norms = zip(COMPONENTS, (squares.sqrt() / gradient_scale).tolist(), strict=True)
-    present = {kind for name, kind in anatomy.components.items() if name not in engine.frozen}
+    all_norms = zip(COMPONENTS, (squares.sum(0).sqrt() / gradient_scale).tolist(), strict=True)
+    trained = (name for name in anatomy.components if name not in engine.frozen)
+    places = dict.fromkeys((anatomy.blocks.get(name), anatomy.components[name]) for name in trained)
+    present, by_block = {kind for _, kind in places}, (squares.sqrt() / gradient_scale).tolist()
     expert_norms = expert_squares.sqrt() / gradient_scale
     return Measured(
         loss=sums.objective.item() / max(int(counts.terms), 1),
@@ -73,6 +76,10 @@ def measure(
         norms={str(name): norm for name, norm in all_norms if name in present},
         routing=routing_stats(anatomy.layers, sums.experts, expert_norms) if sums.experts else None,
         paths=path_stats(anatomy.path_routers[0], sums.paths) if sums.paths else None,
+        block_norms={
+            (b, kind): by_block[-1 if b is None else b][COMPONENTS.index(kind)]
+            for b, kind in places
+        },
         sums=sums,
     )
 

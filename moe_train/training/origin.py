@@ -16,7 +16,7 @@ from moe_train.config.job import Inherited, Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.config.tree import differences, flatten
+from moe_train.config.tree import flatten
 from moe_train.data.tokenizer import boundary_ids, named_tokenizer, read_tokenizer, vocabulary_size
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
@@ -24,6 +24,7 @@ from moe_train.models.building import backbone_config, empty_model, for_training
 from moe_train.models.freezing import choose_trained
 from moe_train.models.initializing import Source
 from moe_train.models.routed_layer import moe_layers
+from moe_train.models.routed_lm import RoutedConfig
 from moe_train.models.sizes import sizes_of
 from moe_train.models.stock_layer import attach_layers
 from moe_train.models.upcycling import upcycled_backbone, upcycled_tensor, warn_of_a_changed_start
@@ -56,7 +57,7 @@ class Origin:
         except ValueError as error:  # such as an attention kernel that the family lacks
             raise UserError(f"transformers cannot build the model: {error}") from error
         model.generation_config.update(**self._generation())
-        choose_trained(model, train)
+        choose_trained(model, config)
         return model
 
     def weights(self, config: Config) -> Source:
@@ -82,6 +83,9 @@ class FromCheckpoint(Origin):
         self._checkpoint = checkpoint
 
     def settings(self, config: Config) -> Inherited:
+        given, theirs = config.model.pretrained, self._checkpoint.config().model.pretrained
+        if given and config.run.init_from and theirs not in (given, anchored(given)):
+            raise UserError("model.pretrained and run.init_from each give the weights; keep one")
         # As given, these may be relative paths. A resume compares them later, made absolute.
         own = (*_OWN, "model.pretrained", "data.tokenizer") if config.model.pretrained else _OWN
         return {
@@ -110,6 +114,11 @@ class FromCheckpoint(Origin):
 class FromPretrained(Origin):
     def __init__(self, model: ModelConfig) -> None:
         self._files = Pretrained(str(model.pretrained), model.revision, model.trust_remote_code)
+        if isinstance(self._files.config, RoutedConfig):
+            raise UserError(
+                f"{model.pretrained} is an export that has no stock class; start from its run "
+                "instead, with run.init_from"
+            )
         skeleton = copy.deepcopy(self._files.skeleton)
         attach_layers(skeleton)
         self._sizes, self._is_dense = sizes_of(skeleton), not moe_layers(skeleton)
@@ -121,6 +130,11 @@ class FromPretrained(Origin):
         return {key: (value, self._files.name) for key, value in settings.items()}
 
     def tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
+        if config.data.tokenizer == "bpe":
+            raise UserError(
+                "data.tokenizer=bpe would give the pretrained embedding a new vocabulary; leave "
+                "it out"
+            )
         if anchored(config.data.tokenizer) != self._files.name:
             return super().tokenizer(config)
         return read_tokenizer(self._files.name, self._files.trusted, self._files.revision)
@@ -153,12 +167,10 @@ class FromPretrained(Origin):
 
     def _refuse_routing(self, model: ModelConfig, settings: dict[str, Any]) -> None:
         """Settings that only our own layers could follow."""
-        given = flatten(model.given(), "model.")
-        changed = differences(model.model_dump(), ModelConfig().model_dump())
-        derived = ("model.moe.top_k", "model.moe.expert_size", "model.moe.experts")
-        for key in (f"model.{key}" for key in changed):
+        defaults = flatten(ModelConfig().model_dump(mode="json"), "model.")
+        for key, value in flatten(model.given(), "model.").items():
             routing = key.startswith(("model.moe.", "model.paths.", "model.reinit_fraction"))
-            if routing and key in given and key not in settings and key not in derived:
+            if routing and key not in settings and value not in (defaults.get(key), 0, None):
                 reason = (
                     "is dense; give model.moe.experts to upcycle it"
                     if self._is_dense

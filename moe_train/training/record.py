@@ -7,13 +7,15 @@ import uuid
 from itertools import count
 from pathlib import Path
 
+from moe_train.checkpoint.dynamics import dynamics_path, saved_dynamics
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, differences, flatten, read_yaml, to_yaml
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
-from moe_train.files import write_atomically
-from moe_train.tracking.metrics_log import has_steps_after
+from moe_train.files import remove_folder, write_atomically
+from moe_train.tracking.loads import truncate_loads
+from moe_train.tracking.metrics_log import MetricsLog, has_steps_after
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,10 @@ def record_start(
     abandons = has_steps_after(folder.metrics, step)
     run_id = None if steered and (abandons or step == 0) else _own_id(folder)
     if abandons and (steered or step == 0):
-        _keep_abandoned(folder)
+        aside = keep_abandoned(folder)
+        logger.warning("the last attempt's steps will be redone; its metrics are kept in %s", aside)
+    if steered and step == 0:  # its rollbacks were those of another run
+        folder.status.unlink(missing_ok=True)
     record = {
         "id": run_id or uuid.uuid4().hex,
         "dir": config.run.dir,
@@ -76,9 +81,19 @@ def _read_record(folder: RunFolder) -> tuple[str, str | None]:
         ) from error
 
 
-def _keep_abandoned(folder: RunFolder) -> None:
+def keep_abandoned(folder: RunFolder) -> Path:
+    """Copy the records of steps that are about to be redone."""
     aside = next(p for n in count(1) if not (p := folder.path / f"abandoned-{n}").exists())
     aside.mkdir()
-    for path in filter(Path.exists, (folder.metrics, folder.config)):
+    for path in filter(Path.exists, (folder.metrics, folder.config, folder.status, folder.loads)):
         shutil.copy(path, aside)
-    logger.warning("the last attempt's steps will be redone; its metrics are kept in %s", aside)
+    return aside
+
+
+def forget_after(folder: RunFolder, step: int) -> MetricsLog:
+    """Drop what was recorded after `step`, and open the log there."""
+    truncate_loads(folder.loads, step)
+    for later in saved_dynamics(folder):
+        if later > step:
+            remove_folder(dynamics_path(folder, later))
+    return MetricsLog(folder.metrics, step)

@@ -1,6 +1,7 @@
 """Finds the checkpoint that a run continues from, and checks that it may."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from moe_train.checkpoint.catalog import newest_intact
@@ -23,6 +24,7 @@ _FIXED = (
     "run.seed",
     "run.init_from",
     "data.seq_len",
+    "data.seed",
     "train.batch_size",
     "train.freeze",
     "train.unfreeze",
@@ -33,11 +35,12 @@ _FREE = ("model.attention", "model.trust_remote_code", "run.dir")
 
 
 def find_checkpoint(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
-    def open_checked(path: Path) -> Checkpoint:
-        ranks.on_each(lambda: Checkpoint(path).check(ranks.rank, ranks.size))
-        return Checkpoint(path)
+    return newest_intact(folder, partial(open_checked, ranks))
 
-    return newest_intact(folder, open_checked)
+
+def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
+    ranks.on_each(lambda: Checkpoint(path).check(ranks.rank, ranks.size))
+    return Checkpoint(path)
 
 
 def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:

@@ -1,11 +1,12 @@
 """A run from start to end: prepares its parts, trains, and reports."""
 
+import logging
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from moe_train.checkpoint.catalog import set_aside_later
 from moe_train.checkpoint.reading import Checkpoint
@@ -15,26 +16,29 @@ from moe_train.engines.factory import start_engine
 from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks, join_ranks
 from moe_train.engines.watchdog import Watchdog
+from moe_train.errors import UserError, first_line
 from moe_train.models.counting import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initializing import initialize
 from moe_train.tracking.console import Console
-from moe_train.tracking.metrics_log import MetricsLog
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
+from moe_train.tracking.status import Status
 from moe_train.training.callbacks import Callback
 from moe_train.training.claim import check_shared, claim_folder
 from moe_train.training.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.isolation import warn_of_leaks
 from moe_train.training.optimizers import make_optimizer
 from moe_train.training.origin import Origin
-from moe_train.training.record import record_start
+from moe_train.training.record import forget_after, record_start
 from moe_train.training.resuming import check_resumable, find_checkpoint, why_finished
 from moe_train.training.session import Session
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end, print_start
 from moe_train.training.trainer import Trainer
 from moe_train.training.tuning import choose_kernels, tune_model
+
+logger = logging.getLogger(__name__)
 
 
 class RunResult(NamedTuple):
@@ -89,15 +93,37 @@ def _open_folder(
 
 def _train(trainer: Trainer) -> RunResult:
     session = trainer.session
-    if number := trainer.run():
+    try:
+        number = trainer.run()
+    except Exception as error:
+        _conclude(session, "failed", first_line(error) or type(error).__name__)
+        raise
+    if number:
         name = signal.Signals(number).name
         session.console.line(
             "stop", f"{trainer.step}  saved after {name}; the same command resumes"
         )
+        _conclude(session, "stopped", name)
         session.engine.ranks.max(0)  # a launcher kills the rest once one rank has left
         raise exception_for(number)
     print_end(trainer)
+    _conclude(session, "finished", session.stop_reason if trainer.step < session.steps else None)
     return RunResult(session.folder.path, trainer.step, session.latest)
+
+
+def _conclude(
+    session: Session, outcome: Literal["finished", "stopped", "failed"], reason: str | None
+) -> None:
+    """Whatever goes wrong here must not hide how the run itself ended."""
+    session.status.outcome, session.status.reason = outcome, reason
+    try:
+        session.save_status()
+        if session.config.log.report and session.engine.ranks.is_first:
+            from moe_train.reporting.entry import report
+
+            session.console.text("Report", f"  {report(session.folder.path)}")
+    except (OSError, UserError) as error:
+        logger.warning("cannot write the run's report: %s", error)
 
 
 def _start(
@@ -110,7 +136,7 @@ def _start(
     console: Console,
     callbacks: Sequence[Callable[[Session], Callback]],
 ) -> Trainer:
-    config, (corpus, sampler, steps, model, weights, tasks) = job.config, inputs
+    config, (corpus, sampler, steps, model, weights, tasks, probed) = job.config, inputs
     step = checkpoint.manifest.step if checkpoint else 0
     watchdog.beat()
     kernels, engine_name = choose_kernels(job, model, ranks.device), job.layout.describe(config)
@@ -118,20 +144,23 @@ def _start(
     flops = flops_per_token(model, config.data.seq_len)
     engine = start_engine(model, partial(make_optimizer, config.optim), job, ranks)
     tune_model(model, job)
-    if checkpoint:
-        checkpoint.restore_weights(engine)
-        checkpoint.restore_optimizer(engine)
-    else:
+    if not checkpoint:
         ranks.on_each(lambda: initialize(model, engine.weights(), config, weights))
         engine.publish_weights()
 
-    def begin() -> None:
+    def begin() -> Status | None:
         facts = {"engine": engine_name, "ranks": str(ranks.size), **provenance()}
         deepspeed = job.deepspeed_settings(ranks.device.type == "cuda")
         record_start(folder, config, step, facts, deepspeed)
         set_aside_later(folder, step)
+        return Status.of(folder)
 
-    ranks.on_first(begin)
+    earlier = ranks.on_first(begin)
+    status = Status(
+        steps=steps, flops_per_token=flops, rollbacks=earlier.rollbacks if earlier else []
+    )
+    for rollback in status.rollbacks:
+        sampler.skip(rollback.rows, rollback.to_step)
     session = Session(
         config=config,
         batching=job.batching,
@@ -144,12 +173,14 @@ def _start(
         flops_per_token=flops,
         watchdog=watchdog,
         console=console,
-        metrics_log=MetricsLog(folder.metrics, step) if ranks.is_first else None,
-        latest=checkpoint.metrics() if checkpoint else {},
+        metrics_log=forget_after(folder, step) if ranks.is_first else None,
+        status=status,
+        probed=probed,
     )
     trainer = Trainer(session, callbacks)
     if checkpoint:
-        trainer.restore(step, checkpoint.manifest.state)
+        trainer.restore(checkpoint)
+    session.save_status()
     print_start(session, engine_name, kernels, parameters, trainable, step)
     if config.model.pretrained:
         warn_of_leaks(session)

@@ -17,6 +17,7 @@ from moe_train.engines.watchdog import Watchdog
 from moe_train.records import Batch
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
+from moe_train.tracking.status import Rollback, Status
 from moe_train.training.precision import autocast, precision_at
 
 T = TypeVar("T")
@@ -36,9 +37,20 @@ class Session:
     watchdog: Watchdog
     console: Console
     metrics_log: MetricsLog | None  # on the first rank
+    status: Status
+    probed: list[str]  # the modules whose dynamics are saved
     latest: dict[str, float] = field(default_factory=dict)  # each metric's last value
     best_step: int | None = None  # with the lowest validation loss
     stop_reason: str | None = None  # set it, on all ranks, to make this step the last
+    signalled: int = 0  # the number of a signal that stops the run
+    rollback: Rollback | None = None  # set it, on all ranks, to go back instead of on
+
+    def save_status(self) -> None:
+        if self.engine.ranks.is_first:
+            self.status.save(self.folder)
+
+    def is_logged(self, step: int) -> bool:
+        return step <= self.config.log.diag_steps or self.is_due(step, self.config.log.every)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.latest |= metrics

@@ -74,7 +74,15 @@ def run_step(engine: Engine, batches: list[Batch], settings: StepSettings) -> St
     clipped = {name: norm * factors[name] for name, norm in step.norms.items()}
     norms = with_total(step.norms), with_total(clipped)
     return StepResult(
-        step.loss, step.aux, step.tokens, lr, applied, *norms, step.routing, step.paths
+        step.loss,
+        step.aux,
+        step.tokens,
+        lr,
+        applied,
+        *norms,
+        step.routing,
+        step.paths,
+        step.block_norms,
     )
 
 

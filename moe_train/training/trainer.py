@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.schema import Config
 from moe_train.data.prefetch import prefetched
 from moe_train.engines.engine import Engine
@@ -14,6 +15,7 @@ from moe_train.objectives import OBJECTIVES
 from moe_train.records import Batch
 from moe_train.seeds import derive_seed
 from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.callbacks.alarms import Alarms
 from moe_train.training.callbacks.benchmarks import Benchmarks
 from moe_train.training.callbacks.diagnosis import Diagnosis
 from moe_train.training.callbacks.evaluation import Evaluation
@@ -22,6 +24,7 @@ from moe_train.training.callbacks.progress import Progress
 from moe_train.training.callbacks.saving import Saving
 from moe_train.training.callbacks.skips import SkipGuard
 from moe_train.training.precision import LossScale, precision_at
+from moe_train.training.recovery import roll_back
 from moe_train.training.schedules import learning_rate
 from moe_train.training.session import Session
 from moe_train.training.signals import StopRequest
@@ -32,39 +35,45 @@ class Trainer:
     def __init__(
         self, session: Session, extra: Sequence[Callable[[Session], Callback]] = ()
     ) -> None:
-        self.session = session
+        self.session, self._extra = session, extra
         self.step = 0
         self.loss_scale = LossScale()
-        self.callbacks: list[Callback] = [
-            Progress(session),
-            Diagnosis(session),
-            SkipGuard(session),
-            Evaluation(session),
-            Benchmarks(session),
-            Profiling(session),
-            *(make(session) for make in extra),
-            Saving(session, self.state),
+        self.callbacks = self._new_callbacks()
+
+    def _new_callbacks(self) -> list[Callback]:
+        kinds = Progress, Diagnosis, Alarms, SkipGuard, Evaluation, Benchmarks, Profiling
+        return [
+            *(make(self.session) for make in (*kinds, *self._extra)),
+            Saving(self.session, self.state),
         ]
 
     def run(self) -> int:
         """Train until the run is finished and return 0, or until a signal and return its number."""
-        session, request, stopped_by = self.session, StopRequest(), 0
-        ranks = session.engine.ranks
-        batches = prefetched(session.sampler, self.step + 1, ranks.rank, ranks.device)
+        session, request = self.session, StopRequest()
         with request.listening(), session.console.training(self.step, session.steps):
-            while self.step < session.steps and session.stop_reason is None:
-                self.step += 1
-                for callback in self.callbacks:
-                    callback.before_step(self.step)
-                event = self._take_step(batches)
-                # One rank's signal stops them all, after the same step.
-                stopped_by = ranks.max(request.signal)
-                if stopped_by:
-                    session.stop_reason = "a signal"
-                for callback in self.callbacks:
-                    session.watchdog.beat()
-                    callback.after_step(event)
-        return stopped_by if self.step < session.steps else 0
+            self._train(request)
+            while session.rollback:
+                self.restore(roll_back(session))
+                self._train(request)
+        return session.signalled if self.step < session.steps else 0
+
+    def _train(self, request: StopRequest) -> None:
+        session, ranks = self.session, self.session.engine.ranks
+        batches = prefetched(session.sampler, self.step + 1, ranks.rank, ranks.device)
+        while self.step < session.steps and session.stop_reason is None:
+            self.step += 1
+            for callback in self.callbacks:
+                callback.before_step(self.step)
+            event = self._take_step(batches)
+            # One rank's signal stops them all, after the same step.
+            session.signalled = ranks.max(request.signal)
+            if session.signalled:
+                session.stop_reason = "a signal"
+            for callback in self.callbacks:
+                session.watchdog.beat()
+                callback.after_step(event)
+                if session.rollback:
+                    return
 
     def _take_step(self, batches: Iterator[list[Batch]]) -> StepEvent:
         session, rank = self.session, self.session.engine.ranks.rank
@@ -89,13 +98,19 @@ class Trainer:
             "callbacks": {callback.name: callback.state() for callback in self.callbacks},
         }
 
-    def restore(self, step: int, state: dict[str, Any]) -> None:
-        self.step, self.loss_scale = step, LossScale(**state["loss_scale"])
+    def restore(self, checkpoint: Checkpoint) -> None:
+        session, state = self.session, checkpoint.manifest.state
+        checkpoint.restore_weights(session.engine)
+        checkpoint.restore_optimizer(session.engine)
+        self.step, self.loss_scale = checkpoint.manifest.step, LossScale(**state["loss_scale"])
+        session.latest, session.best_step = checkpoint.metrics(), None
+        self.callbacks = self._new_callbacks()
         if self.session.engine.dtype == torch.float16:
             self.session.engine.restore_gradient_scale(self.loss_scale.scale)
         for callback in self.callbacks:
             if callback.name in state["callbacks"]:
                 callback.restore(state["callbacks"][callback.name])
+        session.save_status()
 
 
 def step_settings(

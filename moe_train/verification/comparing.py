@@ -14,11 +14,12 @@ from moe_train.config.batching import Batching
 from moe_train.config.job import Job
 from moe_train.config.layout import Layout
 from moe_train.engines.ranks import Ranks
+from moe_train.engines.watchdog import Watchdog
 from moe_train.tracking.notices import showing_notices
 from moe_train.training.inputs import prepare_inputs
 from moe_train.training.origin import Origin
+from moe_train.training.spawning import run_on_ranks
 from moe_train.verification.report import StepDifference
-from moe_train.verification.spawning import run_on_ranks
 from moe_train.verification.trial import Recorded, Trial
 
 logger = logging.getLogger(__name__)
@@ -71,10 +72,12 @@ def _on_one_process(job: Job) -> Job:
 
 
 def _record(job: Job, origin: Origin, scratch: Path, steps: int, ranks: Ranks) -> list[Recorded]:
-    return Trial(job, origin, ranks, scratch).record(steps)
+    with Watchdog(ranks.rank, ranks.size, job.config.run.timeout):
+        return Trial(job, origin, ranks, scratch).record(steps)
 
 
 def _compare(
     job: Job, origin: Origin, scratch: Path, recorded: list[Recorded], ranks: Ranks
 ) -> list[StepDifference]:
-    return Trial(job, origin, ranks, scratch).compare(recorded)
+    with Watchdog(ranks.rank, ranks.size, job.config.run.timeout):
+        return Trial(job, origin, ranks, scratch).compare(recorded)

@@ -122,7 +122,9 @@ class Trial:
         for name, _, start, values in ours:
             values -= theirs[name][start : start + len(values)].to(values.device)
         squares, _ = squared_norms(ours, self._engine.anatomy, self._engine.ranks.device)
-        errors = dict(zip(COMPONENTS, self._engine.ranks.sum(squares).sqrt().tolist(), strict=True))
+        errors = dict(
+            zip(COMPONENTS, self._engine.ranks.sum(squares.sum(0)).sqrt().tolist(), strict=True)
+        )
         _, raw, clipped = expected
         return {
             name: max(

@@ -54,6 +54,7 @@ def test_a_name_that_looks_like_something_else_stays_text(name):
         ("model.moe.router=topp", "choose from softmax, sigmoid, top_p, relu, expert_choice, hash"),
         ("model.paths.budget=4.5", "choose it from 0 (fast) to 4 (ultra_deep)"),
         ("model.paths={choices: [expert, standard], budget: 0}", "0.25 (standard) to 1 (expert)"),
+        ("model.paths.force=deep", "has no effect without model.paths.enabled"),
         ("model.paths.force=slow", "'fast', 'standard', 'expert', 'deep' or 'ultra_deep'"),
         ("model.paths.choices=[fast, slow]", "'fast', 'standard', 'expert', 'deep' or"),
         ("model.paths={choices: [fast, expert], force: deep}", "choices: fast, expert"),

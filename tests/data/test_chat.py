@@ -32,6 +32,15 @@ TEMPLATES = {
     + PROMPT,
     "brackets": "{% for m in messages %}{{ '[Q] ' + m.content + ' [A]' if m.role == 'user' "
     "else ' ' + m.content | trim + ' <|end|>' }}{% endfor %}",
+    # The next role's token ends a turn.
+    "open": "{% for m in messages %}{{ '<|end|>' if m.role == 'user' else '<|start|>' }}"
+    "{{ m.content }}{% endfor %}{{ '<|start|>' * add_generation_prompt }}",
+    # Reasoning shows only after the last question, and the last turn has an end of its own.
+    "agent": "{% for m in messages %}<|start|>{{ m.role }}:{% if m.reasoning and 'user' not in "
+    "messages[loop.index0:] | map(attribute='role') %}({{ m.reasoning }}){% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
+    "{{ '<|endoftext|>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
+    "{{ '<|start|>assistant:' * add_generation_prompt }}",
     "plain": PLAIN_TEMPLATE,
 }
 
@@ -86,6 +95,39 @@ def test_whatever_the_turns_say_they_stay_text(contents):
     )
     ids = ChatFormat(tokenizer).encode(Conversation(turns(*contents))).ids
     assert ids.count(tokenizer.convert_tokens_to_ids("<|end|>")) == len(contents)
+
+
+def test_a_turn_that_only_the_next_role_ends_learns_that_token():
+    assert trained_text(chat_tokenizer("open"), turns("q", "a", "r", "b")) == "a<|end|>b<|end|>"
+
+
+@pytest.mark.parametrize("result", ["42", "unlike anything before"])
+def test_a_tool_s_result_is_not_trained_though_the_template_hides_old_reasoning(result):
+    call = {"function": {"name": "f", "arguments": '{"x": 1}'}}
+    calling = {"role": "assistant", "content": "", "reasoning": "hm", "tool_calls": [call]}
+    messages = [
+        *turns("Is it 42?"),
+        calling,
+        {"role": "tool", "content": result},
+        *turns("", "Yes", "Sure?", "Yes")[1:],
+    ]
+    expected = '{"name": "f", "arguments": {"x": 1}}<|end|>Yes<|end|>Yes<|endoftext|>'
+    assert trained_text(chat_tokenizer("agent"), messages) == expected
+    with pytest.raises(UserError, match="leaves its tool_calls out"):
+        trained_text(
+            chat_tokenizer("chatml"), [*messages[:1], calling | {"tool_calls": [{"name": "fetch"}]}]
+        )
+
+
+@pytest.mark.parametrize(("template", "token"), [("agent", "<|endoftext|>"), ("open", "<|end|>")])
+def test_the_model_is_to_stop_at_what_ends_a_last_turn(template, token):
+    tokenizer = chat_tokenizer(template)
+    assert tokenizer.decode([ChatFormat(tokenizer).end_of_turn()]) == token
+
+
+def test_a_template_s_date_never_changes():
+    chat = ChatFormat(chat_tokenizer("{{ strftime_now('%Y-%m-%d') }}"))
+    assert chat.render(turns("q")) == "2025-01-01"
 
 
 PAIRS = [(f"What is {n} and {n}?", f"It is {2 * n},\nI think.") for n in range(40)]

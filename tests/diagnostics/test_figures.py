@@ -19,7 +19,15 @@ from tests.support.models import ragged_batch, tiny_model
 def stats_of(counts, entropy):
     counts = torch.tensor(counts)
     blocks = tuple(range(1, len(counts) + 1))
-    return RoutingStats(blocks, counts, torch.tensor(entropy), torch.zeros(len(counts)), counts, {})
+    return RoutingStats(
+        blocks,
+        counts,
+        torch.tensor(entropy),
+        torch.zeros(len(counts)),
+        counts,
+        torch.ones(len(counts)),
+        {},
+    )
 
 
 def test_routing_metrics_match_hand_values():
@@ -51,7 +59,7 @@ def test_expert_norms_add_up_wherever_the_shards_are_cut(cuts):
     gradient, cuts = torch.arange(24.0).view(4, 3, 2), sorted(cuts)
     parts = zip([0, *cuts], gradient.flatten().tensor_split(cuts), strict=True)
     shards = [Shard("w", (4, 3, 2), start, values) for start, values in parts]
-    anatomy = Anatomy([None], 4, {"w": "experts"}, {"w": 0})
+    anatomy = Anatomy([None], 4, {"w": "experts"}, {"w": 0}, {"w": 0})
     components, experts = squared_norms(shards, anatomy, torch.device("cpu"))
     assert experts.tolist() == [gradient.square().sum((1, 2)).tolist()]
     assert components.sum() == gradient.square().sum()

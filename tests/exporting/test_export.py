@@ -18,14 +18,14 @@ from tests.support.families import MOE, assert_same_logits, logits_of, saved, st
 ELSEWHERE = """
 import sys, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-found = {}
+found, probe = {}, torch.arange(240).view(12, 20) * 7 % 251
 for folder in sys.argv[1:]:
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     ids = AutoTokenizer.from_pretrained(folder)("A miller", return_tensors="pt")
     written = model.generate(**ids, max_new_tokens=2, min_new_tokens=2)
     assert written.shape[1] == ids.input_ids.shape[1] + 2
-    found[folder] = type(model).__name__, model(torch.arange(7, 250, 10)[:24].view(2, 12)).logits
+    found[folder] = type(model).__name__, model(probe).logits
 assert not [name for name in sys.modules if name.startswith("moe_train")]
 torch.save(found, "found.pt")
 """

@@ -56,6 +56,16 @@ UPCYCLED = {
 OTHERS = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0},
+    "phimoe": {"num_local_experts": 4},
+    "ernie4_5_moe": {
+        "moe_intermediate_size": 8,
+        "moe_num_experts": 4,
+        "moe_k": 2,
+        "moe_layer_start_index": 1,
+    },
+    "afmoe": {**_FINE, "num_experts": 4, "head_dim": 8, "num_dense_layers": 1},
+    "llama4_text": {"num_local_experts": 4, "head_dim": 8, "intermediate_size_mlp": 24},
+    "opt": {"ffn_dim": 24, "word_embed_proj_dim": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
@@ -83,7 +93,7 @@ def stock(folder):
 
 @torch.no_grad()
 def logits_of(model):
-    return model(input_ids=torch.arange(7, 250, 10)[:24].view(2, 12)).logits
+    return model(input_ids=torch.arange(240).view(12, 20) * 7 % 251).logits
 
 
 def assert_same_logits(actual, expected, tolerance=1e-5):

@@ -24,3 +24,7 @@ def repeatable_lines(folder):
         }
         for line in lines_of(folder)
     ]
+
+
+def status_of(folder):
+    return json.loads(Path(folder, "status.json").read_text())

@@ -14,7 +14,7 @@ from moe_train.config.batching import Batching
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.sampler import Sampler
 from moe_train.models.components import dissect
-from tests.support.families import MOE, assert_same_logits, saved, stock
+from tests.support.families import MOE, OTHERS, assert_same_logits, saved, stock
 from tests.support.models import NO_LOSSES, ragged_batch, step_gradients
 from tests.support.runs import series
 
@@ -62,7 +62,7 @@ def test_three_sgd_steps_are_those_of_stock_transformers(family, tuning, caplog)
     assert run.metrics.get("grad/other", 0) == 0
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*MOE, *OTHERS])
 def test_loading_keeps_the_stock_logits(family, tuning):
     run = tune(family, *tuning, "optim.lr=0", "train.steps=1")
     assert_same_logits(moe_train.load_model(run.dir), stock(saved(family)))
@@ -109,6 +109,17 @@ def test_bias_updates_move_the_model_s_own_bias(tuning):
     assert sorted({round(change, 5) for change in (after - before).tolist()}) == [-0.25, 0.25]
 
 
+@pytest.mark.parametrize(("family", "router"), [("afmoe", "sigmoid"), ("ernie4_5_moe", "softmax")])
+def test_a_selection_bias_that_is_a_frozen_parameter_is_updated_too(family, router, tuning):
+    run = tune(family, *tuning, "balance.bias_rate=0.25", "train.steps=1", "optim.lr=0")
+    assert moe_train.load_config(run.dir / "config.yaml").model.moe.router == router
+    before, after = stock(saved(family)).state_dict(), moe_train.load_model(run.dir).state_dict()
+    [change] = [
+        after[name] - before[name] for name in before if (after[name] != before[name]).any()
+    ]
+    assert change.abs().max().item() == pytest.approx(0.25)
+
+
 def test_the_summary_says_what_runs_what_trains_and_what_it_exports_as(tuning, capsys):
     tune("gpt_oss", *tuning, "train.steps=1", "train.freeze=[embedding, attention, norm, output]")
     summary = " ".join(capsys.readouterr().out.split())
@@ -136,6 +147,11 @@ def test_a_run_resumes_and_loads_without_the_model_that_it_started_from(tuning):
         moe_train.train(None, *tuning, "run.init_from=run").metrics["val/loss"]
         < resumed.metrics["val/loss"]
     )
+
+
+def test_two_starting_points_are_refused(tuning, finished_run):
+    with pytest.raises(moe_train.UserError, match="each give the weights"):
+        tune("llama", *tuning, f"run.init_from={finished_run.dir}")
 
 
 def test_a_pretrained_model_brings_its_sizes_and_a_gentler_learning_rate(tuning):
@@ -213,6 +229,8 @@ def truncated(folder):
         (None, "model.moe.experts=8", "model.moe.experts is 8, but"),
         (None, "model.moe.noise=1", "keeps its own routers"),
         (None, "balance.bias_rate=0.1", "needs routers with a selection bias"),
+        (None, "data.tokenizer=bpe", "a new vocabulary"),
+        (None, "optim.lr_scale.mlp=2", "optim.lr_scale has mlp"),
         (None, "data.seq_len=65", "takes at most 64"),
     ],
 )

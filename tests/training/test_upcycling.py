@@ -69,6 +69,7 @@ def test_each_expert_draws_its_own_share_of_neurons_anew(tuning):
         ("llama", "experts: 4, expert_size: 7", "must divide the MLP's width (24)"),
         ("llama", "experts: 4, expert_size: 8", "must be a multiple of 3"),
         ("llama", "experts: 4, layers: [2]", "from 0 to 1"),
+        ("llama", "expert_size: 12", "give model.moe.experts to upcycle it"),
         ("llama", "router: sigmoid", "give model.moe.experts to upcycle it"),
     ],
 )

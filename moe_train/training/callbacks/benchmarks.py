@@ -1,5 +1,6 @@
 """Runs the lm-eval tasks."""
 
+from moe_train.models.readout import body_of
 from moe_train.training.callbacks import Callback, StepEvent
 
 
@@ -14,7 +15,7 @@ class Benchmarks(Callback):
         with (
             engine.evaluating(),
             session.autocast_for(event.step),
-            engine.model.base_model.register_forward_pre_hook(lambda *_: session.watchdog.beat()),
+            body_of(engine.model).register_forward_pre_hook(lambda *_: session.watchdog.beat()),
         ):
             metrics = session.tasks.run(
                 engine.model,

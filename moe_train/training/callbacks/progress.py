@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from moe_train.diagnostics.metrics import step_metrics
+from moe_train.diagnostics.metrics import expert_loads, step_metrics
 from moe_train.diagnostics.percentiles import Percentiles
+from moe_train.tracking.loads import append_loads
 from moe_train.training.callbacks import Callback, StepEvent
 from moe_train.training.precision import DTYPES
 from moe_train.training.session import Session
@@ -25,7 +26,7 @@ class Progress(Callback):
 
     def after_step(self, event: StepEvent) -> None:
         step, result, seconds = event
-        session, log = self.session, self.session.config.log
+        session = self.session
         self._tokens += result.tokens
         self._seconds += seconds
         if result.applied:
@@ -33,7 +34,7 @@ class Progress(Callback):
         else:
             self._skipped += 1
         session.console.advance(step)
-        if step <= log.diag_steps or session.is_due(step, log.every):
+        if session.is_logged(step):
             tokens_then, seconds_then = self._at_last_log
             self._at_last_log = self._tokens, self._seconds
             speed = (self._tokens - tokens_then) / (self._seconds - seconds_then)
@@ -45,6 +46,15 @@ class Progress(Callback):
             }
             session.log(step, metrics)
             session.console.step(step, metrics)
+            if (stats := result.routing) and session.engine.ranks.is_first:
+                groups = {name: group.counts.shape[1] for name, group in stats.groups.items()}
+                append_loads(
+                    session.folder.loads,
+                    step,
+                    list(stats.layers),
+                    groups,
+                    expert_loads(stats).numpy(),
+                )
 
     def state(self) -> dict[str, Any]:
         return {

@@ -8,6 +8,7 @@ from moe_train.checkpoint.catalog import checkpoint_path, prune, saved_steps
 from moe_train.checkpoint.writing import save_checkpoint
 from moe_train.files import flush_to_disk
 from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.probing import save_dynamics
 from moe_train.training.session import Session
 
 
@@ -20,6 +21,13 @@ class Saving(Callback):
         self._due, self._saved_at = False, time.monotonic()
         self._regular: list[int] = []  # the kept steps, but for one saved only as the best
 
+    def before_step(self, step: int) -> None:
+        session = self.session
+        wanted = step == 1 and session.config.recovery.max_rollbacks  # to have one to go back to
+        if wanted and not session.engine.ranks.on_first(lambda: saved_steps(session.folder)):
+            self._regular = [0]
+            self._save(0, keep={0})
+
     def after_step(self, event: StepEvent) -> None:
         session, settings = self.session, self.session.config.checkpoint
         self._due |= session.is_due(event.step, settings.every) or self._is_time()
@@ -27,6 +35,8 @@ class Saving(Callback):
         # A save waits out skipped steps, so that it does not push out the last good one.
         regular = last or (self._due and event.result.applied)
         if regular:
+            if session.config.dynamics.enabled and not session.signalled:  # no time for it then
+                save_dynamics(session, event.step)
             self._due, self._saved_at = False, time.monotonic()
             self._regular = [*self._regular, event.step][-settings.keep :]
         best = session.best_step if settings.keep_best else None

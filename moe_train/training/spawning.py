@@ -15,7 +15,6 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from moe_train.config.job import Job
 from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks, join_ranks
-from moe_train.engines.watchdog import Watchdog
 from moe_train.errors import TrainingError, UserError
 
 T = TypeVar("T")
@@ -26,7 +25,7 @@ def run_on_ranks(job: Job, work: Callable[[Ranks], T]) -> T:
     # Forked ranks share one set of imports. CUDA does not survive a fork.
     method = "spawn" if torch.cuda.is_available() else "forkserver"
     multiprocessing.set_forkserver_preload(
-        ["moe_train.verification.trial", "moe_train.engines.deepspeed_engine", "accelerate"]
+        ["moe_train.training.run", "moe_train.engines.deepspeed_engine", "accelerate"]
     )
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -51,7 +50,7 @@ def _rank(
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
     tune_process(job)
     store = dist.FileStore(str(folder / "store"), size)
-    with join_ranks(job.layout, timeout, store) as ranks, Watchdog(rank, size, timeout):
+    with join_ranks(job.layout, timeout, store) as ranks:
         try:
             outcome = work(ranks)
         except (UserError, TrainingError) as error:

@@ -1,0 +1,78 @@
+"""Figures for routing decisions, given as `chosen` [T, E]: whether each token took each expert."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from moe_train.checkpoint.dynamics import Dynamics
+
+_LEAST_COUNT = 2  # of a token, for it to be typical of an expert
+
+
+def chosen_in(dynamics: Dynamics, router: str, batch: str = "probe") -> Tensor:
+    """In a token's first pass through the layer."""
+    experts, key = dynamics.index.routers[router].experts, f"{batch}/routes/{router}/0"
+    chosen = torch.zeros(
+        dynamics.index.tensors[f"{batch}/ids"].shape[0], experts + 1, dtype=torch.bool
+    )
+    if f"{key}/tokens" in dynamics:
+        chosen[dynamics[f"{key}/tokens"][:, None], dynamics[f"{key}/indices"].long()] = True
+    return chosen[:, :-1]
+
+
+def saturation(chosen: Tensor, final: Tensor) -> float:
+    """The share of the final choices that are already made."""
+    return float((chosen & final).sum() / final.sum())
+
+
+def churn(chosen: Tensor, previous: Tensor) -> float:
+    """The share of the tokens whose set of experts has changed."""
+    return float((chosen != previous).any(1).double().mean())
+
+
+def coactivation(chosen: Tensor) -> Tensor:
+    """[E, E]: of the tokens that take the row's expert, the share that take the column's too."""
+    together = chosen.double().T @ chosen.double()
+    return together / together.diagonal().clamp_min(1)[:, None]
+
+
+def similarity(stacks: list[Tensor]) -> Tensor:
+    """[E, E] cosines between the experts, each with all its weights as one vector."""
+    products = torch.stack([rows @ rows.T for rows in (s.flatten(1).double() for s in stacks)]).sum(
+        0
+    )
+    lengths = products.diagonal().sqrt()
+    return products / lengths / lengths[:, None]
+
+
+def counts_by_source(chosen: Tensor, sources: Tensor, count: int) -> Tensor:
+    """[S, E]."""
+    return torch.zeros(count, chosen.shape[1], dtype=torch.float64).index_add_(
+        0, sources, chosen.double()
+    )
+
+
+def specialisation(counts: Tensor) -> float:
+    """The share of the uncertainty about a token's source that knowing its expert removes."""
+    joint = counts / counts.sum()
+    source, expert, both = (
+        torch.special.entr(p).sum() for p in (joint.sum(1), joint.sum(0), joint)
+    )
+    return float((source + expert - both) / source) if source > 1e-12 else math.nan
+
+
+def typical_tokens(chosen: Tensor, ids: Tensor, most: int = 8) -> list[list[int]]:
+    """For each expert, the ids that it takes most above chance: by count times log of lift."""
+    distinct, which = ids.unique(return_inverse=True)
+    counts = counts_by_source(chosen, which, len(distinct)).T  # [E, V]
+    by_chance = counts.sum(1, keepdim=True) * counts.sum(0) / counts.sum()
+    merit = (counts * (counts / by_chance).log()).where(counts >= _LEAST_COUNT, 0)
+    best, order = merit.sort(dim=1, descending=True, stable=True)
+    return [
+        distinct[row[:most][top[:most] > 0]].tolist() for top, row in zip(best, order, strict=True)
+    ]
+
+
+def off_diagonal(matrix: Tensor) -> Tensor:
+    return matrix[~torch.eye(len(matrix), dtype=torch.bool)]

@@ -1,0 +1,100 @@
+"""A run's saved learning dynamics. docs/run-folder.md describes the format."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from moe_train.checkpoint.catalog import numbered_steps
+from moe_train.checkpoint.manifest import TensorEntry
+from moe_train.checkpoint.slices import read_whole, save_shards, tensor_entries
+from moe_train.checkpoint.writing import saving
+from moe_train.config.run_folder import RunFolder
+from moe_train.engines.ranks import Ranks
+from moe_train.errors import UserError
+from moe_train.files import publish_folder, remove_folder
+from moe_train.records import Shard
+
+FORMAT_VERSION = 1
+_INDEX = "index.json"
+
+
+class RouterInfo(BaseModel):
+    layer: int
+    group: str | None  # the name of an expert group
+    first: int = 0  # of its experts, among the layer's
+    experts: int
+    paths: list[str] | None = None  # for a path router, what its numbers stand for
+
+    @property
+    def name(self) -> str:
+        return "paths" if self.paths else self.group or "experts"
+
+
+class Index(BaseModel):
+    format_version: int = FORMAT_VERSION
+    step: int
+    sources: list[str]
+    pieces: dict[int, str]  # the text of each token id that occurs
+    routers: dict[str, RouterInfo]  # by their keys under `routes/`
+    stacks: dict[str, int]  # each stacked expert weight's name, and its layer
+    tensors: dict[str, TensorEntry] = {}
+
+
+def dynamics_path(run: RunFolder, step: int) -> Path:
+    return run.dynamics / f"step-{step:06d}"
+
+
+def saved_dynamics(run: RunFolder) -> list[int]:
+    return numbered_steps(run.dynamics)
+
+
+def write_dynamics(run: RunFolder, index: Index, shards: Mapping[str, Shard], ranks: Ranks) -> None:
+    """Call it on every rank, with the shards that the rank owns."""
+    final = dynamics_path(run, index.step)
+    draft = final.with_name(f".{final.name}.partial")
+
+    def begin() -> None:
+        remove_folder(draft)
+        draft.mkdir(parents=True)
+
+    def finish() -> None:
+        index.tensors = tensor_entries(part for own in stored for part in own)
+        (draft / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
+        remove_folder(final)
+        publish_folder(draft, final)
+
+    ranks.on_first(saving(final)(begin))
+    stored = ranks.on_each(
+        saving(final)(lambda: save_shards(draft / f"{ranks.rank:05d}.safetensors", shards))
+    )
+    ranks.on_first(saving(final)(finish))
+
+
+class Dynamics:
+    def __init__(self, run: RunFolder, step: int) -> None:
+        self._folder = dynamics_path(run, step)
+        try:
+            self.index = Index.model_validate_json((self._folder / _INDEX).read_bytes())
+        except (OSError, ValidationError) as error:
+            raise UserError(
+                f"{self._folder} is damaged: cannot read {_INDEX}; delete that folder"
+            ) from error
+        if self.index.format_version > FORMAT_VERSION:
+            raise UserError(f"{self._folder} is from a newer moe-train; upgrade this one")
+
+    def names(self, prefix: str) -> list[str]:
+        """Of the tensors under a prefix, without it."""
+        return sorted(
+            key.removeprefix(prefix) for key in self.index.tensors if key.startswith(prefix)
+        )
+
+    def get(self, key: str) -> Tensor | None:
+        return self[key] if key in self.index.tensors else None
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.index.tensors
+
+    def __getitem__(self, key: str) -> Tensor:
+        return read_whole(self._folder, key, self.index.tensors[key])

@@ -1,0 +1,53 @@
+"""Tensors stored as the runs that each rank held."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moe_train.checkpoint.manifest import DamagedCheckpoint, Slice, TensorEntry
+from moe_train.records import Shard
+
+Stored = tuple[str, tuple[int, ...], Slice]  # a tensor's key and shape, and a slice of it
+
+
+def save_shards(path: Path, shards: Mapping[str, Shard]) -> list[Stored]:
+    """Writes no file if they are all empty."""
+    shards = {key: shard for key, shard in shards.items() if len(shard.values)}
+    if shards:
+        save_file({key: shard.values for key, shard in shards.items()}, path)
+    return [
+        (key, shape, Slice(file=path.name, offset=start, length=len(values)))
+        for key, (_, shape, start, values) in shards.items()
+    ]
+
+
+def tensor_entries(stored: Iterable[Stored]) -> dict[str, TensorEntry]:
+    tensors: dict[tuple[str, tuple[int, ...]], list[Slice]] = {}
+    for key, shape, part in stored:
+        tensors.setdefault((key, shape), []).append(part)
+    return {
+        key: TensorEntry(shape=shape, slices=sorted(slices, key=lambda part: part.offset))
+        for (key, shape), slices in tensors.items()
+    }
+
+
+def read_run(folder: Path, file: str, key: str, start: int, stop: int) -> Tensor:
+    try:
+        with safe_open(folder / file, "pt") as tensors:
+            values: Tensor = tensors.get_slice(key)[start:stop]
+    except (OSError, SafetensorError) as error:
+        raise DamagedCheckpoint.at(folder, f"{file}: {error}") from error
+    if values.shape != (stop - start,):
+        raise DamagedCheckpoint.at(folder, f"{key} in {file} has the wrong length")
+    return values
+
+
+def read_whole(folder: Path, key: str, entry: TensorEntry) -> Tensor:
+    """In fp32, unless it holds whole numbers."""
+    parts = [read_run(folder, part.file, key, 0, part.length) for part in entry.slices]
+    whole = torch.cat(parts or [torch.empty(0)]).view(entry.shape)
+    return whole.float() if whole.is_floating_point() else whole

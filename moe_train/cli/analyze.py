@@ -1,0 +1,55 @@
+"""Show how a run's weights, gradients, activations and routes changed across its checkpoints."""
+
+import argparse
+import math
+from typing import Any
+
+import moe_train
+from moe_train.cli.table import print_json, print_table
+
+_MATRIX = "effective_rank condition_number gini hoyer frobenius spectral cka pwcca"
+_ROUTING = "layer router step saturation churn coactivation similarity specialisation"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object, with more detail"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    found = moe_train.analyze(arguments.run)
+    if arguments.json:
+        print_json(found._asdict())
+        return
+    matrices = sorted(found.matrices, key=lambda row: (row["kind"], row["name"]))
+    _show("Matrices. A stack of experts shows their median", matrices, f"kind name step {_MATRIX}")
+    _show(
+        "Routing, on the probe batch",
+        sorted(found.routing, key=lambda row: (row["layer"], row["router"])),
+        _ROUTING,
+    )
+    _show(
+        "Experts, at the last step",
+        found.experts,
+        "layer router expert share share_by_source tokens",
+    )
+
+
+def _show(title: str, rows: list[dict[str, Any]], columns: str) -> None:
+    if rows:
+        names = columns.split()
+        print(f"{title}:\n")
+        print_table([names, *([_cell(row.get(name, math.nan)) for name in names] for row in rows)])
+        print()
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return "  ".join(f"{name} {share:.1%}" for name, share in value.items())
+    if isinstance(value, list):
+        return " ".join(map(repr, value))
+    if isinstance(value, float):
+        return "-" if math.isnan(value) else f"{value:.3g}"
+    return str(value)

@@ -1,0 +1,19 @@
+"""Write one HTML file that shows a run, or compares several."""
+
+import argparse
+
+import moe_train
+from moe_train.tracking.notices import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="a run folder: finished, live or dead"
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", help="default: RUN/report.html, or comparison.html for several"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    print(printable(str(moe_train.report(*arguments.runs, out=arguments.out))))

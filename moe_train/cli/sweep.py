@@ -1,0 +1,74 @@
+"""Train a grid of configs with seeds, or search with Optuna, and rank the results."""
+
+import argparse
+import math
+
+import moe_train
+from moe_train.cli.settings import add_settings, split_settings
+from moe_train.cli.table import print_table
+from moe_train.errors import UserError
+from moe_train.tracking.notices import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.add_argument(
+        "--vary",
+        metavar="KEY=A,B",
+        action="append",
+        default=[],
+        help="a key's values; with --trials also KEY=LOW..HIGH[:log]. Repeat it for a grid",
+    )
+    parser.add_argument(
+        "--case",
+        metavar="NAME='key=value ...'",
+        action="append",
+        default=[],
+        help="a named set of overrides. The cases form one more axis",
+    )
+    parser.add_argument("--seeds", metavar="N", type=int, default=1, help="default: 1")
+    parser.add_argument("--trials", metavar="N", type=int, help="search with Optuna, with pruning")
+    parser.add_argument(
+        "--dense-baseline", action="store_true", help="add a dense model of equal active FLOPs"
+    )
+    parser.add_argument("--deepspeed", metavar="FILE|NAME", help="as for train")
+    parser.add_argument(
+        "--ranks", metavar="N", type=int, default=1, help="for each trial; default: 1"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    source, overrides = split_settings(arguments.settings)
+    options = {
+        key: getattr(arguments, key)
+        for key in ("seeds", "trials", "dense_baseline", "deepspeed", "ranks")
+    }
+    vary, cases = _named("--vary", arguments.vary), _named("--case", arguments.case)
+    done = moe_train.sweep(source, *overrides, vary=vary, cases=cases, **options)
+    rows = [["rank", "config", "val/loss", "spread", "runs", "health"]]
+    for rank, (label, loss, spread, complete, health, runs) in enumerate(done.ranking, 1):
+        figures = ["-" if math.isnan(value) else f"{value:.4f}" for value in (loss, spread)]
+        rows.append(
+            [
+                str(rank) if complete else "-",
+                label,
+                *figures,
+                str(len(runs)),
+                health + ("" if complete else ", cut short"),
+            ]
+        )
+    print_table(rows)
+    for name, reason in done.failures.items():
+        print(printable(f"{name} failed: {reason}"))
+    print(printable(f"\nThe comparison: {done.report}"))
+
+
+def _named(flag: str, items: list[str]) -> dict[str, str]:
+    named = {
+        name: rest
+        for name, equals, rest in (item.partition("=") for item in items)
+        if name and equals
+    }
+    if len(named) < len(items):
+        raise UserError(f"each {flag} must be NAME=..., with a name of its own")
+    return named

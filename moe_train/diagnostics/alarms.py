@@ -1,0 +1,171 @@
+"""Raises an alarm when a symptom has lasted, and clears it when the symptom has stayed away."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_train.config.schema import Config
+from moe_train.diagnostics.metrics import expert_loads
+from moe_train.diagnostics.symptoms import Symptom, gradient_symptoms, numbered, routing_symptoms
+from moe_train.records import RoutingStats, StepResult
+from moe_train.tracking.status import Alarm
+
+
+class _Rule(NamedTuple):
+    patience: int  # steps in a row
+    remedy: str
+
+
+_RULES = {
+    "collapse": _Rule(
+        30,
+        "Raise balance.load, set balance.bias_rate=0.001, or lower the router's rate with "
+        "optim.lr_scale",
+    ),
+    "dead_experts": _Rule(
+        1, "Raise balance.load, set balance.bias_rate=0.001, or use fewer experts"
+    ),
+    "undecided": _Rule(
+        200,
+        "Lower balance.load, entropy and importance, or raise the router's rate with "
+        "optim.lr_scale",
+    ),
+    "router_logits": _Rule(20, "Raise balance.z, or lower optim.lr"),
+    "dropped": _Rule(50, "Raise model.moe.capacity_factor or balance.load"),
+    "no_gradient": _Rule(
+        20, "Check that tokens reach it and that the rows have labels, or put it in train.freeze"
+    ),
+    "loss_spike": _Rule(
+        1,
+        "See the step's rows with `moe-train data --step`, lower optim.lr, or set "
+        "recovery.max_rollbacks",
+    ),
+    "not_finite": _Rule(
+        3, "Lower optim.lr, try train.precision=fp32, or set recovery.max_rollbacks"
+    ),
+}
+_CLEARED_AFTER = 20
+_MOST_ALARMS = 500
+# Dead: under this part of an even share, for this many steps, in which that share is many tokens.
+_STARVED, _DEAD_STEPS, _DEAD_TOKENS = 0.02, 200, 1000
+_LOSS_MEMORY, _LEAST_SPIKE = 50, 0.15  # steps; a share of the mean
+
+
+class Watch:
+    """It sees the global batch's figures, so it decides alike on every rank."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.alarms: list[Alarm] = []
+        self._since: dict[tuple[Any, ...], tuple[int, int]] = {}  # the first and last bad step
+        self._starved = torch.zeros(
+            2, 0, 0
+        )  # [2, M, E]: steps in a row, and the tokens due in them
+        self._loss = {"seen": 0.0, "mean": 0.0, "deviation": 0.0}
+        self.spike: str | None = None  # of the last step, whether or not its alarm is ignored
+
+    def observe(self, step: int, result: StepResult, overflow: bool) -> Iterator[Alarm]:
+        """The alarms that this step raises or clears. `overflow` is fp16's finding its scale."""
+        self.spike = self._find_spike(result)
+        found = {
+            s[:3]: s
+            for s in self._symptoms(step, result, overflow)
+            if s.kind not in self._config.alarms.ignore
+        }
+        active = {(a.kind, a.layer, a.part): a for a in self.alarms if a.cleared_step is None}
+        for key, symptom in found.items():
+            first, last = self._since.get(key, (step, step))
+            # One good step does not end a streak, so that a symptom cannot hide by flickering.
+            self._since[key] = first, _ = (first if step - last <= 2 else step), step
+            rule = _RULES[symptom.kind]
+            if (
+                key not in active
+                and step - first + 1 >= rule.patience
+                and len(self.alarms) < _MOST_ALARMS
+            ):
+                first = (
+                    self._starving_since(step, symptom) if symptom.kind == "dead_experts" else first
+                )
+                self.alarms.append(
+                    Alarm(
+                        **symptom._asdict(), first_step=first, raised_step=step, remedy=rule.remedy
+                    )
+                )
+                yield self.alarms[-1]
+        for key, (_, last) in list(self._since.items()):
+            if step - last >= _CLEARED_AFTER:
+                del self._since[key]
+                if key in active:
+                    active[key].cleared_step = last + 1
+                    yield active[key]
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "alarms": [alarm.model_dump() for alarm in self.alarms],
+            "since": list(self._since.items()),
+            "starved": self._starved.tolist(),
+            "loss": self._loss,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.alarms = [Alarm(**alarm) for alarm in state["alarms"]]
+        self._since = {tuple(key): tuple(steps) for key, steps in state["since"]}
+        self._starved, self._loss = torch.tensor(state["starved"]), dict(state["loss"])
+
+    def _symptoms(self, step: int, result: StepResult, overflow: bool) -> Iterator[Symptom]:
+        if self.spike:
+            yield Symptom("loss_spike", None, None, self.spike)
+        if not result.applied:
+            if not overflow:
+                yield Symptom("not_finite", None, None, _where_not_finite(result))
+            return
+        yield from gradient_symptoms(result, self._config.model, step)
+        if result.routing:
+            yield from routing_symptoms(result.routing, self._config.model.moe)
+            yield from self._dead_experts(result.routing)
+
+    def _find_spike(self, result: StepResult) -> str | None:
+        if not math.isfinite(result.loss):
+            return None
+        seen, mean, deviation = self._loss["seen"] + 1, self._loss["mean"], self._loss["deviation"]
+        margin = max(self._config.alarms.spike_size * deviation, _LEAST_SPIKE * mean)
+        is_spike = seen > _LOSS_MEMORY / 2 and result.loss > mean + margin
+        gap, rate = margin if is_spike else result.loss - mean, 1 / min(seen, _LOSS_MEMORY)
+        # The mean has a shorter memory, since it must keep up with a falling loss.
+        mean += gap * max(rate, 0.1)
+        deviation += (abs(gap) * (seen > 1) - deviation) * rate
+        usual, self._loss = self._loss["mean"], {"seen": seen, "mean": mean, "deviation": deviation}
+        return f"the loss rose to {result.loss:.3g} from about {usual:.3g}" if is_spike else None
+
+    def _dead_experts(self, stats: RoutingStats) -> Iterator[Symptom]:
+        groups = stats.groups or {"": stats}
+        due = torch.cat(
+            [g.counts.float().mean(1, keepdim=True).expand_as(g.counts) for g in groups.values()], 1
+        )
+        before = self._starved if self._starved.numel() else torch.zeros(2, *due.shape)
+        self._starved = (before + torch.stack([due > 0, due])) * (expert_loads(stats) < _STARVED)
+        dead = (self._starved[0] >= _DEAD_STEPS) & (self._starved[1] >= _DEAD_TOKENS)
+        for place in dead.any(1).nonzero()[:, 0].tolist():
+            who = numbered("expert", dead[place].nonzero()[:, 0].tolist())
+            finding = f"{who} took under {_STARVED:.0%} of an even share of the tokens"
+            yield Symptom("dead_experts", stats.layers[place], None, finding)
+
+    def _starving_since(self, step: int, symptom: Symptom) -> int:
+        place = self._config.model.moe.routed_blocks(self._config.model.layers).index(
+            symptom.layer or 0
+        )
+        return step + 1 - int(self._starved[0, place].max())
+
+
+def _where_not_finite(result: StepResult) -> str:
+    if not math.isfinite(result.loss):
+        return "the loss is not finite"
+    places = [place for place, norm in result.block_norms.items() if not math.isfinite(norm)]
+    blocks = [block for block, _ in places if block is not None]
+    return (
+        f"the gradient is not finite, from layer {max(blocks)} down"
+        if blocks
+        else "a gradient is not finite"
+    )

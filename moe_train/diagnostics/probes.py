@@ -1,0 +1,95 @@
+"""Runs rows through a model, and keeps chosen modules' outputs and every routing decision."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from moe_train.config.watching import DynamicsConfig
+from moe_train.errors import UserError
+from moe_train.models.components import blocks_of, dissect
+from moe_train.models.counting import size_of
+from moe_train.models.readout import hidden_states
+from moe_train.models.routed_layer import moe_layers, routing_context
+from moe_train.records import Batch
+from moe_train.routing.context import PATHS
+
+_DEFAULT_WEIGHTS = 2**22  # at most, since these are saved at every checkpoint and never pruned
+
+
+def choose_modules(model: PreTrainedModel, settings: DynamicsConfig) -> list[str]:
+    modules = {name: m for name, m in model.named_modules() if size_of(m) and name}
+    if not settings.enabled:
+        return []
+    if settings.modules is None:
+        return _default_modules(model, {module: name for name, module in modules.items()})
+    chosen: dict[str, None] = {}
+    for pattern in settings.modules:
+        if not (found := [name for name in modules if fnmatchcase(f".{name}", f"*.{pattern}")]):
+            block = blocks_of(model)[0]
+            examples = [name for name, module in modules.items() if module in block.children()]
+            raise UserError(
+                f"dynamics.modules has {pattern}, which matches no module that has weights; the "
+                f"first block has {', '.join(examples)}"
+            )
+        chosen |= dict.fromkeys(found)
+    return list(chosen)
+
+
+def _default_modules(model: PreTrainedModel, names: dict[nn.Module, str]) -> list[str]:
+    components, blocks = dissect(model).components, blocks_of(model)
+    outputs, feed_forward = [], []
+    for block in dict.fromkeys([blocks[-1], blocks[(len(blocks) - 1) // 2]]):
+        for child in filter(names.__contains__, block.children()):
+            kinds = {components[name] for name, _ in child.named_parameters(names[child])}
+            if "attention" in kinds:  # its output projection is the last part with a matrix
+                outputs += [m for m in child.children() if any(p.ndim > 1 for p in m.parameters())][
+                    -1:
+                ]
+            elif kinds & {"mlp", "experts"}:
+                feed_forward.append(child)
+    chosen, room = [], _DEFAULT_WEIGHTS
+    for module in outputs + feed_forward:
+        if size_of(module) <= room:
+            chosen.append(names[module])
+            room -= size_of(module)
+    return chosen
+
+
+def route_key(block: int, group: int) -> str:
+    return f"{block}/{'paths' if group == PATHS else group}"
+
+
+def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[str, Tensor]:
+    """On the CPU, by key, without padding. A route's `tokens` are places among this batch's.
+
+    Run it inside the engine's forward.
+    """
+    valid, layers = batch.valid.flatten(), moe_layers(model)
+    outputs: dict[str, list[Tensor]] = {}
+
+    def keep(name: str, _: nn.Module, __: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        parts = output if isinstance(output, tuple) else (output,)
+        values = getattr(output, "logits", parts[0]).flatten(0, -2)  # a router's are its logits
+        outputs.setdefault(name, []).append(values[valid] if len(values) == len(valid) else values)
+
+    with routing_context(layers, batch) as contexts, ExitStack() as hooks:
+        for name in modules:
+            hooks.enter_context(
+                model.get_submodule(name).register_forward_hook(partial(keep, name))
+            )
+        hidden_states(model, batch)
+    found = {f"activations/{name}": torch.cat(parts).float() for name, parts in outputs.items()}
+    places = valid.cumsum(0).view_as(batch.valid) - 1
+    for layer, context in zip(layers, contexts, strict=True):
+        for (group, depth), (tokens, record, taken) in context.decisions.items():
+            key = f"routes/{route_key(layer.block, group)}/{depth}"
+            found[f"{key}/tokens"] = places[tokens.rows, tokens.columns][tokens.valid]
+            found[f"{key}/indices"] = taken[tokens.valid].int()
+            found[f"{key}/weights"] = record.weights[tokens.valid].float()
+    found |= {"ids": batch.input_ids[batch.valid], "positions": batch.position_ids[batch.valid]}
+    return {key: tensor.cpu() for key, tensor in found.items()}

@@ -1,0 +1,74 @@
+"""What is wrong with one step, taken alone. `alarms.py` decides when that has gone on too long."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from moe_train.config.model import ModelConfig
+from moe_train.config.routing import PASSES, MoEConfig
+from moe_train.records import RoutingStats, StepResult
+
+# How far the K busiest experts' share has gone from an even one, K / E, to everything.
+_COLLAPSED = 0.85
+_UNDECIDED_NATS = 0.005  # below ln E
+_LOGIT_SIZE = 10.0  # beyond ln E, which is where the z-loss alone would put them
+_DROPPED = 0.25
+
+
+class Symptom(NamedTuple):
+    kind: str
+    layer: int | None
+    part: str | None
+    finding: str
+
+
+def routing_symptoms(stats: RoutingStats, moe: MoEConfig) -> Iterator[Symptom]:
+    for (name, own), pool in zip((stats.groups or {"": stats}).items(), moe.pools(), strict=True):
+        for kind, place, finding in _pool_symptoms(own, pool):
+            yield Symptom(kind, stats.layers[place], name or None, finding)
+
+
+def _pool_symptoms(stats: RoutingStats, pool: MoEConfig) -> Iterator[tuple[str, int, str]]:
+    experts, even = pool.experts, pool.top_k / pool.experts
+    busiest, totals = stats.counts.topk(pool.top_k), stats.counts.sum(1)
+    columns = totals, busiest.values.sum(1), stats.entropy, stats.logit_size, stats.dropped
+    for place, (total, top, entropy, size, dropped) in enumerate(
+        zip(*(c.tolist() for c in columns), strict=True)
+    ):
+        if not total:
+            continue
+        if even < 1 and (top / total - even) / (1 - even) > _COLLAPSED:
+            who = numbered("expert", sorted(busiest.indices[place].tolist()))
+            yield (
+                "collapse",
+                place,
+                f"{who} took {top / total:.0%} of the tokens, where {even:.0%} is even",
+            )
+        if dropped > _DROPPED:
+            yield "dropped", place, f"{dropped:.0%} of the router's choices were over capacity"
+        if pool.router == "hash" or experts == 1:
+            continue
+        if math.log(experts) - entropy < _UNDECIDED_NATS:
+            yield (
+                "undecided",
+                place,
+                f"the router gives all {experts} experts nearly the same probability",
+            )
+        if size > _LOGIT_SIZE + math.log(experts):
+            yield "router_logits", place, f"the router's logits have a typical size of {size:.3g}"
+
+
+def gradient_symptoms(result: StepResult, model: ModelConfig, step: int) -> Iterator[Symptom]:
+    paths = model.paths
+    pinned = paths.enabled and (paths.force or ("expert" if step <= paths.warmup_steps else None))
+    idle = (
+        {"mlp", *(() if PASSES[pinned] else ("experts", "router"))} if pinned else set()
+    )  # by design
+    for (block, component), norm in result.block_norms.items():
+        if norm == 0 and component not in idle:
+            yield Symptom("no_gradient", block, component, "its gradient is exactly 0")
+
+
+def numbered(noun: str, numbers: list[int], most: int = 8) -> str:
+    more = f" and {len(numbers) - most} more" if len(numbers) > most else ""
+    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:most]))}{more}"

@@ -1,0 +1,1 @@
+"""`report`: one HTML file that shows a run, or compares several."""

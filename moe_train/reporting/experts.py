@@ -1,0 +1,111 @@
+"""What the routers do with the probe batch: specialisation, and text coloured by its routes."""
+
+import colorsys
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_train.analysis import routes
+from moe_train.analysis.learning import expert_rows
+from moe_train.checkpoint.dynamics import Dynamics
+from moe_train.tracking.notices import without_controls
+
+_TOKENS_SHOWN, _SOURCES_SHOWN, _EXPERTS_SHOWN, _LAYERS_WITH_TEXT = 160, 4, 32, 3
+PATH_COLORS = {
+    "fast": "#ffffff",
+    "standard": "#deebf7",
+    "expert": "#9ecae1",
+    "deep": "#fdbe85",
+    "ultra_deep": "#fb6a4a",
+}
+
+
+class Sample(NamedTuple):
+    title: str
+    legend: list[tuple[str, str]]
+    passages: dict[str, list[tuple[str, str, str]]]  # by source: a token, its colour and its route
+
+
+class Specialisation(NamedTuple):
+    title: str
+    figure: float  # NaN with one source
+    rows: list[dict[str, Any]]
+    hidden: int  # experts left out of `rows`
+
+
+def specialisations(dynamics: Dynamics) -> list[Specialisation]:
+    by_router: dict[tuple[int, str], list[dict[str, Any]]] = defaultdict(list)
+    found = []
+    for row in expert_rows(dynamics):
+        by_router[row["layer"], row["router"]].append(
+            row | {"tokens": list(map(without_controls, row["tokens"]))}
+        )
+    for key, router in dynamics.index.routers.items():
+        chosen, sources = routes.chosen_in(dynamics, key), dynamics["probe/sources"]
+        figure = routes.specialisation(
+            routes.counts_by_source(chosen, sources, len(dynamics.index.sources))
+        )
+        rows = sorted(by_router[router.layer, router.name], key=lambda row: -row["share"])
+        title = f"Layer {router.layer}, {router.name}"
+        found.append(
+            Specialisation(title, figure, rows[:_EXPERTS_SHOWN], len(rows[_EXPERTS_SHOWN:]))
+        )
+    return found
+
+
+def samples(dynamics: Dynamics, troubled: set[int]) -> list[Sample]:
+    """For a few layers, any with alarms first."""
+    index = dynamics.index
+    layers = sorted({router.layer for router in index.routers.values()})
+    spread = [layers[len(layers) // 2], layers[0], layers[-1]] if layers else []
+    shown = list(dict.fromkeys([*sorted(troubled & {*layers}), *spread]))[:_LAYERS_WITH_TEXT]
+    return [
+        _sample(dynamics, key)
+        for layer in shown
+        for key, router in index.routers.items()
+        if router.layer == layer
+    ]
+
+
+def _sample(dynamics: Dynamics, key: str) -> Sample:
+    index, router = dynamics.index, dynamics.index.routers[key]
+    ids, sources = dynamics["probe/ids"], dynamics["probe/sources"]
+    places, indices, weights = (
+        dynamics[f"probe/routes/{key}/0/{part}"] for part in ("tokens", "indices", "weights")
+    )
+    heaviest = weights.where(indices < router.experts, -math.inf).argmax(1, keepdim=True)
+    choice = torch.full_like(ids, router.experts).index_put(
+        (places,), indices.gather(1, heaviest)[:, 0].long()
+    )
+    if router.paths:
+        styles = [(PATH_COLORS[name], name) for name in router.paths]
+    else:
+        styles = [
+            (_pastel(number), f"expert {router.first + number}") for number in range(router.experts)
+        ]
+    styles.append(("#ffffff", "no expert"))
+    passages = {}
+    for source in sources.unique().tolist()[:_SOURCES_SHOWN]:
+        own = (sources == source).nonzero()[:_TOKENS_SHOWN, 0]
+        pairs = zip(ids[own].tolist(), choice[own].tolist(), strict=True)
+        passages[index.sources[source]] = [
+            (without_controls(index.pieces[token]), styles[taken][0], styles[taken][1])
+            for token, taken in pairs
+        ]
+    legend = [(name, shade) for shade, name in styles[:-1]] if router.paths else []
+    by = (
+        "path"
+        if router.paths
+        else f"heaviest of its {router.name}"
+        if router.group
+        else "heaviest expert"
+    )
+    return Sample(f"Layer {router.layer}, by each token's {by}", legend, passages)
+
+
+def _pastel(number: int) -> str:
+    """The golden ratio keeps neighbouring numbers far apart in hue."""
+    channels = colorsys.hls_to_rgb(number * 0.618034 % 1, 0.86 - 0.07 * (number % 3), 0.7)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

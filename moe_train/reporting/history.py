@@ -1,0 +1,100 @@
+"""What a run folder says of its run, be that finished, live or dead."""
+
+import json
+import logging
+import math
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
+from moe_train.config.tree import read_yaml
+from moe_train.config.validation import validate
+from moe_train.errors import UserError
+from moe_train.tracking.status import Status
+
+logger = logging.getLogger(__name__)
+
+Values = NDArray[np.float64]
+
+_KEPT = ("train/", "val/", "grad/", "paths/", "moe/entropy", "moe/max_load", "moe/experts_per")
+_KEPT_BY_LAYER = ("/entropy", "/max_load")
+
+
+@dataclass
+class History:
+    folder: RunFolder
+    config: Config
+    status: Status | None  # a run from before there were alarms has none
+    series: dict[str, tuple[Values, Values]]  # steps and values, by metric
+
+    @property
+    def name(self) -> str:
+        return self.config.run.name or self.folder.path.resolve().name
+
+    @property
+    def step(self) -> int:
+        return int(max((steps[-1] for steps, _ in self.series.values()), default=0))
+
+    def last(self, metric: str) -> float:
+        return float(self.series[metric][1][-1]) if metric in self.series else math.nan
+
+    def spent(self, unit: str, steps: Values) -> Values | None:
+        """The `tokens`, `FLOPs` or `seconds` of training up to those steps, if they are known."""
+        if "train/tokens" not in self.series or (unit == "FLOPs" and not self.status):
+            return None
+        at, total = self.series["train/tokens"]
+        if unit == "seconds":
+            if len(speed := self.series.get("train/tokens_per_sec", (at, at[:0]))[1]) != len(at):
+                return None
+            total = np.cumsum(np.diff(total, prepend=0) / np.maximum(speed, 1e-9))
+        elif unit == "FLOPs" and self.status:
+            total = total * self.status.flops_per_token
+        return np.interp(steps, np.append(0, at), np.append(0, total))
+
+
+def read_history(path: Path) -> History:
+    folder = RunFolder(path)
+    if not (folder.config.is_file() and folder.metrics.is_file()):
+        raise UserError(f"{path} is not a run folder: it needs config.yaml and metrics.jsonl")
+    return History(
+        folder, validate(read_yaml(folder.config)), Status.of(folder), _series(folder.metrics)
+    )
+
+
+def _series(path: Path) -> dict[str, tuple[Values, Values]]:
+    columns: dict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, ...
+    wanted: dict[tuple[str, ...], list[str]] = {}  # by a line's keys, which rarely change
+    damaged = []
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                values = json.loads(line.removeprefix(b"\xef\xbb\xbf"))
+                if (keys := tuple(values)) not in wanted:
+                    wanted[keys] = [key for key in keys if _is_kept(key)]
+                step = float(values["step"])
+                for key in wanted[keys]:
+                    columns[key].extend(
+                        (step, math.nan if values[key] is None else float(values[key]))
+                    )
+            except (ValueError, TypeError, KeyError, AttributeError):
+                if line.strip() and line.endswith(b"\n"):  # the last may be half written
+                    damaged.append(number)
+    if damaged:
+        logger.warning(
+            "%s: left out %d damaged line(s), from line %d", path, len(damaged), damaged[0]
+        )
+    return {
+        key: (np.array(pairs[::2]), np.array(pairs[1::2]))
+        for key, pairs in columns.items()
+        if pairs
+    }
+
+
+def _is_kept(key: str) -> bool:
+    return key.startswith(_KEPT) or (key.startswith("moe/layer_") and key.endswith(_KEPT_BY_LAYER))

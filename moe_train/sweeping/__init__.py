@@ -1,0 +1,1 @@
+"""`sweep`: trains a grid or a search of configs, and ranks them."""

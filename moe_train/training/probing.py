@@ -1,0 +1,161 @@
+"""Saves the learning dynamics. No weight, controller or random state that training uses changes."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moe_train.checkpoint.dynamics import Index, RouterInfo, write_dynamics
+from moe_train.data.packing import Row, pack
+from moe_train.diagnostics.probes import probe, route_key
+from moe_train.engines.engine import Engine
+from moe_train.models.initializing import plain_name, whole_shards
+from moe_train.models.path_layer import PathLayer
+from moe_train.objectives import OBJECTIVES
+from moe_train.records import Shard
+from moe_train.routing.context import PATHS
+from moe_train.training.measuring import count
+from moe_train.training.session import Session
+
+_MOST_TOKENS = 8192
+_FP16_SCALE = 1024.0
+
+
+def save_dynamics(session: Session, step: int) -> None:
+    engine, corpus = session.engine, session.corpus
+    batches = {"probe": _probe_rows(session)}
+    if session.config.dynamics.training_batch:
+        size = session.batching.rows
+        batches["train"] = [
+            session.sampler.row(draw) for draw in range((step - 1) * size, step * size)
+        ]
+    stores = {store: name for part in (corpus.train, corpus.val) for name, store in part.items()}
+    sources = list(dict.fromkeys([*corpus.val, *corpus.train]))
+
+    shards = {f"weights/{plain_name(s.name)}": s for s in _chosen(session, engine.weights())}
+    ids: set[int] = set()
+    for label, rows in batches.items():
+        tensors = _observed(
+            session, step, rows, [sources.index(stores[store]) for store, _ in rows]
+        )
+        ids.update(tensors["ids"].tolist())
+        if engine.ranks.is_first:
+            shards |= {f"{label}/{shard.name}": shard for shard in whole_shards(tensors.items())}
+        shards |= {
+            f"{label}/gradients/{plain_name(s.name)}": s for s in _gradients(session, step, rows)
+        }
+    anatomy = engine.anatomy
+    index = Index(
+        step=step,
+        sources=sources,
+        pieces={token: corpus.tokenizer.decode([token]) for token in sorted(ids)},
+        routers=dict(_routers(engine)),
+        stacks={
+            plain_name(name): anatomy.layers[place].block for name, place in anatomy.stacks.items()
+        },
+    )
+    write_dynamics(session.folder, index, shards, engine.ranks)
+
+
+def _probe_rows(session: Session) -> list[Row]:
+    """As many from each source of validation text, evenly spaced."""
+    config, stores = session.config, session.corpus.val.values()
+    wanted = config.dynamics.rows or min(session.batching.rows, _MOST_TOKENS // config.data.seq_len)
+    rows: list[Row] = []
+    for store in stores:
+        available = store.row_count(config.data.seq_len)
+        taken = min(available, max(1, wanted // len(stores)))
+        rows += [(store, number * available // taken) for number in range(taken)]
+    return rows
+
+
+def _observed(
+    session: Session, step: int, rows: list[Row], sources: list[int]
+) -> dict[str, Tensor]:
+    """Every rank runs all the rows, so nothing need be gathered."""
+    size, compute = (
+        session.batching.micro_batch_size,
+        partial(probe, session.engine.model, session.probed),
+    )
+    parts: dict[str, list[Tensor]] = {}
+    done = 0
+    for start in range(0, len(rows), size):
+        batch = pack(rows[start : start + size], session.config.data.seq_len)
+        found = session.observe(step, compute, batch)
+        found["sources"] = torch.tensor(sources[start : start + size]).repeat_interleave(
+            batch.valid.sum(1)
+        )
+        for key, tensor in found.items():
+            parts.setdefault(key, []).append(tensor + done if key.endswith("/tokens") else tensor)
+        done += len(found["ids"])
+    return {key: torch.cat(tensors) for key, tensors in parts.items()}
+
+
+def _gradients(session: Session, step: int, rows: list[Row]) -> list[Shard]:
+    """Of the objective's mean over the rows. The engine takes a step that it does not apply."""
+    engine, (ranks, _, accumulation) = session.engine, session.batching
+    if not any(
+        _is_chosen(session, name) for name in engine.anatomy.components.keys() - engine.frozen
+    ):
+        return []
+    objective, length = OBJECTIVES[session.config.objective.name], session.config.data.seq_len
+    nothing = rows[0][0], rows[0][0].row_count(length)  # past the end, a row is padding
+    own = rows[engine.ranks.rank :: ranks]
+    size = -(-len(rows) // (ranks * accumulation))
+    own += [nothing] * (size * accumulation - len(own))
+    batches = [
+        pack(own[n::accumulation], length).to(engine.ranks.device) for n in range(accumulation)
+    ]
+    terms = count(objective, batches, engine.ranks).terms.clamp_min(1)
+    autocast = session.autocast_for(step)
+    scale = (
+        _FP16_SCALE
+        if session.config.train.precision == "fp16" and engine.dtype == torch.float32
+        else 1
+    )
+    torch.manual_seed(step)  # for any dropout. The next step seeds itself
+    with engine.rehearsing():
+        for number, batch in enumerate(batches, 1):
+            session.watchdog.beat()
+            with engine.micro_step(number, accumulation):
+                loss = engine.forward(autocast(partial(objective.loss_sum, engine.model)), batch)
+                engine.backward(loss / terms * scale)
+        factor = scale * engine.gradient_scale
+        found = [
+            s._replace(values=s.values.float() / factor)
+            for s in _chosen(session, engine.gradients())
+        ]
+        engine.step(apply=False)
+    return found
+
+
+def _chosen(session: Session, shards: list[Shard]) -> list[Shard]:
+    return [
+        s
+        for s in shards
+        if _is_chosen(session, s.name) and len(s.shape) > 1 and session.engine.owns(s.name)
+    ]
+
+
+def _is_chosen(session: Session, parameter: str) -> bool:
+    return any(parameter.startswith(f"{module}.") for module in session.probed)
+
+
+def _routers(engine: Engine) -> Iterator[tuple[str, RouterInfo]]:
+    for layer in engine.anatomy.layers:
+        first = 0
+        for number, (name, router) in enumerate(
+            zip(list(layer.config.groups) or [""], layer.routers, strict=True)
+        ):
+            info = RouterInfo(
+                layer=layer.block, group=name or None, first=first, experts=router.experts
+            )
+            yield route_key(layer.block, number), info
+            first += router.experts
+        if isinstance(layer, PathLayer):
+            paths = list(map(str, layer.paths.choices))
+            yield (
+                route_key(layer.block, PATHS),
+                RouterInfo(layer=layer.block, group=None, experts=len(paths), paths=paths),
+            )

@@ -1,0 +1,33 @@
+"""Takes a run folder back to a checkpoint, and keeps the offending rows out from there on."""
+
+from moe_train.checkpoint.catalog import checkpoint_path, prune
+from moe_train.checkpoint.reading import Checkpoint
+from moe_train.training.record import forget_after, keep_abandoned
+from moe_train.training.resuming import open_checked
+from moe_train.training.session import Session
+
+
+def roll_back(session: Session) -> Checkpoint:
+    """Carry out `session.rollback`, and return the checkpoint to restore."""
+    rollback, folder, ranks = session.rollback, session.folder, session.engine.ranks
+    assert rollback is not None
+    checkpoint = open_checked(ranks, checkpoint_path(folder, rollback.to_step))
+    first, last = rollback.skipped_steps
+    session.console.line(
+        "recovery",
+        f"{rollback.at_step}  WARNING: back to step {rollback.to_step} after {rollback.cause}. "
+        f"The {len(rollback.rows)} rows of steps {first} to {last} are skipped from now on",
+    )
+
+    def forget() -> None:
+        """In this order, a kill at any point leaves a run that resumes to the same history."""
+        keep_abandoned(folder)
+        prune(folder, range(rollback.to_step + 1))
+        forget_after(folder, rollback.to_step)
+
+    ranks.on_first(forget)
+    session.status.rollbacks.append(rollback)
+    session.save_status()
+    session.sampler.skip(rollback.rows, rollback.to_step)
+    session.rollback = None
+    return checkpoint
