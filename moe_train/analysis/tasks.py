@@ -49,7 +49,7 @@ class Tasks:
         batch_size: int,
         limit: int | None,
     ) -> dict[str, float]:
-        """As `tasks/TASK/METRIC`. Ranks that share a model must all call it; the first gets them."""
+        """As `tasks/TASK/METRIC`. Every rank must call it, and the first gets them."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 

@@ -1,5 +1,6 @@
 """What is wrong with one step, taken alone. `alarms.py` decides when that has gone on too long."""
 
+import heapq
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from moe_train.config.model import ModelConfig
 from moe_train.config.routing import PASSES, MoEConfig
 from moe_train.records import RoutingStats, StepResult
 
-# How far the K busiest experts' share has gone from an even one, K / E, to everything.
-_COLLAPSED = 0.85
+# How far from even, K / E, towards 1: the K busiest's share of the choices, or one's of the tokens.
+_COLLAPSED, _ALWAYS_CHOSEN = 0.7, 0.9
 _UNDECIDED_NATS = 0.005  # below ln E
 _LOGIT_SIZE = 10.0  # beyond ln E, which is where the z-loss alone would put them
 _DROPPED = 0.25
@@ -29,21 +30,14 @@ def routing_symptoms(stats: RoutingStats, moe: MoEConfig) -> Iterator[Symptom]:
 
 
 def _pool_symptoms(stats: RoutingStats, pool: MoEConfig) -> Iterator[tuple[str, int, str]]:
-    experts, even = pool.experts, pool.top_k / pool.experts
-    busiest, totals = stats.counts.topk(pool.top_k), stats.counts.sum(1)
-    columns = totals, busiest.values.sum(1), stats.entropy, stats.logit_size, stats.dropped
-    for place, (total, top, entropy, size, dropped) in enumerate(
-        zip(*(c.tolist() for c in columns), strict=True)
-    ):
-        if not total:
+    experts = pool.experts
+    columns = stats.counts, stats.entropy, stats.logit_size, stats.dropped
+    for place, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        counts, entropy, size, dropped = row
+        if not any(counts):
             continue
-        if even < 1 and (top / total - even) / (1 - even) > _COLLAPSED:
-            who = numbered("expert", sorted(busiest.indices[place].tolist()))
-            yield (
-                "collapse",
-                place,
-                f"{who} took {top / total:.0%} of the tokens, where {even:.0%} is even",
-            )
+        if finding := _collapse(counts, pool.top_k):
+            yield "collapse", place, finding
         if dropped > _DROPPED:
             yield "dropped", place, f"{dropped:.0%} of the router's choices were over capacity"
         if pool.router == "hash" or experts == 1:
@@ -56,6 +50,22 @@ def _pool_symptoms(stats: RoutingStats, pool: MoEConfig) -> Iterator[tuple[str, 
             )
         if size > _LOGIT_SIZE + math.log(experts):
             yield "router_logits", place, f"the router's logits have a typical size of {size:.3g}"
+
+
+def _collapse(counts: list[int], top_k: int) -> str | None:
+    even, total = top_k / len(counts), sum(counts)
+    busiest = heapq.nlargest(top_k, range(len(counts)), key=counts.__getitem__)
+    together, alone = sum(counts[n] for n in busiest) / total, top_k * counts[busiest[0]] / total
+    if even == 1:
+        return None
+    if together > even + _COLLAPSED * (1 - even):
+        who = numbered("expert", sorted(busiest))
+        return f"{who} took {together:.0%} of the tokens, where {even:.0%} is even"
+    if alone > even + _ALWAYS_CHOSEN * (1 - even):
+        return (
+            f"expert {busiest[0]} took nearly every token, {alone / even:.1f} times an even share"
+        )
+    return None
 
 
 def gradient_symptoms(result: StepResult, model: ModelConfig, step: int) -> Iterator[Symptom]:

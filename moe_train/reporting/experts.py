@@ -71,7 +71,7 @@ def samples(dynamics: Dynamics, troubled: set[int]) -> list[Sample]:
 
 def _sample(dynamics: Dynamics, key: str) -> Sample:
     index, router = dynamics.index, dynamics.index.routers[key]
-    ids, sources = dynamics["probe/ids"], dynamics["probe/sources"]
+    ids, sources, positions = (dynamics[f"probe/{k}"] for k in ("ids", "sources", "positions"))
     places, indices, weights = (
         dynamics[f"probe/routes/{key}/0/{part}"] for part in ("tokens", "indices", "weights")
     )
@@ -88,20 +88,15 @@ def _sample(dynamics: Dynamics, key: str) -> Sample:
     styles.append(("#ffffff", "no expert"))
     passages = {}
     for source in sources.unique().tolist()[:_SOURCES_SHOWN]:
-        own = (sources == source).nonzero()[:_TOKENS_SHOWN, 0]
-        pairs = zip(ids[own].tolist(), choice[own].tolist(), strict=True)
-        passages[index.sources[source]] = [
-            (without_controls(index.pieces[token]), styles[taken][0], styles[taken][1])
-            for token, taken in pairs
-        ]
+        passage: list[tuple[str, str, str]] = []
+        for place in (sources == source).nonzero()[:_TOKENS_SHOWN, 0].tolist():
+            if passage and not positions[place]:  # another document, or another row
+                passage.append(("\n\n", "none", ""))
+            shade, route = styles[int(choice[place])]
+            passage.append((without_controls(index.pieces[int(ids[place])]), shade, route))
+        passages[index.sources[source]] = passage
     legend = [(name, shade) for shade, name in styles[:-1]] if router.paths else []
-    by = (
-        "path"
-        if router.paths
-        else f"heaviest of its {router.name}"
-        if router.group
-        else "heaviest expert"
-    )
+    by = "path" if router.paths else f"heaviest {router.group or ''} expert".replace("  ", " ")
     return Sample(f"Layer {router.layer}, by each token's {by}", legend, passages)
 
 

@@ -77,6 +77,8 @@ def test_a_resume_in_the_middle_of_a_fault_raises_the_same_alarm(kind):
     [
         (4, 3, [100, 100, 100, 60], False),  # 83% on the busiest three is near even
         (4, 3, [100, 100, 100, 5], True),
+        (16, 2, [1500] + [100] * 15, True),  # one expert has every token
+        (16, 2, [900] + [100] * 15, False),
         (2, 2, [100, 100], False),
         (128, 8, [100] * 8 + [10] * 120, False),
         (128, 8, [1000] * 8 + [3] * 120, True),
