@@ -7,7 +7,8 @@ from typing import Any
 
 from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
 from moe_train.config.run_folder import RunFolder
-from moe_train.config.schema import BUDGETS, Config
+from moe_train.config.schema import Config
+from moe_train.config.training import BUDGETS
 from moe_train.config.tree import Tree, flatten, merge, nest, parse_override, read_yaml
 from moe_train.config.validation import validate
 from moe_train.errors import UserError

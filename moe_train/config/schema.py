@@ -1,4 +1,4 @@
-"""The whole config, and the sections that describe how a run trains and reports."""
+"""The whole config, and the sections that describe a run, its validation and its records."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,14 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from moe_train.config.data import DataConfig
 from moe_train.config.fields import (
-    DERIVED,
-    BelowOne,
-    Component,
     Count,
-    Fraction,
     NonNegative,
     Positive,
-    Precision,
     Section,
     Size,
     Text,
@@ -21,13 +16,8 @@ from moe_train.config.fields import (
 )
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import BalanceConfig
+from moe_train.config.training import OptimConfig, TrainConfig
 from moe_train.config.watching import AlarmsConfig, DynamicsConfig, RecoveryConfig
-
-BUDGETS = ("steps", "tokens", "epochs")
-DEFAULT_STEPS = 500
-
-Components = Annotated[list[Component], BeforeValidator(listed)]
-Numbers = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed)]
 
 
 class RunConfig(Section):
@@ -48,120 +38,6 @@ class RunConfig(Section):
 class ObjectiveConfig(Section):
     name: Literal["causal"] = "causal"
     """What the model learns to predict."""
-
-
-class OptimConfig(Section):
-    name: Literal["adamw", "muon", "sgd"] = "adamw"
-    """`muon` steps the attention, MLP and expert matrices, and leaves the rest to AdamW."""
-    lr: NonNegative = 3e-3
-    """Peak learning rate. With `model.pretrained` the default is 5e-5, or 2e-4 for LoRA."""
-    lr_scale: dict[Component, NonNegative] = Field(default_factory=dict)
-    """Multiplies the learning rate of single components."""
-    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    """What follows the warm-up. `wsd` holds the peak, then falls linearly."""
-    warmup_steps: Count = 20
-    """Steps of linear rise to the peak."""
-    min_lr_ratio: Fraction = 0.1
-    """Where the learning rate's fall ends, as a share of the peak."""
-    decay_fraction: Fraction = 0.2
-    """Share of all steps that `wsd` spends falling."""
-    weight_decay: NonNegative = 0.1
-    """Applies to matrices, not to norms."""
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's moment decays."""
-    eps: Positive = 1e-8
-    """AdamW's epsilon."""
-    momentum: BelowOne = 0.0
-    """SGD's momentum."""
-    muon_momentum: BelowOne = 0.95
-    """Muon's momentum."""
-
-
-class LoraConfig(Section):
-    rank: Count = 0
-    """Of the adapters, which alone are trained. 0 is off. It needs the `lora` extra."""
-    alpha: Positive = DERIVED
-    """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
-    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)] | None = None
-    """Components, or the ends of weights' names such as `q_proj`. Default: all matrices of \
-`attention`, `mlp` and `experts`."""
-
-    @model_validator(mode="after")
-    def _settle(self) -> Self:
-        self.derive("alpha", 2.0 * max(1, self.rank))
-        if self.targets and not self.rank:
-            raise ValueError("train.lora.targets has no effect without train.lora.rank")
-        return self
-
-
-class TrainConfig(Section):
-    steps: Size | None = None
-    """The budget in steps. Default: 500, unless `tokens` or `epochs` is given."""
-    tokens: Size | None = None
-    """The budget in tokens, rounded up to whole steps."""
-    epochs: Positive | None = None
-    """The budget in passes over the training rows, rounded up to whole steps."""
-    batch_size: Size = 16
-    """Rows in a step, over all ranks."""
-    micro_batch_size: Size | Literal["auto"] = "auto"
-    """Rows in one forward pass on one rank. `auto` takes up to 8,192 tokens."""
-    precision: Literal["auto", Precision] = "auto"
-    """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on other GPUs."""
-    fp32_warmup_steps: Count = 0
-    """Steps in fp32 before `precision` applies."""
-    clip: NonNegative = 1.0
-    """Threshold for the whole gradient's norm. 0 is off."""
-    component_clip: dict[Component, NonNegative] = Field(default_factory=dict)
-    """Thresholds for single components, applied before `clip`. 0 is off."""
-    freeze: Components = Field(default_factory=list)
-    """Components that are not trained."""
-    only_experts: Numbers | dict[Count, Numbers] | None = None
-    """Train these experts alone: their numbers, for all layers or by layer."""
-    lora: LoraConfig = Field(default_factory=LoraConfig)
-    unfreeze: Components = Field(default_factory=list)
-    """Components that train in full beside `only_experts` or `lora`."""
-    activation_checkpointing: bool = False
-    """Recompute each block in backward instead of keeping its activations."""
-    expert_parallel: Size = 1
-    """Ranks that share out each layer's experts. Above 1 it needs DeepSpeed at ZeRO 0 to 2."""
-    expert_kernel: Literal["auto", "native", "triton", "grouped", "torch"] = "auto"
-    """`auto` checks the expert op's back ends on the device and takes the fastest correct one."""
-    compile: bool = False
-    """Run each block through `torch.compile`."""
-    tf32: bool = True
-    """Let an fp32 run on a GPU multiply in TF32."""
-    deterministic: bool = False
-    """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
-    max_skipped_steps: Size = 25
-    """Stop the run after this many non-finite steps in a row."""
-
-    @model_validator(mode="after")
-    def _settle_budget(self) -> Self:
-        given = [f"train.{key}" for key in BUDGETS if getattr(self, key) is not None]
-        if len(given) > 1:
-            raise ValueError(f"{' and '.join(given)} each set the budget; keep one")
-        if not given:
-            self.steps = DEFAULT_STEPS
-        return self
-
-    @model_validator(mode="after")
-    def _check_parts(self) -> Self:
-        partial = self.lora.rank or self.only_experts is not None
-        faults = {
-            "train.lora and train.only_experts each say what trains; keep one": (
-                self.lora.rank and self.only_experts is not None
-            ),
-            "train.freeze is not needed: with train.lora or train.only_experts all else is frozen, "
-            "but for train.unfreeze": partial and self.freeze,
-            "train.unfreeze needs train.lora or train.only_experts": self.unfreeze and not partial,
-            "train.unfreeze has experts, which undoes train.only_experts": (
-                self.only_experts is not None and "experts" in self.unfreeze
-            ),
-        }
-        for fault, present in faults.items():
-            if present:
-                raise ValueError(fault)
-        return self
 
 
 class EvalConfig(Section):

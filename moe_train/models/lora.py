@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from moe_train.config.schema import LoraConfig
+from moe_train.config.training import LoraConfig
 from moe_train.errors import UserError
 from moe_train.models.building import without_memory
 from moe_train.models.components import dissect

@@ -1,7 +1,4 @@
-"""Reads the routing of transformers' own MoE layers, and supplies their experts' computation.
-
-They are found by transformers' experts interface and by their shapes, not by their names.
-"""
+"""Reads the routing of transformers' own MoE layers, and supplies their experts' computation."""
 
 import re
 from contextlib import ExitStack
@@ -15,7 +12,15 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 from moe_train.config.routing import MoEConfig
 from moe_train.errors import UserError
 from moe_train.models.routed_layer import RoutedLayer, held_and_trained
-from moe_train.models.sizes import first_size
+from moe_train.models.stock_parts import (
+    find_bias,
+    find_gate,
+    find_top_k,
+    has_interface,
+    logits_in,
+    shape_of,
+    weighs_by_sigmoid,
+)
 from moe_train.patching import replaced
 from moe_train.records import RoutingRecord
 from moe_train.routing.context import Decision
@@ -49,14 +54,14 @@ class StockLayer(RoutedLayer):
     """A child of the model's MoE block. It has no parameters, and is never called."""
 
     def __init__(self, block: int, parent: nn.Module, experts: Any, config: Any) -> None:
-        count, *sides = _shape(experts.down_proj)
+        count, *sides = shape_of(experts.down_proj)
         size, hidden_size = sides if experts.is_transposed else reversed(sides)
-        gate = _find_gate(parent, experts, count)
-        bias = _find_bias(parent, gate, count)
-        sigmoid = _weighs_by_sigmoid(gate, config, hidden_size)
+        gate = find_gate(parent, experts, count)
+        bias = find_bias(parent, gate, count)
+        sigmoid = weighs_by_sigmoid(gate, config, hidden_size)
         moe = MoEConfig(
             experts=count,
-            top_k=_find_top_k(parent, gate, config),
+            top_k=find_top_k(parent, gate, config),
             expert_size=size,
             router="sigmoid" if sigmoid or (sigmoid is None and bias) else "softmax",
         )
@@ -83,7 +88,7 @@ class StockLayer(RoutedLayer):
 
     def _note_logits(self, gate: nn.Module, _: object, output: Any) -> None:
         if self.context is not None:
-            self._logits = _logits_in(output, self.config.experts)
+            self._logits = logits_in(output, self.config.experts)
 
     def _note_choices(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.context is None:
@@ -117,7 +122,7 @@ class StockLayer(RoutedLayer):
 def attach_layers(model: PreTrainedModel) -> None:
     """Give each of the model's MoE blocks a `StockLayer`, unless it has one."""
     for name, parent in list(model.named_modules()):
-        experts = next((m for m in parent.children() if _has_interface(m)), None)
+        experts = next((m for m in parent.children() if has_interface(m)), None)
         if experts is not None and not hasattr(experts, "held"):
             number = re.search(r"(?:^|\.)(\d+)(?:\.|$)", name)
             parent.routing = StockLayer(
@@ -131,77 +136,6 @@ def check_bias_rate(layers: list[RoutedLayer], bias_rate: float) -> None:
             "balance.bias_rate needs routers with a selection bias, and this model's have none; "
             "set it to 0, and use balance.load"
         )
-
-
-def _has_interface(module: nn.Module) -> bool:
-    return all(key in vars(module) for key in ("has_gate", "has_bias", "is_transposed"))
-
-
-def _find_gate(parent: nn.Module, experts: nn.Module, count: int) -> nn.Module:
-    """The experts' sibling whose only matrix has a row or a column for each of them."""
-    for sibling in parent.children():
-        matrices = [_shape(p) for p in sibling.parameters() if sum(n > 1 for n in _shape(p)) > 1]
-        if sibling is not experts and len(matrices) == 1 and count in matrices[0]:
-            return sibling
-    raise UserError(f"{type(parent).__name__} has experts, but no router that moe-train can read")
-
-
-def _find_top_k(parent: nn.Module, gate: nn.Module, config: Any) -> int:
-    own = getattr(gate, "top_k", None) or getattr(parent, "top_k", 0)
-    if top_k := own or first_size(config, "num_experts_per_tok", "top_k_experts", otherwise=0):
-        return int(top_k)
-    raise UserError(f"{type(parent).__name__} does not say how many experts a token takes")
-
-
-def _find_bias(parent: nn.Module, gate: nn.Module, count: int) -> tuple[nn.Module, str] | None:
-    """A number for each expert that takes no gradient. A parameter becomes a buffer."""
-    for module in (*gate.modules(), parent):
-        for name, tensor in [
-            *module.named_buffers(recurse=False),
-            *module.named_parameters(recurse=False),
-        ]:
-            learns = tensor.requires_grad or (name == "bias" and isinstance(tensor, nn.Parameter))
-            if (
-                tensor.numel() == count
-                and tensor.is_floating_point()
-                and "bias" in name
-                and not learns
-            ):
-                if isinstance(tensor, nn.Parameter):
-                    delattr(module, name)
-                    values = (
-                        torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.data
-                    )
-                    module.register_buffer(name, values)
-                return module, name
-    return None
-
-
-def _logits_in(output: Any, experts: int) -> Tensor | None:
-    parts = output if isinstance(output, tuple) else (output,)
-    floats = (part for part in parts if isinstance(part, Tensor) and part.is_floating_point())
-    return next((part for part in floats if part.shape[-1] == experts), None)
-
-
-def _weighs_by_sigmoid(gate: nn.Module, config: Any, hidden_size: int) -> bool | None:
-    """Tries a small router of the same class. None if it does not return weights and indices."""
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        try:
-            twin = type(gate)(config).float()
-            for parameter in twin.parameters():
-                parameter.normal_(std=2 / hidden_size**0.5)
-            logits, weights, indices = twin(torch.randn(16, hidden_size))
-            ratios = weights / logits.sigmoid().gather(1, indices)
-        except (TypeError, ValueError, RuntimeError):
-            return None
-    # Normalising scales a token's weights together. A lone weight is compared between tokens.
-    ratios = ratios if ratios.shape[1] > 1 else ratios.T
-    return bool((ratios / ratios[:, :1] - 1).abs().max() < 1e-3)
-
-
-def _shape(parameter: Tensor) -> tuple[int, ...]:
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves it empty
 
 
 def _device(parameter: Tensor) -> torch.device:

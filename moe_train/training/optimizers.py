@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from moe_train.config.schema import OptimConfig
+from moe_train.config.training import OptimConfig
 from moe_train.models.components import Anatomy, dissect
 from moe_train.training.muon import Matrices, Muon
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from moe_train.config.fields import Precision
-from moe_train.config.schema import TrainConfig
+from moe_train.config.training import TrainConfig
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

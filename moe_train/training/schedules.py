@@ -2,7 +2,8 @@
 
 import math
 
-from moe_train.config.schema import Config, OptimConfig
+from moe_train.config.schema import Config
+from moe_train.config.training import OptimConfig
 
 
 def total_steps(config: Config, corpus_rows: int) -> int:
