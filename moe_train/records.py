@@ -3,24 +3,34 @@
 R rows of L positions, T = R * L tokens, E experts, K slots per token, M routed layers.
 """
 
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 IGNORE = -100
+NOTHING: Mapping[str, Tensor] = {}
 
 
 class Batch(NamedTuple):
-    """Packed rows. Every field is [R, L]."""
+    """Packed rows. The first four fields are [R, L]."""
 
     input_ids: Tensor
     targets: Tensor  # what each position should predict, or IGNORE
     position_ids: Tensor  # restart at 0 with each document, and where padding starts or ends
     valid: Tensor  # False on padding
+    keys: Tensor  # [R] each row's number in its source, from which its masks and noise follow
+    features: Mapping[str, Tensor] = NOTHING  # [R, ...] further arguments of the model
+    answers: Mapping[str, Tensor] = NOTHING  # [R, ...] for the objective alone
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        ids, targets, positions, valid, keys = map(change, self[:5])
+        named = ({name: change(tensor) for name, tensor in own.items()} for own in self[5:])
+        return Batch(ids, targets, positions, valid, keys, *named)
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(field.to(device, non_blocking=True) for field in self))
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
 
 class RoutingRecord(NamedTuple):
@@ -67,6 +77,7 @@ class StepResult(NamedTuple):
     routing: RoutingStats | None  # None for a dense model
     paths: PathStats | None
     block_norms: dict[tuple[int | None, str], float]  # by block, or None outside all, and component
+    figures: dict[str, float]  # the objective's own, by their metric names
 
 
 class Shard(NamedTuple):

@@ -8,22 +8,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_train.objectives.scoring import Score
+from moe_train.objectives.scoring import Score, total_of
 from moe_train.patching import replaced
 from moe_train.records import Batch
+from moe_train.routing.connections import LayerMixer
 from moe_train.routing.context import Tokens
 from moe_train.routing.noise import keyed_uniform
 from moe_train.routing.router import Router
 
 WAYS = ("token", "position", "other_row", "shuffle", "mean")
 
-_Call = tuple[Router, int]  # and the depth of its pass
+Chooser = Router | LayerMixer
+_Call = tuple[Chooser, int]  # and the depth of its pass
 _Rewrite = Callable[[_Call, Tokens, Tensor], Tensor]  # a call's logits -> those that it uses
 _Recording = dict[_Call, tuple[Tokens, Tensor]]
 
 
 def substitution_scores(
-    routers: Sequence[Router],
+    routers: Sequence[Chooser],
     score: Callable[[Batch], Score],
     fitting: Sequence[Batch],
     batches: Iterable[Batch],
@@ -41,7 +43,7 @@ def substitution_scores(
     def from_table(way: str, call: _Call, tokens: Tokens, own: Tensor) -> Tensor:
         return tables[call].look_up(way, tokens) if call in tables else own
 
-    totals: dict[str, Tensor] = {}
+    totals: dict[str, Score] = {}
     for number, batch in enumerate(batches):
         own, learned = _record(routers, score, batch)
         rewrites: dict[str, _Rewrite] = {way: partial(from_table, way) for way in WAYS}
@@ -51,8 +53,10 @@ def substitution_scores(
         for way, rewrite in rewrites.items():
             with _rewriting(routers, rewrite):
                 scores[way] = score(batch)
-        totals = {way: totals.get(way, 0) + each.stacked() for way, each in scores.items()}
-    return {way: Score(*total) for way, total in totals.items()}
+        totals = {
+            way: total_of([each, totals[way]]) if totals else each for way, each in scores.items()
+        }
+    return totals
 
 
 class _Tables:
@@ -110,7 +114,7 @@ def _shuffled(valid: Tensor, key: int, tokens: Tokens) -> Tokens:
 
 
 def _record(
-    routers: Sequence[Router], score: Callable[[Batch], Score], batch: Batch
+    routers: Sequence[Chooser], score: Callable[[Batch], Score], batch: Batch
 ) -> tuple[_Recording, Score]:
     recording = {}
 
@@ -124,12 +128,16 @@ def _record(
 
 
 @contextmanager
-def _rewriting(routers: Sequence[Router], rewrite: _Rewrite) -> Iterator[None]:
-    def project(router: Router, hidden: Tensor, tokens: Tokens) -> Tensor:
-        logits = type(router).project(router, hidden, tokens)
+def _rewriting(routers: Sequence[Chooser], rewrite: _Rewrite) -> Iterator[None]:
+    def project(
+        own: Callable[..., Tensor], router: Chooser, hidden: Tensor, tokens: Tokens
+    ) -> Tensor:
+        logits = own(hidden, tokens)
         return rewrite((router, tokens.depth), tokens, logits)
 
     with ExitStack() as stack:
         for router in routers:
-            stack.enter_context(replaced(router, "project", partial(project, router)))
+            stack.enter_context(
+                replaced(router, "project", partial(project, router.project, router))
+            )
         yield

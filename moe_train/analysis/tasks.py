@@ -8,15 +8,23 @@ from io import StringIO
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.errors import UserError, first_line
 from moe_train.extras import import_extra
 from moe_train.files import user_path
+from moe_train.models.building import not_causal
 
 
 def is_task_file(task: str) -> bool:
     return task.lower().endswith((".yaml", ".yml"))
+
+
+def check_tasks(backbone: PreTrainedConfig) -> None:
+    if obstacle := not_causal(backbone):
+        raise UserError(
+            f"lm-eval's tasks score next tokens from the start of a text, but {obstacle}"
+        )
 
 
 class Tasks:

@@ -1,6 +1,7 @@
 """A transformers model's files, from the hub or a folder, read one tensor at a time."""
 
 import copy
+import hashlib
 import json
 import logging
 import re
@@ -17,8 +18,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import cached_file
 
 from moe_train.errors import UserError, first_line
-from moe_train.files import anchored
+from moe_train.files import anchored, sha256
 from moe_train.models.building import empty_model, own_tensors
+from moe_train.models.gated_lm import Frozen
 from moe_train.models.routed_lm import register_auto_classes
 
 logger = logging.getLogger(__name__)
@@ -69,6 +71,14 @@ class Pretrained:
     def generation(self) -> dict[str, Any]:
         path = self._file("generation_config.json")
         return _read_json(path) if path else {}
+
+    def frozen(self) -> Frozen:
+        """Pinned to the commit that it is now."""
+        digest = hashlib.sha256()
+        for path in sorted({path for path, _ in self._keys.values()}):
+            digest.update(sha256(path).encode())
+        revision = getattr(self.config, "_commit_hash", None) or self.revision
+        return Frozen(name=self.name, revision=revision, sha256=digest.hexdigest())
 
     def check(self) -> None:
         """Fetch the weights, and make sure that they are all there, with the right shapes."""

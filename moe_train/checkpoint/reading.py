@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -26,6 +26,7 @@ from moe_train.engines.engine import Engine
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.models.building import allocate, backbone_from, empty_model
+from moe_train.models.gated_lm import GRAPH, GraphRecord, is_gated, load_encoder
 from moe_train.models.initializing import saved_buffers, whole_shards
 from moe_train.records import Shard
 
@@ -86,6 +87,8 @@ class Checkpoint:
         read = self.reader()
         for shard in [*whole_shards(model.named_parameters()), *saved_buffers(model)]:
             shard.values.copy_(read(shard.name, shard.shape).flatten())
+        if is_gated(model.config):
+            load_encoder(model, self.tokenizer())
         return model
 
     def reader(self, trusted: bool = False) -> Callable[..., torch.Tensor]:
@@ -103,8 +106,20 @@ class Checkpoint:
         return read
 
     def _whole(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+        if self._is_elsewhere(name):
+            return self._frozen.tensor(name)
         key = model_key(name)
         return read_whole(self.folder, key, self._entry(key, shape))
+
+    def _is_elsewhere(self, name: str) -> bool:
+        return "head_graph" in self.manifest.backbone and not name.startswith(GRAPH)
+
+    @cached_property
+    def _frozen(self) -> Pretrained:
+        named = GraphRecord.of(self.backbone()).backbone
+        files = Pretrained(named.name, named.revision)
+        named.check(files.frozen().sha256)
+        return files
 
     def _entry(self, key: str, shape: tuple[int, ...] | None) -> TensorEntry:
         if (entry := self.manifest.tensors.get(key)) is None:
@@ -117,7 +132,13 @@ class Checkpoint:
         return entry
 
     def read_weights(self, into: Iterable[Shard]) -> None:
-        self._fill(into, model_key)
+        for shard in into:
+            if self._is_elsewhere(shard.name):
+                shard.values.copy_(
+                    self._whole(shard.name).flatten()[shard.start :][: len(shard.values)]
+                )
+            else:
+                self._fill([shard], model_key)
 
     def restore_weights(self, engine: Engine) -> None:
         shards = [*engine.weights(), *saved_buffers(engine.model)]

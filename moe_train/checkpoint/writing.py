@@ -23,6 +23,7 @@ from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
 from moe_train.files import flush_to_disk, publish_folder, remove_folder
+from moe_train.models.gated_lm import GRAPH, is_gated
 from moe_train.models.initializing import saved_buffers
 from moe_train.records import Shard
 
@@ -93,6 +94,8 @@ def _write_own(draft: Path, engine: Engine) -> _Written:
     weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
     if engine.ranks.is_first:
         weights += saved_buffers(engine.model)
+    if is_gated(engine.model.config):  # its config names the frozen model instead
+        weights = [shard for shard in weights if shard.name.startswith(GRAPH)]
     contents: dict[str, dict[str, Shard]] = {
         "model": {model_key(shard.name): shard for shard in weights},
         "optimizer": {

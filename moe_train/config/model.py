@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from moe_train.config.connections import GATED_FAMILIES, ConnectionsConfig
 from moe_train.config.fields import DERIVED, BelowOne, Fraction, Positive, Section, Size, Text
 from moe_train.config.routing import MoEConfig, PathsConfig
 
@@ -42,6 +43,7 @@ the layout."""
     """`auto` is flash attention for a 16-bit run on a GPU with the `flash` extra, else `sdpa`."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
     paths: PathsConfig = Field(default_factory=PathsConfig)
+    connections: ConnectionsConfig = Field(default_factory=ConnectionsConfig)
 
     @property
     def is_sized(self) -> bool:
@@ -65,6 +67,10 @@ the layout."""
         self.derive("head_size", self.hidden_size // self.heads)
         if not self.pretrained:
             self._check_scratch()
+        elif self.connections.kind == "layers":
+            raise ValueError(
+                "model.connections.kind=layers trains from scratch; for model.pretrained, use heads"
+            )
         if self.is_sized:
             self._check_routing()
         self.paths.check_budget("model.paths.budget", self.paths.budget, moe)
@@ -104,6 +110,13 @@ the layout."""
             raise ValueError(
                 f"model.moe.dense_layers ({moe.dense_layers}) leaves none of model.layers "
                 f"({self.layers}) routed; lower it, or set model.moe.experts=0 for a dense model"
+            )
+        if self.connections.kind == "heads" and (
+            not self.pretrained or moe.experts or self.layers < 2
+        ):
+            raise ValueError(
+                "model.connections.kind=heads needs a dense model.pretrained of two layers or "
+                f"more, and no model.moe.experts. The families are {', '.join(GATED_FAMILIES)}"
             )
         if self.paths.enabled and not moe.experts:
             raise ValueError("model.paths.enabled needs model.moe.experts of 1 or more")

@@ -111,8 +111,25 @@ class Config(Section):
         if self.model.pretrained:
             self.data.derive("tokenizer", self.model.pretrained)
             self.optim.derive("lr", 2e-4 if self.train.lora.rank else 5e-5)
+            if self.model.connections.kind == "heads":
+                self._settle_heads()
         elif self.train.lora.rank and not self.run.init_from:
             raise ValueError(
                 "train.lora adapts a trained model; give model.pretrained or run.init_from"
             )
         return self
+
+    def _settle_heads(self) -> None:
+        connections, train = self.model.connections, self.train
+        # Adam moves a static logit by the rate, and a predicted one by far more.
+        self.optim.derive("lr", 1e-3 if connections.encoder_in_use else 0.3)
+        if connections.prefix >= self.data.seq_len:
+            raise ValueError(
+                f"model.connections.prefix ({connections.prefix}) leaves nothing of data.seq_len "
+                f"({self.data.seq_len}) to score; lower it"
+            )
+        if train.lora.rank or train.freeze or train.unfreeze or self.optim.name == "muon":
+            raise ValueError(
+                "model.connections.kind=heads trains the gates alone, so it takes no train.lora, "
+                "train.freeze, train.unfreeze or Muon"
+            )

@@ -14,6 +14,8 @@ AlarmKind = Literal[
     "dropped",
     "no_gradient",
     "loss_spike",
+    "diverged",
+    "gate_collapse",
     "not_finite",
 ]
 

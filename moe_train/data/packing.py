@@ -25,7 +25,7 @@ def pack(rows: Sequence[Row], seq_len: int) -> Batch:
             starts[index, end : end + 1] = True
         valid[index, :end] = True
     ids, labels, restarts, mask = map(torch.from_numpy, (input_ids, targets, starts, valid))
-    return Batch(ids, labels, _positions(restarts), mask)
+    return Batch(ids, labels, _positions(restarts), mask, torch.tensor([n for _, n in rows]))
 
 
 def as_batch(batch: Mapping[str, Tensor]) -> Batch:
@@ -42,7 +42,8 @@ def as_batch(batch: Mapping[str, Tensor]) -> Batch:
     targets = torch.full_like(input_ids, IGNORE, dtype=torch.int64)
     continues = valid[:, 1:] & ~starts[:, 1:]
     targets[:, :-1] = batch.get("labels", input_ids)[:, 1:].where(continues, IGNORE)
-    return Batch(input_ids.where(valid, 0), targets, _positions(starts), valid)
+    keys = torch.arange(len(valid), device=valid.device)
+    return Batch(input_ids.where(valid, 0), targets, _positions(starts), valid, keys)
 
 
 def _check_fields(batch: Mapping[str, Tensor]) -> None:

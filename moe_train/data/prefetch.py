@@ -19,7 +19,7 @@ def prefetched(
         if device.type != "cuda":
             return batches
         with torch.cuda.device(device):  # or this thread would open a context on the first GPU
-            return [Batch(*(field.pin_memory() for field in batch)) for batch in batches]
+            return [batch.map(torch.Tensor.pin_memory) for batch in batches]
 
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(load, step)

@@ -1,6 +1,6 @@
 """Which rows a step trains on: a pure function of the seed and the step."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from fractions import Fraction
 
 from moe_train.config.batching import Batching
@@ -98,6 +98,16 @@ def permute(index: int, size: int, key: int) -> int:
         index = left << bits | right
         if index < size:
             return index
+
+
+def evenly_spaced(stores: Collection[TokenStore], seq_len: int, wanted: int) -> list[Row]:
+    """About that many rows: as many from each store."""
+    rows: list[Row] = []
+    for store in stores:
+        available = store.row_count(seq_len)
+        taken = min(available, max(1, wanted // len(stores)))
+        rows += [(store, number * available // taken) for number in range(taken)]
+    return rows
 
 
 def validation_batches(

@@ -1,6 +1,7 @@
 """Raises an alarm when a symptom has lasted, and clears it when the symptom has stayed away."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +9,13 @@ import torch
 
 from moe_train.config.schema import Config
 from moe_train.diagnostics.metrics import expert_loads
-from moe_train.diagnostics.symptoms import Symptom, gradient_symptoms, numbered, routing_symptoms
+from moe_train.diagnostics.symptoms import (
+    Symptom,
+    gate_symptoms,
+    gradient_symptoms,
+    numbered,
+    routing_symptoms,
+)
 from moe_train.records import RoutingStats, StepResult
 from moe_train.tracking.status import Alarm
 
@@ -42,6 +49,8 @@ _RULES = {
         "See the step's rows with `moe-train data --step`, lower optim.lr, or set "
         "recovery.max_rollbacks",
     ),
+    "diverged": _Rule(10, "Lower optim.lr, or lengthen optim.warmup_steps"),
+    "gate_collapse": _Rule(30, "Change model.connections.sparsity: more of it closes more gates"),
     "not_finite": _Rule(
         3, "Lower optim.lr, try train.precision=fp32, or set recovery.max_rollbacks"
     ),
@@ -51,13 +60,18 @@ _MOST_ALARMS = 500
 # Dead: under this part of an even share, for this many steps, in which that share is many tokens.
 _STARVED, _DEAD_STEPS, _DEAD_TOKENS = 0.02, 200, 1000
 _LOSS_MEMORY, _LEAST_SPIKE = 50, 0.15  # steps; a share of the mean
+_SETTLING_STEPS = 10  # before the running mean is worth comparing with
 
 
 class Watch:
     """It sees the global batch's figures, so it decides alike on every rank."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, chance: float = math.inf, steady_from: int = 0) -> None:
+        """`chance` is the loss of guessing. Until step `steady_from`, the task may get harder."""
+        self._config, self._steady_from = config, steady_from
+        self._lowest = min(
+            chance, sys.float_info.max
+        )  # or the lowest running mean, if that is less
         self.alarms: list[Alarm] = []
         self._since: dict[tuple[Any, ...], tuple[int, int]] = {}  # the first and last bad step
         self._starved = torch.zeros(
@@ -107,12 +121,14 @@ class Watch:
             "since": list(self._since.items()),
             "starved": self._starved.tolist(),
             "loss": self._loss,
+            "lowest": self._lowest,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.alarms = [Alarm(**alarm) for alarm in state["alarms"]]
         self._since = {tuple(key): tuple(steps) for key, steps in state["since"]}
         self._starved, self._loss = torch.tensor(state["starved"]), dict(state["loss"])
+        self._lowest = state["lowest"]
 
     def _symptoms(self, step: int, result: StepResult, overflow: bool) -> Iterator[Symptom]:
         if self.spike:
@@ -121,7 +137,17 @@ class Watch:
             if not overflow:
                 yield Symptom("not_finite", None, None, _where_not_finite(result))
             return
+        if step >= self._steady_from + _SETTLING_STEPS:
+            self._lowest = min(self._lowest, self._loss["mean"])
+        if result.loss > self._lowest + max(1, self._lowest / 2):
+            yield Symptom(
+                "diverged",
+                None,
+                None,
+                f"the loss is {result.loss:.3g}, where {self._lowest:.3g} was within reach",
+            )
         yield from gradient_symptoms(result, self._config.model, step)
+        yield from gate_symptoms(result, self._config.model.connections)
         if result.routing:
             yield from routing_symptoms(result.routing, self._config.model.moe)
             yield from self._dead_experts(result.routing)

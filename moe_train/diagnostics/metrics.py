@@ -19,6 +19,7 @@ def step_metrics(result: StepResult) -> dict[str, float]:
         **{f"grad_clipped/{name}": norm for name, norm in result.clipped_norms.items()},
         **(routing_metrics(result.routing, result.tokens) if result.routing else {}),
         **(path_metrics(result.paths) if result.paths else {}),
+        **result.figures,
     }
 
 

@@ -13,17 +13,22 @@ from moe_train.config.watching import DynamicsConfig
 from moe_train.errors import UserError
 from moe_train.models.components import blocks_of, dissect
 from moe_train.models.counting import size_of
+from moe_train.models.gated_lm import is_gated
 from moe_train.models.readout import hidden_states
 from moe_train.models.routed_layer import moe_layers, routing_context
 from moe_train.records import Batch
+from moe_train.routing.connections import Connector
 from moe_train.routing.context import PATHS
 
+CONNECTIONS = "connections/"
 _DEFAULT_WEIGHTS = 2**22  # at most, since these are saved at every checkpoint and never pruned
 
 
 def choose_modules(model: PreTrainedModel, settings: DynamicsConfig) -> list[str]:
     modules = {name: m for name, m in model.named_modules() if size_of(m) and name}
     if not settings.enabled:
+        return []
+    if settings.modules is None and is_gated(model.config):  # its blocks learn nothing
         return []
     if settings.modules is None:
         return _default_modules(model, {module: name for name, module in modules.items()})
@@ -64,6 +69,15 @@ def route_key(block: int, group: int) -> str:
     return f"{block}/{'paths' if group == PATHS else group}"
 
 
+def _note_connections(
+    found: dict[str, Tensor], valid: Tensor, module: Connector, _: object, output: Tensor
+) -> None:
+    """[1, ...] the sum over the tokens."""
+    tokens = valid.sum(1) if module.by_row else valid.flatten()
+    values = output.float() if module.by_row else output.float().flatten(0, 1)
+    found[f"{CONNECTIONS}{module.label}"] = torch.tensordot(tokens.float()[None], values, 1)
+
+
 def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[str, Tensor]:
     """On the CPU, by key, without padding. A route's `tokens` are places among this batch's.
 
@@ -73,8 +87,9 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
     outputs: dict[str, list[Tensor]] = {}
 
     def keep(name: str, _: nn.Module, __: object, output: Tensor | tuple[Tensor, ...]) -> None:
-        parts = output if isinstance(output, tuple) else (output,)
-        values = getattr(output, "logits", parts[0]).flatten(0, -2)  # a router's are its logits
+        first = output if isinstance(output, Tensor) else output[0]
+        # A router's are its logits.
+        values = torch.atleast_2d(getattr(output, "logits", first)).flatten(0, -2)
         outputs.setdefault(name, []).append(values[valid] if len(values) == len(valid) else values)
 
     with routing_context(layers, batch) as contexts, ExitStack() as hooks:
@@ -82,6 +97,11 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
             hooks.enter_context(
                 model.get_submodule(name).register_forward_hook(partial(keep, name))
             )
+        connections: dict[str, Tensor] = {}
+        for module in model.modules():
+            if isinstance(module, Connector):
+                note = partial(_note_connections, connections, batch.valid)
+                hooks.enter_context(module.register_forward_hook(note))
         hidden_states(model, batch)
     found = {f"activations/{name}": torch.cat(parts).float() for name, parts in outputs.items()}
     places = valid.cumsum(0).view_as(batch.valid) - 1
@@ -91,5 +111,8 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
             found[f"{key}/tokens"] = places[tokens.rows, tokens.columns][tokens.valid]
             found[f"{key}/indices"] = taken[tokens.valid].int()
             found[f"{key}/weights"] = record.weights[tokens.valid].float()
-    found |= {"ids": batch.input_ids[batch.valid], "positions": batch.position_ids[batch.valid]}
+    found |= connections | {
+        "ids": batch.input_ids[batch.valid],
+        "positions": batch.position_ids[batch.valid],
+    }
     return {key: tensor.cpu() for key, tensor in found.items()}

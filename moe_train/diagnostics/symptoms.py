@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from moe_train.config.connections import ConnectionsConfig
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import PASSES, MoEConfig
 from moe_train.records import RoutingStats, StepResult
@@ -14,6 +15,7 @@ _COLLAPSED, _ALWAYS_CHOSEN = 0.7, 0.9
 _UNDECIDED_NATS = 0.005  # below ln E
 _LOGIT_SIZE = 10.0  # beyond ln E, which is where the z-loss alone would put them
 _DROPPED = 0.25
+_SHUT = 0.01
 
 
 class Symptom(NamedTuple):
@@ -77,6 +79,17 @@ def gradient_symptoms(result: StepResult, model: ModelConfig, step: int) -> Iter
     for (block, component), norm in result.block_norms.items():
         if norm == 0 and component not in idle:
             yield Symptom("no_gradient", block, component, "its gradient is exactly 0")
+
+
+def gate_symptoms(result: StepResult, connections: ConnectionsConfig) -> Iterator[Symptom]:
+    if connections.kind != "heads":
+        return
+    mean, weight = (result.figures[f"topology/{key}"] for key in ("mean_gate", "sparsity_weight"))
+    if mean < _SHUT or (mean > 1 - _SHUT and 0 < weight == connections.sparsity):
+        state = "closed" if mean < _SHUT else "open"
+        yield Symptom(
+            "gate_collapse", None, None, f"nearly every gate is {state}, with a mean of {mean:.4f}"
+        )
 
 
 def numbered(noun: str, numbers: list[int], most: int = 8) -> str:

@@ -26,6 +26,7 @@ from moe_train.exporting.card import model_card
 from moe_train.exporting.checking import compare_logits
 from moe_train.files import flush_to_disk
 from moe_train.models.building import empty_model, own_tensors
+from moe_train.models.gated_lm import is_gated
 from moe_train.models.stock_forms import Form, stock_form
 from moe_train.training.precision import DTYPES
 
@@ -46,6 +47,11 @@ def export_folder(
     if mlflow and not folder.is_run():
         raise UserError(f"{run} is not inside its run folder, so its MLflow run is unknown")
     ours, read = checkpoint.skeleton(), checkpoint.reader()
+    if is_gated(ours.config):
+        raise UserError(
+            f"{run} trained gates beside a frozen model, which has not changed; open it with "
+            "moe_train.load_model"
+        )
     biases = (name for name, _ in ours.named_buffers() if name.endswith("selection_bias"))
     form = stock_form(ours.config, biased=any(read(name).any() for name in biases))
     target = empty_model(copy.deepcopy(form.config), trusted=ours.is_custom_code())

@@ -15,6 +15,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
+from moe_train.models.gated_lm import attach_graph, is_gated
 from moe_train.models.initializing import initialize, whole_shards
 from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
 
@@ -52,6 +53,7 @@ def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedCo
         "tie_word_embeddings": model.tie_embeddings,
         "moe": model.moe.model_dump(),
         "paths": model.paths.model_dump(),
+        "connections": model.connections.model_dump(include={"kind", "mixing", "mixer_size"}),
         "attn_implementation": attention_for(config) or "sdpa",
     }
     return RoutedConfig(**settings | changes)
@@ -69,6 +71,15 @@ def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
         return None
     # An implementation could name a kernel to fetch from the hub.
     return kind.from_dict({k: v for k, v in settings.items() if not k.endswith("implementation")})
+
+
+def not_causal(backbone: PreTrainedConfig) -> str | None:
+    """Why the model cannot be trusted to predict each next token of a text, if it cannot."""
+    return (
+        "this model's gates come from a prefix, which must not be scored"
+        if is_gated(backbone)
+        else None
+    )
 
 
 def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig:
@@ -90,6 +101,13 @@ def attention_for(config: Config) -> str | None:
     """None leaves it to the model: `sdpa`, if it has that."""
     wanted, train = config.model.attention, config.train
     sixteen_bit = train.precision in ("bf16", "fp16") and not train.fp32_warmup_steps
+    if config.model.connections.kind == "heads":
+        if wanted == "flash_attention_2":
+            raise UserError(
+                "flash attention joins a batch's rows, which this model cannot take; set "
+                "model.attention=sdpa"
+            )
+        return None if wanted == "auto" else wanted
     possible = sixteen_bit and is_flash_attn_2_available()
     if wanted == "flash_attention_2" and not possible:
         raise UserError(
@@ -112,6 +130,8 @@ def empty_model(
         else:
             options = {"dtype": torch.float32, "trust_remote_code": trusted}
             model = AutoModelForCausalLM.from_config(config, **options)
+        if is_gated(config):
+            attach_graph(model)
     generation = model.generation_config
     # Not in the model's config, where a padding id would freeze that token's embedding.
     if generation.pad_token_id is None and generation.eos_token_id is not None:

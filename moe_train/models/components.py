@@ -9,6 +9,7 @@ from moe_train.config.fields import Component
 from moe_train.models.path_layer import PathLayer, StandardPath
 from moe_train.models.routed_layer import RoutedLayer, moe_layers
 from moe_train.models.stock_layer import attach_layers
+from moe_train.routing.connections import Connector
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router
 
@@ -66,7 +67,7 @@ def _kind(module: nn.Module, outer: Component) -> Component:
     """transformers' families share no base classes, but they do share how they name classes."""
     kind = type(module).__name__
     kinds: dict[Component, object] = {
-        "router": isinstance(module, Router),
+        "router": isinstance(module, Router | Connector),
         "embedding": isinstance(module, nn.Embedding),
         "norm": "Norm" in kind,
         "experts": isinstance(module, RoutedLayer)

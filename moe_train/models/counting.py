@@ -6,7 +6,9 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from moe_train.models.components import COMPONENTS, dissect
+from moe_train.models.components import COMPONENTS, blocks_of, dissect
+from moe_train.models.connected import ConnectedBlock
+from moe_train.models.gated_lm import graph_of
 from moe_train.models.path_layer import PathLayer
 from moe_train.models.routed_layer import RoutedLayer
 from moe_train.models.sizes import first_size
@@ -44,7 +46,28 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
     queries = heads * first_size(config, "head_dim", otherwise=config.hidden_size // heads)
     # Attention has two products with each earlier token, which is half the row on average.
     attention = config.num_hidden_layers * queries * seq_len
-    return int(6 * (count_parameters(model).active - vectors - looked_up + attention))
+    products = count_parameters(model).active - vectors - looked_up + attention
+    return int(6 * (products + _connection_products(model)))
+
+
+def _connection_products(model: PreTrainedModel) -> int:
+    """For a token, beyond one for each weight."""
+    config, blocks = model.config, blocks_of(model)
+    if graph := graph_of(model):  # its own weights run once for a row
+        heads, groups = config.num_attention_heads, config.num_key_value_heads
+        edges = heads**2 * len(blocks) * (len(blocks) - 1) // 2
+        repeated = 2 * size_of(blocks[0].self_attn.k_proj) * (heads // groups - 1)  # type: ignore[arg-type, union-attr]
+        return int(edges * config.hidden_size + len(blocks) * repeated - size_of(graph))
+    total = 0
+    for earlier, block in enumerate(blocks):
+        if isinstance(block, ConnectedBlock):
+            projections = (block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj)
+            total += earlier * sum(
+                size_of(p)
+                for p, width in zip(projections, block.mixer.widths, strict=False)
+                if width > 1
+            )
+    return total
 
 
 def size_of(module: nn.Module) -> int:

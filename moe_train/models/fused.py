@@ -34,27 +34,46 @@ class FusedAttention(Qwen3Attention):
         position_embeddings: Rotation,
         attention_mask: Tensor | None,
         cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        by_head, projections = (-1, self.head_dim), (self.q_proj, self.k_proj, self.v_proj)
+        queries, keys, values = (
+            project(hidden_states).unflatten(-1, by_head) for project in projections
+        )
+        return self.attend(
+            queries, keys, values, position_embeddings, attention_mask, cache, **kwargs
+        )
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        position_embeddings: Rotation,
+        attention_mask: Tensor | None,
+        cache: Any = None,
         packed: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """`packed` promises that `position_ids` alone describe the mask."""
-        if cache is not None:  # generation stays wholly with transformers
-            return super().forward(
-                hidden_states, position_embeddings, attention_mask, cache, **kwargs
-            )
-        by_head = *hidden_states.shape[:2], -1, self.head_dim
-        queries = self.q_norm(self.q_proj(hidden_states).view(by_head), position_embeddings)
-        keys = self.k_norm(self.k_proj(hidden_states).view(by_head), position_embeddings)
-        values = self.v_proj(hidden_states).view(by_head)
+        """From [R, L, heads, size]. `packed` promises that `position_ids` describe the mask."""
+        queries, keys = (
+            self.q_norm(queries, position_embeddings),
+            self.k_norm(keys, position_embeddings),
+        )
         if packed and self._suits_native(keys):
             mixed = packed_attention(queries, keys, values, kwargs["position_ids"], self.scaling)
             return self.o_proj(mixed.flatten(2)), None
+        queries, keys, values = (heads.transpose(1, 2) for heads in (queries, keys, values))
+        if cache is not None:
+            keys, values = cache.update(keys, values, self.layer_idx, kwargs=kwargs)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
             self.config._attn_implementation, eager_attention_forward
         )
         mixed, weights = attend(
             self,
-            *(heads.transpose(1, 2) for heads in (queries, keys, values)),
+            queries,
+            keys,
+            values,
             attention_mask,
             dropout=self.attention_dropout * self.training,
             scaling=self.scaling,

@@ -10,6 +10,7 @@ from moe_train.config.schema import Config
 from moe_train.models.moe_layer import MoELayer
 from moe_train.models.stock_layer import StockRouter
 from moe_train.records import Shard
+from moe_train.routing.connections import Connector
 from moe_train.routing.router import Router
 from moe_train.seeds import derive_seed
 
@@ -69,7 +70,13 @@ def _router_state(model: nn.Module, seed: int) -> dict[str, Tensor]:
                 routers |= {f"{prefix}.{name}": r for name, r in module.new_routers().items()}
         elif isinstance(module, StockRouter):
             routers[prefix] = module
-    return {
+    connections = {
+        f"{prefix}.{name}": tensor
+        for prefix, module in model.named_modules()
+        if isinstance(module, Connector)
+        for name, tensor in module.initial_values().items()
+    }
+    return connections | {
         f"{prefix}.{name}": tensor.detach()
         for prefix, router in routers.items()
         for name, tensor in [*router.named_buffers(), *router.named_parameters()]

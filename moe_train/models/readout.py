@@ -27,7 +27,7 @@ def body_of(model: PreTrainedModel) -> nn.Module:
 
 def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The last layer's output, [R, L, d]."""
-    ours = {"packed": True} if isinstance(model, RoutedForCausalLM) else {}
+    ours = {"packed": True, "valid": batch.valid} if isinstance(model, RoutedForCausalLM) else {}
     output = body_of(model)(**_inputs(model, batch), **ours)
     hidden: Tensor = output.last_hidden_state.view(*batch.input_ids.shape, -1)
     return hidden
@@ -104,4 +104,4 @@ def _inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
         # transformers looks for packed documents there only in a batch of one row.
         ids, positions = ids.reshape(1, -1), positions.reshape(1, -1)
     # Positions that restart keep documents apart only with no attention mask and no cache.
-    return {"input_ids": ids, "position_ids": positions, "use_cache": False}
+    return {"input_ids": ids, "position_ids": positions, "use_cache": False, **batch.features}

@@ -9,20 +9,22 @@ from transformers import (
     AutoModelForCausalLM,
     Qwen3Config,
     Qwen3ForCausalLM,
+    Qwen3PreTrainedModel,
     initialization,
 )
 
+from moe_train.config.connections import ConnectionsConfig
 from moe_train.config.routing import MoEConfig, PathsConfig
 from moe_train.models.block import RoutedBlock, RoutedModel
+from moe_train.models.connected import ConnectedAttention, ConnectedBlock, ConnectedModel
 from moe_train.models.fused import FusedAttention, FusedRMSNorm, NoNorm
 from moe_train.models.moe_layer import Experts, MoELayer
 from moe_train.models.path_layer import PathLayer
+from moe_train.routing.connections import LayerMixer
 from moe_train.routing.router import Router
 
 # They add no state, so a module can change its class and keep its parameters and their names.
-_SUBCLASSES = {
-    kind.__base__: kind for kind in (RoutedModel, RoutedBlock, FusedAttention, FusedRMSNorm)
-}
+_SUBCLASSES = {kind.__base__: kind for kind in (RoutedBlock, FusedAttention, FusedRMSNorm)}
 
 
 @strict
@@ -31,6 +33,7 @@ class RoutedConfig(Qwen3Config):
 
     moe: dict[str, Any] | None = None  # the `model.moe` section
     paths: dict[str, Any] | None = None  # the `model.paths` section
+    connections: dict[str, Any] | None = None  # the `model.connections` section
     # How an upcycled model's attention may differ from Qwen3's.
     qk_norm: bool = True
     output_bias: bool = True  # whether `attention_bias` goes for the output projection too
@@ -40,7 +43,12 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
     config: RoutedConfig
 
     def __init__(self, config: RoutedConfig) -> None:
-        super().__init__(config)
+        Qwen3PreTrainedModel.__init__(self, config)
+        connections = ConnectionsConfig.model_validate(config.connections or {})
+        self.model = (ConnectedModel if connections.kind == "layers" else RoutedModel)(config)
+        self.vocab_size = config.vocab_size
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
         for module in self.modules():
             module.__class__ = _SUBCLASSES.get(type(module), type(module))
         for attention in (block.self_attn for block in self.model.layers):
@@ -58,9 +66,23 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
             )
             self.model.layers[block].mlp = layer
             layer.apply(self._init_weights)
+        if connections.kind == "layers":
+            self._connect_layers(connections)
+
+    def _connect_layers(self, settings: ConnectionsConfig) -> None:
+        config = self.config
+        heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
+        widths = [*(heads if settings.mixing == "head" else [1, 1, 1]), 1]
+        for number, block in enumerate(self.model.layers):
+            block.__class__, block.self_attn.__class__ = ConnectedBlock, ConnectedAttention
+            block.mixer = LayerMixer(number, config.hidden_size, settings.mixer_size, widths)
+            block.mixer.apply(self._init_weights)
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
+        if isinstance(module, LayerMixer):
+            for name, values in module.initial_values().items():
+                initialization.copy_(module.get_parameter(name), values)
         if isinstance(module, Router | Experts):
             for name, parameter in module.named_parameters(recurse=False):
                 if isinstance(module, Experts) or name == "weight":

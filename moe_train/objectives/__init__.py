@@ -1,20 +1,17 @@
 """An objective turns a batch into the model's inputs, and its outputs into a loss sum."""
 
-from typing import Protocol
+from transformers import PreTrainedConfig
 
-from torch import Tensor
-from transformers import PreTrainedModel
-
+from moe_train.config.schema import Config
 from moe_train.objectives.causal import Causal
-from moe_train.records import Batch
+from moe_train.objectives.gated import Gated
+from moe_train.objectives.objective import Objective
+
+OBJECTIVES: dict[str, type[Objective]] = {"causal": Causal}
 
 
-class Objective(Protocol):
-    def count(self, batch: Batch) -> Tensor:
-        """How many terms `loss_sum` will add. Known before any forward pass."""
-
-    def loss_sum(self, model: PreTrainedModel, batch: Batch) -> Tensor:
-        """Run the model. Called inside the engine's forward."""
-
-
-OBJECTIVES: dict[str, Objective] = {"causal": Causal()}
+def make_objective(
+    config: Config, backbone: PreTrainedConfig, step: int = 0, steps: int = 1
+) -> Objective:
+    kind = Gated if config.model.connections.kind == "heads" else OBJECTIVES[config.objective.name]
+    return kind(config, backbone, step, steps)

@@ -1,15 +1,14 @@
 """Next-token prediction."""
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_train.models.readout import target_loss
-from moe_train.records import IGNORE, Batch
+from moe_train.objectives.objective import Objective, Outcome
+from moe_train.records import Batch
 
 
-class Causal:
-    def count(self, batch: Batch) -> Tensor:
-        return (batch.targets != IGNORE).sum()
+class Causal(Objective):
+    scores_all_text = True
 
-    def loss_sum(self, model: PreTrainedModel, batch: Batch) -> Tensor:
-        return target_loss(model, batch)
+    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
+        return Outcome(target_loss(model, batch))

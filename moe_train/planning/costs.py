@@ -53,11 +53,12 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origi
         outside=total - size_of(blocks),
         vocabulary=len(model.get_input_embeddings().weight),
     )
+    saved = sizes.trained if config.model.connections.kind == "heads" else total
     return Plan(
         total_parameters=total,
         active_parameters=active,
         flops_per_token=flops_per_token(model, config.data.seq_len),
-        checkpoint_bytes=round(4 * (total + sizes.trained * optimizer_states(config, sizes))),
+        checkpoint_bytes=round(4 * (saved + sizes.trained * optimizer_states(config, sizes))),
         device=device,
         precision=config.train.precision,
         ranks=jobs[shown].layout.ranks,

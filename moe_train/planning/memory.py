@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moe_train.config.job import Job
+from moe_train.config.model import ModelConfig
 from moe_train.config.routing import PASSES
 from moe_train.config.schema import Config
 
@@ -103,7 +104,24 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool) -> float:
     routed_layers = len(moe.routed_blocks(model.layers))
     blocks = [routed] * routed_layers + [dense] * (model.layers - routed_layers)
     per_token = sum(norms + attention + block for block in blocks)
+    kept, recomputed = _connections(model, width)
+    per_token += kept + model.layers * recomputed
     if job.config.train.activation_checkpointing:
-        per_token = 4 * hidden * model.layers + norms + attention + max(blocks)
+        per_token = (
+            4 * hidden * model.layers + kept + norms + attention + max(blocks) + 2 * recomputed
+        )
     loss = 2 * 4 * sizes.vocabulary * hidden  # the output matrix's gradient, and its scaled copy
     return job.batching.micro_batch_size * length * (per_token + 4 * 4 * hidden) + loss
+
+
+def _connections(model: ModelConfig, width: int) -> tuple[float, float]:
+    """For a token: what stays between the blocks, and what the mean block keeps."""
+    hidden, connections = model.hidden_size, model.connections
+    if connections.kind == "heads":  # each head's input and output, and the normed input
+        return 2 * 4 * model.layers * model.heads * hidden, 4 * model.heads * hidden
+    if connections.kind == "layers":  # the sources, their norms, and any projections
+        projected = (
+            (model.heads + 2 * model.kv_heads) * model.head_size * (connections.mixing == "head")
+        )
+        return 0, (model.layers + 1) / 2 * (2 * 4 * hidden + width * projected)
+    return 0, 0

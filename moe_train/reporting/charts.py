@@ -126,13 +126,41 @@ def chart(
             major_locator=MaxNLocator(5, integer=unit == "step"),
             major_formatter=EngFormatter(sep=""),
         )
-        figure.savefig(
-            buffer := io.BytesIO(),
-            format="svg",
-            metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]),
-        )
+        image = _as_svg(figure)
     legend = [(line.label, line.color) for line in lines if line.label]
-    return Chart(title, note, data_uri("svg+xml", buffer.getvalue()), legend)
+    return Chart(title, note, image, legend)
+
+
+def grid_chart(
+    title: str,
+    note: str,
+    values: Values,
+    labels: tuple[str, str],
+    units: int,
+    limits: tuple[float, float],
+) -> Chart:
+    """A square matrix, whose sides are numbered from 0 to `units` - 1. NaN is left blank."""
+    with matplotlib.rc_context(_STYLE | {"axes.grid": False}):
+        figure = Figure(figsize=(4.6, 3.8), layout="constrained")
+        axes = figure.add_subplot(xlabel=labels[0], ylabel=labels[1])
+        shown = axes.imshow(
+            values,
+            cmap="RdBu_r" if limits[0] < 0 else "viridis",
+            vmin=limits[0],
+            vmax=limits[1],
+            extent=(-0.5, units - 0.5, units - 0.5, -0.5),
+            interpolation="none",
+        )
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(8, integer=True))
+        figure.colorbar(shown)
+        return Chart(title, note, _as_svg(figure), [])
+
+
+def _as_svg(figure: Figure) -> str:
+    metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    figure.savefig(buffer := io.BytesIO(), format="svg", metadata=metadata)
+    return data_uri("svg+xml", buffer.getvalue())
 
 
 def data_uri(kind: str, content: Any) -> str:

@@ -67,6 +67,19 @@ def is_complete(run: History) -> bool:
     return status.outcome == "finished" and status.reason != PRUNED
 
 
+def are_comparable(runs: list[History]) -> bool:
+    """Whether their losses are of the same tokens."""
+    tasks = {
+        (
+            config.data.model_dump_json(exclude={"seed"}),
+            config.objective.model_dump_json(),
+            config.model.connections.unscored,
+        )
+        for config in (run.config for run in runs)
+    }
+    return len(tasks) < 2
+
+
 def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
     """The lowest validation loss first. Without a label for each run, theirs say what differs."""
     settings = [
@@ -104,8 +117,7 @@ def comparison_page(entries: list[Entry], failures: dict[str, str]) -> dict[str,
         "troubled": [
             (run.name, verdict) for run in runs if (verdict := judge(run)).level in ("bad", "warn")
         ],
-        "same_data": len({json.dumps(run.config.data.model_dump(exclude={"seed"})) for run in runs})
-        == 1,
+        "same_data": are_comparable(runs),
         "charts": list(_charts(entries[:10])),
     }
 

@@ -72,13 +72,13 @@ def samples(dynamics: Dynamics, troubled: set[int]) -> list[Sample]:
 def _sample(dynamics: Dynamics, key: str) -> Sample:
     index, router = dynamics.index, dynamics.index.routers[key]
     ids, sources, positions = (dynamics[f"probe/{k}"] for k in ("ids", "sources", "positions"))
-    places, indices, weights = (
-        dynamics[f"probe/routes/{key}/0/{part}"] for part in ("tokens", "indices", "weights")
-    )
-    heaviest = weights.where(indices < router.experts, -math.inf).argmax(1, keepdim=True)
-    choice = torch.full_like(ids, router.experts).index_put(
-        (places,), indices.gather(1, heaviest)[:, 0].long()
-    )
+    choice, first_pass = torch.full_like(ids, router.experts), f"probe/routes/{key}/0"
+    if f"{first_pass}/tokens" in dynamics:  # not if every token took a path without experts
+        places, indices, weights = (
+            dynamics[f"{first_pass}/{part}"] for part in ("tokens", "indices", "weights")
+        )
+        heaviest = weights.where(indices < router.experts, -math.inf).argmax(1, keepdim=True)
+        choice[places] = indices.gather(1, heaviest)[:, 0].long()
     if router.paths:
         styles = [(PATH_COLORS[name], name) for name in router.paths]
     else:

@@ -22,7 +22,16 @@ logger = logging.getLogger(__name__)
 
 Values = NDArray[np.float64]
 
-_KEPT = ("train/", "val/", "grad/", "paths/", "moe/entropy", "moe/max_load", "moe/experts_per")
+_KEPT = (
+    "train/",
+    "val/",
+    "grad/",
+    "paths/",
+    "topology/",
+    "moe/entropy",
+    "moe/max_load",
+    "moe/experts_per",
+)
 _KEPT_BY_LAYER = ("/entropy", "/max_load")
 
 

@@ -9,6 +9,7 @@ from moe_train.checkpoint.dynamics import Dynamics, saved_dynamics
 from moe_train.config.tree import to_yaml
 from moe_train.reporting import experts
 from moe_train.reporting.charts import ALARM, Chart, Line, chart, color, shades, thinned
+from moe_train.reporting.connections import connection_charts
 from moe_train.reporting.heat_maps import COLORS, HeatMaps
 from moe_train.reporting.history import History
 from moe_train.reporting.verdict import by_gravity, judge
@@ -31,6 +32,7 @@ def single_page(run: History, maps: HeatMaps | None) -> dict[str, Any]:
         "figures": dict(_figures(run)),
         "training": list(_training_charts(run, marks)),
         "routing": list(_routing_charts(run, marks, troubled)),
+        "connections": list(connection_charts(dynamics, run.config.model)) if dynamics else [],
         "heat_maps": [
             (n, maps.image(place), n in troubled) for place, n in enumerate(layers) if maps
         ],
@@ -50,6 +52,8 @@ def _figures(run: History) -> Iterator[tuple[str, str]]:
         "train/tokens": ("tokens", "{:,.0f}"),
         "train/tokens_per_sec": ("tokens a second", "{:,.0f}"),
         "moe/max_load": ("busiest expert, of even", "{:.1f}\u00d7"),
+        "val/nll_hard": ("with hard gates", "{:.3f}"),
+        "val/nll_baseline": ("without gates", "{:.3f}"),
         "paths/cost": ("path cost", "{:.2f}"),
     }
     for metric, (label, form) in shown.items():
@@ -99,6 +103,9 @@ def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Itera
     if lines := _lines(run, "paths/(cost)"):
         note = f"The budget is {run.config.model.paths.budget:g}."
         yield chart("Mean path cost", note, lines, marks=marks, limits=(0, None))
+    if lines := _lines(run, "topology/(mean_gate|open_.*)"):
+        note = "In training, with noise. The open ones are shares of the edges of their kind."
+        yield chart("Gates", note, lines, marks=marks, limits=(0, 1.02))
     counts = run.series.get("moe/experts_per_token")
     if counts and counts[1].min() < counts[1].max():
         lines = [thinned("", color(0), *counts)]

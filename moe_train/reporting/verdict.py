@@ -9,7 +9,10 @@ from moe_train.reporting.history import History
 from moe_train.tracking.status import Alarm
 
 # The graver first, since they tend to cause the others.
-_ORDER = "not_finite collapse router_logits no_gradient dead_experts dropped undecided loss_spike"
+_ORDER = (
+    "not_finite diverged collapse gate_collapse router_logits no_gradient dead_experts dropped "
+    "undecided loss_spike"
+)
 
 
 class Verdict(NamedTuple):

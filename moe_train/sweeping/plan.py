@@ -52,10 +52,11 @@ class SweepPlan(NamedTuple):
                 overrides = *point.overrides, *dense_twin(config)
                 twin = load_config(self.source, *self.overrides, *overrides)
                 if config.model.moe.experts:
+                    identity = twin.model_dump_json(exclude={"run"}, exclude_defaults=True)
                     twins.setdefault(
-                        twin.model_dump_json(), Point(f"dense, as {point.label}", overrides)
+                        identity, Point(f"dense, as {point.label}", overrides, identity)
                     )
-        only = [Point("dense", twin.overrides) for twin in twins.values()]
+        only = [twin._replace(label="dense") for twin in twins.values()]
         return points + (only if len(only) == 1 else list(twins.values()))
 
     def fault(self, point: Point) -> UserError | None:

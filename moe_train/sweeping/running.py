@@ -12,7 +12,7 @@ from moe_train.config.tree import differences
 from moe_train.errors import TrainingError, UserError
 from moe_train.extras import import_extra
 from moe_train.files import write_atomically
-from moe_train.reporting.comparison import ranked
+from moe_train.reporting.comparison import are_comparable, ranked
 from moe_train.reporting.entry import write_comparison
 from moe_train.reporting.history import History, read_history
 from moe_train.sweeping.plan import SweepPlan
@@ -72,6 +72,11 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
             for point in plan.points():
                 train(point, seed)
         histories = [run for _, run in runs]
+        if not are_comparable(histories):
+            logger.warning(
+                "the trials differ in their data, tokenizer or objective, so their losses per "
+                "token do not compare; see each one's val/bits_per_byte"
+            )
         entries = ranked(histories, [label for label, _ in runs])
         report = write_comparison(entries, unstarted, RunFolder(plan.folder).report)
         if tracked := [run for run in histories if run.config.log.mlflow]:

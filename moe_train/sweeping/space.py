@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from moe_train.config.schema import Config
-from moe_train.config.tree import parse_override
+from moe_train.config.tree import flatten, parse_override
 from moe_train.errors import UserError
 
 CASE = "case"  # stands in a point where a key would
@@ -29,24 +29,30 @@ Space = dict[str, list[str] | Range]
 class Point(NamedTuple):
     label: str
     overrides: tuple[str, ...]
+    identity: str = ""  # of a dense baseline, whose label depends on the rest of the grid
 
     def folder_name(self, seed: int) -> str:
         """Readable, and different for different labels."""
-        words = re.sub(r"[^A-Za-z0-9.=+-]+", "_", re.sub(r"(\w+\.)+(?=[a-z_]+=)", "", self.label))
-        digest = blake2b(self.label.encode(errors="replace"), digest_size=3).hexdigest()
+        name = "dense" if self.identity else self.label
+        words = re.sub(r"[^A-Za-z0-9.=+-]+", "_", re.sub(r"(\w+\.)+(?=[a-z_]+=)", "", name))
+        digest = blake2b((name + self.identity).encode(errors="replace"), digest_size=3).hexdigest()
         return f"{words.strip('._-')[:60]}-{digest}-seed{seed}"
 
 
 def read_space(vary: Mapping[str, str | Sequence[Any]], cases: Mapping[str, str]) -> Space:
     space: Space = {CASE: list(cases)} if cases else {}
     for key, values in vary.items():
-        if key in _OWN_KEYS:
-            raise UserError(f"a sweep sets {key} itself; for several seeds, use --seeds")
+        _check_key(key)
         listed = _read_values(key, values) if isinstance(values, str) else list(map(str, values))
         space[key] = listed if isinstance(listed, Range) else list(dict.fromkeys(listed))
         if not space[key]:
             raise UserError(f"{key} has no values to try; write {key}=A,B")
     return space
+
+
+def _check_key(key: str) -> None:
+    if key in _OWN_KEYS:
+        raise UserError(f"a sweep sets {key} itself; for several seeds, use --seeds")
 
 
 def _read_values(key: str, text: str) -> list[str] | Range:
@@ -78,7 +84,8 @@ def point_at(values: Mapping[str, Any], cases: Mapping[str, str]) -> Point:
     except ValueError as error:
         raise UserError(f"the case {values[CASE]} has an unclosed quote") from error
     for override in own:
-        parse_override(override)
+        for key in flatten(parse_override(override)):
+            _check_key(key)
     label = " ".join([*([values[CASE]] if CASE in values else []), *varied])
     return Point(label or "base", (*own, *varied))
 
@@ -113,6 +120,7 @@ def dense_twin(config: Config) -> tuple[str, ...]:
         "model.moe=null",
         "model.moe.experts=0",
         "model.paths=null",
+        "model.connections=null",
         "balance=null",
         f"model.mlp_size={width}",
     )

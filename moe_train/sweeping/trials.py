@@ -32,8 +32,6 @@ def run_trial(plan: SweepPlan, point: Point, seed: int, callbacks: Callbacks = (
         folder.path.mkdir(exist_ok=True)
         run_on_ranks(job, partial(_train, job, origin, folder.path / "console.log", callbacks))
     except (UserError, TrainingError) as error:
-        if (status := Status.of(folder)) and status.outcome == "stopped":
-            raise KeyboardInterrupt from error  # the signal was meant for the sweep
         return str(error).strip().rpartition("\n")[2]
     return None
 

@@ -26,6 +26,8 @@ _STEP_FIGURES = (
     *((f"paths/share_{name}", name, ".0%") for name in PASSES),
     ("paths/complexity", "complexity", ".2f"),
     ("paths/confidence", "confidence", ".2f"),
+    ("topology/mean_gate", "gate", ".3f"),
+    ("topology/temperature", "tau", ".2f"),
     ("grad/total", "grad", ".3g"),
     ("grad_clipped/total", "clipped", ".3g"),
     ("grad/router", "router", ".2g"),

@@ -11,6 +11,8 @@ from moe_train.files import write_atomically
 FORMAT_VERSION = 1
 PRUNED = "the search pruned it"  # a reason to finish early
 
+Outcome = Literal["finished", "stopped", "failed"]
+
 
 class Alarm(BaseModel):
     kind: str
@@ -44,7 +46,7 @@ class Status(BaseModel):
     format_version: int = FORMAT_VERSION
     steps: int
     flops_per_token: int
-    outcome: Literal["finished", "stopped", "failed"] | None = None  # None if running or killed
+    outcome: Outcome | None = None  # None if running or killed
     reason: str | None = None
     alarms: list[Alarm] = []
     rollbacks: list[Rollback] = []

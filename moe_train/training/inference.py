@@ -2,26 +2,19 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from moe_train.analysis.substitution import WAYS, substitution_scores
-from moe_train.analysis.tasks import Tasks
+from moe_train.analysis.tasks import Tasks, check_tasks
 from moe_train.config.loading import load_config
 from moe_train.data.chat import ChatFormat
 from moe_train.data.corpus import prepare_validation
 from moe_train.data.readers.conversations import Conversation
-from moe_train.data.sampler import validation_batches
-from moe_train.data.store import TokenStore
 from moe_train.data.tokenizer import boundary_ids, encode
 from moe_train.errors import UserError
 from moe_train.models.generation import continue_text
-from moe_train.models.path_layer import path_routers
-from moe_train.models.routed_layer import moe_layers
-from moe_train.routing.router import Router
+from moe_train.training.substituting import substitution_metrics, tests_for
 from moe_train.training.trained import Trained
 from moe_train.training.validation import validation_metrics
-
-_FITTING_TOKENS = 2**18
 
 
 def evaluate(
@@ -51,7 +44,7 @@ def evaluate(
     trained = Trained(run)
     config = trained.config
     metrics: dict[str, float] = {"step": trained.checkpoint.manifest.step}
-    if substitute and not moe_layers(trained.model):
+    if substitute and not tests_for(trained.model):
         raise UserError(
             "the substitution test needs one of moe-train's own routers, and this model is dense "
             "or has its own"
@@ -59,6 +52,7 @@ def evaluate(
     if budget is not None:
         trained.spend(budget)
     if tasks:
+        check_tasks(trained.model.config)
         tokenizer, rows = trained.checkpoint.tokenizer(), trained.batching.micro_batch_size
         loaded = Tasks([tasks] if isinstance(tasks, str) else tasks)
         metrics |= loaded.run(trained.model, tokenizer, trained.ranks.device, rows, limit)
@@ -74,44 +68,12 @@ def evaluate(
             {"data": {"val": {"path": data}, "seq_len": config.data.seq_len, **reading}}
         ).data
         stores = prepare_validation(given, trained.checkpoint.tokenizer())
+    model, batching = trained.model, trained.batching
     metrics |= validation_metrics(
-        trained.score,
-        stores,
-        config.data.seq_len,
-        trained.batching,
-        trained.ranks,
-        config.model.paths.enabled,
+        trained.observe, model, trained.objective, stores, batching, trained.ranks
     )
     if substitute:
-        metrics |= _substitution_metrics(trained, stores)
-    return metrics
-
-
-def _substitution_metrics(trained: Trained, stores: Mapping[str, TokenStore]) -> dict[str, float]:
-    kinds: dict[str, list[Router]] = {
-        "experts": [router for layer in moe_layers(trained.model) for router in layer.routers],
-        "paths": [*path_routers(trained.model)],
-    }
-    fitting, metrics = trained.training_batches(_FITTING_TOKENS), {}
-    for kind, routers in kinds.items():
-        if not routers:
-            continue
-        batches = (
-            batch.to(trained.ranks.device)
-            for store in stores.values()
-            for batch in validation_batches(store, trained.config.data.seq_len, trained.batching, 0)
-        )
-        scores = substitution_scores(routers, trained.score, fitting, batches)
-        learned = scores["learned"]
-        for way in WAYS:
-            own, name = scores[way], f"substitute/{kind}/{way}"
-            work = (
-                own.path_cost / learned.path_cost
-                if kind == "paths"
-                else own.experts / learned.experts
-            )
-            metrics[f"{name}/rise"] = ((own.loss - learned.loss) / own.terms).item()
-            metrics[f"{name}/work"] = work.item()
+        metrics |= substitution_metrics(trained, stores)
     return metrics
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.analysis.tasks import Tasks, is_task_file
+from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
 from moe_train.config.tree import differences, flatten
@@ -49,6 +49,8 @@ def prepare_inputs(job: Job, origin: Origin) -> Inputs:
         config.run.init_from = str(user_path(config.run.init_from).absolute())
     if config.model.pretrained:
         config.model.pretrained = anchored(config.model.pretrained)
+    if config.model.connections.encoder_in_use:
+        config.model.connections.encoder = anchored(config.model.connections.encoder)
     config.eval.tasks = [
         anchored(task) if is_task_file(task) else task for task in config.eval.tasks
     ]
@@ -79,6 +81,8 @@ def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, confi
             f"data.seq_len is {config.data.seq_len}, but {name} takes at most {longest}"
         )
     check_bias_rate(moe_layers(model), config.balance.bias_rate)
+    if config.eval.tasks:
+        check_tasks(model.config)
 
 
 def _stop_at(model: PreTrainedModel, token: int | None) -> None:

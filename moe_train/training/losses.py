@@ -11,7 +11,7 @@ from moe_train.config.routing import BalanceConfig
 from moe_train.engines.engine import Engine
 from moe_train.models.path_layer import PathLayer
 from moe_train.models.routed_layer import RoutedLayer
-from moe_train.objectives import Objective
+from moe_train.objectives.objective import Objective, Penalty, Tallies
 from moe_train.records import Batch
 from moe_train.routing.balance import BALANCE_LOSSES, balance_sums, row_means
 from moe_train.routing.context import PATHS, Decision, RoutingContext
@@ -29,10 +29,17 @@ class Sums(NamedTuple):
     aux: dict[str, Tensor]  # each one unweighted, averaged over the routers that have it
     experts: list[list[Usage]]  # by layer and group
     paths: list[Usage]  # by layer
+    tallies: Tallies  # the objective's
 
     def tensors(self) -> list[Tensor]:
         usages = [*(usage for layer in self.experts for usage in layer), *self.paths]
-        return [self.objective, self.penalty, *self.aux.values(), *(t for u in usages for t in u)]
+        return [
+            self.objective,
+            self.penalty,
+            *self.aux.values(),
+            *(t for u in usages for t in u),
+            *self.tallies.values(),
+        ]
 
     def refilled(self, tensors: Iterator[Tensor]) -> "Sums":
         """With other values, in the order of `tensors()`."""
@@ -46,13 +53,8 @@ class Sums(NamedTuple):
             {name: next(tensors) for name in self.aux},
             [[usage() for _ in layer] for layer in self.experts],
             [usage() for _ in self.paths],
+            {name: next(tensors) for name in self.tallies},
         )
-
-
-class _Term(NamedTuple):
-    name: str
-    value: Tensor
-    weight: Tensor | float
 
 
 def loss_sums(
@@ -62,9 +64,9 @@ def loss_sums(
     contexts: list[RoutingContext],
     batch: Batch,
 ) -> Sums:
-    loss, lengths = objective.loss_sum(engine.model, batch), batch.valid.sum(1)
+    loss, tallies, penalties = objective.run(engine.model, batch)
+    terms, lengths = list(penalties), batch.valid.sum(1)
     # Router by router: pooled first, opposite collapses would cancel.
-    terms: list[_Term] = []
     experts, paths = [], []
     for layer, context in zip(engine.anatomy.layers, contexts, strict=True):
         decisions = [context.pooled(group) for group in range(len(layer.routers))]
@@ -73,7 +75,7 @@ def loss_sums(
         if isinstance(layer, PathLayer):
             decision = context.pooled(PATHS)
             load = path_load_sum(layer.path_router, decision, lengths)
-            terms.append(_Term("paths", load, balance.paths))
+            terms.append(Penalty("paths", load, balance.paths))
             paths.append(usage_of(decision))
 
     by_name = defaultdict(list)
@@ -84,12 +86,12 @@ def loss_sums(
         aux[name] = torch.stack([term.value.detach() for term in own]).mean()
         if "/" not in name:  # a group's own figure is already in the mean over groups
             penalty = penalty + sum(term.weight * term.value for term in own) / len(own)
-    return Sums(loss, penalty, aux, experts, paths)
+    return Sums(loss, penalty, aux, experts, paths, tallies)
 
 
 def _expert_terms(
     layer: RoutedLayer, decisions: list[Decision], lengths: Tensor, balance: BalanceConfig
-) -> Iterator[_Term]:
+) -> Iterator[Penalty]:
     groups = list(layer.config.groups) or [""]
     for group, router, decision in zip(groups, layer.routers, decisions, strict=True):
         for term in _router_terms(router, decision, lengths, balance):
@@ -100,11 +102,11 @@ def _expert_terms(
 
 def _router_terms(
     router: Router, decision: Decision, lengths: Tensor, balance: BalanceConfig
-) -> Iterator[_Term]:
+) -> Iterator[Penalty]:
     share = router.previous_share if balance.scope == "global" else None
     for name, value in zip(BALANCE_LOSSES, balance_sums(decision, lengths, share), strict=True):
-        yield _Term(name, value, getattr(balance, name))
+        yield Penalty(name, value, getattr(balance, name))
     if isinstance(router, ReluRouter):
         sizes = decision.record.logits.relu().sum(1, keepdim=True)
         by_row = row_means(sizes, decision, len(lengths))[:, 0]
-        yield _Term("l1", (by_row * lengths).sum(), router.l1_weight[0])
+        yield Penalty("l1", (by_row * lengths).sum(), router.l1_weight[0])

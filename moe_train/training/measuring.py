@@ -11,7 +11,7 @@ from moe_train.diagnostics.routing import path_stats, routing_stats
 from moe_train.engines.engine import Engine
 from moe_train.engines.ranks import Ranks
 from moe_train.models.components import COMPONENTS
-from moe_train.objectives import Objective
+from moe_train.objectives.objective import Objective, mean_loss
 from moe_train.records import Batch, PathStats, RoutingStats, Shard
 from moe_train.training.losses import Sums
 
@@ -41,10 +41,12 @@ class Measured(NamedTuple):
 
 def count(objective: Objective, batches: list[Batch], ranks: Ranks) -> Counts:
     sizes = torch.tensor([len(batch.valid) for batch in batches], device=ranks.device)
-    own = torch.stack([torch.stack([objective.count(b), b.valid.sum()]) for b in batches]).sum(0)
+    terms = torch.stack([objective.count(batch) for batch in batches]).sum(0)
+    tokens = torch.stack([batch.valid.sum() for batch in batches]).sum()
     rows = sizes.sum() * (torch.arange(ranks.size, device=ranks.device) == ranks.rank)
-    totals = ranks.sum(torch.cat([own, rows]))
-    return Counts(totals[0], totals[1], totals[2:][: ranks.rank].sum() + sizes.cumsum(0) - sizes)
+    totals = ranks.sum(_packed([tokens, rows, terms]))
+    first_rows = totals[1 : 1 + ranks.rank].sum().long() + sizes.cumsum(0) - sizes
+    return Counts(totals[1 + ranks.size :].view_as(terms), totals[0].long(), first_rows)
 
 
 def measure(
@@ -70,7 +72,7 @@ def measure(
     present, by_block = {kind for _, kind in places}, (squares.sqrt() / gradient_scale).tolist()
     expert_norms = expert_squares.sqrt() / gradient_scale
     return Measured(
-        loss=sums.objective.item() / max(int(counts.terms), 1),
+        loss=mean_loss(sums.objective, counts.terms.cpu()).item(),
         aux=aux,
         tokens=tokens,
         norms={str(name): norm for name, norm in all_norms if name in present},

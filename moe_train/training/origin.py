@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from moe_train.checkpoint.catalog import open_trained, saved_steps
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reading import Checkpoint
+from moe_train.config.connections import GATED_FAMILIES, ConnectionsConfig
 from moe_train.config.job import Inherited, Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.run_folder import RunFolder
@@ -22,9 +23,11 @@ from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
 from moe_train.models.building import backbone_config, empty_model, for_training
 from moe_train.models.freezing import choose_trained
+from moe_train.models.gated_lm import GRAPH, Frozen, GraphRecord, load_encoder
 from moe_train.models.initializing import Source
 from moe_train.models.routed_layer import moe_layers
 from moe_train.models.routed_lm import RoutedConfig
+from moe_train.models.sentence_encoder import SentenceEncoder
 from moe_train.models.sizes import sizes_of
 from moe_train.models.stock_layer import attach_layers
 from moe_train.models.upcycling import upcycled_backbone, upcycled_tensor, warn_of_a_changed_start
@@ -58,6 +61,7 @@ class Origin:
             raise UserError(f"transformers cannot build the model: {error}") from error
         model.generation_config.update(**self._generation())
         choose_trained(model, config)
+        load_encoder(model, tokenizer)
         return model
 
     def weights(self, config: Config) -> Source:
@@ -87,7 +91,11 @@ class FromCheckpoint(Origin):
         if given and config.run.init_from and theirs not in (given, anchored(given)):
             raise UserError("model.pretrained and run.init_from each give the weights; keep one")
         # As given, these may be relative paths. A resume compares them later, made absolute.
-        own = (*_OWN, "model.pretrained", "data.tokenizer") if config.model.pretrained else _OWN
+        own = (
+            (*_OWN, "model.pretrained", "data.tokenizer", "model.connections.encoder")
+            if config.model.pretrained
+            else _OWN
+        )
         return {
             key: (value, f"the checkpoint {self._checkpoint.folder}")
             for key, value in flatten(self._checkpoint.config().model_dump(mode="json")).items()
@@ -119,6 +127,15 @@ class FromPretrained(Origin):
                 f"{model.pretrained} is an export that has no stock class; start from its run "
                 "instead, with run.init_from"
             )
+        if (
+            model.connections.kind == "heads"
+            and self._files.config.model_type not in GATED_FAMILIES
+        ):
+            raise UserError(
+                f"model.connections.kind=heads cannot take {model.pretrained}, a "
+                f"{self._files.config.model_type} model. The families are "
+                f"{', '.join(GATED_FAMILIES)}"
+            )
         skeleton = copy.deepcopy(self._files.skeleton)
         attach_layers(skeleton)
         self._sizes, self._is_dense = sizes_of(skeleton), not moe_layers(skeleton)
@@ -147,17 +164,34 @@ class FromPretrained(Origin):
         return self._stock_tensor
 
     def _stock_tensor(self, name: str) -> Tensor | None:
-        return None if ".routing.state." in name else self._files.tensor(name)
+        return (
+            None
+            if ".routing.state." in name or name.startswith(GRAPH)
+            else self._files.tensor(name)
+        )
 
     def _backbone(
         self, config: Config, tokenizer: PreTrainedTokenizerBase | None
     ) -> PreTrainedConfig:
         theirs = self._files.config
-        return (
-            upcycled_backbone(theirs, config)
-            if self._upcycles(config)
-            else for_training(theirs, config)
-        )
+        if self._upcycles(config):
+            return upcycled_backbone(theirs, config)
+        backbone = for_training(theirs, config)
+        if config.model.connections.kind == "heads":
+            backbone.head_graph = self._graph_record(config.model.connections).model_dump(
+                mode="json"
+            )
+        return backbone
+
+    def _graph_record(self, settings: ConnectionsConfig) -> GraphRecord:
+        record = GraphRecord(settings=settings, backbone=self._files.frozen())
+        if settings.encoder_in_use:
+            encoder = SentenceEncoder(name := anchored(settings.encoder))
+            record.encoder = Frozen(
+                name=name, revision=encoder.revision, sha256=encoder.fingerprint()
+            )
+            record.encoder_width = encoder.width
+        return record
 
     def _generation(self) -> dict[str, Any]:
         return self._files.generation()

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from moe_train.checkpoint.dynamics import Index, RouterInfo, write_dynamics
 from moe_train.data.packing import Row, pack
-from moe_train.diagnostics.probes import probe, route_key
+from moe_train.data.sampler import evenly_spaced
+from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
 from moe_train.models.initializing import plain_name, whole_shards
 from moe_train.models.path_layer import PathLayer
-from moe_train.objectives import OBJECTIVES
+from moe_train.objectives.objective import mean_loss
 from moe_train.records import Shard
 from moe_train.routing.context import PATHS
 from moe_train.training.measuring import count
@@ -23,8 +24,9 @@ _FP16_SCALE = 1024.0
 
 
 def save_dynamics(session: Session, step: int) -> None:
-    engine, corpus = session.engine, session.corpus
-    batches = {"probe": _probe_rows(session)}
+    engine, corpus, length = session.engine, session.corpus, session.config.data.seq_len
+    wanted = session.config.dynamics.rows or min(session.batching.rows, _MOST_TOKENS // length)
+    batches = {"probe": evenly_spaced(corpus.val.values(), length, wanted)}
     if session.config.dynamics.training_batch:
         size = session.batching.rows
         batches["train"] = [
@@ -58,18 +60,6 @@ def save_dynamics(session: Session, step: int) -> None:
     write_dynamics(session.folder, index, shards, engine.ranks)
 
 
-def _probe_rows(session: Session) -> list[Row]:
-    """As many from each source of validation text, evenly spaced."""
-    config, stores = session.config, session.corpus.val.values()
-    wanted = config.dynamics.rows or min(session.batching.rows, _MOST_TOKENS // config.data.seq_len)
-    rows: list[Row] = []
-    for store in stores:
-        available = store.row_count(config.data.seq_len)
-        taken = min(available, max(1, wanted // len(stores)))
-        rows += [(store, number * available // taken) for number in range(taken)]
-    return rows
-
-
 def _observed(
     session: Session, step: int, rows: list[Row], sources: list[int]
 ) -> dict[str, Tensor]:
@@ -81,7 +71,9 @@ def _observed(
     parts: dict[str, list[Tensor]] = {}
     done = 0
     for start in range(0, len(rows), size):
-        batch = pack(rows[start : start + size], session.config.data.seq_len)
+        batch = session.objective.prepare(
+            pack(rows[start : start + size], session.config.data.seq_len)
+        )
         found = session.observe(step, compute, batch)
         found["sources"] = torch.tensor(sources[start : start + size]).repeat_interleave(
             batch.valid.sum(1)
@@ -89,45 +81,43 @@ def _observed(
         for key, tensor in found.items():
             parts.setdefault(key, []).append(tensor + done if key.endswith("/tokens") else tensor)
         done += len(found["ids"])
-    return {key: torch.cat(tensors) for key, tensors in parts.items()}
+    whole = {key: torch.cat(tensors) for key, tensors in parts.items()}
+    return {k: v.sum(0) / done if k.startswith(CONNECTIONS) else v for k, v in whole.items()}
 
 
 def _gradients(session: Session, step: int, rows: list[Row]) -> list[Shard]:
-    """Of the objective's mean over the rows. The engine takes a step that it does not apply."""
-    engine, (ranks, _, accumulation) = session.engine, session.batching
+    """Of the objective's mean over the rows. The engine takes steps that it does not apply."""
+    engine, (ranks, most, accumulation) = session.engine, session.batching
     if not any(
         _is_chosen(session, name) for name in engine.anatomy.components.keys() - engine.frozen
     ):
         return []
-    objective, length = OBJECTIVES[session.config.objective.name], session.config.data.seq_len
+    objective, length = session.objective, session.config.data.seq_len
     nothing = rows[0][0], rows[0][0].row_count(length)  # past the end, a row is padding
     own = rows[engine.ranks.rank :: ranks]
-    size = -(-len(rows) // (ranks * accumulation))
-    own += [nothing] * (size * accumulation - len(own))
+    parts = accumulation * -(-len(rows) // (ranks * accumulation * most))
+    own += [nothing] * (parts * -(-len(rows) // (ranks * parts)) - len(own))
     batches = [
-        pack(own[n::accumulation], length).to(engine.ranks.device) for n in range(accumulation)
+        objective.prepare(pack(own[n::parts], length)).to(engine.ranks.device) for n in range(parts)
     ]
-    terms = count(objective, batches, engine.ranks).terms.clamp_min(1)
-    autocast = session.autocast_for(step)
-    scale = (
-        _FP16_SCALE
-        if session.config.train.precision == "fp16" and engine.dtype == torch.float32
-        else 1
-    )
+    terms = count(objective, batches, engine.ranks).terms
+    compute = session.autocast_for(step)(partial(objective.run, engine.model))
+    scaled = session.config.train.precision == "fp16" and engine.dtype == torch.float32
+    scale = _FP16_SCALE if scaled else 1
     torch.manual_seed(step)  # for any dropout. The next step seeds itself
-    with engine.rehearsing():
-        for number, batch in enumerate(batches, 1):
-            session.watchdog.beat()
-            with engine.micro_step(number, accumulation):
-                loss = engine.forward(autocast(partial(objective.loss_sum, engine.model)), batch)
-                engine.backward(loss / terms * scale)
-        factor = scale * engine.gradient_scale
-        found = [
-            s._replace(values=s.values.float() / factor)
-            for s in _chosen(session, engine.gradients())
-        ]
-        engine.step(apply=False)
-    return found
+    found: dict[str, Shard] = {}
+    for first in range(0, parts, accumulation):
+        with engine.rehearsing():
+            for number, batch in enumerate(batches[first : first + accumulation], 1):
+                session.watchdog.beat()
+                with engine.micro_step(number, accumulation):
+                    engine.backward(mean_loss(engine.forward(compute, batch).loss, terms) * scale)
+            for shard in _chosen(session, engine.gradients()):
+                values = shard.values.float() / (scale * engine.gradient_scale)
+                earlier = found[shard.name].values if shard.name in found else 0
+                found[shard.name] = shard._replace(values=values + earlier)
+            engine.step(apply=False)
+    return list(found.values())
 
 
 def _chosen(session: Session, shards: list[Shard]) -> list[Shard]:

@@ -24,20 +24,25 @@ _STEERING = ("optim.", "balance.", "train.clip", "train.component_clip", "train.
 
 
 def record_start(
-    folder: RunFolder, config: Config, step: int, facts: dict[str, str], deepspeed: Tree | None
+    folder: RunFolder,
+    config: Config,
+    step: int | None,
+    facts: dict[str, str],
+    deepspeed: Tree | None,
 ) -> None:
-    """Write run.json and config.yaml for a run that starts after `step`.
+    """Write run.json and config.yaml for a run that starts after `step`, or with None, anew.
 
     The run keeps its id, and with it its MLflow run, unless its history parts from that run's.
     """
     changes = changed_keys(folder, config)
-    steered = bool(changes) if step == 0 else any(key.startswith(_STEERING) for key in changes)
-    abandons = has_steps_after(folder.metrics, step)
-    run_id = None if steered and (abandons or step == 0) else _own_id(folder)
-    if abandons and (steered or step == 0):
+    anew = step is None
+    steered = bool(changes) if anew else any(key.startswith(_STEERING) for key in changes)
+    abandons = has_steps_after(folder.metrics, step or 0)
+    run_id = None if steered and (abandons or anew) else _own_id(folder)
+    if abandons and (steered or anew):
         aside = keep_abandoned(folder)
         logger.warning("the last attempt's steps will be redone; its metrics are kept in %s", aside)
-    if steered and step == 0:  # its rollbacks were those of another run
+    if steered and anew:  # its rollbacks were those of another run
         folder.status.unlink(missing_ok=True)
     record = {
         "id": run_id or uuid.uuid4().hex,

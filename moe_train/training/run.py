@@ -6,24 +6,25 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from moe_train.checkpoint.catalog import set_aside_later
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
 from moe_train.engines.factory import start_engine
 from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks, join_ranks
 from moe_train.engines.watchdog import Watchdog
-from moe_train.errors import UserError, first_line
+from moe_train.errors import first_line
 from moe_train.models.counting import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initializing import initialize
 from moe_train.tracking.console import Console
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
-from moe_train.tracking.status import Status
+from moe_train.tracking.status import Outcome, Status
 from moe_train.training.callbacks import Callback
 from moe_train.training.claim import check_shared, claim_folder
 from moe_train.training.inputs import Inputs, check_agreement, prepare_inputs
@@ -67,6 +68,13 @@ def run_job(
 
             if checkpoint and (reason := why_finished(checkpoint, config, inputs.steps)):
                 console.line("done", f"nothing is left to train: {reason}")
+                if (
+                    ranks.is_first
+                    and (status := Status.of(folder))
+                    and status.outcome != "finished"
+                ):
+                    early = reason if checkpoint.manifest.step < inputs.steps else None
+                    _conclude(folder, config, console, status, "finished", early)
                 track()  # MLflow may have missed some of it
                 result = RunResult(folder.path, checkpoint.manifest.step, checkpoint.metrics())
             else:
@@ -93,37 +101,51 @@ def _open_folder(
 
 def _train(trainer: Trainer) -> RunResult:
     session = trainer.session
+
+    def conclude(outcome: Outcome, reason: str | None) -> None:
+        if session.engine.ranks.is_first:
+            _conclude(
+                session.folder, session.config, session.console, session.status, outcome, reason
+            )
+
     try:
         number = trainer.run()
     except Exception as error:
-        _conclude(session, "failed", first_line(error) or type(error).__name__)
+        conclude("failed", first_line(error) or type(error).__name__)
         raise
     if number:
         name = signal.Signals(number).name
         session.console.line(
             "stop", f"{trainer.step}  saved after {name}; the same command resumes"
         )
-        _conclude(session, "stopped", name)
+        conclude("stopped", name)
         session.engine.ranks.max(0)  # a launcher kills the rest once one rank has left
         raise exception_for(number)
     print_end(trainer)
-    _conclude(session, "finished", session.stop_reason if trainer.step < session.steps else None)
+    conclude("finished", session.stop_reason if trainer.step < session.steps else None)
     return RunResult(session.folder.path, trainer.step, session.latest)
 
 
 def _conclude(
-    session: Session, outcome: Literal["finished", "stopped", "failed"], reason: str | None
+    folder: RunFolder,
+    config: Config,
+    console: Console,
+    status: Status,
+    outcome: Outcome,
+    reason: str | None,
 ) -> None:
     """Whatever goes wrong here must not hide how the run itself ended."""
-    session.status.outcome, session.status.reason = outcome, reason
+    status.outcome, status.reason = outcome, reason
     try:
-        session.save_status()
-        if session.config.log.report and session.engine.ranks.is_first:
+        status.save(folder)
+        if config.log.report:
             from moe_train.reporting.entry import report
 
-            session.console.text("Report", f"  {report(session.folder.path)}")
-    except (OSError, UserError) as error:
-        logger.warning("cannot write the run's report: %s", error)
+            console.text("Report", f"  {report(folder.path)}")
+    except Exception as error:  # noqa: BLE001
+        logger.warning(
+            "cannot write the run's report, which `moe-train report` tries again: %r", error
+        )
 
 
 def _start(
@@ -151,7 +173,7 @@ def _start(
     def begin() -> Status | None:
         facts = {"engine": engine_name, "ranks": str(ranks.size), **provenance()}
         deepspeed = job.deepspeed_settings(ranks.device.type == "cuda")
-        record_start(folder, config, step, facts, deepspeed)
+        record_start(folder, config, step if checkpoint else None, facts, deepspeed)
         set_aside_later(folder, step)
         return Status.of(folder)
 
@@ -182,6 +204,6 @@ def _start(
         trainer.restore(checkpoint)
     session.save_status()
     print_start(session, engine_name, kernels, parameters, trainable, step)
-    if config.model.pretrained:
+    if config.model.pretrained and config.model.connections.kind != "heads":
         warn_of_leaks(session)
     return trainer

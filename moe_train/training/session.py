@@ -14,6 +14,8 @@ from moe_train.data.corpus import Corpus
 from moe_train.data.sampler import Sampler
 from moe_train.engines.engine import Engine
 from moe_train.engines.watchdog import Watchdog
+from moe_train.objectives import make_objective
+from moe_train.objectives.objective import Objective
 from moe_train.records import Batch
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
@@ -44,6 +46,11 @@ class Session:
     stop_reason: str | None = None  # set it, on all ranks, to make this step the last
     signalled: int = 0  # the number of a signal that stops the run
     rollback: Rollback | None = None  # set it, on all ranks, to go back instead of on
+
+    @property
+    def objective(self) -> Objective:
+        """As it is outside a training step."""
+        return make_objective(self.config, self.engine.model.config)
 
     def save_status(self) -> None:
         if self.engine.ranks.is_first:

@@ -5,17 +5,24 @@ import os
 import pickle
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing import ProcessExitedException, ProcessRaisedException, start_processes
+from torch.multiprocessing import (
+    ProcessContext,
+    ProcessExitedException,
+    ProcessRaisedException,
+    start_processes,
+)
 
 from moe_train.config.job import Job
 from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks, join_ranks
 from moe_train.errors import TrainingError, UserError
+from moe_train.training.signals import StopRequest, exception_for
 
 T = TypeVar("T")
 
@@ -27,17 +34,37 @@ def run_on_ranks(job: Job, work: Callable[[Ranks], T]) -> T:
     multiprocessing.set_forkserver_preload(
         ["moe_train.training.run", "moe_train.engines.deepspeed_engine", "accelerate"]
     )
-    with tempfile.TemporaryDirectory() as folder:
+    request = StopRequest()
+    with tempfile.TemporaryDirectory() as folder, request.listening():
+        arguments, name = (
+            (job, work, dict(os.environ), Path(folder)),
+            job.layout.describe(job.config),
+        )
+        ranks = start_processes(_rank, arguments, job.layout.ranks, join=False, start_method=method)
         try:
-            arguments = job, work, dict(os.environ), Path(folder)
-            start_processes(_rank, arguments, job.layout.ranks, start_method=method)
+            _wait_for(ranks, request)
+            outcome: T | Exception = pickle.loads(Path(folder, "outcome").read_bytes())
         except (ProcessRaisedException, ProcessExitedException) as error:
-            name = job.layout.describe(job.config)
-            raise TrainingError(f"{name} did not finish: {str(error).strip()}") from error
-        outcome: T | Exception = pickle.loads(Path(folder, "outcome").read_bytes())
+            outcome = TrainingError(f"{name} did not finish: {str(error).strip()}")
+        except FileNotFoundError:
+            outcome = TrainingError(f"{name} was interrupted")
+    if request.signal:
+        raise exception_for(request.signal)
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
+
+
+def _wait_for(ranks: ProcessContext, request: StopRequest) -> None:
+    """Passes a request to stop on to the ranks, so that they save and none outlives us."""
+    while not request.signal:
+        if ranks.join(timeout=0.1):
+            return
+    for process in ranks.processes:
+        with suppress(ProcessLookupError):  # it has ended already
+            os.kill(process.pid, request.signal)
+    while not ranks.join():
+        pass
 
 
 def _rank(

@@ -14,9 +14,11 @@ from moe_train.config.validation import validate
 from moe_train.data.packing import as_batch
 from moe_train.engines.engine import Engine
 from moe_train.engines.factory import as_engine
+from moe_train.models.building import not_causal
 from moe_train.models.routed_layer import routing_context
 from moe_train.models.stock_layer import check_bias_rate
-from moe_train.objectives import OBJECTIVES, Objective
+from moe_train.objectives.causal import Causal
+from moe_train.objectives.objective import Objective, mean_loss
 from moe_train.records import Batch, StepResult
 from moe_train.training.clipping import clip_factors, scale_gradients, with_total
 from moe_train.training.controllers import update_controllers
@@ -42,9 +44,9 @@ def run_step(engine: Engine, batches: list[Batch], settings: StepSettings) -> St
     scale = loss_scale.scale if loss_scale else 1.0
 
     # Every sum is divided by its count over the whole global batch, so the split cannot matter.
-    batches = [batch.to(device) for batch in batches]
+    batches = [objective.prepare(batch).to(device) for batch in batches]
     counts = count(objective, batches, engine.ranks)
-    terms, tokens = counts.terms.clamp_min(1), counts.tokens.clamp_min(1)
+    terms, tokens = counts.terms, counts.tokens.clamp_min(1)
     parts = []
     for number, batch in enumerate(batches):
         with (
@@ -53,7 +55,7 @@ def run_step(engine: Engine, batches: list[Batch], settings: StepSettings) -> St
         ):
             compute = partial(loss_sums, engine, objective, balance, contexts)
             sums = engine.forward(autocast(precision, engine.dtype, device)(compute), batch)
-            engine.backward((sums.objective / terms + sums.penalty / tokens) * scale)
+            engine.backward((mean_loss(sums.objective, terms) + sums.penalty / tokens) * scale)
         parts.append(sums)
 
     gradients = engine.gradients()
@@ -83,6 +85,7 @@ def run_step(engine: Engine, batches: list[Batch], settings: StepSettings) -> St
         step.routing,
         step.paths,
         step.block_norms,
+        objective.metrics("train", step.sums.tallies),
     )
 
 
@@ -114,6 +117,8 @@ def train_step(
         loss_scale: for `fp16` without DeepSpeed's own scaling; pass the same one at every step.
     """
     engine = as_engine(model, optimizer)
+    if obstacle := not_causal(engine.model.config):
+        raise ValueError(f"train_step predicts next tokens, but {obstacle}; use moe_train.train")
     if clip is None:
         clip = 1.0 if engine.clip is None else engine.clip
     elif engine.clip not in (None, clip):
@@ -129,7 +134,7 @@ def train_step(
     if not micro_batches:
         raise ValueError("a step needs at least one micro-batch")
     settings = StepSettings(
-        OBJECTIVES[config.objective.name],
+        Causal(config, engine.model.config),
         config.balance,
         lr,
         config.train.clip,

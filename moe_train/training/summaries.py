@@ -46,6 +46,7 @@ def print_start(
         **({"pretrained": _pretrained(session)} if model.pretrained else {}),
         "model": f"{model.layers} layers of width {model.hidden_size}, {_feed_forward(model)}",
         **({"paths": _paths(model)} if model.paths.enabled else {}),
+        **_connections(model),
         "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
         "trainable": f"{sum(trainable.values()):,} ({by_component}){lora}",
         "exports as": _export_form(session),
@@ -73,6 +74,8 @@ def _pretrained(session: Session) -> str:
 
 
 def _export_form(session: Session) -> str:
+    if session.config.model.connections.kind == "heads":
+        return "nothing, since the model stays as it is"
     routers = (router for layer in session.engine.anatomy.layers for router in layer.routers)
     biased = session.config.balance.bias_rate > 0 or any(r.selection_bias.any() for r in routers)
     form = stock_form(session.engine.model.config, biased)
@@ -106,6 +109,19 @@ def _paths(model: ModelConfig) -> str:
         return f"{offer}; all tokens take {paths.force}"
     warm_up = f" after {paths.warmup_steps} steps of expert" if paths.warmup_steps else ""
     return f"{offer}; a mean cost of {paths.budget:g}{warm_up}"
+
+
+def _connections(model: ModelConfig) -> dict[str, str]:
+    own = model.connections
+    source = own.encoder if own.encoder_in_use else "a static table"
+    texts = {
+        "layers": f"each {own.mixing} mixes all earlier layers",
+        "heads": (
+            f"gates between {model.layers * model.heads} heads, from {source}; "
+            f"scored after {own.prefix} tokens; input norm {own.input_norm}"
+        ),
+    }
+    return {"connections": texts[own.kind]} if own.kind in texts else {}
 
 
 def print_end(trainer: Trainer) -> None:

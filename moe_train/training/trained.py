@@ -1,7 +1,9 @@
 """A trained run, opened on one process to be used."""
 
 import os
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TypeVar
 
 import torch
 
@@ -13,10 +15,11 @@ from moe_train.data.sampler import Sampler
 from moe_train.engines.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.models.path_layer import path_routers
-from moe_train.objectives import OBJECTIVES
-from moe_train.objectives.scoring import Score, score
+from moe_train.objectives import make_objective
+from moe_train.objectives.scoring import Score, score, total_of
 from moe_train.records import Batch
 
+T = TypeVar("T")
 _PRICING_TOKENS = 2**13
 
 
@@ -27,6 +30,7 @@ class Trained:
         self.ranks = Ranks(local_device())
         self.batching = plan_batching(self.config, 1)
         self.model = self.checkpoint.model(self.ranks.device)
+        self.objective = make_objective(self.config, self.model.config)
 
     @cached_property
     def _corpus(self) -> Corpus:
@@ -51,9 +55,11 @@ class Trained:
         return [batch.to(self.ranks.device) for batch in sampler.batches(range(rows))]
 
     @torch.no_grad()
+    def observe(self, compute: Callable[[Batch], T], batch: Batch) -> T:
+        return compute(batch.to(self.ranks.device))
+
     def score(self, batch: Batch) -> Score:
-        objective = OBJECTIVES[self.config.objective.name]
-        return score(objective, self.model, batch.to(self.ranks.device))
+        return self.observe(partial(score, self.objective, self.model), batch)
 
     def spend(self, budget: float) -> None:
         """Set the price of the paths, so that they cost this much on the first training rows."""
@@ -67,7 +73,7 @@ class Trained:
         batches = self.training_batches(_PRICING_TOKENS)
 
         def mean_cost() -> float:
-            total = Score(*torch.stack([self.score(batch).stacked() for batch in batches]).sum(0))
+            total = total_of(map(self.score, batches))
             return (total.path_cost / total.tokens).item()
 
         set_budget(path_routers(self.model), mean_cost, budget)

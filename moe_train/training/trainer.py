@@ -11,7 +11,7 @@ from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.schema import Config
 from moe_train.data.prefetch import prefetched
 from moe_train.engines.engine import Engine
-from moe_train.objectives import OBJECTIVES
+from moe_train.objectives import make_objective
 from moe_train.records import Batch
 from moe_train.seeds import derive_seed
 from moe_train.training.callbacks import Callback, StepEvent
@@ -120,7 +120,7 @@ def step_settings(
     # With fp16 weights, the scaling is DeepSpeed's.
     scaled = precision == "fp16" and engine.dtype == torch.float32
     return StepSettings(
-        objective=OBJECTIVES[config.objective.name],
+        objective=make_objective(config, engine.model.config, step, steps),
         balance=config.balance,
         lr=learning_rate(config.optim, step, steps),
         clip=config.train.clip,

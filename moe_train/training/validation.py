@@ -2,42 +2,59 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
-import torch
+from transformers import PreTrainedModel
 
 from moe_train.config.batching import Batching
-from moe_train.data.sampler import validation_batches
+from moe_train.data.packing import pack
+from moe_train.data.sampler import evenly_spaced, validation_batches
 from moe_train.data.store import TokenStore
 from moe_train.diagnostics.metrics import perplexity
 from moe_train.engines.ranks import Ranks
-from moe_train.objectives.scoring import Score
+from moe_train.objectives.objective import Objective
+from moe_train.objectives.scoring import Score, assessed, total_of
 from moe_train.records import Batch
+
+_STUDIED_ROWS = 16
 
 
 def validation_metrics(
-    score: Callable[[Batch], Score],
+    observe: Callable[[Callable[[Batch], Any], Batch], Any],
+    model: PreTrainedModel,
+    objective: Objective,
     stores: Mapping[str, TokenStore],
-    seq_len: int,
     batching: Batching,
     ranks: Ranks,
-    with_paths: bool,
 ) -> dict[str, float]:
-    """Over every token of every source and, if there are several, for each."""
-    sums = torch.zeros(len(stores), len(Score._fields), dtype=torch.float64, device=ranks.device)
-    for totals, store in zip(sums, stores.values(), strict=True):
-        for batch in validation_batches(store, seq_len, batching, ranks.rank):
-            totals += score(batch.to(ranks.device)).stacked()
-    ranks.sum(sums)
-    sizes = [max(1, store.scored_bytes(seq_len)) for store in stores.values()]
-    parts = [("val", sums.sum(0), sum(sizes))]
+    """Over every token of every source and, if there are several, for each.
+
+    `observe` calls a function on a batch, as a forward pass without gradients.
+    """
+    seq_len, assess = objective.config.data.seq_len, partial(assessed, objective, model)
+    totals: list[Score] = []
+    for store in stores.values():
+        batches = validation_batches(store, seq_len, batching, ranks.rank)
+        own = total_of(observe(assess, batch) for batch in batches)
+        totals.append(own.refilled(ranks.sum(own.packed())))
+    sizes, overall = (
+        [max(1, store.scored_bytes(seq_len)) for store in stores.values()],
+        total_of(totals),
+    )
+    parts = [("val", overall, sum(sizes))]
     if len(stores) > 1:
-        parts += zip((f"val/{name}" for name in stores), sums, sizes, strict=True)
+        parts += zip((f"val/{name}" for name in stores), totals, sizes, strict=True)
     metrics = {}
-    for prefix, totals, text_bytes in parts:
-        total = Score(*totals)
-        metrics[f"{prefix}/loss"] = loss = (total.loss / total.terms).item()
-        metrics[f"{prefix}/perplexity"] = perplexity(loss)
-        metrics[f"{prefix}/bits_per_byte"] = total.loss.item() / math.log(2) / text_bytes
-        if with_paths:
+    for prefix, total, text_bytes in parts:
+        metrics[f"{prefix}/loss"] = total.mean_loss
+        metrics[f"{prefix}/perplexity"] = perplexity(total.mean_loss)
+        if objective.scores_all_text:
+            metrics[f"{prefix}/bits_per_byte"] = total.loss.item() / math.log(2) / text_bytes
+        if objective.config.model.paths.enabled:
             metrics[f"{prefix}/path_cost"] = (total.path_cost / total.tokens).item()
+    metrics |= objective.metrics("val", overall.tallies)
+    if objective.has_study:
+        sample = pack(evenly_spaced(stores.values(), seq_len, _STUDIED_ROWS), seq_len)
+        metrics |= observe(partial(objective.study, model), sample)
     return metrics

@@ -27,7 +27,7 @@ def result(experts=16, loss=3.0, norm=1.0, applied=True, **second_layer):
     }
     stats = RoutingStats(layers=(0, 3), grad_norms=None, groups={}, **layers)
     norms = {(None, "embedding"): 1.0, (0, "attention"): 1.0, (3, "attention"): norm}
-    return StepResult(loss, {}, 800, 0.1, applied, {}, {}, stats, None, norms)
+    return StepResult(loss, {}, 800, 0.1, applied, {}, {}, stats, None, norms, {})
 
 
 def watching(*overrides):
@@ -87,6 +87,16 @@ def test_a_resume_in_the_middle_of_a_fault_raises_the_same_alarm(kind):
 def test_what_counts_as_collapsed_scales_with_the_experts_and_k(experts, top_k, counts, collapsed):
     watch = watching(f"model.moe={{experts: {experts}, top_k: {top_k}}}")
     assert bool(feed(watch, [result(experts, counts=counts)] * 40)) == collapsed
+
+
+def test_a_loss_that_never_comes_back_stays_an_alarm():
+    alarms = feed(watching(), [result(loss=0.7)] * 40 + [result(loss=5.7)] * 200)
+    assert [alarm for alarm in alarms if alarm[-1] is None] == [("diverged", None, 41, 50, None)]
+
+
+def test_a_run_that_is_worse_than_guessing_from_the_start_is_not_healthy(quick):
+    run = moe_train.train(None, *quick, "optim.lr=3", "train.steps=19")
+    assert "diverged" in [alarm["kind"] for alarm in status_of(run.dir)["alarms"]]
 
 
 def test_an_expert_is_not_dead_before_it_was_due_enough_tokens():

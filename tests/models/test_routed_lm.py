@@ -186,3 +186,10 @@ def test_a_saved_model_loads_through_the_auto_classes():
     ids = ragged_batch()["input_ids"]
     loaded = transformers.AutoModelForCausalLM.from_pretrained("saved")
     assert torch.equal(loaded(input_ids=ids).logits, model(input_ids=ids).logits)
+
+
+def test_it_gives_hidden_states_and_attention_weights_when_asked():
+    model, ids = tiny_model("model.attention=eager"), ragged_batch()["input_ids"]
+    output = model(input_ids=ids, output_hidden_states=True, output_attentions=True)
+    assert [len(output.hidden_states), len(output.attentions)] == [3, 2]
+    assert_close(model.lm_head(output.hidden_states[-1]), output.logits)

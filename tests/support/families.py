@@ -54,6 +54,18 @@ UPCYCLED = {
     "qwen3": {"head_dim": 8},
 }
 OTHERS = {
+    "olmo2": {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 3,
+        "attention_bias": True,
+    },
+    "llama_deep": {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 3,
+        "attention_bias": True,
+    },
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0},
     "phimoe": {"num_local_experts": 4},
@@ -76,7 +88,7 @@ def saved(family):
     settings = SIZES | (MOE | UPCYCLED | OTHERS)[family]
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **settings)
+        config = transformers.AutoConfig.for_model(family.removesuffix("_deep"), **settings)
         model = transformers.AutoModelForCausalLM.from_config(config)
         for name, tensor in model.state_dict().items():
             if tensor.ndim == 1 or name.endswith("bias"):  # or a lost one would go unseen
@@ -85,6 +97,35 @@ def saved(family):
     model.save_pretrained(folder, max_shard_size="20KB")
     named_tokenizer("bytes").save_pretrained(folder)
     return folder
+
+
+@functools.cache
+def saved_encoder():
+    config = transformers.BertConfig(
+        vocab_size=260,
+        hidden_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        intermediate_size=8,
+        initializer_range=1.0,
+    )
+    folder = Path(os.environ["MOE_TRAIN_CACHE"], "families", "encoder")
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        transformers.BertModel(config, add_pooling_layer=False).save_pretrained(folder)
+    named_tokenizer("bytes").save_pretrained(folder)
+    return folder
+
+
+def gated(family="olmo2", settings=""):
+    """Overrides for gates between its heads, which start half open."""
+    own = f"kind: heads, encoder: {saved_encoder()}, prefix: 6, init_logit: 0, rank: 3"
+    return (
+        f"model.pretrained={saved(family)}",
+        f"model.connections={{{own}}}",
+        f"model.connections={{{settings}}}",
+        "model.init_std=0.3",
+    )
 
 
 def stock(folder):

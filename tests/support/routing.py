@@ -11,6 +11,8 @@ KINDS = {
     "limited": (f"model.moe={{router: sigmoid, selection_groups: 2, {NOISY}}}",),
     "groups": (f"model.moe={{groups: {{a: 1, b (x): {{experts: 3, router: relu}}}}, {NOISY}}}",),
     "paths": ("model.paths={enabled: true, budget: 1}", "model.moe.shared_experts=1"),
+    "layers": ("model.connections.kind=layers",),
+    "streams": ("model.connections={kind: layers, mixing: stream}", "model.paths.enabled=true"),
     "everything": (
         "model.paths={enabled: true, budget: 1, warmup_steps: 1}",
         "model.moe.groups={a: {experts: 2, router: hash}, b: {experts: 2, router: expert_choice}}",

@@ -1,7 +1,11 @@
 import json
 import math
+import os
 import shutil
+import signal
 import statistics
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -44,7 +48,7 @@ def test_a_grid_shares_its_data_survives_failures_ranks_and_resumes(quick, capsy
     written = {path: path.stat().st_mtime_ns for path in Path("sweep").glob("*/metrics.jsonl")}
     assert main(arguments) == 0
     assert capsys.readouterr().out == table
-    assert [path.parent for path, time in written.items() if path.stat().st_mtime_ns != time] == [
+    assert [path.parent for path, then in written.items() if path.stat().st_mtime_ns != then] == [
         killed
     ]
     assert main([*arguments, "train.steps=6"]) == 2
@@ -132,6 +136,7 @@ def test_values_are_lists_or_ranges():
         ("--vary optim.lr=1e-4..1e-2", "add --trials"),
         ("--vary optim.lr=0..1:log --trials 2", "above 0 with :log"),
         ("--vary run.seed=1,2", "use --seeds"),
+        ("--case a=run.seed=5", "use --seeds"),
         ("--case a=optim.lr", "write key=value"),
         ("--seeds 0", "at least 1"),
     ],
@@ -140,3 +145,28 @@ def test_a_sweep_that_cannot_start_exits_2(arguments, cause, capsys):
     assert main(["sweep", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+def test_a_sweep_that_grows_gets_the_dense_baseline_of_its_new_size(quick):
+    def dense_flops(top_k):
+        done = moe_train.sweep(
+            None, *quick, "run.dir=sweep", vary={"model.moe.top_k": [top_k]}, dense_baseline=True
+        )
+        return {row.label: status_of(row.runs[0])["flops_per_token"] for row in done.ranking}
+
+    for top_k in (1, 4):
+        flops = dense_flops(top_k)
+        assert flops["dense"] == pytest.approx(flops[f"model.moe.top_k={top_k}"], rel=0.01)
+
+
+def test_a_signal_to_the_sweep_saves_its_trial_and_ends_both(quick):
+    def terminate_once_training():
+        while not any(path.stat().st_size for path in Path("sweep").glob("*/metrics.jsonl")):
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=terminate_once_training, daemon=True).start()
+    with pytest.raises(SystemExit) as stop:
+        moe_train.sweep(None, *quick, "run.dir=sweep", "train.steps=5000", seeds=2)
+    [trial] = Path("sweep").glob("*seed*")
+    assert (stop.value.code, status_of(trial)["outcome"]) == (143, "stopped")

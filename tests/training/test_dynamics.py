@@ -1,5 +1,8 @@
 """What the probes save, and that they disturb nothing."""
 
+from pathlib import Path
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -9,10 +12,13 @@ from moe_train.cli import main
 from moe_train.config.run_folder import RunFolder
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
+from moe_train.engines.engine import Engine
+from moe_train.training.callbacks import saving
 from tests.support.families import saved
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.models import assert_close
 from tests.support.routing import KINDS
+from tests.support.runs import status_of
 
 PROBES = "dynamics={enabled: true, training_batch: true, rows: 3}"
 SETTINGS = (
@@ -112,3 +118,33 @@ def test_a_resume_forgets_the_dynamics_of_the_steps_that_it_redoes(quick):
 def test_a_module_that_matches_nothing_exits_2(quick, capsys):
     assert main(["train", *quick, "dynamics={enabled: true, modules: ffn}"]) == 2
     assert "the first block has model.layers.0.self_attn" in capsys.readouterr().err
+
+
+def test_every_module_can_be_probed_within_the_micro_batch_size(quick, monkeypatch):
+    own = "dynamics={enabled: true, rows: 6, modules: '*'}", "train.steps=1"
+    whole = moe_train.train(None, *quick, *own, "train.batch_size=6", "optim.lr=1e-30").dir
+    forward, sizes = Engine.forward, []
+    monkeypatch.setattr(
+        Engine, "forward", lambda *given: sizes.append(len(given[2].valid)) or forward(*given)
+    )
+    parts = moe_train.train(None, *quick, *own, "train.batch_size=2", "optim.lr=1e-30").dir
+    assert max(sizes) == 2
+    gradients = (
+        {k: v for k, v in tensors_of(run, 1).items() if "gradients" in k} for run in (parts, whole)
+    )
+    assert_close(*gradients, 1e-4)
+
+
+def test_a_probe_that_fails_does_not_cost_the_checkpoint(quick):
+    with patch.object(saving, "save_dynamics", side_effect=MemoryError), pytest.raises(MemoryError):
+        moe_train.train(
+            None, *quick, "dynamics.enabled=true", "run.dir=run", "checkpoint.keep_best=false"
+        )
+    assert moe_train.train("run/config.yaml", "log.report=true").step == 5
+    assert status_of("run")["outcome"] == "finished"
+    assert Path("run/report.html").exists()
+
+
+def test_a_layer_whose_experts_no_token_reaches_is_reported(quick):
+    own = "dynamics.enabled=true", "model.paths={enabled: true, force: fast}"
+    assert "no expert" in moe_train.report(moe_train.train(None, *quick, *own).dir).read_text()

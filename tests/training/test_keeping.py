@@ -23,9 +23,9 @@ def scripted(monkeypatch):
     """Makes the validation loss after step n the n-th of the given values."""
 
     def script(*losses):
-        def metrics(loss_sum, *_):
+        def metrics(observe, *_):
             names = "val/loss", "val/perplexity", "val/bits_per_byte"
-            return dict.fromkeys(names, losses[loss_sum.args[0] - 1])
+            return dict.fromkeys(names, losses[observe.args[0] - 1])
 
         monkeypatch.setattr(evaluation, "validation_metrics", metrics)
 

@@ -79,15 +79,14 @@ def test_without_being_asked_for_a_spike_only_raises_an_alarm(settings):
 
 
 def poisoned(from_call, calls):
-    loss_sum, made = Causal.loss_sum, []
+    run, made = Causal.run, []
 
     def rigged(self, model, batch):
         made.extend([1] * model.training)
-        return loss_sum(self, model, batch) * (
-            math.nan if from_call <= len(made) < from_call + calls else 1
-        )
+        outcome, bad = run(self, model, batch), from_call <= len(made) < from_call + calls
+        return outcome._replace(loss=outcome.loss * (math.nan if bad else 1))
 
-    return patch.object(Causal, "loss_sum", rigged)
+    return patch.object(Causal, "run", rigged)
 
 
 def test_steps_that_are_not_finite_go_back_to_the_start_if_need_be(quick):
@@ -97,6 +96,8 @@ def test_steps_that_are_not_finite_go_back_to_the_start_if_need_be(quick):
     assert (rollback["at_step"], rollback["to_step"], rollback["skipped_steps"]) == (5, 0, [2, 5])
     assert run.metrics["train/skipped_steps"] == 0
     assert series(run.dir, "train/loss")[1] == series(run.dir / "abandoned-1", "train/loss")[1]
+    resumed = moe_train.train(copy_until(run.dir, 0), "log.every=2").dir
+    assert status_of(resumed)["rollbacks"] == [rollback]
 
 
 def test_rollbacks_are_bounded_and_the_report_then_says_why_the_run_failed(quick, capsys):

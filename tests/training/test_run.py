@@ -10,6 +10,7 @@ import torch
 import moe_train
 from moe_train import TrainingError, UserError
 from moe_train.objectives.causal import Causal
+from moe_train.objectives.objective import Outcome
 from moe_train.training import run as run_module
 from tests.support.runs import lines_of, repeatable_lines, series
 from tests.support.text import documents, write_corpus, write_jsonl
@@ -90,13 +91,13 @@ def test_an_fp32_warm_up_is_exact_and_then_ends(quick, precision):
 
 def poison(monkeypatch, calls):
     """Make the loss NaN in these training steps."""
-    loss_sum, done = Causal.loss_sum, []
+    run, done = Causal.run, []
 
     def poisoned(self, model, batch):
         done.extend([1] * model.training)
-        return loss_sum(self, model, batch) * (math.nan if len(done) in calls else 1)
+        return Outcome(run(self, model, batch).loss * (math.nan if len(done) in calls else 1))
 
-    monkeypatch.setattr(Causal, "loss_sum", poisoned)
+    monkeypatch.setattr(Causal, "run", poisoned)
 
 
 def test_a_non_finite_step_is_skipped_counted_and_reported(quick, monkeypatch, capsys):

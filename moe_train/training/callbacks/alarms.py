@@ -16,7 +16,7 @@ class Alarms(Callback):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._watch = Watch(session.config)
+        self._watch = Watch(session.config, session.objective.chance, session.objective.steady_from)
         self._not_finite = 0  # steps in a row
         session.status.alarms = self._watch.alarms
 

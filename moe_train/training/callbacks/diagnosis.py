@@ -16,7 +16,7 @@ class Diagnosis(Callback):
             return
         # The step's first row, which is the same on every layout.
         row = session.sampler.row((event.step - 1) * session.batching.rows)
-        batch = pack([row], session.config.data.seq_len)
+        batch = session.objective.prepare(pack([row], session.config.data.seq_len))
         inspection = session.observe(event.step, partial(inspect, session.engine.model), batch)
         for line in diagnostic_lines(event.result, inspection):
             session.console.line("diag", f"{event.step}  {line}")

@@ -5,10 +5,18 @@ from functools import partial
 from typing import Any
 
 from moe_train.config.schema import Config
-from moe_train.objectives import OBJECTIVES
-from moe_train.objectives.scoring import score
 from moe_train.training.callbacks import Callback, StepEvent
 from moe_train.training.validation import validation_metrics
+
+# Metric, label and format of each figure that follows the loss.
+_FIGURES = (
+    ("val/perplexity", "ppl", ".5g"),
+    ("val/bits_per_byte", "bits/byte", ".3f"),
+    ("val/path_cost", "cost", ".3f"),
+    ("val/nll_hard", "hard", ".4f"),
+    ("val/nll_baseline", "baseline", ".4f"),
+    ("topology/jaccard", "jaccard", ".3f"),
+)
 
 
 def reason_to_stop(state: dict[str, Any], config: Config) -> str | None:
@@ -28,14 +36,13 @@ class Evaluation(Callback):
         session, config = self.session, self.session.config
         if not session.is_due(event.step, config.eval.every):
             return
-        objective = OBJECTIVES[config.objective.name]
         metrics = validation_metrics(
-            partial(session.observe, event.step, partial(score, objective, session.engine.model)),
+            partial(session.observe, event.step),
+            session.engine.model,
+            session.objective,
             session.corpus.val,
-            config.data.seq_len,
             session.batching,
             session.engine.ranks,
-            config.model.paths.enabled,
         )
         session.log(event.step, metrics)
         session.console.line("eval", f"{event.step}  loss {self._figures()}")
@@ -64,12 +71,8 @@ class Evaluation(Callback):
 
     def _figures(self) -> str:
         latest, sources = self.session.latest, self.session.corpus.val
-        figures = (
-            f"{latest['val/loss']:.4f}  ppl {latest['val/perplexity']:.5g}  "
-            f"bits/byte {latest['val/bits_per_byte']:.3f}"
-        )
-        if "val/path_cost" in latest:
-            figures += f"  cost {latest['val/path_cost']:.3f}"
+        shown = (f"{label} {latest[key]:{spec}}" for key, label, spec in _FIGURES if key in latest)
+        figures = "  ".join([f"{latest['val/loss']:.4f}", *shown])
         if len(sources) == 1:
             return figures
         each = ", ".join(f"{name} {latest[f'val/{name}/loss']:.4f}" for name in sources)

@@ -35,13 +35,14 @@ class Saving(Callback):
         # A save waits out skipped steps, so that it does not push out the last good one.
         regular = last or (self._due and event.result.applied)
         if regular:
-            if session.config.dynamics.enabled and not session.signalled:  # no time for it then
-                save_dynamics(session, event.step)
             self._due, self._saved_at = False, time.monotonic()
             self._regular = [*self._regular, event.step][-settings.keep :]
         best = session.best_step if settings.keep_best else None
         if regular or best == event.step:
             self._save(event.step, keep={*self._regular, best})
+        # After the checkpoint, which a probe that fails must not cost. A signal leaves no time.
+        if regular and session.config.dynamics.enabled and not session.signalled:
+            save_dynamics(session, event.step)
 
     def state(self) -> dict[str, Any]:
         return {"due": self._due, "regular": self._regular}

@@ -1,0 +1,65 @@
+"""The `model.connections` section."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from moe_train.config.fields import Fraction, NonNegative, Positive, Section, Size, Text
+
+GATED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "olmo2")
+_FOR_LAYERS = {"mixing", "mixer_size"}
+
+
+class ConnectionsConfig(Section):
+    kind: Literal["none", "layers", "heads"] = "none"
+    """Learn which `layers` feed each layer, or which `heads` of a frozen model feed which."""
+    mixing: Literal["head", "stream"] = "head"
+    """For `layers`: mix for each head, or more cheaply once for each of Q, K and V."""
+    mixer_size: Size = 32
+    """For `layers`: inner width of the MLP that corrects each token's weights."""
+    predictor: Literal["encoder", "static"] = "encoder"
+    """For `heads`, as are the keys below: a graph for each row, or one for all."""
+    encoder: Text = "sentence-transformers/all-MiniLM-L6-v2"
+    """The frozen sentence encoder: a hub id or a folder."""
+    prefix: Size = 32
+    """A row's first tokens, which the predictor reads and the loss leaves out."""
+    predictor_size: Size = 256
+    """Inner width of the predictor's MLP."""
+    rank: Size = 32
+    """Of the matrix of logits that it predicts."""
+    init_logit: float = 15.0
+    """Added to every logit, so that the gates start open."""
+    input_norm: Literal["none", "gate_mean", "rms_post", "ln_post", "rms_pre"] = "none"
+    """Applied to the gated sum of head outputs that a head reads."""
+    cascade: Positive | None = 5.0
+    """How sharply a head without inputs loses its outputs too. `null` is off."""
+    temperature: tuple[Positive, Positive] = (5.0, 0.2)
+    """Of the gates, at the first and the last step. Between them it follows a cosine."""
+    sparsity: NonNegative = 0.1
+    """Weight of the mean gate in the loss."""
+    sparsity_warmup: Fraction = 0.2
+    """Share of the steps over which that weight rises from 0."""
+
+    @property
+    def unscored(self) -> int:
+        """Tokens at the start of a row."""
+        return self.prefix if self.kind == "heads" else 0
+
+    @property
+    def encoder_in_use(self) -> bool:
+        return self.kind == "heads" and self.predictor == "encoder"
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        for key in sorted(self.model_fields_set - {"kind"}):
+            kind = "layers" if key in _FOR_LAYERS else "heads"
+            changed = getattr(self, key) != type(self).model_fields[key].default
+            if (
+                changed
+                and self.kind != kind
+                and (self.kind != "none" or "kind" not in self.model_fields_set)
+            ):
+                raise ValueError(
+                    f"model.connections.{key} has no effect without model.connections.kind={kind}"
+                )
+        return self

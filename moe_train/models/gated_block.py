@@ -1,0 +1,141 @@
+"""A pretrained block in which each attention head has an input and an output of its own.
+
+Its modules keep their names. Inputs and outputs of the H heads are [R, H, L, d].
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, eager_attention_forward
+
+
+class _IntoHeads(nn.Linear):
+    """Each query head projects its own input through the rows of its head, or of its group."""
+
+    size: int  # of a head
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows, heads, length, width = inputs.shape
+        groups = self.out_features // self.size
+        by_group = inputs.reshape(rows, groups, -1, width).transpose(0, 1).flatten(1, 2)
+        projected = by_group @ self.weight.view(groups, self.size, width).mT
+        if self.bias is not None:
+            projected = projected + self.bias.view(groups, 1, -1).to(projected.dtype)
+        return projected.unflatten(1, (rows, -1)).transpose(0, 1).reshape(rows, heads, length, -1)
+
+
+class _OutOfHeads(nn.Linear):
+    def forward(self, attended: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """From [R, L, H, size]: each head's output, and the bias [d], which is no head's."""
+        weight = self.weight.view(self.out_features, *attended.shape[2:])
+        outputs = torch.einsum("rlhs,dhs->rhld", attended, weight).contiguous()
+        return outputs, outputs.new_zeros(
+            self.out_features
+        ) if self.bias is None else self.bias.clone()
+
+
+class _NormOfAllHeads(nn.Module):
+    """OLMo-2's: one root mean square for a layer's queries, for its keys, or for its heads' sum."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.weight, self.eps = stock.weight, stock.variance_epsilon
+
+    def forward(self, heads: Tensor, bias: Tensor | None = None) -> Any:
+        size = heads.shape[-1]
+        if bias is None:
+            weight = self.weight.view(-1, 1, size)
+            normed = rms_norm(heads.transpose(1, 2).float(), [heads.shape[1], size], eps=self.eps)
+            weight = weight.repeat_interleave(heads.shape[1] // len(weight), 0)
+            return normed.transpose(1, 2).to(heads.dtype) * weight
+        squares = (heads.float().sum(1) + bias).square().mean(-1, keepdim=True)
+        scale = (self.weight * (squares + self.eps).rsqrt()).to(heads.dtype)
+        return heads * scale[:, None], bias * scale
+
+
+class GatedAttention(nn.Module):
+    num_key_value_groups, is_causal = 1, True  # each query head has made its own keys
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.config, self.layer_idx, self.scaling = stock.config, stock.layer_idx, stock.scaling
+        self.window = getattr(
+            stock, "sliding_window", getattr(stock.config, "sliding_window", None)
+        )
+        for projection in (stock.q_proj, stock.k_proj, stock.v_proj):
+            projection.__class__, projection.size = _IntoHeads, stock.head_dim
+        stock.o_proj.__class__ = _OutOfHeads
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            stock.q_proj,
+            stock.k_proj,
+            stock.v_proj,
+            stock.o_proj,
+        )
+        norms: list[nn.Module] = [
+            getattr(stock, name, nn.Identity()) for name in ("q_norm", "k_norm")
+        ]
+        if _norms_after(stock.config):
+            norms = [_NormOfAllHeads(norm) for norm in norms]
+        self.q_norm, self.k_norm = norms
+
+    def forward(
+        self,
+        inputs: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor | None,
+        cache: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor]:
+        queries, keys = self.q_norm(self.q_proj(inputs)), self.k_norm(self.k_proj(inputs))
+        queries, keys = apply_rotary_pos_emb(queries, keys, *position_embeddings)
+        values = self.v_proj(inputs)
+        if cache is not None:
+            keys, values = cache.update(keys, values, self.layer_idx, kwargs=kwargs)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
+            self.config._attn_implementation, eager_attention_forward
+        )
+        options = {
+            "dropout": self.config.attention_dropout * self.training,
+            "scaling": self.scaling,
+            "sliding_window": self.window,
+        }
+        attended, _ = attend(self, queries, keys, values, attention_mask, **options, **kwargs)
+        outputs: tuple[Tensor, Tensor] = self.o_proj(attended)
+        return outputs
+
+
+class GatedBlock(GradientCheckpointingLayer):
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.norms_after = _norms_after(stock.self_attn.config)
+        self.self_attn, self.mlp = GatedAttention(stock.self_attn), stock.mlp
+        if self.norms_after:
+            self.post_attention_layernorm = _NormOfAllHeads(stock.post_attention_layernorm)
+            self.post_feedforward_layernorm = stock.post_feedforward_layernorm
+        else:
+            self.input_layernorm = stock.input_layernorm
+            self.post_attention_layernorm = stock.post_attention_layernorm
+
+    def forward(
+        self, stream: Tensor, inputs: Tensor, **kwargs: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The ungated stream after this block, its heads' outputs, and all else that it added."""
+        if self.norms_after:
+            outputs, bias = self.post_attention_layernorm(*self.self_attn(inputs, **kwargs))
+        else:
+            outputs, bias = self.self_attn(self.input_layernorm(inputs), **kwargs)
+        outputs = outputs.to(stream.dtype)
+        stream = stream + (outputs.sum(1) + bias)
+        if self.norms_after:
+            fed = self.post_feedforward_layernorm(self.mlp(stream))
+        else:
+            fed = self.mlp(self.post_attention_layernorm(stream))
+        return stream + fed, outputs, fed + bias
+
+
+def _norms_after(config: Any) -> bool:
+    return bool(config.model_type == "olmo2")

@@ -1,0 +1,53 @@
+"""A frozen sentence encoder. It is no part of a model, so no engine shards, casts or saves it."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerBase
+
+from moe_train.errors import UserError, first_line
+
+
+class SentenceEncoder:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        options = {"revision": revision, "trust_remote_code": False}
+        try:
+            self._model, report = AutoModel.from_pretrained(
+                name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
+            )
+            self._tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        except Exception as error:  # a damaged file can raise anything
+            raise UserError(
+                f"model.connections.encoder: {name} did not load: {first_line(error)}"
+            ) from error
+        self._random = set(report["missing_keys"])
+        if self._model.config.is_encoder_decoder or any(
+            "pooler" not in key for key in self._random
+        ):
+            raise UserError(
+                f"model.connections.encoder: {name} is not a whole encoder; give a model such as "
+                "BERT"
+            )
+        self.width: int = self._model.config.hidden_size
+        self.revision: str | None = getattr(self._model.config, "_commit_hash", None)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for name, tensor in self._model.named_parameters():
+            if name not in self._random:
+                digest.update(tensor.detach().cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+    @torch.no_grad()
+    def embed(self, ids: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+        """[R, L] of `tokenizer`'s -> [R, width], the mean over the text's own tokens."""
+        model, means = self._model.to(ids.device), []
+        longest = min(
+            self._tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512)
+        )
+        for text in tokenizer.batch_decode(ids):  # one by one, so that no row rounds by another
+            inputs = self._tokenizer(text, truncation=True, max_length=longest, return_tensors="pt")
+            with torch.autocast(ids.device.type, enabled=False):
+                means.append(model(**inputs.to(ids.device)).last_hidden_state[0].mean(0))
+        return torch.stack(means)

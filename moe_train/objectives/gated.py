@@ -1,0 +1,82 @@
+"""Next-token prediction through gated heads, after the prefix that the gates come from."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from moe_train.models.head_graph import Gating, HeadGraph
+from moe_train.models.readout import target_loss
+from moe_train.objectives.objective import Objective, Outcome, Penalty, Tallies
+from moe_train.records import IGNORE, Batch
+from moe_train.routing.gates import layer_gaps, mean_jaccard_distance, sparsity_at, temperature_at
+
+
+class Gated(Objective):
+    has_study = True
+
+    def prepare(self, batch: Batch) -> Batch:
+        targets = batch.targets.clone()
+        targets[:, : self.config.model.connections.prefix - 1] = IGNORE  # the next is after it
+        return batch._replace(targets=targets)
+
+    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
+        graph: HeadGraph = model.model.graph
+        gates = graph(batch.input_ids, self._gating(graph, batch))
+        loss = target_loss(model, batch._replace(features={"gates": gates}))
+        gaps, lengths = layer_gaps(graph.nodes, graph.heads, gates.device), batch.valid.sum(1)
+
+        def over_tokens(values: Tensor, edges: Tensor) -> Tensor:
+            return ((values * edges).sum((1, 2)) * lengths).sum() / edges.sum().clamp_min(1)
+
+        mean = over_tokens(gates, gaps > 0)
+        tallies = {
+            "tokens": lengths.sum(),
+            "mean_gate": mean.detach(),
+            "open_adjacent": over_tokens(gates > 0.5, gaps == 1),
+            "open_skip": over_tokens(gates > 0.5, gaps > 1),
+            "nll_soft": loss.detach(),
+            "terms": self.count(batch),
+        }
+        weight = sparsity_at(graph.settings, self.step, self.steps)
+        return Outcome(loss, tallies, (Penalty("sparsity", mean, weight),))
+
+    def assess(self, model: PreTrainedModel, batch: Batch) -> Tallies:
+        batch, graph = self.prepare(batch), model.model.graph
+        hard = {"gates": graph(batch.input_ids, Gating("hard"))}
+        plain = {"gates": graph(batch.input_ids, Gating("open")), "normed": False}
+        return {
+            "nll_hard": target_loss(model, batch._replace(features=hard)),
+            "nll_baseline": target_loss(model, batch._replace(features=plain)),
+        }
+
+    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
+        def means(prefix: str, keys: list[str], count: str) -> dict[str, float]:
+            return {
+                f"{prefix}/{key}": (tallies[key] / tallies[count].clamp_min(1)).item()
+                for key in keys
+            }
+
+        shares = ["mean_gate", "open_adjacent", "open_skip"]
+        if prefix == "val":
+            return means("val", ["nll_soft", "nll_hard", "nll_baseline"], "terms") | means(
+                "val", shares, "tokens"
+            )
+        moment = self.config.model.connections, self.step, self.steps
+        return means("topology", shares, "tokens") | {
+            "topology/temperature": temperature_at(*moment),
+            "topology/sparsity_weight": sparsity_at(*moment),
+        }
+
+    def study(self, model: PreTrainedModel, sample: Batch) -> dict[str, float]:
+        graphs = model.model.graph(sample.input_ids, Gating("hard")).flatten(1) > 0
+        return {"topology/jaccard": mean_jaccard_distance(graphs)}
+
+    def _gating(self, graph: HeadGraph, batch: Batch) -> Gating:
+        if not self.step:
+            return Gating()
+        temperature = temperature_at(graph.settings, self.step, self.steps)
+        graph.temperature.fill_(temperature)
+        size = graph.nodes, graph.nodes
+        noise = np.stack([row.logistic(size=size) for row in self.generators(batch, "gates")])
+        return Gating("soft", temperature, torch.from_numpy(noise).float().to(batch.valid.device))

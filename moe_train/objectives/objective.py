@@ -1,0 +1,89 @@
+"""What every objective gives a step and a validation."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from moe_train.config.schema import Config
+from moe_train.records import IGNORE, NOTHING, Batch
+from moe_train.seeds import derive_seed
+
+# Sums that add up over batches and ranks. Every batch of a run gives the same keys and shapes.
+Tallies = Mapping[str, Tensor]
+
+
+class Penalty(NamedTuple):
+    name: str
+    value: Tensor  # summed over the batch's tokens
+    weight: Tensor | float
+
+
+class Outcome(NamedTuple):
+    loss: Tensor  # a sum, or one for each part of the loss
+    tallies: Tallies = NOTHING
+    penalties: tuple[Penalty, ...] = ()
+
+
+def mean_loss(sums: Tensor, counts: Tensor) -> Tensor:
+    """Each part over its own count, which is that of the whole global batch."""
+    return (sums / counts.where(counts > 0, 1).to(sums.dtype)).sum()
+
+
+@dataclass(frozen=True)
+class Objective:
+    """At one step. `run`, `assess` and `study` are called inside the engine's forward."""
+
+    config: Config
+    backbone: PreTrainedConfig
+    step: int = 0  # outside training
+    steps: int = 1
+
+    scores_all_text: ClassVar[bool] = False  # so that its loss is a length in bits
+    has_study: ClassVar[bool] = False
+
+    @property
+    def chance(self) -> float:
+        """The loss of a model that knows nothing."""
+        return math.log(self.backbone.get_text_config().vocab_size)
+
+    @property
+    def steady_from(self) -> int:
+        """The step from which the task gets no harder."""
+        return 0
+
+    def prepare(self, batch: Batch) -> Batch:
+        """A packed batch, as the model is to see it and be scored on it."""
+        return batch
+
+    def count(self, batch: Batch) -> Tensor:
+        """What `run`'s loss is to be divided by. Known before any forward pass."""
+        return (batch.targets != IGNORE).sum()
+
+    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
+        """On a prepared batch."""
+        raise NotImplementedError
+
+    def assess(self, model: PreTrainedModel, batch: Batch) -> Tallies:
+        """What a validation adds to `run`'s tallies, from the batch as it was packed."""
+        return {}
+
+    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
+        """From the totals. The prefix is `train` or `val`."""
+        return {}
+
+    def study(self, model: PreTrainedModel, sample: Batch) -> dict[str, float]:
+        """Metrics that are no sums, from a few validation rows that every rank has."""
+        return {}
+
+    def generators(self, batch: Batch, purpose: str) -> list[np.random.Generator]:
+        """One for each row, the same on every layout. A validation's ignore the run's seed."""
+        seed = self.config.run.seed if self.step else 0
+        return [
+            np.random.default_rng(derive_seed(seed, purpose, self.step, key))
+            for key in batch.keys.tolist()
+        ]

@@ -1,0 +1,52 @@
+"""Runs the substitution test on each kind of router that a trained model has."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from transformers import PreTrainedModel
+
+from moe_train.analysis.graph_substitution import graph_substitution_scores
+from moe_train.analysis.substitution import Chooser, substitution_scores
+from moe_train.data.sampler import validation_batches
+from moe_train.data.store import TokenStore
+from moe_train.models.gated_lm import graph_of
+from moe_train.models.path_layer import path_routers
+from moe_train.models.routed_layer import moe_layers
+from moe_train.models.stock_layer import StockLayer
+from moe_train.objectives.scoring import Score
+from moe_train.routing.connections import LayerMixer
+from moe_train.training.trained import Trained
+
+_FITTING_TOKENS = 2**18
+
+
+def tests_for(model: PreTrainedModel) -> dict[str, Callable[..., dict[str, Score]]]:
+    if graph := graph_of(model):
+        return {"connections": partial(graph_substitution_scores, graph)}
+    ours = [layer for layer in moe_layers(model) if not isinstance(layer, StockLayer)]
+    kinds: dict[str, list[Chooser]] = {
+        "experts": [router for layer in ours for router in layer.routers],
+        "paths": [*path_routers(model)],
+        "connections": [module for module in model.modules() if isinstance(module, LayerMixer)],
+    }
+    return {kind: partial(substitution_scores, own) for kind, own in kinds.items() if own}
+
+
+def substitution_metrics(trained: Trained, stores: Mapping[str, TokenStore]) -> dict[str, float]:
+    fitting, metrics = trained.training_batches(_FITTING_TOKENS), {}
+    for kind, test in tests_for(trained.model).items():
+        batches = (
+            batch.to(trained.ranks.device)
+            for store in stores.values()
+            for batch in validation_batches(store, trained.config.data.seq_len, trained.batching, 0)
+        )
+        scores = test(trained.score, fitting, batches)
+        learned = scores.pop("learned")
+        for way, own in scores.items():
+            ratios = {
+                "experts": own.experts / learned.experts,
+                "paths": own.path_cost / learned.path_cost,
+            }
+            metrics[f"substitute/{kind}/{way}/rise"] = own.mean_loss - learned.mean_loss
+            metrics[f"substitute/{kind}/{way}/work"] = float(ratios.get(kind, 1))
+    return metrics
