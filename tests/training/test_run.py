@@ -28,9 +28,11 @@ def test_it_learns_well_past_the_unigram_entropy(quick):
 def test_the_metrics_have_their_documented_names_and_meanings(finished_run):
     first, last = lines_of(finished_run.dir)[0], finished_run.metrics
     routing = "entropy", "load_entropy", "max_load", "dead_experts", "dropped", "experts_per_token"
+    routing += ("logit_size",)
     components = "total", "embedding", "attention", "router", "experts", "norm", "output"
     train = "loss", "perplexity", "lr", "tokens", "tokens_per_sec", "mfu", "skipped_steps"
     assert set(last) == {
+        "alarms/active",
         *(f"train/{name}" for name in train),
         *(f"val/{name}" for name in ("loss", "perplexity", "bits_per_byte")),
         *(f"aux/{name}" for name in ("load", "z", "importance", "entropy", "total")),
@@ -120,9 +122,9 @@ def test_many_in_a_row_stop_the_run_and_name_the_last_good_checkpoint(quick, mon
 @pytest.mark.parametrize(
     "mistake", ["data.train=broken.jsonl", "data.text_field=body", "train.batch_size=4096"]
 )
-def test_bad_data_stops_the_run_before_a_model_or_folder_is_made(quick, mistake, monkeypatch):
+def test_bad_data_stops_the_run_before_a_model_has_memory_or_a_folder_is_made(quick, mistake, monkeypatch):
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text"\n')
-    monkeypatch.delattr(run_module, "empty_model")
+    monkeypatch.delattr(run_module, "start_engine")
     with pytest.raises(UserError):
         moe_train.train(None, *quick, mistake)
     assert not Path("runs").exists()
@@ -135,7 +137,7 @@ def test_the_console_tells_the_story_of_the_run(quick, capfd):
         r"engine +Accelerate, one process\n +ranks +1 .*\n +precision +fp32\n +kernels +fused",
         r"parameters +17,520 total, 14,448 active",
         r"\[step\] 4/5  loss \S+  ppl \S+  tok/s \S+  mfu \S+  lr \S+  "
-        r"entropy \S+  busiest \S+  grad \S+",
+        r"entropy \S+  busiest \S+  k \S+  grad \S+",
         r"\[diag\] 2  gradient norms: total \S+  embedding",
         r"\[diag\] 2  largest expert gradients: L\d.E\d",
         r"\[diag\] 2  router weight norms: L0 \S+  L1",
