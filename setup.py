@@ -7,6 +7,7 @@ TRITON = ["triton>=3.6; platform_system == 'Linux'"]
 LORA = ["peft>=0.22,<0.23"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
 SEARCH = ["optuna>=5"]
+ONNX = ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.7"]
 
 setup(
     name="moe-train",
@@ -34,6 +35,7 @@ setup(
         "datasets>=5.2",
         # engines/deepspeed_private.py reads names that change between minor versions.
         "deepspeed>=0.20.3,<0.21",
+        "duckdb>=1.4",
         "filelock>=3.13",
         "jinja2>=3.1",
         "matplotlib>=3.9",
@@ -41,6 +43,7 @@ setup(
         "numpy>=2",
         "pyarrow>=21",
         "pydantic>=2.11,<3",
+        "python-dateutil>=2.9",
         "pyyaml>=6",
         "rich>=14",
         "safetensors>=0.8",
@@ -55,12 +58,14 @@ setup(
         "lora": LORA,
         "eval": EVAL,
         "search": SEARCH,
-        "all": [*TRITON, *LORA, *EVAL, *SEARCH],
+        "onnx": ONNX,
+        "all": [*TRITON, *LORA, *EVAL, *SEARCH, *ONNX],
         "dev": [
             *TRITON,
             *LORA,
             *EVAL,
             *SEARCH,
+            *ONNX,
             "hypothesis",
             "import-linter",
             "mypy",
@@ -68,6 +73,7 @@ setup(
             "pytest",
             "pytest-timeout",
             "ruff",
+            "types-python-dateutil",
             "types-PyYAML",
         ],
     },

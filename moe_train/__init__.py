@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from moe_train.exporting.entry import export as export
     from moe_train.models.building import build_model as build_model
     from moe_train.planning.entry import plan as plan
+    from moe_train.predicting.entry import predict as predict
     from moe_train.reporting.entry import report as report
     from moe_train.routing.router import Router as Router
     from moe_train.sweeping.entry import sweep as sweep
@@ -46,6 +47,7 @@ _HOMES = {
     "load_model": "checkpoint.catalog",
     "load_tokenizer": "checkpoint.catalog",
     "plan": "planning.entry",
+    "predict": "predicting.entry",
     "report": "reporting.entry",
     "sweep": "sweeping.entry",
     "train": "training.entry",

@@ -3,6 +3,7 @@
 import argparse
 
 import moe_train
+from moe_train.cli.settings import add_reading
 from moe_train.cli.table import print_json, print_table
 
 
@@ -10,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("--data", metavar="FILE", help="a file, folder, glob or hub dataset")
     parser.add_argument("--text-field", metavar="NAME", help="of --data; default: the run's")
-    parser.add_argument("--encoding", metavar="NAME", help="of --data; default: the run's")
+    add_reading(parser)
     parser.add_argument("--budget", metavar="COST", type=float, help="run the paths at this cost")
     parser.add_argument(
         "--substitute", action="store_true", help="measure the loss with the routes replaced"
@@ -28,6 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.data,
         text_field=arguments.text_field,
         encoding=arguments.encoding,
+        decimal=arguments.decimal,
+        date_format=arguments.date_format,
         budget=arguments.budget,
         substitute=arguments.substitute,
         tasks=[task for tasks in arguments.tasks for task in tasks.split(",") if task],

@@ -1,4 +1,4 @@
-"""Write a run's model as a folder that transformers and the serving engines load."""
+"""Write a run's model as a folder for transformers and the serving engines, or as ONNX."""
 
 import argparse
 
@@ -9,7 +9,7 @@ from moe_train.cli.table import print_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=["hf"], default="hf", help="default: hf")
+    parser.add_argument("--format", choices=["hf", "onnx"], default="hf", help="default: hf")
     parser.add_argument(
         "--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32"
     )
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = {key: getattr(arguments, key) for key in ("format", "dtype", "shard_gb", "mlflow")}
     done = moe_train.export(arguments.run, arguments.out, **options)
-    loading = "in stock transformers"
+    loading = "in onnxruntime" if arguments.format == "onnx" else "in stock transformers"
     if done.needs_import:
         loading = f"after `import moe_train.auto`: no stock class has {done.needs_import}"
     rows = [

@@ -21,3 +21,13 @@ def split_settings(settings: list[str]) -> tuple[str | None, list[str]]:
     if settings and ("=" not in settings[0] or os.path.isfile(settings[0])):  # noqa: PTH113
         return settings[0], settings[1:]
     return None, settings
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", metavar="NAME", help="of --data; default: the run's")
+    parser.add_argument(
+        "--decimal", choices=[".", ","], metavar="MARK", help="of an event table: . or ,"
+    )
+    parser.add_argument(
+        "--date-format", metavar="FORMAT", help="of an event table, such as %%d/%%m/%%Y"
+    )

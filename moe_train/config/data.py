@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from moe_train.config.fields import Count, Positive, Section, Size, Text, listed
+from moe_train.config.events import BUILTIN_EVENTS, EventsConfig
+from moe_train.config.fields import Count, Fraction, Positive, Section, Size, Text, listed
 
 BUILTIN = "builtin"
 BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
@@ -60,23 +61,30 @@ def name_sources(value: Any) -> Any:
     return {UNNAMED: value}
 
 
+class BitsConfig(Section):
+    compress_prob: Fraction = 0.5
+    """With `data.tokenizer: bits`, the chance that a row has the compressed view."""
+    compress_warmup: Count = 100
+    """Steps over which that chance rises from 0, by a cosine."""
+
+
 class DataConfig(Section):
     train: Sources = Field(default=BUILTIN, validate_default=True)
     """`builtin`, one source, or a mapping from names to sources."""
     val: Sources | None = None
     """Validation text, in the same forms. Default: held out of each training source."""
     val_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
-    """Share of a source's bytes to hold out."""
+    """Share of a source's bytes to hold out. For an event table, of its events, and 0.1."""
     val_max_bytes: Size = 4_000_000
     """Cap on the bytes held out of a source."""
-    format: Format = "auto"
-    """`auto` tells each file's format from its content and name."""
+    format: Literal[Format, "events"] = "auto"
+    """`auto` tells each file's format from its content and name. `events` is for event tables."""
     text_field: Text = "text"
     """The field or column that holds a row's text. A row without it may hold a conversation."""
     encoding: Encoding = "utf-8"
     """Of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
     tokenizer: Text = "bpe"
-    """`bpe` (trained on the spot), `bytes`, or a transformers tokenizer's hub id or folder. \
+    """`bpe` (trained on the spot), `bytes`, `bits`, or a tokenizer's hub id or folder. \
 With `model.pretrained` the default is that model's."""
     chat_template: Text | None = None
     """For chat rows: a Jinja file, or a tokenizer to take it from. Default: the tokenizer's own."""
@@ -86,6 +94,8 @@ With `model.pretrained` the default is that model's."""
     """Tokens in a row."""
     seed: Count | None = None
     """Decides the order of the rows. Default: `run.seed`."""
+    bits: BitsConfig = Field(default_factory=BitsConfig)
+    events: EventsConfig = Field(default_factory=EventsConfig)
 
     _name_sources = field_validator("train", "val", mode="before")(name_sources)
 
@@ -99,4 +109,34 @@ With `model.pretrained` the default is that model's."""
         for name, source in (self.val or {}).items():
             if source.weight is not None:
                 raise ValueError(f"data.val.{name}.weight has no effect on validation; remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bits(self) -> Self:
+        if self.tokenizer == "bits" and self.seq_len < 10:
+            raise ValueError(
+                "data.seq_len must be at least 10 for bits: a view's token, and a byte"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_events(self) -> Self:
+        events = self.events
+        if self.format != "events":
+            if events.columns:
+                raise ValueError("data.events has no effect without data.format=events")
+            return self
+        self.derive("train", {UNNAMED: SourceConfig(path=[BUILTIN_EVENTS])})
+        self.derive("val_fraction", 0.1)
+        if not (events.inputs and events.targets):
+            raise ValueError("data.format=events needs columns in data.events.inputs and targets")
+        if len(self.train) > 1 or len(self.val or ()) > 1 or self.tokenizer != "bpe":
+            raise ValueError(
+                "data.format=events takes one table in data.train and at most one in data.val, "
+                "each a file, a folder or a list of them, and no data.tokenizer"
+            )
+        if (events.stride or 1) > self.seq_len:
+            raise ValueError(
+                f"data.events.stride would skip events; choose it from 1 to {self.seq_len}"
+            )
         return self

@@ -15,6 +15,7 @@ from moe_train.config.fields import (
     listed,
 )
 from moe_train.config.model import ModelConfig
+from moe_train.config.objective import ObjectiveConfig
 from moe_train.config.routing import BalanceConfig
 from moe_train.config.training import OptimConfig, TrainConfig
 from moe_train.config.watching import AlarmsConfig, DynamicsConfig, RecoveryConfig
@@ -33,11 +34,6 @@ class RunConfig(Section):
     """Another run, or one of its checkpoints, whose weights and tokenizer this run starts with."""
     timeout: Annotated[Positive, Field(le=1e7)] = 1800.0
     """Seconds that a step, a save or the start may take on several ranks before the run ends."""
-
-
-class ObjectiveConfig(Section):
-    name: Literal["causal"] = "causal"
-    """What the model learns to predict."""
 
 
 class EvalConfig(Section):
@@ -117,7 +113,35 @@ class Config(Section):
             raise ValueError(
                 "train.lora adapts a trained model; give model.pretrained or run.init_from"
             )
+        self._check_objective()
         return self
+
+    def _check_objective(self) -> None:
+        objective, data = self.objective, self.data
+        name, events, bits = objective.name, data.format == "events", data.tokenizer == "bits"
+        faults = {
+            f"objective.name={name} needs data.format=events": name
+            in ("final_value", "next_occurrence")
+            and not events,
+            "objective.name=denoise is for text and bits; for events, use masked": events
+            and name == "denoise",
+            "model.pretrained goes on predicting the next token of text; for other objectives, "
+            "bits or events, train from scratch": self.model.pretrained
+            and (name != "causal" or events or bits),
+            "objective.max_noise is a bit's chance to flip; choose it up to 0.5": bits
+            and (objective.max_noise or 0) > 0.5,
+            "objective.mask_rate covers no position of a row; raise it, or data.seq_len": name
+            == "masked"
+            and objective.mask_rate * (data.seq_len - bits) < 1,
+            "objective.trigger_column must be among data.events.inputs or targets": name
+            == "next_occurrence"
+            and objective.trigger_column not in data.events.columns,
+            "data.bits has no effect without data.tokenizer=bits": not (bits or self.run.init_from)
+            and data.bits.model_dump() != type(data.bits)().model_dump(),
+        }
+        for fault, present in faults.items():
+            if present:
+                raise ValueError(fault)
 
     def _settle_heads(self) -> None:
         connections, train = self.model.connections, self.train

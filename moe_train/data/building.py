@@ -1,6 +1,5 @@
 """Reads sources, holds out validation text, and writes the token stores into a folder."""
 
-import json
 import logging
 import math
 import tempfile
@@ -13,16 +12,19 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig
+from moe_train.data.bit_store import write_bit_store
+from moe_train.data.cache import write_index
 from moe_train.data.chat import PLAIN_TEMPLATE
 from moe_train.data.chat_store import write_chat_store
 from moe_train.data.progress import byte_progress
 from moe_train.data.readers.conversations import Conversation
-from moe_train.data.readers.formats import Document
+from moe_train.data.readers.formats import Document, RawFile
 from moe_train.data.sources import Reader
 from moe_train.data.split import hold_out, without
 from moe_train.data.spool import Spans, Spool
 from moe_train.data.store import write_store
 from moe_train.data.tokenizer import (
+    is_bits,
     train_bpe,
 )
 from moe_train.errors import UserError
@@ -47,12 +49,17 @@ def build_stores(
 ) -> None:
     notes: list[str] = []
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        spool = Spool(scratch)
+        spool = Spool(scratch, binary=(bits := is_bits(tokenizer)))
         with byte_progress("reading the text", None) as advance:
             read = [_read(spool, source, advance, notes) for source in train_sources + val_sources]
         train = [spans for spans, _ in read[: len(train_sources)]]
         val = [spans for spans, _ in read[len(train_sources) :]]
         chatty = [has_chats for _, has_chats in read] * (1 if val else 2)
+        if bits and any(chatty):
+            raise UserError(
+                "data.tokenizer=bits takes no conversations; leave data.format out to read the "
+                "files' bytes"
+            )
         train, val = _separate(spool, train, val, data, notes)
         for source, spans in zip(train_sources, train, strict=True):
             if not len(spans):
@@ -74,15 +81,12 @@ def build_stores(
         total = sum(int(spans["size"].sum()) for spans in train + val)
         with byte_progress("tokenising", total) as advance:
             stores = [
-                (write_chat_store if chatty[number] else write_store)(
+                (write_chat_store if chatty[number] else write_bit_store if bits else write_store)(
                     folder, str(number), spool, spans, tokenizer, advance
-                )._asdict()
+                )
                 for number, spans in enumerate(train + val)
             ]
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-    index = {"stores": stores, "notes": notes, "sizes": sizes}
-    (folder / "index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
+    write_index(folder, stores, notes)
 
 
 def _read(
@@ -98,6 +102,8 @@ def _read(
 
     def noted(document: Document) -> Document:
         nonlocal has_chats
+        if isinstance(document, RawFile):
+            return document
         if not isinstance(document, Conversation):
             return counted(document)
         has_chats = True

@@ -61,7 +61,7 @@ class ChatStore(TokenStore):
         return self.info.bytes * self.packing(seq_len).labels / (self.info.labels or 1)
 
     def opening(self, seq_len: int) -> list[int]:
-        ids, targets = self.row(0, seq_len)[0]
+        ids, targets, _ = self.row(0, seq_len)[0]
         tokens: list[int] = ids[: 1 + int((targets != IGNORE).argmax())].tolist()
         return tokens
 

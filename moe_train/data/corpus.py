@@ -1,22 +1,23 @@
 """Turns the `data` section into token stores, once for each content."""
 
-import hashlib
-import json
 import logging
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, SourceConfig
+from moe_train.data.bit_store import BitStore
 from moe_train.data.building import Source, build_stores
-from moe_train.data.cache import cached_folder
+from moe_train.data.cache import cached_folder, digest, read_index
 from moe_train.data.chat import read_template
 from moe_train.data.chat_store import ChatStore
+from moe_train.data.events.building import prepare_events
+from moe_train.data.events.schema import schema_in
 from moe_train.data.sources import find_readers
-from moe_train.data.store import StoreInfo, TokenStore
+from moe_train.data.store import Store, TokenStore
 from moe_train.data.tokenizer import (
+    is_bits,
     named_tokenizer,
     read_tokenizer,
     tokenizer_fingerprint,
@@ -31,8 +32,8 @@ STORE_VERSION = 1
 
 class Corpus(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
-    train: dict[str, TokenStore]
-    val: dict[str, TokenStore]
+    train: dict[str, Store]
+    val: dict[str, Store]
 
     @property
     def has_chats(self) -> bool:
@@ -40,37 +41,45 @@ class Corpus(NamedTuple):
 
     def fingerprint(self) -> str:
         """Of the tokens, whatever files they came from."""
-        return _digest([[s.info.sha256 for s in part.values()] for part in (self.train, self.val)])
+        return digest([[s.info.sha256 for s in part.values()] for part in (self.train, self.val)])
 
 
 def prepare_corpus(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
     """With the given tokenizer, or else the one that `data.tokenizer` asks for."""
-    train, val = _find(data.train, data), _find(data.val, data)
+    if data.format == "events":
+        return Corpus(*prepare_events(data, tokenizer))
+    if tokenizer is not None and schema_in(tokenizer):
+        raise UserError(
+            "the run that this starts from is of events; give its data.format and data.events"
+        )
     if tokenizer is None:
         tokenizer = named_tokenizer(data.tokenizer)
-    return _prepare(data, train, val, tokenizer)
+    return _prepare(data, data.train, tokenizer)
 
 
-def prepare_validation(
-    data: DataConfig, tokenizer: PreTrainedTokenizerBase
-) -> dict[str, TokenStore]:
+def prepare_validation(data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Store]:
     """Only `data.val`, for a model that has its tokenizer already."""
-    return _prepare(data, {}, _find(data.val, data), tokenizer).val
+    if data.format == "events":
+        return prepare_events(data, tokenizer, training=False)[2]
+    return _prepare(data, {}, tokenizer).val
 
 
-def _find(sources: dict[str, SourceConfig] | None, data: DataConfig) -> dict[str, Source]:
+def _find(
+    sources: dict[str, SourceConfig] | None, data: DataConfig, bits: bool
+) -> dict[str, Source]:
     return {
-        name: Source(", ".join(source.path), find_readers(source, data))
+        name: Source(", ".join(source.path), find_readers(source, data, bits))
         for name, source in (sources or {}).items()
     }
 
 
 def _prepare(
     data: DataConfig,
-    train: dict[str, Source],
-    val: dict[str, Source],
+    training: dict[str, SourceConfig],
     tokenizer: PreTrainedTokenizerBase | None,
 ) -> Corpus:
+    bits = is_bits(tokenizer)
+    train, val = _find(training, data, bits), _find(data.val, data, bits)
     contents = [
         [sorted(reader.fingerprint() for reader in source.readers) for source in part.values()]
         for part in (train, val)
@@ -78,17 +87,15 @@ def _prepare(
     vocabulary = data.vocab_size if tokenizer is None else tokenizer_fingerprint(tokenizer)
     template = read_template(data.chat_template) if data.chat_template else None
     split = data.val_fraction, data.val_max_bytes
-    key = _digest([STORE_VERSION, contents, vocabulary, *split, *([template] if template else [])])
+    key = digest([STORE_VERSION, contents, vocabulary, *split, *([template] if template else [])])
     build = partial(
         build_stores, data, list(train.values()), list(val.values()), tokenizer, template
     )
-    folder = cached_folder(key, build, _is_whole)
-
-    index = json.loads((folder / "index.json").read_bytes())
-    for note in index["notes"]:
-        logger.warning("%s", note)
-    infos = (StoreInfo(**info) for info in index["stores"])
-    stores = [(TokenStore if info.labels is None else ChatStore)(folder, info) for info in infos]
+    folder = cached_folder(key, build)
+    plain = BitStore if bits else TokenStore
+    stores = [
+        (plain if info.labels is None else ChatStore)(folder, info) for info in read_index(folder)
+    ]
     held_out = [f"the validation part of {source.label}" for source in train.values()]
     labels = [source.label for source in [*train.values(), *val.values()]] + (
         [] if val else held_out
@@ -122,15 +129,3 @@ def _check_labels(store: ChatStore, label: str, seq_len: int) -> None:
         raise UserError(f"{label} has no token to learn from: {'; '.join(notes)}")
     for note in notes:
         logger.warning("%s: %s", label, note)
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        sizes = json.loads((folder / "index.json").read_bytes())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (FileNotFoundError, json.JSONDecodeError):
-        return False
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

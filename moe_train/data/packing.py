@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from moe_train.data.store import TokenStore
+from moe_train.data.store import Store
 from moe_train.records import IGNORE, Batch
 
-Row = tuple[TokenStore, int]
+Row = tuple[Store, int]
 
 
 def pack(rows: Sequence[Row], seq_len: int) -> Batch:
@@ -17,15 +18,32 @@ def pack(rows: Sequence[Row], seq_len: int) -> Batch:
     shape = len(rows), seq_len
     input_ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
     starts, valid = np.zeros(shape, bool), np.zeros(shape, bool)
+    answers: dict[str, Tensor] = {}
     for index, (store, number) in enumerate(rows):
         end = 0
         for piece in store.row(number, seq_len):
             start, end = end, end + len(piece.ids)
-            input_ids[index, start:end], targets[index, start:end] = piece
+            input_ids[index, start:end], targets[index, start:end], values = piece
             starts[index, end : end + 1] = True
+            if values is not None:
+                answers = answers or {"values": torch.zeros(*shape, values.shape[1])}
+                answers["values"][index, start:end] = torch.from_numpy(values)
         valid[index, :end] = True
     ids, labels, restarts, mask = map(torch.from_numpy, (input_ids, targets, starts, valid))
-    return Batch(ids, labels, _positions(restarts), mask, torch.tensor([n for _, n in rows]))
+    keys = torch.tensor([number for _, number in rows])
+    return Batch(ids, labels, _positions(restarts), mask, keys, answers=answers)
+
+
+def single_documents(rows: Sequence[NDArray[np.int64]], like: Batch) -> Batch:
+    """Rows of one document each, in place of another batch's. Each token predicts the next."""
+    ids, valid = (
+        torch.zeros(like.valid.shape, dtype=torch.int64),
+        torch.zeros(like.valid.shape, dtype=torch.bool),
+    )
+    for index, row in enumerate(rows):
+        ids[index, : len(row)], valid[index, : len(row)] = torch.from_numpy(row), True
+    made = as_batch({"input_ids": ids, "attention_mask": valid})
+    return made.to(like.valid.device)._replace(keys=like.keys)
 
 
 def as_batch(batch: Mapping[str, Tensor]) -> Batch:

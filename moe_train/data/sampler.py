@@ -6,7 +6,7 @@ from fractions import Fraction
 from moe_train.config.batching import Batching
 from moe_train.config.data import DataConfig
 from moe_train.data.packing import Row, pack
-from moe_train.data.store import TokenStore
+from moe_train.data.store import Store
 from moe_train.errors import UserError
 from moe_train.records import Batch
 from moe_train.seeds import derive_seed
@@ -16,7 +16,7 @@ class Sampler:
     """Interleaves sources in proportion to their weights, and shuffles each anew every epoch."""
 
     def __init__(
-        self, stores: Mapping[str, TokenStore], data: DataConfig, batching: Batching, seed: int
+        self, stores: Mapping[str, Store], data: DataConfig, batching: Batching, seed: int
     ) -> None:
         self._stores = list(stores.values())
         self._sizes = [store.row_count(data.seq_len) for store in self._stores]
@@ -100,7 +100,7 @@ def permute(index: int, size: int, key: int) -> int:
             return index
 
 
-def evenly_spaced(stores: Collection[TokenStore], seq_len: int, wanted: int) -> list[Row]:
+def evenly_spaced(stores: Collection[Store], seq_len: int, wanted: int) -> list[Row]:
     """About that many rows: as many from each store."""
     rows: list[Row] = []
     for store in stores:
@@ -111,7 +111,7 @@ def evenly_spaced(stores: Collection[TokenStore], seq_len: int, wanted: int) -> 
 
 
 def validation_batches(
-    store: TokenStore, seq_len: int, batching: Batching, rank: int
+    store: Store, seq_len: int, batching: Batching, rank: int
 ) -> Iterator[Batch]:
     """One rank's part of every row. Padding gives all ranks the same number of batches."""
     rows, ranks = store.row_count(seq_len), batching.ranks

@@ -52,9 +52,11 @@ class _Builtin(NamedTuple):
         return ((text,) for text in CORPORA[self.name]())
 
 
-def find_readers(source: SourceConfig, data: DataConfig) -> list[Reader]:
+def find_readers(source: SourceConfig, data: DataConfig, bits: bool = False) -> list[Reader]:
+    """For `bits`, a file is taken as it is unless a format is named."""
+    kind = source.format or ("auto" if data.format == "events" else data.format)
     options = ReadOptions(
-        source.format or data.format,
+        "raw" if bits and kind == "auto" else kind,
         source.text_field or data.text_field,
         source.encoding or data.encoding,
     )
@@ -67,7 +69,7 @@ def find_readers(source: SourceConfig, data: DataConfig) -> list[Reader]:
             name = location.removeprefix(_HUB_PREFIX)
             readers.append(HubDataset(name, source.subset, source.split, options.text_field))
         else:
-            files.update(dict.fromkeys(_find_files(location)))
+            files.update(dict.fromkeys(find_files(location)))
     return readers + [_File(path, options) for path in files]
 
 
@@ -75,7 +77,7 @@ def anchor_paths(data: DataConfig) -> None:
     """Make local paths absolute, so that a run's config works from any folder."""
     for source in [*data.train.values(), *(data.val or {}).values()]:
         source.path = [_anchored(location) for location in source.path]
-    if data.tokenizer not in ("bpe", "bytes"):
+    if data.tokenizer not in ("bpe", "bytes", "bits"):
         data.tokenizer = anchored(data.tokenizer)
     if data.chat_template:
         data.chat_template = anchored(data.chat_template)
@@ -103,7 +105,7 @@ def _is_hub(location: str) -> bool:
     return bool(_HUB_NAME.fullmatch(location)) and not local
 
 
-def _find_files(location: str) -> list[Path]:
+def find_files(location: str) -> list[Path]:
     path = user_path(location)
     matches = [path] if path.exists() else _expand(path)
     if not matches:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_train.data.readers.conversations import Conversation
-from moe_train.data.readers.formats import Document
+from moe_train.data.readers.formats import Document, RawFile
 
 # A run of bytes in the spool. `key` is the hash of the document that it is all or part of.
 SPAN = np.dtype([("key", "S16"), ("start", "<i8"), ("size", "<i8")])
@@ -27,8 +27,9 @@ _WORD_END = re.compile(rb"(?s:.*)[^\s](?= [A-Za-z\xc3-\xff])|(?s:.*)[A-Za-z0-9](
 
 
 class Spool:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], binary: bool = False) -> None:
+        """A `binary` one takes any bytes, and so no conversation."""
+        self._file, self._binary = file, binary
 
     def add(self, documents: Iterable[Document]) -> tuple[Spans, int]:
         """Append documents. Return their spans in order of key, and how many were empty."""
@@ -52,7 +53,7 @@ class Spool:
 
     def conversation(self, start: int, size: int) -> Conversation | None:
         """None if the span is text."""
-        if self.read(start, 1) != _CONVERSATION:
+        if self._binary or self.read(start, 1) != _CONVERSATION:
             return None
         return Conversation.from_bytes(self.read(start + 1, size - 1))
 
@@ -78,7 +79,9 @@ def character_start(data: bytes, index: int) -> int:
 
 
 def _encoded(document: Document) -> Iterator[bytes]:
-    if not isinstance(document, Conversation):
+    if isinstance(document, RawFile):
+        yield from document.pieces()
+    elif not isinstance(document, Conversation):
         yield from map(str.encode, _trimmed(document))
     elif document.messages:
         yield _CONVERSATION + document.to_bytes()

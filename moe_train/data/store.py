@@ -18,7 +18,7 @@ from moe_train.data.spool import Spans, Spool
 from moe_train.data.tokenizer import boundary_ids, encode, vocabulary_size
 
 _BATCH_CHARS = 2**20
-_OPENING_TOKENS = 8
+_OPENING_TOKENS = 9
 
 
 class StoreInfo(NamedTuple):
@@ -37,15 +37,38 @@ class Piece(NamedTuple):
 
     ids: NDArray[np.int64]
     targets: NDArray[np.int64]
+    values: NDArray[np.float32] | None = None  # [tokens, columns], for events
 
 
-class TokenStore:
+class Store:
+    """Rows by number, whatever they are made of."""
+
     def __init__(self, folder: Path, info: StoreInfo) -> None:
         self.info = info
-        self.tokens = np.memmap(folder / f"{info.name}.tokens", info.dtype, "r", shape=info.tokens)
         self.offsets = np.memmap(
             folder / f"{info.name}.offsets", "<i8", "r", shape=info.documents + 1
         )
+
+    def row_count(self, seq_len: int) -> int:
+        raise NotImplementedError
+
+    def row(self, number: int, seq_len: int) -> list[Piece]:
+        """Past the end it has no token."""
+        raise NotImplementedError
+
+    def scored_bytes(self, seq_len: int) -> float:
+        return self.info.bytes
+
+    def opening(self, seq_len: int) -> list[int]:
+        """A prompt for a sample."""
+        tokens: list[int] = self.row(0, seq_len)[0].ids[: 1 + _OPENING_TOKENS].tolist()
+        return tokens
+
+
+class TokenStore(Store):
+    def __init__(self, folder: Path, info: StoreInfo) -> None:
+        super().__init__(folder, info)
+        self.tokens = np.memmap(folder / f"{info.name}.tokens", info.dtype, "r", shape=info.tokens)
 
     def row_count(self, seq_len: int) -> int:
         return -(-self.info.tokens // seq_len)
@@ -65,14 +88,6 @@ class TokenStore:
         return [
             Piece(*part) for part in zip(np.split(ids, ends), np.split(targets, ends), strict=True)
         ]
-
-    def scored_bytes(self, seq_len: int) -> float:
-        return self.info.bytes
-
-    def opening(self, seq_len: int) -> list[int]:
-        """A prompt for a sample."""
-        tokens: list[int] = self.tokens[: min(1 + _OPENING_TOKENS, self.offsets[1])].tolist()
-        return tokens
 
 
 def token_dtype(tokenizer: PreTrainedTokenizerBase) -> str:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from moe_train.data.bits import SPELLINGS
 from moe_train.errors import UserError, first_line
 
 END_OF_TEXT = "<|endoftext|>"
@@ -18,7 +19,21 @@ def named_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
     """For a value of `data.tokenizer`. None for `bpe`, which has yet to be trained."""
     if name == "bpe":
         return None
+    if name == "bits":
+        return spelling_tokenizer(SPELLINGS, bits=True)
     return _byte_tokenizer() if name == "bytes" else read_tokenizer(name)
+
+
+def spelling_tokenizer(spellings: list[str], **marks: object) -> PreTrainedTokenizerBase:
+    """Names tokens that are no text. The last ends a document. `marks` are saved with it."""
+    vocabulary = {spelling: id_ for id_, spelling in enumerate(spellings)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, spellings[-1]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=spellings[-1], **marks)
+
+
+def is_bits(tokenizer: PreTrainedTokenizerBase | None) -> bool:
+    return tokenizer is not None and bool(tokenizer.init_kwargs.get("bits"))
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
@@ -63,7 +78,9 @@ def read_tokenizer(
 ) -> PreTrainedTokenizerBase:
     """From a folder or the hub. `key` is the setting that named it."""
     wanted = (
-        "bpe, bytes, or a tokenizer's" if key == "data.tokenizer" else "a file, or a tokenizer's"
+        "bpe, bytes, bits, or a tokenizer's"
+        if key == "data.tokenizer"
+        else "a file, or a tokenizer's"
     )
     fault = f"{key} must be {wanted} folder or hub id, but {name}"
     try:

@@ -10,7 +10,7 @@ from moe_train.config.job import Job
 from moe_train.data.chat_store import ChatStore
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.sampler import Sampler
-from moe_train.data.store import Piece, TokenStore
+from moe_train.data.store import Piece, Store
 from moe_train.records import IGNORE
 from moe_train.training.origin import Origin
 from moe_train.training.schedules import total_steps
@@ -64,7 +64,7 @@ def describe(job: Job, origin: Origin, step: int) -> DataReport:
     return DataReport(sources, steps, steps * size / sampler.rows, step, rows)
 
 
-def _stats(part: str, name: str, store: TokenStore, seq_len: int) -> SourceStats:
+def _stats(part: str, name: str, store: Store, seq_len: int) -> SourceStats:
     info, lengths, rows = store.info, np.diff(store.offsets), store.row_count(seq_len)
     used, labels, truncated, left_out = info.tokens, info.tokens, 0, 0
     if isinstance(store, ChatStore):

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from moe_train.checkpoint.reading import Checkpoint
 from moe_train.models.counting import count_parameters
+from moe_train.models.routed_lm import special_input
 
 _FIGURES = r"train/(loss|tokens)|val/(loss|perplexity|bits_per_byte|path_cost)|tasks/.*"
 
@@ -19,7 +20,7 @@ def model_card(
     moe, base = config.model.moe, config.model.pretrained
     header = {
         "library_name": "transformers",
-        "pipeline_tag": "text-generation",
+        **({} if special_input(model.config) else {"pipeline_tag": "text-generation"}),
         "tags": ["moe-train", *["mixture-of-experts"] * bool(moe.experts)],
         **({"base_model": base} if base and not Path(base).is_absolute() else {}),
     }

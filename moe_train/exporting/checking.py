@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reading import Checkpoint
+from moe_train.data.events.schema import FIRST_LABEL
 from moe_train.errors import TrainingError
 from moe_train.models.building import own_tensors
 from moe_train.models.components import blocks_of
@@ -30,11 +31,10 @@ _SHARE_OF_MEMORY = 0.4
 def compare_logits(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> float:
     """Both compute in fp32, from weights rounded to `dtype`. Returns the largest difference."""
     ours, read = checkpoint.skeleton(), checkpoint.reader()
-    vocabulary, trusted = len(ours.get_input_embeddings().weight), ours.is_custom_code()
-    ids = torch.randint(vocabulary, (_ROWS, _LENGTH), generator=torch.Generator().manual_seed(0))
+    trusted, inputs = ours.is_custom_code(), _random_inputs(ours)
     parameters = dict(ours.named_parameters()).keys()
     expected = _streamed_logits(
-        ours, lambda n: read(n).to(dtype) if n in parameters else read(n), ids
+        ours, lambda n: read(n).to(dtype) if n in parameters else read(n), inputs
     )
     register_auto_classes()
     if 4 * size_of(ours) < _SHARE_OF_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf(
@@ -49,12 +49,12 @@ def compare_logits(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> 
         )
         if faults := {kind: sorted(keys) for kind, keys in report.items() if keys}:
             raise TrainingError(f"transformers does not load the export whole: {faults}")
-        actual = reloaded(input_ids=ids, use_cache=False).logits
+        actual = reloaded(**inputs, use_cache=False).logits
     else:
         logger.info("the model is too large to load whole, so it is checked a block at a time")
         files = Pretrained(str(folder), trusted=trusted)
         files.check()
-        actual = _streamed_logits(files.skeleton.eval(), files.tensor, ids)
+        actual = _streamed_logits(files.skeleton.eval(), files.tensor, inputs)
     by_row = (actual - expected).abs().flatten(1).amax(1)
     # A near-tie in routing may flip, and spoil a row. A wrong weight spoils most.
     if not by_row.quantile(0.75) <= _TOLERANCES[dtype] * expected.std():
@@ -65,7 +65,21 @@ def compare_logits(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> 
     return float(by_row.max())
 
 
-def _streamed_logits(model: PreTrainedModel, read: Callable[[str], Tensor], ids: Tensor) -> Tensor:
+def _random_inputs(model: PreTrainedModel) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    if events := getattr(model.config, "events", None):  # every column has these codes
+        return {
+            "events": torch.randint(
+                FIRST_LABEL, (_ROWS, _LENGTH, events["inputs"]), generator=generator
+            ).float()
+        }
+    vocabulary = len(model.get_input_embeddings().weight)
+    return {"input_ids": torch.randint(vocabulary, (_ROWS, _LENGTH), generator=generator)}
+
+
+def _streamed_logits(
+    model: PreTrainedModel, read: Callable[[str], Tensor], inputs: dict[str, Tensor]
+) -> Tensor:
     """Of an empty model, whose blocks have their weights only while they run."""
     names = {id(tensor): name for name, tensor in own_tensors(model).items()}
 
@@ -82,5 +96,5 @@ def _streamed_logits(model: PreTrainedModel, read: Callable[[str], Tensor], ids:
     for block in blocks_of(model):
         block.register_forward_pre_hook(partial(fill, list(block.parameters()), True))
         block.register_forward_hook(partial(fill, list(block.parameters()), False))
-    logits: Tensor = model(input_ids=ids, use_cache=False).logits
+    logits: Tensor = model(**inputs, use_cache=False).logits
     return logits

@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.errors import TrainingError, UserError
 from moe_train.exporting.card import model_card
 from moe_train.exporting.checking import compare_logits
+from moe_train.extras import import_extra
 from moe_train.files import flush_to_disk
 from moe_train.models.building import empty_model, own_tensors
 from moe_train.models.gated_lm import is_gated
@@ -55,6 +57,28 @@ def export_folder(
     biases = (name for name, _ in ours.named_buffers() if name.endswith("selection_bias"))
     form = stock_form(ours.config, biased=any(read(name).any() for name in biases))
     target = empty_model(copy.deepcopy(form.config), trusted=ours.is_custom_code())
+    with _drafted(out) as draft:
+        _write_weights(draft, _tensors(target, form, read, DTYPES[dtype]), shard_bytes)
+        _write_rest(draft, checkpoint, ours, target, form, DTYPES[dtype])
+        difference = compare_logits(checkpoint, draft, DTYPES[dtype])
+    uri = None
+    if mlflow:
+        from moe_train.tracking.mlflow_model import log_model
+
+        uri = log_model(folder, out, ours=bool(form.obstacle))
+    return Exported(out, type(target).__name__, form.obstacle, difference, uri)
+
+
+def export_onnx(run: str | os.PathLike[str], out: Path) -> Exported:
+    write = import_extra("moe_train.exporting.onnx_file", "onnx").write_onnx
+    checkpoint = open_trained(run)
+    with _drafted(out) as draft:
+        difference = write(checkpoint, draft)
+    return Exported(out, "model.onnx", None, difference, None)
+
+
+@contextmanager
+def _drafted(out: Path) -> Iterator[Path]:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         # Inside a folder that exists already, since that may be a mount point.
@@ -62,22 +86,16 @@ def export_folder(
             dir=out if out.exists() else out.parent, prefix=".export-"
         ) as scratch:
             (draft := Path(scratch, out.name)).mkdir()
-            _write_weights(draft, _tensors(target, form, read, DTYPES[dtype]), shard_bytes)
-            _write_rest(draft, checkpoint, ours, target, form, DTYPES[dtype])
-            difference = compare_logits(checkpoint, draft, DTYPES[dtype])
+            yield draft
             out.mkdir(exist_ok=True)
-            # Last the config, without which nothing loads the folder.
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+            # Last the file without which nothing loads the folder.
+            for path in sorted(
+                draft.iterdir(), key=lambda path: path.name in ("config.json", "model.onnx")
+            ):
                 flush_to_disk(path)
                 path.rename(out / path.name)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {out}: {error}") from error
-    uri = None
-    if mlflow:
-        from moe_train.tracking.mlflow_model import log_model
-
-        uri = log_model(folder, out, ours=bool(form.obstacle))
-    return Exported(out, type(target).__name__, form.obstacle, difference, uri)
 
 
 def _tensors(

@@ -17,13 +17,15 @@ from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.models.gated_lm import attach_graph, is_gated
 from moe_train.models.initializing import initialize, whole_shards
-from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM
+from moe_train.models.routed_lm import RoutedConfig, RoutedForCausalLM, special_input
 
 logger = logging.getLogger(__name__)
 
 
 def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedModel:
     """A new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
+    if config.data.format == "events":
+        raise UserError("a model of events takes its shape from their table; use moe_train.train")
     if config.model.pretrained:
         raise UserError(
             "build_model makes a new model. Load a pretrained one with transformers: train_step "
@@ -54,6 +56,7 @@ def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedCo
         "moe": model.moe.model_dump(),
         "paths": model.paths.model_dump(),
         "connections": model.connections.model_dump(include={"kind", "mixing", "mixer_size"}),
+        "objective": config.objective.name,
         "attn_implementation": attention_for(config) or "sdpa",
     }
     return RoutedConfig(**settings | changes)
@@ -75,11 +78,9 @@ def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
 
 def not_causal(backbone: PreTrainedConfig) -> str | None:
     """Why the model cannot be trusted to predict each next token of a text, if it cannot."""
-    return (
-        "this model's gates come from a prefix, which must not be scored"
-        if is_gated(backbone)
-        else None
-    )
+    if is_gated(backbone):
+        return "this model's gates come from a prefix, which must not be scored"
+    return special_input(backbone)
 
 
 def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig:
@@ -101,7 +102,11 @@ def attention_for(config: Config) -> str | None:
     """None leaves it to the model: `sdpa`, if it has that."""
     wanted, train = config.model.attention, config.train
     sixteen_bit = train.precision in ("bf16", "fp16") and not train.fp32_warmup_steps
-    if config.model.connections.kind == "heads":
+    if (
+        config.model.connections.kind == "heads"
+        or config.objective.name != "causal"
+        or config.data.format == "events"
+    ):
         if wanted == "flash_attention_2":
             raise UserError(
                 "flash attention joins a batch's rows, which this model cannot take; set "

@@ -17,7 +17,7 @@ from moe_train.routing.context import Tokens
 class ConnectedModel(RoutedModel):
     @capture_outputs
     def run_layers(self, input_ids: Tensor | None, valid: Tensor | None, **kwargs: Any) -> Any:
-        start = begin_pass(self, input_ids, **kwargs)
+        start = begin_pass(self, None, **kwargs)
         tokens = tokens_in(start.embedded, input_ids, start.positions, valid)
         sources = [start.embedded]
         for block, arguments in zip(self.layers, start.arguments, strict=True):

@@ -92,4 +92,5 @@ def takes_native_attention(config: Qwen3Config, rows: int) -> bool:
     """Given fp32 on a CPU. Its threads each take a row's key head, so it needs enough of those."""
     enough = rows * config.num_key_value_heads >= torch.get_num_threads()
     plain = not config.attention_dropout and "sliding_attention" not in config.layer_types
-    return bool(enough and plain and config._attn_implementation == "sdpa")
+    causal = getattr(config, "objective", None) not in ("masked", "denoise")
+    return bool(enough and plain and causal and config._attn_implementation == "sdpa")

@@ -38,7 +38,7 @@ class _FromText(nn.Module):
         self.shape = 2, nodes, settings.rank
         self.embed: Callable[[Tensor], Tensor]  # token ids -> [R, width]
         self.inner = nn.Linear(width, settings.predictor_size, bias=False)
-        self.outer = nn.Linear(settings.predictor_size, 2 * nodes * settings.rank, bias=False)
+        self.outer = nn.Linear(settings.predictor_size, 2 * nodes * settings.rank)
 
     def forward(self, ids: Tensor) -> Tensor:
         text = self.embed(ids)
@@ -89,6 +89,9 @@ class HeadGraph(Connector):
             "temperature": torch.tensor([self.settings.temperature[0]]),
             "sum_norm.bias": torch.zeros(self.width),
         }
+        # U and V are each 1 where the other is 0. With both near 0, neither would get a gradient.
+        halves = torch.arange(self.settings.rank) % 2 == torch.arange(2)[:, None, None]
+        values["predictor.outer.bias"] = halves.expand(-1, self.nodes, -1).float()
         return values | {"predictor.bias": torch.zeros(self.nodes, self.nodes)}
 
     def logits(self, ids: Tensor) -> Tensor:

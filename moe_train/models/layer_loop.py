@@ -62,3 +62,17 @@ def begin_pass(
     return Pass(
         embedded, position_ids, cache, [shared | {"attention_mask": masks[kind]} for kind in kinds]
     )
+
+
+def within_documents(embedded: Tensor, positions: Tensor | None, present: Tensor | None) -> Tensor:
+    """[R, 1, L, L] to add to attention's scores: full, but never across documents or into padding.
+
+    Told only not to be causal, transformers would let packed documents see each other.
+    """
+    documents = torch.zeros_like(embedded[..., 0], dtype=torch.int64)
+    if positions is not None:
+        documents = documents + (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)
+    if present is not None:
+        documents = documents.where(present.bool(), -1)
+    apart = documents[:, None, :, None] != documents[:, None, None, :]
+    return apart.to(embedded.dtype) * torch.finfo(embedded.dtype).min

@@ -21,7 +21,8 @@ _scales: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
 
 def body_of(model: PreTrainedModel) -> nn.Module:
     """All but the output layer."""
-    body: nn.Module = model.get_decoder() if model.base_model is model else model.base_model
+    inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
+    body: nn.Module = next(inner, model) if model.base_model is model else model.base_model
     return body
 
 
@@ -44,6 +45,29 @@ def target_loss(model: PreTrainedModel, batch: Batch) -> Tensor:
     return linear_cross_entropy(
         hidden if scale == 1 else hidden * scale, weight, targets, ignore_index=IGNORE
     )
+
+
+def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """For one of our models: `target_loss`, and each position's loss and likeliest token [R, L]."""
+    hidden, weight = hidden_states(model, batch).flatten(0, 1), model.get_output_embeddings().weight
+    targets = batch.targets.flatten()
+    scored = (targets != IGNORE).nonzero()[:, 0]
+    hidden, losses, guesses = (
+        hidden[scored],
+        torch.zeros_like(targets).float(),
+        torch.zeros_like(targets),
+    )
+    with torch.no_grad():
+        for places, chunk in zip(
+            scored.split(_TOKENS_AT_ONCE), hidden.split(_TOKENS_AT_ONCE), strict=True
+        ):
+            logits = (chunk @ weight.T).float()
+            losses[places], guesses[places] = (
+                cross_entropy(logits, targets[places], reduction="none"),
+                logits.argmax(1),
+            )
+    loss = linear_cross_entropy(hidden, weight, targets[scored], ignore_index=IGNORE)
+    return loss, losses.view_as(batch.targets), guesses.view_as(batch.targets)
 
 
 def valid_logits(model: PreTrainedModel, batch: Batch) -> Iterator[Tensor]:

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    PreTrainedConfig,
     Qwen3Config,
     Qwen3ForCausalLM,
     Qwen3PreTrainedModel,
@@ -34,6 +35,9 @@ class RoutedConfig(Qwen3Config):
     moe: dict[str, Any] | None = None  # the `model.moe` section
     paths: dict[str, Any] | None = None  # the `model.paths` section
     connections: dict[str, Any] | None = None  # the `model.connections` section
+    objective: str = "causal"
+    bits: bool = False  # whether its tokens are bits and their runs
+    events: dict[str, Any] | None = None  # for an event table, its `Schema`
     # How an upcycled model's attention may differ from Qwen3's.
     qk_norm: bool = True
     output_bias: bool = True  # whether `attention_bias` goes for the output projection too
@@ -92,3 +96,12 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
 def register_auto_classes() -> None:
     AutoConfig.register(RoutedConfig.model_type, RoutedConfig, exist_ok=True)
     AutoModelForCausalLM.register(RoutedConfig, RoutedForCausalLM, exist_ok=True)
+
+
+def special_input(config: PreTrainedConfig) -> str | None:
+    """None for a causal model of text."""
+    if not isinstance(config, RoutedConfig):
+        return None
+    if config.events or config.bits:
+        return f"this is a model of {'events' if config.events else 'bits'}"
+    return None if config.objective == "causal" else f"this model's objective is {config.objective}"

@@ -8,7 +8,9 @@ from moe_train.records import Batch
 
 
 class Causal(Objective):
-    scores_all_text = True
+    @property
+    def scores_all_text(self) -> bool:
+        return True
 
     def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
         return Outcome(target_loss(model, batch))

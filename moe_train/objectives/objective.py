@@ -1,15 +1,20 @@
 """What every objective gives a step and a validation."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.config.schema import Config
+from moe_train.data.corpus import Corpus
+from moe_train.data.store import Store
+from moe_train.data.tokenizer import boundary_ids, encode
+from moe_train.models.generation import Sampling, extend_causally
 from moe_train.records import IGNORE, NOTHING, Batch
 from moe_train.seeds import derive_seed
 
@@ -43,8 +48,17 @@ class Objective:
     step: int = 0  # outside training
     steps: int = 1
 
-    scores_all_text: ClassVar[bool] = False  # so that its loss is a length in bits
     has_study: ClassVar[bool] = False
+
+    @property
+    def scores_all_text(self) -> bool:
+        """Whether its loss is the length of a code for the text."""
+        return False
+
+    @property
+    def cannot_write(self) -> str | None:
+        """Why it has no `extend`."""
+        return None
 
     @property
     def chance(self) -> float:
@@ -55,6 +69,9 @@ class Objective:
     def steady_from(self) -> int:
         """The step from which the task gets no harder."""
         return 0
+
+    def check(self, corpus: Corpus) -> None:
+        """Refuse data that it cannot learn from."""
 
     def prepare(self, batch: Batch) -> Batch:
         """A packed batch, as the model is to see it and be scored on it."""
@@ -79,6 +96,37 @@ class Objective:
     def study(self, model: PreTrainedModel, sample: Batch) -> dict[str, float]:
         """Metrics that are no sums, from a few validation rows that every rank has."""
         return {}
+
+    def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
+        """Validation metrics that no model has a part in."""
+        return {}
+
+    def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
+        """The prompt and more, drawn with torch's generator."""
+        return extend_causally(model, prompt, sampling)
+
+    def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+        return [boundary_ids(tokenizer)[0], *encode(tokenizer, [prompt])[0]]
+
+    def text_of(self, tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
+        return str(tokenizer.decode(ids, skip_special_tokens=True))
+
+    def write(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: list[int],
+        sampling: Sampling,
+    ) -> str:
+        """The text that follows the prompt."""
+        with (
+            torch.random.fork_rng([sampling.device] if sampling.device.type == "cuda" else []),
+            torch.no_grad(),
+        ):
+            torch.manual_seed(sampling.seed)
+            extended = self.extend(model, prompt, sampling)
+        # Decoded together, since a tokenizer may drop the space that begins a text.
+        return self.text_of(tokenizer, extended)[len(self.text_of(tokenizer, prompt)) :]
 
     def generators(self, batch: Batch, purpose: str) -> list[np.random.Generator]:
         """One for each row, the same on every layout. A validation's ignore the run's seed."""

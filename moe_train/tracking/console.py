@@ -16,6 +16,8 @@ from moe_train.tracking.notices import printable
 _STEP_FIGURES = (
     ("train/loss", "loss", ".4f"),
     ("train/perplexity", "ppl", ".5g"),
+    ("train/accuracy", "accuracy", ".1%"),
+    ("train/copy_accuracy", "copying", ".1%"),
     ("train/tokens_per_sec", "tok/s", ",.0f"),
     ("train/mfu", "mfu", ".0%"),
     ("train/lr", "lr", ".2e"),

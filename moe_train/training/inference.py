@@ -5,13 +5,11 @@ import os
 from collections.abc import Sequence
 
 from moe_train.analysis.tasks import Tasks, check_tasks
-from moe_train.config.loading import load_config
 from moe_train.data.chat import ChatFormat
 from moe_train.data.corpus import prepare_validation
 from moe_train.data.readers.conversations import Conversation
-from moe_train.data.tokenizer import boundary_ids, encode
 from moe_train.errors import UserError
-from moe_train.models.generation import continue_text
+from moe_train.models.generation import Sampling
 from moe_train.training.substituting import substitution_metrics, tests_for
 from moe_train.training.trained import Trained
 from moe_train.training.validation import validation_metrics
@@ -23,6 +21,8 @@ def evaluate(
     *,
     text_field: str | None = None,
     encoding: str | None = None,
+    decimal: str | None = None,
+    date_format: str | None = None,
     budget: float | None = None,
     substitute: bool = False,
     tasks: Sequence[str] = (),
@@ -31,7 +31,8 @@ def evaluate(
     """The checkpoint's `step` and its `val/...` metrics, computed in fp32.
 
     On the run's own validation text, or on all of `data`: a file, folder, glob or hub dataset,
-    which is read with the run's `text_field` and `encoding` unless others are given.
+    which is read with the run's settings unless others are given. `decimal` and `date_format`
+    are for an event table.
 
     Args:
         budget: for a model with paths, the mean cost to run at.
@@ -42,7 +43,6 @@ def evaluate(
     if limit is not None and (limit < 1 or not tasks):
         raise UserError("limit must be at least 1, and goes with tasks")
     trained = Trained(run)
-    config = trained.config
     metrics: dict[str, float] = {"step": trained.checkpoint.manifest.step}
     if substitute and not tests_for(trained.model):
         raise UserError(
@@ -62,16 +62,13 @@ def evaluate(
         remedy = "its validation text is gone; name the text to evaluate on with --data"
         stores = trained.corpus(remedy).val
     else:
-        reading = {"text_field": text_field or config.data.text_field}
-        reading["encoding"] = encoding or config.data.encoding
-        given = load_config(
-            {"data": {"val": {"path": data}, "seq_len": config.data.seq_len, **reading}}
-        ).data
+        given = trained.reading(data, text_field, encoding, decimal, date_format)
         stores = prepare_validation(given, trained.checkpoint.tokenizer())
     model, batching = trained.model, trained.batching
     metrics |= validation_metrics(
         trained.observe, model, trained.objective, stores, batching, trained.ranks
     )
+    metrics |= trained.objective.baselines(trained.training_stores(), stores.values())
     if substitute:
         metrics |= substitution_metrics(trained, stores)
     return metrics
@@ -105,22 +102,19 @@ def generate(
         if not met:
             raise UserError(limit)
     trained = Trained(run)
+    if reason := trained.objective.cannot_write:
+        raise UserError(reason)
     if budget is not None:
         trained.spend(budget)
     tokenizer = trained.checkpoint.tokenizer()
     if not chat:
-        ids = [boundary_ids(tokenizer)[0], *encode(tokenizer, [prompt])[0]]
+        ids = trained.objective.ids_of(tokenizer, prompt)
     elif tokenizer.chat_template:
         question = Conversation([{"role": "user", "content": prompt}])
         ids = ChatFormat(tokenizer).encode(question, prompting=True).ids
     else:
         raise UserError("this run's tokenizer has no chat template; leave --chat out")
-    return ("" if chat else prompt) + continue_text(
-        trained.model,
-        tokenizer,
-        ids,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
+    sampling = Sampling(max_new_tokens, trained.ranks.device, 0, temperature, top_p, seed)
+    return ("" if chat else prompt) + trained.objective.write(
+        trained.model, tokenizer, ids, sampling
     )

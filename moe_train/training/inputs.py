@@ -20,6 +20,7 @@ from moe_train.files import anchored, user_path
 from moe_train.models.initializing import Source
 from moe_train.models.routed_layer import moe_layers
 from moe_train.models.stock_layer import check_bias_rate
+from moe_train.objectives import make_objective
 from moe_train.routing.routers import router_class
 from moe_train.training.origin import Origin
 from moe_train.training.precision import best_precision
@@ -62,6 +63,7 @@ def prepare_inputs(job: Job, origin: Origin) -> Inputs:
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     corpus = corpus or prepare_corpus(config.data, tokenizer)
+    make_objective(config, model.config).check(corpus)
     if corpus.has_chats:
         _stop_at(model, ChatFormat(corpus.tokenizer).end_of_turn())
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)

@@ -18,7 +18,14 @@ from moe_train.config.model import ModelConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
-from moe_train.data.tokenizer import boundary_ids, named_tokenizer, read_tokenizer, vocabulary_size
+from moe_train.data.events.schema import schema_in
+from moe_train.data.tokenizer import (
+    boundary_ids,
+    is_bits,
+    named_tokenizer,
+    read_tokenizer,
+    vocabulary_size,
+)
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
 from moe_train.models.building import backbone_config, empty_model, for_training
@@ -35,6 +42,7 @@ from moe_train.models.upcycling import upcycled_backbone, upcycled_tensor, warn_
 logger = logging.getLogger(__name__)
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
+_OF_AN_OBJECTIVE = ("model.embed_mask.", "model.embed_noise.")
 _OWN = ("model.attention", "model.dropout", "model.trust_remote_code")
 
 
@@ -74,8 +82,10 @@ class Origin:
         if tokenizer is None:
             return backbone_config(config, config.data.vocab_size)
         start, end = boundary_ids(tokenizer)
+        schema = schema_in(tokenizer)
+        inputs = {"bits": is_bits(tokenizer), "events": schema.model_dump() if schema else None}
         return backbone_config(
-            config, vocabulary_size(tokenizer), bos_token_id=start, eos_token_id=end
+            config, vocabulary_size(tokenizer), bos_token_id=start, eos_token_id=end, **inputs
         )
 
     def _generation(self) -> dict[str, Any]:
@@ -106,7 +116,10 @@ class FromCheckpoint(Origin):
         return self._checkpoint.tokenizer(config.model.trust_remote_code)
 
     def weights(self, config: Config) -> Source:
-        return self._checkpoint.reader(config.model.trust_remote_code)
+        read = self._checkpoint.reader(config.model.trust_remote_code)
+        if config.objective.name == self._checkpoint.config().objective.name:
+            return read
+        return lambda name: None if name.startswith(_OF_AN_OBJECTIVE) else read(name)
 
     def _backbone(
         self, config: Config, tokenizer: PreTrainedTokenizerBase | None

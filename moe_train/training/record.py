@@ -20,7 +20,15 @@ from moe_train.tracking.metrics_log import MetricsLog, has_steps_after
 logger = logging.getLogger(__name__)
 
 # Changing one of these makes repeated steps come out differently.
-_STEERING = ("optim.", "balance.", "train.clip", "train.component_clip", "train.precision")
+_STEERING = (
+    "optim.",
+    "balance.",
+    "data.bits.",
+    "data.events.",
+    "train.clip",
+    "train.component_clip",
+    "train.precision",
+)
 
 
 def record_start(

@@ -25,6 +25,8 @@ _FIXED = (
     "run.init_from",
     "data.seq_len",
     "data.seed",
+    "data.events.stride",
+    "data.events.targets",
     "train.batch_size",
     "train.freeze",
     "train.unfreeze",

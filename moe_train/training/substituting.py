@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from moe_train.analysis.graph_substitution import graph_substitution_scores
 from moe_train.analysis.substitution import Chooser, substitution_scores
 from moe_train.data.sampler import validation_batches
-from moe_train.data.store import TokenStore
+from moe_train.data.store import Store
 from moe_train.models.gated_lm import graph_of
 from moe_train.models.path_layer import path_routers
 from moe_train.models.routed_layer import moe_layers
@@ -32,7 +32,7 @@ def tests_for(model: PreTrainedModel) -> dict[str, Callable[..., dict[str, Score
     return {kind: partial(substitution_scores, own) for kind, own in kinds.items() if own}
 
 
-def substitution_metrics(trained: Trained, stores: Mapping[str, TokenStore]) -> dict[str, float]:
+def substitution_metrics(trained: Trained, stores: Mapping[str, Store]) -> dict[str, float]:
     fitting, metrics = trained.training_batches(_FITTING_TOKENS), {}
     for kind, test in tests_for(trained.model).items():
         batches = (

@@ -9,7 +9,7 @@ from rich import filesize
 from moe_train.config.model import ModelConfig
 from moe_train.engines.host import peak_memory
 from moe_train.models.counting import ParameterCounts
-from moe_train.models.generation import continue_text
+from moe_train.models.generation import Sampling
 from moe_train.models.routed_lm import RoutedConfig
 from moe_train.models.stock_forms import stock_form
 from moe_train.training.session import Session
@@ -38,6 +38,7 @@ def print_start(
     by_component = ", ".join(f"{component} {count:,}" for component, count in trainable.items())
     lora = f", LoRA of rank {train.lora.rank}" if train.lora.rank else ""
     vocabulary = session.engine.model.config.get_text_config().vocab_size
+    tokens = "events" if config.data.format == "events" else config.data.tokenizer
     rows = {
         "engine": engine_name,
         "ranks": f"{ranks.size} ({device})",
@@ -51,7 +52,8 @@ def print_start(
         "trainable": f"{sum(trainable.values()):,} ({by_component}){lora}",
         "exports as": _export_form(session),
         "tokens": f"{', '.join(sources)}; validation {held_out:,}",
-        "vocabulary": f"{vocabulary:,} ({config.data.tokenizer})",
+        "vocabulary": f"{vocabulary:,} ({tokens})",
+        **({"objective": config.objective.name} if config.objective.name != "causal" else {}),
         "batch": (
             f"{batching.rows} rows of {config.data.seq_len} = {batching.ranks} rank(s) x "
             f"{batching.accumulation} micro-batch(es) x {batching.micro_batch_size}"
@@ -133,7 +135,8 @@ def print_end(trainer: Trainer) -> None:
     if trainer.step < session.steps:
         rows["stopped early"] = f"at step {trainer.step}: {session.stop_reason}"
     session.console.table("Summary", rows)
-    if session.config.log.sample_tokens and math.isfinite(session.latest["val/loss"]):
+    wanted = session.config.log.sample_tokens and not session.objective.cannot_write
+    if wanted and math.isfinite(session.latest["val/loss"]):
         session.console.text("Sample", _sample(session))
 
 
@@ -146,13 +149,7 @@ def _sample(session: Session) -> str:
     if session.config.model.pretrained and longest:  # its table of positions may end there
         length = max(1, min(length, longest - len(prompt)))
     least = 0 if session.corpus.has_chats else length
+    objective, sampling = session.objective, Sampling(length, session.engine.ranks.device, least)
     with session.engine.evaluating(), session.autocast_for(session.steps):
-        text = continue_text(
-            session.engine.model,
-            tokenizer,
-            prompt,
-            max_new_tokens=length,
-            min_new_tokens=least,
-            device=session.engine.ranks.device,
-        )
-    return str(tokenizer.decode(prompt, skip_special_tokens=True)) + text
+        text = objective.write(session.engine.model, tokenizer, prompt, sampling)
+    return objective.text_of(tokenizer, prompt) + text

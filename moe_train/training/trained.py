@@ -1,7 +1,8 @@
 """A trained run, opened on one process to be used."""
 
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -10,14 +11,19 @@ import torch
 from moe_train.analysis.budget import set_budget
 from moe_train.checkpoint.catalog import open_trained
 from moe_train.config.batching import plan_batching
+from moe_train.config.data import DataConfig
+from moe_train.config.validation import validate
 from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.sampler import Sampler
+from moe_train.data.store import Store
 from moe_train.engines.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.models.path_layer import path_routers
 from moe_train.objectives import make_objective
 from moe_train.objectives.scoring import Score, score, total_of
 from moe_train.records import Batch
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _PRICING_TOKENS = 2**13
@@ -46,6 +52,43 @@ class Trained:
         if self._corpus.fingerprint() != self.checkpoint.manifest.state["corpus"]:
             raise UserError(f"the run's data has changed since it trained, so {otherwise}")
         return self._corpus
+
+    def training_stores(self) -> Iterator[Store]:
+        """Opened only if they are asked for. None, with a warning, if the data has gone."""
+        try:
+            yield from self.corpus("no baseline can be fitted").train.values()
+        except UserError as error:
+            logger.warning("leaving the baselines out: %s", error)
+
+    def reading(
+        self,
+        path: str | os.PathLike[str],
+        text_field: str | None,
+        encoding: str | None,
+        decimal: str | None,
+        date_format: str | None,
+    ) -> DataConfig:
+        """The run's settings with other data in `val`, and with any of these that are given."""
+        tree = self.config.model_dump(mode="json")
+        data, source = tree["data"], next(iter(self.config.data.train.values()))
+        if data["format"] != "events":
+            if decimal or date_format:
+                raise UserError("a decimal mark and a date format are for event tables")
+            data["format"] = "auto"
+        elif source.encoding:
+            data["encoding"] = source.encoding
+        data |= {"val": {"path": path}, "chat_template": None}
+        data |= {
+            key: value
+            for key, value in {"text_field": text_field, "encoding": encoding}.items()
+            if value
+        }
+        data["events"] |= {
+            key: value
+            for key, value in {"decimal": decimal, "date_format": date_format}.items()
+            if value
+        }
+        return validate(tree).data
 
     def training_batches(self, tokens: int) -> list[Batch]:
         """The run's first rows, with at least that many tokens unless there are fewer in all."""

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from moe_train.config.batching import Batching
 from moe_train.data.packing import pack
 from moe_train.data.sampler import evenly_spaced, validation_batches
-from moe_train.data.store import TokenStore
+from moe_train.data.store import Store
 from moe_train.diagnostics.metrics import perplexity
 from moe_train.engines.ranks import Ranks
 from moe_train.objectives.objective import Objective
@@ -24,7 +24,7 @@ def validation_metrics(
     observe: Callable[[Callable[[Batch], Any], Batch], Any],
     model: PreTrainedModel,
     objective: Objective,
-    stores: Mapping[str, TokenStore],
+    stores: Mapping[str, Store],
     batching: Batching,
     ranks: Ranks,
 ) -> dict[str, float]:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import moe_train
 from moe_train import TrainingError, UserError
-from moe_train.checkpoint import writing
+from moe_train.checkpoint import slices
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ EXPERTS = "model/model.layers.1.mlp.experts.down_proj"
     ("edit", "message"),
     [
         (lambda m: m.update(format_version=2), "format 2.*upgrade"),
-        (lambda m: m["tensors"].pop(EXPERTS), "needs .*down_proj .* lacks it"),
+        (lambda m: m["tensors"].pop(EXPERTS), "needs .*down_proj.* lacks it"),
         (lambda m: m["tensors"][EXPERTS]["slices"].clear(), "do not cover it"),
         (lambda m: m["tensors"][EXPERTS]["slices"][0].update(file="../x"), "outside"),
     ],
@@ -84,7 +84,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint(finished_run, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     run = shutil.copytree(finished_run.dir, Path("run"))
-    monkeypatch.setattr(writing, "save_file", fill_up)
+    monkeypatch.setattr(slices, "save_file", fill_up)
     with pytest.raises(TrainingError, match=r"step-000007.*No space left"):
         moe_train.train(run / "config.yaml", "train.steps=7", "checkpoint.keep=1")
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == [

@@ -27,7 +27,7 @@ def test_help_and_config_errors_need_no_torch(arguments):
     [
         (["train", "tiny", "model.moe.experts=2", "model.moe.top_k=3"], "top_k is 3"),
         (["train", "train.micro_batch_size=5"], "does not divide"),
-        (["train", "huge"], "neither a file nor a preset (base, large, small, tiny)"),
+        (["train", "huge"], "neither a file nor a preset (base, bits, "),
         (
             ["train", "data.train=rows.jsonl"],
             "line 1: no field 'text'; the fields found are 'body'",

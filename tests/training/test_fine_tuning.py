@@ -40,7 +40,7 @@ def test_three_sgd_steps_are_those_of_stock_transformers(family, tuning, caplog)
     model, losses = stock(saved(family)).train(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
     for step in (1, 2, 3):
-        [(ids, targets, positions, valid)] = sampler.micro_batches(step, 0)
+        [(ids, targets, positions, valid, *_)] = sampler.micro_batches(step, 0)
         starts = (positions[valid] == 0).nonzero()[1:, 0]
         documents = (x[valid].tensor_split(starts) for x in (ids, targets))
         loss = (

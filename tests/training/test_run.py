@@ -122,7 +122,9 @@ def test_many_in_a_row_stop_the_run_and_name_the_last_good_checkpoint(quick, mon
 @pytest.mark.parametrize(
     "mistake", ["data.train=broken.jsonl", "data.text_field=body", "train.batch_size=4096"]
 )
-def test_bad_data_stops_the_run_before_a_model_has_memory_or_a_folder_is_made(quick, mistake, monkeypatch):
+def test_bad_data_stops_the_run_before_a_model_has_memory_or_a_folder_is_made(
+    quick, mistake, monkeypatch
+):
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text"\n')
     monkeypatch.delattr(run_module, "start_engine")
     with pytest.raises(UserError):

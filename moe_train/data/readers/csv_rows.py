@@ -66,10 +66,28 @@ def read_csv(text: TextIO, path: Path, field: str) -> Iterator[Row]:
         likeliest = next((split for split in splits if len(split.names) > 1), splits[0])
         raise missing_field(likeliest.names, field, f"{path}, line {likeliest.line + 1}")
     fields = require_fields(header.names, field, f"{path}, line {header.line + 1}")
-    columns, width = {name: header.names.index(name) for name in fields}, len(header.names)
-    named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
+    columns = {name: header.names.index(name) for name in fields}
+    for line, cells in table_rows(chain(lines[header.line + 1 :], text), header, path):
+        yield read_row(
+            {name: cells[at] for name, at in columns.items()}, field, f"{path}, line {line}"
+        )
 
-    for line, cells in _rows(chain(lines[header.line + 1 :], text), header, path):
+
+def header_with(lines: list[str], columns: list[str]) -> Header:
+    """The first line that has the most of them, or else the first of the widest."""
+
+    def merit(header: Header) -> tuple[int, int]:
+        found = sum(match_field(header.names, column) is not None for column in columns)
+        return found, 0 if found else sum(bool(name.strip()) for name in header.names)
+
+    return max(_splits(lines), key=merit, default=Header(0, ",", []))
+
+
+def table_rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """From the lines below the header: each row that has something, and the line it starts on."""
+    width = len(header.names)
+    named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
+    for line, cells in _rows(lines, header, path):
         if not any(cell.strip() for cell in cells) or cells == header.names:
             continue  # an empty row, or the header again in concatenated files
         if len(cells) < named or any(cell.strip() for cell in cells[width:]):
@@ -77,9 +95,7 @@ def read_csv(text: TextIO, path: Path, field: str) -> Iterator[Row]:
                 f"{path}, line {line}: {len(cells)} cells where the header has {width}; put text "
                 f"that holds {header.delimiter!r} or a line break in double quotes"
             )
-        yield read_row(
-            {name: cells[at] for name, at in columns.items()}, field, f"{path}, line {line}"
-        )
+        yield line, cells
 
 
 def _rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:

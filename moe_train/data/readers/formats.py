@@ -4,8 +4,11 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
@@ -24,7 +27,21 @@ from moe_train.data.readers.streams import (
 )
 from moe_train.errors import UserError
 
-Document = Iterable[str] | Conversation  # text comes in pieces: a file may not fit in memory
+
+@dataclass(frozen=True)
+class RawFile:
+    """A document of any bytes."""
+
+    path: Path
+
+    def pieces(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            yield from iter(partial(file.read, _PIECE_CHARS), b"")
+
+
+Document = (
+    Iterable[str] | Conversation | RawFile
+)  # text comes in pieces: a file may not fit in memory
 
 _SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",
@@ -45,7 +62,7 @@ _PIECE_CHARS = 2**20
 
 
 class ReadOptions(NamedTuple):
-    format: Format
+    format: Literal[Format, "raw"]
     text_field: str
     encoding: str
 
@@ -53,7 +70,9 @@ class ReadOptions(NamedTuple):
 def read_file(path: Path, options: ReadOptions) -> Iterator[Document]:
     """A document for each row of a structured file, or one for a whole text file."""
     kind = detect_format(path, options) if options.format == "auto" else options.format
-    if kind == "parquet":
+    if kind == "raw":
+        yield RawFile(path)
+    elif kind == "parquet":
         yield from map(as_document, _read_parquet(path, options.text_field))
     elif kind == "text":
         yield _read_text(path, options.encoding)
@@ -69,9 +88,9 @@ def as_document(row: Row) -> Document:
 def detect_format(path: Path, options: ReadOptions) -> Format:
     head = read_head(path)
     named = _SUFFIXES.get(_suffix(path))
-    if head.startswith(b"PAR1") and b"\x15" in head[4:6]:  # the magic, then a Thrift field
+    if is_parquet(head):
         return "parquet"
-    if _FOREIGN.match(head):
+    if is_foreign(head):
         raise _not_text(path, "is in a binary format")
     with open_text(path, options.encoding) as file:
         start = file.read(_SNIFF_CHARS).lstrip()
@@ -85,6 +104,14 @@ def detect_format(path: Path, options: ReadOptions) -> Format:
     if header and _is_table(header.names, header.delimiter, start):
         return "csv"
     return "text"
+
+
+def is_parquet(head: bytes) -> bool:
+    return head.startswith(b"PAR1") and b"\x15" in head[4:6]  # the magic, then a Thrift field
+
+
+def is_foreign(head: bytes) -> bool:
+    return bool(_FOREIGN.match(head))
 
 
 def _suffix(path: Path) -> str:
@@ -114,17 +141,20 @@ def _not_text(path: Path, fault: str) -> UserError:
 
 
 def _read_parquet(path: Path, field: str) -> Iterator[Row]:
+    with open_parquet(path) as table:
+        columns = require_fields(table.schema_arrow.names, field, str(path))
+        batches = table.iter_batches(batch_size=1024, columns=columns)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield read_row(row, field, f"{path}, row {number}")
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
     with open_bytes(path) as stream, tempfile.TemporaryFile() as unpacked:
         if is_compressed(path):
             shutil.copyfileobj(stream, unpacked)  # Parquet is read from its end
             stream = unpacked
         try:
-            table = pyarrow.parquet.ParquetFile(stream)
-            columns = require_fields(table.schema_arrow.names, field, str(path))
-            batches = table.iter_batches(batch_size=1024, columns=columns)
-            for number, row in enumerate(
-                (row for batch in batches for row in batch.to_pylist()), 1
-            ):
-                yield read_row(row, field, f"{path}, row {number}")
+            yield pyarrow.parquet.ParquetFile(stream)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not a readable Parquet file: {error}") from error

@@ -60,7 +60,7 @@ def read_head(path: Path) -> bytes:
 @contextmanager
 def open_text(path: Path, default_encoding: str) -> Iterator[TextIO]:
     """The file's text, without a byte-order mark, and with every line ending as `\\n`."""
-    encoding = _detect_encoding(read_head(path)) or default_encoding
+    encoding = detect_encoding(read_head(path)) or default_encoding
     try:
         with open_bytes(path) as stream:
             yield io.TextIOWrapper(stream, encoding)
@@ -71,7 +71,7 @@ def open_text(path: Path, default_encoding: str) -> Iterator[TextIO]:
         ) from error
 
 
-def _detect_encoding(head: bytes) -> str | None:
+def detect_encoding(head: bytes) -> str | None:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding

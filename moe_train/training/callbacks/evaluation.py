@@ -1,7 +1,7 @@
 """Measures the validation loss, remembers the best step, and stops a run that has stalled."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from moe_train.config.schema import Config
@@ -12,6 +12,12 @@ from moe_train.training.validation import validation_metrics
 _FIGURES = (
     ("val/perplexity", "ppl", ".5g"),
     ("val/bits_per_byte", "bits/byte", ".3f"),
+    ("val/bits_per_byte_raw", "raw", ".3f"),
+    ("val/bits_per_byte_compressed", "compressed", ".3f"),
+    ("val/baseline_bits_per_byte", "order-0", ".3f"),
+    ("val/accuracy", "accuracy", ".2%"),
+    ("val/copy_accuracy", "copying", ".2%"),
+    ("val/baseline_loss", "baseline", ".4f"),
     ("val/path_cost", "cost", ".3f"),
     ("val/nll_hard", "hard", ".4f"),
     ("val/nll_baseline", "baseline", ".4f"),
@@ -44,7 +50,7 @@ class Evaluation(Callback):
             session.batching,
             session.engine.ranks,
         )
-        session.log(event.step, metrics)
+        session.log(event.step, metrics | self._baselines)
         session.console.line("eval", f"{event.step}  loss {self._figures()}")
         loss = metrics["val/loss"]
         improved = loss < self._to_beat - config.eval.min_delta
@@ -53,6 +59,11 @@ class Evaluation(Callback):
             self._lowest, session.best_step = loss, event.step
         if reason := reason_to_stop(self.state(), config):
             session.stop_reason = reason
+
+    @cached_property
+    def _baselines(self) -> dict[str, float]:
+        corpus = self.session.corpus
+        return self.session.objective.baselines(corpus.train.values(), corpus.val.values())
 
     def state(self) -> dict[str, Any]:
         if self.session.best_step is None:

@@ -1,0 +1,28 @@
+"""Write each sequence's next values, or its embedding, with a run on an event table."""
+
+import argparse
+
+import moe_train
+from moe_train.cli.settings import add_reading
+from moe_train.tracking.notices import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("--data", metavar="FILE", required=True, help="a file, folder or glob")
+    parser.add_argument("--out", metavar="FILE", required=True, help="a new .csv, .tsv or .parquet")
+    parser.add_argument(
+        "--embeddings", action="store_true", help="write those, and not the targets"
+    )
+    add_reading(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = {
+        key: getattr(arguments, key) for key in ("embeddings", "encoding", "decimal", "date_format")
+    }
+    print(
+        printable(
+            f"wrote {moe_train.predict(arguments.run, arguments.data, arguments.out, **options)}"
+        )
+    )

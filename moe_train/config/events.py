@@ -1,0 +1,73 @@
+"""The `data.events` section."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from moe_train.config.fields import NonNegative, Section, Size, Text, listed
+
+BUILTIN_EVENTS = "builtin:statements"
+
+
+def _as_label(value: Any) -> Any:
+    """YAML reads `3` and `true` as other things than text."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int) else value
+
+
+Label = Annotated[str, BeforeValidator(_as_label)]
+Names = Annotated[list[Label], BeforeValidator(listed)]
+Kind = Literal["category", "real"]
+
+
+class EventsConfig(Section):
+    sequence: Label | None = None
+    """The column that says whose event a row is. Default: all are one sequence."""
+    order: Names = Field(default_factory=list)
+    """Columns of numbers or dates to sort a sequence by. Default: the order of the rows."""
+    inputs: Names = Field(default_factory=list)
+    """Columns that the model reads. Default: the targets."""
+    targets: Names = Field(default_factory=list)
+    """Columns that it predicts. Default: the inputs."""
+    types: dict[Label, Kind] = Field(default_factory=dict)
+    """`category` or `real`, by column. Default: `real` for those with decimals."""
+    weights: dict[Label, NonNegative] = Field(default_factory=dict)
+    """Of each target's loss. Default: 1."""
+    class_weights: dict[Label, Literal["balanced"] | dict[Label, NonNegative]] = Field(
+        default_factory=dict
+    )
+    """By target: weights by value, or `balanced` for the inverse of their frequency."""
+    max_categories: Annotated[Size, Field(le=1_000_000)] = 1000
+    """A column keeps its most frequent values, and the rest count as "other"."""
+    split: Literal["time", "sequence"] = "time"
+    """Hold out the end of each sequence, or whole sequences."""
+    stride: Size | None = None
+    """Events between the starts of training windows. Default: `data.seq_len` - 1."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. Default: each file's numbers show it."""
+    date_format: Text | None = None
+    """As for `strptime`, such as `%d/%m/%Y`. Default: each file's dates show it."""
+
+    @property
+    def columns(self) -> list[str]:
+        """That the model has a place for: the inputs first."""
+        return list(dict.fromkeys([*self.inputs, *self.targets]))
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        self.derive("inputs", self.targets)
+        self.derive("targets", self.inputs)
+        for key in ("order", "inputs", "targets"):
+            if len({*getattr(self, key)}) < len(getattr(self, key)):
+                raise ValueError(f"data.events.{key} names a column twice")
+        _check_among("types", self.types, self.columns, "inputs or targets")
+        _check_among("weights", self.weights, self.targets, "targets")
+        _check_among("class_weights", self.class_weights, self.targets, "targets")
+        return self
+
+
+def _check_among(key: str, names: Iterable[str], allowed: list[str], what: str) -> None:
+    if strays := [name for name in names if name not in allowed]:
+        raise ValueError(f"data.events.{key} has {strays[0]}, which is not among the {what}")

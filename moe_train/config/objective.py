@@ -1,0 +1,63 @@
+"""The `objective` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from moe_train.config.events import Label
+from moe_train.config.fields import Count, Fraction, Section, Size, Text
+
+Share = Annotated[float, Field(gt=0, le=1)]
+
+_OWNERS = {
+    "masked": ("mask_rate", "span_mean", "span_lengths", "randomised", "kept"),
+    "denoise": ("max_noise", "curriculum_steps", "rounds"),
+    "next_occurrence": ("trigger_column", "trigger_value"),
+}
+
+
+class ObjectiveConfig(Section):
+    name: Literal["causal", "masked", "denoise", "final_value", "next_occurrence"] = "causal"
+    """What the model learns to predict. The last two are for event tables."""
+    mask_rate: Share = 0.15
+    """For `masked`: the share of a row that is covered and scored."""
+    span_mean: Annotated[float, Field(ge=1, le=1e6)] = 3.0
+    """For `masked`: the mean length of a covered span."""
+    span_lengths: Literal["geometric", "poisson"] = "geometric"
+    """For `masked`: their distribution."""
+    randomised: Fraction = 0.1
+    """For `masked`: the share of covered positions that show a random value instead of the mask."""
+    kept: Fraction = 0.1
+    """For `masked`: the share that show their own value."""
+    max_noise: Share | None = None
+    """For `denoise`: the highest noise level. Default: 1, or for bits 0.5."""
+    curriculum_steps: Count = 0
+    """For `denoise`: steps over which the highest level rises linearly to that."""
+    rounds: Size = 16
+    """For `denoise`: of denoising, when it generates."""
+    trigger_column: Text | None = None
+    """For `next_occurrence`: a categorical column, among the inputs or the targets."""
+    trigger_value: Label | None = None
+    """For `next_occurrence`: the value in it that marks an occurrence."""
+
+    @property
+    def sees_all(self) -> bool:
+        """Whether attention is full rather than causal."""
+        return self.name in ("masked", "denoise")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if "name" not in self.model_fields_set:
+            for name, keys in _OWNERS.items():
+                if given := [key for key in keys if key in self.model_fields_set]:
+                    raise ValueError(
+                        f"objective.{given[0]} has no effect without objective.name={name}"
+                    )
+        if self.randomised + self.kept > 1:
+            raise ValueError("objective.randomised and objective.kept must add up to at most 1")
+        if self.name == "next_occurrence" and None in (self.trigger_column, self.trigger_value):
+            raise ValueError(
+                "objective.name=next_occurrence needs objective.trigger_column and "
+                "objective.trigger_value"
+            )
+        return self

@@ -1,0 +1,136 @@
+"""Reads tables into one, sorted by sequence and order, through files and not through memory."""
+
+from collections.abc import Callable, Iterator
+from decimal import Context, Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow.dataset import dataset
+
+from moe_train.config.events import EventsConfig, Kind
+from moe_train.data.events.survey import Survey
+from moe_train.data.events.tables import CHUNK, Chunk
+from moe_train.errors import UserError
+
+_MEMORY = "400MB"  # beyond this the sort goes through the disk
+_MOMENT, _NANOSECOND, _EXACT = pa.decimal128(38, 9), Decimal("1e-9"), Context(38)
+_LARGEST = 1e28
+
+
+class Sorted(NamedTuple):
+    """A Parquet file with `sequence`, the order as `o0` and on, and the columns as `c0` and on."""
+
+    path: Path
+    kinds: dict[str, Kind]
+
+    def batches(self, *columns: str) -> Iterator[pa.RecordBatch]:
+        with pq.ParquetFile(self.path) as file:
+            yield from file.iter_batches(CHUNK, columns=list(columns) or None)
+
+
+def database(scratch: Path) -> Any:
+    settings = {
+        "memory_limit": _MEMORY,
+        "temp_directory": str(scratch),
+        "threads": 2,
+        "autoinstall_known_extensions": False,
+    }
+    connection = duckdb.connect(config=settings)  # type: ignore[arg-type]
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def sort_events(
+    surveys: list[Survey],
+    kinds: dict[str, Kind],
+    settings: EventsConfig,
+    scratch: Path,
+    notes: list[str],
+) -> Sorted:
+    """Events with the same order are sorted by a hash of their values, not by their rows."""
+    unsorted, path = scratch / "unsorted.parquet", scratch / "sorted.parquet"
+    order = [f"o{number}" for number in range(len(settings.order) or 1)]
+    values = [f"c{number}" for number in range(len(kinds))]
+    types = [pa.float64() if kind == "real" else pa.string() for kind in kinds.values()]
+    schema = pa.schema(
+        zip(
+            ["sequence", *order, *values],
+            [pa.string(), *[_MOMENT] * len(order), *types],
+            strict=True,
+        )
+    )
+    done = 0
+    with pq.ParquetWriter(unsorted, schema) as writer:
+        for survey in surveys:
+            for chunk in survey.table.chunks():
+                writer.write_batch(
+                    pa.record_batch(_typed(survey, chunk, kinds, settings, done), schema)
+                )
+                done += len(chunk.lines)
+    keys, tie = ", ".join(["sequence", *order]), f"md5(CAST(row({', '.join(values)}) AS VARCHAR))"
+    try:
+        with database(scratch) as connection:
+            connection.register("events", dataset(unsorted))
+            alike = f"SELECT count(*) n FROM events GROUP BY {keys} HAVING n > 1"
+            query = f"SELECT coalesce(sum(n), 0) FROM ({alike})"
+            [[tied]] = connection.execute(query).fetchall()
+            ordered = connection.sql(
+                f"SELECT * FROM events ORDER BY {keys}{f', {tie}' * bool(tied)}"
+            )
+            ordered.write_parquet(str(path))
+    except duckdb.Error as error:
+        raise UserError(f"cannot sort the events in {scratch}: {error}") from error
+    if tied:
+        notes.append(
+            f"{tied:,} of {done:,} events share their order with another of their sequence, and "
+            "are put in an arbitrary one; data.events.order can name further columns"
+        )
+    unsorted.unlink()
+    return Sorted(path, kinds)
+
+
+def _typed(
+    survey: Survey, chunk: Chunk, kinds: dict[str, Kind], settings: EventsConfig, done: int
+) -> list[pa.Array]:
+    rows = len(chunk.lines)
+
+    def refuse(column: str, cell: str, fault: str) -> UserError:
+        line = chunk.lines[pc.index(chunk.cells[column], cell).as_py()]
+        return UserError(f"{survey.table.place} {line}: the column {column!r} {fault}")
+
+    def converted(column: str, read: Callable[[str], Any], kind: pa.DataType) -> pa.Array:
+        if column not in chunk.cells:  # a target that `predict` does without
+            return pa.array([read("")], kind).take(pa.repeat(0, rows))
+        coded = chunk.cells[column].dictionary_encode()
+        return pa.array(map(read, coded.dictionary.to_pylist()), kind).take(coded.indices)
+
+    def numbers(column: str, as_type: Callable[[Decimal], Any], kind: pa.DataType) -> pa.Array:
+        read = survey.number_reader(column)
+
+        def checked(cell: str) -> Any:
+            if (number := read(cell)) is not None and abs(number) > _LARGEST:
+                raise refuse(column, cell, f"has {cell[:40]}, which is too large; scale it down")
+            return None if number is None else as_type(number)
+
+        return converted(column, checked, kind)
+
+    if settings.sequence and pc.any(pc.equal(chunk.cells[settings.sequence], "")).as_py():
+        raise refuse(
+            settings.sequence, "", "is empty, but data.events.sequence needs it in every row"
+        )
+    sequence = chunk.cells[settings.sequence] if settings.sequence else pa.repeat("", rows)
+    order = [
+        numbers(column, lambda n: n.quantize(_NANOSECOND, context=_EXACT), _MOMENT)
+        for column in settings.order
+    ]
+    values = [
+        numbers(column, float, pa.float64())
+        if kind == "real"
+        else converted(column, survey.label_reader(column), pa.string())
+        for column, kind in kinds.items()
+    ]
+    return [sequence, *(order or [pa.array(range(done, done + rows)).cast(_MOMENT)]), *values]

@@ -1,0 +1,187 @@
+"""Looks through a file's cells, to learn how it writes numbers and dates, before any is read."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import partial
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from moe_train.config.events import EventsConfig, Kind
+from moe_train.data.events.dates import ORDERS, depends_on_order, read_date
+from moe_train.data.events.numbers import MARKS, is_gap, is_whole, read_number
+from moe_train.data.events.tables import Table
+from moe_train.errors import UserError
+
+_NEARLY_ALL = 0.9
+_INTEGER = re.compile(r"-?\d+", re.ASCII)
+
+
+class Cell(NamedTuple):
+    text: str
+    line: int
+
+
+@dataclass
+class _Seen:
+    """Of one column. A reading is a decimal mark, or an order of dates."""
+
+    filled: int = 0
+    misfits: dict[str, Cell] = field(default_factory=dict)  # by reading, the first it fails on
+    fitting: dict[str, int] = field(default_factory=dict)
+    fractional: set[str] = field(default_factory=set)  # marks under which one has decimals
+    two_way: dict[bool, Cell] = field(default_factory=dict)  # by whether it is a date
+    comma: bool = False  # whether one that reads two ways has a comma
+
+    def fits(self, readings: tuple[str, ...]) -> list[str]:
+        return [reading for reading in readings if reading not in self.misfits]
+
+
+class Survey:
+    def __init__(self, table: Table, settings: EventsConfig) -> None:
+        self.table, self._settings = table, settings
+        self._marks = (
+            (settings.decimal,)
+            if settings.decimal and not table.typed
+            else MARKS[: 2 - bool(table.typed)]
+        )
+        self._orders = (settings.date_format,) if settings.date_format else tuple(ORDERS)
+        self._seen: dict[str, _Seen] = {}
+        self.rows = 0
+        for lines, cells in table.chunks():
+            self.rows += len(lines)
+            for column, values in cells.items():
+                if column in settings.order or column in settings.columns:
+                    self._look(self._seen.setdefault(column, _Seen()), column, values, lines)
+
+    def _look(self, seen: _Seen, column: str, values: pa.Array, lines: list[int]) -> None:
+        ordering = column in self._settings.order
+        table = (
+            pa.table({"cell": values, "line": lines})
+            .group_by("cell")
+            .aggregate([("line", "min"), ("line", "count")])
+        )
+        table = table.take(pc.sort_indices(table["line_min"]))
+        for text, line, count in zip(
+            *(table[name].to_pylist() for name in ("cell", "line_min", "line_count")), strict=True
+        ):
+            if is_gap(text) and not ordering:
+                continue
+            seen.filled += count
+            if _INTEGER.fullmatch(text):
+                read: dict[str, Decimal | None] = dict.fromkeys(self._marks, Decimal(0))
+            else:
+                read = {mark: read_number(text, mark) for mark in self._marks}
+                seen.fractional |= {
+                    m for m, n in read.items() if n is not None and not is_whole(text, m)
+                }
+                if len({*read.values()} - {None}) > 1:
+                    seen.two_way.setdefault(False, Cell(text, line))
+                    seen.comma |= "," in text
+            if ordering:
+                read |= self._dates(seen, Cell(text, line))
+            for reading, value in read.items():
+                seen.fitting[reading] = seen.fitting.get(reading, 0) + count * (value is not None)
+                if value is None:
+                    seen.misfits.setdefault(reading, Cell(text, line))
+
+    def _dates(self, seen: _Seen, cell: Cell) -> dict[str, Decimal | None]:
+        orders = seen.fits(self._orders)
+        if not orders or not depends_on_order(cell.text):
+            return dict.fromkeys(orders, _date(cell.text, orders[0]) if orders else None)
+        read = {order: _date(cell.text, order) for order in orders}
+        if len({*read.values()} - {None}) > 1:
+            seen.two_way.setdefault(True, cell)
+        return read
+
+    def kind(self, column: str) -> Kind | None:
+        """What this file's cells suggest. None if they are all empty."""
+        seen = self._seen.get(column, _Seen())
+        if column in self._settings.order and not seen.fits(self._marks):
+            return "real"  # dates
+        if column in self.table.typed or not seen.filled:
+            return self.table.typed.get(column)
+        nearly = [m for m in seen.fractional if seen.fitting[m] >= _NEARLY_ALL * seen.filled]
+        if not seen.fits(self._marks):
+            return "real" if nearly else "category"  # if real, reading it names the stray cell
+        return "real" if seen.fractional and self._mark(column) in seen.fractional else "category"
+
+    def label_reader(self, column: str) -> Callable[[str], str]:
+        """A label stays as it is, but for a boolean's case and an integer's grouping."""
+        seen = self._seen.get(column, _Seen())
+        grouped = (
+            not self.table.typed and seen.fits(self._marks) and self.kind(column) == "category"
+        )
+
+        def read(cell: str) -> str:
+            if grouped and re.fullmatch(r"-?[1-9]\d{0,2}([.,]\d{3})+", cell):
+                return re.sub("[.,]", "", cell)
+            return cell.lower() if cell.lower() in ("true", "false") else cell
+
+        return read
+
+    def number_reader(self, column: str) -> Callable[[str], Decimal | None]:
+        seen, ordering = self._seen.get(column, _Seen()), column in self._settings.order
+        if seen.fits(self._marks) and not (
+            ordering and self._settings.date_format and seen.fits(self._orders)
+        ):
+            return partial(read_number, mark=self._mark(column))
+        if ordering and (orders := seen.fits(self._orders)):
+            if len(orders) > 1 and True in seen.two_way:
+                formats = " or ".join(f"'{ORDERS[order]}'" for order in orders)
+                raise self._fault(
+                    column,
+                    seen.two_way[True],
+                    "could be more than one date; set data.events.date_format "
+                    f"(--date-format) to a format such as {formats}, with %H:%M for a time",
+                )
+            return partial(_date, order=orders[0])
+        likeliest = max(seen.misfits, key=lambda reading: seen.fitting[reading])
+        if ordering:
+            raise self._fault(
+                column,
+                seen.misfits[likeliest],
+                "is not a number or a date like the others; mend it, or set "
+                "data.events.date_format (--date-format)",
+            )
+        raise self._fault(
+            column,
+            seen.misfits[likeliest],
+            f"is not a number like the others; mend it, or set data.events.types.{column}=category",
+        )
+
+    def _mark(self, column: str) -> str:
+        """The column's own, or else the one that the file's other columns show."""
+        seen = self._seen.get(column, _Seen())
+        marks = seen.fits(self._marks)
+        if len(marks) == 1 or False not in seen.two_way:
+            return marks[0]
+        shown = {
+            fits[0] for other in self._seen.values() if len(fits := other.fits(self._marks)) == 1
+        }
+        if len(shown) == 1:
+            return shown.pop()
+        if self.table.usual_mark and not seen.comma:
+            return self.table.usual_mark
+        raise self._fault(
+            column,
+            seen.two_way[False],
+            "may have a decimal mark or a thousands mark; set data.events.decimal (--decimal) to "
+            "'.' or ','",
+        )
+
+    def _fault(self, column: str, cell: Cell, fault: str) -> UserError:
+        return UserError(
+            f"{self.table.place} {cell.line}: {cell.text[:40]!r} in the column {column!r} {fault}"
+        )
+
+
+def _date(cell: str, order: str) -> Decimal | None:
+    """Beside a given format, a date that begins with its year reads as it always does."""
+    date = read_date(cell, order) if order not in ORDERS or not _INTEGER.fullmatch(cell) else None
+    if date is None and order not in ORDERS and re.match(r"\d{4}-", cell):
+        return read_date(cell, "ymd")
+    return date

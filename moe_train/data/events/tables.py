@@ -1,0 +1,138 @@
+"""A table file's wanted columns, in chunks of text cells."""
+
+import codecs
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from moe_train.config.events import Kind
+from moe_train.data.readers.csv_rows import HEADER_SEARCH_LINES, header_with, table_rows
+from moe_train.data.readers.formats import is_foreign, is_parquet, open_parquet
+from moe_train.data.readers.rows import match_field
+from moe_train.data.readers.streams import detect_encoding, open_bytes, open_text, read_head
+from moe_train.errors import UserError
+from moe_train.files import sha256
+
+CHUNK = 2**16
+
+Wanted = dict[str, str]  # each column, and the key that names it
+
+
+class Chunk(NamedTuple):
+    lines: list[int]
+    cells: dict[str, pa.Array]  # without space around them, and "" where empty
+
+
+class Table(Protocol):
+    place: str  # with a line's number after it, says where a cell is
+    usual_mark: str | None  # the decimal mark that its kind of file has, if any
+    typed: dict[str, Kind]  # the columns whose kind the file itself gives
+    notes: list[str]
+
+    def chunks(self) -> Iterator[Chunk]: ...
+
+
+def file_fingerprint(path: Path) -> str:
+    try:
+        return sha256(path)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+
+
+def open_table(path: Path, wanted: Wanted, encoding: str) -> Table:
+    head = read_head(path)
+    if is_parquet(head):
+        return _Parquet(path, wanted)
+    if is_foreign(head) or head.lstrip().startswith((b"{", b"[{")):
+        raise UserError(f"{path} is not CSV, TSV or Parquet (plain, gzip or zstd); convert it")
+    return _Delimited(path, wanted, encoding)
+
+
+def find_columns(names: list[str], wanted: Wanted, where: str) -> dict[str, str]:
+    """Each one's name in the file."""
+    found = {}
+    for column, key in wanted.items():
+        name = match_field(names, column)
+        if name is None or names.count(name) > 1:
+            listed = ", ".join(repr(name[:40]) for name in names[:40]) or "none"
+            raise UserError(
+                f"{where}: no column {column!r}, or more than one; the columns are {listed}. "
+                f"Rename it, or change data.events.{key}"
+            )
+        found[column] = name
+    return found
+
+
+class _Delimited:
+    def __init__(self, path: Path, wanted: Wanted, encoding: str) -> None:
+        self._path, self.place, self._encoding = path, f"{path}, line", encoding
+        self.typed: dict[str, Kind] = {}
+        self.notes: list[str] = []
+        if encoding == "utf-8" and not detect_encoding(read_head(path)) and not _is_utf8(path):
+            self._encoding = "cp1252"
+            self.notes.append(
+                f"{path.name} is not UTF-8, so it is read as cp1252; data.encoding names another"
+            )
+        with open_text(path, self._encoding) as text:
+            self._header = header_with(list(islice(text, HEADER_SEARCH_LINES)), list(wanted))
+        names = self._header.names
+        found = find_columns(names, wanted, f"{self.place} {self._header.line + 1}")
+        self._places = {column: names.index(name) for column, name in found.items()}
+        self.usual_mark = None if self._header.delimiter == ";" else "."
+
+    def chunks(self) -> Iterator[Chunk]:
+        with open_text(self._path, self._encoding) as text:
+            rows = table_rows(islice(text, self._header.line + 1, None), self._header, self._path)
+            while chunk := list(islice(rows, CHUNK)):
+                cells = {
+                    column: pa.array([row[at].strip() for _, row in chunk], pa.string())
+                    for column, at in self._places.items()
+                }
+                yield Chunk([line for line, _ in chunk], cells)
+
+
+def _is_utf8(path: Path) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    with open_bytes(path) as stream:
+        try:
+            while decoder.decode(data := stream.read(2**20), final=not data) or data:
+                pass
+        except UnicodeDecodeError:
+            return False
+    return True
+
+
+class _Parquet:
+    usual_mark: str | None = "."
+
+    def __init__(self, path: Path, wanted: Wanted) -> None:
+        self._path, self.place = path, f"{path}, row"
+        self.notes: list[str] = []
+        with open_parquet(path) as file:
+            schema = file.schema_arrow
+        self._names = find_columns(schema.names, wanted, str(path))
+        self.typed: dict[str, Kind] = {}
+        for column, name in self._names.items():
+            if pa.types.is_nested(kind := schema.field(name).type):
+                raise UserError(
+                    f"{path}: the column {name!r} holds {kind}, not single values; leave it out of "
+                    f"data.events.{wanted[column]}"
+                )
+            self.typed[column] = (
+                "real" if pa.types.is_floating(kind) or pa.types.is_decimal(kind) else "category"
+            )
+
+    def chunks(self) -> Iterator[Chunk]:
+        done = 0
+        with open_parquet(self._path) as file:
+            for batch in file.iter_batches(CHUNK, columns=list({*self._names.values()})):
+                cells = {
+                    column: pc.utf8_trim_whitespace(batch[name].cast(pa.string()).fill_null(""))
+                    for column, name in self._names.items()
+                }
+                yield Chunk(list(range(done + 1, done + 1 + len(batch))), cells)
+                done += len(batch)

@@ -1,0 +1,162 @@
+"""Shows each row of bits in one of its two views, under any objective for tokens."""
+
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_train.data.bit_store import BitStore
+from moe_train.data.bits import (
+    ALPHABETS,
+    BYTE,
+    COMPRESSED,
+    RAW,
+    VIEWS,
+    bits_in,
+    from_bits,
+    in_view,
+    to_bits,
+)
+from moe_train.data.packing import single_documents
+from moe_train.data.store import Store
+from moe_train.models.generation import Sampling, draw
+from moe_train.models.readout import loss_and_guesses
+from moe_train.objectives.denoise import Denoise
+from moe_train.objectives.objective import Objective, Outcome, Tallies
+from moe_train.objectives.restoring import Restoring
+from moe_train.records import IGNORE, Batch
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BitViews(Objective):
+    inner: Objective
+
+    @property
+    def scores_all_text(self) -> bool:
+        return self.inner.scores_all_text
+
+    @property
+    def cannot_write(self) -> str | None:
+        return self.inner.cannot_write
+
+    @property
+    def steady_from(self) -> int:
+        return max(self.inner.steady_from, self.config.data.bits.compress_warmup)
+
+    @property
+    def compress_prob(self) -> float:
+        settings = self.config.data.bits
+        done = (
+            min(1, self.step / settings.compress_warmup)
+            if self.step and settings.compress_warmup
+            else 1
+        )
+        return settings.compress_prob * (1 - math.cos(math.pi * done)) / 2
+
+    def prepare(self, batch: Batch, other_view: bool = False) -> Batch:
+        lengths, rows = batch.valid.sum(1), []
+        for ids, length, rng in zip(
+            batch.input_ids.cpu().numpy(),
+            lengths.tolist(),
+            self.generators(batch, "view"),
+            strict=True,
+        ):
+            compressed = (rng.random() < self.compress_prob) != other_view
+            rows.append(in_view(ids[1:length], COMPRESSED if compressed else RAW)[:length])
+        viewed = single_documents(rows, batch)
+        return self.inner.prepare(viewed)._replace(answers={"bits": (lengths - 1).clamp_min(0)})
+
+    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
+        loss, losses, guesses = loss_and_guesses(model, batch)
+        by_row = {
+            "loss": losses.double().sum(1),
+            "scored": (batch.targets != IGNORE).sum(1),
+            "right": (guesses == batch.targets).sum(1),
+            "tokens": (batch.valid.sum(1) - 1).clamp_min(0),
+            "bits": batch.answers["bits"],
+        }
+        tallies: dict[str, Tensor] = {
+            f"{key}_{name}": (values * (batch.input_ids[:, 0] == view)).sum()
+            for view, name in VIEWS.items()
+            for key, values in by_row.items()
+        }
+        if isinstance(self.inner, Restoring):
+            tallies |= self.inner.tally(batch, guesses)
+        return Outcome(loss, tallies)
+
+    def assess(self, model: PreTrainedModel, batch: Batch) -> Tallies:
+        """So that each view is judged on every row."""
+        if self.compress_prob in (0, 1):
+            return {}
+        return self.run(model, self.prepare(batch, other_view=True)).tallies
+
+    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
+        metrics, total = (
+            self.inner.metrics(prefix, tallies),
+            {key: value.item() for key, value in tallies.items()},
+        )
+        for name in (name for name in VIEWS.values() if total[f"scored_{name}"]):
+            loss, scored, bits = (total[f"{key}_{name}"] for key in ("loss", "scored", "bits"))
+            metrics[f"{prefix}/loss_{name}"] = loss / scored
+            metrics[f"{prefix}/accuracy_{name}"] = total[f"right_{name}"] / scored
+            if self.scores_all_text:
+                metrics[f"{prefix}/bits_per_byte_{name}"] = loss / math.log(2) / (bits / BYTE)
+            if name == "compressed":
+                metrics[f"{prefix}/compression_ratio"] = bits / total["tokens_compressed"]
+        return metrics | ({"train/compress_prob": self.compress_prob} if self.step else {})
+
+    def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
+        """The order-0 entropy of the validation bytes."""
+        if not self.scores_all_text:
+            return {}
+        counts = torch.zeros(256, dtype=torch.float64)
+        for data in (store.data for store in val if isinstance(store, BitStore)):
+            for start in range(0, len(data), 2**20):
+                counts += torch.from_numpy(np.bincount(data[start : start + 2**20], minlength=256))
+        return {
+            "val/baseline_bits_per_byte": torch.special.entr(counts / counts.sum()).sum().item()
+            / math.log(2)
+        }
+
+    def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+        ids: list[int] = in_view(to_bits(prompt.encode()), RAW).tolist()
+        return ids
+
+    def text_of(self, tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
+        data, errors = from_bits(bits_in(np.array(ids)))
+        if errors:
+            logger.warning(
+                "%d of %d bytes have a parity error; the first is byte %d",
+                len(errors),
+                len(data),
+                errors[0],
+            )
+        return data.decode(errors="replace")
+
+    def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
+        """By `max_new_tokens` bits, in a window that moves a byte at a time."""
+        view = COMPRESSED if self.compress_prob == 1 else RAW
+        bits, size = bits_in(np.array(prompt)), (self.config.data.seq_len - 1) // BYTE
+        wanted = len(bits) + sampling.max_new_tokens
+        while len(bits) < wanted:
+            kept = size // 2 if isinstance(self.inner, Denoise) else size - 1
+            context = in_view(bits[BYTE * max(0, len(bits) // BYTE - kept) :], view).tolist()
+            if isinstance(self.inner, Denoise):
+                new = self.inner.fill(
+                    model, context, max(1, 1 + BYTE * size - len(context)), sampling
+                )
+            else:
+                logits = model(
+                    input_ids=torch.tensor([context], device=sampling.device), use_cache=False
+                ).logits
+                new = draw(logits[0, -1:], ALPHABETS[view], sampling).tolist()
+            bits = np.append(bits, bits_in(np.array(new)))
+        ids: list[int] = in_view(bits[:wanted], RAW).tolist()
+        return ids

@@ -1,0 +1,87 @@
+"""Restores every position of a row, given a noisy copy and the level of its noise.
+
+The level is a token's chance to be drawn anew. For bits it is half that: a bit's chance to flip.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from moe_train.models.generation import Sampling, draw
+from moe_train.objectives.objective import Tallies
+from moe_train.objectives.restoring import Restoring
+from moe_train.records import IGNORE, Batch
+
+
+class Denoise(Restoring):
+    @property
+    def steady_from(self) -> int:
+        return self.config.objective.curriculum_steps
+
+    @property
+    def _pure_noise(self) -> float:
+        return 0.5 if self.backbone.bits else 1.0
+
+    @property
+    def highest_level(self) -> float:
+        settings = self.config.objective
+        done = (
+            min(1, self.step / settings.curriculum_steps)
+            if self.step and settings.curriculum_steps
+            else 1
+        )
+        return done * (settings.max_noise or self._pure_noise)
+
+    def prepare(self, batch: Batch) -> Batch:
+        drawn = np.stack(
+            [rng.random(1 + batch.valid.shape[1]) for rng in self.generators(batch, "noise")]
+        )
+        chances, content = torch.from_numpy(drawn).to(batch.valid.device), self.content(batch)
+        level = self.highest_level * chances[:, 0]
+        replaced = content & (chances[:, 1:] < level[:, None] / self._pure_noise)
+        return batch._replace(
+            input_ids=self.random_tokens(batch).where(replaced, batch.input_ids),
+            targets=batch.input_ids.where(content, IGNORE),
+            features={"noise_level": level.float()},
+        )
+
+    def tally(self, batch: Batch, guesses: Tensor) -> Tallies:
+        return {
+            **super().tally(batch, guesses),
+            "copy_accuracy": (batch.input_ids == batch.targets).sum(),
+        }
+
+    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
+        return super().metrics(prefix, tallies) | (
+            {"train/max_noise": self.highest_level} if self.step else {}
+        )
+
+    def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
+        """A row at a time, of which the text so far takes at most half."""
+        ids, length = list(prompt), self.config.data.seq_len
+        while (left := len(prompt) + sampling.max_new_tokens - len(ids)) > 0:
+            context = ids[-(length // 2) :]
+            ids += self.fill(model, context, min(left, length - len(context)), sampling)
+        return ids
+
+    def fill(
+        self, model: PreTrainedModel, context: list[int], count: int, sampling: Sampling
+    ) -> list[int]:
+        """From pure noise. Each round restores the tokens, and then adds less noise than before."""
+        rounds, alphabet, device = (
+            self.config.objective.rounds,
+            self.alphabet(context[0]),
+            sampling.device,
+        )
+        known = torch.tensor(context, device=device)
+        tokens = torch.randint(*alphabet, (count,), device=device)
+        for left in range(rounds, 0, -1):
+            level = self.highest_level * left / rounds
+            anew = torch.rand(count, device=device) < level / self._pure_noise
+            row = torch.cat([known, torch.randint_like(tokens, *alphabet).where(anew, tokens)])
+            logits = model(
+                input_ids=row[None], noise_level=torch.tensor([level], device=device)
+            ).logits
+            tokens = draw(logits[0, len(context) :], alphabet, sampling)
+        return tokens.tolist()

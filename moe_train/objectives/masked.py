@@ -1,0 +1,22 @@
+"""Predicts covered spans from all the rest of their document."""
+
+from moe_train.objectives.restoring import Restoring
+from moe_train.objectives.spans import cover
+from moe_train.records import IGNORE, Batch
+
+
+class Masked(Restoring):
+    @property
+    def cannot_write(self) -> str | None:
+        return "a masked model fills gaps and continues no text; train with causal or denoise"
+
+    def prepare(self, batch: Batch) -> Batch:
+        covered, masked, randomised = cover(
+            self.content(batch), self.generators(batch, "spans"), self.config.objective
+        )
+        shown = self.random_tokens(batch).where(randomised, batch.input_ids).where(~masked, 0)
+        return batch._replace(
+            input_ids=shown,
+            targets=batch.input_ids.where(covered, IGNORE),
+            features={"masked": masked},
+        )

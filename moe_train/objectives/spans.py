@@ -1,0 +1,48 @@
+"""Chooses the positions that the masked objective covers, and what each shows."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moe_train.config.objective import ObjectiveConfig
+
+
+class Cover(NamedTuple):
+    """[R, L] booleans. A covered position that is neither masked nor randomised is kept."""
+
+    covered: Tensor
+    masked: Tensor
+    randomised: Tensor
+
+
+def cover(
+    content: Tensor, generators: list[np.random.Generator], settings: ObjectiveConfig
+) -> Cover:
+    """`content` marks the positions that may be covered."""
+    fates = np.full(content.shape, np.nan)
+    for row, own, rng in zip(fates, content.cpu().numpy(), generators, strict=True):
+        places = np.flatnonzero(own)[span_places(int(own.sum()), rng, settings)]
+        row[places] = rng.random(len(places))
+    fate = torch.from_numpy(fates).to(content.device)
+    return Cover(
+        ~fate.isnan(), fate >= settings.randomised + settings.kept, fate < settings.randomised
+    )
+
+
+def span_places(
+    length: int, rng: np.random.Generator, settings: ObjectiveConfig
+) -> NDArray[np.int64]:
+    """floor(rate x length) rising places, in spans that touch only where there is no room."""
+    count = math.floor(round(settings.mask_rate * length, 9))  # 0.29 * 100 is 28.999...
+    if settings.span_lengths == "geometric":
+        lengths = rng.geometric(1 / settings.span_mean, count)
+    else:
+        lengths = 1 + rng.poisson(settings.span_mean - 1, count)
+    lengths = np.diff(np.unique(np.minimum(lengths.cumsum(), count)), prepend=0)
+    gaps = length - count + 1  # before, between and after the positions that stay
+    before = np.sort(rng.choice(gaps, len(lengths), replace=len(lengths) > gaps))
+    return np.arange(count) + np.repeat(before, rng.permutation(lengths))

@@ -1,0 +1,1 @@
+"""`predict`: each sequence's next values, or its embedding, as a table."""

@@ -1,0 +1,74 @@
+"""Runs the end of each sequence through a model of events."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from moe_train.config.data import DataConfig
+from moe_train.data.events.building import prepare_events
+from moe_train.data.events.schema import Schema
+from moe_train.data.events.store import EventStore
+from moe_train.training.trained import Trained
+
+
+@torch.no_grad()
+def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterator[pa.Table]:
+    [store] = prepare_events(
+        data, trained.checkpoint.tokenizer(), training=False, inputs_only=True
+    )[2].values()
+    store, schema = cast(EventStore, store), Schema.model_validate(trained.model.config.events)
+    names, size = store.names(), trained.batching.micro_batch_size
+    for first in range(0, len(names), size):
+        # One less than a window, whose last position never had a next event to learn from.
+        windows = [
+            torch.from_numpy(store.ending(n, data.seq_len - 1)[:, : schema.inputs])
+            for n in range(first, min(first + size, len(names)))
+        ]
+        hidden = _hidden(trained, windows, embeddings)
+        columns: list[tuple[str, Any]] = (
+            [(data.events.sequence, names[first : first + size])] if data.events.sequence else []
+        )
+        if embeddings:
+            columns += [
+                (f"embedding_{n}", values) for n, values in enumerate(hidden.cpu().numpy().T)
+            ]
+        else:
+            columns += _targets(schema, data.events.targets, trained.model.lm_head(hidden).cpu())
+        yield pa.table([values for _, values in columns], [name for name, _ in columns])
+
+
+def _hidden(trained: Trained, windows: list[Tensor], embeddings: bool) -> Tensor:
+    """[R, d] at each last event. A masked model gives its mean, or else a masked event after it."""
+    device, is_masked = trained.ranks.device, trained.config.objective.name == "masked"
+    asking = is_masked and not embeddings
+    windows = [torch.cat([window, torch.zeros_like(window[:asking])]) for window in windows]
+    events = pad_sequence(windows, batch_first=True).to(device)
+    lengths = torch.tensor([len(window) for window in windows], device=device)[:, None]
+    places = torch.arange(events.shape[1], device=device)
+    present, last = places < lengths, places == lengths - 1
+    inputs = {
+        "events": events,
+        "attention_mask": present.long(),
+        "use_cache": False,
+        "masked": last if asking else None,
+    }
+    hidden: Tensor = trained.model.model(**inputs).last_hidden_state
+    return (
+        (hidden * present[..., None]).sum(1) / lengths if is_masked and embeddings else hidden[last]
+    )
+
+
+def _targets(schema: Schema, names: list[str], outputs: Tensor) -> Iterator[tuple[str, Any]]:
+    for place in map(schema.place, names):
+        column, own = schema.columns[place], outputs[:, schema.outputs(place)]
+        if column.kind == "real":
+            yield column.name, own[:, 0].numpy().astype(np.float64) * column.std + column.mean
+        else:
+            chances, codes = own.softmax(1).max(1)
+            yield column.name, pa.array(column.spellings).take(codes.numpy())
+            yield f"{column.name}_probability", chances.numpy()
