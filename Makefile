@@ -16,7 +16,7 @@ test: lint
 
 # Every layout and launcher, of which `make test` runs a sample.
 test-matrix: $(INSTALLED)
-	$(BIN)/pytest -m "" tests/engines tests/cli tests/analysis tests/training $(ARGS)
+	$(BIN)/pytest -m "" tests/engines tests/cli tests/analysis tests/training tests/models tests/exporting $(ARGS)
 
 # Without the rest of the suite's set-up, which hides any GPU.
 check-gpu: $(INSTALLED)

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from moe_train.data import sampler
@@ -44,3 +45,13 @@ def planted(numbers):
 
     with patch.object(sampler, "pack", packing):
         yield
+
+
+class Scripted:
+    """Stands in for a row's generator."""
+
+    def __init__(self, **draws):
+        self.draws = draws
+
+    def __getattr__(self, name):
+        return lambda *_, **__: np.array(self.draws[name])
