@@ -21,14 +21,14 @@ def test_the_config_reference_is_that_of_the_schema():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text()
+        text = (page.parent / target if target else page).read_text(errors="replace")
         headings = [
             h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]
         assert not anchor or anchor in headings
 
 
-@pytest.mark.parametrize("page", ["docs/config.md", "docs/data.md"])
+@pytest.mark.parametrize("page", ["docs/config.md", "docs/data.md", "docs/events.md"])
 def test_the_yaml_examples_are_valid_configs(page, tmp_path):
     [example] = blocks(page, "yaml")
     (tmp_path / "example.yaml").write_text(example)

@@ -35,7 +35,7 @@ class ConnectionsConfig(Section):
     """How sharply a head without inputs loses its outputs too. `null` is off."""
     temperature: tuple[Positive, Positive] = (5.0, 0.2)
     """Of the gates, at the first and the last step. Between them it follows a cosine."""
-    sparsity: NonNegative = 0.1
+    sparsity: NonNegative = 1.0
     """Weight of the mean gate in the loss."""
     sparsity_warmup: Fraction = 0.2
     """Share of the steps over which that weight rises from 0."""

@@ -146,7 +146,7 @@ class Config(Section):
     def _settle_heads(self) -> None:
         connections, train = self.model.connections, self.train
         # Adam moves a static logit by the rate, and a predicted one by far more.
-        self.optim.derive("lr", 1e-3 if connections.encoder_in_use else 0.3)
+        self.optim.derive("lr", 1e-3 if connections.encoder_in_use else 1.0)
         if connections.prefix >= self.data.seq_len:
             raise ValueError(
                 f"model.connections.prefix ({connections.prefix}) leaves nothing of data.seq_len "
