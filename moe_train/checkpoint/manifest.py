@@ -1,5 +1,6 @@
 """The manifest: what a checkpoint holds, and where. docs/run-folder.md describes the format."""
 
+import hashlib
 import json
 import math
 from pathlib import Path, PurePosixPath
@@ -14,6 +15,7 @@ from moe_train.models.initializing import plain_name
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
+_CHECKSUM = "sha256"
 
 
 class DamagedCheckpoint(UserError):
@@ -67,6 +69,16 @@ class Manifest(BaseModel):
     tensors: dict[str, TensorEntry]
     files: dict[FileName, FileEntry]
 
+    def save(self, folder: Path) -> None:
+        content = json.loads(self.model_dump_json())
+        text = json.dumps(content | {_CHECKSUM: _checksum(content)}, separators=(",", ":"))
+        (folder / MANIFEST).write_text(text, encoding="utf-8")
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    rest = {key: value for key, value in content.items() if key != _CHECKSUM}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
 
 def model_key(name: str) -> str:
     return f"model/{plain_name(name)}"
@@ -90,13 +102,15 @@ def read_manifest(folder: Path) -> Manifest:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise DamagedCheckpoint.at(folder, f"{place} in {MANIFEST}: {first['msg']}") from error
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise DamagedCheckpoint.at(folder, f"cannot read {MANIFEST} ({error})") from error
     if manifest is None:
         raise UserError(
             f"{folder} has checkpoint format {version}, but this moe-train reads up to "
             f"{FORMAT_VERSION}; upgrade moe-train"
         )
+    if _CHECKSUM in content and content[_CHECKSUM] != _checksum(content):
+        raise DamagedCheckpoint.at(folder, f"{MANIFEST} does not match its checksum")
     return manifest
 
 

@@ -23,7 +23,7 @@ from moe_train.config.schema import Config
 from moe_train.config.validation import validate
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.engines.engine import Engine
-from moe_train.errors import UserError
+from moe_train.errors import UserError, first_line
 from moe_train.extras import import_extra
 from moe_train.models.building import allocate, backbone_from, empty_model
 from moe_train.models.gated_lm import GRAPH, GraphRecord, is_gated, load_encoder
@@ -76,13 +76,23 @@ class Checkpoint:
 
     def skeleton(self, trusted: bool = False) -> PreTrainedModel:
         """The model without memory, and without any adapters."""
-        model = empty_model(self.backbone(trusted), trusted=trusted or _trusts_code())
-        model.generation_config.update(**self.manifest.generation)
+        try:
+            model = empty_model(self.backbone(trusted), trusted=trusted or _trusts_code())
+            model.generation_config.update(**self.manifest.generation)
+        except UserError:
+            raise
+        except Exception as error:  # transformers' checks of a config share no narrower base class
+            raise UserError(
+                f"cannot build the model that {self.folder} describes: {first_line(error)}"
+            ) from error
         return model.eval()
 
     def model(self, device: torch.device) -> PreTrainedModel:
         """Whole, in fp32, with any adapters merged, ready to evaluate."""
         model = self.skeleton()
+        for name, parameter in model.named_parameters():  # before they take any memory
+            if not self._is_elsewhere(name):
+                self._entry(model_key(name), tuple(parameter.shape))
         allocate(model, device)
         read = self.reader()
         for shard in [*whole_shards(model.named_parameters()), *saved_buffers(model)]:

@@ -10,7 +10,6 @@ from safetensors import SafetensorError
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import (
-    MANIFEST,
     TOKENIZER,
     FileEntry,
     Manifest,
@@ -77,7 +76,7 @@ def save_checkpoint(
             tensors=tensor_entries(stored for part in written for stored in part.slices),
             files=files,
         )
-        (draft / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+        manifest.save(draft)
         publish_folder(draft, folder)
 
     try:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from moe_train.config.batching import Batching
 from moe_train.config.deepspeed_keys import check_settings
 from moe_train.config.schema import Config
-from moe_train.config.tree import Tree, flatten, merge, nest
+from moe_train.config.tree import Tree, check_size, flatten, merge, nest, read_settings, too_deep
 from moe_train.errors import UserError
 
 DeepSpeedSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -135,13 +135,16 @@ def read_deepspeed(source: DeepSpeedSource, name: str = "the DeepSpeed settings"
 
 def _read_json(source: str | os.PathLike[str]) -> Tree:
     path = BUNDLED.get(os.fspath(source), Path(source))
-    try:
-        settings = json.loads(path.read_bytes())
-    except OSError as error:
+    if not path.exists():
         raise UserError(
-            f"cannot read the DeepSpeed file {path}: {error.strerror}; "
-            f"give a JSON file or one of {', '.join(BUNDLED)}"
-        ) from error
+            f"cannot read the DeepSpeed file {path}; give a JSON file or one of "
+            f"{', '.join(BUNDLED)}"
+        )
+    content = read_settings(path)
+    try:
+        check_size(settings := json.loads(content), path)
+    except RecursionError as error:
+        raise too_deep(path) from error
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: invalid JSON: {error.msg}") from error
     except UnicodeDecodeError as error:

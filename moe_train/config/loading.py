@@ -9,7 +9,7 @@ from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.training import BUDGETS
-from moe_train.config.tree import Tree, flatten, merge, nest, parse_override, read_yaml
+from moe_train.config.tree import Tree, check_size, flatten, merge, nest, parse_override, read_yaml
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
 
@@ -76,6 +76,7 @@ def _read_source(source: ConfigSource) -> tuple[Tree, Tree]:
     if isinstance(source, Config):
         return {}, source.given()
     if isinstance(source, Mapping):
+        check_size(source, "the config")
         return {}, merge({}, source)
     if source is None:
         source = DEFAULT_PRESET

@@ -6,12 +6,14 @@ Scalars stay text until the schema types them. So `3e-4` is a number where a num
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from moe_train import limits
 from moe_train.errors import UserError
 
 Tree = dict[str, Any]
@@ -36,11 +38,72 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path) -> Tree:
+def check_size(tree: object, where: object) -> None:
+    """Of settings, or of YAML's nodes for them. It also ends on one that holds itself."""
+    level, seen = [tree], 0
+    for _ in range(limits.CONFIG_DEPTH + 1):
+        level = list(
+            islice((child for node in level for child in _children(node)), limits.CONFIG_VALUES + 1)
+        )
+        if (seen := seen + len(level)) > limits.CONFIG_VALUES:
+            raise UserError(
+                f"{where} has over {limits.CONFIG_VALUES:,} values; for many files, name a folder"
+            )
+    if level:
+        raise too_deep(where)
+
+
+def too_deep(where: object) -> UserError:
+    return UserError(f"{where} is nested over {limits.CONFIG_DEPTH} levels deep")
+
+
+def _children(node: object) -> Iterable[object]:
+    if isinstance(node, yaml.MappingNode):
+        return (part for pair in node.value for part in pair)
+    if isinstance(node, yaml.SequenceNode):
+        return list(node.value)
+    return (
+        node.values()
+        if isinstance(node, Mapping)
+        else node
+        if isinstance(node, list | tuple)
+        else ()
+    )
+
+
+def read_settings(path: Path) -> bytes:
     try:
-        tree = yaml.load(path.read_bytes(), _Loader)
+        with path.open("rb") as file:
+            content = file.read(limits.CONFIG_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > limits.CONFIG_BYTES:
+        raise UserError(
+            f"{path} is over {limits.CONFIG_BYTES >> 20} MiB, so it is no config; data goes in "
+            "data.train"
+        )
+    return content
+
+
+def _load(text: str | bytes, where: object) -> Any:
+    try:
+        loader = _Loader(text)
+        if (node := loader.get_single_node()) is None:
+            return None
+        check_size(node, where)
+        return loader.construct_document(node)
+    except RecursionError as error:
+        raise too_deep(where) from error
+    except UserError:
+        raise
+    except (ValueError, KeyError, AttributeError) as error:
+        raise UserError(f"{where} has a value that does not fit its YAML tag") from error
+
+
+def read_yaml(path: Path) -> Tree:
+    content = read_settings(path)
+    try:
+        tree = _load(content, path)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: invalid YAML: {error.problem}") from error
@@ -60,10 +123,12 @@ def parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise UserError(f"{override!r} is not an override; write key=value, as in optim.lr=3e-4")
+    if key.count(".") >= limits.CONFIG_DEPTH:
+        raise too_deep(f"{key[:40]}...")
     value: Any = None if _NULL.match(text) else text
     if text[:1] + text[-1:] in ("[]", "{}"):
         try:
-            value = yaml.load(text, _Loader)
+            value = _load(text, key)
         except yaml.YAMLError as error:
             raise UserError(f"{key}: {text} is not a valid YAML list or mapping") from error
     return nest(key, value)

@@ -19,6 +19,7 @@ def checkpoint(finished_run):
 
 def edit_manifest(checkpoint, edit):
     manifest = json.loads((checkpoint / "manifest.json").read_text())
+    del manifest["sha256"]
     edit(manifest)
     (checkpoint / "manifest.json").write_text(json.dumps(manifest))
 

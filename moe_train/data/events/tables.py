@@ -13,7 +13,13 @@ from moe_train.config.events import Kind
 from moe_train.data.readers.csv_rows import HEADER_SEARCH_LINES, header_with, table_rows
 from moe_train.data.readers.formats import is_foreign, is_parquet, open_parquet
 from moe_train.data.readers.rows import match_field
-from moe_train.data.readers.streams import detect_encoding, open_bytes, open_text, read_head
+from moe_train.data.readers.streams import (
+    detect_encoding,
+    lines_of,
+    open_bytes,
+    open_text,
+    read_head,
+)
 from moe_train.errors import UserError
 from moe_train.files import sha256
 
@@ -78,7 +84,9 @@ class _Delimited:
                 f"{path.name} is not UTF-8, so it is read as cp1252; data.encoding names another"
             )
         with open_text(path, self._encoding) as text:
-            self._header = header_with(list(islice(text, HEADER_SEARCH_LINES)), list(wanted))
+            self._header = header_with(
+                list(islice(lines_of(text, path), HEADER_SEARCH_LINES)), list(wanted)
+            )
         names = self._header.names
         found = find_columns(names, wanted, f"{self.place} {self._header.line + 1}")
         self._places = {column: names.index(name) for column, name in found.items()}
@@ -86,7 +94,11 @@ class _Delimited:
 
     def chunks(self) -> Iterator[Chunk]:
         with open_text(self._path, self._encoding) as text:
-            rows = table_rows(islice(text, self._header.line + 1, None), self._header, self._path)
+            rows = table_rows(
+                islice(lines_of(text, self._path), self._header.line + 1, None),
+                self._header,
+                self._path,
+            )
             while chunk := list(islice(rows, CHUNK)):
                 cells = {
                     column: pa.array([row[at].strip() for _, row in chunk], pa.string())

@@ -2,12 +2,12 @@
 
 import csv
 import re
-import sys
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from moe_train import limits
 from moe_train.data.readers.rows import (
     Row,
     find_fields,
@@ -16,6 +16,7 @@ from moe_train.data.readers.rows import (
     read_row,
     require_fields,
 )
+from moe_train.data.readers.streams import lines_of, too_long
 from moe_train.errors import UserError
 
 HEADER_SEARCH_LINES = 30
@@ -58,7 +59,8 @@ def _follows_gap(lines: list[str], header: Header) -> bool:
 
 
 def read_csv(text: TextIO, path: Path, field: str) -> Iterator[Row]:
-    lines = list(islice(text, HEADER_SEARCH_LINES))
+    rest = lines_of(text, path)
+    lines = list(islice(rest, HEADER_SEARCH_LINES))
     if (header := find_header(lines, field)) is None:
         splits = list(_splits(lines))
         if not splits:
@@ -67,7 +69,7 @@ def read_csv(text: TextIO, path: Path, field: str) -> Iterator[Row]:
         raise missing_field(likeliest.names, field, f"{path}, line {likeliest.line + 1}")
     fields = require_fields(header.names, field, f"{path}, line {header.line + 1}")
     columns = {name: header.names.index(name) for name in fields}
-    for line, cells in table_rows(chain(lines[header.line + 1 :], text), header, path):
+    for line, cells in table_rows(chain(lines[header.line + 1 :], rest), header, path):
         yield read_row(
             {name: cells[at] for name, at in columns.items()}, field, f"{path}, line {line}"
         )
@@ -100,7 +102,7 @@ def table_rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tup
 
 def _rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each row with the line it starts on."""
-    csv.field_size_limit(sys.maxsize)
+    csv.field_size_limit(limits.ROW_CHARS)
     # `id, "text"` is common, but only a header spelt that way shows that the space is not text.
     padded = len(header.names) > 1 and all(name[:1] == " " for name in header.names[1:])
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=padded, strict=True)
@@ -110,6 +112,8 @@ def _rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[in
             yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(f"{path}, line {line}") from error
         raise UserError(
             f"{path}, line {line}: broken quoting ({error}); "
             'close the quoted cell, and write a quote inside it as ""'

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from moe_train import limits
 from moe_train.data.readers.rows import Row, read_row
+from moe_train.data.readers.streams import lines_of, too_long
 from moe_train.errors import UserError
 
 _READ_CHARS = 2**16
@@ -14,7 +16,7 @@ _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
 
 
 def read_json_lines(text: TextIO, path: Path, field: str) -> Iterator[Row]:
-    for number, line in enumerate(text, 1):
+    for number, line in enumerate(lines_of(text, path), 1):
         # Concatenated files leave byte-order marks inside.
         if line := line.lstrip("\ufeff").strip():
             place = f"{path}, line {number}"
@@ -94,6 +96,8 @@ class _Cursor:
         self._at = to
 
     def _read_more(self) -> bool:
+        if len(self._buffer) - self._at > limits.ROW_CHARS:
+            raise too_long(self.place())
         # Doubling keeps the retries on one long row linear in its length.
         more = self._text.read(max(_READ_CHARS, len(self._buffer) - self._at))
         if more:

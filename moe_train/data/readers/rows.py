@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from moe_train import limits
 from moe_train.data.readers.conversations import FORMS, Conversation, read_conversation
+from moe_train.data.readers.streams import too_long
 from moe_train.errors import UserError
 
 Row = str | Conversation
@@ -84,6 +86,8 @@ def cell_text(cell: Any, field: str, place: str) -> str:
             f"{place}: the field {field!r} holds {_describe(cell)}, not text; "
             "mend the row, or set data.text_field to another field"
         )
+    if len(cell) > limits.ROW_CHARS:
+        raise too_long(place)
     try:
         cell.encode()
     except UnicodeEncodeError as error:

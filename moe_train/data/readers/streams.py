@@ -7,11 +7,13 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 import zstandard
 
+from moe_train import limits
 from moe_train.errors import UserError
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
@@ -35,9 +37,9 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         with path.open("rb") as file:
             magic = file.peek(4)
             if magic.startswith(_GZIP):
-                yield io.BufferedReader(gzip.GzipFile(fileobj=file))
+                yield io.BufferedReader(_Unpacked(_gzip_blocks(file), file, path))
             elif _ZSTD.match(magic):
-                yield io.BufferedReader(_ZstdReader(file))
+                yield io.BufferedReader(_Unpacked(_zstd_blocks(file), file, path))
             else:
                 yield file
     except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
@@ -71,6 +73,20 @@ def open_text(path: Path, default_encoding: str) -> Iterator[TextIO]:
         ) from error
 
 
+def lines_of(text: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(text.readline, limits.ROW_CHARS + 1), ""), 1):
+        if len(line) > limits.ROW_CHARS:
+            raise too_long(f"{path}, line {number}")
+        yield line
+
+
+def too_long(place: str) -> UserError:
+    return UserError(
+        f"{place}: a row has over {limits.ROW_CHARS:,} characters; split it, or give it as a text "
+        "file, which may have any length"
+    )
+
+
 def detect_encoding(head: bytes) -> str | None:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
@@ -83,20 +99,21 @@ def detect_encoding(head: bytes) -> str | None:
 
 
 def _first_undecodable_line(path: Path, encoding: str) -> int:
-    number = 0
+    number = 1
     with open_bytes(path) as stream:
-        for number, line in enumerate(io.TextIOWrapper(stream, encoding, errors="replace"), 1):
-            if "\ufffd" in line:
-                return number
+        text = io.TextIOWrapper(stream, encoding, errors="replace")
+        while piece := text.read(2**20):
+            good, bad, _ = piece.partition("\ufffd")
+            number += good.count("\n")
+            if bad:
+                break
     return number
 
 
-class _ZstdReader(io.RawIOBase):
-    """Reads every frame, and notices a truncated one, which zstandard's own reader does not."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._blocks = self._decompress(file)
-        self._pending = memoryview(b"")
+class _Unpacked(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes], packed: IO[bytes], path: Path) -> None:
+        self._blocks, self._packed, self._path = blocks, packed, path
+        self._pending, self._size = memoryview(b""), 0
 
     def readable(self) -> bool:
         return True
@@ -104,17 +121,28 @@ class _ZstdReader(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if not self._pending:
             self._pending = memoryview(next(filter(None, self._blocks), b""))
+            self._size += len(self._pending)
+            if self._size > max(limits.ARCHIVE_BYTES, limits.ARCHIVE_RATIO * self._packed.tell()):
+                raise UserError(
+                    f"{self._path} expands to over {limits.ARCHIVE_RATIO} times its size, as no "
+                    "real text does; if that is meant, unpack it first"
+                )
         size = min(len(buffer), len(self._pending))
         buffer[:size], self._pending = self._pending[:size], self._pending[size:]
         return size
 
-    @staticmethod
-    def _decompress(file: IO[bytes]) -> Iterator[bytes]:
-        decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-        frame, data = None, b""
-        while data := data or file.read(2**14):
-            frame = frame or decompressor.decompressobj()
-            yield frame.decompress(data)
-            frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
-        if frame:
-            raise EOFError("it ends inside a zstd frame")
+
+def _gzip_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(gzip.GzipFile(fileobj=file).read, 2**16), b"")
+
+
+def _zstd_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """Reads every frame, and notices a truncated one, which zstandard's own reader does not."""
+    decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
+    frame, data = None, b""
+    while data := data or file.read(2**10):  # which can hold 32 MiB
+        frame = frame or decompressor.decompressobj()
+        yield frame.decompress(data)
+        frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
+    if frame:
+        raise EOFError("it ends inside a zstd frame")

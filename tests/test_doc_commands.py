@@ -1,0 +1,99 @@
+"""Runs the docs' commands, page by page, with tiny models, little data and a few steps."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from moe_train.cli import main
+from tests.support import events
+from tests.support.families import saved, saved_encoder
+from tests.support.ranks import run_ranks
+from tests.support.runs import REPOSITORY, status_of
+
+# These have placeholders. Other launchers are in cli/test_launchers.py.
+SYNOPSIS = re.compile(r"\bRUN\b|\[PRESET|\[layer")
+LAUNCHED = "torchrun --nproc-per-node 2 launch/train.py"
+
+
+def commands_in(page):
+    text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    lines = text.replace("\\\n", " ").replace("make train ", "moe-train train ").splitlines()
+    return [
+        line
+        for line in lines
+        if line.startswith(("moe-train ", LAUNCHED)) and not SYNOPSIS.search(line)
+    ]
+
+
+PAGES = [
+    page
+    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+    if commands_in(page)
+]
+
+
+def shortened(line, quick):
+    line = re.sub(r"HuggingFaceTB/\S+", str(saved("llama")), line).replace(
+        "--trials 20", "--trials 2"
+    )
+    command, *words = shlex.split(line.replace(LAUNCHED, "moe-train train"), comments=True)[1:]
+    if command not in ("train", "sweep", "verify", "data"):
+        return [command, *words, *["--max-new-tokens=3"] * (command == "generate")]
+    if "config.yaml" in line:
+        return [command, *words, "train.steps=4"]
+    if "heads" in words:
+        words += [
+            f"model.pretrained={saved('llama')}",
+            f"model.connections.encoder={saved_encoder()}",
+        ]
+    if "events" in words:
+        words += [
+            f"data.train={events.write(Path('events.csv'))}",
+            events.SETTINGS,
+            "data.events.order=time",
+        ]
+    sized = any(word.startswith(("model.pretrained", "run.init_from")) for word in words)
+    given = [
+        "model.moe",
+        *(["model.", "data.vocab"] if sized else []),
+        *(["data.train"] if "data.train=" in " ".join(words) else []),
+    ]
+    own = [override for override in quick if not override.startswith((*given, "dynamics"))]
+    layouts = ["--layouts=ddp"] * (command == "verify" and "--layouts" not in words)
+    small = "train.steps=2", "data.seq_len=64", "data.val_max_bytes=200", "eval.tasks_limit=2"
+    return [command, *words, *own, *small, *layouts]
+
+
+@pytest.fixture
+def files(corpus_file, finished_run):
+    Path("photos").mkdir()
+    for name in ("corpus.jsonl", "more.jsonl", "shakespeare.txt", "photos/one.jpg"):
+        shutil.copy(corpus_file, name)
+    chats = [{"prompt": f"{n}?", "completion": f"{n + 1}"} for n in range(60)]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    Path("questions.jsonl").write_text('{"question": "1?", "choices": ["2", "3"], "answer": 0}')
+    [task] = re.findall(
+        r"```yaml\n(.*?)```", (REPOSITORY / "docs/export.md").read_text(), re.DOTALL
+    )
+    Path("my_task.yaml").write_text(task)
+
+
+@pytest.mark.usefixtures("files")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_succeed(page, quick, finished_run):
+    if page.name == "run-folder.md":  # it builds on the README's
+        shutil.copytree(finished_run.dir, "runs/tiny")
+    for line in commands_in(page):
+        arguments = shortened(line, quick)
+        if "--deepspeed" in arguments:  # in processes of their own, which it leaves changed
+            assert set(run_ranks(2 if LAUNCHED in line else 1, main, arguments)) == {0}, line
+        else:
+            assert main(arguments) == 0, line
+        shutil.rmtree("runs/tiny-sweep", ignore_errors=True)
+    assert {status_of(path.parent)["outcome"] for path in Path().glob("runs/*/status.json")} <= {
+        "finished"
+    }
