@@ -47,7 +47,9 @@ def substitution_scores(
     for number, batch in enumerate(batches):
         own, learned = _record(routers, score, batch)
         rewrites: dict[str, _Rewrite] = {way: partial(from_table, way) for way in WAYS}
-        rewrites["other_row"] = partial(_borrow, others, partial(_other_row, len(fitting[0].valid)))
+        rewrites["other_row"] = partial(
+            _borrow, others, partial(_other_row, fitting[0].valid.sum(1))
+        )
         rewrites["shuffle"] = partial(_borrow, own, partial(_shuffled, batch.valid, number))
         scores = {"learned": learned}
         for way, rewrite in rewrites.items():
@@ -103,8 +105,9 @@ def _borrow(
     return logits[torch.searchsorted(recorded.numbers(), donors(tokens).numbers()) % len(logits)]
 
 
-def _other_row(rows: int, tokens: Tokens) -> Tokens:
-    return tokens._replace(rows=tokens.rows % rows)
+def _other_row(lengths: Tensor, tokens: Tokens) -> Tokens:
+    rows = tokens.rows % len(lengths)
+    return tokens._replace(rows=rows, columns=tokens.columns % lengths[rows].clamp_min(1))
 
 
 def _shuffled(valid: Tensor, key: int, tokens: Tokens) -> Tokens:

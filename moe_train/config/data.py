@@ -124,7 +124,9 @@ With `model.pretrained` the default is that model's."""
         events = self.events
         if self.format != "events":
             if events.columns:
-                raise ValueError("data.events has no effect without data.format=events")
+                raise ValueError(
+                    "data.events.inputs and targets have no effect without data.format=events"
+                )
             return self
         self.derive("train", {UNNAMED: SourceConfig(path=[BUILTIN_EVENTS])})
         self.derive("val_fraction", 0.1)
@@ -134,6 +136,10 @@ With `model.pretrained` the default is that model's."""
             raise ValueError(
                 "data.format=events takes one table in data.train and at most one in data.val, "
                 "each a file, a folder or a list of them, and no data.tokenizer"
+            )
+        if (events.context or 0) >= self.seq_len:
+            raise ValueError(
+                f"data.events.context leaves nothing to score; choose it below {self.seq_len}"
             )
         if (events.stride or 1) > self.seq_len:
             raise ValueError(

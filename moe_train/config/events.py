@@ -1,11 +1,13 @@
 """The `data.events` section."""
 
+import re
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from moe_train.config.fields import NonNegative, Section, Size, Text, listed
+from moe_train.config.fields import Count, NonNegative, Section, Size, Text, listed
 
 BUILTIN_EVENTS = "builtin:statements"
 
@@ -15,6 +17,14 @@ def _as_label(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int) else value
+
+
+def _known_format(text: str) -> str:
+    try:
+        datetime.strptime(datetime(2001, 2, 3, tzinfo=UTC).strftime(text), text)
+    except (ValueError, re.error) as error:
+        raise ValueError(f"{text!r} is no format for strptime; try %d/%m/%Y %H:%M") from error
+    return text
 
 
 Label = Annotated[str, BeforeValidator(_as_label)]
@@ -42,12 +52,16 @@ class EventsConfig(Section):
     max_categories: Annotated[Size, Field(le=1_000_000)] = 1000
     """A column keeps its most frequent values, and the rest count as "other"."""
     split: Literal["time", "sequence"] = "time"
-    """Hold out the end of each sequence, or whole sequences."""
+    """Hold out the end of each sequence, or whole sequences. For `final_value` and \
+`next_occurrence` the default is `sequence`."""
+    context: Count | None = None
+    """Events of a validation window that only precede those that it scores. Default: half, or for \
+those two objectives 0."""
     stride: Size | None = None
     """Events between the starts of training windows. Default: `data.seq_len` - 1."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Default: each file's numbers show it."""
-    date_format: Text | None = None
+    date_format: Annotated[Text, AfterValidator(_known_format)] | None = None
     """As for `strptime`, such as `%d/%m/%Y`. Default: each file's dates show it."""
 
     @property

@@ -20,6 +20,8 @@ from moe_train.config.routing import BalanceConfig
 from moe_train.config.training import OptimConfig, TrainConfig
 from moe_train.config.watching import AlarmsConfig, DynamicsConfig, RecoveryConfig
 
+_TO_THE_END = ("final_value", "next_occurrence")
+
 
 class RunConfig(Section):
     name: Text | None = None
@@ -113,6 +115,10 @@ class Config(Section):
             raise ValueError(
                 "train.lora adapts a trained model; give model.pretrained or run.init_from"
             )
+        if self.objective.name in _TO_THE_END:  # a shorter window would be another task
+            events = self.data.events
+            events.derive("context", 0)
+            events.derive("split", "sequence" if events.sequence else "time")
         self._check_objective()
         return self
 
@@ -120,9 +126,7 @@ class Config(Section):
         objective, data = self.objective, self.data
         name, events, bits = objective.name, data.format == "events", data.tokenizer == "bits"
         faults = {
-            f"objective.name={name} needs data.format=events": name
-            in ("final_value", "next_occurrence")
-            and not events,
+            f"objective.name={name} needs data.format=events": name in _TO_THE_END and not events,
             "objective.name=denoise is for text and bits; for events, use masked": events
             and name == "denoise",
             "model.pretrained goes on predicting the next token of text; for other objectives, "

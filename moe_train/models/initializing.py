@@ -53,7 +53,8 @@ def initialize(
         elif ".lora_A." in name:
             fill_randomly(shard, seed, (3 * shape[1]) ** -0.5)  # the variance that peft gives it
         elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
-            values.copy_(whole.flatten()[start : start + len(values)])
+            part = whole.flatten()[start : start + len(values)]
+            values.zero_()[: len(part)] = part  # a new target column adds rows to the source's
         elif len(shape) == 1:
             values.fill_(1)
         else:

@@ -1,7 +1,8 @@
 """Every objective on an event table. The loss has a part for each target column."""
 
+import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, pad
 from transformers import PreTrainedModel
 
-from moe_train.data.corpus import Corpus
 from moe_train.data.events.schema import FIRST_LABEL, Column, Schema
 from moe_train.data.packing import pack
 from moe_train.data.sampler import evenly_spaced
@@ -25,6 +25,8 @@ from moe_train.objectives.objective import Objective, Outcome, Tallies
 from moe_train.objectives.spans import cover
 from moe_train.records import IGNORE, Batch
 
+logger = logging.getLogger(__name__)
+
 _FITTING_POSITIONS, _ROWS_AT_ONCE, _SHARES_LOGGED = 2**22, 256, 10
 
 
@@ -36,6 +38,8 @@ class Target(NamedTuple):
 
 
 class Events(Objective):
+    has_perplexity = False
+
     @property
     def chance(self) -> float:
         return math.inf  # a real's squared error has no bound
@@ -60,14 +64,24 @@ class Events(Objective):
             for c, place in columns
         ]
 
-    def check(self, corpus: Corpus) -> None:
-        for target, cases in zip(self.targets, self._cases(corpus.val.values()), strict=True):
-            if not cases.weight.sum():
-                raise UserError(
-                    f"no validation event gives objective.name={self.config.objective.name} a "
-                    f"{target.column.name} to predict; see data.events.sequence, or raise "
-                    "data.val_fraction"
-                )
+    def check(self, part: str, stores: Collection[Store]) -> None:
+        super().check(part, stores)
+        if (
+            part == "training"
+            and self.config.objective.name == "final_value"
+            and self.config.data.events.split == "time"
+            and not self.config.data.val
+        ):
+            logger.warning(
+                "split by time, final_value never trains on a sequence's true end, and can look "
+                "up a label that holds for a whole sequence; set data.events.split=sequence"
+            )
+
+    def _why_unscored(self, part: int) -> str:
+        return (
+            f"no {self.targets[part].column.name} to predict. Its sequences may be too short; see "
+            "data.events.sequence and split, data.val_fraction and the objective's settings"
+        )
 
     def prepare(self, batch: Batch) -> Batch:
         values, counted = batch.answers["values"], batch.valid & (batch.targets != IGNORE)
@@ -79,7 +93,8 @@ class Events(Objective):
             shown = self._random_events(batch).where(randomised[..., None], features["events"])
             features, counted = (
                 {"events": shown.where(~masked[..., None], 0), "masked": masked},
-                counted & covered,
+                # In validation, not where a kept value shows: the baseline would not see it.
+                counted & (covered if self.step else masked),
             )
         wanted, weights = [], []
         for target in self.targets:
@@ -94,7 +109,10 @@ class Events(Objective):
             )
         answers = {"wanted": torch.stack(wanted, 2), "weights": torch.stack(weights, 2)}
         return batch._replace(
-            input_ids=event_ids(self.schema, features["events"]), features=features, answers=answers
+            input_ids=event_ids(self.schema, features["events"]),
+            targets=torch.where(answers["weights"].any(2), 0, IGNORE),
+            features=features,
+            answers=answers,
         )
 
     def count(self, batch: Batch) -> Tensor:

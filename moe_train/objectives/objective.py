@@ -1,7 +1,7 @@
 """What every objective gives a step and a validation."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -11,12 +11,16 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.config.schema import Config
-from moe_train.data.corpus import Corpus
+from moe_train.data.packing import pack
+from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import boundary_ids, encode
+from moe_train.errors import UserError
 from moe_train.models.generation import Sampling, extend_causally
 from moe_train.records import IGNORE, NOTHING, Batch
 from moe_train.seeds import derive_seed
+
+_CHECKED_ROWS = 2**16
 
 # Sums that add up over batches and ranks. Every batch of a run gives the same keys and shapes.
 Tallies = Mapping[str, Tensor]
@@ -48,6 +52,7 @@ class Objective:
     step: int = 0  # outside training
     steps: int = 1
 
+    has_perplexity: ClassVar[bool] = True
     has_study: ClassVar[bool] = False
 
     @property
@@ -70,8 +75,20 @@ class Objective:
         """The step from which the task gets no harder."""
         return 0
 
-    def check(self, corpus: Corpus) -> None:
-        """Refuse data that it cannot learn from."""
+    def check(self, part: str, stores: Collection[Store]) -> None:
+        """Refuse data of which it would score nothing, since that would show as a loss of 0."""
+        length, counts = self.config.data.seq_len, torch.zeros(())
+        rows = evenly_spaced(stores, length, _CHECKED_ROWS)
+        for start in range(0, len(rows), 64):
+            if (
+                counts := counts + self.count(self.prepare(pack(rows[start : start + 64], length)))
+            ).all():
+                return
+        name, lacking = self.config.objective.name, self._why_unscored(int(counts.argmin()))
+        raise UserError(f"the {part} data gives objective.name={name} {lacking}")
+
+    def _why_unscored(self, part: int) -> str:
+        return "no token to score; add text"
 
     def prepare(self, batch: Batch) -> Batch:
         """A packed batch, as the model is to see it and be scored on it."""

@@ -1,12 +1,15 @@
 """What the objectives that corrupt a row of tokens and restore it have in common."""
 
+from collections.abc import Collection
+
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_train.data.bits import ALPHABETS
-from moe_train.data.corpus import Corpus
+from moe_train.data.chat_store import ChatStore
+from moe_train.data.store import Store
 from moe_train.errors import UserError
 from moe_train.models.readout import loss_and_guesses
 from moe_train.objectives.objective import Objective, Outcome, Tallies
@@ -14,8 +17,9 @@ from moe_train.records import IGNORE, Batch
 
 
 class Restoring(Objective):
-    def check(self, corpus: Corpus) -> None:
-        if corpus.has_chats:
+    def check(self, part: str, stores: Collection[Store]) -> None:
+        super().check(part, stores)
+        if any(isinstance(store, ChatStore) for store in stores):
             raise UserError(
                 f"objective.name={self.config.objective.name} takes plain text, but the data has "
                 "conversations"

@@ -48,8 +48,9 @@ def total_of(scores: Iterable[Score]) -> Score:
     return first.refilled(sum((each.packed() for each in rest), first.packed()))
 
 
-def score(objective: Objective, model: PreTrainedModel, packed: Batch) -> Score:
-    layers, batch = moe_layers(model), objective.prepare(packed)
+def score(objective: Objective, model: PreTrainedModel, batch: Batch) -> Score:
+    """Of a prepared batch."""
+    layers = moe_layers(model)
     with routing_context(layers, batch) as contexts:
         loss, tallies, _ = objective.run(model, batch)
     experts, cost = loss.new_zeros(2, dtype=torch.float64)
@@ -67,6 +68,6 @@ def score(objective: Objective, model: PreTrainedModel, packed: Batch) -> Score:
 
 def assessed(objective: Objective, model: PreTrainedModel, packed: Batch) -> Score:
     """With all that a validation reports."""
-    own, more = score(objective, model, packed), objective.assess(model, packed)
+    own, more = score(objective, model, objective.prepare(packed)), objective.assess(model, packed)
     added = {key: value + own.tallies.get(key, 0) for key, value in more.items()}
     return own._replace(tallies={**own.tallies, **added})

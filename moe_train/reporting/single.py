@@ -52,6 +52,12 @@ def _figures(run: History) -> Iterator[tuple[str, str]]:
         "train/tokens": ("tokens", "{:,.0f}"),
         "train/tokens_per_sec": ("tokens a second", "{:,.0f}"),
         "moe/max_load": ("busiest expert, of even", "{:.1f}\u00d7"),
+        "val/baseline_loss": ("of the baselines", "{:.3f}"),
+        "val/accuracy": ("accuracy", "{:.1%}"),
+        "val/copy_accuracy": ("of copying", "{:.1%}"),
+        "val/bits_per_byte_raw": ("bits a byte, raw", "{:.3f}"),
+        "val/bits_per_byte_compressed": ("compressed", "{:.3f}"),
+        "val/baseline_bits_per_byte": ("order-0", "{:.3f}"),
         "val/nll_hard": ("with hard gates", "{:.3f}"),
         "val/nll_baseline": ("without gates", "{:.3f}"),
         "paths/cost": ("path cost", "{:.2f}"),
@@ -72,13 +78,25 @@ def _lines(run: History, pattern: str) -> list[Line]:
 
 def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
     dotted = " Dotted red lines mark where alarms began." if marks else ""
+    unit = (
+        "Summed over the targets." if run.config.data.format == "events" else "In nats per token."
+    )
     losses = [line._replace(label="training") for line in _lines(run, "(train)/loss")]
     if "val/loss" in run.series:
         losses.append(thinned("validation", color(1), *run.series["val/loss"], dots=True))
     if losses:
-        yield chart("Loss", f"In nats per token.{dotted}", losses, marks=marks)
+        yield chart("Loss", f"{unit}{dotted}", losses, marks=marks)
     if norms := _lines(run, "grad/((?!total).*)"):
         yield chart("Gradient norm by component", "Before clipping.", norms, marks=marks, log=True)
+    for column in run.config.data.events.targets:
+        names = {"model": f"val/loss_{column}", "baseline": f"val/baseline_loss_{column}"}
+        lines = [
+            thinned(label, color(n), *run.series[name], dots=True)
+            for n, (label, name) in enumerate(names.items())
+            if name in run.series
+        ]
+        if lines:
+            yield chart(f"Loss on {column}", "In validation.", lines, marks=marks)
 
 
 def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Iterator[Chart]:

@@ -142,7 +142,7 @@ class MlflowMirror:
     def _name(self, key: str) -> str:
         """A name that MLflow accepts, and that no other key has."""
         if key not in self._names:
-            name = re.sub(r"[^\w./ -]|(?<=/)[./]", "_", key)[:_NAME_CHARS]
+            name = re.sub(r"[^\w./ -]|(?<=/)[./]|/$", "_", key[:_NAME_CHARS])
             while name in self._names.values():
                 name += "_"
             self._names[key] = name

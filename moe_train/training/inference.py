@@ -64,6 +64,7 @@ def evaluate(
     else:
         given = trained.reading(data, text_field, encoding, decimal, date_format)
         stores = prepare_validation(given, trained.checkpoint.tokenizer())
+    trained.objective.check("validation", stores.values())
     model, batching = trained.model, trained.batching
     metrics |= validation_metrics(
         trained.observe, model, trained.objective, stores, batching, trained.ranks

@@ -58,12 +58,15 @@ def prepare_inputs(job: Job, origin: Origin) -> Inputs:
     tasks = Tasks(config.eval.tasks) if config.eval.tasks else None
 
     tokenizer = origin.tokenizer(config)
-    corpus = prepare_corpus(config.data) if tokenizer is None else None
+    fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
+    corpus = prepare_corpus(config.data, tokenizer) if fitted else None
     model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     corpus = corpus or prepare_corpus(config.data, tokenizer)
-    make_objective(config, model.config).check(corpus)
+    objective = make_objective(config, model.config)
+    objective.check("training", corpus.train.values())
+    objective.check("validation", corpus.val.values())
     if corpus.has_chats:
         _stop_at(model, ChatFormat(corpus.tokenizer).end_of_turn())
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)

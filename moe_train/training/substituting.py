@@ -36,7 +36,7 @@ def substitution_metrics(trained: Trained, stores: Mapping[str, Store]) -> dict[
     fitting, metrics = trained.training_batches(_FITTING_TOKENS), {}
     for kind, test in tests_for(trained.model).items():
         batches = (
-            batch.to(trained.ranks.device)
+            trained.prepared(batch)
             for store in stores.values()
             for batch in validation_batches(store, trained.config.data.seq_len, trained.batching, 0)
         )

@@ -95,7 +95,10 @@ class Trained:
         corpus = self.corpus("the training rows that this needs are gone; restore the data")
         sampler = Sampler(corpus.train, self.config.data, self.batching, self.config.run.seed)
         rows = min(sampler.rows, -(-tokens // self.config.data.seq_len))
-        return [batch.to(self.ranks.device) for batch in sampler.batches(range(rows))]
+        return [self.prepared(batch) for batch in sampler.batches(range(rows))]
+
+    def prepared(self, batch: Batch) -> Batch:
+        return self.objective.prepare(batch).to(self.ranks.device)
 
     @torch.no_grad()
     def observe(self, compute: Callable[[Batch], T], batch: Batch) -> T:

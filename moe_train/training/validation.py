@@ -47,8 +47,9 @@ def validation_metrics(
         parts += zip((f"val/{name}" for name in stores), totals, sizes, strict=True)
     metrics = {}
     for prefix, total, text_bytes in parts:
-        metrics[f"{prefix}/loss"] = total.mean_loss
-        metrics[f"{prefix}/perplexity"] = perplexity(total.mean_loss)
+        metrics[f"{prefix}/loss"] = loss = total.mean_loss if total.terms.any() else math.nan
+        if objective.has_perplexity:
+            metrics[f"{prefix}/perplexity"] = perplexity(loss)
         if objective.scores_all_text:
             metrics[f"{prefix}/bits_per_byte"] = total.loss.item() / math.log(2) / text_bytes
         if objective.config.model.paths.enabled:

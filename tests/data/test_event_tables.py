@@ -1,9 +1,12 @@
 """Reading, splitting and windowing."""
 
 import gzip
+import itertools
 import math
 import random
 import statistics
+import unicodedata
+from collections import Counter
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -67,6 +70,7 @@ FORMS = {
     "gaps": lambda p: write(
         p, [[*row[:3], "#N/A" if row[3] is None else row[3], row[4]] for row in rows()]
     ),
+    "decomposed": lambda p: p.write_text(unicodedata.normalize("NFD", write(p).read_text())),
     "gzip": lambda p: p.write_bytes(gzip.compress(write(p).read_bytes())),
     "parquet": as_parquet,
     "folder": as_folder,
@@ -78,6 +82,8 @@ FORMS = {
             "%d.%m.%Y %H:%M",
             "%d %b %Y %H:%M",
             "%Y/%m/%d %H:%M",
+            "%a %d/%m/%Y %H:%M",
+            "%d-%b-%y %H:%M",
             "%s",
         )
     },
@@ -108,6 +114,8 @@ def test_chunks_of_any_size_give_the_same_events(tmp_path, monkeypatch):
         ("1\u00a0234,5 \u20ac", ",", "1234.5"),
         ("(3.5)", ".", "-3.5"),
         ("\u22122e-3", ".", "-0.002"),
+        ("3.5-", ".", "-3.5"),
+        ("\uff11\uff0e\uff15", ".", "1.5"),
         ("12.5%", ".", "0.125"),
         ("-$.5", ".", "-0.5"),
         ("1,23", ".", None),
@@ -131,6 +139,8 @@ def test_numbers(cell, mark, number):
         ("2024-02-03T02:00+02:00", "dmy", (2024, 2, 3)),
         ("March", "dmy", None),
         ("10:30", "dmy", None),
+        ("09:30 05/01/2024", "dmy", None),
+        ("05 01 2024", "dmy", None),
         ("2024-02-03 1:00 XYZ", "dmy", None),
     ],
 )
@@ -173,6 +183,11 @@ TWO_WAY_NUMBERS = [[*row[:3], "1.234", row[4]] for row in EARLY]
         ),
         ([*EARLY, ["", "2024-05-05", "", "5", ""]], {}, ["the column 'user' is empty"]),
         ([*EARLY, ["u1", "2024-05-05", "", "1e400", ""]], {}, ["too large"]),
+        (
+            [*TWO_WAY_NUMBERS, ["u1", "2024-05-05", "", "950", ""]],
+            {"delimiter": "\t"},
+            ["data.events.decimal"],
+        ),
         ([], {}, ["holds no events"]),
         (EARLY[:1], {}, ["no events to hold out"]),
     ],
@@ -186,6 +201,21 @@ def test_what_is_ambiguous_or_missing_exits_2(table, options, cause, tmp_path, c
     )
     error = capsys.readouterr().err
     assert [part for part in cause if part not in error] == [], error
+
+
+def test_a_declared_category_has_no_say_in_the_decimal_mark(tmp_path):
+    table = [[*row[:3], "1,659", "2.1"] for row in EARLY]
+    with pytest.raises(moe_train.UserError, match="'1,659' in the column 'amount' may have"):
+        corpus_of(
+            write(tmp_path / "t.csv", table, delimiter=";"), "data.events.types.code=category"
+        )
+
+
+def test_dates_in_one_file_and_serial_numbers_in_another_are_refused(tmp_path):
+    write(tmp_path / "a.csv")
+    write(tmp_path / "b.csv", [["u01", 45296, "view", 1.5, ""]])
+    with pytest.raises(moe_train.UserError, match=r"dates in .*a.csv, but numbers in .*b.csv"):
+        corpus_of("*.csv")
 
 
 def test_the_named_settings_settle_it(tmp_path):
@@ -207,6 +237,14 @@ def test_ties_do_not_depend_on_the_rows_order(tmp_path, caplog):
         write(tmp_path / "b.csv", table[::-1])
     )
     assert "share their order" in caplog.text
+
+
+def test_the_order_of_tied_events_says_nothing_of_the_next(tmp_path):
+    rng = random.Random(0)
+    table = [["a", n // 10, rng.choice("abcd"), 1.5, ""] for n in range(4000)]
+    actions = corpus_of(write(tmp_path / "t.csv", table)).train["data"].values[:, 0].tolist()
+    pairs = Counter(itertools.pairwise(actions))
+    assert list(pairs.values()) == pytest.approx([250] * 16, abs=60)
 
 
 def test_only_training_events_are_fitted_and_labels_stay_as_they_are(tmp_path):

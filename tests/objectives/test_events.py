@@ -16,6 +16,7 @@ from moe_train.objectives import make_objective
 from moe_train.objectives.event_baselines import Cases, category_baseline, real_baseline
 from moe_train.objectives.objective import Objective
 from tests.support import events
+from tests.support.mlflow import only_run
 from tests.support.rigging import Scripted
 
 NAN = math.nan
@@ -30,7 +31,7 @@ SCHEMA = Schema(
 WINDOW = [[2, 10], [3, 11], [2, NAN], [2, 13], [3, 14], [2, 15], [0, 0]]
 
 
-def prepared(objective, context=0, settings=""):
+def prepared(objective, context=0, settings="", step=1):
     data = f"data.events={{inputs: action, targets: [action, amount], {settings}}}"
     config = moe_train.load_config(None, "data.format=events", data, f"objective={{{objective}}}")
     batch = as_batch(
@@ -38,9 +39,9 @@ def prepared(objective, context=0, settings=""):
     )
     counted = torch.tensor([[-100] * context + [0] * (7 - context)])
     batch = batch._replace(targets=counted, answers={"values": torch.tensor([WINDOW])})
-    return make_objective(config, backbone_config(config, 8, events=SCHEMA.model_dump())).prepare(
-        batch
-    )
+    return make_objective(
+        config, backbone_config(config, 8, events=SCHEMA.model_dump()), step
+    ).prepare(batch)
 
 
 def wanted(batch):
@@ -85,6 +86,7 @@ def test_a_hand_worked_masked_window(monkeypatch):
     )
     assert batch.features["masked"][0].nonzero().tolist() == [[1]]
     assert wanted(batch) == ["- - 2 2 - - -", "- - - 13 - - -"]
+    assert wanted(prepared("name: masked, mask_rate: 0.5", step=0))[0] == "- 3 - - - - -"
 
 
 @pytest.mark.parametrize(("given", "buy", "view"), [("balanced", 2, 2 / 3), ("{buy: 5}", 5, 1)])
@@ -227,8 +229,72 @@ def test_a_run_that_starts_from_another_keeps_its_vocabulary(run, tuning, tmp_pa
         moe_train.load_model(started.dir).config.events
         == moe_train.load_model(run.dir).config.events
     )
-    with pytest.raises(moe_train.UserError, match="has the columns action, amount, code"):
+    with pytest.raises(moe_train.UserError, match="reads action, amount, code"):
         moe_train.train(None, *settings, "data.events.inputs=code")
+
+
+def test_a_pretrained_model_learns_a_new_column_from_whole_sequences(run, tuning, tmp_path):
+    """The outcome shows only in a session's last event, and follows from its first."""
+    table = [
+        [f"s{s}", n, events.ACTIONS[s % 2], 1.5, "7", ["won", "lost"][s % 2] if n == 5 else "open"]
+        for s in range(60)
+        for n in range(6)
+    ]
+    path = events.write(tmp_path / "sessions.csv", table, [*events.HEADER, "status"])
+    own = (
+        f"run.init_from={run.dir}",
+        "objective.name=final_value",
+        "data.events.targets=status",
+        "train.steps=30",
+        "optim.lr=0.01",
+    )
+    tuned = moe_train.train(None, *events.overrides(tuning, path, *own))
+    assert (tuned.metrics["val/accuracy_status"], tuned.metrics["val/classes_status"]) == (1, 2)
+    assert moe_train.evaluate(tuned.dir)["val/loss"] == tuned.metrics["val/loss"]
+    assert moe_train.train(tuned.dir / "config.yaml", "train.steps=31").step == 31
+
+
+def test_data_with_nothing_to_score_is_refused_and_not_given_a_loss_of_0(run, quick, tmp_path):
+    lone = events.write(tmp_path / "lone.csv", [[user, 1, "view", 1.5, ""] for user in "ab"])
+    with pytest.raises(moe_train.UserError, match=r"validation data .* no action to predict"):
+        moe_train.evaluate(run.dir, lone)
+    short = events.write(
+        tmp_path / "short.csv", [[u, n, "view", 1.5, ""] for u in range(9) for n in range(7)]
+    )
+    with pytest.raises(moe_train.UserError, match=r"training data gives objective.name=masked no"):
+        moe_train.train(
+            None, *events.overrides(quick, short, "objective.name=masked", "data.val_fraction=0.2")
+        )
+
+
+def test_the_data_command_shows_the_events_and_their_targets(tmp_path, capsys):
+    table = [["a", 1, "NA", 1.5, "007"], ["a", 2, "view", "", "7"], ["a", 3, "NA", 2.5, ""]]
+    assert (
+        main(
+            [
+                "data",
+                events.SETTINGS,
+                f"data.train={events.write(tmp_path / 't.csv', table)}",
+                "train.batch_size=1",
+            ]
+        )
+        == 0
+    )
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "  - action='NA' amount=1.5 code='007' -> [[action='view' code='7']]",
+        "  - action='view' amount= code='7'",
+    ]
+
+
+def test_any_label_reaches_mlflow(quick, tmp_path):
+    table = [["a", n, ["/home/", "a//b", "..", "é?"][n % 4], 1.5, ""] for n in range(60)]
+    moe_train.train(
+        None, *events.overrides(quick, events.write(tmp_path / "t.csv", table), "log.mlflow=true")
+    )
+    _, logged = only_run("sqlite:///runs/mlflow.db")
+    assert (
+        len([name for name in logged.data.metrics if name.startswith("val/predicted_action")]) == 4
+    )
 
 
 def test_a_trigger_that_never_occurs_exits_2(quick, tmp_path, capsys):

@@ -264,6 +264,7 @@ def test_a_run_can_start_from_one_with_another_objective(finished_run, tuning):
         ("data.bits.compress_prob=1", "no effect without data.tokenizer=bits"),
         ("events objective.name=denoise", "use masked"),
         ("events objective.name=next_occurrence", "needs objective.trigger_column"),
+        ("events data.events.date_format=%d%d", "no format for strptime"),
         ("events data.events.stride=65", "from 1 to 64"),
         ("events data.events.weights.size=2", "not among the targets"),
         ("data.events.inputs=a", "no effect without data.format=events"),

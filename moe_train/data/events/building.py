@@ -31,7 +31,7 @@ from moe_train.errors import UserError
 
 # Part of every cache key. Raise it when the same input would give other stores.
 STORE_VERSION = 1
-_NOT_IN_STORES = {"weights", "class_weights", "stride"}
+_NOT_IN_STORES = {"weights", "class_weights", "stride", "context"}
 
 
 def prepare_events(
@@ -64,10 +64,13 @@ def prepare_events(
     return (
         tokenizer,
         {
-            name: EventStore(folder, info, columns, True, data.events.stride)
+            name: EventStore(folder, info, columns, True, data.events)
             for name, info in zip(data.train, train, strict=False)
         },
-        {name: EventStore(folder, val, columns, False, None) for name in data.val or data.train},
+        {
+            name: EventStore(folder, val, columns, False, data.events)
+            for name in data.val or data.train
+        },
     )
 
 
@@ -75,11 +78,19 @@ def _inherited(tokenizer: PreTrainedTokenizerBase, settings: EventsConfig) -> Sc
     if (schema := schema_in(tokenizer)) is None:
         raise UserError("data.format is events, but the run that this starts from is not of events")
     names = [column.name for column in schema.columns]
-    if settings.inputs != names[: schema.inputs] or not {*settings.targets} <= {*names}:
+    if settings.inputs != names[: schema.inputs]:
         raise UserError(
-            f"the model has the columns {', '.join(names)}; set data.events.inputs to the first "
-            f"{schema.inputs}, and choose data.events.targets among them all"
+            f"the model reads {', '.join(names[: schema.inputs])}; set data.events.inputs to those"
         )
+    for column in schema.columns:
+        if (
+            settings.types.get(column.name, column.kind) != column.kind
+            or len(column.labels) > settings.max_categories
+        ):
+            raise UserError(
+                f"the model has {column.name} as a {column.kind} with {len(column.labels)} "
+                "label(s); data.events.types and max_categories cannot change that"
+            )
     return schema
 
 
@@ -115,7 +126,7 @@ def _build(
                     f"{label} has no events to hold out: a split by time needs a sequence of two, "
                     "and one by sequence two sequences; see data.events.sequence and split"
                 )
-            schema = schema or fit_schema(events, sequences, kept, data, Path(scratch))
+            schema = fit_schema(schema, events, sequences, kept, data, Path(scratch))
             values = _write_values(folder / f"{number}.values", events, schema, notes, label)
         stores.append(_write_part(folder, str(number), sequences, kept * 0, kept, values))
         if splits:
@@ -150,12 +161,16 @@ def _read(
     notes += [note for table in tables for note in table.notes]
     if not (surveys := [survey for table in tables if (survey := Survey(table, settings)).rows]):
         raise UserError(f"{', '.join(source.path)} holds no events")
-    if schema:
-        kinds = {column.name: column.kind for column in schema.columns}
-    else:
-        kinds = {
-            name: settings.types.get(name) or _kind(surveys, name) for name in settings.columns
-        }
+    for column in settings.order:
+        if len(places := {survey.is_dated(column): survey.table.place for survey in surveys}) > 1:
+            dated, other = (places[key].rpartition(",")[0] for key in (True, False))
+            raise UserError(
+                f"the column {column!r} has dates in {dated}, but numbers in {other}; make them "
+                "alike"
+            )
+    kinds = {column.name: column.kind for column in schema.columns} if schema else {}
+    new = [name for name in settings.columns if name not in kinds]
+    kinds |= {name: settings.types.get(name) or _kind(surveys, name) for name in new}
     return sort_events(surveys, kinds, settings, scratch, notes)
 
 

@@ -17,7 +17,7 @@ _COLUMNS = ["module", "position", "statement", "depth", "log_length"]
 
 class Statements:
     place = f"{BUILTIN_EVENTS}, statement"
-    usual_mark: str | None = "."
+    delimiter = ","
 
     def __init__(self, wanted: Wanted) -> None:
         self._names = find_columns(_COLUMNS, wanted, BUILTIN_EVENTS)

@@ -10,7 +10,11 @@ from dateutil import parser
 # The orders that a date of three numbers may have, and how to ask for each.
 ORDERS = {"dmy": "%d/%m/%Y", "mdy": "%m/%d/%Y", "ymd": "%y-%m-%d"}
 
-_NUMBERS = re.compile(r"(\d{1,4})([./-]) ?(\d{1,2})\2 ?(\d{1,4})\.?(?:[ T,]+(.*))?", re.ASCII)
+_MONTH = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+_WEEKDAY = r"(?i:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[., ]+)?"
+_NUMBERS = re.compile(
+    _WEEKDAY + r"(\d{1,4})([./-]) ?(\d{1,2})\2 ?(\d{1,4})\.?(?:[ T,]+(.*))?", re.ASCII
+)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 3)
 
@@ -48,6 +52,8 @@ def _read(cell: str, order: str) -> datetime:
     try:
         return datetime.fromisoformat(cell)
     except ValueError:
+        if not (found or _MONTH.search(cell)):  # dateutil would guess its order, cell by cell
+            raise
         with warnings.catch_warnings(action="error"):
             one, other = (parser.parse(cell, default=default) for default in _DEFAULTS)
     if one != other:  # it lacks a year, a month or a day

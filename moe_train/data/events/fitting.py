@@ -49,8 +49,16 @@ def training_lengths(sequences: Sequences, data: DataConfig) -> NDArray[np.int64
 
 
 def fit_schema(
-    events: Sorted, sequences: Sequences, kept: NDArray[np.int64], data: DataConfig, scratch: Path
+    known: Schema | None,
+    events: Sorted,
+    sequences: Sequences,
+    kept: NDArray[np.int64],
+    data: DataConfig,
+    scratch: Path,
 ) -> Schema:
+    """The known columns stay as they are, and any others follow them."""
+    kept_columns = known.columns if known else []
+
     def training(field: str) -> Iterator[pa.RecordBatch]:
         done = 0
         for batch in events.batches(field):
@@ -63,8 +71,9 @@ def fit_schema(
         if kind == "real"
         else _fit_category(name, training(f"c{n}"), f"c{n}", data.events.max_categories, scratch)
         for n, (name, kind) in enumerate(events.kinds.items())
+        if n >= len(kept_columns)
     ]
-    return Schema(columns=columns, inputs=len(data.events.inputs))
+    return Schema(columns=kept_columns + columns, inputs=len(data.events.inputs))
 
 
 def _fit_real(name: str, batches: Iterator[pa.RecordBatch]) -> Column:

@@ -1,6 +1,7 @@
 """Numbers as spreadsheets write them, with either decimal mark."""
 
 import re
+import unicodedata
 from decimal import Decimal
 
 MARKS = (".", ",")
@@ -11,7 +12,7 @@ _DRESSED = re.compile(
     rf"(\()?([-+]?){_CURRENCY}? ?([-+]?[\d.,][\d.,' eE+-]*?) ?(?:{_CURRENCY}|(%))?(?(1)\))",
     re.ASCII,
 )
-_PLAIN = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
+_PLAIN = str.maketrans({"\u2212": "-", "\u2019": "'"})
 _BODIES = {
     mark: re.compile(
         rf"([-+]?(?:\d*|[1-9]\d{{0,2}}(?:[{other}' ]\d\d\d)+"
@@ -28,7 +29,8 @@ def is_gap(cell: str) -> bool:
 
 
 def read_number(cell: str, mark: str) -> Decimal | None:
-    dressed = _DRESSED.fullmatch(cell.translate(_PLAIN))
+    plain = unicodedata.normalize("NFKC", cell).translate(_PLAIN)
+    dressed = _DRESSED.fullmatch(f"-{plain[:-1]}" if plain.endswith("-") else plain)
     body = dressed and _BODIES[mark].fullmatch(dressed[2] + dressed[3])
     if not (dressed and body and re.search(r"\d", body[1] + (body[2] or ""))):
         return None
@@ -38,4 +40,4 @@ def read_number(cell: str, mark: str) -> Decimal | None:
 
 def is_whole(cell: str, mark: str) -> bool:
     """Of a cell that is a number: whether it is written as an integer."""
-    return not re.search(rf"[{mark}eE%]", cell)
+    return not re.search(rf"[{mark}eE%]", unicodedata.normalize("NFKC", cell))

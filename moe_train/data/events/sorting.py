@@ -51,7 +51,10 @@ def sort_events(
     scratch: Path,
     notes: list[str],
 ) -> Sorted:
-    """Events with the same order are sorted by a hash of their values, not by their rows."""
+    """Events that tie are shuffled by a hash, not left in their rows' order.
+
+    It hashes more than their values, or their order would tell a model what comes next.
+    """
     unsorted, path = scratch / "unsorted.parquet", scratch / "sorted.parquet"
     order = [f"o{number}" for number in range(len(settings.order) or 1)]
     values = [f"c{number}" for number in range(len(kinds))]
@@ -71,7 +74,8 @@ def sort_events(
                     pa.record_batch(_typed(survey, chunk, kinds, settings, done), schema)
                 )
                 done += len(chunk.lines)
-    keys, tie = ", ".join(["sequence", *order]), f"md5(CAST(row({', '.join(values)}) AS VARCHAR))"
+    keys, whole = ", ".join(["sequence", *order]), ", ".join(schema.names)
+    tie = f"md5(CAST(row({whole}, row_number() OVER (PARTITION BY {whole})) AS VARCHAR))"
     try:
         with database(scratch) as connection:
             connection.register("events", dataset(unsorted))
@@ -87,7 +91,7 @@ def sort_events(
     if tied:
         notes.append(
             f"{tied:,} of {done:,} events share their order with another of their sequence, and "
-            "are put in an arbitrary one; data.events.order can name further columns"
+            "are put in a random one; data.events.order can name further columns"
         )
     unsorted.unlink()
     return Sorted(path, kinds)

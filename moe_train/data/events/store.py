@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from moe_train.config.events import EventsConfig
 from moe_train.data.store import Piece, Store, StoreInfo
 from moe_train.records import IGNORE
 
@@ -21,10 +22,14 @@ class EventStore(Store):
     """A row's `targets` say only which events count: 0 for those, and IGNORE for context."""
 
     def __init__(
-        self, folder: Path, info: StoreInfo, columns: int, training: bool, stride: int | None
+        self, folder: Path, info: StoreInfo, columns: int, training: bool, settings: EventsConfig
     ) -> None:
         super().__init__(folder, info)
-        self._training, self._stride, self._names = training, stride, folder / f"{info.name}.names"
+        self._training, self._settings, self._names = (
+            training,
+            settings,
+            folder / f"{info.name}.names",
+        )
         self.values = np.memmap(folder / f"{info.name}.values", "<f4", "r").reshape(-1, columns)
         self._scored = np.memmap(folder / f"{info.name}.scored", "<i8", "r").reshape(-1, 2)
         self._first_rows = cache(self._count_rows)
@@ -59,7 +64,10 @@ class EventStore(Store):
         return Piece(np.zeros_like(places), np.where(places < first_scored, IGNORE, 0), values)
 
     def _step(self, seq_len: int) -> int:
-        return self._stride or seq_len - 1 if self._training else seq_len // 2
+        stride, context = self._settings.stride, self._settings.context
+        if self._training:
+            return stride or seq_len - 1
+        return seq_len // 2 if context is None else seq_len - context
 
     def _count_rows(self, seq_len: int) -> NDArray[np.int64]:
         lengths, step = self._scored[:, 1] - self._scored[:, 0], self._step(seq_len)

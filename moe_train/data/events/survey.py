@@ -16,7 +16,6 @@ from moe_train.data.events.numbers import MARKS, is_gap, is_whole, read_number
 from moe_train.data.events.tables import Table
 from moe_train.errors import UserError
 
-_NEARLY_ALL = 0.9
 _INTEGER = re.compile(r"-?\d+", re.ASCII)
 
 
@@ -35,6 +34,7 @@ class _Seen:
     fractional: set[str] = field(default_factory=set)  # marks under which one has decimals
     two_way: dict[bool, Cell] = field(default_factory=dict)  # by whether it is a date
     comma: bool = False  # whether one that reads two ways has a comma
+    bare: bool = False  # whether one is nothing but digits
 
     def fits(self, readings: tuple[str, ...]) -> list[str]:
         return [reading for reading in readings if reading not in self.misfits]
@@ -54,7 +54,8 @@ class Survey:
         for lines, cells in table.chunks():
             self.rows += len(lines)
             for column, values in cells.items():
-                if column in settings.order or column in settings.columns:
+                labels = settings.types.get(column) == "category" or column not in settings.columns
+                if column in settings.order or not labels:
                     self._look(self._seen.setdefault(column, _Seen()), column, values, lines)
 
     def _look(self, seen: _Seen, column: str, values: pa.Array, lines: list[int]) -> None:
@@ -72,6 +73,7 @@ class Survey:
                 continue
             seen.filled += count
             if _INTEGER.fullmatch(text):
+                seen.bare = True
                 read: dict[str, Decimal | None] = dict.fromkeys(self._marks, Decimal(0))
             else:
                 read = {mark: read_number(text, mark) for mark in self._marks}
@@ -100,20 +102,30 @@ class Survey:
     def kind(self, column: str) -> Kind | None:
         """What this file's cells suggest. None if they are all empty."""
         seen = self._seen.get(column, _Seen())
-        if column in self._settings.order and not seen.fits(self._marks):
-            return "real"  # dates
+        if column in self._settings.order and self.is_dated(column):
+            return "real"
         if column in self.table.typed or not seen.filled:
             return self.table.typed.get(column)
-        nearly = [m for m in seen.fractional if seen.fitting[m] >= _NEARLY_ALL * seen.filled]
+        mostly = [m for m in seen.fractional if seen.fitting[m] > seen.filled / 2]
         if not seen.fits(self._marks):
-            return "real" if nearly else "category"  # if real, reading it names the stray cell
+            return "real" if mostly else "category"  # if real, reading it names the stray cell
         return "real" if seen.fractional and self._mark(column) in seen.fractional else "category"
+
+    def is_dated(self, column: str) -> bool:
+        """Of a column in `order`: whether it holds dates, and not numbers."""
+        seen = self._seen.get(column, _Seen())
+        return not seen.fits(self._marks) or bool(
+            self._settings.date_format and seen.fits(self._orders)
+        )
 
     def label_reader(self, column: str) -> Callable[[str], str]:
         """A label stays as it is, but for a boolean's case and an integer's grouping."""
         seen = self._seen.get(column, _Seen())
         grouped = (
-            not self.table.typed and seen.fits(self._marks) and self.kind(column) == "category"
+            seen.filled
+            and not self.table.typed
+            and seen.fits(self._marks)
+            and self.kind(column) == "category"
         )
 
         def read(cell: str) -> str:
@@ -125,9 +137,7 @@ class Survey:
 
     def number_reader(self, column: str) -> Callable[[str], Decimal | None]:
         seen, ordering = self._seen.get(column, _Seen()), column in self._settings.order
-        if seen.fits(self._marks) and not (
-            ordering and self._settings.date_format and seen.fits(self._orders)
-        ):
+        if seen.fits(self._marks) and not (ordering and self.is_dated(column)):
             return partial(read_number, mark=self._mark(column))
         if ordering and (orders := seen.fits(self._orders)):
             if len(orders) > 1 and True in seen.two_way:
@@ -164,8 +174,10 @@ class Survey:
         }
         if len(shown) == 1:
             return shown.pop()
-        if self.table.usual_mark and not seen.comma:
-            return self.table.usual_mark
+        # Beside 950, a 1.200 may well be from a land of decimal commas.
+        delimiter = self.table.delimiter
+        if not seen.comma and (delimiter == "," or (delimiter != ";" and not seen.bare)):
+            return "."
         raise self._fault(
             column,
             seen.two_way[False],

@@ -1,6 +1,7 @@
 """A table file's wanted columns, in chunks of text cells."""
 
 import codecs
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -35,7 +36,7 @@ class Chunk(NamedTuple):
 
 class Table(Protocol):
     place: str  # with a line's number after it, says where a cell is
-    usual_mark: str | None  # the decimal mark that its kind of file has, if any
+    delimiter: str  # a comma, where the file has none
     typed: dict[str, Kind]  # the columns whose kind the file itself gives
     notes: list[str]
 
@@ -90,7 +91,7 @@ class _Delimited:
         names = self._header.names
         found = find_columns(names, wanted, f"{self.place} {self._header.line + 1}")
         self._places = {column: names.index(name) for column, name in found.items()}
-        self.usual_mark = None if self._header.delimiter == ";" else "."
+        self.delimiter = self._header.delimiter
 
     def chunks(self) -> Iterator[Chunk]:
         with open_text(self._path, self._encoding) as text:
@@ -101,10 +102,18 @@ class _Delimited:
             )
             while chunk := list(islice(rows, CHUNK)):
                 cells = {
-                    column: pa.array([row[at].strip() for _, row in chunk], pa.string())
+                    column: _cleaned(pa.array([row[at] for _, row in chunk], pa.string()))
                     for column, at in self._places.items()
                 }
                 yield Chunk([line for line, _ in chunk], cells)
+
+
+def _cleaned(cells: pa.Array) -> pa.Array:
+    """An accent that is a character of its own is joined to its letter."""
+    cells = pc.utf8_trim_whitespace(cells)
+    if pc.all(pc.string_is_ascii(cells)).as_py():
+        return cells
+    return pa.array((unicodedata.normalize("NFC", cell) for cell in cells.to_pylist()), pa.string())
 
 
 def _is_utf8(path: Path) -> bool:
@@ -119,7 +128,7 @@ def _is_utf8(path: Path) -> bool:
 
 
 class _Parquet:
-    usual_mark: str | None = "."
+    delimiter = ","
 
     def __init__(self, path: Path, wanted: Wanted) -> None:
         self._path, self.place = path, f"{path}, row"
@@ -143,7 +152,7 @@ class _Parquet:
         with open_parquet(self._path) as file:
             for batch in file.iter_batches(CHUNK, columns=list({*self._names.values()})):
                 cells = {
-                    column: pc.utf8_trim_whitespace(batch[name].cast(pa.string()).fill_null(""))
+                    column: _cleaned(batch[name].cast(pa.string()).fill_null(""))
                     for column, name in self._names.items()
                 }
                 yield Chunk(list(range(done + 1, done + 1 + len(batch))), cells)

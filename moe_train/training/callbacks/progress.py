@@ -44,6 +44,8 @@ class Progress(Callback):
                 "train/mfu": speed * session.flops_per_token / self._peak_flops,
                 "train/skipped_steps": self._skipped,
             }
+            if not session.objective.has_perplexity:
+                del metrics["train/perplexity"]
             session.log(step, metrics)
             session.console.step(step, metrics)
             if (stats := result.routing) and session.engine.ranks.is_first:
