@@ -61,10 +61,8 @@ def _same_probe(first: Dynamics, second: Dynamics | None) -> bool:
 def _matrix_rows(dynamics: Dynamics, last: Dynamics) -> Iterator[Row]:
     for kind, prefix in _KINDS.items():
         for name in dynamics.names(prefix):
-            tensor, row = (
-                dynamics[prefix + name],
-                {"step": dynamics.index.step, "kind": kind, "name": name},
-            )
+            tensor = dynamics[prefix + name]
+            row = {"step": dynamics.index.step, "kind": kind, "name": name}
             if tensor.ndim == 2:
                 row |= matrix_figures(tensor)
             else:  # a stack

@@ -9,6 +9,8 @@ from moe_train.config.fields import Count, Fraction, Section, Size, Text
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
+FULL_ATTENTION = ("masked", "denoise")
+
 _OWNERS = {
     "masked": ("mask_rate", "span_mean", "span_lengths", "randomised", "kept"),
     "denoise": ("max_noise", "curriculum_steps", "rounds"),
@@ -43,7 +45,7 @@ class ObjectiveConfig(Section):
     @property
     def sees_all(self) -> bool:
         """Whether attention is full rather than causal."""
-        return self.name in ("masked", "denoise")
+        return self.name in FULL_ATTENTION
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -36,10 +36,8 @@ def pack(rows: Sequence[Row], seq_len: int) -> Batch:
 
 def single_documents(rows: Sequence[NDArray[np.int64]], like: Batch) -> Batch:
     """Rows of one document each, in place of another batch's. Each token predicts the next."""
-    ids, valid = (
-        torch.zeros(like.valid.shape, dtype=torch.int64),
-        torch.zeros(like.valid.shape, dtype=torch.bool),
-    )
+    ids = torch.zeros(like.valid.shape, dtype=torch.int64)
+    valid = torch.zeros(like.valid.shape, dtype=torch.bool)
     for index, row in enumerate(rows):
         ids[index, : len(row)], valid[index, : len(row)] = torch.from_numpy(row), True
     made = as_batch({"input_ids": ids, "attention_mask": valid})

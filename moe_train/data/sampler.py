@@ -110,6 +110,12 @@ def evenly_spaced(stores: Collection[Store], seq_len: int, wanted: int) -> list[
     return rows
 
 
+def spaced_batches(stores: Collection[Store], seq_len: int, wanted: int) -> Iterator[Batch]:
+    """Those rows, packed a few at a time."""
+    rows = evenly_spaced(stores, seq_len, wanted)
+    return (pack(rows[start : start + 64], seq_len) for start in range(0, len(rows), 64))
+
+
 def validation_batches(
     store: Store, seq_len: int, batching: Batching, rank: int
 ) -> Iterator[Batch]:

@@ -32,11 +32,7 @@ class _File(NamedTuple):
     options: ReadOptions
 
     def fingerprint(self) -> str:
-        try:
-            content = sha256(self.path)
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}") from error
-        return repr((content, "".join(self.path.suffixes[-2:]).lower(), *self.options))
+        return repr((file_hash(self.path), "".join(self.path.suffixes[-2:]).lower(), *self.options))
 
     def documents(self) -> Iterator[Document]:
         return read_file(self.path, self.options)
@@ -71,6 +67,13 @@ def find_readers(source: SourceConfig, data: DataConfig, bits: bool = False) -> 
         else:
             files.update(dict.fromkeys(find_files(location)))
     return readers + [_File(path, options) for path in files]
+
+
+def file_hash(path: Path) -> str:
+    try:
+        return sha256(path)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
 
 
 def anchor_paths(data: DataConfig) -> None:

@@ -53,10 +53,8 @@ def describe(job: Job, origin: Origin, step: int) -> DataReport:
     config, length, size = job.config, job.config.data.seq_len, job.batching.rows
     corpus = prepare_corpus(config.data, origin.tokenizer(config))
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
-    steps, backbone = (
-        total_steps(config, sampler.rows),
-        origin.model(config, corpus.tokenizer).config,
-    )
+    steps = total_steps(config, sampler.rows)
+    backbone = origin.model(config, corpus.tokenizer).config
     parts, outside = {"train": corpus.train, "val": corpus.val}, make_objective(config, backbone)
     sources = [_stats(part, *pair, outside) for part, own in parts.items() for pair in own.items()]
     names, rows = {store: name for name, store in corpus.train.items()}, []
@@ -83,10 +81,8 @@ def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceSt
         left_out = packing.unlabelled + packing.too_late
     if not isinstance(objective, Causal):  # it decides row by row, so these come from a sample
         batch = objective.prepare(pack(evenly_spaced([store], seq_len, _SAMPLED_ROWS), seq_len))
-        used, labels, places = (
-            int(batch.valid.sum()),
-            int((batch.targets != IGNORE).sum()),
-            batch.valid.numel(),
-        )
+        used = int(batch.valid.sum())
+        labels = int((batch.targets != IGNORE).sum())
+        places = batch.valid.numel()
     sizes = info.documents, info.tokens, int(np.median(lengths)), int(lengths.max()), rows
     return SourceStats(part, name, *sizes, 1 - used / places, labels / used, truncated, left_out)

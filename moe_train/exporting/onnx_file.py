@@ -24,10 +24,8 @@ def write_onnx(checkpoint: Checkpoint, folder: Path) -> float:
     model = checkpoint.model(torch.device("cpu"))
     model.set_attn_implementation("eager")
     portable = Portable(model, checkpoint.config().data.events.targets).eval()
-    examples, sizes = (
-        portable.examples(*_TRACED),
-        {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")},
-    )
+    examples = portable.examples(*_TRACED)
+    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
     for name in ("torch.onnx", "onnxscript"):  # they list what they have no need to do
         logging.getLogger(name).setLevel(logging.ERROR)
     try:

@@ -37,10 +37,8 @@ def onnx_obstacle(model: PreTrainedModel) -> str | None:
 class Portable(nn.Module):
     def __init__(self, model: PreTrainedModel, targets: list[str]) -> None:
         super().__init__()
-        self.model, self.schema = (
-            model,
-            Schema.model_validate(model.config.events) if model.config.events else None,
-        )
+        self.model = model
+        self.schema = Schema.model_validate(model.config.events) if model.config.events else None
         self.places = [self.schema.place(name) for name in targets] if self.schema else []
         self.outputs = (
             [f"predicted_{name}" for name in targets] + ["hidden"] if self.schema else ["logits"]
@@ -48,11 +46,9 @@ class Portable(nn.Module):
 
     def examples(self, rows: int, length: int) -> dict[str, Tensor]:
         """Random inputs by name, in the order of `forward`'s. The last row ends in padding."""
-        generator, config, shape = (
-            torch.Generator().manual_seed(rows * length),
-            self.model.config,
-            (rows, length),
-        )
+        generator = torch.Generator().manual_seed(rows * length)
+        config = self.model.config
+        shape = (rows, length)
         inputs = (
             {}
             if self.schema
@@ -87,10 +83,8 @@ class Portable(nn.Module):
         present = inputs["attention_mask"]
         arguments: dict[str, object] = {**given, "use_cache": False}
         if not self.model.model.sees_all:  # transformers' own mask would fix the length
-            mask, places = (
-                within_documents(present[..., None].float(), None, present),
-                torch.arange(present.shape[1]),
-            )
+            mask = within_documents(present[..., None].float(), None, present)
+            places = torch.arange(present.shape[1])
             arguments["attention_mask"] = {
                 "full_attention": mask.where(places <= places[:, None], torch.finfo().min)
             }

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3Model
 
+from moe_train.config.objective import FULL_ATTENTION
 from moe_train.data.events.schema import Schema
 from moe_train.models.embedding import NOISE_KNOTS, embed_events, embed_level, event_ids
 from moe_train.models.layer_loop import within_documents
@@ -16,7 +17,7 @@ from moe_train.routing.context import Tokens
 class RoutedModel(Qwen3Model):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.sees_all = config.objective in ("masked", "denoise")
+        self.sees_all = config.objective in FULL_ATTENTION
         self.schema = Schema.model_validate(config.events) if config.events else None
         if config.objective == "masked":
             self.embed_mask = nn.Embedding(1, config.hidden_size)

@@ -12,6 +12,7 @@ from transformers.models.qwen3.modeling_qwen3 import (
     eager_attention_forward,
 )
 
+from moe_train.config.objective import FULL_ATTENTION
 from moe_train_kernels import native
 from moe_train_kernels.attention import packed_attention
 from moe_train_kernels.norms import Rotation, rms_norm, rotate
@@ -56,10 +57,8 @@ class FusedAttention(Qwen3Attention):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """From [R, L, heads, size]. `packed` promises that `position_ids` describe the mask."""
-        queries, keys = (
-            self.q_norm(queries, position_embeddings),
-            self.k_norm(keys, position_embeddings),
-        )
+        queries = self.q_norm(queries, position_embeddings)
+        keys = self.k_norm(keys, position_embeddings)
         if packed and self._suits_native(keys):
             mixed = packed_attention(queries, keys, values, kwargs["position_ids"], self.scaling)
             return self.o_proj(mixed.flatten(2)), None
@@ -92,5 +91,5 @@ def takes_native_attention(config: Qwen3Config, rows: int) -> bool:
     """Given fp32 on a CPU. Its threads each take a row's key head, so it needs enough of those."""
     enough = rows * config.num_key_value_heads >= torch.get_num_threads()
     plain = not config.attention_dropout and "sliding_attention" not in config.layer_types
-    causal = getattr(config, "objective", None) not in ("masked", "denoise")
+    causal = getattr(config, "objective", None) not in FULL_ATTENTION
     return bool(enough and plain and causal and config._attn_implementation == "sdpa")

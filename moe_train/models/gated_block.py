@@ -69,12 +69,10 @@ class GatedAttention(nn.Module):
         for projection in (stock.q_proj, stock.k_proj, stock.v_proj):
             projection.__class__, projection.size = _IntoHeads, stock.head_dim
         stock.o_proj.__class__ = _OutOfHeads
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            stock.q_proj,
-            stock.k_proj,
-            stock.v_proj,
-            stock.o_proj,
-        )
+        self.q_proj = stock.q_proj
+        self.k_proj = stock.k_proj
+        self.v_proj = stock.v_proj
+        self.o_proj = stock.o_proj
         norms: list[nn.Module] = [
             getattr(stock, name, nn.Identity()) for name in ("q_norm", "k_norm")
         ]

@@ -71,11 +71,9 @@ class GatedModel(nn.Module):
     def __init__(self, stock: Any, record: GraphRecord) -> None:
         super().__init__()
         self.config = config = stock.config
-        self.embed_tokens, self.norm, self.rotary_emb = (
-            stock.embed_tokens,
-            stock.norm,
-            stock.rotary_emb,
-        )
+        self.embed_tokens = stock.embed_tokens
+        self.norm = stock.norm
+        self.rotary_emb = stock.rotary_emb
         self.layers = nn.ModuleList(map(GatedBlock, stock.layers))
         sizes = config.num_hidden_layers, config.num_attention_heads, config.hidden_size
         self.graph = HeadGraph(*sizes, record.encoder_width, record.settings)

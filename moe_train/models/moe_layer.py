@@ -30,10 +30,8 @@ class Experts(nn.Module):
     def forward(
         self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
     ) -> Tensor:
-        matrices, trained = (
-            (self.gate_up_proj, self.down_proj),
-            held_and_trained(self, hidden.device),
-        )
+        matrices = (self.gate_up_proj, self.down_proj)
+        trained = held_and_trained(self, hidden.device)
         return swiglu_experts(
             hidden,
             indices,

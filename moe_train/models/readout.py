@@ -52,20 +52,16 @@ def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tens
     hidden, weight = hidden_states(model, batch).flatten(0, 1), model.get_output_embeddings().weight
     targets = batch.targets.flatten()
     scored = (targets != IGNORE).nonzero()[:, 0]
-    hidden, losses, guesses = (
-        hidden[scored],
-        torch.zeros_like(targets).float(),
-        torch.zeros_like(targets),
-    )
+    hidden = hidden[scored]
+    losses = torch.zeros_like(targets).float()
+    guesses = torch.zeros_like(targets)
     with torch.no_grad():
         for places, chunk in zip(
             scored.split(_TOKENS_AT_ONCE), hidden.split(_TOKENS_AT_ONCE), strict=True
         ):
             logits = (chunk @ weight.T).float()
-            losses[places], guesses[places] = (
-                cross_entropy(logits, targets[places], reduction="none"),
-                logits.argmax(1),
-            )
+            losses[places] = cross_entropy(logits, targets[places], reduction="none")
+            guesses[places] = logits.argmax(1)
     loss = linear_cross_entropy(hidden, weight, targets[scored], ignore_index=IGNORE)
     return loss, losses.view_as(batch.targets), guesses.view_as(batch.targets)
 

@@ -98,10 +98,8 @@ class BitViews(Objective):
         return self.run(model, self.prepare(batch, other_view=True)).tallies
 
     def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
-        metrics, total = (
-            self.inner.metrics(prefix, tallies),
-            {key: value.item() for key, value in tallies.items()},
-        )
+        metrics = self.inner.metrics(prefix, tallies)
+        total = {key: value.item() for key, value in tallies.items()}
         for name in (name for name in VIEWS.values() if total[f"scored_{name}"]):
             loss, scored, bits = (total[f"{key}_{name}"] for key in ("loss", "scored", "bits"))
             metrics[f"{prefix}/loss_{name}"] = loss / scored

@@ -69,11 +69,9 @@ class Denoise(Restoring):
         self, model: PreTrainedModel, context: list[int], count: int, sampling: Sampling
     ) -> list[int]:
         """From pure noise. Each round restores the tokens, and then adds less noise than before."""
-        rounds, alphabet, device = (
-            self.config.objective.rounds,
-            self.alphabet(context[0]),
-            sampling.device,
-        )
+        rounds = self.config.objective.rounds
+        alphabet = self.alphabet(context[0])
+        device = sampling.device
         known = torch.tensor(context, device=device)
         tokens = torch.randint(*alphabet, (count,), device=device)
         for left in range(rounds, 0, -1):

@@ -1,10 +1,15 @@
 """Predictors that know only the last value that the model saw of a column, or nothing."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from moe_train.objectives.event_columns import Target
+from moe_train.records import Batch
 
 
 class Cases(NamedTuple):
@@ -20,6 +25,40 @@ class Cases(NamedTuple):
 
     def mean(self, losses: Tensor) -> float:
         return ((losses * self.weight).sum() / self.weight.sum()).item()
+
+
+def baseline_metrics(
+    targets: list[Target], train: Iterable[Batch], val: Iterable[Batch]
+) -> dict[str, float]:
+    """From the windows as the model gets them."""
+    metrics = {"val/baseline_loss": 0.0}
+    for target, fitted, held in zip(
+        targets, _gather(targets, train), _gather(targets, val), strict=True
+    ):
+        column = target.column
+        if column.kind == "real":
+            loss = real_baseline(fitted, held)
+        else:
+            loss = category_baseline(fitted, held, len(column.spellings))
+        metrics[f"val/baseline_loss_{column.name}"] = loss
+        metrics["val/baseline_loss"] += target.weight * loss
+    return metrics
+
+
+def _gather(targets: list[Target], batches: Iterable[Batch]) -> Iterator[Cases]:
+    by_batch = (list(_cases_in(targets, batch)) for batch in batches)
+    return map(Cases.joined, zip(*by_batch, strict=True))
+
+
+def _cases_in(targets: list[Target], batch: Batch) -> Iterator[Cases]:
+    seen = batch.features["events"]
+    if "masked" in batch.features:  # the event before, unless that is hidden too
+        seen = seen.where(~batch.features["masked"][..., None], math.nan)
+        seen = pad(seen[:, :-1], (0, 0, 1, 0), value=math.nan)
+    for number, target in enumerate(targets):
+        wanted, weight = (batch.answers[key][..., number] for key in ("wanted", "weights"))
+        last = seen[..., target.place] if target.place < seen.shape[2] else wanted * math.nan
+        yield Cases(*(field[weight > 0] for field in (last, wanted, weight)))
 
 
 def real_baseline(train: Cases, val: Cases) -> float:

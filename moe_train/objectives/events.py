@@ -4,37 +4,28 @@ import logging
 import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear, pad
+from torch.nn.functional import cross_entropy, linear
 from transformers import PreTrainedModel
 
-from moe_train.data.events.schema import FIRST_LABEL, Column, Schema
-from moe_train.data.packing import pack
-from moe_train.data.sampler import evenly_spaced
+from moe_train.data.events.schema import Schema
+from moe_train.data.sampler import spaced_batches
 from moe_train.data.store import Store
-from moe_train.errors import UserError
 from moe_train.models.embedding import event_ids
 from moe_train.models.readout import hidden_states
 from moe_train.objectives import event_targets
-from moe_train.objectives.event_baselines import Cases, category_baseline, real_baseline
+from moe_train.objectives.event_baselines import baseline_metrics
+from moe_train.objectives.event_columns import Target, class_metrics, code_of, targets_of
 from moe_train.objectives.objective import Objective, Outcome, Tallies
 from moe_train.objectives.spans import cover
 from moe_train.records import IGNORE, Batch
 
 logger = logging.getLogger(__name__)
 
-_FITTING_POSITIONS, _ROWS_AT_ONCE, _SHARES_LOGGED = 2**22, 256, 10
-
-
-class Target(NamedTuple):
-    column: Column
-    place: int  # among the columns
-    weight: float
-    class_weights: Tensor | None
+_FITTING_POSITIONS = 2**22
 
 
 class Events(Objective):
@@ -54,15 +45,7 @@ class Events(Objective):
 
     @cached_property
     def targets(self) -> list[Target]:
-        settings, places = (
-            self.config.data.events,
-            map(self.schema.place, self.config.data.events.targets),
-        )
-        columns = ((self.schema.columns[place], place) for place in places)
-        return [
-            Target(c, place, settings.weights.get(c.name, 1), self._class_weights(c))
-            for c, place in columns
-        ]
+        return targets_of(self.schema, self.config.data.events)
 
     def check(self, part: str, stores: Collection[Store]) -> None:
         super().check(part, stores)
@@ -91,11 +74,9 @@ class Events(Objective):
                 batch.valid, self.generators(batch, "spans"), self.config.objective
             )
             shown = self._random_events(batch).where(randomised[..., None], features["events"])
-            features, counted = (
-                {"events": shown.where(~masked[..., None], 0), "masked": masked},
-                # In validation, not where a kept value shows: the baseline would not see it.
-                counted & (covered if self.step else masked),
-            )
+            features = {"events": shown.where(~masked[..., None], 0), "masked": masked}
+            # In validation, not where a kept value shows: the baseline would not see it.
+            counted &= covered if self.step else masked
         wanted, weights = [], []
         for target in self.targets:
             source, scored = self._aim(target, values, counted)
@@ -119,10 +100,8 @@ class Events(Objective):
         return batch.answers["weights"].double().sum((0, 1))
 
     def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
-        hidden, matrix = (
-            hidden_states(model, batch).flatten(0, 1),
-            model.get_output_embeddings().weight,
-        )
+        hidden = hidden_states(model, batch).flatten(0, 1)
+        matrix = model.get_output_embeddings().weight
         wanted, weights = (
             batch.answers[key].flatten(0, 1).unbind(1) for key in ("wanted", "weights")
         )
@@ -153,62 +132,18 @@ class Events(Objective):
             if count := tallies["counts"][number]:
                 metrics[f"{prefix}/loss_{column.name}"] = (tallies["sums"][number] / count).item()
             if count and (predicted := tallies.get(f"predicted {number}")) is not None:
-                metrics[f"{prefix}/accuracy_{column.name}"] = (
-                    tallies[f"right {number}"] / predicted.sum()
-                ).item()
-                metrics[f"{prefix}/classes_{column.name}"] = int((predicted > 0).sum())
-                for code in np.argsort(column.counts, kind="stable")[::-1][:_SHARES_LOGGED]:
-                    if column.counts[code]:
-                        label = column.spellings[code] or "(empty)"
-                        metrics[f"{prefix}/predicted_{column.name}/{label}"] = (
-                            predicted[code] / predicted.sum()
-                        ).item()
+                metrics |= class_metrics(column, predicted, tallies[f"right {number}"])
         return metrics
 
     def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
         if not (stores := list(train)):
             return {}
-        metrics, total = {}, 0.0
-        for target, fitted, held in zip(
-            self.targets, self._cases(stores, _FITTING_POSITIONS), self._cases(val), strict=True
-        ):
-            column = target.column
-            if held.weight.sum():
-                loss = (
-                    real_baseline(fitted, held)
-                    if column.kind == "real"
-                    else category_baseline(fitted, held, len(column.spellings))
-                )
-                metrics[f"val/baseline_loss_{column.name}"], total = (
-                    loss,
-                    total + target.weight * loss,
-                )
-        return metrics | {"val/baseline_loss": total}
+        fitting, held = self._windows(stores, _FITTING_POSITIONS), self._windows(list(val), 2**62)
+        return baseline_metrics(self.targets, fitting, held)
 
-    def _cases(self, stores: Iterable[Store], most: int | None = None) -> list[Cases]:
-        """For each target, from the windows as the model gets them."""
-        length, stores = self.config.data.seq_len, list(stores)
-        rows = evenly_spaced(stores, length, (most or 2**62) // length)
-        batches = (
-            self.prepare(pack(rows[n : n + _ROWS_AT_ONCE], length))
-            for n in range(0, len(rows), _ROWS_AT_ONCE)
-        )
-        return [
-            Cases.joined(parts)
-            for parts in zip(*(list(self._cases_in(b)) for b in batches), strict=True)
-        ]
-
-    def _cases_in(self, batch: Batch) -> Iterator[Cases]:
-        seen = batch.features["events"]
-        if "masked" in batch.features:  # the event before, unless that is hidden too
-            seen = seen.where(~batch.features["masked"][..., None], math.nan)
-            seen = pad(seen[:, :-1], (0, 0, 1, 0), value=math.nan)
-        for number, target in enumerate(self.targets):
-            wanted, weight = (batch.answers[key][..., number] for key in ("wanted", "weights"))
-            last = (
-                seen[..., target.place] if target.place < self.schema.inputs else wanted * math.nan
-            )
-            yield Cases(*(field[weight > 0] for field in (last, wanted, weight)))
+    def _windows(self, stores: list[Store], most: int) -> Iterator[Batch]:
+        length = self.config.data.seq_len
+        return map(self.prepare, spaced_batches(stores, length, most // length))
 
     def _aim(self, target: Target, values: Tensor, counted: Tensor) -> event_targets.Aim:
         settings = self.config.objective
@@ -216,7 +151,7 @@ class Events(Objective):
             return event_targets.last_event(counted, visible=target.place < self.schema.inputs)
         if settings.name == "next_occurrence":
             place = self.schema.place(str(settings.trigger_column))
-            code = _code(
+            code = code_of(
                 self.schema.columns[place], str(settings.trigger_value), "objective.trigger_value"
             )
             return event_targets.next_occurrence(counted, values[..., place] == code)
@@ -236,31 +171,3 @@ class Events(Objective):
             for rng in self.generators(batch, "events")
         ]
         return torch.from_numpy(np.array(drawn, np.float32)).mT.to(batch.valid.device)
-
-    def _class_weights(self, column: Column) -> Tensor | None:
-        given, key = (
-            self.config.data.events.class_weights.get(column.name),
-            f"data.events.class_weights.{column.name}",
-        )
-        if given is None:
-            return None
-        if column.kind == "real":
-            raise UserError(f"{key} is for a category; see data.events.types")
-        counts = torch.tensor(column.counts).float()
-        if given == "balanced":
-            return (counts.sum() / (counts > 0).sum() / counts).where(counts > 0, 1)
-        weights = torch.ones_like(counts)
-        for label, weight in given.items():
-            weights[_code(column, label, key)] = weight
-        return weights
-
-
-def _code(column: Column, label: str, key: str) -> int:
-    label = label.lower() if label.lower() in ("true", "false") else label
-    if label not in column.labels:
-        known = ", ".join(column.labels[:10]) or "none, since it is a real"
-        raise UserError(
-            f"{key} has {label!r}, which no training event has in {column.name}; its commonest "
-            f"values are {known}"
-        )
-    return FIRST_LABEL + column.labels.index(label)

@@ -11,8 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.config.schema import Config
-from moe_train.data.packing import pack
-from moe_train.data.sampler import evenly_spaced
+from moe_train.data.sampler import spaced_batches
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import boundary_ids, encode
 from moe_train.errors import UserError
@@ -77,12 +76,10 @@ class Objective:
 
     def check(self, part: str, stores: Collection[Store]) -> None:
         """Refuse data of which it would score nothing, since that would show as a loss of 0."""
-        length, counts = self.config.data.seq_len, torch.zeros(())
-        rows = evenly_spaced(stores, length, _CHECKED_ROWS)
-        for start in range(0, len(rows), 64):
-            if (
-                counts := counts + self.count(self.prepare(pack(rows[start : start + 64], length)))
-            ).all():
+        counts = torch.zeros(())
+        for batch in spaced_batches(stores, self.config.data.seq_len, _CHECKED_ROWS):
+            counts = counts + self.count(self.prepare(batch))
+            if counts.all():
                 return
         name, lacking = self.config.objective.name, self._why_unscored(int(counts.argmin()))
         raise UserError(f"the {part} data gives objective.name={name} {lacking}")

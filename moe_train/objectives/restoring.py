@@ -36,10 +36,8 @@ class Restoring(Objective):
         }
 
     def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
-        scored, keys = (
-            tallies["scored"],
-            [key for key in ("accuracy", "copy_accuracy") if key in tallies],
-        )
+        scored = tallies["scored"]
+        keys = [key for key in ("accuracy", "copy_accuracy") if key in tallies]
         return {f"{prefix}/{key}": (tallies[key] / scored).item() for key in keys if scored}
 
     def content(self, batch: Batch) -> Tensor:

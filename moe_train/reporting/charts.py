@@ -84,10 +84,8 @@ def thinned(label: str, shade: str, x: Values, y: Values, dots: bool = False) ->
     if len(x) <= _POINTS:
         return Line(label, shade, x, y, None, dots)
     starts = np.linspace(0, len(x), _POINTS, endpoint=False).astype(int)
-    sizes, known = (
-        np.diff(starts, append=len(x)),
-        np.add.reduceat(np.isfinite(y).astype(int), starts),
-    )
+    sizes = np.diff(starts, append=len(x))
+    known = np.add.reduceat(np.isfinite(y).astype(int), starts)
     mean = np.add.reduceat(np.nan_to_num(y, posinf=0), starts) / np.where(known, known, np.nan)
     band = np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)
     return Line(label, shade, np.add.reduceat(x, starts) / sizes, mean, band)

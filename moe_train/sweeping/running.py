@@ -48,10 +48,8 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
     unstarted: dict[str, str] = {}
 
     def train(point: Point, seed: int, callbacks: Callbacks = ()) -> str | None:
-        name, folder = (
-            f"{point.label}, seed {seed}",
-            RunFolder(plan.folder / point.folder_name(seed)),
-        )
+        name = f"{point.label}, seed {seed}"
+        folder = RunFolder(plan.folder / point.folder_name(seed))
         logger.info("%s: in %s", name, folder.path)
         if failure := run_trial(plan, point, seed, callbacks):
             failures[name] = failure

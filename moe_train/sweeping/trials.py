@@ -14,7 +14,8 @@ from moe_train.sweeping.plan import SweepPlan
 from moe_train.sweeping.space import Point
 from moe_train.tracking.status import Status
 from moe_train.training.callbacks import Callback
-from moe_train.training.origin import Origin, with_origin
+from moe_train.training.choosing import with_origin
+from moe_train.training.origin import Origin
 from moe_train.training.run import run_job
 from moe_train.training.session import Session
 from moe_train.training.spawning import run_on_ranks

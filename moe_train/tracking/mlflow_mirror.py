@@ -84,11 +84,9 @@ class MlflowMirror:
                 }
         for key, value in tags.items():
             self._client.set_tag(self.run_id, key, value)
-        self._status, self._alarms, self._rollbacks = (
-            status,
-            len(status.alarms),
-            len(status.rollbacks),
-        )
+        self._status = status
+        self._alarms = len(status.alarms)
+        self._rollbacks = len(status.rollbacks)
 
     def _send_metrics(self) -> None:
         metrics = self._unsent()

@@ -21,10 +21,8 @@ def make_optimizer(optim: OptimConfig, model: nn.Module) -> Optimizer:
             stack = anatomy.layers[anatomy.stacks[name]].stack if name in anatomy.stacks else None
             # Decay would also shrink the experts of a stack that are not trained.
             decays = _is_matrix(name, parameter) and (stack is None or stack.trained is None)
-            decay, scale = (
-                optim.weight_decay * decays,
-                optim.lr_scale.get(anatomy.components[name], 1),
-            )
+            decay = optim.weight_decay * decays
+            scale = optim.lr_scale.get(anatomy.components[name], 1)
             by_kind.setdefault((decay, scale, name in matrices), []).append(parameter)
             if name in matrices:
                 stepped[name] = Matrices(matrices[name], decay, scale)

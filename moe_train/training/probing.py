@@ -64,10 +64,8 @@ def _observed(
     session: Session, step: int, rows: list[Row], sources: list[int]
 ) -> dict[str, Tensor]:
     """Every rank runs all the rows, so nothing need be gathered."""
-    size, compute = (
-        session.batching.micro_batch_size,
-        partial(probe, session.engine.model, session.probed),
-    )
+    size = session.batching.micro_batch_size
+    compute = partial(probe, session.engine.model, session.probed)
     parts: dict[str, list[Tensor]] = {}
     done = 0
     for start in range(0, len(rows), size):

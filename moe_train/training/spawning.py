@@ -36,10 +36,8 @@ def run_on_ranks(job: Job, work: Callable[[Ranks], T]) -> T:
     )
     request = StopRequest()
     with tempfile.TemporaryDirectory() as folder, request.listening():
-        arguments, name = (
-            (job, work, dict(os.environ), Path(folder)),
-            job.layout.describe(job.config),
-        )
+        arguments = (job, work, dict(os.environ), Path(folder))
+        name = job.layout.describe(job.config)
         ranks = start_processes(_rank, arguments, job.layout.ranks, join=False, start_method=method)
         try:
             _wait_for(ranks, request)

@@ -38,10 +38,8 @@ def validation_metrics(
         batches = validation_batches(store, seq_len, batching, ranks.rank)
         own = total_of(observe(assess, batch) for batch in batches)
         totals.append(own.refilled(ranks.sum(own.packed())))
-    sizes, overall = (
-        [max(1, store.scored_bytes(seq_len)) for store in stores.values()],
-        total_of(totals),
-    )
+    sizes = [max(1, store.scored_bytes(seq_len)) for store in stores.values()]
+    overall = total_of(totals)
     parts = [("val", overall, sum(sizes))]
     if len(stores) > 1:
         parts += zip((f"val/{name}" for name in stores), totals, sizes, strict=True)

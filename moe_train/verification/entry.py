@@ -44,7 +44,7 @@ def verify(
 
     for name in _layout_names(layouts, base, ranks):
         plan(name)  # for its errors, before the slow imports
-    from moe_train.training.origin import with_origin
+    from moe_train.training.choosing import with_origin
     from moe_train.verification.comparing import compare_layouts
 
     sized, origin = with_origin(partial(plan, SINGLE))

@@ -38,10 +38,8 @@ def test_matrix_figures_match_a_hand_calculation():
 @pytest.mark.parametrize("rank", [1, 3, 7])
 def test_matrix_figures_match_numpy_at_any_rank(rank):
     matrix = noise(12, 7, rank=rank)
-    singular, sizes = (
-        np.sqrt(np.linalg.eigvalsh((m := matrix.astype(float)).T @ m)[-rank:]),
-        abs(m).ravel(),
-    )
+    singular = np.sqrt(np.linalg.eigvalsh((m := matrix.astype(float)).T @ m)[-rank:])
+    sizes = abs(m).ravel()
     share = singular / singular.sum()
     expected = {
         "effective_rank": np.prod(share**-share),

@@ -45,12 +45,10 @@ def rms(x, eps):
 
 def naive(plain, graph, gates):
     """From the stock model's modules, a head at a time. The logits, and each head's output."""
-    body, heads, norm, after = (
-        plain.model,
-        graph.heads,
-        graph.settings.input_norm,
-        plain.config.model_type == "olmo2",
-    )
+    body = plain.model
+    heads = graph.heads
+    norm = graph.settings.input_norm
+    after = plain.config.model_type == "olmo2"
     stream = ungated = body.embed_tokens(IDS)
     rotation, outputs = body.rotary_emb(stream, torch.arange(20)[None]), []
     for layer, block in enumerate(body.layers):

@@ -14,11 +14,9 @@ SIGMOID = "model.moe.groups.few={experts: 2, router: sigmoid}"
 
 def test_groups_are_separate_layers_whose_outputs_add():
     layer = tiny_model(GROUPS, SIGMOID).model.layers[0].mlp
-    hidden, tokens, expected = (
-        torch.linspace(-9, 9, 160).sin().view(10, 16),
-        tokens_of([range(10)]),
-        0,
-    )
+    hidden = torch.linspace(-9, 9, 160).sin().view(10, 16)
+    tokens = tokens_of([range(10)])
+    expected = 0
     alone = {"experts: 2, top_k: 1, router: sigmoid": slice(0, 2), "experts: 4": slice(2, 6)}
     for router, (settings, own) in zip(layer.gates, alone.items(), strict=True):
         part = tiny_model(f"model.moe={{{settings}}}").model.layers[0].mlp

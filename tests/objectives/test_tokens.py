@@ -159,10 +159,8 @@ def test_full_attention_sees_ahead_but_no_other_document_and_no_padding(own):
 
 
 def test_a_masked_token_is_hidden_from_every_router_and_the_noise_level_is_heard():
-    model, hidden = (
-        tiny_model("objective.name=masked", "model.moe.router=hash"),
-        torch.tensor([[False, True, False]]),
-    )
+    model = tiny_model("objective.name=masked", "model.moe.router=hash")
+    hidden = torch.tensor([[False, True, False]])
     first, second = (
         model(input_ids=torch.tensor([[1, n, 3]]), masked=hidden).logits for n in (2, 9)
     )
@@ -212,10 +210,8 @@ def test_bits_per_byte_are_a_plain_loops_and_a_view_that_never_ran_says_nothing(
 )
 def test_sampling_by_denoising_restores_what_the_model_knows(own):
     """The stand-in model is sure of a 1, or a run of one 1, at every position."""
-    objective, levels = (
-        objective_of("objective={name: denoise, rounds: 4}", "data.seq_len=19", own, step=0),
-        [],
-    )
+    objective = objective_of("objective={name: denoise, rounds: 4}", "data.seq_len=19", own, step=0)
+    levels = []
     bits = "bits" in own
 
     def model(input_ids, noise_level):

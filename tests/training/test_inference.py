@@ -16,10 +16,8 @@ def test_eval_repeats_the_runs_last_validation(finished_run):
 
 def test_eval_of_a_file_is_transformers_own_loss_on_each_document(finished_run):
     texts = ["The heron mends 東京.", "No engine"]
-    model, tokenizer = (
-        moe_train.load_model(finished_run.dir),
-        moe_train.load_tokenizer(finished_run.dir),
-    )
+    model = moe_train.load_model(finished_run.dir)
+    tokenizer = moe_train.load_tokenizer(finished_run.dir)
     nats = tokens = 0
     for text in texts:
         ids = torch.tensor(
@@ -42,10 +40,8 @@ def test_eval_notices_that_the_runs_text_has_changed(quick):
 
 
 def test_greedy_generation_takes_the_likeliest_token_each_time(finished_run):
-    model, tokenizer = (
-        moe_train.load_model(finished_run.dir),
-        moe_train.load_tokenizer(finished_run.dir),
-    )
+    model = moe_train.load_model(finished_run.dir)
+    tokenizer = moe_train.load_tokenizer(finished_run.dir)
     ids = [tokenizer.bos_token_id, *tokenizer.encode("The heron")]
     for _ in range(4):
         ids.append(model(input_ids=torch.tensor([ids])).logits[0, -1].argmax().item())

@@ -1,36 +1,31 @@
 """Turns the `data` section of an event table into stores, once for each content."""
 
-import hashlib
-import os
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.config.events import BUILTIN_EVENTS, EventsConfig, Kind
 from moe_train.data.cache import cached_folder, digest, read_index, write_index
 from moe_train.data.events.builtin import Statements
-from moe_train.data.events.fitting import Sequences, find_sequences, fit_schema, training_lengths
-from moe_train.data.events.schema import EMPTY, FIRST_LABEL, OTHER, Column, Schema, schema_in
+from moe_train.data.events.fitting import find_sequences, fit_schema, training_lengths
+from moe_train.data.events.schema import Schema, schema_in
 from moe_train.data.events.sorting import Sorted, sort_events
 from moe_train.data.events.store import EventStore
 from moe_train.data.events.survey import Survey
-from moe_train.data.events.tables import Table, file_fingerprint, open_table
+from moe_train.data.events.tables import Table, open_table
+from moe_train.data.events.writing import write_part, write_values
 from moe_train.data.readers.builtin import library_code
-from moe_train.data.sources import find_files
-from moe_train.data.store import Store, StoreInfo
+from moe_train.data.sources import file_hash, find_files
+from moe_train.data.store import Store
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.errors import UserError
 
 # Part of every cache key. Raise it when the same input would give other stores.
-STORE_VERSION = 1
+STORE_VERSION = 2
 _NOT_IN_STORES = {"weights", "class_weights", "stride", "context"}
 
 
@@ -101,7 +96,7 @@ def _files(source: SourceConfig) -> list[Path]:
 def _fingerprints(source: SourceConfig, settings: EventsConfig) -> list[str]:
     if source.path == [BUILTIN_EVENTS]:
         return [digest(sorted(library_code()))]
-    found = [file_fingerprint(path) for path in _files(source)]
+    found = [file_hash(path) for path in _files(source)]
     return sorted(found) if settings.order else found
 
 
@@ -127,11 +122,10 @@ def _build(
                     "and one by sequence two sequences; see data.events.sequence and split"
                 )
             schema = fit_schema(schema, events, sequences, kept, data, Path(scratch))
-            values = _write_values(folder / f"{number}.values", events, schema, notes, label)
-        stores.append(_write_part(folder, str(number), sequences, kept * 0, kept, values))
+            values = write_values(folder / f"{number}.values", events, schema, notes, label)
+        stores.append(write_part(folder, str(number), sequences, kept * 0, kept, values))
         if splits:
-            os.link(folder / "0.values", folder / "1.values")
-            stores.append(_write_part(folder, "1", sequences, kept, lengths, values))
+            stores.append(write_part(folder, "0.held", sequences, kept, lengths, values))
     assert schema is not None
     schema.tokenizer().save_pretrained(folder / "tokenizer")
     write_index(folder, stores, notes)
@@ -176,54 +170,3 @@ def _read(
 
 def _kind(surveys: list[Survey], column: str) -> Kind:
     return "real" if any(survey.kind(column) == "real" for survey in surveys) else "category"
-
-
-def _write_values(path: Path, events: Sorted, schema: Schema, notes: list[str], label: str) -> str:
-    """Returns their hash."""
-    content, others, total = hashlib.sha256(), np.zeros(len(schema.columns), np.int64), 0
-    with path.open("wb") as file:
-        for batch in events.batches(*(f"c{n}" for n in range(len(schema.columns)))):
-            values = np.column_stack(
-                [_encoded(*pair) for pair in zip(schema.columns, batch.columns, strict=True)]
-            )
-            others, total = others + (values == OTHER).sum(0), total + len(values)
-            content.update(data := values.astype("<f4").tobytes())
-            file.write(data)
-    notes += [
-        f"{Path(label).name}: in {count:,} of {total:,} events, {column.name} has a value beyond "
-        "the "
-        f'{len(column.labels):,} that are kept from training, and counts as "other"'
-        for column, count in zip(schema.columns, others, strict=True)
-        if column.kind == "category" and count > total / 100
-    ]
-    return content.hexdigest()
-
-
-def _encoded(column: Column, cells: pa.Array) -> NDArray[np.float64]:
-    if column.kind == "real":
-        return np.asarray((cells.to_numpy(zero_copy_only=False) - column.mean) / column.std)
-    codes = pc.index_in(cells, pa.array(column.labels, pa.string())).fill_null(OTHER - FIRST_LABEL)
-    return np.where(
-        pc.equal(cells, "").to_numpy(zero_copy_only=False), EMPTY, codes.to_numpy() + FIRST_LABEL
-    )
-
-
-def _write_part(
-    folder: Path,
-    name: str,
-    sequences: Sequences,
-    begins: NDArray[np.int64],
-    ends: NDArray[np.int64],
-    values: str,
-) -> StoreInfo:
-    content = hashlib.sha256(values.encode())
-    for suffix, numbers in {
-        "offsets": sequences.offsets,
-        "scored": np.column_stack([begins, ends]),
-    }.items():
-        (folder / f"{name}.{suffix}").write_bytes(data := numbers.astype("<i8").tobytes())
-        content.update(data)
-    pq.write_table(pa.table({"sequence": sequences.names}), folder / f"{name}.names")
-    return StoreInfo(
-        name, "<f4", len(begins), int((ends - begins).sum()), 0, 0, content.hexdigest()
-    )

@@ -3,6 +3,7 @@
 `NAME.values` holds the sorted events as float32 [events, columns]: a category's code, or a
 standardised real, with NaN for an empty one. `NAME.offsets` is where each sequence begins, and
 `NAME.scored` [sequences, 2] the run of each that is this store's own. `NAME.names` is Parquet.
+The store `NAME.held` shares the values of `NAME`.
 """
 
 from functools import cache
@@ -25,12 +26,12 @@ class EventStore(Store):
         self, folder: Path, info: StoreInfo, columns: int, training: bool, settings: EventsConfig
     ) -> None:
         super().__init__(folder, info)
-        self._training, self._settings, self._names = (
-            training,
-            settings,
-            folder / f"{info.name}.names",
+        self._training = training
+        self._settings = settings
+        self._names = folder / f"{info.name}.names"
+        self.values = np.memmap(folder / f"{Path(info.name).stem}.values", "<f4", "r").reshape(
+            -1, columns
         )
-        self.values = np.memmap(folder / f"{info.name}.values", "<f4", "r").reshape(-1, columns)
         self._scored = np.memmap(folder / f"{info.name}.scored", "<i8", "r").reshape(-1, 2)
         self._first_rows = cache(self._count_rows)
 

@@ -32,7 +32,8 @@ class _Seen:
     misfits: dict[str, Cell] = field(default_factory=dict)  # by reading, the first it fails on
     fitting: dict[str, int] = field(default_factory=dict)
     fractional: set[str] = field(default_factory=set)  # marks under which one has decimals
-    two_way: dict[bool, Cell] = field(default_factory=dict)  # by whether it is a date
+    two_way_number: Cell | None = None  # the first that the readings disagree on
+    two_way_date: Cell | None = None
     comma: bool = False  # whether one that reads two ways has a comma
     bare: bool = False  # whether one is nothing but digits
 
@@ -43,11 +44,8 @@ class _Seen:
 class Survey:
     def __init__(self, table: Table, settings: EventsConfig) -> None:
         self.table, self._settings = table, settings
-        self._marks = (
-            (settings.decimal,)
-            if settings.decimal and not table.typed
-            else MARKS[: 2 - bool(table.typed)]
-        )
+        mark = "." if table.typed else settings.decimal  # typed cells were spelt by us
+        self._marks: tuple[str, ...] = (mark,) if mark else MARKS
         self._orders = (settings.date_format,) if settings.date_format else tuple(ORDERS)
         self._seen: dict[str, _Seen] = {}
         self.rows = 0
@@ -81,7 +79,7 @@ class Survey:
                     m for m, n in read.items() if n is not None and not is_whole(text, m)
                 }
                 if len({*read.values()} - {None}) > 1:
-                    seen.two_way.setdefault(False, Cell(text, line))
+                    seen.two_way_number = seen.two_way_number or Cell(text, line)
                     seen.comma |= "," in text
             if ordering:
                 read |= self._dates(seen, Cell(text, line))
@@ -96,7 +94,7 @@ class Survey:
             return dict.fromkeys(orders, _date(cell.text, orders[0]) if orders else None)
         read = {order: _date(cell.text, order) for order in orders}
         if len({*read.values()} - {None}) > 1:
-            seen.two_way.setdefault(True, cell)
+            seen.two_way_date = seen.two_way_date or cell
         return read
 
     def kind(self, column: str) -> Kind | None:
@@ -140,11 +138,11 @@ class Survey:
         if seen.fits(self._marks) and not (ordering and self.is_dated(column)):
             return partial(read_number, mark=self._mark(column))
         if ordering and (orders := seen.fits(self._orders)):
-            if len(orders) > 1 and True in seen.two_way:
+            if len(orders) > 1 and seen.two_way_date:
                 formats = " or ".join(f"'{ORDERS[order]}'" for order in orders)
                 raise self._fault(
                     column,
-                    seen.two_way[True],
+                    seen.two_way_date,
                     "could be more than one date; set data.events.date_format "
                     f"(--date-format) to a format such as {formats}, with %H:%M for a time",
                 )
@@ -167,7 +165,7 @@ class Survey:
         """The column's own, or else the one that the file's other columns show."""
         seen = self._seen.get(column, _Seen())
         marks = seen.fits(self._marks)
-        if len(marks) == 1 or False not in seen.two_way:
+        if len(marks) == 1 or not seen.two_way_number:
             return marks[0]
         shown = {
             fits[0] for other in self._seen.values() if len(fits := other.fits(self._marks)) == 1
@@ -180,7 +178,7 @@ class Survey:
             return "."
         raise self._fault(
             column,
-            seen.two_way[False],
+            seen.two_way_number,
             "may have a decimal mark or a thousands mark; set data.events.decimal (--decimal) to "
             "'.' or ','",
         )

@@ -22,7 +22,6 @@ from moe_train.data.readers.streams import (
     read_head,
 )
 from moe_train.errors import UserError
-from moe_train.files import sha256
 
 CHUNK = 2**16
 
@@ -41,13 +40,6 @@ class Table(Protocol):
     notes: list[str]
 
     def chunks(self) -> Iterator[Chunk]: ...
-
-
-def file_fingerprint(path: Path) -> str:
-    try:
-        return sha256(path)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
 
 
 def open_table(path: Path, wanted: Wanted, encoding: str) -> Table:

@@ -75,10 +75,8 @@ def _messages(turns: Any, place: str) -> list[Message]:
 def _message(turn: Message, place: str) -> Message:
     # Parquet gives every turn all the fields that any has.
     turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
-    role, content = (
-        turn.pop("role", turn.pop("from", None)),
-        turn.pop("content", turn.pop("value", None)),
-    )
+    role = turn.pop("role", turn.pop("from", None))
+    content = turn.pop("content", turn.pop("value", None))
     if not isinstance(role, str) or role.strip().lower() not in _ROLES:
         raise UserError(f"{place}: the role is {role!r}; use system, user, assistant or tool")
     if isinstance(content, list) and all(
