@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# The models are too small for threads to help, so the cores run tests side by side.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install train test test-matrix check-gpu lint format
 
@@ -12,11 +14,11 @@ train: $(INSTALLED)
 	@$(BIN)/moe-train train $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Every layout and launcher, of which `make test` runs a sample.
 test-matrix: $(INSTALLED)
-	$(BIN)/pytest -m "" tests/engines tests/cli tests/analysis tests/training tests/models tests/exporting $(ARGS)
+	$(PYTEST) -m "" tests/engines tests/cli tests/analysis tests/training tests/models tests/exporting $(ARGS)
 
 # Without the rest of the suite's set-up, which hides any GPU.
 check-gpu: $(INSTALLED)

@@ -72,6 +72,7 @@ setup(
             "playwright",
             "pytest",
             "pytest-timeout",
+            "pytest-xdist",
             "ruff",
             "types-python-dateutil",
             "types-PyYAML",

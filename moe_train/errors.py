@@ -1,5 +1,7 @@
 """The errors that the command line prints without a traceback."""
 
+from collections.abc import Mapping
+
 
 class UserError(ValueError):
     """A mistake in a config, a file or an argument. The message names the cause and the fix."""
@@ -12,3 +14,8 @@ class TrainingError(RuntimeError):
 def first_line(error: Exception) -> str:
     """Of another library's message, to quote in ours."""
     return str(error).strip().partition("\n")[0]
+
+
+def first_that_holds(conditions: Mapping[str, object]) -> str | None:
+    """From a table of messages, each with whether it applies."""
+    return next((message for message, holds in conditions.items() if holds), None)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moe_train.config.deepspeed_file import DeepSpeedFile, DeepSpeedSource, read_deepspeed
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, merge, nest
-from moe_train.errors import UserError
+from moe_train.errors import UserError, first_that_holds
 
 # Set by srun and by the MPI launchers, which start processes but do not introduce them.
 _BARE_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -58,9 +58,8 @@ class Layout(NamedTuple):
                 faults[f"needs {key}, which {self.deepspeed.name} turns off; remove that line"] = (
                     self.deepspeed.get(f"zero_optimization.{key}") is False
                 )
-        for fault, present in faults.items():
-            if present:
-                raise UserError(f"train.expert_parallel={size} {fault}")
+        if fault := first_that_holds(faults):
+            raise UserError(f"train.expert_parallel={size} {fault}")
 
 
 def launched_layout(deepspeed: DeepSpeedSource | None, fsdp: bool) -> Layout:

@@ -19,6 +19,7 @@ from moe_train.config.objective import ObjectiveConfig
 from moe_train.config.routing import BalanceConfig
 from moe_train.config.training import OptimConfig, TrainConfig
 from moe_train.config.watching import AlarmsConfig, DynamicsConfig, RecoveryConfig
+from moe_train.errors import first_that_holds
 
 _TO_THE_END = ("final_value", "next_occurrence")
 
@@ -143,9 +144,8 @@ class Config(Section):
             "data.bits has no effect without data.tokenizer=bits": not (bits or self.run.init_from)
             and data.bits.model_dump() != type(data.bits)().model_dump(),
         }
-        for fault, present in faults.items():
-            if present:
-                raise ValueError(fault)
+        if fault := first_that_holds(faults):
+            raise ValueError(fault)
 
     def _settle_heads(self) -> None:
         connections, train = self.model.connections, self.train

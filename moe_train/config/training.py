@@ -18,6 +18,7 @@ from moe_train.config.fields import (
     Text,
     listed,
 )
+from moe_train.errors import first_that_holds
 
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 500
@@ -134,7 +135,6 @@ class TrainConfig(Section):
                 self.only_experts is not None and "experts" in self.unfreeze
             ),
         }
-        for fault, present in faults.items():
-            if present:
-                raise ValueError(fault)
+        if fault := first_that_holds(faults):
+            raise ValueError(fault)
         return self

@@ -10,6 +10,7 @@ from torch.nn.functional import linear, silu
 from transformers import PreTrainedModel
 
 from moe_train.data.events.schema import Schema
+from moe_train.errors import first_that_holds
 from moe_train.models.layer_loop import within_documents
 from moe_train.models.moe_layer import Experts
 from moe_train.models.routed_layer import moe_layers
@@ -31,7 +32,7 @@ def onnx_obstacle(model: PreTrainedModel) -> str | None:
         "rotary positions that depend on the length": config.rope_parameters["rope_type"]
         in ("dynamic", "longrope"),
     }
-    return next((name for name, present in obstacles.items() if present), None)
+    return first_that_holds(obstacles)
 
 
 class Portable(nn.Module):

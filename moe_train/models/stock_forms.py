@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from moe_train.config.routing import MoEConfig
+from moe_train.errors import first_that_holds
 from moe_train.models.routed_lm import RoutedConfig
 
 _COMMON = (
@@ -77,7 +78,7 @@ def _obstacle(ours: RoutedConfig, moe: MoEConfig, dense: list[int], biased: bool
         ),
         "this routing with a sliding window": sliding and not _is_mixtral(ours, moe, dense),
     }
-    return next((name for name, present in obstacles.items() if present), None)
+    return first_that_holds(obstacles)
 
 
 def _is_mixtral(ours: RoutedConfig, moe: MoEConfig, dense: list[int]) -> bool:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
-from moe_train.errors import UserError
+from moe_train.errors import UserError, first_that_holds
 from moe_train.models.building import backbone_config
 from moe_train.models.initializing import fill_randomly, whole_shards
 from moe_train.models.routed_lm import RoutedConfig
@@ -87,7 +87,7 @@ def warn_of_a_changed_start(model: ModelConfig) -> None:
             model.paths.enabled and not model.paths.warmup_steps and model.paths.force != "expert"
         ),
     }
-    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+    if reason := first_that_holds(reasons):
         logger.warning("the upcycled model does not start as the dense one: %s", reason)
 
 

@@ -2,6 +2,8 @@
 
 format-1 was trained for 3 steps of AdamW under ZeRO-3 on two ranks. `expected.json` holds what
 that run went on to do, and its logits at step 3.
+
+kinds-1 has the same format for other models, after 2 steps on one process, with their dynamics.
 """
 
 import json
@@ -31,3 +33,16 @@ def test_a_stored_run_loads_and_resumes(fixture):
     assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
     moe_train.train("run/config.yaml")
     assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted(REPOSITORY.glob("tests/fixtures/kinds-*/*")), ids=lambda path: path.name
+)
+def test_every_kind_of_stored_run_is_reported_evaluated_and_resumed(fixture):
+    shutil.copytree(fixture, Path.cwd(), dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    assert "Expert load" in moe_train.report("run").read_text()
+    assert moe_train.analyze("run").routing
+    assert moe_train.evaluate("run")["val/loss"] == pytest.approx(expected["val"], rel=1e-5)
+    moe_train.train("run/config.yaml", "train.steps=4")
+    assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-4)

@@ -5,6 +5,7 @@ import pytest
 import moe_train
 from tests.support import events
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
+from tests.support.runs import series
 
 BITS = "data={tokenizer: bits, val_max_bytes: 60, bits: {compress_warmup: 3}}"
 TOKENS = {
@@ -65,6 +66,7 @@ def test_a_resume_is_exact_and_every_metric_is_one_processs(name, layout, quick,
         "optim={name: sgd, lr: 0.1}",
     )
     unbroken = train_on(layout, 2, None, *own)
+    assert max(series(unbroken, "grad/total").values()) > 0
     assert_same_run(train_on(layout, 2, copy_until(unbroken, 3)), unbroken, 0)
     if layout != "single":
         assert_same_run(unbroken, train_on("single", 1, None, *own))

@@ -40,7 +40,7 @@ def _ragged_pack(rows, seq_len):
     batch = pack(rows, seq_len)
     for index, (_, number) in enumerate(rows):
         batch.valid[index, seq_len - number * 7 % (seq_len // 2) :] = False
-    scored = batch.valid & (batch.input_ids % 3 > 0)
+    scored = batch.valid & ((batch.input_ids + batch.position_ids) % 3 > 0)
     return batch._replace(targets=batch.targets.where(scored, -100))
 
 
