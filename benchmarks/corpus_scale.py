@@ -1,4 +1,4 @@
-"""Times the preparing of large corpora, as many documents and as one line, with its peak memory.
+"""Times the preparing of large corpora, as documents, one line and events, with peak memory.
 
 python benchmarks/corpus_scale.py [MEGABYTES ...]      # default: 100 1000
 """
@@ -17,9 +17,23 @@ from moe_train.data.readers.builtin import library_code
 PREPARE = """
 import resource, sys, moe_train
 from moe_train.data.corpus import prepare_corpus
-prepare_corpus(moe_train.load_config(None, f"data.train={sys.argv[1]}").data)
+prepare_corpus(moe_train.load_config(None, *sys.argv[1:]).data)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
+EVENTS = "data.format=events", "data.events={sequence: user, order: time, inputs: [page, amount]}"
+
+
+def write_events(path: Path, size: int) -> None:
+    """Unsorted clicks of 100,000 users, of whom some click twice at one moment."""
+    rng = random.Random(0)
+    with path.open("w", encoding="utf-8") as file:
+        written = file.write("user,time,page,amount\n")
+        while written < size:
+            user, page = rng.randrange(100_000), int(rng.paretovariate(0.5))
+            written += file.write(
+                f"user-{user:06d},{rng.randrange(10**6)},/pages/{page:020d},"
+                f"{rng.randrange(10**4) / 100}\n"
+            )
 
 
 def write_corpus(path: Path, size: int) -> None:
@@ -32,13 +46,14 @@ def write_corpus(path: Path, size: int) -> None:
 
 
 if __name__ == "__main__":
-    for name in ("documents.jsonl", "one-line.txt"):
+    for name in ("documents.jsonl", "one-line.txt", "events.csv"):
         for megabytes in map(int, sys.argv[1:] or (100, 1000)):
             with tempfile.TemporaryDirectory() as folder:
-                write_corpus(path := Path(folder, name), megabytes * 10**6)
+                path, is_table = Path(folder, name), name == "events.csv"
+                (write_events if is_table else write_corpus)(path, megabytes * 10**6)
                 started = time.perf_counter()
                 peak = subprocess.check_output(
-                    [sys.executable, "-c", PREPARE, path],
+                    [sys.executable, "-c", PREPARE, f"data.train={path}", *EVENTS * is_table],
                     env=os.environ | {"MOE_TRAIN_CACHE": folder},
                 )
                 print(

@@ -39,9 +39,8 @@ def coactivation(chosen: Tensor) -> Tensor:
 
 def similarity(stacks: list[Tensor]) -> Tensor:
     """[E, E] cosines between the experts, each with all its weights as one vector."""
-    products = torch.stack([rows @ rows.T for rows in (s.flatten(1).double() for s in stacks)]).sum(
-        0
-    )
+    flat = (stack.flatten(1).double() for stack in stacks)
+    products = torch.stack([rows @ rows.T for rows in flat]).sum(0)
     lengths = products.diagonal().sqrt()
     return products / lengths / lengths[:, None]
 

@@ -204,8 +204,8 @@ class Pretrained:
         except (OSError, ValueError) as error:
             raise UserError(
                 f"model.pretrained: {self.name} is no folder here, and the hub did not give its "
-                f"{name}: {first_line(error)} If it is gated, accept its terms and run: hf auth "
-                "login"
+                f"{name}: {first_line(error)} If it is gated, accept its terms and run: "
+                "hf auth login"
             ) from error
         return Path(found) if found else None
 

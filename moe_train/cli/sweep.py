@@ -45,16 +45,21 @@ def run(arguments: argparse.Namespace) -> None:
     }
     vary, cases = _named("--vary", arguments.vary), _named("--case", arguments.case)
     done = moe_train.sweep(source, *overrides, vary=vary, cases=cases, **options)
-    rows = [["rank", "config", "val/loss", "spread", "runs", "health"]]
-    for rank, (label, loss, spread, complete, health, runs) in enumerate(done.ranking, 1):
-        figures = ["-" if math.isnan(value) else f"{value:.4f}" for value in (loss, spread)]
+    rows = [["rank", "config", "val/loss", "spread", "busiest", "tok/s", "runs", "health"]]
+    for rank, entry in enumerate(done.ranking, 1):
+        figures = (
+            (entry.loss, ".4f"),
+            (entry.spread, ".4f"),
+            (entry.max_load, ".2f"),
+            (entry.tokens_per_sec, ",.0f"),
+        )
         rows.append(
             [
-                str(rank) if complete else "-",
-                label,
-                *figures,
-                str(len(runs)),
-                health + ("" if complete else ", cut short"),
+                str(rank) if entry.complete else "-",
+                entry.label,
+                *("-" if math.isnan(value) else format(value, spec) for value, spec in figures),
+                str(len(entry.runs)),
+                entry.health + ("" if entry.complete else ", cut short"),
             ]
         )
     print_table(rows)

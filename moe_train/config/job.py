@@ -30,9 +30,17 @@ def plan_job(
     overrides: tuple[str, ...],
     layout: Layout,
     inherited: Inherited | None = None,
-    batched: bool = True,
 ) -> Job:
-    """`inherited` holds the settings of a checkpoint that the run starts from."""
+    config = config_for(source, overrides, layout, inherited)
+    if layout.deepspeed:
+        layout.deepspeed.settle_accumulation(config, layout.ranks)
+    return Job(source_name(source, config), config, layout, plan_batching(config, layout.ranks))
+
+
+def config_for(
+    source: ConfigSource, overrides: tuple[str, ...], layout: Layout, inherited: Inherited | None
+) -> Config:
+    """With the settings that the layout fixes, and those of a model that the run starts from."""
     fixed = layout.deepspeed.fixed_settings(layout.ranks) if layout.deepspeed else {}
     if precision := launched_precision():
         in_file, origin = fixed.get("train.precision", (precision, ""))
@@ -41,8 +49,4 @@ def plan_job(
         fixed["train.precision"] = precision, "accelerate's --mixed_precision"
     config = load_with_fixed(source, overrides, {**fixed, **(inherited or {})})
     layout.check(config)
-    if not batched:
-        return Job(source_name(source, config), config, layout, plan_batching(config, 1))
-    if layout.deepspeed:
-        layout.deepspeed.settle_accumulation(config, layout.ranks)
-    return Job(source_name(source, config), config, layout, plan_batching(config, layout.ranks))
+    return config

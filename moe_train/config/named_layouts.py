@@ -21,12 +21,15 @@ def job_on(
     overrides: tuple[str, ...],
     ranks: int,
     inherited: Inherited | None = None,
-    batched: bool = True,
 ) -> Job:
-    """Unless it is `batched`, the job's batch need not divide: the caller will replace it."""
-    base, size = (
-        (found[1], found[2]) if (found := re.fullmatch(r"(.+)\+ep(\d+)", name)) else (name, 1)
-    )
+    layout, own = named_layout(name, ranks)
+    return plan_job(source, (*overrides, own), layout, inherited)
+
+
+def named_layout(name: str, ranks: int) -> tuple[Layout, str]:
+    """And the override that goes with it."""
+    found = re.fullmatch(r"(.+)\+ep(\d+)", name)
+    base, size = found.groups() if found else (name, 1)
     if base == SINGLE:
         layout = Layout(1)
     elif base in ("ddp", "fsdp"):
@@ -38,9 +41,7 @@ def job_on(
             f"unknown layout {name}; choose from {', '.join(WITHOUT_EXPERT_PARALLEL)} or a "
             "DeepSpeed JSON file, with +epN after it for expert parallelism"
         )
-    return plan_job(
-        source, (*overrides, f"train.expert_parallel={size}"), layout, inherited, batched
-    )
+    return layout, f"train.expert_parallel={size}"
 
 
 def expert_parallel_suffix(config: Config, ranks: int) -> str | None:

@@ -128,21 +128,26 @@ class Config(Section):
         name, events, bits = objective.name, data.format == "events", data.tokenizer == "bits"
         faults = {
             f"objective.name={name} needs data.format=events": name in _TO_THE_END and not events,
-            "objective.name=denoise is for text and bits; for events, use masked": events
-            and name == "denoise",
+            "objective.name=denoise is for text and bits; for events, use masked": (
+                events and name == "denoise"
+            ),
             "model.pretrained goes on predicting the next token of text; for other objectives, "
-            "bits or events, train from scratch": self.model.pretrained
-            and (name != "causal" or events or bits),
-            "objective.max_noise is a bit's chance to flip; choose it up to 0.5": bits
-            and (objective.max_noise or 0) > 0.5,
-            "objective.mask_rate covers no position of a row; raise it, or data.seq_len": name
-            == "masked"
-            and objective.mask_rate * (data.seq_len - bits) < 1,
-            "objective.trigger_column must be among data.events.inputs or targets": name
-            == "next_occurrence"
-            and objective.trigger_column not in data.events.columns,
-            "data.bits has no effect without data.tokenizer=bits": not (bits or self.run.init_from)
-            and data.bits.model_dump() != type(data.bits)().model_dump(),
+            "bits or events, train from scratch": (
+                self.model.pretrained and (name != "causal" or events or bits)
+            ),
+            "objective.max_noise is a bit's chance to flip; choose it up to 0.5": (
+                bits and (objective.max_noise or 0) > 0.5
+            ),
+            "objective.mask_rate covers no position of a row; raise it, or data.seq_len": (
+                name == "masked" and objective.mask_rate * (data.seq_len - bits) < 1
+            ),
+            "objective.trigger_column must be among data.events.inputs or targets": (
+                name == "next_occurrence" and objective.trigger_column not in data.events.columns
+            ),
+            "data.bits has no effect without data.tokenizer=bits": (
+                not (bits or self.run.init_from)
+                and data.bits.model_dump() != type(data.bits)().model_dump()
+            ),
         }
         if fault := first_that_holds(faults):
             raise ValueError(fault)

@@ -62,13 +62,9 @@ def _children(node: object) -> Iterable[object]:
         return (part for pair in node.value for part in pair)
     if isinstance(node, yaml.SequenceNode):
         return list(node.value)
-    return (
-        node.values()
-        if isinstance(node, Mapping)
-        else node
-        if isinstance(node, list | tuple)
-        else ()
-    )
+    if isinstance(node, Mapping):
+        return node.values()
+    return node if isinstance(node, list | tuple) else ()
 
 
 def read_settings(path: Path) -> bytes:

@@ -21,7 +21,9 @@ def write_index(folder: Path, stores: list[StoreInfo], notes: list[str]) -> None
     """The last thing that a build does."""
     files = [path for path in folder.rglob("*") if path.is_file()]
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-    index = {"stores": [info._asdict() for info in stores], "notes": notes, "sizes": sizes}
+    # Without unused fields, so that a version that lacks them can share the cache.
+    infos = [{k: v for k, v in info._asdict().items() if v is not None} for info in stores]
+    index = {"stores": infos, "notes": notes, "sizes": sizes}
     (folder / "index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
 
 

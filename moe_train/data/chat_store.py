@@ -79,12 +79,11 @@ class ChatStore(TokenStore):
         pieces, rows = array("q"), array("q", [0])
         for window in np.split(kept, range(_PACKED_TOGETHER, len(kept), _PACKED_TOGETHER)):
             documents = zip(*(x[window].tolist() for x in (starts, inputs, cut)), strict=True)
+            # Plain text goes on in another row, and a conversation is cut.
             own = [
                 (start + done, min(seq_len, length - done))
                 for start, length, is_cut in documents
-                for done in range(
-                    0, 1 if is_cut else length, seq_len
-                )  # text goes on in another row
+                for done in range(0, 1 if is_cut else length, seq_len)
             ]
             for row in _best_fit(own, seq_len):
                 pieces.extend(number for piece in row for number in piece)

@@ -96,10 +96,9 @@ def _prepare(
     stores = [
         (plain if info.labels is None else ChatStore)(folder, info) for info in read_index(folder)
     ]
-    held_out = [f"the validation part of {source.label}" for source in train.values()]
-    labels = [source.label for source in [*train.values(), *val.values()]] + (
-        [] if val else held_out
-    )
+    labels = [source.label for source in [*train.values(), *val.values()]]
+    if not val:
+        labels += [f"the validation part of {source.label}" for source in train.values()]
     for label, store in zip(labels, stores, strict=True):
         if isinstance(store, ChatStore):
             _check_labels(store, label, data.seq_len)

@@ -69,14 +69,10 @@ class Watch:
     def __init__(self, config: Config, chance: float = math.inf, steady_from: int = 0) -> None:
         """`chance` is the loss of guessing. Until step `steady_from`, the task may get harder."""
         self._config, self._steady_from = config, steady_from
-        self._lowest = min(
-            chance, sys.float_info.max
-        )  # or the lowest running mean, if that is less
+        self._lowest = min(chance, sys.float_info.max)  # it falls with the running mean
         self.alarms: list[Alarm] = []
         self._since: dict[tuple[Any, ...], tuple[int, int]] = {}  # the first and last bad step
-        self._starved = torch.zeros(
-            2, 0, 0
-        )  # [2, M, E]: steps in a row, and the tokens due in them
+        self._starved = torch.zeros(2, 0, 0)  # [2, M, E]: steps in a row, and the tokens due
         self._loss = {"seen": 0.0, "mean": 0.0, "deviation": 0.0}
         self.spike: str | None = None  # of the last step, whether or not its alarm is ignored
 
@@ -140,12 +136,8 @@ class Watch:
         if step >= self._steady_from + _SETTLING_STEPS:
             self._lowest = min(self._lowest, self._loss["mean"])
         if result.loss > self._lowest + max(1, self._lowest / 2):
-            yield Symptom(
-                "diverged",
-                None,
-                None,
-                f"the loss is {result.loss:.3g}, where {self._lowest:.3g} was within reach",
-            )
+            finding = f"the loss is {result.loss:.3g}, where {self._lowest:.3g} was within reach"
+            yield Symptom("diverged", None, None, finding)
         yield from gradient_symptoms(result, self._config.model, step)
         yield from gate_symptoms(result, self._config.model.connections)
         if result.routing:

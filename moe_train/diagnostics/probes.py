@@ -52,9 +52,8 @@ def _default_modules(model: PreTrainedModel, names: dict[nn.Module, str]) -> lis
         for child in filter(names.__contains__, block.children()):
             kinds = {components[name] for name, _ in child.named_parameters(names[child])}
             if "attention" in kinds:  # its output projection is the last part with a matrix
-                outputs += [m for m in child.children() if any(p.ndim > 1 for p in m.parameters())][
-                    -1:
-                ]
+                parts = [m for m in child.children() if any(p.ndim > 1 for p in m.parameters())]
+                outputs += parts[-1:]
             elif kinds & {"mlp", "experts"}:
                 feed_forward.append(child)
     chosen, room = [], _DEFAULT_WEIGHTS

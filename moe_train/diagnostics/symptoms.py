@@ -73,9 +73,9 @@ def _collapse(counts: list[int], top_k: int) -> str | None:
 def gradient_symptoms(result: StepResult, model: ModelConfig, step: int) -> Iterator[Symptom]:
     paths = model.paths
     pinned = paths.enabled and (paths.force or ("expert" if step <= paths.warmup_steps else None))
-    idle = (
-        {"mlp", *(() if PASSES[pinned] else ("experts", "router"))} if pinned else set()
-    )  # by design
+    idle: tuple[str, ...] = ()  # by design
+    if pinned:
+        idle = ("mlp",) if PASSES[pinned] else ("mlp", "experts", "router")
     for (block, component), norm in result.block_norms.items():
         if norm == 0 and component not in idle:
             yield Symptom("no_gradient", block, component, "its gradient is exactly 0")

@@ -43,8 +43,8 @@ def model_card(
     registering = f"import moe_train.auto  # no stock class has {obstacle}\n" if obstacle else ""
     return (
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {_as_text(name)}\n\n"
-        "Trained with moe-train. The figures are the last that the run had logged.\n\n| | "
-        "|\n|---|---|\n"
+        "Trained with moe-train. The figures are the last that the run had logged.\n\n"
+        "| | |\n|---|---|\n"
         + "".join(f"| {_as_text(key)} | {_as_text(value)} |\n" for key, value in facts.items())
         + f"\n```python\n{registering}"
         "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"

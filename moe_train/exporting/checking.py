@@ -37,9 +37,8 @@ def compare_logits(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> 
         ours, lambda n: read(n).to(dtype) if n in parameters else read(n), inputs
     )
     register_auto_classes()
-    if 4 * size_of(ours) < _SHARE_OF_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf(
-        "SC_PHYS_PAGES"
-    ):
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if 4 * size_of(ours) < _SHARE_OF_MEMORY * memory:
         reloaded, report = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.float32,

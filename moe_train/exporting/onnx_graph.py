@@ -29,8 +29,9 @@ def onnx_obstacle(model: PreTrainedModel) -> str | None:
         "paths": (config.paths or {}).get("enabled"),
         **{f"the {router} router": router not in _ROUTERS for router in routers},
         "a sliding window": "sliding_attention" in config.layer_types,
-        "rotary positions that depend on the length": config.rope_parameters["rope_type"]
-        in ("dynamic", "longrope"),
+        "rotary positions that depend on the length": (
+            config.rope_parameters["rope_type"] in ("dynamic", "longrope")
+        ),
     }
     return first_that_holds(obstacles)
 

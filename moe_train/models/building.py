@@ -64,14 +64,10 @@ def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedCo
 
 def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
     """As `to_diff_dict` gave them. None for a class that neither we nor transformers have."""
-    kind = settings.get("model_type")
-    kind = (
-        RoutedConfig
-        if kind == RoutedConfig.model_type
-        else kind in CONFIG_MAPPING and CONFIG_MAPPING[kind]
-    )
-    if not kind:
+    name = settings.get("model_type")
+    if name != RoutedConfig.model_type and name not in CONFIG_MAPPING:
         return None
+    kind = RoutedConfig if name == RoutedConfig.model_type else CONFIG_MAPPING[name]
     # An implementation could name a kernel to fetch from the hub.
     return kind.from_dict({k: v for k, v in settings.items() if not k.endswith("implementation")})
 

@@ -33,9 +33,8 @@ class _OutOfHeads(nn.Linear):
         """From [R, L, H, size]: each head's output, and the bias [d], which is no head's."""
         weight = self.weight.view(self.out_features, *attended.shape[2:])
         outputs = torch.einsum("rlhs,dhs->rhld", attended, weight).contiguous()
-        return outputs, outputs.new_zeros(
-            self.out_features
-        ) if self.bias is None else self.bias.clone()
+        bias = outputs.new_zeros(self.out_features) if self.bias is None else self.bias.clone()
+        return outputs, bias
 
 
 class _NormOfAllHeads(nn.Module):

@@ -74,9 +74,8 @@ def _chosen(model: PreTrainedModel, targets: list[str] | None) -> dict[str, bool
             eligible[name] = is_stack
 
     def matches(name: str, target: str) -> bool:
-        return target == components[name] or f".{name}".removesuffix(".weight").endswith(
-            f".{target}"
-        )
+        module = f".{name}".removesuffix(".weight")
+        return target == components[name] or module.endswith(f".{target}")
 
     for target in targets or ():
         if not any(matches(name, target) for name in eligible):

@@ -22,12 +22,11 @@ class SentenceEncoder:
                 f"model.connections.encoder: {name} did not load: {first_line(error)}"
             ) from error
         self._random = set(report["missing_keys"])
-        if self._model.config.is_encoder_decoder or any(
-            "pooler" not in key for key in self._random
-        ):
+        incomplete = any("pooler" not in key for key in self._random)
+        if incomplete or self._model.config.is_encoder_decoder:
             raise UserError(
-                f"model.connections.encoder: {name} is not a whole encoder; give a model such as "
-                "BERT"
+                f"model.connections.encoder: {name} is not a whole encoder; "
+                "give a model such as BERT"
             )
         self.width: int = self._model.config.hidden_size
         self.revision: str | None = getattr(self._model.config, "_commit_hash", None)

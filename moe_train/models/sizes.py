@@ -32,8 +32,9 @@ def sizes_of(model: PreTrainedModel) -> dict[str, Any]:
         "kv_heads": first("num_key_value_heads", otherwise=heads),
         "head_size": first("head_dim", otherwise=width // heads),
         "mlp_size": first("intermediate_size", "ffn_dim", "n_inner", otherwise=4 * width),
-        "tie_embeddings": model.get_output_embeddings().weight
-        is model.get_input_embeddings().weight,
+        "tie_embeddings": (
+            model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        ),
     }
     if theta := (getattr(config, "rope_parameters", None) or {}).get("rope_theta"):
         sizes["rope_theta"] = theta

@@ -71,8 +71,9 @@ def _obstacle(ours: RoutedConfig, moe: MoEConfig, dense: list[int], biased: bool
         "sigmoid routing with dense layers after routed ones": (
             not softmax and dense != list(range(len(dense)))
         ),
-        "sigmoid routing among single experts": not softmax
-        and moe.experts < 2 * moe.selection_groups,
+        "sigmoid routing among single experts": (
+            not softmax and moe.experts < 2 * moe.selection_groups
+        ),
         "this routing with a bias on the attention's output": (
             ours.attention_bias and ours.output_bias and not (softmax and ours.qk_norm)
         ),

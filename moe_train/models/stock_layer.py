@@ -108,10 +108,9 @@ class StockLayer(RoutedLayer):
         if not self.misfit:
             options = {"backend": experts.backend, "trained": trained}
             return fused_forward(experts, hidden, indices, weights, **options)
+        partly_frozen = () if trained is None else experts.named_parameters(recurse=False)
         with ExitStack() as stack:
-            for name, weight in (
-                experts.named_parameters(recurse=False) if trained is not None else ()
-            ):
+            for name, weight in partly_frozen:
                 learning = weight.movedim(0, -1).where(trained, weight.detach().movedim(0, -1))
                 stack.enter_context(replaced(experts, name, learning.movedim(-1, 0).contiguous()))
             # Unlike the eager loop, it gives an idle expert a gradient, as sharded engines need.

@@ -118,10 +118,8 @@ class BitViews(Objective):
         for data in (store.data for store in val if isinstance(store, BitStore)):
             for start in range(0, len(data), 2**20):
                 counts += torch.from_numpy(np.bincount(data[start : start + 2**20], minlength=256))
-        return {
-            "val/baseline_bits_per_byte": torch.special.entr(counts / counts.sum()).sum().item()
-            / math.log(2)
-        }
+        nats = torch.special.entr(counts / counts.sum()).sum().item()
+        return {"val/baseline_bits_per_byte": nats / math.log(2)}
 
     def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
         ids: list[int] = in_view(to_bits(prompt.encode()), RAW).tolist()

@@ -155,9 +155,9 @@ class Events(Objective):
                 self.schema.columns[place], str(settings.trigger_value), "objective.trigger_value"
             )
             return event_targets.next_occurrence(counted, values[..., place] == code)
-        return (
-            event_targets.same_event if settings.name == "masked" else event_targets.next_event
-        )(counted)
+        if settings.name == "masked":
+            return event_targets.same_event(counted)
+        return event_targets.next_event(counted)
 
     def _random_events(self, batch: Batch) -> Tensor:
         length, columns = batch.valid.shape[1], self.schema.columns[: self.schema.inputs]

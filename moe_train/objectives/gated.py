@@ -59,9 +59,8 @@ class Gated(Objective):
 
         shares = ["mean_gate", "open_adjacent", "open_skip"]
         if prefix == "val":
-            return means("val", ["nll_soft", "nll_hard", "nll_baseline"], "terms") | means(
-                "val", shares, "tokens"
-            )
+            losses = ["nll_soft", "nll_hard", "nll_baseline"]
+            return means("val", losses, "terms") | means("val", shares, "tokens")
         moment = self.config.model.connections, self.step, self.steps
         return means("topology", shares, "tokens") | {
             "topology/temperature": temperature_at(*moment),

@@ -56,8 +56,17 @@ class Entry(NamedTuple):
     def verdict(self) -> Verdict:
         return min(map(judge, self.runs), key=lambda verdict: _LEVELS.index(verdict.level))
 
-    def mean(self, metric: str) -> float:
-        return statistics.fmean(run.last(metric) for run in self.runs)
+    @property
+    def tokens(self) -> float:
+        return statistics.fmean(run.last("train/tokens") for run in self.runs)
+
+    @property
+    def tokens_per_sec(self) -> float:
+        return statistics.fmean(run.tokens_per_sec for run in self.runs)
+
+    @property
+    def max_load(self) -> float:
+        return statistics.fmean(run.settled("moe/max_load") for run in self.runs)
 
 
 def is_complete(run: History) -> bool:

@@ -53,6 +53,19 @@ class History:
     def last(self, metric: str) -> float:
         return float(self.series[metric][1][-1]) if metric in self.series else math.nan
 
+    def settled(self, metric: str) -> float:
+        """The mean over the last tenth of the steps, for a metric that one batch says little of."""
+        if metric not in self.series:
+            return math.nan
+        steps, values = self.series[metric]
+        return float(values[steps > 0.9 * steps[-1]].mean())
+
+    @property
+    def tokens_per_sec(self) -> float:
+        """Over all the steps."""
+        seconds = self.spent("seconds", np.array([self.step]))
+        return self.last("train/tokens") / seconds.item() if seconds else math.nan
+
     def spent(self, unit: str, steps: Values) -> Values | None:
         """The `tokens`, `FLOPs` or `seconds` of training up to those steps, if they are known."""
         if "train/tokens" not in self.series or (unit == "FLOPs" and not self.status):

@@ -32,6 +32,8 @@ class Ranked(NamedTuple):
     complete: bool  # False if it was pruned, or failed
     health: str
     runs: list[Path]
+    tokens_per_sec: float  # over all steps
+    max_load: float  # over the last tenth of them; NaN for a dense model
 
 
 class SweepResult(NamedTuple):
@@ -92,6 +94,8 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
             e.complete,
             e.verdict.word,
             [run.folder.path for run in e.runs],
+            e.tokens_per_sec,
+            e.max_load,
         )
         for e in entries
     ]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from moe_train.config.batching import plan_batching
-from moe_train.config.job import Inherited, Job
+from moe_train.config.job import Inherited, Job, config_for
+from moe_train.config.layout import Layout
 from moe_train.config.loading import ConfigSource, load_config
 from moe_train.config.named_layouts import (
     SINGLE,
@@ -13,6 +14,7 @@ from moe_train.config.named_layouts import (
     check_count,
     expert_parallel_suffix,
     job_on,
+    named_layout,
 )
 from moe_train.config.schema import Config
 from moe_train.verification.report import Verification
@@ -39,20 +41,22 @@ def verify(
     check_count("ranks", ranks)
     check_count("steps", steps)
 
-    def plan(name: str, inherited: Inherited | None = None) -> Job:
-        return job_on(name, config, overrides, ranks, inherited, batched=False)
+    def plan(name: str, inherited: Inherited | None = None) -> tuple[Config, Layout]:
+        """No job yet, since it is the shrunk batch that must divide over the ranks."""
+        layout, own = named_layout(name, ranks)
+        return config_for(config, (*overrides, own), layout, inherited), layout
 
     for name in _layout_names(layouts, base, ranks):
         plan(name)  # for its errors, before the slow imports
     from moe_train.training.choosing import with_origin
     from moe_train.verification.comparing import compare_layouts
 
-    sized, origin = with_origin(partial(plan, SINGLE))
+    sized, origin = with_origin(partial(job_on, SINGLE, config, overrides, 1))
     sized.config.train.expert_parallel, jobs = base.train.expert_parallel, {}
     for name in _layout_names(layouts, sized.config, ranks):
-        job = plan(name, origin.settings(base))
-        small, changes = shrink(job.config, ranks)
-        jobs[name] = job._replace(config=small, batching=plan_batching(small, job.layout.ranks))
+        whole, layout = plan(name, origin.settings(base))
+        small, changes = shrink(whole, ranks)
+        jobs[name] = Job(sized.name, small, layout, plan_batching(small, layout.ranks))
     return Verification(ranks, changes, compare_layouts(jobs, origin, steps))
 
 

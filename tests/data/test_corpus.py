@@ -135,6 +135,13 @@ def test_the_cache_serves_the_same_content_and_notices_an_edit(cache):
     assert corpus_of("b.jsonl").fingerprint() != first.fingerprint()
 
 
+def test_an_index_of_plain_text_has_only_the_fields_that_every_version_reads(cache):
+    corpus_of(write_jsonl(Path("a.jsonl"), documents(50)))
+    stores = json.loads(next(cache.glob("*/index.json")).read_text())["stores"]
+    fields = ["name", "dtype", "documents", "tokens", "bytes", "end_id", "sha256"]
+    assert [list(info) for info in stores] == [fields, fields]
+
+
 def test_ctrl_c_while_tokenising_leaves_nothing_behind(cache, monkeypatch):
     texts, encode, calls = documents(200), store.encode, []
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import os
 import shutil
 from pathlib import Path
@@ -190,3 +191,26 @@ def test_the_loads_lose_only_what_came_after_a_resume_s_step():
     append_loads(Path("loads"), 20, [0, 2], {}, np.ones((2, 3)))
     records = read_loads(Path("loads")).records
     assert (records["step"].tolist(), records["load"][:, 1, 2].tolist()) == ([10, 20], [1.25, 1])
+
+
+def test_speed_is_over_the_whole_run_and_balance_over_its_last_tenth():
+    Path("run").mkdir()
+    Path("run/config.yaml").write_text("")
+    logged = {50: (10, 9.0), 90: (40, 9.0), 95: (5, 2.0), 100: (1000, 4.0)}
+    Path("run/metrics.jsonl").write_text(
+        "".join(
+            json.dumps(
+                {
+                    "step": step,
+                    "train/tokens": 2 * step,
+                    "train/tokens_per_sec": speed,
+                    "moe/max_load": load,
+                }
+            )
+            + "\n"
+            for step, (speed, load) in logged.items()
+        )
+    )
+    [entry] = ranked([read_history(Path("run"))])
+    assert entry.tokens_per_sec == pytest.approx(200 / (10 + 2 + 2 + 0.01))
+    assert entry.max_load == 3

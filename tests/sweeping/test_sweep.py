@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import statistics
@@ -15,6 +16,10 @@ import moe_train
 from moe_train.cli import main
 from moe_train.sweeping.space import Range, dense_twin, read_space
 from tests.support.runs import series, status_of
+
+
+def without_speeds(table):
+    return re.sub(r"[\d,]+ +(?=2 +Healthy)", "", table).split()
 
 
 def test_a_grid_shares_its_data_survives_failures_ranks_and_resumes(quick, capsys):
@@ -33,7 +38,12 @@ def test_a_grid_shares_its_data_survives_failures_ranks_and_resumes(quick, capsy
     assert len(folders) == 4
     assert [line.split()[:2] for line in table.splitlines()[1:3]] == [["1", "fast"], ["2", "slow"]]
     losses = [series(folders["fast", seed], "val/loss")[5] for seed in "01"]
-    assert f"{statistics.mean(losses):.4f}    {statistics.stdev(losses):.4f}" in table
+    loads = [series(folders["fast", seed], "moe/max_load")[5] for seed in "01"]
+    assert table.splitlines()[1].split()[-6:-3] == [
+        f"{statistics.mean(losses):.4f}",
+        f"{statistics.stdev(losses):.4f}",
+        f"{statistics.mean(loads):.2f}",
+    ]
     assert table.count("choose top_k from 1 to 4") == 4
     assert "did not start" in Path("sweep/report.html").read_text()
     rows = [
@@ -47,7 +57,7 @@ def test_a_grid_shares_its_data_survives_failures_ranks_and_resumes(quick, capsy
     (killed / "status.json").write_text(json.dumps(status_of(killed) | {"outcome": None}))
     written = {path: path.stat().st_mtime_ns for path in Path("sweep").glob("*/metrics.jsonl")}
     assert main(arguments) == 0
-    assert capsys.readouterr().out == table
+    assert without_speeds(capsys.readouterr().out) == without_speeds(table)
     assert [path.parent for path, then in written.items() if path.stat().st_mtime_ns != then] == [
         killed
     ]

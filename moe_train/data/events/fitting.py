@@ -95,8 +95,8 @@ def _fit_category(
             "cells", pa.RecordBatchReader.from_batches(pa.schema({field: pa.string()}), batches)
         )
         connection.execute(
-            f"CREATE TEMP TABLE counts AS SELECT {field} AS value, count(*) AS n FROM cells GROUP "
-            "BY 1"
+            f"CREATE TEMP TABLE counts AS SELECT {field} AS value, count(*) AS n FROM cells "
+            "GROUP BY 1"
         )
         top = dict(
             connection.execute(

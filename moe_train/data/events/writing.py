@@ -28,8 +28,7 @@ def write_values(path: Path, events: Sorted, schema: Schema, notes: list[str], l
             file.write(data)
     notes += [
         f"{Path(label).name}: in {count:,} of {total:,} events, {column.name} has a value beyond "
-        "the "
-        f'{len(column.labels):,} that are kept from training, and counts as "other"'
+        f'the {len(column.labels):,} that are kept from training, and counts as "other"'
         for column, count in zip(schema.columns, others, strict=True)
         if column.kind == "category" and count > total / 100
     ]

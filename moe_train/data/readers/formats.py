@@ -39,9 +39,8 @@ class RawFile:
             yield from iter(partial(file.read, _PIECE_CHARS), b"")
 
 
-Document = (
-    Iterable[str] | Conversation | RawFile
-)  # text comes in pieces: a file may not fit in memory
+# Text comes in pieces, since a file may not fit in memory.
+Document = Iterable[str] | Conversation | RawFile
 
 _SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",

@@ -29,9 +29,8 @@ class HashRouter(Router):
         return torch.special.ndtri(draws).log_softmax(1)  # normalised, so that the z-loss is 0
 
     def score(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return logits, torch.zeros_like(logits).scatter_(
-            1, logits.topk(self.top_k).indices, 1 / self.top_k
-        )
+        chosen = logits.topk(self.top_k).indices
+        return logits, torch.zeros_like(logits).scatter_(1, chosen, 1 / self.top_k)
 
     def weigh(self, scores: Tensor) -> Tensor:
         return torch.full_like(scores, 1 / self.top_k)

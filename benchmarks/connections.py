@@ -1,0 +1,57 @@
+"""Times a training step with each kind of connections, against the plain model's on the same rows.
+
+python benchmarks/connections.py
+"""
+
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+
+import torch
+
+from moe_train import LossScale
+from moe_train.config.job import plan_job
+from moe_train.config.layout import Layout
+from moe_train.engines.factory import start_engine
+from moe_train.engines.host import tune_process
+from moe_train.engines.ranks import Ranks
+from moe_train.models.initializing import initialize
+from moe_train.training.choosing import with_origin
+from moe_train.training.inputs import prepare_inputs
+from moe_train.training.optimizers import make_optimizer
+from moe_train.training.step import run_step
+from moe_train.training.trainer import step_settings
+
+# By preset: its rounds, and the overrides of its cases. The first case is the plain model.
+CASES = {
+    "layers": (40, ["kind=none", "mixing=head", "mixing=stream"]),
+    "heads": (7, ["kind=none", "predictor=encoder", "predictor=static"]),
+}
+WARM_UP = 2
+
+
+def step_seconds(preset: str, override: str) -> Iterator[float]:
+    job, origin = with_origin(partial(plan_job, preset, (override,), Layout(1)))
+    tune_process(job)
+    inputs, config = prepare_inputs(job, origin), job.config
+    optimizer = partial(make_optimizer, config.optim)
+    engine = start_engine(inputs.model, optimizer, job, Ranks(torch.device("cpu")))
+    initialize(inputs.model, engine.weights(), config, inputs.weights)
+    for step in count(1):
+        batches = inputs.sampler.micro_batches(step, 0)
+        settings = step_settings(config, step, inputs.steps, engine, LossScale())
+        started = time.perf_counter()
+        run_step(engine, batches, settings)
+        yield time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    for preset, (rounds, overrides) in CASES.items():
+        runs = [step_seconds(preset, f"model.connections.{override}") for override in overrides]
+        times = [[next(run) for run in runs] for _ in range(WARM_UP + rounds)][WARM_UP:]
+        for number, override in enumerate(overrides):
+            seconds = statistics.median(own[number] for own in times)
+            ratio = statistics.median(own[number] / own[0] for own in times)
+            print(f"{preset} {override}: {1000 * seconds:,.0f} ms, {ratio:.2f}x", flush=True)
