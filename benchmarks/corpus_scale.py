@@ -1,6 +1,6 @@
 """Times the preparing of large corpora, as documents, one line and events, with peak memory.
 
-python benchmarks/corpus_scale.py [MEGABYTES ...]      # default: 100 1000
+python benchmarks/corpus_scale.py
 """
 
 import json
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from moe_train.data.readers.builtin import library_code
 
+MEGABYTES = {"documents.jsonl": (100, 1000), "one-line.txt": (100, 1000), "events.csv": (100, 500)}
 PREPARE = """
 import resource, sys, moe_train
 from moe_train.data.corpus import prepare_corpus
@@ -46,8 +47,8 @@ def write_corpus(path: Path, size: int) -> None:
 
 
 if __name__ == "__main__":
-    for name in ("documents.jsonl", "one-line.txt", "events.csv"):
-        for megabytes in map(int, sys.argv[1:] or (100, 1000)):
+    for name, sizes in MEGABYTES.items():
+        for megabytes in sizes:
             with tempfile.TemporaryDirectory() as folder:
                 path, is_table = Path(folder, name), name == "events.csv"
                 (write_events if is_table else write_corpus)(path, megabytes * 10**6)

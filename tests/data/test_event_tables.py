@@ -294,3 +294,10 @@ def test_a_split_by_sequence_holds_out_whole_ones(tmp_path):
     val, users = corpus.val["data"], schema_in(corpus.tokenizer).columns[2].labels
     assert val.info.tokens == sum(row[0] not in users for row in table) >= 0.1 * len(table)
     assert {code for n in range(val.row_count(8)) for code in val.row(n, 8)[0].values[:, 2]} == {1}
+
+
+@pytest.mark.parametrize("name", ["a[1]", "a*?", "c0=x", "it's"])
+def test_the_name_of_the_cache_is_no_pattern_and_no_column(name, tmp_path, monkeypatch):
+    expected = content_of(write(tmp_path / "events.csv"))
+    monkeypatch.setenv("MOE_TRAIN_CACHE", str(tmp_path / name))
+    assert content_of(tmp_path / "events.csv") == expected

@@ -2,6 +2,8 @@ import csv
 import gzip
 import io
 import json
+import os
+import tracemalloc
 from pathlib import Path
 
 import pyarrow
@@ -139,3 +141,16 @@ def test_an_array_reads_the_same_wherever_the_buffer_ends(monkeypatch, texts, ch
     monkeypatch.setattr(json_rows, "_READ_CHARS", chars)
     rows = [{"n": [-1.5e-7, True, None], "text": text} for text in texts]
     assert read("a.json", json.dumps(rows, indent=indent)) == texts
+
+
+def test_parquet_keeps_none_of_the_row_groups_that_it_has_read():
+    path, texts = Path("large.parquet"), [os.urandom(100).hex() for _ in range(40_000)]
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": texts}), path, row_group_size=1000, compression="none"
+    )
+    tracemalloc.start()
+    count = sum(1 for _ in read_file(path, ReadOptions("auto", "text", "utf-8")))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == len(texts)
+    assert peak < path.stat().st_size / 3

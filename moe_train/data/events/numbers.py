@@ -21,6 +21,7 @@ _BODIES = {
     )
     for mark, other in (MARKS, MARKS[::-1])
 }
+_BARE = {mark: re.compile(rf"-?\d{{1,19}}(?:[{mark}]\d{{1,9}})?", re.ASCII) for mark in MARKS}
 
 
 def is_gap(cell: str) -> bool:
@@ -29,6 +30,8 @@ def is_gap(cell: str) -> bool:
 
 
 def read_number(cell: str, mark: str) -> Decimal | None:
+    if _BARE[mark].fullmatch(cell):  # nearly all are, and this is much faster
+        return Decimal(cell.replace(",", "."))
     plain = unicodedata.normalize("NFKC", cell).translate(_PLAIN)
     dressed = _DRESSED.fullmatch(f"-{plain[:-1]}" if plain.endswith("-") else plain)
     body = dressed and _BODIES[mark].fullmatch(dressed[2] + dressed[3])

@@ -1,5 +1,6 @@
 """Reads tables into one, sorted by sequence and order, through files and not through memory."""
 
+import glob
 from collections.abc import Callable, Iterator
 from decimal import Context, Decimal
 from pathlib import Path
@@ -9,11 +10,11 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyarrow.dataset import dataset
 
 from moe_train.config.events import EventsConfig, Kind
 from moe_train.data.events.survey import Survey
 from moe_train.data.events.tables import CHUNK, Chunk
+from moe_train.data.readers.formats import open_parquet
 from moe_train.errors import UserError
 
 _MEMORY = "400MB"  # beyond this the sort goes through the disk
@@ -28,7 +29,7 @@ class Sorted(NamedTuple):
     kinds: dict[str, Kind]
 
     def batches(self, *columns: str) -> Iterator[pa.RecordBatch]:
-        with pq.ParquetFile(self.path) as file:
+        with open_parquet(self.path) as file:
             yield from file.iter_batches(CHUNK, columns=list(columns) or None)
 
 
@@ -78,7 +79,8 @@ def sort_events(
     tie = f"md5(CAST(row({whole}, row_number() OVER (PARTITION BY {whole})) AS VARCHAR))"
     try:
         with database(scratch) as connection:
-            connection.register("events", dataset(unsorted))
+            table = connection.read_parquet(glob.escape(str(unsorted)), hive_partitioning=False)
+            table.create_view("events")
             alike = f"SELECT count(*) n FROM events GROUP BY {keys} HAVING n > 1"
             query = f"SELECT coalesce(sum(n), 0) FROM ({alike})"
             [[tied]] = connection.execute(query).fetchall()

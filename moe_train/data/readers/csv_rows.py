@@ -90,9 +90,9 @@ def table_rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tup
     width = len(header.names)
     named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
     for line, cells in _rows(lines, header, path):
-        if not any(cell.strip() for cell in cells) or cells == header.names:
+        if not any(map(str.strip, cells)) or cells == header.names:
             continue  # an empty row, or the header again in concatenated files
-        if len(cells) < named or any(cell.strip() for cell in cells[width:]):
+        if len(cells) < named or any(map(str.strip, cells[width:])):
             raise UserError(
                 f"{path}, line {line}: {len(cells)} cells where the header has {width}; put text "
                 f"that holds {header.delimiter!r} or a line break in double quotes"

@@ -154,6 +154,7 @@ def open_parquet(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
             shutil.copyfileobj(stream, unpacked)  # Parquet is read from its end
             stream = unpacked
         try:
-            yield pyarrow.parquet.ParquetFile(stream)
+            # Pre-buffering would keep all that has been read in memory.
+            yield pyarrow.parquet.ParquetFile(stream, pre_buffer=False)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not a readable Parquet file: {error}") from error
