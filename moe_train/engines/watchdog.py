@@ -44,7 +44,8 @@ class Watchdog:
                 _report(
                     f"moe-train: error: rank {self._rank} has made no progress for "
                     f"{self._timeout:g} s (run.timeout). A rank that is not waiting in a "
-                    "collective, or that shows no stack, is the one that stalled. Its stack:"
+                    "collective, or that shows no stack, is the one that stalled. If all are "
+                    "waiting, check the network. The same command resumes. Its stack:"
                 )
                 faulthandler.dump_traceback(_STANDARD_ERROR)
                 time.sleep(_GRACE_SECONDS)
