@@ -1,6 +1,5 @@
 """What a run folder says of its run, be that finished, live or dead."""
 
-import json
 import logging
 import math
 from array import array
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
@@ -96,7 +96,7 @@ def _series(path: Path) -> dict[str, tuple[Values, Values]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                values = json.loads(line.removeprefix(b"\xef\xbb\xbf"))
+                values = from_json(line.removeprefix(b"\xef\xbb\xbf"))  # faster than json's
                 if (keys := tuple(values)) not in wanted:
                     wanted[keys] = [key for key in keys if _is_kept(key)]
                 step = float(values["step"])

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import moe_train
+from tests.support.layouts import sampled
 from tests.support.models import (
     ALL_LOSSES,
     assert_close,
@@ -114,7 +115,13 @@ def one_process():
     return results, weights_of(model), dict(model.named_buffers())
 
 
-@pytest.mark.parametrize(("layout", "accumulation"), [*((n, 2) for n in LAYOUTS), ("zero2", 1)])
+@pytest.mark.parametrize(
+    ("layout", "accumulation"),
+    sampled(
+        [*((name, 2) for name in LAYOUTS), ("zero2", 1)],
+        [("ddp", 2), ("fsdp", 2), ("zero2", 2), ("zero3", 2)],
+    ),
+)
 def test_two_ranks_step_skip_and_clip_as_one_process_does(layout, accumulation, one_process):
     expected, weights, buffers = one_process
     for results, *state, steps in run_ranks(2, train_on_layout, LAYOUTS[layout], accumulation):

@@ -41,7 +41,7 @@ PARTS = [job for job in JOBS if job not in MOE]
         ]
         + [(job, layout) for job in PARTS for layout in ("ddp", "fsdp", "zero2")]
         + [(job, "zero0+ep2") for job in ("lora", "frozen")],
-        [("lora", "zero3"), ("lora", "zero2+ep2"), ("gpt_oss", "zero2+ep2"), ("biased", "zero3")],
+        [("lora", "zero3"), ("gpt_oss", "zero2+ep2")],
     ),
 )
 def test_a_layout_matches_one_process_resumes_and_exports(job, layout, tuning):

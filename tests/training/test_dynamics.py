@@ -46,9 +46,7 @@ def tensors_of(run, step):
     return {key: dynamics[key] for key in dynamics.index.tensors}
 
 
-@pytest.mark.parametrize(
-    "layout", sampled([(name,) for name in LAYOUTS], [("zero3",), ("zero2+ep2",)])
-)
+@pytest.mark.parametrize("layout", sampled([(name,) for name in LAYOUTS], [("zero3",)]))
 def test_every_layout_saves_what_one_process_does_and_trains_as_without_probes(layout, quick):
     on, off = (train_on(layout, 2, None, *quick, *SETTINGS, *own) for own in ([PROBES], []))
     assert_same_run(on, off, 0)
