@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import moe_train
-from tests.support.ranks import free_port
+from tests.support.ports import reserved_port
 from tests.support.runs import REPOSITORY, series
 
 SCRIPT = REPOSITORY / "launch/train.py"
@@ -68,7 +68,7 @@ TWO = "--num_processes", 2, SCRIPT
 )
 def test_a_launcher_gives_the_losses_of_one_process(command, engine, ranks, quick):
     expected = series(moe_train.train(None, *quick).dir, "train/loss")
-    done = launch(*(free_port() if x == "PORT" else x for x in command), *quick, "run.dir=run")
+    done = launch(*(reserved_port() if x == "PORT" else x for x in command), *quick, "run.dir=run")
     assert done.returncode == 0, done.stderr
     assert f"{engine}\n  ranks       {ranks} " in done.stdout
     assert "Warning:" not in done.stderr

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.ranks import free_port
+from tests.support.ports import reserved_port
 from tests.support.runs import REPOSITORY, series
 
 STAND_INS = {
@@ -31,7 +31,7 @@ def test_the_time_limit_saves_and_requeues_and_the_next_start_resumes(quick, tmp
         "SLURM_JOB_NODELIST": "here",
         "SLURM_JOB_NUM_NODES": "1",
         "RANKS_PER_NODE": "2",
-        "PORT": str(free_port()),
+        "PORT": str(reserved_port()),
     }
     command = ["bash", "launch/slurm.sbatch", *quick, "checkpoint.every=0"]
     first = [*command, "train.steps=3000"]

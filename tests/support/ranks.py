@@ -3,12 +3,13 @@
 import io
 import multiprocessing
 import os
-import socket
 import time
 import traceback
 from multiprocessing.connection import wait
 
 import torch
+
+from tests.support.ports import reserved_port
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -16,18 +17,12 @@ _context.set_forkserver_preload(
 )
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def start_ranks(size, function, *args):
     """Each rank's process, and the pipe that its outcome will come down."""
     environment = {
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
+        "MASTER_PORT": str(reserved_port()),
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "WORLD_SIZE": str(size),

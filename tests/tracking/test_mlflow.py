@@ -9,7 +9,8 @@ import yaml
 
 import moe_train
 from tests.support.mlflow import assert_has_every_metric_once, only_run
-from tests.support.ranks import free_port, run_ranks
+from tests.support.ports import reserved_port
+from tests.support.ranks import run_ranks
 
 
 def test_a_run_reaches_the_database_that_the_printed_command_opens(quick, corpus_file, capsys):
@@ -55,7 +56,7 @@ def test_two_ranks_and_a_restart_make_one_run_at_the_users_address(quick, tmp_pa
 
 def test_a_server_that_is_down_costs_no_run_and_the_gap_is_filled_later(quick, monkeypatch, caplog):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{free_port()}")
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{reserved_port()}")
         result = moe_train.train(None, *quick, "log.mlflow=true")
     assert result.step == 5
     assert f"train {result.dir / 'config.yaml'}" in caplog.text

@@ -16,7 +16,7 @@ import pytest
 import moe_train
 from moe_train.training.callbacks.progress import Progress
 from tests.support.mlflow import assert_has_every_metric_once
-from tests.support.ranks import free_port
+from tests.support.ports import reserved_port
 
 
 def wait_for(condition):
@@ -28,7 +28,7 @@ def wait_for(condition):
 
 @pytest.fixture
 def server_port(tmp_path):
-    port = free_port()
+    port = reserved_port()
     store = "--backend-store-uri", f"sqlite:///{tmp_path}/server.db"
     command = [
         sys.executable,
