@@ -14,15 +14,14 @@ import torch
 from moe_train import LossScale
 from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
-from moe_train.engines.factory import start_engine
 from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks
 from moe_train.models.initializing import initialize
 from moe_train.training.choosing import with_origin
 from moe_train.training.inputs import prepare_inputs
-from moe_train.training.optimizers import make_optimizer
 from moe_train.training.step import run_step
 from moe_train.training.trainer import step_settings
+from moe_train.training.tuning import tuned_engine
 
 # By preset: its rounds, and the overrides of its cases. The first case is the plain model.
 CASES = {
@@ -36,8 +35,7 @@ def step_seconds(preset: str, override: str) -> Iterator[float]:
     job, origin = with_origin(partial(plan_job, preset, (override,), Layout(1)))
     tune_process(job)
     inputs, config = prepare_inputs(job, origin), job.config
-    optimizer = partial(make_optimizer, config.optim)
-    engine = start_engine(inputs.model, optimizer, job, Ranks(torch.device("cpu")))
+    engine = tuned_engine(inputs.model, job, Ranks(torch.device("cpu")))
     initialize(inputs.model, engine.weights(), config, inputs.weights)
     for step in count(1):
         batches = inputs.sampler.micro_batches(step, 0)

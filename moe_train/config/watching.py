@@ -6,17 +6,18 @@ from pydantic import BeforeValidator, Field
 
 from moe_train.config.fields import Count, Positive, Section, Size, Text, listed
 
+# The graver first, since they tend to cause the others.
 AlarmKind = Literal[
-    "collapse",
-    "dead_experts",
-    "undecided",
-    "router_logits",
-    "dropped",
-    "no_gradient",
-    "loss_spike",
-    "diverged",
-    "gate_collapse",
     "not_finite",
+    "diverged",
+    "collapse",
+    "gate_collapse",
+    "router_logits",
+    "no_gradient",
+    "dead_experts",
+    "dropped",
+    "undecided",
+    "loss_spike",
 ]
 
 

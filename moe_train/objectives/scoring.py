@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from moe_train.flattening import flattened, unflattened
 from moe_train.models.path_layer import PathLayer
 from moe_train.models.routed_layer import moe_layers, routing_context
 from moe_train.objectives.objective import Objective, Tallies, mean_loss
@@ -29,12 +30,10 @@ class Score(NamedTuple):
         return mean_loss(self.loss, self.terms).item()
 
     def packed(self) -> Tensor:
-        return torch.cat([part.double().flatten() for part in self._parts()])
+        return flattened(self._parts())
 
     def refilled(self, packed: Tensor) -> "Score":
-        shapes = [part.shape for part in self._parts()]
-        parts = map(Tensor.view, packed.split([shape.numel() for shape in shapes]), shapes)
-        loss, terms, tokens, experts, cost, *rest = parts
+        loss, terms, tokens, experts, cost, *rest = unflattened(packed, self._parts())
         return Score(loss, terms, tokens, experts, cost, dict(zip(self.tallies, rest, strict=True)))
 
     def _parts(self) -> list[Tensor]:

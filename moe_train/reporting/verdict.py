@@ -2,17 +2,14 @@
 
 import math
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+from moe_train.config.watching import AlarmKind
 from moe_train.diagnostics.symptoms import numbered
 from moe_train.reporting.history import History
 from moe_train.tracking.status import Alarm
 
-# The graver first, since they tend to cause the others.
-_ORDER = (
-    "not_finite diverged collapse gate_collapse router_logits no_gradient dead_experts dropped "
-    "undecided loss_spike"
-)
+_GRAVITY = {kind: place for place, kind in enumerate(get_args(AlarmKind))}
 
 
 class Verdict(NamedTuple):
@@ -24,7 +21,8 @@ class Verdict(NamedTuple):
 
 def by_gravity(alarms: list[Alarm]) -> list[Alarm]:
     return sorted(
-        alarms, key=lambda a: (a.cleared_step is not None, _ORDER.find(a.kind), a.first_step)
+        alarms,
+        key=lambda a: (a.cleared_step is not None, _GRAVITY.get(a.kind, math.inf), a.first_step),
     )
 
 

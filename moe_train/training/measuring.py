@@ -10,6 +10,7 @@ from moe_train.diagnostics.gradients import squared_norms
 from moe_train.diagnostics.routing import path_stats, routing_stats
 from moe_train.engines.engine import Engine
 from moe_train.engines.ranks import Ranks
+from moe_train.flattening import flattened, unflattened
 from moe_train.models.components import COMPONENTS
 from moe_train.objectives.objective import Objective, mean_loss
 from moe_train.records import Batch, PathStats, RoutingStats, Shard
@@ -44,7 +45,7 @@ def count(objective: Objective, batches: list[Batch], ranks: Ranks) -> Counts:
     terms = torch.stack([objective.count(batch) for batch in batches]).sum(0)
     tokens = torch.stack([batch.valid.sum() for batch in batches]).sum()
     rows = sizes.sum() * (torch.arange(ranks.size, device=ranks.device) == ranks.rank)
-    totals = ranks.sum(_packed([tokens, rows, terms]))
+    totals = ranks.sum(flattened([tokens, rows, terms]))
     first_rows = totals[1 : 1 + ranks.rank].sum().long() + sizes.cumsum(0) - sizes
     return Counts(totals[1 + ranks.size :].view_as(terms), totals[0].long(), first_rows)
 
@@ -55,10 +56,9 @@ def measure(
     anatomy = engine.anatomy
     owned = [shard for shard in gradients if engine.owns(shard.name)]
     norms_part = squared_norms(owned, anatomy, engine.ranks.device)
-    sums_part = torch.stack([_packed(part.tensors()) for part in parts]).sum(0)
-    packed = engine.ranks.sum(torch.cat([_packed(list(norms_part)), sums_part])).cpu()
-    shapes = [tensor.shape for tensor in (*norms_part, *parts[0].tensors())]
-    pieces = map(Tensor.view, packed.split([shape.numel() for shape in shapes]), shapes)
+    sums_part = torch.stack([flattened(part.tensors()) for part in parts]).sum(0)
+    packed = engine.ranks.sum(torch.cat([flattened(norms_part), sums_part])).cpu()
+    pieces = unflattened(packed, [*norms_part, *parts[0].tensors()])
     squares, expert_squares = next(pieces), next(pieces)
     sums = parts[0].refilled(pieces)
 
@@ -84,7 +84,3 @@ def measure(
         },
         sums=sums,
     )
-
-
-def _packed(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])

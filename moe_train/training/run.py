@@ -4,7 +4,6 @@ import logging
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.engines.factory import start_engine
 from moe_train.engines.host import tune_process
 from moe_train.engines.ranks import Ranks, join_ranks
 from moe_train.engines.watchdog import Watchdog
@@ -29,7 +27,6 @@ from moe_train.training.callbacks import Callback
 from moe_train.training.claim import check_shared, claim_folder
 from moe_train.training.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.isolation import warn_of_leaks
-from moe_train.training.optimizers import make_optimizer
 from moe_train.training.origin import Origin
 from moe_train.training.record import forget_after, record_start
 from moe_train.training.resuming import check_resumable, find_checkpoint, why_finished
@@ -37,7 +34,7 @@ from moe_train.training.session import Session
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end, print_start
 from moe_train.training.trainer import Trainer
-from moe_train.training.tuning import choose_kernels, tune_model
+from moe_train.training.tuning import choose_kernels, tuned_engine
 
 logger = logging.getLogger(__name__)
 
@@ -164,8 +161,7 @@ def _start(
     kernels, engine_name = choose_kernels(job, model, ranks.device), job.layout.describe(config)
     parameters, trainable = count_parameters(model), count_trainable(model)
     flops = flops_per_token(model, config.data.seq_len)
-    engine = start_engine(model, partial(make_optimizer, config.optim), job, ranks)
-    tune_model(model, job)
+    engine = tuned_engine(model, job, ranks)
     if not checkpoint:
         ranks.on_each(lambda: initialize(model, engine.weights(), config, weights))
         engine.publish_weights()

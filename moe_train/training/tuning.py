@@ -1,9 +1,14 @@
 """Sets a model up to run fast: its expert kernel, TF32 and compilation."""
 
+from functools import partial
+
 import torch
 from transformers import PreTrainedModel
 
 from moe_train.config.job import Job
+from moe_train.engines.engine import Engine
+from moe_train.engines.factory import start_engine
+from moe_train.engines.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.models.components import blocks_of
 from moe_train.models.fused import takes_native_attention
@@ -11,6 +16,7 @@ from moe_train.models.readout import logit_scale
 from moe_train.models.routed_layer import moe_layers
 from moe_train.models.routed_lm import RoutedConfig
 from moe_train.models.stock_layer import StockLayer
+from moe_train.training.optimizers import make_optimizer
 from moe_train.training.precision import DTYPES
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
@@ -50,8 +56,10 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     return f"fused experts ({name}), {others}"
 
 
-def tune_model(model: PreTrainedModel, job: Job) -> None:
+def tuned_engine(model: PreTrainedModel, job: Job, ranks: Ranks) -> Engine:
+    """With the job's optimizer, and before the weights have their values."""
     train = job.config.train
+    engine = start_engine(model, partial(make_optimizer, job.config.optim), job, ranks)
     for module in model.modules():
         if hasattr(module, "held"):  # a stack of experts
             module.backend = train.expert_kernel
@@ -60,3 +68,4 @@ def tune_model(model: PreTrainedModel, job: Job) -> None:
         for block in blocks_of(model):
             for module in block.children() if train.activation_checkpointing else [block]:
                 module.compile()
+    return engine

@@ -13,7 +13,6 @@ from moe_train.checkpoint.reading import Checkpoint
 from moe_train.checkpoint.writing import save_checkpoint
 from moe_train.config.job import Job
 from moe_train.diagnostics.gradients import squared_norms
-from moe_train.engines.factory import start_engine
 from moe_train.engines.ranks import Ranks
 from moe_train.errors import TrainingError
 from moe_train.models.components import COMPONENTS
@@ -22,12 +21,11 @@ from moe_train.patching import replaced
 from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.training.inputs import prepare_inputs
-from moe_train.training.optimizers import make_optimizer
 from moe_train.training.origin import Origin
 from moe_train.training.precision import LossScale
 from moe_train.training.step import run_step
 from moe_train.training.trainer import step_settings
-from moe_train.training.tuning import tune_model
+from moe_train.training.tuning import tuned_engine
 from moe_train.verification.replay import Routes
 from moe_train.verification.report import FP32, SIXTEEN_BIT, StepDifference
 
@@ -48,9 +46,7 @@ class Trial:
     def __init__(self, job: Job, origin: Origin, ranks: Ranks, scratch: Path) -> None:
         self._job, self._scratch = job, scratch
         self._inputs = prepare_inputs(job, origin)
-        model = self._inputs.model
-        self._engine = start_engine(model, partial(make_optimizer, job.config.optim), job, ranks)
-        tune_model(model, job)
+        self._engine = tuned_engine(self._inputs.model, job, ranks)
 
     def record(self, steps: int) -> list[Recorded]:
         engine, config, recorded = self._engine, self._job.config, []
