@@ -71,7 +71,7 @@ class LogConfig(Section):
     diag_steps: Count = 10
     """First steps that are all logged, with `[diag]` lines."""
     sample_tokens: Count = 96
-    """Length of the text sample at the end. 0 is off."""
+    """Length of the text sample at the end, as far as the model's positions go. 0 is off."""
     mlflow: bool = True
     """Send the run to MLflow."""
     report: bool = True

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class BitViews(Objective):
     inner: Objective
+    writes_in_windows = True
 
     @property
     def scores_all_text(self) -> bool:

@@ -15,6 +15,8 @@ from moe_train.records import IGNORE, Batch
 
 
 class Denoise(Restoring):
+    writes_in_windows = True
+
     @property
     def steady_from(self) -> int:
         return self.config.objective.curriculum_steps

@@ -53,6 +53,7 @@ class Objective:
 
     has_perplexity: ClassVar[bool] = True
     has_study: ClassVar[bool] = False
+    writes_in_windows: ClassVar[bool] = False  # so that a text may be longer than a row
 
     @property
     def scores_all_text(self) -> bool:

@@ -62,11 +62,15 @@ def _figures(run: History) -> Iterator[tuple[str, str]]:
         "val/nll_baseline": ("without gates", "{:.3f}"),
         "paths/cost": ("path cost", "{:.2f}"),
     }
+    values = {metric: run.last(metric) for metric in shown} | {
+        "train/tokens_per_sec": run.tokens_per_sec,
+        "moe/max_load": run.settled("moe/max_load"),
+    }
     for metric, (label, form) in shown.items():
         if metric in run.series:
             yield (
                 label,
-                form.format(run.last(metric)) if math.isfinite(run.last(metric)) else "not finite",
+                form.format(value) if math.isfinite(value := values[metric]) else "not finite",
             )
 
 

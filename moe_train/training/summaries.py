@@ -146,7 +146,7 @@ def _sample(session: Session) -> str:
     store = next(iter(session.corpus.val.values()))
     prompt = store.opening(session.config.data.seq_len)
     longest = getattr(session.engine.model.config, "max_position_embeddings", None)
-    if session.config.model.pretrained and longest:  # its table of positions may end there
+    if longest and not session.objective.writes_in_windows:  # it knows no later position
         length = max(1, min(length, longest - len(prompt)))
     least = 0 if session.corpus.has_chats else length
     objective, sampling = session.objective, Sampling(length, session.engine.ranks.device, least)

@@ -17,6 +17,7 @@ from moe_train.cli import main
 from moe_train.reporting.charts import thinned
 from moe_train.reporting.comparison import ranked
 from moe_train.reporting.history import read_history
+from moe_train.reporting.single import single_page
 from moe_train.tracking.loads import append_loads, read_loads, truncate_loads
 from tests.support.rigging import collapsing
 from tests.support.runs import REPOSITORY, series
@@ -214,3 +215,5 @@ def test_speed_is_over_the_whole_run_and_balance_over_its_last_tenth():
     [entry] = ranked([read_history(Path("run"))])
     assert entry.tokens_per_sec == pytest.approx(200 / (10 + 2 + 2 + 0.01))
     assert entry.max_load == 3
+    figures = single_page(entry.runs[0], None)["figures"]
+    assert (figures["tokens a second"], figures["busiest expert, of even"]) == ("14", "3.0\u00d7")

@@ -10,7 +10,7 @@ import torch
 import moe_train
 from moe_train import TrainingError, UserError
 from moe_train.objectives.causal import Causal
-from moe_train.objectives.objective import Outcome
+from moe_train.objectives.objective import Objective, Outcome
 from moe_train.training import run as run_module
 from tests.support.runs import lines_of, repeatable_lines, series
 from tests.support.text import documents, write_corpus, write_jsonl
@@ -126,7 +126,7 @@ def test_bad_data_stops_the_run_before_a_model_has_memory_or_a_folder_is_made(
     quick, mistake, monkeypatch
 ):
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text"\n')
-    monkeypatch.delattr(run_module, "start_engine")
+    monkeypatch.delattr(run_module, "tuned_engine")
     with pytest.raises(UserError):
         moe_train.train(None, *quick, mistake)
     assert not Path("runs").exists()
@@ -152,6 +152,16 @@ def test_the_console_tells_the_story_of_the_run(quick, capfd):
         assert re.search(pattern, out), out
     assert not re.search(r"\[diag\] 3|\[step\] 3|WARNING|\x1b", out)
     assert all(line.startswith("[info]") for line in err.splitlines())
+
+
+@pytest.mark.parametrize(("objective", "length"), [("causal", 32), ("denoise", 10 + 40)])
+def test_the_sample_ends_where_the_model_s_positions_do(objective, length, quick, monkeypatch):
+    monkeypatch.setattr(
+        Objective, "text_of", lambda self, tokenizer, ids: decoded.append(ids) or ""
+    )
+    decoded = []
+    moe_train.train(None, *quick, f"objective.name={objective}", "log.sample_tokens=40")
+    assert max(map(len, decoded)) == length
 
 
 def test_logits_that_look_wrong_get_a_warning(quick, capsys):
