@@ -12,8 +12,9 @@ class TrainingError(RuntimeError):
 
 
 def first_line(error: Exception) -> str:
-    """Of another library's message, to quote in ours."""
-    return str(error).strip().partition("\n")[0]
+    """Of another library's message, to quote in ours. With the next, if it leads on to it."""
+    first, *rest = (line.strip() for line in str(error).strip().splitlines() or [""])
+    return " ".join([first, *rest[:1]]) if first.endswith(":") else first
 
 
 def first_that_holds(conditions: Mapping[str, object]) -> str | None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Shadow a method on one instance for a while."""
+    """Shadow a method on one instance, or a function in a module, for a while."""
     own = vars(owner)
     previous = own.get(name)
     own[name] = value

@@ -2,18 +2,22 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.errors import UserError, first_line
+from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.files import user_path
 from moe_train.models.building import not_causal
+from moe_train.patching import replaced
+
+logger = logging.getLogger(__name__)
 
 
 def is_task_file(task: str) -> bool:
@@ -28,10 +32,11 @@ def check_tasks(backbone: PreTrainedConfig) -> None:
 
 
 class Tasks:
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], limit: int | None) -> None:
         """Loads them and their data, so that a mistake shows before any training."""
         tasks = import_extra("lm_eval.tasks", "eval")
         logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of how we must call it
+        self._limit = limit
         # Indexing the bundled tasks takes seconds, and task files do not need it.
         self._manager = tasks.TaskManager(include_defaults=not all(map(is_task_file, names)))
         self._names = [str(user_path(name)) if is_task_file(name) else name for name in names]
@@ -43,11 +48,46 @@ class Tasks:
                     f"{name} is neither a task file nor a task that `lm-eval ls tasks` lists"
                 )
             try:
-                self._manager.load([name])
+                if is_task_file(name):
+                    self._rehearse(name)
+                else:
+                    self._manager.load([name])
             except Exception as error:  # from YAML, Jinja, datasets or the network
-                raise UserError(
-                    f"cannot load the task {name}: {first_line(error) or repr(error)}"
-                ) from error
+                raise UserError(f"cannot load the task {name}: {_cause(error)}") from error
+
+    def _rehearse(self, name: str) -> None:
+        """Scores random answers, since a faulty row shows only when it is scored."""
+        from lm_eval.models.dummy import DummyLM
+
+        with _warnings_of("lm_eval.api.task") as warnings:
+            self._evaluate(DummyLM(), [name], torch_random_seed=None)
+        if strays := sum(warning.startswith("Label index") for warning in warnings):
+            logger.warning(
+                "%s: the answer of %d row(s) is neither one of its choices nor the number of one, "
+                "and will count as wrong",
+                name,
+                strays,
+            )
+
+    def _evaluate(self, model: Any, names: list[str], **options: Any) -> Any:
+        from lm_eval import evaluator
+
+        with (
+            redirect_stdout(StringIO()),  # its progress bars
+            redirect_stderr(StringIO()),
+            # These run git and pip, for a record that is not kept.
+            replaced(evaluator, "get_git_commit_hash", lambda: None),
+            replaced(evaluator, "add_env_info", lambda _: None),
+        ):
+            return evaluator.simple_evaluate(
+                model,
+                tasks=names,
+                task_manager=self._manager,
+                limit=self._limit,
+                bootstrap_iters=0,
+                log_samples=False,
+                **options,
+            )
 
     def run(
         self,
@@ -55,26 +95,16 @@ class Tasks:
         tokenizer: PreTrainedTokenizerBase,
         device: torch.device,
         batch_size: int,
-        limit: int | None,
     ) -> dict[str, float]:
         """As `tasks/TASK/METRIC`. Every rank must call it, and the first gets them."""
-        from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
         longest = getattr(model.config, "max_position_embeddings", None)
-        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # its progress bars
-            wrapped = HFLM(
-                model, "causal", tokenizer=tokenizer, batch_size=batch_size, max_length=longest
-            )
-            wrapped._device = device  # a sharded parameter's may be another
-            outcome = simple_evaluate(
-                wrapped,
-                tasks=self._names,
-                task_manager=self._manager,
-                limit=limit,
-                bootstrap_iters=0,
-                log_samples=False,
-            )
+        wrapped = HFLM(
+            model, "causal", tokenizer=tokenizer, batch_size=batch_size, max_length=longest
+        )
+        wrapped._device = device  # a sharded parameter's may be another
+        outcome = self._evaluate(wrapped, self._names)
         results: dict[str, dict[str, Any]] = outcome["results"] if outcome else {}
         return {
             f"tasks/{task}/{re.sub(',none$', '', metric)}": float(value)
@@ -82,3 +112,30 @@ class Tasks:
             for metric, value in metrics.items()
             if "," in metric and "_stderr," not in metric and isinstance(value, int | float)
         }
+
+
+@contextmanager
+def _warnings_of(name: str) -> Iterator[list[str]]:
+    """Gathers them instead of printing them."""
+    source, found = logging.getLogger(name), []
+
+    def gather(record: logging.LogRecord) -> bool:
+        found.append(record.getMessage())
+        return False
+
+    source.setLevel(logging.WARNING)
+    source.addFilter(gather)
+    try:
+        yield found
+    finally:
+        source.removeFilter(gather)
+        source.setLevel(logging.NOTSET)
+
+
+def _cause(error: BaseException) -> str:
+    """Many of lm-eval's errors have no message, but the function's name says what is amiss."""
+    while error.__cause__:
+        error = error.__cause__
+    inside = [frame.name for frame in traceback.extract_tb(error.__traceback__)[-1:]]
+    message = " ".join(str(error).split())[:400]
+    return " in ".join([type(error).__name__, *inside]) + (f": {message}" if message else "")

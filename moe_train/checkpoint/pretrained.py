@@ -65,8 +65,13 @@ class Pretrained:
         """The model as transformers builds it, without memory."""
         try:
             return empty_model(copy.deepcopy(self.config), trusted=self.trusted)
-        except ValueError as error:
-            raise UserError(f"{self.name} is not a causal LM: {first_line(error)}") from error
+        except Exception as error:  # the family's own code, on whatever the config holds
+            fault = (
+                "is not a causal LM"
+                if "Unrecognized configuration" in str(error)
+                else f"cannot be built from its config.json: {type(error).__name__}"
+            )
+            raise UserError(f"{self.name} {fault}: {first_line(error)}") from error
 
     def generation(self) -> dict[str, Any]:
         path = self._file("generation_config.json")

@@ -48,9 +48,12 @@ def read_template(name: str) -> str:
             raise UserError(f"data.chat_template: the tokenizer {name} has no chat template")
         return str(tokenizer.get_chat_template())
     try:
-        return path.read_text(encoding="utf-8-sig")
+        template = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"data.chat_template: cannot read {name} as UTF-8: {error}") from error
+    if not template.strip():
+        raise UserError(f"data.chat_template: {name} is empty")
+    return template
 
 
 class ChatFormat:

@@ -17,7 +17,11 @@ from moe_train.files import anchored, sha256, user_path
 
 _HUB_PREFIX = "hf:"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+_CLUTTER = re.compile(
+    r"__macosx|__pycache__|thumbs\.db|desktop\.ini|~\$.*"
+    r"|_success|_(common_)?metadata|_(started|committed)_\w+",  # Spark's markers
+    re.IGNORECASE,
+)
 
 
 class Reader(Protocol):
@@ -129,7 +133,7 @@ def _expand(pattern: Path) -> list[Path]:
     """Match a glob, taking its leading folders literally where they exist, brackets and all."""
     root = next(parent for parent in [*pattern.parents, Path()] if parent.is_dir())
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return [root / name for name in names]
+    return [root / name for name in names if not any(map(_CLUTTER.fullmatch, Path(name).parts))]
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -147,4 +151,4 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _is_content(name: str) -> bool:
-    return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
+    return not (name.startswith(".") or _CLUTTER.fullmatch(name))

@@ -54,8 +54,8 @@ def evaluate(
     if tasks:
         check_tasks(trained.model.config)
         tokenizer, rows = trained.checkpoint.tokenizer(), trained.batching.micro_batch_size
-        loaded = Tasks([tasks] if isinstance(tasks, str) else tasks)
-        metrics |= loaded.run(trained.model, tokenizer, trained.ranks.device, rows, limit)
+        loaded = Tasks([tasks] if isinstance(tasks, str) else tasks, limit)
+        metrics |= loaded.run(trained.model, tokenizer, trained.ranks.device, rows)
         if data is None and not substitute:
             return metrics
     if data is None:

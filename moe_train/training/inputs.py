@@ -55,7 +55,7 @@ def prepare_inputs(job: Job, origin: Origin) -> Inputs:
     config.eval.tasks = [
         anchored(task) if is_task_file(task) else task for task in config.eval.tasks
     ]
-    tasks = Tasks(config.eval.tasks) if config.eval.tasks else None
+    tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
 
     tokenizer = origin.tokenizer(config)
     fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import moe_train
+from moe_train.analysis.tasks import Tasks
 from moe_train.cli import main
 from tests.support.layouts import train_on
 from tests.support.runs import series
@@ -16,9 +17,13 @@ QUESTIONS = [
 ]
 
 
+def write_rows(rows):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 @pytest.fixture
 def task(tmp_path):
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in QUESTIONS))
+    write_rows(QUESTIONS)
     (tmp_path / "task.yaml").write_text(
         "task: mending\ndataset_path: json\ntest_split: test\noutput_type: multiple_choice\n"
         "dataset_kwargs: "
@@ -64,3 +69,28 @@ def test_a_task_that_cannot_load_stops_the_run_before_it_starts(task, quick, cap
         assert main(["train", *quick, f"eval.tasks={name}"]) == 2
         assert cause in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "cause"),
+    [
+        ("rows.jsonl", '"a": 2', '"a": null', "TypeError in process_results"),
+        ("rows.jsonl", '"a": 2', '"a": 2,', "JSON parse error"),
+        ("task.yaml", "doc_to_text: q", "", "in doc_to_text"),
+        ("task.yaml", "doc_to_text", "\tdoc_to_text", "line 6, column 1"),
+    ],
+)
+def test_a_faulty_task_is_named_before_any_training(file, old, new, cause, task, quick):
+    Path(file).write_text(Path(file).read_text().replace(old, new))
+    with pytest.raises(moe_train.UserError, match=cause):
+        moe_train.train(None, *quick, f"eval.tasks={task}")
+    assert not Path("runs").exists()
+
+
+def test_answers_that_match_no_choice_get_a_warning(task, caplog, capfd):
+    Tasks([task], None)
+    assert "will count as wrong" not in caplog.text
+    write_rows(QUESTIONS + [row | {"a": 3} for row in QUESTIONS[:2]])
+    Tasks([task], None)
+    assert "the answer of 2 row(s) is neither" in caplog.text
+    assert "not a git repository" not in capfd.readouterr().err

@@ -239,6 +239,12 @@ def test_bad_chats_are_refused_with_the_cause(row, options, cause):
     assert cause in str(error.value)
 
 
+def test_an_empty_template_file_is_not_taken_for_none():
+    Path("empty.jinja").write_text("")
+    with pytest.raises(UserError, match=r"empty\.jinja is empty"):
+        corpus_of(write([FORMS["pairs"](*pair) for pair in PAIRS]), chat_template="empty.jinja")
+
+
 def test_the_data_command_shows_statistics_and_a_step_s_rows(capsys):
     chat_tokenizer().save_pretrained("tokenizer")
     name = write([FORMS["messages"](*pair) for pair in PAIRS])

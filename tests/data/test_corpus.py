@@ -55,7 +55,8 @@ def test_names_encodings_formats_and_order_do_not_change_the_tokens():
     (folder / "z.JSON.GZ").write_bytes(gzip.compress(json.dumps(texts[2:]).encode("utf-16")))
     (folder / "sub" / "a (1).TXT").write_bytes(f"\r\n{texts[0]}\r\n\r\n".encode("utf-8-sig"))
     (folder / "b[1].txt").write_text(texts[1])
-    (folder / ".DS_Store").write_bytes(bytes(9))
+    for clutter in (".DS_Store", "Thumbs.db", "~$notes.csv", "_common_metadata"):
+        (folder / clutter).write_bytes(bytes(9))
     for location in (folder, f"{folder}/**/*", [folder, folder / "b[1].txt"]):
         messy = corpus_of(location, tokenizer="bpe", vocab_size=300)
         assert messy.fingerprint() == clean.fingerprint()

@@ -54,6 +54,7 @@ def as_parquet(path):
 
 def as_folder(path):
     path.mkdir()
+    (path / "_SUCCESS").touch()
     write(path / "b.csv", rows()[:100])
     write(path / "a.tsv", changed(amount=german)[100:], delimiter="\t")
 

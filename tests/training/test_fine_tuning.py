@@ -218,6 +218,8 @@ def truncated(folder):
         (configured(quantization_config={"quant_method": "mxfp4"}), "", "is quantised"),
         (configured(model_type="t5"), "", "is not a causal LM"),
         (configured(model_type="unheard_of"), "", "unheard_of"),
+        (configured(hidden_act="SILU"), "", "from its config.json: KeyError: 'SILU'"),
+        (configured(vocab_size="260"), "", "'vocab_size': TypeError"),
         (configured(vocab_size=100), "", "has 257 tokens, but the embedding"),
         (removing("config.json"), "", "has no config.json"),
         (removing("tokenizer*"), "", "data.tokenizer must be"),

@@ -18,11 +18,7 @@ class Benchmarks(Callback):
             body_of(engine.model).register_forward_pre_hook(lambda *_: session.watchdog.beat()),
         ):
             metrics = session.tasks.run(
-                engine.model,
-                session.corpus.tokenizer,
-                engine.ranks.device,
-                rows,
-                settings.tasks_limit,
+                engine.model, session.corpus.tokenizer, engine.ranks.device, rows
             )
         session.log(event.step, metrics)
         session.console.line("tasks", f"{event.step}  {self.summary().get('tasks', '')}")
