@@ -1,6 +1,6 @@
 """Times the preparing of large corpora, as documents, one line and events, with peak memory.
 
-python benchmarks/corpus_scale.py
+python benchmarks/corpus_scale.py [documents.jsonl | one-line.txt | events.csv ...]
 """
 
 import json
@@ -14,7 +14,8 @@ from pathlib import Path
 
 from moe_train.data.readers.builtin import library_code
 
-MEGABYTES = {"documents.jsonl": (100, 1000), "one-line.txt": (100, 1000), "events.csv": (100, 500)}
+FORMS = "documents.jsonl", "one-line.txt", "events.csv"
+MEGABYTES = 100, 1000
 PREPARE = """
 import resource, sys, moe_train
 from moe_train.data.corpus import prepare_corpus
@@ -47,8 +48,8 @@ def write_corpus(path: Path, size: int) -> None:
 
 
 if __name__ == "__main__":
-    for name, sizes in MEGABYTES.items():
-        for megabytes in sizes:
+    for name in sys.argv[1:] or FORMS:
+        for megabytes in MEGABYTES:
             with tempfile.TemporaryDirectory() as folder:
                 path, is_table = Path(folder, name), name == "events.csv"
                 (write_events if is_table else write_corpus)(path, megabytes * 10**6)

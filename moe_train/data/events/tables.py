@@ -92,12 +92,21 @@ class _Delimited:
                 self._header,
                 self._path,
             )
-            while chunk := list(islice(rows, CHUNK)):
-                cells = {
-                    column: _cleaned(pa.array([row[at] for _, row in chunk], pa.string()))
-                    for column, at in self._places.items()
-                }
-                yield Chunk([line for line, _ in chunk], cells)
+            while (chunk := self._gathered(islice(rows, CHUNK))).lines:
+                yield chunk
+
+    def _gathered(self, rows: Iterator[tuple[int, list[str]]]) -> Chunk:
+        """No row is kept whole, since a table may have hundreds of other columns."""
+        lines: list[int] = []
+        kept: dict[int, list[str]] = {at: [] for at in self._places.values()}
+        for line, row in rows:
+            lines.append(line)
+            for at, cells in kept.items():
+                cells.append(row[at])
+        return Chunk(
+            lines,
+            {name: _cleaned(pa.array(kept[at], pa.string())) for name, at in self._places.items()},
+        )
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
