@@ -43,7 +43,7 @@ def shortened(line, quick):
     command, *words = shlex.split(line.replace(LAUNCHED, "moe-train train"), comments=True)[1:]
     if command not in ("train", "sweep", "verify", "data"):
         return [command, *words, *["--max-new-tokens=3"] * (command == "generate")]
-    if "config.yaml" in line:
+    if line.startswith(f"{LAUNCHED} runs/"):
         return [command, *words, "train.steps=4"]
     if "heads" in words:
         words += [

@@ -1,5 +1,6 @@
 """`moe_train.analyze`: a run's saved dynamics as figures, across its checkpoints."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from moe_train.checkpoint.reading import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import user_path
+
+logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
@@ -42,6 +45,12 @@ def analyze(run: str | os.PathLike[str]) -> Analysis:
             f"{run} has no saved dynamics; give a run folder that has reached a checkpoint with "
             "dynamics.enabled"
         )
+    if len(steps) == 1:
+        logger.warning(
+            "%s has one probe, so saturation, cka and pwcca compare it with itself; lower "
+            "checkpoint.every to see change",
+            run,
+        )
     saved = [Dynamics(folder, step) for step in steps]
     last, found = saved[-1], Analysis([], [], [])
     for previous, dynamics in zip([None, *saved], saved, strict=False):
@@ -67,8 +76,10 @@ def _matrix_rows(dynamics: Dynamics, last: Dynamics) -> Iterator[Row]:
                 row |= matrix_figures(tensor)
             else:  # a stack
                 each = [matrix_figures(matrix.flatten(1)) for matrix in tensor]
+                # An expert that took no token has no gradient, and only some of the figures.
+                counted = [own for own in each if own["frobenius"]] or each
                 medians = {
-                    key: torch.tensor([own[key] for own in each], dtype=torch.float64)
+                    key: torch.tensor([own[key] for own in counted], dtype=torch.float64)
                     for key in each[0]
                 }
                 row |= {key: float(values.nanmedian()) for key, values in medians.items()} | {

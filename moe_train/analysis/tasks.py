@@ -3,9 +3,10 @@
 import logging
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
+from itertools import product
 from typing import Any
 
 import torch
@@ -48,10 +49,12 @@ class Tasks:
                     f"{name} is neither a task file nor a task that `lm-eval ls tasks` lists"
                 )
             try:
+                loaded = self._manager.load([name])["tasks"]
                 if is_task_file(name):
+                    _check_columns(name, loaded.values())
                     self._rehearse(name)
-                else:
-                    self._manager.load([name])
+            except UserError:
+                raise
             except Exception as error:  # from YAML, Jinja, datasets or the network
                 raise UserError(f"cannot load the task {name}: {_cause(error)}") from error
 
@@ -112,6 +115,17 @@ class Tasks:
             for metric, value in metrics.items()
             if "," in metric and "_stderr," not in metric and isinstance(value, int | float)
         }
+
+
+def _check_columns(name: str, tasks: Iterable[Any]) -> None:
+    """lm-eval would take a misspelt column for the text of every row."""
+    for task, key in product(tasks, ("doc_to_text", "doc_to_target")):
+        word, columns = getattr(task.config, key), getattr(task, "features", None)
+        if isinstance(word, str) and word.isidentifier() and columns and word not in columns:
+            raise UserError(
+                f"{name}: {key} is {word}, but the columns are {', '.join(columns)}. For the same "
+                f"word in every row, write \"{{{{ '{word}' }}}}\""
+            )
 
 
 @contextmanager

@@ -74,6 +74,11 @@ def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
         return open_checked(path)
     if not path.is_dir():
         raise UserError(f"{path} is not a folder; give a run folder or one of its checkpoints")
+    if (path / "config.json").is_file() and not saved_steps(RunFolder(path)):
+        raise UserError(
+            f"{path} is a transformers model, not a run; give the run that it came from, or "
+            "train from it with model.pretrained"
+        )
     if (checkpoint := newest_intact(RunFolder(path), open_checked)) is None:
         raise UserError(f"{path} holds no checkpoint; give a run folder that has saved one")
     return checkpoint

@@ -3,6 +3,7 @@
 import argparse
 import errno
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -75,4 +76,10 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     # In two stages, since a subparser cannot take flags between its positional arguments.
     if not argv or argv[0] not in _COMMANDS:
         parser.parse_args(argv)
-    return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    command = commands.choices[argv[0]]
+    arguments, unknown = command.parse_known_intermixed_args(argv[1:])
+    if unknown:
+        key = re.match(r"--(\w+\.[\w.]+)", unknown[0])
+        hint = f"; a setting is written {key[1]}=VALUE" if key and "settings" in arguments else ""
+        command.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    return argv[0], arguments

@@ -32,7 +32,10 @@ def run(arguments: argparse.Namespace) -> None:
     )
     _show(
         "Experts, at the last step",
-        found.experts,
+        [
+            row | {"tokens": "none above chance"} if row["share"] and not row["tokens"] else row
+            for row in found.experts
+        ],
         "layer router expert share share_by_source tokens",
     )
 

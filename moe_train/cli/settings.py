@@ -10,15 +10,15 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "settings",
         nargs="*",
-        metavar="[PRESET|FILE.yaml] key=value",
-        help=f"a preset ({', '.join(PRESETS)}; by default tiny) or a config file, "
+        metavar="[PRESET|FILE.yaml|RUN] key=value",
+        help=f"a preset ({', '.join(PRESETS)}; by default tiny), a config file or a run, "
         "then overrides such as optim.lr=1e-3",
     )
 
 
 def split_settings(settings: list[str]) -> tuple[str | None, list[str]]:
-    # Path.is_file would raise on an override too long to be a file's name.
-    if settings and ("=" not in settings[0] or os.path.isfile(settings[0])):  # noqa: PTH113
+    # Path.exists would raise on an override too long to be a file's name.
+    if settings and ("=" not in settings[0] or os.path.exists(settings[0])):  # noqa: PTH110
         return settings[0], settings[1:]
     return None, settings
 

@@ -42,9 +42,10 @@ class Layout(NamedTuple):
         size, experts = config.train.expert_parallel, config.model.moe.experts
         if size == 1:
             return
+        off = "or override it with train.expert_parallel=1"
         faults = {
-            "needs DeepSpeed; add --deepspeed zero2": not self.deepspeed,
-            "does not work with ZeRO-3, which shards the experts itself; use zero2 or drop it": (
+            f"needs DeepSpeed; add --deepspeed zero2, {off}": not self.deepspeed,
+            f"does not work with ZeRO-3, which shards the experts itself; use zero2, {off}": (
                 self.deepspeed and self.deepspeed.stage == 3
             ),
             f"must divide model.moe.experts ({experts})": config.model.is_sized

@@ -20,7 +20,7 @@ DEFAULT_PRESET = "tiny"
 
 
 def load_config(source: ConfigSource = None, *overrides: str) -> Config:
-    """Build a config from a preset's name, a YAML file or a mapping, and `key=value` overrides."""
+    """Build a config from a preset's name, a YAML file, a run or a mapping, and overrides."""
     return load_with_fixed(source, overrides, {})
 
 
@@ -39,10 +39,10 @@ def load_with_fixed(
         if key in ("data.train", "data.val"):  # all the sources at once, in place of the others
             layers.append(nest(key, None))
         layers.append(parse_override(override))
-    if source is None and any(flatten(layer).get("model.pretrained") for layer in layers):
-        preset = {}
     explicit = {key for layer in layers for key, v in flatten(layer).items() if v != "auto"}
     layers += [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
+    if source is None and any(flatten(layer).get("model.pretrained") for layer in layers):
+        preset = {}
     for layer in layers:
         preset = _overlay(preset, layer)
     try:
@@ -84,9 +84,10 @@ def _read_source(source: ConfigSource) -> tuple[Tree, Tree]:
         return read_yaml(PRESETS[source]), {}
     if not Path(source).exists():
         raise UserError(f"{source} is neither a file nor a preset ({', '.join(PRESETS)})")
-    settings = read_yaml(Path(source))
-    folder = RunFolder(Path(source).parent)
-    if Path(source) == folder.config and folder.is_run():  # it may have been moved or copied
+    path = Path(source)
+    path = RunFolder(path).config if RunFolder(path).is_run() else path
+    settings, folder = read_yaml(path), RunFolder(path.parent)
+    if path == folder.config and folder.is_run():  # it may have been moved or copied
         settings = merge(settings, nest("run.dir", folder.path))
     return {}, settings
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
 from moe_train.config.fields import (
     DERIVED,
@@ -69,6 +69,11 @@ class LoraConfig(Section):
         if self.targets and not self.rank:
             raise ValueError("train.lora.targets has no effect without train.lora.rank")
         return self
+
+    @field_serializer("alpha")
+    def _only_with_a_rank(self, alpha: float) -> float | None:
+        """Or a saved config would impose it on a rank that is added later."""
+        return alpha if self.rank else None
 
 
 class TrainConfig(Section):

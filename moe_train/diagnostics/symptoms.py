@@ -62,7 +62,7 @@ def _collapse(counts: list[int], top_k: int) -> str | None:
         return None
     if together > even + _COLLAPSED * (1 - even):
         who = numbered("expert", sorted(busiest))
-        return f"{who} took {together:.0%} of the tokens, where {even:.0%} is even"
+        return f"{who} took {together:.0%} of the choices, where {even:.0%} is even"
     if alone > even + _ALWAYS_CHOSEN * (1 - even):
         return (
             f"expert {busiest[0]} took nearly every token, {alone / even:.1f} times an even share"

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from moe_train.config.run_folder import RunFolder
+from moe_train.config.run_folder import SWEEP_FILE, RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.tree import read_yaml
 from moe_train.config.validation import validate
@@ -82,6 +82,13 @@ class History:
 
 def read_history(path: Path) -> History:
     folder = RunFolder(path)
+    if not path.exists():
+        raise UserError(f"{path} does not exist")
+    if (path / SWEEP_FILE).is_file():
+        raise UserError(
+            f"{path} is a sweep, which has its own report.html; for a new one, give its trials: "
+            f"{path}/*/"
+        )
     if not (folder.config.is_file() and folder.metrics.is_file()):
         raise UserError(f"{path} is not a run folder: it needs config.yaml and metrics.jsonl")
     return History(

@@ -66,6 +66,9 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
 
     with showing_notices(), ExitStack() as held:
         _claim(plan, held)
+        for point in plan.points():  # now, and not after the hours that the others may take
+            if fault := plan.fault(point):
+                logger.warning("%s will fail: %s", point.label, fault)
         if search:
             search(plan, train)
         for seed in range(plan.base.run.seed, plan.base.run.seed + plan.seeds):

@@ -3,6 +3,7 @@
 import logging
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from moe_train.checkpoint.catalog import newest_intact
 from moe_train.checkpoint.reading import Checkpoint
@@ -47,7 +48,7 @@ def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
 
 def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:
     """Refuse another model or other data. Say which other settings have changed."""
-    changed = differences(*(c.model_dump(mode="json") for c in (checkpoint.config(), config)))
+    changed = _changes(checkpoint.config(), config)
     changes = {
         key: f"{key} ({then} -> {now})" for key, (then, now) in changed.items() if key not in _FREE
     }
@@ -71,6 +72,18 @@ def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, step
         )
     if changes:
         logger.info("resuming with changed settings: %s", ", ".join(changes.values()))
+
+
+def _changes(*configs: Config) -> dict[str, tuple[Any, Any]]:
+    """Sources that were replaced count as one change, and show as their paths."""
+    then, now = (config.model_dump(mode="json") for config in configs)
+    for key in ("train", "val"):
+        if set(then["data"][key] or ()) != set(now["data"][key] or ()):
+            for data in (then["data"], now["data"]):
+                data[key] = data[key] and [
+                    f"{name}: {' '.join(own['path'])}" for name, own in data[key].items()
+                ]
+    return differences(then, now)
 
 
 def _is_weight(key: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 
 import numpy as np
 import pytest
@@ -152,3 +153,13 @@ def test_the_command_prints_tables_or_strict_json(run, finished_run, capsys):
     assert "effective_rank" in capsys.readouterr().out
     assert main(["analyze", str(finished_run.dir)]) == 2
     assert "has no saved dynamics" in capsys.readouterr().err
+
+
+def test_idle_experts_are_left_out_of_a_median_and_one_probe_gets_a_warning(quick, caplog):
+    own = "dynamics={enabled: true, rows: 1}", "data.seq_len=4", "model.moe.experts=32"
+    found = moe_train.analyze(moe_train.train(None, *quick, *own).dir)
+    row = next(r for r in found.matrices if r["kind"] == "gradients" and "experts" in r)
+    norms = [own["frobenius"] for own in row["experts"]]
+    assert norms.count(0) > 16
+    assert row["frobenius"] == statistics.median_low(norm for norm in norms if norm)
+    assert "has one probe" in caplog.text

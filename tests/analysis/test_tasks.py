@@ -76,6 +76,7 @@ def test_a_task_that_cannot_load_stops_the_run_before_it_starts(task, quick, cap
     [
         ("rows.jsonl", '"a": 2', '"a": null', "TypeError in process_results"),
         ("rows.jsonl", '"a": 2', '"a": 2,', "JSON parse error"),
+        ("task.yaml", "doc_to_text: q", "doc_to_text: qq", "is qq, but the columns are q, choices"),
         ("task.yaml", "doc_to_text: q", "", "in doc_to_text"),
         ("task.yaml", "doc_to_text", "\tdoc_to_text", "line 6, column 1"),
     ],

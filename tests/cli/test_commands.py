@@ -36,10 +36,16 @@ def test_help_and_config_errors_need_no_torch(arguments):
         (["train", f"data.train={'a' * 300}.txt"], "File name too long"),
         (["eval", "nowhere"], "nowhere is not a folder"),
         (["generate", ".", "--prompt", "a"], "holds no checkpoint"),
+        (["eval", "export"], "export is a transformers model, not a run"),
+        (["report", "sweep"], "sweep is a sweep"),
+        (["report", "export"], "export is not a run folder"),
     ],
 )
 def test_a_users_mistake_exits_2_with_one_line(arguments, message, capsys):
     Path("rows.jsonl").write_text('{"body": "x"}')
+    for path in (Path("export/config.json"), Path("sweep/sweep.json")):
+        path.parent.mkdir()
+        path.write_text("{}")
     assert main(arguments) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("moe-train: error: ")
@@ -67,3 +73,9 @@ def test_generate_prints_the_prompt_and_more(finished_run, capsys):
     out = capsys.readouterr().out
     assert out.startswith("Our café")
     assert len(out) > 20
+
+
+def test_a_setting_written_as_a_flag_is_shown_its_form(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "tiny", "--train.steps", "100"])
+    assert "a setting is written train.steps=VALUE" in capsys.readouterr().err

@@ -19,7 +19,7 @@ def environment(monkeypatch):
 @pytest.mark.parametrize(
     ("layout", "ranks", "message"),
     [
-        ("ddp+ep2", 2, "needs DeepSpeed; add --deepspeed zero2"),
+        ("ddp+ep2", 2, "needs DeepSpeed; add --deepspeed zero2, or override it with"),
         ("fsdp+ep2", 2, "needs DeepSpeed"),
         ("zero3+ep2", 2, "does not work with ZeRO-3.*use zero2"),
         ("zero2+ep3", 3, r"must divide model.moe.experts \(16\)"),

@@ -152,3 +152,9 @@ def test_a_batch_that_does_not_divide_is_refused(ranks, micro):
     config = load_config(None, "train.batch_size=16", f"train.micro_batch_size={micro}")
     with pytest.raises(UserError, match=r"train.batch_size \(16\) does not divide"):
         plan_batching(config, ranks)
+
+
+def test_a_config_saved_without_lora_gives_a_later_rank_its_default_alpha():
+    saved = to_yaml(load_config().model_dump(mode="json"))
+    tuned = from_yaml(saved, "train.lora.rank=8", "run.init_from=earlier")
+    assert tuned.train.lora.alpha == 16

@@ -174,7 +174,7 @@ def test_a_report_overwrites_no_other_kind_of_file(runs, capsys):
         main(["report", str(runs["healthy"]), "--out", str(runs["healthy"] / "config.yaml")]) == 2
     )
     assert main(["report", "nowhere"]) == 2
-    assert "nowhere is not a run folder" in capsys.readouterr().err
+    assert "nowhere does not exist" in capsys.readouterr().err
 
 
 def test_thinning_keeps_a_spike_of_one_step():

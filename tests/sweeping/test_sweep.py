@@ -22,7 +22,7 @@ def without_speeds(table):
     return re.sub(r"[\d,]+ +(?=2 +Healthy)", "", table).split()
 
 
-def test_a_grid_shares_its_data_survives_failures_ranks_and_resumes(quick, capsys):
+def test_a_grid_shares_its_data_survives_failures_ranks_and_resumes(quick, capsys, caplog):
     vary = (
         "--vary",
         "model.moe={top_k: 1},{top_k: 9}",
@@ -34,6 +34,7 @@ def test_a_grid_shares_its_data_survives_failures_ranks_and_resumes(quick, capsy
     arguments = ["sweep", *quick, "checkpoint.every=2", "run.dir=sweep", *vary, "--seeds", "2"]
     assert main(arguments) == 0
     table = capsys.readouterr().out
+    assert caplog.text.index("will fail: model.moe.top_k is 9") < caplog.text.index("seed 0 failed")
     folders = {(f.name[:4], f.name[-1]): f for f in Path("sweep").glob("*seed*")}
     assert len(folders) == 4
     assert [line.split()[:2] for line in table.splitlines()[1:3]] == [["1", "fast"], ["2", "slow"]]

@@ -53,7 +53,7 @@ def test_a_resume_in_the_second_epoch_with_dropout_matches_the_unbroken_run(quic
 
 
 def test_a_copied_run_continues_where_it_is_with_more_steps(copied, finished_run):
-    result = moe_train.train(copied / "config.yaml", "train.steps=8")
+    result = moe_train.train(copied, "train.steps=8")
     assert (result.dir, list(series(copied, "train/loss"))) == (copied, [1, 2, 3, 4, 5, 6, 7, 8])
     assert len(series(finished_run.dir, "train/loss")) == 6
 
@@ -71,12 +71,17 @@ def test_a_finished_run_is_left_as_it_is(copied, finished_run):
         ("model.layers=3", r"model.layers \(2 -> 3\)"),
         ("train.batch_size=8", r"train.batch_size \(4 -> 8\)"),
         ("data.vocab_size=301", r"data.vocab_size \(300 -> 301\)"),
+        (
+            "data.train={b: other.jsonl, data: null}",
+            r"differ: data.train \(\['data: \S+ -> \['b: \S+\. Rest",
+        ),
         ("run.init_from=copy", r"run.init_from \(None -> "),
         ("train.steps=4", "already past the budget"),
         ("run.resume=never", "holds a run"),
     ],
 )
 def test_a_changed_model_or_data_is_refused_and_nothing_is_lost(copied, change, message):
+    write_corpus(Path("other.jsonl"), seed=1)
     before = {path: path.read_bytes() for path in copied.rglob("[!.]*.*")}
     with pytest.raises(UserError, match=message):
         moe_train.train(copied / "config.yaml", change)

@@ -78,3 +78,12 @@ def test_what_cannot_be_upcycled_exits_2(family, moe, cause, tuning, capsys):
         main(["train", f"model.pretrained={saved(family)}", *tuning, f"model.moe={{{moe}}}"]) == 2
     )
     assert cause in capsys.readouterr().err
+
+
+def test_a_run_that_starts_from_an_upcycled_one_takes_no_preset_either(tuning):
+    first = moe_train.train(
+        None, *tuning, f"model.pretrained={saved('llama')}", "model.moe.experts=4"
+    )
+    second = moe_train.train(None, *tuning, f"run.init_from={first.dir}")
+    optim = moe_train.load_config(second.dir).optim
+    assert (optim.schedule, optim.lr) == ("cosine", 5e-5)

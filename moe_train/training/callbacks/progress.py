@@ -88,6 +88,6 @@ class Progress(Callback):
             rows["routing"] = (
                 f"entropy {latest['moe/entropy']:.2f}, busiest expert "
                 f"{latest['moe/max_load']:.2f}x its even share, "
-                f"{latest['moe/dead_experts']} dead expert(s)"
+                f"{latest['moe/dead_experts']} expert(s) idle in the last step"
             )
         return rows
