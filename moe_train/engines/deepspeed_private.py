@@ -4,6 +4,7 @@ ZeRO 1 and 2 flatten a parameter group and give each rank one run of it. ZeRO 3 
 equal run of every parameter, padded at the end.
 """
 
+import importlib
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,12 @@ from torch.distributed import ProcessGroup
 
 from moe_train.engines.engine import Master
 from moe_train.records import Shard
+
+
+def warm_up() -> None:
+    """The seconds of imports and probes that DeepSpeed puts off until an engine starts."""
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    deepspeed.ops.__compatible_ops__  # noqa: B018
 
 
 def prepare_start() -> None:

@@ -26,14 +26,18 @@ from moe_train.training.signals import StopRequest, exception_for
 
 T = TypeVar("T")
 
+PRELOAD = [
+    "moe_train.training.run",
+    "moe_train.engines.deepspeed_engine",
+    "moe_train.engines.preloading",
+]
+
 
 def run_on_ranks(job: Job, work: Callable[[Ranks], T]) -> T:
     """The first rank's result."""
     # Forked ranks share one set of imports. CUDA does not survive a fork.
     method = "spawn" if torch.cuda.is_available() else "forkserver"
-    multiprocessing.set_forkserver_preload(
-        ["moe_train.training.run", "moe_train.engines.deepspeed_engine", "accelerate"]
-    )
+    multiprocessing.set_forkserver_preload(PRELOAD)
     request = StopRequest()
     with tempfile.TemporaryDirectory() as folder, request.listening():
         arguments = (job, work, dict(os.environ), Path(folder))

@@ -9,12 +9,11 @@ from multiprocessing.connection import wait
 
 import torch
 
+from moe_train.training.spawning import PRELOAD
 from tests.support.ports import reserved_port
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["pytest", "moe_train.training.run", "accelerate", "moe_train.engines.deepspeed_engine"]
-)
+_context.set_forkserver_preload(["pytest", *PRELOAD])
 
 
 def start_ranks(size, function, *args):

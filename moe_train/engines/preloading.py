@@ -1,0 +1,10 @@
+"""What every rank would do at its start, done once by the process that they are forked from."""
+
+import gc
+
+import accelerate  # noqa: F401
+
+from moe_train.engines.deepspeed_private import warm_up
+
+warm_up()
+gc.freeze()  # or each collection in a rank walks, and so copies, all that was imported
