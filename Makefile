@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # The models are too small for threads to help, so the cores run tests side by side.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install train test test-matrix check-gpu lint format
+.PHONY: install train test test-matrix check-gpu check-pins lint format
 
 install: $(INSTALLED)
 
@@ -25,6 +25,12 @@ check-gpu: $(INSTALLED)
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
 	$(BIN)/pytest tests/kernels --confcutdir tests/kernels --timeout 0
 	$(BIN)/python -m moe_train_kernels.bench
+
+# On Linux, users get the CUDA build of torch, which needs one exact Triton. `===` asks for that
+# build even where a CPU build is on offer.
+check-pins: $(INSTALLED)
+	$(BIN)/pip install --quiet --dry-run --ignore-installed --constraint constraints.txt \
+		"$$(sed -n 's/^torch==/torch===/p' constraints.txt)" triton
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
