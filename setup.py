@@ -26,7 +26,7 @@ setup(
     package_data={
         "moe_train": ["py.typed"],
         "moe_train.config": ["presets/*.yaml", "ds_configs/*.json"],
-        "moe_train.reporting": ["templates/*"],
+        "moe_train.analysis.report": ["templates/*"],
         "moe_train_kernels": ["py.typed"],
         "moe_train_kernels.native": ["*.cpp", "*.h"],
     },

@@ -9,7 +9,7 @@ import statistics
 import tempfile
 
 import moe_train
-from moe_train.reporting.history import read_history
+from moe_train.analysis.report.history import read_history
 
 SETTINGS = "train.steps=300", "eval.every=0", "log={every: 1, mlflow: false, report: false}"
 SETTLED_AFTER = 200  # the warm-up, and then the noise

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import moe_train
-from moe_train.benchmarking.entry import STEP_SETTINGS
+from moe_train.tools.bench.entry import STEP_SETTINGS
 from moe_train.training import losses, step, trainer
 from moe_train.training.callbacks.progress import Progress
 

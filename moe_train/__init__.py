@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from moe_train.analysis.learning import analyze as analyze
-    from moe_train.benchmarking.entry import bench as bench
+    from moe_train.analysis.report.entry import report as report
     from moe_train.checkpoint.catalog import load_model as load_model
     from moe_train.checkpoint.catalog import load_tokenizer as load_tokenizer
     from moe_train.config.loading import load_config as load_config
     from moe_train.config.schema import Config as Config
-    from moe_train.describing.entry import describe_data as describe_data
     from moe_train.errors import TrainingError as TrainingError
     from moe_train.errors import UserError as UserError
-    from moe_train.exporting.entry import export as export
     from moe_train.models.building import build_model as build_model
-    from moe_train.planning.entry import plan as plan
-    from moe_train.predicting.entry import predict as predict
-    from moe_train.reporting.entry import report as report
     from moe_train.routing.router import Router as Router
-    from moe_train.sweeping.entry import sweep as sweep
+    from moe_train.tools.bench.entry import bench as bench
+    from moe_train.tools.data_preview.entry import describe_data as describe_data
+    from moe_train.tools.export.entry import export as export
+    from moe_train.tools.plan.entry import plan as plan
+    from moe_train.tools.predict.entry import predict as predict
+    from moe_train.tools.sweep.entry import sweep as sweep
+    from moe_train.tools.verify.entry import verify as verify
     from moe_train.training.entry import train as train
     from moe_train.training.inference import evaluate as evaluate
     from moe_train.training.inference import generate as generate
     from moe_train.training.precision import LossScale as LossScale
     from moe_train.training.step import train_step as train_step
-    from moe_train.verification.entry import verify as verify
 
 _HOMES = {
     "Config": "config.schema",
@@ -37,22 +37,22 @@ _HOMES = {
     "TrainingError": "errors",
     "UserError": "errors",
     "analyze": "analysis.learning",
-    "bench": "benchmarking.entry",
+    "bench": "tools.bench.entry",
     "build_model": "models.building",
-    "describe_data": "describing.entry",
+    "describe_data": "tools.data_preview.entry",
     "evaluate": "training.inference",
-    "export": "exporting.entry",
+    "export": "tools.export.entry",
     "generate": "training.inference",
     "load_config": "config.loading",
     "load_model": "checkpoint.catalog",
     "load_tokenizer": "checkpoint.catalog",
-    "plan": "planning.entry",
-    "predict": "predicting.entry",
-    "report": "reporting.entry",
-    "sweep": "sweeping.entry",
+    "plan": "tools.plan.entry",
+    "predict": "tools.predict.entry",
+    "report": "analysis.report.entry",
+    "sweep": "tools.sweep.entry",
     "train": "training.entry",
     "train_step": "training.step",
-    "verify": "verification.entry",
+    "verify": "tools.verify.entry",
 }
 __all__ = list(_HOMES)
 

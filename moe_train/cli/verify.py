@@ -6,7 +6,7 @@ import moe_train
 from moe_train.cli.settings import add_settings, split_settings
 from moe_train.cli.table import print_table
 from moe_train.errors import TrainingError
-from moe_train.verification.report import StepDifference
+from moe_train.tools.verify.report import StepDifference
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -136,7 +136,7 @@ def _conclude(
     try:
         status.save(folder)
         if config.log.report:
-            from moe_train.reporting.entry import report
+            from moe_train.analysis.report.entry import report
 
             console.text("Report", f"  {report(folder.path)}")
     except Exception as error:  # noqa: BLE001

@@ -4,9 +4,9 @@ from transformers import AutoModelForCausalLM
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 import moe_train
+from moe_train.analysis.report.connections import layer_weights
 from moe_train.checkpoint.dynamics import Dynamics
 from moe_train.config.run_folder import RunFolder
-from moe_train.reporting.connections import layer_weights
 from tests.support.families import assert_same_logits
 from tests.support.models import assert_close, ragged_batch, step_gradients, tiny_model
 

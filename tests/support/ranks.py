@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 
 import torch
 
-from moe_train.training.spawning import PRELOAD
+from moe_train.tools.local_ranks import PRELOAD
 from tests.support.ports import reserved_port
 
 _context = multiprocessing.get_context("forkserver")

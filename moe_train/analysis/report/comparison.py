@@ -1,0 +1,181 @@
+"""Several runs side by side. Those that differ only in their seeds count as one config."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moe_train.analysis.report.charts import Chart, Line, chart, color, thinned
+from moe_train.analysis.report.history import History
+from moe_train.analysis.report.verdict import Verdict, judge
+from moe_train.config.tree import flatten
+from moe_train.tracking.status import PRUNED
+
+# They change neither the model nor what it learns from.
+_INCIDENTAL = (
+    "run.dir",
+    "run.name",
+    "run.seed",
+    "run.resume",
+    "run.timeout",
+    "data.seed",
+    "log.",
+    "checkpoint.",
+    "dynamics.",
+)
+_LEVELS = ("bad", "warn", "unknown", "good")
+
+
+class Entry(NamedTuple):
+    label: str
+    runs: list[History]
+    color: str
+
+    @property
+    def losses(self) -> list[float]:
+        """The last validation loss of each run that went the distance, or else of any."""
+        whole = [run for run in self.runs if is_complete(run)] or self.runs
+        return [loss for run in whole if math.isfinite(loss := run.last("val/loss"))]
+
+    @property
+    def loss(self) -> float:
+        return statistics.fmean(self.losses) if self.losses else math.nan
+
+    @property
+    def spread(self) -> float:
+        return statistics.stdev(self.losses) if len(self.losses) > 1 else math.nan
+
+    @property
+    def complete(self) -> bool:
+        return bool(self.losses) and any(map(is_complete, self.runs))
+
+    @property
+    def verdict(self) -> Verdict:
+        return min(map(judge, self.runs), key=lambda verdict: _LEVELS.index(verdict.level))
+
+    @property
+    def tokens(self) -> float:
+        return statistics.fmean(run.last("train/tokens") for run in self.runs)
+
+    @property
+    def tokens_per_sec(self) -> float:
+        return statistics.fmean(run.tokens_per_sec for run in self.runs)
+
+    @property
+    def max_load(self) -> float:
+        return statistics.fmean(run.settled("moe/max_load") for run in self.runs)
+
+
+def is_complete(run: History) -> bool:
+    status = run.status
+    if status is None:
+        return True
+    return status.outcome == "finished" and status.reason != PRUNED
+
+
+def are_comparable(runs: list[History]) -> bool:
+    """Whether their losses are of the same tokens."""
+    tasks = {
+        (
+            config.data.model_dump_json(exclude={"seed"}),
+            config.objective.model_dump_json(),
+            config.model.connections.unscored,
+        )
+        for config in (run.config for run in runs)
+    }
+    return len(tasks) < 2
+
+
+def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
+    """The lowest validation loss first. Without a label for each run, theirs say what differs."""
+    settings = [
+        {
+            k: v
+            for k, v in flatten(run.config.model_dump(mode="json")).items()
+            if not k.startswith(_INCIDENTAL)
+        }
+        for run in runs
+    ]
+    keys = labels or [json.dumps(own, sort_keys=True) for own in settings]
+    groups = {key: [n for n, own in enumerate(keys) if own == key] for key in keys}
+    every = dict.fromkeys(key for own in settings for key in own)
+    varied = [key for key in every if len({str(own.get(key)) for own in settings}) > 1]
+    entries = []
+    for key, members in groups.items():
+        own, names = settings[members[0]], [runs[n].name for n in members]
+        label = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+        if 0 < len(varied) <= 3:
+            label += f" ({', '.join(f'{name}={own.get(name)}' for name in varied)})"
+        entries.append(Entry(key if labels else label, [runs[n] for n in members], ""))
+    entries.sort(
+        key=lambda entry: (not entry.complete, math.inf if math.isnan(entry.loss) else entry.loss)
+    )
+    return [entry._replace(color=color(number)) for number, entry in enumerate(entries)]
+
+
+def comparison_page(entries: list[Entry], failures: dict[str, str]) -> dict[str, Any]:
+    runs = [run for entry in entries for run in entry.runs]
+    return {
+        "title": f"Comparison of {len(runs)} runs",
+        "headline": _headline(entries),
+        "entries": entries,
+        "failures": failures,
+        "troubled": [
+            (run.name, verdict) for run in runs if (verdict := judge(run)).level in ("bad", "warn")
+        ],
+        "same_data": are_comparable(runs),
+        "charts": list(_charts(entries[:10])),
+    }
+
+
+def _headline(entries: list[Entry]) -> str:
+    if not entries or not entries[0].losses:
+        return "No run has a validation loss yet."
+    best, *others = entries
+    lead = f"Lowest validation loss: {best.label}, at {best.loss:.3f}."
+    if not others or not others[0].complete:
+        return lead
+    if min(len(best.losses), len(others[0].losses)) < 2:
+        return f"{lead} With one seed, its lead of {others[0].loss - best.loss:.3f} may be chance."
+    if max(best.losses) >= min(others[0].losses):
+        return f"{lead} The seeds do not separate it from {others[0].label}."
+    return f"{lead} Each of its seeds beats each of the next best's."
+
+
+def _charts(entries: list[Entry]) -> Iterator[Chart]:
+    note = "The mean over seeds, in a band from the lowest to the highest."
+    for unit, what in {"tokens": "tokens", "FLOPs": "FLOPs", "seconds": "training time"}.items():
+        if lines := [line for entry in entries if (line := _line(entry, "val/loss", unit))]:
+            yield chart(f"Validation loss against {what}", note, lines, unit)
+    for metric, title in {
+        "train/loss": "Training loss",
+        "moe/max_load": "Busiest expert, over an even share",
+    }.items():
+        if lines := [line for entry in entries if (line := _line(entry, metric, "tokens"))]:
+            yield chart(title, note, lines, "tokens")
+
+
+def _line(entry: Entry, metric: str, unit: str) -> Line | None:
+    """At the steps of its longest run, over the runs that reached each."""
+    runs = [run for run in entry.runs if metric in run.series]
+    if not runs:
+        return None
+    longest = max(runs, key=lambda run: run.series[metric][0][-1])
+    steps = longest.series[metric][0]
+    spent = [
+        x for run in runs if run.step >= steps[-1] and (x := run.spent(unit, steps)) is not None
+    ]
+    if not spent:
+        return None
+    values = np.ma.masked_invalid(
+        [np.interp(steps, *run.series[metric], right=math.nan) for run in runs]
+    )
+    x = np.mean(spent, 0)
+    mean, low, high = (
+        thinned(entry.label, entry.color, x, y.filled(math.nan), metric == "val/loss")
+        for y in (values.mean(0), values.min(0), values.max(0))
+    )
+    return mean._replace(band=(low.y, high.y) if len(runs) > 1 else None)

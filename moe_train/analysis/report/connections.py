@@ -1,0 +1,53 @@
+"""The learned connections as pictures, from the means over the probe batch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_train.analysis.report.charts import Chart, grid_chart
+from moe_train.checkpoint.dynamics import Dynamics
+from moe_train.config.model import ModelConfig
+from moe_train.diagnostics.probes import CONNECTIONS
+
+_STREAMS = ("Queries", "Keys", "Values", "Residual stream")
+
+
+def connection_charts(dynamics: Dynamics, model: ModelConfig) -> Iterator[Chart]:
+    prefix = f"probe/{CONNECTIONS}"
+    if model.connections.kind == "heads":
+        gates = dynamics[f"{prefix}heads"].numpy()
+        layers = np.arange(len(gates)) // model.heads
+        yield grid_chart(
+            "Gates between heads",
+            "A row for each head, and in it the earlier heads that it reads. 1 is open.",
+            np.where(layers[:, None] > layers, gates.T, np.nan),
+            ("layer of the sending head", "layer of the reading head"),
+            model.layers,
+            (0, 1),
+        )
+    if model.connections.kind == "layers":
+        weights = layer_weights(
+            [dynamics[f"{prefix}layers/{n}"].numpy() for n in range(model.layers)], model
+        )
+        most = float(np.nanmax(np.abs(np.nan_to_num(weights, posinf=0, neginf=0)), initial=1))
+        for title, own in zip(_STREAMS, weights, strict=True):
+            note = "The mean weight of each source. A plain model has ones on the diagonal alone."
+            labels = "source, where 0 is the embedding", "reading layer"
+            yield grid_chart(title, note, own, labels, model.layers, (-most, most))
+
+
+def layer_weights(by_layer: list[NDArray[Any]], model: ModelConfig) -> NDArray[Any]:
+    """[4, layer, source], each stream's mean over its heads. NaN where there is no such source."""
+    widths = (
+        [model.heads, model.kv_heads, model.kv_heads]
+        if model.connections.mixing == "head"
+        else [1] * 3
+    )
+    means = np.full((len(_STREAMS), len(by_layer), len(by_layer)), np.nan)
+    for layer, weights in enumerate(by_layer):
+        means[:, layer, : layer + 1] = [
+            part.mean(0) for part in np.split(weights, np.cumsum(widths))
+        ]
+    return means

@@ -1,0 +1,147 @@
+"""The contents of one run's report."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from moe_train.analysis.report import experts
+from moe_train.analysis.report.charts import ALARM, Chart, Line, chart, color, shades, thinned
+from moe_train.analysis.report.connections import connection_charts
+from moe_train.analysis.report.heat_maps import COLORS, HeatMaps
+from moe_train.analysis.report.history import History
+from moe_train.analysis.report.verdict import by_gravity, judge
+from moe_train.checkpoint.dynamics import Dynamics, saved_dynamics
+from moe_train.config.tree import to_yaml
+
+_LAYERS_IN_LEGEND = 8
+
+
+def single_page(run: History, maps: HeatMaps | None) -> dict[str, Any]:
+    alarms = by_gravity(run.status.alarms) if run.status else []
+    troubled = {a.layer for a in alarms if a.layer is not None and a.cleared_step is None}
+    marks = [alarm.first_step for alarm in alarms]
+    steps = saved_dynamics(run.folder)
+    dynamics = Dynamics(run.folder, steps[-1]) if steps else None
+    layers = maps.loads.layers if maps else []
+    return {
+        "title": run.name,
+        "verdict": judge(run),
+        "alarms": alarms,
+        "rollbacks": run.status.rollbacks if run.status else [],
+        "figures": dict(_figures(run)),
+        "training": list(_training_charts(run, marks)),
+        "routing": list(_routing_charts(run, marks, troubled)),
+        "connections": list(connection_charts(dynamics, run.config.model)) if dynamics else [],
+        "heat_maps": [
+            (n, maps.image(place), n in troubled) for place, n in enumerate(layers) if maps
+        ],
+        "maps": maps,
+        "scale": ", ".join(COLORS),
+        "probed_step": steps[-1] if steps else None,
+        "specialisations": experts.specialisations(dynamics) if dynamics else [],
+        "samples": experts.samples(dynamics, troubled) if dynamics else [],
+        "config": to_yaml(run.config.model_dump(mode="json")),
+    }
+
+
+def _figures(run: History) -> Iterator[tuple[str, str]]:
+    shown = {
+        "val/loss": ("validation loss", "{:.3f}"),
+        "train/loss": ("training loss", "{:.3f}"),
+        "train/tokens": ("tokens", "{:,.0f}"),
+        "train/tokens_per_sec": ("tokens a second", "{:,.0f}"),
+        "moe/max_load": ("busiest expert, of even", "{:.1f}\u00d7"),
+        "val/baseline_loss": ("of the baselines", "{:.3f}"),
+        "val/accuracy": ("accuracy", "{:.1%}"),
+        "val/copy_accuracy": ("of copying", "{:.1%}"),
+        "val/bits_per_byte_raw": ("bits a byte, raw", "{:.3f}"),
+        "val/bits_per_byte_compressed": ("compressed", "{:.3f}"),
+        "val/baseline_bits_per_byte": ("order-0", "{:.3f}"),
+        "val/nll_hard": ("with hard gates", "{:.3f}"),
+        "val/nll_baseline": ("without gates", "{:.3f}"),
+        "paths/cost": ("path cost", "{:.2f}"),
+    }
+    values = {metric: run.last(metric) for metric in shown} | {
+        "train/tokens_per_sec": run.tokens_per_sec,
+        "moe/max_load": run.settled("moe/max_load"),
+    }
+    for metric, (label, form) in shown.items():
+        if metric in run.series:
+            yield (
+                label,
+                form.format(value) if math.isfinite(value := values[metric]) else "not finite",
+            )
+
+
+def _lines(run: History, pattern: str) -> list[Line]:
+    """For the metrics that match, labelled by the pattern's group."""
+    found = [(m[1], run.series[name]) for name in run.series if (m := re.fullmatch(pattern, name))]
+    return [thinned(label, color(number), *series) for number, (label, series) in enumerate(found)]
+
+
+def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
+    dotted = " Dotted red lines mark where alarms began." if marks else ""
+    unit = (
+        "Summed over the targets." if run.config.data.format == "events" else "In nats per token."
+    )
+    losses = [line._replace(label="training") for line in _lines(run, "(train)/loss")]
+    if "val/loss" in run.series:
+        losses.append(thinned("validation", color(1), *run.series["val/loss"], dots=True))
+    if losses:
+        yield chart("Loss", f"{unit}{dotted}", losses, marks=marks)
+    if norms := _lines(run, "grad/((?!total).*)"):
+        yield chart("Gradient norm by component", "Before clipping.", norms, marks=marks, log=True)
+    for column in run.config.data.events.targets:
+        names = {"model": f"val/loss_{column}", "baseline": f"val/baseline_loss_{column}"}
+        lines = [
+            thinned(label, color(n), *run.series[name], dots=True)
+            for n, (label, name) in enumerate(names.items())
+            if name in run.series
+        ]
+        if lines:
+            yield chart(f"Loss on {column}", "In validation.", lines, marks=marks)
+
+
+def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Iterator[Chart]:
+    moe = run.config.model.moe
+    if lines := _layer_lines(run, "max_load", troubled):
+        most = max((pool.experts / pool.top_k for pool in moe.pools()), default=1)
+        note = f"Its share over an even one: 1 is balanced, and about {most:.3g} is collapsed."
+        yield chart(
+            "Busiest expert",
+            note,
+            lines,
+            marks=marks,
+            limits=(0.9, max(1.05 * most, *(max(line.y) for line in lines))),
+        )
+    if lines := _layer_lines(run, "entropy", troubled):
+        note = "1 is a router that cannot decide, and 0 one that is certain."
+        yield chart("Router entropy", note, lines, marks=marks, limits=(-0.02, 1.02))
+    if lines := _lines(run, "paths/share_(.*)"):
+        yield chart(
+            "Path shares", "Of the tokens, over all layers.", lines, marks=marks, limits=(0, None)
+        )
+    if lines := _lines(run, "paths/(cost)"):
+        note = f"The budget is {run.config.model.paths.budget:g}."
+        yield chart("Mean path cost", note, lines, marks=marks, limits=(0, None))
+    if lines := _lines(run, "topology/(mean_gate|open_.*)"):
+        note = "In training, with noise. The open ones are shares of the edges of their kind."
+        yield chart("Gates", note, lines, marks=marks, limits=(0, 1.02))
+    counts = run.series.get("moe/experts_per_token")
+    if counts and counts[1].min() < counts[1].max():
+        lines = [thinned("", color(0), *counts)]
+        yield chart(
+            "Experts per token", "The mean over layers.", lines, marks=marks, limits=(0, None)
+        )
+
+
+def _layer_lines(run: History, figure: str, troubled: set[int]) -> list[Line]:
+    """Those with an alarm are red, and drawn last."""
+    lines, found = _lines(run, rf"moe/layer_(\d+)/{figure}"), []
+    every = math.ceil(len(lines) / _LAYERS_IN_LEGEND)
+    for number, (line, shade) in enumerate(zip(lines, shades(len(lines)), strict=True)):
+        alarmed = int(line.label) in troubled
+        label = f"layer {line.label}" if alarmed or number % every == 0 else ""
+        found.append(line._replace(label=label, color=ALARM if alarmed else shade, band=None))
+    return sorted(found, key=lambda line: line.color == ALARM)

@@ -1,0 +1,1 @@
+"""The work of the commands other than `train`, `eval` and `generate`."""

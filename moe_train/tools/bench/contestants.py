@@ -1,0 +1,145 @@
+"""What each of the benchmark's processes runs. A step's contestant takes one step per message."""
+
+import io
+import os
+import time
+from contextlib import redirect_stdout
+from functools import partial
+from itertools import count
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+from moe_train.config.job import plan_job
+from moe_train.config.layout import Layout, launched_layout
+from moe_train.config.schema import Config
+from moe_train.engines.host import peak_memory
+from moe_train.engines.ranks import join_ranks, local_device
+from moe_train.tools.bench.paths import bench_paths
+from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.inputs import prepare_inputs
+from moe_train.training.optimizers import make_optimizer
+from moe_train.training.origin import Origin
+from moe_train.training.precision import autocast
+from moe_train.training.run import run_job
+from moe_train.training.schedules import learning_rate
+from moe_train.training.session import Session
+from moe_train_kernels.bench import bench_layers
+from moe_train_kernels.machine import keep_freed_memory
+
+
+def layers(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
+    device = _announce_device()
+    from moe_train.engines.peers import DeepSpeedLayer
+
+    # Its one-hot dispatch would need hundreds of gigabytes at the GPU shape.
+    peers = {"DeepSpeed, with its router": DeepSpeedLayer} if device.type == "cpu" else {}
+    with join_ranks(Layout(1, fsdp=True), timeout=60):
+        for timing in bench_layers(shapes, rounds, {} if "gpu" in (shapes or ()) else peers):
+            pipe.send(timing)
+    pipe.send(None)
+
+
+def paths(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
+    for timing in bench_paths(shapes, rounds):
+        pipe.send(timing)
+    pipe.send(None)
+
+
+def ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -> None:
+    """A real run, with its logging, diagnostics and MLflow."""
+    own = f"run.dir={folder}/run", "train.steps=100000", "eval.every=0", "checkpoint.every=0"
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    job = plan_job(config, own, launched_layout(deepspeed, fsdp=False))
+    with redirect_stdout(io.StringIO()):
+        run_job(job, Origin(), [partial(_Pace, pipe)])
+
+
+class _Pace(Callback):
+    name = "pace"
+
+    def __init__(self, pipe: Connection, session: Session) -> None:
+        super().__init__(session)
+        self._pipe = pipe
+        pipe.send((0.0, 0))
+
+    def before_step(self, step: int) -> None:
+        self._pipe.recv()
+        self._started = time.perf_counter()
+
+    def after_step(self, event: StepEvent) -> None:
+        _report(self._pipe, self._started)
+
+
+def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bool) -> None:
+    """transformers' Qwen3-MoE in a plain loop, on the same rows, with the same fused optimizer."""
+    if allocator:
+        keep_freed_memory()
+    device = _announce_device()
+    job = plan_job(config, (), launched_layout(deepspeed, fsdp=False))
+    _, sampler, steps, ours, *_ = prepare_inputs(job, Origin())
+    model = Qwen3MoeForCausalLM(_stock_config(config, ours.config.vocab_size)).to(device).train()
+    optimizer = make_optimizer(config.optim, model)
+    with join_ranks(job.layout, timeout=60):
+        engine = None
+        if settings := job.deepspeed_settings(device.type == "cuda"):
+            from moe_train.engines.peers import stock_engine
+
+            engine = stock_engine(model, optimizer, settings)
+        precision = config.train.precision if config.train.precision != "auto" else None
+        pipe.send((0.0, 0))
+        for step in count(1):
+            batches = sampler.micro_batches(step, 0)
+            pipe.recv()
+            started = time.perf_counter()
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(config.optim, step, max(step, steps))
+            for batch in batches:
+                ids = batch.input_ids.to(device)
+                with autocast(precision, model.dtype, device):
+                    loss = (engine or model)(input_ids=ids, labels=ids, use_cache=False).loss
+                if engine:
+                    engine.backward(loss)
+                    engine.step()
+                else:
+                    (loss / len(batches)).backward()
+            if not engine:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
+                optimizer.step()
+                optimizer.zero_grad()
+            _report(pipe, started)
+
+
+def _stock_config(config: Config, vocab_size: int) -> Any:
+    model, moe = config.model, config.model.moe
+    return Qwen3MoeConfig(
+        vocab_size=vocab_size,
+        hidden_size=model.hidden_size,
+        num_hidden_layers=model.layers,
+        num_attention_heads=model.heads,
+        num_key_value_heads=model.kv_heads,
+        head_dim=model.head_size,
+        intermediate_size=model.mlp_size,
+        moe_intermediate_size=moe.expert_size,
+        num_experts=moe.experts,
+        num_experts_per_tok=moe.top_k,
+        norm_topk_prob=True,
+        mlp_only_layers=list(range(moe.dense_layers)),
+        output_router_logits=True,
+        router_aux_loss_coef=config.balance.load / moe.top_k,
+        experts_implementation="grouped_mm",
+    )
+
+
+def _announce_device() -> torch.device:
+    device = local_device()
+    os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK="0")
+    return device
+
+
+def _report(pipe: Connection, started: float) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    pipe.send((time.perf_counter() - started, peak_memory(local_device())))

@@ -1,0 +1,103 @@
+"""`moe_train.bench`."""
+
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from typing import Any
+
+from moe_train.config.job import plan_job
+from moe_train.config.layout import Layout
+from moe_train.errors import TrainingError, UserError
+from moe_train.models.counting import flops_per_token
+from moe_train.tools.bench import contestants
+from moe_train.training.inputs import prepare_inputs
+from moe_train.training.origin import Origin
+from moe_train_kernels.bench import SHAPES, Timing, bench_device, summarise
+from moe_train_kernels.machine import peak_flops
+
+# The `fine` layer, four times over.
+STEP_SETTINGS = (
+    "model={hidden_size: 256, layers: 4, heads: 4, moe: {experts: 32, top_k: 4, expert_size: 128}}",
+    "data={vocab_size: 8192, seq_len: 256}",
+    "train.batch_size=8",
+)
+_SECONDS_TO_SETTLE = 0.05  # idle OpenMP threads spin for a while, and would slow the next in turn
+
+
+def bench(
+    part: str, *overrides: str, shapes: Sequence[str] | None = None, rounds: int = 9
+) -> Iterator[Timing]:
+    """Time the `layer`, its `paths` or the whole `step`, as `moe-train bench` does.
+
+    It starts processes, so a script must call it under `if __name__ == "__main__":`.
+
+    Args:
+        overrides: `key=value` changes to the step's config.
+        shapes: of the layer, from coarse, fine, finer and gpu.
+    """
+    if part not in ("layer", "paths", "step") or (part != "step" and overrides):
+        raise UserError("bench takes layer, paths or step, and only step takes key=value overrides")
+    if rounds < 2 or not set(shapes or ()) <= SHAPES.keys():
+        raise UserError(f"rounds must be at least 2, and shapes among {', '.join(SHAPES)}")
+    return _bench_step(overrides, rounds) if part == "step" else _bench_layers(part, shapes, rounds)
+
+
+def _bench_layers(part: str, shapes: Sequence[str] | None, rounds: int) -> Iterator[Timing]:
+    with ExitStack() as stack:  # in a new process, whose allocator is as it comes
+        work = contestants.layers if part == "layer" else contestants.paths
+        pipe = _start(stack, work, shapes, rounds)
+        while timing := _receive(pipe, f"the {part} benchmark"):
+            yield timing
+
+
+def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
+    """Each contestant has its own process, since the allocator setting is a process's."""
+    job = plan_job({}, (*STEP_SETTINGS, *overrides), Layout(1))
+    if job.config.model.pretrained or job.config.run.init_from:
+        raise UserError("bench step builds its models from scratch, with no pretrained weights")
+    model = prepare_inputs(job, Origin()).model
+    config, warm_up = job.config, max(3, job.config.log.diag_steps)
+    flops = (
+        flops_per_token(model, config.data.seq_len) * config.train.batch_size * config.data.seq_len
+    )
+    at_peak = flops / peak_flops(*bench_device())
+    for case, deepspeed in {"one process": None, "ZeRO-2": "zero2"}.items():
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            pipes = {
+                "moe-train": _start(stack, contestants.ours, config, deepspeed, folder),
+                "transformers": _start(stack, contestants.stock, config, deepspeed, False),
+                "transformers, allocator": _start(
+                    stack, contestants.stock, config, deepspeed, True
+                ),
+            }
+            times: dict[str, list[float]] = {name: [] for name in pipes}
+            memory = {name: _receive(pipe, name)[1] for name, pipe in pipes.items()}
+            for _ in range(warm_up + rounds):
+                for name, pipe in pipes.items():
+                    time.sleep(_SECONDS_TO_SETTLE)
+                    pipe.send(None)
+                    seconds, memory[name] = _receive(pipe, name)
+                    times[name].append(seconds)
+        yield from summarise(case, {n: own[warm_up:] for n, own in times.items()}, memory, at_peak)
+
+
+def _start(stack: ExitStack, work: Any, *arguments: object) -> Connection:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=work, args=(theirs, *arguments))
+    process.start()
+    theirs.close()
+    stack.callback(process.join)
+    stack.callback(process.kill)
+    return ours
+
+
+def _receive(pipe: Connection, name: str) -> Any:
+    try:
+        return pipe.recv()
+    except EOFError:
+        raise TrainingError(f"{name} failed; its error is above") from None

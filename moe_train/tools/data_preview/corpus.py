@@ -1,0 +1,88 @@
+"""Counts a corpus, and gathers a step's rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from moe_train.config.job import Job
+from moe_train.data.chat_store import ChatStore
+from moe_train.data.corpus import prepare_corpus
+from moe_train.data.packing import pack
+from moe_train.data.sampler import Sampler, evenly_spaced
+from moe_train.data.store import Store
+from moe_train.objectives import make_objective
+from moe_train.objectives.causal import Causal
+from moe_train.objectives.objective import Objective
+from moe_train.records import IGNORE
+from moe_train.tools.data_preview.rows import Span, spell_out
+from moe_train.training.origin import Origin
+from moe_train.training.schedules import total_steps
+
+_SAMPLED_ROWS = 256
+
+
+class SourceStats(NamedTuple):
+    part: str  # train or val
+    name: str
+    documents: int
+    tokens: int
+    median_length: int  # of a document, in tokens
+    longest: int
+    rows: int
+    padding: float  # the share of the rows' places
+    trained: float  # the share of the rows' tokens that have a target
+    truncated: int  # conversations
+    left_out: int
+
+
+class ShownRow(NamedTuple):
+    source: str
+    documents: list[list[Span]]
+    padding: int
+
+
+class DataReport(NamedTuple):
+    sources: list[SourceStats]
+    steps: int
+    epochs: float
+    step: int
+    rows: list[ShownRow]
+
+
+def describe(job: Job, origin: Origin, step: int) -> DataReport:
+    config, length, size = job.config, job.config.data.seq_len, job.batching.rows
+    corpus = prepare_corpus(config.data, origin.tokenizer(config))
+    sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
+    steps = total_steps(config, sampler.rows)
+    backbone = origin.model(config, corpus.tokenizer).config
+    parts, outside = {"train": corpus.train, "val": corpus.val}, make_objective(config, backbone)
+    sources = [_stats(part, *pair, outside) for part, own in parts.items() for pair in own.items()]
+    names, rows = {store: name for name, store in corpus.train.items()}, []
+    objective = make_objective(config, backbone, step, steps)
+    for row in map(sampler.row, range((step - 1) * size, step * size)):
+        batch = objective.prepare(pack([row], length))
+        rows.append(
+            ShownRow(
+                names[row[0]],
+                spell_out(objective, batch, corpus.tokenizer),
+                int((~batch.valid).sum()),
+            )
+        )
+    return DataReport(sources, steps, steps * size / sampler.rows, step, rows)
+
+
+def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceStats:
+    seq_len = objective.config.data.seq_len
+    info, lengths, rows = store.info, np.diff(store.offsets), store.row_count(seq_len)
+    used, labels, places, truncated, left_out = info.tokens, info.tokens, rows * seq_len, 0, 0
+    if isinstance(store, ChatStore):
+        packing = store.packing(seq_len)
+        used, labels, truncated = int(packing.pieces[:, 1].sum()), packing.labels, packing.truncated
+        left_out = packing.unlabelled + packing.too_late
+    if not isinstance(objective, Causal):  # it decides row by row, so these come from a sample
+        batch = objective.prepare(pack(evenly_spaced([store], seq_len, _SAMPLED_ROWS), seq_len))
+        used = int(batch.valid.sum())
+        labels = int((batch.targets != IGNORE).sum())
+        places = batch.valid.numel()
+    sizes = info.documents, info.tokens, int(np.median(lengths)), int(lengths.max()), rows
+    return SourceStats(part, name, *sizes, 1 - used / places, labels / used, truncated, left_out)

@@ -1,0 +1,21 @@
+"""`moe_train.describe_data`. It checks the config before it imports torch."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from moe_train.config.loading import ConfigSource
+from moe_train.config.named_layouts import SINGLE, check_count, job_on
+
+if TYPE_CHECKING:
+    from moe_train.tools.data_preview.corpus import DataReport
+
+
+def describe_data(config: ConfigSource = None, *overrides: str, step: int = 1) -> "DataReport":
+    """The corpus's statistics and one step's rows, as `moe-train data` prints them."""
+    check_count("step", step)
+    plan = partial(job_on, SINGLE, config, overrides, 1)
+    plan()  # for its errors, before the slow imports
+    from moe_train.tools.data_preview.corpus import describe
+    from moe_train.training.choosing import with_origin
+
+    return describe(*with_origin(plan), step)

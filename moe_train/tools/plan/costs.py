@@ -1,0 +1,68 @@
+"""Counts a model's parameters and FLOPs on the meta device."""
+
+from typing import NamedTuple
+
+import torch
+
+from moe_train.config.job import Job
+from moe_train.config.tree import Tree
+from moe_train.models.components import blocks_of
+from moe_train.models.counting import count_parameters, flops_per_token, size_of
+from moe_train.models.routed_layer import moe_layers
+from moe_train.tools.plan.memory import Memory, Sizes, estimate_memory, optimizer_states
+from moe_train.training.origin import Origin
+from moe_train.training.precision import best_precision
+
+
+class Plan(NamedTuple):
+    total_parameters: int
+    active_parameters: int
+    flops_per_token: int  # forward and backward
+    checkpoint_bytes: int
+    device: str
+    precision: str
+    ranks: int
+    memory: dict[str, Memory]  # per rank, by layout
+    deepspeed_layout: str
+    deepspeed: Tree  # the JSON that it would get
+
+
+def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origin) -> Plan:
+    """`shown` is the layout whose DeepSpeed settings the plan gives."""
+    here = "cuda" if torch.cuda.is_available() else "cpu"
+    device = device or here
+    for job in jobs.values():
+        if job.config.train.precision == "auto":
+            absent_gpu = device == "cuda" != here
+            job.config.train.precision = (
+                "bf16" if absent_gpu else best_precision(torch.device(device))
+            )
+    config = jobs[shown].config
+    # The attention kernel changes no size, and flash attention may not be installed here.
+    sized = config.model_copy(
+        update={"model": config.model.model_copy(update={"attention": "eager"})}
+    )
+    model = origin.model(sized, origin.tokenizer(config))
+    total, active = count_parameters(model)
+    blocks = blocks_of(model)
+    sizes = Sizes(
+        total=total,
+        trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
+        experts=sum(size_of(layer.stack) for layer in moe_layers(model)),
+        block=max(map(size_of, blocks)),
+        outside=total - size_of(blocks),
+        vocabulary=len(model.get_input_embeddings().weight),
+    )
+    saved = sizes.trained if config.model.connections.kind == "heads" else total
+    return Plan(
+        total_parameters=total,
+        active_parameters=active,
+        flops_per_token=flops_per_token(model, config.data.seq_len),
+        checkpoint_bytes=round(4 * (saved + sizes.trained * optimizer_states(config, sizes))),
+        device=device,
+        precision=config.train.precision,
+        ranks=jobs[shown].layout.ranks,
+        memory={name: estimate_memory(job, sizes, device == "cuda") for name, job in jobs.items()},
+        deepspeed_layout=shown,
+        deepspeed=jobs[shown].deepspeed_settings(device == "cuda") or {},
+    )

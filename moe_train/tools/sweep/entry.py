@@ -1,0 +1,72 @@
+"""`moe_train.sweep`. It checks its arguments before it imports torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from moe_train.config.loading import ConfigSource, load_config, source_name
+from moe_train.config.named_layouts import check_count
+from moe_train.errors import UserError
+from moe_train.files import user_path
+from moe_train.tools.sweep.plan import SweepPlan
+from moe_train.tools.sweep.space import read_space
+
+if TYPE_CHECKING:
+    from moe_train.tools.sweep.runner import SweepResult
+
+
+def sweep(
+    config: ConfigSource = None,
+    *overrides: str,
+    vary: Mapping[str, str | Sequence[Any]] | None = None,
+    cases: Mapping[str, str] | None = None,
+    seeds: int = 1,
+    trials: int | None = None,
+    dense_baseline: bool = False,
+    deepspeed: str | os.PathLike[str] | None = None,
+    ranks: int = 1,
+) -> "SweepResult":
+    """Train a grid or a search, as `moe-train sweep` does. `run.dir` names the sweep's folder.
+
+    It starts processes, so a script must call it under `if __name__ == "__main__":`.
+
+    Args:
+        vary: for each key, its values: a list, `"A,B"`, or for a search `"LOW..HIGH[:log]"`.
+        cases: named sets of overrides, each a string, that form one more axis.
+        trials: search with Optuna for this many, in place of the whole grid.
+        ranks: processes on this machine for each trial.
+    """
+    if "WORLD_SIZE" in os.environ and os.environ["WORLD_SIZE"] != "1":
+        raise UserError("a sweep starts its own ranks; run it without a launcher, with --ranks")
+    for name, count in {
+        "seeds": seeds,
+        "ranks": ranks,
+        "trials": 1 if trials is None else trials,
+    }.items():
+        check_count(name, count)
+    space = read_space(vary or {}, cases or {})
+    if not space and (trials or not (seeds > 1 or dense_baseline)):
+        raise UserError("a sweep needs something to vary; add --vary KEY=A,B, --case or --seeds")
+    if trials and seeds > 1:
+        raise UserError(
+            "a search trains one seed for each trial; repeat the best with --seeds afterwards"
+        )
+    base = load_config(config, *overrides)
+    folder = user_path(base.run.dir or f"runs/{source_name(config, base)}-sweep").absolute()
+    plan = SweepPlan(
+        config,
+        overrides,
+        base,
+        folder,
+        space,
+        dict(cases or {}),
+        seeds,
+        trials,
+        dense_baseline,
+        deepspeed,
+        ranks,
+    )
+    plan.check()
+    from moe_train.tools.sweep.runner import run_sweep
+
+    return run_sweep(plan)

@@ -1,0 +1,83 @@
+"""A sweep's settings, and the job of each of its trials."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_train.config.deepspeed_file import read_deepspeed
+from moe_train.config.job import Inherited, Job, plan_job
+from moe_train.config.layout import Layout
+from moe_train.config.loading import ConfigSource, load_config
+from moe_train.config.schema import Config
+from moe_train.errors import UserError
+from moe_train.tools.sweep.space import Point, Range, Space, dense_twin, grid
+
+
+class SweepPlan(NamedTuple):
+    source: ConfigSource
+    overrides: tuple[str, ...]
+    base: Config
+    folder: Path
+    space: Space
+    cases: dict[str, str]
+    seeds: int
+    trials: int | None
+    dense_baseline: bool
+    deepspeed: str | os.PathLike[str] | None
+    ranks: int
+
+    def job(self, point: Point, seed: int, inherited: Inherited | None = None) -> Job:
+        """All trials take the rows in one order, whatever their seeds."""
+        order = self.base.run.seed if self.base.data.seed is None else self.base.data.seed
+        own = (
+            f"run.dir={self.folder / point.folder_name(seed)}",
+            f"run.seed={seed}",
+            "run.resume=auto",
+        )
+        layout = Layout(self.ranks, read_deepspeed(self.deepspeed) if self.deepspeed else None)
+        overrides = *self.overrides, f"data.seed={order}", *point.overrides, *own
+        job = plan_job(self.source, overrides, layout, inherited)
+        job.config.run.name = f"{point.label}, seed {seed}"
+        return job
+
+    def points(self) -> list[Point]:
+        """The grid's, unless this is a search, and then any dense baselines."""
+        points = [] if self.trials else list(grid(self.space, self.cases))
+        if not self.dense_baseline:
+            return points
+        twins: dict[str, Point] = {}
+        for point in points or [Point("base", ())]:
+            if self.fault(point) is None:
+                config = load_config(self.source, *self.overrides, *point.overrides)
+                overrides = *point.overrides, *dense_twin(config)
+                twin = load_config(self.source, *self.overrides, *overrides)
+                if config.model.moe.experts:
+                    identity = twin.model_dump_json(exclude={"run"}, exclude_defaults=True)
+                    twins.setdefault(
+                        identity, Point(f"dense, as {point.label}", overrides, identity)
+                    )
+        only = [twin._replace(label="dense") for twin in twins.values()]
+        return points + (only if len(only) == 1 else list(twins.values()))
+
+    def fault(self, point: Point) -> UserError | None:
+        try:
+            self.job(point, self.base.run.seed)
+        except UserError as error:
+            return error
+        return None
+
+    def check(self) -> None:
+        """A config that cannot train is a failed trial, unless they are all like that."""
+        ends: Space = {
+            key: [f"{end:.0f}" if values.whole else str(end) for end in values[:2]]
+            if isinstance(values, Range) and self.trials
+            else values
+            for key, values in self.space.items()
+        }
+        faults = []
+        for point in grid(ends, self.cases):
+            if (fault := self.fault(point)) is None:
+                self.points()
+                return
+            faults.append(fault)
+        raise faults[0]

@@ -1,0 +1,136 @@
+"""Runs a sweep's trials one after another, and ranks them."""
+
+import json
+import logging
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moe_train.analysis.report.comparison import are_comparable, ranked
+from moe_train.analysis.report.entry import write_comparison
+from moe_train.analysis.report.history import History, read_history
+from moe_train.config.run_folder import SWEEP_FILE, RunFolder
+from moe_train.config.tree import differences
+from moe_train.errors import TrainingError, UserError
+from moe_train.extras import import_extra
+from moe_train.files import write_atomically
+from moe_train.tools.sweep.plan import SweepPlan
+from moe_train.tools.sweep.space import Point
+from moe_train.tools.sweep.trials import Callbacks, run_trial
+from moe_train.tracking.mlflow_link import finish_sweep
+from moe_train.tracking.notices import showing_notices
+from moe_train.training.claim import lock_folder
+
+logger = logging.getLogger(__name__)
+
+
+class Ranked(NamedTuple):
+    label: str
+    loss: float  # on the validation text, the mean over seeds
+    spread: float  # their standard deviation; NaN for one
+    complete: bool  # False if it was pruned, or failed
+    health: str
+    runs: list[Path]
+    tokens_per_sec: float  # over all steps
+    max_load: float  # over the last tenth of them; NaN for a dense model
+
+
+class SweepResult(NamedTuple):
+    dir: Path
+    ranking: list[Ranked]
+    failures: dict[str, str]  # by trial
+    report: Path
+
+
+def run_sweep(plan: SweepPlan) -> SweepResult:
+    search = import_extra("moe_train.tools.sweep.search", "search").search if plan.trials else None
+    runs: list[tuple[str, History]] = []
+    failures: dict[str, str] = {}
+    unstarted: dict[str, str] = {}
+
+    def train(point: Point, seed: int, callbacks: Callbacks = ()) -> str | None:
+        name = f"{point.label}, seed {seed}"
+        folder = RunFolder(plan.folder / point.folder_name(seed))
+        logger.info("%s: in %s", name, folder.path)
+        if failure := run_trial(plan, point, seed, callbacks):
+            failures[name] = failure
+            logger.warning("%s failed: %s", name, failure)
+        if folder.metrics.exists():
+            runs.append((point.label, read_history(folder.path)))
+        elif failure:
+            unstarted[name] = failure
+        if not failure:
+            logger.info("%s: validation loss %.4f", name, runs[-1][1].last("val/loss"))
+        return failure
+
+    with showing_notices(), ExitStack() as held:
+        _claim(plan, held)
+        for point in plan.points():  # now, and not after the hours that the others may take
+            if fault := plan.fault(point):
+                logger.warning("%s will fail: %s", point.label, fault)
+        if search:
+            search(plan, train)
+        for seed in range(plan.base.run.seed, plan.base.run.seed + plan.seeds):
+            for point in plan.points():
+                train(point, seed)
+        histories = [run for _, run in runs]
+        if not are_comparable(histories):
+            logger.warning(
+                "the trials differ in their data, tokenizer or objective, so their losses per "
+                "token do not compare; see each one's val/bits_per_byte"
+            )
+        entries = ranked(histories, [label for label, _ in runs])
+        report = write_comparison(entries, unstarted, RunFolder(plan.folder).report)
+        if tracked := [run for run in histories if run.config.log.mlflow]:
+            finish_sweep(tracked[0].folder)
+    if not any(entry.complete for entry in entries):
+        raise TrainingError(
+            f"no trial finished; see {report}. The first failure: "
+            f"{next(iter(failures.values()), 'none')}"
+        )
+    ranking = [
+        Ranked(
+            e.label,
+            e.loss,
+            e.spread,
+            e.complete,
+            e.verdict.word,
+            [run.folder.path for run in e.runs],
+            e.tokens_per_sec,
+            e.max_load,
+        )
+        for e in entries
+    ]
+    return SweepResult(plan.folder, ranking, failures, report)
+
+
+def _claim(plan: SweepPlan, held: ExitStack) -> None:
+    """A grid may grow. What its finished trials were trained with may not change."""
+    path, folder = plan.folder / SWEEP_FILE, RunFolder(plan.folder)
+    if folder.is_run() or not lock_folder(folder, held):
+        raise UserError(f"{plan.folder} holds a single run, or is in use; choose another run.dir")
+    given = plan.base.given()
+    given["run"].pop("dir", None)
+    record: dict[str, Any] = {
+        "config": given,
+        "cases": plan.cases,
+        "search": plan.space if plan.trials else None,
+    }
+    record = json.loads(json.dumps(record))
+    try:
+        stored = (
+            json.loads(path.read_bytes()) if path.exists() else {"id": uuid.uuid4().hex, **record}
+        )
+        record["id"], record["cases"] = stored["id"], stored["cases"] | plan.cases
+        stored["cases"] = plan.cases | stored["cases"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{path} is damaged; delete it, and the sweep goes on as a new one in MLflow"
+        ) from error
+    if changed := differences(stored, record):
+        keys = ", ".join(key.removeprefix("config.") for key in changed)
+        raise UserError(
+            f"{plan.folder} holds a sweep that differs in {keys}; choose another run.dir"
+        )
+    write_atomically(path, json.dumps(record, indent=1) + "\n")

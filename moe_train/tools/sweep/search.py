@@ -1,0 +1,94 @@
+"""Chooses trials with Optuna, and prunes those that fall behind."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+
+from moe_train.analysis.report.history import read_history
+from moe_train.seeds import derive_seed
+from moe_train.tools.sweep.plan import SweepPlan
+from moe_train.tools.sweep.space import Point, Range, point_at
+from moe_train.tools.sweep.trials import Callbacks
+from moe_train.tracking.status import PRUNED
+from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.session import Session
+
+_RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
+
+
+def search(plan: SweepPlan, train: Callable[[Point, int, Callbacks], str | None]) -> None:
+    """The study is a file in the sweep's folder, from which an interrupted trial goes on."""
+    seed = plan.base.run.seed
+    for number in range(plan.trials or 0):
+        # A sampler for each trial, so that a resume draws what an unbroken search would.
+        study = _study(plan.folder, derive_seed(seed, number) % 2**32)
+        trial = (
+            study.trials[number]
+            if number < len(study.trials)
+            else study.ask(dict(_distributions(plan)))
+        )
+        point = point_at({key: trial.params[key] for key in plan.space}, plan.cases)
+        point = point._replace(label=f"{number + 1}: {point.label}")
+        failure = train(point, seed, [partial(_Pruning, plan.folder, number)])
+        if study.trials[number].state != TrialState.RUNNING:
+            continue
+        run = None if failure else read_history(plan.folder / point.folder_name(seed))
+        if run is None or not math.isfinite(loss := run.last("val/loss")):
+            study.tell(number, state=TrialState.FAIL)
+        elif run.status and run.status.reason == PRUNED:
+            study.tell(number, state=TrialState.PRUNED)
+        else:
+            study.tell(number, loss)
+
+
+def _study(folder: Path, seed: int = 0) -> Any:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    return optuna.create_study(
+        study_name="sweep",
+        storage=JournalStorage(JournalFileBackend(str(folder / "optuna.log"))),
+        sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
+        load_if_exists=True,
+    )
+
+
+def _distributions(plan: SweepPlan) -> Iterator[tuple[str, Any]]:
+    kinds = optuna.distributions
+    for key, values in plan.space.items():
+        if not isinstance(values, Range):
+            yield key, kinds.CategoricalDistribution(values)
+        elif values.whole:
+            yield key, kinds.IntDistribution(int(values.low), int(values.high), values.log)
+        else:
+            yield key, kinds.FloatDistribution(values.low, values.high, values.log)
+
+
+class _Pruning(Callback):
+    name = "pruning"
+
+    def __init__(self, folder: Path, number: int, session: Session) -> None:
+        super().__init__(session)
+        self._folder, self._number = folder, number
+
+    def after_step(self, event: StepEvent) -> None:
+        session = self.session
+        if session.is_due(event.step, session.config.eval.every):
+            behind = session.engine.ranks.on_first(partial(self._report, event.step))
+            if behind and event.step < session.steps:
+                session.stop_reason = PRUNED
+
+    def _report(self, step: int) -> bool:
+        study = _study(self._folder)
+        stored = study.trials[self._number]
+        if stored.state != TrialState.RUNNING:  # one that failed, and is being tried again
+            return False
+        trial = optuna.Trial(study, stored._trial_id)
+        if step not in stored.intermediate_values:
+            trial.report(self.session.latest["val/loss"], step)
+        return bool(trial.should_prune())

@@ -1,0 +1,45 @@
+"""Trains one trial in processes of its own, so that the sweep outlives whatever befalls it."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from moe_train.config.job import Job
+from moe_train.config.run_folder import RunFolder
+from moe_train.engines.ranks import Ranks
+from moe_train.errors import TrainingError, UserError
+from moe_train.tools.local_ranks import run_on_ranks
+from moe_train.tools.sweep.plan import SweepPlan
+from moe_train.tools.sweep.space import Point
+from moe_train.tracking.status import Status
+from moe_train.training.callbacks import Callback
+from moe_train.training.choosing import with_origin
+from moe_train.training.origin import Origin
+from moe_train.training.run import run_job
+from moe_train.training.session import Session
+
+Callbacks = Sequence[Callable[[Session], Callback]]
+
+
+def run_trial(plan: SweepPlan, point: Point, seed: int, callbacks: Callbacks = ()) -> str | None:
+    """Why it failed, if it did. One that has finished is left alone, and any other resumes."""
+    folder = RunFolder(plan.folder / point.folder_name(seed))
+    try:
+        if (status := Status.of(folder)) and status.outcome == "finished":
+            return None
+        job, origin = with_origin(partial(plan.job, point, seed))
+        folder.path.mkdir(exist_ok=True)
+        run_on_ranks(job, partial(_train, job, origin, folder.path / "console.log", callbacks))
+    except (UserError, TrainingError) as error:
+        return str(error).strip().rpartition("\n")[2]
+    return None
+
+
+def _train(job: Job, origin: Origin, log: Path, callbacks: Callbacks, ranks: Ranks) -> None:
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(file.fileno(), stream.fileno())
+    run_job(job, origin, callbacks)

@@ -1,0 +1,83 @@
+"""Runs the one-process trial, and each layout's against it."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from moe_train.config.batching import Batching
+from moe_train.config.job import Job
+from moe_train.config.layout import Layout
+from moe_train.engines.ranks import Ranks
+from moe_train.engines.watchdog import Watchdog
+from moe_train.tools.local_ranks import run_on_ranks
+from moe_train.tools.verify.report import StepDifference
+from moe_train.tools.verify.trial import Recorded, Trial
+from moe_train.tracking.notices import showing_notices
+from moe_train.training.inputs import prepare_inputs
+from moe_train.training.origin import Origin
+
+logger = logging.getLogger(__name__)
+
+
+def compare_layouts(
+    jobs: dict[str, Job], origin: Origin, steps: int
+) -> dict[str, list[StepDifference]]:
+    gpus, needed = torch.cuda.device_count(), max(job.layout.ranks for job in jobs.values())
+    on_cpu = {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"} if gpus < needed else {}
+    references: dict[str, tuple[Path, list[Recorded]]] = {}
+    found = {}
+    with showing_notices(), _with_environment(on_cpu), tempfile.TemporaryDirectory() as root:
+        if 0 < gpus < needed:
+            logger.warning(
+                "%d ranks need more than the %d GPU(s) here; using the CPU", needed, gpus
+            )
+        for name, job in jobs.items():
+            prepare_inputs(job, origin)  # here, where its progress and its errors show once
+            alone = _on_one_process(job)
+            # Layouts share a reference, unless a DeepSpeed file has changed the config.
+            if (key := alone.config.model_dump_json()) not in references:
+                logger.info("running on one process")
+                scratch = Path(root, str(len(references)))
+                references[key] = (
+                    scratch,
+                    run_on_ranks(alone, partial(_record, alone, origin, scratch, steps)),
+                )
+            logger.info("running on %s", name)
+            found[name] = run_on_ranks(job, partial(_compare, job, origin, *references[key]))
+    return found
+
+
+@contextmanager
+def _with_environment(variables: dict[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _on_one_process(job: Job) -> Job:
+    """With no accumulation either."""
+    config = job.config.model_copy(deep=True)
+    config.train.expert_parallel = 1
+    return Job(job.name, config, Layout(1), Batching(1, config.train.batch_size, 1))
+
+
+def _record(job: Job, origin: Origin, scratch: Path, steps: int, ranks: Ranks) -> list[Recorded]:
+    with Watchdog(ranks.rank, ranks.size, job.config.run.timeout):
+        return Trial(job, origin, ranks, scratch).record(steps)
+
+
+def _compare(
+    job: Job, origin: Origin, scratch: Path, recorded: list[Recorded], ranks: Ranks
+) -> list[StepDifference]:
+    with Watchdog(ranks.rank, ranks.size, job.config.run.timeout):
+        return Trial(job, origin, ranks, scratch).compare(recorded)

@@ -1,0 +1,69 @@
+"""`moe_train.verify`. It checks the config before it imports torch."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from moe_train.config.batching import plan_batching
+from moe_train.config.job import Inherited, Job, config_for
+from moe_train.config.layout import Layout
+from moe_train.config.loading import ConfigSource, load_config
+from moe_train.config.named_layouts import (
+    SINGLE,
+    WITH_EXPERT_PARALLEL,
+    WITHOUT_EXPERT_PARALLEL,
+    check_count,
+    expert_parallel_suffix,
+    job_on,
+    named_layout,
+)
+from moe_train.config.schema import Config
+from moe_train.tools.verify.report import Verification
+from moe_train.tools.verify.small_config import shrink
+
+
+def verify(
+    config: ConfigSource = None,
+    *overrides: str,
+    layouts: Sequence[str] | None = None,
+    ranks: int | None = None,
+    steps: int = 3,
+) -> Verification:
+    """Compare a few steps on each layout with one process, as `moe-train verify` does.
+
+    It starts processes, so a script must call it under `if __name__ == "__main__":`.
+
+    Args:
+        layouts: names such as `ddp`, `fsdp`, `zero2`, `zero2+ep2` or a JSON file, or `["all"]`.
+        ranks: by default 2, or `train.expert_parallel` if that is more.
+    """
+    base = load_config(config, *overrides)
+    ranks = max(2, base.train.expert_parallel) if ranks is None else ranks
+    check_count("ranks", ranks)
+    check_count("steps", steps)
+
+    def plan(name: str, inherited: Inherited | None = None) -> tuple[Config, Layout]:
+        """No job yet, since it is the shrunk batch that must divide over the ranks."""
+        layout, own = named_layout(name, ranks)
+        return config_for(config, (*overrides, own), layout, inherited), layout
+
+    for name in _layout_names(layouts, base, ranks):
+        plan(name)  # for its errors, before the slow imports
+    from moe_train.tools.verify.comparison import compare_layouts
+    from moe_train.training.choosing import with_origin
+
+    sized, origin = with_origin(partial(job_on, SINGLE, config, overrides, 1))
+    sized.config.train.expert_parallel, jobs = base.train.expert_parallel, {}
+    for name in _layout_names(layouts, sized.config, ranks):
+        whole, layout = plan(name, origin.settings(base))
+        small, changes = shrink(whole, ranks)
+        jobs[name] = Job(sized.name, small, layout, plan_batching(small, layout.ranks))
+    return Verification(ranks, changes, compare_layouts(jobs, origin, steps))
+
+
+def _layout_names(chosen: Sequence[str] | None, config: Config, ranks: int) -> list[str]:
+    suffix = expert_parallel_suffix(config, ranks)
+    if chosen and list(chosen) != ["all"]:
+        return list(chosen)
+    plain = WITHOUT_EXPERT_PARALLEL if chosen else ("ddp", "fsdp", "zero2", "zero3")
+    spread = WITH_EXPERT_PARALLEL if chosen else ("zero2",)
+    return [*plain, *(name + suffix for name in spread if suffix)]
