@@ -33,7 +33,7 @@ setup(
     install_requires=[
         "accelerate>=1.16,<2",
         "datasets>=5.2",
-        # engines/deepspeed_private.py reads names that change between minor versions.
+        # engines/zero/private.py reads names that change between minor versions.
         "deepspeed>=0.20.3,<0.21",
         "duckdb>=1.4",
         "filelock>=3.13",

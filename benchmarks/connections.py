@@ -14,14 +14,14 @@ import torch
 from moe_train import LossScale
 from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
-from moe_train.engines.host import tune_process
-from moe_train.engines.ranks import Ranks
+from moe_train.engines.distributed.host import tune_process
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.initializing import initialize
-from moe_train.training.choosing import with_origin
-from moe_train.training.inputs import prepare_inputs
+from moe_train.training.setup.inputs import prepare_inputs
+from moe_train.training.setup.kernels import tuned_engine
+from moe_train.training.setup.origin_choice import with_origin
 from moe_train.training.step import run_step
 from moe_train.training.trainer import step_settings
-from moe_train.training.tuning import tuned_engine
 
 # By preset: its rounds, and the overrides of its cases. The first case is the plain model.
 CASES = {

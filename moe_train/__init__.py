@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from moe_train.config.schema import Config as Config
     from moe_train.errors import TrainingError as TrainingError
     from moe_train.errors import UserError as UserError
+    from moe_train.inference.entry import evaluate as evaluate
+    from moe_train.inference.entry import generate as generate
     from moe_train.models.building import build_model as build_model
     from moe_train.routing.router import Router as Router
     from moe_train.tools.bench.entry import bench as bench
@@ -25,8 +27,6 @@ if TYPE_CHECKING:
     from moe_train.tools.sweep.entry import sweep as sweep
     from moe_train.tools.verify.entry import verify as verify
     from moe_train.training.entry import train as train
-    from moe_train.training.inference import evaluate as evaluate
-    from moe_train.training.inference import generate as generate
     from moe_train.training.precision import LossScale as LossScale
     from moe_train.training.step import train_step as train_step
 
@@ -40,9 +40,9 @@ _HOMES = {
     "bench": "tools.bench.entry",
     "build_model": "models.building",
     "describe_data": "tools.data_preview.entry",
-    "evaluate": "training.inference",
+    "evaluate": "inference.entry",
     "export": "tools.export.entry",
-    "generate": "training.inference",
+    "generate": "inference.entry",
     "load_config": "config.loading",
     "load_model": "checkpoint.catalog",
     "load_tokenizer": "checkpoint.catalog",

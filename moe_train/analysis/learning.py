@@ -13,7 +13,7 @@ from moe_train.analysis import routes
 from moe_train.analysis.matrices import cka, matrix_figures, pwcca
 from moe_train.checkpoint.catalog import checkpoint_path, saved_steps
 from moe_train.checkpoint.dynamics import Dynamics, saved_dynamics
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import user_path

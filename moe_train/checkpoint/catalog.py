@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import MANIFEST, DamagedCheckpoint
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import remove_folder, user_path

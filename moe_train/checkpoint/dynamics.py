@@ -9,9 +9,9 @@ from torch import Tensor
 from moe_train.checkpoint.catalog import numbered_steps
 from moe_train.checkpoint.manifest import TensorEntry
 from moe_train.checkpoint.slices import read_whole, save_shards, tensor_entries
-from moe_train.checkpoint.writing import saving
+from moe_train.checkpoint.writer import saving
 from moe_train.config.run_folder import RunFolder
-from moe_train.engines.ranks import Ranks
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.files import publish_folder, remove_folder
 from moe_train.records import Shard

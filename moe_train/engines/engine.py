@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from moe_train.engines.ranks import Ranks
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.components import dissect
 from moe_train.patching import replaced
 from moe_train.records import Batch, Shard

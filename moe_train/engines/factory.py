@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from moe_train.config.job import Job
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
 from moe_train.engines.fsdp import FsdpEngine, shard_with_fsdp
 from moe_train.engines.plain import PlainEngine
-from moe_train.engines.ranks import Ranks
 from moe_train.errors import TrainingError
 from moe_train.models.building import allocate
 
@@ -21,7 +21,7 @@ from moe_train.models.building import allocate
 def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
     deepspeed = sys.modules.get("deepspeed")  # slow to import, and loaded if an engine exists
     if deepspeed and isinstance(model, deepspeed.DeepSpeedEngine):
-        from moe_train.engines.deepspeed_engine import DeepSpeedEngine
+        from moe_train.engines.zero.engine import DeepSpeedEngine
 
         return DeepSpeedEngine(model)
     if optimizer is None:
@@ -39,7 +39,7 @@ def start_engine(
     if settings := job.deepspeed_settings(on_gpu=ranks.device.type == "cuda"):
         os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
         os.environ.setdefault("LOCAL_RANK", "0")
-        from moe_train.engines.deepspeed_engine import start_deepspeed
+        from moe_train.engines.zero.engine import start_deepspeed
 
         expert_parallel = job.config.train.expert_parallel
         return start_deepspeed(model, make_optimizer, settings, expert_parallel, ranks.device)

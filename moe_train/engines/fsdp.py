@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
-from moe_train.engines.ranks import Ranks
 from moe_train.models.building import allocate
 from moe_train.models.components import blocks_of
 from moe_train.records import Shard

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
-from moe_train.engines.ranks import Ranks
 from moe_train.models.initializing import whole_shards
 from moe_train.records import Shard
 

@@ -19,8 +19,8 @@ from torch.multiprocessing import (
 )
 
 from moe_train.config.job import Job
-from moe_train.engines.host import tune_process
-from moe_train.engines.ranks import Ranks, join_ranks
+from moe_train.engines.distributed.host import tune_process
+from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.errors import TrainingError, UserError
 from moe_train.training.signals import StopRequest, exception_for
 
@@ -28,8 +28,8 @@ T = TypeVar("T")
 
 PRELOAD = [
     "moe_train.training.run",
-    "moe_train.engines.deepspeed_engine",
-    "moe_train.engines.preloading",
+    "moe_train.engines.zero.engine",
+    "moe_train.engines.zero.preload",
 ]
 
 

@@ -29,7 +29,7 @@ def train(
     layout = launched_layout(deepspeed, fsdp)
     plan = partial(plan_job, config, overrides, layout)
     plan()  # for its errors, before the slow imports
-    from moe_train.training.choosing import with_origin
     from moe_train.training.run import run_job
+    from moe_train.training.setup.origin_choice import with_origin
 
     return run_job(*with_origin(plan))

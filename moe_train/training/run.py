@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_train.checkpoint.catalog import set_aside_later
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.engines.host import tune_process
-from moe_train.engines.ranks import Ranks, join_ranks
-from moe_train.engines.watchdog import Watchdog
+from moe_train.engines.distributed.host import tune_process
+from moe_train.engines.distributed.ranks import Ranks, join_ranks
+from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import first_line
 from moe_train.models.counting import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initializing import initialize
@@ -24,17 +24,17 @@ from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
 from moe_train.training.callbacks import Callback
-from moe_train.training.claim import check_shared, claim_folder
-from moe_train.training.inputs import Inputs, check_agreement, prepare_inputs
-from moe_train.training.isolation import warn_of_leaks
-from moe_train.training.origin import Origin
-from moe_train.training.record import forget_after, record_start
-from moe_train.training.resuming import check_resumable, find_checkpoint, why_finished
+from moe_train.training.run_dir.claim import check_shared, claim_folder
+from moe_train.training.run_dir.record import forget_after, record_start
+from moe_train.training.run_dir.resume import check_resumable, find_checkpoint, why_finished
 from moe_train.training.session import Session
+from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
+from moe_train.training.setup.isolation import warn_of_leaks
+from moe_train.training.setup.kernels import choose_kernels, tuned_engine
+from moe_train.training.setup.origin import Origin
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end, print_start
 from moe_train.training.trainer import Trainer
-from moe_train.training.tuning import choose_kernels, tuned_engine
 
 logger = logging.getLogger(__name__)
 

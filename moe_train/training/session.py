@@ -12,8 +12,8 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.data.corpus import Corpus
 from moe_train.data.sampler import Sampler
+from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.engines.engine import Engine
-from moe_train.engines.watchdog import Watchdog
 from moe_train.objectives import make_objective
 from moe_train.objectives.objective import Objective
 from moe_train.records import Batch

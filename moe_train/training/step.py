@@ -19,13 +19,13 @@ from moe_train.models.routed_layer import routing_context
 from moe_train.models.stock_layer import check_bias_rate
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.objective import Objective, mean_loss
+from moe_train.optim.muon import Muon
 from moe_train.records import Batch, StepResult
 from moe_train.training.clipping import clip_factors, scale_gradients, with_total
 from moe_train.training.controllers import update_controllers
 from moe_train.training.losses import loss_sums
-from moe_train.training.measuring import count, measure
-from moe_train.training.muon import Muon
 from moe_train.training.precision import LossScale, autocast
+from moe_train.training.totals import count, measure
 
 
 class StepSettings(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from rich import filesize
 
 from moe_train.config.model import ModelConfig
-from moe_train.engines.host import peak_memory
+from moe_train.engines.distributed.host import peak_memory
 from moe_train.models.counting import ParameterCounts
 from moe_train.models.generation import Sampling
 from moe_train.models.routed_lm import RoutedConfig

@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.schema import Config
 from moe_train.data.prefetch import prefetched
 from moe_train.engines.engine import Engine
 from moe_train.objectives import make_objective
+from moe_train.optim.schedules import learning_rate
 from moe_train.records import Batch
 from moe_train.seeds import derive_seed
 from moe_train.training.callbacks import Callback, StepEvent
 from moe_train.training.callbacks.alarms import Alarms
 from moe_train.training.callbacks.benchmarks import Benchmarks
+from moe_train.training.callbacks.checkpoints import Saving
 from moe_train.training.callbacks.diagnosis import Diagnosis
 from moe_train.training.callbacks.evaluation import Evaluation
-from moe_train.training.callbacks.profiling import Profiling
+from moe_train.training.callbacks.profiler import Profiling
 from moe_train.training.callbacks.progress import Progress
-from moe_train.training.callbacks.saving import Saving
 from moe_train.training.callbacks.skips import SkipGuard
 from moe_train.training.precision import LossScale, precision_at
-from moe_train.training.recovery import roll_back
-from moe_train.training.schedules import learning_rate
+from moe_train.training.run_dir.rollback import roll_back
 from moe_train.training.session import Session
 from moe_train.training.signals import StopRequest
 from moe_train.training.step import StepSettings, run_step

@@ -12,7 +12,7 @@ from moe_train.data.packing import pack
 from moe_train.data.sampler import evenly_spaced, validation_batches
 from moe_train.data.store import Store
 from moe_train.diagnostics.metrics import perplexity
-from moe_train.engines.ranks import Ranks
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.objectives.objective import Objective
 from moe_train.objectives.scoring import Score, assessed, total_of
 from moe_train.records import Batch

@@ -9,11 +9,11 @@ import torch
 
 from moe_train.config.named_layouts import job_on
 from moe_train.data.packing import as_batch
+from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.engines.factory import start_engine
-from moe_train.engines.ranks import join_ranks
 from moe_train.models import building
 from moe_train.models.initializing import initialize
-from moe_train.training.optimizers import make_optimizer
+from moe_train.optim.optimizers import make_optimizer
 from moe_train.training.precision import LossScale
 from moe_train.training.step import run_step
 from moe_train.training.trainer import step_settings

@@ -7,13 +7,13 @@ import moe_train
 from moe_train.cli import main
 from moe_train.cli.verify import _result
 from moe_train.config.named_layouts import job_on
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.plain import PlainEngine
-from moe_train.engines.ranks import Ranks
 from moe_train.routing.router import Router
 from moe_train.tools.verify import comparison as comparing
 from moe_train.tools.verify.small_config import shrink
 from moe_train.tools.verify.trial import Trial
-from moe_train.training.origin import Origin
+from moe_train.training.setup.origin import Origin
 
 
 def test_real_layouts_pass_and_print_their_differences(quick, capsys):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import moe_train
-from moe_train.checkpoint import writing
+from moe_train.checkpoint import writer as writing
 from moe_train.cli import main
 from moe_train.training.callbacks.progress import Progress
 from tests.support.ranks import collect, run_ranks, start_ranks

@@ -15,24 +15,24 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout, launched_layout
 from moe_train.config.schema import Config
-from moe_train.engines.host import peak_memory
-from moe_train.engines.ranks import join_ranks, local_device
+from moe_train.engines.distributed.host import peak_memory
+from moe_train.engines.distributed.ranks import join_ranks, local_device
+from moe_train.optim.optimizers import make_optimizer
+from moe_train.optim.schedules import learning_rate
 from moe_train.tools.bench.paths import bench_paths
 from moe_train.training.callbacks import Callback, StepEvent
-from moe_train.training.inputs import prepare_inputs
-from moe_train.training.optimizers import make_optimizer
-from moe_train.training.origin import Origin
 from moe_train.training.precision import autocast
 from moe_train.training.run import run_job
-from moe_train.training.schedules import learning_rate
 from moe_train.training.session import Session
+from moe_train.training.setup.inputs import prepare_inputs
+from moe_train.training.setup.origin import Origin
 from moe_train_kernels.bench import bench_layers
 from moe_train_kernels.machine import keep_freed_memory
 
 
 def layers(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
     device = _announce_device()
-    from moe_train.engines.peers import DeepSpeedLayer
+    from moe_train.engines.zero.peers import DeepSpeedLayer
 
     # Its one-hot dispatch would need hundreds of gigabytes at the GPU shape.
     peers = {"DeepSpeed, with its router": DeepSpeedLayer} if device.type == "cpu" else {}
@@ -85,7 +85,7 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
     with join_ranks(job.layout, timeout=60):
         engine = None
         if settings := job.deepspeed_settings(device.type == "cuda"):
-            from moe_train.engines.peers import stock_engine
+            from moe_train.engines.zero.peers import stock_engine
 
             engine = stock_engine(model, optimizer, settings)
         precision = config.train.precision if config.train.precision != "auto" else None

@@ -13,8 +13,8 @@ from moe_train.config.layout import Layout
 from moe_train.errors import TrainingError, UserError
 from moe_train.models.counting import flops_per_token
 from moe_train.tools.bench import contestants
-from moe_train.training.inputs import prepare_inputs
-from moe_train.training.origin import Origin
+from moe_train.training.setup.inputs import prepare_inputs
+from moe_train.training.setup.origin import Origin
 from moe_train_kernels.bench import SHAPES, Timing, bench_device, summarise
 from moe_train_kernels.machine import peak_flops
 

@@ -13,10 +13,10 @@ from moe_train.data.store import Store
 from moe_train.objectives import make_objective
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.objective import Objective
+from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
-from moe_train.training.origin import Origin
-from moe_train.training.schedules import total_steps
+from moe_train.training.setup.origin import Origin
 
 _SAMPLED_ROWS = 256
 

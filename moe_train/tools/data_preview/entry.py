@@ -16,6 +16,6 @@ def describe_data(config: ConfigSource = None, *overrides: str, step: int = 1) -
     plan = partial(job_on, SINGLE, config, overrides, 1)
     plan()  # for its errors, before the slow imports
     from moe_train.tools.data_preview.corpus import describe
-    from moe_train.training.choosing import with_origin
+    from moe_train.training.setup.origin_choice import with_origin
 
     return describe(*with_origin(plan), step)

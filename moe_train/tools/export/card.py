@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from transformers import PreTrainedModel
 
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.models.counting import count_parameters
 from moe_train.models.routed_lm import special_input
 

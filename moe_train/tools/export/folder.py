@@ -20,7 +20,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from moe_train.checkpoint.catalog import open_trained
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import TrainingError, UserError
 from moe_train.extras import import_extra

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from moe_train.checkpoint.pretrained import Pretrained
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.data.events.schema import FIRST_LABEL
 from moe_train.errors import TrainingError
 from moe_train.models.building import own_tensors

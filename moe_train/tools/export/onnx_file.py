@@ -8,7 +8,7 @@ import onnxruntime
 import onnxscript  # noqa: F401  (torch needs it, and its absence should name the extra)
 import torch
 
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError, UserError, first_line
 from moe_train.tools.export.onnx_graph import Portable, onnx_obstacle
 

@@ -10,8 +10,8 @@ from moe_train.models.components import blocks_of
 from moe_train.models.counting import count_parameters, flops_per_token, size_of
 from moe_train.models.routed_layer import moe_layers
 from moe_train.tools.plan.memory import Memory, Sizes, estimate_memory, optimizer_states
-from moe_train.training.origin import Origin
 from moe_train.training.precision import best_precision
+from moe_train.training.setup.origin import Origin
 
 
 class Plan(NamedTuple):

@@ -46,7 +46,7 @@ def plan(
     if plan_shown().layout.deepspeed is None:
         raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
     from moe_train.tools.plan.costs import work_out
-    from moe_train.training.choosing import with_origin
+    from moe_train.training.setup.origin_choice import with_origin
 
     job, origin = with_origin(plan_shown)
     inherited = origin.settings(base)

@@ -31,9 +31,9 @@ def predict(
         raise UserError(f"{out} must end in {', '.join(_SUFFIXES)}")
     if path.exists():
         raise UserError(f"{out} exists; choose another name, or remove it")
+    from moe_train.inference.trained_run import Trained
     from moe_train.tools.predict.sequences import predictions
     from moe_train.tools.predict.table_writer import write_table
-    from moe_train.training.trained import Trained
 
     trained = Trained(run)
     if trained.config.data.format != "events":

@@ -13,7 +13,7 @@ from moe_train.config.data import DataConfig
 from moe_train.data.events.building import prepare_events
 from moe_train.data.events.schema import Schema
 from moe_train.data.events.store import EventStore
-from moe_train.training.trained import Trained
+from moe_train.inference.trained_run import Trained
 
 
 @torch.no_grad()

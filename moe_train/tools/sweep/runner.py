@@ -20,7 +20,7 @@ from moe_train.tools.sweep.space import Point
 from moe_train.tools.sweep.trials import Callbacks, run_trial
 from moe_train.tracking.mlflow_link import finish_sweep
 from moe_train.tracking.notices import showing_notices
-from moe_train.training.claim import lock_folder
+from moe_train.training.run_dir.claim import lock_folder
 
 logger = logging.getLogger(__name__)
 

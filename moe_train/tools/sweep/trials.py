@@ -8,17 +8,17 @@ from pathlib import Path
 
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
-from moe_train.engines.ranks import Ranks
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError, UserError
 from moe_train.tools.local_ranks import run_on_ranks
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Point
 from moe_train.tracking.status import Status
 from moe_train.training.callbacks import Callback
-from moe_train.training.choosing import with_origin
-from moe_train.training.origin import Origin
 from moe_train.training.run import run_job
 from moe_train.training.session import Session
+from moe_train.training.setup.origin import Origin
+from moe_train.training.setup.origin_choice import with_origin
 
 Callbacks = Sequence[Callable[[Session], Callback]]
 

@@ -13,14 +13,14 @@ import torch
 from moe_train.config.batching import Batching
 from moe_train.config.job import Job
 from moe_train.config.layout import Layout
-from moe_train.engines.ranks import Ranks
-from moe_train.engines.watchdog import Watchdog
+from moe_train.engines.distributed.ranks import Ranks
+from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.tools.local_ranks import run_on_ranks
 from moe_train.tools.verify.report import StepDifference
 from moe_train.tools.verify.trial import Recorded, Trial
 from moe_train.tracking.notices import showing_notices
-from moe_train.training.inputs import prepare_inputs
-from moe_train.training.origin import Origin
+from moe_train.training.setup.inputs import prepare_inputs
+from moe_train.training.setup.origin import Origin
 
 logger = logging.getLogger(__name__)
 

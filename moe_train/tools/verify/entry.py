@@ -49,7 +49,7 @@ def verify(
     for name in _layout_names(layouts, base, ranks):
         plan(name)  # for its errors, before the slow imports
     from moe_train.tools.verify.comparison import compare_layouts
-    from moe_train.training.choosing import with_origin
+    from moe_train.training.setup.origin_choice import with_origin
 
     sized, origin = with_origin(partial(job_on, SINGLE, config, overrides, 1))
     sized.config.train.expert_parallel, jobs = base.train.expert_parallel, {}

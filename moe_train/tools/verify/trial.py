@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from moe_train.checkpoint.reading import Checkpoint
-from moe_train.checkpoint.writing import save_checkpoint
+from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.writer import save_checkpoint
 from moe_train.config.job import Job
 from moe_train.diagnostics.gradients import squared_norms
-from moe_train.engines.ranks import Ranks
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError
 from moe_train.models.components import COMPONENTS
 from moe_train.models.initializing import initialize, saved_buffers
@@ -22,12 +22,12 @@ from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.tools.verify.replay import Routes
 from moe_train.tools.verify.report import FP32, SIXTEEN_BIT, StepDifference
-from moe_train.training.inputs import prepare_inputs
-from moe_train.training.origin import Origin
 from moe_train.training.precision import LossScale
+from moe_train.training.setup.inputs import prepare_inputs
+from moe_train.training.setup.kernels import tuned_engine
+from moe_train.training.setup.origin import Origin
 from moe_train.training.step import run_step
 from moe_train.training.trainer import step_settings
-from moe_train.training.tuning import tuned_engine
 
 _LOSS_SCALE = 1024.0  # low enough that no fp16 step of a trial overflows
 # Values smaller than this share of their surroundings are mostly rounding.

@@ -12,7 +12,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.files import user_path
-from moe_train.training.record import changed_keys
+from moe_train.training.run_dir.record import changed_keys
 
 RUNS = Path("runs")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import moe_train
-from moe_train.training.muon import orthogonalize
-from moe_train.training.optimizers import make_optimizer
+from moe_train.optim.muon import orthogonalize
+from moe_train.optim.optimizers import make_optimizer
 from tests.support.models import ragged_batch, step_gradients, tiny_model, weights_of
 
 

@@ -9,9 +9,9 @@ from moe_train.data.chat import ChatFormat
 from moe_train.data.corpus import prepare_validation
 from moe_train.data.readers.conversations import Conversation
 from moe_train.errors import UserError
+from moe_train.inference.substitution import substitution_metrics, tests_for
+from moe_train.inference.trained_run import Trained
 from moe_train.models.generation import Sampling
-from moe_train.training.substituting import substitution_metrics, tests_for
-from moe_train.training.trained import Trained
 from moe_train.training.validation import validation_metrics
 
 

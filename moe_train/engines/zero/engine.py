@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from moe_train.config.deepspeed_keys import check_zero_settings
-from moe_train.engines import deepspeed_private as private
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
-from moe_train.engines.expert_parallel import (
+from moe_train.engines.zero import private
+from moe_train.engines.zero.expert_parallel import (
     group_expert_parameters,
     spread_experts,
     spread_parameters,
 )
-from moe_train.engines.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.models.building import allocate
 from moe_train.patching import replaced

@@ -7,7 +7,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from moe_train.config.training import OptimConfig
 from moe_train.models.components import Anatomy, dissect
-from moe_train.training.muon import Matrices, Muon
+from moe_train.optim.muon import Matrices, Muon
 
 
 def make_optimizer(optim: OptimConfig, model: nn.Module) -> Optimizer:

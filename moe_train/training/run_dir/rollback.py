@@ -1,9 +1,9 @@
 """Takes a run folder back to a checkpoint, and keeps the offending rows out from there on."""
 
 from moe_train.checkpoint.catalog import checkpoint_path, prune
-from moe_train.checkpoint.reading import Checkpoint
-from moe_train.training.record import forget_after, keep_abandoned
-from moe_train.training.resuming import open_checked
+from moe_train.checkpoint.reader import Checkpoint
+from moe_train.training.run_dir.record import forget_after, keep_abandoned
+from moe_train.training.run_dir.resume import open_checked
 from moe_train.training.session import Session
 
 

@@ -14,17 +14,17 @@ from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
 from moe_train.data.tokenizer import vocabulary_size
 from moe_train.diagnostics.probes import choose_modules
-from moe_train.engines.ranks import Ranks, local_device
+from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
 from moe_train.models.initializing import Source
 from moe_train.models.routed_layer import moe_layers
 from moe_train.models.stock_layer import check_bias_rate
 from moe_train.objectives import make_objective
+from moe_train.optim.schedules import total_steps
 from moe_train.routing.routers import router_class
-from moe_train.training.origin import Origin
 from moe_train.training.precision import best_precision
-from moe_train.training.schedules import total_steps
+from moe_train.training.setup.origin import Origin
 
 
 class Inputs(NamedTuple):

@@ -1,8 +1,8 @@
 import pytest
 
 from moe_train import load_config
-from moe_train.training.optimizers import make_optimizer
-from moe_train.training.schedules import learning_rate, total_steps
+from moe_train.optim.optimizers import make_optimizer
+from moe_train.optim.schedules import learning_rate, total_steps
 from tests.support.models import tiny_model
 
 

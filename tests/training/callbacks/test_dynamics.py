@@ -13,7 +13,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
 from moe_train.engines.engine import Engine
-from moe_train.training.callbacks import saving
+from moe_train.training.callbacks import checkpoints as saving
 from tests.support.families import saved
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.models import assert_close

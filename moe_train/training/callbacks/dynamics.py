@@ -16,8 +16,8 @@ from moe_train.models.path_layer import PathLayer
 from moe_train.objectives.objective import mean_loss
 from moe_train.records import Shard
 from moe_train.routing.context import PATHS
-from moe_train.training.measuring import count
 from moe_train.training.session import Session
+from moe_train.training.totals import count
 
 _MOST_TOKENS = 8192
 _FP16_SCALE = 1024.0

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_train.config.layout import Layout
-from moe_train.engines.watchdog import naming_lost_ranks
+from moe_train.engines.distributed.watchdog import naming_lost_ranks
 from moe_train.errors import TrainingError, UserError
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.job import Inherited
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten

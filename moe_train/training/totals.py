@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moe_train.diagnostics.gradients import squared_norms
 from moe_train.diagnostics.routing import path_stats, routing_stats
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
-from moe_train.engines.ranks import Ranks
 from moe_train.flattening import flattened, unflattened
 from moe_train.models.components import COMPONENTS
 from moe_train.objectives.objective import Objective, mean_loss

@@ -11,7 +11,7 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from moe_train.engines import deepspeed_private as private
+from moe_train.engines.zero import private
 from moe_train.models.routed_layer import moe_layers
 from moe_train.routing.balance import expert_counts
 

@@ -16,7 +16,7 @@ from moe_train.config.validation import validate
 from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
-from moe_train.engines.ranks import Ranks, local_device
+from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.models.path_layer import path_routers
 from moe_train.objectives import make_objective

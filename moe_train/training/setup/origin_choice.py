@@ -7,8 +7,8 @@ from moe_train.config.job import Inherited, Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.files import user_path
-from moe_train.training.origin import FromCheckpoint, Origin
-from moe_train.training.pretrained_origin import FromPretrained
+from moe_train.training.setup.origin import FromCheckpoint, Origin
+from moe_train.training.setup.pretrained_origin import FromPretrained
 
 
 def with_origin(plan: Callable[[Inherited], Job]) -> tuple[Job, Origin]:

@@ -27,7 +27,7 @@ from moe_train.models.sentence_encoder import SentenceEncoder
 from moe_train.models.sizes import sizes_of
 from moe_train.models.stock_layer import attach_layers
 from moe_train.models.upcycling import upcycled_backbone, upcycled_tensor, warn_of_a_changed_start
-from moe_train.training.origin import Origin
+from moe_train.training.setup.origin import Origin
 
 
 class FromPretrained(Origin):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from moe_train.checkpoint.catalog import checkpoint_path, prune, saved_steps
-from moe_train.checkpoint.writing import save_checkpoint
+from moe_train.checkpoint.writer import save_checkpoint
 from moe_train.files import flush_to_disk
 from moe_train.training.callbacks import Callback, StepEvent
-from moe_train.training.probing import save_dynamics
+from moe_train.training.callbacks.dynamics import save_dynamics
 from moe_train.training.session import Session
 
 

@@ -8,7 +8,7 @@ from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from moe_train.engines import deepspeed_private as private
+from moe_train.engines.zero import private
 from moe_train.models.moe_layer import SwiGLU
 from moe_train_kernels.bench import Shape
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from moe_train.checkpoint.catalog import newest_intact
-from moe_train.checkpoint.reading import Checkpoint
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.tree import differences
 from moe_train.data.corpus import Corpus
-from moe_train.engines.ranks import Ranks
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.training.callbacks.evaluation import Evaluation, reason_to_stop
 

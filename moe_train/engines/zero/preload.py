@@ -4,7 +4,7 @@ import gc
 
 import accelerate  # noqa: F401
 
-from moe_train.engines.deepspeed_private import warm_up
+from moe_train.engines.zero.private import warm_up
 
 warm_up()
 gc.freeze()  # or each collection in a rank walks, and so copies, all that was imported

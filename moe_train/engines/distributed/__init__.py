@@ -1,0 +1,1 @@
+"""The processes of a run, whatever its engine."""

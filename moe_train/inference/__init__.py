@@ -1,0 +1,1 @@
+"""A trained run, opened to be evaluated or to generate."""
