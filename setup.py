@@ -3,7 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 TRITON = ["triton>=3.6; platform_system == 'Linux'"]
-# models/lora.py builds on peft's layer classes, which change between minor versions.
+# models/finetune/lora.py builds on peft's layer classes, which change between minor versions.
 LORA = ["peft>=0.22,<0.23"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
 SEARCH = ["optuna>=5"]

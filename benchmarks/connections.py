@@ -16,7 +16,7 @@ from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
 from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks
-from moe_train.models.initializing import initialize
+from moe_train.models.initial_weights import initialize
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.kernels import tuned_engine
 from moe_train.training.setup.origin_choice import with_origin

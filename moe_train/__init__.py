@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from moe_train.analysis.report.entry import report as report
     from moe_train.checkpoint.catalog import load_model as load_model
     from moe_train.checkpoint.catalog import load_tokenizer as load_tokenizer
-    from moe_train.config.loading import load_config as load_config
+    from moe_train.config.loader import load_config as load_config
     from moe_train.config.schema import Config as Config
     from moe_train.errors import TrainingError as TrainingError
     from moe_train.errors import UserError as UserError
     from moe_train.inference.entry import evaluate as evaluate
     from moe_train.inference.entry import generate as generate
-    from moe_train.models.building import build_model as build_model
+    from moe_train.models.builder import build_model as build_model
     from moe_train.routing.router import Router as Router
     from moe_train.tools.bench.entry import bench as bench
     from moe_train.tools.data_preview.entry import describe_data as describe_data
@@ -38,12 +38,12 @@ _HOMES = {
     "UserError": "errors",
     "analyze": "analysis.learning",
     "bench": "tools.bench.entry",
-    "build_model": "models.building",
+    "build_model": "models.builder",
     "describe_data": "tools.data_preview.entry",
     "evaluate": "inference.entry",
     "export": "tools.export.entry",
     "generate": "inference.entry",
-    "load_config": "config.loading",
+    "load_config": "config.loader",
     "load_model": "checkpoint.catalog",
     "load_tokenizer": "checkpoint.catalog",
     "plan": "tools.plan.entry",

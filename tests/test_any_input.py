@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import moe_train
 from moe_train import UserError, limits
 from moe_train.config.deepspeed_file import read_deepspeed
-from moe_train.config.loading import PRESETS
+from moe_train.config.loader import PRESETS
 from moe_train.config.validation import schema_keys
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.readers.conversations import Conversation

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from moe_train.models.head_graph import HeadGraph
-from moe_train.objectives.scoring import Score, total_of
+from moe_train.models.connections.head_graph import HeadGraph
+from moe_train.objectives.score import Score, total_of
 from moe_train.patching import replaced
 from moe_train.records import Batch
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_train.objectives.scoring import Score, total_of
+from moe_train.objectives.score import Score, total_of
 from moe_train.patching import replaced
 from moe_train.records import Batch
 from moe_train.routing.connections import LayerMixer

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.files import user_path
-from moe_train.models.building import not_causal
+from moe_train.models.builder import not_causal
 from moe_train.patching import replaced
 
 logger = logging.getLogger(__name__)

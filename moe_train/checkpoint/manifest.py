@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError,
 
 from moe_train.errors import UserError
 from moe_train.files import sha256
-from moe_train.models.initializing import plain_name
+from moe_train.models.initial_weights import plain_name
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

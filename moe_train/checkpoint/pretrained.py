@@ -19,9 +19,9 @@ from transformers.utils import cached_file
 
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored, sha256
-from moe_train.models.building import empty_model, own_tensors
-from moe_train.models.gated_lm import Frozen
-from moe_train.models.routed_lm import register_auto_classes
+from moe_train.models.builder import empty_model, own_tensors
+from moe_train.models.connections.gated_lm import Frozen
+from moe_train.models.transformer.routed_lm import register_auto_classes
 
 logger = logging.getLogger(__name__)
 

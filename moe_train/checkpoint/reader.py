@@ -25,9 +25,9 @@ from moe_train.data.tokenizer import read_tokenizer
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError, first_line
 from moe_train.extras import import_extra
-from moe_train.models.building import allocate, backbone_from, empty_model
-from moe_train.models.gated_lm import GRAPH, GraphRecord, is_gated, load_encoder
-from moe_train.models.initializing import saved_buffers, whole_shards
+from moe_train.models.builder import allocate, backbone_from, empty_model
+from moe_train.models.connections.gated_lm import GRAPH, GraphRecord, is_gated, load_encoder
+from moe_train.models.initial_weights import saved_buffers, whole_shards
 from moe_train.records import Shard
 
 _TRUST = "MOE_TRAIN_TRUST_REMOTE_CODE"
@@ -105,7 +105,10 @@ class Checkpoint:
         """Reads a whole tensor of the model by name, with any adapter merged into it."""
         deltas = {}
         if (settings := self.config().train.lora).rank:
-            lora, model = import_extra("moe_train.models.lora", "lora"), self.skeleton(trusted)
+            lora, model = (
+                import_extra("moe_train.models.finetune.lora", "lora"),
+                self.skeleton(trusted),
+            )
             lora.add_adapters(model, settings)
             deltas = lora.deltas(model, self._whole)
 

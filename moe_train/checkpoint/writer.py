@@ -22,8 +22,8 @@ from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
 from moe_train.files import flush_to_disk, publish_folder, remove_folder
-from moe_train.models.gated_lm import GRAPH, is_gated
-from moe_train.models.initializing import saved_buffers
+from moe_train.models.connections.gated_lm import GRAPH, is_gated
+from moe_train.models.initial_weights import saved_buffers
 from moe_train.records import Shard
 
 

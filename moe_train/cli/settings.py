@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from moe_train.config.loading import PRESETS
+from moe_train.config.loader import PRESETS
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:

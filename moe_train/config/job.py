@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from moe_train.config.batching import Batching, plan_batching
 from moe_train.config.layout import Layout, launched_precision
-from moe_train.config.loading import ConfigSource, load_with_fixed, source_name
+from moe_train.config.loader import ConfigSource, load_with_fixed, source_name
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree
 from moe_train.errors import UserError

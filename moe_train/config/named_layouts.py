@@ -6,7 +6,7 @@ import re
 from moe_train.config.deepspeed_file import BUNDLED, read_deepspeed
 from moe_train.config.job import Inherited, Job, plan_job
 from moe_train.config.layout import Layout
-from moe_train.config.loading import ConfigSource
+from moe_train.config.loader import ConfigSource
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from moe_train.config.data import DataConfig
+from moe_train.config.diagnostics import AlarmsConfig, DynamicsConfig, RecoveryConfig
 from moe_train.config.fields import (
     Count,
     NonNegative,
@@ -18,7 +19,6 @@ from moe_train.config.model import ModelConfig
 from moe_train.config.objective import ObjectiveConfig
 from moe_train.config.routing import BalanceConfig
 from moe_train.config.training import OptimConfig, TrainConfig
-from moe_train.config.watching import AlarmsConfig, DynamicsConfig, RecoveryConfig
 from moe_train.errors import first_that_holds
 
 _TO_THE_END = ("final_value", "next_occurrence")

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, SourceConfig
-from moe_train.data.bit_store import BitStore
-from moe_train.data.building import Source, build_stores
+from moe_train.data.bits.store import BitStore
+from moe_train.data.builder import Source, build_stores
 from moe_train.data.cache import cached_folder, digest, read_index
-from moe_train.data.chat import read_template
-from moe_train.data.chat_store import ChatStore
-from moe_train.data.events.building import prepare_events
+from moe_train.data.chat.store import ChatStore
+from moe_train.data.chat.template import read_template
+from moe_train.data.events.builder import prepare_events
 from moe_train.data.events.schema import schema_in
 from moe_train.data.sources import find_readers
 from moe_train.data.store import Store, TokenStore

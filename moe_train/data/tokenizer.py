@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from moe_train.data.bits import SPELLINGS
+from moe_train.data.bits.codec import SPELLINGS
 from moe_train.errors import UserError, first_line
 
 END_OF_TEXT = "<|endoftext|>"

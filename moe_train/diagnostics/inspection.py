@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from moe_train.models.moe.routed_layer import moe_layers, routing_context
 from moe_train.models.readout import valid_logits
-from moe_train.models.routed_layer import moe_layers, routing_context
 from moe_train.records import Batch, RoutingStats, StepResult
 
 _EXPERTS_SHOWN = 4

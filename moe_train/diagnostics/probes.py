@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_train.config.watching import DynamicsConfig
+from moe_train.config.diagnostics import DynamicsConfig
 from moe_train.errors import UserError
 from moe_train.models.components import blocks_of, dissect
-from moe_train.models.counting import size_of
-from moe_train.models.gated_lm import is_gated
+from moe_train.models.connections.gated_lm import is_gated
+from moe_train.models.counts import size_of
+from moe_train.models.moe.routed_layer import moe_layers, routing_context
 from moe_train.models.readout import hidden_states
-from moe_train.models.routed_layer import moe_layers, routing_context
 from moe_train.records import Batch
 from moe_train.routing.connections import Connector
 from moe_train.routing.context import PATHS

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_train.models.routed_layer import RoutedLayer
+from moe_train.models.moe.routed_layer import RoutedLayer
 from moe_train.records import PathStats, RoutingStats
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.usage import Usage

@@ -15,7 +15,7 @@ from moe_train.engines.engine import Engine
 from moe_train.engines.fsdp import FsdpEngine, shard_with_fsdp
 from moe_train.engines.plain import PlainEngine
 from moe_train.errors import TrainingError
-from moe_train.models.building import allocate
+from moe_train.models.builder import allocate
 
 
 def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:

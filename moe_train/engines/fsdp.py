@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
-from moe_train.models.building import allocate
+from moe_train.models.builder import allocate
 from moe_train.models.components import blocks_of
 from moe_train.records import Shard
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
-from moe_train.models.initializing import whole_shards
+from moe_train.models.initial_weights import whole_shards
 from moe_train.records import Shard
 
 

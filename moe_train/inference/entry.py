@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from moe_train.analysis.tasks import Tasks, check_tasks
-from moe_train.data.chat import ChatFormat
+from moe_train.data.chat.template import ChatFormat
 from moe_train.data.corpus import prepare_validation
 from moe_train.data.readers.conversations import Conversation
 from moe_train.errors import UserError

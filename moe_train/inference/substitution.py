@@ -10,11 +10,11 @@ from moe_train.analysis.substitution import Chooser, substitution_scores
 from moe_train.data.sampler import validation_batches
 from moe_train.data.store import Store
 from moe_train.inference.trained_run import Trained
-from moe_train.models.gated_lm import graph_of
-from moe_train.models.path_layer import path_routers
-from moe_train.models.routed_layer import moe_layers
-from moe_train.models.stock_layer import StockLayer
-from moe_train.objectives.scoring import Score
+from moe_train.models.connections.gated_lm import graph_of
+from moe_train.models.hf.layer import StockLayer
+from moe_train.models.moe.path_layer import path_routers
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.objectives.score import Score
 from moe_train.routing.connections import LayerMixer
 
 _FITTING_TOKENS = 2**18

@@ -6,9 +6,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moe_train.config.fields import Component
-from moe_train.models.path_layer import PathLayer, StandardPath
-from moe_train.models.routed_layer import RoutedLayer, moe_layers
-from moe_train.models.stock_layer import attach_layers
+from moe_train.models.hf.layer import attach_layers
+from moe_train.models.moe.path_layer import PathLayer, StandardPath
+from moe_train.models.moe.routed_layer import RoutedLayer, moe_layers
 from moe_train.routing.connections import Connector
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
-from moe_train.models.routed_lm import RoutedForCausalLM
+from moe_train.models.transformer.routed_lm import RoutedForCausalLM
 from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
 

@@ -6,7 +6,7 @@ from moe_train.config.schema import Config
 from moe_train.objectives.bit_views import BitViews
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.denoise import Denoise
-from moe_train.objectives.events import Events
+from moe_train.objectives.events.objective import Events
 from moe_train.objectives.gated import Gated
 from moe_train.objectives.masked import Masked
 from moe_train.objectives.objective import Objective

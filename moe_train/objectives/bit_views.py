@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.data.bit_store import BitStore
-from moe_train.data.bits import (
+from moe_train.data.bits.codec import (
     ALPHABETS,
     BYTE,
     COMPRESSED,
@@ -22,13 +21,14 @@ from moe_train.data.bits import (
     in_view,
     to_bits,
 )
+from moe_train.data.bits.store import BitStore
 from moe_train.data.packing import single_documents
 from moe_train.data.store import Store
 from moe_train.models.generation import Sampling, draw
 from moe_train.models.readout import loss_and_guesses
 from moe_train.objectives.denoise import Denoise
 from moe_train.objectives.objective import Objective, Outcome, Tallies
-from moe_train.objectives.restoring import Restoring
+from moe_train.objectives.restoration import Restoring
 from moe_train.records import IGNORE, Batch
 
 logger = logging.getLogger(__name__)

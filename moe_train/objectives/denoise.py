@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from moe_train.models.generation import Sampling, draw
 from moe_train.objectives.objective import Tallies
-from moe_train.objectives.restoring import Restoring
+from moe_train.objectives.restoration import Restoring
 from moe_train.records import IGNORE, Batch
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from moe_train.models.head_graph import Gating, HeadGraph
+from moe_train.models.connections.head_graph import Gating, HeadGraph
 from moe_train.models.readout import target_loss
 from moe_train.objectives.objective import Objective, Outcome, Penalty, Tallies
 from moe_train.records import IGNORE, Batch

@@ -1,6 +1,6 @@
 """Predicts covered spans from all the rest of their document."""
 
-from moe_train.objectives.restoring import Restoring
+from moe_train.objectives.restoration import Restoring
 from moe_train.objectives.spans import cover
 from moe_train.records import IGNORE, Batch
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from moe_train.config.deepspeed_file import DeepSpeedSource
 from moe_train.config.job import plan_job
 from moe_train.config.layout import launched_layout
-from moe_train.config.loading import ConfigSource
+from moe_train.config.loader import ConfigSource
 
 if TYPE_CHECKING:
     from moe_train.training.run import RunResult

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from moe_train.config.routing import BalanceConfig
 from moe_train.engines.engine import Engine
-from moe_train.models.path_layer import PathLayer
-from moe_train.models.routed_layer import RoutedLayer
+from moe_train.models.moe.path_layer import PathLayer
+from moe_train.models.moe.routed_layer import RoutedLayer
 from moe_train.objectives.objective import Objective, Penalty, Tallies
 from moe_train.records import Batch
 from moe_train.routing.balance import BALANCE_LOSSES, balance_sums, row_means

@@ -16,8 +16,8 @@ from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import first_line
-from moe_train.models.counting import count_parameters, count_trainable, flops_per_token
-from moe_train.models.initializing import initialize
+from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
+from moe_train.models.initial_weights import initialize
 from moe_train.tracking.console import Console
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices

@@ -14,9 +14,9 @@ from moe_train.config.validation import validate
 from moe_train.data.packing import as_batch
 from moe_train.engines.engine import Engine
 from moe_train.engines.factory import as_engine
-from moe_train.models.building import not_causal
-from moe_train.models.routed_layer import routing_context
-from moe_train.models.stock_layer import check_bias_rate
+from moe_train.models.builder import not_causal
+from moe_train.models.hf.layer import check_bias_rate
+from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.objective import Objective, mean_loss
 from moe_train.optim.muon import Muon

@@ -8,10 +8,10 @@ from rich import filesize
 
 from moe_train.config.model import ModelConfig
 from moe_train.engines.distributed.host import peak_memory
-from moe_train.models.counting import ParameterCounts
+from moe_train.models.counts import ParameterCounts
 from moe_train.models.generation import Sampling
-from moe_train.models.routed_lm import RoutedConfig
-from moe_train.models.stock_forms import stock_form
+from moe_train.models.hf.export_forms import stock_form
+from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.training.session import Session
 from moe_train.training.trainer import Trainer
 

@@ -10,7 +10,7 @@ from moe_train.diagnostics.gradients import squared_norms
 from moe_train.diagnostics.routing import path_stats, routing_stats
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
-from moe_train.flattening import flattened, unflattened
+from moe_train.flat_vectors import flattened, unflattened
 from moe_train.models.components import COMPONENTS
 from moe_train.objectives.objective import Objective, mean_loss
 from moe_train.records import Batch, PathStats, RoutingStats, Shard

@@ -14,7 +14,7 @@ from moe_train.data.store import Store
 from moe_train.diagnostics.metrics import perplexity
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.objectives.objective import Objective
-from moe_train.objectives.scoring import Score, assessed, total_of
+from moe_train.objectives.score import Score, assessed, total_of
 from moe_train.records import Batch
 
 _STUDIED_ROWS = 16

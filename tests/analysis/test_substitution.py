@@ -4,7 +4,7 @@ import torch
 from moe_train.analysis.substitution import substitution_scores
 from moe_train.config.routing import MoEConfig
 from moe_train.data.packing import as_batch
-from moe_train.objectives.scoring import Score
+from moe_train.objectives.score import Score
 from moe_train.routing.context import Tokens
 from moe_train.routing.router import Router
 

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from moe_train import UserError
-from moe_train.data import building, spool, store
+from moe_train.data import builder as building
+from moe_train.data import spool, store
 from moe_train.data.readers.builtin import language_reference, library_code
 from tests.support.corpora import corpus_of, texts_of
 from tests.support.text import documents, write_jsonl

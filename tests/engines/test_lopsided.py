@@ -11,8 +11,8 @@ from moe_train.config.named_layouts import job_on
 from moe_train.data.packing import as_batch
 from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.engines.factory import start_engine
-from moe_train.models import building
-from moe_train.models.initializing import initialize
+from moe_train.models import builder as building
+from moe_train.models.initial_weights import initialize
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.training.precision import LossScale
 from moe_train.training.step import run_step

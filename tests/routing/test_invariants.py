@@ -9,8 +9,8 @@ from torch.nn.functional import silu
 
 import moe_train
 from moe_train.data.packing import as_batch
+from moe_train.models.moe.routed_layer import moe_layers, routing_context
 from moe_train.models.readout import hidden_states
-from moe_train.models.routed_layer import moe_layers, routing_context
 from moe_train.routing.routers import ROUTERS
 from tests.support.models import (
     ALL_LOSSES,

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import moe_train
 from moe_train.cli import main
-from moe_train.models.stock_forms import Form
+from moe_train.models.hf.export_forms import Form
 from moe_train.tools.export import logit_check as checking
 from tests.support.families import MOE, assert_same_logits, logits_of, saved, stock
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Literal, NamedTuple, get_args
 
 from moe_train.analysis.report.history import History
-from moe_train.config.watching import AlarmKind
+from moe_train.config.diagnostics import AlarmKind
 from moe_train.diagnostics.symptoms import numbered
 from moe_train.tracking.status import Alarm
 

@@ -22,7 +22,7 @@ from moe_train.engines.zero.expert_parallel import (
     spread_parameters,
 )
 from moe_train.errors import UserError
-from moe_train.models.building import allocate
+from moe_train.models.builder import allocate
 from moe_train.patching import replaced
 from moe_train.records import Shard
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_train.engines.zero import private
-from moe_train.models.routed_layer import moe_layers
+from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.routing.balance import expert_counts
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_train.engines.zero import private
-from moe_train.models.moe_layer import SwiGLU
+from moe_train.models.moe.layer import SwiGLU
 from moe_train_kernels.bench import Shape
 
 

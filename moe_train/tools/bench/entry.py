@@ -11,7 +11,7 @@ from typing import Any
 from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
 from moe_train.errors import TrainingError, UserError
-from moe_train.models.counting import flops_per_token
+from moe_train.models.counts import flops_per_token
 from moe_train.tools.bench import contestants
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin import Origin

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from moe_train.analysis.budget import set_budget
 from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS
-from moe_train.config.loading import load_config
-from moe_train.models.building import build_model
+from moe_train.config.loader import load_config
+from moe_train.models.builder import build_model
 from moe_train.routing.context import Tokens
 from moe_train_kernels.bench import SHAPES, Shape, Timing, bench_device, saved_bytes, summarise
 from moe_train_kernels.machine import keep_freed_memory, peak_flops, seconds

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_train.config.job import Job
-from moe_train.data.chat_store import ChatStore
+from moe_train.data.chat.store import ChatStore
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
 from moe_train.data.sampler import Sampler, evenly_spaced

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from moe_train.config.loading import ConfigSource
+from moe_train.config.loader import ConfigSource
 from moe_train.config.named_layouts import SINGLE, check_count, job_on
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.events.schema import Column
-from moe_train.objectives.events import Events
+from moe_train.objectives.events.objective import Events
 from moe_train.objectives.objective import Objective
 from moe_train.records import IGNORE, Batch
 

@@ -7,8 +7,8 @@ import yaml
 from transformers import PreTrainedModel
 
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.models.counting import count_parameters
-from moe_train.models.routed_lm import special_input
+from moe_train.models.counts import count_parameters
+from moe_train.models.transformer.routed_lm import special_input
 
 _FIGURES = r"train/(loss|tokens)|val/(loss|perplexity|bits_per_byte|path_cost)|tasks/.*"
 

@@ -25,9 +25,9 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.errors import TrainingError, UserError
 from moe_train.extras import import_extra
 from moe_train.files import flush_to_disk
-from moe_train.models.building import empty_model, own_tensors
-from moe_train.models.gated_lm import is_gated
-from moe_train.models.stock_forms import Form, stock_form
+from moe_train.models.builder import empty_model, own_tensors
+from moe_train.models.connections.gated_lm import is_gated
+from moe_train.models.hf.export_forms import Form, stock_form
 from moe_train.tools.export.card import model_card
 from moe_train.tools.export.logit_check import compare_logits
 from moe_train.training.precision import DTYPES

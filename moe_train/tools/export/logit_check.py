@@ -14,10 +14,10 @@ from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.data.events.schema import FIRST_LABEL
 from moe_train.errors import TrainingError
-from moe_train.models.building import own_tensors
+from moe_train.models.builder import own_tensors
 from moe_train.models.components import blocks_of
-from moe_train.models.counting import size_of
-from moe_train.models.routed_lm import register_auto_classes
+from moe_train.models.counts import size_of
+from moe_train.models.transformer.routed_lm import register_auto_classes
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 
 from moe_train.data.events.schema import Schema
 from moe_train.errors import first_that_holds
-from moe_train.models.layer_loop import within_documents
-from moe_train.models.moe_layer import Experts
-from moe_train.models.routed_layer import moe_layers
-from moe_train.models.routed_lm import RoutedConfig
+from moe_train.models.moe.layer import Experts
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.transformer.layer_loop import within_documents
+from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.patching import replaced
 
 _ROUTERS = ("softmax", "sigmoid", "top_p", "relu", "expert_choice")

@@ -7,8 +7,8 @@ import torch
 from moe_train.config.job import Job
 from moe_train.config.tree import Tree
 from moe_train.models.components import blocks_of
-from moe_train.models.counting import count_parameters, flops_per_token, size_of
-from moe_train.models.routed_layer import moe_layers
+from moe_train.models.counts import count_parameters, flops_per_token, size_of
+from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.tools.plan.memory import Memory, Sizes, estimate_memory, optimizer_states
 from moe_train.training.precision import best_precision
 from moe_train.training.setup.origin import Origin

@@ -4,7 +4,7 @@ import os
 from functools import partial
 from typing import TYPE_CHECKING
 
-from moe_train.config.loading import ConfigSource, load_config
+from moe_train.config.loader import ConfigSource, load_config
 from moe_train.config.named_layouts import (
     SINGLE,
     WITHOUT_EXPERT_PARALLEL,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from moe_train.config.loading import ConfigSource, load_config, source_name
+from moe_train.config.loader import ConfigSource, load_config, source_name
 from moe_train.config.named_layouts import check_count
 from moe_train.errors import UserError
 from moe_train.files import user_path

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from moe_train.config.deepspeed_file import read_deepspeed
 from moe_train.config.job import Inherited, Job, plan_job
 from moe_train.config.layout import Layout
-from moe_train.config.loading import ConfigSource, load_config
+from moe_train.config.loader import ConfigSource, load_config
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.tools.sweep.space import Point, Range, Space, dense_twin, grid

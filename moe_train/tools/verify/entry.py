@@ -6,7 +6,7 @@ from functools import partial
 from moe_train.config.batching import plan_batching
 from moe_train.config.job import Inherited, Job, config_for
 from moe_train.config.layout import Layout
-from moe_train.config.loading import ConfigSource, load_config
+from moe_train.config.loader import ConfigSource, load_config
 from moe_train.config.named_layouts import (
     SINGLE,
     WITH_EXPERT_PARALLEL,

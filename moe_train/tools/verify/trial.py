@@ -16,7 +16,7 @@ from moe_train.diagnostics.gradients import squared_norms
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError
 from moe_train.models.components import COMPONENTS
-from moe_train.models.initializing import initialize, saved_buffers
+from moe_train.models.initial_weights import initialize, saved_buffers
 from moe_train.patching import replaced
 from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed

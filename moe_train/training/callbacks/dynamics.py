@@ -11,8 +11,8 @@ from moe_train.data.packing import Row, pack
 from moe_train.data.sampler import evenly_spaced
 from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
-from moe_train.models.initializing import plain_name, whole_shards
-from moe_train.models.path_layer import PathLayer
+from moe_train.models.initial_weights import plain_name, whole_shards
+from moe_train.models.moe.path_layer import PathLayer
 from moe_train.objectives.objective import mean_loss
 from moe_train.records import Shard
 from moe_train.routing.context import PATHS

@@ -8,7 +8,7 @@ from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
 from moe_train.config.tree import differences, flatten
-from moe_train.data.chat import ChatFormat
+from moe_train.data.chat.template import ChatFormat
 from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
@@ -17,9 +17,9 @@ from moe_train.diagnostics.probes import choose_modules
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
-from moe_train.models.initializing import Source
-from moe_train.models.routed_layer import moe_layers
-from moe_train.models.stock_layer import check_bias_rate
+from moe_train.models.hf.layer import check_bias_rate
+from moe_train.models.initial_weights import Source
+from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.objectives import make_objective
 from moe_train.optim.schedules import total_steps
 from moe_train.routing.routers import router_class

@@ -11,11 +11,11 @@ from moe_train.engines.engine import Engine
 from moe_train.engines.factory import start_engine
 from moe_train.errors import UserError
 from moe_train.models.components import blocks_of
-from moe_train.models.fused import takes_native_attention
+from moe_train.models.hf.layer import StockLayer
+from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
-from moe_train.models.routed_layer import moe_layers
-from moe_train.models.routed_lm import RoutedConfig
-from moe_train.models.stock_layer import StockLayer
+from moe_train.models.transformer.fused import takes_native_attention
+from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.training.precision import DTYPES
 from moe_train_kernels import native

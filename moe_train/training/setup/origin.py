@@ -17,10 +17,10 @@ from moe_train.data.tokenizer import (
 )
 from moe_train.errors import UserError
 from moe_train.files import anchored
-from moe_train.models.building import backbone_config, empty_model, for_training
-from moe_train.models.freezing import choose_trained
-from moe_train.models.gated_lm import load_encoder
-from moe_train.models.initializing import Source
+from moe_train.models.builder import backbone_config, empty_model, for_training
+from moe_train.models.connections.gated_lm import load_encoder
+from moe_train.models.finetune.frozen_weights import choose_trained
+from moe_train.models.initial_weights import Source
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
 _OF_AN_OBJECTIVE = ("model.embed_mask.", "model.embed_noise.")

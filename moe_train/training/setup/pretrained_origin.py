@@ -18,15 +18,19 @@ from moe_train.data.tokenizer import (
 )
 from moe_train.errors import UserError
 from moe_train.files import anchored
-from moe_train.models.building import for_training
-from moe_train.models.gated_lm import GRAPH, Frozen, GraphRecord
-from moe_train.models.initializing import Source
-from moe_train.models.routed_layer import moe_layers
-from moe_train.models.routed_lm import RoutedConfig
-from moe_train.models.sentence_encoder import SentenceEncoder
-from moe_train.models.sizes import sizes_of
-from moe_train.models.stock_layer import attach_layers
-from moe_train.models.upcycling import upcycled_backbone, upcycled_tensor, warn_of_a_changed_start
+from moe_train.models.builder import for_training
+from moe_train.models.connections.gated_lm import GRAPH, Frozen, GraphRecord
+from moe_train.models.connections.sentence_encoder import SentenceEncoder
+from moe_train.models.finetune.upcycling import (
+    upcycled_backbone,
+    upcycled_tensor,
+    warn_of_a_changed_start,
+)
+from moe_train.models.hf.layer import attach_layers
+from moe_train.models.hf.sizes import sizes_of
+from moe_train.models.initial_weights import Source
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.training.setup.origin import Origin
 
 

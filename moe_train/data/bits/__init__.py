@@ -1,0 +1,1 @@
+"""Any file as bits and as runs of them."""

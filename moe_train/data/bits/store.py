@@ -1,0 +1,65 @@
+"""A store whose `NAME.tokens` holds the documents' bytes as they are. A row unpacks its own."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from moe_train.data.bits.codec import BYTE, END, RAW, in_view, to_bits
+from moe_train.data.spool import Spans, Spool
+from moe_train.data.store import Piece, Store, StoreInfo
+from moe_train.records import IGNORE
+
+_PIECE_BYTES = 2**20
+
+
+class BitStore(Store):
+    """A row has the raw view of as many whole bytes of one document as fit."""
+
+    def __init__(self, folder: Path, info: StoreInfo) -> None:
+        super().__init__(folder, info)
+        self.data = np.memmap(folder / f"{info.name}.tokens", np.uint8, "r", shape=info.bytes)
+        self._firsts: dict[int, NDArray[np.int64]] = {}
+
+    def row_count(self, seq_len: int) -> int:
+        return int(self._first_rows(seq_len)[-1])
+
+    def row(self, number: int, seq_len: int) -> list[Piece]:
+        firsts, size = self._first_rows(seq_len), (seq_len - 1) // BYTE
+        if number >= firsts[-1]:
+            return []
+        document = firsts.searchsorted(number, side="right") - 1
+        start = self.offsets[document] + (number - firsts[document]) * size
+        ids = in_view(
+            to_bits(self.data[start : min(start + size, self.offsets[document + 1])]), RAW
+        )
+        return [Piece(ids, np.append(ids[1:], IGNORE))]
+
+    def _first_rows(self, seq_len: int) -> NDArray[np.int64]:
+        if seq_len not in self._firsts:
+            rows = -(-np.diff(self.offsets) // ((seq_len - 1) // BYTE))
+            self._firsts[seq_len] = np.append(0, rows.cumsum())
+        return self._firsts[seq_len]
+
+
+def write_bit_store(
+    folder: Path,
+    name: str,
+    spool: Spool,
+    spans: Spans,
+    _: PreTrainedTokenizerBase,
+    advance: Callable[[int], None],
+) -> StoreInfo:
+    offsets = np.append(0, spans["size"].cumsum()).astype("<i8")
+    (folder / f"{name}.offsets").write_bytes(offsets.tobytes())
+    digest = hashlib.sha256(offsets.tobytes())
+    with (folder / f"{name}.tokens").open("wb") as file:
+        for start, size in zip(spans["start"].tolist(), spans["size"].tolist(), strict=True):
+            for done in range(0, size, _PIECE_BYTES):
+                digest.update(data := spool.read(start + done, min(_PIECE_BYTES, size - done)))
+                advance(file.write(data))
+    total = int(offsets[-1])
+    return StoreInfo(name, "u1", len(spans), BYTE * total, total, END, digest.hexdigest())

@@ -1,0 +1,1 @@
+"""Conversations as tokens, with the assistant's turns marked."""

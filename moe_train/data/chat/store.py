@@ -1,0 +1,157 @@
+"""A store with conversations, which are packed whole, and of which only some tokens are trained.
+
+Beside a `TokenStore`'s files, `NAME.trained` has a byte for each token, and `NAME.firsts` has for
+each document the place in it of its first trained token, or -1 if it is plain text.
+"""
+
+import hashlib
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from moe_train.data.chat.template import ChatFormat, Encoded
+from moe_train.data.spool import Spans, Spool
+from moe_train.data.store import Piece, StoreInfo, TokenStore, token_dtype
+from moe_train.data.tokenizer import boundary_ids, encode
+from moe_train.errors import UserError
+from moe_train.records import IGNORE
+
+_NEVER = 2**62
+_PACKED_TOGETHER = 4096  # documents; more would leave hardly less padding
+
+
+class Packing(NamedTuple):
+    pieces: NDArray[np.int64]  # [N, 2] starts and lengths, row after row
+    rows: NDArray[np.int64]  # where each row's pieces begin, and last N
+    labels: int
+    truncated: int  # conversations that lose their end
+    unlabelled: int  # conversations left out, since they have no assistant turn
+    too_late: int  # and those left out since it begins beyond the end of a row
+
+
+class ChatStore(TokenStore):
+    def __init__(self, folder: Path, info: StoreInfo) -> None:
+        super().__init__(folder, info)
+        self._trained = np.memmap(folder / f"{info.name}.trained", bool, "r", shape=info.tokens)
+        self._firsts = np.fromfile(folder / f"{info.name}.firsts", "<i8")
+        self._packings: dict[int, Packing] = {}
+
+    def row_count(self, seq_len: int) -> int:
+        return len(self.packing(seq_len).rows) - 1
+
+    def row(self, number: int, seq_len: int) -> list[Piece]:
+        pieces, rows, *_ = self.packing(seq_len)
+        found = []
+        for start, length in (
+            pieces[rows[number] : rows[number + 1]] if number + 1 < len(rows) else ()
+        ):
+            tokens = np.array(self.tokens[start : start + length + 1], np.int64)
+            trained = self._trained[start + 1 : start + length + 1]
+            found.append(Piece(tokens[:-1], np.where(trained, tokens[1:], IGNORE)))
+        return found
+
+    def scored_bytes(self, seq_len: int) -> float:
+        """Estimated from the tokens, if any were cut off."""
+        return self.info.bytes * self.packing(seq_len).labels / (self.info.labels or 1)
+
+    def opening(self, seq_len: int) -> list[int]:
+        ids, targets, _ = self.row(0, seq_len)[0]
+        tokens: list[int] = ids[: 1 + int((targets != IGNORE).argmax())].tolist()
+        return tokens
+
+    def packing(self, seq_len: int) -> Packing:
+        if seq_len not in self._packings:
+            self._packings[seq_len] = self._pack(seq_len)
+        return self._packings[seq_len]
+
+    def _pack(self, seq_len: int) -> Packing:
+        starts, inputs = self.offsets[:-1], np.diff(self.offsets) - 1
+        cut = (self._firsts >= 0) & (inputs > seq_len)
+        cut_off = zip(starts[cut] + seq_len + 1, self.offsets[1:][cut], strict=True)
+        labels = (self.info.labels or 0) - sum(int(self._trained[a:b].sum()) for a, b in cut_off)
+        kept = np.flatnonzero(self._firsts <= seq_len)
+        pieces, rows = array("q"), array("q", [0])
+        for window in np.split(kept, range(_PACKED_TOGETHER, len(kept), _PACKED_TOGETHER)):
+            documents = zip(*(x[window].tolist() for x in (starts, inputs, cut)), strict=True)
+            # Plain text goes on in another row, and a conversation is cut.
+            own = [
+                (start + done, min(seq_len, length - done))
+                for start, length, is_cut in documents
+                for done in range(0, 1 if is_cut else length, seq_len)
+            ]
+            for row in _best_fit(own, seq_len):
+                pieces.extend(number for piece in row for number in piece)
+                rows.append(len(pieces) // 2)
+        unlabelled = int((self._firsts == _NEVER).sum())
+        too_late = len(starts) - len(kept) - unlabelled
+        table = np.array(pieces, np.int64).reshape(-1, 2)
+        return Packing(table, np.array(rows), labels, int(cut[kept].sum()), unlabelled, too_late)
+
+
+def _best_fit(pieces: list[tuple[int, int]], seq_len: int) -> list[list[tuple[int, int]]]:
+    """The longest first, each into the fullest row that has room for it."""
+    rows: list[list[tuple[int, int]]] = []
+    rooms: list[tuple[int, int]] = []  # the room that is left, and the row; in order
+    for piece in sorted(pieces, key=lambda piece: -piece[1]):
+        at = bisect_left(rooms, (piece[1], 0))
+        room, row = rooms.pop(at) if at < len(rooms) else (seq_len, len(rows))
+        if row == len(rows):
+            rows.append([])
+        rows[row].append(piece)
+        insort(rooms, (room - piece[1], row))
+    return rows
+
+
+def write_chat_store(
+    folder: Path,
+    name: str,
+    spool: Spool,
+    spans: Spans,
+    tokenizer: PreTrainedTokenizerBase,
+    advance: Callable[[int], None],
+) -> StoreInfo:
+    dtype, digest = token_dtype(tokenizer), hashlib.sha256()
+    offsets, firsts, labels, size = array("q", [0]), array("q"), 0, 0
+    with (
+        (folder / f"{name}.tokens").open("wb") as tokens,
+        (folder / f"{name}.trained").open("wb") as marks,
+    ):
+        for (ids, trained, trained_bytes), is_text in _encoded(spool, spans, tokenizer, advance):
+            for file, data in (
+                (tokens, np.array(ids, dtype).tobytes()),
+                (marks, trained.tobytes()),
+            ):
+                file.write(data)
+                digest.update(data)
+            offsets.append(offsets[-1] + len(ids))
+            firsts.append(-1 if is_text else int(trained.argmax()) if trained.any() else _NEVER)
+            labels, size = labels + int(trained.sum()), size + trained_bytes
+    for suffix, numbers in {"offsets": offsets, "firsts": firsts}.items():
+        (folder / f"{name}.{suffix}").write_bytes(data := np.array(numbers, "<i8").tobytes())
+        digest.update(data)
+    end_id = boundary_ids(tokenizer)[1]
+    return StoreInfo(name, dtype, len(spans), offsets[-1], size, end_id, digest.hexdigest(), labels)
+
+
+def _encoded(
+    spool: Spool, spans: Spans, tokenizer: PreTrainedTokenizerBase, advance: Callable[[int], None]
+) -> Iterator[tuple[Encoded, bool]]:
+    chat, (start_id, end_id) = ChatFormat(tokenizer), boundary_ids(tokenizer)
+    for start, size in zip(map(int, spans["start"]), map(int, spans["size"]), strict=True):
+        if conversation := spool.conversation(start, size):
+            try:
+                yield chat.encode(conversation), False
+            except UserError as error:
+                opening = conversation.messages[0]["content"]
+                raise UserError(f"the conversation that begins {opening!r:.60}: {error}") from error
+        else:
+            pieces = encode(tokenizer, list(spool.pieces(start, size)))
+            ids = [start_id, *(token for piece in pieces for token in piece), end_id]
+            yield Encoded(ids, np.arange(len(ids)) > 0, size), True
+        advance(size)

@@ -1,0 +1,65 @@
+"""Writes the files of an `EventStore`."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from moe_train.data.events.schema import EMPTY, FIRST_LABEL, OTHER, Column, Schema
+from moe_train.data.events.sorter import Sorted
+from moe_train.data.events.statistics import Sequences
+from moe_train.data.store import StoreInfo
+
+
+def write_values(path: Path, events: Sorted, schema: Schema, notes: list[str], label: str) -> str:
+    """Returns their hash."""
+    content, others, total = hashlib.sha256(), np.zeros(len(schema.columns), np.int64), 0
+    with path.open("wb") as file:
+        for batch in events.batches(*(f"c{n}" for n in range(len(schema.columns)))):
+            values = np.column_stack(
+                [_encoded(*pair) for pair in zip(schema.columns, batch.columns, strict=True)]
+            )
+            others, total = others + (values == OTHER).sum(0), total + len(values)
+            content.update(data := values.astype("<f4").tobytes())
+            file.write(data)
+    notes += [
+        f"{Path(label).name}: in {count:,} of {total:,} events, {column.name} has a value beyond "
+        f'the {len(column.labels):,} that are kept from training, and counts as "other"'
+        for column, count in zip(schema.columns, others, strict=True)
+        if column.kind == "category" and count > total / 100
+    ]
+    return content.hexdigest()
+
+
+def _encoded(column: Column, cells: pa.Array) -> NDArray[np.float64]:
+    if column.kind == "real":
+        return np.asarray((cells.to_numpy(zero_copy_only=False) - column.mean) / column.std)
+    codes = pc.index_in(cells, pa.array(column.labels, pa.string())).fill_null(OTHER - FIRST_LABEL)
+    return np.where(
+        pc.equal(cells, "").to_numpy(zero_copy_only=False), EMPTY, codes.to_numpy() + FIRST_LABEL
+    )
+
+
+def write_part(
+    folder: Path,
+    name: str,
+    sequences: Sequences,
+    begins: NDArray[np.int64],
+    ends: NDArray[np.int64],
+    values: str,
+) -> StoreInfo:
+    content = hashlib.sha256(values.encode())
+    for suffix, numbers in {
+        "offsets": sequences.offsets,
+        "scored": np.column_stack([begins, ends]),
+    }.items():
+        (folder / f"{name}.{suffix}").write_bytes(data := numbers.astype("<i8").tobytes())
+        content.update(data)
+    pq.write_table(pa.table({"sequence": sequences.names}), folder / f"{name}.names")
+    return StoreInfo(
+        name, "<f4", len(begins), int((ends - begins).sum()), 0, 0, content.hexdigest()
+    )

@@ -1,0 +1,181 @@
+"""Builds models that have shapes but no memory, and gives them memory."""
+
+import copy
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils import is_flash_attn_2_available
+
+from moe_train.config.schema import Config
+from moe_train.errors import UserError
+from moe_train.models.connections.gated_lm import attach_graph, is_gated
+from moe_train.models.initial_weights import initialize, whole_shards
+from moe_train.models.transformer.routed_lm import RoutedConfig, RoutedForCausalLM, special_input
+
+logger = logging.getLogger(__name__)
+
+
+def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedModel:
+    """A new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
+    if config.data.format == "events":
+        raise UserError("a model of events takes its shape from their table; use moe_train.train")
+    if config.model.pretrained:
+        raise UserError(
+            "build_model makes a new model. Load a pretrained one with transformers: train_step "
+            "takes that too"
+        )
+    backbone = backbone_config(config, vocab_size or config.data.vocab_size)
+    model = empty_model(backbone, config.train.activation_checkpointing)
+    allocate(model, torch.device("cpu"))
+    initialize(model, whole_shards(model.named_parameters()), config)
+    return model
+
+
+def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedConfig:
+    model = config.model
+    settings = {
+        "vocab_size": vocab_size,
+        "hidden_size": model.hidden_size,
+        "intermediate_size": model.mlp_size,
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_size,
+        "max_position_embeddings": config.data.seq_len,
+        "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_theta},
+        "initializer_range": model.init_std,
+        "attention_dropout": model.dropout,
+        "tie_word_embeddings": model.tie_embeddings,
+        "moe": model.moe.model_dump(),
+        "paths": model.paths.model_dump(),
+        "connections": model.connections.model_dump(include={"kind", "mixing", "mixer_size"}),
+        "objective": config.objective.name,
+        "attn_implementation": attention_for(config) or "sdpa",
+    }
+    return RoutedConfig(**settings | changes)
+
+
+def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
+    """As `to_diff_dict` gave them. None for a class that neither we nor transformers have."""
+    name = settings.get("model_type")
+    if name != RoutedConfig.model_type and name not in CONFIG_MAPPING:
+        return None
+    kind = RoutedConfig if name == RoutedConfig.model_type else CONFIG_MAPPING[name]
+    # An implementation could name a kernel to fetch from the hub.
+    return kind.from_dict({k: v for k, v in settings.items() if not k.endswith("implementation")})
+
+
+def not_causal(backbone: PreTrainedConfig) -> str | None:
+    """Why the model cannot be trusted to predict each next token of a text, if it cannot."""
+    if is_gated(backbone):
+        return "this model's gates come from a prefix, which must not be scored"
+    return special_input(backbone)
+
+
+def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig:
+    """A copy, with the run's attention kernel and dropout."""
+    backbone = copy.deepcopy(backbone)
+    for key, value in backbone.to_dict().items():
+        if isinstance(value, float) and re.search("dropout|pdrop", key):
+            setattr(backbone, key, config.model.dropout)
+        elif isinstance(value, float) and value and re.search("jitter|layerdrop", key):
+            # Not turned off: PhiMoE, for one, uses its jitter outside training too.
+            logger.warning("the model's %s is %g, so its step depends on the layout", key, value)
+    if getattr(backbone, "output_router_logits", False):
+        backbone.output_router_logits = False  # the balance losses are ours
+    backbone._attn_implementation = attention_for(config)
+    return backbone
+
+
+def attention_for(config: Config) -> str | None:
+    """None leaves it to the model: `sdpa`, if it has that."""
+    wanted, train = config.model.attention, config.train
+    sixteen_bit = train.precision in ("bf16", "fp16") and not train.fp32_warmup_steps
+    if (
+        config.model.connections.kind == "heads"
+        or config.objective.name != "causal"
+        or config.data.format == "events"
+    ):
+        if wanted == "flash_attention_2":
+            raise UserError(
+                "flash attention joins a batch's rows, which this model cannot take; set "
+                "model.attention=sdpa"
+            )
+        return None if wanted == "auto" else wanted
+    possible = sixteen_bit and is_flash_attn_2_available()
+    if wanted == "flash_attention_2" and not possible:
+        raise UserError(
+            "model.attention=flash_attention_2 needs a GPU, bf16 or fp16 with no fp32 warm-up, "
+            "and flash-attn: pip install '.[flash]'"
+        )
+    return wanted if wanted != "auto" else "flash_attention_2" if possible else None
+
+
+def empty_model(
+    config: PreTrainedConfig, activation_checkpointing: bool = False, trusted: bool = False
+) -> PreTrainedModel:
+    """Its parameters have shapes but no memory. Its buffers are real.
+
+    Only if it is `trusted` may the config name code from outside transformers.
+    """
+    with without_memory():
+        if isinstance(config, RoutedConfig):
+            model = RoutedForCausalLM(config)
+        else:
+            options = {"dtype": torch.float32, "trust_remote_code": trusted}
+            model = AutoModelForCausalLM.from_config(config, **options)
+        if is_gated(config):
+            attach_graph(model)
+    generation = model.generation_config
+    # Not in the model's config, where a padding id would freeze that token's embedding.
+    if generation.pad_token_id is None and generation.eos_token_id is not None:
+        generation.pad_token_id = int(torch.tensor(generation.eos_token_id).flatten()[0])
+    if activation_checkpointing:
+        # The reentrant kind would cut the balance losses off from the routers.
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+@contextmanager
+def without_memory() -> Iterator[None]:
+    """Parameters go to the meta device as they are made, and the random state is put back."""
+
+    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
+        if parameter is None or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with torch.random.fork_rng([]), register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def own_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a saved model has. A tied weight counts once."""
+    names = {name for name, _ in [*model.named_parameters(), *model.named_buffers()]}
+    return {
+        name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in names
+    }
+
+
+def allocate(
+    model: nn.Module, device: torch.device, shard: Callable[[Tensor], None] | None = None
+) -> None:
+    """Give the parameters zeroed memory in place, so that tied ones stay tied.
+
+    `shard` gets each parameter before the next one has any memory.
+    """
+    for parameter in model.parameters():
+        memory = torch.zeros_like(parameter, device=device)
+        torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))
+        if shard:
+            shard(parameter)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))

@@ -1,0 +1,1 @@
+"""Models that learn which layers or attention heads feed which."""

@@ -1,0 +1,1 @@
+"""Starting from trained weights: LoRA, freezing and upcycling."""

@@ -1,0 +1,74 @@
+"""Finds the parts of transformers' own MoE blocks: by its experts interface and by their shapes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_train.errors import UserError
+from moe_train.models.hf.sizes import first_size
+
+
+def has_interface(module: nn.Module) -> bool:
+    return all(key in vars(module) for key in ("has_gate", "has_bias", "is_transposed"))
+
+
+def find_gate(parent: nn.Module, experts: nn.Module, count: int) -> nn.Module:
+    """The experts' sibling whose only matrix has a row or a column for each of them."""
+    for sibling in parent.children():
+        matrices = [
+            shape_of(p) for p in sibling.parameters() if sum(n > 1 for n in shape_of(p)) > 1
+        ]
+        if sibling is not experts and len(matrices) == 1 and count in matrices[0]:
+            return sibling
+    raise UserError(f"{type(parent).__name__} has experts, but no router that moe-train can read")
+
+
+def find_top_k(parent: nn.Module, gate: nn.Module, config: Any) -> int:
+    own = getattr(gate, "top_k", None) or getattr(parent, "top_k", 0)
+    if top_k := own or first_size(config, "num_experts_per_tok", "top_k_experts", otherwise=0):
+        return int(top_k)
+    raise UserError(f"{type(parent).__name__} does not say how many experts a token takes")
+
+
+def find_bias(parent: nn.Module, gate: nn.Module, count: int) -> tuple[nn.Module, str] | None:
+    """A number for each expert that takes no gradient. A parameter becomes a buffer."""
+    for module in (*gate.modules(), parent):
+        buffers, parameters = module.named_buffers("", False), module.named_parameters("", False)
+        # A plain `bias` is a linear map's, which a user has frozen.
+        frozen = [(name, p) for name, p in parameters if not p.requires_grad and name != "bias"]
+        for name, tensor in [*buffers, *frozen]:
+            if "bias" in name and tensor.numel() == count:
+                if isinstance(tensor, nn.Parameter):
+                    delattr(module, name)
+                    values = torch.zeros(tensor.shape) if tensor.is_meta else tensor.data
+                    module.register_buffer(name, values)
+                return module, name
+    return None
+
+
+def logits_in(output: Any, experts: int) -> Tensor | None:
+    parts = output if isinstance(output, tuple) else (output,)
+    floats = (part for part in parts if isinstance(part, Tensor) and part.is_floating_point())
+    return next((part for part in floats if part.shape[-1] == experts), None)
+
+
+def weighs_by_sigmoid(gate: nn.Module, config: Any, hidden_size: int) -> bool | None:
+    """Tries a small router of the same class. None if it does not return weights and indices."""
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        try:
+            twin = type(gate)(config).float()
+            for parameter in twin.parameters():
+                parameter.normal_(std=2 / hidden_size**0.5)
+            logits, weights, indices = twin(torch.randn(16, hidden_size))
+            ratios = weights / logits.sigmoid().gather(1, indices)
+        except (TypeError, ValueError, RuntimeError):
+            return None
+    # Normalising scales a token's weights together. A lone weight is compared between tokens.
+    ratios = ratios if ratios.shape[1] > 1 else ratios.T
+    return bool((ratios / ratios[:, :1] - 1).abs().max() < 1e-3)
+
+
+def shape_of(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves it empty

@@ -1,0 +1,56 @@
+"""A transformers model's sizes, in the words of our config."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from moe_train.errors import UserError
+from moe_train.models.moe.routed_layer import moe_layers
+
+logger = logging.getLogger(__name__)
+
+
+def first_size(config: Any, *keys: str, otherwise: int) -> int:
+    """Families name their sizes differently. One that varies by layer gives the common value."""
+    names = (config.attribute_map.get(key, key) for key in keys)
+    values = (vars(config).get(name, getattr(type(config), name, None)) for name in names)
+    return next((value for value in values if isinstance(value, int) and value), otherwise)
+
+
+def sizes_of(model: PreTrainedModel) -> dict[str, Any]:
+    """By their keys in the `model` section."""
+    config, layers = model.config.get_text_config(), moe_layers(model)
+
+    first = partial(first_size, config)
+    width, heads = config.hidden_size, first("num_attention_heads", otherwise=1)
+    sizes = {
+        "hidden_size": width,
+        "layers": config.num_hidden_layers,
+        "heads": heads,
+        "kv_heads": first("num_key_value_heads", otherwise=heads),
+        "head_size": first("head_dim", otherwise=width // heads),
+        "mlp_size": first("intermediate_size", "ffn_dim", "n_inner", otherwise=4 * width),
+        "tie_embeddings": (
+            model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        ),
+    }
+    if theta := (getattr(config, "rope_parameters", None) or {}).get("rope_theta"):
+        sizes["rope_theta"] = theta
+    if not layers:
+        if first("num_local_experts", "num_experts", "n_routed_experts", otherwise=0) > 1:
+            logger.warning(
+                "%s does not use transformers' experts interface, so it trains as a dense model, "
+                "with no balance loss or routing figures",
+                type(model).__name__,
+            )
+        return sizes
+    blocks = [layer.block for layer in layers]
+    if len({layer.config.experts for layer in layers}) > 1 or len(set(blocks)) < len(blocks):
+        raise UserError(
+            f"{type(model).__name__} must have one set of experts in a layer, of one size "
+            "throughout"
+        )
+    moe = layers[0].config.model_dump(include={"experts", "top_k", "expert_size", "router"})
+    return sizes | {f"moe.{key}": value for key, value in moe.items()} | {"moe.layers": blocks}

@@ -1,0 +1,95 @@
+"""Initial weights, which depend on the seed alone and can be drawn a part at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from moe_train.config.schema import Config
+from moe_train.models.hf.layer import StockRouter
+from moe_train.models.moe.layer import MoELayer
+from moe_train.records import Shard
+from moe_train.routing.connections import Connector
+from moe_train.routing.router import Router
+from moe_train.seeds import derive_seed
+
+# Each block of this many elements has its own seed, so a rank can draw its part of a tensor alone.
+_SEEDED_BLOCK = 2**18
+
+Source = Callable[[str], Tensor | None]  # a whole tensor by its plain name, or None for a new one
+
+
+def plain_name(name: str) -> str:
+    """A weight's name in the model without LoRA. An adapter's own stays as it is."""
+    return name if ".lora_" in name else name.replace(".base_layer", "")
+
+
+def whole_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Shard]:
+    for name, tensor in tensors:
+        yield Shard(name, tuple(tensor.shape), 0, tensor.detach().view(-1))
+
+
+def saved_buffers(model: nn.Module) -> list[Shard]:
+    """The controllers' state and the model's own, which are the same on every rank."""
+    return [
+        shard
+        for prefix, module in model.named_modules()
+        for shard in whole_shards(module.named_buffers(prefix, recurse=False))
+        if isinstance(module, Router)
+        or shard.name.rpartition(".")[2] not in module._non_persistent_buffers_set
+    ]
+
+
+def initialize(
+    model: nn.Module, shards: Iterable[Shard], config: Config, source: Source = lambda _: None
+) -> None:
+    """Fill the buffers, and any parts of the parameters: from the source, or else anew."""
+    new, seed = _router_state(model, config.run.seed), config.run.seed
+    for shard in [*shards, *saved_buffers(model)]:
+        name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
+        if ".lora_B." in name:
+            values.zero_()
+        elif ".lora_A." in name:
+            fill_randomly(shard, seed, (3 * shape[1]) ** -0.5)  # the variance that peft gives it
+        elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
+            part = whole.flatten()[start : start + len(values)]
+            values.zero_()[: len(part)] = part  # a new target column adds rows to the source's
+        elif len(shape) == 1:
+            values.fill_(1)
+        else:
+            fill_randomly(shard, seed, config.model.init_std)
+
+
+def _router_state(model: nn.Module, seed: int) -> dict[str, Tensor]:
+    """What the routers' constructors give their buffers, and their parameters but `weight`."""
+    routers: dict[str, Router] = {}
+    for prefix, module in model.named_modules():
+        if isinstance(module, MoELayer):
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(derive_seed(seed, prefix))
+                routers |= {f"{prefix}.{name}": r for name, r in module.new_routers().items()}
+        elif isinstance(module, StockRouter):
+            routers[prefix] = module
+    connections = {
+        f"{prefix}.{name}": tensor
+        for prefix, module in model.named_modules()
+        if isinstance(module, Connector)
+        for name, tensor in module.initial_values().items()
+    }
+    return connections | {
+        f"{prefix}.{name}": tensor.detach()
+        for prefix, router in routers.items()
+        for name, tensor in [*router.named_buffers(), *router.named_parameters()]
+        if name != "weight"
+    }
+
+
+def fill_randomly(shard: Shard, seed: int, std: float) -> None:
+    name, shape, start, values = shard
+    stop = start + len(values)
+    for first in range(start - start % _SEEDED_BLOCK, stop, _SEEDED_BLOCK):
+        generator = torch.Generator().manual_seed(derive_seed(seed, name, first))
+        noise = torch.randn(min(_SEEDED_BLOCK, math.prod(shape) - first), generator=generator)
+        low, high = max(first, start), min(first + len(noise), stop)
+        values[low - start : high - start] = noise[low - first : high - first] * std

@@ -1,0 +1,117 @@
+"""The routed feed-forward layer. Its tensors have the names and shapes of transformers' own."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from moe_train.config.routing import MoEConfig
+from moe_train.models.moe.routed_layer import RoutedLayer, held_and_trained
+from moe_train.routing.capacity import within_capacity
+from moe_train.routing.context import Decision, Tokens
+from moe_train.routing.router import Router
+from moe_train.routing.routers import router_class
+from moe_train_kernels import swiglu_experts
+from moe_train_kernels.destinations import Passes
+
+
+class Experts(nn.Module):
+    """All of a layer's experts, stacked, so that an idle one still takes part in every step."""
+
+    backend, held = "auto", slice(None)
+    trained: Tensor | None = None
+
+    def __init__(self, experts: int, hidden_size: int, expert_size: int) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * expert_size, hidden_size))
+        self.down_proj = nn.Parameter(torch.empty(experts, hidden_size, expert_size))
+
+    def forward(
+        self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
+    ) -> Tensor:
+        matrices = (self.gate_up_proj, self.down_proj)
+        trained = held_and_trained(self, hidden.device)
+        return swiglu_experts(
+            hidden,
+            indices,
+            weights,
+            *matrices,
+            backend=self.backend,
+            trained=trained,
+            passes=passes,
+        )
+
+
+class SwiGLU(nn.Module):
+    """A dense MLP. Shared experts are one, side by side."""
+
+    def __init__(self, hidden_size: int, inner_size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, inner_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, inner_size, bias=False)
+        self.down_proj = nn.Linear(inner_size, hidden_size, bias=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(silu(self.gate_proj(hidden)) * self.up_proj(hidden))
+        return output
+
+
+class MoELayer(RoutedLayer):
+    """Expert groups each have a router, and share one stack of experts and one call of the op."""
+
+    def __init__(self, block: int, hidden_size: int, config: MoEConfig) -> None:
+        super().__init__(block, hidden_size, config)
+        routers = list(MoELayer.new_routers(self).values())
+        if config.groups:
+            self.gates = nn.ModuleList(routers)
+        else:
+            self.gate = routers[0]
+        self.experts = Experts(config.experts, hidden_size, config.expert_size)
+        shared_size = config.shared_experts * config.expert_size
+        self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
+
+    def new_routers(self) -> dict[str, Router]:
+        """As their constructors leave them, by their names in this module."""
+        names = [f"gates.{number}" for number in range(len(self.config.groups))] or ["gate"]
+        return {
+            name: router_class(pool.router)(self.hidden_size, pool)
+            for name, pool in zip(names, self.config.pools(), strict=True)
+        }
+
+    @property
+    def routers(self) -> list[Router]:
+        return cast(list[Router], list(self.gates)) if self.config.groups else [self.gate]
+
+    @property
+    def stack(self) -> Experts:
+        return next(module for module in self.experts.modules() if isinstance(module, Experts))
+
+    def forward(self, stream: Tensor, norm: nn.Module, tokens: Tokens) -> Tensor:
+        """What to add to the residual stream, [R, L, d]."""
+        return self.mix(norm(stream).flatten(0, 1), tokens).view_as(stream)
+
+    def mix(self, hidden: Tensor, tokens: Tokens, passes: Passes | None = None) -> Tensor:
+        """[T, d] -> [T, d]."""
+        decisions = [self.decide(*pair, hidden, tokens) for pair in enumerate(self.routers)]
+        indices, weights = decisions[0].taken, decisions[0].record.weights
+        if len(decisions) > 1:
+            numbered, first = [], 0
+            for router, (_, _, taken) in zip(self.routers, decisions, strict=True):
+                numbered.append((first + taken).where(taken < router.experts, self.config.experts))
+                first += router.experts
+            indices = torch.cat(numbered, 1)
+            weights = torch.cat([decision.record.weights for decision in decisions], 1)
+        output: Tensor = self.experts(hidden, indices, weights, passes)
+        return output if self.shared_experts is None else output + self.shared_experts(hidden)
+
+    def decide(self, group: int, router: Router, hidden: Tensor, tokens: Tokens) -> Decision:
+        record, experts = router(hidden, tokens), router.experts
+        taken = record.indices.clamp_max(experts).where(tokens.valid[:, None], experts)
+        record = record._replace(indices=taken)
+        if self.training and (factor := router.config.capacity_factor):
+            taken = within_capacity(taken, tokens, experts, factor * router.top_k / experts)
+        decision = Decision(tokens, record, taken)
+        if self.context is not None:
+            self.context.decisions[group, tokens.depth] = decision
+        return decision

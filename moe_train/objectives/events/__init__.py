@@ -1,0 +1,1 @@
+"""The objectives for event tables."""
