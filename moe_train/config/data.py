@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from moe_train.config.events import BUILTIN_EVENTS, EventsConfig
-from moe_train.config.fields import Count, Fraction, Positive, Section, Size, Text, listed
+from moe_train.config.fields import (
+    Count,
+    Fixed,
+    Fraction,
+    Free,
+    Positive,
+    Section,
+    Size,
+    Steers,
+    Text,
+    listed,
+)
 
 BUILTIN = "builtin"
 BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
@@ -30,7 +41,7 @@ Locations = Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)]
 class SourceConfig(Section):
     path: Locations
     """A file, folder, glob or hub dataset, or a list of them."""
-    weight: Positive | None = None
+    weight: Fixed[Positive | None] = None
     """Relative share of the training rows. Default: the source's size."""
     format: Format | None = None
     """Default: `data.format`."""
@@ -69,33 +80,33 @@ class BitsConfig(Section):
 
 
 class DataConfig(Section):
-    train: Sources = Field(default=BUILTIN, validate_default=True)
+    train: Free[Sources] = Field(default=BUILTIN, validate_default=True)
     """`builtin`, one source, or a mapping from names to sources."""
-    val: Sources | None = None
+    val: Free[Sources | None] = None
     """Validation text, in the same forms. Default: held out of each training source."""
-    val_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
+    val_fraction: Free[Annotated[float, Field(gt=0, le=0.5)]] = 0.02
     """Share of a source's bytes to hold out. For an event table, of its events, and 0.1."""
-    val_max_bytes: Size = 4_000_000
+    val_max_bytes: Free[Size] = 4_000_000
     """Cap on the bytes held out of a source."""
-    format: Literal[Format, "events"] = "auto"
+    format: Free[Literal[Format, "events"]] = "auto"
     """`auto` tells each file's format from its content and name. `events` is for event tables."""
-    text_field: Text = "text"
+    text_field: Free[Text] = "text"
     """The field or column that holds a row's text. A row without it may hold a conversation."""
-    encoding: Encoding = "utf-8"
+    encoding: Free[Encoding] = "utf-8"
     """Of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
-    tokenizer: Text = "bpe"
+    tokenizer: Free[Text] = "bpe"
     """`bpe` (trained on the spot), `bytes`, `bits`, or a tokenizer's hub id or folder. \
 With `model.pretrained` the default is that model's."""
-    chat_template: Text | None = None
+    chat_template: Free[Text | None] = None
     """For chat rows: a Jinja file, or a tokenizer to take it from. Default: the tokenizer's own."""
-    vocab_size: Annotated[Size, Field(ge=257)] = 2048
+    vocab_size: Free[Annotated[Size, Field(ge=257)]] = 2048
     """Size of the `bpe` vocabulary. Other tokenizers bring their own."""
-    seq_len: Annotated[Size, Field(ge=2)] = 256
+    seq_len: Fixed[Annotated[Size, Field(ge=2)]] = 256
     """Tokens in a row."""
-    seed: Count | None = None
+    seed: Fixed[Count | None] = None
     """Decides the order of the rows. Default: `run.seed`."""
-    bits: BitsConfig = Field(default_factory=BitsConfig)
-    events: EventsConfig = Field(default_factory=EventsConfig)
+    bits: Steers[BitsConfig] = Field(default_factory=BitsConfig)
+    events: Steers[EventsConfig] = Field(default_factory=EventsConfig)
 
     _name_sources = field_validator("train", "val", mode="before")(name_sources)
 

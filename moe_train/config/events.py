@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from moe_train.config.fields import Count, NonNegative, Section, Size, Text, listed
+from moe_train.config.fields import Count, Fixed, NonNegative, Section, Size, Text, listed
 
 BUILTIN_EVENTS = "builtin:statements"
 
@@ -39,7 +39,7 @@ class EventsConfig(Section):
     """Columns of numbers or dates to sort a sequence by. Default: the order of the rows."""
     inputs: Names = Field(default_factory=list)
     """Columns that the model reads. Default: the targets."""
-    targets: Names = Field(default_factory=list)
+    targets: Fixed[Names] = Field(default_factory=list)
     """Columns that it predicts. Default: the inputs."""
     types: dict[Label, Kind] = Field(default_factory=dict)
     """`category` or `real`, by column. Default: `real` for those with decimals."""
@@ -57,7 +57,7 @@ class EventsConfig(Section):
     context: Count | None = None
     """Events of a validation window that only precede those that it scores. Default: half, or for \
 those two objectives 0."""
-    stride: Size | None = None
+    stride: Fixed[Size | None] = None
     """Events between the starts of training windows. Default: `data.seq_len` - 1."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Default: each file's numbers show it."""

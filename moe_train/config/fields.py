@@ -1,12 +1,28 @@
 """The base class and value types of the schema."""
 
 import os
-from typing import Annotated, Any, Literal
+from enum import Enum
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 # A size that defaults to a function of the others: None until the section is validated.
 DERIVED: Any = None
+
+T = TypeVar("T")
+
+
+class OnResume(Enum):
+    """Whether a resumed run may change a key. A section's rule holds for keys that have none."""
+
+    FREE = "yes"
+    STEERS = "yes, but repeated steps come out differently"
+    FIXED = "no"  # it gives the saved tensors, or the position in the data, their meaning
+
+
+Free = Annotated[T, OnResume.FREE]
+Steers = Annotated[T, OnResume.STEERS]
+Fixed = Annotated[T, OnResume.FIXED]
 
 
 class Section(BaseModel):

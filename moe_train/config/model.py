@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from moe_train.config.connections import GATED_FAMILIES, ConnectionsConfig
-from moe_train.config.fields import DERIVED, BelowOne, Fraction, Positive, Section, Size, Text
+from moe_train.config.fields import DERIVED, BelowOne, Fraction, Free, Positive, Section, Size, Text
 from moe_train.config.routing import MoEConfig, PathsConfig
 
 
@@ -14,7 +14,7 @@ class ModelConfig(Section):
     """A transformers model to start from: a hub id or a folder. It brings its own sizes."""
     revision: Text | None = None
     """Of a hub model: a branch, a tag or a commit."""
-    trust_remote_code: bool = False
+    trust_remote_code: Free[bool] = False
     """Run the Python code that comes with `pretrained`."""
     reinit_fraction: Fraction = 0.0
     """When upcycling, the share of each expert's neurons to draw anew."""
@@ -39,7 +39,7 @@ class ModelConfig(Section):
     dropout: BelowOne = 0.0
     """Attention dropout, or every dropout of a pretrained model. Above 0, the step depends on \
 the layout."""
-    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    attention: Free[Literal["auto", "sdpa", "eager", "flash_attention_2"]] = "auto"
     """`auto` is flash attention for a 16-bit run on a GPU with the `flash` extra, else `sdpa`."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
     paths: PathsConfig = Field(default_factory=PathsConfig)

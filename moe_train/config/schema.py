@@ -8,10 +8,13 @@ from moe_train.config.data import DataConfig
 from moe_train.config.diagnostics import AlarmsConfig, DynamicsConfig, RecoveryConfig
 from moe_train.config.fields import (
     Count,
+    Fixed,
+    Free,
     NonNegative,
     Positive,
     Section,
     Size,
+    Steers,
     Text,
     listed,
 )
@@ -25,17 +28,17 @@ _TO_THE_END = ("final_value", "next_occurrence")
 
 
 class RunConfig(Section):
-    name: Text | None = None
+    name: Free[Text | None] = None
     """The run's name in MLflow. Default: that of its folder."""
-    dir: Text | None = None
+    dir: Free[Text | None] = None
     """The run folder. Default: `runs/PRESET` or `runs/FILE`, numbered if another run is there."""
-    seed: Count = 0
+    seed: Fixed[Count] = 0
     """Decides the initial weights and, unless `data.seed` is given, the data order."""
-    resume: Literal["auto", "never"] = "auto"
+    resume: Free[Literal["auto", "never"]] = "auto"
     """`auto` continues from the folder's newest checkpoint; `never` refuses a used folder."""
-    init_from: Text | None = None
+    init_from: Fixed[Text | None] = None
     """Another run, or one of its checkpoints, whose weights and tokenizer this run starts with."""
-    timeout: Annotated[Positive, Field(le=1e7)] = 1800.0
+    timeout: Free[Annotated[Positive, Field(le=1e7)]] = 1800.0
     """Seconds that a step, a save or the start may take on several ranks before the run ends."""
 
 
@@ -92,18 +95,18 @@ class LogConfig(Section):
 
 class Config(Section):
     run: RunConfig = Field(default_factory=RunConfig)
-    model: ModelConfig = Field(default_factory=ModelConfig)
-    balance: BalanceConfig = Field(default_factory=BalanceConfig)
-    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    model: Fixed[ModelConfig] = Field(default_factory=ModelConfig)
+    balance: Steers[BalanceConfig] = Field(default_factory=BalanceConfig)
+    objective: Fixed[ObjectiveConfig] = Field(default_factory=ObjectiveConfig)
     data: DataConfig = Field(default_factory=DataConfig)
-    optim: OptimConfig = Field(default_factory=OptimConfig)
+    optim: Steers[OptimConfig] = Field(default_factory=OptimConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
-    eval: EvalConfig = Field(default_factory=EvalConfig)
-    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    log: LogConfig = Field(default_factory=LogConfig)
-    alarms: AlarmsConfig = Field(default_factory=AlarmsConfig)
-    recovery: RecoveryConfig = Field(default_factory=RecoveryConfig)
-    dynamics: DynamicsConfig = Field(default_factory=DynamicsConfig)
+    eval: Free[EvalConfig] = Field(default_factory=EvalConfig)
+    checkpoint: Free[CheckpointConfig] = Field(default_factory=CheckpointConfig)
+    log: Free[LogConfig] = Field(default_factory=LogConfig)
+    alarms: Free[AlarmsConfig] = Field(default_factory=AlarmsConfig)
+    recovery: Free[RecoveryConfig] = Field(default_factory=RecoveryConfig)
+    dynamics: Free[DynamicsConfig] = Field(default_factory=DynamicsConfig)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:

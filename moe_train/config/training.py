@@ -9,12 +9,15 @@ from moe_train.config.fields import (
     BelowOne,
     Component,
     Count,
+    Fixed,
     Fraction,
+    Free,
     NonNegative,
     Positive,
     Precision,
     Section,
     Size,
+    Steers,
     Text,
     listed,
 )
@@ -28,7 +31,7 @@ Numbers = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed)]
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "muon", "sgd"] = "adamw"
+    name: Fixed[Literal["adamw", "muon", "sgd"]] = "adamw"
     """`muon` steps the attention, MLP and expert matrices, and leaves the rest to AdamW."""
     lr: NonNegative = 3e-3
     """Peak learning rate. With `model.pretrained` the default is 5e-5, or 2e-4 for LoRA."""
@@ -77,44 +80,44 @@ class LoraConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Size | None = None
+    steps: Free[Size | None] = None
     """The budget in steps. Default: 500, unless `tokens` or `epochs` is given."""
-    tokens: Size | None = None
+    tokens: Free[Size | None] = None
     """The budget in tokens, rounded up to whole steps."""
-    epochs: Positive | None = None
+    epochs: Free[Positive | None] = None
     """The budget in passes over the training rows, rounded up to whole steps."""
-    batch_size: Size = 16
+    batch_size: Fixed[Size] = 16
     """Rows in a step, over all ranks."""
-    micro_batch_size: Size | Literal["auto"] = "auto"
+    micro_batch_size: Free[Size | Literal["auto"]] = "auto"
     """Rows in one forward pass on one rank. `auto` takes up to 8,192 tokens."""
-    precision: Literal["auto", Precision] = "auto"
+    precision: Steers[Literal["auto", Precision]] = "auto"
     """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on other GPUs."""
-    fp32_warmup_steps: Count = 0
+    fp32_warmup_steps: Free[Count] = 0
     """Steps in fp32 before `precision` applies."""
-    clip: NonNegative = 1.0
+    clip: Steers[NonNegative] = 1.0
     """Threshold for the whole gradient's norm. 0 is off."""
-    component_clip: dict[Component, NonNegative] = Field(default_factory=dict)
+    component_clip: Steers[dict[Component, NonNegative]] = Field(default_factory=dict)
     """Thresholds for single components, applied before `clip`. 0 is off."""
-    freeze: Components = Field(default_factory=list)
+    freeze: Fixed[Components] = Field(default_factory=list)
     """Components that are not trained."""
-    only_experts: Numbers | dict[Count, Numbers] | None = None
+    only_experts: Fixed[Numbers | dict[Count, Numbers] | None] = None
     """Train these experts alone: their numbers, for all layers or by layer."""
-    lora: LoraConfig = Field(default_factory=LoraConfig)
-    unfreeze: Components = Field(default_factory=list)
+    lora: Fixed[LoraConfig] = Field(default_factory=LoraConfig)
+    unfreeze: Fixed[Components] = Field(default_factory=list)
     """Components that train in full beside `only_experts` or `lora`."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: Free[bool] = False
     """Recompute each block in backward instead of keeping its activations."""
-    expert_parallel: Size = 1
+    expert_parallel: Free[Size] = 1
     """Ranks that share out each layer's experts. Above 1 it needs DeepSpeed at ZeRO 0 to 2."""
-    expert_kernel: Literal["auto", "native", "triton", "grouped", "torch"] = "auto"
+    expert_kernel: Free[Literal["auto", "native", "triton", "grouped", "torch"]] = "auto"
     """`auto` checks the expert op's back ends on the device and takes the fastest correct one."""
-    compile: bool = False
+    compile: Free[bool] = False
     """Run each block through `torch.compile`."""
-    tf32: bool = True
+    tf32: Free[bool] = True
     """Let an fp32 run on a GPU multiply in TF32."""
-    deterministic: bool = False
+    deterministic: Free[bool] = False
     """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
-    max_skipped_steps: Size = 25
+    max_skipped_steps: Free[Size] = 25
     """Stop the run after this many non-finite steps in a row."""
 
     @model_validator(mode="after")

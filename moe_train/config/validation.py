@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from moe_train.config.data import SourceConfig
-from moe_train.config.fields import Section
+from moe_train.config.fields import OnResume, Section
 from moe_train.config.routing import GroupConfig
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree
@@ -35,6 +35,26 @@ def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[s
         yield prefix + name
         if inner := _subsection(section, name):
             yield from schema_keys(inner, f"{prefix}{name}.")
+
+
+def on_resume(key: str) -> OnResume:
+    """The rule of a dotted key, or of the innermost section around it that declares one."""
+    section: type[Section] | None = Config
+    parts, rule = key.split("."), None
+    for number, part in enumerate(parts, 1):
+        if section is None or part not in section.model_fields:
+            break
+        rule = _declared(section, part) or rule
+        if (entry := NAMED_ENTRIES.get(".".join(parts[:number]))) and number < len(parts):
+            rule = _declared(entry, parts[-1]) or rule
+        section = _subsection(section, part)
+    assert rule is not None, f"{key} does not declare whether a resume may change it"
+    return rule
+
+
+def _declared(section: type[Section], name: str) -> OnResume | None:
+    marks = section.model_fields[name].metadata if name in section.model_fields else ()
+    return next((mark for mark in marks if isinstance(mark, OnResume)), None)
 
 
 def _subsection(section: type[Section], name: str) -> type[Section] | None:

@@ -8,27 +8,17 @@ from itertools import count
 from pathlib import Path
 
 from moe_train.checkpoint.dynamics import dynamics_path, saved_dynamics
+from moe_train.config.fields import OnResume
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, differences, flatten, read_yaml, to_yaml
-from moe_train.config.validation import validate
+from moe_train.config.validation import on_resume, validate
 from moe_train.errors import UserError
 from moe_train.files import remove_folder, write_atomically
 from moe_train.tracking.loads import truncate_loads
 from moe_train.tracking.metrics_log import MetricsLog, has_steps_after
 
 logger = logging.getLogger(__name__)
-
-# Changing one of these makes repeated steps come out differently.
-_STEERING = (
-    "optim.",
-    "balance.",
-    "data.bits.",
-    "data.events.",
-    "train.clip",
-    "train.component_clip",
-    "train.precision",
-)
 
 
 def record_start(
@@ -44,7 +34,7 @@ def record_start(
     """
     changes = changed_keys(folder, config)
     anew = step is None
-    steered = bool(changes) if anew else any(key.startswith(_STEERING) for key in changes)
+    steered = bool(changes) if anew else OnResume.STEERS in map(on_resume, changes)
     abandons = has_steps_after(folder.metrics, step or 0)
     run_id = None if steered and (abandons or anew) else _own_id(folder)
     if abandons and (steered or anew):

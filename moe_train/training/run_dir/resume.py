@@ -7,34 +7,17 @@ from typing import Any
 
 from moe_train.checkpoint.catalog import newest_intact
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.config.fields import OnResume
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.tree import differences
+from moe_train.config.validation import on_resume
 from moe_train.data.corpus import Corpus
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.training.callbacks.evaluation import Evaluation, reason_to_stop
 
 logger = logging.getLogger(__name__)
-
-# Keys that give the saved tensors, or the position in the data, their meaning.
-_FIXED = (
-    "model.",
-    "objective.",
-    "optim.name",
-    "run.seed",
-    "run.init_from",
-    "data.seq_len",
-    "data.seed",
-    "data.events.stride",
-    "data.events.targets",
-    "train.batch_size",
-    "train.freeze",
-    "train.unfreeze",
-    "train.only_experts",
-    "train.lora.",
-)
-_FREE = ("model.attention", "model.trust_remote_code", "run.dir")
 
 
 def find_checkpoint(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
@@ -50,13 +33,13 @@ def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, step
     """Refuse another model or other data. Say which other settings have changed."""
     changed = _changes(checkpoint.config(), config)
     changes = {
-        key: f"{key} ({then} -> {now})" for key, (then, now) in changed.items() if key not in _FREE
+        key: f"{key} ({then} -> {now})" for key, (then, now) in changed.items() if key != "run.dir"
     }
     other_tokens = corpus.fingerprint() != checkpoint.manifest.state["corpus"]
     refused = [
         change
         for key, change in changes.items()
-        if key.startswith(_FIXED) or (key.startswith("data.") and (other_tokens or _is_weight(key)))
+        if on_resume(key) is OnResume.FIXED or (other_tokens and key.startswith("data."))
     ]
     if other_tokens and not any(key.startswith("data.") for key in changes):
         refused.append("the text in data.train or data.val")
@@ -84,10 +67,6 @@ def _changes(*configs: Config) -> dict[str, tuple[Any, Any]]:
                     f"{name}: {' '.join(own['path'])}" for name, own in data[key].items()
                 ]
     return differences(then, now)
-
-
-def _is_weight(key: str) -> bool:
-    return key.endswith(".weight")
 
 
 def why_finished(checkpoint: Checkpoint, config: Config, steps: int) -> str | None:
