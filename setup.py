@@ -32,6 +32,7 @@ setup(
     },
     install_requires=[
         "accelerate>=1.16,<2",
+        "backports.zstd>=1.0; python_version < '3.14'",
         "datasets>=5.2",
         # engines/zero/private.py reads names that change between minor versions.
         "deepspeed>=0.20.3,<0.21",
@@ -50,7 +51,7 @@ setup(
         "tokenizers>=0.23",
         "torch>=2.11",
         "transformers>=5.27,<6",
-        "zstandard>=0.23",
+        "zstandard>=0.23",  # datasets needs it for a hub dataset in .zst files
     ],
     extras_require={
         "flash": ["flash-attn>=2.8"],

@@ -8,21 +8,18 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from moe_train.config.events import BUILTIN_EVENTS, Kind
-from moe_train.data.events.tables import Chunk, Wanted, find_columns
+from moe_train.config.events import BUILTIN_EVENTS
+from moe_train.data.events.tables import Chunk, Table, Wanted, find_columns
 from moe_train.data.readers.builtin import library_code
 
 _COLUMNS = ["module", "position", "statement", "depth", "log_length"]
 
 
-class Statements:
+class Statements(Table):
     place = f"{BUILTIN_EVENTS}, statement"
-    delimiter = ","
 
     def __init__(self, wanted: Wanted) -> None:
         self._names = find_columns(_COLUMNS, wanted, BUILTIN_EVENTS)
-        self.typed: dict[str, Kind] = {}
-        self.notes: list[str] = []
 
     def chunks(self) -> Iterator[Chunk]:
         rows = [row for code in sorted(set(library_code())) for row in _rows(code)]

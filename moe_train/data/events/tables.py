@@ -1,8 +1,7 @@
 """A table file's wanted columns, in chunks of text cells."""
 
-import codecs
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -11,16 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moe_train.config.events import Kind
-from moe_train.data.readers.csv_rows import HEADER_SEARCH_LINES, header_with, table_rows
+from moe_train.data.readers.csv_rows import Header, read_table
 from moe_train.data.readers.formats import is_foreign, is_parquet, open_parquet
 from moe_train.data.readers.rows import match_field
-from moe_train.data.readers.streams import (
-    detect_encoding,
-    lines_of,
-    open_bytes,
-    open_text,
-    read_head,
-)
+from moe_train.data.readers.streams import open_text, read_head, undecodable_line
 from moe_train.errors import UserError
 
 CHUNK = 2**16
@@ -35,9 +28,9 @@ class Chunk(NamedTuple):
 
 class Table(Protocol):
     place: str  # with a line's number after it, says where a cell is
-    delimiter: str  # a comma, where the file has none
-    typed: dict[str, Kind]  # the columns whose kind the file itself gives
-    notes: list[str]
+    delimiter: str = ","
+    typed: Mapping[str, Kind] = {}  # the columns whose kind the file itself gives
+    notes: Sequence[str] = ()
 
     def chunks(self) -> Iterator[Chunk]: ...
 
@@ -66,47 +59,34 @@ def find_columns(names: list[str], wanted: Wanted, where: str) -> dict[str, str]
     return found
 
 
-class _Delimited:
+class _Delimited(Table):
     def __init__(self, path: Path, wanted: Wanted, encoding: str) -> None:
-        self._path, self.place, self._encoding = path, f"{path}, line", encoding
-        self.typed: dict[str, Kind] = {}
-        self.notes: list[str] = []
-        if encoding == "utf-8" and not detect_encoding(read_head(path)) and not _is_utf8(path):
-            self._encoding = "cp1252"
-            self.notes.append(
+        self._path, self.place, self._wanted = path, f"{path}, line", wanted
+        if encoding == "utf-8" and undecodable_line(path, encoding):
+            encoding = "cp1252"
+            self.notes = [
                 f"{path.name} is not UTF-8, so it is read as cp1252; data.encoding names another"
-            )
-        with open_text(path, self._encoding) as text:
-            self._header = header_with(
-                list(islice(lines_of(text, path), HEADER_SEARCH_LINES)), list(wanted)
-            )
-        names = self._header.names
-        found = find_columns(names, wanted, f"{self.place} {self._header.line + 1}")
-        self._places = {column: names.index(name) for column, name in found.items()}
-        self.delimiter = self._header.delimiter
+            ]
+        with open_text(path, encoding) as text:
+            header, _ = read_table(text, path, self._merit)
+        found = find_columns(header.names, wanted, f"{self.place} {header.line}")
+        self._places = {column: header.names.index(name) for column, name in found.items()}
+        self.delimiter, self._encoding = header.delimiter, encoding
+
+    def _merit(self, header: Header) -> tuple[int, int]:
+        """How many wanted columns it has. Of lines with none, an error shows the widest."""
+        found = sum(match_field(header.names, column) is not None for column in self._wanted)
+        return found, 0 if found else header.width
 
     def chunks(self) -> Iterator[Chunk]:
         with open_text(self._path, self._encoding) as text:
-            rows = table_rows(
-                islice(lines_of(text, self._path), self._header.line + 1, None),
-                self._header,
-                self._path,
-            )
-            while (chunk := self._gathered(islice(rows, CHUNK))).lines:
-                yield chunk
-
-    def _gathered(self, rows: Iterator[tuple[int, list[str]]]) -> Chunk:
-        """No row is kept whole, since a table may have hundreds of other columns."""
-        lines: list[int] = []
-        kept: dict[int, list[str]] = {at: [] for at in self._places.values()}
-        for line, row in rows:
-            lines.append(line)
-            for at, cells in kept.items():
-                cells.append(row[at])
-        return Chunk(
-            lines,
-            {name: _cleaned(pa.array(kept[at], pa.string())) for name, at in self._places.items()},
-        )
+            _, rows = read_table(text, self._path, self._merit)
+            # No row is kept whole, since a table may have hundreds of other columns.
+            kept = ((line, *[row[at] for at in self._places.values()]) for line, row in rows)
+            while chunk := list(islice(kept, CHUNK)):
+                lines, *columns = zip(*chunk, strict=True)
+                cells = (_cleaned(pa.array(column, pa.string())) for column in columns)
+                yield Chunk(list(lines), dict(zip(self._places, cells, strict=True)))
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
@@ -117,23 +97,9 @@ def _cleaned(cells: pa.Array) -> pa.Array:
     return pa.array((unicodedata.normalize("NFC", cell) for cell in cells.to_pylist()), pa.string())
 
 
-def _is_utf8(path: Path) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    with open_bytes(path) as stream:
-        try:
-            while decoder.decode(data := stream.read(2**20), final=not data) or data:
-                pass
-        except UnicodeDecodeError:
-            return False
-    return True
-
-
-class _Parquet:
-    delimiter = ","
-
+class _Parquet(Table):
     def __init__(self, path: Path, wanted: Wanted) -> None:
         self._path, self.place = path, f"{path}, row"
-        self.notes: list[str] = []
         with open_parquet(path) as file:
             schema = file.schema_arrow
         self._names = find_columns(schema.names, wanted, str(path))

@@ -1,116 +1,95 @@
-"""Rows of delimited text, as programs and spreadsheets save it."""
+"""Rows of delimited text, as programs and spreadsheets save it.
+
+The header is found by the columns that are wanted. DuckDB's sniffer goes by the rows' shape, and
+silently drops or shifts rows of prose.
+"""
 
 import csv
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from moe_train import limits
-from moe_train.data.readers.rows import (
-    Row,
-    find_fields,
-    match_field,
-    missing_field,
-    read_row,
-    require_fields,
-)
+from moe_train.data.readers.rows import Row, find_fields, match_field, read_row, require_fields
 from moe_train.data.readers.streams import lines_of, too_long
 from moe_train.errors import UserError
 
-HEADER_SEARCH_LINES = 30
-
+_HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 _EXCEL_HINT = re.compile(r'"?sep=."?\s*$')
 
+Rows = Iterator[tuple[int, list[str]]]  # the line that each starts on, and its cells
+
 
 class Header(NamedTuple):
-    line: int  # counted from 0; titles and blank lines may stand above
+    line: int  # titles and blank lines may stand above
     delimiter: str
     names: list[str]
-
-
-def find_header(lines: list[str], field: str) -> Header | None:
-    """The first line with `field` among its cells, or else with a conversation's fields."""
-    return _first_with(lines, lambda names: match_field(names, field)) or _first_with(
-        lines, lambda names: find_fields(names, field)
-    )
-
-
-def _first_with(lines: list[str], has_fields: Callable[[list[str]], object]) -> Header | None:
-    """Only if the lines above it could be titles."""
-    widest_above: dict[str, int] = {}
-    for header in _splits(lines):
-        width = sum(bool(name.strip()) for name in header.names)
-        above = widest_above.get(header.delimiter, 0)
-        # Below a line as wide as itself it is a row, which happens to hold the field's name.
-        if has_fields(header.names) and (above < width or _follows_gap(lines, header)):
-            return header
-        widest_above[header.delimiter] = max(above, width)
-    return None
-
-
-def _follows_gap(lines: list[str], header: Header) -> bool:
-    """Whether the nearest line above is empty, and the only empty one among its neighbours."""
-    empty = [not line.strip(_DELIMITERS + " \n") for line in lines]
-    return empty[header.line - 1] and not any(empty[header.line + 1 : header.line + 3])
+    width: int  # how many of the names are not blank
+    below_titles: bool  # if not, it may be a row that happens to hold a column's name
 
 
 def read_csv(text: TextIO, path: Path, field: str) -> Iterator[Row]:
+    def merit(header: Header) -> int:
+        if header.below_titles and find_fields(header.names, field):
+            return 3 if match_field(header.names, field) else 2  # text before a conversation
+        return len(header.names) > 1 if header.below_titles else -1
+
+    header, rows = read_table(text, path, merit)
+    if header.names:
+        fields = require_fields(header.names, field, f"{path}, line {header.line}")
+        columns = {name: header.names.index(name) for name in fields}
+        for line, cells in rows:
+            row = {name: cells[at] for name, at in columns.items()}
+            yield read_row(row, field, f"{path}, line {line}")
+
+
+def read_table(text: TextIO, path: Path, merit: Callable[[Header], Any]) -> tuple[Header, Rows]:
+    """The first header of the highest merit, and the rows below it that have something."""
     rest = lines_of(text, path)
-    lines = list(islice(rest, HEADER_SEARCH_LINES))
-    if (header := find_header(lines, field)) is None:
-        splits = list(_splits(lines))
-        if not splits:
-            return
-        likeliest = next((split for split in splits if len(split.names) > 1), splits[0])
-        raise missing_field(likeliest.names, field, f"{path}, line {likeliest.line + 1}")
-    fields = require_fields(header.names, field, f"{path}, line {header.line + 1}")
-    columns = {name: header.names.index(name) for name in fields}
-    for line, cells in table_rows(chain(lines[header.line + 1 :], rest), header, path):
-        yield read_row(
-            {name: cells[at] for name, at in columns.items()}, field, f"{path}, line {line}"
-        )
+    lines = list(islice(rest, _HEADER_SEARCH_LINES))
+    header = max(possible_headers(lines), key=merit, default=Header(1, ",", [], 0, True))
+    return header, _rows(chain(lines[header.line :], rest), header, path)
 
 
-def header_with(lines: list[str], columns: list[str]) -> Header:
-    """The first line that has the most of them, or else the first of the widest."""
-
-    def merit(header: Header) -> tuple[int, int]:
-        found = sum(match_field(header.names, column) is not None for column in columns)
-        return found, 0 if found else sum(bool(name.strip()) for name in header.names)
-
-    return max(_splits(lines), key=merit, default=Header(0, ",", []))
-
-
-def table_rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """From the lines below the header: each row that has something, and the line it starts on."""
-    width = len(header.names)
-    named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
-    for line, cells in _rows(lines, header, path):
-        if not any(map(str.strip, cells)) or cells == header.names:
-            continue  # an empty row, or the header again in concatenated files
-        if len(cells) < named or any(map(str.strip, cells[width:])):
-            raise UserError(
-                f"{path}, line {line}: {len(cells)} cells where the header has {width}; put text "
-                f"that holds {header.delimiter!r} or a line break in double quotes"
-            )
-        yield line, cells
+def possible_headers(lines: list[str]) -> Iterator[Header]:
+    """Each way to split each line, the one with the most cells first."""
+    empty = [not line.strip(_DELIMITERS + " \n") for line in lines]
+    widest = dict.fromkeys(_ONE_COLUMN + _DELIMITERS, 0)
+    for at, line in enumerate(lines):
+        if not line.strip() or _EXCEL_HINT.match(line):
+            continue
+        follows_gap = empty[at - 1] and not any(empty[at + 1 : at + 3])
+        splits = {mark: next(csv.reader([line[:10_000]], delimiter=mark)) for mark in widest}
+        for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
+            # The csv module leaves the quotes on a cell that begins with a space.
+            names = [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in cells]
+            width = sum(bool(name.strip()) for name in names)
+            yield Header(at + 1, delimiter, names, width, follows_gap or width > widest[delimiter])
+            widest[delimiter] = max(widest[delimiter], width)
 
 
-def _rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line it starts on."""
+def _rows(lines: Iterator[str], header: Header, path: Path) -> Rows:
     csv.field_size_limit(limits.ROW_CHARS)
+    names, line = header.names, header.line + 1
+    named = max(index for index, name in enumerate(names) if name.strip()) + 1
     # `id, "text"` is common, but only a header spelt that way shows that the space is not text.
-    padded = len(header.names) > 1 and all(name[:1] == " " for name in header.names[1:])
+    padded = len(names) > 1 and all(name[:1] == " " for name in names[1:])
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=padded, strict=True)
-    first = line = header.line + 2
     try:
         for cells in reader:
-            yield line, cells
-            line = first + reader.line_num
+            if any(map(str.strip, cells)) and cells != names:  # joined files repeat the header
+                if len(cells) < named or any(map(str.strip, cells[len(names) :])):
+                    raise UserError(
+                        f"{path}, line {line}: {len(cells)} cells where the header has "
+                        f"{len(names)}; put text that holds {header.delimiter!r} or a line break "
+                        "in double quotes"
+                    )
+                yield line, cells
+            line = header.line + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_long(f"{path}, line {line}") from error
@@ -118,20 +97,3 @@ def _rows(lines: Iterator[str], header: Header, path: Path) -> Iterator[tuple[in
             f"{path}, line {line}: broken quoting ({error}); "
             'close the quoted cell, and write a quote inside it as ""'
         ) from error
-
-
-def _splits(lines: list[str]) -> Iterator[Header]:
-    """Each way to read each line as a header, the widest first."""
-    for number, line in enumerate(lines):
-        if not line.strip() or _EXCEL_HINT.match(line):
-            continue
-        splits = []
-        for delimiter in _ONE_COLUMN + _DELIMITERS:
-            names = next(csv.reader([line[:10_000]], delimiter=delimiter))
-            splits.append(Header(number, delimiter, [_unquoted(name) for name in names]))
-        yield from sorted(splits, key=lambda split: -len(split.names))
-
-
-def _unquoted(name: str) -> str:
-    """The csv module leaves the quotes on a cell that begins with a space."""
-    return re.sub(r'^( +)"(.*)"$', r"\1\2", name)

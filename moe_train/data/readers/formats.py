@@ -15,16 +15,10 @@ import pyarrow.parquet
 
 from moe_train.config.data import Format
 from moe_train.data.readers.conversations import Conversation
-from moe_train.data.readers.csv_rows import find_header, read_csv
+from moe_train.data.readers.csv_rows import possible_headers, read_csv
 from moe_train.data.readers.json_rows import read_json, read_json_lines
-from moe_train.data.readers.rows import Row, read_row, require_fields
-from moe_train.data.readers.streams import (
-    COMPRESSION_SUFFIXES,
-    is_compressed,
-    open_bytes,
-    open_text,
-    read_head,
-)
+from moe_train.data.readers.rows import Row, find_fields, read_row, require_fields
+from moe_train.data.readers.streams import COMPRESSION_SUFFIXES, open_bytes, open_text, read_head
 from moe_train.errors import UserError
 
 
@@ -97,12 +91,7 @@ def detect_format(path: Path, options: ReadOptions) -> Format:
     if named in ("json", "jsonl") or _JSON_OBJECT.match(start):
         # The line reader names a broken row exactly; the other one takes any layout.
         return "jsonl" if first_line.startswith("{") and first_line.endswith("}") else "json"
-    if named:
-        return named
-    header = find_header([first_line], options.text_field) if start else None
-    if header and _is_table(header.names, header.delimiter, start):
-        return "csv"
-    return "text"
+    return named or ("csv" if _is_table(start, options.text_field) else "text")
 
 
 def is_parquet(head: bytes) -> bool:
@@ -118,10 +107,14 @@ def _suffix(path: Path) -> str:
     return Path(name.stem).suffix if name.suffix in COMPRESSION_SUFFIXES else name.suffix
 
 
-def _is_table(names: list[str], delimiter: str, start: str) -> bool:
+def _is_table(start: str, field: str) -> bool:
     """Whether a file with no telling name starts with a header rather than with prose."""
-    labels = len(names) > 1 and all(re.fullmatch(r"[\w.:-]{0,40}", name) for name in names)
-    return labels and delimiter in start.partition("\n")[2]
+    first_line, _, rest = start.partition("\n")
+    for header in possible_headers([first_line.strip()]):
+        if find_fields(header.names, field):
+            labels = all(re.fullmatch(r"[\w.:-]{0,40}", name) for name in header.names)
+            return labels and len(header.names) > 1 and header.delimiter in rest
+    return False
 
 
 def _read_text(path: Path, encoding: str) -> Iterator[str]:
@@ -150,7 +143,7 @@ def _read_parquet(path: Path, field: str) -> Iterator[Row]:
 @contextmanager
 def open_parquet(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
     with open_bytes(path) as stream, tempfile.TemporaryFile() as unpacked:
-        if is_compressed(path):
+        if not stream.seekable():
             shutil.copyfileobj(stream, unpacked)  # Parquet is read from its end
             stream = unpacked
         try:

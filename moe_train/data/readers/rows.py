@@ -37,19 +37,16 @@ def find_fields(names: Iterable[str], field: str) -> list[str]:
 def require_fields(names: Iterable[str], field: str, place: str) -> list[str]:
     names = list(names)
     if not (found := find_fields(names, field)):
-        raise missing_field(names, field, place)
+        listed = ", ".join(repr(name[:40]) for name in names) or "none"
+        raise UserError(
+            f"{place}: no field {field!r}; the fields found are {listed}. Set data.text_field to "
+            "the one that holds the text. A chat row has messages, conversations, or prompt and "
+            "completion"
+        )
     for name in found:
         if names.count(name) > 1:
             raise UserError(f"{place}: more than one column is named {name!r}; rename the others")
     return found
-
-
-def missing_field(names: Iterable[str], field: str, place: str) -> UserError:
-    found = ", ".join(repr(name[:40]) for name in names) or "none"
-    return UserError(
-        f"{place}: no field {field!r}; the fields found are {found}. Set data.text_field to the "
-        "one that holds the text. A chat row has messages, conversations, or prompt and completion"
-    )
 
 
 def read_row(row: Any, field: str, place: str) -> Row:
