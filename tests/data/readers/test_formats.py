@@ -3,6 +3,8 @@ import gzip
 import io
 import json
 import os
+import random
+import struct
 import tracemalloc
 from pathlib import Path
 
@@ -44,6 +46,13 @@ def read(name, content, **options):
     return ["".join(document) for document in read_file(Path(name), options)]
 
 
+def long_window(content):
+    """As `zstd --long=31` writes from a pipe: a frame's sixth byte states its window."""
+    packer = zstandard.ZstdCompressor().compressobj()
+    frame = packer.compress(content) + packer.flush()
+    return frame[:5] + bytes([(31 - 10) << 3]) + frame[6:]
+
+
 SAME_ROWS = {
     "a.jsonl": JSONL,
     "A.JSONL": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
@@ -62,6 +71,15 @@ SAME_ROWS = {
     "two-frames.jsonl.zst": b"".join(
         zstandard.compress(part) for part in (JSONL.encode()[:40], JSONL.encode()[40:])
     ),
+    "long-window.jsonl.zst": long_window(JSONL.encode()),
+    "skippable-frame.jsonl.zst": b"P*M\x18\x01\0\0\0x" + zstandard.compress(JSONL.encode()),
+    "two-members.jsonl.gz": b"".join(
+        gzip.compress(part) for part in (JSONL.encode()[:40], JSONL.encode()[40:])
+    ),
+    "padded.jsonl.gz": gzip.compress(JSONL.encode()) + bytes(512),
+    "nan.json": json.dumps([{"score": float("nan"), "id": 10**30, **row} for row in ROWS]),
+    "two-arrays.json": json.dumps(ROWS[:2]) + "\n\ufeff[]" + json.dumps(ROWS[2:]),
+    "mixed-endings.csv": table().replace("\n", "\r\n", 2),
     "array.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2),
     "array.jsonl": json.dumps(ROWS),
@@ -93,6 +111,44 @@ def test_prose_that_resembles_a_format_is_one_document(text):
     assert read("a.txt", text.replace("\n", "\r\n").encode("utf-8-sig")) == [text]
 
 
+MESSY = {
+    "mojibake": "caf\u00c3\u00a9 \u00e2\u20ac\u2122\n" * 40,
+    "terminal": "\x1b[31mred\x1b[0m\a ok\n" * 40,
+    "short": "ok \u2713\u2713 a",
+    "rare scripts": "\u16a0\u16a2 \u13e3\u13b3 \U00010530 \u2d30\n" * 300,
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", MESSY)
+def test_messy_text_is_kept_as_it_is(name, encoding):
+    assert read("a.txt", MESSY[name].encode(encoding)) == [MESSY[name]]
+
+
+def test_utf8_with_nuls_at_even_places_is_not_taken_for_utf16():
+    assert read("a.csv", "id,text\n" + "1,a\0b c d\n" * 50) == ["a\0b c d"] * 50
+
+
+@pytest.mark.parametrize("vocabulary", [512, 4096, 50257])
+def test_token_ids_are_not_taken_for_utf16(vocabulary):
+    weights = [1 / (rank + 1) for rank in range(vocabulary)]
+    ids = random.Random(0).choices(range(1, vocabulary + 1), weights, k=2000)
+    with pytest.raises(UserError, match=r"train.bin.*(not valid utf-8|NUL byte)"):
+        read("train.bin", struct.pack("<2000H", *ids))
+
+
+def test_a_late_accent_in_cp1252_is_refused_at_its_line_until_the_encoding_is_named():
+    text = ("plain " * 20 + "\n") * 20_000 + "café"
+    with pytest.raises(UserError, match="line 20001: not valid utf-8"):
+        read("a.txt", text.encode("cp1252"))
+    assert read("a.txt", text.encode("cp1252"), encoding="cp1252") == [text]
+
+
+def test_a_named_encoding_that_lacks_its_byte_order_mark_is_refused():
+    with pytest.raises(UserError, match="line 1: not valid utf-16"):
+        read("a.txt", "text", encoding="utf-16")
+
+
 def test_the_settings_overrule_detection():
     assert read("a.jsonl", JSONL, format="text") == [JSONL]
     assert read("a.csv", "body\ncafé".encode("cp1252"), text_field="body", encoding="cp1252") == [
@@ -118,6 +174,9 @@ BROKEN = {
     "field.parquet": (parquet([{"body": "x"}]), "no field 'text'; the fields found are 'body'"),
     "cut.parquet": (parquet()[:-20], "not a readable Parquet file"),
     "latin.txt": ("one\ncafé\n".encode("cp1252"), "latin.txt, line 2: .*data.encoding"),
+    "replaced.txt": ("\ufffd\r\n\r".encode() + b"caf\xe9\n", "replaced.txt, line 3: not valid"),
+    "half.json": ('[\n{"text": "\\ud800"}]', "half.json, line 2: .* surrogate"),
+    "cut-second.jsonl.zst": (zstandard.compress(JSONL.encode()) + b"(\xb5", "truncated archive"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "truncated archive"),
     "cut.jsonl.zst": (zstandard.compress(JSONL.encode())[:-5], "truncated archive"),
     "nul.txt": (b"one\0two\n", "holds a NUL byte"),
