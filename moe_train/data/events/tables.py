@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moe_train.config.events import Kind
-from moe_train.data.readers.csv_rows import Header, read_table
+from moe_train.data.readers.csv_rows import Header, Rows, read_table
 from moe_train.data.readers.formats import is_foreign, is_parquet, open_parquet
 from moe_train.data.readers.rows import match_field
 from moe_train.data.readers.streams import open_text, read_head, undecodable_line
@@ -81,12 +81,19 @@ class _Delimited(Table):
     def chunks(self) -> Iterator[Chunk]:
         with open_text(self._path, self._encoding) as text:
             _, rows = read_table(text, self._path, self._merit)
-            # No row is kept whole, since a table may have hundreds of other columns.
-            kept = ((line, *[row[at] for at in self._places.values()]) for line, row in rows)
-            while chunk := list(islice(kept, CHUNK)):
-                lines, *columns = zip(*chunk, strict=True)
-                cells = (_cleaned(pa.array(column, pa.string())) for column in columns)
-                yield Chunk(list(lines), dict(zip(self._places, cells, strict=True)))
+            while (chunk := self._gathered(islice(rows, CHUNK))).lines:
+                yield chunk
+
+    def _gathered(self, rows: Rows) -> Chunk:
+        """No row is kept whole, since a table may have hundreds of other columns."""
+        lines: list[int] = []
+        kept: dict[int, list[str]] = {at: [] for at in self._places.values()}
+        for line, row in rows:
+            lines.append(line)
+            for at, cells in kept.items():
+                cells.append(row[at])
+        arrays = {name: pa.array(kept[at], pa.string()) for name, at in self._places.items()}
+        return Chunk(lines, {name: _cleaned(cells) for name, cells in arrays.items()})
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:

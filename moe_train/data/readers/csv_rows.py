@@ -34,9 +34,11 @@ class Header(NamedTuple):
 
 def read_csv(text: TextIO, path: Path, field: str) -> Iterator[Row]:
     def merit(header: Header) -> int:
-        if header.below_titles and find_fields(header.names, field):
-            return 3 if match_field(header.names, field) else 2  # text before a conversation
-        return len(header.names) > 1 if header.below_titles else -1
+        if not find_fields(header.names, field):
+            return len(header.names) > 1  # the likeliest, for the error to list
+        if not header.below_titles:
+            return -1
+        return 3 if match_field(header.names, field) else 2  # text before a conversation
 
     header, rows = read_table(text, path, merit)
     if header.names:

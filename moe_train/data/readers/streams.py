@@ -1,5 +1,6 @@
 """Opens a file whatever its compression and text encoding."""
 
+import codecs
 import gzip
 import io
 import json
@@ -85,13 +86,14 @@ def open_text(path: Path, default_encoding: str) -> Iterator[TextIO]:
 
 def undecodable_line(path: Path, default_encoding: str) -> int | None:
     """The number of the first, if there is one."""
-    number = 1
+    codec = codecs.getincrementaldecoder(_evident_encoding(read_head(path)) or default_encoding)
+    decoder, number = io.IncrementalNewlineDecoder(codec(), translate=True), 1
     with open_bytes(path) as stream:
-        text = io.TextIOWrapper(stream, _evident_encoding(read_head(path)) or default_encoding)
         try:
-            while piece := text.readline(2**20):
-                number += piece.endswith("\n")
-        except UnicodeDecodeError as error:  # it holds the block that failed, not just the line
+            while block := stream.read(2**20):
+                number += decoder.decode(block).count("\n")
+            decoder.decode(b"", final=True)
+        except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(error.encoding, "replace")
             return number + len(re.findall("\r\n?|\n", before))
         except UnicodeError:  # utf-16 or utf-32 was named, and the byte-order mark is missing
