@@ -18,7 +18,7 @@ test: lint
 
 # Every layout and launcher, of which `make test` runs a sample.
 test-matrix: $(INSTALLED)
-	$(PYTEST) -m "" tests/engines tests/cli tests/analysis tests/training tests/models tests/tools tests/optim $(ARGS)
+	$(PYTEST) -m "" $(ARGS)
 
 # Without the rest of the suite's set-up, which hides any GPU.
 check-gpu: $(INSTALLED)

@@ -20,8 +20,7 @@ from moe_train.models.initial_weights import initialize
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.kernels import tuned_engine
 from moe_train.training.setup.origin_choice import with_origin
-from moe_train.training.step import run_step
-from moe_train.training.trainer import step_settings
+from moe_train.training.step import run_step, step_settings
 
 # By preset: its rounds, and the overrides of its cases. The first case is the plain model.
 CASES = {
@@ -41,7 +40,8 @@ def step_seconds(preset: str, override: str) -> Iterator[float]:
         batches = inputs.sampler.micro_batches(step, 0)
         settings = step_settings(config, step, inputs.steps, engine, LossScale())
         started = time.perf_counter()
-        run_step(engine, batches, settings)
+        with inputs.objective.at(step, inputs.steps):
+            run_step(engine, inputs.objective, batches, settings)
         yield time.perf_counter() - started
 
 

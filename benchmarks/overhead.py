@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import moe_train
+from moe_train.models.moe import auxiliary
 from moe_train.tools.bench.entry import STEP_SETTINGS
-from moe_train.training import losses, step, trainer
+from moe_train.training import step, trainer
+from moe_train.training.callbacks.callback import Run
 from moe_train.training.callbacks.progress import Progress
 
 FIRST, LAST = 31, 70
@@ -42,16 +44,15 @@ def children_cpu_seconds() -> float:
     return sum(int(f[11]) + int(f[12]) for f in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def mark(_: Progress, number: int) -> None:
-    marks[number] = Counter({**spent, "MLflow's process": children_cpu_seconds()})
+def mark(_: Progress, run: Run) -> None:
+    marks[run.step] = Counter({**spent, "MLflow's process": children_cpu_seconds()})
 
 
 if __name__ == "__main__":
     timed(trainer, "run_step", "step")
     timed(step, "measure", "norms and totals")
-    timed(losses, "entropy", "routing statistics")
-    timed(losses, "expert_counts", "routing statistics")
-    timed(Progress, "after_step", "logging")
+    timed(auxiliary, "usage_of", "routing statistics")
+    timed(Progress, "on_step", "logging")
     Progress.before_step = mark
     with tempfile.TemporaryDirectory() as folder:
         moe_train.train({}, *STEP_SETTINGS, f"train.steps={LAST + 1}", f"run.dir={folder}/run")

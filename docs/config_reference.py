@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from moe_train.config.data import SourceConfig
 from moe_train.config.fields import Section
-from moe_train.config.routing import GroupConfig
 from moe_train.config.schema import Config
+from moe_train.config.validation import NAMED_ENTRIES, on_resume
 
 PAGE = Path(__file__).with_name("config-reference.md")
-HEADER = "| Key | Default | Meaning |\n|---|---|---|"
+HEADER = "| Key | Default | On resume | Meaning |\n|---|---|---|---|"
 
 
 def page() -> str:
@@ -19,15 +18,24 @@ def page() -> str:
         "# Config reference",
         "Generated from the schema by `python docs/config_reference.py`. A preset may set other "
         "values.",
+        "On a [resume](run-folder.md), a `fixed` key must keep its value, and a `free` one may "
+        "change. So may one that `steers`, but steps that are then repeated come out differently, "
+        "and go to a new MLflow run. No change may alter the data's tokens.",
     ]
     for name, section in Config().__dict__.items():
         parts += [f"## {name}", "\n".join([HEADER, *rows(type(section), f"{name}.")])]
-    parts += ["## A source in data.train or data.val", "\n".join([HEADER, *rows(SourceConfig)])]
-    parts += ["## A group in model.moe.groups", "\n".join([HEADER, *rows(GroupConfig)])]
+    entries = {
+        "A source in data.train or data.val": "data.train",
+        "A group in model.moe.groups": "model.moe.groups",
+        "A loss in balance.extra": "balance.extra",
+        "A callback in train.callbacks": "train.callbacks",
+    }
+    for title, key in entries.items():
+        parts += [f"## {title}", "\n".join([HEADER, *rows(NAMED_ENTRIES[key], "", f"{key}.NAME.")])]
     return "\n\n".join(parts) + "\n"
 
 
-def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
+def rows(section: type[Section], prefix: str, within: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         kind = field.annotation
         if isinstance(kind, type) and issubclass(kind, Section):
@@ -36,7 +44,8 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         choices = get_args(kind) if get_origin(kind) is Literal else ()
         options = f" One of {', '.join(map(code, choices))}." if len(choices) > 1 else ""
-        yield f"| `{prefix}{name}` | {code(default)} | {field.description}{options} |"
+        key, rule = prefix + (field.alias or name), on_resume(within + prefix + name).value
+        yield f"| `{key}` | {code(default)} | {rule} | {field.description}{options} |"
 
 
 def code(value: Any) -> str:

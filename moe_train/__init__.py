@@ -13,11 +13,18 @@ if TYPE_CHECKING:
     from moe_train.checkpoint.catalog import load_tokenizer as load_tokenizer
     from moe_train.config.loader import load_config as load_config
     from moe_train.config.schema import Config as Config
+    from moe_train.diagnostics.monitor import Monitor as Monitor
+    from moe_train.diagnostics.trainer_callback import RoutingCallback as RoutingCallback
     from moe_train.errors import TrainingError as TrainingError
     from moe_train.errors import UserError as UserError
     from moe_train.inference.entry import evaluate as evaluate
     from moe_train.inference.entry import generate as generate
     from moe_train.models.builder import build_model as build_model
+    from moe_train.models.moe.drop_in import MoE as MoE
+    from moe_train.models.moe.experts import Experts as Experts
+    from moe_train.objectives.objective import Objective as Objective
+    from moe_train.optim.matrices import MatrixOptimizer as MatrixOptimizer
+    from moe_train.routing.balance import BalanceLoss as BalanceLoss
     from moe_train.routing.router import Router as Router
     from moe_train.tools.bench.entry import bench as bench
     from moe_train.tools.data_preview.entry import describe_data as describe_data
@@ -26,14 +33,23 @@ if TYPE_CHECKING:
     from moe_train.tools.predict.entry import predict as predict
     from moe_train.tools.sweep.entry import sweep as sweep
     from moe_train.tools.verify.entry import verify as verify
+    from moe_train.training.callbacks.callback import Callback as Callback
     from moe_train.training.entry import train as train
+    from moe_train.training.own_loop import train_step as train_step
     from moe_train.training.precision import LossScale as LossScale
-    from moe_train.training.step import train_step as train_step
 
 _HOMES = {
+    "BalanceLoss": "routing.balance",
+    "Callback": "training.callbacks.callback",
     "Config": "config.schema",
+    "Experts": "models.moe.experts",
     "LossScale": "training.precision",
+    "MatrixOptimizer": "optim.matrices",
+    "MoE": "models.moe.drop_in",
+    "Monitor": "diagnostics.monitor",
+    "Objective": "objectives.objective",
     "Router": "routing.router",
+    "RoutingCallback": "diagnostics.trainer_callback",
     "TrainingError": "errors",
     "UserError": "errors",
     "analyze": "analysis.learning",
@@ -51,7 +67,7 @@ _HOMES = {
     "report": "analysis.report.entry",
     "sweep": "tools.sweep.entry",
     "train": "training.entry",
-    "train_step": "training.step",
+    "train_step": "training.own_loop",
     "verify": "tools.verify.entry",
 }
 __all__ = list(_HOMES)

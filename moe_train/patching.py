@@ -1,4 +1,10 @@
-"""Changes to a live object that last for one block of code."""
+"""The last resort, for a library that has no hook for the job. It has three uses.
+
+- Engines gather sharded weights only inside the `forward` of the module that they wrap, which may
+  be a user's. So a loss runs in its place.
+- DeepSpeed clears its gradients only by stepping, and cannot be told to skip the update.
+- lm-eval always runs git and pip, for a record that is not kept.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,6 +1,6 @@
 """The small types that cross packages.
 
-R rows of L positions, T = R * L tokens, E experts, K slots per token, M routed layers.
+R sequences of L positions, T = R * L tokens, E experts, K slots per token, M routed layers.
 """
 
 from collections.abc import Callable, Mapping
@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 IGNORE = -100
 NOTHING: Mapping[str, Tensor] = {}
 
 
 class Batch(NamedTuple):
-    """Packed rows. The first four fields are [R, L]."""
+    """Packed sequences. The first four fields are [R, L]."""
 
     input_ids: Tensor
     targets: Tensor  # what each position should predict, or IGNORE
@@ -25,9 +26,8 @@ class Batch(NamedTuple):
     answers: Mapping[str, Tensor] = NOTHING  # [R, ...] for the objective alone
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        ids, targets, positions, valid, keys = map(change, self[:5])
-        named = ({name: change(tensor) for name, tensor in own.items()} for own in self[5:])
-        return Batch(ids, targets, positions, valid, keys, *named)
+        changed: Batch = tree_map_only(Tensor, change, self)
+        return changed
 
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
@@ -42,6 +42,14 @@ class RoutingRecord(NamedTuple):
     probabilities: Tensor  # [T, E], fp32, summing to 1
 
 
+class Penalty(NamedTuple):
+    """An auxiliary loss."""
+
+    name: str
+    value: Tensor  # summed over the batch's tokens
+    weight: Tensor | float
+
+
 class RoutingStats(NamedTuple):
     """What the routers did with one global batch."""
 
@@ -52,6 +60,12 @@ class RoutingStats(NamedTuple):
     grad_norms: Tensor  # [M, E], before clipping
     logit_size: Tensor  # [M] the root mean square of the routers' logits
     groups: dict[str, "RoutingStats"]  # the same for each expert group, if there are any
+    sizes: tuple[int, ...] = ()  # each layer's experts, if those differ. Zeros fill up to E
+
+    @property
+    def experts(self) -> Tensor:
+        """[M]."""
+        return torch.tensor(self.sizes or [self.counts.shape[1]] * len(self.layers))
 
 
 class PathStats(NamedTuple):

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from moe_train.models.connections.head_graph import HeadGraph
 from moe_train.objectives.score import Score, total_of
-from moe_train.patching import replaced
 from moe_train.records import Batch
 
 
@@ -26,13 +25,13 @@ def graph_substitution_scores(
     total = torch.stack([graph.logits(batch.input_ids).sum(0) for batch in fitting]).sum(0)
     mean = total / sum(len(batch.valid) for batch in fitting)
     ways: dict[str, Callable[[Tensor], Tensor]] = {
-        "learned": graph.logits,
-        "other_row": lambda ids: others[torch.arange(len(ids)) % len(others)],
-        "mean": lambda ids: mean.expand(len(ids), -1, -1),
+        "learned": lambda own: own,
+        "other_row": lambda own: others[torch.arange(len(own)) % len(others)],
+        "mean": mean.expand_as,
     }
     scores: dict[str, list[Score]] = {way: [] for way in ways}
     for batch in batches:
         for way, logits in ways.items():
-            with replaced(graph, "logits", logits):
+            with graph.logits_tap.hooked(logits):
                 scores[way].append(score(batch))
     return {way: total_of(own) for way, own in scores.items()}

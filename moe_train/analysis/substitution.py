@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from moe_train.objectives.score import Score, total_of
-from moe_train.patching import replaced
 from moe_train.records import Batch
 from moe_train.routing.connections import LayerMixer
 from moe_train.routing.context import Tokens
@@ -132,15 +131,10 @@ def _record(
 
 @contextmanager
 def _rewriting(routers: Sequence[Chooser], rewrite: _Rewrite) -> Iterator[None]:
-    def project(
-        own: Callable[..., Tensor], router: Chooser, hidden: Tensor, tokens: Tokens
-    ) -> Tensor:
-        logits = own(hidden, tokens)
+    def hook(router: Chooser, logits: Tensor, tokens: Tokens) -> Tensor:
         return rewrite((router, tokens.depth), tokens, logits)
 
     with ExitStack() as stack:
         for router in routers:
-            stack.enter_context(
-                replaced(router, "project", partial(project, router.project, router))
-            )
+            stack.enter_context(router.logits_tap.hooked(partial(hook, router)))
         yield

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.files import user_path
-from moe_train.models.builder import not_causal
+from moe_train.models.architectures import architecture_of
 from moe_train.patching import replaced
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def is_task_file(task: str) -> bool:
 
 
 def check_tasks(backbone: PreTrainedConfig) -> None:
-    if obstacle := not_causal(backbone):
+    if obstacle := architecture_of(backbone).not_causal():
         raise UserError(
             f"lm-eval's tasks score next tokens from the start of a text, but {obstacle}"
         )

@@ -64,7 +64,8 @@ class Manifest(BaseModel):
     config: dict[str, Any]
     backbone: dict[str, Any]  # the model's transformers config
     generation: dict[str, Any] = {}  # and its generation config
-    optimizer_counters: dict[str, float]
+    optimizer_counters: dict[str, float]  # its state's tensors of one value
+    optimizer_numbers: dict[str, int | float] = {}  # and its plain numbers
     state: dict[str, Any]  # of the trainer and its callbacks
     tensors: dict[str, TensorEntry]
     files: dict[FileName, FileEntry]

@@ -25,9 +25,11 @@ from moe_train.data.tokenizer import read_tokenizer
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError, first_line
 from moe_train.extras import import_extra
+from moe_train.models.architectures import architecture_of, frozen_source
 from moe_train.models.builder import allocate, backbone_from, empty_model
-from moe_train.models.connections.gated_lm import GRAPH, GraphRecord, is_gated, load_encoder
+from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.initial_weights import saved_buffers, whole_shards
+from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import Shard
 
 _TRUST = "MOE_TRAIN_TRUST_REMOTE_CODE"
@@ -41,6 +43,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
+        self._frozen_source = frozen_source(self.manifest.backbone)
 
     def check(self, part: int = 0, of: int = 1, with_optimizer: bool = True) -> None:
         """Compare the files with their checksums. Ranks can each take a part of them."""
@@ -60,6 +63,8 @@ class Checkpoint:
     def backbone(self, trusted: bool = False) -> PreTrainedConfig:
         """A checkpoint's own word is not enough to run code that came with its model."""
         model, settings = self.config().model, self.manifest.backbone
+        if settings.get("model_type") == RoutedConfig.model_type:  # an older one lacks this
+            settings = {"balance": self.manifest.config["balance"], **settings}
         if not (model.trust_remote_code and settings.get("auto_map")):
             if (backbone := backbone_from(settings)) is not None:
                 return backbone
@@ -97,8 +102,7 @@ class Checkpoint:
         read = self.reader()
         for shard in [*whole_shards(model.named_parameters()), *saved_buffers(model)]:
             shard.values.copy_(read(shard.name, shard.shape).flatten())
-        if is_gated(model.config):
-            load_encoder(model, self.tokenizer())
+        architecture_of(model.config).equip(model, self.tokenizer)
         return model
 
     def reader(self, trusted: bool = False) -> Callable[..., torch.Tensor]:
@@ -109,6 +113,7 @@ class Checkpoint:
                 import_extra("moe_train.models.finetune.lora", "lora"),
                 self.skeleton(trusted),
             )
+            adopt_layers(model)
             lora.add_adapters(model, settings)
             deltas = lora.deltas(model, self._whole)
 
@@ -125,11 +130,12 @@ class Checkpoint:
         return read_whole(self.folder, key, self._entry(key, shape))
 
     def _is_elsewhere(self, name: str) -> bool:
-        return "head_graph" in self.manifest.backbone and not name.startswith(GRAPH)
+        return bool(self._frozen_source) and model_key(name) not in self.manifest.tensors
 
     @cached_property
     def _frozen(self) -> Pretrained:
-        named = GraphRecord.of(self.backbone()).backbone
+        named = self._frozen_source
+        assert named is not None
         files = Pretrained(named.name, named.revision)
         named.check(files.frozen().sha256)
         return files
@@ -163,7 +169,8 @@ class Checkpoint:
         for kind, *path in (name.split("/") for name in self.manifest.tensors):
             if kind == "optimizer":
                 keys.setdefault(path[1], []).append(path[0])
-        engine.reset_optimizer_state(keys, self.manifest.optimizer_counters)
+        counters = {key: torch.tensor(n) for key, n in self.manifest.optimizer_counters.items()}
+        engine.reset_optimizer_state(keys, {**counters, **self.manifest.optimizer_numbers})
 
         def fill() -> None:
             for key, shards in engine.optimizer_state()[0].items():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import (
@@ -22,7 +23,7 @@ from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
 from moe_train.files import flush_to_disk, publish_folder, remove_folder
-from moe_train.models.connections.gated_lm import GRAPH, is_gated
+from moe_train.models.architectures import frozen_source
 from moe_train.models.initial_weights import saved_buffers
 from moe_train.records import Shard
 
@@ -31,6 +32,7 @@ class _Written(NamedTuple):
     slices: list[Stored]
     files: dict[str, FileEntry]
     counters: dict[str, float]
+    numbers: dict[str, float]
 
 
 @contextmanager
@@ -72,6 +74,7 @@ def save_checkpoint(
             backbone=engine.model.config.to_diff_dict(),
             generation=engine.model.generation_config.to_diff_dict(),
             optimizer_counters={k: v for part in written for k, v in part.counters.items()},
+            optimizer_numbers={k: v for part in written for k, v in part.numbers.items()},
             state=state,
             tensors=tensor_entries(stored for part in written for stored in part.slices),
             files=files,
@@ -93,8 +96,8 @@ def _write_own(draft: Path, engine: Engine) -> _Written:
     weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
     if engine.ranks.is_first:
         weights += saved_buffers(engine.model)
-    if is_gated(engine.model.config):  # its config names the frozen model instead
-        weights = [shard for shard in weights if shard.name.startswith(GRAPH)]
+    if frozen_source(engine.model.config.to_diff_dict()):
+        weights = [shard for shard in weights if shard.name not in engine.frozen]
     contents: dict[str, dict[str, Shard]] = {
         "model": {model_key(shard.name): shard for shard in weights},
         "optimizer": {
@@ -104,7 +107,10 @@ def _write_own(draft: Path, engine: Engine) -> _Written:
             if engine.owns(shard.name)
         },
     }
-    written = _Written([], {}, counters)
+    numbers = {key: n for key, n in counters.items() if not isinstance(n, Tensor)}
+    written = _Written(
+        [], {}, {k: float(n) for k, n in counters.items() if k not in numbers}, numbers
+    )
     for kind, shards in contents.items():
         path = draft / f"{kind}-{engine.ranks.rank:05d}.safetensors"
         if stored := save_shards(path, shards):

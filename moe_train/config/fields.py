@@ -15,9 +15,9 @@ T = TypeVar("T")
 class OnResume(Enum):
     """Whether a resumed run may change a key. A section's rule holds for keys that have none."""
 
-    FREE = "yes"
-    STEERS = "yes, but repeated steps come out differently"
-    FIXED = "no"  # it gives the saved tensors, or the position in the data, their meaning
+    FREE = "free"
+    STEERS = "steers"  # it may, but steps that are repeated then come out differently
+    FIXED = "fixed"  # it gives the saved tensors, or the position in the data, their meaning
 
 
 Free = Annotated[T, OnResume.FREE]

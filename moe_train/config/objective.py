@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from moe_train.config.events import Label
 from moe_train.config.fields import Count, Fraction, Section, Size, Text
+from moe_train.config.seams import OBJECTIVES, Arguments
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -19,8 +20,11 @@ _OWNERS = {
 
 
 class ObjectiveConfig(Section):
-    name: Literal["causal", "masked", "denoise", "final_value", "next_occurrence"] = "causal"
-    """What the model learns to predict. The last two are for event tables."""
+    name: Annotated[str, BeforeValidator(OBJECTIVES.check)] = "causal"
+    """What the model learns to predict: `causal`, `masked`, `denoise`, for event tables \
+`final_value` and `next_occurrence`, or `package.module:Class`."""
+    args: Arguments = Field(default_factory=dict)
+    """For your own class: keyword arguments of its constructor."""
     mask_rate: Share = 0.15
     """For `masked`: the share of a row that is covered and scored."""
     span_mean: Annotated[float, Field(ge=1, le=1e6)] = 3.0
@@ -43,6 +47,15 @@ class ObjectiveConfig(Section):
     """For `next_occurrence`: the value in it that marks an occurrence."""
 
     @property
+    def is_built_in(self) -> bool:
+        return self.name in OBJECTIVES.built_in
+
+    @property
+    def model_kind(self) -> str:
+        """The objective that the model is built for. A user's own trains a causal one."""
+        return self.name if self.is_built_in else "causal"
+
+    @property
     def sees_all(self) -> bool:
         """Whether attention is full rather than causal."""
         return self.name in FULL_ATTENTION
@@ -55,6 +68,8 @@ class ObjectiveConfig(Section):
                     raise ValueError(
                         f"objective.{given[0]} has no effect without objective.name={name}"
                     )
+        if self.args and self.is_built_in:
+            raise ValueError(f"objective.args has no effect with objective.name={self.name}")
         if self.randomised + self.kept > 1:
             raise ValueError("objective.randomised and objective.kept must add up to at most 1")
         if self.name == "next_occurrence" and None in (self.trigger_column, self.trigger_value):

@@ -3,28 +3,24 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from moe_train.config.fields import DERIVED, Count, NonNegative, Positive, Section, Size, Text
-from moe_train.plugins import is_plugin
+from moe_train.config.seams import BALANCE_LOSSES, EXPERTS, ROUTERS, PluginConfig
 
-ROUTER_NAMES = ("softmax", "sigmoid", "top_p", "relu", "expert_choice", "hash")
 _UNRANKED = ("relu", "expert_choice", "hash")
 
 PathName = Literal["fast", "standard", "expert", "deep", "ultra_deep"]
 PASSES: dict[PathName, int] = {"fast": 0, "standard": 0, "expert": 1, "deep": 2, "ultra_deep": 4}
 
 
-def _known_router(name: str) -> str:
-    if name not in ROUTER_NAMES and not is_plugin(name):
-        raise ValueError(
-            f"choose from {', '.join(ROUTER_NAMES)}, or name your own as package.module:Class; "
-            f"got {name!r}"
-        )
-    return name
+RouterName = Annotated[str, BeforeValidator(ROUTERS.check)]
 
 
-RouterName = Annotated[Text, AfterValidator(_known_router)]
+def _without_removed(entries: Any) -> Any:
+    if isinstance(entries, dict):
+        return {name: entry for name, entry in entries.items() if entry is not None}
+    return {} if entries is None else entries
 
 
 class GroupConfig(Section):
@@ -52,6 +48,8 @@ With `model.pretrained` the default is that model's; given for a dense one, it i
 Default: 2, or 4 for `top_p`, and at most `experts`. With `groups`, their sum."""
     expert_size: Size = DERIVED
     """Inner width of an expert. Default: `model.hidden_size`, or when upcycling the MLP's."""
+    expert: Annotated[str, BeforeValidator(EXPERTS.check)] = "swiglu"
+    """What a routed expert computes: `swiglu` or `package.module:Class`."""
     shared_experts: Count = 0
     """Further experts of the same width that every token uses."""
     dense_layers: Count = 0
@@ -103,12 +101,7 @@ Default: no limit."""
             for group in self.groups.values()
         ] or [self]
 
-    @field_validator("groups", mode="before")
-    @classmethod
-    def _without_removed(cls, groups: Any) -> Any:
-        if isinstance(groups, dict):
-            return {name: group for name, group in groups.items() if group is not None}
-        return {} if groups is None else groups
+    _removing = field_validator("groups", mode="before")(_without_removed)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -224,9 +217,16 @@ class PathsConfig(Section):
         return self
 
 
+class ExtraLossConfig(PluginConfig):
+    name: Annotated[str, BeforeValidator(BALANCE_LOSSES.check)] = Field(alias="class")
+    """A subclass of `moe_train.BalanceLoss`, as `package.module:Class`."""
+    weight: NonNegative
+    """Its weight in the loss. At 0 it is only logged."""
+
+
 class BalanceConfig(Section):
     load: NonNegative = 0.01
-    """Weight of the load loss."""
+    """Weight of the load-balancing loss."""
     z: NonNegative = 0.001
     """Weight of the router z-loss."""
     importance: NonNegative = 0.0
@@ -234,8 +234,25 @@ class BalanceConfig(Section):
     entropy: NonNegative = 0.0
     """Weight of the entropy loss."""
     scope: Literal["sequence", "global"] = "sequence"
-    """Where the load loss takes expert shares from: each row, or the previous global batch."""
+    """Where that loss takes expert shares from: each sequence, or the previous global batch."""
     bias_rate: NonNegative = 0.0
-    """Step of the loss-free selection bias. 0 is off."""
+    """Step of the selection bias, for auxiliary-loss-free balancing. 0 is off."""
     paths: NonNegative = 0.1
-    """Weight of the load loss that keeps every path in use."""
+    """Weight of the load-balancing loss that keeps every path in use."""
+    extra: dict[Text, ExtraLossConfig] = Field(default_factory=dict)
+    """Your own auxiliary losses, by the name under which they are logged."""
+
+    _removing = field_validator("extra", mode="before")(_without_removed)
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        # By name, so that the order of a sum does not depend on how a file orders its keys.
+        vars(self)["extra"] = dict(sorted(self.extra.items()))
+        taken = (*BALANCE_LOSSES.built_in, "l1", "paths", "sparsity", "total")
+        for name in self.extra:
+            if name in taken or re.search("[./]", name):
+                raise ValueError(
+                    f"balance.extra.{name} would clash with keys or metrics; use no dot, no slash "
+                    f"and none of {', '.join(taken)}"
+                )
+        return self

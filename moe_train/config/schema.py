@@ -136,7 +136,12 @@ class Config(Section):
             ),
             "model.pretrained goes on predicting the next token of text; for other objectives, "
             "bits or events, train from scratch": (
-                self.model.pretrained and (name != "causal" or events or bits)
+                self.model.pretrained and (objective.model_kind != "causal" or events or bits)
+            ),
+            f"objective.name={name} cannot go with events, bits or model.connections.kind=heads, "
+            "which have losses of their own": (
+                not objective.is_built_in
+                and (events or bits or self.model.connections.kind == "heads")
             ),
             "objective.max_noise is a bit's chance to flip; choose it up to 0.5": (
                 bits and (objective.max_noise or 0) > 0.5

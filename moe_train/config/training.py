@@ -1,6 +1,6 @@
 """The `optim` and `train` sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
@@ -21,6 +21,7 @@ from moe_train.config.fields import (
     Text,
     listed,
 )
+from moe_train.config.seams import CALLBACKS, OPTIMIZERS, Arguments, PluginConfig
 from moe_train.errors import first_that_holds
 
 BUDGETS = ("steps", "tokens", "epochs")
@@ -31,8 +32,11 @@ Numbers = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed)]
 
 
 class OptimConfig(Section):
-    name: Fixed[Literal["adamw", "muon", "sgd"]] = "adamw"
-    """`muon` steps the attention, MLP and expert matrices, and leaves the rest to AdamW."""
+    name: Fixed[Annotated[str, BeforeValidator(OPTIMIZERS.check)]] = "adamw"
+    """`adamw`, `sgd`, `muon` or `package.module:Class`, such as `torch.optim:Adamax`. `muon` \
+steps the attention, MLP and expert matrices, and leaves the rest to AdamW."""
+    args: Fixed[Arguments] = Field(default_factory=dict)
+    """Further keyword arguments of its constructor."""
     lr: NonNegative = 3e-3
     """Peak learning rate. With `model.pretrained` the default is 5e-5, or 2e-4 for LoRA."""
     lr_scale: dict[Component, NonNegative] = Field(default_factory=dict)
@@ -55,6 +59,30 @@ class OptimConfig(Section):
     """SGD's momentum."""
     muon_momentum: BelowOne = 0.95
     """Muon's momentum."""
+
+    def arguments(self) -> dict[str, Any]:
+        """Of the constructor, after the parameter groups."""
+        adamw = {"betas": self.betas, "eps": self.eps, "fused": True}
+        built_in: dict[str, dict[str, Any]] = {
+            "adamw": adamw,
+            "muon": adamw | {"momentum": self.muon_momentum},
+            "sgd": {"momentum": self.momentum},
+        }
+        return {"lr": self.lr, **built_in.get(self.name, {}), **self.args}
+
+    @model_validator(mode="after")
+    def _check_arguments(self) -> Self:
+        for key in self.args.keys() & {"lr", "weight_decay"}:
+            raise ValueError(f"optim.args.{key} would be overridden; set optim.{key}")
+        for key in ("betas", "eps", "momentum") if self.name not in OPTIMIZERS.built_in else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"optim.{key} does not reach {self.name}; set optim.args.{key}")
+        return self
+
+
+class CallbackConfig(PluginConfig):
+    name: Annotated[str, BeforeValidator(CALLBACKS.check)] = Field(alias="class")
+    """A subclass of `moe_train.Callback`, as `package.module:Class`."""
 
 
 class LoraConfig(Section):
@@ -119,6 +147,10 @@ class TrainConfig(Section):
     """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
     max_skipped_steps: Free[Size] = 25
     """Stop the run after this many non-finite steps in a row."""
+    callbacks: Free[Annotated[list[CallbackConfig], BeforeValidator(listed)]] = Field(
+        default_factory=list
+    )
+    """Your own: each is `package.module:Class`, or a mapping with `class` and `args`."""
 
     @model_validator(mode="after")
     def _settle_budget(self) -> Self:

@@ -9,16 +9,19 @@ from pydantic_core import ErrorDetails
 
 from moe_train.config.data import SourceConfig
 from moe_train.config.fields import OnResume, Section
-from moe_train.config.routing import GroupConfig
+from moe_train.config.routing import ExtraLossConfig, GroupConfig
 from moe_train.config.schema import Config
+from moe_train.config.training import CallbackConfig
 from moe_train.config.tree import Tree
 from moe_train.errors import UserError
 
-# Keys that map names of the user's choice to sections.
+# Keys that hold several sections, by number or by names of the user's choice.
 NAMED_ENTRIES: dict[str, type[Section]] = {
     "data.train": SourceConfig,
     "data.val": SourceConfig,
     "model.moe.groups": GroupConfig,
+    "balance.extra": ExtraLossConfig,
+    "train.callbacks": CallbackConfig,
 }
 
 
@@ -115,7 +118,7 @@ def _unknown_key(key: str, value: Any) -> str:
     keys = list(schema_keys())
     for prefix, entry in NAMED_ENTRIES.items():
         if parent.startswith(f"{prefix}."):
-            keys = [f"{parent}.{field}" for field in entry.model_fields]
+            keys = [f"{parent}.{field.alias or own}" for own, field in entry.model_fields.items()]
     misplaced = [known for known in keys if known.endswith(f".{name}")]
     nearest = get_close_matches(key, misplaced or keys, n=1, cutoff=0)[0]
     return f"unknown key {key}; the nearest is {nearest}"

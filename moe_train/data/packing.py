@@ -11,6 +11,7 @@ from moe_train.data.store import Store
 from moe_train.records import IGNORE, Batch
 
 Row = tuple[Store, int]
+FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")  # that `as_batch` reads
 
 
 def pack(rows: Sequence[Row], seq_len: int) -> Batch:
@@ -63,9 +64,8 @@ def as_batch(batch: Mapping[str, Tensor]) -> Batch:
 
 
 def _check_fields(batch: Mapping[str, Tensor]) -> None:
-    known = ["input_ids", "labels", "attention_mask", "position_ids"]
-    if "input_ids" not in batch or not set(batch) <= set(known):
-        raise ValueError(f"a batch has input_ids and may have {known[1:]}; got {list(batch)}")
+    if "input_ids" not in batch or not set(batch) <= set(FIELDS):
+        raise ValueError(f"a batch has input_ids and may have {FIELDS[1:]}; got {list(batch)}")
     shapes = {name: list(tensor.shape) for name, tensor in batch.items()}
     if any(len(shape) != 2 or shape != shapes["input_ids"] for shape in shapes.values()):
         raise ValueError(f"a batch's tensors must share one shape [rows, length]; got {shapes}")

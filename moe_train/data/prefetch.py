@@ -1,6 +1,6 @@
 """Packs the next step's batches while this step runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -11,8 +11,8 @@ from moe_train.records import Batch
 
 def prefetched(
     sampler: Sampler, step: int, rank: int, device: torch.device
-) -> Iterator[list[Batch]]:
-    """The micro-batches of `step` and of each later step. For a GPU they are pinned."""
+) -> Iterator[Callable[[], list[Batch]]]:
+    """What gives the micro-batches of `step`, and of each later step. For a GPU they are pinned."""
 
     def load(number: int) -> list[Batch]:
         batches = sampler.micro_batches(number, rank)
@@ -26,4 +26,4 @@ def prefetched(
         while True:
             step += 1
             current, coming = coming, pool.submit(load, step)
-            yield current.result()
+            yield current.result

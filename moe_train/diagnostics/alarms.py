@@ -2,20 +2,22 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from moe_train.config.schema import Config
-from moe_train.diagnostics.metrics import expert_loads
+from moe_train.config.diagnostics import AlarmsConfig
+from moe_train.config.routing import MoEConfig, PathsConfig
+from moe_train.diagnostics.metrics import even_share, expert_loads, pools_of
 from moe_train.diagnostics.symptoms import (
     Symptom,
-    gate_symptoms,
     gradient_symptoms,
     numbered,
     routing_symptoms,
 )
+from moe_train.objectives.objective import Objective
+from moe_train.objectives.roles import Curriculum, Likelihood, Symptoms
 from moe_train.records import RoutingStats, StepResult
 from moe_train.tracking.status import Alarm
 
@@ -66,23 +68,34 @@ _SETTLING_STEPS = 10  # before the running mean is worth comparing with
 class Watch:
     """It sees the global batch's figures, so it decides alike on every rank."""
 
-    def __init__(self, config: Config, chance: float = math.inf, steady_from: int = 0) -> None:
-        """`chance` is the loss of guessing. Until step `steady_from`, the task may get harder."""
-        self._config, self._steady_from = config, steady_from
-        self._lowest = min(chance, sys.float_info.max)  # it falls with the running mean
+    def __init__(
+        self,
+        settings: AlarmsConfig,
+        layers: Sequence[MoEConfig],
+        paths: PathsConfig,
+        objective: Objective | None = None,
+    ) -> None:
+        self._settings, self._layers, self._paths = settings, layers, paths
+        self._objective = objective
+        self._steady_from = objective.steady_from if isinstance(objective, Curriculum) else 0
+        self._lowest = sys.float_info.max  # it falls with the running mean
+        if objective and isinstance(objective, Likelihood):  # the loss of guessing
+            self._lowest = math.log(objective.backbone.get_text_config().vocab_size)
         self.alarms: list[Alarm] = []
         self._since: dict[tuple[Any, ...], tuple[int, int]] = {}  # the first and last bad step
         self._starved = torch.zeros(2, 0, 0)  # [2, M, E]: steps in a row, and the tokens due
         self._loss = {"seen": 0.0, "mean": 0.0, "deviation": 0.0}
         self.spike: str | None = None  # of the last step, whether or not its alarm is ignored
 
-    def observe(self, step: int, result: StepResult, overflow: bool) -> Iterator[Alarm]:
+    def observe(
+        self, step: int, result: StepResult, overflow: bool, has_loss: bool = True
+    ) -> Iterator[Alarm]:
         """The alarms that this step raises or clears. `overflow` is fp16's finding its scale."""
-        self.spike = self._find_spike(result)
+        self.spike = self._find_spike(result) if has_loss else None
         found = {
             s[:3]: s
-            for s in self._symptoms(step, result, overflow)
-            if s.kind not in self._config.alarms.ignore
+            for s in self._symptoms(step, result, overflow, has_loss)
+            if s.kind not in self._settings.ignore
         }
         active = {(a.kind, a.layer, a.part): a for a in self.alarms if a.cleared_step is None}
         for key, symptom in found.items():
@@ -95,9 +108,9 @@ class Watch:
                 and step - first + 1 >= rule.patience
                 and len(self.alarms) < _MOST_ALARMS
             ):
-                first = (
-                    self._starving_since(step, symptom) if symptom.kind == "dead_experts" else first
-                )
+                if symptom.kind == "dead_experts" and result.routing:
+                    starved = self._starved[0, result.routing.layers.index(symptom.layer)]
+                    first = step + 1 - int(starved.max())
                 self.alarms.append(
                     Alarm(
                         **symptom._asdict(), first_step=first, raised_step=step, remedy=rule.remedy
@@ -110,6 +123,10 @@ class Watch:
                 if key in active:
                     active[key].cleared_step = last + 1
                     yield active[key]
+
+    @property
+    def active(self) -> int:
+        return sum(alarm.cleared_step is None for alarm in self.alarms)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -126,29 +143,33 @@ class Watch:
         self._starved, self._loss = torch.tensor(state["starved"]), dict(state["loss"])
         self._lowest = state["lowest"]
 
-    def _symptoms(self, step: int, result: StepResult, overflow: bool) -> Iterator[Symptom]:
+    def _symptoms(
+        self, step: int, result: StepResult, overflow: bool, has_loss: bool
+    ) -> Iterator[Symptom]:
         if self.spike:
             yield Symptom("loss_spike", None, None, self.spike)
         if not result.applied:
             if not overflow:
                 yield Symptom("not_finite", None, None, _where_not_finite(result))
             return
-        if step >= self._steady_from + _SETTLING_STEPS:
+        if step >= self._steady_from + _SETTLING_STEPS and self._loss["seen"]:
             self._lowest = min(self._lowest, self._loss["mean"])
-        if result.loss > self._lowest + max(1, self._lowest / 2):
+        if has_loss and result.loss > self._lowest + max(1, abs(self._lowest) / 2):
             finding = f"the loss is {result.loss:.3g}, where {self._lowest:.3g} was within reach"
             yield Symptom("diverged", None, None, finding)
-        yield from gradient_symptoms(result, self._config.model, step)
-        yield from gate_symptoms(result, self._config.model.connections)
+        yield from gradient_symptoms(result, self._paths, step)
+        if isinstance(self._objective, Symptoms):
+            found = self._objective.symptoms(result.figures)
+            yield from (Symptom(kind, None, None, finding) for kind, finding in found.items())
         if result.routing:
-            yield from routing_symptoms(result.routing, self._config.model.moe)
+            yield from routing_symptoms(result.routing, self._layers)
             yield from self._dead_experts(result.routing)
 
     def _find_spike(self, result: StepResult) -> str | None:
         if not math.isfinite(result.loss):
             return None
         seen, mean, deviation = self._loss["seen"] + 1, self._loss["mean"], self._loss["deviation"]
-        margin = max(self._config.alarms.spike_size * deviation, _LEAST_SPIKE * mean)
+        margin = max(self._settings.spike_size * deviation, _LEAST_SPIKE * abs(mean))
         is_spike = seen > _LOSS_MEMORY / 2 and result.loss > mean + margin
         gap, rate = margin if is_spike else result.loss - mean, 1 / min(seen, _LOSS_MEMORY)
         # The mean has a shorter memory, since it must keep up with a falling loss.
@@ -158,10 +179,8 @@ class Watch:
         return f"the loss rose to {result.loss:.3g} from about {usual:.3g}" if is_spike else None
 
     def _dead_experts(self, stats: RoutingStats) -> Iterator[Symptom]:
-        groups = stats.groups or {"": stats}
-        due = torch.cat(
-            [g.counts.float().mean(1, keepdim=True).expand_as(g.counts) for g in groups.values()], 1
-        )
+        due = torch.cat([even_share(own).expand_as(own.counts) for own in pools_of(stats)], 1)
+        due = due.float() * (torch.arange(due.shape[1]) < stats.experts[:, None])
         before = self._starved if self._starved.numel() else torch.zeros(2, *due.shape)
         self._starved = (before + torch.stack([due > 0, due])) * (expert_loads(stats) < _STARVED)
         dead = (self._starved[0] >= _DEAD_STEPS) & (self._starved[1] >= _DEAD_TOKENS)
@@ -170,11 +189,12 @@ class Watch:
             finding = f"{who} took under {_STARVED:.0%} of an even share of the tokens"
             yield Symptom("dead_experts", stats.layers[place], None, finding)
 
-    def _starving_since(self, step: int, symptom: Symptom) -> int:
-        place = self._config.model.moe.routed_blocks(self._config.model.layers).index(
-            symptom.layer or 0
-        )
-        return step + 1 - int(self._starved[0, place].max())
+
+def news_of(alarm: Alarm) -> str:
+    """Of one that has just been raised or cleared."""
+    if alarm.cleared_step is None:
+        return f"WARNING: {alarm}"
+    return f"over since step {alarm.cleared_step}: {alarm.title}"
 
 
 def _where_not_finite(result: StepResult) -> str:

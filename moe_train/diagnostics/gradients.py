@@ -1,7 +1,7 @@
 """Gradient norms by component and by expert, from whatever parts a rank holds."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -33,6 +33,10 @@ def squared_norms(
             squares.sum()
         )
     return components, experts
+
+
+def with_total(norms: Mapping[str, float]) -> dict[str, float]:
+    return {"total": math.hypot(*norms.values()), **norms}
 
 
 def _squares_by_run(values: Tensor, head: int, size: int) -> Tensor:

@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_train.models.moe.routed_layer import moe_layers, routing_context
+from moe_train.models.moe.routed_layer import (
+    moe_layers,
+    numbered_layers,
+    recording,
+    routing_context,
+)
 from moe_train.models.readout import valid_logits
 from moe_train.records import Batch, RoutingStats, StepResult
 
@@ -33,42 +39,48 @@ class Inspection(NamedTuple):
     router_norms: dict[int, float]  # by block
 
 
-def inspect(model: PreTrainedModel, batch: Batch) -> Inspection:
-    """Run it inside the engine's forward, where sharded weights can be read."""
-    layers, squares = moe_layers(model), {}
+@contextmanager
+def inspecting(model: nn.Module) -> Iterator[Inspection]:
+    """Surrounds a forward pass, after which the inspection has what the routers show."""
+    layers, squares, found = numbered_layers(model), {}, Inspection({}, {})
 
     def measure(owner: nn.Module, _: object) -> None:
-        for weight in owner.parameters(recurse=False):  # whole only while their module runs
-            squares[weight] = weight.float().square().sum().item()
+        weights = owner.parameters(recurse=False)  # whole only while their module runs
+        squares[owner] = sum(weight.detach().float().square().sum().item() for weight in weights)
 
-    with routing_context(layers, batch) as contexts, ExitStack() as hooks:
-        for owner in (
-            m for layer in layers for router in layer.router_modules for m in router.modules()
-        ):
-            hooks.enter_context(owner.register_forward_pre_hook(measure))
-        logits = {"output": _spread(valid_logits(model, batch))}
-    decisions = [decision for context in contexts for decision in context.decisions.values()]
-    if decisions:
-        logits["router"] = _spread(record.logits[tokens.valid] for tokens, record, _ in decisions)
-    norms = {
-        layer.block: math.sqrt(
-            sum(squares.get(p, 0) for r in layer.router_modules for p in r.parameters())
-        )
-        for layer in layers
+    owners = {
+        block: [module for router in layer.router_modules for module in router.modules()]
+        for block, layer in layers.items()
     }
-    return Inspection(logits, norms)
+    with recording(list(layers.values())) as contexts, ExitStack() as hooks:
+        for owner in chain(*owners.values()):
+            hooks.enter_context(owner.register_forward_pre_hook(measure))
+        yield found
+    if decisions := [decision for context in contexts for decision in context.decisions.values()]:
+        found.logits["router"] = spread_of(d.record.logits[d.tokens.valid] for d in decisions)
+    for block, own in owners.items():
+        found.router_norms[block] = math.sqrt(sum(squares.get(owner, 0) for owner in own))
+
+
+def inspect(model: PreTrainedModel, batch: Batch) -> Inspection:
+    """Run it inside the engine's forward, where sharded weights can be read."""
+    with routing_context(moe_layers(model), batch), inspecting(model) as found:
+        found.logits["output"] = spread_of(valid_logits(model, batch))
+    return found
 
 
 def diagnostic_lines(result: StepResult, inspection: Inspection) -> Iterator[str]:
-    norms = (f"{name} {norm:.3g}" for name, norm in result.grad_norms.items())
-    yield f"gradient norms: {'  '.join(norms)}"
+    if norms := result.grad_norms or result.clipped_norms:
+        shown = "  ".join(f"{name} {norm:.3g}" for name, norm in norms.items())
+        yield f"{'' if result.grad_norms else 'clipped '}gradient norms: {shown}"
     if result.routing:
-        yield f"largest expert gradients: {'  '.join(_largest_gradients(result.routing))}"
+        if norms:
+            yield f"largest expert gradients: {'  '.join(_largest_gradients(result.routing))}"
         weights = (f"L{block} {norm:.3g}" for block, norm in inspection.router_norms.items())
         yield f"router weight norms: {'  '.join(weights)}"
         for name, stats in (result.routing.groups or {"expert": result.routing}).items():
-            even = 1 / stats.counts.shape[1]
-            yield f"{name} utilisation ({even:.1%} is even): {'  '.join(_utilisation(stats))}"
+            even = ", ".join(f"{1 / n:.1%}" for n in dict.fromkeys(stats.experts.tolist()))
+            yield f"{name} utilisation ({even} is even): {'  '.join(_utilisation(stats))}"
     for kind, spread in inspection.logits.items():
         yield f"{kind} logits: {spread}"
         if problem := logit_problem(spread):
@@ -87,10 +99,10 @@ def logit_problem(spread: Spread) -> str | None:
     return None
 
 
-def _spread(chunks: Iterable[Tensor]) -> Spread:
+def spread_of(chunks: Iterable[Tensor]) -> Spread:
     parts = [
         torch.stack([torch.tensor(c.numel()).to(c), c.sum(), c.square().sum(), c.min(), c.max()])
-        for c in (chunk.double() for chunk in chunks if chunk.numel())
+        for c in (chunk.detach().double() for chunk in chunks if chunk.numel())
     ]
     count, total, squares, low, high = torch.stack(parts).T
     mean = total.sum() / count.sum()
@@ -106,7 +118,8 @@ def _largest_gradients(stats: RoutingStats) -> Iterator[str]:
 
 
 def _utilisation(stats: RoutingStats) -> Iterator[str]:
-    for block, counts in zip(stats.layers, stats.counts, strict=True):
+    for block, padded, size in zip(stats.layers, stats.counts, stats.experts, strict=True):
+        counts = padded[:size]
         share = counts / counts.sum().clamp_min(1)
         idle = f" ({dead} idle)" if (dead := int((counts == 0).sum())) else ""
         yield f"L{block} {share.min():.1%}-{share.max():.1%}{idle}"

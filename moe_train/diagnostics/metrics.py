@@ -58,20 +58,28 @@ def routing_metrics(stats: RoutingStats, tokens: int) -> dict[str, float]:
 
 def expert_loads(stats: RoutingStats) -> Tensor:
     """[M, E] each expert's tokens over an even share of its group's."""
-    counts = [group.counts.double() for group in stats.groups.values() or [stats]]
-    return torch.cat([own / own.mean(1, keepdim=True).clamp_min(1e-9) for own in counts], 1)
+    return torch.cat([own.counts / even_share(own).clamp_min(1e-9) for own in pools_of(stats)], 1)
+
+
+def pools_of(stats: RoutingStats) -> list[RoutingStats]:
+    return [*stats.groups.values()] or [stats]
+
+
+def even_share(stats: RoutingStats) -> Tensor:
+    """[M, 1] in tokens."""
+    return (stats.counts.double().sum(1) / stats.experts)[:, None]
 
 
 def _by_layer(stats: RoutingStats, tokens: int) -> dict[str, Tensor]:
     counts = stats.counts.double()
-    experts = counts.shape[1]
+    experts = stats.experts
     share = counts / counts.sum(1, keepdim=True).clamp_min(1)
-    most = math.log(experts) or math.inf  # one expert has entropy 0
+    most = counts.new_tensor([math.log(n) or math.inf for n in experts])  # one has entropy 0
     return {
         "entropy": stats.entropy / most,
         "load_entropy": entropy(share) / most,
         "max_load": share.amax(1) * experts,
-        "dead_experts": (counts == 0).sum(1),
+        "dead_experts": experts - (counts > 0).sum(1),
         "dropped": stats.dropped,
         "logit_size": stats.logit_size,
         "experts_per_token": counts.sum(1) / max(tokens, 1),

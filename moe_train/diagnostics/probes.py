@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 
 from moe_train.config.diagnostics import DynamicsConfig
 from moe_train.errors import UserError
+from moe_train.models.architectures import architecture_of
 from moe_train.models.components import blocks_of, dissect
-from moe_train.models.connections.gated_lm import is_gated
 from moe_train.models.counts import size_of
-from moe_train.models.moe.routed_layer import moe_layers, routing_context
+from moe_train.models.moe.routed_layer import moe_layers, numbered_layers, routing_context
 from moe_train.models.readout import hidden_states
 from moe_train.records import Batch
 from moe_train.routing.connections import Connector
@@ -28,7 +28,7 @@ def choose_modules(model: PreTrainedModel, settings: DynamicsConfig) -> list[str
     modules = {name: m for name, m in model.named_modules() if size_of(m) and name}
     if not settings.enabled:
         return []
-    if settings.modules is None and is_gated(model.config):  # its blocks learn nothing
+    if settings.modules is None and not architecture_of(model.config).trains_blocks:
         return []
     if settings.modules is None:
         return _default_modules(model, {module: name for name, module in modules.items()})
@@ -104,9 +104,9 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
         hidden_states(model, batch)
     found = {f"activations/{name}": torch.cat(parts).float() for name, parts in outputs.items()}
     places = valid.cumsum(0).view_as(batch.valid) - 1
-    for layer, context in zip(layers, contexts, strict=True):
+    for block, context in zip(numbered_layers(model), contexts, strict=True):
         for (group, depth), (tokens, record, taken) in context.decisions.items():
-            key = f"routes/{route_key(layer.block, group)}/{depth}"
+            key = f"routes/{route_key(block, group)}/{depth}"
             found[f"{key}/tokens"] = places[tokens.rows, tokens.columns][tokens.valid]
             found[f"{key}/indices"] = taken[tokens.valid].int()
             found[f"{key}/weights"] = record.weights[tokens.valid].float()

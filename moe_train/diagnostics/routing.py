@@ -1,19 +1,19 @@
-"""Turns the routers' usage of a global batch into the figures that a step returns."""
+"""Turns the routers' usage of a global batch into the statistics that a step returns."""
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from moe_train.models.moe.routed_layer import RoutedLayer
+from moe_train.models.components import Anatomy
 from moe_train.records import PathStats, RoutingStats
-from moe_train.routing.paths import PathRouter
 from moe_train.routing.usage import Usage
 
 
-def routing_stats(
-    layers: list[RoutedLayer], usages: list[list[Usage]], grad_norms: Tensor
-) -> RoutingStats:
+def routing_stats(anatomy: Anatomy, usages: list[list[Usage]], grad_norms: Tensor) -> RoutingStats:
     """`usages` are by layer and group, and `grad_norms` is [M, E]."""
-    blocks, groups = tuple(layer.block for layer in layers), layers[0].config.groups
+    blocks, groups = tuple(anatomy.numbers), anatomy.layers[0].config.groups
+    if any(layer.config.groups != groups for layer in anatomy.layers):
+        raise ValueError("the MoE layers of one model must all have the same groups, or none")
     whole = _stats(blocks, usages, grad_norms)
     first = 0
     for number, (name, group) in enumerate(groups.items()):
@@ -24,16 +24,19 @@ def routing_stats(
 
 
 def _stats(blocks: tuple[int, ...], usages: list[list[Usage]], grad_norms: Tensor) -> RoutingStats:
-    taken = torch.stack([torch.cat([usage.taken for usage in layer]) for layer in usages])
+    by_layer = [torch.cat([usage.taken for usage in layer]) for layer in usages]
+    taken, sizes = pad_sequence(by_layer, batch_first=True), tuple(map(len, by_layer))
     chosen = torch.tensor([sum(usage.chosen.sum() for usage in layer) for layer in usages])
     entropy = torch.tensor([[usage.mean(usage.entropy) for usage in layer] for layer in usages])
     dropped = (chosen - taken.sum(1)) / chosen.clamp_min(1)
     squares = [torch.cat([usage.mean(usage.squares) for usage in layer]) for layer in usages]
-    sizes = torch.stack(squares).mean(1).sqrt()
-    return RoutingStats(blocks, taken.long(), entropy.mean(1), dropped, grad_norms, sizes, {})
+    logits = torch.stack([own.mean() for own in squares]).sqrt()
+    stats = RoutingStats(blocks, taken.long(), entropy.mean(1), dropped, grad_norms, logits, {})
+    return stats._replace(sizes=sizes) if len(set(sizes)) > 1 else stats
 
 
-def path_stats(router: PathRouter, usages: list[Usage]) -> PathStats:
+def path_stats(anatomy: Anatomy, usages: list[Usage]) -> PathStats:
+    router = next(layer.path_router for layer in anatomy.layers if layer.path_router)
     total = Usage(*(torch.stack(field).sum(0) for field in zip(*usages, strict=True)))
     expected = total.mean(total.probability @ total.probability.new_tensor(router.costs))
     return PathStats(

@@ -2,12 +2,13 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from moe_train.config.connections import ConnectionsConfig
-from moe_train.config.model import ModelConfig
-from moe_train.config.routing import PASSES, MoEConfig
+from torch import Tensor
+
+from moe_train.config.routing import PASSES, MoEConfig, PathsConfig
+from moe_train.config.seams import ROUTERS
 from moe_train.records import RoutingStats, StepResult
 
 # How far from even, K / E, towards 1: the K busiest's share of the choices, or one's of the tokens.
@@ -15,7 +16,6 @@ _COLLAPSED, _ALWAYS_CHOSEN = 0.7, 0.9
 _UNDECIDED_NATS = 0.005  # below ln E
 _LOGIT_SIZE = 10.0  # beyond ln E, which is where the z-loss alone would put them
 _DROPPED = 0.25
-_SHUT = 0.01
 
 
 class Symptom(NamedTuple):
@@ -25,33 +25,32 @@ class Symptom(NamedTuple):
     finding: str
 
 
-def routing_symptoms(stats: RoutingStats, moe: MoEConfig) -> Iterator[Symptom]:
-    for (name, own), pool in zip((stats.groups or {"": stats}).items(), moe.pools(), strict=True):
-        for kind, place, finding in _pool_symptoms(own, pool):
-            yield Symptom(kind, stats.layers[place], name or None, finding)
+def routing_symptoms(stats: RoutingStats, layers: Sequence[MoEConfig]) -> Iterator[Symptom]:
+    for group, (name, own) in enumerate((stats.groups or {"": stats}).items()):
+        columns = own.counts, own.entropy, own.logit_size, own.dropped
+        for block, moe, *row in zip(
+            stats.layers, layers, *map(Tensor.tolist, columns), strict=True
+        ):
+            for kind, finding in _pool_symptoms(moe.pools()[group], *row):
+                yield Symptom(kind, block, name or None, finding)
 
 
-def _pool_symptoms(stats: RoutingStats, pool: MoEConfig) -> Iterator[tuple[str, int, str]]:
+def _pool_symptoms(
+    pool: MoEConfig, counts: list[int], entropy: float, size: float, dropped: float
+) -> Iterator[tuple[str, str]]:
     experts = pool.experts
-    columns = stats.counts, stats.entropy, stats.logit_size, stats.dropped
-    for place, row in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-        counts, entropy, size, dropped = row
-        if not any(counts):
-            continue
-        if finding := _collapse(counts, pool.top_k):
-            yield "collapse", place, finding
-        if dropped > _DROPPED:
-            yield "dropped", place, f"{dropped:.0%} of the router's choices were over capacity"
-        if pool.router == "hash" or experts == 1:
-            continue
-        if math.log(experts) - entropy < _UNDECIDED_NATS:
-            yield (
-                "undecided",
-                place,
-                f"the router gives all {experts} experts nearly the same probability",
-            )
-        if size > _LOGIT_SIZE + math.log(experts):
-            yield "router_logits", place, f"the router's logits have a typical size of {size:.3g}"
+    if not any(counts):
+        return
+    if finding := _collapse(counts[:experts], pool.top_k):
+        yield "collapse", finding
+    if dropped > _DROPPED:
+        yield "dropped", f"{dropped:.0%} of the router's choices were over capacity"
+    if experts == 1 or not ROUTERS.load(pool.router).learns:
+        return
+    if math.log(experts) - entropy < _UNDECIDED_NATS:
+        yield "undecided", f"the router gives all {experts} experts nearly the same probability"
+    if size > _LOGIT_SIZE + math.log(experts):
+        yield "router_logits", f"the router's logits have a typical size of {size:.3g}"
 
 
 def _collapse(counts: list[int], top_k: int) -> str | None:
@@ -70,8 +69,7 @@ def _collapse(counts: list[int], top_k: int) -> str | None:
     return None
 
 
-def gradient_symptoms(result: StepResult, model: ModelConfig, step: int) -> Iterator[Symptom]:
-    paths = model.paths
+def gradient_symptoms(result: StepResult, paths: PathsConfig, step: int) -> Iterator[Symptom]:
     pinned = paths.enabled and (paths.force or ("expert" if step <= paths.warmup_steps else None))
     idle: tuple[str, ...] = ()  # by design
     if pinned:
@@ -79,17 +77,6 @@ def gradient_symptoms(result: StepResult, model: ModelConfig, step: int) -> Iter
     for (block, component), norm in result.block_norms.items():
         if norm == 0 and component not in idle:
             yield Symptom("no_gradient", block, component, "its gradient is exactly 0")
-
-
-def gate_symptoms(result: StepResult, connections: ConnectionsConfig) -> Iterator[Symptom]:
-    if connections.kind != "heads":
-        return
-    mean, weight = (result.figures[f"topology/{key}"] for key in ("mean_gate", "sparsity_weight"))
-    if mean < _SHUT or (mean > 1 - _SHUT and 0 < weight == connections.sparsity):
-        state = "closed" if mean < _SHUT else "open"
-        yield Symptom(
-            "gate_collapse", None, None, f"nearly every gate is {state}, with a mean of {mean:.4f}"
-        )
 
 
 def numbered(noun: str, numbers: list[int], most: int = 8) -> str:

@@ -1,4 +1,4 @@
-"""What a step and a checkpoint need from any layout."""
+"""What a step and a checkpoint need from any parallelism strategy."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from transformers import PreTrainedModel
 
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.components import dissect
@@ -38,19 +37,20 @@ class Engine(ABC):
     def __init__(
         self, wrapped: nn.Module, model: nn.Module, optimizer: Optimizer, ranks: Ranks
     ) -> None:
-        if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
-            raise TypeError(
-                "expected a transformers causal LM, as from moe_train.build_model or load_model, "
-                f"alone or inside DDP, FSDP2 or a DeepSpeed engine; got {type(model).__name__}"
-            )
         self.wrapped, self.optimizer, self.ranks = wrapped, optimizer, ranks
-        self.model: PreTrainedModel = model
+        self.model: Any = model
         self.anatomy = dissect(model)
         self.frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
 
     def forward(self, compute: Callable[[Batch], T], batch: Batch) -> T:
         """Run `compute` as the model's forward, inside the hooks that gather sharded weights."""
-        with replaced(self.model, "forward", compute):
+        own = self.model.forward
+
+        def stand_in(batch: Batch) -> T:
+            with replaced(self.model, "forward", own):  # so that `compute` can call the model
+                return compute(batch)
+
+        with replaced(self.model, "forward", stand_in):
             result: T = self.wrapped(batch)
         return result
 
@@ -81,6 +81,11 @@ class Engine(ABC):
         return self.ranks.is_first
 
     @property
+    def is_accumulating(self) -> bool:
+        """Whether it knows that more micro-batches are to come before its step."""
+        return False
+
+    @property
     def gradient_scale(self) -> float:
         """The factor that the engine's own fp16 loss scaling has put on `gradients()`."""
         return 1.0
@@ -109,31 +114,32 @@ class Engine(ABC):
         """This rank's parts of all parameters, frozen ones included."""
         return [master.shard_of(master.holder) for master in self.masters()]
 
-    def optimizer_state(self) -> tuple[dict[str, list[Shard]], dict[str, float]]:
+    def optimizer_state(self) -> tuple[dict[str, list[Shard]], dict[str, Tensor | float]]:
         """The state that has an entry for each weight, by key, and the counters."""
         shards: dict[str, list[Shard]] = {}
         counters = {}
         for master in self.masters():
             for key, value in self.optimizer.state.get(master.holder, {}).items():
-                if value.ndim:
+                if isinstance(value, Tensor) and value.ndim:
                     shards.setdefault(key, []).append(master.shard_of(value))
                 else:
                     counters[key] = value
-        return shards, {key: float(value) for key, value in counters.items()}
+        return shards, counters
 
     def reset_optimizer_state(
-        self, keys: Mapping[str, list[str]], counters: Mapping[str, float]
+        self, keys: Mapping[str, list[str]], counters: Mapping[str, Tensor | float]
     ) -> None:
         """Create the state that a first step would, for a checkpoint to fill.
 
         `keys` has, by parameter name, the state that has an entry for each weight.
         """
-        for holder, own in {m.holder: keys.get(m.name) for m in self.masters()}.items():
+        trained = (m for m in self.masters() if m.name not in self.frozen)
+        for holder, own in {m.holder: keys.get(m.name, []) for m in trained}.items():
             self.optimizer.state.pop(holder, None)
-            if own:
-                self.optimizer.state[holder] = {
-                    **{key: torch.zeros_like(holder) for key in own},
-                    **{key: torch.tensor(n, device=holder.device) for key, n in counters.items()},
+            if own or (counters and not keys):
+                self.optimizer.state[holder] = {key: torch.zeros_like(holder) for key in own} | {
+                    key: n.to(holder.device, copy=True) if isinstance(n, Tensor) else n
+                    for key, n in counters.items()
                 }
 
     @contextmanager

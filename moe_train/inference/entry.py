@@ -12,7 +12,9 @@ from moe_train.errors import UserError
 from moe_train.inference.substitution import substitution_metrics, tests_for
 from moe_train.inference.trained_run import Trained
 from moe_train.models.generation import Sampling
-from moe_train.training.validation import validation_metrics
+from moe_train.objectives.data_check import check_data
+from moe_train.objectives.writer import writer_of
+from moe_train.training.validation import baseline_metrics, validation_metrics
 
 
 def evaluate(
@@ -64,12 +66,12 @@ def evaluate(
     else:
         given = trained.reading(data, text_field, encoding, decimal, date_format)
         stores = prepare_validation(given, trained.checkpoint.tokenizer())
-    trained.objective.check("validation", stores.values())
+    check_data(trained.objective, "validation", stores.values())
     model, batching = trained.model, trained.batching
     metrics |= validation_metrics(
         trained.observe, model, trained.objective, stores, batching, trained.ranks
     )
-    metrics |= trained.objective.baselines(trained.training_stores(), stores.values())
+    metrics |= baseline_metrics(trained.objective, trained.training_stores(), stores.values())
     if substitute:
         metrics |= substitution_metrics(trained, stores)
     return metrics
@@ -103,19 +105,16 @@ def generate(
         if not met:
             raise UserError(limit)
     trained = Trained(run)
-    if reason := trained.objective.cannot_write:
-        raise UserError(reason)
+    writer = writer_of(trained.objective)
     if budget is not None:
         trained.spend(budget)
     tokenizer = trained.checkpoint.tokenizer()
     if not chat:
-        ids = trained.objective.ids_of(tokenizer, prompt)
+        ids = writer.ids_of(tokenizer, prompt)
     elif tokenizer.chat_template:
         question = Conversation([{"role": "user", "content": prompt}])
         ids = ChatFormat(tokenizer).encode(question, prompting=True).ids
     else:
         raise UserError("this run's tokenizer has no chat template; leave --chat out")
     sampling = Sampling(max_new_tokens, trained.ranks.device, 0, temperature, top_p, seed)
-    return ("" if chat else prompt) + trained.objective.write(
-        trained.model, tokenizer, ids, sampling
-    )
+    return ("" if chat else prompt) + writer.write(trained.model, tokenizer, ids, sampling)

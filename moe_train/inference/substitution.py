@@ -10,10 +10,8 @@ from moe_train.analysis.substitution import Chooser, substitution_scores
 from moe_train.data.sampler import validation_batches
 from moe_train.data.store import Store
 from moe_train.inference.trained_run import Trained
-from moe_train.models.connections.gated_lm import graph_of
-from moe_train.models.hf.layer import StockLayer
-from moe_train.models.moe.path_layer import path_routers
-from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.connections.head_graph import HeadGraph
+from moe_train.models.moe.routed_layer import moe_layers, path_routers
 from moe_train.objectives.score import Score
 from moe_train.routing.connections import LayerMixer
 
@@ -21,11 +19,10 @@ _FITTING_TOKENS = 2**18
 
 
 def tests_for(model: PreTrainedModel) -> dict[str, Callable[..., dict[str, Score]]]:
-    if graph := graph_of(model):
+    for graph in (module for module in model.modules() if isinstance(module, HeadGraph)):
         return {"connections": partial(graph_substitution_scores, graph)}
-    ours = [layer for layer in moe_layers(model) if not isinstance(layer, StockLayer)]
     kinds: dict[str, list[Chooser]] = {
-        "experts": [router for layer in ours for router in layer.routers],
+        "experts": [router for layer in moe_layers(model) for router in layer.routers],
         "paths": [*path_routers(model)],
         "connections": [module for module in model.modules() if isinstance(module, LayerMixer)],
     }

@@ -18,8 +18,8 @@ from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
-from moe_train.models.moe.path_layer import path_routers
-from moe_train.objectives import make_objective
+from moe_train.models.moe.routed_layer import path_routers
+from moe_train.objectives.factory import make_objective
 from moe_train.objectives.score import Score, score, total_of
 from moe_train.records import Batch
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
-from moe_train.models.connections.gated_lm import attach_graph, is_gated
+from moe_train.models.architectures import architecture_of
 from moe_train.models.initial_weights import initialize, whole_shards
-from moe_train.models.transformer.routed_lm import RoutedConfig, RoutedForCausalLM, special_input
+from moe_train.models.transformer.routed_lm import RoutedConfig
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,8 @@ def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedCo
         "moe": model.moe.model_dump(),
         "paths": model.paths.model_dump(),
         "connections": model.connections.model_dump(include={"kind", "mixing", "mixer_size"}),
-        "objective": config.objective.name,
+        "balance": config.balance.model_dump(),
+        "objective": config.objective.model_kind,
         "attn_implementation": attention_for(config) or "sdpa",
     }
     return RoutedConfig(**settings | changes)
@@ -72,13 +73,6 @@ def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
     return kind.from_dict({k: v for k, v in settings.items() if not k.endswith("implementation")})
 
 
-def not_causal(backbone: PreTrainedConfig) -> str | None:
-    """Why the model cannot be trusted to predict each next token of a text, if it cannot."""
-    if is_gated(backbone):
-        return "this model's gates come from a prefix, which must not be scored"
-    return special_input(backbone)
-
-
 def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig:
     """A copy, with the run's attention kernel and dropout."""
     backbone = copy.deepcopy(backbone)
@@ -89,7 +83,7 @@ def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig
             # Not turned off: PhiMoE, for one, uses its jitter outside training too.
             logger.warning("the model's %s is %g, so its step depends on the layout", key, value)
     if getattr(backbone, "output_router_logits", False):
-        backbone.output_router_logits = False  # the balance losses are ours
+        backbone.output_router_logits = False  # the auxiliary losses are ours
     backbone._attn_implementation = attention_for(config)
     return backbone
 
@@ -100,7 +94,7 @@ def attention_for(config: Config) -> str | None:
     sixteen_bit = train.precision in ("bf16", "fp16") and not train.fp32_warmup_steps
     if (
         config.model.connections.kind == "heads"
-        or config.objective.name != "causal"
+        or config.objective.model_kind != "causal"
         or config.data.format == "events"
     ):
         if wanted == "flash_attention_2":
@@ -126,19 +120,13 @@ def empty_model(
     Only if it is `trusted` may the config name code from outside transformers.
     """
     with without_memory():
-        if isinstance(config, RoutedConfig):
-            model = RoutedForCausalLM(config)
-        else:
-            options = {"dtype": torch.float32, "trust_remote_code": trusted}
-            model = AutoModelForCausalLM.from_config(config, **options)
-        if is_gated(config):
-            attach_graph(model)
+        model = architecture_of(config).build(trusted)
     generation = model.generation_config
     # Not in the model's config, where a padding id would freeze that token's embedding.
     if generation.pad_token_id is None and generation.eos_token_id is not None:
         generation.pad_token_id = int(torch.tensor(generation.eos_token_id).flatten()[0])
     if activation_checkpointing:
-        # The reentrant kind would cut the balance losses off from the routers.
+        # The reentrant kind would cut the auxiliary losses off from the routers.
         model.activation_checkpointing_enable({"use_reentrant": False})
     return model
 

@@ -6,11 +6,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moe_train.config.fields import Component
-from moe_train.models.hf.layer import attach_layers
-from moe_train.models.moe.path_layer import PathLayer, StandardPath
-from moe_train.models.moe.routed_layer import RoutedLayer, moe_layers
+from moe_train.models.moe.path_layer import StandardPath
+from moe_train.models.moe.routed_layer import RoutedLayer, numbered_layers
 from moe_train.routing.connections import Connector
-from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
@@ -20,42 +18,50 @@ class Anatomy(NamedTuple):
     """What a step needs to know of a model's parts."""
 
     layers: list[RoutedLayer]  # the M routed layers
-    experts: int  # in each of them
+    numbers: list[int]  # by which metrics name them
+    experts: int  # in the largest of them
     components: dict[str, Component]  # by parameter name
     stacks: dict[str, int]  # each stacked expert weight's name, and its place in `layers`
     blocks: dict[str, int]  # by parameter name, for those inside a block
 
-    @property
-    def path_routers(self) -> list[PathRouter]:
-        return [layer.path_router for layer in self.layers if isinstance(layer, PathLayer)]
 
-
-def dissect(model: PreTrainedModel) -> Anatomy:
-    attach_layers(model)
-    layers = moe_layers(model)
-    places = {p: n for n, layer in enumerate(layers) for p in layer.stack.parameters(recurse=False)}
+def dissect(model: nn.Module) -> Anatomy:
+    """transformers' MoE blocks count as routed only once they are observed."""
+    numbered = numbered_layers(model)
+    layers = list(numbered.values())
+    places = {p: n for n, layer in enumerate(layers) for p in layer.stack.stacks().values()}
     stacks = {name: places[p] for name, p in model.named_parameters() if p in places}
     inside = {p: n for n, block in enumerate(blocks_of(model)) for p in block.parameters()}
     blocks = {name: inside[p] for name, p in model.named_parameters() if p in inside}
-    experts = layers[0].config.experts if layers else 0
-    return Anatomy(layers, experts, _components(model, layers), stacks, blocks)
+    experts = max((layer.config.experts for layer in layers), default=0)
+    return Anatomy(layers, list(numbered), experts, _components(model, layers), stacks, blocks)
 
 
-def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
-    """The transformer blocks: the outermost of the lists that has one for each layer."""
-    count = model.config.get_text_config().num_hidden_layers
-    return next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+def blocks_of(model: nn.Module) -> nn.ModuleList:
+    """The transformer blocks: the outermost list with one for each layer, or else the fullest."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    if isinstance(model, PreTrainedModel):
+        count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+        if fitting := [own for own in lists if len(own) == count]:
+            return fitting[0]
+    lists += [nn.ModuleList(own) for own in model.modules() if isinstance(own, nn.Sequential)]
+    return max(lists, key=lambda own: len([*own.parameters()]), default=nn.ModuleList())
 
 
-def _components(model: PreTrainedModel, layers: list[RoutedLayer]) -> dict[str, Component]:
+def _components(model: nn.Module, layers: list[RoutedLayer]) -> dict[str, Component]:
     """The innermost module of a known kind decides. A tied output matrix is `embedding`."""
     known: dict[nn.Module, Component] = {
         m: "router" for layer in layers for m in layer.router_modules
     }
-    known |= {layer.stack: "experts" for layer in layers}
-    loose = (m for block in blocks_of(model) for m in block.children() if isinstance(m, nn.Linear))
-    known |= {module: "mlp" for module in loose if module not in known}  # as OPT has its MLPs
-    known[model.get_output_embeddings()] = "output"
+    known |= {layer.stack.holder: "experts" for layer in layers}
+    if isinstance(model, PreTrainedModel):
+        loose = (m for block in blocks_of(model) for m in block.children())
+        known |= {m: "mlp" for m in loose if isinstance(m, nn.Linear) and m not in known}  # OPT's
+        known[model.get_output_embeddings()] = "output"
+    else:  # the last linear map with an output for each row of an embedding
+        sizes = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
+        heads = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features in sizes]
+        known |= dict.fromkeys(heads[-1:], "output")
     owners: dict[str, Component] = {}
     for name, module in model.named_modules():
         outer = owners.get(name.rpartition(".")[0], "other")

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PreTrainedModel
 
-from moe_train.models.components import COMPONENTS, blocks_of, dissect
-from moe_train.models.connections.gated_lm import graph_of
-from moe_train.models.connections.layers import ConnectedBlock
+from moe_train.models.architectures import architecture_of
+from moe_train.models.components import COMPONENTS, dissect
 from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.path_layer import PathLayer
 from moe_train.models.moe.routed_layer import RoutedLayer
@@ -37,7 +36,7 @@ def count_trainable(model: PreTrainedModel) -> dict[str, int]:
 
 
 def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
-    """Of the matrix products, forward and backward, as if every weight were trained."""
+    """Of the matrix multiplications, forward and backward, as if every weight were trained."""
     config, output = model.config.get_text_config(), model.get_output_embeddings().weight
     vectors = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 1)
     tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
@@ -47,27 +46,7 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
     # Attention has two products with each earlier token, which is half the row on average.
     attention = config.num_hidden_layers * queries * seq_len
     products = count_parameters(model).active - vectors - looked_up + attention
-    return int(6 * (products + _connection_products(model)))
-
-
-def _connection_products(model: PreTrainedModel) -> int:
-    """For a token, beyond one for each weight."""
-    config, blocks = model.config, blocks_of(model)
-    if graph := graph_of(model):  # its own weights run once for a row
-        heads, groups = config.num_attention_heads, config.num_key_value_heads
-        edges = heads**2 * len(blocks) * (len(blocks) - 1) // 2
-        repeated = 2 * size_of(blocks[0].self_attn.k_proj) * (heads // groups - 1)  # type: ignore[arg-type, union-attr]
-        return int(edges * config.hidden_size + len(blocks) * repeated - size_of(graph))
-    total = 0
-    for earlier, block in enumerate(blocks):
-        if isinstance(block, ConnectedBlock):
-            projections = (block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj)
-            total += earlier * sum(
-                size_of(p)
-                for p, width in zip(projections, block.mixer.widths, strict=False)
-                if width > 1
-            )
-    return total
+    return int(6 * (products + architecture_of(model.config).extra_multiplications(model)))
 
 
 def size_of(module: nn.Module) -> int:
@@ -77,7 +56,7 @@ def size_of(module: nn.Module) -> int:
 def _idle_parameters(layer: RoutedLayer) -> int:
     """For the mean token. A weight counts once for each pass, so this can be negative."""
     moe = layer.config
-    idle = size_of(layer.stack) // moe.experts * (moe.experts - moe.top_k)
+    idle = size_of(layer.stack.holder) // moe.experts * (moe.experts - moe.top_k)
     if not isinstance(layer, PathLayer):
         return idle
     paths, costs = layer.paths, layer.path_router.costs

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from moe_train.config.schema import Config
 from moe_train.models.hf.layer import StockRouter
+from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.layer import MoELayer
 from moe_train.records import Shard
 from moe_train.routing.connections import Connector
@@ -46,6 +47,7 @@ def initialize(
 ) -> None:
     """Fill the buffers, and any parts of the parameters: from the source, or else anew."""
     new, seed = _router_state(model, config.run.seed), config.run.seed
+    stacks = _declared_by(Experts, model)
     for shard in [*shards, *saved_buffers(model)]:
         name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
         if ".lora_B." in name:
@@ -55,6 +57,8 @@ def initialize(
         elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
             part = whole.flatten()[start : start + len(values)]
             values.zero_()[: len(part)] = part  # a new target column adds rows to the source's
+        elif name in stacks:
+            values.copy_(stacks[name].expand(shape).flatten()[start : start + len(values)])
         elif len(shape) == 1:
             values.fill_(1)
         else:
@@ -71,17 +75,20 @@ def _router_state(model: nn.Module, seed: int) -> dict[str, Tensor]:
                 routers |= {f"{prefix}.{name}": r for name, r in module.new_routers().items()}
         elif isinstance(module, StockRouter):
             routers[prefix] = module
-    connections = {
-        f"{prefix}.{name}": tensor
-        for prefix, module in model.named_modules()
-        if isinstance(module, Connector)
-        for name, tensor in module.initial_values().items()
-    }
-    return connections | {
+    return _declared_by(Connector, model) | {
         f"{prefix}.{name}": tensor.detach()
         for prefix, router in routers.items()
         for name, tensor in [*router.named_buffers(), *router.named_parameters()]
         if name != "weight"
+    }
+
+
+def _declared_by(kind: type[Connector | Experts], model: nn.Module) -> dict[str, Tensor]:
+    return {
+        plain_name(f"{prefix}.{name}"): tensor
+        for prefix, module in model.named_modules()
+        if isinstance(module, kind)
+        for name, tensor in module.initial_values().items()
     }
 
 

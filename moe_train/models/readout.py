@@ -38,7 +38,7 @@ def target_loss(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The summed cross-entropy. Where the model allows, its logits never exist all at once."""
     targets = batch.targets.flatten()
     if (scale := logit_scale(model)) is None:
-        logits = _own_logits(model, batch).float()
+        logits = whole_logits(model, batch).flatten(0, 1).float()
         return cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
     hidden = hidden_states(model, batch).flatten(0, 1)
     weight = model.get_output_embeddings().weight
@@ -69,7 +69,7 @@ def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tens
 def valid_logits(model: PreTrainedModel, batch: Batch) -> Iterator[Tensor]:
     """Those of the tokens that are not padding, some at a time. The model runs at once."""
     if (scale := logit_scale(model)) is None:
-        return iter([_own_logits(model, batch)[batch.valid.flatten()]])
+        return iter([whole_logits(model, batch)[batch.valid]])
     hidden, weight = hidden_states(model, batch)[batch.valid], model.get_output_embeddings().weight
     return (scale * chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))
 
@@ -82,7 +82,10 @@ def logit_scale(model: PreTrainedModel) -> float | None:
 
 
 def _probe(model: PreTrainedModel) -> float | None:
-    """Runs the model's own forward with stand-ins for its body and for its output layer."""
+    """Runs the model's own forward with stand-ins for its body and for its output layer.
+
+    transformers declares nowhere what a family does to its logits.
+    """
     head, body = model.get_output_embeddings(), body_of(model)
     names = {child: name for name, child in model.named_children()}
     if not isinstance(head, nn.Linear) or head.bias is not None or names.keys() != {head, body}:
@@ -112,10 +115,10 @@ class _Output(SimpleNamespace):
         return None
 
 
-def _own_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
-    """[T, V]. Through the class, since an engine has put its caller in the place of `forward`."""
-    logits: Tensor = type(model).forward(model, **_inputs(model, batch)).logits
-    return logits.flatten(0, 1)
+def whole_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """[R, L, V]. Without the model's own hooks, inside which an engine's forward runs already."""
+    logits: Tensor = model.forward(**_inputs(model, batch)).logits
+    return logits.view(*batch.input_ids.shape, -1)
 
 
 def _inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,30 +27,44 @@ from moe_train.data.packing import single_documents
 from moe_train.data.store import Store
 from moe_train.models.generation import Sampling, draw
 from moe_train.models.readout import loss_and_guesses
-from moe_train.objectives.denoise import Denoise
+from moe_train.objectives.masked import Masked
 from moe_train.objectives.objective import Objective, Outcome, Tallies
-from moe_train.objectives.restoration import Restoring
+from moe_train.objectives.restoration import Alphabet, Restoring
+from moe_train.objectives.roles import Curriculum
+from moe_train.objectives.writer import Writer
 from moe_train.records import IGNORE, Batch
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
+class _ViewAlphabet(Alphabet):
+    pure_noise = 0.5  # a bit's chance to flip
+
+    def content(self, batch: Batch) -> Tensor:
+        return batch.valid & (batch.position_ids > 0)  # not the token that names the view
+
+    def bounds(self, first_token: int) -> tuple[int, int]:
+        return ALPHABETS.get(first_token, (0, self.size))
+
+
 class BitViews(Objective):
-    inner: Objective
-    writes_in_windows = True
+    scores_all_text = False
 
-    @property
-    def scores_all_text(self) -> bool:
-        return self.inner.scores_all_text
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner.config, inner.backbone)
+        self.inner, self._restores = inner, isinstance(inner, Restoring)
+        if self._restores:
+            inner.alphabet = _ViewAlphabet(self.backbone.vocab_size)
 
-    @property
-    def cannot_write(self) -> str | None:
-        return self.inner.cannot_write
+    @contextmanager
+    def at(self, step: int, steps: int) -> Iterator[None]:
+        with super().at(step, steps), self.inner.at(step, steps):
+            yield
 
     @property
     def steady_from(self) -> int:
-        return max(self.inner.steady_from, self.config.data.bits.compress_warmup)
+        inner = self.inner.steady_from if isinstance(self.inner, Curriculum) else 0
+        return max(inner, self.config.data.bits.compress_warmup)
 
     @property
     def compress_prob(self) -> float:
@@ -72,9 +87,10 @@ class BitViews(Objective):
             compressed = (rng.random() < self.compress_prob) != other_view
             rows.append(in_view(ids[1:length], COMPRESSED if compressed else RAW)[:length])
         viewed = single_documents(rows, batch)
-        return self.inner.prepare(viewed)._replace(answers={"bits": (lengths - 1).clamp_min(0)})
+        prepared: Batch = self.inner.prepare(viewed)
+        return prepared._replace(answers={"bits": (lengths - 1).clamp_min(0)})
 
-    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
+    def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
         loss, losses, guesses = loss_and_guesses(model, batch)
         by_row = {
             "loss": losses.double().sum(1),
@@ -88,7 +104,7 @@ class BitViews(Objective):
             for view, name in VIEWS.items()
             for key, values in by_row.items()
         }
-        if isinstance(self.inner, Restoring):
+        if self._restores:
             tallies |= self.inner.tally(batch, guesses)
         return Outcome(loss, tallies)
 
@@ -96,10 +112,12 @@ class BitViews(Objective):
         """So that each view is judged on every row."""
         if self.compress_prob in (0, 1):
             return {}
-        return self.run(model, self.prepare(batch, other_view=True)).tallies
+        return self.loss(model, self.prepare(batch, other_view=True)).tallies
 
-    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
-        metrics = self.inner.metrics(prefix, tallies)
+    def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
+        metrics: dict[str, float] = (
+            self.inner.metrics(prefix, tallies, count) if self._restores else {}
+        )
         total = {key: value.item() for key, value in tallies.items()}
         for name in (name for name in VIEWS.values() if total[f"scored_{name}"]):
             loss, scored, bits = (total[f"{key}_{name}"] for key in ("loss", "scored", "bits"))
@@ -111,16 +129,13 @@ class BitViews(Objective):
                 metrics[f"{prefix}/compression_ratio"] = bits / total["tokens_compressed"]
         return metrics | ({"train/compress_prob": self.compress_prob} if self.step else {})
 
-    def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
-        """The order-0 entropy of the validation bytes."""
-        if not self.scores_all_text:
-            return {}
-        counts = torch.zeros(256, dtype=torch.float64)
-        for data in (store.data for store in val if isinstance(store, BitStore)):
-            for start in range(0, len(data), 2**20):
-                counts += torch.from_numpy(np.bincount(data[start : start + 2**20], minlength=256))
-        nats = torch.special.entr(counts / counts.sum()).sum().item()
-        return {"val/baseline_bits_per_byte": nats / math.log(2)}
+
+class _MaskedBits(BitViews):
+    cannot_write = Masked.cannot_write
+
+
+class _WritingBits(BitViews, Writer):
+    in_windows = True
 
     def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
         ids: list[int] = in_view(to_bits(prompt.encode()), RAW).tolist()
@@ -143,17 +158,44 @@ class BitViews(Objective):
         bits, size = bits_in(np.array(prompt)), (self.config.data.seq_len - 1) // BYTE
         wanted = len(bits) + sampling.max_new_tokens
         while len(bits) < wanted:
-            kept = size // 2 if isinstance(self.inner, Denoise) else size - 1
-            context = in_view(bits[BYTE * max(0, len(bits) // BYTE - kept) :], view).tolist()
-            if isinstance(self.inner, Denoise):
-                new = self.inner.fill(
-                    model, context, max(1, 1 + BYTE * size - len(context)), sampling
-                )
-            else:
-                logits = model(
-                    input_ids=torch.tensor([context], device=sampling.device), use_cache=False
-                ).logits
-                new = draw(logits[0, -1:], ALPHABETS[view], sampling).tolist()
+            context = in_view(bits[BYTE * max(0, len(bits) // BYTE - self._kept(size)) :], view)
+            new = self._continued(model, context.tolist(), 1 + BYTE * size, sampling)
             bits = np.append(bits, bits_in(np.array(new)))
         ids: list[int] = in_view(bits[:wanted], RAW).tolist()
         return ids
+
+    def _kept(self, size: int) -> int:
+        """Of a window of that many bytes, those that are context."""
+        return size // 2
+
+    def _continued(
+        self, model: PreTrainedModel, context: list[int], length: int, sampling: Sampling
+    ) -> list[int]:
+        ids: list[int] = self.inner.fill(model, context, max(1, length - len(context)), sampling)
+        return ids
+
+
+class _CausalBits(_WritingBits):
+    scores_all_text = True
+
+    def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
+        """The order-0 entropy of the validation bytes."""
+        counts = torch.zeros(256, dtype=torch.float64)
+        for data in (store.data for store in val if isinstance(store, BitStore)):
+            for start in range(0, len(data), 2**20):
+                counts += torch.from_numpy(np.bincount(data[start : start + 2**20], minlength=256))
+        nats = torch.special.entr(counts / counts.sum()).sum().item()
+        return {"val/baseline_bits_per_byte": nats / math.log(2)}
+
+    def _kept(self, size: int) -> int:
+        return size - 1
+
+    def _continued(
+        self, model: PreTrainedModel, context: list[int], length: int, sampling: Sampling
+    ) -> list[int]:
+        ids = torch.tensor([context], device=sampling.device)
+        logits = model(input_ids=ids, use_cache=False).logits
+        return draw(logits[0, -1:], ALPHABETS[context[0]], sampling).tolist()
+
+
+ON_BITS = {"causal": _CausalBits, "masked": _MaskedBits, "denoise": _WritingBits}

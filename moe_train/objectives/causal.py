@@ -1,16 +1,15 @@
 """Next-token prediction."""
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_train.models.readout import target_loss
-from moe_train.objectives.objective import Objective, Outcome
+from moe_train.objectives.objective import Objective
 from moe_train.records import Batch
 
 
 class Causal(Objective):
-    @property
-    def scores_all_text(self) -> bool:
-        return True
+    scores_all_text = True
 
-    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
-        return Outcome(target_loss(model, batch))
+    def loss(self, model: PreTrainedModel, batch: Batch) -> Tensor:
+        return target_loss(model, batch)

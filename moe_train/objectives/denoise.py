@@ -11,19 +11,16 @@ from transformers import PreTrainedModel
 from moe_train.models.generation import Sampling, draw
 from moe_train.objectives.objective import Tallies
 from moe_train.objectives.restoration import Restoring
+from moe_train.objectives.writer import Writer
 from moe_train.records import IGNORE, Batch
 
 
-class Denoise(Restoring):
-    writes_in_windows = True
+class Denoise(Restoring, Writer):
+    in_windows = True
 
     @property
     def steady_from(self) -> int:
         return self.config.objective.curriculum_steps
-
-    @property
-    def _pure_noise(self) -> float:
-        return 0.5 if self.backbone.bits else 1.0
 
     @property
     def highest_level(self) -> float:
@@ -33,15 +30,18 @@ class Denoise(Restoring):
             if self.step and settings.curriculum_steps
             else 1
         )
-        return done * (settings.max_noise or self._pure_noise)
+        return done * (settings.max_noise or self.alphabet.pure_noise)
 
     def prepare(self, batch: Batch) -> Batch:
         drawn = np.stack(
             [rng.random(1 + batch.valid.shape[1]) for rng in self.generators(batch, "noise")]
         )
-        chances, content = torch.from_numpy(drawn).to(batch.valid.device), self.content(batch)
+        chances, content = (
+            torch.from_numpy(drawn).to(batch.valid.device),
+            self.alphabet.content(batch),
+        )
         level = self.highest_level * chances[:, 0]
-        replaced = content & (chances[:, 1:] < level[:, None] / self._pure_noise)
+        replaced = content & (chances[:, 1:] < level[:, None] / self.alphabet.pure_noise)
         return batch._replace(
             input_ids=self.random_tokens(batch).where(replaced, batch.input_ids),
             targets=batch.input_ids.where(content, IGNORE),
@@ -54,8 +54,8 @@ class Denoise(Restoring):
             "copy_accuracy": (batch.input_ids == batch.targets).sum(),
         }
 
-    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
-        return super().metrics(prefix, tallies) | (
+    def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
+        return super().metrics(prefix, tallies, count) | (
             {"train/max_noise": self.highest_level} if self.step else {}
         )
 
@@ -72,13 +72,13 @@ class Denoise(Restoring):
     ) -> list[int]:
         """From pure noise. Each round restores the tokens, and then adds less noise than before."""
         rounds = self.config.objective.rounds
-        alphabet = self.alphabet(context[0])
+        alphabet = self.alphabet.bounds(context[0])
         device = sampling.device
         known = torch.tensor(context, device=device)
         tokens = torch.randint(*alphabet, (count,), device=device)
         for left in range(rounds, 0, -1):
             level = self.highest_level * left / rounds
-            anew = torch.rand(count, device=device) < level / self._pure_noise
+            anew = torch.rand(count, device=device) < level / self.alphabet.pure_noise
             row = torch.cat([known, torch.randint_like(tokens, *alphabet).where(anew, tokens)])
             logits = model(
                 input_ids=row[None], noise_level=torch.tensor([level], device=device)

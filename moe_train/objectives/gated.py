@@ -7,20 +7,22 @@ from transformers import PreTrainedModel
 
 from moe_train.models.connections.head_graph import Gating, HeadGraph
 from moe_train.models.readout import target_loss
-from moe_train.objectives.objective import Objective, Outcome, Penalty, Tallies
-from moe_train.records import IGNORE, Batch
+from moe_train.objectives.objective import Objective, Outcome, Tallies
+from moe_train.records import IGNORE, Batch, Penalty
 from moe_train.routing.gates import layer_gaps, mean_jaccard_distance, sparsity_at, temperature_at
+
+_SHUT = 0.01
 
 
 class Gated(Objective):
-    has_study = True
+    scores_all_text = False
 
     def prepare(self, batch: Batch) -> Batch:
         targets = batch.targets.clone()
         targets[:, : self.config.model.connections.prefix - 1] = IGNORE  # the next is after it
         return batch._replace(targets=targets)
 
-    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
+    def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
         graph: HeadGraph = model.model.graph
         gates = graph(batch.input_ids, self._gating(graph, batch))
         loss = target_loss(model, batch._replace(features={"gates": gates}))
@@ -36,7 +38,6 @@ class Gated(Objective):
             "open_adjacent": over_tokens(gates > 0.5, gaps == 1),
             "open_skip": over_tokens(gates > 0.5, gaps > 1),
             "nll_soft": loss.detach(),
-            "terms": self.count(batch),
         }
         weight = sparsity_at(graph.settings, self.step, self.steps)
         return Outcome(loss, tallies, (Penalty("sparsity", mean, weight),))
@@ -50,19 +51,16 @@ class Gated(Objective):
             "nll_baseline": target_loss(model, batch._replace(features=plain)),
         }
 
-    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
-        def means(prefix: str, keys: list[str], count: str) -> dict[str, float]:
-            return {
-                f"{prefix}/{key}": (tallies[key] / tallies[count].clamp_min(1)).item()
-                for key in keys
-            }
+    def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
+        def means(prefix: str, keys: list[str], count: Tensor) -> dict[str, float]:
+            return {f"{prefix}/{key}": (tallies[key] / count.clamp_min(1)).item() for key in keys}
 
         shares = ["mean_gate", "open_adjacent", "open_skip"]
         if prefix == "val":
             losses = ["nll_soft", "nll_hard", "nll_baseline"]
-            return means("val", losses, "terms") | means("val", shares, "tokens")
+            return means("val", losses, count) | means("val", shares, tallies["tokens"])
         moment = self.config.model.connections, self.step, self.steps
-        return means("topology", shares, "tokens") | {
+        return means("topology", shares, tallies["tokens"]) | {
             "topology/temperature": temperature_at(*moment),
             "topology/sparsity_weight": sparsity_at(*moment),
         }
@@ -70,6 +68,15 @@ class Gated(Objective):
     def study(self, model: PreTrainedModel, sample: Batch) -> dict[str, float]:
         graphs = model.model.graph(sample.input_ids, Gating("hard")).flatten(1) > 0
         return {"topology/jaccard": mean_jaccard_distance(graphs)}
+
+    def symptoms(self, metrics: dict[str, float]) -> dict[str, str]:
+        mean, weight = (metrics[f"topology/{key}"] for key in ("mean_gate", "sparsity_weight"))
+        if mean < _SHUT or (
+            mean > 1 - _SHUT and 0 < weight == self.config.model.connections.sparsity
+        ):
+            state = "closed" if mean < _SHUT else "open"
+            return {"gate_collapse": f"nearly every gate is {state}, with a mean of {mean:.4f}"}
+        return {}
 
     def _gating(self, graph: HeadGraph, batch: Batch) -> Gating:
         if not self.step:

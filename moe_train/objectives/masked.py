@@ -6,13 +6,11 @@ from moe_train.records import IGNORE, Batch
 
 
 class Masked(Restoring):
-    @property
-    def cannot_write(self) -> str | None:
-        return "a masked model fills gaps and continues no text; train with causal or denoise"
+    cannot_write = "a masked model fills gaps and continues no text; train with causal or denoise"
 
     def prepare(self, batch: Batch) -> Batch:
         covered, masked, randomised = cover(
-            self.content(batch), self.generators(batch, "spans"), self.config.objective
+            self.alphabet.content(batch), self.generators(batch, "spans"), self.config.objective
         )
         shown = self.random_tokens(batch).where(randomised, batch.input_ids).where(~masked, 0)
         return batch._replace(

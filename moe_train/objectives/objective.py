@@ -1,34 +1,22 @@
-"""What every objective gives a step and a validation."""
+"""The core of an objective: prepare, count, sum. `roles.py` has what it may also do."""
 
-import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig
 
 from moe_train.config.schema import Config
-from moe_train.data.sampler import spaced_batches
-from moe_train.data.store import Store
-from moe_train.data.tokenizer import boundary_ids, encode
 from moe_train.errors import UserError
-from moe_train.models.generation import Sampling, extend_causally
-from moe_train.records import IGNORE, NOTHING, Batch
+from moe_train.models.readout import whole_logits
+from moe_train.records import IGNORE, NOTHING, Batch, Penalty
 from moe_train.seeds import derive_seed
-
-_CHECKED_ROWS = 2**16
 
 # Sums that add up over batches and ranks. Every batch of a run gives the same keys and shapes.
 Tallies = Mapping[str, Tensor]
-
-
-class Penalty(NamedTuple):
-    name: str
-    value: Tensor  # summed over the batch's tokens
-    weight: Tensor | float
 
 
 class Outcome(NamedTuple):
@@ -42,111 +30,61 @@ def mean_loss(sums: Tensor, counts: Tensor) -> Tensor:
     return (sums / counts.where(counts > 0, 1).to(sums.dtype)).sum()
 
 
-@dataclass(frozen=True)
 class Objective:
-    """At one step. `run`, `assess` and `study` are called inside the engine's forward."""
+    """What a model learns from a batch. One object serves a whole run, on each rank."""
 
-    config: Config
-    backbone: PreTrainedConfig
-    step: int = 0  # outside training
-    steps: int = 1
-
-    has_perplexity: ClassVar[bool] = True
-    has_study: ClassVar[bool] = False
-    writes_in_windows: ClassVar[bool] = False  # so that a text may be longer than a row
-
-    @property
-    def scores_all_text(self) -> bool:
-        """Whether its loss is the length of a code for the text."""
-        return False
-
-    @property
-    def cannot_write(self) -> str | None:
-        """Why it has no `extend`."""
-        return None
-
-    @property
-    def chance(self) -> float:
-        """The loss of a model that knows nothing."""
-        return math.log(self.backbone.get_text_config().vocab_size)
-
-    @property
-    def steady_from(self) -> int:
-        """The step from which the task gets no harder."""
-        return 0
-
-    def check(self, part: str, stores: Collection[Store]) -> None:
-        """Refuse data of which it would score nothing, since that would show as a loss of 0."""
-        counts = torch.zeros(())
-        for batch in spaced_batches(stores, self.config.data.seq_len, _CHECKED_ROWS):
-            counts = counts + self.count(self.prepare(batch))
-            if counts.all():
-                return
-        name, lacking = self.config.objective.name, self._why_unscored(int(counts.argmin()))
-        raise UserError(f"the {part} data gives objective.name={name} {lacking}")
-
-    def _why_unscored(self, part: int) -> str:
-        return "no token to score; add text"
+    def __init__(self, config: Config, backbone: PreTrainedConfig) -> None:
+        self.config, self.backbone = config, backbone
+        self.step, self.steps = 0, 1  # the step is 0 outside training
 
     def prepare(self, batch: Batch) -> Batch:
         """A packed batch, as the model is to see it and be scored on it."""
         return batch
 
     def count(self, batch: Batch) -> Tensor:
-        """What `run`'s loss is to be divided by. Known before any forward pass."""
+        """The terms in a prepared batch's loss. They are known before any forward pass."""
         return (batch.targets != IGNORE).sum()
 
-    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
-        """On a prepared batch."""
-        raise NotImplementedError
+    def loss(self, model: Any, batch: Batch) -> Tensor | tuple[Tensor, Tallies] | Outcome:
+        """The sum of those terms, alone or with tallies. It runs inside the engine's forward."""
+        raise NotImplementedError(f"{type(self).__name__} must define loss")
 
-    def assess(self, model: PreTrainedModel, batch: Batch) -> Tallies:
-        """What a validation adds to `run`'s tallies, from the batch as it was packed."""
-        return {}
+    def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
+        """From the totals over all batches and ranks. The prefix is `train` or `val`."""
+        return {
+            f"{prefix}/{name}": mean_loss(total, count).item() for name, total in tallies.items()
+        }
 
-    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
-        """From the totals. The prefix is `train` or `val`."""
-        return {}
-
-    def study(self, model: PreTrainedModel, sample: Batch) -> dict[str, float]:
-        """Metrics that are no sums, from a few validation rows that every rank has."""
-        return {}
-
-    def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
-        """Validation metrics that no model has a part in."""
-        return {}
-
-    def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
-        """The prompt and more, drawn with torch's generator."""
-        return extend_causally(model, prompt, sampling)
-
-    def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-        return [boundary_ids(tokenizer)[0], *encode(tokenizer, [prompt])[0]]
-
-    def text_of(self, tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
-        return str(tokenizer.decode(ids, skip_special_tokens=True))
-
-    def write(
-        self,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        prompt: list[int],
-        sampling: Sampling,
-    ) -> str:
-        """The text that follows the prompt."""
-        with (
-            torch.random.fork_rng([sampling.device] if sampling.device.type == "cuda" else []),
-            torch.no_grad(),
-        ):
-            torch.manual_seed(sampling.seed)
-            extended = self.extend(model, prompt, sampling)
-        # Decoded together, since a tokenizer may drop the space that begins a text.
-        return self.text_of(tokenizer, extended)[len(self.text_of(tokenizer, prompt)) :]
+    def logits(self, model: Any, batch: Batch) -> Tensor:
+        """[R, L, vocabulary] in fp32, of any causal LM, with packed documents kept apart."""
+        return whole_logits(model, batch).float()
 
     def generators(self, batch: Batch, purpose: str) -> list[np.random.Generator]:
-        """One for each row, the same on every layout. A validation's ignore the run's seed."""
+        """One for each sequence, the same on every layout. A validation's ignore the run's seed."""
         seed = self.config.run.seed if self.step else 0
         return [
             np.random.default_rng(derive_seed(seed, purpose, self.step, key))
             for key in batch.keys.tolist()
         ]
+
+    @contextmanager
+    def at(self, step: int, steps: int) -> Iterator[None]:
+        before, self.step, self.steps = (self.step, self.steps), step, steps
+        try:
+            yield
+        finally:
+            self.step, self.steps = before
+
+
+def outcome_of(objective: Objective, model: Any, batch: Batch) -> Outcome:
+    result = objective.loss(model, batch)
+    loss, tallies, *penalties = (result, NOTHING) if isinstance(result, Tensor) else result
+    if loss.shape != (shape := objective.count(batch).shape):
+        raise UserError(
+            f"the loss of {type(objective).__name__} has the shape {list(loss.shape)}, and its "
+            f"count {list(shape)}; return the sum of the terms"
+        )
+    if "loss" in tallies:
+        raise UserError(f"{type(objective).__name__} has a tally named loss; rename it")
+    tensors = {name: torch.as_tensor(t, device=loss.device) for name, t in tallies.items()}
+    return Outcome(loss, tensors, *penalties)

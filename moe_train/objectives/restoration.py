@@ -1,13 +1,13 @@
 """What the objectives that corrupt a row of tokens and restore it have in common."""
 
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from moe_train.data.bits.codec import ALPHABETS
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.store import Store
 from moe_train.errors import UserError
@@ -16,16 +16,38 @@ from moe_train.objectives.objective import Objective, Outcome, Tallies
 from moe_train.records import IGNORE, Batch
 
 
+class Alphabet:
+    """What a corrupted sequence may hold."""
+
+    pure_noise = 1.0  # the noise level that leaves nothing of it
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def content(self, batch: Batch) -> Tensor:
+        """The positions that may be corrupted."""
+        return batch.valid
+
+    def bounds(self, first_token: int) -> tuple[int, int]:
+        """The ids that may stand there: from, and up to."""
+        return 0, self.size
+
+
 class Restoring(Objective):
-    def check(self, part: str, stores: Collection[Store]) -> None:
-        super().check(part, stores)
+    scores_all_text = False
+
+    @cached_property
+    def alphabet(self) -> Alphabet:
+        return Alphabet(self.backbone.vocab_size)
+
+    def check_data(self, part: str, stores: Collection[Store]) -> None:
         if any(isinstance(store, ChatStore) for store in stores):
             raise UserError(
                 f"objective.name={self.config.objective.name} takes plain text, but the data has "
                 "conversations"
             )
 
-    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
+    def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
         loss, _, guesses = loss_and_guesses(model, batch)
         return Outcome(loss, self.tally(batch, guesses))
 
@@ -35,21 +57,14 @@ class Restoring(Objective):
             "accuracy": (guesses == batch.targets).sum(),
         }
 
-    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
+    def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
         scored = tallies["scored"]
         keys = [key for key in ("accuracy", "copy_accuracy") if key in tallies]
         return {f"{prefix}/{key}": (tallies[key] / scored).item() for key in keys if scored}
 
-    def content(self, batch: Batch) -> Tensor:
-        """The positions that may be corrupted: not the token that names a view of bits."""
-        return batch.valid & (batch.position_ids > 0) if self.backbone.bits else batch.valid
-
-    def alphabet(self, first_token: int) -> tuple[int, int]:
-        """The ids that a row may hold: from, and up to."""
-        everything = 0, self.backbone.vocab_size
-        return ALPHABETS.get(first_token, everything) if self.backbone.bits else everything
-
     def random_tokens(self, batch: Batch) -> Tensor:
         rows = zip(self.generators(batch, "tokens"), batch.input_ids[:, 0].tolist(), strict=True)
-        drawn = [rng.integers(*self.alphabet(first), batch.valid.shape[1]) for rng, first in rows]
+        drawn = [
+            rng.integers(*self.alphabet.bounds(first), batch.valid.shape[1]) for rng, first in rows
+        ]
         return torch.from_numpy(np.stack(drawn)).to(batch.valid.device)

@@ -3,17 +3,18 @@
 from typing import Any
 
 from torch import nn
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import Optimizer
 
+from moe_train.config.seams import OPTIMIZERS
 from moe_train.config.training import OptimConfig
 from moe_train.models.components import Anatomy, dissect
-from moe_train.optim.muon import Matrices, Muon
+from moe_train.optim.matrices import Matrices, MatrixOptimizer
 
 
 def make_optimizer(optim: OptimConfig, model: nn.Module) -> Optimizer:
     """Call it while the parameters still have their shapes."""
-    anatomy = dissect(model)
-    matrices = _hidden_matrices(model, anatomy) if optim.name == "muon" else {}
+    anatomy, by_matrix = dissect(model), issubclass(OPTIMIZERS.load(optim.name), MatrixOptimizer)
+    matrices = _hidden_matrices(model, anatomy) if by_matrix else {}
     by_kind: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     stepped = {}
     for name, parameter in model.named_parameters():
@@ -27,15 +28,20 @@ def make_optimizer(optim: OptimConfig, model: nn.Module) -> Optimizer:
             if name in matrices:
                 stepped[name] = Matrices(matrices[name], decay, scale)
     groups: list[dict[str, Any]] = [
-        {"params": own, "weight_decay": decay, "lr_scale": scale, "orthogonal": orthogonal}
-        for (decay, scale, orthogonal), own in by_kind.items()
+        {"params": own, "weight_decay": decay, "lr_scale": scale, "matrices": whole}
+        for (decay, scale, whole), own in by_kind.items()
     ]
-    if optim.name == "sgd":
-        return SGD(groups, optim.lr, momentum=optim.momentum)
-    adamw: dict[str, Any] = {"lr": optim.lr, "betas": optim.betas, "eps": optim.eps, "fused": True}
-    if optim.name == "muon":
-        return Muon(groups, stepped, optim.muon_momentum, **adamw)
-    return AdamW(groups, **adamw)
+    return new_optimizer(optim, groups, stepped)
+
+
+def new_optimizer(
+    optim: OptimConfig, groups: list[dict[str, Any]], matrices: dict[str, Matrices]
+) -> Optimizer:
+    optimizer: Optimizer = OPTIMIZERS.build(optim.name, groups, **optim.arguments())
+    optimizer.state.clear()  # an engine has yet to give the parameters memory, or to replace them
+    if isinstance(optimizer, MatrixOptimizer):
+        optimizer.matrices = matrices
+    return optimizer
 
 
 def _is_matrix(name: str, parameter: nn.Parameter) -> bool:
@@ -43,7 +49,7 @@ def _is_matrix(name: str, parameter: nn.Parameter) -> bool:
 
 
 def _hidden_matrices(model: nn.Module, anatomy: Anatomy) -> dict[str, tuple[int, int]]:
-    """The shape of each matrix in the parameters that Muon steps."""
+    """The shape of each matrix in the parameters that a `MatrixOptimizer` steps."""
     shapes = {}
     for name, parameter in model.named_parameters():
         if _is_matrix(name, parameter) and anatomy.components[name] in (

@@ -1,1 +1,1 @@
-"""Routers, balance losses and controllers: pure torch, with no engine and no I/O."""
+"""Routers, auxiliary losses and controllers: pure torch, with no engine and no I/O."""

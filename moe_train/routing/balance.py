@@ -1,4 +1,7 @@
-"""The balance losses. Each is a sum over rows, so none depends on how rows are split up."""
+"""The auxiliary losses. Each is a sum over sequences, so none depends on how they are split up.
+
+One router has seen T tokens of R sequences, and given each K of its E experts.
+"""
 
 import math
 
@@ -7,77 +10,93 @@ from torch import Tensor
 
 from moe_train.routing.context import Decision
 
-BALANCE_LOSSES = ("load", "z", "importance", "entropy")
+
+class Routing:
+    """What one router did with one micro-batch. Padding has no part in a share, a mean or a sum."""
+
+    indices: Tensor  # [T, K]; E marks an empty slot
+    weights: Tensor  # [T, K]
+    logits: Tensor  # [T, E]
+    probabilities: Tensor  # [T, E]
+    shares: Tensor  # [R, E] of the choices: each sequence's, or the previous global batch's
+    mean_probabilities: Tensor  # [R, E]
+
+    def __init__(self, decision: Decision, lengths: Tensor, shares: Tensor | None = None) -> None:
+        """`lengths` [R] counts a sequence's tokens, however many of them reached the router."""
+        tokens, record, _ = decision
+        self.indices, self.weights, self.logits, self.probabilities = record
+        rows, experts = len(lengths), record.logits.shape[1]
+        self._lengths, self._rows = lengths, tokens.rows.where(tokens.valid, rows)
+        self._seen = expert_counts(self._rows, rows).clamp_min(1)[:, None]
+        if shares is None:
+            slots = tokens.rows[:, None] * (experts + 1) + record.indices
+            counts = expert_counts(slots, rows * (experts + 1)).view(rows, -1)[:, :-1]
+            totals = counts.sum(1, keepdim=True)
+            shares = (counts / totals.clamp_min(1)).where(totals > 0, 1 / experts)
+        self.shares = shares.expand(rows, experts)
+        # A sequence without tokens is uniform, which is balanced and has no gradient.
+        means = self._means(record.probabilities)
+        self.mean_probabilities = means.where(means.any(1, keepdim=True), 1 / experts)
+
+    def sum_over_sequences(self, values: Tensor) -> Tensor:
+        """[R] -> [], in which a sequence counts once for each of its tokens."""
+        return (values * self._lengths).sum()
+
+    def sum_over_tokens(self, values: Tensor) -> Tensor:
+        """[T] -> []."""
+        return self.sum_over_sequences(self._means(values[:, None])[:, 0])
+
+    def _means(self, values: Tensor) -> Tensor:
+        """[T, N] -> [R, N]. Padding goes to a row that is cut off."""
+        sums = values.new_zeros(len(self._lengths) + 1, values.shape[1])
+        return sums.index_add(0, self._rows, values)[:-1] / self._seen
 
 
-def balance_sums(decision: Decision, lengths: Tensor, share: Tensor | None = None) -> Tensor:
-    """One router's `BALANCE_LOSSES`, each row weighted by its length. Returns [4].
+class BalanceLoss:
+    """An auxiliary loss on a router's decisions. It keeps no state between calls."""
 
-    `lengths` [R] counts a row's valid tokens, however many of them reached the router.
-    `share` [E] replaces each row's own expert shares in the load loss.
-    """
-    own_share, probability = row_shares(decision, len(lengths))
-    losses = [
-        load_loss(own_share if share is None else share, probability),
-        row_means(z_loss(decision.record.logits)[:, None], decision, len(lengths))[:, 0],
-        importance_loss(probability),
-        entropy_loss(probability),
-    ]
-    return (torch.stack(losses) * lengths).sum(1)
+    def total(self, routing: Routing) -> Tensor:
+        """A sum over tokens, by one of `routing`'s two sums. The step divides it by their count."""
+        raise NotImplementedError(f"{type(self).__name__} must define total")
 
 
-def row_shares(decision: Decision, rows: int) -> tuple[Tensor, Tensor]:
-    """Each row's shares of the choices, and its mean probabilities. Both are [R, E].
+class LoadLoss(BalanceLoss):
+    """Grows when the experts that get the tokens also get the probability; 1 at balance."""
 
-    A row that has none is uniform, which is balanced and has no gradient.
-    """
-    tokens, record, _ = decision
-    experts = record.logits.shape[1]
-    slots = tokens.rows[:, None] * (experts + 1) + record.indices
-    counts = expert_counts(slots, rows * (experts + 1)).view(rows, -1)[:, :-1]
-    totals = counts.sum(1, keepdim=True)
-    probability = row_means(record.probabilities, decision, rows)
-    return (
-        (counts / totals.clamp_min(1)).where(totals > 0, 1 / experts),
-        probability.where(probability.any(1, keepdim=True), 1 / experts),
-    )
+    def total(self, routing: Routing) -> Tensor:
+        products = routing.shares * routing.mean_probabilities
+        return routing.sum_over_sequences(products.shape[1] * products.sum(1))
 
 
-def row_means(values: Tensor, decision: Decision, rows: int) -> Tensor:
-    """Over each row's valid tokens, or 0. [T, N] -> [R, N]."""
-    tokens = decision.tokens
-    places = tokens.rows.where(tokens.valid, rows)  # padding goes to a row that is cut off
-    sums = values.new_zeros(rows + 1, values.shape[1]).index_add(0, places, values)
-    return sums[:rows] / expert_counts(places, rows).clamp_min(1)[:, None]
+class ZLoss(BalanceLoss):
+    """Keeps a token's logits small."""
+
+    def total(self, routing: Routing) -> Tensor:
+        return routing.sum_over_tokens(routing.logits.logsumexp(1).square())
+
+
+class ImportanceLoss(BalanceLoss):
+    """The squared coefficient of variation of the experts' mean probabilities; 0 at balance."""
+
+    def total(self, routing: Routing) -> Tensor:
+        means = routing.mean_probabilities
+        return routing.sum_over_sequences(means.var(1, correction=0) / means.mean(1).square())
+
+
+class EntropyLoss(BalanceLoss):
+    """0 when the mean probabilities are uniform, and 1 when one expert has them all."""
+
+    def total(self, routing: Routing) -> Tensor:
+        means = routing.mean_probabilities
+        if (experts := means.shape[1]) == 1:
+            return means.new_zeros(())
+        return routing.sum_over_sequences(1 - entropy(means) / math.log(experts))
 
 
 def expert_counts(indices: Tensor, experts: int) -> Tensor:
     """How often each expert is named, without the empty slots. Returns [E]."""
     named = indices.flatten().clamp_max(experts)
     return named.new_zeros(experts + 1).scatter_add_(0, named, torch.ones_like(named))[:-1]
-
-
-def load_loss(share: Tensor, probability: Tensor) -> Tensor:
-    """Grows when the experts that get the tokens also get the probability; 1 at balance."""
-    return probability.shape[-1] * (share * probability).sum(-1)
-
-
-def z_loss(logits: Tensor) -> Tensor:
-    """Keeps a token's logits small. [T, E] -> [T]."""
-    return logits.logsumexp(-1).square()
-
-
-def importance_loss(probability: Tensor) -> Tensor:
-    """The squared coefficient of variation of the experts' mean probabilities; 0 at balance."""
-    return probability.var(-1, correction=0) / probability.mean(-1).square()
-
-
-def entropy_loss(probability: Tensor) -> Tensor:
-    """0 when the mean probabilities are uniform, and 1 when one expert has them all."""
-    experts = probability.shape[-1]
-    if experts == 1:
-        return probability.new_zeros(probability.shape[:-1])
-    return 1 - entropy(probability) / math.log(experts)
 
 
 def entropy(probability: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from moe_train.routing.context import Tokens
+from moe_train.routing.taps import Tap
 
 
 class Connector(nn.Module):
@@ -25,6 +26,7 @@ class LayerMixer(Connector):
         """`widths` has how many sets of weights each of Q, K, V and the residual stream gets."""
         super().__init__()
         self.label, self.widths, self.shape = f"layers/{block}", widths, (sum(widths), block + 1)
+        self.logits_tap = Tap()
         self.inner = nn.Linear(hidden_size, inner_size, bias=False)
         # Its bias is the learned base, which as a bias has no weight decay.
         self.outer = nn.Linear(inner_size, sum(widths) * (block + 1))
@@ -35,11 +37,7 @@ class LayerMixer(Connector):
         weight = torch.zeros(self.outer.out_features, self.outer.in_features)
         return {"outer.weight": weight, "outer.bias": base.flatten()}
 
-    def project(self, hidden: Tensor, tokens: Tokens) -> Tensor:
-        """[T, d] -> [T, sum(widths) * S]."""
-        weights: Tensor = self.outer(gelu(self.inner(hidden)))
-        return weights.float()
-
     def forward(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         """[R, L, d] -> [R, L, sum(widths), S]."""
-        return self.project(hidden.flatten(0, 1), tokens).view(*hidden.shape[:2], *self.shape)
+        weights = self.outer(gelu(self.inner(hidden.flatten(0, 1)))).float()
+        return self.logits_tap(weights, tokens).view(*hidden.shape[:2], *self.shape)

@@ -31,6 +31,12 @@ class Tokens(NamedTuple):
         ids, positions, valid, rows, columns = (field.flatten() for field in fields)
         return cls(ids, positions, valid, rows, columns, first_row)
 
+    @classmethod
+    def unknown(cls, rows: int, length: int, device: torch.device) -> "Tokens":
+        """Of which only the number is known."""
+        positions = torch.arange(length, device=device).expand(rows, length)
+        return cls.of(torch.full_like(positions, -1), positions, positions >= 0)
+
     def take(self, index: Tensor, depth: int) -> "Tokens":
         ids, positions, valid, rows, columns = (field[index] for field in self[:5])
         return Tokens(ids, positions, valid, rows, columns, self.first_row, depth)
@@ -50,15 +56,23 @@ class Decision(NamedTuple):
 
 
 class RoutingContext:
-    """One layer's, for one micro-batch, through its backward pass.
+    """Collects one layer's decisions on one micro-batch.
 
     A decision replaces the one before it, so a layer that is recomputed counts nothing twice. A
     layer never names itself here, so that one compiled graph serves them all.
     """
 
-    def __init__(self, tokens: Tokens) -> None:
-        self.tokens = tokens
-        self.decisions: dict[tuple[int, int], Decision] = {}  # by group and depth
+    def __init__(self) -> None:
+        self.decisions: dict[tuple[int, int], Decision] = {}  # by group and pass
+        self.differentiable = False
+
+    def note(self, group: int, decision: Decision, further: bool = False) -> None:
+        """A `further` decision is a new pass. Passes with gradients displace those without."""
+        if torch.is_grad_enabled() and not self.differentiable:
+            self.decisions, self.differentiable = {}, True
+        if torch.is_grad_enabled() == self.differentiable:
+            depth = len(self.decisions) if further else decision.tokens.depth
+            self.decisions[group, depth] = decision
 
     def pooled(self, group: int) -> Decision:
         """A router's passes, end to end."""
@@ -68,7 +82,7 @@ class RoutingContext:
         tokens, records, taken = zip(*passes, strict=True)
         ids, positions, valid, rows, columns = map(torch.cat, [*zip(*tokens, strict=True)][:5])
         return Decision(
-            Tokens(ids, positions, valid, rows, columns, self.tokens.first_row),
+            Tokens(ids, positions, valid, rows, columns, tokens[0].first_row),
             RoutingRecord(*map(torch.cat, zip(*records, strict=True))),
             torch.cat(taken),
         )

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from moe_train.config.routing import MoEConfig, PathsConfig
 from moe_train.records import RoutingRecord
-from moe_train.routing.balance import row_shares
-from moe_train.routing.context import Decision, Tokens
+from moe_train.routing.balance import Routing
+from moe_train.routing.context import Tokens
 from moe_train.routing.router import Router
 from moe_train.routing.usage import Usage
 
@@ -55,14 +55,23 @@ class PathRouter(Router):
     def forward(self, hidden: Tensor, tokens: Tokens) -> RoutingRecord:
         """A weight is exactly 1, with the gradient of its path's probability."""
         with torch.autocast(hidden.device.type, enabled=False):
-            scores = logits = self.project(hidden.float(), tokens)
+            scores = logits = self.logits_tap(self.project(hidden.float(), tokens), tokens)
             probabilities = logits.softmax(1)
             if self.paths.noise and self.training and tokens.first_row is not None:
                 scores = logits - self._noise_scale() * (-self._uniform(tokens).log()).log()
-            indices = self.choose(scores.detach())
+            indices = self._tapped_choice(scores.detach(), tokens)
             chosen = probabilities.gather(1, indices)
             weights = 1 + self.is_free() * (chosen - chosen.detach())
         return RoutingRecord(indices, weights, logits, probabilities)
+
+    def load_loss(self, routing: Routing) -> Tensor:
+        """The load-balancing loss, against shares that meet the budget; 1 a token at those.
+
+        Against equal shares it would pull against the price for ever, until p saturated.
+        """
+        products = routing.shares * routing.mean_probabilities
+        loss = (products / products.new_tensor(self.target_shares)).sum(1)
+        return routing.sum_over_sequences(loss) * self.is_free()[0]
 
     def mean_cost(self, usage: Usage) -> Tensor:
         return usage.mean(usage.chosen @ usage.chosen.new_tensor(self.costs))
@@ -88,16 +97,6 @@ def update_price(routers: Sequence[PathRouter], usages: Sequence[Usage]) -> None
         router.drift += _DRIFT_RATE * step - _DRIFT_DECAY * router.drift
         router.price += step + router.drift
         router.steps += 1
-
-
-def path_load_sum(router: PathRouter, decision: Decision, lengths: Tensor) -> Tensor:
-    """The load loss, against shares that meet the budget; 1 a token at those.
-
-    Against equal shares it would pull against the price for ever, until p saturated.
-    """
-    share, probability = row_shares(decision, len(lengths))
-    loss = (share * probability / share.new_tensor(router.target_shares)).sum(1)
-    return (loss * lengths).sum() * router.is_free()[0]
 
 
 def bisect(falling: Callable[[float], float], target: float, reach: float, rounds: int) -> float:

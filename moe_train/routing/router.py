@@ -1,4 +1,4 @@
-"""A router chooses experts and weights. It computes no loss and logs nothing."""
+"""A router chooses experts and their weights."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from moe_train.config.routing import MoEConfig
-from moe_train.records import RoutingRecord
+from moe_train.records import Penalty, RoutingRecord
+from moe_train.routing.balance import Routing
 from moe_train.routing.context import Tokens
 from moe_train.routing.noise import keyed_uniform
+from moe_train.routing.taps import Tap
 from moe_train.routing.usage import Usage
 
 
@@ -27,12 +29,16 @@ class Router(nn.Module):
     noise_key: Tensor  # [1], only with noise
     steps: Tensor  # [1] applied so far, only with noise
 
+    learns = True  # whether training moves its logits
+    has_bias = True  # whether `balance.bias_rate` has a selection bias to move
+
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__()
         self.config, self.experts, self.top_k = config, config.experts, config.top_k
         self.weight = nn.Parameter(torch.empty(config.experts, hidden_size))
         self.register_buffer("selection_bias", torch.zeros(self.experts, dtype=torch.float32))
         self.register_buffer("previous_share", self.selection_bias + 1 / self.experts)
+        self.logits_tap, self.choice_tap = Tap(), Tap()
         if config.noise:
             self._count_steps()
 
@@ -64,13 +70,13 @@ class Router(nn.Module):
 
     def forward(self, hidden: Tensor, tokens: Tokens) -> RoutingRecord:
         with torch.autocast(hidden.device.type, enabled=False):
-            logits = self.project(hidden.float(), tokens)
+            logits = self.logits_tap(self.project(hidden.float(), tokens), tokens)
             scores, probabilities = self.score(logits)
             if self.config.noise and self.training and tokens.first_row is not None:
                 left = (1 - self.steps / self.config.noise_steps).clamp_min(0)
                 noise = torch.special.ndtri(self._uniform(tokens))
                 scores = self.score(logits + self.config.noise * left * noise)[0]
-            indices = self.choose(scores.detach())
+            indices = self._tapped_choice(scores.detach(), tokens)
             weights = self.weigh(pad(scores, (0, 1)).gather(1, indices))
         return RoutingRecord(indices, weights * self.config.scale, logits, probabilities)
 
@@ -80,8 +86,15 @@ class Router(nn.Module):
         # In whole numbers, so that an expert exactly at the mean is left alone.
         self._bias().add_(bias_rate * (total - self.experts * usage.chosen).sign())
         self.previous_share.copy_((usage.chosen / total).where(total > 0, self.previous_share))
-        if hasattr(self, "steps"):
+        if self.config.noise:
             self.steps += 1
+
+    def penalties(self, routing: Routing) -> list[Penalty]:
+        """Auxiliary losses that this router needs, beside those of the `balance` section."""
+        return []
+
+    def _tapped_choice(self, scores: Tensor, tokens: Tokens) -> Tensor:
+        return self.choice_tap(self.choose(scores), scores, tokens)
 
     def _bias(self) -> Tensor:
         return self.selection_bias

@@ -37,6 +37,13 @@ _STEP_FIGURES = (
 )
 
 
+def step_figures(metrics: Mapping[str, float]) -> str:
+    shown = (
+        f"{label} {metrics[key]:{spec}}" for key, label, spec in _STEP_FIGURES if key in metrics
+    )
+    return "  ".join(shown)
+
+
 class Console:
     """On all ranks but the first it is quiet."""
 
@@ -77,11 +84,7 @@ class Console:
         self._bar.update(self._task, completed=step)
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
-        figures = "  ".join(
-            f"{label} {metrics[name]:{spec}}"
-            for name, label, spec in _STEP_FIGURES
-            if name in metrics
-        )
+        figures = step_figures(metrics)
         if self._rich.is_interactive:
             self._figures.plain = figures
         else:

@@ -12,11 +12,13 @@ from moe_train.errors import TrainingError
 
 
 class MetricsLog:
-    def __init__(self, path: Path, step: int) -> None:
-        """Open the log to continue after `step`, dropping what an earlier attempt wrote later."""
+    def __init__(self, path: Path, step: int | None = None) -> None:
+        """To continue after `step`, drop what an earlier attempt wrote later."""
         self._path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
-        os.truncate(path, _end_of_step(path, step))
+        if step is not None:
+            os.truncate(path, _end_of_step(path, step))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity.

@@ -27,10 +27,25 @@ _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not th
 _METRICS_PER_BATCH, _PARAMS_PER_BATCH, _VALUE_CHARS, _NAME_CHARS = 1000, 100, 6000, 240
 
 
+class Names:
+    """Gives each key a name that MLflow accepts, and that no other key has."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, str] = {}
+
+    def __call__(self, key: str) -> str:
+        if key not in self._given:
+            name = re.sub(r"[^\w./ -]|(?<=/)[./]|/$", "_", key[:_NAME_CHARS])
+            while name in self._given.values():
+                name += "_"
+            self._given[key] = name
+        return self._given[key]
+
+
 class MlflowMirror:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._offset = folder, 0
-        self._names: dict[str, str] = {}
+        self._name = Names()
         self._started = False
         config = yaml.safe_load(folder.config.read_bytes())
         record = json.loads(folder.record.read_bytes())
@@ -136,15 +151,6 @@ class MlflowMirror:
                     self._sent[name] = step
                     yield Metric(name, float("nan" if value is None else value), now, step)
             self._offset = offset
-
-    def _name(self, key: str) -> str:
-        """A name that MLflow accepts, and that no other key has."""
-        if key not in self._names:
-            name = re.sub(r"[^\w./ -]|(?<=/)[./]|/$", "_", key[:_NAME_CHARS])
-            while name in self._names.values():
-                name += "_"
-            self._names[key] = name
-        return self._names[key]
 
 
 def _experiment(client: MlflowClient, folder: RunFolder, name: str) -> str:

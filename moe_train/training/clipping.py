@@ -12,6 +12,7 @@ def clip_factors(
     norms: Mapping[str, float], clip: float, component_clip: Mapping[str, float]
 ) -> dict[str, float]:
     """What to multiply each component's gradient by."""
+    norms = {name: norm for name, norm in norms.items() if name != "total"}
     own = {name: _factor(norm, component_clip.get(name, 0)) for name, norm in norms.items()}
     overall = _factor(math.hypot(*(norms[name] * own[name] for name in norms)), clip)
     return {name: factor * overall for name, factor in own.items()}
@@ -23,10 +24,6 @@ def scale_gradients(
     for shard in gradients:
         if (factor := factors[components[shard.name]]) != 1:
             shard.values.mul_(factor)
-
-
-def with_total(norms: Mapping[str, float]) -> dict[str, float]:
-    return {"total": math.hypot(*norms.values()), **norms}
 
 
 def _factor(norm: float, threshold: float) -> float:

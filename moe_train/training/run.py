@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import first_line
+from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initial_weights import initialize
 from moe_train.tracking.console import Console
@@ -23,7 +24,7 @@ from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
-from moe_train.training.callbacks import Callback
+from moe_train.training.callbacks.callback import Callback
 from moe_train.training.run_dir.claim import check_shared, claim_folder
 from moe_train.training.run_dir.record import forget_after, record_start
 from moe_train.training.run_dir.resume import check_resumable, find_checkpoint, why_finished
@@ -45,9 +46,7 @@ class RunResult(NamedTuple):
     metrics: dict[str, float]  # each one's last value
 
 
-def run_job(
-    job: Job, origin: Origin, callbacks: Sequence[Callable[[Session], Callback]] = ()
-) -> RunResult:
+def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) -> RunResult:
     config = job.config
     tune_process(job)
     with ExitStack() as held:
@@ -106,21 +105,21 @@ def _train(trainer: Trainer) -> RunResult:
             )
 
     try:
-        number = trainer.run()
+        number = trainer.train()
     except Exception as error:
         conclude("failed", first_line(error) or type(error).__name__)
         raise
     if number:
         name = signal.Signals(number).name
         session.console.line(
-            "stop", f"{trainer.step}  saved after {name}; the same command resumes"
+            "stop", f"{session.step}  saved after {name}; the same command resumes"
         )
         conclude("stopped", name)
         session.engine.ranks.max(0)  # a launcher kills the rest once one rank has left
         raise exception_for(number)
     print_end(trainer)
-    conclude("finished", session.stop_reason if trainer.step < session.steps else None)
-    return RunResult(session.folder.path, trainer.step, session.latest)
+    conclude("finished", session.stop_reason if session.step < session.steps else None)
+    return RunResult(session.folder.path, session.step, session.latest)
 
 
 def _conclude(
@@ -153,9 +152,9 @@ def _start(
     checkpoint: Checkpoint | None,
     watchdog: Watchdog,
     console: Console,
-    callbacks: Sequence[Callable[[Session], Callback]],
+    callbacks: Mapping[str, Callback],
 ) -> Trainer:
-    config, (corpus, sampler, steps, model, weights, tasks, probed) = job.config, inputs
+    config, (corpus, sampler, steps, model, weights, *_) = job.config, inputs
     step = checkpoint.manifest.step if checkpoint else 0
     watchdog.beat()
     kernels, engine_name = choose_kernels(job, model, ranks.device), job.layout.describe(config)
@@ -186,20 +185,19 @@ def _start(
         folder=folder,
         corpus=corpus,
         sampler=sampler,
-        tasks=tasks,
+        objective=inputs.objective,
         engine=engine,
-        flops_per_token=flops,
         watchdog=watchdog,
         console=console,
         metrics_log=forget_after(folder, step) if ranks.is_first else None,
         status=status,
-        probed=probed,
+        probed=inputs.probed,
     )
-    trainer = Trainer(session, callbacks)
+    trainer = Trainer(session, inputs.tasks, {**inputs.callbacks, **callbacks})
     if checkpoint:
         trainer.restore(checkpoint)
     session.save_status()
     print_start(session, engine_name, kernels, parameters, trainable, step)
-    if config.model.pretrained and config.model.connections.kind != "heads":
+    if not architecture_of(model.config).isolates_documents:
         warn_of_leaks(session)
     return trainer

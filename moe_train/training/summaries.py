@@ -8,10 +8,11 @@ from rich import filesize
 
 from moe_train.config.model import ModelConfig
 from moe_train.engines.distributed.host import peak_memory
+from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import ParameterCounts
 from moe_train.models.generation import Sampling
-from moe_train.models.hf.export_forms import stock_form
-from moe_train.models.transformer.routed_lm import RoutedConfig
+from moe_train.objectives.roles import NoText
+from moe_train.objectives.writer import writer_of
 from moe_train.training.session import Session
 from moe_train.training.trainer import Trainer
 
@@ -55,7 +56,7 @@ def print_start(
         "vocabulary": f"{vocabulary:,} ({tokens})",
         **({"objective": config.objective.name} if config.objective.name != "causal" else {}),
         "batch": (
-            f"{batching.rows} rows of {config.data.seq_len} = {batching.ranks} rank(s) x "
+            f"{batching.rows} sequences of {config.data.seq_len} = {batching.ranks} rank(s) x "
             f"{batching.accumulation} micro-batch(es) x {batching.micro_batch_size}"
         ),
         "budget": f"{session.steps:,} steps ({epochs:.2f} epochs)"
@@ -67,7 +68,7 @@ def print_start(
 
 def _pretrained(session: Session) -> str:
     model, built = session.config.model, session.engine.model
-    if not isinstance(built.config, RoutedConfig):
+    if not architecture_of(built.config).is_ours:
         return f"{model.pretrained} ({type(built).__name__})"
     parts = model.mlp_size // model.moe.expert_size
     method = f"splitting each MLP in {parts}" if parts > 1 else "copying each MLP"
@@ -76,11 +77,10 @@ def _pretrained(session: Session) -> str:
 
 
 def _export_form(session: Session) -> str:
-    if session.config.model.connections.kind == "heads":
-        return "nothing, since the model stays as it is"
     routers = (router for layer in session.engine.anatomy.layers for router in layer.routers)
     biased = session.config.balance.bias_rate > 0 or any(r.selection_bias.any() for r in routers)
-    form = stock_form(session.engine.model.config, biased)
+    if (form := architecture_of(session.engine.model.config).export_form(biased)) is None:
+        return "nothing, since the model stays as it is"
     if form.obstacle:
         return f"a model that needs `import moe_train.auto`: no stock class has {form.obstacle}"
     return f"transformers' {form.config.model_type}"
@@ -129,14 +129,16 @@ def _connections(model: ModelConfig) -> dict[str, str]:
 def print_end(trainer: Trainer) -> None:
     session = trainer.session
     ranks = session.engine.ranks
-    rows = {name: row for each in trainer.callbacks for name, row in each.summary().items()}
+    rows = {
+        k: v for each in trainer.callbacks.values() for k, v in each.summary(trainer.run).items()
+    }
     peak = max(ranks.on_each(lambda: peak_memory(ranks.device)))
     rows["peak memory"] = filesize.decimal(peak) + (" on one rank" if ranks.size > 1 else "")
-    if trainer.step < session.steps:
-        rows["stopped early"] = f"at step {trainer.step}: {session.stop_reason}"
+    if session.step < session.steps:
+        rows["stopped early"] = f"at step {session.step}: {session.stop_reason}"
     session.console.table("Summary", rows)
-    wanted = session.config.log.sample_tokens and not session.objective.cannot_write
-    if wanted and math.isfinite(session.latest["val/loss"]):
+    wanted = session.config.log.sample_tokens and not isinstance(session.objective, NoText)
+    if wanted and math.isfinite(session.latest.get("val/loss", 0)):
         session.console.text("Sample", _sample(session))
 
 
@@ -146,10 +148,11 @@ def _sample(session: Session) -> str:
     store = next(iter(session.corpus.val.values()))
     prompt = store.opening(session.config.data.seq_len)
     longest = getattr(session.engine.model.config, "max_position_embeddings", None)
-    if longest and not session.objective.writes_in_windows:  # it knows no later position
+    writer = writer_of(session.objective)
+    if longest and not writer.in_windows:  # it knows no later position
         length = max(1, min(length, longest - len(prompt)))
     least = 0 if session.corpus.has_chats else length
-    objective, sampling = session.objective, Sampling(length, session.engine.ranks.device, least)
-    with session.engine.evaluating(), session.autocast_for(session.steps):
-        text = objective.write(session.engine.model, tokenizer, prompt, sampling)
-    return objective.text_of(tokenizer, prompt) + text
+    sampling = Sampling(length, session.engine.ranks.device, least)
+    with session.evaluating():
+        text = writer.write(session.engine.model, tokenizer, prompt, sampling)
+    return writer.text_of(tokenizer, prompt) + text

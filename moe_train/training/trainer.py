@@ -1,130 +1,173 @@
 """The training loop."""
 
+import copy
+import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from moe_train.analysis.tasks import Tasks
+from moe_train.checkpoint.catalog import checkpoint_path, prune
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.config.schema import Config
+from moe_train.checkpoint.writer import save_checkpoint
 from moe_train.data.prefetch import prefetched
-from moe_train.engines.engine import Engine
-from moe_train.objectives import make_objective
-from moe_train.optim.schedules import learning_rate
-from moe_train.records import Batch
+from moe_train.diagnostics.alarms import Watch
+from moe_train.errors import UserError
+from moe_train.files import flush_to_disk
+from moe_train.objectives.roles import Likelihood
+from moe_train.records import Batch, StepResult
 from moe_train.seeds import derive_seed
-from moe_train.training.callbacks import Callback, StepEvent
 from moe_train.training.callbacks.alarms import Alarms
 from moe_train.training.callbacks.benchmarks import Benchmarks
+from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.callbacks.checkpoints import Saving
-from moe_train.training.callbacks.diagnosis import Diagnosis
+from moe_train.training.callbacks.diagnosis import Diagnosis, inspect_step
+from moe_train.training.callbacks.dynamics import save_dynamics
 from moe_train.training.callbacks.evaluation import Evaluation
 from moe_train.training.callbacks.profiler import Profiling
-from moe_train.training.callbacks.progress import Progress
+from moe_train.training.callbacks.progress import Progress, peak_tokens_per_sec
 from moe_train.training.callbacks.skips import SkipGuard
-from moe_train.training.precision import LossScale, precision_at
-from moe_train.training.run_dir.rollback import roll_back
+from moe_train.training.precision import LossScale
+from moe_train.training.run_dir.rollback import plan_rollback, roll_back
 from moe_train.training.session import Session
 from moe_train.training.signals import StopRequest
-from moe_train.training.step import StepSettings, run_step
+from moe_train.training.step import run_step, step_settings
+from moe_train.training.validation import baseline_metrics, validation_metrics
 
 
 class Trainer:
     def __init__(
-        self, session: Session, extra: Sequence[Callable[[Session], Callback]] = ()
+        self, session: Session, tasks: Tasks | None, others: Mapping[str, Callback]
     ) -> None:
-        self.session, self._extra = session, extra
-        self.step = 0
+        """`others` are callbacks from outside, by the names of their state in a checkpoint."""
+        self.session, self.run, self._others = session, Run(session), others
         self.loss_scale = LossScale()
-        self.callbacks = self._new_callbacks()
+        config, objective, ranks = session.config, session.objective, session.engine.ranks
+        layers = [layer.config for layer in session.engine.anatomy.layers]
+        watch = Watch(config.alarms, layers, config.model.paths, objective)
+        peak = peak_tokens_per_sec(config, ranks, session.status.flops_per_token)
+        evaluation = Evaluation(self._validate, list(session.corpus.val))
+        recover, probe = partial(plan_rollback, session), partial(save_dynamics, session)
+        self.callbacks = {
+            "progress": Progress(session.console, peak, isinstance(objective, Likelihood)),
+            "diagnosis": Diagnosis(partial(inspect_step, session)),
+            "alarms": Alarms(watch, session.status, session.save_status, recover),
+            "skips": SkipGuard(),
+            **others,
+            "evaluation": evaluation,
+            "benchmarks": Benchmarks(tasks, ranks.device, session.batching.micro_batch_size),
+            "profiling": Profiling(),
+            "saving": Saving(self._save, probe, lambda: evaluation.best_step, ranks),
+        }
+        self._first_states = self._callback_states()
 
-    def _new_callbacks(self) -> list[Callback]:
-        kinds = Progress, Diagnosis, Alarms, SkipGuard, Evaluation, Benchmarks, Profiling
-        return [
-            *(make(self.session) for make in (*kinds, *self._extra)),
-            Saving(self.session, self.state),
-        ]
-
-    def run(self) -> int:
-        """Train until the run is finished and return 0, or until a signal and return its number."""
+    def train(self) -> int:
+        """Until the run is finished and return 0, or until a signal and return its number."""
         session, request = self.session, StopRequest()
-        with request.listening(), session.console.training(self.step, session.steps):
-            self._train(request)
+        with request.listening(), session.console.training(session.step, session.steps):
+            self._tell("on_start")
+            self._loop(request)
             while session.rollback:
                 self.restore(roll_back(session))
-                self._train(request)
-        return session.signalled if self.step < session.steps else 0
+                self._loop(request)
+            self._tell("on_end")
+        return session.signalled if session.step < session.steps else 0
 
-    def _train(self, request: StopRequest) -> None:
+    def _loop(self, request: StopRequest) -> None:
         session, ranks = self.session, self.session.engine.ranks
-        batches = prefetched(session.sampler, self.step + 1, ranks.rank, ranks.device)
-        while self.step < session.steps and session.stop_reason is None:
-            self.step += 1
-            for callback in self.callbacks:
-                callback.before_step(self.step)
-            event = self._take_step(batches)
+        for batches in prefetched(session.sampler, session.step + 1, ranks.rank, ranks.device):
+            session.step += 1
+            self._tell("before_step")
+            result = self._step(batches)
             # One rank's signal stops them all, after the same step.
             session.signalled = ranks.max(request.signal)
             if session.signalled:
                 session.stop_reason = "a signal"
-            for callback in self.callbacks:
-                session.watchdog.beat()
-                callback.after_step(event)
-                if session.rollback:
-                    return
+            self._tell("on_step", result)
+            if session.rollback or session.step == session.steps or self.run.stopping:
+                return
 
-    def _take_step(self, batches: Iterator[list[Batch]]) -> StepEvent:
-        session, rank = self.session, self.session.engine.ranks.rank
-        session.watchdog.beat()
-        started = time.perf_counter()
+    def _step(self, batches: Callable[[], list[Batch]]) -> StepResult:
+        session, engine, started = self.session, self.session.engine, time.perf_counter()
+        moment = session.step, session.steps
         # For dropout. Seeded by the step, it leaves no generator state to save.
-        torch.manual_seed(derive_seed(session.config.run.seed, "step", self.step, rank))
-        settings = step_settings(
-            session.config, self.step, session.steps, session.engine, self.loss_scale
+        torch.manual_seed(
+            derive_seed(session.config.run.seed, "step", moment[0], engine.ranks.rank)
         )
-        result = run_step(session.engine, next(batches), settings)
-        return StepEvent(self.step, result, time.perf_counter() - started)
+        settings = step_settings(session.config, *moment, engine, self.loss_scale)
+        with session.objective.at(*moment):
+            result = run_step(engine, session.objective, batches(), settings)
+        session.seconds = time.perf_counter() - started
+        return result
 
-    def state(self) -> dict[str, Any]:
-        engine = self.session.engine
+    def _tell(self, event: str, *news: object) -> None:
+        session, ranks = self.session, self.session.engine.ranks
+        for name, callback in self.callbacks.items():
+            session.watchdog.beat()
+            getattr(callback, event)(self.run, *news)
+            if name in self._others and ranks.max(self.run.stopping):  # perhaps on one rank only
+                reasons = ranks.on_each(lambda: session.stop_reason)
+                session.stop_reason = next(reason for reason in reasons if reason is not None)
+            if session.rollback:
+                return
+
+    def _validate(self) -> dict[str, float]:
+        session, engine = self.session, self.session.engine
+        if session.signalled and not self.run.is_due(session.config.eval.every):
+            return {}
+        arguments = session.objective, session.corpus.val, session.batching, engine.ranks
+        metrics = validation_metrics(session.observe, engine.model, *arguments) | self._baselines
+        session.log(metrics)
+        self._tell("on_evaluation", dict(metrics))
+        return metrics
+
+    @cached_property
+    def _baselines(self) -> dict[str, float]:
+        corpus = self.session.corpus
+        return baseline_metrics(self.session.objective, corpus.train.values(), corpus.val.values())
+
+    def _save(self, keep: set[int | None]) -> None:
+        session, engine = self.session, self.session.engine
         if engine.dtype == torch.float16:
             self.loss_scale = LossScale(engine.gradient_scale)
-        return {
-            "corpus": self.session.corpus.fingerprint(),
-            "metrics": self.session.latest,
+        state = {
+            "corpus": session.corpus.fingerprint(),
+            "metrics": session.latest,
             "loss_scale": asdict(self.loss_scale),
-            "callbacks": {callback.name: callback.state() for callback in self.callbacks},
+            "callbacks": self._callback_states(),
         }
+        if engine.ranks.is_first:
+            flush_to_disk(session.folder.metrics)
+        path = checkpoint_path(session.folder, session.step)
+        save_checkpoint(path, session.step, engine, session.config, session.corpus.tokenizer, state)
+        engine.ranks.on_first(lambda: prune(session.folder, keep))
+        self._tell("on_save", path)
+
+    def _callback_states(self) -> dict[str, Any]:
+        states = {}
+        for name, callback in self.callbacks.items():
+            state = callback.state()
+            try:
+                states[name] = json.loads(json.dumps(state))
+            except TypeError as error:
+                raise UserError(
+                    f"the state of the callback {name} must be JSON: {error}"
+                ) from error
+        return states
 
     def restore(self, checkpoint: Checkpoint) -> None:
         session, state = self.session, checkpoint.manifest.state
         checkpoint.restore_weights(session.engine)
         checkpoint.restore_optimizer(session.engine)
-        self.step, self.loss_scale = checkpoint.manifest.step, LossScale(**state["loss_scale"])
-        session.latest, session.best_step = checkpoint.metrics(), None
-        self.callbacks = self._new_callbacks()
-        if self.session.engine.dtype == torch.float16:
-            self.session.engine.restore_gradient_scale(self.loss_scale.scale)
-        for callback in self.callbacks:
-            if callback.name in state["callbacks"]:
-                callback.restore(state["callbacks"][callback.name])
+        session.step, session.latest = checkpoint.manifest.step, checkpoint.metrics()
+        self.loss_scale = LossScale(**state["loss_scale"])
+        if session.engine.dtype == torch.float16:
+            session.engine.restore_gradient_scale(self.loss_scale.scale)
+        states = copy.deepcopy(self._first_states) | state["callbacks"]
+        for name, callback in self.callbacks.items():
+            callback.restore(states[name])
         session.save_status()
-
-
-def step_settings(
-    config: Config, step: int, steps: int, engine: Engine, loss_scale: LossScale
-) -> StepSettings:
-    precision = precision_at(config.train, step)
-    # With fp16 weights, the scaling is DeepSpeed's.
-    scaled = precision == "fp16" and engine.dtype == torch.float32
-    return StepSettings(
-        objective=make_objective(config, engine.model.config, step, steps),
-        balance=config.balance,
-        lr=learning_rate(config.optim, step, steps),
-        clip=config.train.clip,
-        component_clip=config.train.component_clip,
-        precision=precision,
-        loss_scale=loss_scale if scaled else None,
-    )

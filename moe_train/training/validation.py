@@ -1,7 +1,7 @@
 """The objective's loss on held-out text."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,9 @@ from moe_train.data.sampler import evenly_spaced, validation_batches
 from moe_train.data.store import Store
 from moe_train.diagnostics.metrics import perplexity
 from moe_train.engines.distributed.ranks import Ranks
+from moe_train.flat_vectors import flattened, unflattened
 from moe_train.objectives.objective import Objective
+from moe_train.objectives.roles import Baselines, Likelihood, Study
 from moe_train.objectives.score import Score, assessed, total_of
 from moe_train.records import Batch
 
@@ -37,7 +39,7 @@ def validation_metrics(
     for store in stores.values():
         batches = validation_batches(store, seq_len, batching, ranks.rank)
         own = total_of(observe(assess, batch) for batch in batches)
-        totals.append(own.refilled(ranks.sum(own.packed())))
+        totals.append(unflattened(ranks.sum(flattened(own)), own))
     sizes = [max(1, store.scored_bytes(seq_len)) for store in stores.values()]
     overall = total_of(totals)
     parts = [("val", overall, sum(sizes))]
@@ -46,14 +48,20 @@ def validation_metrics(
     metrics = {}
     for prefix, total, text_bytes in parts:
         metrics[f"{prefix}/loss"] = loss = total.mean_loss if total.terms.any() else math.nan
-        if objective.has_perplexity:
+        if isinstance(objective, Likelihood):
             metrics[f"{prefix}/perplexity"] = perplexity(loss)
-        if objective.scores_all_text:
+        if isinstance(objective, Likelihood) and objective.scores_all_text:
             metrics[f"{prefix}/bits_per_byte"] = total.loss.item() / math.log(2) / text_bytes
         if objective.config.model.paths.enabled:
             metrics[f"{prefix}/path_cost"] = (total.path_cost / total.tokens).item()
-    metrics |= objective.metrics("val", overall.tallies)
-    if objective.has_study:
+    metrics |= objective.metrics("val", overall.tallies, overall.terms)
+    if isinstance(objective, Study):
         sample = pack(evenly_spaced(stores.values(), seq_len, _STUDIED_ROWS), seq_len)
         metrics |= observe(partial(objective.study, model), sample)
     return metrics
+
+
+def baseline_metrics(
+    objective: Objective, train: Iterable[Store], val: Iterable[Store]
+) -> dict[str, float]:
+    return objective.baselines(train, val) if isinstance(objective, Baselines) else {}

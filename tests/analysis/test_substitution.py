@@ -31,4 +31,5 @@ def test_each_way_supplies_the_logits_that_it_names():
     assert other_row == [1, 102, 203, 304]
     assert sorted(shuffle) == learned != shuffle
     assert mean == pytest.approx([203.5] * 4)
-    assert "project" not in vars(router)
+    score(batch)
+    assert seen[-1] == learned

@@ -31,7 +31,8 @@ def result(experts=16, loss=3.0, norm=1.0, applied=True, **second_layer):
 
 
 def watching(*overrides):
-    return Watch(moe_train.load_config(None, "model.moe.layers=[0, 3]", *overrides))
+    config = moe_train.load_config(None, *overrides)
+    return Watch(config.alarms, [config.model.moe] * 2, config.model.paths)
 
 
 def feed(watch, results, first=1):

@@ -59,7 +59,7 @@ def test_expert_norms_add_up_wherever_the_shards_are_cut(cuts):
     gradient, cuts = torch.arange(24.0).view(4, 3, 2), sorted(cuts)
     parts = zip([0, *cuts], gradient.flatten().tensor_split(cuts), strict=True)
     shards = [Shard("w", (4, 3, 2), start, values) for start, values in parts]
-    anatomy = Anatomy([None], 4, {"w": "experts"}, {"w": 0}, {"w": 0})
+    anatomy = Anatomy([None], [0], 4, {"w": "experts"}, {"w": 0}, {"w": 0})
     components, experts = squared_norms(shards, anatomy, torch.device("cpu"))
     assert experts.tolist() == [gradient.square().sum((1, 2)).tolist()]
     assert components.sum() == gradient.square().sum()

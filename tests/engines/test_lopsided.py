@@ -13,10 +13,11 @@ from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.engines.factory import start_engine
 from moe_train.models import builder as building
 from moe_train.models.initial_weights import initialize
+from moe_train.models.moe.routed_layer import path_routers
+from moe_train.objectives.causal import Causal
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.training.precision import LossScale
-from moe_train.training.step import run_step
-from moe_train.training.trainer import step_settings
+from moe_train.training.step import run_step, step_settings
 from tests.support.layouts import sampled
 from tests.support.models import VOCABULARY, assert_close, ragged_batch, split
 from tests.support.ranks import run_ranks
@@ -66,7 +67,12 @@ def rigged_steps(layout):
         with engine.model.model.norm.register_forward_hook(lambda _, __, out, by=factor: out * by):
             own = [as_batch(split(batch, ranks.size)[ranks.rank])]
             results.append(
-                run_step(engine, own, step_settings(config, step, 9, engine, LossScale()))
+                run_step(
+                    engine,
+                    Causal(config, engine.model.config),
+                    own,
+                    step_settings(config, step, 9, engine, LossScale()),
+                )
             )
     return results, [shard._replace(values=shard.values.clone()) for shard in engine.weights()]
 
@@ -111,10 +117,17 @@ def steps_on_rigged_paths(layout):
     ranks, results = engine.ranks, []
     for step, halves in enumerate([(0, 4), (3, 1), (0, 0), (1, 2)], 1):
         paths = torch.tensor(halves).repeat_interleave(4 * 12).chunk(ranks.size)[ranks.rank]
-        for router in engine.anatomy.path_routers:
+        for router in path_routers(engine.model):
             router.choose = lambda _, paths=paths: paths[:, None]
         own = [as_batch(split(ragged_batch(step), ranks.size)[ranks.rank])]
-        results.append(run_step(engine, own, step_settings(config, step, 9, engine, LossScale())))
+        results.append(
+            run_step(
+                engine,
+                Causal(config, engine.model.config),
+                own,
+                step_settings(config, step, 9, engine, LossScale()),
+            )
+        )
     return results, [shard._replace(values=shard.values.clone()) for shard in engine.weights()]
 
 

@@ -17,7 +17,7 @@ from moe_train.data.packing import as_batch
 from moe_train.models.builder import backbone_config
 from moe_train.models.generation import Sampling
 from moe_train.models.readout import hidden_states
-from moe_train.objectives import make_objective
+from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
 from moe_train.objectives.spans import span_places
 from tests.support.models import assert_close, tiny_model
@@ -28,9 +28,12 @@ from tests.support.runs import lines_of, series
 def objective_of(*overrides, step=1):
     config = moe_train.load_config(None, *overrides)
     bits = config.data.tokenizer == "bits"
-    return make_objective(
-        config, backbone_config(config, len(SPELLINGS) if bits else 50, bits=bits), step
+    objective = make_objective(
+        config, backbone_config(config, len(SPELLINGS) if bits else 50, bits=bits)
     )
+    for own in (objective, getattr(objective, "inner", objective)):
+        own.step = step
+    return objective
 
 
 def test_a_hand_worked_masked_row(monkeypatch):
@@ -66,7 +69,9 @@ def test_a_hand_worked_noisy_row(monkeypatch):
         [[5, 6, 7, -100]],
     )
     assert batch.features["noise_level"].tolist() == pytest.approx([0.4])
-    metrics = objective.metrics("val", objective.tally(batch, torch.tensor([[5, 6, 9, 0]])))
+    metrics = objective.metrics(
+        "val", objective.tally(batch, torch.tensor([[5, 6, 9, 0]])), objective.count(batch)
+    )
     assert (metrics["val/accuracy"], metrics["val/copy_accuracy"]) == pytest.approx((2 / 3, 1 / 3))
 
 

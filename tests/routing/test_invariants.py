@@ -8,10 +8,10 @@ import transformers
 from torch.nn.functional import silu
 
 import moe_train
+from moe_train.config.seams import ROUTERS
 from moe_train.data.packing import as_batch
 from moe_train.models.moe.routed_layer import moe_layers, routing_context
 from moe_train.models.readout import hidden_states
-from moe_train.routing.routers import ROUTERS
 from tests.support.models import (
     ALL_LOSSES,
     NO_LOSSES,
@@ -114,7 +114,7 @@ def test_cached_generation_gives_the_logits_of_a_full_pass(model):
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("router", ROUTERS.built_in)
 def test_one_expert_is_an_mlp_times_its_routing_weight(router, grouped, steps):
     one = "groups: {only: 1}" if grouped else "top_k: 1"
     layer = after(steps, f"model.moe={{router: {router}, experts: 1, {one}}}").model.layers[0].mlp

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from moe_train.config.routing import MoEConfig
+from moe_train.config.seams import BALANCE_LOSSES, ROUTERS
 from moe_train.records import RoutingRecord
-from moe_train.routing.balance import balance_sums
+from moe_train.routing.balance import Routing
 from moe_train.routing.context import Decision
-from moe_train.routing.routers import ROUTERS
 from moe_train.routing.usage import Usage, usage_of
 from tests.support.routing import route, tokens_of
 
@@ -17,9 +17,14 @@ def counted(*counts):
     return Usage(counts.sum(), counts, *[None] * 6)
 
 
+def balance_sums(*arguments):
+    losses = (BALANCE_LOSSES.load(name)() for name in ("load", "z", "importance", "entropy"))
+    return torch.stack([loss.total(Routing(*arguments)) for loss in losses])
+
+
 def identity_router(name, experts=3, **config):
     """Its logits are its input."""
-    router = ROUTERS[name](experts, MoEConfig(experts=experts, **config))
+    router = ROUTERS.load(name)(experts, MoEConfig(experts=experts, **config))
     router.weight.data = torch.eye(experts)
     return router
 
@@ -43,7 +48,7 @@ def test_the_bias_chooses_experts_but_does_not_weight_them():
     assert record.probabilities[0].tolist() == pytest.approx([0.2 / 1.5, 0.8 / 1.5, 0.5 / 1.5])
 
 
-@pytest.mark.parametrize("name", [name for name in ROUTERS if name != "hash"])
+@pytest.mark.parametrize("name", [name for name in ROUTERS.built_in if name != "hash"])
 def test_routers_compute_in_fp32_and_survive_extreme_logits(name):
     hidden = torch.tensor([[1.0, 1.001, 0.0], [-200.0, -300.0, -400.0]], requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
@@ -147,7 +152,7 @@ def test_each_expert_choice_threshold_finds_its_own_quantile():
 
 
 def test_hash_routes_depend_on_the_id_alone_and_spread_evenly():
-    router, ids = ROUTERS["hash"](5, MoEConfig(experts=8, top_k=3)), torch.arange(4000)[None]
+    router, ids = ROUTERS.load("hash")(5, MoEConfig(experts=8, top_k=3)), torch.arange(4000)[None]
     first = router(torch.zeros(4000, 5), tokens_of(ids))
     router.update(counted(*range(8)), bias_rate=9)
     backwards = router(torch.ones(4000, 5), tokens_of(ids.flip(1)))

@@ -2,12 +2,12 @@
 
 import torch
 
+from moe_train.config.seams import ROUTERS
 from moe_train.routing.context import Tokens
-from moe_train.routing.routers import ROUTERS
 
 NOISY = "noise: 0.5, capacity_factor: 1.1"
 KINDS = {
-    **{name: (f"model.moe={{router: {name}, top_k: 2}}",) for name in ROUTERS},
+    **{name: (f"model.moe={{router: {name}, top_k: 2}}",) for name in ROUTERS.built_in},
     "limited": (f"model.moe={{router: sigmoid, selection_groups: 2, {NOISY}}}",),
     "groups": (f"model.moe={{groups: {{a: 1, b (x): {{experts: 3, router: relu}}}}, {NOISY}}}",),
     "paths": ("model.paths={enabled: true, budget: 1}", "model.moe.shared_experts=1"),

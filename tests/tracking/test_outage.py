@@ -88,7 +88,7 @@ class Relay(socketserver.BaseRequestHandler):
 def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
     quick, server_port, monkeypatch, caplog
 ):
-    gate, after_step = Gate(server_port), Progress.after_step
+    gate, on_step = Gate(server_port), Progress.on_step
     threading.Thread(target=gate.serve_forever, daemon=True).start()
     # After these steps: wait until the client has met the gate as it is, then change it.
     changes = {
@@ -98,16 +98,16 @@ def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
         20: ("stall", "pass"),
     }
 
-    def with_outages(self, event):
-        after_step(self, event)
-        if event.step in changes:
-            met, then = changes[event.step]
+    def with_outages(self, run, result):
+        on_step(self, run, result)
+        if run.step in changes:
+            met, then = changes[run.step]
             wait_for(lambda: met in gate.met)
             gate.mode = then
             if then == "pass":
                 wait_for(lambda: "MLflow failed" in caplog.text)
 
-    monkeypatch.setattr(Progress, "after_step", with_outages)
+    monkeypatch.setattr(Progress, "on_step", with_outages)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{gate.server_address[1]}")
     try:
         run = moe_train.train(None, *quick, "train.steps=22", "log.mlflow=true")

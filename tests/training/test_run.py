@@ -10,7 +10,7 @@ import torch
 import moe_train
 from moe_train import TrainingError, UserError
 from moe_train.objectives.causal import Causal
-from moe_train.objectives.objective import Objective, Outcome
+from moe_train.objectives.writer import Writer
 from moe_train.training import run as run_module
 from tests.support.runs import lines_of, repeatable_lines, series
 from tests.support.text import documents, write_corpus, write_jsonl
@@ -93,13 +93,13 @@ def test_an_fp32_warm_up_is_exact_and_then_ends(quick, precision):
 
 def poison(monkeypatch, calls):
     """Make the loss NaN in these training steps."""
-    run, done = Causal.run, []
+    run, done = Causal.loss, []
 
     def poisoned(self, model, batch):
         done.extend([1] * model.training)
-        return Outcome(run(self, model, batch).loss * (math.nan if len(done) in calls else 1))
+        return run(self, model, batch) * (math.nan if len(done) in calls else 1)
 
-    monkeypatch.setattr(Causal, "run", poisoned)
+    monkeypatch.setattr(Causal, "loss", poisoned)
 
 
 def test_a_non_finite_step_is_skipped_counted_and_reported(quick, monkeypatch, capsys):
@@ -156,9 +156,7 @@ def test_the_console_tells_the_story_of_the_run(quick, capfd):
 
 @pytest.mark.parametrize(("objective", "length"), [("causal", 32), ("denoise", 10 + 40)])
 def test_the_sample_ends_where_the_model_s_positions_do(objective, length, quick, monkeypatch):
-    monkeypatch.setattr(
-        Objective, "text_of", lambda self, tokenizer, ids: decoded.append(ids) or ""
-    )
+    monkeypatch.setattr(Writer, "text_of", lambda self, tokenizer, ids: decoded.append(ids) or "")
     decoded = []
     moe_train.train(None, *quick, f"objective.name={objective}", "log.sample_tokens=40")
     assert max(map(len, decoded)) == length

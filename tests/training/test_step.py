@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 import moe_train
-from moe_train.routing.routers import ROUTERS
+from moe_train.config.seams import ROUTERS
 from tests.support.models import (
     ALL_LOSSES,
     NO_LOSSES,
@@ -109,7 +109,7 @@ def test_two_layers_collapsed_onto_opposite_experts_score_a_load_loss_of_two():
     assert result.aux["load"] == pytest.approx(2, abs=1e-3)
 
 
-@pytest.mark.parametrize("router", [name for name in ROUTERS if name != "hash"])
+@pytest.mark.parametrize("router", [name for name in ROUTERS.built_in if name != "hash"])
 def test_at_top_1_the_language_loss_alone_teaches_the_router(router):
     model = tiny_model(f"model.moe={{router: {router}, top_k: 1}}")
     _, gradients = step_gradients(model, ragged_batch(), balance=NO_LOSSES)

@@ -18,16 +18,16 @@ from tests.support.text import write_corpus
 
 def train_with_event(event, *arguments):
     """On the last rank, `event` happens after step 3. Returns the exit status."""
-    rank, after_step = os.environ["RANK"], Progress.after_step
+    rank, on_step = os.environ["RANK"], Progress.on_step
     with Path(f"stderr-{rank}").open("w") as log:
         os.dup2(log.fileno(), 2)
 
-    def eventful(self, step_event):
-        after_step(self, step_event)
-        if step_event.step == 3 and int(rank) == int(os.environ["WORLD_SIZE"]) - 1:
+    def eventful(self, run, result):
+        on_step(self, run, result)
+        if run.step == 3 and int(rank) == int(os.environ["WORLD_SIZE"]) - 1:
             event()
 
-    Progress.after_step = eventful
+    Progress.on_step = eventful
     try:
         return main(["train", *arguments, "run.dir=run"])
     except SystemExit as exit_:

@@ -39,7 +39,6 @@ class DeepSpeedEngine(Engine):
         self._engine = engine
         spread = spread_parameters(self.model)
         self._spread = {name: spread[p] for name, p in self.model.named_parameters() if p in spread}
-        private.disable_clipping(engine)
 
     @contextmanager
     def micro_step(self, number: int, of: int) -> Iterator[None]:
@@ -59,10 +58,15 @@ class DeepSpeedEngine(Engine):
         return [self._in_whole(shard) for shard in private.gradients(self._engine)]
 
     def step(self, apply: bool) -> bool:
+        private.disable_clipping(self._engine)
         # Only the engine's step clears its buffers. To skip, let it run around an idle optimizer.
         with nullcontext() if apply else replaced(self.optimizer, "step", lambda *_, **__: None):
             self._engine.step()
         return apply and bool(self._engine.was_step_applied())
+
+    @property
+    def is_accumulating(self) -> bool:
+        return not self._engine.is_gradient_accumulation_boundary()
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:

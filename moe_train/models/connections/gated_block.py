@@ -13,10 +13,17 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, eager_attention_forward
 
 
-class _IntoHeads(nn.Linear):
-    """Each query head projects its own input through the rows of its head, or of its group."""
+class _Projection(nn.Module):
+    """With the weights of one of transformers' own, for heads of that size."""
 
-    size: int  # of a head
+    def __init__(self, stock: nn.Linear, size: int) -> None:
+        super().__init__()
+        self.weight, self.bias = stock.weight, stock.bias
+        self.out_features, self.size = stock.out_features, size
+
+
+class _IntoHeads(_Projection):
+    """Each query head projects its own input through the rows of its head, or of its group."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows, heads, length, width = inputs.shape
@@ -28,8 +35,8 @@ class _IntoHeads(nn.Linear):
         return projected.unflatten(1, (rows, -1)).transpose(0, 1).reshape(rows, heads, length, -1)
 
 
-class _OutOfHeads(nn.Linear):
-    def forward(self, attended: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+class _OutOfHeads(_Projection):
+    def forward(self, attended: Tensor) -> tuple[Tensor, Tensor]:
         """From [R, L, H, size]: each head's output, and the bias [d], which is no head's."""
         weight = self.weight.view(self.out_features, *attended.shape[2:])
         outputs = torch.einsum("rlhs,dhs->rhld", attended, weight).contiguous()
@@ -65,13 +72,10 @@ class GatedAttention(nn.Module):
         self.window = getattr(
             stock, "sliding_window", getattr(stock.config, "sliding_window", None)
         )
-        for projection in (stock.q_proj, stock.k_proj, stock.v_proj):
-            projection.__class__, projection.size = _IntoHeads, stock.head_dim
-        stock.o_proj.__class__ = _OutOfHeads
-        self.q_proj = stock.q_proj
-        self.k_proj = stock.k_proj
-        self.v_proj = stock.v_proj
-        self.o_proj = stock.o_proj
+        self.q_proj, self.k_proj, self.v_proj = (
+            _IntoHeads(own, stock.head_dim) for own in (stock.q_proj, stock.k_proj, stock.v_proj)
+        )
+        self.o_proj = _OutOfHeads(stock.o_proj, stock.head_dim)
         norms: list[nn.Module] = [
             getattr(stock, name, nn.Identity()) for name in ("q_norm", "k_norm")
         ]

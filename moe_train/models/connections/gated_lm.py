@@ -1,18 +1,16 @@
 """A frozen model whose heads read each other through gates. It keeps its class and its names."""
 
-from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from moe_train.config.connections import ConnectionsConfig
 from moe_train.errors import UserError
 from moe_train.models.connections.gated_block import GatedBlock
 from moe_train.models.connections.head_graph import Gating, HeadGraph
-from moe_train.models.connections.sentence_encoder import SentenceEncoder
 from moe_train.models.transformer.layer_loop import begin_pass
 
 GRAPH = "model.graph."  # begins the names of all that is not the frozen model's
@@ -44,27 +42,6 @@ class GraphRecord(BaseModel):
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "GraphRecord":
         return cls.model_validate(config.head_graph)
-
-
-def is_gated(config: PreTrainedConfig) -> bool:
-    return hasattr(config, "head_graph")
-
-
-def graph_of(model: PreTrainedModel) -> HeadGraph | None:
-    return model.model.graph if is_gated(model.config) else None
-
-
-def attach_graph(model: PreTrainedModel) -> None:
-    model.requires_grad_(False)
-    model.model = GatedModel(model.model, GraphRecord.of(model.config))
-
-
-def load_encoder(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """For a model whose predictor reads text. `tokenizer` turns the model's ids back into that."""
-    if is_gated(model.config) and (frozen := GraphRecord.of(model.config).encoder):
-        encoder = SentenceEncoder(frozen.name, frozen.revision)
-        frozen.check(encoder.fingerprint())
-        model.model.graph.predictor.embed = partial(encoder.embed, tokenizer=tokenizer)
 
 
 class GatedModel(nn.Module):

@@ -13,6 +13,7 @@ from torch.nn.functional import gelu, layer_norm, rms_norm
 from moe_train.config.connections import ConnectionsConfig
 from moe_train.routing.connections import Connector
 from moe_train.routing.gates import Mode, gates_from
+from moe_train.routing.taps import Tap
 
 _EPS = 1e-6
 
@@ -78,6 +79,7 @@ class HeadGraph(Connector):
             if settings.encoder_in_use
             else _Static(self.nodes)
         )
+        self.logits_tap = Tap()
         norm = settings.input_norm
         self.sum_norm = _Norm(width, centred=norm == "ln_post") if norm.endswith("_post") else None
         senders = range(layers - 1 if norm == "rms_pre" else 0)
@@ -97,7 +99,7 @@ class HeadGraph(Connector):
     def logits(self, ids: Tensor) -> Tensor:
         """[R, L] -> [R, N, N]."""
         predicted: Tensor = self.predictor(ids[:, : self.settings.prefix])
-        return predicted + self.settings.init_logit
+        return self.logits_tap(predicted + self.settings.init_logit)
 
     def forward(self, ids: Tensor, gating: Gating) -> Tensor:
         """The gates, [R, N, N] in fp32."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils.output_capturing import capture_outputs
 
+from moe_train.config.connections import ConnectionsConfig
 from moe_train.models.transformer.block import RoutedBlock, RoutedModel, tokens_in
 from moe_train.models.transformer.fused import FusedAttention
 from moe_train.models.transformer.layer_loop import begin_pass
@@ -15,6 +16,11 @@ from moe_train.routing.context import Tokens
 
 
 class ConnectedModel(RoutedModel):
+    _no_split_modules = ["ConnectedBlock"]  # noqa: RUF012
+
+    def new_block(self, number: int) -> RoutedBlock:
+        return ConnectedBlock(self.config, number, ConnectedAttention(self.config, number))
+
     @capture_outputs
     def run_layers(self, input_ids: Tensor | None, valid: Tensor | None, **kwargs: Any) -> Any:
         start = begin_pass(self, None, **kwargs)
@@ -26,7 +32,19 @@ class ConnectedModel(RoutedModel):
 
 
 class ConnectedBlock(RoutedBlock):
-    mixer: LayerMixer
+    def __init__(self, config: Any, number: int, attention: FusedAttention) -> None:
+        super().__init__(config, number, attention)
+        settings = ConnectionsConfig.model_validate(config.connections)
+        heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
+        widths = [*(heads if settings.mixing == "head" else [1, 1, 1]), 1]
+        self.mixer = LayerMixer(number, config.hidden_size, settings.mixer_size, widths)
+
+    def repeated_weights(self) -> int:
+        """How many more it multiplies a token by than it has: heads project every source."""
+        projections = self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj
+        pairs = zip(projections, self.mixer.widths, strict=False)
+        by_head = sum(p.numel() for own, width in pairs if width > 1 for p in own.parameters())
+        return int(by_head * (self.mixer.shape[1] - 1))
 
     def forward(self, newest: Tensor, *earlier: Tensor, tokens: Tokens, **kwargs: Any) -> Tensor:  # type: ignore[override]
         sources = torch.stack([*earlier, newest], 2)  # [R, L, S, d]

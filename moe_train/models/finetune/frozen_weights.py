@@ -36,7 +36,7 @@ def choose_trained(model: PreTrainedModel, config: Config) -> None:
 
 def _mark_experts(anatomy: Anatomy, only: list[int] | dict[int, list[int]]) -> set[int]:
     """Returns the places of the layers that have any."""
-    places = {layer.block: place for place, layer in enumerate(anatomy.layers)}
+    places = {block: place for place, block in enumerate(anatomy.numbers)}
     if not places:
         raise UserError("train.only_experts needs a model with experts")
     by_block = only if isinstance(only, dict) else dict.fromkeys(places, only)

@@ -1,6 +1,6 @@
 """LoRA, on peft's layers. Import it only when LoRA is asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,8 @@ from moe_train.errors import UserError
 from moe_train.models.builder import without_memory
 from moe_train.models.components import dissect
 from moe_train.models.initial_weights import plain_name
-from moe_train.patching import replaced
+from moe_train.models.moe.experts import Experts
+from moe_train.records import NOTHING
 
 _ADAPTER = "default"
 _COMPONENTS = ("attention", "mlp", "experts")
@@ -29,14 +30,13 @@ class StackAdapter(ParamWrapper):
     a rank that holds only some of the experts.
     """
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        stack = self.get_base_layer()
+    stack: tuple[Experts]  # in a tuple, or it would become a child of this module
+
+    def forward(self, *args: Any, adapted: Mapping[str, Tensor] = NOTHING, **kwargs: Any) -> Any:
         left, right, scaling = self.get_delta_factors(_ADAPTER)
-        adapted = torch.baddbmm(
-            self.get_param(), left[stack.held], right[stack.held], alpha=scaling
-        )
-        with replaced(stack, self.parameter_name, adapted):
-            return self.base_layer(*args, **kwargs)
+        held = self.stack[0].held
+        own = torch.baddbmm(self.get_param(), left[held], right[held], alpha=scaling)
+        return self.base_layer(*args, adapted={**adapted, self.parameter_name: own}, **kwargs)
 
     def get_delta_weight(self, adapter_name: str) -> Tensor:
         left, right, scaling = self.get_delta_factors(adapter_name)
@@ -49,13 +49,14 @@ def add_adapters(model: PreTrainedModel, lora: LoraConfig) -> None:
     sizes = {"r": lora.rank, "lora_alpha": lora.alpha}
     chosen = _chosen(model, lora.targets)
     with without_memory():
-        for name, is_stack in chosen.items():
+        for name, stack in chosen.items():
             path, _, weight = name.rpartition(".")
             module = model.get_submodule(path)
             transposed = isinstance(module, Conv1D)
             config = peft.LoraConfig(**sizes, fan_in_fan_out=transposed)
-            if is_stack:
+            if stack:
                 wrapper = StackAdapter(module, _ADAPTER, weight, config, **sizes)
+                wrapper.stack = (stack,)
             else:
                 wrapper = Linear(
                     module, _ADAPTER, config, is_target_conv_1d_layer=transposed, **sizes
@@ -63,15 +64,16 @@ def add_adapters(model: PreTrainedModel, lora: LoraConfig) -> None:
             model.set_submodule(path, wrapper)
 
 
-def _chosen(model: PreTrainedModel, targets: list[str] | None) -> dict[str, bool]:
-    """The weights' names, and whether each is a stack."""
+def _chosen(model: PreTrainedModel, targets: list[str] | None) -> dict[str, Experts | None]:
+    """The weights' names, and for a stack the experts that it belongs to."""
     components, eligible = dissect(model).components, {}
+    stacks = {m.holder: m for m in model.modules() if isinstance(m, Experts)}
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
-        is_stack = parameter.ndim == 3 and hasattr(owner, "held")
+        is_stack = parameter.ndim == 3 and owner in stacks
         is_matrix = parameter.ndim == 2 and isinstance(owner, nn.Linear | Conv1D)
         if components[name] in _COMPONENTS and (is_stack or is_matrix):
-            eligible[name] = is_stack
+            eligible[name] = stacks.get(owner)
 
     def matches(name: str, target: str) -> bool:
         module = f".{name}".removesuffix(".weight")
@@ -86,8 +88,8 @@ def _chosen(model: PreTrainedModel, targets: list[str] | None) -> dict[str, bool
                 f"choose from {', '.join(choices)}"
             )
     return {
-        name: is_stack
-        for name, is_stack in eligible.items()
+        name: stack
+        for name, stack in eligible.items()
         if not targets or any(matches(name, target) for target in targets)
     }
 

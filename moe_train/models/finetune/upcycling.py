@@ -38,6 +38,8 @@ def upcycled_backbone(dense: PreTrainedConfig, config: Config) -> RoutedConfig:
             f"needs one of {', '.join(FAMILIES)}, with SwiGLU MLPs that have no bias. Leave "
             "model.moe.experts out to fine-tune it as it is"
         )
+    if model.moe.expert != "swiglu":
+        raise UserError(f"an upcycled model's experts are its MLPs, not {model.moe.expert}")
     _check_split(model)
     window = getattr(dense, "sliding_window", None)
     kinds = ["sliding_attention" if window else "full_attention"] * model.layers

@@ -37,10 +37,8 @@ class Form(NamedTuple):
         return read(name.replace("e_score_correction", "selection"))
 
 
-def stock_form(ours: PreTrainedConfig, biased: bool) -> Form:
+def stock_form(ours: RoutedConfig, biased: bool) -> Form:
     """`biased` says whether the routers' selection bias is in use."""
-    if not isinstance(ours, RoutedConfig):
-        return Form(ours)
     moe = MoEConfig.model_validate(ours.moe or {"experts": 0})
     routed = moe.routed_blocks(ours.num_hidden_layers)
     dense = [block for block in range(ours.num_hidden_layers) if block not in routed]
@@ -62,6 +60,7 @@ def _obstacle(ours: RoutedConfig, moe: MoEConfig, dense: list[int], biased: bool
     obstacles = {
         "paths": (ours.paths or {}).get("enabled"),
         "expert groups": moe.groups,
+        f"the experts {moe.expert}": moe.expert != "swiglu",
         f"the {moe.router} router": moe.router not in ("softmax", "sigmoid"),
         "softmax routing with a selection bias": softmax and biased,
         "softmax routing within groups": softmax and moe.selection_groups > 1,

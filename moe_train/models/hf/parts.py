@@ -9,6 +9,11 @@ from moe_train.errors import UserError
 from moe_train.models.hf.sizes import first_size
 
 
+def unwrapped(module: nn.Module) -> Any:
+    """What is inside peft's adapters, if there are any."""
+    return unwrapped(inner) if (inner := getattr(module, "base_layer", None)) else module
+
+
 def has_interface(module: nn.Module) -> bool:
     return all(key in vars(module) for key in ("has_gate", "has_bias", "is_transposed"))
 
@@ -17,9 +22,11 @@ def find_gate(parent: nn.Module, experts: nn.Module, count: int) -> nn.Module:
     """The experts' sibling whose only matrix has a row or a column for each of them."""
     for sibling in parent.children():
         matrices = [
-            shape_of(p) for p in sibling.parameters() if sum(n > 1 for n in shape_of(p)) > 1
+            shape_of(p)
+            for p in unwrapped(sibling).parameters()
+            if sum(n > 1 for n in shape_of(p)) > 1
         ]
-        if sibling is not experts and len(matrices) == 1 and count in matrices[0]:
+        if unwrapped(sibling) is not experts and len(matrices) == 1 and count in matrices[0]:
             return sibling
     raise UserError(f"{type(parent).__name__} has experts, but no router that moe-train can read")
 
@@ -58,7 +65,7 @@ def weighs_by_sigmoid(gate: nn.Module, config: Any, hidden_size: int) -> bool | 
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         try:
-            twin = type(gate)(config).float()
+            twin = type(unwrapped(gate))(config).float()
             for parameter in twin.parameters():
                 parameter.normal_(std=2 / hidden_size**0.5)
             logits, weights, indices = twin(torch.randn(16, hidden_size))

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from moe_train.errors import UserError
-from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.moe.routed_layer import block_numbers, moe_layers
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def sizes_of(model: PreTrainedModel) -> dict[str, Any]:
                 type(model).__name__,
             )
         return sizes
-    blocks = [layer.block for layer in layers]
+    blocks = block_numbers(model)
     if len({layer.config.experts for layer in layers}) > 1 or len(set(blocks)) < len(blocks):
         raise UserError(
             f"{type(model).__name__} must have one set of experts in a layer, of one size "

@@ -7,40 +7,14 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from moe_train.config.routing import MoEConfig
-from moe_train.models.moe.routed_layer import RoutedLayer, held_and_trained
+from moe_train.config.seams import EXPERTS, ROUTERS
+from moe_train.errors import UserError
+from moe_train.models.moe.experts import Experts
+from moe_train.models.moe.routed_layer import RoutedLayer
 from moe_train.routing.capacity import within_capacity
 from moe_train.routing.context import Decision, Tokens
 from moe_train.routing.router import Router
-from moe_train.routing.routers import router_class
-from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
-
-
-class Experts(nn.Module):
-    """All of a layer's experts, stacked, so that an idle one still takes part in every step."""
-
-    backend, held = "auto", slice(None)
-    trained: Tensor | None = None
-
-    def __init__(self, experts: int, hidden_size: int, expert_size: int) -> None:
-        super().__init__()
-        self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * expert_size, hidden_size))
-        self.down_proj = nn.Parameter(torch.empty(experts, hidden_size, expert_size))
-
-    def forward(
-        self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
-    ) -> Tensor:
-        matrices = (self.gate_up_proj, self.down_proj)
-        trained = held_and_trained(self, hidden.device)
-        return swiglu_experts(
-            hidden,
-            indices,
-            weights,
-            *matrices,
-            backend=self.backend,
-            trained=trained,
-            passes=passes,
-        )
 
 
 class SwiGLU(nn.Module):
@@ -57,17 +31,17 @@ class SwiGLU(nn.Module):
         return output
 
 
-class MoELayer(RoutedLayer):
+class Mixture(RoutedLayer):
     """Expert groups each have a router, and share one stack of experts and one call of the op."""
 
-    def __init__(self, block: int, hidden_size: int, config: MoEConfig) -> None:
-        super().__init__(block, hidden_size, config)
-        routers = list(MoELayer.new_routers(self).values())
+    def __init__(self, hidden_size: int, config: MoEConfig) -> None:
+        super().__init__(hidden_size, config)
+        routers = list(Mixture.new_routers(self).values())
         if config.groups:
             self.gates = nn.ModuleList(routers)
         else:
             self.gate = routers[0]
-        self.experts = Experts(config.experts, hidden_size, config.expert_size)
+        self.experts: nn.Module = _new_experts(hidden_size, config)  # LoRA wraps it
         shared_size = config.shared_experts * config.expert_size
         self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
 
@@ -75,7 +49,7 @@ class MoELayer(RoutedLayer):
         """As their constructors leave them, by their names in this module."""
         names = [f"gates.{number}" for number in range(len(self.config.groups))] or ["gate"]
         return {
-            name: router_class(pool.router)(self.hidden_size, pool)
+            name: ROUTERS.load(pool.router)(self.hidden_size, pool)
             for name, pool in zip(names, self.config.pools(), strict=True)
         }
 
@@ -86,10 +60,6 @@ class MoELayer(RoutedLayer):
     @property
     def stack(self) -> Experts:
         return next(module for module in self.experts.modules() if isinstance(module, Experts))
-
-    def forward(self, stream: Tensor, norm: nn.Module, tokens: Tokens) -> Tensor:
-        """What to add to the residual stream, [R, L, d]."""
-        return self.mix(norm(stream).flatten(0, 1), tokens).view_as(stream)
 
     def mix(self, hidden: Tensor, tokens: Tokens, passes: Passes | None = None) -> Tensor:
         """[T, d] -> [T, d]."""
@@ -112,6 +82,24 @@ class MoELayer(RoutedLayer):
         if self.training and (factor := router.config.capacity_factor):
             taken = within_capacity(taken, tokens, experts, factor * router.top_k / experts)
         decision = Decision(tokens, record, taken)
-        if self.context is not None:
-            self.context.decisions[group, tokens.depth] = decision
+        self.note(group, decision)
         return decision
+
+
+class MoELayer(Mixture):
+    """In the feed-forward slot of one of our blocks."""
+
+    def forward(self, stream: Tensor, norm: nn.Module, tokens: Tokens) -> Tensor:
+        """What to add to the residual stream, [R, L, d]."""
+        return self.mix(norm(stream).flatten(0, 1), tokens).view_as(stream)
+
+
+def _new_experts(hidden_size: int, config: MoEConfig) -> Experts:
+    experts: Experts = EXPERTS.load(config.expert)(config.experts, hidden_size, config.expert_size)
+    for name, parameter in experts.named_parameters():
+        if "." in name or parameter.shape[:1] != (config.experts,):
+            raise UserError(
+                f"{name} in {config.expert} must be a parameter of that module itself, with its "
+                f"{config.experts} experts along the first dimension"
+            )
+    return experts

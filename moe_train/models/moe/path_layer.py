@@ -7,14 +7,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_train.config.routing import PASSES, MoEConfig, PathsConfig
-from moe_train.models.moe.layer import Experts, MoELayer
+from moe_train.models.moe.experts import SwiGLUExperts
+from moe_train.models.moe.layer import MoELayer
 from moe_train.routing.context import PATHS, Tokens
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router
 from moe_train_kernels.destinations import Passes
 
 
-class StandardPath(Experts):
+class StandardPath(SwiGLUExperts):
     """A small dense MLP, held as a lone expert to run on the fused op."""
 
     def __init__(self, hidden_size: int, inner_size: int) -> None:
@@ -26,10 +27,12 @@ class StandardPath(Experts):
 
 
 class PathLayer(MoELayer):
+    path_router: PathRouter
+
     def __init__(
-        self, block: int, hidden_size: int, config: MoEConfig, paths: PathsConfig, init_std: float
+        self, hidden_size: int, config: MoEConfig, paths: PathsConfig, init_std: float
     ) -> None:
-        super().__init__(block, hidden_size, config)
+        super().__init__(hidden_size, config)
         self.paths, self.init_std = paths, init_std
         self.path_router = self._new_path_router()
         size = paths.standard_size(config)
@@ -93,7 +96,3 @@ class _Combine(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_weights = (grad * ctx.saved_tensors[0]).sum(1, keepdim=True, dtype=torch.float32)
         return grad_weights, None, *(grad.index_select(0, index) for index in ctx.places)
-
-
-def path_routers(model: nn.Module) -> list[PathRouter]:
-    return [module for module in model.modules() if isinstance(module, PathRouter)]

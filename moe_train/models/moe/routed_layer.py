@@ -1,23 +1,27 @@
-"""What a step needs of a routed layer, be it ours or one of transformers' own."""
+"""The interface through which a step sees every MoE layer, be it ours or transformers' own."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from moe_train.config.routing import MoEConfig
+from moe_train.models.moe.experts import Experts
 from moe_train.records import Batch
-from moe_train.routing.context import RoutingContext, Tokens
+from moe_train.routing.context import Decision, RoutingContext, Tokens
+from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router
 
 
 class RoutedLayer(nn.Module):
-    def __init__(self, block: int, hidden_size: int, config: MoEConfig) -> None:
+    def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__()
-        self.block, self.hidden_size, self.config = block, hidden_size, config
-        self.context: RoutingContext | None = None
+        self.hidden_size, self.config = hidden_size, config
+        self.path_router: PathRouter | None = None
+        self.tokens: Tokens | None = None  # of the micro-batch, where the caller has given them
+        self.batch_shape = Size()  # [R, L] of those
+        self.contexts: list[RoutingContext] = []  # that are collecting its decisions
 
     @property
     def routers(self) -> list[Router]:
@@ -30,41 +34,62 @@ class RoutedLayer(nn.Module):
         return self.routers
 
     @property
-    def stack(self) -> Any:
-        """The module whose own parameters are the experts', stacked along their first dimension.
-
-        Its `backend` names the op's. Its `held` is the run of the experts that this rank has, and
-        its `trained`, unless None, marks those of all the experts that learn.
-        """
+    def stack(self) -> Experts:
         raise NotImplementedError
 
-
-def held_and_trained(stack: Any, device: torch.device) -> Tensor | None:
-    if stack.trained is None:
-        return None
-    stack.trained = stack.trained.to(device)
-    trained: Tensor = stack.trained[stack.held]
-    return trained
+    def note(self, group: int, decision: Decision) -> None:
+        for context in self.contexts:
+            context.note(group, decision)
 
 
 def moe_layers(model: nn.Module) -> list[RoutedLayer]:
     return [module for module in model.modules() if isinstance(module, RoutedLayer)]
 
 
+def path_routers(model: nn.Module) -> list[PathRouter]:
+    return [layer.path_router for layer in moe_layers(model) if layer.path_router]
+
+
+def block_numbers(model: nn.Module) -> list[int]:
+    """For each of `moe_layers`, the first number in its name, such as 3 for `layers.3.mlp`."""
+    names = (name for name, module in model.named_modules() if isinstance(module, RoutedLayer))
+    return [int(n[1]) if (n := re.search(r"\.(\d+)\.", f".{name}.")) else 0 for name in names]
+
+
+def numbered_layers(model: nn.Module) -> dict[int, RoutedLayer]:
+    """By their blocks' numbers or, if two share one, in order."""
+    numbers, layers = block_numbers(model), moe_layers(model)
+    distinct = len(set(numbers)) == len(numbers)
+    return dict(zip(numbers, layers, strict=True) if distinct else enumerate(layers))
+
+
+@contextmanager
+def recording(layers: Sequence[RoutedLayer]) -> Iterator[list[RoutingContext]]:
+    """Collect each layer's decisions, and change nothing that it computes."""
+    contexts = [RoutingContext() for _ in layers]
+    for layer, context in zip(layers, contexts, strict=True):
+        layer.contexts = [*layer.contexts, context]  # DataParallel's replicas share the old list
+    try:
+        yield contexts
+    finally:
+        for layer, context in zip(layers, contexts, strict=True):
+            layer.contexts = [other for other in layer.contexts if other is not context]
+
+
 @contextmanager
 def routing_context(
     layers: Sequence[RoutedLayer], batch: Batch, first_row: Tensor | None = None
 ) -> Iterator[list[RoutingContext]]:
-    """Give each layer its context for one micro-batch. Keep them open until backward has run.
+    """Also tell the layers of the batch's tokens. Keep it open until backward has run.
 
     In a training step, `first_row` is the micro-batch's place in the global batch.
     """
     tokens = Tokens.of(batch.input_ids, batch.position_ids, batch.valid, first_row)
-    contexts = [RoutingContext(tokens) for _ in layers]
-    for layer, context in zip(layers, contexts, strict=True):
-        layer.context = context
+    for layer in layers:
+        layer.tokens, layer.batch_shape = tokens, batch.valid.shape
     try:
-        yield contexts
+        with recording(layers) as contexts:
+            yield contexts
     finally:
         for layer in layers:
-            layer.context = None
+            layer.tokens = None

@@ -4,25 +4,64 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3Model
+from transformers import initialization
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.models.qwen3.modeling_qwen3 import (
+    Qwen3DecoderLayer,
+    Qwen3MLP,
+    Qwen3Model,
+    Qwen3PreTrainedModel,
+    Qwen3RotaryEmbedding,
+)
 
 from moe_train.config.objective import FULL_ATTENTION
+from moe_train.config.routing import MoEConfig, PathsConfig
 from moe_train.data.events.schema import Schema
+from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.layer import MoELayer
+from moe_train.models.moe.path_layer import PathLayer
+from moe_train.models.moe.routed_layer import moe_layers, recording
 from moe_train.models.transformer.embedding import NOISE_KNOTS, embed_events, embed_level, event_ids
+from moe_train.models.transformer.fused import FusedAttention, FusedRMSNorm
 from moe_train.models.transformer.layer_loop import within_documents
-from moe_train.routing.context import Tokens
+from moe_train.routing.connections import Connector
+from moe_train.routing.context import PATHS, RoutingContext, Tokens
+from moe_train.routing.router import Router
 
 
 class RoutedModel(Qwen3Model):
+    _no_split_modules = ["RoutedBlock"]  # noqa: RUF012
+
     def __init__(self, config: Any) -> None:
-        super().__init__(config)
+        Qwen3PreTrainedModel.__init__(self, config)
+        self.padding_idx, self.vocab_size = config.pad_token_id, config.vocab_size
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
+        self.layers = nn.ModuleList(map(self.new_block, range(config.num_hidden_layers)))
+        self.norm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.rotary_emb = Qwen3RotaryEmbedding(config)
+        self.gradient_checkpointing = False
+        self.has_sliding_layers = "sliding_attention" in config.layer_types
         self.sees_all = config.objective in FULL_ATTENTION
         self.schema = Schema.model_validate(config.events) if config.events else None
         if config.objective == "masked":
             self.embed_mask = nn.Embedding(1, config.hidden_size)
         if config.objective == "denoise":
             self.embed_noise = nn.Embedding(NOISE_KNOTS, config.hidden_size)
+        self.post_init()
+
+    def new_block(self, number: int) -> "RoutedBlock":
+        return RoutedBlock(self.config, number, FusedAttention(self.config, number))
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, Router | Experts):
+            for name, parameter in module.named_parameters(recurse=False):
+                if isinstance(module, Experts) or name == "weight":
+                    initialization.normal_(parameter, std=self.config.initializer_range)
+        if isinstance(module, Experts | Connector):
+            for name, values in module.initial_values().items():
+                initialization.copy_(module.get_parameter(name), values)
 
     def forward(
         self,
@@ -34,6 +73,7 @@ class RoutedModel(Qwen3Model):
         events: Tensor | None = None,
         masked: Tensor | None = None,
         noise_level: Tensor | None = None,
+        output_router_logits: bool | None = None,
         **kwargs: Any,
     ) -> Any:
         """`valid` marks what is not padding in packed rows, which can have no attention mask.
@@ -64,21 +104,36 @@ class RoutedModel(Qwen3Model):
             mask = within_documents(embedded, kwargs.get("position_ids"), attention_mask)
             attention_mask = {"full_attention": mask}
             kwargs["use_cache"] = False
-        return self.run_layers(
-            input_ids, valid, inputs_embeds=embedded, attention_mask=attention_mask, **kwargs
-        )
+        kwargs |= {"inputs_embeds": embedded, "attention_mask": attention_mask}
+        if not output_router_logits:
+            return self.run_layers(input_ids, valid, **kwargs)
+        with recording(moe_layers(self)) as contexts:
+            output = self.run_layers(input_ids, valid, **kwargs)
+        return MoeModelOutputWithPast(**output, router_logits=router_logits(contexts))
 
     def run_layers(self, input_ids: Tensor | None, valid: Tensor | None, **kwargs: Any) -> Any:
         # As an argument, so that a recomputed block sees the ids of its own forward pass.
         return super().forward(token_ids=input_ids, **kwargs)
 
 
+def router_logits(contexts: list[RoutingContext]) -> tuple[Tensor, ...]:
+    """[T, E] for each call of a router of experts."""
+    decisions = (item for context in contexts for item in context.decisions.items())
+    return tuple(decision.record.logits for (group, _), decision in decisions if group != PATHS)
+
+
 class RoutedBlock(Qwen3DecoderLayer):
+    def __init__(self, config: Any, number: int, attention: FusedAttention) -> None:
+        GradientCheckpointingLayer.__init__(self)
+        self.self_attn, self.mlp = attention, _feed_forward(config, number)
+        self.input_layernorm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)
+
     def forward(
         self, hidden_states: Tensor, token_ids: Tensor | None = None, **kwargs: Any
     ) -> Tensor:
         mixed, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)
-        needed = isinstance(self.mlp, MoELayer) and self.mlp.context is None
+        needed = isinstance(self.mlp, MoELayer) and self.mlp.tokens is None
         tokens = tokens_in(hidden_states, token_ids, kwargs["position_ids"]) if needed else None
         return self.feed_forward(hidden_states + mixed, tokens)
 
@@ -88,8 +143,19 @@ class RoutedBlock(Qwen3DecoderLayer):
         if not isinstance(mlp, MoELayer):
             added: Tensor = mlp(norm(stream))
         else:
-            added = mlp(stream, norm, tokens if mlp.context is None else mlp.context.tokens)
+            added = mlp(stream, norm, tokens if mlp.tokens is None else mlp.tokens)
         return stream + added
+
+
+def _feed_forward(config: Any, number: int) -> nn.Module:
+    moe = MoEConfig.model_validate(config.moe or {"experts": 0})
+    paths = PathsConfig.model_validate(config.paths or {})
+    if number not in moe.routed_blocks(config.num_hidden_layers):
+        dense: nn.Module = Qwen3MLP(config)
+        return dense
+    if paths.enabled:
+        return PathLayer(config.hidden_size, moe, paths, config.initializer_range)
+    return MoELayer(config.hidden_size, moe)
 
 
 def tokens_in(

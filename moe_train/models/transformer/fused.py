@@ -29,6 +29,15 @@ class NoNorm(nn.Module):
 
 
 class FusedAttention(Qwen3Attention):
+    def __init__(self, config: Any, number: int) -> None:
+        super().__init__(config, number)
+        self.q_norm, self.k_norm = (
+            FusedRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else NoNorm()
+            for _ in range(2)
+        )
+        if not config.output_bias:
+            self.o_proj.bias = None
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -91,5 +100,5 @@ def takes_native_attention(config: Qwen3Config, rows: int) -> bool:
     """Given fp32 on a CPU. Its threads each take a row's key head, so it needs enough of those."""
     enough = rows * config.num_key_value_heads >= torch.get_num_threads()
     plain = not config.attention_dropout and "sliding_attention" not in config.layer_types
-    causal = getattr(config, "objective", None) not in FULL_ATTENTION
+    causal = config.objective not in FULL_ATTENTION
     return bool(enough and plain and causal and config._attn_implementation == "sdpa")

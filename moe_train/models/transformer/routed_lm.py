@@ -1,31 +1,33 @@
 """The language model: Qwen3's blocks, with a routed layer in place of their MLPs."""
 
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
+import torch
 from huggingface_hub.dataclasses import strict
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    PreTrainedConfig,
     Qwen3Config,
     Qwen3ForCausalLM,
     Qwen3PreTrainedModel,
-    initialization,
 )
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
 
 from moe_train.config.connections import ConnectionsConfig
-from moe_train.config.routing import MoEConfig, PathsConfig
-from moe_train.models.connections.layers import ConnectedAttention, ConnectedBlock, ConnectedModel
-from moe_train.models.moe.layer import Experts, MoELayer
-from moe_train.models.moe.path_layer import PathLayer
-from moe_train.models.transformer.block import RoutedBlock, RoutedModel
-from moe_train.models.transformer.fused import FusedAttention, FusedRMSNorm, NoNorm
-from moe_train.routing.connections import LayerMixer
-from moe_train.routing.router import Router
+from moe_train.config.routing import BalanceConfig, MoEConfig
+from moe_train.models.connections.layers import ConnectedModel
+from moe_train.models.moe.auxiliary import Balancer, in_batch
+from moe_train.models.moe.routed_layer import moe_layers, recording
+from moe_train.models.transformer.block import RoutedModel, router_logits
+from moe_train.records import IGNORE
 
-# They add no state, so a module can change its class and keep its parameters and their names.
-_SUBCLASSES = {kind.__base__: kind for kind in (RoutedBlock, FusedAttention, FusedRMSNorm)}
+_ARGUMENTS = list(inspect.signature(Qwen3ForCausalLM.forward).parameters)[1:]
 
 
 @strict
@@ -41,10 +43,36 @@ class RoutedConfig(Qwen3Config):
     # How an upcycled model's attention may differ from Qwen3's.
     qk_norm: bool = True
     output_bias: bool = True  # whether `attention_bias` goes for the output projection too
+    # For trainers other than ours, under transformers' names.
+    balance: dict[str, Any] | None = None  # the `balance` section
+    output_router_logits: bool | None = None  # None means in training mode
+    num_experts_per_tok: int = 0
+    router_aux_loss_coef: float | None = None  # on transformers' scale, where balance gives top-k
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        moe = MoEConfig.model_validate(self.moe or {"experts": 0})
+        self.num_experts_per_tok = moe.top_k
+        if self.router_aux_loss_coef is None:
+            load = BalanceConfig.model_validate(self.balance or {}).load
+            self.router_aux_loss_coef = load / moe.top_k if moe.experts else 0.0
+        super().__post_init__(**kwargs)
+
+    def balance_config(self) -> BalanceConfig:
+        load = (self.router_aux_loss_coef or 0) * self.num_experts_per_tok
+        return BalanceConfig.model_validate({**(self.balance or {}), "load": load})
+
+
+@dataclass
+class RoutedOutput(CausalLMOutputWithPast):
+    """Its own fields come last, so that the others keep their places in a tuple."""
+
+    aux_loss: Tensor | None = None  # the load-balancing loss, on transformers' scale
+    router_logits: tuple[Tensor, ...] | None = None
 
 
 class RoutedForCausalLM(Qwen3ForCausalLM):
     config: RoutedConfig
+    _no_split_modules: list[str] = []  # noqa: RUF012  (its body names them)
 
     def __init__(self, config: RoutedConfig) -> None:
         Qwen3PreTrainedModel.__init__(self, config)
@@ -53,55 +81,43 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
-        for module in self.modules():
-            module.__class__ = _SUBCLASSES.get(type(module), type(module))
-        for attention in (block.self_attn for block in self.model.layers):
-            if not config.qk_norm:
-                attention.q_norm, attention.k_norm = NoNorm(), NoNorm()
-            if not config.output_bias:
-                attention.o_proj.bias = None
-        moe = MoEConfig.model_validate(config.moe or {"experts": 0})
-        paths = PathsConfig.model_validate(config.paths or {})
-        for block in moe.routed_blocks(config.num_hidden_layers):
-            layer = (
-                PathLayer(block, config.hidden_size, moe, paths, config.initializer_range)
-                if paths.enabled
-                else MoELayer(block, config.hidden_size, moe)
-            )
-            self.model.layers[block].mlp = layer
-            layer.apply(self._init_weights)
-        if connections.kind == "layers":
-            self._connect_layers(connections)
 
-    def _connect_layers(self, settings: ConnectionsConfig) -> None:
-        config = self.config
-        heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
-        widths = [*(heads if settings.mixing == "head" else [1, 1, 1]), 1]
-        for number, block in enumerate(self.model.layers):
-            block.__class__, block.self_attn.__class__ = ConnectedBlock, ConnectedAttention
-            block.mixer = LayerMixer(number, config.hidden_size, settings.mixer_size, widths)
-            block.mixer.apply(self._init_weights)
+    @can_return_tuple
+    @wraps(Qwen3ForCausalLM.forward)
+    def forward(self, *args: Any, output_router_logits: bool | None = None, **kwargs: Any) -> Any:
+        """With `output_router_logits`, the loss includes the config's auxiliary losses."""
+        choices = output_router_logits, self.config.output_router_logits, self.training
+        layers = moe_layers(self) if next(c for c in choices if c is not None) else []
+        if not layers or layers[0].tokens is not None:  # our own step adds them itself
+            return super().forward(*args, return_dict=True, **kwargs)
+        with recording(layers) as contexts:
+            output = super().forward(*args, return_dict=True, **kwargs)
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        valid, balancer = valid_tokens(given), Balancer(layers, self.config.balance_config())
+        lengths, count = valid.sum(1), None
+        if output.loss is not None and torch.is_grad_enabled():
+            balancer.check_differentiable(contexts)
+        # The global batch's count is of labels. Weighted by theirs, sequences add up to it.
+        if output.loss is not None and (count := given.get("num_items_in_batch")) is not None:
+            labels = given.get("shift_labels")
+            lengths = ((given["labels"][:, 1:] if labels is None else labels) != IGNORE).sum(1)
+        placed = [in_batch(*pair, valid) for pair in zip(layers, contexts, strict=True)]
+        sums, own = balancer.sums(placed, lengths), lengths.sum().clamp_min(1)
+        if output.loss is not None:
+            output.loss = output.loss + sums.penalty / (own if count is None else count)
+        aux_loss = self.config.num_experts_per_tok * sums.aux["load"] / own
+        return RoutedOutput(**output, aux_loss=aux_loss, router_logits=router_logits(contexts))
 
-    def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        if isinstance(module, LayerMixer):
-            for name, values in module.initial_values().items():
-                initialization.copy_(module.get_parameter(name), values)
-        if isinstance(module, Router | Experts):
-            for name, parameter in module.named_parameters(recurse=False):
-                if isinstance(module, Experts) or name == "weight":
-                    initialization.normal_(parameter, std=self.config.initializer_range)
+
+def valid_tokens(arguments: Mapping[str, Any]) -> Tensor:
+    """[R, L] what is not padding, from the arguments of a transformers model's forward."""
+    given = (arguments.get(name) for name in ("input_ids", "inputs_embeds", "events"))
+    inputs, mask = next(x for x in given if x is not None), arguments.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2:  # with a cache, it covers earlier tokens too
+        return mask[:, -inputs.shape[1] :].bool()
+    return inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
 
 
 def register_auto_classes() -> None:
     AutoConfig.register(RoutedConfig.model_type, RoutedConfig, exist_ok=True)
     AutoModelForCausalLM.register(RoutedConfig, RoutedForCausalLM, exist_ok=True)
-
-
-def special_input(config: PreTrainedConfig) -> str | None:
-    """None for a causal model of text."""
-    if not isinstance(config, RoutedConfig):
-        return None
-    if config.events or config.bits:
-        return f"this is a model of {'events' if config.events else 'bits'}"
-    return None if config.objective == "causal" else f"this model's objective is {config.objective}"

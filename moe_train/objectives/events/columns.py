@@ -1,5 +1,6 @@
 """The target columns of an event table: their weights, and the figures of a category."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -70,3 +71,10 @@ def class_metrics(column: Column, predicted: Tensor, right: Tensor) -> dict[str,
             if column.counts[code]
         },
     }
+
+
+def spelt(column: Column, value: float) -> str:
+    """A category is quoted, and a real is not."""
+    if column.kind == "category":
+        return f"{column.name}={column.spellings[int(value)]!r}"
+    return f"{column.name}={'' if math.isnan(value) else f'{value * column.std + column.mean:.6g}'}"

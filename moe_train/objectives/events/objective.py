@@ -1,11 +1,9 @@
-"""Every objective on an event table. The loss has a part for each target column."""
+"""What the objectives on an event table share. The loss has a part for each target column."""
 
-import logging
-import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
@@ -14,30 +12,27 @@ from transformers import PreTrainedModel
 from moe_train.data.events.schema import Schema
 from moe_train.data.sampler import spaced_batches
 from moe_train.data.store import Store
+from moe_train.errors import UserError
 from moe_train.models.readout import hidden_states
 from moe_train.models.transformer.embedding import event_ids
-from moe_train.objectives.events import targets as event_targets
+from moe_train.objectives.data_check import unscored_part
 from moe_train.objectives.events.baselines import baseline_metrics
-from moe_train.objectives.events.columns import Target, class_metrics, code_of, targets_of
+from moe_train.objectives.events.columns import Target, class_metrics, spelt, targets_of
 from moe_train.objectives.objective import Objective, Outcome, Tallies
-from moe_train.objectives.spans import cover
 from moe_train.records import IGNORE, Batch
-
-logger = logging.getLogger(__name__)
 
 _FITTING_POSITIONS = 2**22
 
 
+class Aim(NamedTuple):
+    """[R, L] the place of the event whose value a position is to predict, and whether it is."""
+
+    source: Tensor
+    scored: Tensor
+
+
 class Events(Objective):
-    has_perplexity = False
-
-    @property
-    def chance(self) -> float:
-        return math.inf  # a real's squared error has no bound
-
-    @property
-    def cannot_write(self) -> str | None:
-        return "a model of events writes no text; use moe-train predict"
+    cannot_write = "a model of events writes no text; use moe-train predict"
 
     @cached_property
     def schema(self) -> Schema:
@@ -47,39 +42,29 @@ class Events(Objective):
     def targets(self) -> list[Target]:
         return targets_of(self.schema, self.config.data.events)
 
-    def check(self, part: str, stores: Collection[Store]) -> None:
-        super().check(part, stores)
-        if (
-            part == "training"
-            and self.config.objective.name == "final_value"
-            and self.config.data.events.split == "time"
-            and not self.config.data.val
-        ):
-            logger.warning(
-                "split by time, final_value never trains on a sequence's true end, and can look "
-                "up a label that holds for a whole sequence; set data.events.split=sequence"
+    def check_data(self, part: str, stores: Collection[Store]) -> None:
+        if (number := unscored_part(self, stores)) is not None:
+            raise UserError(
+                f"the {part} data gives objective.name={self.config.objective.name} no "
+                f"{self.targets[number].column.name} to predict. Its sequences may be too short; "
+                "see data.events.sequence and split, data.val_fraction and the objective's settings"
             )
 
-    def _why_unscored(self, part: int) -> str:
-        return (
-            f"no {self.targets[part].column.name} to predict. Its sequences may be too short; see "
-            "data.events.sequence and split, data.val_fraction and the objective's settings"
-        )
+    def shown(self, batch: Batch, events: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The model's arguments, and [R, L] the events that may be scored."""
+        return {"events": events}, batch.valid
+
+    def aim(self, target: Target, values: Tensor, counted: Tensor) -> Aim:
+        """`values` is [R, L, columns]. `counted` is False for padding and for mere context."""
+        raise NotImplementedError
 
     def prepare(self, batch: Batch) -> Batch:
-        values, counted = batch.answers["values"], batch.valid & (batch.targets != IGNORE)
-        features = {"events": values[..., : self.schema.inputs]}
-        if self.config.objective.name == "masked":
-            covered, masked, randomised = cover(
-                batch.valid, self.generators(batch, "spans"), self.config.objective
-            )
-            shown = self._random_events(batch).where(randomised[..., None], features["events"])
-            features = {"events": shown.where(~masked[..., None], 0), "masked": masked}
-            # In validation, not where a kept value shows: the baseline would not see it.
-            counted &= covered if self.step else masked
+        values = batch.answers["values"]
+        features, eligible = self.shown(batch, values[..., : self.schema.inputs])
+        counted = eligible & batch.valid & (batch.targets != IGNORE)
         wanted, weights = [], []
         for target in self.targets:
-            source, scored = self._aim(target, values, counted)
+            source, scored = self.aim(target, values, counted)
             own = values[..., target.place].gather(1, source)
             weight = (scored & ~own.isnan()).float()
             wanted.append(own.where(weight > 0, 0))
@@ -99,13 +84,13 @@ class Events(Objective):
     def count(self, batch: Batch) -> Tensor:
         return batch.answers["weights"].double().sum((0, 1))
 
-    def run(self, model: PreTrainedModel, batch: Batch) -> Outcome:
+    def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
         hidden = hidden_states(model, batch).flatten(0, 1)
         matrix = model.get_output_embeddings().weight
         wanted, weights = (
             batch.answers[key].flatten(0, 1).unbind(1) for key in ("wanted", "weights")
         )
-        losses, tallies = [], {"counts": self.count(batch)}
+        losses, tallies = [], {}
         for number, (target, own, weight) in enumerate(
             zip(self.targets, wanted, weights, strict=True)
         ):
@@ -126,12 +111,12 @@ class Events(Objective):
             tallies | {"sums": sums.detach()},
         )
 
-    def metrics(self, prefix: str, tallies: Tallies) -> dict[str, float]:
+    def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
         metrics = {}
         for number, (column, *_) in enumerate(self.targets):
-            if count := tallies["counts"][number]:
-                metrics[f"{prefix}/loss_{column.name}"] = (tallies["sums"][number] / count).item()
-            if count and (predicted := tallies.get(f"predicted {number}")) is not None:
+            if own := count[number]:
+                metrics[f"{prefix}/loss_{column.name}"] = (tallies["sums"][number] / own).item()
+            if own and (predicted := tallies.get(f"predicted {number}")) is not None:
                 metrics |= class_metrics(column, predicted, tallies[f"right {number}"])
         return metrics
 
@@ -145,29 +130,16 @@ class Events(Objective):
         length = self.config.data.seq_len
         return map(self.prepare, spaced_batches(stores, length, most // length))
 
-    def _aim(self, target: Target, values: Tensor, counted: Tensor) -> event_targets.Aim:
-        settings = self.config.objective
-        if settings.name == "final_value":
-            return event_targets.last_event(counted, visible=target.place < self.schema.inputs)
-        if settings.name == "next_occurrence":
-            place = self.schema.place(str(settings.trigger_column))
-            code = code_of(
-                self.schema.columns[place], str(settings.trigger_value), "objective.trigger_value"
+    def spell_out(self, batch: Batch) -> list[list[tuple[str, bool]]]:
+        """A line for each event."""
+        lines, masked = [], batch.features.get("masked", ~batch.valid)
+        for place in range(int(batch.valid.sum())):
+            seen = zip(
+                self.schema.columns, batch.features["events"][0, place].tolist(), strict=False
             )
-            return event_targets.next_occurrence(counted, values[..., place] == code)
-        if settings.name == "masked":
-            return event_targets.same_event(counted)
-        return event_targets.next_event(counted)
-
-    def _random_events(self, batch: Batch) -> Tensor:
-        length, columns = batch.valid.shape[1], self.schema.columns[: self.schema.inputs]
-        drawn = [
-            [
-                rng.normal(size=length)
-                if c.kind == "real"
-                else rng.integers(len(c.spellings), size=length)
-                for c in columns
-            ]
-            for rng in self.generators(batch, "events")
-        ]
-        return torch.from_numpy(np.array(drawn, np.float32)).mT.to(batch.valid.device)
+            text = "<mask>" if masked[0, place] else " ".join(spelt(*pair) for pair in seen)
+            wanted, weights = (batch.answers[k][0, place].tolist() for k in ("wanted", "weights"))
+            scored = zip(self.targets, wanted, weights, strict=True)
+            cells = " ".join(spelt(target.column, value) for target, value, w in scored if w)
+            lines.append([(text, False), *([(" -> ", False), (cells, True)] if cells else [])])
+        return lines

@@ -12,6 +12,7 @@ from moe_train.routing.usage import Usage
 
 class HashRouter(Router):
     hash_key: Tensor  # [1]
+    learns = False
 
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__(hidden_size, config)
@@ -24,7 +25,7 @@ class HashRouter(Router):
             and tokens.first_row is None
             and tokens.ids.lt(0).any()
         ):
-            raise ValueError("the hash router needs input_ids, not inputs_embeds")
+            raise ValueError("the hash router needs input_ids, not inputs_embeds alone")
         draws = keyed_uniform(self.experts, self.hash_key, tokens.ids)
         return torch.special.ndtri(draws).log_softmax(1)  # normalised, so that the z-loss is 0
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from moe_train.config.routing import MoEConfig
+from moe_train.records import Penalty
+from moe_train.routing.balance import Routing
 from moe_train.routing.router import Router
 from moe_train.routing.routers.threshold import positive_experts
 from moe_train.routing.usage import Usage
@@ -34,6 +36,10 @@ class ReluRouter(Router):
 
     def weigh(self, scores: Tensor) -> Tensor:
         return scores
+
+    def penalties(self, routing: Routing) -> list[Penalty]:
+        sizes = routing.logits.relu().sum(1)
+        return [Penalty("l1", routing.sum_over_tokens(sizes), self.l1_weight[0])]
 
     def update(self, usage: Usage, bias_rate: float) -> None:
         super().update(usage, bias_rate=0)

@@ -4,7 +4,6 @@ import io
 import os
 import time
 from contextlib import redirect_stdout
-from functools import partial
 from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any
@@ -19,11 +18,11 @@ from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import join_ranks, local_device
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.optim.schedules import learning_rate
+from moe_train.records import StepResult
 from moe_train.tools.bench.paths import bench_paths
-from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.precision import autocast
 from moe_train.training.run import run_job
-from moe_train.training.session import Session
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin import Origin
 from moe_train_kernels.bench import bench_layers
@@ -54,22 +53,21 @@ def ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     job = plan_job(config, own, launched_layout(deepspeed, fsdp=False))
     with redirect_stdout(io.StringIO()):
-        run_job(job, Origin(), [partial(_Pace, pipe)])
+        run_job(job, Origin(), {"pace": _Pace(pipe)})
 
 
 class _Pace(Callback):
-    name = "pace"
-
-    def __init__(self, pipe: Connection, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
-        pipe.send((0.0, 0))
 
-    def before_step(self, step: int) -> None:
+    def on_start(self, run: Run) -> None:
+        self._pipe.send((0.0, 0))
+
+    def before_step(self, run: Run) -> None:
         self._pipe.recv()
         self._started = time.perf_counter()
 
-    def after_step(self, event: StepEvent) -> None:
+    def on_step(self, run: Run, result: StepResult) -> None:
         _report(self._pipe, self._started)
 
 

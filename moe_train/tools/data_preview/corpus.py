@@ -10,8 +10,8 @@ from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
 from moe_train.data.sampler import Sampler, evenly_spaced
 from moe_train.data.store import Store
-from moe_train.objectives import make_objective
 from moe_train.objectives.causal import Causal
+from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
@@ -55,12 +55,14 @@ def describe(job: Job, origin: Origin, step: int) -> DataReport:
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
     steps = total_steps(config, sampler.rows)
     backbone = origin.model(config, corpus.tokenizer).config
-    parts, outside = {"train": corpus.train, "val": corpus.val}, make_objective(config, backbone)
-    sources = [_stats(part, *pair, outside) for part, own in parts.items() for pair in own.items()]
+    parts, objective = {"train": corpus.train, "val": corpus.val}, make_objective(config, backbone)
+    sources = [
+        _stats(part, *pair, objective) for part, own in parts.items() for pair in own.items()
+    ]
     names, rows = {store: name for name, store in corpus.train.items()}, []
-    objective = make_objective(config, backbone, step, steps)
     for row in map(sampler.row, range((step - 1) * size, step * size)):
-        batch = objective.prepare(pack([row], length))
+        with objective.at(step, steps):
+            batch = objective.prepare(pack([row], length))
         rows.append(
             ShownRow(
                 names[row[0]],

@@ -7,8 +7,8 @@ import yaml
 from transformers import PreTrainedModel
 
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import count_parameters
-from moe_train.models.transformer.routed_lm import special_input
 
 _FIGURES = r"train/(loss|tokens)|val/(loss|perplexity|bits_per_byte|path_cost)|tasks/.*"
 
@@ -20,7 +20,11 @@ def model_card(
     moe, base = config.model.moe, config.model.pretrained
     header = {
         "library_name": "transformers",
-        **({} if special_input(model.config) else {"pipeline_tag": "text-generation"}),
+        **(
+            {}
+            if architecture_of(model.config).not_causal()
+            else {"pipeline_tag": "text-generation"}
+        ),
         "tags": ["moe-train", *["mixture-of-experts"] * bool(moe.experts)],
         **({"base_model": base} if base and not Path(base).is_absolute() else {}),
     }
@@ -31,7 +35,7 @@ def model_card(
         "Started from": _public(base or config.run.init_from or "random weights"),
         "Data": ", ".join(_public(p) for source in config.data.train.values() for p in source.path),
         "Steps": f"{checkpoint.manifest.step:,}",
-        "Batch": f"{config.train.batch_size} rows of {config.data.seq_len} tokens",
+        "Batch": f"{config.train.batch_size} sequences of {config.data.seq_len} tokens",
         "Optimizer": f"{config.optim.name}, at up to {config.optim.lr:g}",
         **({"LoRA": f"rank {config.train.lora.rank}, merged"} if config.train.lora.rank else {}),
         **{

@@ -25,9 +25,10 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.errors import TrainingError, UserError
 from moe_train.extras import import_extra
 from moe_train.files import flush_to_disk
+from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
-from moe_train.models.connections.gated_lm import is_gated
-from moe_train.models.hf.export_forms import Form, stock_form
+from moe_train.models.hf.export_forms import Form
+from moe_train.models.hf.layer import observe_layers
 from moe_train.tools.export.card import model_card
 from moe_train.tools.export.logit_check import compare_logits
 from moe_train.training.precision import DTYPES
@@ -49,13 +50,13 @@ def export_folder(
     if mlflow and not folder.is_run():
         raise UserError(f"{run} is not inside its run folder, so its MLflow run is unknown")
     ours, read = checkpoint.skeleton(), checkpoint.reader()
-    if is_gated(ours.config):
+    biases = (name for name, _ in ours.named_buffers() if name.endswith("selection_bias"))
+    form = architecture_of(ours.config).export_form(biased=any(read(name).any() for name in biases))
+    if form is None:
         raise UserError(
             f"{run} trained gates beside a frozen model, which has not changed; open it with "
             "moe_train.load_model"
         )
-    biases = (name for name, _ in ours.named_buffers() if name.endswith("selection_bias"))
-    form = stock_form(ours.config, biased=any(read(name).any() for name in biases))
     target = empty_model(copy.deepcopy(form.config), trusted=ours.is_custom_code())
     with _drafted(out) as draft:
         _write_weights(draft, _tensors(target, form, read, DTYPES[dtype]), shard_bytes)
@@ -161,5 +162,6 @@ def _write_rest(
     config.save_pretrained(folder)
     ours.generation_config.to_json_file(folder / "generation_config.json")
     checkpoint.tokenizer().save_pretrained(folder)
+    observe_layers(target)  # so that its idle experts can be counted
     card = model_card(checkpoint, folder.name, target, form.obstacle)
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -2,15 +2,24 @@
 
 import logging
 import warnings
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import onnxscript  # noqa: F401  (torch needs it, and its absence should name the extra)
 import torch
+from torch import Tensor
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError, UserError, first_line
-from moe_train.tools.export.onnx_graph import Portable, onnx_obstacle
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.tools.export.onnx_graph import (
+    GatheringExperts,
+    Portable,
+    PortableEvents,
+    onnx_obstacle,
+)
 
 _TRACED, _CHECKED = (2, 5), [(1, 1), (3, 2), (16, 11)]
 _TOLERANCE = 1e-3
@@ -23,19 +32,23 @@ def write_onnx(checkpoint: Checkpoint, folder: Path) -> float:
         raise UserError(f"the ONNX export cannot express {obstacle}")
     model = checkpoint.model(torch.device("cpu"))
     model.set_attn_implementation("eager")
-    portable = Portable(model, checkpoint.config().data.events.targets).eval()
+    schema, targets = model.model.schema, checkpoint.config().data.events.targets
+    portable = (PortableEvents(model, schema, targets) if schema else Portable(model)).eval()
+    cases = [(inputs, portable(inputs)) for inputs in starmap(portable.examples, _CHECKED)]
+    for layer in moe_layers(model):
+        layer.experts = GatheringExperts(layer.experts)
     examples = portable.examples(*_TRACED)
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
     for name in ("torch.onnx", "onnxscript"):  # they list what they have no need to do
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
-        with portable.tracing(), warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 portable,
                 (),
                 kwargs={"inputs": examples},
                 input_names=list(examples),
-                output_names=portable.outputs,
+                output_names=list(portable.units),
                 dynamic_shapes={
                     "inputs": {
                         name: {n: sizes[n] for n in range(x.ndim)} for name, x in examples.items()
@@ -50,29 +63,24 @@ def write_onnx(checkpoint: Checkpoint, folder: Path) -> float:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold the paths of this machine's source files
-    if portable.schema:
-        program.model.metadata_props["columns"] = portable.schema.model_dump_json()
+    if schema:
+        program.model.metadata_props["columns"] = schema.model_dump_json()
     else:
         checkpoint.tokenizer().save_pretrained(folder)
     program.save(folder / "model.onnx")
-    return _compare(portable, folder / "model.onnx")
+    return _compare(portable.units, cases, folder / "model.onnx")
 
 
-def _compare(portable: Portable, path: Path) -> float:
+def _compare(
+    units: dict[str, float], cases: list[tuple[dict[str, Tensor], Any]], path: Path
+) -> float:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    columns = (
-        [portable.schema.columns[place] for place in portable.places] if portable.schema else []
-    )
-    units, by_row = [column.std for column in columns] + [1], []
-    for sizes in _CHECKED:
-        inputs = portable.examples(*sizes)
-        theirs = session.run(portable.outputs, {name: x.numpy() for name, x in inputs.items()})
+    by_row = []
+    for inputs, ours in cases:
+        theirs = session.run(list(units), {name: x.numpy() for name, x in inputs.items()})
         gaps = [
-            ((torch.from_numpy(actual) - expected).abs() / unit)
-            .reshape(sizes[0], -1)
-            .amax(1)
-            .double()
-            for actual, expected, unit in zip(theirs, portable(inputs), units, strict=True)
+            ((torch.from_numpy(actual) - expected).abs() / unit).flatten(1).amax(1).double()
+            for actual, expected, unit in zip(theirs, ours, units.values(), strict=True)
         ]
         by_row += torch.stack(gaps).amax(0).tolist()
     differences = torch.tensor(by_row)

@@ -1,8 +1,6 @@
 """One of our models in plain operations, with a signature for ONNX. B rows of L positions."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,23 +9,22 @@ from transformers import PreTrainedModel
 
 from moe_train.data.events.schema import Schema
 from moe_train.errors import first_that_holds
-from moe_train.models.moe.layer import Experts
+from moe_train.models.architectures import architecture_of
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.transformer.layer_loop import within_documents
-from moe_train.models.transformer.routed_lm import RoutedConfig
-from moe_train.patching import replaced
 
 _ROUTERS = ("softmax", "sigmoid", "top_p", "relu", "expert_choice")
 
 
 def onnx_obstacle(model: PreTrainedModel) -> str | None:
     config = model.config
-    if not isinstance(config, RoutedConfig):
+    if not architecture_of(config).is_ours:
         return "a pretrained model's own class; export it as hf, and convert that with Optimum"
     routers = {pool.router for layer in moe_layers(model) for pool in layer.config.pools()}
     obstacles = {
         "paths": (config.paths or {}).get("enabled"),
         **{f"the {router} router": router not in _ROUTERS for router in routers},
+        **{f"the experts {x.config.expert}": x.stack.why_unfused for x in moe_layers(model)},
         "a sliding window": "sliding_attention" in config.layer_types,
         "rotary positions that depend on the length": (
             config.rope_parameters["rope_type"] in ("dynamic", "longrope")
@@ -37,93 +34,94 @@ def onnx_obstacle(model: PreTrainedModel) -> str | None:
 
 
 class Portable(nn.Module):
-    def __init__(self, model: PreTrainedModel, targets: list[str]) -> None:
+    """For a model of tokens."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        self.schema = Schema.model_validate(model.config.events) if model.config.events else None
-        self.places = [self.schema.place(name) for name in targets] if self.schema else []
-        self.outputs = (
-            [f"predicted_{name}" for name in targets] + ["hidden"] if self.schema else ["logits"]
-        )
+        self.units = {"logits": 1.0}  # each output, and the size of its values
 
     def examples(self, rows: int, length: int) -> dict[str, Tensor]:
         """Random inputs by name, in the order of `forward`'s. The last row ends in padding."""
-        generator = torch.Generator().manual_seed(rows * length)
-        config = self.model.config
-        shape = (rows, length)
-        inputs = (
-            {}
-            if self.schema
-            else {"input_ids": torch.randint(config.vocab_size, shape, generator=generator)}
-        )
-        for column in self.schema.columns[: self.schema.inputs] if self.schema else ():
-            reals = column.mean + column.std * torch.randn(shape, generator=generator).double()
-            reals[torch.rand(shape, generator=generator) < 0.1] = torch.nan
-            codes = torch.randint(len(column.spellings), shape, generator=generator)
-            inputs[f"input_{column.name}"] = reals if column.kind == "real" else codes
+        generator, shape = torch.Generator().manual_seed(rows * length), (rows, length)
+        inputs = self._random_inputs(shape, generator)
         inputs["attention_mask"] = torch.ones(shape, dtype=torch.int64)
         inputs["attention_mask"][-1, 1 + length // 2 :] = 0
-        if config.objective == "masked":
+        if self.model.config.objective == "masked":
             inputs["masked"] = torch.rand(shape, generator=generator) < 0.2
-        if config.objective == "denoise":
+        if self.model.config.objective == "denoise":
             inputs["noise_level"] = torch.rand(rows, generator=generator) / 2
         return inputs
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        given = {name: tensor for name, tensor in inputs.items() if not name.startswith("input_")}
-        if self.schema:
-            columns = [
-                (c, inputs[f"input_{c.name}"]) for c in self.schema.columns[: self.schema.inputs]
-            ]
-            scaled = [
-                v if c.kind == "category" else (v - v.new_tensor(c.mean)) / v.new_tensor(c.std)
-                for c, v in columns
-            ]
-            given["events"] = torch.stack([values.float() for values in scaled], 2)
-        else:
-            given["input_ids"] = inputs["input_ids"]
+        return (self.model.lm_head(self._hidden(inputs)),)
+
+    def _hidden(self, inputs: dict[str, Tensor]) -> Tensor:
         present = inputs["attention_mask"]
-        arguments: dict[str, object] = {**given, "use_cache": False}
+        arguments: dict[str, object] = {**inputs, "use_cache": False}
         if not self.model.model.sees_all:  # transformers' own mask would fix the length
             mask = within_documents(present[..., None].float(), None, present)
             places = torch.arange(present.shape[1])
             arguments["attention_mask"] = {
                 "full_attention": mask.where(places <= places[:, None], torch.finfo().min)
             }
-        hidden = self.model.model(**arguments).last_hidden_state
-        logits = self.model.lm_head(hidden)
-        return (*self._by_target(self.schema, logits), hidden) if self.schema else (logits,)
+        hidden: Tensor = self.model.model(**arguments).last_hidden_state
+        return hidden
 
-    def _by_target(self, schema: Schema, logits: Tensor) -> Iterator[Tensor]:
-        for place in self.places:
-            column, own = schema.columns[place], logits[..., schema.outputs(place)]
-            values = own[..., 0].double()
-            yield (
-                own
-                if column.kind == "category"
-                else values * values.new_tensor(column.std) + values.new_tensor(column.mean)
-            )
-
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in self.modules():
-                if isinstance(module, Experts):
-                    stack.enter_context(replaced(module, "forward", partial(_experts, module)))
-            yield
+    def _random_inputs(self, shape: tuple[int, int], draw: torch.Generator) -> dict[str, Tensor]:
+        return {"input_ids": torch.randint(self.model.config.vocab_size, shape, generator=draw)}
 
 
-def _experts(
-    stack: Experts, hidden: Tensor, indices: Tensor, weights: Tensor, *_: object
-) -> Tensor:
+class PortableEvents(Portable):
+    """Each column goes in and comes out in its own units."""
+
+    def __init__(self, model: PreTrainedModel, schema: Schema, targets: list[str]) -> None:
+        super().__init__(model)
+        self.schema, self.inputs = schema, schema.columns[: schema.inputs]
+        self.targets = [schema.columns[schema.place(name)] for name in targets]
+        self.units = {f"predicted_{c.name}": c.std for c in self.targets} | {"hidden": 1}
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        given = {name: tensor for name, tensor in inputs.items() if not name.startswith("input_")}
+        columns = [(c, inputs[f"input_{c.name}"]) for c in self.inputs]
+        scaled = [
+            v if c.kind == "category" else (v - v.new_tensor(c.mean)) / v.new_tensor(c.std)
+            for c, v in columns
+        ]
+        hidden = self._hidden(given | {"events": torch.stack([v.float() for v in scaled], 2)})
+        logits, outputs = self.model.lm_head(hidden), []
+        for column in self.targets:
+            own = logits[..., self.schema.outputs(self.schema.place(column.name))]
+            if column.kind == "real":
+                own = own[..., 0].double()
+                own = own * own.new_tensor(column.std) + own.new_tensor(column.mean)
+            outputs.append(own)
+        return *outputs, hidden
+
+    def _random_inputs(self, shape: tuple[int, int], draw: torch.Generator) -> dict[str, Tensor]:
+        inputs = {}
+        for column in self.inputs:
+            reals = column.mean + column.std * torch.randn(shape, generator=draw).double()
+            reals[torch.rand(shape, generator=draw) < 0.1] = torch.nan
+            codes = torch.randint(len(column.spellings), shape, generator=draw)
+            inputs[f"input_{column.name}"] = reals if column.kind == "real" else codes
+        return inputs
+
+
+class GatheringExperts(nn.Module):
     """Each expert gathers its own tokens, so the graph does only the work that the routes ask."""
-    total = torch.zeros_like(hidden)
-    for expert in range(len(stack.down_proj)):
-        chosen = indices == expert
-        tokens = chosen.any(1).nonzero()[:, 0]
-        gate, up = (linear(hidden[tokens], half) for half in stack.gate_up_proj[expert].chunk(2))
-        weight = weights.where(chosen, 0).sum(1, keepdim=True)[tokens]
-        total = total.index_put(
-            (tokens,), total[tokens] + weight * linear(silu(gate) * up, stack.down_proj[expert])
-        )
-    return total
+
+    def __init__(self, fused: Any) -> None:
+        super().__init__()
+        self.gate_up_proj, self.down_proj = fused.gate_up_proj, fused.down_proj
+
+    def forward(self, hidden: Tensor, indices: Tensor, weights: Tensor, *_: object) -> Tensor:
+        total = torch.zeros_like(hidden)
+        for expert in range(len(self.down_proj)):
+            chosen = indices == expert
+            tokens = chosen.any(1).nonzero()[:, 0]
+            gate, up = (linear(hidden[tokens], half) for half in self.gate_up_proj[expert].chunk(2))
+            weight = weights.where(chosen, 0).sum(1, keepdim=True)[tokens]
+            output = weight * linear(silu(gate) * up, self.down_proj[expert])
+            total = total.index_put((tokens,), total[tokens] + output)
+        return total

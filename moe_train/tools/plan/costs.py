@@ -6,6 +6,7 @@ import torch
 
 from moe_train.config.job import Job
 from moe_train.config.tree import Tree
+from moe_train.models.architectures import frozen_source
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import count_parameters, flops_per_token, size_of
 from moe_train.models.moe.routed_layer import moe_layers
@@ -48,12 +49,12 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origi
     sizes = Sizes(
         total=total,
         trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
-        experts=sum(size_of(layer.stack) for layer in moe_layers(model)),
+        experts=sum(size_of(layer.stack.holder) for layer in moe_layers(model)),
         block=max(map(size_of, blocks)),
         outside=total - size_of(blocks),
         vocabulary=len(model.get_input_embeddings().weight),
     )
-    saved = sizes.trained if config.model.connections.kind == "heads" else total
+    saved = sizes.trained if frozen_source(model.config.to_diff_dict()) else total
     return Plan(
         total_parameters=total,
         active_parameters=active,

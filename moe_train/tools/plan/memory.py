@@ -6,6 +6,7 @@ from moe_train.config.job import Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import PASSES
 from moe_train.config.schema import Config
+from moe_train.optim.trial import values_per_weight
 
 # Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
 _PROCESS_BYTES = 600_000_000
@@ -40,10 +41,7 @@ class Memory(NamedTuple):
 
 def optimizer_states(config: Config, sizes: Sizes) -> float:
     """Values kept for each parameter."""
-    return {"adamw": 2.0, "sgd": float(config.optim.momentum > 0)}.get(
-        config.optim.name,
-        1 + sizes.outside / sizes.total,  # Muon's matrices have one
-    )
+    return values_per_weight(config.optim, 1 - sizes.outside / sizes.total)
 
 
 def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:

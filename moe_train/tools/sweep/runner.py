@@ -49,7 +49,7 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
     failures: dict[str, str] = {}
     unstarted: dict[str, str] = {}
 
-    def train(point: Point, seed: int, callbacks: Callbacks = ()) -> str | None:
+    def train(point: Point, seed: int, callbacks: Callbacks) -> str | None:
         name = f"{point.label}, seed {seed}"
         folder = RunFolder(plan.folder / point.folder_name(seed))
         logger.info("%s: in %s", name, folder.path)
@@ -73,7 +73,7 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
             search(plan, train)
         for seed in range(plan.base.run.seed, plan.base.run.seed + plan.seeds):
             for point in plan.points():
-                train(point, seed)
+                train(point, seed, {})
         histories = [run for _, run in runs]
         if not are_comparable(histories):
             logger.warning(

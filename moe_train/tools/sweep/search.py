@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,7 @@ from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Point, Range, point_at
 from moe_train.tools.sweep.trials import Callbacks
 from moe_train.tracking.status import PRUNED
-from moe_train.training.callbacks import Callback, StepEvent
-from moe_train.training.session import Session
+from moe_train.training.callbacks.callback import Callback, Run
 
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
 
@@ -35,7 +33,7 @@ def search(plan: SweepPlan, train: Callable[[Point, int, Callbacks], str | None]
         )
         point = point_at({key: trial.params[key] for key in plan.space}, plan.cases)
         point = point._replace(label=f"{number + 1}: {point.label}")
-        failure = train(point, seed, [partial(_Pruning, plan.folder, number)])
+        failure = train(point, seed, {"pruning": _Pruning(plan.folder, number)})
         if study.trials[number].state != TrialState.RUNNING:
             continue
         run = None if failure else read_history(plan.folder / point.folder_name(seed))
@@ -70,25 +68,19 @@ def _distributions(plan: SweepPlan) -> Iterator[tuple[str, Any]]:
 
 
 class _Pruning(Callback):
-    name = "pruning"
-
-    def __init__(self, folder: Path, number: int, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, folder: Path, number: int) -> None:
         self._folder, self._number = folder, number
 
-    def after_step(self, event: StepEvent) -> None:
-        session = self.session
-        if session.is_due(event.step, session.config.eval.every):
-            behind = session.engine.ranks.on_first(partial(self._report, event.step))
-            if behind and event.step < session.steps:
-                session.stop_reason = PRUNED
+    def on_evaluation(self, run: Run, metrics: dict[str, float]) -> None:
+        if run.rank == 0 and self._report(run.step, metrics["val/loss"]) and run.step < run.steps:
+            run.stop(PRUNED)
 
-    def _report(self, step: int) -> bool:
+    def _report(self, step: int, loss: float) -> bool:
         study = _study(self._folder)
         stored = study.trials[self._number]
         if stored.state != TrialState.RUNNING:  # one that failed, and is being tried again
             return False
         trial = optuna.Trial(study, stored._trial_id)
         if step not in stored.intermediate_values:
-            trial.report(self.session.latest["val/loss"], step)
+            trial.report(loss, step)
         return bool(trial.should_prune())

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -14,16 +14,15 @@ from moe_train.tools.local_ranks import run_on_ranks
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Point
 from moe_train.tracking.status import Status
-from moe_train.training.callbacks import Callback
+from moe_train.training.callbacks.callback import Callback
 from moe_train.training.run import run_job
-from moe_train.training.session import Session
 from moe_train.training.setup.origin import Origin
 from moe_train.training.setup.origin_choice import with_origin
 
-Callbacks = Sequence[Callable[[Session], Callback]]
+Callbacks = Mapping[str, Callback]
 
 
-def run_trial(plan: SweepPlan, point: Point, seed: int, callbacks: Callbacks = ()) -> str | None:
+def run_trial(plan: SweepPlan, point: Point, seed: int, callbacks: Callbacks) -> str | None:
     """Why it failed, if it did. One that has finished is left alone, and any other resumes."""
     folder = RunFolder(plan.folder / point.folder_name(seed))
     try:

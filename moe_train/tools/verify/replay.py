@@ -5,14 +5,13 @@ comparison stays strict and no real fault can hide behind a flip.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from moe_train.patching import replaced
 from moe_train.routing.context import Tokens
 from moe_train.routing.router import Router
 
@@ -33,20 +32,14 @@ class Routes:
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             for name, router in self._routers.items():
-                stack.enter_context(router.register_forward_pre_hook(self._note_tokens))
-                choose = partial(self._choose, name, router.choose)
-                stack.enter_context(replaced(router, "choose", choose))
+                stack.enter_context(router.choice_tap.hooked(partial(self._choose, name)))
             yield
 
     def gaps(self) -> list[float]:
         """For each flipped token, how far its scores were from those of the one process."""
         return list(self._gaps.values())
 
-    def _note_tokens(self, _: nn.Module, arguments: tuple[Tensor, Tokens]) -> None:
-        self._tokens = arguments[1]
-
-    def _choose(self, name: str, choose: Callable[[Tensor], Tensor], scores: Tensor) -> Tensor:
-        tokens, own = self._tokens, choose(scores)
+    def _choose(self, name: str, own: Tensor, scores: Tensor, tokens: Tokens) -> Tensor:
         call, numbers = f"routes/{name}/{tokens.depth}", tokens.numbers()
         if self._replay is None:
             for field, values in zip(_FIELDS, (numbers, scores, own), strict=True):
@@ -60,7 +53,7 @@ class Routes:
         )
         gaps = (scores - their_scores).abs().amax(1) / their_scores.abs().amax(1).clamp_min(1)
         # Rounding explains nothing if the very same scores give another choice here.
-        gaps[_differ(choose(their_scores), given)] = math.inf
+        gaps[_differ(self._routers[name].choose(their_scores), given)] = math.inf
         flipped = _differ(own, given) & tokens.valid
         for number, gap in zip(numbers[flipped].tolist(), gaps[flipped].tolist(), strict=True):
             self._gaps[call, number] = gap

@@ -17,7 +17,6 @@ from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError
 from moe_train.models.components import COMPONENTS
 from moe_train.models.initial_weights import initialize, saved_buffers
-from moe_train.patching import replaced
 from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.tools.verify.replay import Routes
@@ -26,8 +25,7 @@ from moe_train.training.precision import LossScale
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.kernels import tuned_engine
 from moe_train.training.setup.origin import Origin
-from moe_train.training.step import run_step
-from moe_train.training.trainer import step_settings
+from moe_train.training.step import run_step, step_settings
 
 _LOSS_SCALE = 1024.0  # low enough that no fp16 step of a trial overflows
 # Values smaller than this share of their surroundings are mostly rounding.
@@ -92,14 +90,13 @@ class Trial:
     def _step(self, step: int, routes: Routes) -> tuple[StepResult, list[Shard]]:
         """The result, and copies of the clipped gradients that this rank owns."""
         engine, batching = self._engine, self._job.batching
-        take_step, gradients = engine.step, []
+        objective, gradients = self._inputs.objective, []
 
-        def copy_then_step(apply: bool) -> bool:
-            for shard in engine.gradients():
+        def copy(clipped: list[Shard]) -> None:
+            for shard in clipped:
                 if engine.owns(shard.name):
                     values = shard.values.float() / engine.gradient_scale
                     gradients.append(shard._replace(values=values))
-            return take_step(apply)
 
         batches = self._inputs.sampler.micro_batches(step, engine.ranks.rank)
         first = engine.ranks.rank * batching.accumulation * batching.micro_batch_size
@@ -108,8 +105,8 @@ class Trial:
         steps, scale = max(step, self._inputs.steps), LossScale(_LOSS_SCALE)
         engine.restore_gradient_scale(_LOSS_SCALE)
         settings = step_settings(self._job.config, step, steps, engine, scale)
-        with routes.watching(), replaced(engine, "step", copy_then_step):
-            return run_step(engine, batches, settings), gradients
+        with routes.watching(), objective.at(step, steps):
+            return run_step(engine, objective, batches, settings, copy), gradients
 
     def _gradient_differences(
         self, result: StepResult, ours: list[Shard], expected: Recorded, theirs: dict[str, Tensor]

@@ -1,29 +1,23 @@
 """Runs the lm-eval tasks."""
 
-from moe_train.models.readout import body_of
-from moe_train.training.callbacks import Callback, StepEvent
+import torch
+
+from moe_train.analysis.tasks import Tasks
+from moe_train.records import StepResult
+from moe_train.training.callbacks.callback import Callback, Run
 
 
 class Benchmarks(Callback):
-    name = "benchmarks"
+    def __init__(self, tasks: Tasks | None, device: torch.device, batch_size: int) -> None:
+        self._tasks, self._device, self._batch_size = tasks, device, batch_size
 
-    def after_step(self, event: StepEvent) -> None:
-        session, settings = self.session, self.session.config.eval
-        if session.tasks is None or not session.is_due(event.step, settings.tasks_every):
-            return
-        engine, rows = session.engine, session.batching.micro_batch_size
-        with (
-            engine.evaluating(),
-            session.autocast_for(event.step),
-            body_of(engine.model).register_forward_pre_hook(lambda *_: session.watchdog.beat()),
-        ):
-            metrics = session.tasks.run(
-                engine.model, session.corpus.tokenizer, engine.ranks.device, rows
-            )
-        session.log(event.step, metrics)
-        session.console.line("tasks", f"{event.step}  {self.summary().get('tasks', '')}")
+    def on_step(self, run: Run, result: StepResult) -> None:
+        if self._tasks and run.is_due(run.config.eval.tasks_every):
+            with run.model() as model:
+                run.log(self._tasks.run(model, run.tokenizer, self._device, self._batch_size))
+            run.print("tasks", self.summary(run).get("tasks", ""))
 
-    def summary(self) -> dict[str, str]:
-        latest = self.session.latest.items()
+    def summary(self, run: Run) -> dict[str, str]:
+        latest = run.metrics.items()
         figures = [f"{name[6:]} {value:.4g}" for name, value in latest if name.startswith("tasks/")]
         return {"tasks": "  ".join(figures)} if figures else {}

@@ -1,22 +1,27 @@
 """Prints the `[diag]` lines of the first steps."""
 
+from collections.abc import Callable
 from functools import partial
 
 from moe_train.data.packing import pack
-from moe_train.diagnostics.inspection import diagnostic_lines, inspect
-from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.diagnostics.inspection import Inspection, diagnostic_lines, inspect
+from moe_train.records import StepResult
+from moe_train.training.callbacks.callback import Callback, Run
+from moe_train.training.session import Session
 
 
 class Diagnosis(Callback):
-    name = "diagnosis"
+    def __init__(self, inspect: Callable[[], Inspection]) -> None:
+        self._inspect = inspect
 
-    def after_step(self, event: StepEvent) -> None:
-        session = self.session
-        if event.step > session.config.log.diag_steps:
-            return
-        # The step's first row, which is the same on every layout.
-        row = session.sampler.row((event.step - 1) * session.batching.rows)
-        batch = session.objective.prepare(pack([row], session.config.data.seq_len))
-        inspection = session.observe(event.step, partial(inspect, session.engine.model), batch)
-        for line in diagnostic_lines(event.result, inspection):
-            session.console.line("diag", f"{event.step}  {line}")
+    def on_step(self, run: Run, result: StepResult) -> None:
+        if run.step <= run.config.log.diag_steps:
+            for line in diagnostic_lines(result, self._inspect()):
+                run.print("diag", line)
+
+
+def inspect_step(session: Session) -> Inspection:
+    """On the step's first sequence, which is the same however the step is split."""
+    row = session.sampler.row((session.step - 1) * session.batching.rows)
+    batch = session.objective.prepare(pack([row], session.config.data.seq_len))
+    return session.observe(partial(inspect, session.engine.model), batch)

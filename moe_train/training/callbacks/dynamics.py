@@ -12,18 +12,20 @@ from moe_train.data.sampler import evenly_spaced
 from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
 from moe_train.models.initial_weights import plain_name, whole_shards
-from moe_train.models.moe.path_layer import PathLayer
-from moe_train.objectives.objective import mean_loss
+from moe_train.objectives.objective import mean_loss, outcome_of
 from moe_train.records import Shard
 from moe_train.routing.context import PATHS
+from moe_train.training.counts import count
 from moe_train.training.session import Session
-from moe_train.training.totals import count
 
 _MOST_TOKENS = 8192
 _FP16_SCALE = 1024.0
 
 
-def save_dynamics(session: Session, step: int) -> None:
+def save_dynamics(session: Session) -> None:
+    if not session.config.dynamics.enabled or session.signalled:  # a signal leaves no time
+        return
+    step = session.step
     engine, corpus, length = session.engine, session.corpus, session.config.data.seq_len
     wanted = session.config.dynamics.rows or min(session.batching.rows, _MOST_TOKENS // length)
     batches = {"probe": evenly_spaced(corpus.val.values(), length, wanted)}
@@ -38,31 +40,23 @@ def save_dynamics(session: Session, step: int) -> None:
     shards = {f"weights/{plain_name(s.name)}": s for s in _chosen(session, engine.weights())}
     ids: set[int] = set()
     for label, rows in batches.items():
-        tensors = _observed(
-            session, step, rows, [sources.index(stores[store]) for store, _ in rows]
-        )
+        tensors = _observed(session, rows, [sources.index(stores[store]) for store, _ in rows])
         ids.update(tensors["ids"].tolist())
         if engine.ranks.is_first:
             shards |= {f"{label}/{shard.name}": shard for shard in whole_shards(tensors.items())}
-        shards |= {
-            f"{label}/gradients/{plain_name(s.name)}": s for s in _gradients(session, step, rows)
-        }
+        shards |= {f"{label}/gradients/{plain_name(s.name)}": s for s in _gradients(session, rows)}
     anatomy = engine.anatomy
     index = Index(
         step=step,
         sources=sources,
         pieces={token: corpus.tokenizer.decode([token]) for token in sorted(ids)},
         routers=dict(_routers(engine)),
-        stacks={
-            plain_name(name): anatomy.layers[place].block for name, place in anatomy.stacks.items()
-        },
+        stacks={plain_name(name): anatomy.numbers[place] for name, place in anatomy.stacks.items()},
     )
     write_dynamics(session.folder, index, shards, engine.ranks)
 
 
-def _observed(
-    session: Session, step: int, rows: list[Row], sources: list[int]
-) -> dict[str, Tensor]:
+def _observed(session: Session, rows: list[Row], sources: list[int]) -> dict[str, Tensor]:
     """Every rank runs all the rows, so nothing need be gathered."""
     size = session.batching.micro_batch_size
     compute = partial(probe, session.engine.model, session.probed)
@@ -72,7 +66,7 @@ def _observed(
         batch = session.objective.prepare(
             pack(rows[start : start + size], session.config.data.seq_len)
         )
-        found = session.observe(step, compute, batch)
+        found = session.observe(compute, batch)
         found["sources"] = torch.tensor(sources[start : start + size]).repeat_interleave(
             batch.valid.sum(1)
         )
@@ -83,7 +77,7 @@ def _observed(
     return {k: v.sum(0) / done if k.startswith(CONNECTIONS) else v for k, v in whole.items()}
 
 
-def _gradients(session: Session, step: int, rows: list[Row]) -> list[Shard]:
+def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
     """Of the objective's mean over the rows. The engine takes steps that it does not apply."""
     engine, (ranks, most, accumulation) = session.engine, session.batching
     if not any(
@@ -99,10 +93,10 @@ def _gradients(session: Session, step: int, rows: list[Row]) -> list[Shard]:
         objective.prepare(pack(own[n::parts], length)).to(engine.ranks.device) for n in range(parts)
     ]
     terms = count(objective, batches, engine.ranks).terms
-    compute = session.autocast_for(step)(partial(objective.run, engine.model))
+    compute = session.autocast()(partial(outcome_of, objective, engine.model))
     scaled = session.config.train.precision == "fp16" and engine.dtype == torch.float32
     scale = _FP16_SCALE if scaled else 1
-    torch.manual_seed(step)  # for any dropout. The next step seeds itself
+    torch.manual_seed(session.step)  # for any dropout. The next step seeds itself
     found: dict[str, Shard] = {}
     for first in range(0, parts, accumulation):
         with engine.rehearsing():
@@ -131,19 +125,17 @@ def _is_chosen(session: Session, parameter: str) -> bool:
 
 
 def _routers(engine: Engine) -> Iterator[tuple[str, RouterInfo]]:
-    for layer in engine.anatomy.layers:
+    for block, layer in zip(engine.anatomy.numbers, engine.anatomy.layers, strict=True):
         first = 0
         for number, (name, router) in enumerate(
             zip(list(layer.config.groups) or [""], layer.routers, strict=True)
         ):
-            info = RouterInfo(
-                layer=layer.block, group=name or None, first=first, experts=router.experts
-            )
-            yield route_key(layer.block, number), info
+            info = RouterInfo(layer=block, group=name or None, first=first, experts=router.experts)
+            yield route_key(block, number), info
             first += router.experts
-        if isinstance(layer, PathLayer):
-            paths = list(map(str, layer.paths.choices))
+        if layer.path_router:
+            paths = list(map(str, layer.path_router.paths.choices))
             yield (
-                route_key(layer.block, PATHS),
-                RouterInfo(layer=layer.block, group=None, experts=len(paths), paths=paths),
+                route_key(block, PATHS),
+                RouterInfo(layer=block, group=None, experts=len(paths), paths=paths),
             )

@@ -1,12 +1,12 @@
 """Measures the validation loss, remembers the best step, and stops a run that has stalled."""
 
 import math
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from moe_train.config.schema import Config
-from moe_train.training.callbacks import Callback, StepEvent
-from moe_train.training.validation import validation_metrics
+from moe_train.records import StepResult
+from moe_train.training.callbacks.callback import Callback, Run
 
 # Metric, label and format of each figure that follows the loss.
 _FIGURES = (
@@ -34,57 +34,47 @@ def reason_to_stop(state: dict[str, Any], config: Config) -> str | None:
 
 
 class Evaluation(Callback):
-    name = "evaluation"
-    _lowest = _to_beat = math.inf  # they differ by gains smaller than `eval.min_delta`
-    _stale = 0
+    best_step: int | None  # with the lowest validation loss
+    _lowest: float
+    _to_beat: float  # it differs from the lowest by gains smaller than `eval.min_delta`
+    _stale: int
 
-    def after_step(self, event: StepEvent) -> None:
-        session, config = self.session, self.session.config
-        if not session.is_due(event.step, config.eval.every):
+    def __init__(self, validate: Callable[[], dict[str, float]], sources: list[str]) -> None:
+        """`validate` logs its metrics, and gives none if there is no time for it."""
+        self._validate, self._sources = validate, sources
+        self.restore({"stale": 0})
+
+    def on_step(self, run: Run, result: StepResult) -> None:
+        config = run.config
+        if not (run.is_due(config.eval.every) or run.stopping) or not (metrics := self._validate()):
             return
-        metrics = validation_metrics(
-            partial(session.observe, event.step),
-            session.engine.model,
-            session.objective,
-            session.corpus.val,
-            session.batching,
-            session.engine.ranks,
-        )
-        session.log(event.step, metrics | self._baselines)
-        session.console.line("eval", f"{event.step}  loss {self._figures()}")
+        run.print("eval", f"loss {self._figures(metrics)}")
         loss = metrics["val/loss"]
         improved = loss < self._to_beat - config.eval.min_delta
         self._stale, self._to_beat = (0, loss) if improved else (self._stale + 1, self._to_beat)
         if loss < self._lowest:
-            self._lowest, session.best_step = loss, event.step
+            self._lowest, self.best_step = loss, run.step
         if reason := reason_to_stop(self.state(), config):
-            session.stop_reason = reason
-
-    @cached_property
-    def _baselines(self) -> dict[str, float]:
-        corpus = self.session.corpus
-        return self.session.objective.baselines(corpus.train.values(), corpus.val.values())
+            run.stop(reason)
 
     def state(self) -> dict[str, Any]:
-        if self.session.best_step is None:
+        if self.best_step is None:
             return {"stale": self._stale}
-        best = {"step": self.session.best_step, "loss": self._lowest, "to_beat": self._to_beat}
+        best = {"step": self.best_step, "loss": self._lowest, "to_beat": self._to_beat}
         return {"stale": self._stale, "best": best}
 
     def restore(self, state: dict[str, Any]) -> None:
+        best = state.get("best", {"step": None, "loss": math.inf, "to_beat": math.inf})
+        self.best_step, self._lowest, self._to_beat = best["step"], best["loss"], best["to_beat"]
         self._stale = state["stale"]
-        if best := state.get("best"):
-            self.session.best_step = best["step"]
-            self._lowest, self._to_beat = best["loss"], best["to_beat"]
 
-    def summary(self) -> dict[str, str]:
-        return {"validation loss": self._figures()}
+    def summary(self, run: Run) -> dict[str, str]:
+        return {"validation loss": self._figures(run.metrics)} if "val/loss" in run.metrics else {}
 
-    def _figures(self) -> str:
-        latest, sources = self.session.latest, self.session.corpus.val
+    def _figures(self, latest: Mapping[str, float]) -> str:
         shown = (f"{label} {latest[key]:{spec}}" for key, label, spec in _FIGURES if key in latest)
         figures = "  ".join([f"{latest['val/loss']:.4f}", *shown])
-        if len(sources) == 1:
+        if len(self._sources) == 1:
             return figures
-        each = ", ".join(f"{name} {latest[f'val/{name}/loss']:.4f}" for name in sources)
+        each = ", ".join(f"{name} {latest[f'val/{name}/loss']:.4f}" for name in self._sources)
         return f"{figures}  ({each})"

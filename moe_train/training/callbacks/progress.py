@@ -2,61 +2,56 @@
 
 from typing import Any
 
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
 from moe_train.diagnostics.metrics import expert_loads, step_metrics
 from moe_train.diagnostics.percentiles import Percentiles
+from moe_train.engines.distributed.ranks import Ranks
+from moe_train.records import StepResult
+from moe_train.tracking.console import Console
 from moe_train.tracking.loads import append_loads
-from moe_train.training.callbacks import Callback, StepEvent
+from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.precision import DTYPES
-from moe_train.training.session import Session
 from moe_train_kernels.machine import peak_flops
 
 
 class Progress(Callback):
-    name = "progress"
-
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
+    def __init__(self, console: Console, peak_tokens_per_sec: float, has_perplexity: bool) -> None:
+        self._console, self._peak, self._has_perplexity = (
+            console,
+            peak_tokens_per_sec,
+            has_perplexity,
+        )
         self._tokens, self._seconds, self._skipped = 0, 0.0, 0
         self._at_last_log = 0, 0.0
         self._norms = Percentiles()
-        config, ranks = session.config, session.engine.ranks
-        given, dtype = config.log.peak_tflops, DTYPES[config.train.precision]
-        peaks = ranks.on_each(lambda: given * 1e12 if given else peak_flops(ranks.device, dtype))
-        self._peak_flops = sum(peaks)
 
-    def after_step(self, event: StepEvent) -> None:
-        step, result, seconds = event
-        session = self.session
+    def on_step(self, run: Run, result: StepResult) -> None:
         self._tokens += result.tokens
-        self._seconds += seconds
+        self._seconds += run.seconds
         if result.applied:
             self._norms.add(result.grad_norms["total"])
         else:
             self._skipped += 1
-        session.console.advance(step)
-        if session.is_logged(step):
+        self._console.advance(run.step)
+        if run.is_logged():
             tokens_then, seconds_then = self._at_last_log
             self._at_last_log = self._tokens, self._seconds
             speed = (self._tokens - tokens_then) / (self._seconds - seconds_then)
             metrics = step_metrics(result) | {
                 "train/tokens": self._tokens,
                 "train/tokens_per_sec": speed,
-                "train/mfu": speed * session.flops_per_token / self._peak_flops,
+                "train/mfu": speed / self._peak,
                 "train/skipped_steps": self._skipped,
             }
-            if not session.objective.has_perplexity:
+            if not self._has_perplexity:
                 del metrics["train/perplexity"]
-            session.log(step, metrics)
-            session.console.step(step, metrics)
-            if (stats := result.routing) and session.engine.ranks.is_first:
+            run.log(metrics)
+            self._console.step(run.step, metrics)
+            if (stats := result.routing) and run.rank == 0:
                 groups = {name: group.counts.shape[1] for name, group in stats.groups.items()}
-                append_loads(
-                    session.folder.loads,
-                    step,
-                    list(stats.layers),
-                    groups,
-                    expert_loads(stats).numpy(),
-                )
+                loads = expert_loads(stats).numpy()
+                append_loads(RunFolder(run.dir).loads, run.step, list(stats.layers), groups, loads)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -70,8 +65,8 @@ class Progress(Callback):
         self._tokens, self._seconds = self._at_last_log = state["tokens"], state["seconds"]
         self._skipped, self._norms = state["skipped"], Percentiles(state["grad_norms"])
 
-    def summary(self) -> dict[str, str]:
-        latest = self.session.latest
+    def summary(self, run: Run) -> dict[str, str]:
+        latest = run.metrics
         percentiles = {"median": 50, "p90": 90, "p99": 99, "max": 100}
         rows = {
             "trained": (
@@ -91,3 +86,10 @@ class Progress(Callback):
                 f"{latest['moe/dead_experts']} expert(s) idle in the last step"
             )
         return rows
+
+
+def peak_tokens_per_sec(config: Config, ranks: Ranks, flops_per_token: int) -> float:
+    """Of all ranks together, at an MFU of 100%."""
+    given, dtype = config.log.peak_tflops, DTYPES[config.train.precision]
+    peaks = ranks.on_each(lambda: given * 1e12 if given else peak_flops(ranks.device, dtype))
+    return sum(peaks) / flops_per_token

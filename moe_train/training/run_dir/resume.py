@@ -15,7 +15,7 @@ from moe_train.config.validation import on_resume
 from moe_train.data.corpus import Corpus
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
-from moe_train.training.callbacks.evaluation import Evaluation, reason_to_stop
+from moe_train.training.callbacks.evaluation import reason_to_stop
 
 logger = logging.getLogger(__name__)
 
@@ -73,4 +73,4 @@ def why_finished(checkpoint: Checkpoint, config: Config, steps: int) -> str | No
     """None if the run has steps left to take."""
     if checkpoint.manifest.step == steps:
         return f"all {steps:,} steps are done"
-    return reason_to_stop(checkpoint.manifest.state["callbacks"][Evaluation.name], config)
+    return reason_to_stop(checkpoint.manifest.state["callbacks"]["evaluation"], config)

@@ -1,5 +1,6 @@
 """Everything that a user may have got wrong, prepared and checked before a model has memory."""
 
+from itertools import count
 from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -7,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
+from moe_train.config.seams import CALLBACKS, EXPERTS, OBJECTIVES, ROUTERS
 from moe_train.config.tree import differences, flatten
 from moe_train.data.chat.template import ChatFormat
 from moe_train.data.corpus import Corpus, prepare_corpus
@@ -17,12 +19,15 @@ from moe_train.diagnostics.probes import choose_modules
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
-from moe_train.models.hf.layer import check_bias_rate
 from moe_train.models.initial_weights import Source
+from moe_train.models.moe.auxiliary import Balancer
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.objectives import make_objective
+from moe_train.objectives.data_check import check_data
+from moe_train.objectives.factory import make_objective
+from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
-from moe_train.routing.routers import router_class
+from moe_train.optim.trial import check_optimizer
+from moe_train.training.callbacks.callback import Callback
 from moe_train.training.precision import best_precision
 from moe_train.training.setup.origin import Origin
 
@@ -33,6 +38,8 @@ class Inputs(NamedTuple):
     steps: int
     model: PreTrainedModel  # empty
     weights: Source
+    objective: Objective
+    callbacks: dict[str, Callback]  # the user's, by the names of their state
     tasks: Tasks | None
     probed: list[str]  # the modules whose dynamics are saved
 
@@ -44,7 +51,14 @@ def prepare_inputs(job: Job, origin: Origin) -> Inputs:
         config.train.precision = best_precision(device)
     job.deepspeed_settings(on_gpu=device.type == "cuda")
     for pool in config.model.moe.pools():
-        router_class(pool.router)
+        ROUTERS.load(pool.router)
+    EXPERTS.load(config.model.moe.expert)
+    OBJECTIVES.load(config.objective.name)
+    check_optimizer(config.optim, device)
+    callbacks: dict[str, Callback] = {}
+    for entry in config.train.callbacks:
+        name = next(key for n in count(1) if (key := f"{entry.name} {n}") not in callbacks)
+        callbacks[name] = CALLBACKS.build(entry.name, **entry.args)
     anchor_paths(config.data)
     if config.run.init_from:
         config.run.init_from = str(user_path(config.run.init_from).absolute())
@@ -65,12 +79,13 @@ def prepare_inputs(job: Job, origin: Origin) -> Inputs:
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     corpus = corpus or prepare_corpus(config.data, tokenizer)
     objective = make_objective(config, model.config)
-    objective.check("training", corpus.train.values())
-    objective.check("validation", corpus.val.values())
+    check_data(objective, "training", corpus.train.values())
+    check_data(objective, "validation", corpus.val.values())
     if corpus.has_chats:
         _stop_at(model, ChatFormat(corpus.tokenizer).end_of_turn())
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
-    return Inputs(corpus, sampler, total_steps(config, sampler.rows), model, weights, tasks, probed)
+    steps = total_steps(config, sampler.rows)
+    return Inputs(corpus, sampler, steps, model, weights, objective, callbacks, tasks, probed)
 
 
 def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
@@ -85,7 +100,7 @@ def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, confi
         raise UserError(
             f"data.seq_len is {config.data.seq_len}, but {name} takes at most {longest}"
         )
-    check_bias_rate(moe_layers(model), config.balance.bias_rate)
+    Balancer(moe_layers(model), config.balance)  # for its errors
     if config.eval.tasks:
         check_tasks(model.config)
 

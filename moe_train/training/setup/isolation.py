@@ -16,7 +16,7 @@ def warn_of_leaks(session: Session) -> None:
     """Attention follows positions that restart. A recurrence or a convolution may not."""
     ids, positions = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]]), torch.tensor([[0, 1, 0, 1]] * 2)
     batch = as_batch({"input_ids": ids, "position_ids": positions})
-    hidden = session.observe(1, partial(hidden_states, session.engine.model), batch).float()
+    hidden = session.observe(partial(hidden_states, session.engine.model), batch).float()
     first, second = (hidden[0] - hidden[1]).view(2, -1).norm(dim=1)
     rounding = 1e-4 if session.config.train.precision == "fp32" else 2e-2
     if second > rounding * first:

@@ -10,12 +10,12 @@ from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
 from moe_train.engines.factory import start_engine
 from moe_train.errors import UserError
+from moe_train.models.architectures import architecture_of
 from moe_train.models.components import blocks_of
-from moe_train.models.hf.layer import StockLayer
+from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import takes_native_attention
-from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.training.precision import DTYPES
 from moe_train_kernels import native
@@ -26,7 +26,7 @@ from moe_train_kernels.selection import choose_backend, load_backend
 def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> str:
     """Check the kernels on the real device, and describe those that will run."""
     config, train, moe, backbone = job.config, job.config.train, job.config.model.moe, model.config
-    ours, layers = isinstance(backbone, RoutedConfig), moe_layers(model)
+    ours, layers = architecture_of(backbone).is_ours, moe_layers(model)
     dtype = DTYPES[train.precision]
     if device.type == "cuda" and dtype == torch.float32:
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
@@ -42,8 +42,8 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     others = f"{loss}, norms ({norms}), attention ({attention})"
     if not layers:
         return others
-    if isinstance(layers[0], StockLayer) and layers[0].misfit:
-        return f"the model's own experts (they have {layers[0].misfit}), {others}"
+    if unfused := layers[0].stack.why_unfused:
+        return f"the model's own experts ({unfused}), {others}"
     name: str = train.expert_kernel
     if name == "auto":
         tokens = job.batching.micro_batch_size * config.data.seq_len
@@ -61,7 +61,7 @@ def tuned_engine(model: PreTrainedModel, job: Job, ranks: Ranks) -> Engine:
     train = job.config.train
     engine = start_engine(model, partial(make_optimizer, job.config.optim), job, ranks)
     for module in model.modules():
-        if hasattr(module, "held"):  # a stack of experts
+        if isinstance(module, Experts):
             module.backend = train.expert_kernel
     if train.compile:
         # Block by block, so that all share one graph. Under checkpointing, inside the checkpoint.

@@ -17,9 +17,10 @@ from moe_train.data.tokenizer import (
 )
 from moe_train.errors import UserError
 from moe_train.files import anchored
+from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, empty_model, for_training
-from moe_train.models.connections.gated_lm import load_encoder
 from moe_train.models.finetune.frozen_weights import choose_trained
+from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.initial_weights import Source
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
@@ -49,8 +50,9 @@ class Origin:
         except ValueError as error:  # such as an attention kernel that the family lacks
             raise UserError(f"transformers cannot build the model: {error}") from error
         model.generation_config.update(**self._generation())
+        adopt_layers(model)
         choose_trained(model, config)
-        load_encoder(model, tokenizer)
+        architecture_of(backbone).equip(model, lambda: tokenizer)
         return model
 
     def weights(self, config: Config) -> Source:
@@ -98,7 +100,7 @@ class FromCheckpoint(Origin):
 
     def weights(self, config: Config) -> Source:
         read = self._checkpoint.reader(config.model.trust_remote_code)
-        if config.objective.name == self._checkpoint.config().objective.name:
+        if config.objective.model_kind == self._checkpoint.config().objective.model_kind:
             return read
         return lambda name: None if name.startswith(_OF_AN_OBJECTIVE) else read(name)
 

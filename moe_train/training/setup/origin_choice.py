@@ -8,7 +8,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.files import user_path
 from moe_train.training.setup.origin import FromCheckpoint, Origin
-from moe_train.training.setup.pretrained_origin import FromPretrained
+from moe_train.training.setup.pretrained_origin import open_pretrained
 
 
 def with_origin(plan: Callable[[Inherited], Job]) -> tuple[Job, Origin]:
@@ -29,5 +29,5 @@ def _open_origin(config: Config) -> Origin:
     return (
         FromCheckpoint(open_trained(run.init_from))
         if run.init_from
-        else FromPretrained(config.model)
+        else open_pretrained(config.model)
     )

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import moe_train
 from moe_train.cli import main
 from moe_train.models.components import dissect
+from moe_train.models.hf.layer import observe_layers
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.models import assert_close
 from tests.support.runs import lines_of
@@ -25,7 +26,8 @@ def changes(family, tuning, *overrides):
 
 
 def components_in(family, moved):
-    components = dissect(stock(saved(family))).components
+    observe_layers(model := stock(saved(family)))
+    components = dissect(model).components
     return {components[name] for name, change in moved.items() if change.any()}
 
 

@@ -14,6 +14,7 @@ from moe_train.config.batching import Batching
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.sampler import Sampler
 from moe_train.models.components import dissect
+from moe_train.models.hf.layer import observe_layers
 from tests.support.families import MOE, OTHERS, assert_same_logits, saved, stock
 from tests.support.models import NO_LOSSES, ragged_batch, step_gradients
 from tests.support.runs import series
@@ -71,7 +72,7 @@ def test_loading_keeps_the_stock_logits(family, tuning):
 @pytest.mark.parametrize("family", MOE)
 def test_the_balance_losses_come_from_the_model_s_own_choices(family):
     model, batch, seen = stock(saved(family)), ragged_batch(rows=1), []
-    for layer in dissect(model).layers:
+    for layer in observe_layers(model):
         layer.router_modules[0].register_forward_hook(lambda _, __, output: seen.append(output))
     result, _ = step_gradients(model, batch, balance={**NO_LOSSES, "load": 1})
     length, expected = int(batch["attention_mask"].sum()), 0
@@ -97,7 +98,8 @@ def test_components_follow_the_owning_module():
         "model.layers.0.self_attn.q_proj.bias": "attention",
         "model.layers.0.input_layernorm.weight": "norm",
     }
-    assert dissect(stock(saved("qwen2_moe"))).components.items() >= expected.items()
+    observe_layers(model := stock(saved("qwen2_moe")))
+    assert dissect(model).components.items() >= expected.items()
 
 
 def test_bias_updates_move_the_model_s_own_bias(tuning):

@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import moe_train
+from moe_train.config.seams import ROUTERS
 from moe_train.data.packing import as_batch
 from moe_train.models.builder import backbone_config, empty_model
 from moe_train.models.components import dissect
@@ -14,7 +15,6 @@ from moe_train.models.counts import count_parameters
 from moe_train.models.initial_weights import fill_randomly
 from moe_train.models.readout import hidden_states
 from moe_train.records import Shard
-from moe_train.routing.routers import ROUTERS
 from tests.support.models import (
     NO_LOSSES,
     VOCABULARY,
@@ -98,7 +98,7 @@ def test_no_experts_is_transformers_dense_qwen3():
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("router", ROUTERS.built_in)
 def test_a_packed_document_computes_as_it_would_alone(router, attention):
     model = tiny_model(f"model.moe.router={router}", f"model.attention={attention}")
     first, second = torch.tensor([[3, 1, 4, 1]]), torch.tensor([[5, 9, 2]])

@@ -12,8 +12,8 @@ from moe_train.cli import main
 from moe_train.data.events.schema import Column, Schema
 from moe_train.data.packing import as_batch
 from moe_train.models.builder import backbone_config
-from moe_train.objectives import make_objective
 from moe_train.objectives.events.baselines import Cases, category_baseline, real_baseline
+from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
 from tests.support import events
 from tests.support.mlflow import only_run
@@ -39,9 +39,9 @@ def prepared(objective, context=0, settings="", step=1):
     )
     counted = torch.tensor([[-100] * context + [0] * (7 - context)])
     batch = batch._replace(targets=counted, answers={"values": torch.tensor([WINDOW])})
-    return make_objective(
-        config, backbone_config(config, 8, events=SCHEMA.model_dump()), step
-    ).prepare(batch)
+    objective = make_objective(config, backbone_config(config, 8, events=SCHEMA.model_dump()))
+    with objective.at(step, 1):
+        return objective.prepare(batch)
 
 
 def wanted(batch):

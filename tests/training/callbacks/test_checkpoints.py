@@ -7,7 +7,7 @@ import pytest
 
 import moe_train
 from moe_train import UserError
-from moe_train.training.callbacks import evaluation
+from moe_train.training import trainer
 from tests.support.layouts import copy_until
 from tests.support.models import assert_close
 from tests.support.runs import series
@@ -25,9 +25,9 @@ def scripted(monkeypatch):
     def script(*losses):
         def metrics(observe, *_):
             names = "val/loss", "val/perplexity", "val/bits_per_byte"
-            return dict.fromkeys(names, losses[observe.args[0] - 1])
+            return dict.fromkeys(names, losses[observe.__self__.step - 1])
 
-        monkeypatch.setattr(evaluation, "validation_metrics", metrics)
+        monkeypatch.setattr(trainer, "validation_metrics", metrics)
 
     return script
 

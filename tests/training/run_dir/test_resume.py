@@ -15,15 +15,15 @@ from tests.support.text import write_corpus
 
 def crash(monkeypatch, step, *overrides):
     """Train until the given step has been logged, and fail there."""
-    after_step = Progress.after_step
+    on_step = Progress.on_step
 
-    def failing(self, event):
-        after_step(self, event)
-        if event.step == step:
+    def failing(self, run, result):
+        on_step(self, run, result)
+        if run.step == step:
             raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(Progress, "after_step", failing)
+        patch.setattr(Progress, "on_step", failing)
         with pytest.raises(MemoryError):
             moe_train.train(None, *overrides)
 

@@ -79,14 +79,14 @@ def test_without_being_asked_for_a_spike_only_raises_an_alarm(settings):
 
 
 def poisoned(from_call, calls):
-    run, made = Causal.run, []
+    run, made = Causal.loss, []
 
     def rigged(self, model, batch):
         made.extend([1] * model.training)
-        outcome, bad = run(self, model, batch), from_call <= len(made) < from_call + calls
-        return outcome._replace(loss=outcome.loss * (math.nan if bad else 1))
+        loss, bad = run(self, model, batch), from_call <= len(made) < from_call + calls
+        return loss * (math.nan if bad else 1)
 
-    return patch.object(Causal, "run", rigged)
+    return patch.object(Causal, "loss", rigged)
 
 
 def test_steps_that_are_not_finite_go_back_to_the_start_if_need_be(quick):
@@ -118,7 +118,7 @@ def test_skipped_rows_stay_out_of_later_epochs_and_other_rows_keep_their_places(
         Sampler(prepare_corpus(data).train, data, Batching(1, 4, 1), 0) for _ in range(2)
     )
     places = skipping.places(2, 3)
-    skipping.skip(places, after_step=2)
+    skipping.skip(places, on_step=2)
     for draw in range(3 * plain.rows):
         was, now = plain.row(draw)[1], skipping.row(draw)[1]
         assert (0, now) not in places if draw >= 8 and (0, was) in places else now == was

@@ -1,0 +1,189 @@
+"""`moe_train.Monitor`: the early-step print-outs, the metrics and the alarms, in any loop."""
+
+import math
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from moe_train.config.routing import PathsConfig
+from moe_train.config.schema import Config
+from moe_train.config.validation import validate
+from moe_train.diagnostics.alarms import Watch, news_of
+from moe_train.diagnostics.inspection import Inspection, diagnostic_lines, inspect
+from moe_train.diagnostics.metrics import step_metrics
+from moe_train.diagnostics.observer import Observer
+from moe_train.engines.engine import Engine
+from moe_train.engines.factory import as_engine
+from moe_train.files import user_path
+from moe_train.models.hf.layer import observe_layers
+from moe_train.records import StepResult
+from moe_train.tracking.console import Console, step_figures
+from moe_train.tracking.metrics_log import MetricsLog
+from moe_train.tracking.status import Alarm
+
+
+def reading_engine(model: nn.Module) -> Engine:
+    """Through which to read gradients. Nothing steps its optimizer."""
+    observe_layers(model)
+    return as_engine(model, torch.optim.SGD(model.parameters()))
+
+
+class Reporter:
+    """Turns each step's result into print-outs, alarms and named metrics."""
+
+    def __init__(self, engine: Engine, config: Config, console: bool) -> None:
+        layers = engine.anatomy.layers
+        paths = next((x.path_router.paths for x in layers if x.path_router), PathsConfig())
+        self.watch = Watch(config.alarms, [layer.config for layer in layers], paths)
+        self.console = Console(quiet=not (console and engine.ranks.is_first))
+
+    def report(
+        self,
+        step: int,
+        result: StepResult,
+        inspection: Inspection | None,
+        has_loss: bool,
+        overflow: bool = False,
+    ) -> dict[str, float]:
+        for line in diagnostic_lines(result, inspection) if inspection else ():
+            self.console.line("diag", f"{step}  {line}")
+        for alarm in self.watch.observe(step, result, overflow, has_loss):
+            self.console.line("alarm", f"{step}  {news_of(alarm)}")
+        unknown = {
+            "train/perplexity": True,  # since the loss may be any
+            "train/loss": not has_loss,
+            "train/lr": math.isnan(result.lr),
+        }
+        metrics = {k: v for k, v in step_metrics(result).items() if not unknown.get(k)}
+        return metrics | {"alarms/active": self.watch.active}
+
+
+class Monitor:
+    """Shows what a model's routers do. Make one on every rank, and call `step` once for each step.
+
+    Args:
+        model: a module with MoE layers, as you call it: alone, or in DDP, FSDP2 or DeepSpeed.
+        every: steps between logged metrics.
+        diag_steps: first steps that are all logged, with `[diag]` lines.
+        console: print those, the metrics and the alarms.
+        file: a JSON Lines file to append the metrics to.
+        mlflow: log the metrics and the alarms to MLflow's active run.
+        balance, alarms: the config's sections of those names, or some of their keys.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        every: int = 10,
+        diag_steps: int = 10,
+        console: bool = True,
+        file: str | os.PathLike[str] | None = None,
+        mlflow: bool = False,
+        balance: Mapping[str, Any] | None = None,
+        alarms: Mapping[str, Any] | None = None,
+    ) -> None:
+        sections = {"balance": dict(balance or {}), "alarms": dict(alarms or {})}
+        config = validate({"log": {"every": every, "diag_steps": diag_steps}, **sections})
+        if config.balance.bias_rate or config.balance.scope != "sequence":
+            raise ValueError(
+                "Monitor moves no router's state; give bias_rate and scope to train_step"
+            )
+        engine, self._log = reading_engine(model), config.log
+        self._reporter = Reporter(engine, config, console)
+        self._file = MetricsLog(user_path(file)) if file and engine.ranks.is_first else None
+        self._mlflow = None
+        if mlflow and engine.ranks.is_first:
+            from moe_train.tracking.mlflow_active import ActiveRun
+
+            self._mlflow = ActiveRun()
+        self._observer, self._added_aux = Observer(engine, config.balance), False
+        self._go_to(0)
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        """All that have been raised."""
+        return self._reporter.watch.alarms
+
+    def aux_loss(self) -> Tensor:
+        """The last forward pass's weighted auxiliary losses, for a token. Add it to your loss."""
+        if self._observer.last is None:
+            raise RuntimeError(
+                "aux_loss follows a forward pass in training mode, outside train_step"
+            )
+        (contexts, sums), self._added_aux = self._observer.last, True
+        self._observer.balancer.check_differentiable(contexts)
+        return sums.routing.penalty / sums.tokens.clamp_min(1)
+
+    def step(self, outcome: StepResult | Tensor | float | None = None) -> dict[str, float]:
+        """Returns the step's metrics, over all ranks.
+
+        Give it the result of `train_step`. In a loop without that, give it this rank's loss, after
+        the last backward pass and before clipping and the optimizer's step.
+        """
+        step, observer = self.steps + 1, self._observer
+        result = outcome if isinstance(outcome, StepResult) else self._measure(outcome)
+        self._add_output_logits()
+        overflow = observer.engine.gradient_scale != 1 and math.isfinite(result.loss)
+        has_loss = outcome is not None
+        metrics = self._reporter.report(step, result, observer.inspection, has_loss, overflow)
+        if step <= self._log.diag_steps or step % self._log.every == 0:
+            self._reporter.console.line("step", f"{step}  {step_figures(metrics)}")
+            if self._file:
+                self._file.write(step, metrics)
+            if self._mlflow:
+                self._mlflow.log(step, metrics, self.alarms)
+        self._go_to(step)
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "watch": self._reporter.watch.state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._reporter.watch.restore(state["watch"])
+        self._go_to(state["steps"])
+
+    def close(self) -> None:
+        """Remove its hooks, and wait for MLflow."""
+        self._observer.close()
+        if self._mlflow:
+            self._mlflow.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _measure(self, loss: Tensor | float | None) -> StepResult:
+        if self._observer.engine.is_accumulating:
+            raise RuntimeError(
+                "call monitor.step only where engine.is_gradient_accumulation_boundary()"
+            )
+        mean = loss.item() if isinstance(loss, Tensor) else loss or 0.0
+        result, _ = self._observer.take(mean, with_gradients=True)
+        if not self._added_aux:  # then the weights are not those of the loop's loss
+            del result.aux["total"]
+        return result
+
+    def _add_output_logits(self) -> None:
+        """`train_step` never has a transformers model's logits whole, so they take another pass."""
+        engine, found, batch = (
+            self._observer.engine,
+            self._observer.inspection,
+            self._observer.batch,
+        )
+        model = engine.model
+        is_lm = isinstance(model, PreTrainedModel) and model.get_output_embeddings() is not None
+        if found and batch and is_lm and "output" not in found.logits:
+            with engine.evaluating():
+                found.logits.update(engine.forward(partial(inspect, model), batch).logits)
+
+    def _go_to(self, steps: int) -> None:
+        self.steps = steps  # that are done
+        self._observer.inspection = Inspection({}, {}) if steps < self._log.diag_steps else None

@@ -1,0 +1,64 @@
+"""Adds up what a step did over its micro-batches and ranks, in one all-reduce."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_train.diagnostics.gradients import squared_norms, with_total
+from moe_train.diagnostics.routing import path_stats, routing_stats
+from moe_train.engines.engine import Engine
+from moe_train.flat_vectors import flattened, unflattened
+from moe_train.models.components import COMPONENTS
+from moe_train.models.moe.auxiliary import RoutingSums
+from moe_train.objectives.objective import Tallies, mean_loss
+from moe_train.records import Shard, StepResult
+
+
+class Sums(NamedTuple):
+    """Of one micro-batch. Each tensor adds up over micro-batches and ranks."""
+
+    loss: Tensor
+    terms: Tensor  # that the objective scores
+    tokens: Tensor
+    routing: RoutingSums
+    tallies: Tallies  # the objective's
+
+
+def measure(
+    engine: Engine, parts: list[Sums], gradients: list[Shard], gradient_scale: float
+) -> tuple[StepResult, Sums]:
+    """The result before clipping, `applied` if all is finite. And the totals, on the CPU."""
+    anatomy = engine.anatomy
+    owned = [shard for shard in gradients if engine.owns(shard.name)]
+    norms_part = squared_norms(owned, anatomy, engine.ranks.device)
+    sums_part = torch.stack([flattened(part) for part in parts]).sum(0)
+    packed = engine.ranks.sum(torch.cat([flattened(norms_part), sums_part])).cpu()
+    (squares, expert_squares), sums = unflattened(packed, (norms_part, parts[0]))
+
+    routing, tokens, loss = sums.routing, int(sums.tokens), mean_loss(sums.loss, sums.terms).item()
+    totals = routing.aux | {"total": routing.penalty}
+    aux = {name: total.item() / max(tokens, 1) for name, total in totals.items()}
+    trained = (name for name in anatomy.components if name not in engine.frozen)
+    places = dict.fromkeys((anatomy.blocks.get(name), anatomy.components[name]) for name in trained)
+    present, by_block = {kind for _, kind in places}, (squares.sqrt() / gradient_scale).tolist()
+    all_norms = zip(COMPONENTS, (squares.sum(0).sqrt() / gradient_scale).tolist(), strict=True)
+    norms = {str(name): norm for name, norm in all_norms if name in present}
+    expert_norms = expert_squares.sqrt() / gradient_scale
+    return StepResult(
+        loss=loss,
+        aux=aux,
+        tokens=tokens,
+        lr=math.nan,
+        applied=all(map(math.isfinite, [loss, *aux.values(), *norms.values()])),
+        grad_norms=with_total(norms),
+        clipped_norms={},
+        routing=routing_stats(anatomy, routing.experts, expert_norms) if routing.experts else None,
+        paths=path_stats(anatomy, routing.paths) if routing.paths else None,
+        block_norms={
+            (b, kind): by_block[-1 if b is None else b][COMPONENTS.index(kind)]
+            for b, kind in places
+        },
+        figures={},
+    ), sums

@@ -1,0 +1,66 @@
+"""Computes the experts of transformers' own MoE blocks, through its experts interface."""
+
+import copy
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
+
+from moe_train.models.moe.experts import Experts
+from moe_train.records import NOTHING
+from moe_train_kernels.integration import fused_forward, misfit
+
+_IMPLEMENTATION = "moe_train_stack"
+
+
+class TransformersExperts(Experts):
+    """The stacks stay in transformers' module, under their names."""
+
+    def __init__(self, module: nn.Module, *sizes: int) -> None:
+        super().__init__(*sizes)
+        self._holder = (module,)  # in a tuple, or it would become a child of this module
+        self._misfit = misfit(module)
+
+    @property
+    def holder(self) -> Any:
+        return self._holder[0]
+
+    @property
+    def why_unfused(self) -> str | None:
+        return self._misfit and f"they have {self._misfit}"
+
+    def take_over(self) -> None:
+        """Have the module call us. Its config is copied, since other models may share that."""
+        if self.holder.config._experts_implementation != _IMPLEMENTATION:
+            self.holder.stack, self.holder.config = self, copy.copy(self.holder.config)
+            self.holder.config._experts_implementation = {"": _IMPLEMENTATION}
+
+    def compute(self, hidden: Tensor, indices: Tensor, weights: Tensor, **stacks: Tensor) -> Tensor:
+        view = _View(self.holder, stacks)
+        output: Tensor = grouped_mm_experts_forward(view, hidden, indices, weights)
+        return output
+
+    def _run(self, *routed: Tensor, stacks: dict[str, Tensor], **options: Any) -> Tensor:
+        if self._misfit:
+            return super()._run(*routed, stacks=stacks, **options)
+        return fused_forward(_View(self.holder, stacks), *routed, backend=self.backend, **options)
+
+
+class _View:
+    """transformers' module, with other tensors for its stacks."""
+
+    def __init__(self, module: nn.Module, stacks: dict[str, Tensor]) -> None:
+        self._module, self._stacks = module, stacks
+        self.num_experts = len(self.down_proj)
+
+    def __getattr__(self, name: str) -> Any:
+        found = self._stacks[name] if name in self._stacks else getattr(self._module, name)
+        return MethodType(found.__func__, self) if isinstance(found, MethodType) else found
+
+
+def _forward(module: Any, *args: Tensor, adapted: Any = NOTHING, **kwargs: Tensor) -> Any:
+    return module.stack.forward(*args, *kwargs.values(), adapted=adapted)
+
+
+ExpertsInterface.register(_IMPLEMENTATION, _forward)

@@ -1,0 +1,166 @@
+"""The objectives of `train_step`, whose model and batches are the user's."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+
+from moe_train.config.schema import Config
+from moe_train.data.packing import FIELDS, as_batch
+from moe_train.models.architectures import architecture_of
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.readout import target_loss
+from moe_train.objectives.objective import Objective
+from moe_train.records import IGNORE, Batch
+
+LossFunction = Callable[[Any, dict[str, Any]], Tensor]
+CountFunction = Callable[[dict[str, Any]], Tensor | float]
+
+_PASS_LOSS = "pass loss=, a function of the model and a batch that gives the mean loss"
+
+
+class _NextToken(Objective):
+    """Of a transformers causal LM, whose logits need never exist all at once."""
+
+    def __init__(self, config: Config, model: Any) -> None:
+        super().__init__(config, getattr(model, "config", None))
+        forward = getattr(model, "_orig_mod", model).forward  # inside torch.compile
+        self._parameters = inspect.signature(forward).parameters
+
+    def read(self, given: Mapping[str, Any]) -> Batch:
+        extra = {key: value for key, value in given.items() if key not in FIELDS}
+        if strays := [key for key in extra if key not in self._parameters]:
+            raise ValueError(
+                f"a batch has {strays[0]}, which is none of {', '.join(FIELDS)} and no argument of "
+                f"the model's forward; remove it, or {_PASS_LOSS}"
+            )
+        return as_batch({key: given[key] for key in FIELDS if key in given})._replace(
+            features=extra
+        )
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return target_loss(model, batch)
+
+
+class _ReturnedLogits(_NextToken):
+    """Of any module that takes the ids first."""
+
+    def read(self, given: Mapping[str, Any]) -> Batch:
+        batch = super().read(given)
+        features: dict[str, Any] = {}
+        if "position_ids" in given:  # with no mask and no cache, transformers keeps documents apart
+            if not self._takes("position_ids"):
+                raise ValueError(
+                    f"the model takes no position_ids; leave them out, or {_PASS_LOSS}"
+                )
+            features = {"position_ids": batch.position_ids}
+            features |= (
+                {"use_cache": False} if "use_cache" in self._parameters or self.backbone else {}
+            )
+        elif "attention_mask" in given and self._takes("attention_mask"):
+            features = {"attention_mask": given["attention_mask"]}
+        elif (batch.valid[:, 1:] > batch.valid[:, :-1]).any():
+            raise ValueError("the model takes no attention_mask, so pad on the right")
+        return batch._replace(features={**batch.features, **features})
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        logits = _logits_in(model(batch.input_ids, **batch.features))
+        if logits.shape[:-1] != batch.targets.shape:
+            raise ValueError(
+                f"for ids of shape {list(batch.targets.shape)}, the model gave "
+                f"{list(logits.shape)}; return each position's logits, or {_PASS_LOSS}"
+            )
+        logits, targets = logits.flatten(0, 1).float(), batch.targets.flatten()
+        return cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
+
+    def _takes(self, name: str) -> bool:
+        return any(p.name == name or p.kind is p.VAR_KEYWORD for p in self._parameters.values())
+
+
+class _Function(_NextToken):
+    def __init__(
+        self, config: Config, model: Any, loss: LossFunction, count: CountFunction | None
+    ) -> None:
+        super().__init__(config, model)
+        self._loss, self._count = loss, count
+
+    def read(self, given: Mapping[str, Any]) -> Batch:
+        read = (key for key in FIELDS if key in given and (key != "labels" or _by_token(given)))
+        return as_batch({key: given[key] for key in read})._replace(answers=dict(given))
+
+    def count(self, batch: Batch) -> Tensor:
+        given = dict(batch.answers)
+        if self._count:
+            return torch.as_tensor(self._count(given), device=batch.valid.device)
+        return super().count(batch) if _by_token(given) else (given["labels"] != IGNORE).sum()
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        mean, count = self._loss(model, dict(batch.answers)), self.count(batch)
+        if not isinstance(mean, Tensor) or mean.ndim:
+            raise ValueError(f"loss= must return one number as a tensor; got {mean!r:.60}")
+        return (mean.float() * count).where(count > 0, 0)  # the mean of nothing is NaN
+
+
+def objective_for(
+    model: nn.Module, config: Config, loss: LossFunction | None, count: CountFunction | None
+) -> _NextToken:
+    if loss:
+        return _Function(config, model, loss, count)
+    if count:
+        raise ValueError("count= goes with loss=")
+    if not isinstance(model, PreTrainedModel):
+        return _ReturnedLogits(config, model)
+    if obstacle := architecture_of(model.config).not_causal():
+        raise ValueError(f"train_step predicts next tokens, but {obstacle}; use moe_train.train")
+    if not type(model).forward.__module__.startswith("transformers"):  # it may add a loss
+        warnings.warn(
+            f"train_step gives {type(model).__name__} no labels; to train on a loss of its own, "
+            f"{_PASS_LOSS}",
+            stacklevel=3,
+        )
+        return _ReturnedLogits(config, model)
+    if model.get_output_embeddings() is None:
+        raise TypeError(f"{type(model).__name__} is no causal LM; {_PASS_LOSS}")
+    if getattr(model.config, "output_router_logits", False):
+        if not moe_layers(model):
+            return _ReturnedLogits(config, model)
+        warnings.warn("balance= takes the place of the model's own auxiliary loss", stacklevel=3)
+    return _NextToken(config, model)
+
+
+def _by_token(given: Mapping[str, Any]) -> bool:
+    """Whether it has a label for each token, or none. A classifier has one for each sequence."""
+    return len({given[key].shape for key in ("input_ids", "labels") if key in given}) < 2
+
+
+def _logits_in(output: Any) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping):
+        parts = dict(output)
+    elif isinstance(output, tuple | list):
+        parts = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+    else:
+        parts = {name: getattr(output, name) for name in dir(output) if not name.startswith("_")}
+    for name, part in parts.items():
+        if part is not None and ("loss" in str(name) or any(map(_is_number, tree_leaves(part)))):
+            raise ValueError(
+                f"the model returns a loss (as its output {name!r}), which train_step would "
+                f"ignore; {_PASS_LOSS}"
+            )
+    logits = parts.get("logits", output[0] if isinstance(output, tuple | list) else None)
+    if not isinstance(logits, Tensor):
+        raise ValueError(
+            f"the model must return logits: alone, first in a tuple, or as .logits; or {_PASS_LOSS}"
+        )
+    return logits
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and value.is_floating_point()

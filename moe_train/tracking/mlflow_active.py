@@ -1,0 +1,22 @@
+"""Logs to the MLflow run of a user's own program, off the step's path."""
+
+from collections.abc import Mapping
+
+import mlflow
+
+from moe_train.tracking.mlflow_mirror import Names
+from moe_train.tracking.status import Alarm
+
+
+class ActiveRun:
+    def __init__(self) -> None:
+        self._name, self._alarms = Names(), 0
+
+    def log(self, step: int, metrics: Mapping[str, float], alarms: list[Alarm]) -> None:
+        mlflow.log_metrics({self._name(k): v for k, v in metrics.items()}, step, synchronous=False)
+        for alarm in alarms[self._alarms :]:
+            self._alarms += 1
+            mlflow.set_tag(f"alarm.{self._alarms}", str(alarm), synchronous=False)
+
+    def flush(self) -> None:
+        mlflow.flush_async_logging()

@@ -1,0 +1,29 @@
+"""What a step must know of its global batch before any forward pass, in one all-reduce."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_train.engines.distributed.ranks import Ranks
+from moe_train.flat_vectors import flattened, unflattened
+from moe_train.objectives.objective import Objective
+from moe_train.records import Batch
+
+
+class Counts(NamedTuple):
+    terms: Tensor  # that the objective scores
+    tokens: Tensor  # at least 1
+    first_rows: Tensor  # of each of this rank's micro-batches
+
+
+def count(objective: Objective, batches: list[Batch], ranks: Ranks) -> Counts:
+    sizes = torch.tensor([len(batch.valid) for batch in batches], device=ranks.device)
+    own = (
+        torch.stack([objective.count(batch) for batch in batches]).sum(0),
+        torch.stack([batch.valid.sum() for batch in batches]).sum(),
+        sizes.sum() * (torch.arange(ranks.size, device=ranks.device) == ranks.rank),
+    )
+    terms, tokens, rows = unflattened(ranks.sum(flattened(own)), own)
+    first_rows = rows[: ranks.rank].sum().long() + sizes.cumsum(0) - sizes
+    return Counts(terms, tokens.long().clamp_min(1), first_rows)

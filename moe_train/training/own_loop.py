@@ -1,0 +1,73 @@
+"""`moe_train.train_step`: the step, for a model and a loop of the user's own."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from moe_train.config.fields import Precision
+from moe_train.config.routing import BalanceConfig
+from moe_train.config.validation import validate
+from moe_train.engines.factory import as_engine
+from moe_train.models.hf.layer import adopt_layers
+from moe_train.objectives.own_model import CountFunction, LossFunction, objective_for
+from moe_train.records import StepResult
+from moe_train.training.precision import LossScale
+from moe_train.training.step import StepSettings, run_step
+
+
+def train_step(
+    model: nn.Module,
+    batches: Mapping[str, Any] | Iterable[Mapping[str, Any]],
+    optimizer: Optimizer | None = None,
+    loss: LossFunction | None = None,
+    *,
+    count: CountFunction | None = None,
+    lr: float | None = None,
+    clip: float | None = None,
+    component_clip: Mapping[str, float] | None = None,
+    balance: BalanceConfig | Mapping[str, Any] | None = None,
+    precision: Precision | None = None,
+    loss_scale: LossScale | None = None,
+) -> StepResult:
+    """Take one optimizer step from your own loop. Call it on every rank.
+
+    Args:
+        model: any module, alone or inside DDP, FSDP2 or a DeepSpeed engine.
+        batches: this rank's micro-batches, or just one. Each has `input_ids`, and may have
+            `labels`, `attention_mask` and `position_ids`, with transformers' meanings, and
+            other keys.
+        optimizer: not needed with a DeepSpeed engine, which has its own.
+        loss: `loss(model, batch)` gives a micro-batch's mean loss. By default it is the next
+            token's cross-entropy.
+        count: `count(batch)` gives the number of terms in that mean. By default its labels'.
+        lr: the learning rate for this step. By default the optimizer keeps its own.
+        clip: threshold for the whole gradient's norm; 0 is off. By default the DeepSpeed
+            engine's `gradient_clipping` if it has one, else 1.0.
+        component_clip: thresholds for single components, applied first.
+        balance: the config's `balance` section, or some of its keys.
+        precision: autocast fp32 weights to `bf16` or `fp16`. By default the weights' own dtype.
+        loss_scale: for `fp16` without DeepSpeed's own scaling; pass the same one at every step.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"train_step takes a torch module; got {type(model).__name__}")
+    adopt_layers(model)
+    engine = as_engine(model, optimizer)
+    if clip is None:
+        clip = 1.0 if engine.clip is None else engine.clip
+    elif engine.clip not in (None, clip):
+        raise ValueError(f"clip is {clip}, but the engine's gradient_clipping is {engine.clip}")
+    if precision == "fp16" and engine.dtype == torch.float32 and loss_scale is None:
+        raise ValueError("fp16 gradients underflow without loss_scale=moe_train.LossScale()")
+    train = {"clip": clip, "component_clip": dict(component_clip or {})}
+    config = validate({"balance": dict(balance or {}), "train": train})
+    objective = objective_for(engine.model, config, loss, count)
+    given = [batches] if isinstance(batches, Mapping) else list(batches)
+    if not given:
+        raise ValueError("a step needs at least one micro-batch")
+    clipping = config.train.clip, config.train.component_clip
+    settings = StepSettings(config.balance, lr, *clipping, precision, loss_scale)
+    engine.model.train()
+    return run_step(engine, objective, [objective.read(batch) for batch in given], settings)

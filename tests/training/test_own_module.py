@@ -1,0 +1,180 @@
+"""`train_step` on a module that is not transformers'."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import moe_train
+from tests.support.engines import LAYOUTS, wrap
+from tests.support.families import saved, stock
+from tests.support.layouts import sampled
+from tests.support.models import (
+    ALL_LOSSES,
+    NO_LOSSES,
+    assert_close,
+    ragged_batch,
+    step_gradients,
+    tiny_model,
+    weights_of,
+)
+from tests.support.own_models import Net, load_loss, router_logits
+from tests.support.ranks import run_ranks
+
+SIZES = [3, 1, 2, 2]  # of the micro-batches: two for each rank
+
+
+def batch_with_extras(seed=0):
+    return ragged_batch(seed) | {"shift": torch.linspace(-1, 1, 8)}
+
+
+def unevenly(batch):
+    parts = zip(*(tensor.split(SIZES) for tensor in batch.values()), strict=True)
+    return [dict(zip(batch, part, strict=True)) for part in parts]
+
+
+def own_loss(model, batch):
+    logits = model(batch["input_ids"], batch["shift"])
+    return cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:])
+
+
+@pytest.mark.parametrize("loss", [None, own_loss])
+@pytest.mark.parametrize("reentrant", [None, False])
+def test_uneven_accumulation_gives_plain_autograds_gradients(loss, reentrant):
+    batch, plain = batch_with_extras(), Net()
+    batch["labels"][3] = -100  # a whole micro-batch
+    seen, valid = router_logits(b.ffn.gate for b in plain.blocks), batch["attention_mask"].bool()
+    expected = own_loss(plain, batch)
+    load = (load_loss(seen[0], valid, 2) + load_loss(seen[1], valid, 3)) / 2
+    (expected + 0.3 * load).backward()
+
+    balance = NO_LOSSES | {"load": 0.3}
+    result, gradients = step_gradients(Net(reentrant), unevenly(batch), loss=loss, balance=balance)
+    assert_close(gradients, {name: p.grad for name, p in plain.named_parameters()})
+    assert (result.loss, result.aux["load"]) == pytest.approx((expected.item(), load.item()))
+    assert set(result.grad_norms) == {
+        "total",
+        "embedding",
+        "router",
+        "experts",
+        "norm",
+        "output",
+        "other",
+    }
+    assert result.routing.layers == (0, 1)
+    for counts, logits, top_k in zip(result.routing.counts, seen, (2, 3), strict=True):
+        direct = logits[valid.flatten()].topk(top_k).indices.flatten().bincount(minlength=6)
+        assert counts.tolist() == direct.tolist()
+
+
+def two_steps(model, optimizer, part):
+    """One with the default loss, and one with the user's."""
+    options = {"lr": 0.5, "clip": 0, "balance": ALL_LOSSES | {"bias_rate": 0.01}}
+    return [
+        moe_train.train_step(model, part(batch_with_extras(seed)), optimizer, loss, **options).loss
+        for seed, loss in enumerate([None, own_loss])
+    ]
+
+
+def noisy_net():
+    return Net(reentrant=False, noise=0.3, capacity_factor=1.2)
+
+
+def on_two_ranks(layout):
+    model = noisy_net()
+    wrapped, optimizer, gather = wrap(model, LAYOUTS[layout], 2, model.blocks)
+    first = 2 * dist.get_rank()
+    return two_steps(wrapped, optimizer, lambda b: unevenly(b)[first : first + 2]), gather()
+
+
+@pytest.mark.parametrize(
+    "layout", sampled([(name,) for name in LAYOUTS], [("ddp",), ("fsdp",), ("zero2",), ("zero3",)])
+)
+def test_two_ranks_take_the_step_of_one_process(layout):
+    model = noisy_net()
+    losses = two_steps(model, torch.optim.SGD(model.parameters()), lambda batch: batch)
+    for theirs, weights in run_ranks(2, on_two_ranks, layout):
+        assert theirs == pytest.approx(losses, rel=1e-6)
+        assert_close(weights, weights_of(model))
+
+
+class Wrapping(Net):
+    def __init__(self, wrapper):
+        super().__init__()
+        self.wrapper = wrapper
+
+    def forward(self, ids):
+        return self.wrapper(super().forward(ids))
+
+
+@pytest.mark.parametrize(
+    "wrapper", [lambda x: (x, None), lambda x: {"logits": x}, lambda x: SimpleNamespace(logits=x)]
+)
+def test_logits_may_come_in_a_tuple_or_by_name(wrapper):
+    losses = (step_gradients(m, ragged_batch())[0].loss for m in (Wrapping(wrapper), Net()))
+    assert len(set(losses)) == 1
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message"),
+    [
+        (lambda x: (x, x.mean()), "returns a loss"),
+        (lambda x: (x.mean(), x), "returns a loss"),
+        (lambda x: (x, [{"z": x.mean()}]), "returns a loss"),
+        (lambda x: {"logits": x, "aux_loss": x.mean(2)}, "'aux_loss'"),
+        (lambda x: SimpleNamespace(logits=x, loss=x.mean()), "'loss'"),
+        (lambda x: x[:, -1:], "each position's logits"),
+        (lambda x: {"scores": x}, "must return logits"),
+    ],
+)
+def test_a_returned_loss_is_never_ignored(wrapper, message):
+    with pytest.raises(ValueError, match=message):
+        step_gradients(Wrapping(wrapper), ragged_batch())
+
+
+def test_a_transformers_models_own_auxiliary_loss_is_not_dropped_unsaid():
+    model = stock(saved("mixtral"))
+    model.config.output_router_logits = True
+    with pytest.warns(UserWarning, match="takes the place of the model's own auxiliary loss"):
+        step_gradients(model, ragged_batch())
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "message"),
+    [
+        (Net, {"label": torch.zeros(8, 12)}, "a batch has label"),
+        (Net, {"position_ids": torch.zeros(8, 12).long()}, "takes no position_ids"),
+        (Net, {"attention_mask": ragged_batch()["attention_mask"].flip(1)}, "pad on the right"),
+        (lambda: Net(reentrant=True), {}, "use_reentrant=False"),
+    ],
+)
+def test_what_would_train_wrongly_is_refused(model, change, message):
+    with pytest.raises(ValueError, match=message):
+        step_gradients(model(), ragged_batch() | change)
+
+
+def test_a_layer_that_runs_twice_counts_both_passes():
+    layer = moe_train.MoE(8, 4)
+    model = nn.Sequential(nn.Embedding(50, 8), layer, layer, nn.Linear(8, 50))
+    result, _ = step_gradients(model, ragged_batch())
+    assert result.routing.counts.sum() == 2 * 2 * result.tokens
+
+
+def test_a_classifier_weighs_its_micro_batches_by_their_sequences_or_by_a_count():
+    def classify(model, batch):
+        return cross_entropy(model(batch["input_ids"])[:, 0], batch["labels"], label_smoothing=0.1)
+
+    batch = ragged_batch() | {"labels": torch.arange(8)}
+    whole = step_gradients(Net(), batch, loss=classify)[1]
+    assert_close(step_gradients(Net(), unevenly(batch), loss=classify)[1], whole)
+    evenly = step_gradients(Net(), unevenly(batch), loss=classify, count=lambda _: 1)[0]
+    means = [classify(Net(), part).item() for part in unevenly(batch)]
+    assert evenly.loss == pytest.approx(sum(means) / 4)
+
+
+def test_our_models_own_loss_gets_the_auxiliary_losses_once():
+    own = step_gradients(tiny_model(), ragged_batch(), loss=lambda m, batch: m(**batch).loss)
+    assert_close(own[1], step_gradients(tiny_model(), ragged_batch())[1])
