@@ -75,6 +75,7 @@ setup(
             "pytest-timeout",
             "pytest-xdist",
             "ruff",
+            "trl",
             "types-python-dateutil",
             "types-PyYAML",
         ],

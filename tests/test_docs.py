@@ -1,5 +1,6 @@
 import re
 import runpy
+from pathlib import Path
 
 import pytest
 
@@ -35,9 +36,28 @@ def test_the_yaml_examples_are_valid_configs(page, tmp_path):
     assert "code" not in moe_train.load_config(tmp_path / "example.yaml").data.train
 
 
-def test_the_own_loop_example_trains(capsys):
-    exec(blocks("docs/python.md", "python")[1], {})
-    assert len(capsys.readouterr().out.splitlines()) == 3
+def test_the_own_loop_examples_train():
+    with_step, _, by_hand, _ = blocks("docs/own-code.md", "python")
+    exec(with_step + by_hand, names := {})
+    assert names["result"].applied
+    assert names["metrics"]["aux/total"] > 0
+
+
+def test_the_classes_on_the_extending_page_train(finished_run, quick, tuning):
+    Path("page.py").write_text("\n".join(blocks("docs/extending.md", "python")))
+    parts = (
+        "objective={name: page:Focal, args: {gamma: 1}}",
+        "model.moe.expert=page:ReluExperts",
+        "balance.extra.spread={class: page:Spread, weight: 0.01}",
+        "optim.name=page:RowNormalised",
+        "train={clip: 0.001, callbacks: [{class: page:Patience, args: {limit: 2}}]}",
+    )
+    run = moe_train.train(None, *quick, *parts)
+    assert run.step == 3
+    assert {"val/nll", "aux/spread", "train/clipped_steps"} <= run.metrics.keys()
+    pairs = f"objective={{name: page:PreferForwards, args: {{reference: {finished_run.dir}}}}}"
+    run = moe_train.train(None, *tuning, f"run.init_from={finished_run.dir}", pairs)
+    assert run.metrics["val/margin"] > 0
 
 
 def test_the_stock_transformers_example_takes_our_op():
