@@ -33,11 +33,15 @@ class Seam(NamedTuple):
 
     def build(self, name: str, *ours: Any, **arguments: Any) -> Any:
         """An instance. `arguments` are those that the config gives it."""
-        kind = self.load(name)
+        signature = inspect.signature(kind := self.load(name))
         try:
-            inspect.signature(kind).bind(*ours, **arguments)
+            signature.bind_partial(*ours, **arguments)  # first, so as to name a misspelt one
+            signature.bind(*ours, **arguments)
         except TypeError as error:
-            raise UserError(f"{name} cannot be built with the args given: {error}") from error
+            first = f"{len(ours)} arguments of moe-train's and " if ours else ""
+            raise UserError(
+                f"{name} cannot be built with {first}the args given: {error}"
+            ) from error
         return kind(*ours, **arguments)
 
 

@@ -3,6 +3,7 @@
 R sequences of L positions, T = R * L tokens, E experts, K slots per token, M routed layers.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -92,6 +93,12 @@ class StepResult(NamedTuple):
     paths: PathStats | None
     block_norms: dict[tuple[int | None, str], float]  # by block, or None outside all, and component
     figures: dict[str, float]  # the objective's own, by their metric names
+    dtype: torch.dtype = torch.float32  # that the forward passes computed in
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether a gradient that is not finite only means that fp16 is finding its loss scale."""
+        return self.dtype == torch.float16 and math.isfinite(self.loss)
 
 
 class Shard(NamedTuple):

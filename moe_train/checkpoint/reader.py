@@ -63,8 +63,11 @@ class Checkpoint:
     def backbone(self, trusted: bool = False) -> PreTrainedConfig:
         """A checkpoint's own word is not enough to run code that came with its model."""
         model, settings = self.config().model, self.manifest.backbone
-        if settings.get("model_type") == RoutedConfig.model_type:  # an older one lacks this
-            settings = {"balance": self.manifest.config["balance"], **settings}
+        if settings.get("model_type") == RoutedConfig.model_type:  # the run's own weights count
+            settings = settings | {
+                "balance": self.manifest.config["balance"],
+                "router_aux_loss_coef": None,
+            }
         if not (model.trust_remote_code and settings.get("auto_map")):
             if (backbone := backbone_from(settings)) is not None:
                 return backbone

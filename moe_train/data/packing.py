@@ -64,8 +64,8 @@ def as_batch(batch: Mapping[str, Tensor]) -> Batch:
 
 
 def _check_fields(batch: Mapping[str, Tensor]) -> None:
-    if "input_ids" not in batch or not set(batch) <= set(FIELDS):
-        raise ValueError(f"a batch has input_ids and may have {FIELDS[1:]}; got {list(batch)}")
+    if "input_ids" not in batch:
+        raise ValueError("a batch is a mapping with the key input_ids")
     shapes = {name: list(tensor.shape) for name, tensor in batch.items()}
     if any(len(shape) != 2 or shape != shapes["input_ids"] for shape in shapes.values()):
         raise ValueError(f"a batch's tensors must share one shape [rows, length]; got {shapes}")

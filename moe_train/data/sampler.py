@@ -61,10 +61,10 @@ class Sampler:
         draws = range((first_step - 1) * self._batching.rows, last_step * self._batching.rows)
         return sorted(set(map(self._place, draws)))
 
-    def skip(self, places: Iterable[tuple[int, int]], on_step: int) -> None:
+    def skip(self, places: Iterable[tuple[int, int]], after_step: int) -> None:
         """From then on, in every epoch, other rows of their sources stand in for these."""
         for place in places:
-            draw = on_step * self._batching.rows
+            draw = after_step * self._batching.rows
             self._skipped[place] = min(draw, self._skipped.get(place, draw))
 
     def _place(self, draw: int) -> tuple[int, int]:

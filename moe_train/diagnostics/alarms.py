@@ -87,14 +87,12 @@ class Watch:
         self._loss = {"seen": 0.0, "mean": 0.0, "deviation": 0.0}
         self.spike: str | None = None  # of the last step, whether or not its alarm is ignored
 
-    def observe(
-        self, step: int, result: StepResult, overflow: bool, has_loss: bool = True
-    ) -> Iterator[Alarm]:
-        """The alarms that this step raises or clears. `overflow` is fp16's finding its scale."""
+    def observe(self, step: int, result: StepResult, has_loss: bool = True) -> Iterator[Alarm]:
+        """The alarms that this step raises or clears."""
         self.spike = self._find_spike(result) if has_loss else None
         found = {
             s[:3]: s
-            for s in self._symptoms(step, result, overflow, has_loss)
+            for s in self._symptoms(step, result, has_loss)
             if s.kind not in self._settings.ignore
         }
         active = {(a.kind, a.layer, a.part): a for a in self.alarms if a.cleared_step is None}
@@ -143,13 +141,11 @@ class Watch:
         self._starved, self._loss = torch.tensor(state["starved"]), dict(state["loss"])
         self._lowest = state["lowest"]
 
-    def _symptoms(
-        self, step: int, result: StepResult, overflow: bool, has_loss: bool
-    ) -> Iterator[Symptom]:
+    def _symptoms(self, step: int, result: StepResult, has_loss: bool) -> Iterator[Symptom]:
         if self.spike:
             yield Symptom("loss_spike", None, None, self.spike)
         if not result.applied:
-            if not overflow:
+            if not result.may_overflow:
                 yield Symptom("not_finite", None, None, _where_not_finite(result))
             return
         if step >= self._steady_from + _SETTLING_STEPS and self._loss["seen"]:

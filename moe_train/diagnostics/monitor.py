@@ -21,16 +21,11 @@ from moe_train.engines.engine import Engine
 from moe_train.engines.factory import as_engine
 from moe_train.files import user_path
 from moe_train.models.hf.layer import observe_layers
+from moe_train.models.moe.auxiliary import CUT_OFF
 from moe_train.records import StepResult
 from moe_train.tracking.console import Console, step_figures
 from moe_train.tracking.metrics_log import MetricsLog
 from moe_train.tracking.status import Alarm
-
-
-def reading_engine(model: nn.Module) -> Engine:
-    """Through which to read gradients. Nothing steps its optimizer."""
-    observe_layers(model)
-    return as_engine(model, torch.optim.SGD(model.parameters()))
 
 
 class Reporter:
@@ -43,16 +38,11 @@ class Reporter:
         self.console = Console(quiet=not (console and engine.ranks.is_first))
 
     def report(
-        self,
-        step: int,
-        result: StepResult,
-        inspection: Inspection | None,
-        has_loss: bool,
-        overflow: bool = False,
+        self, step: int, result: StepResult, inspection: Inspection | None, has_loss: bool
     ) -> dict[str, float]:
         for line in diagnostic_lines(result, inspection) if inspection else ():
             self.console.line("diag", f"{step}  {line}")
-        for alarm in self.watch.observe(step, result, overflow, has_loss):
+        for alarm in self.watch.observe(step, result, has_loss):
             self.console.line("alarm", f"{step}  {news_of(alarm)}")
         unknown = {
             "train/perplexity": True,  # since the loss may be any
@@ -94,7 +84,9 @@ class Monitor:
             raise ValueError(
                 "Monitor moves no router's state; give bias_rate and scope to train_step"
             )
-        engine, self._log = reading_engine(model), config.log
+        observe_layers(model)
+        engine = as_engine(model, torch.optim.SGD(model.parameters()))  # nothing steps that
+        self._log = config.log
         self._reporter = Reporter(engine, config, console)
         self._file = MetricsLog(user_path(file)) if file and engine.ranks.is_first else None
         self._mlflow = None
@@ -114,10 +106,13 @@ class Monitor:
         """The last forward pass's weighted auxiliary losses, for a token. Add it to your loss."""
         if self._observer.last is None:
             raise RuntimeError(
-                "aux_loss follows a forward pass in training mode, outside train_step"
+                "aux_loss follows a call of the module itself in training mode, outside train_step"
             )
+        if self._observer.has_aux_loss:
+            raise RuntimeError("the model's loss already has its auxiliary losses; add no more")
         (contexts, sums), self._added_aux = self._observer.last, True
-        self._observer.balancer.check_differentiable(contexts)
+        if self._observer.balancer.is_cut_off(contexts):
+            raise ValueError(CUT_OFF)
         return sums.routing.penalty / sums.tokens.clamp_min(1)
 
     def step(self, outcome: StepResult | Tensor | float | None = None) -> dict[str, float]:
@@ -128,10 +123,8 @@ class Monitor:
         """
         step, observer = self.steps + 1, self._observer
         result = outcome if isinstance(outcome, StepResult) else self._measure(outcome)
-        self._add_output_logits()
-        overflow = observer.engine.gradient_scale != 1 and math.isfinite(result.loss)
-        has_loss = outcome is not None
-        metrics = self._reporter.report(step, result, observer.inspection, has_loss, overflow)
+        self._add_output_logits(result.dtype)
+        metrics = self._reporter.report(step, result, observer.inspection, outcome is not None)
         if step <= self._log.diag_steps or step % self._log.every == 0:
             self._reporter.console.line("step", f"{step}  {step_figures(metrics)}")
             if self._file:
@@ -171,18 +164,16 @@ class Monitor:
             del result.aux["total"]
         return result
 
-    def _add_output_logits(self) -> None:
+    def _add_output_logits(self, dtype: torch.dtype) -> None:
         """`train_step` never has a transformers model's logits whole, so they take another pass."""
-        engine, found, batch = (
-            self._observer.engine,
-            self._observer.inspection,
-            self._observer.batch,
-        )
-        model = engine.model
+        observer, model = self._observer, self._observer.engine.model
+        engine, found = observer.engine, observer.inspection
         is_lm = isinstance(model, PreTrainedModel) and model.get_output_embeddings() is not None
-        if found and batch and is_lm and "output" not in found.logits:
+        if found and observer.batch and is_lm and "output" not in found.logits:
+            autocast = torch.autocast(engine.ranks.device.type, dtype, dtype != engine.dtype)
             with engine.evaluating():
-                found.logits.update(engine.forward(partial(inspect, model), batch).logits)
+                compute = autocast(partial(inspect, model))
+                found.logits.update(engine.forward(compute, observer.batch).logits)
 
     def _go_to(self, steps: int) -> None:
         self.steps = steps  # that are done

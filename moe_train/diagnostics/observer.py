@@ -34,12 +34,17 @@ class Observer:
         self.inspection: Inspection | None = None  # set an empty one to have it filled
         self.batch: Batch | None = None  # the last that `train_step` gave the model
         self.last: tuple[list[RoutingContext], Sums] | None = None
-        self._parts: list[Sums] = []
+        self.has_aux_loss = False  # in the loss that the last pass returned
+        self._dtype, self._parts = engine.dtype, list[Sums]()
         self._open: list[tuple[ExitStack, list[RoutingContext], Inspection | None]] = []
         self._hooks = [
             engine.model.register_forward_pre_hook(self._begin),
             engine.model.register_forward_hook(self._end, with_kwargs=True, always_call=True),
         ]
+
+    def __deepcopy__(self, memo: object) -> "Observer":
+        """A copy of the model has the hooks too, and they pass it over."""
+        return self
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -61,10 +66,13 @@ class Observer:
             result = result._replace(grad_norms={}, block_norms={})
         elif not (gradients or result.grad_norms["total"]):
             raise RuntimeError("the model has no gradients; call it between backward and the step")
-        return result, totals.routing
+        return result._replace(dtype=self._dtype), totals.routing
 
     def _begin(self, model: nn.Module, args: tuple[Any, ...]) -> None:
-        stack, learning = ExitStack(), model.training and torch.is_grad_enabled()
+        stack, learning = (
+            ExitStack(),
+            model is self.engine.model and model.training and torch.is_grad_enabled(),
+        )
         if args and isinstance(args[0], Batch):
             self.batch = args[0]
         summing = learning and self._layers[0].tokens is None  # `train_step` has its own sums
@@ -89,7 +97,10 @@ class Observer:
             placed = [in_batch(*pair, valid) for pair in zip(self._layers, contexts, strict=True)]
             zero = torch.zeros((), device=valid.device)
             sums = Sums(zero, zero, valid.sum(), self.balancer.sums(placed, valid.sum(1)), {})
-            self.last = contexts, sums
+            self.last, device = (contexts, sums), valid.device.type
+            self.has_aux_loss = isinstance(output, Mapping) and {"loss", "aux_loss"} <= set(output)
+            cast = torch.is_autocast_enabled(device)
+            self._dtype = torch.get_autocast_dtype(device) if cast else self.engine.dtype
             self._parts.append(tree_map(Tensor.detach, sums))
 
 

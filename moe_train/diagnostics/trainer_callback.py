@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.distributed.fsdp import FSDPModule
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
@@ -12,9 +13,12 @@ from transformers.trainer_callback import CallbackHandler
 from moe_train.config.routing import BalanceConfig
 from moe_train.config.validation import validate
 from moe_train.diagnostics.inspection import Inspection
-from moe_train.diagnostics.monitor import Reporter, reading_engine
+from moe_train.diagnostics.monitor import Reporter
 from moe_train.diagnostics.observer import Observer
 from moe_train.engines.distributed.ranks import Ranks
+from moe_train.engines.fsdp import FsdpEngine
+from moe_train.engines.plain import PlainEngine
+from moe_train.models.hf.layer import observe_layers
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import StepResult
 from moe_train.tracking.status import Alarm
@@ -55,15 +59,20 @@ class RoutingCallback(TrainerCallback):
             raise ValueError("RoutingCallback needs a process for each GPU; start it with torchrun")
         self.on_train_end()  # in case an error ended the last one
         self._go_first()
-        engine = reading_engine(model)
+        observe_layers(model)
+        kind = FsdpEngine if isinstance(model, FSDPModule) else PlainEngine
+        engine = kind(model, torch.optim.SGD(model.parameters()))  # nothing steps that
         if args.world_size > 1:  # the Trainer keeps its DDP or DeepSpeed wrapper to itself
             engine.ranks = Ranks.of_process_group(args.device)
-        hidden = args.deepspeed_plugin or (args.fsdp and not isinstance(model, FSDPModule))
+        hidden = args.deepspeed_plugin or (args.fsdp and kind is PlainEngine)
         self._has_gradients = not hidden
         if hidden and engine.ranks.is_first:
             logger.warning("under DeepSpeed or FSDP1, a callback sees no gradient norms")
         config = getattr(model, "config", None)
         balance = config.balance_config() if isinstance(config, RoutedConfig) else BalanceConfig()
+        self._steers = not hasattr(model, "peft_config")
+        if self._bias_rate and not self._steers:
+            raise ValueError("a peft adapter is saved without the selection bias; drop bias_rate")
         if self._bias_rate is not None:
             balance.bias_rate = self._bias_rate
         self._observer = Observer(engine, balance)
@@ -78,13 +87,14 @@ class RoutingCallback(TrainerCallback):
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._observer
         result, sums = self._observer.take(self._loss or 0.0, self._has_gradients)
-        if result.applied:
+        if result.applied and self._steers:
             self._observer.balancer.update(sums)
         del result.aux["total"]  # the model and the Trainer decide the weights
-        self.result = result._replace(grad_norms={}, clipped_norms=result.grad_norms)
+        dtype = torch.float16 if args.fp16 else result.dtype
+        self.result = result._replace(grad_norms={}, clipped_norms=result.grad_norms, dtype=dtype)
         step, has_loss, self._loss = state.global_step + 1, self._loss is not None, None
         self._metrics = self._reporter.report(
-            step, self.result, self._observer.inspection, has_loss, overflow=args.fp16
+            step, self.result, self._observer.inspection, has_loss
         )
         self._metrics.pop("train/loss", None)
 

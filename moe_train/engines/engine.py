@@ -134,11 +134,13 @@ class Engine(ABC):
         `keys` has, by parameter name, the state that has an entry for each weight.
         """
         trained = (m for m in self.masters() if m.name not in self.frozen)
+        beside = any(map(self.optimizer.defaults.get, ("fused", "capturable")))  # as torch has them
         for holder, own in {m.holder: keys.get(m.name, []) for m in trained}.items():
             self.optimizer.state.pop(holder, None)
+            device = holder.device if beside else "cpu"
             if own or (counters and not keys):
                 self.optimizer.state[holder] = {key: torch.zeros_like(holder) for key in own} | {
-                    key: n.to(holder.device, copy=True) if isinstance(n, Tensor) else n
+                    key: n.to(device, copy=True) if isinstance(n, Tensor) else n
                     for key, n in counters.items()
                 }
 

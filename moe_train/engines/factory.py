@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
@@ -17,6 +18,8 @@ from moe_train.engines.plain import PlainEngine
 from moe_train.errors import TrainingError
 from moe_train.models.builder import allocate
 
+_WRAPPERS = DistributedDataParallel, DataParallel, FSDPModule, FullyShardedDataParallel
+
 
 def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
     deepspeed = sys.modules.get("deepspeed")  # slow to import, and loaded if an engine exists
@@ -26,7 +29,15 @@ def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
         return DeepSpeedEngine(model)
     if optimizer is None:
         raise ValueError("a module that is not a DeepSpeed engine needs an optimizer")
-    return (FsdpEngine if isinstance(model, FSDPModule) else PlainEngine)(model, optimizer)
+    if isinstance(model, FSDPModule):
+        return FsdpEngine(model, optimizer)
+    engine = PlainEngine(model, optimizer)
+    if hidden := [type(m) for m in engine.model.modules() if isinstance(m, _WRAPPERS)]:
+        raise TypeError(
+            f"cannot work through the {hidden[0].__name__} in this model; give DDP, the root of "
+            "fully_shard or a DeepSpeed engine as the outermost module, and compile inside it"
+        )
+    return engine
 
 
 def start_engine(

@@ -79,12 +79,14 @@ class Objective:
 def outcome_of(objective: Objective, model: Any, batch: Batch) -> Outcome:
     result = objective.loss(model, batch)
     loss, tallies, *penalties = (result, NOTHING) if isinstance(result, Tensor) else result
-    if loss.shape != (shape := objective.count(batch).shape):
+    if not isinstance(count := objective.count(batch), Tensor):
+        raise UserError(f"the count of {type(objective).__name__} must be a tensor")
+    if loss.shape != (shape := count.shape):
         raise UserError(
             f"the loss of {type(objective).__name__} has the shape {list(loss.shape)}, and its "
             f"count {list(shape)}; return the sum of the terms"
         )
     if "loss" in tallies:
         raise UserError(f"{type(objective).__name__} has a tally named loss; rename it")
-    tensors = {name: torch.as_tensor(t, device=loss.device) for name, t in tallies.items()}
+    tensors = {name: torch.as_tensor(tallies[name], device=loss.device) for name in sorted(tallies)}
     return Outcome(loss, tensors, *penalties)

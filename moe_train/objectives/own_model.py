@@ -16,12 +16,14 @@ from moe_train.data.packing import FIELDS, as_batch
 from moe_train.models.architectures import architecture_of
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import target_loss
+from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.objectives.objective import Objective
 from moe_train.records import IGNORE, Batch
 
 LossFunction = Callable[[Any, dict[str, Any]], Tensor]
 CountFunction = Callable[[dict[str, Any]], Tensor | float]
 
+_KNOWN = "transformers.", "moe_train."
 _PASS_LOSS = "pass loss=, a function of the model and a batch that gives the mean loss"
 
 
@@ -91,6 +93,8 @@ class _Function(_NextToken):
         self._loss, self._count = loss, count
 
     def read(self, given: Mapping[str, Any]) -> Batch:
+        if "targets" in given and "labels" not in given and not self._count:
+            warnings.warn("without count=, ignored targets weigh as much as others", stacklevel=3)
         read = (key for key in FIELDS if key in given and (key != "labels" or _by_token(given)))
         return as_batch({key: given[key] for key in read})._replace(answers=dict(given))
 
@@ -110,7 +114,16 @@ class _Function(_NextToken):
 def objective_for(
     model: nn.Module, config: Config, loss: LossFunction | None, count: CountFunction | None
 ) -> _NextToken:
+    settings = getattr(model, "config", None)
+    has_aux_loss = getattr(settings, "output_router_logits", False)
+    is_ours = isinstance(settings, RoutedConfig)  # which leaves its auxiliary losses to the step
     if loss:
+        if has_aux_loss and not is_ours and moe_layers(model) and config.balance.load:
+            warnings.warn(
+                "balance= adds to the auxiliary loss in the model's own loss; turn "
+                "config.output_router_logits off, or pass balance={'load': 0}",
+                stacklevel=3,
+            )
         return _Function(config, model, loss, count)
     if count:
         raise ValueError("count= goes with loss=")
@@ -118,7 +131,7 @@ def objective_for(
         return _ReturnedLogits(config, model)
     if obstacle := architecture_of(model.config).not_causal():
         raise ValueError(f"train_step predicts next tokens, but {obstacle}; use moe_train.train")
-    if not type(model).forward.__module__.startswith("transformers"):  # it may add a loss
+    if not type(model).forward.__module__.startswith(_KNOWN):  # it may add a loss
         warnings.warn(
             f"train_step gives {type(model).__name__} no labels; to train on a loss of its own, "
             f"{_PASS_LOSS}",
@@ -127,7 +140,7 @@ def objective_for(
         return _ReturnedLogits(config, model)
     if model.get_output_embeddings() is None:
         raise TypeError(f"{type(model).__name__} is no causal LM; {_PASS_LOSS}")
-    if getattr(model.config, "output_router_logits", False):
+    if has_aux_loss and not is_ours:
         if not moe_layers(model):
             return _ReturnedLogits(config, model)
         warnings.warn("balance= takes the place of the model's own auxiliary loss", stacklevel=3)

@@ -17,7 +17,7 @@ def check_optimizer(optim: OptimConfig, device: torch.device) -> None:
     drawn = torch.randn(4, 4, 6, generator=torch.Generator().manual_seed(0)).to(device)
     weight, optimizer, before = _stepped(optim, drawn)
     parts = [_stepped(optim, part)[0] for part in drawn.flatten(1).tensor_split([7], 1)]
-    state = optimizer.state[weight].values()
+    state, other = optimizer.state[weight].values(), _stepped(optim, -drawn, lr=0.2)[1]
     faults = {
         "does not step each weight on its own, so sharding would change its steps; for one that "
         "needs whole matrices, subclass moe_train.MatrixOptimizer": (
@@ -26,6 +26,9 @@ def check_optimizer(optim: OptimConfig, device: torch.device) -> None:
         "has state that a checkpoint cannot hold; keep numbers, and tensors of a parameter's "
         "shape, in self.state[parameter]": (
             _settings(optimizer) != before or not all(_is_storable(v, weight) for v in state)
+        ),
+        "keeps numbers that differ between parameters, where a checkpoint has one for all": (
+            _numbers(optimizer) != _numbers(other)
         ),
         "has no weight decay; set optim.weight_decay=0": (
             optim.weight_decay and "weight_decay" not in optimizer.defaults
@@ -43,11 +46,13 @@ def values_per_weight(optim: OptimConfig, in_matrices: float) -> float:
     return kept + (own - kept) * in_matrices
 
 
-def _stepped(optim: OptimConfig, drawn: Tensor) -> tuple[Tensor, Optimizer, dict[str, Any]]:
+def _stepped(
+    optim: OptimConfig, drawn: Tensor, lr: float = 0.1
+) -> tuple[Tensor, Optimizer, dict[str, Any]]:
     """From a weight and its gradients. Also gives the optimizer's settings before its steps."""
     weight = nn.Parameter(drawn[0].clone())
     try:
-        group = {"params": [weight], "weight_decay": optim.weight_decay, "lr": 0.1}
+        group = {"params": [weight], "weight_decay": optim.weight_decay, "lr": lr}
         optimizer = new_optimizer(optim, [group], {})
         before = copy.deepcopy(_settings(optimizer))
         for gradient in drawn[1:]:
@@ -65,6 +70,11 @@ def _stepped(optim: OptimConfig, drawn: Tensor) -> tuple[Tensor, Optimizer, dict
 
 def _settings(optimizer: Optimizer) -> dict[str, Any]:
     return {key: value for key, value in optimizer.param_groups[0].items() if key != "params"}
+
+
+def _numbers(optimizer: Optimizer) -> list[object]:
+    values = (value for state in optimizer.state.values() for value in state.values())
+    return [v for v in values if isinstance(v, int | float) or getattr(v, "shape", None) == ()]
 
 
 def _is_storable(value: object, weight: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """`moe_train.train_step`: the step, for a model and a loop of the user's own."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from moe_train.config.fields import Precision
 from moe_train.config.routing import BalanceConfig
 from moe_train.config.validation import validate
 from moe_train.engines.factory import as_engine
+from moe_train.engines.fsdp import FsdpEngine
+from moe_train.engines.plain import PlainEngine
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.objectives.own_model import CountFunction, LossFunction, objective_for
 from moe_train.records import StepResult
@@ -43,7 +46,7 @@ def train_step(
         loss: `loss(model, batch)` gives a micro-batch's mean loss. By default it is the next
             token's cross-entropy.
         count: `count(batch)` gives the number of terms in that mean. By default its labels'.
-        lr: the learning rate for this step. By default the optimizer keeps its own.
+        lr: the learning rate to give every parameter group. By default they keep their own.
         clip: threshold for the whole gradient's norm; 0 is off. By default the DeepSpeed
             engine's `gradient_clipping` if it has one, else 1.0.
         component_clip: thresholds for single components, applied first.
@@ -55,6 +58,8 @@ def train_step(
         raise TypeError(f"train_step takes a torch module; got {type(model).__name__}")
     adopt_layers(model)
     engine = as_engine(model, optimizer)
+    if optimizer and isinstance(engine, PlainEngine | FsdpEngine):
+        _warn_of_unstepped(model, optimizer)
     if clip is None:
         clip = 1.0 if engine.clip is None else engine.clip
     elif engine.clip not in (None, clip):
@@ -71,3 +76,13 @@ def train_step(
     settings = StepSettings(config.balance, lr, *clipping, precision, loss_scale)
     engine.model.train()
     return run_step(engine, objective, [objective.read(batch) for batch in given], settings)
+
+
+def _warn_of_unstepped(model: nn.Module, optimizer: Optimizer) -> None:
+    stepped = {p for group in optimizer.param_groups for p in group["params"]}
+    if left := [n for n, p in model.named_parameters() if p.requires_grad and p not in stepped]:
+        warnings.warn(
+            f"the optimizer lacks {len(left)} trainable parameter(s), such as {left[0]}; build it "
+            "after changing the model, or freeze them",
+            stacklevel=3,
+        )

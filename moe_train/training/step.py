@@ -12,7 +12,7 @@ from moe_train.config.schema import Config
 from moe_train.diagnostics.gradients import with_total
 from moe_train.diagnostics.totals import Sums, measure
 from moe_train.engines.engine import Engine
-from moe_train.models.moe.auxiliary import Balancer
+from moe_train.models.moe.auxiliary import CUT_OFF, Balancer
 from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import Objective, mean_loss, outcome_of
 from moe_train.optim.matrices import MatrixOptimizer
@@ -21,7 +21,7 @@ from moe_train.records import Batch, Shard, StepResult
 from moe_train.routing.context import RoutingContext
 from moe_train.training.clipping import clip_factors, scale_gradients
 from moe_train.training.counts import count
-from moe_train.training.precision import LossScale, autocast, precision_at
+from moe_train.training.precision import DTYPES, LossScale, autocast, precision_at
 
 
 class StepSettings(NamedTuple):
@@ -85,6 +85,7 @@ def run_step(
     return result._replace(
         lr=lr,
         applied=applied,
+        dtype=DTYPES[precision] if precision else engine.dtype,
         clipped_norms=with_total({k: result.grad_norms[k] * f for k, f in factors.items()}),
         figures=objective.metrics("train", totals.tallies, totals.terms),
     )
@@ -101,5 +102,6 @@ def _sums(
     loss, tallies, penalties = outcome_of(objective, engine.model, batch)
     lengths = batch.valid.sum(1)
     routing = balancer.sums(contexts, lengths, penalties)
-    balancer.check_differentiable(contexts)
+    if balancer.is_cut_off(contexts):
+        raise ValueError(CUT_OFF)
     return Sums(loss, objective.count(batch), lengths.sum(), routing, tallies)

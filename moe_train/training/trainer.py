@@ -14,10 +14,13 @@ from moe_train.analysis.tasks import Tasks
 from moe_train.checkpoint.catalog import checkpoint_path, prune
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.writer import save_checkpoint
+from moe_train.config.seams import OBJECTIVES
+from moe_train.data.packing import pack
 from moe_train.data.prefetch import prefetched
 from moe_train.diagnostics.alarms import Watch
 from moe_train.errors import UserError
 from moe_train.files import flush_to_disk
+from moe_train.objectives.objective import outcome_of
 from moe_train.objectives.roles import Likelihood
 from moe_train.records import Batch, StepResult
 from moe_train.seeds import derive_seed
@@ -28,6 +31,7 @@ from moe_train.training.callbacks.checkpoints import Saving
 from moe_train.training.callbacks.diagnosis import Diagnosis, inspect_step
 from moe_train.training.callbacks.dynamics import save_dynamics
 from moe_train.training.callbacks.evaluation import Evaluation
+from moe_train.training.callbacks.objective_check import ObjectiveCheck
 from moe_train.training.callbacks.profiler import Profiling
 from moe_train.training.callbacks.progress import Progress, peak_tokens_per_sec
 from moe_train.training.callbacks.skips import SkipGuard
@@ -44,7 +48,10 @@ class Trainer:
         self, session: Session, tasks: Tasks | None, others: Mapping[str, Callback]
     ) -> None:
         """`others` are callbacks from outside, by the names of their state in a checkpoint."""
-        self.session, self.run, self._others = session, Run(session), others
+        self.session, self.run = session, Run(session)
+        self._others = {
+            name: Run(session) for name in others
+        }  # each has its own copy of the config
         self.loss_scale = LossScale()
         config, objective, ranks = session.config, session.objective, session.engine.ranks
         layers = [layer.config for layer in session.engine.anatomy.layers]
@@ -63,6 +70,10 @@ class Trainer:
             "profiling": Profiling(),
             "saving": Saving(self._save, probe, lambda: evaluation.best_step, ranks),
         }
+        if config.objective.name not in OBJECTIVES.built_in:
+            sample = pack([session.sampler.row(draw) for draw in range(2)], config.data.seq_len)
+            outcome = partial(session.observe, partial(outcome_of, objective, session.engine.model))
+            self.callbacks = {"check": ObjectiveCheck(objective, sample, outcome), **self.callbacks}
         self._first_states = self._callback_states()
 
     def train(self) -> int:
@@ -108,7 +119,7 @@ class Trainer:
         session, ranks = self.session, self.session.engine.ranks
         for name, callback in self.callbacks.items():
             session.watchdog.beat()
-            getattr(callback, event)(self.run, *news)
+            getattr(callback, event)(self._others.get(name, self.run), *news)
             if name in self._others and ranks.max(self.run.stopping):  # perhaps on one rank only
                 reasons = ranks.on_each(lambda: session.stop_reason)
                 session.stop_reason = next(reason for reason in reasons if reason is not None)

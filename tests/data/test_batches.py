@@ -48,7 +48,6 @@ def test_no_label_of_a_users_batch_crosses_a_document_or_padding():
     ("fields", "message"),
     [
         ({"attention_mask": [[1, 0, 1]]}, "only at the ends"),
-        ({"label": [[1, 2, 3]]}, "may have"),
         ({"labels": [[1, 2]]}, "one shape"),
     ],
 )

@@ -37,7 +37,7 @@ def watching(*overrides):
 
 def feed(watch, results, first=1):
     for step, each in enumerate(results, first):
-        list(watch.observe(step, each, overflow=False))
+        list(watch.observe(step, each))
     return [(a.kind, a.layer, a.first_step, a.raised_step, a.cleared_step) for a in watch.alarms]
 
 

@@ -1,4 +1,6 @@
+import copy
 import json
+import math
 from pathlib import Path
 
 import mlflow
@@ -126,3 +128,34 @@ def test_a_call_at_the_wrong_moment_says_so():
     model(IDS)
     with pytest.raises(RuntimeError, match="between backward and the step"):
         monitor.step()
+
+
+def test_the_auxiliary_loss_is_not_given_twice():
+    monitor = moe_train.Monitor(model := tiny_model())
+    model(IDS, labels=IDS)
+    with pytest.raises(RuntimeError, match="already has its auxiliary losses"):
+        monitor.aux_loss()
+
+
+def test_an_overflow_of_fp16_raises_no_alarm():
+    monitor, scale = moe_train.Monitor(model := Net(), console=False), moe_train.LossScale(2.0**40)
+    optimizer = torch.optim.SGD(model.parameters())
+    step = moe_train.train_step(
+        model, {"input_ids": IDS}, optimizer, precision="fp16", loss_scale=scale
+    )
+    monitor.step(step)
+    with torch.autocast("cpu", torch.float16):
+        loss = loss_of(model, IDS)
+    (loss * scale.scale).backward()
+    assert not math.isfinite(monitor.step(loss)["grad/total"])
+    assert not step.applied
+    assert monitor.alarms == []
+
+
+def test_a_copy_of_the_model_is_not_observed():
+    monitor = moe_train.Monitor(model := Net(), console=False)
+    loss_of(model, IDS).backward()
+    loss_of(copy.deepcopy(model), IDS[:2]).backward()
+    counted = moe_train.Monitor(plain := Net(), console=False)
+    loss_of(plain, IDS).backward()
+    assert monitor.step() == counted.step()

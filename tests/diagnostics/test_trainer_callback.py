@@ -6,9 +6,11 @@ import torch
 import trl
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
+from trl.trainer.utils import create_model_from_path
 
 import moe_train
 from moe_train.data.tokenizer import named_tokenizer
+from moe_train.models.transformer.routed_lm import register_auto_classes
 from tests.support.families import saved, stock
 from tests.support.layouts import sampled
 from tests.support.models import (
@@ -188,3 +190,34 @@ def test_two_ranks_count_the_global_batch_and_move_the_bias_alike(deepspeed):
     assert counts == other[0] == expected
     assert bias.any()
     assert torch.equal(bias, other[1])
+
+
+def test_under_peft_no_state_moves_that_the_adapter_would_lack():
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    model = peft.get_peft_model(tiny_model("balance.bias_rate=0.25"), lora)
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    train(model, moe_train.RoutingCallback(), label_names=["labels"])
+    assert_close(dict(model.named_buffers()), before, tolerance=0)
+    with pytest.raises(ValueError, match="drop bias_rate"):
+        train(model, moe_train.RoutingCallback(0.1), label_names=["labels"])
+
+
+def test_a_model_with_the_global_scope_balances_by_sequence_in_its_own_loss():
+    with pytest.warns(UserWarning, match="using sequence"):
+        loss = tiny_model("balance.scope=global")(**BATCH).loss
+    assert loss == tiny_model()(**BATCH).loss
+
+
+def test_in_training_mode_our_model_keeps_its_tuple_and_compiles_whole():
+    model = tiny_model()
+    loss, _ = model(**BATCH, return_dict=False, use_cache=False)
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(**BATCH).loss, loss)
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    with pytest.warns(UserWarning, match="use_reentrant=False"):
+        model(**BATCH).loss.backward()
+
+
+def test_trl_loads_our_model_from_its_folder():
+    register_auto_classes()
+    tiny_model().save_pretrained("saved")
+    assert_close(weights_of(create_model_from_path("saved")), weights_of(tiny_model()))

@@ -112,3 +112,22 @@ class Counting(torch.optim.SGD):
     def step(self):
         self.param_groups[0]["calls"] = self.param_groups[0].get("calls", 0) + 1
         super().step()
+
+
+class Averaged(moe_train.Objective):
+    def loss(self, model, batch):
+        return self.logits(model, batch).square().mean()
+
+
+class Uncounted(Averaged):
+    def count(self, batch):
+        return 1
+
+
+class WithHead(moe_train.Objective):
+    def __init__(self, config, backbone):
+        super().__init__(config, backbone)
+        self.head = torch.nn.Linear(backbone.vocab_size, 1)
+
+    def loss(self, model, batch):
+        return self.head(self.logits(model, batch)).square().sum()

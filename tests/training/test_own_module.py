@@ -140,6 +140,13 @@ def test_a_transformers_models_own_auxiliary_loss_is_not_dropped_unsaid():
     model.config.output_router_logits = True
     with pytest.warns(UserWarning, match="takes the place of the model's own auxiliary loss"):
         step_gradients(model, ragged_batch())
+    with pytest.warns(UserWarning, match="adds to the auxiliary loss"):
+        step_gradients(model, ragged_batch(), loss=lambda m, batch: m(**batch).loss)
+
+
+def test_a_parallel_wrapper_that_is_not_outermost_is_refused():
+    with pytest.raises(TypeError, match="the DataParallel in this model"):
+        step_gradients(torch.compile(nn.DataParallel(Net())), ragged_batch())
 
 
 @pytest.mark.parametrize(
@@ -178,3 +185,11 @@ def test_a_classifier_weighs_its_micro_batches_by_their_sequences_or_by_a_count(
 def test_our_models_own_loss_gets_the_auxiliary_losses_once():
     own = step_gradients(tiny_model(), ragged_batch(), loss=lambda m, batch: m(**batch).loss)
     assert_close(own[1], step_gradients(tiny_model(), ragged_batch())[1])
+
+
+def test_an_optimizer_from_before_a_layer_was_swapped_in_is_pointed_out():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    model.blocks[0].ffn = moe_train.MoE(model.blocks[0].ffn.hidden_size)
+    with pytest.warns(UserWarning, match=r"such as blocks\.0\.ffn"):
+        moe_train.train_step(model, ragged_batch(), optimizer)

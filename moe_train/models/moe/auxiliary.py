@@ -17,6 +17,11 @@ from moe_train.routing.context import PATHS, Decision, RoutingContext
 from moe_train.routing.paths import update_price
 from moe_train.routing.usage import Usage, usage_of
 
+CUT_OFF = (
+    "an MoE layer ran without gradients, so its auxiliary losses teach nothing; with activation "
+    "checkpointing, pass use_reentrant=False"
+)
+
 
 class RoutingSums(NamedTuple):
     """Each tensor adds up over micro-batches and ranks."""
@@ -72,14 +77,10 @@ class Balancer:
                 penalty = penalty + sum(term.weight * term.value for term in own) / len(own)
         return RoutingSums(penalty, aux, experts, paths)
 
-    def check_differentiable(self, contexts: Iterable[RoutingContext]) -> None:
-        """Of a forward pass that is to be trained on."""
+    def is_cut_off(self, contexts: Iterable[RoutingContext]) -> bool:
+        """Whether the auxiliary losses of a forward pass lack their gradients."""
         weighted = any(weight for _, weight in self._losses.values())
-        if weighted and not all(context.differentiable for context in contexts):
-            raise ValueError(
-                "an MoE layer ran without gradients, so its auxiliary losses would teach nothing; "
-                "with activation checkpointing, pass use_reentrant=False"
-            )
+        return weighted and not all(context.differentiable for context in contexts)
 
     @torch.no_grad()
     def update(self, sums: RoutingSums) -> None:

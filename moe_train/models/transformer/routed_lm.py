@@ -1,10 +1,11 @@
 """The language model: Qwen3's blocks, with a routed layer in place of their MLPs."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from huggingface_hub.dataclasses import strict
@@ -17,12 +18,11 @@ from transformers import (
     Qwen3PreTrainedModel,
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.utils import can_return_tuple
 
 from moe_train.config.connections import ConnectionsConfig
 from moe_train.config.routing import BalanceConfig, MoEConfig
 from moe_train.models.connections.layers import ConnectedModel
-from moe_train.models.moe.auxiliary import Balancer, in_batch
+from moe_train.models.moe.auxiliary import CUT_OFF, Balancer, in_batch
 from moe_train.models.moe.routed_layer import moe_layers, recording
 from moe_train.models.transformer.block import RoutedModel, router_logits
 from moe_train.records import IGNORE
@@ -33,6 +33,7 @@ _ARGUMENTS = list(inspect.signature(Qwen3ForCausalLM.forward).parameters)[1:]
 @strict
 class RoutedConfig(Qwen3Config):
     model_type = "moe_train"
+    auto_map: ClassVar[dict[str, str]] = {}  # TRL reads it for any class that transformers lacks
 
     moe: dict[str, Any] | None = None  # the `model.moe` section
     paths: dict[str, Any] | None = None  # the `model.paths` section
@@ -82,21 +83,26 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
-    @can_return_tuple
     @wraps(Qwen3ForCausalLM.forward)
     def forward(self, *args: Any, output_router_logits: bool | None = None, **kwargs: Any) -> Any:
         """With `output_router_logits`, the loss includes the config's auxiliary losses."""
-        choices = output_router_logits, self.config.output_router_logits, self.training
-        layers = moe_layers(self) if next(c for c in choices if c is not None) else []
+        asked = (
+            self.config.output_router_logits
+            if output_router_logits is None
+            else output_router_logits
+        )
+        layers = moe_layers(self) if (self.training if asked is None else asked) else []
         if not layers or layers[0].tokens is not None:  # our own step adds them itself
-            return super().forward(*args, return_dict=True, **kwargs)
+            return super().forward(*args, **kwargs)
+        as_tuple = kwargs.pop("return_dict", self.config.return_dict) is False
         with recording(layers) as contexts:
             output = super().forward(*args, return_dict=True, **kwargs)
         given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-        valid, balancer = valid_tokens(given), Balancer(layers, self.config.balance_config())
+        self._renew_balancer()
+        valid, balancer = valid_tokens(given), self._balancer
         lengths, count = valid.sum(1), None
-        if output.loss is not None and torch.is_grad_enabled():
-            balancer.check_differentiable(contexts)
+        if output.loss is not None and torch.is_grad_enabled() and balancer.is_cut_off(contexts):
+            warnings.warn(CUT_OFF, stacklevel=2)
         # The global batch's count is of labels. Weighted by theirs, sequences add up to it.
         if output.loss is not None and (count := given.get("num_items_in_batch")) is not None:
             labels = given.get("shift_labels")
@@ -106,7 +112,18 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
         if output.loss is not None:
             output.loss = output.loss + sums.penalty / (own if count is None else count)
         aux_loss = self.config.num_experts_per_tok * sums.aux["load"] / own
-        return RoutedOutput(**output, aux_loss=aux_loss, router_logits=router_logits(contexts))
+        routed = RoutedOutput(**output, aux_loss=aux_loss, router_logits=router_logits(contexts))
+        return (routed if asked else output).to_tuple() if as_tuple else routed
+
+    @torch.compiler.assume_constant_result  # which then runs it, and does not trace it
+    def _renew_balancer(self) -> None:
+        balance = self.config.balance_config()
+        if balance.scope == "global":
+            warnings.warn(
+                "only moe-train's step has balance.scope=global; using sequence", stacklevel=1
+            )
+            balance.scope = "sequence"
+        self._balancer = Balancer(moe_layers(self), balance)
 
 
 def valid_tokens(arguments: Mapping[str, Any]) -> Tensor:

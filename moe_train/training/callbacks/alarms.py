@@ -1,6 +1,5 @@
 """Raises the alarms, and rolls the run back where that is asked for."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,6 @@ from moe_train.diagnostics.alarms import Watch, news_of
 from moe_train.records import StepResult
 from moe_train.tracking.status import Status
 from moe_train.training.callbacks.callback import Callback, Run
-from moe_train.training.precision import precision_at
 
 
 class Alarms(Callback):
@@ -26,13 +24,12 @@ class Alarms(Callback):
         status.alarms = watch.alarms
 
     def on_step(self, run: Run, result: StepResult) -> None:
-        overflow = precision_at(run.config.train, run.step) == "fp16" and math.isfinite(result.loss)
-        for alarm in self._watch.observe(run.step, result, overflow):
+        for alarm in self._watch.observe(run.step, result):
             run.print("alarm", news_of(alarm))
             self._save_status()
         if run.is_logged():
             run.log({"alarms/active": self._watch.active})
-        self._not_finite = 0 if result.applied or overflow else self._not_finite + 1
+        self._not_finite = 0 if result.applied or result.may_overflow else self._not_finite + 1
         if self._watch.spike:
             self._recover(run.step, f"a spike: {self._watch.spike}")
         elif (bad := self._not_finite) == run.config.recovery.non_finite_steps:

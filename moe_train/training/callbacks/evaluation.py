@@ -54,7 +54,7 @@ class Evaluation(Callback):
         self._stale, self._to_beat = (0, loss) if improved else (self._stale + 1, self._to_beat)
         if loss < self._lowest:
             self._lowest, self.best_step = loss, run.step
-        if reason := reason_to_stop(self.state(), config):
+        if (reason := reason_to_stop(self.state(), config)) and not run.stopping:
             run.stop(reason)
 
     def state(self) -> dict[str, Any]:
