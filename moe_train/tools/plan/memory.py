@@ -1,4 +1,4 @@
-"""Estimates a rank's peak memory. docs/layouts.md says how close it comes."""
+"""Estimates a rank's peak memory. docs/parallelism.md says how close it comes."""
 
 from typing import NamedTuple
 
