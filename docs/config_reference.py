@@ -16,11 +16,12 @@ HEADER = "| Key | Default | On resume | Meaning |\n|---|---|---|---|"
 def page() -> str:
     parts = [
         "# Config reference",
-        "Generated from the schema by `python docs/config_reference.py`. A preset may set other "
-        "values.",
-        "On a [resume](run-folder.md), a `fixed` key must keep its value, and a `free` one may "
-        "change. So may one that `steers`, but steps that are then repeated come out differently, "
-        "and go to a new MLflow run. No change may alter the data's tokens.",
+        "Look up any config key, its default and its meaning. A preset may set other values. "
+        "This page is generated from the schema by `python docs/config_reference.py`.",
+        "On a [resume](run-folder.md#resuming), a `fixed` key must keep its value, and a `free` "
+        "one may change. A key marked `steers` may change too, but it alters the course of "
+        "training: steps that are then repeated come out differently, and go to a new MLflow run. "
+        "No change may alter the data's tokens.",
     ]
     for name, section in Config().__dict__.items():
         parts += [f"## {name}", "\n".join([HEADER, *rows(type(section), f"{name}.")])]

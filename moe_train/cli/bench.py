@@ -1,4 +1,4 @@
-"""Time one MoE layer and a whole step against transformers and DeepSpeed, and the paths."""
+"""Time dynamic paths, and compare an MoE layer and a step with transformers and DeepSpeed."""
 
 import argparse
 
@@ -10,13 +10,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "settings",
         nargs="*",
         metavar="[layer|paths|step] key=value",
-        help="one part alone, then changes to the step's config",
+        help="which benchmark to run (default: all), then overrides for the step's config",
     )
     parser.add_argument(
         "--shapes",
         metavar="A,B",
         type=lambda text: text.split(","),
-        help="of the layer: coarse, fine, finer or gpu",
+        help="layer shapes to time: coarse, fine, finer or gpu",
     )
     parser.add_argument("--rounds", metavar="N", type=int, default=9, help="default: 9")
 

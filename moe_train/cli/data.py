@@ -1,4 +1,4 @@
-"""Show a config's corpus, and the rows of a step with their trained tokens marked."""
+"""Show a config's data statistics, and a step's sequences with their trained tokens marked."""
 
 import argparse
 
@@ -13,7 +13,7 @@ _HEADER = "source documents tokens median longest rows padding trained truncated
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
     parser.add_argument("--step", metavar="N", type=int, default=1, help="default: 1")
-    parser.add_argument("--rows", metavar="N", type=int, help="show only this many; default: all")
+    parser.add_argument("--rows", metavar="N", type=int, help="sequences to show; default: all")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=0.8, help="default: 0.8; 0 is greedy")
     parser.add_argument("--top-p", type=float, default=0.95, help="default: 0.95")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
-    parser.add_argument("--budget", metavar="COST", type=float, help="run the paths at this cost")
+    parser.add_argument("--budget", metavar="COST", type=float, help="mean path cost per token")
     parser.add_argument("--chat", action="store_true", help="answer the prompt as a user's turn")
 
 

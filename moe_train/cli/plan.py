@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", metavar="N", type=int, help="default: 2")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: this machine's")
     parser.add_argument(
-        "--deepspeed", metavar="FILE|NAME", default="zero2", help="to resolve; default: zero2"
+        "--deepspeed", metavar="FILE|NAME", default="zero2", help="config to print; default: zero2"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

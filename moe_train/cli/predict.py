@@ -1,4 +1,4 @@
-"""Write each sequence's next values, or its embedding, with a run on an event table."""
+"""Write a prediction or an embedding for each sequence of an event table."""
 
 import argparse
 
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="FILE", required=True, help="a file, folder or glob")
     parser.add_argument("--out", metavar="FILE", required=True, help="a new .csv, .tsv or .parquet")
     parser.add_argument(
-        "--embeddings", action="store_true", help="write those, and not the targets"
+        "--embeddings", action="store_true", help="write embeddings instead of predictions"
     )
     add_reading(parser)
 

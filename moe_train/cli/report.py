@@ -8,7 +8,7 @@ from moe_train.tracking.notices import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "runs", metavar="RUN", nargs="+", help="a run folder: finished, live or dead"
+        "runs", metavar="RUN", nargs="+", help="a run folder: finished, running or killed"
     )
     parser.add_argument(
         "--out", metavar="FILE", help="default: RUN/report.html, or comparison.html for several"

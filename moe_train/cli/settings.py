@@ -24,10 +24,10 @@ def split_settings(settings: list[str]) -> tuple[str | None, list[str]]:
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--encoding", metavar="NAME", help="of --data; default: the run's")
+    parser.add_argument("--encoding", metavar="NAME", help="--data's encoding; default: the run's")
     parser.add_argument(
-        "--decimal", choices=[".", ","], metavar="MARK", help="of an event table: . or ,"
+        "--decimal", choices=[".", ","], metavar="MARK", help="event tables' decimal mark: . or ,"
     )
     parser.add_argument(
-        "--date-format", metavar="FORMAT", help="of an event table, such as %%d/%%m/%%Y"
+        "--date-format", metavar="FORMAT", help="an event table's date format, such as %%d/%%m/%%Y"
     )

@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dense-baseline", action="store_true", help="add a dense model of equal active FLOPs"
     )
-    parser.add_argument("--deepspeed", metavar="FILE|NAME", help="as for train")
+    parser.add_argument("--deepspeed", metavar="FILE|NAME", help="a DeepSpeed config, as for train")
     parser.add_argument(
-        "--ranks", metavar="N", type=int, default=1, help="for each trial; default: 1"
+        "--ranks", metavar="N", type=int, default=1, help="ranks for each trial; default: 1"
     )
 
 

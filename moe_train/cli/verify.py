@@ -1,4 +1,4 @@
-"""Check that parallel layouts take the step that one process would."""
+"""Check that a training step under each parallelism strategy matches a single process's."""
 
 import argparse
 
@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--layouts",
         metavar="A,B",
         type=lambda text: [name.strip() for name in text.split(",")],
-        help="from ddp, fsdp, zero0, zero1, zero2, zero2_offload, zero3, zero3_offload and "
-        "DeepSpeed JSON files, each with an optional +epN; or all. "
-        "Default: ddp,fsdp,zero2,zero3,zero2+ep2",
+        help="parallelism strategies: ddp, fsdp, zero0, zero1, zero2, zero2_offload, zero3, "
+        "zero3_offload or DeepSpeed JSON files, each with an optional +epN for expert parallelism; "
+        "or all. Default: ddp,fsdp,zero2,zero3,zero2+ep2",
     )
     parser.add_argument("--ranks", metavar="N", type=int, help="default: 2")
     parser.add_argument("--steps", metavar="N", type=int, default=3, help="default: 3")

@@ -18,27 +18,27 @@ class ConnectionsConfig(Section):
     mixer_size: Size = 32
     """For `layers`: inner width of the MLP that corrects each token's weights."""
     predictor: Literal["encoder", "static"] = "encoder"
-    """For `heads`, as are the keys below: a graph for each row, or one for all."""
+    """For `heads`, as are the keys below: predict gates for each sequence, or learn one set."""
     encoder: Text = "sentence-transformers/all-MiniLM-L6-v2"
     """The frozen sentence encoder: a hub id or a folder."""
     prefix: Size = 32
-    """A row's first tokens, which the predictor reads and the loss leaves out."""
+    """How many of a sequence's first tokens the predictor reads. The loss leaves them out."""
     predictor_size: Size = 256
     """Inner width of the predictor's MLP."""
     rank: Size = 32
-    """Of the matrix of logits that it predicts."""
+    """Rank of the predicted matrix of gate logits."""
     init_logit: float = 15.0
     """Added to every logit, so that the gates start open."""
     input_norm: Literal["none", "gate_mean", "rms_post", "ln_post", "rms_pre"] = "none"
-    """Applied to the gated sum of head outputs that a head reads."""
+    """The normalisation of the gated sum of head outputs that a head reads."""
     cascade: Positive | None = 5.0
-    """How sharply a head without inputs loses its outputs too. `null` is off."""
+    """How sharply a head's outgoing gates close when its incoming ones do. `null` is off."""
     temperature: tuple[Positive, Positive] = (5.0, 0.2)
-    """Of the gates, at the first and the last step. Between them it follows a cosine."""
+    """The gates' temperature at the first and the last step, with a cosine between them."""
     sparsity: NonNegative = 1.0
     """Weight of the mean gate in the loss."""
     sparsity_warmup: Fraction = 0.2
-    """Share of the steps over which that weight rises from 0."""
+    """Fraction of the steps over which `sparsity` rises from 0."""
 
     @property
     def unscored(self) -> int:

@@ -42,13 +42,13 @@ class SourceConfig(Section):
     path: Locations
     """A file, folder, glob or hub dataset, or a list of them."""
     weight: Fixed[Positive | None] = None
-    """Relative share of the training rows. Default: the source's size."""
+    """Relative share of the training sequences. Default: the source's size."""
     format: Format | None = None
-    """Default: `data.format`."""
+    """The source's file format. Default: `data.format`."""
     text_field: Text | None = None
-    """Default: `data.text_field`."""
+    """The field or column that holds the source's text. Default: `data.text_field`."""
     encoding: Encoding | None = None
-    """Default: `data.encoding`."""
+    """The source's text encoding. Default: `data.encoding`."""
     subset: Text | None = None
     """A hub dataset's configuration name."""
     split: Text = "train"
@@ -74,37 +74,38 @@ def name_sources(value: Any) -> Any:
 
 class BitsConfig(Section):
     compress_prob: Fraction = 0.5
-    """With `data.tokenizer: bits`, the chance that a row has the compressed view."""
+    """With `data.tokenizer: bits`, the probability that a sequence is run-length encoded."""
     compress_warmup: Count = 100
-    """Steps over which that chance rises from 0, by a cosine."""
+    """Steps over which `compress_prob` rises from 0, along a cosine."""
 
 
 class DataConfig(Section):
     train: Free[Sources] = Field(default=BUILTIN, validate_default=True)
-    """`builtin`, one source, or a mapping from names to sources."""
+    """Training data: `builtin`, one source, or a mapping from names to sources."""
     val: Free[Sources | None] = None
-    """Validation text, in the same forms. Default: held out of each training source."""
+    """Validation data, given like `data.train`. Default: held out of each training source."""
     val_fraction: Free[Annotated[float, Field(gt=0, le=0.5)]] = 0.02
-    """Share of a source's bytes to hold out. For an event table, of its events, and 0.1."""
+    """Fraction of a source's bytes to hold out. For an event table it is a fraction of the \
+events, and the default is 0.1."""
     val_max_bytes: Free[Size] = 4_000_000
     """Cap on the bytes held out of a source."""
     format: Free[Literal[Format, "events"]] = "auto"
-    """`auto` tells each file's format from its content and name. `events` is for event tables."""
+    """`auto` detects each file's format from its content and name. `events` is for event tables."""
     text_field: Free[Text] = "text"
     """The field or column that holds a row's text. A row without it may hold a conversation."""
     encoding: Free[Encoding] = "utf-8"
-    """Of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
+    """Encoding of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
     tokenizer: Free[Text] = "bpe"
-    """`bpe` (trained on the spot), `bytes`, `bits`, or a tokenizer's hub id or folder. \
-With `model.pretrained` the default is that model's."""
+    """`bpe` (trained on your data), `bytes`, `bits`, or a tokenizer's hub id or folder. With \
+`model.pretrained` the default is that model's."""
     chat_template: Free[Text | None] = None
-    """For chat rows: a Jinja file, or a tokenizer to take it from. Default: the tokenizer's own."""
+    """The chat template: a Jinja file, or a tokenizer that has one. Default: the tokenizer's."""
     vocab_size: Free[Annotated[Size, Field(ge=257)]] = 2048
     """Size of the `bpe` vocabulary. Other tokenizers bring their own."""
     seq_len: Fixed[Annotated[Size, Field(ge=2)]] = 256
-    """Tokens in a row."""
+    """Sequence length, in tokens."""
     seed: Fixed[Count | None] = None
-    """Decides the order of the rows. Default: `run.seed`."""
+    """Decides the order of the training sequences. Default: `run.seed`."""
     bits: Steers[BitsConfig] = Field(default_factory=BitsConfig)
     events: Steers[EventsConfig] = Field(default_factory=EventsConfig)
 

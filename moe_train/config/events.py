@@ -34,35 +34,35 @@ Kind = Literal["category", "real"]
 
 class EventsConfig(Section):
     sequence: Label | None = None
-    """The column that says whose event a row is. Default: all are one sequence."""
+    """The column that groups rows into sequences, such as a user id. Default: one sequence."""
     order: Names = Field(default_factory=list)
     """Columns of numbers or dates to sort a sequence by. Default: the order of the rows."""
     inputs: Names = Field(default_factory=list)
     """Columns that the model reads. Default: the targets."""
     targets: Fixed[Names] = Field(default_factory=list)
-    """Columns that it predicts. Default: the inputs."""
+    """Columns that the model predicts. Default: the inputs."""
     types: dict[Label, Kind] = Field(default_factory=dict)
     """`category` or `real`, by column. Default: `real` for those with decimals."""
     weights: dict[Label, NonNegative] = Field(default_factory=dict)
-    """Of each target's loss. Default: 1."""
+    """The weight of each target's loss, by column. Default: 1."""
     class_weights: dict[Label, Literal["balanced"] | dict[Label, NonNegative]] = Field(
         default_factory=dict
     )
-    """By target: weights by value, or `balanced` for the inverse of their frequency."""
+    """For each target: a loss weight for each value, or `balanced` for inverse frequencies."""
     max_categories: Annotated[Size, Field(le=1_000_000)] = 1000
-    """A column keeps its most frequent values, and the rest count as "other"."""
+    """How many of its most frequent values a column keeps. The rest count as `(other)`."""
     split: Literal["time", "sequence"] = "time"
     """Hold out the end of each sequence, or whole sequences. For `final_value` and \
 `next_occurrence` the default is `sequence`."""
     context: Count | None = None
-    """Events of a validation window that only precede those that it scores. Default: half, or for \
-those two objectives 0."""
+    """How many events at the start of a validation window are context, and not scored. Default: \
+half the window, or 0 for `final_value` and `next_occurrence`."""
     stride: Fixed[Size | None] = None
     """Events between the starts of training windows. Default: `data.seq_len` - 1."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark. Default: each file's numbers show it."""
+    """The decimal mark. Default: detected from each file's numbers."""
     date_format: Annotated[Text, AfterValidator(_known_format)] | None = None
-    """As for `strptime`, such as `%d/%m/%Y`. Default: each file's dates show it."""
+    """A `strptime` format, such as `%d/%m/%Y`. Default: detected from each file's dates."""
 
     @property
     def columns(self) -> list[str]:

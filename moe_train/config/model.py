@@ -11,25 +11,25 @@ from moe_train.config.routing import MoEConfig, PathsConfig
 
 class ModelConfig(Section):
     pretrained: Text | None = None
-    """A transformers model to start from: a hub id or a folder. It brings its own sizes."""
+    """A transformers model to start from, which also sets the sizes: a hub id or a folder."""
     revision: Text | None = None
-    """Of a hub model: a branch, a tag or a commit."""
+    """The branch, tag or commit of a hub model."""
     trust_remote_code: Free[bool] = False
     """Run the Python code that comes with `pretrained`."""
     reinit_fraction: Fraction = 0.0
-    """When upcycling, the share of each expert's neurons to draw anew."""
+    """When upcycling, the fraction of each expert's neurons to reinitialise."""
     hidden_size: Size = 128
     """Width of the residual stream."""
     layers: Size = 4
-    """Transformer blocks."""
+    """Number of transformer blocks."""
     heads: Size = 4
-    """Query heads."""
+    """Number of query heads."""
     kv_heads: Size = DERIVED
-    """Key and value heads. Default: half of `heads`, or all of an odd number."""
+    """Number of key and value heads. Default: half of `heads`, or `heads` if that is odd."""
     head_size: Size = DERIVED
-    """Default: `hidden_size / heads`."""
+    """Width of an attention head. Default: `hidden_size / heads`."""
     mlp_size: Size = DERIVED
-    """Inner width of a dense MLP. Default: that of a token's experts together, for equal FLOPs."""
+    """Inner width of a dense MLP. Default: the total of one token's experts, for equal FLOPs."""
     tie_embeddings: bool = False
     """Use one matrix for the embedding and the output."""
     rope_theta: Positive = 10_000.0
@@ -37,8 +37,8 @@ class ModelConfig(Section):
     init_std: Positive = 0.02
     """Standard deviation of the initial weights."""
     dropout: BelowOne = 0.0
-    """Attention dropout, or every dropout of a pretrained model. Above 0, the step depends on \
-the layout."""
+    """Attention dropout, or every dropout of a pretrained model. Above 0, the step depends on the \
+parallelism strategy."""
     attention: Free[Literal["auto", "sdpa", "eager", "flash_attention_2"]] = "auto"
     """`auto` is flash attention for a 16-bit run on a GPU with the `flash` extra, else `sdpa`."""
     moe: MoEConfig = Field(default_factory=MoEConfig)

@@ -26,25 +26,25 @@ class ObjectiveConfig(Section):
     args: Arguments = Field(default_factory=dict)
     """For your own class: keyword arguments of its constructor."""
     mask_rate: Share = 0.15
-    """For `masked`: the share of a row that is covered and scored."""
+    """For `masked`: the fraction of a sequence that is masked and scored."""
     span_mean: Annotated[float, Field(ge=1, le=1e6)] = 3.0
-    """For `masked`: the mean length of a covered span."""
+    """For `masked`: the mean length of a masked span."""
     span_lengths: Literal["geometric", "poisson"] = "geometric"
-    """For `masked`: their distribution."""
+    """For `masked`: the distribution of the span lengths."""
     randomised: Fraction = 0.1
-    """For `masked`: the share of covered positions that show a random value instead of the mask."""
+    """For `masked`: the fraction of masked positions that show a random value, not the mask."""
     kept: Fraction = 0.1
-    """For `masked`: the share that show their own value."""
+    """For `masked`: the fraction of masked positions that show their original value."""
     max_noise: Share | None = None
     """For `denoise`: the highest noise level. Default: 1, or for bits 0.5."""
     curriculum_steps: Count = 0
-    """For `denoise`: steps over which the highest level rises linearly to that."""
+    """For `denoise`: steps over which the highest noise level rises linearly to `max_noise`."""
     rounds: Size = 16
-    """For `denoise`: of denoising, when it generates."""
+    """For `denoise`: the number of denoising rounds in generation."""
     trigger_column: Text | None = None
     """For `next_occurrence`: a categorical column, among the inputs or the targets."""
     trigger_value: Label | None = None
-    """For `next_occurrence`: the value in it that marks an occurrence."""
+    """For `next_occurrence`: the value of `trigger_column` that marks an occurrence."""
 
     @property
     def is_built_in(self) -> bool:

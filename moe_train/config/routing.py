@@ -27,11 +27,11 @@ class GroupConfig(Section):
     experts: Size
     """Experts in the group."""
     top_k: Size = 1
-    """Of those, how many a token uses."""
+    """How many of the group's experts a token uses."""
     router: RouterName | None = None
-    """Default: `model.moe.router`."""
+    """The group's router. Default: `model.moe.router`."""
     scale: Positive | None = None
-    """Default: `model.moe.scale`."""
+    """Multiplies the group's routing weights. Default: `model.moe.scale`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -41,10 +41,10 @@ class GroupConfig(Section):
 
 class MoEConfig(Section):
     experts: Count = 16
-    """Routed experts in each layer. 0 gives the dense baseline. With `groups`, their sum. \
-With `model.pretrained` the default is that model's; given for a dense one, it is upcycled."""
+    """Routed experts in each layer. 0 gives the dense baseline. With `groups`, their sum. With \
+`model.pretrained` the default is that model's, and setting it upcycles a dense model."""
     top_k: Size = DERIVED
-    """Experts for each token: the most for `top_p`, and the mean for `relu` and `expert_choice`. \
+    """Experts per token: the maximum for `top_p`, and the mean for `relu` and `expert_choice`. \
 Default: 2, or 4 for `top_p`, and at most `experts`. With `groups`, their sum."""
     expert_size: Size = DERIVED
     """Inner width of an expert. Default: `model.hidden_size`, or when upcycling the MLP's."""
@@ -55,7 +55,7 @@ Default: 2, or 4 for `top_p`, and at most `experts`. With `groups`, their sum.""
     dense_layers: Count = 0
     """Leading layers that keep a dense MLP."""
     layers: Annotated[list[Count], Field(min_length=1)] | None = None
-    """The routed layers, counted from 0, in place of `dense_layers`."""
+    """Which layers are MoE layers, counted from 0. An alternative to `dense_layers`."""
     router: RouterName = "softmax"
     """`softmax`, `sigmoid`, `top_p`, `relu`, `expert_choice`, `hash` or `package.module:Class`."""
     normalize: bool = True
@@ -63,20 +63,20 @@ Default: 2, or 4 for `top_p`, and at most `experts`. With `groups`, their sum.""
     scale: Positive = 1.0
     """Multiplies the routing weights."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.4
-    """For `top_p`: the probability that a token's experts must reach."""
+    """For `top_p`: the total probability that a token's experts must reach."""
     max_k: Size | None = None
-    """For `relu` and `expert_choice`: the most experts for one token. Default: all."""
+    """For `relu` and `expert_choice`: the maximum number of experts per token. Default: all."""
     selection_groups: Size = 1
-    """Equal runs of experts, for group-limited selection."""
+    """For group-limited selection: the number of equal groups of consecutive experts."""
     top_groups: Size = 1
-    """Of those runs, how many a token may choose from."""
+    """How many of the `selection_groups` a token may choose its experts from."""
     noise: NonNegative = 0.0
-    """Standard deviation of the noise on the logits at the first step."""
+    """Standard deviation of the noise on the router's logits at the first step."""
     noise_steps: Size = 200
     """Steps over which the noise falls linearly to 0."""
     capacity_factor: Positive | None = None
-    """In training, the most that an expert takes of a document, over its even share. \
-Default: no limit."""
+    """In training, the most tokens of a document that an expert takes, as a multiple of an even \
+share. Default: no limit (dropless)."""
     groups: dict[Text, GroupConfig] = Field(default_factory=dict)
     """Named pools of experts, each with a router of its own."""
 
@@ -165,19 +165,19 @@ Default: no limit."""
 
 class PathsConfig(Section):
     enabled: bool = False
-    """Let each token choose, in each routed layer, how much feed-forward work it gets."""
+    """Let each token choose, in each MoE layer, how much feed-forward compute it gets."""
     budget: float = 0.75
-    """The mean cost to hold, where the `expert` path costs 1."""
+    """The target for the mean cost per token, where the `expert` path costs 1."""
     warmup_steps: Count = 0
-    """Steps in which every token takes `expert`."""
+    """Initial steps in which every token takes the `expert` path."""
     force: PathName | None = None
-    """Send every token down this one of `choices`."""
+    """Send every token down this path, which must be one of `choices`."""
     choices: list[PathName] = Field(default=list(PASSES))
-    """The paths on offer."""
+    """The paths that a token may choose from."""
     standard_cost: Annotated[float, Field(gt=0, lt=1)] = 0.25
-    """Width of the `standard` path's MLP, over that of a token's experts together."""
+    """Width of the `standard` path's MLP, relative to the total of one token's experts."""
     rate: Annotated[float, Field(gt=0, le=1)] = 0.3
-    """How fast the price follows the cost."""
+    """How fast the price of compute adapts when the mean cost misses `budget`."""
     noise: NonNegative = 0.3
     """Scale of the Gumbel noise, once the warm-up is over."""
     noise_steps: Size = 100
@@ -234,9 +234,10 @@ class BalanceConfig(Section):
     entropy: NonNegative = 0.0
     """Weight of the entropy loss."""
     scope: Literal["sequence", "global"] = "sequence"
-    """Where that loss takes expert shares from: each sequence, or the previous global batch."""
+    """Where the load-balancing loss takes the experts' shares from: each sequence, or the \
+previous global batch."""
     bias_rate: NonNegative = 0.0
-    """Step of the selection bias, for auxiliary-loss-free balancing. 0 is off."""
+    """For auxiliary-loss-free balancing: how far a selection bias moves per step. 0 is off."""
     paths: NonNegative = 0.1
     """Weight of the load-balancing loss that keeps every path in use."""
     extra: dict[Text, ExtraLossConfig] = Field(default_factory=dict)

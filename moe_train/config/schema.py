@@ -29,7 +29,7 @@ _TO_THE_END = ("final_value", "next_occurrence")
 
 class RunConfig(Section):
     name: Free[Text | None] = None
-    """The run's name in MLflow. Default: that of its folder."""
+    """The run's name in MLflow. Default: the name of its folder."""
     dir: Free[Text | None] = None
     """The run folder. Default: `runs/PRESET` or `runs/FILE`, numbered if another run is there."""
     seed: Fixed[Count] = 0
@@ -39,31 +39,31 @@ class RunConfig(Section):
     init_from: Fixed[Text | None] = None
     """Another run, or one of its checkpoints, whose weights and tokenizer this run starts with."""
     timeout: Free[Annotated[Positive, Field(le=1e7)]] = 1800.0
-    """Seconds that a step, a save or the start may take on several ranks before the run ends."""
+    """With several ranks, the timeout in seconds for start-up, each step and each save."""
 
 
 class EvalConfig(Section):
     every: Count = 100
-    """Steps between validations. There is always one at the end; 0 gives only that."""
+    """Steps between validations. One always runs at the end; with 0 it is the only one."""
     patience: Size | None = None
-    """Stop after this many validations in a row without an improvement. Default: never."""
+    """Stop after this many consecutive validations without an improvement. Default: never."""
     min_delta: NonNegative = 0.0
     """How far the validation loss must fall for `patience` to count it as an improvement."""
     tasks: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
     """lm-eval tasks to run in training: names, or task files. They need the `eval` extra."""
     tasks_every: Count = 0
-    """Steps between runs of the tasks. There is always one at the end; 0 gives only that."""
+    """Steps between runs of the tasks. They always run at the end; with 0, only then."""
     tasks_limit: Size | None = None
-    """The most examples of each task. Default: all."""
+    """Maximum number of examples for each task. Default: all."""
 
 
 class CheckpointConfig(Section):
     every: Count = 100
-    """Steps between checkpoints. There is always one at the end; 0 gives only that."""
+    """Steps between checkpoints. One is always saved at the end; with 0, only then."""
     every_minutes: Positive | None = None
-    """Also save when the last checkpoint is this old."""
+    """Also save when the last checkpoint is this many minutes old."""
     keep: Size = 3
-    """Newest checkpoints to keep."""
+    """How many of the newest checkpoints to keep."""
     keep_best: bool = True
     """Also save and keep the step with the lowest validation loss."""
 
@@ -72,9 +72,9 @@ class LogConfig(Section):
     every: Size = 10
     """Steps between logged metrics."""
     diag_steps: Count = 10
-    """First steps that are all logged, with `[diag]` lines."""
+    """Log each of this many first steps, with `[diag]` lines."""
     sample_tokens: Count = 96
-    """Length of the text sample at the end, as far as the model's positions go. 0 is off."""
+    """Tokens in the text sample at the end, up to the model's maximum length. 0 is off."""
     mlflow: bool = True
     """Send the run to MLflow."""
     report: bool = True
@@ -82,7 +82,7 @@ class LogConfig(Section):
     experiment: Text = "moe-train"
     """The MLflow experiment."""
     peak_tflops: Positive | None = None
-    """One rank's peak rate, for `train/mfu`. Default: a matrix product's, measured at the start."""
+    """One rank's peak TFLOP/s, for `train/mfu`. Default: measured on a matmul at the start."""
     profile_steps: tuple[Size, Size] | None = None
     """The first and last step of a torch profiler trace."""
 

@@ -34,25 +34,25 @@ Numbers = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed)]
 class OptimConfig(Section):
     name: Fixed[Annotated[str, BeforeValidator(OPTIMIZERS.check)]] = "adamw"
     """`adamw`, `sgd`, `muon` or `package.module:Class`, such as `torch.optim:Adamax`. `muon` \
-steps the attention, MLP and expert matrices, and leaves the rest to AdamW."""
+updates the attention, MLP and expert matrices, and leaves the rest to AdamW."""
     args: Fixed[Arguments] = Field(default_factory=dict)
-    """Further keyword arguments of its constructor."""
+    """Further keyword arguments of the optimizer's constructor."""
     lr: NonNegative = 3e-3
     """Peak learning rate. With `model.pretrained` the default is 5e-5, or 2e-4 for LoRA."""
     lr_scale: dict[Component, NonNegative] = Field(default_factory=dict)
-    """Multiplies the learning rate of single components."""
+    """Learning-rate multipliers, by component."""
     schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    """What follows the warm-up. `wsd` holds the peak, then falls linearly."""
+    """The learning-rate schedule after the warm-up. `wsd` holds the peak, then decays linearly."""
     warmup_steps: Count = 20
-    """Steps of linear rise to the peak."""
+    """Steps of linear warm-up to the peak learning rate."""
     min_lr_ratio: Fraction = 0.1
-    """Where the learning rate's fall ends, as a share of the peak."""
+    """The learning rate at the end of the decay, as a fraction of the peak."""
     decay_fraction: Fraction = 0.2
-    """Share of all steps that `wsd` spends falling."""
+    """For `wsd`: the fraction of all steps over which the learning rate decays."""
     weight_decay: NonNegative = 0.1
-    """Applies to matrices, not to norms."""
+    """Weight decay. It applies to matrices, not to norms."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """AdamW's moment decays."""
+    """AdamW's decay rates for its first and second moments."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     momentum: BelowOne = 0.0
@@ -87,12 +87,12 @@ class CallbackConfig(PluginConfig):
 
 class LoraConfig(Section):
     rank: Count = 0
-    """Of the adapters, which alone are trained. 0 is off. It needs the `lora` extra."""
+    """Rank of the LoRA adapters, which alone are trained. 0 is off. Needs the `lora` extra."""
     alpha: Positive = DERIVED
     """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
     targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)] | None = None
-    """Components, or the ends of weights' names such as `q_proj`. Default: all matrices of \
-`attention`, `mlp` and `experts`."""
+    """What gets adapters: components, or suffixes of weight names such as `q_proj`. Default: all \
+matrices of `attention`, `mlp` and `experts`."""
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -109,48 +109,49 @@ class LoraConfig(Section):
 
 class TrainConfig(Section):
     steps: Free[Size | None] = None
-    """The budget in steps. Default: 500, unless `tokens` or `epochs` is given."""
+    """The run's length in steps. Default: 500, unless `tokens` or `epochs` is given."""
     tokens: Free[Size | None] = None
-    """The budget in tokens, rounded up to whole steps."""
+    """The run's length in tokens, rounded up to whole steps."""
     epochs: Free[Positive | None] = None
-    """The budget in passes over the training rows, rounded up to whole steps."""
+    """The run's length in passes over the training data, rounded up to whole steps."""
     batch_size: Fixed[Size] = 16
-    """Rows in a step, over all ranks."""
+    """Global batch size: sequences per step, over all ranks."""
     micro_batch_size: Free[Size | Literal["auto"]] = "auto"
-    """Rows in one forward pass on one rank. `auto` takes up to 8,192 tokens."""
+    """Sequences per forward pass on one rank. Gradient accumulation makes up the rest of the \
+batch. `auto` takes up to 8,192 tokens."""
     precision: Steers[Literal["auto", Precision]] = "auto"
-    """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on other GPUs."""
+    """Mixed precision. `auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16."""
     fp32_warmup_steps: Free[Count] = 0
     """Steps in fp32 before `precision` applies."""
     clip: Steers[NonNegative] = 1.0
-    """Threshold for the whole gradient's norm. 0 is off."""
+    """Gradient clipping threshold for the global norm. 0 is off."""
     component_clip: Steers[dict[Component, NonNegative]] = Field(default_factory=dict)
-    """Thresholds for single components, applied before `clip`. 0 is off."""
+    """Gradient clipping thresholds by component, applied before `clip`. 0 is off."""
     freeze: Fixed[Components] = Field(default_factory=list)
     """Components that are not trained."""
     only_experts: Fixed[Numbers | dict[Count, Numbers] | None] = None
-    """Train these experts alone: their numbers, for all layers or by layer."""
+    """Train only these experts: a list of their numbers for all layers, or lists by layer."""
     lora: Fixed[LoraConfig] = Field(default_factory=LoraConfig)
     unfreeze: Fixed[Components] = Field(default_factory=list)
-    """Components that train in full beside `only_experts` or `lora`."""
+    """Components that are also trained in full, with `only_experts` or `lora`."""
     activation_checkpointing: Free[bool] = False
     """Recompute each block in backward instead of keeping its activations."""
     expert_parallel: Free[Size] = 1
-    """Ranks that share out each layer's experts. Above 1 it needs DeepSpeed at ZeRO 0 to 2."""
+    """Ranks over which each layer's experts are split. Above 1 needs DeepSpeed at ZeRO 0 to 2."""
     expert_kernel: Free[Literal["auto", "native", "triton", "grouped", "torch"]] = "auto"
     """`auto` checks the expert op's back ends on the device and takes the fastest correct one."""
     compile: Free[bool] = False
     """Run each block through `torch.compile`."""
     tf32: Free[bool] = True
-    """Let an fp32 run on a GPU multiply in TF32."""
+    """Use TF32 for the matrix multiplications of an fp32 run on a GPU."""
     deterministic: Free[bool] = False
     """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
     max_skipped_steps: Free[Size] = 25
-    """Stop the run after this many non-finite steps in a row."""
+    """Stop the run after this many consecutive non-finite steps."""
     callbacks: Free[Annotated[list[CallbackConfig], BeforeValidator(listed)]] = Field(
         default_factory=list
     )
-    """Your own: each is `package.module:Class`, or a mapping with `class` and `args`."""
+    """Your own callbacks: each is `package.module:Class`, or a mapping with `class` and `args`."""
 
     @model_validator(mode="after")
     def _settle_budget(self) -> Self:
