@@ -101,19 +101,13 @@ class Watch:
             # One good step does not end a streak, so that a symptom cannot hide by flickering.
             self._since[key] = first, _ = (first if step - last <= 2 else step), step
             rule = _RULES[symptom.kind]
-            if (
-                key not in active
-                and step - first + 1 >= rule.patience
-                and len(self.alarms) < _MOST_ALARMS
-            ):
+            is_due = key not in active and step - first + 1 >= rule.patience
+            if is_due and len(self.alarms) < _MOST_ALARMS:
                 if symptom.kind == "dead_experts" and result.routing:
                     starved = self._starved[0, result.routing.layers.index(symptom.layer)]
                     first = step + 1 - int(starved.max())
-                self.alarms.append(
-                    Alarm(
-                        **symptom._asdict(), first_step=first, raised_step=step, remedy=rule.remedy
-                    )
-                )
+                steps = {"first_step": first, "raised_step": step}
+                self.alarms.append(Alarm(**symptom._asdict(), **steps, remedy=rule.remedy))
                 yield self.alarms[-1]
         for key, (_, last) in list(self._since.items()):
             if step - last >= _CLEARED_AFTER:

@@ -29,9 +29,8 @@ def squared_norms(
             experts[anatomy.stacks[name], first : first + len(squares)] += squares
         else:
             squares = square_sums(values[None]).to(device)
-        components[anatomy.blocks.get(name, -1), COMPONENTS.index(anatomy.components[name])] += (
-            squares.sum()
-        )
+        column = COMPONENTS.index(anatomy.components[name])
+        components[anatomy.blocks.get(name, -1), column] += squares.sum()
     return components, experts
 
 

@@ -45,10 +45,8 @@ def routing_metrics(stats: RoutingStats, tokens: int) -> dict[str, float]:
         for name in ("entropy", "load_entropy", "max_load"):
             by_layer[name] = _combine(name, torch.stack([own[name] for own in by_group.values()]))
     metrics: dict[str, float] = {}
-    for prefix, figures in {
-        "moe": by_layer,
-        **{f"moe/{g}": f for g, f in by_group.items()},
-    }.items():
+    pools = {"moe": by_layer} | {f"moe/{group}": own for group, own in by_group.items()}
+    for prefix, figures in pools.items():
         metrics |= {f"{prefix}/{name}": _combine(name, v).item() for name, v in figures.items()}
     for name, values in by_layer.items():
         for layer, value in zip(stats.layers, values.tolist(), strict=True):

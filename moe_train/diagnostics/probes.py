@@ -93,9 +93,8 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
 
     with routing_context(layers, batch) as contexts, ExitStack() as hooks:
         for name in modules:
-            hooks.enter_context(
-                model.get_submodule(name).register_forward_hook(partial(keep, name))
-            )
+            module = model.get_submodule(name)
+            hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         connections: dict[str, Tensor] = {}
         for module in model.modules():
             if isinstance(module, Connector):
@@ -110,8 +109,6 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
             found[f"{key}/tokens"] = places[tokens.rows, tokens.columns][tokens.valid]
             found[f"{key}/indices"] = taken[tokens.valid].int()
             found[f"{key}/weights"] = record.weights[tokens.valid].float()
-    found |= connections | {
-        "ids": batch.input_ids[batch.valid],
-        "positions": batch.position_ids[batch.valid],
-    }
+    found |= connections
+    found["ids"], found["positions"] = batch.input_ids[batch.valid], batch.position_ids[batch.valid]
     return {key: tensor.cpu() for key, tensor in found.items()}

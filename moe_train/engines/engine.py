@@ -58,17 +58,21 @@ class Engine(ABC):
         """Surrounds the forward and backward of a micro-batch, counted from 1."""
         return nullcontext()
 
-    @abstractmethod
     def backward(self, loss: Tensor) -> None:
         """Add the loss's gradient. Over ranks and micro-batches, gradients sum."""
+        (loss * self.ranks.size).backward()  # DDP and FSDP average over ranks
 
-    @abstractmethod
     def gradients(self) -> list[Shard]:
         """This rank's parts of the summed gradient. Valid from the last backward until `step`."""
+        return [m.shard_of(m.holder.grad) for m in self.masters() if m.holder.grad is not None]
 
-    @abstractmethod
     def step(self, apply: bool) -> bool:
         """Update the weights or not, clear the gradients, and say whether an update happened."""
+        if apply:
+            self.optimizer.step()
+        for master in self.masters():
+            master.holder.grad = None
+        return apply
 
     @abstractmethod
     def masters(self) -> list[Master]: ...

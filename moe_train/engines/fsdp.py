@@ -3,7 +3,7 @@
 import math
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -14,7 +14,6 @@ from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
 from moe_train.models.builder import allocate
 from moe_train.models.components import blocks_of
-from moe_train.records import Shard
 
 
 class FsdpEngine(Engine):
@@ -31,18 +30,6 @@ class FsdpEngine(Engine):
                 raise ValueError(f"{name} must be sharded by rows over all ranks, FSDP2's default")
         device = next(iter(self._parameters.values())).device
         super().__init__(module, module, optimizer, Ranks.of_process_group(device))
-
-    def backward(self, loss: Tensor) -> None:
-        (loss * self.ranks.size).backward()  # FSDP averages over ranks
-
-    def gradients(self) -> list[Shard]:
-        return [m.shard_of(m.holder.grad) for m in self.masters() if m.holder.grad is not None]
-
-    def step(self, apply: bool) -> bool:
-        if apply:
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        return apply
 
     def masters(self) -> list[Master]:
         masters = []

@@ -3,14 +3,12 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
-from moe_train.models.initial_weights import whole_shards
-from moe_train.records import Shard
 
 
 class PlainEngine(Engine):
@@ -27,19 +25,6 @@ class PlainEngine(Engine):
         if number < of and isinstance(self.wrapped, DistributedDataParallel):
             return self.wrapped.no_sync()
         return nullcontext()
-
-    def backward(self, loss: Tensor) -> None:
-        (loss * self.ranks.size).backward()  # DDP averages over ranks
-
-    def gradients(self) -> list[Shard]:
-        named = self.model.named_parameters()
-        return list(whole_shards((name, p.grad) for name, p in named if p.grad is not None))
-
-    def step(self, apply: bool) -> bool:
-        if apply:
-            self.optimizer.step()
-        self.model.zero_grad()
-        return apply
 
     def masters(self) -> list[Master]:
         named = self.model.named_parameters()

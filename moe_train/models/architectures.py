@@ -61,11 +61,9 @@ class _Ours(Architecture):
         config = self.backbone
         if config.events or config.bits:
             return f"this is a model of {'events' if config.events else 'bits'}"
-        return (
-            None
-            if config.objective == "causal"
-            else f"this model's objective is {config.objective}"
-        )
+        if config.objective != "causal":
+            return f"this model's objective is {config.objective}"
+        return None
 
     def export_form(self, biased: bool) -> Form:
         return stock_form(self.backbone, biased)

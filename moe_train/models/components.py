@@ -12,6 +12,7 @@ from moe_train.routing.connections import Connector
 from moe_train.routing.router import Router
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
+HIDDEN = "attention", "mlp", "experts"  # those whose matrices work on the hidden states
 
 
 class Anatomy(NamedTuple):

@@ -56,9 +56,8 @@ def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tens
     losses = torch.zeros_like(targets).float()
     guesses = torch.zeros_like(targets)
     with torch.no_grad():
-        for places, chunk in zip(
-            scored.split(_TOKENS_AT_ONCE), hidden.split(_TOKENS_AT_ONCE), strict=True
-        ):
+        chunks = scored.split(_TOKENS_AT_ONCE), hidden.split(_TOKENS_AT_ONCE)
+        for places, chunk in zip(*chunks, strict=True):
             logits = (chunk @ weight.T).float()
             losses[places] = cross_entropy(logits, targets[places], reduction="none")
             guesses[places] = logits.argmax(1)

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,26 +10,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.data.bits.codec import (
-    ALPHABETS,
-    BYTE,
-    COMPRESSED,
-    RAW,
-    VIEWS,
-    bits_in,
-    from_bits,
-    in_view,
-    to_bits,
-)
+from moe_train.data.bits import codec
+from moe_train.data.bits.codec import BYTE, COMPRESSED, RAW, bits_in, in_view
 from moe_train.data.bits.store import BitStore
 from moe_train.data.packing import single_documents
 from moe_train.data.store import Store
 from moe_train.models.generation import Sampling, draw
 from moe_train.models.readout import loss_and_guesses
+from moe_train.objectives.denoise import Denoise
 from moe_train.objectives.masked import Masked
 from moe_train.objectives.objective import Objective, Outcome, Tallies
-from moe_train.objectives.restoration import Alphabet, Restoring
-from moe_train.objectives.roles import Curriculum
+from moe_train.objectives.restoration import Alphabet
 from moe_train.objectives.writer import Writer
 from moe_train.records import IGNORE, Batch
 
@@ -44,50 +34,32 @@ class _ViewAlphabet(Alphabet):
         return batch.valid & (batch.position_ids > 0)  # not the token that names the view
 
     def bounds(self, first_token: int) -> tuple[int, int]:
-        return ALPHABETS.get(first_token, (0, self.size))
+        return codec.ALPHABETS.get(first_token, (0, self.size))
 
 
-class BitViews(Objective):
-    scores_all_text = False
+class _Views(Objective):
+    """Goes before an objective for tokens, in a class's bases."""
 
-    def __init__(self, inner: Any) -> None:
-        super().__init__(inner.config, inner.backbone)
-        self.inner, self._restores = inner, isinstance(inner, Restoring)
-        if self._restores:
-            inner.alphabet = _ViewAlphabet(self.backbone.vocab_size)
-
-    @contextmanager
-    def at(self, step: int, steps: int) -> Iterator[None]:
-        with super().at(step, steps), self.inner.at(step, steps):
-            yield
+    scores_all_text: bool
+    tally: Callable[[Batch, Tensor], Tallies]
 
     @property
     def steady_from(self) -> int:
-        inner = self.inner.steady_from if isinstance(self.inner, Curriculum) else 0
-        return max(inner, self.config.data.bits.compress_warmup)
+        return max(getattr(super(), "steady_from", 0), self.config.data.bits.compress_warmup)
 
     @property
     def compress_prob(self) -> float:
         settings = self.config.data.bits
-        done = (
-            min(1, self.step / settings.compress_warmup)
-            if self.step and settings.compress_warmup
-            else 1
-        )
+        done = self.progress(settings.compress_warmup)
         return settings.compress_prob * (1 - math.cos(math.pi * done)) / 2
 
     def prepare(self, batch: Batch, other_view: bool = False) -> Batch:
         lengths, rows = batch.valid.sum(1), []
-        for ids, length, rng in zip(
-            batch.input_ids.cpu().numpy(),
-            lengths.tolist(),
-            self.generators(batch, "view"),
-            strict=True,
-        ):
+        generators, given = self.generators(batch, "view"), batch.input_ids.cpu().numpy()
+        for ids, length, rng in zip(given, lengths.tolist(), generators, strict=True):
             compressed = (rng.random() < self.compress_prob) != other_view
             rows.append(in_view(ids[1:length], COMPRESSED if compressed else RAW)[:length])
-        viewed = single_documents(rows, batch)
-        prepared: Batch = self.inner.prepare(viewed)
+        prepared = super().prepare(single_documents(rows, batch))
         return prepared._replace(answers={"bits": (lengths - 1).clamp_min(0)})
 
     def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
@@ -101,12 +73,10 @@ class BitViews(Objective):
         }
         tallies: dict[str, Tensor] = {
             f"{key}_{name}": (values * (batch.input_ids[:, 0] == view)).sum()
-            for view, name in VIEWS.items()
+            for view, name in codec.VIEWS.items()
             for key, values in by_row.items()
         }
-        if self._restores:
-            tallies |= self.inner.tally(batch, guesses)
-        return Outcome(loss, tallies)
+        return Outcome(loss, {**tallies, **self.tally(batch, guesses)})
 
     def assess(self, model: PreTrainedModel, batch: Batch) -> Tallies:
         """So that each view is judged on every row."""
@@ -115,11 +85,9 @@ class BitViews(Objective):
         return self.loss(model, self.prepare(batch, other_view=True)).tallies
 
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
-        metrics: dict[str, float] = (
-            self.inner.metrics(prefix, tallies, count) if self._restores else {}
-        )
+        metrics = super().metrics(prefix, tallies, count) if "scored" in tallies else {}
         total = {key: value.item() for key, value in tallies.items()}
-        for name in (name for name in VIEWS.values() if total[f"scored_{name}"]):
+        for name in (name for name in codec.VIEWS.values() if total[f"scored_{name}"]):
             loss, scored, bits = (total[f"{key}_{name}"] for key in ("loss", "scored", "bits"))
             metrics[f"{prefix}/loss_{name}"] = loss / scored
             metrics[f"{prefix}/accuracy_{name}"] = total[f"right_{name}"] / scored
@@ -130,26 +98,23 @@ class BitViews(Objective):
         return metrics | ({"train/compress_prob": self.compress_prob} if self.step else {})
 
 
-class _MaskedBits(BitViews):
-    cannot_write = Masked.cannot_write
+class _MaskedBits(_Views, Masked):
+    alphabet_kind = _ViewAlphabet
 
 
-class _WritingBits(BitViews, Writer):
+class _WritingBits(_Views, Writer):
     in_windows = True
+    fill: Callable[[PreTrainedModel, list[int], int, Sampling], list[int]]
 
     def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-        ids: list[int] = in_view(to_bits(prompt.encode()), RAW).tolist()
+        ids: list[int] = in_view(codec.to_bits(prompt.encode()), RAW).tolist()
         return ids
 
     def text_of(self, tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
-        data, errors = from_bits(bits_in(np.array(ids)))
+        data, errors = codec.from_bits(bits_in(np.array(ids)))
         if errors:
-            logger.warning(
-                "%d of %d bytes have a parity error; the first is byte %d",
-                len(errors),
-                len(data),
-                errors[0],
-            )
+            message = "%d of %d bytes have a parity error; the first is byte %d"
+            logger.warning(message, len(errors), len(data), errors[0])
         return data.decode(errors="replace")
 
     def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
@@ -159,7 +124,9 @@ class _WritingBits(BitViews, Writer):
         wanted = len(bits) + sampling.max_new_tokens
         while len(bits) < wanted:
             context = in_view(bits[BYTE * max(0, len(bits) // BYTE - self._kept(size)) :], view)
-            new = self._continued(model, context.tolist(), 1 + BYTE * size, sampling)
+            new = self.fill(
+                model, context.tolist(), max(1, 1 + BYTE * size - len(context)), sampling
+            )
             bits = np.append(bits, bits_in(np.array(new)))
         ids: list[int] = in_view(bits[:wanted], RAW).tolist()
         return ids
@@ -168,11 +135,9 @@ class _WritingBits(BitViews, Writer):
         """Of a window of that many bytes, those that are context."""
         return size // 2
 
-    def _continued(
-        self, model: PreTrainedModel, context: list[int], length: int, sampling: Sampling
-    ) -> list[int]:
-        ids: list[int] = self.inner.fill(model, context, max(1, length - len(context)), sampling)
-        return ids
+
+class _DenoisingBits(_WritingBits, Denoise):
+    alphabet_kind = _ViewAlphabet
 
 
 class _CausalBits(_WritingBits):
@@ -187,15 +152,21 @@ class _CausalBits(_WritingBits):
         nats = torch.special.entr(counts / counts.sum()).sum().item()
         return {"val/baseline_bits_per_byte": nats / math.log(2)}
 
+    def tally(self, batch: Batch, guesses: Tensor) -> Tallies:
+        return {}
+
     def _kept(self, size: int) -> int:
         return size - 1
 
-    def _continued(
-        self, model: PreTrainedModel, context: list[int], length: int, sampling: Sampling
-    ) -> list[int]:
+    def fill(self, model: Any, context: list[int], count: int, sampling: Sampling) -> list[int]:
+        """One token, whatever the count."""
         ids = torch.tensor([context], device=sampling.device)
         logits = model(input_ids=ids, use_cache=False).logits
-        return draw(logits[0, -1:], ALPHABETS[context[0]], sampling).tolist()
+        return draw(logits[0, -1:], codec.ALPHABETS[context[0]], sampling).tolist()
 
 
-ON_BITS = {"causal": _CausalBits, "masked": _MaskedBits, "denoise": _WritingBits}
+ON_BITS: dict[str, type[Objective]] = {
+    "causal": _CausalBits,
+    "masked": _MaskedBits,
+    "denoise": _DenoisingBits,
+}

@@ -25,21 +25,13 @@ class Denoise(Restoring, Writer):
     @property
     def highest_level(self) -> float:
         settings = self.config.objective
-        done = (
-            min(1, self.step / settings.curriculum_steps)
-            if self.step and settings.curriculum_steps
-            else 1
-        )
+        done = self.progress(settings.curriculum_steps)
         return done * (settings.max_noise or self.alphabet.pure_noise)
 
     def prepare(self, batch: Batch) -> Batch:
-        drawn = np.stack(
-            [rng.random(1 + batch.valid.shape[1]) for rng in self.generators(batch, "noise")]
-        )
-        chances, content = (
-            torch.from_numpy(drawn).to(batch.valid.device),
-            self.alphabet.content(batch),
-        )
+        drawn = [rng.random(1 + batch.valid.shape[1]) for rng in self.generators(batch, "noise")]
+        chances = torch.from_numpy(np.stack(drawn)).to(batch.valid.device)
+        content = self.alphabet.content(batch)
         level = self.highest_level * chances[:, 0]
         replaced = content & (chances[:, 1:] < level[:, None] / self.alphabet.pure_noise)
         return batch._replace(
@@ -49,15 +41,12 @@ class Denoise(Restoring, Writer):
         )
 
     def tally(self, batch: Batch, guesses: Tensor) -> Tallies:
-        return {
-            **super().tally(batch, guesses),
-            "copy_accuracy": (batch.input_ids == batch.targets).sum(),
-        }
+        copied = (batch.input_ids == batch.targets).sum()
+        return {**super().tally(batch, guesses), "copy_accuracy": copied}
 
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
-        return super().metrics(prefix, tallies, count) | (
-            {"train/max_noise": self.highest_level} if self.step else {}
-        )
+        own = {"train/max_noise": self.highest_level} if self.step else {}
+        return super().metrics(prefix, tallies, count) | own
 
     def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
         """A row at a time, of which the text so far takes at most half."""
@@ -71,17 +60,15 @@ class Denoise(Restoring, Writer):
         self, model: PreTrainedModel, context: list[int], count: int, sampling: Sampling
     ) -> list[int]:
         """From pure noise. Each round restores the tokens, and then adds less noise than before."""
-        rounds = self.config.objective.rounds
+        rounds, device = self.config.objective.rounds, sampling.device
         alphabet = self.alphabet.bounds(context[0])
-        device = sampling.device
         known = torch.tensor(context, device=device)
         tokens = torch.randint(*alphabet, (count,), device=device)
         for left in range(rounds, 0, -1):
             level = self.highest_level * left / rounds
             anew = torch.rand(count, device=device) < level / self.alphabet.pure_noise
             row = torch.cat([known, torch.randint_like(tokens, *alphabet).where(anew, tokens)])
-            logits = model(
-                input_ids=row[None], noise_level=torch.tensor([level], device=device)
-            ).logits
+            told = torch.tensor([level], device=device)
+            logits = model(input_ids=row[None], noise_level=told).logits
             tokens = draw(logits[0, len(context) :], alphabet, sampling)
         return tokens.tolist()

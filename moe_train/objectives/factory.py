@@ -16,5 +16,7 @@ def make_objective(config: Config, backbone: PreTrainedConfig) -> Objective:
         return ON_EVENTS[name](config, backbone)
     if config.model.connections.kind == "heads":
         return Gated(config, backbone)
+    if getattr(backbone, "bits", False):
+        return ON_BITS[name](config, backbone)
     objective: Objective = OBJECTIVES.build(name, config, backbone, **config.objective.args)
-    return ON_BITS[name](objective) if getattr(backbone, "bits", False) else objective
+    return objective

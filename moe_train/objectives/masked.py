@@ -9,12 +9,8 @@ class Masked(Restoring):
     cannot_write = "a masked model fills gaps and continues no text; train with causal or denoise"
 
     def prepare(self, batch: Batch) -> Batch:
-        covered, masked, randomised = cover(
-            self.alphabet.content(batch), self.generators(batch, "spans"), self.config.objective
-        )
+        content, generators = self.alphabet.content(batch), self.generators(batch, "spans")
+        covered, masked, randomised = cover(content, generators, self.config.objective)
         shown = self.random_tokens(batch).where(randomised, batch.input_ids).where(~masked, 0)
-        return batch._replace(
-            input_ids=shown,
-            targets=batch.input_ids.where(covered, IGNORE),
-            features={"masked": masked},
-        )
+        targets = batch.input_ids.where(covered, IGNORE)
+        return batch._replace(input_ids=shown, targets=targets, features={"masked": masked})

@@ -67,6 +67,10 @@ class Objective:
             for key in batch.keys.tolist()
         ]
 
+    def progress(self, steps: int) -> float:
+        """From 0 to 1 over a run's first steps, and 1 outside training."""
+        return min(1, self.step / steps) if self.step and steps else 1
+
     @contextmanager
     def at(self, step: int, steps: int) -> Iterator[None]:
         before, self.step, self.steps = (self.step, self.steps), step, steps

@@ -42,9 +42,8 @@ class _NextToken(Objective):
                 f"a batch has {strays[0]}, which is none of {', '.join(FIELDS)} and no argument of "
                 f"the model's forward; remove it, or {_PASS_LOSS}"
             )
-        return as_batch({key: given[key] for key in FIELDS if key in given})._replace(
-            features=extra
-        )
+        known = {key: given[key] for key in FIELDS if key in given}
+        return as_batch(known)._replace(features=extra)
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return target_loss(model, batch)

@@ -34,11 +34,11 @@ class Alphabet:
 
 
 class Restoring(Objective):
-    scores_all_text = False
+    scores_all_text, alphabet_kind = False, Alphabet
 
     @cached_property
     def alphabet(self) -> Alphabet:
-        return Alphabet(self.backbone.vocab_size)
+        return self.alphabet_kind(self.backbone.vocab_size)
 
     def check_data(self, part: str, stores: Collection[Store]) -> None:
         if any(isinstance(store, ChatStore) for store in stores):

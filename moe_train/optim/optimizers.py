@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from moe_train.config.seams import OPTIMIZERS
 from moe_train.config.training import OptimConfig
-from moe_train.models.components import Anatomy, dissect
+from moe_train.models.components import HIDDEN, Anatomy, dissect
 from moe_train.optim.matrices import Matrices, MatrixOptimizer
 
 
@@ -52,11 +52,7 @@ def _hidden_matrices(model: nn.Module, anatomy: Anatomy) -> dict[str, tuple[int,
     """The shape of each matrix in the parameters that a `MatrixOptimizer` steps."""
     shapes = {}
     for name, parameter in model.named_parameters():
-        if _is_matrix(name, parameter) and anatomy.components[name] in (
-            "attention",
-            "mlp",
-            "experts",
-        ):
+        if _is_matrix(name, parameter) and anatomy.components[name] in HIDDEN:
             *_, rows, columns = parameter.shape
             path, _, own = name.rpartition(".")
             side_by_side = getattr(model.get_submodule(path), "is_transposed", False)

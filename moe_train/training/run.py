@@ -64,11 +64,8 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
 
             if checkpoint and (reason := why_finished(checkpoint, config, inputs.steps)):
                 console.line("done", f"nothing is left to train: {reason}")
-                if (
-                    ranks.is_first
-                    and (status := Status.of(folder))
-                    and status.outcome != "finished"
-                ):
+                status = Status.of(folder) if ranks.is_first else None
+                if status and status.outcome != "finished":
                     early = reason if checkpoint.manifest.step < inputs.steps else None
                     _conclude(folder, config, console, status, "finished", early)
                 track()  # MLflow may have missed some of it

@@ -91,11 +91,10 @@ def _feed_forward(model: ModelConfig) -> str:
     if not moe.experts:
         return f"dense MLPs of width {model.mlp_size}"
     amounts = {"top_p": "up to ", "relu": "about ", "expert_choice": "about "}
+    named = zip([f"{name}: " for name in moe.groups] or [""], moe.pools(), strict=True)
     pools = [
         f"{name}{pool.router} {amounts.get(pool.router, 'top-')}{pool.top_k} of {pool.experts}"
-        for name, pool in zip(
-            [f"{name}: " for name in moe.groups] or [""], moe.pools(), strict=True
-        )
+        for name, pool in named
     ]
     shared = f" and {moe.shared_experts} shared" if moe.shared_experts else ""
     routed = len(moe.routed_blocks(model.layers))

@@ -31,8 +31,7 @@ def objective_of(*overrides, step=1):
     objective = make_objective(
         config, backbone_config(config, len(SPELLINGS) if bits else 50, bits=bits)
     )
-    for own in (objective, getattr(objective, "inner", objective)):
-        own.step = step
+    objective.step = step
     return objective
 
 

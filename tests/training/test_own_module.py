@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import moe_train
+from moe_train.config.routing import MoEConfig
+from moe_train.models.moe.layer import MoELayer
 from tests.support.engines import LAYOUTS, wrap
 from tests.support.families import saved, stock
 from tests.support.layouts import sampled
@@ -193,3 +195,19 @@ def test_an_optimizer_from_before_a_layer_was_swapped_in_is_pointed_out():
     model.blocks[0].ffn = moe_train.MoE(model.blocks[0].ffn.hidden_size)
     with pytest.warns(UserWarning, match=r"such as blocks\.0\.ffn"):
         moe_train.train_step(model, ragged_batch(), optimizer)
+
+
+def build_under_zero_init():
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+    with deepspeed.zero.Init(config_dict_or_path=settings):
+        with pytest.raises(moe_train.UserError, match=r"outside deepspeed\.zero\.Init"):
+            moe_train.MoE(8)
+        return MoELayer(8, MoEConfig(expert_size=4)).stack.down_proj.ds_shape
+
+
+@pytest.mark.matrix
+def test_under_zero_init_our_models_layer_builds_and_the_drop_in_is_refused():
+    assert run_ranks(2, build_under_zero_init) == [(8, 8, 4)] * 2

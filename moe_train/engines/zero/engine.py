@@ -105,9 +105,8 @@ class DeepSpeedEngine(Engine):
         if (experts := self._spread.get(part.name)) is None:
             return part
         before = experts.group.rank() * math.prod(part.shape)
-        return part._replace(
-            shape=(experts.num_experts, *part.shape[1:]), start=before + part.start
-        )
+        shape = experts.num_experts, *part.shape[1:]
+        return part._replace(shape=shape, start=before + part.start)
 
 
 def start_deepspeed(

@@ -37,10 +37,8 @@ def spread_experts(model: nn.Module, size: int) -> None:
             part = whole.new_empty(local, *whole.shape[1:])
             stack.holder.register_parameter(name, nn.Parameter(part, whole.requires_grad))
         first = groups[0].rank() * local
-        stack.exchange, stack.held = (
-            kind(layer.config.experts, *groups),
-            slice(first, first + local),
-        )
+        stack.exchange = kind(layer.config.experts, *groups)
+        stack.held = slice(first, first + local)
 
 
 def spread_parameters(model: nn.Module) -> dict[Any, Exchange]:

@@ -133,9 +133,8 @@ def frozen_weights(engine: DeepSpeedEngine) -> list[Shard]:
     for name, parameter in engine.module.named_parameters():
         if not parameter.requires_grad and engine.zero_optimization_stage() == 3:
             start, length = _zero3_run(engine, parameter)
-            shards.append(
-                Shard(name, tuple(parameter.ds_shape), start, parameter.ds_tensor[:length])
-            )
+            values = parameter.ds_tensor[:length]
+            shards.append(Shard(name, tuple(parameter.ds_shape), start, values))
         elif not parameter.requires_grad:
             shards.append(Shard(name, tuple(parameter.shape), 0, parameter.data.view(-1)))
     return shards

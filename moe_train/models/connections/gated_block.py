@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, eager_attention_forward
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from moe_train.models.transformer.fused import attention
 
 
 class _Projection(nn.Module):
@@ -69,7 +70,7 @@ class GatedAttention(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.config, self.layer_idx, self.scaling = stock.config, stock.layer_idx, stock.scaling
-        self.window = getattr(
+        self.sliding_window = getattr(
             stock, "sliding_window", getattr(stock.config, "sliding_window", None)
         )
         self.q_proj, self.k_proj, self.v_proj = (
@@ -94,17 +95,7 @@ class GatedAttention(nn.Module):
         queries, keys = self.q_norm(self.q_proj(inputs)), self.k_norm(self.k_proj(inputs))
         queries, keys = apply_rotary_pos_emb(queries, keys, *position_embeddings)
         values = self.v_proj(inputs)
-        if cache is not None:
-            keys, values = cache.update(keys, values, self.layer_idx, kwargs=kwargs)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            self.config._attn_implementation, eager_attention_forward
-        )
-        options = {
-            "dropout": self.config.attention_dropout * self.training,
-            "scaling": self.scaling,
-            "sliding_window": self.window,
-        }
-        attended, _ = attend(self, queries, keys, values, attention_mask, **options, **kwargs)
+        attended, _ = attention(self, queries, keys, values, attention_mask, cache, **kwargs)
         outputs: tuple[Tensor, Tensor] = self.o_proj(attended)
         return outputs
 

@@ -14,13 +14,12 @@ from transformers.pytorch_utils import Conv1D
 from moe_train.config.training import LoraConfig
 from moe_train.errors import UserError
 from moe_train.models.builder import without_memory
-from moe_train.models.components import dissect
+from moe_train.models.components import HIDDEN, dissect
 from moe_train.models.initial_weights import plain_name
 from moe_train.models.moe.experts import Experts
 from moe_train.records import NOTHING
 
 _ADAPTER = "default"
-_COMPONENTS = ("attention", "mlp", "experts")
 
 
 class StackAdapter(ParamWrapper):
@@ -72,7 +71,7 @@ def _chosen(model: PreTrainedModel, targets: list[str] | None) -> dict[str, Expe
         owner = model.get_submodule(name.rpartition(".")[0])
         is_stack = parameter.ndim == 3 and owner in stacks
         is_matrix = parameter.ndim == 2 and isinstance(owner, nn.Linear | Conv1D)
-        if components[name] in _COMPONENTS and (is_stack or is_matrix):
+        if components[name] in HIDDEN and (is_stack or is_matrix):
             eligible[name] = stacks.get(owner)
 
     def matches(name: str, target: str) -> bool:

@@ -8,17 +8,9 @@ from torch import Tensor, nn
 from moe_train.config.routing import MoEConfig
 from moe_train.config.seams import ROUTERS
 from moe_train.errors import UserError
+from moe_train.models.hf import parts
 from moe_train.models.hf.experts import TransformersExperts
-from moe_train.models.hf.parts import (
-    find_bias,
-    find_gate,
-    find_top_k,
-    has_interface,
-    logits_in,
-    shape_of,
-    unwrapped,
-    weighs_by_sigmoid,
-)
+from moe_train.models.moe.experts import shape_of
 from moe_train.models.moe.routed_layer import RoutedLayer, moe_layers
 from moe_train.records import RoutingRecord
 from moe_train.routing.context import Decision, Tokens
@@ -41,11 +33,9 @@ class StockRouter(Router):
         return self._kind.score(self, logits)
 
     def _bias(self) -> Tensor:
-        return (
-            self.own_bias[0].get_buffer(self.own_bias[1]).view(-1)
-            if self.own_bias
-            else super()._bias()
-        )
+        if self.own_bias is None:
+            return super()._bias()
+        return self.own_bias[0].get_buffer(self.own_bias[1]).view(-1)
 
 
 class StockLayer(RoutedLayer):
@@ -54,12 +44,12 @@ class StockLayer(RoutedLayer):
     def __init__(self, parent: nn.Module, experts: Any, config: Any) -> None:
         count, *sides = shape_of(experts.down_proj)
         size, hidden_size = sides if experts.is_transposed else reversed(sides)
-        gate = find_gate(parent, experts, count)
-        bias = find_bias(parent, gate, count)
-        sigmoid = weighs_by_sigmoid(gate, config, hidden_size)
+        gate = parts.find_gate(parent, experts, count)
+        bias = parts.find_bias(parent, gate, count)
+        sigmoid = parts.weighs_by_sigmoid(gate, config, hidden_size)
         moe = MoEConfig(
             experts=count,
-            top_k=find_top_k(parent, gate, config),
+            top_k=parts.find_top_k(parent, gate, config),
             expert_size=size,
             router="sigmoid" if sigmoid or (sigmoid is None and bias) else "softmax",
         )
@@ -89,7 +79,7 @@ class StockLayer(RoutedLayer):
 
     def _note_logits(self, gate: nn.Module, _: object, output: Any) -> None:
         if self._is_needed():
-            self._logits = logits_in(output, self.config.experts)
+            self._logits = parts.logits_in(output, self.config.experts)
 
     def _note_choices(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -112,7 +102,9 @@ def observe_layers(model: nn.Module) -> list[StockLayer]:
     """Give each of transformers' MoE blocks a `StockLayer`, unless it has one. Returns them all."""
     watched = [layer.stack.holder for layer in moe_layers(model)]
     for parent in list(model.modules()):
-        experts: Any = next(filter(has_interface, map(unwrapped, parent.children())), None)
+        experts: Any = next(
+            filter(parts.has_interface, map(parts.unwrapped, parent.children())), None
+        )
         if experts is not None and experts not in watched:
             watched.append(experts)
             parent.routing = StockLayer(parent, experts, experts.config)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moe_train.errors import UserError
 from moe_train.models.hf.sizes import first_size
+from moe_train.models.moe.experts import shape_of
 
 
 def unwrapped(module: nn.Module) -> Any:
@@ -21,11 +22,8 @@ def has_interface(module: nn.Module) -> bool:
 def find_gate(parent: nn.Module, experts: nn.Module, count: int) -> nn.Module:
     """The experts' sibling whose only matrix has a row or a column for each of them."""
     for sibling in parent.children():
-        matrices = [
-            shape_of(p)
-            for p in unwrapped(sibling).parameters()
-            if sum(n > 1 for n in shape_of(p)) > 1
-        ]
+        shapes = map(shape_of, unwrapped(sibling).parameters())
+        matrices = [shape for shape in shapes if sum(n > 1 for n in shape) > 1]
         if unwrapped(sibling) is not experts and len(matrices) == 1 and count in matrices[0]:
             return sibling
     raise UserError(f"{type(parent).__name__} has experts, but no router that moe-train can read")
@@ -75,7 +73,3 @@ def weighs_by_sigmoid(gate: nn.Module, config: Any, hidden_size: int) -> bool | 
     # Normalising scales a token's weights together. A lone weight is compared between tokens.
     ratios = ratios if ratios.shape[1] > 1 else ratios.T
     return bool((ratios / ratios[:, :1] - 1).abs().max() < 1e-3)
-
-
-def shape_of(parameter: Tensor) -> tuple[int, ...]:
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves it empty

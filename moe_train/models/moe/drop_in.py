@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
+from moe_train.models.moe.experts import shape_of
 from moe_train.models.moe.layer import Mixture
 from moe_train.routing.context import Decision, Tokens
 
@@ -44,6 +45,8 @@ class MoE(Mixture):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        if any(shape_of(p) != p.shape for p in self.parameters()):
+            raise UserError("build MoE outside deepspeed.zero.Init; deepspeed.initialize shards it")
         for router in self.routers:
             if (weight := getattr(router, "weight", None)) is not None:
                 weight.normal_(std=self.init_std)

@@ -119,3 +119,7 @@ class SwiGLUExperts(Experts):
         if self.why_unfused:
             return super()._run(*routed, stacks=stacks, **options)
         return self.compute(*routed, **stacks, backend=self.backend, **options)
+
+
+def shape_of(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves it empty

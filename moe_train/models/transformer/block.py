@@ -7,13 +7,7 @@ from torch import Tensor, nn
 from transformers import initialization
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeModelOutputWithPast
-from transformers.models.qwen3.modeling_qwen3 import (
-    Qwen3DecoderLayer,
-    Qwen3MLP,
-    Qwen3Model,
-    Qwen3PreTrainedModel,
-    Qwen3RotaryEmbedding,
-)
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.config.routing import MoEConfig, PathsConfig
@@ -30,16 +24,16 @@ from moe_train.routing.context import PATHS, RoutingContext, Tokens
 from moe_train.routing.router import Router
 
 
-class RoutedModel(Qwen3Model):
+class RoutedModel(qwen3.Qwen3Model):
     _no_split_modules = ["RoutedBlock"]  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
-        Qwen3PreTrainedModel.__init__(self, config)
+        qwen3.Qwen3PreTrainedModel.__init__(self, config)
         self.padding_idx, self.vocab_size = config.pad_token_id, config.vocab_size
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
         self.layers = nn.ModuleList(map(self.new_block, range(config.num_hidden_layers)))
         self.norm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.rotary_emb = Qwen3RotaryEmbedding(config)
+        self.rotary_emb = qwen3.Qwen3RotaryEmbedding(config)
         self.gradient_checkpointing = False
         self.has_sliding_layers = "sliding_attention" in config.layer_types
         self.sees_all = config.objective in FULL_ATTENTION
@@ -122,7 +116,7 @@ def router_logits(contexts: list[RoutingContext]) -> tuple[Tensor, ...]:
     return tuple(decision.record.logits for (group, _), decision in decisions if group != PATHS)
 
 
-class RoutedBlock(Qwen3DecoderLayer):
+class RoutedBlock(qwen3.Qwen3DecoderLayer):
     def __init__(self, config: Any, number: int, attention: FusedAttention) -> None:
         GradientCheckpointingLayer.__init__(self)
         self.self_attn, self.mlp = attention, _feed_forward(config, number)
@@ -151,7 +145,7 @@ def _feed_forward(config: Any, number: int) -> nn.Module:
     moe = MoEConfig.model_validate(config.moe or {"experts": 0})
     paths = PathsConfig.model_validate(config.paths or {})
     if number not in moe.routed_blocks(config.num_hidden_layers):
-        dense: nn.Module = Qwen3MLP(config)
+        dense: nn.Module = qwen3.Qwen3MLP(config)
         return dense
     if paths.enabled:
         return PathLayer(config.hidden_size, moe, paths, config.initializer_range)
@@ -163,8 +157,5 @@ def tokens_in(
 ) -> Tokens:
     positions = positions.expand(stream.shape[:2])
     ids = torch.full_like(positions, -1) if ids is None else ids
-    return Tokens.of(
-        ids,
-        positions,
-        torch.ones_like(ids, dtype=torch.bool) if valid is None else valid.view_as(ids),
-    )
+    valid = torch.ones_like(ids, dtype=torch.bool) if valid is None else valid.view_as(ids)
+    return Tokens.of(ids, positions, valid)

@@ -6,11 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.qwen3.modeling_qwen3 import (
-    Qwen3Attention,
-    Qwen3RMSNorm,
-    eager_attention_forward,
-)
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train_kernels import native
@@ -18,7 +14,7 @@ from moe_train_kernels.attention import packed_attention
 from moe_train_kernels.norms import Rotation, rms_norm, rotate
 
 
-class FusedRMSNorm(Qwen3RMSNorm):
+class FusedRMSNorm(qwen3.Qwen3RMSNorm):
     def forward(self, hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
         return rms_norm(hidden, self.weight, self.variance_epsilon, rotation)
 
@@ -28,7 +24,7 @@ class NoNorm(nn.Module):
         return hidden if rotation is None else rotate(hidden, rotation)
 
 
-class FusedAttention(Qwen3Attention):
+class FusedAttention(qwen3.Qwen3Attention):
     def __init__(self, config: Any, number: int) -> None:
         super().__init__(config, number)
         self.q_norm, self.k_norm = (
@@ -39,20 +35,11 @@ class FusedAttention(Qwen3Attention):
             self.o_proj.bias = None
 
     def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: Rotation,
-        attention_mask: Tensor | None,
-        cache: Any = None,
-        **kwargs: Any,
+        self, hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         by_head, projections = (-1, self.head_dim), (self.q_proj, self.k_proj, self.v_proj)
-        queries, keys, values = (
-            project(hidden_states).unflatten(-1, by_head) for project in projections
-        )
-        return self.attend(
-            queries, keys, values, position_embeddings, attention_mask, cache, **kwargs
-        )
+        queries, keys, values = (own(hidden_states).unflatten(-1, by_head) for own in projections)
+        return self.attend(queries, keys, values, *args, **kwargs)
 
     def attend(
         self,
@@ -72,28 +59,29 @@ class FusedAttention(Qwen3Attention):
             mixed = packed_attention(queries, keys, values, kwargs["position_ids"], self.scaling)
             return self.o_proj(mixed.flatten(2)), None
         queries, keys, values = (heads.transpose(1, 2) for heads in (queries, keys, values))
-        if cache is not None:
-            keys, values = cache.update(keys, values, self.layer_idx, kwargs=kwargs)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            self.config._attn_implementation, eager_attention_forward
-        )
-        mixed, weights = attend(
-            self,
-            queries,
-            keys,
-            values,
-            attention_mask,
-            dropout=self.attention_dropout * self.training,
-            scaling=self.scaling,
-            sliding_window=self.sliding_window,
-            **kwargs,
-        )
+        mixed, weights = attention(self, queries, keys, values, attention_mask, cache, **kwargs)
         return self.o_proj(mixed.flatten(2)), weights
 
     def _suits_native(self, keys: Tensor) -> bool:
         if not native.serves(keys) or torch.is_autocast_enabled("cpu"):
             return False
         return takes_native_attention(self.config, len(keys))
+
+
+def attention(
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Any, cache: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """By the kernel that the module's config names. [R, heads, L, size] -> [R, L, heads, size]."""
+    config = module.config
+    if cache is not None:
+        keys, values = cache.update(keys, values, module.layer_idx, kwargs=kwargs)
+    kernel = ALL_ATTENTION_FUNCTIONS.get_interface(
+        config._attn_implementation, qwen3.eager_attention_forward
+    )
+    options = {"scaling": module.scaling, "sliding_window": module.sliding_window, **kwargs}
+    dropout = config.attention_dropout * module.training
+    mixed, weights = kernel(module, queries, keys, values, mask, dropout=dropout, **options)
+    return mixed, weights
 
 
 def takes_native_attention(config: Qwen3Config, rows: int) -> bool:

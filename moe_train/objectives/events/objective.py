@@ -68,11 +68,9 @@ class Events(Objective):
             own = values[..., target.place].gather(1, source)
             weight = (scored & ~own.isnan()).float()
             wanted.append(own.where(weight > 0, 0))
-            weights.append(
-                weight
-                if target.class_weights is None
-                else weight * target.class_weights.to(own.device)[own.long()]
-            )
+            if target.class_weights is not None:
+                weight = weight * target.class_weights.to(own.device)[own.long()]
+            weights.append(weight)
         answers = {"wanted": torch.stack(wanted, 2), "weights": torch.stack(weights, 2)}
         return batch._replace(
             input_ids=event_ids(self.schema, features["events"]),
@@ -87,29 +85,22 @@ class Events(Objective):
     def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
         hidden = hidden_states(model, batch).flatten(0, 1)
         matrix = model.get_output_embeddings().weight
-        wanted, weights = (
-            batch.answers[key].flatten(0, 1).unbind(1) for key in ("wanted", "weights")
-        )
+        wanted, weights = (batch.answers[key].flatten(0, 1) for key in ("wanted", "weights"))
         losses, tallies = [], {}
-        for number, (target, own, weight) in enumerate(
-            zip(self.targets, wanted, weights, strict=True)
-        ):
+        for number, target in enumerate(self.targets):
+            own, weight = wanted[:, number], weights[:, number]
             outputs = linear(hidden, matrix[self.schema.outputs(target.place)]).float()
             if target.column.kind == "real":
                 losses.append(((outputs[:, 0] - own).square() * weight).sum())
                 continue
             losses.append((cross_entropy(outputs, own.long(), reduction="none") * weight).sum())
             if not self.step:
-                guesses, scored = outputs.argmax(1), weight > 0
-                tallies[f"predicted {number}"] = guesses[scored].bincount(
-                    minlength=outputs.shape[1]
-                )
+                guesses, scored, classes = outputs.argmax(1), weight > 0, outputs.shape[1]
+                tallies[f"predicted {number}"] = guesses[scored].bincount(minlength=classes)
                 tallies[f"right {number}"] = (guesses == own)[scored].sum()
         sums = torch.stack(losses)
-        return Outcome(
-            sums * sums.new_tensor([t.weight for t in self.targets]),
-            tallies | {"sums": sums.detach()},
-        )
+        weighted = sums * sums.new_tensor([target.weight for target in self.targets])
+        return Outcome(weighted, tallies | {"sums": sums.detach()})
 
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
         metrics = {}
@@ -134,9 +125,8 @@ class Events(Objective):
         """A line for each event."""
         lines, masked = [], batch.features.get("masked", ~batch.valid)
         for place in range(int(batch.valid.sum())):
-            seen = zip(
-                self.schema.columns, batch.features["events"][0, place].tolist(), strict=False
-            )
+            event = batch.features["events"][0, place].tolist()
+            seen = zip(self.schema.columns, event, strict=False)
             text = "<mask>" if masked[0, place] else " ".join(spelt(*pair) for pair in seen)
             wanted, weights = (batch.answers[k][0, place].tolist() for k in ("wanted", "weights"))
             scored = zip(self.targets, wanted, weights, strict=True)

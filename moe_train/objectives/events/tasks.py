@@ -42,9 +42,8 @@ class NextOccurrence(Events):
     def aim(self, target: Target, values: Tensor, counted: Tensor) -> Aim:
         settings, length = self.config.objective, counted.shape[1]
         place = self.schema.place(str(settings.trigger_column))
-        code = code_of(
-            self.schema.columns[place], str(settings.trigger_value), "objective.trigger_value"
-        )
+        column = self.schema.columns[place]
+        code = code_of(column, str(settings.trigger_value), "objective.trigger_value")
         triggers = _places(counted).where((values[..., place] == code) & counted, length)
         nearest = pad(triggers[:, 1:], (0, 1), value=length).flip(1).cummin(1).values.flip(1)
         return Aim(nearest.clamp_max(length - 1), _followed(counted) & (nearest < length))
@@ -52,9 +51,8 @@ class NextOccurrence(Events):
 
 class MaskedEvents(Events):
     def shown(self, batch: Batch, events: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        covered, masked, randomised = cover(
-            batch.valid, self.generators(batch, "spans"), self.config.objective
-        )
+        generators = self.generators(batch, "spans")
+        covered, masked, randomised = cover(batch.valid, generators, self.config.objective)
         events = self._random_events(batch).where(randomised[..., None], events)
         features = {"events": events.where(~masked[..., None], 0), "masked": masked}
         # In validation, not where a kept value shows: the baseline would not see it.

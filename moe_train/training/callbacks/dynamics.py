@@ -31,9 +31,7 @@ def save_dynamics(session: Session) -> None:
     batches = {"probe": evenly_spaced(corpus.val.values(), length, wanted)}
     if session.config.dynamics.training_batch:
         size = session.batching.rows
-        batches["train"] = [
-            session.sampler.row(draw) for draw in range((step - 1) * size, step * size)
-        ]
+        batches["train"] = list(map(session.sampler.row, range((step - 1) * size, step * size)))
     stores = {store: name for part in (corpus.train, corpus.val) for name, store in part.items()}
     sources = list(dict.fromkeys([*corpus.val, *corpus.train]))
 
@@ -58,18 +56,14 @@ def save_dynamics(session: Session) -> None:
 
 def _observed(session: Session, rows: list[Row], sources: list[int]) -> dict[str, Tensor]:
     """Every rank runs all the rows, so nothing need be gathered."""
-    size = session.batching.micro_batch_size
+    size, length = session.batching.micro_batch_size, session.config.data.seq_len
     compute = partial(probe, session.engine.model, session.probed)
     parts: dict[str, list[Tensor]] = {}
     done = 0
     for start in range(0, len(rows), size):
-        batch = session.objective.prepare(
-            pack(rows[start : start + size], session.config.data.seq_len)
-        )
-        found = session.observe(compute, batch)
-        found["sources"] = torch.tensor(sources[start : start + size]).repeat_interleave(
-            batch.valid.sum(1)
-        )
+        batch = session.objective.prepare(pack(rows[start : start + size], length))
+        found, own = session.observe(compute, batch), torch.tensor(sources[start : start + size])
+        found["sources"] = own.repeat_interleave(batch.valid.sum(1))
         for key, tensor in found.items():
             parts.setdefault(key, []).append(tensor + done if key.endswith("/tokens") else tensor)
         done += len(found["ids"])
@@ -80,9 +74,8 @@ def _observed(session: Session, rows: list[Row], sources: list[int]) -> dict[str
 def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
     """Of the objective's mean over the rows. The engine takes steps that it does not apply."""
     engine, (ranks, most, accumulation) = session.engine, session.batching
-    if not any(
-        _is_chosen(session, name) for name in engine.anatomy.components.keys() - engine.frozen
-    ):
+    trained = engine.anatomy.components.keys() - engine.frozen
+    if not any(_is_chosen(session, name) for name in trained):
         return []
     objective, length = session.objective, session.config.data.seq_len
     nothing = rows[0][0], rows[0][0].row_count(length)  # past the end, a row is padding
@@ -113,11 +106,8 @@ def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
 
 
 def _chosen(session: Session, shards: list[Shard]) -> list[Shard]:
-    return [
-        s
-        for s in shards
-        if _is_chosen(session, s.name) and len(s.shape) > 1 and session.engine.owns(s.name)
-    ]
+    matrices = (s for s in shards if len(s.shape) > 1 and session.engine.owns(s.name))
+    return [shard for shard in matrices if _is_chosen(session, shard.name)]
 
 
 def _is_chosen(session: Session, parameter: str) -> bool:
@@ -126,16 +116,12 @@ def _is_chosen(session: Session, parameter: str) -> bool:
 
 def _routers(engine: Engine) -> Iterator[tuple[str, RouterInfo]]:
     for block, layer in zip(engine.anatomy.numbers, engine.anatomy.layers, strict=True):
-        first = 0
-        for number, (name, router) in enumerate(
-            zip(list(layer.config.groups) or [""], layer.routers, strict=True)
-        ):
+        first, names = 0, list(layer.config.groups) or [""]
+        for number, (name, router) in enumerate(zip(names, layer.routers, strict=True)):
             info = RouterInfo(layer=block, group=name or None, first=first, experts=router.experts)
             yield route_key(block, number), info
             first += router.experts
         if layer.path_router:
             paths = list(map(str, layer.path_router.paths.choices))
-            yield (
-                route_key(block, PATHS),
-                RouterInfo(layer=block, group=None, experts=len(paths), paths=paths),
-            )
+            info = RouterInfo(layer=block, group=None, experts=len(paths), paths=paths)
+            yield route_key(block, PATHS), info

@@ -16,12 +16,9 @@ from moe_train_kernels.machine import peak_flops
 
 
 class Progress(Callback):
-    def __init__(self, console: Console, peak_tokens_per_sec: float, has_perplexity: bool) -> None:
-        self._console, self._peak, self._has_perplexity = (
-            console,
-            peak_tokens_per_sec,
-            has_perplexity,
-        )
+    def __init__(self, console: Console, peak: float, has_perplexity: bool) -> None:
+        """`peak` is in tokens per second."""
+        self._console, self._peak, self._has_perplexity = console, peak, has_perplexity
         self._tokens, self._seconds, self._skipped = 0, 0.0, 0
         self._at_last_log = 0, 0.0
         self._norms = Percentiles()

@@ -34,11 +34,8 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     norms = "compiled" if train.compile else loss if ours else "the model's own"
     own = norms == "native" and takes_native_attention(backbone, job.batching.micro_batch_size)
     attention = "native" if own else backbone._attn_implementation
-    loss = (
-        f"chunked cross-entropy ({loss})"
-        if logit_scale(model)
-        else "whole logits (the model reworks them)"
-    )
+    chunked = logit_scale(model)
+    loss = f"chunked cross-entropy ({loss})" if chunked else "whole logits (the model reworks them)"
     others = f"{loss}, norms ({norms}), attention ({attention})"
     if not layers:
         return others

@@ -9,12 +9,7 @@ from moe_train.config.job import Inherited
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
 from moe_train.data.events.schema import schema_in
-from moe_train.data.tokenizer import (
-    boundary_ids,
-    is_bits,
-    named_tokenizer,
-    vocabulary_size,
-)
+from moe_train.data.tokenizer import boundary_ids, is_bits, named_tokenizer, vocabulary_size
 from moe_train.errors import UserError
 from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
@@ -84,11 +79,8 @@ class FromCheckpoint(Origin):
         if given and config.run.init_from and theirs not in (given, anchored(given)):
             raise UserError("model.pretrained and run.init_from each give the weights; keep one")
         # As given, these may be relative paths. A resume compares them later, made absolute.
-        own = (
-            (*_OWN, "model.pretrained", "data.tokenizer", "model.connections.encoder")
-            if config.model.pretrained
-            else _OWN
-        )
+        paths = "model.pretrained", "data.tokenizer", "model.connections.encoder"
+        own = (*_OWN, *paths) if config.model.pretrained else _OWN
         return {
             key: (value, f"the checkpoint {self._checkpoint.folder}")
             for key, value in flatten(self._checkpoint.config().model_dump(mode="json")).items()

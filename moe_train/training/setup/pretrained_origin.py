@@ -13,20 +13,14 @@ from moe_train.config.job import Inherited
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
-from moe_train.data.tokenizer import (
-    read_tokenizer,
-)
+from moe_train.data.tokenizer import read_tokenizer
 from moe_train.errors import UserError
 from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import for_training
 from moe_train.models.connections.gated_lm import GRAPH, Frozen, GraphRecord
 from moe_train.models.connections.sentence_encoder import SentenceEncoder
-from moe_train.models.finetune.upcycling import (
-    upcycled_backbone,
-    upcycled_tensor,
-    warn_of_a_changed_start,
-)
+from moe_train.models.finetune import upcycling
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.sizes import sizes_of
 from moe_train.models.initial_weights import Source
@@ -98,13 +92,13 @@ class _Upcycled(_AsItIs):
 
     def weights(self, config: Config) -> Source:
         self._files.check()
-        warn_of_a_changed_start(config.model)
-        return partial(upcycled_tensor, self._files.tensor, config)
+        upcycling.warn_of_a_changed_start(config.model)
+        return partial(upcycling.upcycled_tensor, self._files.tensor, config)
 
     def _backbone(
         self, config: Config, tokenizer: PreTrainedTokenizerBase | None
     ) -> PreTrainedConfig:
-        return upcycled_backbone(self._files.config, config)
+        return upcycling.upcycled_backbone(self._files.config, config)
 
 
 class _Gated(_AsItIs):
