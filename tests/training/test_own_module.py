@@ -205,7 +205,7 @@ def build_under_zero_init():
     with deepspeed.zero.Init(config_dict_or_path=settings):
         with pytest.raises(moe_train.UserError, match=r"outside deepspeed\.zero\.Init"):
             moe_train.MoE(8)
-        return MoELayer(8, MoEConfig(expert_size=4)).stack.down_proj.ds_shape
+        return MoELayer(8, MoEConfig(experts=8, expert_size=4)).stack.down_proj.ds_shape
 
 
 @pytest.mark.matrix
