@@ -24,7 +24,7 @@ setup(
     ],
     package_dir={"moe_train_kernels": "kernels/moe_train_kernels"},
     package_data={
-        "moe_train": ["py.typed"],
+        "moe_train": ["py.typed", "__init__.pyi"],
         "moe_train.config": ["presets/*.yaml", "ds_configs/*.json"],
         "moe_train.analysis.report": ["templates/*"],
         "moe_train_kernels": ["py.typed"],
@@ -39,6 +39,7 @@ setup(
         "duckdb>=1.4",
         "filelock>=3.13",
         "jinja2>=3.1",
+        "lazy-loader>=0.4",
         "matplotlib>=3.9",
         "mlflow>=3.18,<4",
         "numpy>=2",
