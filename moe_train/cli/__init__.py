@@ -1,4 +1,7 @@
-"""The `moe-train` command. Each subcommand's module parses and prints, and does nothing else."""
+"""The `moe-train` command. Each subcommand's module parses and prints, and does nothing else.
+
+Its `run` gets the flags as keyword arguments, named as the Python interface names them.
+"""
 
 import argparse
 import errno
@@ -49,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     try:
         with showing_notices():
-            _COMMANDS[name].run(arguments)
+            _COMMANDS[name].run(**vars(arguments))
     except (UserError, TrainingError, OSError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # The first rank most likely has the same message. If so, its exit ends this wait.
@@ -70,9 +73,8 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         about = module.__doc__
-        module.add_arguments(
-            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.add_arguments(command)
     # In two stages, since a subparser cannot take flags between its positional arguments.
     if not argv or argv[0] not in _COMMANDS:
         parser.parse_args(argv)

@@ -18,26 +18,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
-    found = moe_train.analyze(arguments.run)
-    if arguments.json:
+def run(run: str, json: bool) -> None:
+    found = moe_train.analyze(run)
+    if json:
         print_json(found._asdict())
         return
     matrices = sorted(found.matrices, key=lambda row: (row["kind"], row["name"]))
     _show("Matrices. A stack of experts shows their median", matrices, f"kind name step {_MATRIX}")
-    _show(
-        "Routing, on the probe batch",
-        sorted(found.routing, key=lambda row: (row["layer"], row["router"])),
-        _ROUTING,
-    )
-    _show(
-        "Experts, at the last step",
-        [
-            row | {"tokens": "none above chance"} if row["share"] and not row["tokens"] else row
-            for row in found.experts
-        ],
-        "layer router expert share share_by_source tokens",
-    )
+    routing = sorted(found.routing, key=lambda row: (row["layer"], row["router"]))
+    _show("Routing, on the probe batch", routing, _ROUTING)
+    experts = [
+        row | {"tokens": "none above chance"} if row["share"] and not row["tokens"] else row
+        for row in found.experts
+    ]
+    _show("Experts, at the last step", experts, "layer router expert share share_by_source tokens")
 
 
 def _show(title: str, rows: list[dict[str, Any]], columns: str) -> None:

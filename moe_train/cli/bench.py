@@ -1,6 +1,7 @@
 """Time dynamic paths, and compare an MoE layer and a step with transformers and DeepSpeed."""
 
 import argparse
+from typing import Any
 
 import moe_train
 
@@ -21,16 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", metavar="N", type=int, default=9, help="default: 9")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(settings: list[str], **options: Any) -> None:
     from moe_train_kernels.bench import HEADER
 
-    settings = arguments.settings
-    parts = (
-        [settings]
-        if settings and "=" not in settings[0]
-        else [["layer"], ["paths"], ["step", *settings]]
-    )
-    options = {"shapes": arguments.shapes, "rounds": arguments.rounds}
+    names_part = settings and "=" not in settings[0]
+    parts = [settings] if names_part else [["layer"], ["paths"], ["step", *settings]]
     for timings in [moe_train.bench(*part, **options) for part in parts]:
         print(HEADER, flush=True)
         for timing in timings:

@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", metavar="N", type=int, help="sequences to show; default: all")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    source, overrides = split_settings(arguments.settings)
-    report = moe_train.describe_data(source, *overrides, step=arguments.step)
+def run(settings: list[str], step: int, rows: int | None) -> None:
+    source, overrides = split_settings(settings)
+    report = moe_train.describe_data(source, *overrides, step=step)
     table = [
         [f"{part} {name}", *(f"{n:.1%}" if isinstance(n, float) else f"{n:,}" for n in figures)]
         for part, name, *figures in report.sources
@@ -26,10 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
     print_table([[name.replace("_", " ") for name in _HEADER.split()], *table])
     print(f"\nThe run's {report.steps:,} steps are {report.epochs:.2f} epochs.")
     print(f"Step {report.step} has {len(report.rows)} rows. The model learns [[marked]] text.")
-    for number, row in enumerate(report.rows[: arguments.rows], 1):
-        print(
-            printable(f"\nRow {number}, from {row.source}, with {row.padding} token(s) of padding:")
-        )
+    for number, row in enumerate(report.rows[:rows], 1):
+        heading = f"\nRow {number}, from {row.source}, with {row.padding} token(s) of padding:"
+        print(printable(heading))
         for spans in row.documents:
             text = "".join(f"[[{span.text}]]" if span.trained else span.text for span in spans)
             print(printable("  - " + text.replace("\n", "\\n")))

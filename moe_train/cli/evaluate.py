@@ -1,6 +1,7 @@
 """Measure a run's loss on its validation text, on other text, or on lm-eval's tasks."""
 
 import argparse
+from typing import Any
 
 import moe_train
 from moe_train.cli.settings import add_reading
@@ -23,33 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    metrics = moe_train.evaluate(
-        arguments.run,
-        arguments.data,
-        text_field=arguments.text_field,
-        encoding=arguments.encoding,
-        decimal=arguments.decimal,
-        date_format=arguments.date_format,
-        budget=arguments.budget,
-        substitute=arguments.substitute,
-        tasks=[task for tasks in arguments.tasks for task in tasks.split(",") if task],
-        limit=arguments.limit,
-    )
-    if arguments.json:
+def run(tasks: list[str], substitute: bool, json: bool, **options: Any) -> None:
+    tasks = [task for listed in tasks for task in listed.split(",") if task]
+    metrics = moe_train.evaluate(tasks=tasks, substitute=substitute, **options)
+    if json:
         print_json(metrics)
         return
     plain = {name: value for name, value in metrics.items() if not name.startswith("substitute/")}
     print_table([[name, str(round(value, 4))] for name, value in plain.items()])
-    if arguments.substitute:
-        cases = [name.removesuffix("/rise") for name in metrics if name.endswith("/rise")]
-        rows = [
-            [
-                *case.split("/")[1:],
-                f"{metrics[f'{case}/rise']:+.4f}",
-                f"{metrics[f'{case}/work']:.2f}x",
-            ]
-            for case in cases
-        ]
+    if substitute:
+        rows = [["routers", "replaced by", "rise in loss", "work"]]
+        for case in [name.removesuffix("/rise") for name in metrics if name.endswith("/rise")]:
+            rise, work = metrics[f"{case}/rise"], metrics[f"{case}/work"]
+            rows.append([*case.split("/")[1:], f"{rise:+.4f}", f"{work:.2f}x"])
         print()
-        print_table([["routers", "replaced by", "rise in loss", "work"], *rows])
+        print_table(rows)

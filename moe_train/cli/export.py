@@ -1,6 +1,7 @@
 """Write a run's model as a folder for transformers and the serving engines, or as ONNX."""
 
 import argparse
+from typing import Any
 
 import moe_train
 from moe_train.cli.table import print_table
@@ -19,10 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
-    options = {key: getattr(arguments, key) for key in ("format", "dtype", "shard_gb", "mlflow")}
-    done = moe_train.export(arguments.run, arguments.out, **options)
-    loading = "in onnxruntime" if arguments.format == "onnx" else "in stock transformers"
+def run(format: str, **options: Any) -> None:
+    done = moe_train.export(format=format, **options)
+    loading = "in onnxruntime" if format == "onnx" else "in stock transformers"
     if done.needs_import:
         loading = f"after `import moe_train.auto`: no stock class has {done.needs_import}"
     rows = [

@@ -1,6 +1,7 @@
 """Continue a prompt with a run's model."""
 
 import argparse
+from typing import Any
 
 import moe_train
 from moe_train.tracking.notices import printable
@@ -17,15 +18,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="answer the prompt as a user's turn")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    text = moe_train.generate(
-        arguments.run,
-        arguments.prompt,
-        max_new_tokens=arguments.max_new_tokens,
-        temperature=arguments.temperature,
-        top_p=arguments.top_p,
-        seed=arguments.seed,
-        budget=arguments.budget,
-        chat=arguments.chat,
-    )
-    print(printable(text))
+def run(**options: Any) -> None:
+    print(printable(moe_train.generate(**options)))

@@ -1,6 +1,7 @@
 """Write a prediction or an embedding for each sequence of an event table."""
 
 import argparse
+from typing import Any
 
 import moe_train
 from moe_train.cli.settings import add_reading
@@ -17,12 +18,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reading(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    options = {
-        key: getattr(arguments, key) for key in ("embeddings", "encoding", "decimal", "date_format")
-    }
-    print(
-        printable(
-            f"wrote {moe_train.predict(arguments.run, arguments.data, arguments.out, **options)}"
-        )
-    )
+def run(**options: Any) -> None:
+    print(printable(f"wrote {moe_train.predict(**options)}"))

@@ -15,5 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
-    print(printable(str(moe_train.report(*arguments.runs, out=arguments.out))))
+def run(runs: list[str], out: str | None) -> None:
+    print(printable(str(moe_train.report(*runs, out=out))))

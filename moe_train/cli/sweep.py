@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from typing import Any
 
 import moe_train
 from moe_train.cli.settings import add_settings, split_settings
@@ -37,14 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
-    source, overrides = split_settings(arguments.settings)
-    options = {
-        key: getattr(arguments, key)
-        for key in ("seeds", "trials", "dense_baseline", "deepspeed", "ranks")
-    }
-    vary, cases = _named("--vary", arguments.vary), _named("--case", arguments.case)
-    done = moe_train.sweep(source, *overrides, vary=vary, cases=cases, **options)
+def run(settings: list[str], vary: list[str], case: list[str], **options: Any) -> None:
+    source, overrides = split_settings(settings)
+    axes, cases = _named("--vary", vary), _named("--case", case)
+    done = moe_train.sweep(source, *overrides, vary=axes, cases=cases, **options)
     rows = [["rank", "config", "val/loss", "spread", "busiest", "tok/s", "runs", "health"]]
     for rank, entry in enumerate(done.ranking, 1):
         figures = (
@@ -53,15 +50,10 @@ def run(arguments: argparse.Namespace) -> None:
             (entry.max_load, ".2f"),
             (entry.tokens_per_sec, ",.0f"),
         )
-        rows.append(
-            [
-                str(rank) if entry.complete else "-",
-                entry.label,
-                *("-" if math.isnan(value) else format(value, spec) for value, spec in figures),
-                str(len(entry.runs)),
-                entry.health + ("" if entry.complete else ", cut short"),
-            ]
-        )
+        cells = ["-" if math.isnan(value) else format(value, spec) for value, spec in figures]
+        place = str(rank) if entry.complete else "-"
+        health = entry.health + ("" if entry.complete else ", cut short")
+        rows.append([place, entry.label, *cells, str(len(entry.runs)), health])
     print_table(rows)
     for name, reason in done.failures.items():
         print(printable(f"{name} failed: {reason}"))
@@ -69,11 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _named(flag: str, items: list[str]) -> dict[str, str]:
-    named = {
-        name: rest
-        for name, equals, rest in (item.partition("=") for item in items)
-        if name and equals
-    }
+    parts = (item.partition("=") for item in items)
+    named = {name: rest for name, equals, rest in parts if name and equals}
     if len(named) < len(items):
         raise UserError(f"each {flag} must be NAME=..., with a name of its own")
     return named

@@ -17,6 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from launchers
 
 
-def run(arguments: argparse.Namespace) -> None:
-    source, overrides = split_settings(arguments.settings)
-    moe_train.train(source, *overrides, deepspeed=arguments.deepspeed, fsdp=arguments.fsdp)
+def run(settings: list[str], deepspeed: str | None, fsdp: bool, local_rank: str | None) -> None:
+    source, overrides = split_settings(settings)
+    moe_train.train(source, *overrides, deepspeed=deepspeed, fsdp=fsdp)

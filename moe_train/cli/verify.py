@@ -1,6 +1,7 @@
 """Check that a training step under each parallelism strategy matches a single process's."""
 
 import argparse
+from typing import Any
 
 import moe_train
 from moe_train.cli.settings import add_settings, split_settings
@@ -23,11 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", metavar="N", type=int, default=3, help="default: 3")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    source, overrides = split_settings(arguments.settings)
-    found = moe_train.verify(
-        source, *overrides, layouts=arguments.layouts, ranks=arguments.ranks, steps=arguments.steps
-    )
+def run(settings: list[str], **options: Any) -> None:
+    source, overrides = split_settings(settings)
+    found = moe_train.verify(source, *overrides, **options)
     if found.changes:
         print(f"For the trial: {', '.join(found.changes)}.\n")
     print(f"Relative differences between {found.ranks} rank(s) and one process:\n")
