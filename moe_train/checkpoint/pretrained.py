@@ -87,13 +87,10 @@ class Pretrained:
 
     def check(self) -> None:
         """Fetch the weights, and make sure that they are all there, with the right shapes."""
-        wanted = self._state
         for name in own_tensors(self.skeleton):
-            shape = self._assemble(name, on_meta=True).shape
-            if shape != wanted[name].shape:
-                raise self._incomplete(
-                    name, f"has {name} as {list(shape)}, not {list(wanted[name].shape)}"
-                )
+            shape, wanted = self._assemble(name, on_meta=True).shape, self._state[name].shape
+            if shape != wanted:
+                raise self._incomplete(name, f"has {name} as {list(shape)}, not {list(wanted)}")
         ignored = self.skeleton._keys_to_ignore_on_load_unexpected or ()
         used = {key for recipe in self._recipes.values() for key, _ in recipe.sources}
         unused = [
@@ -127,9 +124,8 @@ class Pretrained:
         return tensor
 
     def _incomplete(self, name: str, fault: str) -> UserError:
-        stored = conversions.revert_weight_conversion(
-            self.skeleton, {name: self._state[name].detach()}
-        )
+        wanted = {name: self._state[name].detach()}
+        stored = conversions.revert_weight_conversion(self.skeleton, wanted)
         missing = [key for key in stored if key not in self._keys]
         if 0 < len(missing) < len(stored):
             fault = f"lacks {missing[0]}"

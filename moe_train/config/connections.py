@@ -51,14 +51,11 @@ class ConnectionsConfig(Section):
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
+        if self.kind == "none" and "kind" in self.model_fields_set:
+            return self  # turned off on purpose
         for key in sorted(self.model_fields_set - {"kind"}):
             kind = "layers" if key in _FOR_LAYERS else "heads"
-            changed = getattr(self, key) != type(self).model_fields[key].default
-            if (
-                changed
-                and self.kind != kind
-                and (self.kind != "none" or "kind" not in self.model_fields_set)
-            ):
+            if self.kind != kind and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(
                     f"model.connections.{key} has no effect without model.connections.kind={kind}"
                 )

@@ -66,9 +66,8 @@ def check_settings(settings: Mapping[str, Any], name: str) -> None:
     if switches == [True, True]:
         raise UserError(f"{name} enables both bf16 and fp16; keep one")
     for key in ("gradient_accumulation_steps", "train_micro_batch_size_per_gpu"):
-        if (count := settings.get(key, "auto")) != "auto" and not (
-            type(count) is int and count > 0
-        ):
+        count = settings.get(key, "auto")
+        if count != "auto" and not (type(count) is int and count > 0):
             raise UserError(f'{key} in {name} must be "auto" or a whole number from 1')
 
 

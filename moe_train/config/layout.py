@@ -37,19 +37,18 @@ class Layout(NamedTuple):
         """Refuse what DeepSpeed cannot do, or gets wrong."""
         if self.fsdp and self.deepspeed:
             raise UserError("FSDP and DeepSpeed each shard the model; choose one")
-        if config.train.compile and self.deepspeed and self.deepspeed.stage == 3:
+        zero3 = self.deepspeed and self.deepspeed.stage == 3
+        if config.train.compile and zero3:
             raise UserError("train.compile cannot trace ZeRO-3's hooks; use zero2 or --fsdp")
         size, experts = config.train.expert_parallel, config.model.moe.experts
         if size == 1:
             return
         off = "or override it with train.expert_parallel=1"
+        uneven = config.model.is_sized and (not experts or experts % size)
         faults = {
             f"needs DeepSpeed; add --deepspeed zero2, {off}": not self.deepspeed,
-            f"does not work with ZeRO-3, which shards the experts itself; use zero2, {off}": (
-                self.deepspeed and self.deepspeed.stage == 3
-            ),
-            f"must divide model.moe.experts ({experts})": config.model.is_sized
-            and (not experts or experts % size),
+            f"does not work with ZeRO-3, which shards the experts itself; use zero2, {off}": zero3,
+            f"must divide model.moe.experts ({experts})": uneven,
             f"must divide the number of ranks ({self.ranks}); start more, or lower it": (
                 self.ranks % size
             ),
@@ -88,11 +87,9 @@ def launched_precision() -> str | None:
 def _launched_ranks() -> int:
     if "WORLD_SIZE" in os.environ:
         ranks = int(os.environ["WORLD_SIZE"])
-        missing = [
-            name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ
-        ]
-        if ranks > 1 and missing:
-            raise UserError(f"WORLD_SIZE is {ranks}, but {missing[0]} is not set; use torchrun")
+        for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
+            if ranks > 1 and name not in os.environ:
+                raise UserError(f"WORLD_SIZE is {ranks}, but {name} is not set; use torchrun")
         return ranks
     for name in _BARE_LAUNCHERS:
         if (count := int(os.environ.get(name, "1"))) > 1:

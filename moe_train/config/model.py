@@ -48,10 +48,8 @@ parallelism strategy."""
     @property
     def is_sized(self) -> bool:
         """False until a pretrained model's sizes have been read."""
-        return (
-            self.pretrained is None
-            or {"hidden_size", "layers", "mlp_size"} <= self.model_fields_set
-        )
+        sizes = {"hidden_size", "layers", "mlp_size"}
+        return self.pretrained is None or sizes <= self.model_fields_set
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -111,9 +109,8 @@ parallelism strategy."""
                 f"model.moe.dense_layers ({moe.dense_layers}) leaves none of model.layers "
                 f"({self.layers}) routed; lower it, or set model.moe.experts=0 for a dense model"
             )
-        if self.connections.kind == "heads" and (
-            not self.pretrained or moe.experts or self.layers < 2
-        ):
+        can_be_gated = self.pretrained and not moe.experts and self.layers >= 2
+        if self.connections.kind == "heads" and not can_be_gated:
             raise ValueError(
                 "model.connections.kind=heads needs a dense model.pretrained of two layers or "
                 f"more, and no model.moe.experts. The families are {', '.join(GATED_FAMILIES)}"

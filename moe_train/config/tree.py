@@ -42,9 +42,8 @@ def check_size(tree: object, where: object) -> None:
     """Of settings, or of YAML's nodes for them. It also ends on one that holds itself."""
     level, seen = [tree], 0
     for _ in range(limits.CONFIG_DEPTH + 1):
-        level = list(
-            islice((child for node in level for child in _children(node)), limits.CONFIG_VALUES + 1)
-        )
+        children = (child for node in level for child in _children(node))
+        level = list(islice(children, limits.CONFIG_VALUES + 1))
         if (seen := seen + len(level)) > limits.CONFIG_VALUES:
             raise UserError(
                 f"{where} has over {limits.CONFIG_VALUES:,} values; for many files, name a folder"
