@@ -23,10 +23,7 @@ from moe_train.data.sources import Reader
 from moe_train.data.split import hold_out, without
 from moe_train.data.spool import Spans, Spool
 from moe_train.data.store import write_store
-from moe_train.data.tokenizer import (
-    is_bits,
-    train_bpe,
-)
+from moe_train.data.tokenizer import is_bits, train_bpe
 from moe_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -79,13 +76,12 @@ def build_stores(
             )
         tokenizer.save_pretrained(folder / "tokenizer")
         total = sum(int(spans["size"].sum()) for spans in train + val)
+        stores = []
+        write_plain = write_bit_store if bits else write_store
         with byte_progress("tokenising", total) as advance:
-            stores = [
-                (write_chat_store if chatty[number] else write_bit_store if bits else write_store)(
-                    folder, str(number), spool, spans, tokenizer, advance
-                )
-                for number, spans in enumerate(train + val)
-            ]
+            for number, spans in enumerate(train + val):
+                write = write_chat_store if chatty[number] else write_plain
+                stores.append(write(folder, str(number), spool, spans, tokenizer, advance))
     write_index(folder, stores, notes)
 
 

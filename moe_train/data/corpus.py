@@ -16,12 +16,7 @@ from moe_train.data.events.builder import prepare_events
 from moe_train.data.events.schema import schema_in
 from moe_train.data.sources import find_readers
 from moe_train.data.store import Store, TokenStore
-from moe_train.data.tokenizer import (
-    is_bits,
-    named_tokenizer,
-    read_tokenizer,
-    tokenizer_fingerprint,
-)
+from moe_train.data.tokenizer import is_bits, named_tokenizer, read_tokenizer, tokenizer_fingerprint
 from moe_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -74,9 +69,7 @@ def _find(
 
 
 def _prepare(
-    data: DataConfig,
-    training: dict[str, SourceConfig],
-    tokenizer: PreTrainedTokenizerBase | None,
+    data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
 ) -> Corpus:
     bits = is_bits(tokenizer)
     train, val = _find(training, data, bits), _find(data.val, data, bits)

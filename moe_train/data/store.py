@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.spool import Spans, Spool
@@ -45,9 +45,8 @@ class Store:
 
     def __init__(self, folder: Path, info: StoreInfo) -> None:
         self.info = info
-        self.offsets = np.memmap(
-            folder / f"{info.name}.offsets", "<i8", "r", shape=info.documents + 1
-        )
+        path = folder / f"{info.name}.offsets"
+        self.offsets = np.memmap(path, "<i8", "r", shape=info.documents + 1)
 
     def row_count(self, seq_len: int) -> int:
         raise NotImplementedError
@@ -85,13 +84,17 @@ class TokenStore(Store):
         low, high = self.offsets.searchsorted([first, first + len(ids)], side="right")
         ends = self.offsets[low:high] - first
         targets[ends - 1] = self.info.end_id
-        return [
-            Piece(*part) for part in zip(np.split(ids, ends), np.split(targets, ends), strict=True)
-        ]
+        return list(map(Piece, np.split(ids, ends), np.split(targets, ends)))
 
 
 def token_dtype(tokenizer: PreTrainedTokenizerBase) -> str:
     return "<u2" if vocabulary_size(tokenizer) <= 2**16 else "<u4"
+
+
+def write_numbers(path: Path, numbers: ArrayLike) -> bytes:
+    """As little-endian int64. Returns the bytes, for the store's hash."""
+    path.write_bytes(data := np.asarray(numbers, "<i8").tobytes())
+    return data
 
 
 def write_store(
@@ -120,9 +123,7 @@ def write_store(
             total += len(tokens)
             advance(sum(len(text.encode()) for text in texts))
     offsets.append(total)
-    data = np.array(offsets, "<i8").tobytes()
-    (folder / f"{name}.offsets").write_bytes(data)
-    digest.update(data)
+    digest.update(write_numbers(folder / f"{name}.offsets", offsets))
     size = int(spans["size"].sum())
     return StoreInfo(name, dtype, len(spans), total, size, end_id, digest.hexdigest())
 

@@ -77,12 +77,8 @@ def read_tokenizer(
     key: str = "data.tokenizer",
 ) -> PreTrainedTokenizerBase:
     """From a folder or the hub. `key` is the setting that named it."""
-    wanted = (
-        "bpe, bytes, bits, or a tokenizer's"
-        if key == "data.tokenizer"
-        else "a file, or a tokenizer's"
-    )
-    fault = f"{key} must be {wanted} folder or hub id, but {name}"
+    others = "bpe, bytes, bits" if key == "data.tokenizer" else "a file"
+    fault = f"{key} must be {others}, or a tokenizer's folder or hub id, but {name}"
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             name, trust_remote_code=trusted, revision=revision

@@ -38,9 +38,8 @@ def to_bits(data: bytes | NDArray[Any]) -> Ids:
 def from_bits(bits: Ids) -> Decoded:
     """The bits of an unfinished last byte are left out."""
     nine = bits[: len(bits) - len(bits) % BYTE].reshape(-1, BYTE)
-    return Decoded(
-        np.packbits(nine[:, :-1], axis=1).tobytes(), np.flatnonzero(nine.sum(1) % 2).tolist()
-    )
+    parity_errors = np.flatnonzero(nine.sum(1) % 2).tolist()
+    return Decoded(np.packbits(nine[:, :-1], axis=1).tobytes(), parity_errors)
 
 
 def in_view(bits: Ids, view: int) -> Ids:

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.bits.codec import BYTE, END, RAW, in_view, to_bits
 from moe_train.data.spool import Spans, Spool
-from moe_train.data.store import Piece, Store, StoreInfo
+from moe_train.data.store import Piece, Store, StoreInfo, write_numbers
 from moe_train.records import IGNORE
 
 _PIECE_BYTES = 2**20
@@ -33,9 +33,8 @@ class BitStore(Store):
             return []
         document = firsts.searchsorted(number, side="right") - 1
         start = self.offsets[document] + (number - firsts[document]) * size
-        ids = in_view(
-            to_bits(self.data[start : min(start + size, self.offsets[document + 1])]), RAW
-        )
+        stop = min(start + size, self.offsets[document + 1])
+        ids = in_view(to_bits(self.data[start:stop]), RAW)
         return [Piece(ids, np.append(ids[1:], IGNORE))]
 
     def _first_rows(self, seq_len: int) -> NDArray[np.int64]:
@@ -50,12 +49,11 @@ def write_bit_store(
     name: str,
     spool: Spool,
     spans: Spans,
-    _: PreTrainedTokenizerBase,
+    tokenizer: PreTrainedTokenizerBase,
     advance: Callable[[int], None],
 ) -> StoreInfo:
-    offsets = np.append(0, spans["size"].cumsum()).astype("<i8")
-    (folder / f"{name}.offsets").write_bytes(offsets.tobytes())
-    digest = hashlib.sha256(offsets.tobytes())
+    offsets = np.append(0, spans["size"].cumsum())
+    digest = hashlib.sha256(write_numbers(folder / f"{name}.offsets", offsets))
     with (folder / f"{name}.tokens").open("wb") as file:
         for start, size in zip(spans["start"].tolist(), spans["size"].tolist(), strict=True):
             for done in range(0, size, _PIECE_BYTES):

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.chat.template import ChatFormat, Encoded
 from moe_train.data.spool import Spans, Spool
-from moe_train.data.store import Piece, StoreInfo, TokenStore, token_dtype
+from moe_train.data.store import Piece, StoreInfo, TokenStore, token_dtype, write_numbers
 from moe_train.data.tokenizer import boundary_ids, encode
 from moe_train.errors import UserError
 from moe_train.records import IGNORE
@@ -47,10 +47,10 @@ class ChatStore(TokenStore):
 
     def row(self, number: int, seq_len: int) -> list[Piece]:
         pieces, rows, *_ = self.packing(seq_len)
+        if number + 1 >= len(rows):
+            return []
         found = []
-        for start, length in (
-            pieces[rows[number] : rows[number + 1]] if number + 1 < len(rows) else ()
-        ):
+        for start, length in pieces[rows[number] : rows[number + 1]]:
             tokens = np.array(self.tokens[start : start + length + 1], np.int64)
             trained = self._trained[start + 1 : start + length + 1]
             found.append(Piece(tokens[:-1], np.where(trained, tokens[1:], IGNORE)))
@@ -123,18 +123,14 @@ def write_chat_store(
         (folder / f"{name}.trained").open("wb") as marks,
     ):
         for (ids, trained, trained_bytes), is_text in _encoded(spool, spans, tokenizer, advance):
-            for file, data in (
-                (tokens, np.array(ids, dtype).tobytes()),
-                (marks, trained.tobytes()),
-            ):
-                file.write(data)
+            for file, values in ((tokens, np.array(ids, dtype)), (marks, trained)):
+                file.write(data := values.tobytes())
                 digest.update(data)
             offsets.append(offsets[-1] + len(ids))
             firsts.append(-1 if is_text else int(trained.argmax()) if trained.any() else _NEVER)
             labels, size = labels + int(trained.sum()), size + trained_bytes
-    for suffix, numbers in {"offsets": offsets, "firsts": firsts}.items():
-        (folder / f"{name}.{suffix}").write_bytes(data := np.array(numbers, "<i8").tobytes())
-        digest.update(data)
+    digest.update(write_numbers(folder / f"{name}.offsets", offsets))
+    digest.update(write_numbers(folder / f"{name}.firsts", firsts))
     end_id = boundary_ids(tokenizer)[1]
     return StoreInfo(name, dtype, len(spans), offsets[-1], size, end_id, digest.hexdigest(), labels)
 

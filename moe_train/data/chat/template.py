@@ -63,12 +63,8 @@ class ChatFormat:
         special = {*tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
         # Without tools and with them, since a tokenizer may have a template for each.
-        self._templates = [
-            _TODAY.sub(
-                lambda call: repr(_DATE.strftime(call[2])), tokenizer.get_chat_template(tools=tools)
-            )
-            for tools in (None, [{"type": "function"}])
-        ]
+        given = [tokenizer.get_chat_template(tools=t) for t in (None, [{"type": "function"}])]
+        self._templates = [_TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), t) for t in given]
 
     def render(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
         try:
@@ -150,12 +146,9 @@ class ChatFormat:
 
 
 def _calls(message: Message) -> list[dict[str, Any]]:
-    calls = message.get("tool_calls")
-    functions = (
-        (c.get("function", c) for c in calls if isinstance(c, dict))
-        if isinstance(calls, list)
-        else ()
-    )
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return []
+    functions = (call.get("function", call) for call in calls if isinstance(call, dict))
     return [function for function in functions if isinstance(function, dict)]
 
 

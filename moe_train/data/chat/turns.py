@@ -66,9 +66,8 @@ class Turns:
             return start
         # The next role's token ends the turn. One that is part of the turn, as in a call, does not.
         own = {s[0] for s in self._special.finditer(so_far, _shared(so_far, text[:first]))}
-        after = self._special.finditer(
-            text, len(so_far) if text.startswith(so_far) else start, limit
-        )
+        search_from = len(so_far) if text.startswith(so_far) else start
+        after = self._special.finditer(text, search_from, limit)
         beyond = len(text) + len(self._closing) if number + 1 == len(self._messages) else start
         return next((s.end() for s in after if s[0] not in own - {self._closing}), beyond)
 

@@ -42,31 +42,17 @@ def prepare_events(
         [_fingerprints(source, data.events), source.encoding or data.encoding] for source in sources
     ]
     settings = data.events.model_dump(exclude=_NOT_IN_STORES), data.val_fraction, data.val_max_bytes
-    key = digest(
-        [
-            "events",
-            STORE_VERSION,
-            contents,
-            settings,
-            schema and schema.model_dump(),
-            training,
-            inputs_only,
-        ]
-    )
+    inherited = schema and schema.model_dump()
+    key = digest(["events", STORE_VERSION, contents, settings, inherited, training, inputs_only])
     folder = cached_folder(key, partial(_build, data, sources, schema, training, inputs_only))
     tokenizer = read_tokenizer(folder / "tokenizer")
     columns, (*train, val) = len(_inherited(tokenizer, data.events).columns), read_index(folder)
-    return (
-        tokenizer,
-        {
-            name: EventStore(folder, info, columns, True, data.events)
-            for name, info in zip(data.train, train, strict=False)
-        },
-        {
-            name: EventStore(folder, val, columns, False, data.events)
-            for name in data.val or data.train
-        },
-    )
+    store = partial(EventStore, folder, columns=columns, settings=data.events)
+    train_stores: dict[str, Store] = {
+        name: store(info, training=True) for name, info in zip(data.train, train, strict=False)
+    }
+    val_names = data.val or data.train
+    return tokenizer, train_stores, {name: store(val, training=False) for name in val_names}
 
 
 def _inherited(tokenizer: PreTrainedTokenizerBase, settings: EventsConfig) -> Schema:
@@ -78,10 +64,8 @@ def _inherited(tokenizer: PreTrainedTokenizerBase, settings: EventsConfig) -> Sc
             f"the model reads {', '.join(names[: schema.inputs])}; set data.events.inputs to those"
         )
     for column in schema.columns:
-        if (
-            settings.types.get(column.name, column.kind) != column.kind
-            or len(column.labels) > settings.max_categories
-        ):
+        retyped = settings.types.get(column.name, column.kind) != column.kind
+        if retyped or len(column.labels) > settings.max_categories:
             raise UserError(
                 f"the model has {column.name} as a {column.kind} with {len(column.labels)} "
                 "label(s); data.events.types and max_categories cannot change that"

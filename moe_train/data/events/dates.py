@@ -39,9 +39,8 @@ def _read(cell: str, order: str) -> datetime:
         first, separator, second, third, time = found.groups()
         order = "ymd" if len(first) == 4 else order
         # Dots go with the day first, and a short year comes first only with dashes.
-        if len(first) < 4 and (
-            (separator == "." and order != "dmy") or (order == "ymd" and separator != "-")
-        ):
+        unusual = (separator == "." and order != "dmy") or (order == "ymd" and separator != "-")
+        if len(first) < 4 and unusual:
             raise ValueError(cell)
         parts = dict(zip(order, (first, second, third), strict=True))
         year = int(parts["y"]) if len(parts["y"]) > 2 else (int(parts["y"]) - 69) % 100 + 1969

@@ -22,11 +22,9 @@ class Column(BaseModel):
     @property
     def spellings(self) -> list[str]:
         """One for each of its rows in the embedding and in the output layer."""
-        return (
-            ["", "(other)", *self.labels]
-            if self.kind == "category"
-            else ["", "(present)", "(value)"]
-        )
+        if self.kind == "category":
+            return ["", "(other)", *self.labels]
+        return ["", "(present)", "(value)"]
 
 
 class Schema(BaseModel):

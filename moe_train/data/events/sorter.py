@@ -60,20 +60,14 @@ def sort_events(
     order = [f"o{number}" for number in range(len(settings.order) or 1)]
     values = [f"c{number}" for number in range(len(kinds))]
     types = [pa.float64() if kind == "real" else pa.string() for kind in kinds.values()]
-    schema = pa.schema(
-        zip(
-            ["sequence", *order, *values],
-            [pa.string(), *[_MOMENT] * len(order), *types],
-            strict=True,
-        )
-    )
+    names = ["sequence", *order, *values]
+    schema = pa.schema(zip(names, [pa.string(), *[_MOMENT] * len(order), *types], strict=True))
     done = 0
     with pq.ParquetWriter(unsorted, schema) as writer:
         for survey in surveys:
             for chunk in survey.table.chunks():
-                writer.write_batch(
-                    pa.record_batch(_typed(survey, chunk, kinds, settings, done), schema)
-                )
+                columns = _typed(survey, chunk, kinds, settings, done)
+                writer.write_batch(pa.record_batch(columns, schema))
                 done += len(chunk.lines)
     keys, whole = ", ".join(["sequence", *order]), ", ".join(schema.names)
     tie = f"md5(CAST(row({whole}, row_number() OVER (PARTITION BY {whole})) AS VARCHAR))"
@@ -84,10 +78,8 @@ def sort_events(
             alike = f"SELECT count(*) n FROM events GROUP BY {keys} HAVING n > 1"
             query = f"SELECT coalesce(sum(n), 0) FROM ({alike})"
             [[tied]] = connection.execute(query).fetchall()
-            ordered = connection.sql(
-                f"SELECT * FROM events ORDER BY {keys}{f', {tie}' * bool(tied)}"
-            )
-            ordered.write_parquet(str(path))
+            sort_keys = f"{keys}, {tie}" if tied else keys
+            connection.sql(f"SELECT * FROM events ORDER BY {sort_keys}").write_parquet(str(path))
     except duckdb.Error as error:
         raise UserError(f"cannot sort the events in {scratch}: {error}") from error
     if tied:
@@ -125,9 +117,8 @@ def _typed(
         return converted(column, checked, kind)
 
     if settings.sequence and pc.any(pc.equal(chunk.cells[settings.sequence], "")).as_py():
-        raise refuse(
-            settings.sequence, "", "is empty, but data.events.sequence needs it in every row"
-        )
+        fault = "is empty, but data.events.sequence needs it in every row"
+        raise refuse(settings.sequence, "", fault)
     sequence = chunk.cells[settings.sequence] if settings.sequence else pa.repeat("", rows)
     order = [
         numbers(column, lambda n: n.quantize(_NANOSECOND, context=_EXACT), _MOMENT)

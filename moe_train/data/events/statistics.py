@@ -91,24 +91,13 @@ def _fit_category(
     name: str, batches: Iterator[pa.RecordBatch], field: str, most: int, scratch: Path
 ) -> Column:
     with database(scratch) as connection:
-        connection.register(
-            "cells", pa.RecordBatchReader.from_batches(pa.schema({field: pa.string()}), batches)
-        )
-        connection.execute(
-            f"CREATE TEMP TABLE counts AS SELECT {field} AS value, count(*) AS n FROM cells "
-            "GROUP BY 1"
-        )
-        top = dict(
-            connection.execute(
-                f"SELECT * FROM counts WHERE value <> '' ORDER BY n DESC, value LIMIT {most}"
-            ).fetchall()
-        )
-        [[empty, total]] = connection.execute(
-            "SELECT coalesce(sum(n) FILTER (value = ''), 0), sum(n) FROM counts"
-        ).fetchall()
-    return Column(
-        name=name,
-        kind="category",
-        labels=list(top),
-        counts=[empty, total - empty - sum(top.values()), *top.values()],
-    )
+        cells = pa.RecordBatchReader.from_batches(pa.schema({field: pa.string()}), batches)
+        connection.register("cells", cells)
+        counting = f"SELECT {field} AS value, count(*) AS n FROM cells GROUP BY 1"
+        connection.execute(f"CREATE TEMP TABLE counts AS {counting}")
+        commonest = f"SELECT * FROM counts WHERE value <> '' ORDER BY n DESC, value LIMIT {most}"
+        top = dict(connection.execute(commonest).fetchall())
+        totals = "SELECT coalesce(sum(n) FILTER (value = ''), 0), sum(n) FROM counts"
+        [[empty, total]] = connection.execute(totals).fetchall()
+    counts = [empty, total - empty - sum(top.values()), *top.values()]
+    return Column(name=name, kind="category", labels=list(top), counts=counts)

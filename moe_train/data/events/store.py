@@ -29,9 +29,8 @@ class EventStore(Store):
         self._training = training
         self._settings = settings
         self._names = folder / f"{info.name}.names"
-        self.values = np.memmap(folder / f"{Path(info.name).stem}.values", "<f4", "r").reshape(
-            -1, columns
-        )
+        shared = folder / f"{Path(info.name).stem}.values"
+        self.values = np.memmap(shared, "<f4", "r").reshape(-1, columns)
         self._scored = np.memmap(folder / f"{info.name}.scored", "<i8", "r").reshape(-1, 2)
         self._first_rows = cache(self._count_rows)
 

@@ -8,7 +8,6 @@ from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from moe_train.config.events import EventsConfig, Kind
 from moe_train.data.events.dates import ORDERS, depends_on_order, read_date
@@ -58,15 +57,10 @@ class Survey:
 
     def _look(self, seen: _Seen, column: str, values: pa.Array, lines: list[int]) -> None:
         ordering = column in self._settings.order
-        table = (
-            pa.table({"cell": values, "line": lines})
-            .group_by("cell")
-            .aggregate([("line", "min"), ("line", "count")])
-        )
-        table = table.take(pc.sort_indices(table["line_min"]))
-        for text, line, count in zip(
-            *(table[name].to_pylist() for name in ("cell", "line_min", "line_count")), strict=True
-        ):
+        groups = pa.table({"cell": values, "line": lines}).group_by("cell")
+        table = groups.aggregate([("line", "min"), ("line", "count")]).sort_by("line_min")
+        distinct = table.select(["cell", "line_min", "line_count"]).to_pydict()
+        for text, line, count in zip(*distinct.values(), strict=True):
             if is_gap(text) and not ordering:
                 continue
             seen.filled += count
@@ -112,19 +106,14 @@ class Survey:
     def is_dated(self, column: str) -> bool:
         """Of a column in `order`: whether it holds dates, and not numbers."""
         seen = self._seen.get(column, _Seen())
-        return not seen.fits(self._marks) or bool(
-            self._settings.date_format and seen.fits(self._orders)
-        )
+        fits_format = bool(self._settings.date_format and seen.fits(self._orders))
+        return fits_format or not seen.fits(self._marks)
 
     def label_reader(self, column: str) -> Callable[[str], str]:
         """A label stays as it is, but for a boolean's case and an integer's grouping."""
         seen = self._seen.get(column, _Seen())
-        grouped = (
-            seen.filled
-            and not self.table.typed
-            and seen.fits(self._marks)
-            and self.kind(column) == "category"
-        )
+        numeric = seen.filled and not self.table.typed and seen.fits(self._marks)
+        grouped = numeric and self.kind(column) == "category"
 
         def read(cell: str) -> str:
             if grouped and re.fullmatch(r"-?[1-9]\d{0,2}([.,]\d{3})+", cell):
@@ -149,17 +138,11 @@ class Survey:
             return partial(_date, order=orders[0])
         likeliest = max(seen.misfits, key=lambda reading: seen.fitting[reading])
         if ordering:
-            raise self._fault(
-                column,
-                seen.misfits[likeliest],
-                "is not a number or a date like the others; mend it, or set "
-                "data.events.date_format (--date-format)",
-            )
-        raise self._fault(
-            column,
-            seen.misfits[likeliest],
-            f"is not a number like the others; mend it, or set data.events.types.{column}=category",
-        )
+            kind, fix = "a number or a date", "data.events.date_format (--date-format)"
+        else:
+            kind, fix = "a number", f"data.events.types.{column}=category"
+        fault = f"is not {kind} like the others; mend it, or set {fix}"
+        raise self._fault(column, seen.misfits[likeliest], fault)
 
     def _mark(self, column: str) -> str:
         """The column's own, or else the one that the file's other columns show."""
@@ -167,9 +150,8 @@ class Survey:
         marks = seen.fits(self._marks)
         if len(marks) == 1 or not seen.two_way_number:
             return marks[0]
-        shown = {
-            fits[0] for other in self._seen.values() if len(fits := other.fits(self._marks)) == 1
-        }
+        by_column = (other.fits(self._marks) for other in self._seen.values())
+        shown = {fits[0] for fits in by_column if len(fits) == 1}
         if len(shown) == 1:
             return shown.pop()
         # Beside 950, a 1.200 may well be from a land of decimal commas.

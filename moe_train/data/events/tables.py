@@ -117,9 +117,8 @@ class _Parquet(Table):
                     f"{path}: the column {name!r} holds {kind}, not single values; leave it out of "
                     f"data.events.{wanted[column]}"
                 )
-            self.typed[column] = (
-                "real" if pa.types.is_floating(kind) or pa.types.is_decimal(kind) else "category"
-            )
+            is_real = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+            self.typed[column] = "real" if is_real else "category"
 
     def chunks(self) -> Iterator[Chunk]:
         done = 0

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from moe_train.data.events.schema import EMPTY, FIRST_LABEL, OTHER, Column, Schema
 from moe_train.data.events.sorter import Sorted
 from moe_train.data.events.statistics import Sequences
-from moe_train.data.store import StoreInfo
+from moe_train.data.store import StoreInfo, write_numbers
 
 
 def write_values(path: Path, events: Sorted, schema: Schema, notes: list[str], label: str) -> str:
@@ -20,9 +20,7 @@ def write_values(path: Path, events: Sorted, schema: Schema, notes: list[str], l
     content, others, total = hashlib.sha256(), np.zeros(len(schema.columns), np.int64), 0
     with path.open("wb") as file:
         for batch in events.batches(*(f"c{n}" for n in range(len(schema.columns)))):
-            values = np.column_stack(
-                [_encoded(*pair) for pair in zip(schema.columns, batch.columns, strict=True)]
-            )
+            values = np.column_stack(list(map(_encoded, schema.columns, batch.columns)))
             others, total = others + (values == OTHER).sum(0), total + len(values)
             content.update(data := values.astype("<f4").tobytes())
             file.write(data)
@@ -39,9 +37,8 @@ def _encoded(column: Column, cells: pa.Array) -> NDArray[np.float64]:
     if column.kind == "real":
         return np.asarray((cells.to_numpy(zero_copy_only=False) - column.mean) / column.std)
     codes = pc.index_in(cells, pa.array(column.labels, pa.string())).fill_null(OTHER - FIRST_LABEL)
-    return np.where(
-        pc.equal(cells, "").to_numpy(zero_copy_only=False), EMPTY, codes.to_numpy() + FIRST_LABEL
-    )
+    is_empty = pc.equal(cells, "").to_numpy(zero_copy_only=False)
+    return np.where(is_empty, EMPTY, codes.to_numpy() + FIRST_LABEL)
 
 
 def write_part(
@@ -53,13 +50,8 @@ def write_part(
     values: str,
 ) -> StoreInfo:
     content = hashlib.sha256(values.encode())
-    for suffix, numbers in {
-        "offsets": sequences.offsets,
-        "scored": np.column_stack([begins, ends]),
-    }.items():
-        (folder / f"{name}.{suffix}").write_bytes(data := numbers.astype("<i8").tobytes())
-        content.update(data)
+    content.update(write_numbers(folder / f"{name}.offsets", sequences.offsets))
+    content.update(write_numbers(folder / f"{name}.scored", np.column_stack([begins, ends])))
     pq.write_table(pa.table({"sequence": sequences.names}), folder / f"{name}.names")
-    return StoreInfo(
-        name, "<f4", len(begins), int((ends - begins).sum()), 0, 0, content.hexdigest()
-    )
+    events = int((ends - begins).sum())
+    return StoreInfo(name, "<f4", len(begins), events, 0, 0, content.hexdigest())

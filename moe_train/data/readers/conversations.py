@@ -44,9 +44,8 @@ def read_conversation(cells: list[Any], tools: Any, place: str) -> Conversation:
     if isinstance(tools, str):
         tools = _parsed(tools, "tools", place) if tools.strip() else None
     if len(cells) == 1:
-        listed = (
-            _parsed(cells[0], "the conversation", place) if isinstance(cells[0], str) else cells[0]
-        )
+        [cell] = cells
+        listed = _parsed(cell, "the conversation", place) if isinstance(cell, str) else cell
         return Conversation(_messages(listed, place), tools or None, 0, place)
     prompt, completion = (
         _messages([{"role": role, "content": cell}] if isinstance(cell, str) else cell, place)

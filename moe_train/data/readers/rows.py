@@ -27,11 +27,9 @@ def find_fields(names: Iterable[str], field: str) -> list[str]:
     names = list(names)
     forms = ([match_field(names, key) for key in form] for form in [(field,), *FORMS])
     found = [name for form in forms if None not in form for name in form]
-    return (
-        [name for name in dict.fromkeys([*found, match_field(names, _TOOLS)]) if name]
-        if found
-        else []
-    )
+    if found:
+        found.append(match_field(names, _TOOLS))
+    return [name for name in dict.fromkeys(found) if name]
 
 
 def require_fields(names: Iterable[str], field: str, place: str) -> list[str]:
@@ -59,10 +57,9 @@ def read_row(row: Any, field: str, place: str) -> Row:
         return cell_text(text, field, place)
     require_fields(row, field, place)
     for form in [(field,), *FORMS]:
-        cells = [row.get(match_field(row, key)) for key in form]
-        if all(cell in (None, "") for cell in cells) or any(
-            match_field(row, key) is None for key in form
-        ):
+        names = [match_field(row, key) for key in form]
+        cells = [row.get(name) for name in names]
+        if None in names or all(cell in (None, "") for cell in cells):
             continue
         if form in FORMS or _holds_turns(cells[0]):
             return read_conversation(cells, row.get(match_field(row, _TOOLS)), place)
