@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -60,19 +61,17 @@ def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
         raise UserError("bench step builds its models from scratch, with no pretrained weights")
     model = prepare_inputs(job, Origin()).model
     config, warm_up = job.config, max(3, job.config.log.diag_steps)
-    flops = (
-        flops_per_token(model, config.data.seq_len) * config.train.batch_size * config.data.seq_len
-    )
+    length = config.data.seq_len
+    flops = flops_per_token(model, length) * config.train.batch_size * length
     at_peak = flops / peak_flops(*bench_device())
     for case, deepspeed in {"one process": None, "ZeRO-2": "zero2"}.items():
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
+            stock = partial(_start, stack, contestants.stock, config, deepspeed)
             pipes = {
                 "moe-train": _start(stack, contestants.ours, config, deepspeed, folder),
-                "transformers": _start(stack, contestants.stock, config, deepspeed, False),
-                "transformers, allocator": _start(
-                    stack, contestants.stock, config, deepspeed, True
-                ),
+                "transformers": stock(False),
+                "transformers, allocator": stock(True),
             }
             times: dict[str, list[float]] = {name: [] for name in pipes}
             memory = {name: _receive(pipe, name)[1] for name, pipe in pipes.items()}

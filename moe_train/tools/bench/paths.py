@@ -41,9 +41,8 @@ def bench_paths(names: Sequence[str] | None, rounds: int) -> Iterator[Timing]:
         for round_ in range(rounds + 1):
             for label in list(slots)[:: 1 if round_ % 2 else -1]:
                 times[label].append(seconds(partial(slots[label].run, upstream), device))
-        at_peak = (
-            18 * shape.tokens * shape.top_k * shape.width * shape.inner / peak_flops(device, dtype)
-        )
+        flops = 18 * shape.tokens * shape.top_k * shape.width * shape.inner
+        at_peak = flops / peak_flops(device, dtype)
         memory = {label: saved_bytes(slot.block, slot.forward) for label, slot in slots.items()}
         for timing in summarise(name, {k: own[1:] for k, own in times.items()}, memory, at_peak):
             cost = _CONTESTANTS[timing.contestant].get("budget", 1)
@@ -64,9 +63,8 @@ class _Slot:
             set_budget([block.mlp.path_router], self._mean_cost, paths["budget"])
 
     def forward(self) -> Tensor:
-        output: Tensor = self.block.mlp(
-            self._stream, self.block.post_attention_layernorm, self._tokens
-        )
+        norm = self.block.post_attention_layernorm
+        output: Tensor = self.block.mlp(self._stream, norm, self._tokens)
         return output
 
     def run(self, upstream: Tensor) -> None:

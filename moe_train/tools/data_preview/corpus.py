@@ -63,13 +63,8 @@ def describe(job: Job, origin: Origin, step: int) -> DataReport:
     for row in map(sampler.row, range((step - 1) * size, step * size)):
         with objective.at(step, steps):
             batch = objective.prepare(pack([row], length))
-        rows.append(
-            ShownRow(
-                names[row[0]],
-                spell_out(objective, batch, corpus.tokenizer),
-                int((~batch.valid).sum()),
-            )
-        )
+        documents = spell_out(objective, batch, corpus.tokenizer)
+        rows.append(ShownRow(names[row[0]], documents, padding=int((~batch.valid).sum())))
     return DataReport(sources, steps, steps * size / sampler.rows, step, rows)
 
 

@@ -24,20 +24,15 @@ def spell_out(
     valid, documents = batch.valid[0], []
     starts = (batch.position_ids[0, valid] == 0).nonzero()[1:, 0]
     masked = batch.features.get("masked", ~batch.valid)
-    for ids, targets, hidden in zip(
-        *(x[0, valid].tensor_split(starts) for x in (batch.input_ids, batch.targets, masked)),
-        strict=True,
-    ):
+    split = (x[0, valid].tensor_split(starts) for x in (batch.input_ids, batch.targets, masked))
+    for ids, targets, hidden in zip(*split, strict=True):
         tokens, marks = ids.where(~hidden, -1).tolist(), (targets != IGNORE).tolist()
         if not objective.config.objective.sees_all:  # with the last target, which is no input
             tokens, marks = [*tokens, int(targets[-1])], [False, *marks]
         pairs = (pair for pair in zip(tokens, marks, strict=True) if pair[0] != IGNORE)
-        runs = groupby(pairs, key=lambda pair: (pair[1], pair[0] < 0))
-        documents.append(
-            [
-                Span("<mask>" * len(own) if is_mask else tokenizer.decode(own), trained)
-                for (trained, is_mask), run in runs
-                if (own := [token for token, _ in run])
-            ]
-        )
+        spans = []
+        for (trained, is_mask), run in groupby(pairs, key=lambda pair: (pair[1], pair[0] < 0)):
+            own = [token for token, _ in run]
+            spans.append(Span("<mask>" * len(own) if is_mask else tokenizer.decode(own), trained))
+        documents.append(spans)
     return documents

@@ -18,16 +18,12 @@ def model_card(
 ) -> str:
     config, (total, active) = checkpoint.config(), count_parameters(model)
     moe, base = config.model.moe, config.model.pretrained
-    header = {
-        "library_name": "transformers",
-        **(
-            {}
-            if architecture_of(model.config).not_causal()
-            else {"pipeline_tag": "text-generation"}
-        ),
-        "tags": ["moe-train", *["mixture-of-experts"] * bool(moe.experts)],
-        **({"base_model": base} if base and not Path(base).is_absolute() else {}),
-    }
+    header: dict[str, object] = {"library_name": "transformers"}
+    if not architecture_of(model.config).not_causal():
+        header["pipeline_tag"] = "text-generation"
+    header["tags"] = ["moe-train", "mixture-of-experts"] if moe.experts else ["moe-train"]
+    if base and not Path(base).is_absolute():
+        header["base_model"] = base
     facts = {
         "Architecture": type(model).__name__,
         "Parameters": f"{total:,}, of which {active:,} are active for a token",
@@ -37,13 +33,10 @@ def model_card(
         "Steps": f"{checkpoint.manifest.step:,}",
         "Batch": f"{config.train.batch_size} sequences of {config.data.seq_len} tokens",
         "Optimizer": f"{config.optim.name}, at up to {config.optim.lr:g}",
-        **({"LoRA": f"rank {config.train.lora.rank}, merged"} if config.train.lora.rank else {}),
-        **{
-            key: f"{value:,.6g}"
-            for key, value in checkpoint.metrics().items()
-            if re.fullmatch(_FIGURES, key)
-        },
     }
+    if config.train.lora.rank:
+        facts["LoRA"] = f"rank {config.train.lora.rank}, merged"
+    facts |= {k: f"{v:,.6g}" for k, v in checkpoint.metrics().items() if re.fullmatch(_FIGURES, k)}
     registering = f"import moe_train.auto  # no stock class has {obstacle}\n" if obstacle else ""
     return (
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {_as_text(name)}\n\n"

@@ -20,7 +20,6 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from moe_train.checkpoint.catalog import open_trained
-from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import TrainingError, UserError
 from moe_train.extras import import_extra
@@ -60,7 +59,11 @@ def export_folder(
     target = empty_model(copy.deepcopy(form.config), trusted=ours.is_custom_code())
     with _drafted(out) as draft:
         _write_weights(draft, _tensors(target, form, read, DTYPES[dtype]), shard_bytes)
-        _write_rest(draft, checkpoint, ours, target, form, DTYPES[dtype])
+        _write_configs(draft, ours, target, DTYPES[dtype])
+        checkpoint.tokenizer().save_pretrained(draft)
+        observe_layers(target)  # so that its idle experts can be counted
+        card = model_card(checkpoint, draft.name, target, form.obstacle)
+        (draft / "README.md").write_text(card, encoding="utf-8")
         difference = compare_logits(checkpoint, draft, DTYPES[dtype])
     uri = None
     if mlflow:
@@ -83,16 +86,14 @@ def _drafted(out: Path) -> Iterator[Path]:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         # Inside a folder that exists already, since that may be a mount point.
-        with tempfile.TemporaryDirectory(
-            dir=out if out.exists() else out.parent, prefix=".export-"
-        ) as scratch:
+        place = out if out.exists() else out.parent
+        with tempfile.TemporaryDirectory(dir=place, prefix=".export-") as scratch:
             (draft := Path(scratch, out.name)).mkdir()
             yield draft
             out.mkdir(exist_ok=True)
             # Last the file without which nothing loads the folder.
-            for path in sorted(
-                draft.iterdir(), key=lambda path: path.name in ("config.json", "model.onnx")
-            ):
+            last = ("config.json", "model.onnx")
+            for path in sorted(draft.iterdir(), key=lambda path: path.name in last):
                 flush_to_disk(path)
                 path.rename(out / path.name)
     except (OSError, SafetensorError) as error:
@@ -147,13 +148,8 @@ def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]], shard_by
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _write_rest(
-    folder: Path,
-    checkpoint: Checkpoint,
-    ours: PreTrainedModel,
-    target: PreTrainedModel,
-    form: Form,
-    dtype: torch.dtype,
+def _write_configs(
+    folder: Path, ours: PreTrainedModel, target: PreTrainedModel, dtype: torch.dtype
 ) -> None:
     config = target.config
     config.architectures, config.dtype = [type(target).__name__], dtype
@@ -161,7 +157,3 @@ def _write_rest(
         custom_object_save(target, folder, config=config)
     config.save_pretrained(folder)
     ours.generation_config.to_json_file(folder / "generation_config.json")
-    checkpoint.tokenizer().save_pretrained(folder)
-    observe_layers(target)  # so that its idle experts can be counted
-    card = model_card(checkpoint, folder.name, target, form.obstacle)
-    (folder / "README.md").write_text(card, encoding="utf-8")

@@ -67,11 +67,8 @@ def compare_logits(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> 
 def _random_inputs(model: PreTrainedModel) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
     if events := getattr(model.config, "events", None):  # every column has these codes
-        return {
-            "events": torch.randint(
-                FIRST_LABEL, (_ROWS, _LENGTH, events["inputs"]), generator=generator
-            ).float()
-        }
+        shape = _ROWS, _LENGTH, events["inputs"]
+        return {"events": torch.randint(FIRST_LABEL, shape, generator=generator).float()}
     vocabulary = len(model.get_input_embeddings().weight)
     return {"input_ids": torch.randint(vocabulary, (_ROWS, _LENGTH), generator=generator)}
 

@@ -39,6 +39,7 @@ def write_onnx(checkpoint: Checkpoint, folder: Path) -> float:
         layer.experts = GatheringExperts(layer.experts)
     examples = portable.examples(*_TRACED)
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    shapes = {name: {n: sizes[n] for n in range(x.ndim)} for name, x in examples.items()}
     for name in ("torch.onnx", "onnxscript"):  # they list what they have no need to do
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -49,11 +50,7 @@ def write_onnx(checkpoint: Checkpoint, folder: Path) -> float:
                 kwargs={"inputs": examples},
                 input_names=list(examples),
                 output_names=list(portable.units),
-                dynamic_shapes={
-                    "inputs": {
-                        name: {n: sizes[n] for n in range(x.ndim)} for name, x in examples.items()
-                    }
-                },
+                dynamic_shapes={"inputs": shapes},
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

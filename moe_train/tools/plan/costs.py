@@ -32,18 +32,15 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origi
     """`shown` is the layout whose DeepSpeed settings the plan gives."""
     here = "cuda" if torch.cuda.is_available() else "cpu"
     device = device or here
-    for job in jobs.values():
-        if job.config.train.precision == "auto":
-            absent_gpu = device == "cuda" != here
-            job.config.train.precision = (
-                "bf16" if absent_gpu else best_precision(torch.device(device))
-            )
+    on_gpu = device == "cuda"
+    absent_gpu = on_gpu and here != "cuda"
+    for train in (job.config.train for job in jobs.values()):
+        if train.precision == "auto":
+            train.precision = "bf16" if absent_gpu else best_precision(torch.device(device))
     config = jobs[shown].config
     # The attention kernel changes no size, and flash attention may not be installed here.
-    sized = config.model_copy(
-        update={"model": config.model.model_copy(update={"attention": "eager"})}
-    )
-    model = origin.model(sized, origin.tokenizer(config))
+    eager = config.model.model_copy(update={"attention": "eager"})
+    model = origin.model(config.model_copy(update={"model": eager}), origin.tokenizer(config))
     total, active = count_parameters(model)
     blocks = blocks_of(model)
     sizes = Sizes(
@@ -63,7 +60,7 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origi
         device=device,
         precision=config.train.precision,
         ranks=jobs[shown].layout.ranks,
-        memory={name: estimate_memory(job, sizes, device == "cuda") for name, job in jobs.items()},
+        memory={name: estimate_memory(job, sizes, on_gpu) for name, job in jobs.items()},
         deepspeed_layout=shown,
-        deepspeed=jobs[shown].deepspeed_settings(device == "cuda") or {},
+        deepspeed=jobs[shown].deepspeed_settings(on_gpu) or {},
     )

@@ -1,4 +1,4 @@
-"""Estimates a rank's peak memory. docs/parallelism.md says how close it comes."""
+"""Estimates a rank's peak memory. docs/results.md says how close it comes."""
 
 from typing import NamedTuple
 
@@ -105,9 +105,8 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool) -> float:
     kept, recomputed = _connections(model, width)
     per_token += kept + model.layers * recomputed
     if job.config.train.activation_checkpointing:
-        per_token = (
-            4 * hidden * model.layers + kept + norms + attention + max(blocks) + 2 * recomputed
-        )
+        block_inputs = 4 * hidden * model.layers
+        per_token = block_inputs + kept + norms + attention + max(blocks) + 2 * recomputed
     loss = 2 * 4 * sizes.vocabulary * hidden  # the output matrix's gradient, and its scaled copy
     return job.batching.micro_batch_size * length * (per_token + 4 * 4 * hidden) + loss
 
@@ -118,8 +117,7 @@ def _connections(model: ModelConfig, width: int) -> tuple[float, float]:
     if connections.kind == "heads":  # each head's input and output, and the normed input
         return 2 * 4 * model.layers * model.heads * hidden, 4 * model.heads * hidden
     if connections.kind == "layers":  # the sources, their norms, and any projections
-        projected = (
-            (model.heads + 2 * model.kv_heads) * model.head_size * (connections.mixing == "head")
-        )
+        heads = model.heads + 2 * model.kv_heads
+        projected = heads * model.head_size if connections.mixing == "head" else 0
         return 0, (model.layers + 1) / 2 * (2 * 4 * hidden + width * projected)
     return 0, 0

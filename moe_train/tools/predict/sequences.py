@@ -18,9 +18,8 @@ from moe_train.inference.trained_run import Trained
 
 @torch.no_grad()
 def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterator[pa.Table]:
-    [store] = prepare_events(
-        data, trained.checkpoint.tokenizer(), training=False, inputs_only=True
-    )[2].values()
+    tokenizer = trained.checkpoint.tokenizer()
+    [store] = prepare_events(data, tokenizer, training=False, inputs_only=True)[2].values()
     store, schema = cast(EventStore, store), Schema.model_validate(trained.model.config.events)
     names, size = store.names(), trained.batching.micro_batch_size
     for first in range(0, len(names), size):
@@ -30,13 +29,11 @@ def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterato
             for n in range(first, min(first + size, len(names)))
         ]
         hidden = _hidden(trained, windows, embeddings)
-        columns: list[tuple[str, Any]] = (
-            [(data.events.sequence, names[first : first + size])] if data.events.sequence else []
-        )
+        columns: list[tuple[str, Any]] = []
+        if data.events.sequence:
+            columns.append((data.events.sequence, names[first : first + size]))
         if embeddings:
-            columns += [
-                (f"embedding_{n}", values) for n, values in enumerate(hidden.cpu().numpy().T)
-            ]
+            columns += [(f"embedding_{n}", own) for n, own in enumerate(hidden.cpu().numpy().T)]
         else:
             columns += _targets(schema, data.events.targets, trained.model.lm_head(hidden).cpu())
         yield pa.table([values for _, values in columns], [name for name, _ in columns])
@@ -51,16 +48,13 @@ def _hidden(trained: Trained, windows: list[Tensor], embeddings: bool) -> Tensor
     lengths = torch.tensor([len(window) for window in windows], device=device)[:, None]
     places = torch.arange(events.shape[1], device=device)
     present, last = places < lengths, places == lengths - 1
-    inputs = {
-        "events": events,
-        "attention_mask": present.long(),
-        "use_cache": False,
-        "masked": last if asking else None,
-    }
-    hidden: Tensor = trained.model.model(**inputs).last_hidden_state
-    return (
-        (hidden * present[..., None]).sum(1) / lengths if is_masked and embeddings else hidden[last]
-    )
+    masked = last if asking else None
+    hidden: Tensor = trained.model.model(
+        events=events, attention_mask=present.long(), use_cache=False, masked=masked
+    ).last_hidden_state
+    if is_masked and embeddings:
+        return (hidden * present[..., None]).sum(1) / lengths
+    return hidden[last]
 
 
 def _targets(schema: Schema, names: list[str], outputs: Tensor) -> Iterator[tuple[str, Any]]:

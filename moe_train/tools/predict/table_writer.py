@@ -17,19 +17,15 @@ _FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)\s*[=+@\uff1d\uff0b\uff0d\uff20-]|[\
 
 def write_table(path: Path, parts: Iterator[pa.Table]) -> None:
     first, draft = next(parts), path.with_name(f".{path.name}.partial")
+    parts, suffix = chain([first], parts), path.suffix.lower()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix.lower() == ".parquet":
+        if suffix == ".parquet":
             with pq.ParquetWriter(draft, first.schema) as writer:
-                for part in chain([first], parts):
+                for part in parts:
                     writer.write_table(part)
         else:
-            _write_text(
-                draft,
-                "\t" if path.suffix.lower() == ".tsv" else ",",
-                first.column_names,
-                chain([first], parts),
-            )
+            _write_text(draft, "\t" if suffix == ".tsv" else ",", first.column_names, parts)
         flush_to_disk(draft)
         draft.replace(path)
     except OSError as error:

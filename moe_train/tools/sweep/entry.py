@@ -36,14 +36,12 @@ def sweep(
         trials: search with Optuna for this many, in place of the whole grid.
         ranks: processes on this machine for each trial.
     """
-    if "WORLD_SIZE" in os.environ and os.environ["WORLD_SIZE"] != "1":
+    if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError("a sweep starts its own ranks; run it without a launcher, with --ranks")
-    for name, count in {
-        "seeds": seeds,
-        "ranks": ranks,
-        "trials": 1 if trials is None else trials,
-    }.items():
-        check_count(name, count)
+    check_count("seeds", seeds)
+    check_count("ranks", ranks)
+    if trials is not None:
+        check_count("trials", trials)
     space = read_space(vary or {}, cases or {})
     if not space and (trials or not (seeds > 1 or dense_baseline)):
         raise UserError("a sweep needs something to vary; add --vary KEY=A,B, --case or --seeds")

@@ -26,14 +26,13 @@ class SweepPlan(NamedTuple):
     deepspeed: str | os.PathLike[str] | None
     ranks: int
 
+    def trial_folder(self, point: Point, seed: int) -> Path:
+        return self.folder / point.folder_name(seed)
+
     def job(self, point: Point, seed: int, inherited: Inherited | None = None) -> Job:
         """All trials take the rows in one order, whatever their seeds."""
         order = self.base.run.seed if self.base.data.seed is None else self.base.data.seed
-        own = (
-            f"run.dir={self.folder / point.folder_name(seed)}",
-            f"run.seed={seed}",
-            "run.resume=auto",
-        )
+        own = f"run.dir={self.trial_folder(point, seed)}", f"run.seed={seed}", "run.resume=auto"
         layout = Layout(self.ranks, read_deepspeed(self.deepspeed) if self.deepspeed else None)
         overrides = *self.overrides, f"data.seed={order}", *point.overrides, *own
         job = plan_job(self.source, overrides, layout, inherited)
@@ -53,9 +52,8 @@ class SweepPlan(NamedTuple):
                 twin = load_config(self.source, *self.overrides, *overrides)
                 if config.model.moe.experts:
                     identity = twin.model_dump_json(exclude={"run"}, exclude_defaults=True)
-                    twins.setdefault(
-                        identity, Point(f"dense, as {point.label}", overrides, identity)
-                    )
+                    label = f"dense, as {point.label}"
+                    twins.setdefault(identity, Point(label, overrides, identity))
         only = [twin._replace(label="dense") for twin in twins.values()]
         return points + (only if len(only) == 1 else list(twins.values()))
 

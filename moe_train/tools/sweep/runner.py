@@ -5,9 +5,9 @@ import logging
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from moe_train.analysis.report.comparison import are_comparable, ranked
+from moe_train.analysis.report.comparison import Entry, are_comparable, ranked
 from moe_train.analysis.report.entry import write_comparison
 from moe_train.analysis.report.history import History, read_history
 from moe_train.config.run_folder import SWEEP_FILE, RunFolder
@@ -51,7 +51,7 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
 
     def train(point: Point, seed: int, callbacks: Callbacks) -> str | None:
         name = f"{point.label}, seed {seed}"
-        folder = RunFolder(plan.folder / point.folder_name(seed))
+        folder = RunFolder(plan.trial_folder(point, seed))
         logger.info("%s: in %s", name, folder.path)
         if failure := run_trial(plan, point, seed, callbacks):
             failures[name] = failure
@@ -89,20 +89,13 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
             f"no trial finished; see {report}. The first failure: "
             f"{next(iter(failures.values()), 'none')}"
         )
-    ranking = [
-        Ranked(
-            e.label,
-            e.loss,
-            e.spread,
-            e.complete,
-            e.verdict.word,
-            [run.folder.path for run in e.runs],
-            e.tokens_per_sec,
-            e.max_load,
-        )
-        for e in entries
-    ]
-    return SweepResult(plan.folder, ranking, failures, report)
+    return SweepResult(plan.folder, list(map(_as_ranked, entries)), failures, report)
+
+
+def _as_ranked(entry: Entry) -> Ranked:
+    runs, health = [run.folder.path for run in entry.runs], entry.verdict.word
+    speed, load = entry.tokens_per_sec, entry.max_load
+    return Ranked(entry.label, entry.loss, entry.spread, entry.complete, health, runs, speed, load)
 
 
 def _claim(plan: SweepPlan, held: ExitStack) -> None:
@@ -112,16 +105,11 @@ def _claim(plan: SweepPlan, held: ExitStack) -> None:
         raise UserError(f"{plan.folder} holds a single run, or is in use; choose another run.dir")
     given = plan.base.given()
     given["run"].pop("dir", None)
-    record: dict[str, Any] = {
-        "config": given,
-        "cases": plan.cases,
-        "search": plan.space if plan.trials else None,
-    }
-    record = json.loads(json.dumps(record))
+    searched = plan.space if plan.trials else None
+    record = json.loads(json.dumps({"config": given, "cases": plan.cases, "search": searched}))
+    fresh = {"id": uuid.uuid4().hex, **record}
     try:
-        stored = (
-            json.loads(path.read_bytes()) if path.exists() else {"id": uuid.uuid4().hex, **record}
-        )
+        stored = json.loads(path.read_bytes()) if path.exists() else fresh
         record["id"], record["cases"] = stored["id"], stored["cases"] | plan.cases
         stored["cases"] = plan.cases | stored["cases"]
     except (ValueError, KeyError, TypeError) as error:

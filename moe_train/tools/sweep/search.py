@@ -26,17 +26,14 @@ def search(plan: SweepPlan, train: Callable[[Point, int, Callbacks], str | None]
     for number in range(plan.trials or 0):
         # A sampler for each trial, so that a resume draws what an unbroken search would.
         study = _study(plan.folder, derive_seed(seed, number) % 2**32)
-        trial = (
-            study.trials[number]
-            if number < len(study.trials)
-            else study.ask(dict(_distributions(plan)))
-        )
+        is_new = number >= len(study.trials)
+        trial = study.ask(dict(_distributions(plan))) if is_new else study.trials[number]
         point = point_at({key: trial.params[key] for key in plan.space}, plan.cases)
         point = point._replace(label=f"{number + 1}: {point.label}")
         failure = train(point, seed, {"pruning": _Pruning(plan.folder, number)})
         if study.trials[number].state != TrialState.RUNNING:
             continue
-        run = None if failure else read_history(plan.folder / point.folder_name(seed))
+        run = None if failure else read_history(plan.trial_folder(point, seed))
         if run is None or not math.isfinite(loss := run.last("val/loss")):
             study.tell(number, state=TrialState.FAIL)
         elif run.status and run.status.reason == PRUNED:

@@ -112,9 +112,8 @@ def dense_twin(config: Config) -> tuple[str, ...]:
     logits += sum(pool.experts for pool in moe.pools() if pool.router != "hash")
     routed = len(moe.routed_blocks(model.layers))
     # A unit of an MLP's width has three rows of weights, and a router's logit has one.
-    total = (
-        routed * (cost * moe.active_size + logits / 3) + (model.layers - routed) * model.mlp_size
-    )
+    total = routed * (cost * moe.active_size + logits / 3)
+    total += (model.layers - routed) * model.mlp_size
     width = max(1, round(total / model.layers))
     return (
         "model.moe=null",

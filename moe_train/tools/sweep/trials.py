@@ -24,7 +24,7 @@ Callbacks = Mapping[str, Callback]
 
 def run_trial(plan: SweepPlan, point: Point, seed: int, callbacks: Callbacks) -> str | None:
     """Why it failed, if it did. One that has finished is left alone, and any other resumes."""
-    folder = RunFolder(plan.folder / point.folder_name(seed))
+    folder = RunFolder(plan.trial_folder(point, seed))
     try:
         if (status := Status.of(folder)) and status.outcome == "finished":
             return None

@@ -3,10 +3,9 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -32,7 +31,7 @@ def compare_layouts(
     on_cpu = {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu"} if gpus < needed else {}
     references: dict[str, tuple[Path, list[Recorded]]] = {}
     found = {}
-    with showing_notices(), _with_environment(on_cpu), tempfile.TemporaryDirectory() as root:
+    with showing_notices(), patch.dict(os.environ, on_cpu), tempfile.TemporaryDirectory() as root:
         if 0 < gpus < needed:
             logger.warning(
                 "%d ranks need more than the %d GPU(s) here; using the CPU", needed, gpus
@@ -44,24 +43,11 @@ def compare_layouts(
             if (key := alone.config.model_dump_json()) not in references:
                 logger.info("running on one process")
                 scratch = Path(root, str(len(references)))
-                references[key] = (
-                    scratch,
-                    run_on_ranks(alone, partial(_record, alone, origin, scratch, steps)),
-                )
+                recorded = run_on_ranks(alone, partial(_record, alone, origin, scratch, steps))
+                references[key] = scratch, recorded
             logger.info("running on %s", name)
             found[name] = run_on_ranks(job, partial(_compare, job, origin, *references[key]))
     return found
-
-
-@contextmanager
-def _with_environment(variables: dict[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def _on_one_process(job: Job) -> Job:

@@ -48,9 +48,8 @@ class Routes:
         if not len(own):  # a pass that one process had no need to make
             return own
         all_numbers, *theirs = (self._replay[f"{call}/{f}"].to(own.device) for f in _FIELDS)
-        their_scores, given = (
-            values[torch.searchsorted(all_numbers, numbers)] for values in theirs
-        )
+        places = torch.searchsorted(all_numbers, numbers)
+        their_scores, given = (values[places] for values in theirs)
         gaps = (scores - their_scores).abs().amax(1) / their_scores.abs().amax(1).clamp_min(1)
         # Rounding explains nothing if the very same scores give another choice here.
         gaps[_differ(self._routers[name].choose(their_scores), given)] = math.inf

@@ -30,9 +30,8 @@ def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
     if not (config.model.pretrained or config.run.init_from):
         experts = max(1, moe.experts)
         caps |= _SIZE_CAPS
-        caps["model.moe.expert_size"] = min(
-            128, max(8, _MOST_EXPERT_WEIGHTS // (3 * 128 * experts))
-        )
+        affordable = _MOST_EXPERT_WEIGHTS // (3 * 128 * experts)
+        caps["model.moe.expert_size"] = min(128, max(8, affordable))
         if not (moe.layers or isinstance(config.train.only_experts, dict)):  # they name layers
             caps["model.layers"] = _MOST_LAYERS if experts <= 16 else 2
     values = {key: min(before[key], cap) for key, cap in caps.items()}

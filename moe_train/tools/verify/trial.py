@@ -114,10 +114,9 @@ class Trial:
         """The larger of two: of the norm before clipping, and of the whole clipped vector."""
         for name, _, start, values in ours:
             values -= theirs[name][start : start + len(values)].to(values.device)
-        squares, _ = squared_norms(ours, self._engine.anatomy, self._engine.ranks.device)
-        errors = dict(
-            zip(COMPONENTS, self._engine.ranks.sum(squares.sum(0)).sqrt().tolist(), strict=True)
-        )
+        ranks = self._engine.ranks
+        squares, _ = squared_norms(ours, self._engine.anatomy, ranks.device)
+        errors = dict(zip(COMPONENTS, ranks.sum(squares.sum(0)).sqrt().tolist(), strict=True))
         _, raw, clipped = expected
         return {
             name: max(
