@@ -55,9 +55,8 @@ def analyze(run: str | os.PathLike[str]) -> Analysis:
     last, found = saved[-1], Analysis([], [], [])
     for previous, dynamics in zip([None, *saved], saved, strict=False):
         found.matrices.extend(_matrix_rows(dynamics, last))
-        found.routing.extend(
-            _routing_rows(dynamics, previous, last, _weights(folder, dynamics, last))
-        )
+        weights = _weights(folder, dynamics, last)
+        found.routing.extend(_routing_rows(dynamics, previous, last, weights))
     found.experts.extend(expert_rows(last))
     return found
 
@@ -71,20 +70,17 @@ def _matrix_rows(dynamics: Dynamics, last: Dynamics) -> Iterator[Row]:
     for kind, prefix in _KINDS.items():
         for name in dynamics.names(prefix):
             tensor = dynamics[prefix + name]
-            row = {"step": dynamics.index.step, "kind": kind, "name": name}
+            row: Row = {"step": dynamics.index.step, "kind": kind, "name": name}
             if tensor.ndim == 2:
                 row |= matrix_figures(tensor)
             else:  # a stack
                 each = [matrix_figures(matrix.flatten(1)) for matrix in tensor]
                 # An expert that took no token has no gradient, and only some of the figures.
                 counted = [own for own in each if own["frobenius"]] or each
-                medians = {
-                    key: torch.tensor([own[key] for own in counted], dtype=torch.float64)
-                    for key in each[0]
-                }
-                row |= {key: float(values.nanmedian()) for key, values in medians.items()} | {
-                    "experts": each
-                }
+                for key in each[0]:
+                    values = torch.tensor([own[key] for own in counted], dtype=torch.float64)
+                    row[key] = float(values.nanmedian())
+                row["experts"] = each
             if kind == "activations" and prefix + name in last and _same_probe(dynamics, last):
                 final = last[prefix + name]
                 if final.shape == tensor.shape:  # inside a layer with paths, they may not be
@@ -121,19 +117,13 @@ def _routing_rows(
             row["churn"] = routes.churn(chosen, routes.chosen_in(previous, key))
         if not router.paths and router.experts > 1:
             together = routes.coactivation(chosen)
-            row |= {
-                "coactivation": float(routes.off_diagonal(together).max()),
-                "coactivation_matrix": together.tolist(),
-            }
-            stacks = [
-                weights(name) for name, layer in index.stacks.items() if layer == router.layer
-            ]
+            row["coactivation"] = float(routes.off_diagonal(together).max())
+            row["coactivation_matrix"] = together.tolist()
+            stacks = [weights(name) for name, at in index.stacks.items() if at == router.layer]
             if own := [s[router.first :][: router.experts] for s in stacks if s is not None]:
                 alike = routes.similarity(own)
-                row |= {
-                    "similarity": float(routes.off_diagonal(alike).mean()),
-                    "similarity_matrix": alike.tolist(),
-                }
+                row["similarity"] = float(routes.off_diagonal(alike).mean())
+                row["similarity_matrix"] = alike.tolist()
         yield row
 
 

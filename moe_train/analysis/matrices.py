@@ -11,16 +11,8 @@ _EPSILON = torch.finfo(torch.float32).eps  # of the stored values
 def matrix_figures(matrix: Tensor) -> dict[str, float]:
     """Those that a matrix of zeros lacks are NaN, as are all of one that is not finite."""
     matrix = matrix.double()
-    names = (
-        "effective_rank",
-        "condition_number",
-        "gini",
-        "hoyer",
-        "frobenius",
-        "spectral",
-        "nuclear",
-    )
     if not matrix.isfinite().all():
+        names = matrix_figures(torch.eye(2)).keys()
         return dict.fromkeys(names, math.nan)
     singular = torch.linalg.svdvals(matrix)
     real = singular[singular > _noise_floor(singular)]
@@ -28,16 +20,17 @@ def matrix_figures(matrix: Tensor) -> dict[str, float]:
     sizes = matrix.abs().flatten().sort().values
     count, total, length = len(sizes), sizes.sum(), sizes.norm()
     ranks = 2 * torch.arange(1, count + 1) - count - 1
-    figures = (
-        (-share @ share.log()).exp() if len(real) else 0,
-        real[0] / real[-1] if len(real) == len(singular) else math.inf if len(real) else math.nan,
-        (ranks * sizes).sum() / (count * total),
-        (math.sqrt(count) - total / length) / (math.sqrt(count) - 1),
-        length,
-        singular[0],
-        singular.sum(),
-    )
-    return dict(zip(names, map(float, figures), strict=True))
+    condition = real[0] / real[-1] if len(real) == len(singular) else math.inf
+    figures: dict[str, Tensor | float] = {
+        "effective_rank": (-share @ share.log()).exp() if len(real) else 0,
+        "condition_number": condition if len(real) else math.nan,
+        "gini": (ranks * sizes).sum() / (count * total),
+        "hoyer": (math.sqrt(count) - total / length) / (math.sqrt(count) - 1),
+        "frobenius": length,
+        "spectral": singular[0],
+        "nuclear": singular.sum(),
+    }
+    return {name: float(value) for name, value in figures.items()}
 
 
 def cka(first: Tensor, second: Tensor) -> float:

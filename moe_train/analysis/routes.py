@@ -10,12 +10,11 @@ from moe_train.checkpoint.dynamics import Dynamics
 _LEAST_COUNT = 2  # of a token, for it to be typical of an expert
 
 
-def chosen_in(dynamics: Dynamics, router: str, batch: str = "probe") -> Tensor:
+def chosen_in(dynamics: Dynamics, router: str) -> Tensor:
     """In a token's first pass through the layer."""
-    experts, key = dynamics.index.routers[router].experts, f"{batch}/routes/{router}/0"
-    chosen = torch.zeros(
-        dynamics.index.tensors[f"{batch}/ids"].shape[0], experts + 1, dtype=torch.bool
-    )
+    experts, key = dynamics.index.routers[router].experts, f"probe/routes/{router}/0"
+    tokens = dynamics.index.tensors["probe/ids"].shape[0]
+    chosen = torch.zeros(tokens, experts + 1, dtype=torch.bool)
     if f"{key}/tokens" in dynamics:
         chosen[dynamics[f"{key}/tokens"][:, None], dynamics[f"{key}/indices"].long()] = True
     return chosen[:, :-1]
@@ -47,17 +46,15 @@ def similarity(stacks: list[Tensor]) -> Tensor:
 
 def counts_by_source(chosen: Tensor, sources: Tensor, count: int) -> Tensor:
     """[S, E]."""
-    return torch.zeros(count, chosen.shape[1], dtype=torch.float64).index_add_(
-        0, sources, chosen.double()
-    )
+    counts = torch.zeros(count, chosen.shape[1], dtype=torch.float64)
+    return counts.index_add_(0, sources, chosen.double())
 
 
 def specialisation(counts: Tensor) -> float:
     """The share of the uncertainty about a token's source that knowing its expert removes."""
     joint = counts / counts.sum()
-    source, expert, both = (
-        torch.special.entr(p).sum() for p in (joint.sum(1), joint.sum(0), joint)
-    )
+    marginals = joint.sum(1), joint.sum(0)
+    source, expert, both = (torch.special.entr(p).sum() for p in (*marginals, joint))
     return float((source + expert - both) / source) if source > 1e-12 else math.nan
 
 

@@ -42,21 +42,19 @@ def substitution_scores(
     def from_table(way: str, call: _Call, tokens: Tokens, own: Tensor) -> Tensor:
         return tables[call].look_up(way, tokens) if call in tables else own
 
+    other_row = partial(_other_row, fitting[0].valid.sum(1))
     totals: dict[str, Score] = {}
     for number, batch in enumerate(batches):
         own, learned = _record(routers, score, batch)
         rewrites: dict[str, _Rewrite] = {way: partial(from_table, way) for way in WAYS}
-        rewrites["other_row"] = partial(
-            _borrow, others, partial(_other_row, fitting[0].valid.sum(1))
-        )
+        rewrites["other_row"] = partial(_borrow, others, other_row)
         rewrites["shuffle"] = partial(_borrow, own, partial(_shuffled, batch.valid, number))
         scores = {"learned": learned}
         for way, rewrite in rewrites.items():
             with _rewriting(routers, rewrite):
                 scores[way] = score(batch)
-        totals = {
-            way: total_of([each, totals[way]]) if totals else each for way, each in scores.items()
-        }
+        for way, each in scores.items():
+            totals[way] = total_of([each, totals[way]]) if way in totals else each
     return totals
 
 

@@ -42,15 +42,14 @@ class Tasks:
         self._manager = tasks.TaskManager(include_defaults=not all(map(is_task_file, names)))
         self._names = [str(user_path(name)) if is_task_file(name) else name for name in names]
         for name in self._names:
-            if not (
-                user_path(name).is_file() if is_task_file(name) else name in self._manager.all_tasks
-            ):
+            is_file = is_task_file(name)
+            if not (user_path(name).is_file() if is_file else name in self._manager.all_tasks):
                 raise UserError(
                     f"{name} is neither a task file nor a task that `lm-eval ls tasks` lists"
                 )
             try:
                 loaded = self._manager.load([name])["tasks"]
-                if is_task_file(name):
+                if is_file:
                     _check_columns(name, loaded.values())
                     self._rehearse(name)
             except UserError:

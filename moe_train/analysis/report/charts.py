@@ -8,14 +8,8 @@ from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib import ticker
 from matplotlib.figure import Figure
-from matplotlib.ticker import (
-    EngFormatter,
-    FormatStrFormatter,
-    LogLocator,
-    MaxNLocator,
-    NullFormatter,
-)
 
 from moe_train.analysis.report.history import Values
 
@@ -73,10 +67,8 @@ def shades(count: int) -> list[str]:
     """For things that have an order, such as layers."""
     if count <= 6:
         return PALETTE[:count]
-    return [
-        matplotlib.colors.to_hex(c)
-        for c in matplotlib.colormaps["viridis"](np.linspace(0, 0.9, count))
-    ]
+    ramp = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, count))
+    return [matplotlib.colors.to_hex(shade) for shade in ramp]
 
 
 def thinned(label: str, shade: str, x: Values, y: Values, dots: bool = False) -> Line:
@@ -115,14 +107,14 @@ def chart(
         if log and any((line.y > 0).any() for line in lines):
             axes.set_yscale("log", nonpositive="mask")
             axes.yaxis.set(
-                major_locator=LogLocator(subs=(1, 3), numticks=9),
-                major_formatter=FormatStrFormatter("%g"),
-                minor_formatter=NullFormatter(),
+                major_locator=ticker.LogLocator(subs=(1, 3), numticks=9),
+                major_formatter=ticker.FormatStrFormatter("%g"),
+                minor_formatter=ticker.NullFormatter(),
             )
         axes.set(xlabel=unit, ylim=limits)
         axes.xaxis.set(
-            major_locator=MaxNLocator(5, integer=unit == "step"),
-            major_formatter=EngFormatter(sep=""),
+            major_locator=ticker.MaxNLocator(5, integer=unit == "step"),
+            major_formatter=ticker.EngFormatter(sep=""),
         )
         image = _as_svg(figure)
     legend = [(line.label, line.color) for line in lines if line.label]
@@ -150,7 +142,7 @@ def grid_chart(
             interpolation="none",
         )
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(MaxNLocator(8, integer=True))
+            axis.set_major_locator(ticker.MaxNLocator(8, integer=True))
         figure.colorbar(shown)
         return Chart(title, note, _as_svg(figure), [])
 

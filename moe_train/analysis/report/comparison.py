@@ -71,34 +71,23 @@ class Entry(NamedTuple):
 
 def is_complete(run: History) -> bool:
     status = run.status
-    if status is None:
-        return True
-    return status.outcome == "finished" and status.reason != PRUNED
+    return status is None or (status.outcome == "finished" and status.reason != PRUNED)
 
 
 def are_comparable(runs: list[History]) -> bool:
     """Whether their losses are of the same tokens."""
-    tasks = {
-        (
-            config.data.model_dump_json(exclude={"seed"}),
-            config.objective.model_dump_json(),
-            config.model.connections.unscored,
-        )
-        for config in (run.config for run in runs)
-    }
+    tasks = set()
+    for run in runs:
+        data = run.config.data.model_dump_json(exclude={"seed"})
+        objective = run.config.objective.model_dump_json()
+        tasks.add((data, objective, run.config.model.connections.unscored))
     return len(tasks) < 2
 
 
 def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
     """The lowest validation loss first. Without a label for each run, theirs say what differs."""
-    settings = [
-        {
-            k: v
-            for k, v in flatten(run.config.model_dump(mode="json")).items()
-            if not k.startswith(_INCIDENTAL)
-        }
-        for run in runs
-    ]
+    whole = (flatten(run.config.model_dump(mode="json")) for run in runs)
+    settings = [{k: v for k, v in own.items() if not k.startswith(_INCIDENTAL)} for own in whole]
     keys = labels or [json.dumps(own, sort_keys=True) for own in settings]
     groups = {key: [n for n, own in enumerate(keys) if own == key] for key in keys}
     every = dict.fromkeys(key for own in settings for key in own)
@@ -110,22 +99,19 @@ def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
         if 0 < len(varied) <= 3:
             label += f" ({', '.join(f'{name}={own.get(name)}' for name in varied)})"
         entries.append(Entry(key if labels else label, [runs[n] for n in members], ""))
-    entries.sort(
-        key=lambda entry: (not entry.complete, math.inf if math.isnan(entry.loss) else entry.loss)
-    )
+    entries.sort(key=lambda entry: (not entry.complete, entry.loss if entry.losses else math.inf))
     return [entry._replace(color=color(number)) for number, entry in enumerate(entries)]
 
 
 def comparison_page(entries: list[Entry], failures: dict[str, str]) -> dict[str, Any]:
     runs = [run for entry in entries for run in entry.runs]
+    verdicts = [(run.name, judge(run)) for run in runs]
     return {
         "title": f"Comparison of {len(runs)} runs",
         "headline": _headline(entries),
         "entries": entries,
         "failures": failures,
-        "troubled": [
-            (run.name, verdict) for run in runs if (verdict := judge(run)).level in ("bad", "warn")
-        ],
+        "troubled": [(name, own) for name, own in verdicts if own.level in ("bad", "warn")],
         "same_data": are_comparable(runs),
         "charts": list(_charts(entries[:10])),
     }
@@ -150,10 +136,8 @@ def _charts(entries: list[Entry]) -> Iterator[Chart]:
     for unit, what in {"tokens": "tokens", "FLOPs": "FLOPs", "seconds": "training time"}.items():
         if lines := [line for entry in entries if (line := _line(entry, "val/loss", unit))]:
             yield chart(f"Validation loss against {what}", note, lines, unit)
-    for metric, title in {
-        "train/loss": "Training loss",
-        "moe/max_load": "Busiest expert, over an even share",
-    }.items():
+    titles = {"train/loss": "Training loss", "moe/max_load": "Busiest expert, over an even share"}
+    for metric, title in titles.items():
         if lines := [line for entry in entries if (line := _line(entry, metric, "tokens"))]:
             yield chart(title, note, lines, "tokens")
 
@@ -165,9 +149,8 @@ def _line(entry: Entry, metric: str, unit: str) -> Line | None:
         return None
     longest = max(runs, key=lambda run: run.series[metric][0][-1])
     steps = longest.series[metric][0]
-    spent = [
-        x for run in runs if run.step >= steps[-1] and (x := run.spent(unit, steps)) is not None
-    ]
+    reached = [run for run in runs if run.step >= steps[-1]]
+    spent = [x for run in reached if (x := run.spent(unit, steps)) is not None]
     if not spent:
         return None
     values = np.ma.masked_invalid(

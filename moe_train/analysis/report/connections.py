@@ -28,9 +28,8 @@ def connection_charts(dynamics: Dynamics, model: ModelConfig) -> Iterator[Chart]
             (0, 1),
         )
     if model.connections.kind == "layers":
-        weights = layer_weights(
-            [dynamics[f"{prefix}layers/{n}"].numpy() for n in range(model.layers)], model
-        )
+        by_layer = [dynamics[f"{prefix}layers/{n}"].numpy() for n in range(model.layers)]
+        weights = layer_weights(by_layer, model)
         most = float(np.nanmax(np.abs(np.nan_to_num(weights, posinf=0, neginf=0)), initial=1))
         for title, own in zip(_STREAMS, weights, strict=True):
             note = "The mean weight of each source. A plain model has ones on the diagonal alone."
@@ -40,14 +39,10 @@ def connection_charts(dynamics: Dynamics, model: ModelConfig) -> Iterator[Chart]
 
 def layer_weights(by_layer: list[NDArray[Any]], model: ModelConfig) -> NDArray[Any]:
     """[4, layer, source], each stream's mean over its heads. NaN where there is no such source."""
-    widths = (
-        [model.heads, model.kv_heads, model.kv_heads]
-        if model.connections.mixing == "head"
-        else [1] * 3
-    )
+    by_head = model.connections.mixing == "head"
+    widths = [model.heads, model.kv_heads, model.kv_heads] if by_head else [1] * 3
     means = np.full((len(_STREAMS), len(by_layer), len(by_layer)), np.nan)
     for layer, weights in enumerate(by_layer):
-        means[:, layer, : layer + 1] = [
-            part.mean(0) for part in np.split(weights, np.cumsum(widths))
-        ]
+        streams = np.split(weights, np.cumsum(widths))
+        means[:, layer, : layer + 1] = [stream.mean(0) for stream in streams]
     return means

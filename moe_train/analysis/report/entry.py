@@ -22,9 +22,8 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
     """
     if not runs:
         raise UserError("a report needs at least one run folder")
-    histories = [
-        read_history(path) for path in dict.fromkeys(user_path(run).resolve() for run in runs)
-    ]
+    paths = dict.fromkeys(user_path(run).resolve() for run in runs)
+    histories = [read_history(path) for path in paths]
     if len(histories) > 1:
         return write_comparison(ranked(histories), {}, user_path(out or "comparison.html"))
     [run] = histories

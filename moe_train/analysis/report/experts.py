@@ -39,19 +39,15 @@ def specialisations(dynamics: Dynamics) -> list[Specialisation]:
     by_router: dict[tuple[int, str], list[dict[str, Any]]] = defaultdict(list)
     found = []
     for row in expert_rows(dynamics):
-        by_router[row["layer"], row["router"]].append(
-            row | {"tokens": list(map(without_controls, row["tokens"]))}
-        )
+        tokens = list(map(without_controls, row["tokens"]))
+        by_router[row["layer"], row["router"]].append(row | {"tokens": tokens})
     for key, router in dynamics.index.routers.items():
         chosen, sources = routes.chosen_in(dynamics, key), dynamics["probe/sources"]
-        figure = routes.specialisation(
-            routes.counts_by_source(chosen, sources, len(dynamics.index.sources))
-        )
+        counts = routes.counts_by_source(chosen, sources, len(dynamics.index.sources))
         rows = sorted(by_router[router.layer, router.name], key=lambda row: -row["share"])
+        shown, hidden = rows[:_EXPERTS_SHOWN], len(rows[_EXPERTS_SHOWN:])
         title = f"Layer {router.layer}, {router.name}"
-        found.append(
-            Specialisation(title, figure, rows[:_EXPERTS_SHOWN], len(rows[_EXPERTS_SHOWN:]))
-        )
+        found.append(Specialisation(title, routes.specialisation(counts), shown, hidden))
     return found
 
 
@@ -82,9 +78,7 @@ def _sample(dynamics: Dynamics, key: str) -> Sample:
     if router.paths:
         styles = [(PATH_COLORS[name], name) for name in router.paths]
     else:
-        styles = [
-            (_pastel(number), f"expert {router.first + number}") for number in range(router.experts)
-        ]
+        styles = [(_pastel(n), f"expert {router.first + n}") for n in range(router.experts)]
     styles.append(("#ffffff", "no expert"))
     passages = {}
     for source in sources.unique().tolist()[:_SOURCES_SHOWN]:

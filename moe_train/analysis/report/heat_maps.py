@@ -41,24 +41,17 @@ class HeatMaps(NamedTuple):
         return cls(loads, edges, np.log2(np.stack(means, -1).clip(2.0**-DOUBLINGS, 2.0**DOUBLINGS)))
 
     def image(self, place: int) -> str:
-        imsave(
-            buffer := io.BytesIO(),
-            self.levels[place],
-            format="png",
-            **_SCALE,
-        )
+        imsave(buffer := io.BytesIO(), self.levels[place], format="png", **_SCALE)
         return data_uri("png", buffer.getvalue())
 
     def save(self, path: Path) -> None:
         """All the layers in one picture."""
         layers, experts, _ = self.levels.shape
+        height = min(40, 2 + layers * max(0.5, experts / 100))
         with matplotlib.rc_context({"text.usetex": False}):
-            figure = Figure(
-                figsize=(9, min(40, 2 + layers * max(0.5, experts / 100))), layout="constrained"
-            )
-            axes = figure.add_subplot(
-                xlabel="step", ylabel="layer, and its experts from the top down"
-            )
+            figure = Figure(figsize=(9, height), layout="constrained")
+            axes = figure.add_subplot()
+            axes.set(xlabel="step", ylabel="layer, and its experts from the top down")
             extent = 0, self.edges[-1], layers, 0
             rows = self.levels.reshape(layers * experts, -1)
             shown = axes.imshow(

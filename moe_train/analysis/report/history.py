@@ -91,9 +91,8 @@ def read_history(path: Path) -> History:
         )
     if not (folder.config.is_file() and folder.metrics.is_file()):
         raise UserError(f"{path} is not a run folder: it needs config.yaml and metrics.jsonl")
-    return History(
-        folder, validate(read_yaml(folder.config)), Status.of(folder), _series(folder.metrics)
-    )
+    config = validate(read_yaml(folder.config))
+    return History(folder, config, Status.of(folder), _series(folder.metrics))
 
 
 def _series(path: Path) -> dict[str, tuple[Values, Values]]:
@@ -108,9 +107,8 @@ def _series(path: Path) -> dict[str, tuple[Values, Values]]:
                     wanted[keys] = [key for key in keys if _is_kept(key)]
                 step = float(values["step"])
                 for key in wanted[keys]:
-                    columns[key].extend(
-                        (step, math.nan if values[key] is None else float(values[key]))
-                    )
+                    value = math.nan if values[key] is None else float(values[key])
+                    columns[key].extend((step, value))
             except (ValueError, TypeError, KeyError, AttributeError):
                 if line.strip() and line.endswith(b"\n"):  # the last may be half written
                     damaged.append(number)
@@ -118,11 +116,7 @@ def _series(path: Path) -> dict[str, tuple[Values, Values]]:
         logger.warning(
             "%s: left out %d damaged line(s), from line %d", path, len(damaged), damaged[0]
         )
-    return {
-        key: (np.array(pairs[::2]), np.array(pairs[1::2]))
-        for key, pairs in columns.items()
-        if pairs
-    }
+    return {key: (np.array(own[::2]), np.array(own[1::2])) for key, own in columns.items() if own}
 
 
 def _is_kept(key: str) -> bool:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from moe_train.analysis.report import experts
@@ -68,10 +69,8 @@ def _figures(run: History) -> Iterator[tuple[str, str]]:
     }
     for metric, (label, form) in shown.items():
         if metric in run.series:
-            yield (
-                label,
-                form.format(value) if math.isfinite(value := values[metric]) else "not finite",
-            )
+            value = values[metric]
+            yield label, form.format(value) if math.isfinite(value) else "not finite"
 
 
 def _lines(run: History, pattern: str) -> list[Line]:
@@ -82,9 +81,8 @@ def _lines(run: History, pattern: str) -> list[Line]:
 
 def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
     dotted = " Dotted red lines mark where alarms began." if marks else ""
-    unit = (
-        "Summed over the targets." if run.config.data.format == "events" else "In nats per token."
-    )
+    is_table = run.config.data.format == "events"
+    unit = "Summed over the targets." if is_table else "In nats per token."
     losses = [line._replace(label="training") for line in _lines(run, "(train)/loss")]
     if "val/loss" in run.series:
         losses.append(thinned("validation", color(1), *run.series["val/loss"], dots=True))
@@ -104,36 +102,27 @@ def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
 
 
 def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Iterator[Chart]:
-    moe = run.config.model.moe
+    moe, draw = run.config.model.moe, partial(chart, marks=marks)
     if lines := _layer_lines(run, "max_load", troubled):
         most = max((pool.experts / pool.top_k for pool in moe.pools()), default=1)
         note = f"Its share over an even one: 1 is balanced, and about {most:.3g} is collapsed."
-        yield chart(
-            "Busiest expert",
-            note,
-            lines,
-            marks=marks,
-            limits=(0.9, max(1.05 * most, *(max(line.y) for line in lines))),
-        )
+        top = max(1.05 * most, *(max(line.y) for line in lines))
+        yield draw("Busiest expert", note, lines, limits=(0.9, top))
     if lines := _layer_lines(run, "entropy", troubled):
         note = "1 is a router that cannot decide, and 0 one that is certain."
-        yield chart("Router entropy", note, lines, marks=marks, limits=(-0.02, 1.02))
+        yield draw("Router entropy", note, lines, limits=(-0.02, 1.02))
     if lines := _lines(run, "paths/share_(.*)"):
-        yield chart(
-            "Path shares", "Of the tokens, over all layers.", lines, marks=marks, limits=(0, None)
-        )
+        yield draw("Path shares", "Of the tokens, over all layers.", lines, limits=(0, None))
     if lines := _lines(run, "paths/(cost)"):
         note = f"The budget is {run.config.model.paths.budget:g}."
-        yield chart("Mean path cost", note, lines, marks=marks, limits=(0, None))
+        yield draw("Mean path cost", note, lines, limits=(0, None))
     if lines := _lines(run, "topology/(mean_gate|open_.*)"):
         note = "In training, with noise. The open ones are shares of the edges of their kind."
-        yield chart("Gates", note, lines, marks=marks, limits=(0, 1.02))
+        yield draw("Gates", note, lines, limits=(0, 1.02))
     counts = run.series.get("moe/experts_per_token")
     if counts and counts[1].min() < counts[1].max():
         lines = [thinned("", color(0), *counts)]
-        yield chart(
-            "Experts per token", "The mean over layers.", lines, marks=marks, limits=(0, None)
-        )
+        yield draw("Experts per token", "The mean over layers.", lines, limits=(0, None))
 
 
 def _layer_lines(run: History, figure: str, troubled: set[int]) -> list[Line]:

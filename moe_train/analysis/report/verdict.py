@@ -41,17 +41,15 @@ def judge(run: History) -> Verdict:
     if not math.isfinite(run.last("train/loss")):
         return Verdict("bad", "Unhealthy", "The last loss is not finite", progress)
     if status.rollbacks:
-        headline = (
-            f"Rolled back {len(status.rollbacks)} time(s), first after {status.rollbacks[0].cause}"
-        )
+        count, cause = len(status.rollbacks), status.rollbacks[0].cause
+        headline = f"Rolled back {count} time(s), first after {cause}"
         return Verdict("warn", "Recovered", headline, progress)
     if alarms:
         return Verdict("warn", "Recovered", f"Now over: {_headline(alarms).lower()}", progress)
     ignored = ", ".join(run.config.alarms.ignore)
     quiet = "No alarm was raised" + (f", with these ignored: {ignored}" if ignored else "")
-    return Verdict(
-        "good", "Healthy" if status.outcome == "finished" else "Healthy so far", quiet, progress
-    )
+    word = "Healthy" if status.outcome == "finished" else "Healthy so far"
+    return Verdict("good", word, quiet, progress)
 
 
 def _headline(alarms: list[Alarm]) -> str:
