@@ -55,21 +55,22 @@ def write_dynamics(run: RunFolder, index: Index, shards: Mapping[str, Shard], ra
     final = dynamics_path(run, index.step)
     draft = final.with_name(f".{final.name}.partial")
 
+    @saving(final)
     def begin() -> None:
         remove_folder(draft)
         draft.mkdir(parents=True)
 
+    @saving(final)
     def finish() -> None:
         index.tensors = tensor_entries(part for own in stored for part in own)
         (draft / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
         remove_folder(final)
         publish_folder(draft, final)
 
-    ranks.on_first(saving(final)(begin))
-    stored = ranks.on_each(
-        saving(final)(lambda: save_shards(draft / f"{ranks.rank:05d}.safetensors", shards))
-    )
-    ranks.on_first(saving(final)(finish))
+    ranks.on_first(begin)
+    path = draft / f"{ranks.rank:05d}.safetensors"
+    stored = ranks.on_each(saving(final)(lambda: save_shards(path, shards)))
+    ranks.on_first(finish)
 
 
 class Dynamics:
@@ -86,9 +87,7 @@ class Dynamics:
 
     def names(self, prefix: str) -> list[str]:
         """Of the tensors under a prefix, without it."""
-        return sorted(
-            key.removeprefix(prefix) for key in self.index.tensors if key.startswith(prefix)
-        )
+        return sorted(k.removeprefix(prefix) for k in self.index.tensors if k.startswith(prefix))
 
     def get(self, key: str) -> Tensor | None:
         return self[key] if key in self.index.tensors else None

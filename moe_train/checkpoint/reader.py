@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -64,10 +64,8 @@ class Checkpoint:
         """A checkpoint's own word is not enough to run code that came with its model."""
         model, settings = self.config().model, self.manifest.backbone
         if settings.get("model_type") == RoutedConfig.model_type:  # the run's own weights count
-            settings = settings | {
-                "balance": self.manifest.config["balance"],
-                "router_aux_loss_coef": None,
-            }
+            balance = self.manifest.config["balance"]
+            settings = settings | {"balance": balance, "router_aux_loss_coef": None}
         if not (model.trust_remote_code and settings.get("auto_map")):
             if (backbone := backbone_from(settings)) is not None:
                 return backbone
@@ -112,10 +110,8 @@ class Checkpoint:
         """Reads a whole tensor of the model by name, with any adapter merged into it."""
         deltas = {}
         if (settings := self.config().train.lora).rank:
-            lora, model = (
-                import_extra("moe_train.models.finetune.lora", "lora"),
-                self.skeleton(trusted),
-            )
+            lora = import_extra("moe_train.models.finetune.lora", "lora")
+            model = self.skeleton(trusted)
             adopt_layers(model)
             lora.add_adapters(model, settings)
             deltas = lora.deltas(model, self._whole)
@@ -156,11 +152,10 @@ class Checkpoint:
     def read_weights(self, into: Iterable[Shard]) -> None:
         for shard in into:
             if self._is_elsewhere(shard.name):
-                shard.values.copy_(
-                    self._whole(shard.name).flatten()[shard.start :][: len(shard.values)]
-                )
+                whole = self._whole(shard.name).flatten()
+                shard.values.copy_(whole[shard.start :][: len(shard.values)])
             else:
-                self._fill([shard], model_key)
+                self._fill(shard, model_key(shard.name))
 
     def restore_weights(self, engine: Engine) -> None:
         shards = [*engine.weights(), *saved_buffers(engine.model)]
@@ -177,18 +172,16 @@ class Checkpoint:
 
         def fill() -> None:
             for key, shards in engine.optimizer_state()[0].items():
-                self._fill(shards, partial(optimizer_key, key))
+                for shard in shards:
+                    self._fill(shard, optimizer_key(key, shard.name))
 
         engine.ranks.on_each(fill)
 
-    def _fill(self, shards: Iterable[Shard], key_of: Callable[[str], str]) -> None:
-        for name, shape, start, values in shards:
-            key = key_of(name)
-            for part in self._entry(key, shape).slices:
-                low = max(start, part.offset)
-                high = min(start + len(values), part.offset + part.length)
-                if low < high:
-                    stored = read_run(
-                        self.folder, part.file, key, low - part.offset, high - part.offset
-                    )
-                    values[low - start : high - start] = stored
+    def _fill(self, shard: Shard, key: str) -> None:
+        _, shape, start, values = shard
+        for part in self._entry(key, shape).slices:
+            low = max(start, part.offset)
+            high = min(start + len(values), part.offset + part.length)
+            if low < high:
+                run = read_run(self.folder, part.file, key, low - part.offset, high - part.offset)
+                values[low - start : high - start] = run

@@ -108,9 +108,8 @@ def _write_own(draft: Path, engine: Engine) -> _Written:
         },
     }
     numbers = {key: n for key, n in counters.items() if not isinstance(n, Tensor)}
-    written = _Written(
-        [], {}, {k: float(n) for k, n in counters.items() if k not in numbers}, numbers
-    )
+    scalars = {key: float(n) for key, n in counters.items() if isinstance(n, Tensor)}
+    written = _Written([], {}, scalars, numbers)
     for kind, shards in contents.items():
         path = draft / f"{kind}-{engine.ranks.rank:05d}.safetensors"
         if stored := save_shards(path, shards):

@@ -93,10 +93,10 @@ def generate(
     For a model with paths, `budget` is the mean cost to run at. With `chat`, the prompt is a
     user's turn, and the result is the assistant's answer alone.
     """
+    greedy = not temperature
     limits = {
         "max_new_tokens must be at least 1": max_new_tokens >= 1,
-        "temperature must be 0, or at least 0.0001": not temperature
-        or 1e-4 <= temperature < math.inf,
+        "temperature must be 0, or at least 0.0001": greedy or 1e-4 <= temperature < math.inf,
         "top_p must be above 0 and at most 1": 0 < top_p <= 1,
         "seed must be from 0 to 2**63": 0 <= seed <= 2**63,
         "the prompt must be valid Unicode": prompt.encode(errors="ignore").decode() == prompt,

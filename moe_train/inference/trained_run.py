@@ -40,12 +40,8 @@ class Trained:
 
     @cached_property
     def _corpus(self) -> Corpus:
-        inherited = (
-            self.checkpoint.tokenizer()
-            if self.config.run.init_from or self.config.model.pretrained
-            else None
-        )
-        return prepare_corpus(self.config.data, inherited)
+        inherits = self.config.run.init_from or self.config.model.pretrained
+        return prepare_corpus(self.config.data, self.checkpoint.tokenizer() if inherits else None)
 
     def corpus(self, otherwise: str) -> Corpus:
         """`otherwise` ends the error's message, should the data have changed."""
@@ -78,16 +74,8 @@ class Trained:
         elif source.encoding:
             data["encoding"] = source.encoding
         data |= {"val": {"path": path}, "chat_template": None}
-        data |= {
-            key: value
-            for key, value in {"text_field": text_field, "encoding": encoding}.items()
-            if value
-        }
-        data["events"] |= {
-            key: value
-            for key, value in {"decimal": decimal, "date_format": date_format}.items()
-            if value
-        }
+        data |= _given(text_field=text_field, encoding=encoding)
+        data["events"] |= _given(decimal=decimal, date_format=date_format)
         return validate(tree).data
 
     def training_batches(self, tokens: int) -> list[Batch]:
@@ -123,3 +111,7 @@ class Trained:
             return (total.path_cost / total.tokens).item()
 
         set_budget(path_routers(self.model), mean_cost, budget)
+
+
+def _given(**settings: str | None) -> dict[str, str]:
+    return {key: value for key, value in settings.items() if value}

@@ -38,9 +38,7 @@ _STEP_FIGURES = (
 
 
 def step_figures(metrics: Mapping[str, float]) -> str:
-    shown = (
-        f"{label} {metrics[key]:{spec}}" for key, label, spec in _STEP_FIGURES if key in metrics
-    )
+    shown = [f"{name} {metrics[key]:{spec}}" for key, name, spec in _STEP_FIGURES if key in metrics]
     return "  ".join(shown)
 
 

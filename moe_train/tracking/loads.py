@@ -27,9 +27,8 @@ def append_loads(
         with path.open("ab") as file:
             if not file.tell():
                 header = {"layers": layers, "experts": load.shape[1], "groups": groups}
-                file.write(
-                    json.dumps({"format_version": FORMAT_VERSION, **header}).encode() + b"\n"
-                )
+                line = json.dumps({"format_version": FORMAT_VERSION, **header}) + "\n"
+                file.write(line.encode())
             file.write(np.array((step, load), _record(*load.shape)).tobytes())
     except OSError as error:
         raise TrainingError(f"cannot write {path}: {error.strerror}") from error

@@ -53,22 +53,18 @@ class MlflowMirror:
         # Two runs that create one database at the same time would break it.
         with FileLock(database.with_name(".mlflow.db.lock")) if database else nullcontext():
             self._client = MlflowClient(tracking_uri(folder))
-            experiment, tags = _experiment(self._client, folder, config["log"]["experiment"]), {}
+            experiment, tags = self._experiment(config["log"]["experiment"], database), {}
             if folder.sweep.exists():
                 sweep_id = json.loads(folder.sweep.read_bytes())["id"]
-                parent = _find_or_create(
-                    self._client, experiment, sweep_id, folder.sweep.parent.name, {}
-                )
+                parent = self._find_or_create(experiment, sweep_id, folder.sweep.parent.name, {})
                 tags["mlflow.parentRunId"] = self.parent_id = parent.info.run_id
             name = config["run"]["name"] or folder.path.absolute().name
-            run = _find_or_create(self._client, experiment, record["id"], name, tags)
+            run = self._find_or_create(experiment, record["id"], name, tags)
         self.run_id = run.info.run_id
         self._sent = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self._status: Status | None = None
-        self._alarms, self._rollbacks = (
-            sum(key.startswith(prefix) for key in run.data.tags)
-            for prefix in ("alarm.", "rollback.")
-        )
+        self._alarms = sum(key.startswith("alarm.") for key in run.data.tags)
+        self._rollbacks = sum(key.startswith("rollback.") for key in run.data.tags)
         self._send_settings(flatten(config), record["facts"], run.data.params)
 
     def send(self) -> None:
@@ -79,11 +75,9 @@ class MlflowMirror:
         status = Status.of(self._folder)
         if status and status != self._status:
             self._send_status(status)
-        self._send_metrics()
-
-    def _send_report(self) -> None:
-        for path in filter(Path.exists, (self._folder.report, self._folder.heat_map)):
-            self._client.log_artifact(self.run_id, str(path))
+        metrics = self._unsent()
+        while batch := list(islice(metrics, _METRICS_PER_BATCH)):
+            self._client.log_batch(self.run_id, metrics=batch)
 
     def _send_status(self, status: Status) -> None:
         """MLflow cannot take values back, so after a rollback it shows both attempts."""
@@ -94,30 +88,25 @@ class MlflowMirror:
             tags[f"rollback.{number}"] = f"to step {rollback.to_step}, after {rollback.cause}"
             if number > self._rollbacks:
                 self._offset = 0
-                self._sent = {
-                    name: min(step, rollback.to_step) for name, step in self._sent.items()
-                }
+                self._sent = {key: min(step, rollback.to_step) for key, step in self._sent.items()}
         for key, value in tags.items():
             self._client.set_tag(self.run_id, key, value)
         self._status = status
         self._alarms = len(status.alarms)
         self._rollbacks = len(status.rollbacks)
 
-    def _send_metrics(self) -> None:
-        metrics = self._unsent()
-        while batch := list(islice(metrics, _METRICS_PER_BATCH)):
-            self._client.log_batch(self.run_id, metrics=batch)
-
     def finish_sweep(self) -> None:
         """That of which this run is a trial."""
         report = RunFolder(self._folder.sweep.parent).report
-        for path in filter(Path.exists, (report, self._folder.sweep)):
-            self._client.log_artifact(self.parent_id, str(path))
-        self._client.set_terminated(self.parent_id, "FINISHED")
+        self._end(self.parent_id, "FINISHED", report, self._folder.sweep)
 
     def finish(self, status: str) -> None:
-        self._send_report()
-        self._client.set_terminated(self.run_id, status)
+        self._end(self.run_id, status, self._folder.report, self._folder.heat_map)
+
+    def _end(self, run_id: str, status: str, *artifacts: Path) -> None:
+        for path in filter(Path.exists, artifacts):
+            self._client.log_artifact(run_id, str(path))
+        self._client.set_terminated(run_id, status)
 
     def _send_settings(
         self, settings: dict[str, Any], facts: dict[str, str], sent: dict[str, str]
@@ -152,21 +141,14 @@ class MlflowMirror:
                     yield Metric(name, float("nan" if value is None else value), now, step)
             self._offset = offset
 
+    def _experiment(self, name: str, database: Path | None) -> str:
+        if experiment := self._client.get_experiment_by_name(name):
+            return str(experiment.experiment_id)
+        artifacts = database and database.with_name("mlartifacts").as_uri()
+        return str(self._client.create_experiment(name, artifacts, _TRAINING_VIEW))
 
-def _experiment(client: MlflowClient, folder: RunFolder, name: str) -> str:
-    if experiment := client.get_experiment_by_name(name):
-        return str(experiment.experiment_id)
-    database = local_database(folder)
-    artifacts = database and database.with_name("mlartifacts").as_uri()
-    return str(client.create_experiment(name, artifacts, _TRAINING_VIEW))
-
-
-def _find_or_create(
-    client: MlflowClient, experiment: str, own_id: str, name: str, tags: dict[str, str]
-) -> Run:
-    found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{uuid.UUID(own_id).hex}'")
-    return (
-        found[0]
-        if found
-        else client.create_run(experiment, tags={_ID_TAG: own_id, **tags}, run_name=name)
-    )
+    def _find_or_create(self, experiment: str, own_id: str, name: str, tags: dict[str, str]) -> Run:
+        query = f"tags.`{_ID_TAG}` = '{uuid.UUID(own_id).hex}'"
+        if found := self._client.search_runs([experiment], query):
+            return found[0]
+        return self._client.create_run(experiment, tags={_ID_TAG: own_id, **tags}, run_name=name)
