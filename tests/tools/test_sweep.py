@@ -14,6 +14,7 @@ from mlflow import MlflowClient
 
 import moe_train
 from moe_train.cli import main
+from moe_train.routing.routers.hashed import HashRouter
 from moe_train.tools.sweep.space import Range, dense_twin, read_space
 from tests.support.runs import series, status_of
 
@@ -108,6 +109,18 @@ def test_the_dense_baseline_has_the_same_flops(own):
     dense = moe_train.plan(*own, *dense_twin(moe_train.load_config(*own)))
     assert dense.total_parameters == dense.active_parameters
     assert dense.flops_per_token == pytest.approx(moe_train.plan(*own).flops_per_token, rel=2e-3)
+
+
+class OwnHashRouter(HashRouter):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("router", "like"), [(f"{__name__}:OwnHashRouter", "hash"), ("absent:Router", "softmax")]
+)
+def test_the_dense_baseline_counts_a_users_router_unless_it_does_not_learn(router, like):
+    own, built_in = (moe_train.load_config("tiny", f"model.moe.router={r}") for r in (router, like))
+    assert dense_twin(own) == dense_twin(built_in)
 
 
 def test_a_search_prunes_what_falls_behind_and_goes_on_where_it_stopped(quick):

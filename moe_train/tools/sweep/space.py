@@ -1,4 +1,4 @@
-"""What a sweep varies, and the configs that follow from that. It needs no torch."""
+"""What a sweep varies, and the configs that follow from that. Only `dense_twin` needs torch."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from moe_train.config.schema import Config
+from moe_train.config.seams import ROUTERS
 from moe_train.config.tree import flatten, parse_override
 from moe_train.errors import UserError
 
@@ -109,7 +110,7 @@ def dense_twin(config: Config) -> tuple[str, ...]:
     if paths.enabled:
         cost = paths.costs(moe)[paths.choices.index(paths.force)] if paths.force else paths.budget
         logits = len(paths.choices)
-    logits += sum(pool.experts for pool in moe.pools() if pool.router != "hash")
+    logits += sum(pool.experts for pool in moe.pools() if _learns(pool.router))
     routed = len(moe.routed_blocks(model.layers))
     # A unit of an MLP's width has three rows of weights, and a router's logit has one.
     total = routed * (cost * moe.active_size + logits / 3)
@@ -123,3 +124,10 @@ def dense_twin(config: Config) -> tuple[str, ...]:
         "balance=null",
         f"model.mlp_size={width}",
     )
+
+
+def _learns(router: str) -> bool:
+    try:
+        return bool(ROUTERS.load(router).learns)
+    except UserError:  # its own trial will fail and say why, which must not end the sweep
+        return True
