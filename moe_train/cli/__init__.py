@@ -10,38 +10,13 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from importlib import import_module
 
-from moe_train.cli import (
-    analyze,
-    bench,
-    data,
-    evaluate,
-    export,
-    generate,
-    plan,
-    predict,
-    report,
-    sweep,
-    train,
-    verify,
-)
 from moe_train.errors import TrainingError, UserError
 from moe_train.tracking.notices import printable, showing_notices
 
-_COMMANDS = {
-    "train": train,
-    "plan": plan,
-    "data": data,
-    "verify": verify,
-    "bench": bench,
-    "sweep": sweep,
-    "eval": evaluate,
-    "generate": generate,
-    "predict": predict,
-    "export": export,
-    "analyze": analyze,
-    "report": report,
-}
+_NAMES = "train plan data verify bench sweep eval generate predict export analyze report"
+_COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES.split()}
 _SECONDS_FOR_FIRST_RANK = 5
 
 

@@ -3,59 +3,40 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from moe_train.config.diagnostics import AlarmsConfig
 from moe_train.config.routing import MoEConfig, PathsConfig
 from moe_train.diagnostics.metrics import even_share, expert_loads, pools_of
-from moe_train.diagnostics.symptoms import (
-    Symptom,
-    gradient_symptoms,
-    numbered,
-    routing_symptoms,
-)
+from moe_train.diagnostics.symptoms import Symptom, gradient_symptoms, numbered, routing_symptoms
 from moe_train.objectives.objective import Objective
 from moe_train.objectives.roles import Curriculum, Likelihood, Symptoms
 from moe_train.records import RoutingStats, StepResult
 from moe_train.tracking.status import Alarm
 
-
-class _Rule(NamedTuple):
-    patience: int  # steps in a row
-    remedy: str
-
-
+_BALANCE = "Raise balance.load, set balance.bias_rate=0.001, or"
+_ROUTER_RATE = "the router's rate with optim.lr_scale"
+_ROLL_BACK = "or set recovery.max_rollbacks"
+# By kind: for how many steps in a row the symptom must last, and the remedy.
 _RULES = {
-    "collapse": _Rule(
-        30,
-        "Raise balance.load, set balance.bias_rate=0.001, or lower the router's rate with "
-        "optim.lr_scale",
+    "collapse": (30, f"{_BALANCE} lower {_ROUTER_RATE}"),
+    "dead_experts": (1, f"{_BALANCE} use fewer experts"),
+    "undecided": (200, f"Lower balance.load, entropy and importance, or raise {_ROUTER_RATE}"),
+    "router_logits": (20, "Raise balance.z, or lower optim.lr"),
+    "dropped": (50, "Raise model.moe.capacity_factor or balance.load"),
+    "no_gradient": (
+        20,
+        "Check that tokens reach it and that the rows have labels, or put it in train.freeze",
     ),
-    "dead_experts": _Rule(
-        1, "Raise balance.load, set balance.bias_rate=0.001, or use fewer experts"
-    ),
-    "undecided": _Rule(
-        200,
-        "Lower balance.load, entropy and importance, or raise the router's rate with "
-        "optim.lr_scale",
-    ),
-    "router_logits": _Rule(20, "Raise balance.z, or lower optim.lr"),
-    "dropped": _Rule(50, "Raise model.moe.capacity_factor or balance.load"),
-    "no_gradient": _Rule(
-        20, "Check that tokens reach it and that the rows have labels, or put it in train.freeze"
-    ),
-    "loss_spike": _Rule(
+    "loss_spike": (
         1,
-        "See the step's rows with `moe-train data --step`, lower optim.lr, or set "
-        "recovery.max_rollbacks",
+        f"See the step's rows with `moe-train data --step`, lower optim.lr, {_ROLL_BACK}",
     ),
-    "diverged": _Rule(10, "Lower optim.lr, or lengthen optim.warmup_steps"),
-    "gate_collapse": _Rule(30, "Change model.connections.sparsity: more of it closes more gates"),
-    "not_finite": _Rule(
-        3, "Lower optim.lr, try train.precision=fp32, or set recovery.max_rollbacks"
-    ),
+    "diverged": (10, "Lower optim.lr, or lengthen optim.warmup_steps"),
+    "gate_collapse": (30, "Change model.connections.sparsity: more of it closes more gates"),
+    "not_finite": (3, f"Lower optim.lr, try train.precision=fp32, {_ROLL_BACK}"),
 }
 _CLEARED_AFTER = 20
 _MOST_ALARMS = 500
@@ -90,24 +71,21 @@ class Watch:
     def observe(self, step: int, result: StepResult, has_loss: bool = True) -> Iterator[Alarm]:
         """The alarms that this step raises or clears."""
         self.spike = self._find_spike(result) if has_loss else None
-        found = {
-            s[:3]: s
-            for s in self._symptoms(step, result, has_loss)
-            if s.kind not in self._settings.ignore
-        }
+        symptoms = self._symptoms(step, result, has_loss)
+        found = {s[:3]: s for s in symptoms if s.kind not in self._settings.ignore}
         active = {(a.kind, a.layer, a.part): a for a in self.alarms if a.cleared_step is None}
         for key, symptom in found.items():
             first, last = self._since.get(key, (step, step))
             # One good step does not end a streak, so that a symptom cannot hide by flickering.
             self._since[key] = first, _ = (first if step - last <= 2 else step), step
-            rule = _RULES[symptom.kind]
-            is_due = key not in active and step - first + 1 >= rule.patience
+            patience, remedy = _RULES[symptom.kind]
+            is_due = key not in active and step - first + 1 >= patience
             if is_due and len(self.alarms) < _MOST_ALARMS:
                 if symptom.kind == "dead_experts" and result.routing:
                     starved = self._starved[0, result.routing.layers.index(symptom.layer)]
                     first = step + 1 - int(starved.max())
                 steps = {"first_step": first, "raised_step": step}
-                self.alarms.append(Alarm(**symptom._asdict(), **steps, remedy=rule.remedy))
+                self.alarms.append(Alarm(**symptom._asdict(), **steps, remedy=remedy))
                 yield self.alarms[-1]
         for key, (_, last) in list(self._since.items()):
             if step - last >= _CLEARED_AFTER:
@@ -191,9 +169,6 @@ def _where_not_finite(result: StepResult) -> str:
     if not math.isfinite(result.loss):
         return "the loss is not finite"
     places = [place for place, norm in result.block_norms.items() if not math.isfinite(norm)]
-    blocks = [block for block, _ in places if block is not None]
-    return (
-        f"the gradient is not finite, from layer {max(blocks)} down"
-        if blocks
-        else "a gradient is not finite"
-    )
+    if blocks := [block for block, _ in places if block is not None]:
+        return f"the gradient is not finite, from layer {max(blocks)} down"
+    return "a gradient is not finite"

@@ -27,10 +27,8 @@ class Symptom(NamedTuple):
 
 def routing_symptoms(stats: RoutingStats, layers: Sequence[MoEConfig]) -> Iterator[Symptom]:
     for group, (name, own) in enumerate((stats.groups or {"": stats}).items()):
-        columns = own.counts, own.entropy, own.logit_size, own.dropped
-        for block, moe, *row in zip(
-            stats.layers, layers, *map(Tensor.tolist, columns), strict=True
-        ):
+        columns = map(Tensor.tolist, (own.counts, own.entropy, own.logit_size, own.dropped))
+        for block, moe, *row in zip(stats.layers, layers, *columns, strict=True):
             for kind, finding in _pool_symptoms(moe.pools()[group], *row):
                 yield Symptom(kind, block, name or None, finding)
 

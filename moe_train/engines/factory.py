@@ -41,10 +41,7 @@ def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
 
 
 def start_engine(
-    model: PreTrainedModel,
-    make_optimizer: Callable[[nn.Module], Optimizer],
-    job: Job,
-    ranks: Ranks,
+    model: PreTrainedModel, make_optimizer: Callable[[nn.Module], Optimizer], job: Job, ranks: Ranks
 ) -> Engine:
     """Lay an empty model out, with memory for this rank's part. The caller fills in the weights."""
     if settings := job.deepspeed_settings(on_gpu=ranks.device.type == "cuda"):

@@ -147,9 +147,8 @@ def without_memory() -> Iterator[None]:
 def own_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Those that a saved model has. A tied weight counts once."""
     names = {name for name, _ in [*model.named_parameters(), *model.named_buffers()]}
-    return {
-        name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in names
-    }
+    state = model.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in state.items() if name in names}
 
 
 def allocate(

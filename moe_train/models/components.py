@@ -51,9 +51,8 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
 
 def _components(model: nn.Module, layers: list[RoutedLayer]) -> dict[str, Component]:
     """The innermost module of a known kind decides. A tied output matrix is `embedding`."""
-    known: dict[nn.Module, Component] = {
-        m: "router" for layer in layers for m in layer.router_modules
-    }
+    routers = (module for layer in layers for module in layer.router_modules)
+    known: dict[nn.Module, Component] = dict.fromkeys(routers, "router")
     known |= {layer.stack.holder: "experts" for layer in layers}
     if isinstance(model, PreTrainedModel):
         loose = (m for block in blocks_of(model) for m in block.children())

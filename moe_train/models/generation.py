@@ -18,9 +18,7 @@ class Sampling(NamedTuple):
 
 def extend_causally(model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
     ids, temperature = torch.tensor([prompt], device=sampling.device), sampling.temperature
-    options = (
-        {"temperature": temperature, "top_p": sampling.top_p, "top_k": 0} if temperature else {}
-    )
+    options = {"temperature": temperature, "top_p": sampling.top_p, "top_k": 0}
     output = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
@@ -28,7 +26,7 @@ def extend_causally(model: PreTrainedModel, prompt: list[int], sampling: Samplin
         min_new_tokens=sampling.min_new_tokens,
         do_sample=bool(temperature),
         use_cache=True,
-        **options,
+        **(options if temperature else {}),
     )
     extended: list[int] = output[0].tolist()
     return extended

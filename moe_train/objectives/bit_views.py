@@ -124,9 +124,8 @@ class _WritingBits(_Views, Writer):
         wanted = len(bits) + sampling.max_new_tokens
         while len(bits) < wanted:
             context = in_view(bits[BYTE * max(0, len(bits) // BYTE - self._kept(size)) :], view)
-            new = self.fill(
-                model, context.tolist(), max(1, 1 + BYTE * size - len(context)), sampling
-            )
+            count = max(1, 1 + BYTE * size - len(context))
+            new = self.fill(model, context.tolist(), count, sampling)
             bits = np.append(bits, bits_in(np.array(new)))
         ids: list[int] = in_view(bits[:wanted], RAW).tolist()
         return ids
@@ -165,8 +164,4 @@ class _CausalBits(_WritingBits):
         return draw(logits[0, -1:], codec.ALPHABETS[context[0]], sampling).tolist()
 
 
-ON_BITS: dict[str, type[Objective]] = {
-    "causal": _CausalBits,
-    "masked": _MaskedBits,
-    "denoise": _DenoisingBits,
-}
+ON_BITS = {"causal": _CausalBits, "masked": _MaskedBits, "denoise": _DenoisingBits}

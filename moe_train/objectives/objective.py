@@ -62,10 +62,8 @@ class Objective:
     def generators(self, batch: Batch, purpose: str) -> list[np.random.Generator]:
         """One for each sequence, the same on every layout. A validation's ignore the run's seed."""
         seed = self.config.run.seed if self.step else 0
-        return [
-            np.random.default_rng(derive_seed(seed, purpose, self.step, key))
-            for key in batch.keys.tolist()
-        ]
+        seeds = (derive_seed(seed, purpose, self.step, key) for key in batch.keys.tolist())
+        return list(map(np.random.default_rng, seeds))
 
     def progress(self, steps: int) -> float:
         """From 0 to 1 over a run's first steps, and 1 outside training."""

@@ -61,9 +61,8 @@ class _ReturnedLogits(_NextToken):
                     f"the model takes no position_ids; leave them out, or {_PASS_LOSS}"
                 )
             features = {"position_ids": batch.position_ids}
-            features |= (
-                {"use_cache": False} if "use_cache" in self._parameters or self.backbone else {}
-            )
+            if "use_cache" in self._parameters or self.backbone:
+                features["use_cache"] = False
         elif "attention_mask" in given and self._takes("attention_mask"):
             features = {"attention_mask": given["attention_mask"]}
         elif (batch.valid[:, 1:] > batch.valid[:, :-1]).any():

@@ -52,10 +52,8 @@ class Restoring(Objective):
         return Outcome(loss, self.tally(batch, guesses))
 
     def tally(self, batch: Batch, guesses: Tensor) -> Tallies:
-        return {
-            "scored": (batch.targets != IGNORE).sum(),
-            "accuracy": (guesses == batch.targets).sum(),
-        }
+        scored, right = batch.targets != IGNORE, guesses == batch.targets
+        return {"scored": scored.sum(), "accuracy": right.sum()}
 
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
         scored = tallies["scored"]
@@ -64,7 +62,6 @@ class Restoring(Objective):
 
     def random_tokens(self, batch: Batch) -> Tensor:
         rows = zip(self.generators(batch, "tokens"), batch.input_ids[:, 0].tolist(), strict=True)
-        drawn = [
-            rng.integers(*self.alphabet.bounds(first), batch.valid.shape[1]) for rng, first in rows
-        ]
+        length = batch.valid.shape[1]
+        drawn = [rng.integers(*self.alphabet.bounds(first), length) for rng, first in rows]
         return torch.from_numpy(np.stack(drawn)).to(batch.valid.device)

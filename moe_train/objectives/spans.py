@@ -28,9 +28,8 @@ def cover(
         places = np.flatnonzero(own)[span_places(int(own.sum()), rng, settings)]
         row[places] = rng.random(len(places))
     fate = torch.from_numpy(fates).to(content.device)
-    return Cover(
-        ~fate.isnan(), fate >= settings.randomised + settings.kept, fate < settings.randomised
-    )
+    masked = fate >= settings.randomised + settings.kept
+    return Cover(~fate.isnan(), masked, fate < settings.randomised)
 
 
 def span_places(

@@ -24,9 +24,8 @@ def gates_from(
     exists = layer_gaps(logits.shape[1], heads, logits.device) > 0
     if mode == "open":
         return exists.to(logits.dtype).expand_as(logits)
-    gates = exists * (
-        (logits > 0).to(logits.dtype) if mode == "hard" else (logits / temperature).sigmoid()
-    )
+    opened = (logits > 0).to(logits.dtype) if mode == "hard" else (logits / temperature).sigmoid()
+    gates = exists * opened
     if cascade is None:
         return gates
     incoming = gates.sum(1)

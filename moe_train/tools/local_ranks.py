@@ -11,12 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing import (
-    ProcessContext,
-    ProcessExitedException,
-    ProcessRaisedException,
-    start_processes,
-)
+import torch.multiprocessing as mp
 
 from moe_train.config.job import Job
 from moe_train.engines.distributed.host import tune_process
@@ -42,11 +37,13 @@ def run_on_ranks(job: Job, work: Callable[[Ranks], T]) -> T:
     with tempfile.TemporaryDirectory() as folder, request.listening():
         arguments = (job, work, dict(os.environ), Path(folder))
         name = job.layout.describe(job.config)
-        ranks = start_processes(_rank, arguments, job.layout.ranks, join=False, start_method=method)
+        ranks = mp.start_processes(
+            _rank, arguments, job.layout.ranks, join=False, start_method=method
+        )
         try:
             _wait_for(ranks, request)
             outcome: T | Exception = pickle.loads(Path(folder, "outcome").read_bytes())
-        except (ProcessRaisedException, ProcessExitedException) as error:
+        except (mp.ProcessRaisedException, mp.ProcessExitedException) as error:
             outcome = TrainingError(f"{name} did not finish: {str(error).strip()}")
         except FileNotFoundError:
             outcome = TrainingError(f"{name} was interrupted")
@@ -57,7 +54,7 @@ def run_on_ranks(job: Job, work: Callable[[Ranks], T]) -> T:
     return outcome
 
 
-def _wait_for(ranks: ProcessContext, request: StopRequest) -> None:
+def _wait_for(ranks: mp.ProcessContext, request: StopRequest) -> None:
     """Passes a request to stop on to the ranks, so that they save and none outlives us."""
     while not request.signal:
         if ranks.join(timeout=0.1):

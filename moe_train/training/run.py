@@ -4,6 +4,7 @@ import logging
 import signal
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,13 +95,8 @@ def _open_folder(
 
 def _train(trainer: Trainer) -> RunResult:
     session = trainer.session
-
-    def conclude(outcome: Outcome, reason: str | None) -> None:
-        if session.engine.ranks.is_first:
-            _conclude(
-                session.folder, session.config, session.console, session.status, outcome, reason
-            )
-
+    status = session.status if session.engine.ranks.is_first else None
+    conclude = partial(_conclude, session.folder, session.config, session.console, status)
     try:
         number = trainer.train()
     except Exception as error:
@@ -108,9 +104,7 @@ def _train(trainer: Trainer) -> RunResult:
         raise
     if number:
         name = signal.Signals(number).name
-        session.console.line(
-            "stop", f"{session.step}  saved after {name}; the same command resumes"
-        )
+        trainer.run.print("stop", f"saved after {name}; the same command resumes")
         conclude("stopped", name)
         session.engine.ranks.max(0)  # a launcher kills the rest once one rank has left
         raise exception_for(number)
@@ -123,11 +117,13 @@ def _conclude(
     folder: RunFolder,
     config: Config,
     console: Console,
-    status: Status,
+    status: Status | None,
     outcome: Outcome,
     reason: str | None,
 ) -> None:
-    """Whatever goes wrong here must not hide how the run itself ended."""
+    """On the rank that has the status. Whatever goes wrong must not hide how the run ended."""
+    if status is None:
+        return
     status.outcome, status.reason = outcome, reason
     try:
         status.save(folder)
@@ -170,10 +166,8 @@ def _start(
         return Status.of(folder)
 
     earlier = ranks.on_first(begin)
-    status = Status(
-        steps=steps, flops_per_token=flops, rollbacks=earlier.rollbacks if earlier else []
-    )
-    for rollback in status.rollbacks:
+    rollbacks = earlier.rollbacks if earlier else []
+    for rollback in rollbacks:
         sampler.skip(rollback.rows, rollback.to_step)
     session = Session(
         config=config,
@@ -187,14 +181,14 @@ def _start(
         watchdog=watchdog,
         console=console,
         metrics_log=forget_after(folder, step) if ranks.is_first else None,
-        status=status,
+        status=Status(steps=steps, flops_per_token=flops, rollbacks=rollbacks),
         probed=inputs.probed,
     )
     trainer = Trainer(session, inputs.tasks, {**inputs.callbacks, **callbacks})
     if checkpoint:
         trainer.restore(checkpoint)
     session.save_status()
-    print_start(session, engine_name, kernels, parameters, trainable, step)
+    print_start(session, engine_name, kernels, parameters, trainable)
     if not architecture_of(model.config).isolates_documents:
         warn_of_leaks(session)
     return trainer

@@ -63,7 +63,7 @@ def run_step(
             engine.micro_step(number + 1, len(batches)),
             routing_context(anatomy.layers, batch, first_rows[number]) as contexts,
         ):
-            compute = partial(_sums, engine, objective, balancer, contexts)
+            compute = partial(_sums, engine.model, objective, balancer, contexts)
             sums = engine.forward(autocast(precision, engine.dtype, device)(compute), batch)
             engine.backward((mean_loss(sums.loss, terms) + sums.routing.penalty / tokens) * scale)
         parts.append(sums)
@@ -92,14 +92,14 @@ def run_step(
 
 
 def _sums(
-    engine: Engine,
+    model: Any,
     objective: Objective,
     balancer: Balancer,
     contexts: list[RoutingContext],
     batch: Batch,
 ) -> Sums:
     """One micro-batch's forward pass."""
-    loss, tallies, penalties = outcome_of(objective, engine.model, batch)
+    loss, tallies, penalties = outcome_of(objective, model, batch)
     lengths = batch.valid.sum(1)
     routing = balancer.sums(contexts, lengths, penalties)
     if balancer.is_cut_off(contexts):

@@ -23,10 +23,9 @@ def print_start(
     kernels: str,
     parameters: ParameterCounts,
     trainable: dict[str, int],
-    step: int,
 ) -> None:
     config, ranks, batching = session.config, session.engine.ranks, session.batching
-    model, train = config.model, config.train
+    model, train, step = config.model, config.train, session.step
     device = f"cpu, {torch.get_num_threads()} thread(s) each"
     if 2 * torch.get_num_threads() * ranks.size <= (os.cpu_count() or 1):
         device += f" of {os.cpu_count()}; OMP_NUM_THREADS sets it"
@@ -128,9 +127,8 @@ def _connections(model: ModelConfig) -> dict[str, str]:
 def print_end(trainer: Trainer) -> None:
     session = trainer.session
     ranks = session.engine.ranks
-    rows = {
-        k: v for each in trainer.callbacks.values() for k, v in each.summary(trainer.run).items()
-    }
+    summaries = (callback.summary(trainer.run) for callback in trainer.callbacks.values())
+    rows = {name: text for summary in summaries for name, text in summary.items()}
     peak = max(ranks.on_each(lambda: peak_memory(ranks.device)))
     rows["peak memory"] = filesize.decimal(peak) + (" on one rank" if ranks.size > 1 else "")
     if session.step < session.steps:

@@ -14,7 +14,6 @@ from moe_train.analysis.tasks import Tasks
 from moe_train.checkpoint.catalog import checkpoint_path, prune
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.writer import save_checkpoint
-from moe_train.config.seams import OBJECTIVES
 from moe_train.data.packing import pack
 from moe_train.data.prefetch import prefetched
 from moe_train.diagnostics.alarms import Watch
@@ -49,9 +48,7 @@ class Trainer:
     ) -> None:
         """`others` are callbacks from outside, by the names of their state in a checkpoint."""
         self.session, self.run = session, Run(session)
-        self._others = {
-            name: Run(session) for name in others
-        }  # each has its own copy of the config
+        self._others = {name: Run(session) for name in others}  # each with its own config
         self.loss_scale = LossScale()
         config, objective, ranks = session.config, session.objective, session.engine.ranks
         layers = [layer.config for layer in session.engine.anatomy.layers]
@@ -70,7 +67,7 @@ class Trainer:
             "profiling": Profiling(),
             "saving": Saving(self._save, probe, lambda: evaluation.best_step, ranks),
         }
-        if config.objective.name not in OBJECTIVES.built_in:
+        if not config.objective.is_built_in:
             sample = pack([session.sampler.row(draw) for draw in range(2)], config.data.seq_len)
             outcome = partial(session.observe, partial(outcome_of, objective, session.engine.model))
             self.callbacks = {"check": ObjectiveCheck(objective, sample, outcome), **self.callbacks}
@@ -106,9 +103,8 @@ class Trainer:
         session, engine, started = self.session, self.session.engine, time.perf_counter()
         moment = session.step, session.steps
         # For dropout. Seeded by the step, it leaves no generator state to save.
-        torch.manual_seed(
-            derive_seed(session.config.run.seed, "step", moment[0], engine.ranks.rank)
-        )
+        seed = derive_seed(session.config.run.seed, "step", session.step, engine.ranks.rank)
+        torch.manual_seed(seed)
         settings = step_settings(session.config, *moment, engine, self.loss_scale)
         with session.objective.at(*moment):
             result = run_step(engine, session.objective, batches(), settings)

@@ -21,11 +21,7 @@ class Exchange(nn.Module):
 
     @torch.compiler.disable  # the sizes of the exchange change at every step
     def around(
-        self,
-        own_experts: Callable[..., Tensor],
-        hidden: Tensor,
-        indices: Tensor,
-        weights: Tensor,
+        self, own_experts: Callable[..., Tensor], hidden: Tensor, indices: Tensor, weights: Tensor
     ) -> Tensor:
         tokens, slots = indices.shape
         local = self.num_experts // self.ep_size

@@ -15,12 +15,7 @@ from transformers import PreTrainedModel
 from moe_train.config.deepspeed_keys import check_zero_settings
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
-from moe_train.engines.zero import private
-from moe_train.engines.zero.expert_parallel import (
-    group_expert_parameters,
-    spread_experts,
-    spread_parameters,
-)
+from moe_train.engines.zero import expert_parallel, private
 from moe_train.errors import UserError
 from moe_train.models.builder import allocate
 from moe_train.patching import replaced
@@ -37,7 +32,7 @@ class DeepSpeedEngine(Engine):
         ranks = Ranks.of_process_group(engine.device)
         super().__init__(engine, engine.module, engine.basic_optimizer, ranks)
         self._engine = engine
-        spread = spread_parameters(self.model)
+        spread = expert_parallel.spread_parameters(self.model)
         self._spread = {name: spread[p] for name, p in self.model.named_parameters() if p in spread}
 
     @contextmanager
@@ -113,7 +108,7 @@ def start_deepspeed(
     model: PreTrainedModel,
     make_optimizer: Callable[[nn.Module], Optimizer],
     settings: dict[str, Any],
-    expert_parallel: int,
+    expert_ranks: int,
     device: torch.device,
 ) -> DeepSpeedEngine:
     private.prepare_start()
@@ -123,14 +118,14 @@ def start_deepspeed(
         stage = deepspeed.DeepSpeedConfig(settings).zero_optimization_stage
     except (ValueError, TypeError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
         raise UserError(f"DeepSpeed refuses its settings: {error}") from error
-    if expert_parallel > 1:
-        spread_experts(model, expert_parallel)
+    if expert_ranks > 1:
+        expert_parallel.spread_experts(model, expert_ranks)
     if stage == 3 and not model.get_input_embeddings().weight.requires_grad:
         model.enable_input_require_grads()  # ZeRO-3 times a module's backward by its inputs'
     optimizer = make_optimizer(model)  # while the parameters still have their shapes
     allocate(model, device, private.zero3_partitioner(settings) if stage == 3 else None)
-    if expert_parallel > 1:
-        group_expert_parameters(model, optimizer)
+    if expert_ranks > 1:
+        expert_parallel.group_expert_parameters(model, optimizer)
     try:
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
     except AssertionError as error:  # its way of refusing a combination

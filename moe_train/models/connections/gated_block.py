@@ -70,16 +70,13 @@ class GatedAttention(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.config, self.layer_idx, self.scaling = stock.config, stock.layer_idx, stock.scaling
-        self.sliding_window = getattr(
-            stock, "sliding_window", getattr(stock.config, "sliding_window", None)
-        )
+        throughout = getattr(stock.config, "sliding_window", None)
+        self.sliding_window = getattr(stock, "sliding_window", throughout)
         self.q_proj, self.k_proj, self.v_proj = (
             _IntoHeads(own, stock.head_dim) for own in (stock.q_proj, stock.k_proj, stock.v_proj)
         )
         self.o_proj = _OutOfHeads(stock.o_proj, stock.head_dim)
-        norms: list[nn.Module] = [
-            getattr(stock, name, nn.Identity()) for name in ("q_norm", "k_norm")
-        ]
+        norms: list[Any] = [getattr(stock, name, nn.Identity()) for name in ("q_norm", "k_norm")]
         if _norms_after(stock.config):
             norms = [_NormOfAllHeads(norm) for norm in norms]
         self.q_norm, self.k_norm = norms

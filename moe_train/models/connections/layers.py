@@ -49,9 +49,8 @@ class ConnectedBlock(RoutedBlock):
     def forward(self, newest: Tensor, *earlier: Tensor, tokens: Tokens, **kwargs: Any) -> Tensor:  # type: ignore[override]
         sources = torch.stack([*earlier, newest], 2)  # [R, L, S, d]
         normed = self.input_layernorm(sources)
-        *for_attention, for_stream = self.mixer(normed[:, :, -1], tokens).split(
-            self.mixer.widths, 2
-        )
+        weights = self.mixer(normed[:, :, -1], tokens)
+        *for_attention, for_stream = weights.split(self.mixer.widths, 2)
         attended, _ = self.self_attn(normed, mixing=for_attention, **kwargs)
         # Not a matrix product, which autocast would round.
         stream = (for_stream.mT.to(sources.dtype) * sources).sum(2) + attended
@@ -63,10 +62,8 @@ class ConnectedAttention(FusedAttention):
         self, sources: Tensor, mixing: list[Tensor], **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         """`mixing` has weights [R, L, heads or 1, S] for each of Q, K and V."""
-        projections = self.q_proj, self.k_proj, self.v_proj
-        queries, keys, values = (
-            self._mixed(sources, *pair) for pair in zip(projections, mixing, strict=True)
-        )
+        pairs = zip((self.q_proj, self.k_proj, self.v_proj), mixing, strict=True)
+        queries, keys, values = (self._mixed(sources, *pair) for pair in pairs)
         return self.attend(queries, keys, values, **kwargs)
 
     def _mixed(self, sources: Tensor, project: nn.Module, weights: Tensor) -> Tensor:

@@ -42,9 +42,8 @@ class SentenceEncoder:
     def embed(self, ids: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
         """[R, L] of `tokenizer`'s -> [R, width], the mean over the text's own tokens."""
         model, means = self._model.to(ids.device), []
-        longest = min(
-            self._tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512)
-        )
+        positions = getattr(model.config, "max_position_embeddings", 512)
+        longest = min(self._tokenizer.model_max_length, positions)
         for text in tokenizer.batch_decode(ids):  # one by one, so that no row rounds by another
             inputs = self._tokenizer(text, truncation=True, max_length=longest, return_tensors="pt")
             with torch.autocast(ids.device.type, enabled=False):

@@ -117,11 +117,8 @@ def upcycled_tensor(dense: Callable[[str], Tensor], config: Config, name: str) -
     if own == "experts.down_proj":  # each part's weights sum to 1 / G in each group
         return experts("down_proj").mT * (parts / sum(pool.scale for pool in moe.pools()))
     if own in ("shared_experts.down_proj.weight", "standard.down_proj"):
-        width = (
-            model.paths.standard_size(moe)
-            if "standard" in own
-            else moe.shared_experts * moe.expert_size
-        )
+        shared = moe.shared_experts * moe.expert_size
+        width = model.paths.standard_size(moe) if "standard" in own else shared
         return torch.zeros(model.hidden_size, width)
     if gate := re.fullmatch(r"gate(?:s\.(\d+))?\.weight", own):
         rows = torch.empty(moe.pools()[int(gate[1] or 0)].experts // parts, model.hidden_size)

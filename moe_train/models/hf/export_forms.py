@@ -42,10 +42,10 @@ def stock_form(ours: RoutedConfig, biased: bool) -> Form:
     moe = MoEConfig.model_validate(ours.moe or {"experts": 0})
     routed = moe.routed_blocks(ours.num_hidden_layers)
     dense = [block for block in range(ours.num_hidden_layers) if block not in routed]
-    if ours.events or ours.objective != "causal":
-        return Form(
-            ours, obstacle="columns of events" if ours.events else f"the {ours.objective} objective"
-        )
+    if ours.events:
+        return Form(ours, obstacle="columns of events")
+    if ours.objective != "causal":
+        return Form(ours, obstacle=f"the {ours.objective} objective")
     if (ours.connections or {}).get("kind") == "layers":
         return Form(ours, obstacle="connections between layers")
     if routed and (obstacle := _obstacle(ours, moe, dense, biased)):

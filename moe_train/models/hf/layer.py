@@ -102,9 +102,8 @@ def observe_layers(model: nn.Module) -> list[StockLayer]:
     """Give each of transformers' MoE blocks a `StockLayer`, unless it has one. Returns them all."""
     watched = [layer.stack.holder for layer in moe_layers(model)]
     for parent in list(model.modules()):
-        experts: Any = next(
-            filter(parts.has_interface, map(parts.unwrapped, parent.children())), None
-        )
+        children = map(parts.unwrapped, parent.children())
+        experts: Any = next(filter(parts.has_interface, children), None)
         if experts is not None and experts not in watched:
             watched.append(experts)
             parent.routing = StockLayer(parent, experts, experts.config)

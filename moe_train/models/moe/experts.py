@@ -61,9 +61,8 @@ class Experts(nn.Module):
         if self.trained is not None:
             self.trained = self.trained.to(hidden.device)
         trained = None if self.trained is None else self.trained[self.held]
-        run = partial(
-            self._run, stacks={**self.stacks(), **adapted}, trained=trained, passes=passes
-        )
+        stacks = {**self.stacks(), **adapted}
+        run = partial(self._run, stacks=stacks, trained=trained, passes=passes)
         if self.exchange is None:
             return run(hidden, indices, weights)
         output: Tensor = self.exchange.around(run, hidden, indices, weights)
@@ -71,9 +70,8 @@ class Experts(nn.Module):
 
     def _run(self, *routed: Tensor, stacks: dict[str, Tensor], **options: Any) -> Tensor:
         hidden, indices, weights = routed
-        zero, hidden, weights, *tensors = _Together.apply(
-            options["trained"], hidden, weights, *stacks.values()
-        )
+        given = hidden, weights, *stacks.values()
+        zero, hidden, weights, *tensors = _Together.apply(options["trained"], *given)
         output = self.compute(hidden, indices, weights, **dict(zip(stacks, tensors, strict=True)))
         tied: Tensor = output + zero
         return tied

@@ -7,6 +7,11 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
 
+_MASKS = {
+    "full_attention": create_causal_mask,
+    "sliding_attention": create_sliding_window_causal_mask,
+}
+
 
 class Pass(NamedTuple):
     embedded: Tensor  # [R, L, d]
@@ -29,39 +34,22 @@ def begin_pass(
     if (input_ids is None) == (inputs_embeds is None):
         raise ValueError("give one of input_ids and inputs_embeds")
     embedded = body.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-    if cache is None and (
-        config.use_cache and not body.training if use_cache is None else use_cache
-    ):
+    if use_cache is None:
+        use_cache = config.use_cache and not body.training
+    if cache is None and use_cache:
         cache = DynamicCache(config=config)
     if position_ids is None:
         seen = 0 if cache is None else cache.get_seq_length()
         position_ids = seen + torch.arange(embedded.shape[1], device=embedded.device)[None]
     uniform = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     kinds = getattr(config, "layer_types", None) or [uniform] * len(body.layers)
-    makers = {
-        "full_attention": create_causal_mask,
-        "sliding_attention": create_sliding_window_causal_mask,
-    }
-    given = {
-        "config": config,
-        "inputs_embeds": embedded,
-        "cache": cache,
-        "position_ids": position_ids,
-    }
-    masks = (
-        attention_mask
-        if isinstance(attention_mask, dict)
-        else {kind: makers[kind](attention_mask=attention_mask, **given) for kind in set(kinds)}
-    )
-    shared = {
-        "position_embeddings": body.rotary_emb(embedded, position_ids),
-        "position_ids": position_ids,
-        "cache": cache,
-        **others,
-    }
-    return Pass(
-        embedded, position_ids, cache, [shared | {"attention_mask": masks[kind]} for kind in kinds]
-    )
+    shared, masks = {"cache": cache, "position_ids": position_ids}, attention_mask
+    if not isinstance(masks, dict):
+        given = {"config": config, "inputs_embeds": embedded, "attention_mask": masks, **shared}
+        masks = {kind: _MASKS[kind](**given) for kind in set(kinds)}
+    shared |= {"position_embeddings": body.rotary_emb(embedded, position_ids), **others}
+    arguments = [shared | {"attention_mask": masks[kind]} for kind in kinds]
+    return Pass(embedded, position_ids, cache, arguments)
 
 
 def within_documents(embedded: Tensor, positions: Tensor | None, present: Tensor | None) -> Tensor:

@@ -86,11 +86,8 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
     @wraps(Qwen3ForCausalLM.forward)
     def forward(self, *args: Any, output_router_logits: bool | None = None, **kwargs: Any) -> Any:
         """With `output_router_logits`, the loss includes the config's auxiliary losses."""
-        asked = (
-            self.config.output_router_logits
-            if output_router_logits is None
-            else output_router_logits
-        )
+        flag = output_router_logits
+        asked = self.config.output_router_logits if flag is None else flag
         layers = moe_layers(self) if (self.training if asked is None else asked) else []
         if not layers or layers[0].tokens is not None:  # our own step adds them itself
             return super().forward(*args, **kwargs)

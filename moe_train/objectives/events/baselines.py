@@ -32,9 +32,8 @@ def baseline_metrics(
 ) -> dict[str, float]:
     """From the windows as the model gets them."""
     metrics = {"val/baseline_loss": 0.0}
-    for target, fitted, held in zip(
-        targets, _gather(targets, train), _gather(targets, val), strict=True
-    ):
+    gathered = _gather(targets, train), _gather(targets, val)
+    for target, fitted, held in zip(targets, *gathered, strict=True):
         column = target.column
         if column.kind == "real":
             loss = real_baseline(fitted, held)
@@ -76,9 +75,8 @@ def category_baseline(train: Cases, val: Cases, size: int) -> float:
     (before, after), (context, wanted) = codes(train), codes(val)
     singles = after.bincount(train.weight, size) + 0.5
     unigram = (singles / singles.sum())[wanted]
-    pairs, which = torch.cat([before * size + after, context * size + wanted]).unique(
-        return_inverse=True
-    )
+    both = torch.cat([before * size + after, context * size + wanted])
+    pairs, which = both.unique(return_inverse=True)
     counts = which[: len(after)].bincount(train.weight, len(pairs)).double()
     totals = (pairs // size).bincount(counts, size + 1)[context]
     kinds = (pairs // size).bincount((counts > 0).double(), size + 1)[context].clamp_min(1)

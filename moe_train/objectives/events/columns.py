@@ -25,9 +25,8 @@ def targets_of(schema: Schema, settings: EventsConfig) -> list[Target]:
     targets = []
     for name in settings.targets:
         column = schema.columns[place := schema.place(name)]
-        targets.append(
-            Target(column, place, settings.weights.get(name, 1), _class_weights(column, settings))
-        )
+        class_weights = _class_weights(column, settings)
+        targets.append(Target(column, place, settings.weights.get(name, 1), class_weights))
     return targets
 
 

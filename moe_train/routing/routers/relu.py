@@ -44,11 +44,8 @@ class ReluRouter(Router):
     def update(self, usage: Usage, bias_rate: float) -> None:
         super().update(usage, bias_rate=0)
         if usage.visits:
-            excess = (
-                (usage.mean(usage.chosen.sum()) / self.top_k)
-                .log()
-                .clamp(-_MOST_EXCESS, _MOST_EXCESS)
-            )
+            used = usage.mean(usage.chosen.sum())
+            excess = (used / self.top_k).log().clamp(-_MOST_EXCESS, _MOST_EXCESS)
             self.pressure.add_(_INTEGRAL * excess).clamp_(-_MOST_PRESSURE, _MOST_PRESSURE)
             push = (self.pressure + _PROPORTIONAL * excess).clamp(-_MOST_PRESSURE, _MOST_PRESSURE)
             self.l1_weight.copy_(_UNIT * push.sinh())

@@ -14,12 +14,7 @@ from torch import Tensor
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError, UserError, first_line
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.tools.export.onnx_graph import (
-    GatheringExperts,
-    Portable,
-    PortableEvents,
-    onnx_obstacle,
-)
+from moe_train.tools.export import onnx_graph
 
 _TRACED, _CHECKED = (2, 5), [(1, 1), (3, 2), (16, 11)]
 _TOLERANCE = 1e-3
@@ -28,15 +23,17 @@ _TOLERANCE = 1e-3
 @torch.no_grad()
 def write_onnx(checkpoint: Checkpoint, folder: Path) -> float:
     """Returns the largest difference from PyTorch, with a real in standard deviations."""
-    if obstacle := onnx_obstacle(checkpoint.skeleton()):
+    if obstacle := onnx_graph.onnx_obstacle(checkpoint.skeleton()):
         raise UserError(f"the ONNX export cannot express {obstacle}")
     model = checkpoint.model(torch.device("cpu"))
     model.set_attn_implementation("eager")
     schema, targets = model.model.schema, checkpoint.config().data.events.targets
-    portable = (PortableEvents(model, schema, targets) if schema else Portable(model)).eval()
+    portable = (
+        onnx_graph.PortableEvents(model, schema, targets) if schema else onnx_graph.Portable(model)
+    ).eval()
     cases = [(inputs, portable(inputs)) for inputs in starmap(portable.examples, _CHECKED)]
     for layer in moe_layers(model):
-        layer.experts = GatheringExperts(layer.experts)
+        layer.experts = onnx_graph.GatheringExperts(layer.experts)
     examples = portable.examples(*_TRACED)
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
     shapes = {name: {n: sizes[n] for n in range(x.ndim)} for name, x in examples.items()}

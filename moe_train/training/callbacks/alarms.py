@@ -44,11 +44,7 @@ class Alarms(Callback):
 
     def summary(self, run: Run) -> dict[str, str]:
         status = self._status
-        titles = dict.fromkeys(
-            a.title + ("" if a.cleared_step is None else " (over)") for a in status.alarms
-        )
+        titles = (a.title + ("" if a.cleared_step is None else " (over)") for a in status.alarms)
+        rows = {"alarms": ", ".join(dict.fromkeys(titles)) or "none"}
         rollbacks = ", ".join(f"from step {r.at_step} to {r.to_step}" for r in status.rollbacks)
-        return {
-            "alarms": ", ".join(titles) or "none",
-            **({"rollbacks": rollbacks} if rollbacks else {}),
-        }
+        return rows | ({"rollbacks": rollbacks} if rollbacks else {})

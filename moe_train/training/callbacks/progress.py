@@ -65,14 +65,11 @@ class Progress(Callback):
     def summary(self, run: Run) -> dict[str, str]:
         latest = run.metrics
         percentiles = {"median": 50, "p90": 90, "p99": 99, "max": 100}
+        norms = (f"{label} {self._norms.at(percent):.3g}" for label, percent in percentiles.items())
         rows = {
-            "trained": (
-                f"{self._tokens:,} tokens in {self._seconds:,.0f} s "
-                f"({self._tokens / self._seconds:,.0f} tok/s), {self._skipped} step(s) skipped"
-            ),
-            "gradient norm": "  ".join(
-                f"{label} {self._norms.at(percent):.3g}" for label, percent in percentiles.items()
-            ),
+            "trained": f"{self._tokens:,} tokens in {self._seconds:,.0f} s "
+            f"({self._tokens / self._seconds:,.0f} tok/s), {self._skipped} step(s) skipped",
+            "gradient norm": "  ".join(norms),
         }
         if "train/loss" in latest:  # not if the run stopped early, before its first log
             rows["train loss"] = f"{latest['train/loss']:.4f}"

@@ -36,18 +36,14 @@ def record_start(
     anew = step is None
     steered = bool(changes) if anew else OnResume.STEERS in map(on_resume, changes)
     abandons = has_steps_after(folder.metrics, step or 0)
-    run_id = None if steered and (abandons or anew) else _own_id(folder)
+    kept_id = None if steered and (abandons or anew) else _own_id(folder)
     if abandons and (steered or anew):
         aside = keep_abandoned(folder)
         logger.warning("the last attempt's steps will be redone; its metrics are kept in %s", aside)
     if steered and anew:  # its rollbacks were those of another run
         folder.status.unlink(missing_ok=True)
-    record = {
-        "id": run_id or uuid.uuid4().hex,
-        "dir": config.run.dir,
-        "facts": facts,
-        "deepspeed": deepspeed,
-    }
+    run_id = kept_id or uuid.uuid4().hex
+    record = {"id": run_id, "dir": config.run.dir, "facts": facts, "deepspeed": deepspeed}
     write_atomically(folder.record, json.dumps(record, indent=2) + "\n")
     write_atomically(folder.config, to_yaml(config.model_dump(mode="json")))
 

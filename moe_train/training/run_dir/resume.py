@@ -32,9 +32,8 @@ def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
 def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:
     """Refuse another model or other data. Say which other settings have changed."""
     changed = _changes(checkpoint.config(), config)
-    changes = {
-        key: f"{key} ({then} -> {now})" for key, (then, now) in changed.items() if key != "run.dir"
-    }
+    changed.pop("run.dir", None)
+    changes = {key: f"{key} ({then} -> {now})" for key, (then, now) in changed.items()}
     other_tokens = corpus.fingerprint() != checkpoint.manifest.state["corpus"]
     refused = [
         change

@@ -36,7 +36,7 @@ class Origin:
 
     def model(self, config: Config, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedModel:
         """Empty, with its adapters, and frozen where it is not trained."""
-        backbone = self._backbone(config, tokenizer)
+        backbone = self._backbone(config) or _new_backbone(config, tokenizer)
         train, trusted = config.train, config.model.trust_remote_code
         try:
             model = empty_model(backbone, train.activation_checkpointing, trusted)
@@ -54,17 +54,9 @@ class Origin:
         """Checks that they are all there."""
         return lambda _: None
 
-    def _backbone(
-        self, config: Config, tokenizer: PreTrainedTokenizerBase | None
-    ) -> PreTrainedConfig:
-        if tokenizer is None:
-            return backbone_config(config, config.data.vocab_size)
-        start, end = boundary_ids(tokenizer)
-        schema = schema_in(tokenizer)
-        inputs = {"bits": is_bits(tokenizer), "events": schema.model_dump() if schema else None}
-        return backbone_config(
-            config, vocabulary_size(tokenizer), bos_token_id=start, eos_token_id=end, **inputs
-        )
+    def _backbone(self, config: Config) -> PreTrainedConfig | None:
+        """None if the config and the tokenizer are to decide it."""
+        return None
 
     def _generation(self) -> dict[str, Any]:
         return {}
@@ -96,12 +88,19 @@ class FromCheckpoint(Origin):
             return read
         return lambda name: None if name.startswith(_OF_AN_OBJECTIVE) else read(name)
 
-    def _backbone(
-        self, config: Config, tokenizer: PreTrainedTokenizerBase | None
-    ) -> PreTrainedConfig:
+    def _backbone(self, config: Config) -> PreTrainedConfig | None:
         if not config.model.pretrained:
-            return super()._backbone(config, tokenizer)
+            return None
         return for_training(self._checkpoint.backbone(config.model.trust_remote_code), config)
 
     def _generation(self) -> dict[str, Any]:
         return self._checkpoint.manifest.generation
+
+
+def _new_backbone(config: Config, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedConfig:
+    if tokenizer is None:
+        return backbone_config(config, config.data.vocab_size)
+    (start, end), schema = boundary_ids(tokenizer), schema_in(tokenizer)
+    inputs = {"bits": is_bits(tokenizer), "events": schema.model_dump() if schema else None}
+    size = vocabulary_size(tokenizer)
+    return backbone_config(config, size, bos_token_id=start, eos_token_id=end, **inputs)

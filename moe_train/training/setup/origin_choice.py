@@ -26,8 +26,6 @@ def _open_origin(config: Config) -> Origin:
         return Origin()
     if run.dir and saved_steps(RunFolder(user_path(run.dir))):
         return FromCheckpoint(open_trained(run.dir))
-    return (
-        FromCheckpoint(open_trained(run.init_from))
-        if run.init_from
-        else open_pretrained(config.model)
-    )
+    if run.init_from:
+        return FromCheckpoint(open_trained(run.init_from))
+    return open_pretrained(config.model)

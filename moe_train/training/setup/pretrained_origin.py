@@ -52,11 +52,8 @@ class _AsItIs(Origin):
         for key, value in flatten(config.model.given(), "model.").items():
             routing = key.startswith(("model.moe.", "model.paths.", "model.reinit_fraction"))
             if routing and key not in self._settings and value not in (defaults.get(key), 0, None):
-                reason = (
-                    "is dense; give model.moe.experts to upcycle it"
-                    if self._is_dense
-                    else "keeps its own routers and experts"
-                )
+                dense = "is dense; give model.moe.experts to upcycle it"
+                reason = dense if self._is_dense else "keeps its own routers and experts"
                 raise UserError(f"{key} cannot apply, since {self._files.name} {reason}")
         return self._settings
 
@@ -77,9 +74,7 @@ class _AsItIs(Origin):
     def _tensor(self, name: str) -> Tensor | None:
         return None if ".routing.state." in name else self._files.tensor(name)
 
-    def _backbone(
-        self, config: Config, tokenizer: PreTrainedTokenizerBase | None
-    ) -> PreTrainedConfig:
+    def _backbone(self, config: Config) -> PreTrainedConfig:
         return for_training(self._files.config, config)
 
     def _generation(self) -> dict[str, Any]:
@@ -95,9 +90,7 @@ class _Upcycled(_AsItIs):
         upcycling.warn_of_a_changed_start(config.model)
         return partial(upcycling.upcycled_tensor, self._files.tensor, config)
 
-    def _backbone(
-        self, config: Config, tokenizer: PreTrainedTokenizerBase | None
-    ) -> PreTrainedConfig:
+    def _backbone(self, config: Config) -> PreTrainedConfig:
         return upcycling.upcycled_backbone(self._files.config, config)
 
 
@@ -114,16 +107,13 @@ class _Gated(_AsItIs):
     def _tensor(self, name: str) -> Tensor | None:
         return None if name.startswith(GRAPH) else self._files.tensor(name)
 
-    def _backbone(
-        self, config: Config, tokenizer: PreTrainedTokenizerBase | None
-    ) -> PreTrainedConfig:
-        backbone, settings = super()._backbone(config, tokenizer), config.model.connections
+    def _backbone(self, config: Config) -> PreTrainedConfig:
+        backbone, settings = super()._backbone(config), config.model.connections
         record = GraphRecord(settings=settings, backbone=self._files.frozen())
         if settings.encoder_in_use:
             encoder = SentenceEncoder(name := anchored(settings.encoder))
-            record.encoder = Frozen(
-                name=name, revision=encoder.revision, sha256=encoder.fingerprint()
-            )
+            sha256 = encoder.fingerprint()
+            record.encoder = Frozen(name=name, revision=encoder.revision, sha256=sha256)
             record.encoder_width = encoder.width
         backbone.head_graph = record.model_dump(mode="json")
         return backbone
