@@ -148,7 +148,7 @@ def test_a_transformers_models_own_auxiliary_loss_is_not_dropped_unsaid():
 
 def test_a_parallel_wrapper_that_is_not_outermost_is_refused():
     with pytest.raises(TypeError, match="the DataParallel in this model"):
-        step_gradients(torch.compile(nn.DataParallel(Net())), ragged_batch())
+        step_gradients(torch.compile(nn.DataParallel(Net()), backend="eager"), ragged_batch())
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_skipped_rows_stay_out_of_later_epochs_and_other_rows_keep_their_places(
         Sampler(prepare_corpus(data).train, data, Batching(1, 4, 1), 0) for _ in range(2)
     )
     places = skipping.places(2, 3)
-    skipping.skip(places, on_step=2)
+    skipping.skip(places, after_step=2)
     for draw in range(3 * plain.rows):
         was, now = plain.row(draw)[1], skipping.row(draw)[1]
         assert (0, now) not in places if draw >= 8 and (0, was) in places else now == was
