@@ -57,7 +57,10 @@ class DeepSpeedEngine(Engine):
         # Only the engine's step clears its buffers. To skip, let it run around an idle optimizer.
         with nullcontext() if apply else replaced(self.optimizer, "step", lambda *_, **__: None):
             self._engine.step()
-        return apply and bool(self._engine.was_step_applied())
+        if not self._engine.was_step_applied():
+            private.gather_persistent(self._engine)
+            return False
+        return apply
 
     @property
     def is_accumulating(self) -> bool:

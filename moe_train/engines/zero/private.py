@@ -147,12 +147,21 @@ def publish_weights(engine: DeepSpeedEngine) -> None:
         zero._partition_all_parameters()
         for group in range(len(zero.fp32_partitioned_groups_flat)):
             zero._reassign_or_swap_out_partitioned_parameters(group)
-        if zero.persistent_parameters:
-            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+        gather_persistent(engine)
     elif stage:
         zero.update_lp_params()
     for parameter, copy in _stage0_copies(engine).items():
         parameter.copy_(copy)
+
+
+def gather_persistent(engine: DeepSpeedEngine) -> None:
+    """ZeRO 3 releases its small, always gathered weights as a step starts, and skips leave them so.
+
+    Code that reads one outside its module, as a loss does the output matrix, would then add it to
+    a trace of the modules' weights that is complete already.
+    """
+    if engine.zero_optimization_stage() == 3 and (small := engine.optimizer.persistent_parameters):
+        small[0].all_gather(small)
 
 
 def _trained(engine: DeepSpeedEngine) -> list[tuple[str, Any]]:
