@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_train.config.batching import Batching
-from moe_train.config.deepspeed_keys import check_settings
+from moe_train.config.deepspeed_keys import screen_settings
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, check_size, flatten, merge, nest, read_settings, too_deep
 from moe_train.errors import UserError
@@ -18,6 +19,7 @@ BUNDLED = {
     path.stem: path for path in sorted(Path(__file__).with_name("ds_configs").glob("*.json"))
 }
 
+_UNNAMED = "the DeepSpeed settings"
 _CONFIG_KEYS = {
     "train_batch_size": "train.batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
@@ -27,14 +29,29 @@ _CONFIG_KEYS = {
     "optimizer.params.eps": "optim.eps",
     "optimizer.params.weight_decay": "optim.weight_decay",
     "optimizer.params.momentum": "optim.momentum",
+    "scheduler.type": "optim.schedule",
+    "scheduler.params.warmup_num_steps": "optim.warmup_steps",
+    "scheduler.params.warmup_type": "optim.warmup_type",
+    "scheduler.params.warmup_min_lr": "optim.warmup_min_lr",
+    "scheduler.params.warmup_min_ratio": "optim.warmup_min_ratio",
+    "scheduler.params.warmup_max_lr": "optim.lr",  # after the optimizer's, which it replaces
+    "scheduler.params.total_num_steps": "optim.total_steps",
+    "scheduler.params.cos_min_ratio": "optim.min_lr_ratio",
 }
-# DeepSpeed's "Adam" decouples its weight decay, as AdamW does.
-_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
+# What DeepSpeed takes for a parameter that is left out, where the config would take something else.
+_SCHEDULER_DEFAULTS = {
+    "WarmupLR": {"warmup_num_steps": 1000},
+    "WarmupDecayLR": {"warmup_num_steps": 1000, "warmup_max_lr": 1e-3},
+    "WarmupCosineLR": {"warmup_num_steps": 1000, "cos_min_ratio": 1e-4},
+}
+# The config has taken these over. Named to DeepSpeed, an optimizer would even be compiled.
+_OUR_SECTIONS = ("optimizer", "scheduler", "compile")
 
 
 class DeepSpeedFile(NamedTuple):
     name: str
     settings: Tree
+    dropped: Sequence[str] = ()
 
     @property
     def stage(self) -> int:
@@ -56,9 +73,16 @@ class DeepSpeedFile(NamedTuple):
             for theirs, key in _CONFIG_KEYS.items()
             if theirs in given
         }
+        for name, value in _SCHEDULER_DEFAULTS.get(self.get("scheduler.type"), {}).items():
+            if (key := f"scheduler.params.{name}") not in flatten(self.settings):
+                fixed[_CONFIG_KEYS[key]] = value, f"DeepSpeed's default for {self._origin(key)}"
         if "optimizer.type" in given:
-            name = _OPTIMIZERS[given["optimizer.type"].lower()]
-            fixed["optim.name"] = name, self._origin("optimizer.type")
+            fixed["optim.name"] = (name := self._optimizer()), self._origin("optimizer.type")
+            for key in ("betas", "eps") if name == "torch.optim:Adam" else ():
+                if f"optim.{key}" in fixed:
+                    fixed[f"optim.args.{key}"] = fixed.pop(f"optim.{key}")
+        if self._compiles():
+            fixed["train.compile"] = True, self._origin("compile")
         for precision in ("bf16", "fp16"):
             if given.get(f"{precision}.enabled"):
                 fixed["train.precision"] = precision, self._origin(f"{precision}.enabled")
@@ -70,6 +94,17 @@ class DeepSpeedFile(NamedTuple):
             rows = given[parts[0]] * given[parts[1]] * ranks
             fixed["train.batch_size"] = rows, self._origin(f"ranks x {' x '.join(parts)}")
         return fixed
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.dropped:
+            keys = self._origin(", ".join(self.dropped))
+            notes.append(f"ignoring {keys}: only speed, memory and logging differ")
+        own = self.get("optimizer.params.lr")
+        peak, origin = self.fixed_settings(ranks=1).get("optim.lr", (None, ""))
+        if own not in (None, peak):
+            notes.append(f"as in DeepSpeed, {origin} ({peak}) replaces optimizer.params.lr ({own})")
+        return notes
 
     def settle_accumulation(self, config: Config, ranks: int) -> None:
         """Let a fixed `gradient_accumulation_steps` decide the micro-batch size."""
@@ -103,15 +138,29 @@ class DeepSpeedFile(NamedTuple):
             "zero_force_ds_cpu_optimizer": False,
             "zero_allow_untested_optimizer": True,
         }
-        resolved = merge(self.settings, ours)
-        resolved.pop("optimizer", None)  # named here, it would be compiled; we bring our own
+        theirs = {key: value for key, value in self.settings.items() if key not in _OUR_SECTIONS}
+        resolved: Tree = {}
         automatic = _automatic_values(config, on_gpu)
-        for key, value in flatten(resolved).items():
-            if value == "auto":
-                if key not in automatic:
-                    raise UserError(f'{self._origin(key)} cannot be "auto"; give it a value')
-                resolved = merge(resolved, nest(key, automatic[key]))
+        for key, value in flatten(merge(theirs, ours)).items():
+            if value != "auto" or key in automatic:  # any other "auto" is DeepSpeed's default
+                resolved = merge(resolved, nest(key, automatic[key] if value == "auto" else value))
         return resolved
+
+    def _optimizer(self) -> str:
+        kind: str = self.get("optimizer.type").lower()
+        if kind != "adam":
+            return kind
+        # DeepSpeed's "Adam" decouples its weight decay, as AdamW does, unless it is told not to.
+        return "torch.optim:Adam" if self.get("optimizer.params.adam_w_mode") is False else "adamw"
+
+    def _compiles(self) -> bool:
+        """DeepSpeed's versions have had three switches for it."""
+        enabled, disable, deep, backend = (
+            self.get(f"compile.{key}") for key in ("enabled", "disable", "deepcompile", "backend")
+        )
+        if enabled is False or disable:
+            return False
+        return bool(enabled or deep or backend or disable is False)
 
     def _given(self) -> Tree:
         return {key: value for key, value in flatten(self.settings).items() if value != "auto"}
@@ -120,17 +169,19 @@ class DeepSpeedFile(NamedTuple):
         return f"{key} in {self.name}"
 
 
-def read_deepspeed(source: DeepSpeedSource, name: str = "the DeepSpeed settings") -> DeepSpeedFile:
+def read_deepspeed(source: DeepSpeedSource, name: str = _UNNAMED) -> DeepSpeedFile:
     """Take a bundled file's name, a path, or the settings themselves."""
+    file = read_unscreened(source, name)
+    kept, dropped, _ = screen_settings(file.settings, file.name)
+    return DeepSpeedFile(file.name, kept, dropped)
+
+
+def read_unscreened(source: DeepSpeedSource, name: str = _UNNAMED) -> DeepSpeedFile:
     if isinstance(source, Mapping):
-        file = DeepSpeedFile(name, merge({}, source))
-    elif source == "zero0":
-        file = DeepSpeedFile("zero0", {"zero_optimization": {"stage": 0}})
-    else:
-        file = DeepSpeedFile(os.fspath(source), _read_json(source))
-    check_settings(file.settings, file.name)
-    _check_optimizer(file)
-    return file
+        return DeepSpeedFile(name, merge({}, source))
+    if source == "zero0":
+        return DeepSpeedFile("zero0", {"zero_optimization": {"stage": 0}})
+    return DeepSpeedFile(os.fspath(source), _read_json(source))
 
 
 def _read_json(source: str | os.PathLike[str]) -> Tree:
@@ -142,7 +193,8 @@ def _read_json(source: str | os.PathLike[str]) -> Tree:
         )
     content = read_settings(path)
     try:
-        check_size(settings := json.loads(content), path)
+        settings = json.loads(content, object_pairs_hook=partial(_without_repeats, path))
+        check_size(settings, path)
     except RecursionError as error:
         raise too_deep(path) from error
     except json.JSONDecodeError as error:
@@ -154,12 +206,13 @@ def _read_json(source: str | os.PathLike[str]) -> Tree:
     return settings
 
 
-def _check_optimizer(file: DeepSpeedFile) -> None:
-    for key, value in flatten(file.settings.get("optimizer", {}), "optimizer.").items():
-        if key == "optimizer.type" and str(value).lower() not in _OPTIMIZERS:
-            raise UserError(f"optimizer.type in {file.name} is {value}; use AdamW or SGD")
-        if key != "optimizer.type" and key not in _CONFIG_KEYS:
-            raise UserError(f"{key} in {file.name} has no counterpart in optim; remove it")
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> Tree:
+    section: Tree = {}
+    for key, value in pairs:
+        if key in section and section[key] != value and not key.startswith("_"):
+            raise UserError(f"{path} gives {key} two different values; keep one")
+        section[key] = value
+    return section
 
 
 def _automatic_values(config: Config, on_gpu: bool) -> Tree:

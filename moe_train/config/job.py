@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from moe_train.config.accelerate_options import (
+    accelerate_notes,
+    accelerate_settings,
+    settle_precision,
+)
 from moe_train.config.batching import Batching, plan_batching
-from moe_train.config.layout import Layout, launched_precision
+from moe_train.config.layout import Layout
 from moe_train.config.loader import ConfigSource, load_with_fixed, source_name
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree
@@ -24,6 +29,11 @@ class Job(NamedTuple):
         file = self.layout.deepspeed
         return file and file.resolve(self.config, self.batching, on_gpu)
 
+    def notes(self) -> list[str]:
+        """What the run does not follow of the DeepSpeed file and of Accelerate's options."""
+        file = self.layout.deepspeed
+        return [*(file.notes() if file else []), *accelerate_notes(self.config)]
+
 
 def plan_job(
     source: ConfigSource,
@@ -42,11 +52,12 @@ def config_for(
 ) -> Config:
     """With the settings that the layout fixes, and those of a model that the run starts from."""
     fixed = layout.deepspeed.fixed_settings(layout.ranks) if layout.deepspeed else {}
-    if precision := launched_precision():
-        in_file, origin = fixed.get("train.precision", (precision, ""))
-        if in_file != precision:
-            raise UserError(f"accelerate asks for {precision}, but {origin} says {in_file}")
-        fixed["train.precision"] = precision, "accelerate's --mixed_precision"
+    for key, (value, option) in accelerate_settings().items():
+        in_file, origin = fixed.get(key, (value, ""))
+        if in_file != value:
+            raise UserError(f"accelerate asks for {value}, but {origin} says {in_file}")
+        fixed[key] = value, option
     config = load_with_fixed(source, overrides, {**fixed, **(inherited or {})})
+    settle_precision(config)
     layout.check(config)
     return config

@@ -3,20 +3,13 @@
 import os
 from typing import NamedTuple
 
+from moe_train.config.accelerate_options import accelerate_deepspeed, asks_for, check_accelerate
 from moe_train.config.deepspeed_file import DeepSpeedFile, DeepSpeedSource, read_deepspeed
 from moe_train.config.schema import Config
-from moe_train.config.tree import Tree, merge, nest
 from moe_train.errors import UserError, first_that_holds
 
 # Set by srun and by the MPI launchers, which start processes but do not introduce them.
 _BARE_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_ACCELERATE_KEYS = {
-    "DEEPSPEED_ZERO_STAGE": ("zero_optimization.stage", int),
-    "DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": ("zero_optimization.offload_optimizer.device", str),
-    "DEEPSPEED_OFFLOAD_PARAM_DEVICE": ("zero_optimization.offload_param.device", str),
-    "GRADIENT_ACCUMULATION_STEPS": ("gradient_accumulation_steps", int),
-    "GRADIENT_CLIPPING": ("gradient_clipping", float),
-}
 
 
 class Layout(NamedTuple):
@@ -39,7 +32,10 @@ class Layout(NamedTuple):
             raise UserError("FSDP and DeepSpeed each shard the model; choose one")
         zero3 = self.deepspeed and self.deepspeed.stage == 3
         if config.train.compile and zero3:
-            raise UserError("train.compile cannot trace ZeRO-3's hooks; use zero2 or --fsdp")
+            raise UserError(
+                'train.compile, or "compile" in a DeepSpeed file, cannot trace ZeRO-3\'s hooks; '
+                "use zero2 or --fsdp"
+            )
         size, experts = config.train.expert_parallel, config.model.moe.experts
         if size == 1:
             return
@@ -63,25 +59,12 @@ class Layout(NamedTuple):
 
 
 def launched_layout(deepspeed: DeepSpeedSource | None, fsdp: bool) -> Layout:
-    if _accelerate("USE_MEGATRON_LM") == "true":
-        raise UserError("accelerate's --use_megatron_lm is not supported; use --use_deepspeed")
-    if _accelerate("USE_FSDP") == "true":
-        fsdp = True
-        for option in ("OFFLOAD_PARAMS", "ACTIVATION_CHECKPOINTING"):
-            if os.environ.get(f"FSDP_{option}") == "true":
-                raise UserError(
-                    f"accelerate's fsdp_{option.lower()} is not supported; to save memory, use "
-                    "train.activation_checkpointing=true or --deepspeed zero3_offload"
-                )
-    file = None if deepspeed is None else read_deepspeed(deepspeed)
-    if _accelerate("USE_DEEPSPEED") == "true":
-        file = _from_accelerate(file)
-    return Layout(_launched_ranks(), file, fsdp)
-
-
-def launched_precision() -> str | None:
-    precision = _accelerate("MIXED_PRECISION")
-    return None if precision == "no" else precision
+    check_accelerate()
+    if asks_for("deepspeed"):
+        file: DeepSpeedFile | None = accelerate_deepspeed(deepspeed)
+    else:
+        file = None if deepspeed is None else read_deepspeed(deepspeed)
+    return Layout(_launched_ranks(), file, fsdp or asks_for("fsdp"))
 
 
 def _launched_ranks() -> int:
@@ -99,27 +82,3 @@ def _launched_ranks() -> int:
                 "WORLD_SIZE=1 if each is meant to train alone"
             )
     return 1
-
-
-def _from_accelerate(given: DeepSpeedFile | None) -> DeepSpeedFile:
-    """`accelerate launch --use_deepspeed`, whose options may add to a file, not contradict it."""
-    if path := _accelerate("DEEPSPEED_CONFIG_FILE"):
-        if given:
-            raise UserError(f"both accelerate ({path}) and --deepspeed name a file; keep one")
-        given = read_deepspeed(path)
-    options: Tree = {}
-    for variable, (key, parse) in _ACCELERATE_KEYS.items():
-        if text := _accelerate(variable):
-            if given and given.get(key) not in (None, parse(text)):
-                raise UserError(
-                    f"accelerate sets {key} to {text}, but {given.name} says {given.get(key)}"
-                )
-            options = merge(options, nest(key, parse(text)))
-    base = given or read_deepspeed("zero2")  # accelerate's default stage
-    name = f"{given.name} with accelerate's options" if given else "accelerate's DeepSpeed options"
-    return read_deepspeed(merge(base.settings, options), name)
-
-
-def _accelerate(variable: str) -> str | None:
-    value = os.environ.get(f"ACCELERATE_{variable}", "")
-    return None if value.lower() in ("", "none", "auto") else value

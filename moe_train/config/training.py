@@ -26,6 +26,11 @@ from moe_train.errors import first_that_holds
 
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 500
+_SCHEDULE_KEYS = {
+    "warmup_min_lr": ("WarmupLR", "WarmupDecayLR"),
+    "warmup_min_ratio": ("WarmupCosineLR",),
+    "total_steps": ("WarmupDecayLR", "WarmupCosineLR"),
+}
 
 Components = Annotated[list[Component], BeforeValidator(listed)]
 Numbers = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed)]
@@ -41,10 +46,21 @@ updates the attention, MLP and expert matrices, and leaves the rest to AdamW."""
     """Peak learning rate. With `model.pretrained` the default is 5e-5, or 2e-4 for LoRA."""
     lr_scale: dict[Component, NonNegative] = Field(default_factory=dict)
     """Learning-rate multipliers, by component."""
-    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    """The learning-rate schedule after the warm-up. `wsd` holds the peak, then decays linearly."""
+    schedule: Literal[
+        "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "cosine", "linear", "wsd", "constant"
+    ] = "cosine"
+    """The learning-rate schedule after the warm-up. `wsd` holds the peak, then decays linearly. \
+The first three are DeepSpeed's schedulers of those names."""
     warmup_steps: Count = 20
-    """Steps of linear warm-up to the peak learning rate."""
+    """Steps of warm-up to the peak learning rate."""
+    warmup_type: Literal["log", "linear"] | None = None
+    """The warm-up's shape. Default: `log` for DeepSpeed's schedulers. The others' is `linear`."""
+    warmup_min_lr: NonNegative = 0.0
+    """For `WarmupLR` and `WarmupDecayLR`: the first learning rate, and the end of the decay."""
+    warmup_min_ratio: Fraction = 0.0
+    """For `WarmupCosineLR`: where the warm-up starts, as a fraction of the peak."""
+    total_steps: Size | None = None
+    """For `WarmupDecayLR` and `WarmupCosineLR`: where the decay ends. Default: the run's length."""
     min_lr_ratio: Fraction = 0.1
     """The learning rate at the end of the decay, as a fraction of the peak."""
     decay_fraction: Fraction = 0.2
@@ -59,6 +75,10 @@ updates the attention, MLP and expert matrices, and leaves the rest to AdamW."""
     """SGD's momentum."""
     muon_momentum: BelowOne = 0.95
     """Muon's momentum."""
+
+    @property
+    def follows_deepspeed(self) -> bool:
+        return self.schedule.startswith("Warmup")
 
     def arguments(self) -> dict[str, Any]:
         """Of the constructor, after the parameter groups."""
@@ -77,6 +97,15 @@ updates the attention, MLP and expert matrices, and leaves the rest to AdamW."""
         for key in ("betas", "eps", "momentum") if self.name not in OPTIMIZERS.built_in else ():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"optim.{key} does not reach {self.name}; set optim.args.{key}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.warmup_type == "log" and not self.follows_deepspeed:
+            raise ValueError("optim.warmup_type=log needs one of DeepSpeed's schedulers")
+        for key, schedules in _SCHEDULE_KEYS.items():
+            if getattr(self, key) and self.schedule not in schedules:
+                raise ValueError(f"optim.{key} needs optim.schedule={' or '.join(schedules)}")
         return self
 
 

@@ -21,6 +21,8 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
 
     It is the curve's value where the step begins, so that the last one is not wasted at 0.
     """
+    if optim.follows_deepspeed:
+        return _deepspeed_rate(optim, step, optim.total_steps or steps)
     if step <= optim.warmup_steps:
         return optim.lr * step / optim.warmup_steps
     last_at_peak: float = optim.warmup_steps
@@ -32,3 +34,22 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
     if optim.schedule == "cosine":
         fallen = (1 - math.cos(math.pi * fallen)) / 2
     return optim.lr * (1 - fallen * (1 - optim.min_lr_ratio))
+
+
+def _deepspeed_rate(optim: OptimConfig, step: int, total: int) -> float:
+    # Its engine advances a scheduler after each update, and the scheduler counts from -1.
+    index, warmup = step - 2, max(2, optim.warmup_steps)
+    cosine, decay = optim.schedule == "WarmupCosineLR", max(1, total - warmup)
+    low = optim.lr * optim.warmup_min_ratio if cosine else optim.warmup_min_lr
+    if index < 0:
+        return optim.warmup_min_lr  # even a cosine with a minimum ratio starts at 0
+    if index < warmup and optim.warmup_type == "linear":
+        height = index / warmup
+    elif index < warmup:
+        height = math.log(index + 1, warmup)
+    elif cosine:
+        low = optim.lr * optim.min_lr_ratio
+        height = (1 + math.cos(math.pi * min(1, (index + 1 - warmup) / decay))) / 2
+    else:
+        height = 1 if optim.schedule == "WarmupLR" else max(0, total - index) / decay
+    return low + (optim.lr - low) * height

@@ -5,8 +5,9 @@ import pytest
 from moe_train import UserError
 from moe_train.config import job as job_module
 from moe_train.config.deepspeed_file import BUNDLED
+from moe_train.config.deepspeed_keys import check_zero_settings
 from moe_train.config.layout import launched_layout
-from moe_train.config.tree import flatten
+from moe_train.config.tree import flatten, merge, nest
 
 
 def plan_job(source, overrides, deepspeed):
@@ -56,11 +57,14 @@ def test_a_fixed_value_fills_a_key_that_the_user_left_unset():
         ({"train_batch_size": "AUTO"}, "run.seed=0", "train_batch_size in the .*got 'AUTO'"),
         ({"zero_optimisation": {"stage": 2}}, "run.seed=0", "or write zero_optimization"),
         ({"zero_optimization": True}, "run.seed=0", "must be a JSON object"),
-        ({"zero_optimization": {"round_robin_gradients": True}}, "run.seed=0", "not supported"),
         ({"zero_optimization": {"zero_hpz_partition_size": 2}}, "run.seed=0", "not supported"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "run.seed=0", '"cpu" or'),
         ({"bf16": {"enabled": "false"}}, "run.seed=0", "must be true, false"),
-        ({"scheduler": {"type": "WarmupLR"}}, "run.seed=0", "set optim.schedule"),
+        ({"scheduler": {"type": "OneCycle"}}, "run.seed=0", "set optim.schedule"),
+        ({"scheduler": {"type": "WarmupLR"}}, "optim.schedule=wsd", "scheduler.type .* WarmupLR"),
+        ({"scheduler": {"type": "WarmupLR"}}, "optim.warmup_steps=5", "default for .* says 1000"),
+        ({"compile": {"disable": False}}, "train.compile=false", "but compile in .* says True"),
+        ({"compile": {"backend": "eager"}}, "run.seed=0", "train.compile uses inductor"),
         ({"optimizer": {"type": "Lamb"}}, "run.seed=0", "use AdamW or SGD"),
         ({"steps_per_print": "auto"}, "run.seed=0", 'steps_per_print .* cannot be "auto"'),
     ],
@@ -94,8 +98,117 @@ def test_a_broken_or_missing_file_is_named():
         resolved("zero9")
 
 
-def test_accelerates_precision_flag_counts_as_a_setting(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
-    assert plan_job(None, (), None).config.train.precision == "bf16"
-    with pytest.raises(UserError, match="--mixed_precision says bf16"):
-        plan_job(None, ("train.precision=fp32",), None)
+def test_a_key_with_two_values_is_refused():
+    Path("ds.json").write_text('{"gradient_clipping": 1, "gradient_clipping": 2}')
+    with pytest.raises(UserError, match="gradient_clipping two different values"):
+        resolved("ds.json")
+
+
+def test_one_message_lists_every_refused_key():
+    file = {
+        "amp": {"enabled": True},
+        "bf16": {"enabled": "yes"},
+        "optimizer": {"type": "Lamb", "params": {"bias_correction": False}},
+        "scheduler": {"type": "WarmupLR", "params": {"cos_min_ratio": 0.1}},
+        "steps_per_print": "auto",
+        "zero_optimization": {"stage": 4, "offload_param": {"device": "nvme"}, "overlap_com": 1},
+    }
+    with pytest.raises(UserError, match="cannot use 9 settings") as error:
+        resolved(file)
+    assert {line.split()[0] for line in str(error.value).splitlines()[1:]} == {
+        *("amp", "bf16.enabled", "optimizer.type", "optimizer.params.bias_correction"),
+        *("scheduler.params.cos_min_ratio", "steps_per_print", "zero_optimization.stage"),
+        *("zero_optimization.offload_param.device", "zero_optimization.overlap_com"),
+    }
+
+
+@pytest.mark.parametrize("value", [False, 0, None, "auto", {}, {"enabled": False}, True])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "gradient_clipping",
+        "bf16.enabled",
+        "fp16.loss_scale",
+        "optimizer.params.weight_decay",
+        "scheduler.params.warmup_min_lr",
+        "zero_optimization.overlap_comm",
+        "zero_optimization.offload_optimizer.pin_memory",
+    ],
+)
+def test_a_misspelt_key_is_refused_whatever_its_value(key, value):
+    file = merge({"scheduler": {"type": "WarmupLR"}}, nest(key[:-1], value))
+    with pytest.raises(UserError, match=f"{key[:-1]} in .* or write {key.split('.')[-1]}$"):
+        resolved(file)
+
+
+def test_no_key_of_deepspeeds_own_sections_is_taken_for_a_misspelling():
+    from deepspeed.compile.config import CompileConfig
+    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+    from deepspeed.runtime.zero import config as zero
+
+    sections = {
+        "compile": CompileConfig,
+        "bf16": DeepSpeedBF16Config,
+        "fp16": DeepSpeedFP16Config,
+        "zero_optimization": zero.DeepSpeedZeroConfig,
+        "zero_optimization.offload_param": zero.DeepSpeedZeroOffloadParamConfig,
+        "zero_optimization.offload_optimizer": zero.DeepSpeedZeroOffloadOptimizerConfig,
+    }
+    for section, model in sections.items():
+        for name, field in model.model_fields.items():
+            default = None if field.default_factory else field.default
+            for spelling in (name, field.alias or name):
+                assert resolved(nest(f"{section}.{spelling}", default))["train_batch_size"] == 16
+
+
+def test_what_is_dropped_or_switched_off_never_reaches_deepspeed():
+    zero = {
+        "stage": 3,
+        "round_robin_gradients": True,
+        "gather_16bit_weights_on_model_save": True,
+        "stage3_gather_fp16_weights_on_model_save": True,
+        "stage3_gather_16bit_weights_on_model_save": "auto",
+        "stage3_max_live_parameters": "auto",
+        "zero_hpz_partition_size": 1,
+        "_why": "a comment",
+    }
+    file = {
+        "zero_optimization": zero,
+        "comms_config": {"verbose": True},
+        "monitor_config": {"enabled": True},
+        "wandb": {"enabled": False, "project": "p"},
+        "amp": {"enabled": False},
+        "scheduler": {"type": "WarmupLR"},
+    }
+    assert resolved(file) == resolved({"zero_optimization": {"stage": 3}})
+    [note] = plan_job(None, (), file).notes()
+    assert (
+        "ignoring zero_optimization.round_robin_gradients, comms_config, monitor_config in" in note
+    )
+
+
+def test_a_users_own_engine_cannot_have_a_key_dropped():
+    with pytest.raises(UserError, match="round_robin_gradients in its config is not supported"):
+        check_zero_settings({"zero_optimization": {"round_robin_gradients": True}}, "its config")
+
+
+@pytest.mark.parametrize(
+    ("section", "compiles"),
+    [
+        ({"disable": False, "backend": "inductor"}, True),
+        ({"enabled": True}, True),
+        ({"deepcompile": True}, True),
+        ({"disable": True, "backend": "inductor"}, False),
+        ({"deepcompile": False}, False),
+    ],
+)
+def test_compile_becomes_train_compile(section, compiles):
+    assert plan_job(None, (), {"compile": section}).config.train.compile is compiles
+    assert "compile" not in resolved({"compile": section})
+
+
+def test_a_schedulers_peak_replaces_the_optimizers_rate_with_a_note():
+    file = {"optimizer": {"params": {"lr": 0.5}}, "scheduler": {"type": "WarmupDecayLR"}}
+    job = plan_job(None, (), file)
+    assert job.config.optim.lr == 0.001
+    assert "(0.001) replaces optimizer.params.lr (0.5)" in job.notes()[0]

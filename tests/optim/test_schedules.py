@@ -1,6 +1,6 @@
 import pytest
 
-from moe_train import load_config
+from moe_train import UserError, load_config
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.optim.schedules import learning_rate, total_steps
 from tests.support.models import tiny_model
@@ -27,6 +27,14 @@ def test_schedules_match_hand_values(schedule, expected):
 def test_a_budget_rounds_up_to_whole_steps(budget, steps):
     config = load_config(None, "train.batch_size=4", "data.seq_len=10", f"train.{budget}")
     assert total_steps(config, corpus_rows=10) == steps
+
+
+@pytest.mark.parametrize(
+    "key", ["warmup_type=log", "warmup_min_lr=1e-5", "warmup_min_ratio=0.1", "total_steps=9"]
+)
+def test_a_key_that_the_schedule_would_ignore_is_refused(key):
+    with pytest.raises(UserError, match=f"optim.{key.partition('=')[0]}.* needs"):
+        load_config(None, f"optim.{key}")
 
 
 def test_weight_decay_spares_the_norms():
