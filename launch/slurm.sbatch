@@ -23,9 +23,11 @@ for argument; do
     fi
 done
 
+# Seconds for the ranks to save after SIGTERM. torch 2.11 ignores this, and gives them 30.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
 srun --kill-on-bad-exit=1 bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
-    --master-addr "$first_node" --master-port "${PORT:-29500}" --shutdown-timeout 240 \
+    --master-addr "$first_node" --master-port "${PORT:-29500}" \
     launch/train.py "$@" "${run_dir[@]}" &
 step=$!
 

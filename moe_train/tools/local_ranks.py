@@ -17,7 +17,7 @@ from moe_train.config.job import Job
 from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.errors import TrainingError, UserError
-from moe_train.training.signals import StopRequest, exception_for
+from moe_train.training.signals import StopRequest, exception_for, outliving_output
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def _rank(
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
     tune_process(job)
     store = dist.FileStore(str(folder / "store"), size)
-    with join_ranks(job.layout, timeout, store) as ranks:
+    with outliving_output(), join_ranks(job.layout, timeout, store) as ranks:
         try:
             outcome = work(ranks)
         except (UserError, TrainingError) as error:

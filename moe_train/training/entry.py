@@ -1,5 +1,6 @@
 """`moe_train.train`. It checks the config before it imports torch."""
 
+import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -7,9 +8,13 @@ from moe_train.config.deepspeed_file import DeepSpeedSource
 from moe_train.config.job import plan_job
 from moe_train.config.layout import launched_layout
 from moe_train.config.loader import ConfigSource
+from moe_train.tracking.notices import showing_notices
+from moe_train.training.signals import following_launcher, outliving_output
 
 if TYPE_CHECKING:
     from moe_train.training.run import RunResult
+
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -28,8 +33,11 @@ def train(
     """
     layout = launched_layout(deepspeed, fsdp)
     plan = partial(plan_job, config, overrides, layout)
-    plan()  # for its errors, before the slow imports
-    from moe_train.training.run import run_job
-    from moe_train.training.setup.origin_choice import with_origin
+    notes = plan().notes()  # and its errors, before the slow imports
+    with following_launcher(), outliving_output(), showing_notices():
+        for note in notes:
+            logger.info("%s", note)
+        from moe_train.training.run import run_job
+        from moe_train.training.setup.origin_choice import with_origin
 
-    return run_job(*with_origin(plan))
+        return run_job(*with_origin(plan))

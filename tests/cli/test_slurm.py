@@ -12,7 +12,8 @@ from tests.support.ports import reserved_port
 from tests.support.runs import REPOSITORY, series
 
 STAND_INS = {
-    "srun": 'echo $$ > step.pid; shift; SLURM_NODEID=0 exec "$@"',
+    "srun": 'echo $$ > step.pid; echo "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT $*" > started; shift;'
+    '  SLURM_NODEID=0 exec "$@"',
     "scancel": 'kill "-${1#--signal=}" "$(cat step.pid)"',
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > asked; fi',
 }
@@ -40,6 +41,9 @@ def test_the_time_limit_saves_and_requeues_and_the_next_start_resumes(quick, tmp
         job.send_signal(signal.SIGUSR1)
         assert "saved after SIGTERM" in job.stdout.read()
     assert Path("asked").read_text() == "requeue 7\n"
+    patience, *words = Path("started").read_text().split()
+    assert patience == "240"
+    assert "--shutdown-timeout" not in words  # torch 2.11 refuses it
     saved = max(series("runs/slurm-7", "train/loss"))
     second = [*command, f"train.steps={saved + 1}"]
     output = subprocess.check_output(second, env=environment, text=True)

@@ -12,7 +12,7 @@ from moe_train.checkpoint import writer as writing
 from moe_train.cli import main
 from moe_train.training.callbacks.progress import Progress
 from tests.support.ranks import collect, run_ranks, start_ranks
-from tests.support.runs import repeatable_lines, series
+from tests.support.runs import repeatable_lines, series, status_of
 from tests.support.text import write_corpus
 
 
@@ -60,6 +60,38 @@ def test_a_run_stopped_by_a_signal_resumes_as_if_unbroken(quick, number, status)
     run_ranks(1, moe_train.train, "run/config.yaml")
     [unbroken] = run_ranks(1, moe_train.train, None, *quick)
     assert repeatable_lines("run") == repeatable_lines(unbroken.dir)
+
+
+def close_the_pipe():
+    reader, writer = os.pipe()
+    os.dup2(writer, 1)
+    os.close(reader)
+
+
+def close_the_terminal():
+    master, slave = os.openpty()
+    os.dup2(slave, 1)
+    os.close(master)
+    signal.raise_signal(signal.SIGHUP)
+
+
+def train_after_hangups_are(handler, *arguments):
+    signal.signal(signal.SIGHUP, handler)
+    return train_with_event(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("event", "handler", "status", "step", "reason"),
+    [
+        (close_the_pipe, signal.SIG_DFL, 141, 5, "SIGPIPE"),
+        (close_the_terminal, signal.SIG_DFL, 129, 4, "SIGHUP"),
+        (close_the_terminal, signal.SIG_IGN, 0, 7, None),  # as under nohup
+    ],
+)
+def test_a_run_whose_reader_leaves_is_saved(quick, event, handler, status, step, reason):
+    arguments = handler, event, *quick, "train.steps=7"
+    assert run_ranks(1, train_after_hangups_are, *arguments) == [status]
+    assert (saved(), status_of("run")["reason"]) == ([step], reason)
 
 
 def die_in_the_next_save():
