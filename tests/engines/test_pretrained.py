@@ -62,6 +62,14 @@ def test_verify_takes_a_pretrained_model_with_its_own_weights(tuning):
 
 
 @pytest.mark.matrix
+def test_verify_is_not_misled_by_the_near_ties_that_bf16_flips_in_a_transformers_router(tuning):
+    overrides = f"model.pretrained={saved('glm4_moe')}", *tuning, "train.precision=bf16"
+    found = moe_train.verify(None, *overrides, layouts=["zero2"], steps=8)
+    assert found.passed
+    assert any(step.flipped for step in found.layouts["zero2"])
+
+
+@pytest.mark.matrix
 @pytest.mark.parametrize("layout", ["zero2+ep2", "zero3"])
 @pytest.mark.parametrize("job", ["biased", "lora", "gpt_oss"])
 def test_bf16_stays_near_fp32(job, layout, tuning):

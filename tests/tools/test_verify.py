@@ -1,3 +1,4 @@
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +15,8 @@ from moe_train.tools.verify import comparison as comparing
 from moe_train.tools.verify.small_config import shrink
 from moe_train.tools.verify.trial import Trial
 from moe_train.training.setup.origin import Origin
+from moe_train.training.setup.origin_choice import with_origin
+from tests.support.families import saved
 
 
 def test_real_layouts_pass_and_print_their_differences(quick, capsys):
@@ -90,6 +93,22 @@ def noisy_choice(size):
 
 def test_another_choice_from_the_same_scores_is_a_mismatch(with_fault):
     assert with_fault(noisy_choice(0.01)).mismatches == ["routing"]
+
+
+@pytest.mark.parametrize(("shift", "mismatches"), [(4e-3, []), (0.1, ["routing"])])
+def test_a_transformers_router_is_replayed_too(shift, mismatches, tuning, tmp_path):
+    own = f"model.pretrained={saved('glm4_moe')}", "train.precision=bf16", "train.batch_size=16"
+    job, origin = with_origin(partial(job_on, "single", None, (*tuning, *own), 1))
+    cpu = Ranks(torch.device("cpu"))
+    recorded = Trial(job, origin, cpu, tmp_path).record(1)
+    trial = Trial(job, origin, cpu, tmp_path)
+    gate = trial._engine.anatomy.layers[0].router_modules[0]
+    bias, offsets = gate.e_score_correction_bias, shift * torch.arange(4)
+    gate.register_forward_pre_hook(lambda *_: (bias.add_(offsets), None)[1])
+    gate.register_forward_hook(lambda *_: (bias.sub_(offsets), None)[1])
+    [found] = trial.compare(recorded)
+    assert found.flipped > 0
+    assert found.mismatches == mismatches
 
 
 def test_a_mismatch_exits_1_and_names_the_layout(with_fault, monkeypatch, capsys):
