@@ -1,9 +1,15 @@
 """Users' paths, writes that a crash cannot leave half done, and checksums."""
 
+import errno
 import hashlib
 import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from moe_train.errors import TrainingError, UserError
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -24,11 +30,58 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path)
 
 
+@contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    """A write that fails raises an OSError with a file's name: its own, or else this one.
+
+    Python names the file only if it fails to open. tokenizers and safetensors raise no OSError.
+    """
+    try:
+        yield
+    except (UserError, TrainingError):
+        raise
+    except OSError as error:
+        if error.filename or not error.errno:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    except Exception as error:
+        if not (from_rust := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        number = int(from_rust[1])
+        raise OSError(number, os.strerror(number), str(path)) from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A write that fails raises one of our errors, which every rank can be told of."""
+    try:
+        with naming_file(path):
+            yield
+    except OSError as error:
+        mistaken = error.errno in (errno.ENAMETOOLONG, errno.EACCES, errno.EROFS)
+        kind = UserError if mistaken else TrainingError
+        raise kind(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def usual_mode(path: Path) -> Iterator[None]:
+    """For a library that makes its file private: give it the mode of any new file there."""
+    path.touch()
+    mode = path.stat().st_mode
+    yield
+    if path.stat().st_mode != mode:  # a mounted bucket has one mode for all, and refuses chmod
+        path.chmod(mode)
+
+
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(text, encoding="utf-8")
-    flush_to_disk(draft)
-    draft.replace(path)
+    with writing(path):
+        try:
+            draft.write_text(text, encoding="utf-8")
+            flush_to_disk(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def publish_folder(draft: Path, final: Path) -> None:
@@ -42,7 +95,8 @@ def publish_folder(draft: Path, final: Path) -> None:
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming_file(path):  # NFS may find only now that it is full
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 

@@ -18,7 +18,9 @@ os.environ.update(
 )
 _MODULES = tempfile.TemporaryDirectory()  # transformers copies a model's own code there
 os.environ.setdefault("HF_MODULES_CACHE", _MODULES.name)
-for name in ("MLFLOW_TRACKING_URI", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+for name in ("TRACKING_URI", "EXPERIMENT_NAME", "EXPERIMENT_ID", "RUN_ID"):
+    os.environ.pop(f"MLFLOW_{name}", None)
+for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
     os.environ.pop(name, None)
 
 settings.register_profile(

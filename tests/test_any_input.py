@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 import moe_train
 from moe_train import UserError, limits
+from moe_train.cli import main
 from moe_train.config.deepspeed_file import read_deepspeed
 from moe_train.config.loader import PRESETS
 from moe_train.config.validation import schema_keys
@@ -224,8 +226,10 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(
         ("a: &a [*a]", "32 levels"),
         (ALIASES, "200,000 values"),
         ("#" * 2**24 + "\n", "16 MiB"),
+        # Refused before its end is read, which is no YAML.
+        ("a:\n" + "- b\n" * 250_000 + "]", "200,000 values"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_config_past_the_limits_is_refused(text, cause):
     Path("big.yaml").write_text(text)
@@ -244,6 +248,35 @@ def test_so_are_overrides_mappings_and_deepspeed_files():
     ):
         with pytest.raises(UserError, match="32 levels"):
             load()
+
+
+def test_a_long_override_is_refused_before_its_end_and_a_long_value_is_not_quoted_whole():
+    with pytest.raises(UserError, match="200,000 values"):
+        moe_train.load_config(None, "data.train=[" + "a," * 250_000 + "}]")
+    with pytest.raises(UserError, match=r"^optim.lr must be .{,300}$"):
+        moe_train.load_config(None, "optim.lr=" + "a" * 100_000)
+
+
+def test_a_grid_too_large_to_list_is_refused():
+    keys = "optim.lr", "balance.z", "balance.load", "train.clip", "optim.weight_decay"
+    with pytest.raises(UserError, match="10,000,000,000 configs"):
+        moe_train.sweep(vary=dict.fromkeys(keys, range(100)))
+
+
+@pytest.mark.parametrize("command", ["train", "plan", "data", "verify", "bench step"])
+@pytest.mark.parametrize(
+    "size",
+    [
+        "model.layers=1000000",
+        "model.moe.experts=100000000",
+        "model.head_size=10000000000",
+        "data.seq_len=1000000000",
+        "data.vocab_size=10000000000",
+    ],
+)
+def test_a_size_that_could_not_even_be_described_is_refused(command, size, capsys):
+    assert main([*command.split(), size]) == 2
+    assert re.search(f"{size.partition('=')[0]} .* over the limit", capsys.readouterr().err)
 
 
 LONG = {

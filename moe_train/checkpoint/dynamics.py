@@ -1,5 +1,6 @@
 """A run's saved learning dynamics. docs/run-folder.md describes the format."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from moe_train.checkpoint.writer import saving
 from moe_train.config.run_folder import RunFolder
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
-from moe_train.files import publish_folder, remove_folder
+from moe_train.files import naming_file, publish_folder, remove_folder
 from moe_train.records import Shard
 
 FORMAT_VERSION = 1
@@ -63,14 +64,19 @@ def write_dynamics(run: RunFolder, index: Index, shards: Mapping[str, Shard], ra
     @saving(final)
     def finish() -> None:
         index.tensors = tensor_entries(part for own in stored for part in own)
-        (draft / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
+        with naming_file(draft / _INDEX):
+            (draft / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
         remove_folder(final)
         publish_folder(draft, final)
 
-    ranks.on_first(begin)
     path = draft / f"{ranks.rank:05d}.safetensors"
-    stored = ranks.on_each(saving(final)(lambda: save_shards(path, shards)))
-    ranks.on_first(finish)
+    try:
+        ranks.on_first(begin)
+        stored = ranks.on_each(saving(final)(lambda: save_shards(path, shards)))
+        ranks.on_first(finish)
+    finally:
+        if ranks.is_first:
+            shutil.rmtree(draft, ignore_errors=True)  # a full disk needs the room back
 
 
 class Dynamics:

@@ -5,6 +5,8 @@ import hashlib
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,14 +14,19 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedModel,
+)
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import cached_file
+from transformers.utils import cached_file, extract_commit_hash
 
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored, sha256
-from moe_train.models.builder import empty_model, own_tensors
+from moe_train.models.builder import empty_model, own_tensors, without_memory
 from moe_train.models.connections.gated_lm import Frozen
 from moe_train.models.transformer.routed_lm import register_auto_classes
 
@@ -36,7 +43,9 @@ class _Recipe(NamedTuple):
 
 class Pretrained:
     def __init__(self, name: str, revision: str | None = None, trusted: bool = False) -> None:
-        self.name, self.revision, self.trusted = anchored(name), revision, trusted
+        self.name, self.trusted = anchored(name), trusted
+        # All files come from one commit, even if the branch moves meanwhile.
+        self.revision = revision = hub_commit(self.name, revision) or revision
         if (path := self._file("config.json")) is None:
             raise UserError(
                 f"model.pretrained: {name} has no config.json; give a transformers model"
@@ -55,6 +64,18 @@ class Pretrained:
             raise UserError(f"cannot use {path}: {first_line(error)}") from error
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"model.pretrained: {name} is quantised; give a copy in bf16 or fp32")
+        if trusted and revision:
+            self._pin_code()
+
+    def _pin_code(self) -> None:
+        """transformers takes a model's own code from `main`, unless it has the class already."""
+        code = getattr(self.config, "auto_map", {}).get("AutoModelForCausalLM", "")
+        is_its_own = code and "--" not in code  # that would name another repository
+        if is_its_own and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            with self._building(), without_memory():
+                AutoModelForCausalLM.from_config(
+                    copy.deepcopy(self.config), trust_remote_code=True, code_revision=self.revision
+                )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the files anew."""
@@ -63,8 +84,13 @@ class Pretrained:
     @cached_property
     def skeleton(self) -> PreTrainedModel:
         """The model as transformers builds it, without memory."""
-        try:
+        with self._building():
             return empty_model(copy.deepcopy(self.config), trusted=self.trusted)
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # the family's own code, on whatever the config holds
             fault = (
                 "is not a causal LM"
@@ -82,8 +108,7 @@ class Pretrained:
         digest = hashlib.sha256()
         for path in sorted({path for path, _ in self._keys.values()}):
             digest.update(sha256(path).encode())
-        revision = getattr(self.config, "_commit_hash", None) or self.revision
-        return Frozen(name=self.name, revision=revision, sha256=digest.hexdigest())
+        return Frozen(name=self.name, revision=self.revision, sha256=digest.hexdigest())
 
     def check(self) -> None:
         """Fetch the weights, and make sure that they are all there, with the right shapes."""
@@ -192,23 +217,31 @@ class Pretrained:
         return tensor
 
     def _file(self, name: str) -> Path | None:
-        if Path(self.name).is_dir():
-            return path if (path := Path(self.name, name)).is_file() else None
-        optional = name != "config.json"
-        try:
-            found = cached_file(
-                self.name,
-                name,
-                revision=self.revision,
-                _raise_exceptions_for_missing_entries=not optional,
-            )
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"model.pretrained: {self.name} is no folder here, and the hub did not give its "
-                f"{name}: {first_line(error)} If it is gated, accept its terms and run: "
-                "hf auth login"
-            ) from error
-        return Path(found) if found else None
+        return _find_file(self.name, self.revision, name)
+
+
+def hub_commit(model: str, revision: str | None) -> str | None:
+    """The commit that a revision is now, or offline was last. None for a folder."""
+    if Path(model).is_dir() or (path := _find_file(model, revision, "config.json")) is None:
+        return None
+    commit: str | None = extract_commit_hash(str(path), None)
+    return commit
+
+
+def _find_file(model: str, revision: str | None, name: str) -> Path | None:
+    if Path(model).is_dir():
+        return path if (path := Path(model, name)).is_file() else None
+    required = name == "config.json"
+    try:
+        found = cached_file(
+            model, name, revision=revision, _raise_exceptions_for_missing_entries=required
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"model.pretrained: {model} is no folder here, and the hub did not give its "
+            f"{name}: {first_line(error)} If it is gated, accept its terms and run: hf auth login"
+        ) from error
+    return Path(found) if found else None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

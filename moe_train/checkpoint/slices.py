@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moe_train.checkpoint.manifest import DamagedCheckpoint, Slice, TensorEntry
+from moe_train.files import naming_file, usual_mode
 from moe_train.records import Shard
 
 Stored = tuple[str, tuple[int, ...], Slice]  # a tensor's key and shape, and a slice of it
@@ -18,7 +19,8 @@ def save_shards(path: Path, shards: Mapping[str, Shard]) -> list[Stored]:
     """Writes no file if they are all empty."""
     shards = {key: shard for key, shard in shards.items() if len(shard.values)}
     if shards:
-        save_file({key: shard.values for key, shard in shards.items()}, path)
+        with naming_file(path), usual_mode(path):
+            save_file({key: shard.values for key, shard in shards.items()}, path)
     return [
         (key, shape, Slice(file=path.name, offset=start, length=len(values)))
         for key, (_, shape, start, values) in shards.items()

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import (
+    MANIFEST,
     TOKENIZER,
     FileEntry,
     Manifest,
@@ -22,7 +22,7 @@ from moe_train.checkpoint.slices import Stored, save_shards, tensor_entries
 from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
-from moe_train.files import flush_to_disk, publish_folder, remove_folder
+from moe_train.files import flush_to_disk, naming_file, publish_folder, remove_folder
 from moe_train.models.architectures import frozen_source
 from moe_train.models.initial_weights import saved_buffers
 from moe_train.records import Shard
@@ -38,8 +38,9 @@ class _Written(NamedTuple):
 @contextmanager
 def saving(folder: Path) -> Iterator[None]:
     try:
-        yield
-    except (OSError, SafetensorError) as error:
+        with naming_file(folder):
+            yield
+    except OSError as error:
         raise TrainingError(
             f"cannot save {folder}: {error}. Earlier checkpoints are untouched"
         ) from error
@@ -64,7 +65,8 @@ def save_checkpoint(
 
     @saving(folder)
     def finish() -> None:
-        tokenizer.save_pretrained(draft / TOKENIZER)
+        with naming_file(draft / TOKENIZER):
+            tokenizer.save_pretrained(draft / TOKENIZER)
         files = {name: entry for part in written for name, entry in part.files.items()}
         for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
             files[path.relative_to(draft).as_posix()] = describe_file(path)
@@ -79,7 +81,8 @@ def save_checkpoint(
             tensors=tensor_entries(stored for part in written for stored in part.slices),
             files=files,
         )
-        manifest.save(draft)
+        with naming_file(draft / MANIFEST):
+            manifest.save(draft)
         publish_folder(draft, folder)
 
     try:

@@ -14,6 +14,9 @@ class ModelConfig(Section):
     """A transformers model to start from, which also sets the sizes: a hub id or a folder."""
     revision: Text | None = None
     """The branch, tag or commit of a hub model."""
+    commit: Free[Text | None] = None
+    """The commit of a hub model, which a run records here. If it is given, it is the one that is \
+loaded, and any `revision` must lead to it."""
     trust_remote_code: Free[bool] = False
     """Run the Python code that comes with `pretrained`."""
     reinit_fraction: Fraction = 0.0
@@ -93,7 +96,7 @@ parallelism strategy."""
             raise ValueError(
                 f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads})"
             )
-        for key in ("revision", "reinit_fraction"):
+        for key in ("revision", "commit", "reinit_fraction"):
             if getattr(self, key):
                 raise ValueError(f"model.{key} has no meaning without model.pretrained")
 

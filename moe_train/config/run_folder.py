@@ -31,6 +31,11 @@ class RunFolder(NamedTuple):
         return self.path / "status.json"
 
     @property
+    def destination(self) -> Path:
+        """Where in MLflow it goes."""
+        return self.path / "mlflow.json"
+
+    @property
     def loads(self) -> Path:
         return self.path / "loads.bin"
 

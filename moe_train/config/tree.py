@@ -7,6 +7,7 @@ Scalars stay text until the schema types them. So `3e-4` is a number where a num
 import copy
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -45,11 +46,29 @@ def check_size(tree: object, where: object) -> None:
         children = (child for node in level for child in _children(node))
         level = list(islice(children, limits.CONFIG_VALUES + 1))
         if (seen := seen + len(level)) > limits.CONFIG_VALUES:
-            raise UserError(
-                f"{where} has over {limits.CONFIG_VALUES:,} values; for many files, name a folder"
-            )
+            raise _too_many(where)
     if level:
         raise too_deep(where)
+
+
+def _check_size_while_parsing(text: str | bytes, where: object) -> None:
+    """Stops at the limit, and with libyaml is many times as fast as our loader."""
+    values, depth = -1, 0  # the whole is no value of its own
+    with suppress(yaml.YAMLError, UnicodeError):  # the loader decides what is valid, and says why
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            values += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if values > limits.CONFIG_VALUES:
+                raise _too_many(where)
+            if depth > limits.CONFIG_DEPTH + 1:
+                raise too_deep(where)
+
+
+def _too_many(where: object) -> UserError:
+    return UserError(
+        f"{where} has over {limits.CONFIG_VALUES:,} values; for many files, name a folder"
+    )
 
 
 def too_deep(where: object) -> UserError:
@@ -81,6 +100,7 @@ def read_settings(path: Path) -> bytes:
 
 
 def _load(text: str | bytes, where: object) -> Any:
+    _check_size_while_parsing(text, where)
     try:
         loader = _Loader(text)
         if (node := loader.get_single_node()) is None:

@@ -1,5 +1,6 @@
 """Types a tree of settings, and turns what the schema rejects into one plain message."""
 
+import reprlib
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from moe_train import limits
 from moe_train.config.data import SourceConfig
 from moe_train.config.fields import OnResume, Section
 from moe_train.config.routing import ExtraLossConfig, GroupConfig
@@ -24,12 +26,37 @@ NAMED_ENTRIES: dict[str, type[Section]] = {
     "train.callbacks": CallbackConfig,
 }
 
+_QUOTER = reprlib.Repr()  # a value may be megabytes long
+_QUOTER.maxstring = _QUOTER.maxother = 200
+
 
 def validate(tree: Tree) -> Config:
     try:
-        return Config.model_validate(_without_nulls(tree, Config))
+        config = Config.model_validate(_without_nulls(tree, Config))
     except ValidationError as error:
         raise UserError(_explain(error.errors())) from error
+    _check_limits(config)
+    return config
+
+
+def _check_limits(config: Config) -> None:
+    model, data = config.model, config.data
+    routed = len(set(model.moe.layers or ())) or model.layers - model.moe.dense_layers
+    sizes = {
+        "model.layers": (model.layers, limits.LAYERS),
+        "model.hidden_size": (model.hidden_size, limits.WIDTH),
+        "model.heads": (model.heads, limits.WIDTH),
+        "model.head_size": (model.head_size, limits.WIDTH),
+        f"model.moe.experts times {routed:,} MoE layer(s)": (
+            model.moe.experts * routed,
+            limits.ROUTED_EXPERTS,
+        ),
+        "data.seq_len": (data.seq_len, limits.SEQUENCE_LENGTH),
+        "data.vocab_size": (data.vocab_size * (data.tokenizer == "bpe"), limits.BPE_VOCABULARY),
+    }
+    for key, (size, limit) in sizes.items():
+        if size > limit:
+            raise UserError(f"{key} is {size:,}, over the limit of {limit:,}; lower it")
 
 
 def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
@@ -83,7 +110,7 @@ def _without_nulls(tree: Any, section: type[Section]) -> Any:
 def _explain(errors: list[ErrorDetails]) -> str:
     # A misspelt key explains the errors that it causes.
     first = min(errors, key=lambda error: error["type"] != "extra_forbidden")
-    key = _key(first)
+    key, given = _key(first), _QUOTER.repr(first["input"])
     if first["type"] == "extra_forbidden":
         return _unknown_key(key, first["input"])
     if first["type"] == "value_error":
@@ -92,14 +119,14 @@ def _explain(errors: list[ErrorDetails]) -> str:
     if first["type"] == "missing":
         return f"{key} is missing"
     if first["type"] in ("model_type", "dict_type"):
-        return f"{key} holds further keys, not the value {first['input']!r}; write {key}.KEY=VALUE"
+        return f"{key} holds further keys, not the value {given}; write {key}.KEY=VALUE"
     wanted = dict.fromkeys(
         error["msg"].removeprefix("Input should be ").partition(", unable")[0]
         for error in errors
         if _key(error) == key
     )
     verb = "must be " if first["msg"].startswith("Input should be ") else "is invalid: "
-    return f"{key} {verb}{' or '.join(wanted)}; got {first['input']!r}"
+    return f"{key} {verb}{' or '.join(wanted)}; got {given}"
 
 
 def _key(error: ErrorDetails) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
@@ -140,8 +142,29 @@ def without_memory() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with torch.random.fork_rng([]), register_module_parameter_registration_hook(to_meta):
+    with (
+        torch.random.fork_rng([]),
+        register_module_parameter_registration_hook(to_meta),
+        _Unallocated(),
+    ):
         yield
+
+
+class _Unallocated(TorchFunctionMode):
+    """A parameter starts as `torch.empty`, and Linux refuses even to reserve a very large one.
+
+    Smaller ones are left alone, since they may be buffers.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and args:
+            shape = args[0] if isinstance(args[0], tuple | list) else args
+            if math.prod(shape) >= 2**60:  # its bytes would overflow torch's count of them
+                raise UserError(f"no tensor can have the shape {list(shape)}; lower those sizes")
+            if math.prod(shape) >= 2**28:
+                kwargs = kwargs | {"device": "meta"}
+        return func(*args, **kwargs)
 
 
 def own_tensors(model: nn.Module) -> dict[str, Tensor]:

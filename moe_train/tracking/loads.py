@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_train.errors import TrainingError, UserError
+from moe_train.errors import UserError
+from moe_train.files import writing
 
 FORMAT_VERSION = 1
 
@@ -23,15 +24,12 @@ class Loads(NamedTuple):
 def append_loads(
     path: Path, step: int, layers: list[int], groups: dict[str, int], load: NDArray[Any]
 ) -> None:
-    try:
-        with path.open("ab") as file:
-            if not file.tell():
-                header = {"layers": layers, "experts": load.shape[1], "groups": groups}
-                line = json.dumps({"format_version": FORMAT_VERSION, **header}) + "\n"
-                file.write(line.encode())
-            file.write(np.array((step, load), _record(*load.shape)).tobytes())
-    except OSError as error:
-        raise TrainingError(f"cannot write {path}: {error.strerror}") from error
+    with writing(path), path.open("ab") as file:
+        if not file.tell():
+            header = {"layers": layers, "experts": load.shape[1], "groups": groups}
+            line = json.dumps({"format_version": FORMAT_VERSION, **header}) + "\n"
+            file.write(line.encode())
+        file.write(np.array((step, load), _record(*load.shape)).tobytes())
 
 
 def read_loads(path: Path) -> Loads | None:

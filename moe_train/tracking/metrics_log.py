@@ -8,26 +8,24 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_train.errors import TrainingError
+from moe_train.files import writing
 
 
 class MetricsLog:
     def __init__(self, path: Path, step: int | None = None) -> None:
         """To continue after `step`, drop what an earlier attempt wrote later."""
         self._path = path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        if step is not None:
-            os.truncate(path, _end_of_step(path, step))
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            if step is not None:
+                os.truncate(path, _end_of_step(path, step))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity.
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        try:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
-        except OSError as error:
-            raise TrainingError(f"cannot write {self._path}: {error.strerror}") from error
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")
 
 
 def has_steps_after(path: Path, step: int) -> bool:

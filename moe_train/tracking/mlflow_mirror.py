@@ -3,26 +3,21 @@
 import json
 import re
 import time
-import uuid
 from collections.abc import Iterator
-from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Metric, Param, RunTag
 
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.tree import flatten
 from moe_train.tracking.metrics_log import read_metrics
-from moe_train.tracking.mlflow_link import local_database, tracking_uri
+from moe_train.tracking.mlflow_destination import Destination
+from moe_train.tracking.mlflow_lookup import find_run
 from moe_train.tracking.status import Status
 
-_ID_TAG = "moe_train.run_id"
-_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the one for traces
 # MLflow's limits.
 _METRICS_PER_BATCH, _PARAMS_PER_BATCH, _VALUE_CHARS, _NAME_CHARS = 1000, 100, 6000, 240
 
@@ -49,17 +44,9 @@ class MlflowMirror:
         self._started = False
         config = yaml.safe_load(folder.config.read_bytes())
         record = json.loads(folder.record.read_bytes())
-        database = local_database(folder)
-        # Two runs that create one database at the same time would break it.
-        with FileLock(database.with_name(".mlflow.db.lock")) if database else nullcontext():
-            self._client = MlflowClient(tracking_uri(folder))
-            experiment, tags = self._experiment(config["log"]["experiment"], database), {}
-            if folder.sweep.exists():
-                sweep_id = json.loads(folder.sweep.read_bytes())["id"]
-                parent = self._find_or_create(experiment, sweep_id, folder.sweep.parent.name, {})
-                tags["mlflow.parentRunId"] = self.parent_id = parent.info.run_id
-            name = config["run"]["name"] or folder.path.absolute().name
-            run = self._find_or_create(experiment, record["id"], name, tags)
+        destination = Destination.of(folder) or Destination(experiment=config["log"]["experiment"])
+        name = config["run"]["name"] or folder.path.absolute().name
+        self._client, run, self._sweep_id = find_run(folder, destination, record["id"], name)
         self.run_id = run.info.run_id
         self._sent = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self._status: Status | None = None
@@ -95,18 +82,26 @@ class MlflowMirror:
         self._alarms = len(status.alarms)
         self._rollbacks = len(status.rollbacks)
 
+    def finish(self, status: str) -> None:
+        self._client.set_terminated(self.run_id, status)
+
+    def send_config(self) -> None:
+        self._upload(self.run_id, self._folder.config, self._folder.record)
+
+    def send_report(self) -> None:
+        self._upload(self.run_id, self._folder.report, self._folder.heat_map)
+
     def finish_sweep(self) -> None:
         """That of which this run is a trial."""
-        report = RunFolder(self._folder.sweep.parent).report
-        self._end(self.parent_id, "FINISHED", report, self._folder.sweep)
+        sweep = self._folder.sweep
+        assert self._sweep_id
+        self._client.set_terminated(self._sweep_id, "FINISHED")
+        self._upload(self._sweep_id, RunFolder(sweep.parent).report, sweep)
 
-    def finish(self, status: str) -> None:
-        self._end(self.run_id, status, self._folder.report, self._folder.heat_map)
-
-    def _end(self, run_id: str, status: str, *artifacts: Path) -> None:
+    def _upload(self, run_id: str, *artifacts: Path) -> None:
+        """They go to a store of their own, which may fail while the server works."""
         for path in filter(Path.exists, artifacts):
             self._client.log_artifact(run_id, str(path))
-        self._client.set_terminated(run_id, status)
 
     def _send_settings(
         self, settings: dict[str, Any], facts: dict[str, str], sent: dict[str, str]
@@ -121,8 +116,6 @@ class MlflowMirror:
         for start in range(0, max(len(params), len(tags)), _PARAMS_PER_BATCH):
             batch = slice(start, start + _PARAMS_PER_BATCH)
             self._client.log_batch(self.run_id, params=params[batch], tags=tags[batch])
-        for path in (self._folder.config, self._folder.record):
-            self._client.log_artifact(self.run_id, str(path))
 
     def _parts(self, key: str, value: object) -> Iterator[tuple[str, str]]:
         """A long value goes on in `key.part2`, `key.part3` and so on."""
@@ -140,15 +133,3 @@ class MlflowMirror:
                     self._sent[name] = step
                     yield Metric(name, float("nan" if value is None else value), now, step)
             self._offset = offset
-
-    def _experiment(self, name: str, database: Path | None) -> str:
-        if experiment := self._client.get_experiment_by_name(name):
-            return str(experiment.experiment_id)
-        artifacts = database and database.with_name("mlartifacts").as_uri()
-        return str(self._client.create_experiment(name, artifacts, _TRAINING_VIEW))
-
-    def _find_or_create(self, experiment: str, own_id: str, name: str, tags: dict[str, str]) -> Run:
-        query = f"tags.`{_ID_TAG}` = '{uuid.UUID(own_id).hex}'"
-        if found := self._client.search_runs([experiment], query):
-            return found[0]
-        return self._client.create_run(experiment, tags={_ID_TAG: own_id, **tags}, run_name=name)

@@ -50,6 +50,15 @@ def test_a_model_far_beyond_this_machine_is_planned_with_the_textbook_sharding()
     assert memory["zero2+ep64"].weights < memory["zero2"].weights / 10
 
 
+def test_so_is_one_whose_matrices_the_system_would_not_even_reserve():
+    width, sizes = 10**6, "model={layers: 1, heads: 2, kv_heads: 2, mlp_size: 4, moe: {experts: 0}}"
+    plan = moe_train.plan(None, sizes, f"model.hidden_size={width}")
+    # Attention, the MLP, the embedding and the output, three norms, and Q's and K's of half width.
+    assert plan.total_parameters == 4 * width**2 + (3 * 4 + 2 * 2048 + 3 + 1) * width
+    with pytest.raises(moe_train.UserError, match="no tensor can have the shape"):
+        moe_train.plan(None, "model.moe.expert_size=1e18")
+
+
 def test_the_command_prints_the_json_that_deepspeed_would_get(capsys):
     arguments = ["plan", "tiny", "train.micro_batch_size=2", "--ranks", "4", "--deepspeed", "zero3"]
     assert main(arguments) == 0

@@ -1,4 +1,7 @@
-"""A real MLflow server, behind a gate that can refuse, stall or pass its traffic."""
+"""A real MLflow server, behind a gate that can refuse, stall or pass its traffic.
+
+Also an artifact store that fails, and a feeding process that is killed.
+"""
 
 import os
 import selectors
@@ -10,12 +13,15 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
+from mlflow import MlflowClient
 
 import moe_train
 from moe_train.training.callbacks.progress import Progress
-from tests.support.mlflow import assert_has_every_metric_once
+from tests.support.mlflow import assert_has_every_metric_once, only_run
 from tests.support.ports import reserved_port
 
 
@@ -86,7 +92,7 @@ class Relay(socketserver.BaseRequestHandler):
 
 
 def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
-    quick, server_port, monkeypatch, caplog
+    quick, server_port, monkeypatch, caplog, capsys
 ):
     gate, on_step = Gate(server_port), Progress.on_step
     threading.Thread(target=gate.serve_forever, daemon=True).start()
@@ -108,7 +114,8 @@ def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
                 wait_for(lambda: "MLflow failed" in caplog.text)
 
     monkeypatch.setattr(Progress, "on_step", with_outages)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{gate.server_address[1]}")
+    uri = f"http://me:hunter2@127.0.0.1:{gate.server_address[1]}"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     try:
         run = moe_train.train(None, *quick, "train.steps=22", "log.mlflow=true")
     finally:
@@ -116,3 +123,64 @@ def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
         gate.server_close()
     assert "does not have the whole run" not in caplog.text
     assert_has_every_metric_once(f"http://127.0.0.1:{server_port}", run.dir)
+    printed = caplog.text + "".join(capsys.readouterr())
+    assert "http://me:***@127.0.0.1" in printed
+    assert "hunter2" not in printed
+    assert not [f for f in run.dir.rglob("*") if f.is_file() and b"hunter2" in f.read_bytes()]
+
+
+def feeder():
+    children = psutil.Process().children()
+    with suppress(psutil.Error):
+        return next((c for c in children if "mlflow_feeder" in " ".join(c.cmdline())), None)
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/store.db")
+    return uri
+
+
+def after_step_2(monkeypatch, act):
+    on_step = Progress.on_step
+
+    def and_then(self, run, result):
+        on_step(self, run, result)
+        if run.step == 2:
+            act()
+
+    monkeypatch.setattr(Progress, "on_step", and_then)
+
+
+def test_a_killed_feeder_is_replaced_and_a_broken_artifact_store_costs_no_metric(
+    quick, store, tmp_path, monkeypatch, caplog
+):
+    (tmp_path / "a file").touch()
+    MlflowClient(store).create_experiment("moe-train", str(tmp_path / "a file" / "artifacts"))
+
+    def kill_the_feeder():
+        wait_for(feeder)
+        feeder().kill()
+
+    after_step_2(monkeypatch, kill_the_feeder)
+    run = moe_train.train(None, *quick, "log.mlflow=true")
+    assert only_run(store)[1].info.status == "FINISHED"
+    assert_has_every_metric_once(store, run.dir)
+    assert "artifact store failed" in caplog.text
+    assert "does not have the whole run" in caplog.text
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_a_feeder_at_work_leaves_no_run_running(quick, store, monkeypatch, number):
+    client = MlflowClient(store)
+    experiment = client.create_experiment("moe-train", str(Path("artifacts").absolute()))
+
+    def signal_the_feeder():
+        wait_for(lambda: any(run.data.metrics for run in client.search_runs([experiment])))
+        feeder().send_signal(number)
+
+    after_step_2(monkeypatch, signal_the_feeder)
+    run = moe_train.train(None, *quick, "log.mlflow=true")
+    assert only_run(store)[1].info.status == "FINISHED"
+    assert_has_every_metric_once(store, run.dir)

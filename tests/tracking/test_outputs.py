@@ -5,7 +5,7 @@ import pytest
 
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog, read_metrics
-from moe_train.tracking.mlflow_link import without_password
+from moe_train.tracking.passwords import without_password
 
 
 @pytest.mark.parametrize("tail", [b"", b'{"step": 4, "a"', b"\0\0\0\n"])

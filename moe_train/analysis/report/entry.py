@@ -11,7 +11,7 @@ from moe_train.analysis.report.heat_maps import HeatMaps
 from moe_train.analysis.report.history import read_history
 from moe_train.analysis.report.single import single_page
 from moe_train.errors import UserError
-from moe_train.files import user_path, write_atomically
+from moe_train.files import user_path, write_atomically, writing
 from moe_train.tracking.loads import read_loads
 
 
@@ -30,7 +30,8 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
     maps = HeatMaps.of(loads) if (loads := read_loads(run.folder.loads)) else None
     path = _write("run.html", single_page(run, maps), user_path(out or run.folder.report))
     if maps and not out:
-        maps.save(run.folder.heat_map)
+        with writing(run.folder.heat_map):
+            maps.save(run.folder.heat_map)
     return path
 
 

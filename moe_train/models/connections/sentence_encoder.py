@@ -1,18 +1,24 @@
 """A frozen sentence encoder. It is no part of a model, so no engine shards, casts or saves it."""
 
 import hashlib
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import cached_file, extract_commit_hash
 
 from moe_train.errors import UserError, first_line
 
 
 class SentenceEncoder:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        options = {"revision": revision, "trust_remote_code": False}
+        self.revision: str | None = None  # for a hub model, the commit that is loaded
         try:
+            if not Path(name).is_dir():
+                config = cached_file(name, "config.json", revision=revision)
+                self.revision = extract_commit_hash(config, None) or revision
+            options = {"revision": self.revision, "trust_remote_code": False}
             self._model, report = AutoModel.from_pretrained(
                 name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
             )
@@ -29,7 +35,6 @@ class SentenceEncoder:
                 "give a model such as BERT"
             )
         self.width: int = self._model.config.hidden_size
-        self.revision: str | None = getattr(self._model.config, "_commit_hash", None)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

@@ -9,7 +9,7 @@ from moe_train.config.named_layouts import check_count
 from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.tools.sweep.plan import SweepPlan
-from moe_train.tools.sweep.space import read_space
+from moe_train.tools.sweep.space import check_grid, read_space
 
 if TYPE_CHECKING:
     from moe_train.tools.sweep.runner import SweepResult
@@ -49,6 +49,8 @@ def sweep(
         raise UserError(
             "a search trains one seed for each trial; repeat the best with --seeds afterwards"
         )
+    if not trials:
+        check_grid(space)
     base = load_config(config, *overrides)
     folder = user_path(base.run.dir or f"runs/{source_name(config, base)}-sweep").absolute()
     plan = SweepPlan(

@@ -1,9 +1,11 @@
 """A sweep's settings, and the job of each of its trials."""
 
 import os
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from moe_train import limits
 from moe_train.config.deepspeed_file import read_deepspeed
 from moe_train.config.job import Inherited, Job, plan_job
 from moe_train.config.layout import Layout
@@ -73,7 +75,7 @@ class SweepPlan(NamedTuple):
             for key, values in self.space.items()
         }
         faults = []
-        for point in grid(ends, self.cases):
+        for point in islice(grid(ends, self.cases), limits.SWEEP_GRID):
             if (fault := self.fault(point)) is None:
                 self.points()
                 return

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 from moe_train.analysis.report.comparison import Entry, are_comparable, ranked
 from moe_train.analysis.report.entry import write_comparison
@@ -18,6 +20,7 @@ from moe_train.files import write_atomically
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Point
 from moe_train.tools.sweep.trials import Callbacks, run_trial
+from moe_train.tracking.mlflow_destination import child_environment
 from moe_train.tracking.mlflow_link import finish_sweep
 from moe_train.tracking.notices import showing_notices
 from moe_train.training.run_dir.claim import lock_folder
@@ -64,7 +67,7 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
             logger.info("%s: validation loss %.4f", name, runs[-1][1].last("val/loss"))
         return failure
 
-    with showing_notices(), ExitStack() as held:
+    with showing_notices(), patch.dict(os.environ, child_environment()), ExitStack() as held:
         _claim(plan, held)
         for point in plan.points():  # now, and not after the hours that the others may take
             if fault := plan.fault(point):

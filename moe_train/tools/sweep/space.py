@@ -8,6 +8,7 @@ from hashlib import blake2b
 from itertools import product
 from typing import Any, NamedTuple
 
+from moe_train import limits
 from moe_train.config.schema import Config
 from moe_train.config.seams import ROUTERS
 from moe_train.config.tree import flatten, parse_override
@@ -89,6 +90,15 @@ def point_at(values: Mapping[str, Any], cases: Mapping[str, str]) -> Point:
             _check_key(key)
     label = " ".join([*([values[CASE]] if CASE in values else []), *varied])
     return Point(label or "base", (*own, *varied))
+
+
+def check_grid(space: Space) -> None:
+    size = math.prod(len(values) for values in space.values() if isinstance(values, list))
+    if size > limits.SWEEP_GRID:
+        raise UserError(
+            f"the grid has {size:,} configs, over the limit of {limits.SWEEP_GRID:,}; list fewer "
+            "values, or search it with --trials N"
+        )
 
 
 def grid(space: Space, cases: Mapping[str, str]) -> Iterator[Point]:

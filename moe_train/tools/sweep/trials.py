@@ -10,6 +10,7 @@ from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError, UserError
+from moe_train.files import writing
 from moe_train.tools.local_ranks import run_on_ranks
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Point
@@ -29,7 +30,8 @@ def run_trial(plan: SweepPlan, point: Point, seed: int, callbacks: Callbacks) ->
         if (status := Status.of(folder)) and status.outcome == "finished":
             return None
         job, origin = with_origin(partial(plan.job, point, seed))
-        folder.path.mkdir(exist_ok=True)
+        with writing(folder.path):
+            folder.path.mkdir(exist_ok=True)
         run_on_ranks(job, partial(_train, job, origin, folder.path / "console.log", callbacks))
     except (UserError, TrainingError) as error:
         return str(error).strip().rpartition("\n")[2]
@@ -37,7 +39,7 @@ def run_trial(plan: SweepPlan, point: Point, seed: int, callbacks: Callbacks) ->
 
 
 def _train(job: Job, origin: Origin, log: Path, callbacks: Callbacks, ranks: Ranks) -> None:
-    with log.open("a") as file:
+    with writing(log), log.open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
             os.dup2(file.fileno(), stream.fileno())

@@ -1,9 +1,17 @@
 """Writes a torch profiler trace of a range of steps."""
 
+import logging
+import tempfile
+from pathlib import Path
+
 from torch import profiler
 
+from moe_train.errors import TrainingError
+from moe_train.files import writing
 from moe_train.records import StepResult
 from moe_train.training.callbacks.callback import Callback, Run
+
+logger = logging.getLogger(__name__)
 
 
 class Profiling(Callback):
@@ -22,6 +30,19 @@ class Profiling(Callback):
         if run.step in (steps[1], run.steps) or run.stopping:
             path = run.dir / f"trace-rank{run.rank}.json"
             self._profile.stop()
-            self._profile.export_chrome_trace(str(path))
+            try:
+                _export(self._profile, path)
+                run.print("profile", f"wrote {path}")
+            except TrainingError as error:
+                logger.warning("%s; training goes on without the trace", error)
             self._profile = None
-            run.print("profile", f"wrote {path}")
+
+
+def _export(profile: profiler.profile, path: Path) -> None:
+    with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".trace-") as scratch:
+        profile.export_chrome_trace(str(draft := Path(scratch, path.name)))
+        # On a full disk torch leaves a part, under either of two names, and raises nothing.
+        for written in Path(scratch).iterdir():
+            with written.open("a") as file:
+                file.write("\n")
+        draft.replace(path)

@@ -1,5 +1,6 @@
 """Takes a run folder for one run."""
 
+import logging
 import socket
 from contextlib import ExitStack
 from itertools import count
@@ -13,6 +14,8 @@ from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.training.run_dir.record import changed_keys
+
+logger = logging.getLogger(__name__)
 
 RUNS = Path("runs")
 
@@ -55,7 +58,16 @@ def _is_free_for(folder: RunFolder, config: Config, steps: int) -> bool:
     if not folder.path.exists():
         return True
     unfinished = max(saved_steps(folder), default=0) < steps
-    return config.run.resume == "auto" and unfinished and not changed_keys(folder, config)
+    if config.run.resume != "auto" or not unfinished:
+        return False
+    if (changes := changed_keys(folder, config)) == ["model.commit"]:
+        logger.warning(
+            "%s has changed on the hub, so this is a new run. To resume the unfinished one, run: "
+            "moe-train train %s",
+            config.model.pretrained,
+            folder.path,
+        )
+    return not changes
 
 
 def lock_folder(folder: RunFolder, held: ExitStack) -> bool:

@@ -14,7 +14,7 @@ from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, differences, flatten, read_yaml, to_yaml
 from moe_train.config.validation import on_resume, validate
 from moe_train.errors import UserError
-from moe_train.files import remove_folder, write_atomically
+from moe_train.files import publish_folder, remove_folder, write_atomically, writing
 from moe_train.tracking.loads import truncate_loads
 from moe_train.tracking.metrics_log import MetricsLog, has_steps_after
 
@@ -56,6 +56,8 @@ def changed_keys(folder: RunFolder, config: Config) -> list[str]:
         stored = validate(read_yaml(folder.config)).model_dump(mode="json")
     except UserError:
         return list(flatten(ours))
+    if stored["model"]["commit"] is None:  # it may be from before commits were recorded
+        ours["model"]["commit"] = None
     return [key for key in differences(ours, stored) if key != "run.dir"]
 
 
@@ -83,9 +85,16 @@ def _read_record(folder: RunFolder) -> tuple[str, str | None]:
 def keep_abandoned(folder: RunFolder) -> Path:
     """Copy the records of steps that are about to be redone."""
     aside = next(p for n in count(1) if not (p := folder.path / f"abandoned-{n}").exists())
-    aside.mkdir()
-    for path in filter(Path.exists, (folder.metrics, folder.config, folder.status, folder.loads)):
-        shutil.copy(path, aside)
+    draft = folder.path / ".abandoned.partial"
+    records = folder.metrics, folder.config, folder.status, folder.loads
+    with writing(aside):
+        try:
+            draft.mkdir(exist_ok=True)
+            for path in filter(Path.exists, records):
+                shutil.copyfile(path, draft / path.name)
+            publish_folder(draft, aside)
+        finally:
+            remove_folder(draft)
     return aside
 
 

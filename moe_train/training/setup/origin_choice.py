@@ -3,10 +3,13 @@
 from collections.abc import Callable
 
 from moe_train.checkpoint.catalog import open_trained, saved_steps
+from moe_train.checkpoint.pretrained import hub_commit
 from moe_train.config.job import Inherited, Job
+from moe_train.config.model import ModelConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.files import user_path
+from moe_train.errors import UserError
+from moe_train.files import anchored, user_path
 from moe_train.training.setup.origin import FromCheckpoint, Origin
 from moe_train.training.setup.pretrained_origin import open_pretrained
 
@@ -14,18 +17,34 @@ from moe_train.training.setup.pretrained_origin import open_pretrained
 def with_origin(plan: Callable[[Inherited], Job]) -> tuple[Job, Origin]:
     """Plan a job, and plan it again with what its origin decides."""
     job = plan({})
-    origin = _open_origin(job.config)
-    settings = origin.settings(job.config)
+    origin, pinned = _open_origin(job.config)
+    settings = {**origin.settings(job.config), **pinned}
     return plan(settings) if settings else job, origin
 
 
-def _open_origin(config: Config) -> Origin:
-    """Once the run has a checkpoint, that stands in for what it started from, which may be gone."""
+def _open_origin(config: Config) -> tuple[Origin, Inherited]:
+    """And a hub model's commit.
+
+    Once the run has a checkpoint, that stands in for what it started from, which may be gone.
+    """
     run = config.run
     if not (run.init_from or config.model.pretrained):
-        return Origin()
+        return Origin(), {}
     if run.dir and saved_steps(RunFolder(user_path(run.dir))):
-        return FromCheckpoint(open_trained(run.dir))
+        return FromCheckpoint(open_trained(run.dir)), {}
     if run.init_from:
-        return FromCheckpoint(open_trained(run.init_from))
-    return open_pretrained(config.model)
+        return FromCheckpoint(open_trained(run.init_from)), {}
+    model, commit = config.model, _commit(config.model)
+    origin = open_pretrained(model.model_copy(update={"revision": commit or model.revision}))
+    return origin, {"model.commit": (commit, str(model.pretrained))}
+
+
+def _commit(model: ModelConfig) -> str | None:
+    commit = hub_commit(anchored(str(model.pretrained)), model.revision or model.commit)
+    if model.commit not in (None, commit):
+        now = f"{model.revision or model.commit} is now {commit}" if commit else "is a folder"
+        raise UserError(
+            f"model.commit is {model.commit}, but {model.pretrained} {now}; set model.commit=null "
+            "to take that, or model.revision=null to load that commit from the hub"
+        )
+    return commit

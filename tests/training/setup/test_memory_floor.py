@@ -1,0 +1,146 @@
+"""The lower bound on a run's memory, and what it is compared with."""
+
+import resource
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import moe_train
+from moe_train import UserError
+from moe_train.cli import main
+from moe_train.config.named_layouts import job_on
+from moe_train.engines.distributed import capacity
+from moe_train.training.setup.memory_floor import (
+    check_memory,
+    check_memory_without_vocabulary,
+    memory_floor,
+)
+from moe_train.training.setup.origin import Origin
+
+CPU, GB = torch.device("cpu"), 10**9
+# A billion parameters, to within 0.1%, of which 99.9% are the experts'.
+BILLION = "model={hidden_size: 256, layers: 1, moe: {experts: 100, expert_size: 13020}}"
+
+
+def planned(layout, *overrides, ranks=4):
+    job = job_on(layout, None, ("train.precision=fp32", "data.vocab_size=257", *overrides), ranks)
+    return job, Origin().model(job.config, None)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Lays out Linux's files for a machine, and for control groups by their paths."""
+
+    def lay_out(memory, swap=0, groups="0::/\n", files=None):
+        sizes = f"MemTotal: {memory // 1024} kB\nSwapTotal: {swap // 1024} kB\n"
+        own = {f"cgroup/{name}": limit for name, limit in (files or {}).items()}
+        for name, text in {"proc/meminfo": sizes, "proc/self/cgroup": groups, **own}.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(capacity, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(capacity, "_CGROUPS", tmp_path / "cgroup")
+    return lay_out
+
+
+@pytest.mark.parametrize(
+    ("layout", "overrides", "on_gpu", "on_device", "offloaded"),
+    [
+        ("ddp", (), False, 4 + 4 + 8, 0),
+        ("ddp", ("optim.name=sgd",), False, 4 + 4, 0),
+        ("ddp", ("train.freeze=experts",), False, 4, 0),
+        ("fsdp", (), False, 16 / 4, 0),
+        ("zero0+ep4", (), False, 16 / 4, 0),
+        ("zero2", ("train.precision=bf16",), True, 2 + 12 / 4, 0),
+        ("zero2_offload", ("train.precision=bf16",), True, 2, 12 / 4),
+        ("zero3_offload", (), False, 16 / 4, 0),
+    ],
+)
+def test_the_bytes_for_each_parameter_are_the_textbooks(
+    layout, overrides, on_gpu, on_device, offloaded
+):
+    floor = memory_floor(*planned(layout, BILLION, *overrides), on_gpu)
+    assert (floor.on_device / GB, floor.offloaded / GB) == pytest.approx(
+        (on_device, offloaded), rel=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("sizes", "advice"),
+    [
+        (["model.hidden_size=100000"], r"model.hidden_size \(100000\), model.layers \(4\)"),
+        (["model.moe.expert_size=1e9"], r"model.moe.expert_size \(1000000000\)"),
+        (["model.moe.shared_experts=1e6"], r"model.moe.shared_experts \(1000000\)"),
+        (["model.heads=100000", "model.head_size=1024"], r"model.heads \(100000\)"),
+        (["train={batch_size: 1e9, micro_batch_size: 1e9}"], r"micro_batch_size \(1000000000\)"),
+        (["data.seq_len=1e6", "model.attention=eager"], "model.attention=sdpa"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_told_which_keys_matter(machine, sizes, advice):
+    machine(64 * GB)
+    job = job_on("single", None, ("train.precision=fp32", *sizes), 1)
+    with pytest.raises(UserError, match=f"needs at least .* with swap, 64.0 GB.*{advice}"):
+        check_memory_without_vocabulary(job, Origin(), CPU)
+
+
+V1, V2 = "4:memory:/job/step\n0::/", "0::/job/step"
+
+
+@pytest.mark.parametrize(
+    ("memory", "swap", "groups", "files", "fits"),
+    [
+        (17, 0, V2, {"job/memory.max": "max"}, True),
+        (15, 0, V2, {}, False),
+        (15, 2, V2, {}, True),
+        (99, 0, V2, {"job/memory.max": 15 * GB}, False),
+        (99, 2, V2, {"job/memory.max": 15 * GB}, True),
+        (99, 2, V2, {"job/memory.max": 15 * GB, "job/memory.swap.max": 0}, False),
+        (99, 0, V2, {"other/memory.max": GB}, True),
+        (99, 0, V1, {"memory/memory.limit_in_bytes": 15 * GB}, False),
+        (99, 2, V1, {"memory/job/step/memory.limit_in_bytes": 15 * GB}, True),
+        (99, 2, V1, {"memory/job/step/memory.memsw.limit_in_bytes": 15 * GB}, False),
+    ],
+)
+def test_swap_and_control_groups_count(machine, memory, swap, groups, files, fits):
+    machine(memory * GB, swap * GB, groups, files)
+    assert (min(capacity.machine_memory(), capacity.process_memory()) > 16 * GB) == fits
+
+
+def test_the_ranks_of_one_machine_share_it_but_a_gpu_holds_only_its_own(machine, monkeypatch):
+    machine(10 * GB)
+    job, model = planned("fsdp", BILLION)
+    check_memory(job, model, CPU)  # one rank on each of four machines
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    with pytest.raises(UserError, match=r"at least 16\.0 GB of memory, but this machine has"):
+        check_memory(job, model, CPU)
+    gpu = SimpleNamespace(total_memory=5 * GB)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    check_memory(job, model, torch.device("cuda"))
+    gpu.total_memory = 3 * GB
+    with pytest.raises(UserError, match=r"at least 4\.0 GB of memory, but the GPU has 3\.0"):
+        check_memory(job, model, torch.device("cuda"))
+
+
+def test_a_finished_run_is_not_refused_where_it_would_not_fit(machine, finished_run):
+    machine(1024)
+    check_memory(*planned("single", f"run.dir={finished_run.dir}"), CPU)
+    with pytest.raises(UserError, match="needs at least"):
+        check_memory(*planned("single"), CPU)
+
+
+def test_an_allocation_that_fails_all_the_same_is_no_traceback(monkeypatch, capsys):
+    monkeypatch.setattr(moe_train, "train", lambda *_, **__: torch.empty(2**58))
+    assert main(["train"]) == 1
+    assert "out of memory; lower train.micro_batch_size" in capsys.readouterr().err
+
+
+def test_ulimit_counts_too(machine):
+    machine(10**6 * GB)
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (1000 * GB, before[1]))
+    try:
+        assert capacity.process_memory() == 1000 * GB
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
