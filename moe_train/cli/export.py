@@ -29,5 +29,6 @@ def run(format: str, **options: Any) -> None:
         ["wrote", str(done.dir)],
         ["loads as", f"{done.architecture}, {loading}"],
         ["checked", f"reloaded, its logits are within {done.difference:.1e} of the checkpoint's"],
+        *([f"runs in {runtime}", verdict] for runtime, verdict in done.runtimes.items()),
     ]
     print_table(rows + ([["MLflow", done.mlflow_uri]] if done.mlflow_uri else []))

@@ -15,7 +15,7 @@ from transformers import (
 from moe_train.models.connections.gated_lm import Frozen, GatedModel, GraphRecord
 from moe_train.models.connections.layers import ConnectedBlock
 from moe_train.models.connections.sentence_encoder import SentenceEncoder
-from moe_train.models.hf.export_forms import Form, stock_form
+from moe_train.models.hf.export_forms import Form, portable_form, stock_form
 from moe_train.models.transformer.routed_lm import RoutedConfig, RoutedForCausalLM
 
 
@@ -44,7 +44,7 @@ class Architecture:
 
     def export_form(self, biased: bool) -> Form | None:
         """None if there is nothing to export. `biased` says whether a selection bias is in use."""
-        return Form(self.backbone)
+        return portable_form(self.backbone, self.backbone)
 
     def extra_multiplications(self, model: PreTrainedModel) -> int:
         """For a token, beyond one for each weight."""

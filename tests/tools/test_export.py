@@ -42,6 +42,7 @@ OURS = [
     (None, "router: sigmoid, normalize: false", "Glm4Moe"),
     ("llama", "experts: 4, expert_size: 12", "Mixtral"),
     ("mistral", "experts: 4", "Mixtral"),
+    ("llama", "experts: 4, shared_experts: 2, scale: 2", "GraniteMoeShared"),
     ("llama", "experts: 4, layers: [1]", "Qwen2Moe"),
     ("qwen2", "experts: 4, shared_experts: 1", "Qwen2Moe"),
     ("qwen2", "experts: 4, router: sigmoid", "Glm4Moe"),

@@ -19,40 +19,97 @@ _COMMON = (
 )
 
 
+# Our names for the parts that another family names differently.
+_OUR_NAMES = {
+    "e_score_correction": "selection",
+    ".shared_expert.": ".shared_experts.",
+    "block_sparse_moe.router": "mlp.gate",
+    "block_sparse_moe": "mlp",
+    "shared_mlp.output_linear": "mlp.shared_experts.down_proj",
+}
+# llama.cpp takes sigmoid(x) as silu(x) / x, which is NaN at 0. This is fp16's smallest number.
+_ALMOST_ZERO = 2.0**-24
+
+Read = Callable[[str], Tensor]
+
+
 class Form(NamedTuple):
     config: PreTrainedConfig
-    converted_from: MoEConfig | None = None
+    trained: PreTrainedConfig  # the checkpoint's config
     obstacle: str | None = None  # what no stock class can express. The model then stays ours
 
-    def tensor(self, read: Callable[[str], Tensor], name: str, shape: torch.Size) -> Tensor:
+    def tensor(self, read: Read, name: str, shape: torch.Size) -> Tensor:
         """One of this form's, from those of the trained model."""
-        if (moe := self.converted_from) is None:
+        trained = self.trained
+        if self.config is trained:
             return read(name)
-        if ".shared_expert" in name and (not moe.shared_experts or "shared_expert_gate" in name):
-            return torch.zeros(shape)
-        if ".shared_expert." in name:  # Qwen2-MoE's, whose gate of zeros halves it
-            return read(name.replace("_expert.", "_experts.")) * (1 + ("down_proj" in name))
-        if name.endswith(".experts.down_proj") and moe.router == "softmax":
-            return read(name) * moe.scale
-        return read(name.replace("e_score_correction", "selection"))
+        converted = isinstance(trained, RoutedConfig)
+        if name == "lm_head.weight" and trained.tie_word_embeddings:
+            return read("model.embed_tokens.weight")
+        if self.config.model_type == "qwen2_moe":
+            biased = trained.attention_bias if converted else trained.qkv_bias
+            if name.endswith(".bias") and not biased:
+                return torch.zeros(shape)
+            if "shared_expert_gate" in name and (converted or not read(name).any()):
+                return torch.full(shape, _ALMOST_ZERO)
+        return _converted(read, _moe_of(trained), name, shape) if converted else read(name)
+
+
+def _converted(read: Read, moe: MoEConfig, name: str, shape: torch.Size) -> Tensor:
+    ours = name
+    for theirs, own in _OUR_NAMES.items():
+        ours = ours.replace(theirs, own)
+    if ".shared_expert" in name and not moe.shared_experts:
+        return torch.zeros(shape)
+    if ".shared_expert.down_proj" in name:  # Qwen2-MoE's, whose gate halves it
+        return read(ours) * 2
+    if (joined := "shared_mlp.input_linear") in name:
+        halves = (f"mlp.shared_experts.{half}_proj" for half in ("gate", "up"))
+        return torch.cat([read(name.replace(joined, half)) for half in halves])
+    if name.endswith(".experts.down_proj") and moe.router == "softmax":
+        return read(ours) * moe.scale
+    return read(ours)
+
+
+def _moe_of(ours: RoutedConfig) -> MoEConfig:
+    return MoEConfig.model_validate(ours.moe or {"experts": 0})
+
+
+def portable_form(config: PreTrainedConfig, trained: PreTrainedConfig) -> Form:
+    """With the settings that the serving engines assume of the family, and the same logits."""
+    family, changes = config.model_type, dict[str, Any]()
+    if family in ("glm4_moe", "qwen2_moe"):  # vLLM never ties the one's head, llama.cpp the other's
+        changes["tie_word_embeddings"] = False
+    if family == "qwen2_moe":  # vLLM always reads these biases
+        changes["qkv_bias"] = True
+    if family == "deepseek_v3":  # transformers needs no telling, but the engines default to V2's
+        changes |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    if family in ("glm4_moe", "deepseek_v3"):
+        changes["num_mtp_layers"] = 0  # transformers drops their weights on loading
+        if config.topk_group == config.n_group:  # which limits nothing, and llama.cpp refuses
+            changes |= {"n_group": 1, "topk_group": 1}
+    if changes:
+        config = copy.deepcopy(config)
+        config.update(changes)
+    return Form(config, trained)
 
 
 def stock_form(ours: RoutedConfig, biased: bool) -> Form:
     """`biased` says whether the routers' selection bias is in use."""
-    moe = MoEConfig.model_validate(ours.moe or {"experts": 0})
+    moe = _moe_of(ours)
     routed = moe.routed_blocks(ours.num_hidden_layers)
     dense = [block for block in range(ours.num_hidden_layers) if block not in routed]
     if ours.events:
-        return Form(ours, obstacle="columns of events")
+        return Form(ours, ours, "columns of events")
     if ours.objective != "causal":
-        return Form(ours, obstacle=f"the {ours.objective} objective")
+        return Form(ours, ours, f"the {ours.objective} objective")
     if (ours.connections or {}).get("kind") == "layers":
-        return Form(ours, obstacle="connections between layers")
+        return Form(ours, ours, "connections between layers")
     if routed and (obstacle := _obstacle(ours, moe, dense, biased)):
-        return Form(ours, obstacle=obstacle)
+        return Form(ours, ours, obstacle)
     kind, settings = _stock_settings(ours, moe, dense) if routed else ("qwen3", {})
     common = {key: getattr(ours, key) for key in _COMMON}
-    return Form(AutoConfig.for_model(kind, **copy.deepcopy(common | settings)), moe)
+    return portable_form(AutoConfig.for_model(kind, **copy.deepcopy(common | settings)), ours)
 
 
 def _obstacle(ours: RoutedConfig, moe: MoEConfig, dense: list[int], biased: bool) -> str | None:
@@ -82,7 +139,11 @@ def _obstacle(ours: RoutedConfig, moe: MoEConfig, dense: list[int], biased: bool
 
 
 def _is_mixtral(ours: RoutedConfig, moe: MoEConfig, dense: list[int]) -> bool:
-    extras = dense or moe.shared_experts or ours.qk_norm or ours.attention_bias
+    return _is_mixtral_but_for_sharing(ours, moe, dense) and not moe.shared_experts
+
+
+def _is_mixtral_but_for_sharing(ours: RoutedConfig, moe: MoEConfig, dense: list[int]) -> bool:
+    extras = dense or ours.qk_norm or ours.attention_bias
     plain = moe.router == "softmax" and moe.normalize and moe.top_k > 1
     return plain and not extras and len(set(ours.layer_types)) == 1
 
@@ -90,15 +151,21 @@ def _is_mixtral(ours: RoutedConfig, moe: MoEConfig, dense: list[int]) -> bool:
 def _stock_settings(
     ours: RoutedConfig, moe: MoEConfig, dense: list[int]
 ) -> tuple[str, dict[str, Any]]:
+    settings: dict[str, Any] = {
+        "intermediate_size": moe.expert_size,
+        "num_local_experts": moe.experts,
+        "num_experts_per_tok": moe.top_k,
+    }
     if _is_mixtral(ours, moe, dense):
         sliding = "sliding_attention" in ours.layer_types
-        return "mixtral", {
-            "intermediate_size": moe.expert_size,
-            "num_local_experts": moe.experts,
-            "num_experts_per_tok": moe.top_k,
-            "sliding_window": ours.sliding_window if sliding else None,
+        return "mixtral", settings | {"sliding_window": ours.sliding_window if sliding else None}
+    # Qwen2-MoE could express this too, but llama.cpp never normalises that family's weights.
+    if _is_mixtral_but_for_sharing(ours, moe, dense):
+        return "granitemoeshared", settings | {
+            "shared_intermediate_size": moe.shared_experts * moe.expert_size,
+            "attention_multiplier": ours.head_dim**-0.5,
         }
-    settings: dict[str, Any] = {
+    settings = {
         "moe_intermediate_size": moe.expert_size,
         "num_experts_per_tok": moe.top_k,
         "norm_topk_prob": moe.normalize and moe.top_k > 1,
@@ -117,12 +184,8 @@ def _stock_settings(
             "attention_bias": ours.attention_bias,
             "rope_parameters": ours.rope_parameters | {"partial_rotary_factor": 1.0},
             "partial_rotary_factor": 1.0,
-            "num_mtp_layers": 0,
         }
     settings |= {"num_experts": moe.experts, "mlp_only_layers": dense}
     if ours.qk_norm:
         return "qwen3_moe", settings | {"attention_bias": ours.attention_bias}
-    return "qwen2_moe", settings | {
-        "shared_expert_intermediate_size": shared * moe.expert_size,
-        "qkv_bias": ours.attention_bias,
-    }
+    return "qwen2_moe", settings | {"shared_expert_intermediate_size": shared * moe.expert_size}

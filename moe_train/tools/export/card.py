@@ -14,7 +14,11 @@ _FIGURES = r"train/(loss|tokens)|val/(loss|perplexity|bits_per_byte|path_cost)|t
 
 
 def model_card(
-    checkpoint: Checkpoint, name: str, model: PreTrainedModel, obstacle: str | None
+    checkpoint: Checkpoint,
+    name: str,
+    model: PreTrainedModel,
+    obstacle: str | None,
+    runtimes: dict[str, str],
 ) -> str:
     config, (total, active) = checkpoint.config(), count_parameters(model)
     moe, base = config.model.moe, config.model.pretrained
@@ -42,12 +46,18 @@ def model_card(
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {_as_text(name)}\n\n"
         "Trained with moe-train. The figures are the last that the run had logged.\n\n"
         "| | |\n|---|---|\n"
-        + "".join(f"| {_as_text(key)} | {_as_text(value)} |\n" for key, value in facts.items())
-        + f"\n```python\n{registering}"
+        f"{_rows(facts)}\n"
+        "| Runtime | Computes the same logits |\n|---|---|\n"
+        f"{_rows(runtimes)}\n"
+        f"```python\n{registering}"
         "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
         f"model = AutoModelForCausalLM.from_pretrained({name!r})\n```\n"
     )
+
+
+def _rows(table: dict[str, str]) -> str:
+    return "".join(f"| {_as_text(key)} | {_as_text(value)} |\n" for key, value in table.items())
 
 
 def _public(location: str) -> str:

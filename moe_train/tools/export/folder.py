@@ -17,7 +17,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from moe_train.checkpoint.catalog import open_trained
 from moe_train.config.run_folder import RunFolder
@@ -29,7 +28,9 @@ from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.hf.export_forms import Form
 from moe_train.models.hf.layer import observe_layers
 from moe_train.tools.export.card import model_card
+from moe_train.tools.export.config_files import write_configs, write_tokenizer
 from moe_train.tools.export.logit_check import compare_logits
+from moe_train.tools.export.runtimes import verdicts
 from moe_train.training.precision import DTYPES
 
 
@@ -39,6 +40,7 @@ class Exported(NamedTuple):
     needs_import: str | None  # of `moe_train.auto`, and why
     difference: float  # the largest between the reloaded logits and the checkpoint's
     mlflow_uri: str | None
+    runtimes: dict[str, str]  # whether each computes the same logits: "yes", or "no" and why
 
 
 def export_folder(
@@ -59,10 +61,11 @@ def export_folder(
     target = empty_model(copy.deepcopy(form.config), trusted=ours.is_custom_code())
     with _drafted(out) as draft:
         _write_weights(draft, _tensors(target, form, read, DTYPES[dtype]), shard_bytes)
-        _write_configs(draft, ours, target, DTYPES[dtype])
-        checkpoint.tokenizer().save_pretrained(draft)
+        write_configs(draft, target, ours.generation_config, DTYPES[dtype])
+        write_tokenizer(draft, checkpoint.tokenizer())
+        runtimes = verdicts(form, own_tokenizer=not checkpoint.config().model.pretrained)
         observe_layers(target)  # so that its idle experts can be counted
-        card = model_card(checkpoint, draft.name, target, form.obstacle)
+        card = model_card(checkpoint, draft.name, target, form.obstacle, runtimes)
         (draft / "README.md").write_text(card, encoding="utf-8")
         difference = compare_logits(checkpoint, draft, DTYPES[dtype])
     uri = None
@@ -70,7 +73,7 @@ def export_folder(
         from moe_train.tracking.mlflow_model import log_model
 
         uri = log_model(folder, out, ours=bool(form.obstacle))
-    return Exported(out, type(target).__name__, form.obstacle, difference, uri)
+    return Exported(out, type(target).__name__, form.obstacle, difference, uri, runtimes)
 
 
 def export_onnx(run: str | os.PathLike[str], out: Path) -> Exported:
@@ -78,7 +81,7 @@ def export_onnx(run: str | os.PathLike[str], out: Path) -> Exported:
     checkpoint = open_trained(run)
     with _drafted(out) as draft:
         difference = write(checkpoint, draft)
-    return Exported(out, "model.onnx", None, difference, None)
+    return Exported(out, "model.onnx", None, difference, None, {})
 
 
 @contextmanager
@@ -90,14 +93,19 @@ def _drafted(out: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=place, prefix=".export-") as scratch:
             (draft := Path(scratch, out.name)).mkdir()
             yield draft
+            for path in draft.rglob("*"):
+                if path.is_file():  # safetensors, for one, lets only the owner read its files
+                    path.chmod(draft.stat().st_mode & 0o666)
+                flush_to_disk(path)  # which may be the first to find the disk full
             out.mkdir(exist_ok=True)
             # Last the file without which nothing loads the folder.
             last = ("config.json", "model.onnx")
             for path in sorted(draft.iterdir(), key=lambda path: path.name in last):
-                flush_to_disk(path)
                 path.rename(out / path.name)
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot write {out}: {error}") from error
+        raise UserError(
+            f"cannot write {out}: {error}. Nothing was kept; make room, or choose another folder"
+        ) from error
 
 
 def _tensors(
@@ -141,19 +149,7 @@ def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]], shard_by
     for number, names in enumerate(shards):
         part = f"-{number + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         path = (folder / str(number)).rename(folder / f"model{part}.safetensors")
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it
         files |= dict.fromkeys(names, path.name)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
-def _write_configs(
-    folder: Path, ours: PreTrainedModel, target: PreTrainedModel, dtype: torch.dtype
-) -> None:
-    config = target.config
-    config.architectures, config.dtype = [type(target).__name__], dtype
-    if target.is_custom_code():
-        custom_object_save(target, folder, config=config)
-    config.save_pretrained(folder)
-    ours.generation_config.to_json_file(folder / "generation_config.json")

@@ -18,6 +18,7 @@ from moe_train.models.builder import own_tensors
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
 from moe_train.models.transformer.routed_lm import register_auto_classes
+from moe_train.tools.export.config_files import needs_eager_experts
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,8 @@ def _streamed_logits(
     model: PreTrainedModel, read: Callable[[str], Tensor], inputs: dict[str, Tensor]
 ) -> Tensor:
     """Of an empty model, whose blocks have their weights only while they run."""
+    if needs_eager_experts(model):
+        model.set_experts_implementation("eager")
     names = {id(tensor): name for name, tensor in own_tensors(model).items()}
 
     def fill(parameters: list[nn.Parameter], load: bool, *_: object) -> None:

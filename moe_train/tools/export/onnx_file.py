@@ -15,6 +15,7 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError, UserError, first_line
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.tools.export import onnx_graph
+from moe_train.tools.export.config_files import write_tokenizer
 
 _TRACED, _CHECKED = (2, 5), [(1, 1), (3, 2), (16, 11)]
 _TOLERANCE = 1e-3
@@ -60,7 +61,7 @@ def write_onnx(checkpoint: Checkpoint, folder: Path) -> float:
     if schema:
         program.model.metadata_props["columns"] = schema.model_dump_json()
     else:
-        checkpoint.tokenizer().save_pretrained(folder)
+        write_tokenizer(folder, checkpoint.tokenizer())
     program.save(folder / "model.onnx")
     return _compare(portable.units, cases, folder / "model.onnx")
 

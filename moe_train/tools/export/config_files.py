@@ -1,0 +1,100 @@
+"""The model's config and the tokenizer's files, spelt so that transformers 4.57 reads them too.
+
+It takes a default for a key that it cannot find, without a word. vLLM and llama.cpp's converter
+read these files through whichever transformers they pin.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.dynamic_module_utils import custom_object_save
+
+from moe_train.models.architectures import architecture_of
+
+_ALIGNMENT = 8  # grouped_mm needs rows of whole 16 bytes, and a model may be loaded in 16 bits
+# Of the families whose layers differ in their rotary positions, those that 4.57 has.
+_ROPE_BY_LAYER = ("gemma3_text", "olmo3")
+
+
+def write_configs(
+    folder: Path, model: PreTrainedModel, generation: GenerationConfig, dtype: torch.dtype
+) -> None:
+    config = model.config
+    config.architectures, config.dtype = [type(model).__name__], dtype
+    if model.is_custom_code():
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    generation.to_json_file(folder / "generation_config.json")
+    settings = _read(path := folder / "config.json")
+    if needs_eager_experts(model):
+        settings["experts_implementation"] = "eager"
+    if not (model.is_custom_code() or architecture_of(config).is_ours):
+        settings |= _other_spellings(config, settings) | _rope_keys(config)
+    _write(path, settings)
+
+
+def needs_eager_experts(model: PreTrainedModel) -> bool:
+    """Whether their widths would crash grouped_mm, transformers' default."""
+    stacks = (p for name, p in model.named_parameters() if ".experts." in name and p.ndim == 3)
+    uneven = any(size % _ALIGNMENT for stack in stacks for size in stack.shape[1:])
+    return uneven and not architecture_of(model.config).is_ours
+
+
+def _other_spellings(config: PreTrainedConfig, settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves one name of each pair, which is not always the one that 4.57 reads."""
+    return {alias: settings[key] for alias, key in config.attribute_map.items() if key in settings}
+
+
+def _rope_keys(config: PreTrainedConfig) -> dict[str, Any]:
+    """`rope_parameters` as the separate keys that it replaced."""
+    rope, keys = dict(getattr(config, "rope_parameters", None) or {}), {}
+    if config.model_type == "gemma3_text":
+        keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    if config.model_type in _ROPE_BY_LAYER:
+        rope = dict(rope["full_attention"])
+    if "rope_theta" not in rope:
+        return {}
+    keys |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    return keys | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
+
+
+def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        if type(error) is not Exception:  # which is how tokenizers reports a failed write
+            raise
+        raise OSError(str(error)) from error
+    settings = _read(path := folder / "tokenizer_config.json")
+    if isinstance(settings.get("extra_special_tokens"), list):  # 4.57 takes only a mapping there
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if (folder / "tokenizer.json").exists() and "auto_map" not in settings:
+        # The class that takes tokenizer.json as it is. 4.57's others redo its start token.
+        settings |= {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": tokenizer.model_input_names,
+            "padding_side": tokenizer.padding_side,
+        }
+        if _read(folder / "tokenizer.json")["model"].get("merges") == []:
+            # llama.cpp refuses a BPE without merges. Its converter alone reads this one, which
+            # never applies.
+            end = tokenizer.eos_token
+            (folder / "merges.txt").write_text(f"{end} {end}\n", encoding="utf-8")
+    _write(path, settings)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(path.read_bytes())
+    return settings
+
+
+def _write(path: Path, settings: dict[str, Any]) -> None:
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
