@@ -1,6 +1,8 @@
 """Sizes far beyond real input, past which it is refused. docs/limits.md states them."""
 
 ROW_CHARS = 2**27  # in a line or a cell of a structured file
+ROW_VALUES = 2**22  # in a row's lists and objects
+CHAT_CHARS, CHAT_TURNS = 2**22, 10_000
 
 CONFIG_BYTES = 2**24
 CONFIG_DEPTH = 32

@@ -17,13 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: list[str], step: int, rows: int | None) -> None:
-    source, overrides = split_settings(settings)
-    report = moe_train.describe_data(source, *overrides, step=step)
+    config, overrides = split_settings(settings)
+    report = moe_train.describe_data(config, *overrides, step=step)
     table = [
         [f"{part} {name}", *(f"{n:.1%}" if isinstance(n, float) else f"{n:,}" for n in figures)]
         for part, name, *figures in report.sources
     ]
     print_table([[name.replace("_", " ") for name in _HEADER.split()], *table])
+    for source, forms in report.forms.items():
+        print(printable(f"{source} was read as: {forms}"))
     print(f"\nThe run's {report.steps:,} steps are {report.epochs:.2f} epochs.")
     print(f"Step {report.step} has {len(report.rows)} rows. The model learns [[marked]] text.")
     for number, row in enumerate(report.rows[:rows], 1):

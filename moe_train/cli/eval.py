@@ -10,7 +10,12 @@ from moe_train.cli.table import print_json, print_table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
-    parser.add_argument("--data", metavar="FILE", help="a file, folder, glob or hub dataset")
+    parser.add_argument(
+        "--data",
+        metavar="FILE",
+        action="append",
+        help="a file, folder, glob or hub dataset; may be repeated",
+    )
     parser.add_argument("--text-field", metavar="NAME", help="field of --data; default: the run's")
     add_reading(parser)
     parser.add_argument("--budget", metavar="COST", type=float, help="mean path cost per token")
@@ -18,7 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--substitute", action="store_true", help="measure the loss with the routes replaced"
     )
     parser.add_argument(
-        "--tasks", metavar="A,B", nargs="+", default=[], help="lm-eval names or task files"
+        "--tasks",
+        metavar="A,B",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="lm-eval names or task files",
     )
     parser.add_argument("--limit", metavar="N", type=int, help="maximum examples per task")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -18,12 +18,14 @@ from moe_train.config.fields import (
     Text,
     listed,
 )
+from moe_train.config.seams import Arguments
 
 BUILTIN = "builtin"
 BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
 UNNAMED = "data"
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "parquet"]
+Quotes = Literal["auto", "csv", "text"]
 
 
 def _known_encoding(name: str) -> str:
@@ -49,10 +51,16 @@ class SourceConfig(Section):
     """The field or column that holds the source's text. Default: `data.text_field`."""
     encoding: Encoding | None = None
     """The source's text encoding. Default: `data.encoding`."""
+    quotes: Quotes | None = None
+    """What a double quote is in the source's tables. Default: `data.quotes`."""
+    rename: dict[Text, Text | None] = Field(default_factory=dict)
+    """The source's own additions to `data.rename`."""
     subset: Text | None = None
     """A hub dataset's configuration name."""
     split: Text = "train"
     """A hub dataset's split."""
+    revision: Text | None = None
+    """A hub dataset's branch, tag or commit."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,11 +103,22 @@ events, and the default is 0.1."""
     """The field or column that holds a row's text. A row without it may hold a conversation."""
     encoding: Free[Encoding] = "utf-8"
     """Encoding of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
+    quotes: Free[Quotes] = "auto"
+    """A double quote in a table encloses a cell (`csv`) or is a character (`text`). `auto` is \
+`csv`, but refuses a quoted cell that looks like several rows."""
+    rename: Free[dict[Text, Text | None]] = Field(default_factory=dict)
+    """Maps your names of columns, turns' fields and roles to moe-train's. `null` ignores one."""
+    keep_special_tokens: Free[bool] = False
+    """Read a special token's spelling as that token, for text that is formatted already."""
     tokenizer: Free[Text] = "bpe"
     """`bpe` (trained on your data), `bytes`, `bits`, or a tokenizer's hub id or folder. With \
 `model.pretrained` the default is that model's."""
     chat_template: Free[Text | None] = None
     """The chat template: a Jinja file, or a tokenizer that has one. Default: the tokenizer's."""
+    chat_template_kwargs: Free[Arguments] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`. A row's own come first."""
+    drop_unrenderable: Free[bool] = False
+    """Leave out, and count, the conversations that the chat template cannot render whole."""
     vocab_size: Free[Annotated[Size, Field(ge=257)]] = 2048
     """Size of the `bpe` vocabulary. Other tokenizers bring their own."""
     seq_len: Fixed[Annotated[Size, Field(ge=2)]] = 256

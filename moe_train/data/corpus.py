@@ -1,34 +1,40 @@
 """Turns the `data` section into token stores, once for each content."""
 
 import logging
+from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.bits.store import BitStore
-from moe_train.data.builder import Source, build_stores
-from moe_train.data.cache import cached_folder, digest, read_index
+from moe_train.data.builder import build_stores
+from moe_train.data.cache import READING, cached_folder, digest, read_index
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.chat.template import read_template
 from moe_train.data.events.builder import prepare_events
 from moe_train.data.events.schema import schema_in
-from moe_train.data.sources import find_readers
-from moe_train.data.store import Store, TokenStore
+from moe_train.data.sources import find_source
+from moe_train.data.store import Store, StoreInfo, TokenStore
 from moe_train.data.tokenizer import is_bits, named_tokenizer, read_tokenizer, tokenizer_fingerprint
 from moe_train.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# Part of every cache key. Raise it when the same input would give other stores.
-STORE_VERSION = 1
+_IN_STORES = {
+    *("val_fraction", "val_max_bytes"),
+    *("keep_special_tokens", "chat_template_kwargs", "drop_unrenderable"),
+}
 
 
 class Corpus(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
     train: dict[str, Store]
     val: dict[str, Store]
+    forms: Mapping[str, str] = {}  # what the rows were taken for, by part and source
+    reading: int = READING
 
     @property
     def has_chats(self) -> bool:
@@ -36,7 +42,12 @@ class Corpus(NamedTuple):
 
     def fingerprint(self) -> str:
         """Of the tokens, whatever files they came from."""
-        return digest([[s.info.sha256 for s in part.values()] for part in (self.train, self.val)])
+        parts = self.train, self.val
+        return fingerprint_of(*([store.info for store in part.values()] for part in parts))
+
+
+def fingerprint_of(train: list[StoreInfo], val: list[StoreInfo]) -> str:
+    return digest([[info.sha256 for info in part] for part in (train, val)])
 
 
 def prepare_corpus(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
@@ -59,50 +70,45 @@ def prepare_validation(data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> 
     return _prepare(data, {}, tokenizer).val
 
 
-def _find(
-    sources: dict[str, SourceConfig] | None, data: DataConfig, bits: bool
-) -> dict[str, Source]:
-    return {
-        name: Source(", ".join(source.path), find_readers(source, data, bits))
-        for name, source in (sources or {}).items()
-    }
-
-
 def _prepare(
     data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
 ) -> Corpus:
-    bits = is_bits(tokenizer)
-    train, val = _find(training, data, bits), _find(data.val, data, bits)
-    contents = [
-        [sorted(reader.fingerprint() for reader in source.readers) for source in part.values()]
-        for part in (train, val)
-    ]
+    train, val = (
+        [find_source(source, data, is_bits(tokenizer)) for source in part.values()]
+        for part in (training, data.val or {})
+    )
+    contents = [[source.fingerprint() for source in part] for part in (train, val)]
     vocabulary = data.vocab_size if tokenizer is None else tokenizer_fingerprint(tokenizer)
     template = read_template(data.chat_template) if data.chat_template else None
-    split = data.val_fraction, data.val_max_bytes
-    key = digest([STORE_VERSION, contents, vocabulary, *split, *([template] if template else [])])
-    build = partial(
-        build_stores, data, list(train.values()), list(val.values()), tokenizer, template
-    )
-    folder = cached_folder(key, build)
-    plain = BitStore if bits else TokenStore
-    stores = [
-        (plain if info.labels is None else ChatStore)(folder, info) for info in read_index(folder)
-    ]
-    labels = [source.label for source in [*train.values(), *val.values()]]
+    key = [contents, vocabulary, template, data.model_dump(include=_IN_STORES)]
+    folder = cached_folder(key, partial(build_stores, data, train, val, tokenizer, template))
+    return open_corpus(folder, data, training, is_custom(tokenizer))
+
+
+def open_corpus(
+    folder: Path, data: DataConfig, training: dict[str, SourceConfig], trusted: bool
+) -> Corpus:
+    index, tokenizer = read_index(folder), read_tokenizer(folder / "tokenizer", trusted)
+    plain = BitStore if is_bits(tokenizer) else TokenStore
+    stores = [(plain if info.labels is None else ChatStore)(folder, info) for info in index.stores]
+    val = data.val or {}
+    labels = [", ".join(source.path) for source in [*training.values(), *val.values()]]
     if not val:
-        labels += [f"the validation part of {source.label}" for source in train.values()]
+        labels += [f"the validation part of {label}" for label in labels]
     for label, store in zip(labels, stores, strict=True):
         if isinstance(store, ChatStore):
             _check_labels(store, label, data.seq_len)
+    names = [*(f"train {name}" for name in training), *(f"val {name}" for name in val)]
     return Corpus(
-        read_tokenizer(folder / "tokenizer", trusted=_is_custom(tokenizer)),
-        dict(zip(train, stores[: len(train)], strict=True)),
-        dict(zip(val or train, stores[len(train) :], strict=True)),
+        tokenizer,
+        dict(zip(training, stores[: len(training)], strict=True)),
+        dict(zip(val or training, stores[len(training) :], strict=True)),
+        dict(zip(names, index.forms, strict=False)),
+        index.reading,
     )
 
 
-def _is_custom(tokenizer: PreTrainedTokenizerBase | None) -> bool:
+def is_custom(tokenizer: PreTrainedTokenizerBase | None) -> bool:
     """Its code is running already, so its copy in the cache may run too."""
     return type(tokenizer).__module__.startswith("transformers_modules.")
 
@@ -110,7 +116,7 @@ def _is_custom(tokenizer: PreTrainedTokenizerBase | None) -> bool:
 def _check_labels(store: ChatStore, label: str, seq_len: int) -> None:
     packing, length = store.packing(seq_len), f"data.seq_len={seq_len}"
     counts = {
-        "conversation(s) have no assistant turn, and are dropped": packing.unlabelled,
+        "conversation(s) have no assistant turn to learn, and are dropped": packing.unlabelled,
         f"conversation(s) have no assistant token in {length}, and are dropped": packing.too_late,
         f"conversation(s) are longer than {length}, and lose their end": packing.truncated,
     }

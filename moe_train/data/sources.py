@@ -9,9 +9,17 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from moe_train.config.data import BUILTIN, DataConfig, SourceConfig
+from moe_train.data.outputs import is_output
 from moe_train.data.readers.builtin import CORPORA
-from moe_train.data.readers.formats import DATA_SUFFIXES, Document, ReadOptions, read_file
+from moe_train.data.readers.formats import (
+    DATA_SUFFIXES,
+    Document,
+    ReadOptions,
+    as_document,
+    read_file,
+)
 from moe_train.data.readers.hub import HubDataset
+from moe_train.data.readers.rows import RowReader
 from moe_train.errors import UserError
 from moe_train.files import anchored, sha256, user_path
 
@@ -28,7 +36,18 @@ class Reader(Protocol):
     def fingerprint(self) -> str:
         """Changes whenever the documents might."""
 
-    def documents(self) -> Iterator[Document]: ...
+    def documents(self, rows: RowReader) -> Iterator[Document]: ...
+
+
+class Source(NamedTuple):
+    label: str
+    readers: list[Reader]
+    text_field: str
+    renaming: dict[str, str | None]
+
+    def fingerprint(self) -> object:
+        files = sorted(reader.fingerprint() for reader in self.readers)
+        return files, self.text_field, sorted(self.renaming.items())
 
 
 class _File(NamedTuple):
@@ -38,8 +57,8 @@ class _File(NamedTuple):
     def fingerprint(self) -> str:
         return repr((file_hash(self.path), "".join(self.path.suffixes[-2:]).lower(), *self.options))
 
-    def documents(self) -> Iterator[Document]:
-        return read_file(self.path, self.options)
+    def documents(self, rows: RowReader) -> Iterator[Document]:
+        return read_file(self.path, self.options, rows)
 
 
 class _Builtin(NamedTuple):
@@ -48,17 +67,17 @@ class _Builtin(NamedTuple):
     def fingerprint(self) -> str:
         return hashlib.sha256("\0".join(sorted(CORPORA[self.name]())).encode()).hexdigest()
 
-    def documents(self) -> Iterator[Document]:
-        return ((text,) for text in CORPORA[self.name]())
+    def documents(self, rows: RowReader) -> Iterator[Document]:
+        return map(as_document, rows.read((text, self.name) for text in CORPORA[self.name]()))
 
 
-def find_readers(source: SourceConfig, data: DataConfig, bits: bool = False) -> list[Reader]:
+def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> Source:
     """For `bits`, a file is taken as it is unless a format is named."""
     kind = source.format or ("auto" if data.format == "events" else data.format)
     options = ReadOptions(
         "raw" if bits and kind == "auto" else kind,
-        source.text_field or data.text_field,
         source.encoding or data.encoding,
+        source.quotes or data.quotes,
     )
     readers: list[Reader] = []
     files: dict[Path, None] = {}  # a file that two patterns match counts once
@@ -67,10 +86,12 @@ def find_readers(source: SourceConfig, data: DataConfig, bits: bool = False) -> 
             readers += [_Builtin(name) for name in CORPORA if location in (name, BUILTIN)]
         elif _is_hub(location):
             name = location.removeprefix(_HUB_PREFIX)
-            readers.append(HubDataset(name, source.subset, source.split, options.text_field))
+            readers.append(HubDataset(name, source))
         else:
             files.update(dict.fromkeys(find_files(location)))
-    return readers + [_File(path, options) for path in files]
+    readers += [_File(path, options) for path in files]
+    field = source.text_field or data.text_field
+    return Source(", ".join(source.path), readers, field, data.rename | source.rename)
 
 
 def file_hash(path: Path) -> str:
@@ -133,7 +154,12 @@ def _expand(pattern: Path) -> list[Path]:
     """Match a glob, taking its leading folders literally where they exist, brackets and all."""
     root = next(parent for parent in [*pattern.parents, Path()] if parent.is_dir())
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return [root / name for name in names if not any(map(_CLUTTER.fullmatch, Path(name).parts))]
+    found = [Path(name) for name in names]
+    return [
+        root / name
+        for name in found
+        if all(_is_content(root / part) for part in [name, *name.parents[:-1]])
+    ]
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -146,9 +172,14 @@ def _walk(folder: Path) -> Iterator[Path]:
             subfolders.clear()
             continue
         visited.add(real)
-        subfolders[:] = filter(_is_content, subfolders)
-        yield from (Path(parent, name) for name in filter(_is_content, names))
+        subfolders[:] = [name for name in subfolders if _is_listed(Path(parent, name))]
+        yield from filter(_is_listed, (Path(parent, name) for name in names))
 
 
-def _is_content(name: str) -> bool:
-    return not (name.startswith(".") or _CLUTTER.fullmatch(name))
+def _is_listed(path: Path) -> bool:
+    return not path.name.startswith(".") and _is_content(path)
+
+
+def _is_content(path: Path) -> bool:
+    """Neither clutter, nor what moe-train itself has written among the data."""
+    return not (_CLUTTER.fullmatch(path.name) or is_output(path))

@@ -35,7 +35,7 @@ def _choose(spool: Spool, spans: Spans, fraction: float, max_bytes: int) -> Span
         return small[: np.searchsorted(small["size"].cumsum(), budget) + 1]
 
     tails = distinct[distinct["size"] > budget]
-    if any(spool.conversation(tail["start"], tail["size"]) for tail in tails):  # never cut one
+    if any(spool.row(tail["start"], tail["size"]) for tail in tails):  # never cut one
         return distinct[: np.searchsorted(distinct["size"].cumsum(), budget) + 1]
     share = budget / tails["size"].sum()
     for tail in tails:

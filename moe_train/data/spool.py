@@ -4,6 +4,7 @@ Later steps read it in any order, with no trace of which file or encoding a docu
 """
 
 import hashlib
+import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
@@ -14,12 +15,15 @@ from numpy.typing import NDArray
 
 from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.formats import Document, RawFile
+from moe_train.data.readers.token_rows import Tokens
 
 # A run of bytes in the spool. `key` is the hash of the document that it is all or part of.
 SPAN = np.dtype([("key", "S16"), ("start", "<i8"), ("size", "<i8")])
 Spans = NDArray[np.void]
 
-_CONVERSATION = b"\xff"  # begins one, as it can begin no UTF-8
+# A row that is no text begins with a byte that can begin no UTF-8. Before it stands its place.
+_KINDS: dict[bytes, type[Conversation | Tokens]] = {b"\xff": Conversation, b"\xfe": Tokens}
+_SIGNS = {kind: sign for sign, kind in _KINDS.items()}
 _PIECE_BYTES = 2**16
 _BLANK_LINES = re.compile(r"\s*\n")
 # Byte-level tokenizers never merge across the space before a word, or a line break after one.
@@ -36,6 +40,9 @@ class Spool:
         index, empty = bytearray(), 0
         end = self._file.seek(0, 2)
         for document in documents:
+            if isinstance(document, Conversation | Tokens):
+                place = os.fsencode(document.place)
+                end += self._file.write(place + struct.pack("<i", len(place)))
             start, digest = end, hashlib.blake2b(digest_size=16)
             for data in _encoded(document):
                 digest.update(data)
@@ -51,16 +58,20 @@ class Spool:
         self._file.seek(start)
         return self._file.read(size)
 
-    def conversation(self, start: int, size: int) -> Conversation | None:
+    def row(self, start: int, size: int) -> Conversation | Tokens | None:
         """None if the span is text."""
-        if self._binary or self.read(start, 1) != _CONVERSATION:
-            return None
-        return Conversation.from_bytes(self.read(start + 1, size - 1))
+        kind = None if self._binary else _KINDS.get(self.read(start, 1))
+        return kind.from_bytes(self.read(start + 1, size - 1)) if kind else None
+
+    def place(self, start: int) -> str:
+        """The file and line of a `row`."""
+        [size] = struct.unpack("<i", self.read(start - 4, 4))
+        return os.fsdecode(self.read(start - 4 - size, size))
 
     def pieces(self, start: int, size: int) -> Iterator[str]:
         """A span's text, cut where that does not change its tokens if there is such a place."""
-        if conversation := self.conversation(start, size):
-            yield from (message["content"] for message in conversation.messages)
+        if isinstance(row := self.row(start, size), Conversation):
+            yield from (message["content"] for message in row.messages)
             return
         while size:
             data = self.read(start, min(size, _PIECE_BYTES + 1))
@@ -81,10 +92,10 @@ def character_start(data: bytes, index: int) -> int:
 def _encoded(document: Document) -> Iterator[bytes]:
     if isinstance(document, RawFile):
         yield from document.pieces()
-    elif not isinstance(document, Conversation):
+    elif not isinstance(document, Conversation | Tokens):
         yield from map(str.encode, _trimmed(document))
-    elif document.messages:
-        yield _CONVERSATION + document.to_bytes()
+    elif len(document.ids) > 1 if isinstance(document, Tokens) else document.messages:
+        yield _SIGNS[type(document)] + document.to_bytes()
 
 
 def _trimmed(document: Iterable[str]) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """A memory-mapped stream of tokenised documents.
 
-`NAME.tokens` holds each document as its start token and then its text's tokens. `NAME.offsets`
-holds where each document begins, and last the total, as little-endian int64.
+`NAME.tokens` holds each document as its start token, if it has one, and then its text's tokens.
+`NAME.offsets` holds where each document begins, and last the total, as little-endian int64.
 """
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +16,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from transformers import PreTrainedTokenizerBase
 
+from moe_train.config.data import DataConfig
 from moe_train.data.spool import Spans, Spool
-from moe_train.data.tokenizer import boundary_ids, encode, vocabulary_size
+from moe_train.data.tokenizer import (
+    SPELT_OUT,
+    boundary_ids,
+    encode,
+    special_spellings,
+    start_ids,
+    vocabulary_size,
+)
 
 _BATCH_CHARS = 2**20
 _OPENING_TOKENS = 9
@@ -97,49 +107,64 @@ def write_numbers(path: Path, numbers: ArrayLike) -> bytes:
     return data
 
 
-def write_store(
-    folder: Path,
-    name: str,
-    spool: Spool,
-    spans: Spans,
-    tokenizer: PreTrainedTokenizerBase,
-    advance: Callable[[int], None],
-) -> StoreInfo:
-    """Tokenise the spans, in their order. `advance` hears of the bytes done."""
-    start_id, end_id = boundary_ids(tokenizer)
-    dtype = token_dtype(tokenizer)
+class Writing(NamedTuple):
+    """What the writer of any store works with."""
+
+    spool: Spool
+    tokenizer: PreTrainedTokenizerBase
+    data: DataConfig
+    remarks: Counter[str]  # each follows its count in a warning
+    advance: Callable[[int], None]  # hears of the bytes done
+
+    def texts(self, bounds: Iterable[tuple[int, int]]) -> Iterator[tuple["_Cut", list[int]]]:
+        """The tokens of text documents, a piece at a time: with a start, and without an end."""
+        keep, special = self.data.keep_special_tokens, special_spellings(self.tokenizer)
+        start, end_id, counted = start_ids(self.tokenizer), boundary_ids(self.tokenizer)[1], False
+        for cuts in _batches(self.spool, bounds):
+            texts = [cut.text for cut in cuts]
+            for cut, ids in zip(cuts, encode(self.tokenizer, texts, keep), strict=True):
+                counted = counted and not cut.first
+                if not (keep or counted) and special.search(cut.text):
+                    self.remarks[f"document(s) {SPELT_OUT}"] += (counted := True)
+                if keep and cut.last and len(ids) > 1 and ids[-1] == end_id:
+                    ids = ids[:-1]
+                has_start = keep and ids[:1] == start
+                yield cut, start + ids if cut.first and not has_start else ids
+
+
+def write_store(folder: Path, name: str, spans: Spans, writing: Writing) -> StoreInfo:
+    """Tokenise the spans, in their order."""
+    dtype, end_id = token_dtype(writing.tokenizer), boundary_ids(writing.tokenizer)[1]
     offsets, total, digest = array("q"), 0, hashlib.sha256()
     with (folder / f"{name}.tokens").open("wb") as file:
-        for firsts, texts in _batches(spool, spans):
-            tokens: list[int] = []
-            for first, ids in zip(firsts, encode(tokenizer, texts), strict=True):
-                if first:
-                    offsets.append(total + len(tokens))
-                    tokens.append(start_id)
-                tokens += ids
-            data = np.array(tokens, dtype).tobytes()
+        for cut, ids in writing.texts(zip(spans["start"], spans["size"], strict=True)):
+            if cut.first:
+                offsets.append(total)
+            digest.update(data := np.array(ids, dtype).tobytes())
             file.write(data)
-            digest.update(data)
-            total += len(tokens)
-            advance(sum(len(text.encode()) for text in texts))
+            total += len(ids)
+            writing.advance(len(cut.text.encode()))
     offsets.append(total)
     digest.update(write_numbers(folder / f"{name}.offsets", offsets))
     size = int(spans["size"].sum())
     return StoreInfo(name, dtype, len(spans), total, size, end_id, digest.hexdigest())
 
 
-def _batches(spool: Spool, spans: Spans) -> Iterator[tuple[list[bool], list[str]]]:
-    """Pieces of text, and for each whether it begins a document."""
-    firsts: list[bool] = []
-    texts: list[str] = []
+class _Cut(NamedTuple):
+    text: str
+    first: bool  # of its document
+    last: bool
+
+
+def _batches(spool: Spool, bounds: Iterable[tuple[int, int]]) -> Iterator[list[_Cut]]:
+    cuts: list[_Cut] = []
     chars = 0
-    for start, size in zip(spans["start"], spans["size"], strict=True):
-        for number, piece in enumerate(spool.pieces(int(start), int(size))):
-            firsts.append(number == 0)
-            texts.append(piece)
-            chars += len(piece)
-            if chars >= _BATCH_CHARS:
-                yield firsts, texts
-                firsts, texts, chars = [], [], 0
-    if texts:
-        yield firsts, texts
+    for start, size in bounds:
+        pieces = pairwise(chain(spool.pieces(int(start), int(size)), [""]))
+        for number, (piece, following) in enumerate(pieces):
+            cuts.append(_Cut(piece, number == 0, not following))
+            if (chars := chars + len(piece)) >= _BATCH_CHARS:
+                yield cuts
+                cuts, chars = [], 0
+    if cuts:
+        yield cuts

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -13,6 +14,11 @@ from moe_train.data.bits.codec import SPELLINGS
 from moe_train.errors import UserError, first_line
 
 END_OF_TEXT = "<|endoftext|>"
+SPELT_OUT = (
+    "hold a special token's spelling, which is read as ordinary text; if they are formatted "
+    "already, set data.keep_special_tokens=true"
+)
+_NO_START = "starts_bare"  # saved with the tokenizer
 
 
 def named_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
@@ -100,17 +106,51 @@ def boundary_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
     return start, end
 
 
+def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What training puts before a document."""
+    return [] if tokenizer.init_kwargs.get(_NO_START) else [boundary_ids(tokenizer)[0]]
+
+
+def _adds_start(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return bool(tokenizer.encode("a")[:1] == [boundary_ids(tokenizer)[0]])
+
+
+def keep_own_start(tokenizer: PreTrainedTokenizerBase) -> None:
+    """A pretrained model's documents get a start token only if its tokenizer gives them one."""
+    if not _adds_start(tokenizer):
+        tokenizer.init_kwargs[_NO_START] = True
+
+
+def add_start_on_encoding(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Have `tokenizer(text)` begin as the training documents do."""
+    if not start_ids(tokenizer) or _adds_start(tokenizer):
+        return
+    [id_], backend = start_ids(tokenizer), tokenizer.backend_tokenizer
+    start = tokenizer.convert_ids_to_tokens(id_)
+    backend.post_processor = processors.TemplateProcessing(
+        single=[start, "$A"], pair=[start, "$A", start, "$B"], special_tokens=[(start, id_)]
+    )
+
+
+def special_spellings(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
+    added = tokenizer.added_tokens_decoder.values()
+    special = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
+    return re.compile("|".join(map(re.escape, sorted(special, key=lambda s: (-len(s), s)))))
+
+
 def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
     """Rows that an embedding needs. More than `len(tokenizer)` if the ids have gaps."""
     return int(max(tokenizer.get_vocab().values())) + 1
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-    """On all cores. A special token's spelling inside a text stays text."""
+def encode(
+    tokenizer: PreTrainedTokenizerBase, texts: list[str], keep_special: bool = False
+) -> list[list[int]]:
+    """On all cores. A special token's spelling inside a text stays text, unless it is kept."""
     ids: list[list[int]] = tokenizer(
         texts,
         add_special_tokens=False,
-        split_special_tokens=True,
+        split_special_tokens=not keep_special,
         return_attention_mask=False,
         return_token_type_ids=False,
         verbose=False,
@@ -122,4 +162,5 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
     template = tokenizer.chat_template or ""
-    return hashlib.sha256(f"{boundary_ids(tokenizer)}{rules}{template}".encode()).hexdigest()
+    bounds = boundary_ids(tokenizer), start_ids(tokenizer)
+    return hashlib.sha256(f"{bounds}{rules}{template}".encode()).hexdigest()

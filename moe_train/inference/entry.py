@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 
 from moe_train.analysis.tasks import Tasks, check_tasks
-from moe_train.data.chat.template import ChatFormat
+from moe_train.config.fields import listed
+from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import prepare_validation
 from moe_train.data.readers.conversations import Conversation
 from moe_train.errors import UserError
@@ -19,7 +20,7 @@ from moe_train.training.validation import baseline_metrics, validation_metrics
 
 def evaluate(
     run: str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     *,
     text_field: str | None = None,
     encoding: str | None = None,
@@ -33,8 +34,8 @@ def evaluate(
     """The checkpoint's `step` and its `val/...` metrics, computed in fp32.
 
     On the run's own validation text, or on all of `data`: a file, folder, glob or hub dataset,
-    which is read with the run's settings unless others are given. `decimal` and `date_format`
-    are for an event table.
+    or a list of them, read with the run's settings unless others are given. `decimal` and
+    `date_format` are for an event table.
 
     Args:
         budget: for a model with paths, the mean cost to run at.
@@ -64,7 +65,9 @@ def evaluate(
         remedy = "its validation text is gone; name the text to evaluate on with --data"
         stores = trained.corpus(remedy).val
     else:
-        given = trained.reading(data, text_field, encoding, decimal, date_format)
+        given = trained.reading(
+            [*map(os.fspath, listed(data))], text_field, encoding, decimal, date_format
+        )
         stores = prepare_validation(given, trained.checkpoint.tokenizer())
     check_data(trained.objective, "validation", stores.values())
     model, batching = trained.model, trained.batching
@@ -113,7 +116,7 @@ def generate(
         ids = writer.ids_of(tokenizer, prompt)
     elif tokenizer.chat_template:
         question = Conversation([{"role": "user", "content": prompt}])
-        ids = ChatFormat(tokenizer).encode(question, prompting=True).ids
+        ids = ChatEncoder(tokenizer).encode(question, prompting=True).ids
     else:
         raise UserError("this run's tokenizer has no chat template; leave --chat out")
     sampling = Sampling(max_new_tokens, trained.ranks.device, 0, temperature, top_p, seed)

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -11,9 +13,10 @@ import torch
 from moe_train.analysis.budget import set_budget
 from moe_train.checkpoint.catalog import open_trained
 from moe_train.config.batching import plan_batching
-from moe_train.config.data import DataConfig
+from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.config.validation import validate
-from moe_train.data.corpus import Corpus, prepare_corpus
+from moe_train.data.corpus import Corpus
+from moe_train.data.earlier import corpus_of_run
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks, local_device
@@ -41,7 +44,8 @@ class Trained:
     @cached_property
     def _corpus(self) -> Corpus:
         inherits = self.config.run.init_from or self.config.model.pretrained
-        return prepare_corpus(self.config.data, self.checkpoint.tokenizer() if inherits else None)
+        tokenizer = self.checkpoint.tokenizer() if inherits else None
+        return corpus_of_run(self.config.data, tokenizer, self.checkpoint.manifest.state)
 
     def corpus(self, otherwise: str) -> Corpus:
         """`otherwise` ends the error's message, should the data have changed."""
@@ -58,7 +62,7 @@ class Trained:
 
     def reading(
         self,
-        path: str | os.PathLike[str],
+        paths: list[str],
         text_field: str | None,
         encoding: str | None,
         decimal: str | None,
@@ -73,7 +77,11 @@ class Trained:
             data["format"] = "auto"
         elif source.encoding:
             data["encoding"] = source.encoding
-        data |= {"val": {"path": path}, "chat_template": None}
+        if len(paths) == 1 or data["format"] == "events":
+            data["val"] = {"path": paths}
+        else:
+            data["val"] = dict(zip(_names_for(paths), paths, strict=True))
+        data["chat_template"] = None
         data |= _given(text_field=text_field, encoding=encoding)
         data["events"] |= _given(decimal=decimal, date_format=date_format)
         return validate(tree).data
@@ -111,6 +119,13 @@ class Trained:
             return (total.path_cost / total.tokens).item()
 
         set_budget(path_routers(self.model), mean_cost, budget)
+
+
+def _names_for(paths: list[str]) -> list[str]:
+    """For their metrics: the files' own, unless two are the same or one is a source's key."""
+    names = [re.sub(r"[^\w-]+", "_", Path(path).name.partition(".")[0]) for path in paths]
+    distinct = len(set(names) - {"", *SourceConfig.model_fields}) == len(names)
+    return names if distinct else [f"{name}_{number}" for number, name in enumerate(names, 1)]
 
 
 def _given(**settings: str | None) -> dict[str, str]:

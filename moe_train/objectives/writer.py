@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.data.tokenizer import boundary_ids, encode
+from moe_train.data.tokenizer import boundary_ids, encode, start_ids
 from moe_train.errors import UserError
 from moe_train.models.generation import Sampling, extend_causally
 from moe_train.objectives.objective import Objective
@@ -18,7 +18,8 @@ class Writer:
         return extend_causally(model, prompt, sampling)
 
     def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-        return [boundary_ids(tokenizer)[0], *encode(tokenizer, [prompt])[0]]
+        ids = start_ids(tokenizer) + encode(tokenizer, [prompt])[0]
+        return ids or [boundary_ids(tokenizer)[0]]
 
     def text_of(self, tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=True))

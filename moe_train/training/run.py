@@ -13,10 +13,11 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
+from moe_train.data.cache import READING
 from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
-from moe_train.errors import first_line
+from moe_train.errors import UserError, first_line
 from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initial_weights import initialize
@@ -28,7 +29,12 @@ from moe_train.tracking.status import Outcome, Status
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.run_dir.claim import check_shared, claim_folder
 from moe_train.training.run_dir.record import forget_after, record_start
-from moe_train.training.run_dir.resume import check_resumable, find_checkpoint, why_finished
+from moe_train.training.run_dir.resume import (
+    check_resumable,
+    find_checkpoint,
+    state_to_resume,
+    why_finished,
+)
 from moe_train.training.session import Session
 from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.setup.isolation import warn_of_leaks
@@ -52,7 +58,8 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
     tune_process(job)
     with ExitStack() as held:
         held.enter_context(showing_notices())
-        inputs = prepare_inputs(job, origin)  # before the ranks join, so that none times out
+        # Before the ranks join, so that none times out.
+        inputs = prepare_inputs(job, origin, partial(state_to_resume, name=job.name))
         ranks = held.enter_context(join_ranks(job.layout, config.run.timeout))
         # The watchdog stops first, since waiting for MLflow is no stall.
         with ExitStack() as tracking, Watchdog(ranks.rank, ranks.size, config.run.timeout) as dog:
@@ -90,6 +97,8 @@ def _open_folder(
     config.run.dir = str(folder.path)
     if checkpoint := find_checkpoint(folder, ranks):
         check_resumable(checkpoint, config, inputs.corpus, inputs.steps)
+    elif inputs.corpus.reading != READING:  # the run that it was prepared for was not to be had
+        raise UserError("an earlier run of this config is in use; give this one a run.dir")
     return folder, checkpoint
 
 

@@ -51,6 +51,7 @@ def print_start(
         "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
         "trainable": f"{sum(trainable.values()):,} ({by_component}){lora}",
         "exports as": _export_form(session),
+        **session.corpus.forms,
         "tokens": f"{', '.join(sources)}; validation {held_out:,}",
         "vocabulary": f"{vocabulary:,} ({tokens})",
         **({"objective": config.objective.name} if config.objective.name != "causal" else {}),

@@ -7,7 +7,8 @@ each document the place in it of its first trained token, or -1 if it is plain t
 import hashlib
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from moe_train.data.chat.template import ChatFormat, Encoded
-from moe_train.data.spool import Spans, Spool
-from moe_train.data.store import Piece, StoreInfo, TokenStore, token_dtype, write_numbers
-from moe_train.data.tokenizer import boundary_ids, encode
+from moe_train.data.chat.encoder import ChatEncoder, Encoded
+from moe_train.data.chat.template import Unrenderable
+from moe_train.data.readers.conversations import Conversation
+from moe_train.data.readers.token_rows import Tokens
+from moe_train.data.spool import Spans
+from moe_train.data.store import Piece, StoreInfo, TokenStore, Writing, token_dtype, write_numbers
+from moe_train.data.tokenizer import boundary_ids, vocabulary_size
 from moe_train.errors import UserError
 from moe_train.records import IGNORE
 
@@ -108,46 +112,64 @@ def _best_fit(pieces: list[tuple[int, int]], seq_len: int) -> list[list[tuple[in
     return rows
 
 
-def write_chat_store(
-    folder: Path,
-    name: str,
-    spool: Spool,
-    spans: Spans,
-    tokenizer: PreTrainedTokenizerBase,
-    advance: Callable[[int], None],
-) -> StoreInfo:
-    dtype, digest = token_dtype(tokenizer), hashlib.sha256()
+def write_chat_store(folder: Path, name: str, spans: Spans, writing: Writing) -> StoreInfo:
+    dtype, digest = token_dtype(writing.tokenizer), hashlib.sha256()
     offsets, firsts, labels, size = array("q", [0]), array("q"), 0, 0
     with (
         (folder / f"{name}.tokens").open("wb") as tokens,
         (folder / f"{name}.trained").open("wb") as marks,
     ):
-        for (ids, trained, trained_bytes), is_text in _encoded(spool, spans, tokenizer, advance):
+        for (ids, trained, trained_bytes), is_text in _encoded(spans, writing):
             for file, values in ((tokens, np.array(ids, dtype)), (marks, trained)):
                 file.write(data := values.tobytes())
                 digest.update(data)
             offsets.append(offsets[-1] + len(ids))
             firsts.append(-1 if is_text else int(trained.argmax()) if trained.any() else _NEVER)
             labels, size = labels + int(trained.sum()), size + trained_bytes
+    if not firsts:
+        raise UserError(
+            "the chat template can render no conversation of a source, or of its validation "
+            "part; data.drop_unrenderable=false shows why"
+        )
     digest.update(write_numbers(folder / f"{name}.offsets", offsets))
     digest.update(write_numbers(folder / f"{name}.firsts", firsts))
-    end_id = boundary_ids(tokenizer)[1]
-    return StoreInfo(name, dtype, len(spans), offsets[-1], size, end_id, digest.hexdigest(), labels)
+    end_id, sha256 = boundary_ids(writing.tokenizer)[1], digest.hexdigest()
+    return StoreInfo(name, dtype, len(firsts), offsets[-1], size, end_id, sha256, labels)
 
 
-def _encoded(
-    spool: Spool, spans: Spans, tokenizer: PreTrainedTokenizerBase, advance: Callable[[int], None]
-) -> Iterator[tuple[Encoded, bool]]:
-    chat, (start_id, end_id) = ChatFormat(tokenizer), boundary_ids(tokenizer)
+def _encoded(spans: Spans, writing: Writing) -> Iterator[tuple[Encoded, bool]]:
+    """Each document, and whether it may go on in another row."""
+    spool, tokenizer, data, remarks, advance = writing
+    chat = cache(partial(ChatEncoder, tokenizer, data.keep_special_tokens, remarks))
+    end_id, vocabulary = boundary_ids(tokenizer)[1], vocabulary_size(tokenizer)
     for start, size in zip(map(int, spans["start"]), map(int, spans["size"]), strict=True):
-        if conversation := spool.conversation(start, size):
-            try:
-                yield chat.encode(conversation), False
-            except UserError as error:
-                opening = conversation.messages[0]["content"]
-                raise UserError(f"the conversation that begins {opening!r:.60}: {error}") from error
-        else:
-            pieces = encode(tokenizer, list(spool.pieces(start, size)))
-            ids = [start_id, *(token for piece in pieces for token in piece), end_id]
-            yield Encoded(ids, np.arange(len(ids)) > 0, size), True
+        row = spool.row(start, size)
+        try:
+            if isinstance(row, Conversation):
+                yield chat().encode(row), False
+            elif isinstance(row, Tokens):
+                yield _given(row, tokenizer, vocabulary), bool(row.trained[1:].all())
+            else:
+                ids = [token for _, own in writing.texts([(start, size)]) for token in own]
+                yield Encoded([*ids, end_id], np.arange(len(ids) + 1) > 0, size), True
+        except Unrenderable as error:
+            if not data.drop_unrenderable:
+                raise UserError(
+                    f"{spool.place(start)}: {error}. Give another with data.chat_template, or "
+                    "leave such conversations out with data.drop_unrenderable=true"
+                ) from error
+            remarks["conversation(s) are left out, since the chat template cannot render them"] += 1
+        except UserError as error:
+            raise UserError(f"{spool.place(start)}: {error}") from error
         advance(size)
+
+
+def _given(row: Tokens, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> Encoded:
+    if (largest := int(row.ids.max())) >= vocabulary:
+        raise UserError(
+            f"input_ids holds {largest}, but the tokenizer's ids end at {vocabulary - 1}; set "
+            "data.tokenizer to the one that made them"
+        )
+    trained = row.trained & (np.arange(len(row.ids)) > 0)
+    text = tokenizer.decode(row.ids[trained].tolist(), skip_special_tokens=True)
+    return Encoded(row.ids.tolist(), trained, len(text.encode()))

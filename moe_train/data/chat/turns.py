@@ -1,98 +1,180 @@
-"""Finds the assistant's turns in a rendered conversation.
+"""Finds what the assistant wrote in a rendered conversation.
 
-Few templates mark them, and many rewrite earlier turns as a conversation grows, to hide old
-reasoning. So each turn is found from the end of the message before it, which a mark reveals.
+A turn runs from where a prompt for it would end to where the text would end if it were the last.
+Few templates mark either, and many rewrite earlier turns as a conversation grows. So each turn is
+rendered again with the few before it, and what follows a piece there is compared with what follows
+the same piece in the whole text.
 """
 
-import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
 
-from moe_train.data.readers.conversations import Message
-from moe_train.errors import UserError
+from moe_train.data.chat.pieces import as_parts, shared_start
+from moe_train.data.chat.rendering import Rendering
+from moe_train.data.chat.template import Chat, ChatTemplate, Unrenderable
+from moe_train.data.readers.turns import Message
+
+_PROBE = "Qx7"
+
+
+class Habits:
+    """How a template ends an answer, learnt from one exchange."""
+
+    def __init__(self, template: ChatTemplate, like: Chat) -> None:
+        self.template = template
+        self._units = re.compile(rf"{template.special.pattern}|<[^<>\s]*>|\w+|.", re.DOTALL)
+        user, answer = turn_like(like, "user", "a"), turn_like(like, "assistant", _PROBE)
+        asked, last, followed = (
+            template.render(Chat(messages, None, like.options), prompting=len(messages) == 1)
+            for messages in ([user], [user, answer], [user, answer, user])
+        )
+        last, followed = last.partition(_PROBE)[2], followed.partition(_PROBE)[2]
+        self.header = self._trailing_header(last, followed, asked)
+        closing = template.special.search(followed)
+        self.closing = closing[0] if closing else None  # the first token after an answer
+        # Then only the next role's token ends a turn.
+        self.open_ended = bool(closing) and not template.special.search(
+            last.removesuffix(self.header)
+        )
+
+    def shared(self, expected: str, text: str) -> int:
+        """The length of their common start, which ends inside no token, tag or word."""
+        if text.startswith(expected):
+            return len(expected)
+        length = shared_start(expected, text)
+        for own in (expected, text):
+            inside = (u for u in self._units.finditer(own[: length + 80]) if u.end() > length)
+            length = min(length, unit.start()) if (unit := next(inside, None)) else length
+        return length
+
+    def _trailing_header(self, last: str, followed: str, asked: str) -> str:
+        """The assistant's header, if the template adds it whether or not it is asked to."""
+        shared = self.shared(last, followed)
+        if not (last[shared:].strip() and asked.endswith(last[shared:])):
+            return ""
+        tokens = list(self.template.special.finditer(last, 0, shared))
+        opens_any_turn = len(tokens) > 1 and tokens[-1].end() == shared
+        if opens_any_turn and tokens[-1][0] != self.template.tokenizer.eos_token:
+            shared = tokens[-1].start()
+        return last[shared:]
+
+
+def turn_like(chat: Chat, role: str, text: str) -> Message:
+    as_text = isinstance(chat.messages[0]["content"], str)
+    return {"role": role, "content": text if as_text else as_parts(text)}
 
 
 class Turns:
-    def __init__(
-        self,
-        render: Callable[..., str],
-        special: re.Pattern[str],
-        closing: str,
-        messages: list[Message],
-        mark: str,
-    ) -> None:
-        """`closing` ends an assistant's turn before a user's. No message holds `mark`."""
-        self._render, self._special, self._closing = render, special, closing
-        self._messages, self._mark = messages, mark
-        self._text, self._ends = self._located(messages)
+    def __init__(self, rendering: Rendering, habits: Habits) -> None:
+        self._rendering, self._habits, self._marked = rendering, habits, rendering.marked
+        self._special, messages = habits.template.special, rendering.chat.messages
+        self._contexts = _contexts([message["role"] for message in messages])
+        self.text = rendering.text
+        if habits.open_ended and messages[-1]["role"] == "assistant":
+            self.text = self.text.removesuffix(habits.header) + self._next_token(len(messages) - 1)
 
-    def find(self, numbers: list[int]) -> list[tuple[int, int]]:
-        """For each, from where the model would take over to where it would stop.
+    def spans(self, turn: int) -> Iterator[tuple[int, int]]:
+        """Several, if the template puts other turns, such as a call's result, inside this one."""
+        rendering, places = self._rendering, self._rendering.places
+        if not (own := sorted(rendering.shown[turn].values())):
+            return
+        as_last = self._render([*self._contexts[turn], turn]).removesuffix(self._habits.header)
+        for is_own, run in groupby(
+            range(own[0], own[-1] + 1), lambda n: rendering.turn_at(n) == turn
+        ):
+            if is_own and (firsts := [index for index in run if index in own]):
+                start = (
+                    self._start(turn, own[0]) if firsts[0] == own[0] else places[firsts[0]].start
+                )
+                yield start, self._end(turn, firsts[-1], as_last)
 
-        The last may end beyond the text, if that still lacks its `closing`.
-        """
-        return [(first := self._start(number), self._end(number, first)) for number in numbers]
-
-    def _start(self, number: int) -> int:
-        if not number:
-            return max(0, self._text.find(self._messages[0]["content"].strip()))
-        prompt, ends = self._located(self._messages[:number], prompting=True)
-        if not (known := ends.keys() & self._ends.keys()):
-            return _shared(prompt, self._text)
-        end, header = self._ends[max(known)], prompt[ends[max(known)] :]
-        if not (shared := _shared(header, self._text[end:])) and header:
-            raise UserError(
-                "the assistant's turns cannot be found in what the chat template makes of it; "
-                "give another with data.chat_template"
+    def _start(self, turn: int, index: int) -> int:
+        places, context = self._rendering.places, self._contexts[turn]
+        if not (index and context):
+            return places[index].start
+        before, prompt = places[index - 1], self._render(context, prompting=True)
+        header = self._marked.after_last(prompt, before.piece)
+        if header is None:
+            raise _lost()
+        text = self.text[before.end : places[index].end]
+        if (shared := self._habits.shared(header, text)) == len(header):
+            return before.end + shared
+        # A prompt may go on with `<think>` where the turn does not. It must reach the role's name.
+        unprompted = self._render(context).removesuffix(self._habits.header)
+        added = prompt[self._habits.shared(unprompted, prompt) :].lstrip()
+        if shared <= len(header) - len(added):
+            best = max(
+                range(shared, len(text)),
+                key=lambda at: shared_start(added, text[at:][:99]),
+                default=shared,
             )
-        # Where the prompt goes on with `<think>` and the turn with `<tool_call>`, they part at `<`.
-        partial_tag = re.search(r"<[^<>\s]*$", header[:shared]) if shared < len(header) else None
-        return end + (partial_tag.start() if partial_tag else shared)
+            if found := self._habits.shared(added, text[best:]):
+                shared = best + found
+        return before.end + shared
 
-    def _end(self, number: int, first: int) -> int:
-        text, so_far = self._text, self._render(self._messages[: number + 1])
-        specials = list(self._special.finditer(so_far))
-        closed = bool(specials) and not so_far[specials[-1].end() :].strip()
-        if closed and text.startswith(so_far):
-            return specials[-1].end()  # white space after it only separates turns
-        start = max(first, self._ends.get(number, 0))
-        limit = min((end for n, end in self._ends.items() if n > number), default=len(text))
-        if closed or not self._special.search(self._closing):
-            if text.startswith(so_far):
-                return len(so_far)
-            for ending in [*([specials[-1][0]] if closed else []), self._closing]:
-                if (found := text.find(ending, start, limit)) >= 0:
-                    return found + len(ending)
-            return start
-        # The next role's token ends the turn. One that is part of the turn, as in a call, does not.
-        own = {s[0] for s in self._special.finditer(so_far, _shared(so_far, text[:first]))}
-        search_from = len(so_far) if text.startswith(so_far) else start
-        after = self._special.finditer(text, search_from, limit)
-        beyond = len(text) + len(self._closing) if number + 1 == len(self._messages) else start
-        return next((s.end() for s in after if s[0] not in own - {self._closing}), beyond)
+    def _end(self, turn: int, index: int, as_last: str) -> int:
+        places, habits = self._rendering.places, self._habits
+        others = (n for n in range(index + 1, len(places)) if self._rendering.turn_at(n) != turn)
+        limit = None if (other := next(others, None)) is None else places[other].start
+        start = places[index].end
+        text = self.text[start:limit]
+        ending, is_last = self._marked.before_next(as_last, places[index].piece) or ("", False)
+        shared = habits.shared(ending, text)
+        tokens = list(self._special.finditer(text, 0, shared))
+        if tokens and not habits.open_ended:
+            complete = is_last and not ending[tokens[-1].end() :].strip()
+            if complete or any(token[0] == habits.closing for token in tokens):
+                return start + tokens[-1].end()
+        if following := self._special.search(text, shared):
+            return start + following.end()
+        return start + (shared or len(text) - len(text.lstrip()))
 
-    def _located(
-        self, messages: list[Message], prompting: bool = False
-    ) -> tuple[str, dict[int, int]]:
-        """The text, and where in it each message's content ends, for those that it shows."""
-        text, mark, marked = self._render(messages, prompting=prompting), self._mark, []
-        for number, message in enumerate(messages):
-            content = message["content"]
-            end = len(content.rstrip())
-            tagged = f"{content[:end]}{mark}{number}{mark}{content[end:]}" if end else content
-            marked.append(message | {"content": tagged})
-        parts = self._render(marked, prompting=prompting).split(mark)
-        ends, at = {}, 0
-        if "".join(parts[::2]) == text:
-            for part, number_text in zip(parts[::2], parts[1::2], strict=False):
-                ends[int(number_text)] = at = at + len(part)
-            return text, ends
-        for number, message in enumerate(messages):  # the template looks at how contents end
-            ending = message["content"].strip().rpartition("\n")[2]
-            if ending and (found := text.find(ending, at)) >= 0:
-                ends[number] = at = found + len(ending)
-        return text, ends
+    def _next_token(self, turn: int) -> str:
+        """Up to the token with which the turn after the last would begin."""
+        chat, numbers = self._marked.chat, [*self._contexts[turn], turn]
+        calls = chat.messages[turn].get("tool_calls")
+        follower = turn_like(chat, "tool" if calls else "user", _PROBE)
+        follower |= {"tool_call_id": calls[0]["id"]} if calls and "id" in calls[0] else {}
+        if not (own := self._rendering.shown[turn]):
+            return ""
+        piece = max(own, key=own.__getitem__)
+        with suppress(Unrenderable):  # a template without results has no token for them
+            alone, followed = (
+                self._marked.after_last(self._render(numbers, *more), piece) or ""
+                for more in ([], [follower])
+            )
+            between, shown, _ = followed[self._habits.shared(alone, followed) :].rpartition(_PROBE)
+            if shown and (token := self._special.search(between)):
+                return between[: token.end()]
+        return ""
+
+    def _render(self, numbers: list[int], *more: Message, prompting: bool = False) -> str:
+        chat = self._marked.chat
+        if len(numbers) == len(chat.messages) and not more:
+            return self._rendering.marked_text
+        messages = [*(chat.messages[number] for number in numbers), *more]
+        return self._habits.template.render(chat._replace(messages=messages), prompting)
 
 
-def _shared(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+def _contexts(roles: list[str]) -> dict[int, list[int]]:
+    """For each answer, enough turns before it for a template to take them as a conversation.
+
+    Those are the opening system turn, the latest question, and all since the answer before.
+    """
+    contexts, asked, answered = {}, -1, 0
+    opening = [0] if roles[0] in ("system", "developer") else []
+    for number, role in enumerate(roles):
+        if role == "user":
+            asked = answered = number
+        elif role == "assistant":
+            contexts[number] = sorted({*opening, asked, *range(answered, number)} - {-1})
+            answered = number
+    return contexts
+
+
+def _lost() -> Unrenderable:
+    return Unrenderable(
+        "the assistant's turns cannot be found in what the chat template makes of it"
+    )

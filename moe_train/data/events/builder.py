@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from moe_train.config.data import DataConfig, SourceConfig
+from moe_train.config.data import DataConfig, Quotes, SourceConfig
 from moe_train.config.events import BUILTIN_EVENTS, EventsConfig, Kind
-from moe_train.data.cache import cached_folder, digest, read_index, write_index
+from moe_train.data.cache import Index, cached_folder, digest, read_index, write_index
 from moe_train.data.events.builtin import Statements
 from moe_train.data.events.schema import Schema, schema_in
 from moe_train.data.events.sorter import Sorted, sort_events
@@ -24,8 +24,6 @@ from moe_train.data.store import Store
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.errors import UserError
 
-# Part of every cache key. Raise it when the same input would give other stores.
-STORE_VERSION = 2
 _NOT_IN_STORES = {"weights", "class_weights", "stride", "context"}
 
 
@@ -39,14 +37,21 @@ def prepare_events(
     schema = _inherited(tokenizer, data.events) if tokenizer else None
     sources = [*(data.train.values() if training else ()), *(data.val or {}).values()]
     contents = [
-        [_fingerprints(source, data.events), source.encoding or data.encoding] for source in sources
+        [_fingerprints(source, data.events), *_spelling(source, data)] for source in sources
     ]
     settings = data.events.model_dump(exclude=_NOT_IN_STORES), data.val_fraction, data.val_max_bytes
     inherited = schema and schema.model_dump()
-    key = digest(["events", STORE_VERSION, contents, settings, inherited, training, inputs_only])
+    key = ["events", contents, settings, inherited, training, inputs_only]
     folder = cached_folder(key, partial(_build, data, sources, schema, training, inputs_only))
+    return open_events(folder, data)
+
+
+def open_events(
+    folder: Path, data: DataConfig
+) -> tuple[PreTrainedTokenizerBase, dict[str, Store], dict[str, Store]]:
     tokenizer = read_tokenizer(folder / "tokenizer")
-    columns, (*train, val) = len(_inherited(tokenizer, data.events).columns), read_index(folder)
+    columns = len(_inherited(tokenizer, data.events).columns)
+    *train, val = read_index(folder).stores
     store = partial(EventStore, folder, columns=columns, settings=data.events)
     train_stores: dict[str, Store] = {
         name: store(info, training=True) for name, info in zip(data.train, train, strict=False)
@@ -71,6 +76,10 @@ def _inherited(tokenizer: PreTrainedTokenizerBase, settings: EventsConfig) -> Sc
                 "label(s); data.events.types and max_categories cannot change that"
             )
     return schema
+
+
+def _spelling(source: SourceConfig, data: DataConfig) -> tuple[str, Quotes]:
+    return source.encoding or data.encoding, source.quotes or data.quotes
 
 
 def _files(source: SourceConfig) -> list[Path]:
@@ -112,7 +121,7 @@ def _build(
             stores.append(write_part(folder, "0.held", sequences, kept, lengths, values))
     assert schema is not None
     schema.tokenizer().save_pretrained(folder / "tokenizer")
-    write_index(folder, stores, notes)
+    write_index(folder, Index(stores, notes))
 
 
 def _read(
@@ -134,7 +143,7 @@ def _read(
     tables: list[Table] = (
         [Statements(wanted)]
         if source.path == [BUILTIN_EVENTS]
-        else [open_table(path, wanted, source.encoding or data.encoding) for path in _files(source)]
+        else [open_table(path, wanted, *_spelling(source, data)) for path in _files(source)]
     )
     notes += [note for table in tables for note in table.notes]
     if not (surveys := [survey for table in tables if (survey := Survey(table, settings)).rows]):

@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 from moe_train.config.events import EventsConfig, Kind
 from moe_train.data.events.survey import Survey
 from moe_train.data.events.tables import CHUNK, Chunk
-from moe_train.data.readers.formats import open_parquet
 from moe_train.errors import UserError
 
 _MEMORY = "400MB"  # beyond this the sort goes through the disk
@@ -29,7 +28,7 @@ class Sorted(NamedTuple):
     kinds: dict[str, Kind]
 
     def batches(self, *columns: str) -> Iterator[pa.RecordBatch]:
-        with open_parquet(self.path) as file:
+        with pq.ParquetFile(self.path, pre_buffer=False) as file:
             yield from file.iter_batches(CHUNK, columns=list(columns) or None)
 
 

@@ -9,9 +9,11 @@ from typing import NamedTuple, Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from moe_train.config.data import Quotes
 from moe_train.config.events import Kind
 from moe_train.data.readers.csv_rows import Header, Rows, read_table
-from moe_train.data.readers.formats import is_foreign, is_parquet, open_parquet
+from moe_train.data.readers.formats import is_foreign, is_parquet
+from moe_train.data.readers.parquet import parquet_batches, parquet_schema
 from moe_train.data.readers.rows import match_field
 from moe_train.data.readers.streams import open_text, read_head, undecodable_line
 from moe_train.errors import UserError
@@ -35,13 +37,13 @@ class Table(Protocol):
     def chunks(self) -> Iterator[Chunk]: ...
 
 
-def open_table(path: Path, wanted: Wanted, encoding: str) -> Table:
+def open_table(path: Path, wanted: Wanted, encoding: str, quotes: Quotes) -> Table:
     head = read_head(path)
     if is_parquet(head):
         return _Parquet(path, wanted)
     if is_foreign(head) or head.lstrip().startswith((b"{", b"[{")):
         raise UserError(f"{path} is not CSV, TSV or Parquet (plain, gzip or zstd); convert it")
-    return _Delimited(path, wanted, encoding)
+    return _Delimited(path, wanted, encoding, quotes)
 
 
 def find_columns(names: list[str], wanted: Wanted, where: str) -> dict[str, str]:
@@ -60,7 +62,7 @@ def find_columns(names: list[str], wanted: Wanted, where: str) -> dict[str, str]
 
 
 class _Delimited(Table):
-    def __init__(self, path: Path, wanted: Wanted, encoding: str) -> None:
+    def __init__(self, path: Path, wanted: Wanted, encoding: str, quotes: Quotes) -> None:
         self._path, self.place, self._wanted = path, f"{path}, line", wanted
         if encoding == "utf-8" and undecodable_line(path, encoding):
             encoding = "cp1252"
@@ -68,10 +70,10 @@ class _Delimited(Table):
                 f"{path.name} is not UTF-8, so it is read as cp1252; data.encoding names another"
             ]
         with open_text(path, encoding) as text:
-            header, _ = read_table(text, path, self._merit)
+            header, _ = read_table(text, path, self._merit, quotes)
         found = find_columns(header.names, wanted, f"{self.place} {header.line}")
         self._places = {column: header.names.index(name) for column, name in found.items()}
-        self.delimiter, self._encoding = header.delimiter, encoding
+        self.delimiter, self._encoding, self._quotes = header.delimiter, encoding, quotes
 
     def _merit(self, header: Header) -> tuple[int, int]:
         """How many wanted columns it has. Of lines with none, an error shows the widest."""
@@ -80,7 +82,7 @@ class _Delimited(Table):
 
     def chunks(self) -> Iterator[Chunk]:
         with open_text(self._path, self._encoding) as text:
-            _, rows = read_table(text, self._path, self._merit)
+            _, rows = read_table(text, self._path, self._merit, self._quotes)
             while (chunk := self._gathered(islice(rows, CHUNK))).lines:
                 yield chunk
 
@@ -107,8 +109,7 @@ def _cleaned(cells: pa.Array) -> pa.Array:
 class _Parquet(Table):
     def __init__(self, path: Path, wanted: Wanted) -> None:
         self._path, self.place = path, f"{path}, row"
-        with open_parquet(path) as file:
-            schema = file.schema_arrow
+        schema = parquet_schema(path)
         self._names = find_columns(schema.names, wanted, str(path))
         self.typed: dict[str, Kind] = {}
         for column, name in self._names.items():
@@ -122,11 +123,10 @@ class _Parquet(Table):
 
     def chunks(self) -> Iterator[Chunk]:
         done = 0
-        with open_parquet(self._path) as file:
-            for batch in file.iter_batches(CHUNK, columns=list({*self._names.values()})):
-                cells = {
-                    column: _cleaned(batch[name].cast(pa.string()).fill_null(""))
-                    for column, name in self._names.items()
-                }
-                yield Chunk(list(range(done + 1, done + 1 + len(batch))), cells)
-                done += len(batch)
+        for batch in parquet_batches(self._path, list({*self._names.values()}), CHUNK):
+            cells = {
+                column: _cleaned(batch[name].cast(pa.string()).fill_null(""))
+                for column, name in self._names.items()
+            }
+            yield Chunk(list(range(done + 1, done + 1 + len(batch))), cells)
+            done += len(batch)

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from moe_train import limits
-from moe_train.data.readers.rows import Row, find_fields, match_field, read_row, require_fields
+from moe_train.config.data import Quotes
+from moe_train.data.readers.rows import Records, RowReader
 from moe_train.data.readers.streams import lines_of, too_long
 from moe_train.errors import UserError
 
@@ -20,6 +21,12 @@ _HEADER_SEARCH_LINES = 30
 _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 _EXCEL_HINT = re.compile(r'"?sep=."?\s*$')
+_NUMBER = re.compile(r"[-+]?\d[\d.,:/TZ+ -]*")  # or a date
+# With one column, nothing shows whether the quotes are strays.
+_JOINED = (
+    "row(s) span several lines between double quotes; set data.quotes=text if each line is a row, "
+    "or data.quotes=csv if not"
+)
 
 Rows = Iterator[tuple[int, list[str]]]  # the line that each starts on, and its cells
 
@@ -32,29 +39,32 @@ class Header(NamedTuple):
     below_titles: bool  # if not, it may be a row that happens to hold a column's name
 
 
-def read_csv(text: TextIO, path: Path, field: str) -> Iterator[Row]:
+def read_csv(text: TextIO, path: Path, reader: RowReader, quotes: Quotes) -> Records:
     def merit(header: Header) -> int:
-        if not find_fields(header.names, field):
+        if not reader.wanted(header.names):
             return len(header.names) > 1  # the likeliest, for the error to list
         if not header.below_titles:
             return -1
-        return 3 if match_field(header.names, field) else 2  # text before a conversation
+        return 3 if reader.has_text(header.names) else 2  # text before a conversation
 
-    header, rows = read_table(text, path, merit)
+    header, rows = read_table(text, path, merit, quotes)
     if header.names:
-        fields = require_fields(header.names, field, f"{path}, line {header.line}")
+        fields = reader.select(header.names, f"{path}, line {header.line}")
         columns = {name: header.names.index(name) for name in fields}
         for line, cells in rows:
-            row = {name: cells[at] for name, at in columns.items()}
-            yield read_row(row, field, f"{path}, line {line}")
+            if header.width == 1 and quotes == "auto" and any("\n" in cell for cell in cells):
+                reader.tally.remarks[_JOINED] += 1
+            yield {name: cells[at] for name, at in columns.items()}, f"{path}, line {line}"
 
 
-def read_table(text: TextIO, path: Path, merit: Callable[[Header], Any]) -> tuple[Header, Rows]:
+def read_table(
+    text: TextIO, path: Path, merit: Callable[[Header], Any], quotes: Quotes
+) -> tuple[Header, Rows]:
     """The first header of the highest merit, and the rows below it that have something."""
     rest = lines_of(text, path)
     lines = list(islice(rest, _HEADER_SEARCH_LINES))
     header = max(possible_headers(lines), key=merit, default=Header(1, ",", [], 0, True))
-    return header, _rows(chain(lines[header.line :], rest), header, path)
+    return header, _rows(chain(lines[header.line :], rest), header, path, quotes)
 
 
 def possible_headers(lines: list[str]) -> Iterator[Header]:
@@ -74,15 +84,28 @@ def possible_headers(lines: list[str]) -> Iterator[Header]:
             widest[delimiter] = max(widest[delimiter], width)
 
 
-def _rows(lines: Iterator[str], header: Header, path: Path) -> Rows:
+def _rows(lines: Iterator[str], header: Header, path: Path, quotes: Quotes) -> Rows:
     csv.field_size_limit(limits.ROW_CHARS)
     names, line = header.names, header.line + 1
     named = max(index for index, name in enumerate(names) if name.strip()) + 1
     # `id, "text"` is common, but only a header spelt that way shows that the space is not text.
     padded = len(names) > 1 and all(name[:1] == " " for name in names[1:])
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=padded, strict=True)
+    reader = csv.reader(
+        lines,
+        delimiter=header.delimiter,
+        skipinitialspace=padded,
+        strict=True,
+        quoting=csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL,
+    )
     try:
         for cells in reader:
+            last = header.line + reader.line_num
+            if last > line and quotes == "auto" and _holds_rows(cells, header.delimiter):
+                raise UserError(
+                    f"{path}, lines {line} to {last}: these look like rows, but two double quotes "
+                    "make one cell of them; set data.quotes=text if quotes are ordinary "
+                    "characters here, or data.quotes=csv if it is one cell"
+                )
             if any(map(str.strip, cells)) and cells != names:  # joined files repeat the header
                 if len(cells) < named or any(map(str.strip, cells[len(names) :])):
                     raise UserError(
@@ -91,11 +114,29 @@ def _rows(lines: Iterator[str], header: Header, path: Path) -> Rows:
                         "in double quotes"
                     )
                 yield line, cells
-            line = header.line + reader.line_num + 1
+            line = last + 1
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_long(f"{path}, line {line}") from error
         raise UserError(
-            f"{path}, line {line}: broken quoting ({error}); "
-            'close the quoted cell, and write a quote inside it as ""'
+            f"{path}, line {line}: broken quoting ({error}); close the quoted cell, and write a "
+            'quote inside it as "", or set data.quotes=text if no cell is quoted'
         ) from error
+
+
+def _holds_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether the lines of one quoted cell would each be a row like the first, without quotes."""
+    lines = delimiter.join(cells).split("\n")
+    first, *rest = (line.split(delimiter) for line in lines if line.strip() or line is lines[0])
+    if not rest or any(len(row) != len(cells) for row in [first, *rest]):
+        return False
+    evidence = 0
+    for at in (at for at, cell in enumerate(cells) if "\n" not in cell):
+        filled = [row[at] for row in rest if row[at].strip()]
+        if _NUMBER.fullmatch(first[at].strip()):
+            evidence += 3 * sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in filled)
+        elif delimiter != ",":  # prose seldom has it, and indented code leaves the cell empty
+            evidence += len(filled) * (3 if delimiter == "\t" else 1)
+        else:  # in prose a space follows a comma
+            evidence += sum(not row[max(at, 1)].startswith(" ") for row in rest)
+    return evidence >= max(3, len(rest) / 2)

@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from moe_train import limits
-from moe_train.data.readers.rows import Row, read_row
+from moe_train.data.readers.json_values import check_values
+from moe_train.data.readers.rows import Records
 from moe_train.data.readers.streams import lines_of, too_long
 from moe_train.errors import UserError
 
-_READ_CHARS = 2**16
+_READ_CHARS, _MOST_READ_CHARS = 2**16, 2**24
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]|\Z")
 # Where each punctuation mark between rows may stand, and where it leads.
 _STEPS = {
@@ -22,19 +22,20 @@ _STEPS = {
 }
 
 
-def read_json_lines(text: TextIO, path: Path, field: str) -> Iterator[Row]:
+def read_json_lines(text: TextIO, path: Path) -> Records:
     for number, line in enumerate(lines_of(text, path), 1):
         # Concatenated files leave byte-order marks inside.
         if line := line.lstrip("\ufeff").strip():
             place = f"{path}, line {number}"
+            check_values(line, place)
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError) as error:
                 raise _broken(place, error) from error
-            yield read_row(row, field, place)
+            yield row, place
 
 
-def read_json(text: TextIO, path: Path, field: str) -> Iterator[Row]:
+def read_json(text: TextIO, path: Path) -> Records:
     """Arrays of rows, or rows one after another, however they are laid out over lines.
 
     ijson would refuse the NaN that Python writes, and turn half of a surrogate pair into "?".
@@ -55,8 +56,10 @@ def read_json(text: TextIO, path: Path, field: str) -> Iterator[Row]:
             cut = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
             if cut and len(buffer) - start > limits.ROW_CHARS:
                 raise too_long(f"{path}, line {line}") from error
-            # Doubling keeps the retries on one long row linear in its length.
-            if cut and (more := text.read(max(_READ_CHARS, len(buffer) - start))):
+            # Doubling keeps the retries on one long row few.
+            wanted = min(max(_READ_CHARS, len(buffer) - start), _MOST_READ_CHARS)
+            if cut and (more := text.read(wanted)):
+                check_values(buffer[start:], f"{path}, line {line}")
                 buffer, end = buffer[start:] + more, 0
             elif found[0] or state != "outside":
                 line += buffer.count("\n", start, error.pos)
@@ -66,7 +69,7 @@ def read_json(text: TextIO, path: Path, field: str) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             raise _broken(f"{path}, line {line}", error) from error
         else:
-            yield read_row(row, field, f"{path}, line {line}")
+            yield row, f"{path}, line {line}"
             line += buffer.count("\n", start, end)
             state = "outside" if state == "outside" else "after row"
 

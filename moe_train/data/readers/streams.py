@@ -58,10 +58,7 @@ class _Limited(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         allowed = max(limits.ARCHIVE_BYTES, limits.ARCHIVE_RATIO * self._packed.tell())
         if self._unpacked.tell() > allowed:
-            raise UserError(
-                f"{self._packed.name} expands to over {limits.ARCHIVE_RATIO} times its size, as no "
-                "real text does; if that is meant, unpack it first"
-            )
+            raise too_compressed(self._packed.name, "unpack it first")
         return self._unpacked.readinto(buffer)
 
 
@@ -128,4 +125,11 @@ def too_long(place: str) -> UserError:
     return UserError(
         f"{place}: a row has over {limits.ROW_CHARS:,} characters; split it, or give it as a text "
         "file, which may have any length"
+    )
+
+
+def too_compressed(file: Path | str, remedy: str) -> UserError:
+    return UserError(
+        f"{file} expands to over {limits.ARCHIVE_RATIO} times its size, as no real text does; if "
+        f"that is meant, {remedy}"
     )

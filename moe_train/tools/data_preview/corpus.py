@@ -1,5 +1,6 @@
 """Counts a corpus, and gathers a step's rows."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,7 @@ class DataReport(NamedTuple):
     epochs: float
     step: int
     rows: list[ShownRow]
+    forms: Mapping[str, str] = {}  # what each source's rows were taken for, and the unused fields
 
 
 def describe(job: Job, origin: Origin, step: int) -> DataReport:
@@ -65,7 +67,7 @@ def describe(job: Job, origin: Origin, step: int) -> DataReport:
             batch = objective.prepare(pack([row], length))
         documents = spell_out(objective, batch, corpus.tokenizer)
         rows.append(ShownRow(names[row[0]], documents, padding=int((~batch.valid).sum())))
-    return DataReport(sources, steps, steps * size / sampler.rows, step, rows)
+    return DataReport(sources, steps, steps * size / sampler.rows, step, rows, corpus.forms)
 
 
 def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceStats:

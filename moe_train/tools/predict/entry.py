@@ -38,6 +38,6 @@ def predict(
     trained = Trained(run)
     if trained.config.data.format != "events":
         raise UserError(f"{run} was not trained on an event table; use moe-train generate")
-    reading = trained.reading(data, None, encoding, decimal, date_format)
+    reading = trained.reading([os.fspath(data)], None, encoding, decimal, date_format)
     write_table(path, predictions(trained, reading, embeddings))
     return path

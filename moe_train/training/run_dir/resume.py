@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,11 @@ from moe_train.config.validation import on_resume
 from moe_train.data.corpus import Corpus
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
+from moe_train.files import user_path
+from moe_train.tracking.status import Status
 from moe_train.training.callbacks.evaluation import reason_to_stop
+from moe_train.training.run_dir.claim import RUNS
+from moe_train.training.run_dir.record import changed_keys
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +32,30 @@ def find_checkpoint(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
 def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
     ranks.on_each(lambda: Checkpoint(path).check(ranks.rank, ranks.size))
     return Checkpoint(path)
+
+
+def state_to_resume(config: Config, name: str) -> dict[str, Any] | None:
+    """That of the checkpoint which this config would continue, if it has the same `data` section.
+
+    The data is prepared before any folder is claimed, and must be read as it was for that run.
+    """
+    if config.run.resume == "never":
+        return None
+    if config.run.dir:
+        folders = [RunFolder(user_path(config.run.dir))]
+    else:
+        names = (name if number == 1 else f"{name}-{number}" for number in count(1))
+        folders = list(takewhile(lambda f: f.path.exists(), (RunFolder(RUNS / n) for n in names)))
+        folders = [f for f in folders if not changed_keys(f, config) and _is_unfinished(f)]
+    checkpoint = newest_intact(folders[0], Checkpoint) if folders else None
+    if checkpoint and not any(k.startswith("data.") for k in _changes(checkpoint.config(), config)):
+        return checkpoint.manifest.state
+    return None
+
+
+def _is_unfinished(folder: RunFolder) -> bool:
+    status = Status.of(folder)
+    return not status or status.outcome != "finished"
 
 
 def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:

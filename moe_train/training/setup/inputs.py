@@ -1,7 +1,9 @@
 """Everything that a user may have got wrong, prepared and checked before a model has memory."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -10,8 +12,9 @@ from moe_train.config.job import Job
 from moe_train.config.schema import Config
 from moe_train.config.seams import CALLBACKS, EXPERTS, OBJECTIVES, ROUTERS
 from moe_train.config.tree import differences, flatten
-from moe_train.data.chat.template import ChatFormat
+from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import Corpus, prepare_corpus
+from moe_train.data.earlier import corpus_of_run
 from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
 from moe_train.data.tokenizer import vocabulary_size
@@ -44,8 +47,13 @@ class Inputs(NamedTuple):
     probed: list[str]  # the modules whose dynamics are saved
 
 
-def prepare_inputs(job: Job, origin: Origin) -> Inputs:
-    """Also settles the config's precision and paths. What is quick to check comes first."""
+def prepare_inputs(
+    job: Job, origin: Origin, resumed: Callable[[Config], dict[str, Any] | None] = lambda _: None
+) -> Inputs:
+    """Also settles the config's precision and paths. What is quick to check comes first.
+
+    From the settled config, `resumed` finds the saved state of a run that it continues.
+    """
     config, device = job.config, local_device()
     if config.train.precision == "auto":
         config.train.precision = best_precision(device)
@@ -72,17 +80,19 @@ def prepare_inputs(job: Job, origin: Origin) -> Inputs:
     tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
 
     tokenizer = origin.tokenizer(config)
+    state = resumed(config)
+    prepare = partial(corpus_of_run, state=state) if state else prepare_corpus
     fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
-    corpus = prepare_corpus(config.data, tokenizer) if fitted else None
+    corpus = prepare(config.data, tokenizer) if fitted else None
     model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
-    corpus = corpus or prepare_corpus(config.data, tokenizer)
+    corpus = corpus or prepare(config.data, tokenizer)
     objective = make_objective(config, model.config)
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())
-    if corpus.has_chats:
-        _stop_at(model, ChatFormat(corpus.tokenizer).end_of_turn())
+    if corpus.has_chats and corpus.tokenizer.chat_template:
+        _stop_at(model, ChatEncoder(corpus.tokenizer).stop_tokens())
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
     steps = total_steps(config, sampler.rows)
     return Inputs(corpus, sampler, steps, model, weights, objective, callbacks, tasks, probed)
@@ -105,11 +115,11 @@ def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, confi
         check_tasks(model.config)
 
 
-def _stop_at(model: PreTrainedModel, token: int | None) -> None:
+def _stop_at(model: PreTrainedModel, tokens: list[int]) -> None:
     ends = model.generation_config.eos_token_id
     ends = ends if isinstance(ends, list) else [ends]
-    if token is not None and token not in ends:
-        model.generation_config.eos_token_id = [end for end in (*ends, token) if end is not None]
+    if new := [token for token in tokens if token not in ends]:
+        model.generation_config.eos_token_id = [end for end in (*ends, *new) if end is not None]
 
 
 def check_agreement(config: Config, corpus: Corpus, ranks: Ranks) -> None:

@@ -13,7 +13,7 @@ from moe_train.config.job import Inherited
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
-from moe_train.data.tokenizer import read_tokenizer
+from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
 from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
@@ -64,8 +64,12 @@ class _AsItIs(Origin):
                 "it out"
             )
         if anchored(config.data.tokenizer) != self._files.name:
-            return super().tokenizer(config)
-        return read_tokenizer(self._files.name, self._files.trusted, self._files.revision)
+            tokenizer = super().tokenizer(config)
+        else:
+            tokenizer = read_tokenizer(self._files.name, self._files.trusted, self._files.revision)
+        assert tokenizer is not None
+        keep_own_start(tokenizer)
+        return tokenizer
 
     def weights(self, config: Config) -> Source:
         self._files.check()

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import moe_train
 from moe_train import UserError
 from moe_train.cli import main
-from moe_train.data.chat.template import PLAIN_TEMPLATE, ChatFormat
+from moe_train.data.chat.encoder import ChatEncoder
+from moe_train.data.chat.template import PLAIN_TEMPLATE, Chat, ChatTemplate
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
 from moe_train.data.readers.conversations import Conversation
@@ -57,7 +58,7 @@ def turns(*contents):
 
 
 def trained_text(tokenizer, messages):
-    ids, trained, _ = ChatFormat(tokenizer).encode(Conversation(messages))
+    ids, trained, _ = ChatEncoder(tokenizer).encode(Conversation(messages))
     return tokenizer.decode([token for token, marked in zip(ids, trained, strict=True) if marked])
 
 
@@ -75,7 +76,7 @@ def test_the_assistant_s_turns_and_their_end_tokens_are_trained_and_nothing_else
 ):
     tokenizer, messages = chat_tokenizer(template), turns("a", "a", "assistant", "東京")
     assert trained_text(tokenizer, messages) == expected
-    ids = ChatFormat(tokenizer).encode(Conversation(messages)).ids
+    ids = ChatEncoder(tokenizer).encode(Conversation(messages)).ids
     assert ids == tokenizer.apply_chat_template(messages, return_dict=False)
 
 
@@ -93,7 +94,7 @@ def test_whatever_the_turns_say_they_stay_text(contents):
     assert trained_text(tokenizer, turns(*contents)) == "".join(
         f"{c}<|end|>" for c in contents[1::2]
     )
-    ids = ChatFormat(tokenizer).encode(Conversation(turns(*contents))).ids
+    ids = ChatEncoder(tokenizer).encode(Conversation(turns(*contents))).ids
     assert ids.count(tokenizer.convert_tokens_to_ids("<|end|>")) == len(contents)
 
 
@@ -113,21 +114,25 @@ def test_a_tool_s_result_is_not_trained_though_the_template_hides_old_reasoning(
     ]
     expected = '{"name": "f", "arguments": {"x": 1}}<|end|>Yes<|end|>Yes<|endoftext|>'
     assert trained_text(chat_tokenizer("agent"), messages) == expected
-    with pytest.raises(UserError, match="leaves its tool_calls out"):
+    with pytest.raises(UserError, match="leaves out its call of 'fetch'"):
         trained_text(
-            chat_tokenizer("chatml"), [*messages[:1], calling | {"tool_calls": [{"name": "fetch"}]}]
+            chat_tokenizer("chatml"),
+            [
+                *messages[:1],
+                calling | {"tool_calls": [{"function": {"name": "fetch", "arguments": {}}}]},
+            ],
         )
 
 
 @pytest.mark.parametrize(("template", "token"), [("agent", "<|endoftext|>"), ("open", "<|end|>")])
 def test_the_model_is_to_stop_at_what_ends_a_last_turn(template, token):
     tokenizer = chat_tokenizer(template)
-    assert tokenizer.decode([ChatFormat(tokenizer).end_of_turn()]) == token
+    assert tokenizer.decode(ChatEncoder(tokenizer).stop_tokens()[:1]) == token
 
 
 def test_a_template_s_date_never_changes():
-    chat = ChatFormat(chat_tokenizer("{{ strftime_now('%Y-%m-%d') }}"))
-    assert chat.render(turns("q")) == "2025-01-01"
+    chat = ChatTemplate(chat_tokenizer("{{ strftime_now('%Y-%m-%d') }}"))
+    assert chat.render(Chat(turns("q"))) == "2025-01-01"
 
 
 PAIRS = [(f"What is {n} and {n}?", f"It is {2 * n},\nI think.") for n in range(40)]

@@ -102,7 +102,7 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(form, tmp_path):
 def test_an_accent_that_comes_late_decides_the_encoding(encoding, warnings, tmp_path):
     table = [*[["x" * 1000]] * 2000, ["caf\u00c3\u00a9 \u00e9"]]
     path = write(tmp_path / "t.csv", table, ["action"], encoding=encoding)
-    opened = tables.open_table(path, {"action": "inputs"}, "utf-8")
+    opened = tables.open_table(path, {"action": "inputs"}, "utf-8", "auto")
     [chunk] = opened.chunks()
     assert (chunk.cells["action"][-1].as_py(), len(opened.notes)) == (table[-1][0], warnings)
 

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from moe_train import UserError
 from moe_train.data.readers import json_rows
 from moe_train.data.readers.formats import ReadOptions, read_file
+from moe_train.data.readers.rows import RowReader
 
 TEXTS = ["plain", 'a "quote", a comma; more', "two\nlines", "café 東京 🙂", "NA", "007"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -38,12 +39,10 @@ def parquet(rows=ROWS):
     return out.getvalue()
 
 
-def read(name, content, **options):
+def read(name, content, text_field="text", **options):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    options = ReadOptions(
-        **{"format": "auto", "text_field": "text", "encoding": "utf-8", **options}
-    )
-    return ["".join(document) for document in read_file(Path(name), options)]
+    options = ReadOptions(**{"format": "auto", "encoding": "utf-8", "quotes": "auto", **options})
+    return ["".join(text) for text in read_file(Path(name), options, RowReader(text_field))]
 
 
 def long_window(content):
@@ -133,7 +132,7 @@ def test_utf8_with_nuls_at_even_places_is_not_taken_for_utf16():
 def test_token_ids_are_not_taken_for_utf16(vocabulary):
     weights = [1 / (rank + 1) for rank in range(vocabulary)]
     ids = random.Random(0).choices(range(1, vocabulary + 1), weights, k=2000)
-    with pytest.raises(UserError, match=r"train.bin.*(not valid utf-8|NUL byte)"):
+    with pytest.raises(UserError, match=r"train.bin looks like an array of token ids"):
         read("train.bin", struct.pack("<2000H", *ids))
 
 
@@ -208,7 +207,7 @@ def test_parquet_keeps_none_of_the_row_groups_that_it_has_read():
         pyarrow.table({"text": texts}), path, row_group_size=1000, compression="none"
     )
     tracemalloc.start()
-    count = sum(1 for _ in read_file(path, ReadOptions("auto", "text", "utf-8")))
+    count = sum(1 for _ in read_file(path, ReadOptions("auto", "utf-8", "auto"), RowReader("text")))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == len(texts)
