@@ -24,6 +24,7 @@ from moe_train.config.validation import schema_keys
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.formats import ReadOptions, read_file
+from moe_train.data.readers.rows import RowReader
 from tests.support import events
 
 WORDS = [
@@ -128,7 +129,7 @@ def edited(content, edits):
 
 def read(name, content):
     Path(name).write_bytes(content)
-    documents = read_file(Path(name), ReadOptions("auto", "text", "utf-8"))
+    documents = read_file(Path(name), ReadOptions("auto", "utf-8", "auto"), RowReader("text"))
     return [
         document if isinstance(document, Conversation) else list(document) for document in documents
     ]

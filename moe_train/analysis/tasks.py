@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -17,6 +17,9 @@ from moe_train.extras import import_extra
 from moe_train.files import user_path
 from moe_train.models.architectures import architecture_of
 from moe_train.patching import replaced
+
+if TYPE_CHECKING:
+    from moe_train.analysis.task_model import TaskModel
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +35,14 @@ def check_tasks(backbone: PreTrainedConfig) -> None:
         )
 
 
+def task_model(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, device: torch.device, batch: int
+) -> "TaskModel":
+    from moe_train.analysis.task_model import TaskModel  # lm-eval is optional
+
+    return TaskModel(model, tokenizer, device, batch)
+
+
 class Tasks:
     def __init__(self, names: Sequence[str], limit: int | None) -> None:
         """Loads them and their data, so that a mistake shows before any training."""
@@ -41,6 +52,7 @@ class Tasks:
         # Indexing the bundled tasks takes seconds, and task files do not need it.
         self._manager = tasks.TaskManager(include_defaults=not all(map(is_task_file, names)))
         self._names = [str(user_path(name)) if is_task_file(name) else name for name in names]
+        self._generating: dict[str, dict[str, Any]] = {}  # each such task's generation_kwargs
         for name in self._names:
             is_file = is_task_file(name)
             if not (user_path(name).is_file() if is_file else name in self._manager.all_tasks):
@@ -49,6 +61,11 @@ class Tasks:
                 )
             try:
                 loaded = self._manager.load([name])["tasks"]
+                self._generating |= {
+                    own: task.config.generation_kwargs
+                    for own, task in loaded.items()
+                    if task.config.output_type == "generate_until"
+                }
                 if is_file:
                     _check_columns(name, loaded.values())
                     self._rehearse(name)
@@ -91,22 +108,23 @@ class Tasks:
                 **options,
             )
 
-    def run(
-        self,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        device: torch.device,
-        batch_size: int,
-    ) -> dict[str, float]:
-        """As `tasks/TASK/METRIC`. Every rank must call it, and the first gets them."""
-        from lm_eval.models.huggingface import HFLM
+    def try_generating(self, model: "TaskModel") -> None:
+        """Whether a task's settings suit the model shows only when it writes an answer."""
+        from lm_eval.api.instance import Instance
 
-        longest = getattr(model.config, "max_position_embeddings", None)
-        wrapped = HFLM(
-            model, "causal", tokenizer=tokenizer, batch_size=batch_size, max_length=longest
-        )
-        wrapped._device = device  # a sharded parameter's may be another
-        outcome = self._evaluate(wrapped, self._names)
+        for name, settings in self._generating.items():
+            request = Instance("generate_until", {}, ("a", settings), 0)
+            try:
+                model.generate_until([request], disable_tqdm=True)
+            except (AssertionError, TypeError, ValueError) as error:
+                raise UserError(
+                    f"the task {name} cannot generate with this model; change its "
+                    f"generation_kwargs or data.seq_len, or leave it out. {_cause(error)}"
+                ) from error
+
+    def run(self, model: "TaskModel") -> dict[str, float]:
+        """As `tasks/TASK/METRIC`. Every rank must call it, and the first gets them."""
+        outcome = self._evaluate(model, self._names)
         results: dict[str, dict[str, Any]] = outcome["results"] if outcome else {}
         return {
             f"tasks/{task}/{re.sub(',none$', '', metric)}": float(value)

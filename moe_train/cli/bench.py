@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shapes",
         metavar="A,B",
+        action="extend",
         type=lambda text: text.split(","),
         help="layer shapes to time: coarse, fine, finer or gpu",
     )

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layouts",
         metavar="A,B",
+        action="extend",
         type=lambda text: [name.strip() for name in text.split(",")],
         help="parallelism strategies: ddp, fsdp, zero0, zero1, zero2, zero2_offload, zero3, "
         "zero3_offload or DeepSpeed JSON files, each with an optional +epN for expert parallelism; "

@@ -39,7 +39,7 @@ _CONFIG_KEYS = {
     "scheduler.params.cos_min_ratio": "optim.min_lr_ratio",
 }
 # What DeepSpeed takes for a parameter that is left out, where the config would take something else.
-_SCHEDULER_DEFAULTS = {
+_SCHEDULER_DEFAULTS: dict[str, dict[str, float]] = {
     "WarmupLR": {"warmup_num_steps": 1000},
     "WarmupDecayLR": {"warmup_num_steps": 1000, "warmup_max_lr": 1e-3},
     "WarmupCosineLR": {"warmup_num_steps": 1000, "cos_min_ratio": 1e-4},

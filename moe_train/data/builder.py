@@ -26,7 +26,7 @@ from moe_train.data.sources import Source
 from moe_train.data.split import hold_out, without
 from moe_train.data.spool import Spans, Spool
 from moe_train.data.store import Writing, write_store
-from moe_train.data.tokenizer import add_start_on_encoding, is_bits, train_bpe
+from moe_train.data.tokenizer import is_bits, train_bpe
 from moe_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def build_stores(
     notes: list[str] = []
     sources = train_sources + val_sources
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        spool = Spool(scratch, binary=(bits := is_bits(tokenizer)))
+        spool = Spool(scratch, binary=is_bits(tokenizer))
         with byte_progress("reading the text", None) as advance:
             read = [_read(spool, source, advance) for source in sources]
         train = [own.spans for own in read[: len(train_sources)]]
@@ -70,12 +70,10 @@ def build_stores(
             )
         if data.chat_template_kwargs and tokenizer.chat_template:
             set_defaults(tokenizer, data.chat_template_kwargs)
-        if not bits:
-            add_start_on_encoding(tokenizer)
         tokenizer.save_pretrained(folder / "tokenizer")
         total = sum(int(spans["size"].sum()) for spans in train + val)
         stores = []
-        write_plain = write_bit_store if bits else write_store
+        write_plain = write_bit_store if is_bits(tokenizer) else write_store
         with byte_progress("tokenising", total) as advance:
             # Without data.val, the held-out parts come from the training sources again.
             for number, (spans, own) in enumerate(zip(train + val, cycle(read))):

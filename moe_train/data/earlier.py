@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 def corpus_of_run(
-    data: DataConfig, tokenizer: PreTrainedTokenizerBase | None, state: Mapping[str, Any]
+    data: DataConfig, tokenizer: PreTrainedTokenizerBase | None, state: Mapping[str, Any] | None
 ) -> Corpus:
-    """`state` is that of the run's checkpoint, whose `data` section this is."""
-    if (reading := state.get("reading", 1)) >= READING:
+    """`state` is that of the run's checkpoint, whose `data` section this is. A new run has none."""
+    if state is None or (reading := state.get("reading", 1)) >= READING:
         return prepare_corpus(data, tokenizer)
     try:
         if (corpus := prepare_corpus(data, tokenizer)).fingerprint() == state["corpus"]:

@@ -8,8 +8,8 @@ from moe_train.data.cache import stores_root
 
 _BESIDE_A_RUN = re.compile(r"mlflow\.db(-journal|-wal|-shm)?|mlartifacts")
 _OF_A_RUN = re.compile(
-    r"config\.yaml|(run|status|trace-rank\d+)\.json|metrics\.jsonl|loads\.(bin|png)|report\.html"
-    r"|(mlflow|console)\.log|checkpoints|dynamics|abandoned-\d+"
+    r"config\.yaml|(run|status|mlflow|trace-rank\d+)\.json|metrics\.jsonl|loads\.(bin|png)"
+    r"|report\.html|(mlflow|console)\.log|checkpoints|dynamics|abandoned-\d+"
 )
 _OF_A_SWEEP = (SWEEP_FILE, "optuna.log", "report.html")
 

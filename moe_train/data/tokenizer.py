@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from moe_train.data.bits.codec import SPELLINGS
 from moe_train.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
 
 END_OF_TEXT = "<|endoftext|>"
 SPELT_OUT = (
@@ -121,15 +124,25 @@ def keep_own_start(tokenizer: PreTrainedTokenizerBase) -> None:
         tokenizer.init_kwargs[_NO_START] = True
 
 
-def add_start_on_encoding(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Have `tokenizer(text)` begin as the training documents do."""
-    if not start_ids(tokenizer) or _adds_start(tokenizer):
-        return
+def with_start(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """The same, changed so that `tokenizer(text)` begins as the training documents do."""
+    is_text = not tokenizer.init_kwargs.keys() & {"bits", "events"}
+    if not (is_text and start_ids(tokenizer)) or _adds_start(tokenizer):
+        return tokenizer
+    if not tokenizer.is_fast:
+        logger.warning(
+            "documents begin with the token %d, but %s cannot be made to add it; put it before "
+            "your prompts",
+            start_ids(tokenizer)[0],
+            type(tokenizer).__name__,
+        )
+        return tokenizer
     [id_], backend = start_ids(tokenizer), tokenizer.backend_tokenizer
     start = tokenizer.convert_ids_to_tokens(id_)
     backend.post_processor = processors.TemplateProcessing(
         single=[start, "$A"], pair=[start, "$A", start, "$B"], special_tokens=[(start, id_)]
     )
+    return tokenizer
 
 
 def special_spellings(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:

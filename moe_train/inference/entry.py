@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from moe_train.analysis.tasks import Tasks, check_tasks
+from moe_train.analysis.tasks import Tasks, check_tasks, task_model
 from moe_train.config.fields import listed
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import prepare_validation
@@ -58,7 +58,9 @@ def evaluate(
         check_tasks(trained.model.config)
         tokenizer, rows = trained.checkpoint.tokenizer(), trained.batching.micro_batch_size
         loaded = Tasks([tasks] if isinstance(tasks, str) else tasks, limit)
-        metrics |= loaded.run(trained.model, tokenizer, trained.ranks.device, rows)
+        model = task_model(trained.model, tokenizer, trained.ranks.device, rows)
+        loaded.try_generating(model)
+        metrics |= loaded.run(model)
         if data is None and not substitute:
             return metrics
     if data is None:

@@ -143,6 +143,7 @@ class Trainer:
             self.loss_scale = LossScale(engine.gradient_scale)
         state = {
             "corpus": session.corpus.fingerprint(),
+            "reading": session.corpus.reading,
             "metrics": session.latest,
             "loss_scale": asdict(self.loss_scale),
             "callbacks": self._callback_states(),

@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,36 @@ def test_answers_that_match_no_choice_get_a_warning(task, caplog, capfd):
     Tasks([task], None)
     assert "the answer of 2 row(s) is neither" in caplog.text
     assert "not a git repository" not in capfd.readouterr().err
+
+
+def as_kind(task, output_type, metric, more=""):
+    head = (
+        Path(task).read_text().replace("multiple_choice", output_type).partition("doc_to_text")[0]
+    )
+    ending = f"doc_to_text: q\ndoc_to_target: q\nmetric_list: [{{metric: {metric}}}]\n"
+    Path(task).write_text(head + ending + more)
+
+
+def test_a_text_is_scored_after_one_start_token_as_in_training(task, finished_run):
+    as_kind(task, "loglikelihood_rolling", "bits_per_byte")
+    model, tokenizer = (
+        f(finished_run.dir) for f in (moe_train.load_model, moe_train.load_tokenizer)
+    )
+    texts, nats = [row["q"] for row in QUESTIONS], 0
+    for text in texts:
+        ids = torch.tensor([tokenizer.bos_token_id, *tokenizer.encode(text)])
+        nats -= model(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None]).sum().item()
+    scored = moe_train.evaluate(finished_run.dir, tasks=[task])["tasks/mending/bits_per_byte"]
+    assert scored == pytest.approx(nats / math.log(2) / len("".join(texts).encode()), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"), [("until: [.]", r"\(256\)"), ("max_gen_toks: 4, beems: 2", "beems")]
+)
+def test_a_task_that_cannot_generate_stops_the_run_before_its_first_step(given, cause, task, quick):
+    as_kind(task, "generate_until", "exact_match", f"generation_kwargs: {{{given}}}\n")
+    with pytest.raises(moe_train.UserError, match=f"mending cannot generate.*{cause}"):
+        moe_train.train(None, *quick, f"eval.tasks={task}", "run.dir=run")
+    assert not list(Path("run").glob("checkpoints/*"))
+    as_kind(task, "generate_until", "exact_match", "generation_kwargs: {max_gen_toks: 4}\n")
+    assert moe_train.train(None, *quick, f"eval.tasks={task}", "run.dir=run").step == 5

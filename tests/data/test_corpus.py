@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import moe_train
 from moe_train import UserError
 from moe_train.data import builder as building
 from moe_train.data import spool, store
@@ -137,13 +138,6 @@ def test_the_cache_serves_the_same_content_and_notices_an_edit(cache):
     assert corpus_of("b.jsonl").fingerprint() != first.fingerprint()
 
 
-def test_an_index_of_plain_text_has_only_the_fields_that_every_version_reads(cache):
-    corpus_of(write_jsonl(Path("a.jsonl"), documents(50)))
-    stores = json.loads(next(cache.glob("*/index.json")).read_text())["stores"]
-    fields = ["name", "dtype", "documents", "tokens", "bytes", "end_id", "sha256"]
-    assert [list(info) for info in stores] == [fields, fields]
-
-
 def test_ctrl_c_while_tokenising_leaves_nothing_behind(cache, monkeypatch):
     texts, encode, calls = documents(200), store.encode, []
 
@@ -162,20 +156,34 @@ def test_ctrl_c_while_tokenising_leaves_nothing_behind(cache, monkeypatch):
     assert sorted(texts_of(corpus, corpus.train) + texts_of(corpus, corpus.val)) == sorted(texts)
 
 
-def test_a_truncated_cache_is_made_again_with_a_warning(cache, caplog):
+@pytest.mark.parametrize("name", ["0.tokens", "0.offsets", "tokenizer/tokenizer.json"])
+@pytest.mark.parametrize("filler", [b"", b"\0"])
+def test_a_truncated_or_zeroed_cache_is_made_again_with_a_warning(name, filler, cache, caplog):
     corpus = corpus_of(write_jsonl(Path("a.jsonl"), documents(50)))
-    expected = texts_of(corpus, corpus.train)
-    os.truncate(next(cache.glob("*/0.tokens")), 10)
+    expected, content = texts_of(corpus, corpus.train), next(cache.glob(f"*/{name}")).read_bytes()
+    kept = len(content) // 2
+    next(cache.glob(f"*/{name}")).write_bytes(content[:kept] + filler * (len(content) - kept))
     corpus = corpus_of("a.jsonl")
     assert texts_of(corpus, corpus.train) == expected
     assert "damaged" in caplog.text
+
+
+@pytest.mark.parametrize("folder", ["corpus/run", "corpus/deeper/run"])
+def test_a_run_inside_its_corpus_does_not_read_its_own_files(folder, quick):
+    Path("corpus").mkdir()
+    write_jsonl(Path("corpus/a.jsonl"), documents(50))
+    before = corpus_of("corpus").fingerprint()
+    own = "data.train=corpus", f"run.dir={folder}", "log.report=true", "dynamics.enabled=true"
+    for steps in (2, 3):
+        assert moe_train.train(None, *quick, *own, f"train.steps={steps}").step == steps
+    assert corpus_of("corpus").fingerprint() == corpus_of("corpus/**/*").fingerprint() == before
 
 
 def test_empty_rows_are_counted_on_every_run(caplog):
     write_jsonl(Path("a.jsonl"), [*documents(50), "", None, " \n"])
     with caplog.at_level(logging.WARNING):
         corpus_of("a.jsonl"), corpus_of("a.jsonl")
-    assert caplog.text.count("left out 3 empty document(s)") == 2
+    assert caplog.text.count("3 empty document(s) are left out") == 2
 
 
 @pytest.mark.parametrize(

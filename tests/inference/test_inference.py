@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import torch
 
 import moe_train
 from moe_train import UserError
+from moe_train.cli import main
 from tests.support.text import write_corpus, write_jsonl
 
 
@@ -30,6 +32,14 @@ def test_eval_of_a_file_is_transformers_own_loss_on_each_document(finished_run):
     assert metrics["val/loss"] == pytest.approx(nats / tokens)
     size = len("".join(texts).encode())
     assert metrics["val/bits_per_byte"] == pytest.approx(nats / math.log(2) / size)
+
+
+def test_every_file_that_is_named_is_scored(finished_run, capsys):
+    for seed, name in enumerate(["a.jsonl", "b.jsonl"]):
+        write_corpus(Path(name), 5, seed)
+    flags = "--data", "a.jsonl", "--data", "b.jsonl", "--json"
+    assert main(["eval", str(finished_run.dir), *flags]) == 0
+    assert json.loads(capsys.readouterr().out) == moe_train.evaluate(finished_run.dir, "*.jsonl")
 
 
 def test_eval_notices_that_the_runs_text_has_changed(quick):

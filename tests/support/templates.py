@@ -38,7 +38,10 @@ def calling(text, *numbers, as_text=False, **fields):
     calls = []
     for number in numbers:
         arguments = {"city": f"OwnValue{number}", "days": 40 + number}
-        function = {"name": "forecast", "arguments": json.dumps(arguments) if as_text else arguments}
+        function = {
+            "name": "forecast",
+            "arguments": json.dumps(arguments) if as_text else arguments,
+        }
         calls.append({"id": f"call0000{number}", "type": "function", "function": function})
     return said("assistant", text, tool_calls=calls, **fields)
 

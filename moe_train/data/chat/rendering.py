@@ -20,9 +20,8 @@ class Rendering:
         self.text = template.render(chat, prompting)
         self.marked_text = template.render(self.marked.chat, prompting)
         self.places = self.marked.places(self.marked_text, self.text)
-        self.shown: dict[int, dict[int, int]] = defaultdict(
-            dict
-        )  # by turn, each piece's first place
+        # By turn, each piece's first place.
+        self.shown: dict[int, dict[int, int]] = defaultdict(dict)
         for index, place in enumerate(self.places):
             self.shown[self.turn_at(index)].setdefault(place.piece, index)
         self.remarks = {*self._check_pieces(), *self._check_fields(template.words)}

@@ -55,6 +55,8 @@ class Habits:
         if not (last[shared:].strip() and asked.endswith(last[shared:])):
             return ""
         tokens = list(self.template.special.finditer(last, 0, shared))
+        if tokens and last[tokens[-1].end() : shared].strip():  # every header begins so
+            shared = tokens[-1].end()
         opens_any_turn = len(tokens) > 1 and tokens[-1].end() == shared
         if opens_any_turn and tokens[-1][0] != self.template.tokenizer.eos_token:
             shared = tokens[-1].start()

@@ -4,8 +4,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,16 +20,36 @@ from moe_train.errors import UserError
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**26
+_VALUE_BYTES = 8
 
 
 def read_parquet(path: Path, reader: RowReader) -> Records:
     columns, number = reader.select(parquet_schema(path).names, str(path)), 0
     for batch in parquet_batches(path, columns, _BATCH_ROWS):
-        step = max(1, _BATCH_BYTES // 50 * len(batch) // max(1, batch.nbytes))  # objects are larger
-        for start in range(0, len(batch), step):
-            for row in batch.slice(start, step).to_pylist(maps_as_pydicts="strict"):
-                number += 1
-                yield {k: without_nulls(v) for k, v in row.items()}, f"{path}, row {number}"
+        for row in _rows(batch.to_struct_array(), path):
+            number += 1
+            yield {k: without_nulls(v) for k, v in row.items()}, f"{path}, row {number}"
+
+
+def _rows(rows: pa.StructArray, path: Path) -> Iterator[dict[str, Any]]:
+    """A few at a time, since a value takes far more room as an object."""
+    if sum(map(len, _levels(rows))) <= limits.ROW_VALUES:
+        yield from rows.to_pylist(maps_as_pydicts="strict")
+    elif (half := len(rows) // 2) > 0:
+        yield from chain(_rows(rows[:half], path), _rows(rows[half:], path))
+    else:
+        raise too_many_values(str(path))
+
+
+def _levels(values: pa.Array) -> Iterator[pa.Array]:
+    """The array, and those inside it."""
+    yield values
+    if pa.types.is_map(values.type):
+        values = values.view(pa.list_(values.values.type))
+    if pa.types.is_nested(values.type):
+        inner = values.flatten()
+        for part in inner if pa.types.is_struct(values.type) else [inner]:
+            yield from _levels(part)
 
 
 def parquet_schema(path: Path) -> pa.Schema:
@@ -55,15 +76,20 @@ def _decoded_size(
 ) -> int:
     """The bytes of a row group's columns once their repeats are written out, or over `most`."""
     info = file.metadata.row_group(group)
-    chunks = [
-        chunk
-        for chunk in map(info.column, range(info.num_columns))
-        if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns)
-    ]
-    if sum(chunk.num_values for chunk in chunks) > limits.ROW_VALUES * max(1, info.num_rows):
+    chunks = {
+        number: info.column(number)
+        for number in range(info.num_columns)
+        if any(f"{info.column(number).path_in_schema}.".startswith(f"{name}.") for name in columns)
+    }
+    if sum(chunk.num_values for chunk in chunks.values()) > limits.ROW_VALUES * max(
+        1, info.num_rows
+    ):
         raise too_many_values(str(path))
-    size: int = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks)
-    for chunk in chunks:
+    size = 0
+    for number, chunk in chunks.items():
+        width = max(_VALUE_BYTES, file.schema.column(number).length)  # which is 0 unless fixed
+        size += max(chunk.total_uncompressed_size, width * chunk.num_values)
+    for chunk in chunks.values():
         if size <= most and chunk.physical_type == "BYTE_ARRAY":
             leaf = [chunk.path_in_schema]
             # Read as a dictionary, repeats stay folded. Shared prefixes have no such form.
@@ -83,11 +109,10 @@ def _decoded_size(
 
 
 def _leaf_bytes(values: pa.Array) -> int:
-    while pa.types.is_nested(values.type) and not pa.types.is_map(values.type):
-        values = values.field(0) if pa.types.is_struct(values.type) else values.flatten()
-    if not pa.types.is_dictionary(values.type):
-        return int(values.nbytes)
-    return int(pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0)
+    *_, leaf = _levels(values)
+    if not pa.types.is_dictionary(leaf.type):
+        return int(leaf.nbytes)
+    return int(pc.sum(pc.binary_length(leaf.dictionary).take(leaf.indices)).as_py() or 0)
 
 
 @contextmanager

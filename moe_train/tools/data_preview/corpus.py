@@ -7,7 +7,7 @@ import numpy as np
 
 from moe_train.config.job import Job
 from moe_train.data.chat.store import ChatStore
-from moe_train.data.corpus import prepare_corpus
+from moe_train.data.earlier import corpus_of_run
 from moe_train.data.packing import pack
 from moe_train.data.sampler import Sampler, evenly_spaced
 from moe_train.data.store import Store
@@ -17,6 +17,7 @@ from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
+from moe_train.training.run_dir.resume import state_to_resume
 from moe_train.training.setup.origin import Origin
 
 _SAMPLED_ROWS = 256
@@ -53,7 +54,7 @@ class DataReport(NamedTuple):
 
 def describe(job: Job, origin: Origin, step: int) -> DataReport:
     config, length, size = job.config, job.config.data.seq_len, job.batching.rows
-    corpus = prepare_corpus(config.data, origin.tokenizer(config))
+    corpus = corpus_of_run(config.data, origin.tokenizer(config), state_to_resume(config, job.name))
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
     steps = total_steps(config, sampler.rows)
     backbone = origin.model(config, corpus.tokenizer).config

@@ -17,6 +17,7 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import custom_object_save
 
+from moe_train.data.tokenizer import with_start
 from moe_train.models.architectures import architecture_of
 
 _ALIGNMENT = 8  # grouped_mm needs rows of whole 16 bytes, and a model may be loaded in 16 bits
@@ -68,7 +69,7 @@ def _rope_keys(config: PreTrainedConfig) -> dict[str, Any]:
 
 def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     try:
-        tokenizer.save_pretrained(folder)
+        with_start(tokenizer).save_pretrained(folder)
     except Exception as error:
         if type(error) is not Exception:  # which is how tokenizers reports a failed write
             raise

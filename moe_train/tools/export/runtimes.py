@@ -65,7 +65,7 @@ def _llama_cpp(config: PreTrainedConfig) -> dict[str, object]:
         "it would not normalise the routing weights, and give wrong logits without an error": (
             family == "qwen2_moe" and config.norm_topk_prob
         ),
-        f"it has no {rope} RoPE scaling in this family, and may give wrong logits without an error": (
+        f"it has no {rope} RoPE scaling in this family, and may silently give wrong logits": (
             rope not in ("default", "linear", "yarn") and not (rope == "llama3" and is_llama)
         ),
         f"it would ignore the sliding window, and give wrong logits after {window} tokens": (

@@ -1,8 +1,10 @@
 """`moe_train.predict`. It checks its arguments before it imports torch."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
+from moe_train.config.fields import listed
 from moe_train.errors import UserError
 from moe_train.files import user_path
 
@@ -11,7 +13,7 @@ _SUFFIXES = (".csv", ".tsv", ".parquet")
 
 def predict(
     run: str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     out: str | os.PathLike[str],
     *,
     embeddings: bool = False,
@@ -22,7 +24,8 @@ def predict(
     """Write a row for each sequence of an event table, as `moe-train predict` does.
 
     Args:
-        data: a file, folder or glob, read with the run's settings unless others are given.
+        data: a file, folder or glob, or a list of them, read with the run's settings unless
+            others are given.
         out: a new file that ends in `.csv`, `.tsv` or `.parquet`.
         embeddings: write each sequence's embedding, and not its targets.
     """
@@ -38,6 +41,6 @@ def predict(
     trained = Trained(run)
     if trained.config.data.format != "events":
         raise UserError(f"{run} was not trained on an event table; use moe-train generate")
-    reading = trained.reading([os.fspath(data)], None, encoding, decimal, date_format)
+    reading = trained.reading([*map(os.fspath, listed(data))], None, encoding, decimal, date_format)
     write_table(path, predictions(trained, reading, embeddings))
     return path

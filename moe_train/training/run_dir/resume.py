@@ -35,7 +35,7 @@ def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
 
 
 def state_to_resume(config: Config, name: str) -> dict[str, Any] | None:
-    """That of the checkpoint which this config would continue, if it has the same `data` section.
+    """That of the checkpoint which this config would continue, if it names the same data.
 
     The data is prepared before any folder is claimed, and must be read as it was for that run.
     """
@@ -48,9 +48,17 @@ def state_to_resume(config: Config, name: str) -> dict[str, Any] | None:
         folders = list(takewhile(lambda f: f.path.exists(), (RunFolder(RUNS / n) for n in names)))
         folders = [f for f in folders if not changed_keys(f, config) and _is_unfinished(f)]
     checkpoint = newest_intact(folders[0], Checkpoint) if folders else None
-    if checkpoint and not any(k.startswith("data.") for k in _changes(checkpoint.config(), config)):
+    if checkpoint and _data_anywhere(checkpoint.config()) == _data_anywhere(config):
         return checkpoint.manifest.state
     return None
+
+
+def _data_anywhere(config: Config) -> dict[str, Any]:
+    """The `data` section without the folders of its files, which may have moved."""
+    data = config.data.model_dump(mode="json")
+    for source in [*data["train"].values(), *(data["val"] or {}).values()]:
+        source["path"] = [Path(location).name for location in source["path"]]
+    return data | {key: Path(data[key] or "").name for key in ("tokenizer", "chat_template")}
 
 
 def _is_unfinished(folder: RunFolder) -> bool:

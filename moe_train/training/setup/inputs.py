@@ -13,7 +13,7 @@ from moe_train.config.schema import Config
 from moe_train.config.seams import CALLBACKS, EXPERTS, OBJECTIVES, ROUTERS
 from moe_train.config.tree import differences, flatten
 from moe_train.data.chat.encoder import ChatEncoder
-from moe_train.data.corpus import Corpus, prepare_corpus
+from moe_train.data.corpus import Corpus
 from moe_train.data.earlier import corpus_of_run
 from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
@@ -80,14 +80,13 @@ def prepare_inputs(
     tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
 
     tokenizer = origin.tokenizer(config)
-    state = resumed(config)
-    prepare = partial(corpus_of_run, state=state) if state else prepare_corpus
+    prepare = partial(corpus_of_run, config.data, tokenizer, resumed(config))
     fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
-    corpus = prepare(config.data, tokenizer) if fitted else None
+    corpus = prepare() if fitted else None
     model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
-    corpus = corpus or prepare(config.data, tokenizer)
+    corpus = corpus or prepare()
     objective = make_objective(config, model.config)
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())

@@ -11,6 +11,7 @@ from moe_train.data.readers.conversations import Conversation
 from tests.support.templates import (
     CONVERSATIONS,
     TRL_TEMPLATES,
+    said,
     scored_runs,
     tokenizer_for,
     tools_for,
@@ -57,7 +58,7 @@ def by_transformers(tokenizer, messages, ids, **options):
     for form in (messages, in_parts):
         try:
             theirs = tokenizer.apply_chat_template(form, return_dict=True, **options)
-        except Exception:  # noqa: BLE001, S112
+        except Exception:  # noqa: BLE001
             continue
         if ids[: len(theirs["input_ids"])] == theirs["input_ids"]:
             return theirs
@@ -101,7 +102,7 @@ def test_the_mask_is_that_of_the_generation_marks_but_where_a_prompt_says_otherw
             only_theirs = scored_runs(tokenizer, ids, [b and not a for a, b in pairs])
             only_ours = scored_runs(tokenizer, ids, [a and not b for a, b in pairs])
             prompt = tokenizer.apply_chat_template(
-                messages[:1], add_generation_prompt=True, tokenize=False
+                [said("user", "a")], add_generation_prompt=True, tokenize=False
             )
             # The prompt supplies these, so the model never writes them.
             assert all(run.strip() in prompt for run in only_theirs)

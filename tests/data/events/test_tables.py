@@ -312,3 +312,13 @@ def test_the_name_of_the_cache_is_no_pattern_and_no_column(name, tmp_path, monke
     expected = content_of(write(tmp_path / "events.csv"))
     monkeypatch.setenv("MOE_TRAIN_CACHE", str(tmp_path / name))
     assert content_of(tmp_path / "events.csv") == expected
+
+
+def test_stray_quotes_swallow_no_events(tmp_path):
+    table = rows()
+    table[3][2], table[40][2] = '"view', 'view 2"'
+    lines = ("\t".join(str(cell or "") for cell in row) + "\n" for row in [HEADER, *table])
+    (path := tmp_path / "a.tsv").write_text("".join(lines))
+    with pytest.raises(moe_train.UserError, match="lines 5 to 42: these look like rows"):
+        corpus_of(path)
+    assert content_of(path, "data.quotes=text") == content_of(write(tmp_path / "b.csv", table))

@@ -8,6 +8,7 @@ import struct
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,7 +16,7 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_train import UserError
+from moe_train import UserError, limits
 from moe_train.data.readers import json_rows
 from moe_train.data.readers.formats import ReadOptions, read_file
 from moe_train.data.readers.rows import RowReader
@@ -134,6 +135,42 @@ def test_token_ids_are_not_taken_for_utf16(vocabulary):
     ids = random.Random(0).choices(range(1, vocabulary + 1), weights, k=2000)
     with pytest.raises(UserError, match=r"train.bin looks like an array of token ids"):
         read("train.bin", struct.pack("<2000H", *ids))
+
+
+@pytest.mark.parametrize("name", ["ids.bin", "ids.npy", "ids"])
+def test_nor_are_ids_that_would_be_good_text(name):
+    ids = np.array([*b"an array of small ids\n"] * 50, np.uint16)
+    np.save(saved := io.BytesIO(), ids)
+    with pytest.raises(UserError, match="looks like an array of token ids"):
+        read(name, ids.tobytes() if name == "ids.bin" else saved.getvalue())
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ",", ";"])
+@pytest.mark.parametrize("first", [int, "sku-{}".format])
+def test_stray_quotes_swallow_no_rows(delimiter, first):
+    texts = [f"item {number}" for number in range(30)]
+    texts[4], texts[20] = '"tall lamp', 'shelf 40"'
+    content = "".join(f"{first(n)}{delimiter}{text}\n" for n, text in enumerate(texts))
+    with pytest.raises(UserError, match=r"lines 6 to 22: these look like rows.*data.quotes=text"):
+        read("a.csv", f"id{delimiter}text\n{content}")
+    assert read("a.csv", f"id{delimiter}text\n{content}", quotes="text") == texts
+    assert len(read("a.csv", f"id{delimiter}text\n{content}", quotes="csv")) == 14
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ",", ";"])
+@pytest.mark.parametrize("line", ["So it goes, she said", "\tx = 1", "wait; then go"])
+def test_quoted_prose_and_code_are_not_taken_for_rows(delimiter, line):
+    text = "\n".join(["Start", line, line, line, line])
+    assert read("a.csv", table([{"id": 1, "text": text}], delimiter=delimiter)) == [text]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_a_row_of_too_many_values_is_refused_but_its_text_may_hold_any_marks(name, monkeypatch):
+    monkeypatch.setattr(limits, "ROW_VALUES", 1000)
+    indent = 1 if name == "a.json" else None
+    assert read(name, json.dumps({"text": '{"},' * 2000}, indent=indent)) == ['{"},' * 2000]
+    with pytest.raises(UserError, match="a row has over 1,000 values"):
+        read(name, json.dumps({"text": "a", "unused": [{}] * 100_000}, indent=indent))
 
 
 def test_a_late_accent_in_cp1252_is_refused_at_its_line_until_the_encoding_is_named():

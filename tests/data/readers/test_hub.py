@@ -25,7 +25,9 @@ class Hub(BaseHTTPRequestHandler):
         path = urlparse(self.path).path
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         status, headers, body = 200, {"X-Repo-Commit": COMMIT, "ETag": FILE["oid"]}, b""
-        if "lab/tales" not in path:
+        if "withdrawn" in path:
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif "lab/tales" not in path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif path.endswith("/train.jsonl") and "/resolve/" in path:
             body = CONTENT
@@ -63,7 +65,7 @@ from tests.support.corpora import corpus_of, texts_of
 
 corpus = corpus_of("lab/tales", text_field="story")
 errors = []
-for name in ("hf:lab/tales", "lab/absent"):
+for name in ("hf:lab/tales", "lab/absent", {"path": "lab/tales", "revision": "withdrawn"}):
     try:
         corpus_of(name)
     except UserError as error:
@@ -85,7 +87,8 @@ def test_a_hub_dataset_loads_by_name_and_its_faults_are_named(hub, tmp_path):
         [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, timeout=120
     )
     assert done.returncode == 0, done.stderr
-    texts, (no_field, absent) = json.loads(done.stdout)
+    texts, (no_field, absent, no_revision) = json.loads(done.stdout)
     assert sorted(texts) == sorted(TEXTS)
     assert "no field 'text'; the fields found are 'story', 'n'" in no_field
     assert "lab/absent is no file or folder here, and did not load as a hub dataset" in absent
+    assert "'withdrawn' doesn't exist" in no_revision

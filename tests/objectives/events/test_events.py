@@ -174,7 +174,8 @@ def test_predict_gives_labels_and_units_and_no_formula(run, tmp_path):
         for n in range(6 + 8 * first)
     ]
     path = events.write(tmp_path / "new.csv", table)
-    assert main(["predict", str(run.dir), "--data", str(path), "--out", "out.csv"]) == 0
+    parts = [f"--data={events.write(tmp_path / f'{n}.csv', table[n::2])}" for n in range(2)]
+    assert main(["predict", str(run.dir), *parts, "--out", "out.csv"]) == 0
     with Path("out.csv").open() as file:
         found = list(csv.DictReader(file))
     assert [(row["user"], row["action"]) for row in found] == [
