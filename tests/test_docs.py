@@ -29,7 +29,9 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in headings
 
 
-@pytest.mark.parametrize("page", ["docs/config.md", "docs/data.md", "docs/events.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/config.md", "docs/data.md", "docs/chat-data.md", "docs/events.md"]
+)
 def test_the_yaml_examples_are_valid_configs(page, tmp_path):
     [example] = blocks(page, "yaml")
     (tmp_path / "example.yaml").write_text(example)

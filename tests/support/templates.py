@@ -6,6 +6,9 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
+from moe_train.data.chat.encoder import ChatEncoder
+from moe_train.data.chat.template import Unrenderable
+from moe_train.data.readers.conversations import Conversation
 from moe_train.data.tokenizer import named_tokenizer
 
 _FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
@@ -88,3 +91,31 @@ CONVERSATIONS = {
 
 def tools_for(messages):
     return TOOLS if any("tool_calls" in message for message in messages) else None
+
+
+def tokenizer_of(name):
+    """With a fixed date, which transformers would otherwise take from the clock."""
+    template = TRL_TEMPLATES[name].read_text(encoding="utf-8")
+    return tokenizer_for(re.sub(r"strftime_now\(.*?\)", "'2025-01-01'", template))
+
+
+def encodings(tokenizer):
+    encoder = ChatEncoder(tokenizer)
+    for case, messages in CONVERSATIONS.items():
+        try:
+            yield case, encoder.encode(Conversation(messages, tools_for(messages)))
+        except Unrenderable:
+            continue
+
+
+def by_transformers(tokenizer, messages, ids, **options):
+    """Its encoding of the messages, in whichever form gives the start of these ids."""
+    in_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    for form in (messages, in_parts):
+        try:
+            theirs = tokenizer.apply_chat_template(form, return_dict=True, **options)
+        except Exception:  # noqa: BLE001
+            continue
+        if ids[: len(theirs["input_ids"])] == theirs["input_ids"]:
+            return theirs
+    return None

@@ -6,14 +6,14 @@ import re
 import pytest
 
 from moe_train.data.chat.encoder import ChatEncoder
-from moe_train.data.chat.template import Unrenderable
-from moe_train.data.readers.conversations import Conversation
 from tests.support.templates import (
     CONVERSATIONS,
     TRL_TEMPLATES,
+    by_transformers,
+    encodings,
     said,
     scored_runs,
-    tokenizer_for,
+    tokenizer_of,
     tools_for,
 )
 
@@ -35,34 +35,6 @@ SAMPLE = {
     "qwen3_6_training": (set(CONVERSATIONS), ["<|im_end|>"]),
 }
 NAMES = [pytest.param(n, marks=() if n in SAMPLE else pytest.mark.matrix) for n in TRL_TEMPLATES]
-
-
-def tokenizer_of(name):
-    """With a fixed date, which transformers would otherwise take from the clock."""
-    template = TRL_TEMPLATES[name].read_text(encoding="utf-8")
-    return tokenizer_for(re.sub(r"strftime_now\(.*?\)", "'2025-01-01'", template))
-
-
-def encodings(tokenizer):
-    encoder = ChatEncoder(tokenizer)
-    for case, messages in CONVERSATIONS.items():
-        try:
-            yield case, encoder.encode(Conversation(messages, tools_for(messages)))
-        except Unrenderable:
-            continue
-
-
-def by_transformers(tokenizer, messages, ids, **options):
-    """Its encoding of the messages, in whichever form gives the start of these ids."""
-    in_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-    for form in (messages, in_parts):
-        try:
-            theirs = tokenizer.apply_chat_template(form, return_dict=True, **options)
-        except Exception:  # noqa: BLE001
-            continue
-        if ids[: len(theirs["input_ids"])] == theirs["input_ids"]:
-            return theirs
-    return None
 
 
 @pytest.mark.parametrize("name", NAMES)
