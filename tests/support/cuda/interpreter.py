@@ -1,0 +1,40 @@
+"""Runs Triton's kernels in its interpreter, on the device's memory, each as one launch."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+from tests.support.cuda.ledger import note_launch
+from tests.support.cuda.tensors import on_host
+
+
+def install():
+    GridExecutor._init_args_hst = _launch
+    GridExecutor._restore_args_dev = lambda *_: None
+    # It keeps bf16 as integers: it would multiply those, and it truncates where a GPU rounds.
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def cast_impl(builder, source, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast(builder, _widened(source), dtype)
+        bits = torch.tensor(source.data).bfloat16().view(torch.uint16)
+        return TensorHandle(bits.numpy(), tl.bfloat16)
+
+    def create_dot(builder, a, b, *others):
+        return dot(builder, _widened(a), _widened(b), *others)
+
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast_impl, create_dot
+
+
+def _launch(executor, args, kwargs):
+    if any(torch.is_tensor(value) and value.is_cpu for value in (*args, *kwargs.values())):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    note_launch(executor.fn.__name__)
+    return on_host(args), {name: on_host(value) for name, value in kwargs.items()}
+
+
+def _widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
