@@ -23,9 +23,8 @@ def test_the_config_reference_is_that_of_the_schema():
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target if target else page).read_text(errors="replace")
-        headings = [
-            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        ]
+        titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        headings = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
         assert not anchor or anchor in headings
 
 

@@ -9,7 +9,7 @@ FIXED = (
     *("data.seed", "data.events.stride", "data.events.targets", "train.batch_size"),
     *("train.freeze", "train.unfreeze", "train.only_experts", "train.lora."),
 )
-FREE = ("model.attention", "model.trust_remote_code")
+FREE = ("model.attention", "model.trust_remote_code", "model.commit")
 STEERS = ("optim.", "balance.", "data.bits.", "data.events.", "train.clip", "train.precision")
 
 

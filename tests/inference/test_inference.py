@@ -39,7 +39,10 @@ def test_every_file_that_is_named_is_scored(finished_run, capsys):
         write_corpus(Path(name), 5, seed)
     flags = "--data", "a.jsonl", "--data", "b.jsonl", "--json"
     assert main(["eval", str(finished_run.dir), *flags]) == 0
-    assert json.loads(capsys.readouterr().out) == moe_train.evaluate(finished_run.dir, "*.jsonl")
+    metrics = json.loads(capsys.readouterr().out)
+    alone = [moe_train.evaluate(finished_run.dir, f"{name}.jsonl")["val/loss"] for name in "ab"]
+    assert [metrics["val/a/loss"], metrics["val/b/loss"]] == alone
+    assert min(alone) < metrics["val/loss"] < max(alone)
 
 
 def test_eval_notices_that_the_runs_text_has_changed(quick):

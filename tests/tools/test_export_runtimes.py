@@ -79,7 +79,8 @@ def test_a_tokenizer_keeps_its_ids_and_special_tokens_in_the_older_spelling():
 
 
 def test_glm4_moe_has_its_own_head_and_no_groups_that_limit_nothing(quick):
-    export(*quick, "model.moe={router: sigmoid, selection_groups: 2, top_groups: 2}")
+    moe = "model.moe={router: sigmoid, selection_groups: 2, top_groups: 2}"
+    export(*quick, moe, "model.tie_embeddings=true")
     weights, config = load_file("out/model.safetensors"), read("config.json")
     assert torch.equal(weights["lm_head.weight"], weights["model.embed_tokens.weight"])
     assert config.items() >= {"tie_word_embeddings": False, "n_group": 1, "topk_group": 1}.items()

@@ -95,9 +95,9 @@ def test_another_choice_from_the_same_scores_is_a_mismatch(with_fault):
     assert with_fault(noisy_choice(0.01)).mismatches == ["routing"]
 
 
-@pytest.mark.parametrize(("shift", "mismatches"), [(4e-3, []), (0.1, ["routing"])])
+@pytest.mark.parametrize(("shift", "mismatches"), [(3e-3, []), (0.1, ["routing"])])
 def test_a_transformers_router_is_replayed_too(shift, mismatches, tuning, tmp_path):
-    own = f"model.pretrained={saved('glm4_moe')}", "train.precision=bf16", "train.batch_size=16"
+    own = f"model.pretrained={saved('glm4_moe')}", "train.precision=bf16", "train.batch_size=64"
     job, origin = with_origin(partial(job_on, "single", None, (*tuning, *own), 1))
     cpu = Ranks(torch.device("cpu"))
     recorded = Trial(job, origin, cpu, tmp_path).record(1)

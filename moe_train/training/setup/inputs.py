@@ -32,6 +32,7 @@ from moe_train.optim.schedules import total_steps
 from moe_train.optim.trial import check_optimizer
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.precision import best_precision
+from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
 from moe_train.training.setup.origin import Origin
 
 
@@ -82,9 +83,12 @@ def prepare_inputs(
     tokenizer = origin.tokenizer(config)
     prepare = partial(corpus_of_run, config.data, tokenizer, resumed(config))
     fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
+    if tokenizer is None and config.data.format != "events":
+        check_memory_without_vocabulary(job, origin, device)
     corpus = prepare() if fitted else None
     model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
+    check_memory(job, model, device)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     corpus = corpus or prepare()
     objective = make_objective(config, model.config)

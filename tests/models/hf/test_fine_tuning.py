@@ -37,7 +37,8 @@ def test_three_sgd_steps_are_those_of_stock_transformers(family, tuning, caplog)
     run = tune(family, *tuning, SGD, *own)
     assert "lets a document see" not in caplog.text
     data = moe_train.load_config(run.dir / "config.yaml").data
-    sampler = Sampler(prepare_corpus(data).train, data, Batching(1, 4, 1), seed=0)
+    corpus = prepare_corpus(data, moe_train.load_tokenizer(run.dir))
+    sampler = Sampler(corpus.train, data, Batching(1, 4, 1), seed=0)
     model, losses = stock(saved(family)).train(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
     for step in (1, 2, 3):

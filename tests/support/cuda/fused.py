@@ -96,7 +96,9 @@ def _flash_backward(
     slopes = weights * (slopes - (weights * slopes).sum(2, keepdim=True))
     slopes *= options.get("scale") or q.shape[2] ** -0.5
     grads = slopes @ _by_head(k, q), slopes.mT @ _by_head(q, q), weights.mT @ grad
-    summed = (g.unflatten(0, (x.shape[1], -1)).sum(1) for g, x in zip(grads, (q, k, v), strict=True))
+    summed = (
+        g.unflatten(0, (x.shape[1], -1)).sum(1) for g, x in zip(grads, (q, k, v), strict=True)
+    )
     return on_device(tuple(g.transpose(0, 1).contiguous().to(q.dtype) for g in summed))
 
 

@@ -112,7 +112,9 @@ class _Kernel:
         lists = [v for v in given.values() if isinstance(v, list) and torch.is_tensor(v[0])]
         # Only a copy may convert.
         alike = lists if self.name == "_foreach_copy_" else [tree_leaves(lists)]
-        layouts = ({(t.shape, t.squeeze().stride()) for t in row} for row in zip(*lists, strict=True))
+        layouts = (
+            {(t.shape, t.squeeze().stride()) for t in row} for row in zip(*lists, strict=True)
+        )
         return (
             all(len({tensor.dtype for tensor in tensors}) == 1 for tensors in alike)
             and all(map(torch.ops.aten.is_non_overlapping_and_dense, tree_leaves(lists)))

@@ -46,10 +46,10 @@ class Group(dist.ProcessGroup):
     def barrier(self, *_, **__):
         return self.allreduce([torch.zeros(1, device=GPU)])
 
-    def getBackendName(self):  # noqa: N802
+    def getBackendName(self):
         return "nccl"
 
-    def getGroupName(self):  # noqa: N802
+    def getGroupName(self):
         return self.group_name
 
     def _set_group_name(self, name):

@@ -144,3 +144,12 @@ def test_ulimit_counts_too(machine):
         assert capacity.process_memory() == 1000 * GB
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize("tokenizer", ["bpe", "bytes"])
+def test_training_refuses_it_before_the_data_is_read(machine, tokenizer):
+    machine(64 * GB)
+    Path("broken.jsonl").write_text("{")
+    data = f"data={{train: broken.jsonl, tokenizer: {tokenizer}}}"
+    with pytest.raises(UserError, match="needs at least"):
+        moe_train.train(None, "model.hidden_size=100000", data)
