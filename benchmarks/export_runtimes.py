@@ -39,7 +39,9 @@ COLUMNS = ["transformers 5", "transformers 4.57", "llama.cpp"]
 THETA = {"rope_type": "default", "rope_theta": 300.0}  # no family's default
 STRETCH = THETA | {"factor": 4.0, "original_max_position_embeddings": 16}
 YARN = STRETCH | {"rope_type": "yarn"}
-LLAMA3 = STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT_LLAMA3 = STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = SHORT_LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 8192}
+MSCALED = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
 BY_LAYER = {
     "head_dim": 8,
     "sliding_window": 4,
@@ -79,6 +81,7 @@ CASES = {
     "llama-up-wide-top-1": Case("experts: 4, top_k: 1", "llama", {"head_dim": 16}),
     "llama-up-wide-shared": Case("experts: 4, shared_experts: 1", "llama", {"head_dim": 16}),
     "llama3-up": Case("experts: 4", "llama", {"rope_parameters": LLAMA3}),
+    "llama3-up-short": Case("experts: 4", "llama", {"rope_parameters": SHORT_LLAMA3}),
     "llama3-up-shared": Case("experts: 4, shared_experts: 1", "llama", {"rope_parameters": LLAMA3}),
     "llama3-up-sigmoid": Case("experts: 4, router: sigmoid", "llama", {"rope_parameters": LLAMA3}),
     "mistral-up": Case("experts: 4", "mistral"),
@@ -92,6 +95,7 @@ CASES = {
     "qwen3_moe-normalised": Case("", "qwen3_moe", {"norm_topk_prob": True}),
     "qwen2_moe-tied": Case("", "qwen2_moe", TIED),
     "glm4_moe-tied-odd": Case("", "glm4_moe", TIED | {"moe_intermediate_size": 7}),
+    "deepseek_v3-mscale": Case("", "deepseek_v3", {"rope_parameters": MSCALED}),
     "deepseek_v3-yarn": Case("", "deepseek_v3", {"rope_parameters": YARN}),
     "gemma3": Case("", "gemma3_text", BY_LAYER),
     "olmo3": Case("", "olmo3", BY_LAYER),

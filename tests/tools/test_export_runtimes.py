@@ -23,6 +23,7 @@ from tests.support.families import MOE, SIZES, assert_same_logits, saved
 PLAIN = {"rope_type": "default", "rope_theta": 300.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+AS_PUBLISHED = {"original_max_position_embeddings": 8192}
 BY_LAYER = {"sliding_attention": PLAIN, "full_attention": YARN | {"rope_theta": 500.0}}
 
 
@@ -140,7 +141,8 @@ def test_a_fine_tuned_model_with_odd_experts_is_checked_by_block(tuning, monkeyp
         ("qwen2_moe", {"head_dim": 4}, ["transformers 4.57", "vLLM", "llama.cpp"], "heads"),
         ("qwen3", {"attention_bias": True}, ["vLLM", "llama.cpp"], "bias"),
         ("mixtral", {"sliding_window": 5}, ["llama.cpp"], "after 5 tokens"),
-        ("mixtral", {"rope_parameters": PLAIN | LLAMA3}, [], ""),
+        ("mixtral", {"rope_parameters": PLAIN | LLAMA3}, ["llama.cpp"], "8192"),
+        ("mixtral", {"rope_parameters": PLAIN | LLAMA3 | AS_PUBLISHED}, [], ""),
         ("glm4_moe", {"rope_parameters": PLAIN | LLAMA3}, ["llama.cpp"], "llama3"),
     ],
 )
@@ -149,6 +151,14 @@ def test_each_runtime_that_cannot_run_a_model_is_named(family, changes, refusing
     found = verdicts(Form(config, config), own_tokenizer=False)
     assert [runtime for runtime in found if not found[runtime].startswith("yes")] == refusing
     assert all(reason in found[runtime] for runtime in refusing)
+
+
+@pytest.mark.parametrize(
+    ("scales", "verdict"), [({}, "no: "), ({"mscale": 1.0, "mscale_all_dim": 1.0}, "yes")]
+)
+def test_llama_cpp_has_only_deepseeks_own_yarn(scales, verdict):
+    config = config_of("deepseek_v3", rope_parameters=PLAIN | YARN | scales)
+    assert verdicts(Form(config, config), False)["llama.cpp"].startswith(verdict)
 
 
 def test_nothing_is_promised_of_an_unchecked_family_or_of_our_own_class():

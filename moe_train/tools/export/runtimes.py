@@ -51,7 +51,8 @@ def _vllm(config: PreTrainedConfig) -> dict[str, object]:
 
 def _llama_cpp(config: PreTrainedConfig) -> dict[str, object]:
     family, window = config.model_type, getattr(config, "sliding_window", None)
-    qwen_moe, rope = family in ("qwen2_moe", "qwen3_moe"), config.rope_parameters["rope_type"]
+    qwen_moe, scaling = family in ("qwen2_moe", "qwen3_moe"), config.rope_parameters
+    rope, mscales = scaling["rope_type"], (scaling.get("mscale"), scaling.get("mscale_all_dim"))
     is_llama = family in ("llama", "mistral", "mixtral")
     return {
         _WIDE_HEADS: _has_wide_heads(config),
@@ -67,6 +68,12 @@ def _llama_cpp(config: PreTrainedConfig) -> dict[str, object]:
         ),
         f"it has no {rope} RoPE scaling in this family, and may silently give wrong logits": (
             rope not in ("default", "linear", "yarn") and not (rope == "llama3" and is_llama)
+        ),
+        "it would take RoPE's original length to be 8192, and give wrong logits": (
+            rope == "llama3" and scaling["original_max_position_embeddings"] != 8192
+        ),
+        "it would take YaRN's mscale and mscale_all_dim to be 1, and give wrong logits": (
+            rope == "yarn" and family == "deepseek_v3" and mscales != (1, 1)
         ),
         f"it would ignore the sliding window, and give wrong logits after {window} tokens": (
             window and window < config.max_position_embeddings and family != "gpt_oss"
