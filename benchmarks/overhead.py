@@ -51,7 +51,7 @@ def mark(_: Progress, run: Run) -> None:
 if __name__ == "__main__":
     timed(trainer, "run_step", "step")
     timed(step, "measure", "norms and totals")
-    timed(auxiliary, "usage_of", "routing statistics")
+    timed(auxiliary, "usages_of", "routing statistics")
     timed(Progress, "on_step", "logging")
     Progress.before_step = mark
     with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,14 @@ T = TypeVar("T")
 
 def flattened(tensors: object) -> Tensor:
     """Of tensors in tuples, lists and dicts. In float64, which holds counts exactly."""
-    return torch.cat([tensor.detach().double().flatten() for tensor in tree_leaves(tensors)])
+    leaves = [tensor.detach().flatten() for tensor in tree_leaves(tensors)]
+    sizes = list(map(len, leaves))
+    vector = leaves[0].new_empty(sum(sizes), dtype=torch.float64)
+    pairs = list(zip(vector.split(sizes), leaves, strict=True))
+    for dtype in {leaf.dtype for leaf in leaves}:  # one launch for each
+        parts, own = zip(*(pair for pair in pairs if pair[1].dtype == dtype), strict=True)
+        torch._foreach_copy_(parts, own)
+    return vector
 
 
 def unflattened(vector: Tensor, like: T) -> T:

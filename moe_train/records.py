@@ -5,6 +5,7 @@ R sequences of L positions, T = R * L tokens, E experts, K slots per token, M ro
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,12 @@ from torch.utils._pytree import tree_map_only
 
 IGNORE = -100
 NOTHING: Mapping[str, Tensor] = {}
+
+
+@dataclass(frozen=True, eq=False)  # no tuple, so that `Batch.map` passes it by
+class _Documents:
+    positions: Tensor  # that they were found in
+    bounds: Tensor
 
 
 class Batch(NamedTuple):
@@ -25,13 +32,28 @@ class Batch(NamedTuple):
     keys: Tensor  # [R] each row's number in its source, from which its masks and noise follow
     features: Mapping[str, Tensor] = NOTHING  # [R, ...] further arguments of the model
     answers: Mapping[str, Tensor] = NOTHING  # [R, ...] for the objective alone
+    documents: _Documents | None = None  # found on the host, on the batch's way to a GPU
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changed: Batch = tree_map_only(Tensor, change, self)
         return changed
 
     def to(self, device: torch.device) -> "Batch":
-        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        moved = self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        if moved.position_ids.is_cpu or not self.position_ids.is_cpu:
+            return moved
+        bounds = self.document_bounds().to(device, non_blocking=True)
+        return moved._replace(documents=_Documents(moved.position_ids, bounds))
+
+    def document_bounds(self) -> Tensor:
+        """[D + 1] in int32: where each document starts in the flattened batch, and its end.
+
+        If the positions were made or changed on a GPU, this waits for it.
+        """
+        if self.documents and self.documents.positions is self.position_ids:
+            return self.documents.bounds
+        starts = self.position_ids.diff(prepend=self.position_ids[:, :1]) != 1
+        return torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
 
 
 class RoutingRecord(NamedTuple):

@@ -1,5 +1,7 @@
 """The output projection and cross-entropy, a chunk of tokens at a time."""
 
+import functools
+import logging
 from typing import Any
 
 import torch
@@ -7,11 +9,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import native
-from moe_train_kernels.precision import product_dtype, sum_dtype
+from moe_train_kernels.availability import TOLERANCES, noise, self_check
+from moe_train_kernels.precision import add_product, product_dtype, sum_dtype
+from moe_train_kernels.triton_tilings import row_tile
+
+logger = logging.getLogger(__name__)
 
 # Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
 _CHUNK_LOGITS_CPU = 2**22
-_CHUNK_LOGITS_GPU = 2**26
+CHUNK_LOGITS_GPU = 2**27
 _MIN_CHUNK_TOKENS = 128
 
 
@@ -35,14 +41,43 @@ def linear_cross_entropy(
         given = [list(tensor.shape) for tensor in (hidden, weight, targets)]
         raise ValueError(f"expected shapes [T, d], [V, d], [T]; got {given}")
     if chunk_size is None:
-        logits = _CHUNK_LOGITS_CPU if hidden.is_cpu else _CHUNK_LOGITS_GPU
+        logits = _CHUNK_LOGITS_CPU if hidden.is_cpu else CHUNK_LOGITS_GPU
         chunk_size = max(_MIN_CHUNK_TOKENS, logits // len(weight))
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    fused = loss_kernel(hidden.device, product_dtype(hidden)) == "triton"
     loss: Tensor = _LinearCrossEntropy.apply(
-        hidden, weight, targets, ignore_index, chunk_size, torch.is_grad_enabled()
+        hidden, weight, targets, ignore_index, chunk_size, torch.is_grad_enabled(), fused
     )
     return loss
+
+
+@torch.compiler.assume_constant_result
+def loss_kernel(device: torch.device, dtype: torch.dtype) -> str:
+    """`native`, `triton` or `torch`: what turns logits into losses and their gradients."""
+    if device.type == "cuda":
+        return "triton" if dtype in TOLERANCES and not check_triton(device, dtype) else "torch"
+    return "native" if native.serves(torch.empty(0, dtype=dtype, device=device)) else "torch"
+
+
+@functools.cache
+def check_triton(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the fused kernel cannot be used, if it cannot."""
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def run(fused: bool) -> list[Tensor]:
+        inputs = noise(device, dtype, (5, 16), (4200, 16))  # more classes than one tile has
+        wide = [x.to(dtype if fused else torch.float32).requires_grad_() for x in inputs]
+        targets = torch.arange(-1, 4199, 1000, device=device)
+        loss = _LinearCrossEntropy.apply(*wide, targets, -1, 3, True, fused)
+        return [loss, *torch.autograd.grad(loss, wide)]
+
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # not a caller's
+        fault = self_check(lambda: run(True), lambda: run(False), device, dtype)
+    if fault:
+        logger.warning("the Triton cross-entropy is left out, and a slower one runs: %s", fault)
+    return fault
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -57,6 +92,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ignore_index: int,
         chunk_size: int,
         grad_enabled: bool,
+        fused: bool,
     ) -> Tensor:
         dtype, wide = product_dtype(hidden), sum_dtype(hidden)
         grad_hidden, grad_weight = (
@@ -75,18 +111,19 @@ class _LinearCrossEntropy(torch.autograd.Function):
         stride = len(weight) + 16 * hidden.is_cpu
         room = hidden.new_empty(min(chunk_size, len(hidden)), stride)[:, : len(weight)]
         differentiate = grad_hidden is not None or grad_weight is not None
+        score = _score_in_triton if fused else _score
 
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), chunk_size):
                 chunk = slice(start, start + chunk_size)
                 logits = _project(hidden[chunk], weight, room[: len(hidden) - start])
-                grad_logits = _score(logits, classes[chunk], losses[chunk], differentiate)
+                grad_logits = score(logits, classes[chunk], losses[chunk], differentiate)
                 if grad_hidden is not None:
                     grad_hidden[chunk] = grad_logits @ weight
-                if grad_weight is not None and dtype == wide:
-                    grad_weight.addmm_(grad_logits.T, hidden[chunk])
+                if grad_weight is not None and fused and dtype != wide:
+                    torch.addmm(grad_weight, grad_logits.T, hidden[chunk], wide, out=grad_weight)
                 elif grad_weight is not None:
-                    grad_weight += grad_logits.T @ hidden[chunk]
+                    add_product(grad_weight, grad_logits.T, hidden[chunk])
 
         ctx.save_for_backward(grad_hidden, grad_weight)
         return losses.sum()
@@ -95,7 +132,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
-        return *grads, None, None, None, None
+        return *grads, *[None] * 5
 
 
 def _project(hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor:
@@ -120,3 +157,14 @@ def _score(logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool)
     counted = scored.to(losses.dtype)
     gradient = log_probabilities.exp_().mul_(counted).scatter_add_(1, classes, -counted)
     return gradient.to(logits.dtype)
+
+
+def _score_in_triton(
+    logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool
+) -> Tensor:
+    from moe_train_kernels.triton_kernels import cross_entropy
+
+    m, n = row_tile(logits.shape[1])
+    launch = cross_entropy[(-(-len(logits) // m),)]
+    launch(logits, classes, losses, *logits.shape, GRADIENT=differentiate, BM=m, BN=n, num_warps=16)
+    return logits

@@ -44,7 +44,12 @@ def swiglu_experts(
     _check_shapes(hidden, indices, weights, gate_up_proj, down_proj)
     dtype = product_dtype(hidden)
     order, bounds = sort_slots(indices, len(down_proj))
-    matrices = gate_up_proj.to(dtype), down_proj.to(dtype)
+    matrices = (
+        # The op casts fp32 weights itself, each way. A copy saved for backward would be one more
+        # of every layer's experts, and would outlive the weights that FSDP2 frees.
+        matrix if matrix.dtype == torch.float32 and dtype.itemsize == 2 else matrix.to(dtype)
+        for matrix in (gate_up_proj, down_proj)
+    )
     inputs = hidden.to(dtype), weights, *matrices, order, bounds, trained, backend
     output: Tensor = _forward(*inputs)[0] if passes is None else _OnePass.apply(*inputs, passes)
     return output
@@ -81,7 +86,7 @@ def _forward(
     """The output [T, d], and H [T * K, 2n] in sorted order."""
     if bounds.is_cpu and bounds[0] > 0:  # on a GPU, looking would stall the queue
         raise IndexError("an expert index is negative; mark an empty slot with an index >= E")
-    inputs = [x.contiguous() for x in (hidden, weights, gate_up, down, order, bounds)]
+    inputs = _prepared(hidden, weights, gate_up, down, order, bounds)
     with torch.autocast(hidden.device.type, enabled=False):
         results: tuple[Tensor, Tensor] = _resolve(backend, inputs).forward(*inputs)
     return results
@@ -99,9 +104,17 @@ def _backward(
 def _run_backward(
     grad: Tensor, saved: list[Tensor], backend: str, into: Destination | None
 ) -> list[Tensor]:
-    saved = [x.contiguous() for x in saved]
+    saved = _prepared(*saved)
     with torch.autocast(grad.device.type, enabled=False):
         return list(_resolve(backend, saved).backward(grad.contiguous(), *saved, into))
+
+
+def _prepared(
+    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *others: Tensor
+) -> list[Tensor]:
+    """As the back ends take them. Only the weights' gradients may be wider than `hidden`."""
+    matrices = gate_up.to(hidden.dtype), down.to(hidden.dtype)
+    return [tensor.contiguous() for tensor in (hidden, weights, *matrices, *others)]
 
 
 def _resolve(backend: str, inputs: list[Tensor]) -> ModuleType:

@@ -18,6 +18,13 @@ def check(device: torch.device, dtype: torch.dtype) -> None:
         raise Unavailable("it needs compute capability 8.0")
 
 
+def waits_for_host(device: torch.device, dtype: torch.dtype) -> bool:
+    """Where torch has no grouped kernel, it reads the offsets and loops over the experts."""
+    if device.type != "cuda":
+        return False
+    return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
+
+
 def forward(
     hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -75,7 +82,8 @@ def _rows_product(rows: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
 def _weight_product(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
     """[S, a] and [S, b] -> [E, a, b]."""
     product: Tensor = grouped_mm(_aligned(left).T, _aligned(right), offs=bounds[1:].int())
-    return product[:, : left.shape[1], : right.shape[1]]
+    busy = (bounds.diff() > 0)[:, None, None]  # torch's kernel does not write the others
+    return product[:, : left.shape[1], : right.shape[1]].where(busy, 0)
 
 
 def _aligned(rows: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moe_train_kernels.destinations import SKIP, WRITE, Destination
-from moe_train_kernels.precision import sum_dtype
+from moe_train_kernels.precision import add_product, sum_dtype
 from moe_train_kernels.slots import sorted_slots
 
 
@@ -61,8 +61,8 @@ def backward(
         grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
         grad_projected = torch.cat([grad_gate, grad_activation.mul_(gated)], dim=1)
         if into and modes[expert] != SKIP:
-            into.down[expert].addmm_(grad_output.T, activation.mul_(scale))
-            into.gate_up[expert].addmm_(grad_projected.T, hidden.index_select(0, rows))
+            add_product(into.down[expert], grad_output.T, activation.mul_(scale))
+            add_product(into.gate_up[expert], grad_projected.T, hidden.index_select(0, rows))
         grad_hidden.index_add_(0, rows, (grad_projected @ gate_up[expert]).to(grad_hidden))
     grad_weights = torch.empty_like(grad_scales).index_copy_(0, order, grad_scales)
     grad_weights = grad_weights.view(weights.shape).to(weights.dtype)

@@ -1,5 +1,7 @@
-"""RMS norm, alone or with rotary positions, and sums of squares. Fused for fp32 on a CPU."""
+"""RMS norm, alone or with rotary positions, and sums of squares."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import native
+from moe_train_kernels.precision import sum_dtype
 
 _ROWS_PER_PARTIAL_SUM = 64
 
@@ -24,18 +27,61 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | Non
         cos, sin = (t.expand(shape).contiguous() for t in rotation) if rotation else (None, None)
         fused: Tensor = _RmsNorm.apply(x.contiguous(), weight, cos, sin, epsilon)
         return fused
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    y = weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+    if x.is_cuda:
+        # torch's kernel takes one dtype, and sums in fp32. Autocast would make x fp32 first.
+        with torch.autocast("cuda", enabled=False):
+            y = torch.rms_norm(x, x.shape[-1:], weight.to(x.dtype), epsilon)
+    else:
+        wide = x.to(sum_dtype(x))
+        scales = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+        y = weight * (wide * scales).to(x.dtype)
     return y if rotation is None else rotate(y, rotation)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = (part[:, :, None] for part in rotation)
+    if x.is_cuda and not torch.compiler.is_compiling():
+        rotated: Tensor = _Rotate.apply(x, cos, sin, 1)
+        return rotated
     first, second = x.chunk(2, -1)
-    return x * rotation[0][:, :, None] + torch.cat([-second, first], -1) * rotation[1][:, :, None]
+    rotated = x * cos + torch.cat([-second, first], -1) * sin
+    return rotated.to(x.dtype) if x.is_cuda else rotated
 
 
-def square_sums(rows: Tensor) -> Tensor:
-    """[N, W] -> [N], in float64."""
+class _Rotate(torch.autograd.Function):
+    """Three launches each way, where autograd would take five or more: backward turns it back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+        ctx.turn_back = cos, sin, -direction
+        y = torch.mul(x, cos, out=torch.empty_like(x))
+        (first, second), half = x.chunk(2, -1), x.shape[-1] // 2
+        y[..., :half].addcmul_(second, sin[..., :half], value=-direction)
+        y[..., half:].addcmul_(first, sin[..., half:], value=direction)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Rotate.apply(grad, *ctx.turn_back), None, None, None
+
+
+def square_sums(matrices: Sequence[Tensor]) -> Tensor:
+    """Of each row of each matrix, end to end, in float64. They are on one device."""
+    if matrices[0].is_cpu:
+        return torch.cat(list(map(_square_sums_on_cpu, matrices)))
+    norms, single_rows = {}, defaultdict(list)
+    for place, matrix in enumerate(matrices):
+        if len(matrix) == 1:
+            single_rows[matrix.dtype].append(place)
+        else:
+            norms[place] = torch.linalg.vector_norm(matrix, dim=1, dtype=sum_dtype(matrix))
+    for places in single_rows.values():
+        rows = [matrices[place] for place in places]
+        norms |= zip(places, torch._foreach_norm(rows, 2, sum_dtype(rows[0])), strict=True)
+    return torch.cat([norms[place].view(-1) for place in range(len(matrices))]).double().square()
+
+
+def _square_sums_on_cpu(rows: Tensor) -> Tensor:
     if native.serves(rows):
         parts = torch.empty(len(rows), torch.get_num_threads(), dtype=torch.float64)
         native.call("square_sums", *rows.shape, rows.contiguous(), parts)

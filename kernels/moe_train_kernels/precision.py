@@ -15,3 +15,11 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 def sum_dtype(tensor: Tensor) -> torch.dtype:
     """At least fp32."""
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where the total may be wider."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

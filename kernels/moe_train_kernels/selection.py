@@ -7,8 +7,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moe_train_kernels import experts_torch
-from moe_train_kernels.availability import Unavailable
+from moe_train_kernels import experts_grouped, experts_torch
+from moe_train_kernels.availability import TOLERANCES, Unavailable, noise, self_check
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.machine import seconds
 from moe_train_kernels.slots import sort_slots
@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 BACKENDS = ("native", "triton", "grouped", "torch")
 
-_TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # fp32's is for TF32
 _chosen: dict[tuple[object, ...], str] = {}
 
 
@@ -42,9 +41,16 @@ def choose_backend(
     """
     key = device, dtype, tuple(shape)
     if key not in _chosen:
-        candidates = _candidates(device, dtype)
+        faults = check_backends(device, dtype, shape)
+        for name, fault in faults.items():
+            if fault:
+                logger.warning(
+                    "the %s expert kernel is left out, and a slower one may run: %s", name, fault
+                )
+        correct = [name for name, fault in faults.items() if not fault]
+        if experts_grouped.waits_for_host(device, dtype):  # which a timing of it alone would hide
+            correct = correct[:1]
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            correct = [name for name in candidates if _is_correct(name, device, dtype, shape)]
             if len(correct) > 1 and not torch.are_deterministic_algorithms_enabled():
                 problem = _problem(device, dtype, shape, tokens, top_k)
                 correct.sort(key=lambda name: _seconds(load_backend(name, device, dtype), problem))
@@ -52,31 +58,30 @@ def choose_backend(
     return _chosen[key]
 
 
+@torch.no_grad()
+def check_backends(
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...]
+) -> dict[str, str | None]:
+    """Each fast back end that is meant for the device, and why it cannot be used, if it cannot."""
+
+    def check(name: str) -> str | None:
+        # At the real widths, with an idle expert and empty slots. Fewer experts keep it small.
+        problem = _problem(device, dtype, (min(shape[0], 3), *shape[1:]), 150, 2, awkward=True)
+        exact = [x.float() if x.is_floating_point() else x for x in problem]
+        return self_check(
+            lambda: _run(load_backend(name, device, dtype), problem),
+            lambda: _run(experts_torch, exact),
+            device,
+            dtype,
+        )
+
+    return {name: check(name) for name in _candidates(device, dtype)}
+
+
 def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
-    if device.type == "cuda" and dtype in _TOLERANCES:
+    if device.type == "cuda" and dtype in TOLERANCES:
         return ["triton", "grouped"]
     return ["native"] if device.type == "cpu" and dtype == torch.float32 else []
-
-
-def _is_correct(
-    name: str, device: torch.device, dtype: torch.dtype, shape: tuple[int, ...]
-) -> bool:
-    # At the real widths, with an idle expert and empty slots. Fewer experts keep it small.
-    problem = _problem(device, dtype, (min(shape[0], 3), *shape[1:]), 150, 2, awkward=True)
-    exact = [x.float() if x.is_floating_point() else x for x in problem]
-    try:
-        results = _run(load_backend(name, device, dtype), problem)
-        for ours, theirs in zip(results, _run(experts_torch, exact), strict=True):
-            error = ((ours - theirs).norm() / theirs.norm().clamp_min(1e-20)).item()
-            if not error < _TOLERANCES[dtype]:
-                raise Unavailable(f"it is {error:.1e} away from the reference")
-    except Exception as error:  # noqa: BLE001  (compilers and drivers raise their own kinds)
-        reason = str(error).strip().partition("\n")[0]
-        logger.warning(
-            "the %s expert kernel is left out, and a slower one may run: %s", name, reason
-        )
-        return False
-    return True
 
 
 def _problem(
@@ -88,17 +93,15 @@ def _problem(
     awkward: bool = False,
 ) -> list[Tensor]:
     experts, width, inner = shape
-    generator = torch.Generator(device).manual_seed(0)  # the caller's random state stays as it is
-
-    def noise(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator, device=device, dtype=dtype)
-
+    shapes = (tokens, width), (tokens, top_k), (experts, 2 * inner, width), (experts, width, inner)
+    hidden, weights, gate_up, down = noise(device, dtype, *shapes)
+    generator = torch.Generator(device).manual_seed(0)
     indices = torch.randint(experts + awkward, (tokens, top_k), generator=generator, device=device)
     return [
-        noise(tokens, width),
-        noise(tokens, top_k).float(),
-        noise(experts, 2 * inner, width).div_(width**0.5),
-        noise(experts, width, inner).div_(inner**0.5),
+        hidden,
+        weights.float(),
+        gate_up.div_(width**0.5),
+        down.div_(inner**0.5),
         *sort_slots(indices.where(indices != 1, 0) if awkward else indices, experts),
     ]
 

@@ -1,4 +1,4 @@
-"""The Triton kernels of the expert op. S = T * K sorted slots; all tensors are contiguous.
+"""The Triton kernels of the expert op and the loss. S = T * K sorted slots; tensors are contiguous.
 
 No kernel waits for the host or uses an atomic. A grid has room for the most tiles that any routing
 could need, and each program finds its expert in `bounds`, or finds that it has nothing to do.
@@ -112,10 +112,13 @@ def rows_product(
 
 @triton.jit
 def weight_product(
-    by_slot, by_token, order, bounds, modes, outputs, top_k, inner, width, inner_step, width_step,
+    lefts, rights, bounds, modes, outputs, inner, width, inner_step, width_step,
     PRECISION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """For each expert, its rows of [S, inner], transposed, times its tokens' rows of [T, width]."""
+    """For each expert, its rows of [S, inner], transposed, times its rows of [S, width].
+
+    The caller gathers both: a gather in the loop would leave it two pipeline stages.
+    """
     expert = tl.program_id(1).to(tl.int64)
     i = tl.program_id(0) // tl.cdiv(width, BN) * BM + tl.arange(0, BM)
     j = tl.program_id(0) % tl.cdiv(width, BN) * BN + tl.arange(0, BN)
@@ -123,16 +126,16 @@ def weight_product(
     if mode == 0:
         return
     first, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+    count, k = (stop - first).to(tl.int32), tl.arange(0, BK)
+    left = lefts + first * inner + (k[None, :] * inner + i[:, None])
+    right = rights + first * width + (k[:, None] * width + j[None, :])
     total = tl.zeros((BM, BN), tl.float32)
-    for start in range(first, stop, BK):
-        slots = start + tl.arange(0, BK).to(tl.int64)
-        filled = slots < stop
-        tokens = tl.load(order + slots, filled, 0) // top_k
-        left = by_slot + slots[None, :] * inner + i[:, None]
-        right = by_token + tokens[:, None] * width + j[None, :]
+    for start in range(0, count, BK):
+        filled = k < count - start
         a = tl.load(left, (i < inner)[:, None] & filled[None, :], 0.0)
         b = tl.load(right, filled[:, None] & (j < width)[None, :], 0.0)
         total = tl.dot(a, b, total, input_precision=PRECISION)
+        left, right = left + BK * inner, right + BK * width
     at = outputs + expert * inner * width + i[:, None] * inner_step + j[None, :] * width_step
     inside = (i < inner)[:, None] & (j < width)[None, :]
     if mode == 2:
@@ -141,13 +144,50 @@ def weight_product(
 
 
 @triton.jit
-def sum_by_token(rows, positions, bounds, outputs, experts, top_k, width, BN: tl.constexpr):
+def sum_by_token(
+    rows, positions, bounds, outputs, experts, tokens, top_k, width,
+    BM: tl.constexpr, BN: tl.constexpr,
+):  # fmt: skip
     """Each token gathers and adds its slots' rows, in slot order."""
-    token, j = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    i = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)[:, None]
+    j = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
     first, stop = tl.load(bounds), tl.load(bounds + experts)
-    total = tl.zeros((BN,), tl.float32)
+    total = tl.zeros((BM, BN), tl.float32)
     for slot in range(top_k):
-        position = tl.load(positions + token * top_k + slot) + tl.zeros((BN,), tl.int64)
+        position = tl.load(positions + i * top_k + slot, i < tokens, -1)
         inside = (j < width) & (position >= first) & (position < stop)
         total += tl.load(rows + position * width + j, inside, 0.0).to(tl.float32)
-    tl.store(outputs + token * width + j, total, j < width)
+    tl.store(outputs + i * width + j, total, (i < tokens) & (j < width))
+
+
+@triton.jit
+def cross_entropy(
+    logits, classes, losses, tokens, width,
+    GRADIENT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+):  # fmt: skip
+    """One pass over [T, width] logits gives the losses. A second leaves their gradient in place.
+
+    A class of -1 is ignored. One beyond the width gives NaN.
+    """
+    i = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+    wanted = tl.load(classes + i, i < tokens, -1)
+    rows, scored = logits + i * width, wanted >= 0
+    chosen = tl.load(rows + wanted, scored & (wanted < width), 0.0).to(tl.float32)
+    top, total = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
+    for start in range(0, width, BN):
+        j = start + tl.arange(0, BN)[None, :]
+        x = tl.load(rows[:, None] + j, scored[:, None] & (j < width), 0.0).to(tl.float32)
+        x = tl.where(j < width, x, float("-inf"))
+        higher = tl.maximum(top, tl.max(x, 1))
+        top, total = higher, total * tl.exp(top - higher) + tl.sum(tl.exp(x - higher[:, None]), 1)
+    log_sum = top + tl.log(total)
+    loss = tl.where(wanted < width, log_sum - chosen, float("nan"))
+    tl.store(losses + i, tl.where(scored, loss, 0.0), i < tokens)
+    if GRADIENT:
+        tl.debug_barrier()  # every thread has read `chosen`, which another is about to overwrite
+        for start in range(0, width, BN):
+            j = start + tl.arange(0, BN)[None, :]
+            inside = (i < tokens)[:, None] & (j < width)
+            x = tl.load(rows[:, None] + j, inside & scored[:, None], 0.0).to(tl.float32)
+            slope = tl.exp(x - log_sum[:, None]) - tl.where(j == wanted[:, None], 1.0, 0.0)
+            tl.store(rows[:, None] + j, tl.where(scored[:, None], slope, 0.0), inside)

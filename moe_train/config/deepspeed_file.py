@@ -20,6 +20,7 @@ BUNDLED = {
 }
 
 _UNNAMED = "the DeepSpeed settings"
+_SUM_DTYPE = "data_types.grad_accum_dtype"
 _CONFIG_KEYS = {
     "train_batch_size": "train.batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
@@ -100,6 +101,10 @@ class DeepSpeedFile(NamedTuple):
         if self.dropped:
             keys = self._origin(", ".join(self.dropped))
             notes.append(f"ignoring {keys}: only speed, memory and logging differ")
+        scaling = [k for k in self._given() if k.startswith("fp16.") and k != "fp16.enabled"]
+        if scaling and not self.stage:
+            keys = self._origin(", ".join(scaling))
+            notes.append(f"ignoring {keys}: at ZeRO stage 0, moe-train scales the loss itself")
         own = self.get("optimizer.params.lr")
         peak, origin = self.fixed_settings(ranks=1).get("optim.lr", (None, ""))
         if own not in (None, peak):
@@ -126,9 +131,11 @@ class DeepSpeedFile(NamedTuple):
             raise UserError(
                 f'train.precision is {precision}, but {self._origin(key)} is false; make it "auto"'
             )
-        # A warm-up needs fp32 weights, and DeepSpeed has no fp16 on a CPU: autocast does both.
-        native = not config.train.fp32_warmup_steps and (on_gpu or precision != "fp16")
-        ours = {
+        # Autocast serves where the weights must be fp32: for a warm-up, for fp16 on a CPU, and at
+        # stage 0, where DeepSpeed would accumulate 16-bit weights' gradients in 16 bits.
+        native = self.stage > 0 and not config.train.fp32_warmup_steps
+        native &= precision == "bf16" or (precision == "fp16" and on_gpu)
+        ours: Tree = {
             "train_batch_size": config.train.batch_size,
             "train_micro_batch_size_per_gpu": batching.micro_batch_size,
             "gradient_accumulation_steps": batching.accumulation,
@@ -138,6 +145,9 @@ class DeepSpeedFile(NamedTuple):
             "zero_force_ds_cpu_optimizer": False,
             "zero_allow_untested_optimizer": True,
         }
+        given = self.get(_SUM_DTYPE)
+        if (native and not given and batching.accumulation > 1) or (given and not native):
+            ours |= nest(_SUM_DTYPE, "fp32")
         theirs = {key: value for key, value in self.settings.items() if key not in _OUR_SECTIONS}
         resolved: Tree = {}
         automatic = _automatic_values(config, on_gpu)

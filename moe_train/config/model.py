@@ -42,8 +42,9 @@ loaded, and any `revision` must lead to it."""
     dropout: BelowOne = 0.0
     """Attention dropout, or every dropout of a pretrained model. Above 0, the step depends on the \
 parallelism strategy."""
-    attention: Free[Literal["auto", "sdpa", "eager", "flash_attention_2"]] = "auto"
-    """`auto` is flash attention for a 16-bit run on a GPU with the `flash` extra, else `sdpa`."""
+    attention: Free[Literal["auto", "sdpa", "eager", "varlen", "flash_attention_2"]] = "auto"
+    """For a 16-bit run on a GPU, `auto` takes flash-attn if it is installed, or else torch's \
+`varlen`, where they suit the model. Otherwise it is `sdpa`."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
     paths: PathsConfig = Field(default_factory=PathsConfig)
     connections: ConnectionsConfig = Field(default_factory=ConnectionsConfig)

@@ -172,7 +172,8 @@ batch. `auto` takes up to 8,192 tokens."""
     compile: Free[bool] = False
     """Run each block through `torch.compile`."""
     tf32: Free[bool] = True
-    """Use TF32 for the matrix multiplications of an fp32 run on a GPU."""
+    """Use TF32 for the matrix multiplications that a GPU does in fp32: all of an fp32 run's, and \
+otherwise the routers'."""
     deterministic: Free[bool] = False
     """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
     max_skipped_steps: Free[Size] = 25

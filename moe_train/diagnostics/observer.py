@@ -61,7 +61,7 @@ class Observer:
         one = torch.ones_like(parts[0].loss)
         parts[0] = parts[0]._replace(loss=loss * one, terms=one)
         gradients = engine.gradients() if with_gradients else []
-        result, totals = measure(engine, parts, gradients, engine.gradient_scale)
+        result, totals, _ = measure(engine, parts, gradients, engine.gradient_scale)
         if not with_gradients:
             result = result._replace(grad_norms={}, block_norms={})
         elif not (gradients or result.grad_norms["total"]):

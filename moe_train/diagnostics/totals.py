@@ -28,14 +28,19 @@ class Sums(NamedTuple):
 
 def measure(
     engine: Engine, parts: list[Sums], gradients: list[Shard], gradient_scale: float
-) -> tuple[StepResult, Sums]:
-    """The result before clipping, `applied` if all is finite. And the totals, on the CPU."""
+) -> tuple[StepResult, Sums, RoutingSums]:
+    """The result before clipping, `applied` if all is finite, which is a step's one wait for a GPU.
+
+    And the totals: all on the CPU, and the routers' where they are.
+    """
     anatomy = engine.anatomy
     owned = [shard for shard in gradients if engine.owns(shard.name)]
     norms_part = squared_norms(owned, anatomy, engine.ranks.device)
     sums_part = torch.stack([flattened(part) for part in parts]).sum(0)
-    packed = engine.ranks.sum(torch.cat([flattened(norms_part), sums_part])).cpu()
-    (squares, expert_squares), sums = unflattened(packed, (norms_part, parts[0]))
+    packed = engine.ranks.sum(torch.cat([flattened(norms_part), sums_part]))
+    on_device = unflattened(packed, (norms_part, parts[0]))
+    moved = on_device if packed.is_cpu else unflattened(packed.cpu(), on_device)
+    (squares, expert_squares), sums = moved
 
     routing, tokens, loss = sums.routing, int(sums.tokens), mean_loss(sums.loss, sums.terms).item()
     totals = routing.aux | {"total": routing.penalty}
@@ -46,19 +51,25 @@ def measure(
     all_norms = zip(COMPONENTS, (squares.sum(0).sqrt() / gradient_scale).tolist(), strict=True)
     norms = {str(name): norm for name, norm in all_norms if name in present}
     expert_norms = expert_squares.sqrt() / gradient_scale
-    return StepResult(
-        loss=loss,
-        aux=aux,
-        tokens=tokens,
-        lr=math.nan,
-        applied=all(map(math.isfinite, [loss, *aux.values(), *norms.values()])),
-        grad_norms=with_total(norms),
-        clipped_norms={},
-        routing=routing_stats(anatomy, routing.experts, expert_norms) if routing.experts else None,
-        paths=path_stats(anatomy, routing.paths) if routing.paths else None,
-        block_norms={
-            (b, kind): by_block[-1 if b is None else b][COMPONENTS.index(kind)]
-            for b, kind in places
-        },
-        figures={},
-    ), sums
+    return (
+        StepResult(
+            loss=loss,
+            aux=aux,
+            tokens=tokens,
+            lr=math.nan,
+            applied=all(map(math.isfinite, [loss, *aux.values(), *norms.values()])),
+            grad_norms=with_total(norms),
+            clipped_norms={},
+            routing=routing_stats(anatomy, routing.experts, expert_norms)
+            if routing.experts
+            else None,
+            paths=path_stats(anatomy, routing.paths) if routing.paths else None,
+            block_norms={
+                (b, kind): by_block[-1 if b is None else b][COMPONENTS.index(kind)]
+                for b, kind in places
+            },
+            figures={},
+        ),
+        sums,
+        on_device[1].routing,
+    )

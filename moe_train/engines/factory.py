@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -18,6 +19,7 @@ from moe_train.engines.plain import PlainEngine
 from moe_train.errors import TrainingError
 from moe_train.models.builder import allocate
 
+_SIXTEEN_BIT = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _WRAPPERS = DistributedDataParallel, DataParallel, FSDPModule, FullyShardedDataParallel
 
 
@@ -52,7 +54,9 @@ def start_engine(
         expert_parallel = job.config.train.expert_parallel
         return start_deepspeed(model, make_optimizer, settings, expert_parallel, ranks.device)
     if job.layout.fsdp:
-        shard_with_fsdp(model, ranks)
+        train, on_gpu = job.config.train, ranks.device.type == "cuda"
+        narrow = on_gpu and not train.fp32_warmup_steps
+        shard_with_fsdp(model, ranks, _SIXTEEN_BIT.get(train.precision) if narrow else None)
         return FsdpEngine(model, make_optimizer(model))
     allocate(model, ranks.device)
     engine = PlainEngine(_prepare_with_accelerate(model, ranks), make_optimizer(model))

@@ -2,11 +2,12 @@
 
 import math
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
@@ -39,6 +40,10 @@ class FsdpEngine(Engine):
             masters.append(Master(name, shape, first_row * math.prod(row_shape), parameter))
         return masters
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self._parameters.values())).dtype
+
     def publish_weights(self) -> None:
         _reshard(self.model)
 
@@ -46,12 +51,16 @@ class FsdpEngine(Engine):
         return True
 
 
-def shard_with_fsdp(model: PreTrainedModel, ranks: Ranks) -> None:
-    """Shard an empty model block by block, and only then give it memory."""
+def shard_with_fsdp(model: PreTrainedModel, ranks: Ranks, gathered: torch.dtype | None) -> None:
+    """Shard an empty model block by block, and only then give it memory.
+
+    The shards and the gradients' sums stay in fp32, whatever dtype the weights are `gathered` in.
+    """
+    policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
     for block in blocks_of(model):
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
     allocate(model, ranks.device)
 
 

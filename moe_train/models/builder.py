@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
-from transformers.utils import is_flash_attn_2_available
 
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
+from moe_train.models.attention import KERNELS, use_attention
 from moe_train.models.initial_weights import initialize, whole_shards
 from moe_train.models.transformer.routed_lm import RoutedConfig
 
@@ -35,6 +35,8 @@ def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedMode
         )
     backbone = backbone_config(config, vocab_size or config.data.vocab_size)
     model = empty_model(backbone, config.train.activation_checkpointing)
+    if config.model.attention in KERNELS:
+        use_attention(model, config.model.attention)
     allocate(model, torch.device("cpu"))
     initialize(model, whole_shards(model.named_parameters()), config)
     return model
@@ -60,7 +62,7 @@ def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedCo
         "connections": model.connections.model_dump(include={"kind", "mixing", "mixer_size"}),
         "balance": config.balance.model_dump(),
         "objective": config.objective.model_kind,
-        "attn_implementation": attention_for(config) or "sdpa",
+        "attn_implementation": _first_attention(config) or "sdpa",
     }
     return RoutedConfig(**settings | changes)
 
@@ -86,32 +88,13 @@ def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig
             logger.warning("the model's %s is %g, so its step depends on the layout", key, value)
     if getattr(backbone, "output_router_logits", False):
         backbone.output_router_logits = False  # the auxiliary losses are ours
-    backbone._attn_implementation = attention_for(config)
+    backbone._attn_implementation = _first_attention(config)
     return backbone
 
 
-def attention_for(config: Config) -> str | None:
-    """None leaves it to the model: `sdpa`, if it has that."""
-    wanted, train = config.model.attention, config.train
-    sixteen_bit = train.precision in ("bf16", "fp16") and not train.fp32_warmup_steps
-    if (
-        config.model.connections.kind == "heads"
-        or config.objective.model_kind != "causal"
-        or config.data.format == "events"
-    ):
-        if wanted == "flash_attention_2":
-            raise UserError(
-                "flash attention joins a batch's rows, which this model cannot take; set "
-                "model.attention=sdpa"
-            )
-        return None if wanted == "auto" else wanted
-    possible = sixteen_bit and is_flash_attn_2_available()
-    if wanted == "flash_attention_2" and not possible:
-        raise UserError(
-            "model.attention=flash_attention_2 needs a GPU, bf16 or fp16 with no fp32 warm-up, "
-            "and flash-attn: pip install '.[flash]'"
-        )
-    return wanted if wanted != "auto" else "flash_attention_2" if possible else None
+def _first_attention(config: Config) -> str | None:
+    """None leaves it to the model: `sdpa`, if it has that. One of `KERNELS` may follow."""
+    return config.model.attention if config.model.attention in ("sdpa", "eager") else None
 
 
 def empty_model(
@@ -175,14 +158,17 @@ def own_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def allocate(
-    model: nn.Module, device: torch.device, shard: Callable[[Tensor], None] | None = None
+    model: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    shard: Callable[[Tensor], None] | None = None,
 ) -> None:
     """Give the parameters zeroed memory in place, so that tied ones stay tied.
 
     `shard` gets each parameter before the next one has any memory.
     """
     for parameter in model.parameters():
-        memory = torch.zeros_like(parameter, device=device)
+        memory = torch.zeros_like(parameter, device=device, dtype=dtype)
         torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))
         if shard:
             shard(parameter)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
+from moe_train.models.attention import packed_inputs
 from moe_train.models.transformer.routed_lm import RoutedForCausalLM
 from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
@@ -121,9 +122,4 @@ def whole_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
 
 
 def _inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
-    ids, positions = batch.input_ids, batch.position_ids
-    if "flash" in model.config._attn_implementation:
-        # transformers looks for packed documents there only in a batch of one row.
-        ids, positions = ids.reshape(1, -1), positions.reshape(1, -1)
-    # Positions that restart keep documents apart only with no attention mask and no cache.
-    return {"input_ids": ids, "position_ids": positions, "use_cache": False, **batch.features}
+    return {**packed_inputs(model, batch), **batch.features}

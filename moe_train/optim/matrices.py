@@ -57,6 +57,7 @@ class MatrixOptimizer(AdamW):
 
     state_keys: tuple[str, ...] = ()  # it keeps one value of each for every weight, from 0
     matrices: dict[str, Matrices] | None = None  # by parameter name
+    product_dtype = torch.float32  # for `transform`: on a GPU, the one that the step computed in
     _cut: dict[str, list[int]] | None = None  # the matrices that lie across ranks
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
@@ -82,8 +83,11 @@ class MatrixOptimizer(AdamW):
             self.param_groups = groups
 
     @torch.no_grad()
-    def step_matrices(self, engine: Engine, gradients: list[Shard], lr: float) -> None:
-        """Call it on every rank, before the engine's step."""
+    def step_matrices(
+        self, engine: Engine, gradients: list[Shard], lr: float, dtype: torch.dtype
+    ) -> None:
+        """Call it on every rank, before the engine's step. `dtype` is the forward pass's."""
+        self.product_dtype = dtype if engine.ranks.device.type == "cuda" else torch.float32
         matrices = self.matrices or {}
         masters = {m.name: m for m in engine.masters() if m.name in matrices}
         weights = {name: master.shard_of(master.holder) for name, master in masters.items()}

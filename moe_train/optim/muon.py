@@ -24,19 +24,20 @@ class Muon(MatrixOptimizer):
         return gradient.lerp_(momentum, self._momentum)
 
     def transform(self, matrices: Tensor) -> Tensor:
-        return orthogonalize(matrices)
+        return orthogonalize(matrices, self.product_dtype)
 
     def rate_factor(self, rows: int, columns: int) -> float:
         return _ADAMW_RMS * math.sqrt(max(rows, columns))
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Bring each matrix's singular values near 1, by Newton-Schulz. [N, rows, columns]."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalize(matrices.mT).mT
+        return orthogonalize(matrices.mT, dtype).mT
     a, b, c = _QUINTIC
     x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)
+    x = x.to(dtype or x.dtype)
     for _ in range(_ROUNDS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    return x.to(matrices.dtype)

@@ -1,6 +1,7 @@
 """The auxiliary losses. Each is a sum over sequences, so none depends on how they are split up.
 
-One router has seen T tokens of R sequences, and given each K of its E experts.
+A router has seen T tokens of R sequences, and given each K of its E experts. Several routers go
+through a loss at once, as if they were one with the sequences of all.
 """
 
 import math
@@ -12,7 +13,7 @@ from moe_train.routing.context import Decision
 
 
 class Routing:
-    """What one router did with one micro-batch. Padding has no part in a share, a mean or a sum."""
+    """What routers did with one micro-batch. Padding has no part in a share, a mean or a sum."""
 
     indices: Tensor  # [T, K]; E marks an empty slot
     weights: Tensor  # [T, K]
@@ -30,7 +31,7 @@ class Routing:
         self._seen = expert_counts(self._rows, rows).clamp_min(1)[:, None]
         if shares is None:
             slots = tokens.rows[:, None] * (experts + 1) + record.indices
-            counts = expert_counts(slots, rows * (experts + 1)).view(rows, -1)[:, :-1]
+            counts = expert_counts(slots.flatten(), rows * (experts + 1)).view(rows, -1)[:, :-1]
             totals = counts.sum(1, keepdim=True)
             shares = (counts / totals.clamp_min(1)).where(totals > 0, 1 / experts)
         self.shares = shares.expand(rows, experts)
@@ -94,9 +95,10 @@ class EntropyLoss(BalanceLoss):
 
 
 def expert_counts(indices: Tensor, experts: int) -> Tensor:
-    """How often each expert is named, without the empty slots. Returns [E]."""
-    named = indices.flatten().clamp_max(experts)
-    return named.new_zeros(experts + 1).scatter_add_(0, named, torch.ones_like(named))[:-1]
+    """How often each expert is named, without the empty slots. [..., N] -> [..., E]."""
+    named = indices.clamp_max(experts)
+    counts = named.new_zeros(*named.shape[:-1], experts + 1)
+    return counts.scatter_add_(-1, named, torch.ones_like(named))[..., :-1]
 
 
 def entropy(probability: Tensor) -> Tensor:

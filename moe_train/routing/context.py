@@ -1,5 +1,6 @@
 """What the feed-forward slot is not given, and what it has no way to return."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -76,13 +77,19 @@ class RoutingContext:
 
     def pooled(self, group: int) -> Decision:
         """A router's passes, end to end."""
-        passes = [decision for (own, _), decision in self.decisions.items() if own == group]
-        if len(passes) == 1:
-            return passes[0]
-        tokens, records, taken = zip(*passes, strict=True)
-        ids, positions, valid, rows, columns = map(torch.cat, [*zip(*tokens, strict=True)][:5])
-        return Decision(
-            Tokens(ids, positions, valid, rows, columns, tokens[0].first_row),
-            RoutingRecord(*map(torch.cat, zip(*records, strict=True))),
-            torch.cat(taken),
-        )
+        return joined([decision for (own, _), decision in self.decisions.items() if own == group])
+
+
+def joined(decisions: Sequence[Decision]) -> Decision:
+    """End to end."""
+    if len(decisions) == 1:
+        return decisions[0]
+    tokens, records, taken = zip(*decisions, strict=True)
+    ids, positions, valid, rows, columns = map(torch.cat, [*zip(*tokens, strict=True)][:5])
+    record = RoutingRecord(*map(torch.cat, zip(*records, strict=True)))
+    all_taken = all(decision.taken is decision.record.indices for decision in decisions)
+    return Decision(
+        Tokens(ids, positions, valid, rows, columns, tokens[0].first_row),
+        record,
+        record.indices if all_taken else torch.cat(taken),
+    )

@@ -47,7 +47,7 @@ class PathRouter(Router):
         return logits - logits.mean(1, keepdim=True)  # so that their spread is one that matters
 
     def choose(self, scores: Tensor) -> Tensor:
-        best = (scores - self.price * scores.new_tensor(self.costs)).argmax(1, keepdim=True)
+        best = (scores - self.price * _like(scores, self.costs)).argmax(1, keepdim=True)
         if not (self.paths.force or self.paths.warmup_steps):
             return best
         return best.where(self.is_free(), self.paths.choices.index(self.paths.force or "expert"))
@@ -70,11 +70,11 @@ class PathRouter(Router):
         Against equal shares it would pull against the price for ever, until p saturated.
         """
         products = routing.shares * routing.mean_probabilities
-        loss = (products / products.new_tensor(self.target_shares)).sum(1)
+        loss = (products / _like(products, self.target_shares)).sum(1)
         return routing.sum_over_sequences(loss) * self.is_free()[0]
 
     def mean_cost(self, usage: Usage) -> Tensor:
-        return usage.mean(usage.chosen @ usage.chosen.new_tensor(self.costs))
+        return usage.mean(usage.chosen @ _like(usage.chosen, self.costs))
 
     def _noise_scale(self) -> Tensor:
         done = (self.steps - self.paths.warmup_steps) / self.paths.noise_steps
@@ -106,6 +106,11 @@ def bisect(falling: Callable[[float], float], target: float, reach: float, round
         middle = (low + high) / 2
         low, high = (middle, high) if falling(middle) > target else (low, middle)
     return (low + high) / 2
+
+
+def _like(tensor: Tensor, values: list[float]) -> Tensor:
+    """`new_tensor` would wait for a GPU."""
+    return torch.tensor(values, dtype=tensor.dtype).to(tensor.device, non_blocking=True)
 
 
 def _tilt(costs: list[float], budget: float) -> float:

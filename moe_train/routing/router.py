@@ -83,8 +83,8 @@ class Router(nn.Module):
     def update(self, usage: Usage, bias_rate: float) -> None:
         """Move the controller state, after an applied step. `usage` is the global batch's."""
         total = usage.chosen.sum()
-        # In whole numbers, so that an expert exactly at the mean is left alone.
-        self._bias().add_(bias_rate * (total - self.experts * usage.chosen).sign())
+        if bias_rate:  # in whole numbers, so that an expert exactly at the mean is left alone
+            self._bias().add_(bias_rate * (total - self.experts * usage.chosen).sign())
         self.previous_share.copy_((usage.chosen / total).where(total > 0, self.previous_share))
         if self.config.noise:
             self.steps += 1

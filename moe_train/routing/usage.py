@@ -31,20 +31,27 @@ class Usage(NamedTuple):
 
 
 @torch.no_grad()
-def usage_of(decision: Decision) -> Usage:
+def usages_of(decision: Decision, routers: int = 1) -> list[Usage]:
+    """Of each of the routers whose decisions, on as many tokens each, lie end to end."""
     tokens, record, taken = decision
+    count, experts = len(taken) // routers, record.logits.shape[1]
     logits, probabilities = (
-        values.where(tokens.valid[:, None], 0) for values in (record.logits, record.probabilities)
+        values.where(tokens.valid[:, None], 0).view(routers, count, experts)
+        for values in (record.logits, record.probabilities)
     )
-    experts = logits.shape[1]
-    chosen = expert_counts(record.indices, experts)
-    return Usage(
-        visits=tokens.valid.sum(),
+
+    def counts(indices: Tensor) -> Tensor:
+        return expert_counts(indices.reshape(routers, count * indices.shape[1]), experts)
+
+    chosen = counts(record.indices)
+    stacked = Usage(
+        visits=tokens.valid.view(routers, count).sum(1),
         chosen=chosen,
-        taken=chosen if taken is record.indices else expert_counts(taken, experts),
-        probability=probabilities.sum(0),
-        logits=logits.sum(0),
-        squares=logits.square().sum(0),
-        entropy=entropy(probabilities).sum(),
-        confidence=probabilities.amax(1).sum(),
+        taken=chosen if taken is record.indices else counts(taken),
+        probability=probabilities.sum(1),
+        logits=logits.sum(1),
+        squares=logits.square().sum(1),
+        entropy=entropy(probabilities).sum(1),
+        confidence=probabilities.amax(2).sum(1),
     )
+    return list(map(Usage._make, zip(*stacked, strict=True)))

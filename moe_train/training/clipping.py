@@ -1,7 +1,10 @@
 """Gradient clipping: first each component at its own threshold, then the whole."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+
+import torch
 
 from moe_train.records import Shard
 
@@ -21,9 +24,12 @@ def clip_factors(
 def scale_gradients(
     gradients: Iterable[Shard], components: Mapping[str, str], factors: Mapping[str, float]
 ) -> None:
+    by_factor = defaultdict(list)
     for shard in gradients:
-        if (factor := factors[components[shard.name]]) != 1:
-            shard.values.mul_(factor)
+        by_factor[factors[components[shard.name]]].append(shard.values)
+    for factor, tensors in by_factor.items():
+        if factor != 1:
+            torch._foreach_mul_(tensors, factor)
 
 
 def _factor(norm: float, threshold: float) -> float:

@@ -18,7 +18,8 @@ class Counts(NamedTuple):
 
 
 def count(objective: Objective, batches: list[Batch], ranks: Ranks) -> Counts:
-    sizes = torch.tensor([len(batch.valid) for batch in batches], device=ranks.device)
+    sizes = torch.tensor([len(batch.valid) for batch in batches])
+    sizes = sizes.to(ranks.device, non_blocking=True)
     own = (
         torch.stack([objective.count(batch) for batch in batches]).sum(0),
         torch.stack([batch.valid.sum() for batch in batches]).sum(),

@@ -52,6 +52,7 @@ def run_step(
 ) -> StepResult:
     balance, lr, clip, component_clip, precision, loss_scale = settings
     anatomy, device = engine.anatomy, engine.ranks.device
+    dtype = DTYPES[precision] if precision else engine.dtype
     balancer, scale = Balancer(anatomy.layers, balance), loss_scale.scale if loss_scale else 1.0
 
     # Every sum is divided by its count over the whole global batch, so the split cannot matter.
@@ -69,23 +70,23 @@ def run_step(
         parts.append(sums)
 
     gradients = engine.gradients()
-    result, totals = measure(engine, parts, gradients, scale * engine.gradient_scale)
+    result, totals, routing = measure(engine, parts, gradients, scale * engine.gradient_scale)
     factors, lr = clip_factors(result.grad_norms, clip, component_clip), engine.learning_rate(lr)
     if result.applied:
         scale_gradients(gradients, anatomy.components, {k: f / scale for k, f in factors.items()})
         see_clipped(gradients)
         if isinstance(engine.optimizer, MatrixOptimizer):
-            engine.optimizer.step_matrices(engine, gradients, lr)
+            engine.optimizer.step_matrices(engine, gradients, lr, dtype)
     applied = engine.step(apply=result.applied)
 
     if loss_scale:
         loss_scale.update(applied)
     if applied:
-        balancer.update(totals.routing)
+        balancer.update(routing)
     return result._replace(
         lr=lr,
         applied=applied,
-        dtype=DTYPES[precision] if precision else engine.dtype,
+        dtype=dtype,
         clipped_norms=with_total({k: result.grad_norms[k] * f for k, f in factors.items()}),
         figures=objective.metrics("train", totals.tallies, totals.terms),
     )

@@ -28,4 +28,6 @@ def test_the_norm_and_its_gradients_are_transformers_own(shape, rotated, dtype):
 @pytest.mark.parametrize("shape", [(1, 3_000_001), (5, 7), (0, 4), (2, 0)])
 def test_sums_of_squares_keep_their_precision(shape):
     rows = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(square_sums(rows), rows.double().square().sum(1), rtol=2e-7, atol=0)
+    torch.testing.assert_close(
+        square_sums([rows]), rows.double().square().sum(1), rtol=2e-7, atol=0
+    )

@@ -8,7 +8,7 @@ from moe_train.config.seams import BALANCE_LOSSES, ROUTERS
 from moe_train.records import RoutingRecord
 from moe_train.routing.balance import Routing
 from moe_train.routing.context import Decision
-from moe_train.routing.usage import Usage, usage_of
+from moe_train.routing.usage import Usage, usages_of
 from tests.support.routing import route, tokens_of
 
 
@@ -127,7 +127,7 @@ def test_relu_takes_every_positive_logit_as_its_weight():
 
 def usage_on(router, hidden):
     record, tokens = route(router, hidden), tokens_of(torch.arange(len(hidden))[None])
-    usage = usage_of(Decision(tokens, record, record.indices))
+    [usage] = usages_of(Decision(tokens, record, record.indices))
     return Usage(*(field.double() for field in usage))
 
 

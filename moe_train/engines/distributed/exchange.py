@@ -25,7 +25,7 @@ class Exchange(nn.Module):
     ) -> Tensor:
         tokens, slots = indices.shape
         local = self.num_experts // self.ep_size
-        sent = expert_counts(indices, self.num_experts).view(self.ep_size, local)
+        sent = expert_counts(indices.flatten(), self.num_experts).view(self.ep_size, local)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent.contiguous(), group=self.group)
         to_ranks, from_ranks = torch.stack([sent, received]).sum(2).tolist()

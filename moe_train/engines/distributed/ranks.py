@@ -43,7 +43,7 @@ class Ranks:
     def max(self, value: int) -> int:
         if self.size == 1:
             return value
-        tensor = torch.tensor(int(value), device=self.device)
+        tensor = torch.full((), int(value), device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 

@@ -42,12 +42,15 @@ class DeepSpeedEngine(Engine):
                 f"got {of} micro-batch(es), but the engine's gradient_accumulation_steps is "
                 f"{expected}"
             )
+        private.undo_dummy_step(self._engine)
         yield
         if number < of:
             self._engine.step()  # only counts the micro-batch
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self.ranks.size, scale_wrt_gas=False)
+        # At stage 0, DeepSpeed's step divides by a loss scale that its backward leaves out.
+        scale = 1.0 if self._engine.zero_optimization_stage() else self.gradient_scale
+        self._engine.backward(loss * (self.ranks.size * scale), scale_wrt_gas=False)
 
     def gradients(self) -> list[Shard]:
         return [self._in_whole(shard) for shard in private.gradients(self._engine)]
@@ -126,7 +129,10 @@ def start_deepspeed(
     if stage == 3 and not model.get_input_embeddings().weight.requires_grad:
         model.enable_input_require_grads()  # ZeRO-3 times a module's backward by its inputs'
     optimizer = make_optimizer(model)  # while the parameters still have their shapes
-    allocate(model, device, private.zero3_partitioner(settings) if stage == 3 else None)
+    # As DeepSpeed will have them, so that the device never holds the whole model in fp32.
+    dtype = torch.bfloat16 if settings["bf16"]["enabled"] else torch.float32
+    dtype = torch.float16 if settings["fp16"]["enabled"] else dtype
+    allocate(model, device, dtype, private.zero3_partitioner(settings) if stage == 3 else None)
     if expert_ranks > 1:
         expert_parallel.group_expert_parameters(model, optimizer)
     try:

@@ -4,6 +4,7 @@ ZeRO 1 and 2 flatten a parameter group and give each rank one run of it. ZeRO 3 
 equal run of every parameter, padded at the end.
 """
 
+from deepspeed.accelerator import get_accelerator
 import importlib
 import math
 from collections.abc import Callable, Iterator
@@ -23,12 +24,14 @@ from moe_train.records import Shard
 def warm_up() -> None:
     """The seconds of imports and probes that DeepSpeed puts off until an engine starts."""
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    deepspeed.ops.__compatible_ops__  # noqa: B018
+    if get_accelerator().device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__  # noqa: B018
 
 
 def prepare_start() -> None:
     # Or start-up spends a minute compiling a shared-memory op that gloo does not need.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if get_accelerator().device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(auto_mpi_discovery=False)
 
 
@@ -36,11 +39,7 @@ def zero3_partitioner(settings: dict[str, Any]) -> Callable[[Tensor], None]:
     """A function that shards one parameter, so that the next can be allocated after it."""
     init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=settings)
 
-    def partition(parameter: Tensor) -> None:
-        parameter.data = parameter.data.to(init.dtype)
-        init._convert_to_zero_parameters([parameter])
-
-    return partition
+    return lambda parameter: init._convert_to_zero_parameters([parameter])
 
 
 def expert_groups(size: int) -> tuple[ProcessGroup, ProcessGroup]:
@@ -60,6 +59,22 @@ def disable_clipping(engine: DeepSpeedEngine) -> None:
     engine._config.gradient_clipping = 0.0
     if hasattr(engine.optimizer, "clip_grad"):
         engine.optimizer.clip_grad = 0.0
+
+
+@torch.no_grad()
+def undo_dummy_step(engine: DeepSpeedEngine) -> None:
+    """For 16-bit weights at stage 0, DeepSpeed starts with a step on gradients of zero.
+
+    It decays the fp32 copies, and puts Adam's bias correction one step ahead.
+    """
+    if engine.global_steps or engine.micro_steps or not (copies := _stage0_copies(engine)):
+        return
+    state = engine.basic_optimizer.state
+    moments = (v for own in state.values() for v in own.values() if torch.is_tensor(v) and v.ndim)
+    if not any(moment.any() for moment in moments):  # or the user has loaded a state
+        state.clear()
+        for parameter, copy in copies.items():
+            copy.copy_(parameter)
 
 
 def loss_scale(engine: DeepSpeedEngine) -> float:

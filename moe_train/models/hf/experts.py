@@ -10,6 +10,7 @@ from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_f
 from moe_train.models.moe.experts import Experts
 from moe_train.records import NOTHING
 from moe_train_kernels.integration import fused_forward, misfit
+from moe_train_kernels.precision import product_dtype
 
 _IMPLEMENTATION = "moe_train_stack"
 
@@ -37,9 +38,10 @@ class TransformersExperts(Experts):
             self.holder.config._experts_implementation = {"": _IMPLEMENTATION}
 
     def compute(self, hidden: Tensor, indices: Tensor, weights: Tensor, **stacks: Tensor) -> Tensor:
-        view = _View(self.holder, stacks)
-        output: Tensor = grouped_mm_experts_forward(view, hidden, indices, weights)
-        return output
+        dtype = product_dtype(hidden)  # autocast does not reach a grouped product
+        view = _View(self.holder, {name: stack.to(dtype) for name, stack in stacks.items()})
+        output: Tensor = grouped_mm_experts_forward(view, hidden.to(dtype), indices, weights)
+        return output.to(hidden.dtype)
 
     def _run(self, *routed: Tensor, stacks: dict[str, Tensor], **options: Any) -> Tensor:
         if self._misfit:

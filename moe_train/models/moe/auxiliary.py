@@ -1,6 +1,6 @@
 """From the layers' decisions on a micro-batch to its auxiliary losses and the routers' usage."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,14 +13,16 @@ from moe_train.errors import UserError
 from moe_train.models.moe.routed_layer import RoutedLayer
 from moe_train.records import Penalty
 from moe_train.routing.balance import Routing
-from moe_train.routing.context import PATHS, Decision, RoutingContext
+from moe_train.routing.context import PATHS, Decision, RoutingContext, joined
 from moe_train.routing.paths import update_price
-from moe_train.routing.usage import Usage, usage_of
+from moe_train.routing.router import Router
+from moe_train.routing.usage import Usage, usages_of
 
 CUT_OFF = (
     "an MoE layer ran without gradients, so its auxiliary losses teach nothing; with activation "
     "checkpointing, pass use_reentrant=False"
 )
+_LOGITS_AT_ONCE = 2**24  # beyond that, launches cost nothing and the copies cost memory
 
 
 class RoutingSums(NamedTuple):
@@ -30,6 +32,12 @@ class RoutingSums(NamedTuple):
     aux: dict[str, Tensor]  # each one unweighted, averaged over the routers that have it
     experts: list[list[Usage]]  # by layer and group
     paths: list[Usage]  # by layer
+
+
+class _Call(NamedTuple):
+    group: str
+    router: Router
+    decision: Decision
 
 
 class Balancer:
@@ -54,27 +62,30 @@ class Balancer:
         self, contexts: Sequence[RoutingContext], lengths: Tensor, others: Iterable[Penalty] = ()
     ) -> RoutingSums:
         """`lengths` [R] weighs each sequence. `others` are an objective's own auxiliary losses."""
-        terms, experts, paths = list(others), [], []
-        # Router by router: pooled first, opposite collapses would cancel.
+        terms = [(term, 1) for term in others]
+        usages: dict[Router, Usage] = {}
+        # A sequence's shares are taken router by router: pooled, opposite collapses would cancel.
+        for calls in self._bundles(contexts):
+            decision, routing = self._join(calls, lengths)
+            usages |= zip((c.router for c in calls), usages_of(decision, len(calls)), strict=True)
+            terms += self._terms(calls, routing, lengths)
+        paths = []
         for layer, context in zip(self._layers, contexts, strict=True):
-            if not context.decisions:
-                raise ValueError("every MoE layer must run in every forward pass, but one did not")
-            decisions = [context.pooled(group) for group in range(len(layer.routers))]
-            terms += self._terms(layer, decisions, lengths)
-            experts.append([usage_of(decision) for decision in decisions])
             if layer.path_router:
                 load = layer.path_router.load_loss(Routing(context.pooled(PATHS), lengths))
-                terms.append(Penalty("paths", load, self._config.paths))
-                paths.append(usage_of(context.pooled(PATHS)))
+                terms.append((Penalty("paths", load, self._config.paths), 1))
+                paths += usages_of(context.pooled(PATHS))
 
-        by_name = defaultdict(list)
-        for term in terms:
+        by_name, routers = defaultdict(list), Counter[str]()
+        for term, count in terms:
             by_name[term.name].append(term)
+            routers[term.name] += count
         penalty, aux = lengths.new_zeros((), dtype=torch.float32), {}
         for name, own in by_name.items():
-            aux[name] = torch.stack([term.value for term in own]).mean()
+            aux[name] = torch.stack([term.value for term in own]).sum() / routers[name]
             if "/" not in name:  # a group's own value is already in the mean over groups
-                penalty = penalty + sum(term.weight * term.value for term in own) / len(own)
+                penalty = penalty + sum(term.weight * term.value for term in own) / routers[name]
+        experts = [[usages[router] for router in layer.routers] for layer in self._layers]
         return RoutingSums(penalty, aux, experts, paths)
 
     def is_cut_off(self, contexts: Iterable[RoutingContext]) -> bool:
@@ -86,36 +97,61 @@ class Balancer:
     def update(self, sums: RoutingSums) -> None:
         """Move the state that steers routing without a gradient, once for each applied step.
 
-        `sums` are those of the whole global batch, so every rank makes the same change.
+        `sums` are the whole global batch's, on the device, so every rank makes the same change.
         """
-
-        def moved(usage: Usage) -> Usage:
-            device = self._layers[0].routers[0].previous_share.device
-            return Usage(*(field.to(device, non_blocking=True) for field in usage))
-
         for layer, usages in zip(self._layers, sums.experts, strict=True):
             for router, usage in zip(layer.routers, usages, strict=True):
-                router.update(moved(usage), self._config.bias_rate)
+                router.update(usage, self._config.bias_rate)
         if routers := [layer.path_router for layer in self._layers if layer.path_router]:
-            update_price(routers, [moved(usage) for usage in sums.paths])
+            update_price(routers, sums.paths)
+
+    def _bundles(self, contexts: Sequence[RoutingContext]) -> Iterator[list[_Call]]:
+        """Routers of one shape, whose sums take as many launches together as one's alone."""
+        alike: dict[tuple[object, ...], list[_Call]] = defaultdict(list)
+        for layer, context in zip(self._layers, contexts, strict=True):
+            if not context.decisions:
+                raise ValueError("every MoE layer must run in every forward pass, but one did not")
+            groups = list(layer.config.groups) or [""]
+            for number, (group, router) in enumerate(zip(groups, layer.routers, strict=True)):
+                decision = context.pooled(number)
+                # The tokens that reach a path layer's experts differ from rank to rank.
+                own = len(alike) if layer.path_router else -1
+                key = group, own, *decision.taken.shape, router.experts
+                alike[key].append(_Call(group, router, decision))
+        for calls in alike.values():
+            size = max(1, _LOGITS_AT_ONCE // max(1, calls[0].decision.record.logits.numel()))
+            yield from (calls[start : start + size] for start in range(0, len(calls), size))
+
+    def _join(self, calls: list[_Call], lengths: Tensor) -> tuple[Decision, Routing]:
+        decision, rows, shares = joined([call.decision for call in calls]), len(lengths), None
+        if self._config.scope == "global":
+            shares = torch.stack([call.router.previous_share for call in calls])
+            shares = shares[:, None].expand(-1, rows, -1).flatten(0, 1)
+        if len(calls) > 1:
+            firsts = torch.arange(0, len(calls) * rows, rows, device=lengths.device)
+            numbers = decision.tokens.rows.view(len(calls), -1) + firsts[:, None]
+            decision = decision._replace(tokens=decision.tokens._replace(rows=numbers.flatten()))
+            lengths = lengths.repeat(len(calls))
+        return decision, Routing(decision, lengths, shares)
 
     def _terms(
-        self, layer: RoutedLayer, decisions: list[Decision], lengths: Tensor
-    ) -> Iterator[Penalty]:
-        groups = list(layer.config.groups) or [""]
-        for group, router, decision in zip(groups, layer.routers, decisions, strict=True):
-            shares = router.previous_share if self._config.scope == "global" else None
-            routing = Routing(decision, lengths, shares)
-            terms = [
-                Penalty(name, loss.total(routing), weight)
-                for name, (loss, weight) in self._losses.items()
-            ]
-            for term in [*terms, *router.penalties(routing)]:
-                if term.value.ndim:
-                    raise UserError(f"the loss {term.name} must be one number: a sum over tokens")
-                yield term
-                if group:
-                    yield term._replace(name=f"{group}/{term.name}")
+        self, calls: list[_Call], routing: Routing, lengths: Tensor
+    ) -> Iterator[tuple[Penalty, int]]:
+        """Each with the number of routers that it sums over."""
+        terms = [
+            (Penalty(name, loss.total(routing), weight), len(calls))
+            for name, (loss, weight) in self._losses.items()
+        ]
+        for call in calls:
+            if type(call.router).penalties is not Router.penalties:
+                own = self._join([call], lengths)[1]
+                terms += [(term, 1) for term in call.router.penalties(own)]
+        for term, count in terms:
+            if term.value.ndim:
+                raise UserError(f"the loss {term.name} must be one number: a sum over tokens")
+            yield term, count
+            if group := calls[0].group:
+                yield term._replace(name=f"{group}/{term.name}"), count
 
 
 def in_batch(layer: RoutedLayer, context: RoutingContext, valid: Tensor) -> RoutingContext:

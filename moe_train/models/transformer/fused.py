@@ -12,6 +12,7 @@ from moe_train.config.objective import FULL_ATTENTION
 from moe_train_kernels import native
 from moe_train_kernels.attention import packed_attention
 from moe_train_kernels.norms import Rotation, rms_norm, rotate
+from moe_train_kernels.precision import product_dtype
 
 
 class FusedRMSNorm(qwen3.Qwen3RMSNorm):
@@ -37,6 +38,7 @@ class FusedAttention(qwen3.Qwen3Attention):
     def forward(
         self, hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
+        hidden_states = hidden_states.to(product_dtype(hidden_states))  # once for all three
         by_head, projections = (-1, self.head_dim), (self.q_proj, self.k_proj, self.v_proj)
         queries, keys, values = (own(hidden_states).unflatten(-1, by_head) for own in projections)
         return self.attend(queries, keys, values, *args, **kwargs)

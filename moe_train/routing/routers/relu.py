@@ -43,9 +43,8 @@ class ReluRouter(Router):
 
     def update(self, usage: Usage, bias_rate: float) -> None:
         super().update(usage, bias_rate=0)
-        if usage.visits:
-            used = usage.mean(usage.chosen.sum())
-            excess = (used / self.top_k).log().clamp(-_MOST_EXCESS, _MOST_EXCESS)
-            self.pressure.add_(_INTEGRAL * excess).clamp_(-_MOST_PRESSURE, _MOST_PRESSURE)
-            push = (self.pressure + _PROPORTIONAL * excess).clamp(-_MOST_PRESSURE, _MOST_PRESSURE)
-            self.l1_weight.copy_(_UNIT * push.sinh())
+        used, seen = usage.mean(usage.chosen.sum()), usage.visits > 0
+        excess = (used / self.top_k).log().clamp(-_MOST_EXCESS, _MOST_EXCESS) * seen
+        self.pressure.add_(_INTEGRAL * excess).clamp_(-_MOST_PRESSURE, _MOST_PRESSURE)
+        push = (self.pressure + _PROPORTIONAL * excess).clamp(-_MOST_PRESSURE, _MOST_PRESSURE)
+        self.l1_weight.copy_((_UNIT * push.sinh()).where(seen, self.l1_weight))

@@ -38,9 +38,7 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origi
         if train.precision == "auto":
             train.precision = "bf16" if absent_gpu else best_precision(torch.device(device))
     config = jobs[shown].config
-    # The attention kernel changes no size, and flash attention may not be installed here.
-    eager = config.model.model_copy(update={"attention": "eager"})
-    model = origin.model(config.model_copy(update={"model": eager}), origin.tokenizer(config))
+    model = origin.model(config, origin.tokenizer(config))
     total, active = count_parameters(model)
     blocks = blocks_of(model)
     sizes = Sizes(

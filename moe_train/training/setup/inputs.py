@@ -5,6 +5,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file
@@ -32,6 +33,7 @@ from moe_train.optim.schedules import total_steps
 from moe_train.optim.trial import check_optimizer
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.precision import best_precision
+from moe_train.training.setup.attention import choose_attention
 from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
 from moe_train.training.setup.origin import Origin
 
@@ -56,6 +58,8 @@ def prepare_inputs(
     From the settled config, `resumed` finds the saved state of a run that it continues.
     """
     config, device = job.config, local_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # before a self-check opens a context on another
     if config.train.precision == "auto":
         config.train.precision = best_precision(device)
     job.deepspeed_settings(on_gpu=device.type == "cuda")
@@ -89,6 +93,7 @@ def prepare_inputs(
     model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
     check_memory(job, model, device)
+    choose_attention(model, config, device)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     corpus = corpus or prepare()
     objective = make_objective(config, model.config)

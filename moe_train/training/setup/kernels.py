@@ -11,6 +11,7 @@ from moe_train.engines.engine import Engine
 from moe_train.engines.factory import start_engine
 from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
+from moe_train.models.attention import attention_in_use
 from moe_train.models.components import blocks_of
 from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.routed_layer import moe_layers
@@ -18,8 +19,8 @@ from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import takes_native_attention
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.training.precision import DTYPES
-from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.cross_entropy import loss_kernel
 from moe_train_kernels.selection import choose_backend, load_backend
 
 
@@ -28,12 +29,13 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     config, train, moe, backbone = job.config, job.config.train, job.config.model.moe, model.config
     ours, layers = architecture_of(backbone).is_ours, moe_layers(model)
     dtype = DTYPES[train.precision]
-    if device.type == "cuda" and dtype == torch.float32:
+    if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
-    loss = "native" if native.serves(torch.empty(0, dtype=dtype, device=device)) else "torch"
-    norms = "compiled" if train.compile else loss if ours else "the model's own"
+    loss = loss_kernel(device, dtype)
+    norms = "native" if loss == "native" else "torch"
+    norms = "compiled" if train.compile else norms if ours else "the model's own"
     own = norms == "native" and takes_native_attention(backbone, job.batching.micro_batch_size)
-    attention = "native" if own else backbone._attn_implementation
+    attention = "native" if own else attention_in_use(model)
     chunked = logit_scale(model)
     loss = f"chunked cross-entropy ({loss})" if chunked else "whole logits (the model reworks them)"
     others = f"{loss}, norms ({norms}), attention ({attention})"

@@ -55,7 +55,7 @@ def _sdpa(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None
     return fused(q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
 
 
-def _attention_weights(q, k, bounds, longest, causal, scale=None, window_size_left=None, **_):
+def _attention_weights(q, k, bounds, longest, causal, scale=None, **window):
     """[heads, T, T] from [T, heads, d], after FlashAttention's own checks."""
     if properties.major < 8:
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
@@ -68,8 +68,9 @@ def _attention_weights(q, k, bounds, longest, causal, scale=None, window_size_le
     seen = torch.zeros(len(q), len(q), dtype=torch.bool)
     for start, stop in pairwise(on_host(bounds).tolist()):
         seen[start : min(stop, start + longest), start:stop] = True
-    seen = seen.tril() if causal else seen
-    seen = seen if window_size_left in (None, -1) else seen.triu(-window_size_left)
+    left, right = window.get("window_size_left"), 0 if causal else window.get("window_size_right")
+    seen = seen if left in (None, -1) else seen.triu(-left)
+    seen = seen if right in (None, -1) else seen.tril(right)
     scores = _by_head(q, q) @ _by_head(k, q).mT * (scale or q.shape[2] ** -0.5)
     return scores.where(seen, -torch.inf).softmax(2)
 

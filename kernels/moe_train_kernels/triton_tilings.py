@@ -1,0 +1,63 @@
+"""The tiles that the tuner may try. None spills registers, or outgrows its GPU's shared memory."""
+
+from typing import NamedTuple
+
+
+class Tiling(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+SCALE_TILE = 64  # `down_backward`'s n, which its caller must know
+_ROW_TILE = 4096
+
+# The first of each is the one used when nothing may be timed.
+_SAFE = Tiling(32, 64, 16, 8, 2)
+_FP32 = [Tiling(64, 64, 32, 8, 2), Tiling(64, 64, 32, 8, 3)]
+_PLAIN = [
+    Tiling(64, 128, 64, 4, 3),
+    Tiling(64, 64, 32, 4, 4),
+    Tiling(128, 64, 64, 4, 4),
+    Tiling(128, 128, 32, 8, 4),
+    Tiling(128, 128, 64, 8, 3),
+    Tiling(128, 128, 64, 8, 4),
+    Tiling(128, 256, 64, 8, 3),
+]
+_SIXTEEN_BIT = {
+    "gate_up_forward": [  # it has two accumulators
+        Tiling(64, 64, 64, 4, 3),
+        Tiling(128, 64, 32, 8, 4),
+        Tiling(128, 64, 64, 8, 3),
+        Tiling(128, 64, 64, 8, 4),
+        Tiling(128, 128, 64, 8, 3),
+    ],
+    "down_backward": [  # its epilogue holds several more tiles
+        Tiling(64, 64, 64, 4, 3),
+        Tiling(64, 64, 64, 8, 4),
+        Tiling(128, 64, 64, 8, 3),
+        Tiling(128, 64, 64, 8, 4),
+    ],
+    "rows_product": _PLAIN,
+    "weight_product": _PLAIN,
+}
+
+
+def tilings_for(kernel: str, itemsize: int, aligned: bool, shared_bytes: int) -> list[Tiling]:
+    """Without `aligned` widths, multiples of 16, each element needs an address of its own."""
+    if not aligned:
+        return [_SAFE]
+    matrices = 2 if kernel == "gate_up_forward" else 1
+    return [
+        tiling
+        for tiling in (_SIXTEEN_BIT[kernel] if itemsize == 2 else _FP32)
+        if tiling.stages * tiling.k * (tiling.m + matrices * tiling.n) * itemsize <= shared_bytes
+    ] or [_SAFE]
+
+
+def row_tile(width: int) -> tuple[int, int]:
+    """Rows and columns for a program that streams over rows of that width."""
+    columns = min(_ROW_TILE, max(16, 1 << (width - 1).bit_length()))
+    return min(64, _ROW_TILE // columns), columns

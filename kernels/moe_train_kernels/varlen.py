@@ -1,0 +1,101 @@
+"""Causal attention within packed documents on a GPU, given their boundaries."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from moe_train_kernels.availability import noise, self_check
+
+
+def torch_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bounds: Tensor,
+    longest: int,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """On torch's own FlashAttention. Queries and the result are [T, heads, d], in 16 bits.
+
+    Args:
+        bounds: [D + 1] in int32: where each document starts, and T.
+        longest: at least the length of any document.
+        window: how many tokens each one sees, itself included.
+    """
+    from torch.nn.attention.varlen import varlen_attn
+
+    sizes, sides = (bounds, bounds, longest, longest), (window - 1 if window else -1, 0)
+    output: Any = varlen_attn(
+        queries, keys, values, *sizes, scale=scale, window_size=sides, enable_gqa=True
+    )
+    return output
+
+
+def flash_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bounds: Tensor,
+    longest: int,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """The same on flash-attn."""
+    from flash_attn import flash_attn_varlen_func
+
+    output: Tensor = flash_attn_varlen_func(
+        *(queries, keys, values, bounds, bounds, longest, longest),
+        softmax_scale=scale,
+        causal=True,
+        window_size=(window - 1, 0) if window else (-1, -1),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return output
+
+
+def why_unsuited(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
+    """By the limits of FlashAttention, which both kernels are."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs a GPU of compute capability 8.0 or more"
+    if dtype not in (torch.bfloat16, torch.float16):
+        return "it needs bf16 or fp16"
+    if head_size % 8 or head_size > 256:
+        return f"it needs a head size that is a multiple of 8 and at most 256, not {head_size}"
+    return None
+
+
+@functools.cache
+def check_attention(
+    kernel: Callable[..., Tensor], device: torch.device, dtype: torch.dtype, head_size: int
+) -> str | None:
+    """Why the kernel cannot be used, if it cannot. With shared key heads, and with a window too."""
+    if reason := why_unsuited(device, dtype, head_size):
+        return reason
+    *inputs, grad = noise(device, dtype, *((40, heads, head_size) for heads in (4, 2, 2, 4)))
+    bounds = torch.tensor([0, 1, 30, 40], dtype=torch.int32, device=device)
+
+    @torch.enable_grad()
+    def run(attend: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
+        own = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        outputs = [attend(*own, bounds, 32, 0.1, window) for window in (None, 7)]
+        return [*outputs, *torch.autograd.grad(outputs, own, [grad.to(dtype)] * 2)]
+
+    return self_check(
+        lambda: run(kernel, dtype), lambda: run(_masked, torch.float32), device, dtype
+    )
+
+
+def _masked(
+    queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, _: int, scale: float, window: Any
+) -> Tensor:
+    places = torch.arange(len(queries), device=queries.device, dtype=bounds.dtype)
+    documents, back = torch.searchsorted(bounds, places, right=True), places[:, None] - places
+    seen = (documents[:, None] == documents) & (back >= 0) & (back < (window or len(places)))
+    q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    output = scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)

@@ -1,0 +1,133 @@
+"""Variable-length attention for any transformers model, and which models can take it.
+
+Told where its documents start, it needs no mask, and skips the pairs that a mask would hide.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+from transformers.utils import is_flash_attn_2_available
+
+from moe_train.config.objective import FULL_ATTENTION
+from moe_train.errors import UserError, first_that_holds
+from moe_train.records import Batch
+from moe_train_kernels.precision import product_dtype
+from moe_train_kernels.varlen import flash_attention, torch_attention
+
+FLASH = "flash_attention_2"
+# By `model.attention`, the best first.
+KERNELS = {FLASH: flash_attention, "varlen": torch_attention}
+# transformers would take any name with "flash" in it for one of its own.
+_REGISTERED = {FLASH: "varlen_fa2", "varlen": "varlen"}
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def attention_in_use(model: PreTrainedModel) -> str:
+    """As `model.attention` names it."""
+    own: str = model.config._attn_implementation
+    return FLASH if own == _REGISTERED[FLASH] else own
+
+
+def use_attention(model: PreTrainedModel, name: str) -> None:
+    """One of `KERNELS`. Its self-check is the caller's to run."""
+    if name == FLASH and not is_flash_attn_2_available():
+        raise UserError(
+            f"model.attention={name} needs a GPU and flash-attn: pip install '.[flash]'"
+        )
+    if not (reason := misfit(model)):
+        model.config._attn_implementation = _REGISTERED[name]
+    elif name == FLASH and not _has_own_pattern(model):
+        try:  # transformers' own use of it covers more families, and waits once in a pass
+            model.set_attn_implementation(FLASH)
+        except ValueError as error:
+            raise UserError(f"model.attention={name} does not suit the model: {error}") from error
+    else:
+        raise UserError(f"model.attention={name} cannot serve {reason}; set model.attention=sdpa")
+
+
+def misfit(model: PreTrainedModel) -> str | None:
+    """What the model has beyond causal attention, in a window or not."""
+    config = model.config
+    passes_options = model._supports_flash_attn and model._supports_attention_backend
+    dropouts = ("attention_dropout", "attn_pdrop")
+    return first_that_holds(
+        {
+            "attention that is not causal, or is gated": _has_own_pattern(model),
+            "this family's attention": config._attn_implementation != "sdpa" or not passes_options,
+            "a model with parts other than text": config.get_text_config() is not config,
+            "layers of other kinds": set(getattr(config, "layer_types", None) or ())
+            - _PLAIN_LAYERS,
+            "capped attention scores": getattr(config, "attn_logit_softcapping", None),
+            "attention dropout": any(getattr(config, key, 0) for key in dropouts),
+        }
+    )
+
+
+def _has_own_pattern(model: PreTrainedModel) -> bool:
+    config = model.config
+    return getattr(config, "objective", None) in FULL_ATTENTION or hasattr(config, "head_graph")
+
+
+def head_size(model: PreTrainedModel) -> int:
+    """Of the queries and keys."""
+    config = model.config.get_text_config()
+    sizes = (getattr(config, key, None) for key in ("qk_head_dim", "head_dim"))
+    return int(next(filter(None, sizes), config.hidden_size // config.num_attention_heads))
+
+
+def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
+    """The model's arguments that keep the batch's documents apart."""
+    ids, positions, name = batch.input_ids, batch.position_ids, model.config._attn_implementation
+    # Positions that restart do that, but only with no attention mask and no cache.
+    inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False}
+    if name == FLASH:  # transformers looks for documents there only in a batch of one row
+        inputs |= {"input_ids": ids.reshape(1, -1), "position_ids": positions.reshape(1, -1)}
+    if name == FLASH and model._supports_attention_backend:
+        inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
+        inputs |= dict.fromkeys(["max_length_q", "max_length_k"], ids.shape[1])
+        inputs["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    elif name in _REGISTERED.values() and ids.is_cuda and _is_sixteen_bit(model):
+        inputs["bounds"] = batch.document_bounds()
+        torch._dynamo.maybe_mark_dynamic(inputs["bounds"], 0)
+        # transformers passes a mask of four dimensions on as it is, and so builds none.
+        inputs["attention_mask"] = ids.new_empty(0, 0, 0, 0)
+    return inputs
+
+
+def _is_sixteen_bit(model: PreTrainedModel) -> bool:
+    return product_dtype(model.get_input_embeddings().weight).itemsize == 2
+
+
+def _attend(
+    kernel: Callable[..., Tensor],
+    module: nn.Module,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor | None,
+    bounds: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """[R, heads, L, size] -> [R, L, heads, size]. Without `bounds`, as in generation: SDPA."""
+    if bounds is None:
+        sdpa: Any = sdpa_attention_forward(module, queries, keys, values, attention_mask, **options)
+        return sdpa[0], None
+    (rows, _, length, size), value_size = queries.shape, values.shape[3]
+    if value_size < size:  # as in latent attention
+        values = pad(values, (0, size - value_size))
+    dtype = product_dtype(values)
+    by_token = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (queries, keys, values))
+    mixed = kernel(*by_token, bounds, length, options.get("scaling"), options.get("sliding_window"))
+    return mixed.unflatten(0, (rows, length))[..., :value_size], None
+
+
+for _name, _registered in _REGISTERED.items():
+    AttentionInterface.register(_registered, partial(_attend, KERNELS[_name]))
+    AttentionMaskInterface.register(_registered, sdpa_mask)

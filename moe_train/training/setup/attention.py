@@ -1,0 +1,37 @@
+"""Gives the model the attention kernel that suits it and passes its self-check."""
+
+import logging
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils import is_flash_attn_2_available
+
+from moe_train.config.schema import Config
+from moe_train.errors import UserError
+from moe_train.models.attention import FLASH, KERNELS, head_size, misfit, use_attention
+from moe_train.training.precision import DTYPES
+from moe_train_kernels.varlen import check_attention, why_unsuited
+
+logger = logging.getLogger(__name__)
+
+
+def choose_attention(model: PreTrainedModel, config: Config, device: torch.device) -> None:
+    wanted = config.model.attention
+    if wanted in ("sdpa", "eager") or (wanted == "auto" and misfit(model)):
+        return
+    problem = device, DTYPES[config.train.precision], head_size(model)
+    if wanted != "auto":
+        use_attention(model, wanted)
+        fault = check_attention(KERNELS[wanted], *problem)
+        if config.train.fp32_warmup_steps and model.config._attn_implementation == FLASH:
+            fault = "this model cannot take it during train.fp32_warmup_steps"
+        if fault:
+            raise UserError(f"model.attention={wanted} cannot run here: {fault}")
+        return
+    for name, kernel in () if why_unsuited(*problem) else KERNELS.items():
+        if name == FLASH and not is_flash_attn_2_available():
+            continue
+        if not (fault := check_attention(kernel, *problem)):
+            use_attention(model, name)
+            return
+        logger.warning("%s attention is left out, and a slower one may run: %s", name, fault)
