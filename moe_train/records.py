@@ -50,7 +50,7 @@ class Batch(NamedTuple):
 
         If the positions were made or changed on a GPU, this waits for it.
         """
-        if self.documents and self.documents.positions is self.position_ids:
+        if self.documents and self.documents.positions.is_set_to(self.position_ids):
             return self.documents.bounds
         starts = self.position_ids.diff(prepend=self.position_ids[:, :1]) != 1
         return torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()

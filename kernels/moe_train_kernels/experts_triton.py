@@ -14,6 +14,7 @@ from moe_train_kernels.slots import slot_positions
 from moe_train_kernels.triton_tilings import SCALE_TILE, Tiling, row_tile, tilings_for
 
 _LEAST_SHARED_BYTES = 48 * 1024
+_REGISTERS = 255  # all that a thread can have; left to itself, ptxas spills to stay within 128
 
 
 def check(device: torch.device, dtype: torch.dtype) -> None:
@@ -124,7 +125,7 @@ def _shared_bytes(device: torch.device) -> int:
 def _tuner(kernel: Any, tilings: tuple[Tiling, ...], *problem: object) -> Any:
     """One for each size of problem, so that a small one's tiling is not kept for a large one."""
     configs = [
-        triton.Config({"BM": m, "BN": n, "BK": k}, num_warps=warps, num_stages=stages)
+        triton.Config({"BM": m, "BN": n, "BK": k}, warps, stages, maxnreg=_REGISTERS)
         for m, n, k, warps, stages in tilings
     ]
     # Tuning runs a kernel many times, and this one may add to its output.

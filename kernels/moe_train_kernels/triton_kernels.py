@@ -50,14 +50,16 @@ def gate_up_forward(
         j = tile * BN + tl.arange(0, BN)
         original = tl.load(order + slots, filled, 0)
         rows = hidden + original // top_k * width
-        columns = gate_up + (expert * 2 * inner + j) * width
+        gates = gate_up + expert * 2 * inner * width
+        ups = gates + inner * width
         gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
         for start in range(0, width, BK):
             k = start + tl.arange(0, BK)
             x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
-            at, inside = columns[None, :] + k[:, None], (k < width)[:, None] & (j < inner)[None, :]
-            gate = tl.dot(x, tl.load(at, inside, 0.0), gate, input_precision=PRECISION)
-            up = tl.dot(x, tl.load(at + inner * width, inside, 0.0), up, input_precision=PRECISION)
+            at = j[None, :] * width + k[:, None]  # in 32 bits, which saves registers
+            inside = (k < width)[:, None] & (j < inner)[None, :]
+            gate = tl.dot(x, tl.load(gates + at, inside, 0.0), gate, input_precision=PRECISION)
+            up = tl.dot(x, tl.load(ups + at, inside, 0.0), up, input_precision=PRECISION)
         written = filled[:, None] & (j < inner)[None, :]
         kept = projected + slots[:, None] * 2 * inner + j[None, :]
         tl.store(kept, gate, written)

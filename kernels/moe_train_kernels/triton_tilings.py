@@ -16,7 +16,7 @@ _ROW_TILE = 4096
 
 # The first of each is the one used when nothing may be timed.
 _SAFE = Tiling(32, 64, 16, 8, 2)
-_FP32 = [Tiling(64, 64, 32, 8, 2), Tiling(64, 64, 32, 8, 3)]
+_FP32 = [Tiling(64, 64, 32, 8, 3), Tiling(32, 64, 32, 8, 3)]
 _PLAIN = [
     Tiling(64, 128, 64, 4, 3),
     Tiling(64, 64, 32, 4, 4),
@@ -24,7 +24,6 @@ _PLAIN = [
     Tiling(128, 128, 32, 8, 4),
     Tiling(128, 128, 64, 8, 3),
     Tiling(128, 128, 64, 8, 4),
-    Tiling(128, 256, 64, 8, 3),
 ]
 _SIXTEEN_BIT = {
     "gate_up_forward": [  # it has two accumulators
@@ -32,16 +31,21 @@ _SIXTEEN_BIT = {
         Tiling(128, 64, 32, 8, 4),
         Tiling(128, 64, 64, 8, 3),
         Tiling(128, 64, 64, 8, 4),
-        Tiling(128, 128, 64, 8, 3),
     ],
     "down_backward": [  # its epilogue holds several more tiles
-        Tiling(64, 64, 64, 4, 3),
+        Tiling(64, 64, 64, 8, 3),
         Tiling(64, 64, 64, 8, 4),
         Tiling(128, 64, 64, 8, 3),
         Tiling(128, 64, 64, 8, 4),
     ],
     "rows_product": _PLAIN,
     "weight_product": _PLAIN,
+}
+# Only from sm_90 on, whose tensor cores read shared memory, do these leave enough registers.
+_SM_90_SHARED_BYTES = 227 * 1024
+_WIDE = {
+    "gate_up_forward": [Tiling(128, 128, 64, 8, 3), Tiling(128, 128, 64, 8, 4)],
+    "rows_product": [Tiling(128, 256, 64, 8, 3), Tiling(128, 256, 64, 8, 4)],
 }
 
 
@@ -50,9 +54,10 @@ def tilings_for(kernel: str, itemsize: int, aligned: bool, shared_bytes: int) ->
     if not aligned:
         return [_SAFE]
     matrices = 2 if kernel == "gate_up_forward" else 1
+    wide = _WIDE.get(kernel, []) if shared_bytes >= _SM_90_SHARED_BYTES else []
     return [
         tiling
-        for tiling in (_SIXTEEN_BIT[kernel] if itemsize == 2 else _FP32)
+        for tiling in (_SIXTEEN_BIT[kernel] + wide if itemsize == 2 else _FP32)
         if tiling.stages * tiling.k * (tiling.m + matrices * tiling.n) * itemsize <= shared_bytes
     ] or [_SAFE]
 

@@ -1,13 +1,11 @@
 """Train a model."""
 
 import argparse
-import re
 
 import moe_train
 from moe_train.cli.settings import add_settings, split_settings
 from moe_train.errors import TrainingError, first_line
-
-_OUT_OF_MEMORY = r"can't allocate memory|out of memory|bad_alloc"  # torch's words for it
+from moe_train.training.out_of_memory import is_out_of_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +24,7 @@ def run(settings: list[str], deepspeed: str | None, fsdp: bool, local_rank: str 
     try:
         moe_train.train(source, *overrides, deepspeed=deepspeed, fsdp=fsdp)
     except (RuntimeError, MemoryError) as error:
-        if not (isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error))):
+        if not is_out_of_memory(error):
             raise
-        raise TrainingError(
-            "out of memory; lower train.micro_batch_size or data.seq_len, set "
-            "train.activation_checkpointing=true, or choose a parallelism strategy with "
-            f"`moe-train plan`. The cause: {first_line(error) or type(error).__name__}"
-        ) from error
+        cause, advice = first_line(error) or type(error).__name__, getattr(error, "__notes__", ())
+        raise TrainingError("\n".join([f"out of memory: {cause}", *advice])) from error

@@ -19,7 +19,9 @@ class Batching(NamedTuple):
         return self.ranks * self.micro_batch_size * self.accumulation
 
 
-def plan_batching(config: Config, ranks: int) -> Batching:
+def plan_batching(
+    config: Config, ranks: int, auto_tokens: int = AUTO_MICRO_BATCH_TOKENS
+) -> Batching:
     rows, micro = config.train.batch_size, config.train.micro_batch_size
     if rows % ranks:
         raise UserError(
@@ -28,7 +30,7 @@ def plan_batching(config: Config, ranks: int) -> Batching:
         )
     per_rank = rows // ranks
     if micro == "auto":
-        most = min(per_rank, max(1, AUTO_MICRO_BATCH_TOKENS // config.data.seq_len))
+        most = min(per_rank, max(1, auto_tokens // config.data.seq_len))
         micro = next(size for size in range(most, 0, -1) if per_rank % size == 0)
     if per_rank % micro:
         raise UserError(

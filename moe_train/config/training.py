@@ -147,7 +147,7 @@ class TrainConfig(Section):
     """Global batch size: sequences per step, over all ranks."""
     micro_batch_size: Free[Size | Literal["auto"]] = "auto"
     """Sequences per forward pass on one rank. Gradient accumulation makes up the rest of the \
-batch. `auto` takes up to 8,192 tokens."""
+batch. `auto` takes what fits a GPU's memory, up to 65,536 tokens, and on a CPU up to 8,192."""
     precision: Steers[Literal["auto", Precision]] = "auto"
     """Mixed precision. `auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16."""
     fp32_warmup_steps: Free[Count] = 0

@@ -20,7 +20,7 @@ class Sampler:
     ) -> None:
         self._stores = list(stores.values())
         self._sizes = [store.row_count(data.seq_len) for store in self._stores]
-        self._seq_len, self._batching = data.seq_len, batching
+        self._seq_len, self.batching = data.seq_len, batching
         self._seed = seed if data.seed is None else data.seed
         self._skipped: dict[tuple[int, int], int] = {}  # from which draw on
         self.rows = sum(self._sizes)
@@ -40,12 +40,12 @@ class Sampler:
 
     def micro_batches(self, step: int, rank: int) -> list[Batch]:
         """One rank's part of a global batch. Steps count from 1."""
-        _, size, accumulation = self._batching
-        first = (step - 1) * self._batching.rows + rank * size * accumulation
+        _, size, accumulation = self.batching
+        first = (step - 1) * self.batching.rows + rank * size * accumulation
         return self.batches(range(first, first + size * accumulation))
 
     def batches(self, draws: range) -> list[Batch]:
-        size = self._batching.micro_batch_size
+        size = self.batching.micro_batch_size
         return [
             pack([self.row(draw) for draw in draws[start : start + size]], self._seq_len)
             for start in range(0, len(draws), size)
@@ -58,13 +58,13 @@ class Sampler:
 
     def places(self, first_step: int, last_step: int) -> list[tuple[int, int]]:
         """The source and number of each row of those steps."""
-        draws = range((first_step - 1) * self._batching.rows, last_step * self._batching.rows)
+        draws = range((first_step - 1) * self.batching.rows, last_step * self.batching.rows)
         return sorted(set(map(self._place, draws)))
 
     def skip(self, places: Iterable[tuple[int, int]], after_step: int) -> None:
         """From then on, in every epoch, other rows of their sources stand in for these."""
         for place in places:
-            draw = after_step * self._batching.rows
+            draw = after_step * self.batching.rows
             self._skipped[place] = min(draw, self._skipped.get(place, draw))
 
     def _place(self, draw: int) -> tuple[int, int]:

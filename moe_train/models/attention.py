@@ -26,6 +26,7 @@ FLASH = "flash_attention_2"
 KERNELS = {FLASH: flash_attention, "varlen": torch_attention}
 # transformers would take any name with "flash" in it for one of its own.
 _REGISTERED = {FLASH: "varlen_fa2", "varlen": "varlen"}
+_SWAPPABLE = {"sdpa", *_REGISTERED.values()}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
@@ -60,7 +61,8 @@ def misfit(model: PreTrainedModel) -> str | None:
     return first_that_holds(
         {
             "attention that is not causal, or is gated": _has_own_pattern(model),
-            "this family's attention": config._attn_implementation != "sdpa" or not passes_options,
+            "this family's attention": config._attn_implementation not in _SWAPPABLE
+            or not passes_options,
             "a model with parts other than text": config.get_text_config() is not config,
             "layers of other kinds": set(getattr(config, "layer_types", None) or ())
             - _PLAIN_LAYERS,

@@ -27,6 +27,7 @@ from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
 from moe_train.training.callbacks.callback import Callback
+from moe_train.training.out_of_memory import advising_on_memory
 from moe_train.training.run_dir.claim import check_shared, claim_folder
 from moe_train.training.run_dir.record import forget_after, record_start
 from moe_train.training.run_dir.resume import (
@@ -39,6 +40,7 @@ from moe_train.training.session import Session
 from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.setup.isolation import warn_of_leaks
 from moe_train.training.setup.kernels import choose_kernels, tuned_engine
+from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import Origin
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end, print_start
@@ -79,6 +81,9 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
                 track()  # MLflow may have missed some of it
                 result = RunResult(folder.path, checkpoint.manifest.step, checkpoint.metrics())
             else:
+                job = fit_micro_batch(job, inputs.model, ranks)
+                inputs.sampler.batching = job.batching
+                held.enter_context(advising_on_memory(job))
                 trainer = _start(job, inputs, ranks, folder, checkpoint, dog, console, callbacks)
                 track()
                 result = _train(trainer)

@@ -56,8 +56,9 @@ class Trainer:
         peak = peak_tokens_per_sec(config, ranks, session.status.flops_per_token)
         evaluation = Evaluation(self._validate, list(session.corpus.val))
         recover, probe = partial(plan_rollback, session), partial(save_dynamics, session)
+        has_perplexity = isinstance(objective, Likelihood)
         self.callbacks = {
-            "progress": Progress(session.console, peak, isinstance(objective, Likelihood)),
+            "progress": Progress(session.console, ranks.device, peak, has_perplexity),
             "diagnosis": Diagnosis(partial(inspect_step, session)),
             "alarms": Alarms(watch, session.status, session.save_status, recover),
             "skips": SkipGuard(),

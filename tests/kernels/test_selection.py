@@ -65,39 +65,3 @@ print(swiglu_experts(one, (one - 1).long(), one, torch.ones(1, 2, 1), one[None])
     done = run_python(script, CXX="no-such-compiler")
     assert float(done.stdout) == pytest.approx(0.731059)  # silu(1)
     assert "no C++ compiler no-such-compiler" in done.stderr
-
-
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from moe_train_kernels import experts_triton, triton_kernels as kernels
-
-INTEGERS = "experts top_k width inner depth depth_step width_step inner_step".split()
-KINDS = dict.fromkeys(INTEGERS, "i32")
-KINDS |= dict.fromkeys(["order", "bounds", "modes", "positions"], "*i64")
-KINDS |= {"weights": "*fp32", "grad_scales": "*fp32"}
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
-
-for name in "gate_up_forward down_backward rows_product weight_product sum_by_token".split():
-    kernel = getattr(kernels, name)
-    tilings = experts_triton.tilings_for(kernel)
-    for capability, dtype, tiling in [(80, "*fp32", 0), (80, "*bf16", -1), (90, "*bf16", -1)]:
-        m, n, k, warps, stages = tilings[tiling]
-        values = {"BM": m, "BN": n, "BK": k, "BLOCK_E": 128, "PRECISION": "tf32"}
-        constants = {key: values[key] for key in kernel.arg_names if key in values}
-        kinds = KINDS | dict.fromkeys(constants, "constexpr")
-        signature = {key: kinds.get(key, dtype) for key in kernel.arg_names}
-        built = triton.compile(
-            triton.compiler.ASTSource(kernel, signature, constants),
-            GPUTarget("cuda", capability, 32),
-            {"num_warps": warps, "num_stages": stages},
-        )
-        assert built.metadata.shared <= SHARED_BYTES[capability]
-        assert ("mma" in built.asm["ptx"]) == (name != "sum_by_token")
-        print(name, capability, len(built.asm["cubin"]))
-"""
-
-
-def test_the_triton_kernels_compile_for_sm_80_and_sm_90():
-    lines = run_python(COMPILE, TRITON_INTERPRET="0").stdout.splitlines()
-    assert [line.split()[1] for line in lines] == ["80", "80", "90"] * 5

@@ -20,7 +20,7 @@ LAYOUTS = {
 }
 
 
-def wrap(model, zero, accumulation, blocks=(), **settings):
+def wrap(model, zero, accumulation, blocks=(), optimizer=None, **settings):
     """The wrapped model, the optimizer to pass, and a function that gathers the weights."""
     import deepspeed
 
@@ -30,7 +30,7 @@ def wrap(model, zero, accumulation, blocks=(), **settings):
     if zero == "fsdp":
         for module in (*blocks, model):
             fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=1)
     if zero == "fsdp":
         return model, optimizer, lambda: {n: p.full_tensor() for n, p in model.named_parameters()}
     if zero == "ddp":

@@ -18,13 +18,13 @@ from tests.support.runs import repeatable_lines
 def train_on(layout, ranks, source, *overrides):
     """Returns the run folder. Rows have unequal lengths and numbers of labels."""
     if layout == "single":
-        return _train(layout, source, *overrides)
-    folders = run_ranks(ranks, _train, layout, source, *overrides)
+        return train_here(layout, source, *overrides)
+    folders = run_ranks(ranks, train_here, layout, source, *overrides)
     assert len(set(folders)) == 1
     return folders[0]
 
 
-def _train(layout, source, *overrides):
+def train_here(layout, source, *overrides):
     name, _, size = layout.partition("+ep")
     with patch.object(sampler, "pack", _ragged_pack):
         return moe_train.train(

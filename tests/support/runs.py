@@ -15,12 +15,12 @@ def series(folder, name):
 
 
 def repeatable_lines(folder):
-    """Without what depends on the clock."""
+    """Without what depends on the clock and the device."""
     return [
         {
             name: value
             for name, value in line.items()
-            if name not in ("train/tokens_per_sec", "train/mfu")
+            if name not in ("train/tokens_per_sec", "train/mfu", "train/peak_memory_gb")
         }
         for line in lines_of(folder)
     ]

@@ -122,4 +122,5 @@ def _start_group(
     # Longer than the watchdog's, whose report says more.
     patience = timedelta(seconds=timeout + 10)
     store = dist.HashStore() if size == 1 else store
-    dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size)
+    gpu = device if device.type == "cuda" else None
+    dist.init_process_group(backend, None, patience, size, rank, store, device_id=gpu)

@@ -4,7 +4,6 @@ ZeRO 1 and 2 flatten a parameter group and give each rank one run of it. ZeRO 3 
 equal run of every parameter, padded at the end.
 """
 
-from deepspeed.accelerator import get_accelerator
 import importlib
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import DeepSpeedEngine
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 from torch.distributed import ProcessGroup
 

@@ -1,5 +1,6 @@
 """Computes the experts of transformers' own MoE blocks, through its experts interface."""
 
+from moe_train.routing.balance import expert_counts
 import copy
 from types import MethodType
 from typing import Any
@@ -39,7 +40,11 @@ class TransformersExperts(Experts):
 
     def compute(self, hidden: Tensor, indices: Tensor, weights: Tensor, **stacks: Tensor) -> Tensor:
         dtype = product_dtype(hidden)  # autocast does not reach a grouped product
-        view = _View(self.holder, {name: stack.to(dtype) for name, stack in stacks.items()})
+        stacks = {name: stack.to(dtype) for name, stack in stacks.items()}
+        if hidden.is_cuda:  # where that product leaves an idle expert's gradient unwritten
+            busy = expert_counts(indices.flatten(), len(stacks["down_proj"]))[:, None, None] > 0
+            stacks |= {n: x.where(busy, x.detach()) for n, x in stacks.items() if x.ndim == 3}
+        view = _View(self.holder, stacks)
         output: Tensor = grouped_mm_experts_forward(view, hidden.to(dtype), indices, weights)
         return output.to(hidden.dtype)
 

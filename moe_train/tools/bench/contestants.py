@@ -78,7 +78,7 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
     device = _announce_device()
     job = plan_job(config, (), launched_layout(deepspeed, fsdp=False))
     _, sampler, steps, ours, *_ = prepare_inputs(job, Origin())
-    model = Qwen3MoeForCausalLM(_stock_config(config, ours.config.vocab_size)).to(device).train()
+    model = Qwen3MoeForCausalLM(stock_config(config, ours.config.vocab_size)).to(device).train()
     optimizer = make_optimizer(config.optim, model)
     with join_ranks(job.layout, timeout=60):
         engine = None
@@ -110,7 +110,7 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
             _report(pipe, started)
 
 
-def _stock_config(config: Config, vocab_size: int) -> Any:
+def stock_config(config: Config, vocab_size: int) -> Any:
     model, moe = config.model, config.model.moe
     return Qwen3MoeConfig(
         vocab_size=vocab_size,

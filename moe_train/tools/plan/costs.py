@@ -7,11 +7,14 @@ import torch
 from moe_train.config.job import Job
 from moe_train.config.tree import Tree
 from moe_train.models.architectures import frozen_source
-from moe_train.models.components import blocks_of
-from moe_train.models.counts import count_parameters, flops_per_token, size_of
-from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.tools.plan.memory import Memory, Sizes, estimate_memory, optimizer_states
+from moe_train.models.counts import count_parameters, flops_per_token
 from moe_train.training.precision import best_precision
+from moe_train.training.setup.memory_estimate import (
+    Memory,
+    Sizes,
+    estimate_memory,
+    optimizer_states,
+)
 from moe_train.training.setup.origin import Origin
 
 
@@ -40,15 +43,7 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origi
     config = jobs[shown].config
     model = origin.model(config, origin.tokenizer(config))
     total, active = count_parameters(model)
-    blocks = blocks_of(model)
-    sizes = Sizes(
-        total=total,
-        trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
-        experts=sum(size_of(layer.stack.holder) for layer in moe_layers(model)),
-        block=max(map(size_of, blocks)),
-        outside=total - size_of(blocks),
-        vocabulary=len(model.get_input_embeddings().weight),
-    )
+    sizes = Sizes.of(model)
     saved = sizes.trained if frozen_source(model.config.to_diff_dict()) else total
     return Plan(
         total_parameters=total,

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
+
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.diagnostics.metrics import expert_loads, step_metrics
 from moe_train.diagnostics.percentiles import Percentiles
+from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.records import StepResult
 from moe_train.tracking.console import Console
@@ -16,8 +19,11 @@ from moe_train_kernels.machine import peak_flops
 
 
 class Progress(Callback):
-    def __init__(self, console: Console, peak: float, has_perplexity: bool) -> None:
+    def __init__(
+        self, console: Console, device: torch.device, peak: float, has_perplexity: bool
+    ) -> None:
         """`peak` is in tokens per second."""
+        self._device = device
         self._console, self._peak, self._has_perplexity = console, peak, has_perplexity
         self._tokens, self._seconds, self._skipped = 0, 0.0, 0
         self._at_last_log = 0, 0.0
@@ -43,6 +49,8 @@ class Progress(Callback):
             }
             if not self._has_perplexity:
                 del metrics["train/perplexity"]
+            if self._device.type == "cuda":
+                metrics["train/peak_memory_gb"] = peak_memory(self._device) / 1e9
             run.log(metrics)
             self._console.step(run.step, metrics)
             if (stats := result.routing) and run.rank == 0:

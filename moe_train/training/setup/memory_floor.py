@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+from moe_train.config.batching import plan_batching
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
@@ -51,6 +52,8 @@ def check_memory(job: Job, model: PreTrainedModel, device: torch.device) -> None
     if _is_finished(job.config):  # it may only have to be sent to MLflow, from any machine
         return
     on_gpu = device.type == "cuda"
+    if on_gpu:  # where `auto` may go down to one sequence
+        job = job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
     floor = memory_floor(job, model, on_gpu)
     on_host = floor.offloaded if on_gpu else floor.on_device
     launched = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)

@@ -28,7 +28,7 @@ def install():
 
 def _rms_norm(x, shape, weight, epsilon):
     note_launch("_fused_rms_norm")
-    wide, weight = on_host(x).float(), on_host(weight).float()
+    wide, weight = on_host(x).float(), 1 if weight is None else on_host(weight).float()
     scales = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return on_device(((wide * scales * weight).to(x.dtype), scales))
 
@@ -36,10 +36,12 @@ def _rms_norm(x, shape, weight, epsilon):
 def _rms_norm_backward(grad, x, shape, scales, weight, wanted):
     note_launch("_fused_rms_norm_backward", sum(wanted))
     dtype = x.dtype
-    grad, x, scales, weight = (t.float() for t in on_host([grad, x, scales, weight]))
+    grad, x, scales = (t.float() for t in on_host([grad, x, scales]))
+    weight = 1 if weight is None else on_host(weight).float()
     unit, scaled = x * scales, grad * weight
     grad_x = scales * (scaled - unit * (scaled * unit).mean(-1, keepdim=True))
-    return on_device((grad_x.to(dtype), (grad * unit).flatten(0, -2).sum(0).to(dtype)))
+    grad_weight = (grad * unit).flatten(0, -2).sum(0).to(dtype) if wanted[1] else None
+    return on_device((grad_x.to(dtype), grad_weight))
 
 
 def _sdpa(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):

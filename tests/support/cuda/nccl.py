@@ -62,7 +62,7 @@ def install():
     dist.Backend.register_backend(_BACKEND, Group, devices=["cuda"])
     start = dist.init_process_group
 
-    def init_process_group(backend=None, *args, **kwargs):
+    def init_process_group(backend=None, *args, device_id=None, **kwargs):
         return start(_BACKEND if backend == "nccl" else backend, *args, **kwargs)
 
     dist.init_process_group = init_process_group

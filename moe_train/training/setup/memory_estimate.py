@@ -1,12 +1,21 @@
 """Estimates a rank's peak memory. docs/results.md says how close it comes."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from transformers import PreTrainedModel
 
 from moe_train.config.job import Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import PASSES
 from moe_train.config.schema import Config
+from moe_train.models.architectures import architecture_of
+from moe_train.models.attention import misfit
+from moe_train.models.components import blocks_of
+from moe_train.models.counts import size_of
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.readout import logit_scale
 from moe_train.optim.trial import values_per_weight
+from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
 
 # Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
 _PROCESS_BYTES = 600_000_000
@@ -14,7 +23,7 @@ _DEFAULT_BUCKET = 500_000_000  # DeepSpeed's, in elements
 
 
 class Sizes(NamedTuple):
-    """In parameters."""
+    """Of a model. The first five are in parameters."""
 
     total: int
     trained: int
@@ -22,6 +31,24 @@ class Sizes(NamedTuple):
     block: int  # the largest one
     outside: int  # of all blocks
     vocabulary: int
+    is_ours: bool
+    whole_logits: bool
+    needs_mask: bool  # since variable-length attention does not suit it
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> Self:
+        total, blocks = size_of(model), blocks_of(model)
+        return cls(
+            total=total,
+            trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
+            experts=sum(size_of(layer.stack.holder) for layer in moe_layers(model)),
+            block=max(map(size_of, blocks)),
+            outside=total - size_of(blocks),
+            vocabulary=len(model.get_input_embeddings().weight),
+            is_ours=architecture_of(model.config).is_ours,
+            whole_logits=logit_scale(model) is None,
+            needs_mask=bool(misfit(model)),
+        )
 
 
 class Memory(NamedTuple):
@@ -55,14 +82,18 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
 
     weights = width * (part if stage == 3 else held)
     learning = sizes.trained / sizes.total
-    gradients = width * learning * (part if stage >= 2 else held)
+    summed = settings.get("data_types", {}).get("grad_accum_dtype") if settings else None
+    gradients = (4 if summed == "fp32" else width) * learning * (part if stage >= 2 else held)
     # DeepSpeed steps an fp32 copy of the weights, with a flat fp32 copy of their gradients.
     copies = 4 * learning * part if file and (stage or native) else 0
     optimizer = 4 * optimizer_states(config, sizes) * learning * part + copies
-    activations = _activations(job, sizes, on_gpu)
-    if config.train.precision != "fp32" and not native:
-        blocks = sizes.block if config.train.activation_checkpointing else held
-        activations += 2 * blocks  # autocast keeps its copy of each weight for backward
+    narrow = config.train.precision != "fp32"
+    if job.layout.fsdp and on_gpu and narrow and not config.train.fp32_warmup_steps:
+        width = 2  # as the model computes with them
+    activations = _activations(job, sizes, on_gpu, width)
+    if narrow and width == 4:  # autocast keeps its copy of each weight, and the expert op does not
+        cast = 0 if config.train.activation_checkpointing else sizes.total - sizes.experts
+        activations += 2 * (cast + sizes.block)
     # A block's whole gradient exists before it is reduced. Sharded weights are gathered as well.
     in_flight: float = width * sizes.block
     if stage == 3:
@@ -79,20 +110,24 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     return Memory(*map(int, (weights, gradients, optimizer, activations, overhead, offloaded)))
 
 
-def _activations(job: Job, sizes: Sizes, on_gpu: bool) -> float:
-    """What one micro-batch keeps for backward."""
+def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
+    """What one micro-batch keeps for backward. `residual` is the width of a weight."""
     model, moe, length = job.config.model, job.config.model.moe, job.config.data.seq_len
     width = 4 if job.config.train.precision == "fp32" else 2
-    fused = width == 4 and not on_gpu
     hidden, queries = model.hidden_size, model.heads * model.head_size
-    # The fused norms keep their inputs. The others also keep the normed values, in fp32.
-    norms = 4 * (2 * hidden + queries + model.kv_heads * model.head_size) * (1 if fused else 2)
+    normed_heads = queries + model.kv_heads * model.head_size
+    if on_gpu and sizes.is_ours:  # a fused norm keeps its input
+        norms = 2 * residual * hidden + width * normed_heads
+    else:  # another also keeps the normed values, in fp32
+        norms = 4 * (2 * hidden + normed_heads) * (1 if width == 4 and not on_gpu else 2)
     scores = length * (model.heads if model.attention == "eager" else 1)
+    if on_gpu and width == 2 and not sizes.needs_mask and model.attention not in ("sdpa", "eager"):
+        scores = 0
     attention = width * (hidden + 4 * queries + scores)
     dense = width * (hidden + 4 * model.mlp_size)
     slots = sum(pool.slots for pool in moe.pools())
     routed: float = width * (hidden + (2 * slots + 4 * moe.shared_experts) * moe.expert_size)
-    routed += 4 * 3 * moe.experts
+    routed += 4 * 3 * moe.experts + (4 * hidden if width == 2 else 0)  # the router's, in fp32
     if job.config.train.expert_parallel > 1:
         routed += width * moe.top_k * hidden  # the tokens that arrive
     if (paths := model.paths).enabled:  # a pass also keeps its output, and its norm's input
@@ -105,10 +140,15 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool) -> float:
     kept, recomputed = _connections(model, width)
     per_token += kept + model.layers * recomputed
     if job.config.train.activation_checkpointing:
-        block_inputs = 4 * hidden * model.layers
+        block_inputs = residual * hidden * model.layers
         per_token = block_inputs + kept + norms + attention + max(blocks) + 2 * recomputed
     loss = 2 * 4 * sizes.vocabulary * hidden  # the output matrix's gradient, and its scaled copy
-    return job.batching.micro_batch_size * length * (per_token + 4 * 4 * hidden) + loss
+    tokens = job.batching.micro_batch_size * length
+    passing = 3 * 4 * sizes.vocabulary * tokens if sizes.whole_logits else 0
+    if on_gpu:  # a chunk of logits, or later one layer's backward, which has a row for each slot
+        chunk = width * min(CHUNK_LOGITS_GPU, sizes.vocabulary * tokens)
+        passing = max(passing, chunk, tokens * width * slots * (3 * hidden + 8 * moe.expert_size))
+    return tokens * (per_token + 4 * 4 * hidden) + loss + passing
 
 
 def _connections(model: ModelConfig, width: int) -> tuple[float, float]:

@@ -1,0 +1,93 @@
+"""Kernel launches, host waits and memory on the tests' simulated GPU, which gives no timing.
+
+python benchmarks/simulated_gpu.py [launches|memory]
+"""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import moe_train
+from moe_train.tools.bench.contestants import stock_config
+from tests.support.cuda.ledger import recording
+from tests.support.cuda.ranks import on_gpu, on_gpus
+from tests.support.cuda.runs import GROUPED, recorded_run
+
+QUIET = (
+    "train.steps=4",
+    "log={every: 1, diag_steps: 0, sample_tokens: 0, mlflow: false, report: false, peak_tflops: 1}",
+    "dynamics.enabled=false",
+    "data.val_fraction=0.001",
+)
+DEEP = (
+    "model={hidden_size: 32, layers: 16, heads: 2, moe: {experts: 64, top_k: 8, expert_size: 16}}",
+    "data={vocab_size: 300, seq_len: 32}",
+    "train.batch_size=2",
+)
+WIDE = (
+    "model={hidden_size: 256, layers: 4, heads: 4, moe: {experts: 16, top_k: 4, expert_size: 128}}",
+    "data={vocab_size: 2048, seq_len: 128}",
+    "train={batch_size: 32, micro_batch_size: 8}",
+    GROUPED,
+)
+
+
+def stock_step():
+    """transformers' Qwen3-MoE with bf16 weights, its auxiliary loss, clipping and fused AdamW."""
+    from transformers import Qwen3MoeForCausalLM
+
+    config = moe_train.load_config(None, *DEEP)
+    model = Qwen3MoeForCausalLM(stock_config(config, 300)).to("cuda", torch.bfloat16).train()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for _ in range(2):
+        with recording() as ledger:
+            ids = torch.randint(300, (2, 32)).to("cuda", non_blocking=True)
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+    return ledger
+
+
+def launches():
+    def ours(layout, ranks, kernel):
+        overrides = *QUIET, *DEEP, f"train.expert_kernel={kernel}"
+        return on_gpus(ranks, recorded_run, layout, None, *overrides, timeout=3600)[0].step
+
+    ledgers = {
+        "transformers": on_gpu(stock_step),
+        "moe-train, triton": ours("single", 1, "triton"),
+        "moe-train, grouped": ours("single", 1, "grouped"),
+        **{f"{name}, grouped": ours(name, 2, "grouped") for name in ("ddp", "fsdp", "zero2")},
+    }
+    print(f"{'one step':<22}{'launches':>10}{'waits':>8}{'in a pass':>11}")
+    for name, (launched, waits, _) in ledgers.items():
+        inside = sum(wait.in_pass for wait in waits.elements())
+        print(f"{name:<22}{launched.total():>10,}{waits.total():>8}{inside:>11}")
+
+
+def measured_and_planned(layout, *overrides):
+    peak = recorded_run(layout, None, *overrides).peak
+    return peak, moe_train.plan(None, *overrides, ranks=2).memory[layout].total
+
+
+def memory():
+    print(f"{'MB':<44}{'peak':>8}{'plan':>8}{'ratio':>8}")
+    cases = [(name, "train.precision=bf16") for name in ("ddp", "fsdp", "zero1", "zero2", "zero3")]
+    changes = "train.precision=fp32", "train.activation_checkpointing=true", "model.moe.experts=0"
+    for layout, change in [*cases, *(("ddp", change) for change in changes)]:
+        peak, plan = on_gpus(2, measured_and_planned, layout, *QUIET, *WIDE, change)[0]
+        print(f"{f'{layout}, {change}':<44}{peak / 1e6:>8.0f}{plan / 1e6:>8.0f}{plan / peak:>8.2f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for part in sys.argv[1:] or ["launches", "memory"]:
+            {"launches": launches, "memory": memory}[part]()

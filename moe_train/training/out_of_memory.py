@@ -1,0 +1,39 @@
+"""What to change when a run has run out of memory."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from moe_train.config.job import Job
+
+_TORCHS_WORDS = r"can't allocate memory|out of memory|bad_alloc"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search(_TORCHS_WORDS, str(error)))
+
+
+@contextmanager
+def advising_on_memory(job: Job) -> Iterator[None]:
+    """The error keeps its type, for code that catches it, and gets the advice as a note."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            error.add_note(f"Try, in this order: {'; '.join(_remedies(job))}.")
+        raise
+
+
+def _remedies(job: Job) -> list[str]:
+    config, (ranks, file, fsdp), size = job.config, job.layout, job.batching.micro_batch_size
+    is_sharded = fsdp or (file and file.stage == 3)
+    remedies = {
+        f"a train.micro_batch_size below {size}": size > 1,
+        "train.activation_checkpointing=true": not config.train.activation_checkpointing,
+        "--deepspeed zero3 or --fsdp": ranks > 1 and not is_sharded,
+        "--deepspeed zero3_offload, on a GPU": not (file and file.offloads),
+        "train.lora.rank": config.model.pretrained and not config.train.lora.rank,
+        f"a data.seq_len below {config.data.seq_len}": True,
+        "more ranks, for which `moe-train plan` estimates the memory": True,
+    }
+    return [remedy for remedy, applies in remedies.items() if applies]

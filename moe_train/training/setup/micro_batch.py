@@ -1,0 +1,33 @@
+"""`train.micro_batch_size: auto` on a GPU: the largest that fits its memory."""
+
+from moe_train.models.attention import KERNELS, attention_in_use
+import torch
+from transformers import PreTrainedModel
+
+from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS, plan_batching
+from moe_train.config.job import Job
+from moe_train.engines.distributed.ranks import Ranks
+from moe_train.training.setup.memory_estimate import Sizes, estimate_memory
+
+_MOST_TOKENS = 65_536
+_SHARE = 0.8  # the rest is for the estimate's error, fragmentation and the libraries' workspaces
+
+
+def fit_micro_batch(job: Job, model: PreTrainedModel, ranks: Ranks) -> Job:
+    """By the rank that has the least room. The model is still empty."""
+    config = job.config
+    if config.train.micro_batch_size != "auto" or ranks.device.type != "cuda":
+        return job
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(ranks.device)
+    # What is free changes from one start to the next, and the order of summation would with it.
+    room = _SHARE * min(ranks.on_each(lambda: total if config.train.deterministic else free))
+    # The estimate knows nothing of what a user's own objective holds.
+    tokens = _MOST_TOKENS if config.objective.is_built_in else AUTO_MICRO_BATCH_TOKENS
+    sizes = Sizes.of(model)._replace(needs_mask=attention_in_use(model) not in KERNELS)
+    while True:
+        job = job._replace(batching=plan_batching(config, ranks.size, tokens))
+        size = job.batching.micro_batch_size
+        if size == 1 or estimate_memory(job, sizes, on_gpu=True).total <= room:
+            return job
+        tokens = (size - 1) * config.data.seq_len

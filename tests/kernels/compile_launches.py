@@ -1,0 +1,78 @@
+"""Runs the ops with each launch compiled in place of being run, and prints what it would use.
+
+    python compile_launches.py CAPABILITY SHARED_BYTES DTYPE aligned|odd
+
+The arguments are the ops' own, so the compiler specialises on them as it would on a GPU.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import Autotuner, JITFunction
+
+from moe_train_kernels import cross_entropy, experts_triton
+from moe_train_kernels.destinations import Destination
+from moe_train_kernels.slots import sort_slots
+
+capability, shared_bytes, dtype_name, widths = sys.argv[1:]
+dtype = getattr(torch, dtype_name.replace("tf32", "float32"))
+real_run, seen = JITFunction.run, set()
+
+
+def compile_only(kernel, *args, grid, warmup, **options):
+    if "PRECISION" in options and dtype_name == "tf32":
+        options["PRECISION"] = "tf32"
+    built = real_run(kernel, *args, grid=grid, warmup=True, **options)
+    if built.hash in seen:
+        return
+    seen.add(built.hash)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    facts = {
+        "kernel": kernel.__name__,
+        "options": options,
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared": built.metadata.shared,
+        "tensor_cores": "mma" in built.asm["ptx"],
+    }
+    print(json.dumps(facts))
+
+
+def compile_all(tuner, *args, **options):
+    for config in tuner.configs:
+        compile_only(tuner.fn, *args, **options, **config.all_kwargs())
+
+
+driver = SimpleNamespace(
+    get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+    get_current_device=lambda: 0,
+    get_current_stream=lambda _: 0,
+)
+triton.runtime.driver.set_active(driver)
+JITFunction.run, Autotuner.run = compile_only, compile_all
+experts_triton._shared_bytes = lambda _: int(shared_bytes)
+
+tokens, top_k, experts = 32, 8, 128
+width, inner, classes = (256, 128, 8192) if widths == "aligned" else (250, 75, 50_257)
+shapes = (tokens, width), (experts, 2 * inner, width), (experts, width, inner)
+hidden, gate_up, down = (torch.empty(shape, dtype=dtype) for shape in shapes)
+slots = sort_slots(torch.zeros(tokens, top_k, dtype=torch.int64), experts)
+inputs = hidden, torch.empty(tokens, top_k), gate_up, down, *slots
+_, projected = experts_triton.forward(*inputs)
+for gradients in {dtype, torch.float32}:  # under autocast, the weights' are wider
+    into = Destination.like(gate_up.to(gradients), down.to(gradients))
+    experts_triton.backward(hidden, *inputs, projected, into)
+for differentiate in (False, True):
+    logits, targets = torch.empty(tokens, classes, dtype=dtype), slots[0][:tokens]
+    cross_entropy._score_in_triton(logits, targets, torch.empty(tokens), differentiate)

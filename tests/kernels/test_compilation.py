@@ -1,0 +1,47 @@
+"""Every launch that the tuner may make, compiled for real GPUs by Triton's own compiler."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import moe_train_kernels
+
+# Capability, and the shared memory that a block may use, from CUDA's programming guide.
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+KERNELS = {
+    *("gate_up_forward", "down_backward", "rows_product", "weight_product"),
+    *("sum_by_token", "cross_entropy"),
+}
+SAMPLE = 86, "bfloat16", "aligned"
+CASES = [
+    (capability, dtype, widths)
+    for capability in SHARED_BYTES
+    for dtype in ("bfloat16", "float16", "float32", "tf32")
+    for widths in ("aligned", "odd")
+]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("capability", "dtype", "widths"),
+    [pytest.param(*case, marks=[] if case == SAMPLE else pytest.mark.matrix) for case in CASES],
+)
+def test_each_fits_shared_memory_and_spills_no_register(capability, dtype, widths):
+    arguments = map(str, (capability, SHARED_BYTES[capability], dtype, widths))
+    folder = str(Path(moe_train_kernels.__file__).parents[1])
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("compile_launches.py"), *arguments],
+        env={**os.environ, "PYTHONPATH": folder, "TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    launches = list(map(json.loads, done.stdout.splitlines()))
+    assert {launch["kernel"] for launch in launches} == KERNELS
+    assert not [x for x in launches if x["spilled"] or x["shared"] > SHARED_BYTES[capability]]
+    products = [launch for launch in launches if "BK" in launch["options"]]
+    assert {launch["tensor_cores"] for launch in products} == {dtype != "float32"}

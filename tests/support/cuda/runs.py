@@ -1,0 +1,43 @@
+"""Whole runs, for a rank that has the simulated device."""
+
+import io
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+
+from moe_train.training.trainer import Trainer
+from tests.support.cuda.ledger import Ledger, recording
+from tests.support.layouts import train_here
+
+# Triton's interpreter takes seconds for what this takes milliseconds.
+GROUPED = "train.expert_kernel=grouped"
+
+
+class Recorded(NamedTuple):
+    dir: Path
+    output: str
+    step: Ledger  # of all between the third step's start and the fourth's
+    peak: int  # bytes, in that step
+
+
+def recorded_run(layout, source, *overrides):
+    take_step, seen = Trainer._step, []
+
+    def step(trainer, batches):  # a callback of ours would add a wait of its own on several ranks
+        if trainer.session.step == 3:  # DDP rebuilds its buckets in the second
+            torch.cuda.reset_peak_memory_stats()
+            seen.append(third_step.enter_context(recording()))
+        elif trainer.session.step == 4:
+            third_step.close()
+            seen.append(torch.cuda.max_memory_allocated())
+        return take_step(trainer, batches)
+
+    with (
+        ExitStack() as third_step,
+        patch.object(Trainer, "_step", step),
+        redirect_stdout(io.StringIO()) as output,
+    ):
+        return Recorded(train_here(layout, source, *overrides), output.getvalue(), *seen)
