@@ -20,11 +20,9 @@ test: lint
 test-matrix: $(INSTALLED)
 	$(PYTEST) -m "" $(ARGS)
 
-# Without the rest of the suite's set-up, which hides any GPU.
+# make check-gpu ARGS="kernels layer"
 check-gpu: $(INSTALLED)
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
-	$(BIN)/pytest tests/kernels --confcutdir tests/kernels --timeout 0
-	$(BIN)/python -m moe_train_kernels.bench
+	@$(BIN)/python benchmarks/check_gpu.py $(ARGS)
 
 # On Linux, users get the CUDA build of torch, which needs one exact Triton. `===` asks for that
 # build even where a CPU build is on offer.

@@ -43,6 +43,7 @@ setup(
         "matplotlib>=3.9",
         "mlflow>=3.18,<4",
         "numpy>=2",
+        "packaging>=24",
         "psutil>=5.9",
         "pyarrow>=21",
         "pydantic>=2.11,<3",

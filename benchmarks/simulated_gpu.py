@@ -13,7 +13,8 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import moe_train
-from moe_train.tools.bench.contestants import stock_config
+from moe_train.models.builder import backbone_config
+from moe_train.tools.bench.contestants import stock_model
 from tests.support.cuda.ledger import recording
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
@@ -31,7 +32,7 @@ DEEP = (
 )
 WIDE = (
     "model={hidden_size: 256, layers: 4, heads: 4, moe: {experts: 16, top_k: 4, expert_size: 128}}",
-    "data={vocab_size: 2048, seq_len: 128}",
+    "data={vocab_size: 300, seq_len: 128}",
     "train={batch_size: 32, micro_batch_size: 8}",
     GROUPED,
 )
@@ -39,10 +40,8 @@ WIDE = (
 
 def stock_step():
     """transformers' Qwen3-MoE with bf16 weights, its auxiliary loss, clipping and fused AdamW."""
-    from transformers import Qwen3MoeForCausalLM
-
-    config = moe_train.load_config(None, *DEEP)
-    model = Qwen3MoeForCausalLM(stock_config(config, 300)).to("cuda", torch.bfloat16).train()
+    config = moe_train.load_config(None, *DEEP, "train.precision=bf16")
+    model = stock_model(config, backbone_config(config, 300), torch.device("cuda"))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for _ in range(2):
         with recording() as ledger:

@@ -20,6 +20,7 @@ from .routing.balance import BalanceLoss as BalanceLoss
 from .routing.router import Router as Router
 from .tools.bench.entry import bench as bench
 from .tools.data_preview.entry import describe_data as describe_data
+from .tools.doctor.entry import doctor as doctor
 from .tools.export.entry import export as export
 from .tools.plan.entry import plan as plan
 from .tools.predict.entry import predict as predict

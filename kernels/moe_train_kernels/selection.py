@@ -80,7 +80,8 @@ def check_backends(
 
 def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
     if device.type == "cuda" and dtype in TOLERANCES:
-        return ["triton", "grouped"]
+        is_old = torch.cuda.get_device_capability(device) < (8, 0)
+        return ["triton"] if is_old else ["triton", "grouped"]
     return ["native"] if device.type == "cpu" and dtype == torch.float32 else []
 
 

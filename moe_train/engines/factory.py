@@ -59,7 +59,8 @@ def start_engine(
         shard_with_fsdp(model, ranks, _SIXTEEN_BIT.get(train.precision) if narrow else None)
         return FsdpEngine(model, make_optimizer(model))
     allocate(model, ranks.device)
-    engine = PlainEngine(_prepare_with_accelerate(model, ranks), make_optimizer(model))
+    in_buckets = ranks.size > 1 and job.batching.accumulation > 1
+    engine = PlainEngine(_prepare_with_accelerate(model, ranks), make_optimizer(model), in_buckets)
     if engine.ranks.size != ranks.size:
         raise TrainingError(
             f"{ranks.size} ranks were started, but Accelerate would train them apart; "

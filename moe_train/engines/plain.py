@@ -12,7 +12,12 @@ from moe_train.engines.engine import Engine, Master
 
 
 class PlainEngine(Engine):
-    def __init__(self, module: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, module: nn.Module, optimizer: Optimizer, in_buckets: bool = False) -> None:
+        """With `in_buckets`, the gradients stay views of DDP's buckets from one step to the next.
+
+        Dropped, they would accumulate over micro-batches beside the buckets, in as much again.
+        """
+        self._in_buckets = in_buckets
         device = next(module.parameters()).device
         if isinstance(module, DistributedDataParallel):
             super().__init__(module, module.module, optimizer, Ranks.of_process_group(device))
@@ -21,10 +26,17 @@ class PlainEngine(Engine):
 
     def micro_step(self, number: int, of: int) -> AbstractContextManager[Any]:
         if number == 1:
-            self.model.zero_grad()
+            self.model.zero_grad(set_to_none=not self._in_buckets)
         if number < of and isinstance(self.wrapped, DistributedDataParallel):
             return self.wrapped.no_sync()
         return nullcontext()
+
+    def step(self, apply: bool) -> bool:
+        if not self._in_buckets:
+            return super().step(apply)
+        if apply:
+            self.optimizer.step()
+        return apply
 
     def masters(self) -> list[Master]:
         named = self.model.named_parameters()

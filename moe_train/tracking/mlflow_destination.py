@@ -17,6 +17,12 @@ from moe_train.tracking.passwords import masked_uri
 logger = logging.getLogger(__name__)
 
 DEFAULT_EXPERIMENT = LogConfig().experiment
+CLIENT_SETTINGS = {  # for our own processes, unless the user has set them
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # We retry for as long as the run lasts, so one attempt should fail quickly.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+}
 _URI, _RUN_ID, _EXPERIMENT_ID = "MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"
 
 

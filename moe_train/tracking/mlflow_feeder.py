@@ -17,15 +17,10 @@ from filelock import FileLock
 
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import first_line
+from moe_train.tracking.mlflow_destination import CLIENT_SETTINGS
 from moe_train.tracking.passwords import printing_no_password, without_password
 
 _POLL_SECONDS, _RETRY_SECONDS = 2, 5
-_DEFAULTS = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    # We retry for as long as the run lasts, so one attempt should fail quickly.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
-}
 _WILL_RETRY = "MLflow failed, and will be tried again while training goes on"
 _NO_ARTIFACTS = "MLflow's artifact store failed, which does not hold up the metrics"
 
@@ -98,7 +93,7 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     os.nice(5)
-    for name, value in _DEFAULTS.items():
+    for name, value in CLIENT_SETTINGS.items():
         os.environ.setdefault(name, value)
     with printing_no_password(sys.stderr):
         sys.exit(not _main(RunFolder(Path(sys.argv[1])), sys.argv[2:] == ["sweep"]))

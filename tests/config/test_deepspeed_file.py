@@ -76,7 +76,8 @@ def test_a_disagreement_names_both_sides(file, override, message):
 
 def test_a_micro_batch_and_an_accumulation_give_the_batch_and_fp16_off_allows_bf16():
     parts = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2}
-    settings = resolved({**parts, "fp16": {"enabled": False}}, "train.precision=bf16")
+    others = {"fp16": {"enabled": False}, "zero_optimization": {"stage": 1}}
+    settings = resolved({**parts, **others}, "train.precision=bf16")
     assert (settings["train_batch_size"], settings["bf16"]["enabled"]) == (6, True)
 
 
@@ -212,3 +213,12 @@ def test_a_schedulers_peak_replaces_the_optimizers_rate_with_a_note():
     job = plan_job(None, (), file)
     assert job.config.optim.lr == 0.001
     assert "(0.001) replaces optimizer.params.lr (0.5)" in job.notes()[0]
+
+
+def test_gradients_of_16_bit_weights_accumulate_in_fp32_unless_the_file_says_otherwise():
+    split = "train={precision: bf16, batch_size: 8, micro_batch_size: 2}"
+    assert resolved("zero2", split)["data_types"] == {"grad_accum_dtype": "fp32"}
+    own = {"zero_optimization": {"stage": 2}, "data_types": {"grad_accum_dtype": "bf16"}}
+    assert resolved(own, split)["data_types"] == own["data_types"]
+    assert "data_types" not in resolved("zero2", split, "train.micro_batch_size=8")
+    assert not resolved("zero0", split)["bf16"]["enabled"]  # its weights stay in fp32

@@ -50,11 +50,19 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def compiler_version() -> str:
+    return _run([*compiler(), "--version"]).decode(errors="replace").partition("\n")[0]
+
+
 @functools.cache
 def _load() -> ctypes.CDLL | str:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    name = compiler()[0]
     target = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    command = [*compiler, *_FLAGS, target]
+    command = [*compiler(), *_FLAGS, target]
     sources = sorted(path for path in _FOLDER.iterdir() if path.suffix in (".cpp", ".h"))
     try:
         # The compiler's macros name its version and the processor's features, so nodes that
@@ -73,10 +81,10 @@ def _load() -> ctypes.CDLL | str:
     except subprocess.CalledProcessError as error:
         lines = error.stderr.decode(errors="replace").splitlines()
         first = next((line for line in lines if "error" in line), f"status {error.returncode}")
-        return f"{compiler[0]} failed: {first}"
+        return f"{name} failed: {first}"
     except OSError as error:
-        missing = isinstance(error, FileNotFoundError) and error.filename == compiler[0]
-        return f"no C++ compiler {compiler[0]}; install g++, or set CXX" if missing else str(error)
+        missing = isinstance(error, FileNotFoundError) and error.filename == name
+        return f"no C++ compiler {name}; install g++, or set CXX" if missing else str(error)
 
 
 def _run(command: list[str]) -> bytes:

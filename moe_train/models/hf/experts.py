@@ -1,6 +1,5 @@
 """Computes the experts of transformers' own MoE blocks, through its experts interface."""
 
-from moe_train.routing.balance import expert_counts
 import copy
 from types import MethodType
 from typing import Any
@@ -10,6 +9,7 @@ from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_f
 
 from moe_train.models.moe.experts import Experts
 from moe_train.records import NOTHING
+from moe_train.routing.balance import expert_counts
 from moe_train_kernels.integration import fused_forward, misfit
 from moe_train_kernels.precision import product_dtype
 

@@ -9,13 +9,17 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers.utils import is_flash_attn_2_available
 
 from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout, launched_layout
 from moe_train.config.schema import Config
 from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import join_ranks, local_device
+from moe_train.models.attention import FLASH
+from moe_train.models.hf.export_forms import stock_form
+from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.optim.schedules import learning_rate
 from moe_train.records import StepResult
@@ -72,13 +76,13 @@ class _Pace(Callback):
 
 
 def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bool) -> None:
-    """transformers' Qwen3-MoE in a plain loop, on the same rows, with the same fused optimizer."""
+    """transformers' own model in a plain loop, on the same rows, with the same fused optimizer."""
     if allocator:
         keep_freed_memory()
     device = _announce_device()
     job = plan_job(config, (), launched_layout(deepspeed, fsdp=False))
     _, sampler, steps, ours, *_ = prepare_inputs(job, Origin())
-    model = Qwen3MoeForCausalLM(stock_config(config, ours.config.vocab_size)).to(device).train()
+    model = stock_model(config, ours.config, device)
     optimizer = make_optimizer(config.optim, model)
     with join_ranks(job.layout, timeout=60):
         engine = None
@@ -110,7 +114,19 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
             _report(pipe, started)
 
 
-def stock_config(config: Config, vocab_size: int) -> Any:
+def stock_model(config: Config, ours: RoutedConfig, device: torch.device) -> Any:
+    """At its fastest: in a bf16 run on a GPU it has no fp32 weights, and flash-attn if it can."""
+    form, options = stock_form(ours, biased=True), {"experts_implementation": "grouped_mm"}
+    same = config.model.moe.router == "sigmoid" and not form.obstacle
+    if device.type == "cuda" and config.train.precision == "bf16":
+        options["dtype"] = "bfloat16"
+        options["attn_implementation"] = FLASH if is_flash_attn_2_available() else "sdpa"
+    with device:
+        stock = form.config if same else _qwen3_config(config, ours.vocab_size)
+        return AutoModelForCausalLM.from_config(stock, **options).train()
+
+
+def _qwen3_config(config: Config, vocab_size: int) -> Any:
     model, moe = config.model, config.model.moe
     return Qwen3MoeConfig(
         vocab_size=vocab_size,
@@ -127,7 +143,6 @@ def stock_config(config: Config, vocab_size: int) -> Any:
         mlp_only_layers=list(range(moe.dense_layers)),
         output_router_logits=True,
         router_aux_loss_coef=config.balance.load / moe.top_k,
-        experts_implementation="grouped_mm",
     )
 
 

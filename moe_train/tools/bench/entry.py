@@ -9,7 +9,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from moe_train.config.job import plan_job
+from moe_train.config.job import Job, plan_job
 from moe_train.config.layout import Layout
 from moe_train.errors import TrainingError, UserError
 from moe_train.models.counts import flops_per_token
@@ -59,11 +59,7 @@ def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
     job = plan_job({}, (*STEP_SETTINGS, *overrides), Layout(1))
     if job.config.model.pretrained or job.config.run.init_from:
         raise UserError("bench step builds its models from scratch, with no pretrained weights")
-    model = prepare_inputs(job, Origin()).model
-    config, warm_up = job.config, max(3, job.config.log.diag_steps)
-    length = config.data.seq_len
-    flops = flops_per_token(model, length) * config.train.batch_size * length
-    at_peak = flops / peak_flops(*bench_device())
+    config, warm_up, at_peak = job.config, max(3, job.config.log.diag_steps), _seconds_at_peak(job)
     for case, deepspeed in {"one process": None, "ZeRO-2": "zero2"}.items():
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -77,11 +73,41 @@ def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
             memory = {name: _receive(pipe, name)[1] for name, pipe in pipes.items()}
             for _ in range(warm_up + rounds):
                 for name, pipe in pipes.items():
-                    time.sleep(_SECONDS_TO_SETTLE)
-                    pipe.send(None)
-                    seconds, memory[name] = _receive(pipe, name)
+                    seconds, memory[name] = _step(pipe, name)
                     times[name].append(seconds)
         yield from summarise(case, {n: own[warm_up:] for n, own in times.items()}, memory, at_peak)
+
+
+def bench_in_turn(job: Job, rounds: int) -> Iterator[Timing]:
+    """One contestant after the other, for a model of which a GPU cannot hold two."""
+    config, warm_up, at_peak = job.config, max(3, job.config.log.diag_steps), _seconds_at_peak(job)
+    times: dict[str, list[float]] = {}
+    memory = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, work in {
+            "moe-train": (contestants.ours, config, None, folder),
+            "transformers": (contestants.stock, config, None, True),
+        }.items():
+            with ExitStack() as stack:
+                pipe = _start(stack, *work)
+                _receive(pipe, name)
+                steps = [_step(pipe, name) for _ in range(warm_up + rounds)][warm_up:]
+            times[name], memory[name] = [seconds for seconds, _ in steps], steps[-1][1]
+    return summarise(job.name, times, memory, at_peak)
+
+
+def _seconds_at_peak(job: Job) -> float:
+    """That a step's FLOPs alone would take."""
+    config, model = job.config, prepare_inputs(job, Origin()).model
+    tokens = config.train.batch_size * config.data.seq_len
+    return flops_per_token(model, config.data.seq_len) * tokens / peak_flops(*bench_device())
+
+
+def _step(pipe: Connection, name: str) -> tuple[float, int]:
+    time.sleep(_SECONDS_TO_SETTLE)
+    pipe.send(None)
+    seconds, memory = _receive(pipe, name)
+    return seconds, memory
 
 
 def _start(stack: ExitStack, work: Any, *arguments: object) -> Connection:

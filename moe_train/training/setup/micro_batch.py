@@ -1,12 +1,12 @@
 """`train.micro_batch_size: auto` on a GPU: the largest that fits its memory."""
 
-from moe_train.models.attention import KERNELS, attention_in_use
 import torch
 from transformers import PreTrainedModel
 
 from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS, plan_batching
 from moe_train.config.job import Job
 from moe_train.engines.distributed.ranks import Ranks
+from moe_train.models.attention import KERNELS, attention_in_use
 from moe_train.training.setup.memory_estimate import Sizes, estimate_memory
 
 _MOST_TOKENS = 65_536

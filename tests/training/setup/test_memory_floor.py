@@ -130,10 +130,14 @@ def test_a_finished_run_is_not_refused_where_it_would_not_fit(machine, finished_
         check_memory(*planned("single"), CPU)
 
 
-def test_an_allocation_that_fails_all_the_same_is_no_traceback(monkeypatch, capsys):
-    monkeypatch.setattr(moe_train, "train", lambda *_, **__: torch.empty(2**58))
-    assert main(["train"]) == 1
-    assert "out of memory; lower train.micro_batch_size" in capsys.readouterr().err
+def test_an_allocation_that_fails_all_the_same_is_no_traceback(quick, monkeypatch, capsys):
+    monkeypatch.setattr("moe_train.training.trainer.run_step", lambda *_: torch.empty(2**58))
+    assert main(["train", *quick]) == 1
+    cause, advice = capsys.readouterr().err.splitlines()[-2:]
+    assert cause.startswith("moe-train: error: out of memory: ")
+    assert advice.startswith(
+        "Try, in this order: a train.micro_batch_size below 4; train.activation"
+    )
 
 
 def test_ulimit_counts_too(machine):

@@ -1,0 +1,130 @@
+"""Tests the kernels on this machine's GPU, and times a layer and whole steps beside transformers.
+
+    python benchmarks/check_gpu.py [kernels] [layer] [small] [base] [key=value ...] [--out FILE]
+
+Each part has a process of its own. One that lacks a package or the memory is skipped.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+sys.path[:0] = str(ROOT), str(ROOT / "kernels")
+
+COLUMNS = "part", "what", "result", "tokens/s", "x ours", "MFU", "memory, GB"
+ROUNDS = 5
+
+
+class Skipped(Exception):
+    pass
+
+
+def need(*packages, gigabytes=0):
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise Skipped(f"needs {', '.join(missing)}")
+    if torch.cuda.mem_get_info()[0] < gigabytes * 1e9:
+        raise Skipped(f"needs {gigabytes} GB of free GPU memory")
+
+
+def kernels(_):
+    need("pytest", "transformers", "triton")
+    with tempfile.NamedTemporaryFile(suffix=".xml") as report:
+        # Without the suite's own set-up, which hides the GPU, or its options, which need plug-ins.
+        options = "-q", "-c", "/dev/null", "--rootdir=.", "--confcutdir=tests/kernels"
+        tests = "tests/kernels", "--ignore=tests/kernels/test_compilation.py"
+        command = sys.executable, "-m", "pytest", *options, *tests, f"--junitxml={report.name}"
+        paths = "-o", f"pythonpath={ROOT / 'kernels'}"
+        status = subprocess.run([*command, *paths], cwd=ROOT, stdout=sys.stderr).returncode
+        counts = ElementTree.parse(report.name).find("testsuite").attrib
+    failed = int(counts["failures"]) + int(counts["errors"])
+    return [(f"{counts['tests']} tests", f"FAILED: {failed}" if status else "passed")]
+
+
+def layer(shape, _):
+    need("transformers", gigabytes=20 if shape == "gpu" else 0)
+    from moe_train_kernels.bench import SHAPES, bench_layers
+
+    timings = bench_layers([shape], ROUNDS, {})
+    return [figures(f"{t.case}: {t.contestant}", t, SHAPES[shape].tokens) for t in timings]
+
+
+def steps(preset, micro_batch, gigabytes, overrides):
+    need("transformers", "accelerate", "pydantic", gigabytes=0 if overrides else gigabytes)
+    from moe_train.config.job import plan_job
+    from moe_train.config.layout import Layout
+    from moe_train.tools.bench.entry import bench_in_turn
+
+    batch = f"train={{batch_size: {4 * micro_batch}, micro_batch_size: {micro_batch}}}"
+    quiet = "log={mlflow: false, diag_steps: 0}", "train={precision: bf16, tokens: null}"
+    job = plan_job(preset, (batch, *quiet, "train.steps=100", *overrides), Layout(1))
+    timings = list(bench_in_turn(job, ROUNDS))
+    tokens = job.config.train.batch_size * job.config.data.seq_len
+    return [figures(timing.contestant, timing, tokens) for timing in timings]
+
+
+def figures(what, timing, tokens):
+    speeds = f"{timing.seconds * 1e3:,.1f} ms", f"{tokens / timing.seconds:,.0f}"
+    ratios = f"{timing.ratio:.2f}", f"{timing.share_of_peak:.0%}"
+    return what, *speeds, *ratios, f"{timing.memory / 1e9:.2f}"
+
+
+def rows_of(part, overrides):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(part, overrides).result()
+        except Skipped as reason:
+            return [("", f"skipped: {reason}")]
+        except ImportError as error:  # a package that is there, but too old
+            return [("", f"skipped: {error}")]
+        except Exception as error:  # noqa: BLE001  (the other parts go on)
+            traceback.print_exc()
+            return [("", f"FAILED: {str(error).strip().splitlines()[0]}")]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", help="parts, and key=value overrides for the steps")
+    parser.add_argument("--shape", default="gpu", help="of the layer")
+    parser.add_argument("--out", type=Path, help="also write the table to this file")
+    arguments = parser.parse_intermixed_args()
+    parts = {
+        "kernels": kernels,
+        "layer": partial(layer, arguments.shape),
+        "small": partial(steps, "small", 16, 16),
+        "base": partial(steps, "base", 4, 36),
+    }
+    overrides = tuple(word for word in arguments.words if "=" in word)
+    names = [word for word in arguments.words if "=" not in word] or list(parts)
+    if not set(names) <= parts.keys():
+        parser.error(f"the parts are {', '.join(parts)}")
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no GPU; `moe-train doctor` says why")
+
+    started, rows = time.monotonic(), [COLUMNS, ["---"] * len(COLUMNS)]
+    for name in names:
+        print(f"{name}...", file=sys.stderr, flush=True)
+        rows += [(name, *row, "", "", "", "")[:7] for row in rows_of(parts[name], overrides)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+    title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    text = "\n".join([f"{title}, {time.monotonic() - started:.0f} s", "", *lines, ""])
+    print(text, end="")
+    if arguments.out:
+        arguments.out.write_text(text)
+    sys.exit(any(row[2].startswith("FAILED") for row in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`moe-train doctor`: whether this machine is ready to train."""

@@ -1,0 +1,62 @@
+"""The commands that a user runs first on a GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moe_train.tools.doctor import machine
+from tests.support.cuda.ranks import on_gpu
+from tests.support.runs import REPOSITORY
+
+
+def findings_with_a_broken_loss_kernel():
+    from moe_train_kernels import cross_entropy
+
+    score = cross_entropy._score_in_triton
+    cross_entropy._score_in_triton = lambda *arguments: 2 * score(*arguments)
+    return {finding.subject: finding.fix for finding in (*machine.devices(), *machine.kernels())}
+
+
+def test_the_doctor_checks_each_kernel_on_the_device():
+    fixes = on_gpu(findings_with_a_broken_loss_kernel)
+    assert "Triton" in fixes.pop("cross-entropy (triton)")
+    assert not any(fixes.values())
+    assert {"cuda:0", "experts (triton)", "experts (grouped)", "attention (varlen)"} <= set(fixes)
+
+
+def check_gpu(*arguments, start=""):
+    """With the device in every process that it starts. Returns its status and its table's rows."""
+    Path("sitecustomize.py").write_text(f"import sys, tests.support.cuda.install\n{start}")
+    paths = os.pathsep.join(map(str, (Path.cwd(), REPOSITORY, REPOSITORY / "kernels")))
+    done = subprocess.run(
+        [sys.executable, REPOSITORY / "benchmarks/check_gpu.py", *arguments, "--out", "table.md"],
+        env=os.environ | {"PYTHONPATH": paths, "DS_ACCELERATOR": "cuda"},
+    )
+    lines = Path("table.md").read_text().splitlines()[4:]
+    return done.returncode, [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
+@pytest.mark.matrix
+def test_a_part_of_check_gpu_that_lacks_a_package_is_skipped_and_the_next_still_runs():
+    absent = "sys.modules.update(pydantic=None, pytest=None)"
+    status, rows = check_gpu("small", "kernels", start=absent)
+    assert status == 0
+    assert [row[2] for row in rows] == ["skipped: needs pydantic", "skipped: needs pytest"]
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(900)
+def test_check_gpu_times_both_presets_beside_transformers(corpus_file):
+    sizes = "model={hidden_size: 32, layers: 2, heads: 2, moe: {experts: 8, expert_size: 16}}"
+    data = f"data={{train: {corpus_file}, vocab_size: 300, seq_len: 16}}"
+    batch = "train={batch_size: 2, micro_batch_size: 2, expert_kernel: grouped}"
+    small_products = "import moe_train_kernels.machine as m; m.peak_flops = lambda *_: 1e9"
+    status, rows = check_gpu("small", "base", sizes, data, batch, start=small_products)
+    assert status == 0
+    assert [row[:2] for row in rows] == [
+        [preset, name] for preset in ("small", "base") for name in ("moe-train", "transformers")
+    ]
+    assert all(map(all, rows))
