@@ -24,6 +24,7 @@ from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import cached_file, extract_commit_hash
 
+from moe_train.config.fields import Precision
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored, sha256
 from moe_train.models.builder import empty_model, own_tensors, without_memory
@@ -33,6 +34,12 @@ from moe_train.models.transformer.routed_lm import register_auto_classes
 logger = logging.getLogger(__name__)
 
 _WEIGHTS = "model.safetensors"
+
+
+class _Stored(NamedTuple):
+    path: Path
+    shape: list[int]
+    dtype: str  # as safetensors names it
 
 
 class _Recipe(NamedTuple):
@@ -106,9 +113,14 @@ class Pretrained:
     def frozen(self) -> Frozen:
         """Pinned to the commit that it is now."""
         digest = hashlib.sha256()
-        for path in sorted({path for path, _ in self._keys.values()}):
+        for path in sorted({stored.path for stored in self._keys.values()}):
             digest.update(sha256(path).encode())
         return Frozen(name=self.name, revision=self.revision, sha256=digest.hexdigest())
+
+    def dtype(self) -> Precision:
+        """The narrowest that holds every one of its matrices exactly."""
+        kinds = {stored.dtype for stored in self._keys.values() if len(stored.shape) > 1}
+        return "bf16" if kinds == {"BF16"} else "fp16" if kinds == {"F16"} else "fp32"
 
     def check(self) -> None:
         """Fetch the weights, and make sure that they are all there, with the right shapes."""
@@ -186,15 +198,14 @@ class Pretrained:
         return recipes
 
     @cached_property
-    def _keys(self) -> dict[str, tuple[Path, list[int]]]:
-        """Each stored tensor's file and shape."""
+    def _keys(self) -> dict[str, _Stored]:
         index = self._file(f"{_WEIGHTS}.index.json")
         listed = _read_json(index).get("weight_map") if index else {"": _WEIGHTS}
         if not isinstance(listed, dict) or not all(
             isinstance(n, str) and Path(n).name == n for n in listed.values()
         ):
             raise UserError(f"{index} must have a weight_map from tensors to files beside it")
-        keys: dict[str, tuple[Path, list[int]]] = {}
+        keys: dict[str, _Stored] = {}
         for name in sorted(set(listed.values())):
             if (path := self._file(name)) is None:
                 raise UserError(
@@ -203,13 +214,15 @@ class Pretrained:
                 )
             try:
                 with safe_open(path, "pt") as file:
-                    keys |= {key: (path, file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+                    for key in file.keys():  # noqa: SIM118
+                        header = file.get_slice(key)
+                        keys[key] = _Stored(path, header.get_shape(), header.get_dtype())
             except (OSError, SafetensorError) as error:
                 raise UserError(f"{path} is damaged ({error}); fetch it again") from error
         return keys
 
     def _read(self, key: str, on_meta: bool) -> Tensor:
-        path, shape = self._keys[key]
+        path, shape, _ = self._keys[key]
         if on_meta:
             return torch.empty(shape, device="meta")
         with safe_open(path, "pt") as file:

@@ -5,7 +5,17 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from moe_train.config.connections import GATED_FAMILIES, ConnectionsConfig
-from moe_train.config.fields import DERIVED, BelowOne, Fraction, Free, Positive, Section, Size, Text
+from moe_train.config.fields import (
+    DERIVED,
+    BelowOne,
+    Fraction,
+    Free,
+    Positive,
+    Precision,
+    Section,
+    Size,
+    Text,
+)
 from moe_train.config.routing import MoEConfig, PathsConfig
 
 
@@ -19,6 +29,9 @@ class ModelConfig(Section):
 loaded, and any `revision` must lead to it."""
     trust_remote_code: Free[bool] = False
     """Run the Python code that comes with `pretrained`."""
+    dtype: Precision | None = None
+    """The dtype of the `pretrained` weights, which a run finds in their files and records here. \
+Frozen weights are held in it, and an export is written in it."""
     reinit_fraction: Fraction = 0.0
     """When upcycling, the fraction of each expert's neurons to reinitialise."""
     hidden_size: Size = 128

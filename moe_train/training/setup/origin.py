@@ -5,6 +5,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.config.fields import Precision
 from moe_train.config.job import Inherited
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
@@ -53,6 +54,10 @@ class Origin:
     def weights(self, config: Config) -> Source:
         """Checks that they are all there."""
         return lambda _: None
+
+    def dtype(self) -> Precision | None:
+        """For `model.dtype`, where no checkpoint has settled it."""
+        return None
 
     def _backbone(self, config: Config) -> PreTrainedConfig | None:
         """None if the config and the tokenizer are to decide it."""

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.config.connections import GATED_FAMILIES
+from moe_train.config.fields import Precision
 from moe_train.config.job import Inherited
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
@@ -74,6 +75,9 @@ class _AsItIs(Origin):
     def weights(self, config: Config) -> Source:
         self._files.check()
         return self._tensor
+
+    def dtype(self) -> Precision:
+        return self._files.dtype()
 
     def _tensor(self, name: str) -> Tensor | None:
         return None if ".routing.state." in name else self._files.tensor(name)
