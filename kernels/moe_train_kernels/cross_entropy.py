@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import native
 from moe_train_kernels.availability import TOLERANCES, noise, self_check
-from moe_train_kernels.precision import add_product, product_dtype, sum_dtype
+from moe_train_kernels.precision import add_product, on_device_of, product_dtype, sum_dtype
 from moe_train_kernels.triton_tilings import row_tile
 
 logger = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         differentiate = grad_hidden is not None or grad_weight is not None
         score = _score_in_triton if fused else _score
 
-        with torch.autocast(hidden.device.type, enabled=False):
+        with on_device_of(hidden):
             for start in range(0, len(hidden), chunk_size):
                 chunk = slice(start, start + chunk_size)
                 logits = _project(hidden[chunk], weight, room[: len(hidden) - start])

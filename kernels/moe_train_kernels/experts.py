@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels.destinations import Destination, Passes
-from moe_train_kernels.precision import product_dtype
+from moe_train_kernels.precision import on_device_of, product_dtype
 from moe_train_kernels.selection import choose_backend, load_backend
 from moe_train_kernels.slots import sort_slots
 
@@ -87,7 +87,7 @@ def _forward(
     if bounds.is_cpu and bounds[0] > 0:  # on a GPU, looking would stall the queue
         raise IndexError("an expert index is negative; mark an empty slot with an index >= E")
     inputs = _prepared(hidden, weights, gate_up, down, order, bounds)
-    with torch.autocast(hidden.device.type, enabled=False):
+    with on_device_of(hidden):
         results: tuple[Tensor, Tensor] = _resolve(backend, inputs).forward(*inputs)
     return results
 
@@ -105,7 +105,7 @@ def _run_backward(
     grad: Tensor, saved: list[Tensor], backend: str, into: Destination | None
 ) -> list[Tensor]:
     saved = _prepared(*saved)
-    with torch.autocast(grad.device.type, enabled=False):
+    with on_device_of(grad):
         return list(_resolve(backend, saved).backward(grad.contiguous(), *saved, into))
 
 

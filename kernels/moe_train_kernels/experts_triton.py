@@ -108,7 +108,7 @@ def _launch(
         tilings = tilings[:1]
     # In powers of four, since the slots change at every step under expert parallelism.
     load = (slots // experts).bit_length() // 2
-    tf32 = first.is_cuda and torch.backends.cuda.matmul.allow_tf32
+    tf32 = first.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     tuner = _tuner(kernel, tuple(tilings), shape, load)
     tuner[grid](*arguments, PRECISION="tf32" if tf32 else "ieee", **constants)
 

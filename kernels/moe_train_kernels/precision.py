@@ -1,7 +1,18 @@
 """The dtypes an op multiplies and accumulates in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 import torch
 from torch import Tensor
+
+
+@contextmanager
+def on_device_of(tensor: Tensor) -> Iterator[None]:
+    """And without autocast. Triton launches on the current GPU, wherever its tensors are."""
+    current = torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+    with current, torch.autocast(tensor.device.type, enabled=False):
+        yield
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:

@@ -57,6 +57,7 @@ def misfit(model: PreTrainedModel) -> str | None:
     """What the model has beyond causal attention, in a window or not."""
     config = model.config
     passes_options = model._supports_flash_attn and model._supports_attention_backend
+    passes_options &= model._can_set_attn_implementation()
     dropouts = ("attention_dropout", "attn_pdrop")
     return first_that_holds(
         {
@@ -95,7 +96,7 @@ def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
         inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
         inputs |= dict.fromkeys(["max_length_q", "max_length_k"], ids.shape[1])
         inputs["deterministic"] = torch.are_deterministic_algorithms_enabled()
-    elif name in _REGISTERED.values() and ids.is_cuda and _is_sixteen_bit(model):
+    elif name in _REGISTERED.values() and _can_run(model, ids):
         inputs["bounds"] = batch.document_bounds()
         torch._dynamo.maybe_mark_dynamic(inputs["bounds"], 0)
         # transformers passes a mask of four dimensions on as it is, and so builds none.
@@ -103,8 +104,8 @@ def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
     return inputs
 
 
-def _is_sixteen_bit(model: PreTrainedModel) -> bool:
-    return product_dtype(model.get_input_embeddings().weight).itemsize == 2
+def _can_run(model: PreTrainedModel, ids: Tensor) -> bool:
+    return ids.is_cuda and product_dtype(model.get_input_embeddings().weight).itemsize == 2
 
 
 def _attend(
@@ -125,9 +126,17 @@ def _attend(
     if value_size < size:  # as in latent attention
         values = pad(values, (0, size - value_size))
     dtype = product_dtype(values)
+    window = options["sliding_window"] if "sliding_window" in options else _window_of(module)
     by_token = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (queries, keys, values))
-    mixed = kernel(*by_token, bounds, length, options.get("scaling"), options.get("sliding_window"))
+    mixed = kernel(*by_token, bounds, length, options.get("scaling"), window)
     return mixed.unflatten(0, (rows, length))[..., :value_size], None
+
+
+def _window_of(module: Any) -> int | None:
+    """Some families put it only in the mask."""
+    kinds = getattr(module.config, "layer_types", None)
+    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
 
 
 for _name, _registered in _REGISTERED.items():

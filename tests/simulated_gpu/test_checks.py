@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -60,3 +61,22 @@ def test_check_gpu_times_both_presets_beside_transformers(corpus_file):
         [preset, name] for preset in ("small", "base") for name in ("moe-train", "transformers")
     ]
     assert all(map(all, rows))
+
+
+def run_kernel_tests():
+    options = (
+        "-q",
+        "-c",
+        "/dev/null",
+        "-p",
+        "no:cacheprovider",
+        "--noconftest",
+        "--junitxml=out.xml",
+    )
+    pytest.main([*options, str(REPOSITORY / "tests/kernels/test_on_gpu.py")])
+    return ElementTree.parse("out.xml").find("testsuite").attrib
+
+
+def test_the_kernel_tests_that_need_a_gpu_pass_on_this_one():
+    counts = on_gpu(run_kernel_tests)
+    assert [counts[key] for key in ("tests", "failures", "errors", "skipped")] == list("6000")

@@ -57,6 +57,8 @@ def _why_no_gpu() -> tuple[str, str | None]:
 
 def kernels() -> Iterator[Finding]:
     device = local_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     precision = best_precision(device)
     dtype = DTYPES[precision]
 

@@ -9,7 +9,7 @@ from moe_train.config.model import ModelConfig
 from moe_train.config.routing import PASSES
 from moe_train.config.schema import Config
 from moe_train.models.architectures import architecture_of
-from moe_train.models.attention import misfit
+from moe_train.models.attention import KERNELS, attention_in_use, misfit
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
 from moe_train.models.moe.routed_layer import moe_layers
@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
     vocabulary: int
     is_ours: bool
     whole_logits: bool
-    needs_mask: bool  # since variable-length attention does not suit it
+    attention: str  # the kernel that it would get in a 16-bit run on a GPU
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
@@ -47,7 +47,7 @@ class Sizes(NamedTuple):
             vocabulary=len(model.get_input_embeddings().weight),
             is_ours=architecture_of(model.config).is_ours,
             whole_logits=logit_scale(model) is None,
-            needs_mask=bool(misfit(model)),
+            attention=attention_in_use(model) if misfit(model) else "varlen",
         )
 
 
@@ -113,15 +113,16 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
 def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
     """What one micro-batch keeps for backward. `residual` is the width of a weight."""
     model, moe, length = job.config.model, job.config.model.moe, job.config.data.seq_len
-    width = 4 if job.config.train.precision == "fp32" else 2
+    width = 4 if job.config.train.precision == "fp32" or job.config.train.fp32_warmup_steps else 2
     hidden, queries = model.hidden_size, model.heads * model.head_size
     normed_heads = queries + model.kv_heads * model.head_size
     if on_gpu and sizes.is_ours:  # a fused norm keeps its input
         norms = 2 * residual * hidden + width * normed_heads
     else:  # another also keeps the normed values, in fp32
         norms = 4 * (2 * hidden + normed_heads) * (1 if width == 4 and not on_gpu else 2)
-    scores = length * (model.heads if model.attention == "eager" else 1)
-    if on_gpu and width == 2 and not sizes.needs_mask and model.attention not in ("sdpa", "eager"):
+    kernel = sizes.attention if model.attention == "auto" else model.attention
+    scores = length * (model.heads * (3 if width == 2 else 1) if kernel == "eager" else 1)
+    if on_gpu and width == 2 and kernel in KERNELS:
         scores = 0
     attention = width * (hidden + 4 * queries + scores)
     dense = width * (hidden + 4 * model.mlp_size)

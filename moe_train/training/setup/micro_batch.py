@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS, plan_batching
 from moe_train.config.job import Job
 from moe_train.engines.distributed.ranks import Ranks
-from moe_train.models.attention import KERNELS, attention_in_use
+from moe_train.models.attention import attention_in_use
 from moe_train.training.setup.memory_estimate import Sizes, estimate_memory
 
 _MOST_TOKENS = 65_536
@@ -24,7 +24,7 @@ def fit_micro_batch(job: Job, model: PreTrainedModel, ranks: Ranks) -> Job:
     room = _SHARE * min(ranks.on_each(lambda: total if config.train.deterministic else free))
     # The estimate knows nothing of what a user's own objective holds.
     tokens = _MOST_TOKENS if config.objective.is_built_in else AUTO_MICRO_BATCH_TOKENS
-    sizes = Sizes.of(model)._replace(needs_mask=attention_in_use(model) not in KERNELS)
+    sizes = Sizes.of(model)._replace(attention=attention_in_use(model))
     while True:
         job = job._replace(batching=plan_batching(config, ranks.size, tokens))
         size = job.batching.micro_batch_size

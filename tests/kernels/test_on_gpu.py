@@ -1,0 +1,66 @@
+"""What only a GPU runs. `make check-gpu` has these on a real one, and CI on the simulated one."""
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
+from transformers.utils import is_flash_attn_2_available
+
+from moe_train_kernels import linear_cross_entropy, varlen
+from moe_train_kernels.cross_entropy import check_triton
+from moe_train_kernels.norms import rms_norm
+from moe_train_kernels.selection import check_backends
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str),
+]
+GPU = torch.device("cuda", 0)
+
+
+def assert_near_the_cpus_float64(ours, exact, inputs, dtype):
+    """The output and the gradients, to within a few roundings."""
+    results = []
+    for op, place in ((ours, (GPU, dtype)), (exact, ("cpu", torch.float64))):
+        own = [x.to(dtype).to(*place).requires_grad_() for x in inputs]
+        output = op(*own)
+        slopes = torch.linspace(1, 2, output.numel()).view_as(output).to(output)
+        results.append([output, *torch.autograd.grad(output, own, slopes)])
+    for found, wanted in zip(*results, strict=True):
+        assert (found.cpu().double() - wanted).norm() < 2 * torch.finfo(dtype).eps * wanted.norm()
+
+
+def test_every_kernel_passes_its_self_check(dtype):
+    assert not any(check_backends(GPU, dtype, (3, 64, 32)).values())
+    assert check_triton(GPU, dtype) is None
+    kernels = [varlen.torch_attention, varlen.flash_attention][: 1 + is_flash_attn_2_available()]
+    for kernel in kernels:
+        assert varlen.check_attention(kernel, GPU, dtype, 64) == varlen.why_unsuited(GPU, dtype, 64)
+
+
+def test_the_loss_is_torchs_over_several_chunks_of_an_odd_vocabulary(dtype):
+    torch.manual_seed(0)
+    targets = torch.randint(5003, (11,)).where(torch.arange(11) % 4 > 0, -100)
+    assert_near_the_cpus_float64(
+        lambda x, weight: linear_cross_entropy(x, weight, targets.to(GPU), chunk_size=4),
+        lambda x, weight: cross_entropy(x @ weight.T, targets, reduction="sum"),
+        [torch.randn(11, 32), torch.randn(5003, 32) / 8],
+        dtype,
+    )
+
+
+def test_the_norm_with_rotary_positions_is_transformers(dtype):
+    torch.manual_seed(0)
+    angles = torch.randn(1, 5, 8).repeat(1, 1, 2)
+    rotation = angles.cos(), angles.sin()
+
+    def stock(x, weight):
+        normed = torch.func.functional_call(Qwen3RMSNorm(16, 1e-6), {"weight": weight}, x)
+        return apply_rotary_pos_emb(normed, normed, *rotation, unsqueeze_dim=2)[0]
+
+    assert_near_the_cpus_float64(
+        lambda x, weight: rms_norm(x, weight, 1e-6, tuple(part.to(GPU) for part in rotation)),
+        stock,
+        [torch.randn(2, 5, 3, 16), torch.randn(16)],
+        dtype,
+    )
