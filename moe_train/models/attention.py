@@ -28,6 +28,8 @@ KERNELS = {FLASH: flash_attention, "varlen": torch_attention}
 _REGISTERED = {FLASH: "varlen_fa2", "varlen": "varlen"}
 _SWAPPABLE = {"sdpa", *_REGISTERED.values()}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+# Of all the families, which a test tries: one ignores its window, and one drops our arguments.
+_UNLIKE = {"moshi", "nemotron"}
 
 
 def attention_in_use(model: PreTrainedModel) -> str:
@@ -57,11 +59,12 @@ def misfit(model: PreTrainedModel) -> str | None:
     """What the model has beyond causal attention, in a window or not."""
     config = model.config
     passes_options = model._supports_flash_attn and model._supports_attention_backend
-    passes_options &= model._can_set_attn_implementation()
+    passes_options &= model._can_set_attn_implementation() and config.model_type not in _UNLIKE
     dropouts = ("attention_dropout", "attn_pdrop")
     return first_that_holds(
         {
-            "attention that is not causal, or is gated": _has_own_pattern(model),
+            "attention that is not causal, or is gated": _has_own_pattern(model)
+            or not all(getattr(module, "is_causal", True) for module in model.modules()),
             "this family's attention": config._attn_implementation not in _SWAPPABLE
             or not passes_options,
             "a model with parts other than text": config.get_text_config() is not config,

@@ -9,7 +9,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from moe_train.data.packing import as_batch
 from moe_train.models import attention
-from moe_train.models.builder import empty_model
 from moe_train_kernels.varlen import _masked
 from tests.support import families
 from tests.support.layouts import sampled
@@ -26,8 +25,10 @@ def tiny(family):
             SLIDING if hasattr(transformers.AutoConfig.for_model(family), "sliding_window") else {}
         )
         config = transformers.AutoConfig.for_model(family, **families.SIZES | own | windows)
-        skeleton = empty_model(config)
-        if sum(p.numel() for p in skeleton.parameters()) > 3e7 or attention.misfit(skeleton):
+        with torch.device("meta"):  # some families have vast buffers
+            skeleton = transformers.AutoModelForCausalLM.from_config(config)
+        size = sum(x.numel() for x in (*skeleton.parameters(), *skeleton.buffers()))
+        if size > 3e7 or attention.misfit(skeleton):
             return None
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         model(input_ids=torch.arange(4)[None], use_cache=False)
