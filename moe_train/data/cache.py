@@ -18,7 +18,7 @@ from moe_train_kernels.machine import cache_root
 logger = logging.getLogger(__name__)
 
 # Part of every key. Raise it when the same input would give other stores, or be refused.
-READING = 2
+READING = 3
 
 
 class Index(NamedTuple):

@@ -13,9 +13,7 @@ from itertools import accumulate, count
 from typing import Any, Literal, NamedTuple
 
 from moe_train.data.chat.template import Chat
-from moe_train.data.readers.turns import Message
-
-REASONING = ("reasoning_content", "thinking", "reasoning", "tool_plan")
+from moe_train.data.readers.turns import REASONING, Message
 
 # Templates trim a text and look for tags at its ends, so the marks go inside those.
 _TAGS = re.compile(r"(?:\s+|</?\w+>)*+")

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from moe_train.data.chat.pieces import REASONING, Marked, Piece, function_of, text_of
+from moe_train.data.chat.pieces import Marked, Piece, function_of, text_of
 from moe_train.data.chat.template import Chat, ChatTemplate, Unrenderable
+from moe_train.data.readers.json_values import is_filled
 from moe_train.data.readers.marks import MARKS
+from moe_train.data.readers.turns import REASONING, Message
 
-_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "name", *REASONING, *MARKS}
+_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *REASONING, *MARKS}
 _DROPS = "conversation(s) lose {}, which the chat template leaves out by design"
 
 
@@ -24,7 +26,7 @@ class Rendering:
         self.shown: dict[int, dict[int, int]] = defaultdict(dict)
         for index, place in enumerate(self.places):
             self.shown[self.turn_at(index)].setdefault(place.piece, index)
-        self.remarks = {*self._check_pieces(), *self._check_fields(template.words)}
+        self.remarks = {*self._check_pieces(), *self._check_fields(template, prompting)}
         self._check_arguments()
 
     def turn_at(self, index: int) -> int:
@@ -94,19 +96,42 @@ class Rendering:
                         len(self.marked.pieces),
                     )
 
-    def _check_fields(self, readable: set[str]) -> Iterator[str]:
-        for name in self.chat.options.keys() - readable:
+    def _check_fields(self, template: ChatTemplate, prompting: bool) -> Iterator[str]:
+        for name in self.chat.options.keys() - template.words:
             yield f"conversation(s) set {name!r:.40}, which the chat template does not read"
-        for message in self.chat.messages:
-            for name in message.keys() - _KNOWN_FIELDS:
-                if name not in readable:
-                    yield f"conversation(s) have turns with {name!r:.40}, which is not used"
-                elif message["role"] == "assistant" and _holds_objects(message[name]):
-                    raise Unrenderable(
-                        f"the chat template puts {name!r:.40} in the assistant's turn, where it "
-                        "would be learnt (a call's result belongs in a turn with the role tool)",
-                        len(self.marked.pieces),
-                    )
+        for (role, name), values in _other_fields(self.chat.messages).items():
+            if name not in template.words or not self._needs(template, prompting, role, name):
+                yield f"conversation(s) have turns with {name!r:.40}, which is not used"
+            elif role == "assistant" and any(map(_holds_objects, values)):
+                raise Unrenderable(
+                    f"the chat template puts {name!r:.40} in the assistant's turn, where it "
+                    "would be learnt (a call's result belongs in a turn with the role tool)",
+                    len(self.marked.pieces),
+                )
+
+    def _needs(self, template: ChatTemplate, prompting: bool, role: str, name: str) -> bool:
+        """Whether the text changes without that field. A template may read a namesake of it."""
+        messages = [
+            {key: m[key] for key in m if (m["role"], key) != (role, name)}
+            for m in self.chat.messages
+        ]
+        try:
+            return template.render(self.chat._replace(messages=messages), prompting) != self.text
+        except Unrenderable:
+            return True
+
+
+def _other_fields(messages: list[Message]) -> dict[tuple[str, str], list[Any]]:
+    """The values of those that are no piece, by role and name."""
+    called = {function_of(call)["name"] for m in messages for call in m.get("tool_calls") or []}
+    found = defaultdict(list)
+    for message in messages:
+        for name in sorted(message.keys() - _KNOWN_FIELDS):
+            role, value = message["role"], message[name]
+            repeats_call = (role, name) == ("tool", "name") and str(value) in called
+            if is_filled(value) and not repeats_call:
+                found[role, name].append(value)
+    return found
 
 
 def _holds_objects(value: Any) -> bool:

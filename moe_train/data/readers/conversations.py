@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from moe_train import limits
-from moe_train.data.readers.json_values import parsed
-from moe_train.data.readers.marks import MARKS, is_learnt, truth
-from moe_train.data.readers.turns import MEDIA, Message, Renaming, read_turns, refuse_media
+from moe_train.data.readers.json_values import decoded, is_filled, parsed
+from moe_train.data.readers.marks import MARKS, forbidding, is_learnt, truth
+from moe_train.data.readers.preferences import after_prompt, context_length, gist, transcript
+from moe_train.data.readers.tally import Tally
+from moe_train.data.readers.turns import MEDIA, REASONING, Message, TurnReader, joined, refuse_media
 from moe_train.errors import UserError
 
 Cells = dict[str, Any]  # a row's, by our names for them. A form takes out those that it uses
@@ -50,68 +52,90 @@ class Conversation:
 class ChatRow:
     """Each form's method gives the turns that are only context, and those that follow."""
 
-    def __init__(self, cells: Cells, renaming: Renaming, place: str) -> None:
-        self._cells, self._renaming, self._place = cells, renaming, place
+    def __init__(self, cells: Cells, turns: TurnReader, tally: Tally, place: str) -> None:
+        self._cells, self._turns, self._remarks, self._place = cells, turns, tally.remarks, place
 
     def read(self, form: "Form") -> Conversation | None:
-        """None if the row is marked as not to be learnt."""
+        """None if its answers are all empty."""
         refuse_media(self._cells, self._place)
         context, rest = form.turns(self)
+        self._hand_out_marks(context + rest)
+        context, rest = joined(context), joined(rest)
         messages = context + rest
-        if not self._take_marks(messages):
-            return None
-        system = self._said("system", self._cells.pop("system", None) or [])
-        if messages[: len(system)] == system:
+        system = self._said("system", "system", self._cells.pop("system", None) or [])
+        if gist(messages[: len(system)], self._place) == gist(system, self._place):
             system = []
         options = parsed(self._cells.pop(_OPTIONS, None), _OPTIONS, self._place) or {}
         if not isinstance(options, dict):
             raise UserError(f"{self._place}: {_OPTIONS} must be an object; got {options!r:.60}")
-        first_trained = len(system + context) if context else 0
-        return Conversation(system + messages, self._tools(), first_trained, options, self._place)
+        first_trained, tools = len(system + context) if context else 0, self._tools()
+        if not self._mark_empty_answers(rest):
+            return None
+        return Conversation(system + messages, tools, first_trained, options, self._place)
 
     def whole(self) -> tuple[list[Message], list[Message]]:
-        name = next(name for name in _LISTS if is_filled(self._cells.get(name)))
+        name = next(name for name in LISTS if is_filled(self._cells.get(name)))
         listed = parsed(self._cells.pop(name), "the conversation", self._place)
-        return [], read_turns([] if listed is None else listed, self._renaming, self._place)
+        return [], self._turns.read([] if listed is None else listed, self._place)
 
     def completion(self) -> tuple[list[Message], list[Message]]:
-        prompt, completion = self._cells.pop("prompt"), self._cells.pop("completion")
-        return self._said("user", prompt), self._said("assistant", completion)
+        return self._take("prompt", "user"), self._take("completion", "assistant")
 
     def alpaca(self) -> tuple[list[Message], list[Message]]:
-        return [], self._instruction() + self._said("assistant", self._cells.pop("output"))
+        return [], self._instruction() + self._take("output", "assistant")
 
     def preference(self) -> tuple[list[Message], list[Message]]:
         cells = self._cells
         name = next(name for name in _CHOSEN if is_filled(cells.get(name)))
-        chosen = self._said("assistant", cells.pop(name))
-        if chosen[0]["role"] in ("assistant", "tool"):
+        chosen = self._side(name)
+        rejected = self._side("rejected") if is_filled(cells.get("rejected")) else []
+        del cells[name]
+        if not chosen or chosen[0]["role"] in ("assistant", "tool"):
             context = self._prompt()
-            if context[-len(chosen) :] == chosen:
+            if gist(context[-len(chosen) :], self._place) == gist(chosen, self._place):
                 context = context[: -len(chosen)]
             if not context or context[-1]["role"] == "assistant":
                 raise UserError(
                     f"{self._place}: the chosen answer needs a prompt, or a conversation that "
-                    "ends before it. To train on it as plain text, set data.text_field=chosen"
+                    f"ends before it. data.text_field={name} would train on it as plain text, "
+                    "and so learn any words of the user's in it too"
                 )
-        else:  # it repeats the prompt, which is what it shares with the rejected one
-            rejected = self._said("assistant", cells.get("rejected") or chosen)
-            same = [one == other for one, other in zip(chosen[:-1], rejected, strict=False)]
-            shared = [*same, False].index(False)
-            context, chosen = chosen[:shared], chosen[shared:]
+            self._cut_repeated(context[-1]["content"], chosen, rejected)
+        else:
+            length = context_length(chosen, rejected, self._place)
+            context, chosen = chosen[:length], chosen[length:]
         if any(message["role"] == "assistant" for message in context):
             return context, chosen
         return [], context + chosen
 
+    def _side(self, name: str) -> list[Message]:
+        """One of a pair. It may be a transcript, or go on with the transcript in its prompt."""
+        text, prompt = self._cells[name], self._cells.get("prompt") or ""
+        if isinstance(text, str) and isinstance(prompt, str):
+            if transcript(prompt) and prompt.rstrip().endswith(":") and not transcript(text):
+                text = prompt + text
+            if prompt.strip() in text and (turns := transcript(text)):
+                return _PLAIN.read(turns, self._place)
+        return self._said(name, "assistant", text)
+
+    def _cut_repeated(self, prompt: str, chosen: list[Message], rejected: list[Message]) -> None:
+        """An answer may echo its prompt, so that must be so of the rejected one too."""
+        rests = [after_prompt(prompt, side[0]["content"]) for side in (chosen, rejected) if side]
+        if chosen and all(rests):
+            chosen[0]["content"] = rests[0]
+            self._remarks["chosen answer(s) begin with their prompt, which is cut off"] += 1
+
     def _prompt(self) -> list[Message]:
         cells = self._cells
-        if isinstance(cells.get("input"), dict):  # OpenAI's: a request
-            cells |= cells.pop("input")
-        if any(is_filled(cells.get(name)) for name in _LISTS):
+        request = decoded(cells.get("input"), self._place)
+        if isinstance(request, dict) and "messages" in request:  # OpenAI's
+            del cells["input"]
+            cells |= request
+        if any(is_filled(cells.get(name)) for name in LISTS):
             return self.whole()[1]
         for name in ("prompt", "question"):
             if is_filled(cells.get(name)):
-                return self._said("user", cells.pop(name))
+                return self._take(name, "user")
         return self._instruction() if cells.get("instruction") or cells.get("input") else []
 
     def _instruction(self) -> list[Message]:
@@ -120,22 +144,30 @@ class ChatRow:
             isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)
         ):
             raise UserError(f"{self._place}: history must be a list of [prompt, answer] pairs")
-        parts = [self._cells.pop(name, None) or "" for name in ("instruction", "input")]
-        if not all(isinstance(part, str) for part in parts):
-            raise UserError(f"{self._place}: instruction and input must be text")
+        parts = {name: self._cells.pop(name, None) for name in ("instruction", "input")}
+        for name, part in parts.items():
+            if is_filled(part) and not isinstance(part, str):
+                raise UserError(f"{self._place}: {name} must be text; got {part!r:.60}")
         texts = [text for pair in pairs for text in pair]
-        texts.append("\n\n".join(filter(str.strip, parts)))
+        texts.append("\n\n".join(part for part in parts.values() if part and part.strip()))
         turns = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
-        return read_turns(turns, {}, self._place)
+        return _PLAIN.read(turns, f"{self._place}, history")
 
-    def _said(self, role: str, cell: Any) -> list[Message]:
-        """From a text, a turn or a list of turns. A table has the last two as JSON."""
-        if isinstance(cell, str) and cell.lstrip("[{ \n").startswith(('"role":', '"from":')):
-            is_json = cell.rstrip().endswith(("}", "]"))
-            cell = parsed(cell, "a list of turns", self._place) if is_json else cell
+    def _take(self, name: str, role: str) -> list[Message]:
+        return self._said(name, role, self._cells.pop(name))
+
+    def _said(self, name: str, role: str, cell: Any) -> list[Message]:
+        """From a column's text, turn or list of turns."""
+        place = f"{self._place}, {name}"
         if isinstance(cell, str):
-            return read_turns([{"role": role, "content": cell}], {}, self._place)
-        return read_turns([cell] if isinstance(cell, dict) else cell, self._renaming, self._place)
+            if (turns := self._turns.spelt_in(cell, place)) is None:
+                return _PLAIN.read([{"role": role, "content": cell}], place)
+            return self._turns.read(turns, place)
+        if not isinstance(cell, dict | list):
+            raise UserError(
+                f"{self._place}: {name} must be text or a list of turns; got {cell!r:.60}"
+            )
+        return self._turns.read([cell] if isinstance(cell, dict) else cell, place)
 
     def _tools(self) -> Any:
         tools, functions = (
@@ -148,21 +180,36 @@ class ChatRow:
             raise UserError(f"{self._place}: tools must be a list of objects")
         return tools + [{"type": "function", "function": own} for own in functions] or None
 
-    def _take_marks(self, messages: list[Message]) -> bool:
-        """Whether to learn the row. A list with a mark for each turn is handed to the turns."""
-        marks = {name: self._cells[name] for name in self._cells.keys() & MARKS}
-        if truth(label := marks.get("label")) is False and str(label).strip()[0] == "0":
-            raise UserError(
-                f"{self._place}: label is 0, which may be a class or mark a bad answer; set "
-                "data.rename.label=null to learn such rows, or data.rename.label=train not to"
-            )
-        for name, mark in marks.items():
-            if isinstance(mark, list) and len(mark) == len(messages):
-                for message, own in zip(messages, self._cells.pop(name), strict=True):
-                    message[name] = own
-            elif truth(mark) is not None:
+    def _hand_out_marks(self, turns: list[Message]) -> None:
+        """From a column with a mark for each turn, or for each of the assistant's."""
+        answers = [turn for turn in turns if turn["role"] == "assistant"]
+        for name in sorted(self._cells.keys() & MARKS):
+            if not isinstance(marks := decoded(self._cells[name], self._place), list):
+                continue
+            if marked := next((own for own in (turns, answers) if len(own) == len(marks)), None):
                 del self._cells[name]
-        return is_learnt(marks)
+                for turn, mark in zip(marked, marks, strict=True):
+                    if mark is not None and name not in forbidding(turn):
+                        turn[name] = mark
+            elif "input_ids" not in self._cells and any(forbidding({name: m}) for m in marks):
+                raise UserError(
+                    f"{self._place}: {name} has {len(marks)} mark(s) for {len(turns)} turn(s), "
+                    f"{len(answers)} of them the assistant's; give one for each, or set "
+                    f"data.rename.{name}=null"
+                )
+
+    def _mark_empty_answers(self, turns: list[Message]) -> bool:
+        """They would teach the model to stop at once. False if no other answer is left."""
+        answers = [turn for turn in turns if turn["role"] == "assistant" and is_learnt(turn)]
+        if not (empty := [*filter(_is_empty, answers)]):
+            return True
+        for turn in empty:
+            turn["train"] = False
+        if len(empty) < len(answers):
+            self._remarks["conversation(s) have an empty answer, which is not learnt"] += 1
+        else:
+            self._remarks["row(s) have only an empty answer, and are left out"] += 1
+        return len(empty) < len(answers)
 
 
 class Form(NamedTuple):
@@ -171,11 +218,14 @@ class Form(NamedTuple):
     turns: Callable[[ChatRow], tuple[list[Message], list[Message]]]
 
 
-def is_filled(cell: Any) -> bool:
-    return cell not in (None, "", [])
+def _is_empty(answer: Message) -> bool:
+    """Unless it is marked with `train`, as one that is meant."""
+    has_more = any(answer.get(key) for key in ("tool_calls", *REASONING))
+    return not (answer["content"].strip() or has_more or truth(answer.get("train")))
 
 
-_LISTS = ("messages", "conversations", "conversation")
+_PLAIN = TurnReader({}, Tally())  # for turns that are made here, to which no renaming applies
+LISTS = ("messages", "conversations", "conversation")
 _CHOSEN = ("chosen", "preferred_output")
 _OPTIONS = "chat_template_kwargs"
 
@@ -183,7 +233,7 @@ _OPTIONS = "chat_template_kwargs"
 FORMS = (
     *(Form("preference pairs, chosen answer", (name,), ChatRow.preference) for name in _CHOSEN),
     Form("messages", ("messages",), ChatRow.whole),
-    *(Form("ShareGPT", (name,), ChatRow.whole) for name in _LISTS[1:]),
+    *(Form("ShareGPT", (name,), ChatRow.whole) for name in LISTS[1:]),
     Form("prompt and completion", ("prompt", "completion"), ChatRow.completion),
     Form("Alpaca", ("instruction", "output"), ChatRow.alpaca),
 )

@@ -1,7 +1,9 @@
 """JSON from users' rows, refused before it can fill the memory."""
 
+import ast
 import json
 import re
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -9,6 +11,11 @@ from moe_train import limits
 from moe_train.errors import UserError
 
 _SEPARATOR = re.compile(r'(?:[^"\[{,]++|"(?:[^"\\]++|\\.)*+"?)*+(?:[\[{,]|\Z)', re.DOTALL)
+# What a repr spells otherwise than JSON. NumPy's has no commas between the items of a list.
+_PYTHON = re.compile(
+    r"""(['"])(?:(?!\1)[^\\]|\\[\\'"nrtxuU])*+(\1)?|True|False|None|(?<=\})\s+(?=\{)"""
+)
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 def check_values(text: str, place: str) -> None:
@@ -26,15 +33,35 @@ def too_many_values(place: str) -> UserError:
     )
 
 
-def parsed(cell: Any, what: str, place: str) -> Any:
-    """A table's cell holds a list or an object as JSON. Any other cell is returned as it is."""
+def is_filled(cell: Any) -> bool:
+    return cell not in (None, "", [])
+
+
+def decoded(cell: Any, place: str) -> Any:
+    """A table has a list or an object as JSON, or as pandas writes it. Any other cell is kept."""
     if not isinstance(cell, str):
         return cell
     check_values(cell, place)
-    try:
+    with suppress(ValueError, RecursionError):
         return json.loads(cell.strip() or "null")
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{place}: {what} must be JSON; got {cell!r:.60}") from error
+    if len(cell) <= limits.CHAT_CHARS:
+        with suppress(ValueError, SyntaxError, RecursionError):
+            return json.loads(_PYTHON.sub(_as_json, cell))
+    return cell
+
+
+def parsed(cell: Any, what: str, place: str) -> Any:
+    """As `decoded`, for a cell that cannot be plain text."""
+    if isinstance(value := decoded(cell, place), str) and value is cell:
+        raise UserError(f"{place}: {what} must be JSON; got {cell!r:.60}")
+    return value
+
+
+def _as_json(found: re.Match[str]) -> str:
+    if not found[1]:
+        return _CONSTANTS.get(found[0], ",")
+    is_plain = found[2] and "\\" not in found[0]
+    return json.dumps(found[0][1:-1] if is_plain else ast.literal_eval(found[0]))
 
 
 def without_nulls(value: Any) -> Any:

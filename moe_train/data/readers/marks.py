@@ -1,5 +1,6 @@
 """The marks with which a turn or a row says whether it is to be learnt."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,19 +8,36 @@ from typing import Any
 MARKS = {
     **dict.fromkeys(("train", "training", "trainable", "do_train", "learn"), True),
     **dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale"), True),
-    **dict.fromkeys(("loss_mask", "step_loss_mask", "label", "kto_tag"), True),
+    **dict.fromkeys(("loss_mask", "step_loss_mask", "label", "kto_tag", "chosen"), True),
     **dict.fromkeys(("mask", "masked"), False),
 }
-_WORDS = {"true": True, "yes": True, "false": False, "no": False}
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "chosen", "accepted", "desirable", "good"), True),
+    **dict.fromkeys(("false", "no", "rejected", "undesirable", "bad"), False),
+}
+_NUMBER = re.compile(r"[-+]?\d{1,9}([.,]\d{1,20})?")
+
+
+def number_in(value: Any) -> float | None:
+    """Also as a table spells it. A boolean is none."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        return float(value.replace(",", "."))
+    return value if type(value) in (int, float) else None
 
 
 def truth(value: Any) -> bool | None:
-    """Of a boolean, or 0 or 1, also as a table spells them. None for any other value."""
+    """Of a boolean, a verdict such as "rejected", 1, or a number up to 0. Otherwise None."""
+    if (number := number_in(value)) is not None:
+        return number == 1 if number == 1 or number <= 0 else None
     if isinstance(value, str):
-        word = value.strip().lower()
-        return _WORDS.get(word, {"0": False, "0.0": False, "1": True, "1.0": True}.get(word))
-    return bool(value) if value in (0, 1) else None
+        return _WORDS.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
+
+
+def forbidding(fields: Mapping[str, Any]) -> list[str]:
+    """The marks among the fields that say "do not learn this"."""
+    return sorted(key for key in fields.keys() & MARKS if truth(fields[key]) == (not MARKS[key]))
 
 
 def is_learnt(fields: Mapping[str, Any]) -> bool:
-    return not any(truth(fields[key]) == (not MARKS[key]) for key in fields.keys() & MARKS)
+    return not forbidding(fields)

@@ -6,7 +6,10 @@ from typing import Any
 
 from moe_train import limits
 from moe_train.data.readers import conversations, token_rows, turns
-from moe_train.data.readers.conversations import FORMS, Cells, ChatRow, Conversation, is_filled
+from moe_train.data.readers.conversations import FORMS, Cells, ChatRow, Conversation, Form
+from moe_train.data.readers.json_values import is_filled
+from moe_train.data.readers.marks import MARKS, forbidding, number_in, truth
+from moe_train.data.readers.preferences import is_pair
 from moe_train.data.readers.streams import too_long
 from moe_train.data.readers.tally import Tally
 from moe_train.data.readers.token_rows import Tokens, read_tokens
@@ -17,6 +20,8 @@ Records = Iterator[tuple[Any, str]]  # each row as its format gives it, and wher
 
 _TEXT = ""  # our name for the column that `data.text_field` names
 _COLUMNS = conversations.COLUMNS | token_rows.COLUMNS
+_TARGETS = {*_COLUMNS, *turns.ROLES, *turns.FIELDS, turns.ARGUMENTS[0], None}
+_TOKEN_IDS = "token ids"
 _NEEDED = [*(form.columns for form in FORMS), ("input_ids",)]
 
 
@@ -35,9 +40,10 @@ class RowReader:
     def __init__(self, field: str, renaming: Mapping[str, str | None] = {}) -> None:
         self.field, self.tally = field, Tally()
         self._renaming = {name.strip().lower(): ours for name, ours in renaming.items()}
+        self._turns = turns.TurnReader(self._renaming, self.tally)
         self._columns = lru_cache(self._find_columns)
         for name, ours in renaming.items():
-            if ours not in {*_COLUMNS, *turns.ROLES, *turns.FIELDS, field, None}:
+            if ours not in {*_TARGETS, field}:
                 raise UserError(
                     f"data.rename.{name} is {ours!r}, which is no column, field or role that "
                     "moe-train reads; use one such as prompt, completion, content or assistant"
@@ -74,56 +80,134 @@ class RowReader:
                 )
             elif (row := self._read(record, place)) is not None:
                 yield row
-            else:
-                self.tally.remarks["row(s) are marked as not to be learnt, and are left out"] += 1
 
     def _read(self, record: dict[str, Any], place: str) -> Row | None:
         if not (columns := self._columns(tuple(record))):
             raise self._lacking(list(record), place)
         cells = {ours: record[theirs] for ours, theirs in columns.items()}
-        row = self._take(cells, place)
+        row = self._take(cells, columns, place)
         used = {theirs for ours, theirs in columns.items() if ours not in cells}
-        self.tally.leave_unused(k for k, v in record.items() if k not in used and is_filled(v))
+        fields = record | {name: cell for name, cell in cells.items() if name not in columns}
+        if row is not None:
+            self.tally.leave_unused(k for k, v in fields.items() if k not in used and is_filled(v))
         return row
 
-    def _take(self, cells: Cells, place: str) -> Row | None:
-        """Text comes before any other form. The cells that are used are taken out of the row."""
-        forms = FORMS
-        if is_filled(text := cells.pop(_TEXT, None)):
-            forms = tuple(form for form in FORMS if form.turns is ChatRow.whole)
-            if not (_holds_turns(text) or any(form.columns == (self.field,) for form in forms)):
-                self.tally.forms["text"] += 1
-                return cell_text(text, self.field, place)
-            cells["messages"] = text
-        for form in forms:
-            own = [cells[name] for name in form.columns if name in cells]
-            if len(own) == len(form.columns) and any(map(is_filled, own)):
-                self.tally.forms[form.name] += 1
-                return ChatRow(cells, self._renaming, place).read(form)
-        if is_filled(cells.get("input_ids")):
-            self.tally.forms["token ids"] += 1
-            return read_tokens(cells, place)
-        return ""
+    def _take(self, cells: Cells, columns: dict[str, str], place: str) -> Row | None:
+        """None if the row is left out. The cells that are used are taken out of it."""
+        text = cells.pop(_TEXT, None)
+        if is_filled(text) and (listed := self._turns_in(text, place)):
+            cells["messages"], text = listed, None
+            form = _form_of(cells, [form for form in FORMS if form.turns is ChatRow.whole])
+        else:
+            form = _form_of(cells, FORMS)
+        name = form.name if form else _TOKEN_IDS if is_filled(cells.get("input_ids")) else None
+        if is_filled(text):  # it comes before any other form
+            if name and self.field == "text":
+                self.tally.hints.add(
+                    f"all of text is learnt in place of {name}, which data.rename.text=null chooses"
+                )
+            form, name = None, "text"
+        if name is None:
+            if truth(cells.get("chosen")) is not None and _TEXT not in columns:
+                raise UserError(
+                    f"{place}: chosen is {cells['chosen']!r:.40}, which may be a mark or an "
+                    "answer; map the column that holds the answer, be it chosen or another, as in "
+                    "data.rename.response=completion"
+                )
+            return ""
+        self.tally.forms[name] += 1
+        if not self._take_marks(cells, columns, form is not None, place):
+            return None
+        if form:
+            return ChatRow(cells, self._turns, self.tally, place).read(form)
+        return cell_text(text, self.field, place) if name == "text" else read_tokens(cells, place)
+
+    def _turns_in(self, text: Any, place: str) -> Any:
+        """The conversation in the column that `data.text_field` names, if it holds one."""
+        if _holds_turns(text) or self.field in conversations.LISTS:
+            return text
+        if not isinstance(text, str):
+            return None
+        if self.field != "text":
+            return self._turns.spelt_in(text, place)
+        if turns.looks_like_turns(text):  # as a document in a corpus of code may
+            self.tally.remarks[
+                "row(s) have a text that spells out turns, and all of it is learnt; "
+                "data.rename.text=messages reads it as a conversation"
+            ] += 1
+        return None
+
+    def _take_marks(self, cells: Cells, columns: dict[str, str], is_chat: bool, place: str) -> bool:
+        """Whether to learn the row."""
+        names = cells.keys() & MARKS.keys() - ({"chosen"} if is_pair(cells) else set())
+        marks = {name: cells[name] for name in names if truth(cells[name]) is not None}
+        if not is_chat:  # then it is a class
+            if truth(marks.pop("label", None)) is False:
+                self.tally.remarks[
+                    "row(s) have a label such as 0 or false, and are learnt all the same; set "
+                    "data.rename.label=train to leave them out, or =null if it is a class"
+                ] += 1
+        elif "label" in forbidding(marks) and number_in(marks["label"]) is not None:
+            raise UserError(
+                f"{place}: label is {marks['label']}, which may be a class or mark a bad answer; "
+                "set data.rename.label=null to learn such rows, or data.rename.label=train not to"
+            )
+        for name in marks:
+            del cells[name]
+        if against := forbidding(marks):
+            self.tally.remarks[
+                "row(s) are marked as not to be learnt, and are left out; "
+                f"data.rename.{columns[against[0]].strip()}=null ignores the mark"
+            ] += 1
+        return not against
 
     def _find_columns(self, names: tuple[str, ...]) -> dict[str, str]:
         """Each one's name in the file, by our name for it. Empty if they make up no form."""
+        found = self._known_columns(names)
+        if text := found.get(_TEXT):
+            found = {o: name for o, name in found.items() if not (o in MARKS and name == text)}
+        if any(all(name in found for name in needed) for needed in _NEEDED):
+            return found
+        return {o: name for o, name in found.items() if o == _TEXT or o in MARKS} if text else {}
+
+    def _known_columns(self, names: tuple[str, ...]) -> dict[str, str]:
         renamed = {name: self._renaming.get(name.strip().lower(), "") for name in names}
         kept = [name for name, ours in renamed.items() if ours not in {None, self.field, *_COLUMNS}]
         given = {ours: name for name, ours in renamed.items() if ours}
         found = {ours: given.get(ours) or match_field(kept, ours) for ours in sorted(_COLUMNS)}
-        if not any(all(found[name] for name in needed) for needed in _NEEDED):
-            found = {}
         found[_TEXT] = given.get(self.field) or match_field(kept, self.field)
         return {ours: name for ours, name in found.items() if name}
 
     def _lacking(self, names: list[str], place: str) -> UserError:
         listed = ", ".join(repr(name[:40]) for name in names[:40]) or "none"
+        found = self._known_columns(tuple(names))
+        advice = (
+            "A chat row has messages, conversations, prompt and completion, instruction and "
+            "output, or chosen; map other names as in data.rename.question=prompt "
+            "data.rename.answer=completion"
+        )
+        for needed in _NEEDED:
+            if has := [name for name in needed if name in found]:
+                missing = next(name for name in needed if name not in found)
+                others = [name.strip()[:40] for name in names if name != found[has[0]]]
+                advice = (
+                    f"As a chat row, it has its {has[0]} but the {missing} is missing; map it with "
+                    f"data.rename.{others[0] if len(others) == 1 else 'FIELD'}={missing}"
+                )
+                break
         return UserError(
             f"{place}: no field {self.field!r}; the fields found are {listed}. Set "
-            "data.text_field to the one that holds the text. A chat row has messages, "
-            "conversations, prompt and completion, instruction and output, or chosen; map other "
-            "names as in data.rename.answer=completion"
+            f"data.text_field to the one that holds the text. {advice}"
         )
+
+
+def _form_of(cells: Cells, forms: Iterable[Form]) -> Form | None:
+    for form in forms:
+        if all(name in cells for name in form.columns):
+            is_mark = form.columns == ("chosen",) and not is_pair(cells)
+            if not is_mark and any(is_filled(cells[name]) for name in form.columns):
+                return form
+    return None
 
 
 def _holds_turns(cell: Any) -> bool:

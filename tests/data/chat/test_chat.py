@@ -224,7 +224,7 @@ def test_conversations_that_lose_their_labels_or_their_end_are_counted(caplog):
         ({"messages": turns("q", 7)}, {}, "line 1, turn 2: the content must be text"),
         ({"messages": ["q", "a"]}, {}, "line 1: expected a list of turns"),
         ({"messages": turns("q", "\ud83d")}, {}, "half of a surrogate pair"),
-        ({"prompt": "q", "completion": None}, {}, "line 1: expected a list of turns"),
+        ({"prompt": "q", "completion": None}, {}, "line 1: completion must be text"),
         ({"prompt": "q"}, {}, "the fields found are 'prompt'"),
         (
             {"messages": turns("q", "a")},
