@@ -28,6 +28,10 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ARGUMENTS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
 _RESERVED = {*_ARGUMENTS, "messages", "conversations"} - {"documents"}
 
+# A template that scans the other turns for each turn would take minutes for a few thousand.
+_RESCAN = re.compile(r"\brange\([^()]*loop\.index")
+_RESCANNED_TURNS = 600
+
 
 class Unrenderable(UserError):
     """A conversation that the template refuses, or does not show whole."""
@@ -55,13 +59,19 @@ class ChatTemplate:
 
     def render(self, chat: Chat, prompting: bool = False) -> str:
         _check_names(chat.options)
+        source = self._sources[bool(chat.tools)]
+        if len(chat.messages) > _RESCANNED_TURNS and _RESCAN.search(source):
+            raise Unrenderable(
+                f"it has over {_RESCANNED_TURNS} turns, which is too many for a chat template "
+                "that scans them all for each one"
+            )
         try:
             text: str = self.tokenizer.apply_chat_template(
                 chat.messages,
                 tools=chat.tools,
                 tokenize=False,
                 add_generation_prompt=prompting,
-                chat_template=self._sources[bool(chat.tools)],
+                chat_template=source,
                 **chat.options,
             )
         except jinja2.TemplateSyntaxError as error:

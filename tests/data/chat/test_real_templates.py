@@ -5,7 +5,9 @@ import re
 
 import pytest
 
+from moe_train import UserError
 from moe_train.data.chat.encoder import ChatEncoder
+from moe_train.data.readers.conversations import Conversation
 from tests.support.templates import (
     CONVERSATIONS,
     TRL_TEMPLATES,
@@ -89,3 +91,10 @@ def test_what_a_template_can_render_is_not_refused_and_its_model_stops(name):
     tokenizer, (renders, stops) = tokenizer_of(name), SAMPLE[name]
     assert dict(encodings(tokenizer)).keys() == renders
     assert tokenizer.convert_ids_to_tokens(ChatEncoder(tokenizer).stop_tokens()) == stops
+
+
+def test_a_conversation_that_its_template_would_take_minutes_for_is_refused():
+    long = Conversation(CONVERSATIONS["one exchange"] * 301)
+    with pytest.raises(UserError, match="it has over 600 turns"):
+        ChatEncoder(tokenizer_of("gemma4_training")).encode(long)
+    assert ChatEncoder(tokenizer_of("gemma")).encode(long).trained.any()
