@@ -71,6 +71,8 @@ class ChatRow:
         first_trained, tools = len(system + context) if context else 0, self._tools()
         if not self._mark_empty_answers(rest):
             return None
+        if any(turn["role"] == "user" and not turn["content"].strip() for turn in messages):
+            self._remarks["conversation(s) have an empty prompt, and are kept"] += 1
         return Conversation(system + messages, tools, first_trained, options, self._place)
 
     def whole(self) -> tuple[list[Message], list[Message]]:

@@ -1,7 +1,7 @@
 """The marks with which a turn or a row says whether it is to be learnt."""
 
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 # Each spelling, and the truth value with which it says "learn this".
@@ -15,13 +15,13 @@ _WORDS = {
     **dict.fromkeys(("true", "yes", "chosen", "accepted", "desirable", "good"), True),
     **dict.fromkeys(("false", "no", "rejected", "undesirable", "bad"), False),
 }
-_NUMBER = re.compile(r"[-+]?\d{1,9}([.,]\d{1,20})?")
 
 
 def number_in(value: Any) -> float | None:
     """Also as a table spells it. A boolean is none."""
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        return float(value.replace(",", "."))
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value.replace(",", "."))
     return value if type(value) in (int, float) else None
 
 

@@ -174,7 +174,11 @@ class RowReader:
         renamed = {name: self._renaming.get(name.strip().lower(), "") for name in names}
         kept = [name for name, ours in renamed.items() if ours not in {None, self.field, *_COLUMNS}]
         given = {ours: name for name, ours in renamed.items() if ours}
-        found = {ours: given.get(ours) or match_field(kept, ours) for ours in sorted(_COLUMNS)}
+        spaced = {"_".join(words): name for name in kept if len(words := name.lower().split()) > 1}
+        found = {
+            ours: given.get(ours) or match_field(kept, ours) or spaced.get(ours)
+            for ours in sorted(_COLUMNS)
+        }
         found[_TEXT] = given.get(self.field) or match_field(kept, self.field)
         return {ours: name for ours, name in found.items() if name}
 

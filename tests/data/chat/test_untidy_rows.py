@@ -255,6 +255,7 @@ def test_a_renamed_mark_holds_for_turns_and_for_rows(name, mark, value):
         ({"prompt": "When?", "completion": "Noon."}, "weight", 1, -1),
         ({"prompt": "When?", "completion": "Noon."}, "chosen", True, False),
         ({"messages": [ASK, GOOD]}, "chosen", 1, 0),
+        ({"messages": [ASK, GOOD]}, "Loss Weight", "1,00", "0.0E+00"),
     ],
 )
 def test_a_marked_row_of_any_form_is_left_out_and_counted(file, row, mark, yes, no, caplog):
@@ -277,6 +278,11 @@ def test_a_row_with_an_empty_answer_is_left_out_and_counted(columns, caplog):
     rows = [dict(zip(columns, ("When?", answer), strict=True)) for answer in ("", " \n", "Noon.")]
     assert texts(*rows) == [ANSWERED]
     assert "2 row(s) have only an empty answer, and are left out" in caplog.text
+
+
+def test_an_empty_prompt_is_counted(caplog):
+    assert texts({"prompt": "", "completion": "Noon."}) == [ANSWERED.replace("When?", "")]
+    assert "1 conversation(s) have an empty prompt" in caplog.text
 
 
 @pytest.mark.parametrize(
