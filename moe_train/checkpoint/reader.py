@@ -32,11 +32,11 @@ from moe_train.models.initial_weights import saved_buffers, whole_shards
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import Shard
 
-_TRUST = "MOE_TRAIN_TRUST_REMOTE_CODE"
+TRUST = "MOE_TRAIN_TRUST_REMOTE_CODE"
 
 
-def _trusts_code() -> bool:
-    return os.environ.get(_TRUST) == "1"
+def trusts_code() -> bool:
+    return os.environ.get(TRUST) == "1"
 
 
 class Checkpoint:
@@ -58,7 +58,7 @@ class Checkpoint:
         return {k: math.nan if v is None else v for k, v in self.manifest.state["metrics"].items()}
 
     def tokenizer(self, trusted: bool = False) -> PreTrainedTokenizerBase:
-        return read_tokenizer(self.folder / TOKENIZER, trusted or _trusts_code())
+        return read_tokenizer(self.folder / TOKENIZER, trusted or trusts_code())
 
     def backbone(self, trusted: bool = False) -> PreTrainedConfig:
         """A checkpoint's own word is not enough to run code that came with its model."""
@@ -72,10 +72,10 @@ class Checkpoint:
             raise UserError(
                 f"transformers has no model of type {settings.get('model_type')}; upgrade it"
             )
-        if not (trusted or _trusts_code()):
+        if not (trusted or trusts_code()):
             raise UserError(
                 f"this model runs Python code from {model.pretrained}. If you trust it, set "
-                f"{_TRUST}=1"
+                f"{TRUST}=1"
             )
         source = Pretrained(str(model.pretrained), model.revision, trusted=True)
         return type(source.config).from_dict(settings | {"_name_or_path": source.name})
@@ -83,7 +83,7 @@ class Checkpoint:
     def skeleton(self, trusted: bool = False) -> PreTrainedModel:
         """The model without memory, and without any adapters."""
         try:
-            model = empty_model(self.backbone(trusted), trusted=trusted or _trusts_code())
+            model = empty_model(self.backbone(trusted), trusted=trusted or trusts_code())
             model.generation_config.update(**self.manifest.generation)
         except UserError:
             raise

@@ -1,15 +1,15 @@
-"""Measure a run's loss on its validation text, on other text, or on lm-eval's tasks."""
+"""Measure a model's loss on its run's validation text or other text, or run lm-eval's tasks."""
 
 import argparse
 from typing import Any
 
 import moe_train
-from moe_train.cli.settings import add_reading
+from moe_train.cli.settings import add_model, add_reading
 from moe_train.cli.table import print_json, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    add_model(parser)
     parser.add_argument(
         "--data",
         metavar="FILE",
@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--text-field", metavar="NAME", help="field of --data; default: the run's")
     add_reading(parser)
+    parser.add_argument(
+        "--seq-len", metavar="N", type=int, help="sequence length; default: the run's, or else 256"
+    )
     parser.add_argument("--budget", metavar="COST", type=float, help="mean path cost per token")
     parser.add_argument(
         "--substitute", action="store_true", help="measure the loss with the routes replaced"

@@ -1,14 +1,15 @@
-"""Continue a prompt with a run's model."""
+"""Continue a prompt with a run's model, or a transformers model."""
 
 import argparse
 from typing import Any
 
 import moe_train
+from moe_train.cli.settings import add_model
 from moe_train.tracking.notices import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    add_model(parser)
     parser.add_argument("--prompt", metavar="TEXT", default="", help="default: a new document")
     parser.add_argument("--max-new-tokens", metavar="N", type=int, default=128, help="default: 128")
     parser.add_argument("--temperature", type=float, default=0.8, help="default: 0.8; 0 is greedy")

@@ -1,4 +1,4 @@
-"""The arguments that name a config, which several commands share."""
+"""The arguments that name a config or a model, which several commands share."""
 
 import argparse
 import os
@@ -21,6 +21,13 @@ def split_settings(settings: list[str]) -> tuple[str | None, list[str]]:
     if settings and ("=" not in settings[0] or os.path.exists(settings[0])):  # noqa: PTH110
         return settings[0], settings[1:]
     return None, settings
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run", metavar="MODEL", help="a run, a checkpoint, a transformers folder or a hub id"
+    )
+    parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:

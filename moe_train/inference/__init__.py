@@ -1,1 +1,1 @@
-"""A trained run, opened to be evaluated or to generate."""
+"""A run or a transformers model, opened to be evaluated or to generate."""

@@ -1,4 +1,4 @@
-"""Uses a trained run: its loss on text, and its continuation of a prompt."""
+"""Uses a run or a transformers model: its loss on text, and its continuation of a prompt."""
 
 import math
 import os
@@ -10,8 +10,8 @@ from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import prepare_validation
 from moe_train.data.readers.conversations import Conversation
 from moe_train.errors import UserError
+from moe_train.inference.model_choice import open_model
 from moe_train.inference.substitution import substitution_metrics, tests_for
-from moe_train.inference.trained_run import Trained
 from moe_train.models.generation import Sampling
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.writer import writer_of
@@ -30,55 +30,61 @@ def evaluate(
     substitute: bool = False,
     tasks: Sequence[str] = (),
     limit: int | None = None,
+    seq_len: int | None = None,
+    revision: str | None = None,
 ) -> dict[str, float]:
-    """The checkpoint's `step` and its `val/...` metrics, computed in fp32.
+    """A model's `val/...` metrics, computed in fp32, and for a run its `step`.
 
     On the run's own validation text, or on all of `data`: a file, folder, glob or hub dataset,
     or a list of them, read with the run's settings unless others are given. `decimal` and
     `date_format` are for an event table.
 
     Args:
+        run: a run, a checkpoint, or a transformers folder or hub id, which needs `data` or `tasks`.
         budget: for a model with paths, the mean cost to run at.
         substitute: add `substitute/...`, the rise in loss when the routes are replaced.
         tasks: lm-eval's names or task files, for `tasks/...`. Alone, they replace `val/...`.
         limit: the most examples of each task.
+        seq_len: the sequence length for `val/...`. By default the run's, or else a new run's.
+        revision: a hub model's branch, tag or commit.
     """
     if limit is not None and (limit < 1 or not tasks):
         raise UserError("limit must be at least 1, and goes with tasks")
-    trained = Trained(run)
-    metrics: dict[str, float] = {"step": trained.checkpoint.manifest.step}
-    if substitute and not tests_for(trained.model):
+    opened = open_model(run, revision)
+    if seq_len is not None:
+        opened.set_seq_len(seq_len)
+    metrics: dict[str, float] = {} if opened.step is None else {"step": opened.step}
+    if substitute and not tests_for(opened.model):
         raise UserError(
             "the substitution test needs one of moe-train's own routers, and this model is dense "
             "or has its own"
         )
     if budget is not None:
-        trained.spend(budget)
+        opened.spend(budget)
     if tasks:
-        check_tasks(trained.model.config)
-        tokenizer, rows = trained.checkpoint.tokenizer(), trained.batching.micro_batch_size
+        check_tasks(opened.model.config)
+        tokenizer, rows = opened.tokenizer, opened.batching.micro_batch_size
         loaded = Tasks([tasks] if isinstance(tasks, str) else tasks, limit)
-        model = task_model(trained.model, tokenizer, trained.ranks.device, rows)
+        model = task_model(opened.model, tokenizer, opened.ranks.device, rows)
         loaded.try_generating(model)
         metrics |= loaded.run(model)
         if data is None and not substitute:
             return metrics
     if data is None:
-        remedy = "its validation text is gone; name the text to evaluate on with --data"
-        stores = trained.corpus(remedy).val
+        stores = opened.validation_stores()
     else:
-        given = trained.reading(
+        given = opened.reading(
             [*map(os.fspath, listed(data))], text_field, encoding, decimal, date_format
         )
-        stores = prepare_validation(given, trained.checkpoint.tokenizer())
-    check_data(trained.objective, "validation", stores.values())
-    model, batching = trained.model, trained.batching
+        stores = prepare_validation(given, opened.tokenizer)
+    check_data(opened.objective, "validation", stores.values())
+    model, batching = opened.model, opened.batching
     metrics |= validation_metrics(
-        trained.observe, model, trained.objective, stores, batching, trained.ranks
+        opened.observe, model, opened.objective, stores, batching, opened.ranks
     )
-    metrics |= baseline_metrics(trained.objective, trained.training_stores(), stores.values())
+    metrics |= baseline_metrics(opened.objective, opened.training_stores(), stores.values())
     if substitute:
-        metrics |= substitution_metrics(trained, stores)
+        metrics |= substitution_metrics(opened, stores)
     return metrics
 
 
@@ -92,11 +98,13 @@ def generate(
     seed: int = 0,
     budget: float | None = None,
     chat: bool = False,
+    revision: str | None = None,
 ) -> str:
     """The prompt and the model's continuation of it. Temperature 0 is greedy.
 
-    For a model with paths, `budget` is the mean cost to run at. With `chat`, the prompt is a
-    user's turn, and the result is the assistant's answer alone.
+    `run` is a run, a checkpoint, a transformers folder, or a hub id at `revision`. For a model
+    with paths, `budget` is the mean cost to run at. With `chat`, the prompt is a user's turn, and
+    the result is the assistant's answer alone.
     """
     greedy = not temperature
     limits = {
@@ -109,17 +117,17 @@ def generate(
     for limit, met in limits.items():
         if not met:
             raise UserError(limit)
-    trained = Trained(run)
-    writer = writer_of(trained.objective)
+    opened = open_model(run, revision)
+    writer = writer_of(opened.objective)
     if budget is not None:
-        trained.spend(budget)
-    tokenizer = trained.checkpoint.tokenizer()
+        opened.spend(budget)
+    tokenizer = opened.tokenizer
     if not chat:
         ids = writer.ids_of(tokenizer, prompt)
     elif tokenizer.chat_template:
         question = Conversation([{"role": "user", "content": prompt}])
         ids = ChatEncoder(tokenizer).encode(question, prompting=True).ids
     else:
-        raise UserError("this run's tokenizer has no chat template; leave --chat out")
-    sampling = Sampling(max_new_tokens, trained.ranks.device, 0, temperature, top_p, seed)
-    return ("" if chat else prompt) + writer.write(trained.model, tokenizer, ids, sampling)
+        raise UserError("this model's tokenizer has no chat template; leave --chat out")
+    sampling = Sampling(max_new_tokens, opened.ranks.device, 0, temperature, top_p, seed)
+    return ("" if chat else prompt) + writer.write(opened.model, tokenizer, ids, sampling)

@@ -9,7 +9,7 @@ from moe_train.analysis.graph_substitution import graph_substitution_scores
 from moe_train.analysis.substitution import Chooser, substitution_scores
 from moe_train.data.sampler import validation_batches
 from moe_train.data.store import Store
-from moe_train.inference.trained_run import Trained
+from moe_train.inference.opened_model import OpenedModel
 from moe_train.models.connections.head_graph import HeadGraph
 from moe_train.models.moe.routed_layer import moe_layers, path_routers
 from moe_train.objectives.score import Score
@@ -29,15 +29,15 @@ def tests_for(model: PreTrainedModel) -> dict[str, Callable[..., dict[str, Score
     return {kind: partial(substitution_scores, own) for kind, own in kinds.items() if own}
 
 
-def substitution_metrics(trained: Trained, stores: Mapping[str, Store]) -> dict[str, float]:
-    fitting, metrics = trained.training_batches(_FITTING_TOKENS), {}
-    for kind, test in tests_for(trained.model).items():
+def substitution_metrics(opened: OpenedModel, stores: Mapping[str, Store]) -> dict[str, float]:
+    fitting, metrics = opened.training_batches(_FITTING_TOKENS), {}
+    for kind, test in tests_for(opened.model).items():
         batches = (
-            trained.prepared(batch)
+            opened.prepared(batch)
             for store in stores.values()
-            for batch in validation_batches(store, trained.config.data.seq_len, trained.batching, 0)
+            for batch in validation_batches(store, opened.config.data.seq_len, opened.batching, 0)
         )
-        scores = test(trained.score, fitting, batches)
+        scores = test(opened.score, fitting, batches)
         learned = scores.pop("learned")
         for way, own in scores.items():
             ratios = {

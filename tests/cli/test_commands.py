@@ -36,7 +36,7 @@ def test_help_and_config_errors_need_no_torch(arguments):
         (["train", f"data.train={'a' * 300}.txt"], "File name too long"),
         (["eval", "nowhere"], "nowhere is not a folder"),
         (["generate", ".", "--prompt", "a"], "holds no checkpoint"),
-        (["eval", "export"], "export is a transformers model, not a run"),
+        (["export", "export", "out"], "export is a transformers model, not a run"),
         (["report", "sweep"], "sweep is a sweep"),
         (["report", "export"], "export is not a run folder"),
     ],

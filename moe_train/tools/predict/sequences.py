@@ -18,7 +18,7 @@ from moe_train.inference.trained_run import Trained
 
 @torch.no_grad()
 def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterator[pa.Table]:
-    tokenizer = trained.checkpoint.tokenizer()
+    tokenizer = trained.tokenizer
     [store] = prepare_events(data, tokenizer, training=False, inputs_only=True)[2].values()
     store, schema = cast(EventStore, store), Schema.model_validate(trained.model.config.events)
     names, size = store.names(), trained.batching.micro_batch_size
