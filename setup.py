@@ -7,6 +7,7 @@ TRITON = ["triton>=3.6; platform_system == 'Linux'"]
 LORA = ["peft>=0.22,<0.23"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
 SEARCH = ["optuna>=5"]
+GGUF = ["sentencepiece>=0.2"]  # for llama.cpp's converter
 ONNX = ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.7"]
 
 setup(
@@ -63,13 +64,15 @@ setup(
         "eval": EVAL,
         "search": SEARCH,
         "onnx": ONNX,
-        "all": [*TRITON, *LORA, *EVAL, *SEARCH, *ONNX],
+        "gguf": GGUF,
+        "all": [*TRITON, *LORA, *EVAL, *SEARCH, *ONNX, *GGUF],
         "dev": [
             *TRITON,
             *LORA,
             *EVAL,
             *SEARCH,
             *ONNX,
+            *GGUF,
             "hypothesis",
             "import-linter",
             "mypy",

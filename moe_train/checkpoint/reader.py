@@ -122,6 +122,10 @@ class Checkpoint:
 
         return read
 
+    def unmerged(self, name: str) -> torch.Tensor:
+        """A weight without its adapter, or one of an adapter's own, in fp32."""
+        return self._whole(name).float()
+
     def _whole(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
         if self._is_elsewhere(name):
             return self._frozen.tensor(name)

@@ -1,34 +1,55 @@
-"""Write a run's model as a folder for transformers and the serving engines, or as ONNX."""
+"""Write a run's model for transformers and the serving engines, peft, llama.cpp or ONNX."""
 
 import argparse
 from typing import Any
 
 import moe_train
 from moe_train.cli.table import print_table
+from moe_train.tools.export.entry import FORMATS
+from moe_train.tools.export.result import Rounding
+
+_LOADERS = {"hf": "transformers", "adapter": "peft", "gguf": "llama.cpp", "onnx": "onnxruntime"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=["hf", "onnx"], default="hf", help="default: hf")
+    parser.add_argument("--format", choices=FORMATS, default="hf", help="default: hf")
     parser.add_argument(
-        "--dtype", choices=["fp32", "bf16", "fp16"], default="fp32", help="default: fp32"
+        "--dtype", choices=["fp32", "bf16", "fp16"], help="default: the pretrained model's, or fp32"
     )
     parser.add_argument("--shard-gb", metavar="N", type=float, default=2, help="default: 2")
     parser.add_argument(
         "--mlflow", action="store_true", help="also log the model to its MLflow run"
     )
+    parser.add_argument(
+        "--llama-cpp", metavar="DIR", help="llama.cpp's source folder, for --format gguf"
+    )
 
 
 def run(format: str, **options: Any) -> None:
     done = moe_train.export(format=format, **options)
-    loading = "in onnxruntime" if format == "onnx" else "in stock transformers"
+    loading = f"in {_LOADERS[format]}" + (f", on {done.base}" if done.base else "")
     if done.needs_import:
         loading = f"after `import moe_train.auto`: no stock class has {done.needs_import}"
+    when = "before conversion" if format == "gguf" else "reloaded"
     rows = [
-        ["wrote", str(done.dir)],
+        ["wrote", f"{done.dir}, in {done.dtype}"],
         ["loads as", f"{done.architecture}, {loading}"],
-        ["checked", f"reloaded, its logits are within {done.difference:.1e} of the checkpoint's"],
-        *([f"runs in {runtime}", verdict] for runtime, verdict in done.runtimes.items()),
+        ["checked", f"{when}, its logits are within {done.difference:.1e} of the checkpoint's"],
     ]
+    if done.in_full:
+        rows.append(["in full", f"{len(done.in_full)} module(s), such as {done.in_full[0]}"])
+    if done.rounding:
+        rows += _rounding_rows(done.rounding)
+    rows += [[f"runs in {runtime}", verdict] for runtime, verdict in done.runtimes.items()]
     print_table(rows + ([["MLflow", done.mlflow_uri]] if done.mlflow_uri else []))
+
+
+def _rounding_rows(cost: Rounding) -> list[list[str]]:
+    moved = f"moves the logits from fp32's by {cost.logit_error:.2g} (RMS)"
+    rows = [["rounding", f"{moved}, against a spread of {cost.logit_spread:.2g}"]]
+    if cost.lora_kept is not None:
+        shares = f"{cost.lora_kept:.1%} survives, with an error of {cost.lora_error:.1%}"
+        rows.append(["LoRA's change", f"{shares}; --dtype fp32 keeps all of it"])
+    return rows

@@ -20,9 +20,37 @@ def model_card(
     obstacle: str | None,
     runtimes: dict[str, str],
 ) -> str:
+    registering = f"import moe_train.auto  # no stock class has {obstacle}\n" if obstacle else ""
+    return (
+        f"{_summary(checkpoint, name, model, merged=True)}"
+        "| Runtime | Computes the same logits |\n|---|---|\n"
+        f"{_rows(runtimes)}\n"
+        f"```python\n{registering}"
+        "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
+        f"model = AutoModelForCausalLM.from_pretrained({name!r})\n```\n"
+    )
+
+
+def adapter_card(
+    checkpoint: Checkpoint, name: str, model: PreTrainedModel, revision: str | None
+) -> str:
+    base = repr(_public(str(checkpoint.config().model.pretrained)))
+    base += f", revision={revision!r}" if revision else ""
+    return (
+        f"{_summary(checkpoint, name, model, merged=False)}"
+        "```python\nfrom peft import PeftModel\n"
+        "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
+        f"base = AutoModelForCausalLM.from_pretrained({base})\n"
+        f"model = PeftModel.from_pretrained(base, {name!r})\n```\n"
+    )
+
+
+def _summary(checkpoint: Checkpoint, name: str, model: PreTrainedModel, merged: bool) -> str:
     config, (total, active) = checkpoint.config(), count_parameters(model)
     moe, base = config.model.moe, config.model.pretrained
-    header: dict[str, object] = {"library_name": "transformers"}
+    header: dict[str, object] = {"library_name": "transformers" if merged else "peft"}
     if not architecture_of(model.config).not_causal():
         header["pipeline_tag"] = "text-generation"
     header["tags"] = ["moe-train", "mixture-of-experts"] if moe.experts else ["moe-train"]
@@ -39,20 +67,13 @@ def model_card(
         "Optimizer": f"{config.optim.name}, at up to {config.optim.lr:g}",
     }
     if config.train.lora.rank:
-        facts["LoRA"] = f"rank {config.train.lora.rank}, merged"
+        facts["LoRA"] = f"rank {config.train.lora.rank}" + ", merged" * merged
     facts |= {k: f"{v:,.6g}" for k, v in checkpoint.metrics().items() if re.fullmatch(_FIGURES, k)}
-    registering = f"import moe_train.auto  # no stock class has {obstacle}\n" if obstacle else ""
     return (
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {_as_text(name)}\n\n"
         "Trained with moe-train. The figures are the last that the run had logged.\n\n"
         "| | |\n|---|---|\n"
         f"{_rows(facts)}\n"
-        "| Runtime | Computes the same logits |\n|---|---|\n"
-        f"{_rows(runtimes)}\n"
-        f"```python\n{registering}"
-        "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
-        f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
-        f"model = AutoModelForCausalLM.from_pretrained({name!r})\n```\n"
     )
 
 

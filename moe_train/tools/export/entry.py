@@ -2,13 +2,14 @@
 
 import math
 import os
-from typing import TYPE_CHECKING
 
-from moe_train.errors import UserError
+from moe_train.errors import UserError, first_that_holds
+from moe_train.extras import import_extra
 from moe_train.files import user_path
+from moe_train.tools.export.llama_cpp import find_converter
+from moe_train.tools.export.result import Exported
 
-if TYPE_CHECKING:
-    from moe_train.tools.export.folder import Exported
+FORMATS = "hf", "adapter", "gguf", "onnx"
 
 
 def export(
@@ -16,30 +17,54 @@ def export(
     out: str | os.PathLike[str],
     *,
     format: str = "hf",
-    dtype: str = "fp32",
+    dtype: str | None = None,
     shard_gb: float = 2.0,
     mlflow: bool = False,
-) -> "Exported":
+    llama_cpp: str | os.PathLike[str] | None = None,
+) -> Exported:
     """Write a run's model to a new or empty folder, as `moe-train export` does.
 
     Args:
         run: a run folder, or one of its checkpoints.
-        format: `hf` for transformers, or `onnx`.
-        dtype: `fp32`, `bf16` or `fp16`.
+        format: `hf` for transformers, `adapter` for peft, `gguf` for llama.cpp, or `onnx`.
+        dtype: `fp32`, `bf16` or `fp16`, for `hf` and `gguf`. By default the pretrained model's,
+            or else fp32.
         shard_gb: the size of a weights file, which is also about the memory that writing takes.
         mlflow: also log the model to the run in MLflow.
+        llama_cpp: for `gguf`, llama.cpp's source folder. By default `MOE_TRAIN_LLAMA_CPP`.
     """
     folder = user_path(out).resolve()
-    if format not in ("hf", "onnx"):
-        raise UserError(f"the format must be hf or onnx, not {format}")
-    if format == "onnx" and (dtype != "fp32" or mlflow):
-        raise UserError("an ONNX export is in fp32, and is not logged to MLflow")
-    if dtype not in ("fp32", "bf16", "fp16") or not 0 < shard_gb < math.inf:
-        raise UserError("the dtype must be fp32, bf16 or fp16, and the shard size above 0")
+    faults = {
+        f"the format must be one of {', '.join(FORMATS)}, not {format}": format not in FORMATS,
+        "the dtype must be fp32, bf16 or fp16, and the shard size above 0": (
+            dtype not in (None, "fp32", "bf16", "fp16") or not 0 < shard_gb < math.inf
+        ),
+        f"an {format} export is in fp32; drop --dtype": (
+            format in ("adapter", "onnx") and dtype not in (None, "fp32")
+        ),
+        "only an export in --format hf is logged to MLflow": mlflow and format != "hf",
+        "--llama-cpp goes with --format gguf": llama_cpp and format != "gguf",
+    }
+    if fault := first_that_holds(faults):
+        raise UserError(fault)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder; choose another, or remove it")
-    from moe_train.tools.export.folder import export_folder, export_onnx
+    converter = find_converter(llama_cpp) if format == "gguf" else None
+    from moe_train.checkpoint.catalog import open_trained
+    from moe_train.tools.export.folder import export_folder
+    from moe_train.tools.export.gguf_file import export_gguf
 
-    if format == "onnx":
-        return export_onnx(run, folder)
-    return export_folder(run, folder, dtype, round(shard_gb * 1e9), mlflow)
+    checkpoint = open_trained(run)
+    dtype = dtype or checkpoint.config().model.dtype or "fp32"
+    done: Exported
+    if converter:
+        done = export_gguf(checkpoint, folder, dtype, converter)
+    elif format == "adapter":
+        adapter = import_extra("moe_train.tools.export.adapter", "lora")
+        done = adapter.export_adapter(checkpoint, folder)
+    elif format == "onnx":
+        onnx_file = import_extra("moe_train.tools.export.onnx_file", "onnx")
+        done = onnx_file.export_onnx(checkpoint, folder)
+    else:
+        done = export_folder(checkpoint, folder, dtype, round(shard_gb * 1e9), mlflow)
+    return done

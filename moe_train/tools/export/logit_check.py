@@ -25,36 +25,42 @@ logger = logging.getLogger(__name__)
 _ROWS, _LENGTH = 16, 8
 # Of the logits' spread. In 16 bits, a factor that was folded into a weight rounds it differently.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_SHARE_OF_MEMORY = 0.4
+_SHARE_OF_MEMORY = 0.1
+
+
+def checkpoint_logits(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Computed in fp32, from weights rounded to `dtype`."""
+    ours, read = checkpoint.skeleton(), checkpoint.reader()
+    parameters = dict(ours.named_parameters()).keys()
+    return streamed_logits(ours, lambda n: read(n).to(dtype) if n in parameters else read(n))
 
 
 @torch.no_grad()
-def compare_logits(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> float:
-    """Both compute in fp32, from weights rounded to `dtype`. Returns the largest difference."""
-    ours, read = checkpoint.skeleton(), checkpoint.reader()
-    trusted, inputs = ours.is_custom_code(), _random_inputs(ours)
-    parameters = dict(ours.named_parameters()).keys()
-    expected = _streamed_logits(
-        ours, lambda n: read(n).to(dtype) if n in parameters else read(n), inputs
-    )
+def reloaded_logits(folder: Path, ours: PreTrainedModel) -> Tensor:
+    """In fp32, of a transformers folder that was exported from `ours`."""
     register_auto_classes()
+    trusted = ours.is_custom_code()
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if 4 * size_of(ours) < _SHARE_OF_MEMORY * memory:
-        reloaded, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            trust_remote_code=trusted,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-        if faults := {kind: sorted(keys) for kind, keys in report.items() if keys}:
-            raise TrainingError(f"transformers does not load the export whole: {faults}")
-        actual = reloaded(**inputs, use_cache=False).logits
-    else:
-        logger.info("the model is too large to load whole, so it is checked a block at a time")
+    if 4 * size_of(ours) >= _SHARE_OF_MEMORY * memory:
+        logger.info("the model is large, so it is checked a block at a time")
         files = Pretrained(str(folder), trusted=trusted)
         files.check()
-        actual = _streamed_logits(files.skeleton.eval(), files.tensor, inputs)
+        return streamed_logits(files.skeleton.eval(), files.tensor)
+    reloaded, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        trust_remote_code=trusted,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if faults := {kind: sorted(keys) for kind, keys in report.items() if keys}:
+        raise TrainingError(f"transformers does not load the export whole: {faults}")
+    logits: Tensor = reloaded(**_random_inputs(ours), use_cache=False).logits
+    return logits
+
+
+def compare_logits(actual: Tensor, expected: Tensor, dtype: torch.dtype = torch.float32) -> float:
+    """Of an export in `dtype`, and of its checkpoint. Returns the largest difference."""
     by_row = (actual - expected).abs().flatten(1).amax(1)
     # A near-tie in routing may flip, and spoil a row. A wrong weight spoils most.
     if not by_row.quantile(0.75) <= _TOLERANCES[dtype] * expected.std():
@@ -74,16 +80,20 @@ def _random_inputs(model: PreTrainedModel) -> dict[str, Tensor]:
     return {"input_ids": torch.randint(vocabulary, (_ROWS, _LENGTH), generator=generator)}
 
 
-def _streamed_logits(
-    model: PreTrainedModel, read: Callable[[str], Tensor], inputs: dict[str, Tensor]
+@torch.no_grad()
+def streamed_logits(
+    model: PreTrainedModel, read: Callable[[str], Tensor], own: dict[str, Tensor] | None = None
 ) -> Tensor:
-    """Of an empty model, whose blocks have their weights only while they run."""
+    """On random inputs, of an empty model whose blocks have their weights only while they run.
+
+    `own` has the tensors that are to be read, by name: by default, all of the model's.
+    """
     if needs_eager_experts(model):
         model.set_experts_implementation("eager")
-    names = {id(tensor): name for name, tensor in own_tensors(model).items()}
+    names = {id(tensor): name for name, tensor in (own or own_tensors(model)).items()}
 
     def fill(parameters: list[nn.Parameter], load: bool, *_: object) -> None:
-        for parameter in parameters:
+        for parameter in (parameter for parameter in parameters if id(parameter) in names):
             values = read(names[id(parameter)]).float() if load else parameter.to("meta")
             torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))
 
@@ -95,5 +105,5 @@ def _streamed_logits(
     for block in blocks_of(model):
         block.register_forward_pre_hook(partial(fill, list(block.parameters()), True))
         block.register_forward_hook(partial(fill, list(block.parameters()), False))
-    logits: Tensor = model(**inputs, use_cache=False).logits
+    logits: Tensor = model(**_random_inputs(model), use_cache=False).logits
     return logits

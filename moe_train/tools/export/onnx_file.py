@@ -16,13 +16,21 @@ from moe_train.errors import TrainingError, UserError, first_line
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.tools.export import onnx_graph
 from moe_train.tools.export.config_files import write_tokenizer
+from moe_train.tools.export.draft import drafted
+from moe_train.tools.export.result import Exported
 
 _TRACED, _CHECKED = (2, 5), [(1, 1), (3, 2), (16, 11)]
 _TOLERANCE = 1e-3
 
 
+def export_onnx(checkpoint: Checkpoint, out: Path) -> Exported:
+    with drafted(out) as draft:
+        difference = _write(checkpoint, draft)
+    return Exported(out, "model.onnx", None, difference, None, {})
+
+
 @torch.no_grad()
-def write_onnx(checkpoint: Checkpoint, folder: Path) -> float:
+def _write(checkpoint: Checkpoint, folder: Path) -> float:
     """Returns the largest difference from PyTorch, with a real in standard deviations."""
     if obstacle := onnx_graph.onnx_obstacle(checkpoint.skeleton()):
         raise UserError(f"the ONNX export cannot express {obstacle}")

@@ -1,0 +1,129 @@
+"""Writes a LoRA run as a folder that peft loads on the model that the run started from."""
+
+import copy
+from pathlib import Path
+
+import peft
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from moe_train.checkpoint.pretrained import Pretrained
+from moe_train.checkpoint.reader import Checkpoint
+from moe_train.errors import TrainingError, UserError, first_line, first_that_holds
+from moe_train.models.architectures import architecture_of
+from moe_train.models.builder import empty_model, own_tensors
+from moe_train.models.hf.layer import observe_layers
+from moe_train.tools.export.adapter_contents import Contents, adapter_contents
+from moe_train.tools.export.card import adapter_card
+from moe_train.tools.export.config_files import write_tokenizer
+from moe_train.tools.export.draft import drafted
+from moe_train.tools.export.logit_check import checkpoint_logits, compare_logits, streamed_logits
+from moe_train.tools.export.result import Exported
+
+_WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
+
+
+def export_adapter(checkpoint: Checkpoint, out: Path) -> Exported:
+    ours = checkpoint.skeleton()
+    base = _open_base(checkpoint, ours)
+    contents = adapter_contents(checkpoint, base)
+    with drafted(out) as draft:
+        save_file(_tensors(checkpoint, ours, contents), draft / _WEIGHTS, {"format": "pt"})
+        _peft_config(checkpoint, base, contents).save_pretrained(str(draft))
+        ours.generation_config.to_json_file(draft / "generation_config.json")
+        write_tokenizer(draft, checkpoint.tokenizer())
+        observe_layers(ours)  # so that its idle experts can be counted
+        card = adapter_card(checkpoint, draft.name, ours, base.revision)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+        difference = compare_logits(_peft_logits(base, draft), checkpoint_logits(checkpoint))
+    name = f"{base.name} at {base.revision}" if base.revision else base.name
+    return Exported(
+        out, "PeftModel", None, difference, None, {}, base=name, in_full=tuple(contents.in_full)
+    )
+
+
+def _open_base(checkpoint: Checkpoint, ours: PreTrainedModel) -> Pretrained:
+    config = checkpoint.config()
+    name = config.model.pretrained
+    obstacles = {
+        "was trained from scratch, so there is no published model to put an adapter on": not name,
+        f"was upcycled, so {name} lacks the experts that an adapter would go on": (
+            architecture_of(ours.config).is_ours
+        ),
+        "was trained without train.lora.rank, so it has no adapter": not config.train.lora.rank,
+    }
+    if obstacle := first_that_holds(obstacles):
+        raise UserError(f"this model {obstacle}; export all of it, with --format hf")
+    revision = config.model.commit or config.model.revision
+    try:
+        base = Pretrained(str(name), revision, trusted=ours.is_custom_code())
+        base.check()
+    except UserError as error:
+        raise UserError(
+            f"an adapter is checked on its base model, so restore that, or use --format hf: {error}"
+        ) from error
+    return base
+
+
+def _tensors(
+    checkpoint: Checkpoint, ours: PreTrainedModel, contents: Contents
+) -> dict[str, Tensor]:
+    tensors = {}
+    for wrapper in contents.adapters.values():
+        for side in ("lora_A", "lora_B"):
+            factor = checkpoint.unmerged(f"{wrapper}.{side}.default.weight")
+            tensors[f"{_PREFIX}{wrapper}.{side}.weight"] = factor
+    read, names = checkpoint.reader(), {id(t): name for name, t in own_tensors(ours).items()}
+    for path in contents.in_full:
+        for name, tensor in ours.get_submodule(path).state_dict(keep_vars=True).items():
+            tensors[f"{_PREFIX}{path}.{name}"] = read(names[id(tensor)])
+    return tensors
+
+
+def _peft_config(checkpoint: Checkpoint, base: Pretrained, contents: Contents) -> peft.LoraConfig:
+    """With whole names, since peft takes a short one for every module that it may have meant."""
+    model, lora = base.skeleton, checkpoint.config().train.lora
+    stacks = [name for name in contents.adapters if model.get_parameter(name).ndim == 3]
+    modules = [name.removesuffix(".weight") for name in contents.adapters if name not in stacks]
+    whole = [p for path in contents.in_full for p in model.get_submodule(path).parameters()]
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base.name,
+        revision=base.revision,
+        inference_mode=True,
+        r=lora.rank,
+        lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        target_modules=modules,
+        target_parameters=stacks or None,
+        fan_in_fan_out=any(isinstance(model.get_submodule(path), Conv1D) for path in modules),
+        modules_to_save=contents.in_full or None,
+        ensure_weight_tying=len(set(whole)) < len(whole),
+    )
+
+
+def _peft_logits(base: Pretrained, folder: Path) -> Tensor:
+    """Of the folder, as peft loads it on the base model's own files."""
+    model = empty_model(copy.deepcopy(base.config), trusted=base.trusted).eval()
+    # peft puts an adapter on its weight's device. Memory that is never written is never taken.
+    for parameter in model.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty(parameter.shape)))
+    own = own_tensors(model)
+    try:
+        adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise TrainingError(
+            f"peft does not load the adapter, so it was not kept; use --format hf: "
+            f"{first_line(error)}"
+        ) from error
+    with safe_open(folder / _WEIGHTS, "pt") as file:
+        wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        if unmatched := wanted.keys() ^ set(file.keys()):
+            raise TrainingError(
+                f"peft and the adapter disagree on {min(unmatched)}, so it was not kept; use "
+                "--format hf"
+            )
+    return streamed_logits(adapted.get_base_model(), base.tensor, own)

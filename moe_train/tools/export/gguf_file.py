@@ -1,0 +1,83 @@
+"""Writes model.gguf, by running llama.cpp's converter on a checked transformers folder."""
+
+import json
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from moe_train.checkpoint.reader import Checkpoint
+from moe_train.errors import UserError
+from moe_train.extras import import_extra
+from moe_train.tools.export.draft import drafted
+from moe_train.tools.export.folder import form_of, write_folder
+from moe_train.tools.export.result import Exported
+from moe_train.tools.export.runtimes import verdicts
+
+logger = logging.getLogger(__name__)
+
+_FILE = "model.gguf"
+_TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+_SHARD_BYTES = 500_000_000
+# The converter knows a tokenizer by a hash of its output, and has no option to name the way that
+# another splits text. GLM4-MoE's own special tokens are absent from such a tokenizer too.
+_AS_GPT2 = """
+import os, sys
+sys.argv.pop(0)
+sys.path[0] = os.path.dirname(sys.argv[0])
+import convert_hf_to_gguf as converter
+
+text = next(c for c in converter.ModelBase.__subclasses__() if c.__name__ == "TextModel")
+text.get_vocab_base_pre = lambda *_: "gpt-2"
+text._set_vocab_glm = text._set_vocab_gpt2
+converter.main()
+"""
+_REMEDIES = {
+    "is not supported": "Update llama.cpp if it has since added this family, or use --format hf",
+    "pre-tokenizer was not recognized": "Update llama.cpp, which must know this tokenizer",
+    "No module named": "Give the whole of llama.cpp's source folder, and install what it imports",
+}
+
+
+def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str, converter: Path) -> Exported:
+    import_extra("sentencepiece", "gguf")  # the converter imports it even for other tokenizers
+    form = form_of(checkpoint)
+    verdict = verdicts(form, own_tokenizer=False)["llama.cpp"]
+    if verdict.startswith("no:"):
+        raise UserError(
+            f"llama.cpp cannot run this model: {verdict.removeprefix('no: ')}. Use --format hf; "
+            "docs/export.md says what to train for llama.cpp"
+        )
+    with drafted(out) as draft:
+        (merged := draft.with_name(f"{draft.name}-merged")).mkdir()
+        done = write_folder(checkpoint, form, merged, dtype, _SHARD_BYTES)
+        patch = ["-c", _AS_GPT2] if _splits_as_gpt2(checkpoint.tokenizer()) else []
+        options = "--outfile", draft / _FILE, "--outtype", _TYPES[dtype], f"--model-name={out.name}"
+        logger.info("converting with %s", converter)
+        _run([sys.executable, *patch, converter, merged, *options])
+    return done._replace(dir=out, architecture=_FILE, runtimes={"llama.cpp": verdict})
+
+
+def _splits_as_gpt2(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """As `bpe` does, and `bytes`, where no merge could cross a split."""
+    if not tokenizer.is_fast:
+        return False
+    rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    split = rules["pre_tokenizer"] or {}
+    if rules["normalizer"] or split.get("type") != "ByteLevel" or split["add_prefix_space"]:
+        return False
+    return bool(split["use_regex"]) or not rules["model"].get("merges")
+
+
+def _run(command: list[str | Path]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        lines = done.stderr.strip().splitlines()
+        cause = lines[-1] if lines and done.returncode > 0 else f"status {done.returncode}"
+        remedy = next(
+            (fix for sign, fix in _REMEDIES.items() if sign in cause),
+            "To see all of its output, run it yourself on an export in --format hf",
+        )
+        raise UserError(f"llama.cpp's converter failed, so nothing was kept ({cause}). {remedy}")

@@ -1,0 +1,25 @@
+"""Finds llama.cpp's converter, which its makers publish only with its source."""
+
+import os
+import shutil
+from pathlib import Path
+
+from moe_train.errors import UserError
+from moe_train.files import user_path
+
+_SCRIPT, _VARIABLE = "convert_hf_to_gguf.py", "MOE_TRAIN_LLAMA_CPP"
+_FIX = (
+    "Run `git clone --depth 1 https://github.com/ggml-org/llama.cpp`, which needs no building, "
+    f"and give that folder with --llama-cpp or {_VARIABLE}"
+)
+
+
+def find_converter(source: str | os.PathLike[str] | None) -> Path:
+    """In the given source folder, or else the environment's, or else on the PATH."""
+    if folder := source or os.environ.get(_VARIABLE):
+        if not (script := user_path(folder) / _SCRIPT).is_file():
+            raise UserError(f"{folder} has no {_SCRIPT}. {_FIX}")
+        return script.resolve()
+    if found := shutil.which(_SCRIPT):
+        return Path(found).resolve()
+    raise UserError(f"a GGUF export needs llama.cpp's {_SCRIPT}. {_FIX}")

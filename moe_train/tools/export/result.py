@@ -1,0 +1,28 @@
+"""What an export reports."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Rounding(NamedTuple):
+    """What 16 bits cost, against the checkpoint's weights in fp32."""
+
+    logit_error: float  # the root mean square, on random tokens
+    logit_spread: float  # those logits' standard deviation, for scale
+    # None without LoRA. The first is the length of the exported change along LoRA's, and the
+    # second that of their difference, both as shares of the length of LoRA's.
+    lora_kept: float | None
+    lora_error: float | None
+
+
+class Exported(NamedTuple):
+    dir: Path
+    architecture: str  # the class that loads it, or the file
+    needs_import: str | None  # of `moe_train.auto`, and why
+    difference: float  # the largest between the reloaded logits and the checkpoint's
+    mlflow_uri: str | None
+    runtimes: dict[str, str]  # whether each computes the same logits: "yes", or "no" and why
+    dtype: str = "fp32"
+    rounding: Rounding | None = None  # None in fp32
+    base: str | None = None  # the model that an adapter goes on
+    in_full: tuple[str, ...] = ()  # the modules that an adapter replaces whole
