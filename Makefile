@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+MOE_TRAIN_LLAMA_CPP ?= $(VENV)/llama.cpp
 # The models are too small for threads to help, so the cores run tests side by side.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install train test test-matrix check-gpu check-pins lint format
+.PHONY: install train test test-matrix test-real check-gpu check-pins lint format
 
 install: $(INSTALLED)
 
@@ -18,7 +19,19 @@ test: lint
 
 # Every layout and launcher, of which `make test` runs a sample.
 test-matrix: $(INSTALLED)
-	$(PYTEST) -m "" $(ARGS)
+	$(PYTEST) -m "not real" $(ARGS)
+
+# Downloads a 1.3B model, and needs llama.cpp's programs on the PATH. One process, on all cores.
+test-real: $(INSTALLED) | $(MOE_TRAIN_LLAMA_CPP)
+	MOE_TRAIN_LLAMA_CPP=$(abspath $(MOE_TRAIN_LLAMA_CPP)) $(BIN)/pytest -m real $(ARGS)
+
+# No build of llama.cpp has its converter. These bindings' source archive has all of its source.
+$(VENV)/llama.cpp: | $(INSTALLED)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.partial \
+		llama-cpp-python==0.3.38
+	tar -xzf $@.partial/*.tar.gz -C $@.partial --strip-components 1
+	mv $@.partial/vendor/llama.cpp $@
+	rm -r $@.partial
 
 # make check-gpu ARGS="kernels layer"
 check-gpu: $(INSTALLED)

@@ -120,7 +120,7 @@ for folder in sys.argv[2:]:
     except Exception as error:
         print(json.dumps(type(error).__name__))
 """
-# With the change that docs/export.md gives for a tokenizer which the converter does not know.
+# With the change that `--format gguf` makes for a tokenizer which the converter does not know.
 CONVERTING = """
 import sys
 import convert_hf_to_gguf as converter

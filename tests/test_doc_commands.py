@@ -15,7 +15,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import REPOSITORY, status_of
 
 # These have placeholders. Other launchers are in cli/test_launchers.py.
-SYNOPSIS = re.compile(r"\bRUN\b|\[PRESET|\[layer")
+SYNOPSIS = re.compile(r"\b(RUN|MODEL)\b|\[PRESET|\[layer")
 LAUNCHED = "torchrun --nproc-per-node 2 launch/train.py"
 
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 import transformers
 import yaml
 from safetensors.torch import load_file
+from torch.nn.utils import parameters_to_vector
 
 import moe_train
 from moe_train.cli import main
@@ -99,6 +101,34 @@ def test_bf16_keeps_the_routers_state_in_fp32(quick):
     for name, tensor in load_file("out/model.safetensors").items():
         assert tensor.dtype == (torch.float32 if "correction_bias" in name else torch.bfloat16)
     assert not list(Path("out").glob(".*"))
+
+
+def test_a_merged_export_keeps_its_sources_dtype_and_says_what_rounding_cost(tuning, capsys):
+    shutil.copytree(saved("granitemoe"), "base", ignore=shutil.ignore_patterns("model*"))
+    stock(saved("granitemoe")).bfloat16().save_pretrained("base")
+    settings = "model.pretrained=base", "train.lora.rank=2", "optim.lr=1e-4", "train.steps=2"
+    run = moe_train.train(None, *tuning, *settings, "train.precision=fp32").dir
+    cost = moe_train.export(run, "rounded").rounding
+    assert moe_train.export(run, "exact", dtype="fp32").rounding is None
+    models = [stock(folder) for folder in ("base", "rounded", "exact")]
+    assert [model.dtype for model in models] == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+    base, rounded, exact = (parameters_to_vector(m.float().parameters()).detach() for m in models)
+    change, exported = exact - base, rounded - base
+    assert 0.01 < cost.lora_kept < 0.9  # such a small change is mostly lost
+    assert cost.lora_kept == pytest.approx(float(exported @ change / (change @ change)), rel=1e-3)
+    assert cost.lora_error == pytest.approx(
+        float((rounded - exact).norm() / change.norm()), rel=1e-3
+    )
+    rounded, exact = (m(**checking._random_inputs(m)).logits.detach() for m in models[1:])
+    error = (rounded - exact).square().mean().sqrt()
+    assert cost.logit_error == pytest.approx(float(error), rel=0.01)
+    assert main(["export", str(run), "printed"]) == 0
+    assert f"{cost.lora_kept:.1%} survives" in capsys.readouterr().out
+
+
+def test_a_model_from_scratch_exports_in_fp32(finished_run):
+    assert stock(moe_train.export(finished_run.dir, "out").dir).dtype == torch.float32
 
 
 @pytest.mark.parametrize("memory", [0.4, 0], ids=["whole", "by block"])

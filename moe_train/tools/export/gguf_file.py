@@ -1,20 +1,18 @@
 """Writes model.gguf, by running llama.cpp's converter on a checked transformers folder."""
 
-import json
 import logging
 import subprocess
 import sys
 from pathlib import Path
-
-from transformers import PreTrainedTokenizerBase
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.tools.export.draft import drafted
 from moe_train.tools.export.folder import form_of, write_folder
+from moe_train.tools.export.gguf_tokenizer import add_sentencepiece, splits_as_gpt2
 from moe_train.tools.export.result import Exported
-from moe_train.tools.export.runtimes import verdicts
+from moe_train.tools.export.runtimes import UNKNOWN_TOKENIZER, verdicts
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +42,7 @@ _REMEDIES = {
 def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str, converter: Path) -> Exported:
     import_extra("sentencepiece", "gguf")  # the converter imports it even for other tokenizers
     form = form_of(checkpoint)
-    verdict = verdicts(form, own_tokenizer=False)["llama.cpp"]
+    verdict = verdicts(form, own_tokenizer=False)["llama.cpp"].removesuffix(UNKNOWN_TOKENIZER)
     if verdict.startswith("no:"):
         raise UserError(
             f"llama.cpp cannot run this model: {verdict.removeprefix('no: ')}. Use --format hf; "
@@ -53,22 +51,12 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str, converter: Path) 
     with drafted(out) as draft:
         (merged := draft.with_name(f"{draft.name}-merged")).mkdir()
         done = write_folder(checkpoint, form, merged, dtype, _SHARD_BYTES)
-        patch = ["-c", _AS_GPT2] if _splits_as_gpt2(checkpoint.tokenizer()) else []
+        add_sentencepiece(merged, tokenizer := checkpoint.tokenizer(), checkpoint.config())
+        patch = ["-c", _AS_GPT2] if splits_as_gpt2(tokenizer) else []
         options = "--outfile", draft / _FILE, "--outtype", _TYPES[dtype], f"--model-name={out.name}"
         logger.info("converting with %s", converter)
         _run([sys.executable, *patch, converter, merged, *options])
     return done._replace(dir=out, architecture=_FILE, runtimes={"llama.cpp": verdict})
-
-
-def _splits_as_gpt2(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """As `bpe` does, and `bytes`, where no merge could cross a split."""
-    if not tokenizer.is_fast:
-        return False
-    rules = json.loads(tokenizer.backend_tokenizer.to_str())
-    split = rules["pre_tokenizer"] or {}
-    if rules["normalizer"] or split.get("type") != "ByteLevel" or split["add_prefix_space"]:
-        return False
-    return bool(split["use_regex"]) or not rules["model"].get("merges")
 
 
 def _run(command: list[str | Path]) -> None:

@@ -16,6 +16,7 @@ _CHECKED = {
     "vLLM": _OUR_FORMS,
     "llama.cpp": _OUR_FORMS | _FINE_TUNED,
 }
+UNKNOWN_TOKENIZER = ", but its converter may not know the tokenizer: see docs/export.md"
 _WIDE_HEADS = "it needs this family's heads to add up to the hidden size"
 _OUTPUT_BIAS = "it has no bias on this family's attention output"
 
@@ -37,7 +38,7 @@ def verdicts(form: Form, own_tokenizer: bool) -> dict[str, str]:
     if found["vLLM"] == "yes":
         found["vLLM"] += ", going by its source"
     if found["llama.cpp"] == "yes" and (own_tokenizer or config.model_type == "glm4_moe"):
-        found["llama.cpp"] += ", but its converter may not know the tokenizer: see docs/export.md"
+        found["llama.cpp"] += UNKNOWN_TOKENIZER
     return found
 
 
