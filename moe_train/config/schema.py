@@ -44,7 +44,8 @@ class RunConfig(Section):
 
 class EvalConfig(Section):
     every: Count = 100
-    """Steps between validations. One always runs at the end; with 0 it is the only one."""
+    """Steps between validations; 0 is none. One always runs at the end, and for a fine-tune also \
+at step 0."""
     patience: Size | None = None
     """Stop after this many consecutive validations without an improvement. Default: never."""
     min_delta: NonNegative = 0.0
@@ -107,6 +108,11 @@ class Config(Section):
     alarms: Free[AlarmsConfig] = Field(default_factory=AlarmsConfig)
     recovery: Free[RecoveryConfig] = Field(default_factory=RecoveryConfig)
     dynamics: Free[DynamicsConfig] = Field(default_factory=DynamicsConfig)
+
+    @property
+    def is_fine_tune(self) -> bool:
+        """Whether the run starts from trained weights."""
+        return bool(self.model.pretrained or self.run.init_from)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:

@@ -1,46 +1,44 @@
 """Raises an alarm when a symptom has lasted, and clears it when the symptom has stayed away."""
 
+import logging
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from moe_train.config.diagnostics import AlarmsConfig
 from moe_train.config.routing import MoEConfig, PathsConfig
+from moe_train.diagnostics.baseline import Baseline
 from moe_train.diagnostics.metrics import even_share, expert_loads, pools_of
+from moe_train.diagnostics.remedies import Routers, remedy
 from moe_train.diagnostics.symptoms import Symptom, gradient_symptoms, numbered, routing_symptoms
 from moe_train.objectives.objective import Objective
 from moe_train.objectives.roles import Curriculum, Likelihood, Symptoms
 from moe_train.records import RoutingStats, StepResult
 from moe_train.tracking.status import Alarm
 
-_BALANCE = "Raise balance.load, set balance.bias_rate=0.001, or"
-_ROUTER_RATE = "the router's rate with optim.lr_scale"
-_ROLL_BACK = "or set recovery.max_rollbacks"
-# By kind: for how many steps in a row the symptom must last, and the remedy.
-_RULES = {
-    "collapse": (30, f"{_BALANCE} lower {_ROUTER_RATE}"),
-    "dead_experts": (1, f"{_BALANCE} use fewer experts"),
-    "undecided": (200, f"Lower balance.load, entropy and importance, or raise {_ROUTER_RATE}"),
-    "router_logits": (20, "Raise balance.z, or lower optim.lr"),
-    "dropped": (50, "Raise model.moe.capacity_factor or balance.load"),
-    "no_gradient": (
-        20,
-        "Check that tokens reach it and that the rows have labels, or put it in train.freeze",
-    ),
-    "loss_spike": (
-        1,
-        f"See the step's rows with `moe-train data --step`, lower optim.lr, {_ROLL_BACK}",
-    ),
-    "diverged": (10, "Lower optim.lr, or lengthen optim.warmup_steps"),
-    "gate_collapse": (30, "Change model.connections.sparsity: more of it closes more gates"),
-    "not_finite": (3, f"Lower optim.lr, try train.precision=fp32, {_ROLL_BACK}"),
+logger = logging.getLogger(__name__)
+
+# By kind: for how many steps in a row the symptom must last.
+_PATIENCE = {
+    "collapse": 30,
+    "dead_experts": 1,
+    "undecided": 200,
+    "router_logits": 20,
+    "dropped": 50,
+    "no_gradient": 20,
+    "loss_spike": 1,
+    "diverged": 10,
+    "gate_collapse": 30,
+    "not_finite": 3,
 }
+_FROM_SCRATCH = Routers()
 _CLEARED_AFTER = 20
 _MOST_ALARMS = 500
-# Dead: under this part of an even share, for this many steps, in which that share is many tokens.
+# Dead: under this part of its due, for this many steps, in which its due is many tokens.
 _STARVED, _DEAD_STEPS, _DEAD_TOKENS = 0.02, 200, 1000
 _LOSS_MEMORY, _LEAST_SPIKE = 50, 0.15  # steps; a share of the mean
 _SETTLING_STEPS = 10  # before the running mean is worth comparing with
@@ -55,9 +53,11 @@ class Watch:
         layers: Sequence[MoEConfig],
         paths: PathsConfig,
         objective: Objective | None = None,
+        routers: Routers = _FROM_SCRATCH,
     ) -> None:
         self._settings, self._layers, self._paths = settings, layers, paths
-        self._objective = objective
+        self._objective, self._routers = objective, routers
+        self.baseline = Baseline() if routers.pretrained else None
         self._steady_from = objective.steady_from if isinstance(objective, Curriculum) else 0
         self._lowest = sys.float_info.max  # it falls with the running mean
         if objective and isinstance(objective, Likelihood):  # the loss of guessing
@@ -71,6 +71,8 @@ class Watch:
     def observe(self, step: int, result: StepResult, has_loss: bool = True) -> Iterator[Alarm]:
         """The alarms that this step raises or clears."""
         self.spike = self._find_spike(result) if has_loss else None
+        if self.baseline and not self.baseline.is_complete and result.applied and result.routing:
+            self.baseline.add(result.routing, result.tokens)
         symptoms = self._symptoms(step, result, has_loss)
         found = {s[:3]: s for s in symptoms if s.kind not in self._settings.ignore}
         active = {(a.kind, a.layer, a.part): a for a in self.alarms if a.cleared_step is None}
@@ -78,14 +80,14 @@ class Watch:
             first, last = self._since.get(key, (step, step))
             # One good step does not end a streak, so that a symptom cannot hide by flickering.
             self._since[key] = first, _ = (first if step - last <= 2 else step), step
-            patience, remedy = _RULES[symptom.kind]
-            is_due = key not in active and step - first + 1 >= patience
+            is_due = key not in active and step - first + 1 >= _PATIENCE[symptom.kind]
             if is_due and len(self.alarms) < _MOST_ALARMS:
                 if symptom.kind == "dead_experts" and result.routing:
                     starved = self._starved[0, result.routing.layers.index(symptom.layer)]
                     first = step + 1 - int(starved.max())
                 steps = {"first_step": first, "raised_step": step}
-                self.alarms.append(Alarm(**symptom._asdict(), **steps, remedy=remedy))
+                advice = remedy(symptom.kind, self._routers)
+                self.alarms.append(Alarm(**symptom._asdict(), **steps, remedy=advice))
                 yield self.alarms[-1]
         for key, (_, last) in list(self._since.items()):
             if step - last >= _CLEARED_AFTER:
@@ -98,6 +100,12 @@ class Watch:
     def active(self) -> int:
         return sum(alarm.cleared_step is None for alarm in self.alarms)
 
+    def metrics(self, result: StepResult) -> dict[str, float]:
+        """Of the step that it has just observed."""
+        stats = result.routing
+        drift = self.baseline.drift_metrics(stats) if self.baseline and stats else {}
+        return drift | {"alarms/active": self.active}
+
     def state(self) -> dict[str, Any]:
         return {
             "alarms": [alarm.model_dump() for alarm in self.alarms],
@@ -105,6 +113,7 @@ class Watch:
             "starved": self._starved.tolist(),
             "loss": self._loss,
             "lowest": self._lowest,
+            "baseline": self.baseline and self.baseline.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -112,6 +121,16 @@ class Watch:
         self._since = {tuple(key): tuple(steps) for key, steps in state["since"]}
         self._starved, self._loss = torch.tensor(state["starved"]), dict(state["loss"])
         self._lowest = state["lowest"]
+        self.restore_baseline(state.get("baseline"))
+
+    def restore_baseline(self, state: dict[str, Any] | None) -> None:
+        """Without one it takes none, since a new one would excuse any collapse so far."""
+        self.baseline = Baseline(state) if state else None
+        if self._routers.pretrained and not state:
+            logger.info(
+                "the checkpoint does not record how the routers began, so their alarms compare "
+                "with even routing, and no drift is logged"
+            )
 
     def _symptoms(self, step: int, result: StepResult, has_loss: bool) -> Iterator[Symptom]:
         if self.spike:
@@ -130,7 +149,7 @@ class Watch:
             found = self._objective.symptoms(result.figures)
             yield from (Symptom(kind, None, None, finding) for kind, finding in found.items())
         if result.routing:
-            yield from routing_symptoms(result.routing, self._layers)
+            yield from routing_symptoms(result.routing, self._layers, self.baseline)
             yield from self._dead_experts(result.routing)
 
     def _find_spike(self, result: StepResult) -> str | None:
@@ -149,13 +168,24 @@ class Watch:
     def _dead_experts(self, stats: RoutingStats) -> Iterator[Symptom]:
         due = torch.cat([even_share(own).expand_as(own.counts) for own in pools_of(stats)], 1)
         due = due.float() * (torch.arange(due.shape[1]) < stats.experts[:, None])
+        usual = self._usual_loads(stats).clamp_max(1)
+        due, starved = due * usual, expert_loads(stats) < _STARVED * usual
         before = self._starved if self._starved.numel() else torch.zeros(2, *due.shape)
-        self._starved = (before + torch.stack([due > 0, due])) * (expert_loads(stats) < _STARVED)
+        self._starved = (before + torch.stack([due > 0, due])) * starved
         dead = (self._starved[0] >= _DEAD_STEPS) & (self._starved[1] >= _DEAD_TOKENS)
         for place in dead.any(1).nonzero()[:, 0].tolist():
             who = numbered("expert", dead[place].nonzero()[:, 0].tolist())
             finding = f"{who} took under {_STARVED:.0%} of an even share of the tokens"
             yield Symptom("dead_experts", stats.layers[place], None, finding)
+
+    def _usual_loads(self, stats: RoutingStats) -> Tensor:
+        """[M, E] as in the baseline, or else 1, which is even."""
+        if self.baseline is None:
+            return torch.ones(stats.counts.shape)
+        pairs = zip(pools_of(stats), self.baseline.counts(), strict=True)
+        starts = [own._replace(counts=counts, groups={}) for own, counts in pairs]
+        loads = torch.cat(list(map(expert_loads, starts)), 1).float()
+        return loads.where(loads.any(1, keepdim=True), 1)  # a layer that no token reached
 
 
 def news_of(alarm: Alarm) -> str:

@@ -17,11 +17,13 @@ from moe_train.diagnostics.alarms import Watch, news_of
 from moe_train.diagnostics.inspection import Inspection, diagnostic_lines, inspect
 from moe_train.diagnostics.metrics import step_metrics
 from moe_train.diagnostics.observer import Observer
+from moe_train.diagnostics.remedies import Routers
 from moe_train.engines.engine import Engine
 from moe_train.engines.factory import as_engine
 from moe_train.files import user_path
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.moe.auxiliary import CUT_OFF
+from moe_train.models.moe.drop_in import MoE
 from moe_train.records import StepResult
 from moe_train.tracking.console import Console, step_figures
 from moe_train.tracking.metrics_log import MetricsLog
@@ -31,10 +33,13 @@ from moe_train.tracking.status import Alarm
 class Reporter:
     """Turns each step's result into print-outs, alarms and named metrics."""
 
-    def __init__(self, engine: Engine, config: Config, console: bool) -> None:
+    def __init__(
+        self, engine: Engine, config: Config, console: bool, pretrained: bool | None
+    ) -> None:
         layers = engine.anatomy.layers
         paths = next((x.path_router.paths for x in layers if x.path_router), PathsConfig())
-        self.watch = Watch(config.alarms, [layer.config for layer in layers], paths)
+        routers = Routers.of(engine, _was_loaded(engine) if pretrained is None else pretrained)
+        self.watch = Watch(config.alarms, [x.config for x in layers], paths, routers=routers)
         self.console = Console(quiet=not (console and engine.ranks.is_first))
 
     def report(
@@ -50,7 +55,13 @@ class Reporter:
             "train/lr": math.isnan(result.lr),
         }
         metrics = {k: v for k, v in step_metrics(result).items() if not unknown.get(k)}
-        return metrics | {"alarms/active": self.watch.active}
+        return metrics | self.watch.metrics(result)
+
+
+def _was_loaded(engine: Engine) -> bool:
+    """Whether the routers came with a model that has a hub id or a folder."""
+    named = any(isinstance(m, PreTrainedModel) and m.name_or_path for m in engine.model.modules())
+    return named and not any(isinstance(layer, MoE) for layer in engine.anatomy.layers)
 
 
 class Monitor:
@@ -64,6 +75,8 @@ class Monitor:
         file: a JSON Lines file to append the metrics to.
         mlflow: log the metrics and the alarms to MLflow's active run.
         balance, alarms: the config's sections of those names, or some of their keys.
+        pretrained: judge the routers against how they began, and log their drift. By default,
+            if they came from `from_pretrained`.
     """
 
     def __init__(
@@ -77,6 +90,7 @@ class Monitor:
         mlflow: bool = False,
         balance: Mapping[str, Any] | None = None,
         alarms: Mapping[str, Any] | None = None,
+        pretrained: bool | None = None,
     ) -> None:
         sections = {"balance": dict(balance or {}), "alarms": dict(alarms or {})}
         config = validate({"log": {"every": every, "diag_steps": diag_steps}, **sections})
@@ -87,7 +101,7 @@ class Monitor:
         observe_layers(model)
         engine = as_engine(model, torch.optim.SGD(model.parameters()))  # nothing steps that
         self._log = config.log
-        self._reporter = Reporter(engine, config, console)
+        self._reporter = Reporter(engine, config, console, pretrained)
         self._file = MetricsLog(user_path(file)) if file and engine.ranks.is_first else None
         self._mlflow = None
         if mlflow and engine.ranks.is_first:

@@ -5,15 +5,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from moe_train.config.routing import PASSES, MoEConfig, PathsConfig
 from moe_train.config.seams import ROUTERS
+from moe_train.diagnostics.baseline import Baseline, Pool, pools_in
 from moe_train.records import RoutingStats, StepResult
 
-# How far from even, K / E, towards 1: the K busiest's share of the choices, or one's of the tokens.
+# Thresholds are set from a reference: even routing or, for a trained router, its baseline if that
+# lies further out.
+# How far from there towards 1: the K busiest's share of the choices, or one's of the tokens.
 _COLLAPSED, _ALWAYS_CHOSEN = 0.7, 0.9
-_UNDECIDED_NATS = 0.005  # below ln E
+_LEAST_RISE = 0.1  # of the way from even to 1, or a share that began near 1 would count on noise
+_UNDECIDED_NATS = 0.005  # below ln E, or half as far below as the baseline if that is less
 _LOGIT_SIZE = 10.0  # beyond ln E, which is where the z-loss alone would put them
 _DROPPED = 0.25
 
@@ -25,45 +27,57 @@ class Symptom(NamedTuple):
     finding: str
 
 
-def routing_symptoms(stats: RoutingStats, layers: Sequence[MoEConfig]) -> Iterator[Symptom]:
-    for group, (name, own) in enumerate((stats.groups or {"": stats}).items()):
-        columns = map(Tensor.tolist, (own.counts, own.entropy, own.logit_size, own.dropped))
-        for block, moe, *row in zip(stats.layers, layers, *columns, strict=True):
-            for kind, finding in _pool_symptoms(moe.pools()[group], *row):
+def routing_symptoms(
+    stats: RoutingStats, layers: Sequence[MoEConfig], baseline: Baseline | None = None
+) -> Iterator[Symptom]:
+    for group, (name, own) in enumerate(zip(stats.groups or [""], pools_in(stats), strict=True)):
+        for place, (block, moe, now) in enumerate(zip(stats.layers, layers, own, strict=True)):
+            start = baseline.pools[group][place] if baseline else None
+            for kind, finding in _pool_symptoms(moe.pools()[group], now, start):
                 yield Symptom(kind, block, name or None, finding)
 
 
-def _pool_symptoms(
-    pool: MoEConfig, counts: list[int], entropy: float, size: float, dropped: float
-) -> Iterator[tuple[str, str]]:
-    experts = pool.experts
-    if not any(counts):
+def _pool_symptoms(config: MoEConfig, now: Pool, start: Pool | None) -> Iterator[tuple[str, str]]:
+    experts, most = config.experts, math.log(config.experts)
+    if not any(now.counts):
         return
-    if finding := _collapse(counts[:experts], pool.top_k):
+    if start is None or not any(start.counts):
+        start = Pool([0] * experts, entropy=-math.inf, logit_size=0, dropped=0)
+    if finding := _collapse(now.counts[:experts], start.counts, config.top_k):
         yield "collapse", finding
-    if dropped > _DROPPED:
-        yield "dropped", f"{dropped:.0%} of the router's choices were over capacity"
-    if experts == 1 or not ROUTERS.load(pool.router).learns:
+    if now.dropped > start.dropped + _DROPPED * (1 - start.dropped):
+        yield "dropped", f"{now.dropped:.0%} of the router's choices were over capacity"
+    if experts == 1 or not ROUTERS.load(config.router).learns:
         return
-    if math.log(experts) - entropy < _UNDECIDED_NATS:
+    if most - now.entropy < min(_UNDECIDED_NATS, (most - start.entropy) / 2):
         yield "undecided", f"the router gives all {experts} experts nearly the same probability"
-    if size > _LOGIT_SIZE + math.log(experts):
-        yield "router_logits", f"the router's logits have a typical size of {size:.3g}"
+    if now.logit_size > _LOGIT_SIZE + max(most, start.logit_size):
+        yield "router_logits", f"the router's logits have a typical size of {now.logit_size:.3g}"
 
 
-def _collapse(counts: list[int], top_k: int) -> str | None:
-    even, total = top_k / len(counts), sum(counts)
-    busiest = heapq.nlargest(top_k, range(len(counts)), key=counts.__getitem__)
-    together, alone = sum(counts[n] for n in busiest) / total, top_k * counts[busiest[0]] / total
+def _collapse(counts: list[int], start: list[int], top_k: int) -> str | None:
+    """`start` is all zeros without a baseline."""
+    even, total, first_total = top_k / len(counts), sum(counts), max(1, sum(start))
     if even == 1:
         return None
-    if together > even + _COLLAPSED * (1 - even):
+
+    def is_beyond(share: float, at_first: float, way: float) -> bool:
+        usual = max(even, at_first)
+        return share - usual > max(way * (1 - usual), _LEAST_RISE * (1 - even))
+
+    def since(at_first: float) -> str:
+        return f"; it was {at_first:.0%} at the start" if any(start) else ""
+
+    busiest = heapq.nlargest(top_k, range(len(counts)), key=counts.__getitem__)
+    together = sum(counts[n] for n in busiest) / total
+    if is_beyond(together, then := sum(start[n] for n in busiest) / first_total, _COLLAPSED):
         who = numbered("expert", sorted(busiest))
-        return f"{who} took {together:.0%} of the choices, where {even:.0%} is even"
-    if alone > even + _ALWAYS_CHOSEN * (1 - even):
-        return (
-            f"expert {busiest[0]} took nearly every token, {alone / even:.1f} times an even share"
-        )
+        return f"{who} took {together:.0%} of the choices, where {even:.0%} is even{since(then)}"
+    for expert in busiest:
+        alone, then = top_k * counts[expert] / total, top_k * start[expert] / first_total
+        if is_beyond(alone, then, _ALWAYS_CHOSEN):
+            times = f"{alone / even:.1f} times an even share"
+            return f"expert {expert} took nearly every token, {times}{since(then)}"
     return None
 
 

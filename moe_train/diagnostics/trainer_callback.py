@@ -25,6 +25,8 @@ from moe_train.tracking.status import Alarm
 
 logger = logging.getLogger(__name__)
 
+_BASELINE = "moe_train.baseline"  # its key in the Trainer's state, which a checkpoint holds
+
 
 class RoutingCallback(TrainerCallback):
     """Adds routing metrics to the Trainer's logs, raises alarms, and moves the routers' state.
@@ -35,6 +37,8 @@ class RoutingCallback(TrainerCallback):
         diag_steps: first steps that print `[diag]` lines.
         by_layer: also log each layer's metrics.
         alarms: the config's section of that name, or some of its keys.
+        pretrained: judge the routers against how they began, and log their drift. By default,
+            if they came from `from_pretrained`.
     """
 
     def __init__(
@@ -44,10 +48,11 @@ class RoutingCallback(TrainerCallback):
         diag_steps: int = 10,
         by_layer: bool = True,
         alarms: Mapping[str, Any] | None = None,
+        pretrained: bool | None = None,
     ) -> None:
         sections = {"balance": {"bias_rate": bias_rate or 0}, "alarms": dict(alarms or {})}
         self._config = validate({"log": {"diag_steps": diag_steps}, **sections})
-        self._bias_rate, self._by_layer = bias_rate, by_layer
+        self._bias_rate, self._by_layer, self._pretrained = bias_rate, by_layer, pretrained
         self._observer: Observer | None = None
         self._metrics: dict[str, float] = {}
         self._loss: float | None = None  # that the Trainer has logged, and no alarm has seen
@@ -76,7 +81,9 @@ class RoutingCallback(TrainerCallback):
         if self._bias_rate is not None:
             balance.bias_rate = self._bias_rate
         self._observer = Observer(engine, balance)
-        self._reporter = Reporter(engine, self._config, console=True)
+        self._reporter = Reporter(engine, self._config, True, self._pretrained)
+        if state.global_step:
+            self._reporter.watch.restore_baseline(state.stateful_callbacks.get(_BASELINE))
         self.alarms = self._reporter.watch.alarms
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -97,6 +104,8 @@ class RoutingCallback(TrainerCallback):
             step, self.result, self._observer.inspection, has_loss
         )
         self._metrics.pop("train/loss", None)
+        if baseline := self._reporter.watch.baseline:
+            state.stateful_callbacks[_BASELINE] = baseline.state()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
         if "loss" not in logs or self.result is None:

@@ -12,6 +12,7 @@ from moe_train.models.moe.routed_layer import moe_layers, routing_context
 from moe_train.objectives.objective import Objective, Tallies, mean_loss, outcome_of
 from moe_train.objectives.roles import Assessment
 from moe_train.records import NOTHING, Batch
+from moe_train.routing.balance import expert_counts
 from moe_train.routing.context import PATHS
 
 
@@ -23,6 +24,7 @@ class Score(NamedTuple):
     tokens: Tensor
     experts: Tensor  # used by the tokens
     path_cost: Tensor
+    counts: Tensor  # [M, E] tokens that each expert took
     tallies: Tallies = NOTHING
 
     @property
@@ -42,17 +44,19 @@ def score(objective: Objective, model: PreTrainedModel, batch: Batch) -> Score:
     layers = moe_layers(model)
     with routing_context(layers, batch) as contexts:
         loss, tallies, _ = outcome_of(objective, model, batch)
-    experts, cost = loss.new_zeros(2, dtype=torch.float64)
-    for layer, context in zip(layers, contexts, strict=True):
+    cost = loss.new_zeros((), dtype=torch.float64)
+    most = max((layer.config.experts for layer in layers), default=0)
+    counts = cost.new_zeros(len(layers), most)
+    for layer, context, own in zip(layers, contexts, counts, strict=True):
         for (group, _), (_, record, taken) in context.decisions.items():
             if group == PATHS and layer.path_router:
                 cost = cost + cost.new_tensor([*layer.path_router.costs, 0])[taken].sum()
             else:
-                experts = experts + (taken < record.logits.shape[1]).sum()
+                first, size = sum(x.experts for x in layer.routers[:group]), record.logits.shape[1]
+                own[first : first + size] += expert_counts(taken.flatten(), size)
     count = max(1, len(layers))
-    return Score(
-        loss, objective.count(batch), batch.valid.sum(), experts / count, cost / count, tallies
-    )
+    terms, tokens = objective.count(batch), batch.valid.sum()
+    return Score(loss, terms, tokens, counts.sum() / count, cost / count, counts, tallies)
 
 
 def assessed(objective: Objective, model: PreTrainedModel, packed: Batch) -> Score:

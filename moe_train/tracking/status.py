@@ -49,6 +49,7 @@ class Status(BaseModel):
     outcome: Outcome | None = None  # None if running or killed
     reason: str | None = None
     alarms: list[Alarm] = []
+    has_baseline: bool = False  # whether the routers are judged against how they began
     rollbacks: list[Rollback] = []
 
     def save(self, folder: RunFolder) -> None:

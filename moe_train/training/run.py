@@ -194,7 +194,7 @@ def _start(
         engine=engine,
         watchdog=watchdog,
         console=console,
-        metrics_log=forget_after(folder, step) if ranks.is_first else None,
+        metrics_log=forget_after(folder, step if checkpoint else None) if ranks.is_first else None,
         status=Status(steps=steps, flops_per_token=flops, rollbacks=rollbacks),
         probed=inputs.probed,
     )

@@ -17,8 +17,10 @@ from moe_train.checkpoint.writer import save_checkpoint
 from moe_train.data.packing import pack
 from moe_train.data.prefetch import prefetched
 from moe_train.diagnostics.alarms import Watch
+from moe_train.diagnostics.remedies import Routers
 from moe_train.errors import UserError
 from moe_train.files import flush_to_disk
+from moe_train.models.architectures import architecture_of
 from moe_train.objectives.objective import outcome_of
 from moe_train.objectives.roles import Likelihood
 from moe_train.records import Batch, StepResult
@@ -28,6 +30,7 @@ from moe_train.training.callbacks.benchmarks import Benchmarks
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.callbacks.checkpoints import Saving
 from moe_train.training.callbacks.diagnosis import Diagnosis, inspect_step
+from moe_train.training.callbacks.drift import RoutingDrift
 from moe_train.training.callbacks.dynamics import save_dynamics
 from moe_train.training.callbacks.evaluation import Evaluation
 from moe_train.training.callbacks.objective_check import ObjectiveCheck
@@ -52,7 +55,9 @@ class Trainer:
         self.loss_scale = LossScale()
         config, objective, ranks = session.config, session.objective, session.engine.ranks
         layers = [layer.config for layer in session.engine.anatomy.layers]
-        watch = Watch(config.alarms, layers, config.model.paths, objective)
+        routers = Routers.of(session.engine, _has_trained_routers(session))
+        watch = Watch(config.alarms, layers, config.model.paths, objective, routers)
+        self._drift = RoutingDrift(routers.pretrained)
         peak = peak_tokens_per_sec(config, ranks, session.status.flops_per_token)
         evaluation = Evaluation(self._validate, list(session.corpus.val))
         recover, probe = partial(plan_rollback, session), partial(save_dynamics, session)
@@ -63,6 +68,7 @@ class Trainer:
             "alarms": Alarms(watch, session.status, session.save_status, recover),
             "skips": SkipGuard(),
             **others,
+            "drift": self._drift,
             "evaluation": evaluation,
             "benchmarks": Benchmarks(tasks, ranks.device, session.batching.micro_batch_size),
             "profiling": Profiling(),
@@ -128,9 +134,12 @@ class Trainer:
         if session.signalled and not self.run.is_due(session.config.eval.every):
             return {}
         arguments = session.objective, session.corpus.val, session.batching, engine.ranks
-        metrics = validation_metrics(session.observe, engine.model, *arguments) | self._baselines
+        drift = partial(self._drift.measure, session.step)
+        metrics = validation_metrics(session.observe, engine.model, *arguments, drift)
+        metrics |= self._baselines
         session.log(metrics)
-        self._tell("on_evaluation", dict(metrics))
+        if session.step:  # a callback that stops or prunes on it would judge an untrained run
+            self._tell("on_evaluation", dict(metrics))
         return metrics
 
     @cached_property
@@ -180,3 +189,9 @@ class Trainer:
         for name, callback in self.callbacks.items():
             callback.restore(states[name])
         session.save_status()
+
+
+def _has_trained_routers(session: Session) -> bool:
+    """A pretrained model on our own backbone has been upcycled, and its routers are new."""
+    config, is_ours = session.config, architecture_of(session.engine.model.config).is_ours
+    return bool(config.run.init_from or (config.model.pretrained and not is_ours))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_train.config.batching import Batching
@@ -29,10 +30,12 @@ def validation_metrics(
     stores: Mapping[str, Store],
     batching: Batching,
     ranks: Ranks,
+    of_routing: Callable[[Tensor], dict[str, float]] = lambda _: {},
 ) -> dict[str, float]:
     """Over every token of every source and, if there are several, for each.
 
-    `observe` calls a function on a batch, as a forward pass without gradients.
+    `observe` calls a function on a batch, as a forward pass without gradients. `of_routing`
+    gives further metrics from the tokens that each expert took, [M, E].
     """
     seq_len, assess = objective.config.data.seq_len, partial(assessed, objective, model)
     totals: list[Score] = []
@@ -54,7 +57,7 @@ def validation_metrics(
             metrics[f"{prefix}/bits_per_byte"] = total.loss.item() / math.log(2) / text_bytes
         if objective.config.model.paths.enabled:
             metrics[f"{prefix}/path_cost"] = (total.path_cost / total.tokens).item()
-    metrics |= objective.metrics("val", overall.tallies, overall.terms)
+    metrics |= objective.metrics("val", overall.tallies, overall.terms) | of_routing(overall.counts)
     if isinstance(objective, Study):
         sample = pack(evenly_spaced(stores.values(), seq_len, _STUDIED_ROWS), seq_len)
         metrics |= observe(partial(objective.study, model), sample)

@@ -18,7 +18,7 @@ def test_each_way_supplies_the_logits_that_it_names():
         tokens = Tokens.of(batch.input_ids, batch.position_ids, batch.valid)
         logits = router((tokens.ids + 100.0 * tokens.positions)[:, None], tokens).logits
         seen.append(logits[tokens.valid, 0].tolist())
-        return Score(*torch.ones(5))
+        return Score(*torch.ones(6))
 
     fitting = as_batch({"input_ids": torch.tensor([[1, 2, 3, 4, 5], [2, 1, 3, 8, 6]])})
     mask = torch.tensor([[1, 1, 1, 1, 0]])

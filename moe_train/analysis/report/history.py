@@ -28,6 +28,7 @@ _KEPT = (
     "grad/",
     "paths/",
     "topology/",
+    "moe/drift",
     "moe/entropy",
     "moe/max_load",
     "moe/experts_per",
@@ -49,6 +50,11 @@ class History:
     @property
     def step(self) -> int:
         return int(max((steps[-1] for steps, _ in self.series.values()), default=0))
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether its routers are judged against how they began."""
+        return bool(self.status and self.status.has_baseline)
 
     def last(self, metric: str) -> float:
         return float(self.series[metric][1][-1]) if metric in self.series else math.nan

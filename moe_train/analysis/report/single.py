@@ -38,6 +38,7 @@ def single_page(run: History, maps: HeatMaps | None) -> dict[str, Any]:
             (n, maps.image(place), n in troubled) for place, n in enumerate(layers) if maps
         ],
         "maps": maps,
+        "has_baseline": run.has_baseline,
         "scale": ", ".join(COLORS),
         "probed_step": steps[-1] if steps else None,
         "specialisations": experts.specialisations(dynamics) if dynamics else [],
@@ -53,6 +54,7 @@ def _figures(run: History) -> Iterator[tuple[str, str]]:
         "train/tokens": ("tokens", "{:,.0f}"),
         "train/tokens_per_sec": ("tokens a second", "{:,.0f}"),
         "moe/max_load": ("busiest expert, of even", "{:.1f}\u00d7"),
+        "val/routing_drift": ("routing drift", "{:.1%}"),
         "val/baseline_loss": ("of the baselines", "{:.3f}"),
         "val/accuracy": ("accuracy", "{:.1%}"),
         "val/copy_accuracy": ("of copying", "{:.1%}"),
@@ -67,6 +69,8 @@ def _figures(run: History) -> Iterator[tuple[str, str]]:
         "train/tokens_per_sec": run.tokens_per_sec,
         "moe/max_load": run.settled("moe/max_load"),
     }
+    if "val/loss" in run.series and run.series["val/loss"][0][0] == 0 < run.step:
+        yield "validation loss at step 0", f"{run.series['val/loss'][1][0]:.3f}"
     for metric, (label, form) in shown.items():
         if metric in run.series:
             value = values[metric]
@@ -106,11 +110,21 @@ def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Itera
     if lines := _layer_lines(run, "max_load", troubled):
         most = max((pool.experts / pool.top_k for pool in moe.pools()), default=1)
         note = f"Its share over an even one: 1 is balanced, and about {most:.3g} is collapsed."
+        if run.has_baseline:
+            note = "Its share over an even one. A trained router is uneven: look for a rise."
         top = max(1.05 * most, *(max(line.y) for line in lines))
         yield draw("Busiest expert", note, lines, limits=(0.9, top))
     if lines := _layer_lines(run, "entropy", troubled):
         note = "1 is a router that cannot decide, and 0 one that is certain."
         yield draw("Router entropy", note, lines, limits=(-0.02, 1.02))
+    drifts = {"each step": "moe/drift", "validation": "val/routing_drift"}
+    if lines := [
+        thinned(label, color(number), *run.series[name], dots=label == "validation")
+        for number, (label, name) in enumerate(drifts.items())
+        if name in run.series
+    ]:
+        note = "The share of the load that has moved to other experts. A step's includes noise."
+        yield draw("Routing drift", note, lines, limits=(0, None))
     if lines := _lines(run, "paths/share_(.*)"):
         yield draw("Path shares", "Of the tokens, over all layers.", lines, limits=(0, None))
     if lines := _lines(run, "paths/(cost)"):

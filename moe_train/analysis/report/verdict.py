@@ -48,6 +48,8 @@ def judge(run: History) -> Verdict:
         return Verdict("warn", "Recovered", f"Now over: {_headline(alarms).lower()}", progress)
     ignored = ", ".join(run.config.alarms.ignore)
     quiet = "No alarm was raised" + (f", with these ignored: {ignored}" if ignored else "")
+    if status.has_baseline:
+        quiet += ". The routers were trained before, and are judged against how they began"
     word = "Healthy" if status.outcome == "finished" else "Healthy so far"
     return Verdict("good", word, quiet, progress)
 

@@ -79,7 +79,7 @@ class Callback:
         pass
 
     def on_evaluation(self, run: Run, metrics: dict[str, float]) -> None:
-        pass
+        """After each validation but a fine-tune's at step 0."""
 
     def on_save(self, run: Run, checkpoint: Path) -> None:
         pass

@@ -18,6 +18,7 @@ _FIGURES = (
     ("val/accuracy", "accuracy", ".2%"),
     ("val/copy_accuracy", "copying", ".2%"),
     ("val/baseline_loss", "baseline", ".4f"),
+    ("val/routing_drift", "routing drift", ".1%"),
     ("val/path_cost", "cost", ".3f"),
     ("val/nll_hard", "hard", ".4f"),
     ("val/nll_baseline", "baseline", ".4f"),
@@ -38,11 +39,19 @@ class Evaluation(Callback):
     _lowest: float
     _to_beat: float  # it differs from the lowest by gains smaller than `eval.min_delta`
     _stale: int
+    _at_start: float | None  # a fine-tune's loss at step 0
 
     def __init__(self, validate: Callable[[], dict[str, float]], sources: list[str]) -> None:
         """`validate` logs its metrics, and gives none if there is no time for it."""
         self._validate, self._sources = validate, sources
         self.restore({"stale": 0})
+
+    def on_start(self, run: Run) -> None:
+        """It has no say in the best step or in stopping, which are about trained steps."""
+        if run.config.is_fine_tune and run.step == 0 and self._at_start is None:
+            metrics = self._validate()
+            run.print("eval", f"loss {self._figures(metrics)}")
+            self._at_start = metrics["val/loss"]
 
     def on_step(self, run: Run, result: StepResult) -> None:
         config = run.config
@@ -58,18 +67,24 @@ class Evaluation(Callback):
             run.stop(reason)
 
     def state(self) -> dict[str, Any]:
+        state = {"stale": self._stale, "at_start": self._at_start}
         if self.best_step is None:
-            return {"stale": self._stale}
+            return state
         best = {"step": self.best_step, "loss": self._lowest, "to_beat": self._to_beat}
-        return {"stale": self._stale, "best": best}
+        return {**state, "best": best}
 
     def restore(self, state: dict[str, Any]) -> None:
         best = state.get("best", {"step": None, "loss": math.inf, "to_beat": math.inf})
         self.best_step, self._lowest, self._to_beat = best["step"], best["loss"], best["to_beat"]
-        self._stale = state["stale"]
+        self._stale, self._at_start = state["stale"], state.get("at_start")
 
     def summary(self, run: Run) -> dict[str, str]:
-        return {"validation loss": self._figures(run.metrics)} if "val/loss" in run.metrics else {}
+        rows = (
+            {} if self._at_start is None else {"at step 0": f"validation loss {self._at_start:.4f}"}
+        )
+        if "val/loss" in run.metrics:
+            rows["validation loss"] = self._figures(run.metrics)
+        return rows
 
     def _figures(self, latest: Mapping[str, float]) -> str:
         shown = (f"{label} {latest[key]:{spec}}" for key, label, spec in _FIGURES if key in latest)

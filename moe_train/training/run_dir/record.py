@@ -98,10 +98,10 @@ def keep_abandoned(folder: RunFolder) -> Path:
     return aside
 
 
-def forget_after(folder: RunFolder, step: int) -> MetricsLog:
-    """Drop what was recorded after `step`, and open the log there."""
-    truncate_loads(folder.loads, step)
+def forget_after(folder: RunFolder, step: int | None) -> MetricsLog:
+    """Drop what was recorded after `step`, and open the log there. None drops step 0's too."""
+    truncate_loads(folder.loads, step or 0)
     for later in saved_dynamics(folder):
-        if later > step:
+        if later > (step or 0):
             remove_folder(dynamics_path(folder, later))
-    return MetricsLog(folder.metrics, step)
+    return MetricsLog(folder.metrics, -1 if step is None else step)

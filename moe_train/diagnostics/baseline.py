@@ -1,0 +1,79 @@
+"""How trained routers began a run. Their alarms and their drift are measured from there."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_train.diagnostics.metrics import pools_of
+from moe_train.records import RoutingStats
+
+# One small step is a few documents, and a long window would take in a collapse that comes early.
+_STEPS, _TOKENS = 5, 16_384
+
+
+class Pool(NamedTuple):
+    """What one router did: its row of `RoutingStats`."""
+
+    counts: list[int]
+    entropy: float
+    logit_size: float
+    dropped: float
+
+
+def pools_in(stats: RoutingStats) -> list[list[Pool]]:
+    """By group and layer."""
+    columns = ((own.counts, own.entropy, own.logit_size, own.dropped) for own in pools_of(stats))
+    return [list(map(Pool, *map(Tensor.tolist, own))) for own in columns]
+
+
+def drift(counts: Tensor, start: Tensor) -> Tensor:
+    """[M, E] twice -> [M]: the total variation distance between the experts' shares.
+
+    It is 0 for a layer that had no token at either time.
+    """
+    now, then = (own.double() / own.sum(1, keepdim=True).clamp_min(1) for own in (counts, start))
+    return (now - then).abs().sum(1) / 2 * (counts.any(1) & start.any(1))
+
+
+class Baseline:
+    """The routing of the first steps. It comes from global batches, so all ranks have the same."""
+
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        state = state or {"steps": 0, "tokens": 0, "pools": []}
+        self.steps: int = state["steps"]
+        self._tokens: int = state["tokens"]
+        self.pools = [[Pool(*pool) for pool in group] for group in state["pools"]]
+
+    def state(self) -> dict[str, Any]:
+        pools = [[list(pool) for pool in group] for group in self.pools]
+        return {"steps": self.steps, "tokens": self._tokens, "pools": pools}
+
+    @property
+    def is_complete(self) -> bool:
+        return self.steps >= _STEPS or self._tokens >= _TOKENS
+
+    def add(self, stats: RoutingStats, tokens: int) -> None:
+        """Counts add up. The rest varies little with the text, so it stays the first step's."""
+        self.steps, self._tokens = self.steps + 1, self._tokens + tokens
+        new = pools_in(stats)
+        if self.pools:
+            new = [list(map(_merged, *pair)) for pair in zip(self.pools, new, strict=True)]
+        self.pools = new
+
+    def counts(self) -> list[Tensor]:
+        """[M, E] for each group."""
+        return [torch.tensor([pool.counts for pool in group]) for group in self.pools]
+
+    def drift_metrics(self, stats: RoutingStats) -> dict[str, float]:
+        if not self.pools:
+            return {}
+        by_layer = drift(stats.counts, torch.cat(self.counts(), 1))
+        names = (f"moe/layer_{layer}/drift" for layer in stats.layers)
+        each = dict(zip(names, by_layer.tolist(), strict=True))
+        return {"moe/drift": by_layer.mean().item(), **each}
+
+
+def _merged(old: Pool, new: Pool) -> Pool:
+    counts = [a + b for a, b in zip(old.counts, new.counts, strict=True)]
+    return (old if any(old.counts) else new)._replace(counts=counts)
