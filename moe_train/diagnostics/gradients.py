@@ -26,11 +26,13 @@ def squared_norms(
     for name, shape, start, values in gradients:
         cell = anatomy.blocks.get(name, rows - 1) * len(COMPONENTS)
         cell += COMPONENTS.index(anatomy.components[name])
-        if name in anatomy.stacks:
-            size = math.prod(shape[1:])
-            own = _runs_of(values, -start % size, size)
-            first = cells + anatomy.stacks[name] * anatomy.experts + start // size
-            places += [(cell, first + number) for number in range(sum(map(len, own)))]
+        if (layer := anatomy.stacks.get(name, anatomy.adapters.get(name))) is not None:
+            experts, first = anatomy.layers[layer].config.experts, cells + layer * anatomy.experts
+            size = _run_length(name, shape, experts)
+            own = _by_expert(values, start, size, experts)
+            # The rows go round the experts, from the one that has the first element.
+            numbers = range(start // size, start // size + sum(map(len, own)))
+            places += [(cell, first + number % experts) for number in numbers]
             runs += own
         elif len(values):
             places.append((cell, cells + slots))
@@ -46,6 +48,21 @@ def squared_norms(
 
 def with_total(norms: Mapping[str, float]) -> dict[str, float]:
     return {"total": math.hypot(*norms.values()), **norms}
+
+
+def _run_length(name: str, shape: tuple[int, ...], experts: int) -> int:
+    """Element i of a stack or its adapter belongs to expert `i // length % experts`.
+
+    All have the experts outermost, but for peft's `lora_B`, [out, r * E], which has them innermost.
+    """
+    return 1 if ".lora_B." in name and len(shape) == 2 else math.prod(shape) // experts
+
+
+def _by_expert(values: Tensor, start: int, size: int, experts: int) -> list[Tensor]:
+    """Matrices whose rows each belong to one expert, and the next row to the next expert."""
+    if size > 1:
+        return _runs_of(values, -start % size, size)
+    return [rounds.T for rounds in _runs_of(values, 0, experts)]
 
 
 def _runs_of(values: Tensor, head: int, size: int) -> list[Tensor]:

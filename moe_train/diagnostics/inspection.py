@@ -74,7 +74,7 @@ def diagnostic_lines(result: StepResult, inspection: Inspection) -> Iterator[str
         shown = "  ".join(f"{name} {norm:.3g}" for name, norm in norms.items())
         yield f"{'' if result.grad_norms else 'clipped '}gradient norms: {shown}"
     if result.routing:
-        if norms:
+        if norms and result.routing.grad_norms.any():  # frozen experts have none
             yield f"largest expert gradients: {'  '.join(_largest_gradients(result.routing))}"
         weights = (f"L{block} {norm:.3g}" for block, norm in inspection.router_norms.items())
         yield f"router weight norms: {'  '.join(weights)}"

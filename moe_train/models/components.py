@@ -1,5 +1,6 @@
 """Sorts parameters into components by the module that owns them, never by their names."""
 
+import re
 from typing import NamedTuple, get_args
 
 from torch import nn
@@ -24,6 +25,7 @@ class Anatomy(NamedTuple):
     components: dict[str, Component]  # by parameter name
     stacks: dict[str, int]  # each stacked expert weight's name, and its place in `layers`
     blocks: dict[str, int]  # by parameter name, for those inside a block
+    adapters: dict[str, int]  # as `stacks`, for the weights of their LoRA adapters
 
 
 def dissect(model: nn.Module) -> Anatomy:
@@ -35,7 +37,8 @@ def dissect(model: nn.Module) -> Anatomy:
     inside = {p: n for n, block in enumerate(blocks_of(model)) for p in block.parameters()}
     blocks = {name: inside[p] for name, p in model.named_parameters() if p in inside}
     experts = max((layer.config.experts for layer in layers), default=0)
-    return Anatomy(layers, list(numbered), experts, _components(model, layers), stacks, blocks)
+    components, adapters = _components(model, layers), _adapters(model, stacks)
+    return Anatomy(layers, list(numbered), experts, components, stacks, blocks, adapters)
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
@@ -47,6 +50,13 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
             return fitting[0]
     lists += [nn.ModuleList(own) for own in model.modules() if isinstance(own, nn.Sequential)]
     return max(lists, key=lambda own: len([*own.parameters()]), default=nn.ModuleList())
+
+
+def _adapters(model: nn.Module, stacks: dict[str, int]) -> dict[str, int]:
+    """By peft's names: each adapter wraps the stacks' module once more, as its `base_layer`."""
+    places = {name.replace(".base_layer", "").rpartition(".")[0]: n for name, n in stacks.items()}
+    found = (re.match(r"(.+?)(\.base_layer)*\.lora_[AB]\.", n) for n, _ in model.named_parameters())
+    return {match.string: places[match[1]] for match in found if match and match[1] in places}
 
 
 def _components(model: nn.Module, layers: list[RoutedLayer]) -> dict[str, Component]:

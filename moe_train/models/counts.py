@@ -3,14 +3,16 @@
 from collections import Counter
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_train.models.architectures import architecture_of
-from moe_train.models.components import COMPONENTS, dissect
+from moe_train.models.components import COMPONENTS, Anatomy, dissect
 from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.path_layer import PathLayer
 from moe_train.models.moe.routed_layer import RoutedLayer
+from moe_train.models.moe.experts import shape_of
+import math
 
 
 class ParameterCounts(NamedTuple):
@@ -19,47 +21,96 @@ class ParameterCounts(NamedTuple):
 
 
 def count_parameters(model: PreTrainedModel) -> ParameterCounts:
-    total = size_of(model)
-    return ParameterCounts(total, total - sum(map(_idle_parameters, dissect(model).layers)))
+    total, anatomy = size_of(model), dissect(model)
+    stacked, places = Counter[int](), anatomy.stacks | anatomy.adapters
+    for name, parameter in model.named_parameters():
+        if name in places:
+            stacked[places[name]] += _size(parameter)
+    idle = (_idle_parameters(layer, stacked[n]) for n, layer in enumerate(anatomy.layers))
+    return ParameterCounts(total, total - sum(idle))
 
 
 def count_trainable(model: PreTrainedModel) -> dict[str, int]:
     """By component, for those that have any."""
     anatomy, counts = dissect(model), Counter[str]()
     for name, parameter in model.named_parameters():
-        size = parameter.numel() * parameter.requires_grad
-        if name in anatomy.stacks:
-            trained = anatomy.layers[anatomy.stacks[name]].stack.trained
-            size = size if trained is None else size // len(trained) * int(trained.sum())
-        counts[anatomy.components[name]] += size
+        counts[anatomy.components[name]] += _trained_size(name, parameter, anatomy)
     return {component: counts[component] for component in COMPONENTS if counts[component]}
 
 
 def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
-    """Of the matrix multiplications, forward and backward, as if every weight were trained."""
-    config, output = model.config.get_text_config(), model.get_output_embeddings().weight
-    vectors = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 1)
-    tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
-    looked_up = sum(table.numel() for table in tables if table is not output)
+    """Of the matrix multiplications that a training step needs.
+
+    A weight takes two in the forward pass, two for its input's gradient unless its block lies
+    below all that is trained, and two for its own gradient if it is trained.
+    """
+    config, anatomy = model.config.get_text_config(), dissect(model)
+    uses, lowest, flops = _uses(model, anatomy), _lowest_trained(model, anatomy), 0.0
+    for name, parameter in model.named_parameters():
+        passes = 1 if anatomy.blocks.get(name, lowest) < lowest else 2
+        size = passes * _size(parameter) + _trained_size(name, parameter, anatomy)
+        flops += 2 * uses[parameter] * size
     heads = first_size(config, "num_attention_heads", otherwise=1)
     queries = heads * first_size(config, "head_dim", otherwise=config.hidden_size // heads)
     # Attention has two products with each earlier token, which is half the row on average.
-    attention = config.num_hidden_layers * queries * seq_len
-    products = count_parameters(model).active - vectors - looked_up + attention
-    return int(6 * (products + architecture_of(model.config).extra_multiplications(model)))
+    flops += (6 * config.num_hidden_layers - 4 * lowest) * queries * seq_len
+    return round(flops + 6 * architecture_of(model.config).extra_multiplications(model))
 
 
 def size_of(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(map(_size, module.parameters()))
 
 
-def _idle_parameters(layer: RoutedLayer) -> int:
+def _size(parameter: Tensor) -> int:
+    return math.prod(shape_of(parameter))
+
+
+def _trained_size(name: str, parameter: Tensor, anatomy: Anatomy) -> int:
+    size = _size(parameter) * parameter.requires_grad
+    trained = anatomy.layers[anatomy.stacks[name]].stack.trained if name in anatomy.stacks else None
+    return size if trained is None else size // len(trained) * int(trained.sum())
+
+
+def _lowest_trained(model: PreTrainedModel, anatomy: Anatomy) -> int:
+    """The block in which the backward pass ends."""
+    top = max(anatomy.blocks.values(), default=-1) + 1
+    return min(
+        (
+            anatomy.blocks.get(name, top if anatomy.components[name] in ("norm", "output") else 0)
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad
+        ),
+        default=top,
+    )
+
+
+def _uses(model: PreTrainedModel, anatomy: Anatomy) -> dict[Tensor, float]:
+    """How often the mean token is multiplied by each of a parameter's elements."""
+    uses: dict[Tensor, float] = {}
+    places = anatomy.stacks | anatomy.adapters
+    for name, parameter in model.named_parameters():
+        moe = anatomy.layers[places[name]].config if name in places else None
+        uses[parameter] = moe.top_k / moe.experts if moe else len(shape_of(parameter)) != 1
+    tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
+    uses |= {table: 0 for table in tables if table is not model.get_output_embeddings().weight}
+    for layer in anatomy.layers:
+        if isinstance(layer, PathLayer):  # the cost includes the standard path's work
+            cost = _mean_cost(layer)
+            parts = (layer.experts, cost), (layer.shared_experts, cost), (layer.standard, 0)
+            uses |= {p: uses[p] * n for part, n in parts if part for p in part.parameters()}
+    return uses
+
+
+def _mean_cost(layer: PathLayer) -> float:
+    paths, costs = layer.paths, layer.path_router.costs
+    return costs[paths.choices.index(paths.force)] if paths.force else paths.budget
+
+
+def _idle_parameters(layer: RoutedLayer, stacked: int) -> int:
     """For the mean token. A weight counts once for each pass, so this can be negative."""
     moe = layer.config
-    idle = size_of(layer.stack.holder) // moe.experts * (moe.experts - moe.top_k)
+    idle = stacked // moe.experts * (moe.experts - moe.top_k)
     if not isinstance(layer, PathLayer):
         return idle
-    paths, costs = layer.paths, layer.path_router.costs
-    cost = costs[paths.choices.index(paths.force)] if paths.force else paths.budget
     standard = size_of(layer.standard) if layer.standard else 0
-    return idle + standard + round((1 - cost) * 3 * layer.hidden_size * moe.active_size)
+    return idle + standard + round((1 - _mean_cost(layer)) * 3 * layer.hidden_size * moe.active_size)

@@ -93,5 +93,11 @@ class Progress(Callback):
 def peak_tokens_per_sec(config: Config, ranks: Ranks, flops_per_token: int) -> float:
     """Of all ranks together, at an MFU of 100%."""
     given, dtype = config.log.peak_tflops, DTYPES[config.train.precision]
-    peaks = ranks.on_each(lambda: given * 1e12 if given else peak_flops(ranks.device, dtype))
+    peaks = ranks.on_each(lambda: given * 1e12 if given else _peak(ranks.device, dtype))
     return sum(peaks) / flops_per_token
+
+
+def _peak(device: torch.device, dtype: torch.dtype) -> float:
+    """A CPU without 16-bit instructions is at its fastest when it widens its operands to fp32."""
+    dtypes = {dtype, torch.float32} if device.type == "cpu" else {dtype}
+    return max(peak_flops(device, own) for own in dtypes)
