@@ -33,6 +33,9 @@ class Section(BaseModel):
         if key not in self.model_fields_set:
             vars(self)[key] = value
 
+    def is_given(self, key: str) -> bool:
+        return key in self.model_fields_set
+
     def given(self) -> dict[str, Any]:
         """As JSON, without the keys that were left to their default or derived."""
         values, tree = self.model_dump(mode="json"), {}

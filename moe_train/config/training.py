@@ -162,7 +162,8 @@ batch. `auto` takes what fits a GPU's memory, up to 65,536 tokens, and on a CPU 
     """Train only these experts: a list of their numbers for all layers, or lists by layer."""
     lora: Fixed[LoraConfig] = Field(default_factory=LoraConfig)
     unfreeze: Fixed[Components] = Field(default_factory=list)
-    """Components that are also trained in full, with `only_experts` or `lora`."""
+    """Components that are also trained in full, with `only_experts` or `lora`. Default: `router` \
+when upcycling with LoRA, and otherwise none."""
     activation_checkpointing: Free[bool] = False
     """Recompute each block in backward instead of keeping its activations."""
     expert_parallel: Free[Size] = 1
@@ -182,6 +183,10 @@ otherwise the routers'."""
         default_factory=list
     )
     """Your own callbacks: each is `package.module:Class`, or a mapping with `class` and `args`."""
+
+    def trains_in_full(self, component: Component) -> bool:
+        in_part = self.lora.rank or self.only_experts is not None
+        return component in self.unfreeze if in_part else component not in self.freeze
 
     @model_validator(mode="after")
     def _settle_budget(self) -> Self:

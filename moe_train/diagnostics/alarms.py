@@ -38,8 +38,9 @@ _PATIENCE = {
 _FROM_SCRATCH = Routers()
 _CLEARED_AFTER = 20
 _MOST_ALARMS = 500
-# Dead: under this part of its due, for this many steps, in which its due is many tokens.
+# Dead: under this part of an even share, for this many steps, in which it was due many tokens.
 _STARVED, _DEAD_STEPS, _DEAD_TOKENS = 0.02, 200, 1000
+_FADED = 0.1  # and under this part of its share in the baseline
 _LOSS_MEMORY, _LEAST_SPIKE = 50, 0.15  # steps; a share of the mean
 _SETTLING_STEPS = 10  # before the running mean is worth comparing with
 
@@ -71,8 +72,8 @@ class Watch:
     def observe(self, step: int, result: StepResult, has_loss: bool = True) -> Iterator[Alarm]:
         """The alarms that this step raises or clears."""
         self.spike = self._find_spike(result) if has_loss else None
-        if self.baseline and not self.baseline.is_complete and result.applied and result.routing:
-            self.baseline.add(result.routing, result.tokens)
+        if result.applied and result.routing:
+            self._extend_baseline(result.routing, result.tokens)
         symptoms = self._symptoms(step, result, has_loss)
         found = {s[:3]: s for s in symptoms if s.kind not in self._settings.ignore}
         active = {(a.kind, a.layer, a.part): a for a in self.alarms if a.cleared_step is None}
@@ -132,6 +133,12 @@ class Watch:
                 "with even routing, and no drift is logged"
             )
 
+    def _extend_baseline(self, stats: RoutingStats, tokens: int) -> None:
+        """A layer that collapses in the first steps must not make that its norm."""
+        if (baseline := self.baseline) and not baseline.is_complete:
+            found = routing_symptoms(stats, self._layers, baseline) if baseline.steps else ()
+            baseline.add(stats, tokens, without=[s.layer for s in found if s.kind == "collapse"])
+
     def _symptoms(self, step: int, result: StepResult, has_loss: bool) -> Iterator[Symptom]:
         if self.spike:
             yield Symptom("loss_spike", None, None, self.spike)
@@ -168,8 +175,9 @@ class Watch:
     def _dead_experts(self, stats: RoutingStats) -> Iterator[Symptom]:
         due = torch.cat([even_share(own).expand_as(own.counts) for own in pools_of(stats)], 1)
         due = due.float() * (torch.arange(due.shape[1]) < stats.experts[:, None])
-        usual = self._usual_loads(stats).clamp_max(1)
-        due, starved = due * usual, expert_loads(stats) < _STARVED * usual
+        usual = self._usual_loads(stats)
+        due = due * usual.clamp_max(1)
+        starved = expert_loads(stats) < (_FADED * usual).clamp_max(_STARVED)
         before = self._starved if self._starved.numel() else torch.zeros(2, *due.shape)
         self._starved = (before + torch.stack([due > 0, due])) * starved
         dead = (self._starved[0] >= _DEAD_STEPS) & (self._starved[1] >= _DEAD_TOKENS)

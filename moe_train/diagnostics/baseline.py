@@ -1,5 +1,6 @@
 """How trained routers began a run. Their alarms and their drift are measured from there."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from moe_train.diagnostics.metrics import pools_of
 from moe_train.records import RoutingStats
 
-# One small step is a few documents, and a long window would take in a collapse that comes early.
+# One small step is a few documents, and after many steps the routers are no longer as they began.
 _STEPS, _TOKENS = 5, 16_384
 
 
@@ -53,13 +54,16 @@ class Baseline:
     def is_complete(self) -> bool:
         return self.steps >= _STEPS or self._tokens >= _TOKENS
 
-    def add(self, stats: RoutingStats, tokens: int) -> None:
-        """Counts add up. The rest varies little with the text, so it stays the first step's."""
+    def add(self, stats: RoutingStats, tokens: int, without: Container[int | None]) -> None:
+        """Of the layers not in `without`. The first step gives all that is not a count."""
         self.steps, self._tokens = self.steps + 1, self._tokens + tokens
-        new = pools_in(stats)
-        if self.pools:
-            new = [list(map(_merged, *pair)) for pair in zip(self.pools, new, strict=True)]
-        self.pools = new
+        if not self.pools:
+            self.pools = pools_in(stats)
+            return
+        for group, new in zip(self.pools, pools_in(stats), strict=True):
+            for place, layer in enumerate(stats.layers):
+                if layer not in without:
+                    group[place] = _merged(group[place], new[place])
 
     def counts(self) -> list[Tensor]:
         """[M, E] for each group."""

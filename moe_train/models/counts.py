@@ -1,5 +1,6 @@
 """A model's parameters and FLOPs. Count them before an engine has sharded it."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -9,10 +10,9 @@ from transformers import PreTrainedModel
 from moe_train.models.architectures import architecture_of
 from moe_train.models.components import COMPONENTS, Anatomy, dissect
 from moe_train.models.hf.sizes import first_size
+from moe_train.models.moe.experts import shape_of
 from moe_train.models.moe.path_layer import PathLayer
 from moe_train.models.moe.routed_layer import RoutedLayer
-from moe_train.models.moe.experts import shape_of
-import math
 
 
 class ParameterCounts(NamedTuple):
@@ -45,15 +45,16 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
     below all that is trained, and two for its own gradient if it is trained.
     """
     config, anatomy = model.config.get_text_config(), dissect(model)
-    uses, lowest, flops = _uses(model, anatomy), _lowest_trained(model, anatomy), 0.0
+    blocks, uses, flops = config.num_hidden_layers, _uses(model, anatomy), 0.0
+    lowest = _lowest_trained(model, anatomy, blocks)
     for name, parameter in model.named_parameters():
-        passes = 1 if anatomy.blocks.get(name, lowest) < lowest else 2
+        passes = 1 if anatomy.blocks.get(name, blocks) < lowest else 2
         size = passes * _size(parameter) + _trained_size(name, parameter, anatomy)
         flops += 2 * uses[parameter] * size
     heads = first_size(config, "num_attention_heads", otherwise=1)
     queries = heads * first_size(config, "head_dim", otherwise=config.hidden_size // heads)
     # Attention has two products with each earlier token, which is half the row on average.
-    flops += (6 * config.num_hidden_layers - 4 * lowest) * queries * seq_len
+    flops += (6 * blocks - 4 * min(lowest, blocks)) * queries * seq_len
     return round(flops + 6 * architecture_of(model.config).extra_multiplications(model))
 
 
@@ -71,17 +72,12 @@ def _trained_size(name: str, parameter: Tensor, anatomy: Anatomy) -> int:
     return size if trained is None else size // len(trained) * int(trained.sum())
 
 
-def _lowest_trained(model: PreTrainedModel, anatomy: Anatomy) -> int:
-    """The block in which the backward pass ends."""
-    top = max(anatomy.blocks.values(), default=-1) + 1
-    return min(
-        (
-            anatomy.blocks.get(name, top if anatomy.components[name] in ("norm", "output") else 0)
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad
-        ),
-        default=top,
-    )
+def _lowest_trained(model: PreTrainedModel, anatomy: Anatomy, blocks: int) -> int:
+    """The block in which the backward pass ends. The last norm and the output count as two more."""
+    above = {"norm": blocks, "output": blocks + 1}
+    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    places = (anatomy.blocks.get(name, above.get(anatomy.components[name], 0)) for name in trained)
+    return min(places, default=blocks + 1)
 
 
 def _uses(model: PreTrainedModel, anatomy: Anatomy) -> dict[Tensor, float]:
@@ -113,4 +109,6 @@ def _idle_parameters(layer: RoutedLayer, stacked: int) -> int:
     if not isinstance(layer, PathLayer):
         return idle
     standard = size_of(layer.standard) if layer.standard else 0
-    return idle + standard + round((1 - _mean_cost(layer)) * 3 * layer.hidden_size * moe.active_size)
+    return (
+        idle + standard + round((1 - _mean_cost(layer)) * 3 * layer.hidden_size * moe.active_size)
+    )

@@ -7,6 +7,7 @@ import torch
 
 import moe_train
 from moe_train.diagnostics.alarms import Watch
+from moe_train.diagnostics.remedies import Routers
 from moe_train.records import RoutingStats, StepResult
 from tests.support.layouts import copy_until
 from tests.support.mlflow import only_run
@@ -30,9 +31,11 @@ def result(experts=16, loss=3.0, norm=1.0, applied=True, **second_layer):
     return StepResult(loss, {}, 800, 0.1, applied, {}, {}, stats, None, norms, {})
 
 
-def watching(*overrides):
+def watching(*overrides, **routers):
     config = moe_train.load_config(None, *overrides)
-    return Watch(config.alarms, [config.model.moe] * 2, config.model.paths)
+    return Watch(
+        config.alarms, [config.model.moe] * 2, config.model.paths, routers=Routers(**routers)
+    )
 
 
 def feed(watch, results, first=1):
@@ -88,6 +91,60 @@ def test_a_resume_in_the_middle_of_a_fault_raises_the_same_alarm(kind):
 def test_what_counts_as_collapsed_scales_with_the_experts_and_k(experts, top_k, counts, collapsed):
     watch = watching(f"model.moe={{experts: {experts}, top_k: {top_k}}}")
     assert bool(feed(watch, [result(experts, counts=counts)] * 40)) == collapsed
+
+
+ROUTING_FAULTS = "collapse", "dead_experts", "undecided", "router_logits", "dropped"
+
+
+@pytest.mark.parametrize("kind", ROUTING_FAULTS)
+def test_a_trained_router_is_excused_what_it_began_with_and_no_more(kind):
+    fault, layer, patience = FAULTS[kind]
+    bad = [result(**fault)] * patience
+    assert feed(watching(pretrained=True), bad + bad[:10]) == []
+    # From the second step, while the baseline is still being taken.
+    [alarm] = feed(watching(pretrained=True), [result(), *bad, *bad[:10]])
+    assert alarm[:3] == (kind, layer, 2)
+
+
+def test_an_expert_that_always_took_every_token_hides_no_second_one():
+    def step(first, second):  # of 1,000 tokens that each take 8 of 32 experts
+        return result(32, counts=[first, second] + [(8000 - first - second) // 30] * 30)
+
+    watch = watching("model.moe={experts: 32, top_k: 8}", pretrained=True)
+    assert feed(watch, [step(940, 250)] * 5 + [step(1000, 250)] * 40) == []
+    assert feed(watch, [step(1000, 990)] * 30, 46) == [("collapse", 3, 46, 75, None)]
+    assert "expert 1 took nearly every token" in watch.alarms[0].finding
+    assert "it was 25% at the start" in watch.alarms[0].finding
+
+
+@pytest.mark.parametrize("cut", [2, 20])
+def test_the_baseline_survives_a_resume_and_gives_the_drift(cut):
+    results = [result(4, counts=[60, 20, 10, 10]), *[result(4, counts=[35, 45, 10, 10])] * 4]
+    results += [result(4, counts=[0, 100, 0, 100])] * 30
+    before, after = (watching("model.moe.experts=4", pretrained=True) for _ in range(2))
+    feed(before, results[:cut])
+    after.restore(json.loads(json.dumps(before.state())))
+    assert feed(after, results[cut:], cut + 1) == [("collapse", 3, 6, 35, None)]
+    # From shares of 0.4, 0.4, 0.1 and 0.1, half of the load has moved.
+    expected = {"moe/drift": 0.25, "moe/layer_0/drift": 0, "moe/layer_3/drift": 0.5}
+    assert after.metrics(results[-1]) == pytest.approx(expected | {"alarms/active": 1})
+
+
+def test_a_checkpoint_without_a_baseline_goes_on_against_even_routing(caplog):
+    bad, watch = [result(**FAULTS["collapse"][0])] * 30, watching(pretrained=True)
+    with caplog.at_level("INFO"):
+        watch.restore({key: value for key, value in watch.state().items() if key != "baseline"})
+    assert "does not record how the routers began" in caplog.text
+    assert feed(watch, bad) == [("collapse", 3, 1, 30, None)]
+
+
+@pytest.mark.parametrize("kind", ROUTING_FAULTS)
+def test_advice_names_only_what_can_move_the_router(kind):
+    (fault, _, patience), watch = FAULTS[kind], watching(frozen=True, has_bias=False)
+    feed(watch, [result(**fault)] * patience)
+    assert "train.unfreeze" in watch.alarms[0].remedy
+    assert "balance." not in watch.alarms[0].remedy
+    assert "lr_scale" not in watch.alarms[0].remedy
 
 
 def test_a_loss_that_never_comes_back_stays_an_alarm():

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import moe_train
 from moe_train.data.packing import as_batch
 from moe_train.diagnostics.gradients import squared_norms
 from moe_train.diagnostics.inspection import Spread, inspect, logit_problem
@@ -14,6 +15,8 @@ from moe_train.diagnostics.percentiles import Percentiles
 from moe_train.models.components import Anatomy
 from moe_train.records import RoutingStats, Shard
 from tests.support.models import ragged_batch, tiny_model
+
+LAYER = moe_train.MoE(2, experts=4)
 
 
 def stats_of(counts, entropy):
@@ -59,10 +62,28 @@ def test_expert_norms_add_up_wherever_the_shards_are_cut(cuts):
     gradient, cuts = torch.arange(24.0).view(4, 3, 2), sorted(cuts)
     parts = zip([0, *cuts], gradient.flatten().tensor_split(cuts), strict=True)
     shards = [Shard("w", (4, 3, 2), start, values) for start, values in parts]
-    anatomy = Anatomy([None], [0], 4, {"w": "experts"}, {"w": 0}, {"w": 0})
+    anatomy = Anatomy([LAYER], [0], 4, {"w": "experts"}, {"w": 0}, {"w": 0}, {})
     components, experts = squared_norms(shards, anatomy, torch.device("cpu"))
     assert experts.tolist() == [gradient.square().sum((1, 2)).tolist()]
     assert components.sum() == gradient.square().sum()
+
+
+@pytest.mark.parametrize(
+    ("side", "shape", "owners"),
+    [
+        ("A", (8, 3), torch.arange(4).repeat_interleave(6)),  # [E * r, in]
+        ("B", (3, 8), torch.arange(4).repeat(6)),  # [out, r * E]
+        ("B", (4, 3, 2), torch.arange(4).repeat_interleave(6)),  # [E, out, r]
+    ],
+)
+@given(cuts=st.lists(st.integers(0, 24), max_size=4))
+def test_so_do_those_of_the_experts_adapters(side, shape, owners, cuts):
+    name, gradient, cuts = f"experts.lora_{side}.default.weight", torch.arange(24.0), sorted(cuts)
+    parts = zip([0, *cuts], gradient.tensor_split(cuts), strict=True)
+    shards = [Shard(name, shape, start, values) for start, values in parts]
+    anatomy = Anatomy([LAYER], [0], 4, {name: "experts"}, {}, {name: 0}, {name: 0})
+    _, experts = squared_norms(shards, anatomy, torch.device("cpu"))
+    assert experts.tolist() == [[gradient[owners == n].square().sum() for n in range(4)]]
 
 
 def test_logit_figures_are_those_of_the_unpadded_logits():

@@ -7,6 +7,7 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 import moe_train
 from moe_train.cli import main
+from tests.support.families import saved, stock
 
 
 def test_counts_are_those_of_a_real_run_and_its_checkpoint(finished_run):
@@ -37,6 +38,38 @@ def test_flops_are_those_that_torch_counts_in_stock_transformers():
     # Eager attention also multiplies the half that the causal mask removes.
     expected = (counts[torch.ops.aten.mm] + counts[torch.ops.aten.bmm] / 2) / 128
     assert moe_train.plan("tiny").flops_per_token == expected
+
+
+@pytest.mark.parametrize(
+    ("train", "learns"),
+    [
+        ("freeze: [attention, experts]", lambda name: "proj" not in name),
+        ("freeze: [embedding, attention, router, experts, norm]", lambda name: "lm_head" in name),
+    ],
+)
+def test_frozen_weights_cost_what_torch_counts_for_them(train, learns, tuning):
+    model = stock(saved("mixtral"))
+    model.set_attn_implementation("eager")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(learns(name))
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(32)[None]).logits.sum().backward()
+    counts = counter.get_flop_counts()["Global"]
+    expected = (counts[torch.ops.aten.mm] + counts[torch.ops.aten.bmm] / 2) / 32
+    own = f"model.pretrained={saved('mixtral')}", f"train={{{train}}}"
+    assert moe_train.plan(None, *tuning, *own).flops_per_token == pytest.approx(expected, abs=8)
+
+
+def test_lora_costs_four_flops_a_frozen_weight_and_six_for_a_token_s_own_adapters(tuning):
+    plan = moe_train.plan(
+        None, *tuning, f"model.pretrained={saved('mixtral')}", "train.lora.rank=2"
+    )
+    # In and out of q, k, v and o, and of two experts' gate with up, and down.
+    adapted = [(16, 16), (16, 8), (16, 8), (16, 16), *[(16, 48), (24, 16)] * 2]
+    frozen = 2 * (sum(a * b for a, b in adapted) + 16 * 4) + 16 * 260  # routers, and the output
+    adapters = 2 * sum(2 * (a + b) for a, b in adapted)
+    assert plan.flops_per_token == 4 * frozen + 6 * adapters + 6 * 2 * 16 * 32
+    assert plan.active_parameters == frozen + adapters + 16 * 260 + 5 * 16  # embedding and norms
 
 
 def test_a_model_far_beyond_this_machine_is_planned_with_the_textbook_sharding():

@@ -24,10 +24,8 @@ def choose_trained(model: PreTrainedModel, config: Config) -> None:
         if absent := [component for component in components if component not in present]:
             raise UserError(f"{key} has {absent[0]}, but the model has only {', '.join(present)}")
     chosen = _mark_experts(anatomy, train.only_experts) if train.only_experts is not None else set()
-    in_part = train.lora.rank or train.only_experts is not None
     for name, parameter in model.named_parameters():
-        component = anatomy.components[name]
-        in_full = component in train.unfreeze if in_part else component not in train.freeze
+        in_full = train.trains_in_full(anatomy.components[name])
         wanted = in_full or ".lora_" in name or anatomy.stacks.get(name) in chosen
         parameter.requires_grad_(wanted and parameter.requires_grad)  # the model may freeze some
     if not any(parameter.requires_grad for parameter in model.parameters()):

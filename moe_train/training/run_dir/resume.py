@@ -6,7 +6,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from moe_train.checkpoint.catalog import newest_intact
+from moe_train.checkpoint.catalog import newest_intact, saved_steps
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import OnResume
 from moe_train.config.run_folder import RunFolder
@@ -34,6 +34,33 @@ def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
     return Checkpoint(path)
 
 
+def adopt_earlier_defaults(config: Config, name: str) -> None:
+    """Change the config to that of an unfinished run which an earlier release began from it.
+
+    With a `run.dir`, the checkpoint there has settled these keys already.
+    """
+    if config.run.dir or config.run.resume == "never" or not config.model.pretrained:
+        return
+    earlier = config.model_copy(deep=True)
+    _derive_as_released(earlier)
+    if not _unfinished_folders(config, name) and any(
+        map(saved_steps, _unfinished_folders(earlier, name))
+    ):
+        _derive_as_released(config)
+
+
+def _derive_as_released(config: Config) -> None:
+    config.model.derive("dtype", None)
+    config.train.derive("unfreeze", [])
+
+
+def _unfinished_folders(config: Config, name: str) -> list[RunFolder]:
+    """Those of this very config, among runs/NAME, runs/NAME-2, ..."""
+    names = (name if number == 1 else f"{name}-{number}" for number in count(1))
+    folders = takewhile(lambda f: f.path.exists(), (RunFolder(RUNS / n) for n in names))
+    return [f for f in folders if not changed_keys(f, config) and _is_unfinished(f)]
+
+
 def state_to_resume(config: Config, name: str) -> dict[str, Any] | None:
     """That of the checkpoint which this config would continue, if it names the same data.
 
@@ -44,9 +71,7 @@ def state_to_resume(config: Config, name: str) -> dict[str, Any] | None:
     if config.run.dir:
         folders = [RunFolder(user_path(config.run.dir))]
     else:
-        names = (name if number == 1 else f"{name}-{number}" for number in count(1))
-        folders = list(takewhile(lambda f: f.path.exists(), (RunFolder(RUNS / n) for n in names)))
-        folders = [f for f in folders if not changed_keys(f, config) and _is_unfinished(f)]
+        folders = _unfinished_folders(config, name)
     checkpoint = newest_intact(folders[0], Checkpoint) if folders else None
     if checkpoint and _data_anywhere(checkpoint.config()) == _data_anywhere(config):
         return checkpoint.manifest.state

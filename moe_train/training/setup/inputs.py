@@ -60,7 +60,8 @@ def prepare_inputs(
     config, device = job.config, local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before a self-check opens a context on another
-    config.model.dtype = config.model.dtype or origin.dtype()
+    if config.model.dtype is None:
+        config.model.derive("dtype", origin.dtype())
     if config.train.precision == "auto":
         config.train.precision = best_precision(device)
     job.deepspeed_settings(on_gpu=device.type == "cuda")

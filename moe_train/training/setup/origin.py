@@ -78,10 +78,15 @@ class FromCheckpoint(Origin):
         # As given, these may be relative paths. A resume compares them later, made absolute.
         paths = "model.pretrained", "data.tokenizer", "model.connections.encoder"
         own = (*_OWN, *paths) if config.model.pretrained else _OWN
+        # A resume keeps what upcycling with LoRA chose to unfreeze.
+        derived = given and config.train.lora.rank and not config.train.is_given("unfreeze")
+        inherited = (
+            (*_INHERITED, "train.unfreeze") if derived and not config.run.init_from else _INHERITED
+        )
         return {
             key: (value, f"the checkpoint {self._checkpoint.folder}")
             for key, value in flatten(self._checkpoint.config().model_dump(mode="json")).items()
-            if key.startswith(_INHERITED) and key not in own
+            if key.startswith(inherited) and key not in own
         }
 
     def tokenizer(self, config: Config) -> PreTrainedTokenizerBase:

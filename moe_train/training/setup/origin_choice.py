@@ -19,7 +19,10 @@ def with_origin(plan: Callable[[Inherited], Job]) -> tuple[Job, Origin]:
     job = plan({})
     origin, pinned = _open_origin(job.config)
     settings = {**origin.settings(job.config), **pinned}
-    return plan(settings) if settings else job, origin
+    settled = plan(settings) if settings else job
+    if not job.config.train.is_given("unfreeze"):  # a default, which an earlier run may overrule
+        settled.config.train.model_fields_set.discard("unfreeze")
+    return settled, origin
 
 
 def _open_origin(config: Config) -> tuple[Origin, Inherited]:

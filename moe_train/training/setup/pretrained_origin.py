@@ -1,6 +1,7 @@
 """A run's model that comes from a pretrained one: as it is, upcycled, or with gated heads."""
 
 import copy
+import logging
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from moe_train.config.fields import Precision
 from moe_train.config.job import Inherited
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
+from moe_train.config.seams import ROUTERS
 from moe_train.config.tree import flatten
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
@@ -26,6 +28,8 @@ from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.sizes import sizes_of
 from moe_train.models.initial_weights import Source
 from moe_train.training.setup.origin import Origin
+
+logger = logging.getLogger(__name__)
 
 
 def open_pretrained(model: ModelConfig) -> Origin:
@@ -91,15 +95,29 @@ class _AsItIs(Origin):
 
 class _Upcycled(_AsItIs):
     def settings(self, config: Config) -> Inherited:
+        """LoRA would leave the new routers as random as they start."""
+        train = config.train
+        if train.lora.rank and _has_router_weights(config) and not train.is_given("unfreeze"):
+            return {**self._settings, "train.unfreeze": (["router"], "upcycling with LoRA")}
         return self._settings
 
     def weights(self, config: Config) -> Source:
         self._files.check()
         upcycling.warn_of_a_changed_start(config.model)
+        if _has_router_weights(config) and not config.train.trains_in_full("router"):
+            logger.warning(
+                "the new routers are random, and frozen; to train them, start a run with router "
+                "in train.unfreeze, or not in train.freeze"
+            )
         return partial(upcycling.upcycled_tensor, self._files.tensor, config)
 
     def _backbone(self, config: Config) -> PreTrainedConfig:
         return upcycling.upcycled_backbone(self._files.config, config)
+
+
+def _has_router_weights(config: Config) -> bool:
+    model = config.model
+    return model.paths.enabled or any(ROUTERS.load(p.router).learns for p in model.moe.pools())
 
 
 class _Gated(_AsItIs):

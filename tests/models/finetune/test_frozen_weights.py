@@ -66,7 +66,7 @@ def test_lora_reaches_each_expert_and_merging_keeps_the_loss(family, tuning):
     run, moved = changes(family, tuning, "train.lora.rank=2")
     assert components_in(family, moved) <= {"attention", "experts", "mlp"}
     base = changes(family, tuning, "train.steps=1")[0].metrics
-    first = lines_of(run.dir)[0]  # before any update, the routing figures are the base model's
+    first = lines_of(run.dir)[1]  # before any update, the routing figures are the base model's
     assert first.get("aux/load") == pytest.approx(base.get("aux/load"))
     stacks = [change for change in moved.values() if change.ndim == 3]
     assert len(stacks) >= 2 or family == "gpt2"

@@ -1,7 +1,11 @@
+import shutil
+from unittest.mock import patch
+
 import pytest
 import torch
 
 import moe_train
+from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.cli import main
 from tests.support.families import UPCYCLED, assert_same_logits, logits_of, saved, stock
 
@@ -87,3 +91,33 @@ def test_a_run_that_starts_from_an_upcycled_one_takes_no_preset_either(tuning):
     second = moe_train.train(None, *tuning, f"run.init_from={first.dir}")
     optim = moe_train.load_config(second.dir).optim
     assert (optim.schedule, optim.lr) == ("cosine", 5e-5)
+
+
+def with_lora(tuning):
+    own = "model.moe.experts=4", "train={steps: 2, lora: {rank: 2}}", "checkpoint.every=1"
+    return None, *tuning, f"model.pretrained={saved('llama')}", *own
+
+
+def test_new_routers_train_beside_lora_also_after_a_resume(tuning, caplog):
+    run = moe_train.train(*with_lora(tuning))
+    assert moe_train.load_config(run.dir).train.unfreeze == ["router"]
+    resumed = moe_train.train(*with_lora(tuning), f"run.dir={run.dir}", "train.steps=3")
+    assert resumed.metrics["grad/router"] > 0
+    assert "moe/drift" not in resumed.metrics  # new routers are judged against even routing
+    assert "random, and frozen" not in caplog.text
+    hashed = moe_train.train(*with_lora(tuning), "model.moe.router=hash")
+    assert moe_train.load_config(hashed.dir).train.unfreeze == []
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_run_that_a_release_began_with_frozen_routers_resumes_so(named, tuning, caplog):
+    with patch.object(Pretrained, "dtype", lambda _: None):  # which that did not record
+        run = moe_train.train(*with_lora(tuning), "train.unfreeze=[]")
+    assert "random, and frozen" in caplog.text
+    shutil.rmtree(run.dir / "checkpoints/step-000002")
+    (run.dir / "status.json").unlink()
+    if not named:
+        assert moe_train.train(*with_lora(tuning), "train.unfreeze=router").dir != run.dir
+    resumed = moe_train.train(*with_lora(tuning), *[f"run.dir={run.dir}"] * named)
+    assert (resumed.dir, resumed.metrics["val/loss"]) == (run.dir, run.metrics["val/loss"])
+    assert "grad/router" not in resumed.metrics
