@@ -5,6 +5,7 @@ from setuptools import find_packages, setup
 TRITON = ["triton>=3.6; platform_system == 'Linux'"]
 # models/finetune/lora.py builds on peft's layer classes, which change between minor versions.
 LORA = ["peft>=0.22,<0.23"]
+QUANTIZE = ["bitsandbytes>=0.51"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
 SEARCH = ["optuna>=5"]
 GGUF = ["sentencepiece>=0.2"]  # for llama.cpp's converter
@@ -61,14 +62,16 @@ setup(
         "flash": ["flash-attn>=2.8"],
         "triton": TRITON,
         "lora": LORA,
+        "quantize": [*LORA, *QUANTIZE],
         "eval": EVAL,
         "search": SEARCH,
         "onnx": ONNX,
         "gguf": GGUF,
-        "all": [*TRITON, *LORA, *EVAL, *SEARCH, *ONNX, *GGUF],
+        "all": [*TRITON, *LORA, *QUANTIZE, *EVAL, *SEARCH, *ONNX, *GGUF],
         "dev": [
             *TRITON,
             *LORA,
+            *QUANTIZE,
             *EVAL,
             *SEARCH,
             *ONNX,

@@ -13,8 +13,12 @@ from torch.autograd.function import once_differentiable
 
 from moe_train_kernels.destinations import Destination, Passes
 from moe_train_kernels.precision import on_device_of, product_dtype
+from moe_train_kernels.quantization import full_shape
 from moe_train_kernels.selection import choose_backend, load_backend
 from moe_train_kernels.slots import sort_slots
+from moe_train_kernels.stacks import Problem
+
+_MATRICES = slice(6, 8)  # among the tensors of `Problem.of`
 
 
 def swiglu_experts(
@@ -27,6 +31,8 @@ def swiglu_experts(
     backend: str = "auto",
     trained: Tensor | None = None,
     passes: Passes | None = None,
+    gate_up_lora: tuple[Tensor, Tensor] | None = None,
+    down_lora: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' SwiGLU outputs, [T, d].
 
@@ -34,61 +40,71 @@ def swiglu_experts(
         hidden: [T, d].
         indices: [T, K] expert numbers, from 0. A number >= E is an empty slot.
         weights: [T, K] routing weights.
-        gate_up_proj: [E, 2n, d], the gate half first.
-        down_proj: [E, d, n].
+        gate_up_proj: [E, 2n, d], the gate half first. In any dtype, or as `quantize` gives it.
+        down_proj: [E, d, n], likewise.
         backend: `native`, `triton`, `grouped` or `torch`. `auto` checks them on first use, and
             takes the fastest correct one.
         trained: [E] booleans. The other experts' weights get a gradient of zero, at no cost.
         passes: one object for several calls on the same weights, each reading the one before.
+        gate_up_lora: A [E, r, d] and B [E, 2n, r]. The matrices count as `gate_up_proj + B @ A`.
+        down_lora: A [E, r, n] and B [E, d, r], likewise.
     """
     _check_shapes(hidden, indices, weights, gate_up_proj, down_proj)
-    dtype = product_dtype(hidden)
-    order, bounds = sort_slots(indices, len(down_proj))
-    matrices = (
-        # The op casts fp32 weights itself, each way. A copy saved for backward would be one more
-        # of every layer's experts, and would outlive the weights that FSDP2 frees.
-        matrix if matrix.dtype == torch.float32 and dtype.itemsize == 2 else matrix.to(dtype)
-        for matrix in (gate_up_proj, down_proj)
-    )
-    inputs = hidden.to(dtype), weights, *matrices, order, bounds, trained, backend
-    output: Tensor = _forward(*inputs)[0] if passes is None else _OnePass.apply(*inputs, passes)
+    factors = *_factors(gate_up_lora, gate_up_proj), *_factors(down_lora, down_proj)
+    # The back ends cast the matrices, each way. A copy saved for backward would be one more of
+    # every layer's experts, and would outlive the weights that FSDP2 frees.
+    tensors = [hidden.to(product_dtype(hidden)), weights, *factors, gate_up_proj, down_proj]
+    tensors += sort_slots(indices, len(down_proj))
+    if passes is None:
+        output: Tensor = _forward(tensors, trained, backend)[0]
+    else:
+        output = _OnePass.apply(trained, backend, passes, *tensors)
     return output
 
 
 def _check_shapes(
     hidden: Tensor, indices: Tensor, weights: Tensor, gate_up_proj: Tensor, down_proj: Tensor
 ) -> None:
-    if len(devices := {x.device for x in (hidden, indices, weights, gate_up_proj, down_proj)}) > 1:
+    tensors = hidden, indices, weights, gate_up_proj, down_proj
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
         raise ValueError(f"the tensors must be on one device, not on {devices}")
-    if down_proj.ndim == 3 and indices.ndim == 2:
-        experts, width, inner = down_proj.shape
+    gate_up, down = (full_shape(matrix.shape, matrix.dtype) for matrix in tensors[3:])
+    if len(down) == 3 and indices.ndim == 2:
+        experts, width, inner = down
         if (
             hidden.shape == (len(indices), width)
             and weights.shape == indices.shape
-            and gate_up_proj.shape == (experts, 2 * inner, width)
+            and gate_up == (experts, 2 * inner, width)
         ):
             return
-    given = [list(tensor.shape) for tensor in (hidden, indices, weights, gate_up_proj, down_proj)]
+    given = [*(list(tensor.shape) for tensor in tensors[:3]), list(gate_up), list(down)]
     raise ValueError(f"expected shapes [T, d], [T, K], [T, K], [E, 2n, d], [E, d, n]; got {given}")
 
 
+def _factors(lora: tuple[Tensor, Tensor] | None, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    experts, rows, columns = shape = full_shape(matrix.shape, matrix.dtype)
+    if lora is None:
+        none = torch.empty(experts, 0, columns, device=matrix.device)
+        return none, none.new_empty(experts, rows, 0)
+    (a, b), rank = lora, lora[1].shape[-1]
+    fits = (a.shape, b.shape) == ((experts, rank, columns), (experts, rows, rank))
+    if not fits or not a.device == b.device == matrix.device:
+        raise ValueError(
+            f"the adapter of a stack {list(shape)} must be on its device, with the shapes "
+            f"[{experts}, r, {columns}] and [{experts}, {rows}, r]; got {list(a.shape)} and "
+            f"{list(b.shape)}"
+        )
+    return lora
+
+
 @torch.library.custom_op("moe_train::experts", mutates_args=())
-def _forward(
-    hidden: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    order: Tensor,
-    bounds: Tensor,
-    trained: Tensor | None,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    """The output [T, d], and H [T * K, 2n] in sorted order."""
-    if bounds.is_cpu and bounds[0] > 0:  # on a GPU, looking would stall the queue
+def _forward(tensors: list[Tensor], trained: Tensor | None, backend: str) -> tuple[Tensor, Tensor]:
+    """The output [T, d], and H [T * K, 2n] in sorted order. `Problem.of` lists the tensors."""
+    problem = Problem.of(tensors)
+    if problem.bounds.is_cpu and problem.bounds[0] > 0:  # on a GPU, looking would stall the queue
         raise IndexError("an expert index is negative; mark an empty slot with an index >= E")
-    inputs = _prepared(hidden, weights, gate_up, down, order, bounds)
-    with on_device_of(hidden):
-        results: tuple[Tensor, Tensor] = _resolve(backend, inputs).forward(*inputs)
+    with on_device_of(problem.hidden):
+        results: tuple[Tensor, Tensor] = _resolve(backend, problem).forward(problem)
     return results
 
 
@@ -96,40 +112,39 @@ def _forward(
 def _backward(
     grad: Tensor, saved: list[Tensor], trained: Tensor | None, backend: str, frozen: bool
 ) -> list[Tensor]:
-    """The gradients of `hidden` and `weights` and, unless they are frozen, of the matrices."""
-    into = None if frozen else Destination.like(saved[2], saved[3], trained)
+    """The gradients of the first tensors and, unless they are frozen, of the matrices."""
+    gate_up, down = saved[_MATRICES]
+    into = None if frozen else Destination.like(gate_up, down, trained)
     return [*_run_backward(grad, saved, backend, into), *(into[:2] if into else ())]
 
 
 def _run_backward(
     grad: Tensor, saved: list[Tensor], backend: str, into: Destination | None
 ) -> list[Tensor]:
-    saved = _prepared(*saved)
+    problem, projected = Problem.of(saved[:-1]), saved[-1]
     with on_device_of(grad):
-        return list(_resolve(backend, saved).backward(grad.contiguous(), *saved, into))
+        grads = _resolve(backend, problem).backward(problem, grad.contiguous(), projected, into)
+    # Copied unless they own their memory, since an op's results may not share any.
+    return [
+        own.to(like.dtype, copy=n > 1, memory_format=torch.contiguous_format)
+        for n, (own, like) in enumerate(zip(grads, saved, strict=False))
+    ]
 
 
-def _prepared(
-    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *others: Tensor
-) -> list[Tensor]:
-    """As the back ends take them. Only the weights' gradients may be wider than `hidden`."""
-    matrices = gate_up.to(hidden.dtype), down.to(hidden.dtype)
-    return [tensor.contiguous() for tensor in (hidden, weights, *matrices, *others)]
-
-
-def _resolve(backend: str, inputs: list[Tensor]) -> ModuleType:
-    hidden, weights, _, down, *_ = inputs
+def _resolve(backend: str, problem: Problem) -> ModuleType:
+    hidden, weights, gate_up, down, *_ = problem
     if not weights.numel():
         backend = "torch"  # the others need not handle a problem with nothing in it
     elif backend == "auto":
-        backend = choose_backend(hidden.device, hidden.dtype, down.shape, *weights.shape)
+        rank = max(gate_up.rank, down.rank)
+        tokens, top_k = weights.shape
+        backend = choose_backend(hidden.device, hidden.dtype, down.shape, tokens, top_k, rank)
     return load_backend(backend, hidden.device, hidden.dtype)
 
 
 @_forward.register_fake
-def _forward_shapes(
-    hidden: Tensor, weights: Tensor, gate_up: Tensor, *_: object
-) -> tuple[Tensor, Tensor]:
+def _forward_shapes(tensors: list[Tensor], *_: object) -> tuple[Tensor, Tensor]:
+    hidden, weights, gate_up = tensors[0], tensors[1], tensors[_MATRICES.start]
     return hidden.new_empty(hidden.shape), hidden.new_empty(weights.numel(), gate_up.shape[1])
 
 
@@ -137,20 +152,22 @@ def _forward_shapes(
 def _backward_shapes(
     grad: Tensor, saved: list[Tensor], trained: Tensor | None, backend: str, frozen: bool
 ) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in saved[: 2 if frozen else 4]]
+    learning = saved[: _MATRICES.start if frozen else _MATRICES.stop]
+    return [tensor.new_empty(tensor.shape) for tensor in learning]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.trained, ctx.backend = inputs
+    tensors, ctx.trained, ctx.backend = inputs
+    ctx.frozen = not any(matrix.requires_grad for matrix in tensors[_MATRICES])
     ctx.save_for_backward(*tensors, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd fills a zero gradient the size of H
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    frozen = not any(ctx.needs_input_grad[2:4])
-    grads = _backward(grad, list(ctx.saved_tensors), ctx.trained, ctx.backend, frozen)
-    return *grads, *[None] * (8 - len(grads))
+def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Any, ...]:
+    saved = list(ctx.saved_tensors)
+    grads = _backward(grad, saved, ctx.trained, ctx.backend, ctx.frozen)
+    return [*grads, *[None] * (len(saved) - 1 - len(grads))], None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -160,11 +177,13 @@ class _OnePass(torch.autograd.Function):
     """The first call's backward runs last, and hands on the weights' gradient from all calls."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *tensors, ctx.trained, ctx.backend, ctx.passes = inputs
-        ctx.is_first, ctx.passes.calls = not ctx.passes.calls, ctx.passes.calls + 1
+    def forward(
+        ctx: Any, trained: Tensor | None, backend: str, passes: Passes, *tensors: Tensor
+    ) -> Tensor:
+        ctx.trained, ctx.backend, ctx.passes = trained, backend, passes
+        ctx.is_first, passes.calls = not passes.calls, passes.calls + 1
         output: Tensor
-        output, projected = _forward(*inputs[:-1])
+        output, projected = _forward(list(tensors), trained, backend)
         ctx.save_for_backward(*tensors, projected)
         return output
 
@@ -172,10 +191,9 @@ class _OnePass(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, into = list(ctx.saved_tensors), None
-        if any(ctx.needs_input_grad[2:4]):
-            into = ctx.passes.destination(
-                *saved[2:4], ctx.trained, saved[5].diff() > 0, ctx.is_first
-            )
+        if any(ctx.needs_input_grad[3:][_MATRICES]):
+            busy = saved[-2].diff() > 0
+            into = ctx.passes.destination(*saved[_MATRICES], ctx.trained, busy, ctx.is_first)
         grads = _run_backward(grad, saved, ctx.backend, into)
         grads += into[:2] if into and ctx.is_first else ()
-        return *grads, *[None] * (9 - len(grads))
+        return None, None, None, *grads, *[None] * (len(saved) - 1 - len(grads))

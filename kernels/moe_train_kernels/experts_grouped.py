@@ -6,7 +6,9 @@ from torch.nn.functional import grouped_mm, pad, silu
 
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import ADD, SKIP, Destination
+from moe_train_kernels.quantization import expand
 from moe_train_kernels.slots import slot_positions, sorted_slots
+from moe_train_kernels.stacks import Problem, Stack
 
 _ALIGNMENT = 8  # elements; the product needs rows of whole multiples of 16 bytes
 
@@ -25,43 +27,50 @@ def waits_for_host(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
 
 
-def forward(
-    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
-) -> tuple[Tensor, Tensor]:
-    tokens, scales = sorted_slots(weights, order, hidden.dtype)
-    projected = _rows_product(hidden[tokens], gate_up.mT, bounds)
+def forward(p: Problem) -> tuple[Tensor, Tensor]:
+    tokens, scales = sorted_slots(p.weights, p.order, p.hidden.dtype)
+    projected = _project(p.hidden[tokens], p.gate_up, p.bounds)
     gate, up = projected.chunk(2, dim=1)
-    outputs = _rows_product(silu(gate) * up * scales, down.mT, bounds)
-    return _sum_by_token(outputs, order, weights.shape), projected
+    outputs = _project(silu(gate) * up * scales, p.down, p.bounds)
+    return _sum_by_token(outputs, p.order, p.weights.shape), projected
 
 
-def backward(
-    grad: Tensor,
-    hidden: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    order: Tensor,
-    bounds: Tensor,
-    projected: Tensor,
-    into: Destination | None,
-) -> tuple[Tensor, Tensor]:
+def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
+    hidden, weights, gate_up, down, order, bounds = p
     tokens, scales = sorted_slots(weights, order, hidden.dtype)
     gate, up = projected.chunk(2, dim=1)
     gated, grad_outputs = silu(gate), grad[tokens]
     activation = gated * up
-    grad_activation = _rows_product(grad_outputs, down, bounds)
+    scaled = activation * scales if into or down.rank else activation
+    grad_activation, *down_factors = _project_back(grad_outputs, scaled, down, bounds)
     grad_scales = (grad_activation * activation).sum(1, dtype=torch.float32)
     grad_activation *= scales
     grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
     grad_projected = torch.cat([grad_gate, grad_activation * gated], dim=1)
+    inputs = hidden[tokens] if into or gate_up.rank else hidden
     if into:
-        _deliver(_weight_product(grad_projected, hidden[tokens], bounds), into.gate_up, into.modes)
-        _deliver(_weight_product(grad_outputs, activation * scales, bounds), into.down, into.modes)
-    return (
-        _sum_by_token(_rows_product(grad_projected, gate_up, bounds), order, weights.shape),
-        grad_scales[slot_positions(order)].view(weights.shape).to(weights.dtype),
-    )
+        _deliver(_weight_product(grad_projected, inputs, bounds), into.gate_up, into.modes)
+        _deliver(_weight_product(grad_outputs, scaled, bounds), into.down, into.modes)
+    grad_inputs, *factors = _project_back(grad_projected, inputs, gate_up, bounds)
+    grad_weights = grad_scales[slot_positions(order)].view(weights.shape)
+    return [_sum_by_token(grad_inputs, order, weights.shape), grad_weights, *factors, *down_factors]
+
+
+def _project(rows: Tensor, stack: Stack, bounds: Tensor) -> Tensor:
+    product = _rows_product(rows, expand(stack.weight, rows.dtype).mT, bounds)
+    if stack.rank:
+        product += _rows_product(_rows_product(rows, stack.a.mT, bounds), stack.b.mT, bounds)
+    return product
+
+
+def _project_back(grad: Tensor, inputs: Tensor, stack: Stack, bounds: Tensor) -> list[Tensor]:
+    """The gradients of `_project`'s rows, `inputs`, and of the adapter, which alone reads them."""
+    product = _rows_product(grad, expand(stack.weight, grad.dtype), bounds)
+    if not stack.rank:
+        return [product, *map(torch.empty_like, stack[1:])]
+    thin, reduced = _rows_product(grad, stack.b, bounds), _rows_product(inputs, stack.a.mT, bounds)
+    product += _rows_product(thin, stack.a, bounds)
+    return [product, _weight_product(thin, inputs, bounds), _weight_product(grad, reduced, bounds)]
 
 
 def _deliver(product: Tensor, total: Tensor, modes: Tensor) -> None:

@@ -1,4 +1,6 @@
-"""The expert op in C++, for fp32 on a CPU. Shapes are those of `experts.py`."""
+"""The expert op in C++, for fp32 and bf16 on a CPU. Shapes are those of `experts.py`."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -6,46 +8,69 @@ from torch import Tensor
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import Destination
+from moe_train_kernels.quantization import expand
+from moe_train_kernels.stacks import Problem
+
+DTYPES = torch.float32, torch.bfloat16
+_EXPANDED_AT_ONCE = 2**20  # weights for each thread, or one expert's if that is more
 
 
 def check(device: torch.device, dtype: torch.dtype) -> None:
-    if device.type != "cpu" or dtype != torch.float32:
-        raise Unavailable("it is for fp32 on a CPU")
+    if device.type != "cpu" or dtype not in DTYPES:
+        raise Unavailable("it is for fp32 and bf16 on a CPU")
     native.library()
 
 
-def forward(
-    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
-) -> tuple[Tensor, Tensor]:
-    output = hidden.new_empty(hidden.shape)
-    projected = hidden.new_empty(len(order), gate_up.shape[1])
-    projected[int(bounds[-1]) :] = 0  # the empty slots
-    problem = _problem(hidden, weights, gate_up, down, order, bounds)
-    native.call("experts_forward", *problem, output, projected)
-    return output, projected
+def forward(p: Problem) -> tuple[Tensor, Tensor]:
+    output = torch.zeros(p.hidden.shape, dtype=torch.float32)
+    projected = p.hidden.new_empty(len(p.order), p.gate_up.shape[1])
+    projected[int(p.bounds[-1]) :] = 0  # the empty slots
+    for experts in _parts(p):
+        native.call("experts_forward", *_arguments(p, experts), output, projected)
+    return output.to(p.hidden.dtype), projected
 
 
-def backward(
-    grad: Tensor,
-    hidden: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    order: Tensor,
-    bounds: Tensor,
-    projected: Tensor,
-    into: Destination | None,
-) -> tuple[Tensor, Tensor]:
-    grad_hidden, grad_weights = hidden.new_empty(hidden.shape), hidden.new_zeros(weights.shape)
-    problem = _problem(hidden, weights, gate_up, down, order, bounds)
-    outputs = grad_hidden, grad_weights, *(into or (None, None, None))
-    native.call("experts_backward", *problem, projected, grad, *outputs)
-    return grad_hidden, grad_weights.to(weights.dtype)
+def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
+    grads = [torch.zeros(x.shape, dtype=torch.float32) for x in (p.hidden, p.weights)]
+    stacks = p.gate_up, p.down
+    # For each expert, the rows of A and then those of B'.
+    adapters = [grads[0].new_zeros(len(s.a), s.rank * sum(s.shape[1:])) for s in stacks]
+    for experts in _parts(p):
+        totals = [total[experts] for total in into[:2]] if into else []
+        wide = [total.float() for total in totals]
+        destination = (*wide, into.modes[experts]) if into else (None, None, None)
+        outputs = *grads, *destination, *(own[experts] for own in adapters)
+        native.call("experts_backward", *_arguments(p, experts), projected, grad, *outputs)
+        for total, result in zip(totals, wide, strict=True):
+            total.copy_(result)  # nothing, in fp32
+    for stack, both in zip(stacks, adapters, strict=True):
+        a, b = both.tensor_split([stack.a[0].numel()], 1)
+        grads += a.view(stack.a.shape), b.view(stack.b.mT.shape).mT
+    return grads
 
 
-def _problem(
-    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
-) -> tuple[int | Tensor, ...]:
-    experts, width, inner = down.shape
-    tensors = hidden, weights.float(), gate_up, down, order, bounds
-    return *weights.shape, width, inner, experts, *tensors
+def _parts(p: Problem) -> Iterator[slice]:
+    """The experts to take at once: all of them, unless their weights must be expanded first."""
+    count, width, inner = p.down.shape
+    size = torch.get_num_threads() * -(-_EXPANDED_AT_ONCE // (3 * width * inner))
+    size = count if p.gate_up.weight.dtype == p.down.weight.dtype == p.hidden.dtype else size
+    return (slice(first, min(count, first + size)) for first in range(0, count, size))
+
+
+def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor, ...]:
+    dtype, stacks = p.hidden.dtype, (p.gate_up, p.down)
+    bounds = p.bounds[experts.start : experts.stop + 1]
+    is_idle = bounds[0] == bounds[-1]  # and then the weights are not read
+    return (
+        dtype == torch.bfloat16,
+        *p.weights.shape,
+        *p.down.shape[1:],
+        len(bounds) - 1,
+        *(stack.rank for stack in stacks),
+        p.hidden,
+        p.weights.float(),
+        p.order,
+        bounds,
+        *(stack.weight if is_idle else expand(stack.weight[experts], dtype) for stack in stacks),
+        *(factor[experts] for stack in stacks for factor in stack[1:]),
+    )

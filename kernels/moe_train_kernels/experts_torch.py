@@ -9,52 +9,46 @@ from torch.nn.functional import silu
 
 from moe_train_kernels.destinations import SKIP, WRITE, Destination
 from moe_train_kernels.precision import add_product, sum_dtype
+from moe_train_kernels.quantization import expand
 from moe_train_kernels.slots import sorted_slots
+from moe_train_kernels.stacks import Problem, Stack
 
 
 def check(device: torch.device, dtype: torch.dtype) -> None:
     """It runs everywhere."""
 
 
-def forward(
-    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
-) -> tuple[Tensor, Tensor]:
-    tokens, scales = sorted_slots(weights, order, hidden.dtype)
+def forward(p: Problem) -> tuple[Tensor, Tensor]:
+    hidden = p.hidden
+    tokens, scales = sorted_slots(p.weights, p.order, hidden.dtype)
     output = hidden.new_zeros(hidden.shape, dtype=sum_dtype(hidden))
-    projected = hidden.new_empty(len(order), gate_up.shape[1])
-    projected[int(bounds[-1]) :] = 0  # the empty slots
-    for expert, slots in _busy_experts(bounds):
-        inputs = hidden.index_select(0, tokens[slots])
-        gate, up = torch.mm(inputs, gate_up[expert].T, out=projected[slots]).chunk(2, dim=1)
+    projected = hidden.new_zeros(len(p.order), p.gate_up.shape[1])
+    for expert, slots in _busy_experts(p.bounds):
+        projected[slots] = _project(hidden.index_select(0, tokens[slots]), p.gate_up, expert)
+        gate, up = projected[slots].chunk(2, dim=1)
         activation = silu(gate).mul_(up).mul_(scales[slots])
-        output.index_add_(0, tokens[slots], (activation @ down[expert].T).to(output.dtype))
+        output.index_add_(0, tokens[slots], _project(activation, p.down, expert).to(output.dtype))
     return output.to(hidden.dtype), projected
 
 
-def backward(
-    grad: Tensor,
-    hidden: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    order: Tensor,
-    bounds: Tensor,
-    projected: Tensor,
-    into: Destination | None,
-) -> tuple[Tensor, Tensor]:
-    tokens, scales = sorted_slots(weights, order, hidden.dtype)
+def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
+    hidden = p.hidden
+    tokens, scales = sorted_slots(p.weights, p.order, hidden.dtype)
     grad_hidden = hidden.new_zeros(hidden.shape, dtype=sum_dtype(hidden))
-    grad_scales = grad_hidden.new_zeros(len(order))
+    grad_scales = grad_hidden.new_zeros(len(p.order))
+    factors = [grad_hidden.new_zeros(x.shape) for x in (*p.gate_up[1:], *p.down[1:])]
     modes = into.modes.tolist() if into else []
     for total in into[:2] if into else ():
         total[[expert for expert, mode in enumerate(modes) if mode == WRITE]] = 0
-    for expert, slots in _busy_experts(bounds):
+    for expert, slots in _busy_experts(p.bounds):
         rows, scale = tokens[slots], scales[slots]
         gate, up = projected[slots].chunk(2, dim=1)
         gated = silu(gate)
         activation = gated * up
-        grad_output = grad.index_select(0, rows)
-        grad_activation = grad_output @ down[expert]
+        inputs, grad_output = hidden.index_select(0, rows), grad.index_select(0, rows)
+        grad_activation = _project_back(
+            grad_output, activation * scale, p.down, expert, factors[2:]
+        )
         grad_scales[slots] = (grad_activation * activation).sum(1, dtype=grad_scales.dtype)
 
         grad_activation.mul_(scale)
@@ -62,11 +56,30 @@ def backward(
         grad_projected = torch.cat([grad_gate, grad_activation.mul_(gated)], dim=1)
         if into and modes[expert] != SKIP:
             add_product(into.down[expert], grad_output.T, activation.mul_(scale))
-            add_product(into.gate_up[expert], grad_projected.T, hidden.index_select(0, rows))
-        grad_hidden.index_add_(0, rows, (grad_projected @ gate_up[expert]).to(grad_hidden))
-    grad_weights = torch.empty_like(grad_scales).index_copy_(0, order, grad_scales)
-    grad_weights = grad_weights.view(weights.shape).to(weights.dtype)
-    return grad_hidden.to(hidden.dtype), grad_weights
+            add_product(into.gate_up[expert], grad_projected.T, inputs)
+        grad_inputs = _project_back(grad_projected, inputs, p.gate_up, expert, factors[:2])
+        grad_hidden.index_add_(0, rows, grad_inputs.to(grad_hidden))
+    grad_weights = torch.empty_like(grad_scales).index_copy_(0, p.order, grad_scales)
+    return [grad_hidden, grad_weights.view(p.weights.shape), *factors]
+
+
+def _project(rows: Tensor, stack: Stack, expert: int) -> Tensor:
+    weight, a, b = (part[expert] for part in stack)
+    product = rows @ expand(weight, rows.dtype).T
+    return product.addmm_(rows @ a.T, b.T) if stack.rank else product
+
+
+def _project_back(
+    grad: Tensor, inputs: Tensor, stack: Stack, expert: int, factors: list[Tensor]
+) -> Tensor:
+    """The gradient of `_project`'s rows. Those of the adapter go into `factors`."""
+    weight, a, b = (part[expert] for part in stack)
+    product = grad @ expand(weight, grad.dtype)
+    if stack.rank:
+        thin = grad @ b
+        factors[0][expert], factors[1][expert] = thin.T @ inputs, grad.T @ (inputs @ a.T)
+        product.addmm_(thin, a)
+    return product
 
 
 def _busy_experts(bounds: Tensor) -> Iterator[tuple[int, slice]]:

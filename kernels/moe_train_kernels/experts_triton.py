@@ -1,18 +1,22 @@
 """The expert op in Triton: tunes and launches `triton_kernels.py`. Shapes are `experts.py`'s."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moe_train_kernels import triton_kernels as kernels
 from moe_train_kernels.availability import Unavailable
-from moe_train_kernels.destinations import Destination
+from moe_train_kernels.destinations import WRITE, Destination
+from moe_train_kernels.quantization import expand
 from moe_train_kernels.slots import slot_positions
+from moe_train_kernels.stacks import Problem, Stack
 from moe_train_kernels.triton_tilings import SCALE_TILE, Tiling, row_tile, tilings_for
 
+_RANK_TILE = 16  # the least depth that a tensor core takes
 _LEAST_SHARED_BYTES = 48 * 1024
 _REGISTERS = 255  # all that a thread can have; left to itself, ptxas spills to stay within 128
 
@@ -25,52 +29,99 @@ def check(device: torch.device, dtype: torch.dtype) -> None:
         raise Unavailable("it is for fp32, bf16 and fp16 on a GPU")
 
 
-def forward(
-    hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, order: Tensor, bounds: Tensor
-) -> tuple[Tensor, Tensor]:
+class _Term(NamedTuple):
+    """What an adapter adds to a product: the last arguments of its kernel."""
+
+    thin: Tensor  # [S, rank]
+    factors: Tensor
+    rank: int
+
+
+def forward(p: Problem) -> tuple[Tensor, Tensor]:
+    hidden, weights, gate_up, down, order, bounds = p = _with_whole_tiles(p)
     experts, width, inner = down.shape
     projected, activation = (hidden.new_empty(len(order), size) for size in (2 * inner, inner))
-    tensors = hidden, weights, gate_up, order, bounds, projected, activation
-    sizes = experts, weights.shape[1], width, inner
-    _launch_by_slot(kernels.gate_up_forward, order, down.shape, *tensors, *sizes)
-    return _product_by_token(activation, down.mT, order, bounds, weights.shape), projected
+    inputs = hidden[order // weights.shape[1]] if gate_up.rank else hidden
+    term = _term(p, inputs, gate_up.a.mT, gate_up.b)
+    tensors = hidden, weights, expand(gate_up.weight, hidden.dtype), order, bounds
+    arguments = *tensors, projected, activation, experts, weights.shape[1], width, inner, *term
+    _launch_by_slot(kernels.gate_up_forward, order, down.shape, *arguments)
+    term = _term(p, activation, down.a.mT, down.b.mT)
+    return _product_by_token(p, activation, expand(down.weight, hidden.dtype).mT, term), projected
 
 
-def backward(
-    grad: Tensor,
-    hidden: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    order: Tensor,
-    bounds: Tensor,
-    projected: Tensor,
-    into: Destination | None,
-) -> tuple[Tensor, Tensor]:
+def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
+    ranks = p.gate_up.rank, p.down.rank
+    hidden, weights, gate_up, down, order, bounds = p = _with_whole_tiles(p)
     experts, width, inner = down.shape
+    tokens = order // weights.shape[1] if into or any(ranks) else None
+    inputs = hidden[tokens] if into or gate_up.rank else hidden
+    grad_outputs = grad[tokens] if into or down.rank else grad
+
     grad_projected, activation = torch.empty_like(projected), hidden.new_empty(len(order), inner)
     parts = hidden.new_zeros(*weights.shape, triton.cdiv(inner, SCALE_TILE), dtype=torch.float32)
-    tensors = grad, weights, down, projected, order, bounds, grad_projected, activation, parts
-    sizes = experts, weights.shape[1], width, inner
-    _launch_by_slot(kernels.down_backward, order, down.shape, *tensors, *sizes)
+    down_term = _term(p, grad_outputs, down.b, down.a)
+    tensors = grad, weights, expand(down.weight, hidden.dtype), projected, order, bounds
+    outputs, sizes = (grad_projected, activation, parts), (experts, weights.shape[1], width, inner)
+    _launch_by_slot(
+        kernels.down_backward, order, down.shape, *tensors, *outputs, *sizes, *down_term
+    )
     if into:
-        tokens = order // weights.shape[1]
-        _weight_product(grad_projected, hidden[tokens], bounds, into.modes, into.gate_up)
-        _weight_product(activation, grad[tokens], bounds, into.modes, into.down.mT)
-    grad_hidden = _product_by_token(grad_projected, gate_up, order, bounds, weights.shape)
-    return grad_hidden, parts.sum(2).to(weights.dtype)
+        _weight_product(grad_projected, inputs, bounds, into.modes, into.gate_up)
+        _weight_product(activation, grad_outputs, bounds, into.modes, into.down.mT)
+    term = _term(p, grad_projected, gate_up.b, gate_up.a)
+    return [
+        _product_by_token(p, grad_projected, expand(gate_up.weight, hidden.dtype), term),
+        parts.sum(2),
+        *_factor_gradients(p, gate_up, ranks[0], inputs, grad_projected, term.thin),
+        *_factor_gradients(p, down, ranks[1], activation, grad_outputs, down_term.thin),
+    ]
 
 
-def _product_by_token(
-    rows: Tensor, matrices: Tensor, order: Tensor, bounds: Tensor, shape: torch.Size
-) -> Tensor:
+def _with_whole_tiles(p: Problem) -> Problem:
+    """The adapters' ranks rounded up, with zeros."""
+
+    def padded(stack: Stack) -> Stack:
+        if not (extra := -stack.rank % _RANK_TILE):
+            return stack
+        return stack._replace(a=pad(stack.a, (0, 0, 0, extra)), b=pad(stack.b, (0, extra)))
+
+    return p._replace(gate_up=padded(p.gate_up), down=padded(p.down))
+
+
+def _term(p: Problem, rows: Tensor, first: Tensor, second: Tensor) -> _Term:
+    """For sorted `rows` [S, a] and the factor `first` [E, a, rank]."""
+    if not (rank := first.shape[2]):
+        return _Term(rows, rows, 0)  # neither is read
+    return _Term(_rows_product(p, rows, first, _Term(rows, rows, 0)), second.contiguous(), rank)
+
+
+def _factor_gradients(
+    p: Problem, stack: Stack, rank: int, inputs: Tensor, grad: Tensor, thin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`thin` is `grad` times B, and `rank` is the one before rounding."""
+    a, b = (torch.empty_like(factor, dtype=torch.float32) for factor in stack[1:])
+    if rank:
+        modes = torch.full_like(p.bounds, WRITE)
+        _weight_product(thin, inputs, p.bounds, modes, a)
+        _weight_product(_term(p, inputs, stack.a.mT, stack.b).thin, grad, p.bounds, modes, b.mT)
+    return a[:, :rank], b[..., :rank]
+
+
+def _rows_product(p: Problem, rows: Tensor, matrices: Tensor, term: _Term) -> Tensor:
+    """[S, a] and [E, a, b] -> [S, b], with the empty slots unwritten."""
+    output = rows.new_empty(len(rows), matrices.shape[2])
+    arguments = rows, matrices, p.bounds, output, *matrices.shape, *matrices.stride()[1:], *term
+    _launch_by_slot(kernels.rows_product, p.order, matrices.shape, *arguments)
+    return output
+
+
+def _product_by_token(p: Problem, rows: Tensor, matrices: Tensor, term: _Term) -> Tensor:
     """[S, a] and [E, a, d] -> [T, d]."""
-    (tokens, top_k), (experts, _, width) = shape, matrices.shape
-    by_slot, output = rows.new_empty(len(order), width), rows.new_empty(tokens, width)
-    arguments = rows, matrices, bounds, by_slot, *matrices.shape, *matrices.stride()[1:]
-    _launch_by_slot(kernels.rows_product, order, matrices.shape, *arguments)
+    (tokens, top_k), (experts, _, width) = p.weights.shape, matrices.shape
+    by_slot, output = _rows_product(p, rows, matrices, term), rows.new_empty(tokens, width)
     m, n = row_tile(width)
-    arguments = by_slot, slot_positions(order), bounds, output, experts, tokens, top_k, width
+    arguments = by_slot, slot_positions(p.order), p.bounds, output, experts, tokens, top_k, width
     grid = triton.cdiv(tokens, m), triton.cdiv(width, n)
     kernels.sum_by_token[grid](*arguments, BM=m, BN=n, num_warps=8)
     return output
@@ -88,7 +139,7 @@ def _weight_product(
     _launch(kernels.weight_product, grid, len(left), output.shape, *arguments)
 
 
-def _launch_by_slot(kernel: Any, order: Tensor, shape: torch.Size, *arguments: Any) -> None:
+def _launch_by_slot(kernel: Any, order: Tensor, shape: tuple[int, ...], *arguments: Any) -> None:
     """`shape` is [E, a, b], for a product from a columns to b."""
     experts, _, columns = shape
 
@@ -99,7 +150,7 @@ def _launch_by_slot(kernel: Any, order: Tensor, shape: torch.Size, *arguments: A
 
 
 def _launch(
-    kernel: Any, grid: Any, slots: int, shape: torch.Size, *arguments: Any, **constants: int
+    kernel: Any, grid: Any, slots: int, shape: tuple[int, ...], *arguments: Any, **constants: int
 ) -> None:
     first, (experts, *widths) = arguments[0], shape
     aligned = not any(width % 16 for width in widths)

@@ -19,7 +19,7 @@ def register() -> None:
 
 
 def _experts_forward(
-    experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
@@ -27,16 +27,10 @@ def _experts_forward(
         _warn_once(type(experts).__name__, difference)
         own: Tensor = grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
         return own
-    return fused_forward(experts, hidden_states, top_k_index, top_k_weights)
-
-
-def fused_forward(
-    experts: Any, hidden: Tensor, indices: Tensor, weights: Tensor, **options: Any
-) -> Tensor:
-    """For transformers' experts that have no `misfit`."""
     gate_up, down = experts.gate_up_proj, experts.down_proj
     matrices = (gate_up.mT, down.mT) if experts.is_transposed else (gate_up, down)
-    return swiglu_experts(hidden, indices, weights, *matrices, **options).to(hidden.dtype)
+    output = swiglu_experts(hidden_states, top_k_index, top_k_weights, *matrices)
+    return output.to(hidden_states.dtype)
 
 
 def misfit(experts: nn.Module) -> str | None:

@@ -7,11 +7,12 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from moe_train_kernels import experts_grouped, experts_torch
+from moe_train_kernels import experts_grouped, experts_native, experts_torch
 from moe_train_kernels.availability import TOLERANCES, Unavailable, noise, self_check
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.machine import seconds
 from moe_train_kernels.slots import sort_slots
+from moe_train_kernels.stacks import Problem
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +34,20 @@ def load_backend(name: str, device: torch.device, dtype: torch.dtype) -> ModuleT
 
 
 def choose_backend(
-    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], tokens: int, top_k: int
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    tokens: int,
+    top_k: int,
+    rank: int = 0,
 ) -> str:
     """The fastest back end that is correct here, for experts of `down_proj`'s shape [E, d, n].
 
-    It is chosen once for each shape. Under deterministic algorithms, nothing is timed.
+    It is kept for each shape and LoRA rank. Under deterministic algorithms, nothing is timed.
     """
-    key = device, dtype, tuple(shape)
+    key = device, dtype, tuple(shape), rank
     if key not in _chosen:
-        faults = check_backends(device, dtype, shape)
+        faults = check_backends(device, dtype, shape, rank)
         for name, fault in faults.items():
             if fault:
                 logger.warning(
@@ -52,7 +58,7 @@ def choose_backend(
             correct = correct[:1]
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             if len(correct) > 1 and not torch.are_deterministic_algorithms_enabled():
-                problem = _problem(device, dtype, shape, tokens, top_k)
+                problem = _problem(device, dtype, shape, tokens, top_k, rank)
                 correct.sort(key=lambda name: _seconds(load_backend(name, device, dtype), problem))
         _chosen[key] = [*correct, "torch"][0]
     return _chosen[key]
@@ -60,13 +66,14 @@ def choose_backend(
 
 @torch.no_grad()
 def check_backends(
-    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...]
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], rank: int = 0
 ) -> dict[str, str | None]:
     """Each fast back end that is meant for the device, and why it cannot be used, if it cannot."""
 
     def check(name: str) -> str | None:
         # At the real widths, with an idle expert and empty slots. Fewer experts keep it small.
-        problem = _problem(device, dtype, (min(shape[0], 3), *shape[1:]), 150, 2, awkward=True)
+        sizes = min(shape[0], 3), *shape[1:]
+        problem = _problem(device, dtype, sizes, 150, 2, rank, awkward=True)
         exact = [x.float() if x.is_floating_point() else x for x in problem]
         return self_check(
             lambda: _run(load_backend(name, device, dtype), problem),
@@ -82,7 +89,7 @@ def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
     if device.type == "cuda" and dtype in TOLERANCES:
         is_old = torch.cuda.get_device_capability(device) < (8, 0)
         return ["triton"] if is_old else ["triton", "grouped"]
-    return ["native"] if device.type == "cpu" and dtype == torch.float32 else []
+    return ["native"] if device.type == "cpu" and dtype in experts_native.DTYPES else []
 
 
 def _problem(
@@ -91,26 +98,29 @@ def _problem(
     shape: tuple[int, ...],
     tokens: int,
     top_k: int,
+    rank: int,
     awkward: bool = False,
 ) -> list[Tensor]:
     experts, width, inner = shape
-    shapes = (tokens, width), (tokens, top_k), (experts, 2 * inner, width), (experts, width, inner)
-    hidden, weights, gate_up, down = noise(device, dtype, *shapes)
+    shapes = [(rank, width), (2 * inner, rank), (rank, inner), (width, rank)]
+    shapes += (2 * inner, width), (width, inner)
+    stacks = ((experts, *own) for own in shapes)
+    hidden, weights, *matrices = noise(device, dtype, (tokens, width), (tokens, top_k), *stacks)
     generator = torch.Generator(device).manual_seed(0)
     indices = torch.randint(experts + awkward, (tokens, top_k), generator=generator, device=device)
     return [
         hidden,
         weights.float(),
-        gate_up.div_(width**0.5),
-        down.div_(inner**0.5),
+        *(matrix.div_(matrix.shape[2] ** 0.5) for matrix in matrices),
         *sort_slots(indices.where(indices != 1, 0) if awkward else indices, experts),
     ]
 
 
-def _run(backend: ModuleType, problem: list[Tensor]) -> list[Tensor]:
-    output, projected = backend.forward(*problem)
-    into = Destination.like(*problem[2:4])
-    return [output, *backend.backward(problem[0].flip(0), *problem, projected, into), *into[:2]]
+def _run(backend: ModuleType, tensors: list[Tensor]) -> list[Tensor]:
+    problem = Problem.of(tensors)
+    output, projected = backend.forward(problem)
+    into = Destination.like(problem.gate_up.weight, problem.down.weight)
+    return [output, *backend.backward(problem, problem.hidden.flip(0), projected, into), *into[:2]]
 
 
 def _seconds(backend: ModuleType, problem: list[Tensor]) -> float:

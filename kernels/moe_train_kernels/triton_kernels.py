@@ -2,6 +2,7 @@
 
 No kernel waits for the host or uses an atomic. A grid has room for the most tiles that any routing
 could need, and each program finds its expert in `bounds`, or finds that it has nothing to do.
+With a RANK above 0, a product also gains `thin` [S, RANK] times its expert's part of `factors`.
 """
 
 import triton
@@ -39,8 +40,20 @@ def _product(rows, filled, matrix, step, inside, depth, BK: tl.constexpr, PRECIS
 
 
 @triton.jit
+def _adapt(total, rows, filled, factor, step, inside, RANK: tl.constexpr, PRECISION: tl.constexpr):
+    """Adds a product of depth RANK, a multiple of 16. The arguments are as for `_product`."""
+    for start in tl.static_range(0, RANK, 16):
+        k = start + tl.arange(0, 16)
+        a = tl.load(rows[:, None] + k[None, :], filled[:, None], 0.0)
+        b = tl.load(factor[None, :] + k[:, None] * step, inside[None, :], 0.0)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
 def gate_up_forward(
     hidden, weights, gate_up, order, bounds, projected, activation, experts, top_k, width, inner,
+    thin, factors, RANK: tl.constexpr,
     BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
@@ -60,6 +73,9 @@ def gate_up_forward(
             inside = (k < width)[:, None] & (j < inner)[None, :]
             gate = tl.dot(x, tl.load(gates + at, inside, 0.0), gate, input_precision=PRECISION)
             up = tl.dot(x, tl.load(ups + at, inside, 0.0), up, input_precision=PRECISION)
+        rows, b = thin + slots * RANK, factors + expert * 2 * inner * RANK + j * RANK
+        gate = _adapt(gate, rows, filled, b, 1, j < inner, RANK, PRECISION)
+        up = _adapt(up, rows, filled, b + inner * RANK, 1, j < inner, RANK, PRECISION)
         written = filled[:, None] & (j < inner)[None, :]
         kept = projected + slots[:, None] * 2 * inner + j[None, :]
         tl.store(kept, gate, written)
@@ -72,7 +88,8 @@ def gate_up_forward(
 @triton.jit
 def down_backward(
     grad, weights, down, projected, order, bounds, grad_projected, activation, grad_scales,
-    experts, top_k, width, inner, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    experts, top_k, width, inner, thin, factors, RANK: tl.constexpr,
+    BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """G = dOut[token] W2, and from it dH, s SwiGLU(H) and this column tile's part of ds."""
@@ -82,6 +99,8 @@ def down_backward(
         original = tl.load(order + slots, filled, 0)
         rows, columns = grad + original // top_k * width, down + expert * width * inner + j
         g = _product(rows, filled, columns, inner, j < inner, width, BK, PRECISION)
+        rows, columns = thin + slots * RANK, factors + expert * RANK * inner + j
+        g = _adapt(g, rows, filled, columns, inner, j < inner, RANK, PRECISION)
         inside = filled[:, None] & (j < inner)[None, :]
         at = slots[:, None] * 2 * inner + j[None, :]
         gate = tl.load(projected + at, inside, 0.0).to(tl.float32)
@@ -99,15 +118,18 @@ def down_backward(
 @triton.jit
 def rows_product(
     inputs, matrices, bounds, outputs, experts, depth, width, depth_step, width_step,
+    thin, factors, RANK: tl.constexpr,
     BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """[S, depth] times each slot's expert's [depth, width], stored by expert."""
+    """[S, depth] times each slot's expert's [depth, width]. `factors` is [E, RANK, width]."""
     expert, slots, filled, tile = _locate(bounds, experts, width, BLOCK_E, BM, BN)
     if expert < experts:
         j = tile * BN + tl.arange(0, BN)
         rows, columns = inputs + slots * depth, matrices + expert * depth * width + j * width_step
         total = _product(rows, filled, columns, depth_step, j < width, depth, BK, PRECISION)
+        rows, columns = thin + slots * RANK, factors + expert * RANK * width + j
+        total = _adapt(total, rows, filled, columns, width, j < width, RANK, PRECISION)
         written = filled[:, None] & (j < width)[None, :]
         tl.store(outputs + slots[:, None] * width + j[None, :], total, written)
 

@@ -12,7 +12,7 @@ from moe_train.errors import UserError
 from moe_train.files import sha256
 from moe_train.models.initial_weights import plain_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
 _CHECKSUM = "sha256"

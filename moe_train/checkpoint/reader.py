@@ -24,13 +24,15 @@ from moe_train.config.validation import validate
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError, first_line
-from moe_train.extras import import_extra
 from moe_train.models.architectures import architecture_of, frozen_source
 from moe_train.models.builder import allocate, backbone_from, empty_model
+from moe_train.models.finetune.lora import Adapter, add_adapters, from_peft, peft_names
+from moe_train.models.finetune.narrow_weights import require_quantization
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.initial_weights import saved_buffers, whole_shards
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import Shard
+from moe_train_kernels.quantization import FORMATS, expand, full_shape, is_quantized, quantize
 
 TRUST = "MOE_TRAIN_TRUST_REMOTE_CODE"
 
@@ -43,7 +45,10 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
+        if self.manifest.config.get("model", {}).get("quantize"):
+            require_quantization()
         self._frozen_source = frozen_source(self.manifest.backbone)
+        self._moved: dict[str, str] = {}  # for each of today's keys that it has under another
 
     def check(self, part: int = 0, of: int = 1, with_optimizer: bool = True) -> None:
         """Compare the files with their checksums. Ranks can each take a part of them."""
@@ -52,6 +57,10 @@ class Checkpoint:
 
     def config(self) -> Config:
         return validate(self.manifest.config)
+
+    @cached_property
+    def _config(self) -> Config:
+        return self.config()
 
     def metrics(self) -> dict[str, float]:
         """Each one's last value. JSON has kept those that were not finite as null."""
@@ -108,28 +117,49 @@ class Checkpoint:
 
     def reader(self, trusted: bool = False) -> Callable[..., torch.Tensor]:
         """Reads a whole tensor of the model by name, with any adapter merged into it."""
-        deltas = {}
-        if (settings := self.config().train.lora).rank:
-            lora = import_extra("moe_train.models.finetune.lora", "lora")
-            model = self.skeleton(trusted)
-            adopt_layers(model)
-            lora.add_adapters(model, settings)
-            deltas = lora.deltas(model, self._whole)
+        settings, adapters = self._config.train.lora, self.adapters(trusted)
 
         def read(name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
-            stored = self._whole(name, shape)
-            return stored + deltas[name]() if name in deltas else stored
+            stored = self.unmerged(name, shape)
+            if (adapter := adapters.get(name)) is None:
+                return stored
+            return stored + adapter.change(
+                self.unmerged(adapter.a), self.unmerged(adapter.b), settings
+            )
 
         return read
 
-    def unmerged(self, name: str) -> torch.Tensor:
-        """A weight without its adapter, or one of an adapter's own, in fp32."""
-        return self._whole(name).float()
+    def adapters(self, trusted: bool = False) -> dict[str, Adapter]:
+        """By the names of their weights. From now on, `unmerged` also reads their factors."""
+        if not (settings := self._config.train.lora).rank:
+            return {}
+        model = self.skeleton(trusted)
+        adopt_layers(model)
+        adapters = add_adapters(model, settings)
+        if self.manifest.format_version == 1:  # it has the stacks' adapters as peft does
+            ours = {peft: own for own, peft in peft_names(adapters).items() if peft != own}
+            parts = ((key, *key.rpartition("/")) for key in self.manifest.tensors)
+            self._moved = {f"{kind}/{ours[n]}": key for key, kind, _, n in parts if n in ours}
+        return adapters
 
-    def _whole(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+    def rounded(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        """As the run would have held those values for that weight, in fp32."""
+        form, shape = self._config.model.quantize, self._entry(model_key(name), None).shape
+        if form and shape != weight.shape:
+            weight = quantize(weight, FORMATS[form])
+        return expand(weight, torch.float32)
+
+    def unmerged(self, name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+        """A whole tensor without its adapter, expanded if it was quantised."""
         if self._is_elsewhere(name):
-            return self._frozen.tensor(name)
-        key = model_key(name)
+            return self._frozen.tensor(name).float()
+        whole = self._read(model_key(name), shape)
+        is_packed = self._config.model.quantize and is_quantized(whole)
+        return expand(whole, torch.float32) if is_packed else whole
+
+    def _read(self, key: str, shape: tuple[int, ...] | None) -> torch.Tensor:
+        if found := self._moved.get(key):
+            return from_peft(key, self._read(found, None), self._config.train.lora.rank)
         return read_whole(self.folder, key, self._entry(key, shape))
 
     def _is_elsewhere(self, name: str) -> bool:
@@ -146,7 +176,8 @@ class Checkpoint:
     def _entry(self, key: str, shape: tuple[int, ...] | None) -> TensorEntry:
         if (entry := self.manifest.tensors.get(key)) is None:
             raise UserError(f"the model needs {key}, but {self.folder} lacks it")
-        if shape not in (None, entry.shape):
+        packed = FORMATS.get(self.manifest.config["model"].get("quantize"), torch.float32)
+        if shape not in (None, entry.shape, full_shape(entry.shape, packed)):
             raise UserError(
                 f"the model needs {key} as {list(shape or ())}, but {self.folder} has shape "
                 f"{list(entry.shape)}"
@@ -156,19 +187,25 @@ class Checkpoint:
     def read_weights(self, into: Iterable[Shard]) -> None:
         for shard in into:
             if self._is_elsewhere(shard.name):
-                whole = self._whole(shard.name).flatten()
+                whole = self.unmerged(shard.name).flatten()
                 shard.values.copy_(whole[shard.start :][: len(shard.values)])
             else:
                 self._fill(shard, model_key(shard.name))
 
+    def _find_moved(self, engine: Engine) -> None:
+        if self.manifest.format_version == 1 and not self._moved:
+            self.adapters(trusted=engine.model.is_custom_code())
+
     def restore_weights(self, engine: Engine) -> None:
+        self._find_moved(engine)
         shards = [*engine.weights(), *saved_buffers(engine.model)]
         engine.ranks.on_each(lambda: self.read_weights(shards))
         engine.publish_weights()
 
     def restore_optimizer(self, engine: Engine) -> None:
         keys: dict[str, list[str]] = {}
-        for kind, *path in (name.split("/") for name in self.manifest.tensors):
+        self._find_moved(engine)
+        for kind, *path in (name.split("/") for name in (*self.manifest.tensors, *self._moved)):
             if kind == "optimizer":
                 keys.setdefault(path[1], []).append(path[0])
         counters = {key: torch.tensor(n) for key, n in self.manifest.optimizer_counters.items()}
@@ -183,6 +220,9 @@ class Checkpoint:
 
     def _fill(self, shard: Shard, key: str) -> None:
         _, shape, start, values = shard
+        if key in self._moved:
+            values.copy_(self._read(key, None).flatten()[start:][: len(values)])
+            return
         for part in self._entry(key, shape).slices:
             low = max(start, part.offset)
             high = min(start + len(values), part.offset + part.length)

@@ -17,13 +17,17 @@ Stored = tuple[str, tuple[int, ...], Slice]  # a tensor's key and shape, and a s
 
 def save_shards(path: Path, shards: Mapping[str, Shard]) -> list[Stored]:
     """Writes no file if they are all empty."""
-    shards = {key: shard for key, shard in shards.items() if len(shard.values)}
-    if shards:
+    if tensors := {key: shard.values for key, shard in shards.items() if len(shard.values)}:
         with naming_file(path), usual_mode(path):
-            save_file({key: shard.values for key, shard in shards.items()}, path)
+            save_file(tensors, path)
+    return slices_in(path, shards)
+
+
+def slices_in(path: Path, shards: Mapping[str, Shard]) -> list[Stored]:
     return [
         (key, shape, Slice(file=path.name, offset=start, length=len(values)))
         for key, (_, shape, start, values) in shards.items()
+        if len(values)
     ]
 
 
@@ -51,5 +55,7 @@ def read_run(folder: Path, file: str, key: str, start: int, stop: int) -> Tensor
 def read_whole(folder: Path, key: str, entry: TensorEntry) -> Tensor:
     """In fp32, unless it holds whole numbers."""
     parts = [read_run(folder, part.file, key, 0, part.length) for part in entry.slices]
-    whole = torch.cat(parts or [torch.empty(0)]).view(entry.shape)
+    whole = (parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])).view(
+        entry.shape
+    )
     return whole.float() if whole.is_floating_point() else whole

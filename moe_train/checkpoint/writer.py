@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from moe_train.checkpoint.frozen_files import frozen_name, link_to_earlier
 from moe_train.checkpoint.manifest import (
     MANIFEST,
     TOKENIZER,
@@ -18,7 +19,7 @@ from moe_train.checkpoint.manifest import (
     model_key,
     optimizer_key,
 )
-from moe_train.checkpoint.slices import Stored, save_shards, tensor_entries
+from moe_train.checkpoint.slices import Stored, save_shards, slices_in, tensor_entries
 from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
@@ -99,10 +100,9 @@ def _write_own(draft: Path, engine: Engine) -> _Written:
     weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
     if engine.ranks.is_first:
         weights += saved_buffers(engine.model)
-    if frozen_source(engine.model.config.to_diff_dict()):
-        weights = [shard for shard in weights if shard.name not in engine.frozen]
+    frozen = {model_key(shard.name): shard for shard in weights if shard.name in engine.frozen}
     contents: dict[str, dict[str, Shard]] = {
-        "model": {model_key(shard.name): shard for shard in weights},
+        "model": {model_key(s.name): s for s in weights if s.name not in engine.frozen},
         "optimizer": {
             optimizer_key(key, shard.name): shard
             for key, shards in moments.items()
@@ -113,8 +113,16 @@ def _write_own(draft: Path, engine: Engine) -> _Written:
     numbers = {key: n for key, n in counters.items() if not isinstance(n, Tensor)}
     scalars = {key: float(n) for key, n in counters.items() if isinstance(n, Tensor)}
     written = _Written([], {}, scalars, numbers)
-    for kind, shards in contents.items():
-        path = draft / f"{kind}-{engine.ranks.rank:05d}.safetensors"
+    rank = engine.ranks.rank
+    files = {draft / f"{kind}-{rank:05d}.safetensors": own for kind, own in contents.items()}
+    if frozen and not frozen_source(engine.model.config.to_diff_dict()):
+        path = draft / frozen_name(rank, frozen)
+        if entry := link_to_earlier(path):
+            written.files[path.name] = entry
+            written.slices.extend(slices_in(path, frozen))
+        else:
+            files[path] = frozen
+    for path, shards in files.items():
         if stored := save_shards(path, shards):
             flush_to_disk(path)
             written.files[path.name] = describe_file(path)

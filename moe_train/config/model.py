@@ -32,6 +32,8 @@ loaded, and any `revision` must lead to it."""
     dtype: Precision | None = None
     """The dtype of the `pretrained` weights, which a run finds in their files and records here. \
 Frozen weights are held in it, and an export is written in it."""
+    quantize: Literal["nf4", "int8"] | None = None
+    """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits: with LoRA, QLoRA."""
     reinit_fraction: Fraction = 0.0
     """When upcycling, the fraction of each expert's neurons to reinitialise."""
     hidden_size: Size = 128
@@ -110,7 +112,7 @@ parallelism strategy."""
             raise ValueError(
                 f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads})"
             )
-        for key in ("revision", "commit", "reinit_fraction"):
+        for key in ("revision", "commit", "dtype", "reinit_fraction"):
             if getattr(self, key):
                 raise ValueError(f"model.{key} has no meaning without model.pretrained")
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from moe_train.engines.distributed.ranks import Ranks
-from moe_train.models.components import dissect
+from moe_train.models.components import dissect, working_dtype
 from moe_train.patching import replaced
 from moe_train.records import Batch, Shard
 
@@ -104,8 +104,7 @@ class Engine(ABC):
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = next(self.model.parameters()).dtype
-        return dtype
+        return working_dtype(self.model)
 
     def learning_rate(self, new: float | None) -> float:
         """Set it, if one is given, and return the one in force."""

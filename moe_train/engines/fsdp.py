@@ -42,7 +42,7 @@ class FsdpEngine(Engine):
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(iter(self._parameters.values())).dtype
+        return max(self._parameters.values(), key=lambda p: p.requires_grad).dtype
 
     def publish_weights(self) -> None:
         _reshard(self.model)

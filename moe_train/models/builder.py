@@ -165,10 +165,12 @@ def allocate(
 ) -> None:
     """Give the parameters zeroed memory in place, so that tied ones stay tied.
 
-    `shard` gets each parameter before the next one has any memory.
+    Quantised ones ignore `dtype`. `shard` gets each before the next has any memory.
     """
     for parameter in model.parameters():
-        memory = torch.zeros_like(parameter, device=device, dtype=dtype)
+        memory = torch.zeros_like(
+            parameter, device=device, dtype=dtype if parameter.is_floating_point() else None
+        )
         torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))
         if shard:
             shard(parameter)

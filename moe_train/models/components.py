@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple, get_args
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -23,9 +24,11 @@ class Anatomy(NamedTuple):
     numbers: list[int]  # by which metrics name them
     experts: int  # in the largest of them
     components: dict[str, Component]  # by parameter name
-    stacks: dict[str, int]  # each stacked expert weight's name, and its place in `layers`
+    stacks: dict[
+        str, int
+    ]  # each stacked expert weight's or adapter's name, and its place in `layers`
     blocks: dict[str, int]  # by parameter name, for those inside a block
-    adapters: dict[str, int]  # as `stacks`, for the weights of their LoRA adapters
+    adapters: dict[str, int]  # as `stacks`, for the adapters that peft has put around them
 
 
 def dissect(model: nn.Module) -> Anatomy:
@@ -37,8 +40,14 @@ def dissect(model: nn.Module) -> Anatomy:
     inside = {p: n for n, block in enumerate(blocks_of(model)) for p in block.parameters()}
     blocks = {name: inside[p] for name, p in model.named_parameters() if p in inside}
     experts = max((layer.config.experts for layer in layers), default=0)
-    components, adapters = _components(model, layers), _adapters(model, stacks)
+    components, adapters = _components(model, layers), _peft_adapters(model, stacks)
     return Anatomy(layers, list(numbered), experts, components, stacks, blocks, adapters)
+
+
+def working_dtype(model: nn.Module) -> torch.dtype:
+    """That of the weights that learn. Frozen ones may be narrower."""
+    learning = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    return next(learning, next(model.parameters())).dtype
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
@@ -52,8 +61,8 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda own: len([*own.parameters()]), default=nn.ModuleList())
 
 
-def _adapters(model: nn.Module, stacks: dict[str, int]) -> dict[str, int]:
-    """By peft's names: each adapter wraps the stacks' module once more, as its `base_layer`."""
+def _peft_adapters(model: nn.Module, stacks: dict[str, int]) -> dict[str, int]:
+    """Each wraps the stacks' module once more, as its `base_layer`."""
     places = {name.replace(".base_layer", "").rpartition(".")[0]: n for name, n in stacks.items()}
     found = (re.match(r"(.+?)(\.base_layer)*\.lora_[AB]\.", n) for n, _ in model.named_parameters())
     return {match.string: places[match[1]] for match in found if match and match[1] in places}

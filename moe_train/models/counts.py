@@ -21,13 +21,8 @@ class ParameterCounts(NamedTuple):
 
 
 def count_parameters(model: PreTrainedModel) -> ParameterCounts:
-    total, anatomy = size_of(model), dissect(model)
-    stacked, places = Counter[int](), anatomy.stacks | anatomy.adapters
-    for name, parameter in model.named_parameters():
-        if name in places:
-            stacked[places[name]] += _size(parameter)
-    idle = (_idle_parameters(layer, stacked[n]) for n, layer in enumerate(anatomy.layers))
-    return ParameterCounts(total, total - sum(idle))
+    total = size_of(model)
+    return ParameterCounts(total, total - sum(map(_idle_parameters, dissect(model).layers)))
 
 
 def count_trainable(model: PreTrainedModel) -> dict[str, int]:
@@ -83,7 +78,7 @@ def _lowest_trained(model: PreTrainedModel, anatomy: Anatomy, blocks: int) -> in
 def _uses(model: PreTrainedModel, anatomy: Anatomy) -> dict[Tensor, float]:
     """How often the mean token is multiplied by each of a parameter's elements."""
     uses: dict[Tensor, float] = {}
-    places = anatomy.stacks | anatomy.adapters
+    places = anatomy.stacks
     for name, parameter in model.named_parameters():
         moe = anatomy.layers[places[name]].config if name in places else None
         uses[parameter] = moe.top_k / moe.experts if moe else len(shape_of(parameter)) != 1
@@ -102,10 +97,10 @@ def _mean_cost(layer: PathLayer) -> float:
     return costs[paths.choices.index(paths.force)] if paths.force else paths.budget
 
 
-def _idle_parameters(layer: RoutedLayer, stacked: int) -> int:
+def _idle_parameters(layer: RoutedLayer) -> int:
     """For the mean token. A weight counts once for each pass, so this can be negative."""
     moe = layer.config
-    idle = stacked // moe.experts * (moe.experts - moe.top_k)
+    idle = size_of(layer.stack.holder) // moe.experts * (moe.experts - moe.top_k)
     if not isinstance(layer, PathLayer):
         return idle
     standard = size_of(layer.standard) if layer.standard else 0

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from moe_train.config.schema import Config
 from moe_train.models.hf.layer import StockRouter
-from moe_train.models.moe.experts import Experts
+from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.layer import MoELayer
 from moe_train.records import Shard
 from moe_train.routing.connections import Connector
 from moe_train.routing.router import Router
 from moe_train.seeds import derive_seed
+from moe_train_kernels.quantization import is_quantized, quantize
 
 # Each block of this many elements has its own seed, so a rank can draw its part of a tensor alone.
 _SEEDED_BLOCK = 2**18
@@ -23,7 +24,7 @@ Source = Callable[[str], Tensor | None]  # a whole tensor by its plain name, or 
 
 def plain_name(name: str) -> str:
     """A weight's name in the model without LoRA. An adapter's own stays as it is."""
-    return name if ".lora_" in name else name.replace(".base_layer", "")
+    return name if is_factor(name) else name.replace(".base_layer", "")
 
 
 def whole_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Shard]:
@@ -50,11 +51,12 @@ def initialize(
     stacks = _declared_by(Experts, model)
     for shard in [*shards, *saved_buffers(model)]:
         name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
-        if ".lora_B." in name:
+        if ".lora_B" in name:
             values.zero_()
-        elif ".lora_A." in name:
-            fill_randomly(shard, seed, (3 * shape[1]) ** -0.5)  # the variance that peft gives it
+        elif ".lora_A" in name:
+            fill_randomly(shard, seed, (3 * shape[-1]) ** -0.5)  # the variance that peft gives it
         elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
+            whole = quantize(whole, values.dtype) if _is_packed(shard, whole) else whole
             part = whole.flatten()[start : start + len(values)]
             values.zero_()[: len(part)] = part  # a new target column adds rows to the source's
         elif name in stacks:
@@ -63,6 +65,10 @@ def initialize(
             values.fill_(1)
         else:
             fill_randomly(shard, seed, config.model.init_std)
+
+
+def _is_packed(shard: Shard, whole: Tensor) -> bool:
+    return is_quantized(shard.values) and whole.is_floating_point()
 
 
 def _router_state(model: nn.Module, seed: int) -> dict[str, Tensor]:

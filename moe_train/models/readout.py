@@ -15,6 +15,7 @@ from moe_train.models.attention import packed_inputs
 from moe_train.models.transformer.routed_lm import RoutedForCausalLM
 from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
+from moe_train_kernels.precision import product_dtype
 
 _TOKENS_AT_ONCE = 256
 _scales: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
@@ -71,6 +72,7 @@ def valid_logits(model: PreTrainedModel, batch: Batch) -> Iterator[Tensor]:
     if (scale := logit_scale(model)) is None:
         return iter([whole_logits(model, batch)[batch.valid]])
     hidden, weight = hidden_states(model, batch)[batch.valid], model.get_output_embeddings().weight
+    weight = weight.to(product_dtype(hidden))
     return (scale * chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))
 
 

@@ -12,7 +12,8 @@ from moe_train.errors import first_line
 from moe_train.tracking.mlflow_destination import CLIENT_SETTINGS, sqlite_uri, users_store
 from moe_train.tracking.passwords import masked_uri, without_password
 
-_SECONDS = 30
+_SERVER_SECONDS = 30
+_LOCAL_SECONDS = 180  # to make a new database's tables, on a machine that may be busy
 _SERVER_FIX = (
     "check MLFLOW_TRACKING_URI and its credentials, or unset it for a local database. "
     "Training goes on without it"
@@ -25,12 +26,13 @@ def probing_mlflow() -> Iterator[Callable[[], tuple[str, str | None]]]:
     store = users_store()
     name = masked_uri(store) if store else "a local database"
     fix = _SERVER_FIX if store else "reinstall MLflow, or train with log.mlflow=false"
+    seconds = _SERVER_SECONDS if store else _LOCAL_SECONDS
 
     def answer() -> tuple[str, str | None]:
         try:
-            output = process.communicate(timeout=_SECONDS)[0].strip()
+            output = process.communicate(timeout=seconds)[0].strip()
         except subprocess.TimeoutExpired:
-            return f"{name} gave no answer in {_SECONDS} s", fix
+            return f"{name} gave no answer in {seconds} s", fix
         if process.returncode:
             return f"{name}: {without_password(output) or 'the client crashed'}", fix
         return f"{name} answers", None

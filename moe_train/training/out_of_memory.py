@@ -33,6 +33,7 @@ def _remedies(job: Job) -> list[str]:
         "--deepspeed zero3 or --fsdp": ranks > 1 and not is_sharded,
         "--deepspeed zero3_offload, on a GPU": not (file and file.offloads),
         "train.lora.rank": config.model.pretrained and not config.train.lora.rank,
+        "model.quantize=nf4": config.train.lora.rank and not config.model.quantize,
         f"a data.seq_len below {config.data.seq_len}": True,
         "more ranks, for which `moe-train plan` estimates the memory": True,
     }

@@ -17,7 +17,7 @@ from moe_train.engines.plain import PlainEngine
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.objectives.own_model import CountFunction, LossFunction, objective_for
 from moe_train.records import StepResult
-from moe_train.training.precision import LossScale
+from moe_train.training.precision import DTYPES, LossScale
 from moe_train.training.step import StepSettings, run_step
 
 
@@ -57,6 +57,8 @@ def train_step(
     if not isinstance(model, nn.Module):
         raise TypeError(f"train_step takes a torch module; got {type(model).__name__}")
     adopt_layers(model)
+    if precision not in (None, *DTYPES):
+        raise ValueError(f"precision must be one of {list(DTYPES)}, not {precision!r}")
     engine = as_engine(model, optimizer)
     if optimizer and isinstance(engine, PlainEngine | FsdpEngine):
         _warn_of_unstepped(model, optimizer)

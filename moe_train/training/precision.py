@@ -5,16 +5,26 @@ from dataclasses import dataclass
 import torch
 
 from moe_train.config.fields import Precision
+from moe_train.config.schema import Config
 from moe_train.config.training import TrainConfig
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def best_precision(device: torch.device) -> Precision:
-    """Most CPUs have no 16-bit matrix instructions, and are many times slower in bf16."""
+def best_precision(device: torch.device, stored: Precision | None = None) -> Precision:
+    """`stored` is `model.dtype`. A CPU without bf16 instructions is many times slower in bf16."""
     if device.type != "cuda":
-        return "fp32"
+        return "bf16" if stored in ("bf16", "fp16") and _multiplies_bf16() else "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def settle_precision(config: Config, device: torch.device) -> None:
+    if config.train.precision == "auto":
+        config.train.precision = best_precision(device, config.model.dtype)
+
+
+def _multiplies_bf16() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def precision_at(train: TrainConfig, step: int) -> Precision:
@@ -26,8 +36,6 @@ def autocast(
     precision: Precision | None, weights: torch.dtype, device: torch.device
 ) -> torch.autocast:
     """Compute in `precision`. None means the weights' own dtype."""
-    if precision is not None and precision not in DTYPES:
-        raise ValueError(f"precision must be one of {list(DTYPES)}, not {precision!r}")
     dtype = weights if precision is None else DTYPES[precision]
     if dtype != weights and weights != torch.float32:
         raise ValueError(f"precision {precision} needs fp32 weights, but the model's are {weights}")

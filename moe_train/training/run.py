@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moe_train.checkpoint.catalog import set_aside_later
 from moe_train.checkpoint.reader import Checkpoint
@@ -31,10 +31,8 @@ from moe_train.training.out_of_memory import advising_on_memory
 from moe_train.training.run_dir.claim import check_shared, claim_folder
 from moe_train.training.run_dir.record import forget_after, record_start
 from moe_train.training.run_dir.resume import (
-    adopt_earlier_defaults,
     check_resumable,
     find_checkpoint,
-    state_to_resume,
     why_finished,
 )
 from moe_train.training.session import Session
@@ -62,7 +60,7 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
     with ExitStack() as held:
         held.enter_context(showing_notices())
         # Before the ranks join, so that none times out.
-        inputs = prepare_inputs(job, origin, partial(_resumed_state, job.name))
+        inputs = prepare_inputs(job, origin, may_resume=True)
         ranks = held.enter_context(join_ranks(job.layout, config.run.timeout))
         # The watchdog stops first, since waiting for MLflow is no stall.
         with ExitStack() as tracking, Watchdog(ranks.rank, ranks.size, config.run.timeout) as dog:
@@ -91,11 +89,6 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
         if config.log.mlflow:
             console.text("See the run in MLflow", f"  {how_to_open(folder)}")
     return result
-
-
-def _resumed_state(name: str, config: Config) -> dict[str, Any] | None:
-    adopt_earlier_defaults(config, name)
-    return state_to_resume(config, name)
 
 
 def _open_folder(

@@ -1,6 +1,7 @@
 """Pretrained models on several ranks, against one process."""
 
 import pytest
+import torch
 
 import moe_train
 from tests.support.families import MOE, assert_same_logits, saved, stock
@@ -23,11 +24,21 @@ JOBS = {
         "train={lora: {rank: 2}, unfreeze: norm, activation_checkpointing: true}",
     ),
     "lora, own experts": ("gpt_oss", "train.lora.rank=2"),
+    "bf16 weights": ("qwen3_moe", "train={lora: {rank: 2}, precision: fp32}"),
+    "nf4": ("qwen2_moe", "train={lora: {rank: 2}, precision: fp32}", "model.quantize=nf4"),
+    "int8": ("gpt_oss", "train={lora: {rank: 2}, precision: fp32}", "model.quantize=int8"),
     "chosen": ("mixtral", "train.only_experts={1: [1, 2]}"),
     "chosen, own experts": ("gpt_oss", "train.only_experts=[0, 3]"),
     "frozen": ("olmoe", "train.freeze=[experts, embedding]"),
 }
 PARTS = [job for job in JOBS if job not in MOE]
+
+
+def overrides_of(job, tuning):
+    family, *own = JOBS[job]
+    is_narrow = job in ("bf16 weights", "nf4", "int8")
+    folder = saved(family, torch.bfloat16, job == "nf4") if is_narrow else saved(family)
+    return f"model.pretrained={folder}", *tuning, *SETTINGS, *own
 
 
 @pytest.mark.parametrize(
@@ -40,17 +51,17 @@ PARTS = [job for job in JOBS if job not in MOE]
             if job != "dense" or "+" not in layout
         ]
         + [(job, layout) for job in PARTS for layout in ("ddp", "fsdp", "zero2")]
-        + [(job, "zero0+ep2") for job in ("lora", "frozen")],
-        [("lora", "zero3"), ("gpt_oss", "zero2+ep2")],
+        + [(job, "zero0+ep2") for job in ("lora", "frozen", "nf4")]
+        + [("nf4", layout) for layout in ("zero0", "zero1")],
+        [("lora", "zero3"), ("nf4", "zero2+ep2"), ("nf4", "fsdp"), ("gpt_oss", "zero2+ep2")],
     ),
 )
 def test_a_layout_matches_one_process_resumes_and_exports(job, layout, tuning):
-    family, *own = JOBS[job]
-    overrides = f"model.pretrained={saved(family)}", *tuning, *SETTINGS, *own
+    overrides = overrides_of(job, tuning)
     expected, actual = (train_on(name, 2, None, *overrides) for name in ("single", layout))
     assert_same_run(actual, expected)
     assert_same_run(train_on("single", 1, copy_until(actual, 2)), expected)
-    moe_train.export(actual, "out")
+    moe_train.export(actual, "out", dtype="fp32")
     assert_same_logits(stock("out"), moe_train.load_model(actual))
 
 
@@ -71,10 +82,9 @@ def test_verify_is_not_misled_by_the_near_ties_that_bf16_flips_in_a_transformers
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("layout", ["zero2+ep2", "zero3"])
-@pytest.mark.parametrize("job", ["biased", "lora", "gpt_oss"])
+@pytest.mark.parametrize("job", ["biased", "lora", "gpt_oss", "nf4"])
 def test_bf16_stays_near_fp32(job, layout, tuning):
-    family, *own = JOBS[job]
-    overrides = f"model.pretrained={saved(family)}", *tuning, *SETTINGS, *own
+    overrides = overrides_of(job, tuning)
     runs = (
         train_on("single", 1, None, *overrides),
         train_on(layout, 2, None, *overrides, "train.precision=bf16"),

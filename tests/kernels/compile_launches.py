@@ -20,6 +20,7 @@ from triton.runtime import Autotuner, JITFunction
 from moe_train_kernels import cross_entropy, experts_triton
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.slots import sort_slots
+from moe_train_kernels.stacks import Problem
 
 capability, shared_bytes, dtype_name, widths = sys.argv[1:]
 dtype = getattr(torch, dtype_name.replace("tf32", "float32"))
@@ -68,11 +69,14 @@ width, inner, classes = (256, 128, 8192) if widths == "aligned" else (250, 75, 5
 shapes = (tokens, width), (experts, 2 * inner, width), (experts, width, inner)
 hidden, gate_up, down = (torch.empty(shape, dtype=dtype) for shape in shapes)
 slots = sort_slots(torch.zeros(tokens, top_k, dtype=torch.int64), experts)
-inputs = hidden, torch.empty(tokens, top_k), gate_up, down, *slots
-_, projected = experts_triton.forward(*inputs)
-for gradients in {dtype, torch.float32}:  # under autocast, the weights' are wider
-    into = Destination.like(gate_up.to(gradients), down.to(gradients))
-    experts_triton.backward(hidden, *inputs, projected, into)
+for rank in (0, 8):
+    sides = (rank, width), (2 * inner, rank), (rank, inner), (width, rank)
+    factors = (torch.empty(experts, *own) for own in sides)
+    problem = Problem.of([hidden, torch.empty(tokens, top_k), *factors, gate_up, down, *slots])
+    _, projected = experts_triton.forward(problem)
+    for gradients in {dtype, torch.float32}:  # under autocast, the weights' are wider
+        into = Destination.like(gate_up.to(gradients), down.to(gradients))
+        experts_triton.backward(problem, hidden, projected, into)
 for differentiate in (False, True):
     logits, targets = torch.empty(tokens, classes, dtype=dtype), slots[0][:tokens]
     cross_entropy._score_in_triton(logits, targets, torch.empty(tokens), differentiate)

@@ -14,6 +14,7 @@ CASES = [
     ("torch", "cpu", torch.float64),
     ("torch", GPU, torch.bfloat16),
     ("native", "cpu", torch.float32),
+    ("native", "cpu", torch.bfloat16),
     ("grouped", GPU, torch.float32),
     ("grouped", GPU, torch.bfloat16),
     ("triton", GPU, torch.float32),
@@ -48,16 +49,25 @@ def inputs(tokens=9, width=6, inner=5, experts=4, slots=2, device="cpu", dtype=t
     return [hidden, indices, weights, gate_up, down]
 
 
+def adapters(gate_up, down, *ranks):
+    """A and B for each of the two."""
+    return [
+        (torch.randn(len(m), *shape) / max(shape[1], 1) ** 0.5).to(m).requires_grad_()
+        for m, rank in zip((gate_up, down), ranks, strict=True)
+        for shape in ((rank, m.shape[2]), (m.shape[1], rank))
+    ]
+
+
 def with_gradients(op, hidden, indices, *rest, **options):
     output = op(hidden, indices, *rest, **options)
     upstream = (torch.arange(output.numel()) * 7 % 13 - 6).view_as(output).to(output) / 8
     return output, *torch.autograd.grad(output, (hidden, *rest), upstream)
 
 
-def assert_matches_float64(results, arguments, tolerance):
+def assert_matches_float64(results, arguments, tolerance, reference=token_by_token):
     exact = [x.detach().cpu() for x in arguments]
     exact = [x.double().requires_grad_() if x.is_floating_point() else x for x in exact]
-    for ours, theirs in zip(results, with_gradients(token_by_token, *exact), strict=True):
+    for ours, theirs in zip(results, with_gradients(reference, *exact), strict=True):
         assert ours.shape == theirs.shape
         assert (ours.cpu() - theirs).norm() <= tolerance * max(theirs.norm(), 1)
 
@@ -156,13 +166,14 @@ def test_backward_keeps_only_the_inputs_the_order_and_the_first_product():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         swiglu_experts(*arguments)
-    extra = [tuple(x.shape) for x in saved if x.data_ptr() not in given_already]
+    extra = [tuple(x.shape) for x in saved if x.numel() and x.data_ptr() not in given_already]
     assert sorted(extra) == [(5,), (128,), (128, 6)]
 
 
 def test_the_operator_is_registered_correctly():
-    hidden, indices, *rest = inputs()
-    arguments = hidden, *rest, *sort_slots(indices, 4), None, "auto"
+    hidden, indices, weights, *matrices = inputs()
+    tensors = hidden, weights, *adapters(*matrices, 2, 3), *matrices, *sort_slots(indices, 4)
+    arguments = list(tensors), None, "auto"
     assert set(torch.library.opcheck(torch.ops.moe_train.experts, arguments).values()) == {
         "SUCCESS"
     }

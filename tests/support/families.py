@@ -83,9 +83,15 @@ OTHERS = {
 
 
 @functools.cache
-def saved(family):
-    """Its folder, with the byte tokenizer. Tests must copy it before they change it."""
+def saved(family, dtype=torch.float32, wide=False):
+    """Its folder, with the byte tokenizer. Tests must copy it before they change it.
+
+    A `wide` one can be quantised to nf4.
+    """
     settings = SIZES | (MOE | UPCYCLED | OTHERS)[family]
+    if wide:
+        settings |= {key: 64 for key in settings if "intermediate" in key or key == "hidden_size"}
+        settings |= {"head_dim": 32, "initializer_range": 0.1}
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(family.removesuffix("_deep"), **settings)
@@ -93,8 +99,8 @@ def saved(family):
         for name, tensor in model.state_dict().items():
             if tensor.ndim == 1 or name.endswith("bias"):  # or a lost one would go unseen
                 tensor += 0.1 * torch.randn_like(tensor)
-    folder = Path(os.environ["MOE_TRAIN_CACHE"], "families", family)
-    model.save_pretrained(folder, max_shard_size="20KB")
+    folder = Path(os.environ["MOE_TRAIN_CACHE"], "families", f"{dtype}-{wide}", family)
+    model.to(dtype).save_pretrained(folder, max_shard_size="20KB")
     named_tokenizer("bytes").save_pretrained(folder)
     return folder
 
@@ -129,7 +135,8 @@ def gated(family="olmo2", settings=""):
 
 
 def stock(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    options = {"experts_implementation": "eager", "dtype": torch.float32}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 @torch.no_grad()

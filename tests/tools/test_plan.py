@@ -77,8 +77,9 @@ def test_a_model_far_beyond_this_machine_is_planned_with_the_textbook_sharding()
     size, memory = plan.total_parameters, plan.memory
     assert size > 60e9
     # Bytes per parameter of weights, gradients and AdamW in mixed precision: 2, 2 and 12.
-    assert memory["zero1"][:3] == pytest.approx([2 * size, 2 * size, 12 * size / 64])
-    assert memory["zero3"][:3] == pytest.approx([2 * size / 64, 2 * size / 64, 12 * size / 64])
+    # Where gradients accumulate over micro-batches, they are in fp32.
+    assert memory["zero1"][:3] == pytest.approx([2 * size, 4 * size, 12 * size / 64])
+    assert memory["zero3"][:3] == pytest.approx([2 * size / 64, 4 * size / 64, 12 * size / 64])
     assert memory["zero3"].total < memory["zero2"].total < memory["zero1"].total
     assert memory["zero2+ep64"].weights < memory["zero2"].weights / 10
 

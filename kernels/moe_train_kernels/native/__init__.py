@@ -23,7 +23,15 @@ from moe_train_kernels.machine import cache_root
 logger = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
-_FLAGS = ["-O3", "-std=c++17", "-fopenmp", "-ffp-contract=fast", "-fPIC", "-shared"]
+_FLAGS = [
+    "-O3",
+    "-std=c++17",
+    "-fopenmp",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+    "-fPIC",
+    "-shared",
+]
 
 
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
@@ -63,6 +71,8 @@ def _load() -> ctypes.CDLL | str:
     name = compiler()[0]
     target = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
     command = [*compiler(), *_FLAGS, target]
+    if torch.cpu._init_amx():  # a process must ask Linux for Intel's tile registers
+        command.append("-DAMX_GRANTED")
     sources = sorted(path for path in _FOLDER.iterdir() if path.suffix in (".cpp", ".h"))
     try:
         # The compiler's macros name its version and the processor's features, so nodes that

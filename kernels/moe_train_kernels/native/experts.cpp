@@ -1,148 +1,60 @@
-// The expert op for fp32 on a CPU. Shapes are those of experts.py.
-//
-// Each thread takes an equal run of the sorted slots, so it has whole experts but for the one at
-// each end of its run. It sums its outputs by token in rows of its own, and the threads' rows are
-// added at the end in a fixed order. So no two threads write to one place, and results repeat.
+// The expert op for fp32 and bf16 on a CPU. Shapes are those of experts.py.
 #include <array>
-#include <utility>
 
-#include "product.h"
-#include "team.h"
+#include "projection.h"
+#include "runs.h"
 
 namespace {
 
-constexpr Index CHUNK = 384;  // slots of one expert whose intermediate values stay in cache
-
-struct Problem {
-  Index tokens, slots, width, inner, experts, threads;
-  const float *hidden, *weights, *gate_up, *down;
-  const Index *order, *bounds;
-
-  Index token(Index slot) const { return order[slot] / slots; }
-
-  // The next expert's matrix in a stack of matrices of this size.
-  Lookahead after(Index expert, const float* stack, Index size) const {
-    return {stack + (expert + 1) * size, stack + std::min(experts, expert + 2) * size};
-  }
-
-  // Where a thread's run starts. A cut that is close to an expert's edge moves to it.
-  Index cut(Index thread) const {
-    const Index total = bounds[experts], even = total * thread / threads;
-    const Index* above = std::lower_bound(bounds, bounds + experts, even);
-    const Index below = above == bounds ? 0 : above[-1];
-    const Index edge = *above - even < even - below ? *above : below;
-    return std::abs(edge - even) * 50 * threads <= total ? edge : even;
-  }
-
-  // Calls `work(expert, first, last)` for each expert's slots in a thread's run.
-  template <class Work>
-  void for_experts(Index thread, Work work) const {
-    const Index start = cut(thread), stop = cut(thread + 1);
-    for (Index expert = 0; expert < experts; ++expert) {
-      const Index first = std::max(start, bounds[expert]);
-      const Index last = std::min(stop, bounds[expert + 1]);
-      if (first < last) work(expert, first, last);
-    }
-  }
+template <class T>
+struct Problem : Routing {
+  const T* hidden;
+  Stack<T> gate_up, down;
 };
 
 // Calls `work(first, count)` on chunks of nearly equal size.
-template <class Work>
+template <class T, class Work>
 void for_chunks(Index first, Index last, Work work) {
-  const Index size = ceil_div(ceil_div(last - first, ceil_div(last - first, CHUNK)), TILE_ROWS);
-  for (; first < last; first += size * TILE_ROWS) {
-    work(first, std::min(size * TILE_ROWS, last - first));
-  }
+  const Index even = ceil_div(last - first, ceil_div(last - first, CHUNK));
+  const Index size = ceil_div(even, ROWS_OF<T>) * ROWS_OF<T>;
+  for (; first < last; first += size) work(first, std::min(size, last - first));
 }
 
-// Each thread's sums by token. The first thread's are the result itself.
-class TokenSums {
- public:
-  TokenSums(const Problem& p, float* result) : p_(p), result_(result) {
-    static thread_local Scratch memory;
-    rows_.assign(p.threads * p.tokens, nullptr);
-    Index most = 0;
-    for (Index thread = 1; thread < p.threads; ++thread) {
-      most = std::max(most, std::min(p.tokens, p.cut(thread + 1) - p.cut(thread)));
-    }
-    stride_ = most * p.width;
-    memory_ = memory.take((p.threads - 1) * stride_);
-  }
+thread_local Scratch memory[8];
 
-  // Zeroes a row for each token that the thread will meet, and returns them by token.
-  float* const* begin(Index thread) {
-    float** rows = rows_.data() + thread * p_.tokens;
-    if (thread == 0) {
-      std::memset(result_, 0, 4 * p_.tokens * p_.width);
-      for (Index token = 0; token < p_.tokens; ++token) rows[token] = result_ + token * p_.width;
-      return rows;
-    }
-    float *start = memory_ + (thread - 1) * stride_, *next = start;
-    for (Index slot = p_.cut(thread), stop = p_.cut(thread + 1); slot < stop; ++slot) {
-      if (float*& row = rows[p_.token(slot)]; !row) row = std::exchange(next, next + p_.width);
-    }
-    std::memset(start, 0, 4 * (next - start));
-    return rows;
-  }
-
-  bool finish() const {
-    return over_runs(p_.tokens, p_.threads, [&](Index first, Index last, Index) {
-      for (Index token = first; token < last; ++token) {
-        for (Index thread = 1; thread < p_.threads; ++thread) {
-          const float* row = rows_[thread * p_.tokens + token];
-          for (Index j = 0; row && j < p_.width; ++j) result_[token * p_.width + j] += row[j];
-        }
-      }
-    });
-  }
-
- private:
-  const Problem& p_;
-  float *result_, *memory_;
-  Index stride_;
-  std::vector<float*> rows_;
-};
-
-void forward_run(const Problem& p, Index thread, float* const* sums, float* projected) {
-  static thread_local Scratch first_memory, second_memory, activation_memory;
-  const Index d = p.width, n = p.inner, paired = ceil_div(n, LANES) * PANEL, stride = paired / 2 + 16;
-  float* w1 = first_memory.take(packed_size(d, paired));
-  float* w2 = second_memory.take(packed_size(n, d));
-  float* activation = activation_memory.take((CHUNK + TILE_ROWS) * stride);
+template <class T>
+void forward_run(const Problem<T>& p, Index thread, float* const* sums, T* projected) {
+  const Index d = p.width, n = p.down.in;
+  Rows<T> inputs(d, p.gate_up.rank, memory[0]), activation(n, p.down.rank, memory[1]);
+  Projection<T, PAIRED> w1(p.gate_up, memory[2]);
+  Projection<T, FORWARD> w2(p.down, memory[3]);
 
   p.for_experts(thread, [&](Index expert, Index first, Index last) {
-    // A panel holds a vector of gate columns and the same up columns, so a tile has both.
-    pack_columns(w1, d, paired, [&](Index j) -> const float* {
-      const Index column = j / PANEL * LANES + j % LANES, half = j % PANEL / LANES;
-      return column < n ? p.gate_up + ((2 * expert + half) * n + column) * d : nullptr;
-    });
-    pack_columns(w2, n, d, [&](Index j) { return p.down + (expert * d + j) * n; });
-    Lookahead next_w1 = p.after(expert, p.gate_up, 2 * n * d);
-    Lookahead next_w2 = p.after(expert, p.down, n * d);
-
-    for_chunks(first, last, [&](Index start, Index count) {
-      const float* inputs[CHUNK + TILE_ROWS];
-      float *outputs[CHUNK + TILE_ROWS], scales[CHUNK + TILE_ROWS];
+    w1.begin(expert, last - first <= CHUNK);
+    w2.begin(expert, last - first <= CHUNK);
+    for_chunks<T>(first, last, [&](Index start, Index count) {
+      float *outputs[CHUNK], scales[CHUNK];
       for (Index i = 0; i < count; ++i) {
-        inputs[i] = p.hidden + p.token(start + i) * d;
         outputs[i] = sums[p.token(start + i)];
         scales[i] = p.weights[p.order[start + i]];
       }
+      inputs.gather(count, [&](Index i) { return p.hidden + p.token(start + i) * d; });
       const auto kept = [&](Index i, Index j) { return projected + (start + i) * 2 * n + j / 2; };
-      product(count, d, paired, [&](Index i) { return inputs[i]; }, w1, kept,
-              [&](Index i, Index j, Vec gate, Vec up) __attribute__((always_inline)) {
+      w1.multiply(count, inputs, kept,
+                  [&](Index i, Index j, Vec gate, Vec up) __attribute__((always_inline)) {
         store(kept(i, j), gate, n - j / 2);
         store(kept(i, j) + n, up, n - j / 2);
-        store(activation + i * stride + j / 2, gate * sigmoid(gate) * up * scales[i]);
-      }, &next_w1);
-      product_into(count, n, d, [&](Index i) { return activation + i * stride; }, w2,
-                   [&](Index i) { return outputs[i]; }, true, &next_w2);
+        store(activation.own(i) + j / 2, gate * sigmoid(gate) * up * scales[i], n - j / 2);
+      }, w2.source(expert));
+      w2.multiply_into(count, activation, [&](Index i) { return outputs[i]; }, true,
+                       w1.source(p.after(expert)));
     });
   });
 }
 
 // For one slot. `grad` holds G, and gets dH. Returns the gradient of the routing weight.
-INLINE float swiglu_backward(Index n, float scale, const float* h, float* grad, float* activation) {
+template <class T>
+INLINE float swiglu_backward(Index n, float scale, const T* h, T* grad, T* activation) {
   Vec dot{};
   for (Index j = 0; j < n; j += LANES) {
     const Index count = n - j;
@@ -159,113 +71,182 @@ INLINE float swiglu_backward(Index n, float scale, const float* h, float* grad, 
 enum Mode : Index { SKIP, WRITE, ADD };  // as in destinations.py
 
 struct Gradients {
-  const float *output, *projected;
   float *weights, *gate_up, *down;
   const Index* modes;
+  float *gate_up_adapters, *down_adapters;  // each [E, rank * (in + out)]: A's, then that of B'
 
   Index mode(Index expert) const { return modes ? modes[expert] : SKIP; }
 };
 
-// A thread that starts inside an expert keeps that expert's weight gradients apart, in `partial`.
-void backward_run(const Problem& p, Index thread, float* const* sums, const Gradients& grad,
-                  float* partial) {
-  static thread_local Scratch first_memory, second_memory, grad_memory, activation_memory;
-  const Index d = p.width, n = p.inner, stride = 2 * n + 16;
-  float* w1 = first_memory.take(packed_size(2 * n, d));
-  float* w2 = second_memory.take(packed_size(d, n));
-  float* grad_h = grad_memory.take((CHUNK + TILE_ROWS) * stride);
-  float* activation = activation_memory.take((CHUNK + TILE_ROWS) * n);
-  const auto grad_h_row = [&](Index i) { return grad_h + i * stride; };
+template <class T>
+Index adapter_size(const Stack<T>& m) {
+  return m.rank * (m.in + m.out);
+}
+
+// Adds to the gradients of A and B'. `grads` has its tails already, and `inputs` gets them.
+template <class T>
+void add_adapter_gradients(float* to, const Stack<T>& m, Index count, const Rows<T>& inputs,
+                           const Rows<T>& grads) {
+  if (!m.rank) return;
+  float* a = memory[6].take(packed_size<T>(m.in, m.rank));
+  pack_columns(a, m.in, m.rank, lines_of(m.a, m.in));
+  inputs.extend(count, a);
+  outer_products(to, m.rank, m.in, count, grads.tails(), inputs.reader(), true);
+  outer_products(to + m.rank * m.in, m.rank, m.out, count, inputs.tails(), grads.reader(), true);
+}
+
+// The gradients of the expert inside which a thread starts, which it keeps apart.
+template <class T>
+class Partials {
+ public:
+  Partials(const Problem<T>& p, const Gradients& grad) : p_(p), grad_(grad) {
+    const Index matrix = grad.modes ? p.down.in * p.width : 0;
+    sizes_ = {2 * matrix, matrix, adapter_size(p.gate_up), adapter_size(p.down)};
+    for (const Index size : sizes_) stride_ += size;
+    memory_ = memory[7].take((p.threads - 1) * stride_);
+  }
+
+  // Where that thread puts the gradients of the two matrices and of their adapters.
+  std::array<float*, 4> begin(Index thread, Index expert, Index first) const {
+    if (first == p_.bounds[expert]) return totals(expert);
+    const auto places = own(thread);
+    std::fill_n(places[2], sizes_[2] + sizes_[3], 0.0f);
+    return places;
+  }
+
+  // Zeroes the idle experts' weight gradients, and adds in the split experts' other parts.
+  bool finish() const {
+    return in_parallel(p_.threads, [&](Index share) {
+      for (Index part = 0; part < 4; ++part) {
+        const Index size = sizes_[part], shares = p_.threads;
+        finish_part(part, size * share / shares, size * (share + 1) / shares);
+      }
+    });
+  }
+
+ private:
+  std::array<float*, 4> totals(Index expert) const {
+    return {grad_.gate_up + expert * sizes_[0], grad_.down + expert * sizes_[1],
+            grad_.gate_up_adapters + expert * sizes_[2], grad_.down_adapters + expert * sizes_[3]};
+  }
+
+  std::array<float*, 4> own(Index thread) const {
+    std::array<float*, 4> places{memory_ + (thread - 1) * stride_};
+    for (Index part = 1; part < 4; ++part) places[part] = places[part - 1] + sizes_[part - 1];
+    return places;
+  }
+
+  void finish_part(Index part, Index first, Index last) const {
+    const bool is_matrix = part < 2;
+    for (Index expert = 0; is_matrix && expert < p_.experts; ++expert) {
+      if (p_.bounds[expert] < p_.bounds[expert + 1] || grad_.mode(expert) != WRITE) continue;
+      std::fill(totals(expert)[part] + first, totals(expert)[part] + last, 0.0f);
+    }
+    for (Index thread = 1; thread < p_.threads; ++thread) {
+      p_.for_experts(thread, [&](Index expert, Index start, Index) {
+        if (start == p_.bounds[expert] || (is_matrix && grad_.mode(expert) == SKIP)) return;
+        float *to = totals(expert)[part], *from = own(thread)[part];
+        for (Index j = first; j < last; ++j) to[j] += from[j];
+      });
+    }
+  }
+
+  const Problem<T>& p_;
+  const Gradients& grad_;
+  std::array<Index, 4> sizes_;
+  Index stride_ = 0;
+  float* memory_;
+};
+
+template <class T>
+void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T* projected,
+                  const T* grad_output, const Gradients& grad, const Partials<T>& partials) {
+  const Index d = p.width, n = p.down.in, r1 = p.gate_up.rank, r2 = p.down.rank;
+  Rows<T> inputs(d, r1, memory[0]), activation(n, r2, memory[1]);
+  Projection<T, BACKWARD> w1(p.gate_up, memory[2]), w2(p.down, memory[3]);
+  Rows<T> upstream(d, r2, memory[4]), grad_h(2 * n, r1, memory[5]);
 
   p.for_experts(thread, [&](Index expert, Index first, Index last) {
-    const bool own = first == p.bounds[expert];
-    pack_rows(w1, 2 * n, d, [&](Index k) { return p.gate_up + (expert * 2 * n + k) * d; });
-    pack_rows(w2, d, n, [&](Index k) { return p.down + (expert * d + k) * n; });
-    Lookahead next_w1 = p.after(expert, p.gate_up, 2 * n * d);
-
-    for_chunks(first, last, [&](Index start, Index count) {
-      Index tokens[CHUNK + TILE_ROWS];
+    const std::array<float*, 4> to = partials.begin(thread, expert, first);
+    w1.begin(expert, last - first <= CHUNK);
+    w2.begin(expert, last - first <= CHUNK);
+    for_chunks<T>(first, last, [&](Index start, Index count) {
+      Index tokens[CHUNK];
       for (Index i = 0; i < count; ++i) tokens[i] = p.token(start + i);
-      const auto grad_output = [&](Index i) { return grad.output + tokens[i] * d; };
-      const auto input = [&](Index i) { return p.hidden + tokens[i] * d; };
-
-      Lookahead kept{grad.projected + start * 2 * n, grad.projected + (start + count) * 2 * n};
-      product_into(count, d, n, grad_output, w2, grad_h_row, false, &kept);
+      upstream.gather(count, [&](Index i) { return grad_output + tokens[i] * d; });
+      w2.multiply_into(count, upstream, [&](Index i) { return grad_h.own(i); }, false,
+                       Lookahead::of(projected + start * 2 * n, count * 2 * n));
       for (Index i = 0; i < count; ++i) {
         const Index slot = p.order[start + i];
-        const float* h = grad.projected + (start + i) * 2 * n;
-        grad.weights[slot] = swiglu_backward(n, p.weights[slot], h, grad_h_row(i), activation + i * n);
+        const T* h = projected + (start + i) * 2 * n;
+        grad.weights[slot] = swiglu_backward(n, p.weights[slot], h, grad_h.own(i), activation.own(i));
       }
-      if (grad.mode(expert) != SKIP) {
-        const bool add = start > first || (own && grad.mode(expert) == ADD);
-        outer_products(own ? grad.down + expert * n * d : partial + 2 * n * d, d, n, count,
-                       grad_output, [&](Index i) { return activation + i * n; }, add);
-        outer_products(own ? grad.gate_up + expert * 2 * n * d : partial, 2 * n, d, count,
-                       grad_h_row, input, add);
+      w1.multiply_into(count, grad_h, [&](Index i) { return sums[tokens[i]]; }, true,
+                       w2.source(p.after(expert)));
+
+      const bool learns = grad.mode(expert) != SKIP;
+      if (learns || r1) inputs.gather(count, [&](Index i) { return p.hidden + tokens[i] * d; });
+      if (learns) {
+        const bool add = start > first || (first == p.bounds[expert] && grad.mode(expert) == ADD);
+        outer_products(to[1], d, n, count, upstream.reader(), activation.reader(), add);
+        outer_products(to[0], 2 * n, d, count, grad_h.reader(), inputs.reader(), add);
       }
-      product_into(count, 2 * n, d, grad_h_row, w1, [&](Index i) { return sums[tokens[i]]; }, true,
-                   &next_w1);
+      add_adapter_gradients(to[2], p.gate_up[expert], count, inputs, grad_h);
+      add_adapter_gradients(to[3], p.down[expert], count, activation, upstream);
     });
   });
 }
 
-// Zeroes the idle experts' weight gradients, and adds in the split experts' other parts.
-bool finish_weight_gradients(const Problem& p, const Gradients& grad, const float* partials) {
-  const Index size = p.inner * p.width;
-  return over_runs(size, p.threads, [&](Index first, Index last, Index) {
-    const auto parts = [&](Index expert) {
-      float* gate = grad.gate_up + 2 * expert * size;
-      return std::array{gate, gate + size, grad.down + expert * size};
-    };
-    for (Index expert = 0; expert < p.experts; ++expert) {
-      if (p.bounds[expert] < p.bounds[expert + 1] || grad.mode(expert) != WRITE) continue;
-      for (float* part : parts(expert)) std::fill(part + first, part + last, 0.0f);
-    }
-    for (Index thread = 1; thread < p.threads; ++thread) {
-      p.for_experts(thread, [&](Index expert, Index start, Index) {
-        if (start == p.bounds[expert] || grad.mode(expert) == SKIP) return;
-        const float* from = partials + (thread - 1) * 3 * size;
-        for (float* part : parts(expert)) {
-          for (Index j = first; j < last; ++j) part[j] += from[j];
-          from += size;
-        }
-      });
-    }
-  });
+template <class T>
+bool forward(const Problem<T>& p, float* output, void* projected) {
+  TokenSums sums(p, output);
+  const auto run = [&](Index thread) {
+    forward_run(p, thread, sums.begin(thread), static_cast<T*>(projected));
+  };
+  return in_parallel(p.threads, run) && sums.finish();
+}
+
+template <class T>
+bool backward(const Problem<T>& p, const void* projected, const void* grad_output,
+              float* grad_hidden, const Gradients& grad) {
+  const Partials<T> partials(p, grad);
+  TokenSums sums(p, grad_hidden);
+  const auto run = [&](Index thread) {
+    backward_run(p, thread, sums.begin(thread), static_cast<const T*>(projected),
+                 static_cast<const T*>(grad_output), grad, partials);
+  };
+  return in_parallel(p.threads, run) && sums.finish() && partials.finish();
 }
 
 }  // namespace
 
-#define PROBLEM_ARGUMENTS                                                                  \
-  Index threads, Index tokens, Index slots, Index width, Index inner, Index experts,       \
-      const float *hidden, const float *weights, const float *gate_up, const float *down,  \
-      const Index *order, const Index *bounds
-#define PROBLEM \
-  {tokens, slots, width, inner, experts, threads, hidden, weights, gate_up, down, order, bounds}
+#define PROBLEM_ARGUMENTS                                                                       \
+  Index threads, Index is_bf16, Index tokens, Index slots, Index width, Index inner,            \
+      Index experts, Index rank1, Index rank2, void *hidden, const float *weights,              \
+      const Index *order, const Index *bounds, void *w1, void *w2, void *a1, void *b1, void *a2, \
+      void *b2
+#define PROBLEM(T)                                                                  \
+  Problem<T>{{threads, tokens, slots, width, experts, weights, order, bounds},      \
+             (T*)hidden,                                                            \
+             {2 * inner, width, rank1, (T*)w1, (T*)a1, (T*)b1},                     \
+             {width, inner, rank2, (T*)w2, (T*)a2, (T*)b2}}
 
-extern "C" bool experts_forward(PROBLEM_ARGUMENTS, float* output, float* projected) try {
-  const Problem p PROBLEM;
-  TokenSums sums(p, output);
-  const auto run = [&](Index thread) { forward_run(p, thread, sums.begin(thread), projected); };
-  return in_parallel(threads, run) && sums.finish();
+// It adds to `output`. The experts may be some of a layer's, whose `bounds` start above 0.
+extern "C" bool experts_forward(PROBLEM_ARGUMENTS, float* output, void* projected) try {
+  return is_bf16 ? forward(PROBLEM(Bf16), output, projected)
+                 : forward(PROBLEM(float), output, projected);
 } catch (const std::bad_alloc&) {
   return false;
 }
 
-extern "C" bool experts_backward(PROBLEM_ARGUMENTS, const float* projected, const float* grad_output,
+// It adds to `grad_hidden`, and to the adapters' gradients.
+extern "C" bool experts_backward(PROBLEM_ARGUMENTS, void* projected, void* grad_output,
                                  float* grad_hidden, float* grad_weights, float* grad_gate_up,
-                                 float* grad_down, const Index* modes) try {
-  static thread_local Scratch partial_memory;
-  const Problem p PROBLEM;
-  const Gradients grad{grad_output, projected, grad_weights, grad_gate_up, grad_down, modes};
-  const Index expert_size = 3 * inner * width;
-  float* partials = partial_memory.take((threads - 1) * expert_size);
-  TokenSums sums(p, grad_hidden);
-  const auto run = [&](Index thread) {
-    float* partial = partials + std::max<Index>(thread - 1, 0) * expert_size;
-    backward_run(p, thread, sums.begin(thread), grad, partial);
-  };
-  return in_parallel(threads, run) && sums.finish() && finish_weight_gradients(p, grad, partials);
+                                 float* grad_down, const Index* modes, float* grad_adapters1,
+                                 float* grad_adapters2) try {
+  const Gradients grad{grad_weights, grad_gate_up, grad_down, modes, grad_adapters1, grad_adapters2};
+  return is_bf16 ? backward(PROBLEM(Bf16), projected, grad_output, grad_hidden, grad)
+                 : backward(PROBLEM(float), projected, grad_output, grad_hidden, grad);
 } catch (const std::bad_alloc&) {
   return false;
 }

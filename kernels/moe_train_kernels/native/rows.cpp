@@ -14,10 +14,10 @@ extern "C" bool project(Index threads, Index rows, Index classes, Index stride, 
     float* packed = memory.take(packed_size(width, block));
     for (Index j = first * block; j < std::min(classes, last * block); j += block) {
       const Index count = std::min(block, classes - j);
-      Lookahead next{weight + (j + count) * width, weight + std::min(classes, j + 2 * block) * width};
+      const Lookahead next = Lookahead::of(weight + (j + count) * width, block * width);
       pack_columns(packed, width, count, [&](Index c) { return weight + (j + c) * width; });
       product_into(rows, width, count, [&](Index i) { return hidden + i * width; }, packed,
-                   [&](Index i) { return logits + i * stride + j; }, false, &next);
+                   [&](Index i) { return logits + i * stride + j; }, false, next);
     }
   });
 }

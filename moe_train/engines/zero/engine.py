@@ -130,7 +130,7 @@ def start_deepspeed(
         model.enable_input_require_grads()  # ZeRO-3 times a module's backward by its inputs'
     optimizer = make_optimizer(model)  # while the parameters still have their shapes
     # As DeepSpeed will have them, so that the device never holds the whole model in fp32.
-    dtype = torch.bfloat16 if settings["bf16"]["enabled"] else torch.float32
+    dtype = torch.bfloat16 if settings["bf16"]["enabled"] else None
     dtype = torch.float16 if settings["fp16"]["enabled"] else dtype
     allocate(model, device, dtype, private.zero3_partitioner(settings) if stage == 3 else None)
     if expert_ranks > 1:

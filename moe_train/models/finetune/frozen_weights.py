@@ -5,14 +5,15 @@ from transformers import PreTrainedModel
 
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
-from moe_train.extras import import_extra
 from moe_train.models.components import Anatomy, dissect
+from moe_train.models.finetune.lora import add_adapters
+from moe_train.models.moe.experts import is_factor
 
 
 def choose_trained(model: PreTrainedModel, config: Config) -> None:
     train = config.train
     if train.lora.rank:
-        import_extra("moe_train.models.finetune.lora", "lora").add_adapters(model, train.lora)
+        add_adapters(model, train.lora)
     anatomy = dissect(model)
     present = list(dict.fromkeys(anatomy.components.values()))
     named = {
@@ -26,7 +27,7 @@ def choose_trained(model: PreTrainedModel, config: Config) -> None:
     chosen = _mark_experts(anatomy, train.only_experts) if train.only_experts is not None else set()
     for name, parameter in model.named_parameters():
         in_full = train.trains_in_full(anatomy.components[name])
-        wanted = in_full or ".lora_" in name or anatomy.stacks.get(name) in chosen
+        wanted = in_full or is_factor(name) or anatomy.stacks.get(name) in chosen
         parameter.requires_grad_(wanted and parameter.requires_grad)  # the model may freeze some
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("train.freeze or train.only_experts leaves nothing to train")

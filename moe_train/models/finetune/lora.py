@@ -1,66 +1,82 @@
-"""LoRA, on peft's layers. Import it only when LoRA is asked for."""
+"""LoRA: peft's layers for matrices, and for experts' stacks, factors that the expert op takes."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from importlib.util import find_spec
+from types import ModuleType
+from typing import NamedTuple
 
-import peft
 import torch
-from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from moe_train.config.training import LoraConfig
 from moe_train.errors import UserError
+from moe_train.extras import import_extra
 from moe_train.models.builder import without_memory
 from moe_train.models.components import HIDDEN, dissect
-from moe_train.models.initial_weights import plain_name
-from moe_train.models.moe.experts import Experts
-from moe_train.records import NOTHING
+from moe_train.models.moe.experts import Experts, factor_names
+from moe_train_kernels.quantization import load_bitsandbytes
 
-_ADAPTER = "default"
-
-
-class StackAdapter(ParamWrapper):
-    """An adapter for each expert of a stacked weight.
-
-    peft's own forward re-registers the weight, which ZeRO-3 does not survive, and knows nothing of
-    a rank that holds only some of the experts.
-    """
-
-    stack: tuple[Experts]  # in a tuple, or it would become a child of this module
-
-    def forward(self, *args: Any, adapted: Mapping[str, Tensor] = NOTHING, **kwargs: Any) -> Any:
-        left, right, scaling = self.get_delta_factors(_ADAPTER)
-        held = self.stack[0].held
-        own = torch.baddbmm(self.get_param(), left[held], right[held], alpha=scaling)
-        return self.base_layer(*args, adapted={**adapted, self.parameter_name: own}, **kwargs)
-
-    def get_delta_weight(self, adapter_name: str) -> Tensor:
-        left, right, scaling = self.get_delta_factors(adapter_name)
-        delta: Tensor = scaling * left @ right
-        return delta
+_PEFT_NAME = "default"
+_PEFT_FACTORS = f"lora_A.{_PEFT_NAME}.weight", f"lora_B.{_PEFT_NAME}.weight"
 
 
-def add_adapters(model: PreTrainedModel, lora: LoraConfig) -> None:
-    """To an empty model."""
-    sizes = {"r": lora.rank, "lora_alpha": lora.alpha}
-    chosen = _chosen(model, lora.targets)
+class Adapter(NamedTuple):
+    """The names of its factors."""
+
+    a: str
+    b: str
+    is_transposed: bool  # the weight is [..., in, out]
+
+    def change(self, a: Tensor, b: Tensor, lora: LoraConfig) -> Tensor:
+        """What it adds to its weight."""
+        product = lora.alpha / lora.rank * b @ a
+        return product.mT if self.is_transposed else product
+
+
+def add_adapters(model: PreTrainedModel, lora: LoraConfig) -> dict[str, Adapter]:
+    """To an empty model. They are returned by the names that their weights had."""
+    adapters = {}
+    for name, experts in _chosen(model, lora.targets).items():
+        path, _, own = name.rpartition(".")
+        if experts:
+            factors, transposed = _adapt_stack(experts, own, lora), experts.is_transposed
+        else:
+            transposed = isinstance(model.get_submodule(path), Conv1D)
+            factors = _adapt_matrix(model, path, transposed, lora)
+        adapters[name] = Adapter(f"{path}.{factors[0]}", f"{path}.{factors[1]}", transposed)
+    return adapters
+
+
+def _adapt_stack(experts: Experts, name: str, lora: LoraConfig) -> tuple[str, str]:
+    stack = experts.stacks()[name]
+    count, rows, columns = (stack.mT if experts.is_transposed else stack).shape
+    shapes = (count, lora.rank, columns), (count, rows, lora.rank)
+    for factor, shape in zip(factor_names(name), shapes, strict=True):
+        experts.holder.register_parameter(factor, nn.Parameter(torch.empty(shape, device="meta")))
+    experts.lora_scale = lora.alpha / lora.rank
+    return factor_names(name)
+
+
+def _adapt_matrix(
+    model: nn.Module, path: str, transposed: bool, lora: LoraConfig
+) -> tuple[str, str]:
+    peft, sizes = import_peft(), {"r": lora.rank, "lora_alpha": lora.alpha}
+    config, module = peft.LoraConfig(**sizes, fan_in_fan_out=transposed), model.get_submodule(path)
     with without_memory():
-        for name, stack in chosen.items():
-            path, _, weight = name.rpartition(".")
-            module = model.get_submodule(path)
-            transposed = isinstance(module, Conv1D)
-            config = peft.LoraConfig(**sizes, fan_in_fan_out=transposed)
-            if stack:
-                wrapper = StackAdapter(module, _ADAPTER, weight, config, **sizes)
-                wrapper.stack = (stack,)
-            else:
-                wrapper = Linear(
-                    module, _ADAPTER, config, is_target_conv_1d_layer=transposed, **sizes
-                )
-            model.set_submodule(path, wrapper)
+        wrapper = peft.tuners.lora.Linear(
+            module, _PEFT_NAME, config, is_target_conv_1d_layer=transposed, **sizes
+        )
+    model.set_submodule(path, wrapper)
+    return _PEFT_FACTORS
+
+
+def import_peft() -> ModuleType:
+    if find_spec("bitsandbytes"):  # before peft imports it its own way
+        load_bitsandbytes()
+    return import_extra("peft", "lora")
 
 
 def _chosen(model: PreTrainedModel, targets: list[str] | None) -> dict[str, Experts | None]:
@@ -93,20 +109,29 @@ def _chosen(model: PreTrainedModel, targets: list[str] | None) -> dict[str, Expe
     }
 
 
-def deltas(
-    model: PreTrainedModel, read: Callable[[str], Tensor]
-) -> dict[str, Callable[[], Tensor]]:
-    """What the adapters add to each weight, by its plain name. `read` supplies their tensors."""
+def peft_names(adapters: Mapping[str, Adapter]) -> dict[str, str]:
+    """What peft calls their factors. It wraps a module once for each of its adapted weights."""
+    names, wrappers = {}, Counter[str]()
+    for weight, adapter in reversed(list(adapters.items())):
+        path = weight.rpartition(".")[0]
+        for ours, theirs in zip(adapter[:2], _PEFT_FACTORS, strict=True):
+            names[ours] = f"{path}{'.base_layer' * wrappers[path]}.{theirs}"
+        wrappers[path] += 1
+    return names
 
-    def delta(prefix: str, wrapper: LoraLayer) -> Tensor:
-        for side in ("lora_A", "lora_B"):
-            factor = read(f"{prefix}.{side}.{_ADAPTER}.weight").float()
-            getattr(wrapper, side)[_ADAPTER].weight = nn.Parameter(factor, requires_grad=False)
-        weight: Tensor = wrapper.get_delta_weight(_ADAPTER)
-        return weight
 
-    return {
-        plain_name(f"{prefix}.{getattr(m, 'parameter_name', 'weight')}"): partial(delta, prefix, m)
-        for prefix, m in model.named_modules()
-        if isinstance(m, LoraLayer)
-    }
+def to_peft(name: str, factor: Tensor) -> Tensor:
+    """peft has a stack's A as [E * r, in], and its B as [out, r * E]."""
+    if factor.ndim == 2:
+        return factor
+    return (
+        factor.flatten(0, 1)
+        if ".lora_A" in name
+        else factor.permute(1, 2, 0).flatten(1).contiguous()
+    )
+
+
+def from_peft(name: str, factor: Tensor, rank: int) -> Tensor:
+    if ".lora_A" in name:
+        return factor.unflatten(0, (-1, rank))
+    return factor.unflatten(1, (rank, -1)).permute(2, 0, 1).contiguous()

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
 from moe_train.models.moe.experts import Experts
-from moe_train.records import NOTHING
 from moe_train.routing.balance import expert_counts
-from moe_train_kernels.integration import fused_forward, misfit
+from moe_train_kernels.integration import misfit
 from moe_train_kernels.precision import product_dtype
+from moe_train_kernels.quantization import is_quantized
 
 _IMPLEMENTATION = "moe_train_stack"
 
@@ -30,7 +30,17 @@ class TransformersExperts(Experts):
 
     @property
     def why_unfused(self) -> str | None:
+        if (
+            self.is_transposed
+            and not self._misfit
+            and any(map(is_quantized, self.stacks().values()))
+        ):
+            return "they are quantised and transposed"
         return self._misfit and f"they have {self._misfit}"
+
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.holder.is_transposed)
 
     def take_over(self) -> None:
         """Have the module call us. Its config is copied, since other models may share that."""
@@ -48,11 +58,6 @@ class TransformersExperts(Experts):
         output: Tensor = grouped_mm_experts_forward(view, hidden.to(dtype), indices, weights)
         return output.to(hidden.dtype)
 
-    def _run(self, *routed: Tensor, stacks: dict[str, Tensor], **options: Any) -> Tensor:
-        if self._misfit:
-            return super()._run(*routed, stacks=stacks, **options)
-        return fused_forward(_View(self.holder, stacks), *routed, backend=self.backend, **options)
-
 
 class _View:
     """transformers' module, with other tensors for its stacks."""
@@ -66,8 +71,9 @@ class _View:
         return MethodType(found.__func__, self) if isinstance(found, MethodType) else found
 
 
-def _forward(module: Any, *args: Tensor, adapted: Any = NOTHING, **kwargs: Tensor) -> Any:
-    return module.stack.forward(*args, *kwargs.values(), adapted=adapted)
+def _forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Any:
+    hidden, *routes = *args, *kwargs.values()
+    return module.stack.forward(hidden, *routes).to(hidden.dtype)
 
 
 ExpertsInterface.register(_IMPLEMENTATION, _forward)

@@ -1,6 +1,6 @@
 """From the layers' decisions on a micro-batch to its auxiliary losses and the routers' usage."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -76,7 +76,8 @@ class Balancer:
                 terms.append((Penalty("paths", load, self._config.paths), 1))
                 paths += usages_of(context.pooled(PATHS))
 
-        by_name, routers = defaultdict(list), Counter[str]()
+        by_name = defaultdict(list)
+        routers: dict[str, int] = defaultdict(int)
         for term, count in terms:
             by_name[term.name].append(term)
             routers[term.name] += count

@@ -1,15 +1,16 @@
 """A layer's routed experts. T tokens of width d each take K of E experts of width n."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from moe_train.records import NOTHING
 from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
+from moe_train_kernels.quantization import expand, full_shape
 
 
 class Experts(nn.Module):
@@ -24,17 +25,23 @@ class Experts(nn.Module):
         self.held = slice(None)  # the experts that this rank has
         self.trained: Tensor | None = None  # [E], unless all of them learn
         self.exchange: Any = None  # under expert parallelism, it brings this rank's tokens
+        self.lora_scale = 1.0
 
     compute: Callable[..., Tensor]
     """`(hidden [T, d], indices [T, K], weights [T, K], **stacks) -> [T, d]`.
 
-    The stacks come by name, since they may carry adapters or be only this rank's part. An index
-    beyond their length is an empty slot, and T may be 0.
+    The stacks come by name, since they may have been expanded, have adapters merged into them, or
+    be only this rank's part. An index beyond their length is an empty slot, and T may be 0.
     """
 
     def initial_values(self) -> dict[str, Tensor]:
         """By name, for stacks that do not start at random. Each broadcasts to its stack."""
         return {name: torch.zeros(()) for name in self.stacks() if name.endswith("bias")}
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its matrices are [E, in, out]."""
+        return False
 
     @property
     def why_unfused(self) -> str | None:
@@ -47,34 +54,76 @@ class Experts(nn.Module):
         return self
 
     def stacks(self) -> dict[str, Tensor]:
+        """With any adapters' factors, which are stacks too, and so are sharded as they are."""
         return dict(self.holder.named_parameters(recurse=False))
 
     def forward(
-        self,
-        hidden: Tensor,
-        indices: Tensor,
-        weights: Tensor,
-        passes: Passes | None = None,
-        adapted: Mapping[str, Tensor] = NOTHING,
+        self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
     ) -> Tensor:
-        """`adapted` has tensors to use in place of stacks."""
         if self.trained is not None:
             self.trained = self.trained.to(hidden.device)
         trained = None if self.trained is None else self.trained[self.held]
-        stacks = {**self.stacks(), **adapted}
-        run = partial(self._run, stacks=stacks, trained=trained, passes=passes)
+        run = partial(self._run, trained=trained, passes=passes)
         if self.exchange is None:
             return run(hidden, indices, weights)
         output: Tensor = self.exchange.around(run, hidden, indices, weights)
         return output
 
-    def _run(self, *routed: Tensor, stacks: dict[str, Tensor], **options: Any) -> Tensor:
-        hidden, indices, weights = routed
-        given = hidden, weights, *stacks.values()
-        zero, hidden, weights, *tensors = _Together.apply(options["trained"], *given)
-        output = self.compute(hidden, indices, weights, **dict(zip(stacks, tensors, strict=True)))
-        tied: Tensor = output + zero
+    def _run(
+        self,
+        hidden: Tensor,
+        indices: Tensor,
+        weights: Tensor,
+        trained: Tensor | None,
+        passes: Passes | None,
+    ) -> Tensor:
+        stacks = self.stacks()
+        if not self.why_unfused:  # the op does all that `_Together` does
+            names = "gate_up_proj", "down_proj"
+            matrices = (stacks[name].mT if self.is_transposed else stacks[name] for name in names)
+            return swiglu_experts(
+                hidden,
+                indices,
+                weights,
+                *matrices,
+                backend=self.backend,
+                trained=trained,
+                passes=passes,
+                gate_up_lora=self._adapter(stacks, names[0]),
+                down_lora=self._adapter(stacks, names[1]),
+            )
+        learning = {name: stack for name, stack in stacks.items() if stack.requires_grad}
+        zero, hidden, weights, *own = _Together.apply(trained, hidden, weights, *learning.values())
+        stacks |= zip(learning, own, strict=True)
+        compute = partial(self._compute_merged, stacks)
+        if any(is_factor(n) or s.itemsize < hidden.itemsize for n, s in stacks.items()):
+            compute = partial(checkpoint, compute, use_reentrant=False)  # or the copies are kept
+        tied: Tensor = compute(hidden, indices, weights) + zero
         return tied
+
+    def _compute_merged(self, stacks: dict[str, Tensor], hidden: Tensor, *routes: Tensor) -> Tensor:
+        whole = {name: stack for name, stack in stacks.items() if not is_factor(name)}
+        for name, stack in whole.items():
+            if not stack.requires_grad:
+                whole[name] = expand(stack, hidden.dtype)
+            if adapter := self._adapter(stacks, name):
+                change = adapter[1] @ adapter[0]
+                whole[name] = whole[name] + (change.mT if self.is_transposed else change)
+        return self.compute(hidden, *routes, **whole)
+
+    def _adapter(self, stacks: dict[str, Tensor], name: str) -> tuple[Tensor, Tensor] | None:
+        a, b = factor_names(name)
+        return (stacks[a], self.lora_scale * stacks[b]) if a in stacks else None
+
+
+def factor_names(stack: str) -> tuple[str, str]:
+    """Of its adapter's A [E, r, in] and B [E, out, r]."""
+    return f"lora_A_{stack}", f"lora_B_{stack}"
+
+
+def is_factor(name: str) -> bool:
+    """Whether a parameter, by its own or its full name, is part of an adapter."""
+    return ".lora_" in f".{name}"
 
 
 class _Together(torch.autograd.Function):
@@ -112,12 +161,7 @@ class SwiGLUExperts(Experts):
     def why_unfused(self) -> str | None:
         return None if self.compute is swiglu_experts else super().why_unfused
 
-    def _run(self, *routed: Tensor, stacks: dict[str, Tensor], **options: Any) -> Tensor:
-        """The op does all that `_Together` does, and skips the work of frozen experts."""
-        if self.why_unfused:
-            return super()._run(*routed, stacks=stacks, **options)
-        return self.compute(*routed, **stacks, backend=self.backend, **options)
-
 
 def shape_of(parameter: Tensor) -> tuple[int, ...]:
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves it empty
+    """Also where ZeRO-3 has left it empty, or it is quantised."""
+    return full_shape(getattr(parameter, "ds_shape", parameter.shape), parameter.dtype)

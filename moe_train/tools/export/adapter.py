@@ -16,6 +16,7 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError, UserError, first_line, first_that_holds
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
+from moe_train.models.finetune.lora import peft_names, to_peft
 from moe_train.models.hf.layer import observe_layers
 from moe_train.tools.export.adapter_contents import Contents, adapter_contents
 from moe_train.tools.export.card import adapter_card
@@ -39,7 +40,9 @@ def export_adapter(checkpoint: Checkpoint, out: Path) -> Exported:
         observe_layers(ours)  # so that its idle experts can be counted
         card = adapter_card(checkpoint, draft.name, ours, base.revision)
         (draft / "README.md").write_text(card, encoding="utf-8")
-        difference = compare_logits(_peft_logits(base, draft), checkpoint_logits(checkpoint))
+        difference = compare_logits(
+            _peft_logits(checkpoint, base, draft), checkpoint_logits(checkpoint)
+        )
     name = f"{base.name} at {base.revision}" if base.revision else base.name
     return Exported(
         out, "PeftModel", None, difference, None, {}, base=name, in_full=tuple(contents.in_full)
@@ -72,11 +75,10 @@ def _open_base(checkpoint: Checkpoint, ours: PreTrainedModel) -> Pretrained:
 def _tensors(
     checkpoint: Checkpoint, ours: PreTrainedModel, contents: Contents
 ) -> dict[str, Tensor]:
-    tensors = {}
-    for wrapper in contents.adapters.values():
-        for side in ("lora_A", "lora_B"):
-            factor = checkpoint.unmerged(f"{wrapper}.{side}.default.weight")
-            tensors[f"{_PREFIX}{wrapper}.{side}.weight"] = factor
+    tensors = {
+        _PREFIX + theirs.replace(".default.", "."): to_peft(name, checkpoint.unmerged(name))
+        for name, theirs in peft_names(contents.adapters).items()
+    }
     read, names = checkpoint.reader(), {id(t): name for name, t in own_tensors(ours).items()}
     for path in contents.in_full:
         for name, tensor in ours.get_submodule(path).state_dict(keep_vars=True).items():
@@ -105,8 +107,8 @@ def _peft_config(checkpoint: Checkpoint, base: Pretrained, contents: Contents) -
     )
 
 
-def _peft_logits(base: Pretrained, folder: Path) -> Tensor:
-    """Of the folder, as peft loads it on the base model's own files."""
+def _peft_logits(checkpoint: Checkpoint, base: Pretrained, folder: Path) -> Tensor:
+    """Of the folder, as peft loads it on the base model's own files, quantised if the run was."""
     model = empty_model(copy.deepcopy(base.config), trusted=base.trusted).eval()
     # peft puts an adapter on its weight's device. Memory that is never written is never taken.
     for parameter in model.parameters():
@@ -126,4 +128,6 @@ def _peft_logits(base: Pretrained, folder: Path) -> Tensor:
                 f"peft and the adapter disagree on {min(unmatched)}, so it was not kept; use "
                 "--format hf"
             )
-    return streamed_logits(adapted.get_base_model(), base.tensor, own)
+    return streamed_logits(
+        adapted.get_base_model(), lambda name: checkpoint.rounded(name, base.tensor(name)), own
+    )

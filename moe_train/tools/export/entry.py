@@ -60,7 +60,11 @@ def export(
     if converter:
         done = export_gguf(checkpoint, folder, dtype, converter)
     elif format == "adapter":
-        adapter = import_extra("moe_train.tools.export.adapter", "lora")
+        from moe_train.models.finetune.lora import import_peft
+
+        import_peft()
+        from moe_train.tools.export import adapter
+
         done = adapter.export_adapter(checkpoint, folder)
     elif format == "onnx":
         onnx_file = import_extra("moe_train.tools.export.onnx_file", "onnx")

@@ -26,6 +26,7 @@ from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.kernels import tuned_engine
 from moe_train.training.setup.origin import Origin
 from moe_train.training.step import run_step, step_settings
+from moe_train_kernels.quantization import is_quantized
 
 _LOSS_SCALE = 1024.0  # low enough that no fp16 step of a trial overflows
 # Values smaller than this share of their surroundings are mostly rounding.
@@ -129,7 +130,9 @@ class Trial:
 
     def _update_difference(self, before: Checkpoint, after: Checkpoint) -> float:
         engine = self._engine
-        weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
+        weights = [
+            s for s in engine.weights() if engine.owns(s.name) and not is_quantized(s.values)
+        ]
         controllers: dict[str, list[Shard]] = {}  # by kind, or a large one would hide a small one
         for shard in saved_buffers(engine.model):
             controllers.setdefault(shard.name.rpartition(".")[2], []).append(shard)

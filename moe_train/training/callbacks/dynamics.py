@@ -17,6 +17,7 @@ from moe_train.records import Shard
 from moe_train.routing.context import PATHS
 from moe_train.training.counts import count
 from moe_train.training.session import Session
+from moe_train_kernels.quantization import is_quantized
 
 _MOST_TOKENS = 8192
 _FP16_SCALE = 1024.0
@@ -107,7 +108,8 @@ def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
 
 def _chosen(session: Session, shards: list[Shard]) -> list[Shard]:
     matrices = (s for s in shards if len(s.shape) > 1 and session.engine.owns(s.name))
-    return [shard for shard in matrices if _is_chosen(session, shard.name)]
+    chosen = (shard for shard in matrices if _is_chosen(session, shard.name))
+    return [shard for shard in chosen if not is_quantized(shard.values)]
 
 
 def _is_chosen(session: Session, parameter: str) -> bool:

@@ -6,6 +6,8 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from moe_train.checkpoint.catalog import newest_intact, saved_steps
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import OnResume
@@ -19,6 +21,7 @@ from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.tracking.status import Status
 from moe_train.training.callbacks.evaluation import reason_to_stop
+from moe_train.training.precision import settle_precision
 from moe_train.training.run_dir.claim import RUNS
 from moe_train.training.run_dir.record import changed_keys
 
@@ -34,18 +37,19 @@ def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
     return Checkpoint(path)
 
 
-def adopt_earlier_defaults(config: Config, name: str) -> None:
+def adopt_earlier_defaults(config: Config, name: str, device: torch.device) -> None:
     """Change the config to that of an unfinished run which an earlier release began from it.
 
     With a `run.dir`, the checkpoint there has settled these keys already.
     """
     if config.run.dir or config.run.resume == "never" or not config.model.pretrained:
         return
-    earlier = config.model_copy(deep=True)
+    today, earlier = (config.model_copy(deep=True) for _ in range(2))
     _derive_as_released(earlier)
-    if not _unfinished_folders(config, name) and any(
-        map(saved_steps, _unfinished_folders(earlier, name))
-    ):
+    for own in (today, earlier):
+        settle_precision(own, device)
+    is_unfinished = any(map(saved_steps, _unfinished_folders(earlier, name)))
+    if is_unfinished and not _unfinished_folders(today, name):
         _derive_as_released(config)
 
 

@@ -1,9 +1,8 @@
 """Everything that a user may have got wrong, prepared and checked before a model has memory."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -32,7 +31,8 @@ from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.optim.trial import check_optimizer
 from moe_train.training.callbacks.callback import Callback
-from moe_train.training.precision import best_precision
+from moe_train.training.precision import settle_precision
+from moe_train.training.run_dir.resume import adopt_earlier_defaults, state_to_resume
 from moe_train.training.setup.attention import choose_attention
 from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
 from moe_train.training.setup.origin import Origin
@@ -50,21 +50,11 @@ class Inputs(NamedTuple):
     probed: list[str]  # the modules whose dynamics are saved
 
 
-def prepare_inputs(
-    job: Job, origin: Origin, resumed: Callable[[Config], dict[str, Any] | None] = lambda _: None
-) -> Inputs:
-    """Also settles the config's precision and paths. What is quick to check comes first.
-
-    From the settled config, `resumed` finds the saved state of a run that it continues.
-    """
+def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs:
+    """Also settles the config's precision and paths. What is quick to check comes first."""
     config, device = job.config, local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before a self-check opens a context on another
-    if config.model.dtype is None:
-        config.model.derive("dtype", origin.dtype())
-    if config.train.precision == "auto":
-        config.train.precision = best_precision(device)
-    job.deepspeed_settings(on_gpu=device.type == "cuda")
     for pool in config.model.moe.pools():
         ROUTERS.load(pool.router)
     EXPERTS.load(config.model.moe.expert)
@@ -84,10 +74,17 @@ def prepare_inputs(
     config.eval.tasks = [
         anchored(task) if is_task_file(task) else task for task in config.eval.tasks
     ]
+    if config.model.dtype is None:
+        config.model.derive("dtype", origin.dtype())
+    if may_resume:
+        adopt_earlier_defaults(config, job.name, device)
+    settle_precision(config, device)
+    job.deepspeed_settings(on_gpu=device.type == "cuda")
     tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
 
     tokenizer = origin.tokenizer(config)
-    prepare = partial(corpus_of_run, config.data, tokenizer, resumed(config))
+    state = state_to_resume(config, job.name) if may_resume else None
+    prepare = partial(corpus_of_run, config.data, tokenizer, state)
     fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
     if tokenizer is None and config.data.format != "events":
         check_memory_without_vocabulary(job, origin, device)

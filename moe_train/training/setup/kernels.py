@@ -13,7 +13,7 @@ from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import attention_in_use
 from moe_train.models.components import blocks_of
-from moe_train.models.moe.experts import Experts
+from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import takes_native_attention
@@ -47,7 +47,8 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     if name == "auto":
         tokens = job.batching.micro_batch_size * config.data.seq_len
         shape = moe.experts // train.expert_parallel, config.model.hidden_size, moe.expert_size
-        name = choose_backend(device, dtype, shape, tokens, moe.top_k)
+        rank = train.lora.rank * any(map(is_factor, layers[0].stack.stacks()))
+        name = choose_backend(device, dtype, shape, tokens, moe.top_k, rank)
     try:
         load_backend(name, device, dtype)
     except Unavailable as error:

@@ -1,5 +1,6 @@
 """Estimates a rank's peak memory. docs/results.md says how close it comes."""
 
+import math
 from typing import NamedTuple, Self
 
 from transformers import PreTrainedModel
@@ -12,6 +13,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import KERNELS, attention_in_use, misfit
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
+from moe_train.models.moe.experts import shape_of
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.optim.trial import values_per_weight
@@ -23,7 +25,7 @@ _DEFAULT_BUCKET = 500_000_000  # DeepSpeed's, in elements
 
 
 class Sizes(NamedTuple):
-    """Of a model. The first five are in parameters."""
+    """Of a model. Counts are of parameters."""
 
     total: int
     trained: int
@@ -31,6 +33,8 @@ class Sizes(NamedTuple):
     block: int  # the largest one
     outside: int  # of all blocks
     vocabulary: int
+    narrow: int  # those that are frozen in fewer than 32 bits
+    narrow_bytes: int
     is_ours: bool
     whole_logits: bool
     attention: str  # the kernel that it would get in a 16-bit run on a GPU
@@ -38,6 +42,7 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
         total, blocks = size_of(model), blocks_of(model)
+        narrow = [p for p in model.parameters() if p.itemsize < 4]
         return cls(
             total=total,
             trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
@@ -45,6 +50,8 @@ class Sizes(NamedTuple):
             block=max(map(size_of, blocks)),
             outside=total - size_of(blocks),
             vocabulary=len(model.get_input_embeddings().weight),
+            narrow=sum(math.prod(shape_of(p)) for p in narrow),
+            narrow_bytes=sum(p.nbytes for p in narrow),
             is_ours=architecture_of(model.config).is_ours,
             whole_logits=logit_scale(model) is None,
             attention=attention_in_use(model) if misfit(model) else "varlen",
@@ -80,7 +87,8 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     held = sizes.total - sizes.experts + sizes.experts / config.train.expert_parallel
     part = sizes.total / ranks if stage else held  # that this rank's optimizer steps
 
-    weights = width * (part if stage == 3 else held)
+    stored = (width * (sizes.total - sizes.narrow) + sizes.narrow_bytes) / sizes.total
+    weights = stored * (part if stage == 3 else held)
     learning = sizes.trained / sizes.total
     summed = settings.get("data_types", {}).get("grad_accum_dtype") if settings else None
     gradients = (4 if summed == "fp32" else width) * learning * (part if stage >= 2 else held)
@@ -93,7 +101,7 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     activations = _activations(job, sizes, on_gpu, width)
     if narrow and width == 4:  # autocast keeps its copy of each weight, and the expert op does not
         cast = 0 if config.train.activation_checkpointing else sizes.total - sizes.experts
-        activations += 2 * (cast + sizes.block)
+        activations += 2 * (cast * (1 - sizes.narrow / sizes.total) + sizes.block)
     # A block's whole gradient exists before it is reduced. Sharded weights are gathered as well.
     in_flight: float = width * sizes.block
     if stage == 3:
@@ -143,7 +151,8 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
     if job.config.train.activation_checkpointing:
         block_inputs = residual * hidden * model.layers
         per_token = block_inputs + kept + norms + attention + max(blocks) + 2 * recomputed
-    loss = 2 * 4 * sizes.vocabulary * hidden  # the output matrix's gradient, and its scaled copy
+    # The output matrix's gradient, and its scaled copy.
+    loss = 0 if job.config.train.lora.rank else 2 * 4 * sizes.vocabulary * hidden
     tokens = job.batching.micro_batch_size * length
     passing = 3 * 4 * sizes.vocabulary * tokens if sizes.whole_logits else 0
     if on_gpu:  # a chunk of logits, or later one layer's backward, which has a row for each slot

@@ -80,11 +80,13 @@ def check_memory(job: Job, model: PreTrainedModel, device: torch.device) -> None
 def memory_floor(job: Job, model: PreTrainedModel, on_gpu: bool) -> Floor:
     """Where engines differ in what they shard or copy, it takes the least."""
     config, (ranks, file, fsdp), anatomy = job.config, job.layout, dissect(model)
+    settings = job.deepspeed_settings(on_gpu)
+    width = 2 if settings and (settings["bf16"]["enabled"] or settings["fp16"]["enabled"]) else 4
     weights = trained = 0.0
     learning_blocks = set()
     for name, parameter in model.named_parameters():
         held = parameter.numel() / (config.train.expert_parallel if name in anatomy.stacks else 1)
-        weights += held
+        weights += held * min(width, parameter.itemsize)
         # Outside its blocks, a model may have a part that text never reaches, such as for images.
         if parameter.requires_grad and name in anatomy.blocks:
             trained += parameter.numel() if file and file.stage else held
@@ -92,10 +94,8 @@ def memory_floor(job: Job, model: PreTrainedModel, on_gpu: bool) -> Floor:
     ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     trained += sum(weight.numel() for weight in ends if weight.requires_grad)
 
-    settings = job.deepspeed_settings(on_gpu)
-    width = 2 if settings and (settings["bf16"]["enabled"] or settings["fp16"]["enabled"]) else 4
     stage = file.stage if file else 3 if fsdp else 0
-    weights *= width / (ranks if stage == 3 else 1)
+    weights /= ranks if stage == 3 else 1
     trained /= ranks if stage else 1
     # A user's optimizer may keep its state in fewer bits.
     states = values_per_weight(config.optim, 1) if config.optim.name in OPTIMIZERS.built_in else 0
@@ -133,7 +133,7 @@ def _advice(job: Job, floor: Floor) -> str:
         )
     others = "shard it over more ranks with --deepspeed zero3"
     if config.model.pretrained or config.run.init_from:
-        others += ", train less of it with train.lora.rank"
+        others += ", train less of it with train.lora.rank and model.quantize"
     sizes = ", ".join(f"{key} ({size})" for key, size in _sizes_that_matter(config).items())
     return f"Most is the model and its optimizer's state: {others}, or lower one of {sizes}"
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.reader import Checkpoint
@@ -16,12 +17,15 @@ from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, empty_model, for_training
 from moe_train.models.finetune.frozen_weights import choose_trained
+from moe_train.models.finetune.narrow_weights import narrow_frozen
 from moe_train.models.hf.layer import adopt_layers
+from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.initial_weights import Source
+from moe_train.training.precision import DTYPES
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
 _OF_AN_OBJECTIVE = ("model.embed_mask.", "model.embed_noise.")
-_OWN = ("model.attention", "model.dropout", "model.trust_remote_code")
+_OWN = ("model.attention", "model.dropout", "model.quantize", "model.trust_remote_code")
 
 
 class Origin:
@@ -48,6 +52,8 @@ class Origin:
         model.generation_config.update(**self._generation())
         adopt_layers(model)
         choose_trained(model, config)
+        fuse_norms(model)
+        narrow_frozen(model, _frozen_dtype(config, backbone), config.model.quantize)
         architecture_of(backbone).equip(model, lambda: tokenizer)
         return model
 
@@ -105,6 +111,12 @@ class FromCheckpoint(Origin):
 
     def _generation(self) -> dict[str, Any]:
         return self._checkpoint.manifest.generation
+
+
+def _frozen_dtype(config: Config, backbone: PreTrainedConfig) -> torch.dtype:
+    """One that rounds none of them: training or upcycling may have changed the stored values."""
+    is_as_stored = not config.run.init_from and not architecture_of(backbone).is_ours
+    return DTYPES[(is_as_stored and config.model.dtype) or "fp32"]
 
 
 def _new_backbone(config: Config, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedConfig:

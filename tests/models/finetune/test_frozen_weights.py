@@ -1,19 +1,23 @@
 """Training part of a model: freezing, chosen experts, learning-rate multipliers and LoRA."""
 
 import sys
+from unittest.mock import patch
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import moe_train
 from moe_train.cli import main
 from moe_train.models.components import dissect
 from moe_train.models.hf.layer import observe_layers
+from moe_train.training.trainer import Trainer
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.models import assert_close
-from tests.support.runs import lines_of
+from tests.support.peft_peer import Peer
+from tests.support.runs import lines_of, series
 
 
 def changes(family, tuning, *overrides):
@@ -88,9 +92,39 @@ def test_the_merged_model_has_the_logits_of_peft_s_with_the_same_adapters(family
     theirs = peft.inject_adapter_in_model(config, stock(saved(family)))
     stored = load_file(run.dir / "checkpoints/step-000005/model-00000.safetensors")
     for name, parameter in theirs.named_parameters():
-        if ".lora_" in name:
+        path, _, side = name.removesuffix(".default.weight").rpartition(".")
+        if ".experts" in path and "lora" in side:  # peft wraps their module once for each stack
+            stack = "gate_up_proj" if "base_layer" in path else "down_proj"
+            ours = stored[f"model/{path.removesuffix('.base_layer')}.{side}_{stack}"]
+            ours = ours if side == "lora_A" else ours.view(4, -1, 2).permute(1, 2, 0)
+            parameter.data = ours.reshape(parameter.shape)
+        elif "lora" in side:
             parameter.data = stored[f"model/{name}"].view_as(parameter)
     assert_same_logits(moe_train.load_model(run.dir), theirs)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen2_moe", "gpt_oss"])
+def test_losses_and_adapters_gradients_are_peft_s(family, tuning):
+    overrides = f"model.pretrained={saved(family, torch.bfloat16)}", *tuning, "optim.lr=0.01"
+    overrides += "train={lora: {rank: 3}, precision: fp32, steps: 3}", "balance={load: 0, z: 0}"
+    gradients = {}
+
+    def note(optimizer, *_):
+        named = trainers[0].session.engine.model.named_parameters()
+        gradients.update({name: p.grad.clone() for name, p in named if p.requires_grad})
+
+    trainers, train = [], Trainer.train
+    with (
+        patch.object(Trainer, "train", lambda own: trainers.append(own) or train(own)),
+        register_optimizer_step_pre_hook(lambda *given: note(*given) if trainers else None),
+    ):
+        run = moe_train.train(None, *overrides)
+    peer = Peer(*overrides)
+    losses = [loss for loss, _ in peer.steps()]
+    assert list(series(run.dir, "train/loss").values()) == pytest.approx(losses, abs=1e-5)
+    assert run.metrics["val/loss"] == pytest.approx(peer.validation_loss(), abs=1e-5)
+    assert all(gradient.any() for gradient in gradients.values())
+    assert_close(peer.as_peft(gradients), {name: p.grad for name, p in peer.trained.items()})
 
 
 def test_lora_starts_as_the_base_and_adapts_a_run_of_our_own(finished_run, tuning):
@@ -123,7 +157,6 @@ def test_a_choice_that_matches_nothing_exits_2(train, cause, tuning, capsys):
 
 def test_a_missing_extra_prints_its_install_line(tuning, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "peft", None)
-    monkeypatch.delitem(sys.modules, "moe_train.models.finetune.lora", raising=False)
     assert (
         main(["train", f"model.pretrained={saved('mixtral')}", *tuning, "train.lora.rank=2"]) == 2
     )

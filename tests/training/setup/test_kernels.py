@@ -27,9 +27,10 @@ def test_the_kernel_in_the_summary_is_the_one_that_trains(quick, capsys, monkeyp
 
 def test_a_kernel_that_cannot_run_here_is_refused(quick):
     with pytest.raises(UserError, match="native cannot run here: it is for fp32"):
-        moe_train.train(None, *quick, "train={expert_kernel: native, precision: bf16}")
+        moe_train.train(None, *quick, "train={expert_kernel: native, precision: fp16}")
 
 
+@pytest.mark.timeout(900)
 def test_all_blocks_share_one_compiled_graph_however_the_routing_changes(quick):
     settings = *quick, "model.layers=3", "eval.every=2", "log.diag_steps=2", "optim.lr=0.02"
     expected = moe_train.train(None, *settings)

@@ -1,0 +1,93 @@
+// bf16 in memory, and the 32-bit cells in which matrices are multiplied: one fp32, or two bf16.
+#pragma once
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#endif
+
+#include "vectors.h"
+
+#if defined(__AMX_BF16__) && defined(AMX_GRANTED)
+constexpr bool HAS_AMX = true;
+#define WITH_AMX
+#else
+constexpr bool HAS_AMX = false;
+#endif
+
+enum class Bf16 : std::uint16_t {};
+using ShortVec = std::uint16_t __attribute__((vector_size(2 * LANES), aligned(2)));
+using BitsVec = std::uint32_t __attribute__((vector_size(4 * LANES), aligned(4)));
+
+template <class T>
+constexpr Index PER_CELL = 4 / sizeof(T);
+
+// A depth in elements, rounded up to what one instruction takes.
+template <class T>
+INLINE Index padded(Index depth) {
+  constexpr Index step = PER_CELL<T> == 1 ? 1 : HAS_AMX ? 32 : 2;
+  return ceil_div(depth, step) * step;
+}
+
+template <class T>
+INLINE Index cells(Index depth) {
+  return padded<T>(depth) / PER_CELL<T>;
+}
+
+// Out of line, since it is for edges, and each copy of it slows the build.
+template <class Vector, class T>
+__attribute__((noinline)) Vector load_part(const T* from, Index count) {
+  Vector v{};
+  if (count > 0) std::memcpy(&v, from, count * sizeof(T));
+  return v;
+}
+
+// A vector of whatever is at `from`, with zeros after `count` elements.
+template <class Vector, class T>
+INLINE Vector load_as(const T* from, Index count) {
+  if (count < Index(sizeof(Vector) / sizeof(T))) return load_part<Vector>(from, count);
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE Vec load(const Bf16* from, Index count = LANES) {
+  return (Vec)(__builtin_convertvector(load_as<ShortVec>(from, count), BitsVec) << 16);
+}
+
+// Rounds to the nearest, and to even.
+INLINE void store(Bf16* to, Vec v, Index count = LANES) {
+#if defined(__AVX512BF16__)
+  const ShortVec narrow = (ShortVec)_mm512_cvtneps_pbh(v);
+#else
+  const BitsVec bits = (BitsVec)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const ShortVec narrow = __builtin_convertvector(v == v ? rounded : BitsVec{} + 0x7fc0, ShortVec);
+#endif
+  if (count >= LANES) std::memcpy(to, &narrow, sizeof narrow);
+  else if (count > 0) std::memcpy(to, &narrow, count * sizeof(Bf16));
+}
+
+// The cells at depth `cell` of the columns from `j` on. `row(k)` points at row k, below `depth`.
+template <class T, class Row>
+INLINE Vec cells_of_rows(Row row, Index cell, Index depth, Index j, Index columns) {
+  if constexpr (PER_CELL<T> == 1) {
+    return load(row(cell) + j, columns - j);
+  } else {
+    const auto bits = [&](Index k) { return k < depth ? (BitsVec)load(row(k) + j, columns - j) : BitsVec{}; };
+    return (Vec)(bits(2 * cell) >> 16 | bits(2 * cell + 1));
+  }
+}
+
+// sum + a b, cell by cell.
+template <class T>
+INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+  if constexpr (PER_CELL<T> == 1) {
+    return sum + a * b;
+  } else {
+#if defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    const BitsVec x = (BitsVec)a, y = (BitsVec)b;
+    return sum + (Vec)(x << 16) * (Vec)(y << 16) + (Vec)(x & 0xffff0000) * (Vec)(y & 0xffff0000);
+#endif
+  }
+}

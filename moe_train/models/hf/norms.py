@@ -1,0 +1,34 @@
+"""Gives a transformers model our fused RMS norm, in place of each that computes the same."""
+
+import copy
+import inspect
+
+import torch
+from torch import nn
+
+from moe_train.models.transformer.fused import FusedRMSNorm
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """In an empty model."""
+    for path, module in list(model.named_modules()):
+        if (fused := _equivalent(module)) is not None:
+            fused.weight = module.get_parameter("weight")
+            model.set_submodule(path, fused)
+
+
+@torch.no_grad()
+def _equivalent(module: nn.Module) -> FusedRMSNorm | None:
+    """Families share no class for it, and some add 1 to the weight or norm in groups: try it."""
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", 0.0))
+    if not epsilon or len(inspect.signature(module.forward).parameters) != 1:
+        return None
+    shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
+    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
+        return None
+    (width,) = shapes["weight"]
+    twin, fused = copy.deepcopy(module), FusedRMSNorm(width, epsilon)
+    weight, inputs = torch.rand(2, width, generator=torch.Generator().manual_seed(0)) + 0.5
+    twin.weight = fused.weight = nn.Parameter(weight)
+    inputs = torch.stack([inputs, inputs * epsilon**0.5])[None]
+    return fused if torch.allclose(twin(inputs), fused(inputs), rtol=1e-5, atol=0) else None

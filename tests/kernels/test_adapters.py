@@ -1,0 +1,144 @@
+"""The expert op with LoRA's factors, and on weights that are stored narrow."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from bitsandbytes import functional as bnb
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moe_train_kernels import experts_native, swiglu_experts
+from moe_train_kernels.destinations import Passes
+from moe_train_kernels.quantization import FORMATS, expand, full_shape, quantize
+from moe_train_kernels.slots import sort_slots
+from moe_train_kernels.stacks import Problem
+from tests.kernels.test_experts import (
+    TOLERANCES,
+    adapters,
+    assert_matches_float64,
+    every_backend,
+    inputs,
+    token_by_token,
+    with_gradients,
+)
+
+
+def adapted(hidden, indices, weights, gate_up, down, a1, b1, a2, b2, **options):
+    loras = {"gate_up_lora": (a1, b1), "down_lora": (a2, b2)}
+    return swiglu_experts(hidden, indices, weights, gate_up, down, **loras, **options)
+
+
+def merged(hidden, indices, weights, gate_up, down, a1, b1, a2, b2):
+    return token_by_token(hidden, indices, weights, gate_up + b1 @ a1, down + b2 @ a2)
+
+
+@pytest.fixture
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@every_backend
+@pytest.mark.parametrize("ranks", [(8, 8), (3, 0), (0, 17), (33, 1)], ids=str)
+def test_every_gradient_is_that_of_the_merged_matrices(backend, device, dtype, ranks):
+    rng = random.Random(ranks[0])
+    arguments = inputs(40, rng.randint(1, 70), rng.randint(1, 70), 4, 2, device, dtype)
+    arguments[1] = arguments[1].where(arguments[1] != 2, 0)
+    arguments += adapters(*arguments[3:], *ranks)
+    passes = Passes() if ranks[0] == 3 else None
+    results = with_gradients(adapted, *arguments, backend=backend, passes=passes)
+    assert_matches_float64(results, arguments, 1.5 * TOLERANCES[dtype], merged)
+
+
+@pytest.mark.parametrize("dtype", experts_native.DTYPES, ids=str)
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+def test_a_crowded_expert_is_shared_among_chunks_and_threads(threads, dtype):
+    arguments = inputs(300, 35, 33, 5, 3, dtype=dtype)
+    arguments[1][:, :2] = 2
+    arguments += adapters(*arguments[3:], 4, 5)
+    results = with_gradients(adapted, *arguments, backend="native")
+    assert_matches_float64(results, arguments, TOLERANCES[dtype], merged)
+
+
+@every_backend
+@pytest.mark.parametrize("stored", [torch.bfloat16, *FORMATS.values()], ids=str)
+def test_narrow_weights_count_as_what_they_expand_to(backend, device, dtype, stored, monkeypatch):
+    monkeypatch.setattr(experts_native, "_EXPANDED_AT_ONCE", 1)
+    hidden, indices, weights, *matrices = inputs(12, 128, 64, 5, 2, device, dtype)
+    indices, factors = indices.where(indices != 1, 0), adapters(*matrices, 2, 2)
+    narrow = [m.detach() for m in matrices]
+    narrow = [m.to(stored) if stored.is_floating_point else quantize(m, stored) for m in narrow]
+
+    def on(op, matrices, **options):
+        return lambda x, i, w, *own: op(x, i, w, *matrices, *own, **options)
+
+    arguments = hidden, indices, weights, *factors
+    results = with_gradients(on(adapted, narrow, backend=backend), *arguments)
+    exact = [expand(m, dtype).cpu().double() for m in narrow]
+    assert_matches_float64(results, arguments, 1.5 * TOLERANCES[dtype], on(merged, exact))
+
+
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_fp32_weights_learn_in_bf16_a_few_experts_at_a_time(threads, monkeypatch):
+    monkeypatch.setattr(experts_native, "_EXPANDED_AT_ONCE", 1)
+    arguments = inputs(90, 24, 9, 7)
+    arguments[1] = arguments[1].where(arguments[1] // 2 != 1, 0)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = with_gradients(swiglu_experts, *arguments, backend="native")
+    assert [x.dtype for x in results] == [torch.bfloat16] + [torch.float32] * 4
+    assert_matches_float64(results, arguments, TOLERANCES[torch.bfloat16])
+
+
+def test_no_tensor_as_large_as_a_stack_is_made():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.is_floating_point():
+                self.size = max(self.size, result.numel())
+            return result
+
+    hidden, indices, weights, *matrices = (x.detach() for x in inputs(8, 1024, 512, 8))
+    factors, narrow = adapters(*matrices, 2, 2), [quantize(m, torch.uint8) for m in matrices]
+    problem = Problem.of([hidden, weights, *factors, *narrow, *sort_slots(indices, 8)])
+    with Largest() as largest, torch.no_grad():
+        output, projected = experts_native.forward(problem)
+        experts_native.backward(problem, output, projected, None)
+    assert largest.size == torch.get_num_threads() * matrices[0][0].numel()
+
+
+def test_quantised_rows_hold_what_bitsandbytes_gives_for_the_whole_matrix():
+    torch.manual_seed(0)
+    matrix = torch.randn(3, 5, 192)
+    matrix[1, 2] = 0
+    nf4, int8 = (quantize(matrix, dtype) for dtype in FORMATS.values())
+    assert [x.shape[-1] for x in (nf4, int8)] == [96 + 3 * 4, 192 + 4]
+    assert {full_shape(x.shape, x.dtype) for x in (nf4, int8)} == {(3, 5, 192)}
+    theirs = bnb.dequantize_4bit(*bnb.quantize_4bit(matrix, blocksize=64, quant_type="nf4"))
+    assert torch.equal(expand(nf4, torch.float32), theirs)
+    step = matrix.abs().amax(2, keepdim=True) / 127
+    assert ((expand(int8, torch.float32) - matrix).abs() <= 0.501 * step).all()
+
+
+def test_an_adapter_that_does_not_fit_is_refused():
+    arguments = inputs()
+    a1, b1, a2, b2 = adapters(*arguments[3:], 2, 2)
+    with pytest.raises(ValueError, match=r"\[4, r, 6\] and \[4, 10, r\]"):
+        adapted(*arguments, a1, b1.mT, a2, b2)
+
+
+@pytest.mark.matrix
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="the flags are for x86")
+@pytest.mark.parametrize("without", ["-mno-amx-bf16", "-mno-amx-bf16 -mno-avx512f"])
+def test_a_processor_with_fewer_instructions_computes_the_same(without):
+    files = [__file__, __file__.replace("test_adapters", "test_experts")]
+    command = [sys.executable, "-m", "pytest", *files, "-k", "native or crowded"]
+    environment = {**os.environ, "CXX": f"c++ {without}"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

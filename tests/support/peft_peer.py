@@ -1,0 +1,93 @@
+"""A LoRA job of ours in stock transformers and peft, from the same adapters and on its batches."""
+
+import copy
+import time
+from functools import partial
+
+import peft
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM
+
+from moe_train.checkpoint.pretrained import Pretrained
+from moe_train.config.job import plan_job
+from moe_train.config.layout import launched_layout
+from moe_train.data.sampler import validation_batches
+from moe_train.models.finetune.lora import add_adapters, peft_names, to_peft
+from moe_train.models.hf.layer import adopt_layers
+from moe_train.models.initial_weights import initialize, whole_shards
+from moe_train.optim.schedules import learning_rate
+from moe_train.training.precision import DTYPES
+from moe_train.training.setup.inputs import prepare_inputs
+from moe_train.training.setup.origin_choice import with_origin
+
+
+class Peer:
+    def __init__(self, *overrides, experts="eager"):
+        layout = launched_layout(None, False)
+        self.job, origin = with_origin(partial(plan_job, None, overrides, layout))
+        self.config, self.inputs = self.job.config, prepare_inputs(self.job, origin)
+        ours = self.inputs.model
+        start = {n: torch.empty(p.shape) for n, p in ours.named_parameters() if p.requires_grad}
+        initialize(ours, whole_shards(start.items()), self.config, self.inputs.weights)
+        plain = copy.deepcopy(Pretrained(self.config.model.pretrained).skeleton)
+        adopt_layers(plain)
+        adapters = add_adapters(plain, self.config.train.lora)
+        self._names = peft_names(adapters)
+        start = self.as_peft(start)
+
+        base = AutoModelForCausalLM.from_pretrained(
+            self.config.model.pretrained,
+            dtype=DTYPES[self.config.train.precision],
+            experts_implementation=experts,
+        )
+        lora = self.config.train.lora
+        settings = peft.LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha,
+            target_modules=[n.removesuffix(".weight") for n in adapters if n.endswith(".weight")],
+            target_parameters=[n for n in adapters if not n.endswith(".weight")],
+        )
+        self.model = peft.get_peft_model(base, settings).base_model.model.train()
+        self.trained = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        assert self.trained.keys() == start.keys()
+        for name, parameter in self.trained.items():
+            parameter.data.copy_(start[name])
+
+    def as_peft(self, tensors):
+        """Ours, such as the adapters' gradients, under peft's names and in its shapes."""
+        return {self._names[name]: to_peft(name, x) for name, x in tensors.items()}
+
+    def summed_loss(self, batch):
+        inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
+        logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1).float()
+        return cross_entropy(logits, batch.targets.flatten(), reduction="sum")
+
+    def steps(self):
+        """Yields each one's loss and seconds, while the parameters have their gradients."""
+        optim, weights = self.config.optim, list(self.trained.values())
+        optimizer = torch.optim.AdamW(
+            weights, betas=optim.betas, eps=optim.eps, weight_decay=optim.weight_decay, fused=True
+        )
+        for step in range(1, self.inputs.steps + 1):
+            began, batches = time.perf_counter(), self.inputs.sampler.micro_batches(step, 0)
+            optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] = learning_rate(optim, step, self.inputs.steps)
+            total = 0.0
+            for batch in batches:
+                loss = self.summed_loss(batch) / _labels(batches)
+                loss.backward()
+                total += loss.item()
+            torch.nn.utils.clip_grad_norm_(weights, self.config.train.clip or torch.inf)
+            optimizer.step()
+            yield total, time.perf_counter() - began
+
+    @torch.no_grad()
+    def validation_loss(self):
+        (store,), length = self.inputs.corpus.val.values(), self.config.data.seq_len
+        batches = list(validation_batches(store, length, self.job.batching, 0))
+        return sum(self.summed_loss(batch).item() for batch in batches) / _labels(batches)
+
+
+def _labels(batches):
+    return sum(int((batch.targets >= 0).sum()) for batch in batches)
