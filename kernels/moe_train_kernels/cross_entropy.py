@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 # Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
 _CHUNK_LOGITS_CPU = 2**22
 CHUNK_LOGITS_GPU = 2**27
-_MIN_CHUNK_TOKENS = 128
+_WIDENED_ROWS = 16
+_MIN_CHUNK_BYTES = 512  # for each class: with fewer tokens, the weight is read too often
 
 
 def linear_cross_entropy(
@@ -42,7 +43,7 @@ def linear_cross_entropy(
         raise ValueError(f"expected shapes [T, d], [V, d], [T]; got {given}")
     if chunk_size is None:
         logits = _CHUNK_LOGITS_CPU if hidden.is_cpu else CHUNK_LOGITS_GPU
-        chunk_size = max(_MIN_CHUNK_TOKENS, logits // len(weight))
+        chunk_size = max(_MIN_CHUNK_BYTES // product_dtype(hidden).itemsize, logits // len(weight))
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
     fused = loss_kernel(hidden.device, product_dtype(hidden)) == "triton"
@@ -57,7 +58,8 @@ def loss_kernel(device: torch.device, dtype: torch.dtype) -> str:
     """`native`, `triton` or `torch`: what turns logits into losses and their gradients."""
     if device.type == "cuda":
         return "triton" if dtype in TOLERANCES and not check_triton(device, dtype) else "torch"
-    return "native" if native.serves(torch.empty(0, dtype=dtype, device=device)) else "torch"
+    wide = torch.promote_types(dtype, torch.float32)
+    return "native" if native.serves(torch.empty(0, dtype=wide, device=device)) else "torch"
 
 
 @functools.cache
@@ -108,7 +110,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             raise IndexError(f"a target is outside the {len(weight)} classes")
         losses = hidden.new_empty(len(hidden), dtype=wide)
         # Rows a power of two apart would compete for the same few lines of a CPU's cache.
-        stride = len(weight) + 16 * hidden.is_cpu
+        stride = len(weight) + 16 * native.serves(hidden)
         room = hidden.new_empty(min(chunk_size, len(hidden)), stride)[:, : len(weight)]
         differentiate = grad_hidden is not None or grad_weight is not None
         score = _score_in_triton if fused else _score
@@ -145,9 +147,12 @@ def _project(hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor:
 
 def _score(logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool) -> Tensor:
     """Write each row's loss, 0 if its class is -1. If `differentiate`, return the gradient."""
-    if native.serves(logits):
-        sizes = *logits.shape, logits.stride(0)
-        native.call("cross_entropy", *sizes, logits[0], classes, losses, differentiate)
+    if native.serves(losses):
+        count = len(logits) if logits.dtype == losses.dtype else _WIDENED_ROWS
+        for rows, *own in zip(*(x.split(count) for x in (logits, classes, losses)), strict=True):
+            wide = rows.float()
+            native.call("cross_entropy", *wide.shape, wide.stride(0), wide[0], *own, differentiate)
+            rows.copy_(wide)  # nothing, in fp32
         return logits
     scored, classes = classes[:, None] >= 0, classes[:, None].clamp_min(0)
     log_probabilities = logits.log_softmax(1, dtype=losses.dtype)

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.utils import is_flash_attn_2_available
@@ -18,14 +23,16 @@ from transformers.utils import is_flash_attn_2_available
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.errors import UserError, first_that_holds
 from moe_train.records import Batch
+from moe_train_kernels.attention import native_attention
 from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.varlen import flash_attention, torch_attention
 
 FLASH = "flash_attention_2"
+NATIVE = "native"  # which only `auto` chooses, on a CPU
 # By `model.attention`, the best first.
 KERNELS = {FLASH: flash_attention, "varlen": torch_attention}
 # transformers would take any name with "flash" in it for one of its own.
-_REGISTERED = {FLASH: "varlen_fa2", "varlen": "varlen"}
+_REGISTERED = {FLASH: "varlen_fa2", "varlen": "varlen", NATIVE: NATIVE}
 _SWAPPABLE = {"sdpa", *_REGISTERED.values()}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # Of all the families, which a test tries: one ignores its window, and one drops our arguments.
@@ -39,7 +46,7 @@ def attention_in_use(model: PreTrainedModel) -> str:
 
 
 def use_attention(model: PreTrainedModel, name: str) -> None:
-    """One of `KERNELS`. Its self-check is the caller's to run."""
+    """`NATIVE`, or one of `KERNELS`. Its self-check is the caller's to run."""
     if name == FLASH and not is_flash_attn_2_available():
         raise UserError(
             f"model.attention={name} needs a GPU and flash-attn: pip install '.[flash]'"
@@ -108,7 +115,16 @@ def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
 
 
 def _can_run(model: PreTrainedModel, ids: Tensor) -> bool:
+    if model.config._attn_implementation == NATIVE:
+        return takes_native(model.config, *ids.shape)
     return ids.is_cuda and product_dtype(model.get_input_embeddings().weight).itemsize == 2
+
+
+def takes_native(config: PreTrainedConfig, rows: int, length: int) -> bool:
+    """It has no window. Its threads each take a row's key head, so it needs enough of those."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    window = getattr(config, "sliding_window", None) or length
+    return bool(length <= window and rows * heads >= torch.get_num_threads())
 
 
 def _attend(
@@ -143,5 +159,5 @@ def _window_of(module: Any) -> int | None:
 
 
 for _name, _registered in _REGISTERED.items():
-    AttentionInterface.register(_registered, partial(_attend, KERNELS[_name]))
+    AttentionInterface.register(_registered, partial(_attend, KERNELS.get(_name, native_attention)))
     AttentionMaskInterface.register(_registered, sdpa_mask)

@@ -22,7 +22,9 @@ class Writer:
         return ids or [boundary_ids(tokenizer)[0]]
 
     def text_of(self, tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
-        return str(tokenizer.decode(ids, skip_special_tokens=True))
+        return str(
+            tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
 
     def write(
         self,

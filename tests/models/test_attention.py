@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from moe_train.data.packing import as_batch
 from moe_train.models import attention
+from moe_train.models.hf.norms import fuse_norms
 from moe_train_kernels.varlen import _masked
 from tests.support import families
 from tests.support.layouts import sampled
@@ -17,12 +18,12 @@ SLIDING = {"sliding_window": 3, "use_sliding_window": True, "max_window_layers":
 SAMPLE = "qwen2_moe", "phimoe", "mistral", "deepseek_v3"
 
 
-def tiny(family):
+def tiny(family, sliding=SLIDING):
     """None if these sizes do not make a small model of it that runs."""
     own = (families.MOE | families.UPCYCLED | families.OTHERS).get(family, {"head_dim": 8})
     try:
         windows = (
-            SLIDING if hasattr(transformers.AutoConfig.for_model(family), "sliding_window") else {}
+            sliding if hasattr(transformers.AutoConfig.for_model(family), "sliding_window") else {}
         )
         config = transformers.AutoConfig.for_model(family, **families.SIZES | own | windows)
         with torch.device("meta"):  # some families have vast buffers
@@ -57,3 +58,23 @@ def test_packed_documents_get_the_logits_that_each_gets_alone(family, monkeypatc
     batch = as_batch({"input_ids": torch.cat(documents)[None], "position_ids": positions[None]})
     packed = model(**attention.packed_inputs(model, batch)).logits
     torch.testing.assert_close(packed, alone, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "family", sampled([(n,) for n in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES], [(n,) for n in SAMPLE])
+)
+@torch.no_grad()
+def test_so_they_do_on_the_native_attention_and_the_fused_norms(family):
+    torch.manual_seed(0)
+    if (model := tiny(family, SLIDING | {"sliding_window": 14})) is None:
+        assert family not in SAMPLE
+        pytest.skip("it keeps its own attention, or has no tiny form")
+    documents = torch.arange(20, 34).split([9, 5])
+    alone = torch.cat([model(input_ids=ids[None], use_cache=False).logits for ids in documents], 1)
+
+    attention.use_attention(model, "native")
+    fuse_norms(model)
+    positions = torch.cat([torch.arange(len(ids)) for ids in documents]).expand(64, -1)
+    batch = as_batch({"input_ids": torch.cat(documents).expand(64, -1), "position_ids": positions})
+    assert "bounds" in (inputs := attention.packed_inputs(model, batch))
+    torch.testing.assert_close(model(**inputs).logits[-1:], alone, rtol=1e-3, atol=1e-3)

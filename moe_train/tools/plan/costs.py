@@ -8,7 +8,7 @@ from moe_train.config.job import Job
 from moe_train.config.tree import Tree
 from moe_train.models.architectures import frozen_source
 from moe_train.models.counts import count_parameters, flops_per_token
-from moe_train.training.precision import best_precision
+from moe_train.training.precision import settle_precision
 from moe_train.training.setup.memory_estimate import (
     Memory,
     Sizes,
@@ -37,19 +37,22 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origi
     device = device or here
     on_gpu = device == "cuda"
     absent_gpu = on_gpu and here != "cuda"
-    for train in (job.config.train for job in jobs.values()):
-        if train.precision == "auto":
-            train.precision = "bf16" if absent_gpu else best_precision(torch.device(device))
+    for config in (job.config for job in jobs.values()):
+        config.model.dtype = config.model.dtype or origin.dtype()
+        if absent_gpu and config.train.precision == "auto":
+            config.train.precision = "bf16"
+        settle_precision(config, torch.device(device))
     config = jobs[shown].config
     model = origin.model(config, origin.tokenizer(config))
     total, active = count_parameters(model)
     sizes = Sizes.of(model)
-    saved = sizes.trained if frozen_source(model.config.to_diff_dict()) else total
+    saved = 4 * (total - sizes.narrow) + sizes.narrow_bytes
+    saved = 4 * sizes.trained if frozen_source(model.config.to_diff_dict()) else saved
     return Plan(
         total_parameters=total,
         active_parameters=active,
         flops_per_token=flops_per_token(model, config.data.seq_len),
-        checkpoint_bytes=round(4 * (saved + sizes.trained * optimizer_states(config, sizes))),
+        checkpoint_bytes=round(saved + 4 * sizes.trained * optimizer_states(config, sizes)),
         device=device,
         precision=config.train.precision,
         ranks=jobs[shown].layout.ranks,

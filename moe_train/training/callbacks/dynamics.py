@@ -45,10 +45,11 @@ def save_dynamics(session: Session) -> None:
             shards |= {f"{label}/{shard.name}": shard for shard in whole_shards(tensors.items())}
         shards |= {f"{label}/gradients/{plain_name(s.name)}": s for s in _gradients(session, rows)}
     anatomy = engine.anatomy
+    decode = partial(corpus.tokenizer.decode, clean_up_tokenization_spaces=False)
     index = Index(
         step=step,
         sources=sources,
-        pieces={token: corpus.tokenizer.decode([token]) for token in sorted(ids)},
+        pieces={token: decode([token]) for token in sorted(ids)},
         routers=dict(_routers(engine)),
         stacks={plain_name(name): anatomy.numbers[place] for name, place in anatomy.stacks.items()},
     )

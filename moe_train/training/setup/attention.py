@@ -8,8 +8,10 @@ from transformers.utils import is_flash_attn_2_available
 
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
-from moe_train.models.attention import FLASH, KERNELS, head_size, misfit, use_attention
+from moe_train.models.architectures import architecture_of
+from moe_train.models.attention import FLASH, KERNELS, NATIVE, head_size, misfit, use_attention
 from moe_train.training.precision import DTYPES
+from moe_train_kernels import native
 from moe_train_kernels.varlen import check_attention, why_unsuited
 
 logger = logging.getLogger(__name__)
@@ -18,6 +20,11 @@ logger = logging.getLogger(__name__)
 def choose_attention(model: PreTrainedModel, config: Config, device: torch.device) -> None:
     wanted = config.model.attention
     if wanted in ("sdpa", "eager") or (wanted == "auto" and misfit(model)):
+        return
+    if wanted == "auto" and device.type == "cpu":  # our own backbone calls the C++ kernel itself
+        is_stock = not architecture_of(model.config).is_ours and not config.train.compile
+        if is_stock and native.serves(torch.empty(0)):
+            use_attention(model, NATIVE)
         return
     problem = device, DTYPES[config.train.precision], head_size(model)
     if wanted != "auto":

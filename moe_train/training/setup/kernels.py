@@ -11,14 +11,15 @@ from moe_train.engines.engine import Engine
 from moe_train.engines.factory import start_engine
 from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
-from moe_train.models.attention import attention_in_use
+from moe_train.models.attention import NATIVE, attention_in_use, takes_native
 from moe_train.models.components import blocks_of
 from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
-from moe_train.models.transformer.fused import takes_native_attention
+from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.training.precision import DTYPES
+from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.cross_entropy import loss_kernel
 from moe_train_kernels.selection import choose_backend, load_backend
@@ -31,11 +32,16 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     dtype = DTYPES[train.precision]
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
-    loss = loss_kernel(device, dtype)
-    norms = "native" if loss == "native" else "torch"
-    norms = "compiled" if train.compile else norms if ours else "the model's own"
-    own = norms == "native" and takes_native_attention(backbone, job.batching.micro_batch_size)
-    attention = "native" if own else attention_in_use(model)
+    loss, rows = loss_kernel(device, dtype), job.batching.micro_batch_size
+    is_native = native.serves(torch.empty(0, device=device))
+    norms = "native" if is_native else "torch"
+    if not any(isinstance(module, FusedRMSNorm) for module in model.modules()):
+        norms = "the model's own"
+    norms, attention = "compiled" if train.compile else norms, attention_in_use(model)
+    if ours and norms == "native" and dtype == torch.float32:
+        attention = NATIVE if takes_native_attention(backbone, rows) else attention
+    elif attention == NATIVE and not takes_native(backbone, rows, config.data.seq_len):
+        attention = "sdpa"
     chunked = logit_scale(model)
     loss = f"chunked cross-entropy ({loss})" if chunked else "whole logits (the model reworks them)"
     others = f"{loss}, norms ({norms}), attention ({attention})"
