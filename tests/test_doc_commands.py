@@ -37,6 +37,7 @@ PAGES = [
 
 
 def shortened(line, quick):
+    line = re.sub(r"ibm-granite/\S+", str(saved("granitemoe")), line)
     line = re.sub(r"HuggingFaceTB/\S+", str(saved("llama")), line).replace(
         "--trials 20", "--trials 2"
     )

@@ -33,7 +33,8 @@ loaded, and any `revision` must lead to it."""
     """The dtype of the `pretrained` weights, which a run finds in their files and records here. \
 Frozen weights are held in it, and an export is written in it."""
     quantize: Literal["nf4", "int8"] | None = None
-    """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits: with LoRA, QLoRA."""
+    """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits, for QLoRA. Needs the \
+`quantize` extra."""
     reinit_fraction: Fraction = 0.0
     """When upcycling, the fraction of each expert's neurons to reinitialise."""
     hidden_size: Size = 128
@@ -59,7 +60,7 @@ Frozen weights are held in it, and an export is written in it."""
 parallelism strategy."""
     attention: Free[Literal["auto", "sdpa", "eager", "varlen", "flash_attention_2"]] = "auto"
     """For a 16-bit run on a GPU, `auto` takes flash-attn if it is installed, or else torch's \
-`varlen`, where they suit the model. Otherwise it is `sdpa`."""
+`varlen`, where they suit the model. Otherwise it is `sdpa`, or on a CPU our C++ kernel."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
     paths: PathsConfig = Field(default_factory=PathsConfig)
     connections: ConnectionsConfig = Field(default_factory=ConnectionsConfig)

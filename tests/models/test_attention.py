@@ -76,5 +76,6 @@ def test_so_they_do_on_the_native_attention_and_the_fused_norms(family):
     fuse_norms(model)
     positions = torch.cat([torch.arange(len(ids)) for ids in documents]).expand(64, -1)
     batch = as_batch({"input_ids": torch.cat(documents).expand(64, -1), "position_ids": positions})
-    assert "bounds" in (inputs := attention.packed_inputs(model, batch))
+    inputs = attention.packed_inputs(model, batch)
+    assert "bounds" in inputs
     torch.testing.assert_close(model(**inputs).logits[-1:], alone, rtol=1e-3, atol=1e-3)

@@ -11,6 +11,7 @@ from tests.support.engines import wrap
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.models import norm, ragged_batch, step_gradients, tiny_model, weights_of
 from tests.support.runs import series
+from tests.support.families import saved
 
 # Every expert is chosen, since rounding would flip a near tie and change the loss by more.
 SETTINGS = "model={init_std: 0.1, moe: {top_k: 4}}", "optim.lr=0.01"
@@ -93,3 +94,24 @@ def test_a_users_own_engine_without_zero_has_true_norms_and_a_true_first_step(pr
     assert norms["total"] == pytest.approx(norm(gradients.values()), rel=0.03)
     # Adam's first step moves each weight by the learning rate; its second would by 0.74 of that.
     assert moved == pytest.approx(1e-2, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("layout", "form"),
+    sampled(
+        [
+            (layout, form)
+            for layout in ("ddp", "fsdp", "zero2", "zero3", "zero2+ep2")
+            for form in ("null", "nf4", "int8")
+        ],
+        [("fsdp", "nf4")],
+    ),
+)
+def test_lora_on_narrow_weights_takes_the_cpus_steps_and_adds_no_wait(layout, form, tuning):
+    own = f"model.pretrained={saved('qwen3_moe', torch.bfloat16, wide=True)}", *tuning
+    own += f"model.quantize={form}", "train.lora.rank=2", "optim.lr=0.01"
+    exact = series(train_on("single", 1, None, *own, "train.precision=fp32"), "train/loss")
+    run, _ = on_gpus(2, recorded_run, layout, None, *own, GROUPED, "train.precision=bf16")
+    assert series(run.dir, "train/loss") == pytest.approx(exact, rel=2 * ROUNDING["bf16"])
+    waits = [e for e in run.step.waits.elements() if not e.place.startswith("deepspeed")]
+    assert "+ep" in layout or not [wait for wait in waits if wait.in_pass]

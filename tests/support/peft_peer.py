@@ -84,8 +84,8 @@ class Peer:
 
     @torch.no_grad()
     def validation_loss(self):
-        (store,), length = self.inputs.corpus.val.values(), self.config.data.seq_len
-        batches = list(validation_batches(store, length, self.job.batching, 0))
+        stores, length = self.inputs.corpus.val.values(), self.config.data.seq_len
+        batches = [b for s in stores for b in validation_batches(s, length, self.job.batching, 0)]
         return sum(self.summed_loss(batch).item() for batch in batches) / _labels(batches)
 
 
