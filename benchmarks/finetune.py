@@ -30,18 +30,20 @@ SMALL = "train.batch_size=2", "data.seq_len=128"
 def ours(*overrides):
     import moe_train
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as out:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         run = moe_train.train(None, *JOB, *overrides, f"run.dir={folder}/run")
         lines = list(map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines()))
         config = moe_train.load_config(run.dir / "config.yaml")
         tokens = config.train.batch_size * config.data.seq_len
         files = [path.stat() for path in run.dir.glob("*/step-*/**/*") if path.is_file()]
+        status = json.loads((run.dir / "status.json").read_text())
         saves = len(list(run.dir.glob("checkpoints/step-*")))
     return {
         "seconds": [tokens / line[SPEED] for line in lines if SPEED in line],
         "loss": run.metrics["val/loss"],
-        "alarms": sum(line.split()[:1] == ["alarm"] for line in out.getvalue().splitlines()),
-        "saved": sum(file.st_size for file in files if file.st_nlink == 1) / saves,
+        "drift": run.metrics["val/routing_drift"],
+        "alarms": len(status["alarms"]),
+        "saved": sum(file.st_size for file in files if file.st_nlink == 1) / saves / 1e9,
     }
 
 
@@ -64,12 +66,12 @@ def show(name, contestant, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         found, peak = pool.submit(with_peak, contestant, *arguments).result()
     step = statistics.median(found["seconds"][1:])
-    own = f"{found['alarms']:>8}{found['saved'] / 1e9:>16.2f}" if "alarms" in found else ""
+    own = "{alarms:>8}{drift:>8.1%}{saved:>16.2f}".format(**found) if "alarms" in found else ""
     print(f"{name:<40}{step:>8.2f}{peak / 1e9:>9.2f}{found['loss']:>10.4f}{own}", flush=True)
 
 
 def speed(*overrides):
-    overrides = "train.steps=6", "checkpoint.every=3", *overrides
+    overrides = "train.steps=4", "checkpoint.every=2", *overrides
     show("moe-train", ours, *overrides)
     for experts in ("grouped_mm", "eager"):
         show(f"peft, {experts}", peer, experts, False, *overrides)
@@ -98,7 +100,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (speed, quality, quantized, auxiliary)}
     settings = [argument for argument in sys.argv[1:] if "=" in argument]
     print(
-        f"{'':<40}{'s/step':>8}{'peak GB':>9}{'val loss':>10}{'alarms':>8}{'GB a checkpoint':>16}"
+        f"{'':<40}{'s/step':>8}{'peak GB':>9}{'val loss':>10}{'alarms':>8}{'drift':>8}{'GB a checkpoint':>16}"
     )
     for name in [argument for argument in sys.argv[1:] if "=" not in argument] or parts:
         parts[name](*settings)

@@ -8,10 +8,10 @@ from moe_train.config.named_layouts import WITH_EXPERT_PARALLEL, WITHOUT_EXPERT_
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
 from tests.support.engines import wrap
+from tests.support.families import saved
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.models import norm, ragged_batch, step_gradients, tiny_model, weights_of
 from tests.support.runs import series
-from tests.support.families import saved
 
 # Every expert is chosen, since rounding would flip a near tie and change the loss by more.
 SETTINGS = "model={init_std: 0.1, moe: {top_k: 4}}", "optim.lr=0.01"

@@ -17,6 +17,7 @@ from moe_train.extras import import_extra
 from moe_train.models.builder import without_memory
 from moe_train.models.components import HIDDEN, dissect
 from moe_train.models.moe.experts import Experts, factor_names
+from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.quantization import load_bitsandbytes
 
 _PEFT_NAME = "default"
@@ -69,8 +70,15 @@ def _adapt_matrix(
         wrapper = peft.tuners.lora.Linear(
             module, _PEFT_NAME, config, is_target_conv_1d_layer=transposed, **sizes
         )
+    # One cast for the weight and the adapter. Left to peft and autocast, each keeps its own copy.
+    wrapper.cast_input_dtype_enabled = False
+    wrapper.register_forward_pre_hook(_cast_input)
     model.set_submodule(path, wrapper)
     return _PEFT_FACTORS
+
+
+def _cast_input(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(x.to(product_dtype(x)) for x in arguments)
 
 
 def import_peft() -> ModuleType:
