@@ -99,8 +99,6 @@ def auxiliary(*overrides):
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (speed, quality, quantized, auxiliary)}
     settings = [argument for argument in sys.argv[1:] if "=" in argument]
-    print(
-        f"{'':<40}{'s/step':>8}{'peak GB':>9}{'val loss':>10}{'alarms':>8}{'drift':>8}{'GB a checkpoint':>16}"
-    )
+    print(f"{'s/step':>48}  peak GB  val loss  alarms   drift GB a checkpoint")
     for name in [argument for argument in sys.argv[1:] if "=" not in argument] or parts:
         parts[name](*settings)

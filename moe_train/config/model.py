@@ -33,8 +33,8 @@ loaded, and any `revision` must lead to it."""
     """The dtype of the `pretrained` weights, which a run finds in their files and records here. \
 Frozen weights are held in it, and an export is written in it."""
     quantize: Literal["nf4", "int8"] | None = None
-    """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits, for QLoRA. Needs the \
-`quantize` extra."""
+    """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits, for QLoRA. Needs \
+the `quantize` extra."""
     reinit_fraction: Fraction = 0.0
     """When upcycling, the fraction of each expert's neurons to reinitialise."""
     hidden_size: Size = 128

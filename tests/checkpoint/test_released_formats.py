@@ -3,6 +3,9 @@
 format-1 was trained for 3 steps of AdamW under ZeRO-3 on two ranks. `expected.json` holds what
 that run went on to do, and its logits at step 3.
 
+format-2 is the same for QLoRA in nf4 on a Mixtral that was stored in bf16, under ZeRO-2 with expert
+parallelism on two ranks.
+
 kinds-1 has the same format for other models, after 2 steps on one process, with their dynamics.
 """
 
