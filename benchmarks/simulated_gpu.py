@@ -56,15 +56,15 @@ def stock_step():
 
 
 def launches():
-    def ours(layout, ranks, kernel):
-        overrides = *QUIET, *DEEP, f"train.expert_kernel={kernel}"
+    def ours(layout, ranks):
+        """On `grouped`. Triton launches less, but its interpreter is too slow for this model."""
+        overrides = *QUIET, *DEEP, GROUPED
         return on_gpus(ranks, recorded_run, layout, None, *overrides, timeout=3600)[0].step
 
     ledgers = {
         "transformers": on_gpu(stock_step),
-        "moe-train, triton": ours("single", 1, "triton"),
-        "moe-train, grouped": ours("single", 1, "grouped"),
-        **{f"{name}, grouped": ours(name, 2, "grouped") for name in ("ddp", "fsdp", "zero2")},
+        "moe-train": ours("single", 1),
+        **{f"moe-train, {name}": ours(name, 2) for name in ("ddp", "fsdp", "zero2")},
     }
     print(f"{'one step':<22}{'launches':>10}{'waits':>8}{'in a pass':>11}")
     for name, (launched, waits, _) in ledgers.items():

@@ -65,7 +65,11 @@ def gate_up_forward(
         rows = hidden + original // top_k * width
         gates = gate_up + expert * 2 * inner * width
         ups = gates + inner * width
-        gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+        # The adapter first: after the loop, it would spill registers.
+        u, b = thin + slots * RANK, factors + expert * 2 * inner * RANK + j * RANK
+        zeros = tl.zeros((BM, BN), tl.float32)
+        gate = _adapt(zeros, u, filled, b, 1, j < inner, RANK, PRECISION)
+        up = _adapt(zeros, u, filled, b + inner * RANK, 1, j < inner, RANK, PRECISION)
         for start in range(0, width, BK):
             k = start + tl.arange(0, BK)
             x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
@@ -73,9 +77,6 @@ def gate_up_forward(
             inside = (k < width)[:, None] & (j < inner)[None, :]
             gate = tl.dot(x, tl.load(gates + at, inside, 0.0), gate, input_precision=PRECISION)
             up = tl.dot(x, tl.load(ups + at, inside, 0.0), up, input_precision=PRECISION)
-        rows, b = thin + slots * RANK, factors + expert * 2 * inner * RANK + j * RANK
-        gate = _adapt(gate, rows, filled, b, 1, j < inner, RANK, PRECISION)
-        up = _adapt(up, rows, filled, b + inner * RANK, 1, j < inner, RANK, PRECISION)
         written = filled[:, None] & (j < inner)[None, :]
         kept = projected + slots[:, None] * 2 * inner + j[None, :]
         tl.store(kept, gate, written)

@@ -110,7 +110,8 @@ def test_a_merged_export_keeps_its_sources_dtype_and_says_what_rounding_cost(tun
     run = moe_train.train(None, *tuning, *settings, "train.precision=fp32").dir
     cost = moe_train.export(run, "rounded").rounding
     assert moe_train.export(run, "exact", dtype="fp32").rounding is None
-    models = [stock(folder) for folder in ("base", "rounded", "exact")]
+    folders = "base", "rounded", "exact"
+    models = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in folders]
     assert [model.dtype for model in models] == [torch.bfloat16, torch.bfloat16, torch.float32]
 
     base, rounded, exact = (parameters_to_vector(m.float().parameters()).detach() for m in models)

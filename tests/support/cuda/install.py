@@ -3,7 +3,10 @@
 from tests.support.cuda import backend  # noqa: F401  (before torch)
 
 # isort: split
+from moe_train_kernels.quantization import load_bitsandbytes
 from tests.support.cuda import fused, interpreter, kernels, nccl, runtime
 
+# Before there is a device, so that it serves it with its PyTorch kernels and not its CUDA library.
+load_bitsandbytes()
 for part in (runtime, fused, kernels, nccl, interpreter):
     part.install()
