@@ -81,7 +81,7 @@ def speed(*overrides):
 def quality(*overrides):
     overrides = "train.steps=30", "checkpoint.every=15", *overrides
     show("moe-train", ours, *overrides)
-    show("peft, grouped_mm", peer, "grouped_mm", False, *overrides)
+    show("peft, grouped_mm, our allocator setting", peer, "grouped_mm", True, *overrides)
 
 
 def quantized(*overrides):

@@ -154,7 +154,8 @@ def _launch(
 ) -> None:
     first, (experts, *widths) = arguments[0], shape
     aligned = not any(width % 16 for width in widths)
-    tilings = tilings_for(kernel.__name__, first.itemsize, aligned, _shared_bytes(first.device))
+    adapted, shared = "RANK" in kernel.arg_names and arguments[-1] > 0, _shared_bytes(first.device)
+    tilings = tilings_for(kernel.__name__, first.itemsize, aligned, shared, adapted)
     if triton.knobs.runtime.interpret or torch.are_deterministic_algorithms_enabled():
         tilings = tilings[:1]
     # In powers of four, since the slots change at every step under expert parallelism.

@@ -49,15 +49,20 @@ _WIDE = {
 }
 
 
-def tilings_for(kernel: str, itemsize: int, aligned: bool, shared_bytes: int) -> list[Tiling]:
+def tilings_for(
+    kernel: str, itemsize: int, aligned: bool, shared_bytes: int, adapted: bool = False
+) -> list[Tiling]:
     """Without `aligned` widths, multiples of 16, each element needs an address of its own."""
     if not aligned:
         return [_SAFE]
     matrices = 2 if kernel == "gate_up_forward" else 1
     wide = _WIDE.get(kernel, []) if shared_bytes >= _SM_90_SHARED_BYTES else []
+    fp32 = _FP32
+    if kernel == "gate_up_forward":  # beside two accumulators, larger ones would spill
+        wide, fp32 = [] if adapted else wide, _FP32[1:]
     return [
         tiling
-        for tiling in (_SIXTEEN_BIT[kernel] + wide if itemsize == 2 else _FP32)
+        for tiling in (_SIXTEEN_BIT[kernel] + wide if itemsize == 2 else fp32)
         if tiling.stages * tiling.k * (tiling.m + matrices * tiling.n) * itemsize <= shared_bytes
     ] or [_SAFE]
 
