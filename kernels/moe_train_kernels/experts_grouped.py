@@ -1,5 +1,7 @@
 """The expert op on torch's grouped matrix product. Shapes are those of `experts.py`."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad, silu
@@ -27,50 +29,67 @@ def waits_for_host(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
 
 
+class _Groups(NamedTuple):
+    """What every product of a pass needs from `bounds`, worked out once."""
+
+    ends: Tensor  # [E] in int32
+    filled: Tensor  # [S, 1]
+
+    @classmethod
+    def of(cls, p: Problem) -> "_Groups":
+        slots = torch.arange(len(p.order), device=p.order.device)
+        return cls(p.bounds[1:].int(), (slots < p.bounds[-1])[:, None])
+
+
 def forward(p: Problem) -> tuple[Tensor, Tensor]:
     tokens, scales = sorted_slots(p.weights, p.order, p.hidden.dtype)
-    projected = _project(p.hidden[tokens], p.gate_up, p.bounds)
+    groups = _Groups.of(p)
+    projected = _project(p.hidden[tokens], p.gate_up, groups)
     gate, up = projected.chunk(2, dim=1)
-    outputs = _project(silu(gate) * up * scales, p.down, p.bounds)
-    return _sum_by_token(outputs, p.order, p.weights.shape), projected
+    outputs = _project(silu(gate) * up * scales, p.down, groups)
+    return outputs[slot_positions(p.order).view(p.weights.shape)].sum(1), projected
 
 
 def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
-    hidden, weights, gate_up, down, order, bounds = p
+    hidden, weights, gate_up, down, order, _ = p
     tokens, scales = sorted_slots(weights, order, hidden.dtype)
-    gate, up = projected.chunk(2, dim=1)
+    groups, (gate, up) = _Groups.of(p), projected.chunk(2, dim=1)
     gated, grad_outputs = silu(gate), grad[tokens]
     activation = gated * up
     scaled = activation * scales if into or down.rank else activation
-    grad_activation, *down_factors = _project_back(grad_outputs, scaled, down, bounds)
+    grad_activation, *down_factors = _project_back(grad_outputs, scaled, down, groups)
     grad_scales = (grad_activation * activation).sum(1, dtype=torch.float32)
     grad_activation *= scales
     grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
     grad_projected = torch.cat([grad_gate, grad_activation * gated], dim=1)
     inputs = hidden[tokens] if into or gate_up.rank else hidden
+    grad_inputs, *factors = _project_back(grad_projected, inputs, gate_up, groups)
+    factors += down_factors
+    busy = (p.bounds.diff() > 0)[:, None, None]  # torch's kernel does not write the others' sums
     if into:
-        _deliver(_weight_product(grad_projected, inputs, bounds), into.gate_up, into.modes)
-        _deliver(_weight_product(grad_outputs, scaled, bounds), into.down, into.modes)
-    grad_inputs, *factors = _project_back(grad_projected, inputs, gate_up, bounds)
-    grad_weights = grad_scales[slot_positions(order)].view(weights.shape)
-    return [_sum_by_token(grad_inputs, order, weights.shape), grad_weights, *factors, *down_factors]
+        pairs = (grad_projected, inputs, into.gate_up), (grad_outputs, scaled, into.down)
+        for left, right, total in pairs:
+            _deliver(_weight_product(left, right, groups).where(busy, 0), total, into.modes)
+    factors = [factor.where(busy, 0) if factor.numel() else factor for factor in factors]
+    positions = slot_positions(order).view(weights.shape)
+    return [grad_inputs[positions].sum(1), grad_scales[positions], *factors]
 
 
-def _project(rows: Tensor, stack: Stack, bounds: Tensor) -> Tensor:
-    product = _rows_product(rows, expand(stack.weight, rows.dtype).mT, bounds)
+def _project(rows: Tensor, stack: Stack, groups: _Groups) -> Tensor:
+    product = _rows_product(rows, expand(stack.weight, rows.dtype).mT, groups)
     if stack.rank:
-        product += _rows_product(_rows_product(rows, stack.a.mT, bounds), stack.b.mT, bounds)
+        product += _rows_product(_rows_product(rows, stack.a.mT, groups), stack.b.mT, groups)
     return product
 
 
-def _project_back(grad: Tensor, inputs: Tensor, stack: Stack, bounds: Tensor) -> list[Tensor]:
+def _project_back(grad: Tensor, inputs: Tensor, stack: Stack, groups: _Groups) -> list[Tensor]:
     """The gradients of `_project`'s rows, `inputs`, and of the adapter, which alone reads them."""
-    product = _rows_product(grad, expand(stack.weight, grad.dtype), bounds)
+    product = _rows_product(grad, expand(stack.weight, grad.dtype), groups)
     if not stack.rank:
         return [product, *map(torch.empty_like, stack[1:])]
-    thin, reduced = _rows_product(grad, stack.b, bounds), _rows_product(inputs, stack.a.mT, bounds)
-    product += _rows_product(thin, stack.a, bounds)
-    return [product, _weight_product(thin, inputs, bounds), _weight_product(grad, reduced, bounds)]
+    thin, reduced = _rows_product(grad, stack.b, groups), _rows_product(inputs, stack.a.mT, groups)
+    product += _rows_product(thin, stack.a, groups)
+    return [product, _weight_product(thin, inputs, groups), _weight_product(grad, reduced, groups)]
 
 
 def _deliver(product: Tensor, total: Tensor, modes: Tensor) -> None:
@@ -78,27 +97,21 @@ def _deliver(product: Tensor, total: Tensor, modes: Tensor) -> None:
     torch.where(modes == SKIP, total, product + total.where(modes == ADD, 0), out=total)
 
 
-def _rows_product(rows: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
+def _rows_product(rows: Tensor, matrices: Tensor, groups: _Groups) -> Tensor:
     """[S, a] and [E, a, b] -> [S, b], zeroing the empty slots that torch leaves unwritten."""
     width = matrices.shape[2]
     if any(size % _ALIGNMENT for size in matrices.shape[1:]):
         matrices = pad(matrices, (0, -width % _ALIGNMENT, 0, -matrices.shape[1] % _ALIGNMENT))
-    product = grouped_mm(_aligned(rows), matrices, offs=bounds[1:].int())[:, :width]
-    filled = torch.arange(len(rows), device=rows.device) < bounds[-1]
-    return product.where(filled[:, None], 0)
+    product = grouped_mm(_aligned(rows), matrices, offs=groups.ends)[:, :width]
+    return product.where(groups.filled, 0)
 
 
-def _weight_product(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
-    """[S, a] and [S, b] -> [E, a, b]."""
-    product: Tensor = grouped_mm(_aligned(left).T, _aligned(right), offs=bounds[1:].int())
-    busy = (bounds.diff() > 0)[:, None, None]  # torch's kernel does not write the others
-    return product[:, : left.shape[1], : right.shape[1]].where(busy, 0)
+def _weight_product(left: Tensor, right: Tensor, groups: _Groups) -> Tensor:
+    """[S, a] and [S, b] -> [E, a, b], with an idle expert's part unwritten."""
+    product: Tensor = grouped_mm(_aligned(left).T, _aligned(right), offs=groups.ends)
+    return product[:, : left.shape[1], : right.shape[1]]
 
 
 def _aligned(rows: Tensor) -> Tensor:
     extra = -rows.shape[1] % _ALIGNMENT
     return (pad(rows, (0, extra)) if extra else rows).contiguous()
-
-
-def _sum_by_token(rows: Tensor, order: Tensor, shape: torch.Size) -> Tensor:
-    return rows[slot_positions(order)].view(*shape, -1).sum(1)
