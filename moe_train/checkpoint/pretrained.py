@@ -2,17 +2,14 @@
 
 import copy
 import hashlib
-import json
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -22,8 +19,9 @@ from transformers import (
 )
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import cached_file, extract_commit_hash
 
+from moe_train.checkpoint.model_files import ModelFiles, read_json
+from moe_train.checkpoint.weight_files import open_weights
 from moe_train.config.fields import Precision
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored, sha256
@@ -32,14 +30,6 @@ from moe_train.models.connections.gated_lm import Frozen
 from moe_train.models.transformer.routed_lm import register_auto_classes
 
 logger = logging.getLogger(__name__)
-
-_WEIGHTS = "model.safetensors"
-
-
-class _Stored(NamedTuple):
-    path: Path
-    shape: list[int]
-    dtype: str  # as safetensors names it
 
 
 class _Recipe(NamedTuple):
@@ -52,8 +42,9 @@ class Pretrained:
     def __init__(self, name: str, revision: str | None = None, trusted: bool = False) -> None:
         self.name, self.trusted = anchored(name), trusted
         # All files come from one commit, even if the branch moves meanwhile.
-        self.revision = revision = hub_commit(self.name, revision) or revision
-        if (path := self._file("config.json")) is None:
+        self.revision = revision = ModelFiles(self.name, revision).commit() or revision
+        self.files = ModelFiles(self.name, revision)
+        if (path := self.files.find("config.json")) is None:
             raise UserError(
                 f"model.pretrained: {name} has no config.json; give a transformers model"
             )
@@ -69,8 +60,7 @@ class Pretrained:
                     "model.trust_remote_code=true"
                 ) from error
             raise UserError(f"cannot use {path}: {first_line(error)}") from error
-        if getattr(self.config, "quantization_config", None):
-            raise UserError(f"model.pretrained: {name} is quantised; give a copy in bf16 or fp32")
+        self._weights = open_weights(self.files, self.config)
         if trusted and revision:
             self._pin_code()
 
@@ -107,19 +97,19 @@ class Pretrained:
             raise UserError(f"{self.name} {fault}: {first_line(error)}") from error
 
     def generation(self) -> dict[str, Any]:
-        path = self._file("generation_config.json")
-        return _read_json(path) if path else {}
+        path = self.files.find("generation_config.json")
+        return read_json(path) if path else {}
 
     def frozen(self) -> Frozen:
         """Pinned to the commit that it is now."""
         digest = hashlib.sha256()
-        for path in sorted({stored.path for stored in self._keys.values()}):
+        for path in sorted({stored.path for stored in self._weights.stored.values()}):
             digest.update(sha256(path).encode())
         return Frozen(name=self.name, revision=self.revision, sha256=digest.hexdigest())
 
     def dtype(self) -> Precision:
         """The narrowest that holds every one of its matrices exactly."""
-        kinds = {stored.dtype for stored in self._keys.values() if len(stored.shape) > 1}
+        kinds = {stored.dtype for stored in self._weights.stored.values() if len(stored.shape) > 1}
         return "bf16" if kinds == {"BF16"} else "fp16" if kinds == {"F16"} else "fp32"
 
     def check(self) -> None:
@@ -131,7 +121,9 @@ class Pretrained:
         ignored = self.skeleton._keys_to_ignore_on_load_unexpected or ()
         used = {key for recipe in self._recipes.values() for key, _ in recipe.sources}
         unused = [
-            k for k in self._keys if k not in used and not any(re.search(p, k) for p in ignored)
+            k
+            for k in self._weights.stored
+            if k not in used and not any(re.search(p, k) for p in ignored)
         ]
         if unused:
             logger.warning(
@@ -163,7 +155,7 @@ class Pretrained:
     def _incomplete(self, name: str, fault: str) -> UserError:
         wanted = {name: self._state[name].detach()}
         stored = conversions.revert_weight_conversion(self.skeleton, wanted)
-        missing = [key for key in stored if key not in self._keys]
+        missing = [key for key in stored if key not in self._weights.stored]
         if 0 < len(missing) < len(stored):
             fault = f"lacks {missing[0]}"
         return UserError(
@@ -182,7 +174,7 @@ class Pretrained:
         converters = [rule for rule in rules if isinstance(rule, conversions.WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         recipes: dict[str, _Recipe] = {}
-        for key in sorted(self._keys, key=conversions.dot_natural_key):
+        for key in sorted(self._weights.stored, key=conversions.dot_natural_key):
             prefix = self.skeleton.base_model_prefix
             name, pattern = conversions.rename_source_key(
                 key, renamings, converters, prefix, self._state
@@ -197,71 +189,7 @@ class Pretrained:
                 recipes |= {name.replace(first, other): recipe for other in others}
         return recipes
 
-    @cached_property
-    def _keys(self) -> dict[str, _Stored]:
-        index = self._file(f"{_WEIGHTS}.index.json")
-        listed = _read_json(index).get("weight_map") if index else {"": _WEIGHTS}
-        if not isinstance(listed, dict) or not all(
-            isinstance(n, str) and Path(n).name == n for n in listed.values()
-        ):
-            raise UserError(f"{index} must have a weight_map from tensors to files beside it")
-        keys: dict[str, _Stored] = {}
-        for name in sorted(set(listed.values())):
-            if (path := self._file(name)) is None:
-                raise UserError(
-                    f"model.pretrained: {self.name} has no {name}. Pickled weights, such as "
-                    "pytorch_model.bin, are never opened: save them as safetensors"
-                )
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118
-                        header = file.get_slice(key)
-                        keys[key] = _Stored(path, header.get_shape(), header.get_dtype())
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"{path} is damaged ({error}); fetch it again") from error
-        return keys
-
     def _read(self, key: str, on_meta: bool) -> Tensor:
-        path, shape, _ = self._keys[key]
         if on_meta:
-            return torch.empty(shape, device="meta")
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
-        return tensor
-
-    def _file(self, name: str) -> Path | None:
-        return _find_file(self.name, self.revision, name)
-
-
-def hub_commit(model: str, revision: str | None) -> str | None:
-    """The commit that a revision is now, or offline was last. None for a folder."""
-    if Path(model).is_dir() or (path := _find_file(model, revision, "config.json")) is None:
-        return None
-    commit: str | None = extract_commit_hash(str(path), None)
-    return commit
-
-
-def _find_file(model: str, revision: str | None, name: str) -> Path | None:
-    if Path(model).is_dir():
-        return path if (path := Path(model, name)).is_file() else None
-    required = name == "config.json"
-    try:
-        found = cached_file(
-            model, name, revision=revision, _raise_exceptions_for_missing_entries=required
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"model.pretrained: {model} is no folder here, and the hub did not give its "
-            f"{name}: {first_line(error)} If it is gated, accept its terms and run: hf auth login"
-        ) from error
-    return Path(found) if found else None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object")
-    return content
+            return torch.empty(self._weights.stored[key].shape, device="meta")
+        return self._weights.read(key)

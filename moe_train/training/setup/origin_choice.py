@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from moe_train.checkpoint.catalog import open_trained, saved_steps
-from moe_train.checkpoint.pretrained import hub_commit
+from moe_train.checkpoint.model_files import ModelFiles
 from moe_train.config.job import Inherited, Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.run_folder import RunFolder
@@ -43,7 +43,7 @@ def _open_origin(config: Config) -> tuple[Origin, Inherited]:
 
 
 def _commit(model: ModelConfig) -> str | None:
-    commit = hub_commit(anchored(str(model.pretrained)), model.revision or model.commit)
+    commit = ModelFiles(anchored(str(model.pretrained)), model.revision or model.commit).commit()
     if model.commit not in (None, commit):
         now = f"{model.revision or model.commit} is now {commit}" if commit else "is a folder"
         raise UserError(
