@@ -24,13 +24,12 @@ class ModelFiles(NamedTuple):
         """Downloads it, if it must."""
         if Path(self.name).is_dir():
             return path if (path := Path(self.name, file)).is_file() else None
-        options = {"_raise_exceptions_for_missing_entries": file == "config.json"}
         try:
             found = cached_file(
                 self.name,
                 file,
                 revision=self.revision,
-                _raise_exceptions_for_missing_entries=required,
+                _raise_exceptions_for_missing_entries=file == "config.json",
             )
         except (OSError, ValueError) as error:
             raise UserError(
