@@ -86,7 +86,7 @@ def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
 
 def load_model(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> PreTrainedModel:
     """A run's model, as a transformers causal LM in fp32 and evaluation mode. LoRA is merged."""
-    return open_trained(run).model(torch.device(device))
+    return open_trained(run).model(torch.device(device), whole=True)
 
 
 def load_tokenizer(run: str | os.PathLike[str]) -> PreTrainedTokenizerBase:

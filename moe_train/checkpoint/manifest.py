@@ -115,9 +115,9 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def check_files(folder: Path, manifest: Manifest, names: list[str]) -> None:
-    for name in names:
+def check_files(folder: Path, files: dict[str, FileEntry]) -> None:
+    for name, entry in files.items():
         if not (folder / name).is_file():
             raise DamagedCheckpoint.at(folder, f"{name} is missing")
-        if describe_file(folder / name) != manifest.files[name]:
+        if describe_file(folder / name) != entry:
             raise DamagedCheckpoint.at(folder, f"{name} does not match its checksum")

@@ -17,6 +17,7 @@ from moe_train.checkpoint.manifest import (
     optimizer_key,
     read_manifest,
 )
+from moe_train.checkpoint.original import INDEX, ORIGINAL, Original
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.slices import read_run, read_whole
 from moe_train.config.schema import Config
@@ -25,10 +26,11 @@ from moe_train.data.tokenizer import read_tokenizer
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError, first_line
 from moe_train.models.architectures import architecture_of, frozen_source
-from moe_train.models.builder import allocate, backbone_from, empty_model
+from moe_train.models.builder import allocate, backbone_from, config_from, empty_model, own_tensors
 from moe_train.models.finetune.lora import Adapter, add_adapters, from_peft, peft_names
 from moe_train.models.finetune.narrow_weights import require_quantization
 from moe_train.models.hf.layer import adopt_layers
+from moe_train.models.hf.wrappers import TEXT_ONLY, is_text_only
 from moe_train.models.initial_weights import saved_buffers, whole_shards
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import Shard
@@ -53,7 +55,7 @@ class Checkpoint:
     def check(self, part: int = 0, of: int = 1, with_optimizer: bool = True) -> None:
         """Compare the files with their checksums. Ranks can each take a part of them."""
         names = [n for n in self.manifest.files if with_optimizer or not n.startswith("optimizer")]
-        check_files(self.folder, self.manifest, names[part::of])
+        check_files(self.folder, {name: self.manifest.files[name] for name in names[part::of]})
 
     def config(self) -> Config:
         return validate(self.manifest.config)
@@ -87,12 +89,20 @@ class Checkpoint:
                 f"{TRUST}=1"
             )
         source = Pretrained(str(model.pretrained), model.revision, trusted=True)
-        return type(source.config).from_dict(settings | {"_name_or_path": source.name})
+        return config_from(type(source.config), settings | {"_name_or_path": source.name})
 
-    def skeleton(self, trusted: bool = False) -> PreTrainedModel:
-        """The model without memory, and without any adapters."""
+    @cached_property
+    def original(self) -> Original | None:
+        """None unless the model keeps a pretrained one's class, and the run recorded its files."""
+        return Original(self.folder / ORIGINAL) if INDEX in self.manifest.files else None
+
+    def skeleton(self, trusted: bool = False, whole: bool = False) -> PreTrainedModel:
+        """Without memory or adapters. Unless `whole`, a wrapper has only its text model."""
         try:
-            model = empty_model(self.backbone(trusted), trusted=trusted or trusts_code())
+            backbone = self.backbone(trusted)
+            if whole and is_text_only(backbone):
+                setattr(backbone, TEXT_ONLY, False)
+            model = empty_model(backbone, trusted=trusted or trusts_code())
             model.generation_config.update(**self.manifest.generation)
         except UserError:
             raise
@@ -102,16 +112,19 @@ class Checkpoint:
             ) from error
         return model.eval()
 
-    def model(self, device: torch.device) -> PreTrainedModel:
-        """Whole, in fp32, with any adapters merged, ready to evaluate."""
-        model = self.skeleton()
-        for name, parameter in model.named_parameters():  # before they take any memory
+    def model(self, device: torch.device, whole: bool = False) -> PreTrainedModel:
+        """In fp32, with any adapters merged, ready to evaluate."""
+        model, held = self.skeleton(whole=whole), self.skeleton()
+        for name, parameter in held.named_parameters():  # before they take any memory
             if not self._is_elsewhere(name):
                 self._entry(model_key(name), tuple(parameter.shape))
         allocate(model, device)
-        read = self.reader()
-        for shard in [*whole_shards(model.named_parameters()), *saved_buffers(model)]:
+        read, names = self.reader(), own_tensors(held)
+        shards = [*whole_shards(model.named_parameters()), *saved_buffers(model)]
+        for shard in (shard for shard in shards if shard.name in names):
             shard.values.copy_(read(shard.name, shard.shape).flatten())
+        if self.original and (others := [shard for shard in shards if shard.name not in names]):
+            self.original.fill(model, others)
         architecture_of(model.config).equip(model, self.tokenizer)
         return model
 
@@ -134,7 +147,8 @@ class Checkpoint:
         if not (settings := self._config.train.lora).rank:
             return {}
         model = self.skeleton(trusted)
-        adopt_layers(model)
+        if self._config.model.moe.experts:
+            adopt_layers(model)
         adapters = add_adapters(model, settings)
         if self.manifest.format_version == 1:  # it has the stacks' adapters as peft does
             ours = {peft: own for own, peft in peft_names(adapters).items() if peft != own}

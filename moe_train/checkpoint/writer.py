@@ -19,12 +19,14 @@ from moe_train.checkpoint.manifest import (
     model_key,
     optimizer_key,
 )
+from moe_train.checkpoint.original import INDEX, ORIGINAL, link_original
 from moe_train.checkpoint.slices import Stored, save_shards, slices_in, tensor_entries
 from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
 from moe_train.files import flush_to_disk, naming_file, publish_folder, remove_folder
 from moe_train.models.architectures import frozen_source
+from moe_train.models.builder import settings_of
 from moe_train.models.initial_weights import saved_buffers
 from moe_train.records import Shard
 
@@ -54,6 +56,7 @@ def save_checkpoint(
     config: Config,
     tokenizer: PreTrainedTokenizerBase,
     state: dict[str, Any],
+    original: Path | None = None,
 ) -> None:
     """Call it on every rank. The folder appears only when it is whole."""
     draft = folder.with_name(f".{folder.name}.partial")
@@ -71,10 +74,13 @@ def save_checkpoint(
         files = {name: entry for part in written for name, entry in part.files.items()}
         for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
             files[path.relative_to(draft).as_posix()] = describe_file(path)
+        if original and original.exists():
+            link_original(original, draft / ORIGINAL)
+            files[INDEX] = describe_file(draft / INDEX)  # which has the others' checksums
         manifest = Manifest(
             step=step,
             config=config.model_dump(mode="json"),
-            backbone=engine.model.config.to_diff_dict(),
+            backbone=settings_of(engine.model.config),
             generation=engine.model.generation_config.to_diff_dict(),
             optimizer_counters={k: v for part in written for k, v in part.counters.items()},
             optimizer_numbers={k: v for part in written for k, v in part.numbers.items()},

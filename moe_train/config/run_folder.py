@@ -27,6 +27,11 @@ class RunFolder(NamedTuple):
         return self.path / "checkpoints"
 
     @property
+    def original(self) -> Path:
+        """What the run keeps of its pretrained model's files."""
+        return self.path / "original"
+
+    @property
     def status(self) -> Path:
         return self.path / "status.json"
 

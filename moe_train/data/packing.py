@@ -1,16 +1,19 @@
 """Builds batches in which documents stay apart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from moe_train.data.store import Store
 from moe_train.records import IGNORE, Batch
 
 Row = tuple[Store, int]
+_SHORT = 128  # in narrower rows, padding costs less than another pass would
 FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")  # that `as_batch` reads
 
 
@@ -43,6 +46,40 @@ def single_documents(rows: Sequence[NDArray[np.int64]], like: Batch) -> Batch:
         ids[index, : len(row)], valid[index, : len(row)] = torch.from_numpy(row), True
     made = as_batch({"input_ids": ids, "attention_mask": valid})
     return made.to(like.valid.device)._replace(keys=like.keys)
+
+
+def documents_in(batch: Batch) -> Iterator[Batch]:
+    """In order, each as a batch of one row without padding."""
+    length, flat = batch.valid.shape[1], [tensor.reshape(1, -1) for tensor in batch[:4]]
+    is_valid = batch.valid.flatten().tolist()
+    for start, end in pairwise(batch.document_bounds().tolist()):
+        if is_valid[start]:
+            ids, targets, positions, valid = (tensor[:, start:end] for tensor in flat)
+            yield Batch(ids, targets, positions, valid, batch.keys[start // length, None])
+
+
+def grouped_by_length(documents: list[Batch], tokens: int) -> list[Batch]:
+    """Batches of a document in each row, with at most that many tokens, padding included."""
+    groups: list[list[Batch]] = []
+    width = 0
+    for document in sorted(documents, key=lambda own: -own.valid.numel()):
+        length = document.valid.numel()
+        wastes = width > max(2 * length, _SHORT)
+        if not groups or wastes or (len(groups[-1]) + 1) * width > tokens:
+            groups.append([])
+            width = length
+        groups[-1].append(document)
+    return list(map(_padded, groups))
+
+
+def _padded(documents: list[Batch]) -> Batch:
+    def rows(field: str, padding: int) -> Tensor:
+        return pad_sequence([getattr(own, field)[0] for own in documents], True, padding)
+
+    ids, keys = rows("input_ids", 0), torch.cat([own.keys for own in documents])
+    # Padding comes last, where no causal layer sees it, so it needs no mask of its own.
+    positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
+    return Batch(ids, rows("targets", IGNORE), positions, rows("valid", False), keys)
 
 
 def as_batch(batch: Mapping[str, Tensor]) -> Batch:

@@ -54,6 +54,9 @@ class Engine(ABC):
             result: T = self.wrapped(batch)
         return result
 
+    def check_micro_batches(self, count: int) -> None:  # noqa: B027
+        """That a user's loop gives a step as many as the engine was set up for."""
+
     def micro_step(self, number: int, of: int) -> AbstractContextManager[Any]:
         """Surrounds the forward and backward of a micro-batch, counted from 1."""
         return nullcontext()

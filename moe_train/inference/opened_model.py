@@ -17,9 +17,10 @@ from moe_train.config.validation import validate
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
+from moe_train.models.isolation import isolated, probe_isolation
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
-from moe_train.objectives.score import Score, score
+from moe_train.objectives.score import Score, score, total_of
 from moe_train.records import Batch
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ class OpenedModel(ABC):
 
     @cached_property
     def objective(self) -> Objective:
+        probe_isolation(self.model, self.observe, exact=True)  # all scoring needs the objective
         return make_objective(self.config, self.model.config)
 
     @property
@@ -110,7 +112,8 @@ class OpenedModel(ABC):
         return compute(batch.to(self.ranks.device))
 
     def score(self, batch: Batch) -> Score:
-        return self.observe(partial(score, self.objective, self.model), batch)
+        compute = partial(score, self.objective, self.model)
+        return total_of(self.observe(compute, x) for x in isolated(self.model, [batch], self.ranks))
 
 
 def _names_for(paths: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -16,6 +17,7 @@ from moe_train.models.connections.gated_lm import Frozen, GatedModel, GraphRecor
 from moe_train.models.connections.layers import ConnectedBlock
 from moe_train.models.connections.sentence_encoder import SentenceEncoder
 from moe_train.models.hf.export_forms import Form, portable_form, stock_form
+from moe_train.models.hf.wrappers import TEXT_ONLY, is_text_only, leave_out_others
 from moe_train.models.transformer.routed_lm import RoutedConfig, RoutedForCausalLM
 
 
@@ -25,13 +27,14 @@ class Architecture:
     is_ours = False  # whether it has our backbone, on the fused norms and attention
     isolates_documents = False  # whether packed ones are known not to see each other
     trains_blocks = True
+    auto_class: Any = AutoModelForCausalLM  # that loads its export
 
     def __init__(self, backbone: PreTrainedConfig) -> None:
         self.backbone = backbone
 
     def build(self, trusted: bool) -> PreTrainedModel:
         options = {"dtype": torch.float32, "trust_remote_code": trusted}
-        return AutoModelForCausalLM.from_config(self.backbone, **options)
+        return self.auto_class.from_config(self.backbone, **options)
 
     def equip(
         self, model: PreTrainedModel, tokenizer: Callable[[], PreTrainedTokenizerBase]
@@ -49,6 +52,18 @@ class Architecture:
     def extra_multiplications(self, model: PreTrainedModel) -> int:
         """For a token, beyond one for each weight."""
         return 0
+
+
+class _Wrapper(Architecture):
+    """A multimodal model of transformers', of which a run holds only the text model."""
+
+    auto_class = AutoModelForMultimodalLM
+
+    def build(self, trusted: bool) -> PreTrainedModel:
+        model = super().build(trusted)
+        if is_text_only(self.backbone):
+            leave_out_others(model)
+        return model
 
 
 class _Ours(Architecture):
@@ -112,6 +127,8 @@ class _GatedHeads(Architecture):
 def architecture_of(backbone: PreTrainedConfig) -> Architecture:
     if isinstance(backbone, RoutedConfig):
         return _Ours(backbone)
+    if hasattr(backbone, TEXT_ONLY):
+        return _Wrapper(backbone)
     return (_GatedHeads if hasattr(backbone, "head_graph") else Architecture)(backbone)
 
 

@@ -6,6 +6,7 @@ Told where its documents start, it needs no mask, and skips the pairs that a mas
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,7 @@ _SWAPPABLE = {"sdpa", *_REGISTERED.values()}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # Of all the families, which a test tries: one ignores its window, and one drops our arguments.
 _UNLIKE = {"moshi", "nemotron"}
+BOUNDED: WeakSet[nn.Module] = WeakSet()  # the models whose recurrent layers take boundaries
 
 
 def attention_in_use(model: PreTrainedModel) -> str:
@@ -111,6 +113,9 @@ def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
         torch._dynamo.maybe_mark_dynamic(inputs["bounds"], 0)
         # transformers passes a mask of four dimensions on as it is, and so builds none.
         inputs["attention_mask"] = ids.new_empty(0, 0, 0, 0)
+    if model in BOUNDED:
+        inputs["seq_idx"] = ((inputs["position_ids"] == 0).cumsum(1) - 1).int()
+        inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
     return inputs
 
 

@@ -1,6 +1,7 @@
 """Builds models that have shapes but no memory, and gives them memory."""
 
 import copy
+import json
 import logging
 import math
 import re
@@ -67,29 +68,51 @@ def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedCo
     return RoutedConfig(**settings | changes)
 
 
+def settings_of(backbone: PreTrainedConfig) -> dict[str, Any]:
+    """As config.json has them, where an infinity is spelt out."""
+    settings: dict[str, Any] = json.loads(backbone.to_json_string())
+    return settings
+
+
 def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
-    """As `to_diff_dict` gave them. None for a class that neither we nor transformers have."""
+    """The reverse. None for a class that neither we nor transformers have."""
     name = settings.get("model_type")
     if name != RoutedConfig.model_type and name not in CONFIG_MAPPING:
         return None
     kind = RoutedConfig if name == RoutedConfig.model_type else CONFIG_MAPPING[name]
+    return config_from(kind, settings)
+
+
+def config_from(kind: type[PreTrainedConfig], settings: dict[str, Any]) -> PreTrainedConfig:
     # An implementation could name a kernel to fetch from the hub.
-    return kind.from_dict({k: v for k, v in settings.items() if not k.endswith("implementation")})
+    settings = {k: v for k, v in settings.items() if not k.endswith("implementation")}
+    if limits := settings.get("time_step_limit"):  # format 1 has its infinity as null
+        settings["time_step_limit"] = [math.inf if x is None else x for x in limits]
+    return kind.from_dict(kind._decode_special_floats(settings))
 
 
 def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig:
     """A copy, with the run's attention kernel and dropout."""
     backbone = copy.deepcopy(backbone)
-    for key, value in backbone.to_dict().items():
-        if isinstance(value, float) and re.search("dropout|pdrop", key):
-            setattr(backbone, key, config.model.dropout)
-        elif isinstance(value, float) and value and re.search("jitter|layerdrop", key):
-            # Not turned off: PhiMoE, for one, uses its jitter outside training too.
-            logger.warning("the model's %s is %g, so its step depends on the layout", key, value)
-    if getattr(backbone, "output_router_logits", False):
-        backbone.output_router_logits = False  # the auxiliary losses are ours
+    for part in _text_parts(backbone):
+        for key, value in part.to_dict().items():
+            if isinstance(value, float) and re.search("dropout|pdrop", key):
+                setattr(part, key, config.model.dropout)
+            elif isinstance(value, float) and value and re.search("jitter|layerdrop", key):
+                # Not turned off: PhiMoE, for one, uses its jitter outside training too.
+                logger.warning(
+                    "the model's %s is %g, so its step depends on the layout", key, value
+                )
+        if getattr(part, "output_router_logits", False):
+            part.output_router_logits = False  # the auxiliary losses are ours
     backbone._attn_implementation = _first_attention(config)
     return backbone
+
+
+def _text_parts(backbone: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """The text model's config, and any that it has inside."""
+    text = backbone.get_text_config()
+    return [text, *filter(None, (getattr(text, key) for key in text.sub_configs))]
 
 
 def _first_attention(config: Config) -> str | None:

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from moe_train.models.attention import packed_inputs
+from moe_train.models.hf.wrappers import LeftOut, causal_lm_of
 from moe_train.models.transformer.routed_lm import RoutedForCausalLM
 from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
@@ -23,6 +24,7 @@ _scales: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
 
 def body_of(model: PreTrainedModel) -> nn.Module:
     """All but the output layer."""
+    model = causal_lm_of(model)
     inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
     body: nn.Module = next(inner, model) if model.base_model is model else model.base_model
     return body
@@ -76,10 +78,15 @@ def valid_logits(model: PreTrainedModel, batch: Batch) -> Iterator[Tensor]:
     return (scale * chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))
 
 
+def output_matrix(model: PreTrainedModel) -> Tensor | None:
+    """None if the logits are no plain product with it."""
+    return None if logit_scale(model) is None else model.get_output_embeddings().weight
+
+
 def logit_scale(model: PreTrainedModel) -> float | None:
     """c, if the logits are c times a plain product with the output matrix."""
     if model not in _scales:
-        _scales[model] = _probe(model)
+        _scales[model] = _probe(causal_lm_of(model))
     return _scales[model]
 
 
@@ -89,7 +96,7 @@ def _probe(model: PreTrainedModel) -> float | None:
     transformers declares nowhere what a family does to its logits.
     """
     head, body = model.get_output_embeddings(), body_of(model)
-    names = {child: name for name, child in model.named_children()}
+    names = {m: name for name, m in model.named_children() if not isinstance(m, LeftOut)}
     if not isinstance(head, nn.Linear) or head.bias is not None or names.keys() != {head, body}:
         return None
     hidden = torch.tensor([[[1.0, -3.0, 40.0, -900.0]]])
@@ -119,7 +126,7 @@ class _Output(SimpleNamespace):
 
 def whole_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
     """[R, L, V]. Without the model's own hooks, inside which an engine's forward runs already."""
-    logits: Tensor = model.forward(**_inputs(model, batch)).logits
+    logits: Tensor = causal_lm_of(model).forward(**_inputs(model, batch)).logits
     return logits.view(*batch.input_ids.shape, -1)
 
 

@@ -74,6 +74,7 @@ def train_step(
     given = [batches] if isinstance(batches, Mapping) else list(batches)
     if not given:
         raise ValueError("a step needs at least one micro-batch")
+    engine.check_micro_batches(len(given))
     clipping = config.train.clip, config.train.component_clip
     settings = StepSettings(config.balance, lr, *clipping, precision, loss_scale)
     engine.model.train()

@@ -18,9 +18,10 @@ from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import UserError, first_line
-from moe_train.models.architectures import architecture_of
+from moe_train.files import remove_folder, writing
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initial_weights import initialize
+from moe_train.models.isolation import probe_isolation
 from moe_train.tracking.console import Console
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
@@ -37,10 +38,9 @@ from moe_train.training.run_dir.resume import (
 )
 from moe_train.training.session import Session
 from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
-from moe_train.training.setup.isolation import warn_of_leaks
 from moe_train.training.setup.kernels import choose_kernels, tuned_engine
 from moe_train.training.setup.micro_batch import fit_micro_batch
-from moe_train.training.setup.origin import Origin
+from moe_train.training.setup.origin import FromCheckpoint, Origin
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end, print_start
 from moe_train.training.trainer import Trainer
@@ -83,6 +83,8 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
                 job = fit_micro_batch(job, inputs.model, ranks)
                 inputs.sampler.batching = job.batching
                 held.enter_context(advising_on_memory(job))
+                source = FromCheckpoint(checkpoint) if checkpoint else origin
+                ranks.on_first(partial(_keep_original, source, folder))
                 trainer = _start(job, inputs, ranks, folder, checkpoint, dog, console, callbacks)
                 track()
                 result = _train(trainer)
@@ -104,6 +106,13 @@ def _open_folder(
     elif inputs.corpus.reading != READING:  # the run that it was prepared for was not to be had
         raise UserError("an earlier run of this config is in use; give this one a run.dir")
     return folder, checkpoint
+
+
+def _keep_original(origin: Origin, folder: RunFolder) -> None:
+    with writing(folder.original):
+        if folder.original.exists():
+            remove_folder(folder.original)
+        origin.keep_original(folder.original)
 
 
 def _train(trainer: Trainer) -> RunResult:
@@ -201,7 +210,6 @@ def _start(
     if checkpoint:
         trainer.restore(checkpoint)
     session.save_status()
+    probe_isolation(engine.model, session.observe, exact=config.train.precision == "fp32")
     print_start(session, engine_name, kernels, parameters, trainable)
-    if not architecture_of(model.config).isolates_documents:
-        warn_of_leaks(session)
     return trainer

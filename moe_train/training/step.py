@@ -12,6 +12,7 @@ from moe_train.config.schema import Config
 from moe_train.diagnostics.gradients import with_total
 from moe_train.diagnostics.totals import Sums, measure
 from moe_train.engines.engine import Engine
+from moe_train.models.isolation import isolated
 from moe_train.models.moe.auxiliary import CUT_OFF, Balancer
 from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import Objective, mean_loss, outcome_of
@@ -56,7 +57,8 @@ def run_step(
     balancer, scale = Balancer(anatomy.layers, balance), loss_scale.scale if loss_scale else 1.0
 
     # Every sum is divided by its count over the whole global batch, so the split cannot matter.
-    batches = [objective.prepare(batch).to(device) for batch in batches]
+    batches = isolated(engine.model, list(map(objective.prepare, batches)), engine.ranks)
+    batches = [batch.to(device) for batch in batches]
     terms, tokens, first_rows = count(objective, batches, engine.ranks)
     parts = []
     for number, batch in enumerate(batches):

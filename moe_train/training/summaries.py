@@ -11,6 +11,7 @@ from moe_train.engines.distributed.host import peak_memory
 from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import ParameterCounts
 from moe_train.models.generation import Sampling
+from moe_train.models.isolation import isolation_of
 from moe_train.objectives.roles import NoText
 from moe_train.objectives.writer import writer_of
 from moe_train.training.session import Session
@@ -53,6 +54,7 @@ def print_start(
         "exports as": _export_form(session),
         **session.corpus.forms,
         "tokens": f"{', '.join(sources)}; validation {held_out:,}",
+        **({"documents": isolation_of(session.engine.model).value} if model.pretrained else {}),
         "vocabulary": f"{vocabulary:,} ({tokens})",
         **({"objective": config.objective.name} if config.objective.name != "causal" else {}),
         "batch": (

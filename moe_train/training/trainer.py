@@ -161,7 +161,8 @@ class Trainer:
         if engine.ranks.is_first:
             flush_to_disk(session.folder.metrics)
         path = checkpoint_path(session.folder, session.step)
-        save_checkpoint(path, session.step, engine, session.config, session.corpus.tokenizer, state)
+        tokenizer, original = session.corpus.tokenizer, session.folder.original
+        save_checkpoint(path, session.step, engine, session.config, tokenizer, state, original)
         engine.ranks.on_first(lambda: prune(session.folder, keep))
         self._tell("on_save", path)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -15,16 +14,16 @@ from moe_train.data.store import Store
 from moe_train.diagnostics.metrics import perplexity
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.flat_vectors import flattened, unflattened
+from moe_train.models.isolation import Observe, isolated
 from moe_train.objectives.objective import Objective
 from moe_train.objectives.roles import Baselines, Likelihood, Study
 from moe_train.objectives.score import Score, assessed, total_of
-from moe_train.records import Batch
 
 _STUDIED_ROWS = 16
 
 
 def validation_metrics(
-    observe: Callable[[Callable[[Batch], Any], Batch], Any],
+    observe: Observe,
     model: PreTrainedModel,
     objective: Objective,
     stores: Mapping[str, Store],
@@ -41,7 +40,9 @@ def validation_metrics(
     totals: list[Score] = []
     for store in stores.values():
         batches = validation_batches(store, seq_len, batching, ranks.rank)
-        own = total_of(observe(assess, batch) for batch in batches)
+        own = total_of(
+            observe(assess, x) for batch in batches for x in isolated(model, [batch], ranks)
+        )
         totals.append(unflattened(ranks.sum(flattened(own)), own))
     sizes = [max(1, store.scored_bytes(seq_len)) for store in stores.values()]
     overall = total_of(totals)

@@ -35,13 +35,17 @@ class DeepSpeedEngine(Engine):
         spread = expert_parallel.spread_parameters(self.model)
         self._spread = {name: spread[p] for name, p in self.model.named_parameters() if p in spread}
 
-    @contextmanager
-    def micro_step(self, number: int, of: int) -> Iterator[None]:
-        if of != (expected := self._engine.gradient_accumulation_steps()):
+    def check_micro_batches(self, count: int) -> None:
+        if count != (expected := self._engine.gradient_accumulation_steps()):
             raise ValueError(
-                f"got {of} micro-batch(es), but the engine's gradient_accumulation_steps is "
+                f"got {count} micro-batch(es), but the engine's gradient_accumulation_steps is "
                 f"{expected}"
             )
+
+    @contextmanager
+    def micro_step(self, number: int, of: int) -> Iterator[None]:
+        if of != self._engine.gradient_accumulation_steps():  # documents have been regrouped
+            self._engine.set_gradient_accumulation_boundary(number == of)
         private.undo_dummy_step(self._engine)
         yield
         if number < of:
@@ -60,6 +64,7 @@ class DeepSpeedEngine(Engine):
         # Only the engine's step clears its buffers. To skip, let it run around an idle optimizer.
         with nullcontext() if apply else replaced(self.optimizer, "step", lambda *_, **__: None):
             self._engine.step()
+        private.count_micro_steps_anew(self._engine)
         if not self._engine.was_step_applied():
             private.gather_persistent(self._engine)
             return False

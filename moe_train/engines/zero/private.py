@@ -196,3 +196,9 @@ def _stage0_copies(engine: DeepSpeedEngine) -> dict[Tensor, Tensor]:
         return {}
     groups = zip(engine.optimizer.fp16_groups, engine.optimizer.fp32_groups, strict=True)
     return {p: copy for low, high in groups for p, copy in zip(low, high, strict=True)}
+
+
+def count_micro_steps_anew(engine: Any) -> None:
+    """After a step, which may have had another number of them than the config says."""
+    engine._is_gradient_accumulation_boundary = None
+    engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()

@@ -1,6 +1,7 @@
 """Observes the routing of transformers' own MoE blocks, through hooks."""
 
-from typing import Any
+from math import prod
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,24 +9,27 @@ from torch import Tensor, nn
 from moe_train.config.routing import MoEConfig
 from moe_train.config.seams import ROUTERS
 from moe_train.errors import UserError
-from moe_train.models.hf import parts
+from moe_train.models.hf import older_blocks, parts
 from moe_train.models.hf.experts import TransformersExperts
-from moe_train.models.moe.experts import shape_of
+from moe_train.models.hf.families import OLDER_BLOCKS, OlderBlock
+from moe_train.models.moe.experts import Experts, shape_of
 from moe_train.models.moe.routed_layer import RoutedLayer, moe_layers
 from moe_train.records import RoutingRecord
 from moe_train.routing.context import Decision, Tokens
 from moe_train.routing.router import Router
 
+Bias = tuple[nn.Module, str] | None  # the module that has the selection bias, and its name there
+
 
 class StockRouter(Router):
     """The controller state of a router that stays the model's own. None of it is exported."""
 
-    def __init__(self, config: MoEConfig, bias: tuple[nn.Module, str] | None) -> None:
+    def __init__(self, config: MoEConfig, bias: Bias) -> None:
         super().__init__(0, config)
         del self.weight
         self._kind: type[Router] = ROUTERS.load(config.router)
         self.has_bias = bias is not None
-        self.own_bias = bias  # the module that has the model's selection bias, and its name there
+        self.own_bias = bias
         for name, buffer in list(self.named_buffers()):
             self.register_buffer(name, buffer, persistent=False)
 
@@ -41,25 +45,13 @@ class StockRouter(Router):
 class StockLayer(RoutedLayer):
     """A child of the model's MoE block. It has no parameters, and is never called."""
 
-    def __init__(self, parent: nn.Module, experts: Any, config: Any) -> None:
-        count, *sides = shape_of(experts.down_proj)
-        size, hidden_size = sides if experts.is_transposed else reversed(sides)
-        gate = parts.find_gate(parent, experts, count)
-        bias = parts.find_bias(parent, gate, count)
-        sigmoid = parts.weighs_by_sigmoid(gate, config, hidden_size)
-        moe = MoEConfig(
-            experts=count,
-            top_k=parts.find_top_k(parent, gate, config),
-            expert_size=size,
-            router="sigmoid" if sigmoid or (sigmoid is None and bias) else "softmax",
-        )
+    def __init__(
+        self, moe: MoEConfig, hidden_size: int, gate: nn.Module, stack: Experts, bias: Bias = None
+    ) -> None:
         super().__init__(hidden_size, moe)
-        self.state = StockRouter(moe, bias).to(_device(experts.down_proj))
-        # In a tuple, or they would become children of this module.
-        self._parts = gate, TransformersExperts(experts, count, hidden_size, size)
-        self._logits: Tensor | None = None
-        gate.register_forward_hook(self._note_logits)
-        experts.register_forward_pre_hook(self._note_choices, with_kwargs=True)
+        weight = next(iter(stack.stacks().values()))
+        self.state = StockRouter(moe, bias).to("cpu" if weight.is_meta else weight.device)
+        self._parts = gate, stack  # in a tuple, or they would become children of this module
 
     @property
     def routers(self) -> list[Router]:
@@ -70,12 +62,54 @@ class StockLayer(RoutedLayer):
         return [self._parts[0]]
 
     @property
-    def stack(self) -> TransformersExperts:
+    def stack(self) -> Experts:
         return self._parts[1]
+
+    def take_over(self) -> None:
+        """From now on compute its experts, if we can."""
 
     def _is_needed(self) -> bool:
         """Also with no context: a recomputation must save the tensors that the first pass did."""
         return bool(self.contexts) or torch.is_grad_enabled()
+
+    def _note_routes(self, logits: Tensor, indices: Tensor, weights: Tensor) -> None:
+        tokens, experts = self.tokens, self.config.experts
+        if tokens is None:
+            tokens = Tokens.unknown(1, len(indices), indices.device)
+        taken = indices.where(tokens.valid[:, None], experts)
+        if logits.shape[-1] > experts:  # a choice of no expert comes as any, with no weight
+            logits, taken = logits[..., :experts], taken.where(weights != 0, experts)
+        logits = logits.float().reshape(-1, experts)
+        record = RoutingRecord(taken, weights, logits, self.state.score(logits)[1])
+        self.note(0, Decision(tokens, record, taken))
+
+
+class _InterfaceLayer(StockLayer):
+    """The block hands its router's choices to a module with transformers' experts interface."""
+
+    def __init__(self, parent: nn.Module, experts: Any, declared: tuple[type, ...]) -> None:
+        count, *sides = shape_of(experts.down_proj)
+        size, hidden_size = sides if experts.is_transposed else reversed(sides)
+        gate, config = parts.find_gate(parent, experts, count, declared), experts.config
+        bias, trial = (
+            parts.find_bias(parent, gate, count),
+            parts.Trial.of(gate, config, hidden_size),
+        )
+        moe = MoEConfig(
+            experts=count,
+            top_k=parts.find_top_k(parent, gate, config),
+            expert_size=size,
+            router="sigmoid" if (trial.weighs_by_sigmoid if trial else bias) else "softmax",
+        )
+        stack = TransformersExperts(experts, count, hidden_size, size)
+        super().__init__(moe, hidden_size, gate, stack, bias)
+        self._logits: Tensor | None = None
+        source = parts.projection_of(gate) if trial and not trial.has_logits else gate
+        source.register_forward_hook(self._note_logits)
+        experts.register_forward_pre_hook(self._note_choices, with_kwargs=True)
+
+    def take_over(self) -> None:
+        cast(TransformersExperts, self.stack).take_over()
 
     def _note_logits(self, gate: nn.Module, _: object, output: Any) -> None:
         if self._is_needed():
@@ -89,13 +123,32 @@ class StockLayer(RoutedLayer):
         if self._logits is None:
             raise UserError(f"{type(self._parts[0]).__name__} does not return its router logits")
         _, indices, weights, *_ = *args, *kwargs.values()
-        tokens, experts = self.tokens, self.config.experts
-        if tokens is None:
-            tokens = Tokens.unknown(1, len(indices), indices.device)
-        logits, self._logits = self._logits.float().reshape(-1, experts), None
-        taken = indices.where(tokens.valid[:, None], experts)
-        record = RoutingRecord(taken, weights, logits, self.state.score(logits)[1])
-        self.note(0, Decision(tokens, record, taken))
+        logits, self._logits = self._logits, None
+        self._note_routes(logits, indices, weights)
+
+
+class _OlderLayer(StockLayer):
+    """The block has no such interface. Its tokens take the experts of their largest logits."""
+
+    def __init__(self, block: Any, facts: OlderBlock) -> None:
+        count, hidden_size = shape_of(next(block.router.parameters()))
+        stack = older_blocks.experts_of(block, facts, count, hidden_size)
+        size = sum(prod(shape_of(x)) for x in stack.stacks().values()) // (3 * count * hidden_size)
+        top_k = parts.find_top_k(block, block.router, None)
+        moe = MoEConfig(experts=count, top_k=top_k, expert_size=size, router=facts.router)
+        super().__init__(moe, hidden_size, block.router, stack)
+        self._block = (block,)
+        block.router.register_forward_hook(self._note_logits)
+
+    def take_over(self) -> None:
+        older_blocks.take_over(self._block[0], self.stack)
+
+    def _note_logits(self, gate: nn.Module, _: object, output: Any) -> None:
+        if self._is_needed():
+            logits = output[-1] if isinstance(output, tuple) else output
+            indices = logits.topk(self.config.top_k).indices
+            weights = self.state.score(logits.float())[0].gather(1, indices)
+            self._note_routes(logits, indices, weights)
 
 
 def observe_layers(model: nn.Module) -> list[StockLayer]:
@@ -103,18 +156,16 @@ def observe_layers(model: nn.Module) -> list[StockLayer]:
     watched = [layer.stack.holder for layer in moe_layers(model)]
     for parent in list(model.modules()):
         children = map(parts.unwrapped, parent.children())
-        experts: Any = next(filter(parts.has_interface, children), None)
-        if experts is not None and experts not in watched:
+        if facts := OLDER_BLOCKS.get(type(parent).__name__):
+            if not hasattr(parent, "routing"):
+                parent.routing = _OlderLayer(parent, facts)
+        elif (experts := next(filter(parts.has_interface, children), None)) not in (None, *watched):
             watched.append(experts)
-            parent.routing = StockLayer(parent, experts, experts.config)
+            parent.routing = _InterfaceLayer(parent, experts, parts.declared_routers(model))
     return [module for module in model.modules() if isinstance(module, StockLayer)]
 
 
 def adopt_layers(model: nn.Module) -> None:
     """Observe them, and from now on compute their experts."""
     for layer in observe_layers(model):
-        layer.stack.take_over()
-
-
-def _device(parameter: Tensor) -> torch.device:
-    return torch.device("cpu") if parameter.is_meta else parameter.device
+        layer.take_over()

@@ -1,6 +1,7 @@
 """Finds the parts of transformers' own MoE blocks: by its experts interface and by their shapes."""
 
-from typing import Any
+from inspect import isclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +20,29 @@ def has_interface(module: nn.Module) -> bool:
     return all(key in vars(module) for key in ("has_gate", "has_bias", "is_transposed"))
 
 
-def find_gate(parent: nn.Module, experts: nn.Module, count: int) -> nn.Module:
-    """The experts' sibling whose only matrix has a row or a column for each of them."""
-    for sibling in parent.children():
+def declared_routers(model: nn.Module) -> tuple[type, ...]:
+    """The classes whose output transformers records as `router_logits`."""
+    recorders = (getattr(module, "_can_record_outputs", None) or {} for module in model.modules())
+    found = (own.get("router_logits") for own in recorders)
+    each = (x for own in found for x in (own if isinstance(own, list) else [own]))
+    return tuple(filter(isclass, {getattr(x, "target_class", x) for x in each}))
+
+
+def find_gate(
+    parent: nn.Module, experts: nn.Module, count: int, declared: tuple[type, ...]
+) -> nn.Module:
+    """The experts' sibling whose only matrix has a row or a column for each of them.
+
+    Or else one that is declared or named a router.
+    """
+    siblings = [child for child in parent.children() if unwrapped(child) is not experts]
+    for sibling in siblings:
         shapes = map(shape_of, unwrapped(sibling).parameters())
         matrices = [shape for shape in shapes if sum(n > 1 for n in shape) > 1]
-        if unwrapped(sibling) is not experts and len(matrices) == 1 and count in matrices[0]:
+        if len(matrices) == 1 and count in matrices[0]:
+            return sibling
+    for sibling in siblings:
+        if isinstance(sibling, declared) or type(sibling).__name__.endswith("Router"):
             return sibling
     raise UserError(f"{type(parent).__name__} has experts, but no router that moe-train can read")
 
@@ -53,23 +71,51 @@ def find_bias(parent: nn.Module, gate: nn.Module, count: int) -> tuple[nn.Module
 
 
 def logits_in(output: Any, experts: int) -> Tensor | None:
+    """Any further columns, which are for choices that reach no expert, are left out."""
     parts = output if isinstance(output, tuple) else (output,)
-    floats = (part for part in parts if isinstance(part, Tensor) and part.is_floating_point())
-    return next((part for part in floats if part.shape[-1] == experts), None)
+    floats = [part for part in parts if isinstance(part, Tensor) and part.is_floating_point()]
+    fitting = [part for part in floats if part.shape[-1] == experts]
+    fitting += [part for part in floats[:1] if part.shape[-1] > experts]
+    return fitting[0] if fitting else None
 
 
-def weighs_by_sigmoid(gate: nn.Module, config: Any, hidden_size: int) -> bool | None:
-    """Tries a small router of the same class. None if it does not return weights and indices."""
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        try:
-            twin = type(unwrapped(gate))(config).float()
-            for parameter in twin.parameters():
-                parameter.normal_(std=2 / hidden_size**0.5)
-            logits, weights, indices = twin(torch.randn(16, hidden_size))
-            ratios = weights / logits.sigmoid().gather(1, indices)
-        except (TypeError, ValueError, RuntimeError):
-            return None
-    # Normalising scales a token's weights together. A lone weight is compared between tokens.
-    ratios = ratios if ratios.shape[1] > 1 else ratios.T
-    return bool((ratios / ratios[:, :1] - 1).abs().max() < 1e-3)
+class Trial(NamedTuple):
+    """What a small router of the same class returns."""
+
+    scores: Tensor  # its logits, in most families
+    weights: Tensor
+    indices: Tensor
+
+    @classmethod
+    def of(cls, gate: nn.Module, config: Any, hidden_size: int) -> "Trial | None":
+        """None if it is built or called in another way, or returns something else."""
+        with torch.random.fork_rng([]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            try:
+                twin = type(unwrapped(gate))(config).float()
+                for parameter in twin.parameters():
+                    parameter.normal_(std=2 / hidden_size**0.5)
+                scores, weights, indices, *_ = twin(torch.randn(16, hidden_size))
+                torch.broadcast_shapes(weights.shape, scores.gather(1, indices).shape)
+            except (TypeError, ValueError, RuntimeError):
+                return None
+        return cls(scores, weights, indices)
+
+    @property
+    def has_logits(self) -> bool:
+        """Rather than probabilities."""
+        return bool((self.scores < 0).any())
+
+    @property
+    def weighs_by_sigmoid(self) -> bool:
+        ratios = self.weights / self.scores.sigmoid().gather(1, self.indices)
+        # Normalising scales a token's weights together. A lone weight is compared between tokens.
+        ratios = ratios if ratios.shape[1] > 1 else ratios.T
+        return self.has_logits and bool((ratios / ratios[:, :1] - 1).abs().max() < 1e-3)
+
+
+def projection_of(gate: nn.Module) -> nn.Module:
+    """The linear map whose output is the logits."""
+    if found := [module for module in gate.modules() if isinstance(module, nn.Linear)]:
+        return found[-1]
+    raise UserError(f"{type(gate).__name__} does not return its router logits")

@@ -18,6 +18,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.finetune.lora import peft_names, to_peft
 from moe_train.models.hf.layer import observe_layers
+from moe_train.models.hf.wrappers import is_text_only
 from moe_train.tools.export.adapter_contents import Contents, adapter_contents
 from moe_train.tools.export.card import adapter_card
 from moe_train.tools.export.config_files import write_tokenizer
@@ -36,7 +37,7 @@ def export_adapter(checkpoint: Checkpoint, out: Path) -> Exported:
         save_file(_tensors(checkpoint, ours, contents), draft / _WEIGHTS, {"format": "pt"})
         _peft_config(checkpoint, base, contents).save_pretrained(str(draft))
         ours.generation_config.to_json_file(draft / "generation_config.json")
-        write_tokenizer(draft, checkpoint.tokenizer())
+        write_tokenizer(draft, checkpoint.tokenizer(), checkpoint.original)
         observe_layers(ours)  # so that its idle experts can be counted
         card = adapter_card(checkpoint, draft.name, ours, base.revision)
         (draft / "README.md").write_text(card, encoding="utf-8")
@@ -63,7 +64,7 @@ def _open_base(checkpoint: Checkpoint, ours: PreTrainedModel) -> Pretrained:
         raise UserError(f"this model {obstacle}; export all of it, with --format hf")
     revision = config.model.commit or config.model.revision
     try:
-        base = Pretrained(str(name), revision, trusted=ours.is_custom_code())
+        base = Pretrained(str(name), revision, ours.is_custom_code(), is_text_only(ours.config))
         base.check()
     except UserError as error:
         raise UserError(

@@ -20,29 +20,31 @@ def model_card(
     obstacle: str | None,
     runtimes: dict[str, str],
 ) -> str:
+    auto = architecture_of(model.config).auto_class.__name__
     registering = f"import moe_train.auto  # no stock class has {obstacle}\n" if obstacle else ""
     return (
         f"{_summary(checkpoint, name, model, merged=True)}"
         "| Runtime | Computes the same logits |\n|---|---|\n"
         f"{_rows(runtimes)}\n"
         f"```python\n{registering}"
-        "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+        f"from transformers import {auto}, AutoTokenizer\n\n"
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
-        f"model = AutoModelForCausalLM.from_pretrained({name!r})\n```\n"
+        f"model = {auto}.from_pretrained({name!r})\n```\n"
     )
 
 
 def adapter_card(
     checkpoint: Checkpoint, name: str, model: PreTrainedModel, revision: str | None
 ) -> str:
+    auto = architecture_of(model.config).auto_class.__name__
     base = repr(_public(str(checkpoint.config().model.pretrained)))
     base += f", revision={revision!r}" if revision else ""
     return (
         f"{_summary(checkpoint, name, model, merged=False)}"
         "```python\nfrom peft import PeftModel\n"
-        "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
+        f"from transformers import {auto}, AutoTokenizer\n\n"
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
-        f"base = AutoModelForCausalLM.from_pretrained({base})\n"
+        f"base = {auto}.from_pretrained({base})\n"
         f"model = PeftModel.from_pretrained(base, {name!r})\n```\n"
     )
 

@@ -5,6 +5,7 @@ read these files through whichever transformers they pin.
 """
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import custom_object_save
 
+from moe_train.checkpoint.original import Original
 from moe_train.data.tokenizer import with_start
 from moe_train.models.architectures import architecture_of
+from moe_train.models.hf.wrappers import is_text_only
 
 _ALIGNMENT = 8  # grouped_mm needs rows of whole 16 bytes, and a model may be loaded in 16 bits
 # Of the families whose layers differ in their rotary positions, those that 4.57 has.
@@ -26,20 +29,42 @@ _ROPE_BY_LAYER = ("gemma3_text", "olmo3")
 
 
 def write_configs(
-    folder: Path, model: PreTrainedModel, generation: GenerationConfig, dtype: torch.dtype
+    folder: Path,
+    model: PreTrainedModel,
+    generation: GenerationConfig,
+    dtype: torch.dtype,
+    original: Original | None = None,
 ) -> None:
+    generation.to_json_file(folder / "generation_config.json")
+    if original and is_text_only(model.config):
+        settings = _with_dtype(_read(original.file("config.json")), dtype)
+        settings["architectures"] = [type(model).__name__]
+    else:
+        settings = _saved_settings(folder, model, dtype)
+    if needs_eager_experts(model):
+        settings["experts_implementation"] = "eager"
+    _write(folder / "config.json", settings)
+
+
+def _saved_settings(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> dict[str, Any]:
     config = model.config
     config.architectures, config.dtype = [type(model).__name__], dtype
     if model.is_custom_code():
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    generation.to_json_file(folder / "generation_config.json")
-    settings = _read(path := folder / "config.json")
-    if needs_eager_experts(model):
-        settings["experts_implementation"] = "eager"
+    settings = _read(folder / "config.json")
     if not (model.is_custom_code() or architecture_of(config).is_ours):
         settings |= _other_spellings(config, settings) | _rope_keys(config)
-    _write(path, settings)
+    return settings
+
+
+def _with_dtype(settings: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """A wrapper's own config.json, which runtimes know, for weights that are not quantised."""
+    parts = ("text_config", "thinker_config")
+    settings |= {key: _with_dtype(settings[key], dtype) for key in parts if settings.get(key)}
+    settings.pop("quantization_config", None)
+    names = {"dtype", *({"torch_dtype"} & settings.keys())}
+    return settings | dict.fromkeys(names, str(dtype).removeprefix("torch."))
 
 
 def needs_eager_experts(model: PreTrainedModel) -> bool:
@@ -67,7 +92,13 @@ def _rope_keys(config: PreTrainedConfig) -> dict[str, Any]:
     return keys | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 
-def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+def write_tokenizer(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, original: Original | None = None
+) -> None:
+    """And the pretrained model's processor, whose older file must not overrule the template."""
+    for path in original.processor_files() if original else ():
+        if not (path.name == "chat_template.json" and tokenizer.chat_template):
+            shutil.copyfile(path, folder / path.name)
     try:
         with_start(tokenizer).save_pretrained(folder)
     except Exception as error:

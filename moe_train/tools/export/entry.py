@@ -27,8 +27,8 @@ def export(
     Args:
         run: a run folder, or one of its checkpoints.
         format: `hf` for transformers, `adapter` for peft, `gguf` for llama.cpp, or `onnx`.
-        dtype: `fp32`, `bf16` or `fp16`, for `hf` and `gguf`. By default the pretrained model's,
-            or else fp32.
+        dtype: `fp32`, `bf16` or `fp16`, for `hf` and `gguf`. By default each tensor's in the
+            pretrained model, or else fp32.
         shard_gb: the size of a weights file, which is also about the memory that writing takes.
         mlflow: also log the model to the run in MLflow.
         llama_cpp: for `gguf`, llama.cpp's source folder. By default `MOE_TRAIN_LLAMA_CPP`.
@@ -55,7 +55,6 @@ def export(
     from moe_train.tools.export.gguf_file import export_gguf
 
     checkpoint = open_trained(run)
-    dtype = dtype or checkpoint.config().model.dtype or "fp32"
     done: Exported
     if converter:
         done = export_gguf(checkpoint, folder, dtype, converter)

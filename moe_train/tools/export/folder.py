@@ -1,23 +1,16 @@
 """Writes a transformers folder, with any adapters merged."""
 
 import copy
-import json
-import re
-from collections.abc import Callable, Iterator
-from itertools import groupby
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.config.run_folder import RunFolder
-from moe_train.errors import TrainingError, UserError
+from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
-from moe_train.models.builder import empty_model, own_tensors
+from moe_train.models.builder import empty_model
 from moe_train.models.hf.export_forms import Form
 from moe_train.models.hf.layer import observe_layers
 from moe_train.tools.export.card import model_card
@@ -27,11 +20,14 @@ from moe_train.tools.export.logit_check import checkpoint_logits, compare_logits
 from moe_train.tools.export.result import Exported
 from moe_train.tools.export.rounding import rounding_cost
 from moe_train.tools.export.runtimes import verdicts
+from moe_train.tools.export.tensors import ExportedTensors
 from moe_train.training.precision import DTYPES
+
+_MTP = "num_mtp_layers"
 
 
 def export_folder(
-    checkpoint: Checkpoint, out: Path, dtype: str, shard_bytes: int, mlflow: bool
+    checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int, mlflow: bool
 ) -> Exported:
     folder = RunFolder(checkpoint.folder.absolute().parent.parent)
     if mlflow and not folder.is_run():
@@ -57,71 +53,28 @@ def form_of(checkpoint: Checkpoint) -> Form:
             f"{checkpoint.folder} trained gates beside a frozen model, which has not changed; "
             "open it with moe_train.load_model"
         )
+    if checkpoint.original and checkpoint.original.carried and hasattr(form.trained, _MTP):
+        setattr(form.config, _MTP, getattr(form.trained, _MTP))  # their weights go with it
     return form
 
 
 def write_folder(
-    checkpoint: Checkpoint, form: Form, folder: Path, dtype: str, shard_bytes: int
+    checkpoint: Checkpoint, form: Form, folder: Path, dtype: str | None, shard_bytes: int
 ) -> Exported:
     """Into an empty folder, which is then read back and checked."""
-    ours, read = checkpoint.skeleton(), checkpoint.reader()
+    ours, original = checkpoint.skeleton(), checkpoint.original
     target = empty_model(copy.deepcopy(form.config), trusted=ours.is_custom_code())
-    _write_weights(folder, _tensors(target, form, read, DTYPES[dtype]), shard_bytes)
-    write_configs(folder, target, ours.generation_config, DTYPES[dtype])
-    write_tokenizer(folder, checkpoint.tokenizer())
-    logits = reloaded_logits(folder, ours)
-    difference = compare_logits(logits, checkpoint_logits(checkpoint, DTYPES[dtype]), DTYPES[dtype])
-    rounding = None if dtype == "fp32" else rounding_cost(checkpoint, logits, DTYPES[dtype])
+    tensors = ExportedTensors(checkpoint, form, target, dtype)
+    write_weights(folder, tensors, shard_bytes)
+    write_configs(folder, target, ours.generation_config, DTYPES[tensors.precision], original)
+    write_tokenizer(folder, checkpoint.tokenizer(), original)
+    logits, narrowest = reloaded_logits(folder, ours, original), DTYPES[tensors.precision]
+    difference = compare_logits(logits, checkpoint_logits(checkpoint, tensors.rounded), narrowest)
+    is_exact = narrowest == torch.float32
+    rounding = None if is_exact else rounding_cost(checkpoint, logits, narrowest)
     runtimes = verdicts(form, own_tokenizer=not checkpoint.config().model.pretrained)
     observe_layers(target)  # so that its idle experts can be counted
     card = model_card(checkpoint, folder.name, target, form.obstacle, runtimes)
     (folder / "README.md").write_text(card, encoding="utf-8")
-    name = type(target).__name__
+    name, dtype = type(target).__name__, tensors.precision
     return Exported(folder, name, form.obstacle, difference, None, runtimes, dtype, rounding)
-
-
-def _tensors(
-    target: PreTrainedModel, form: Form, read: Callable[[str], Tensor], dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    """Under the names, and in the pieces, that the family has on the hub."""
-    parameters, wanted = dict(target.named_parameters()), own_tensors(target)
-    # A stored tensor may join several of one module's.
-    for _, names in groupby(wanted, key=_joined_within):
-        tensors = {name: form.tensor(read, name, wanted[name].shape) for name in names}
-        for name in tensors.keys() & parameters:  # a router's state stays in fp32
-            tensors[name] = tensors[name].to(dtype)
-            if not tensors[name].isfinite().all():
-                raise TrainingError(f"{name} is not finite in {dtype}, so nothing was exported")
-        for name, tensor in revert_weight_conversion(target, tensors).items():
-            yield name, tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _joined_within(name: str) -> str:
-    """The part of a block that a tensor belongs to, such as `model.layers.3.self_attn`."""
-    return found[0] if (found := re.match(r".*?\.\d+\.\w+", name)) else name
-
-
-def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = held = 0
-
-    def flush() -> None:
-        save_file(pending, folder / str(len(shards)), metadata={"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and held + tensor.nbytes > shard_bytes:
-            flush()
-            held = 0
-        pending[name], held, total = tensor, held + tensor.nbytes, total + tensor.nbytes
-    flush()
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        part = f"-{number + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        path = (folder / str(number)).rename(folder / f"model{part}.safetensors")
-        files |= dict.fromkeys(names, path.name)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -39,7 +39,7 @@ _REMEDIES = {
 }
 
 
-def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str, converter: Path) -> Exported:
+def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str | None, converter: Path) -> Exported:
     import_extra("sentencepiece", "gguf")  # the converter imports it even for other tokenizers
     form = form_of(checkpoint)
     verdict = verdicts(form, own_tokenizer=False)["llama.cpp"].removesuffix(UNKNOWN_TOKENIZER)
@@ -53,7 +53,13 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str, converter: Path) 
         done = write_folder(checkpoint, form, merged, dtype, _SHARD_BYTES)
         add_sentencepiece(merged, tokenizer := checkpoint.tokenizer(), checkpoint.config())
         patch = ["-c", _AS_GPT2] if splits_as_gpt2(tokenizer) else []
-        options = "--outfile", draft / _FILE, "--outtype", _TYPES[dtype], f"--model-name={out.name}"
+        options = (
+            "--outfile",
+            draft / _FILE,
+            "--outtype",
+            _TYPES[done.dtype],
+            f"--model-name={out.name}",
+        )
         logger.info("converting with %s", converter)
         _run([sys.executable, *patch, converter, merged, *options])
     return done._replace(dir=out, architecture=_FILE, runtimes={"llama.cpp": verdict})

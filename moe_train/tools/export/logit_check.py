@@ -8,15 +8,18 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
+from moe_train.checkpoint.original import Original
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.data.events.schema import FIRST_LABEL
 from moe_train.errors import TrainingError
+from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
+from moe_train.models.hf.wrappers import causal_lm_of, is_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
 from moe_train.tools.export.config_files import needs_eager_experts
 
@@ -28,34 +31,41 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _SHARE_OF_MEMORY = 0.1
 
 
-def checkpoint_logits(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Computed in fp32, from weights rounded to `dtype`."""
+def checkpoint_logits(
+    checkpoint: Checkpoint, rounded: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor
+) -> Tensor:
+    """Computed in fp32. `rounded` gets each weight with its name."""
     ours, read = checkpoint.skeleton(), checkpoint.reader()
     parameters = dict(ours.named_parameters()).keys()
-    return streamed_logits(ours, lambda n: read(n).to(dtype) if n in parameters else read(n))
+    return streamed_logits(ours, lambda n: rounded(n, read(n)) if n in parameters else read(n))
 
 
 @torch.no_grad()
-def reloaded_logits(folder: Path, ours: PreTrainedModel) -> Tensor:
+def reloaded_logits(folder: Path, ours: PreTrainedModel, original: Original | None) -> Tensor:
     """In fp32, of a transformers folder that was exported from `ours`."""
     register_auto_classes()
     trusted = ours.is_custom_code()
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if 4 * size_of(ours) >= _SHARE_OF_MEMORY * memory:
+    carried = original.carried_bytes() if original and original.carried else 0
+    if 4 * size_of(ours) + 2 * carried >= _SHARE_OF_MEMORY * memory:
         logger.info("the model is large, so it is checked a block at a time")
-        files = Pretrained(str(folder), trusted=trusted)
+        files = Pretrained(str(folder), trusted=trusted, wrapped=is_text_only(ours.config))
         files.check()
         return streamed_logits(files.skeleton.eval(), files.tensor)
-    reloaded, report = AutoModelForCausalLM.from_pretrained(
+    reloaded, report = architecture_of(ours.config).auto_class.from_pretrained(
         folder,
         dtype=torch.float32,
         trust_remote_code=trusted,
         use_safetensors=True,
         output_loading_info=True,
     )
+    if carried:  # the pretrained model's files had more than its class loads
+        del report["unexpected_keys"]
+    if is_text_only(ours.config):  # and they may have had less, outside the text model
+        report["missing_keys"] &= ours.state_dict().keys()
     if faults := {kind: sorted(keys) for kind, keys in report.items() if keys}:
         raise TrainingError(f"transformers does not load the export whole: {faults}")
-    logits: Tensor = reloaded(**_random_inputs(ours), use_cache=False).logits
+    logits: Tensor = causal_lm_of(reloaded)(**_random_inputs(ours), use_cache=False).logits
     return logits
 
 
@@ -105,5 +115,5 @@ def streamed_logits(
     for block in blocks_of(model):
         block.register_forward_pre_hook(partial(fill, list(block.parameters()), True))
         block.register_forward_hook(partial(fill, list(block.parameters()), False))
-    logits: Tensor = model(**_random_inputs(model), use_cache=False).logits
+    logits: Tensor = causal_lm_of(model)(**_random_inputs(model), use_cache=False).logits
     return logits

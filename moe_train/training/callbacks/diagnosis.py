@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from moe_train.data.packing import pack
+from moe_train.data.packing import documents_in, pack
 from moe_train.diagnostics.inspection import Inspection, diagnostic_lines, inspect
+from moe_train.models.isolation import Isolation, isolation_of
 from moe_train.records import StepResult
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.session import Session
@@ -24,4 +25,6 @@ def inspect_step(session: Session) -> Inspection:
     """On the step's first sequence, which is the same however the step is split."""
     row = session.sampler.row((session.step - 1) * session.batching.rows)
     batch = session.objective.prepare(pack([row], session.config.data.seq_len))
+    if isolation_of(session.engine.model) is Isolation.SEQUENCES:
+        batch = next(documents_in(batch))
     return session.observe(partial(inspect, session.engine.model), batch)

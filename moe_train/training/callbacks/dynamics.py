@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from moe_train.checkpoint.dynamics import Index, RouterInfo, write_dynamics
-from moe_train.data.packing import Row, pack
+from moe_train.data.packing import Row, documents_in, pack
 from moe_train.data.sampler import evenly_spaced
 from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
 from moe_train.models.initial_weights import plain_name, whole_shards
+from moe_train.models.isolation import Isolation, isolation_of
 from moe_train.objectives.objective import mean_loss, outcome_of
-from moe_train.records import Shard
+from moe_train.records import Batch, Shard
 from moe_train.routing.context import PATHS
 from moe_train.training.counts import count
 from moe_train.training.session import Session
@@ -58,19 +59,27 @@ def save_dynamics(session: Session) -> None:
 
 def _observed(session: Session, rows: list[Row], sources: list[int]) -> dict[str, Tensor]:
     """Every rank runs all the rows, so nothing need be gathered."""
-    size, length = session.batching.micro_batch_size, session.config.data.seq_len
     compute = partial(probe, session.engine.model, session.probed)
     parts: dict[str, list[Tensor]] = {}
     done = 0
-    for start in range(0, len(rows), size):
-        batch = session.objective.prepare(pack(rows[start : start + size], length))
-        found, own = session.observe(compute, batch), torch.tensor(sources[start : start + size])
+    for batch, own in _batches(session, rows, torch.tensor(sources)):
+        found = session.observe(compute, batch)
         found["sources"] = own.repeat_interleave(batch.valid.sum(1))
         for key, tensor in found.items():
             parts.setdefault(key, []).append(tensor + done if key.endswith("/tokens") else tensor)
         done += len(found["ids"])
     whole = {key: torch.cat(tensors) for key, tensors in parts.items()}
     return {k: v.sum(0) / done if k.startswith(CONNECTIONS) else v for k, v in whole.items()}
+
+
+def _batches(session: Session, rows: list[Row], sources: Tensor) -> Iterator[tuple[Batch, Tensor]]:
+    """With the tokens in order, and the source of each of their rows."""
+    way, length = isolation_of(session.engine.model), session.config.data.seq_len
+    size = session.batching.micro_batch_size if way is Isolation.POSITIONS else 1
+    for start in range(0, len(rows), size):
+        batch = session.objective.prepare(pack(rows[start : start + size], length))
+        for part in documents_in(batch) if way is Isolation.SEQUENCES else [batch]:
+            yield part, sources[start : start + size]
 
 
 def _gradients(session: Session, rows: list[Row]) -> list[Shard]:

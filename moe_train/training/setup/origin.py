@@ -1,10 +1,12 @@
 """Where a run's model comes from: its seed, or another run's checkpoint."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from moe_train.checkpoint.original import link_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import Precision
 from moe_train.config.job import Inherited
@@ -12,7 +14,7 @@ from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
 from moe_train.data.events.schema import schema_in
 from moe_train.data.tokenizer import boundary_ids, is_bits, named_tokenizer, vocabulary_size
-from moe_train.errors import UserError
+from moe_train.errors import UserError, first_that_holds
 from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, empty_model, for_training
@@ -20,7 +22,9 @@ from moe_train.models.finetune.frozen_weights import choose_trained
 from moe_train.models.finetune.narrow_weights import narrow_frozen
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
+from moe_train.models.hf.older_blocks import UncalledExperts
 from moe_train.models.initial_weights import Source
+from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.training.precision import DTYPES
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
@@ -50,7 +54,9 @@ class Origin:
         except ValueError as error:  # such as an attention kernel that the family lacks
             raise UserError(f"transformers cannot build the model: {error}") from error
         model.generation_config.update(**self._generation())
-        adopt_layers(model)
+        if config.model.moe.experts:  # a run that took its model for dense goes on so
+            adopt_layers(model)
+        _check_experts(model, config)
         choose_trained(model, config)
         fuse_norms(model)
         narrow_frozen(model, _frozen_dtype(config, backbone), config.model.quantize)
@@ -64,6 +70,9 @@ class Origin:
     def dtype(self) -> Precision | None:
         """For `model.dtype`, where no checkpoint has settled it."""
         return None
+
+    def keep_original(self, folder: Path) -> None:
+        """Make the folder, if an export will need anything from a pretrained model's files."""
 
     def _backbone(self, config: Config) -> PreTrainedConfig | None:
         """None if the config and the tokenizer are to decide it."""
@@ -104,6 +113,10 @@ class FromCheckpoint(Origin):
             return read
         return lambda name: None if name.startswith(_OF_AN_OBJECTIVE) else read(name)
 
+    def keep_original(self, folder: Path) -> None:
+        if original := self._checkpoint.original:
+            link_original(original.folder, folder)
+
     def _backbone(self, config: Config) -> PreTrainedConfig | None:
         if not config.model.pretrained:
             return None
@@ -111,6 +124,19 @@ class FromCheckpoint(Origin):
 
     def _generation(self) -> dict[str, Any]:
         return self._checkpoint.manifest.generation
+
+
+def _check_experts(model: PreTrainedModel, config: Config) -> None:
+    wanted = {
+        "train.expert_parallel": config.train.expert_parallel > 1,
+        "train.only_experts": config.train.only_experts is not None,
+    }
+    is_uncalled = any(isinstance(layer.stack, UncalledExperts) for layer in moe_layers(model))
+    if is_uncalled and (key := first_that_holds(wanted)):
+        raise UserError(
+            f"{key} cannot apply to {type(model).__name__}, whose experts are not on "
+            "transformers' experts interface"
+        )
 
 
 def _frozen_dtype(config: Config, backbone: PreTrainedConfig) -> torch.dtype:

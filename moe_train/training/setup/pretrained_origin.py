@@ -3,11 +3,13 @@
 import copy
 import logging
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from moe_train.checkpoint.original import write_original
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.config.connections import GATED_FAMILIES
 from moe_train.config.fields import Precision
@@ -24,6 +26,7 @@ from moe_train.models.builder import for_training
 from moe_train.models.connections.gated_lm import GRAPH, Frozen, GraphRecord
 from moe_train.models.connections.sentence_encoder import SentenceEncoder
 from moe_train.models.finetune import upcycling
+from moe_train.models.hf.families import facts_of
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.sizes import sizes_of
 from moe_train.models.initial_weights import Source
@@ -39,6 +42,8 @@ def open_pretrained(model: ModelConfig) -> Origin:
             f"{model.pretrained} is an export that has no stock class; start from its run "
             "instead, with run.init_from"
         )
+    if reason := facts_of(files.config).refusal:
+        raise UserError(f"{model.pretrained} cannot be trained: {reason}")
     skeleton = copy.deepcopy(files.skeleton)
     is_dense = not observe_layers(skeleton)
     upcycles = is_dense and model.moe.experts
@@ -46,7 +51,7 @@ def open_pretrained(model: ModelConfig) -> Origin:
     return kind(files, sizes_of(skeleton), is_dense)
 
 
-class _AsItIs(Origin):
+class _FromFiles(Origin):
     def __init__(self, files: Pretrained, sizes: dict[str, Any], is_dense: bool) -> None:
         self._files, self._is_dense = files, is_dense
         self._settings = {f"model.{key}": (value, files.name) for key, value in sizes.items()}
@@ -93,7 +98,12 @@ class _AsItIs(Origin):
         return self._files.generation()
 
 
-class _Upcycled(_AsItIs):
+class _AsItIs(_FromFiles):
+    def keep_original(self, folder: Path) -> None:
+        write_original(self._files, folder)
+
+
+class _Upcycled(_FromFiles):
     def settings(self, config: Config) -> Inherited:
         """LoRA would leave the new routers as random as they start."""
         train = config.train
@@ -120,7 +130,7 @@ def _has_router_weights(config: Config) -> bool:
     return model.paths.enabled or any(ROUTERS.load(p.router).learns for p in model.moe.pools())
 
 
-class _Gated(_AsItIs):
+class _Gated(_FromFiles):
     def settings(self, config: Config) -> Inherited:
         if (family := self._files.config.model_type) not in GATED_FAMILIES:
             raise UserError(

@@ -1,0 +1,96 @@
+"""What a run keeps of its pretrained model's files, so that an export can have all that they had.
+
+It is written once. Each checkpoint has hard links to it, and so is whole wherever it is moved.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import BaseModel
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from moe_train.checkpoint.conversions import Conversions
+from moe_train.checkpoint.manifest import FileEntry, FileName, check_files, describe_file
+from moe_train.checkpoint.model_files import ModelFiles
+from moe_train.checkpoint.pretrained import Pretrained
+from moe_train.checkpoint.weight_files import WeightFiles
+from moe_train.checkpoint.weight_writer import write_weights
+from moe_train.errors import UserError
+from moe_train.records import Shard
+
+ORIGINAL = "original"
+_INDEX = "index.json"
+INDEX = f"{ORIGINAL}/{_INDEX}"
+# A hub's files cannot be listed offline.
+_OF_A_PROCESSOR = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", "chat_template.json"),
+)
+_SHARD_BYTES = 500_000_000
+
+
+class _Index(BaseModel):
+    dtypes: dict[str, str]  # of every tensor in the model's files, as safetensors names them
+    carried: list[str]  # those that the run's model has no place for, and that are here
+    files: dict[FileName, FileEntry]
+
+
+def write_original(source: Pretrained, folder: Path) -> None:
+    folder.mkdir()
+    if carried := source.conversions.unused:
+        write_weights(folder, ((key, source.weights.read(key)) for key in carried), _SHARD_BYTES)
+    for name in ("config.json", *_OF_A_PROCESSOR):
+        if path := source.files.find(name):
+            shutil.copyfile(path, folder / name)
+    dtypes = {key: stored.dtype for key, stored in source.weights.stored.items()}
+    files = {path.name: describe_file(path) for path in sorted(folder.iterdir())}
+    index = _Index(dtypes=dtypes, carried=carried, files=files)
+    (folder / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
+
+
+def link_original(folder: Path, to: Path) -> None:
+    """A copy, where the file system has no links, or the two are on different ones."""
+    to.mkdir()
+    for path in folder.iterdir():
+        try:
+            os.link(path, to / path.name)
+        except OSError:
+            shutil.copyfile(path, to / path.name)
+
+
+class Original:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._index = _Index.model_validate_json((folder / _INDEX).read_bytes())
+        self.dtypes, self.carried = self._index.dtypes, self._index.carried
+
+    def file(self, name: str) -> Path:
+        check_files(self.folder, {name: self._index.files[name]})
+        return self.folder / name
+
+    def processor_files(self) -> list[Path]:
+        return [self.file(name) for name in _OF_A_PROCESSOR if name in self._index.files]
+
+    def carried_bytes(self) -> int:
+        return sum(entry.size for entry in self._index.files.values())
+
+    def read(self, key: str) -> Tensor:
+        """One of `carried`."""
+        return self._weights.read(key)
+
+    @cached_property
+    def _weights(self) -> WeightFiles:
+        check_files(self.folder, self._index.files)
+        return WeightFiles(ModelFiles(str(self.folder)))
+
+    def fill(self, model: PreTrainedModel, shards: Iterable[Shard]) -> None:
+        """Whole tensors of a wrapper, outside its text model."""
+        conversions = Conversions(model, self.carried)
+        for name, _, _, values in shards:
+            if not conversions.keys_of(name):
+                raise UserError(f"the model needs {name}, which the pretrained one lacked")
+            values.copy_(conversions.assemble(name, self.read).flatten())

@@ -1,0 +1,43 @@
+"""What we need to know of some families, and transformers declares nowhere."""
+
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig
+
+
+class Facts(NamedTuple):
+    root: str = ""  # the part that reads and writes text, if the whole has no `forward`
+    for_text: tuple[str, ...] = ()  # modules outside the text model that text passes through
+    not_for_text: tuple[str, ...] = ()  # and those inside it that it does not
+    refusal: str | None = None  # why it cannot be trained
+
+
+# By `model_type`.
+_FAMILIES = {
+    "diffusion_gemma": Facts(refusal="it is a diffusion model, not a causal LM"),
+    "ernie4_5_vl_moe": Facts(not_for_text=("vision_moe",)),
+    "qwen3_omni_moe": Facts(root="thinker"),
+    "qwen2_5_omni": Facts(root="thinker"),
+    "gemma3n": Facts(for_text=("embed_vision", "embed_audio")),
+}
+
+
+class OlderBlock(NamedTuple):
+    """A MoE block that is not on transformers' experts interface. Its router is `router`."""
+
+    holder: str  # the module that has the experts' weights
+    stacks: tuple[str, ...]
+    router: str = "softmax"
+    scales_inputs: bool = False  # by the router's weights, in place of the outputs
+
+
+# By class.
+OLDER_BLOCKS = {
+    "DbrxFFN": OlderBlock("experts", ("mlp.w1", "mlp.v1", "mlp.w2")),
+    "JetMoeMoE": OlderBlock("", ("input_linear.weight", "output_linear.weight")),
+    "Llama4TextMoe": OlderBlock("experts", ("gate_up_proj", "down_proj"), "sigmoid", True),
+}
+
+
+def facts_of(config: PreTrainedConfig) -> Facts:
+    return _FAMILIES.get(config.model_type, Facts())

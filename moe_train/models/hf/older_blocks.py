@@ -1,0 +1,69 @@
+"""The experts of transformers' MoE blocks that are not on its experts interface."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import _default_apply_gate
+
+from moe_train.models.hf import parts
+from moe_train.models.hf.experts import TransformersExperts
+from moe_train.models.hf.families import OlderBlock
+from moe_train.models.moe.experts import Experts, shape_of
+
+# What the interface would declare of Llama 4's experts.
+_DECLARED = {
+    **{"has_gate": True, "is_concatenated": True, "is_transposed": True},
+    **{"has_bias": False, "has_post_expert_norm": False, "_is_expert_parallel": False},
+}
+
+
+class UncalledExperts(Experts):
+    """The block computes them itself, so they are only counted and measured."""
+
+    def __init__(self, holder: nn.Module, names: tuple[str, ...]) -> None:
+        super().__init__(0, 0, 0)
+        self._holder, self._names = (holder,), names
+
+    @property
+    def holder(self) -> nn.Module:
+        return self._holder[0]
+
+    @property
+    def why_unfused(self) -> str:
+        return "they are not on transformers' experts interface"
+
+    def stacks(self) -> dict[str, Tensor]:
+        return {name: self.holder.get_parameter(name) for name in self._names}
+
+
+def experts_of(block: nn.Module, facts: OlderBlock, count: int, hidden_size: int) -> Experts:
+    holder = parts.unwrapped(block.get_submodule(facts.holder))
+    if not facts.scales_inputs:
+        return UncalledExperts(holder, facts.stacks)
+    vars(holder).update(_DECLARED, _apply_gate=MethodType(_default_apply_gate, holder))
+    return TransformersExperts(holder, count, hidden_size, shape_of(holder.down_proj)[1])
+
+
+def take_over(block: Any, stack: Experts) -> None:
+    """Llama 4's own block runs every expert on every token."""
+    if isinstance(stack, TransformersExperts) and not hasattr(stack.holder, "stack"):
+        stack.holder.stack = stack
+        stack.holder.forward = MethodType(_run_experts, stack.holder)
+        block.forward = MethodType(_route_inputs, block)
+
+
+def _run_experts(module: Any, hidden: Tensor, indices: Tensor) -> Any:
+    ones = torch.ones_like(indices, dtype=hidden.dtype)
+    return module.stack.forward(hidden, indices, ones).to(hidden.dtype)
+
+
+def _route_inputs(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """The router's weight scales an expert's input, so each slot is a token of its own."""
+    hidden = hidden.flatten(0, -2)
+    scores, logits = block.router(hidden)
+    indices = logits.topk(block.top_k).indices
+    scaled = hidden[:, None] * scores.gather(1, indices)[..., None]
+    routed = block.experts(scaled.flatten(0, 1), indices.view(-1, 1))
+    return block.shared_expert(hidden) + routed.view_as(scaled).sum(1), logits

@@ -1,0 +1,127 @@
+"""How a model's packed documents are kept from seeing each other."""
+
+import inspect
+import re
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from moe_train.data.packing import as_batch, documents_in, grouped_by_length
+from moe_train.engines.distributed.ranks import Ranks
+from moe_train.models.architectures import architecture_of
+from moe_train.models.attention import BOUNDED, FLASH
+from moe_train.models.readout import hidden_states, output_matrix
+from moe_train.records import IGNORE, Batch
+
+Observe = Callable[[Callable[[Batch], Any], Batch], Any]
+
+
+class Isolation(Enum):
+    POSITIONS = "packed, and kept apart by their positions"
+    BOUNDARIES = "packed, and the recurrent layers are given their boundaries"
+    SEQUENCES = "each in a sequence of its own, grouped by length"
+
+
+_BY_POSITIONS = {"full_attention", "sliding_attention"}
+_RECURRENT = {"linear_attention", "mamba", "conv"}
+# By their classes' names. They look back, or pool tokens, only in rows longer than a probe's.
+_FAR_SIGHTED = re.compile("Indexer|Compressor|N[Gg]ram")
+_chosen: WeakKeyDictionary[nn.Module, Isolation] = WeakKeyDictionary()
+
+
+def isolation_of(model: nn.Module) -> Isolation:
+    """What `probe_isolation` has found, or else the way that is safe for its kinds of layer."""
+    if model not in _chosen:
+        needed = _needed(model)
+        _chosen[model] = needed if needed is Isolation.POSITIONS else Isolation.SEQUENCES
+    return _chosen[model]
+
+
+def _needed(model: nn.Module) -> Isolation:
+    """At the least."""
+    if not isinstance(model, PreTrainedModel) or architecture_of(model.config).isolates_documents:
+        return Isolation.POSITIONS
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    kinds -= {*_BY_POSITIONS, "moe", "mlp"}
+    if kinds - _RECURRENT or any(_FAR_SIGHTED.search(type(m).__name__) for m in model.modules()):
+        return Isolation.SEQUENCES
+    is_recurrent = kinds or any(isinstance(module, nn.Conv1d) for module in model.modules())
+    return Isolation.BOUNDARIES if is_recurrent else Isolation.POSITIONS
+
+
+def probe_isolation(model: PreTrainedModel, observe: Observe, exact: bool) -> None:
+    """Try the cheapest way that could do. Every rank must call it.
+
+    Whether a recurrent layer heeds boundaries depends on the kernels that are installed. The
+    model computes in fp32 if it is `exact`.
+    """
+    if architecture_of(model.config).isolates_documents:
+        return
+    way = _needed(model)
+    if way is Isolation.BOUNDARIES and _names_boundaries(model):
+        BOUNDED.add(model)
+    if way is Isolation.POSITIONS or model in BOUNDED:
+        rows = [[1, 2, 3, 4], [5, 6, 3, 4]]
+        given = ({"input_ids": [row], "position_ids": [[0, 1, 0, 1]]} for row in rows)
+        batches = (as_batch({key: torch.tensor(x) for key, x in own.items()}) for own in given)
+        one, other = (observe(partial(_hidden_states, model), batch).float() for batch in batches)
+        first, second = (one - other).view(2, -1).norm(dim=1)
+        if second <= (1e-4 if exact else 2e-2) * first:
+            _chosen[model] = way
+            return
+    BOUNDED.discard(model)
+    _chosen[model] = Isolation.SEQUENCES
+
+
+def _names_boundaries(model: PreTrainedModel) -> bool:
+    """They travel in `**kwargs`, so no signature shows them."""
+    holders = (m for m in model.modules() if any(isinstance(c, nn.Conv1d) for c in m.children()))
+    sources = map(inspect.getsource, {type(holder) for holder in holders})
+    return all(re.search("seq_idx|cu_seq_?lens", source) for source in sources)
+
+
+def _hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """It reads the output matrix as a loss does, outside its module.
+
+    ZeRO-3 records a run's first pass, and fails on one of the same modules that reads more weights.
+    """
+    hidden = hidden_states(model, batch)
+    output_matrix(model)
+    return hidden
+
+
+def isolated(model: nn.Module, batches: list[Batch], ranks: Ranks) -> list[Batch]:
+    """The same tokens and targets, in batches that are no larger, and as many on every rank.
+
+    One with further arguments or answers is left whole, since only its objective can cut those.
+    """
+    way = isolation_of(model)
+    if way is Isolation.POSITIONS or any(batch.features or batch.answers for batch in batches):
+        return batches
+    if way is Isolation.BOUNDARIES:  # which count along a single row
+        if model.config._attn_implementation == FLASH:
+            return batches
+        apart = [_row(batch, row) for batch in batches for row in range(len(batch.valid))]
+    else:
+        packed = [batch for batch in batches if _is_packed(batch)]
+        apart = [batch for batch in batches if not _is_packed(batch)]
+        documents = [document for batch in packed for document in documents_in(batch)]
+        apart += grouped_by_length(documents, max(batch.valid.numel() for batch in batches))
+    idle = _row(batches[0], 0).map(lambda x: torch.zeros_like(x[..., :2]))
+    idle = idle._replace(targets=idle.targets + IGNORE)
+    return apart + [idle] * (ranks.max(len(apart)) - len(apart))
+
+
+def _row(batch: Batch, row: int) -> Batch:
+    return batch._replace(documents=None).map(lambda tensor: tensor[row : row + 1])
+
+
+def _is_packed(batch: Batch) -> bool:
+    """Whether anything comes before a document in its row."""
+    return bool(((batch.position_ids[:, 1:] == 0) & batch.valid[:, 1:]).any())
