@@ -2,9 +2,11 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -32,6 +34,7 @@ _BY_POSITIONS = {"full_attention", "sliding_attention"}
 _RECURRENT = {"linear_attention", "mamba", "conv"}
 # By their classes' names. They look back, or pool tokens, only in rows longer than a probe's.
 _FAR_SIGHTED = re.compile("Indexer|Compressor|N[Gg]ram")
+_KERNEL = re.compile(r'use_kernel_func_from_hub_with_fallback\(\s*"\w+",\s*"(\w+)"')
 _chosen: WeakKeyDictionary[nn.Module, Isolation] = WeakKeyDictionary()
 
 
@@ -58,13 +61,12 @@ def _needed(model: nn.Module) -> Isolation:
 def probe_isolation(model: PreTrainedModel, observe: Observe, exact: bool) -> None:
     """Try the cheapest way that could do. Every rank must call it.
 
-    Whether a recurrent layer heeds boundaries depends on the kernels that are installed. The
-    model computes in fp32 if it is `exact`.
+    The model computes in fp32 if it is `exact`.
     """
     if architecture_of(model.config).isolates_documents:
         return
     way = _needed(model)
-    if way is Isolation.BOUNDARIES and _names_boundaries(model):
+    if way is Isolation.BOUNDARIES and _has_kernels(model):
         BOUNDED.add(model)
     if way is Isolation.POSITIONS or model in BOUNDED:
         rows = [[1, 2, 3, 4], [5, 6, 3, 4]]
@@ -79,11 +81,12 @@ def probe_isolation(model: PreTrainedModel, observe: Observe, exact: bool) -> No
     _chosen[model] = Isolation.SEQUENCES
 
 
-def _names_boundaries(model: PreTrainedModel) -> bool:
-    """They travel in `**kwargs`, so no signature shows them."""
+def _has_kernels(model: PreTrainedModel) -> bool:
+    """Those of its recurrent layers, for a GPU. transformers' own code takes no boundaries."""
     holders = (m for m in model.modules() if any(isinstance(c, nn.Conv1d) for c in m.children()))
-    sources = map(inspect.getsource, {type(holder) for holder in holders})
-    return all(re.search("seq_idx|cu_seq_?lens", source) for source in sources)
+    sources = [inspect.getsource(sys.modules[name]) for name in {m.__module__ for m in holders}]
+    packages = {package for source in sources for package in _KERNEL.findall(source)}
+    return model.device.type == "cuda" and bool(packages) and all(map(find_spec, packages))
 
 
 def _hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:

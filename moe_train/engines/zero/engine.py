@@ -18,6 +18,8 @@ from moe_train.engines.engine import Engine, Master
 from moe_train.engines.zero import expert_parallel, private
 from moe_train.errors import UserError
 from moe_train.models.builder import allocate
+from moe_train.models.hf.older_blocks import UncalledExperts
+from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.patching import replaced
 from moe_train.records import Shard
 
@@ -44,7 +46,7 @@ class DeepSpeedEngine(Engine):
 
     @contextmanager
     def micro_step(self, number: int, of: int) -> Iterator[None]:
-        if of != self._engine.gradient_accumulation_steps():  # documents have been regrouped
+        if of != self._engine.gradient_accumulation_steps():  # as when documents are regrouped
             self._engine.set_gradient_accumulation_boundary(number == of)
         private.undo_dummy_step(self._engine)
         yield
@@ -133,6 +135,9 @@ def start_deepspeed(
         expert_parallel.spread_experts(model, expert_ranks)
     if stage == 3 and not model.get_input_embeddings().weight.requires_grad:
         model.enable_input_require_grads()  # ZeRO-3 times a module's backward by its inputs'
+    for layer in moe_layers(model):
+        if isinstance(layer.stack, UncalledExperts):  # each rank may call its parts more or less
+            deepspeed.utils.set_z3_leaf_module(layer.stack.holder, True)
     optimizer = make_optimizer(model)  # while the parameters still have their shapes
     # As DeepSpeed will have them, so that the device never holds the whole model in fp32.
     dtype = torch.bfloat16 if settings["bf16"]["enabled"] else None

@@ -18,6 +18,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.finetune.lora import peft_names, to_peft
 from moe_train.models.hf.layer import observe_layers
+from moe_train.models.hf.parts import has_interface
 from moe_train.models.hf.wrappers import is_text_only
 from moe_train.tools.export.adapter_contents import Contents, adapter_contents
 from moe_train.tools.export.card import adapter_card
@@ -76,8 +77,15 @@ def _open_base(checkpoint: Checkpoint, ours: PreTrainedModel) -> Pretrained:
 def _tensors(
     checkpoint: Checkpoint, ours: PreTrainedModel, contents: Contents
 ) -> dict[str, Tensor]:
+    factors = {}
+    for weight, (a, b, is_transposed) in contents.adapters.items():
+        factors[a], factors[b] = checkpoint.unmerged(a), checkpoint.unmerged(b)
+        holder = ours.get_submodule(weight.rpartition(".")[0])
+        # peft takes a stack for [E, out, in] unless transformers' interface says otherwise.
+        if is_transposed and factors[a].ndim == 3 and not has_interface(holder):
+            factors[a], factors[b] = factors[b].mT.contiguous(), factors[a].mT
     tensors = {
-        _PREFIX + theirs.replace(".default.", "."): to_peft(name, checkpoint.unmerged(name))
+        _PREFIX + theirs.replace(".default.", "."): to_peft(name, factors[name])
         for name, theirs in peft_names(contents.adapters).items()
     }
     read, names = checkpoint.reader(), {id(t): name for name, t in own_tensors(ours).items()}

@@ -12,7 +12,7 @@ from moe_train.data.sampler import evenly_spaced
 from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
 from moe_train.models.initial_weights import plain_name, whole_shards
-from moe_train.models.isolation import Isolation, isolation_of
+from moe_train.models.isolation import Isolation, isolated, isolation_of
 from moe_train.objectives.objective import mean_loss, outcome_of
 from moe_train.records import Batch, Shard
 from moe_train.routing.context import PATHS
@@ -83,37 +83,33 @@ def _batches(session: Session, rows: list[Row], sources: Tensor) -> Iterator[tup
 
 
 def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
-    """Of the objective's mean over the rows. The engine takes steps that it does not apply."""
-    engine, (ranks, most, accumulation) = session.engine, session.batching
+    """Of the objective's mean over the rows. The engine takes a step that it does not apply."""
+    engine, (ranks, most, _) = session.engine, session.batching
     trained = engine.anatomy.components.keys() - engine.frozen
     if not any(_is_chosen(session, name) for name in trained):
         return []
     objective, length = session.objective, session.config.data.seq_len
     nothing = rows[0][0], rows[0][0].row_count(length)  # past the end, a row is padding
     own = rows[engine.ranks.rank :: ranks]
-    parts = accumulation * -(-len(rows) // (ranks * accumulation * most))
+    parts = -(-len(rows) // (ranks * most))
     own += [nothing] * (parts * -(-len(rows) // (ranks * parts)) - len(own))
-    batches = [
-        objective.prepare(pack(own[n::parts], length)).to(engine.ranks.device) for n in range(parts)
-    ]
+    batches = [objective.prepare(pack(own[n::parts], length)) for n in range(parts)]
+    batches = [x.to(engine.ranks.device) for x in isolated(engine.model, batches, engine.ranks)]
     terms = count(objective, batches, engine.ranks).terms
     compute = session.autocast()(partial(outcome_of, objective, engine.model))
     scaled = session.config.train.precision == "fp16" and engine.dtype == torch.float32
-    scale = _FP16_SCALE if scaled else 1
+    scale = _FP16_SCALE if scaled else 1.0
     torch.manual_seed(session.step)  # for any dropout. The next step seeds itself
-    found: dict[str, Shard] = {}
-    for first in range(0, parts, accumulation):
-        with engine.rehearsing():
-            for number, batch in enumerate(batches[first : first + accumulation], 1):
-                session.watchdog.beat()
-                with engine.micro_step(number, accumulation):
-                    engine.backward(mean_loss(engine.forward(compute, batch).loss, terms) * scale)
-            for shard in _chosen(session, engine.gradients()):
-                values = shard.values.float() / (scale * engine.gradient_scale)
-                earlier = found[shard.name].values if shard.name in found else 0
-                found[shard.name] = shard._replace(values=values + earlier)
-            engine.step(apply=False)
-    return list(found.values())
+    with engine.rehearsing():
+        for number, batch in enumerate(batches, 1):
+            session.watchdog.beat()
+            with engine.micro_step(number, len(batches)):
+                engine.backward(mean_loss(engine.forward(compute, batch).loss, terms) * scale)
+        scale *= engine.gradient_scale
+        chosen = _chosen(session, engine.gradients())
+        found = [shard._replace(values=shard.values.float() / scale) for shard in chosen]
+        engine.step(apply=False)
+    return found
 
 
 def _chosen(session: Session, shards: list[Shard]) -> list[Shard]:

@@ -1,0 +1,132 @@
+"""What must hold for every family. The expected values are transformers' own."""
+
+import contextlib
+import functools
+import io
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import cross_entropy
+
+import moe_train
+from moe_train.config.batching import Batching
+from moe_train.data.corpus import prepare_corpus
+from moe_train.data.sampler import Sampler
+from tests.families.tiny import auto_class, saved, stock
+from tests.support.families import assert_same_logits
+from tests.support.layouts import assert_same_run, copy_until
+from tests.support.runs import lines_of
+
+LR, ROWS = 0.1, 2
+SETTINGS = (
+    "data={seq_len: 48, val_fraction: 0.05}",
+    f"optim={{name: sgd, lr: {LR}, warmup_steps: 0, schedule: constant, weight_decay: 0}}",
+    f"train={{steps: 2, batch_size: {ROWS}, clip: 0}}",
+    "balance={load: 0, z: 0}",
+    "checkpoint.every=1",
+    "log={every: 1, diag_steps: 1, sample_tokens: 0, mlflow: false, report: false, peak_tflops: 1}",
+    "dynamics.enabled=false",
+)
+PROCESSOR = "preprocessor_config.json"
+
+
+class Trial:
+    """Of one family, in the working folder. Each of `CHECKS` is a method."""
+
+    def __init__(self, family):
+        self.family, self.source = family, shutil.copytree(saved(family), Path("source"))
+        self.tensors = load_file(path := self.source / "model.safetensors")
+        self.tensors["mtp.fc.weight"] = torch.rand(3, 5).half()  # which no class loads
+        save_file(self.tensors, path, {"format": "pt"})
+        (self.source / PROCESSOR).write_text('{"size": 7}')
+        words = ["a cat sat", "the dog ran far, far away", "hi", "experts take turns to speak"]
+        lines = (json.dumps({"text": f"{words[n % 4]} {n}"}) for n in range(40))
+        Path("text.jsonl").write_text("\n".join(lines))
+        self.summary = {}
+
+    def train(self, *overrides):
+        given = f"model.pretrained={self.source}", "data.train=text.jsonl", *SETTINGS, *overrides
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            run = moe_train.train(None, *given).dir
+        rows = re.findall(r"^\W*(kernels|documents)\W+(.*)", output.getvalue(), re.MULTILINE)
+        self.summary = self.summary or dict(rows)
+        return run
+
+    @functools.cached_property
+    def run(self):
+        return self.train()
+
+    @functools.cached_property
+    def reference(self):
+        """The first step's loss and the model after it, with each document alone."""
+        data = moe_train.load_config(self.run / "config.yaml").data
+        corpus = prepare_corpus(data, moe_train.load_tokenizer(self.run))
+        sampler = Sampler(corpus.train, data, Batching(1, ROWS, 1), seed=0)
+        [(ids, targets, positions, valid, *_)] = sampler.micro_batches(1, 0)
+        starts = (positions[valid] == 0).nonzero()[1:, 0]
+        assert len(starts) > ROWS, "the rows are not packed"
+        model, loss = stock(self.family, self.source), 0
+        for x, y in zip(*(t[valid].tensor_split(starts) for t in (ids, targets)), strict=True):
+            logits = model(input_ids=x[None], use_cache=False).logits[0]
+            loss = loss + cross_entropy(logits, y, reduction="sum") / valid.sum()
+        loss.backward()
+        torch.optim.SGD(model.parameters(), lr=LR).step()
+        return loss.item(), model
+
+    def first_loss(self):
+        first = next(line for line in lines_of(self.run) if "train/loss" in line)
+        assert first["train/loss"] == pytest.approx(self.reference[0], abs=2e-5)
+
+    def isolation(self):
+        """Every gradient is that of documents that ran alone, and no other weight moves."""
+        ours = moe_train.load_model(self.run / "checkpoints" / "step-000001")
+        actual, expected = getattr(ours, "thinker", ours), self.reference[1]
+        assert type(actual) is type(expected)
+        torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=2e-5)
+
+    def routing(self):
+        last = next(line for line in reversed(lines_of(self.run)) if "train/loss" in line)
+        assert 0 < last["moe/entropy"] < math.log(4) + 1e-6
+        assert last["grad/router"] > 0
+        assert last["grad/experts"] > 0
+
+    def resume(self):
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert_same_run(moe_train.train(copy_until(self.run, 1)).dir, self.run)
+
+    def export(self):
+        moe_train.export(self.run, "export")
+        folders = self.source, Path("export")
+        theirs, ours = (json.loads((folder / "config.json").read_text()) for folder in folders)
+        assert ours["architectures"] == theirs["architectures"]
+        assert Path("export", PROCESSOR).read_bytes() == (self.source / PROCESSOR).read_bytes()
+        exported = load_file("export/model.safetensors")
+        for key, tensor in self.tensors.items():
+            assert (exported[key].shape, exported[key].dtype) == (tensor.shape, tensor.dtype), key
+        assert exported["mtp.fc.weight"].equal(self.tensors["mtp.fc.weight"])
+        # Two families get an untied head, which the serving engines need.
+        assert exported.keys() - self.tensors.keys() <= {"lm_head.weight"}
+        loaded = auto_class(self.family).from_pretrained("export").state_dict()
+        torch.testing.assert_close(
+            loaded, moe_train.load_model(self.run).state_dict(), rtol=0, atol=0
+        )
+
+    def lora(self):
+        run = self.train("train.lora.rank=2", "optim.lr=1")
+        merged = moe_train.load_model(run)
+        moe_train.export(run, "adapter", format="adapter")
+        options = {"experts_implementation": "eager", "dtype": torch.float32}
+        base = auto_class(self.family).from_pretrained(self.source, **options)
+        assert any(not x.equal(base.state_dict()[n]) for n, x in merged.state_dict().items())
+        adapted = peft.PeftModel.from_pretrained(base, "adapter").get_base_model()
+        assert_same_logits(*(getattr(x, "thinker", x) for x in (merged, adapted)), 1e-4)
+
+
+CHECKS = "first_loss", "isolation", "routing", "resume", "export", "lora"
