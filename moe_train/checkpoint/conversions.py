@@ -30,12 +30,12 @@ class Conversions:
         self._recipes: dict[str, _Recipe] = {}
         self.unused: list[str] = []  # the keys that the model has no place for
         rules = get_model_conversion_mapping(model)
-        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         for key in sorted(keys, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(
-                key, renamings, converters, model.base_model_prefix, self._state
+                key, self._renamings, converters, model.base_model_prefix, self._state
             )
             if name not in self._state:
                 name, pattern = key, None
@@ -89,5 +89,11 @@ class Conversions:
                 ordered = sorted(pieces, key=loading.dot_natural_key)
                 yield from zip(sources, map(pieces.__getitem__, ordered), strict=True)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._recipes
+    def reloadable(self, prefix: str, name: str) -> str | None:
+        """A key that loads as `prefix + name`, if we find one. Some renamings spoil that itself."""
+        back = [rule.reverse_transform() for rule in reversed(self._renamings)]
+        parts = name.split(".")
+        shorter = (".".join(parts[:n] + parts[n + 1 :]) for n in range(len(parts)))
+        keys = (prefix + own for own in (name, loading.apply_renamings(name, back), *shorter))
+        fits = (k for k in keys if loading.apply_renamings(k, self._renamings) == prefix + name)
+        return next(fits, None)

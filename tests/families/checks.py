@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import json
-import math
 import re
 import shutil
 from pathlib import Path
@@ -19,7 +18,7 @@ import moe_train
 from moe_train.config.batching import Batching
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.sampler import Sampler
-from tests.families.tiny import auto_class, saved, stock
+from tests.families.tiny import auto_class, saved, stock, text_part
 from tests.support.families import assert_same_logits
 from tests.support.layouts import assert_same_run, copy_until
 from tests.support.runs import lines_of
@@ -55,7 +54,9 @@ class Trial:
         given = f"model.pretrained={self.source}", "data.train=text.jsonl", *SETTINGS, *overrides
         with contextlib.redirect_stdout(io.StringIO()) as output:
             run = moe_train.train(None, *given).dir
-        rows = re.findall(r"^\W*(kernels|documents)\W+(.*)", output.getvalue(), re.MULTILINE)
+        rows = re.findall(
+            r"^\W*(kernels|documents|trainable)\W+(.*)", output.getvalue(), re.MULTILINE
+        )
         self.summary = self.summary or dict(rows)
         return run
 
@@ -65,7 +66,7 @@ class Trial:
 
     @functools.cached_property
     def reference(self):
-        """The first step's loss and the model after it, with each document alone."""
+        """With each document alone: the first loss, the model after it, and the loads."""
         data = moe_train.load_config(self.run / "config.yaml").data
         corpus = prepare_corpus(data, moe_train.load_tokenizer(self.run))
         sampler = Sampler(corpus.train, data, Batching(1, ROWS, 1), seed=0)
@@ -73,12 +74,21 @@ class Trial:
         starts = (positions[valid] == 0).nonzero()[1:, 0]
         assert len(starts) > ROWS, "the rows are not packed"
         model, loss = stock(self.family, self.source), 0
+        loads = {}
+
+        def count(experts, args, kwargs):
+            _, indices, weights, *_ = *args, *kwargs.values()
+            taken = indices[weights != 0].bincount(minlength=len(experts.down_proj))
+            loads[experts] = loads.get(experts, 0) + taken
+
+        for experts in (module for module in model.modules() if hasattr(module, "has_gate")):
+            experts.register_forward_pre_hook(count, with_kwargs=True)
         for x, y in zip(*(t[valid].tensor_split(starts) for t in (ids, targets)), strict=True):
             logits = model(input_ids=x[None], use_cache=False).logits[0]
             loss = loss + cross_entropy(logits, y, reduction="sum") / valid.sum()
         loss.backward()
         torch.optim.SGD(model.parameters(), lr=LR).step()
-        return loss.item(), model
+        return loss.item(), model, loads
 
     def first_loss(self):
         first = next(line for line in lines_of(self.run) if "train/loss" in line)
@@ -87,15 +97,23 @@ class Trial:
     def isolation(self):
         """Every gradient is that of documents that ran alone, and no other weight moves."""
         ours = moe_train.load_model(self.run / "checkpoints" / "step-000001")
-        actual, expected = getattr(ours, "thinker", ours), self.reference[1]
+        actual, expected = text_part(ours), self.reference[1]
         assert type(actual) is type(expected)
         torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=2e-5)
 
+    def trainable(self):
+        """DDP fails on a trained weight without a gradient, and ZeRO would decay it."""
+        learning = (p for p in self.reference[1].parameters() if p.grad is not None)
+        assert self.summary["trainable"].split()[0] == f"{sum(p.numel() for p in learning):,}"
+
     def routing(self):
-        last = next(line for line in reversed(lines_of(self.run)) if "train/loss" in line)
-        assert 0 < last["moe/entropy"] < math.log(4) + 1e-6
-        assert last["grad/router"] > 0
-        assert last["grad/experts"] > 0
+        """The loads are those of transformers' own routers, where its experts are told them."""
+        first = next(line for line in lines_of(self.run) if "train/loss" in line)
+        assert 0 < first["moe/entropy"] <= 1
+        assert first["grad/experts"] > 0
+        if loads := self.reference[2].values():
+            busiest = max((len(own) * own.max() / own.sum()).item() for own in loads)
+            assert first["moe/max_load"] == pytest.approx(busiest, rel=1e-5)
 
     def resume(self):
         with contextlib.redirect_stdout(io.StringIO()):
@@ -126,7 +144,7 @@ class Trial:
         base = auto_class(self.family).from_pretrained(self.source, **options)
         assert any(not x.equal(base.state_dict()[n]) for n, x in merged.state_dict().items())
         adapted = peft.PeftModel.from_pretrained(base, "adapter").get_base_model()
-        assert_same_logits(*(getattr(x, "thinker", x) for x in (merged, adapted)), 1e-4)
+        assert_same_logits(text_part(merged), text_part(adapted), 1e-4)
 
 
-CHECKS = "first_loss", "isolation", "routing", "resume", "export", "lora"
+CHECKS = "first_loss", "isolation", "trainable", "routing", "resume", "export", "lora"

@@ -14,13 +14,14 @@ _SIZES = {
     r"^(n_groups?|topk_group|num_expert_group|o_groups|first_k_dense_replace)$": 1,
     r"^num_dense_layers$": 1,
     r"(key_value|kv_n|linear_num_key|index_num)_heads$|^heads_per_ngram$|^split_ngram_parts$": 2,
+    r"^index(er)?_n_heads$": 16,  # or its ReLUs would often tie tokens at 0
     r"heads$": 4,
     r"^(qk_(rope|nope)_head_dim|rotary_dim)$": 8,
     r"^mamba_d_head$": 16,
     r"head_dim$|^kv_channels$": 16,
     r"(intermediate|ffn_hidden)_(size|dim)|expert_dim$|^mlp_dim$|ffn_dim$": 32,
-    r"hidden_size|^d_model$|embed(ding)?_dim$|(out|in)(put)?_(dim|size)$": 32,
-    r"^output_channels$|^patch_size$": 8,
+    r"hidden_size|^d_model$|^decoder_dim$|embed(ding)?_dim$|(out|in)(put)?_(dim|size)$": 32,
+    r"^output_channels$|^patch_size$|^codebook_size$": 8,
     r"rank$|state_size$|d_state$": 8,
     r"window|chunk_size$|^index_topk$|^indexer_budget$|^index_(block|pool)_size$": 8,
     r"^index_(topk_blocks|kpool|compression|num_\w+_tokens)$": 2,
@@ -38,7 +39,7 @@ _IF_UNSET = {
     **dict.fromkeys(["top_k_experts", "num_experts_per_tok", "indexer_compress_ratio"], 2),
     **dict.fromkeys(["n_shared_experts", "n_group", "topk_group", "indexer_kv_heads"], 1),
     **dict.fromkeys(["moe_intermediate_size", "expert_intermediate_size"], 32),
-    **{"head_dim": 16, "indexer_head_dim": 16, "indexer_n_heads": 2, "indexer_budget": 8},
+    **{"head_dim": 16, "indexer_head_dim": 16, "indexer_n_heads": 16, "indexer_budget": 8},
 }
 # Where the model reads more than its default config has. With the key that calls for them.
 _MISSING = {
@@ -112,7 +113,7 @@ def _value(key, value):
         return 0.0
     if type(value) is int and value > 0:
         size = next((size for rule, size in _SIZES.items() if re.search(rule, key)), value)
-        return size if "token" in key or "head_dim" in key else min(size, value)
+        return size if re.search("token_|head_dim|experts$|index.*heads", key) else min(size, value)
     return value
 
 

@@ -70,8 +70,9 @@ def saved(family):
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
         model = auto_class(family).from_config(config, dtype=torch.float32)
-        for tensor in model.state_dict().values():
-            if tensor.is_floating_point():  # or a lost tensor of zeros or ones would go unseen
+        for tensor in model.state_dict(keep_vars=True).values():
+            # Or a lost tensor of zeros or ones would go unseen.
+            if tensor.is_floating_point() and (tensor.requires_grad or not tensor.any()):
                 tensor += 0.05 * torch.randn_like(tensor)
             elif tensor.ndim == 2 and not tensor.any():  # a table of each token's experts
                 tensor += torch.rand(len(tensor), 4).argsort()[:, : tensor.shape[1]]
@@ -85,4 +86,15 @@ def stock(family, folder):
     """As transformers loads it, down to the part that takes text."""
     options = {"experts_implementation": "eager", "dtype": torch.float32}
     model = auto_class(family).from_pretrained(folder, **options)
-    return getattr(model, "thinker", model)
+    return text_part(model)
+
+
+def text_part(model):
+    """Omni models take no text alone."""
+    return (
+        model
+        if model.get_output_embeddings() is not None
+        else next(
+            getattr(model, name) for name in ("thinker", "language_model") if hasattr(model, name)
+        )
+    )

@@ -141,7 +141,7 @@ def stock(folder):
 
 @torch.no_grad()
 def logits_of(model):
-    return model(input_ids=torch.arange(240).view(12, 20) * 7 % 251).logits
+    return model(input_ids=torch.arange(240).view(12, 20) * 7 % 251, use_cache=False).logits
 
 
 def assert_same_logits(actual, expected, tolerance=1e-5):

@@ -29,6 +29,9 @@ def choose_trained(model: PreTrainedModel, config: Config) -> None:
         in_full = train.trains_in_full(anatomy.components[name])
         wanted = in_full or is_factor(name) or anatomy.stacks.get(name) in chosen
         parameter.requires_grad_(wanted and parameter.requires_grad)  # the model may freeze some
+    for module in model.modules():
+        if type(module).__name__.endswith("Indexer"):  # it only picks tokens, so it has no gradient
+            module.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("train.freeze or train.only_experts leaves nothing to train")
 

@@ -6,9 +6,8 @@ from transformers import PreTrainedConfig
 
 
 class Facts(NamedTuple):
-    root: str = ""  # the part that reads and writes text, if the whole has no `forward`
     for_text: tuple[str, ...] = ()  # modules outside the text model that text passes through
-    not_for_text: tuple[str, ...] = ()  # and those inside it that it does not
+    not_for_text: tuple[str, ...] = ()  # and those inside it that it does not, which stay frozen
     refusal: str | None = None  # why it cannot be trained
 
 
@@ -16,8 +15,6 @@ class Facts(NamedTuple):
 _FAMILIES = {
     "diffusion_gemma": Facts(refusal="it is a diffusion model, not a causal LM"),
     "ernie4_5_vl_moe": Facts(not_for_text=("vision_moe",)),
-    "qwen3_omni_moe": Facts(root="thinker"),
-    "qwen2_5_omni": Facts(root="thinker"),
     "gemma3n": Facts(for_text=("embed_vision", "embed_audio")),
 }
 

@@ -156,6 +156,8 @@ def observe_layers(model: nn.Module) -> list[StockLayer]:
     watched = [layer.stack.holder for layer in moe_layers(model)]
     for parent in list(model.modules()):
         children = map(parts.unwrapped, parent.children())
+        if getattr(parent, "is_idle", False):
+            continue
         if facts := OLDER_BLOCKS.get(type(parent).__name__):
             if not hasattr(parent, "routing"):
                 parent.routing = _OlderLayer(parent, facts)

@@ -30,10 +30,12 @@ class LeftOut(nn.Module):
 def mark_text_only(config: PreTrainedConfig) -> None:
     """If it is a wrapper's, and its files were not saved from the text model alone."""
     kind = type(config)
-    if kind in MODEL_FOR_MULTIMODAL_LM_MAPPING and config.get_text_config() is not config:
-        name = MODEL_FOR_MULTIMODAL_LM_MAPPING[kind].__name__
-        if name in (config.architectures or [name]) or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            setattr(config, TEXT_ONLY, True)
+    if kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return
+    name = MODEL_FOR_MULTIMODAL_LM_MAPPING[kind].__name__
+    wraps = config.get_text_config() is not config and name in (config.architectures or [name])
+    if wraps or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        setattr(config, TEXT_ONLY, True)
 
 
 def is_text_only(config: PreTrainedConfig) -> bool:
@@ -42,10 +44,8 @@ def is_text_only(config: PreTrainedConfig) -> bool:
 
 def causal_lm_of(model: PreTrainedModel) -> PreTrainedModel:
     """The model, or the one inside it that has the output layer."""
-    model = model.get_submodule(facts_of(model.config).root)
-    head = model.get_output_embeddings()
     inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-    return next((module for module in inner if head in module.children()), model)
+    return next((own for own in inner if own.get_output_embeddings() in own.children()), model)
 
 
 def _text_model_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -58,15 +58,16 @@ def _text_model_of(model: PreTrainedModel) -> PreTrainedModel:
 def leave_out_others(model: PreTrainedModel) -> None:
     """All but the text model and the output layer."""
     facts = facts_of(model.config)
-    if facts.root:
+    if model.get_output_embeddings() is None:  # it only holds its parts together
+        inner = causal_lm_of(model)
         for name in ("get_input_embeddings", "get_output_embeddings", "forward", "generate"):
-            setattr(model, name, getattr(model.get_submodule(facts.root), name))
+            setattr(model, name, getattr(inner, name))
     kept = {_text_model_of(model), model.get_output_embeddings()}
     kept |= {m for name, m in model.named_modules() if name.rpartition(".")[2] in facts.for_text}
     _prune(model, kept)
-    for module in list(model.modules()):
-        for name in set(facts.not_for_text) & module._modules.keys():
-            setattr(module, name, LeftOut())
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] in facts.not_for_text:
+            module.requires_grad_(False).is_idle = True
 
 
 def _prune(module: nn.Module, kept: set[nn.Module]) -> None:
@@ -75,7 +76,7 @@ def _prune(module: nn.Module, kept: set[nn.Module]) -> None:
     module._parameters.update(dict.fromkeys(module._parameters))
     module._buffers.update(dict.fromkeys(module._buffers))
     for name, child in list(module.named_children()):
-        if kept.isdisjoint(child.modules()):
-            setattr(module, name, LeftOut())
-        else:
+        if not kept.isdisjoint(child.modules()):
             _prune(child, kept)
+        elif [*child.parameters(), *child.buffers()]:
+            setattr(module, name, LeftOut())

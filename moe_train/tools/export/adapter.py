@@ -1,11 +1,11 @@
 """Writes a LoRA run as a folder that peft loads on the model that the run started from."""
 
 import copy
+from collections.abc import Iterable
 from pathlib import Path
 
 import peft
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -20,14 +20,14 @@ from moe_train.models.finetune.lora import peft_names, to_peft
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.parts import has_interface
 from moe_train.models.hf.wrappers import is_text_only
-from moe_train.tools.export.adapter_contents import Contents, adapter_contents
+from moe_train.tools.export.adapter_contents import PREFIX, Contents, adapter_contents, key_of
 from moe_train.tools.export.card import adapter_card
 from moe_train.tools.export.config_files import write_tokenizer
 from moe_train.tools.export.draft import drafted
 from moe_train.tools.export.logit_check import checkpoint_logits, compare_logits, streamed_logits
 from moe_train.tools.export.result import Exported
 
-_WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
+_WEIGHTS = "adapter_model.safetensors"
 
 
 def export_adapter(checkpoint: Checkpoint, out: Path) -> Exported:
@@ -35,7 +35,9 @@ def export_adapter(checkpoint: Checkpoint, out: Path) -> Exported:
     base = _open_base(checkpoint, ours)
     contents = adapter_contents(checkpoint, base)
     with drafted(out) as draft:
-        save_file(_tensors(checkpoint, ours, contents), draft / _WEIGHTS, {"format": "pt"})
+        tensors = _tensors(checkpoint, ours, contents)
+        stored = {str(key_of(base, name)): tensor for name, tensor in tensors.items()}
+        save_file(stored, draft / _WEIGHTS, {"format": "pt"})
         _peft_config(checkpoint, base, contents).save_pretrained(str(draft))
         ours.generation_config.to_json_file(draft / "generation_config.json")
         write_tokenizer(draft, checkpoint.tokenizer(), checkpoint.original)
@@ -43,7 +45,7 @@ def export_adapter(checkpoint: Checkpoint, out: Path) -> Exported:
         card = adapter_card(checkpoint, draft.name, ours, base.revision)
         (draft / "README.md").write_text(card, encoding="utf-8")
         difference = compare_logits(
-            _peft_logits(checkpoint, base, draft), checkpoint_logits(checkpoint)
+            _peft_logits(checkpoint, base, draft, tensors), checkpoint_logits(checkpoint)
         )
     name = f"{base.name} at {base.revision}" if base.revision else base.name
     return Exported(
@@ -85,13 +87,13 @@ def _tensors(
         if is_transposed and factors[a].ndim == 3 and not has_interface(holder):
             factors[a], factors[b] = factors[b].mT.contiguous(), factors[a].mT
     tensors = {
-        _PREFIX + theirs.replace(".default.", "."): to_peft(name, factors[name])
+        theirs.replace(".default.", "."): to_peft(name, factors[name])
         for name, theirs in peft_names(contents.adapters).items()
     }
     read, names = checkpoint.reader(), {id(t): name for name, t in own_tensors(ours).items()}
     for path in contents.in_full:
         for name, tensor in ours.get_submodule(path).state_dict(keep_vars=True).items():
-            tensors[f"{_PREFIX}{path}.{name}"] = read(names[id(tensor)])
+            tensors[f"{path}.{name}"] = read(names[id(tensor)])
     return tensors
 
 
@@ -116,7 +118,9 @@ def _peft_config(checkpoint: Checkpoint, base: Pretrained, contents: Contents) -
     )
 
 
-def _peft_logits(checkpoint: Checkpoint, base: Pretrained, folder: Path) -> Tensor:
+def _peft_logits(
+    checkpoint: Checkpoint, base: Pretrained, folder: Path, names: Iterable[str]
+) -> Tensor:
     """Of the folder, as peft loads it on the base model's own files, quantised if the run was."""
     model = empty_model(copy.deepcopy(base.config), trusted=base.trusted).eval()
     # peft puts an adapter on its weight's device. Memory that is never written is never taken.
@@ -130,13 +134,12 @@ def _peft_logits(checkpoint: Checkpoint, base: Pretrained, folder: Path) -> Tens
             f"peft does not load the adapter, so it was not kept; use --format hf: "
             f"{first_line(error)}"
         ) from error
-    with safe_open(folder / _WEIGHTS, "pt") as file:
-        wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-        if unmatched := wanted.keys() ^ set(file.keys()):
-            raise TrainingError(
-                f"peft and the adapter disagree on {min(unmatched)}, so it was not kept; use "
-                "--format hf"
-            )
+    wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    if unmatched := wanted.keys() ^ {PREFIX + name for name in names}:
+        raise TrainingError(
+            f"peft and the adapter disagree on {min(unmatched)}, so it was not kept; use "
+            "--format hf"
+        )
     return streamed_logits(
         adapted.get_base_model(), lambda name: checkpoint.rounded(name, base.tensor(name)), own
     )

@@ -10,6 +10,9 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
 from moe_train.models.builder import own_tensors
 from moe_train.models.finetune.lora import Adapter
+from moe_train.models.moe.experts import is_factor
+
+PREFIX = "base_model.model."
 
 
 class Contents(NamedTuple):
@@ -20,7 +23,9 @@ class Contents(NamedTuple):
 def adapter_contents(checkpoint: Checkpoint, base: Pretrained) -> Contents:
     """peft cannot both adapt a module and replace it, so one that needs both is only replaced."""
     model = checkpoint.skeleton()
-    in_full = _changed_modules(checkpoint, model, base)
+    misread = (name for name in checkpoint.adapters() if not _is_reloadable(base, name))
+    paths = {*_changed_modules(checkpoint, model, base), *(n.rpartition(".")[0] for n in misread)}
+    in_full = [path for path in sorted(paths) if not _is_inside(path, list(paths))]
     adapters = {
         name: adapter
         for name, adapter in checkpoint.adapters().items()
@@ -35,7 +40,16 @@ def adapter_contents(checkpoint: Checkpoint, base: Pretrained) -> Contents:
     return Contents(adapters, in_full)
 
 
-def _changed_modules(checkpoint: Checkpoint, model: PreTrainedModel, base: Pretrained) -> list[str]:
+def key_of(base: Pretrained, name: str) -> str | None:
+    """In the adapter's file. peft renames a factor's key as transformers would a weight's."""
+    return base.conversions.reloadable(PREFIX, name) if is_factor(name) else PREFIX + name
+
+
+def _is_reloadable(base: Pretrained, weight: str) -> bool:
+    return bool(key_of(base, f"{weight.rpartition('.')[0]}.lora_A.weight"))
+
+
+def _changed_modules(checkpoint: Checkpoint, model: PreTrainedModel, base: Pretrained) -> set[str]:
     """By their values: the config does not say what an earlier run, or a bias update, changed."""
     changed = {
         id(tensor)
@@ -43,8 +57,7 @@ def _changed_modules(checkpoint: Checkpoint, model: PreTrainedModel, base: Pretr
         if not torch.equal(checkpoint.unmerged(name), checkpoint.rounded(name, base.tensor(name)))
     }
     state = model.state_dict(keep_vars=True)  # with a tied weight under both of its names
-    owners = sorted({name.rpartition(".")[0] for name in state if id(state[name]) in changed})
-    return [path for path in owners if not _is_inside(path, owners)]
+    return {name.rpartition(".")[0] for name in state if id(state[name]) in changed}
 
 
 def _is_inside(name: str, modules: list[str]) -> bool:
