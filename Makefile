@@ -6,7 +6,7 @@ MOE_TRAIN_LLAMA_CPP ?= $(VENV)/llama.cpp
 # The models are too small for threads to help, so the cores run tests side by side.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install train test test-matrix test-real check-gpu check-pins lint format
+.PHONY: install train test test-matrix test-real families check-gpu check-pins lint format
 
 install: $(INSTALLED)
 
@@ -20,6 +20,10 @@ test: lint
 # Every layout and launcher, of which `make test` runs a sample.
 test-matrix: $(INSTALLED)
 	$(PYTEST) -m "not real" $(ARGS)
+
+# Every MoE family of transformers, tiny. It writes the table in docs/models.md.
+families: $(INSTALLED)
+	@$(BIN)/python -m tests.families $(ARGS)
 
 # Downloads a 1.3B model, and needs llama.cpp's programs on the PATH. One process, on all cores.
 test-real: $(INSTALLED) | $(MOE_TRAIN_LLAMA_CPP)

@@ -3,6 +3,7 @@
 It is written once. Each checkpoint has hard links to it, and so is whole wherever it is moved.
 """
 
+import logging
 import os
 import shutil
 from collections.abc import Iterable
@@ -21,6 +22,8 @@ from moe_train.checkpoint.weight_files import WeightFiles
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.errors import UserError
 from moe_train.records import Shard
+
+logger = logging.getLogger(__name__)
 
 ORIGINAL = "original"
 _INDEX = "index.json"
@@ -42,6 +45,7 @@ class _Index(BaseModel):
 def write_original(source: Pretrained, folder: Path) -> None:
     folder.mkdir()
     if carried := source.conversions.unused:
+        logger.info("%d tensors, such as %s, are kept for exports", len(carried), carried[0])
         write_weights(folder, ((key, source.weights.read(key)) for key in carried), _SHARD_BYTES)
     for name in ("config.json", *_OF_A_PROCESSOR):
         if path := source.files.find(name):

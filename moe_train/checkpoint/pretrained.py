@@ -24,8 +24,8 @@ from moe_train.config.fields import Precision
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored, sha256
 from moe_train.models.builder import empty_model, own_tensors, without_memory
-from moe_train.models.components import dissect
 from moe_train.models.connections.gated_lm import Frozen
+from moe_train.models.finetune.narrow_weights import narrowable
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
@@ -109,9 +109,7 @@ class Pretrained:
         """The narrowest that holds exactly every matrix that a run may hold in 16 bits."""
         model = copy.deepcopy(self.skeleton)
         observe_layers(model)
-        components, stored = dissect(model).components, self.weights.stored
-        matrices = (n for n, p in model.named_parameters() if p.ndim > 1 and p.is_floating_point())
-        names = (name for name in matrices if components[name] not in ("router", "norm"))
+        names, stored = narrowable(model), self.weights.stored
         kinds = {stored[key].dtype for name in names for key in self.conversions.keys_of(name)}
         return "bf16" if kinds == {"BF16"} else "fp16" if kinds == {"F16"} else "fp32"
 

@@ -113,7 +113,8 @@ class OpenedModel(ABC):
 
     def score(self, batch: Batch) -> Score:
         compute = partial(score, self.objective, self.model)
-        return total_of(self.observe(compute, x) for x in isolated(self.model, [batch], self.ranks))
+        apart = isolated(self.model, [batch], self.ranks.max)
+        return total_of(self.observe(compute, part) for part in apart)
 
 
 def _names_for(paths: list[str]) -> list[str]:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_train.data.packing import as_batch, documents_in, grouped_by_length
-from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import BOUNDED, FLASH
 from moe_train.models.readout import hidden_states, output_matrix
@@ -99,10 +98,11 @@ def _hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     return hidden
 
 
-def isolated(model: nn.Module, batches: list[Batch], ranks: Ranks) -> list[Batch]:
+def isolated(model: nn.Module, batches: list[Batch], most: Callable[[int], int]) -> list[Batch]:
     """The same tokens and targets, in batches that are no larger, and as many on every rank.
 
-    One with further arguments or answers is left whole, since only its objective can cut those.
+    `most` gives the largest of the ranks' numbers. A batch with further arguments or answers is
+    left whole, since only its objective could cut those.
     """
     way = isolation_of(model)
     if way is Isolation.POSITIONS or any(batch.features or batch.answers for batch in batches):
@@ -118,7 +118,7 @@ def isolated(model: nn.Module, batches: list[Batch], ranks: Ranks) -> list[Batch
         apart += grouped_by_length(documents, max(batch.valid.numel() for batch in batches))
     idle = _row(batches[0], 0).map(lambda x: torch.zeros_like(x[..., :2]))
     idle = idle._replace(targets=idle.targets + IGNORE)
-    return apart + [idle] * (ranks.max(len(apart)) - len(apart))
+    return apart + [idle] * (most(len(apart)) - len(apart))
 
 
 def _row(batch: Batch, row: int) -> Batch:

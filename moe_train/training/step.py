@@ -57,7 +57,7 @@ def run_step(
     balancer, scale = Balancer(anatomy.layers, balance), loss_scale.scale if loss_scale else 1.0
 
     # Every sum is divided by its count over the whole global batch, so the split cannot matter.
-    batches = isolated(engine.model, list(map(objective.prepare, batches)), engine.ranks)
+    batches = isolated(engine.model, list(map(objective.prepare, batches)), engine.ranks.max)
     batches = [batch.to(device) for batch in batches]
     terms, tokens, first_rows = count(objective, batches, engine.ranks)
     parts = []

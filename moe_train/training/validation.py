@@ -41,7 +41,7 @@ def validation_metrics(
     for store in stores.values():
         batches = validation_batches(store, seq_len, batching, ranks.rank)
         own = total_of(
-            observe(assess, x) for batch in batches for x in isolated(model, [batch], ranks)
+            observe(assess, x) for batch in batches for x in isolated(model, [batch], ranks.max)
         )
         totals.append(unflattened(ranks.sum(flattened(own)), own))
     sizes = [max(1, store.scored_bytes(seq_len)) for store in stores.values()]

@@ -80,9 +80,8 @@ def narrow_frozen(model: nn.Module, dtype: torch.dtype, quantize: str | None) ->
             module.register_parameter(name, weight)
 
 
-def _stored_forms(
-    model: nn.Module, dtype: torch.dtype, quantize: str | None
-) -> dict[Tensor, tuple[tuple[int, ...], torch.dtype]]:
+def narrowable(model: nn.Module) -> dict[str, Tensor]:
+    """The weights that we can hold in fewer bits, if they are frozen."""
     components = dissect(model).components
     holders = {module.holder for module in model.modules() if isinstance(module, Experts)}
     barred = {
@@ -94,9 +93,17 @@ def _stored_forms(
             or (parameter.ndim == 3 and module in holders)
         )
     }
+    named = model.named_parameters()
+    return {name: p for name, p in named if p not in barred and components[name] != "router"}
+
+
+def _stored_forms(
+    model: nn.Module, dtype: torch.dtype, quantize: str | None
+) -> dict[Tensor, tuple[tuple[int, ...], torch.dtype]]:
+    components = dissect(model).components
     forms: dict[Tensor, tuple[tuple[int, ...], torch.dtype]] = {}
-    for name, weight in model.named_parameters():
-        if weight.requires_grad or weight in barred or components[name] == "router":
+    for name, weight in narrowable(model).items():
+        if weight.requires_grad:
             continue
         *others, width = weight.shape
         own = FORMATS[quantize] if quantize and components[name] in HIDDEN else dtype

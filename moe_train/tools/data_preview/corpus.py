@@ -17,7 +17,7 @@ from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
-from moe_train.training.run_dir.resume import state_to_resume
+from moe_train.training.run_dir.resume import checkpoint_to_resume
 from moe_train.training.setup.origin import Origin
 
 _SAMPLED_ROWS = 256
@@ -54,7 +54,9 @@ class DataReport(NamedTuple):
 
 def describe(job: Job, origin: Origin, step: int) -> DataReport:
     config, length, size = job.config, job.config.data.seq_len, job.batching.rows
-    corpus = corpus_of_run(config.data, origin.tokenizer(config), state_to_resume(config, job.name))
+    resumed = checkpoint_to_resume(config, job.name)
+    state = resumed.manifest.state if resumed else None
+    corpus = corpus_of_run(config.data, origin.tokenizer(config), state)
     sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
     steps = total_steps(config, sampler.rows)
     backbone = origin.model(config, corpus.tokenizer).config

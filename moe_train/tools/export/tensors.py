@@ -1,7 +1,6 @@
 """The tensors of a transformers folder: their names, their pieces and their dtypes."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, groupby
 
@@ -31,14 +30,16 @@ class ExportedTensors:
         self._parameters = dict(target.named_parameters())
         stored = self._original.dtypes if self._original else {}
         self._conversions = Conversions(target, stored)
-        keys = {} if precision else {name: self._conversions.keys_of(name) for name in self._own}
-        kinds = {name: _PRECISIONS.get(stored[own[0]]) for name, own in keys.items() if own}
-        self._precisions = {name: kind for name, kind in kinds.items() if kind}
-        sizes: Counter[str] = Counter()
-        for name, kind in self._precisions.items():
-            sizes[kind] += self._own[name].numel()
         usual = checkpoint.config().model.dtype or "fp32"
-        self.precision = precision or max(sizes, key=sizes.__getitem__, default=usual)  # of most
+        self.precision = precision or usual  # of any tensor that has none of its own
+        keys = {name: self._conversions.keys_of(name) for name in self._own}
+        kinds = {name: _PRECISIONS.get(stored[own[0]]) for name, own in keys.items() if own}
+        # Unless the user has chosen another, here or as the run's `model.dtype`.
+        is_as_stored = not precision and usual == kinds.get(self._largest())
+        self._precisions = {name: kind for name, kind in kinds.items() if kind and is_as_stored}
+
+    def _largest(self) -> str:
+        return max(self._own, key=lambda name: self._own[name].numel())
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for key, tensor in chain(self._conversions.take_apart(self._tensor), self._new()):

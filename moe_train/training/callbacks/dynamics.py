@@ -94,7 +94,8 @@ def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
     parts = -(-len(rows) // (ranks * most))
     own += [nothing] * (parts * -(-len(rows) // (ranks * parts)) - len(own))
     batches = [objective.prepare(pack(own[n::parts], length)) for n in range(parts)]
-    batches = [x.to(engine.ranks.device) for x in isolated(engine.model, batches, engine.ranks)]
+    batches = isolated(engine.model, batches, engine.ranks.max)
+    batches = [batch.to(engine.ranks.device) for batch in batches]
     terms = count(objective, batches, engine.ranks).terms
     compute = session.autocast()(partial(outcome_of, objective, engine.model))
     scaled = session.config.train.precision == "fp16" and engine.dtype == torch.float32

@@ -65,10 +65,11 @@ def _unfinished_folders(config: Config, name: str) -> list[RunFolder]:
     return [f for f in folders if not changed_keys(f, config) and _is_unfinished(f)]
 
 
-def state_to_resume(config: Config, name: str) -> dict[str, Any] | None:
-    """That of the checkpoint which this config would continue, if it names the same data.
+def checkpoint_to_resume(config: Config, name: str) -> Checkpoint | None:
+    """The one which this config would continue, if it names the same data.
 
-    The data is prepared before any folder is claimed, and must be read as it was for that run.
+    The data and the model are prepared before any folder is claimed, and must be as that run had
+    them.
     """
     if config.run.resume == "never":
         return None
@@ -78,7 +79,7 @@ def state_to_resume(config: Config, name: str) -> dict[str, Any] | None:
         folders = _unfinished_folders(config, name)
     checkpoint = newest_intact(folders[0], Checkpoint) if folders else None
     if checkpoint and _data_anywhere(checkpoint.config()) == _data_anywhere(config):
-        return checkpoint.manifest.state
+        return checkpoint
     return None
 
 

@@ -32,10 +32,10 @@ from moe_train.optim.schedules import total_steps
 from moe_train.optim.trial import check_optimizer
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.precision import settle_precision
-from moe_train.training.run_dir.resume import adopt_earlier_defaults, state_to_resume
+from moe_train.training.run_dir.resume import adopt_earlier_defaults, checkpoint_to_resume
 from moe_train.training.setup.attention import choose_attention
 from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
-from moe_train.training.setup.origin import Origin
+from moe_train.training.setup.origin import FromCheckpoint, Origin
 
 
 class Inputs(NamedTuple):
@@ -83,7 +83,10 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
 
     tokenizer = origin.tokenizer(config)
-    state = state_to_resume(config, job.name) if may_resume else None
+    resumed = checkpoint_to_resume(config, job.name) if may_resume else None
+    state = resumed.manifest.state if resumed else None
+    if resumed and config.model.pretrained and not config.run.dir:  # which `with_origin` looks in
+        origin = FromCheckpoint(resumed)
     prepare = partial(corpus_of_run, config.data, tokenizer, state)
     fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
     if tokenizer is None and config.data.format != "events":

@@ -28,14 +28,14 @@ def tune(family, *overrides):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_three_sgd_steps_are_those_of_stock_transformers(family, tuning, caplog):
+def test_three_sgd_steps_are_those_of_stock_transformers(family, tuning, capsys):
     own = (
         "train={steps: 3, clip: 0}",
         "balance={load: 0, z: 0}",
         "log={diag_steps: 1, sample_tokens: 2}",
     )
     run = tune(family, *tuning, SGD, *own)
-    assert "lets a document see" not in caplog.text
+    assert "kept apart by their positions" in " ".join(capsys.readouterr().out.split())
     data = moe_train.load_config(run.dir / "config.yaml").data
     corpus = prepare_corpus(data, moe_train.load_tokenizer(run.dir))
     sampler = Sampler(corpus.train, data, Batching(1, 4, 1), seed=0)
@@ -129,11 +129,6 @@ def test_the_summary_says_what_runs_what_trains_and_what_it_exports_as(tuning, c
     assert "the model's own experts (they have biases)" in summary
     assert "trainable 9,864 (router 136, experts 9,728)" in summary
     assert "exports as transformers' gpt_oss" in summary
-
-
-def test_a_model_whose_packed_documents_see_each_other_says_so(tuning, caplog):
-    tune("lfm2", *tuning, "train.steps=1")
-    assert "Lfm2ForCausalLM lets a document see those before it" in caplog.text
 
 
 def test_a_run_resumes_and_loads_without_the_model_that_it_started_from(tuning):
