@@ -114,7 +114,7 @@ def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
         # transformers passes a mask of four dimensions on as it is, and so builds none.
         inputs["attention_mask"] = ids.new_empty(0, 0, 0, 0)
     if model in BOUNDED:
-        inputs["seq_idx"] = ((inputs["position_ids"] == 0).cumsum(1) - 1).int()
+        inputs["seq_idx"] = ((positions.reshape(1, -1) == 0).cumsum(1) - 1).int()
         inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
     return inputs
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from moe_train.data.packing import as_batch, documents_in, grouped_by_length
 from moe_train.models.architectures import architecture_of
-from moe_train.models.attention import BOUNDED, FLASH
+from moe_train.models.attention import BOUNDED, FLASH, attention_in_use
 from moe_train.models.readout import hidden_states, output_matrix
 from moe_train.records import IGNORE, Batch
 
@@ -108,7 +108,7 @@ def isolated(model: nn.Module, batches: list[Batch], most: Callable[[int], int])
     if way is Isolation.POSITIONS or any(batch.features or batch.answers for batch in batches):
         return batches
     if way is Isolation.BOUNDARIES:  # which count along a single row
-        if model.config._attn_implementation == FLASH:
+        if attention_in_use(model) == FLASH:
             return batches
         apart = [_row(batch, row) for batch in batches for row in range(len(batch.valid))]
     else:

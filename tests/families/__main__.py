@@ -52,7 +52,7 @@ def check(family):
                 if len(sys.argv) > 1:
                     show(family, name, error)
         fault = f"fails: {', '.join(failed)}" if failed else None
-        is_own = "own experts" in trial.summary.get("kernels", "own experts")
+        is_own = "own experts" in trial.summary.get("kernels", "") or "routing" in failed
         is_packed = trial.summary.get("documents", "").startswith("packed")
         return Row(family, fault, "own" if is_own else "fused", "packed" if is_packed else "apart")
 

@@ -156,12 +156,11 @@ def observe_layers(model: nn.Module) -> list[StockLayer]:
     watched = [layer.stack.holder for layer in moe_layers(model)]
     for parent in list(model.modules()):
         children = map(parts.unwrapped, parent.children())
-        if getattr(parent, "is_idle", False):
-            continue
-        if facts := OLDER_BLOCKS.get(type(parent).__name__):
-            if not hasattr(parent, "routing"):
-                parent.routing = _OlderLayer(parent, facts)
-        elif (experts := next(filter(parts.has_interface, children), None)) not in (None, *watched):
+        experts: Any = next(filter(parts.has_interface, children), None)
+        facts = OLDER_BLOCKS.get(type(parent).__name__)
+        if facts and not hasattr(parent, "routing"):
+            parent.routing = _OlderLayer(parent, facts)
+        elif experts not in (None, *watched) and not (facts or hasattr(parent, "is_idle")):
             watched.append(experts)
             parent.routing = _InterfaceLayer(parent, experts, parts.declared_routers(model))
     return [module for module in model.modules() if isinstance(module, StockLayer)]
