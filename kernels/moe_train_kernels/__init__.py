@@ -3,5 +3,6 @@
 from moe_train_kernels.cross_entropy import linear_cross_entropy
 from moe_train_kernels.experts import swiglu_experts
 from moe_train_kernels.integration import register
+from moe_train_kernels.variants import Variant
 
-__all__ = ["linear_cross_entropy", "register", "swiglu_experts"]
+__all__ = ["Variant", "linear_cross_entropy", "register", "swiglu_experts"]

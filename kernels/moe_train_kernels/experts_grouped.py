@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm, pad, silu
+from torch.nn.functional import grouped_mm, pad
 
+from moe_train_kernels.activations import activate
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import ADD, SKIP, Destination
-from moe_train_kernels.quantization import expand
 from moe_train_kernels.slots import slot_positions, sorted_slots
 from moe_train_kernels.stacks import Problem, Stack
 
@@ -45,38 +45,41 @@ def forward(p: Problem) -> tuple[Tensor, Tensor]:
     tokens, scales = sorted_slots(p.weights, p.order, p.hidden.dtype)
     groups = _Groups.of(p)
     projected = _project(p.hidden[tokens], p.gate_up, groups)
-    gate, up = projected.chunk(2, dim=1)
-    outputs = _project(silu(gate) * up * scales, p.down, groups)
+    if p.variant.biased:
+        projected += _rows_product(torch.ones_like(scales), p.bias[:, None], groups)
+    outputs = _project(activate(p.variant, projected)[0] * scales, p.down, groups)
     return outputs[slot_positions(p.order).view(p.weights.shape)].sum(1), projected
 
 
 def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
-    hidden, weights, gate_up, down, order, _ = p
+    hidden, weights, gate_up, down, order, *_ = p
     tokens, scales = sorted_slots(weights, order, hidden.dtype)
-    groups, (gate, up) = _Groups.of(p), projected.chunk(2, dim=1)
-    gated, grad_outputs = silu(gate), grad[tokens]
-    activation = gated * up
+    groups, grad_outputs = _Groups.of(p), grad[tokens]
+    activation, activate_back = activate(p.variant, projected)
     scaled = activation * scales if into or down.rank else activation
     grad_activation, *down_factors = _project_back(grad_outputs, scaled, down, groups)
     grad_scales = (grad_activation * activation).sum(1, dtype=torch.float32)
-    grad_activation *= scales
-    grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
-    grad_projected = torch.cat([grad_gate, grad_activation * gated], dim=1)
+    grad_projected = activate_back(grad_activation.mul_(scales))
     inputs = hidden[tokens] if into or gate_up.rank else hidden
     grad_inputs, *factors = _project_back(grad_projected, inputs, gate_up, groups)
     factors += down_factors
+    if p.variant.biased:
+        factors.append(_weight_product(torch.ones_like(scales), grad_projected, groups))
+    else:
+        factors.append(torch.empty_like(p.bias[:, None]))
     busy = (p.bounds.diff() > 0)[:, None, None]  # torch's kernel does not write the others' sums
     if into:
         pairs = (grad_projected, inputs, into.gate_up), (grad_outputs, scaled, into.down)
-        for left, right, total in pairs:
+        for *sides, total in pairs:
+            left, right = reversed(sides) if p.variant.transposed else sides
             _deliver(_weight_product(left, right, groups).where(busy, 0), total, into.modes)
-    factors = [factor.where(busy, 0) if factor.numel() else factor for factor in factors]
+    *factors, grad_bias = (x.where(busy, 0) if x.numel() else x for x in factors)
     positions = slot_positions(order).view(weights.shape)
-    return [grad_inputs[positions].sum(1), grad_scales[positions], *factors]
+    return [grad_inputs[positions].sum(1), grad_scales[positions], *factors, grad_bias[:, 0]]
 
 
 def _project(rows: Tensor, stack: Stack, groups: _Groups) -> Tensor:
-    product = _rows_product(rows, expand(stack.weight, rows.dtype).mT, groups)
+    product = _rows_product(rows, stack.expanded(rows.dtype).mT, groups)
     if stack.rank:
         product += _rows_product(_rows_product(rows, stack.a.mT, groups), stack.b.mT, groups)
     return product
@@ -84,9 +87,9 @@ def _project(rows: Tensor, stack: Stack, groups: _Groups) -> Tensor:
 
 def _project_back(grad: Tensor, inputs: Tensor, stack: Stack, groups: _Groups) -> list[Tensor]:
     """The gradients of `_project`'s rows, `inputs`, and of the adapter, which alone reads them."""
-    product = _rows_product(grad, expand(stack.weight, grad.dtype), groups)
+    product = _rows_product(grad, stack.expanded(grad.dtype), groups)
     if not stack.rank:
-        return [product, *map(torch.empty_like, stack[1:])]
+        return [product, *map(torch.empty_like, stack.factors)]
     thin, reduced = _rows_product(grad, stack.b, groups), _rows_product(inputs, stack.a.mT, groups)
     product += _rows_product(thin, stack.a, groups)
     return [product, _weight_product(thin, inputs, groups), _weight_product(grad, reduced, groups)]

@@ -33,20 +33,22 @@ def forward(p: Problem) -> tuple[Tensor, Tensor]:
 def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
     grads = [torch.zeros(x.shape, dtype=torch.float32) for x in (p.hidden, p.weights)]
     stacks = p.gate_up, p.down
-    # For each expert, the rows of A and then those of B'.
-    adapters = [grads[0].new_zeros(len(s.a), s.rank * sum(s.shape[1:])) for s in stacks]
+    # For each expert, the rows of A, then those of B', then any bias.
+    sizes = [[s.a[0].numel(), s.b[0].numel()] for s in stacks]
+    sizes[0].append(p.bias.shape[1])
+    small = [grads[0].new_zeros(len(p.bias), sum(own)) for own in sizes]
     for experts in _parts(p):
         totals = [total[experts] for total in into[:2]] if into else []
         wide = [total.float() for total in totals]
         destination = (*wide, into.modes[experts]) if into else (None, None, None)
-        outputs = *grads, *destination, *(own[experts] for own in adapters)
+        outputs = *grads, *destination, *(own[experts] for own in small)
         native.call("experts_backward", *_arguments(p, experts), projected, grad, *outputs)
         for total, result in zip(totals, wide, strict=True):
             total.copy_(result)  # nothing, in fp32
-    for stack, both in zip(stacks, adapters, strict=True):
-        a, b = both.tensor_split([stack.a[0].numel()], 1)
+    (a1, b1, bias), (a2, b2) = (own.split(size, 1) for own, size in zip(small, sizes, strict=True))
+    for stack, a, b in (p.gate_up, a1, b1), (p.down, a2, b2):
         grads += a.view(stack.a.shape), b.view(stack.b.mT.shape).mT
-    return grads
+    return [*grads, bias]
 
 
 def _parts(p: Problem) -> Iterator[slice]:
@@ -72,5 +74,7 @@ def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor, ...]:
         p.order,
         bounds,
         *(stack.weight if is_idle else expand(stack.weight[experts], dtype) for stack in stacks),
-        *(factor[experts] for stack in stacks for factor in stack[1:]),
+        *(factor[experts] for stack in stacks for factor in stack.factors),
+        p.bias[experts],
+        torch.tensor(p.variant.numbers(), dtype=torch.float32),
     )

@@ -5,11 +5,10 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from moe_train_kernels.activations import activate
 from moe_train_kernels.destinations import SKIP, WRITE, Destination
 from moe_train_kernels.precision import add_product, sum_dtype
-from moe_train_kernels.quantization import expand
 from moe_train_kernels.slots import sorted_slots
 from moe_train_kernels.stacks import Problem, Stack
 
@@ -25,8 +24,9 @@ def forward(p: Problem) -> tuple[Tensor, Tensor]:
     projected = hidden.new_zeros(len(p.order), p.gate_up.shape[1])
     for expert, slots in _busy_experts(p.bounds):
         projected[slots] = _project(hidden.index_select(0, tokens[slots]), p.gate_up, expert)
-        gate, up = projected[slots].chunk(2, dim=1)
-        activation = silu(gate).mul_(up).mul_(scales[slots])
+        if p.variant.biased:
+            projected[slots] += p.bias[expert]
+        activation = activate(p.variant, projected[slots])[0].mul_(scales[slots])
         output.index_add_(0, tokens[slots], _project(activation, p.down, expert).to(output.dtype))
     return output.to(hidden.dtype), projected
 
@@ -36,36 +36,35 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
     tokens, scales = sorted_slots(p.weights, p.order, hidden.dtype)
     grad_hidden = hidden.new_zeros(hidden.shape, dtype=sum_dtype(hidden))
     grad_scales = grad_hidden.new_zeros(len(p.order))
-    factors = [grad_hidden.new_zeros(x.shape) for x in (*p.gate_up[1:], *p.down[1:])]
+    factors = [grad_hidden.new_zeros(x.shape) for x in (*p.gate_up.factors, *p.down.factors)]
+    grad_bias = grad_hidden.new_zeros(p.bias.shape)
     modes = into.modes.tolist() if into else []
     for total in into[:2] if into else ():
         total[[expert for expert, mode in enumerate(modes) if mode == WRITE]] = 0
     for expert, slots in _busy_experts(p.bounds):
         rows, scale = tokens[slots], scales[slots]
-        gate, up = projected[slots].chunk(2, dim=1)
-        gated = silu(gate)
-        activation = gated * up
+        activation, activate_back = activate(p.variant, projected[slots])
         inputs, grad_output = hidden.index_select(0, rows), grad.index_select(0, rows)
         grad_activation = _project_back(
             grad_output, activation * scale, p.down, expert, factors[2:]
         )
         grad_scales[slots] = (grad_activation * activation).sum(1, dtype=grad_scales.dtype)
 
-        grad_activation.mul_(scale)
-        grad_gate = torch.ops.aten.silu_backward(grad_activation * up, gate)
-        grad_projected = torch.cat([grad_gate, grad_activation.mul_(gated)], dim=1)
+        grad_projected = activate_back(grad_activation.mul_(scale))
+        if p.variant.biased:
+            grad_bias[expert] = grad_projected.sum(0, dtype=grad_bias.dtype)
         if into and modes[expert] != SKIP:
-            add_product(into.down[expert], grad_output.T, activation.mul_(scale))
-            add_product(into.gate_up[expert], grad_projected.T, inputs)
+            add_product(p.down.upright(into.down[expert]), grad_output.T, activation.mul_(scale))
+            add_product(p.gate_up.upright(into.gate_up[expert]), grad_projected.T, inputs)
         grad_inputs = _project_back(grad_projected, inputs, p.gate_up, expert, factors[:2])
         grad_hidden.index_add_(0, rows, grad_inputs.to(grad_hidden))
     grad_weights = torch.empty_like(grad_scales).index_copy_(0, p.order, grad_scales)
-    return [grad_hidden, grad_weights.view(p.weights.shape), *factors]
+    return [grad_hidden, grad_weights.view(p.weights.shape), *factors, grad_bias]
 
 
 def _project(rows: Tensor, stack: Stack, expert: int) -> Tensor:
-    weight, a, b = (part[expert] for part in stack)
-    product = rows @ expand(weight, rows.dtype).T
+    a, b = stack.a[expert], stack.b[expert]
+    product = rows @ stack.expanded(rows.dtype, expert).T
     return product.addmm_(rows @ a.T, b.T) if stack.rank else product
 
 
@@ -73,8 +72,8 @@ def _project_back(
     grad: Tensor, inputs: Tensor, stack: Stack, expert: int, factors: list[Tensor]
 ) -> Tensor:
     """The gradient of `_project`'s rows. Those of the adapter go into `factors`."""
-    weight, a, b = (part[expert] for part in stack)
-    product = grad @ expand(weight, grad.dtype)
+    a, b = stack.a[expert], stack.b[expert]
+    product = grad @ stack.expanded(grad.dtype, expert)
     if stack.rank:
         thin = grad @ b
         factors[0][expert], factors[1][expert] = thin.T @ inputs, grad.T @ (inputs @ a.T)

@@ -38,21 +38,21 @@ class _Term(NamedTuple):
 
 
 def forward(p: Problem) -> tuple[Tensor, Tensor]:
-    hidden, weights, gate_up, down, order, bounds = p = _with_whole_tiles(p)
-    experts, width, inner = down.shape
-    projected, activation = (hidden.new_empty(len(order), size) for size in (2 * inner, inner))
+    hidden, weights, gate_up, down, order, bounds, bias, variant = p = _with_whole_tiles(p)
+    (experts, width, inner), outputs = down.shape, gate_up.shape[1]
+    projected, activation = (hidden.new_empty(len(order), size) for size in (outputs, inner))
     inputs = hidden[order // weights.shape[1]] if gate_up.rank else hidden
     term = _term(p, inputs, gate_up.a.mT, gate_up.b)
-    tensors = hidden, weights, expand(gate_up.weight, hidden.dtype), order, bounds
+    tensors = hidden, weights, expand(gate_up.weight, hidden.dtype), bias, order, bounds
     arguments = *tensors, projected, activation, experts, weights.shape[1], width, inner, *term
-    _launch_by_slot(kernels.gate_up_forward, order, down.shape, *arguments)
+    _launch_by_slot(kernels.gate_up_forward, order, down.shape, *arguments, V=variant)
     term = _term(p, activation, down.a.mT, down.b.mT)
-    return _product_by_token(p, activation, expand(down.weight, hidden.dtype).mT, term), projected
+    return _product_by_token(p, activation, down.expanded(hidden.dtype).mT, term), projected
 
 
 def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
     ranks = p.gate_up.rank, p.down.rank
-    hidden, weights, gate_up, down, order, bounds = p = _with_whole_tiles(p)
+    hidden, weights, gate_up, down, order, bounds, _, variant = p = _with_whole_tiles(p)
     experts, width, inner = down.shape
     tokens = order // weights.shape[1] if into or any(ranks) else None
     inputs = hidden[tokens] if into or gate_up.rank else hidden
@@ -64,17 +64,18 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
     tensors = grad, weights, expand(down.weight, hidden.dtype), projected, order, bounds
     outputs, sizes = (grad_projected, activation, parts), (experts, weights.shape[1], width, inner)
     _launch_by_slot(
-        kernels.down_backward, order, down.shape, *tensors, *outputs, *sizes, *down_term
+        kernels.down_backward, order, down.shape, *tensors, *outputs, *sizes, *down_term, V=variant
     )
     if into:
-        _weight_product(grad_projected, inputs, bounds, into.modes, into.gate_up)
-        _weight_product(activation, grad_outputs, bounds, into.modes, into.down.mT)
+        _weight_product(grad_projected, inputs, bounds, into.modes, gate_up.upright(into.gate_up))
+        _weight_product(activation, grad_outputs, bounds, into.modes, down.upright(into.down).mT)
     term = _term(p, grad_projected, gate_up.b, gate_up.a)
     return [
-        _product_by_token(p, grad_projected, expand(gate_up.weight, hidden.dtype), term),
+        _product_by_token(p, grad_projected, gate_up.expanded(hidden.dtype), term),
         parts.sum(2),
         *_factor_gradients(p, gate_up, ranks[0], inputs, grad_projected, term.thin),
         *_factor_gradients(p, down, ranks[1], activation, grad_outputs, down_term.thin),
+        _bias_gradient(p, grad_projected),
     ]
 
 
@@ -100,12 +101,21 @@ def _factor_gradients(
     p: Problem, stack: Stack, rank: int, inputs: Tensor, grad: Tensor, thin: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`thin` is `grad` times B, and `rank` is the one before rounding."""
-    a, b = (torch.empty_like(factor, dtype=torch.float32) for factor in stack[1:])
+    a, b = (torch.empty_like(factor, dtype=torch.float32) for factor in stack.factors)
     if rank:
         modes = torch.full_like(p.bounds, WRITE)
         _weight_product(thin, inputs, p.bounds, modes, a)
         _weight_product(_term(p, inputs, stack.a.mT, stack.b).thin, grad, p.bounds, modes, b.mT)
     return a[:, :rank], b[..., :rank]
+
+
+def _bias_gradient(p: Problem, grad: Tensor) -> Tensor:
+    """Each expert's sum of its rows, as a matmul with ones."""
+    sums = grad.new_empty(len(p.bias), _RANK_TILE, p.bias.shape[1], dtype=torch.float32)
+    if p.variant.biased:
+        ones, modes = grad.new_ones(len(grad), _RANK_TILE), torch.full_like(p.bounds, WRITE)
+        _weight_product(ones, grad, p.bounds, modes, sums)
+    return sums[:, 0]
 
 
 def _rows_product(p: Problem, rows: Tensor, matrices: Tensor, term: _Term) -> Tensor:
@@ -139,18 +149,28 @@ def _weight_product(
     _launch(kernels.weight_product, grid, len(left), output.shape, *arguments)
 
 
-def _launch_by_slot(kernel: Any, order: Tensor, shape: tuple[int, ...], *arguments: Any) -> None:
+def _launch_by_slot(
+    kernel: Any, order: Tensor, shape: tuple[int, ...], *arguments: Any, **constants: Any
+) -> None:
     """`shape` is [E, a, b], for a product from a columns to b."""
     experts, _, columns = shape
 
     def grid(meta: dict[str, int]) -> tuple[int]:  # each expert may end in a part-filled tile
         return ((len(order) // meta["BM"] + experts) * triton.cdiv(columns, meta["BN"]),)
 
-    _launch(kernel, grid, len(order), shape, *arguments, BLOCK_E=triton.next_power_of_2(experts))
+    _launch(
+        kernel,
+        grid,
+        len(order),
+        shape,
+        *arguments,
+        BLOCK_E=triton.next_power_of_2(experts),
+        **constants,
+    )
 
 
 def _launch(
-    kernel: Any, grid: Any, slots: int, shape: tuple[int, ...], *arguments: Any, **constants: int
+    kernel: Any, grid: Any, slots: int, shape: tuple[int, ...], *arguments: Any, **constants: Any
 ) -> None:
     first, (experts, *widths) = arguments[0], shape
     aligned = not any(width % 16 for width in widths)
@@ -161,7 +181,7 @@ def _launch(
     # In powers of four, since the slots change at every step under expert parallelism.
     load = (slots // experts).bit_length() // 2
     tf32 = first.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tuner = _tuner(kernel, tuple(tilings), shape, load)
+    tuner = _tuner(kernel, tuple(tilings), shape, load, constants.get("V"))
     tuner[grid](*arguments, PRECISION="tf32" if tf32 else "ieee", **constants)
 
 

@@ -3,12 +3,18 @@
 import functools
 import logging
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from moe_train_kernels.experts import swiglu_experts
+from moe_train_kernels.recognition import recognise
+from moe_train_kernels.variants import Variant
 
 logger = logging.getLogger(__name__)
+
+_recognised: WeakKeyDictionary[nn.Module, Variant | str] = WeakKeyDictionary()
 
 
 def register() -> None:
@@ -23,33 +29,24 @@ def _experts_forward(
 ) -> Tensor:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
-    if difference := misfit(experts):
-        _warn_once(type(experts).__name__, difference)
-        own: Tensor = grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+    routed = hidden_states, top_k_index, top_k_weights
+    if (variant := _variant_of(experts)) is None:
+        own: Tensor = grouped_mm_experts_forward(experts, *routed)
         return own
-    gate_up, down = experts.gate_up_proj, experts.down_proj
-    matrices = (gate_up.mT, down.mT) if experts.is_transposed else (gate_up, down)
-    output = swiglu_experts(hidden_states, top_k_index, top_k_weights, *matrices)
+    first, second = (getattr(experts, name) for name in variant.matrices)
+    biases = tuple(getattr(experts, f"{n}_bias") for n in variant.matrices if variant.biased)
+    output = swiglu_experts(*routed, first, second, variant=variant, biases=biases or None)
     return output.to(hidden_states.dtype)
 
 
-def misfit(experts: nn.Module) -> str | None:
-    """How these experts differ from plain SwiGLU, if they do."""
-    from transformers.activations import SiLUActivation
-    from transformers.integrations.moe import _default_apply_gate
-
-    differences = {
-        "no gate": not experts.has_gate,
-        "biases": experts.has_bias,
-        "interleaved gates": not experts.is_concatenated,
-        "a norm": getattr(experts, "has_post_expert_norm", False),
-        "a gate of their own": getattr(experts._apply_gate, "__func__", 0)
-        is not _default_apply_gate,
-        "another activation": not isinstance(
-            getattr(experts, "act_fn", 0), SiLUActivation | nn.SiLU
-        ),
-    }
-    return next((name for name, differs in differences.items() if differs), None)
+@torch.compiler.assume_constant_result
+def _variant_of(experts: nn.Module) -> Variant | None:
+    if experts not in _recognised:
+        _recognised[experts] = recognise(experts)
+    if isinstance(found := _recognised[experts], Variant):
+        return found
+    _warn_once(type(experts).__name__, found)
+    return None
 
 
 @functools.cache

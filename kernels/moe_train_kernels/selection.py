@@ -13,6 +13,7 @@ from moe_train_kernels.destinations import Destination
 from moe_train_kernels.machine import seconds
 from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
+from moe_train_kernels.variants import SWIGLU, Variant
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +41,15 @@ def choose_backend(
     tokens: int,
     top_k: int,
     rank: int = 0,
+    variant: Variant = SWIGLU,
 ) -> str:
     """The fastest back end that is correct here, for experts of `down_proj`'s shape [E, d, n].
 
-    It is kept for each shape and LoRA rank. Under deterministic algorithms, nothing is timed.
+    It is kept for each shape, LoRA rank and variant. Deterministic algorithms time nothing.
     """
-    key = device, dtype, tuple(shape), rank
+    key = device, dtype, tuple(shape), rank, variant
     if key not in _chosen:
-        faults = check_backends(device, dtype, shape, rank)
+        faults = check_backends(device, dtype, shape, rank, variant)
         for name, fault in faults.items():
             if fault:
                 logger.warning(
@@ -58,7 +60,8 @@ def choose_backend(
             correct = correct[:1]
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             if len(correct) > 1 and not torch.are_deterministic_algorithms_enabled():
-                problem = _problem(device, dtype, shape, tokens, top_k, rank)
+                tensors = _tensors(device, dtype, shape, tokens, top_k, rank, variant)
+                problem = Problem.of(tensors, variant)
                 correct.sort(key=lambda name: _seconds(load_backend(name, device, dtype), problem))
         _chosen[key] = [*correct, "torch"][0]
     return _chosen[key]
@@ -66,18 +69,25 @@ def choose_backend(
 
 @torch.no_grad()
 def check_backends(
-    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], rank: int = 0
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    rank: int = 0,
+    variant: Variant = SWIGLU,
 ) -> dict[str, str | None]:
     """Each fast back end that is meant for the device, and why it cannot be used, if it cannot."""
 
     def check(name: str) -> str | None:
         # At the real widths, with an idle expert and empty slots. Fewer experts keep it small.
         sizes = min(shape[0], 3), *shape[1:]
-        problem = _problem(device, dtype, sizes, 150, 2, rank, awkward=True)
-        exact = [x.float() if x.is_floating_point() else x for x in problem]
+        tensors = _tensors(device, dtype, sizes, 150, 2, rank, variant, awkward=True)
+        exact = [x.float() if x.is_floating_point() else x for x in tensors]
+        problem, reference = Problem.of(tensors, variant), Problem.of(exact, variant)
+        # Both go back from one H: at a clamp or a ReLU, a rounding would turn a gradient on or off.
+        (given,) = noise(device, dtype, (len(problem.order), problem.gate_up.shape[1]))
         return self_check(
-            lambda: _run(load_backend(name, device, dtype), problem),
-            lambda: _run(experts_torch, exact),
+            lambda: _run(load_backend(name, device, dtype), problem, given),
+            lambda: _run(experts_torch, reference, given.float()),
             device,
             dtype,
         )
@@ -92,18 +102,21 @@ def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
     return ["native"] if device.type == "cpu" and dtype in experts_native.DTYPES else []
 
 
-def _problem(
+def _tensors(
     device: torch.device,
     dtype: torch.dtype,
     shape: tuple[int, ...],
     tokens: int,
     top_k: int,
     rank: int,
+    variant: Variant,
     awkward: bool = False,
 ) -> list[Tensor]:
     experts, width, inner = shape
-    shapes = [(rank, width), (2 * inner, rank), (rank, inner), (width, rank)]
-    shapes += (2 * inner, width), (width, inner)
+    outputs = (1 + variant.gated) * inner
+    shapes: list[tuple[int, ...]] = [(rank, width), (outputs, rank), (rank, inner), (width, rank)]
+    shapes.append((outputs * variant.biased,))
+    shapes += (x[::-1] if variant.transposed else x for x in ((outputs, width), (width, inner)))
     stacks = ((experts, *own) for own in shapes)
     hidden, weights, *matrices = noise(device, dtype, (tokens, width), (tokens, top_k), *stacks)
     generator = torch.Generator(device).manual_seed(0)
@@ -111,18 +124,20 @@ def _problem(
     return [
         hidden,
         weights.float(),
-        *(matrix.div_(matrix.shape[2] ** 0.5) for matrix in matrices),
+        *(matrix.div_(matrix.shape[-1] ** 0.5) for matrix in matrices),
         *sort_slots(indices.where(indices != 1, 0) if awkward else indices, experts),
     ]
 
 
-def _run(backend: ModuleType, tensors: list[Tensor]) -> list[Tensor]:
-    problem = Problem.of(tensors)
+def _run(backend: ModuleType, problem: Problem, given: Tensor | None = None) -> list[Tensor]:
+    """The output, H and the gradients. Backward reads `given` in place of H."""
     output, projected = backend.forward(problem)
     into = Destination.like(problem.gate_up.weight, problem.down.weight)
-    return [output, *backend.backward(problem, problem.hidden.flip(0), projected, into), *into[:2]]
+    grad = problem.hidden.flip(0)
+    grads = backend.backward(problem, grad, projected if given is None else given, into)
+    return [output, projected[: int(problem.bounds[-1])], *grads, *into[:2]]
 
 
-def _seconds(backend: ModuleType, problem: list[Tensor]) -> float:
+def _seconds(backend: ModuleType, problem: Problem) -> float:
     """The best of four runs, of which the first tunes."""
-    return min(seconds(lambda: _run(backend, problem), problem[0].device) for _ in range(4))
+    return min(seconds(lambda: _run(backend, problem), problem.hidden.device) for _ in range(4))

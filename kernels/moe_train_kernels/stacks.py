@@ -1,22 +1,27 @@
 """The expert op's inputs, as its back ends take them.
 
 A back end has `forward(problem)`, which gives the output and H, and
-`backward(problem, grad, H, destination)`, which gives the gradients of `hidden`, `weights` and
-the four factors, in any dtype.
+`backward(problem, grad, H, destination)`, which gives the gradients of `hidden`, `weights`, the
+four factors and `bias`, in any dtype. H's columns are in the order of the first matrix's outputs.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from moe_train_kernels.quantization import expand
+from moe_train_kernels.variants import SWIGLU, Variant
 
 
 class Stack(NamedTuple):
     """Each expert's matrix counts as `weight + b @ a`, which is never formed. r may be 0."""
 
-    weight: Tensor  # [E, out, in] in any dtype, or quantised; a back end expands what it needs
+    weight: Tensor  # [E, out, in] unless transposed; in any dtype, or quantised
     a: Tensor  # [E, r, in]
     b: Tensor  # [E, out, r]
+    transposed: bool
 
     @property
     def rank(self) -> int:
@@ -26,9 +31,21 @@ class Stack(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return len(self.a), self.b.shape[1], self.a.shape[2]
 
+    @property
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.a, self.b
+
+    def expanded(self, dtype: torch.dtype, expert: int | None = None) -> Tensor:
+        """The weight as [E, out, in], or one expert's as [out, in]."""
+        return self.upright(expand(self.weight if expert is None else self.weight[expert], dtype))
+
+    def upright(self, stored: Tensor) -> Tensor:
+        """A view [..., out, in] of a tensor that is laid out as the weight is."""
+        return stored.mT if self.transposed else stored
+
 
 class Problem(NamedTuple):
-    """Contiguous. The adapters have the dtype of `hidden`, in which everything is multiplied."""
+    """Contiguous. Adapters and bias have the dtype of `hidden`, in which all is multiplied."""
 
     hidden: Tensor
     weights: Tensor
@@ -36,10 +53,13 @@ class Problem(NamedTuple):
     down: Stack
     order: Tensor
     bounds: Tensor
+    bias: Tensor  # the first matrix's, [E, out], or [E, 0] for none
+    variant: Variant
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> "Problem":
-        """From `hidden`, `weights`, the four factors, the two matrices, `order` and `bounds`."""
-        hidden, weights, *factors, gate_up, down, order, bounds = (x.contiguous() for x in tensors)
-        a1, b1, a2, b2 = (factor.to(hidden.dtype) for factor in factors)
-        return cls(hidden, weights, Stack(gate_up, a1, b1), Stack(down, a2, b2), order, bounds)
+    def of(cls, tensors: Sequence[Tensor], variant: Variant = SWIGLU) -> "Problem":
+        """From `hidden`, `weights`, four factors, `bias`, two matrices, `order` and `bounds`."""
+        hidden, weights, *small, first, second, order, bounds = (x.contiguous() for x in tensors)
+        a1, b1, a2, b2, bias = (x.to(hidden.dtype) for x in small)
+        stacks = Stack(first, a1, b1, variant.transposed), Stack(second, a2, b2, variant.transposed)
+        return cls(hidden, weights, *stacks, order, bounds, bias, variant)

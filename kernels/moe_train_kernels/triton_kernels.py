@@ -3,10 +3,13 @@
 No kernel waits for the host or uses an atomic. A grid has room for the most tiles that any routing
 could need, and each program finds its expert in `bounds`, or finds that it has nothing to do.
 With a RANK above 0, a product also gains `thin` [S, RANK] times its expert's part of `factors`.
+`V` is the experts' `Variant`.
 """
 
 import triton
 import triton.language as tl
+
+from moe_train_kernels.triton_activations import gate_curve, up_curve
 
 
 @triton.jit
@@ -52,68 +55,97 @@ def _adapt(total, rows, filled, factor, step, inside, RANK: tl.constexpr, PRECIS
 
 @triton.jit
 def gate_up_forward(
-    hidden, weights, gate_up, order, bounds, projected, activation, experts, top_k, width, inner,
-    thin, factors, RANK: tl.constexpr,
-    BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    hidden, weights, gate_up, bias, order, bounds, projected, activation,
+    experts, top_k, width, inner, thin, factors, RANK: tl.constexpr,
+    V: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """H = X[token] W1', gathering in the load, and s SwiGLU(H) in the epilogue."""
+    """H = X[token] W1' + b, gathering in the load, and s activate(H) in the epilogue."""
     expert, slots, filled, tile = _locate(bounds, experts, inner, BLOCK_E, BM, BN)
     if expert < experts:
         j = tile * BN + tl.arange(0, BN)
+        # H's columns c are the gates, with any ups `inner` further on, or are the pairs themselves.
+        APART: tl.constexpr = V.gated and not V.interleaved
+        SPAN: tl.constexpr = 2 if V.interleaved else 1
+        c, outputs = tile * BN * SPAN + tl.arange(0, BN * SPAN), inner * (2 if V.gated else 1)
+        used = c < inner * SPAN
+        c_step, k_step = (1, outputs) if V.transposed else (width, 1)
         original = tl.load(order + slots, filled, 0)
         rows = hidden + original // top_k * width
-        gates = gate_up + expert * 2 * inner * width
-        ups = gates + inner * width
+        gates = gate_up + expert * outputs * width
+        ups = gates + inner * c_step
         # The adapter first: after the loop, it would spill registers.
-        u, b = thin + slots * RANK, factors + expert * 2 * inner * RANK + j * RANK
-        zeros = tl.zeros((BM, BN), tl.float32)
-        gate = _adapt(zeros, u, filled, b, 1, j < inner, RANK, PRECISION)
-        up = _adapt(zeros, u, filled, b + inner * RANK, 1, j < inner, RANK, PRECISION)
+        u, b = thin + slots * RANK, factors + expert * outputs * RANK + c * RANK
+        zeros = tl.zeros((BM, BN * SPAN), tl.float32)
+        gate = _adapt(zeros, u, filled, b, 1, used, RANK, PRECISION)
+        if APART:
+            up = _adapt(zeros, u, filled, b + inner * RANK, 1, used, RANK, PRECISION)
         for start in range(0, width, BK):
             k = start + tl.arange(0, BK)
             x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
-            at = j[None, :] * width + k[:, None]  # in 32 bits, which saves registers
-            inside = (k < width)[:, None] & (j < inner)[None, :]
+            at = c[None, :] * c_step + k[:, None] * k_step  # in 32 bits, which saves registers
+            inside = (k < width)[:, None] & used[None, :]
             gate = tl.dot(x, tl.load(gates + at, inside, 0.0), gate, input_precision=PRECISION)
-            up = tl.dot(x, tl.load(ups + at, inside, 0.0), up, input_precision=PRECISION)
-        written = filled[:, None] & (j < inner)[None, :]
-        kept = projected + slots[:, None] * 2 * inner + j[None, :]
-        tl.store(kept, gate, written)
-        tl.store(kept + inner, up, written)
+            if APART:
+                up = tl.dot(x, tl.load(ups + at, inside, 0.0), up, input_precision=PRECISION)
+        kept = projected + slots[:, None] * outputs + c[None, :]
+        if V.biased:
+            gate += tl.load(bias + expert * outputs + c, used, 0.0)[None, :]
+        tl.store(kept, gate, filled[:, None] & used[None, :])
+        if APART:
+            if V.biased:
+                up += tl.load(bias + expert * outputs + inner + c, used, 0.0)[None, :]
+            tl.store(kept + inner, up, filled[:, None] & used[None, :])
+        if V.interleaved:
+            gate, up = tl.split(tl.reshape(gate, (BM, BN, 2)))
+        value, _ = gate_curve(gate, V)
+        if V.gated:
+            value *= up_curve(up, V)[0]
         scale = tl.load(weights + original, filled, 0.0).to(tl.float32)[:, None]
-        value = gate * tl.sigmoid(gate) * up * scale
-        tl.store(activation + slots[:, None] * inner + j[None, :], value, written)
+        written = filled[:, None] & (j < inner)[None, :]
+        tl.store(activation + slots[:, None] * inner + j[None, :], value * scale, written)
 
 
 @triton.jit
 def down_backward(
     grad, weights, down, projected, order, bounds, grad_projected, activation, grad_scales,
     experts, top_k, width, inner, thin, factors, RANK: tl.constexpr,
-    BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    V: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """G = dOut[token] W2, and from it dH, s SwiGLU(H) and this column tile's part of ds."""
+    """G = dOut[token] W2, and from it dH, s activate(H) and this column tile's part of ds."""
     expert, slots, filled, tile = _locate(bounds, experts, inner, BLOCK_E, BM, BN)
     if expert < experts:
         j = tile * BN + tl.arange(0, BN)
         original = tl.load(order + slots, filled, 0)
-        rows, columns = grad + original // top_k * width, down + expert * width * inner + j
-        g = _product(rows, filled, columns, inner, j < inner, width, BK, PRECISION)
+        j_step, k_step = (width, 1) if V.transposed else (1, inner)
+        rows, columns = grad + original // top_k * width, down + expert * width * inner + j * j_step
+        g = _product(rows, filled, columns, k_step, j < inner, width, BK, PRECISION)
         rows, columns = thin + slots * RANK, factors + expert * RANK * inner + j
         g = _adapt(g, rows, filled, columns, inner, j < inner, RANK, PRECISION)
-        inside = filled[:, None] & (j < inner)[None, :]
-        at = slots[:, None] * 2 * inner + j[None, :]
-        gate = tl.load(projected + at, inside, 0.0).to(tl.float32)
-        up = tl.load(projected + at + inner, inside, 0.0).to(tl.float32)
+        SPAN: tl.constexpr = 2 if V.interleaved else 1
+        c = tile * BN * SPAN + tl.arange(0, BN * SPAN)
+        used = filled[:, None] & (c < inner * SPAN)[None, :]
+        at = slots[:, None] * (2 if V.gated else 1) * inner + c[None, :]
+        gate = tl.load(projected + at, used, 0.0).to(tl.float32)
+        if V.interleaved:
+            gate, up = tl.split(tl.reshape(gate, (BM, BN, 2)))
+        elif V.gated:
+            up = tl.load(projected + at + inner, used, 0.0).to(tl.float32)
         scale = tl.load(weights + original, filled, 0.0).to(tl.float32)[:, None]
-        opened = tl.sigmoid(gate)
-        gated = gate * opened
-        part = tl.sum(g * gated * up, 1)
+        gate, gate_slope = gate_curve(gate, V)
+        up, up_slope = up_curve(up, V) if V.gated else (1.0, 0.0)
+        part = tl.sum(g * gate * up, 1)
         tl.store(grad_scales + original * tl.cdiv(inner, BN) + tile, part, filled)
-        tl.store(activation + slots[:, None] * inner + j[None, :], scale * gated * up, inside)
-        tl.store(grad_projected + at, scale * g * up * (opened + gated * (1 - opened)), inside)
-        tl.store(grad_projected + at + inner, scale * g * gated, inside)
+        inside = filled[:, None] & (j < inner)[None, :]
+        tl.store(activation + slots[:, None] * inner + j[None, :], scale * gate * up, inside)
+        grad_gate, grad_up = scale * g * up * gate_slope, scale * g * gate * up_slope
+        if V.interleaved:
+            tl.store(grad_projected + at, tl.interleave(grad_gate, grad_up), used)
+        else:
+            tl.store(grad_projected + at, grad_gate, used)
+            if V.gated:
+                tl.store(grad_projected + at + inner, grad_up, used)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Runs the ops with each launch compiled in place of being run, and prints what it would use.
 
-    python compile_launches.py CAPABILITY SHARED_BYTES DTYPE aligned|odd
+    python compile_launches.py CAPABILITY SHARED_BYTES DTYPE aligned|odd [VARIANT]
 
 The arguments are the ops' own, so the compiler specialises on them as it would on a GPU.
 """
@@ -21,8 +21,10 @@ from moe_train_kernels import cross_entropy, experts_triton
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
+from moe_train_kernels.variants import Variant
 
-capability, shared_bytes, dtype_name, widths = sys.argv[1:]
+capability, shared_bytes, dtype_name, widths, *fields = sys.argv[1:]
+variant = Variant(**json.loads(fields[0] if fields else "{}"))
 dtype = getattr(torch, dtype_name.replace("tf32", "float32"))
 real_run, seen = JITFunction.run, set()
 
@@ -47,7 +49,7 @@ def compile_only(kernel, *args, grid, warmup, **options):
         "shared": built.metadata.shared,
         "tensor_cores": "mma" in built.asm["ptx"],
     }
-    print(json.dumps(facts))
+    print(json.dumps(facts, default=repr))
 
 
 def compile_all(tuner, *args, **options):
@@ -66,13 +68,18 @@ experts_triton._shared_bytes = lambda _: int(shared_bytes)
 
 tokens, top_k, experts = 32, 8, 128
 width, inner, classes = (256, 128, 8192) if widths == "aligned" else (250, 75, 50_257)
-shapes = (tokens, width), (experts, 2 * inner, width), (experts, width, inner)
+outputs = (1 + variant.gated) * inner
+shapes = (tokens, width), (experts, outputs, width), (experts, width, inner)
 hidden, gate_up, down = (torch.empty(shape, dtype=dtype) for shape in shapes)
+if variant.transposed:
+    gate_up, down = gate_up.mT.contiguous(), down.mT.contiguous()
+bias = torch.empty(experts, outputs * variant.biased)
 slots = sort_slots(torch.zeros(tokens, top_k, dtype=torch.int64), experts)
 for rank in (0, 8):
-    sides = (rank, width), (2 * inner, rank), (rank, inner), (width, rank)
+    sides = (rank, width), (outputs, rank), (rank, inner), (width, rank)
     factors = (torch.empty(experts, *own) for own in sides)
-    problem = Problem.of([hidden, torch.empty(tokens, top_k), *factors, gate_up, down, *slots])
+    tensors = hidden, torch.empty(tokens, top_k), *factors, bias, gate_up, down, *slots
+    problem = Problem.of(tensors, variant)
     _, projected = experts_triton.forward(problem)
     for gradients in {dtype, torch.float32}:  # under autocast, the weights' are wider
         into = Destination.like(gate_up.to(gradients), down.to(gradients))

@@ -106,7 +106,9 @@ def test_no_tensor_as_large_as_a_stack_is_made():
 
     hidden, indices, weights, *matrices = (x.detach() for x in inputs(8, 1024, 512, 8))
     factors, narrow = adapters(*matrices, 2, 2), [quantize(m, torch.uint8) for m in matrices]
-    problem = Problem.of([hidden, weights, *factors, *narrow, *sort_slots(indices, 8)])
+    problem = Problem.of(
+        [hidden, weights, *factors, torch.empty(8, 0), *narrow, *sort_slots(indices, 8)]
+    )
     with Largest() as largest, torch.no_grad():
         output, projected = experts_native.forward(problem)
         experts_native.backward(problem, output, projected, None)

@@ -7,6 +7,7 @@ from torch.nn.functional import silu
 from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
 from moe_train_kernels.slots import sort_slots
+from moe_train_kernels.variants import SWIGLU
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -172,8 +173,9 @@ def test_backward_keeps_only_the_inputs_the_order_and_the_first_product():
 
 def test_the_operator_is_registered_correctly():
     hidden, indices, weights, *matrices = inputs()
-    tensors = hidden, weights, *adapters(*matrices, 2, 3), *matrices, *sort_slots(indices, 4)
-    arguments = list(tensors), None, "auto"
+    small = *adapters(*matrices, 2, 3), torch.empty(4, 0)
+    tensors = hidden, weights, *small, *matrices, *sort_slots(indices, 4)
+    arguments = list(tensors), None, "auto", SWIGLU.numbers()
     assert set(torch.library.opcheck(torch.ops.moe_train.experts, arguments).values()) == {
         "SUCCESS"
     }

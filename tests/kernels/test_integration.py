@@ -22,8 +22,8 @@ SIZES = {
     [
         ("mixtral", {"num_local_experts": 4}, None),
         ("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 8}, None),
-        ("mixtral", {"num_local_experts": 4, "hidden_act": "gelu"}, "another activation"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "biases"),
+        ("mixtral", {"num_local_experts": 4, "hidden_act": "mish"}, "another activation"),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, None),
     ],
 )
 def test_stock_models_give_their_own_loss_and_gradients(
@@ -31,7 +31,9 @@ def test_stock_models_give_their_own_loss_and_gradients(
 ):
     moe_train_kernels.register()
     calls, op = [], integration.swiglu_experts
-    monkeypatch.setattr(integration, "swiglu_experts", lambda *x: calls.append(1) or op(*x))
+    monkeypatch.setattr(
+        integration, "swiglu_experts", lambda *x, **k: calls.append(1) or op(*x, **k)
+    )
     results, ids = [], torch.arange(24).view(2, 12)
     for name in ("eager", "moe_train"):
         torch.manual_seed(0)

@@ -3,6 +3,7 @@
 
 #include "projection.h"
 #include "runs.h"
+#include "variants.h"
 
 namespace {
 
@@ -10,6 +11,7 @@ template <class T>
 struct Problem : Routing {
   const T* hidden;
   Stack<T> gate_up, down;
+  Variant variant;
 };
 
 // Calls `work(first, count)` on chunks of nearly equal size.
@@ -22,11 +24,40 @@ void for_chunks(Index first, Index last, Work work) {
 
 thread_local Scratch memory[8];
 
+// H, and the scaled activation. Plain SwiGLU is applied before a tile leaves the registers.
 template <class T>
+void project(const Problem<T>& p, Projection<T, PAIRED>& w1, Index, Index count, const Rows<T>& inputs,
+             const float* scales, T* h, const Rows<T>& activation, Lookahead then) {
+  const Index n = p.down.in;
+  const auto kept = [&](Index i, Index j) { return h + i * 2 * n + j / 2; };
+  w1.multiply(count, inputs, kept, [&](Index i, Index j, Vec gate, Vec up) __attribute__((always_inline)) {
+    store(kept(i, j), gate, n - j / 2);
+    store(kept(i, j) + n, up, n - j / 2);
+    store(activation.own(i) + j / 2, gate * sigmoid(gate) * up * scales[i], n - j / 2);
+  }, then);
+}
+
+// The same for any variant, a row at a time once the chunk is multiplied.
+template <class T>
+void project(const Problem<T>& p, Projection<T, FORWARD>& w1, Index expert, Index count,
+             const Rows<T>& inputs, const float* scales, T* h, const Rows<T>& activation, Lookahead then) {
+  const Stack<T> m = p.gate_up[expert];
+  const auto kept = [&](Index i) { return h + i * m.out; };
+  for (Index i = 0; m.bias && i < count; ++i) std::copy_n(m.bias, m.out, kept(i));
+  w1.multiply_into(count, inputs, kept, m.bias != nullptr, then);
+  for (Index i = 0; i < count; ++i) activate(p.variant, p.down.in, scales[i], kept(i), activation.own(i));
+}
+
+// One type for all callers, so that the matmul is compiled once.
+auto rows_at(float* const* rows) {
+  return [=](Index i) { return rows[i]; };
+}
+
+template <Way WAY, class T>
 void forward_run(const Problem<T>& p, Index thread, float* const* sums, T* projected) {
   const Index d = p.width, n = p.down.in;
   Rows<T> inputs(d, p.gate_up.rank, memory[0]), activation(n, p.down.rank, memory[1]);
-  Projection<T, PAIRED> w1(p.gate_up, memory[2]);
+  Projection<T, WAY> w1(p.gate_up, memory[2]);
   Projection<T, FORWARD> w2(p.down, memory[3]);
 
   p.for_experts(thread, [&](Index expert, Index first, Index last) {
@@ -39,33 +70,11 @@ void forward_run(const Problem<T>& p, Index thread, float* const* sums, T* proje
         scales[i] = p.weights[p.order[start + i]];
       }
       inputs.gather(count, [&](Index i) { return p.hidden + p.token(start + i) * d; });
-      const auto kept = [&](Index i, Index j) { return projected + (start + i) * 2 * n + j / 2; };
-      w1.multiply(count, inputs, kept,
-                  [&](Index i, Index j, Vec gate, Vec up) __attribute__((always_inline)) {
-        store(kept(i, j), gate, n - j / 2);
-        store(kept(i, j) + n, up, n - j / 2);
-        store(activation.own(i) + j / 2, gate * sigmoid(gate) * up * scales[i], n - j / 2);
-      }, w2.source(expert));
-      w2.multiply_into(count, activation, [&](Index i) { return outputs[i]; }, true,
-                       w1.source(p.after(expert)));
+      T* h = projected + start * p.gate_up.out;
+      project(p, w1, expert, count, inputs, scales, h, activation, w2.source(expert));
+      w2.multiply_into(count, activation, rows_at(outputs), true, w1.source(p.after(expert)));
     });
   });
-}
-
-// For one slot. `grad` holds G, and gets dH. Returns the gradient of the routing weight.
-template <class T>
-INLINE float swiglu_backward(Index n, float scale, const T* h, T* grad, T* activation) {
-  Vec dot{};
-  for (Index j = 0; j < n; j += LANES) {
-    const Index count = n - j;
-    const Vec gate = load(h + j, count), up = load(h + n + j, count), g = load(grad + j, count);
-    const Vec open = sigmoid(gate), gated = gate * open;
-    dot += g * gated * up;
-    store(activation + j, scale * gated * up, count);
-    store(grad + j, scale * g * up * (open + gated * (1.0f - open)), count);
-    store(grad + n + j, scale * g * gated, count);
-  }
-  return sum_lanes(dot);
 }
 
 enum Mode : Index { SKIP, WRITE, ADD };  // as in destinations.py
@@ -73,20 +82,32 @@ enum Mode : Index { SKIP, WRITE, ADD };  // as in destinations.py
 struct Gradients {
   float *weights, *gate_up, *down;
   const Index* modes;
-  float *gate_up_adapters, *down_adapters;  // each [E, rank * (in + out)]: A's, then that of B'
+  float *gate_up_adapters, *down_adapters;  // each [E, adapter_size]: A's, that of B', the bias's
 
   Index mode(Index expert) const { return modes ? modes[expert] : SKIP; }
 };
 
 template <class T>
 Index adapter_size(const Stack<T>& m) {
-  return m.rank * (m.in + m.out);
+  return m.rank * (m.in + m.out) + (m.bias ? m.out : 0);
 }
 
-// Adds to the gradients of A and B'. `grads` has its tails already, and `inputs` gets them.
+// Writes or adds to the gradient of W, as W is stored.
+template <class T>
+void weight_gradient(float* to, const Stack<T>& m, Index count, const Rows<T>& inputs,
+                     const Rows<T>& grads, bool add) {
+  const Rows<T>&left = m.transposed ? inputs : grads, &right = m.transposed ? grads : inputs;
+  outer_products(to, left.depth, right.depth, count, left.reader(), right.reader(), add);
+}
+
+// Adds to the gradients of A, B' and the bias. `grads` has its tails already, and `inputs` gets them.
 template <class T>
 void add_adapter_gradients(float* to, const Stack<T>& m, Index count, const Rows<T>& inputs,
                            const Rows<T>& grads) {
+  for (Index i = 0; m.bias && i < count; ++i) {
+    float* sums = to + m.rank * (m.in + m.out);
+    for (Index j = 0; j < m.out; j += LANES) add_to(sums + j, load(grads.own(i) + j, m.out - j), m.out - j);
+  }
   if (!m.rank) return;
   float* a = memory[6].take(packed_size<T>(m.in, m.rank));
   pack_columns(a, m.in, m.rank, lines_of(m.a, m.in));
@@ -100,8 +121,8 @@ template <class T>
 class Partials {
  public:
   Partials(const Problem<T>& p, const Gradients& grad) : p_(p), grad_(grad) {
-    const Index matrix = grad.modes ? p.down.in * p.width : 0;
-    sizes_ = {2 * matrix, matrix, adapter_size(p.gate_up), adapter_size(p.down)};
+    const Index d = grad.modes ? p.width : 0;
+    sizes_ = {p.gate_up.out * d, p.down.in * d, adapter_size(p.gate_up), adapter_size(p.down)};
     for (const Index size : sizes_) stride_ += size;
     memory_ = memory[7].take((p.threads - 1) * stride_);
   }
@@ -164,7 +185,9 @@ void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T
   const Index d = p.width, n = p.down.in, r1 = p.gate_up.rank, r2 = p.down.rank;
   Rows<T> inputs(d, r1, memory[0]), activation(n, r2, memory[1]);
   Projection<T, BACKWARD> w1(p.gate_up, memory[2]), w2(p.down, memory[3]);
-  Rows<T> upstream(d, r2, memory[4]), grad_h(2 * n, r1, memory[5]);
+  Rows<T> upstream(d, r2, memory[4]), grad_h(p.gate_up.out, r1, memory[5]);
+  const Index g = place_of_g(p.variant, n);
+  const bool is_plain = p.variant.is_plain();
 
   p.for_experts(thread, [&](Index expert, Index first, Index last) {
     const std::array<float*, 4> to = partials.begin(thread, expert, first);
@@ -174,12 +197,15 @@ void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T
       Index tokens[CHUNK];
       for (Index i = 0; i < count; ++i) tokens[i] = p.token(start + i);
       upstream.gather(count, [&](Index i) { return grad_output + tokens[i] * d; });
-      w2.multiply_into(count, upstream, [&](Index i) { return grad_h.own(i); }, false,
-                       Lookahead::of(projected + start * 2 * n, count * 2 * n));
+      w2.multiply_into(count, upstream, [&](Index i) { return grad_h.own(i) + g; }, false,
+                       Lookahead::of(projected + start * grad_h.depth, count * grad_h.depth));
       for (Index i = 0; i < count; ++i) {
         const Index slot = p.order[start + i];
-        const T* h = projected + (start + i) * 2 * n;
-        grad.weights[slot] = swiglu_backward(n, p.weights[slot], h, grad_h.own(i), activation.own(i));
+        const T* h = projected + (start + i) * grad_h.depth;
+        const auto step = [&](const Variant v) __attribute__((always_inline)) {
+          return activate_backward(v, n, p.weights[slot], h, grad_h.own(i), activation.own(i));
+        };
+        grad.weights[slot] = is_plain ? step({}) : step(p.variant);  // a constant has no branches
       }
       w1.multiply_into(count, grad_h, [&](Index i) { return sums[tokens[i]]; }, true,
                        w2.source(p.after(expert)));
@@ -188,8 +214,8 @@ void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T
       if (learns || r1) inputs.gather(count, [&](Index i) { return p.hidden + tokens[i] * d; });
       if (learns) {
         const bool add = start > first || (first == p.bounds[expert] && grad.mode(expert) == ADD);
-        outer_products(to[1], d, n, count, upstream.reader(), activation.reader(), add);
-        outer_products(to[0], 2 * n, d, count, grad_h.reader(), inputs.reader(), add);
+        weight_gradient(to[1], p.down, count, activation, upstream, add);
+        weight_gradient(to[0], p.gate_up, count, inputs, grad_h, add);
       }
       add_adapter_gradients(to[2], p.gate_up[expert], count, inputs, grad_h);
       add_adapter_gradients(to[3], p.down[expert], count, activation, upstream);
@@ -200,8 +226,9 @@ void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T
 template <class T>
 bool forward(const Problem<T>& p, float* output, void* projected) {
   TokenSums sums(p, output);
+  const auto way = p.variant.is_plain() ? forward_run<PAIRED, T> : forward_run<FORWARD, T>;
   const auto run = [&](Index thread) {
-    forward_run(p, thread, sums.begin(thread), static_cast<T*>(projected));
+    way(p, thread, sums.begin(thread), static_cast<T*>(projected));
   };
   return in_parallel(p.threads, run) && sums.finish();
 }
@@ -224,12 +251,14 @@ bool backward(const Problem<T>& p, const void* projected, const void* grad_outpu
   Index threads, Index is_bf16, Index tokens, Index slots, Index width, Index inner,            \
       Index experts, Index rank1, Index rank2, void *hidden, const float *weights,              \
       const Index *order, const Index *bounds, void *w1, void *w2, void *a1, void *b1, void *a2, \
-      void *b2
-#define PROBLEM(T)                                                                  \
-  Problem<T>{{threads, tokens, slots, width, experts, weights, order, bounds},      \
-             (T*)hidden,                                                            \
-             {2 * inner, width, rank1, (T*)w1, (T*)a1, (T*)b1},                     \
-             {width, inner, rank2, (T*)w2, (T*)a2, (T*)b2}}
+      void *b2, void *bias, const Variant *v
+#define PROBLEM(T)                                                                       \
+  Problem<T>{{threads, tokens, slots, width, experts, weights, order, bounds},           \
+             (T*)hidden,                                                                 \
+             {v->gated ? 2 * inner : inner, width, rank1, (T*)w1, (T*)a1, (T*)b1,        \
+              v->transposed != 0, v->biased ? (T*)bias : nullptr},                       \
+             {width, inner, rank2, (T*)w2, (T*)a2, (T*)b2, v->transposed != 0, nullptr}, \
+             *v}
 
 // It adds to `output`. The experts may be some of a layer's, whose `bounds` start above 0.
 extern "C" bool experts_forward(PROBLEM_ARGUMENTS, float* output, void* projected) try {
@@ -239,7 +268,7 @@ extern "C" bool experts_forward(PROBLEM_ARGUMENTS, float* output, void* projecte
   return false;
 }
 
-// It adds to `grad_hidden`, and to the adapters' gradients.
+// It adds to `grad_hidden`, and to the gradients of the adapters and the bias.
 extern "C" bool experts_backward(PROBLEM_ARGUMENTS, void* projected, void* grad_output,
                                  float* grad_hidden, float* grad_weights, float* grad_gate_up,
                                  float* grad_down, const Index* modes, float* grad_adapters1,

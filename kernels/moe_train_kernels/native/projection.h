@@ -12,9 +12,12 @@ template <class T>
 struct Stack {
   Index out, in, rank;
   const T *weight, *a, *b;
+  bool transposed;  // W is stored [in, out]
+  const T* bias;    // or null
 
   Stack operator[](Index expert) const {
-    return {out, in, rank, weight + expert * out * in, a + expert * rank * in, b + expert * out * rank};
+    return {out, in, rank, weight + expert * out * in, a + expert * rank * in, b + expert * out * rank,
+            transposed, bias ? bias + expert * out : nullptr};
   }
 };
 
@@ -63,7 +66,8 @@ class Rows {
 
 enum Way {
   FORWARD,   // x W'
-  PAIRED,    // the same, where a panel has a vector of gate columns and the same up columns
+  PAIRED,    // the same, where a panel has a vector of gate columns and the same up columns;
+             // not for a transposed W
   BACKWARD,  // g W
 };
 
@@ -96,8 +100,8 @@ class Projection {
     const Stack<T> m = stack_[expert];
     const Index width = std::min(block_, columns_ - first), size = sizeof(T);
     const char* start = reinterpret_cast<const char*>(m.weight);
-    if (WAY == BACKWARD) return {start + first * size, width * size, m.in * size, m.out};
-    const Index halves = WAY == PAIRED ? 2 : 1, row = m.in * size / halves;
+    if (is_stored_by_row()) return {start + first * size, width * size, columns_ * size, depth_};
+    const Index halves = WAY == PAIRED ? 2 : 1, row = depth_ * size / halves;
     return {start + first * row, width * row, m.out * row, halves};
   }
 
@@ -125,23 +129,24 @@ class Projection {
   }
 
  private:
+  // Whether W's lines in memory are the rows of the right operand, or else its columns.
+  bool is_stored_by_row() const { return (WAY == BACKWARD) != stack_.transposed; }
+
   void pack(float* packed, Index first, Index width) const {
     const Stack<T> m = stack_[expert_];
     const Index height = cells<T>(depth_), tail = cells<T>(m.rank);
-    if constexpr (WAY == BACKWARD) {
-      pack_rows(packed, m.out, width, lines_of(m.weight + first, m.in), tail);
-      pack_rows(packed + height * PANEL, m.rank, width, lines_of(m.a + first, m.in), height);
-    } else {
-      const auto columns_of = [&](const T* matrix, Index length) {
-        return [=](Index j) -> const T* {
-          if (WAY == FORWARD) return matrix + (first + j) * length;
-          const Index n = m.out / 2, column = (first + j) / PANEL * LANES + j % LANES;
-          return column < n ? matrix + (j % PANEL / LANES * n + column) * length : nullptr;
-        };
+    const auto columns_of = [&](const T* matrix, Index length) {
+      return [=](Index j) -> const T* {
+        if (WAY != PAIRED) return matrix + (first + j) * length;
+        const Index n = m.out / 2, column = (first + j) / PANEL * LANES + j % LANES;
+        return column < n ? matrix + (j % PANEL / LANES * n + column) * length : nullptr;
       };
-      pack_columns(packed, m.in, width, columns_of(m.weight, m.in), tail);
-      pack_columns(packed + height * PANEL, m.rank, width, columns_of(m.b, m.rank), height);
-    }
+    };
+    if (is_stored_by_row()) pack_rows(packed, depth_, width, lines_of(m.weight + first, columns_), tail);
+    else pack_columns(packed, depth_, width, columns_of(m.weight, depth_), tail);
+    float* thin = packed + height * PANEL;
+    if (WAY == BACKWARD) pack_rows(thin, m.rank, width, lines_of(m.a + first, m.in), height);
+    else pack_columns(thin, m.rank, width, columns_of(m.b, m.rank), height);
   }
 
   const Stack<T> stack_;

@@ -9,9 +9,8 @@ from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_f
 
 from moe_train.models.moe.experts import Experts
 from moe_train.routing.balance import expert_counts
-from moe_train_kernels.integration import misfit
 from moe_train_kernels.precision import product_dtype
-from moe_train_kernels.quantization import is_quantized
+from moe_train_kernels.recognition import recognise
 
 _IMPLEMENTATION = "moe_train_stack"
 
@@ -22,7 +21,11 @@ class TransformersExperts(Experts):
     def __init__(self, module: nn.Module, *sizes: int) -> None:
         super().__init__(*sizes)
         self._holder = (module,)  # in a tuple, or it would become a child of this module
-        self._misfit = misfit(module)
+        self._why_unfused = None
+        if isinstance(found := recognise(module), str):
+            self._why_unfused = f"they have {found}"
+        else:
+            self.variant = found
 
     @property
     def holder(self) -> Any:
@@ -30,13 +33,7 @@ class TransformersExperts(Experts):
 
     @property
     def why_unfused(self) -> str | None:
-        if (
-            self.is_transposed
-            and not self._misfit
-            and any(map(is_quantized, self.stacks().values()))
-        ):
-            return "they are quantised and transposed"
-        return self._misfit and f"they have {self._misfit}"
+        return self._why_unfused
 
     @property
     def is_transposed(self) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
 from moe_train_kernels.quantization import expand, full_shape
+from moe_train_kernels.variants import SWIGLU
 
 
 class Experts(nn.Module):
@@ -22,6 +23,7 @@ class Experts(nn.Module):
     def __init__(self, experts: int, hidden_size: int, expert_size: int) -> None:
         super().__init__()
         self.backend = "auto"  # of the fused op
+        self.variant = SWIGLU  # what the fused op computes, if they run on it
         self.held = slice(None)  # the experts that this rank has
         self.trained: Tensor | None = None  # [E], unless all of them learn
         self.exchange: Any = None  # under expert parallelism, it brings this rank's tokens
@@ -79,18 +81,23 @@ class Experts(nn.Module):
     ) -> Tensor:
         stacks = self.stacks()
         if not self.why_unfused:  # the op does all that `_Together` does
-            names = "gate_up_proj", "down_proj"
-            matrices = (stacks[name].mT if self.is_transposed else stacks[name] for name in names)
+            first, second = self.variant.matrices
+            biases = None
+            if self.variant.biased:
+                biases = stacks[f"{first}_bias"], stacks[f"{second}_bias"]
             return swiglu_experts(
                 hidden,
                 indices,
                 weights,
-                *matrices,
+                stacks[first],
+                stacks[second],
                 backend=self.backend,
                 trained=trained,
                 passes=passes,
-                gate_up_lora=self._adapter(stacks, names[0]),
-                down_lora=self._adapter(stacks, names[1]),
+                gate_up_lora=self._adapter(stacks, first),
+                down_lora=self._adapter(stacks, second),
+                variant=self.variant,
+                biases=biases,
             )
         learning = {name: stack for name, stack in stacks.items() if stack.requires_grad}
         zero, hidden, weights, *own = _Together.apply(trained, hidden, weights, *learning.values())

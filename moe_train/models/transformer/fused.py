@@ -9,6 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from moe_train.config.objective import FULL_ATTENTION
+from moe_train.models.attention import takes_native
 from moe_train_kernels import native
 from moe_train_kernels.attention import packed_attention
 from moe_train_kernels.norms import Rotation, rms_norm, rotate
@@ -67,7 +68,7 @@ class FusedAttention(qwen3.Qwen3Attention):
     def _suits_native(self, keys: Tensor) -> bool:
         if not native.serves(keys) or torch.is_autocast_enabled("cpu"):
             return False
-        return takes_native_attention(self.config, len(keys))
+        return takes_native_attention(self.config, *keys.shape[:2])
 
 
 def attention(
@@ -86,9 +87,7 @@ def attention(
     return mixed, weights
 
 
-def takes_native_attention(config: Qwen3Config, rows: int) -> bool:
-    """Given fp32 on a CPU. Its threads each take a row's key head, so it needs enough of those."""
-    enough = rows * config.num_key_value_heads >= torch.get_num_threads()
-    plain = not config.attention_dropout and "sliding_attention" not in config.layer_types
-    causal = config.objective not in FULL_ATTENTION
-    return bool(enough and plain and causal and config._attn_implementation == "sdpa")
+def takes_native_attention(config: Qwen3Config, rows: int, length: int) -> bool:
+    """Given fp32 on a CPU. It stands in for causal SDPA without dropout."""
+    plain = config._attn_implementation == "sdpa" and not config.attention_dropout
+    return plain and config.objective not in FULL_ATTENTION and takes_native(config, rows, length)

@@ -13,7 +13,7 @@ from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import NATIVE, attention_in_use, takes_native
 from moe_train.models.components import blocks_of
-from moe_train.models.moe.experts import Experts, is_factor
+from moe_train.models.moe.experts import Experts, is_factor, shape_of
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
@@ -27,39 +27,47 @@ from moe_train_kernels.selection import choose_backend, load_backend
 
 def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> str:
     """Check the kernels on the real device, and describe those that will run."""
-    config, train, moe, backbone = job.config, job.config.train, job.config.model.moe, model.config
+    config, train, backbone = job.config, job.config.train, model.config
     ours, layers = architecture_of(backbone).is_ours, moe_layers(model)
     dtype = DTYPES[train.precision]
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
     loss, rows = loss_kernel(device, dtype), job.batching.micro_batch_size
+    length = config.data.seq_len
     is_native = native.serves(torch.empty(0, device=device))
     norms = "native" if is_native else "torch"
     if not any(isinstance(module, FusedRMSNorm) for module in model.modules()):
         norms = "the model's own"
     norms, attention = "compiled" if train.compile else norms, attention_in_use(model)
     if ours and norms == "native" and dtype == torch.float32:
-        attention = NATIVE if takes_native_attention(backbone, rows) else attention
-    elif attention == NATIVE and not takes_native(backbone, rows, config.data.seq_len):
+        attention = NATIVE if takes_native_attention(backbone, rows, length) else attention
+    elif attention == NATIVE and not takes_native(backbone, rows, length):
         attention = "sdpa"
     chunked = logit_scale(model)
     loss = f"chunked cross-entropy ({loss})" if chunked else "whole logits (the model reworks them)"
     others = f"{loss}, norms ({norms}), attention ({attention})"
-    if not layers:
-        return others
-    if unfused := layers[0].stack.why_unfused:
-        return f"the model's own experts ({unfused}), {others}"
+    experts = dict.fromkeys(_expert_kernel(job, layer.stack, device) for layer in layers)
+    return ", ".join([*experts, others])
+
+
+def _expert_kernel(job: Job, stack: Experts, device: torch.device) -> str:
+    if stack.why_unfused:
+        return f"the model's own experts ({stack.why_unfused})"
+    train, moe = job.config.train, job.config.model.moe
+    dtype, stacks = DTYPES[train.precision], stack.stacks()
     name: str = train.expert_kernel
     if name == "auto":
-        tokens = job.batching.micro_batch_size * config.data.seq_len
-        shape = moe.experts // train.expert_parallel, config.model.hidden_size, moe.expert_size
-        rank = train.lora.rank * any(map(is_factor, layers[0].stack.stacks()))
-        name = choose_backend(device, dtype, shape, tokens, moe.top_k, rank)
+        tokens = job.batching.micro_batch_size * job.config.data.seq_len
+        sides = shape_of(stacks["down_proj"])[1:]
+        sides = sides[::-1] if stack.is_transposed else sides
+        shape = moe.experts // train.expert_parallel, *sides
+        rank = train.lora.rank * any(map(is_factor, stacks))
+        name = choose_backend(device, dtype, shape, tokens, moe.top_k, rank, stack.variant)
     try:
         load_backend(name, device, dtype)
     except Unavailable as error:
         raise UserError(f"train.expert_kernel={name} cannot run here: {error}") from error
-    return f"fused experts ({name}), {others}"
+    return f"fused experts ({name})"
 
 
 def tuned_engine(model: PreTrainedModel, job: Job, ranks: Ranks) -> Engine:
