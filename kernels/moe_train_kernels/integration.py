@@ -30,9 +30,10 @@ def _experts_forward(
     from transformers.integrations.moe import grouped_mm_experts_forward
 
     routed = hidden_states, top_k_index, top_k_weights
-    if (variant := _variant_of(experts)) is None:
+    if not (numbers := _variant_numbers(experts)):
         own: Tensor = grouped_mm_experts_forward(experts, *routed)
         return own
+    variant = Variant.of(numbers)
     first, second = (getattr(experts, name) for name in variant.matrices)
     biases = tuple(getattr(experts, f"{n}_bias") for n in variant.matrices if variant.biased)
     output = swiglu_experts(*routed, first, second, variant=variant, biases=biases or None)
@@ -40,13 +41,14 @@ def _experts_forward(
 
 
 @torch.compiler.assume_constant_result
-def _variant_of(experts: nn.Module) -> Variant | None:
+def _variant_numbers(experts: nn.Module) -> tuple[float, ...]:
+    """Empty if there is no variant. To torch.compile a record would not be a constant."""
     if experts not in _recognised:
         _recognised[experts] = recognise(experts)
     if isinstance(found := _recognised[experts], Variant):
-        return found
+        return tuple(found.numbers())
     _warn_once(type(experts).__name__, found)
-    return None
+    return ()
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import re
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,10 +19,10 @@ from moe_train_kernels.recognition import recognise
 from moe_train_kernels.selection import check_backends
 from tests.kernels.test_adapters import threads  # noqa: F401
 from tests.kernels.test_experts import (
+    CASES,
     TOLERANCES,
     adapters,
     assert_matches_float64,
-    every_backend,
     inputs,
     with_gradients,
 )
@@ -47,10 +48,12 @@ class Settings(SimpleNamespace):
     """A config for any family's experts."""
 
     def __getattr__(self, name):
-        if re.fullmatch("n.*_experts", name):
+        if re.fullmatch("(moe_)?n.*_experts", name):
             return self.count
-        if name.endswith("intermediate_size"):
+        if name.endswith(("intermediate_size", "ffn_hidden_size")):
             return self.inner
+        if name == "moe_hidden_size":
+            return self.hidden_size
         raise AttributeError(name)
 
 
@@ -111,17 +114,25 @@ class Case:
         assert_matches_float64(results, self.arguments, tolerance, self.theirs)
 
 
-@every_backend
-@pytest.mark.parametrize("family", FAMILIES)
+def on_every_backend(name, values, sample):
+    """Triton's interpreter is slow, so outside the matrix it takes only the sample, in fp32."""
+    cases = []
+    for value, (backend, device, dtype) in product(values, CASES):
+        is_quick = backend != "triton" or (value in sample and dtype == torch.float32)
+        marks = [] if is_quick or device == "cuda" else pytest.mark.matrix
+        cases.append(pytest.param(value, backend, device, dtype, marks=marks))
+    return pytest.mark.parametrize((name, "backend", "device", "dtype"), cases, ids=str)
+
+
+@on_every_backend("family", FAMILIES, ["gpt_oss", "step3p7", "inkling2", "gemma4", "nemotron_h"])
 def test_output_and_every_gradient_are_those_of_transformers(family, backend, device, dtype):
     seed = list(FAMILIES).index(family)
     case = Case(family, 30, 19 + seed, 37 - seed, device, dtype, rank=3 * (seed % 2))
-    is_in_fp32 = family == "inkling2"  # whatever it is given
+    is_in_fp32 = family in ("inkling2", "privacy_filter")  # whatever they are given
     case.check(max(TOLERANCES[dtype], is_in_fp32 * TOLERANCES[torch.float32]), backend=backend)
 
 
-@every_backend
-@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"])
+@on_every_backend("family", ["gpt_oss", "nemotron_h"], [])
 def test_adapters_and_shared_passes_span_several_tiles(family, backend, device, dtype):
     case = Case(family, 20, 70, 67, device, dtype, rank=2)
     case.check(TOLERANCES[dtype], backend=backend, passes=Passes())
@@ -136,8 +147,7 @@ def test_a_crowded_expert_is_shared_among_chunks_blocks_and_threads(family, thre
     case.check(TOLERANCES[dtype], backend="native")
 
 
-@every_backend
-@pytest.mark.parametrize("stored", FORMATS.values(), ids=str)
+@on_every_backend("stored", FORMATS.values(), [])
 def test_quantised_and_transposed_weights_count_as_what_they_expand_to(
     backend, device, dtype, stored, monkeypatch
 ):
@@ -211,6 +221,7 @@ def test_a_gate_that_belies_its_declarations_is_not_taken(gate, reason):
     assert recognise(module).startswith(reason)
 
 
+@pytest.mark.matrix
 def test_a_registered_module_compiles_into_one_graph():
     register()
     eager = built("gpt_oss.GptOssExperts")
