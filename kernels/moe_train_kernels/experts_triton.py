@@ -15,6 +15,7 @@ from moe_train_kernels.quantization import expand
 from moe_train_kernels.slots import slot_positions
 from moe_train_kernels.stacks import Problem, Stack
 from moe_train_kernels.triton_tilings import SCALE_TILE, Tiling, row_tile, tilings_for
+from moe_train_kernels.variants import SWIGLU
 
 _RANK_TILE = 16  # the least depth that a tensor core takes
 _LEAST_SHARED_BYTES = 48 * 1024
@@ -175,13 +176,16 @@ def _launch(
     first, (experts, *widths) = arguments[0], shape
     aligned = not any(width % 16 for width in widths)
     adapted, shared = "RANK" in kernel.arg_names and arguments[-1] > 0, _shared_bytes(first.device)
-    tilings = tilings_for(kernel.__name__, first.itemsize, aligned, shared, adapted)
+    variant = constants.get("V", SWIGLU)
+    tilings = tilings_for(
+        kernel.__name__, first.itemsize, aligned, shared, adapted, variant == SWIGLU
+    )
     if triton.knobs.runtime.interpret or torch.are_deterministic_algorithms_enabled():
         tilings = tilings[:1]
     # In powers of four, since the slots change at every step under expert parallelism.
     load = (slots // experts).bit_length() // 2
     tf32 = first.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tuner = _tuner(kernel, tuple(tilings), shape, load, constants.get("V"))
+    tuner = _tuner(kernel, tuple(tilings), shape, load, variant)
     tuner[grid](*arguments, PRECISION="tf32" if tf32 else "ieee", **constants)
 
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from moe_train_kernels.variants import SWIGLU, Variant
+
 
 class Tiling(NamedTuple):
     m: int
@@ -50,19 +52,28 @@ _WIDE = {
 
 
 def tilings_for(
-    kernel: str, itemsize: int, aligned: bool, shared_bytes: int, adapted: bool = False
+    kernel: str,
+    itemsize: int,
+    aligned: bool,
+    shared_bytes: int,
+    adapted: bool = False,
+    variant: Variant = SWIGLU,
 ) -> list[Tiling]:
     """Without `aligned` widths, multiples of 16, each element needs an address of its own."""
     if not aligned:
         return [_SAFE]
     matrices = 2 if kernel == "gate_up_forward" else 1
     wide = _WIDE.get(kernel, []) if shared_bytes >= _SM_90_SHARED_BYTES else []
-    fp32 = _FP32
+    narrow, fp32 = _SIXTEEN_BIT[kernel], _FP32
     if kernel == "gate_up_forward":  # beside two accumulators, larger ones would spill
-        wide, fp32 = [] if adapted else wide, _FP32[1:]
+        wide, fp32 = wide if variant == SWIGLU and not adapted else [], _FP32[1:]
+        if variant.transposed and not variant.interleaved and shared_bytes < _SM_90_SHARED_BYTES:
+            narrow = [tiling for tiling in narrow if tiling.k <= 32]
+    if kernel == "down_backward" and variant != SWIGLU:  # its epilogue holds yet more tiles
+        narrow, fp32 = narrow[:2], _FP32[1:]
     return [
         tiling
-        for tiling in (_SIXTEEN_BIT[kernel] + wide if itemsize == 2 else fp32)
+        for tiling in (narrow + wide if itemsize == 2 else fp32)
         if tiling.stages * tiling.k * (tiling.m + matrices * tiling.n) * itemsize <= shared_bytes
     ] or [_SAFE]
 

@@ -23,12 +23,14 @@ JOBS = {
         "qwen2_moe",
         "train={lora: {rank: 2}, unfreeze: norm, activation_checkpointing: true}",
     ),
-    "lora, own experts": ("gpt_oss", "train.lora.rank=2"),
+    "lora, biases": ("gpt_oss", "train.lora.rank=2"),
+    "lora, own experts": ("ernie4_5_moe", "train.lora.rank=2"),
     "bf16 weights": ("qwen3_moe", "train={lora: {rank: 2}, precision: fp32}"),
     "nf4": ("qwen2_moe", "train={lora: {rank: 2}, precision: fp32}", "model.quantize=nf4"),
     "int8": ("gpt_oss", "train={lora: {rank: 2}, precision: fp32}", "model.quantize=int8"),
     "chosen": ("mixtral", "train.only_experts={1: [1, 2]}"),
-    "chosen, own experts": ("gpt_oss", "train.only_experts=[0, 3]"),
+    "chosen, biases": ("gpt_oss", "train.only_experts=[0, 3]"),
+    "chosen, own experts": ("ernie4_5_moe", "train.only_experts=[0, 3]"),
     "frozen": ("olmoe", "train.freeze=[experts, embedding]"),
 }
 PARTS = [job for job in JOBS if job not in MOE]

@@ -23,15 +23,27 @@ CASES = [
     for dtype in ("bfloat16", "float16", "float32", "tf32")
     for widths in ("aligned", "odd")
 ]
+VARIANTS = {
+    "gpt_oss": {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0}
+    | dict.fromkeys(["interleaved", "transposed", "biased"], True),
+    "capped": {"gate_cap": 4.0, "up_cap": 25.0},
+    "gelu": {"activation": "gelu", "limit": 7.0, "clamps_after": True},
+    "gelu_tanh": {"activation": "gelu_tanh", "transposed": True, "biased": True},
+    "relu2": {"activation": "relu2", "gated": False},
+}
+VARIED = [(capability, "bfloat16", "aligned") for capability in SHARED_BYTES]
+VARIED += (80, "tf32", "aligned"), (80, "float16", "odd")
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("capability", "dtype", "widths"),
-    [pytest.param(*case, marks=[] if case == SAMPLE else pytest.mark.matrix) for case in CASES],
+    ("capability", "dtype", "widths", "variant"),
+    [pytest.param(*c, "swiglu", marks=[] if c == SAMPLE else pytest.mark.matrix) for c in CASES]
+    + [pytest.param(*c, name, marks=pytest.mark.matrix) for c in VARIED for name in VARIANTS],
 )
-def test_each_fits_shared_memory_and_spills_no_register(capability, dtype, widths):
-    arguments = map(str, (capability, SHARED_BYTES[capability], dtype, widths))
+def test_each_fits_shared_memory_and_spills_no_register(capability, dtype, widths, variant):
+    fields = json.dumps(VARIANTS.get(variant, {}))
+    arguments = map(str, (capability, SHARED_BYTES[capability], dtype, widths, fields))
     folder = str(Path(moe_train_kernels.__file__).parents[1])
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("compile_launches.py"), *arguments],

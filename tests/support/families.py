@@ -74,6 +74,7 @@ OTHERS = {
         "moe_num_experts": 4,
         "moe_k": 2,
         "moe_layer_start_index": 1,
+        "hidden_act": "mish",  # which the fused op lacks
     },
     "afmoe": {**_FINE, "num_experts": 4, "head_dim": 8, "num_dense_layers": 1},
     "llama4_text": {"num_local_experts": 4, "head_dim": 8, "intermediate_size_mlp": 24},

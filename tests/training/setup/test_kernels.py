@@ -9,6 +9,7 @@ import moe_train
 from moe_train import UserError
 from moe_train.cli import main
 from moe_train_kernels import experts_native
+from tests.support.families import saved
 from tests.support.runs import series
 
 
@@ -23,6 +24,18 @@ def test_the_kernel_in_the_summary_is_the_one_that_trains(quick, capsys, monkeyp
     )
     with pytest.raises(AttributeError, match="backward"):
         moe_train.train(None, *quick)
+
+
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [
+        ("gpt_oss", "fused experts (native)"),
+        ("ernie4_5_moe", "the model's own experts (they have another activation)"),
+    ],
+)
+def test_the_summary_says_whether_a_family_is_fused(family, words, tuning, capsys):
+    moe_train.train(None, f"model.pretrained={saved(family)}", *tuning, "train.steps=1")
+    assert words in capsys.readouterr().out
 
 
 def test_a_kernel_that_cannot_run_here_is_refused(quick):
