@@ -177,9 +177,7 @@ def _launch(
     aligned = not any(width % 16 for width in widths)
     adapted, shared = "RANK" in kernel.arg_names and arguments[-1] > 0, _shared_bytes(first.device)
     variant = constants.get("V", SWIGLU)
-    tilings = tilings_for(
-        kernel.__name__, first.itemsize, aligned, shared, adapted, variant == SWIGLU
-    )
+    tilings = tilings_for(kernel.__name__, first.itemsize, aligned, shared, adapted, variant)
     if triton.knobs.runtime.interpret or torch.are_deterministic_algorithms_enabled():
         tilings = tilings[:1]
     # In powers of four, since the slots change at every step under expert parallelism.
