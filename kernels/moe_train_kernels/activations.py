@@ -16,16 +16,16 @@ _aten = torch.ops.aten
 
 
 def activate(variant: Variant, projected: Tensor) -> Step:
-    """H [S, 2n], or [S, n] without a gate -> [S, n]."""
+    """H [S, 2n], or [S, n] without a gate -> [S, n]. The way back may overwrite its argument."""
     if not variant.gated:
         return _gate(variant, projected)
-    pairs = (-1, 2) if variant.interleaved else (2, -1)
-    side = 2 if variant.interleaved else 1
-    first, second = projected.unflatten(1, pairs).unbind(side)
+    alternate = variant.interleaved
+    first, second = (projected[:, ::2], projected[:, 1::2]) if alternate else projected.chunk(2, 1)
     (gate, gate_back), (up, up_back) = _gate(variant, first), _up(variant, second)
 
     def back(grad: Tensor) -> Tensor:
-        return torch.stack([gate_back(grad * up), up_back(grad * gate)], side).flatten(1)
+        halves = gate_back(grad * up), up_back(grad.mul_(gate))
+        return torch.stack(halves, 2).flatten(1) if alternate else torch.cat(halves, 1)
 
     return gate * up, back
 

@@ -4,6 +4,7 @@ T tokens of width d, E experts of width n, K slots per token. Backward needs onl
 sort order and H, the first product. The gathered inputs and the experts' outputs are never kept.
 """
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -145,7 +146,7 @@ def _forward(
     tensors: list[Tensor], trained: Tensor | None, backend: str, variant: list[float]
 ) -> tuple[Tensor, Tensor]:
     """The output [T, d], and H [T * K, 2n] in sorted order. `Problem.of` lists the tensors."""
-    problem = Problem.of(tensors, Variant.of(variant))
+    problem = Problem.of(tensors, _variant(*variant))
     if problem.bounds.is_cpu and problem.bounds[0] > 0:  # on a GPU, looking would stall the queue
         raise IndexError("an expert index is negative; mark an empty slot with an index >= E")
     with on_device_of(problem.hidden):
@@ -171,7 +172,7 @@ def _backward(
 def _run_backward(
     grad: Tensor, saved: list[Tensor], backend: str, variant: list[float], into: Destination | None
 ) -> list[Tensor]:
-    problem, projected = Problem.of(saved[:-1], Variant.of(variant)), saved[-1]
+    problem, projected = Problem.of(saved[:-1], _variant(*variant)), saved[-1]
     with on_device_of(grad):
         grads = _resolve(backend, problem).backward(problem, grad.contiguous(), projected, into)
     # Copied unless they own their memory, since an op's results may not share any.
@@ -179,6 +180,11 @@ def _run_backward(
         own.to(like.dtype, copy=n > 1, memory_format=torch.contiguous_format)
         for n, (own, like) in enumerate(zip(grads, saved, strict=False))
     ]
+
+
+@functools.cache
+def _variant(*numbers: float) -> Variant:
+    return Variant.of(numbers)
 
 
 def _resolve(backend: str, problem: Problem) -> ModuleType:

@@ -1,5 +1,6 @@
 """The expert op in C++, for fp32 and bf16 on a CPU. Shapes are those of `experts.py`."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +11,7 @@ from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.quantization import expand
 from moe_train_kernels.stacks import Problem
+from moe_train_kernels.variants import Variant
 
 DTYPES = torch.float32, torch.bfloat16
 _EXPANDED_AT_ONCE = 2**20  # weights for each thread, or one expert's if that is more
@@ -34,7 +36,7 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
     grads = [torch.zeros(x.shape, dtype=torch.float32) for x in (p.hidden, p.weights)]
     stacks = p.gate_up, p.down
     # For each expert, the rows of A, then those of B', then any bias.
-    sizes = [[s.a[0].numel(), s.b[0].numel()] for s in stacks]
+    sizes = [[s.rank * s.a.shape[2], s.rank * s.b.shape[1]] for s in stacks]
     sizes[0].append(p.bias.shape[1])
     small = [grads[0].new_zeros(len(p.bias), sum(own)) for own in sizes]
     for experts in _parts(p):
@@ -45,7 +47,9 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
         native.call("experts_backward", *_arguments(p, experts), projected, grad, *outputs)
         for total, result in zip(totals, wide, strict=True):
             total.copy_(result)  # nothing, in fp32
-    (a1, b1, bias), (a2, b2) = (own.split(size, 1) for own, size in zip(small, sizes, strict=True))
+    (a1, b1, bias), (a2, b2) = (
+        own.split_with_sizes(size, 1) for own, size in zip(small, sizes, strict=True)
+    )
     for stack, a, b in (p.gate_up, a1, b1), (p.down, a2, b2):
         grads += a.view(stack.a.shape), b.view(stack.b.mT.shape).mT
     return [*grads, bias]
@@ -59,7 +63,7 @@ def _parts(p: Problem) -> Iterator[slice]:
     return (slice(first, min(count, first + size)) for first in range(0, count, size))
 
 
-def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor, ...]:
+def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor | None, ...]:
     dtype, stacks = p.hidden.dtype, (p.gate_up, p.down)
     bounds = p.bounds[experts.start : experts.stop + 1]
     is_idle = bounds[0] == bounds[-1]  # and then the weights are not read
@@ -75,6 +79,11 @@ def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor, ...]:
         bounds,
         *(stack.weight if is_idle else expand(stack.weight[experts], dtype) for stack in stacks),
         *(factor[experts] for stack in stacks for factor in stack.factors),
-        p.bias[experts],
-        torch.tensor(p.variant.numbers(), dtype=torch.float32),
+        p.bias[experts] if p.variant.biased else None,
+        _struct(p.variant),
     )
+
+
+@functools.cache
+def _struct(variant: Variant) -> Tensor:
+    return torch.tensor(variant.numbers(), dtype=torch.float32, device="cpu")
