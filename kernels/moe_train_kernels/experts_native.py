@@ -78,7 +78,7 @@ def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor | None, ...]:
         p.order,
         bounds,
         *(stack.weight if is_idle else expand(stack.weight[experts], dtype) for stack in stacks),
-        *(factor[experts] for stack in stacks for factor in stack.factors),
+        *(x[experts] if stack.rank else None for stack in stacks for x in stack.factors),
         p.bias[experts] if p.variant.biased else None,
         _struct(p.variant),
     )
