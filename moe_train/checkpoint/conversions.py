@@ -31,11 +31,11 @@ class Conversions:
         self.unused: list[str] = []  # the keys that the model has no place for
         rules = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        by_pattern = {own: rule for rule in self._converters for own in rule.source_patterns}
         for key in sorted(keys, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(
-                key, self._renamings, converters, model.base_model_prefix, self._state
+                key, self._renamings, self._converters, model.base_model_prefix, self._state
             )
             if name not in self._state:
                 name, pattern = key, None
@@ -101,5 +101,5 @@ class Conversions:
         parts = name.split(".")
         shorter = (".".join(parts[:n] + parts[n + 1 :]) for n in range(len(parts)))
         keys = (prefix + own for own in (name, loading.apply_renamings(name, back), *shorter))
-        fits = (k for k in keys if loading.apply_renamings(k, self._renamings) == prefix + name)
-        return next(fits, None)
+        rules, wanted = (self._renamings, self._converters), (prefix + name, None)
+        return next((key for key in keys if loading.rename_source_key(key, *rules) == wanted), None)
