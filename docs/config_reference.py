@@ -21,15 +21,17 @@ def page() -> str:
         "On a [resume](run-folder.md#resuming), a `fixed` key must keep its value, and a `free` "
         "one may change. A key marked `steers` may change too, but it alters the course of "
         "training: steps that are then repeated come out differently, and go to a new MLflow run. "
-        "No change may alter the data's tokens.",
+        "No change may alter the training data's tokens.",
     ]
     for name, section in Config().__dict__.items():
-        parts += [f"## {name}", "\n".join([HEADER, *rows(type(section), f"{name}.")])]
+        if isinstance(section, Section):
+            parts += [f"## {name}", "\n".join([HEADER, *rows(type(section), f"{name}.")])]
     entries = {
         "A source in data.train or data.val": "data.train",
         "A group in model.moe.groups": "model.moe.groups",
         "A loss in balance.extra": "balance.extra",
         "A callback in train.callbacks": "train.callbacks",
+        "A stage in stages": "stages",
     }
     for title, key in entries.items():
         parts += [f"## {title}", "\n".join([HEADER, *rows(NAMED_ENTRIES[key], "", f"{key}.NAME.")])]

@@ -1,6 +1,7 @@
 # Type checkers read this in place of __init__.py, which loads these names from it at run time.
 from .analysis.learning import analyze as analyze
 from .analysis.report.entry import report as report
+from .analysis.runs import runs as runs
 from .checkpoint.catalog import load_model as load_model
 from .checkpoint.catalog import load_tokenizer as load_tokenizer
 from .config.loader import load_config as load_config
@@ -18,6 +19,7 @@ from .objectives.objective import Objective as Objective
 from .optim.matrices import MatrixOptimizer as MatrixOptimizer
 from .routing.balance import BalanceLoss as BalanceLoss
 from .routing.router import Router as Router
+from .tools.average import average as average
 from .tools.bench.entry import bench as bench
 from .tools.data_preview.entry import describe_data as describe_data
 from .tools.doctor.entry import doctor as doctor

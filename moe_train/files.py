@@ -22,6 +22,14 @@ def anchored(name: str) -> str:
     return os.path.abspath(user_path(name)) if user_path(name).exists() else name  # noqa: PTH100
 
 
+def link_or_copy(path: str | Path, to: str | Path) -> None:
+    """A copy, where the file system has no hard links, or the two are on different ones."""
+    try:
+        os.link(path, to)
+    except OSError:
+        shutil.copyfile(path, to)
+
+
 def remove_folder(path: Path) -> None:
     """Of a link to a folder, only the link."""
     if path.is_symlink():

@@ -4,7 +4,6 @@ It is written once. Each checkpoint has hard links to it, and so is whole wherev
 """
 
 import logging
-import os
 import shutil
 from collections.abc import Iterable
 from functools import cached_property
@@ -21,6 +20,7 @@ from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.weight_files import WeightFiles
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.errors import UserError
+from moe_train.files import link_or_copy
 from moe_train.records import Shard
 
 logger = logging.getLogger(__name__)
@@ -57,13 +57,7 @@ def write_original(source: Pretrained, folder: Path) -> None:
 
 
 def link_original(folder: Path, to: Path) -> None:
-    """A copy, where the file system has no links, or the two are on different ones."""
-    to.mkdir()
-    for path in folder.iterdir():
-        try:
-            os.link(path, to / path.name)
-        except OSError:
-            shutil.copyfile(path, to / path.name)
+    shutil.copytree(folder, to, copy_function=link_or_copy)
 
 
 class Original:

@@ -2,7 +2,9 @@
 
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ from moe_train.checkpoint.manifest import (
 from moe_train.checkpoint.original import INDEX, ORIGINAL, link_original
 from moe_train.checkpoint.slices import Stored, save_shards, slices_in, tensor_entries
 from moe_train.config.schema import Config
+from moe_train.engines.distributed.capacity import room_for_a_copy
 from moe_train.engines.engine import Engine
 from moe_train.errors import TrainingError
 from moe_train.files import flush_to_disk, naming_file, publish_folder, remove_folder
@@ -29,6 +32,9 @@ from moe_train.models.architectures import frozen_source
 from moe_train.models.builder import settings_of
 from moe_train.models.initial_weights import saved_buffers
 from moe_train.records import Shard
+
+_LEAST_FOR_BACKGROUND = 100_000_000  # bytes. Less is written in a moment
+_HEADROOM = 3  # for the copy, the file as safetensors builds it, and the steps meanwhile
 
 
 class _Written(NamedTuple):
@@ -49,88 +55,138 @@ def saving(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def save_checkpoint(
-    folder: Path,
-    step: int,
-    engine: Engine,
-    config: Config,
-    tokenizer: PreTrainedTokenizerBase,
-    state: dict[str, Any],
-    original: Path | None = None,
-) -> None:
-    """Call it on every rank. The folder appears only when it is whole."""
-    draft = folder.with_name(f".{folder.name}.partial")
+class Save:
+    """Every rank makes the same calls. The folder appears only when it is whole."""
 
-    @saving(folder)
-    def begin() -> None:
-        for leftover in folder.parent.glob(".*.partial"):
-            remove_folder(leftover)
-        draft.mkdir(parents=True)
-
-    @saving(folder)
-    def finish() -> None:
-        with naming_file(draft / TOKENIZER):
-            tokenizer.save_pretrained(draft / TOKENIZER)
-        files = {name: entry for part in written for name, entry in part.files.items()}
-        for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
-            files[path.relative_to(draft).as_posix()] = describe_file(path)
-        if original and original.exists():
-            link_original(original, draft / ORIGINAL)
-            files[INDEX] = describe_file(draft / INDEX)  # which has the others' checksums
-        manifest = Manifest(
+    def __init__(
+        self,
+        folder: Path,
+        step: int,
+        engine: Engine,
+        config: Config,
+        tokenizer: PreTrainedTokenizerBase,
+        state: dict[str, Any],
+        original: Path | None = None,
+    ) -> None:
+        self.folder, self._draft = folder, folder.with_name(f".{folder.name}.partial")
+        self._ranks, self._tokenizer, self._original = engine.ranks, tokenizer, original
+        self._own = _Own.of(engine)
+        self._manifest = partial(
+            Manifest,
             step=step,
             config=config.model_dump(mode="json"),
             backbone=settings_of(engine.model.config),
             generation=engine.model.generation_config.to_diff_dict(),
+            state=state,
+        )
+        self._writing: Future[_Written] | None = None
+        self._ranks.on_first(saving(folder)(self._make_draft))
+
+    def suits_background(self) -> bool:
+        """Whether it is worth a copy, and every rank on a machine has room for its own."""
+        size, on_any = self._own.changing_bytes, self._ranks.max
+        is_tight = _HEADROOM * size > room_for_a_copy()
+        return bool(on_any(size >= _LEAST_FOR_BACKGROUND) and not on_any(is_tight))
+
+    def start(self) -> None:
+        """Write from a copy, so that training may go on until `finish`."""
+        pool = ThreadPoolExecutor(1)
+        self._writing = pool.submit(self._own.copied().write, self._draft, self._ranks.rank)
+        pool.shutdown(wait=False)
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writing and not self._writing.done())
+
+    def finish(self) -> None:
+        now = partial(self._own.write, self._draft, self._ranks.rank)
+        write = self._writing.result if self._writing else now
+        try:
+            written = self._ranks.on_each(saving(self.folder)(write))
+            self._ranks.on_first(saving(self.folder)(partial(self._publish, written)))
+        finally:
+            if self._ranks.is_first:
+                shutil.rmtree(self._draft, ignore_errors=True)  # a full disk needs the room back
+
+    def _make_draft(self) -> None:
+        for leftover in self.folder.parent.glob(".*.partial"):
+            remove_folder(leftover)
+        self._draft.mkdir(parents=True)
+
+    def _publish(self, written: list[_Written]) -> None:
+        draft = self._draft
+        with naming_file(draft / TOKENIZER):
+            self._tokenizer.save_pretrained(draft / TOKENIZER)
+        files = {name: entry for part in written for name, entry in part.files.items()}
+        for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
+            files[path.relative_to(draft).as_posix()] = describe_file(path)
+        if self._original and self._original.exists():
+            link_original(self._original, draft / ORIGINAL)
+            files[INDEX] = describe_file(draft / INDEX)  # which has the others' checksums
+        manifest = self._manifest(
             optimizer_counters={k: v for part in written for k, v in part.counters.items()},
             optimizer_numbers={k: v for part in written for k, v in part.numbers.items()},
-            state=state,
             tensors=tensor_entries(stored for part in written for stored in part.slices),
             files=files,
         )
         with naming_file(draft / MANIFEST):
             manifest.save(draft)
-        publish_folder(draft, folder)
+        publish_folder(draft, self.folder)
 
-    try:
-        engine.ranks.on_first(begin)
-        written = engine.ranks.on_each(saving(folder)(lambda: _write_own(draft, engine)))
-        engine.ranks.on_first(finish)
-    finally:
+
+class _Own(NamedTuple):
+    """What one rank saves."""
+
+    changing: dict[str, dict[str, Shard]]  # by the start of its file's name
+    frozen: dict[str, Shard]
+    counters: dict[str, float]
+    numbers: dict[str, float]
+
+    @classmethod
+    def of(cls, engine: Engine) -> "_Own":
+        moments, counters = engine.optimizer_state()
+        weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
         if engine.ranks.is_first:
-            shutil.rmtree(draft, ignore_errors=True)  # a full disk needs the room back
+            weights += saved_buffers(engine.model)
+        frozen = {model_key(shard.name): shard for shard in weights if shard.name in engine.frozen}
+        changing = {
+            "model": {model_key(s.name): s for s in weights if s.name not in engine.frozen},
+            "optimizer": {
+                optimizer_key(key, shard.name): shard
+                for key, shards in moments.items()
+                for shard in shards
+                if engine.owns(shard.name)
+            },
+        }
+        numbers = {key: n for key, n in counters.items() if not isinstance(n, Tensor)}
+        scalars = {key: float(n) for key, n in counters.items() if isinstance(n, Tensor)}
+        is_elsewhere = frozen_source(engine.model.config.to_diff_dict())
+        return cls(changing, {} if is_elsewhere else frozen, scalars, numbers)
 
+    @property
+    def changing_bytes(self) -> int:
+        return sum(shard.values.nbytes for own in self.changing.values() for shard in own.values())
 
-def _write_own(draft: Path, engine: Engine) -> _Written:
-    moments, counters = engine.optimizer_state()
-    weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
-    if engine.ranks.is_first:
-        weights += saved_buffers(engine.model)
-    frozen = {model_key(shard.name): shard for shard in weights if shard.name in engine.frozen}
-    contents: dict[str, dict[str, Shard]] = {
-        "model": {model_key(s.name): s for s in weights if s.name not in engine.frozen},
-        "optimizer": {
-            optimizer_key(key, shard.name): shard
-            for key, shards in moments.items()
-            for shard in shards
-            if engine.owns(shard.name)
-        },
-    }
-    numbers = {key: n for key, n in counters.items() if not isinstance(n, Tensor)}
-    scalars = {key: float(n) for key, n in counters.items() if isinstance(n, Tensor)}
-    written = _Written([], {}, scalars, numbers)
-    rank = engine.ranks.rank
-    files = {draft / f"{kind}-{rank:05d}.safetensors": own for kind, own in contents.items()}
-    if frozen and not frozen_source(engine.model.config.to_diff_dict()):
-        path = draft / frozen_name(rank, frozen)
-        if entry := link_to_earlier(path):
-            written.files[path.name] = entry
-            written.slices.extend(slices_in(path, frozen))
-        else:
-            files[path] = frozen
-    for path, shards in files.items():
-        if stored := save_shards(path, shards):
-            flush_to_disk(path)
-            written.files[path.name] = describe_file(path)
-            written.slices.extend(stored)
-    return written
+    def copied(self) -> "_Own":
+        copies = {
+            kind: {key: s._replace(values=s.values.to("cpu", copy=True)) for key, s in own.items()}
+            for kind, own in self.changing.items()
+        }
+        return self._replace(changing=copies)
+
+    def write(self, draft: Path, rank: int) -> _Written:
+        written = _Written([], {}, self.counters, self.numbers)
+        files = {draft / f"{kind}-{rank:05d}.safetensors": x for kind, x in self.changing.items()}
+        if self.frozen:
+            path = draft / frozen_name(rank, self.frozen)
+            if entry := link_to_earlier(path):
+                written.files[path.name] = entry
+                written.slices.extend(slices_in(path, self.frozen))
+            else:
+                files[path] = self.frozen
+        for path, shards in files.items():
+            if stored := save_shards(path, shards):
+                flush_to_disk(path)
+                written.files[path.name] = describe_file(path)
+                written.slices.extend(stored)
+        return written

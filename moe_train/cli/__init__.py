@@ -15,7 +15,10 @@ from importlib import import_module
 from moe_train.errors import TrainingError, UserError
 from moe_train.tracking.notices import printable, showing_notices
 
-_NAMES = "train plan data verify bench sweep eval generate predict export analyze report doctor"
+_NAMES = (
+    "train plan data verify bench sweep eval generate predict export average analyze report runs "
+    "doctor"
+)
 _COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES.split()}
 _SECONDS_FOR_FIRST_RANK = 5
 

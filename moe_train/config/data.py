@@ -11,7 +11,7 @@ from moe_train.config.fields import (
     Fixed,
     Fraction,
     Free,
-    Positive,
+    NonNegative,
     Section,
     Size,
     Steers,
@@ -43,8 +43,9 @@ Locations = Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)]
 class SourceConfig(Section):
     path: Locations
     """A file, folder, glob or hub dataset, or a list of them."""
-    weight: Fixed[Positive | None] = None
-    """Relative share of the training sequences. Default: the source's size."""
+    weight: Fixed[NonNegative | None] = None
+    """Relative share of the training sequences. Default: the source's size. With 0, the source \
+waits for one of `stages` to give it a weight."""
     format: Format | None = None
     """The source's file format. Default: `data.format`."""
     text_field: Text | None = None
@@ -133,7 +134,10 @@ events, and the default is 0.1."""
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
         unweighted = [name for name, source in self.train.items() if source.weight is None]
-        if 0 < len(unweighted) < len(self.train):
+        weighted = any(source.weight for source in self.train.values())
+        if not (unweighted or weighted):
+            raise ValueError("data.train gives every source a weight of 0; raise one")
+        if unweighted and weighted:
             raise ValueError(
                 f"data.train.{unweighted[0]}.weight is missing; give every source a weight, or none"
             )

@@ -29,6 +29,32 @@ class Job(NamedTuple):
         file = self.layout.deepspeed
         return file and file.resolve(self.config, self.batching, on_gpu)
 
+    def at(self, step: int) -> "Job":
+        """Without stages. No micro-batch has more tokens than `batching` gives one."""
+        if (config := self.config.at(step)) is self.config:
+            return self
+        micro = config.train.micro_batch_size
+        tokens = self.batching.micro_batch_size * self.config.data.seq_len
+        config.train.micro_batch_size = "auto"
+        try:
+            batching = plan_batching(config, self.layout.ranks, tokens)
+        except UserError as error:
+            raise UserError(f"in the stage at step {step}, {error}") from error
+        config.train.micro_batch_size = micro
+        return self._replace(config=config, batching=batching)
+
+    def stages(self) -> dict[int, "Job"]:
+        """By their first steps."""
+        return {step: self.at(step) for step in self.config.first_steps}
+
+    def largest_stage(self) -> "Job":
+        """The one that needs the most memory."""
+
+        def size(job: Job) -> tuple[int, int]:
+            return job.batching.micro_batch_size * job.config.data.seq_len, job.config.data.seq_len
+
+        return max(self.stages().values(), key=size)
+
     def notes(self) -> list[str]:
         """What the run does not follow of the DeepSpeed file and of Accelerate's options."""
         file = self.layout.deepspeed
@@ -44,7 +70,9 @@ def plan_job(
     config = config_for(source, overrides, layout, inherited)
     if layout.deepspeed:
         layout.deepspeed.settle_accumulation(config, layout.ranks)
-    return Job(source_name(source, config), config, layout, plan_batching(config, layout.ranks))
+    job = Job(source_name(source, config), config, layout, plan_batching(config, layout.ranks))
+    job.stages()  # for their errors
+    return job
 
 
 def config_for(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
+from moe_train.config.forks import parent_settings
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.training import BUDGETS
@@ -43,6 +44,9 @@ def load_with_fixed(
     layers += [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
     if source is None and any(flatten(layer).get("model.pretrained") for layer in layers):
         preset = {}
+    parents = [name for layer in layers if (name := flatten(layer).get("run.fork_from"))]
+    if source is None and parents:
+        preset = parent_settings(str(parents[-1]))
     for layer in layers:
         preset = _overlay(preset, layer)
     try:
@@ -66,6 +70,8 @@ def source_name(source: ConfigSource, config: Config) -> str:
     """What to call a run of this config, when the user has not said."""
     if isinstance(source, str | os.PathLike):
         return Path(source).stem
+    if config.run.fork_from:
+        return "fork"
     if config.model.pretrained:
         return Path(os.path.abspath(config.model.pretrained)).name or "run"  # noqa: PTH100
     return DEFAULT_PRESET if source is None else "run"

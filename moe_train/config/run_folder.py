@@ -32,6 +32,15 @@ class RunFolder(NamedTuple):
         return self.path / "original"
 
     @property
+    def parent(self) -> Path:
+        """Exists if the run is a fork."""
+        return self.path / "fork.json"
+
+    @property
+    def changes(self) -> Path:
+        return self.path / "config-history.jsonl"
+
+    @property
     def status(self) -> Path:
         return self.path / "status.json"
 

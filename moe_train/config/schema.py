@@ -21,6 +21,7 @@ from moe_train.config.fields import (
 from moe_train.config.model import ModelConfig
 from moe_train.config.objective import ObjectiveConfig
 from moe_train.config.routing import BalanceConfig
+from moe_train.config.stages import StageConfig
 from moe_train.config.training import OptimConfig, TrainConfig
 from moe_train.errors import first_that_holds
 
@@ -38,6 +39,8 @@ class RunConfig(Section):
     """`auto` continues from the folder's newest checkpoint; `never` refuses a used folder."""
     init_from: Fixed[Text | None] = None
     """Another run, or one of its checkpoints, whose weights and tokenizer this run starts with."""
+    fork_from: Free[Text | None] = None
+    """Another run, or one of its checkpoints, that this run continues in a folder of its own."""
     timeout: Free[Annotated[Positive, Field(le=1e7)]] = 1800.0
     """With several ranks, the timeout in seconds for start-up, each step and each save."""
 
@@ -67,6 +70,9 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep."""
     keep_best: bool = True
     """Also save and keep the step with the lowest validation loss."""
+    background: bool | Literal["auto"] = "auto"
+    """Write from a copy in memory while training goes on. `auto` does so from 100 MB a rank, if \
+memory allows and no callback has `on_save`."""
 
 
 class LogConfig(Section):
@@ -108,6 +114,27 @@ class Config(Section):
     alarms: Free[AlarmsConfig] = Field(default_factory=AlarmsConfig)
     recovery: Free[RecoveryConfig] = Field(default_factory=RecoveryConfig)
     dynamics: Free[DynamicsConfig] = Field(default_factory=DynamicsConfig)
+    stages: Steers[Annotated[list[StageConfig], BeforeValidator(listed)]] = Field(
+        default_factory=list
+    )
+
+    @property
+    def first_steps(self) -> list[int]:
+        """Of each stage, and of what comes before them."""
+        return sorted({1, *(stage.step for stage in self.stages)})
+
+    def at(self, step: int) -> Self:
+        """As it holds in that step, without stages."""
+        if not self.stages:
+            return self
+        config = self.model_copy(deep=True, update={"stages": []})
+        for stage in (stage for stage in self.stages if stage.step <= step):
+            config.train.batch_size = stage.batch_size or config.train.batch_size
+            config.data.seq_len = stage.seq_len or config.data.seq_len
+            config.model.rope_theta = stage.rope_theta or config.model.rope_theta
+            for name, weight in (stage.weights or {}).items():
+                config.data.train[name].weight = weight
+        return config
 
     @property
     def is_fine_tune(self) -> bool:
@@ -130,7 +157,27 @@ class Config(Section):
             events.derive("context", 0)
             events.derive("split", "sequence" if events.sequence else "time")
         self._check_objective()
+        self._check_stages()
         return self
+
+    def _check_stages(self) -> None:
+        steps, sources = [stage.step for stage in self.stages], list(self.data.train)
+        if steps != sorted(set(steps)):
+            raise ValueError(f"stages must be in the order of their steps, one for each: {steps}")
+        for stage in self.stages:
+            weights = stage.weights
+            faults = {
+                f"must give a weight for each of {', '.join(sources)}, and for no other": (
+                    weights is not None and set(weights) != set(sources)
+                ),
+                "gives every source a weight of 0": weights and not any(weights.values()),
+                "changes nothing": not str(stage),
+                "cannot change the length of sequences of events": (
+                    stage.seq_len and self.data.format == "events"
+                ),
+            }
+            if fault := first_that_holds(faults):
+                raise ValueError(f"the stage at step {stage.step} {fault}")
 
     def _check_objective(self) -> None:
         objective, data = self.objective, self.data

@@ -13,6 +13,7 @@ from moe_train.config.data import SourceConfig
 from moe_train.config.fields import OnResume, Section
 from moe_train.config.routing import ExtraLossConfig, GroupConfig
 from moe_train.config.schema import Config
+from moe_train.config.stages import StageConfig
 from moe_train.config.training import CallbackConfig
 from moe_train.config.tree import Tree
 from moe_train.errors import UserError
@@ -24,6 +25,7 @@ NAMED_ENTRIES: dict[str, type[Section]] = {
     "model.moe.groups": GroupConfig,
     "balance.extra": ExtraLossConfig,
     "train.callbacks": CallbackConfig,
+    "stages": StageConfig,
 }
 
 _QUOTER = reprlib.Repr()  # a value may be megabytes long
@@ -36,6 +38,11 @@ def validate(tree: Tree) -> Config:
     except ValidationError as error:
         raise UserError(_explain(error.errors())) from error
     _check_limits(config)
+    for stage in config.stages:
+        try:
+            validate(config.at(stage.step).model_dump(mode="json"))
+        except UserError as error:
+            raise UserError(f"in the stage at step {stage.step}, {error}") from error
     return config
 
 

@@ -5,17 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from moe_train.data.sampler import Sampler
 from moe_train.records import Batch
 
 
 def prefetched(
-    sampler: Sampler, step: int, rank: int, device: torch.device
+    micro_batches: Callable[[int, int], list[Batch]], step: int, rank: int, device: torch.device
 ) -> Iterator[Callable[[], list[Batch]]]:
     """What gives the micro-batches of `step`, and of each later step. For a GPU they are pinned."""
 
     def load(number: int) -> list[Batch]:
-        batches = sampler.micro_batches(number, rank)
+        batches = micro_batches(number, rank)
         if device.type != "cuda":
             return batches
         with torch.cuda.device(device):  # or this thread would open a context on the first GPU

@@ -16,8 +16,14 @@ class Sampler:
     """Interleaves sources in proportion to their weights, and shuffles each anew every epoch."""
 
     def __init__(
-        self, stores: Mapping[str, Store], data: DataConfig, batching: Batching, seed: int
+        self,
+        stores: Mapping[str, Store],
+        data: DataConfig,
+        batching: Batching,
+        seed: int,
+        after: tuple["Sampler", int] | None = None,
     ) -> None:
+        """A later stage comes `after` another one's sampler, and has its first step there."""
         self._stores = list(stores.values())
         self._sizes = [store.row_count(data.seq_len) for store in self._stores]
         self._seq_len, self.batching = data.seq_len, batching
@@ -25,12 +31,16 @@ class Sampler:
         self._skipped: dict[tuple[int, int], int] = {}  # from which draw on
         self.rows = sum(self._sizes)
         self.tokens = sum(store.info.tokens for store in self._stores)
-        weights = [
-            Fraction(data.train[name].weight or size)
-            for name, size in zip(stores, self._sizes, strict=True)
-        ]
+        given = (data.train[name].weight for name in stores)
+        pairs = zip(given, self._sizes, strict=True)
+        weights = [Fraction(size if weight is None else weight) for weight, size in pairs]
         # Each source takes this share of the draws that the sources before it left.
-        self._shares = [weight / sum(weights[index:]) for index, weight in enumerate(weights)]
+        self._shares = [weight and weight / sum(weights[n:]) for n, weight in enumerate(weights)]
+        self._first_step, self._before = 1, [0] * len(weights)  # the rows that each has given
+        if after:
+            earlier, self._first_step = after
+            epochs = zip(earlier._epochs(self._first_step), self._sizes, strict=True)
+            self._before = [int(share * size) for share, size in epochs]
         if self.rows < batching.rows:
             raise UserError(
                 f"the corpus is too small: its {self.tokens:,} training tokens fill {self.rows} "
@@ -41,8 +51,18 @@ class Sampler:
     def micro_batches(self, step: int, rank: int) -> list[Batch]:
         """One rank's part of a global batch. Steps count from 1."""
         _, size, accumulation = self.batching
-        first = (step - 1) * self.batching.rows + rank * size * accumulation
-        return self.batches(range(first, first + size * accumulation))
+        return self.batches(self.draws(step)[rank * size * accumulation :][: size * accumulation])
+
+    def draws(self, step: int) -> range:
+        first = (step - self._first_step) * self.batching.rows
+        return range(first, first + self.batching.rows)
+
+    def _epochs(self, step: int) -> Iterator[Fraction]:
+        """How far each source has got before that step."""
+        left = self.draws(step).start
+        for share, before, size in zip(self._shares, self._before, self._sizes, strict=True):
+            yield Fraction(before + (taken := int(left * share)), size)
+            left -= taken
 
     def batches(self, draws: range) -> list[Batch]:
         size = self.batching.micro_batch_size
@@ -52,19 +72,19 @@ class Sampler:
         ]
 
     def row(self, draw: int) -> Row:
-        """The run's `draw`-th row, counted from 0."""
+        """The stage's `draw`-th row, counted from 0."""
         source, number = self._place(draw)
         return self._stores[source], number
 
     def places(self, first_step: int, last_step: int) -> list[tuple[int, int]]:
         """The source and number of each row of those steps."""
-        draws = range((first_step - 1) * self.batching.rows, last_step * self.batching.rows)
+        draws = range(self.draws(first_step).start, self.draws(last_step).stop)
         return sorted(set(map(self._place, draws)))
 
     def skip(self, places: Iterable[tuple[int, int]], after_step: int) -> None:
         """From then on, in every epoch, other rows of their sources stand in for these."""
         for place in places:
-            draw = after_step * self.batching.rows
+            draw = self.draws(after_step).stop
             self._skipped[place] = min(draw, self._skipped.get(place, draw))
 
     def _place(self, draw: int) -> tuple[int, int]:
@@ -80,7 +100,7 @@ class Sampler:
         for source, share in enumerate(self._shares):
             taken = int(draw * share)
             if int((draw + 1) * share) > taken:
-                epoch, place = divmod(taken, self._sizes[source])
+                epoch, place = divmod(self._before[source] + taken, self._sizes[source])
                 key = derive_seed(self._seed, "order", source, epoch)
                 return source, permute(place, self._sizes[source], key)
             draw -= taken

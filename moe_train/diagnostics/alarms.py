@@ -60,14 +60,19 @@ class Watch:
         self._objective, self._routers = objective, routers
         self.baseline = Baseline() if routers.pretrained else None
         self._steady_from = objective.steady_from if isinstance(objective, Curriculum) else 0
-        self._lowest = sys.float_info.max  # it falls with the running mean
+        self._guessing = sys.float_info.max
         if objective and isinstance(objective, Likelihood):  # the loss of guessing
-            self._lowest = math.log(objective.backbone.get_text_config().vocab_size)
+            self._guessing = math.log(objective.backbone.get_text_config().vocab_size)
         self.alarms: list[Alarm] = []
         self._since: dict[tuple[Any, ...], tuple[int, int]] = {}  # the first and last bad step
         self._starved = torch.zeros(2, 0, 0)  # [2, M, E]: steps in a row, and the tokens due
-        self._loss = {"seen": 0.0, "mean": 0.0, "deviation": 0.0}
+        self.forget_losses()
         self.spike: str | None = None  # of the last step, whether or not its alarm is ignored
+
+    def forget_losses(self) -> None:
+        """Other data, or another length, has another loss."""
+        self._lowest = self._guessing  # it falls with the running mean
+        self._loss = {"seen": 0.0, "mean": 0.0, "deviation": 0.0}
 
     def observe(self, step: int, result: StepResult, has_loss: bool = True) -> Iterator[Alarm]:
         """The alarms that this step raises or clears."""

@@ -27,8 +27,8 @@ _PRICING_TOKENS = 2**13
 class Trained(OpenedModel):
     def __init__(self, run: str | os.PathLike[str]) -> None:
         self.checkpoint = open_trained(run)
-        super().__init__(self.checkpoint.config())
-        self.step = self.checkpoint.manifest.step
+        self.step = step = self.checkpoint.manifest.step
+        super().__init__(self.checkpoint.config().at(step))
 
     @cached_property
     def model(self) -> PreTrainedModel:
@@ -44,7 +44,7 @@ class Trained(OpenedModel):
 
     @cached_property
     def _corpus(self) -> Corpus:
-        inherits = self.config.run.init_from or self.config.model.pretrained
+        inherits = self.config.is_fine_tune or self.config.run.fork_from
         tokenizer = self.checkpoint.tokenizer() if inherits else None
         return corpus_of_run(self.config.data, tokenizer, self.checkpoint.manifest.state)
 

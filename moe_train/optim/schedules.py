@@ -1,19 +1,30 @@
 """The length of a run, and its learning rate as a plain function of the step."""
 
 import math
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any
 
 from moe_train.config.schema import Config
 from moe_train.config.training import OptimConfig
 
 
 def total_steps(config: Config, corpus_rows: int) -> int:
-    train = config.train
-    if train.tokens is not None:
-        return -(-train.tokens // (train.batch_size * config.data.seq_len))
-    if train.epochs is not None:
-        return math.ceil(train.epochs * corpus_rows / train.batch_size)
-    assert train.steps is not None
-    return train.steps
+    """A budget of tokens or epochs is spent at each stage's own rate."""
+    train, length = config.train, config.data.seq_len
+    if train.steps is not None:
+        return train.steps
+    # In rows of the length that `corpus_rows` have.
+    left: Any = (
+        Fraction(train.tokens, length) if train.tokens else (train.epochs or 0) * corpus_rows
+    )
+    for first, following in pairwise([*config.first_steps, math.inf]):
+        stage = config.at(int(first))
+        rate = Fraction(stage.train.batch_size * stage.data.seq_len, length)
+        if (last := first - 1 + math.ceil(left / rate)) < following:
+            break
+        left -= rate * (following - first)
+    return int(last)
 
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:

@@ -22,7 +22,7 @@ from moe_train.tracking.mlflow_destination import (
     tracking_uri,
 )
 
-_ID_TAG = "moe_train.run_id"
+_ID_TAG, _PARENT_TAG = "moe_train.run_id", "mlflow.parentRunId"
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the one for traces
 
 
@@ -70,7 +70,20 @@ def _find(
         sweep = json.loads(folder.sweep.read_bytes())["id"]
         parent = _find_or_create(client, experiment, sweep, folder.sweep.parent.name, outer_id)
         outer_id = sweep_id = parent.info.run_id
-    return Found(client, _find_or_create(client, experiment, own_id, name, outer_id), sweep_id)
+    run = _find_or_create(client, experiment, own_id, name, outer_id)
+    if folder.parent.exists():
+        _link_fork(client, run, json.loads(folder.parent.read_bytes()))
+    return Found(client, run, sweep_id)
+
+
+def _link_fork(client: MlflowClient, run: Run, origin: dict[str, Any]) -> None:
+    """It nests under its parent's run, if that is in its experiment and it has no other."""
+    tags = {"fork.checkpoint": origin["checkpoint"], "fork.step": origin["step"]}
+    if "id" in origin and (parent := _with_id(client, run.info.experiment_id, origin["id"])):
+        tags["fork.run_id"] = parent.info.run_id
+        tags[_PARENT_TAG] = run.data.tags.get(_PARENT_TAG, parent.info.run_id)
+    for key, value in tags.items():
+        client.set_tag(run.info.run_id, key, value)
 
 
 def _is_free_for(run: Run, own_id: str) -> bool:
@@ -118,8 +131,12 @@ def _existing(get: Callable[[str], Any], kind: str, number: str) -> Any:
 def _find_or_create(
     client: MlflowClient, experiment: str, own_id: str, name: str, parent_id: str | None
 ) -> Run:
-    query = f"tags.`{_ID_TAG}` = '{uuid.UUID(own_id).hex}'"
-    if found := client.search_runs([experiment], query):
-        return found[0]
-    tags = {_ID_TAG: own_id} | ({"mlflow.parentRunId": parent_id} if parent_id else {})
+    if found := _with_id(client, experiment, own_id):
+        return found
+    tags = {_ID_TAG: own_id} | ({_PARENT_TAG: parent_id} if parent_id else {})
     return client.create_run(experiment, tags=tags, run_name=name)
+
+
+def _with_id(client: MlflowClient, experiment: str, own_id: str) -> Run | None:
+    query = f"tags.`{_ID_TAG}` = '{uuid.UUID(own_id).hex}'"
+    return next(iter(client.search_runs([experiment], query)), None)

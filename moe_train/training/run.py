@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_train.checkpoint.catalog import set_aside_later
+from moe_train.checkpoint.catalog import checkpoint_path, set_aside_later
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
@@ -22,22 +22,28 @@ from moe_train.files import remove_folder, writing
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initial_weights import initialize
 from moe_train.models.isolation import probe_isolation
+from moe_train.optim.schedules import total_steps
 from moe_train.tracking.console import Console
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
 from moe_train.training.callbacks.callback import Callback
+from moe_train.training.course import Course
 from moe_train.training.out_of_memory import advising_on_memory
 from moe_train.training.run_dir.claim import check_shared, claim_folder
+from moe_train.training.run_dir.fork import begin_fork
 from moe_train.training.run_dir.record import forget_after, record_start
 from moe_train.training.run_dir.resume import (
     check_resumable,
     find_checkpoint,
+    open_checked,
+    warn_of_a_replay,
+    warn_of_the_learning_rate,
     why_finished,
 )
 from moe_train.training.session import Session
-from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
+from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs, rows_in
 from moe_train.training.setup.kernels import choose_kernels, tuned_engine
 from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import FromCheckpoint, Origin
@@ -64,7 +70,7 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
         ranks = held.enter_context(join_ranks(job.layout, config.run.timeout))
         # The watchdog stops first, since waiting for MLflow is no stall.
         with ExitStack() as tracking, Watchdog(ranks.rank, ranks.size, config.run.timeout) as dog:
-            folder, checkpoint = _open_folder(job, inputs, ranks, held)
+            folder, checkpoint = _open_folder(job, origin, inputs, ranks, held)
             console = Console(quiet=not ranks.is_first)
 
             def track() -> None:
@@ -81,7 +87,7 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
                 result = RunResult(folder.path, checkpoint.manifest.step, checkpoint.metrics())
             else:
                 job = fit_micro_batch(job, inputs.model, ranks)
-                inputs.sampler.batching = job.batching
+                inputs = inputs._replace(course=Course(job, inputs.corpus.train))
                 held.enter_context(advising_on_memory(job))
                 source = FromCheckpoint(checkpoint) if checkpoint else origin
                 ranks.on_first(partial(_keep_original, source, folder))
@@ -94,17 +100,24 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
 
 
 def _open_folder(
-    job: Job, inputs: Inputs, ranks: Ranks, held: ExitStack
+    job: Job, origin: Origin, inputs: Inputs, ranks: Ranks, held: ExitStack
 ) -> tuple[RunFolder, Checkpoint | None]:
     config = job.config
     check_agreement(config, inputs.corpus, ranks)
+    if parent := origin.continued:  # before a folder is made for it
+        check_resumable(open_checked(ranks, parent.folder), config, inputs.corpus, inputs.steps)
     folder = ranks.on_first(lambda: claim_folder(config, job.name, inputs.steps, held))
     ranks.on_each(lambda: check_shared(folder))
     config.run.dir = str(folder.path)
     if checkpoint := find_checkpoint(folder, ranks):
         check_resumable(checkpoint, config, inputs.corpus, inputs.steps)
+    elif parent:
+        ranks.on_first(partial(begin_fork, folder, parent))
+        checkpoint = Checkpoint(checkpoint_path(folder, parent.manifest.step))
     elif inputs.corpus.reading != READING:  # the run that it was prepared for was not to be had
         raise UserError("an earlier run of this config is in use; give this one a run.dir")
+    elif origin.weights_from:
+        warn_of_a_replay(origin.weights_from, config, inputs.corpus)
     return folder, checkpoint
 
 
@@ -118,7 +131,7 @@ def _keep_original(origin: Origin, folder: RunFolder) -> None:
 def _train(trainer: Trainer) -> RunResult:
     session = trainer.session
     status = session.status if session.engine.ranks.is_first else None
-    conclude = partial(_conclude, session.folder, session.config, session.console, status)
+    conclude = partial(_conclude, session.folder, session.course.config, session.console, status)
     try:
         number = trainer.train()
     except Exception as error:
@@ -169,12 +182,13 @@ def _start(
     console: Console,
     callbacks: Mapping[str, Callback],
 ) -> Trainer:
-    config, (corpus, sampler, steps, model, weights, *_) = job.config, inputs
+    config, (corpus, course, steps, model, weights, *_) = job.config, inputs
     step = checkpoint.manifest.step if checkpoint else 0
     watchdog.beat()
     kernels, engine_name = choose_kernels(job, model, ranks.device), job.layout.describe(config)
     parameters, trainable = count_parameters(model), count_trainable(model)
-    flops = flops_per_token(model, config.data.seq_len)
+    lengths = [stage.config.data.seq_len for stage in course.stages]
+    flops = {length: flops_per_token(model, length) for length in lengths}
     engine = tuned_engine(model, job, ranks)
     if not checkpoint:
         ranks.on_each(lambda: initialize(model, engine.weights(), config, weights))
@@ -190,25 +204,31 @@ def _start(
     earlier = ranks.on_first(begin)
     rollbacks = earlier.rollbacks if earlier else []
     for rollback in rollbacks:
-        sampler.skip(rollback.rows, rollback.to_step)
+        course.skip(rollback.rows, rollback.at_step, rollback.to_step)
     session = Session(
-        config=config,
-        batching=job.batching,
+        course=course,
         steps=steps,
         folder=folder,
         corpus=corpus,
-        sampler=sampler,
         objective=inputs.objective,
         engine=engine,
         watchdog=watchdog,
         console=console,
         metrics_log=forget_after(folder, step if checkpoint else None) if ranks.is_first else None,
-        status=Status(steps=steps, flops_per_token=flops, rollbacks=rollbacks),
+        status=Status(steps=steps, flops_per_token=flops[lengths[0]], rollbacks=rollbacks),
         probed=inputs.probed,
+        flops_per_token=flops,
     )
     trainer = Trainer(session, inputs.tasks, {**inputs.callbacks, **callbacks})
     if checkpoint:
         trainer.restore(checkpoint)
+        then = checkpoint.config()
+        planned = total_steps(then, rows_in(corpus, then))
+        warn_of_the_learning_rate(checkpoint, config, steps, planned)
+        if step == planned:  # its end, which going on must not cost
+            trainer.saving.keep(step)
+    else:
+        session.go_to(0)
     session.save_status()
     probe_isolation(engine.model, session.observe, exact=config.train.precision == "fp32")
     print_start(session, engine_name, kernels, parameters, trainable)

@@ -15,11 +15,13 @@ from moe_train.data.sampler import Sampler
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.engines.engine import Engine
 from moe_train.models.readout import body_of
+from moe_train.models.rope import allow_length, set_rope_theta
 from moe_train.objectives.objective import Objective
 from moe_train.records import Batch
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
 from moe_train.tracking.status import Rollback, Status
+from moe_train.training.course import Course
 from moe_train.training.precision import autocast, precision_at
 
 T = TypeVar("T")
@@ -27,12 +29,10 @@ T = TypeVar("T")
 
 @dataclass
 class Session:
-    config: Config
-    batching: Batching
+    course: Course
     steps: int
     folder: RunFolder
     corpus: Corpus
-    sampler: Sampler
     objective: Objective
     engine: Engine
     watchdog: Watchdog
@@ -40,12 +40,36 @@ class Session:
     metrics_log: MetricsLog | None  # on the first rank
     status: Status
     probed: list[str]  # the modules whose dynamics are saved
+    flops_per_token: dict[int, int]  # by the length of a sequence
     step: int = 0
     seconds: float = 0.0  # that it took
     latest: dict[str, float] = field(default_factory=dict)  # each metric's last value
     stop_reason: str | None = None  # set it, on all ranks, to make this step the last
     signalled: int = 0  # the number of a signal that stops the run
     rollback: Rollback | None = None  # set it, on all ranks, to go back instead of on
+
+    @property
+    def config(self) -> Config:
+        """As it holds in this step. The whole is the course's."""
+        return self.course.at(self.step).config
+
+    @property
+    def batching(self) -> Batching:
+        return self.course.at(self.step).batching
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.course.at(self.step).sampler
+
+    def go_to(self, step: int) -> None:
+        """And to its stage."""
+        self.step = step
+        config, model = self.config, self.engine.model
+        if config is not self.objective.config and (stages := self.course.config.stages):
+            self.objective.config = config
+            allow_length(model, config.data.seq_len)
+            if any(stage.rope_theta for stage in stages):
+                set_rope_theta(model, config.model.rope_theta)
 
     def save_status(self) -> None:
         if self.engine.ranks.is_first:

@@ -35,7 +35,7 @@ def print_start(
     warm_up = f", after {train.fp32_warmup_steps} steps in fp32" if train.fp32_warmup_steps else ""
     sources = (f"{name} {store.info.tokens:,}" for name, store in session.corpus.train.items())
     held_out = sum(store.info.tokens for store in session.corpus.val.values())
-    epochs = session.steps * batching.rows / session.sampler.rows
+    epochs = session.course.epochs(session.steps)
     by_component = ", ".join(f"{component} {count:,}" for component, count in trainable.items())
     lora = f", LoRA of rank {train.lora.rank}" if train.lora.rank else ""
     vocabulary = session.engine.model.config.get_text_config().vocab_size
@@ -61,6 +61,7 @@ def print_start(
             f"{batching.rows} sequences of {config.data.seq_len} = {batching.ranks} rank(s) x "
             f"{batching.accumulation} micro-batch(es) x {batching.micro_batch_size}"
         ),
+        **{f"from step {own.step:,}": str(own) for own in session.course.config.stages},
         "budget": f"{session.steps:,} steps ({epochs:.2f} epochs)"
         + (f", resuming after step {step:,}" if step else ""),
         "run folder": str(session.folder.path),

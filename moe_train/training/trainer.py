@@ -13,7 +13,7 @@ import torch
 from moe_train.analysis.tasks import Tasks
 from moe_train.checkpoint.catalog import checkpoint_path, prune
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.checkpoint.writer import save_checkpoint
+from moe_train.checkpoint.writer import Save
 from moe_train.data.packing import pack
 from moe_train.data.prefetch import prefetched
 from moe_train.diagnostics.alarms import Watch
@@ -35,8 +35,9 @@ from moe_train.training.callbacks.dynamics import save_dynamics
 from moe_train.training.callbacks.evaluation import Evaluation
 from moe_train.training.callbacks.objective_check import ObjectiveCheck
 from moe_train.training.callbacks.profiler import Profiling
-from moe_train.training.callbacks.progress import Progress, peak_tokens_per_sec
+from moe_train.training.callbacks.progress import Progress, peak_flops_of
 from moe_train.training.callbacks.skips import SkipGuard
+from moe_train.training.callbacks.stages import Stages
 from moe_train.training.precision import LossScale
 from moe_train.training.run_dir.rollback import plan_rollback, roll_back
 from moe_train.training.session import Session
@@ -58,11 +59,19 @@ class Trainer:
         routers = Routers.of(session.engine, _has_trained_routers(session))
         watch = Watch(config.alarms, layers, config.model.paths, objective, routers)
         self._drift = RoutingDrift(routers.pretrained)
-        peak = peak_tokens_per_sec(config, ranks, session.status.flops_per_token)
-        evaluation = Evaluation(self._validate, list(session.corpus.val))
-        recover, probe = partial(plan_rollback, session), partial(save_dynamics, session)
+        flops = peak_flops_of(config, ranks)
+
+        def peak() -> float:
+            return flops / session.flops_per_token[session.config.data.seq_len]
+
+        self._evaluation = evaluation = Evaluation(self._validate, list(session.corpus.val))
+        recover, probe = self._recover, partial(save_dynamics, session)
         has_perplexity = isinstance(objective, Likelihood)
+        self._pending: tuple[Save, set[int | None]] | None = None  # and the steps that it leaves
+        self._is_awaited = any(type(own).on_save is not Callback.on_save for own in others.values())
+        self.saving = Saving(self._save, probe, lambda: evaluation.best_step, ranks)
         self.callbacks = {
+            "stages": Stages(watch.forget_losses, evaluation.forget_best),
             "progress": Progress(session.console, ranks.device, peak, has_perplexity),
             "diagnosis": Diagnosis(partial(inspect_step, session)),
             "alarms": Alarms(watch, session.status, session.save_status, recover),
@@ -72,7 +81,7 @@ class Trainer:
             "evaluation": evaluation,
             "benchmarks": Benchmarks(tasks, ranks.device, session.batching.micro_batch_size),
             "profiling": Profiling(),
-            "saving": Saving(self._save, probe, lambda: evaluation.best_step, ranks),
+            "saving": self.saving,
         }
         if not config.objective.is_built_in:
             sample = pack([session.sampler.row(draw) for draw in range(2)], config.data.seq_len)
@@ -94,8 +103,9 @@ class Trainer:
 
     def _loop(self, request: StopRequest) -> None:
         session, ranks = self.session, self.session.engine.ranks
-        for batches in prefetched(session.sampler, session.step + 1, ranks.rank, ranks.device):
-            session.step += 1
+        load = session.course.micro_batches
+        for batches in prefetched(load, session.step + 1, ranks.rank, ranks.device):
+            session.go_to(session.step + 1)
             self._tell("before_step")
             result = self._step(batches)
             # One rank's signal stops them all, after the same step.
@@ -103,7 +113,10 @@ class Trainer:
             if session.signalled:
                 session.stop_reason = "a signal"
             self._tell("on_step", result)
-            if session.rollback or session.step == session.steps or self.run.stopping:
+            is_last = session.rollback or session.step == session.steps or self.run.stopping
+            if self._pending and (is_last or not ranks.max(self._pending[0].is_writing)):
+                self._finish_save()
+            if is_last:
                 return
 
     def _step(self, batches: Callable[[], list[Batch]]) -> StepResult:
@@ -129,6 +142,10 @@ class Trainer:
             if session.rollback:
                 return
 
+    def _recover(self, first_bad: int, cause: str) -> None:
+        self._finish_save()  # which may be the one to go back to
+        plan_rollback(self.session, first_bad, cause)
+
     def _validate(self) -> dict[str, float]:
         session, engine = self.session, self.session.engine
         if session.signalled and not self.run.is_due(session.config.eval.every):
@@ -148,13 +165,15 @@ class Trainer:
         return baseline_metrics(self.session.objective, corpus.train.values(), corpus.val.values())
 
     def _save(self, keep: set[int | None]) -> None:
+        self._finish_save()
         session, engine = self.session, self.session.engine
         if engine.dtype == torch.float16:
             self.loss_scale = LossScale(engine.gradient_scale)
         state = {
             "corpus": session.corpus.fingerprint(),
+            "sources": [store.info.sha256 for store in session.corpus.train.values()],
             "reading": session.corpus.reading,
-            "metrics": session.latest,
+            "metrics": dict(session.latest),
             "loss_scale": asdict(self.loss_scale),
             "callbacks": self._callback_states(),
         }
@@ -162,9 +181,23 @@ class Trainer:
             flush_to_disk(session.folder.metrics)
         path = checkpoint_path(session.folder, session.step)
         tokenizer, original = session.corpus.tokenizer, session.folder.original
-        save_checkpoint(path, session.step, engine, session.config, tokenizer, state, original)
-        engine.ranks.on_first(lambda: prune(session.folder, keep))
-        self._tell("on_save", path)
+        config = session.course.config
+        save = Save(path, session.step, engine, config, tokenizer, state, original)
+        self._pending, wanted = (save, keep), config.checkpoint.background
+        is_last = session.step == session.steps or self.run.stopping
+        if wanted == "auto":
+            wanted = not self._is_awaited and save.suits_background()
+        if wanted and not is_last:
+            save.start()
+        else:
+            self._finish_save()
+
+    def _finish_save(self) -> None:
+        if self._pending:
+            (save, keep), self._pending = self._pending, None
+            save.finish()
+            self.session.engine.ranks.on_first(lambda: prune(self.session.folder, keep))
+            self._tell("on_save", save.folder)
 
     def _callback_states(self) -> dict[str, Any]:
         states = {}
@@ -182,13 +215,16 @@ class Trainer:
         session, state = self.session, checkpoint.manifest.state
         checkpoint.restore_weights(session.engine)
         checkpoint.restore_optimizer(session.engine)
-        session.step, session.latest = checkpoint.manifest.step, checkpoint.metrics()
+        session.go_to(checkpoint.manifest.step)
+        session.latest = checkpoint.metrics()
         self.loss_scale = LossScale(**state["loss_scale"])
         if session.engine.dtype == torch.float16:
             session.engine.restore_gradient_scale(self.loss_scale.scale)
         states = copy.deepcopy(self._first_states) | state["callbacks"]
         for name, callback in self.callbacks.items():
             callback.restore(states[name])
+        if state["corpus"] != session.corpus.fingerprint():  # it has other validation data
+            self._evaluation.forget_best()
         session.save_status()
 
 

@@ -11,6 +11,7 @@ FIXED = (
 )
 FREE = ("model.attention", "model.trust_remote_code", "model.commit")
 STEERS = ("optim.", "balance.", "data.bits.", "data.events.", "train.clip", "train.precision")
+STEERS += ("stages",)
 
 
 def test_every_key_declares_the_rule_that_it_was_released_with():

@@ -78,20 +78,26 @@ def are_comparable(runs: list[History]) -> bool:
     """Whether their losses are of the same tokens."""
     tasks = set()
     for run in runs:
-        data = run.config.data.model_dump_json(exclude={"seed"})
+        config = run.config.at(run.step)
+        data = config.data.model_dump_json(exclude={"seed": True, "train": {"__all__": {"weight"}}})
         objective = run.config.objective.model_dump_json()
         tasks.add((data, objective, run.config.model.connections.unscored))
     return len(tasks) < 2
 
 
-def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
-    """The lowest validation loss first. Without a label for each run, theirs say what differs."""
+def settings_of(runs: list[History]) -> tuple[list[dict[str, Any]], list[str]]:
+    """Each run's, but for the incidental ones, and the keys in which they differ."""
     whole = (flatten(run.config.model_dump(mode="json")) for run in runs)
     settings = [{k: v for k, v in own.items() if not k.startswith(_INCIDENTAL)} for own in whole]
+    every = dict.fromkeys(key for own in settings for key in own)
+    return settings, [key for key in every if len({str(own.get(key)) for own in settings}) > 1]
+
+
+def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
+    """The lowest validation loss first. Without a label for each run, theirs say what differs."""
+    settings, varied = settings_of(runs)
     keys = labels or [json.dumps(own, sort_keys=True) for own in settings]
     groups = {key: [n for n, own in enumerate(keys) if own == key] for key in keys}
-    every = dict.fromkeys(key for own in settings for key in own)
-    varied = [key for key in every if len({str(own.get(key)) for own in settings}) > 1]
     entries = []
     for key, members in groups.items():
         own, names = settings[members[0]], [runs[n].name for n in members]
@@ -106,7 +112,9 @@ def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
 def comparison_page(entries: list[Entry], failures: dict[str, str]) -> dict[str, Any]:
     runs = [run for entry in entries for run in entry.runs]
     verdicts = [(run.name, judge(run)) for run in runs]
+    settings, varied = settings_of([entry.runs[0] for entry in entries])
     return {
+        "differences": {key: [as_text(own.get(key)) for own in settings] for key in varied},
         "title": f"Comparison of {len(runs)} runs",
         "headline": _headline(entries),
         "entries": entries,
@@ -115,6 +123,17 @@ def comparison_page(entries: list[Entry], failures: dict[str, str]) -> dict[str,
         "same_data": are_comparable(runs),
         "charts": list(_charts(entries[:10])),
     }
+
+
+def as_text(value: Any) -> str:
+    """As an override would spell it, without the keys that are left out."""
+    if isinstance(value, dict):
+        return (
+            "{" + ", ".join(f"{k}: {as_text(v)}" for k, v in value.items() if v is not None) + "}"
+        )
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_text, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _headline(entries: list[Entry]) -> str:

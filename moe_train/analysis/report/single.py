@@ -69,6 +69,8 @@ def _figures(run: History) -> Iterator[tuple[str, str]]:
         "train/tokens_per_sec": run.tokens_per_sec,
         "moe/max_load": run.settled("moe/max_load"),
     }
+    for stage in run.config.stages:
+        yield f"from step {stage.step:,}", str(stage)
     if "val/loss" in run.series and run.series["val/loss"][0][0] == 0 < run.step:
         yield "validation loss at step 0", f"{run.series['val/loss'][1][0]:.3f}"
     for metric, (label, form) in shown.items():

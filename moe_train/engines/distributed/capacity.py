@@ -1,10 +1,13 @@
 """The most memory that a process could ever get here. Where Linux does not say, it is infinite."""
 
 import math
+import os
 import re
 import resource
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
@@ -49,3 +52,10 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def room_for_a_copy() -> float:
+    """Bytes that this rank may still take, if the others on its machine take as many."""
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    allowed = process_memory() - psutil.Process().memory_info().rss
+    return float(min(allowed, psutil.virtual_memory().available / sharing))

@@ -9,7 +9,7 @@ from moe_train.config.job import Job
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.earlier import corpus_of_run
 from moe_train.data.packing import pack
-from moe_train.data.sampler import Sampler, evenly_spaced
+from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.factory import make_objective
@@ -17,7 +17,9 @@ from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
+from moe_train.training.course import Course
 from moe_train.training.run_dir.resume import checkpoint_to_resume
+from moe_train.training.setup.inputs import rows_in
 from moe_train.training.setup.origin import Origin
 
 _SAMPLED_ROWS = 256
@@ -53,24 +55,24 @@ class DataReport(NamedTuple):
 
 
 def describe(job: Job, origin: Origin, step: int) -> DataReport:
-    config, length, size = job.config, job.config.data.seq_len, job.batching.rows
-    resumed = checkpoint_to_resume(config, job.name)
+    config = job.config
+    resumed = checkpoint_to_resume(config, job.name) or origin.continued
     state = resumed.manifest.state if resumed else None
     corpus = corpus_of_run(config.data, origin.tokenizer(config), state)
-    sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
-    steps = total_steps(config, sampler.rows)
+    course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
+    _, config, _, sampler = course.at(step)
     backbone = origin.model(config, corpus.tokenizer).config
     parts, objective = {"train": corpus.train, "val": corpus.val}, make_objective(config, backbone)
     sources = [
         _stats(part, *pair, objective) for part, own in parts.items() for pair in own.items()
     ]
     names, rows = {store: name for name, store in corpus.train.items()}, []
-    for row in map(sampler.row, range((step - 1) * size, step * size)):
+    for row in map(sampler.row, sampler.draws(step)):
         with objective.at(step, steps):
-            batch = objective.prepare(pack([row], length))
+            batch = objective.prepare(pack([row], config.data.seq_len))
         documents = spell_out(objective, batch, corpus.tokenizer)
         rows.append(ShownRow(names[row[0]], documents, padding=int((~batch.valid).sum())))
-    return DataReport(sources, steps, steps * size / sampler.rows, step, rows, corpus.forms)
+    return DataReport(sources, steps, course.epochs(steps), step, rows, corpus.forms)
 
 
 def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceStats:

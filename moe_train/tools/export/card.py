@@ -73,6 +73,11 @@ def _summary(checkpoint: Checkpoint, name: str, model: PreTrainedModel, merged: 
         "Data": ", ".join(_public(p) for source in config.data.train.values() for p in source.path),
         "Steps": f"{checkpoint.manifest.step:,}",
         "Batch": f"{config.train.batch_size} sequences of {config.data.seq_len} tokens",
+        **{
+            f"From step {x.step}": str(x)
+            for x in config.stages
+            if x.step <= checkpoint.manifest.step
+        },
         "Optimizer": f"{config.optim.name}, at up to {config.optim.lr:g}",
     }
     if config.train.lora.rank:

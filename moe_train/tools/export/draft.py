@@ -27,7 +27,7 @@ def drafted(out: Path) -> Iterator[Path]:
                 flush_to_disk(path)  # which may be the first to find the disk full
             out.mkdir(exist_ok=True)
             # Last the file without which nothing loads the folder.
-            last = ("config.json", "adapter_config.json", "model.onnx")
+            last = ("config.json", "adapter_config.json", "model.onnx", "manifest.json")
             for path in sorted(draft.iterdir(), key=lambda path: path.name in last):
                 path.rename(out / path.name)
     except (OSError, SafetensorError) as error:

@@ -68,7 +68,8 @@ def plan(
 
     def jobs(*more: str) -> dict[str, Job]:
         inherited = origin.settings(load_config(config, *overrides, *more))
-        return {name: job_on(name, config, (*overrides, *more), ranks, inherited) for name in names}
+        planned = (job_on(name, config, (*overrides, *more), ranks, inherited) for name in names)
+        return dict(zip(names, map(Job.largest_stage, planned), strict=True))
 
     return work_out(
         jobs, fine_tuning_methods(job.config), shown, choose_device(device, gpu_memory), origin

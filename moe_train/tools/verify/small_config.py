@@ -27,17 +27,18 @@ def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
     """
     tree = config.model_dump(mode="json")
     before, moe, caps = flatten(tree), config.model.moe, dict(_CAPS)
-    if not (config.model.pretrained or config.run.init_from):
+    if not (config.is_fine_tune or config.run.fork_from):
         experts = max(1, moe.experts)
         caps |= _SIZE_CAPS
         affordable = _MOST_EXPERT_WEIGHTS // (3 * 128 * experts)
         caps["model.moe.expert_size"] = min(128, max(8, affordable))
         if not (moe.layers or isinstance(config.train.only_experts, dict)):  # they name layers
             caps["model.layers"] = _MOST_LAYERS if experts <= 16 else 2
-    values = {key: min(before[key], cap) for key, cap in caps.items()}
+    values: dict[str, object] = {key: min(before[key], cap) for key, cap in caps.items()}
     values["train.batch_size"] = ranks * _ROWS_PER_RANK
     values["train.micro_batch_size"] = _ROWS_PER_RANK // _ACCUMULATION
     values["train.compile"] = False  # replayed routes would be compiled in
+    values["stages"] = []
     for key, value in values.items():
         tree = merge(tree, nest(key, value))
     changes = [f"{key} {before[key]} -> {v}" for key, v in values.items() if v != before[key]]

@@ -1,7 +1,6 @@
 """The steps of a trial: recorded on one process, then repeated on a layout from its states."""
 
 import math
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.checkpoint.writer import save_checkpoint
+from moe_train.checkpoint.writer import Save
 from moe_train.config.job import Job
 from moe_train.diagnostics.gradients import squared_norms
 from moe_train.engines.distributed.ranks import Ranks
@@ -50,8 +49,12 @@ class Trial:
     def record(self, steps: int) -> list[Recorded]:
         engine, config, recorded = self._engine, self._job.config, []
         initialize(engine.model, engine.weights(), config, self._inputs.weights)
-        save = partial(save_checkpoint, engine=engine, config=config, state={})
-        save(self._state(0), 0, tokenizer=self._inputs.corpus.tokenizer)
+        tokenizer = self._inputs.corpus.tokenizer
+
+        def save(step: int) -> None:
+            Save(self._state(step), step, engine, config, tokenizer, {}).finish()
+
+        save(0)
         for step in range(1, steps + 1):
             routes = Routes(engine.model)
             result, gradients = self._step(step, routes)
@@ -59,7 +62,7 @@ class Trial:
                 raise TrainingError(f"step {step} is not finite even on one process")
             tensors = {shard.name: shard.values for shard in gradients}
             save_file(tensors | routes.recorded, self._tensors(step))
-            save(self._state(step), step, tokenizer=self._inputs.corpus.tokenizer)
+            save(step)
             recorded.append(Recorded(_losses(result), result.grad_norms, result.clipped_norms))
         return recorded
 

@@ -15,7 +15,7 @@ class Run:
 
     def __init__(self, session: Session) -> None:
         self._session, ranks = session, session.engine.ranks
-        self.config, self.steps = session.config.model_copy(deep=True), session.steps
+        self.config, self.steps = session.course.config.model_copy(deep=True), session.steps
         self.dir, self.rank, self.ranks = session.folder.path, ranks.rank, ranks.size
         self.tokenizer = session.corpus.tokenizer
 

@@ -23,6 +23,10 @@ class Saving(Callback):
         self._save, self._probe, self._best_step, self._ranks = save, probe, best_step, ranks
         self._due, self._saved_at = False, time.monotonic()
         self._regular: list[int] = []  # the kept steps, but for one saved only as the best
+        self._kept: list[int] = []  # for good
+
+    def keep(self, step: int) -> None:
+        self._kept = sorted({*self._kept, step})
 
     def on_start(self, run: Run) -> None:
         wanted = run.step == 0 and run.config.recovery.max_rollbacks  # to have one to go back to
@@ -40,15 +44,16 @@ class Saving(Callback):
             self._regular = [*self._regular, run.step][-settings.keep :]
         best = self._best_step() if settings.keep_best else None
         if regular or best == run.step:
-            self._save({*self._regular, best})
+            self._save({*self._regular, *self._kept, best})
         if regular:  # after the checkpoint, which a probe that fails must not cost
             self._probe()
 
     def state(self) -> dict[str, Any]:
-        return {"due": self._due, "regular": self._regular}
+        return {"due": self._due, "regular": self._regular, "kept": self._kept}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._due, self._regular = state["due"], state["regular"]
+        self._kept = state.get("kept", [])
 
     def summary(self, run: Run) -> dict[str, str]:
         folder, best = RunFolder(run.dir), self._best_step()

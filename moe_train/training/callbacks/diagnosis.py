@@ -23,7 +23,7 @@ class Diagnosis(Callback):
 
 def inspect_step(session: Session) -> Inspection:
     """On the step's first sequence, which is the same however the step is split."""
-    row = session.sampler.row((session.step - 1) * session.batching.rows)
+    row = session.sampler.row(session.sampler.draws(session.step).start)
     batch = session.objective.prepare(pack([row], session.config.data.seq_len))
     if isolation_of(session.engine.model) is Isolation.SEQUENCES:
         batch = next(documents_in(batch))

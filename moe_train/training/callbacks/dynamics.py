@@ -32,8 +32,7 @@ def save_dynamics(session: Session) -> None:
     wanted = session.config.dynamics.rows or min(session.batching.rows, _MOST_TOKENS // length)
     batches = {"probe": evenly_spaced(corpus.val.values(), length, wanted)}
     if session.config.dynamics.training_batch:
-        size = session.batching.rows
-        batches["train"] = list(map(session.sampler.row, range((step - 1) * size, step * size)))
+        batches["train"] = list(map(session.sampler.row, session.sampler.draws(step)))
     stores = {store: name for part in (corpus.train, corpus.val) for name, store in part.items()}
     sources = list(dict.fromkeys([*corpus.val, *corpus.train]))
 

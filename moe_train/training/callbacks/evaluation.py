@@ -66,6 +66,10 @@ class Evaluation(Callback):
         if (reason := reason_to_stop(self.state(), config)) and not run.stopping:
             run.stop(reason)
 
+    def forget_best(self) -> None:
+        """Losses from now on cannot be compared with those before."""
+        self.restore({"stale": 0, "at_start": self._at_start})
+
     def state(self) -> dict[str, Any]:
         state = {"stale": self._stale, "at_start": self._at_start}
         if self.best_step is None:

@@ -1,5 +1,6 @@
 """Logs the training metrics."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,9 +21,13 @@ from moe_train_kernels.machine import peak_flops
 
 class Progress(Callback):
     def __init__(
-        self, console: Console, device: torch.device, peak: float, has_perplexity: bool
+        self,
+        console: Console,
+        device: torch.device,
+        peak: Callable[[], float],
+        has_perplexity: bool,
     ) -> None:
-        """`peak` is in tokens per second."""
+        """`peak` gives this step's, in tokens per second."""
         self._device = device
         self._console, self._peak, self._has_perplexity = console, peak, has_perplexity
         self._tokens, self._seconds, self._skipped = 0, 0.0, 0
@@ -44,7 +49,7 @@ class Progress(Callback):
             metrics = step_metrics(result) | {
                 "train/tokens": self._tokens,
                 "train/tokens_per_sec": speed,
-                "train/mfu": speed / self._peak,
+                "train/mfu": speed / self._peak(),
                 "train/skipped_steps": self._skipped,
             }
             if not self._has_perplexity:
@@ -90,11 +95,11 @@ class Progress(Callback):
         return rows
 
 
-def peak_tokens_per_sec(config: Config, ranks: Ranks, flops_per_token: int) -> float:
-    """Of all ranks together, at an MFU of 100%."""
+def peak_flops_of(config: Config, ranks: Ranks) -> float:
+    """Of all ranks together."""
     given, dtype = config.log.peak_tflops, DTYPES[config.train.precision]
     peaks = ranks.on_each(lambda: given * 1e12 if given else _peak(ranks.device, dtype))
-    return sum(peaks) / flops_per_token
+    return sum(peaks)
 
 
 def _peak(device: torch.device, dtype: torch.dtype) -> float:

@@ -40,6 +40,8 @@ def claim_folder(config: Config, name: str, steps: int, held: ExitStack) -> RunF
         )
     if used and config.run.resume == "never":
         raise UserError(f"run.dir {folder.path} holds a run, and run.resume is never")
+    if used and config.run.fork_from and not folder.parent.exists() and saved_steps(folder):
+        raise UserError(f"run.dir {folder.path} holds a run that is no fork; give the fork its own")
     if not lock_folder(folder, held):
         raise UserError(f"run.dir {folder.path} is in use by another run; choose another")
     return folder

@@ -4,8 +4,10 @@ import json
 import logging
 import shutil
 import uuid
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from moe_train.checkpoint.dynamics import dynamics_path, saved_dynamics
 from moe_train.config.fields import OnResume
@@ -32,7 +34,7 @@ def record_start(
 
     The run keeps its id, and with it its MLflow run, unless its history parts from that run's.
     """
-    changes = changed_keys(folder, config)
+    changes = _changes(folder, config)
     anew = step is None
     steered = bool(changes) if anew else OnResume.STEERS in map(on_resume, changes)
     abandons = has_steps_after(folder.metrics, step or 0)
@@ -42,34 +44,54 @@ def record_start(
         logger.warning("the last attempt's steps will be redone; its metrics are kept in %s", aside)
     if steered and anew:  # its rollbacks were those of another run
         folder.status.unlink(missing_ok=True)
-    run_id = kept_id or uuid.uuid4().hex
-    record = {"id": run_id, "dir": config.run.dir, "facts": facts, "deepspeed": deepspeed}
+    if changes and step is not None:
+        _note_changes(folder, step, changes)
+    record = {
+        "id": kept_id or uuid.uuid4().hex,
+        "dir": config.run.dir,
+        "facts": facts,
+        "deepspeed": deepspeed,
+    }
     write_atomically(folder.record, json.dumps(record, indent=2) + "\n")
     write_atomically(folder.config, to_yaml(config.model_dump(mode="json")))
 
 
+def _note_changes(folder: RunFolder, step: int, noted: dict[str, tuple[Any, Any]]) -> None:
+    line = {"after_step": step, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+    earlier = folder.changes.read_text(encoding="utf-8") if folder.changes.exists() else ""
+    write_atomically(folder.changes, earlier + json.dumps(line | {"changes": noted}) + "\n")
+
+
+def run_id(folder: RunFolder) -> str:
+    return _read_record(folder)[0]
+
+
 def changed_keys(folder: RunFolder, config: Config) -> list[str]:
+    return list(_changes(folder, config))
+
+
+def _changes(folder: RunFolder, config: Config) -> dict[str, tuple[Any, Any]]:
     """Against the folder's config.yaml, apart from `run.dir`. All keys, if that is unreadable."""
     ours = config.model_dump(mode="json")
     try:
         # Through the schema, so that a key newer than the file counts as its default.
         stored = validate(read_yaml(folder.config)).model_dump(mode="json")
     except UserError:
-        return list(flatten(ours))
+        return {key: (None, value) for key, value in flatten(ours).items()}
     if stored["model"]["commit"] is None:  # it may be from before commits were recorded
         ours["model"]["commit"] = None
-    return [key for key in differences(ours, stored) if key != "run.dir"]
+    return {key: pair for key, pair in differences(stored, ours).items() if key != "run.dir"}
 
 
 def _own_id(folder: RunFolder) -> str | None:
     """None for a new run, and for a copy of one that still exists and may itself go on."""
     if not folder.is_run():
         return None
-    run_id, home = _read_record(folder)
+    own, home = _read_record(folder)
     if home and (original := RunFolder(Path(home))).is_run():
-        copied = not original.path.samefile(folder.path) and _read_record(original)[0] == run_id
-        return None if copied else run_id
-    return run_id
+        copied = not original.path.samefile(folder.path) and run_id(original) == own
+        return None if copied else own
+    return own
 
 
 def _read_record(folder: RunFolder) -> tuple[str, str | None]:

@@ -1,6 +1,8 @@
 """Finds the checkpoint that a run continues from, and checks that it may."""
 
 import logging
+import math
+import operator
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -19,6 +21,7 @@ from moe_train.data.corpus import Corpus
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.files import user_path
+from moe_train.optim.schedules import learning_rate
 from moe_train.tracking.status import Status
 from moe_train.training.callbacks.evaluation import reason_to_stop
 from moe_train.training.precision import settle_precision
@@ -98,10 +101,14 @@ def _is_unfinished(folder: RunFolder) -> bool:
 
 def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:
     """Refuse another model or other data. Say which other settings have changed."""
-    changed = _changes(checkpoint.config(), config)
-    changed.pop("run.dir", None)
-    changes = {key: f"{key} ({then} -> {now})" for key, (then, now) in changed.items()}
-    other_tokens = corpus.fingerprint() != checkpoint.manifest.state["corpus"]
+    then, step = checkpoint.config(), checkpoint.manifest.step
+    changed = _changes(then, config)
+    waiting = [name for name, source in config.data.train.items() if source.weight == 0]
+    added = [name for name in waiting if name not in then.data.train]
+    for key in ("run.dir", "run.name", "run.fork_from"):
+        changed.pop(key, None)
+    changes = {key: f"{key} ({before} -> {now})" for key, (before, now) in changed.items()}
+    other_tokens = not _has_same_training_tokens(checkpoint, corpus, added)
     refused = [
         change
         for key, change in changes.items()
@@ -109,18 +116,63 @@ def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, step
     ]
     if other_tokens and not any(key.startswith("data.") for key in changes):
         refused.append("the text in data.train or data.val")
+    weights = ([source.weight for source in own.data.train.values()] for own in (then, config))
+    if added and next(weights) != next(weights)[: -len(added)]:
+        refused.append("the weights in data.train")
+    past = ([stage for stage in own.stages if stage.step <= step] for own in (then, config))
+    if operator.ne(*past):
+        refused.append(f"the stages up to step {step}")
     if refused:
         raise UserError(
-            f"cannot resume from {checkpoint.folder}, since these differ: {', '.join(refused)}. "
-            "Restore them, or choose another run.dir"
+            f"cannot go on from {checkpoint.folder}, since these differ: {', '.join(refused)}. "
+            f"Restore them, or choose another run.dir. To change the batch size, sequence length "
+            f"or data mix from here on, give stages=[{{step: {step + 1}, ...}}], with "
+            "run.fork_from to leave this run as it is"
         )
-    if steps < checkpoint.manifest.step:
+    if steps < step:
         raise UserError(
-            f"{checkpoint.folder} is already past the budget of {steps} steps; "
-            "raise train.steps, or choose another run.dir"
+            f"{checkpoint.folder} is already past the budget of {steps} steps; raise train.steps, "
+            "or branch from an earlier checkpoint with run.fork_from"
         )
     if changes:
         logger.info("resuming with changed settings: %s", ", ".join(changes.values()))
+
+
+def _has_same_training_tokens(checkpoint: Checkpoint, corpus: Corpus, added: list[str]) -> bool:
+    """Sources that wait for a stage may follow. An earlier release kept one hash, of all parts."""
+    state = checkpoint.manifest.state
+    if "sources" not in state:
+        return bool(corpus.fingerprint() == state["corpus"])
+    kept = list(corpus.train.values())[: len(corpus.train) - len(added)]
+    return bool([store.info.sha256 for store in kept] == state["sources"])
+
+
+def warn_of_the_learning_rate(
+    checkpoint: Checkpoint, config: Config, steps: int, then: int
+) -> None:
+    """If the next step's is not what it was to be, when the run was to take `then` steps."""
+    step = checkpoint.manifest.step + 1
+    before = learning_rate(checkpoint.config().optim, min(step, then), then)
+    if not math.isclose(now := learning_rate(config.optim, step, steps), before, rel_tol=0.01):
+        logger.log(
+            logging.WARNING if now > before else logging.INFO,
+            "the learning rate %s from %.3g to %.3g at step %d, on the schedule for %d steps",
+            *("rises" if now > before else "falls", before, now, step, steps),
+        )
+
+
+def warn_of_a_replay(checkpoint: Checkpoint, config: Config, corpus: Corpus) -> None:
+    """`run.init_from` starts at the beginning of the data."""
+    orders = (
+        (own.run.seed if own.data.seed is None else own.data.seed, own.data.seq_len)
+        for own in (checkpoint.config(), config)
+    )
+    if operator.eq(*orders) and _has_same_training_tokens(checkpoint, corpus, []):
+        logger.warning(
+            "this run repeats the data that %s has seen, in the same order. To go on from there, "
+            "use run.fork_from in place of run.init_from; for another order, set data.seed",
+            checkpoint.folder,
+        )
 
 
 def _changes(*configs: Config) -> dict[str, tuple[Any, Any]]:

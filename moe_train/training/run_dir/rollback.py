@@ -21,7 +21,7 @@ def plan_rollback(session: Session, first_bad: int, cause: str) -> None:
         return
     suspect = first_bad - settings.lookback
     to_step = max((number for number in earlier if number < suspect), default=earlier[0])
-    first = max(suspect, to_step + 1)
+    first = max(suspect, to_step + 1, session.course.at(step).first_step)
     rows = session.sampler.places(first, step)
     session.rollback = Rollback(
         at_step=step, to_step=to_step, cause=cause, skipped_steps=(first, step), rows=rows
@@ -49,6 +49,6 @@ def roll_back(session: Session) -> Checkpoint:
     ranks.on_first(forget)
     session.status.rollbacks.append(rollback)
     session.save_status()
-    session.sampler.skip(rollback.rows, rollback.to_step)
+    session.course.skip(rollback.rows, rollback.at_step, rollback.to_step)
     session.rollback = None
     return checkpoint

@@ -25,12 +25,14 @@ from moe_train.files import anchored, user_path
 from moe_train.models.initial_weights import Source
 from moe_train.models.moe.auxiliary import Balancer
 from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.rope import check_rope
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.optim.trial import check_optimizer
 from moe_train.training.callbacks.callback import Callback
+from moe_train.training.course import Course
 from moe_train.training.precision import settle_precision
 from moe_train.training.run_dir.resume import adopt_earlier_defaults, checkpoint_to_resume
 from moe_train.training.setup.attention import choose_attention
@@ -40,7 +42,7 @@ from moe_train.training.setup.origin import FromCheckpoint, Origin
 
 class Inputs(NamedTuple):
     corpus: Corpus
-    sampler: Sampler
+    course: Course
     steps: int
     model: PreTrainedModel  # empty
     weights: Source
@@ -48,6 +50,11 @@ class Inputs(NamedTuple):
     callbacks: dict[str, Callback]  # the user's, by the names of their state
     tasks: Tasks | None
     probed: list[str]  # the modules whose dynamics are saved
+
+    @property
+    def sampler(self) -> Sampler:
+        """The first stage's."""
+        return self.course.stages[0].sampler
 
 
 def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs:
@@ -67,6 +74,8 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     anchor_paths(config.data)
     if config.run.init_from:
         config.run.init_from = str(user_path(config.run.init_from).absolute())
+    if config.run.fork_from:
+        config.run.fork_from = anchored(config.run.fork_from)
     if config.model.pretrained:
         config.model.pretrained = anchored(config.model.pretrained)
     if config.model.connections.encoder_in_use:
@@ -84,7 +93,8 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
 
     tokenizer = origin.tokenizer(config)
     resumed = checkpoint_to_resume(config, job.name) if may_resume else None
-    state = resumed.manifest.state if resumed else None
+    start = resumed or origin.continued
+    state = start.manifest.state if start else None
     if resumed and config.model.pretrained and not config.run.dir:  # which `with_origin` looks in
         origin = FromCheckpoint(resumed)
     prepare = partial(corpus_of_run, config.data, tokenizer, state)
@@ -94,7 +104,7 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     corpus = prepare() if fitted else None
     model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
-    check_memory(job, model, device)
+    check_memory(job.largest_stage(), model, device)
     choose_attention(model, config, device)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     corpus = corpus or prepare()
@@ -103,9 +113,12 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     check_data(objective, "validation", corpus.val.values())
     if corpus.has_chats and corpus.tokenizer.chat_template:
         _stop_at(model, ChatEncoder(corpus.tokenizer).stop_tokens())
-    sampler = Sampler(corpus.train, config.data, job.batching, config.run.seed)
-    steps = total_steps(config, sampler.rows)
-    return Inputs(corpus, sampler, steps, model, weights, objective, callbacks, tasks, probed)
+    course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
+    return Inputs(corpus, course, steps, model, weights, objective, callbacks, tasks, probed)
+
+
+def rows_in(corpus: Corpus, config: Config) -> int:
+    return sum(store.row_count(config.data.seq_len) for store in corpus.train.values())
 
 
 def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
@@ -120,6 +133,9 @@ def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, confi
         raise UserError(
             f"data.seq_len is {config.data.seq_len}, but {name} takes at most {longest}"
         )
+    for stage in config.stages:
+        if stage.rope_theta or (name and longest and (stage.seq_len or 0) > longest):
+            check_rope(model)  # without which it could not take more
     Balancer(moe_layers(model), config.balance)  # for its errors
     if config.eval.tasks:
         check_tasks(model.config)

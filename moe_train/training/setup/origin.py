@@ -35,6 +35,9 @@ _OWN = ("model.attention", "model.dropout", "model.quantize", "model.trust_remot
 class Origin:
     """A model from scratch."""
 
+    continued: Checkpoint | None = None  # that a fork goes on from
+    weights_from: Checkpoint | None = None  # that a new run takes the weights of
+
     def settings(self, config: Config) -> Inherited:
         """Those that it decides. The user's must agree."""
         return {}
@@ -84,7 +87,7 @@ class Origin:
 
 class FromCheckpoint(Origin):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self._config = checkpoint, checkpoint.config()
 
     def settings(self, config: Config) -> Inherited:
         given, theirs = config.model.pretrained, self._checkpoint.config().model.pretrained
@@ -100,7 +103,7 @@ class FromCheckpoint(Origin):
         )
         return {
             key: (value, f"the checkpoint {self._checkpoint.folder}")
-            for key, value in flatten(self._checkpoint.config().model_dump(mode="json")).items()
+            for key, value in flatten(self._config.model_dump(mode="json")).items()
             if key.startswith(inherited) and key not in own
         }
 
@@ -124,6 +127,23 @@ class FromCheckpoint(Origin):
 
     def _generation(self) -> dict[str, Any]:
         return self._checkpoint.manifest.generation
+
+
+class InitFrom(FromCheckpoint):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._config, self.weights_from = self._config.at(checkpoint.manifest.step), checkpoint
+
+
+class ForkFrom(FromCheckpoint):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        if "averaged" in checkpoint.manifest.state:
+            raise UserError(
+                f"{checkpoint.folder} is an average, and has no optimizer state; start from it "
+                "with run.init_from"
+            )
+        super().__init__(checkpoint)
+        self.continued = checkpoint
 
 
 def _check_experts(model: PreTrainedModel, config: Config) -> None:

@@ -10,7 +10,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
-from moe_train.training.setup.origin import FromCheckpoint, Origin
+from moe_train.training.setup.origin import ForkFrom, FromCheckpoint, InitFrom, Origin
 from moe_train.training.setup.pretrained_origin import open_pretrained
 
 
@@ -31,12 +31,14 @@ def _open_origin(config: Config) -> tuple[Origin, Inherited]:
     Once the run has a checkpoint, that stands in for what it started from, which may be gone.
     """
     run = config.run
-    if not (run.init_from or config.model.pretrained):
+    if not (run.init_from or run.fork_from or config.model.pretrained):
         return Origin(), {}
     if run.dir and saved_steps(RunFolder(user_path(run.dir))):
         return FromCheckpoint(open_trained(run.dir)), {}
+    if run.fork_from:
+        return ForkFrom(open_trained(run.fork_from)), {}
     if run.init_from:
-        return FromCheckpoint(open_trained(run.init_from)), {}
+        return InitFrom(open_trained(run.init_from)), {}
     model, commit = config.model, _commit(config.model)
     origin = open_pretrained(model.model_copy(update={"revision": commit or model.revision}))
     return origin, {"model.commit": (commit, str(model.pretrained))}

@@ -1,0 +1,23 @@
+"""The `stages` section: what changes from a given step on."""
+
+from pydantic import Field
+
+from moe_train.config.fields import NonNegative, Positive, Section, Size, Text
+
+
+class StageConfig(Section):
+    step: Size
+    """The stage's first step. What it leaves out stays as it was."""
+    batch_size: Size | None = None
+    """In place of `train.batch_size`."""
+    seq_len: Size | None = Field(default=None, ge=2)
+    """In place of `data.seq_len`."""
+    rope_theta: Positive | None = None
+    """In place of `model.rope_theta`, the RoPE base."""
+    weights: dict[Text, NonNegative] | None = None
+    """A weight for every source in `data.train`, by its name. 0 leaves one out."""
+
+    def __str__(self) -> str:
+        changes = self.model_dump(exclude={"step", "weights"}, exclude_none=True)
+        mix = " : ".join(f"{name} {weight:g}" for name, weight in (self.weights or {}).items())
+        return ", ".join(filter(None, [*(f"{key} {x:,.10g}" for key, x in changes.items()), mix]))

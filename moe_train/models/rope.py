@@ -1,0 +1,34 @@
+"""Changes the rotary positions of a model that has been built."""
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from moe_train.errors import UserError
+
+
+def check_rope(model: PreTrainedModel) -> None:
+    parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    if "rope_theta" not in parameters or not _rotary_embeddings(model):
+        raise UserError(
+            f"{type(model).__name__} has no single RoPE base, so a stage can neither set "
+            "rope_theta nor exceed its longest sequence"
+        )
+
+
+def set_rope_theta(model: PreTrainedModel, theta: float) -> None:
+    config = model.config.get_text_config()
+    config.rope_parameters = config.rope_parameters | {"rope_theta": theta}
+    for module in _rotary_embeddings(model):
+        for name, fresh in type(module)(config).named_buffers():
+            module.get_buffer(name).copy_(fresh)
+
+
+def allow_length(model: PreTrainedModel, length: int) -> None:
+    """What its exports say that it takes."""
+    config = model.config.get_text_config()
+    if getattr(config, "max_position_embeddings", length) < length:
+        config.max_position_embeddings = length
+
+
+def _rotary_embeddings(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if "inv_freq" in module._buffers]
