@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 from transformers.utils import is_flash_attn_2_available
 
-from moe_train_kernels import linear_cross_entropy, varlen
+from moe_train_kernels import Variant, linear_cross_entropy, varlen
 from moe_train_kernels.cross_entropy import check_triton
 from moe_train_kernels.norms import rms_norm
 from moe_train_kernels.selection import check_backends
@@ -36,6 +36,12 @@ def test_every_kernel_passes_its_self_check(dtype):
     kernels = [varlen.torch_attention, varlen.flash_attention][: 1 + is_flash_attn_2_available()]
     for kernel in kernels:
         assert varlen.check_attention(kernel, GPU, dtype, 64) == varlen.why_unsuited(GPU, dtype, 64)
+
+
+def test_the_expert_kernels_pass_theirs_as_gpt_oss(dtype):
+    storage = dict.fromkeys(["interleaved", "transposed", "biased"], True)
+    variant = Variant(alpha=1.702, limit=2.0, up_offset=1.0, **storage)
+    assert not any(check_backends(GPU, dtype, (3, 64, 32), 0, variant).values())
 
 
 def test_the_loss_is_torchs_over_several_chunks_of_an_odd_vocabulary(dtype):

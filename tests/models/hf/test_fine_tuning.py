@@ -126,7 +126,7 @@ def test_a_selection_bias_that_is_a_frozen_parameter_is_updated_too(family, rout
 def test_the_summary_says_what_runs_what_trains_and_what_it_exports_as(tuning, capsys):
     tune("gpt_oss", *tuning, "train.steps=1", "train.freeze=[embedding, attention, norm, output]")
     summary = " ".join(capsys.readouterr().out.split())
-    assert "the model's own experts (they have biases)" in summary
+    assert "fused experts (native)" in summary
     assert "trainable 9,864 (router 136, experts 9,728)" in summary
     assert "exports as transformers' gpt_oss" in summary
 

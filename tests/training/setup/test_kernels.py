@@ -26,16 +26,9 @@ def test_the_kernel_in_the_summary_is_the_one_that_trains(quick, capsys, monkeyp
         moe_train.train(None, *quick)
 
 
-@pytest.mark.parametrize(
-    ("family", "words"),
-    [
-        ("gpt_oss", "fused experts (native)"),
-        ("ernie4_5_moe", "the model's own experts (they have another activation)"),
-    ],
-)
-def test_the_summary_says_whether_a_family_is_fused(family, words, tuning, capsys):
-    moe_train.train(None, f"model.pretrained={saved(family)}", *tuning, "train.steps=1")
-    assert words in capsys.readouterr().out
+def test_the_summary_says_why_experts_are_not_fused(tuning, capsys):
+    moe_train.train(None, f"model.pretrained={saved('ernie4_5_moe')}", *tuning, "train.steps=1")
+    assert "the model's own experts (they have another activation)" in capsys.readouterr().out
 
 
 def test_a_kernel_that_cannot_run_here_is_refused(quick):
