@@ -79,4 +79,4 @@ def run_kernel_tests():
 
 def test_the_kernel_tests_that_need_a_gpu_pass_on_this_one():
     counts = on_gpu(run_kernel_tests)
-    assert [counts[key] for key in ("tests", "failures", "errors", "skipped")] == list("6000")
+    assert [counts[key] for key in ("tests", "failures", "errors", "skipped")] == list("8000")
