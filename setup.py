@@ -6,6 +6,7 @@ TRITON = ["triton>=3.6; platform_system == 'Linux'"]
 # models/finetune/lora.py builds on peft's layer classes, which change between minor versions.
 LORA = ["peft>=0.22,<0.23"]
 QUANTIZE = ["bitsandbytes>=0.51"]
+COMPRESSED = ["compressed-tensors>=0.21"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
 SEARCH = ["optuna>=5"]
 GGUF = ["sentencepiece>=0.2"]  # for llama.cpp's converter
@@ -63,15 +64,17 @@ setup(
         "triton": TRITON,
         "lora": LORA,
         "quantize": [*LORA, *QUANTIZE],
+        "compressed": COMPRESSED,
         "eval": EVAL,
         "search": SEARCH,
         "onnx": ONNX,
         "gguf": GGUF,
-        "all": [*TRITON, *LORA, *QUANTIZE, *EVAL, *SEARCH, *ONNX, *GGUF],
+        "all": [*TRITON, *LORA, *QUANTIZE, *COMPRESSED, *EVAL, *SEARCH, *ONNX, *GGUF],
         "dev": [
             *TRITON,
             *LORA,
             *QUANTIZE,
+            *COMPRESSED,
             *EVAL,
             *SEARCH,
             *ONNX,

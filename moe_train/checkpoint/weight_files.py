@@ -1,23 +1,33 @@
 """A transformers model's tensors, under the names that its files give them."""
 
+import logging
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from moe_train.checkpoint.model_files import ModelFiles, read_json
+from moe_train.checkpoint.quantized.compressed import find_compressed
+from moe_train.checkpoint.quantized.fp8 import find_fp8
+from moe_train.checkpoint.quantized.mxfp4 import find_mxfp4
+from moe_train.checkpoint.stored import ALL, Packed, Stored, read_stored
 from moe_train.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 WEIGHTS = "model.safetensors"
-
-
-class Stored(NamedTuple):
-    path: Path
-    shape: list[int]
-    dtype: str  # as safetensors names it
+# By `quant_method`. Each raises a ValueError for files that do not fit it.
+_FORMATS = {
+    "fp8": find_fp8,
+    "mxfp8": find_fp8,
+    "mxfp4": find_mxfp4,
+    "compressed-tensors": find_compressed,
+}
+_DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 
 
 class WeightFiles:
@@ -28,6 +38,14 @@ class WeightFiles:
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
+        return self._headers
+
+    def read(self, key: str, rows: slice = ALL) -> Tensor:
+        """`rows` is a run of its first dimension."""
+        return read_stored(self._headers, key, rows)
+
+    @cached_property
+    def _headers(self) -> dict[str, Stored]:
         index = self._files.find(f"{WEIGHTS}.index.json")
         listed = read_json(index).get("weight_map") if index else {"": WEIGHTS}
         if not isinstance(listed, dict) or not all(
@@ -50,13 +68,59 @@ class WeightFiles:
                 raise UserError(f"{path} is damaged ({error}); fetch it again") from error
         return stored
 
-    def read(self, key: str) -> Tensor:
-        with safe_open(self.stored[key].path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
-        return tensor
+
+class _Dequantized(WeightFiles):
+    """Quantised files, as if they had been saved in `dtype`."""
+
+    def __init__(self, files: ModelFiles, settings: dict[str, Any], dtype: torch.dtype) -> None:
+        super().__init__(files)
+        self._settings, self._dtype, self._method = settings, dtype, settings["quant_method"]
+
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        replaced = {key for packed in self._packed.values() for key in packed.keys}
+        return {key: header for key, header in self._headers.items() if key not in replaced} | {
+            name: Stored(self._headers[keys[0]].path, shape, _DTYPES[self._dtype])
+            for name, (shape, keys, _) in self._packed.items()
+        }
+
+    def read(self, key: str, rows: slice = ALL) -> Tensor:
+        if key not in self._packed:
+            return super().read(key, rows)
+        try:
+            return self._packed[key].read(rows).to(self._dtype).contiguous()
+        except (ValueError, RuntimeError) as error:
+            raise self._unreadable(f"{key}: {error}") from error
+
+    @cached_property
+    def _packed(self) -> dict[str, Packed]:
+        headers = self._headers
+        try:
+            packed = _FORMATS[self._method](headers, self._settings)
+        except (ValueError, TypeError) as error:
+            raise self._unreadable(str(error)) from error
+        name, dtype = self._files.name, _DTYPES[self._dtype]
+        logger.info("%s: dequantising %d %s tensors to %s", name, len(packed), self._method, dtype)
+        return packed
+
+    def _unreadable(self, cause: str) -> UserError:
+        return UserError(
+            f"model.pretrained: {self._files.name} cannot be read as {self._method}: "
+            f"{' '.join(cause.split())}"
+        )
 
 
 def open_weights(files: ModelFiles, config: PreTrainedConfig) -> WeightFiles:
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"model.pretrained: {files.name} is quantised; give a copy in bf16 or fp32")
-    return WeightFiles(files)
+    """Also changes a quantised model's `config` into that of the dequantised one."""
+    parts = [config, config.get_text_config(decoder=True)]  # where transformers looks
+    found = [vars(part).pop("quantization_config", None) for part in parts]
+    if not (settings := found[0] or found[1]):
+        return WeightFiles(files)
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if not isinstance(method, str) or method not in _FORMATS:
+        raise UserError(
+            f"model.pretrained: {files.name} is quantised with {method or 'no quant_method'}, "
+            f"which cannot be read; give a copy in bf16 or one of {', '.join(_FORMATS)}"
+        )
+    config.dtype = next((part.dtype for part in parts if part.dtype in _DTYPES), torch.bfloat16)
+    return _Dequantized(files, settings, config.dtype)

@@ -218,7 +218,7 @@ def truncated(folder):
         ),
         (without("lm_head.weight"), "", "lacks lm_head.weight"),
         (configured(intermediate_size=32), "", "does not fit its config.json"),
-        (configured(quantization_config={"quant_method": "mxfp4"}), "", "is quantised"),
+        (configured(quantization_config={"quant_method": "awq"}), "", "quantised with awq"),
         (configured(model_type="t5"), "", "is not a causal LM"),
         (configured(model_type="unheard_of"), "", "unheard_of"),
         (configured(hidden_act="SILU"), "", "from its config.json: KeyError: 'SILU'"),

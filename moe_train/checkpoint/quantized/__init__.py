@@ -1,0 +1,1 @@
+"""The formats in which quantised models are published. Each module finds its format's weights."""

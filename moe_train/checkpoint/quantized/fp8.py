@@ -1,0 +1,78 @@
+"""FP8 with a scale for each block, as DeepSeek and Qwen publish it. Experts may be in FP4."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from moe_train.checkpoint.stored import Packed, Stored, read_stored
+
+_PER_BYTE = {"F8_E4M3": 1, "F8_E5M2": 1, "I8": 2}  # I8 holds two FP4 codes
+
+
+def find_fp8(stored: dict[str, Stored], settings: dict[str, Any]) -> dict[str, Packed]:
+    from transformers import FineGrainedFP8Config
+
+    declared = FineGrainedFP8Config(weight_block_size=settings.get("weight_block_size"))
+    packed = {}
+    for key, (_, shape, dtype) in stored.items():
+        if dtype not in _PER_BYTE and f"{key}_scale_inv" not in stored:
+            continue
+        module = key.removesuffix(".weight")
+        names = f"{key}_scale_inv", f"{module}.scale", f"{module}.qscale_weight"
+        if (scale := next((name for name in names if name in stored), None)) is None:
+            raise ValueError(f"{names[0]} is missing")
+        if dtype not in _PER_BYTE or len(shape) < 2:
+            raise ValueError(f"{key} has scales, but is no matrix of 8-bit codes")
+        shape = [*shape[:-1], shape[-1] * _PER_BYTE[dtype]]
+        block = _block(key, shape, stored[scale].shape, declared.weight_block_size or (128, 128))
+        of_inputs = f"{module}.activation_scale", f"{key}_activation_scale", f"{module}.qscale_act"
+        keys = [key, scale, *(name for name in of_inputs if name in stored)]
+        packed[key] = Packed(shape, keys, partial(_read, stored, key, scale, block))
+    return packed
+
+
+def _block(key: str, shape: list[int], scales: list[int], declared: tuple[int, ...]) -> list[int]:
+    """Only the declared size may be cut short at an edge. FP4 and MXFP8 have sizes of their own."""
+    stack, sizes = shape[:-2], shape[-2:]
+    if scales in ([], [1], stack):
+        return sizes
+    grid = scales[-2:]
+    if scales[:-2] == stack and len(grid) == 2 and all(grid):
+        if grid == [math.ceil(n / size) for n, size in zip(sizes, declared, strict=True)]:
+            return list(declared)
+        if not any(n % count for n, count in zip(sizes, grid, strict=True)):
+            return [n // count for n, count in zip(sizes, grid, strict=True)]
+    raise ValueError(f"{key} is {shape}, which scales of {scales} do not cover")
+
+
+def _read(stored: dict[str, Stored], key: str, scale: str, block: list[int], rows: slice) -> Tensor:
+    _, (*stack, height, _), dtype = stored[key]
+    scales = read_stored(stored, scale)
+    scales = scales.float() if scales.is_floating_point() else scales  # bytes are exponents
+    if scales.ndim < len(stack) + 2:  # one for each matrix
+        scales = scales.squeeze().expand(stack)[..., None, None]
+    if stack:
+        return _expand(read_stored(stored, key, rows), scales[rows], block, _PER_BYTE[dtype])
+    start, stop, _ = rows.indices(height)
+    first, last = start // block[0], math.ceil(stop / block[0])
+    top = first * block[0]
+    codes = read_stored(stored, key, slice(top, stop))
+    return _expand(codes, scales[first:last], block, _PER_BYTE[dtype])[start - top :]
+
+
+def _expand(codes: Tensor, scales: Tensor, block: list[int], per_byte: int) -> Tensor:
+    """transformers takes all blocks to be whole, so those at the edges are filled up for it."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    height, width = codes.shape[-2:]
+    right = scales.shape[-1] * block[1] // per_byte - width
+    below = scales.shape[-2] * block[0] - height
+    codes = pad(codes.view(torch.uint8), (0, right, 0, below)).view(codes.dtype)
+    whole: Tensor = Fp8Dequantize(None).convert({"weight": codes, "weight_scale_inv": scales})[
+        "weight"
+    ]
+    return whole[..., :height, : width * per_byte]
