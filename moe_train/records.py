@@ -130,3 +130,10 @@ class Shard(NamedTuple):
     shape: tuple[int, ...]  # of the whole tensor
     start: int
     values: Tensor  # a 1-D view, so writing to it changes the original
+
+
+class LazyTensor(NamedTuple):
+    """One that is read a run of its first dimension at a time, and so is never held whole."""
+
+    shape: tuple[int, ...]
+    read: Callable[[slice], Tensor]

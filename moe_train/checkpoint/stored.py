@@ -20,6 +20,7 @@ class Packed(NamedTuple):
     shape: list[int]  # once it is dequantised
     keys: list[str]  # of the stored tensors that it replaces, with its codes first
     read: Callable[[slice], Tensor]  # dequantises that run of its first dimension
+    in_runs: bool = True  # False if a run costs as much as the whole
 
 
 def read_stored(stored: dict[str, Stored], key: str, rows: slice = ALL) -> Tensor:

@@ -33,6 +33,8 @@ _DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 class WeightFiles:
     """No file is fetched or opened before `stored` is read."""
 
+    method: str | None = None  # the `quant_method` that the files have, if any
+
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
 
@@ -43,6 +45,10 @@ class WeightFiles:
     def read(self, key: str, rows: slice = ALL) -> Tensor:
         """`rows` is a run of its first dimension."""
         return read_stored(self._headers, key, rows)
+
+    def reads_in_runs(self, key: str) -> bool:
+        """Whether a run of its rows costs less than all of them."""
+        return True
 
     @cached_property
     def _headers(self) -> dict[str, Stored]:
@@ -72,16 +78,18 @@ class WeightFiles:
 class _Dequantized(WeightFiles):
     """Quantised files, as if they had been saved in `dtype`."""
 
+    method: str
+
     def __init__(self, files: ModelFiles, settings: dict[str, Any], dtype: torch.dtype) -> None:
         super().__init__(files)
-        self._settings, self._dtype, self._method = settings, dtype, settings["quant_method"]
+        self._settings, self._dtype, self.method = settings, dtype, settings["quant_method"]
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
         replaced = {key for packed in self._packed.values() for key in packed.keys}
         return {key: header for key, header in self._headers.items() if key not in replaced} | {
             name: Stored(self._headers[keys[0]].path, shape, _DTYPES[self._dtype])
-            for name, (shape, keys, _) in self._packed.items()
+            for name, (shape, keys, *_) in self._packed.items()
         }
 
     def read(self, key: str, rows: slice = ALL) -> Tensor:
@@ -92,20 +100,25 @@ class _Dequantized(WeightFiles):
         except (ValueError, RuntimeError) as error:
             raise self._unreadable(f"{key}: {error}") from error
 
+    def reads_in_runs(self, key: str) -> bool:
+        return key not in self._packed or self._packed[key].in_runs
+
     @cached_property
     def _packed(self) -> dict[str, Packed]:
         headers = self._headers
         try:
-            packed = _FORMATS[self._method](headers, self._settings)
+            packed = _FORMATS[self.method](headers, self._settings)
+        except UserError:
+            raise
         except (ValueError, TypeError) as error:
             raise self._unreadable(str(error)) from error
         name, dtype = self._files.name, _DTYPES[self._dtype]
-        logger.info("%s: dequantising %d %s tensors to %s", name, len(packed), self._method, dtype)
+        logger.info("%s: dequantising %d %s tensors to %s", name, len(packed), self.method, dtype)
         return packed
 
     def _unreadable(self, cause: str) -> UserError:
         return UserError(
-            f"model.pretrained: {self._files.name} cannot be read as {self._method}: "
+            f"model.pretrained: {self._files.name} cannot be read as {self.method}: "
             f"{' '.join(cause.split())}"
         )
 

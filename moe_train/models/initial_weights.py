@@ -10,7 +10,7 @@ from moe_train.config.schema import Config
 from moe_train.models.hf.layer import StockRouter
 from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.layer import MoELayer
-from moe_train.records import Shard
+from moe_train.records import LazyTensor, Shard
 from moe_train.routing.connections import Connector
 from moe_train.routing.router import Router
 from moe_train.seeds import derive_seed
@@ -18,8 +18,10 @@ from moe_train_kernels.quantization import is_quantized, quantize
 
 # Each block of this many elements has its own seed, so a rank can draw its part of a tensor alone.
 _SEEDED_BLOCK = 2**18
+_READ_AT_ONCE = 2**24  # elements of a lazy tensor
 
-Source = Callable[[str], Tensor | None]  # a whole tensor by its plain name, or None for a new one
+# A whole tensor by its plain name, or None for a new one.
+Source = Callable[[str], Tensor | LazyTensor | None]
 
 
 def plain_name(name: str) -> str:
@@ -56,9 +58,7 @@ def initialize(
         elif ".lora_A" in name:
             fill_randomly(shard, seed, (3 * shape[-1]) ** -0.5)  # the variance that peft gives it
         elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
-            whole = quantize(whole, values.dtype) if _is_packed(shard, whole) else whole
-            part = whole.flatten()[start : start + len(values)]
-            values.zero_()[: len(part)] = part  # a new target column adds rows to the source's
+            fill_from(shard, whole)
         elif name in stacks:
             values.copy_(stacks[name].expand(shape).flatten()[start : start + len(values)])
         elif len(shape) == 1:
@@ -67,8 +67,27 @@ def initialize(
             fill_randomly(shard, seed, config.model.init_std)
 
 
-def _is_packed(shard: Shard, whole: Tensor) -> bool:
-    return is_quantized(shard.values) and whole.is_floating_point()
+def fill_from(shard: Shard, whole: Tensor | LazyTensor) -> None:
+    """Quantises the values, if the shard is quantised."""
+    _, _, start, values = shard
+    values.zero_()  # a new target column adds rows to the source's
+    for offset, run in _runs(shard, whole):
+        if is_quantized(values) and run.is_floating_point():
+            run = quantize(run, values.dtype)
+        part = run.flatten()[max(0, start - offset) : start + len(values) - offset]
+        values[max(0, offset - start) :][: len(part)] = part
+
+
+def _runs(shard: Shard, whole: Tensor | LazyTensor) -> Iterator[tuple[int, Tensor]]:
+    """Those that cover the shard, each with its offset in the flattened parameter."""
+    if isinstance(whole, Tensor):
+        yield 0, whole
+        return
+    width = math.prod(shard.shape[1:])  # of a row as it is held, which may be quantised
+    count = max(1, _READ_AT_ONCE // math.prod(whole.shape[1:]))
+    stop = math.ceil((shard.start + len(shard.values)) / width)
+    for row in range(shard.start // width, stop, count):
+        yield row * width, whole.read(slice(row, min(row + count, stop)))
 
 
 def _router_state(model: nn.Module, seed: int) -> dict[str, Tensor]:

@@ -43,6 +43,7 @@ def find_compressed(stored: dict[str, Stored], settings: dict[str, Any]) -> dict
             _shape(stored, parts, scheme.weights.group_size),
             [*parts.values(), *(name for name in others if name in stored)],
             partial(_read, stored, parts, compressor, scheme),
+            in_runs=False,
         )
     return packed
 

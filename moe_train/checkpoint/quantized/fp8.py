@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import FineGrainedFP8Config
 
 from moe_train.checkpoint.stored import Packed, Stored, read_stored
 
@@ -14,8 +15,6 @@ _PER_BYTE = {"F8_E4M3": 1, "F8_E5M2": 1, "I8": 2}  # I8 holds two FP4 codes
 
 
 def find_fp8(stored: dict[str, Stored], settings: dict[str, Any]) -> dict[str, Packed]:
-    from transformers import FineGrainedFP8Config
-
     declared = FineGrainedFP8Config(weight_block_size=settings.get("weight_block_size"))
     packed = {}
     for key, (_, shape, dtype) in stored.items():

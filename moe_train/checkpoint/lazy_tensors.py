@@ -1,0 +1,56 @@
+"""Reads a tensor a few rows or experts at a time. A layer's experts may take many gigabytes."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, Transpose
+
+from moe_train.checkpoint.conversions import Conversions
+from moe_train.checkpoint.weight_files import WeightFiles
+from moe_train.records import LazyTensor
+
+
+def lazy_tensor(weights: WeightFiles, conversions: Conversions, name: str) -> Tensor | LazyTensor:
+    """Or the whole tensor, if its conversion may move values along the first dimension."""
+    (_, converter, sources), shape = conversions.recipe_of(name), conversions.shape_of(name)
+    assemble: Callable[..., Tensor] = partial(conversions.assemble, name)
+    operations = list(converter.operations) if converter else []
+    first = next(iter(sources))
+    if len(operations) == 1 and getattr(operations[0], "check_dims", False):
+        # It transposes whatever lacks the whole tensor's shape, as every run of it does.
+        is_as_stored = tuple(weights.stored[first].shape) == shape
+        operations = [] if is_as_stored else [Transpose(operations[0].dim0, operations[0].dim1)]
+    is_merged = any(type(op) is MergeModulelist and op.dim == 0 for op in operations[:1])
+    if len(shape) < 2 or not all(_keeps_rows(op, len(shape)) for op in operations[is_merged:]):
+        return assemble(weights.read)
+    if is_merged and set(Counter(sources.values()).values()) == {shape[0]}:
+        places = _places(sources)
+
+        def experts(rows: slice) -> Tensor:
+            wanted = range(shape[0])[rows]  # a converter skips what is read as None
+            return assemble(lambda key: weights.read(key) if places[key] in wanted else None)
+
+        return LazyTensor(shape, experts)
+    if is_merged or not all(map(weights.reads_in_runs, sources)):
+        return assemble(weights.read)
+    if not operations:
+        return LazyTensor(shape, partial(weights.read, first))
+    return LazyTensor(shape, lambda rows: assemble(partial(weights.read, rows=rows)))
+
+
+def _keeps_rows(operation: Any, ndim: int) -> bool:
+    if type(operation) is Transpose and not operation.check_dims:
+        return bool(operation.dim0 % ndim and operation.dim1 % ndim)
+    return type(operation) in (Concatenate, Chunk) and bool(operation.dim % ndim)
+
+
+def _places(sources: Mapping[str, str | None]) -> dict[str, int]:
+    """Each one's number among those that matched its pattern, which is its expert's."""
+    seen, places = Counter[str | None](), {}
+    for key, pattern in sources.items():
+        places[key] = seen[pattern]
+        seen[pattern] += 1
+    return places
