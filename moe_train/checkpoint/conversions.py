@@ -63,6 +63,12 @@ class Conversions:
         """Empty if the files lack it."""
         return list(self._recipes[own].sources) if (own := self._stored_as(name)) else []
 
+    def recipe_of(self, name: str) -> _Recipe:
+        return self._recipes[self._stored_as(name) or name]
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self._state[name].shape)
+
     def assemble(self, name: str, read: Read) -> Tensor:
         """`read` takes a key."""
         name = self._stored_as(name) or name

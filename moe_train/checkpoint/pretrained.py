@@ -18,6 +18,7 @@ from transformers import (
 from transformers.core_model_loading import revert_weight_conversion
 
 from moe_train.checkpoint.conversions import Conversions, Read
+from moe_train.checkpoint.lazy_tensors import lazy_tensor
 from moe_train.checkpoint.model_files import ModelFiles, read_json
 from moe_train.checkpoint.weight_files import open_weights
 from moe_train.config.fields import Precision
@@ -29,6 +30,7 @@ from moe_train.models.connections.gated_lm import Frozen
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
+from moe_train.records import LazyTensor
 
 
 class Pretrained:
@@ -125,6 +127,10 @@ class Pretrained:
     def tensor(self, name: str) -> Tensor:
         """By its name in the model, which may not be its name in the files."""
         return self._assemble(name, self.weights.read)
+
+    def lazy(self, name: str) -> Tensor | LazyTensor:
+        """The same, for a reader that can take it in parts. `check` must have passed."""
+        return lazy_tensor(self.weights, self.conversions, name)
 
     @cached_property
     def conversions(self) -> Conversions:

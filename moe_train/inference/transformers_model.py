@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.pretrained import Pretrained
@@ -17,6 +16,7 @@ from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import allocate, empty_model, own_tensors
+from moe_train.models.initial_weights import fill_from, whole_shards
 from moe_train.records import Batch
 
 # A training run's keys, which the loaders' messages name, and what stands for them here.
@@ -50,9 +50,8 @@ class TransformersModel(OpenedModel):
         model = empty_model(copy.deepcopy(files.config), trusted=files.trusted)
         model.generation_config.update(**files.generation())
         allocate(model, self.ranks.device)
-        with torch.no_grad():
-            for name, tensor in own_tensors(model).items():
-                tensor.copy_(files.tensor(name))
+        for shard in whole_shards(own_tensors(model).items()):
+            fill_from(shard, files.lazy(shard.name))
         return model.eval()
 
     @cached_property

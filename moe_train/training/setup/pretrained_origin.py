@@ -30,6 +30,7 @@ from moe_train.models.hf.families import facts_of
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.sizes import sizes_of
 from moe_train.models.initial_weights import Source
+from moe_train.records import LazyTensor
 from moe_train.training.setup.origin import Origin
 
 logger = logging.getLogger(__name__)
@@ -88,8 +89,8 @@ class _FromFiles(Origin):
     def dtype(self) -> Precision:
         return self._files.dtype()
 
-    def _tensor(self, name: str) -> Tensor | None:
-        return None if ".routing.state." in name else self._files.tensor(name)
+    def _tensor(self, name: str) -> Tensor | LazyTensor | None:
+        return None if ".routing.state." in name else self._files.lazy(name)
 
     def _backbone(self, config: Config) -> PreTrainedConfig:
         return for_training(self._files.config, config)
@@ -140,8 +141,8 @@ class _Gated(_FromFiles):
         # With experts, the config's own check refuses it once it has these sizes.
         return self._settings if config.model.moe.experts else super().settings(config)
 
-    def _tensor(self, name: str) -> Tensor | None:
-        return None if name.startswith(GRAPH) else self._files.tensor(name)
+    def _tensor(self, name: str) -> Tensor | LazyTensor | None:
+        return None if name.startswith(GRAPH) else self._files.lazy(name)
 
     def _backbone(self, config: Config) -> PreTrainedConfig:
         backbone, settings = super()._backbone(config), config.model.connections
