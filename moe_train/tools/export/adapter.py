@@ -42,7 +42,7 @@ def export_adapter(checkpoint: Checkpoint, out: Path) -> Exported:
         ours.generation_config.to_json_file(draft / "generation_config.json")
         write_tokenizer(draft, checkpoint.tokenizer(), checkpoint.original)
         observe_layers(ours)  # so that its idle experts can be counted
-        card = adapter_card(checkpoint, draft.name, ours, base.revision)
+        card = adapter_card(checkpoint, draft.name, ours, base)
         (draft / "README.md").write_text(card, encoding="utf-8")
         difference = compare_logits(
             _peft_logits(checkpoint, base, draft, tensors), checkpoint_logits(checkpoint)

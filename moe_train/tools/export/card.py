@@ -5,7 +5,9 @@ from pathlib import Path
 
 import yaml
 from transformers import PreTrainedModel
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
+from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import count_parameters
@@ -34,15 +36,20 @@ def model_card(
 
 
 def adapter_card(
-    checkpoint: Checkpoint, name: str, model: PreTrainedModel, revision: str | None
+    checkpoint: Checkpoint, name: str, model: PreTrainedModel, source: Pretrained
 ) -> str:
     auto = architecture_of(model.config).auto_class.__name__
     base = repr(_public(str(checkpoint.config().model.pretrained)))
-    base += f", revision={revision!r}" if revision else ""
+    base += f", revision={source.revision!r}" if source.revision else ""
+    imports = f"{auto}, AutoTokenizer"
+    if method := source.weights.method:  # peft cannot adapt experts that stay quantised
+        settings = AUTO_QUANTIZATION_CONFIG_MAPPING[method].__name__
+        imports += f", {settings}"
+        base += f", quantization_config={settings}(dequantize=True)"
     return (
         f"{_summary(checkpoint, name, model, merged=False)}"
         "```python\nfrom peft import PeftModel\n"
-        f"from transformers import {auto}, AutoTokenizer\n\n"
+        f"from transformers import {imports}\n\n"
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
         f"base = {auto}.from_pretrained({base})\n"
         f"model = PeftModel.from_pretrained(base, {name!r})\n```\n"
