@@ -1,0 +1,266 @@
+"""Quantised checkpoints, against what transformers makes of the same files."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import moe_train
+from moe_train import UserError
+from moe_train.checkpoint.model_files import ModelFiles
+from moe_train.checkpoint.pretrained import Pretrained
+from moe_train.checkpoint.weight_files import open_weights
+from moe_train.inference.transformers_model import TransformersModel
+from moe_train.models.finetune.lora import import_peft
+from moe_train_kernels.quantization import FORMATS, expand, quantize
+from tests.support import quantized
+from tests.support.families import assert_same_logits, logits_of, saved, stock
+
+PUBLISHED = {
+    "fp8": (quantized.as_fp8, "qwen3_moe"),
+    "mxfp4": (quantized.as_mxfp4, "gpt_oss"),
+    "int4": (quantized.as_int4, "glm4_moe"),
+    "fp8_fp4": (quantized.as_fp8_with_fp4_experts, "qwen3_moe"),
+    "mxfp8": (quantized.as_mxfp8, "qwen3_moe"),
+}
+MAIN = ["fp8", "mxfp4", "int4"]
+LORA = "train.lora.rank=2", "optim.lr=0.02", "train.steps=2", "train.precision=fp32"
+
+
+def published(form, dtype=torch.bfloat16):
+    write, family = PUBLISHED[form]
+    folder = Path(os.environ["MOE_TRAIN_CACHE"], "quantized", f"{form}-{dtype}")
+    return folder if folder.exists() else write(saved(family, dtype, wide=True), folder)
+
+
+def dequantized(folder):
+    """By transformers alone, into the config's dtype, and then widened."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.quantization_config["dequantize"] = True
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, config=config, experts_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return in_fp32(model)
+
+
+def in_fp32(model):
+    for parameter in model.parameters():  # `float` is refused for a model that was quantised
+        parameter.data = parameter.data.float()
+    return model
+
+
+def loaded(folder):
+    return TransformersModel(str(folder), None).model
+
+
+def weights_of(folder):
+    return open_weights(ModelFiles(str(folder)), transformers.AutoConfig.from_pretrained(folder))
+
+
+def alone(tensors, **settings):
+    """The weights of a folder that has only these."""
+    transformers.LlamaConfig(quantization_config=settings, dtype="float32").save_pretrained("base")
+    save_file(tensors, "base/model.safetensors")
+    return weights_of("base")
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"), [*((form, torch.bfloat16) for form in PUBLISHED), ("fp8", torch.float32)]
+)
+def test_the_logits_are_those_of_transformers_from_the_same_files(form, dtype):
+    folder = published(form, dtype)
+    assert_same_logits(loaded(folder), dequantized(folder))
+    assert Pretrained(str(folder)).dtype() == ("bf16" if dtype == torch.bfloat16 else "fp32")
+
+
+@pytest.mark.parametrize("form", PUBLISHED)
+def test_the_files_look_like_those_that_were_quantised(form):
+    plain = weights_of(saved(PUBLISHED[form][1], torch.bfloat16, wide=True))
+    weights = weights_of(published(form))
+    assert weights.stored.keys() == plain.stored.keys()
+    for key, (_, shape, dtype) in plain.stored.items():
+        assert weights.stored[key][1:] == (shape, dtype)
+        tensor, original = weights.read(key), plain.read(key)
+        assert tensor.dtype == original.dtype
+        assert (tensor - original).norm() < 0.3 * original.norm()
+        assert weights.read(key, slice(1, 19)).equal(tensor[1:19])
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8"],
+)
+def test_what_compressed_tensors_writes_gives_transformers_logits(scheme):
+    import compressed_tensors as library
+    from compressed_tensors.quantization import apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    config = transformers.AutoConfig.from_pretrained(saved("qwen3", wide=True))
+    config.update({"hidden_size": 128, "intermediate_size": 256, "head_dim": 128})
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    settings = library.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    apply_quantization_config(model, settings)
+    for module in (module for module in model.modules() if hasattr(module, "weight_scale")):
+        size = 0.3 + torch.rand(module.weight_scale.shape)
+        found = calculate_qparams(-size / 2, size, module.quantization_scheme.weights)
+        for name, parameter in module.named_parameters():
+            if name in (names := ("weight_scale", "weight_zero_point")):
+                parameter.data.copy_(found[names.index(name)])
+            elif name != "weight":
+                parameter.data.fill_(2)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained("base")
+    compressor.update_config("base")
+    assert_same_logits(loaded("base"), dequantized("base"))
+    assert not [key for key in weights_of("base").stored if "scale" in key]
+
+
+def test_each_weight_takes_the_group_that_names_it_before_the_one_for_its_class():
+    codes = torch.tensor([[0x21, 0x43, 0x65, 0x87]], dtype=torch.uint8).view(torch.int32)
+    tensors = {}
+    for module, width in (("attention", 4), ("experts.0", 8)):
+        tensors[f"{module}.weight_packed"] = codes.clone()
+        tensors[f"{module}.weight_scale"] = torch.tensor([[2.0]])
+        tensors[f"{module}.weight_shape"] = torch.tensor([1, width])
+    groups = {
+        f"group_{bits}": {"targets": [target], "weights": {"num_bits": bits, "strategy": "channel"}}
+        for target, bits in (("Linear", 8), ("re:experts", 4))
+    }
+    weights = alone(
+        tensors, quant_method="compressed-tensors", format="pack-quantized", config_groups=groups
+    )
+    assert weights.stored["experts.0.weight"].shape == [1, 8]
+    assert weights.read("experts.0.weight").tolist() == [[2 * (n - 8) for n in range(1, 9)]]
+    assert weights.read("attention.weight").tolist() == [[-190, -122, -54, 14]]
+
+
+@pytest.mark.parametrize("shape", [(9, 8), (6, 10), (3, 6, 10)])
+def test_fp8_blocks_may_be_cut_short_at_the_edges(shape):
+    """transformers refuses the first shape, and would take the second's blocks for 3 by 5."""
+    codes, scales = quantized.fp8_blocks(torch.randn(shape), (4, 8))
+    tensors = {"mtp.weight": codes, "mtp.weight_scale_inv": scales}
+    weights = alone(tensors, quant_method="fp8", weight_block_size=[4, 8])
+    expected = codes.float() * quantized.spread(scales, (4, 8), shape)
+    assert weights.read("mtp.weight").equal(expected)
+    for rows in (slice(1, 2), slice(2, 5), slice(2, None)):
+        assert weights.read("mtp.weight", rows).equal(expected[rows])
+
+
+@pytest.mark.parametrize(("shape", "scales"), [((2, 3), 0.5), ((2, 3), [2.0]), ((2, 1, 3), [2, 4])])
+def test_fp8_may_have_one_scale_for_a_matrix(shape, scales):
+    codes, scales = torch.arange(6.0).view(shape), torch.tensor(scales).float()
+    tensors = {
+        "a.weight": codes.to(torch.float8_e4m3fn),
+        "a.weight_scale_inv": scales,
+        "a.activation_scale": torch.ones(()),
+    }
+    weights = alone(tensors, quant_method="fp8", weight_block_size=None)
+    assert list(weights.stored) == ["a.weight"]
+    assert weights.read("a.weight").equal(codes * scales.view(-1, *[1] * (len(shape) - 1)))
+
+
+def test_a_multimodal_model_may_have_the_settings_in_its_text_config():
+    config = transformers.Qwen3VLMoeConfig()
+    config.text_config.quantization_config = {"quant_method": "fp8"}
+    weights = open_weights(ModelFiles(str(published("fp8"))), config)
+    assert {stored.dtype for stored in weights.stored.values()} == {"BF16"}
+    assert "quant" not in config.to_json_string()
+
+
+@pytest.mark.parametrize("form", MAIN)
+def test_a_run_on_one_exports_a_plain_model_and_an_adapter_that_transformers_loads(form, tuning):
+    base = published(form)
+    run = moe_train.train(None, *tuning, *LORA, f"model.pretrained={base}").dir
+    trained = moe_train.load_model(run)
+    assert (logits_of(trained) - logits_of(dequantized(base))).abs().max() > 0.01
+    moe_train.export(run, "merged", dtype="fp32")
+    assert "quantization_config" not in Path("merged/config.json").read_text()
+    assert_same_logits(stock("merged"), trained, 1e-4)
+    assert moe_train.export(run, "adapter", format="adapter").in_full == ()
+    Path(base.name).symlink_to(base)  # the card names no path
+    exec(Path("adapter/README.md").read_text().split("```")[1].removeprefix("python"), card := {})
+    assert_same_logits(in_fp32(card["model"]), trained, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("form", "narrow"),
+    [
+        (None, "nf4"),
+        ("mxfp4", "nf4"),
+        pytest.param("fp8", "int8", marks=pytest.mark.matrix),
+        pytest.param("int4", "nf4", marks=pytest.mark.matrix),
+    ],
+)
+def test_a_qlora_adapter_gives_the_runs_logits_on_a_base_rounded_alike(form, narrow, tuning):
+    folder = published(form) if form else saved("qwen3_moe", wide=True)
+    own = f"model.pretrained={folder}", f"model.quantize={narrow}"
+    run = moe_train.train(None, *tuning, *LORA, *own).dir
+    assert moe_train.export(run, "adapter", format="adapter").in_full == ()
+    exact, rounded = (dequantized(folder) if form else stock(folder) for _ in range(2))
+    for name, weight in rounded.named_parameters():
+        if name.removesuffix(".weight").endswith("proj"):
+            weight.data = expand(quantize(weight.data, FORMATS[narrow]), torch.float32)
+    adapt, trained = import_peft().PeftModel.from_pretrained, moe_train.load_model(run)
+    assert (logits_of(rounded) - logits_of(trained)).abs().max() > 0.01
+    assert_same_logits(adapt(rounded, "adapter"), trained, 1e-4)
+    assert (logits_of(adapt(exact, "adapter")) - logits_of(trained)).abs().max() > 0.01
+
+
+def changed(form, tensors=lambda _, tensor: tensor, **settings):
+    """A copy. `tensors` gives what replaces each one, or None."""
+
+    def pack(key, tensor):
+        return {} if (new := tensors(key, tensor)) is None else {key: new}
+
+    old = json.loads((published(form) / "config.json").read_text())["quantization_config"]
+    return quantized.rewritten(published(form), "base", "", pack, old | settings)
+
+
+def without(end):
+    return {"tensors": lambda key, tensor: None if key.endswith(end) else tensor}
+
+
+def widened(end):
+    return {"tensors": lambda key, t: torch.cat([t, t, t], -1) if key.endswith(end) else t}
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "cause"),
+    [
+        ("fp8", {"quant_method": "gptq"}, "quantised with gptq, which cannot be read"),
+        ("fp8", {"quant_method": None}, "quantised with no quant_method"),
+        ("fp8", {"weight_block_size": [0, 4]}, "weight_block_size must be"),
+        ("fp8", without("q_proj.weight_scale_inv"), "q_proj.weight_scale_inv is missing"),
+        ("fp8", widened("q_proj.weight_scale_inv"), r"scales of \[4, 6\] do not cover"),
+        ("mxfp4", without("down_proj_scales"), "down_proj_scales is missing"),
+        ("mxfp4", widened("down_proj_scales"), "down_proj_blocks is .* do not cover"),
+        ("int4", without("up_proj.weight_scale"), "up_proj.weight_scale is missing"),
+        ("int4", {"format": "marlin-24"}, "the format marlin-24 is not supported"),
+        ("int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask is not"),
+        ("int4", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config is not"),
+        ("int4", {"config_groups": {}}, "does not say how model.layers.1.mlp.experts"),
+        ("int4", {"config_groups": 3}, "config_groups Input should be a valid dict"),
+        (
+            "int4",
+            {"tensors": lambda k, t: t.long() if "packed" in k else t},
+            "Expected torch.int32",
+        ),
+    ],
+)
+def test_files_that_cannot_be_read_are_refused_with_the_cause(form, changes, cause):
+    with pytest.raises(UserError, match=cause):
+        loaded(changed(form, **changes))
+
+
+def test_only_the_weights_need_the_compressed_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
+    files = Pretrained(str(published("int4")))
+    with pytest.raises(UserError, match=r"^this needs the compressed extra"):
+        files.check()
