@@ -1,6 +1,6 @@
 """Kernel launches, host waits and memory on the tests' simulated GPU, which gives no timing.
 
-python benchmarks/simulated_gpu.py [launches|memory]
+python benchmarks/simulated_gpu.py [launches|memory|tuning]
 """
 
 import contextlib
@@ -9,10 +9,12 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import moe_train
+from moe_train.data.tokenizer import named_tokenizer
 from moe_train.models.builder import backbone_config
 from moe_train.tools.bench.contestants import stock_model
 from tests.support.cuda.ledger import recording
@@ -36,6 +38,13 @@ WIDE = (
     "train={batch_size: 32, micro_batch_size: 8}",
     GROUPED,
 )
+SHORT = "data={seq_len: 16, val_max_bytes: 100}", "train={batch_size: 2, precision: bf16}", GROUPED
+LORA = "train.lora.rank=2"
+METHODS = {"full": [], "lora": [LORA], "qlora": [LORA, "model.quantize=nf4"]}
+TUNED = [
+    *(("ddp", method) for method in METHODS),
+    *(("fsdp", "lora"), ("zero2+ep2", "lora"), ("zero3", "qlora")),
+]
 
 
 def stock_step():
@@ -86,7 +95,24 @@ def memory():
         print(f"{f'{layout}, {change}':<44}{peak / 1e6:>8.0f}{plan / 1e6:>8.0f}{plan / peak:>8.2f}")
 
 
+def tuning():
+    """Of a pretrained model whose weights outweigh its activations, as a real one's do."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 16, "head_dim": 64}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=300, num_hidden_layers=4, num_attention_heads=4, **sizes
+    )
+    transformers.Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(
+        base := Path("base").absolute()
+    )
+    named_tokenizer("bytes").save_pretrained(base)
+    job = *QUIET, *SHORT, f"model.pretrained={base}"
+    print(f"{'MB':<20}{'peak':>8}{'plan':>8}{'ratio':>8}")
+    for layout, method in TUNED:
+        peak, plan = on_gpus(2, measured_and_planned, layout, *job, *METHODS[method])[0]
+        print(f"{f'{layout}, {method}':<20}{peak / 1e6:>8.0f}{plan / 1e6:>8.0f}{plan / peak:>8.2f}")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for part in sys.argv[1:] or ["launches", "memory"]:
-            {"launches": launches, "memory": memory}[part]()
+        for part in sys.argv[1:] or ["launches", "memory", "tuning"]:
+            {"launches": launches, "memory": memory, "tuning": tuning}[part]()

@@ -18,10 +18,13 @@ from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.optim.trial import values_per_weight
 from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
+from moe_train_kernels.quantization import is_quantized
 
 # Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
 _PROCESS_BYTES = 600_000_000
 _DEFAULT_BUCKET = 500_000_000  # DeepSpeed's, in elements
+# Of a device's memory. The rest is for the estimate's error, fragmentation and workspaces.
+SAFE_SHARE = 0.8
 
 
 class Sizes(NamedTuple):
@@ -35,6 +38,9 @@ class Sizes(NamedTuple):
     vocabulary: int
     narrow: int  # those that are frozen in fewer than 32 bits
     narrow_bytes: int
+    narrow_experts: int  # the part of those two that is routed experts
+    narrow_expert_bytes: int
+    quantized: int  # the largest quantised weight
     is_ours: bool
     whole_logits: bool
     attention: str  # the kernel that it would get in a 16-bit run on a GPU
@@ -43,6 +49,7 @@ class Sizes(NamedTuple):
     def of(cls, model: PreTrainedModel) -> Self:
         total, blocks = size_of(model), blocks_of(model)
         narrow = [p for p in model.parameters() if p.itemsize < 4]
+        stacks = {p for layer in moe_layers(model) for p in layer.stack.holder.parameters()}
         return cls(
             total=total,
             trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
@@ -52,6 +59,9 @@ class Sizes(NamedTuple):
             vocabulary=len(model.get_input_embeddings().weight),
             narrow=sum(math.prod(shape_of(p)) for p in narrow),
             narrow_bytes=sum(p.nbytes for p in narrow),
+            narrow_experts=sum(math.prod(shape_of(p)) for p in narrow if p in stacks),
+            narrow_expert_bytes=sum(p.nbytes for p in narrow if p in stacks),
+            quantized=max((math.prod(shape_of(p)) for p in narrow if is_quantized(p)), default=0),
             is_ours=architecture_of(model.config).is_ours,
             whole_logits=logit_scale(model) is None,
             attention=attention_in_use(model) if misfit(model) else "varlen",
@@ -87,8 +97,10 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     held = sizes.total - sizes.experts + sizes.experts / config.train.expert_parallel
     part = sizes.total / ranks if stage else held  # that this rank's optimizer steps
 
-    stored = (width * (sizes.total - sizes.narrow) + sizes.narrow_bytes) / sizes.total
-    weights = stored * (part if stage == 3 else held)
+    whole = width * (sizes.total - sizes.narrow) + sizes.narrow_bytes
+    experts = width * (sizes.experts - sizes.narrow_experts) + sizes.narrow_expert_bytes
+    elsewhere = experts * (1 - 1 / config.train.expert_parallel)
+    weights = whole / ranks if stage == 3 else whole - elsewhere
     learning = sizes.trained / sizes.total
     summed = settings.get("data_types", {}).get("grad_accum_dtype") if settings else None
     gradients = (4 if summed == "fp32" else width) * learning * (part if stage >= 2 else held)
@@ -99,13 +111,17 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     if job.layout.fsdp and on_gpu and narrow and not config.train.fp32_warmup_steps:
         width = 2  # as the model computes with them
     activations = _activations(job, sizes, on_gpu, width)
+    wide = 1 - sizes.narrow / sizes.total
     if narrow and width == 4:  # autocast keeps its copy of each weight, and the expert op does not
         cast = 0 if config.train.activation_checkpointing else sizes.total - sizes.experts
-        activations += 2 * (cast * (1 - sizes.narrow / sizes.total) + sizes.block)
+        activations += 2 * wide * (cast + sizes.block)
+    if on_gpu:  # it expands a quantised weight whole, where a CPU takes an expert at a time
+        activations += (2 if narrow else 4) * sizes.quantized / config.train.expert_parallel
     # A block's whole gradient exists before it is reduced. Sharded weights are gathered as well.
-    in_flight: float = width * sizes.block
+    in_flight = width * learning * sizes.block
     if stage == 3:
-        in_flight += width * (2 * sizes.block + sizes.outside)
+        gathered = width * wide + sizes.narrow_bytes / sizes.total
+        in_flight += gathered * 2 * sizes.block + max(2, gathered) * sizes.outside
     offloaded = 0.0
     if file and file.offloads and on_gpu:
         offloaded, optimizer, copies = optimizer + copies, 0, 0

@@ -7,10 +7,9 @@ from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS, plan_batching
 from moe_train.config.job import Job
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.attention import attention_in_use
-from moe_train.training.setup.memory_estimate import Sizes, estimate_memory
+from moe_train.training.setup.memory_estimate import SAFE_SHARE, Sizes, estimate_memory
 
 _MOST_TOKENS = 65_536
-_SHARE = 0.8  # the rest is for the estimate's error, fragmentation and the libraries' workspaces
 
 
 def fit_micro_batch(job: Job, model: PreTrainedModel, ranks: Ranks) -> Job:
@@ -21,7 +20,7 @@ def fit_micro_batch(job: Job, model: PreTrainedModel, ranks: Ranks) -> Job:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(ranks.device)
     # What is free changes from one start to the next, and the order of summation would with it.
-    room = _SHARE * min(ranks.on_each(lambda: total if config.train.deterministic else free))
+    room = SAFE_SHARE * min(ranks.on_each(lambda: total if config.train.deterministic else free))
     # The estimate knows nothing of what a user's own objective holds.
     tokens = _MOST_TOKENS if config.objective.is_built_in else AUTO_MICRO_BATCH_TOKENS
     sizes = Sizes.of(model)._replace(attention=attention_in_use(model))
