@@ -1,18 +1,28 @@
-"""Show a config's parameters, FLOPs, memory and checkpoint size, without building its model."""
+"""Show a config's or a hub model's parameters, FLOPs and memory, and what fits."""
 
 import argparse
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import moe_train
 from moe_train.cli.settings import add_settings, split_settings
 from moe_train.cli.table import print_table
+from moe_train.tracking.notices import printable
+
+if TYPE_CHECKING:
+    from moe_train.tools.plan.costs import Plan
+    from moe_train.tools.plan.fit import Fit
+    from moe_train.training.setup.memory_estimate import Memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
+    parser.epilog = "A hub id, or a folder with a config.json, may stand in place of the preset."
     parser.add_argument("--ranks", metavar="N", type=int, help="default: 2")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: this machine's")
+    parser.add_argument(
+        "--gpu-memory", metavar="GB", type=float, help="of each GPU; implies --device cuda"
+    )
     parser.add_argument(
         "--deepspeed", metavar="FILE|NAME", default="zero2", help="config to print; default: zero2"
     )
@@ -22,9 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(settings: list[str], as_json: bool, **options: Any) -> None:
     source, overrides = split_settings(settings)
     plan = moe_train.plan(source, *overrides, **options)
-    memory = {name: {"total": m.total, **m._asdict()} for name, m in plan.memory.items()}
+    memory = {name: _parts(own) for name, own in plan.memory.items()}
     if as_json:
-        print(json.dumps({**plan._asdict(), "memory": memory}))
+        methods = {
+            name: {**method._asdict(), "fits": _plain(method.fits)}
+            for name, method in plan.methods.items()
+        }
+        fits = _plain(plan.fits)
+        print(json.dumps({**plan._asdict(), "memory": memory, "fits": fits, "methods": methods}))
         return
     sizes = [
         ["parameters", f"{plan.total_parameters:,} total, {plan.active_parameters:,} active"],
@@ -35,5 +50,39 @@ def run(settings: list[str], as_json: bool, **options: Any) -> None:
     print(f"\nGB per rank, estimated for {plan.ranks} {plan.device} rank(s) in {plan.precision}:\n")
     rows = [[name, *(f"{n / 1e9:.2f}" for n in parts.values())] for name, parts in memory.items()]
     print_table([["layout", *next(iter(memory.values()))], *rows])
+    _print_fits(plan)
     print(f"\nWhat DeepSpeed gets for {plan.deepspeed_layout}:\n")
     print(json.dumps(plan.deepspeed, indent=2))
+
+
+def _parts(memory: "Memory") -> dict[str, int]:
+    return {"total": memory.total, **memory._asdict()}
+
+
+def _plain(fits: "dict[str, Fit]") -> dict[str, Any]:
+    return {name: {"memory": _parts(m), "verdict": verdict} for name, (m, verdict) in fits.items()}
+
+
+def _print_fits(plan: "Plan") -> None:
+    columns = {name: m.fits for name, m in plan.methods.items() if m.fits} or {"total": plan.fits}
+    where = "on each GPU" if plan.device == "cuda" else "for all ranks on this machine"
+    title = "What a rank needs (--gpu-memory says what fits)"
+    if plan.device_memory:
+        title = f"What fits in {plan.device_memory / 1e9:,.4g} GB {where}"
+    weights = f" and weights in {plan.dtype}" if plan.dtype else ""
+    print(f"\n{title}, in GB per rank, with sequences of {plan.seq_len:,} tokens{weights}:\n")
+    rows = [[name, *(_cell(fits[name]) for fits in columns.values())] for name in plan.memory]
+    print_table([["layout", *columns], *rows])
+    if plan.methods:
+        print()
+    for name, (settings, _, obstacle) in plan.methods.items():
+        if obstacle:
+            print(printable(f"{name} is left out: {obstacle}"))
+        elif settings:
+            print(f"{name}: {' '.join(settings)}")
+
+
+def _cell(fit: "Fit") -> str:
+    words = [f"{fit.memory.total / 1e9:,.1f}", fit.verdict]
+    host = fit.memory.offloaded and f"(+{fit.memory.offloaded / 1e9:,.1f} on the host)"
+    return " ".join(word for word in (*words, host) if word)

@@ -1,13 +1,18 @@
 """Counts a model's parameters and FLOPs on the meta device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from moe_train.config.fields import Precision
 from moe_train.config.job import Job
 from moe_train.config.tree import Tree
+from moe_train.errors import UserError
 from moe_train.models.architectures import frozen_source
 from moe_train.models.counts import count_parameters, flops_per_token
+from moe_train.tools.plan.fit import Device, Fit
+from moe_train.tools.plan.models import planned_dtype, planned_model
 from moe_train.training.precision import settle_precision
 from moe_train.training.setup.memory_estimate import (
     Memory,
@@ -16,6 +21,16 @@ from moe_train.training.setup.memory_estimate import (
     optimizer_states,
 )
 from moe_train.training.setup.origin import Origin
+
+Jobs = dict[str, Job]  # by layout
+
+
+class Method(NamedTuple):
+    """A way to fine-tune."""
+
+    settings: tuple[str, ...]  # the overrides that choose it
+    fits: dict[str, Fit]  # by layout
+    obstacle: str | None  # why it has none
 
 
 class Plan(NamedTuple):
@@ -29,21 +44,35 @@ class Plan(NamedTuple):
     memory: dict[str, Memory]  # per rank, by layout
     deepspeed_layout: str
     deepspeed: Tree  # the JSON that it would get
+    seq_len: int
+    dtype: Precision | None  # of a pretrained model's weights
+    device_memory: float | None  # bytes: of one GPU, or of the machine whose CPU all ranks share
+    fits: dict[str, Fit]  # of the config as it is, by layout
+    methods: dict[str, Method]  # for a pretrained model: full, lora and qlora
 
 
-def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origin) -> Plan:
-    """`shown` is the layout whose DeepSpeed settings the plan gives."""
-    here = "cuda" if torch.cuda.is_available() else "cpu"
-    device = device or here
-    on_gpu = device == "cuda"
-    absent_gpu = on_gpu and here != "cuda"
-    for config in (job.config for job in jobs.values()):
-        config.model.dtype = config.model.dtype or origin.dtype()
-        if absent_gpu and config.train.precision == "auto":
-            config.train.precision = "bf16"
-        settle_precision(config, torch.device(device))
-    config = jobs[shown].config
-    model = origin.model(config, origin.tokenizer(config))
+def work_out(
+    jobs_with: Callable[..., Jobs],
+    methods: dict[str, tuple[str, ...]],
+    shown: str,
+    device: Device,
+    origin: Origin,
+) -> Plan:
+    """`jobs_with` takes more overrides. `shown` is the layout whose DeepSpeed settings it gives."""
+    jobs = jobs_with()
+    config, on_gpu = jobs[shown].config, device.is_gpu
+    dtype = planned_dtype(config, origin)
+
+    def method(overrides: tuple[str, ...]) -> Method:
+        try:
+            own = _settle(jobs_with(*overrides), dtype, device)
+            sizes = Sizes.of(planned_model(own[shown].config, origin))
+        except UserError as error:  # such as a missing extra, or widths that nf4 cannot take
+            return Method(overrides, {}, str(error))
+        return Method(overrides, {name: device.fit(job, sizes) for name, job in own.items()}, None)
+
+    _settle(jobs, dtype, device)
+    model = planned_model(config, origin)
     total, active = count_parameters(model)
     sizes = Sizes.of(model)
     saved = 4 * (total - sizes.narrow) + sizes.narrow_bytes
@@ -53,10 +82,25 @@ def work_out(jobs: dict[str, Job], shown: str, device: str | None, origin: Origi
         active_parameters=active,
         flops_per_token=flops_per_token(model, config.data.seq_len),
         checkpoint_bytes=round(saved + 4 * sizes.trained * optimizer_states(config, sizes)),
-        device=device,
+        device=device.name,
         precision=config.train.precision,
         ranks=jobs[shown].layout.ranks,
         memory={name: estimate_memory(job, sizes, on_gpu) for name, job in jobs.items()},
         deepspeed_layout=shown,
         deepspeed=jobs[shown].deepspeed_settings(on_gpu) or {},
+        seq_len=config.data.seq_len,
+        dtype=dtype,
+        device_memory=device.memory,
+        fits={name: device.fit(job, sizes) for name, job in jobs.items()},
+        methods={name: method(overrides) for name, overrides in methods.items()},
     )
+
+
+def _settle(jobs: Jobs, dtype: Precision | None, device: Device) -> Jobs:
+    """Changes their configs."""
+    for config in (job.config for job in jobs.values()):
+        config.model.dtype = dtype
+        if device.is_gpu and not torch.cuda.is_available() and config.train.precision == "auto":
+            config.train.precision = "bf16"
+        settle_precision(config, torch.device(device.name))
+    return jobs

@@ -1,10 +1,13 @@
 """`moe_train.plan`. It checks the config before it imports torch."""
 
+import math
 import os
+import re
 from functools import partial
 from typing import TYPE_CHECKING
 
-from moe_train.config.loader import ConfigSource, load_config
+from moe_train.config.job import Job
+from moe_train.config.loader import PRESETS, ConfigSource, load_config
 from moe_train.config.named_layouts import (
     SINGLE,
     WITHOUT_EXPERT_PARALLEL,
@@ -12,7 +15,10 @@ from moe_train.config.named_layouts import (
     expert_parallel_suffix,
     job_on,
 )
+from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
+from moe_train.files import user_path
+from moe_train.tools.plan.methods import fine_tuning_methods
 
 if TYPE_CHECKING:
     from moe_train.tools.plan.costs import Plan
@@ -24,20 +30,27 @@ def plan(
     ranks: int | None = None,
     deepspeed: str | os.PathLike[str] = "zero2",
     device: str | None = None,
+    gpu_memory: float | None = None,
 ) -> "Plan":
-    """Parameters, FLOPs, memory and checkpoint size, as `moe-train plan` prints them.
+    """Parameters, FLOPs, memory, checkpoint size and what fits, as `moe-train plan` prints them.
 
     Args:
+        config: as for `train`, or a transformers model: a hub id, or a folder with a config.json.
         ranks: by default 2, or `train.expert_parallel` if that is more, or 1 for an odd batch.
         deepspeed: the bundled name or JSON file whose resolved settings the plan gives.
         device: `cpu` or `cuda`. By default this machine's.
+        gpu_memory: of each GPU, in GB. It implies `cuda`. By default this machine's.
     """
+    if _names_a_model(config):
+        config, overrides = None, (f"model.pretrained={config}", *overrides)
     base = load_config(config, *overrides)
     if ranks is None:
         ranks = max(2 - base.train.batch_size % 2, base.train.expert_parallel)
     check_count("ranks", ranks)
     if device not in (None, "cpu", "cuda"):
         raise UserError(f"device must be cpu or cuda, not {device}")
+    if gpu_memory is not None and (device == "cpu" or not 0 < gpu_memory < math.inf):
+        raise UserError("the GPU's memory must be a number of GB above 0, and the device not cpu")
     shown = os.fspath(deepspeed)
     if base.train.expert_parallel > 1:
         shown += f"+ep{base.train.expert_parallel}"
@@ -46,11 +59,27 @@ def plan(
     if plan_shown().layout.deepspeed is None:
         raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
     from moe_train.tools.plan.costs import work_out
+    from moe_train.tools.plan.fit import choose_device
     from moe_train.training.setup.origin_choice import with_origin
 
     job, origin = with_origin(plan_shown)
-    inherited = origin.settings(base)
     if suffix := expert_parallel_suffix(job.config, ranks):
         names.insert(-1, f"zero2{suffix}")
-    jobs = {name: job_on(name, config, overrides, ranks, inherited) for name in names}
-    return work_out(jobs, shown, device, origin)
+
+    def jobs(*more: str) -> dict[str, Job]:
+        inherited = origin.settings(load_config(config, *overrides, *more))
+        return {name: job_on(name, config, (*overrides, *more), ranks, inherited) for name in names}
+
+    return work_out(
+        jobs, fine_tuning_methods(job.config), shown, choose_device(device, gpu_memory), origin
+    )
+
+
+def _names_a_model(source: ConfigSource) -> bool:
+    """A hub id is `owner/name`, where that is no path here and no config file's name."""
+    if not isinstance(source, str | os.PathLike) or source in PRESETS:
+        return False
+    if (path := user_path(source)).exists():
+        return (path / "config.json").is_file() and not RunFolder(path).is_run()
+    is_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
+    return bool(is_id) and path.suffix not in (".yaml", ".yml", ".json")

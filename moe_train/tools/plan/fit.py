@@ -1,0 +1,49 @@
+"""Whether a job fits a device's memory."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+
+from moe_train.config.batching import plan_batching
+from moe_train.config.job import Job
+from moe_train.engines.distributed.capacity import machine_memory, process_memory
+from moe_train.training.setup.memory_estimate import SAFE_SHARE, Memory, Sizes, estimate_memory
+
+
+class Fit(NamedTuple):
+    memory: Memory  # per rank, with the micro-batch that needs least
+    verdict: Literal["fits", "tight", "no"] | None  # None if the device's memory is unknown
+
+
+class Device(NamedTuple):
+    name: str
+    memory: float | None  # bytes: of one GPU, or of the machine whose CPU all ranks share
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name == "cuda"
+
+    def fit(self, job: Job, sizes: Sizes) -> Fit:
+        jobs = [job]
+        if self.is_gpu:  # `auto` may go down to one sequence, but accumulation takes memory too
+            jobs += [
+                job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
+            ]
+        memory = min((estimate_memory(j, sizes, self.is_gpu) for j in jobs), key=lambda m: m.total)
+        if self.memory is None:
+            return Fit(memory, None)
+        share = memory.total * (1 if self.is_gpu else job.layout.ranks) / self.memory
+        return Fit(memory, "fits" if share <= SAFE_SHARE else "tight" if share <= 1 else "no")
+
+
+def choose_device(name: str | None, gpu_memory: float | None) -> Device:
+    """This machine's, unless they say otherwise. `gpu_memory` is in GB."""
+    if gpu_memory is not None:
+        return Device("cuda", gpu_memory * 1e9)
+    if name != "cpu" and torch.cuda.is_available():
+        return Device("cuda", torch.cuda.get_device_properties(0).total_memory)
+    if name == "cuda":
+        return Device("cuda", None)
+    memory = min(machine_memory(), process_memory())
+    return Device("cpu", memory if memory < math.inf else None)
