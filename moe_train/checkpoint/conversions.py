@@ -95,11 +95,11 @@ class Conversions:
                 ordered = sorted(pieces, key=loading.dot_natural_key)
                 yield from zip(sources, map(pieces.__getitem__, ordered), strict=True)
 
-    def reloadable(self, prefix: str, name: str) -> str | None:
-        """A key that loads as `prefix + name`, if we find one. Some renamings spoil that itself."""
+    def reloadable(self, name: str) -> str | None:
+        """A key that loads as that name, if we find one. Some rules spoil the name itself."""
         back = [rule.reverse_transform() for rule in reversed(self._renamings)]
         parts = name.split(".")
         shorter = (".".join(parts[:n] + parts[n + 1 :]) for n in range(len(parts)))
-        keys = (prefix + own for own in (name, loading.apply_renamings(name, back), *shorter))
-        rules, wanted = (self._renamings, self._converters), (prefix + name, None)
+        keys = name, loading.apply_renamings(name, back), *shorter
+        rules, wanted = (self._renamings, self._converters), (name, None)
         return next((key for key in keys if loading.rename_source_key(key, *rules) == wanted), None)

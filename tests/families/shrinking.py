@@ -113,7 +113,9 @@ def _value(key, value):
         return 0.0
     if type(value) is int and value > 0:
         size = next((size for rule, size in _SIZES.items() if re.search(rule, key)), value)
-        return size if re.search("token_|head_dim|experts$|index.*heads", key) else min(size, value)
+        return (
+            size if re.search("token_|head_dim|experts$|index.*_n_heads", key) else min(size, value)
+        )
     return value
 
 

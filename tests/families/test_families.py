@@ -49,6 +49,13 @@ def test_a_layout_matches_one_process(family, layout, tuning):
     assert_same_run(train_on("single", 1, copy_until(actual, 2)), expected)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("family", ["ergo", "dbrx"])
+def test_experts_that_cannot_be_spread_are_refused(family, tuning):
+    with pytest.raises(Exception, match=r"train\.expert_parallel cannot apply"):
+        train_on("zero2+ep2", 2, None, f"model.pretrained={saved(family)}", *tuning)
+
+
 @pytest.mark.parametrize(
     ("family", "override", "cause"),
     [

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
@@ -42,7 +43,9 @@ def adapter_contents(checkpoint: Checkpoint, base: Pretrained) -> Contents:
 
 def key_of(base: Pretrained, name: str) -> str | None:
     """In the adapter's file. peft renames a factor's key as transformers would a weight's."""
-    return base.conversions.reloadable(PREFIX, name) if is_factor(name) else PREFIX + name
+    is_renamed = is_factor(name) and get_checkpoint_conversion_mapping(base.config.model_type)
+    key = base.conversions.reloadable(name) if is_renamed else name
+    return key and PREFIX + key
 
 
 def _is_reloadable(base: Pretrained, weight: str) -> bool:

@@ -127,16 +127,21 @@ class FromCheckpoint(Origin):
 
 
 def _check_experts(model: PreTrainedModel, config: Config) -> None:
-    wanted = {
-        "train.expert_parallel": config.train.expert_parallel > 1,
-        "train.only_experts": config.train.only_experts is not None,
+    stacks, train = [layer.stack for layer in moe_layers(model)], config.train
+    is_uncalled = any(isinstance(stack, UncalledExperts) for stack in stacks)
+    has_others = any(getattr(stack.holder, "has_post_expert_norm", False) for stack in stacks)
+    name, uncalled = type(model).__name__, "are not on transformers' experts interface"
+    faults = {
+        f"train.only_experts cannot apply to {name}, whose experts {uncalled}": (
+            is_uncalled and train.only_experts is not None
+        ),
+        f"train.expert_parallel cannot apply to {name}, whose experts "
+        f"{uncalled if is_uncalled else 'have a norm of their own'}": (
+            (is_uncalled or has_others) and train.expert_parallel > 1
+        ),
     }
-    is_uncalled = any(isinstance(layer.stack, UncalledExperts) for layer in moe_layers(model))
-    if is_uncalled and (key := first_that_holds(wanted)):
-        raise UserError(
-            f"{key} cannot apply to {type(model).__name__}, whose experts are not on "
-            "transformers' experts interface"
-        )
+    if fault := first_that_holds(faults):
+        raise UserError(fault)
 
 
 def _frozen_dtype(config: Config, backbone: PreTrainedConfig) -> torch.dtype:
