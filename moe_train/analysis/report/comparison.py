@@ -128,9 +128,8 @@ def comparison_page(entries: list[Entry], failures: dict[str, str]) -> dict[str,
 def as_text(value: Any) -> str:
     """As an override would spell it, without the keys that are left out."""
     if isinstance(value, dict):
-        return (
-            "{" + ", ".join(f"{k}: {as_text(v)}" for k, v in value.items() if v is not None) + "}"
-        )
+        pairs = (f"{key}: {as_text(own)}" for key, own in value.items() if own is not None)
+        return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(as_text, value))}]"
     return value if isinstance(value, str) else json.dumps(value)
