@@ -5,11 +5,11 @@ It is written once. Each checkpoint has hard links to it, and so is whole wherev
 
 import logging
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -20,7 +20,7 @@ from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.weight_files import WeightFiles
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.errors import UserError
-from moe_train.files import link_or_copy
+from moe_train.files import link_or_copy, publish_folder, remove_folder, writing
 from moe_train.records import Shard
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,32 @@ def write_original(source: Pretrained, folder: Path) -> None:
     files = {path.name: describe_file(path) for path in sorted(folder.iterdir())}
     index = _Index(dtypes=dtypes, carried=carried, files=files)
     (folder / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
+
+
+def is_original(folder: Path) -> bool:
+    """Rather than a user's folder of that name."""
+    try:
+        _Index.model_validate_json((folder / _INDEX).read_bytes())
+    except (OSError, ValidationError):
+        return False
+    return True
+
+
+def replace_original(folder: Path, write: Callable[[Path], None]) -> None:
+    """With the folder that `write` makes, if it makes one."""
+    draft = folder.with_name(f".{folder.name}.partial")
+    with writing(folder):
+        remove_folder(draft)
+        if is_original(folder):
+            remove_folder(folder.rename(draft))
+        write(draft)
+        if draft.exists() and folder.exists():
+            remove_folder(draft)
+            raise UserError(
+                f"the run needs {folder} for itself; move it, or choose another run.dir"
+            )
+        if draft.exists():
+            publish_folder(draft, folder)
 
 
 def link_original(folder: Path, to: Path) -> None:

@@ -21,7 +21,7 @@ from moe_train.checkpoint.manifest import (
     model_key,
     optimizer_key,
 )
-from moe_train.checkpoint.original import INDEX, ORIGINAL, link_original
+from moe_train.checkpoint.original import INDEX, ORIGINAL, is_original, link_original
 from moe_train.checkpoint.slices import Stored, save_shards, slices_in, tensor_entries
 from moe_train.config.schema import Config
 from moe_train.engines.distributed.capacity import room_for_a_copy
@@ -120,7 +120,7 @@ class Save:
         files = {name: entry for part in written for name, entry in part.files.items()}
         for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
             files[path.relative_to(draft).as_posix()] = describe_file(path)
-        if self._original and self._original.exists():
+        if self._original and is_original(self._original):
             link_original(self._original, draft / ORIGINAL)
             files[INDEX] = describe_file(draft / INDEX)  # which has the others' checksums
         manifest = self._manifest(

@@ -4,13 +4,18 @@ import json
 from pathlib import Path
 
 from moe_train.config.run_folder import RunFolder
-from moe_train.config.tree import Tree
+from moe_train.config.tree import Tree, read_yaml
 from moe_train.errors import UserError
 from moe_train.files import user_path
 
 
-def parent_settings(fork_from: str) -> Tree:
-    """Without those that make it that run. Of a run folder, they are its newest checkpoint's."""
+def parent_settings(fork_from: str, run_dir: str | None) -> Tree:
+    """Without those that make it that run. Of a run folder, they are its newest checkpoint's.
+
+    Once the fork has begun they are its own, since its parent may have changed or gone.
+    """
+    if run_dir and (own := RunFolder(user_path(run_dir))).parent.exists():
+        return read_yaml(own.config)
     path = user_path(fork_from)
     manifests = sorted(RunFolder(path).checkpoints.glob("step-*/manifest.json"), key=_order)
     try:

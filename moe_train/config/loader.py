@@ -44,9 +44,9 @@ def load_with_fixed(
     layers += [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
     if source is None and any(flatten(layer).get("model.pretrained") for layer in layers):
         preset = {}
-    parents = [name for layer in layers if (name := flatten(layer).get("run.fork_from"))]
-    if source is None and parents:
-        preset = parent_settings(str(parents[-1]))
+    given = {key: value for layer in layers for key, value in flatten(layer).items()}
+    if source is None and (parent := given.get("run.fork_from")):
+        preset = parent_settings(str(parent), given.get("run.dir") and str(given["run.dir"]))
     for layer in layers:
         preset = _overlay(preset, layer)
     try:

@@ -132,8 +132,8 @@ class Config(Section):
             config.train.batch_size = stage.batch_size or config.train.batch_size
             config.data.seq_len = stage.seq_len or config.data.seq_len
             config.model.rope_theta = stage.rope_theta or config.model.rope_theta
-            for name, weight in (stage.weights or {}).items():
-                config.data.train[name].weight = weight
+            for name, source in config.data.train.items() if stage.weights else ():
+                source.weight = (stage.weights or {}).get(name, 0.0)
         return config
 
     @property
@@ -162,13 +162,14 @@ class Config(Section):
 
     def _check_stages(self) -> None:
         steps, sources = [stage.step for stage in self.stages], list(self.data.train)
+        needed = [name for name, source in self.data.train.items() if source.weight != 0]
         if steps != sorted(set(steps)):
             raise ValueError(f"stages must be in the order of their steps, one for each: {steps}")
         for stage in self.stages:
             weights = stage.weights
             faults = {
-                f"must give a weight for each of {', '.join(sources)}, and for no other": (
-                    weights is not None and set(weights) != set(sources)
+                f"must give a weight for each of {', '.join(needed)}, and only for sources": (
+                    weights is not None and not set(needed) <= set(weights) <= set(sources)
                 ),
                 "gives every source a weight of 0": weights and not any(weights.values()),
                 "changes nothing": not str(stage),

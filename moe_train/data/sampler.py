@@ -29,11 +29,11 @@ class Sampler:
         self._seq_len, self.batching = data.seq_len, batching
         self._seed = seed if data.seed is None else data.seed
         self._skipped: dict[tuple[int, int], int] = {}  # from which draw on
-        self.rows = sum(self._sizes)
         self.tokens = sum(store.info.tokens for store in self._stores)
         given = (data.train[name].weight for name in stores)
         pairs = zip(given, self._sizes, strict=True)
         weights = [Fraction(size if weight is None else weight) for weight, size in pairs]
+        self.rows = sum(size for size, weight in zip(self._sizes, weights, strict=True) if weight)
         # Each source takes this share of the draws that the sources before it left.
         self._shares = [weight and weight / sum(weights[n:]) for n, weight in enumerate(weights)]
         self._first_step, self._before = 1, [0] * len(weights)  # the rows that each has given

@@ -1,11 +1,12 @@
 """How a model's packed documents are kept from seeing each other."""
 
 import inspect
+import logging
 import re
 import sys
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,6 +20,8 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import BOUNDED, FLASH, attention_in_use
 from moe_train.models.readout import hidden_states, output_matrix
 from moe_train.records import IGNORE, Batch
+
+logger = logging.getLogger(__name__)
 
 Observe = Callable[[Callable[[Batch], Any], Batch], Any]
 
@@ -105,20 +108,33 @@ def isolated(model: nn.Module, batches: list[Batch], most: Callable[[int], int])
     left whole, since only its objective could cut those.
     """
     way = isolation_of(model)
-    if way is Isolation.POSITIONS or any(batch.features or batch.answers for batch in batches):
+    if way is Isolation.POSITIONS:
         return batches
     if way is Isolation.BOUNDARIES:  # which count along a single row
         if attention_in_use(model) == FLASH:
             return batches
         apart = [_row(batch, row) for batch in batches for row in range(len(batch.valid))]
+    elif any(batch.features or batch.answers for batch in batches):
+        apart = batches
+        if any(map(_is_packed, batches)):
+            _warn_of_a_leak(type(model).__name__)
     else:
         packed = [batch for batch in batches if _is_packed(batch)]
         apart = [batch for batch in batches if not _is_packed(batch)]
         documents = [document for batch in packed for document in documents_in(batch)]
         apart += grouped_by_length(documents, max(batch.valid.numel() for batch in batches))
-    idle = _row(batches[0], 0).map(lambda x: torch.zeros_like(x[..., :2]))
+    idle = Batch(*(torch.zeros_like(x[:1][..., :2]) for x in batches[0][:4]), batches[0].keys[:1])
     idle = idle._replace(targets=idle.targets + IGNORE)
     return apart + [idle] * (most(len(apart)) - len(apart))
+
+
+@cache
+def _warn_of_a_leak(name: str) -> None:
+    logger.warning(
+        "%s lets a document see those before it in its row, since batches with features, answers "
+        "or a loss of your own are not regrouped",
+        name,
+    )
 
 
 def _row(batch: Batch, row: int) -> Batch:

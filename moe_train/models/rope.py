@@ -1,14 +1,18 @@
 """Changes the rotary positions of a model that has been built."""
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_train.errors import UserError
 
 
+def rope_theta(config: PreTrainedConfig) -> float | None:
+    """None unless it has one for all layers."""
+    return (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_theta")
+
+
 def check_rope(model: PreTrainedModel) -> None:
-    parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    if "rope_theta" not in parameters or not _rotary_embeddings(model):
+    if not (rope_theta(model.config) and _rotary_embeddings(model)):
         raise UserError(
             f"{type(model).__name__} has no single RoPE base, so a stage can neither set "
             "rope_theta nor exceed its longest sequence"

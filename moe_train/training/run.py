@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_train.checkpoint.catalog import checkpoint_path, set_aside_later
+from moe_train.checkpoint.original import replace_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
@@ -18,7 +19,6 @@ from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import UserError, first_line
-from moe_train.files import remove_folder, writing
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initial_weights import initialize
 from moe_train.models.isolation import probe_isolation
@@ -90,7 +90,7 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
                 inputs = inputs._replace(course=Course(job, inputs.corpus.train))
                 held.enter_context(advising_on_memory(job))
                 source = FromCheckpoint(checkpoint) if checkpoint else origin
-                ranks.on_first(partial(_keep_original, source, folder))
+                ranks.on_first(partial(replace_original, folder.original, source.keep_original))
                 trainer = _start(job, inputs, ranks, folder, checkpoint, dog, console, callbacks)
                 track()
                 result = _train(trainer)
@@ -112,20 +112,13 @@ def _open_folder(
     if checkpoint := find_checkpoint(folder, ranks):
         check_resumable(checkpoint, config, inputs.corpus, inputs.steps)
     elif parent:
-        ranks.on_first(partial(begin_fork, folder, parent))
+        ranks.on_first(partial(begin_fork, folder, parent, str(config.run.fork_from)))
         checkpoint = Checkpoint(checkpoint_path(folder, parent.manifest.step))
     elif inputs.corpus.reading != READING:  # the run that it was prepared for was not to be had
         raise UserError("an earlier run of this config is in use; give this one a run.dir")
     elif origin.weights_from:
         warn_of_a_replay(origin.weights_from, config, inputs.corpus)
     return folder, checkpoint
-
-
-def _keep_original(origin: Origin, folder: RunFolder) -> None:
-    with writing(folder.original):
-        if folder.original.exists():
-            remove_folder(folder.original)
-        origin.keep_original(folder.original)
 
 
 def _train(trainer: Trainer) -> RunResult:
@@ -225,7 +218,7 @@ def _start(
         then = checkpoint.config()
         planned = total_steps(then, rows_in(corpus, then))
         warn_of_the_learning_rate(checkpoint, config, steps, planned)
-        if step == planned:  # its end, which going on must not cost
+        if step == planned or (earlier and earlier.outcome == "finished"):
             trainer.saving.keep(step)
     else:
         session.go_to(0)

@@ -94,10 +94,14 @@ class Trainer:
         session, request = self.session, StopRequest()
         with request.listening(), session.console.training(session.step, session.steps):
             self._tell("on_start")
-            self._loop(request)
-            while session.rollback:
-                self.restore(roll_back(session))
+            try:
                 self._loop(request)
+                while session.rollback:
+                    self.restore(roll_back(session))
+                    self._loop(request)
+            finally:
+                if session.engine.ranks.size == 1:  # other ranks may not have met the error
+                    self._finish_save()
             self._tell("on_end")
         return session.signalled if session.step < session.steps else 0
 

@@ -68,3 +68,14 @@ def test_boundaries_are_passed_if_the_kernels_heed_them(heeds, said, tuning, mon
     assert said in " ".join(capsys.readouterr().out.split())
     for name in ("train/loss", "val/loss"):
         assert series(actual.dir, name) == pytest.approx(series(expected.dir, name), abs=1e-5)
+
+
+def test_a_batch_that_cannot_be_regrouped_gets_a_warning(caplog):
+    model, ids = stock("jamba", saved("jamba")), torch.arange(6)[None]
+    moe_train.train_step(
+        model,
+        {"input_ids": ids, "position_ids": ids % 3},
+        torch.optim.SGD(model.parameters(), lr=0),
+        lambda model, batch: model(**batch, labels=ids).loss,
+    )
+    assert "JambaForCausalLM lets a document see" in caplog.text

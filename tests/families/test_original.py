@@ -8,6 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import moe_train
@@ -92,3 +93,24 @@ def test_an_infinity_that_a_manifest_has_as_null_is_read_as_one(tuning):
     manifest["backbone"]["time_step_limit"] = [0.0, None]
     path.write_text(json.dumps(manifest))
     assert list(moe_train.load_model(run.dir).config.time_step_limit) == [0, math.inf]
+
+
+def test_a_user_s_folder_named_original_is_never_touched(quick, tuning):
+    for name in ("scratch", "tuned"):
+        Path(name, "original").mkdir(parents=True)
+        Path(name, "original", "index.json").write_text("{}")
+    run = moe_train.train(None, *quick, "train.steps=1", "run.dir=scratch")
+    assert not list(run.dir.glob("checkpoints/*/original"))
+    with pytest.raises(moe_train.UserError, match="original for itself"):
+        moe_train.train(None, f"model.pretrained={saved('mixtral')}", *tuning, "run.dir=tuned")
+    assert [path.read_text() for path in Path().glob("*/original/*")] == ["{}", "{}"]
+
+
+@pytest.mark.usefixtures("tensors")
+def test_a_wrapper_s_export_has_the_positions_of_its_last_stage(tuning):
+    stage = "stages={step: 1, rope_theta: 1e6, seq_len: 256}", "train={steps: 1, lora: {rank: 2}}"
+    moe_train.train(None, "model.pretrained=base", *tuning, *stage, "run.dir=run")
+    text = transformers.AutoConfig.from_pretrained(moe_train.export("run", "out").dir).text_config
+    assert (text.rope_parameters["rope_theta"], text.max_position_embeddings) == (1e6, 256)
+    with pytest.raises(moe_train.UserError, match="another RoPE base"):
+        moe_train.export("run", "adapter", format="adapter")

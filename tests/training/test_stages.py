@@ -292,3 +292,40 @@ def test_a_background_save_that_fails_stops_the_run_and_costs_no_checkpoint(quic
         )
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001"]
     assert status_of("run")["outcome"] == "failed"
+
+
+def test_the_same_command_resumes_a_fork_whatever_became_of_its_parent(quick):
+    moe_train.train(None, *quick, "train.steps=2", "optim.schedule=constant", "run.dir=parent")
+    fork = "run.fork_from=parent", "run.dir=fork"
+    moe_train.train(None, *fork, "train.steps=3")
+    with pytest.raises(moe_train.UserError, match="is no fork of"):
+        moe_train.train(None, "run.fork_from=parent/checkpoints/step-000002", "run.dir=fork")
+    moe_train.train("parent", "train.steps=3", "optim.lr=1e-4")
+    moe_train.train(None, *fork, "train.steps=4")
+    shutil.rmtree("parent")
+    moe_train.train(None, *fork, "train.steps=5")
+    assert list(series("fork", "train/lr").values())[1:] == [3e-3] * 4
+
+
+def test_a_source_may_be_added_after_a_stage_with_weights_and_adds_nothing_to_an_epoch(mixed):
+    past = "{step: 2, weights: {a: 1, b: 3}}"
+    moe_train.train(None, *mixed, f"stages={past}", "train.steps=2", "run.dir=run")
+    new = f"data.train.c={{path: {write_corpus(Path('c.jsonl'), seed=2)}, weight: 0}}"
+    epoch = [moe_train.describe_data(None, *mixed, *x, "train.epochs=1").steps for x in ([], [new])]
+    assert epoch[0] == epoch[1]
+    later = f"stages=[{past}, {{step: 3, weights: {{a: 0, b: 0, c: 1}}}}]"
+    assert moe_train.train("run", new, later, "train.steps=3").step == 3
+
+
+class Failing(moe_train.Callback):
+    def before_step(self, run):
+        if run.step == 3:
+            raise MemoryError
+
+
+def test_an_error_in_a_later_step_does_not_cost_a_save_in_the_background(quick, monkeypatch):
+    monkeypatch.setattr(writer.Save, "is_writing", True)
+    own = "checkpoint={every: 2, background: true}", f"train.callbacks={__name__}:Failing"
+    with pytest.raises(MemoryError):
+        moe_train.train(None, *quick, *own, "run.dir=run")
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000002"]

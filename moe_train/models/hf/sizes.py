@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from moe_train.errors import UserError
 from moe_train.models.moe.routed_layer import block_numbers, moe_layers
+from moe_train.models.rope import rope_theta
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def sizes_of(model: PreTrainedModel) -> dict[str, Any]:
             model.get_output_embeddings().weight is model.get_input_embeddings().weight
         ),
     }
-    if theta := (getattr(config, "rope_parameters", None) or {}).get("rope_theta"):
+    if theta := rope_theta(config):
         sizes["rope_theta"] = theta
     if not layers:
         if first("num_local_experts", "num_experts", "n_routed_experts", otherwise=0) > 1:

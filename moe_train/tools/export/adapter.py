@@ -20,6 +20,7 @@ from moe_train.models.finetune.lora import peft_names, to_peft
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.parts import has_interface
 from moe_train.models.hf.wrappers import is_text_only
+from moe_train.models.rope import rope_theta
 from moe_train.tools.export.adapter_contents import PREFIX, Contents, adapter_contents, key_of
 from moe_train.tools.export.card import adapter_card
 from moe_train.tools.export.config_files import write_tokenizer
@@ -73,6 +74,11 @@ def _open_base(checkpoint: Checkpoint, ours: PreTrainedModel) -> Pretrained:
         raise UserError(
             f"an adapter is checked on its base model, so restore that, or use --format hf: {error}"
         ) from error
+    if rope_theta(base.config) != rope_theta(ours.config):
+        raise UserError(
+            f"this model has another RoPE base than {name}, which no adapter can change; export "
+            "all of it, with --format hf"
+        )
     return base
 
 

@@ -22,6 +22,7 @@ from moe_train.checkpoint.original import Original
 from moe_train.data.tokenizer import with_start
 from moe_train.models.architectures import architecture_of
 from moe_train.models.hf.wrappers import is_text_only
+from moe_train.models.rope import rope_theta
 
 _ALIGNMENT = 8  # grouped_mm needs rows of whole 16 bytes, and a model may be loaded in 16 bits
 # Of the families whose layers differ in their rotary positions, those that 4.57 has.
@@ -39,6 +40,7 @@ def write_configs(
     if original and is_text_only(model.config):
         settings = _with_dtype(_read(original.file("config.json")), dtype)
         settings["architectures"] = [type(model).__name__]
+        _update_positions(settings, model.config.get_text_config())
     else:
         settings = _saved_settings(folder, model, dtype)
     if needs_eager_experts(model):
@@ -56,6 +58,19 @@ def _saved_settings(folder: Path, model: PreTrainedModel, dtype: torch.dtype) ->
     if not (model.is_custom_code() or architecture_of(config).is_ours):
         settings |= _other_spellings(config, settings) | _rope_keys(config)
     return settings
+
+
+def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
+    """A stage may have changed them. Older files have the RoPE base beside the other parameters."""
+    for key in ("thinker_config", "text_config"):
+        settings = settings.get(key) or settings
+    if longest := getattr(text, "max_position_embeddings", None):
+        settings["max_position_embeddings"] = longest
+    if theta := rope_theta(text):
+        rope = settings.get("rope_parameters")
+        (rope or settings)["rope_theta"] = theta
+        if "rope_theta" in settings:
+            settings["rope_theta"] = theta
 
 
 def _with_dtype(settings: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Saving(Callback):
 
     def restore(self, state: dict[str, Any]) -> None:
         self._due, self._regular = state["due"], state["regular"]
-        self._kept = state.get("kept", [])
+        self._kept = sorted({*self._kept, *state.get("kept", [])})
 
     def summary(self, run: Run) -> dict[str, str]:
         folder, best = RunFolder(run.dir), self._best_step()

@@ -1,5 +1,6 @@
 """Takes a run folder for one run."""
 
+import json
 import logging
 import socket
 from contextlib import ExitStack
@@ -40,11 +41,18 @@ def claim_folder(config: Config, name: str, steps: int, held: ExitStack) -> RunF
         )
     if used and config.run.resume == "never":
         raise UserError(f"run.dir {folder.path} holds a run, and run.resume is never")
-    if used and config.run.fork_from and not folder.parent.exists() and saved_steps(folder):
-        raise UserError(f"run.dir {folder.path} holds a run that is no fork; give the fork its own")
+    if config.run.fork_from and saved_steps(folder) and _parent(folder) != config.run.fork_from:
+        raise UserError(
+            f"run.dir {folder.path} holds a run that is no fork of {config.run.fork_from}; give "
+            "this fork its own"
+        )
     if not lock_folder(folder, held):
         raise UserError(f"run.dir {folder.path} is in use by another run; choose another")
     return folder
+
+
+def _parent(folder: RunFolder) -> str | None:
+    return json.loads(folder.parent.read_bytes())["fork_from"] if folder.parent.exists() else None
 
 
 def check_shared(folder: RunFolder) -> None:

@@ -12,10 +12,11 @@ from moe_train.tracking.status import Status
 from moe_train.training.run_dir.record import forget_after, record_start, run_id
 
 
-def begin_fork(folder: RunFolder, checkpoint: Checkpoint) -> None:
+def begin_fork(folder: RunFolder, checkpoint: Checkpoint, fork_from: str) -> None:
     """The checkpoint comes last: a folder that has one needs nothing more of its parent."""
     step, parent = checkpoint.manifest.step, RunFolder(checkpoint.folder.absolute().parents[1])
     origin: dict[str, object] = {"checkpoint": str(checkpoint.folder.absolute()), "step": step}
+    origin["fork_from"] = fork_from
     record_start(folder, checkpoint.config(), None, {}, None)
     with writing(folder.path):
         if parent.is_run():  # or the checkpoint has been moved out of it

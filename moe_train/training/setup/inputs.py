@@ -75,7 +75,7 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     if config.run.init_from:
         config.run.init_from = str(user_path(config.run.init_from).absolute())
     if config.run.fork_from:
-        config.run.fork_from = anchored(config.run.fork_from)
+        config.run.fork_from = str(user_path(config.run.fork_from).absolute())
     if config.model.pretrained:
         config.model.pretrained = anchored(config.model.pretrained)
     if config.model.connections.encoder_in_use:
@@ -118,7 +118,9 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
 
 
 def rows_in(corpus: Corpus, config: Config) -> int:
-    return sum(store.row_count(config.data.seq_len) for store in corpus.train.values())
+    """Of an epoch, without the sources that wait for a stage."""
+    used = (corpus.train[name] for name, own in config.data.train.items() if own.weight != 0)
+    return sum(store.row_count(config.data.seq_len) for store in used)
 
 
 def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
