@@ -8,18 +8,20 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import moe_train
 from moe_train import UserError
 from moe_train.checkpoint.model_files import ModelFiles
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.weight_files import open_weights
+from moe_train.data.tokenizer import named_tokenizer
 from moe_train.inference.transformers_model import TransformersModel
 from moe_train.models.finetune.lora import import_peft
 from moe_train_kernels.quantization import FORMATS, expand, quantize
 from tests.support import quantized
-from tests.support.families import assert_same_logits, logits_of, saved, stock
+from tests.support.families import MOE, SIZES, assert_same_logits, logits_of, saved, stock
+from tests.support.layouts import sampled
 
 PUBLISHED = {
     "fp8": (quantized.as_fp8, "qwen3_moe"),
@@ -28,7 +30,6 @@ PUBLISHED = {
     "fp8_fp4": (quantized.as_fp8_with_fp4_experts, "qwen3_moe"),
     "mxfp8": (quantized.as_mxfp8, "qwen3_moe"),
 }
-MAIN = ["fp8", "mxfp4", "int4"]
 LORA = "train.lora.rank=2", "optim.lr=0.02", "train.steps=2", "train.precision=fp32"
 
 
@@ -174,7 +175,7 @@ def test_a_multimodal_model_may_have_the_settings_in_its_text_config():
     assert "quant" not in config.to_json_string()
 
 
-@pytest.mark.parametrize("form", MAIN)
+@pytest.mark.parametrize("form", sampled([("fp8",), ("mxfp4",), ("int4",)], [("int4",)]))
 def test_a_run_on_one_exports_a_plain_model_and_an_adapter_that_transformers_loads(form, tuning):
     base = published(form)
     run = moe_train.train(None, *tuning, *LORA, f"model.pretrained={base}").dir
@@ -192,7 +193,7 @@ def test_a_run_on_one_exports_a_plain_model_and_an_adapter_that_transformers_loa
 @pytest.mark.parametrize(
     ("form", "narrow"),
     [
-        (None, "nf4"),
+        pytest.param(None, "nf4", marks=pytest.mark.matrix),
         ("mxfp4", "nf4"),
         pytest.param("fp8", "int8", marks=pytest.mark.matrix),
         pytest.param("int4", "nf4", marks=pytest.mark.matrix),
@@ -211,6 +212,29 @@ def test_a_qlora_adapter_gives_the_runs_logits_on_a_base_rounded_alike(form, nar
     assert (logits_of(rounded) - logits_of(trained)).abs().max() > 0.01
     assert_same_logits(adapt(rounded, "adapter"), trained, 1e-4)
     assert (logits_of(adapt(exact, "adapter")) - logits_of(trained)).abs().max() > 0.01
+
+
+@pytest.mark.matrix
+def test_a_wrapper_with_stacks_in_fp8_exports_whole_with_its_unused_head(tuning):
+    text = SIZES | MOE["qwen3_moe"] | {"moe_intermediate_size": 12, "tie_word_embeddings": False}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    transformers.Qwen3VLMoeForConditionalGeneration(config).save_pretrained("plain")
+    named_tokenizer("bytes").save_pretrained("plain")
+    tensors = load_file(path := "plain/model.safetensors") | {
+        "mtp.up_proj.weight": torch.randn(6, 8)
+    }
+    save_file(tensors, path)
+    quantized.as_fp8("plain", "fp8", (4, 4), pattern=r"proj(\.weight)?$(?<!embed\.proj\.weight)")
+    run = moe_train.train(None, *tuning, "model.pretrained=fp8", "optim.lr=0", "train.steps=1")
+    moe_train.export(run.dir, "out")
+    assert "quantization_config" not in Path("out/config.json").read_text()
+    exported, source = load_file("out/model.safetensors"), load_file("fp8/model.safetensors")
+    assert exported.keys() == tensors.keys()
+    for key, tensor in exported.items():
+        scales = source.get(f"{key}_scale_inv")
+        factor = 1 if scales is None else quantized.spread(scales, (4, 4), tensor.shape)
+        assert tensor.equal(source[key].float() * factor), key
 
 
 def changed(form, tensors=lambda _, tensor: tensor, **settings):

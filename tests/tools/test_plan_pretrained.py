@@ -98,8 +98,8 @@ def test_cpu_ranks_share_the_machine(monkeypatch):
     "own",
     [
         ("train.lora={rank: 16, alpha: 4}", "model.quantize=nf4"),
-        ("train.freeze=[attention]",),
-        ("train.only_experts=[0]",),
+        pytest.param(("train.freeze=[attention]",), marks=pytest.mark.matrix),
+        pytest.param(("train.only_experts=[0]",), marks=pytest.mark.matrix),
     ],
 )
 def test_the_methods_do_not_depend_on_which_one_the_config_has(own):
