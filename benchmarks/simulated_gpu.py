@@ -20,6 +20,7 @@ from moe_train.tools.bench.contestants import stock_model
 from tests.support.cuda.ledger import recording
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
+from tests.support.text import write_corpus
 
 QUIET = (
     "train.steps=4",
@@ -41,10 +42,7 @@ WIDE = (
 SHORT = "data={seq_len: 16, val_max_bytes: 100}", "train={batch_size: 2, precision: bf16}", GROUPED
 LORA = "train.lora.rank=2"
 METHODS = {"full": [], "lora": [LORA], "qlora": [LORA, "model.quantize=nf4"]}
-TUNED = [
-    *(("ddp", method) for method in METHODS),
-    *(("fsdp", "lora"), ("zero2+ep2", "lora"), ("zero3", "qlora")),
-]
+TUNED = [*(("ddp", method) for method in METHODS), ("fsdp", "lora"), ("zero2+ep2", "lora")]
 
 
 def stock_step():
@@ -105,7 +103,8 @@ def tuning():
         base := Path("base").absolute()
     )
     named_tokenizer("bytes").save_pretrained(base)
-    job = *QUIET, *SHORT, f"model.pretrained={base}"
+    corpus = write_corpus(Path("corpus.jsonl").absolute())  # the builtin one validates for minutes
+    job = *QUIET, *SHORT, f"model.pretrained={base}", f"data.train={corpus}"
     print(f"{'MB':<20}{'peak':>8}{'plan':>8}{'ratio':>8}")
     for layout, method in TUNED:
         peak, plan = on_gpus(2, measured_and_planned, layout, *job, *METHODS[method])[0]
