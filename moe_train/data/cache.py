@@ -1,15 +1,21 @@
-"""Folders that are built once, and appear only when they are whole."""
+"""Folders that are built once, and appear only when they are whole.
+
+A corpus's folder has its tokenizer and its index. What corpora may share is in `parts`.
+"""
 
 import hashlib
 import json
 import logging
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
 
+from moe_train.data.stamps import stamp_of
 from moe_train.data.store import StoreInfo
 from moe_train.errors import UserError
 from moe_train.files import publish_folder, sha256
@@ -19,13 +25,21 @@ logger = logging.getLogger(__name__)
 
 # Part of every key. Raise it when the same input would give other stores, or be refused.
 READING = 3
+_SMALL_BYTES = 2**16  # to hash such a file takes no longer than to look its hash up
+
+T = TypeVar("T")
 
 
 class Index(NamedTuple):
-    stores: list[StoreInfo]
+    stores: list[StoreInfo]  # a name is a path from the index's folder
     notes: list[str]  # the build's warnings
     forms: Sequence[str] = ()  # what each source's rows were taken for
     reading: int = READING
+
+
+class Part(NamedTuple):
+    folder: Path
+    facts: Any  # what its build returned
 
 
 def stores_root() -> Path:
@@ -34,15 +48,24 @@ def stores_root() -> Path:
 
 def write_index(folder: Path, index: Index) -> None:
     """The last thing that a build does."""
-    files = (path for path in folder.rglob("*") if path.is_file())
+    parts = sorted({str(Path(info.name).parent) for info in index.stores} - {"."})
+    stores = [info._asdict() for info in index.stores]
+    _seal(folder, index._asdict() | {"stores": stores, "parts": parts})
+
+
+def _seal(folder: Path, content: dict[str, Any]) -> None:
+    index = folder / "index.json"
+    files = (path for path in folder.rglob("*") if path.is_file() and path != index)
     checksums = {path.relative_to(folder).as_posix(): sha256(path) for path in files}
-    content = index._asdict() | {"stores": [info._asdict() for info in index.stores]}
-    text = json.dumps(content | {"checksums": checksums}, indent=1)
-    (folder / "index.json").write_text(text, encoding="utf-8")
+    index.write_text(json.dumps(content | {"checksums": checksums}, indent=1), encoding="utf-8")
+
+
+def _content(folder: Path) -> Any:
+    return json.loads((folder / "index.json").read_bytes())
 
 
 def read_index(folder: Path) -> Index:
-    content = json.loads((folder / "index.json").read_bytes())
+    content = _content(folder)
     stores = [StoreInfo(**info) for info in content["stores"]]
     return Index(stores, content["notes"], content.get("forms", ()), content.get("reading", 1))
 
@@ -51,28 +74,67 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
+def remembered(key: object, compute: Callable[[], T]) -> T:
+    """A small value that JSON can hold, computed once for each key."""
+    path = stores_root() / "values" / digest(key)
+    with suppress(OSError, ValueError):  # it is absent, or cut short
+        known: T = json.loads(path.read_bytes())["value"]
+        return known
+    value = compute()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"value": value}), encoding="utf-8")
+    except OSError as error:
+        _warn_once(f"cannot write in {path.parent} ({error.strerror}), so each start reads again")
+    return value
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def content_hash(path: Path) -> str:
+    """Reads the file only if it may have changed since it was last read."""
+    stamp = stamp_of(path)
+    if stamp.size <= _SMALL_BYTES or stamp.seconds_to_settle():
+        return sha256(path)
+    return remembered(["sha256", stamp], partial(sha256, path))
+
+
 def is_whole(folder: Path) -> bool:
     try:
-        checksums = json.loads((folder / "index.json").read_bytes())["checksums"]
-        return all(sha256(folder / name) == checksum for name, checksum in checksums.items())
+        content = _content(folder)
+        checksums, parts = content["checksums"], content.get("parts", ())
+        own = all(content_hash(folder / name) == known for name, known in checksums.items())
+        return own and all(is_whole(folder / part) for part in parts)
     except (FileNotFoundError, ValueError, KeyError):
         return False
 
 
-def cached_folder(key: object, build: Callable[[Path], None]) -> Path:
+def cached_folder(key: object, build: Callable[[Path], None], resumable: bool = False) -> Path:
     """The folder for `key`. One process builds it, and any others wait for that.
 
-    Repeats the build's warnings.
+    A `resumable` build finds what it had written when it was interrupted. Repeats the build's
+    warnings.
     """
     folder = stores_root() / digest([READING, key])
     if not is_whole(folder):
-        _build(folder, build)
+        _build(folder, build, resumable)
     for note in read_index(folder).notes:
         logger.warning("%s", note)
     return folder
 
 
-def _build(folder: Path, build: Callable[[Path], None]) -> None:
+def cached_part(key: object, build: Callable[[Path], object]) -> Part:
+    """The same for a part, whose build is resumable, and returns what JSON can hold."""
+    folder = stores_root() / "parts" / digest([READING, key])
+    if not is_whole(folder):
+        _build(folder, lambda draft: _seal(draft, {"facts": build(draft)}), resumable=True)
+    return Part(folder, _content(folder)["facts"])
+
+
+def _build(folder: Path, build: Callable[[Path], None], resumable: bool) -> None:
     draft = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -82,15 +144,21 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
             if folder.exists():
                 logger.warning("the cached tokens in %s are damaged; making them again", folder)
                 shutil.rmtree(folder)
-            shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
-            draft.mkdir()
+            if not resumable:
+                shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
+            draft.mkdir(exist_ok=True)
             try:
                 build(draft)
                 publish_folder(draft, folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+            except BaseException as error:
+                # Input that is mended gets another key, so its draft would never be continued.
+                if isinstance(error, UserError) or not resumable:
+                    shutil.rmtree(draft, ignore_errors=True)
+                raise
+            if not is_whole(folder):  # this also notes the hashes, for the next start
+                raise OSError(f"{folder.name} does not read back as it was written")
     except OSError as error:
         raise UserError(
-            f"cannot write the token cache in {folder.parent}: {error.strerror or error}; "
+            f"cannot write the token cache in {stores_root()}: {error.strerror or error}; "
             "set MOE_TRAIN_CACHE to a writable folder with room"
         ) from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from moe_train.config.data import BUILTIN, DataConfig, SourceConfig
+from moe_train.data.cache import content_hash
 from moe_train.data.outputs import is_output
 from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import (
@@ -21,7 +22,7 @@ from moe_train.data.readers.formats import (
 from moe_train.data.readers.hub import HubDataset
 from moe_train.data.readers.rows import RowReader
 from moe_train.errors import UserError
-from moe_train.files import anchored, sha256, user_path
+from moe_train.files import anchored, user_path
 
 _HUB_PREFIX = "hf:"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -96,7 +97,7 @@ def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> S
 
 def file_hash(path: Path) -> str:
     try:
-        return sha256(path)
+        return content_hash(path)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
 

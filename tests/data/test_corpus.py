@@ -151,7 +151,7 @@ def test_ctrl_c_while_tokenising_leaves_nothing_behind(cache, monkeypatch):
     monkeypatch.setattr(store, "encode", interrupted)
     with pytest.raises(KeyboardInterrupt):
         corpus_of(write_jsonl(Path("a.jsonl"), texts))
-    assert not [path for path in cache.iterdir() if path.is_dir()]
+    assert not [*cache.glob("*.partial"), *cache.glob("*/index.json")]
     corpus = corpus_of("a.jsonl")
     assert sorted(texts_of(corpus, corpus.train) + texts_of(corpus, corpus.val)) == sorted(texts)
 
