@@ -57,6 +57,7 @@ setup(
         "tokenizers>=0.23",
         "torch>=2.11",
         "transformers>=5.27,<6",
+        "xxhash>=3",
         "zstandard>=0.23",  # datasets needs it for a hub dataset in .zst files
     ],
     extras_require={

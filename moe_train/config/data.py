@@ -25,6 +25,7 @@ BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
 UNNAMED = "data"
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "parquet"]
+TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 Quotes = Literal["auto", "csv", "text"]
 
 
@@ -45,8 +46,10 @@ class SourceConfig(Section):
     """A file, folder, glob or hub dataset, or a list of them."""
     weight: Fixed[Positive | None] = None
     """Relative share of the training sequences. Default: the source's size."""
-    format: Format | None = None
+    format: Literal[Format, "tokens"] | None = None
     """The source's file format. Default: `data.format`."""
+    token_dtype: TokenDtype | None = None
+    """The type of the ids in the source's headerless token files. Default: `data.token_dtype`."""
     text_field: Text | None = None
     """The field or column that holds the source's text. Default: `data.text_field`."""
     encoding: Encoding | None = None
@@ -97,8 +100,11 @@ class DataConfig(Section):
 events, and the default is 0.1."""
     val_max_bytes: Free[Size] = 4_000_000
     """Cap on the bytes held out of a source."""
-    format: Free[Literal[Format, "events"]] = "auto"
-    """`auto` detects each file's format from its content and name. `events` is for event tables."""
+    format: Free[Literal[Format, "tokens", "events"]] = "auto"
+    """`auto` detects each file's format from its content and name. `tokens` is for files of token \
+ids, and `events` for event tables."""
+    token_dtype: Free[TokenDtype | None] = None
+    """The type of the ids in token files that have no header or `.idx` to state it."""
     text_field: Free[Text] = "text"
     """The field or column that holds a row's text. A row without it may hold a conversation."""
     encoding: Free[Encoding] = "utf-8"

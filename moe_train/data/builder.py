@@ -24,7 +24,7 @@ from moe_train.data.readers.tally import Tally
 from moe_train.data.readers.token_rows import Tokens
 from moe_train.data.sources import Source
 from moe_train.data.split import hold_out, without
-from moe_train.data.spool import Spans, Spool
+from moe_train.data.spool import SPAN, Spans, Spool
 from moe_train.data.store import Writing, write_store
 from moe_train.data.tokenizer import is_bits, train_bpe
 from moe_train.errors import UserError
@@ -131,8 +131,8 @@ def _separate(
     spool: Spool, train: list[Spans], val: list[Spans], data: DataConfig, notes: list[str]
 ) -> tuple[list[Spans], list[Spans]]:
     """Make sure that there is validation text, and that no source trains on any of it."""
-    if val:
-        held = np.concatenate(val)
+    if data.val is not None or not train:
+        held = np.concatenate([np.zeros(0, SPAN), *val])
         kept = [without(spans, held) for spans in train]
         if removed := sum(map(len, train)) - sum(map(len, kept)):
             notes.append(f"left out {removed:,} training document(s) that are also in data.val")

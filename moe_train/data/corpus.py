@@ -1,7 +1,7 @@
 """Turns the `data` section into token stores, once for each content."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from moe_train.data.events.builder import prepare_events
 from moe_train.data.events.schema import schema_in
 from moe_train.data.sources import find_source
 from moe_train.data.store import Store, StoreInfo, TokenStore
+from moe_train.data.tokenised.source import is_tokenised, open_source
 from moe_train.data.tokenizer import is_bits, named_tokenizer, read_tokenizer, tokenizer_fingerprint
 from moe_train.errors import UserError
 
@@ -73,6 +74,42 @@ def prepare_validation(data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> 
 def _prepare(
     data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
 ) -> Corpus:
+    """Token files stay where they are, and all else goes through the cache."""
+    train, val = (
+        {
+            name: open_source(source, data, tokenizer)
+            for name, source in part.items()
+            if is_tokenised(source, data, tokenizer)
+        }
+        for part in (training, data.val or {})
+    )
+    text_val = data.val and _other_than(val, data.val)
+    text_data = data.model_copy(update={"val": text_val})
+    corpus = _prepare_text(text_data, _other_than(train, training), tokenizer)
+    train_stores, val_stores, forms = corpus.train, corpus.val, dict(corpus.forms)
+    for name, source in train.items():
+        forms[f"train {name}"] = source.form()
+        if data.val:
+            train_stores[name] = source.without(val.values())
+        else:
+            train_stores[name], val_stores[name] = source.split(data)
+    for name, source in val.items():
+        forms[f"val {name}"], val_stores[name] = source.form(), source.without([])
+    return corpus._replace(
+        train={name: train_stores[name] for name in training},
+        val={name: val_stores[name] for name in data.val or training},
+        forms=forms,
+    )
+
+
+def _other_than(names: Container[str], sources: dict[str, SourceConfig]) -> dict[str, SourceConfig]:
+    return {name: source for name, source in sources.items() if name not in names}
+
+
+def _prepare_text(
+    data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
+) -> Corpus:
+    """Where `data.val` is empty rather than None, there is no validation text."""
     train, val = (
         [find_source(source, data, is_bits(tokenizer)) for source in part.values()]
         for part in (training, data.val or {})
@@ -81,6 +118,7 @@ def _prepare(
     vocabulary = data.vocab_size if tokenizer is None else tokenizer_fingerprint(tokenizer)
     template = read_template(data.chat_template) if data.chat_template else None
     key = [contents, vocabulary, template, data.model_dump(include=_IN_STORES)]
+    key += ["nothing held out"] if data.val == {} else []
     folder = cached_folder(key, partial(build_stores, data, train, val, tokenizer, template))
     return open_corpus(folder, data, training, is_custom(tokenizer))
 
@@ -93,7 +131,7 @@ def open_corpus(
     stores = [(plain if info.labels is None else ChatStore)(folder, info) for info in index.stores]
     val = data.val or {}
     labels = [", ".join(source.path) for source in [*training.values(), *val.values()]]
-    if not val:
+    if data.val is None:
         labels += [f"the validation part of {label}" for label in labels]
     for label, store in zip(labels, stores, strict=True):
         if isinstance(store, ChatStore):
@@ -102,7 +140,7 @@ def open_corpus(
     return Corpus(
         tokenizer,
         dict(zip(training, stores[: len(training)], strict=True)),
-        dict(zip(val or training, stores[len(training) :], strict=True)),
+        dict(zip(training if data.val is None else val, stores[len(training) :], strict=True)),
         dict(zip(names, index.forms, strict=False)),
         index.reading,
     )

@@ -75,6 +75,7 @@ class _Builtin(NamedTuple):
 def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> Source:
     """For `bits`, a file is taken as it is unless a format is named."""
     kind = source.format or ("auto" if data.format == "events" else data.format)
+    assert kind != "tokens"
     options = ReadOptions(
         "raw" if bits and kind == "auto" else kind,
         source.encoding or data.encoding,
@@ -113,12 +114,23 @@ def anchor_paths(data: DataConfig) -> None:
 
 
 def _anchored(location: str) -> str:
-    if _is_builtin(location) or _is_hub(location):
+    if not is_local(location):
         return location
-    path = user_path(location)
+    path = _local_path(location)
     if path.exists():
         return str(path.absolute())
     return str(Path(glob.escape(str(Path.cwd()))) / path) if glob.has_magic(location) else location
+
+
+def is_local(location: str) -> bool:
+    return not (_is_builtin(location) or _is_hub(location))
+
+
+def _local_path(location: str) -> Path:
+    """Megatron names a `.bin` and its `.idx` without the suffix."""
+    path = user_path(location)
+    is_prefix = not path.exists() and Path(f"{path}.idx").exists()
+    return Path(f"{path}.bin") if is_prefix else path
 
 
 def _is_builtin(location: str) -> bool:
@@ -135,7 +147,7 @@ def _is_hub(location: str) -> bool:
 
 
 def find_files(location: str) -> list[Path]:
-    path = user_path(location)
+    path = _local_path(location)
     matches = [path] if path.exists() else _expand(path)
     if not matches:
         raise UserError(

@@ -8,6 +8,7 @@ import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from moe_train.data.tokenizer import (
     encode,
     special_spellings,
     start_ids,
-    vocabulary_size,
+    token_dtype,
 )
 
 _BATCH_CHARS = 2**20
@@ -54,9 +55,12 @@ class Store:
     """Rows by number, whatever they are made of."""
 
     def __init__(self, folder: Path, info: StoreInfo) -> None:
-        self.info = info
-        path = folder / f"{info.name}.offsets"
-        self.offsets = np.memmap(path, "<i8", "r", shape=info.documents + 1)
+        self.info, self._folder = info, folder
+
+    @cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        path = self._folder / f"{self.info.name}.offsets"
+        return np.memmap(path, "<i8", "r", shape=self.info.documents + 1)
 
     def row_count(self, seq_len: int) -> int:
         raise NotImplementedError
@@ -95,10 +99,6 @@ class TokenStore(Store):
         ends = self.offsets[low:high] - first
         targets[ends - 1] = self.info.end_id
         return list(map(Piece, np.split(ids, ends), np.split(targets, ends)))
-
-
-def token_dtype(tokenizer: PreTrainedTokenizerBase) -> str:
-    return "<u2" if vocabulary_size(tokenizer) <= 2**16 else "<u4"
 
 
 def write_numbers(path: Path, numbers: ArrayLike) -> bytes:

@@ -156,6 +156,10 @@ def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
     return int(max(tokenizer.get_vocab().values())) + 1
 
 
+def token_dtype(tokenizer: PreTrainedTokenizerBase) -> str:
+    return "<u2" if vocabulary_size(tokenizer) <= 2**16 else "<u4"
+
+
 def encode(
     tokenizer: PreTrainedTokenizerBase, texts: list[str], keep_special: bool = False
 ) -> list[list[int]]:

@@ -21,8 +21,8 @@ from moe_train.data.chat.template import Unrenderable
 from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.token_rows import Tokens
 from moe_train.data.spool import Spans
-from moe_train.data.store import Piece, StoreInfo, TokenStore, Writing, token_dtype, write_numbers
-from moe_train.data.tokenizer import boundary_ids, vocabulary_size
+from moe_train.data.store import Piece, StoreInfo, TokenStore, Writing, write_numbers
+from moe_train.data.tokenizer import boundary_ids, token_dtype, vocabulary_size
 from moe_train.errors import UserError
 from moe_train.records import IGNORE
 

@@ -92,8 +92,8 @@ def detect_format(path: Path, options: ReadOptions, reader: RowReader) -> Format
     # Small ids can be valid text in UTF-16, so the name decides.
     if head.startswith(b"\x93NUMPY") or (_suffix(path) in _TOKEN_SUFFIXES and b"\0" in head):
         raise UserError(
-            f"{path} looks like an array of token ids, not text; save them as rows of input_ids "
-            "in JSON Lines or Parquet or, if it is text, set data.format=text"
+            f"{path} looks like an array of token ids, not text; set data.format=tokens and, "
+            "if it has no header, data.token_dtype. If it is text, set data.format=text"
         )
     if is_foreign(head):
         raise _not_text(path, "is in a binary format")

@@ -1,0 +1,1 @@
+"""Files of token ids, read in place."""

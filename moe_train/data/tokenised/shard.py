@@ -1,0 +1,115 @@
+"""One token file as documents. A single pass checks its ids, hashes it and indexes it.
+
+A document is a run of ids between end tokens, start tokens, the places that a Megatron index names
+and the ends of the file. It is served as tokenised text is: after the start token, if there is one.
+In the cache, `starts` has where each begins in the file, and `offsets` is that of a `TokenStore`.
+"""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from moe_train.data.cache import cached_part
+from moe_train.data.progress import byte_progress
+from moe_train.data.stamps import stamp_of
+from moe_train.data.store import Piece
+from moe_train.data.tokenised.formats import TokenFile, reading
+from moe_train.errors import UserError
+
+_BLOCK_TOKENS = 2**19
+
+
+class Vocabulary(NamedTuple):
+    size: int
+    boundaries: tuple[int, int]  # the start and end tokens
+    opening: list[int]  # what is put before a document
+
+
+class Shard(NamedTuple):
+    file: TokenFile
+    vocabulary: Vocabulary
+    folder: Path
+    checksum: str
+    documents: int
+    tokens: int  # as served
+
+    def offsets(self) -> NDArray[np.int64]:
+        return np.asarray(np.memmap(self.folder / "offsets", "<i8", "r"))
+
+    def pieces(self, first: int, stop: int) -> Iterator[Piece]:
+        """Those served tokens, a piece for each document."""
+        offsets, opening = self.offsets(), self.vocabulary.opening
+        low, high = offsets.searchsorted([first, stop - 1], side="right") - [1, 0]
+        starts = np.fromfile(self.folder / "starts", "<i8", high - low, offset=8 * low).tolist()
+        for start, begins, ends in zip(
+            starts, offsets[low:high].tolist(), offsets[low + 1 : high + 1].tolist(), strict=True
+        ):
+            shift = start - begins - len(opening)  # from a served token to its place in the file
+            ids = self.file.read(max(start, first + shift), min(ends, stop + 1) + shift)
+            before = opening if begins >= first else []
+            after = [self.vocabulary.boundaries[1]] if ends <= stop else []
+            tokens = np.concatenate([before, ids, after], dtype=np.int64, casting="unsafe")
+            yield Piece(tokens[:-1], tokens[1:])
+
+
+def open_shard(file: TokenFile, vocabulary: Vocabulary) -> Shard:
+    with reading(file.path):
+        stamps = [stamp_of(own.path) for own in (file, file.index) if own is not None]
+    time.sleep(max(stamp.seconds_to_settle() for stamp in stamps))
+    key = ["shard", stamps, file.dtype.str, vocabulary]
+    folder, facts = cached_part(key, partial(_write_index, file, vocabulary))
+    return Shard(file, vocabulary, folder, *facts)
+
+
+def _write_index(file: TokenFile, vocabulary: Vocabulary, folder: Path) -> tuple[str, int, int]:
+    content, layout = xxhash.xxh3_128(file.dtype.str.encode()), xxhash.xxh3_128()
+    documents = total = begun = 0
+    with (
+        (folder / "starts").open("wb") as starts_file,
+        (folder / "offsets").open("wb") as offsets_file,
+        byte_progress(f"indexing {file.path.name}", file.tokens * file.dtype.itemsize) as advance,
+    ):
+        offsets_file.write(bytes(8))
+        for first, ids, cuts in _blocks(file):
+            _check_ids(file, first, ids, vocabulary.size)
+            content.update(ids.data)
+            is_mark = np.logical_or.reduce([ids == mark for mark in set(vocabulary.boundaries)])
+            # In half steps: a cut lies before its token, and a mark on it.
+            edges = np.sort(np.append(2 * cuts, 2 * (first + np.flatnonzero(is_mark)) + 1))
+            starts = np.append(begun, (edges + 1) // 2)
+            begun, lengths = starts[-1], edges // 2 - starts[:-1]
+            sizes = lengths[lengths > 0] + len(vocabulary.opening)
+            starts_file.write(starts[:-1][lengths > 0].astype("<i8").tobytes())
+            offsets_file.write(offsets := (total + sizes.cumsum()).astype("<i8").tobytes())
+            layout.update(offsets)
+            documents, total = documents + len(sizes), total + int(sizes.sum())
+            advance(ids.nbytes)
+    return content.hexdigest() + layout.hexdigest(), documents, total
+
+
+def _blocks(file: TokenFile) -> Iterator[tuple[int, NDArray[Any], NDArray[np.int64]]]:
+    """A block's place, its ids, and where in it a document ends whatever the ids are."""
+    listed = file.index.document_starts(file.tokens) if file.index else iter(())
+    cuts = next(listed, np.zeros(0, np.int64))
+    for first in range(0, file.tokens, _BLOCK_TOKENS):
+        stop = min(first + _BLOCK_TOKENS, file.tokens)
+        while not (cuts[-1:] >= stop).any():
+            cuts = np.append(cuts, next(listed, [file.tokens]))
+        own, cuts = np.split(cuts, [cuts.searchsorted(stop, side="right")])
+        yield first, file.read(first, stop), np.append(own, stop) if stop == file.tokens else own
+
+
+def _check_ids(file: TokenFile, first: int, ids: NDArray[Any], size: int) -> None:
+    if ids.max() >= size or ids.min() < 0:
+        place = int(((ids >= size) | (ids < 0)).argmax())
+        raise UserError(
+            f"{file.path}: token {first + place + 1:,} has the id {ids[place]}, but the "
+            f"tokenizer's ids are 0 to {size - 1}; set data.tokenizer to the one that made the file"
+            + (f", and check that its ids are {file.dtype}" if file.form == "flat" else "")
+        )
