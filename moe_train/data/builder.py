@@ -1,37 +1,67 @@
-"""Reads sources, holds out validation text, and writes the token stores into a folder."""
+"""Holds out validation text, and gives a corpus's folder its tokenizer and its index of stores.
 
+Each store is cached under the documents that are in it and the tokenizer. So a source is tokenised
+again only if one of those changes, whatever becomes of the other sources.
+"""
+
+import hashlib
 import logging
 import math
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle, islice
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import BUILTIN, DataConfig
 from moe_train.data.bits.store import write_bit_store
-from moe_train.data.cache import Index, write_index
+from moe_train.data.cache import Index, cached_part, write_index
 from moe_train.data.chat.store import write_chat_store
 from moe_train.data.chat.template import PLAIN_TEMPLATE, set_defaults
 from moe_train.data.progress import byte_progress
-from moe_train.data.readers.conversations import Conversation
-from moe_train.data.readers.formats import Document, RawFile
-from moe_train.data.readers.rows import RowReader
 from moe_train.data.readers.tally import Tally
-from moe_train.data.readers.token_rows import Tokens
+from moe_train.data.source_text import SourceText
 from moe_train.data.sources import Source
-from moe_train.data.split import hold_out, without
-from moe_train.data.spool import SPAN, Spans, Spool
-from moe_train.data.store import Writing, write_store
-from moe_train.data.tokenizer import is_bits, train_bpe
+from moe_train.data.spans import Blocks, bounds_of, joined
+from moe_train.data.split import heads, tails
+from moe_train.data.store import StoreInfo
+from moe_train.data.tokenizer import is_bits, read_bpe, tokenizer_fingerprint, train_bpe
+from moe_train.data.writer import Writing, write_store
 from moe_train.errors import UserError
+from moe_train.files import naming_file, remove_folder
 
 logger = logging.getLogger(__name__)
 
 BPE_SAMPLE_BYTES = 200_000_000
+
+
+class _Selection(NamedTuple):
+    """What goes into one store."""
+
+    text: SourceText
+    select: Callable[[Blocks], Blocks]
+    key: str
+    documents: int
+    size: int
+
+    @classmethod
+    def of(cls, text: SourceText, select: Callable[[Blocks], Blocks], side: str) -> "_Selection":
+        """`side` says which end of a document a shorter span is."""
+        digest, documents, size = hashlib.sha256(side.encode()), 0, 0
+        for spans in select(text.listed()):
+            placeless = spans.copy()
+            placeless["start"] = 0
+            digest.update(placeless.tobytes())
+            documents, size = documents + len(spans), size + int(spans["size"].sum())
+        return cls(text, select, digest.hexdigest(), documents, size)
+
+    @property
+    def is_chat(self) -> bool:
+        return self.text.findings.has_chats or self.text.findings.has_ids
 
 
 def build_stores(
@@ -43,106 +73,112 @@ def build_stores(
     folder: Path,
 ) -> None:
     notes: list[str] = []
-    sources = train_sources + val_sources
-    with tempfile.TemporaryFile(dir=folder) as scratch:
-        spool = Spool(scratch, binary=is_bits(tokenizer))
-        with byte_progress("reading the text", None) as advance:
-            read = [_read(spool, source, advance) for source in sources]
-        train = [own.spans for own in read[: len(train_sources)]]
-        val = [own.spans for own in read[len(train_sources) :]]
-        _check_tokenizer(tokenizer, kinds := {kind for own in read for kind in own.kinds})
-        train, val = _separate(spool, train, val, data, notes)
-        for source, spans in zip(train_sources, train, strict=True):
-            if not len(spans):
-                raise UserError(
-                    f"{source.label} has no text left to train on beside the validation text; "
-                    "add text, or give a data.val that differs from it"
-                )
-        if tokenizer is None:
-            logger.info("training a BPE vocabulary of %d", data.vocab_size)
-            tokenizer = train_bpe(_bpe_sample(spool, np.concatenate(train)), data.vocab_size)
-        tokenizer.chat_template = template or tokenizer.chat_template
-        if Conversation in kinds and not tokenizer.chat_template:
-            tokenizer.chat_template = PLAIN_TEMPLATE
-            notes.append(
-                "the tokenizer has no chat template, so a plain one is used, and saved with it; "
-                "data.chat_template chooses another"
-            )
-        if data.chat_template_kwargs and tokenizer.chat_template:
-            set_defaults(tokenizer, data.chat_template_kwargs)
-        tokenizer.save_pretrained(folder / "tokenizer")
-        total = sum(int(spans["size"].sum()) for spans in train + val)
-        stores = []
-        write_plain = write_bit_store if is_bits(tokenizer) else write_store
-        with byte_progress("tokenising", total) as advance:
-            # Without data.val, the held-out parts come from the training sources again.
-            for number, (spans, own) in enumerate(zip(train + val, cycle(read))):
-                write = write_chat_store if own.kinds else write_plain
-                writing = Writing(spool, tokenizer, data, own.tally.remarks, advance)
-                stores.append(write(folder, str(number), spans, writing))
-    for source, own in zip(sources, read, strict=True):
-        notes += [] if source.label.startswith(BUILTIN) else own.tally.warnings(source.label)
-    write_index(folder, Index(stores, notes, [own.tally.summary() for own in read]))
+    hold = (data.val_fraction, data.val_max_bytes) if data.val is None else None
+    texts = [
+        SourceText(source, folder / "scratch" / str(number), is_bits(tokenizer), hold)
+        for number, source in enumerate(train_sources + val_sources)
+    ]
+    _check_tokenizer(tokenizer, texts)
+    train, val = _separate(texts[: len(train_sources)], texts[len(train_sources) :], data, notes)
+    if tokenizer is None:
+        tokenizer = _trained_bpe(train, data.vocab_size)
+    for_text = tokenizer_fingerprint(tokenizer)  # before a template that text does not depend on
+    _set_template(tokenizer, template, any(text.findings.has_chats for text in texts), data, notes)
+    for_chats = ["chat", tokenizer_fingerprint(tokenizer), data.drop_unrenderable]
+    tokenizer.save_pretrained(folder / "tokenizer")
+    stores, tallies = [], {text: Tally(remarks=Counter(text.findings.remarks)) for text in texts}
+    for own in train + val:
+        key = ["store", own.key, for_chats if own.is_chat else for_text, data.keep_special_tokens]
+        part, (fields, remarks) = cached_part(key, partial(_write, own, tokenizer, data))
+        info = StoreInfo(*fields)
+        stores.append(info._replace(name=os.path.relpath(part / info.name, folder)))
+        tallies[own.text].remarks.update(remarks)
+    for text, tally in tallies.items():
+        notes += [] if text.source.label.startswith(BUILTIN) else tally.warnings(text.source.label)
+    remove_folder(folder / "scratch")
+    write_index(folder, Index(stores, notes, [text.findings.summary for text in texts]))
 
 
-class _Read(NamedTuple):
-    spans: Spans
-    kinds: set[type]  # of the documents that are no plain text
-    tally: Tally
-
-
-def _read(spool: Spool, source: Source, advance: Callable[[int], None]) -> _Read:
-    kinds: set[type] = set()
-    rows = RowReader(source.text_field, source.renaming)
-
-    def counted(text: Iterable[str]) -> Iterator[str]:
-        for piece in text:
-            advance(len(piece))
-            yield piece
-
-    def noted(document: Document) -> Document:
-        if isinstance(document, RawFile):
-            return document
-        if not isinstance(document, Conversation | Tokens):
-            return counted(document)
-        kinds.add(type(document))
-        advance(document.size())
-        return document
-
-    spans, empty = spool.add(noted(d) for reader in source.readers for d in reader.documents(rows))
-    if not len(spans):
-        raise UserError("; ".join([f"{source.label} holds no text", *rows.tally.warnings("in it")]))
-    if empty:
-        rows.tally.remarks["empty document(s) are left out"] = empty
-    return _Read(spans, kinds, rows.tally)
-
-
-def _check_tokenizer(tokenizer: PreTrainedTokenizerBase | None, kinds: set[type]) -> None:
-    if is_bits(tokenizer) and kinds:
+def _check_tokenizer(tokenizer: PreTrainedTokenizerBase | None, texts: list[SourceText]) -> None:
+    has_ids = any(text.findings.has_ids for text in texts)
+    if is_bits(tokenizer) and (has_ids or any(text.findings.has_chats for text in texts)):
         raise UserError(
             "data.tokenizer=bits takes no conversations or token ids; leave data.format out to "
             "read the files' bytes"
         )
-    if tokenizer is None and Tokens in kinds:
+    if tokenizer is None and has_ids:
         raise UserError("rows of input_ids need data.tokenizer to name the one that made them")
 
 
 def _separate(
-    spool: Spool, train: list[Spans], val: list[Spans], data: DataConfig, notes: list[str]
-) -> tuple[list[Spans], list[Spans]]:
+    training: list[SourceText], validation: list[SourceText], data: DataConfig, notes: list[str]
+) -> tuple[list[_Selection], list[_Selection]]:
     """Make sure that there is validation text, and that no source trains on any of it."""
-    if data.val is not None or not train:
-        held = np.concatenate([np.zeros(0, SPAN), *val])
-        kept = [without(spans, held) for spans in train]
-        if removed := sum(map(len, train)) - sum(map(len, kept)):
-            notes.append(f"left out {removed:,} training document(s) that are also in data.val")
-        return kept, val
-    return hold_out(spool, train, data.val_fraction, data.val_max_bytes)
+    if data.val is None:
+        held = joined(text.held() for text in training)
+        val = [_Selection.of(text, partial(tails, text.held()), "tails") for text in training]
+    else:
+        held = joined(spans for text in validation for spans in text.listed())
+        val = [_Selection.of(text, iter, "heads") for text in validation]
+    train = [_Selection.of(text, partial(heads, held), "heads") for text in training]
+    removed = sum(own.text.findings.documents - own.documents for own in train)
+    if validation and removed:
+        notes.append(f"left out {removed:,} training document(s) that are also in data.val")
+    for own in train:
+        if not own.documents:
+            raise UserError(
+                f"{own.text.source.label} has no text left to train on beside the validation text; "
+                "add text, or give a data.val that differs from it"
+            )
+    return train, val
 
 
-def _bpe_sample(spool: Spool, spans: Spans) -> Iterator[str]:
-    """The training text; of a large corpus, evenly spaced pieces."""
-    stride = math.ceil(int(spans["size"].sum()) / BPE_SAMPLE_BYTES)
-    bounds = zip(spans["start"], spans["size"], strict=True)
-    pieces = (piece for start, size in bounds for piece in spool.pieces(int(start), int(size)))
-    return islice(pieces, 0, None, stride)
+def _trained_bpe(train: list[_Selection], vocab_size: int) -> PreTrainedTokenizerBase:
+    """On the training text; of a large corpus, evenly spaced pieces."""
+
+    def pieces() -> Iterator[str]:
+        for own in train:
+            with own.text.opened() as (spool, blocks):
+                for start, size in bounds_of(own.select(blocks())):
+                    yield from spool.pieces(start, size)
+
+    def build(folder: Path) -> None:
+        logger.info("training a BPE vocabulary of %d", vocab_size)
+        stride = math.ceil(sum(own.size for own in train) / BPE_SAMPLE_BYTES)
+        trained = train_bpe(islice(pieces(), 0, None, stride), vocab_size)
+        with naming_file(path := folder / "bpe.json"):
+            trained.backend_tokenizer.save(str(path))
+
+    key = ["bpe", [own.key for own in train], vocab_size]
+    return read_bpe(cached_part(key, build).folder / "bpe.json")
+
+
+def _set_template(
+    tokenizer: PreTrainedTokenizerBase,
+    template: str | None,
+    has_chats: bool,
+    data: DataConfig,
+    notes: list[str],
+) -> None:
+    tokenizer.chat_template = template or tokenizer.chat_template
+    if has_chats and not tokenizer.chat_template:
+        tokenizer.chat_template = PLAIN_TEMPLATE
+        notes.append(
+            "the tokenizer has no chat template, so a plain one is used, and saved with it; "
+            "data.chat_template chooses another"
+        )
+    if data.chat_template_kwargs and tokenizer.chat_template:
+        set_defaults(tokenizer, data.chat_template_kwargs)
+
+
+def _write(
+    own: _Selection, tokenizer: PreTrainedTokenizerBase, data: DataConfig, folder: Path
+) -> tuple[StoreInfo, Counter[str]]:
+    write_plain = write_bit_store if is_bits(tokenizer) else write_store
+    write = write_chat_store if own.is_chat else write_plain
+    with (
+        own.text.opened() as (spool, blocks),
+        byte_progress(f"tokenising {own.text.source.label}", own.size) as advance,
+    ):
+        writing = Writing(spool, tokenizer, data, Counter(), advance)
+        return write(folder, bounds_of(own.select(blocks())), writing), writing.remarks

@@ -119,7 +119,8 @@ def _prepare_text(
     template = read_template(data.chat_template) if data.chat_template else None
     key = [contents, vocabulary, template, data.model_dump(include=_IN_STORES)]
     key += ["nothing held out"] if data.val == {} else []
-    folder = cached_folder(key, partial(build_stores, data, train, val, tokenizer, template))
+    build = partial(build_stores, data, train, val, tokenizer, template)
+    folder = cached_folder(key, build, resumable=True)
     return open_corpus(folder, data, training, is_custom(tokenizer))
 
 
@@ -129,6 +130,8 @@ def open_corpus(
     index, tokenizer = read_index(folder), read_tokenizer(folder / "tokenizer", trusted)
     plain = BitStore if is_bits(tokenizer) else TokenStore
     stores = [(plain if info.labels is None else ChatStore)(folder, info) for info in index.stores]
+    for number, store in enumerate(stores):  # in the index, a name is the path of shared files
+        store.info = store.info._replace(name=str(number))
     val = data.val or {}
     labels = [", ".join(source.path) for source in [*training.values(), *val.values()]]
     if data.val is None:

@@ -1,22 +1,18 @@
 """Gives a run the tokens that it had, when a later version reads its files differently."""
 
-import hashlib
 import logging
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig
 from moe_train.data.cache import READING, is_whole, read_index, stores_root
 from moe_train.data.corpus import Corpus, fingerprint_of, is_custom, open_corpus, prepare_corpus
 from moe_train.data.events.builder import open_events
-from moe_train.data.store import StoreInfo
+from moe_train.data.store_hash import with_hash
 from moe_train.errors import UserError
-from moe_train.files import sha256
 
 logger = logging.getLogger(__name__)
 
@@ -55,34 +51,8 @@ def _holds(folder: Path, fingerprint: str, reading: int, sources: int) -> bool:
         found = index.reading, fingerprint_of(stores[:sources], stores[sources:])
         if found != (reading, fingerprint):
             return False
-        return is_whole(folder) or all(_hash(folder, info) == info.sha256 for info in stores)
+        # The first reading kept no checksums, only each store's hash.
+        return is_whole(folder) or all(with_hash(folder, info) == info for info in stores)
     except (OSError, ValueError, KeyError) as error:
         logger.warning("passing over the damaged tokens in %s: %s", folder, error)
         return False
-
-
-def _hash(folder: Path, info: StoreInfo) -> str:
-    digest = hashlib.sha256()
-    for data in _hashed(folder, info):
-        digest.update(data)
-    return digest.hexdigest()
-
-
-def _hashed(folder: Path, info: StoreInfo) -> Iterator[Any]:
-    """The first reading kept no checksums, only each store's hash of what it wrote, in order."""
-
-    def part(suffix: str, dtype: str = "u1") -> np.memmap[Any, Any]:
-        return np.memmap(folder / f"{info.name}.{suffix}", dtype, "r")
-
-    if info.dtype == "<f4":  # events
-        yield sha256(folder / f"{Path(info.name).stem}.values").encode()
-        yield from (part("offsets"), part("scored"))
-    elif info.dtype == "u1":  # bits
-        yield from (part("offsets"), part("tokens"))
-    elif info.labels is None:
-        yield from (part("tokens"), part("offsets"))
-    else:
-        tokens, trained = part("tokens", info.dtype), part("trained")
-        for start, end in pairwise(part("offsets", "<i8").tolist()):
-            yield from (tokens[start:end], trained[start:end])
-        yield from (part("offsets"), part("firsts"))

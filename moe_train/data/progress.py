@@ -39,7 +39,7 @@ def byte_progress(activity: str, total: int | None) -> Iterator[Callable[[int], 
             logger.info("%s: %s%s", activity, done, of_total)
 
     if bar.disable:
-        logger.info("%s%s", activity, "" if total is None else f" {filesize.decimal(total)}")
+        logger.info("%s%s", activity, "" if total is None else f": {filesize.decimal(total)}")
         yield advance
     else:
         with bar:

@@ -1,52 +1,78 @@
 """Holds validation text out of a source, by content alone."""
 
-import numpy as np
+from collections.abc import Callable, Iterator
 
-from moe_train.data.spool import Spans, Spool, character_start
+import numpy as np
+from numpy.typing import NDArray
+
+from moe_train.data.spans import Blocks, Spans, joined
+from moe_train.data.spool import Spool, character_start
 
 _LOOK_BACK_BYTES = 200
 
 
-def hold_out(
-    spool: Spool, sources: list[Spans], fraction: float, max_bytes: int
-) -> tuple[list[Spans], list[Spans]]:
-    """Split each source's documents into training and validation spans.
-
-    What one source holds out, no source trains on, however many copies of it there are.
-    """
-    held = [_choose(spool, spans, fraction, max_bytes) for spans in sources]
-    everything = np.concatenate(held)
-    everything = everything[np.lexsort((-everything["size"], everything["key"]))]  # longest first
-    train = []
-    for spans in sources:
-        found = everything[np.searchsorted(everything["key"], spans["key"]) % len(everything)]
-        heads = spans.copy()
-        heads["size"] -= np.where(found["key"] == spans["key"], found["size"], 0)
-        train.append(heads[heads["size"] > 0])
-    return train, held
-
-
-def _choose(spool: Spool, spans: Spans, fraction: float, max_bytes: int) -> Spans:
+def choose_held(
+    spool: Spool, blocks: Callable[[], Blocks], fraction: float, max_bytes: int
+) -> Spans:
     """The documents with the lowest hashes or, where a few large ones dominate, their tails."""
-    distinct = spans[np.unique(spans["key"], return_index=True)[1]]
-    budget = max(1, min(max_bytes, int(fraction * distinct["size"].sum())))
-    small = distinct[distinct["size"] <= budget]
+    total = sum(int(spans["size"].sum()) for spans in _distinct(blocks()))
+    budget = max(1, min(max_bytes, int(fraction * total)))
+    small = _first(budget, (spans[spans["size"] <= budget] for spans in _distinct(blocks())))
     if small["size"].sum() >= budget:
-        return small[: np.searchsorted(small["size"].cumsum(), budget) + 1]
+        return small
 
-    tails = distinct[distinct["size"] > budget]
-    if any(spool.row(tail["start"], tail["size"]) for tail in tails):  # never cut one
-        return distinct[: np.searchsorted(distinct["size"].cumsum(), budget) + 1]
-    share = budget / tails["size"].sum()
-    for tail in tails:
+    large = joined(spans[spans["size"] > budget] for spans in _distinct(blocks()))
+    if any(spool.row(span["start"], span["size"]) for span in large):  # never cut one
+        return _first(budget, _distinct(blocks()))
+    share = budget / large["size"].sum()
+    for tail in large:
         cut = _cut(spool, tail["start"], tail["size"] - max(1, int(share * tail["size"])))
         tail["start"] += cut
         tail["size"] -= cut
-    return tails
+    return large
 
 
-def without(spans: Spans, others: Spans) -> Spans:
-    return spans[~np.isin(spans["key"], others["key"])]
+def heads(held: Spans, blocks: Blocks) -> Iterator[Spans]:
+    """What is left to train on: of every copy of a held document, what precedes its held tail."""
+    held = held[np.lexsort((-held["size"], held["key"]))]  # longest first
+    for spans in blocks:
+        left = spans.copy()
+        left["size"] -= _held_sizes(held, spans)
+        yield left[left["size"] > 0]
+
+
+def tails(held: Spans, blocks: Blocks) -> Iterator[Spans]:
+    """Where a source's own held tails are in its spool, which may have been written again."""
+    for spans in _distinct(blocks):
+        sizes = _held_sizes(held, spans)
+        spans["start"] += spans["size"] - sizes
+        spans["size"] = sizes
+        yield spans[sizes > 0]
+
+
+def _held_sizes(held: Spans, spans: Spans) -> NDArray[np.int64]:
+    if not len(held):
+        return np.zeros(len(spans), np.int64)
+    found = held[np.searchsorted(held["key"], spans["key"]) % len(held)]
+    return np.where(found["key"] == spans["key"], found["size"], 0)
+
+
+def _distinct(blocks: Blocks) -> Iterator[Spans]:
+    last = None
+    for spans in blocks:
+        keys = spans["key"]
+        yield spans[np.append(keys[0] != last, keys[1:] != keys[:-1])]
+        last = keys[-1]
+
+
+def _first(budget: int, blocks: Blocks) -> Spans:
+    """The fewest that fill the budget, or else all."""
+    taken = joined([])
+    for spans in blocks:
+        taken = joined([taken, spans])
+        if taken["size"].sum() >= budget:
+            break
+    return taken[: np.searchsorted(taken["size"].cumsum(), budget) + 1]
 
 
 def _cut(spool: Spool, start: int, offset: int) -> int:

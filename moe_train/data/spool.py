@@ -1,4 +1,4 @@
-"""All of a corpus as clean UTF-8 in one scratch file, indexed by content.
+"""All of a source as clean UTF-8 in one scratch file, indexed by content.
 
 Later steps read it in any order, with no trace of which file or encoding a document came from.
 """
@@ -8,18 +8,13 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO
-
-import numpy as np
-from numpy.typing import NDArray
 
 from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.formats import Document, RawFile
 from moe_train.data.readers.token_rows import Tokens
-
-# A run of bytes in the spool. `key` is the hash of the document that it is all or part of.
-SPAN = np.dtype([("key", "S16"), ("start", "<i8"), ("size", "<i8")])
-Spans = NDArray[np.void]
+from moe_train.data.spans import move_sorted
 
 # A row that is no text begins with a byte that can begin no UTF-8. Before it stands its place.
 _KINDS: dict[bytes, type[Conversation | Tokens]] = {b"\xff": Conversation, b"\xfe": Tokens}
@@ -30,33 +25,35 @@ _BLANK_LINES = re.compile(r"\s*\n")
 _WORD_END = re.compile(rb"(?s:.*)[^\s](?= [A-Za-z\xc3-\xff])|(?s:.*)[A-Za-z0-9](?=\n)")
 
 
-class Spool:
-    def __init__(self, file: IO[bytes], binary: bool = False) -> None:
-        """A `binary` one takes any bytes, and so no conversation."""
-        self._file, self._binary = file, binary
-
-    def add(self, documents: Iterable[Document]) -> tuple[Spans, int]:
-        """Append documents. Return their spans in order of key, and how many were empty."""
-        index, empty = bytearray(), 0
-        end = self._file.seek(0, 2)
+def write_spool(folder: Path, documents: Iterable[Document]) -> tuple[int, int]:
+    """As `text`, with its `spans` in order of key. Counts the documents kept, and the empty."""
+    kept = empty = end = 0
+    with (folder / "text").open("wb") as file, (folder / "unsorted").open("wb") as index:
         for document in documents:
             if isinstance(document, Conversation | Tokens):
                 place = os.fsencode(document.place)
-                end += self._file.write(place + struct.pack("<i", len(place)))
+                end += file.write(place + struct.pack("<i", len(place)))
             start, digest = end, hashlib.blake2b(digest_size=16)
             for data in _encoded(document):
                 digest.update(data)
-                end += self._file.write(data)
+                end += file.write(data)
             if end > start:
-                index += struct.pack("<16sqq", digest.digest(), start, end - start)
+                index.write(struct.pack("<16sqq", digest.digest(), start, end - start))
+                kept += 1
             else:
                 empty += 1
-        spans = np.frombuffer(index, SPAN)
-        return spans[np.argsort(spans["key"], kind="stable")], empty
+    with (folder / "spans").open("wb") as file:
+        move_sorted(folder / "unsorted", file)
+    return kept, empty
+
+
+class Spool:
+    def __init__(self, file: IO[bytes], binary: bool = False) -> None:
+        """A `binary` one has any bytes, and so no conversation."""
+        self._file, self._binary = file, binary
 
     def read(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        return self._file.read(size)
+        return os.pread(self._file.fileno(), size, start)
 
     def row(self, start: int, size: int) -> Conversation | Tokens | None:
         """None if the span is text."""

@@ -59,6 +59,11 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
     return _wrap(tokenizer)
 
 
+def read_bpe(path: Path) -> PreTrainedTokenizerBase:
+    """From the file that its backend saved."""
+    return _wrap(Tokenizer.from_file(str(path)))
+
+
 def _byte_tokenizer() -> PreTrainedTokenizerBase:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
     vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -164,6 +169,13 @@ def encode(
     tokenizer: PreTrainedTokenizerBase, texts: list[str], keep_special: bool = False
 ) -> list[list[int]]:
     """On all cores. A special token's spelling inside a text stays text, unless it is kept."""
+    if _is_plain(type(tokenizer)):
+        # The call below gives the same ids, but also finds each token's place in its text.
+        backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = not keep_special
+        return [own.ids for own in backend.encode_batch_fast(texts, add_special_tokens=False)]
     ids: list[list[int]] = tokenizer(
         texts,
         add_special_tokens=False,
@@ -173,6 +185,12 @@ def encode(
         verbose=False,
     )["input_ids"]
     return ids
+
+
+def _is_plain(kind: type[PreTrainedTokenizerBase]) -> bool:
+    """Whether its calls go to a Rust backend with no code of its own on the way."""
+    methods = "__call__", "_encode_plus"
+    return all(getattr(kind, m, None) is getattr(PreTrainedTokenizerFast, m, m) for m in methods)
 
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:

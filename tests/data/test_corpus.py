@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 import moe_train
 from moe_train import UserError
 from moe_train.data import builder as building
-from moe_train.data import spool, store
+from moe_train.data import spool
 from moe_train.data.readers.builtin import language_reference, library_code
 from tests.support.corpora import corpus_of, texts_of
 from tests.support.text import documents, write_jsonl
@@ -138,31 +138,14 @@ def test_the_cache_serves_the_same_content_and_notices_an_edit(cache):
     assert corpus_of("b.jsonl").fingerprint() != first.fingerprint()
 
 
-def test_ctrl_c_while_tokenising_leaves_nothing_behind(cache, monkeypatch):
-    texts, encode, calls = documents(200), store.encode, []
-
-    def interrupted(*arguments):
-        calls.append(1)
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return encode(*arguments)
-
-    monkeypatch.setattr(store, "_BATCH_CHARS", 500)
-    monkeypatch.setattr(store, "encode", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        corpus_of(write_jsonl(Path("a.jsonl"), texts))
-    assert not [*cache.glob("*.partial"), *cache.glob("*/index.json")]
-    corpus = corpus_of("a.jsonl")
-    assert sorted(texts_of(corpus, corpus.train) + texts_of(corpus, corpus.val)) == sorted(texts)
-
-
 @pytest.mark.parametrize("name", ["0.tokens", "0.offsets", "tokenizer/tokenizer.json"])
 @pytest.mark.parametrize("filler", [b"", b"\0"])
 def test_a_truncated_or_zeroed_cache_is_made_again_with_a_warning(name, filler, cache, caplog):
     corpus = corpus_of(write_jsonl(Path("a.jsonl"), documents(50)))
-    expected, content = texts_of(corpus, corpus.train), next(cache.glob(f"*/{name}")).read_bytes()
+    expected, path = texts_of(corpus, corpus.train), next(cache.rglob(name))
+    content = path.read_bytes()
     kept = len(content) // 2
-    next(cache.glob(f"*/{name}")).write_bytes(content[:kept] + filler * (len(content) - kept))
+    path.write_bytes(content[:kept] + filler * (len(content) - kept))
     corpus = corpus_of("a.jsonl")
     assert texts_of(corpus, corpus.train) == expected
     assert "damaged" in caplog.text

@@ -1,14 +1,14 @@
 """A store whose `NAME.tokens` holds the documents' bytes as they are. A row unpacks its own."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moe_train.data.bits.codec import BYTE, END, RAW, in_view, to_bits
-from moe_train.data.spool import Spans
-from moe_train.data.store import Piece, Store, StoreInfo, Writing, write_numbers
+from moe_train.data.store import Piece, Store, StoreInfo
+from moe_train.data.store_hash import with_hash
+from moe_train.data.writer import NAME, OFFSET, Bounds, Writing
 from moe_train.records import IGNORE
 
 _PIECE_BYTES = 2**20
@@ -42,15 +42,17 @@ class BitStore(Store):
         return self._firsts[seq_len]
 
 
-def write_bit_store(folder: Path, name: str, spans: Spans, writing: Writing) -> StoreInfo:
-    offsets = np.append(0, spans["size"].cumsum())
-    digest = hashlib.sha256(write_numbers(folder / f"{name}.offsets", offsets))
-    with (folder / f"{name}.tokens").open("wb") as file:
-        for start, size in zip(spans["start"].tolist(), spans["size"].tolist(), strict=True):
+def write_bit_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:
+    documents = 0
+    with (
+        (folder / f"{NAME}.tokens").open("wb") as file,
+        (folder / f"{NAME}.offsets").open("wb") as offsets,
+    ):
+        for start, size in bounds:
+            offsets.write(OFFSET.pack(file.tell()))
+            documents += 1
             for done in range(0, size, _PIECE_BYTES):
-                digest.update(
-                    data := writing.spool.read(start + done, min(_PIECE_BYTES, size - done))
-                )
+                data = writing.spool.read(start + done, min(_PIECE_BYTES, size - done))
                 writing.advance(file.write(data))
-    total = int(offsets[-1])
-    return StoreInfo(name, "u1", len(spans), BYTE * total, total, END, digest.hexdigest())
+        offsets.write(OFFSET.pack(total := file.tell()))
+    return with_hash(folder, StoreInfo(NAME, "u1", documents, BYTE * total, total, END, ""))

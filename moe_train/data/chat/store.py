@@ -4,11 +4,11 @@ Beside a `TokenStore`'s files, `NAME.trained` has a byte for each token, and `NA
 each document the place in it of its first trained token, or -1 if it is plain text.
 """
 
-import hashlib
 from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +18,13 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.chat.encoder import ChatEncoder, Encoded
 from moe_train.data.chat.template import Unrenderable
+from moe_train.data.journal import journaled
 from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.token_rows import Tokens
-from moe_train.data.spool import Spans
-from moe_train.data.store import Piece, StoreInfo, TokenStore, Writing, write_numbers
+from moe_train.data.store import Piece, StoreInfo, TokenStore
+from moe_train.data.store_hash import with_hash
 from moe_train.data.tokenizer import boundary_ids, token_dtype, vocabulary_size
+from moe_train.data.writer import NAME, OFFSET, Bounds, Writing, batched
 from moe_train.errors import UserError
 from moe_train.records import IGNORE
 
@@ -112,37 +114,43 @@ def _best_fit(pieces: list[tuple[int, int]], seq_len: int) -> list[list[tuple[in
     return rows
 
 
-def write_chat_store(folder: Path, name: str, spans: Spans, writing: Writing) -> StoreInfo:
-    dtype, digest = token_dtype(writing.tokenizer), hashlib.sha256()
-    offsets, firsts, labels, size = array("q", [0]), array("q"), 0, 0
-    with (
-        (folder / f"{name}.tokens").open("wb") as tokens,
-        (folder / f"{name}.trained").open("wb") as marks,
-    ):
-        for (ids, trained, trained_bytes), is_text in _encoded(spans, writing):
-            for file, values in ((tokens, np.array(ids, dtype)), (marks, trained)):
-                file.write(data := values.tobytes())
-                digest.update(data)
-            offsets.append(offsets[-1] + len(ids))
-            firsts.append(-1 if is_text else int(trained.argmax()) if trained.any() else _NEVER)
-            labels, size = labels + int(trained.sum()), size + trained_bytes
-    if not firsts:
+def write_chat_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:
+    dtype, end_id = token_dtype(writing.tokenizer), boundary_ids(writing.tokenizer)[1]
+    suffixes, start = ["tokens", "trained", "offsets", "firsts"], (0, 0, 0, 0, {})
+    with journaled(folder / NAME, suffixes, start) as journal:
+        tokens, marks, offsets, firsts = journal.files
+        done, total, labels, size, remarks = journal.state
+        writing.remarks.update(remarks)
+        bounds = iter(bounds)
+        writing.advance(sum(length for _, length in islice(bounds, done)))
+        for document in _encoded(bounds, writing):
+            if document:
+                (ids, trained, trained_bytes), is_text = document
+                first = -1 if is_text else int(trained.argmax()) if trained.any() else _NEVER
+                tokens.write(np.array(ids, dtype).tobytes())
+                marks.write(trained.tobytes())
+                offsets.write(OFFSET.pack(total))
+                firsts.write(OFFSET.pack(first))
+                total += len(ids)
+                labels, size = labels + int(trained.sum()), size + trained_bytes
+            done += 1
+            journal.reached((done, total, labels, size, writing.remarks))
+        documents = offsets.tell() // OFFSET.size
+        offsets.write(OFFSET.pack(total))
+    if not documents:
         raise UserError(
             "the chat template can render no conversation of a source, or of its validation "
             "part; data.drop_unrenderable=false shows why"
         )
-    digest.update(write_numbers(folder / f"{name}.offsets", offsets))
-    digest.update(write_numbers(folder / f"{name}.firsts", firsts))
-    end_id, sha256 = boundary_ids(writing.tokenizer)[1], digest.hexdigest()
-    return StoreInfo(name, dtype, len(firsts), offsets[-1], size, end_id, sha256, labels)
+    return with_hash(folder, StoreInfo(NAME, dtype, documents, total, size, end_id, "", labels))
 
 
-def _encoded(spans: Spans, writing: Writing) -> Iterator[tuple[Encoded, bool]]:
-    """Each document, and whether it may go on in another row."""
+def _encoded(bounds: Bounds, writing: Writing) -> Iterator[tuple[Encoded, bool] | None]:
+    """Each document, and whether it may go on in another row. None for one that is left out."""
     spool, tokenizer, data, remarks, advance = writing
     chat = cache(partial(ChatEncoder, tokenizer, data.keep_special_tokens, remarks))
     end_id, vocabulary = boundary_ids(tokenizer)[1], vocabulary_size(tokenizer)
-    for start, size in zip(map(int, spans["start"]), map(int, spans["size"]), strict=True):
+    for start, size in bounds:
         row = spool.row(start, size)
         try:
             if isinstance(row, Conversation):
@@ -150,7 +158,8 @@ def _encoded(spans: Spans, writing: Writing) -> Iterator[tuple[Encoded, bool]]:
             elif isinstance(row, Tokens):
                 yield _given(row, tokenizer, vocabulary), bool(row.trained[1:].all())
             else:
-                ids = [token for _, own in writing.texts([(start, size)]) for token in own]
+                batches = map(writing.encoded, batched(writing.cuts([(start, size)])))
+                ids = [token for batch in batches for piece in batch for token in piece]
                 yield Encoded([*ids, end_id], np.arange(len(ids) + 1) > 0, size), True
         except Unrenderable as error:
             if not data.drop_unrenderable:
@@ -159,6 +168,7 @@ def _encoded(spans: Spans, writing: Writing) -> Iterator[tuple[Encoded, bool]]:
                     "leave such conversations out with data.drop_unrenderable=true"
                 ) from error
             remarks["conversation(s) are left out, since the chat template cannot render them"] += 1
+            yield None
         except UserError as error:
             raise UserError(f"{spool.place(start)}: {error}") from error
         advance(size)

@@ -1,0 +1,97 @@
+"""A source's documents: listed once for each content, and read again only to be tokenised."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_train.data.cache import cached_part
+from moe_train.data.progress import byte_progress
+from moe_train.data.readers.conversations import Conversation
+from moe_train.data.readers.formats import Document, RawFile
+from moe_train.data.readers.rows import RowReader
+from moe_train.data.readers.token_rows import Tokens
+from moe_train.data.sources import Source
+from moe_train.data.spans import Blocks, Spans, joined, read_spans
+from moe_train.data.split import choose_held
+from moe_train.data.spool import Spool, write_spool
+from moe_train.errors import UserError
+from moe_train.files import publish_folder
+
+
+class Findings(NamedTuple):
+    documents: int
+    has_chats: bool
+    has_ids: bool
+    summary: str  # of what its rows were taken for
+    remarks: dict[str, int]
+
+
+class SourceText:
+    def __init__(
+        self, source: Source, scratch: Path, binary: bool, hold: tuple[float, int] | None
+    ) -> None:
+        """`hold` is the fraction and the most bytes to hold out. Its text goes in `scratch`."""
+        self.source, self._scratch, self._binary = source, scratch, binary
+        key = ["listing", source.fingerprint(), binary, hold]
+        self._listing, facts = cached_part(key, partial(self._write_listing, hold))
+        self.findings = Findings(*facts)
+
+    def listed(self) -> Blocks:
+        """Its documents in order of key. The starts are those of a spool that may be gone."""
+        return read_spans(self._listing / "spans")
+
+    def held(self) -> Spans:
+        return joined(read_spans(self._listing / "held"))
+
+    @contextmanager
+    def opened(self) -> Iterator[tuple[Spool, Callable[[], Blocks]]]:
+        """Its spool, and what gives the spans in that."""
+        if not self._scratch.exists():
+            draft = self._scratch.with_suffix(".partial")
+            shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
+            draft.mkdir(parents=True)
+            findings = _read(self.source, draft)
+            (draft / "findings.json").write_text(json.dumps(findings), encoding="utf-8")
+            publish_folder(draft, self._scratch)
+        with (self._scratch / "text").open("rb") as file:
+            yield Spool(file, self._binary), partial(read_spans, self._scratch / "spans")
+
+    def _write_listing(self, hold: tuple[float, int] | None, folder: Path) -> object:
+        with self.opened() as (spool, blocks):
+            held = choose_held(spool, blocks, *hold) if hold else joined([])
+        (folder / "held").write_bytes(held.tobytes())
+        shutil.copyfile(self._scratch / "spans", folder / "spans")
+        return json.loads((self._scratch / "findings.json").read_bytes())
+
+
+def _read(source: Source, folder: Path) -> Findings:
+    kinds: set[type] = set()
+    rows = RowReader(source.text_field, source.renaming)
+
+    def counted(text: Iterable[str]) -> Iterator[str]:
+        for piece in text:
+            advance(len(piece))
+            yield piece
+
+    def noted(document: Document) -> Document:
+        if isinstance(document, RawFile):
+            return document
+        if not isinstance(document, Conversation | Tokens):
+            return counted(document)
+        kinds.add(type(document))
+        advance(document.size())
+        return document
+
+    with byte_progress(f"reading {source.label}", None) as advance:
+        documents = (noted(own) for reader in source.readers for own in reader.documents(rows))
+        kept, empty = write_spool(folder, documents)
+    tally = rows.tally
+    if not kept:
+        raise UserError("; ".join([f"{source.label} holds no text", *tally.warnings("in it")]))
+    if empty:
+        tally.remarks["empty document(s) are left out"] = empty
+    return Findings(kept, Conversation in kinds, Tokens in kinds, tally.summary(), tally.remarks)
