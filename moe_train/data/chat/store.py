@@ -116,8 +116,8 @@ def _best_fit(pieces: list[tuple[int, int]], seq_len: int) -> list[list[tuple[in
 
 def write_chat_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:
     dtype, end_id = token_dtype(writing.tokenizer), boundary_ids(writing.tokenizer)[1]
-    suffixes, start = ["tokens", "trained", "offsets", "firsts"], (0, 0, 0, 0, {})
-    with journaled(folder / NAME, suffixes, start) as journal:
+    suffixes = ["tokens", "trained", "offsets", "firsts"]
+    with journaled(folder / NAME, suffixes, (0, 0, 0, 0, {})) as journal:
         tokens, marks, offsets, firsts = journal.files
         done, total, labels, size, remarks = journal.state
         writing.remarks.update(remarks)

@@ -30,7 +30,7 @@ class TokenFile(NamedTuple):
     dtype: np.dtype[Any]
     header: int  # in bytes
     tokens: int
-    index: MegatronIndex | None = None
+    idx: MegatronIndex | None = None
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """It keeps nothing open or mapped, since a source may have thousands of files."""
@@ -61,7 +61,7 @@ def open_token_file(path: Path, dtype: TokenDtype | None) -> TokenFile:
         head = _head(path)
         if index_path := _index_of(path):
             index = MegatronIndex(index_path)
-            return _fitted(path, "Megatron", index.dtype)._replace(index=index)
+            return _fitted(path, "Megatron", index.dtype)._replace(idx=index)
         if head.startswith(_NPY):
             return _open_npy(path)
         if head.startswith(_LLMC_MAGICS):

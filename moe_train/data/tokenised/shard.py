@@ -60,7 +60,7 @@ class Shard(NamedTuple):
 
 def open_shard(file: TokenFile, vocabulary: Vocabulary) -> Shard:
     with reading(file.path):
-        stamps = [stamp_of(own.path) for own in (file, file.index) if own is not None]
+        stamps = [stamp_of(own.path) for own in (file, file.idx) if own is not None]
     time.sleep(max(stamp.seconds_to_settle() for stamp in stamps))
     key = ["shard", stamps, file.dtype.str, vocabulary]
     folder, facts = cached_part(key, partial(_write_index, file, vocabulary))
@@ -95,7 +95,7 @@ def _write_index(file: TokenFile, vocabulary: Vocabulary, folder: Path) -> tuple
 
 def _blocks(file: TokenFile) -> Iterator[tuple[int, NDArray[Any], NDArray[np.int64]]]:
     """A block's place, its ids, and where in it a document ends whatever the ids are."""
-    listed = file.index.document_starts(file.tokens) if file.index else iter(())
+    listed = file.idx.document_starts(file.tokens) if file.idx else iter(())
     cuts = next(listed, np.zeros(0, np.int64))
     for first in range(0, file.tokens, _BLOCK_TOKENS):
         stop = min(first + _BLOCK_TOKENS, file.tokens)
