@@ -21,7 +21,7 @@ _LLMC = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7)
 _LLMC_MAGICS = tuple(start[:4] for start in _LLMC)
 _HEAD_BYTES = 1024
 _NO_ARRAYS = (*DATA_SUFFIXES, ".npz", ".pt", ".pkl", ".arrow", ".safetensors", ".zip", ".tar")
-_TEXT = re.compile(rb"(?:\xef\xbb\xbf)?[\t\n\r -~]{64,}")
+_TEXT = re.compile(r"[^\0-\x08\x0e-\x1f\ufffd]{64,}.?")  # the last character may be cut
 
 
 class TokenFile(NamedTuple):
@@ -100,7 +100,8 @@ def _open_llmc(path: Path, head: bytes) -> TokenFile:
 
 
 def _open_flat(path: Path, head: bytes, dtype: TokenDtype | None) -> TokenFile:
-    if path.suffix.lower() in _NO_ARRAYS or (dtype != "uint8" and _TEXT.fullmatch(head)):
+    is_text = dtype != "uint8" and _TEXT.fullmatch(head.decode(errors="replace"))
+    if is_text or path.suffix.lower() in _NO_ARRAYS:
         raise UserError(
             f"{path} is text, compressed or in a container, not an array of token ids; unpack it, "
             "or give its source another format, such as `format: auto`"

@@ -180,7 +180,7 @@ def test_a_file_that_is_cut_short_during_a_run_is_named(other):
         ("a.bin", ids_of(TEXTS).tobytes() + b"\1\1", "uint16", "token 67 has the id 257, but"),
         ("a.bin", struct.pack("<2i", 5, -100), "int32", "token 2 has the id -100"),
         ("a.bin", b"", "uint16", "holds no tokens"),
-        ("a.bin", b"Plain text, such as a Git LFS pointer\n" * 2, "uint16", "is text"),
+        ("a.bin", "Text in a café, or a Git LFS pointer\n".encode() * 2, "uint16", "is text"),
         ("a.bin.gz", gzip.compress(ids_of(TEXTS).tobytes(), mtime=0), "uint16", "compressed"),
         ("a.bin", llmc(ids_of(TEXTS))[:-2], None, "65 tokens, but its header says 66"),
         ("a.bin", llmc(ids_of(TEXTS), version=2), None, "unknown version"),
