@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from moe_train.config.data import BUILTIN, DataConfig, SourceConfig
+from moe_train.data.cache import content_hash
 from moe_train.data.outputs import is_output
 from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import (
@@ -21,7 +22,7 @@ from moe_train.data.readers.formats import (
 from moe_train.data.readers.hub import HubDataset
 from moe_train.data.readers.rows import RowReader
 from moe_train.errors import UserError
-from moe_train.files import anchored, sha256, user_path
+from moe_train.files import anchored, user_path
 
 _HUB_PREFIX = "hf:"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -74,6 +75,7 @@ class _Builtin(NamedTuple):
 def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> Source:
     """For `bits`, a file is taken as it is unless a format is named."""
     kind = source.format or ("auto" if data.format == "events" else data.format)
+    assert kind != "tokens"
     options = ReadOptions(
         "raw" if bits and kind == "auto" else kind,
         source.encoding or data.encoding,
@@ -96,7 +98,7 @@ def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> S
 
 def file_hash(path: Path) -> str:
     try:
-        return sha256(path)
+        return content_hash(path)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
 
@@ -112,12 +114,23 @@ def anchor_paths(data: DataConfig) -> None:
 
 
 def _anchored(location: str) -> str:
-    if _is_builtin(location) or _is_hub(location):
+    if not is_local(location):
         return location
-    path = user_path(location)
+    path = _local_path(location)
     if path.exists():
         return str(path.absolute())
     return str(Path(glob.escape(str(Path.cwd()))) / path) if glob.has_magic(location) else location
+
+
+def is_local(location: str) -> bool:
+    return not (_is_builtin(location) or _is_hub(location))
+
+
+def _local_path(location: str) -> Path:
+    """Megatron names a `.bin` and its `.idx` without the suffix."""
+    path = user_path(location)
+    is_prefix = not path.exists() and Path(f"{path}.idx").exists()
+    return Path(f"{path}.bin") if is_prefix else path
 
 
 def _is_builtin(location: str) -> bool:
@@ -134,7 +147,7 @@ def _is_hub(location: str) -> bool:
 
 
 def find_files(location: str) -> list[Path]:
-    path = user_path(location)
+    path = _local_path(location)
     matches = [path] if path.exists() else _expand(path)
     if not matches:
         raise UserError(

@@ -92,7 +92,7 @@ class OpenedModel(ABC):
         if data["format"] != "events":
             if decimal or date_format:
                 raise UserError("a decimal mark and a date format are for event tables")
-            data["format"] = "auto"
+            data["format"], data["token_dtype"] = "auto", data["token_dtype"] or source.token_dtype
         elif source.encoding:
             data["encoding"] = source.encoding
         if len(paths) == 1 or data["format"] == "events":

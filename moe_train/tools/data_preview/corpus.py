@@ -22,6 +22,7 @@ from moe_train.training.run_dir.resume import checkpoint_to_resume
 from moe_train.training.setup.inputs import rows_in
 from moe_train.training.setup.origin import Origin
 
+_AT_ONCE = 2**20  # documents
 _SAMPLED_ROWS = 256
 
 
@@ -77,7 +78,7 @@ def describe(job: Job, origin: Origin, step: int) -> DataReport:
 
 def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceStats:
     seq_len = objective.config.data.seq_len
-    info, lengths, rows = store.info, np.diff(store.offsets), store.row_count(seq_len)
+    info, rows = store.info, store.row_count(seq_len)
     used, labels, places, truncated, left_out = info.tokens, info.tokens, rows * seq_len, 0, 0
     if isinstance(store, ChatStore):
         packing = store.packing(seq_len)
@@ -88,5 +89,14 @@ def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceSt
         used = int(batch.valid.sum())
         labels = int((batch.targets != IGNORE).sum())
         places = batch.valid.numel()
-    sizes = info.documents, info.tokens, int(np.median(lengths)), int(lengths.max()), rows
+    sizes = info.documents, info.tokens, *_lengths(store), rows
     return SourceStats(part, name, *sizes, 1 - used / places, labels / used, truncated, left_out)
+
+
+def _lengths(store: Store) -> tuple[int, int]:
+    """Its documents' median, of a sample if they are many, and the longest."""
+    starts, ends = store.offsets[:-1], store.offsets[1:]
+    stride = -(-len(starts) // _AT_ONCE)
+    parts = (slice(first, first + _AT_ONCE) for first in range(0, len(starts), _AT_ONCE))
+    longest = max(int((ends[part] - starts[part]).max()) for part in parts)
+    return int(np.median(ends[::stride] - starts[::stride])), longest
