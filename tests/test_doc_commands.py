@@ -38,6 +38,8 @@ PAGES = [
 
 def shortened(line, quick):
     line = re.sub(r"ibm-granite/\S+", str(saved("granitemoe")), line)
+    line = re.sub(r"(openai|Qwen)/\S+", str(saved("qwen3_moe", wide=True)), line)
+    line = line.replace("{code: 1, reference: 1}", "{data: 1}").replace("step: 201", "step: 3")
     line = re.sub(r"HuggingFaceTB/\S+", str(saved("llama")), line).replace(
         "--trials 20", "--trials 2"
     )
@@ -66,7 +68,7 @@ def shortened(line, quick):
     own = [override for override in quick if not override.startswith((*given, "dynamics"))]
     layouts = ["--layouts=ddp"] * (command == "verify" and "--layouts" not in words)
     small = "train.steps=2", "data.seq_len=64", "data.val_max_bytes=200", "eval.tasks_limit=2"
-    return [command, *words, *own, *small, *layouts]
+    return [command, *words, *own, *small, *layouts, *["train.steps=3"] * ("fork_from" in line)]
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from moe_train.data.cache import stores_root
 
 _BESIDE_A_RUN = re.compile(r"mlflow\.db(-journal|-wal|-shm)?|mlartifacts")
 _OF_A_RUN = re.compile(
-    r"config\.yaml|(run|status|mlflow|trace-rank\d+)\.json|metrics\.jsonl|loads\.(bin|png)"
-    r"|report\.html|(mlflow|console)\.log|checkpoints|dynamics|abandoned-\d+"
+    r"config\.yaml|(run|status|fork|mlflow|trace-rank\d+)\.json|(metrics|config-history)\.jsonl"
+    r"|loads\.(bin|png)|report\.html|(mlflow|console)\.log|checkpoints|dynamics|abandoned-\d+"
 )
 _OF_A_SWEEP = (SWEEP_FILE, "optuna.log", "report.html")
 
@@ -17,6 +17,8 @@ _OF_A_SWEEP = (SWEEP_FILE, "optuna.log", "report.html")
 def is_output(path: Path) -> bool:
     folder = RunFolder(path.parent)
     if _OF_A_RUN.fullmatch(path.name) and folder.is_run() and folder.config.is_file():
+        return True
+    if path.name == "original" and folder.is_run() and (path / "index.json").is_file():
         return True
     if path.name in _OF_A_SWEEP and _is_sweep(path.parent):
         return True

@@ -36,7 +36,6 @@ def write_configs(
     dtype: torch.dtype,
     original: Original | None = None,
 ) -> None:
-    generation.to_json_file(folder / "generation_config.json")
     if original and is_text_only(model.config):
         settings = _with_dtype(_read(original.file("config.json")), dtype)
         settings["architectures"] = [type(model).__name__]
@@ -46,6 +45,7 @@ def write_configs(
     if needs_eager_experts(model):
         settings["experts_implementation"] = "eager"
     _write(folder / "config.json", settings)
+    generation.to_json_file(folder / "generation_config.json")
 
 
 def _saved_settings(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> dict[str, Any]:
