@@ -1,6 +1,6 @@
 """Kills a run with SIGKILL at random moments, and checks that it ends as an unbroken run does.
 
-    python benchmarks/kill_and_resume.py [--kills 30] [--seed 0]
+    python benchmarks/kill_and_resume.py [--kills 30] [--seed 0] [key=value ...]
 
 Half of the kills wait until a checkpoint is being written or deleted. MLflow is on throughout.
 """
@@ -27,17 +27,17 @@ SETTINGS = [
 ]
 
 
-def command(folder: Path) -> list[str]:
-    return [sys.executable, "-m", "moe_train", "train", *SETTINGS, f"run.dir={folder}"]
+def command(folder: Path, overrides: list[str]) -> list[str]:
+    return [sys.executable, "-m", "moe_train", "train", *SETTINGS, *overrides, f"run.dir={folder}"]
 
 
 def is_saving(folder: Path) -> bool:
     return any(folder.glob("checkpoints/.*.partial"))
 
 
-def kill_once(folder: Path, rng: random.Random, aim_at_save: bool) -> bool:
+def kill_once(folder: Path, overrides: list[str], rng: random.Random, aim_at_save: bool) -> bool:
     """Returns whether the kill left a save unfinished."""
-    with subprocess.Popen(command(folder), stdout=subprocess.PIPE, text=True) as run:
+    with subprocess.Popen(command(folder, overrides), stdout=subprocess.PIPE, text=True) as run:
         assert run.stdout
         if not any("run folder" in line for line in run.stdout):
             sys.exit("the run did not start")
@@ -63,14 +63,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
+    overrides = arguments.overrides
     rng = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as root:
         unbroken, killed = Path(root, "unbroken/run"), Path(root, "killed/run")
-        subprocess.run(command(unbroken), check=True, stdout=subprocess.DEVNULL)
-        in_saves = sum(kill_once(killed, rng, n % 2 == 0) for n in range(arguments.kills))
+        subprocess.run(command(unbroken, overrides), check=True, stdout=subprocess.DEVNULL)
+        in_saves = sum(kill_once(killed, overrides, rng, n % 2 == 0) for n in range(arguments.kills))
         reached = metrics(killed)[-1]["step"]
-        subprocess.run(command(killed), check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command(killed, overrides), check=True, stdout=subprocess.DEVNULL)
 
         client = MlflowClient(f"sqlite:///{killed.parent}/mlflow.db")
         runs = client.search_runs([client.get_experiment_by_name("moe-train").experiment_id])
