@@ -70,7 +70,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         unbroken, killed = Path(root, "unbroken/run"), Path(root, "killed/run")
         subprocess.run(command(unbroken, overrides), check=True, stdout=subprocess.DEVNULL)
-        in_saves = sum(kill_once(killed, overrides, rng, n % 2 == 0) for n in range(arguments.kills))
+        in_saves = sum(
+            kill_once(killed, overrides, rng, n % 2 == 0) for n in range(arguments.kills)
+        )
         reached = metrics(killed)[-1]["step"]
         subprocess.run(command(killed, overrides), check=True, stdout=subprocess.DEVNULL)
 

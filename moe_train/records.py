@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_map_only
+
+from moe_train.sequence_parts import Part
 
 IGNORE = -100
 NOTHING: Mapping[str, Tensor] = {}
@@ -33,6 +36,7 @@ class Batch(NamedTuple):
     features: Mapping[str, Tensor] = NOTHING  # [R, ...] further arguments of the model
     answers: Mapping[str, Tensor] = NOTHING  # [R, ...] for the objective alone
     documents: _Documents | None = None  # found on the host, on the batch's way to a GPU
+    part: Part | None = None  # under sequence parallelism: which positions of its rows these are
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changed: Batch = tree_map_only(Tensor, change, self)
@@ -44,6 +48,16 @@ class Batch(NamedTuple):
             return moved
         bounds = self.document_bounds().to(device, non_blocking=True)
         return moved._replace(documents=_Documents(moved.position_ids, bounds))
+
+    def part_for(self, group: ProcessGroup) -> "Batch":
+        """This rank's positions, of every tensor that has an entry for each."""
+        part = Part(group, self.position_ids, self.document_bounds())
+
+        def cut(tensor: Tensor) -> Tensor:
+            by_position = tensor.shape[:2] == self.valid.shape
+            return tensor[:, part.columns].contiguous() if by_position else tensor
+
+        return self.map(cut)._replace(documents=None, part=part)
 
     def document_bounds(self) -> Tensor:
         """[D + 1] in int32: where each document starts in the flattened batch, and its end.
@@ -116,6 +130,7 @@ class StepResult(NamedTuple):
     block_norms: dict[tuple[int | None, str], float]  # by block, or None outside all, and component
     figures: dict[str, float]  # the objective's own, by their metric names
     dtype: torch.dtype = torch.float32  # that the forward passes computed in
+    exchange: Mapping[str, float] = {}  # expert parallelism's figures, by their metric names
 
     @property
     def may_overflow(self) -> bool:

@@ -1,4 +1,4 @@
-"""Show a config's or a hub model's parameters, FLOPs and memory, and what fits."""
+"""Show a config's or a hub model's parameters, FLOPs and memory, and choose its layout."""
 
 import argparse
 import json
@@ -12,7 +12,11 @@ from moe_train.tracking.notices import printable
 if TYPE_CHECKING:
     from moe_train.tools.plan.costs import Plan
     from moe_train.tools.plan.fit import Fit
+    from moe_train.tools.plan.ranking import Choice
+    from moe_train.tools.plan.traffic import Traffic
     from moe_train.training.setup.memory_estimate import Memory
+
+_RANKED = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: this machine's")
     parser.add_argument(
         "--gpu-memory", metavar="GB", type=float, help="of each GPU; implies --device cuda"
+    )
+    parser.add_argument("--ranks-per-node", metavar="N", type=int, default=8, help="default: 8")
+    parser.add_argument(
+        "--link", metavar="GB/S", type=float, default=200, help="within a node; default: 200"
+    )
+    parser.add_argument(
+        "--network", metavar="GB/S", type=float, default=12.5, help="per rank; default: 12.5"
     )
     parser.add_argument(
         "--deepspeed", metavar="FILE|NAME", default="zero2", help="config to print; default: zero2"
@@ -38,8 +49,12 @@ def run(settings: list[str], as_json: bool, **options: Any) -> None:
             name: {**method._asdict(), "fits": _plain(method.fits)}
             for name, method in plan.methods.items()
         }
-        fits = _plain(plan.fits)
-        print(json.dumps({**plan._asdict(), "memory": memory, "fits": fits, "methods": methods}))
+        ranking = [
+            {**own._asdict(), "memory": _parts(own.memory), "traffic": _parts(own.traffic)}
+            for own in plan.ranking
+        ]
+        plain = {"memory": memory, "fits": _plain(plan.fits), "methods": methods}
+        print(json.dumps({**plan._asdict(), **plain, "ranking": ranking}))
         return
     sizes = [
         ["parameters", f"{plan.total_parameters:,} total, {plan.active_parameters:,} active"],
@@ -51,12 +66,13 @@ def run(settings: list[str], as_json: bool, **options: Any) -> None:
     rows = [[name, *(f"{n / 1e9:.2f}" for n in parts.values())] for name, parts in memory.items()]
     print_table([["layout", *next(iter(memory.values()))], *rows])
     _print_fits(plan)
+    _print_ranking(plan)
     print(f"\nWhat DeepSpeed gets for {plan.deepspeed_layout}:\n")
     print(json.dumps(plan.deepspeed, indent=2))
 
 
-def _parts(memory: "Memory") -> dict[str, int]:
-    return {"total": memory.total, **memory._asdict()}
+def _parts(whole: "Memory | Traffic") -> dict[str, float]:
+    return {"total": whole.total, **whole._asdict()}
 
 
 def _plain(fits: "dict[str, Fit]") -> dict[str, Any]:
@@ -82,7 +98,24 @@ def _print_fits(plan: "Plan") -> None:
             print(f"{name}: {' '.join(settings)}")
 
 
-def _cell(fit: "Fit") -> str:
+def _print_ranking(plan: "Plan") -> None:
+    print(f"\nThe best of {len(plan.ranking)} layouts, by estimates for one rank and one step:\n")
+    rows = [
+        [
+            own.layout,
+            str(own.micro_batch_size),
+            _cell(own),
+            f"{own.traffic.total / 1e9:,.2f}",
+            f"{own.traffic.seconds:,.3f}",
+        ]
+        for own in plan.ranking[:_RANKED]
+    ]
+    print_table([["layout", "micro-batch", "GB held", "GB sent", "seconds on links"], *rows])
+    advice = "None fits. Add ranks, set train.activation_checkpointing=true, or train less of it."
+    print(printable(f"\n  {plan.command}" if plan.command else f"\n{advice}"))
+
+
+def _cell(fit: "Fit | Choice") -> str:
     words = [f"{fit.memory.total / 1e9:,.1f}", fit.verdict]
     host = fit.memory.offloaded and f"(+{fit.memory.offloaded / 1e9:,.1f} on the host)"
     return " ".join(word for word in (*words, host) if word)

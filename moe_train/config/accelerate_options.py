@@ -30,8 +30,8 @@ _REFUSED = {
     "dynamo_backend": (["no", "inductor"], "use inductor"),
     "fsdp_offload_params": (["false"], "to save memory, use --deepspeed zero3_offload"),
     "parallelism_config_tp_size": (["1"], _SHARD),
-    "parallelism_config_cp_size": (["1"], _SHARD),
-    "parallelism_config_sp_size": (["1"], _SHARD),
+    "parallelism_config_cp_size": (["1"], "use train.sequence_parallel"),
+    "parallelism_config_sp_size": (["1"], "use train.sequence_parallel"),
 }
 # These change speed and memory only. With the values that a run follows anyway.
 _DROPPED = {

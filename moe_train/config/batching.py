@@ -9,24 +9,31 @@ AUTO_MICRO_BATCH_TOKENS = 8192
 
 
 class Batching(NamedTuple):
-    ranks: int
+    ranks: int  # that have sequences of their own
     micro_batch_size: int
     accumulation: int
+    parts: int = 1  # of each sequence, each on another rank
 
     @property
     def rows(self) -> int:
         """In the global batch."""
         return self.ranks * self.micro_batch_size * self.accumulation
 
+    def reader(self, rank: int) -> int:
+        """Its number among `ranks`. Those that share sequences read the same ones."""
+        return rank // self.parts
+
 
 def plan_batching(
     config: Config, ranks: int, auto_tokens: int = AUTO_MICRO_BATCH_TOKENS
 ) -> Batching:
     rows, micro = config.train.batch_size, config.train.micro_batch_size
+    parts = min(ranks, config.train.sequence_parallel)  # one process may evaluate any run
+    ranks, auto_tokens = ranks // parts, auto_tokens * parts
     if rows % ranks:
         raise UserError(
-            f"train.batch_size ({rows}) does not divide over {ranks} ranks; "
-            f"use a multiple of {ranks}"
+            f"train.batch_size ({rows}) does not divide over {ranks} "
+            f"{'ranks' if parts == 1 else 'groups of ranks'}; use a multiple of {ranks}"
         )
     per_rank = rows // ranks
     if micro == "auto":
@@ -37,4 +44,4 @@ def plan_batching(
             f"train.batch_size ({rows}) does not divide into micro-batches of {micro} on {ranks} "
             f"rank(s); choose a train.micro_batch_size that divides {per_rank}"
         )
-    return Batching(ranks, micro, per_rank // micro)
+    return Batching(ranks, micro, per_rank // micro, parts)

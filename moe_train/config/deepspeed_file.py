@@ -136,7 +136,7 @@ class DeepSpeedFile(NamedTuple):
         native = self.stage > 0 and not config.train.fp32_warmup_steps
         native &= precision == "bf16" or (precision == "fp16" and on_gpu)
         ours: Tree = {
-            "train_batch_size": config.train.batch_size,
+            "train_batch_size": config.train.batch_size * batching.parts,  # DeepSpeed counts parts
             "train_micro_batch_size_per_gpu": batching.micro_batch_size,
             "gradient_accumulation_steps": batching.accumulation,
             "gradient_clipping": config.train.clip,
@@ -228,7 +228,8 @@ def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> Tree:
 def _automatic_values(config: Config, on_gpu: bool) -> Tree:
     hidden, moe = config.model.hidden_size, config.model.moe
     # A bucket holds a layer's largest tensor, so that stacked experts need no path of their own.
-    bucket = 2 * hidden * max(moe.experts * moe.expert_size, config.model.mlp_size, hidden)
+    held = moe.experts // config.train.expert_parallel
+    bucket = 2 * hidden * max(held * moe.expert_size, config.model.mlp_size, hidden)
     zero = {
         "overlap_comm": on_gpu,
         "offload_optimizer.pin_memory": on_gpu,

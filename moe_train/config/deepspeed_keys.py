@@ -131,7 +131,7 @@ _FILE = {
     "expert_parallel": Refused("it would replace the routers; set train.expert_parallel"),
     "activation_checkpointing": Refused("set train.activation_checkpointing"),
     "deterministic_mode": Refused("set train.deterministic"),
-    "sequence_parallel_size": Refused(harmless=(None, 0, 1)),
+    "sequence_parallel_size": Refused("set train.sequence_parallel", harmless=(None, 0, 1)),
     "managed_gradient_accumulation": Refused(harmless=(True,)),
     "gradient_allreduce_op": Refused(harmless=(None, "mean")),
     **_keys(Refused(), "tensor_parallel pipeline hybrid_engine elasticity sparse_attention"),

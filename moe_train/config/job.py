@@ -29,12 +29,17 @@ class Job(NamedTuple):
         file = self.layout.deepspeed
         return file and file.resolve(self.config, self.batching, on_gpu)
 
+    @property
+    def micro_batch_tokens(self) -> int:
+        """On one rank."""
+        return self.batching.micro_batch_size * self.config.data.seq_len // self.batching.parts
+
     def at(self, step: int) -> "Job":
         """Without stages. No micro-batch has more tokens than `batching` gives one."""
         if (config := self.config.at(step)) is self.config:
             return self
         micro = config.train.micro_batch_size
-        tokens = self.batching.micro_batch_size * self.config.data.seq_len
+        tokens = self.micro_batch_tokens
         config.train.micro_batch_size = "auto"
         try:
             batching = plan_batching(config, self.layout.ranks, tokens)
@@ -51,7 +56,7 @@ class Job(NamedTuple):
         """The one that needs the most memory."""
 
         def size(job: Job) -> tuple[int, int]:
-            return job.batching.micro_batch_size * job.config.data.seq_len, job.config.data.seq_len
+            return job.micro_batch_tokens, job.config.data.seq_len
 
         return max(self.stages().values(), key=size)
 
@@ -69,7 +74,7 @@ def plan_job(
 ) -> Job:
     config = config_for(source, overrides, layout, inherited)
     if layout.deepspeed:
-        layout.deepspeed.settle_accumulation(config, layout.ranks)
+        layout.deepspeed.settle_accumulation(config, layout.ranks // config.train.sequence_parallel)
     job = Job(source_name(source, config), config, layout, plan_batching(config, layout.ranks))
     job.stages()  # for their errors
     return job

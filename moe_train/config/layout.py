@@ -18,13 +18,14 @@ class Layout(NamedTuple):
     fsdp: bool = False
 
     def describe(self, config: Config) -> str:
-        if self.deepspeed is None:
+        if self.deepspeed:
+            name = f"DeepSpeed ZeRO-{self.deepspeed.stage}"
+            name += " with optimizer offload" if self.deepspeed.offloads else ""
+        else:
             plain = "Accelerate, DDP" if self.ranks > 1 else "Accelerate, one process"
-            return "FSDP2" if self.fsdp else plain
-        name = f"DeepSpeed ZeRO-{self.deepspeed.stage}"
-        name += " with optimizer offload" if self.deepspeed.offloads else ""
-        shared = config.train.expert_parallel
-        return name + (f", expert parallel {shared}" if shared > 1 else "")
+            name = "FSDP2" if self.fsdp else plain
+        sizes = {"expert": config.train.expert_parallel, "sequence": config.train.sequence_parallel}
+        return name + "".join(f", {kind} parallel {n}" for kind, n in sizes.items() if n > 1)
 
     def check(self, config: Config) -> None:
         """Refuse what DeepSpeed cannot do, or gets wrong."""
@@ -36,26 +37,39 @@ class Layout(NamedTuple):
                 'train.compile, or "compile" in a DeepSpeed file, cannot trace ZeRO-3\'s hooks; '
                 "use zero2 or --fsdp"
             )
-        size, experts = config.train.expert_parallel, config.model.moe.experts
-        if size == 1:
-            return
-        off = "or override it with train.expert_parallel=1"
-        uneven = config.model.is_sized and (not experts or experts % size)
-        faults = {
-            f"needs DeepSpeed; add --deepspeed zero2, {off}": not self.deepspeed,
-            f"does not work with ZeRO-3, which shards the experts itself; use zero2, {off}": zero3,
-            f"must divide model.moe.experts ({experts})": uneven,
-            f"must divide the number of ranks ({self.ranks}); start more, or lower it": (
-                self.ranks % size
-            ),
+        checks = {"expert_parallel": self._expert_faults, "sequence_parallel": _sequence_faults}
+        for key, faults_of in checks.items():
+            if (size := getattr(config.train, key)) == 1:
+                continue
+            uneven = f"must divide the number of ranks ({self.ranks}); start more, or lower it"
+            if fault := first_that_holds(faults_of(config, size) | {uneven: self.ranks % size}):
+                raise UserError(f"train.{key}={size} {fault}")
+
+    def _expert_faults(self, config: Config, size: int) -> dict[str, object]:
+        experts, file = config.model.moe.experts, self.deepspeed
+        faults: dict[str, object] = {
+            "needs DeepSpeed or FSDP2; add --deepspeed zero2, or override it with "
+            "train.expert_parallel=1": not (file or self.fsdp),
+            f"must divide model.moe.experts ({experts})": config.model.is_sized
+            and (not experts or experts % size),
         }
-        if self.deepspeed:
+        if file and file.stage < 3:
             for key in ("contiguous_gradients", "reduce_scatter"):
-                faults[f"needs {key}, which {self.deepspeed.name} turns off; remove that line"] = (
-                    self.deepspeed.get(f"zero_optimization.{key}") is False
+                faults[f"needs {key}, which {file.name} turns off; remove that line"] = (
+                    file.get(f"zero_optimization.{key}") is False
                 )
-        if fault := first_that_holds(faults):
-            raise UserError(f"train.expert_parallel={size} {fault}")
+        return faults
+
+
+def _sequence_faults(config: Config, size: int) -> dict[str, object]:
+    model = config.model
+    lengths = [config.data.seq_len, *(stage.seq_len for stage in config.stages if stage.seq_len)]
+    return {
+        f"must divide model.heads ({model.heads})": model.is_sized and model.heads % size,
+        **{f"must divide the sequence length ({length})": length % size for length in lengths},
+        "cannot run with model.attention=eager; remove that": model.attention == "eager",
+        "cannot run with model.dropout; set it to 0": model.dropout,
+    }
 
 
 def launched_layout(deepspeed: DeepSpeedSource | None, fsdp: bool) -> Layout:

@@ -1,4 +1,4 @@
-"""Layouts by name, as `plan` and `verify` take them: `ddp`, `zero3`, `zero2+ep2`, `my.json`."""
+"""Layouts by name, as `plan` and `verify` take them: `ddp`, `zero3`, `zero3+ep8+sp2`, `my.json`."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from moe_train.errors import UserError
 
 SINGLE = "single"
 WITHOUT_EXPERT_PARALLEL = ("ddp", "fsdp", "zero0", *BUNDLED)
-WITH_EXPERT_PARALLEL = ("zero0", "zero1", "zero2", "zero2_offload")
+WITH_EXPERT_PARALLEL = WITHOUT_EXPERT_PARALLEL[1:]
 
 
 def job_on(
@@ -28,8 +28,7 @@ def job_on(
 
 def named_layout(name: str, ranks: int) -> tuple[Layout, str]:
     """And the override that goes with it."""
-    found = re.fullmatch(r"(.+)\+ep(\d+)", name)
-    base, size = found.groups() if found else (name, 1)
+    base, experts, parts = parse_layout(name)
     if base == SINGLE:
         layout = Layout(1)
     elif base in ("ddp", "fsdp"):
@@ -39,17 +38,26 @@ def named_layout(name: str, ranks: int) -> tuple[Layout, str]:
     else:
         raise UserError(
             f"unknown layout {name}; choose from {', '.join(WITHOUT_EXPERT_PARALLEL)} or a "
-            "DeepSpeed JSON file, with +epN after it for expert parallelism"
+            "DeepSpeed JSON file, with +epN and +spN after it for expert and sequence parallelism"
         )
-    return layout, f"train.expert_parallel={size}"
+    return layout, f"train={{expert_parallel: {experts}, sequence_parallel: {parts}}}"
 
 
-def expert_parallel_suffix(config: Config, ranks: int) -> str | None:
-    """For the config's own degree of expert parallelism, or else the largest that fits."""
-    size = config.train.expert_parallel
-    if size == 1 and config.model.moe.experts:
-        size = math.gcd(config.model.moe.experts, ranks)
-    return f"+ep{size}" if size > 1 else None
+def parse_layout(name: str) -> tuple[str, int, int]:
+    """The engine's name, and the degrees of expert and sequence parallelism."""
+    found = re.fullmatch(r"(.*?)(?:\+ep(\d+))?(?:\+sp(\d+))?", name, re.S)
+    assert found
+    return found[1], int(found[2] or 1), int(found[3] or 1)
+
+
+def layout_name(base: str, experts: int, parts: int) -> str:
+    return base + f"+ep{experts}" * (experts > 1) + f"+sp{parts}" * (parts > 1)
+
+
+def expert_parallel_size(config: Config, ranks: int) -> int:
+    """The config's own, or else the largest that fits."""
+    size, experts = config.train.expert_parallel, config.model.moe.experts
+    return math.gcd(experts, ranks) if size == 1 and experts else size
 
 
 def check_count(name: str, count: int) -> None:

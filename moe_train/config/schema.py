@@ -72,7 +72,7 @@ class CheckpointConfig(Section):
     """Also save and keep the step with the lowest validation loss."""
     background: bool | Literal["auto"] = "auto"
     """Write from a copy in memory while training goes on. `auto` does so from 100 MB a rank, if \
-memory allows and no callback has `on_save`."""
+memory allows, the model is not quantised, and no callback has `on_save`."""
 
 
 class LogConfig(Section):

@@ -1,5 +1,6 @@
 """The `optim` and `train` sections."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
@@ -167,7 +168,9 @@ when upcycling with LoRA, and otherwise none."""
     activation_checkpointing: Free[bool] = False
     """Recompute each block in backward instead of keeping its activations."""
     expert_parallel: Free[Size] = 1
-    """Ranks over which each layer's experts are split. Above 1 needs DeepSpeed at ZeRO 0 to 2."""
+    """Ranks over which each layer's experts are split. Above 1 needs DeepSpeed or FSDP2."""
+    sequence_parallel: Free[Size] = 1
+    """Ranks over which each sequence is split. It must divide the heads and `data.seq_len`."""
     expert_kernel: Free[Literal["auto", "native", "triton", "grouped", "torch"]] = "auto"
     """`auto` checks the expert op's back ends on the device and takes the fastest correct one."""
     compile: Free[bool] = False
@@ -183,6 +186,10 @@ otherwise the routers'."""
         default_factory=list
     )
     """Your own callbacks: each is `package.module:Class`, or a mapping with `class` and `args`."""
+
+    @property
+    def least_ranks(self) -> int:
+        return math.lcm(self.expert_parallel, self.sequence_parallel)
 
     def trains_in_full(self, component: Component) -> bool:
         in_part = self.lora.rank or self.only_experts is not None

@@ -50,8 +50,8 @@ class Sampler:
 
     def micro_batches(self, step: int, rank: int) -> list[Batch]:
         """One rank's part of a global batch. Steps count from 1."""
-        _, size, accumulation = self.batching
-        return self.batches(self.draws(step)[rank * size * accumulation :][: size * accumulation])
+        rows = self.batching.micro_batch_size * self.batching.accumulation
+        return self.batches(self.draws(step)[self.batching.reader(rank) * rows :][:rows])
 
     def draws(self, step: int) -> range:
         first = (step - self._first_step) * self.batching.rows
@@ -144,4 +144,4 @@ def validation_batches(
     per_rank = -(-rows // ranks)
     for start in range(0, per_rank, batching.micro_batch_size):
         turns = range(start, min(start + batching.micro_batch_size, per_rank))
-        yield pack([(store, turn * ranks + rank) for turn in turns], seq_len)
+        yield pack([(store, turn * ranks + batching.reader(rank)) for turn in turns], seq_len)

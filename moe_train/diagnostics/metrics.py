@@ -20,6 +20,7 @@ def step_metrics(result: StepResult) -> dict[str, float]:
         **(routing_metrics(result.routing, result.tokens) if result.routing else {}),
         **(path_metrics(result.paths) if result.paths else {}),
         **result.figures,
+        **result.exchange,
     }
 
 

@@ -1,6 +1,7 @@
 """Adds up what a step did over its micro-batches and ranks, in one all-reduce."""
 
 import math
+from dataclasses import astuple
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from moe_train.diagnostics.gradients import squared_norms, with_total
 from moe_train.diagnostics.routing import path_stats, routing_stats
+from moe_train.engines.distributed.exchange import Traffic
 from moe_train.engines.engine import Engine
 from moe_train.flat_vectors import flattened, unflattened
 from moe_train.models.components import COMPONENTS
@@ -27,7 +29,11 @@ class Sums(NamedTuple):
 
 
 def measure(
-    engine: Engine, parts: list[Sums], gradients: list[Shard], gradient_scale: float
+    engine: Engine,
+    parts: list[Sums],
+    gradients: list[Shard],
+    gradient_scale: float,
+    traffic: Traffic | None = None,
 ) -> tuple[StepResult, Sums, RoutingSums]:
     """The result before clipping, `applied` if all is finite, which is a step's one wait for a GPU.
 
@@ -37,10 +43,12 @@ def measure(
     owned = [shard for shard in gradients if engine.owns(shard.name)]
     norms_part = squared_norms(owned, anatomy, engine.ranks.device)
     sums_part = torch.stack([flattened(part) for part in parts]).sum(0)
-    packed = engine.ranks.sum(torch.cat([flattened(norms_part), sums_part]))
-    on_device = unflattened(packed, (norms_part, parts[0]))
+    sent = torch.tensor(astuple(traffic) if traffic else (), dtype=torch.float64)
+    sent = sent.to(engine.ranks.device, non_blocking=True) if traffic else sums_part[:0]
+    packed = engine.ranks.sum(torch.cat([flattened(norms_part), sums_part, sent]))
+    on_device = unflattened(packed, (norms_part, parts[0], sent))
     moved = on_device if packed.is_cpu else unflattened(packed.cpu(), on_device)
-    (squares, expert_squares), sums = moved
+    (squares, expert_squares), sums, sent = moved
 
     routing, tokens, loss = sums.routing, int(sums.tokens), mean_loss(sums.loss, sums.terms).item()
     totals = routing.aux | {"total": routing.penalty}
@@ -69,7 +77,17 @@ def measure(
                 for b, kind in places
             },
             figures={},
+            exchange=_exchange_figures(Traffic(*sent.tolist()), engine.ranks.size)
+            if traffic
+            else {},
         ),
         sums,
         on_device[1].routing,
     )
+
+
+def _exchange_figures(total: Traffic, ranks: int) -> dict[str, float]:
+    return {
+        "exchange/bytes_sent": total.bytes_sent / ranks,
+        "exchange/imbalance": total.busiest / total.mean if total.mean else 1.0,
+    }

@@ -1,5 +1,6 @@
 """What a step and a checkpoint need from any parallelism strategy."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from moe_train.engines.distributed.exchange import Exchange, Traffic
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.components import dissect, working_dtype
 from moe_train.patching import replaced
@@ -33,6 +36,9 @@ class Master(NamedTuple):
         return Shard(self.name, self.shape, self.start, local.view(-1)[self.within])
 
 
+Run = TypeVar("Run", Shard, Master)
+
+
 class Engine(ABC):
     def __init__(
         self, wrapped: nn.Module, model: nn.Module, optimizer: Optimizer, ranks: Ranks
@@ -41,6 +47,25 @@ class Engine(ABC):
         self.model: Any = model
         self.anatomy = dissect(model)
         self.frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
+        self.sequence_group: ProcessGroup | None = None  # the ranks that share each sequence
+        exchanges = [layer.stack.exchange for layer in self.anatomy.layers]
+        self._exchanges: list[Exchange] = [exchange for exchange in exchanges if exchange]
+        self._spread: dict[str, Exchange] = {
+            name: exchanges[layer]
+            for name, layer in self.anatomy.stacks.items()
+            if exchanges[layer]
+        }
+
+    def own_part(self, batch: Batch) -> Batch:
+        """Of each sequence, under sequence parallelism. The batch is on the device."""
+        return batch.part_for(self.sequence_group) if self.sequence_group else batch
+
+    def count_traffic(self) -> Traffic | None:
+        """Under expert parallelism: what this rank exchanges from now on is added to it."""
+        traffic = Traffic()
+        for exchange in self._exchanges:
+            exchange.traffic = traffic
+        return traffic if self._exchanges else None
 
     def forward(self, compute: Callable[[Batch], T], batch: Batch) -> T:
         """Run `compute` as the model's forward, inside the hooks that gather sharded weights."""
@@ -165,3 +190,11 @@ class Engine(ABC):
                 yield
         finally:
             self.model.train()
+
+    def _in_whole(self, run: Run) -> Run:
+        """Number this rank's experts among all the layer's."""
+        if (experts := self._spread.get(run.name)) is None:
+            return run
+        before = experts.group.rank() * math.prod(run.shape)
+        shape = experts.num_experts, *run.shape[1:]
+        return run._replace(shape=shape, start=before + run.start)

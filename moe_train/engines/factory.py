@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel
 from moe_train.config.job import Job
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
-from moe_train.engines.fsdp import FsdpEngine, shard_with_fsdp
+from moe_train.engines.fsdp import FsdpEngine, group_by_mesh, shard_with_fsdp
 from moe_train.engines.plain import PlainEngine
 from moe_train.errors import TrainingError
 from moe_train.models.builder import allocate
@@ -46,18 +47,27 @@ def start_engine(
     model: PreTrainedModel, make_optimizer: Callable[[nn.Module], Optimizer], job: Job, ranks: Ranks
 ) -> Engine:
     """Lay an empty model out, with memory for this rank's part. The caller fills in the weights."""
+    engine = _lay_out(model, make_optimizer, job, ranks)
+    if (parts := job.batching.parts) > 1:
+        engine.sequence_group = dist.new_subgroups(parts)[0]
+    return engine
+
+
+def _lay_out(
+    model: PreTrainedModel, make_optimizer: Callable[[nn.Module], Optimizer], job: Job, ranks: Ranks
+) -> Engine:
+    train = job.config.train
     if settings := job.deepspeed_settings(on_gpu=ranks.device.type == "cuda"):
         os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
         os.environ.setdefault("LOCAL_RANK", "0")
         from moe_train.engines.zero.engine import start_deepspeed
 
-        expert_parallel = job.config.train.expert_parallel
-        return start_deepspeed(model, make_optimizer, settings, expert_parallel, ranks.device)
+        return start_deepspeed(model, make_optimizer, settings, train.expert_parallel, ranks.device)
     if job.layout.fsdp:
-        train, on_gpu = job.config.train, ranks.device.type == "cuda"
-        narrow = on_gpu and not train.fp32_warmup_steps
-        shard_with_fsdp(model, ranks, _SIXTEEN_BIT.get(train.precision) if narrow else None)
-        return FsdpEngine(model, make_optimizer(model))
+        narrow = ranks.device.type == "cuda" and not train.fp32_warmup_steps
+        gathered = _SIXTEEN_BIT.get(train.precision) if narrow else None
+        shard_with_fsdp(model, ranks, gathered, train.expert_parallel)
+        return FsdpEngine(model, group_by_mesh(make_optimizer(model)))
     allocate(model, ranks.device)
     in_buckets = ranks.size > 1 and job.batching.accumulation > 1
     engine = PlainEngine(_prepare_with_accelerate(model, ranks), make_optimizer(model), in_buckets)

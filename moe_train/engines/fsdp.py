@@ -1,9 +1,10 @@
 """FSDP2: each rank holds a run of every parameter's rows."""
 
 import math
+from collections import defaultdict
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -11,10 +12,12 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
+from moe_train.engines.distributed.expert_parallel import spread_experts
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
 from moe_train.models.builder import allocate
 from moe_train.models.components import blocks_of
+from moe_train.models.moe.routed_layer import moe_layers
 
 
 class FsdpEngine(Engine):
@@ -22,23 +25,30 @@ class FsdpEngine(Engine):
         _reshard(module)
         # Kept, since after a forward pass the module may show gathered copies instead.
         self._parameters = dict(module.named_parameters())
+        device = next(iter(self._parameters.values())).device
+        super().__init__(module, module, optimizer, Ranks.of_process_group(device))
         for name, parameter in self._parameters.items():
             if not (
                 isinstance(parameter, distributed.DTensor)
                 and parameter.placements == (distributed.Shard(0),)
-                and parameter.device_mesh.size() == dist.get_world_size()
+                and parameter.device_mesh.size() == self._holders(name)[1]
             ):
                 raise ValueError(f"{name} must be sharded by rows over all ranks, FSDP2's default")
-        device = next(iter(self._parameters.values())).device
-        super().__init__(module, module, optimizer, Ranks.of_process_group(device))
 
     def masters(self) -> list[Master]:
         masters = []
         for name, parameter in self._parameters.items():
             rows, *row_shape = shape = tuple(parameter.shape)
-            first_row = min(rows, -(-rows // self.ranks.size) * self.ranks.rank)
-            masters.append(Master(name, shape, first_row * math.prod(row_shape), parameter))
+            rank, size = self._holders(name)
+            start = min(rows, -(-rows // size) * rank) * math.prod(row_shape)
+            masters.append(self._in_whole(Master(name, shape, start, parameter)))
         return masters
+
+    def _holders(self, name: str) -> tuple[int, int]:
+        """This rank's number among those that the parameter is sharded over, and their count."""
+        if experts := self._spread.get(name):
+            return experts.replicas.rank(), experts.replicas.size()
+        return self.ranks.rank, self.ranks.size
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,17 +61,47 @@ class FsdpEngine(Engine):
         return True
 
 
-def shard_with_fsdp(model: PreTrainedModel, ranks: Ranks, gathered: torch.dtype | None) -> None:
+def shard_with_fsdp(
+    model: PreTrainedModel, ranks: Ranks, gathered: torch.dtype | None, expert_ranks: int
+) -> None:
     """Shard an empty model block by block, and only then give it memory.
 
     The shards and the gradients' sums stay in fp32, whatever dtype the weights are `gathered` in.
     """
     policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    if expert_ranks > 1:
+        _shard_experts(model, ranks, expert_ranks, policy)
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
     for block in blocks_of(model):
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
     allocate(model, ranks.device)
+
+
+def _shard_experts(
+    model: PreTrainedModel, ranks: Ranks, size: int, policy: MixedPrecisionPolicy
+) -> None:
+    """Spread them, and shard each over its replicas."""
+    shape, names = (ranks.size // size, size), ("replicas", "experts")
+    grid = init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
+    spread_experts(model, grid.get_group("experts"), grid.get_group("replicas"))
+    for layer in moe_layers(model):
+        holder = fully_shard(layer.stack.holder, mesh=grid["replicas"], mp_policy=policy)
+        holder.set_gradient_divide_factor(ranks.size)  # a gradient has all ranks' tokens in it
+        # gloo cannot scale as it sums. With one replica, this setting would divide twice.
+        holder.set_force_sum_reduction_for_comms(shape[0] > 1)
+
+
+def group_by_mesh(optimizer: Optimizer) -> Optimizer:
+    """A fused or batched update takes the tensors of one mesh."""
+    groups: list[dict[str, Any]] = []
+    for group in optimizer.param_groups:
+        by_mesh = defaultdict(list)
+        for parameter in group["params"]:
+            by_mesh[parameter.device_mesh].append(parameter)
+        groups += [group | {"params": own} for own in by_mesh.values()]
+    optimizer.param_groups = groups
+    return optimizer
 
 
 def _reshard(model: nn.Module) -> None:

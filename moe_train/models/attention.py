@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import (
     AttentionInterface,
     AttentionMaskInterface,
@@ -24,6 +24,7 @@ from transformers.utils import is_flash_attn_2_available
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.errors import UserError, first_that_holds
 from moe_train.records import Batch
+from moe_train.sequence_parts import Part
 from moe_train_kernels.attention import native_attention
 from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.varlen import flash_attention, torch_attention
@@ -33,7 +34,7 @@ NATIVE = "native"  # which only `auto` chooses, on a CPU
 # By `model.attention`, the best first.
 KERNELS = {FLASH: flash_attention, "varlen": torch_attention}
 # transformers would take any name with "flash" in it for one of its own.
-_REGISTERED = {FLASH: "varlen_fa2", "varlen": "varlen", NATIVE: NATIVE}
+_REGISTERED = {FLASH: "varlen_fa2", "varlen": "varlen", NATIVE: NATIVE, "sdpa": "sdpa_in_parts"}
 _SWAPPABLE = {"sdpa", *_REGISTERED.values()}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # Of all the families, which a test tries: one ignores its window, and one drops our arguments.
@@ -44,11 +45,11 @@ BOUNDED: WeakSet[nn.Module] = WeakSet()  # the models whose recurrent layers tak
 def attention_in_use(model: PreTrainedModel) -> str:
     """As `model.attention` names it."""
     own: str = model.config._attn_implementation
-    return FLASH if own == _REGISTERED[FLASH] else own
+    return next((name for name, registered in _REGISTERED.items() if registered == own), own)
 
 
 def use_attention(model: PreTrainedModel, name: str) -> None:
-    """`NATIVE`, or one of `KERNELS`. Its self-check is the caller's to run."""
+    """`NATIVE`, one of `KERNELS`, or an `sdpa` that takes parts of sequences. It runs no check."""
     if name == FLASH and not is_flash_attn_2_available():
         raise UserError(
             f"model.attention={name} needs a GPU and flash-attn: pip install '.[flash]'"
@@ -108,7 +109,10 @@ def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
         inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
         inputs |= dict.fromkeys(["max_length_q", "max_length_k"], ids.shape[1])
         inputs["deterministic"] = torch.are_deterministic_algorithms_enabled()
-    elif name in _REGISTERED.values() and _can_run(model, ids):
+    elif part := batch.part:
+        inputs |= {"sequence_part": part, "attention_mask": ids.new_empty(0, 0, 0, 0)}
+        inputs["bounds"] = part.bounds if _can_run(model, part.positions) else None
+    elif _can_run(model, ids):
         inputs["bounds"] = batch.document_bounds()
         torch._dynamo.maybe_mark_dynamic(inputs["bounds"], 0)
         # transformers passes a mask of four dimensions on as it is, and so builds none.
@@ -120,9 +124,12 @@ def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
 
 
 def _can_run(model: PreTrainedModel, ids: Tensor) -> bool:
-    if model.config._attn_implementation == NATIVE:
+    name = model.config._attn_implementation
+    if name == NATIVE:
         return takes_native(model.config, *ids.shape)
-    return ids.is_cuda and product_dtype(model.get_input_embeddings().weight).itemsize == 2
+    if name not in map(_REGISTERED.get, KERNELS) or not ids.is_cuda:
+        return False
+    return product_dtype(model.get_input_embeddings().weight).itemsize == 2
 
 
 def takes_native(config: PreTrainedConfig, rows: int, length: int) -> bool:
@@ -140,20 +147,41 @@ def _attend(
     values: Tensor,
     attention_mask: Tensor | None,
     bounds: Tensor | None = None,
+    sequence_part: Part | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """[R, heads, L, size] -> [R, L, heads, size]. Without `bounds`, as in generation: SDPA."""
-    if bounds is None:
+    if bounds is None and not sequence_part:
         sdpa: Any = sdpa_attention_forward(module, queries, keys, values, attention_mask, **options)
         return sdpa[0], None
-    (rows, _, length, size), value_size = queries.shape, values.shape[3]
+    size, value_size = queries.shape[3], values.shape[3]
     if value_size < size:  # as in latent attention
         values = pad(values, (0, size - value_size))
     dtype = product_dtype(values)
     window = options["sliding_window"] if "sliding_window" in options else _window_of(module)
-    by_token = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (queries, keys, values))
-    mixed = kernel(*by_token, bounds, length, options.get("scaling"), window)
-    return mixed.unflatten(0, (rows, length))[..., :value_size], None
+    heads = [x.transpose(1, 2).to(dtype) for x in (queries, keys, values)]
+    heads = sequence_part.by_heads(*heads) if sequence_part else heads
+    (rows, length), scale = heads[0].shape[:2], options.get("scaling")
+    if bounds is None and sequence_part:
+        mixed = _masked(heads, sequence_part.positions, scale, window)
+    else:
+        mixed = kernel(*(x.flatten(0, 1) for x in heads), bounds, length, scale, window)
+        mixed = mixed.unflatten(0, (rows, length))
+    mixed = mixed[..., :value_size]
+    return sequence_part.by_positions(mixed) if sequence_part else mixed, None
+
+
+def _masked(
+    heads: list[Tensor], positions: Tensor, scale: float | None, window: int | None
+) -> Tensor:
+    """SDPA within documents, on queries, keys and values [R, L, heads, size]."""
+    columns = torch.arange(positions.shape[1], device=positions.device)
+    earliest = columns - (positions.clamp_max(window - 1) if window else positions)
+    seen = (columns >= earliest[..., None]) & (columns <= columns[:, None])
+    queries, keys, values = (x.transpose(1, 2) for x in heads)
+    keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
+    mixed = scaled_dot_product_attention(queries, keys, values, seen[:, None], scale=scale)
+    return mixed.transpose(1, 2)
 
 
 def _window_of(module: Any) -> int | None:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from moe_train.data.packing import as_batch, documents_in, grouped_by_length
 from moe_train.models.architectures import architecture_of
-from moe_train.models.attention import BOUNDED, FLASH, attention_in_use
+from moe_train.models.attention import BOUNDED, FLASH, attention_in_use, misfit
 from moe_train.models.readout import hidden_states, output_matrix
 from moe_train.records import IGNORE, Batch
 
@@ -58,6 +58,12 @@ def _needed(model: nn.Module) -> Isolation:
         return Isolation.SEQUENCES
     is_recurrent = kinds or any(isinstance(module, nn.Conv1d) for module in model.modules())
     return Isolation.BOUNDARIES if is_recurrent else Isolation.POSITIONS
+
+
+def why_unsplit(model: PreTrainedModel) -> str | None:
+    """What keeps sequence parallelism from the model. Only attention gets whole sequences."""
+    mixes = _needed(model) is not Isolation.POSITIONS
+    return misfit(model) or ("layers that mix tokens outside attention" if mixes else None)
 
 
 def probe_isolation(model: PreTrainedModel, observe: Observe, exact: bool) -> None:

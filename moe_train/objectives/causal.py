@@ -9,7 +9,7 @@ from moe_train.records import Batch
 
 
 class Causal(Objective):
-    scores_all_text = True
+    scores_all_text = is_tokenwise = True
 
     def loss(self, model: PreTrainedModel, batch: Batch) -> Tensor:
         return target_loss(model, batch)

@@ -10,13 +10,18 @@ from moe_train.objectives.gated import Gated
 from moe_train.objectives.objective import Objective
 
 
-def make_objective(config: Config, backbone: PreTrainedConfig) -> Objective:
+def objective_class(config: Config, backbone: PreTrainedConfig) -> type[Objective]:
     name = config.objective.name
     if config.data.format == "events" and name in ON_EVENTS:
-        return ON_EVENTS[name](config, backbone)
+        return ON_EVENTS[name]
     if config.model.connections.kind == "heads":
-        return Gated(config, backbone)
-    if getattr(backbone, "bits", False):
-        return ON_BITS[name](config, backbone)
-    objective: Objective = OBJECTIVES.build(name, config, backbone, **config.objective.args)
+        return Gated
+    return ON_BITS[name] if getattr(backbone, "bits", False) else OBJECTIVES.load(name)
+
+
+def make_objective(config: Config, backbone: PreTrainedConfig) -> Objective:
+    if config.objective.is_built_in:
+        return objective_class(config, backbone)(config, backbone)
+    own = config.objective
+    objective: Objective = OBJECTIVES.build(own.name, config, backbone, **own.args)
     return objective

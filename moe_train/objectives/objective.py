@@ -33,6 +33,8 @@ def mean_loss(sums: Tensor, counts: Tensor) -> Tensor:
 class Objective:
     """What a model learns from a batch. One object serves a whole run, on each rank."""
 
+    is_tokenwise = False  # whether `count` and `loss` add up over any parts of the sequences
+
     def __init__(self, config: Config, backbone: PreTrainedConfig) -> None:
         self.config, self.backbone = config, backbone
         self.step, self.steps = 0, 1  # the step is 0 outside training

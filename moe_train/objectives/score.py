@@ -1,6 +1,6 @@
 """A forward pass that learns nothing: its loss, and the work that it took."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -59,9 +59,14 @@ def score(objective: Objective, model: PreTrainedModel, batch: Batch) -> Score:
     return Score(loss, terms, tokens, counts.sum() / count, cost / count, counts, tallies)
 
 
-def assessed(objective: Objective, model: PreTrainedModel, packed: Batch) -> Score:
+def assessed(
+    objective: Objective,
+    model: PreTrainedModel,
+    packed: Batch,
+    own_part: Callable[[Batch], Batch] = lambda batch: batch,
+) -> Score:
     """With all that a validation reports."""
-    own = score(objective, model, objective.prepare(packed))
+    own = score(objective, model, own_part(objective.prepare(packed)))
     more = objective.assess(model, packed) if isinstance(objective, Assessment) else {}
     added = {key: value + own.tallies.get(key, 0) for key, value in more.items()}
     return own._replace(tallies={**own.tallies, **added})

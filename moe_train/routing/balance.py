@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_train.routing.context import Decision
+from moe_train.sequence_parts import Part
 
 
 class Routing:
@@ -22,16 +23,27 @@ class Routing:
     shares: Tensor  # [R, E] of the choices: each sequence's, or the previous global batch's
     mean_probabilities: Tensor  # [R, E]
 
-    def __init__(self, decision: Decision, lengths: Tensor, shares: Tensor | None = None) -> None:
-        """`lengths` [R] counts a sequence's tokens, however many of them reached the router."""
+    def __init__(
+        self,
+        decision: Decision,
+        lengths: Tensor,
+        shares: Tensor | None = None,
+        part: Part | None = None,
+    ) -> None:
+        """`lengths` [R] counts a sequence's tokens, however many of them reached the router.
+
+        With a `part`, it counts this rank's, and shares and means are still of whole sequences.
+        """
+        self._total = part.total if part else lambda values: values
         tokens, record, _ = decision
         self.indices, self.weights, self.logits, self.probabilities = record
         rows, experts = len(lengths), record.logits.shape[1]
         self._lengths, self._rows = lengths, tokens.rows.where(tokens.valid, rows)
-        self._seen = expert_counts(self._rows, rows).clamp_min(1)[:, None]
+        self._seen = self._total(expert_counts(self._rows, rows)).clamp_min(1)[:, None]
         if shares is None:
             slots = tokens.rows[:, None] * (experts + 1) + record.indices
             counts = expert_counts(slots.flatten(), rows * (experts + 1)).view(rows, -1)[:, :-1]
+            counts = self._total(counts)
             totals = counts.sum(1, keepdim=True)
             shares = (counts / totals.clamp_min(1)).where(totals > 0, 1 / experts)
         self.shares = shares.expand(rows, experts)
@@ -50,7 +62,7 @@ class Routing:
     def _means(self, values: Tensor) -> Tensor:
         """[T, N] -> [R, N]. Padding goes to a row that is cut off."""
         sums = values.new_zeros(len(self._lengths) + 1, values.shape[1])
-        return sums.index_add(0, self._rows, values)[:-1] / self._seen
+        return self._total(sums.index_add(0, self._rows, values)[:-1]) / self._seen
 
 
 class BalanceLoss:

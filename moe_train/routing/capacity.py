@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_train.routing.context import Tokens
+from moe_train.sequence_parts import Part
 
 _APART = 2**32  # more than any count
 
@@ -24,3 +25,16 @@ def within_capacity(indices: Tensor, tokens: Tokens, experts: int, per_token: fl
     before = refused.roll(1, 0).where(~first[:, None], 0)
     dropped = torch.nn.functional.pad(refused > before, (0, 1)).gather(1, indices)
     return indices.where(~dropped, experts)
+
+
+@torch.compiler.disable
+def part_within_capacity(
+    part: Part, indices: Tensor, tokens: Tokens, experts: int, per_token: float
+) -> Tensor:
+    """The same, where other ranks have the rest of each sequence."""
+    positions, slots = part.positions, indices.shape[1]
+    own = indices.new_full((*positions[:, part.columns].shape, slots), experts)
+    own[tokens.rows, tokens.columns - part.columns.start] = indices  # absent tokens want nothing
+    everyone = Tokens.of(positions, positions, positions >= 0)
+    taken = within_capacity(part.whole(own).flatten(0, 1), everyone, experts, per_token)
+    return taken.view(*positions.shape, slots)[tokens.rows, tokens.columns]

@@ -71,6 +71,7 @@ def feeding_mlflow(folder: RunFolder, config: Config) -> Iterator[None]:
 def _warn_of_the_gap(folder: RunFolder, config: Config) -> None:
     command = [program("moe-train"), "train", str(folder.config)]
     command += ["train.expert_parallel=1"] * (config.train.expert_parallel > 1)
+    command += ["train.sequence_parallel=1"] * (config.train.sequence_parallel > 1)
     command += ["run.resume=auto"] * (config.run.resume != "auto")
     logger.warning(
         "MLflow does not have the whole run (see %s). metrics.jsonl does; to send the rest, run: "

@@ -20,11 +20,15 @@ class Counts(NamedTuple):
 def count(objective: Objective, batches: list[Batch], ranks: Ranks) -> Counts:
     sizes = torch.tensor([len(batch.valid) for batch in batches])
     sizes = sizes.to(ranks.device, non_blocking=True)
+    # Of the ranks that share sequences, the first counts them.
+    first = ranks.rank - (part.group.rank() if (part := batches[0].part) else 0)
     own = (
         torch.stack([objective.count(batch) for batch in batches]).sum(0),
         torch.stack([batch.valid.sum() for batch in batches]).sum(),
-        sizes.sum() * (torch.arange(ranks.size, device=ranks.device) == ranks.rank),
+        sizes.sum()
+        * (first == ranks.rank)
+        * (torch.arange(ranks.size, device=ranks.device) == first),
     )
     terms, tokens, rows = unflattened(ranks.sum(flattened(own)), own)
-    first_rows = rows[: ranks.rank].sum().long() + sizes.cumsum(0) - sizes
+    first_rows = rows[:first].sum().long() + sizes.cumsum(0) - sizes
     return Counts(terms, tokens.long().clamp_min(1), first_rows)

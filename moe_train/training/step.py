@@ -58,9 +58,9 @@ def run_step(
 
     # Every sum is divided by its count over the whole global batch, so the split cannot matter.
     batches = isolated(engine.model, list(map(objective.prepare, batches)), engine.ranks.max)
-    batches = [batch.to(device) for batch in batches]
+    batches = [engine.own_part(batch.to(device)) for batch in batches]
     terms, tokens, first_rows = count(objective, batches, engine.ranks)
-    parts = []
+    parts, traffic = [], engine.count_traffic()
     for number, batch in enumerate(batches):
         with (
             engine.micro_step(number + 1, len(batches)),
@@ -72,7 +72,8 @@ def run_step(
         parts.append(sums)
 
     gradients = engine.gradients()
-    result, totals, routing = measure(engine, parts, gradients, scale * engine.gradient_scale)
+    scaled = scale * engine.gradient_scale
+    result, totals, routing = measure(engine, parts, gradients, scaled, traffic)
     factors, lr = clip_factors(result.grad_norms, clip, component_clip), engine.learning_rate(lr)
     if result.applied:
         scale_gradients(gradients, anatomy.components, {k: f / scale for k, f in factors.items()})

@@ -40,6 +40,7 @@ def print_start(
     lora = f", LoRA of rank {train.lora.rank}" if train.lora.rank else ""
     vocabulary = session.engine.model.config.get_text_config().vocab_size
     tokens = "events" if config.data.format == "events" else config.data.tokenizer
+    readers = "rank(s)" if batching.parts == 1 else f"group(s) of {batching.parts} ranks"
     rows = {
         "engine": engine_name,
         "ranks": f"{ranks.size} ({device})",
@@ -58,7 +59,7 @@ def print_start(
         "vocabulary": f"{vocabulary:,} ({tokens})",
         **({"objective": config.objective.name} if config.objective.name != "causal" else {}),
         "batch": (
-            f"{batching.rows} sequences of {config.data.seq_len} = {batching.ranks} rank(s) x "
+            f"{batching.rows} sequences of {config.data.seq_len} = {batching.ranks} {readers} x "
             f"{batching.accumulation} micro-batch(es) x {batching.micro_batch_size}"
         ),
         **{f"from step {own.step:,}": str(own) for own in session.course.config.stages},

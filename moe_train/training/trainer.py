@@ -156,7 +156,9 @@ class Trainer:
             return {}
         arguments = session.objective, session.corpus.val, session.batching, engine.ranks
         drift = partial(self._drift.measure, session.step)
-        metrics = validation_metrics(session.observe, engine.model, *arguments, drift)
+        metrics = validation_metrics(
+            session.observe, engine.model, *arguments, drift, engine.own_part
+        )
         metrics |= self._baselines
         session.log(metrics)
         if session.step:  # a callback that stops or prunes on it would judge an untrained run
@@ -190,7 +192,8 @@ class Trainer:
         self._pending, wanted = (save, keep), config.checkpoint.background
         is_last = session.step == session.steps or self.run.stopping
         if wanted == "auto":
-            wanted = not self._is_awaited and save.suits_background()
+            is_frugal = config.model.quantize  # it gives up speed for memory already
+            wanted = not (self._is_awaited or is_frugal) and save.suits_background()
         if wanted and not is_last:
             save.start()
         else:

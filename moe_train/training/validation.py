@@ -18,6 +18,7 @@ from moe_train.models.isolation import Observe, isolated
 from moe_train.objectives.objective import Objective
 from moe_train.objectives.roles import Baselines, Likelihood, Study
 from moe_train.objectives.score import Score, assessed, total_of
+from moe_train.records import Batch
 
 _STUDIED_ROWS = 16
 
@@ -30,13 +31,15 @@ def validation_metrics(
     batching: Batching,
     ranks: Ranks,
     of_routing: Callable[[Tensor], dict[str, float]] = lambda _: {},
+    own_part: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> dict[str, float]:
     """Over every token of every source and, if there are several, for each.
 
     `observe` calls a function on a batch, as a forward pass without gradients. `of_routing`
     gives further metrics from the tokens that each expert took, [M, E].
     """
-    seq_len, assess = objective.config.data.seq_len, partial(assessed, objective, model)
+    seq_len = objective.config.data.seq_len
+    assess = partial(assessed, objective, model, own_part=own_part)
     totals: list[Score] = []
     for store in stores.values():
         batches = validation_batches(store, seq_len, batching, ranks.rank)

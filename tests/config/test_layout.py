@@ -19,9 +19,9 @@ def environment(monkeypatch):
 @pytest.mark.parametrize(
     ("layout", "ranks", "message"),
     [
-        ("ddp+ep2", 2, "needs DeepSpeed; add --deepspeed zero2, or override it with"),
-        ("fsdp+ep2", 2, "needs DeepSpeed"),
-        ("zero3+ep2", 2, "does not work with ZeRO-3.*use zero2"),
+        ("ddp+ep2", 2, "needs DeepSpeed or FSDP2; add --deepspeed zero2, or override it with"),
+        ("ddp+sp3", 3, r"sequence_parallel=3 must divide model.heads \(4\)"),
+        ("zero3+ep2+sp4", 2, r"sequence_parallel=4 must divide the number of ranks \(2\)"),
         ("zero2+ep3", 3, r"must divide model.moe.experts \(16\)"),
         ("zero2+ep4", 2, r"must divide the number of ranks \(2\)"),
         ("zero7", 2, "unknown layout zero7; choose from ddp"),

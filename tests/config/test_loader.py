@@ -144,7 +144,7 @@ def test_any_override_gives_a_config_or_a_clear_error(key, value):
 
 def test_the_automatic_micro_batch_divides_a_ranks_rows():
     config = load_config(None, "train.batch_size=60", "data.seq_len=1024")
-    assert plan_batching(config, 2) == (2, 6, 5)
+    assert plan_batching(config, 2) == (2, 6, 5, 1)
 
 
 @pytest.mark.parametrize(("ranks", "micro"), [(3, "auto"), (2, 3)])

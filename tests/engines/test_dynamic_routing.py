@@ -6,7 +6,7 @@ import moe_train
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.routing import KINDS
 
-LAYOUTS = ["zero2", "zero3", "zero2+ep2"]
+LAYOUTS = ["zero2", "zero3", "zero2+ep2", "zero3+ep2+sp2"]
 MUON = "optim.name=muon", "model.moe={dense_layers: 1, expert_size: 11}"
 CASES = {**KINDS, "muon": MUON}
 
@@ -18,9 +18,9 @@ CASES = {**KINDS, "muon": MUON}
         + [
             (kind, layout)
             for kind in ("everything", "muon")
-            for layout in ("ddp", "fsdp", "zero0+ep2", "zero3_offload")
+            for layout in ("ddp", "fsdp", "zero0+ep2", "zero3_offload", "fsdp+ep2")
         ],
-        [("everything", "zero3"), ("groups", "zero2+ep2"), ("muon", "zero2+ep2")],
+        [("everything", "zero3+ep2+sp2"), ("groups", "zero2+ep2"), ("muon", "zero2+ep2")],
     ),
 )
 def test_verify_passes(kind, layout, quick):
@@ -43,7 +43,10 @@ def test_a_resume_is_exact_with_the_controllers_state(kind, layout, quick):
 
 @pytest.mark.parametrize(
     ("layout", "ranks"),
-    sampled([("fsdp", 4), ("zero1", 4), ("zero2+ep2", 4), ("zero3", 3)], [("zero3", 3)]),
+    sampled(
+        [("fsdp", 4), ("zero1", 4), ("zero2+ep2", 4), ("zero3+ep2", 4), ("zero3", 3)],
+        [("zero3", 3)],
+    ),
 )
 def test_muon_matches_one_process_wherever_the_ranks_cut_its_matrices(layout, ranks, quick):
     overrides = *quick, *MUON, "train={batch_size: 12, steps: 3}", "optim.eps=1e-3"

@@ -20,7 +20,8 @@ SETTINGS = (
     "data.val_fraction=0.05",
 )
 SPREAD = [f"{name}+ep2" for name in WITH_EXPERT_PARALLEL]
-TWO_RANKS = [*WITHOUT_EXPERT_PARALLEL, *SPREAD]
+SPLIT = ["ddp+sp2", "zero2+sp2", "zero1+ep2+sp2", "zero3+ep2+sp2", "fsdp+ep2+sp2"]
+TWO_RANKS = [*WITHOUT_EXPERT_PARALLEL, *SPREAD, *SPLIT]
 
 
 def assert_same_losses_and_norms(actual, expected, steps, tolerance):
@@ -48,14 +49,16 @@ def one_process(quick, tmp_path_factory):
 @pytest.mark.parametrize(
     ("layout", "ranks"),
     sampled(
-        [(name, ranks) for name in TWO_RANKS for ranks in (2, 4)] + [("zero2+ep4", 4)],
+        [(name, ranks) for name in TWO_RANKS for ranks in (2, 4)]
+        + [("zero2+ep4", 4), ("zero3+ep4+sp2", 4)],
         [
             ("ddp", 2),
-            ("fsdp", 2),
+            ("fsdp+ep2", 2),
             ("zero1", 2),
             ("zero3_offload", 2),
             ("zero0+ep2", 2),
             ("zero2+ep2", 4),
+            ("zero3+ep2+sp2", 4),
         ],
     ),
 )
@@ -98,7 +101,7 @@ def test_a_checkpoint_resumes_on_another_layout(quick):
     """Each layout takes five steps from the previous one's checkpoint, and five more of its own."""
     settings = "optim.schedule=constant", "checkpoint.every=5", "balance.bias_rate=0.01"
     folders = [train_on("single", 1, None, *quick, *settings, "train.steps=10")]
-    for leg, layout in enumerate(["zero3", "zero2+ep2", "fsdp", "single"], 1):
+    for leg, layout in enumerate(["zero3+ep2", "zero2+ep2", "fsdp", "single"], 1):
         source = copy_until(folders[-1], 5 * leg)
         folders.append(train_on(layout, 2, source, f"train.steps={5 * leg + 10}"))
     for leg, (before, after) in enumerate(pairwise(folders), 1):

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from moe_train.config.named_layouts import job_on
+from moe_train.config.named_layouts import WITHOUT_EXPERT_PARALLEL, job_on
 from moe_train.data.packing import as_batch
 from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.engines.factory import start_engine
@@ -81,7 +81,7 @@ def rigged_steps(layout):
     "layout",
     [
         "zero2",
-        "zero2+ep2",
+        "zero3+ep2",
         *(
             pytest.param(name, marks=pytest.mark.matrix)
             for name in (
@@ -89,7 +89,10 @@ def rigged_steps(layout):
                 "fsdp",
                 "zero1",
                 "zero3",
+                "fsdp+ep2",
                 "zero0+ep2",
+                "zero2+ep2",
+                "zero3_offload+ep2",
                 "zero1+ep2",
                 "zero2_offload+ep2",
             )
@@ -134,7 +137,7 @@ def steps_on_rigged_paths(layout):
 @pytest.mark.parametrize(
     "layout",
     sampled(
-        [(name,) for name in ("ddp", "fsdp", "zero1", "zero2", "zero3", "zero2+ep2")],
+        [(name,) for name in (*WITHOUT_EXPERT_PARALLEL, "zero2+ep2", "zero3+ep2", "fsdp+ep2")],
         [("zero3",), ("zero2+ep2",)],
     ),
 )
@@ -163,7 +166,7 @@ def initial_state(layout):
     return [shard._replace(values=shard.values.clone()) for shard in engine.weights()], max(held)
 
 
-@pytest.mark.parametrize("layout", ["zero3", "fsdp", "zero0+ep2"])
+@pytest.mark.parametrize("layout", ["zero3", "fsdp", "zero0+ep2", "zero3+ep2"])
 def test_no_rank_builds_the_whole_model_and_together_they_build_the_same_one(layout):
     expected = dict(building.build_model(start("single")[0], VOCABULARY).named_parameters())
     ranks = run_ranks(2, initial_state, layout)

@@ -49,13 +49,20 @@ def overrides_of(job, tuning):
         [
             (job, layout)
             for job in JOBS
-            for layout in ("zero3", "zero2+ep2")
+            for layout in ("zero3", "zero2+ep2", "zero3+ep2")
             if job != "dense" or "+" not in layout
         ]
         + [(job, layout) for job in PARTS for layout in ("ddp", "fsdp", "zero2")]
+        + [(job, "fsdp+ep2") for job in ("lora", "nf4", "biased", "chosen")]
+        + [(job, "zero3+ep2+sp2") for job in ("lora", "biased", "deepseek_v3", "upcycled")]
         + [(job, "zero0+ep2") for job in ("lora", "frozen", "nf4")]
         + [("nf4", layout) for layout in ("zero0", "zero1")],
-        [("lora", "zero3"), ("nf4", "zero2+ep2"), ("nf4", "fsdp"), ("gpt_oss", "zero2+ep2")],
+        [
+            ("lora", "zero3+ep2+sp2"),
+            ("nf4", "zero2+ep2"),
+            ("nf4", "fsdp"),
+            ("gpt_oss", "zero2+ep2"),
+        ],
     ),
 )
 def test_a_layout_matches_one_process_resumes_and_exports(job, layout, tuning):
@@ -83,7 +90,7 @@ def test_verify_is_not_misled_by_the_near_ties_that_bf16_flips_in_a_transformers
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("layout", ["zero2+ep2", "zero3"])
+@pytest.mark.parametrize("layout", ["zero2+ep2", "zero3", "zero3+ep2"])
 @pytest.mark.parametrize("job", ["biased", "lora", "gpt_oss", "nf4"])
 def test_bf16_stays_near_fp32(job, layout, tuning):
     overrides = overrides_of(job, tuning)

@@ -16,6 +16,7 @@ from tests.support.runs import series
 # Every expert is chosen, since rounding would flip a near tie and change the loss by more.
 SETTINGS = "model={init_std: 0.1, moe: {top_k: 4}}", "optim.lr=0.01"
 LAYOUTS = [*WITHOUT_EXPERT_PARALLEL, *(f"{name}+ep2" for name in WITH_EXPERT_PARALLEL)]
+LAYOUTS += ["ddp+sp2", "fsdp+sp2", "zero3+ep2+sp2"]
 ROUNDING = {"bf16": 2**-8, "fp16": 2**-11}
 
 
@@ -37,7 +38,8 @@ def exact(small, tmp_path_factory):
             (layout, precision)
             for layout in ("ddp", "fsdp", "zero0", "zero1", "zero2", "zero3")
             for precision in ROUNDING
-        ],
+        ]
+        + [("zero3+ep2+sp2", "bf16")],
     ),
 )
 def test_every_engine_takes_the_same_five_steps_within_rounding(layout, precision, small, exact):
@@ -47,7 +49,8 @@ def test_every_engine_takes_the_same_five_steps_within_rounding(layout, precisio
         expected = pytest.approx(series(exact, name), rel=roundings * ROUNDING[precision])
         assert series(run.dir, name) == expected
     # Only the routers multiply in fp32: forward, and twice backward, in 2 layers and 2 passes.
-    assert sum(n for e, n in run.step.products.items() if e.operation == "torch.float32") == 12
+    in_fp32 = sum(n for e, n in run.step.products.items() if e.operation == "torch.float32")
+    assert in_fp32 == 12 * (2 if "+sp2" in layout else 1)  # which doubles a rank's passes
     # DeepSpeed has waits of its own, and expert parallelism needs the sizes of its exchange.
     own = [e for e in run.step.waits.elements() if not e.place.startswith("deepspeed")]
     if precision == "bf16" and "+ep" not in layout:  # in fp16, torch's grouped product waits

@@ -4,7 +4,7 @@ import pytest
 
 from moe_train.config.seams import ROUTERS
 from tests.support import families
-from tests.support.cuda.ranks import on_gpu
+from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
 from tests.support.layouts import sampled, train_on
 from tests.support.runs import series
@@ -63,3 +63,10 @@ def test_more_layers_add_no_launch_to_the_auxiliary_losses_or_the_gradient_norms
         return sum(place.startswith(modules) for place in places)
 
     assert 0 < launches(2) == launches(4)
+
+
+def test_the_exchange_waits_once_a_layer_and_not_again_in_a_recomputation(small):
+    own = "train.activation_checkpointing=true", "model.layers=3"
+    run, _ = on_gpus(2, recorded_run, "fsdp+ep2+sp2", None, *small, SHORT, GROUPED, *own)
+    places = [wait.place.split(":")[0] for wait in run.step.waits.elements() if wait.in_pass]
+    assert places == ["moe_train.engines.distributed.exchange"] * 3

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 
 import moe_train
+from moe_train.config.named_layouts import parse_layout
 from moe_train.data import sampler
 from moe_train.data.packing import pack
 from tests.support.models import assert_close
@@ -25,12 +26,12 @@ def train_on(layout, ranks, source, *overrides):
 
 
 def train_here(layout, source, *overrides):
-    name, _, size = layout.partition("+ep")
+    name, experts, parts = parse_layout(layout)
     with patch.object(sampler, "pack", _ragged_pack):
         return moe_train.train(
             source,
             *overrides,
-            f"train.expert_parallel={size or 1}",
+            f"train={{expert_parallel: {experts}, sequence_parallel: {parts}}}",
             deepspeed=name if name.startswith("zero") else None,
             fsdp=name == "fsdp",
         ).dir

@@ -15,12 +15,13 @@ def series(folder, name):
 
 
 def repeatable_lines(folder):
-    """Without what depends on the clock and the device."""
+    """Without what depends on the clock, the device and the layout."""
     return [
         {
             name: value
             for name, value in line.items()
             if name not in ("train/tokens_per_sec", "train/mfu", "train/peak_memory_gb")
+            and not name.startswith("exchange/")
         }
         for line in lines_of(folder)
     ]

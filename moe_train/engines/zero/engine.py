@@ -1,10 +1,9 @@
 """A DeepSpeed engine, at any ZeRO stage."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import deepspeed
 import torch
@@ -23,8 +22,6 @@ from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.patching import replaced
 from moe_train.records import Shard
 
-Part = TypeVar("Part", Shard, Master)
-
 
 class DeepSpeedEngine(Engine):
     def __init__(self, engine: deepspeed.DeepSpeedEngine) -> None:
@@ -34,8 +31,6 @@ class DeepSpeedEngine(Engine):
         ranks = Ranks.of_process_group(engine.device)
         super().__init__(engine, engine.module, engine.basic_optimizer, ranks)
         self._engine = engine
-        spread = expert_parallel.spread_parameters(self.model)
-        self._spread = {name: spread[p] for name, p in self.model.named_parameters() if p in spread}
 
     def check_micro_batches(self, count: int) -> None:
         if count != (expected := self._engine.gradient_accumulation_steps()):
@@ -108,14 +103,6 @@ class DeepSpeedEngine(Engine):
     def clip(self) -> float | None:
         return private.given_settings(self._engine).get("gradient_clipping")
 
-    def _in_whole(self, part: Part) -> Part:
-        """Number this rank's experts among all the layer's."""
-        if (experts := self._spread.get(part.name)) is None:
-            return part
-        before = experts.group.rank() * math.prod(part.shape)
-        shape = experts.num_experts, *part.shape[1:]
-        return part._replace(shape=shape, start=before + part.start)
-
 
 def start_deepspeed(
     model: PreTrainedModel,
@@ -132,7 +119,7 @@ def start_deepspeed(
     except (ValueError, TypeError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
         raise UserError(f"DeepSpeed refuses its settings: {error}") from error
     if expert_ranks > 1:
-        expert_parallel.spread_experts(model, expert_ranks)
+        expert_parallel.spread(model, expert_ranks, stage)
     if stage == 3 and not model.get_input_embeddings().weight.requires_grad:
         model.enable_input_require_grads()  # ZeRO-3 times a module's backward by its inputs'
     for layer in moe_layers(model):
@@ -142,8 +129,10 @@ def start_deepspeed(
     # As DeepSpeed will have them, so that the device never holds the whole model in fp32.
     dtype = torch.bfloat16 if settings["bf16"]["enabled"] else None
     dtype = torch.float16 if settings["fp16"]["enabled"] else dtype
-    allocate(model, device, dtype, private.zero3_partitioner(settings) if stage == 3 else None)
-    if expert_ranks > 1:
+    spread = expert_parallel.spread_parameters(model)
+    shard = private.zero3_partitioner(settings, spread) if stage == 3 else None
+    allocate(model, device, dtype, shard)
+    if spread and stage < 3:
         expert_parallel.group_expert_parameters(model, optimizer)
     try:
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)

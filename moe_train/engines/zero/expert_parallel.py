@@ -1,4 +1,4 @@
-"""Expert parallelism on DeepSpeed's process groups. It wraps the experts and nothing else."""
+"""Expert parallelism on DeepSpeed's process groups."""
 
 from typing import Any
 
@@ -6,39 +6,34 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from torch import nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from moe_train.engines.distributed.exchange import Exchange
+from moe_train.engines.distributed.expert_parallel import spread_experts
 from moe_train.engines.zero import private
 from moe_train.models.moe.routed_layer import moe_layers
 
 
 class _LearningExchange(Exchange, MoE):
-    """DeepSpeed reduces experts over the right ranks only in a model that has one of its `MoE`.
+    """Below stage 3, DeepSpeed reduces experts over the right ranks only if it finds its `MoE`.
 
     It refuses one whose experts are all frozen. We use nothing else of that class.
     """
 
     @property
     def expert_group_name(self) -> str:
-        return f"ep_size_{self.ep_size}"
+        return private.expert_group_name(self.ep_size)
 
     def set_deepspeed_parallelism(self, *_: object) -> None:
         """The groups exist already."""
 
 
-def spread_experts(model: nn.Module, size: int) -> None:
-    """Leave an empty model with this rank's experts only."""
-    layers = moe_layers(model)
-    learning = any(p.requires_grad for layer in layers for p in layer.stack.stacks().values())
-    kind, groups = _LearningExchange if learning else Exchange, private.expert_groups(size)
-    for layer in layers:
-        stack, local = layer.stack, layer.config.experts // size
-        for name, whole in stack.stacks().items():
-            part = whole.new_empty(local, *whole.shape[1:])
-            stack.holder.register_parameter(name, nn.Parameter(part, whole.requires_grad))
-        first = groups[0].rank() * local
-        stack.exchange = kind(layer.config.experts, *groups)
-        stack.held = slice(first, first + local)
+def spread(model: PreTrainedModel, size: int, stage: int) -> None:
+    learning = any(
+        p.requires_grad for own in moe_layers(model) for p in own.stack.stacks().values()
+    )
+    kind = _LearningExchange if learning and stage < 3 else Exchange
+    spread_experts(model, *private.expert_groups(size), kind)
 
 
 def spread_parameters(model: nn.Module) -> dict[Any, Exchange]:
@@ -47,7 +42,7 @@ def spread_parameters(model: nn.Module) -> dict[Any, Exchange]:
 
 
 def group_expert_parameters(model: nn.Module, optimizer: Optimizer) -> None:
-    """Mark the experts' parameters, and give them groups of their own, as DeepSpeed requires."""
+    """Mark the experts' parameters, and give them groups of their own, as stages 0 to 2 require."""
     for parameter, exchange in spread_parameters(model).items():
         if isinstance(exchange, _LearningExchange):
             parameter.allreduce, parameter.group_name = False, exchange.expert_group_name

@@ -6,7 +6,7 @@ equal run of every parameter, padded at the end.
 
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from moe_train.engines.distributed.exchange import Exchange
 from moe_train.engines.engine import Master
 from moe_train.records import Shard
 
@@ -35,16 +36,32 @@ def prepare_start() -> None:
     deepspeed.init_distributed(auto_mpi_discovery=False)
 
 
-def zero3_partitioner(settings: dict[str, Any]) -> Callable[[Tensor], None]:
-    """A function that shards one parameter, so that the next can be allocated after it."""
+def zero3_partitioner(
+    settings: dict[str, Any], spread: Mapping[Tensor, Exchange]
+) -> Callable[[Tensor], None]:
+    """A function that shards one parameter, so that the next can be allocated after it.
+
+    Those that are `spread` over ranks already are sharded over their replicas only.
+    """
     init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=settings)
 
-    return lambda parameter: init._convert_to_zero_parameters([parameter])
+    def shard(parameter: Any) -> None:
+        if exchange := spread.get(parameter):
+            parameter.ds_zero_placement_family = "autoep_expert"
+            parameter.ds_zero_partition_group_name = expert_group_name(exchange.ep_size)
+            parameter.ds_zero_partition_process_group = exchange.replicas
+        init._convert_to_zero_parameters([parameter])
+
+    return shard
+
+
+def expert_group_name(size: int) -> str:
+    return f"ep_size_{size}"
 
 
 def expert_groups(size: int) -> tuple[ProcessGroup, ProcessGroup]:
     """The ranks that share out the experts with this one, and those that hold the same ones."""
-    groups, name = deepspeed.utils.groups, f"ep_size_{size}"
+    groups, name = deepspeed.utils.groups, expert_group_name(size)
     groups._create_expert_and_data_parallel(size)
     return groups._get_expert_parallel_group(name), groups._get_expert_data_parallel_group(name)
 

@@ -36,6 +36,11 @@ class TransformersExperts(Experts):
         return self._why_unfused
 
     @property
+    def why_unspread(self) -> str | None:
+        has_norm = getattr(self.holder, "has_post_expert_norm", False)
+        return "have a norm of their own" if has_norm else None
+
+    @property
     def is_transposed(self) -> bool:
         return bool(self.holder.is_transposed)
 

@@ -32,7 +32,11 @@ class UncalledExperts(Experts):
 
     @property
     def why_unfused(self) -> str:
-        return "they are not on transformers' experts interface"
+        return f"they {self.why_unspread}"
+
+    @property
+    def why_unspread(self) -> str:
+        return "are not on transformers' experts interface"
 
     def stacks(self) -> dict[str, Tensor]:
         return {name: self.holder.get_parameter(name) for name in self._names}

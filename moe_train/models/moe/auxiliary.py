@@ -72,7 +72,8 @@ class Balancer:
         paths = []
         for layer, context in zip(self._layers, contexts, strict=True):
             if layer.path_router:
-                load = layer.path_router.load_loss(Routing(context.pooled(PATHS), lengths))
+                routing = Routing(context.pooled(PATHS), lengths, part=layer.part)
+                load = layer.path_router.load_loss(routing)
                 terms.append((Penalty("paths", load, self._config.paths), 1))
                 paths += usages_of(context.pooled(PATHS))
 
@@ -133,7 +134,7 @@ class Balancer:
             numbers = decision.tokens.rows.view(len(calls), -1) + firsts[:, None]
             decision = decision._replace(tokens=decision.tokens._replace(rows=numbers.flatten()))
             lengths = lengths.repeat(len(calls))
-        return decision, Routing(decision, lengths, shares)
+        return decision, Routing(decision, lengths, shares, self._layers[0].part)
 
     def _terms(
         self, calls: list[_Call], routing: Routing, lengths: Tensor

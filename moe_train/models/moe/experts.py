@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
+from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.quantization import expand, full_shape
 from moe_train_kernels.variants import SWIGLU
 
@@ -51,6 +52,11 @@ class Experts(nn.Module):
         return type(self).__name__
 
     @property
+    def why_unspread(self) -> str | None:
+        """None if expert parallelism can share them out."""
+        return None
+
+    @property
     def holder(self) -> nn.Module:
         """The module whose own parameters are the stacks."""
         return self
@@ -65,18 +71,20 @@ class Experts(nn.Module):
         if self.trained is not None:
             self.trained = self.trained.to(hidden.device)
         trained = None if self.trained is None else self.trained[self.held]
-        run = partial(self._run, trained=trained, passes=passes)
+        run = partial(self._run, trained)
         if self.exchange is None:
-            return run(hidden, indices, weights)
-        output: Tensor = self.exchange.around(run, hidden, indices, weights)
+            return run(hidden, indices, weights, passes)
+        if not self.why_unfused:  # as the op would on arrival
+            hidden = hidden.to(product_dtype(hidden))
+        output: Tensor = self.exchange.around(run, hidden, indices, weights, passes)
         return output
 
     def _run(
         self,
+        trained: Tensor | None,
         hidden: Tensor,
         indices: Tensor,
         weights: Tensor,
-        trained: Tensor | None,
         passes: Passes | None,
     ) -> Tensor:
         stacks = self.stacks()

@@ -1,5 +1,6 @@
 """The routed feed-forward layer. Its tensors have the names and shapes of transformers' own."""
 
+from functools import partial
 from typing import cast
 
 import torch
@@ -11,7 +12,7 @@ from moe_train.config.seams import EXPERTS, ROUTERS
 from moe_train.errors import UserError
 from moe_train.models.moe.experts import Experts, shape_of
 from moe_train.models.moe.routed_layer import RoutedLayer
-from moe_train.routing.capacity import within_capacity
+from moe_train.routing.capacity import part_within_capacity, within_capacity
 from moe_train.routing.context import Decision, Tokens
 from moe_train.routing.router import Router
 from moe_train_kernels.destinations import Passes
@@ -80,7 +81,8 @@ class Mixture(RoutedLayer):
         taken = record.indices.clamp_max(experts).where(tokens.valid[:, None], experts)
         record = record._replace(indices=taken)
         if self.training and (factor := router.config.capacity_factor):
-            taken = within_capacity(taken, tokens, experts, factor * router.top_k / experts)
+            limited = partial(part_within_capacity, self.part) if self.part else within_capacity
+            taken = limited(taken, tokens, experts, factor * router.top_k / experts)
         decision = Decision(tokens, record, taken)
         self.note(group, decision)
         return decision

@@ -12,6 +12,7 @@ from moe_train.records import Batch
 from moe_train.routing.context import Decision, RoutingContext, Tokens
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router
+from moe_train.sequence_parts import Part
 
 
 class RoutedLayer(nn.Module):
@@ -21,6 +22,7 @@ class RoutedLayer(nn.Module):
         self.path_router: PathRouter | None = None
         self.tokens: Tokens | None = None  # of the micro-batch, where the caller has given them
         self.batch_shape = Size()  # [R, L] of those
+        self.part: Part | None = None  # of their sequences, under sequence parallelism
         self.contexts: list[RoutingContext] = []  # that are collecting its decisions
 
     @property
@@ -85,11 +87,13 @@ def routing_context(
     In a training step, `first_row` is the micro-batch's place in the global batch.
     """
     tokens = Tokens.of(batch.input_ids, batch.position_ids, batch.valid, first_row)
+    if batch.part:
+        tokens = tokens._replace(columns=tokens.columns + batch.part.columns.start)
     for layer in layers:
-        layer.tokens, layer.batch_shape = tokens, batch.valid.shape
+        layer.tokens, layer.batch_shape, layer.part = tokens, batch.valid.shape, batch.part
     try:
         with recording(layers) as contexts:
             yield contexts
     finally:
         for layer in layers:
-            layer.tokens = None
+            layer.tokens = layer.part = None

@@ -13,6 +13,8 @@ from moe_train.models.architectures import frozen_source
 from moe_train.models.counts import count_parameters, flops_per_token
 from moe_train.tools.plan.fit import Device, Fit
 from moe_train.tools.plan.models import planned_dtype, planned_model
+from moe_train.tools.plan.ranking import Choice, command_for, rank_layouts
+from moe_train.tools.plan.traffic import Links
 from moe_train.training.precision import settle_precision
 from moe_train.training.setup.memory_estimate import (
     Memory,
@@ -49,6 +51,8 @@ class Plan(NamedTuple):
     device_memory: float | None  # bytes: of one GPU, or of the machine whose CPU all ranks share
     fits: dict[str, Fit]  # of the config as it is, by layout
     methods: dict[str, Method]  # for a pretrained model: full, lora and qlora
+    ranking: list[Choice]  # of the layouts that the config can run on, from the best down
+    command: str | None  # that trains on the best, unless it does not fit
 
 
 def work_out(
@@ -57,8 +61,13 @@ def work_out(
     shown: str,
     device: Device,
     origin: Origin,
+    links: Links,
+    settings: list[str],
 ) -> Plan:
-    """`jobs_with` takes more overrides. `shown` is the layout whose DeepSpeed settings it gives."""
+    """`jobs_with` takes more overrides. `shown` is the layout whose DeepSpeed settings it gives.
+
+    `settings` are the config's source and overrides, as a command would have them.
+    """
     jobs = jobs_with()
     config, on_gpu = jobs[shown].config, device.is_gpu
     dtype = planned_dtype(config, origin)
@@ -77,6 +86,8 @@ def work_out(
     sizes = Sizes.of(model)
     saved = 4 * (total - sizes.narrow) + sizes.narrow_bytes
     saved = 4 * sizes.trained if frozen_source(model.config.to_diff_dict()) else saved
+    ranking = rank_layouts(jobs[shown], model, device, links)
+    fitting = ranking[0].verdict != "no"
     return Plan(
         total_parameters=total,
         active_parameters=active,
@@ -93,6 +104,8 @@ def work_out(
         device_memory=device.memory,
         fits={name: device.fit(job, sizes) for name, job in jobs.items()},
         methods={name: method(overrides) for name, overrides in methods.items()},
+        ranking=ranking,
+        command=command_for(ranking[0].layout, jobs[shown], settings, links) if fitting else None,
     )
 
 

@@ -12,8 +12,9 @@ from moe_train.config.named_layouts import (
     SINGLE,
     WITHOUT_EXPERT_PARALLEL,
     check_count,
-    expert_parallel_suffix,
+    expert_parallel_size,
     job_on,
+    layout_name,
 )
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
@@ -31,49 +32,61 @@ def plan(
     deepspeed: str | os.PathLike[str] = "zero2",
     device: str | None = None,
     gpu_memory: float | None = None,
+    ranks_per_node: int = 8,
+    link: float = 200.0,
+    network: float = 12.5,
 ) -> "Plan":
-    """Parameters, FLOPs, memory, checkpoint size and what fits, as `moe-train plan` prints them.
+    """Parameters, FLOPs, memory and the best layout, as `moe-train plan` prints them.
 
     Args:
         config: as for `train`, or a transformers model: a hub id, or a folder with a config.json.
-        ranks: by default 2, or `train.expert_parallel` if that is more, or 1 for an odd batch.
+        ranks: by default 2, or 1 for an odd batch, or what the config's parallelism needs.
         deepspeed: the bundled name or JSON file whose resolved settings the plan gives.
         device: `cpu` or `cuda`. By default this machine's.
         gpu_memory: of each GPU, in GB. It implies `cuda`. By default this machine's.
+        link: the GB a second that a rank can send within its node.
+        network: the same, to other nodes.
     """
     if _names_a_model(config):
         config, overrides = None, (f"model.pretrained={config}", *overrides)
     base = load_config(config, *overrides)
     if ranks is None:
-        ranks = max(2 - base.train.batch_size % 2, base.train.expert_parallel)
+        ranks = max(2 - base.train.batch_size % 2, base.train.least_ranks)
     check_count("ranks", ranks)
+    check_count("ranks per node", ranks_per_node)
+    if ranks > ranks_per_node and ranks % ranks_per_node:
+        ranks_per_node = max(n for n in range(1, ranks_per_node) if ranks % n == 0)
+    if not (0 < link < math.inf and 0 < network < math.inf):
+        raise UserError("the link's and the network's speeds must be numbers of GB/s above 0")
     if device not in (None, "cpu", "cuda"):
         raise UserError(f"device must be cpu or cuda, not {device}")
     if gpu_memory is not None and (device == "cpu" or not 0 < gpu_memory < math.inf):
         raise UserError("the GPU's memory must be a number of GB above 0, and the device not cpu")
-    shown = os.fspath(deepspeed)
-    if base.train.expert_parallel > 1:
-        shown += f"+ep{base.train.expert_parallel}"
-    names = [SINGLE, *WITHOUT_EXPERT_PARALLEL, shown]
+    parts = base.train.sequence_parallel
+    shown = layout_name(os.fspath(deepspeed), base.train.expert_parallel, parts)
+    names = [SINGLE, *(layout_name(name, 1, parts) for name in WITHOUT_EXPERT_PARALLEL), shown]
     plan_shown = partial(job_on, shown, config, overrides, ranks)
     if plan_shown().layout.deepspeed is None:
         raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
     from moe_train.tools.plan.costs import work_out
     from moe_train.tools.plan.fit import choose_device
+    from moe_train.tools.plan.traffic import Links
     from moe_train.training.setup.origin_choice import with_origin
 
     job, origin = with_origin(plan_shown)
-    if suffix := expert_parallel_suffix(job.config, ranks):
-        names.insert(-1, f"zero2{suffix}")
+    if (experts := expert_parallel_size(job.config, ranks)) > 1:
+        names[-1:-1] = (layout_name(name, experts, parts) for name in ("zero2", "zero3"))
 
     def jobs(*more: str) -> dict[str, Job]:
         inherited = origin.settings(load_config(config, *overrides, *more))
         planned = (job_on(name, config, (*overrides, *more), ranks, inherited) for name in names)
         return dict(zip(names, map(Job.largest_stage, planned), strict=True))
 
-    return work_out(
-        jobs, fine_tuning_methods(job.config), shown, choose_device(device, gpu_memory), origin
-    )
+    links = Links(ranks_per_node, link * 1e9, network * 1e9)
+    source = [os.fspath(config)] if isinstance(config, str | os.PathLike) else []
+    settings = [*source, *overrides] if source or config is None else ["CONFIG", *overrides]
+    methods, planned = fine_tuning_methods(job.config), choose_device(device, gpu_memory)
+    return work_out(jobs, methods, shown, planned, origin, links, settings)
 
 
 def _names_a_model(source: ConfigSource) -> bool:

@@ -10,10 +10,12 @@ from moe_train.config.job import Job
 from moe_train.engines.distributed.capacity import machine_memory, process_memory
 from moe_train.training.setup.memory_estimate import SAFE_SHARE, Memory, Sizes, estimate_memory
 
+Verdict = Literal["fits", "tight", "no"]
+
 
 class Fit(NamedTuple):
     memory: Memory  # per rank, with the micro-batch that needs least
-    verdict: Literal["fits", "tight", "no"] | None  # None if the device's memory is unknown
+    verdict: Verdict | None  # None if the device's memory is unknown
 
 
 class Device(NamedTuple):
@@ -31,10 +33,13 @@ class Device(NamedTuple):
                 job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
             ]
         memory = min((estimate_memory(j, sizes, self.is_gpu) for j in jobs), key=lambda m: m.total)
+        return Fit(memory, self.verdict(memory, job.layout.ranks))
+
+    def verdict(self, memory: Memory, ranks: int) -> Verdict | None:
         if self.memory is None:
-            return Fit(memory, None)
-        share = memory.total * (1 if self.is_gpu else job.layout.ranks) / self.memory
-        return Fit(memory, "fits" if share <= SAFE_SHARE else "tight" if share <= 1 else "no")
+            return None
+        share = memory.total * (1 if self.is_gpu else ranks) / self.memory
+        return "fits" if share <= SAFE_SHARE else "tight" if share <= 1 else "no"
 
 
 def choose_device(name: str | None, gpu_memory: float | None) -> Device:

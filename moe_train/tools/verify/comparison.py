@@ -53,7 +53,7 @@ def compare_layouts(
 def _on_one_process(job: Job) -> Job:
     """With no accumulation either."""
     config = job.config.model_copy(deep=True)
-    config.train.expert_parallel = 1
+    config.train.expert_parallel = config.train.sequence_parallel = 1
     return Job(job.name, config, Layout(1), Batching(1, config.train.batch_size, 1))
 
 

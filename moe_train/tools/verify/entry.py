@@ -12,8 +12,9 @@ from moe_train.config.named_layouts import (
     WITH_EXPERT_PARALLEL,
     WITHOUT_EXPERT_PARALLEL,
     check_count,
-    expert_parallel_suffix,
+    expert_parallel_size,
     job_on,
+    layout_name,
     named_layout,
 )
 from moe_train.config.schema import Config
@@ -33,11 +34,11 @@ def verify(
     It starts processes, so a script must call it under `if __name__ == "__main__":`.
 
     Args:
-        layouts: names such as `ddp`, `fsdp`, `zero2`, `zero2+ep2` or a JSON file, or `["all"]`.
-        ranks: by default 2, or `train.expert_parallel` if that is more.
+        layouts: names such as `ddp`, `fsdp`, `zero2`, `zero3+ep2+sp2` or a JSON file, or `["all"]`.
+        ranks: by default 2, or as many as the config's expert and sequence parallelism need.
     """
     base = load_config(config, *overrides)
-    ranks = max(2, base.train.expert_parallel) if ranks is None else ranks
+    ranks = max(2, base.train.least_ranks) if ranks is None else ranks
     check_count("ranks", ranks)
     check_count("steps", steps)
 
@@ -46,24 +47,28 @@ def verify(
         layout, own = named_layout(name, ranks)
         return config_for(config, (*overrides, own), layout, inherited), layout
 
-    for name in _layout_names(layouts, base, ranks):
+    for name in _layout_names(layouts, base, ranks, base.train.sequence_parallel):
         plan(name)  # for its errors, before the slow imports
     from moe_train.tools.verify.comparison import compare_layouts
     from moe_train.training.setup.origin_choice import with_origin
 
     sized, origin = with_origin(partial(job_on, SINGLE, config, overrides, 1))
     sized.config.train.expert_parallel, jobs = base.train.expert_parallel, {}
-    for name in _layout_names(layouts, sized.config, ranks):
+    for name in _layout_names(layouts, sized.config, ranks, base.train.sequence_parallel):
         whole, layout = plan(name, origin.settings(base))
         small, changes = shrink(whole, ranks)
         jobs[name] = Job(sized.name, small, layout, plan_batching(small, layout.ranks))
     return Verification(ranks, changes, compare_layouts(jobs, origin, steps))
 
 
-def _layout_names(chosen: Sequence[str] | None, config: Config, ranks: int) -> list[str]:
-    suffix = expert_parallel_suffix(config, ranks)
+def _layout_names(
+    chosen: Sequence[str] | None, config: Config, ranks: int, parts: int
+) -> list[str]:
+    """Unless they are named, each has the config's own sequence parallelism, `parts`."""
     if chosen and list(chosen) != ["all"]:
         return list(chosen)
+    experts = expert_parallel_size(config, ranks)
     plain = WITHOUT_EXPERT_PARALLEL if chosen else ("ddp", "fsdp", "zero2", "zero3")
-    spread = WITH_EXPERT_PARALLEL if chosen else ("zero2",)
-    return [*plain, *(name + suffix for name in spread if suffix)]
+    spread = WITH_EXPERT_PARALLEL if chosen else ("zero2", "zero3")
+    names = [layout_name(base, 1, parts) for base in plain]
+    return names + [layout_name(base, experts, parts) for base in spread if experts > 1]

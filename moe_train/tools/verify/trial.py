@@ -103,7 +103,9 @@ class Trial:
                     gradients.append(shard._replace(values=values))
 
         batches = self._inputs.sampler.micro_batches(step, engine.ranks.rank)
-        first = engine.ranks.rank * batching.accumulation * batching.micro_batch_size
+        first = (
+            batching.reader(engine.ranks.rank) * batching.accumulation * batching.micro_batch_size
+        )
         rows = range(first, batching.rows, batching.micro_batch_size)
         batches = [_ragged(batch, step, row) for batch, row in zip(batches, rows, strict=False)]
         steps, scale = max(step, self._inputs.steps), LossScale(_LOSS_SCALE)

@@ -83,18 +83,18 @@ def _batches(session: Session, rows: list[Row], sources: Tensor) -> Iterator[tup
 
 def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
     """Of the objective's mean over the rows. The engine takes a step that it does not apply."""
-    engine, (ranks, most, _) = session.engine, session.batching
+    engine, (ranks, most, *_) = session.engine, session.batching
     trained = engine.anatomy.components.keys() - engine.frozen
     if not any(_is_chosen(session, name) for name in trained):
         return []
     objective, length = session.objective, session.config.data.seq_len
     nothing = rows[0][0], rows[0][0].row_count(length)  # past the end, a row is padding
-    own = rows[engine.ranks.rank :: ranks]
+    own = rows[session.batching.reader(engine.ranks.rank) :: ranks]
     parts = -(-len(rows) // (ranks * most))
     own += [nothing] * (parts * -(-len(rows) // (ranks * parts)) - len(own))
     batches = [objective.prepare(pack(own[n::parts], length)) for n in range(parts)]
     batches = isolated(engine.model, batches, engine.ranks.max)
-    batches = [batch.to(engine.ranks.device) for batch in batches]
+    batches = [engine.own_part(batch.to(engine.ranks.device)) for batch in batches]
     terms = count(objective, batches, engine.ranks).terms
     compute = session.autocast()(partial(outcome_of, objective, engine.model))
     scaled = session.config.train.precision == "fp16" and engine.dtype == torch.float32

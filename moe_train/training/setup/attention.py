@@ -9,7 +9,16 @@ from transformers.utils import is_flash_attn_2_available
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
-from moe_train.models.attention import FLASH, KERNELS, NATIVE, head_size, misfit, use_attention
+from moe_train.models.attention import (
+    FLASH,
+    KERNELS,
+    NATIVE,
+    attention_in_use,
+    head_size,
+    misfit,
+    use_attention,
+)
+from moe_train.models.isolation import why_unsplit
 from moe_train.training.precision import DTYPES
 from moe_train_kernels import native
 from moe_train_kernels.varlen import check_attention, why_unsuited
@@ -18,6 +27,19 @@ logger = logging.getLogger(__name__)
 
 
 def choose_attention(model: PreTrainedModel, config: Config, device: torch.device) -> None:
+    _choose_kernel(model, config, device)
+    if (parts := config.train.sequence_parallel) == 1:
+        return
+    if reason := why_unsplit(model):
+        raise UserError(f"train.sequence_parallel={parts} cannot serve {reason}; set it to 1")
+    if attention_in_use(model) == "sdpa":
+        is_native = config.model.attention == "auto" and native.serves(
+            torch.empty(0, device=device)
+        )
+        use_attention(model, NATIVE if is_native else "sdpa")
+
+
+def _choose_kernel(model: PreTrainedModel, config: Config, device: torch.device) -> None:
     wanted = config.model.attention
     if wanted in ("sdpa", "eager") or (wanted == "auto" and misfit(model)):
         return

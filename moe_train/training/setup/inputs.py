@@ -109,6 +109,11 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     corpus = corpus or prepare()
     objective = make_objective(config, model.config)
+    if config.train.sequence_parallel > 1 and not objective.is_tokenwise:
+        raise UserError(
+            f"train.sequence_parallel cannot serve {type(objective).__name__}, whose loss needs "
+            "whole sequences; set it to 1 or, in your own objective, set `is_tokenwise = True`"
+        )
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())
     if corpus.has_chats and corpus.tokenizer.chat_template:

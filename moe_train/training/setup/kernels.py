@@ -57,7 +57,7 @@ def _expert_kernel(job: Job, stack: Experts, device: torch.device) -> str:
     dtype, stacks = DTYPES[train.precision], stack.stacks()
     name: str = train.expert_kernel
     if name == "auto":
-        tokens = job.batching.micro_batch_size * job.config.data.seq_len
+        tokens = job.micro_batch_tokens
         sides = shape_of(stacks["down_proj"])[1:]
         sides = sides[::-1] if stack.is_transposed else sides
         shape = moe.experts // train.expert_parallel, *sides

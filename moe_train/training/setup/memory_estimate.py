@@ -33,7 +33,9 @@ class Sizes(NamedTuple):
     total: int
     trained: int
     experts: int  # all routed experts together
+    trained_experts: int
     block: int  # the largest one
+    block_experts: int
     outside: int  # of all blocks
     vocabulary: int
     narrow: int  # those that are frozen in fewer than 32 bits
@@ -54,6 +56,8 @@ class Sizes(NamedTuple):
             total=total,
             trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
             experts=sum(size_of(layer.stack.holder) for layer in moe_layers(model)),
+            trained_experts=sum(p.numel() for p in stacks if p.requires_grad),
+            block_experts=max((size_of(own.stack.holder) for own in moe_layers(model)), default=0),
             block=max(map(size_of, blocks)),
             outside=total - size_of(blocks),
             vocabulary=len(model.get_input_embeddings().weight),
@@ -95,6 +99,7 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     width = 2 if native else 4  # of a weight and of its gradient
     stage = file.stage if file else 3 if job.layout.fsdp else 0
     held = sizes.total - sizes.experts + sizes.experts / config.train.expert_parallel
+    block = sizes.block - sizes.block_experts * (1 - 1 / config.train.expert_parallel)
     part = sizes.total / ranks if stage else held  # that this rank's optimizer steps
 
     whole = width * (sizes.total - sizes.narrow) + sizes.narrow_bytes
@@ -114,14 +119,14 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     wide = 1 - sizes.narrow / sizes.total
     if narrow and width == 4:  # autocast keeps its copy of each weight, and the expert op does not
         cast = 0 if config.train.activation_checkpointing else sizes.total - sizes.experts
-        activations += 2 * wide * (cast + sizes.block)
+        activations += 2 * wide * (cast + block)
     if on_gpu:  # it expands a quantised weight whole, where a CPU takes an expert at a time
         activations += (2 if narrow else 4) * sizes.quantized / config.train.expert_parallel
     # A block's whole gradient exists before it is reduced. Sharded weights are gathered as well.
-    in_flight = width * learning * sizes.block
+    in_flight = width * learning * block
     if stage == 3:
         gathered = width * wide + sizes.narrow_bytes / sizes.total
-        in_flight += gathered * 2 * sizes.block + max(2, gathered) * sizes.outside
+        in_flight += gathered * 2 * block + max(2, gathered) * sizes.outside
     offloaded = 0.0
     if file and file.offloads and on_gpu:
         offloaded, optimizer, copies = optimizer + copies, 0, 0
@@ -148,6 +153,8 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
     scores = length * (model.heads * (3 if width == 2 else 1) if kernel == "eager" else 1)
     if on_gpu and width == 2 and kernel in KERNELS:
         scores = 0
+    if job.batching.parts > 1:  # attention's output is kept by heads, and again by positions
+        scores = queries + (scores * job.batching.parts if on_gpu else 0)
     attention = width * (hidden + 4 * queries + scores)
     dense = width * (hidden + 4 * model.mlp_size)
     slots = sum(pool.slots for pool in moe.pools())
@@ -169,7 +176,7 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
         per_token = block_inputs + kept + norms + attention + max(blocks) + 2 * recomputed
     # The output matrix's gradient, and its scaled copy.
     loss = 0 if job.config.train.lora.rank else 2 * 4 * sizes.vocabulary * hidden
-    tokens = job.batching.micro_batch_size * length
+    tokens = job.micro_batch_tokens
     passing = 3 * 4 * sizes.vocabulary * tokens if sizes.whole_logits else 0
     if on_gpu:  # a chunk of logits, or later one layer's backward, which has a row for each slot
         chunk = width * min(CHUNK_LOGITS_GPU, sizes.vocabulary * tokens)

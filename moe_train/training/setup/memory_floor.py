@@ -82,19 +82,19 @@ def memory_floor(job: Job, model: PreTrainedModel, on_gpu: bool) -> Floor:
     config, (ranks, file, fsdp), anatomy = job.config, job.layout, dissect(model)
     settings = job.deepspeed_settings(on_gpu)
     width = 2 if settings and (settings["bf16"]["enabled"] or settings["fp16"]["enabled"]) else 4
+    stage = file.stage if file else 3 if fsdp else 0
     weights = trained = 0.0
     learning_blocks = set()
     for name, parameter in model.named_parameters():
         held = parameter.numel() / (config.train.expert_parallel if name in anatomy.stacks else 1)
-        weights += held * min(width, parameter.itemsize)
+        weights += (parameter.numel() if stage == 3 else held) * min(width, parameter.itemsize)
         # Outside its blocks, a model may have a part that text never reaches, such as for images.
         if parameter.requires_grad and name in anatomy.blocks:
-            trained += parameter.numel() if file and file.stage else held
+            trained += parameter.numel() if stage else held
             learning_blocks.add(anatomy.blocks[name])
     ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     trained += sum(weight.numel() for weight in ends if weight.requires_grad)
 
-    stage = file.stage if file else 3 if fsdp else 0
     weights /= ranks if stage == 3 else 1
     trained /= ranks if stage else 1
     # A user's optimizer may keep its state in fewer bits.
@@ -119,7 +119,7 @@ def _activations(job: Job, learning_blocks: int, is_routed: bool) -> float:
     if is_routed and not model.paths.enabled:  # a router's logits
         passing += [2 * pool.experts for pool in model.moe.pools() if ":" not in pool.router]
     per_token = max(2 * model.hidden_size * max(1, learning_blocks), *passing)
-    return job.batching.micro_batch_size * length * per_token
+    return job.micro_batch_tokens * per_token
 
 
 def _advice(job: Job, floor: Floor) -> str:

@@ -21,12 +21,16 @@ def fit_micro_batch(job: Job, model: PreTrainedModel, ranks: Ranks) -> Job:
     free, total = torch.cuda.mem_get_info(ranks.device)
     # What is free changes from one start to the next, and the order of summation would with it.
     room = SAFE_SHARE * min(ranks.on_each(lambda: total if config.train.deterministic else free))
-    # The estimate knows nothing of what a user's own objective holds.
-    tokens = _MOST_TOKENS if config.objective.is_built_in else AUTO_MICRO_BATCH_TOKENS
     sizes = Sizes.of(model)._replace(attention=attention_in_use(model))
+    return with_largest_micro_batch(job, sizes, room)
+
+
+def with_largest_micro_batch(job: Job, sizes: Sizes, room: float) -> Job:
+    """That fits in so many bytes of a GPU, or else with one sequence."""
+    # The estimate knows nothing of what a user's own objective holds.
+    tokens = _MOST_TOKENS if job.config.objective.is_built_in else AUTO_MICRO_BATCH_TOKENS
     while True:
-        job = job._replace(batching=plan_batching(config, ranks.size, tokens))
-        size = job.batching.micro_batch_size
-        if size == 1 or estimate_memory(job, sizes, on_gpu=True).total <= room:
+        job = job._replace(batching=plan_batching(job.config, job.layout.ranks, tokens))
+        if job.batching.micro_batch_size == 1 or estimate_memory(job, sizes, True).total <= room:
             return job
-        tokens = (size - 1) * config.data.seq_len
+        tokens = job.micro_batch_tokens - 1

@@ -149,15 +149,14 @@ class ForkFrom(FromCheckpoint):
 def _check_experts(model: PreTrainedModel, config: Config) -> None:
     stacks, train = [layer.stack for layer in moe_layers(model)], config.train
     is_uncalled = any(isinstance(stack, UncalledExperts) for stack in stacks)
-    has_others = any(getattr(stack.holder, "has_post_expert_norm", False) for stack in stacks)
+    unspread = next(filter(None, (stack.why_unspread for stack in stacks)), None)
     name, uncalled = type(model).__name__, "are not on transformers' experts interface"
     faults = {
         f"train.only_experts cannot apply to {name}, whose experts {uncalled}": (
             is_uncalled and train.only_experts is not None
         ),
-        f"train.expert_parallel cannot apply to {name}, whose experts "
-        f"{uncalled if is_uncalled else 'have a norm of their own'}": (
-            (is_uncalled or has_others) and train.expert_parallel > 1
+        f"train.expert_parallel cannot apply to {name}, whose experts {unspread}": (
+            unspread and train.expert_parallel > 1
         ),
     }
     if fault := first_that_holds(faults):

@@ -1,0 +1,85 @@
+"""Every layout that a job could run on, from the best down."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import product
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from moe_train.config.batching import plan_batching
+from moe_train.config.job import Job
+from moe_train.config.named_layouts import (
+    WITHOUT_EXPERT_PARALLEL,
+    layout_name,
+    named_layout,
+    parse_layout,
+)
+from moe_train.errors import UserError
+from moe_train.models.isolation import why_unsplit
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.objectives.factory import objective_class
+from moe_train.tools.plan.fit import Device, Verdict
+from moe_train.tools.plan.traffic import Links, Traffic, estimate_traffic
+from moe_train.training.setup.memory_estimate import SAFE_SHARE, Memory, Sizes, estimate_memory
+from moe_train.training.setup.micro_batch import with_largest_micro_batch
+
+
+class Choice(NamedTuple):
+    layout: str
+    micro_batch_size: int
+    memory: Memory
+    verdict: Verdict | None
+    traffic: Traffic
+
+
+def rank_layouts(job: Job, model: PreTrainedModel, device: Device, links: Links) -> list[Choice]:
+    """Those that fit come first, by their time on the links. Offloading is a last resort."""
+    sizes, choices = Sizes.of(model), []
+    for name, own in _candidates(job, model):
+        if device.is_gpu and device.memory and own.config.train.micro_batch_size == "auto":
+            own = with_largest_micro_batch(own, sizes, SAFE_SHARE * device.memory)
+        memory = estimate_memory(own, sizes, device.is_gpu)
+        traffic = estimate_traffic(own, sizes, device.is_gpu, links)
+        verdict = device.verdict(memory, own.layout.ranks)
+        choices.append(Choice(name, own.batching.micro_batch_size, memory, verdict, traffic))
+
+    def merit(choice: Choice) -> tuple[float, ...]:
+        if choice.verdict == "no":
+            return 2, choice.memory.total
+        # To two digits, so that memory decides between layouts that the estimate cannot part.
+        seconds = float(f"{choice.traffic.seconds:.2g}")
+        return choice.verdict == "tight", "offload" in choice.layout, seconds, choice.memory.total
+
+    return sorted(choices, key=merit)
+
+
+def _candidates(job: Job, model: PreTrainedModel) -> Iterator[tuple[str, Job]]:
+    ranks, layers = job.layout.ranks, moe_layers(model)
+    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    spreads = not any(layer.stack.why_unspread for layer in layers)
+    splits = objective_class(job.config, model.config).is_tokenwise and not why_unsplit(model)
+    for base in WITHOUT_EXPERT_PARALLEL:
+        layout = named_layout(base, ranks)[0]
+        for experts, parts in product(sizes if spreads else [1], sizes if splits else [1]):
+            config = job.config.model_copy(deep=True)
+            config.train.expert_parallel, config.train.sequence_parallel = experts, parts
+            with suppress(UserError):  # it is no candidate
+                layout.check(config)
+                own = Job(job.name, config, layout, plan_batching(config, ranks))
+                yield layout_name(base, experts, parts), own
+
+
+def command_for(layout: str, job: Job, settings: Sequence[str], links: Links) -> str:
+    """`settings` are the arguments that gave the job's config."""
+    (base, experts, parts), ranks = parse_layout(layout), job.layout.ranks
+    wanted = ("expert_parallel", experts), ("sequence_parallel", parts)
+    changes = (f"train.{key}={n}" for key, n in wanted if n != getattr(job.config.train, key))
+    words = [*settings, *changes]
+    words += {"ddp": [], "fsdp": ["--fsdp"]}.get(base, ["--deepspeed", base])
+    if (nodes := ranks // links.ranks_per_node) > 1:
+        start = f"sbatch --nodes {nodes} --gpus-per-node {links.ranks_per_node} launch/slurm.sbatch"
+    else:
+        start = f"torchrun --nproc-per-node {ranks} launch/train.py"
+    return f"{start} {shlex.join(words)}"

@@ -1,0 +1,62 @@
+"""What is particular to split sequences. The other files here have it among their layouts."""
+
+import pytest
+
+import moe_train
+from moe_train.config.named_layouts import job_on
+from moe_train.errors import UserError
+from moe_train.training.setup.inputs import prepare_inputs
+from moe_train.training.setup.origin_choice import with_origin
+from tests.support.families import saved
+from tests.support.layouts import assert_same_run, sampled, train_on
+from tests.support.runs import series
+
+SGD = "optim={name: sgd, lr: 0.3}", "train.steps=3", "balance={load: 0.3, z: 0.05}"
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "parts", "attention"),
+    sampled(
+        [(4, 1, 2, "auto"), (6, 3, 2, "sdpa"), (8, 2, 4, "auto"), (6, 2, 3, "auto")],
+        [(6, 3, 2, "sdpa")],
+    ),
+)
+def test_key_heads_need_not_divide_and_stages_and_probes_follow(
+    heads, kv_heads, parts, attention, quick
+):
+    own = (
+        f"model={{heads: {heads}, kv_heads: {kv_heads}, head_size: 4, attention: {attention}}}",
+        "model={init_std: 0.2, moe: {noise: 0.5, capacity_factor: 1.1}}",
+        "data.seq_len=24",
+        "stages=[{step: 3, seq_len: 48, batch_size: 1}]",
+        "dynamics.enabled=true",
+    )
+    expected = train_on("single", 1, None, *quick, *SGD, *own)
+    assert min(series(expected, "moe/dropped").values()) > 0
+    actual = train_on(f"ddp+sp{parts}", parts, None, *quick, *SGD, *own)
+    assert_same_run(actual, expected)
+    assert moe_train.evaluate(actual)["val/loss"] == pytest.approx(series(actual, "val/loss")[3])
+
+
+@pytest.mark.matrix
+def test_a_sliding_window_reaches_across_ranks(tuning):
+    own = f"model.pretrained={saved('mistral')}", *tuning, *SGD
+    assert_same_run(train_on("fsdp+sp2", 2, None, *own), train_on("single", 1, None, *own))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("data.seq_len=33", r"must divide the sequence length \(33\)"),
+        ("stages=[{step: 2, seq_len: 35}]", r"must divide the sequence length \(35\)"),
+        ("model.dropout=0.1", "cannot run with model.dropout"),
+        ("model.attention=eager", "cannot run with model.attention=eager"),
+        ("objective.name=masked", "cannot serve attention that is not causal"),
+        ("objective.name=moe_train:Objective", "loss needs whole sequences.*is_tokenwise"),
+        ("gpt_oss", "cannot serve this family's attention"),
+    ],
+)
+def test_what_cannot_be_split_is_refused(setting, message, quick, tuning):
+    own = (*quick, setting) if "=" in setting else (*tuning, f"model.pretrained={saved(setting)}")
+    with pytest.raises(UserError, match=message):
+        prepare_inputs(*with_origin(lambda given=None: job_on("ddp+sp2", None, own, 2, given)))
