@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ logger = logging.getLogger(__name__)
 # Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
 _CHUNK_LOGITS_CPU = 2**22
 CHUNK_LOGITS_GPU = 2**27
-_WIDENED_ROWS = 16
+_WIDENED_ROWS, _WIDENED_CLASSES = 16, 2048
 _MIN_CHUNK_BYTES = 512  # for each class: with fewer tokens, the weight is read too often
+
+LossOf = Callable[[Tensor, slice], Tensor]
 
 
 def linear_cross_entropy(
@@ -42,8 +45,7 @@ def linear_cross_entropy(
         given = [list(tensor.shape) for tensor in (hidden, weight, targets)]
         raise ValueError(f"expected shapes [T, d], [V, d], [T]; got {given}")
     if chunk_size is None:
-        logits = _CHUNK_LOGITS_CPU if hidden.is_cpu else CHUNK_LOGITS_GPU
-        chunk_size = max(_MIN_CHUNK_BYTES // product_dtype(hidden).itemsize, logits // len(weight))
+        chunk_size = _chunk_size(hidden, weight)
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
     fused = loss_kernel(hidden.device, product_dtype(hidden)) == "triton"
@@ -51,6 +53,23 @@ def linear_cross_entropy(
         hidden, weight, targets, ignore_index, chunk_size, torch.is_grad_enabled(), fused
     )
     return loss
+
+
+def linear_loss(hidden: Tensor, weight: Tensor, loss_of: LossOf) -> tuple[Tensor, Tensor]:
+    """Any loss on `hidden @ weight.T` that has a term for each token, also in chunks.
+
+    `loss_of` takes a chunk's logits, in at least fp32, and which tokens they are. The results are
+    the sum, and its terms [T] without a gradient.
+    """
+    results: tuple[Tensor, Tensor] = _LinearLoss.apply(
+        hidden, weight, loss_of, torch.is_grad_enabled()
+    )
+    return results
+
+
+def _chunk_size(hidden: Tensor, weight: Tensor) -> int:
+    logits = _CHUNK_LOGITS_CPU if hidden.is_cpu else CHUNK_LOGITS_GPU
+    return max(_MIN_CHUNK_BYTES // product_dtype(hidden).itemsize, logits // len(weight))
 
 
 @torch.compiler.assume_constant_result
@@ -96,39 +115,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_enabled: bool,
         fused: bool,
     ) -> Tensor:
-        dtype, wide = product_dtype(hidden), sum_dtype(hidden)
-        grad_hidden, grad_weight = (
-            tensor.new_zeros(tensor.shape, dtype=wide) if grad_enabled and needed else None
-            for tensor, needed in zip((hidden, weight), ctx.needs_input_grad[:2], strict=True)
-        )
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
         classes = targets.long().where(targets != ignore_index, -1).contiguous()
         if (
             hidden.is_cpu
             and ((classes >= len(weight)) | ((targets < 0) & (targets != ignore_index))).any()
         ):
             raise IndexError(f"a target is outside the {len(weight)} classes")
-        losses = hidden.new_empty(len(hidden), dtype=wide)
-        # Rows a power of two apart would compete for the same few lines of a CPU's cache.
-        stride = len(weight) + 16 * native.serves(hidden)
-        room = hidden.new_empty(min(chunk_size, len(hidden)), stride)[:, : len(weight)]
-        differentiate = grad_hidden is not None or grad_weight is not None
-        score = _score_in_triton if fused else _score
+        kernel = _score_in_triton if fused else _score
 
-        with on_device_of(hidden):
-            for start in range(0, len(hidden), chunk_size):
-                chunk = slice(start, start + chunk_size)
-                logits = _project(hidden[chunk], weight, room[: len(hidden) - start])
-                grad_logits = score(logits, classes[chunk], losses[chunk], differentiate)
-                if grad_hidden is not None:
-                    grad_hidden[chunk] = grad_logits @ weight
-                if grad_weight is not None and fused and dtype != wide:
-                    torch.addmm(grad_weight, grad_logits.T, hidden[chunk], wide, out=grad_weight)
-                elif grad_weight is not None:
-                    add_product(grad_weight, grad_logits.T, hidden[chunk])
+        def score(logits: Tensor, chunk: slice, losses: Tensor, differentiate: bool) -> Tensor:
+            return kernel(logits, classes[chunk], losses, differentiate)
 
-        ctx.save_for_backward(grad_hidden, grad_weight)
-        return losses.sum()
+        return _in_chunks(ctx, hidden, weight, score, chunk_size, grad_enabled, fused).sum()
 
     @staticmethod
     @once_differentiable
@@ -137,12 +135,79 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *grads, *[None] * 5
 
 
-def _project(hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor:
-    if not native.serves(hidden, weight):
-        return torch.mm(hidden, weight.T, out=logits)
-    sizes = *logits.shape, logits.stride(0), hidden.shape[1]
-    native.call("project", *sizes, hidden.contiguous(), weight.contiguous(), logits[0])
-    return logits
+class _LinearLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, loss_of: LossOf, grad_enabled: bool
+    ) -> tuple[Tensor, Tensor]:
+        def score(logits: Tensor, chunk: slice, losses: Tensor, differentiate: bool) -> Tensor:
+            wide = logits.to(losses.dtype).detach().requires_grad_(differentiate)
+            with torch.enable_grad():
+                total = (terms := loss_of(wide, chunk)).sum()
+            losses.copy_(terms)
+            return logits.copy_(torch.autograd.grad(total, wide)[0]) if differentiate else logits
+
+        size = _chunk_size(hidden, weight)
+        losses = _in_chunks(ctx, hidden, weight, score, size, grad_enabled, fused=False)
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None
+
+
+def _in_chunks(
+    ctx: Any,
+    hidden: Tensor,
+    weight: Tensor,
+    score: Callable[[Tensor, slice, Tensor, bool], Tensor],
+    chunk_size: int,
+    grad_enabled: bool,
+    fused: bool,
+) -> Tensor:
+    """Each token's loss. It saves the gradients of their sum, for `hidden` and for `weight`."""
+    dtype, wide = product_dtype(hidden), sum_dtype(hidden)
+    grad_hidden, grad_weight = (
+        tensor.new_zeros(tensor.shape, dtype=wide) if grad_enabled and needed else None
+        for tensor, needed in zip((hidden, weight), ctx.needs_input_grad[:2], strict=True)
+    )
+    # A CPU widens a narrow matrix a block at a time, and so never holds a whole copy of it.
+    is_narrow = hidden.is_cpu and weight.itemsize < dtype.itemsize
+    hidden, weight = hidden.to(dtype), weight if is_narrow else weight.to(dtype)
+    rows = _WIDENED_CLASSES if is_narrow else len(weight)
+    blocks = [slice(start, start + rows) for start in range(0, len(weight), rows)]
+    losses = hidden.new_empty(len(hidden), dtype=wide)
+    # Rows a power of two apart would compete for the same few lines of a CPU's cache.
+    stride = len(weight) + 16 * native.serves(hidden)
+    room = hidden.new_empty(min(chunk_size, len(hidden)), stride)[:, : len(weight)]
+    differentiate = grad_hidden is not None or grad_weight is not None
+
+    with on_device_of(hidden):
+        for start in range(0, len(hidden), chunk_size):
+            chunk, logits = slice(start, start + chunk_size), room[: len(hidden) - start]
+            for block in blocks:
+                _project(hidden[chunk], weight[block].to(dtype), logits[:, block])
+            grad_logits = score(logits, chunk, losses[chunk], differentiate)
+            if grad_hidden is not None:
+                for block in blocks:
+                    grad_hidden[chunk].add_(grad_logits[:, block] @ weight[block].to(dtype))
+            if grad_weight is not None and fused and dtype != wide:
+                torch.addmm(grad_weight, grad_logits.T, hidden[chunk], wide, out=grad_weight)
+            elif grad_weight is not None:
+                add_product(grad_weight, grad_logits.T, hidden[chunk])
+
+    ctx.save_for_backward(grad_hidden, grad_weight)
+    return losses
+
+
+def _project(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
+    if native.serves(hidden, weight):
+        sizes = *logits.shape, logits.stride(0), hidden.shape[1]
+        native.call("project", *sizes, hidden.contiguous(), weight.contiguous(), logits[0])
+    else:
+        torch.mm(hidden, weight.T, out=logits)
 
 
 def _score(logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool) -> Tensor:

@@ -35,7 +35,7 @@ def test_key_heads_need_not_divide_and_stages_and_probes_follow(
     assert min(series(expected, "moe/dropped").values()) > 0
     actual = train_on(f"ddp+sp{parts}", parts, None, *quick, *SGD, *own)
     assert_same_run(actual, expected)
-    assert moe_train.evaluate(actual)["val/loss"] == pytest.approx(series(actual, "val/loss")[3])
+    assert moe_train.evaluate(actual) == pytest.approx(moe_train.evaluate(expected), rel=1e-5)
 
 
 @pytest.mark.matrix

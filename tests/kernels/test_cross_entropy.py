@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_train_kernels import linear_cross_entropy
+from moe_train_kernels.cross_entropy import linear_loss
 
 
 def inputs(tokens, width, classes, seed=0, dtype=torch.float64):
@@ -73,3 +74,32 @@ def test_a_target_outside_the_vocabulary_is_an_error():
     hidden, weight, _ = inputs(2, 4, 7)
     with pytest.raises(IndexError, match="outside the 7 classes"):
         linear_cross_entropy(hidden, weight, torch.tensor([0, 7]))
+
+
+def test_a_narrow_frozen_weight_gives_what_its_wide_copy_would():
+    hidden, weight, targets = inputs(9, 8, 4500, dtype=torch.float32)
+    narrow = weight.detach().bfloat16()
+    ours, expected = (
+        linear_cross_entropy(hidden, narrow, targets),
+        plain(hidden, narrow.float(), targets),
+    )
+    torch.testing.assert_close(
+        (ours, *torch.autograd.grad(ours, hidden)),
+        (expected, *torch.autograd.grad(expected, hidden)),
+    )
+
+
+def test_any_loss_by_token_has_autograds_gradients(monkeypatch):
+    monkeypatch.setattr("moe_train_kernels.cross_entropy._chunk_size", lambda *_: 4)
+    hidden, weight, _ = inputs(9, 8, 33)
+    scales = torch.rand(9)
+
+    def loss_of(logits, chunk):
+        return scales[chunk] * logits.logsumexp(1).square()
+
+    ours, terms = linear_loss(hidden, weight, loss_of)
+    expected = loss_of(hidden @ weight.T, slice(None))
+    torch.testing.assert_close(
+        (terms, *torch.autograd.grad(0.3 * ours, (hidden, weight))),
+        (expected, *torch.autograd.grad(0.3 * expected.sum(), (hidden, weight))),
+    )
