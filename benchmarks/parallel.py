@@ -127,6 +127,7 @@ def measure(layout, *settings, rate=None, steps=STEPS):
     size = 1 if layout == "single" else 2
     shared = {"MASTER_ADDR": "10.213.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": str(size)}
     shared |= {"LOCAL_RANK": "0", "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    shared |= {"PYTHONWARNINGS": "ignore", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     shared["STEPS"] = str(steps)
     with namespaces(rate) as names, tempfile.TemporaryDirectory() as folder:
         script = sys.executable, __file__, "rank", layout, f"{folder}/run", *COMMON, *settings

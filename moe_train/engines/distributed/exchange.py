@@ -87,9 +87,9 @@ class Exchange(nn.Module):
         spans = [slice(0, len(slots) // 2), slice(len(slots) // 2, None)]
         both = torch.stack([slots.clamp_max(1), slots], 1)
         own = torch.stack([both[span].sum(0) for span in spans])
-        gathered = own.new_empty(size * own.numel())
-        dist.all_gather_into_tensor(gathered, own.flatten(), self.group)
-        counts = gathered.cpu().view(size, *own.shape)  # [from, chunk, tokens or slots, to]
+        gathered = own.new_empty(size, *own.shape)  # [from, chunk, tokens or slots, to]
+        dist.all_gather(list(gathered), own, self.group)
+        counts = gathered.cpu()
 
         loads = counts[:, :, 1].sum((0, 1))
         self.traffic.busiest += int(loads.max())
