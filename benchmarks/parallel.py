@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 
 import psutil
 
@@ -122,13 +122,13 @@ def namespaces(rate=None):
             subprocess.run(["ip", "netns", "del", name], check=False)
 
 
-def measure(layout, *settings, rate=None, steps=STEPS):
+def measure(layout, *settings, rate=None, steps=STEPS, **environment):
     """Each rank's figures."""
     size = 1 if layout == "single" else 2
     shared = {"MASTER_ADDR": "10.213.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": str(size)}
     shared |= {"LOCAL_RANK": "0", "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
     shared |= {"PYTHONWARNINGS": "ignore", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-    shared["STEPS"] = str(steps)
+    shared |= {"STEPS": str(steps), **environment}
     with namespaces(rate) as names, tempfile.TemporaryDirectory() as folder:
         script = sys.executable, __file__, "rank", layout, f"{folder}/run", *COMMON, *settings
         ranks = [
@@ -172,12 +172,14 @@ def link(layouts, overrides):
 
 def sequence(layouts, overrides):
     """What a long sequence adds to the peak of a short one is its activations."""
-    for layout in layouts or ["single", "ddp+sp2"]:
+    allocators = {"resident": {}, "in use": {"MALLOC_MMAP_THRESHOLD_": "65536"}}
+    for layout, (kind, allocator) in product(layouts or ["single", "ddp+sp2"], allocators.items()):
         long, short = (
-            measure(layout, *LONG, *own, *overrides, steps=3) for own in ([], ["data.seq_len=16"])
+            measure(layout, *LONG, *own, *overrides, steps=3, **allocator)
+            for own in ([], ["data.seq_len=16"])
         )
         added = [(a["peak"] - b["peak"]) / 1e6 for a, b in zip(long, short, strict=True)]
-        print(f"{layout}: {' and '.join(f'{own:,.0f}' for own in added)} MB of activations")
+        print(f"{layout}: {' and '.join(f'{own:,.0f}' for own in added)} MB {kind}")
 
 
 if __name__ == "__main__":

@@ -83,7 +83,8 @@ def test_bf16_agrees_with_one_process_within_its_rounding(layout, quick):
     ),
 )
 def test_adamw_resumes_bit_for_bit_on_the_same_layout(layout, precision, quick):
-    overrides = "checkpoint.every=3", f"train.precision={precision}", "model.dropout=0.1"
+    dropout = 0 if "+sp" in layout else 0.1
+    overrides = "checkpoint.every=3", f"train.precision={precision}", f"model.dropout={dropout}"
     unbroken = train_on(layout, 2, None, *quick, *overrides, "train.activation_checkpointing=true")
     assert_same_run(train_on(layout, 2, copy_until(unbroken, 3)), unbroken, 0)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from moe_train.config.job import Job
-from moe_train.training.setup.memory_estimate import Sizes
+from moe_train.training.setup.memory_estimate import Sizes, kept_gathered
 
 
 class Links(NamedTuple):
@@ -58,9 +58,10 @@ def _parameter_flows(job: Job, sizes: Sizes, on_gpu: bool) -> Iterator[_Flow]:
     whole = width * (sizes.total - sizes.narrow) + sizes.narrow_bytes
     experts = width * (sizes.experts - sizes.narrow_experts) + sizes.narrow_expert_bytes
     outside = whole * sizes.outside / sizes.total
-    # FSDP2 keeps what lies outside the blocks from a forward pass to its backward pass.
-    shared = 2 * (whole - experts) - outside * fsdp, sizes.trained - sizes.trained_experts, 1
-    spread = 2 * experts, sizes.trained_experts, train.expert_parallel
+    # Forward and backward each gather the weights. FSDP2 keeps those outside the blocks between.
+    gathers = 2 - kept_gathered(job, sizes)
+    shared = gathers * (whole - experts) - outside * fsdp, sizes.trained - sizes.trained_experts, 1
+    spread = gathers * experts, sizes.trained_experts, train.expert_parallel
     for gathered, trained, stride in (shared, spread):
         group = ranks // stride
         share = (group - 1) / group / stride  # of a tensor, in an all-gather or a reduce-scatter

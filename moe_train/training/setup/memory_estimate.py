@@ -21,8 +21,8 @@ from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
 from moe_train_kernels.quantization import is_quantized
 
 # Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
-_PROCESS_BYTES = 600_000_000
-_DEFAULT_BUCKET = 500_000_000  # DeepSpeed's, in elements
+_PROCESS_BYTES, _DEEPSPEED_BYTES = 600_000_000, 150_000_000
+_DEFAULT_BUCKET, _DEFAULT_LIVE = 500_000_000, 1_000_000_000  # DeepSpeed's, in elements
 # Of a device's memory. The rest is for the estimate's error, fragmentation and workspaces.
 SAFE_SHARE = 0.8
 
@@ -92,6 +92,18 @@ def optimizer_states(config: Config, sizes: Sizes) -> float:
     return values_per_weight(config.optim, 1 - sizes.outside / sizes.total)
 
 
+def kept_gathered(job: Job, sizes: Sizes) -> float:
+    """The share of a rank's weights that ZeRO-3 holds from a forward pass to its backward pass.
+
+    Its prefetching runs ahead up to a limit, and what it has met again is not released.
+    """
+    if (file := job.layout.deepspeed) is None:
+        return 0
+    live = file.get("zero_optimization.stage3_max_live_parameters")
+    held = sizes.total - sizes.experts * (1 - 1 / job.config.train.expert_parallel)
+    return min(1, float(_DEFAULT_LIVE if live is None else live) / held)
+
+
 def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     config, ranks, file = job.config, job.layout.ranks, job.layout.deepspeed
     settings = job.deepspeed_settings(on_gpu)
@@ -126,16 +138,20 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     in_flight = width * learning * block
     if stage == 3:
         gathered = width * wide + sizes.narrow_bytes / sizes.total
-        in_flight += gathered * 2 * block + max(2, gathered) * sizes.outside
+        # Experts that have no replica are not copied.
+        unshared = sizes.experts / ranks if config.train.expert_parallel == ranks else 0
+        kept = gathered * kept_gathered(job, sizes) * (held - unshared)
+        in_flight += max(kept, gathered * 2 * block + max(2, gathered) * sizes.outside)
     offloaded = 0.0
     if file and file.offloads and on_gpu:
         offloaded, optimizer, copies = optimizer + copies, 0, 0
     if settings and stage:  # a bucket that fills while another is being reduced
         bucket = settings["zero_optimization"].get("reduce_bucket_size", _DEFAULT_BUCKET)
-        in_flight += 2 * width * min(float(bucket), held)
+        in_flight += (2 if on_gpu else 4) * width * min(float(bucket), held)  # gloo copies them
     # The update's copies come when the activations have gone. A GPU reuses that memory; glibc
     # keeps it for the next step.
-    overhead = in_flight + (max(0, copies - activations) if on_gpu else copies + _PROCESS_BYTES)
+    process = _PROCESS_BYTES + (_DEEPSPEED_BYTES if file else 0)
+    overhead = in_flight + (max(0, copies - activations) if on_gpu else copies + process)
     return Memory(*map(int, (weights, gradients, optimizer, activations, overhead, offloaded)))
 
 
