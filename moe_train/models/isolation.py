@@ -129,8 +129,8 @@ def isolated(model: nn.Module, batches: list[Batch], most: Callable[[int], int])
         apart = [batch for batch in batches if not _is_packed(batch)]
         documents = [document for batch in packed for document in documents_in(batch)]
         apart += grouped_by_length(documents, max(batch.valid.numel() for batch in batches))
-    idle = Batch(*(torch.zeros_like(x[:1][..., :2]) for x in batches[0][:4]), batches[0].keys[:1])
-    idle = idle._replace(targets=idle.targets + IGNORE)
+    zeros = torch.zeros_like(batches[0].input_ids[:1, :2])
+    idle = Batch(zeros, zeros + IGNORE, zeros, zeros.bool(), batches[0].keys[:1])
     return apart + [idle] * (most(len(apart)) - len(apart))
 
 

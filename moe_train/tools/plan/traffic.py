@@ -25,7 +25,7 @@ class Traffic(NamedTuple):
 
     @property
     def total(self) -> int:
-        return sum(self[:4])  # type: ignore[return-value]
+        return self.weights + self.gradients + self.tokens + self.attention
 
 
 class _Flow(NamedTuple):
