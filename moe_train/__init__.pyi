@@ -24,8 +24,10 @@ from .tools.bench.entry import bench as bench
 from .tools.data_preview.entry import describe_data as describe_data
 from .tools.doctor.entry import doctor as doctor
 from .tools.export.entry import export as export
+from .tools.inspection import inspect as inspect
 from .tools.plan.entry import plan as plan
 from .tools.predict.entry import predict as predict
+from .tools.prune.entry import prune as prune
 from .tools.sweep.entry import sweep as sweep
 from .tools.verify.entry import verify as verify
 from .training.callbacks.callback import Callback as Callback

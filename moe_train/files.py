@@ -22,6 +22,12 @@ def anchored(name: str) -> str:
     return os.path.abspath(user_path(name)) if user_path(name).exists() else name  # noqa: PTH100
 
 
+def check_empty(folder: Path) -> None:
+    """Or new."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder; choose another, or remove it")
+
+
 def link_or_copy(path: str | Path, to: str | Path) -> None:
     """A copy, where the file system has no hard links, or the two are on different ones."""
     try:

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.browser import browser  # noqa: E402, F401
 from tests.support.text import write_corpus  # noqa: E402
 
 os.environ.update(

@@ -70,5 +70,24 @@ def typical_tokens(chosen: Tensor, ids: Tensor, most: int = 8) -> list[list[int]
     ]
 
 
+def explained_by_id(chosen: Tensor, ids: Tensor) -> tuple[float, float]:
+    """The share of the choices that a table by token id gets right, and one row for all ids.
+
+    Each token is looked up in a table of the others, so that an id seen once explains nothing.
+    """
+    distinct, which = ids.unique(return_inverse=True)
+    counts = counts_by_source(chosen, which, len(distinct)).float()
+    overall = counts.sum(0) / (counts.sum() + 1)  # below 1, so it only breaks ties
+    wanted = torch.arange(chosen.shape[1]) < chosen.sum(1, keepdim=True)
+
+    def share_right(merit: Tensor) -> float:
+        guesses = merit.argsort(dim=1, descending=True, stable=True)
+        return float((chosen.gather(1, guesses) & wanted).sum() / chosen.sum())
+
+    return share_right(counts[which] - chosen.float() + overall), share_right(
+        overall.expand(chosen.shape)
+    )
+
+
 def off_diagonal(matrix: Tensor) -> Tensor:
     return matrix[~torch.eye(len(matrix), dtype=torch.bool)]

@@ -29,7 +29,7 @@ ORIGINAL = "original"
 _INDEX = "index.json"
 INDEX = f"{ORIGINAL}/{_INDEX}"
 # A hub's files cannot be listed offline.
-_OF_A_PROCESSOR = (
+OF_A_PROCESSOR = (
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *("audio_tokenizer_config.json", "chat_template.json"),
 )
@@ -47,7 +47,7 @@ def write_original(source: Pretrained, folder: Path) -> None:
     if carried := source.conversions.unused:
         logger.info("%d tensors, such as %s, are kept for exports", len(carried), carried[0])
         write_weights(folder, ((key, source.weights.read(key)) for key in carried), _SHARD_BYTES)
-    for name in ("config.json", *_OF_A_PROCESSOR):
+    for name in ("config.json", *OF_A_PROCESSOR):
         if path := source.files.find(name):
             shutil.copyfile(path, folder / name)
     dtypes = {key: stored.dtype for key, stored in source.weights.stored.items()}
@@ -97,7 +97,7 @@ class Original:
         return self.folder / name
 
     def processor_files(self) -> list[Path]:
-        return [self.file(name) for name in _OF_A_PROCESSOR if name in self._index.files]
+        return [self.file(name) for name in OF_A_PROCESSOR if name in self._index.files]
 
     def carried_bytes(self) -> int:
         return sum(entry.size for entry in self._index.files.values())

@@ -32,6 +32,7 @@ from moe_train.models.finetune.narrow_weights import require_quantization
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.wrappers import TEXT_ONLY, is_text_only
 from moe_train.models.initial_weights import saved_buffers, whole_shards
+from moe_train.models.moe.selected import selected_names
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import Shard
 from moe_train_kernels.quantization import FORMATS, expand, full_shape, is_quantized, quantize
@@ -129,11 +130,14 @@ class Checkpoint:
         return model
 
     def reader(self, trusted: bool = False) -> Callable[..., torch.Tensor]:
-        """Reads a whole tensor of the model by name, with any adapter merged into it."""
+        """Reads a whole tensor by name, with any adapter or selected experts merged into it."""
         settings, adapters = self._config.train.lora, self.adapters(trusted)
 
         def read(name: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
             stored = self.unmerged(name, shape)
+            if model_key((names := selected_names(name))[0]) in self.manifest.tensors:
+                rows, numbers = map(self.unmerged, names)
+                return stored.to(rows.dtype).index_copy(0, numbers.long(), rows)
             if (adapter := adapters.get(name)) is None:
                 return stored
             return stored + adapter.change(

@@ -5,6 +5,9 @@ import os
 
 from moe_train.config.loader import PRESETS
 
+_MODEL = "a run, a checkpoint, a transformers folder or a hub id"
+_REVISION = "a hub model's branch, tag or commit"
+
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -24,10 +27,23 @@ def split_settings(settings: list[str]) -> tuple[str | None, list[str]]:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="MODEL", help=_MODEL)
+    parser.add_argument("--revision", metavar="NAME", help=_REVISION)
+
+
+def add_sample(parser: argparse.ArgumentParser, tokens: str) -> None:
+    """The model, and the text to study it on."""
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("--revision", metavar="NAME", help=_REVISION)
+    about = "a file, folder, glob or hub dataset; may be repeated"
+    parser.add_argument("--data", metavar="FILE", action="append", required=True, help=about)
+    parser.add_argument("--text-field", metavar="NAME", help="field of --data; default: text")
+    parser.add_argument("--encoding", metavar="NAME", help="--data's encoding; default: UTF-8")
+    parser.add_argument("--tokens", metavar="N", type=int, default=argparse.SUPPRESS, help=tokens)
     parser.add_argument(
-        "run", metavar="MODEL", help="a run, a checkpoint, a transformers folder or a hub id"
+        "--seq-len", metavar="N", type=int, help="sequence length; default: the run's, or else 256"
     )
-    parser.add_argument("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:

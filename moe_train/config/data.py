@@ -126,6 +126,8 @@ ids, and `events` for event tables."""
     """Variables for the chat template, such as `enable_thinking`. A row's own come first."""
     drop_unrenderable: Free[bool] = False
     """Leave out, and count, the conversations that the chat template cannot render whole."""
+    pairs: Free[bool] = False
+    """Read both answers of each preference pair, into one sequence. `dpo` turns it on."""
     vocab_size: Free[Annotated[Size, Field(ge=257)]] = 2048
     """Size of the `bpe` vocabulary. Other tokenizers bring their own."""
     seq_len: Fixed[Annotated[Size, Field(ge=2)]] = 256

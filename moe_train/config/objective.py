@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from moe_train.config.events import Label
-from moe_train.config.fields import Count, Fraction, Section, Size, Text
+from moe_train.config.fields import Count, Fraction, Free, Positive, Section, Size, Text
 from moe_train.config.seams import OBJECTIVES, Arguments
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -13,6 +13,8 @@ Share = Annotated[float, Field(gt=0, le=1)]
 FULL_ATTENTION = ("masked", "denoise")
 
 _OWNERS = {
+    "distill": ("teacher", "temperature", "lm_share"),
+    "dpo": ("beta",),
     "masked": ("mask_rate", "span_mean", "span_lengths", "randomised", "kept"),
     "denoise": ("max_noise", "curriculum_steps", "rounds"),
     "next_occurrence": ("trigger_column", "trigger_value"),
@@ -21,10 +23,18 @@ _OWNERS = {
 
 class ObjectiveConfig(Section):
     name: Annotated[str, BeforeValidator(OBJECTIVES.check)] = "causal"
-    """What the model learns to predict: `causal`, `masked`, `denoise`, for event tables \
-`final_value` and `next_occurrence`, or `package.module:Class`."""
+    """What the model learns: `causal`, `distill`, `dpo`, `masked`, `denoise`, for event \
+tables `final_value` and `next_occurrence`, or `package.module:Class`."""
     args: Arguments = Field(default_factory=dict)
     """For your own class: keyword arguments of its constructor."""
+    teacher: Free[Text | None] = None
+    """For `distill`: a run, a checkpoint, a transformers folder or a hub id."""
+    temperature: Positive = 1.0
+    """For `distill`: it divides both models' logits in the KL divergence."""
+    lm_share: Fraction = 0.0
+    """For `distill`: the share of the loss that is the ordinary next-token loss."""
+    beta: Positive = 0.1
+    """For `dpo`: it multiplies the log-ratios. A larger one keeps the model nearer its start."""
     mask_rate: Share = 0.15
     """For `masked`: the fraction of a sequence that is masked and scored."""
     span_mean: Annotated[float, Field(ge=1, le=1e6)] = 3.0
@@ -51,9 +61,13 @@ class ObjectiveConfig(Section):
         return self.name in OBJECTIVES.built_in
 
     @property
+    def uses_frozen_model(self) -> bool:
+        return self.name in ("distill", "dpo")
+
+    @property
     def model_kind(self) -> str:
         """The objective that the model is built for. A user's own trains a causal one."""
-        return self.name if self.is_built_in else "causal"
+        return self.name if self.is_built_in and not self.uses_frozen_model else "causal"
 
     @property
     def sees_all(self) -> bool:
@@ -70,6 +84,8 @@ class ObjectiveConfig(Section):
                     )
         if self.args and self.is_built_in:
             raise ValueError(f"objective.args has no effect with objective.name={self.name}")
+        if (self.name == "distill") != bool(self.teacher):
+            raise ValueError("objective.name=distill and objective.teacher each need the other")
         if self.randomised + self.kept > 1:
             raise ValueError("objective.randomised and objective.kept must add up to at most 1")
         if self.name == "next_occurrence" and None in (self.trigger_column, self.trigger_value):

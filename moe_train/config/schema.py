@@ -152,6 +152,9 @@ class Config(Section):
             raise ValueError(
                 "train.lora adapts a trained model; give model.pretrained or run.init_from"
             )
+        if self.objective.name == "dpo":
+            self.data.derive("pairs", True)
+            self.optim.derive("lr", 2e-5 if self.train.lora.rank else 1e-6)
         if self.objective.name in _TO_THE_END:  # a shorter window would be another task
             events = self.data.events
             events.derive("context", 0)
@@ -194,8 +197,17 @@ class Config(Section):
             ),
             f"objective.name={name} cannot go with events, bits or model.connections.kind=heads, "
             "which have losses of their own": (
-                not objective.is_built_in
+                (objective.uses_frozen_model or not objective.is_built_in)
                 and (events or bits or self.model.connections.kind == "heads")
+            ),
+            "objective.name=dpo tunes a trained model; give model.pretrained or run.init_from": (
+                name == "dpo" and not self.is_fine_tune
+            ),
+            "data.pairs goes with objective.name=dpo, or with an objective of your own": (
+                objective.is_built_in and data.pairs != (name == "dpo")
+            ),
+            "train.select_experts needs a trained model; give model.pretrained or run.init_from": (
+                self.train.selects_experts and not self.is_fine_tune
             ),
             "objective.max_noise is a bit's chance to flip; choose it up to 0.5": (
                 bits and (objective.max_noise or 0) > 0.5

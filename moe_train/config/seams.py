@@ -33,6 +33,8 @@ OBJECTIVES = Seam(
     "moe_train:Objective",
     {
         "causal": "moe_train.objectives.causal:Causal",
+        "distill": "moe_train.objectives.distill:Distill",
+        "dpo": "moe_train.objectives.preference:DPO",
         "masked": "moe_train.objectives.masked:Masked",
         "denoise": "moe_train.objectives.denoise:Denoise",
         "final_value": "moe_train.objectives.events.tasks:FinalValue",

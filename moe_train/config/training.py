@@ -161,10 +161,14 @@ batch. `auto` takes what fits a GPU's memory, up to 65,536 tokens, and on a CPU 
     """Components that are not trained."""
     only_experts: Fixed[Numbers | dict[Count, Numbers] | None] = None
     """Train only these experts: a list of their numbers for all layers, or lists by layer."""
+    select_experts: Fixed[Annotated[float, Field(gt=0, le=1)] | None] = None
+    """Train only the fewest experts of each layer that carry this share of the routing weight."""
+    selected_experts: Fixed[Annotated[dict[Count, Numbers], Field(min_length=1)] | None] = None
+    """Those experts, by layer. A run fills it in, unless you give it."""
     lora: Fixed[LoraConfig] = Field(default_factory=LoraConfig)
     unfreeze: Fixed[Components] = Field(default_factory=list)
-    """Components that are also trained in full, with `only_experts` or `lora`. Default: `router` \
-when upcycling with LoRA, and otherwise none."""
+    """Components that are also trained in full, beside `lora` or some of the experts. Default: \
+`router` when upcycling with LoRA, and otherwise none."""
     activation_checkpointing: Free[bool] = False
     """Recompute each block in backward instead of keeping its activations."""
     expert_parallel: Free[Size] = 1
@@ -191,9 +195,16 @@ otherwise the routers'."""
     def least_ranks(self) -> int:
         return math.lcm(self.expert_parallel, self.sequence_parallel)
 
+    @property
+    def selects_experts(self) -> bool:
+        return bool(self.select_experts or self.selected_experts)
+
+    @property
+    def trains_in_part(self) -> bool:
+        return bool(self.lora.rank or self.only_experts is not None or self.selects_experts)
+
     def trains_in_full(self, component: Component) -> bool:
-        in_part = self.lora.rank or self.only_experts is not None
-        return component in self.unfreeze if in_part else component not in self.freeze
+        return component in self.unfreeze if self.trains_in_part else component not in self.freeze
 
     @model_validator(mode="after")
     def _settle_budget(self) -> Self:
@@ -206,8 +217,11 @@ otherwise the routers'."""
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
-        partial = self.lora.rank or self.only_experts is not None
+        partial = self.trains_in_part
         faults = {
+            "train.select_experts says what trains; leave out train.lora, train.only_experts, "
+            "train.freeze, and experts in train.unfreeze": self.selects_experts
+            and (self.lora.rank or self.only_experts or self.freeze or "experts" in self.unfreeze),
             "train.lora and train.only_experts each say what trains; keep one": (
                 self.lora.rank and self.only_experts is not None
             ),

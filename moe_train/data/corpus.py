@@ -12,7 +12,7 @@ from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.bits.store import BitStore
 from moe_train.data.builder import build_stores
 from moe_train.data.cache import READING, cached_folder, digest, read_index
-from moe_train.data.chat.store import ChatStore
+from moe_train.data.chat.store import ChatStore, PairStore
 from moe_train.data.chat.template import read_template
 from moe_train.data.events.builder import prepare_events
 from moe_train.data.events.schema import schema_in
@@ -129,7 +129,8 @@ def open_corpus(
 ) -> Corpus:
     index, tokenizer = read_index(folder), read_tokenizer(folder / "tokenizer", trusted)
     plain = BitStore if is_bits(tokenizer) else TokenStore
-    stores = [(plain if info.labels is None else ChatStore)(folder, info) for info in index.stores]
+    chats = PairStore if data.pairs else ChatStore
+    stores = [(plain if info.labels is None else chats)(folder, info) for info in index.stores]
     for number, store in enumerate(stores):  # in the index, a name is the path of shared files
         store.info = store.info._replace(name=str(number))
     val = data.val or {}
@@ -156,6 +157,9 @@ def is_custom(tokenizer: PreTrainedTokenizerBase | None) -> bool:
 
 def _check_labels(store: ChatStore, label: str, seq_len: int) -> None:
     packing, length = store.packing(seq_len), f"data.seq_len={seq_len}"
+    length = (
+        f"their part of {length}, which a pair shares" if isinstance(store, PairStore) else length
+    )
     counts = {
         "conversation(s) have no assistant turn to learn, and are dropped": packing.unlabelled,
         f"conversation(s) have no assistant token in {length}, and are dropped": packing.too_late,

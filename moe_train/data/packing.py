@@ -69,10 +69,10 @@ def grouped_by_length(documents: list[Batch], tokens: int) -> list[Batch]:
             groups.append([])
             width = length
         groups[-1].append(document)
-    return list(map(_padded, groups))
+    return list(map(one_to_a_row, groups))
 
 
-def _padded(documents: list[Batch]) -> Batch:
+def one_to_a_row(documents: list[Batch]) -> Batch:
     def rows(field: str, padding: int) -> Tensor:
         return pad_sequence([getattr(own, field)[0] for own in documents], True, padding)
 

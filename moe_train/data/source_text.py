@@ -70,7 +70,7 @@ class SourceText:
 
 def _read(source: Source, folder: Path) -> Findings:
     kinds: set[type] = set()
-    rows = RowReader(source.text_field, source.renaming)
+    rows = RowReader(source.text_field, source.renaming, source.pairs)
 
     def counted(text: Iterable[str]) -> Iterator[str]:
         for piece in text:
@@ -78,6 +78,11 @@ def _read(source: Source, folder: Path) -> Findings:
             yield piece
 
     def noted(document: Document) -> Document:
+        if source.pairs and not (isinstance(document, Conversation) and document.rejected):
+            raise UserError(
+                f"{getattr(document, 'place', source.label)}: data.pairs needs a chosen and a "
+                "rejected answer in every row; map other names as in data.rename.worse=rejected"
+            )
         if isinstance(document, RawFile):
             return document
         if not isinstance(document, Conversation | Tokens):

@@ -45,10 +45,11 @@ class Source(NamedTuple):
     readers: list[Reader]
     text_field: str
     renaming: dict[str, str | None]
+    pairs: bool
 
     def fingerprint(self) -> object:
         files = sorted(reader.fingerprint() for reader in self.readers)
-        return files, self.text_field, sorted(self.renaming.items())
+        return files, self.text_field, sorted(self.renaming.items()), *["pairs"] * self.pairs
 
 
 class _File(NamedTuple):
@@ -93,7 +94,7 @@ def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> S
             files.update(dict.fromkeys(find_files(location)))
     readers += [_File(path, options) for path in files]
     field = source.text_field or data.text_field
-    return Source(", ".join(source.path), readers, field, data.rename | source.rename)
+    return Source(", ".join(source.path), readers, field, data.rename | source.rename, data.pairs)
 
 
 def file_hash(path: Path) -> str:

@@ -23,16 +23,19 @@ def squared_norms(
     # Where each run's sum is added: to its cell, and to its expert's slot or to a spare one.
     runs: list[Tensor] = []
     places: list[tuple[int, int]] = []
+    by_expert = anatomy.stacks | anatomy.adapters | anatomy.selected
     for name, shape, start, values in gradients:
         cell = anatomy.blocks.get(name, rows - 1) * len(COMPONENTS)
         cell += COMPONENTS.index(anatomy.components[name])
-        if (layer := anatomy.stacks.get(name, anatomy.adapters.get(name))) is not None:
-            experts, first = anatomy.layers[layer].config.experts, cells + layer * anatomy.experts
-            size = _run_length(name, shape, experts)
-            own = _by_expert(values, start, size, experts)
+        if (layer := by_expert.get(name)) is not None:
+            routed, first = anatomy.layers[layer], cells + layer * anatomy.experts
+            apart = routed.stack.selected_experts if name in anatomy.selected else None
+            experts = apart.among if apart else range(routed.config.experts)
+            size = _run_length(name, shape, len(experts))
+            own = _by_expert(values, start, size, len(experts))
             # The rows go round the experts, from the one that has the first element.
             numbers = range(start // size, start // size + sum(map(len, own)))
-            places += [(cell, first + number % experts) for number in numbers]
+            places += [(cell, first + experts[number % len(experts)]) for number in numbers]
             runs += own
         elif len(values):
             places.append((cell, cells + slots))
@@ -42,8 +45,9 @@ def squared_norms(
         moved = (x.to(device, non_blocking=True) for x in (torch.tensor(places), square_sums(runs)))
         indices, squares = moved
         totals.index_add_(0, indices.flatten(), squares.repeat_interleave(2))
-    by_expert = totals[cells:-1].view(len(anatomy.layers), anatomy.experts)
-    return totals[:cells].view(rows, -1), by_expert
+    return totals[:cells].view(rows, -1), totals[cells:-1].view(
+        len(anatomy.layers), anatomy.experts
+    )
 
 
 def with_total(norms: Mapping[str, float]) -> dict[str, float]:

@@ -69,9 +69,11 @@ def shard_with_fsdp(
     The shards and the gradients' sums stay in fp32, whatever dtype the weights are `gathered` in.
     """
     policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    if expert_ranks > 1:
-        _shard_experts(model, ranks, expert_ranks, policy)
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+    if expert_ranks > 1:
+        for selected in filter(None, (own.stack.selected_experts for own in moe_layers(model))):
+            fully_shard(selected, mesh=mesh, mp_policy=policy)  # all ranks have the same ones
+        _shard_experts(model, ranks, expert_ranks, policy)
     for block in blocks_of(model):
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)

@@ -15,6 +15,7 @@ from moe_train.inference.substitution import substitution_metrics, tests_for
 from moe_train.models.generation import Sampling
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.writer import writer_of
+from moe_train.training.setup.frozen import attach_frozen
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
 
@@ -53,6 +54,10 @@ def evaluate(
     opened = open_model(run, revision)
     if seq_len is not None:
         opened.set_seq_len(seq_len)
+    if data is not None or (tasks and not substitute):
+        opened.score_as_any_model()
+    elif opened.config.objective.uses_frozen_model:
+        attach_frozen(opened.objective, opened.model, opened.tokenizer, opened.ranks.device)
     metrics: dict[str, float] = {} if opened.step is None else {"step": opened.step}
     if substitute and not tests_for(opened.model):
         raise UserError(
@@ -118,6 +123,7 @@ def generate(
         if not met:
             raise UserError(limit)
     opened = open_model(run, revision)
+    opened.score_as_any_model()
     writer = writer_of(opened.objective)
     if budget is not None:
         opened.spend(budget)

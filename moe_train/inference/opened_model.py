@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from moe_train.checkpoint.saved_model import SavedModel
 from moe_train.config.batching import Batching, plan_batching
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.config.schema import Config
@@ -31,8 +32,8 @@ class OpenedModel(ABC):
 
     step: int | None = None  # that a run has reached
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.ranks = config, Ranks(local_device())
+    def __init__(self, saved: SavedModel, config: Config) -> None:
+        self.saved, self.config, self.ranks = saved, config, Ranks(local_device())
 
     @cached_property
     @abstractmethod
@@ -40,8 +41,8 @@ class OpenedModel(ABC):
         """In fp32 and evaluation mode."""
 
     @cached_property
-    @abstractmethod
-    def tokenizer(self) -> PreTrainedTokenizerBase: ...
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.saved.tokenizer()
 
     @abstractmethod
     def longest_sequence(self) -> int | None: ...
@@ -78,6 +79,13 @@ class OpenedModel(ABC):
         tree["data"]["seq_len"] = seq_len
         self.config = validate(tree)
 
+    def score_as_any_model(self) -> None:
+        """By its next-token loss, if its run compared it with another. Before `objective` too."""
+        if self.config.objective.uses_frozen_model:
+            tree = self.config.model_dump(mode="json")
+            tree["objective"], tree["data"]["pairs"] = {}, False
+            self.config = validate(tree)
+
     def reading(
         self,
         paths: list[str],
@@ -98,7 +106,7 @@ class OpenedModel(ABC):
         if len(paths) == 1 or data["format"] == "events":
             data["val"] = {"path": paths}
         else:
-            data["val"] = dict(zip(_names_for(paths), paths, strict=True))
+            data["val"] = dict(zip(names_for(paths), paths, strict=True))
         data["chat_template"] = None
         data |= _given(text_field=text_field, encoding=encoding)
         data["events"] |= _given(decimal=decimal, date_format=date_format)
@@ -117,7 +125,7 @@ class OpenedModel(ABC):
         return total_of(self.observe(compute, part) for part in apart)
 
 
-def _names_for(paths: list[str]) -> list[str]:
+def names_for(paths: list[str]) -> list[str]:
     """For their metrics: the files' own, unless two are the same or one is a source's key."""
     names = [re.sub(r"[^\w-]+", "_", Path(path).name.partition(".")[0]) for path in paths]
     distinct = len(set(names) - {"", *SourceConfig.model_fields}) == len(names)

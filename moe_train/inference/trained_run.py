@@ -1,14 +1,13 @@
 """A trained run, opened on one process to be used."""
 
 import logging
-import os
 from collections.abc import Iterator
 from functools import cached_property
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from moe_train.analysis.budget import set_budget
-from moe_train.checkpoint.catalog import open_trained
+from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.data.corpus import Corpus
 from moe_train.data.earlier import corpus_of_run
 from moe_train.data.sampler import Sampler
@@ -25,18 +24,14 @@ _PRICING_TOKENS = 2**13
 
 
 class Trained(OpenedModel):
-    def __init__(self, run: str | os.PathLike[str]) -> None:
-        self.checkpoint = open_trained(run)
+    def __init__(self, saved: SavedRun) -> None:
+        self.checkpoint = saved.checkpoint
         self.step = step = self.checkpoint.manifest.step
-        super().__init__(self.checkpoint.config().at(step))
+        super().__init__(saved, self.checkpoint.config().at(step))
 
     @cached_property
     def model(self) -> PreTrainedModel:
         return self.checkpoint.model(self.ranks.device)
-
-    @cached_property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.checkpoint.tokenizer()
 
     def longest_sequence(self) -> int | None:
         backbone = self.checkpoint.backbone().get_text_config()

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple, get_args
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_train.config.fields import Component
@@ -29,6 +29,7 @@ class Anatomy(NamedTuple):
     ]  # each stacked expert weight's or adapter's name, and its place in `layers`
     blocks: dict[str, int]  # by parameter name, for those inside a block
     adapters: dict[str, int]  # as `stacks`, for the adapters that peft has put around them
+    selected: dict[str, int]  # and for the experts that are trained apart from them
 
 
 def dissect(model: nn.Module) -> Anatomy:
@@ -41,13 +42,17 @@ def dissect(model: nn.Module) -> Anatomy:
     blocks = {name: inside[p] for name, p in model.named_parameters() if p in inside}
     experts = max((layer.config.experts for layer in layers), default=0)
     components, adapters = _components(model, layers), _peft_adapters(model, stacks)
-    return Anatomy(layers, list(numbered), experts, components, stacks, blocks, adapters)
+    apart = (layer.stack.selected_experts for layer in layers)
+    places = {p: n for n, own in enumerate(apart) if own for p in own.parameters()}
+    selected = {name: places[p] for name, p in model.named_parameters() if p in places}
+    return Anatomy(layers, list(numbered), experts, components, stacks, blocks, adapters, selected)
 
 
 def working_dtype(model: nn.Module) -> torch.dtype:
-    """That of the weights that learn. Frozen ones may be narrower."""
+    """That of the weights that learn, or else the widest. Frozen ones may be narrower."""
     learning = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    return next(learning, next(model.parameters())).dtype
+    first = next(learning, None)
+    return (max(model.parameters(), key=Tensor.element_size) if first is None else first).dtype
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:

@@ -13,6 +13,7 @@ from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.experts import shape_of
 from moe_train.models.moe.path_layer import PathLayer
 from moe_train.models.moe.routed_layer import RoutedLayer
+from moe_train.models.moe.selected import is_selected
 
 
 class ParameterCounts(NamedTuple):
@@ -21,7 +22,7 @@ class ParameterCounts(NamedTuple):
 
 
 def count_parameters(model: PreTrainedModel) -> ParameterCounts:
-    total = size_of(model)
+    total = sum(_size(p) for name, p in model.named_parameters() if not is_selected(name))
     return ParameterCounts(total, total - sum(map(_idle_parameters, dissect(model).layers)))
 
 
@@ -44,7 +45,9 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
     lowest = _lowest_trained(model, anatomy, blocks)
     for name, parameter in model.named_parameters():
         passes = 1 if anatomy.blocks.get(name, blocks) < lowest else 2
-        size = passes * _size(parameter) + _trained_size(name, parameter, anatomy)
+        size = passes * _size(parameter) * (not is_selected(name)) + _trained_size(
+            name, parameter, anatomy
+        )
         flops += 2 * uses[parameter] * size
     heads = first_size(config, "num_attention_heads", otherwise=1)
     queries = heads * first_size(config, "head_dim", otherwise=config.hidden_size // heads)
@@ -78,7 +81,7 @@ def _lowest_trained(model: PreTrainedModel, anatomy: Anatomy, blocks: int) -> in
 def _uses(model: PreTrainedModel, anatomy: Anatomy) -> dict[Tensor, float]:
     """How often the mean token is multiplied by each of a parameter's elements."""
     uses: dict[Tensor, float] = {}
-    places = anatomy.stacks
+    places = anatomy.stacks | anatomy.selected
     for name, parameter in model.named_parameters():
         moe = anatomy.layers[places[name]].config if name in places else None
         uses[parameter] = moe.top_k / moe.experts if moe else len(shape_of(parameter)) != 1
@@ -100,7 +103,8 @@ def _mean_cost(layer: PathLayer) -> float:
 def _idle_parameters(layer: RoutedLayer) -> int:
     """For the mean token. A weight counts once for each pass, so this can be negative."""
     moe = layer.config
-    idle = size_of(layer.stack.holder) // moe.experts * (moe.experts - moe.top_k)
+    apart = size_of(selected) if (selected := layer.stack.selected_experts) else 0
+    idle = (size_of(layer.stack.holder) - apart) // moe.experts * (moe.experts - moe.top_k)
     if not isinstance(layer, PathLayer):
         return idle
     standard = size_of(layer.standard) if layer.standard else 0

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from moe_train.config.schema import Config
 from moe_train.models.hf.layer import StockRouter
 from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.layer import MoELayer
+from moe_train.models.moe.selected import SelectedExperts, is_selected
 from moe_train.records import LazyTensor, Shard
 from moe_train.routing.connections import Connector
 from moe_train.routing.router import Router
@@ -50,7 +53,7 @@ def initialize(
 ) -> None:
     """Fill the buffers, and any parts of the parameters: from the source, or else anew."""
     new, seed = _router_state(model, config.run.seed), config.run.seed
-    stacks = _declared_by(Experts, model)
+    stacks, source = _declared_by(Experts, model), partial(_with_selected, model, source)
     for shard in [*shards, *saved_buffers(model)]:
         name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
         if ".lora_B" in name:
@@ -65,6 +68,20 @@ def initialize(
             values.fill_(1)
         else:
             fill_randomly(shard, seed, config.model.init_std)
+
+
+def _with_selected(model: nn.Module, source: Source, name: str) -> Tensor | LazyTensor | None:
+    """Experts that are set apart start as their rows of the whole stack."""
+    if not is_selected(name):
+        return source(name)
+    path, _, own = name.rpartition(".")
+    numbers = cast(SelectedExperts, model.get_submodule(path)).among
+    if own == "numbers":
+        return torch.tensor(numbers)
+    whole = source(f"{path.rpartition('.')[0]}.{own}")
+    assert whole is not None
+    read = whole.read if isinstance(whole, LazyTensor) else whole.__getitem__
+    return torch.cat([read(slice(number, number + 1)) for number in numbers])
 
 
 def fill_from(shard: Shard, whole: Tensor | LazyTensor) -> None:

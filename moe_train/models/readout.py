@@ -1,9 +1,9 @@
 """From packed rows to logits and their loss, for any transformers causal LM."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +16,7 @@ from moe_train.models.hf.wrappers import LeftOut, causal_lm_of
 from moe_train.models.transformer.routed_lm import RoutedForCausalLM
 from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
+from moe_train_kernels.cross_entropy import LossOf, linear_loss
 from moe_train_kernels.precision import product_dtype
 
 _TOKENS_AT_ONCE = 256
@@ -49,6 +50,35 @@ def target_loss(model: PreTrainedModel, batch: Batch) -> Tensor:
     return linear_cross_entropy(
         hidden if scale == 1 else hidden * scale, weight, targets, ignore_index=IGNORE
     )
+
+
+class Logits(NamedTuple):
+    """Those of some tokens. Where the model allows, they never exist all at once."""
+
+    rows: Tensor  # [T, d] to multiply with the matrix or, without one, [T, V]
+    matrix: Tensor | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> "Logits":
+        """`tokens` index the flattened batch."""
+        if (scale := logit_scale(model)) is None:
+            return cls(whole_logits(model, batch).flatten(0, 1)[tokens], None)
+        hidden = hidden_states(model, batch).flatten(0, 1)[tokens]
+        return cls(scale * hidden, model.get_output_embeddings().weight)
+
+    def loss(self, loss_of: LossOf) -> tuple[Tensor, Tensor]:
+        """As `linear_loss` gives it."""
+        if self.matrix is not None:
+            return linear_loss(self.rows, self.matrix, loss_of)
+        terms = loss_of(self.rows.float(), slice(None))
+        return terms.sum(), terms.detach()
+
+    def reader(self) -> Callable[[slice], Tensor]:
+        """Gives a chunk's, in fp32."""
+        if self.matrix is None:
+            return lambda chunk: self.rows[chunk].float()
+        rows, matrix = (x.to(product_dtype(self.rows)) for x in (self.rows, self.matrix))
+        return lambda chunk: (rows[chunk] @ matrix.T).float()
 
 
 def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:

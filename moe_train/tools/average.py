@@ -15,9 +15,10 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.slices import Stored, save_shards, tensor_entries
 from moe_train.config.tree import differences, merge
 from moe_train.errors import UserError
-from moe_train.files import user_path
+from moe_train.files import check_empty, user_path
 from moe_train.models.initial_weights import whole_shards
 from moe_train.models.moe.experts import is_factor
+from moe_train.models.moe.selected import is_selected
 from moe_train.records import Shard
 from moe_train.tools.export.draft import drafted
 
@@ -25,7 +26,8 @@ _FILE_BYTES = 500_000_000
 # Its adapters are merged, and its weights expanded.
 _PLAIN = {
     "model": {"quantize": None},
-    "train": {"lora": None, "unfreeze": [], "only_experts": None},
+    "train": {"lora": None, "unfreeze": [], "only_experts": None}
+    | dict.fromkeys(["select_experts", "selected_experts"]),
 }
 _MAY_DIFFER = ("model.attention", "model.dropout", "model.trust_remote_code", "model.quantize")
 
@@ -39,8 +41,7 @@ def average(*checkpoints: str | os.PathLike[str], out: str | os.PathLike[str]) -
     folder = user_path(out).resolve()
     if len(checkpoints) < 2:
         raise UserError("an average takes two or more checkpoints, such as RUN/checkpoints/step-*")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{out} exists and is not an empty folder; choose another, or remove it")
+    check_empty(folder)
     opened = list(map(open_trained, checkpoints))
     last = max(opened, key=lambda checkpoint: checkpoint.manifest.step)
     for checkpoint in opened:
@@ -88,7 +89,8 @@ def _check_alike(checkpoint: Checkpoint, other: Checkpoint) -> None:
 
 def _names(checkpoint: Checkpoint) -> list[str]:
     keys = (key.partition("/") for key in checkpoint.manifest.tensors)
-    return sorted(name for kind, _, name in keys if kind == "model" and not is_factor(name))
+    names = (name for kind, _, name in keys if kind == "model")
+    return sorted(name for name in names if not (is_factor(name) or is_selected(name)))
 
 
 def _means(checkpoints: list[Checkpoint], last: Checkpoint) -> Iterator[dict[str, Shard]]:

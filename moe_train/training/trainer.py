@@ -21,6 +21,7 @@ from moe_train.diagnostics.remedies import Routers
 from moe_train.errors import UserError
 from moe_train.files import flush_to_disk
 from moe_train.models.architectures import architecture_of
+from moe_train.objectives.comparing import Comparing
 from moe_train.objectives.objective import outcome_of
 from moe_train.objectives.roles import Likelihood
 from moe_train.records import Batch, StepResult
@@ -33,6 +34,7 @@ from moe_train.training.callbacks.diagnosis import Diagnosis, inspect_step
 from moe_train.training.callbacks.drift import RoutingDrift
 from moe_train.training.callbacks.dynamics import save_dynamics
 from moe_train.training.callbacks.evaluation import Evaluation
+from moe_train.training.callbacks.frozen_model import SameFrozenModel
 from moe_train.training.callbacks.objective_check import ObjectiveCheck
 from moe_train.training.callbacks.profiler import Profiling
 from moe_train.training.callbacks.progress import Progress, peak_flops_of
@@ -87,6 +89,8 @@ class Trainer:
             sample = pack([session.sampler.row(draw) for draw in range(2)], config.data.seq_len)
             outcome = partial(session.observe, partial(outcome_of, objective, session.engine.model))
             self.callbacks = {"check": ObjectiveCheck(objective, sample, outcome), **self.callbacks}
+        if isinstance(objective, Comparing):
+            self.callbacks["frozen model"] = SameFrozenModel(objective.identity)
         self._first_states = self._callback_states()
 
     def train(self) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-import moe_train
+from moe_train.config.data import DataConfig
 from moe_train.data.corpus import prepare_corpus
 from tests.support.templates import said, tokenizer_for
 
@@ -34,8 +34,8 @@ def prepared(rows, source=USUAL, file="rows.jsonl", **data):
     else:
         Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))
     Path("val.txt").write_text("held out")
-    config = moe_train.load_config({"data": {"train": file, "val": "val.txt", **data}})
-    return prepare_corpus(config.data, tokenizer_for(source))
+    data = DataConfig.model_validate({"train": file, "val": "val.txt", **data})
+    return prepare_corpus(data, tokenizer_for(source))
 
 
 def texts(*rows, **options):

@@ -2,16 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any
-
-import jinja2
 
 from moe_train.analysis.report.comparison import Entry, comparison_page, ranked
 from moe_train.analysis.report.heat_maps import HeatMaps
 from moe_train.analysis.report.history import read_history
+from moe_train.analysis.report.pages import write_page
 from moe_train.analysis.report.single import single_page
 from moe_train.errors import UserError
-from moe_train.files import user_path, write_atomically, writing
+from moe_train.files import user_path, writing
 from moe_train.tracking.loads import read_loads
 
 
@@ -28,7 +26,7 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
         return write_comparison(ranked(histories), {}, user_path(out or "comparison.html"))
     [run] = histories
     maps = HeatMaps.of(loads) if (loads := read_loads(run.folder.loads)) else None
-    path = _write("run.html", single_page(run, maps), user_path(out or run.folder.report))
+    path = write_page("run.html", single_page(run, maps), user_path(out or run.folder.report))
     if maps and not out:
         with writing(run.folder.heat_map):
             maps.save(run.folder.heat_map)
@@ -36,27 +34,4 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
 
 
 def write_comparison(entries: list[Entry], failures: dict[str, str], path: Path) -> Path:
-    return _write("comparison.html", comparison_page(entries, failures), path)
-
-
-def _write(template: str, page: dict[str, Any], path: Path) -> Path:
-    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"the report's name must end in .html; got {path}")
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["figure"] = lambda value, spec: (
-        "" if value != value else format(value, spec)
-    )
-    html = environment.get_template(template).render(page)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A folder's name may hold bytes that are not UTF-8.
-        write_atomically(path, html.encode(errors="backslashreplace").decode())
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
-    return path
+    return write_page("comparison.html", comparison_page(entries, failures), path)

@@ -78,7 +78,7 @@ def _sample(dynamics: Dynamics, key: str) -> Sample:
     if router.paths:
         styles = [(PATH_COLORS[name], name) for name in router.paths]
     else:
-        styles = [(_pastel(n), f"expert {router.first + n}") for n in range(router.experts)]
+        styles = [(pastel(n), f"expert {router.first + n}") for n in range(router.experts)]
     styles.append(("#ffffff", "no expert"))
     passages = {}
     for source in sources.unique().tolist()[:_SOURCES_SHOWN]:
@@ -94,7 +94,7 @@ def _sample(dynamics: Dynamics, key: str) -> Sample:
     return Sample(f"Layer {router.layer}, by each token's {by}", legend, passages)
 
 
-def _pastel(number: int) -> str:
+def pastel(number: int) -> str:
     """The golden ratio keeps neighbouring numbers far apart in hue."""
     channels = colorsys.hls_to_rgb(number * 0.618034 % 1, 0.86 - 0.07 * (number % 3), 0.7)
     return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

@@ -100,6 +100,28 @@ class ChatStore(TokenStore):
         return Packing(table, np.array(rows), labels, int(cut[kept].sum()), unlabelled, too_late)
 
 
+class PairStore(ChatStore):
+    """Each chosen answer's conversation is followed by the rejected one's, also in a row."""
+
+    def _pack(self, seq_len: int) -> Packing:
+        starts, whole = self.offsets[:-1].reshape(-1, 2), np.diff(self.offsets).reshape(-1, 2) - 1
+        # Each may take half of a row, and what the other leaves of its half.
+        shares = np.maximum(seq_len // 2, seq_len - whole[:, ::-1])
+        lengths, firsts = np.minimum(whole, shares), self._firsts.reshape(-1, 2)
+        kept = np.flatnonzero((firsts <= lengths).all(1))
+        order, rows = array("q"), array("q", [0])
+        for window in np.split(kept, range(_PACKED_TOGETHER, len(kept), _PACKED_TOGETHER)):
+            pairs = list(zip(window.tolist(), lengths[window].sum(1).tolist(), strict=True))
+            for row in _best_fit(pairs, seq_len):
+                order.extend(number for number, _ in row)
+                rows.append(2 * len(order))
+        pieces = np.stack([starts, lengths], 2)[np.array(order, np.int64)].reshape(-1, 2)
+        labels = sum(int(self._trained[start : start + n + 1].sum()) for start, n in pieces)
+        unlabelled = 2 * int((firsts == _NEVER).any(1).sum())
+        cut, too_late = int((lengths < whole)[kept].sum()), whole.size - len(pieces) - unlabelled
+        return Packing(pieces, np.array(rows), labels, cut, unlabelled, too_late)
+
+
 def _best_fit(pieces: list[tuple[int, int]], seq_len: int) -> list[list[tuple[int, int]]]:
     """The longest first, each into the fullest row that has room for it."""
     rows: list[list[tuple[int, int]]] = []
@@ -123,9 +145,8 @@ def write_chat_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInf
         writing.remarks.update(remarks)
         bounds = iter(bounds)
         writing.advance(sum(length for _, length in islice(bounds, done)))
-        for document in _encoded(bounds, writing):
-            if document:
-                (ids, trained, trained_bytes), is_text = document
+        for encoded, is_text in _encoded(bounds, writing):
+            for ids, trained, trained_bytes in encoded:
                 first = -1 if is_text else int(trained.argmax()) if trained.any() else _NEVER
                 tokens.write(np.array(ids, dtype).tobytes())
                 marks.write(trained.tobytes())
@@ -145,8 +166,8 @@ def write_chat_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInf
     return with_hash(folder, StoreInfo(NAME, dtype, documents, total, size, end_id, "", labels))
 
 
-def _encoded(bounds: Bounds, writing: Writing) -> Iterator[tuple[Encoded, bool] | None]:
-    """Each document, and whether it may go on in another row. None for one that is left out."""
+def _encoded(bounds: Bounds, writing: Writing) -> Iterator[tuple[list[Encoded], bool]]:
+    """Each row's documents, of which a pair has two, and whether they are plain text."""
     spool, tokenizer, data, remarks, advance = writing
     chat = cache(partial(ChatEncoder, tokenizer, data.keep_special_tokens, remarks))
     end_id, vocabulary = boundary_ids(tokenizer)[1], vocabulary_size(tokenizer)
@@ -154,13 +175,13 @@ def _encoded(bounds: Bounds, writing: Writing) -> Iterator[tuple[Encoded, bool] 
         row = spool.row(start, size)
         try:
             if isinstance(row, Conversation):
-                yield chat().encode(row), False
+                yield [chat().encode(side) for side in row.sides()], False
             elif isinstance(row, Tokens):
-                yield _given(row, tokenizer, vocabulary), bool(row.trained[1:].all())
+                yield [_given(row, tokenizer, vocabulary)], bool(row.trained[1:].all())
             else:
                 batches = map(writing.encoded, batched(writing.cuts([(start, size)])))
                 ids = [token for batch in batches for piece in batch for token in piece]
-                yield Encoded([*ids, end_id], np.arange(len(ids) + 1) > 0, size), True
+                yield [Encoded([*ids, end_id], np.arange(len(ids) + 1) > 0, size)], True
         except Unrenderable as error:
             if not data.drop_unrenderable:
                 raise UserError(
@@ -168,7 +189,7 @@ def _encoded(bounds: Bounds, writing: Writing) -> Iterator[tuple[Encoded, bool] 
                     "leave such conversations out with data.drop_unrenderable=true"
                 ) from error
             remarks["conversation(s) are left out, since the chat template cannot render them"] += 1
-            yield None
+            yield [], False
         except UserError as error:
             raise UserError(f"{spool.place(start)}: {error}") from error
         advance(size)

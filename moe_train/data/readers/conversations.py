@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from moe_train import limits
@@ -23,13 +23,20 @@ class Conversation:
     first_trained: int = 0  # assistant turns before this one are only context
     options: dict[str, Any] = field(default_factory=dict)  # the row's chat_template_kwargs
     place: str = ""  # for errors. It is not part of the content
+    rejected: list[Message] | None = None  # a pair's other turns from `first_trained` on
 
     def size(self) -> int:
-        return sum(len(message["content"]) for message in self.messages)
+        return sum(len(message["content"]) for message in self.messages + (self.rejected or []))
+
+    def sides(self) -> list["Conversation"]:
+        """Itself and, of a pair, then the conversation with the rejected answer."""
+        other = self.messages[: self.first_trained] + (self.rejected or [])
+        return [self, replace(self, messages=other)] if self.rejected else [self]
 
     def to_bytes(self) -> bytes:
         """These order the documents and choose the held-out ones, so a change moves both."""
-        content = [self.messages, self.tools, self.first_trained, *filter(None, [self.options])]
+        last = [self.options, "", self.rejected] if self.rejected else filter(None, [self.options])
+        content = [self.messages, self.tools, self.first_trained, *last]
         text = json.dumps(content, ensure_ascii=False, default=str)
         if len(text) > limits.CHAT_CHARS or len(self.messages) > limits.CHAT_TURNS:
             raise UserError(
@@ -52,7 +59,11 @@ class Conversation:
 class ChatRow:
     """Each form's method gives the turns that are only context, and those that follow."""
 
-    def __init__(self, cells: Cells, turns: TurnReader, tally: Tally, place: str) -> None:
+    def __init__(
+        self, cells: Cells, turns: TurnReader, tally: Tally, place: str, pairs: bool
+    ) -> None:
+        self._pairs = pairs
+        self._rejected: list[Message] = []
         self._cells, self._turns, self._remarks, self._place = cells, turns, tally.remarks, place
 
     def read(self, form: "Form") -> Conversation | None:
@@ -73,7 +84,14 @@ class ChatRow:
             return None
         if any(turn["role"] == "user" and not turn["content"].strip() for turn in messages):
             self._remarks["conversation(s) have an empty prompt, and are kept"] += 1
-        return Conversation(system + messages, tools, first_trained, options, self._place)
+        rejected = joined(self._rejected) or None
+        if rejected and (
+            not self._mark_empty_answers(rejected)
+            or gist(rejected, self._place) == gist(rest, self._place)
+        ):
+            self._remarks["pair(s) lack two different answers, and are left out"] += 1
+            return None
+        return Conversation(system + messages, tools, first_trained, options, self._place, rejected)
 
     def whole(self) -> tuple[list[Message], list[Message]]:
         name = next(name for name in LISTS if is_filled(self._cells.get(name)))
@@ -90,7 +108,10 @@ class ChatRow:
         cells = self._cells
         name = next(name for name in _CHOSEN if is_filled(cells.get(name)))
         chosen = self._side(name)
-        rejected = self._side("rejected") if is_filled(cells.get("rejected")) else []
+        other = "rejected"
+        if self._pairs and name == "preferred_output":
+            other = "non_preferred_output"
+        rejected = self._side(other) if is_filled(cells.get(other)) else []
         del cells[name]
         if not chosen or chosen[0]["role"] in ("assistant", "tool"):
             context = self._prompt()
@@ -106,9 +127,22 @@ class ChatRow:
         else:
             length = context_length(chosen, rejected, self._place)
             context, chosen = chosen[:length], chosen[length:]
-        if any(message["role"] == "assistant" for message in context):
+        if self._pairs and other in cells:
+            del cells[other]
+            self._rejected = self._after(context, rejected) or [
+                {"role": "assistant", "content": ""}
+            ]
+        if self._pairs or any(message["role"] == "assistant" for message in context):
             return context, chosen
         return [], context + chosen
+
+    def _after(self, context: list[Message], rejected: list[Message]) -> list[Message]:
+        """The rejected answer, which may come with its conversation."""
+        if not rejected or rejected[0]["role"] in ("assistant", "tool"):
+            return rejected
+        if gist(rejected[: len(context)], self._place) != gist(context, self._place):
+            raise UserError(f"{self._place}: chosen and rejected answer different prompts")
+        return rejected[len(context) :]
 
     def _side(self, name: str) -> list[Message]:
         """One of a pair. It may be a transcript, or go on with the transcript in its prompt."""
@@ -124,7 +158,8 @@ class ChatRow:
         """An answer may echo its prompt, so that must be so of the rejected one too."""
         rests = [after_prompt(prompt, side[0]["content"]) for side in (chosen, rejected) if side]
         if chosen and all(rests):
-            chosen[0]["content"] = rests[0]
+            for side, rest in zip((chosen, rejected), rests, strict=False):
+                side[0]["content"] = rest
             self._remarks["chosen answer(s) begin with their prompt, which is cut off"] += 1
 
     def _prompt(self) -> list[Message]:
@@ -241,7 +276,8 @@ FORMS = (
 )
 COLUMNS = {
     *(column for form in FORMS for column in form.columns),
-    *("system", "tools", "functions", _OPTIONS, "input", "history", "question", "rejected"),
+    *("system", "tools", "functions", _OPTIONS, "input", "history", "question"),
+    *("rejected", "non_preferred_output"),
     *MARKS,
     *MEDIA,
 }

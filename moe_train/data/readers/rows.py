@@ -37,8 +37,11 @@ def match_field(names: Iterable[str], field: str) -> str | None:
 class RowReader:
     """Reads one source's rows, and keeps a tally of them."""
 
-    def __init__(self, field: str, renaming: Mapping[str, str | None] = {}) -> None:
-        self.field, self.tally = field, Tally()
+    def __init__(
+        self, field: str, renaming: Mapping[str, str | None] = {}, pairs: bool = False
+    ) -> None:
+        """With `pairs`, a preference pair keeps its rejected answer."""
+        self.field, self.tally, self._pairs = field, Tally(), pairs
         self._renaming = {name.strip().lower(): ours for name, ours in renaming.items()}
         self._turns = turns.TurnReader(self._renaming, self.tally)
         self._columns = lru_cache(self._find_columns)
@@ -115,11 +118,11 @@ class RowReader:
                     "data.rename.response=completion"
                 )
             return ""
-        self.tally.forms[name] += 1
+        self.tally.forms[name.removesuffix(", chosen answer") if self._pairs else name] += 1
         if not self._take_marks(cells, columns, form is not None, place):
             return None
         if form:
-            return ChatRow(cells, self._turns, self.tally, place).read(form)
+            return ChatRow(cells, self._turns, self.tally, place, self._pairs).read(form)
         return cell_text(text, self.field, place) if name == "text" else read_tokens(cells, place)
 
     def _turns_in(self, text: Any, place: str) -> Any:

@@ -1,7 +1,8 @@
 """LoRA: peft's layers for matrices, and for experts' stacks, factors that the expert op takes."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from types import ModuleType
 from typing import NamedTuple
@@ -79,6 +80,22 @@ def _adapt_matrix(
 
 def _cast_input(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(x.to(product_dtype(x)) for x in arguments)
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """They still run, at a scale of 0, since sharded engines expect the same calls in each pass."""
+    modules = list(model.modules())
+    scales = [(vars(m), "lora_scale") for m in modules if isinstance(m, Experts)]
+    scales += [(vars(m)["scaling"], _PEFT_NAME) for m in modules if hasattr(m, "lora_A")]
+    before = [owner[key] for owner, key in scales]
+    for owner, key in scales:
+        owner[key] = 0.0
+    try:
+        yield
+    finally:
+        for (owner, key), scale in zip(scales, before, strict=True):
+            owner[key] = scale
 
 
 def import_peft() -> ModuleType:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from moe_train.models.moe.selected import SELECTED, SelectedExperts
 from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
 from moe_train_kernels.precision import product_dtype
@@ -61,6 +62,10 @@ class Experts(nn.Module):
         """The module whose own parameters are the stacks."""
         return self
 
+    @property
+    def selected_experts(self) -> SelectedExperts | None:
+        return getattr(self.holder, SELECTED, None)
+
     def stacks(self) -> dict[str, Tensor]:
         """With any adapters' factors, which are stacks too, and so are sharded as they are."""
         return dict(self.holder.named_parameters(recurse=False))
@@ -71,23 +76,27 @@ class Experts(nn.Module):
         if self.trained is not None:
             self.trained = self.trained.to(hidden.device)
         trained = None if self.trained is None else self.trained[self.held]
-        run = partial(self._run, trained)
+        added = None
+        if selected := self.selected_experts:
+            added, indices = selected(hidden, indices, weights, run=self._run)
+        run = partial(self._run, self.stacks(), trained)
         if self.exchange is None:
-            return run(hidden, indices, weights, passes)
-        if not self.why_unfused:  # as the op would on arrival
-            hidden = hidden.to(product_dtype(hidden))
-        output: Tensor = self.exchange.around(run, hidden, indices, weights, passes)
-        return output
+            output: Tensor = run(hidden, indices, weights, passes)
+        else:
+            # As the op would on arrival, so that fewer bytes travel.
+            hidden = hidden if self.why_unfused else hidden.to(product_dtype(hidden))
+            output = self.exchange.around(run, hidden, indices, weights, passes)
+        return output if added is None else output + added
 
     def _run(
         self,
+        stacks: dict[str, Tensor],
         trained: Tensor | None,
         hidden: Tensor,
         indices: Tensor,
         weights: Tensor,
         passes: Passes | None,
     ) -> Tensor:
-        stacks = self.stacks()
         if not self.why_unfused:  # the op does all that `_Together` does
             first, second = self.variant.matrices
             biases = None
@@ -109,7 +118,7 @@ class Experts(nn.Module):
             )
         learning = {name: stack for name, stack in stacks.items() if stack.requires_grad}
         zero, hidden, weights, *own = _Together.apply(trained, hidden, weights, *learning.values())
-        stacks |= zip(learning, own, strict=True)
+        stacks = stacks | dict(zip(learning, own, strict=True))
         compute = partial(self._compute_merged, stacks)
         if any(is_factor(n) or s.itemsize < hidden.itemsize for n, s in stacks.items()):
             compute = partial(checkpoint, compute, use_reentrant=False)  # or the copies are kept

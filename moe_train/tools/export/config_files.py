@@ -48,6 +48,11 @@ def write_configs(
     generation.to_json_file(folder / "generation_config.json")
 
 
+def write_edited_config(folder: Path, settings: dict[str, Any]) -> None:
+    """A pretrained model's own, for weights that are no longer quantised."""
+    _write(folder / "config.json", _with_dtype(settings, None))
+
+
 def _saved_settings(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> dict[str, Any]:
     config = model.config
     config.architectures, config.dtype = [type(model).__name__], dtype
@@ -73,12 +78,12 @@ def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
             settings["rope_theta"] = theta
 
 
-def _with_dtype(settings: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+def _with_dtype(settings: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
     """A wrapper's own config.json, which runtimes know, for weights that are not quantised."""
     parts = ("text_config", "thinker_config")
     settings |= {key: _with_dtype(settings[key], dtype) for key in parts if settings.get(key)}
     settings.pop("quantization_config", None)
-    names = {"dtype", *({"torch_dtype"} & settings.keys())}
+    names = {"dtype", *({"torch_dtype"} & settings.keys())} if dtype else set()
     return settings | dict.fromkeys(names, str(dtype).removeprefix("torch."))
 
 

@@ -5,7 +5,7 @@ import os
 
 from moe_train.errors import UserError, first_that_holds
 from moe_train.extras import import_extra
-from moe_train.files import user_path
+from moe_train.files import check_empty, user_path
 from moe_train.tools.export.llama_cpp import find_converter
 from moe_train.tools.export.result import Exported
 
@@ -47,8 +47,7 @@ def export(
     }
     if fault := first_that_holds(faults):
         raise UserError(fault)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{out} exists and is not an empty folder; choose another, or remove it")
+    check_empty(folder)
     converter = find_converter(llama_cpp) if format == "gguf" else None
     from moe_train.checkpoint.catalog import open_trained
     from moe_train.tools.export.folder import export_folder

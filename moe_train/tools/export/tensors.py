@@ -50,7 +50,7 @@ class ExportedTensors:
     def _new(self) -> Iterator[tuple[str, Tensor]]:
         """Those that no pretrained model's files had. One may join several of a module's."""
         new = (name for name in self._own if not self._conversions.keys_of(name))
-        for _, names in groupby(new, key=_joined_within):
+        for _, names in groupby(new, key=joined_within):
             tensors = {name: self._tensor(name) for name in names}
             yield from revert_weight_conversion(self._target, tensors).items()
 
@@ -74,6 +74,6 @@ class ExportedTensors:
         return narrow
 
 
-def _joined_within(name: str) -> str:
+def joined_within(name: str) -> str:
     """The part of a block that a tensor belongs to, such as `model.layers.3.self_attn`."""
     return found[0] if (found := re.match(r".*?\.\d+\.\w+", name)) else name

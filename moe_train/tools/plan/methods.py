@@ -13,6 +13,9 @@ def fine_tuning_methods(config: Config) -> dict[str, tuple[str, ...]]:
     if not model.pretrained or model.connections.kind == "heads":
         return {}
     in_part = {"train.freeze=[]": train.freeze, "train.only_experts=null": train.only_experts}
+    in_part |= {
+        f"train.{key}=null": getattr(train, key) for key in ("select_experts", "selected_experts")
+    }
     adapted = {"train.lora=null": train.lora.rank, "train.unfreeze=[]": train.unfreeze}
     quantized = {"model.quantize=null": model.quantize}
     lora = *_needed(in_part), f"train.lora.rank={train.lora.rank or _RANK}"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -38,7 +39,7 @@ def predict(
     from moe_train.tools.predict.sequences import predictions
     from moe_train.tools.predict.table_writer import write_table
 
-    trained = Trained(run)
+    trained = Trained(SavedRun(run))
     if trained.config.data.format != "events":
         raise UserError(f"{run} was not trained on an event table; use moe-train generate")
     reading = trained.reading([*map(os.fspath, listed(data))], None, encoding, decimal, date_format)

@@ -36,8 +36,10 @@ from moe_train.training.course import Course
 from moe_train.training.precision import settle_precision
 from moe_train.training.run_dir.resume import adopt_earlier_defaults, checkpoint_to_resume
 from moe_train.training.setup.attention import choose_attention
+from moe_train.training.setup.frozen import attach_frozen
 from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
 from moe_train.training.setup.origin import FromCheckpoint, Origin
+from moe_train.training.setup.selection import select_experts
 
 
 class Inputs(NamedTuple):
@@ -78,6 +80,8 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
         config.run.fork_from = str(user_path(config.run.fork_from).absolute())
     if config.model.pretrained:
         config.model.pretrained = anchored(config.model.pretrained)
+    if config.objective.teacher:
+        config.objective.teacher = anchored(config.objective.teacher)
     if config.model.connections.encoder_in_use:
         config.model.connections.encoder = anchored(config.model.connections.encoder)
     config.eval.tasks = [
@@ -102,6 +106,10 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     if tokenizer is None and config.data.format != "events":
         check_memory_without_vocabulary(job, origin, device)
     corpus = prepare() if fitted else None
+    if config.train.select_experts and config.train.selected_experts is None:
+        corpus = corpus or prepare()
+        earlier = start and start.config().train.selected_experts
+        config.train.selected_experts = earlier or select_experts(job, corpus, device)
     model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
     _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
     check_memory(job.largest_stage(), model, device)
@@ -114,6 +122,7 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
             f"train.sequence_parallel cannot serve {type(objective).__name__}, whose loss needs "
             "whole sequences; set it to 1 or, in your own objective, set `is_tokenwise = True`"
         )
+    attach_frozen(objective, model, corpus.tokenizer, device)
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())
     if corpus.has_chats and corpus.tokenizer.chat_template:

@@ -27,8 +27,9 @@ def fit_micro_batch(job: Job, model: PreTrainedModel, ranks: Ranks) -> Job:
 
 def with_largest_micro_batch(job: Job, sizes: Sizes, room: float) -> Job:
     """That fits in so many bytes of a GPU, or else with one sequence."""
-    # The estimate knows nothing of what a user's own objective holds.
-    tokens = _MOST_TOKENS if job.config.objective.is_built_in else AUTO_MICRO_BATCH_TOKENS
+    # The estimate knows nothing of what a frozen model or a user's own objective holds.
+    is_known = job.config.objective.is_built_in and not job.config.objective.uses_frozen_model
+    tokens = _MOST_TOKENS if is_known else AUTO_MICRO_BATCH_TOKENS
     while True:
         job = job._replace(batching=plan_batching(job.config, job.layout.ranks, tokens))
         if job.batching.micro_batch_size == 1 or estimate_memory(job, sizes, True).total <= room:

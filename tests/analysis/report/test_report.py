@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from playwright.sync_api import sync_playwright
 
 import moe_train
 from moe_train.analysis.report.charts import thinned
@@ -19,17 +18,12 @@ from moe_train.analysis.report.history import read_history
 from moe_train.analysis.report.single import single_page
 from moe_train.cli import main
 from moe_train.tracking.loads import append_loads, read_loads, truncate_loads
+from tests.support.browser import opened
 from tests.support.rigging import collapsing
 from tests.support.runs import REPOSITORY, series
 from tests.support.text import documents, write_jsonl
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>$x^{$ {{ 7 * 7 }}"
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-]
 
 
 @pytest.fixture(scope="module")
@@ -60,30 +54,6 @@ def runs(quick, tmp_path_factory):
         f"run.dir={folder}/marked",
     )
     return found | {"marked": moe_train.train(data, *marked, "dynamics.enabled=true", *named).dir}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if program is None and not os.environ.get("CI"):
-        pytest.skip("it needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
-
-
-def opened(browser, path, width=1200):
-    """The page, once it has loaded with no error, no dialog and no request but its own."""
-    page, events = browser.new_page(viewport={"width": width, "height": 800}), []
-    for kind in ("console", "pageerror", "dialog", "requestfailed"):
-        page.on(kind, lambda event: events.append(event))
-    page.on("request", lambda request: events.append(request.url))
-    page.goto(uri := Path(path).absolute().as_uri())
-    assert events == [uri]
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    return page
 
 
 @pytest.mark.parametrize("width", [1200, 360])

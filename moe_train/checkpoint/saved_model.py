@@ -1,0 +1,145 @@
+"""A model on disk, be it a run's checkpoint, a transformers folder or a hub id."""
+
+import copy
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_train.checkpoint.catalog import open_trained, saved_steps
+from moe_train.checkpoint.pretrained import Pretrained
+from moe_train.checkpoint.reader import TRUST, trusts_code
+from moe_train.config.fields import Precision
+from moe_train.config.run_folder import RunFolder
+from moe_train.data.cache import digest
+from moe_train.data.tokenizer import keep_own_start, read_tokenizer
+from moe_train.errors import UserError
+from moe_train.files import user_path
+from moe_train.models.architectures import architecture_of
+from moe_train.models.builder import empty_model
+from moe_train.records import LazyTensor
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# A training run's keys, which the loaders' messages name, and what stands for them here.
+_REWORDED = {
+    "model.pretrained: ": "",
+    "model.trust_remote_code=true": f"{TRUST}=1",
+    "data.tokenizer must be bpe, bytes, bits, or a tokenizer's folder or hub id, but": (
+        "the model needs its tokenizer beside it, but"
+    ),
+    "data.tokenizer: ": "",
+}
+
+
+class SavedModel(ABC):
+    name: str
+
+    @abstractmethod
+    def skeleton(self) -> PreTrainedModel:
+        """A new one without memory, in evaluation mode."""
+
+    @abstractmethod
+    def read(self, name: str) -> Tensor | LazyTensor:
+        """With any adapter merged."""
+
+    @abstractmethod
+    def tokenizer(self) -> PreTrainedTokenizerBase: ...
+
+    @abstractmethod
+    def identity(self) -> str:
+        """It changes whenever the weights might."""
+
+    def dtype(self) -> Precision:
+        """The narrowest that holds its matrices exactly."""
+        return "fp32"
+
+
+class SavedRun(SavedModel):
+    def __init__(self, run: str | os.PathLike[str], trusted: bool = False) -> None:
+        self.checkpoint, self.name, self._trusted = open_trained(run), os.fspath(run), trusted
+
+    def skeleton(self) -> PreTrainedModel:
+        return self.checkpoint.skeleton(self._trusted)
+
+    def read(self, name: str) -> Tensor:
+        return self._reader(name)
+
+    @cached_property
+    def _reader(self) -> Callable[[str], Tensor]:
+        return self.checkpoint.reader(self._trusted)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.checkpoint.tokenizer(self._trusted)
+
+    def identity(self) -> str:
+        files = self.checkpoint.manifest.files
+        return digest(sorted(files[name].sha256 for name in files if "optimizer" not in name))
+
+
+class SavedFiles(SavedModel):
+    def __init__(self, name: str, revision: str | None = None, trusted: bool = False) -> None:
+        with _reworded():
+            self.files = Pretrained(name, revision, trusted or trusts_code())
+        if reason := architecture_of(self.files.config).not_causal():
+            raise UserError(f"{name} is an export, and {reason}; give the run that it came from")
+        self.name = self.files.name
+
+    def skeleton(self) -> PreTrainedModel:
+        with _reworded():
+            self.files.check()
+        model = empty_model(copy.deepcopy(self.files.config), trusted=self.files.trusted)
+        model.generation_config.update(**self.files.generation())
+        return model.eval()
+
+    def read(self, name: str) -> Tensor | LazyTensor:
+        return self.files.lazy(name)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        with _reworded():
+            tokenizer = read_tokenizer(self.files.name, self.files.trusted, self.files.revision)
+        keep_own_start(tokenizer)
+        return tokenizer
+
+    def identity(self) -> str:
+        return self.files.files.commit() or self.files.frozen().sha256
+
+    def dtype(self) -> Precision:
+        return self.files.dtype()
+
+
+def open_saved(
+    model: str | os.PathLike[str], revision: str | None = None, trusted: bool = False
+) -> SavedRun | SavedFiles:
+    """A path that exists comes before a hub id."""
+    path = user_path(model)
+    if isinstance(model, str) and _HUB_ID.fullmatch(model) and not path.exists():
+        return SavedFiles(model, revision, trusted)
+    if not path.is_dir():
+        raise UserError(
+            f"{path} is not a folder; give a run, one of its checkpoints, a transformers folder, "
+            "or a hub id as OWNER/NAME"
+        )
+    if revision:
+        raise UserError(f"--revision is for a hub id, and {path} is a folder")
+    if not saved_steps(RunFolder(path)):
+        if (path / "config.json").is_file():
+            return SavedFiles(str(path), None, trusted)
+        if (path / "adapter_config.json").is_file():
+            raise UserError(f"{path} holds only an adapter; give its run, or a merged export")
+    return SavedRun(path, trusted)
+
+
+@contextmanager
+def _reworded() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        message = str(error)
+        for theirs, ours in _REWORDED.items():
+            message = message.replace(theirs, ours)
+        raise UserError(message) from error

@@ -1,0 +1,39 @@
+"""Write a smaller model, without the experts that matter least to some text."""
+
+import argparse
+from typing import Any
+
+import moe_train
+from moe_train.cli.settings import add_sample
+from moe_train.cli.table import print_json, print_table
+from moe_train.tracking.notices import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_sample(parser, tokens="to rank the experts on; default: 16384")
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "--keep", metavar="SHARE", type=float, default=0.75, help="of the experts; default: 0.75"
+    )
+    methods = ["total", "reap", "frequency", "random"]
+    parser.add_argument("--method", choices=methods, default="total", help="default: total")
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="for --method random")
+
+
+def run(json: bool, **options: Any) -> None:
+    done = moe_train.prune(**options)
+    if json:
+        print_json({**done._asdict(), "dir": str(done.dir)})
+        return
+    count = len(next(iter(done.kept.values())))
+    print(printable(f"{done.dir} has {count} of {done.experts} experts in each MoE layer\n"))
+    rows = [
+        [
+            name,
+            f"{before:.4f}",
+            f"{done.loss_after[name]:.4f}",
+            f"{done.loss_after[name] - before:+.4f}",
+        ]
+        for name, before in done.loss_before.items()
+    ]
+    print_table([["held-out loss", "before", "after", "change"], *rows])

@@ -1,0 +1,43 @@
+"""Samples of a user's text, for the commands that study a model without training it."""
+
+import os
+from collections.abc import Sequence
+
+from moe_train.config.fields import listed
+from moe_train.data.corpus import prepare_validation
+from moe_train.data.packing import Row, pack
+from moe_train.data.store import Store
+from moe_train.data.tokenizer import is_bits
+from moe_train.errors import UserError
+from moe_train.inference.opened_model import OpenedModel, names_for
+from moe_train.records import Batch
+
+Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+_AT_ONCE = 2**13  # tokens
+
+
+def stores_of(
+    opened: OpenedModel,
+    data: Data,
+    seq_len: int | None,
+    text_field: str | None,
+    encoding: str | None,
+) -> dict[str, Store]:
+    """By name. From now on the model's config has that sequence length."""
+    if not (paths := [*map(os.fspath, listed(data))]):
+        raise UserError("give some text with --data")
+    if opened.config.data.format == "events" or is_bits(opened.tokenizer):
+        raise UserError(
+            f"{opened.saved.name} is no model of text; `moe-train analyze` takes its run"
+        )
+    opened.score_as_any_model()
+    if seq_len is not None:
+        opened.set_seq_len(seq_len)
+    given = opened.reading(paths, text_field, encoding, None, None)
+    stores = prepare_validation(given, opened.tokenizer).values()
+    return dict(zip(names_for(paths), stores, strict=True))
+
+
+def in_batches(rows: Sequence[Row], seq_len: int) -> list[Batch]:
+    size = max(1, _AT_ONCE // seq_len)
+    return [pack(rows[start : start + size], seq_len) for start in range(0, len(rows), size)]

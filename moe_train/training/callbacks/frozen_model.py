@@ -1,0 +1,21 @@
+"""Keeps a resumed run from comparing its model with another frozen one than before."""
+
+from typing import Any
+
+from moe_train.errors import UserError
+from moe_train.training.callbacks.callback import Callback
+
+
+class SameFrozenModel(Callback):
+    def __init__(self, identity: str | None) -> None:
+        self._identity = identity
+
+    def state(self) -> dict[str, Any]:
+        return {"identity": self._identity}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if None not in (state["identity"], self._identity) and state["identity"] != self._identity:
+            raise UserError(
+                "the teacher, or DPO's reference, has other weights than when this run began; "
+                "restore them, or give objective.teacher the checkpoint that it was then"
+            )

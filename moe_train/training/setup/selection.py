@@ -1,0 +1,43 @@
+"""`train.select_experts`: which experts the training data uses most, in the starting model."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from moe_train.analysis.survey import kept_apart, survey
+from moe_train.checkpoint.frozen_model import frozen_model
+from moe_train.config.batching import Batching
+from moe_train.config.job import Job
+from moe_train.data.corpus import Corpus
+from moe_train.data.sampler import Sampler
+from moe_train.errors import UserError
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.training.setup.frozen import starting_model
+
+logger = logging.getLogger(__name__)
+
+_STEPS, _MOST_TOKENS, _AT_ONCE = 8, 2**17, 2**13
+
+
+def select_experts(job: Job, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
+    """By block. The sample is the first steps' sequences, and so the same on every layout."""
+    config = job.config.at(1)
+    rows, length, share = config.train.batch_size, config.data.seq_len, config.train.select_experts
+    model = frozen_model(starting_model(config), device, may_stream=True)
+    if not moe_layers(model):
+        raise UserError("train.select_experts needs a model that starts with experts")
+    at_once = Batching(1, min(rows, max(1, _AT_ONCE // length)), 1)
+    sampler = Sampler(corpus.train, config.data, at_once, config.run.seed)
+    count = min(sampler.rows, _STEPS * rows, max(1, _MOST_TOKENS // length))
+    logger.info("selecting experts on %d sequences of the training data", count)
+    found = survey(model, kept_apart(model, sampler.batches(range(count))))
+    assert share
+    return {block: fewest(own.by_expert(own.weights), share) for block, own in found.layers.items()}
+
+
+def fewest(weights: Tensor, share: float) -> list[int]:
+    """The numbers of the fewest that together have that share of the total. At least one."""
+    ordered, numbers = weights.sort(descending=True, stable=True)
+    carried = ordered.cumsum(0)
+    return sorted(numbers[: 1 + int((carried < share * carried[-1]).sum())].tolist())
