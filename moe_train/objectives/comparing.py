@@ -31,7 +31,8 @@ class Comparing(Objective):
         with torch.autocast(device, dtype) if dtype.itemsize == 2 else nullcontext():
             if isolation_of(self.frozen) is Isolation.POSITIONS or not batch.valid.any():
                 return Logits.of(self.frozen, batch, tokens)
-            parts = [Logits.of(self.frozen, own, slice(None)) for own in documents_in(batch)]
+            documents = documents_in(batch)  # which may end in padding
+            parts = [Logits.of(self.frozen, own, own.valid.flatten()) for own in documents]
         rows = torch.cat([part.rows for part in parts])
         places = batch.valid.flatten().cumsum(0)[tokens] - 1
         return parts[0]._replace(rows=rows[places])

@@ -167,10 +167,10 @@ def test_only_the_answers_after_the_shared_turns_count_and_the_longer_one_is_cut
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "Hi", "chosen": "Yes"}, "line 1: data.pairs needs a chosen and a rejected"),
+        ({"prompt": "Hi", "chosen": "Sure"}, "line 1: data.pairs needs a chosen and a rejected"),
         ({"text": "Hi"}, "data.pairs needs a chosen and a rejected"),
         ({"prompt": "Hi", "chosen": "Yes", "rejected": "Yes"}, "lack two different answers"),
-        ({"prompt": "Hi", "chosen": "Yes", "rejected": ""}, "lack two different answers"),
+        ({"prompt": "Hi", "chosen": "Sure", "rejected": ""}, "lack two different answers"),
         ({"chosen": [USER, GOOD], "rejected": [said("user", "Ho"), BAD]}, "different prompts"),
     ],
 )
