@@ -11,6 +11,7 @@ import pytest
 from moe_train.cli import main
 from tests.support import events
 from tests.support.families import saved, saved_encoder
+from tests.support.pairs import pairs
 from tests.support.ranks import run_ranks
 from tests.support.runs import REPOSITORY, status_of
 
@@ -44,6 +45,7 @@ def shortened(line, quick):
         "--trials 20", "--trials 2"
     )
     command, *words = shlex.split(line.replace(LAUNCHED, "moe-train train"), comments=True)[1:]
+    words += ["--tokens=128", "--seq-len=32"] * (command in ("inspect", "prune"))
     if command not in ("train", "sweep", "verify", "data"):
         return [command, *words, *["--max-new-tokens=3"] * (command == "generate")]
     if line.startswith(f"{LAUNCHED} runs/"):
@@ -78,6 +80,7 @@ def files(corpus_file, finished_run):
         shutil.copy(corpus_file, name)
     chats = [{"prompt": f"{n}?", "completion": f"{n + 1}"} for n in range(60)]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs(60))))
     Path("questions.jsonl").write_text('{"question": "1?", "choices": ["2", "3"], "answer": 0}')
     [task] = re.findall(
         r"```yaml\n(.*?)```", (REPOSITORY / "docs/export.md").read_text(), re.DOTALL
