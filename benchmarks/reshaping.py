@@ -74,7 +74,7 @@ def pruned_by_each_method():
     import torch
 
     from moe_train.analysis.survey import survey
-    from moe_train.checkpoint.frozen_model import frozen_model
+    from moe_train.checkpoint.frozen_model import collect_dropped, frozen_model
     from moe_train.checkpoint.saved_model import SavedFiles
     from moe_train.data.sampler import evenly_spaced
     from moe_train.inference.model_choice import open_model
@@ -98,6 +98,7 @@ def pruned_by_each_method():
     for keep in (0.75, 0.5):
         smaller = Smaller(opened.saved, keep)
         for method in METHODS:
+            collect_dropped()
             (folder := Path(f"{method}-{keep}")).mkdir()
             kept = {
                 n: best(merits(own, method, 0, n), smaller.count, 1) for n, own in layers.items()

@@ -1,5 +1,6 @@
 """A saved model that only runs forward: on the fused ops, with its weights as they are stored."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from functools import partial
@@ -51,6 +52,12 @@ def frozen_model(
     with torch.no_grad():
         probe_isolation(model.eval(), lambda compute, batch: compute(batch.to(device)), exact=True)
     return model
+
+
+def collect_dropped() -> None:
+    """Give back the memory of models that nothing refers to. Their hooks make cycles."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _fits(tensors: Mapping[str, Tensor], device: torch.device) -> bool:

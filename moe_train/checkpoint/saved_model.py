@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.catalog import open_trained, saved_steps
+from moe_train.checkpoint.manifest import Manifest, read_manifest
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import TRUST, trusts_code
 from moe_train.config.fields import Precision
@@ -77,8 +78,25 @@ class SavedRun(SavedModel):
         return self.checkpoint.tokenizer(self._trusted)
 
     def identity(self) -> str:
-        files = self.checkpoint.manifest.files
-        return digest(sorted(files[name].sha256 for name in files if "optimizer" not in name))
+        return _identity(self.checkpoint.manifest)
+
+    def without_adapters(self) -> "SavedRun":
+        plain = copy.copy(self)
+        plain._reader = self.checkpoint.unmerged
+        return plain
+
+    def as_it_was(self, identity: str | None) -> "SavedRun":
+        """A run may have gone on since. This is its checkpoint of that identity, if it has one."""
+        if identity in (None, self.identity()):
+            return self
+        folders = self.checkpoint.folder.parent.glob("step-*")
+        found = next((own for own in folders if _identity(read_manifest(own)) == identity), None)
+        return SavedRun(found, self._trusted) if found else self
+
+
+def _identity(manifest: Manifest) -> str:
+    files = manifest.files
+    return digest(sorted(files[name].sha256 for name in files if "optimizer" not in name))
 
 
 class SavedFiles(SavedModel):
@@ -106,7 +124,7 @@ class SavedFiles(SavedModel):
         return tokenizer
 
     def identity(self) -> str:
-        return self.files.files.commit() or self.files.frozen().sha256
+        return self.files.frozen().sha256
 
     def dtype(self) -> Precision:
         return self.files.dtype()

@@ -1,6 +1,7 @@
 """A DeepSpeed JSON file: the settings it fixes, and its `"auto"` values filled from the config."""
 
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ BUNDLED = {
 
 _UNNAMED = "the DeepSpeed settings"
 _SUM_DTYPE = "data_types.grad_accum_dtype"
+_FACTORS = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _CONFIG_KEYS = {
     "train_batch_size": "train.batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
@@ -62,12 +64,19 @@ class DeepSpeedFile(NamedTuple):
     def offloads(self) -> bool:
         return self.get("zero_optimization.offload_optimizer.device") not in (None, "none")
 
+    @property
+    def fixes_both_factors(self) -> bool:
+        return all(self.get(key) is not None for key in _FACTORS)
+
     def get(self, key: str) -> Any:
         """A dotted key's value, or None if it is absent or `"auto"`."""
         return self._given().get(key)
 
-    def fixed_settings(self, ranks: int) -> dict[str, tuple[Any, str]]:
-        """The config keys that this file gives a value, each with the value and its origin."""
+    def fixed_settings(self, ranks: int, parts: int = 1) -> dict[str, tuple[Any, str]]:
+        """The config keys that this file gives a value, each with the value and its origin.
+
+        DeepSpeed counts a sequence once for each of its `parts`, and we count it once.
+        """
         given = self._given()
         fixed = {
             key: (given[theirs], self._origin(theirs))
@@ -90,10 +99,11 @@ class DeepSpeedFile(NamedTuple):
         # Off, bf16 leaves fp32. Off alone, fp16 says nothing about bf16.
         if given.get("bf16.enabled") is False and not given.get("fp16.enabled"):
             fixed["train.precision"] = "fp32", self._origin("bf16.enabled")
-        parts = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-        if "train_batch_size" not in given and all(key in given for key in parts):
-            rows = given[parts[0]] * given[parts[1]] * ranks
-            fixed["train.batch_size"] = rows, self._origin(f"ranks x {' x '.join(parts)}")
+        if self.fixes_both_factors:
+            rows = math.prod(given[key] for key in _FACTORS) * ranks
+            if "train_batch_size" not in given or (parts > 1 and given["train_batch_size"] == rows):
+                origin = self._origin(f"ranks x {' x '.join(_FACTORS)}")
+                fixed["train.batch_size"] = rows // parts, origin
         return fixed
 
     def notes(self) -> list[str]:

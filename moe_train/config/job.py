@@ -84,7 +84,10 @@ def config_for(
     source: ConfigSource, overrides: tuple[str, ...], layout: Layout, inherited: Inherited | None
 ) -> Config:
     """With the settings that the layout fixes, and those of a model that the run starts from."""
-    fixed = layout.deepspeed.fixed_settings(layout.ranks) if layout.deepspeed else {}
+    file, parts = layout.deepspeed, 1
+    if file and file.fixes_both_factors:
+        parts = load_with_fixed(source, overrides, inherited or {}).train.sequence_parallel
+    fixed = file.fixed_settings(layout.ranks, parts) if file else {}
     for key, (value, option) in accelerate_settings().items():
         in_file, origin = fixed.get(key, (value, ""))
         if in_file != value:

@@ -153,7 +153,7 @@ class Config(Section):
                 "train.lora adapts a trained model; give model.pretrained or run.init_from"
             )
         if self.objective.name == "dpo":
-            self.data.derive("pairs", True)
+            self.data.pairs = True
             self.optim.derive("lr", 2e-5 if self.train.lora.rank else 1e-6)
         if self.objective.name in _TO_THE_END:  # a shorter window would be another task
             events = self.data.events
@@ -204,7 +204,7 @@ class Config(Section):
                 name == "dpo" and not self.is_fine_tune
             ),
             "data.pairs goes with objective.name=dpo, or with an objective of your own": (
-                objective.is_built_in and data.pairs != (name == "dpo")
+                objective.is_built_in and data.pairs and name != "dpo"
             ),
             "train.select_experts needs a trained model; give model.pretrained or run.init_from": (
                 self.train.selects_experts and not self.is_fine_tune

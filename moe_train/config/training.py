@@ -164,7 +164,7 @@ batch. `auto` takes what fits a GPU's memory, up to 65,536 tokens, and on a CPU 
     select_experts: Fixed[Annotated[float, Field(gt=0, le=1)] | None] = None
     """Train only the fewest experts of each layer that carry this share of the routing weight."""
     selected_experts: Fixed[Annotated[dict[Count, Numbers], Field(min_length=1)] | None] = None
-    """Those experts, by layer. A run fills it in, unless you give it."""
+    """Those experts, by layer. With `select_experts` a run fills it in. Give it alone to choose."""
     lora: Fixed[LoraConfig] = Field(default_factory=LoraConfig)
     unfreeze: Fixed[Components] = Field(default_factory=list)
     """Components that are also trained in full, beside `lora` or some of the experts. Default: \

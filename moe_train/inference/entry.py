@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 
 from moe_train.analysis.tasks import Tasks, check_tasks, task_model
+from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import prepare_validation
@@ -56,8 +57,9 @@ def evaluate(
         opened.set_seq_len(seq_len)
     if data is not None or (tasks and not substitute):
         opened.score_as_any_model()
-    elif opened.config.objective.uses_frozen_model:
-        attach_frozen(opened.objective, opened.model, opened.tokenizer, opened.ranks.device)
+    elif opened.config.objective.uses_frozen_model and isinstance(saved := opened.saved, SavedRun):
+        compared = opened.objective, opened.model, opened.tokenizer, opened.ranks.device
+        attach_frozen(*compared, saved.checkpoint, saved)
     metrics: dict[str, float] = {} if opened.step is None else {"step": opened.step}
     if substitute and not tests_for(opened.model):
         raise UserError(

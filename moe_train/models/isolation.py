@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_train.data.packing import as_batch, documents_in, grouped_by_length
+from moe_train.errors import first_that_holds
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import BOUNDED, FLASH, attention_in_use, misfit
 from moe_train.models.readout import hidden_states, output_matrix
@@ -62,8 +63,12 @@ def _needed(model: nn.Module) -> Isolation:
 
 def why_unsplit(model: PreTrainedModel) -> str | None:
     """What keeps sequence parallelism from the model. Only attention gets whole sequences."""
-    mixes = _needed(model) is not Isolation.POSITIONS
-    return misfit(model) or ("layers that mix tokens outside attention" if mixes else None)
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
+    faults = {
+        "layers that mix tokens outside attention": isolation_of(model) is not Isolation.POSITIONS,
+        "a RoPE that changes with the longest position": re.search("dynamic|longrope", rope),
+    }
+    return misfit(model) or first_that_holds(faults)
 
 
 def probe_isolation(model: PreTrainedModel, observe: Observe, exact: bool) -> None:

@@ -18,15 +18,17 @@ class Comparing(Objective):
     """A run's setup gives it the two models."""
 
     trained: PreTrainedModel | None = None
-    frozen: PreTrainedModel
+    frozen: PreTrainedModel | None = None
     identity: str | None = None  # of the frozen weights, which a resume checks
 
-    def needs_frozen(self, model: PreTrainedModel) -> bool:
-        return True
+    def is_frozen_without_adapters(self, model: PreTrainedModel) -> bool:
+        """Whether the trained model, with its adapters off, is the frozen one."""
+        return False
 
     @torch.no_grad()
     def frozen_logits(self, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> Logits:
         """In the precision of the trained model, which an engine may have made a 16-bit one."""
+        assert self.frozen is not None
         dtype, device = working_dtype(model), batch.valid.device.type
         with torch.autocast(device, dtype) if dtype.itemsize == 2 else nullcontext():
             if isolation_of(self.frozen) is Isolation.POSITIONS or not batch.valid.any():

@@ -9,7 +9,6 @@ from moe_train.data.packing import documents_in, one_to_a_row
 from moe_train.models.architectures import architecture_of
 from moe_train.models.finetune.lora import adapters_off
 from moe_train.models.isolation import Isolation, isolation_of
-from moe_train.models.moe.experts import is_factor
 from moe_train.models.readout import Logits
 from moe_train.objectives.comparing import Comparing, scored_tokens
 from moe_train.objectives.objective import Outcome
@@ -17,15 +16,10 @@ from moe_train.records import IGNORE, Batch
 
 
 class DPO(Comparing):
-    _has_adapters_alone = False
-
-    def needs_frozen(self, model: PreTrainedModel) -> bool:
-        """Not if the model, without its adapters, stays as it started."""
-        config = self.config
+    def is_frozen_without_adapters(self, model: PreTrainedModel) -> bool:
+        config, is_ours = self.config, architecture_of(model.config).is_ours
         changes = config.train.unfreeze or config.balance.bias_rate or config.model.dropout
-        self._has_adapters_alone = any(is_factor(name) for name, _ in model.named_parameters())
-        self._has_adapters_alone &= not (changes or architecture_of(model.config).is_ours)
-        return not self._has_adapters_alone
+        return bool(config.train.lora.rank) and not (changes or is_ours)  # our routers have state
 
     def prepare(self, batch: Batch) -> Batch:
         """Where documents cannot share a row, the step would part the pairs as it regroups them."""
@@ -72,7 +66,7 @@ class DPO(Comparing):
         return Outcome(loss, {f"reward_{name}": own.sum() for name, own in tallies.items()})
 
     def _reference(self, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> Logits:
-        if not self._has_adapters_alone:
+        if self.frozen is not None:
             return self.frozen_logits(model, batch, tokens)
         with torch.no_grad(), adapters_off(model):
             logits = Logits.of(model, batch, tokens)

@@ -66,7 +66,8 @@ def assessed(
     own_part: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> Score:
     """With all that a validation reports."""
-    own = score(objective, model, own_part(objective.prepare(packed)))
+    own = score(objective, model, batch := own_part(objective.prepare(packed)))
+    counts = not batch.part or batch.part.group.rank() == 0  # all parts assess the whole batch
     more = objective.assess(model, packed) if isinstance(objective, Assessment) else {}
-    added = {key: value + own.tallies.get(key, 0) for key, value in more.items()}
+    added = {key: counts * value + own.tallies.get(key, 0) for key, value in more.items()}
     return own._replace(tallies={**own.tallies, **added})

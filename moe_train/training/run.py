@@ -43,6 +43,7 @@ from moe_train.training.run_dir.resume import (
     why_finished,
 )
 from moe_train.training.session import Session
+from moe_train.training.setup.attention import check_split
 from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs, rows_in
 from moe_train.training.setup.kernels import choose_kernels, tuned_engine
 from moe_train.training.setup.micro_batch import fit_micro_batch
@@ -224,5 +225,6 @@ def _start(
         session.go_to(0)
     session.save_status()
     probe_isolation(engine.model, session.observe, exact=config.train.precision == "fp32")
+    check_split(engine.model, config)  # by what the probe has found
     print_start(session, engine_name, kernels, parameters, trainable)
     return trainer

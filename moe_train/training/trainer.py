@@ -34,7 +34,7 @@ from moe_train.training.callbacks.diagnosis import Diagnosis, inspect_step
 from moe_train.training.callbacks.drift import RoutingDrift
 from moe_train.training.callbacks.dynamics import save_dynamics
 from moe_train.training.callbacks.evaluation import Evaluation
-from moe_train.training.callbacks.frozen_model import SameFrozenModel
+from moe_train.training.callbacks.frozen_model import FROZEN_MODEL, SameFrozenModel
 from moe_train.training.callbacks.objective_check import ObjectiveCheck
 from moe_train.training.callbacks.profiler import Profiling
 from moe_train.training.callbacks.progress import Progress, peak_flops_of
@@ -90,7 +90,7 @@ class Trainer:
             outcome = partial(session.observe, partial(outcome_of, objective, session.engine.model))
             self.callbacks = {"check": ObjectiveCheck(objective, sample, outcome), **self.callbacks}
         if isinstance(objective, Comparing):
-            self.callbacks["frozen model"] = SameFrozenModel(objective.identity)
+            self.callbacks[FROZEN_MODEL] = SameFrozenModel(objective.identity)
         self._first_states = self._callback_states()
 
     def train(self) -> int:

@@ -1,13 +1,19 @@
 """What is particular to split sequences. The other files here have it among their layouts."""
 
 import pytest
+from transformers import LlamaConfig
 
 import moe_train
+from moe_train.config.deepspeed_file import read_deepspeed
+from moe_train.config.job import plan_job
+from moe_train.config.layout import Layout
 from moe_train.config.named_layouts import job_on
 from moe_train.errors import UserError
+from moe_train.models.builder import empty_model
+from moe_train.models.isolation import why_unsplit
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin_choice import with_origin
-from tests.support.families import saved
+from tests.support.families import SIZES, saved
 from tests.support.layouts import assert_same_run, sampled, train_on
 from tests.support.runs import series
 
@@ -60,3 +66,17 @@ def test_what_cannot_be_split_is_refused(setting, message, quick, tuning):
     own = (*quick, setting) if "=" in setting else (*tuning, f"model.pretrained={saved(setting)}")
     with pytest.raises(UserError, match=message):
         prepare_inputs(*with_origin(lambda given=None: job_on("ddp+sp2", None, own, 2, given)))
+
+
+def test_a_rope_that_follows_the_last_position_is_refused():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    assert "RoPE" in why_unsplit(empty_model(LlamaConfig(**SIZES, rope_parameters=rope)))
+
+
+@pytest.mark.parametrize("total", [{}, {"train_batch_size": 16}, {"train_batch_size": 8}])
+def test_a_deepspeed_files_micro_batch_counts_a_groups_sequences(total):
+    file = read_deepspeed(
+        {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, **total}
+    )
+    job = plan_job(None, ("train.sequence_parallel=2",), Layout(4, file))
+    assert (job.config.train.batch_size, job.batching) == (8, (2, 2, 2, 2))

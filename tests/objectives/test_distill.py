@@ -72,3 +72,12 @@ def test_a_run_teaches_a_new_model_which_then_needs_it_no_more(quick, finished_r
 def test_a_teacher_with_another_tokenizer_is_refused(quick):
     with pytest.raises(UserError, match=r"objective.teacher: .* has another tokenizer"):
         moe_train.train(None, *quick, f"objective={{name: distill, teacher: {saved('llama')}}}")
+
+
+def test_so_is_one_with_a_shorter_context(tuning):
+    own = (
+        f"objective={{name: distill, teacher: {saved('llama')}}}",
+        "data={tokenizer: bytes, seq_len: 80}",
+    )
+    with pytest.raises(UserError, match="takes at most 64 tokens"):
+        moe_train.train(None, *tuning, *own)

@@ -171,9 +171,36 @@ def test_only_the_answers_after_the_shared_turns_count_and_the_longer_one_is_cut
         ({"text": "Hi"}, "data.pairs needs a chosen and a rejected"),
         ({"prompt": "Hi", "chosen": "Yes", "rejected": "Yes"}, "lack two different answers"),
         ({"prompt": "Hi", "chosen": "Sure", "rejected": ""}, "lack two different answers"),
-        ({"chosen": [USER, GOOD], "rejected": [said("user", "Ho"), BAD]}, "different prompts"),
+        (
+            {"chosen": [USER, GOOD], "rejected": [said("user", "Ho"), BAD]},
+            "two different answers to one prompt",
+        ),
     ],
 )
 def test_what_is_no_pair_is_named(row, message):
     with pytest.raises(UserError, match=message):
         learnt(row)
+
+
+def test_qlora_starts_level_with_its_reference_and_is_evaluated_from_its_own_weights(tuning):
+    folder = shutil.copytree(saved("mixtral"), "start")
+    own = f"model.pretrained={folder}", *tuning, *dpo_settings(pairs(20), pairs(6, 1))
+    own += "model.quantize=int8", "train={lora: {rank: 2}, steps: 2, precision: fp32}"
+    with pytest.raises(UserError, match="same weights with the adapters off"):
+        moe_train.train(None, *own, "train.unfreeze=router")
+    run = moe_train.train(None, *own)
+    assert series(run.dir, "val/reward_margin")[0] == 0
+    shutil.rmtree(folder)
+    assert moe_train.evaluate(run.dir)["val/loss"] == pytest.approx(
+        run.metrics["val/loss"], abs=1e-5
+    )
+
+
+def test_the_reference_stays_the_checkpoint_that_it_was_when_its_run_goes_on(tuning):
+    first = moe_train.train(None, f"model.pretrained={saved('mixtral')}", *tuning, "run.dir=sft")
+    own = "run.init_from=sft", *tuning, *dpo_settings(pairs(20), pairs(6, 1)), "optim.lr=0.003"
+    run = moe_train.train(None, *own, "train.steps=2")
+    moe_train.train(first.dir, "train.steps=7", "optim.lr=0.01")
+    assert moe_train.evaluate(run.dir)["val/loss"] == pytest.approx(
+        run.metrics["val/loss"], abs=1e-5
+    )

@@ -94,3 +94,22 @@ def test_the_30b_example_fits_80_gb(gpus):
     plan = moe_train.plan(example / "model.yaml", ranks=gpus, gpu_memory=80, deepspeed=file)
     assert 30e9 < plan.total_parameters < 31e9
     assert plan.fits[plan.deepspeed_layout].verdict == "fits"
+
+
+def test_the_command_keeps_what_a_deepspeed_file_fixed_and_suits_every_stage(tmp_path):
+    settings = {
+        "train_batch_size": 64,
+        "optimizer": {"type": "AdamW", "params": {"betas": [0.8, 0.9]}},
+    }
+    (tmp_path / "my.json").write_text(json.dumps(settings))
+    words = shlex.split(moe_train.plan("tiny", deepspeed="my.json").command)
+    config = moe_train.load_config("tiny", *(word for word in words if "=" in word))
+    assert (config.train.batch_size, config.optim.betas) == (64, (0.8, 0.9))
+    staged = moe_train.plan("tiny", "data.seq_len=255", "stages=[{step: 9, seq_len: 4096}]")
+    assert not any("+sp" in choice.layout for choice in staged.ranking)
+
+
+def test_fewer_sequences_than_ranks_are_split():
+    plan = moe_train.plan("tiny", "train.batch_size=2", ranks=4, ranks_per_node=2, device="cpu")
+    assert plan.command.startswith("torchrun --nproc-per-node 4")
+    assert all("+sp" in choice.layout for choice in plan.ranking)

@@ -89,7 +89,7 @@ class ChatRow:
             not self._mark_empty_answers(rejected)
             or gist(rejected, self._place) == gist(rest, self._place)
         ):
-            self._remarks["pair(s) lack two different answers, and are left out"] += 1
+            self._remarks["pair(s) lack two different answers to one prompt, and are left out"] += 1
             return None
         return Conversation(system + messages, tools, first_trained, options, self._place, rejected)
 
@@ -137,11 +137,11 @@ class ChatRow:
         return [], context + chosen
 
     def _after(self, context: list[Message], rejected: list[Message]) -> list[Message]:
-        """The rejected answer, which may come with its conversation."""
+        """The rejected answer, which may come with its conversation. None to another prompt."""
         if not rejected or rejected[0]["role"] in ("assistant", "tool"):
             return rejected
         if gist(rejected[: len(context)], self._place) != gist(context, self._place):
-            raise UserError(f"{self._place}: chosen and rejected answer different prompts")
+            return []
         return rejected[len(context) :]
 
     def _side(self, name: str) -> list[Message]:

@@ -108,6 +108,11 @@ def join_ranks(layout: Layout, timeout: float, store: dist.Store | None = None) 
     atexit.register(_end_group)
 
 
+def patience(timeout: float) -> timedelta:
+    """For a collective. It is longer than the watchdog's, whose report says more."""
+    return timedelta(seconds=timeout + 10)
+
+
 def _end_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -119,8 +124,6 @@ def _start_group(
     if size == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    # Longer than the watchdog's, whose report says more.
-    patience = timedelta(seconds=timeout + 10)
     store = dist.HashStore() if size == 1 else store
     gpu = device if device.type == "cuda" else None
-    dist.init_process_group(backend, None, patience, size, rank, store, device_id=gpu)
+    dist.init_process_group(backend, None, patience(timeout), size, rank, store, device_id=gpu)

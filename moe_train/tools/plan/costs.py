@@ -68,13 +68,14 @@ def work_out(
 
     `settings` are the config's source and overrides, as a command would have them.
     """
-    jobs = jobs_with()
+    whole = jobs_with()
+    jobs = _largest(whole)
     config, on_gpu = jobs[shown].config, device.is_gpu
     dtype = planned_dtype(config, origin)
 
     def method(overrides: tuple[str, ...]) -> Method:
         try:
-            own = _settle(jobs_with(*overrides), dtype, device)
+            own = _settle(_largest(jobs_with(*overrides)), dtype, device)
             sizes = Sizes.of(planned_model(own[shown].config, origin))
         except UserError as error:  # such as a missing extra, or widths that nf4 cannot take
             return Method(overrides, {}, str(error))
@@ -86,7 +87,9 @@ def work_out(
     sizes = Sizes.of(model)
     saved = 4 * (total - sizes.narrow) + sizes.narrow_bytes
     saved = 4 * sizes.trained if frozen_source(model.config.to_diff_dict()) else saved
-    ranking = rank_layouts(jobs[shown], model, device, links)
+    job = _settle(whole, dtype, device)[shown]
+    nodes = job.layout.ranks // links.ranks_per_node if on_gpu else 1
+    ranking = rank_layouts(job, model, device, links)
     fitting = ranking[0].verdict != "no"
     return Plan(
         total_parameters=total,
@@ -105,8 +108,12 @@ def work_out(
         fits={name: device.fit(job, sizes) for name, job in jobs.items()},
         methods={name: method(overrides) for name, overrides in methods.items()},
         ranking=ranking,
-        command=command_for(ranking[0].layout, jobs[shown], settings, links) if fitting else None,
+        command=command_for(ranking[0].layout, job, settings, nodes) if fitting else None,
     )
+
+
+def _largest(jobs: Jobs) -> Jobs:
+    return {name: job.largest_stage() for name, job in jobs.items()}
 
 
 def _settle(jobs: Jobs, dtype: Precision | None, device: Device) -> Jobs:

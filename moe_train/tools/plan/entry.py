@@ -63,6 +63,9 @@ def plan(
     if gpu_memory is not None and (device == "cpu" or not 0 < gpu_memory < math.inf):
         raise UserError("the GPU's memory must be a number of GB above 0, and the device not cpu")
     parts = base.train.sequence_parallel
+    if parts == 1 and base.train.batch_size < ranks and ranks % base.train.batch_size == 0:
+        parts = ranks // base.train.batch_size  # the fewest that give every rank work
+        overrides += (f"train.sequence_parallel={parts}",)
     shown = layout_name(os.fspath(deepspeed), base.train.expert_parallel, parts)
     names = [SINGLE, *(layout_name(name, 1, parts) for name in WITHOUT_EXPERT_PARALLEL), shown]
     plan_shown = partial(job_on, shown, config, overrides, ranks)
@@ -80,7 +83,7 @@ def plan(
     def jobs(*more: str) -> dict[str, Job]:
         inherited = origin.settings(load_config(config, *overrides, *more))
         planned = (job_on(name, config, (*overrides, *more), ranks, inherited) for name in names)
-        return dict(zip(names, map(Job.largest_stage, planned), strict=True))
+        return dict(zip(names, planned, strict=True))
 
     links = Links(ranks_per_node, link * 1e9, network * 1e9)
     source = [os.fspath(config)] if isinstance(config, str | os.PathLike) else []

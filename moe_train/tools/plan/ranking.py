@@ -1,5 +1,6 @@
 """Every layout that a job could run on, from the best down."""
 
+import json
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -67,19 +68,26 @@ def _candidates(job: Job, model: PreTrainedModel) -> Iterator[tuple[str, Job]]:
             config.train.expert_parallel, config.train.sequence_parallel = experts, parts
             with suppress(UserError):  # it is no candidate
                 layout.check(config)
-                own = Job(job.name, config, layout, plan_batching(config, ranks))
+                own = Job(job.name, config, layout, plan_batching(config, ranks)).largest_stage()
                 yield layout_name(base, experts, parts), own
 
 
-def command_for(layout: str, job: Job, settings: Sequence[str], links: Links) -> str:
-    """`settings` are the arguments that gave the job's config."""
-    (base, experts, parts), ranks = parse_layout(layout), job.layout.ranks
-    wanted = ("expert_parallel", experts), ("sequence_parallel", parts)
-    changes = (f"train.{key}={n}" for key, n in wanted if n != getattr(job.config.train, key))
-    words = [*settings, *changes]
+def command_for(layout: str, job: Job, settings: Sequence[str], nodes: int) -> str:
+    """`settings` are the arguments that gave the job, with which its DeepSpeed file agrees."""
+    (base, experts, parts), (ranks, file, _) = parse_layout(layout), job.layout
+    fixed = file.fixed_settings(ranks, job.batching.parts) if file else {}
+    values = {
+        key: json.dumps(value, separators=(",", ":")).strip('"')
+        for key, (value, _) in fixed.items()
+    }
+    wanted = {"expert_parallel": experts, "sequence_parallel": parts}
+    values |= {
+        f"train.{key}": str(n) for key, n in wanted.items() if n != getattr(job.config.train, key)
+    }
+    words = [*settings, *map("=".join, values.items())]
     words += {"ddp": [], "fsdp": ["--fsdp"]}.get(base, ["--deepspeed", base])
-    if (nodes := ranks // links.ranks_per_node) > 1:
-        start = f"sbatch --nodes {nodes} --gpus-per-node {links.ranks_per_node} launch/slurm.sbatch"
+    if nodes > 1:
+        start = f"sbatch --nodes {nodes} --gpus-per-node {ranks // nodes} launch/slurm.sbatch"
     else:
         start = f"torchrun --nproc-per-node {ranks} launch/train.py"
     return f"{start} {shlex.join(words)}"

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from moe_train.analysis.survey import kept_apart, survey
-from moe_train.checkpoint.frozen_model import frozen_model
+from moe_train.checkpoint.frozen_model import collect_dropped, frozen_model
 from moe_train.checkpoint.saved_model import SavedFiles, SavedModel, SavedRun
 from moe_train.data.packing import Row
 from moe_train.data.sampler import evenly_spaced
@@ -83,6 +83,7 @@ def prune(
         layers = survey(whole, kept_apart(whole, sample)).layers
         before = losses(whole, held_out)
         del whole
+        collect_dropped()
         kept = {
             block: best(merits(layer, method, seed, block), smaller.count, smaller.groups)
             for block, layer in layers.items()

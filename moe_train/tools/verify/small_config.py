@@ -28,6 +28,8 @@ def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
     tree = config.model_dump(mode="json")
     before, moe, caps = flatten(tree), config.model.moe, dict(_CAPS)
     caps["data.seq_len"] -= caps["data.seq_len"] % config.train.sequence_parallel
+    if config.data.pairs:  # a shorter sequence might hold no pair
+        del caps["data.seq_len"]
     if not (config.is_fine_tune or config.run.fork_from):
         experts = max(1, moe.experts)
         caps |= _SIZE_CAPS

@@ -13,6 +13,7 @@ from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
 from moe_train.models.initial_weights import plain_name, whole_shards
 from moe_train.models.isolation import Isolation, isolated, isolation_of
+from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import mean_loss, outcome_of
 from moe_train.records import Batch, Shard
 from moe_train.routing.context import PATHS
@@ -103,7 +104,8 @@ def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
     with engine.rehearsing():
         for number, batch in enumerate(batches, 1):
             session.watchdog.beat()
-            with engine.micro_step(number, len(batches)):
+            routing = routing_context(engine.anatomy.layers, batch)
+            with engine.micro_step(number, len(batches)), routing:
                 engine.backward(mean_loss(engine.forward(compute, batch).loss, terms) * scale)
         scale *= engine.gradient_scale
         chosen = _chosen(session, engine.gradients())

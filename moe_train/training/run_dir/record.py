@@ -80,8 +80,8 @@ def _changes(folder: RunFolder, config: Config) -> dict[str, tuple[Any, Any]]:
         return {key: (None, value) for key, value in flatten(ours).items()}
     if stored["model"]["commit"] is None:  # it may be from before commits were recorded
         ours["model"]["commit"] = None
-    if ours["train"]["selected_experts"] is None:  # a run fills it in
-        stored["train"]["selected_experts"] = None
+    if config.train.select_experts:  # a run fills these in
+        ours["train"]["selected_experts"] = stored["train"]["selected_experts"]
     return {key: pair for key, pair in differences(stored, ours).items() if key != "run.dir"}
 
 

@@ -28,15 +28,19 @@ logger = logging.getLogger(__name__)
 
 def choose_attention(model: PreTrainedModel, config: Config, device: torch.device) -> None:
     _choose_kernel(model, config, device)
-    if (parts := config.train.sequence_parallel) == 1:
+    if config.train.sequence_parallel == 1:
         return
-    if reason := why_unsplit(model):
-        raise UserError(f"train.sequence_parallel={parts} cannot serve {reason}; set it to 1")
+    check_split(model, config)
     if attention_in_use(model) == "sdpa":
         is_native = config.model.attention == "auto" and native.serves(
             torch.empty(0, device=device)
         )
         use_attention(model, NATIVE if is_native else "sdpa")
+
+
+def check_split(model: PreTrainedModel, config: Config) -> None:
+    if (parts := config.train.sequence_parallel) > 1 and (reason := why_unsplit(model)):
+        raise UserError(f"train.sequence_parallel={parts} cannot serve {reason}; set it to 1")
 
 
 def _choose_kernel(model: PreTrainedModel, config: Config, device: torch.device) -> None:

@@ -106,7 +106,7 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     if tokenizer is None and config.data.format != "events":
         check_memory_without_vocabulary(job, origin, device)
     corpus = prepare() if fitted else None
-    if config.train.select_experts and config.train.selected_experts is None:
+    if config.train.select_experts:
         corpus = corpus or prepare()
         earlier = start and start.config().train.selected_experts
         config.train.selected_experts = earlier or select_experts(job, corpus, device)
@@ -122,7 +122,7 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
             f"train.sequence_parallel cannot serve {type(objective).__name__}, whose loss needs "
             "whole sequences; set it to 1 or, in your own objective, set `is_tokenwise = True`"
         )
-    attach_frozen(objective, model, corpus.tokenizer, device)
+    attach_frozen(objective, model, corpus.tokenizer, device, start)
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())
     if corpus.has_chats and corpus.tokenizer.chat_template:

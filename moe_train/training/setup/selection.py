@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_train.analysis.survey import kept_apart, survey
-from moe_train.checkpoint.frozen_model import frozen_model
+from moe_train.checkpoint.frozen_model import collect_dropped, frozen_model
 from moe_train.config.batching import Batching
 from moe_train.config.job import Job
 from moe_train.data.corpus import Corpus
@@ -32,6 +32,8 @@ def select_experts(job: Job, corpus: Corpus, device: torch.device) -> dict[int, 
     count = min(sampler.rows, _STEPS * rows, max(1, _MOST_TOKENS // length))
     logger.info("selecting experts on %d sequences of the training data", count)
     found = survey(model, kept_apart(model, sampler.batches(range(count))))
+    del model
+    collect_dropped()
     assert share
     return {block: fewest(own.by_expert(own.weights), share) for block, own in found.layers.items()}
 

@@ -15,7 +15,7 @@ from moe_train.training.setup import inputs
 from moe_train.training.setup.selection import fewest
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until
-from tests.support.runs import status_of
+from tests.support.runs import series, status_of
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,12 @@ def test_the_choice_is_by_transformers_own_routing_weights_and_survives_a_resume
         weights = best.values / best.values.sum(1, keepdim=True)
         totals = best.indices.flatten().bincount(weights.detach().flatten(), 4)
         assert config.train.selected_experts[layer] == fewest(totals, 0.5)
+
+    wider = moe_train.train(run.dir / "config.yaml", "train.select_experts=1", "run.dir=wider").dir
+    assert moe_train.load_config(wider).train.selected_experts[0] == [0, 1, 2, 3]
+    assert moe_train.plan(run.dir).total_parameters == model.num_parameters()
+    mean = moe_train.average(run.dir, wider, out="mean")
+    assert moe_train.evaluate(mean)["val/loss"] < series(run.dir, "val/loss")[0]
 
     monkeypatch.setattr(inputs, "select_experts", None)
     copy = copy_until(run.dir, 3).parent
