@@ -30,7 +30,7 @@ def runs(folder: str | os.PathLike[str] = "runs") -> list[ListedRun]:
         raise UserError(f"{root} is not a folder; give the one that has your runs")
     found: list[History] = []
     for path, inside, _ in os.walk(root):
-        inside.sort()
+        inside[:] = sorted(set(inside) - {"mlartifacts"})  # MLflow has copies of runs' files
         if RunFolder(Path(path)).is_run():
             inside.clear()
             try:

@@ -244,6 +244,8 @@ def test_runs_and_a_comparison_show_the_settings_that_differ(quick, capsys):
     first, second = moe_train.runs()
     assert (first.state, first.step, first.settings) == ("finished", 5, {"optim.lr": 0.01})
     assert second.val_loss == last.metrics["val/loss"]
+    shutil.copytree("runs/a", "runs/mlartifacts/1/artifacts")
+    assert len(moe_train.runs()) == 2
     capsys.readouterr()
     assert main(["runs"]) == 0
     assert capsys.readouterr().out.splitlines()[2].split()[::5] == ["runs/deep/b", "optim.lr=0.02"]
