@@ -73,7 +73,7 @@ def ours(layout, folder, *settings):
     moe_train.train(None, *settings, *own, deepspeed=deepspeed, fsdp=base == "fsdp")
 
 
-def autoep(*settings):
+def autoep(is_grouped, *settings):
     """transformers' Qwen3-MoE under DeepSpeed's own expert parallelism, on the same rows."""
     import torch
 
@@ -91,7 +91,7 @@ def autoep(*settings):
     model = stock_model(job.config, inputs.model.config, torch.device("cpu"))
     given = job.deepspeed_settings(on_gpu=False)
     given["expert_parallel"] = {"enabled": True, "autoep_size": 2, "preset_model": "qwen3_moe"}
-    given["expert_parallel"] |= json.loads(os.environ.get("AUTOEP", "{}"))
+    given["expert_parallel"]["use_grouped_mm"] = is_grouped
     with join_ranks(job.layout, 60) as ranks:
         optimizer = make_optimizer(job.config.optim, model)
         engine = stock_engine(model, optimizer, given)
@@ -186,7 +186,10 @@ if __name__ == "__main__":
     part, *arguments = sys.argv[1:]
     if part == "rank":
         with contextlib.redirect_stdout(io.StringIO()):
-            autoep(*arguments[2:]) if arguments[0] == "autoep" else ours(*arguments)
+            if arguments[0].startswith("autoep"):  # `autoep-loop` has no grouped matmul
+                autoep(arguments[0] == "autoep", *arguments[2:])
+            else:
+                ours(*arguments)
     else:
         given = (
             [word for word in arguments if ("=" in word) == wanted] for wanted in (False, True)
