@@ -15,7 +15,7 @@ from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.data.cache import READING
-from moe_train.engines.distributed.host import tune_process
+from moe_train.engines.distributed.host import tune_allocator, tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import UserError, first_line
@@ -68,6 +68,7 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
         held.enter_context(showing_notices())
         # Before the ranks join, so that none times out.
         inputs = prepare_inputs(job, origin, may_resume=True)
+        tune_allocator(job)
         ranks = held.enter_context(join_ranks(job.layout, config.run.timeout))
         # The watchdog stops first, since waiting for MLflow is no stall.
         with ExitStack() as tracking, Watchdog(ranks.rank, ranks.size, config.run.timeout) as dog:

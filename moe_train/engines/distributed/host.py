@@ -20,9 +20,16 @@ def tune_process(job: Job) -> None:
         threads = max(1, torch.get_num_threads() // ranks_here)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
+    tune_allocator(job)
+
+
+def tune_allocator(job: Job) -> None:
+    """Again once the precision is settled."""
     # Gathered weights come and go, and would fragment the heap of a layout chosen to save memory.
     gathers = job.layout.fsdp or (job.layout.deepspeed and job.layout.deepspeed.stage == 3)
-    keep_freed_memory(2**25 if gathers else 2**27)
+    # So would expanded ones. A step in fp32 is slow enough for the page faults to matter little.
+    expands = job.config.model.quantize and job.config.train.precision == "fp32"
+    keep_freed_memory(2**20 if expands else 2**25 if gathers else 2**27)
 
 
 def peak_memory(device: torch.device) -> int:
