@@ -16,7 +16,7 @@ from moe_train.checkpoint.model_files import ModelFiles
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.weight_files import open_weights
 from moe_train.data.tokenizer import named_tokenizer
-from moe_train.inference.transformers_model import TransformersModel
+from moe_train.inference.model_choice import open_model
 from moe_train.models.finetune.lora import import_peft
 from moe_train_kernels.quantization import FORMATS, expand, quantize
 from tests.support import quantized
@@ -57,7 +57,7 @@ def in_fp32(model):
 
 
 def loaded(folder):
-    return TransformersModel(str(folder), None).model
+    return open_model(folder).model
 
 
 def weights_of(folder):

@@ -44,13 +44,13 @@ def deepspeed(file=None, **options):
 
 def test_the_default_accumulation_of_1_leaves_micro_batching_automatic():
     file = deepspeed(zero_stage=2, gradient_accumulation_steps=1)
-    assert job_under(file, "data.seq_len=4096").batching == (1, 2, 8)
-    assert job_under(file, "train.micro_batch_size=4").batching == (1, 4, 4)
+    assert job_under(file, "data.seq_len=4096").batching == (1, 2, 8, 1)
+    assert job_under(file, "train.micro_batch_size=4").batching == (1, 4, 4, 1)
 
 
 def test_with_a_files_micro_batch_it_still_decides_the_batch():
     file = deepspeed({"train_micro_batch_size_per_gpu": 3}, gradient_accumulation_steps=1)
-    assert job_under(file).batching == (1, 3, 1)
+    assert job_under(file).batching == (1, 3, 1, 1)
 
 
 def test_its_options_fill_a_files_automatic_stage_and_offload():

@@ -9,8 +9,9 @@ FIXED = (
     *("data.seed", "data.events.stride", "data.events.targets", "train.batch_size"),
     *("train.freeze", "train.unfreeze", "train.only_experts", "train.lora."),
 )
-FREE = ("model.attention", "model.trust_remote_code", "model.commit")
+FREE = ("model.attention", "model.trust_remote_code", "model.commit", "objective.teacher")
 STEERS = ("optim.", "balance.", "data.bits.", "data.events.", "train.clip", "train.precision")
+FIXED += ("train.select_experts", "train.selected_experts")
 STEERS += ("stages",)
 
 

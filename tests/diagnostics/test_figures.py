@@ -62,7 +62,7 @@ def test_expert_norms_add_up_wherever_the_shards_are_cut(cuts):
     gradient, cuts = torch.arange(24.0).view(4, 3, 2), sorted(cuts)
     parts = zip([0, *cuts], gradient.flatten().tensor_split(cuts), strict=True)
     shards = [Shard("w", (4, 3, 2), start, values) for start, values in parts]
-    anatomy = Anatomy([LAYER], [0], 4, {"w": "experts"}, {"w": 0}, {"w": 0}, {})
+    anatomy = Anatomy([LAYER], [0], 4, {"w": "experts"}, {"w": 0}, {"w": 0}, {}, {})
     components, experts = squared_norms(shards, anatomy, torch.device("cpu"))
     assert experts.tolist() == [gradient.square().sum((1, 2)).tolist()]
     assert components.sum() == gradient.square().sum()
@@ -81,7 +81,7 @@ def test_so_do_those_of_the_experts_adapters(side, shape, owners, cuts):
     name, gradient, cuts = f"experts.lora_{side}.default.weight", torch.arange(24.0), sorted(cuts)
     parts = zip([0, *cuts], gradient.tensor_split(cuts), strict=True)
     shards = [Shard(name, shape, start, values) for start, values in parts]
-    anatomy = Anatomy([LAYER], [0], 4, {name: "experts"}, {}, {name: 0}, {name: 0})
+    anatomy = Anatomy([LAYER], [0], 4, {name: "experts"}, {}, {name: 0}, {name: 0}, {})
     _, experts = squared_norms(shards, anatomy, torch.device("cpu"))
     assert experts.tolist() == [[gradient[owners == n].square().sum() for n in range(4)]]
 
