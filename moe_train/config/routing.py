@@ -236,14 +236,29 @@ class BalanceConfig(Section):
     scope: Literal["sequence", "global"] = "sequence"
     """Where the load-balancing loss takes the experts' shares from: each sequence, or the \
 previous global batch."""
+    bias_rule: Literal["sign", "quantile"] = "sign"
+    """For auxiliary-loss-free balancing: `sign` moves each selection bias by a fixed amount, and \
+`quantile` solves for the bias that would have balanced the step's global batch."""
     bias_rate: NonNegative = 0.0
-    """For auxiliary-loss-free balancing: how far a selection bias moves per step. 0 is off."""
+    """For `sign`: how far a selection bias moves per step. 0 is off. For `quantile`: the fraction \
+of the way to the solution that it moves, by default 1."""
     paths: NonNegative = 0.1
     """Weight of the load-balancing loss that keeps every path in use."""
     extra: dict[Text, ExtraLossConfig] = Field(default_factory=dict)
     """Your own auxiliary losses, by the name under which they are logged."""
 
     _removing = field_validator("extra", mode="before")(_without_removed)
+
+    @model_validator(mode="after")
+    def _settle_bias(self) -> Self:
+        if self.bias_rule == "quantile":
+            self.derive("bias_rate", 1.0)
+            if not 0.05 <= self.bias_rate <= 1:
+                raise ValueError(
+                    f"balance.bias_rate is {self.bias_rate:g}, but with bias_rule=quantile it is a "
+                    "fraction of the solved change; choose it from 0.05 to 1"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

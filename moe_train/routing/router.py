@@ -13,6 +13,7 @@ from moe_train.records import Penalty, RoutingRecord
 from moe_train.routing.balance import Routing
 from moe_train.routing.context import Tokens
 from moe_train.routing.noise import keyed_uniform
+from moe_train.routing.quantiles import balancing_shift
 from moe_train.routing.taps import Tap
 from moe_train.routing.usage import Usage
 
@@ -83,11 +84,17 @@ class Router(nn.Module):
     def update(self, usage: Usage, bias_rate: float) -> None:
         """Move the controller state, after an applied step. `usage` is the global batch's."""
         total = usage.chosen.sum()
-        if bias_rate:  # in whole numbers, so that an expert exactly at the mean is left alone
+        if bias_rate and usage.margins.numel():
+            self._bias().add_(bias_rate * balancing_shift(usage.margins, usage.chosen))
+        elif bias_rate:  # in whole numbers, so that an expert exactly at the mean is left alone
             self._bias().add_(bias_rate * (total - self.experts * usage.chosen).sign())
         self.previous_share.copy_((usage.chosen / total).where(total > 0, self.previous_share))
         if self.config.noise:
             self.steps += 1
+
+    def biased_scores(self, logits: Tensor) -> Tensor:
+        """[T, E], by which experts are ranked when there is no noise."""
+        return self.score(logits)[0] + self._bias()
 
     def penalties(self, routing: Routing) -> list[Penalty]:
         """Auxiliary losses that this router needs, beside those of the `balance` section."""

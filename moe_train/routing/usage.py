@@ -20,6 +20,7 @@ class Usage(NamedTuple):
     squares: Tensor  # [E] of the logits
     entropy: Tensor  # [] in nats
     confidence: Tensor  # [] of the largest probability
+    margins: Tensor  # [E, bins], a histogram for quantile balancing, and otherwise [E, 0]
 
     def mean(self, total: Tensor) -> Tensor:
         return total / self.visits.clamp_min(1)
@@ -31,7 +32,7 @@ class Usage(NamedTuple):
 
 
 @torch.no_grad()
-def usages_of(decision: Decision, routers: int = 1) -> list[Usage]:
+def usages_of(decision: Decision, routers: int = 1, margins: Tensor | None = None) -> list[Usage]:
     """Of each of the routers whose decisions, on as many tokens each, lie end to end."""
     tokens, record, taken = decision
     count, experts = len(taken) // routers, record.logits.shape[1]
@@ -53,5 +54,6 @@ def usages_of(decision: Decision, routers: int = 1) -> list[Usage]:
         squares=logits.square().sum(1),
         entropy=entropy(probabilities).sum(1),
         confidence=probabilities.amax(2).sum(1),
+        margins=logits.new_empty(routers, experts, 0) if margins is None else margins,
     )
     return list(map(Usage._make, zip(*stacked, strict=True)))

@@ -15,6 +15,7 @@ from moe_train.records import Penalty
 from moe_train.routing.balance import Routing
 from moe_train.routing.context import PATHS, Decision, RoutingContext, joined
 from moe_train.routing.paths import update_price
+from moe_train.routing.quantiles import margin_histogram
 from moe_train.routing.router import Router
 from moe_train.routing.usage import Usage, usages_of
 
@@ -67,7 +68,8 @@ class Balancer:
         # A sequence's shares are taken router by router: pooled, opposite collapses would cancel.
         for calls in self._bundles(contexts):
             decision, routing = self._join(calls, lengths)
-            usages |= zip((c.router for c in calls), usages_of(decision, len(calls)), strict=True)
+            own_usages = usages_of(decision, len(calls), self._margins(calls))
+            usages |= zip((call.router for call in calls), own_usages, strict=True)
             terms += self._terms(calls, routing, lengths)
         paths = []
         for layer, context in zip(self._layers, contexts, strict=True):
@@ -123,6 +125,15 @@ class Balancer:
         for calls in alike.values():
             size = max(1, _LOGITS_AT_ONCE // max(1, calls[0].decision.record.logits.numel()))
             yield from (calls[start : start + size] for start in range(0, len(calls), size))
+
+    @torch.no_grad()
+    def _margins(self, calls: list[_Call]) -> Tensor | None:
+        if self._config.bias_rule != "quantile":
+            return None
+        with torch.autocast(calls[0].decision.taken.device.type, enabled=False):
+            scores = [call.router.biased_scores(call.decision.record.logits) for call in calls]
+        valid = torch.stack([call.decision.tokens.valid for call in calls])
+        return margin_histogram(torch.stack(scores), calls[0].router.top_k, valid)
 
     def _join(self, calls: list[_Call], lengths: Tensor) -> tuple[Decision, Routing]:
         decision, rows, shares = joined([call.decision for call in calls]), len(lengths), None
