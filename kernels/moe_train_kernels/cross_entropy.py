@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 # Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
 _CHUNK_LOGITS_CPU = 2**22
 CHUNK_LOGITS_GPU = 2**27
-_WIDENED_ROWS, _WIDENED_CLASSES = 16, 2048
+_WIDENED_CLASSES = 2048
 _MIN_CHUNK_BYTES = 512  # for each class: with fewer tokens, the weight is read too often
 
 LossOf = Callable[[Tensor, slice], Tensor]
@@ -213,12 +213,11 @@ def _project(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
 def _score(logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool) -> Tensor:
     """Write each row's loss, 0 if its class is -1. If `differentiate`, return the gradient."""
     if native.serves(losses):
-        count = len(logits) if logits.dtype == losses.dtype else _WIDENED_ROWS
-        for rows, *own in zip(*(x.split(count) for x in (logits, classes, losses)), strict=True):
-            wide = rows.float()
-            native.call("cross_entropy", *wide.shape, wide.stride(0), wide[0], *own, differentiate)
-            rows.copy_(wide)  # nothing, in fp32
-        return logits
+        is_bf16 = logits.dtype == torch.bfloat16
+        rows = logits if is_bf16 else logits.float()
+        sizes = *rows.shape, rows.stride(0)
+        native.call("cross_entropy", is_bf16, *sizes, rows[0], classes, losses, differentiate)
+        return logits.copy_(rows)  # nothing, but for fp16
     scored, classes = classes[:, None] >= 0, classes[:, None].clamp_min(0)
     log_probabilities = logits.log_softmax(1, dtype=losses.dtype)
     losses.copy_(-log_probabilities.gather(1, classes).where(scored, 0).flatten())

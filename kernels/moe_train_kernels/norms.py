@@ -22,6 +22,8 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | Non
     With `rotation`, x is [R, L, heads, d] and is then rotated. Its cos and sin are [R or 1, L, d],
     each with two equal halves, and get no gradient.
     """
+    if x.is_cpu and native.serves(weight):  # the result is fp32 either way
+        x = x.to(sum_dtype(x))
     if native.serves(x, weight, *(rotation or ())):
         shape = (*x.shape[:2], x.shape[-1])
         cos, sin = (t.expand(shape).contiguous() for t in rotation) if rotation else (None, None)

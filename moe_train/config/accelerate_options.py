@@ -11,6 +11,7 @@ from moe_train.config.deepspeed_file import (
 )
 from moe_train.config.deepspeed_keys import refuse
 from moe_train.config.schema import Config
+from moe_train.config.training import BY_DEVICE
 from moe_train.config.tree import merge, nest
 from moe_train.errors import UserError
 
@@ -74,7 +75,7 @@ def accelerate_settings() -> dict[str, tuple[Any, str]]:
 
 def settle_precision(config: Config) -> None:
     """`no` is also what Accelerate passes when it is told nothing, so it only replaces `auto`."""
-    if _option("mixed_precision") == "no" and config.train.precision == "auto":
+    if _option("mixed_precision") == "no" and config.train.precision in BY_DEVICE:
         config.train.precision = "fp32"
 
 

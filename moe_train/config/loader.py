@@ -9,7 +9,7 @@ from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
 from moe_train.config.forks import parent_settings
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.config.training import BUDGETS
+from moe_train.config.training import BUDGETS, BY_DEVICE
 from moe_train.config.tree import Tree, check_size, flatten, merge, nest, parse_override, read_yaml
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
@@ -40,7 +40,7 @@ def load_with_fixed(
         if key in ("data.train", "data.val"):  # all the sources at once, in place of the others
             layers.append(nest(key, None))
         layers.append(parse_override(override))
-    explicit = {key for layer in layers for key, v in flatten(layer).items() if v != "auto"}
+    explicit = {key for layer in layers for key, v in flatten(layer).items() if v not in BY_DEVICE}
     layers += [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
     if source is None and any(flatten(layer).get("model.pretrained") for layer in layers):
         preset = {}

@@ -8,8 +8,10 @@ from moe_train.config.connections import GATED_FAMILIES, ConnectionsConfig
 from moe_train.config.fields import (
     DERIVED,
     BelowOne,
+    Component,
     Fraction,
     Free,
+    NonNegative,
     Positive,
     Precision,
     Section,
@@ -55,6 +57,8 @@ the `quantize` extra."""
     """Base of the rotary position embedding."""
     init_std: Positive = 0.02
     """Standard deviation of the initial weights."""
+    init_scale: dict[Component, NonNegative] = Field(default_factory=dict)
+    """Multipliers of `init_std`, by component."""
     dropout: BelowOne = 0.0
     """Attention dropout, or every dropout of a pretrained model. Above 0, the step depends on the \
 parallelism strategy."""

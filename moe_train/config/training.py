@@ -27,6 +27,7 @@ from moe_train.errors import first_that_holds
 
 BUDGETS = ("steps", "tokens", "epochs")
 DEFAULT_STEPS = 500
+BY_DEVICE = ("auto", "fastest")  # values that leave a choice to the hardware
 _SCHEDULE_KEYS = {
     "warmup_min_lr": ("WarmupLR", "WarmupDecayLR"),
     "warmup_min_ratio": ("WarmupCosineLR",),
@@ -76,6 +77,9 @@ The first three are DeepSpeed's schedulers of those names."""
     """SGD's momentum."""
     muon_momentum: BelowOne = 0.95
     """Muon's momentum."""
+    muon_cubic_rounds: Annotated[Size, Field(le=10)] | None = None
+    """Orthogonalise by this many cubic rounds of two matmuls each. Default: Muon's usual five \
+quintic rounds, of three each."""
 
     @property
     def follows_deepspeed(self) -> bool:
@@ -86,7 +90,8 @@ The first three are DeepSpeed's schedulers of those names."""
         adamw = {"betas": self.betas, "eps": self.eps, "fused": True}
         built_in: dict[str, dict[str, Any]] = {
             "adamw": adamw,
-            "muon": adamw | {"momentum": self.muon_momentum},
+            "muon": adamw
+            | {"momentum": self.muon_momentum, "cubic_rounds": self.muon_cubic_rounds},
             "sgd": {"momentum": self.momentum},
         }
         return {"lr": self.lr, **built_in.get(self.name, {}), **self.args}
@@ -149,8 +154,9 @@ class TrainConfig(Section):
     micro_batch_size: Free[Size | Literal["auto"]] = "auto"
     """Sequences per forward pass on one rank. Gradient accumulation makes up the rest of the \
 batch. `auto` takes what fits a GPU's memory, up to 65,536 tokens, and on a CPU up to 8,192."""
-    precision: Steers[Literal["auto", Precision]] = "auto"
-    """Mixed precision. `auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16."""
+    precision: Steers[Literal["auto", "fastest", Precision]] = "auto"
+    """Mixed precision. `auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16. \
+`fastest` is the same, but bf16 on any CPU that has bf16 instructions."""
     fp32_warmup_steps: Free[Count] = 0
     """Steps in fp32 before `precision` applies."""
     clip: Steers[NonNegative] = 1.0

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_train.config.schema import Config
+from moe_train.models.components import dissect
 from moe_train.models.hf.layer import StockRouter
 from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.layer import MoELayer
@@ -54,6 +55,10 @@ def initialize(
     """Fill the buffers, and any parts of the parameters: from the source, or else anew."""
     new, seed = _router_state(model, config.run.seed), config.run.seed
     stacks, source = _declared_by(Experts, model), partial(_with_selected, model, source)
+    scales = {
+        plain_name(name): config.model.init_scale.get(component, 1)
+        for name, component in dissect(model).components.items()
+    }
     for shard in [*shards, *saved_buffers(model)]:
         name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
         if ".lora_B" in name:
@@ -67,7 +72,7 @@ def initialize(
         elif len(shape) == 1:
             values.fill_(1)
         else:
-            fill_randomly(shard, seed, config.model.init_std)
+            fill_randomly(shard, seed, config.model.init_std * scales.get(name, 1))
 
 
 def _with_selected(model: nn.Module, source: Source, name: str) -> Tensor | LazyTensor | None:

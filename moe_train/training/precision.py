@@ -12,15 +12,24 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def best_precision(device: torch.device, stored: Precision | None = None) -> Precision:
-    """`stored` is `model.dtype`. A CPU without bf16 instructions is many times slower in bf16."""
-    if device.type != "cuda":
-        return "bf16" if stored in ("bf16", "fp16") and _multiplies_bf16() else "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    """`stored` is `model.dtype`."""
+    if device.type == "cuda" or stored in ("bf16", "fp16"):
+        return fastest_precision(device)
+    return "fp32"
+
+
+def fastest_precision(device: torch.device) -> Precision:
+    """A CPU without bf16 instructions is many times slower in bf16."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if _multiplies_bf16() else "fp32"
 
 
 def settle_precision(config: Config, device: torch.device) -> None:
     if config.train.precision == "auto":
         config.train.precision = best_precision(device, config.model.dtype)
+    elif config.train.precision == "fastest":
+        config.train.precision = fastest_precision(device)
 
 
 def _multiplies_bf16() -> bool:
@@ -29,6 +38,7 @@ def _multiplies_bf16() -> bool:
 
 def precision_at(train: TrainConfig, step: int) -> Precision:
     assert train.precision != "auto"
+    assert train.precision != "fastest"
     return "fp32" if step <= train.fp32_warmup_steps else train.precision
 
 

@@ -22,34 +22,47 @@ extern "C" bool project(Index threads, Index rows, Index classes, Index stride, 
   });
 }
 
-// Replaces each row of logits by the loss's gradient, if `differentiate`, and writes its loss.
+// Replaces the logits by the loss's gradient, if `differentiate`. `wide` may be the row itself.
+template <class T>
+static float row_loss(T* row, Index classes, Index target, bool differentiate, float* wide) {
+  if (target < 0) {
+    std::fill(row, row + classes, T{});
+    return 0;
+  }
+  if constexpr (PER_CELL<T> > 1) {
+    for (Index j = 0; j < classes; j += LANES) store(wide + j, load(row + j, classes - j), classes - j);
+  }
+  const float top = highest(wide, classes), shortfall = top - wide[target];
+  Vec sums{};
+  double total = 0;
+  for (Index j = 0; j < classes; j += LANES) {
+    const Vec x = exp(load(wide + j, classes - j, -INFINITY) - top);
+    store(wide + j, x, classes - j);
+    sums += x;
+    if (j % 1024 == 0) total += sum_lanes(std::exchange(sums, Vec{}));
+  }
+  total += sum_lanes(sums);
+  if (differentiate) {
+    const float scale = 1 / total, at_target = wide[target] * scale;
+    for (Index j = 0; j < classes; j += LANES) store(row + j, load(wide + j, classes - j) * scale, classes - j);
+    store(row + target, splat(at_target - 1), 1);
+  }
+  return shortfall + std::log(total);
+}
+
 // A negative target means that the row is not scored.
-extern "C" bool cross_entropy(Index threads, Index rows, Index classes, Index stride, float* logits,
-                              const Index* targets, float* losses, Index differentiate) {
+extern "C" bool cross_entropy(Index threads, Index is_bf16, Index rows, Index classes, Index stride,
+                              void* logits, const Index* targets, float* losses, Index differentiate) {
   return over_runs(rows, threads, [&](Index first, Index last, Index) {
+    static thread_local Scratch memory;
     for (Index i = first; i < last; ++i) {
-      float* row = logits + i * stride;
-      if (targets[i] < 0) {
-        losses[i] = 0;
-        std::fill(row, row + classes, 0.0f);
-        continue;
+      if (is_bf16) {
+        Bf16* row = static_cast<Bf16*>(logits) + i * stride;
+        losses[i] = row_loss(row, classes, targets[i], differentiate, memory.take(classes));
+      } else {
+        float* row = static_cast<float*>(logits) + i * stride;
+        losses[i] = row_loss(row, classes, targets[i], differentiate, row);
       }
-      const float top = highest(row, classes);
-      const float shortfall = top - row[targets[i]];
-      Vec sums{};
-      double total = 0;
-      for (Index j = 0; j < classes; j += LANES) {
-        const Vec x = exp(load(row + j, classes - j, -INFINITY) - top);
-        store(row + j, x, classes - j);
-        sums += x;
-        if (j % 1024 == 0) total += sum_lanes(std::exchange(sums, Vec{}));
-      }
-      total += sum_lanes(sums);
-      losses[i] = shortfall + std::log(total);
-      if (!differentiate) continue;
-      const float scale = 1 / total;
-      for (Index j = 0; j < classes; ++j) row[j] *= scale;
-      row[targets[i]] -= 1;
     }
   });
 }

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -13,7 +12,7 @@ from moe_train.models.attention import takes_native
 from moe_train_kernels import native
 from moe_train_kernels.attention import packed_attention
 from moe_train_kernels.norms import Rotation, rms_norm, rotate
-from moe_train_kernels.precision import product_dtype
+from moe_train_kernels.precision import product_dtype, sum_dtype
 
 
 class FusedRMSNorm(qwen3.Qwen3RMSNorm):
@@ -66,9 +65,8 @@ class FusedAttention(qwen3.Qwen3Attention):
         return self.o_proj(mixed.flatten(2)), weights
 
     def _suits_native(self, keys: Tensor) -> bool:
-        if not native.serves(keys) or torch.is_autocast_enabled("cpu"):
-            return False
-        return takes_native_attention(self.config, *keys.shape[:2])
+        is_served = native.serves(keys.new_empty(0, dtype=sum_dtype(keys)))
+        return is_served and takes_native_attention(self.config, *keys.shape[:2])
 
 
 def attention(
@@ -88,6 +86,6 @@ def attention(
 
 
 def takes_native_attention(config: Qwen3Config, rows: int, length: int) -> bool:
-    """Given fp32 on a CPU. It stands in for causal SDPA without dropout."""
+    """Given a CPU. It stands in for causal SDPA without dropout."""
     plain = config._attn_implementation == "sdpa" and not config.attention_dropout
     return plain and config.objective not in FULL_ATTENTION and takes_native(config, rows, length)

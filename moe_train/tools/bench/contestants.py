@@ -25,7 +25,7 @@ from moe_train.optim.schedules import learning_rate
 from moe_train.records import StepResult
 from moe_train.tools.bench.paths import bench_paths
 from moe_train.training.callbacks.callback import Callback, Run
-from moe_train.training.precision import autocast
+from moe_train.training.precision import autocast, precision_at
 from moe_train.training.run import run_job
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin import Origin
@@ -90,7 +90,6 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
             from moe_train.engines.zero.peers import stock_engine
 
             engine = stock_engine(model, optimizer, settings)
-        precision = config.train.precision if config.train.precision != "auto" else None
         pipe.send((0.0, 0))
         for step in count(1):
             batches = sampler.micro_batches(step, 0)
@@ -100,7 +99,7 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
                 group["lr"] = learning_rate(config.optim, step, max(step, steps))
             for batch in batches:
                 ids = batch.input_ids.to(device)
-                with autocast(precision, model.dtype, device):
+                with autocast(precision_at(config.train, step), model.dtype, device):
                     loss = (engine or model)(input_ids=ids, labels=ids, use_cache=False).loss
                 if engine:
                     engine.backward(loss)

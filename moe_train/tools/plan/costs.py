@@ -7,6 +7,7 @@ import torch
 
 from moe_train.config.fields import Precision
 from moe_train.config.job import Job
+from moe_train.config.training import BY_DEVICE
 from moe_train.config.tree import Tree
 from moe_train.errors import UserError
 from moe_train.models.architectures import frozen_source
@@ -120,7 +121,7 @@ def _settle(jobs: Jobs, dtype: Precision | None, device: Device) -> Jobs:
     """Changes their configs."""
     for config in (job.config for job in jobs.values()):
         config.model.dtype = dtype
-        if device.is_gpu and not torch.cuda.is_available() and config.train.precision == "auto":
+        if device.is_gpu and not torch.cuda.is_available() and config.train.precision in BY_DEVICE:
             config.train.precision = "bf16"
         settle_precision(config, torch.device(device.name))
     return jobs

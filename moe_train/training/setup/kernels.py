@@ -39,7 +39,7 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     if not any(isinstance(module, FusedRMSNorm) for module in model.modules()):
         norms = "the model's own"
     norms, attention = "compiled" if train.compile else norms, attention_in_use(model)
-    if ours and norms == "native" and dtype == torch.float32:
+    if ours and norms == "native":
         attention = NATIVE if takes_native_attention(backbone, rows, length) else attention
     elif attention == NATIVE and not takes_native(backbone, rows, length):
         attention = "sdpa"
