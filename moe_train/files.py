@@ -22,6 +22,12 @@ def anchored(name: str) -> str:
     return os.path.abspath(user_path(name)) if user_path(name).exists() else name  # noqa: PTH100
 
 
+def is_hub_id(name: object) -> bool:
+    """`OWNER/NAME`, unless OWNER is a folder here: a mistyped path should fail as a path."""
+    is_shaped = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+    return bool(is_shaped) and not Path(str(name)).parent.is_dir()
+
+
 def check_empty(folder: Path) -> None:
     """Or new."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from moe_train.sequence_parts import Part
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 IGNORE = -100
 NOTHING: Mapping[str, Tensor] = {}
 

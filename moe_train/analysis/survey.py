@@ -81,8 +81,8 @@ def survey(model: PreTrainedModel, batches: Iterable[Batch]) -> Survey:
 
 def _routes(layer: RoutedLayer, context: RoutingContext, valid: Tensor) -> list[Tensor]:
     """Expert groups lie side by side, and their entropies are averaged."""
-    none, first, parts = layer.config.experts, 0, []
-    for group, router in enumerate(layer.routers):
+    none, parts = layer.config.experts, []
+    for group, (_, router, first) in enumerate(layer.groups):
         tokens, record, taken = context.decisions[group, 0]
         is_taken, most = taken < router.experts, torch.tensor(max(2, router.experts)).log()
         own = (
@@ -94,7 +94,6 @@ def _routes(layer: RoutedLayer, context: RoutingContext, valid: Tensor) -> list[
         for grid, (values, _) in zip(grids, own, strict=True):
             grid[tokens.rows, tokens.columns] = values  # with paths, not every token is here
         parts.append([grid[valid].cpu() for grid in grids])
-        first += router.experts
     indices, weights, entropies = (torch.cat(own, 1) for own in zip(*parts, strict=True))
     return [indices, weights, entropies.mean(1)]
 

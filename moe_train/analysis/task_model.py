@@ -8,6 +8,7 @@ from lm_eval.models.huggingface import HFLM
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.data.tokenizer import boundary_ids, with_start
+from moe_train.models.rope import longest_sequence
 
 
 class TaskModel(HFLM):
@@ -23,7 +24,7 @@ class TaskModel(HFLM):
             "causal",
             tokenizer=with_start(copy.deepcopy(tokenizer)),
             batch_size=batch_size,
-            max_length=getattr(model.config, "max_position_embeddings", None),
+            max_length=longest_sequence(model.config),
             prefix_token_id=boundary_ids(tokenizer)[0],
         )
         self._device = device  # a sharded parameter's may be another

@@ -19,10 +19,10 @@ from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.initial_weights import fill_from, whole_shards
 from moe_train.models.isolation import probe_isolation
+from moe_train.records import DTYPES
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SHARE_OF_MEMORY = 0.6  # that the weights may take. The rest is for activations
 
 
@@ -34,7 +34,7 @@ def frozen_model(
     adopt_layers(model)
     fuse_norms(model)
     model.requires_grad_(False)
-    narrow_frozen(model, _DTYPES[saved.dtype()], None)
+    narrow_frozen(model, DTYPES[saved.dtype()], None)
     tensors = own_tensors(model)
     streamed: dict[Tensor, torch.Size] = {}
     # Our own layer loops call a block's parts, and not the block.

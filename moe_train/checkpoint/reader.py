@@ -52,6 +52,7 @@ class Checkpoint:
             require_quantization()
         self._frozen_source = frozen_source(self.manifest.backbone)
         self._moved: dict[str, str] = {}  # for each of today's keys that it has under another
+        self._adapters: dict[str, Adapter] | None = None
 
     def check(self, part: int = 0, of: int = 1, with_optimizer: bool = True) -> None:
         """Compare the files with their checksums. Ranks can each take a part of them."""
@@ -74,7 +75,7 @@ class Checkpoint:
 
     def backbone(self, trusted: bool = False) -> PreTrainedConfig:
         """A checkpoint's own word is not enough to run code that came with its model."""
-        model, settings = self.config().model, self.manifest.backbone
+        model, settings = self._config.model, self.manifest.backbone
         if settings.get("model_type") == RoutedConfig.model_type:  # the run's own weights count
             balance = self.manifest.config["balance"]
             settings = settings | {"balance": balance, "router_aux_loss_coef": None}
@@ -89,7 +90,7 @@ class Checkpoint:
                 f"this model runs Python code from {model.pretrained}. If you trust it, set "
                 f"{TRUST}=1"
             )
-        source = Pretrained(str(model.pretrained), model.revision, trusted=True)
+        source = Pretrained(str(model.pretrained), model.pinned_revision, trusted=True)
         return config_from(type(source.config), settings | {"_name_or_path": source.name})
 
     @cached_property
@@ -148,12 +149,15 @@ class Checkpoint:
 
     def adapters(self, trusted: bool = False) -> dict[str, Adapter]:
         """By the names of their weights. From now on, `unmerged` also reads their factors."""
-        if not (settings := self._config.train.lora).rank:
-            return {}
+        if self._adapters is None:
+            self._adapters = self._find_adapters(trusted) if self._config.train.lora.rank else {}
+        return self._adapters
+
+    def _find_adapters(self, trusted: bool) -> dict[str, Adapter]:
         model = self.skeleton(trusted)
         if self._config.model.moe.experts:
             adopt_layers(model)
-        adapters = add_adapters(model, settings)
+        adapters = add_adapters(model, self._config.train.lora)
         if self.manifest.format_version == 1:  # it has the stacks' adapters as peft does
             ours = {peft: own for own, peft in peft_names(adapters).items() if peft != own}
             parts = ((key, *key.rpartition("/")) for key in self.manifest.tensors)
@@ -211,7 +215,7 @@ class Checkpoint:
                 self._fill(shard, model_key(shard.name))
 
     def _find_moved(self, engine: Engine) -> None:
-        if self.manifest.format_version == 1 and not self._moved:
+        if self.manifest.format_version == 1:
             self.adapters(trusted=engine.model.is_custom_code())
 
     def restore_weights(self, engine: Engine) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,12 +19,11 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.data.cache import digest
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
-from moe_train.files import user_path
+from moe_train.files import is_hub_id, user_path
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model
 from moe_train.records import LazyTensor
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # A training run's keys, which the loaders' messages name, and what stands for them here.
 _REWORDED = {
     "model.pretrained: ": "",
@@ -135,12 +133,12 @@ def open_saved(
 ) -> SavedRun | SavedFiles:
     """A path that exists comes before a hub id."""
     path = user_path(model)
-    if isinstance(model, str) and _HUB_ID.fullmatch(model) and not path.exists():
-        return SavedFiles(model, revision, trusted)
+    if is_hub_id(model):
+        return SavedFiles(str(model), revision, trusted)
     if not path.is_dir():
         raise UserError(
             f"{path} is not a folder; give a run, one of its checkpoints, a transformers folder, "
-            "or a hub id as OWNER/NAME"
+            "or a hub id as OWNER/NAME, where OWNER is no folder here"
         )
     if revision:
         raise UserError(f"--revision is for a hub id, and {path} is a folder")

@@ -31,7 +31,7 @@ def run(format: str, **options: Any) -> None:
     done = moe_train.export(format=format, **options)
     loading = f"in {_LOADERS[format]}" + (f", on {done.base}" if done.base else "")
     if done.needs_import:
-        loading = f"after `import moe_train.auto`: no stock class has {done.needs_import}"
+        loading = f"after `import moe_train.auto`: no class in transformers has {done.needs_import}"
     when = "before conversion" if format == "gguf" else "reloaded"
     rows = [
         ["wrote", f"{done.dir}, in {done.dtype}"],

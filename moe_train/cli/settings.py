@@ -37,8 +37,12 @@ def add_sample(parser: argparse.ArgumentParser, tokens: str) -> None:
     parser.add_argument("--revision", metavar="NAME", help=_REVISION)
     about = "a file, folder, glob or hub dataset; may be repeated"
     parser.add_argument("--data", metavar="FILE", action="append", required=True, help=about)
-    parser.add_argument("--text-field", metavar="NAME", help="field of --data; default: text")
-    parser.add_argument("--encoding", metavar="NAME", help="--data's encoding; default: UTF-8")
+    parser.add_argument(
+        "--text-field", metavar="NAME", help="field of --data; default: the run's, or else text"
+    )
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of --data; default: the run's, or else UTF-8"
+    )
     parser.add_argument("--tokens", metavar="N", type=int, default=argparse.SUPPRESS, help=tokens)
     parser.add_argument(
         "--seq-len", metavar="N", type=int, help="sequence length; default: the run's, or else 256"

@@ -18,8 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=lambda text: [name.strip() for name in text.split(",")],
         help="parallelism strategies: ddp, fsdp, zero0, zero1, zero2, zero2_offload, zero3, "
-        "zero3_offload or DeepSpeed JSON files, each with an optional +epN for expert parallelism; "
-        "or all. Default: ddp,fsdp,zero2,zero3,zero2+ep2",
+        "zero3_offload or DeepSpeed JSON files, each with an optional +epN for expert parallelism "
+        "and +spN for sequence parallelism; or all. Default: ddp, fsdp, and zero2 and zero3 with "
+        "and without expert parallelism",
     )
     parser.add_argument("--ranks", metavar="N", type=int, help="default: 2")
     parser.add_argument("--steps", metavar="N", type=int, default=3, help="default: 3")

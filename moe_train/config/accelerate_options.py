@@ -73,7 +73,7 @@ def accelerate_settings() -> dict[str, tuple[Any, str]]:
     return fixed
 
 
-def settle_precision(config: Config) -> None:
+def adopt_accelerate_precision(config: Config) -> None:
     """`no` is also what Accelerate passes when it is told nothing, so it only replaces `auto`."""
     if _option("mixed_precision") == "no" and config.train.precision in BY_DEVICE:
         config.train.precision = "fp32"

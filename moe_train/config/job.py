@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from moe_train.config.accelerate_options import (
     accelerate_notes,
     accelerate_settings,
-    settle_precision,
+    adopt_accelerate_precision,
 )
 from moe_train.config.batching import Batching, plan_batching
 from moe_train.config.layout import Layout
@@ -28,6 +28,16 @@ class Job(NamedTuple):
         """The JSON that DeepSpeed gets, once `train.precision` is no longer `auto`."""
         file = self.layout.deepspeed
         return file and file.resolve(self.config, self.batching, on_gpu)
+
+    def holds_16_bits(self, on_gpu: bool) -> bool:
+        """Whether DeepSpeed keeps the weights so, beside fp32 copies in its optimizer."""
+        settings = self.deepspeed_settings(on_gpu)
+        return bool(settings and (settings["bf16"]["enabled"] or settings["fp16"]["enabled"]))
+
+    def gathers_16_bits(self, on_gpu: bool) -> bool:
+        """Whether FSDP2 casts its fp32 shards as it gathers them."""
+        is_narrow = self.config.train.precision != "fp32"
+        return self.layout.fsdp and on_gpu and is_narrow and not self.config.train.fp32_warmup_steps
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -94,6 +104,6 @@ def config_for(
             raise UserError(f"accelerate asks for {value}, but {origin} says {in_file}")
         fixed[key] = value, option
     config = load_with_fixed(source, overrides, {**fixed, **(inherited or {})})
-    settle_precision(config)
+    adopt_accelerate_precision(config)
     layout.check(config)
     return config

@@ -17,6 +17,11 @@ class Layout(NamedTuple):
     deepspeed: DeepSpeedFile | None = None
     fsdp: bool = False
 
+    @property
+    def stage(self) -> int:
+        """ZeRO's. FSDP2 shards what stage 3 does, and DDP nothing."""
+        return self.deepspeed.stage if self.deepspeed else 3 if self.fsdp else 0
+
     def describe(self, config: Config) -> str:
         if self.deepspeed:
             name = f"DeepSpeed ZeRO-{self.deepspeed.stage}"
@@ -79,6 +84,10 @@ def launched_layout(deepspeed: DeepSpeedSource | None, fsdp: bool) -> Layout:
     else:
         file = None if deepspeed is None else read_deepspeed(deepspeed)
     return Layout(_launched_ranks(), file, fsdp or asks_for("fsdp"))
+
+
+def ranks_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
 def _launched_ranks() -> int:

@@ -20,6 +20,9 @@ from moe_train.config.fields import (
 )
 from moe_train.config.routing import MoEConfig, PathsConfig
 
+# Keys that say how a run holds and runs its weights, and not what they mean.
+OF_THE_RUN = ("model.attention", "model.dropout", "model.quantize", "model.trust_remote_code")
+
 
 class ModelConfig(Section):
     pretrained: Text | None = None
@@ -68,6 +71,11 @@ parallelism strategy."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
     paths: PathsConfig = Field(default_factory=PathsConfig)
     connections: ConnectionsConfig = Field(default_factory=ConnectionsConfig)
+
+    @property
+    def pinned_revision(self) -> str | None:
+        """From which every file of a hub model comes."""
+        return self.commit or self.revision
 
     @property
     def is_sized(self) -> bool:

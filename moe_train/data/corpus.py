@@ -41,6 +41,13 @@ class Corpus(NamedTuple):
     def has_chats(self) -> bool:
         return any(isinstance(store, ChatStore) for store in self.train.values())
 
+    def check_labels(self, seq_len: int) -> None:
+        """For a stage with a sequence length of its own."""
+        for part, stores in {"training": self.train, "validation": self.val}.items():
+            for name, store in stores.items():
+                if isinstance(store, ChatStore):
+                    _check_labels(store, f"the {part} source {name}", seq_len)
+
     def fingerprint(self) -> str:
         """Of the tokens, whatever files they came from."""
         parts = self.train, self.val

@@ -22,10 +22,9 @@ from moe_train.data.readers.formats import (
 from moe_train.data.readers.hub import HubDataset
 from moe_train.data.readers.rows import RowReader
 from moe_train.errors import UserError
-from moe_train.files import anchored, user_path
+from moe_train.files import anchored, is_hub_id, user_path
 
 _HUB_PREFIX = "hf:"
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _CLUTTER = re.compile(
     r"__macosx|__pycache__|thumbs\.db|desktop\.ini|~\$.*"
     r"|_success|_(common_)?metadata|_(started|committed)_\w+",  # Spark's markers
@@ -141,10 +140,7 @@ def _is_builtin(location: str) -> bool:
 def _is_hub(location: str) -> bool:
     if location.startswith(_HUB_PREFIX):
         return True
-    # A mistyped path should fail as a path, without a trip to the network.
-    path = Path(location)
-    local = path.parent.is_dir() or path.suffix.lower() in DATA_SUFFIXES
-    return bool(_HUB_NAME.fullmatch(location)) and not local
+    return is_hub_id(location) and Path(location).suffix.lower() not in DATA_SUFFIXES
 
 
 def find_files(location: str) -> list[Path]:

@@ -12,9 +12,9 @@ _REMEDIES = {
     "router_logits": "Raise balance.z, or lower optim.lr",
     "dropped": "Raise model.moe.capacity_factor or balance.load",
     "no_gradient": (
-        "Check that tokens reach it and that the rows have labels, or put it in train.freeze"
+        "Check that tokens reach it and that the sequences have labels, or put it in train.freeze"
     ),
-    "loss_spike": f"See the step's rows with `moe-train data --step`, lower optim.lr, {_ROLL_BACK}",
+    "loss_spike": f"See the step's text with `moe-train data --step`, lower optim.lr, {_ROLL_BACK}",
     "diverged": "Lower optim.lr, or lengthen optim.warmup_steps",
     "gate_collapse": "Change model.connections.sparsity: more of it closes more gates",
     "not_finite": f"Lower optim.lr, try train.precision=fp32, {_ROLL_BACK}",
@@ -32,7 +32,8 @@ class Routers(NamedTuple):
     def of(cls, engine: Engine, pretrained: bool) -> Self:
         anatomy = engine.anatomy
         weights = {name for name, kind in anatomy.components.items() if kind == "router"}
-        has_bias = all(router.has_bias for layer in anatomy.layers for router in layer.routers)
+        routers = [router for layer in anatomy.layers for router in layer.routers]
+        has_bias = all(r.has_bias for r in routers) and any(r.uses_bias for r in routers)
         frozen = bool(weights) and weights <= engine.frozen
         return cls(pretrained and bool(anatomy.layers), frozen, has_bias)
 

@@ -15,11 +15,9 @@ def routing_stats(anatomy: Anatomy, usages: list[list[Usage]], grad_norms: Tenso
     if any(layer.config.groups != groups for layer in anatomy.layers):
         raise ValueError("the MoE layers of one model must all have the same groups, or none")
     whole = _stats(blocks, usages, grad_norms)
-    first = 0
-    for number, (name, group) in enumerate(groups.items()):
+    for number, (name, router, first) in enumerate(anatomy.layers[0].groups if groups else ()):
         own = [layer[number : number + 1] for layer in usages]
-        whole.groups[name] = _stats(blocks, own, grad_norms[:, first : first + group.experts])
-        first += group.experts
+        whole.groups[name] = _stats(blocks, own, grad_norms[:, first : first + router.experts])
     return whole
 
 

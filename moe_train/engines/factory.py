@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -19,8 +18,8 @@ from moe_train.engines.fsdp import FsdpEngine, group_by_mesh, shard_with_fsdp
 from moe_train.engines.plain import PlainEngine
 from moe_train.errors import TrainingError
 from moe_train.models.builder import allocate
+from moe_train.records import DTYPES
 
-_SIXTEEN_BIT = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _WRAPPERS = DistributedDataParallel, DataParallel, FSDPModule, FullyShardedDataParallel
 
 
@@ -65,8 +64,8 @@ def _lay_out(
 
         return start_deepspeed(model, make_optimizer, settings, train.expert_parallel, ranks.device)
     if job.layout.fsdp:
-        narrow = ranks.device.type == "cuda" and not train.fp32_warmup_steps
-        gathered = _SIXTEEN_BIT.get(train.precision) if narrow else None
+        narrow = job.gathers_16_bits(on_gpu=ranks.device.type == "cuda")
+        gathered = DTYPES[train.precision] if narrow else None
         shard_with_fsdp(model, ranks, gathered, train.expert_parallel)
         return FsdpEngine(model, group_by_mesh(make_optimizer(model)))
     allocate(model, ranks.device)

@@ -34,6 +34,7 @@ def stores_of(
     if seq_len is not None:
         opened.set_seq_len(seq_len)
     given = opened.reading(paths, text_field, encoding, None, None)
+    given.pairs = False  # the text is only read, whatever the run's objective took
     stores = prepare_validation(given, opened.tokenizer).values()
     return dict(zip(names_for(paths), stores, strict=True))
 

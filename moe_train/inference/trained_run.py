@@ -15,6 +15,7 @@ from moe_train.data.store import Store
 from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel
 from moe_train.models.moe.routed_layer import path_routers
+from moe_train.models.rope import longest_sequence
 from moe_train.objectives.score import total_of
 from moe_train.records import Batch
 
@@ -34,8 +35,7 @@ class Trained(OpenedModel):
         return self.checkpoint.model(self.ranks.device)
 
     def longest_sequence(self) -> int | None:
-        backbone = self.checkpoint.backbone().get_text_config()
-        return getattr(backbone, "max_position_embeddings", None)
+        return longest_sequence(self.checkpoint.backbone())
 
     @cached_property
     def _corpus(self) -> Corpus:

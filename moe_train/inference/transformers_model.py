@@ -12,6 +12,7 @@ from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel
 from moe_train.models.builder import allocate, own_tensors
 from moe_train.models.initial_weights import fill_from, whole_shards
+from moe_train.models.rope import longest_sequence
 from moe_train.records import Batch
 
 
@@ -33,7 +34,7 @@ class TransformersModel(OpenedModel):
         return model
 
     def longest_sequence(self) -> int | None:
-        return getattr(self._files.config.get_text_config(), "max_position_embeddings", None)
+        return longest_sequence(self._files.config)
 
     def validation_stores(self) -> dict[str, Store]:
         raise UserError(

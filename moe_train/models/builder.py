@@ -101,7 +101,7 @@ def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig
             elif isinstance(value, float) and value and re.search("jitter|layerdrop", key):
                 # Not turned off: PhiMoE, for one, uses its jitter outside training too.
                 logger.warning(
-                    "the model's %s is %g, so its step depends on the layout", key, value
+                    "the model's %s is %g, so its step depends on the parallelism", key, value
                 )
         if getattr(part, "output_router_logits", False):
             part.output_router_logits = False  # the auxiliary losses are ours

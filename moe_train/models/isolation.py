@@ -19,7 +19,7 @@ from moe_train.data.packing import as_batch, documents_in, grouped_by_length
 from moe_train.errors import first_that_holds
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import BOUNDED, FLASH, attention_in_use, misfit
-from moe_train.models.readout import hidden_states, output_matrix
+from moe_train.models.readout import hidden_states, logit_scale
 from moe_train.records import IGNORE, Batch
 
 logger = logging.getLogger(__name__)
@@ -39,14 +39,15 @@ _RECURRENT = {"linear_attention", "mamba", "conv"}
 _FAR_SIGHTED = re.compile("Indexer|Compressor|N[Gg]ram")
 _KERNEL = re.compile(r'use_kernel_func_from_hub_with_fallback\(\s*"\w+",\s*"(\w+)"')
 _chosen: WeakKeyDictionary[nn.Module, Isolation] = WeakKeyDictionary()
+_guessed: WeakKeyDictionary[nn.Module, Isolation] = WeakKeyDictionary()
 
 
 def isolation_of(model: nn.Module) -> Isolation:
     """What `probe_isolation` has found, or else the way that is safe for its kinds of layer."""
-    if model not in _chosen:
+    if model not in _guessed:
         needed = _needed(model)
-        _chosen[model] = needed if needed is Isolation.POSITIONS else Isolation.SEQUENCES
-    return _chosen[model]
+        _guessed[model] = needed if needed is Isolation.POSITIONS else Isolation.SEQUENCES
+    return _chosen.get(model, _guessed[model])
 
 
 def _needed(model: nn.Module) -> Isolation:
@@ -72,11 +73,11 @@ def why_unsplit(model: PreTrainedModel) -> str | None:
 
 
 def probe_isolation(model: PreTrainedModel, observe: Observe, exact: bool) -> None:
-    """Try the cheapest way that could do. Every rank must call it.
+    """Try the cheapest way that could do, once for a model. Every rank must call it.
 
     The model computes in fp32 if it is `exact`.
     """
-    if architecture_of(model.config).isolates_documents:
+    if model in _chosen or architecture_of(model.config).isolates_documents:
         return
     way = _needed(model)
     if way is Isolation.BOUNDARIES and _has_kernels(model):
@@ -108,7 +109,8 @@ def _hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     ZeRO-3 records a run's first pass, and fails on one of the same modules that reads more weights.
     """
     hidden = hidden_states(model, batch)
-    output_matrix(model)
+    if logit_scale(model) is not None:
+        _ = model.get_output_embeddings().weight
     return hidden
 
 
@@ -142,8 +144,8 @@ def isolated(model: nn.Module, batches: list[Batch], most: Callable[[int], int])
 @cache
 def _warn_of_a_leak(name: str) -> None:
     logger.warning(
-        "%s lets a document see those before it in its row, since batches with features, answers "
-        "or a loss of your own are not regrouped",
+        "%s lets a document see those before it in its sequence, since batches with features, "
+        "answers or a loss of your own are not regrouped",
         name,
     )
 

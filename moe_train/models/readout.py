@@ -101,16 +101,9 @@ def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tens
 
 def valid_logits(model: PreTrainedModel, batch: Batch) -> Iterator[Tensor]:
     """Those of the tokens that are not padding, some at a time. The model runs at once."""
-    if (scale := logit_scale(model)) is None:
-        return iter([whole_logits(model, batch)[batch.valid]])
-    hidden, weight = hidden_states(model, batch)[batch.valid], model.get_output_embeddings().weight
-    weight = weight.to(product_dtype(hidden))
-    return (scale * chunk @ weight.T for chunk in hidden.split(_TOKENS_AT_ONCE))
-
-
-def output_matrix(model: PreTrainedModel) -> Tensor | None:
-    """None if the logits are no plain product with it."""
-    return None if logit_scale(model) is None else model.get_output_embeddings().weight
+    logits = Logits.of(model, batch, batch.valid.flatten())
+    starts = range(0, max(1, len(logits.rows)), _TOKENS_AT_ONCE)
+    return map(logits.reader(), (slice(start, start + _TOKENS_AT_ONCE) for start in starts))
 
 
 def logit_scale(model: PreTrainedModel) -> float | None:

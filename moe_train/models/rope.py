@@ -11,6 +11,10 @@ def rope_theta(config: PreTrainedConfig) -> float | None:
     return (getattr(config.get_text_config(), "rope_parameters", None) or {}).get("rope_theta")
 
 
+def longest_sequence(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 def check_rope(model: PreTrainedModel) -> None:
     if not (rope_theta(model.config) and _rotary_embeddings(model)):
         raise UserError(

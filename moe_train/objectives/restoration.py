@@ -44,7 +44,7 @@ class Restoring(Objective):
         if any(isinstance(store, ChatStore) for store in stores):
             raise UserError(
                 f"objective.name={self.config.objective.name} takes plain text, but the data has "
-                "conversations"
+                "conversations or rows of input_ids"
             )
 
     def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:

@@ -52,7 +52,7 @@ def score(objective: Objective, model: PreTrainedModel, batch: Batch) -> Score:
             if group == PATHS and layer.path_router:
                 cost = cost + cost.new_tensor([*layer.path_router.costs, 0])[taken].sum()
             else:
-                first, size = sum(x.experts for x in layer.routers[:group]), record.logits.shape[1]
+                first, size = layer.groups[group].first, record.logits.shape[1]
                 own[first : first + size] += expert_counts(taken.flatten(), size)
     count = max(1, len(layers))
     terms, tokens = objective.count(batch), batch.valid.sum()

@@ -32,6 +32,7 @@ class Router(nn.Module):
 
     learns = True  # whether training moves its logits
     has_bias = True  # whether `balance.bias_rate` has a selection bias to move
+    uses_bias = True  # whether that has a say in its choices
 
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__()
@@ -84,6 +85,7 @@ class Router(nn.Module):
     def update(self, usage: Usage, bias_rate: float) -> None:
         """Move the controller state, after an applied step. `usage` is the global batch's."""
         total = usage.chosen.sum()
+        bias_rate *= self.uses_bias
         if bias_rate and usage.margins.numel():
             self._bias().add_(bias_rate * balancing_shift(usage.margins, usage.chosen))
         elif bias_rate:  # in whole numbers, so that an expert exactly at the mean is left alone

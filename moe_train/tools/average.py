@@ -13,6 +13,7 @@ from moe_train.checkpoint.manifest import FORMAT_VERSION, TOKENIZER, describe_fi
 from moe_train.checkpoint.original import ORIGINAL, link_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.slices import Stored, save_shards, tensor_entries
+from moe_train.config.model import OF_THE_RUN
 from moe_train.config.tree import differences, merge
 from moe_train.errors import UserError
 from moe_train.files import check_empty, user_path
@@ -20,7 +21,7 @@ from moe_train.models.initial_weights import whole_shards
 from moe_train.models.moe.experts import is_factor
 from moe_train.models.moe.selected import is_selected
 from moe_train.records import Shard
-from moe_train.tools.export.draft import drafted
+from moe_train.tools.draft import drafted
 
 _FILE_BYTES = 500_000_000
 # Its adapters are merged, and its weights expanded.
@@ -29,7 +30,6 @@ _PLAIN = {
     "train": {"lora": None, "unfreeze": [], "only_experts": None}
     | dict.fromkeys(["select_experts", "selected_experts"]),
 }
-_MAY_DIFFER = ("model.attention", "model.dropout", "model.trust_remote_code", "model.quantize")
 
 
 def average(*checkpoints: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
@@ -75,7 +75,7 @@ def _check_alike(checkpoint: Checkpoint, other: Checkpoint) -> None:
         own.config().at(own.manifest.step).model_dump(mode="json", include={"model"})
         for own in (checkpoint, other)
     )
-    keys = [key for key in differences(*models) if key not in _MAY_DIFFER]
+    keys = [key for key in differences(*models) if key not in OF_THE_RUN]
     if checkpoint.tokenizer().get_vocab() != other.tokenizer().get_vocab():
         keys.append("their tokenizers")
     if not keys and _names(checkpoint) != _names(other):

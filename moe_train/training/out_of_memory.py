@@ -25,8 +25,8 @@ def advising_on_memory(job: Job) -> Iterator[None]:
 
 
 def _remedies(job: Job) -> list[str]:
-    config, (ranks, file, fsdp), size = job.config, job.layout, job.batching.micro_batch_size
-    is_sharded = fsdp or (file and file.stage == 3)
+    config, (ranks, file, _), size = job.config, job.layout, job.batching.micro_batch_size
+    is_sharded = job.layout.stage == 3
     remedies = {
         f"a train.micro_batch_size below {size}": size > 1,
         "train.activation_checkpointing=true": not config.train.activation_checkpointing,

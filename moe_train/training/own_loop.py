@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from moe_train.config.fields import Precision
 from moe_train.config.routing import BalanceConfig
@@ -16,9 +17,9 @@ from moe_train.engines.fsdp import FsdpEngine
 from moe_train.engines.plain import PlainEngine
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.objectives.own_model import CountFunction, LossFunction, objective_for
-from moe_train.records import StepResult
-from moe_train.training.precision import DTYPES, LossScale
-from moe_train.training.step import StepSettings, run_step
+from moe_train.records import DTYPES, StepResult
+from moe_train.training.precision import LossScale
+from moe_train.training.step import StepSettings, probe_documents, run_step
 
 
 def train_step(
@@ -77,6 +78,8 @@ def train_step(
     engine.check_micro_batches(len(given))
     clipping = config.train.clip, config.train.component_clip
     settings = StepSettings(config.balance, lr, *clipping, precision, loss_scale)
+    if loss is None and isinstance(engine.model, PreTrainedModel):
+        probe_documents(engine, precision)
     engine.model.train()
     return run_step(engine, objective, [objective.read(batch) for batch in given], settings)
 

@@ -7,8 +7,7 @@ import torch
 from moe_train.config.fields import Precision
 from moe_train.config.schema import Config
 from moe_train.config.training import TrainConfig
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from moe_train.records import DTYPES
 
 
 def best_precision(device: torch.device, stored: Precision | None = None) -> Precision:

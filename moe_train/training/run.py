@@ -14,14 +14,12 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.data.cache import READING
 from moe_train.engines.distributed.host import tune_allocator, tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import UserError, first_line
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
 from moe_train.models.initial_weights import initialize
-from moe_train.models.isolation import probe_isolation
 from moe_train.optim.schedules import total_steps
 from moe_train.tracking.console import Console
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
@@ -31,6 +29,7 @@ from moe_train.tracking.status import Outcome, Status
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.course import Course
 from moe_train.training.out_of_memory import advising_on_memory
+from moe_train.training.precision import precision_at
 from moe_train.training.run_dir.claim import check_shared, claim_folder
 from moe_train.training.run_dir.fork import begin_fork
 from moe_train.training.run_dir.record import forget_after, record_start
@@ -49,6 +48,7 @@ from moe_train.training.setup.kernels import choose_kernels, tuned_engine
 from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import FromCheckpoint, Origin
 from moe_train.training.signals import exception_for
+from moe_train.training.step import probe_documents
 from moe_train.training.summaries import print_end, print_start
 from moe_train.training.trainer import Trainer
 
@@ -108,7 +108,7 @@ def _open_folder(
     check_agreement(config, inputs.corpus, ranks)
     if parent := origin.continued:  # before a folder is made for it
         check_resumable(open_checked(ranks, parent.folder), config, inputs.corpus, inputs.steps)
-    folder = ranks.on_first(lambda: claim_folder(config, job.name, inputs.steps, held))
+    folder = ranks.on_first(lambda: claim_folder(config, job.name, held))
     ranks.on_each(lambda: check_shared(folder))
     config.run.dir = str(folder.path)
     if checkpoint := find_checkpoint(folder, ranks):
@@ -116,7 +116,7 @@ def _open_folder(
     elif parent:
         ranks.on_first(partial(begin_fork, folder, parent, str(config.run.fork_from)))
         checkpoint = Checkpoint(checkpoint_path(folder, parent.manifest.step))
-    elif inputs.corpus.reading != READING:  # the run that it was prepared for was not to be had
+    elif inputs.needs_checkpoint:
         raise UserError("an earlier run of this config is in use; give this one a run.dir")
     elif origin.weights_from:
         warn_of_a_replay(origin.weights_from, config, inputs.corpus)
@@ -225,7 +225,7 @@ def _start(
     else:
         session.go_to(0)
     session.save_status()
-    probe_isolation(engine.model, session.observe, exact=config.train.precision == "fp32")
+    probe_documents(engine, precision_at(config.train, max(1, step)))
     check_split(engine.model, config)  # by what the probe has found
     print_start(session, engine_name, kernels, parameters, trainable)
     return trainer

@@ -12,17 +12,17 @@ from moe_train.config.schema import Config
 from moe_train.diagnostics.gradients import with_total
 from moe_train.diagnostics.totals import Sums, measure
 from moe_train.engines.engine import Engine
-from moe_train.models.isolation import isolated
+from moe_train.models.isolation import isolated, probe_isolation
 from moe_train.models.moe.auxiliary import CUT_OFF, Balancer
 from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import Objective, mean_loss, outcome_of
 from moe_train.optim.matrices import MatrixOptimizer
 from moe_train.optim.schedules import learning_rate
-from moe_train.records import Batch, Shard, StepResult
+from moe_train.records import DTYPES, Batch, Shard, StepResult
 from moe_train.routing.context import RoutingContext
 from moe_train.training.clipping import clip_factors, scale_gradients
 from moe_train.training.counts import count
-from moe_train.training.precision import DTYPES, LossScale, autocast, precision_at
+from moe_train.training.precision import LossScale, autocast, precision_at
 
 
 class StepSettings(NamedTuple):
@@ -42,6 +42,18 @@ def step_settings(
     scale = loss_scale if precision == "fp16" and engine.dtype == torch.float32 else None
     lr = learning_rate(config.optim, step, steps)
     return StepSettings(config.balance, lr, train.clip, train.component_clip, precision, scale)
+
+
+def probe_documents(engine: Engine, precision: Precision | None) -> None:
+    """Find how the model's packed documents can be kept apart, before its first step."""
+    device, dtype = engine.ranks.device, DTYPES[precision] if precision else engine.dtype
+
+    def observe(compute: Callable[[Batch], Any], batch: Batch) -> Any:
+        with engine.evaluating():
+            cast = autocast(precision, engine.dtype, device)
+            return engine.forward(cast(compute), batch.to(device))
+
+    probe_isolation(engine.model, observe, exact=dtype == torch.float32)
 
 
 def run_step(

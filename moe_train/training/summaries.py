@@ -12,6 +12,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import ParameterCounts
 from moe_train.models.generation import Sampling
 from moe_train.models.isolation import isolation_of
+from moe_train.models.rope import longest_sequence
 from moe_train.objectives.roles import NoText
 from moe_train.objectives.writer import writer_of
 from moe_train.training.session import Session
@@ -86,7 +87,8 @@ def _export_form(session: Session) -> str:
     if (form := architecture_of(session.engine.model.config).export_form(biased)) is None:
         return "nothing, since the model stays as it is"
     if form.obstacle:
-        return f"a model that needs `import moe_train.auto`: no stock class has {form.obstacle}"
+        reason = f"no class in transformers has {form.obstacle}"
+        return f"a model that needs `import moe_train.auto`: {reason}"
     return f"transformers' {form.config.model_type}"
 
 
@@ -149,7 +151,7 @@ def _sample(session: Session) -> str:
     tokenizer, length = session.corpus.tokenizer, session.config.log.sample_tokens
     store = next(iter(session.corpus.val.values()))
     prompt = store.opening(session.config.data.seq_len)
-    longest = getattr(session.engine.model.config, "max_position_embeddings", None)
+    longest = longest_sequence(session.engine.model.config)
     writer = writer_of(session.objective)
     if longest and not writer.in_windows:  # it knows no later position
         length = max(1, min(length, longest - len(prompt)))

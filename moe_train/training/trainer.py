@@ -11,15 +11,12 @@ from typing import Any
 import torch
 
 from moe_train.analysis.tasks import Tasks
-from moe_train.checkpoint.catalog import checkpoint_path, prune
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.checkpoint.writer import Save
 from moe_train.data.packing import pack
 from moe_train.data.prefetch import prefetched
 from moe_train.diagnostics.alarms import Watch
 from moe_train.diagnostics.remedies import Routers
 from moe_train.errors import UserError
-from moe_train.files import flush_to_disk
 from moe_train.models.architectures import architecture_of
 from moe_train.objectives.comparing import Comparing
 from moe_train.objectives.objective import outcome_of
@@ -42,6 +39,7 @@ from moe_train.training.callbacks.skips import SkipGuard
 from moe_train.training.callbacks.stages import Stages
 from moe_train.training.precision import LossScale
 from moe_train.training.run_dir.rollback import plan_rollback, roll_back
+from moe_train.training.run_dir.saver import Saver
 from moe_train.training.session import Session
 from moe_train.training.signals import StopRequest
 from moe_train.training.step import run_step, step_settings
@@ -69,8 +67,8 @@ class Trainer:
         self._evaluation = evaluation = Evaluation(self._validate, list(session.corpus.val))
         recover, probe = self._recover, partial(save_dynamics, session)
         has_perplexity = isinstance(objective, Likelihood)
-        self._pending: tuple[Save, set[int | None]] | None = None  # and the steps that it leaves
-        self._is_awaited = any(type(own).on_save is not Callback.on_save for own in others.values())
+        is_awaited = any(type(own).on_save is not Callback.on_save for own in others.values())
+        self._saver = Saver(session, partial(self._tell, "on_save"), is_awaited)
         self.saving = Saving(self._save, probe, lambda: evaluation.best_step, ranks)
         self.callbacks = {
             "stages": Stages(watch.forget_losses, evaluation.forget_best),
@@ -105,7 +103,7 @@ class Trainer:
                     self._loop(request)
             finally:
                 if session.engine.ranks.size == 1:  # other ranks may not have met the error
-                    self._finish_save()
+                    self._saver.finish()
             self._tell("on_end")
         return session.signalled if session.step < session.steps else 0
 
@@ -121,11 +119,10 @@ class Trainer:
             if session.signalled:
                 session.stop_reason = "a signal"
             self._tell("on_step", result)
-            is_last = session.rollback or session.step == session.steps or self.run.stopping
-            if self._pending and (is_last or not ranks.max(self._pending[0].is_writing)):
-                self._finish_save()
-            if is_last:
+            if session.rollback or session.step == session.steps or self.run.stopping:
+                self._saver.finish()
                 return
+            self._saver.finish_if_written()
 
     def _step(self, batches: Callable[[], list[Batch]]) -> StepResult:
         session, engine, started = self.session, self.session.engine, time.perf_counter()
@@ -151,7 +148,7 @@ class Trainer:
                 return
 
     def _recover(self, first_bad: int, cause: str) -> None:
-        self._finish_save()  # which may be the one to go back to
+        self._saver.finish()  # which may be the one to go back to
         plan_rollback(self.session, first_bad, cause)
 
     def _validate(self) -> dict[str, float]:
@@ -175,7 +172,7 @@ class Trainer:
         return baseline_metrics(self.session.objective, corpus.train.values(), corpus.val.values())
 
     def _save(self, keep: set[int | None]) -> None:
-        self._finish_save()
+        self._saver.finish()
         session, engine = self.session, self.session.engine
         if engine.dtype == torch.float16:
             self.loss_scale = LossScale(engine.gradient_scale)
@@ -187,28 +184,7 @@ class Trainer:
             "loss_scale": asdict(self.loss_scale),
             "callbacks": self._callback_states(),
         }
-        if engine.ranks.is_first:
-            flush_to_disk(session.folder.metrics)
-        path = checkpoint_path(session.folder, session.step)
-        tokenizer, original = session.corpus.tokenizer, session.folder.original
-        config = session.course.config
-        save = Save(path, session.step, engine, config, tokenizer, state, original)
-        self._pending, wanted = (save, keep), config.checkpoint.background
-        is_last = session.step == session.steps or self.run.stopping
-        if wanted == "auto":
-            is_frugal = config.model.quantize  # it gives up speed for memory already
-            wanted = not (self._is_awaited or is_frugal) and save.suits_background()
-        if wanted and not is_last:
-            save.start()
-        else:
-            self._finish_save()
-
-    def _finish_save(self) -> None:
-        if self._pending:
-            (save, keep), self._pending = self._pending, None
-            save.finish()
-            self.session.engine.ranks.on_first(lambda: prune(self.session.folder, keep))
-            self._tell("on_save", save.folder)
+        self._saver.save(state, keep, is_last=session.step == session.steps or self.run.stopping)
 
     def _callback_states(self) -> dict[str, Any]:
         states = {}
@@ -235,7 +211,8 @@ class Trainer:
         for name, callback in self.callbacks.items():
             callback.restore(states[name])
         if state["corpus"] != session.corpus.fingerprint():  # it has other validation data
-            self._evaluation.forget_best()
+            self._evaluation.restore({"stale": 0})
+            self._drift.restore({"start": None})
         session.save_status()
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,13 @@ from tests.support.text import write_jsonl
 
 @pytest.mark.parametrize(
     "arguments",
-    [["--help"], ["train", "--help"], ["train", "optim.lrr=1"], ["train", "--deepspeed", "none"]],
+    [
+        ["--help"],
+        ["train", "--help"],
+        ["train", "optim.lrr=1"],
+        ["train", "--deepspeed", "none"],
+        ["predict", "run", "--data", "a.csv", "--out", "a.bad"],
+    ],
 )
 def test_help_and_config_errors_need_no_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "moe_train", *arguments]
@@ -79,3 +86,10 @@ def test_a_setting_written_as_a_flag_is_shown_its_form(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["train", "tiny", "--train.steps", "100"])
     assert "a setting is written train.steps=VALUE" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["eval", "plan"])
+def test_a_mistyped_run_is_not_looked_for_on_the_hub(command, capsys):
+    Path("runs").mkdir()
+    assert main([command, "runs/tiyn"]) == 2
+    assert re.search("runs/tiyn is (not a folder|neither a file)", capsys.readouterr().err)

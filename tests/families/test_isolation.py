@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import BloomConfig, BloomForCausalLM
 from transformers.models.lfm2_moe import modeling_lfm2_moe
 
 import moe_train
@@ -31,8 +32,15 @@ def test_grouping_keeps_each_document_and_bounds_the_padding(lengths):
         assert (targets == ids + 1)[targets != -100].all()
 
 
-def test_train_step_gives_a_recurrent_model_each_document_alone():
-    model = stock("jamba", saved("jamba"))
+def bloom():
+    """It has no layer that would tell, but it ignores the positions."""
+    sizes = {"vocab_size": 30, "hidden_size": 16, "n_layer": 1, "n_head": 2}
+    return BloomForCausalLM(BloomConfig(**sizes, initializer_range=0.5))
+
+
+@pytest.mark.parametrize("make", [lambda: stock("jamba", saved("jamba")), bloom])
+def test_train_step_gives_a_model_that_would_mix_them_each_document_alone(make):
+    model = make()
     ids, positions = torch.arange(24).view(2, 12), torch.tensor([[*range(5), *range(7)]] * 2)
     documents = [part[None] for row in ids for part in row.split([5, 7])]
     twin = copy.deepcopy(model)

@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -18,6 +19,17 @@ def test_each_matrix_keeps_its_singular_vectors_and_gets_values_near_one(shape):
     assert (values - torch.eye(6)).abs().max() < 0.35
     assert (values * (1 - torch.eye(6))).abs().max() < 1e-4
     assert not result[2].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rounds", "least"), [(2, 0.3), (3, 0.1), (5, 0.015)])
+def test_cubic_rounds_raise_values_down_to_a_share_of_the_largest(rounds, least, dtype):
+    drawn = torch.randn(2, 20, 6, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(drawn, False)
+    given = torch.logspace(0, math.log10(least), 6) * torch.tensor([1e-9, 1e3])[:, None, None]
+    result = orthogonalize((left * given) @ right, dtype, rounds)
+    assert (left.mT @ result @ right.mT - torch.eye(6)).abs().max() < 0.35
+    assert not orthogonalize(torch.zeros(1, 6, 20), dtype, rounds).any()
 
 
 def matrices_of(name, tensor):

@@ -17,7 +17,7 @@ from moe_train.models.finetune.lora import add_adapters, peft_names, to_peft
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.initial_weights import initialize, whole_shards
 from moe_train.optim.schedules import learning_rate
-from moe_train.training.precision import DTYPES
+from moe_train.records import DTYPES
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin_choice import with_origin
 

@@ -87,7 +87,8 @@ def test_a_model_with_no_stock_class_says_so_in_advance_and_stays_ours(
     override, reason, quick, capsys
 ):
     run = moe_train.train(None, *quick, override)
-    assert f"needs `import moe_train.auto`: no stock class has {reason}" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert f"needs `import moe_train.auto`: no class in transformers has {reason}" in said
     assert moe_train.export(run.dir, "out").needs_import == reason
     loaded = transformers.AutoModelForCausalLM.from_pretrained("out")
     assert_same_logits(loaded, moe_train.load_model(run.dir), 0)

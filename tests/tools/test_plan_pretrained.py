@@ -89,7 +89,7 @@ def test_but_not_where_gradient_accumulation_would_take_more():
 
 
 def test_cpu_ranks_share_the_machine(monkeypatch):
-    monkeypatch.setattr(fit, "machine_memory", lambda: 2e9)
+    monkeypatch.setattr(fit, "usable_memory", lambda: 2e9)
     fits = moe_train.plan(ranks=4).fits  # a process alone takes 0.6 GB
     assert (fits["single"].verdict, fits["zero3"].verdict) == ("fits", "no")
 

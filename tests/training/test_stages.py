@@ -331,3 +331,16 @@ def test_an_error_in_a_later_step_does_not_cost_a_save_in_the_background(quick, 
     with pytest.raises(MemoryError):
         moe_train.train(None, *quick, *own, "run.dir=run")
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000002"]
+
+
+def test_a_stage_too_short_for_any_answer_is_refused_before_training(tuning):
+    answer = {"role": "assistant", "content": "yes"}
+    rows = ({"messages": [{"role": "user", "content": f"word {n}"}, answer]} for n in range(200))
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("chat.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    )
+    data = "data={train: chats.jsonl, chat_template: chat.jinja, seq_len: 64}"
+    own = f"model.pretrained={saved('mixtral')}", *tuning, data
+    with pytest.raises(moe_train.UserError, match=r"no token to learn from.*seq_len=4"):
+        moe_train.train(None, *own, "stages=[{step: 2, seq_len: 4}]")

@@ -1,13 +1,14 @@
 """The most memory that a process could ever get here. Where Linux does not say, it is infinite."""
 
 import math
-import os
 import re
 import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from moe_train.config.layout import ranks_on_this_machine
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
@@ -56,6 +57,11 @@ def _read(path: Path) -> str:
 
 def room_for_a_copy() -> float:
     """Bytes that this rank may still take, if the others on its machine take as many."""
-    sharing = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    sharing = ranks_on_this_machine()
     allowed = process_memory() - psutil.Process().memory_info().rss
     return float(min(allowed, psutil.virtual_memory().available / sharing))
+
+
+def usable_memory() -> float:
+    """Bytes, by the machine and by any container, job or ulimit."""
+    return min(machine_memory(), process_memory())

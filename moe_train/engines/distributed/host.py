@@ -7,6 +7,7 @@ import sys
 import torch
 
 from moe_train.config.job import Job
+from moe_train.config.layout import ranks_on_this_machine
 from moe_train_kernels.machine import keep_freed_memory
 
 
@@ -15,7 +16,7 @@ def tune_process(job: Job) -> None:
     if job.config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    ranks_here = ranks_on_this_machine()
     if ranks_here > 1 and "OMP_NUM_THREADS" not in os.environ:
         threads = max(1, torch.get_num_threads() // ranks_here)
         os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -26,7 +27,7 @@ def tune_process(job: Job) -> None:
 def tune_allocator(job: Job) -> None:
     """Again once the precision is settled."""
     # Gathered weights come and go, and would fragment the heap of a layout chosen to save memory.
-    gathers = job.layout.fsdp or (job.layout.deepspeed and job.layout.deepspeed.stage == 3)
+    gathers = job.layout.stage == 3
     # So would expanded ones. A step in fp32 is slow enough for the page faults to matter little.
     expands = job.config.model.quantize and job.config.train.precision == "fp32"
     keep_freed_memory(2**20 if expands else 2**25 if gathers else 2**27)

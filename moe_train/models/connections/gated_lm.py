@@ -88,6 +88,6 @@ class GatedModel(nn.Module):
 def _from_first_token(ids: Tensor | None, mask: Any) -> Tensor:
     if ids is None or (isinstance(mask, Tensor) and mask.ndim == 2 and not mask[:, 0].all()):
         raise ValueError(
-            "the gates come from a row's first input_ids; give those, padded on the right"
+            "the gates come from a sequence's first input_ids; give those, padded on the right"
         )
     return ids

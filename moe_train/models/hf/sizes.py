@@ -43,7 +43,7 @@ def sizes_of(model: PreTrainedModel) -> dict[str, Any]:
         if first("num_local_experts", "num_experts", "n_routed_experts", otherwise=0) > 1:
             logger.warning(
                 "%s does not use transformers' experts interface, so it trains as a dense model, "
-                "with no balance loss or routing figures",
+                "with no auxiliary loss or routing metrics",
                 type(model).__name__,
             )
         return sizes

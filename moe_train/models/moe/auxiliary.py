@@ -115,12 +115,11 @@ class Balancer:
         for layer, context in zip(self._layers, contexts, strict=True):
             if not context.decisions:
                 raise ValueError("every MoE layer must run in every forward pass, but one did not")
-            groups = list(layer.config.groups) or [""]
-            for number, (group, router) in enumerate(zip(groups, layer.routers, strict=True)):
+            for number, (group, router, _) in enumerate(layer.groups):
                 decision = context.pooled(number)
                 # The tokens that reach a path layer's experts differ from rank to rank.
                 own = len(alike) if layer.path_router else -1
-                key = group, own, *decision.taken.shape, router.experts
+                key = group, own, *decision.taken.shape, router.experts, router.uses_bias
                 alike[key].append(_Call(group, router, decision))
         for calls in alike.values():
             size = max(1, _LOGITS_AT_ONCE // max(1, calls[0].decision.record.logits.numel()))
@@ -128,7 +127,7 @@ class Balancer:
 
     @torch.no_grad()
     def _margins(self, calls: list[_Call]) -> Tensor | None:
-        if self._config.bias_rule != "quantile":
+        if self._config.bias_rule != "quantile" or not calls[0].router.uses_bias:
             return None
         with torch.autocast(calls[0].decision.taken.device.type, enabled=False):
             scores = [call.router.biased_scores(call.decision.record.logits) for call in calls]

@@ -67,10 +67,10 @@ class Mixture(RoutedLayer):
         decisions = [self.decide(*pair, hidden, tokens) for pair in enumerate(self.routers)]
         indices, weights = decisions[0].taken, decisions[0].record.weights
         if len(decisions) > 1:
-            numbered, first = [], 0
-            for router, (_, _, taken) in zip(self.routers, decisions, strict=True):
-                numbered.append((first + taken).where(taken < router.experts, self.config.experts))
-                first += router.experts
+            numbered = [
+                (first + taken).where(taken < router.experts, self.config.experts)
+                for (_, router, first), (_, _, taken) in zip(self.groups, decisions, strict=True)
+            ]
             indices = torch.cat(numbered, 1)
             weights = torch.cat([decision.record.weights for decision in decisions], 1)
         output: Tensor = self.experts(hidden, indices, weights, passes)

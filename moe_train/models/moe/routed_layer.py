@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from torch import Size, Tensor, nn
 
@@ -13,6 +14,12 @@ from moe_train.routing.context import Decision, RoutingContext, Tokens
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router
 from moe_train.sequence_parts import Part
+
+
+class Group(NamedTuple):
+    name: str  # empty in a layer without groups
+    router: Router
+    first: int  # of its experts, in the layer's stack
 
 
 class RoutedLayer(nn.Module):
@@ -29,6 +36,12 @@ class RoutedLayer(nn.Module):
     def routers(self) -> list[Router]:
         """Of the experts: one for each group."""
         raise NotImplementedError
+
+    @property
+    def groups(self) -> list[Group]:
+        routers, names = self.routers, list(self.config.groups) or [""]
+        firsts = (sum(own.experts for own in routers[:number]) for number in range(len(routers)))
+        return [Group(*fields) for fields in zip(names, routers, firsts, strict=True)]
 
     @property
     def router_modules(self) -> Sequence[nn.Module]:

@@ -93,7 +93,7 @@ class RoutedModel(qwen3.Qwen3Model):
         if self.sees_all:
             if kwargs.get("cache") is not None:
                 raise ValueError(
-                    f"a {self.config.objective} model sees a whole row, so it can use no cache"
+                    f"a {self.config.objective} model sees a whole sequence, so it can use no cache"
                 )
             mask = within_documents(embedded, kwargs.get("position_ids"), attention_mask)
             attention_mask = {"full_attention": mask}

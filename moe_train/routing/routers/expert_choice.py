@@ -17,6 +17,7 @@ _USUAL_INIT_STD = 0.03  # only for a first guess at the logits' spread
 
 class ExpertChoiceRouter(Router):
     thresholds: Tensor  # [E], on the logits
+    uses_bias = False
 
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__(hidden_size, config)
@@ -34,7 +35,7 @@ class ExpertChoiceRouter(Router):
 
     def update(self, usage: Usage, bias_rate: float) -> None:
         """Part of the step that would give each expert its share, were its logits normal."""
-        super().update(usage, bias_rate=0)
+        super().update(usage, bias_rate)
         even = usage.visits * self.top_k / self.experts
         got, wanted = (ndtri((count + 0.5) / (usage.visits + 1)) for count in (usage.chosen, even))
         self.thresholds += _RATE * usage.spread() * (got - wanted)

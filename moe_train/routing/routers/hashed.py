@@ -7,12 +7,11 @@ from moe_train.config.routing import MoEConfig
 from moe_train.routing.context import Tokens
 from moe_train.routing.noise import keyed_uniform
 from moe_train.routing.router import Router
-from moe_train.routing.usage import Usage
 
 
 class HashRouter(Router):
     hash_key: Tensor  # [1]
-    learns = False
+    learns = uses_bias = False
 
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__(hidden_size, config)
@@ -32,6 +31,3 @@ class HashRouter(Router):
 
     def weigh(self, scores: Tensor) -> Tensor:
         return torch.full_like(scores, 1 / self.top_k)
-
-    def update(self, usage: Usage, bias_rate: float) -> None:
-        super().update(usage, bias_rate=0)

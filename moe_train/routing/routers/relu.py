@@ -21,6 +21,7 @@ _MOST_EXCESS = 0.4  # or the first steps, at half the experts, would overshoot a
 class ReluRouter(Router):
     pressure: Tensor  # [1]
     l1_weight: Tensor  # [1]
+    uses_bias = False
 
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__(hidden_size, config)
@@ -42,7 +43,7 @@ class ReluRouter(Router):
         return [Penalty("l1", routing.sum_over_tokens(sizes), self.l1_weight[0])]
 
     def update(self, usage: Usage, bias_rate: float) -> None:
-        super().update(usage, bias_rate=0)
+        super().update(usage, bias_rate)
         used, seen = usage.mean(usage.chosen.sum()), usage.visits > 0
         excess = (used / self.top_k).log().clamp(-_MOST_EXCESS, _MOST_EXCESS) * seen
         self.pressure.add_(_INTEGRAL * excess).clamp_(-_MOST_PRESSURE, _MOST_PRESSURE)

@@ -8,11 +8,12 @@ import torch
 from rich.filesize import decimal
 from transformers.utils import is_flash_attn_2_available
 
-from moe_train.engines.distributed.capacity import machine_memory, process_memory
+from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.engines.distributed.ranks import local_device
 from moe_train.models.attention import FLASH, KERNELS
+from moe_train.records import DTYPES
 from moe_train.tools.doctor.finding import Finding
-from moe_train.training.precision import DTYPES, best_precision
+from moe_train.training.precision import best_precision
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.cross_entropy import check_triton
@@ -32,7 +33,7 @@ _FIXES = {
 
 
 def devices() -> Iterator[Finding]:
-    memory = min(machine_memory(), process_memory())
+    memory = usable_memory()
     size = f", {decimal(int(memory))} of memory and swap" if memory < float("inf") else ""
     yield Finding("devices", "cpu", f"{torch.get_num_threads()} thread(s){size}")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):

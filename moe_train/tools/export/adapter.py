@@ -21,10 +21,10 @@ from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.parts import has_interface
 from moe_train.models.hf.wrappers import is_text_only
 from moe_train.models.rope import rope_theta
+from moe_train.tools.draft import drafted
 from moe_train.tools.export.adapter_contents import PREFIX, Contents, adapter_contents, key_of
 from moe_train.tools.export.card import adapter_card
 from moe_train.tools.export.config_files import write_tokenizer
-from moe_train.tools.export.draft import drafted
 from moe_train.tools.export.logit_check import checkpoint_logits, compare_logits, streamed_logits
 from moe_train.tools.export.result import Exported
 
@@ -66,7 +66,7 @@ def _open_base(checkpoint: Checkpoint, ours: PreTrainedModel) -> Pretrained:
     }
     if obstacle := first_that_holds(obstacles):
         raise UserError(f"this model {obstacle}; export all of it, with --format hf")
-    revision = config.model.commit or config.model.revision
+    revision = config.model.pinned_revision
     try:
         base = Pretrained(str(name), revision, ours.is_custom_code(), is_text_only(ours.config))
         base.check()

@@ -23,7 +23,9 @@ def model_card(
     runtimes: dict[str, str],
 ) -> str:
     auto = architecture_of(model.config).auto_class.__name__
-    registering = f"import moe_train.auto  # no stock class has {obstacle}\n" if obstacle else ""
+    registering = (
+        f"import moe_train.auto  # no class in transformers has {obstacle}\n" if obstacle else ""
+    )
     return (
         f"{_summary(checkpoint, name, model, merged=True)}"
         "| Runtime | Computes the same logits |\n|---|---|\n"

@@ -13,15 +13,15 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model
 from moe_train.models.hf.export_forms import Form
 from moe_train.models.hf.layer import observe_layers
+from moe_train.records import DTYPES
+from moe_train.tools.draft import drafted
 from moe_train.tools.export.card import model_card
 from moe_train.tools.export.config_files import write_configs, write_tokenizer
-from moe_train.tools.export.draft import drafted
 from moe_train.tools.export.logit_check import checkpoint_logits, compare_logits, reloaded_logits
 from moe_train.tools.export.result import Exported
 from moe_train.tools.export.rounding import rounding_cost
 from moe_train.tools.export.runtimes import verdicts
 from moe_train.tools.export.tensors import ExportedTensors
-from moe_train.training.precision import DTYPES
 
 _MTP = "num_mtp_layers"
 

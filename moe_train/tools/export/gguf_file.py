@@ -8,11 +8,11 @@ from pathlib import Path
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
-from moe_train.tools.export.draft import drafted
+from moe_train.tools.draft import drafted
 from moe_train.tools.export.folder import form_of, write_folder
 from moe_train.tools.export.gguf_tokenizer import add_sentencepiece, splits_as_gpt2
 from moe_train.tools.export.result import Exported
-from moe_train.tools.export.runtimes import UNKNOWN_TOKENIZER, verdicts
+from moe_train.tools.export.runtimes import is_checked, obstacle
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +42,9 @@ _REMEDIES = {
 def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str | None, converter: Path) -> Exported:
     import_extra("sentencepiece", "gguf")  # the converter imports it even for other tokenizers
     form = form_of(checkpoint)
-    verdict = verdicts(form, own_tokenizer=False)["llama.cpp"].removesuffix(UNKNOWN_TOKENIZER)
-    if verdict.startswith("no:"):
+    if fault := obstacle("llama.cpp", form):
         raise UserError(
-            f"llama.cpp cannot run this model: {verdict.removeprefix('no: ')}. Use --format hf; "
+            f"llama.cpp cannot run this model: {fault}. Use --format hf; "
             "docs/export.md says what to train for llama.cpp"
         )
     with drafted(out) as draft:
@@ -62,6 +61,7 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str | None, converter:
         )
         logger.info("converting with %s", converter)
         _run([sys.executable, *patch, converter, merged, *options])
+    verdict = "yes" if is_checked("llama.cpp", form) else "not checked for this family"
     return done._replace(dir=out, architecture=_FILE, runtimes={"llama.cpp": verdict})
 
 

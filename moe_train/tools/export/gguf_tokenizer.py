@@ -33,7 +33,7 @@ def add_sentencepiece(folder: Path, tokenizer: PreTrainedTokenizerBase, config: 
     if not (tokenizer.is_fast and getattr(tokenizer.backend_tokenizer.model, "byte_fallback", 0)):
         return
     name, model = anchored(config.data.tokenizer), config.model
-    revision = (model.commit or model.revision) if name == model.pretrained else None
+    revision = model.pinned_revision if name == model.pretrained else None
     try:
         pieces = cached_file(name, _PIECES, revision=revision)
     except (OSError, ValueError) as error:

@@ -1,7 +1,6 @@
 """Reads an exported model back, and compares its logits with the checkpoint's."""
 
 import logging
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from moe_train.checkpoint.original import Original
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.data.events.schema import FIRST_LABEL
+from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.errors import TrainingError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
@@ -45,9 +45,8 @@ def reloaded_logits(folder: Path, ours: PreTrainedModel, original: Original | No
     """In fp32, of a transformers folder that was exported from `ours`."""
     register_auto_classes()
     trusted = ours.is_custom_code()
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     carried = original.carried_bytes() if original and original.carried else 0
-    if 4 * size_of(ours) + 2 * carried >= _SHARE_OF_MEMORY * memory:
+    if 4 * size_of(ours) + 2 * carried >= _SHARE_OF_MEMORY * usable_memory():
         logger.info("the model is large, so it is checked a block at a time")
         files = Pretrained(str(folder), trusted=trusted, wrapped=is_text_only(ours.config))
         files.check()

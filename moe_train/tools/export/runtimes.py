@@ -16,30 +16,36 @@ _CHECKED = {
     "vLLM": _OUR_FORMS,
     "llama.cpp": _OUR_FORMS | _FINE_TUNED,
 }
-UNKNOWN_TOKENIZER = ", but its converter may not know the tokenizer: see docs/export.md"
+_UNKNOWN_TOKENIZER = ", but its converter may not know the tokenizer: see docs/export.md"
 _WIDE_HEADS = "it needs this family's heads to add up to the hidden size"
 _OUTPUT_BIAS = "it has no bias on this family's attention output"
 
 
 def verdicts(form: Form, own_tokenizer: bool) -> dict[str, str]:
     """By runtime. `own_tokenizer` says that no pretrained model brought it."""
-    if form.obstacle:
-        others = dict.fromkeys(_CHECKED, f"no: it has no model with {form.obstacle}")
-        return {"transformers 5": "yes, after `import moe_train.auto`", **others}
-    config, found = form.config, {"transformers 5": "yes"}
-    rules = {"transformers 4.57": _transformers_4, "vLLM": _vllm, "llama.cpp": _llama_cpp}
-    for runtime, faults in rules.items():
-        if config.model_type not in _CHECKED[runtime]:
-            found[runtime] = "not checked for this family"
-        elif fault := first_that_holds(faults(config)):
+    found = {"transformers 5": "yes, after `import moe_train.auto`" if form.obstacle else "yes"}
+    is_known = not own_tokenizer and form.config.model_type != "glm4_moe"
+    caveats = {"vLLM": ", going by its source", "llama.cpp": "" if is_known else _UNKNOWN_TOKENIZER}
+    for runtime in _CHECKED:
+        if fault := obstacle(runtime, form):
             found[runtime] = f"no: {fault}"
+        elif is_checked(runtime, form):
+            found[runtime] = f"yes{caveats.get(runtime, '')}"
         else:
-            found[runtime] = "yes"
-    if found["vLLM"] == "yes":
-        found["vLLM"] += ", going by its source"
-    if found["llama.cpp"] == "yes" and (own_tokenizer or config.model_type == "glm4_moe"):
-        found["llama.cpp"] += UNKNOWN_TOKENIZER
+            found[runtime] = "not checked for this family"
     return found
+
+
+def is_checked(runtime: str, form: Form) -> bool:
+    return form.config.model_type in _CHECKED[runtime]
+
+
+def obstacle(runtime: str, form: Form) -> str | None:
+    """Why that runtime is known not to compute the model."""
+    if form.obstacle:
+        return f"it has no model with {form.obstacle}"
+    rules = {"transformers 4.57": _transformers_4, "vLLM": _vllm, "llama.cpp": _llama_cpp}
+    return first_that_holds(rules[runtime](form.config)) if is_checked(runtime, form) else None
 
 
 def _transformers_4(config: PreTrainedConfig) -> dict[str, object]:

@@ -14,7 +14,7 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError
 from moe_train.models.builder import own_tensors
 from moe_train.models.hf.export_forms import Form
-from moe_train.training.precision import DTYPES
+from moe_train.records import DTYPES
 
 _PRECISIONS = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,7 @@ from moe_train.config.named_layouts import (
 )
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
-from moe_train.files import user_path
+from moe_train.files import is_hub_id, user_path
 from moe_train.tools.plan.methods import fine_tuning_methods
 
 if TYPE_CHECKING:
@@ -98,5 +97,4 @@ def _names_a_model(source: ConfigSource) -> bool:
         return False
     if (path := user_path(source)).exists():
         return (path / "config.json").is_file() and not RunFolder(path).is_run()
-    is_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)
-    return bool(is_id) and path.suffix not in (".yaml", ".yml", ".json")
+    return is_hub_id(source) and path.suffix not in (".yaml", ".yml", ".json")

@@ -7,7 +7,7 @@ import torch
 
 from moe_train.config.batching import plan_batching
 from moe_train.config.job import Job
-from moe_train.engines.distributed.capacity import machine_memory, process_memory
+from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.training.setup.memory_estimate import SAFE_SHARE, Memory, Sizes, estimate_memory
 
 Verdict = Literal["fits", "tight", "no"]
@@ -50,5 +50,5 @@ def choose_device(name: str | None, gpu_memory: float | None) -> Device:
         return Device("cuda", torch.cuda.get_device_properties(0).total_memory)
     if name == "cuda":
         return Device("cuda", None)
-    memory = min(machine_memory(), process_memory())
+    memory = usable_memory()
     return Device("cpu", memory if memory < math.inf else None)

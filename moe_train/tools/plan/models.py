@@ -8,7 +8,7 @@ from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.config.fields import Precision
 from moe_train.config.schema import Config
 from moe_train.files import anchored
-from moe_train.training.precision import DTYPES
+from moe_train.records import DTYPES
 from moe_train.training.setup.origin import FromCheckpoint, Origin
 
 
@@ -26,7 +26,7 @@ def planned_dtype(config: Config, origin: Origin) -> Precision | None:
     name = anchored(str(model.pretrained))
     if any(Path(name).glob("*.safetensors")):
         return origin.dtype()
-    files = Pretrained(name, model.commit or model.revision, model.trust_remote_code)
+    files = Pretrained(name, model.pinned_revision, model.trust_remote_code)
     declared = files.config.dtype or files.config.get_text_config().dtype
     return (
         "bf16" if declared == DTYPES["bf16"] else "fp16" if declared == DTYPES["fp16"] else "fp32"

@@ -50,11 +50,9 @@ def estimate_traffic(job: Job, sizes: Sizes, on_gpu: bool, links: Links) -> Traf
 
 def _parameter_flows(job: Job, sizes: Sizes, on_gpu: bool) -> Iterator[_Flow]:
     """Of the parameters that all ranks share, and of the experts that only replicas do."""
-    train, (ranks, file, fsdp) = job.config.train, job.layout
-    settings, passes = job.deepspeed_settings(on_gpu), job.batching.accumulation
-    native = settings is not None and (settings["bf16"]["enabled"] or settings["fp16"]["enabled"])
-    narrow = fsdp and on_gpu and train.precision != "fp32" and not train.fp32_warmup_steps
-    width, stage = 2 if native or narrow else 4, file.stage if file else 3 if fsdp else 0
+    train, (ranks, _, fsdp) = job.config.train, job.layout
+    passes, stage = job.batching.accumulation, job.layout.stage
+    width = 2 if job.holds_16_bits(on_gpu) or job.gathers_16_bits(on_gpu) else 4
     whole = width * (sizes.total - sizes.narrow) + sizes.narrow_bytes
     experts = width * (sizes.experts - sizes.narrow_experts) + sizes.narrow_expert_bytes
     outside = whole * sizes.outside / sizes.total

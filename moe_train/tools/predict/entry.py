@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -35,6 +34,7 @@ def predict(
         raise UserError(f"{out} must end in {', '.join(_SUFFIXES)}")
     if path.exists():
         raise UserError(f"{out} exists; choose another name, or remove it")
+    from moe_train.checkpoint.saved_model import SavedRun
     from moe_train.inference.trained_run import Trained
     from moe_train.tools.predict.sequences import predictions
     from moe_train.tools.predict.table_writer import write_table

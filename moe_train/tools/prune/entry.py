@@ -23,7 +23,7 @@ from moe_train.inference.model_choice import open_model
 from moe_train.inference.samples import Data, in_batches, stores_of
 from moe_train.models.readout import target_loss
 from moe_train.records import IGNORE, Batch
-from moe_train.tools.export.draft import drafted
+from moe_train.tools.draft import drafted
 from moe_train.tools.export.folder import form_of, write_folder
 from moe_train.tools.prune.ranking import best, merits
 from moe_train.tools.prune.smaller import Smaller

@@ -20,11 +20,11 @@ from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.tools.verify.replay import Routes
 from moe_train.tools.verify.report import FP32, SIXTEEN_BIT, StepDifference
-from moe_train.training.precision import LossScale
+from moe_train.training.precision import LossScale, precision_at
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.kernels import tuned_engine
 from moe_train.training.setup.origin import Origin
-from moe_train.training.step import run_step, step_settings
+from moe_train.training.step import probe_documents, run_step, step_settings
 from moe_train_kernels.quantization import is_quantized
 
 _LOSS_SCALE = 1024.0  # low enough that no fp16 step of a trial overflows
@@ -108,6 +108,7 @@ class Trial:
         )
         rows = range(first, batching.rows, batching.micro_batch_size)
         batches = [_ragged(batch, step, row) for batch, row in zip(batches, rows, strict=False)]
+        probe_documents(engine, precision_at(self._job.config.train, step))
         steps, scale = max(step, self._inputs.steps), LossScale(_LOSS_SCALE)
         engine.restore_gradient_scale(_LOSS_SCALE)
         settings = step_settings(self._job.config, step, steps, engine, scale)

@@ -126,11 +126,9 @@ def _is_chosen(session: Session, parameter: str) -> bool:
 
 def _routers(engine: Engine) -> Iterator[tuple[str, RouterInfo]]:
     for block, layer in zip(engine.anatomy.numbers, engine.anatomy.layers, strict=True):
-        first, names = 0, list(layer.config.groups) or [""]
-        for number, (name, router) in enumerate(zip(names, layer.routers, strict=True)):
+        for number, (name, router, first) in enumerate(layer.groups):
             info = RouterInfo(layer=block, group=name or None, first=first, experts=router.experts)
             yield route_key(block, number), info
-            first += router.experts
         if layer.path_router:
             paths = list(map(str, layer.path_router.paths.choices))
             info = RouterInfo(layer=block, group=None, experts=len(paths), paths=paths)

@@ -11,11 +11,10 @@ from moe_train.diagnostics.metrics import expert_loads, step_metrics
 from moe_train.diagnostics.percentiles import Percentiles
 from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import Ranks
-from moe_train.records import StepResult
+from moe_train.records import DTYPES, StepResult
 from moe_train.tracking.console import Console
 from moe_train.tracking.loads import append_loads
 from moe_train.training.callbacks.callback import Callback, Run
-from moe_train.training.precision import DTYPES
 from moe_train_kernels.machine import peak_flops
 
 

@@ -3,8 +3,9 @@
 import json
 import logging
 import socket
+from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,6 +15,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.files import user_path
+from moe_train.tracking.status import Status
 from moe_train.training.run_dir.record import changed_keys
 
 logger = logging.getLogger(__name__)
@@ -21,16 +23,14 @@ logger = logging.getLogger(__name__)
 RUNS = Path("runs")
 
 
-def claim_folder(config: Config, name: str, steps: int, held: ExitStack) -> RunFolder:
+def claim_folder(config: Config, name: str, held: ExitStack) -> RunFolder:
     """Lock `run.dir` until `held` closes.
 
     Without one, take the first of runs/NAME, runs/NAME-2, ... that is new, or that holds an
     unfinished run of this very config.
     """
     if config.run.dir is None:
-        names = (name if number == 1 else f"{name}-{number}" for number in count(1))
-        folders = (RunFolder(RUNS.absolute() / candidate) for candidate in names)
-        return next(f for f in folders if _is_free_for(f, config, steps) and lock_folder(f, held))
+        return next(f for f in _numbered(name) if _is_free_for(f, config) and lock_folder(f, held))
 
     folder = RunFolder(user_path(config.run.dir).absolute())
     used = folder.is_run() or saved_steps(folder)
@@ -51,6 +51,23 @@ def claim_folder(config: Config, name: str, steps: int, held: ExitStack) -> RunF
     return folder
 
 
+def unfinished_folders(config: Config, name: str) -> list[RunFolder]:
+    """Those that `claim_folder` would resume, in its order, if no other run holds them."""
+    used = takewhile(lambda folder: folder.path.exists(), _numbered(name))
+    return [f for f in used if not changed_keys(f, config) and _is_unfinished(f)]
+
+
+def _numbered(name: str) -> Iterator[RunFolder]:
+    return (RunFolder(RUNS.absolute() / (name if n == 1 else f"{name}-{n}")) for n in count(1))
+
+
+def _is_unfinished(folder: RunFolder) -> bool:
+    status = Status.of(folder)
+    if status is None or status.outcome != "finished":
+        return True
+    return max(saved_steps(folder), default=0) < status.steps  # it was stopped early
+
+
 def _parent(folder: RunFolder) -> str | None:
     return json.loads(folder.parent.read_bytes())["fork_from"] if folder.parent.exists() else None
 
@@ -64,13 +81,14 @@ def check_shared(folder: RunFolder) -> None:
         )
 
 
-def _is_free_for(folder: RunFolder, config: Config, steps: int) -> bool:
+def _is_free_for(folder: RunFolder, config: Config) -> bool:
     if not folder.path.exists():
         return True
-    unfinished = max(saved_steps(folder), default=0) < steps
-    if config.run.resume != "auto" or not unfinished:
+    changes = changed_keys(folder, config)
+    is_alike = changes in ([], ["model.commit"])
+    if config.run.resume != "auto" or not (is_alike and _is_unfinished(folder)):
         return False
-    if (changes := changed_keys(folder, config)) == ["model.commit"]:
+    if changes:
         logger.warning(
             "%s has changed on the hub, so this is a new run. To resume the unfinished one, run: "
             "moe-train train %s",

@@ -4,7 +4,6 @@ import logging
 import math
 import operator
 from functools import partial
-from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,9 @@ from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.optim.schedules import learning_rate
-from moe_train.tracking.status import Status
 from moe_train.training.callbacks.evaluation import reason_to_stop
 from moe_train.training.precision import settle_precision
-from moe_train.training.run_dir.claim import RUNS
-from moe_train.training.run_dir.record import changed_keys
+from moe_train.training.run_dir.claim import unfinished_folders
 
 logger = logging.getLogger(__name__)
 
@@ -51,21 +48,14 @@ def adopt_earlier_defaults(config: Config, name: str, device: torch.device) -> N
     _derive_as_released(earlier)
     for own in (today, earlier):
         settle_precision(own, device)
-    is_unfinished = any(map(saved_steps, _unfinished_folders(earlier, name)))
-    if is_unfinished and not _unfinished_folders(today, name):
+    is_unfinished = any(map(saved_steps, unfinished_folders(earlier, name)))
+    if is_unfinished and not unfinished_folders(today, name):
         _derive_as_released(config)
 
 
 def _derive_as_released(config: Config) -> None:
     config.model.derive("dtype", None)
     config.train.derive("unfreeze", [])
-
-
-def _unfinished_folders(config: Config, name: str) -> list[RunFolder]:
-    """Those of this very config, among runs/NAME, runs/NAME-2, ..."""
-    names = (name if number == 1 else f"{name}-{number}" for number in count(1))
-    folders = takewhile(lambda f: f.path.exists(), (RunFolder(RUNS / n) for n in names))
-    return [f for f in folders if not changed_keys(f, config) and _is_unfinished(f)]
 
 
 def checkpoint_to_resume(config: Config, name: str) -> Checkpoint | None:
@@ -79,7 +69,7 @@ def checkpoint_to_resume(config: Config, name: str) -> Checkpoint | None:
     if config.run.dir:
         folders = [RunFolder(user_path(config.run.dir))]
     else:
-        folders = _unfinished_folders(config, name)
+        folders = unfinished_folders(config, name)
     checkpoint = newest_intact(folders[0], Checkpoint) if folders else None
     if checkpoint and _data_anywhere(checkpoint.config()) == _data_anywhere(config):
         return checkpoint
@@ -92,11 +82,6 @@ def _data_anywhere(config: Config) -> dict[str, Any]:
     for source in [*data["train"].values(), *(data["val"] or {}).values()]:
         source["path"] = [Path(location).name for location in source["path"]]
     return data | {key: Path(data[key] or "").name for key in ("tokenizer", "chat_template")}
-
-
-def _is_unfinished(folder: RunFolder) -> bool:
-    status = Status.of(folder)
-    return not status or status.outcome != "finished"
 
 
 def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:

@@ -37,7 +37,7 @@ def roll_back(session: Session) -> Checkpoint:
     session.console.line(
         "recovery",
         f"{rollback.at_step}  WARNING: back to step {rollback.to_step} after {rollback.cause}. "
-        f"The {len(rollback.rows)} rows of steps {first} to {last} are skipped from now on",
+        f"The {len(rollback.rows)} sequences of steps {first} to {last} are skipped from now on",
     )
 
     def forget() -> None:

@@ -19,7 +19,7 @@ from moe_train.models.attention import (
     use_attention,
 )
 from moe_train.models.isolation import why_unsplit
-from moe_train.training.precision import DTYPES
+from moe_train.records import DTYPES
 from moe_train_kernels import native
 from moe_train_kernels.varlen import check_attention, why_unsuited
 

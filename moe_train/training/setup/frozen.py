@@ -20,7 +20,7 @@ def starting_model(config: Config) -> SavedModel:
     model = config.model
     if config.run.init_from:
         return SavedRun(config.run.init_from, model.trust_remote_code)
-    revision = model.commit or model.revision
+    revision = model.pinned_revision
     return SavedFiles(str(model.pretrained), revision, model.trust_remote_code)
 
 

@@ -12,6 +12,7 @@ from moe_train.config.job import Job
 from moe_train.config.schema import Config
 from moe_train.config.seams import CALLBACKS, EXPERTS, OBJECTIVES, ROUTERS
 from moe_train.config.tree import differences, flatten
+from moe_train.data.cache import READING
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import Corpus
 from moe_train.data.earlier import corpus_of_run
@@ -25,7 +26,7 @@ from moe_train.files import anchored, user_path
 from moe_train.models.initial_weights import Source
 from moe_train.models.moe.auxiliary import Balancer
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.models.rope import check_rope
+from moe_train.models.rope import check_rope, longest_sequence
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
@@ -52,6 +53,7 @@ class Inputs(NamedTuple):
     callbacks: dict[str, Callback]  # the user's, by the names of their state
     tasks: Tasks | None
     probed: list[str]  # the modules whose dynamics are saved
+    needs_checkpoint: bool  # it is prepared to resume a run, and would be wrong for a new one
 
     @property
     def sampler(self) -> Sampler:
@@ -64,6 +66,54 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     config, device = job.config, local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before a self-check opens a context on another
+    callbacks = _load_plugins(config, device)
+    _anchor_paths(config)
+    if config.model.dtype is None:
+        config.model.derive("dtype", origin.dtype())
+    if may_resume:
+        adopt_earlier_defaults(config, job.name, device)
+    settle_precision(config, device)
+    job.deepspeed_settings(on_gpu=device.type == "cuda")
+    tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
+
+    tokenizer = origin.tokenizer(config)
+    resumed = checkpoint_to_resume(config, job.name) if may_resume else None
+    start = resumed or origin.continued
+    state = start.manifest.state if start else None
+    is_found = bool(
+        config.model.pretrained and not config.run.dir
+    )  # `with_origin` looks only there
+    if resumed and is_found:
+        origin = FromCheckpoint(resumed)
+    prepare = partial(corpus_of_run, config.data, tokenizer, state)
+    fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
+    if tokenizer is None and config.data.format != "events":
+        check_memory_without_vocabulary(job, origin, device)
+    corpus = prepare() if fitted else None
+    if config.train.select_experts:
+        corpus = corpus or prepare()
+        earlier = start and start.config().train.selected_experts
+        config.train.selected_experts = earlier or select_experts(job, corpus, device)
+    tokenizer = corpus.tokenizer if corpus else tokenizer
+    model = origin.model(config, tokenizer)
+    _check_fit(model, tokenizer, config)
+    check_memory(job.largest_stage(), model, device)
+    choose_attention(model, config, device)
+    probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
+    corpus = corpus or prepare()
+    objective = _checked_objective(config, model, corpus)
+    attach_frozen(objective, model, corpus.tokenizer, device, start)
+    if corpus.has_chats and corpus.tokenizer.chat_template:
+        _stop_at(model, ChatEncoder(corpus.tokenizer).stop_tokens())
+    course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
+    resumes = bool(resumed and is_found) or corpus.reading != READING
+    return Inputs(
+        corpus, course, steps, model, weights, objective, callbacks, tasks, probed, resumes
+    )
+
+
+def _load_plugins(config: Config, device: torch.device) -> dict[str, Callback]:
+    """For their errors. Only the callbacks are built yet."""
     for pool in config.model.moe.pools():
         ROUTERS.load(pool.router)
     EXPERTS.load(config.model.moe.expert)
@@ -73,6 +123,10 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     for entry in config.train.callbacks:
         name = next(key for n in count(1) if (key := f"{entry.name} {n}") not in callbacks)
         callbacks[name] = CALLBACKS.build(entry.name, **entry.args)
+    return callbacks
+
+
+def _anchor_paths(config: Config) -> None:
     anchor_paths(config.data)
     if config.run.init_from:
         config.run.init_from = str(user_path(config.run.init_from).absolute())
@@ -87,48 +141,22 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     config.eval.tasks = [
         anchored(task) if is_task_file(task) else task for task in config.eval.tasks
     ]
-    if config.model.dtype is None:
-        config.model.derive("dtype", origin.dtype())
-    if may_resume:
-        adopt_earlier_defaults(config, job.name, device)
-    settle_precision(config, device)
-    job.deepspeed_settings(on_gpu=device.type == "cuda")
-    tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
 
-    tokenizer = origin.tokenizer(config)
-    resumed = checkpoint_to_resume(config, job.name) if may_resume else None
-    start = resumed or origin.continued
-    state = start.manifest.state if start else None
-    if resumed and config.model.pretrained and not config.run.dir:  # which `with_origin` looks in
-        origin = FromCheckpoint(resumed)
-    prepare = partial(corpus_of_run, config.data, tokenizer, state)
-    fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
-    if tokenizer is None and config.data.format != "events":
-        check_memory_without_vocabulary(job, origin, device)
-    corpus = prepare() if fitted else None
-    if config.train.select_experts:
-        corpus = corpus or prepare()
-        earlier = start and start.config().train.selected_experts
-        config.train.selected_experts = earlier or select_experts(job, corpus, device)
-    model = origin.model(config, corpus.tokenizer if corpus else tokenizer)
-    _check_fit(model, corpus.tokenizer if corpus else tokenizer, config)
-    check_memory(job.largest_stage(), model, device)
-    choose_attention(model, config, device)
-    probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
-    corpus = corpus or prepare()
+
+def _checked_objective(config: Config, model: PreTrainedModel, corpus: Corpus) -> Objective:
     objective = make_objective(config, model.config)
     if config.train.sequence_parallel > 1 and not objective.is_tokenwise:
         raise UserError(
             f"train.sequence_parallel cannot serve {type(objective).__name__}, whose loss needs "
             "whole sequences; set it to 1 or, in your own objective, set `is_tokenwise = True`"
         )
-    attach_frozen(objective, model, corpus.tokenizer, device, start)
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())
-    if corpus.has_chats and corpus.tokenizer.chat_template:
-        _stop_at(model, ChatEncoder(corpus.tokenizer).stop_tokens())
-    course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
-    return Inputs(corpus, course, steps, model, weights, objective, callbacks, tasks, probed)
+    for length in sorted(
+        {stage.seq_len or 0 for stage in config.stages} - {0, config.data.seq_len}
+    ):
+        corpus.check_labels(length)
+    return objective
 
 
 def rows_in(corpus: Corpus, config: Config) -> int:
@@ -144,7 +172,7 @@ def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, confi
             f"the tokenizer {config.data.tokenizer} has {needed:,} tokens, but the embedding of "
             f"{name} only {rows:,}; set data.tokenizer to the model's own"
         )
-    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    longest = longest_sequence(model.config)
     if longest and config.data.seq_len > longest:
         raise UserError(
             f"data.seq_len is {config.data.seq_len}, but {name} takes at most {longest}"

@@ -18,7 +18,7 @@ from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
 from moe_train.optim.optimizers import make_optimizer
-from moe_train.training.precision import DTYPES
+from moe_train.records import DTYPES
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.cross_entropy import loss_kernel

@@ -9,13 +9,13 @@ from moe_train.config.job import Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import PASSES
 from moe_train.config.schema import Config
-from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import KERNELS, attention_in_use, misfit
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
 from moe_train.models.moe.experts import shape_of
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
+from moe_train.models.transformer.fused import FusedRMSNorm
 from moe_train.optim.trial import values_per_weight
 from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
 from moe_train_kernels.quantization import is_quantized
@@ -43,7 +43,8 @@ class Sizes(NamedTuple):
     narrow_experts: int  # the part of those two that is routed experts
     narrow_expert_bytes: int
     quantized: int  # the largest quantised weight
-    is_ours: bool
+    has_fused_norms: bool
+    trains_output: bool
     whole_logits: bool
     attention: str  # the kernel that it would get in a 16-bit run on a GPU
 
@@ -51,13 +52,15 @@ class Sizes(NamedTuple):
     def of(cls, model: PreTrainedModel) -> Self:
         total, blocks = size_of(model), blocks_of(model)
         narrow = [p for p in model.parameters() if p.itemsize < 4]
-        stacks = {p for layer in moe_layers(model) for p in layer.stack.holder.parameters()}
+        by_layer = [list(layer.stack.stacks().values()) for layer in moe_layers(model)]
+        experts = [sum(math.prod(shape_of(p)) for p in own) for own in by_layer]
+        stacks = {p for own in by_layer for p in own}
         return cls(
             total=total,
             trained=sum(p.numel() for p in model.parameters() if p.requires_grad),
-            experts=sum(size_of(layer.stack.holder) for layer in moe_layers(model)),
+            experts=sum(experts),
             trained_experts=sum(p.numel() for p in stacks if p.requires_grad),
-            block_experts=max((size_of(own.stack.holder) for own in moe_layers(model)), default=0),
+            block_experts=max(experts, default=0),
             block=max(map(size_of, blocks)),
             outside=total - size_of(blocks),
             vocabulary=len(model.get_input_embeddings().weight),
@@ -66,7 +69,8 @@ class Sizes(NamedTuple):
             narrow_experts=sum(math.prod(shape_of(p)) for p in narrow if p in stacks),
             narrow_expert_bytes=sum(p.nbytes for p in narrow if p in stacks),
             quantized=max((math.prod(shape_of(p)) for p in narrow if is_quantized(p)), default=0),
-            is_ours=architecture_of(model.config).is_ours,
+            has_fused_norms=any(isinstance(m, FusedRMSNorm) for m in model.modules()),
+            trains_output=model.get_output_embeddings().weight.requires_grad,
             whole_logits=logit_scale(model) is None,
             attention=attention_in_use(model) if misfit(model) else "varlen",
         )
@@ -106,10 +110,9 @@ def kept_gathered(job: Job, sizes: Sizes) -> float:
 
 def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     config, ranks, file = job.config, job.layout.ranks, job.layout.deepspeed
-    settings = job.deepspeed_settings(on_gpu)
-    native = settings is not None and (settings["bf16"]["enabled"] or settings["fp16"]["enabled"])
+    settings, native = job.deepspeed_settings(on_gpu), job.holds_16_bits(on_gpu)
     width = 2 if native else 4  # of a weight and of its gradient
-    stage = file.stage if file else 3 if job.layout.fsdp else 0
+    stage = job.layout.stage
     held = sizes.total - sizes.experts + sizes.experts / config.train.expert_parallel
     block = sizes.block - sizes.block_experts * (1 - 1 / config.train.expert_parallel)
     part = sizes.total / ranks if stage else held  # that this rank's optimizer steps
@@ -125,7 +128,7 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     copies = 4 * learning * part if file and (stage or native) else 0
     optimizer = 4 * optimizer_states(config, sizes) * learning * part + copies
     narrow = config.train.precision != "fp32"
-    if job.layout.fsdp and on_gpu and narrow and not config.train.fp32_warmup_steps:
+    if job.gathers_16_bits(on_gpu):
         width = 2  # as the model computes with them
     activations = _activations(job, sizes, on_gpu, width)
     wide = 1 - sizes.narrow / sizes.total
@@ -161,7 +164,7 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
     width = 4 if job.config.train.precision == "fp32" or job.config.train.fp32_warmup_steps else 2
     hidden, queries = model.hidden_size, model.heads * model.head_size
     normed_heads = queries + model.kv_heads * model.head_size
-    if on_gpu and sizes.is_ours:  # a fused norm keeps its input
+    if on_gpu and sizes.has_fused_norms:  # a fused norm keeps its input
         norms = 2 * residual * hidden + width * normed_heads
     else:  # another also keeps the normed values, in fp32
         norms = 4 * (2 * hidden + normed_heads) * (1 if width == 4 and not on_gpu else 2)
@@ -191,7 +194,7 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
         block_inputs = residual * hidden * model.layers
         per_token = block_inputs + kept + norms + attention + max(blocks) + 2 * recomputed
     # The output matrix's gradient, and its scaled copy.
-    loss = 0 if job.config.train.lora.rank else 2 * 4 * sizes.vocabulary * hidden
+    loss = 2 * 4 * sizes.vocabulary * hidden if sizes.trains_output else 0
     tokens = job.micro_batch_tokens
     passing = 3 * 4 * sizes.vocabulary * tokens if sizes.whole_logits else 0
     if on_gpu:  # a chunk of logits, or later one layer's backward, which has a row for each slot

@@ -1,6 +1,5 @@
 """Refuses a run that cannot fit, by a lower bound on its memory. `plan` has the estimate."""
 
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from transformers import PreTrainedModel
 
 from moe_train.config.batching import plan_batching
 from moe_train.config.job import Job
+from moe_train.config.layout import ranks_on_this_machine
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.seams import OPTIMIZERS
@@ -56,7 +56,7 @@ def check_memory(job: Job, model: PreTrainedModel, device: torch.device) -> None
         job = job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
     floor = memory_floor(job, model, on_gpu)
     on_host = floor.offloaded if on_gpu else floor.on_device
-    launched = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    launched = ranks_on_this_machine()
     here = min(launched, job.layout.ranks)
     needs = {
         "this machine has, with swap,": (here * on_host, machine_memory()),
@@ -79,10 +79,8 @@ def check_memory(job: Job, model: PreTrainedModel, device: torch.device) -> None
 
 def memory_floor(job: Job, model: PreTrainedModel, on_gpu: bool) -> Floor:
     """Where engines differ in what they shard or copy, it takes the least."""
-    config, (ranks, file, fsdp), anatomy = job.config, job.layout, dissect(model)
-    settings = job.deepspeed_settings(on_gpu)
-    width = 2 if settings and (settings["bf16"]["enabled"] or settings["fp16"]["enabled"]) else 4
-    stage = file.stage if file else 3 if fsdp else 0
+    config, (ranks, file, _), anatomy = job.config, job.layout, dissect(model)
+    width, stage = 2 if job.holds_16_bits(on_gpu) else 4, job.layout.stage
     weights = trained = 0.0
     learning_blocks = set()
     for name, parameter in model.named_parameters():

@@ -32,6 +32,7 @@ def with_largest_micro_batch(job: Job, sizes: Sizes, room: float) -> Job:
     tokens = _MOST_TOKENS if is_known else AUTO_MICRO_BATCH_TOKENS
     while True:
         job = job._replace(batching=plan_batching(job.config, job.layout.ranks, tokens))
-        if job.batching.micro_batch_size == 1 or estimate_memory(job, sizes, True).total <= room:
+        needed = estimate_memory(job.largest_stage(), sizes, True).total
+        if job.batching.micro_batch_size == 1 or needed <= room:
             return job
         tokens = job.micro_batch_tokens - 1

@@ -10,6 +10,7 @@ from moe_train.checkpoint.original import link_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import Precision
 from moe_train.config.job import Inherited
+from moe_train.config.model import OF_THE_RUN
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
 from moe_train.data.events.schema import schema_in
@@ -25,11 +26,10 @@ from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.hf.older_blocks import UncalledExperts
 from moe_train.models.initial_weights import Source
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.training.precision import DTYPES
+from moe_train.records import DTYPES
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
 _OF_AN_OBJECTIVE = ("model.embed_mask.", "model.embed_noise.")
-_OWN = ("model.attention", "model.dropout", "model.quantize", "model.trust_remote_code")
 
 
 class Origin:
@@ -95,7 +95,7 @@ class FromCheckpoint(Origin):
             raise UserError("model.pretrained and run.init_from each give the weights; keep one")
         # As given, these may be relative paths. A resume compares them later, made absolute.
         paths = "model.pretrained", "data.tokenizer", "model.connections.encoder"
-        own = (*_OWN, *paths) if config.model.pretrained else _OWN
+        own = (*OF_THE_RUN, *paths) if config.model.pretrained else OF_THE_RUN
         # A resume keeps what upcycling with LoRA chose to unfreeze.
         derived = given and config.train.lora.rank and not config.train.is_given("unfreeze")
         inherited = (

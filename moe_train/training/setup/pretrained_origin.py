@@ -40,8 +40,8 @@ def open_pretrained(model: ModelConfig) -> Origin:
     files = Pretrained(str(model.pretrained), model.revision, model.trust_remote_code)
     if architecture_of(files.config).is_ours:
         raise UserError(
-            f"{model.pretrained} is an export that has no stock class; start from its run "
-            "instead, with run.init_from"
+            f"{model.pretrained} is an export that has no class in transformers; start from its "
+            "run instead, with run.init_from"
         )
     if reason := facts_of(files.config).refusal:
         raise UserError(f"{model.pretrained} cannot be trained: {reason}")

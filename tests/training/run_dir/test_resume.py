@@ -9,6 +9,7 @@ from filelock import FileLock
 import moe_train
 from moe_train import UserError
 from moe_train.training.callbacks.progress import Progress
+from tests.support.families import saved
 from tests.support.runs import repeatable_lines, series
 from tests.support.text import write_corpus
 
@@ -146,3 +147,28 @@ def test_someone_elses_config_yaml_is_not_overwritten(quick):
     with pytest.raises(UserError, match="not a run folder"):
         moe_train.train(None, *quick, "run.dir=.")
     assert Path("config.yaml").read_text() == "mine"
+
+
+def test_a_second_start_of_a_running_fine_tune_never_begins_from_its_weights(tuning, monkeypatch):
+    own = f"model.pretrained={saved('mixtral')}", *tuning, "train.steps=4", "checkpoint.every=2"
+    crash(monkeypatch, 3, *own)
+    [first] = Path("runs").iterdir()
+    with FileLock(first / ".lock"), pytest.raises(UserError, match="in use"):
+        moe_train.train(None, *own)
+    assert moe_train.train(None, *own).dir == first.absolute()
+
+
+def test_a_run_that_died_after_its_last_save_is_concluded_and_not_begun_again(tuning):
+    own = f"model.pretrained={saved('mixtral')}", *tuning, "train.steps=2"
+    status = moe_train.train(None, *own).dir / "status.json"
+    status.write_text(json.dumps(json.loads(status.read_text()) | {"outcome": None}))
+    assert moe_train.train(None, *own).dir == status.parent
+    assert json.loads(status.read_text())["outcome"] == "finished"
+
+
+def test_routing_drift_is_not_measured_across_a_change_of_validation_text(tuning):
+    own = f"model.pretrained={saved('mixtral')}", *tuning, "run.dir=run"
+    for steps in (1, 2):
+        text = write_corpus(Path(f"{steps}.jsonl"), 9, seed=steps)
+        moe_train.train(None, *own, f"train.steps={steps}", f"data.val={text}")
+    assert len(series(Path("run"), "val/routing_drift")) == len(series(Path("run"), "val/loss")) - 1

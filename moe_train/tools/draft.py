@@ -1,4 +1,4 @@
-"""An export's folder gets its files only once they have all been written and checked."""
+"""A written model's folder gets its files only once they have all been written and checked."""
 
 import tempfile
 from collections.abc import Iterator
@@ -21,9 +21,12 @@ def drafted(out: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=place, prefix=".export-") as scratch:
             (draft := Path(scratch, out.name)).mkdir()
             yield draft
+            (sample := Path(scratch, f"{out.name}.mode")).touch()
+            mode = sample.stat().st_mode
             for path in draft.rglob("*"):
-                if path.is_file():  # safetensors, for one, lets only the owner read its files
-                    path.chmod(draft.stat().st_mode & 0o666)
+                # safetensors, for one, makes its files private. A mounted bucket refuses chmod.
+                if path.is_file() and path.stat().st_mode != mode:
+                    path.chmod(mode)
                 flush_to_disk(path)  # which may be the first to find the disk full
             out.mkdir(exist_ok=True)
             # Last the file without which nothing loads the folder.
