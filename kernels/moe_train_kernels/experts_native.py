@@ -56,10 +56,13 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
 
 
 def _parts(p: Problem) -> Iterator[slice]:
-    """The experts to take at once: all of them, unless their weights must be expanded first."""
+    """The experts to take at once: all of them, unless their weights must be expanded first.
+
+    Between fp32 and bf16, the kernel casts each block of a weight as it reads it.
+    """
     count, width, inner = p.down.shape
     size = torch.get_num_threads() * -(-_EXPANDED_AT_ONCE // (3 * width * inner))
-    size = count if p.gate_up.weight.dtype == p.down.weight.dtype == p.hidden.dtype else size
+    size = count if {p.gate_up.weight.dtype, p.down.weight.dtype} <= {*DTYPES} else size
     return (slice(first, min(count, first + size)) for first in range(0, count, size))
 
 
@@ -67,6 +70,8 @@ def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor | None, ...]:
     dtype, stacks = p.hidden.dtype, (p.gate_up, p.down)
     bounds = p.bounds[experts.start : experts.stop + 1]
     is_idle = bounds[0] == bounds[-1]  # and then the weights are not read
+    stored = (stack.weight[experts] for stack in stacks)
+    matrices = [x if is_idle or x.dtype in DTYPES else expand(x, dtype) for x in stored]
     return (
         dtype == torch.bfloat16,
         *p.weights.shape,
@@ -77,7 +82,8 @@ def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor | None, ...]:
         p.weights.float(),
         p.order,
         bounds,
-        *(stack.weight if is_idle else expand(stack.weight[experts], dtype) for stack in stacks),
+        *matrices,
+        *(matrix.itemsize for matrix in matrices),
         *(x[experts] if stack.rank else None for stack in stacks for x in stack.factors),
         p.bias[experts] if p.variant.biased else None,
         _struct(p.variant),

@@ -4,13 +4,14 @@ import os
 import random
 import subprocess
 import sys
+from itertools import permutations
 
 import pytest
 import torch
 from bitsandbytes import functional as bnb
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_train_kernels import experts_native, swiglu_experts
+from moe_train_kernels import Variant, experts_native, swiglu_experts
 from moe_train_kernels.destinations import Passes
 from moe_train_kernels.quantization import FORMATS, expand, full_shape, quantize
 from moe_train_kernels.slots import sort_slots
@@ -84,14 +85,29 @@ def test_narrow_weights_count_as_what_they_expand_to(backend, device, dtype, sto
 
 
 @pytest.mark.parametrize("threads", [2], indirect=True)
-def test_fp32_weights_learn_in_bf16_a_few_experts_at_a_time(threads, monkeypatch):
-    monkeypatch.setattr(experts_native, "_EXPANDED_AT_ONCE", 1)
+def test_fp32_weights_learn_in_bf16(threads):
     arguments = inputs(90, 24, 9, 7)
     arguments[1] = arguments[1].where(arguments[1] // 2 != 1, 0)
     with torch.autocast("cpu", torch.bfloat16):
         results = with_gradients(swiglu_experts, *arguments, backend="native")
     assert [x.dtype for x in results] == [torch.bfloat16] + [torch.float32] * 4
     assert_matches_float64(results, arguments, TOLERANCES[torch.bfloat16])
+
+
+@pytest.mark.parametrize("variant", [Variant(), Variant(transposed=True)], ids=["plain", "turned"])
+@pytest.mark.parametrize(("dtype", "stored"), [*permutations(experts_native.DTYPES)], ids=str)
+def test_the_native_op_casts_weights_exactly_as_torch_does(dtype, stored, variant):
+    hidden, indices, weights, *matrices = inputs(50, 70, 37, 4, 2, dtype=dtype)
+    matrices = [(m.detach().float() * 1.001).to(stored) for m in matrices]
+    matrices = [m.mT.contiguous() if variant.transposed else m for m in matrices]
+
+    def results(own):
+        def op(*arguments):
+            return swiglu_experts(*arguments, *own, backend="native", variant=variant)
+
+        return with_gradients(op, hidden, indices, weights)
+
+    assert all(map(torch.equal, results(matrices), results([m.to(dtype) for m in matrices])))
 
 
 def test_no_tensor_as_large_as_a_stack_is_made():

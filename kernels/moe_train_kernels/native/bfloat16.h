@@ -5,6 +5,8 @@
 #include <immintrin.h>
 #endif
 
+#include <type_traits>
+
 #include "vectors.h"
 
 #if defined(__AMX_BF16__) && defined(AMX_GRANTED)
@@ -17,6 +19,9 @@ constexpr bool HAS_AMX = false;
 enum class Bf16 : std::uint16_t {};
 using ShortVec = std::uint16_t __attribute__((vector_size(2 * LANES), aligned(2)));
 using BitsVec = std::uint32_t __attribute__((vector_size(4 * LANES), aligned(4)));
+
+template <class T>
+using OtherThan = std::conditional_t<sizeof(T) == 4, Bf16, float>;
 
 template <class T>
 constexpr Index PER_CELL = 4 / sizeof(T);
@@ -66,13 +71,42 @@ INLINE void store(Bf16* to, Vec v, Index count = LANES) {
   else if (count > 0) std::memcpy(to, &narrow, count * sizeof(Bf16));
 }
 
+// As a T holds them.
+template <class T, class Source>
+INLINE Vec load_rounded(const Source* from, Index count) {
+  if constexpr (sizeof(T) >= sizeof(Source)) {
+    return load(from, count);
+  } else {
+    Bf16 narrow[LANES];
+    store(narrow, load(from, count));
+    return load(narrow);
+  }
+}
+
+// A vector of consecutive cells of T, from values of either type, with zeros after `count` of them.
+template <class T, class Source>
+INLINE Vec load_cells(const Source* from, Index count) {
+  if constexpr (sizeof(T) == sizeof(Source)) {
+    return load_as<Vec>(from, count);
+  } else if constexpr (PER_CELL<T> == 1) {
+    return load(from, count);
+  } else {
+    Bf16 narrow[2 * LANES];
+    store(narrow, load(from, count));
+    store(narrow + LANES, load(from + LANES, count - LANES));
+    return load_as<Vec>(narrow, 2 * LANES);
+  }
+}
+
 // The cells at depth `cell` of the columns from `j` on. `row(k)` points at row k, below `depth`.
 template <class T, class Row>
 INLINE Vec cells_of_rows(Row row, Index cell, Index depth, Index j, Index columns) {
   if constexpr (PER_CELL<T> == 1) {
     return load(row(cell) + j, columns - j);
   } else {
-    const auto bits = [&](Index k) { return k < depth ? (BitsVec)load(row(k) + j, columns - j) : BitsVec{}; };
+    const auto bits = [&](Index k) {
+      return k < depth ? (BitsVec)load_rounded<T>(row(k) + j, columns - j) : BitsVec{};
+    };
     return (Vec)(bits(2 * cell) >> 16 | bits(2 * cell + 1));
   }
 }

@@ -247,17 +247,17 @@ bool backward(const Problem<T>& p, const void* projected, const void* grad_outpu
 
 }  // namespace
 
-#define PROBLEM_ARGUMENTS                                                                       \
-  Index threads, Index is_bf16, Index tokens, Index slots, Index width, Index inner,            \
-      Index experts, Index rank1, Index rank2, void *hidden, const float *weights,              \
-      const Index *order, const Index *bounds, void *w1, void *w2, void *a1, void *b1, void *a2, \
-      void *b2, void *bias, const Variant *v
-#define PROBLEM(T)                                                                       \
-  Problem<T>{{threads, tokens, slots, width, experts, weights, order, bounds},           \
-             (T*)hidden,                                                                 \
-             {v->gated ? 2 * inner : inner, width, rank1, (T*)w1, (T*)a1, (T*)b1,        \
-              v->transposed != 0, v->biased ? (T*)bias : nullptr},                       \
-             {width, inner, rank2, (T*)w2, (T*)a2, (T*)b2, v->transposed != 0, nullptr}, \
+#define PROBLEM_ARGUMENTS                                                                   \
+  Index threads, Index is_bf16, Index tokens, Index slots, Index width, Index inner,        \
+      Index experts, Index rank1, Index rank2, void *hidden, const float *weights,          \
+      const Index *order, const Index *bounds, char *w1, char *w2, Index size1, Index size2, \
+      void *a1, void *b1, void *a2, void *b2, void *bias, const Variant *v
+#define PROBLEM(T)                                                                          \
+  Problem<T>{{threads, tokens, slots, width, experts, weights, order, bounds},              \
+             (T*)hidden,                                                                    \
+             {v->gated ? 2 * inner : inner, width, rank1, w1, size1, (T*)a1, (T*)b1,        \
+              v->transposed != 0, v->biased ? (T*)bias : nullptr},                          \
+             {width, inner, rank2, w2, size2, (T*)a2, (T*)b2, v->transposed != 0, nullptr}, \
              *v}
 
 // It adds to `output`. The experts may be some of a layer's, whose `bounds` start above 0.

@@ -17,6 +17,7 @@ template <class Line>
 using ElementOf = std::remove_const_t<std::remove_pointer_t<std::invoke_result_t<Line, Index>>>;
 
 // B is packed as panels, each [cells of depth][PANEL], with zeros beyond its edges.
+// Packing also casts B to T.
 template <class T = float>
 INLINE Index packed_size(Index depth, Index columns) {
   return cells<T>(depth) * ceil_div(columns, PANEL) * PANEL;
@@ -70,7 +71,7 @@ template <class Column, class T = ElementOf<Column>>
 void pack_columns(float* packed, Index depth, Index columns, Column column, Index more = 0) {
   const Index height = cells<T>(depth);
   for (Index j = 0; j < ceil_div(columns, PANEL) * PANEL; j += LANES) {
-    const T* from[LANES];
+    const ElementOf<Column>* from[LANES];
     for (Index lane = 0; lane < LANES; ++lane) {
       from[lane] = j + lane < columns ? column(j + lane) : nullptr;
     }
@@ -80,7 +81,7 @@ void pack_columns(float* packed, Index depth, Index columns, Column column, Inde
       Vec block[LANES];
 #pragma GCC unroll 16
       for (Index i = 0; i < LANES; ++i) {
-        block[i] = from[i] ? load_as<Vec>(from[i] + at, depth - at) : Vec{};
+        block[i] = from[i] ? load_cells<T>(from[i] + at, depth - at) : Vec{};
       }
       transpose(block);
 #pragma GCC unroll 16

@@ -11,13 +11,16 @@ constexpr Index CHUNK = 384;  // slots of one expert whose intermediate values s
 template <class T>
 struct Stack {
   Index out, in, rank;
-  const T *weight, *a, *b;
+  const char* weight;
+  Index weight_size;  // of an element. If that is not T's, packing casts it
+  const T *a, *b;
   bool transposed;  // W is stored [in, out]
   const T* bias;    // or null
 
   Stack operator[](Index expert) const {
-    return {out, in, rank, weight + expert * out * in, a + expert * rank * in, b + expert * out * rank,
-            transposed, bias ? bias + expert * out : nullptr};
+    return {out, in, rank, weight + expert * out * in * weight_size, weight_size,
+            a + expert * rank * in, b + expert * out * rank, transposed,
+            bias ? bias + expert * out : nullptr};
   }
 };
 
@@ -98,8 +101,8 @@ class Projection {
   // The part of an expert's W from which the block at that column is packed.
   Lookahead source(Index expert, Index first = 0) const {
     const Stack<T> m = stack_[expert];
-    const Index width = std::min(block_, columns_ - first), size = sizeof(T);
-    const char* start = reinterpret_cast<const char*>(m.weight);
+    const Index width = std::min(block_, columns_ - first), size = m.weight_size;
+    const char* start = m.weight;
     if (is_stored_by_row()) return {start + first * size, width * size, columns_ * size, depth_};
     const Index halves = WAY == PAIRED ? 2 : 1, row = depth_ * size / halves;
     return {start + first * row, width * row, m.out * row, halves};
@@ -135,15 +138,21 @@ class Projection {
   void pack(float* packed, Index first, Index width) const {
     const Stack<T> m = stack_[expert_];
     const Index height = cells<T>(depth_), tail = cells<T>(m.rank);
-    const auto columns_of = [&](const T* matrix, Index length) {
-      return [=](Index j) -> const T* {
+    const auto columns_of = [&](const auto* matrix, Index length) {
+      return [=](Index j) -> decltype(matrix) {
         if (WAY != PAIRED) return matrix + (first + j) * length;
         const Index n = m.out / 2, column = (first + j) / PANEL * LANES + j % LANES;
         return column < n ? matrix + (j % PANEL / LANES * n + column) * length : nullptr;
       };
     };
-    if (is_stored_by_row()) pack_rows(packed, depth_, width, lines_of(m.weight + first, columns_), tail);
-    else pack_columns(packed, depth_, width, columns_of(m.weight, depth_), tail);
+    const auto pack_weight = [&](const auto* weight) {
+      const auto rows = lines_of(weight + first, columns_);
+      const auto columns = columns_of(weight, depth_);
+      if (is_stored_by_row()) pack_rows<decltype(rows), T>(packed, depth_, width, rows, tail);
+      else pack_columns<decltype(columns), T>(packed, depth_, width, columns, tail);
+    };
+    if (m.weight_size == sizeof(T)) pack_weight(reinterpret_cast<const T*>(m.weight));
+    else pack_weight(reinterpret_cast<const OtherThan<T>*>(m.weight));
     float* thin = packed + height * PANEL;
     if (WAY == BACKWARD) pack_rows(thin, m.rank, width, lines_of(m.a + first, m.in), height);
     else pack_columns(thin, m.rank, width, columns_of(m.b, m.rank), height);
