@@ -35,6 +35,11 @@ def keep_freed_memory(largest: int = 2**27) -> bool:
     return True
 
 
+def multiplies_bf16() -> bool:
+    """Whether this CPU has instructions for it. Without them, torch is many times slower."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def seconds(work: Callable[[], object], device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()

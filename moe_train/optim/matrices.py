@@ -14,6 +14,7 @@ from torch.optim import AdamW
 
 from moe_train.engines.engine import Engine
 from moe_train.records import Shard
+from moe_train_kernels.machine import multiplies_bf16
 
 
 class Matrices(NamedTuple):
@@ -57,7 +58,7 @@ class MatrixOptimizer(AdamW):
 
     state_keys: tuple[str, ...] = ()  # it keeps one value of each for every weight, from 0
     matrices: dict[str, Matrices] | None = None  # by parameter name
-    product_dtype = torch.float32  # for `transform`: on a GPU, the one that the step computed in
+    product_dtype = torch.float32  # for `transform`: the step's, where the device is fast in it
     _cut: dict[str, list[int]] | None = None  # the matrices that lie across ranks
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
@@ -87,7 +88,10 @@ class MatrixOptimizer(AdamW):
         self, engine: Engine, gradients: list[Shard], lr: float, dtype: torch.dtype
     ) -> None:
         """Call it on every rank, before the engine's step. `dtype` is the forward pass's."""
-        self.product_dtype = dtype if engine.ranks.device.type == "cuda" else torch.float32
+        is_fast = engine.ranks.device.type == "cuda" or (
+            dtype == torch.bfloat16 and multiplies_bf16()
+        )
+        self.product_dtype = dtype if is_fast else torch.float32
         matrices = self.matrices or {}
         masters = {m.name: m for m in engine.masters() if m.name in matrices}
         weights = {name: master.shard_of(master.holder) for name, master in masters.items()}

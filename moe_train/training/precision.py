@@ -8,6 +8,7 @@ from moe_train.config.fields import Precision
 from moe_train.config.schema import Config
 from moe_train.config.training import TrainConfig
 from moe_train.records import DTYPES
+from moe_train_kernels.machine import multiplies_bf16
 
 
 def best_precision(device: torch.device, stored: Precision | None = None) -> Precision:
@@ -18,10 +19,9 @@ def best_precision(device: torch.device, stored: Precision | None = None) -> Pre
 
 
 def fastest_precision(device: torch.device) -> Precision:
-    """A CPU without bf16 instructions is many times slower in bf16."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if _multiplies_bf16() else "fp32"
+    return "bf16" if multiplies_bf16() else "fp32"
 
 
 def settle_precision(config: Config, device: torch.device) -> None:
@@ -29,10 +29,6 @@ def settle_precision(config: Config, device: torch.device) -> None:
         config.train.precision = best_precision(device, config.model.dtype)
     elif config.train.precision == "fastest":
         config.train.precision = fastest_precision(device)
-
-
-def _multiplies_bf16() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def precision_at(train: TrainConfig, step: int) -> Precision:

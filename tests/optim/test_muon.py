@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import moe_train
-from moe_train.optim.muon import orthogonalize
 from moe_train.optim.optimizers import make_optimizer
+from moe_train_kernels.newton_schulz import orthogonalize
 from tests.support.models import ragged_batch, step_gradients, tiny_model, weights_of
 
 
@@ -30,6 +30,13 @@ def test_cubic_rounds_raise_values_down_to_a_share_of_the_largest(rounds, least,
     result = orthogonalize((left * given) @ right, dtype, rounds)
     assert (left.mT @ result @ right.mT - torch.eye(6)).abs().max() < 0.35
     assert not orthogonalize(torch.zeros(1, 6, 20), dtype, rounds).any()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 70), (70, 37), (64, 64), (49, 49)])
+def test_the_native_rounds_are_those_of_torch_in_float64(shape):
+    matrices = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
+    expected = orthogonalize(matrices.double(), cubic_rounds=4)
+    assert (orthogonalize(matrices, cubic_rounds=4) - expected).abs().max() < 1e-5
 
 
 def matrices_of(name, tensor):

@@ -97,7 +97,7 @@ def test_what_cannot_be_quantised_exits_2(overrides, cause, tuning, capsys):
 def test_auto_is_bf16_for_a_16_bit_model_on_a_cpu_that_has_it(
     stored, is_fast, expected, lora, monkeypatch
 ):
-    monkeypatch.setattr(precision, "_multiplies_bf16", lambda: is_fast)
+    monkeypatch.setattr(precision, "multiplies_bf16", lambda: is_fast)
     own = f"model.pretrained={saved('olmoe', stored)}", *lora
     auto, exact = (moe_train.train(None, *own, f"train.precision={p}") for p in ("auto", "fp32"))
     assert moe_train.load_config(auto.dir / "config.yaml").train.precision == expected
@@ -105,7 +105,7 @@ def test_auto_is_bf16_for_a_16_bit_model_on_a_cpu_that_has_it(
 
 
 def test_the_same_command_resumes_a_run_from_before_dtypes_were_recorded(lora, monkeypatch):
-    monkeypatch.setattr(precision, "_multiplies_bf16", lambda: True)
+    monkeypatch.setattr(precision, "multiplies_bf16", lambda: True)
     own = f"model.pretrained={saved('olmoe', torch.bfloat16)}", *lora, "train.precision=auto"
     own += ("checkpoint.every=2",)
     with monkeypatch.context() as earlier:
