@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
 from moe_train.config.forks import parent_settings
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
+from moe_train.config.size import sized_settings
 from moe_train.config.training import BUDGETS, BY_DEVICE
 from moe_train.config.tree import Tree, check_size, flatten, merge, nest, parse_override, read_yaml
 from moe_train.config.validation import validate
@@ -47,8 +49,7 @@ def load_with_fixed(
     given = {key: value for layer in layers for key, value in flatten(layer).items()}
     if source is None and (parent := given.get("run.fork_from")):
         preset = parent_settings(str(parent), given.get("run.dir") and str(given["run.dir"]))
-    for layer in layers:
-        preset = _overlay(preset, layer)
+    preset = reduce(_overlay, _with_size([preset, *layers]))
     try:
         config = validate(preset)
     except UserError as error:
@@ -96,6 +97,20 @@ def _read_source(source: ConfigSource) -> tuple[Tree, Tree]:
     if path == folder.config and folder.is_run():  # it may have been moved or copied
         settings = merge(settings, nest("run.dir", folder.path))
     return {}, settings
+
+
+def _with_size(layers: list[Tree]) -> list[Tree]:
+    """The preset, the file and the overrides, with what the last `size` among them stands for.
+
+    That goes just below where `size` was given, so any key that is given with it wins.
+    """
+    sizes = [{"size": layer.get("size")} for layer in layers]
+    overridden = reduce(merge, (size for size in sizes[2:] if size["size"] is not None), {})
+    for place, given in (2, overridden), (1, sizes[1]), (0, sizes[0]):
+        if (size := validate(given).size).depth or size.flops:
+            recipe = merge(read_yaml(PRESETS["fast"]), sized_settings(size))
+            return [*layers[:place], recipe | {"size": size.model_dump()}, *layers[place:]]
+    return layers
 
 
 def _overlay(base: Tree, layer: Tree) -> Tree:

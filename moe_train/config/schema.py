@@ -21,6 +21,7 @@ from moe_train.config.fields import (
 from moe_train.config.model import ModelConfig
 from moe_train.config.objective import ObjectiveConfig
 from moe_train.config.routing import BalanceConfig
+from moe_train.config.size import SizeConfig
 from moe_train.config.stages import StageConfig
 from moe_train.config.training import OptimConfig, TrainConfig
 from moe_train.errors import first_that_holds
@@ -102,6 +103,7 @@ class LogConfig(Section):
 
 class Config(Section):
     run: RunConfig = Field(default_factory=RunConfig)
+    size: Free[SizeConfig] = Field(default_factory=SizeConfig)
     model: Fixed[ModelConfig] = Field(default_factory=ModelConfig)
     balance: Steers[BalanceConfig] = Field(default_factory=BalanceConfig)
     objective: Fixed[ObjectiveConfig] = Field(default_factory=ObjectiveConfig)
@@ -144,6 +146,10 @@ class Config(Section):
     @model_validator(mode="after")
     def _settle(self) -> Self:
         if self.model.pretrained:
+            if self.size.depth or self.size.flops:
+                raise ValueError(
+                    "size is for a model from scratch; leave it or model.pretrained out"
+                )
             self.data.derive("tokenizer", self.model.pretrained)
             self.optim.derive("lr", 2e-4 if self.train.lora.rank else 5e-5)
             if self.model.connections.kind == "heads":

@@ -8,7 +8,8 @@ from tests.support.routing import KINDS
 
 LAYOUTS = ["zero2", "zero3", "zero2+ep2", "zero3+ep2+sp2"]
 MUON = "optim.name=muon", "model.moe={dense_layers: 1, expert_size: 11}"
-CASES = {**KINDS, "muon": MUON}
+QUANTILE = "balance={bias_rule: quantile, bias_rate: 1}", "model.moe.router=sigmoid"
+CASES = {**KINDS, "muon": MUON, "fast": (*MUON, "optim.muon_cubic_rounds=4", *QUANTILE)}
 
 
 @pytest.mark.parametrize(
@@ -20,11 +21,11 @@ CASES = {**KINDS, "muon": MUON}
             for kind in ("everything", "muon")
             for layout in ("ddp", "fsdp", "zero0+ep2", "zero3_offload", "fsdp+ep2")
         ],
-        [("everything", "zero3+ep2+sp2"), ("groups", "zero2+ep2"), ("muon", "zero2+ep2")],
+        [("everything", "zero3+ep2+sp2"), ("groups", "zero2+ep2"), ("fast", "zero2+ep2")],
     ),
 )
 def test_verify_passes(kind, layout, quick):
-    found = moe_train.verify(None, *quick, *CASES[kind], "balance.bias_rate=0.01", layouts=[layout])
+    found = moe_train.verify(None, *quick, "balance.bias_rate=0.01", *CASES[kind], layouts=[layout])
     assert [step.mismatches for step in found.layouts[layout]] == [[], [], []]
 
 
@@ -37,7 +38,7 @@ def test_verify_passes(kind, layout, quick):
 )
 def test_a_resume_is_exact_with_the_controllers_state(kind, layout, quick):
     own = "checkpoint.every=3", "balance={bias_rate: 0.01, scope: global}", "log.diag_steps=1"
-    unbroken = train_on(layout, 2, None, *quick, *CASES[kind], *own)
+    unbroken = train_on(layout, 2, None, *quick, *own, *CASES[kind])
     assert_same_run(train_on(layout, 2, copy_until(unbroken, 3)), unbroken, 0)
 
 

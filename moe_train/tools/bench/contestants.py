@@ -114,12 +114,12 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
 
 
 def stock_model(config: Config, ours: RoutedConfig, device: torch.device) -> Any:
-    """At its fastest: in a bf16 run on a GPU it has no fp32 weights, and flash-attn if it can."""
+    """At its fastest: in a bf16 run it has no fp32 weights, and on a GPU flash-attn if it can."""
     form, options = stock_form(ours, biased=True), {"experts_implementation": "grouped_mm"}
     same = config.model.moe.router == "sigmoid" and not form.obstacle
-    if device.type == "cuda" and config.train.precision == "bf16":
-        options["dtype"] = "bfloat16"
-        options["attn_implementation"] = FLASH if is_flash_attn_2_available() else "sdpa"
+    if config.train.precision == "bf16":
+        has_flash = device.type == "cuda" and is_flash_attn_2_available()
+        options |= {"dtype": "bfloat16", "attn_implementation": FLASH if has_flash else "sdpa"}
     with device:
         stock = form.config if same else _qwen3_config(config, ours.vocab_size)
         return AutoModelForCausalLM.from_config(stock, **options).train()

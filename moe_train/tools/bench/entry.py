@@ -13,6 +13,7 @@ from moe_train.config.job import Job, plan_job
 from moe_train.config.layout import Layout
 from moe_train.errors import TrainingError, UserError
 from moe_train.models.counts import flops_per_token
+from moe_train.records import DTYPES
 from moe_train.tools.bench import contestants
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin import Origin
@@ -23,7 +24,7 @@ from moe_train_kernels.machine import peak_flops
 STEP_SETTINGS = (
     "model={hidden_size: 256, layers: 4, heads: 4, moe: {experts: 32, top_k: 4, expert_size: 128}}",
     "data={vocab_size: 8192, seq_len: 256}",
-    "train.batch_size=8",
+    "train={batch_size: 8, precision: fastest}",
 )
 _SECONDS_TO_SETTLE = 0.05  # idle OpenMP threads spin for a while, and would slow the next in turn
 
@@ -100,7 +101,8 @@ def _seconds_at_peak(job: Job) -> float:
     """That a step's FLOPs alone would take."""
     config, model = job.config, prepare_inputs(job, Origin()).model
     tokens = config.train.batch_size * config.data.seq_len
-    return flops_per_token(model, config.data.seq_len) * tokens / peak_flops(*bench_device())
+    peak = peak_flops(bench_device()[0], DTYPES[config.train.precision])
+    return flops_per_token(model, config.data.seq_len) * tokens / peak
 
 
 def _step(pipe: Connection, name: str) -> tuple[float, int]:

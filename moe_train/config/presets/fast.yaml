@@ -1,0 +1,14 @@
+# The best loss for the time that we have found. `size` derives the widths, the batch, the learning
+# rate and the length, here for a minute on a CPU.
+size: {flops: 3.3e12}
+model:
+  moe: {router: sigmoid, shared_experts: 1}
+balance: {bias_rule: quantile, load: 0, z: 0}
+optim:
+  name: muon
+  muon_cubic_rounds: 4
+  lr_scale: {embedding: 20}
+  schedule: wsd
+  decay_fraction: 0.7
+  min_lr_ratio: 0
+train: {precision: fastest}

@@ -1,0 +1,97 @@
+"""The `size` section: from a depth or a FLOP budget to the numbers of the `fast` recipe."""
+
+import math
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from moe_train.config.fields import Section, Size
+from moe_train.config.tree import Tree
+
+_DEPTHS = range(2, 65)
+_TOKENS_PER_PARAMETER = 20
+# The run at which the recipe was tuned. The rest is scaled from it.
+_WIDTH, _TOKENS, _BATCH_TOKENS, _LR, _INIT_STD = 128, 1e6, 2048, 6e-3, 0.04
+
+
+class SizeConfig(Section):
+    depth: Annotated[Size, Field(le=_DEPTHS[-1])] | None = None
+    """Train the `fast` recipe with this many layers. The widths, experts, vocabulary, sequence \
+length, batch size, learning rate and tokens follow. Default: the depth that suits `flops`."""
+    flops: Annotated[float, Field(ge=1e9, le=1e27)] | None = None
+    """The training budget in FLOPs. Default: that of 20 tokens for each active parameter."""
+
+
+class _Shape(NamedTuple):
+    depth: int
+    width: int
+    head_size: int
+    experts: int
+    vocabulary: int
+    length: int
+
+    @classmethod
+    def of(cls, depth: int) -> "_Shape":
+        experts, width = min(64, max(16, _power_of_two(8 * depth))), 64 * depth
+        vocabulary, length = min(65_536, _power_of_two(1024 * depth)), _power_of_two(width)
+        return cls(
+            depth, width, 64 if depth % 2 == 0 and depth > 2 else 32, experts, vocabulary, length
+        )
+
+    @property
+    def top_k(self) -> int:
+        return self.experts // 8
+
+    @property
+    def active(self) -> float:
+        """The weights that a token is multiplied by: attention, experts, router and output."""
+        block = (3 + 1.5 * (self.top_k + 1)) * self.width + self.experts
+        return self.width * (self.depth * block + self.vocabulary)
+
+    @property
+    def flops_per_token(self) -> float:
+        return 6 * (self.active + self.depth * self.width * self.length)
+
+    @property
+    def usual_flops(self) -> float:
+        return _TOKENS_PER_PARAMETER * self.active * self.flops_per_token
+
+
+def sized_settings(size: SizeConfig) -> Tree:
+    """At least one of its keys is given."""
+    depth = size.depth or min(
+        _DEPTHS, key=lambda depth: abs(math.log(_Shape.of(depth).usual_flops / (size.flops or 1)))
+    )
+    shape = _Shape.of(depth)
+    tokens = (size.flops or shape.usual_flops) / shape.flops_per_token
+    rows = max(1, _power_of_two(_BATCH_TOKENS * math.sqrt(tokens / _TOKENS) / shape.length))
+    steps, narrowing = math.ceil(tokens / (rows * shape.length)), math.sqrt(_WIDTH / shape.width)
+    lr, std = _LR * narrowing * (_TOKENS / _BATCH_TOKENS / steps) ** 0.25, _INIT_STD * narrowing
+    every = {"every": max(250, _rounded(steps / 20, 1))}
+    return {
+        "model": {
+            "layers": depth,
+            "hidden_size": shape.width,
+            "heads": shape.width // shape.head_size,
+            "init_std": _rounded(std),
+            "init_scale": {"embedding": _rounded(1 / std)},
+            "moe": {
+                "experts": shape.experts,
+                "top_k": shape.top_k,
+                "expert_size": shape.width // 2,
+            },
+        },
+        "data": {"vocab_size": shape.vocabulary, "seq_len": shape.length},
+        "optim": {"lr": _rounded(lr), "warmup_steps": math.ceil(steps / 50)},
+        "train": {"batch_size": rows, "steps": steps},
+        "eval": every,
+        "checkpoint": every,
+    }
+
+
+def _power_of_two(value: float) -> int:
+    return int(2 ** round(math.log2(value)))
+
+
+def _rounded(value: float, digits: int = 2) -> float:
+    return float(f"{value:.{digits}g}")

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+import moe_train
+from moe_train import UserError, load_config
+from moe_train.models.builder import backbone_config, empty_model
+from moe_train.models.counts import flops_per_token
+from moe_train.training import precision
+
+
+def spent(config):
+    """As a run counts it, on the real model."""
+    model = empty_model(backbone_config(config, config.data.vocab_size))
+    length = config.data.seq_len
+    return flops_per_token(model, length) * length * config.train.batch_size * config.train.steps
+
+
+@pytest.mark.parametrize("flops", [3e12, 1e15, 1e18, 1e20])
+def test_a_budget_is_what_the_run_spends(flops):
+    assert spent(load_config("fast", f"size.flops={flops}")) == pytest.approx(flops, rel=0.01)
+
+
+def test_every_depth_is_valid_and_its_budget_leads_back_to_it():
+    configs = [load_config("fast", f"size.depth={depth}") for depth in range(1, 65)]
+    assert [config.model.layers for config in configs] == list(range(1, 65))
+    for config in configs[1], configs[4], configs[11]:
+        assert load_config(None, f"size.flops={spent(config)}").model == config.model
+
+
+def test_it_brings_the_recipe_and_any_key_given_with_it_wins():
+    config = load_config("tiny", "optim.lr=0.5", "size.depth=6", "train.epochs=2")
+    assert (config.optim.name, config.model.hidden_size) == ("muon", 384)
+    assert (config.optim.lr, config.train.steps, config.size.flops) == (0.5, None, None)
+    in_a_file = load_config({"size": {"depth": 6}, "model": {"layers": 3}})
+    assert (in_a_file.model.layers, in_a_file.model.hidden_size) == (3, 384)
+
+
+def test_a_saved_config_keeps_its_values_until_size_is_overridden():
+    config = load_config("fast", "size.depth=4", "optim.name=adamw", "model.hidden_size=64")
+    Path("saved.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
+    assert load_config("saved.yaml").model_dump() == config.model_dump()
+    assert load_config(config).model_dump() == config.model_dump()
+    assert load_config("saved.yaml", "size.depth=8").model.hidden_size == 512
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["size.depth=0"], "size.depth must be"),
+        (["size.flops=100"], "size.flops must be"),
+        (["size=4"], "size holds further keys"),
+        (["size.depth=4", "model.pretrained=a/b"], "size is for a model from scratch"),
+    ],
+)
+def test_a_size_that_means_nothing_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_config(None, *overrides)
+
+
+@pytest.mark.parametrize(("has_bf16", "expected"), [(False, "fp32"), (True, "bf16")])
+def test_fast_picks_its_precision_and_exports_as_a_transformers_model(
+    has_bf16, expected, quick, monkeypatch
+):
+    monkeypatch.setattr(precision, "multiplies_bf16", lambda: has_bf16)
+    run = moe_train.train("fast", *quick, "train.steps=3", "model.moe.expert_size=8")
+    assert load_config(run.dir).train.precision == expected
+    assert moe_train.export(run.dir, "out").architecture == "Glm4MoeForCausalLM"
