@@ -38,7 +38,8 @@ class Reporter:
     ) -> None:
         layers = engine.anatomy.layers
         paths = next((x.path_router.paths for x in layers if x.path_router), PathsConfig())
-        routers = Routers.of(engine, _was_loaded(engine) if pretrained is None else pretrained)
+        is_trained = _was_loaded(engine) if pretrained is None else pretrained
+        routers = Routers.of(engine, is_trained, config.balance)
         self.watch = Watch(config.alarms, [x.config for x in layers], paths, routers=routers)
         self.console = Console(quiet=not (console and engine.ranks.is_first))
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+from moe_train.config.routing import BalanceConfig
 from moe_train.engines.engine import Engine
 
 _RATE = "the router's rate with optim.lr_scale"
@@ -29,13 +30,14 @@ class Routers(NamedTuple):
     has_bias: bool = True  # that `balance.bias_rate` can move
 
     @classmethod
-    def of(cls, engine: Engine, pretrained: bool) -> Self:
+    def of(cls, engine: Engine, pretrained: bool, balance: BalanceConfig) -> Self:
         anatomy = engine.anatomy
         weights = {name for name, kind in anatomy.components.items() if kind == "router"}
         routers = [router for layer in anatomy.layers for router in layer.routers]
         has_bias = all(r.has_bias for r in routers) and any(r.uses_bias for r in routers)
+        has_rate = balance.bias_rule == "sign"  # quantile balancing moves it as far as it can
         frozen = bool(weights) and weights <= engine.frozen
-        return cls(pretrained and bool(anatomy.layers), frozen, has_bias)
+        return cls(pretrained and bool(anatomy.layers), frozen, has_bias and has_rate)
 
 
 def remedy(kind: str, routers: Routers) -> str:

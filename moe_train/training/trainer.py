@@ -56,7 +56,7 @@ class Trainer:
         self.loss_scale = LossScale()
         config, objective, ranks = session.config, session.objective, session.engine.ranks
         layers = [layer.config for layer in session.engine.anatomy.layers]
-        routers = Routers.of(session.engine, _has_trained_routers(session))
+        routers = Routers.of(session.engine, _has_trained_routers(session), config.balance)
         watch = Watch(config.alarms, layers, config.model.paths, objective, routers)
         self._drift = RoutingDrift(routers.pretrained)
         flops = peak_flops_of(config, ranks)

@@ -44,9 +44,12 @@ def test_a_layout_matches_one_process_and_resumes_on_it(job, layout, tuning):
     assert_same_run(train_on("single", 1, copy_until(actual, 2)), expected)
 
 
-@pytest.mark.matrix
-@pytest.mark.parametrize("layout", ["ddp", "zero2+ep2"])
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    ("job", "layout"),
+    sampled(
+        [(j, own) for j in JOBS for own in ("ddp", "zero2+ep2")], [("dpo with lora", "zero2+ep2")]
+    ),
+)
 def test_verify_passes_in_bf16(job, layout, tuning):
     overrides = *overrides_of(job, tuning), "train.precision=bf16"
     assert moe_train.verify(None, *overrides, layouts=[layout], steps=2).passed

@@ -107,7 +107,8 @@ class Trial:
             batching.reader(engine.ranks.rank) * batching.accumulation * batching.micro_batch_size
         )
         rows = range(first, batching.rows, batching.micro_batch_size)
-        batches = [_ragged(batch, step, row) for batch, row in zip(batches, rows, strict=False)]
+        if not self._job.config.data.pairs:  # which are ragged already, and must stay whole
+            batches = [_ragged(batch, step, row) for batch, row in zip(batches, rows, strict=False)]
         probe_documents(engine, precision_at(self._job.config.train, step))
         steps, scale = max(step, self._inputs.steps), LossScale(_LOSS_SCALE)
         engine.restore_gradient_scale(_LOSS_SCALE)
@@ -149,7 +150,8 @@ class Trial:
                 old, new = (shard._replace(values=torch.empty(len(shard.values))) for _ in range(2))
                 before.read_weights([old])
                 after.read_weights([new])
-                parts = shard.values.cpu() - new.values, new.values - old.values, new.values
+                expected = new.values.to(shard.values.dtype)  # DeepSpeed rounds frozen weights
+                parts = shard.values.cpu().float() - expected, new.values - old.values, new.values
                 squares += torch.stack(parts).double().square().sum(1)
             error, update, size = engine.ranks.sum(squares.to(engine.ranks.device)).sqrt().tolist()
             differences.append(_relative(error, update, size / 10))
