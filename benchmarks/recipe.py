@@ -30,7 +30,7 @@ QUIET = (
     "eval.every=0",
 )
 RIVALS = {"fast": (), "hash": ("model.moe.router=hash",), "dense": ("model.moe.experts=0",)}
-SIZES = {2: 3.3e12, 3: 1.5e13, 4: 5e13}
+SIZES = {2: 3.3e12, 3: 1e13, 4: 2.5e13}
 
 
 def trained(job):
