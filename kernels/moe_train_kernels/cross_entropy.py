@@ -17,7 +17,7 @@ from moe_train_kernels.triton_tilings import row_tile
 logger = logging.getLogger(__name__)
 
 # Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
-_CHUNK_LOGITS_CPU = 2**23
+_CHUNK_LOGITS_CPU = 2**22
 CHUNK_LOGITS_GPU = 2**27
 _WIDENED_CLASSES = 2048
 _MIN_CHUNK_BYTES = 512  # for each class: with fewer tokens, the weight is read too often

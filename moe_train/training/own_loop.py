@@ -42,7 +42,8 @@ def train_step(
         model: any module, alone or inside DDP, FSDP2 or a DeepSpeed engine.
         batches: this rank's micro-batches, or just one. Each has `input_ids`, and may have
             `labels`, `attention_mask` and `position_ids`, with transformers' meanings, and
-            other keys.
+            other keys. If one rank's have `position_ids`, all must: the first such step tries a
+            transformers model on two tiny batches, to see whether it keeps documents apart.
         optimizer: not needed with a DeepSpeed engine, which has its own.
         loss: `loss(model, batch)` gives a micro-batch's mean loss. By default it is the next
             token's cross-entropy.
@@ -78,7 +79,8 @@ def train_step(
     engine.check_micro_batches(len(given))
     clipping = config.train.clip, config.train.component_clip
     settings = StepSettings(config.balance, lr, *clipping, precision, loss_scale)
-    if loss is None and isinstance(engine.model, PreTrainedModel):
+    may_be_packed = any("position_ids" in batch for batch in given)
+    if may_be_packed and loss is None and isinstance(engine.model, PreTrainedModel):
         probe_documents(engine, precision)
     engine.model.train()
     return run_step(engine, objective, [objective.read(batch) for batch in given], settings)

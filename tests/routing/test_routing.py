@@ -14,7 +14,7 @@ from tests.support.routing import route, tokens_of
 
 def counted(*counts):
     counts = torch.tensor(counts).double()
-    return Usage(counts.sum(), counts, *[None] * 6)
+    return Usage(counts.sum(), counts, *[None] * 6, torch.empty(len(counts), 0))
 
 
 def balance_sums(*arguments):
