@@ -107,7 +107,7 @@ def _with_size(layers: list[Tree]) -> list[Tree]:
     sizes = [{"size": layer.get("size")} for layer in layers]
     overridden: Tree = reduce(merge, (size for size in sizes[2:] if size["size"] is not None), {})
     for place, given in (2, overridden), (1, sizes[1]), (0, sizes[0]):
-        if (size := validate(given).size).depth or size.flops:
+        if given.get("size") and ((size := validate(given).size).depth or size.flops):
             recipe = merge(read_yaml(PRESETS["fast"]), sized_settings(size))
             return [*layers[:place], recipe | {"size": size.model_dump()}, *layers[place:]]
     return layers

@@ -36,9 +36,7 @@ Read = Callable[[str], Tensor]
 class Form(NamedTuple):
     config: PreTrainedConfig
     trained: PreTrainedConfig  # the checkpoint's config
-    obstacle: str | None = (
-        None  # what no class in transformers can express. The model then stays ours
-    )
+    obstacle: str | None = None  # what transformers cannot express. The model then stays ours
 
     def tensor(self, read: Read, name: str, shape: torch.Size) -> Tensor:
         """One of this form's, from those of the trained model."""

@@ -80,11 +80,9 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     resumed = checkpoint_to_resume(config, job.name) if may_resume else None
     start = resumed or origin.continued
     state = start.manifest.state if start else None
-    is_found = bool(
-        config.model.pretrained and not config.run.dir
-    )  # `with_origin` looks only there
-    if resumed and is_found:
-        origin = FromCheckpoint(resumed)
+    needs_checkpoint = False
+    if resumed and config.model.pretrained and not config.run.dir:  # which `with_origin` looks in
+        origin, needs_checkpoint = FromCheckpoint(resumed), True
     prepare = partial(corpus_of_run, config.data, tokenizer, state)
     fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
     if tokenizer is None and config.data.format != "events":
@@ -106,9 +104,9 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     if corpus.has_chats and corpus.tokenizer.chat_template:
         _stop_at(model, ChatEncoder(corpus.tokenizer).stop_tokens())
     course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
-    resumes = bool(resumed and is_found) or corpus.reading != READING
+    needs_checkpoint |= corpus.reading != READING
     return Inputs(
-        corpus, course, steps, model, weights, objective, callbacks, tasks, probed, resumes
+        corpus, course, steps, model, weights, objective, callbacks, tasks, probed, needs_checkpoint
     )
 
 
@@ -152,9 +150,8 @@ def _checked_objective(config: Config, model: PreTrainedModel, corpus: Corpus) -
         )
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())
-    for length in sorted(
-        {stage.seq_len or 0 for stage in config.stages} - {0, config.data.seq_len}
-    ):
+    lengths = {config.at(step).data.seq_len for step in config.first_steps}
+    for length in sorted(lengths - {config.data.seq_len}):
         corpus.check_labels(length)
     return objective
 
