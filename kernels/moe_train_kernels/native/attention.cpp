@@ -103,7 +103,9 @@ void forward_task(const Problem& p, const Task& t, float* output, float* log_sum
         const float kept = std::exp(before - top), total = kept + sum_lanes(sums);
         log_sums[numbers[i]] = top + std::log(total);
         for (Index j = 0; j < widest; j += LANES) store(row + j, load(row + j) * (1 / total));
-        for (Index j = 0; j < p.size; ++j) out[j] = start ? out[j] * (kept / total) : 0;
+        for (Index j = 0; j < p.size; j += LANES) {
+          store(out + j, start ? load(out + j, p.size - j) * (kept / total) : Vec{}, p.size - j);
+        }
       }
       add_shallow_product(count, widest, depth, p.size, score_row, values, output_row);
     });

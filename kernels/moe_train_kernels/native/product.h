@@ -127,7 +127,6 @@ void product(Index rows, Index depth, Index columns, Row row, const float* packe
         }
         alignas(64) Vec tile[ROWS][2];
         multiply_tile<STEP>(height, a, packed + j * height, tile, later);
-#pragma GCC unroll 2
         for (Index r = 0; r < std::min(ROWS, rows - i); ++r) finish(i + r, j, tile[r][0], tile[r][1]);
       }
     }

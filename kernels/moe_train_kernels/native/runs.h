@@ -69,10 +69,12 @@ class TokenSums {
 
   bool finish() const {
     return over_runs(p_.tokens, p_.threads, [&](Index first, Index last, Index) {
+      const Index width = p_.width;
       for (Index token = first; token < last; ++token) {
+        float* total = result_ + token * width;
         for (Index thread = 1; thread < p_.threads; ++thread) {
           const float* row = rows_[thread * p_.tokens + token];
-          for (Index j = 0; row && j < p_.width; ++j) result_[token * p_.width + j] += row[j];
+          for (Index j = 0; row && j < width; ++j) total[j] += row[j];
         }
       }
     });
