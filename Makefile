@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 MOE_TRAIN_LLAMA_CPP ?= $(VENV)/llama.cpp
-# The models are too small for threads to help, so the cores run tests side by side.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# The models are too small for threads to help, so the cores run tests side by side. Where a
+# test does start threads, an idle one must not spin on another test's core.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest \
+	--numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install train test test-matrix test-real families check-gpu check-pins lint format
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -9,6 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.browser import browser  # noqa: E402, F401
 from tests.support.text import write_corpus  # noqa: E402
 
+gc.set_threshold(100_000)  # at the default, a tenth of the time goes on walking imported modules
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     HF_HUB_DISABLE_TELEMETRY="1",

@@ -39,7 +39,7 @@ TWO = "--num_processes", 2, SCRIPT
             2,
             id="deepspeed",
         ),
-        pytest.param([*ACCELERATE, "--multi_gpu", *TWO], "DDP", 2, id="multi_gpu"),
+        only_in_matrix([*ACCELERATE, "--multi_gpu", *TWO], "DDP", 2, id="multi_gpu"),
         only_in_matrix([*ACCELERATE, SCRIPT], "one process", 1, id="accelerate"),
         only_in_matrix([*ACCELERATE, "--use_fsdp", *TWO], "FSDP2", 2, id="use_fsdp"),
         only_in_matrix(

@@ -16,7 +16,10 @@ def test_the_families_are_found_without_a_list():
     assert {"llama", "gemma3", "qwen3_5_moe_text"}.isdisjoint(families())
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "nemotron_h", "llama4", "laguna"])
+UNUSUAL = [(name,) for name in ("gemma4", "nemotron_h", "laguna", "qwen3_5_moe", "llama4")]
+
+
+@pytest.mark.parametrize("family", sampled(UNUSUAL, UNUSUAL[:3]))
 def test_a_family_passes_every_check(family, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     trial = Trial(family)

@@ -34,12 +34,8 @@ def exact(small, tmp_path_factory):
     ("layout", "precision"),
     sampled(
         [(layout, precision) for layout in LAYOUTS for precision in ROUNDING],
-        [
-            (layout, precision)
-            for layout in ("ddp", "fsdp", "zero0", "zero1", "zero2", "zero3")
-            for precision in ROUNDING
-        ]
-        + [("zero3+ep2+sp2", "bf16")],
+        [(layout, "bf16") for layout in ("ddp", "fsdp", "zero1", "zero2", "zero3+ep2+sp2")]
+        + [(layout, "fp16") for layout in ("ddp", "zero0", "zero3")],
     ),
 )
 def test_every_engine_takes_the_same_five_steps_within_rounding(layout, precision, small, exact):

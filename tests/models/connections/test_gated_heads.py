@@ -237,9 +237,7 @@ def test_gates_that_are_all_alike_raise_the_alarm(settings, first, tuning):
 LAYOUTS = [(norm, layout) for norm in NORMS for layout in ("ddp", "fsdp", "zero2", "zero3")]
 
 
-@pytest.mark.parametrize(
-    ("norm", "layout"), sampled(LAYOUTS, [("rms_pre", "zero3"), ("ln_post", "fsdp")])
-)
+@pytest.mark.parametrize(("norm", "layout"), sampled(LAYOUTS, [("rms_pre", "zero3")]))
 def test_verify_passes(norm, layout, tuning):
     found = moe_train.verify(
         None, *tuning, *gated("olmo2", f"input_norm: {norm}"), layouts=[layout]
