@@ -18,7 +18,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from itertools import accumulate, pairwise
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean, median, stdev
+
+import torch
 
 import moe_train
 
@@ -30,6 +32,8 @@ QUIET = (
     "eval.every=0",
 )
 RIVALS = {"fast": (), "hash": ("model.moe.router=hash",), "dense": ("model.moe.experts=0",)}
+# Ten minutes take more tokens than the builtin corpus has. PyTorch's sources are 46 MB.
+TORCH_SOURCES = f"data.train={Path(torch.__file__).parent}/**/*.py", "data.val_max_bytes=400000"
 SIZES = {2: 3.3e12, 3: 1e13, 4: 2.5e13}
 
 
@@ -70,6 +74,11 @@ def clock(lines):
 
 def seconds(lines):
     return max(clock(lines).values())
+
+
+def steady_seconds(lines):
+    """At the run's median rate, which a spell of other load on its core does not move."""
+    return last(lines, "train/tokens") / median(series(lines, "train/tokens_per_sec").values())
 
 
 def spread(values, digits):
@@ -147,7 +156,7 @@ def at_rate(job, factor):
 
 
 def equal(*own):
-    base = "fast", "size={depth: 2, flops: 3e13}", *own
+    base = "fast", "size={depth: 2, flops: 3e13}", *TORCH_SOURCES, *own
     trials = train_all({name: (*base, *its, "train.steps=100") for name, its in RIVALS.items()})
     bases = {}
     for name, lines in trials.items():
@@ -163,7 +172,7 @@ def equal(*own):
     found = train_all({(n, s): (*tuned[n], *seeded[s]) for s in SEEDS for n in RIVALS})
     for name in RIVALS:
         runs = [found[name, seed] for seed in SEEDS]
-        bits, times = spread((last(r, BITS) for r in runs), 4), spread(map(seconds, runs), 0)
+        bits, times = spread((last(r, BITS) for r in runs), 4), spread(map(steady_seconds, runs), 0)
         print(
             f"{name}: {bits} bits per byte in {times} s, {last(runs[0], 'train/tokens'):,} tokens"
         )
@@ -173,9 +182,8 @@ def equal(*own):
 
 def rates(*own):
     sizes = {f"depth {d}": f"size={{depth: {d}, flops: {flops}}}" for d, flops in SIZES.items()}
-    print(
-        "best / derived:", best_rates({name: ("fast", size, *own) for name, size in sizes.items()})
-    )
+    bases = {name: ("fast", size, *TORCH_SOURCES, *own) for name, size in sizes.items()}
+    print("best / derived:", best_rates(bases))
 
 
 if __name__ == "__main__":
