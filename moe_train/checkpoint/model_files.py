@@ -33,7 +33,7 @@ class ModelFiles(NamedTuple):
             )
         except (OSError, ValueError) as error:
             raise UserError(
-                f"model.pretrained: {self.name} is no folder here, and the hub did not give its "
+                f"{self.name} is no folder here, and the hub did not give its "
                 f"{file}: {first_line(error)} If it is gated, accept its terms and run: "
                 "hf auth login"
             ) from error

@@ -35,7 +35,12 @@ from moe_train.records import LazyTensor
 
 class Pretrained:
     def __init__(
-        self, name: str, revision: str | None = None, trusted: bool = False, wrapped: bool = True
+        self,
+        name: str,
+        revision: str | None = None,
+        trusted: bool = False,
+        wrapped: bool = True,
+        trust_setting: str = "model.trust_remote_code=true",
     ) -> None:
         """Unless it is `wrapped`, a multimodal model is what `AutoModelForCausalLM` makes of it."""
         self.name, self.trusted = anchored(name), trusted
@@ -43,9 +48,7 @@ class Pretrained:
         self.revision = revision = ModelFiles(self.name, revision).commit() or revision
         self.files = ModelFiles(self.name, revision)
         if (path := self.files.find("config.json")) is None:
-            raise UserError(
-                f"model.pretrained: {name} has no config.json; give a transformers model"
-            )
+            raise UserError(f"{name} has no config.json; give a transformers model")
         register_auto_classes()
         try:
             self.config = AutoConfig.from_pretrained(
@@ -55,7 +58,7 @@ class Pretrained:
             if "trust_remote_code" in str(error):
                 raise UserError(
                     f"{name} comes with Python code of its own. If you trust it, set "
-                    "model.trust_remote_code=true"
+                    f"{trust_setting}"
                 ) from error
             raise UserError(f"cannot use {path}: {first_line(error)}") from error
         self.weights = open_weights(self.files, self.config)
@@ -147,9 +150,7 @@ class Pretrained:
         missing = [key for key in keys if key not in self.weights.stored]
         if 0 < len(missing) < len(keys):
             fault = f"lacks {missing[0]}"
-        return UserError(
-            f"model.pretrained: {self.name} {fault}, so it does not fit its config.json"
-        )
+        return UserError(f"{self.name} {fault}, so it does not fit its config.json")
 
     def _empty(self, key: str) -> Tensor:
         return torch.empty(self.weights.stored[key].shape, device="meta")

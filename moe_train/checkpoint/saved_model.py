@@ -3,8 +3,7 @@
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 
 from torch import Tensor
@@ -23,16 +22,6 @@ from moe_train.files import is_hub_id, user_path
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model
 from moe_train.records import LazyTensor
-
-# A training run's keys, which the loaders' messages name, and what stands for them here.
-_REWORDED = {
-    "model.pretrained: ": "",
-    "model.trust_remote_code=true": f"{TRUST}=1",
-    "data.tokenizer must be bpe, bytes, bits, or a tokenizer's folder or hub id, but": (
-        "the model needs its tokenizer beside it, but"
-    ),
-    "data.tokenizer: ": "",
-}
 
 
 class SavedModel(ABC):
@@ -99,15 +88,14 @@ def _identity(manifest: Manifest) -> str:
 
 class SavedFiles(SavedModel):
     def __init__(self, name: str, revision: str | None = None, trusted: bool = False) -> None:
-        with _reworded():
-            self.files = Pretrained(name, revision, trusted or trusts_code())
+        trusted = trusted or trusts_code()
+        self.files = Pretrained(name, revision, trusted, trust_setting=f"{TRUST}=1")
         if reason := architecture_of(self.files.config).not_causal():
             raise UserError(f"{name} is an export, and {reason}; give the run that it came from")
         self.name = self.files.name
 
     def skeleton(self) -> PreTrainedModel:
-        with _reworded():
-            self.files.check()
+        self.files.check()
         model = empty_model(copy.deepcopy(self.files.config), trusted=self.files.trusted)
         model.generation_config.update(**self.files.generation())
         return model.eval()
@@ -116,8 +104,7 @@ class SavedFiles(SavedModel):
         return self.files.lazy(name)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        with _reworded():
-            tokenizer = read_tokenizer(self.files.name, self.files.trusted, self.files.revision)
+        tokenizer = read_tokenizer(self.files.name, self.files.trusted, self.files.revision)
         keep_own_start(tokenizer)
         return tokenizer
 
@@ -148,14 +135,3 @@ def open_saved(
         if (path / "adapter_config.json").is_file():
             raise UserError(f"{path} holds only an adapter; give its run, or a merged export")
     return SavedRun(path, trusted)
-
-
-@contextmanager
-def _reworded() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        message = str(error)
-        for theirs, ours in _REWORDED.items():
-            message = message.replace(theirs, ours)
-        raise UserError(message) from error

@@ -62,7 +62,7 @@ class WeightFiles:
         for name in sorted(set(listed.values())):
             if (path := self._files.find(name)) is None:
                 raise UserError(
-                    f"model.pretrained: {self._files.name} has no {name}. Pickled weights, such as "
+                    f"{self._files.name} has no {name}. Pickled weights, such as "
                     "pytorch_model.bin, are never opened: save them as safetensors"
                 )
             try:
@@ -118,8 +118,7 @@ class _Dequantized(WeightFiles):
 
     def _unreadable(self, cause: str) -> UserError:
         return UserError(
-            f"model.pretrained: {self._files.name} cannot be read as {self.method}: "
-            f"{' '.join(cause.split())}"
+            f"{self._files.name} cannot be read as {self.method}: {' '.join(cause.split())}"
         )
 
 
@@ -132,7 +131,7 @@ def open_weights(files: ModelFiles, config: PreTrainedConfig) -> WeightFiles:
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if not isinstance(method, str) or method not in _FORMATS:
         raise UserError(
-            f"model.pretrained: {files.name} is quantised with {method or 'no quant_method'}, "
+            f"{files.name} is quantised with {method or 'no quant_method'}, "
             f"which cannot be read; give a copy in bf16 or one of {', '.join(_FORMATS)}"
         )
     config.dtype = next((part.dtype for part in parts if part.dtype in _DTYPES), torch.bfloat16)

@@ -23,6 +23,7 @@ from moe_train.config.fields import (
     listed,
 )
 from moe_train.config.seams import CALLBACKS, OPTIMIZERS, Arguments, PluginConfig
+from moe_train.config.tree import Tree
 from moe_train.errors import first_that_holds
 
 BUDGETS = ("steps", "tokens", "epochs")
@@ -140,6 +141,11 @@ matrices of `attention`, `mlp` and `experts`."""
     def _only_with_a_rank(self, alpha: float) -> float | None:
         """Or a saved config would impose it on a rank that is added later."""
         return alpha if self.rank else None
+
+
+# What to merge into `train` to undo each way of training a part of the model.
+WITHOUT_LORA: Tree = {"lora": None, "unfreeze": []}
+ALL_EXPERTS: Tree = dict.fromkeys(["only_experts", "select_experts", "selected_experts"])
 
 
 class TrainConfig(Section):

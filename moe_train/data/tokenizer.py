@@ -30,7 +30,8 @@ def named_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
         return None
     if name == "bits":
         return spelling_tokenizer(SPELLINGS, bits=True)
-    return _byte_tokenizer() if name == "bytes" else read_tokenizer(name)
+    advice = "data.tokenizer must be bpe, bytes, bits, or a tokenizer's folder or hub id"
+    return _byte_tokenizer() if name == "bytes" else read_tokenizer(name, advice=advice)
 
 
 def spelling_tokenizer(spellings: list[str], **marks: object) -> PreTrainedTokenizerBase:
@@ -88,11 +89,10 @@ def read_tokenizer(
     name: str | Path,
     trusted: bool = False,
     revision: str | None = None,
-    key: str = "data.tokenizer",
+    advice: str = "a model needs its tokenizer beside it",
 ) -> PreTrainedTokenizerBase:
-    """From a folder or the hub. `key` is the setting that named it."""
-    others = "bpe, bytes, bits" if key == "data.tokenizer" else "a file"
-    fault = f"{key} must be {others}, or a tokenizer's folder or hub id, but {name}"
+    """From a folder or the hub. An error starts with `advice`."""
+    fault = f"{advice}, but {name}"
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             name, trust_remote_code=trusted, revision=revision
@@ -102,7 +102,7 @@ def read_tokenizer(
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UserError(f"{fault} has no tokenizer files")  # transformers then makes an empty one
     if tokenizer.eos_token_id is None and tokenizer.sep_token_id is None:
-        raise UserError(f"{key}: {name} has no token to end a document; give it eos_token")
+        raise UserError(f"{name} has no token to end a document; give it eos_token")
     return tokenizer
 
 

@@ -14,6 +14,7 @@ from moe_train.checkpoint.original import ORIGINAL, link_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.slices import Stored, save_shards, tensor_entries
 from moe_train.config.model import OF_THE_RUN
+from moe_train.config.training import ALL_EXPERTS, WITHOUT_LORA
 from moe_train.config.tree import differences, merge
 from moe_train.errors import UserError
 from moe_train.files import check_empty, user_path
@@ -25,11 +26,7 @@ from moe_train.tools.draft import drafted
 
 _FILE_BYTES = 500_000_000
 # Its adapters are merged, and its weights expanded.
-_PLAIN = {
-    "model": {"quantize": None},
-    "train": {"lora": None, "unfreeze": [], "only_experts": None}
-    | dict.fromkeys(["select_experts", "selected_experts"]),
-}
+_PLAIN = {"model": {"quantize": None}, "train": WITHOUT_LORA | ALL_EXPERTS}
 
 
 def average(*checkpoints: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:

@@ -61,7 +61,7 @@ def test_a_hub_id_is_read_at_its_revision(tmp_path, monkeypatch):
         ("eval base --revision v2", "--revision is for a hub id"),
         ("generate base --budget 1", "a budget needs a run's training data"),
         ("generate base --chat", "has no chat template"),
-        ("generate bare", "the model needs its tokenizer beside it"),
+        ("generate bare", "a model needs its tokenizer beside it"),
         ("generate adapter", "holds only an adapter"),
         ("generate runs/mistyped", "error: runs/mistyped is no folder here, and the hub"),
     ],

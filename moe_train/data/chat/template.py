@@ -109,7 +109,8 @@ def set_defaults(tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any])
 def read_template(name: str) -> str:
     """From a Jinja file, or a tokenizer's folder or hub id."""
     if not (path := user_path(name)).is_file() and path.suffix not in (".jinja", ".j2"):
-        tokenizer = read_tokenizer(name, key="data.chat_template")
+        advice = "data.chat_template must be a file, or a tokenizer's folder or hub id"
+        tokenizer = read_tokenizer(name, advice=advice)
         if not tokenizer.chat_template:
             raise UserError(f"data.chat_template: the tokenizer {name} has no chat template")
         return str(tokenizer.get_chat_template())

@@ -17,7 +17,6 @@ from moe_train.engines.engine import Engine, Master
 from moe_train.engines.zero import expert_parallel, private
 from moe_train.errors import UserError
 from moe_train.models.builder import allocate
-from moe_train.models.hf.older_blocks import UncalledExperts
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.patching import replaced
 from moe_train.records import Shard
@@ -123,7 +122,7 @@ def start_deepspeed(
     if stage == 3 and not model.get_input_embeddings().weight.requires_grad:
         model.enable_input_require_grads()  # ZeRO-3 times a module's backward by its inputs'
     for layer in moe_layers(model):
-        if isinstance(layer.stack, UncalledExperts):  # each rank may call its parts more or less
+        if not layer.stack.is_called:  # each rank may call its parts more or less
             deepspeed.utils.set_z3_leaf_module(layer.stack.holder, True)
     optimizer = make_optimizer(model)  # while the parameters still have their shapes
     # As DeepSpeed will have them, so that the device never holds the whole model in fp32.

@@ -22,6 +22,8 @@ _DECLARED = {
 class UncalledExperts(Experts):
     """The block computes them itself, so they are only counted and measured."""
 
+    is_called = False
+
     def __init__(self, holder: nn.Module, names: tuple[str, ...]) -> None:
         super().__init__(0, 0, 0)
         self._holder, self._names = (holder,), names

@@ -22,6 +22,8 @@ class Experts(nn.Module):
     A subclass declares its stacks with `torch.empty`, and defines `compute`.
     """
 
+    is_called = True  # if not, their block computes them itself
+
     def __init__(self, experts: int, hidden_size: int, expert_size: int) -> None:
         super().__init__()
         self.backend = "auto"  # of the fused op

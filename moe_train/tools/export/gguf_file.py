@@ -12,7 +12,7 @@ from moe_train.tools.draft import drafted
 from moe_train.tools.export.folder import form_of, write_folder
 from moe_train.tools.export.gguf_tokenizer import add_sentencepiece, splits_as_gpt2
 from moe_train.tools.export.result import Exported
-from moe_train.tools.export.runtimes import is_checked, obstacle
+from moe_train.tools.export.runtimes import obstacle, verdict
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str | None, converter:
         )
         logger.info("converting with %s", converter)
         _run([sys.executable, *patch, converter, merged, *options])
-    verdict = "yes" if is_checked("llama.cpp", form) else "not checked for this family"
-    return done._replace(dir=out, architecture=_FILE, runtimes={"llama.cpp": verdict})
+    runtimes = {"llama.cpp": verdict("llama.cpp", form)}
+    return done._replace(dir=out, architecture=_FILE, runtimes=runtimes)
 
 
 def _run(command: list[str | Path]) -> None:

@@ -26,17 +26,18 @@ def verdicts(form: Form, own_tokenizer: bool) -> dict[str, str]:
     found = {"transformers 5": "yes, after `import moe_train.auto`" if form.obstacle else "yes"}
     is_known = not own_tokenizer and form.config.model_type != "glm4_moe"
     caveats = {"vLLM": ", going by its source", "llama.cpp": "" if is_known else _UNKNOWN_TOKENIZER}
-    for runtime in _CHECKED:
-        if fault := obstacle(runtime, form):
-            found[runtime] = f"no: {fault}"
-        elif is_checked(runtime, form):
-            found[runtime] = f"yes{caveats.get(runtime, '')}"
-        else:
-            found[runtime] = "not checked for this family"
-    return found
+    return found | {
+        runtime: verdict(runtime, form, caveats.get(runtime, "")) for runtime in _CHECKED
+    }
 
 
-def is_checked(runtime: str, form: Form) -> bool:
+def verdict(runtime: str, form: Form, caveat: str = "") -> str:
+    if fault := obstacle(runtime, form):
+        return f"no: {fault}"
+    return f"yes{caveat}" if _is_checked(runtime, form) else "not checked for this family"
+
+
+def _is_checked(runtime: str, form: Form) -> bool:
     return form.config.model_type in _CHECKED[runtime]
 
 
@@ -45,7 +46,7 @@ def obstacle(runtime: str, form: Form) -> str | None:
     if form.obstacle:
         return f"it has no model with {form.obstacle}"
     rules = {"transformers 4.57": _transformers_4, "vLLM": _vllm, "llama.cpp": _llama_cpp}
-    return first_that_holds(rules[runtime](form.config)) if is_checked(runtime, form) else None
+    return first_that_holds(rules[runtime](form.config)) if _is_checked(runtime, form) else None
 
 
 def _transformers_4(config: PreTrainedConfig) -> dict[str, object]:

@@ -1,8 +1,10 @@
 """The ways to fine-tune that `plan` compares, as overrides of the user's config."""
 
-from collections.abc import Mapping
+import json
 
 from moe_train.config.schema import Config
+from moe_train.config.training import ALL_EXPERTS, WITHOUT_LORA, TrainConfig
+from moe_train.config.tree import Tree
 
 _RANK = 16
 
@@ -12,19 +14,17 @@ def fine_tuning_methods(config: Config) -> dict[str, tuple[str, ...]]:
     model, train = config.model, config.train
     if not model.pretrained or model.connections.kind == "heads":
         return {}
-    in_part = {"train.freeze=[]": train.freeze, "train.only_experts=null": train.only_experts}
-    in_part |= {
-        f"train.{key}=null": getattr(train, key) for key in ("select_experts", "selected_experts")
-    }
-    adapted = {"train.lora=null": train.lora.rank, "train.unfreeze=[]": train.unfreeze}
-    quantized = {"model.quantize=null": model.quantize}
-    lora = *_needed(in_part), f"train.lora.rank={train.lora.rank or _RANK}"
+    in_part = _resets(train, {"freeze": [], **ALL_EXPERTS})
+    plain = ("model.quantize=null",) * bool(model.quantize)
+    lora = *in_part, f"train.lora.rank={train.lora.rank or _RANK}"
     return {
-        "full": _needed(in_part | adapted | quantized),
-        "lora": (*lora, *_needed(quantized)),
+        "full": (*in_part, *_resets(train, WITHOUT_LORA), *plain),
+        "lora": (*lora, *plain),
         "qlora": (*lora, f"model.quantize={model.quantize or 'nf4'}"),
     }
 
 
-def _needed(resets: Mapping[str, object]) -> tuple[str, ...]:
-    return tuple(override for override, value in resets.items() if value)
+def _resets(train: TrainConfig, values: Tree) -> tuple[str, ...]:
+    """For those of the keys that are not at their defaults."""
+    given = train.model_dump(exclude_defaults=True)
+    return tuple(f"train.{key}={json.dumps(values[key])}" for key in values if key in given)

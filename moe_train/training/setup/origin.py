@@ -23,7 +23,6 @@ from moe_train.models.finetune.frozen_weights import choose_trained
 from moe_train.models.finetune.narrow_weights import narrow_frozen
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
-from moe_train.models.hf.older_blocks import UncalledExperts
 from moe_train.models.initial_weights import Source
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.records import DTYPES
@@ -148,12 +147,12 @@ class ForkFrom(FromCheckpoint):
 
 def _check_experts(model: PreTrainedModel, config: Config) -> None:
     stacks, train = [layer.stack for layer in moe_layers(model)], config.train
-    is_uncalled = any(isinstance(stack, UncalledExperts) for stack in stacks)
+    uncalled = next((stack.why_unspread for stack in stacks if not stack.is_called), None)
     unspread = next(filter(None, (stack.why_unspread for stack in stacks)), None)
-    name, uncalled = type(model).__name__, "are not on transformers' experts interface"
+    name = type(model).__name__
     faults = {
         f"train.only_experts cannot apply to {name}, whose experts {uncalled}": (
-            is_uncalled and train.only_experts is not None
+            uncalled and train.only_experts is not None
         ),
         f"train.expert_parallel cannot apply to {name}, whose experts {unspread}": (
             unspread and train.expert_parallel > 1

@@ -77,7 +77,8 @@ class _FromFiles(Origin):
         if anchored(config.data.tokenizer) != self._files.name:
             tokenizer = super().tokenizer(config)
         else:
-            tokenizer = read_tokenizer(self._files.name, self._files.trusted, self._files.revision)
+            files, advice = self._files, "without data.tokenizer, the model's own is used"
+            tokenizer = read_tokenizer(files.name, files.trusted, files.revision, advice)
         assert tokenizer is not None
         keep_own_start(tokenizer)
         return tokenizer

@@ -220,7 +220,7 @@ def truncated(folder):
         (configured(vocab_size="260"), "", "'vocab_size': TypeError"),
         (configured(vocab_size=100), "", "has 257 tokens, but the embedding"),
         (removing("config.json"), "", "has no config.json"),
-        (removing("tokenizer*"), "", "data.tokenizer must be"),
+        (removing("tokenizer*"), "", "without data.tokenizer, "),
         (removing("model-00001*"), "", "has no model-00001"),
         (pickled, "", "are never opened"),
         (truncated, "", "is damaged"),
