@@ -8,7 +8,9 @@ import torch
 
 import moe_train
 import my_parts
+from moe_train.checkpoint.dynamics import saved_dynamics
 from moe_train.cli import main
+from moe_train.config.run_folder import RunFolder
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
@@ -61,6 +63,13 @@ def test_a_run_matches_one_process_and_resumes_on_another_layout(case, first, th
     run = train_on(first, 2, None, *cases[case], "train.micro_batch_size=2", "run.dir=run")
     assert_same_run(run, alone[case])
     assert_same_run(train_on(then, 2, copy_until(run, 2)), alone[case])
+
+
+def test_an_objective_that_adds_sequences_is_probed_and_analysed(cases):
+    probes = "dynamics={enabled: true, training_batch: true}"
+    run = moe_train.train(None, *cases["pairs"], probes).dir
+    assert saved_dynamics(RunFolder(run)) == [2, 4]
+    moe_train.analyze(run)
 
 
 def test_each_part_is_logged_and_stored(alone):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -62,9 +64,9 @@ def _observed(session: Session, rows: list[Row], sources: list[int]) -> dict[str
     compute = partial(probe, session.engine.model, session.probed)
     parts: dict[str, list[Tensor]] = {}
     done = 0
-    for batch, own in _batches(session, rows, torch.tensor(sources)):
+    for batch, source in _batches(session, rows, sources):
         found = session.observe(compute, batch)
-        found["sources"] = own.repeat_interleave(batch.valid.sum(1))
+        found["sources"] = torch.full((int(batch.valid.sum()),), source)
         for key, tensor in found.items():
             parts.setdefault(key, []).append(tensor + done if key.endswith("/tokens") else tensor)
         done += len(found["ids"])
@@ -72,14 +74,16 @@ def _observed(session: Session, rows: list[Row], sources: list[int]) -> dict[str
     return {k: v.sum(0) / done if k.startswith(CONNECTIONS) else v for k, v in whole.items()}
 
 
-def _batches(session: Session, rows: list[Row], sources: Tensor) -> Iterator[tuple[Batch, Tensor]]:
-    """With the tokens in order, and the source of each of their rows."""
+def _batches(session: Session, rows: list[Row], sources: list[int]) -> Iterator[tuple[Batch, int]]:
+    """With the tokens in order. Each is of one source, since an objective may add sequences."""
     way, length = isolation_of(session.engine.model), session.config.data.seq_len
     size = session.batching.micro_batch_size if way is Isolation.POSITIONS else 1
-    for start in range(0, len(rows), size):
-        batch = session.objective.prepare(pack(rows[start : start + size], length))
-        for part in documents_in(batch) if way is Isolation.SEQUENCES else [batch]:
-            yield part, sources[start : start + size]
+    for source, run in groupby(zip(sources, rows, strict=True), itemgetter(0)):
+        own = [row for _, row in run]
+        for start in range(0, len(own), size):
+            batch = session.objective.prepare(pack(own[start : start + size], length))
+            for part in documents_in(batch) if way is Isolation.SEQUENCES else [batch]:
+                yield part, source
 
 
 def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
