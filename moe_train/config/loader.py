@@ -10,9 +10,18 @@ from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
 from moe_train.config.forks import parent_settings
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.config.size import sized_settings
+from moe_train.config.size import DROPPED_BY_SIZE, sized_settings
 from moe_train.config.training import BUDGETS, BY_DEVICE
-from moe_train.config.tree import Tree, check_size, flatten, merge, nest, parse_override, read_yaml
+from moe_train.config.tree import (
+    Tree,
+    check_size,
+    flatten,
+    merge,
+    nest,
+    parse_override,
+    read_yaml,
+    without,
+)
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
 
@@ -109,7 +118,8 @@ def _with_size(layers: list[Tree]) -> list[Tree]:
     for place, given in (2, overridden), (1, sizes[1]), (0, sizes[0]):
         if given.get("size") and ((size := validate(given).size).depth or size.flops):
             recipe = merge(read_yaml(PRESETS["fast"]), sized_settings(size))
-            return [*layers[:place], recipe | {"size": size.model_dump()}, *layers[place:]]
+            below = (without(layer, DROPPED_BY_SIZE) for layer in layers[:place])
+            return [*below, recipe | {"size": size.model_dump()}, *layers[place:]]
     return layers
 
 

@@ -5,21 +5,27 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from moe_train.config.fields import Section, Size
+from moe_train.config.fields import Fixed, Section, Size
 from moe_train.config.tree import Tree
 
 _DEPTHS = range(2, 65)
 _TOKENS_PER_PARAMETER = 20
 # The run at which the recipe was tuned. The rest is scaled from it.
 _WIDTH, _TOKENS, _BATCH_TOKENS, _LR, _INIT_STD = 128, 1e6, 2048, 6e-3, 0.04
+# What a preset or a saved config may hold for another shape, or another way of balancing.
+DROPPED_BY_SIZE = (
+    *("model.kv_heads", "model.head_size", "model.mlp_size"),
+    *("model.moe.groups", "model.moe.dense_layers", "model.moe.layers", "balance.bias_rate"),
+)
 
 
 class SizeConfig(Section):
-    depth: Annotated[Size, Field(le=_DEPTHS[-1])] | None = None
+    depth: Fixed[Annotated[Size, Field(le=_DEPTHS[-1])] | None] = None
     """Train the `fast` recipe with this many layers. The widths, experts, vocabulary, sequence \
 length, batch size, learning rate and tokens follow. Default: the depth that suits `flops`."""
-    flops: Annotated[float, Field(ge=1e9, le=1e27)] | None = None
-    """The training budget in FLOPs. Default: that of 20 tokens for each active parameter."""
+    flops: Fixed[Annotated[float, Field(ge=1e9, le=1e27)] | None] = None
+    """The training budget in FLOPs. Default: that of 20 tokens for each weight that a token is \
+multiplied by."""
 
 
 class _Shape(NamedTuple):

@@ -6,7 +6,7 @@ Scalars stay text until the schema types them. So `3e-4` is a number where a num
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -162,6 +162,15 @@ def merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> Tree:
             value = merge(below if isinstance(below, dict) else {}, value)
         merged[key] = value
     return merged
+
+
+def without(tree: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> Tree:
+    """A copy that lacks these dotted keys."""
+    return {
+        key: without(value, keys, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+        for key, value in tree.items()
+        if f"{prefix}{key}" not in keys
+    }
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:

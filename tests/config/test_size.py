@@ -37,6 +37,16 @@ def test_it_brings_the_recipe_and_any_key_given_with_it_wins():
     assert (in_a_file.model.layers, in_a_file.model.hidden_size) == (3, 384)
 
 
+@pytest.mark.parametrize("preset", ["tiny", "small", "base", "large", "groups"])
+def test_size_gives_the_same_recipe_on_top_of_a_preset_and_of_its_saved_config(preset):
+    Path("saved.yaml").write_text(yaml.safe_dump(load_config(preset).model_dump(mode="json")))
+    expected = load_config("fast", "size.depth=6")
+    for source in preset, "saved.yaml":
+        config = load_config(source, "size.depth=6")
+        assert config.model.model_dump() == expected.model.model_dump()
+        assert config.balance.bias_rate == 1
+
+
 def test_a_saved_config_keeps_its_values_until_size_is_overridden():
     config = load_config("fast", "size.depth=4", "optim.name=adamw", "model.hidden_size=64")
     Path("saved.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
