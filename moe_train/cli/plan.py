@@ -67,7 +67,7 @@ def run(settings: list[str], as_json: bool, **options: Any) -> None:
     print_table([["layout", *next(iter(memory.values()))], *rows])
     _print_fits(plan)
     _print_ranking(plan)
-    print(f"\nWhat DeepSpeed gets for {plan.deepspeed_layout}:\n")
+    print(f"\nWhat DeepSpeed gets for {plan.deepspeed_layout} (--deepspeed names another):\n")
     print(json.dumps(plan.deepspeed, indent=2))
 
 
@@ -86,7 +86,8 @@ def _print_fits(plan: "Plan") -> None:
     if plan.device_memory:
         title = f"What fits in {plan.device_memory / 1e9:,.4g} GB {where}"
     weights = f" and weights in {plan.dtype}" if plan.dtype else ""
-    print(f"\n{title}, in GB per rank, with sequences of {plan.seq_len:,} tokens{weights}:\n")
+    least = f"the smallest micro-batch of {plan.seq_len:,}-token sequences"
+    print(f"\n{title}, in GB per rank, with {least}{weights}:\n")
     rows = [[name, *(_cell(fits[name]) for fits in columns.values())] for name in plan.memory]
     print_table([["layout", *columns], *rows])
     if plan.methods:
