@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from itertools import accumulate, pairwise
 from pathlib import Path
-from statistics import mean, median, stdev
+from statistics import mean, stdev
 
 import torch
 
@@ -74,11 +74,6 @@ def clock(lines):
 
 def seconds(lines):
     return max(clock(lines).values())
-
-
-def steady_seconds(lines):
-    """At the run's median rate, which a spell of other load on its core does not move."""
-    return last(lines, "train/tokens") / median(series(lines, "train/tokens_per_sec").values())
 
 
 def spread(values, digits):
@@ -172,7 +167,7 @@ def equal(*own):
     found = train_all({(n, s): (*tuned[n], *seeded[s]) for s in SEEDS for n in RIVALS})
     for name in RIVALS:
         runs = [found[name, seed] for seed in SEEDS]
-        bits, times = spread((last(r, BITS) for r in runs), 4), spread(map(steady_seconds, runs), 0)
+        bits, times = spread((last(r, BITS) for r in runs), 4), spread(map(seconds, runs), 0)
         print(
             f"{name}: {bits} bits per byte in {times} s, {last(runs[0], 'train/tokens'):,} tokens"
         )
