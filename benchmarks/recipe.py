@@ -167,12 +167,15 @@ def equal(*own):
     found = train_all({(n, s): (*tuned[n], *seeded[s]) for s in SEEDS for n in RIVALS})
     for name in RIVALS:
         runs = [found[name, seed] for seed in SEEDS]
-        bits, times = spread((last(r, BITS) for r in runs), 4), spread(map(seconds, runs), 0)
+        bits = spread((last(r, BITS) for r in runs), 4)
+        times = ", ".join(f"{seconds(run):.0f}" for run in runs)
         print(
             f"{name}: {bits} bits per byte in {times} s, {last(runs[0], 'train/tokens'):,} tokens"
         )
         curves = zip(*(series(run, BITS).values() for run in runs), strict=True)
         print("  at each tenth:", *(f"{mean(values):.3f}" for values in curves))
+        gaps = (last(found[name, seed], BITS) - last(found["fast", seed], BITS) for seed in SEEDS)
+        print(f"  above fast, seed by seed: {spread(gaps, 4)}")
 
 
 def rates(*own):
