@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 MOE_TRAIN_LLAMA_CPP ?= $(VENV)/llama.cpp
 # The models are too small for threads to help, so the cores run tests side by side. Where a
-# test does start threads, an idle one must not spin on another test's core.
-PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest \
+# test does start threads, an idle one must not spin on another test's core. Tests start many
+# interpreters, so they share bytecode even where the environment turns that off.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
 	--numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: install train test test-matrix test-real families check-gpu check-pins lint format

@@ -16,11 +16,10 @@ import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import mean, stdev
-
-import torch
 
 import moe_train
 
@@ -33,7 +32,8 @@ QUIET = (
 )
 RIVALS = {"fast": (), "hash": ("model.moe.router=hash",), "dense": ("model.moe.experts=0",)}
 # Ten minutes take more tokens than the builtin corpus has. PyTorch's sources are 46 MB.
-TORCH_SOURCES = f"data.train={Path(torch.__file__).parent}/**/*.py", "data.val_max_bytes=400000"
+TORCH = Path(find_spec("torch").origin).parent
+TORCH_SOURCES = f"data.train={TORCH}/**/*.py", "data.val_max_bytes=400000"
 SIZES = {2: 3.3e12, 3: 1e13, 4: 2.5e13}
 
 

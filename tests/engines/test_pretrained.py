@@ -60,7 +60,6 @@ def overrides_of(job, tuning):
         [
             ("lora", "zero3+ep2+sp2"),
             ("nf4", "zero2+ep2"),
-            ("nf4", "fsdp"),
             ("gpt_oss", "zero2+ep2"),
         ],
     ),

@@ -34,7 +34,7 @@ def exact(small, tmp_path_factory):
     ("layout", "precision"),
     sampled(
         [(layout, precision) for layout in LAYOUTS for precision in ROUNDING],
-        [(layout, "bf16") for layout in ("ddp", "fsdp", "zero1", "zero2", "zero3+ep2+sp2")]
+        [(layout, "bf16") for layout in ("ddp", "fsdp", "zero2", "zero3+ep2+sp2")]
         + [(layout, "fp16") for layout in ("ddp", "zero0", "zero3")],
     ),
 )
@@ -86,7 +86,7 @@ def first_step_of_own_engine(precision):
     return result.grad_norms, (model.lm_head.weight - before).abs().median().item()
 
 
-@pytest.mark.parametrize("precision", ROUNDING)
+@pytest.mark.parametrize("precision", sampled([(name,) for name in ROUNDING], [("fp16",)]))
 def test_a_users_own_engine_without_zero_has_true_norms_and_a_true_first_step(precision):
     _, gradients = step_gradients(tiny_model("model.moe.top_k=4"), ragged_batch())
     norms, moved = on_gpu(first_step_of_own_engine, precision)

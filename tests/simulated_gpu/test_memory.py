@@ -12,6 +12,7 @@ from moe_train.models import builder
 from moe_train.training.setup import kernels
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
+from tests.support.layouts import train_here
 from tests.support.runs import series
 
 # Nearly all memory is activations.
@@ -71,7 +72,7 @@ def bytes_held(layout, *overrides):
         patch.object(kernels, "start_engine", start_engine),
         patch.object(zero, "allocate", allocate),
     ):
-        recorded_run(layout, None, *overrides)
+        train_here(layout, None, *overrides, "train.steps=1")
     return found
 
 
@@ -85,6 +86,7 @@ def test_deepspeed_starts_from_16_bit_weights(small):
     assert found["allocated"] == pytest.approx(2 * EXPERT_WEIGHTS, rel=0.1)
 
 
+@pytest.mark.matrix
 def test_ddp_accumulates_gradients_in_its_buckets_and_not_beside_them(small):
     whole, split = (
         on_gpus(2, recorded_run, "ddp", None, *small, *HEAVY, f"train.micro_batch_size={size}")[0]

@@ -52,6 +52,7 @@ def test_text_matches_pytorch_at_other_sizes_and_routes(name, quick):
         assert gaps.abs().max() < 1e-4
 
 
+@pytest.mark.matrix
 def test_events_go_in_and_come_out_in_their_own_units_as_predict_gives_them(quick, tmp_path):
     table = events.rows(3)[-5:]
     run = moe_train.train(

@@ -10,6 +10,7 @@ import pytest
 
 import moe_train
 from moe_train.cli import main
+from tests.support.layouts import sampled
 from tests.support.runs import REPOSITORY, series
 
 LONGER = "train={steps: 120, batch_size: 16}", "optim={lr: 0.005, warmup_steps: 10}"
@@ -32,7 +33,7 @@ def test_paths_hold_their_budget_in_training_and_without_noise(with_paths):
     assert with_paths.metrics["val/path_cost"] == pytest.approx(0.75, abs=0.1)
 
 
-@pytest.mark.parametrize("budget", [0, 0.3, 2, 4])
+@pytest.mark.parametrize("budget", sampled([(0,), (0.3,), (2,), (4,)], [(0.3,), (4,)]))
 def test_evaluation_runs_at_another_budget(with_paths, budget):
     cost = moe_train.evaluate(with_paths.dir, budget=budget)["val/path_cost"]
     assert cost == pytest.approx(budget, abs=0.1)

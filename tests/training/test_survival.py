@@ -3,7 +3,9 @@
 import os
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -132,7 +134,8 @@ def test_a_dead_rank_ends_the_run_with_a_clear_error(quick):
 
 
 def train_unless_second(*overrides):
-    return None if os.environ["RANK"] == "1" else train_with_event(None, *overrides)
+    with patch("moe_train.engines.distributed.ranks.patience", lambda s: timedelta(seconds=s)):
+        return None if os.environ["RANK"] == "1" else train_with_event(None, *overrides)
 
 
 def test_a_rank_that_never_joins_is_an_error(quick):

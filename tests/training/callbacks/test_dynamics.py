@@ -58,15 +58,15 @@ def test_every_layout_saves_what_one_process_does_and_trains_as_without_probes(l
     )
 
 
-@pytest.mark.parametrize(
-    "own",
-    [
-        "model.dropout=0.1",
-        "train.precision=fp16",
-        "optim.name=muon",
-        "train.activation_checkpointing=true",
-    ],
-)
+FRAGILE = [
+    ("model.dropout=0.1",),
+    ("train.precision=fp16",),
+    ("optim.name=muon",),
+    ("train.activation_checkpointing=true",),
+]
+
+
+@pytest.mark.parametrize("own", sampled(FRAGILE, FRAGILE[:2]))
 def test_losses_are_bit_identical_with_the_probes_on_and_off(own, quick):
     on, off = (
         train_on("single", 1, None, *quick, *SETTINGS, own, *probes) for probes in ([PROBES], [])
