@@ -82,10 +82,14 @@ def test_verify_takes_a_pretrained_model_with_its_own_weights(tuning):
 
 @pytest.mark.matrix
 def test_verify_is_not_misled_by_the_near_ties_that_bf16_flips_in_a_transformers_router(tuning):
-    overrides = f"model.pretrained={saved('glm4_moe')}", *tuning, "train.precision=bf16"
-    found = moe_train.verify(None, *overrides, layouts=["zero2"], steps=8)
-    assert found.passed
-    assert any(step.flipped for step in found.layouts["zero2"])
+    flipped = 0
+    # The first chooses in groups, but its selection biases leave it few near-ties.
+    for family in ("glm4_moe", "qwen3_moe"):
+        own = f"model.pretrained={saved(family)}", "train={precision: bf16, batch_size: 8}"
+        found = moe_train.verify(None, *tuning, *own, layouts=["zero2"], steps=8)
+        assert found.passed
+        flipped += sum(step.flipped for step in found.layouts["zero2"])
+    assert flipped > 5
 
 
 @pytest.mark.matrix

@@ -73,7 +73,8 @@ def test_all_blocks_share_one_graph_and_give_the_cpus_losses(name, flash, small,
     options = asked, "train={compile: true, deterministic: true}"
     run, graphs = on_gpu(run_with, flash, 9, *small, *SETTINGS, *options)
     assert f"attention ({name})" in run.output
-    assert graphs == 1
+    # transformers gives sdpa no mask in a batch where each row is one document.
+    assert graphs == (2 if name == "sdpa" else 1)
     assert series(run.dir, "train/loss") == pytest.approx(exact, rel=2**-8)
 
 
