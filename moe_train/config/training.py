@@ -3,10 +3,9 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_serializer, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from moe_train.config.fields import (
-    DERIVED,
     BelowOne,
     Component,
     Count,
@@ -19,9 +18,9 @@ from moe_train.config.fields import (
     Section,
     Size,
     Steers,
-    Text,
     listed,
 )
+from moe_train.config.lora import LoraConfig
 from moe_train.config.seams import CALLBACKS, OPTIMIZERS, Arguments, PluginConfig
 from moe_train.config.tree import Tree
 from moe_train.errors import first_that_holds
@@ -119,28 +118,6 @@ quintic rounds, of three each."""
 class CallbackConfig(PluginConfig):
     name: Annotated[str, BeforeValidator(CALLBACKS.check)] = Field(alias="class")
     """A subclass of `moe_train.Callback`, as `package.module:Class`."""
-
-
-class LoraConfig(Section):
-    rank: Count = 0
-    """Rank of the LoRA adapters, which alone are trained. 0 is off. Needs the `lora` extra."""
-    alpha: Positive = DERIVED
-    """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
-    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)] | None = None
-    """What gets adapters: components, or suffixes of weight names such as `q_proj`. Default: all \
-matrices of `attention`, `mlp` and `experts`."""
-
-    @model_validator(mode="after")
-    def _settle(self) -> Self:
-        self.derive("alpha", 2.0 * max(1, self.rank))
-        if self.targets and not self.rank:
-            raise ValueError("train.lora.targets has no effect without train.lora.rank")
-        return self
-
-    @field_serializer("alpha")
-    def _only_with_a_rank(self, alpha: float) -> float | None:
-        """Or a saved config would impose it on a rank that is added later."""
-        return alpha if self.rank else None
 
 
 # What to merge into `train` to undo each way of training a part of the model.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from moe_train.config.training import LoraConfig
+from moe_train.config.lora import LoraConfig
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.models.builder import without_memory
