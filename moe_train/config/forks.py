@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.stored import stored_settings
 from moe_train.config.tree import Tree, read_yaml
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -15,7 +16,7 @@ def parent_settings(fork_from: str, run_dir: str | None) -> Tree:
     Once the fork has begun they are its own, since its parent may have changed or gone.
     """
     if run_dir and (own := RunFolder(user_path(run_dir))).parent.exists():
-        return read_yaml(own.config)
+        return stored_settings(read_yaml(own.config))
     path = user_path(fork_from)
     manifests = sorted(RunFolder(path).checkpoints.glob("step-*/manifest.json"), key=_order)
     try:
@@ -25,7 +26,7 @@ def parent_settings(fork_from: str, run_dir: str | None) -> Tree:
             f"run.fork_from must be a run folder that has a checkpoint, or a checkpoint: {error}"
         ) from error
     settings["run"] |= {"dir": None, "name": None, "resume": "auto"}
-    return settings
+    return stored_settings(settings)
 
 
 def _order(manifest: Path) -> tuple[int, str]:
