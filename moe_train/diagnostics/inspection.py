@@ -19,7 +19,8 @@ from moe_train.models.moe.routed_layer import (
 from moe_train.models.readout import valid_logits
 from moe_train.records import Batch, RoutingStats, StepResult
 
-_EXPERTS_SHOWN = 4
+_EXPERTS_SHOWN = _LAYERS_SHOWN = 4
+_TOKENS_INSPECTED = 32  # so that the pass costs little beside a step
 # Healthy early logits spread by about init_std * sqrt(hidden_size), which is 0.1 to 2.
 _FLAT_SPREAD, _WIDE_SPREAD, _FAR_MEAN, _EXTREME = 1e-3, 10.0, 10.0, 50.0
 
@@ -36,7 +37,7 @@ class Spread(NamedTuple):
 
 class Inspection(NamedTuple):
     logits: dict[str, Spread]  # of the output and of the routers
-    router_norms: dict[int, float]  # by block
+    router_norms: dict[int, float]  # by block, of the routers that train
 
 
 @contextmanager
@@ -51,6 +52,7 @@ def inspecting(model: nn.Module) -> Iterator[Inspection]:
     owners = {
         block: [module for router in layer.router_modules for module in router.modules()]
         for block, layer in layers.items()
+        if any(p.requires_grad for router in layer.router_modules for p in router.parameters())
     }
     with recording(list(layers.values())) as contexts, ExitStack() as hooks:
         for owner in chain(*owners.values()):
@@ -58,8 +60,20 @@ def inspecting(model: nn.Module) -> Iterator[Inspection]:
         yield found
     if decisions := [decision for context in contexts for decision in context.decisions.values()]:
         found.logits["router"] = spread_of(d.record.logits[d.tokens.valid] for d in decisions)
-    for block, own in owners.items():
-        found.router_norms[block] = math.sqrt(sum(squares.get(owner, 0) for owner in own))
+    for block, modules in owners.items():
+        found.router_norms[block] = math.sqrt(sum(squares.get(module, 0) for module in modules))
+
+
+def opening_of(batch: Batch, at_least: int = 0) -> Batch:
+    """Cut a batch to the first tokens of its sequences, which are all that `inspect` needs."""
+    start = int(batch.valid.any(0).int().argmax())  # after any padding on the left
+    columns = slice(start, start + max(_TOKENS_INSPECTED, at_least))
+
+    def cut(tensor: Tensor) -> Tensor:
+        by_position = tensor.shape[:2] == batch.valid.shape
+        return tensor[:, columns].contiguous() if by_position else tensor
+
+    return batch.map(cut)._replace(documents=None)
 
 
 def inspect(model: PreTrainedModel, batch: Batch) -> Inspection:
@@ -69,27 +83,30 @@ def inspect(model: PreTrainedModel, batch: Batch) -> Inspection:
     return found
 
 
-def diagnostic_lines(result: StepResult, inspection: Inspection) -> Iterator[str]:
+def diagnostic_lines(result: StepResult, inspection: Inspection, is_trained: bool) -> Iterator[str]:
+    """A model that `is_trained` already may have logits of any finite size."""
     if norms := result.grad_norms or result.clipped_norms:
         shown = "  ".join(f"{name} {norm:.3g}" for name, norm in norms.items())
         yield f"{'' if result.grad_norms else 'clipped '}gradient norms: {shown}"
     if result.routing:
         if norms and result.routing.grad_norms.any():  # frozen experts have none
             yield f"largest expert gradients: {'  '.join(_largest_gradients(result.routing))}"
-        weights = (f"L{block} {norm:.3g}" for block, norm in inspection.router_norms.items())
-        yield f"router weight norms: {'  '.join(weights)}"
+        if inspection.router_norms:
+            yield f"router weight norms: {_router_norms(inspection.router_norms)}"
         for name, stats in (result.routing.groups or {"expert": result.routing}).items():
             even = ", ".join(f"{1 / n:.1%}" for n in dict.fromkeys(stats.experts.tolist()))
-            yield f"{name} utilisation ({even} is even): {'  '.join(_utilisation(stats))}"
+            yield f"{name} utilisation ({even} is even): {_utilisation(stats)}"
     for kind, spread in inspection.logits.items():
         yield f"{kind} logits: {spread}"
-        if problem := logit_problem(spread):
+        if problem := logit_problem(spread, is_trained):
             yield f"WARNING: the {kind} logits {problem}"
 
 
-def logit_problem(spread: Spread) -> str | None:
+def logit_problem(spread: Spread, is_trained: bool = False) -> str | None:
     if not all(map(math.isfinite, spread)):
         return "are not finite; lower optim.lr, or try train.precision=fp32"
+    if is_trained:
+        return None
     if spread.std > _WIDE_SPREAD or max(-spread.low, spread.high) > _EXTREME:
         return "are so large that the softmax saturates; lower optim.lr or model.init_std"
     if abs(spread.mean) > _FAR_MEAN:
@@ -117,9 +134,26 @@ def _largest_gradients(stats: RoutingStats) -> Iterator[str]:
         yield f"L{stats.layers[place]}.E{expert} {norms[index]:.3g}"
 
 
-def _utilisation(stats: RoutingStats) -> Iterator[str]:
+def _router_norms(norms: dict[int, float]) -> str:
+    texts = {block: f"L{block} {norm:.3g}" for block, norm in norms.items()}
+    return _by_layer(texts, norms, "largest")
+
+
+def _utilisation(stats: RoutingStats) -> str:
+    texts, busiest = {}, {}
     for block, padded, size in zip(stats.layers, stats.counts, stats.experts, strict=True):
         counts = padded[:size]
         share = counts / counts.sum().clamp_min(1)
         idle = f" ({dead} idle)" if (dead := int((counts == 0).sum())) else ""
-        yield f"L{block} {share.min():.1%}-{share.max():.1%}{idle}"
+        texts[block] = f"L{block} {share.min():.1%}-{share.max():.1%}{idle}"
+        busiest[block] = float(share.max() * size)
+    return _by_layer(texts, busiest, "least even")
+
+
+def _by_layer(texts: dict[int, str], sizes: dict[int, float], superlative: str) -> str:
+    """Join the layers' texts. Of a deep model, only those with the largest sizes are shown."""
+    if len(texts) <= _LAYERS_SHOWN:
+        return "  ".join(texts.values())
+    blocks = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_LAYERS_SHOWN]
+    shown = "  ".join(texts[block] for block in blocks)
+    return f"{shown}  (the {superlative} of {len(texts)} layers)"

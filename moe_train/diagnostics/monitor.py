@@ -14,7 +14,7 @@ from moe_train.config.routing import PathsConfig
 from moe_train.config.schema import Config
 from moe_train.config.validation import validate
 from moe_train.diagnostics.alarms import Watch, news_of
-from moe_train.diagnostics.inspection import Inspection, diagnostic_lines, inspect
+from moe_train.diagnostics.inspection import Inspection, diagnostic_lines, inspect, opening_of
 from moe_train.diagnostics.metrics import step_metrics
 from moe_train.diagnostics.observer import Observer
 from moe_train.diagnostics.remedies import Routers
@@ -38,15 +38,15 @@ class Reporter:
     ) -> None:
         layers = engine.anatomy.layers
         paths = next((x.path_router.paths for x in layers if x.path_router), PathsConfig())
-        is_trained = _was_loaded(engine) if pretrained is None else pretrained
-        routers = Routers.of(engine, is_trained, config.balance)
+        self._is_trained = _was_loaded(engine) if pretrained is None else pretrained
+        routers = Routers.of(engine, self._is_trained, config.balance)
         self.watch = Watch(config.alarms, [x.config for x in layers], paths, routers=routers)
         self.console = Console(quiet=not (console and engine.ranks.is_first))
 
     def report(
         self, step: int, result: StepResult, inspection: Inspection | None, has_loss: bool
     ) -> dict[str, float]:
-        for line in diagnostic_lines(result, inspection) if inspection else ():
+        for line in diagnostic_lines(result, inspection, self._is_trained) if inspection else ():
             self.console.line("diag", f"{step}  {line}")
         for alarm in self.watch.observe(step, result, has_loss):
             self.console.line("alarm", f"{step}  {news_of(alarm)}")
@@ -188,7 +188,7 @@ class Monitor:
             autocast = torch.autocast(engine.ranks.device.type, dtype, dtype != engine.dtype)
             with engine.evaluating():
                 compute = autocast(partial(inspect, model))
-                found.logits.update(engine.forward(compute, observer.batch).logits)
+                found.logits.update(engine.forward(compute, opening_of(observer.batch)).logits)
 
     def _go_to(self, steps: int) -> None:
         self.steps = steps  # that are done

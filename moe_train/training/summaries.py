@@ -18,6 +18,8 @@ from moe_train.objectives.writer import writer_of
 from moe_train.training.session import Session
 from moe_train.training.trainer import Trainer
 
+_PROMPT_SHOWN = 200  # tokens
+
 
 def print_start(
     session: Session,
@@ -159,4 +161,8 @@ def _sample(session: Session) -> str:
     sampling = Sampling(length, session.engine.ranks.device, least)
     with session.evaluating():
         text = writer.write(session.engine.model, tokenizer, prompt, sampling)
-    return writer.text_of(tokenizer, prompt) + text
+    if not session.corpus.has_chats:
+        return writer.text_of(tokenizer, prompt) + text
+    # Only a template's special tokens part the roles from their words.
+    asked = str(tokenizer.decode(prompt[-_PROMPT_SHOWN:], clean_up_tokenization_spaces=False))
+    return ("..." if len(prompt) > _PROMPT_SHOWN else "") + asked + text
