@@ -62,6 +62,11 @@ class RunFolder(NamedTuple):
         return self.path / "report.html"
 
     @property
+    def report_without_text(self) -> Path:
+        """The copy that MLflow gets, which has none of the user's text."""
+        return self.path / "report-without-text.html"
+
+    @property
     def heat_map(self) -> Path:
         return self.path / "loads.png"
 

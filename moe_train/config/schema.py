@@ -60,6 +60,10 @@ at step 0."""
     """Steps between runs of the tasks. They always run at the end; with 0, only then."""
     tasks_limit: Size | None = None
     """Maximum number of examples for each task. Default: all."""
+    tasks_chat: bool | None = None
+    """Put the tasks' prompts through the chat template. Default: if the run trains on chats."""
+    tasks_fewshot: Count | None = None
+    """Solved examples before each of a task's questions. Default: the task's own number."""
 
 
 class CheckpointConfig(Section):
@@ -87,6 +91,8 @@ class LogConfig(Section):
     """Send the run to MLflow."""
     report: bool = True
     """Write `report.html` when the run ends."""
+    share_text: bool = False
+    """Let MLflow's copy of the report keep its validation text and error messages."""
     experiment: Text = "moe-train"
     """The MLflow experiment."""
     peak_tflops: Positive | None = None
