@@ -5,7 +5,7 @@ from typing import Any
 
 import moe_train
 from moe_train.cli.table import print_table
-from moe_train.tools.export.entry import FORMATS
+from moe_train.tools.export.entry import DTYPE_NAMES, FORMATS
 from moe_train.tools.export.result import Rounding
 
 _LOADERS = {"hf": "transformers", "adapter": "peft", "gguf": "llama.cpp", "onnx": "onnxruntime"}
@@ -15,16 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--format", choices=FORMATS, default="hf", help="default: hf")
-    parser.add_argument(
-        "--dtype", choices=["fp32", "bf16", "fp16"], help="default: the pretrained model's, or fp32"
-    )
-    parser.add_argument("--shard-gb", metavar="N", type=float, default=2, help="default: 2")
+    add_dtype(parser)
+    parser.add_argument("--shard-gb", metavar="N", type=float, help="for --format hf; default: 2")
     parser.add_argument(
         "--mlflow", action="store_true", help="also log the model to its MLflow run"
     )
     parser.add_argument(
         "--llama-cpp", metavar="DIR", help="llama.cpp's source folder, for --format gguf"
     )
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    about = "default: the original model's if that keeps 90%% of the training's change, else fp32"
+    parser.add_argument("--dtype", choices=DTYPE_NAMES, help=about)
 
 
 def run(format: str, **options: Any) -> None:
@@ -40,10 +43,22 @@ def run(format: str, **options: Any) -> None:
     ]
     if done.in_full:
         rows.append(["in full", f"{len(done.in_full)} module(s), such as {done.in_full[0]}"])
+    if done.tokenization:
+        rows.append(["tokens", done.tokenization])
+    rows += change_rows(done.kept, done.widened)
     if done.rounding:
         rows += _rounding_rows(done.rounding)
     rows += [[f"runs in {runtime}", verdict] for runtime, verdict in done.runtimes.items()]
     print_table(rows + ([["MLflow", done.mlflow_uri]] if done.mlflow_uri else []))
+
+
+def change_rows(kept: float | None, widened: str | None) -> list[list[str]]:
+    rows = []
+    if widened:
+        rows.append(["in fp32 since", f"{widened}; load it in fp32 too"])
+    if kept is not None:
+        rows.append(["training's change", f"{kept:.1%} survives"])
+    return rows
 
 
 def _rounding_rows(cost: Rounding) -> list[list[str]]:

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 import moe_train
+from moe_train.cli.export import add_dtype, change_rows
 from moe_train.cli.settings import add_sample
 from moe_train.cli.table import print_json, print_table
 from moe_train.tracking.notices import printable
@@ -17,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     methods = ["total", "reap", "frequency", "random"]
     parser.add_argument("--method", choices=methods, default="total", help="default: total")
-    parser.add_argument("--seed", metavar="N", type=int, default=0, help="for --method random")
+    parser.add_argument("--seed", metavar="N", type=int, help="for --method random; default: 0")
+    add_dtype(parser)
 
 
 def run(json: bool, **options: Any) -> None:
@@ -37,3 +39,6 @@ def run(json: bool, **options: Any) -> None:
         for name, before in done.loss_before.items()
     ]
     print_table([["held-out loss", "before", "after", "change"], *rows])
+    if of_the_run := change_rows(done.change_kept, done.widened):
+        print()
+        print_table(of_the_run)

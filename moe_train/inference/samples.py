@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
 from moe_train.data.corpus import prepare_validation
 from moe_train.data.packing import Row, pack
@@ -37,6 +39,20 @@ def stores_of(
     given.pairs = False  # the text is only read, whatever the run's objective took
     stores = prepare_validation(given, opened.tokenizer).values()
     return dict(zip(names_for(paths), stores, strict=True))
+
+
+def was_trained_on_chats(checkpoint: Checkpoint) -> bool:
+    """A checkpoint that does not record it is judged by whether its tokenizer has a template."""
+    if (recorded := checkpoint.manifest.state.get("has_chats")) is not None:
+        return bool(recorded)
+    return bool(checkpoint.tokenizer().chat_template)
+
+
+def is_chat_model(opened: OpenedModel) -> bool:
+    """Whether it expects its prompts in its chat template."""
+    if isinstance(opened.saved, SavedRun):
+        return was_trained_on_chats(opened.saved.checkpoint)
+    return bool(opened.tokenizer.chat_template)
 
 
 def in_batches(rows: Sequence[Row], seq_len: int) -> list[Batch]:

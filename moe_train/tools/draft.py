@@ -1,39 +1,85 @@
 """A written model's folder gets its files only once they have all been written and checked."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from moe_train.errors import UserError
-from moe_train.files import flush_to_disk
+from moe_train.files import check_empty, flush_to_disk, remove_folder
+
+logger = logging.getLogger(__name__)
+
+_PREFIX = ".export-"
+# Without its one of these, nothing loads a folder.
+_MOVED_LAST = ("config.json", "adapter_config.json", "model.onnx", "manifest.json")
+
+
+def prepare_output(out: Path) -> None:
+    """Remove what a killed command left of a draft of this folder, which must then be empty."""
+    for scratch in [*out.glob(f"{_PREFIX}*"), *out.parent.glob(f"{_PREFIX}*")]:
+        if (draft := scratch / out.name).is_dir():
+            _remove_abandoned(draft, out)
+    check_empty(out)
+
+
+def _remove_abandoned(draft: Path, out: Path) -> None:
+    try:
+        with _lock(draft):
+            logger.info("removing %s, which an interrupted command left", draft.parent)
+            if _moves(draft).exists() and any(draft.iterdir()):  # it died amid its moves
+                listed = _moves(draft).read_text(encoding="utf-8").splitlines()
+                for path in out.glob("*"):
+                    if path.name in listed and not (draft / path.name).exists():
+                        path.rename(draft / path.name)
+    except Timeout:
+        raise UserError(f"another command is writing {out}; wait, or choose another") from None
+    remove_folder(draft.parent)
+
+
+def _lock(draft: Path) -> FileLock:
+    """The system releases it when its process dies."""
+    return FileLock(draft.with_name(f"{draft.name}.lock"), timeout=0)
+
+
+def _moves(draft: Path) -> Path:
+    """The list of the draft's files, written before the first of them moves."""
+    return draft.with_name(f"{draft.name}.moves")
 
 
 @contextmanager
 def drafted(out: Path) -> Iterator[Path]:
-    """An empty folder of the same name, alone in a scratch folder on the same disk."""
+    """Yield an empty folder of the same name, in a scratch folder on the same disk."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         # Inside a folder that exists already, since that may be a mount point.
         place = out if out.exists() else out.parent
-        with tempfile.TemporaryDirectory(dir=place, prefix=".export-") as scratch:
-            (draft := Path(scratch, out.name)).mkdir()
+        with (
+            tempfile.TemporaryDirectory(dir=place, prefix=_PREFIX) as scratch,
+            _lock(draft := Path(scratch, out.name)),
+        ):
+            draft.mkdir()
             yield draft
-            (sample := Path(scratch, f"{out.name}.mode")).touch()
-            mode = sample.stat().st_mode
-            for path in draft.rglob("*"):
-                # safetensors, for one, makes its files private. A mounted bucket refuses chmod.
-                if path.is_file() and path.stat().st_mode != mode:
-                    path.chmod(mode)
-                flush_to_disk(path)  # which may be the first to find the disk full
-            out.mkdir(exist_ok=True)
-            # Last the file without which nothing loads the folder.
-            last = ("config.json", "adapter_config.json", "model.onnx", "manifest.json")
-            for path in sorted(draft.iterdir(), key=lambda path: path.name in last):
-                path.rename(out / path.name)
+            _publish(draft, out)
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"cannot write {out}: {error}. Nothing was kept; make room, or choose another folder"
         ) from error
+
+
+def _publish(draft: Path, out: Path) -> None:
+    names = sorted((path.name for path in draft.iterdir()), key=_MOVED_LAST.__contains__)
+    _moves(draft).write_text("\n".join(names), encoding="utf-8")
+    usual_mode = _moves(draft).stat().st_mode
+    for path in draft.rglob("*"):
+        # safetensors, for one, makes its files private. A mounted bucket refuses chmod.
+        if path.is_file() and path.stat().st_mode != usual_mode:
+            path.chmod(usual_mode)
+        flush_to_disk(path)  # which may be the first to find the disk full
+    out.mkdir(exist_ok=True)
+    for name in names:
+        (draft / name).rename(out / name)

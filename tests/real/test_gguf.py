@@ -1,5 +1,6 @@
 """Tiny models through llama.cpp's converter and programs. Nothing is downloaded."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,8 +9,10 @@ import sentencepiece
 import transformers
 
 import moe_train
+from tests.support.chats import template
 from tests.support.families import MOE, SIZES, saved
 from tests.support.real import llama_cpp_perplexity, llama_cpp_tokens, perplexity
+from tests.support.templates import said
 from tests.support.text import documents
 
 pytestmark = pytest.mark.real
@@ -38,7 +41,7 @@ def test_a_lora_run_is_merged(tuning):
     assert_llama_cpp_agrees(moe_train.train(None, *tuning, *settings).dir, None)
 
 
-def test_a_sentencepiece_model_keeps_its_tokens_or_warns(tuning, caplog):
+def test_a_sentencepiece_model_keeps_its_tokens_or_is_refused(tuning):
     Path("base").mkdir()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(documents(200)),
@@ -57,5 +60,27 @@ def test_a_sentencepiece_model_keeps_its_tokens_or_warns(tuning, caplog):
     assert_llama_cpp_agrees(run, 1)
     assert llama_cpp_tokens("out/model.gguf", "<|end|>") == [1, 360]
     shutil.rmtree("base")
-    moe_train.export(run, "without", format="gguf")
-    assert "may split text into other tokens" in caplog.text
+    with pytest.raises(moe_train.UserError, match=r"needs the tokenizer's tokenizer\.model"):
+        moe_train.export(run, "without", format="gguf")
+
+
+def test_a_chat_is_split_alike_unless_a_token_strips_its_neighbours(tuning):
+    base = shutil.copytree(saved("granitemoe"), "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    chats = ([said("user", f"{n}?"), said("assistant", "No.")] for n in range(200))
+    Path("chats.jsonl").write_text("".join(json.dumps({"messages": c}) + "\n" for c in chats))
+    settings = *tuning, "model.pretrained=base", "data.train=chats.jsonl", "train.steps=1"
+    tokenizer.chat_template = template(end="<|e|>\n")
+    tokenizer.add_tokens(transformers.AddedToken("<|e|>", special=True))
+    tokenizer.save_pretrained(base)
+    run = moe_train.train(None, *settings, "run.dir=plain").dir
+    assert "and a chat as training did" in moe_train.export(run, "out", format="gguf").tokenization
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(saved("granitemoe"))
+    tokenizer.chat_template = template(end="<|e|>\n")
+    tokenizer.add_tokens(transformers.AddedToken("<|e|>", special=True, rstrip=True))
+    tokenizer.save_pretrained(base)
+    run = moe_train.train(None, *settings, "run.dir=stripping").dir
+    with pytest.raises(moe_train.UserError, match="into other tokens than training did"):
+        moe_train.export(run, "other", format="gguf")
+    assert not Path("other").exists()

@@ -50,7 +50,7 @@ def test_peft_loads_the_adapter_with_our_logits(tuned, ours):
 
 def test_llama_cpp_runs_the_gguf_with_our_perplexity(tuned, ours):
     exported = moe_train.export(tuned, "gguf", format="gguf")
-    assert exported.dtype == "bf16"
+    assert exported.kept >= 0.9
     assert llama_cpp_tokens("gguf/model.gguf", TEXT) == ours.ids
     theirs = llama_cpp_perplexity("gguf/model.gguf", TEXT, LENGTH, CHUNKS)
     print(f"perplexity: {theirs} in llama.cpp, {ours.perplexity:.4f} in moe-train")

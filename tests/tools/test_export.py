@@ -104,12 +104,12 @@ def test_bf16_keeps_the_routers_state_in_fp32(quick):
     assert not list(Path("out").glob(".*"))
 
 
-def test_a_merged_export_keeps_its_sources_dtype_and_says_what_rounding_cost(tuning, capsys):
+def test_a_merged_export_in_16_bits_says_what_rounding_cost(tuning, capsys):
     shutil.copytree(saved("granitemoe"), "base", ignore=shutil.ignore_patterns("model*"))
     stock(saved("granitemoe")).bfloat16().save_pretrained("base")
     settings = "model.pretrained=base", "train.lora.rank=2", "optim.lr=1e-4", "train.steps=2"
     run = moe_train.train(None, *tuning, *settings, "train.precision=fp32").dir
-    cost = moe_train.export(run, "rounded").rounding
+    cost = moe_train.export(run, "rounded", dtype="original").rounding
     assert moe_train.export(run, "exact", dtype="fp32").rounding is None
     folders = "base", "rounded", "exact"
     models = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in folders]
@@ -125,7 +125,7 @@ def test_a_merged_export_keeps_its_sources_dtype_and_says_what_rounding_cost(tun
     rounded, exact = (m(**checking._random_inputs(m)).logits.detach() for m in models[1:])
     error = (rounded - exact).square().mean().sqrt()
     assert cost.logit_error == pytest.approx(float(error), rel=0.01)
-    assert main(["export", str(run), "printed"]) == 0
+    assert main(["export", str(run), "printed", "--dtype", "bf16"]) == 0
     assert f"{cost.lora_kept:.1%} survives" in capsys.readouterr().out
 
 

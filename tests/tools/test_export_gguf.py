@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import pytest
+from tokenizers import normalizers
 
 import moe_train
 from moe_train.cli import main
+from moe_train.data.tokenizer import named_tokenizer
+from moe_train.tools.export.gguf_check import require_a_check
 from tests.support.families import saved
 
 
@@ -41,3 +44,22 @@ def test_the_converters_own_refusal_is_passed_on(tuning, capsys):
     run = moe_train.train(None, *tuning, f"model.pretrained={saved('gpt2')}", "train.steps=1").dir
     message = refusal(run, capsys, "--llama-cpp", "source")
     assert "Model X is not supported). Update llama.cpp" in message
+
+
+def test_a_file_that_llama_tokenize_splits_otherwise_is_not_kept(quick, capsys):
+    converter = Path("source/convert_hf_to_gguf.py")
+    converter.write_text(converter.read_text().replace("raise SystemExit", "print"))
+    (program := Path("source/build/bin/llama-tokenize")).parent.mkdir(parents=True)
+    program.write_text("#!/bin/sh\necho '[1, 2, 3]'\n")
+    program.chmod(0o755)
+    run = moe_train.train(None, *quick, "train.steps=1").dir
+    message = refusal(run, capsys, "--llama-cpp", "source")
+    assert "into other tokens than training did" in message
+
+
+def test_a_tokenizer_with_rules_of_its_own_needs_llama_tokenize():
+    tokenizer = named_tokenizer("bytes")
+    require_a_check(tokenizer, None)
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(moe_train.UserError, match="needs llama-tokenize"):
+        require_a_check(tokenizer, None)

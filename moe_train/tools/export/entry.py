@@ -5,11 +5,14 @@ import os
 
 from moe_train.errors import UserError, first_that_holds
 from moe_train.extras import import_extra
-from moe_train.files import check_empty, user_path
+from moe_train.files import user_path
+from moe_train.tools.draft import prepare_output
 from moe_train.tools.export.llama_cpp import find_converter
 from moe_train.tools.export.result import Exported
 
 FORMATS = "hf", "adapter", "gguf", "onnx"
+DTYPE_NAMES = "fp32", "bf16", "fp16", "original"
+_SHARD_GB = 2.0
 
 
 def export(
@@ -18,7 +21,7 @@ def export(
     *,
     format: str = "hf",
     dtype: str | None = None,
-    shard_gb: float = 2.0,
+    shard_gb: float | None = None,
     mlflow: bool = False,
     llama_cpp: str | os.PathLike[str] | None = None,
 ) -> Exported:
@@ -27,18 +30,20 @@ def export(
     Args:
         run: a run folder, or one of its checkpoints.
         format: `hf` for transformers, `adapter` for peft, `gguf` for llama.cpp, or `onnx`.
-        dtype: `fp32`, `bf16` or `fp16`, for `hf` and `gguf`. By default each tensor's in the
-            pretrained model, or else fp32.
-        shard_gb: the size of a weights file, which is also about the memory that writing takes.
+        dtype: for `hf` and `gguf`: `fp32`, `bf16`, `fp16`, or `original` for each tensor's in the
+            pretrained model. By default `original` if that keeps 90% of the training's change,
+            and otherwise fp32.
+        shard_gb: for `hf`, the size of a weights file, which is also about the memory that
+            writing takes. By default 2.
         mlflow: also log the model to the run in MLflow.
         llama_cpp: for `gguf`, llama.cpp's source folder. By default `MOE_TRAIN_LLAMA_CPP`.
     """
     folder = user_path(out).resolve()
     faults = {
         f"the format must be one of {', '.join(FORMATS)}, not {format}": format not in FORMATS,
-        "the dtype must be fp32, bf16 or fp16, and the shard size above 0": (
-            dtype not in (None, "fp32", "bf16", "fp16") or not 0 < shard_gb < math.inf
-        ),
+        f"the dtype must be one of {', '.join(DTYPE_NAMES)}": dtype not in (None, *DTYPE_NAMES),
+        "the shard size must be above 0": shard_gb is not None and not 0 < shard_gb < math.inf,
+        "only --format hf is written in shards; drop --shard-gb": shard_gb and format != "hf",
         f"an {format} export is in fp32; drop --dtype": (
             format in ("adapter", "onnx") and dtype not in (None, "fp32")
         ),
@@ -47,10 +52,10 @@ def export(
     }
     if fault := first_that_holds(faults):
         raise UserError(fault)
-    check_empty(folder)
+    prepare_output(folder)
     converter = find_converter(llama_cpp) if format == "gguf" else None
     from moe_train.checkpoint.catalog import open_trained
-    from moe_train.tools.export.folder import export_folder
+    from moe_train.tools.export.folder import exactly_kept, export_folder
     from moe_train.tools.export.gguf_file import export_gguf
 
     checkpoint = open_trained(run)
@@ -63,10 +68,11 @@ def export(
         import_peft()
         from moe_train.tools.export import adapter
 
-        done = adapter.export_adapter(checkpoint, folder)
+        done = adapter.export_adapter(checkpoint, folder)._replace(kept=exactly_kept(checkpoint))
     elif format == "onnx":
         onnx_file = import_extra("moe_train.tools.export.onnx_file", "onnx")
-        done = onnx_file.export_onnx(checkpoint, folder)
+        done = onnx_file.export_onnx(checkpoint, folder)._replace(kept=exactly_kept(checkpoint))
     else:
-        done = export_folder(checkpoint, folder, dtype, round(shard_gb * 1e9), mlflow)
+        shard_bytes = round((shard_gb or _SHARD_GB) * 1e9)
+        done = export_folder(checkpoint, folder, dtype, shard_bytes, mlflow)
     return done

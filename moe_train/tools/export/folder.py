@@ -3,7 +3,7 @@
 import copy
 from pathlib import Path
 
-import torch
+from torch import Tensor
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.weight_writer import write_weights
@@ -18,8 +18,8 @@ from moe_train.tools.draft import drafted
 from moe_train.tools.export.card import model_card
 from moe_train.tools.export.config_files import write_configs, write_tokenizer
 from moe_train.tools.export.logit_check import checkpoint_logits, compare_logits, reloaded_logits
-from moe_train.tools.export.result import Exported
-from moe_train.tools.export.rounding import rounding_cost
+from moe_train.tools.export.result import Exported, Rounding
+from moe_train.tools.export.rounding import LEAST_KEPT, Survivals, survivals
 from moe_train.tools.export.runtimes import verdicts
 from moe_train.tools.export.tensors import ExportedTensors
 
@@ -65,16 +65,54 @@ def write_folder(
     ours, original = checkpoint.skeleton(), checkpoint.original
     target = empty_model(copy.deepcopy(form.config), trusted=ours.is_custom_code())
     tensors = ExportedTensors(checkpoint, form, target, dtype)
+    surviving = None if tensors.is_exact else survivals(checkpoint, tensors.rounded)
+    widened = None
+    if surviving and not dtype and checkpoint.config().is_fine_tune:
+        widened = _reason_to_widen(surviving.least_kept)
+    if widened:
+        tensors = ExportedTensors(checkpoint, form, target, "fp32")
+        surviving = None
     write_weights(folder, tensors, shard_bytes)
     write_configs(folder, target, ours.generation_config, DTYPES[tensors.precision], original)
     write_tokenizer(folder, checkpoint.tokenizer(), original)
     logits, narrowest = reloaded_logits(folder, ours, original), DTYPES[tensors.precision]
     difference = compare_logits(logits, checkpoint_logits(checkpoint, tensors.rounded), narrowest)
-    is_exact = narrowest == torch.float32
-    rounding = None if is_exact else rounding_cost(checkpoint, logits, narrowest)
+    rounding = _rounding(checkpoint, logits, surviving) if surviving else None
+    kept = surviving.least_kept if surviving else exactly_kept(checkpoint)
     runtimes = verdicts(form, own_tokenizer=not checkpoint.config().model.pretrained)
     observe_layers(target)  # so that its idle experts can be counted
     card = model_card(checkpoint, folder.name, target, form.obstacle, runtimes)
     (folder / "README.md").write_text(card, encoding="utf-8")
-    name, dtype = type(target).__name__, tensors.precision
-    return Exported(folder, name, form.obstacle, difference, None, runtimes, dtype, rounding)
+    return Exported(
+        dir=folder,
+        architecture=type(target).__name__,
+        needs_import=form.obstacle,
+        difference=difference,
+        mlflow_uri=None,
+        runtimes=runtimes,
+        dtype=tensors.precision,
+        rounding=rounding,
+        kept=kept,
+        widened=widened,
+    )
+
+
+def exactly_kept(checkpoint: Checkpoint) -> float | None:
+    """Give `Exported.kept` for an export in fp32."""
+    return 1.0 if checkpoint.config().is_fine_tune else None
+
+
+def _reason_to_widen(kept: float | None) -> str | None:
+    if kept is None:
+        return "16 bits may round the training away, and the run's first weights cannot be read"
+    if kept < LEAST_KEPT:
+        return f"16 bits would keep only {kept:.1%} of the training's change"
+    return None
+
+
+def _rounding(checkpoint: Checkpoint, logits: Tensor, surviving: Survivals) -> Rounding:
+    """`logits` are the export's."""
+    exact = checkpoint_logits(checkpoint)
+    error = (logits - exact).square().mean().sqrt()
+    lora_kept, lora_error = surviving.lora or (None, None)
+    return Rounding(float(error), float(exact.std()), lora_kept, lora_error)

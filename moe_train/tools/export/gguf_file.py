@@ -8,9 +8,12 @@ from pathlib import Path
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
+from moe_train.inference.samples import was_trained_on_chats
 from moe_train.tools.draft import drafted
 from moe_train.tools.export.folder import form_of, write_folder
+from moe_train.tools.export.gguf_check import check_tokens, require_a_check
 from moe_train.tools.export.gguf_tokenizer import add_sentencepiece, splits_as_gpt2
+from moe_train.tools.export.llama_cpp import find_tokenizer_program
 from moe_train.tools.export.result import Exported
 from moe_train.tools.export.runtimes import obstacle, verdict
 
@@ -47,10 +50,13 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str | None, converter:
             f"llama.cpp cannot run this model: {fault}. Use --format hf; "
             "docs/export.md says what to train for llama.cpp"
         )
+    tokenizer = checkpoint.tokenizer()
+    program = find_tokenizer_program(converter)
+    require_a_check(tokenizer, program)
     with drafted(out) as draft:
         (merged := draft.with_name(f"{draft.name}-merged")).mkdir()
         done = write_folder(checkpoint, form, merged, dtype, _SHARD_BYTES)
-        add_sentencepiece(merged, tokenizer := checkpoint.tokenizer(), checkpoint.config())
+        add_sentencepiece(merged, tokenizer, checkpoint.config())
         patch = ["-c", _AS_GPT2] if splits_as_gpt2(tokenizer) else []
         options = (
             "--outfile",
@@ -61,8 +67,10 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str | None, converter:
         )
         logger.info("converting with %s", converter)
         _run([sys.executable, *patch, converter, merged, *options])
+        has_chats = was_trained_on_chats(checkpoint)
+        tokenization = check_tokens(draft / _FILE, tokenizer, has_chats, program)
     runtimes = {"llama.cpp": verdict("llama.cpp", form)}
-    return done._replace(dir=out, architecture=_FILE, runtimes=runtimes)
+    return done._replace(dir=out, architecture=_FILE, runtimes=runtimes, tokenization=tokenization)
 
 
 def _run(command: list[str | Path]) -> None:

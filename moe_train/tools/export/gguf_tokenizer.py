@@ -1,7 +1,6 @@
 """What llama.cpp's converter needs, beyond tokenizer.json, to split text as the run did."""
 
 import json
-import logging
 import shutil
 from pathlib import Path
 
@@ -9,10 +8,8 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from moe_train.config.schema import Config
-from moe_train.errors import first_line
+from moe_train.errors import UserError, first_line
 from moe_train.files import anchored
-
-logger = logging.getLogger(__name__)
 
 _PIECES = "tokenizer.model"
 
@@ -37,12 +34,10 @@ def add_sentencepiece(folder: Path, tokenizer: PreTrainedTokenizerBase, config: 
     try:
         pieces = cached_file(name, _PIECES, revision=revision)
     except (OSError, ValueError) as error:
-        logger.warning(
-            "llama.cpp may split text into other tokens than training did, since the "
-            "tokenizer's %s cannot be had from %s: %s",
-            *(_PIECES, name, first_line(error)),
-        )
-        return
+        raise UserError(
+            f"llama.cpp needs the tokenizer's {_PIECES} to split text as training did, and {name} "
+            f"does not give it ({first_line(error)}). Put it there, or use --format hf"
+        ) from error
     shutil.copyfile(pieces, folder / _PIECES)
     # With that file, the converter looks for the added tokens here alone.
     settings = json.loads((path := folder / "tokenizer_config.json").read_bytes())

@@ -1,4 +1,4 @@
-"""Finds llama.cpp's converter, which its makers publish only with its source."""
+"""Finds llama.cpp's converter, which its makers publish only with its source, and its programs."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ from moe_train.errors import UserError
 from moe_train.files import user_path
 
 _SCRIPT, _VARIABLE = "convert_hf_to_gguf.py", "MOE_TRAIN_LLAMA_CPP"
+TOKENIZE = "llama-tokenize"
 _FIX = (
     "Run `git clone --depth 1 https://github.com/ggml-org/llama.cpp`, which needs no building, "
     f"and give that folder with --llama-cpp or {_VARIABLE}"
@@ -23,3 +24,9 @@ def find_converter(source: str | os.PathLike[str] | None) -> Path:
     if found := shutil.which(_SCRIPT):
         return Path(found).resolve()
     raise UserError(f"a GGUF export needs llama.cpp's {_SCRIPT}. {_FIX}")
+
+
+def find_tokenizer_program(converter: Path) -> str | None:
+    """Look for `llama-tokenize` in a build beside the converter, and then on the PATH."""
+    built = shutil.which(TOKENIZE, path=converter.parent / "build" / "bin")
+    return built or shutil.which(TOKENIZE)

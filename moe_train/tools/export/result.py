@@ -26,3 +26,8 @@ class Exported(NamedTuple):
     rounding: Rounding | None = None  # None in fp32
     base: str | None = None  # the model that an adapter goes on
     in_full: tuple[str, ...] = ()  # the modules that an adapter replaces whole
+    # The share of a fine-tune's change to the weights that the export has. None for a model from
+    # scratch, and in 16 bits if the weights that the run started from cannot be read.
+    kept: float | None = None
+    widened: str | None = None  # why it is in fp32, though the pretrained model is not
+    tokenization: str | None = None  # how that of a GGUF file was checked

@@ -31,12 +31,18 @@ class ExportedTensors:
         stored = self._original.dtypes if self._original else {}
         self._conversions = Conversions(target, stored)
         usual = checkpoint.config().model.dtype or "fp32"
-        self.precision = precision or usual  # of any tensor that has none of its own
+        is_chosen = precision in DTYPES
+        self.precision = str(precision) if is_chosen else usual  # unless a tensor has its own
         keys = {name: self._conversions.keys_of(name) for name in self._own}
         kinds = {name: _PRECISIONS.get(stored[own[0]]) for name, own in keys.items() if own}
         # Unless the user has chosen another, here or as the run's `model.dtype`.
-        is_as_stored = not precision and usual == kinds.get(self._largest())
+        is_as_stored = not is_chosen and usual == kinds.get(self._largest())
         self._precisions = {name: kind for name, kind in kinds.items() if kind and is_as_stored}
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every weight is written in fp32."""
+        return {self.precision, *self._precisions.values()} == {"fp32"}
 
     def _largest(self) -> str:
         return max(self._own, key=lambda name: self._own[name].numel())

@@ -18,13 +18,15 @@ from moe_train.data.packing import Row
 from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
 from moe_train.errors import UserError, first_that_holds
-from moe_train.files import check_empty, user_path
+from moe_train.files import user_path
 from moe_train.inference.model_choice import open_model
 from moe_train.inference.samples import Data, in_batches, stores_of
 from moe_train.models.readout import target_loss
 from moe_train.records import IGNORE, Batch
-from moe_train.tools.draft import drafted
+from moe_train.tools.draft import drafted, prepare_output
+from moe_train.tools.export.entry import DTYPE_NAMES
 from moe_train.tools.export.folder import form_of, write_folder
+from moe_train.tools.export.result import Exported
 from moe_train.tools.prune.ranking import best, merits
 from moe_train.tools.prune.smaller import Smaller
 
@@ -40,6 +42,9 @@ class Pruned(NamedTuple):
     kept: dict[int, list[int]]  # by layer, their earlier numbers
     loss_before: dict[str, float]  # on held-out text, by data set
     loss_after: dict[str, float]
+    # For a run, as `Exported` has them. The share is of the change to all its experts.
+    change_kept: float | None = None
+    widened: str | None = None
 
 
 def prune(
@@ -50,11 +55,12 @@ def prune(
     keep: float = 0.75,
     method: str = "total",
     tokens: int = 16384,
-    seed: int = 0,
+    seed: int | None = None,
     seq_len: int | None = None,
     text_field: str | None = None,
     encoding: str | None = None,
     revision: str | None = None,
+    dtype: str | None = None,
 ) -> Pruned:
     """Write a model with fewer experts to a new or empty folder, as `moe-train prune` does.
 
@@ -64,17 +70,21 @@ def prune(
         keep: the share of each layer's experts that stays.
         method: `total`, `reap`, `frequency` or `random`, which takes `seed`.
         tokens: about how many to rank the experts on. A quarter as many are held out.
+        dtype: for a run, as in `export`. Any other model keeps its own.
     """
     faults = {
         f"the method must be one of {', '.join(METHODS)}, not {method}": method not in METHODS,
         f"keep must lie between 0 and 1, and {keep} does not": not 0 < keep < 1,
         f"tokens must be at least 1, not {tokens}": tokens < 1,
+        "only the method random takes a seed": seed is not None and method != "random",
+        f"the dtype must be one of {', '.join(DTYPE_NAMES)}": dtype not in (None, *DTYPE_NAMES),
     }
     if fault := first_that_holds(faults):
         raise UserError(fault)
-    check_empty(folder := user_path(out).resolve())
+    prepare_output(folder := user_path(out).resolve())
     opened = open_model(model, revision)
-    with drafted(folder) as draft, _as_files(opened.saved, draft.parent) as saved:
+    with drafted(folder) as draft, _as_files(opened.saved, draft.parent, dtype) as files:
+        saved, exported = files
         smaller, device = Smaller(saved, keep), opened.ranks.device
         stores = stores_of(opened, data, seq_len, text_field, encoding)
         sample, held_out = split_rows(stores, opened.config.data.seq_len, tokens)
@@ -85,14 +95,17 @@ def prune(
         del whole
         collect_dropped()
         kept = {
-            block: best(merits(layer, method, seed, block), smaller.count, smaller.groups)
+            block: best(merits(layer, method, seed or 0, block), smaller.count, smaller.groups)
             for block, layer in layers.items()
         }
         smaller.write(draft, kept)
         written = SavedFiles(str(draft), trusted=saved.files.trusted)
         after = losses(frozen_model(written, device, may_stream=True), held_out)
     numbers = {block: own.tolist() for block, own in kept.items()}
-    return Pruned(folder, smaller.experts, numbers, before, after)
+    pruned = Pruned(folder, smaller.experts, numbers, before, after)
+    if exported:
+        return pruned._replace(change_kept=exported.kept, widened=exported.widened)
+    return pruned
 
 
 def split_rows(
@@ -121,16 +134,20 @@ def losses(model: PreTrainedModel, batches: dict[str, list[Batch]]) -> dict[str,
 
 
 @contextmanager
-def _as_files(saved: SavedModel, scratch: Path) -> Iterator[SavedFiles]:
+def _as_files(
+    saved: SavedModel, scratch: Path, dtype: str | None
+) -> Iterator[tuple[SavedFiles, Exported | None]]:
     """A run is exported first."""
     if isinstance(saved, SavedFiles):
-        yield saved
+        if dtype:
+            raise UserError(f"--dtype is for a run, and {saved.name} keeps its own; drop it")
+        yield saved, None
         return
     assert isinstance(saved, SavedRun)
     if (form := form_of(saved.checkpoint)).obstacle:
         raise UserError(f"{saved.name} has no class in transformers to prune: {form.obstacle}")
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        write_folder(saved.checkpoint, form, Path(folder), None, 2_000_000_000)
+        exported = write_folder(saved.checkpoint, form, Path(folder), dtype, 2_000_000_000)
         files = SavedFiles(folder)
         files.name = saved.name  # for messages
-        yield files
+        yield files, exported
