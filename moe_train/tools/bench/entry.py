@@ -23,7 +23,7 @@ from moe_train_kernels.machine import peak_flops
 # The `fine` layer, four times over.
 STEP_SETTINGS = (
     "model={hidden_size: 256, layers: 4, heads: 4, moe: {experts: 32, top_k: 4, expert_size: 128}}",
-    "data={vocab_size: 8192, seq_len: 256}",
+    "data={train: builtin, vocab_size: 8192, seq_len: 256}",
     "train={batch_size: 8, precision: fastest}",
 )
 _SECONDS_TO_SETTLE = 0.05  # idle OpenMP threads spin for a while, and would slow the next in turn
