@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,16 @@ _CHUNK_LOGITS_CPU = 2**22
 CHUNK_LOGITS_GPU = 2**27
 _WIDENED_CLASSES = 2048
 _MIN_CHUNK_BYTES = 512  # for each class: with fewer tokens, the weight is read too often
+_NOTHING_ADDED = None, None
 
 LossOf = Callable[[Tensor, slice], Tensor]
+
+
+class AddedRows(NamedTuple):
+    """Is added to a few rows of the matrix, which then needs no gradient of its own."""
+
+    classes: Tensor  # [S], each at most once
+    rows: Tensor  # [S, d]
 
 
 def linear_cross_entropy(
@@ -32,6 +40,8 @@ def linear_cross_entropy(
     *,
     ignore_index: int = -100,
     chunk_size: int | None = None,
+    added: AddedRows | None = None,
+    num_classes: int | None = None,
 ) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T`, in at least fp32.
 
@@ -40,6 +50,8 @@ def linear_cross_entropy(
         weight: [V, d].
         targets: [T] class numbers, or `ignore_index`.
         chunk_size: tokens whose logits exist at once; by default chosen from V and the device.
+        added: what to add to some rows of `weight`.
+        num_classes: if it is below V, the further rows are padding, and have no probability.
     """
     if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != (len(hidden),):
         given = [list(tensor.shape) for tensor in (hidden, weight, targets)]
@@ -49,22 +61,39 @@ def linear_cross_entropy(
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
     fused = loss_kernel(hidden.device, product_dtype(hidden)) == "triton"
+    classes = targets.long().where(targets != ignore_index, -1).contiguous()
+    num_classes = num_classes or len(weight)
+    if (
+        hidden.is_cpu
+        and ((classes >= num_classes) | ((targets < 0) & (targets != ignore_index))).any()
+    ):
+        raise IndexError(f"a target is outside the {num_classes} classes")
+    chunking = _Chunking(chunk_size, torch.is_grad_enabled(), fused)
     loss: Tensor = _LinearCrossEntropy.apply(
-        hidden, weight, targets, ignore_index, chunk_size, torch.is_grad_enabled(), fused
+        hidden, weight, *(added or _NOTHING_ADDED), classes, num_classes, chunking
     )
     return loss
 
 
-def linear_loss(hidden: Tensor, weight: Tensor, loss_of: LossOf) -> tuple[Tensor, Tensor]:
+def linear_loss(
+    hidden: Tensor, weight: Tensor, loss_of: LossOf, added: AddedRows | None = None
+) -> tuple[Tensor, Tensor]:
     """Any loss on `hidden @ weight.T` that has a term for each token, also in chunks.
 
     `loss_of` takes a chunk's logits, in at least fp32, and which tokens they are. The results are
     the sum, and its terms [T] without a gradient.
     """
+    chunking = _Chunking(_chunk_size(hidden, weight), torch.is_grad_enabled(), fused=False)
     results: tuple[Tensor, Tensor] = _LinearLoss.apply(
-        hidden, weight, loss_of, torch.is_grad_enabled()
+        hidden, weight, *(added or _NOTHING_ADDED), loss_of, chunking
     )
     return results
+
+
+class _Chunking(NamedTuple):
+    size: int  # tokens
+    grad_enabled: bool  # in the caller; a function's forward always runs without
+    fused: bool  # whether Triton scores the logits
 
 
 def _chunk_size(hidden: Tensor, weight: Tensor) -> int:
@@ -91,7 +120,8 @@ def check_triton(device: torch.device, dtype: torch.dtype) -> str | None:
         inputs = noise(device, dtype, (5, 16), (4200, 16))  # more classes than one tile has
         wide = [x.to(dtype if fused else torch.float32).requires_grad_() for x in inputs]
         targets = torch.arange(-1, 4199, 1000, device=device)
-        loss = _LinearCrossEntropy.apply(*wide, targets, -1, 3, True, fused)
+        chunking = _Chunking(3, True, fused)
+        loss = _LinearCrossEntropy.apply(*wide, *_NOTHING_ADDED, targets, 4200, chunking)
         return [loss, *torch.autograd.grad(loss, wide)]
 
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # not a caller's
@@ -109,36 +139,37 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        targets: Tensor,
-        ignore_index: int,
-        chunk_size: int,
-        grad_enabled: bool,
-        fused: bool,
+        added_classes: Tensor | None,
+        added_rows: Tensor | None,
+        classes: Tensor,
+        num_classes: int,
+        chunking: _Chunking,
     ) -> Tensor:
-        classes = targets.long().where(targets != ignore_index, -1).contiguous()
-        if (
-            hidden.is_cpu
-            and ((classes >= len(weight)) | ((targets < 0) & (targets != ignore_index))).any()
-        ):
-            raise IndexError(f"a target is outside the {len(weight)} classes")
-        kernel = _score_in_triton if fused else _score
+        kernel = _score_in_triton if chunking.fused else _score
 
         def score(logits: Tensor, chunk: slice, losses: Tensor, differentiate: bool) -> Tensor:
+            if num_classes < len(weight):
+                logits[:, num_classes:] = -torch.inf
             return kernel(logits, classes[chunk], losses, differentiate)
 
-        return _in_chunks(ctx, hidden, weight, score, chunk_size, grad_enabled, fused).sum()
+        return _in_chunks(ctx, hidden, weight, added_classes, added_rows, score, chunking).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = (None if saved is None else saved * grad for saved in ctx.saved_tensors)
-        return *grads, *[None] * 5
+        return *_scaled_gradients(ctx, grad), None, None, None
 
 
 class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, loss_of: LossOf, grad_enabled: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        added_classes: Tensor | None,
+        added_rows: Tensor | None,
+        loss_of: LossOf,
+        chunking: _Chunking,
     ) -> tuple[Tensor, Tensor]:
         def score(logits: Tensor, chunk: slice, losses: Tensor, differentiate: bool) -> Tensor:
             wide = logits.to(losses.dtype).detach().requires_grad_(differentiate)
@@ -147,32 +178,42 @@ class _LinearLoss(torch.autograd.Function):
             losses.copy_(terms)
             return logits.copy_(torch.autograd.grad(total, wide)[0]) if differentiate else logits
 
-        size = _chunk_size(hidden, weight)
-        losses = _in_chunks(ctx, hidden, weight, score, size, grad_enabled, fused=False)
+        losses = _in_chunks(ctx, hidden, weight, added_classes, added_rows, score, chunking)
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None
+        return *_scaled_gradients(ctx, grad), None, None
+
+
+def _scaled_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    return [None if saved is None else saved * grad for saved in ctx.saved_tensors]
 
 
 def _in_chunks(
     ctx: Any,
     hidden: Tensor,
     weight: Tensor,
+    added_classes: Tensor | None,
+    added_rows: Tensor | None,
     score: Callable[[Tensor, slice, Tensor, bool], Tensor],
-    chunk_size: int,
-    grad_enabled: bool,
-    fused: bool,
+    chunking: _Chunking,
 ) -> Tensor:
-    """Each token's loss. It saves the gradients of their sum, for `hidden` and for `weight`."""
+    """Return each token's loss, and save the gradients of their sum for the four tensors."""
+    chunk_size, grad_enabled, fused = chunking
     dtype, wide = product_dtype(hidden), sum_dtype(hidden)
-    grad_hidden, grad_weight = (
-        tensor.new_zeros(tensor.shape, dtype=wide) if grad_enabled and needed else None
-        for tensor, needed in zip((hidden, weight), ctx.needs_input_grad[:2], strict=True)
-    )
+    inputs = hidden, weight, added_classes, added_rows
+    grad_hidden, grad_weight, _, grad_rows = grads = [
+        torch.zeros(tensor.shape, dtype=wide, device=tensor.device)
+        if tensor is not None and grad_enabled and needed
+        else None
+        for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+    ]
+    added = None
+    if added_classes is not None and added_rows is not None:
+        added = AddedRows(added_classes, added_rows.to(dtype))
     # A CPU widens a narrow matrix a block at a time, and so never holds a whole copy of it.
     is_narrow = hidden.is_cpu and weight.itemsize < dtype.itemsize
     hidden, weight = hidden.to(dtype), weight if is_narrow else weight.to(dtype)
@@ -182,23 +223,29 @@ def _in_chunks(
     # Rows a power of two apart would compete for the same few lines of a CPU's cache.
     stride = len(weight) + 16 * native.serves(hidden)
     room = hidden.new_empty(min(chunk_size, len(hidden)), stride)[:, : len(weight)]
-    differentiate = grad_hidden is not None or grad_weight is not None
+    differentiate = any(grad is not None for grad in grads)
 
     with on_device_of(hidden):
         for start in range(0, len(hidden), chunk_size):
             chunk, logits = slice(start, start + chunk_size), room[: len(hidden) - start]
             for block in blocks:
                 _project(hidden[chunk], weight[block].to(dtype), logits[:, block])
+            if added:
+                logits.index_add_(1, added.classes, hidden[chunk] @ added.rows.T)
             grad_logits = score(logits, chunk, losses[chunk], differentiate)
             if grad_hidden is not None:
                 for block in blocks:
                     grad_hidden[chunk].add_(grad_logits[:, block] @ weight[block].to(dtype))
+            if added and grad_hidden is not None:
+                grad_hidden[chunk].add_(grad_logits[:, added.classes] @ added.rows)
+            if added and grad_rows is not None:
+                add_product(grad_rows, grad_logits[:, added.classes].T, hidden[chunk])
             if grad_weight is not None and fused and dtype != wide:
                 torch.addmm(grad_weight, grad_logits.T, hidden[chunk], wide, out=grad_weight)
             elif grad_weight is not None:
                 add_product(grad_weight, grad_logits.T, hidden[chunk])
 
-    ctx.save_for_backward(grad_hidden, grad_weight)
+    ctx.save_for_backward(*grads)
     return losses
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
-from moe_train.config.fields import DERIVED, Count, Positive, Section, Text, listed
+from moe_train.config.fields import DERIVED, BelowOne, Count, Positive, Section, Text, listed
 
 
 class LoraConfig(Section):
@@ -13,14 +13,20 @@ class LoraConfig(Section):
     alpha: Positive = DERIVED
     """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
     targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)] | None = None
-    """What gets adapters: components, or suffixes of weight names such as `q_proj`. Default: all \
-matrices of `attention`, `mlp` and `experts`."""
+    """What gets adapters: `all-linear`, components, or suffixes of weight names such as `q_proj`, \
+`gate_proj` or `w1`. Default: all matrices of `attention`, `mlp` and `experts`."""
+    dropout: BelowOne = 0.0
+    """The share of each adapter's input features that a training step drops, on the experts too."""
+    train_tokens: bool = True
+    """Also train the frozen embedding's and output matrix's rows for tokens that are new to the \
+model, and for special tokens in the data that it never learnt."""
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
         self.derive("alpha", 2.0 * max(1, self.rank))
-        if self.targets and not self.rank:
-            raise ValueError("train.lora.targets has no effect without train.lora.rank")
+        for key in ("targets", "dropout"):
+            if getattr(self, key) and not self.rank:
+                raise ValueError(f"train.lora.{key} has no effect without train.lora.rank")
         return self
 
     @field_serializer("alpha")

@@ -24,6 +24,9 @@ from moe_train.models.transformer.routed_lm import RoutedConfig
 
 logger = logging.getLogger(__name__)
 
+_VOCAB_MULTIPLE = 64  # a GPU's fast matmuls need aligned sizes, which GPT-2's 50,257 is not
+_BYTES = 256  # a vocabulary with no more tokens is an alphabet, such as that of bits
+
 
 def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedModel:
     """A new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
@@ -45,8 +48,10 @@ def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedMode
 
 def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedConfig:
     model = config.model
+    is_text = vocab_size > _BYTES and config.data.format != "events"
     settings = {
         "vocab_size": vocab_size,
+        "vocab_multiple": _VOCAB_MULTIPLE if is_text else 1,
         "hidden_size": model.hidden_size,
         "intermediate_size": model.mlp_size,
         "num_hidden_layers": model.layers,

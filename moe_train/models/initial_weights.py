@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moe_train.config.schema import Config
 from moe_train.models.components import dissect
+from moe_train.models.finetune.token_rows import ROWS, TOKENS
 from moe_train.models.hf.layer import StockRouter
 from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.layer import MoELayer
@@ -61,12 +62,15 @@ def initialize(
     }
     for shard in [*shards, *saved_buffers(model)]:
         name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
-        if ".lora_B" in name:
+        if name.endswith(f".{TOKENS}"):  # they were given as the model was built
+            continue
+        if ".lora_B" in name or name.endswith(f".{ROWS}"):
             values.zero_()
         elif ".lora_A" in name:
             fill_randomly(shard, seed, (3 * shape[-1]) ** -0.5)  # the variance that peft gives it
         elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
-            fill_from(shard, whole)
+            may_have_grown = shape and config.data.format != "events"
+            fill_from(shard, with_new_rows(whole, shape[0]) if may_have_grown else whole)
         elif name in stacks:
             values.copy_(stacks[name].expand(shape).flatten()[start : start + len(values)])
         elif len(shape) == 1:
@@ -85,8 +89,49 @@ def _with_selected(model: nn.Module, source: Source, name: str) -> Tensor | Lazy
         return torch.tensor(numbers)
     whole = source(f"{path.rpartition('.')[0]}.{own}")
     assert whole is not None
-    read = whole.read if isinstance(whole, LazyTensor) else whole.__getitem__
-    return torch.cat([read(slice(number, number + 1)) for number in numbers])
+    return rows_at(whole, numbers)
+
+
+def rows_at(whole: Tensor | LazyTensor, numbers: Iterable[int]) -> Tensor:
+    """Return those of its rows, without reading the others."""
+    return torch.cat([_rows(whole, number, number + 1) for number in numbers])
+
+
+def _rows(whole: Tensor | LazyTensor, start: int, stop: int) -> Tensor:
+    return whole.read(slice(start, stop)) if isinstance(whole, LazyTensor) else whole[start:stop]
+
+
+def with_new_rows(whole: Tensor | LazyTensor, rows: int) -> Tensor | LazyTensor:
+    """Return the tensor with rows for a larger vocabulary, if it has fewer.
+
+    They start as the mean row, which keeps a new token's logit amid the others'.
+    """
+    if (known := whole.shape[0]) >= rows:
+        return whole
+    first = _rows(whole, 0, 1)
+    # A table of whole numbers, such as each token's experts, has no mean.
+    new_row = mean_row(whole).to(first.dtype) if first.is_floating_point() else first[0]
+
+    def read_grown(wanted: slice) -> Tensor:
+        start, stop, _ = wanted.indices(rows)
+        new_rows = new_row.expand(max(0, stop - max(start, known)), *new_row.shape)
+        if start >= known:
+            return new_rows
+        return torch.cat([_rows(whole, start, min(stop, known)), new_rows])
+
+    return LazyTensor((rows, *whole.shape[1:]), read_grown)
+
+
+def mean_row(whole: Tensor | LazyTensor) -> Tensor:
+    """Return it in fp64, so that every rank rounds it to the same values."""
+    sums = [block.sum(0, dtype=torch.float64) for block in row_blocks(whole)]
+    return torch.stack(sums).sum(0) / whole.shape[0]
+
+
+def row_blocks(whole: Tensor | LazyTensor) -> Iterator[Tensor]:
+    """Yield all of its rows, a bounded number at a time."""
+    rows, count = whole.shape[0], max(1, _READ_AT_ONCE // math.prod(whole.shape[1:]))
+    return (_rows(whole, first, min(first + count, rows)) for first in range(0, rows, count))
 
 
 def fill_from(shard: Shard, whole: Tensor | LazyTensor) -> None:

@@ -12,11 +12,12 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from moe_train.models.attention import packed_inputs
+from moe_train.models.finetune.token_rows import added_rows
 from moe_train.models.hf.wrappers import LeftOut, causal_lm_of
-from moe_train.models.transformer.routed_lm import RoutedForCausalLM
+from moe_train.models.transformer.routed_lm import PaddedHead, RoutedForCausalLM
 from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
-from moe_train_kernels.cross_entropy import LossOf, linear_loss
+from moe_train_kernels.cross_entropy import AddedRows, LossOf, linear_loss
 from moe_train_kernels.precision import product_dtype
 
 _TOKENS_AT_ONCE = 256
@@ -46,17 +47,50 @@ def target_loss(model: PreTrainedModel, batch: Batch) -> Tensor:
         logits = whole_logits(model, batch).flatten(0, 1).float()
         return cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
     hidden = hidden_states(model, batch).flatten(0, 1)
-    weight = model.get_output_embeddings().weight
-    return linear_cross_entropy(
-        hidden if scale == 1 else hidden * scale, weight, targets, ignore_index=IGNORE
-    )
+    return Head.of(model).cross_entropy(hidden if scale == 1 else hidden * scale, targets)
+
+
+class Head(NamedTuple):
+    """What an output layer multiplies by, for the losses that do not call it."""
+
+    weight: Tensor
+    vocab_size: int  # any further rows are padding
+    added: AddedRows | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Head":
+        layer = model.get_output_embeddings()
+        weight = layer.weight
+        vocab_size = layer.config.vocab_size if isinstance(layer, PaddedHead) else len(weight)
+        return cls(weight, vocab_size, added_rows(layer))
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Return the summed cross-entropy, computed a chunk of tokens at a time."""
+        options: dict[str, Any] = {"added": self.added, "num_classes": self.vocab_size}
+        return linear_cross_entropy(hidden, self.weight, targets, ignore_index=IGNORE, **options)
+
+    def loss(self, hidden: Tensor, loss_of: LossOf) -> tuple[Tensor, Tensor]:
+        """Return what `linear_loss` does. `loss_of` sees no logits of the padding."""
+
+        def loss_of_padded(logits: Tensor, chunk: slice) -> Tensor:
+            return loss_of(logits[:, : self.vocab_size], chunk)
+
+        return linear_loss(hidden, self.weight, loss_of_padded, self.added)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return them in fp32."""
+        logits = (hidden @ self.weight.T)[:, : self.vocab_size].float()
+        if self.added is None:
+            return logits
+        changes = hidden @ self.added.rows.to(hidden.dtype).T
+        return logits.index_add(1, self.added.classes, changes.float())
 
 
 class Logits(NamedTuple):
     """Those of some tokens. Where the model allows, they never exist all at once."""
 
-    rows: Tensor  # [T, d] to multiply with the matrix or, without one, [T, V]
-    matrix: Tensor | None
+    rows: Tensor  # [T, d] to multiply with the head or, without one, [T, V]
+    head: Head | None
 
     @classmethod
     def of(cls, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> "Logits":
@@ -64,26 +98,27 @@ class Logits(NamedTuple):
         if (scale := logit_scale(model)) is None:
             return cls(whole_logits(model, batch).flatten(0, 1)[tokens], None)
         hidden = hidden_states(model, batch).flatten(0, 1)[tokens]
-        return cls(scale * hidden, model.get_output_embeddings().weight)
+        return cls(scale * hidden, Head.of(model))
 
     def loss(self, loss_of: LossOf) -> tuple[Tensor, Tensor]:
         """As `linear_loss` gives it."""
-        if self.matrix is not None:
-            return linear_loss(self.rows, self.matrix, loss_of)
+        if self.head is not None:
+            return self.head.loss(self.rows, loss_of)
         terms = loss_of(self.rows.float(), slice(None))
         return terms.sum(), terms.detach()
 
     def reader(self) -> Callable[[slice], Tensor]:
         """Gives a chunk's, in fp32."""
-        if self.matrix is None:
+        if self.head is None:
             return lambda chunk: self.rows[chunk].float()
-        rows, matrix = (x.to(product_dtype(self.rows)) for x in (self.rows, self.matrix))
-        return lambda chunk: (rows[chunk] @ matrix.T).float()
+        rows = self.rows.to(product_dtype(self.rows))
+        head = self.head._replace(weight=self.head.weight.to(rows.dtype))
+        return lambda chunk: head.logits(rows[chunk])
 
 
 def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     """For one of our models: `target_loss`, and each position's loss and likeliest token [R, L]."""
-    hidden, weight = hidden_states(model, batch).flatten(0, 1), model.get_output_embeddings().weight
+    hidden, head = hidden_states(model, batch).flatten(0, 1), Head.of(model)
     targets = batch.targets.flatten()
     scored = (targets != IGNORE).nonzero()[:, 0]
     hidden = hidden[scored]
@@ -92,10 +127,10 @@ def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tens
     with torch.no_grad():
         chunks = scored.split(_TOKENS_AT_ONCE), hidden.split(_TOKENS_AT_ONCE)
         for places, chunk in zip(*chunks, strict=True):
-            logits = (chunk @ weight.T).float()
+            logits = head.logits(chunk)
             losses[places] = cross_entropy(logits, targets[places], reduction="none")
             guesses[places] = logits.argmax(1)
-    loss = linear_cross_entropy(hidden, weight, targets[scored], ignore_index=IGNORE)
+    loss = head.cross_entropy(hidden, targets[scored])
     return loss, losses.view_as(batch.targets), guesses.view_as(batch.targets)
 
 

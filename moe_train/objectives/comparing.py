@@ -20,6 +20,7 @@ class Comparing(Objective):
     trained: PreTrainedModel | None = None
     frozen: PreTrainedModel | None = None
     identity: str | None = None  # of the frozen weights, which a resume checks
+    shared_tokens: int | None = None  # the ids that both know, if the frozen model knows more
 
     def is_frozen_without_adapters(self, model: PreTrainedModel) -> bool:
         """Whether the trained model, with its adapters off, is the frozen one."""

@@ -23,6 +23,7 @@ class Distill(Comparing):
         def loss_of(logits: Tensor, chunk: slice) -> Tensor:
             theirs = teacher(chunk)
             width = min(logits.shape[1], theirs.shape[1])  # either may have padded its vocabulary
+            width = min(width, self.shared_tokens or width)
             ours, theirs = (
                 (own[:, :width] / settings.temperature).log_softmax(1) for own in (logits, theirs)
             )

@@ -1,6 +1,7 @@
 """Decides which of an empty model's weights are trained."""
 
 import math
+from collections.abc import Container
 
 import torch
 from transformers import PreTrainedModel
@@ -14,10 +15,13 @@ from moe_train.models.moe.experts import is_factor
 from moe_train.models.moe.selected import SELECTED, SelectedExperts, is_selected
 
 
-def choose_trained(model: PreTrainedModel, config: Config) -> None:
+def choose_trained(
+    model: PreTrainedModel, config: Config, stored: Container[str] | None = None
+) -> None:
+    """A run that goes on from a checkpoint gives the keys of its `stored` tensors."""
     train = config.train
     if train.lora.rank:
-        add_adapters(model, train.lora)
+        add_adapters(model, train.lora, stored)
     if train.selects_experts:
         _set_apart(dissect(model), train)
     anatomy = dissect(model)

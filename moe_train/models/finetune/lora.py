@@ -1,7 +1,7 @@
 """LoRA: peft's layers for matrices, and for experts' stacks, factors that the expert op takes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from types import ModuleType
@@ -13,11 +13,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from moe_train.config.lora import LoraConfig
-from moe_train.errors import UserError
+from moe_train.config.schema import Config
 from moe_train.extras import import_extra
 from moe_train.models.builder import without_memory
-from moe_train.models.components import HIDDEN, dissect
+from moe_train.models.finetune.lora_targets import find_targets
 from moe_train.models.moe.experts import Experts, factor_names
+from moe_train.seeds import derive_seed
 from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.quantization import load_bitsandbytes
 
@@ -38,13 +39,27 @@ class Adapter(NamedTuple):
         return product.mT if self.is_transposed else product
 
 
-def add_adapters(model: PreTrainedModel, lora: LoraConfig) -> dict[str, Adapter]:
-    """To an empty model. They are returned by the names that their weights had."""
+def add_adapters(
+    model: PreTrainedModel, lora: LoraConfig, stored: Container[str] | None = None
+) -> dict[str, Adapter]:
+    """Add them to an empty model, and return them by the names that their weights had.
+
+    Args:
+        stored: the keys of a checkpoint's tensors, if the adapters are to be those that it has.
+    """
+
+    def was_adapted(weight: str) -> bool:
+        path, _, stack = weight.rpartition(".")
+        factors = factor_names(stack)[0], _PEFT_FACTORS[0]
+        return stored is None or any(f"model/{path}.{factor}" in stored for factor in factors)
+
     adapters = {}
-    for name, experts in _chosen(model, lora.targets).items():
-        path, _, own = name.rpartition(".")
+    for name, (experts, left_out) in find_targets(model, lora.targets, was_adapted).items():
+        path, _, stack = name.rpartition(".")
         if experts:
-            factors, transposed = _adapt_stack(experts, own, lora), experts.is_transposed
+            factors, transposed = _adapt_stack(experts, stack, lora), experts.is_transposed
+            if left_out:
+                experts.lora_left_out[stack] = left_out
         else:
             transposed = isinstance(model.get_submodule(path), Conv1D)
             factors = _adapt_matrix(model, path, transposed, lora)
@@ -59,6 +74,8 @@ def _adapt_stack(experts: Experts, name: str, lora: LoraConfig) -> tuple[str, st
     for factor, shape in zip(factor_names(name), shapes, strict=True):
         experts.holder.register_parameter(factor, nn.Parameter(torch.empty(shape, device="meta")))
     experts.lora_scale = lora.alpha / lora.rank
+    if lora.dropout:
+        experts.lora_dropout[name] = torch.ones(count, 1, columns)
     return factor_names(name)
 
 
@@ -74,6 +91,8 @@ def _adapt_matrix(
     # One cast for the weight and the adapter. Left to peft and autocast, each keeps its own copy.
     wrapper.cast_input_dtype_enabled = False
     wrapper.register_forward_pre_hook(_cast_input)
+    if lora.dropout:
+        wrapper.lora_dropout[_PEFT_NAME] = _Dropout(wrapper.in_features)
     model.set_submodule(path, wrapper)
     return _PEFT_FACTORS
 
@@ -82,11 +101,43 @@ def _cast_input(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ..
     return tuple(x.to(product_dtype(x)) for x in arguments)
 
 
+class _Dropout(nn.Module):
+    """Drops the input features that `draw_dropout` has chosen for this step."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.factors = torch.ones(features)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs * self.factors.to(inputs) if self.training else inputs
+
+
+def draw_dropout(model: nn.Module, config: Config, step: int, device: torch.device) -> None:
+    """Choose the input features that each adapter drops in this step, for all of its tokens.
+
+    So the masks do not depend on how ranks share the batch, and the expert op needs none: a mask on
+    the features is one on the columns of A.
+    """
+    if not (rate := config.train.lora.dropout):
+        return
+    generator = torch.Generator().manual_seed(derive_seed(config.run.seed, "lora dropout", step))
+
+    def drawn(like: Tensor) -> Tensor:
+        is_kept = torch.rand(like.shape, generator=generator) >= rate
+        return (is_kept / (1 - rate)).to(device)
+
+    for module in model.modules():
+        if isinstance(module, _Dropout):
+            module.factors = drawn(module.factors)
+        elif isinstance(module, Experts):
+            module.lora_dropout = {name: drawn(old) for name, old in module.lora_dropout.items()}
+
+
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """They still run, at a scale of 0, since sharded engines expect the same calls in each pass."""
     modules = list(model.modules())
-    scales = [(vars(m), "lora_scale") for m in modules if isinstance(m, Experts)]
+    scales = [(vars(m), "lora_scale") for m in modules if "lora_scale" in vars(m)]
     scales += [(vars(m)["scaling"], _PEFT_NAME) for m in modules if hasattr(m, "lora_A")]
     before = [owner[key] for owner, key in scales]
     for owner, key in scales:
@@ -102,36 +153,6 @@ def import_peft() -> ModuleType:
     if find_spec("bitsandbytes"):  # before peft imports it its own way
         load_bitsandbytes()
     return import_extra("peft", "lora")
-
-
-def _chosen(model: PreTrainedModel, targets: list[str] | None) -> dict[str, Experts | None]:
-    """The weights' names, and for a stack the experts that it belongs to."""
-    components, eligible = dissect(model).components, {}
-    stacks = {m.holder: m for m in model.modules() if isinstance(m, Experts)}
-    for name, parameter in model.named_parameters():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        is_stack = parameter.ndim == 3 and owner in stacks
-        is_matrix = parameter.ndim == 2 and isinstance(owner, nn.Linear | Conv1D)
-        if components[name] in HIDDEN and (is_stack or is_matrix):
-            eligible[name] = stacks.get(owner)
-
-    def matches(name: str, target: str) -> bool:
-        module = f".{name}".removesuffix(".weight")
-        return target == components[name] or module.endswith(f".{target}")
-
-    for target in targets or ():
-        if not any(matches(name, target) for name in eligible):
-            ends = (name.removesuffix(".weight").rpartition(".")[2] for name in eligible)
-            choices = dict.fromkeys([*(components[name] for name in eligible), *ends])
-            raise UserError(
-                f"train.lora.targets has {target}, which matches no weight that LoRA can adapt; "
-                f"choose from {', '.join(choices)}"
-            )
-    return {
-        name: stack
-        for name, stack in eligible.items()
-        if not targets or any(matches(name, target) for target in targets)
-    }
 
 
 def peft_names(adapters: Mapping[str, Adapter]) -> dict[str, str]:

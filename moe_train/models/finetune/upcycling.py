@@ -46,6 +46,7 @@ def upcycled_backbone(dense: PreTrainedConfig, config: Config) -> RoutedConfig:
     return backbone_config(
         config,
         dense.vocab_size,
+        vocab_multiple=1,
         **{key: getattr(dense, key) for key in _KEPT},
         qk_norm=family == "qwen3",
         attention_bias=family == "qwen2" or getattr(dense, "attention_bias", False),

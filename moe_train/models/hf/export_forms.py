@@ -44,8 +44,9 @@ class Form(NamedTuple):
         if self.config is trained:
             return read(name)
         converted = isinstance(trained, RoutedConfig)
-        if name == "lm_head.weight" and trained.tie_word_embeddings:
-            return read("model.embed_tokens.weight")
+        if name in ("lm_head.weight", "model.embed_tokens.weight"):
+            matrix = read("model.embed_tokens.weight" if trained.tie_word_embeddings else name)
+            return matrix[: shape[0]]  # without our padding, which another class would predict
         if self.config.model_type == "qwen2_moe":
             biased = trained.attention_bias if converted else trained.qkv_bias
             if name.endswith(".bias") and not biased:

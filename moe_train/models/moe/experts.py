@@ -32,6 +32,9 @@ class Experts(nn.Module):
         self.trained: Tensor | None = None  # [E], unless all of them learn
         self.exchange: Any = None  # under expert parallelism, it brings this rank's tokens
         self.lora_scale = 1.0
+        # By stack: the outputs that its adapter leaves alone, and this step's dropout [E, 1, in].
+        self.lora_left_out: dict[str, slice] = {}
+        self.lora_dropout: dict[str, Tensor] = {}
 
     compute: Callable[..., Tensor]
     """`(hidden [T, d], indices [T, K], weights [T, K], **stacks) -> [T, d]`.
@@ -138,8 +141,15 @@ class Experts(nn.Module):
         return self.compute(hidden, *routes, **whole)
 
     def _adapter(self, stacks: dict[str, Tensor], name: str) -> tuple[Tensor, Tensor] | None:
-        a, b = factor_names(name)
-        return (stacks[a], self.lora_scale * stacks[b]) if a in stacks else None
+        a_name, b_name = factor_names(name)
+        if a_name not in stacks:
+            return None
+        a, b = stacks[a_name], self.lora_scale * stacks[b_name]
+        if self.training and name in self.lora_dropout:
+            a = (a * self.lora_dropout[name][self.held]).to(a.dtype)
+        if name in self.lora_left_out:  # with no gradient, those rows of B stay at their zero
+            b[:, self.lora_left_out[name]] = 0
+        return a, b
 
 
 def factor_names(stack: str) -> tuple[str, str]:

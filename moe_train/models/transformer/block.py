@@ -30,7 +30,8 @@ class RoutedModel(qwen3.Qwen3Model):
     def __init__(self, config: Any) -> None:
         qwen3.Qwen3PreTrainedModel.__init__(self, config)
         self.padding_idx, self.vocab_size = config.pad_token_id, config.vocab_size
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
+        rows = config.padded_vocab_size
+        self.embed_tokens = nn.Embedding(rows, config.hidden_size, self.padding_idx)
         self.layers = nn.ModuleList(map(self.new_block, range(config.num_hidden_layers)))
         self.norm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = qwen3.Qwen3RotaryEmbedding(config)

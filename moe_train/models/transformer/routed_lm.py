@@ -39,6 +39,7 @@ class RoutedConfig(Qwen3Config):
     paths: dict[str, Any] | None = None  # the `model.paths` section
     connections: dict[str, Any] | None = None  # the `model.connections` section
     objective: str = "causal"
+    vocab_multiple: int = 1  # to which the embedding's and the output matrix's rows are padded
     bits: bool = False  # whether its tokens are bits and their runs
     events: dict[str, Any] | None = None  # for an event table, its `Schema`
     # How an upcycled model's attention may differ from Qwen3's.
@@ -58,6 +59,10 @@ class RoutedConfig(Qwen3Config):
             self.router_aux_loss_coef = load / moe.top_k if moe.experts else 0.0
         super().__post_init__(**kwargs)
 
+    @property
+    def padded_vocab_size(self) -> int:
+        return int(-(-self.vocab_size // self.vocab_multiple) * self.vocab_multiple)
+
     def balance_config(self) -> BalanceConfig:
         load = (self.router_aux_loss_coef or 0) * self.num_experts_per_tok
         return BalanceConfig.model_validate({**(self.balance or {}), "load": load})
@@ -71,6 +76,17 @@ class RoutedOutput(CausalLMOutputWithPast):
     router_logits: tuple[Tensor, ...] | None = None
 
 
+class PaddedHead(nn.Linear):
+    """An output layer whose last rows only align its matmul. They get no logits."""
+
+    def __init__(self, config: RoutedConfig) -> None:
+        super().__init__(config.hidden_size, config.padded_vocab_size, bias=False)
+        self.config = config
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden)[..., : self.config.vocab_size].contiguous()
+
+
 class RoutedForCausalLM(Qwen3ForCausalLM):
     config: RoutedConfig
     _no_split_modules: list[str] = []  # noqa: RUF012  (its body names them)
@@ -80,8 +96,17 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
         connections = ConnectionsConfig.model_validate(config.connections or {})
         self.model = (ConnectedModel if connections.kind == "layers" else RoutedModel)(config)
         self.vocab_size = config.vocab_size
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = PaddedHead(config)
         self.post_init()
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """transformers takes every row of the resized matrices for a token."""
+        embedding = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
+        if len(embedding.weight) == self.config.vocab_size:
+            self.config.vocab_multiple = 1
+        return embedding
 
     @wraps(Qwen3ForCausalLM.forward)
     def forward(self, *args: Any, output_router_logits: bool | None = None, **kwargs: Any) -> Any:

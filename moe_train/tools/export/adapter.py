@@ -100,6 +100,9 @@ def _tensors(
     for path in contents.in_full:
         for name, tensor in ours.get_submodule(path).state_dict(keep_vars=True).items():
             tensors[f"{path}.{name}"] = read(names[id(tensor)])
+    for name, tokens in contents.token_rows.items():
+        key = f"{name.removesuffix('.weight')}.token_adapter.trainable_tokens_delta"
+        tensors[key] = read(name)[tokens].float()  # whole rows, despite the name
     return tensors
 
 
@@ -109,6 +112,7 @@ def _peft_config(checkpoint: Checkpoint, base: Pretrained, contents: Contents) -
     stacks = [name for name in contents.adapters if model.get_parameter(name).ndim == 3]
     modules = [name.removesuffix(".weight") for name in contents.adapters if name not in stacks]
     whole = [p for path in contents.in_full for p in model.get_submodule(path).parameters()]
+    tokens = {name.removesuffix(".weight"): ids for name, ids in contents.token_rows.items()}
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=base.name,
@@ -116,10 +120,12 @@ def _peft_config(checkpoint: Checkpoint, base: Pretrained, contents: Contents) -
         inference_mode=True,
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        lora_dropout=0.0 if stacks else lora.dropout,  # peft refuses it on stacks
         target_modules=modules,
         target_parameters=stacks or None,
         fan_in_fan_out=any(isinstance(model.get_submodule(path), Conv1D) for path in modules),
         modules_to_save=contents.in_full or None,
+        trainable_token_indices=tokens or None,
         ensure_weight_tying=len(set(whole)) < len(whole),
     )
 
@@ -128,7 +134,9 @@ def _peft_logits(
     checkpoint: Checkpoint, base: Pretrained, folder: Path, names: Iterable[str]
 ) -> Tensor:
     """Of the folder, as peft loads it on the base model's own files, quantised if the run was."""
-    model = empty_model(copy.deepcopy(base.config), trusted=base.trusted).eval()
+    resized = copy.deepcopy(base.config)
+    resized.get_text_config().vocab_size = checkpoint.backbone().get_text_config().vocab_size
+    model = empty_model(resized, trusted=base.trusted).eval()
     # peft puts an adapter on its weight's device. Memory that is never written is never taken.
     for parameter in model.parameters():
         torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty(parameter.shape)))
@@ -146,6 +154,12 @@ def _peft_logits(
             f"peft and the adapter disagree on {min(unmatched)}, so it was not kept; use "
             "--format hf"
         )
-    return streamed_logits(
-        adapted.get_base_model(), lambda name: checkpoint.rounded(name, base.tensor(name)), own
-    )
+
+    def read(name: str) -> Tensor:
+        published, shape = base.tensor(name), own[name].shape
+        if published.shape == shape:
+            return checkpoint.rounded(name, published)
+        new_rows = published.new_zeros(shape[0] - len(published), *shape[1:])
+        return torch.cat([published, new_rows])  # which the adapter must replace
+
+    return streamed_logits(adapted.get_base_model(), read, own)

@@ -6,11 +6,13 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+from moe_train.checkpoint.manifest import model_key
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
 from moe_train.models.builder import own_tensors
 from moe_train.models.finetune.lora import Adapter
+from moe_train.models.finetune.token_rows import row_names, token_matrices
 from moe_train.models.moe.experts import is_factor
 
 PREFIX = "base_model.model."
@@ -19,6 +21,7 @@ PREFIX = "base_model.model."
 class Contents(NamedTuple):
     adapters: dict[str, Adapter]  # by their weights' names
     in_full: list[str]  # the modules that replace the base model's, with any adapters merged
+    token_rows: dict[str, list[int]]  # the tokens whose rows replace the base's, by matrix
 
 
 def adapter_contents(checkpoint: Checkpoint, base: Pretrained) -> Contents:
@@ -38,7 +41,7 @@ def adapter_contents(checkpoint: Checkpoint, base: Pretrained) -> Contents:
             "train.unfreeze, run.init_from or a change to that model; export all of the model, "
             "with --format hf"
         )
-    return Contents(adapters, in_full)
+    return Contents(adapters, in_full, _token_rows(checkpoint, model, base, in_full))
 
 
 def key_of(base: Pretrained, name: str) -> str | None:
@@ -54,13 +57,34 @@ def _is_reloadable(base: Pretrained, weight: str) -> bool:
 
 def _changed_modules(checkpoint: Checkpoint, model: PreTrainedModel, base: Pretrained) -> set[str]:
     """By their values: the config does not say what an earlier run, or a bias update, changed."""
-    changed = {
-        id(tensor)
-        for name, tensor in own_tensors(model).items()
-        if not torch.equal(checkpoint.unmerged(name), checkpoint.rounded(name, base.tensor(name)))
-    }
+    matrices, changed = token_matrices(model), set()
+    for name, tensor in own_tensors(model).items():
+        stored, published = checkpoint.unmerged(name), base.tensor(name)
+        if name in matrices:  # any further rows go with the trainable tokens
+            is_same = torch.equal(stored[: len(published)].float(), published.float())
+        else:
+            is_same = published.shape == tensor.shape and torch.equal(
+                stored, checkpoint.rounded(name, published)
+            )
+        if not is_same:
+            changed.add(id(tensor))
     state = model.state_dict(keep_vars=True)  # with a tied weight under both of its names
     return {name.rpartition(".")[0] for name in state if id(state[name]) in changed}
+
+
+def _token_rows(
+    checkpoint: Checkpoint, model: PreTrainedModel, base: Pretrained, in_full: list[str]
+) -> dict[str, list[int]]:
+    """Return the rows that were trained, and all new ones, since resizing draws those at random."""
+    found = {}
+    for name in token_matrices(model):
+        rows = (len(each.get_parameter(name)) for each in (base.skeleton, model))
+        tokens, (_, stored) = set(range(*rows)), row_names(name)
+        if model_key(stored) in checkpoint.manifest.tensors:
+            tokens.update(checkpoint.unmerged(stored).long().tolist())
+        if tokens and not _is_inside(name, in_full):
+            found[name] = sorted(tokens)
+    return found
 
 
 def _is_inside(name: str, modules: list[str]) -> bool:

@@ -1,9 +1,12 @@
 """Where a run's model comes from: its seed, or another run's checkpoint."""
 
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.original import link_original
@@ -14,18 +17,27 @@ from moe_train.config.model import OF_THE_RUN
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
 from moe_train.data.events.schema import schema_in
-from moe_train.data.tokenizer import boundary_ids, is_bits, named_tokenizer, vocabulary_size
+from moe_train.data.store import Store
+from moe_train.data.tokenizer import (
+    boundary_ids,
+    is_bits,
+    keep_own_start,
+    named_tokenizer,
+    vocabulary_size,
+)
 from moe_train.errors import UserError, first_that_holds
 from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, empty_model, for_training
 from moe_train.models.finetune.frozen_weights import choose_trained
 from moe_train.models.finetune.narrow_weights import narrow_frozen
+from moe_train.models.finetune.token_rows import TOKENS, add_token_rows
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.initial_weights import Source
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.records import DTYPES
+from moe_train.records import DTYPES, LazyTensor
+from moe_train.training.setup.new_tokens import find_new_tokens, grow_vocabulary, tokens_to_train
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
 _OF_AN_OBJECTIVE = ("model.embed_mask.", "model.embed_noise.")
@@ -45,9 +57,29 @@ class Origin:
         """None if it has yet to be trained."""
         return named_tokenizer(config.data.tokenizer)
 
-    def model(self, config: Config, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedModel:
-        """Empty, with its adapters, and frozen where it is not trained."""
-        backbone = self._backbone(config) or _new_backbone(config, tokenizer)
+    def model(
+        self,
+        config: Config,
+        tokenizer: PreTrainedTokenizerBase | None,
+        stores: Iterable[Store] = (),
+        earlier: Checkpoint | None = None,
+    ) -> PreTrainedModel:
+        """Return it empty, with its adapters, and frozen where it is not trained.
+
+        Args:
+            stores: the training data, in which tokens that the model never learnt are looked for.
+            earlier: the checkpoint that the run goes on from, whose tensors the model must have.
+        """
+        earlier = earlier or self._own_checkpoint()
+        backbone = self._backbone(config)
+        if backbone is None:
+            backbone = _new_backbone(config, tokenizer, earlier or self.weights_from)
+        new: set[int] = set()
+        is_text_model = architecture_of(backbone).trains_blocks and config.data.format != "events"
+        may_learn_tokens = is_text_model and config.is_fine_tune and not earlier
+        if tokenizer is not None and may_learn_tokens:
+            new = find_new_tokens(config, backbone, tokenizer, self._replaced_tokenizer(config))
+            grow_vocabulary(backbone, tokenizer)
         train, trusted = config.train, config.model.trust_remote_code
         try:
             model = empty_model(backbone, train.activation_checkpointing, trusted)
@@ -59,9 +91,14 @@ class Origin:
         if config.model.moe.experts:  # a run that took its model for dense goes on so
             adopt_layers(model)
         _check_experts(model, config)
-        choose_trained(model, config)
+        choose_trained(model, config, earlier.manifest.tensors if earlier else None)
         fuse_norms(model)
         narrow_frozen(model, _frozen_dtype(config, backbone), config.model.quantize)
+        if earlier:
+            add_token_rows(model, _stored_tokens(earlier))
+        elif tokenizer is not None and may_learn_tokens and train.lora.train_tokens:
+            read = partial(self._matrix, config)
+            add_token_rows(model, tokens_to_train(model, read, new, tokenizer, stores, config))
         architecture_of(backbone).equip(model, lambda: tokenizer)
         return model
 
@@ -82,6 +119,20 @@ class Origin:
 
     def _generation(self) -> dict[str, Any]:
         return {}
+
+    def _own_checkpoint(self) -> Checkpoint | None:
+        """Return the checkpoint of this very run, or of a fork's parent, if it comes from one."""
+        return None
+
+    def _replaced_tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
+        """Return the tokenizer that the weights were trained with, if the run has another."""
+        return None
+
+    def _matrix(self, config: Config, name: str) -> Tensor | LazyTensor:
+        """Return the embedding or the output matrix that a fine-tune starts with."""
+        matrix = self.weights(config)(name)
+        assert matrix is not None
+        return matrix
 
 
 class FromCheckpoint(Origin):
@@ -127,11 +178,28 @@ class FromCheckpoint(Origin):
     def _generation(self) -> dict[str, Any]:
         return self._checkpoint.manifest.generation
 
+    def _own_checkpoint(self) -> Checkpoint | None:
+        return None if self.weights_from else self._checkpoint
+
 
 class InitFrom(FromCheckpoint):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self._config, self.weights_from = self._config.at(checkpoint.manifest.step), checkpoint
+
+    def tokenizer(self, config: Config) -> PreTrainedTokenizerBase:
+        if not self._names_another_tokenizer(config):
+            return super().tokenizer(config)
+        return tokenizer_for_trained(config.data.tokenizer)
+
+    def _replaced_tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
+        return super().tokenizer(config) if self._names_another_tokenizer(config) else None
+
+    def _names_another_tokenizer(self, config: Config) -> bool:
+        """The pretrained model's name is the key's default, which leaves it to the parent."""
+        given, parent = config.data.tokenizer, self._config
+        unchanged = {parent.data.tokenizer, parent.model.pretrained}
+        return config.data.is_given("tokenizer") and unchanged.isdisjoint((given, anchored(given)))
 
 
 class ForkFrom(FromCheckpoint):
@@ -143,6 +211,23 @@ class ForkFrom(FromCheckpoint):
             )
         super().__init__(checkpoint)
         self.continued = checkpoint
+
+
+def tokenizer_for_trained(name: str) -> PreTrainedTokenizerBase:
+    """Return the one that `data.tokenizer` names in place of a trained model's own."""
+    if (tokenizer := named_tokenizer(name)) is None:
+        raise UserError(
+            "data.tokenizer=bpe would give the pretrained embedding a new vocabulary; leave it out"
+        )
+    keep_own_start(tokenizer)
+    return tokenizer
+
+
+def _stored_tokens(checkpoint: Checkpoint) -> list[int]:
+    for key in checkpoint.manifest.tensors:
+        if key.endswith(f".{TOKENS}"):
+            return checkpoint.unmerged(key.removeprefix("model/")).long().tolist()
+    return []
 
 
 def _check_experts(model: PreTrainedModel, config: Config) -> None:
@@ -168,10 +253,14 @@ def _frozen_dtype(config: Config, backbone: PreTrainedConfig) -> torch.dtype:
     return DTYPES[(is_as_stored and config.model.dtype) or "fp32"]
 
 
-def _new_backbone(config: Config, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedConfig:
+def _new_backbone(
+    config: Config, tokenizer: PreTrainedTokenizerBase | None, source: Checkpoint | None
+) -> PreTrainedConfig:
+    """If its weights come from a checkpoint, its vocabulary is padded as that one's is."""
+    kept = {"vocab_multiple": source.manifest.backbone.get("vocab_multiple", 1)} if source else {}
     if tokenizer is None:
-        return backbone_config(config, config.data.vocab_size)
+        return backbone_config(config, config.data.vocab_size, **kept)
     (start, end), schema = boundary_ids(tokenizer), schema_in(tokenizer)
     inputs = {"bits": is_bits(tokenizer), "events": schema.model_dump() if schema else None}
     size = vocabulary_size(tokenizer)
-    return backbone_config(config, size, bos_token_id=start, eos_token_id=end, **inputs)
+    return backbone_config(config, size, bos_token_id=start, eos_token_id=end, **inputs, **kept)

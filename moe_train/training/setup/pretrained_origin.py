@@ -1,7 +1,6 @@
 """A run's model that comes from a pretrained one: as it is, upcycled, or with gated heads."""
 
 import copy
-import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,9 +30,9 @@ from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.sizes import sizes_of
 from moe_train.models.initial_weights import Source
 from moe_train.records import LazyTensor
-from moe_train.training.setup.origin import Origin
+from moe_train.training.setup.origin import Origin, tokenizer_for_trained
 
-logger = logging.getLogger(__name__)
+_VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
 def open_pretrained(model: ModelConfig) -> Origin:
@@ -69,19 +68,25 @@ class _FromFiles(Origin):
         return self._settings
 
     def tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
-        if config.data.tokenizer == "bpe":
-            raise UserError(
-                "data.tokenizer=bpe would give the pretrained embedding a new vocabulary; leave "
-                "it out"
-            )
         if anchored(config.data.tokenizer) != self._files.name:
-            tokenizer = super().tokenizer(config)
-        else:
-            files, advice = self._files, "without data.tokenizer, the model's own is used"
-            tokenizer = read_tokenizer(files.name, files.trusted, files.revision, advice)
-        assert tokenizer is not None
+            return tokenizer_for_trained(config.data.tokenizer)
+        return self._own_tokenizer()
+
+    def _own_tokenizer(self) -> PreTrainedTokenizerBase:
+        files, advice = self._files, "without data.tokenizer, the model's own is used"
+        tokenizer = read_tokenizer(files.name, files.trusted, files.revision, advice)
         keep_own_start(tokenizer)
         return tokenizer
+
+    def _replaced_tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
+        if anchored(config.data.tokenizer) == self._files.name:
+            return None
+        has_one = any(map(self._files.files.find, _VOCABULARY_FILES))
+        return self._own_tokenizer() if has_one else None
+
+    def _matrix(self, config: Config, name: str) -> Tensor | LazyTensor:
+        self._files.check()
+        return self._files.lazy(name)
 
     def weights(self, config: Config) -> Source:
         self._files.check()
@@ -115,12 +120,13 @@ class _Upcycled(_FromFiles):
 
     def weights(self, config: Config) -> Source:
         self._files.check()
-        upcycling.warn_of_a_changed_start(config.model)
-        if _has_router_weights(config) and not config.train.trains_in_full("router"):
-            logger.warning(
-                "the new routers are random, and frozen; to train them, start a run with router "
-                "in train.unfreeze, or not in train.freeze"
+        train = config.train
+        if _has_router_weights(config) and train.trains_in_part and "router" not in train.unfreeze:
+            raise UserError(
+                "the upcycled model's routers would stay as random as they start; add router to "
+                "train.unfreeze or, for routing that is not learnt, set model.moe.router=hash"
             )
+        upcycling.warn_of_a_changed_start(config.model)
         return partial(upcycling.upcycled_tensor, self._files.tensor, config)
 
     def _backbone(self, config: Config) -> PreTrainedConfig:

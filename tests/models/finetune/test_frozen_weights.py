@@ -139,7 +139,7 @@ def test_lora_starts_as_the_base_and_adapts_a_run_of_our_own(finished_run, tunin
 @pytest.mark.parametrize(
     ("train", "cause"),
     [
-        ("lora: {rank: 2, targets: [q_proj, w1]}", "has w1, which matches no weight"),
+        ("lora: {rank: 2, targets: [q_proj, w4]}", "has w4, which matches no weight"),
         ("lora: {rank: 2, targets: router}", "choose from attention, experts, q_proj"),
         ("lora: {rank: 2}, freeze: norm", "train.freeze is not needed"),
         ("only_experts: [4]", "choose from 0 to 3"),

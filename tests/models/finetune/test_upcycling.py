@@ -7,6 +7,7 @@ import torch
 import moe_train
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.cli import main
+from moe_train.training.setup import pretrained_origin
 from tests.support.families import UPCYCLED, assert_same_logits, logits_of, saved, stock
 
 
@@ -98,22 +99,30 @@ def with_lora(tuning):
     return None, *tuning, f"model.pretrained={saved('llama')}", *own
 
 
-def test_new_routers_train_beside_lora_also_after_a_resume(tuning, caplog):
+def test_new_routers_train_beside_lora_also_after_a_resume(tuning):
     run = moe_train.train(*with_lora(tuning))
     assert moe_train.load_config(run.dir).train.unfreeze == ["router"]
     resumed = moe_train.train(*with_lora(tuning), f"run.dir={run.dir}", "train.steps=3")
     assert resumed.metrics["grad/router"] > 0
     assert "moe/drift" not in resumed.metrics  # new routers are judged against even routing
-    assert "random, and frozen" not in caplog.text
     hashed = moe_train.train(*with_lora(tuning), "model.moe.router=hash")
     assert moe_train.load_config(hashed.dir).train.unfreeze == []
 
 
+@pytest.mark.parametrize("part", ["lora: {rank: 2}, unfreeze: norm", "only_experts: [0]"])
+def test_new_routers_are_not_left_random_by_training_only_other_parts(part, tuning):
+    settings = f"model.pretrained={saved('llama')}", "model.moe.experts=4", f"train={{{part}}}"
+    with pytest.raises(moe_train.UserError, match=r"add router to train\.unfreeze"):
+        moe_train.train(None, *tuning, *settings)
+
+
 @pytest.mark.parametrize("named", [True, False])
-def test_a_run_that_a_release_began_with_frozen_routers_resumes_so(named, tuning, caplog):
-    with patch.object(Pretrained, "dtype", lambda _: None):  # which that did not record
+def test_a_run_that_a_release_began_with_frozen_routers_resumes_so(named, tuning):
+    with (
+        patch.object(Pretrained, "dtype", lambda _: None),  # which that did not record
+        patch.object(pretrained_origin, "_has_router_weights", lambda _: False),
+    ):
         run = moe_train.train(*with_lora(tuning), "train.unfreeze=[]")
-    assert "random, and frozen" in caplog.text
     shutil.rmtree(run.dir / "checkpoints/step-000002")
     (run.dir / "status.json").unlink()
     if not named:

@@ -1,0 +1,136 @@
+"""Finds the weights that `train.lora.targets` names, however a recipe spells them."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
+
+from moe_train.errors import UserError
+from moe_train.models.components import HIDDEN, dissect
+from moe_train.models.moe.experts import Experts
+
+ALL_LINEAR = "all-linear"
+_GATE, _UP = frozenset({"gate"}), frozenset({"up"})
+_WHOLE = _GATE | _UP
+_BLOCK_NUMBER = re.compile(r"\.\d+\.")
+
+# The names of a weight's module, each with the halves of the weight that it stands for.
+Names = dict[str, frozenset[str]]
+
+
+class Target(NamedTuple):
+    """A weight that gets an adapter."""
+
+    experts: Experts | None  # that it is a stack of
+    left_out: slice | None = None  # the outputs of a gate-and-up stack that no target names
+
+
+def find_targets(
+    model: PreTrainedModel, targets: list[str] | None, was_adapted: Callable[[str], bool]
+) -> dict[str, Target]:
+    """Return the weights that get adapters, by name.
+
+    A stored run may be from a release that knew a weight by its own name only. So a weight that
+    the targets reach in any other way is kept only if it `was_adapted`.
+    """
+    components, eligible = dissect(model).components, _eligible(model)
+    by_default = {name for name in eligible if components[name] in HIDDEN}
+    if not targets:
+        return {name: Target(experts) for name, experts in eligible.items() if name in by_default}
+    other_names = _other_names(model, eligible)
+    found, unmatched = {}, dict.fromkeys(targets)
+    for name, experts in eligible.items():
+        usual = {name.removesuffix(".weight"): _WHOLE, components[name]: _WHOLE}
+        names = {**other_names[name], ALL_LINEAR: _WHOLE, **usual}
+        halves: set[str] = set()
+        for target in targets:
+            if named := _halves_named(target, names):
+                halves |= named
+                unmatched.pop(target, None)
+        is_usual = name in by_default and any(_halves_named(target, usual) for target in targets)
+        if halves and (is_usual or was_adapted(name)):
+            found[name] = Target(experts, _left_out(model, name, experts, halves))
+    if unmatched:
+        paths = [path for name in eligible for path in (name, *other_names[name])]
+        ends = [path.removesuffix(".weight").rpartition(".")[2] for path in paths]
+        choices = dict.fromkeys([*(components[name] for name in eligible), *ends, ALL_LINEAR])
+        raise UserError(
+            f"train.lora.targets has {next(iter(unmatched))}, which matches no weight that LoRA "
+            f"can adapt; choose from {', '.join(choices)}. To train the embedding, the output "
+            "matrix or the routers, give train.unfreeze=[embedding, output, router] or some of them"
+        )
+    return found
+
+
+def _eligible(model: PreTrainedModel) -> dict[str, Experts | None]:
+    """Return the weights that can take an adapter, and for a stack the experts that it is of."""
+    anatomy, eligible = dissect(model), {}
+    holders = {module.holder: module for module in model.modules() if isinstance(module, Experts)}
+    for name, parameter in model.named_parameters():
+        path = name.rpartition(".")[0]
+        module, component = model.get_submodule(path), anatomy.components[name]
+        is_stack = parameter.ndim == 3 and module in holders
+        is_matrix = parameter.ndim == 2 and isinstance(module, nn.Linear | Conv1D)
+        # Such as the projections of linear attention, or of a convolution.
+        is_other = component == "other" and name in anatomy.blocks and _is_called(model, path)
+        if (component in HIDDEN or is_other) and (is_stack or is_matrix):
+            eligible[name] = holders.get(module)
+    return eligible
+
+
+def _is_called(model: nn.Module, path: str) -> bool:
+    """A Mamba mixer hands its later matrices straight to its kernels, past any adapter."""
+    parent, _, child = path.rpartition(".")
+    return child == "in_proj" or not hasattr(model.get_submodule(parent), "ssm_state_size")
+
+
+def _halves_named(target: str, names: Names) -> set[str]:
+    matching = (halves for name, halves in names.items() if f".{name}".endswith(f".{target}"))
+    return set[str]().union(*matching)
+
+
+def _other_names(model: PreTrainedModel, eligible: dict[str, Experts | None]) -> dict[str, Names]:
+    """Return each weight's names in the family's files, and the usual names of its halves."""
+    rules = reversed(get_model_conversion_mapping(model, add_legacy=False))
+    renamings = [r.reverse_transform() for r in rules if isinstance(r, loading.WeightRenaming)]
+    by_pattern: dict[str, list[str]] = {}  # since taking one stack apart costs a step an expert
+    found = {}
+    for name, experts in eligible.items():
+        if experts is None:
+            found[name] = {loading.apply_renamings(name, renamings).removesuffix(".weight"): _WHOLE}
+            continue
+        pattern, block = _BLOCK_NUMBER.sub(".", name, count=1), _BLOCK_NUMBER.findall(name)[0]
+        if pattern not in by_pattern:
+            by_pattern[pattern] = _stack_in_files(model, name)
+        in_files = [_BLOCK_NUMBER.sub(block, path, count=1) for path in by_pattern[pattern]]
+        found[name] = dict.fromkeys(in_files, _WHOLE)
+        if name.endswith(".gate_up_proj"):
+            path = name.rpartition(".")[0]
+            found[name] |= {f"{path}.gate_proj": _GATE, f"{path}.up_proj": _UP}
+            if len(in_files) == 2:
+                found[name] |= {in_files[0]: _GATE, in_files[1]: _UP}
+    return found
+
+
+def _stack_in_files(model: PreTrainedModel, name: str) -> list[str]:
+    """Return the names of a stack's parts in their order, without the experts' numbers."""
+    keys = loading.revert_weight_conversion(model, {name: model.get_parameter(name).detach()})
+    paths = (re.sub(r"\.\d+(\.\w+)$", r"\1", key.removesuffix(".weight")) for key in keys)
+    return list(dict.fromkeys(paths))
+
+
+def _left_out(
+    model: nn.Module, name: str, experts: Experts | None, halves: set[str]
+) -> slice | None:
+    if experts is None or halves == _WHOLE:
+        return None
+    other_half = int(halves == _GATE)
+    if not getattr(experts.holder, "is_concatenated", True):
+        return slice(other_half, None, 2)
+    width = model.get_parameter(name).shape[2 if experts.is_transposed else 1] // 2
+    return slice(other_half * width, (other_half + 1) * width)

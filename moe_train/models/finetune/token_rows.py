@@ -1,0 +1,77 @@
+"""Trains a few tokens' rows of a frozen embedding or output matrix.
+
+The module gains the tokens' ids [S], and what has been added to their rows [S, d], which starts at
+zero. To engines and checkpoints that is one more factor of an adapter.
+"""
+
+import copy
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from moe_train_kernels.cross_entropy import AddedRows
+
+ROWS, TOKENS = "lora_rows", "lora_tokens"
+
+
+def add_token_rows(model: PreTrainedModel, tokens: Collection[int]) -> None:
+    """Add them to those of an empty model's two matrices that are frozen. Tied ones share them."""
+    added: dict[Tensor, nn.Parameter] = {}
+    hooks = {model.get_input_embeddings(): _embed, model.get_output_embeddings(): _predict}
+    for module, hook in hooks.items():
+        weight = module.weight
+        if tokens and not weight.requires_grad:
+            rows = nn.Parameter(torch.empty(len(tokens), weight.shape[1], device="meta"))
+            module.register_parameter(ROWS, added.setdefault(weight, rows))
+            module.register_buffer(TOKENS, torch.tensor(sorted(tokens)))
+            module.lora_scale = 1.0
+            module.register_forward_hook(hook)
+
+
+def token_matrices(model: PreTrainedModel) -> list[str]:
+    """Return the names of the embedding and, unless it is tied to that, of the output matrix."""
+    matrices = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    return [name for name, parameter in model.named_parameters() if parameter in matrices]
+
+
+def added_rows(module: Any) -> AddedRows | None:
+    """Return what the module adds to its matrix, if it adds anything."""
+    if not hasattr(module, TOKENS):
+        return None
+    return AddedRows(getattr(module, TOKENS), module.lora_scale * getattr(module, ROWS))
+
+
+def _embed(module: Any, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
+    """A family's class may scale or normalise what it looks up, so its own forward does that."""
+    added = added_rows(module)
+    assert added is not None
+    small_table = copy.copy(module)
+    small_table._parameters = {**module._parameters}
+    small_table._parameters["weight"] = module.weight[added.classes] + added.rows
+    small_table.padding_idx = None
+    ids = inputs[0].contiguous()
+    places = torch.searchsorted(added.classes, ids).clamp_max(len(added.classes) - 1)
+    trained: Tensor = type(module).forward(small_table, places)
+    return trained.to(embedded.dtype).where((added.classes[places] == ids)[..., None], embedded)
+
+
+def _predict(module: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+    added = added_rows(module)
+    assert added is not None
+    changes = inputs[0] @ added.rows.to(inputs[0].dtype).T
+    return logits.index_add(-1, added.classes, changes.to(logits.dtype))
+
+
+def row_names(weight: str) -> tuple[str, str]:
+    """Return the names of a matrix's added rows and of their tokens."""
+    path = weight.removesuffix(".weight")
+    return f"{path}.{ROWS}", f"{path}.{TOKENS}"
+
+
+def with_token_rows(name: str, weight: Tensor, read: Callable[[str], Tensor]) -> Tensor:
+    """Return the matrix with its stored rows added, in their dtype."""
+    rows, tokens = map(read, row_names(name))
+    return weight.to(rows.dtype).index_add(0, tokens.long(), rows)
