@@ -36,6 +36,7 @@ from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.initial_weights import Source
 from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.rope import longest_sequence
 from moe_train.records import DTYPES, LazyTensor
 from moe_train.training.setup.new_tokens import find_new_tokens, grow_vocabulary, tokens_to_train
 
@@ -109,6 +110,11 @@ class Origin:
     def dtype(self) -> Precision | None:
         """For `model.dtype`, where no checkpoint has settled it."""
         return None
+
+    def longest_sequence(self, config: Config) -> int | None:
+        """Return the most tokens that the model takes, unless it is built for the run's length."""
+        backbone = self._backbone(config)
+        return longest_sequence(backbone) if backbone else None
 
     def keep_original(self, folder: Path) -> None:
         """Make the folder, if an export will need anything from a pretrained model's files."""
