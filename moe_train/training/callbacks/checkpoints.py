@@ -24,6 +24,7 @@ class Saving(Callback):
         self._due, self._saved_at = False, time.monotonic()
         self._regular: list[int] = []  # the kept steps, but for one saved only as the best
         self._kept: list[int] = []  # for good
+        self._best: int | None = None
 
     def keep(self, step: int) -> None:
         self._kept = sorted({*self._kept, step})
@@ -34,6 +35,11 @@ class Saving(Callback):
             self._regular = [0]
             self._save({0})
 
+    def before_step(self, run: Run) -> None:
+        """Keep the best checkpoint once later losses can no longer be compared with its own."""
+        if self._best is not None and self._best_step() is None:
+            self.keep(self._best)
+
     def on_step(self, run: Run, result: StepResult) -> None:
         settings = run.config.checkpoint
         self._due |= run.is_due(settings.every) or self._is_time(settings.every_minutes)
@@ -42,17 +48,18 @@ class Saving(Callback):
         if regular:
             self._due, self._saved_at = False, time.monotonic()
             self._regular = [*self._regular, run.step][-settings.keep :]
-        best = self._best_step() if settings.keep_best else None
-        if regular or best == run.step:
-            self._save({*self._regular, *self._kept, best})
+        self._best = self._best_step() if settings.keep_best else None
+        if regular or self._best == run.step:
+            self._save({*self._regular, *self._kept, self._best})
         if regular:  # after the checkpoint, which a probe that fails must not cost
             self._probe()
 
     def state(self) -> dict[str, Any]:
-        return {"due": self._due, "regular": self._regular, "kept": self._kept}
+        return {"due": self._due, "regular": self._regular, "kept": self._kept, "best": self._best}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._due, self._regular = state["due"], state["regular"]
+        self._best = state.get("best")
         self._kept = sorted({*self._kept, *state.get("kept", [])})
 
     def summary(self, run: Run) -> dict[str, str]:

@@ -16,5 +16,6 @@ class Stages(Callback):
             if stage.step == run.step:
                 run.print("stage", str(stage))
                 self._forget_training()
-                if stage.seq_len:  # validation has that length too
+                length_before = run.config.at(run.step - 1).data.seq_len
+                if stage.seq_len not in (None, length_before):  # validation has that length too
                     self._forget_best()
