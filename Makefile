@@ -9,7 +9,7 @@ MOE_TRAIN_LLAMA_CPP ?= $(VENV)/llama.cpp
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
 	--numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install train test test-matrix test-real families check-gpu check-pins lint format
+.PHONY: install train test test-matrix test-slice test-real families check-gpu check-pins lint format
 
 install: $(INSTALLED)
 
@@ -23,6 +23,12 @@ test: lint
 # Every layout and launcher, of which `make test` runs a sample.
 test-matrix: $(INSTALLED)
 	$(PYTEST) -m "not real" $(ARGS)
+
+# A fifth of what only `make test-matrix` runs, chosen by the commit: make test-slice SLICE=3
+SLICE ?= $(shell git rev-parse HEAD)
+test-slice: $(INSTALLED)
+	PYTHONPATH=$(CURDIR) $(PYTEST) -p tests.support.matrix_slice -m "matrix and not real" \
+		--slice=$(SLICE) $(ARGS)
 
 # Every MoE family of transformers, tiny. It writes the table in docs/models.md.
 families: $(INSTALLED)

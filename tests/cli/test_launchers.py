@@ -123,7 +123,6 @@ def test_a_rank_stops_when_a_launcher_above_it_ends_but_outlives_other_parents(n
         assert top.stdout.read().split() == [heard]
 
 
-@pytest.mark.matrix
 def test_our_variables_reach_a_hostfiles_nodes_and_tokens_do_not(tmp_path):
     # Like ssh, this stand-in runs the command without the caller's environment.
     Path("pdsh").write_text('#!/bin/bash\nshift 5; exec env -i bash -c "${*//%n/0}"\n')

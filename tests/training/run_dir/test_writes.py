@@ -15,9 +15,7 @@ from moe_train.files import sha256
 from tests.support.runs import repeatable_lines
 
 
-@pytest.mark.parametrize(
-    ("umask", "tracked"), [(0o027, False), pytest.param(0o002, True, marks=pytest.mark.matrix)]
-)
+@pytest.mark.parametrize(("umask", "tracked"), [(0o027, False), (0o002, True)])
 def test_every_file_and_folder_follows_the_umask(quick, finished_run, umask, tracked):
     cache = Path(os.environ["MOE_TRAIN_CACHE"], "tokens")
     earlier, before = set(cache.rglob("*")), os.umask(umask)
