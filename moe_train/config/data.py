@@ -19,6 +19,7 @@ from moe_train.config.fields import (
     listed,
 )
 from moe_train.config.seams import Arguments
+from moe_train.errors import UserError
 
 BUILTIN = "builtin"
 BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
@@ -92,15 +93,16 @@ class BitsConfig(Section):
 
 
 class DataConfig(Section):
-    train: Free[Sources] = Field(default=BUILTIN, validate_default=True)
-    """Training data: `builtin`, one source, or a mapping from names to sources."""
+    train: Free[dict[Text, SourceConfig]] = Field(default_factory=dict)
+    """Training data: `builtin`, one source, or a mapping from names to sources. Only the \
+demonstration presets have any."""
     val: Free[Sources | None] = None
     """Validation data, given like `data.train`. Default: held out of each training source."""
     val_fraction: Free[Annotated[float, Field(gt=0, le=0.5)]] = 0.02
     """Fraction of a source's bytes to hold out. For an event table it is a fraction of the \
-events, and the default is 0.1."""
+events. For those and for a fine-tune the default is 0.1."""
     val_max_bytes: Free[Size] = 4_000_000
-    """Cap on the bytes held out of a source."""
+    """Cap on the bytes held out of a source. For a fine-tune the default is 1,000,000."""
     format: Free[Literal[Format, "tokens", "events"]] = "auto"
     """`auto` detects each file's format from its content and name. `tokens` is for files of token \
 ids, and `events` for event tables."""
@@ -131,19 +133,39 @@ ids, and `events` for event tables."""
     vocab_size: Free[Annotated[Size, Field(ge=257)]] = 2048
     """Size of the `bpe` vocabulary. Other tokenizers bring their own."""
     seq_len: Fixed[Annotated[Size, Field(ge=2)]] = 256
-    """Sequence length, in tokens."""
+    """Sequence length, in tokens. For conversations and pairs the default follows the data, up to \
+the model's limit."""
+    truncate: Free[bool] = False
+    """Accept a sequence length that cuts more than 1 in 100 of a source's conversations."""
     seed: Fixed[Count | None] = None
     """Decides the order of the training sequences. Default: `run.seed`."""
     bits: Steers[BitsConfig] = Field(default_factory=BitsConfig)
     events: Steers[EventsConfig] = Field(default_factory=EventsConfig)
 
-    _name_sources = field_validator("train", "val", mode="before")(name_sources)
+    _name_sources = field_validator("val", mode="before")(name_sources)
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _name_training_sources(cls, value: Any) -> Any:
+        return {} if value is None else name_sources(value)
+
+    def require_training_data(self) -> None:
+        if not self.train:
+            raise UserError(
+                "data.train is missing; give a file, a folder or a hub dataset, or "
+                f"data.train={self.builtin} for a demonstration on Python's standard library"
+            )
+
+    @property
+    def builtin(self) -> str:
+        """The builtin data that has this section's format."""
+        return BUILTIN_EVENTS if self.format == "events" else BUILTIN
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
         unweighted = [name for name, source in self.train.items() if source.weight is None]
         weighted = any(source.weight for source in self.train.values())
-        if not (unweighted or weighted):
+        if self.train and not (unweighted or weighted):
             raise ValueError("data.train gives every source a weight of 0; raise one")
         if unweighted and weighted:
             raise ValueError(
@@ -171,7 +193,6 @@ ids, and `events` for event tables."""
                     "data.events.inputs and targets have no effect without data.format=events"
                 )
             return self
-        self.derive("train", {UNNAMED: SourceConfig(path=[BUILTIN_EVENTS])})
         self.derive("val_fraction", 0.1)
         if not (events.inputs and events.targets):
             raise ValueError("data.format=events needs columns in data.events.inputs and targets")

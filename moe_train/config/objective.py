@@ -12,7 +12,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 FULL_ATTENTION = ("masked", "denoise")
 
-_OWNERS = {
+KEYS_OF_OBJECTIVES = {
     "distill": ("teacher", "temperature", "lm_share"),
     "dpo": ("beta",),
     "masked": ("mask_rate", "span_mean", "span_lengths", "randomised", "kept"),
@@ -77,7 +77,7 @@ tables `final_value` and `next_occurrence`, or `package.module:Class`."""
     @model_validator(mode="after")
     def _check(self) -> Self:
         if "name" not in self.model_fields_set:
-            for name, keys in _OWNERS.items():
+            for name, keys in KEYS_OF_OBJECTIVES.items():
                 if given := [key for key in keys if key in self.model_fields_set]:
                     raise ValueError(
                         f"objective.{given[0]} has no effect without objective.name={name}"

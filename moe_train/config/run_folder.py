@@ -75,5 +75,11 @@ class RunFolder(NamedTuple):
         """Exists if the run is a trial of a sweep."""
         return self.path.absolute().parent / SWEEP_FILE
 
+    def manifests(self) -> list[Path]:
+        """Return its checkpoints' manifests, the newest first. A checkpoint gives its own."""
+        found = self.checkpoints.glob("step-*/manifest.json")
+        by_step = sorted(found, key=lambda path: (len(path.parent.name), path.parent.name))
+        return by_step[::-1] or [self.path / "manifest.json"]
+
     def is_run(self) -> bool:
         return self.record.is_file()

@@ -151,13 +151,14 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
+        if self.is_fine_tune:
+            self._settle_fine_tune()
         if self.model.pretrained:
-            if self.size.depth or self.size.flops:
+            if self.size.is_set:
                 raise ValueError(
                     "size is for a model from scratch; leave it or model.pretrained out"
                 )
             self.data.derive("tokenizer", self.model.pretrained)
-            self.optim.derive("lr", 2e-4 if self.train.lora.rank else 5e-5)
             if self.model.connections.kind == "heads":
                 self._settle_heads()
         elif self.train.lora.rank and not self.run.init_from:
@@ -174,6 +175,23 @@ class Config(Section):
         self._check_objective()
         self._check_stages()
         return self
+
+    def _settle_fine_tune(self) -> None:
+        """Replace pre-training's defaults. The batch size and the length wait for the data."""
+        optim, train, data = self.optim, self.train, self.data
+        optim.derive("lr", 2e-4 if train.lora.rank else 5e-5)
+        if self.model.connections.kind == "heads":  # the model stays, and its gates start anew
+            return
+        optim.derive("weight_decay", 0.0)
+        if not optim.is_given("warmup_steps"):
+            optim.derive("warmup_steps", None)
+            optim.derive("warmup_ratio", 0.1)
+        if not train.has_budget:
+            train.derive("steps", None)
+            train.derive("epochs", 3.0)
+        if data.format != "events":
+            data.derive("val_fraction", 0.1)
+            data.derive("val_max_bytes", 1_000_000)
 
     def _check_stages(self) -> None:
         steps, sources = [stage.step for stage in self.stages], list(self.data.train)

@@ -5,7 +5,10 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from moe_train.config.data import DataConfig
 from moe_train.config.fields import Fixed, Section, Size
+from moe_train.config.model import ModelConfig
+from moe_train.config.training import TrainConfig
 from moe_train.config.tree import Tree
 
 _DEPTHS = range(2, 65)
@@ -26,6 +29,10 @@ length, batch size, learning rate and tokens follow. Default: the depth that sui
     flops: Fixed[Annotated[float, Field(ge=1e9, le=1e27)] | None] = None
     """The training budget in FLOPs. Default: that of 20 tokens for each weight that a token is \
 multiplied by."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.depth or self.flops)
 
 
 class _Shape(NamedTuple):
@@ -65,9 +72,7 @@ class _Shape(NamedTuple):
 
 def sized_settings(size: SizeConfig) -> Tree:
     """At least one of its keys is given."""
-    depth = size.depth or min(
-        _DEPTHS, key=lambda depth: abs(math.log(_Shape.of(depth).usual_flops / (size.flops or 1)))
-    )
+    depth = _depth(size)
     shape = _Shape.of(depth)
     tokens = (size.flops or shape.usual_flops) / shape.flops_per_token
     rows = max(1, _power_of_two(_BATCH_TOKENS * math.sqrt(tokens / _TOKENS) / shape.length))
@@ -88,11 +93,37 @@ def sized_settings(size: SizeConfig) -> Tree:
             },
         },
         "data": {"vocab_size": shape.vocabulary, "seq_len": shape.length},
-        "optim": {"lr": _rounded(lr), "warmup_steps": math.ceil(steps / 50)},
+        "optim": {"lr": _rounded(lr), "warmup_ratio": 0.02},
         "train": {"batch_size": rows, "steps": steps},
         "eval": every,
         "checkpoint": every,
     }
+
+
+def steps_for(size: SizeConfig, model: ModelConfig, data: DataConfig, train: TrainConfig) -> int:
+    """Return the steps that spend the budget, also where other keys have changed the recipe."""
+    if size.flops:
+        tokens = size.flops / _flops_per_token(model, data)
+    else:
+        tokens = _TOKENS_PER_PARAMETER * _Shape.of(_depth(size)).active
+    return math.ceil(tokens / (train.batch_size * data.seq_len))
+
+
+def _flops_per_token(model: ModelConfig, data: DataConfig) -> float:
+    routed = len(model.moe.routed_blocks(model.layers))
+    projections = 2 * (model.heads + model.kv_heads) * model.head_size * model.layers
+    experts = (3 * model.moe.active_size + model.moe.experts) * routed
+    mlps = 3 * model.mlp_size * (model.layers - routed)
+    weights = model.hidden_size * (projections + experts + mlps + data.vocab_size)
+    scores = model.layers * model.heads * model.head_size * data.seq_len
+    return 6 * (weights + scores)
+
+
+def _depth(size: SizeConfig) -> int:
+    def distance(depth: int) -> float:
+        return abs(math.log(_Shape.of(depth).usual_flops / (size.flops or 1)))
+
+    return size.depth or min(_DEPTHS, key=distance)
 
 
 def _power_of_two(value: float) -> int:

@@ -25,8 +25,9 @@ from moe_train.config.seams import CALLBACKS, OPTIMIZERS, Arguments, PluginConfi
 from moe_train.config.tree import Tree
 from moe_train.errors import first_that_holds
 
-BUDGETS = ("steps", "tokens", "epochs")
-DEFAULT_STEPS = 500
+BUDGET_KEYS = ("train.steps", "train.tokens", "train.epochs")
+# Each group's keys say one thing in different units.
+ALTERNATIVES = (BUDGET_KEYS, ("optim.warmup_steps", "optim.warmup_ratio"))
 BY_DEVICE = ("auto", "fastest")  # values that leave a choice to the hardware
 _SCHEDULE_KEYS = {
     "warmup_min_lr": ("WarmupLR", "WarmupDecayLR"),
@@ -45,7 +46,7 @@ updates the attention, MLP and expert matrices, and leaves the rest to AdamW."""
     args: Fixed[Arguments] = Field(default_factory=dict)
     """Further keyword arguments of the optimizer's constructor."""
     lr: NonNegative = 3e-3
-    """Peak learning rate. With `model.pretrained` the default is 5e-5, or 2e-4 for LoRA."""
+    """Peak learning rate. For a fine-tune the default is 5e-5, or 2e-4 with LoRA."""
     lr_scale: dict[Component, NonNegative] = Field(default_factory=dict)
     """Learning-rate multipliers, by component."""
     schedule: Literal[
@@ -53,8 +54,11 @@ updates the attention, MLP and expert matrices, and leaves the rest to AdamW."""
     ] = "cosine"
     """The learning-rate schedule after the warm-up. `wsd` holds the peak, then decays linearly. \
 The first three are DeepSpeed's schedulers of those names."""
-    warmup_steps: Count = 20
-    """Steps of warm-up to the peak learning rate."""
+    warmup_steps: Count | None = None
+    """Steps of warm-up to the peak learning rate. Default: 20 from scratch."""
+    warmup_ratio: Fraction | None = None
+    """The warm-up as a fraction of the run's steps, in place of `warmup_steps`. Default: 0.1 for \
+a fine-tune."""
     warmup_type: Literal["log", "linear"] | None = None
     """The warm-up's shape. Default: `log` for DeepSpeed's schedulers. The others' is `linear`."""
     warmup_min_lr: NonNegative = 0.0
@@ -68,7 +72,7 @@ The first three are DeepSpeed's schedulers of those names."""
     decay_fraction: Fraction = 0.2
     """For `wsd`: the fraction of all steps over which the learning rate decays."""
     weight_decay: NonNegative = 0.1
-    """Weight decay. It applies to matrices, not to norms."""
+    """Weight decay. It applies to matrices, not to norms. For a fine-tune the default is 0."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """AdamW's decay rates for its first and second moments."""
     eps: Positive = 1e-8
@@ -106,6 +110,16 @@ quintic rounds, of three each."""
         return self
 
     @model_validator(mode="after")
+    def _settle_warmup(self) -> Self:
+        if self.warmup_ratio is None:
+            self.derive("warmup_steps", 20)
+        elif self.warmup_steps is not None:
+            raise ValueError(
+                "optim.warmup_steps and optim.warmup_ratio each set the warm-up; keep one"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_schedule(self) -> Self:
         if self.warmup_type == "log" and not self.follows_deepspeed:
             raise ValueError("optim.warmup_type=log needs one of DeepSpeed's schedulers")
@@ -127,13 +141,15 @@ ALL_EXPERTS: Tree = dict.fromkeys(["only_experts", "select_experts", "selected_e
 
 class TrainConfig(Section):
     steps: Free[Size | None] = None
-    """The run's length in steps. Default: 500, unless `tokens` or `epochs` is given."""
+    """The run's length in steps. From scratch the default is 500."""
     tokens: Free[Size | None] = None
     """The run's length in tokens, rounded up to whole steps."""
     epochs: Free[Positive | None] = None
-    """The run's length in passes over the training data, rounded up to whole steps."""
+    """The run's length in passes over the training data, rounded up to whole steps. Default: \
+3 for a fine-tune."""
     batch_size: Fixed[Size] = 16
-    """Global batch size: sequences per step, over all ranks."""
+    """Global batch size: sequences per step, over all ranks. For a fine-tune the default is \
+smaller if an epoch would have under 16 steps."""
     micro_batch_size: Free[Size | Literal["auto"]] = "auto"
     """Sequences per forward pass on one rank. Gradient accumulation makes up the rest of the \
 batch. `auto` takes what fits a GPU's memory, up to 65,536 tokens, and on a CPU up to 8,192."""
@@ -181,6 +197,10 @@ otherwise the routers'."""
     """Your own callbacks: each is `package.module:Class`, or a mapping with `class` and `args`."""
 
     @property
+    def has_budget(self) -> bool:
+        return any(self.is_given(key.removeprefix("train.")) for key in BUDGET_KEYS)
+
+    @property
     def least_ranks(self) -> int:
         return math.lcm(self.expert_parallel, self.sequence_parallel)
 
@@ -197,11 +217,13 @@ otherwise the routers'."""
 
     @model_validator(mode="after")
     def _settle_budget(self) -> Self:
-        given = [f"train.{key}" for key in BUDGETS if getattr(self, key) is not None]
+        given = [
+            key for key in BUDGET_KEYS if getattr(self, key.removeprefix("train.")) is not None
+        ]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each set the budget; keep one")
         if not given:
-            self.steps = DEFAULT_STEPS
+            self.derive("steps", 500)
         return self
 
     @model_validator(mode="after")

@@ -173,6 +173,17 @@ def without(tree: Mapping[str, Any], keys: Collection[str], prefix: str = "") ->
     }
 
 
+def only(tree: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> Tree:
+    """A copy that has just these dotted keys."""
+    kept = {}
+    for key, value in tree.items():
+        if f"{prefix}{key}" in keys:
+            kept[key] = value
+        elif isinstance(value, Mapping) and (inner := only(value, keys, f"{prefix}{key}.")):
+            kept[key] = inner
+    return kept
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     """`{"a": {"b": 1}}` becomes `{"a.b": 1}`."""
     flat = {}

@@ -153,6 +153,16 @@ def _unknown_key(key: str, value: Any) -> str:
     for prefix, entry in NAMED_ENTRIES.items():
         if parent.startswith(f"{prefix}."):
             keys = [f"{parent}.{field.alias or own}" for own, field in entry.model_fields.items()]
-    misplaced = [known for known in keys if known.endswith(f".{name}")]
-    nearest = get_close_matches(key, misplaced or keys, n=1, cutoff=0)[0]
-    return f"unknown key {key}; the nearest is {nearest}"
+    similar = [known for known in keys if _is_near(name, known.rpartition(".")[2])]
+    same = [known for known in similar if known.endswith(f".{name}")]
+    for nearest in get_close_matches(key, same or similar, n=1, cutoff=0):
+        return f"unknown key {key}; the nearest is {nearest}"
+    siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == parent]
+    if parent and siblings:
+        return f"unknown key {key}; {parent} has {', '.join(siblings)}"
+    return f"unknown key {key}; the sections are {', '.join(Config.model_fields)}"
+
+
+def _is_near(name: str, known: str) -> bool:
+    """Tell a slip of the pen, or a name that lacks its last word, from another name."""
+    return known.startswith(f"{name}_") or bool(get_close_matches(name, [known], cutoff=0.8))

@@ -27,6 +27,12 @@ def total_steps(config: Config, corpus_rows: int) -> int:
     return int(last)
 
 
+def warmup_steps(optim: OptimConfig, steps: int) -> int:
+    if optim.warmup_steps is not None:
+        return optim.warmup_steps
+    return math.ceil(Fraction(str(optim.warmup_ratio)) * steps)  # as a float, 0.07 * 100 is over 7
+
+
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
     """For the `step`-th update of `steps`, counted from 1.
 
@@ -34,9 +40,10 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
     """
     if optim.follows_deepspeed:
         return _deepspeed_rate(optim, step, optim.total_steps or steps)
-    if step <= optim.warmup_steps:
-        return optim.lr * step / optim.warmup_steps
-    last_at_peak: float = optim.warmup_steps
+    warmup = warmup_steps(optim, steps)
+    if step <= warmup:
+        return optim.lr * step / warmup
+    last_at_peak: float = warmup
     if optim.schedule == "wsd":
         last_at_peak = max(last_at_peak, steps * (1 - optim.decay_fraction))
     if optim.schedule == "constant" or step - 1 <= last_at_peak:
@@ -49,7 +56,7 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
 
 def _deepspeed_rate(optim: OptimConfig, step: int, total: int) -> float:
     # Its engine advances a scheduler after each update, and the scheduler counts from -1.
-    index, warmup = step - 2, max(2, optim.warmup_steps)
+    index, warmup = step - 2, max(2, warmup_steps(optim, total))
     cosine, decay = optim.schedule == "WarmupCosineLR", max(1, total - warmup)
     low = optim.lr * optim.warmup_min_ratio if cosine else optim.warmup_min_lr
     if index < 0:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from moe_train.config.deepspeed_file import DeepSpeedSource
 from moe_train.config.job import plan_job
 from moe_train.config.layout import launched_layout
-from moe_train.config.loader import ConfigSource
+from moe_train.config.loader import ConfigSource, check_effects
 from moe_train.tracking.notices import showing_notices
 from moe_train.training.signals import following_launcher, outliving_output
 
@@ -33,11 +33,15 @@ def train(
     """
     layout = launched_layout(deepspeed, fsdp)
     plan = partial(plan_job, config, overrides, layout)
-    notes = plan().notes()  # and its errors, before the slow imports
+    job = plan()  # for its errors, before the slow imports
+    check_effects(job.config, config, overrides)
+    job.config.data.require_training_data()
     with following_launcher(), outliving_output(), showing_notices():
-        for note in notes:
+        for note in job.notes():
             logger.info("%s", note)
         from moe_train.training.run import run_job
         from moe_train.training.setup.origin_choice import with_origin
 
-        return run_job(*with_origin(plan))
+        job, origin = with_origin(plan)
+        check_effects(job.config, config, overrides)  # now that the model is known
+        return run_job(job, origin)

@@ -43,7 +43,8 @@ from moe_train.training.run_dir.resume import (
 )
 from moe_train.training.session import Session
 from moe_train.training.setup.attention import check_split
-from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs, rows_in
+from moe_train.training.setup.data_fit import rows_in
+from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.setup.kernels import choose_kernels, tuned_engine
 from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import FromCheckpoint, Origin
@@ -68,6 +69,7 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
         held.enter_context(showing_notices())
         # Before the ranks join, so that none times out.
         inputs = prepare_inputs(job, origin, may_resume=True)
+        job = inputs.job
         tune_allocator(job)
         ranks = held.enter_context(join_ranks(job.layout, config.run.timeout))
         # The watchdog stops first, since waiting for MLflow is no stall.

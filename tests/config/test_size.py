@@ -77,3 +77,28 @@ def test_fast_picks_its_precision_and_exports_as_a_transformers_model(
     run = moe_train.train("fast", *quick, "train.steps=3", "model.moe.expert_size=8")
     assert load_config(run.dir).train.precision == expected
     assert moe_train.export(run.dir, "out").architecture == "Glm4MoeForCausalLM"
+
+
+def test_an_override_of_one_key_keeps_the_files_other():
+    both = load_config(None, "size={depth: 8, flops: 1e13}")
+    assert load_config({"size": {"depth": 8}}, "size.flops=1e13") == both
+    assert load_config({"size": {"flops": 1e13}}, "size.depth=8") == both
+
+
+def test_an_override_of_size_leaves_the_rest_of_a_file_alone():
+    config = load_config({"optim": {"lr": 0.5}, "model": {"kv_heads": 1}}, "size.depth=4")
+    assert (config.optim.lr, config.model.kv_heads, config.model.layers) == (0.5, 1, 4)
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["train.batch_size=4", "data.seq_len=64", "model.hidden_size=128", "model.moe.experts=0"],
+)
+def test_a_budget_is_spent_whatever_else_is_changed(override):
+    assert spent(load_config(None, "size.flops=1e15", override)) == pytest.approx(1e15, rel=0.01)
+
+
+def test_the_last_budget_wins_whatever_its_unit():
+    assert load_config(None, "size.flops=1e15", "train.steps=7").train.steps == 7
+    later = load_config({"train": {"epochs": 7}}, "size.flops=1e15")
+    assert spent(later) == pytest.approx(1e15, rel=0.01)

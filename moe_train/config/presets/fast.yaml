@@ -3,6 +3,7 @@
 size: {flops: 3.3e12}
 model:
   moe: {router: sigmoid, shared_experts: 1}
+data: {train: builtin}
 balance: {bias_rule: quantile, load: 0, z: 0}
 optim:
   name: muon

@@ -2,7 +2,7 @@
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M
   connections: {kind: heads}
-data: {seq_len: 96, val_max_bytes: 4000}
+data: {train: builtin, seq_len: 96, val_max_bytes: 4000}
 optim: {warmup_steps: 5}
 train: {steps: 60, batch_size: 2}
 eval: {every: 0}

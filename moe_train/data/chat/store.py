@@ -71,6 +71,11 @@ class ChatStore(TokenStore):
         tokens: list[int] = ids[: 1 + int((targets != IGNORE).argmax())].tolist()
         return tokens
 
+    def uncut_lengths(self) -> NDArray[np.int64]:
+        """Return the sequence length that each conversation needs, if it has anything to learn."""
+        is_conversation = (self._firsts >= 0) & (self._firsts != _NEVER)
+        return (np.diff(self.offsets) - 1)[is_conversation]
+
     def packing(self, seq_len: int) -> Packing:
         if seq_len not in self._packings:
             self._packings[seq_len] = self._pack(seq_len)
@@ -102,6 +107,10 @@ class ChatStore(TokenStore):
 
 class PairStore(ChatStore):
     """Each chosen answer's conversation is followed by the rejected one's, also in a row."""
+
+    def uncut_lengths(self) -> NDArray[np.int64]:
+        lengths: NDArray[np.int64] = (np.diff(self.offsets) - 1).reshape(-1, 2).sum(1)
+        return lengths[(self._firsts.reshape(-1, 2) != _NEVER).all(1)]
 
     def _pack(self, seq_len: int) -> Packing:
         starts, whole = self.offsets[:-1].reshape(-1, 2), np.diff(self.offsets).reshape(-1, 2) - 1

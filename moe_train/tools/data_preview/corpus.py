@@ -7,7 +7,6 @@ import numpy as np
 
 from moe_train.config.job import Job
 from moe_train.data.chat.store import ChatStore
-from moe_train.data.earlier import corpus_of_run
 from moe_train.data.packing import pack
 from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
@@ -18,8 +17,7 @@ from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
 from moe_train.training.course import Course
-from moe_train.training.run_dir.resume import checkpoint_to_resume
-from moe_train.training.setup.inputs import rows_in
+from moe_train.training.setup.data_fit import prepare_data, rows_in
 from moe_train.training.setup.origin import Origin
 
 _AT_ONCE = 2**20  # documents
@@ -57,9 +55,7 @@ class DataReport(NamedTuple):
 
 def describe(job: Job, origin: Origin, step: int) -> DataReport:
     config = job.config
-    resumed = checkpoint_to_resume(config, job.name) or origin.continued
-    state = resumed.manifest.state if resumed else None
-    corpus = corpus_of_run(config.data, origin.tokenizer(config), state)
+    job, corpus, _ = prepare_data(job, origin, may_resume=True)
     course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
     _, config, _, sampler = course.at(step)
     backbone = origin.model(config, corpus.tokenizer).config

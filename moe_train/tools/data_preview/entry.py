@@ -3,7 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from moe_train.config.loader import ConfigSource
+from moe_train.config.loader import ConfigSource, check_effects
 from moe_train.config.named_layouts import SINGLE, check_count, job_on
 
 if TYPE_CHECKING:
@@ -14,7 +14,9 @@ def describe_data(config: ConfigSource = None, *overrides: str, step: int = 1) -
     """The corpus's statistics and one step's rows, as `moe-train data` prints them."""
     check_count("step", step)
     plan = partial(job_on, SINGLE, config, overrides, 1)
-    plan()  # for its errors, before the slow imports
+    early = plan().config  # for its errors, before the slow imports
+    check_effects(early, config, overrides)
+    early.data.require_training_data()
     from moe_train.tools.data_preview.corpus import describe
     from moe_train.training.setup.origin_choice import with_origin
 

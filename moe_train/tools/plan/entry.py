@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from moe_train.config.job import Job
-from moe_train.config.loader import PRESETS, ConfigSource, load_config
+from moe_train.config.loader import PRESETS, ConfigSource, load_config, load_with_fixed
 from moe_train.config.named_layouts import (
     SINGLE,
     WITHOUT_EXPERT_PARALLEL,
@@ -80,7 +80,7 @@ def plan(
         names[-1:-1] = (layout_name(name, experts, parts) for name in ("zero2", "zero3"))
 
     def jobs(*more: str) -> dict[str, Job]:
-        inherited = origin.settings(load_config(config, *overrides, *more))
+        inherited = origin.settings(load_with_fixed(config, (*overrides, *more), {}))
         planned = (job_on(name, config, (*overrides, *more), ranks, inherited) for name in names)
         return dict(zip(names, planned, strict=True))
 

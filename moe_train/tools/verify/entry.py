@@ -38,6 +38,8 @@ def verify(
         ranks: by default 2, or as many as the config's expert and sequence parallelism need.
     """
     base = load_config(config, *overrides)
+    if not base.data.train:
+        overrides += (f"data.train={base.data.builtin}",)
     ranks = max(2, base.train.least_ranks) if ranks is None else ranks
     check_count("ranks", ranks)
     check_count("steps", steps)

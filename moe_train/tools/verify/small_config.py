@@ -42,6 +42,8 @@ def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
     values["train.micro_batch_size"] = _ROWS_PER_RANK // _ACCUMULATION
     values["train.compile"] = False  # replayed routes would be compiled in
     values["stages"] = []
+    if values.get("data.seq_len", before["data.seq_len"]) < before["data.seq_len"]:
+        tree["data"]["truncate"] = True
     for key, value in values.items():
         tree = merge(tree, nest(key, value))
     changes = [f"{key} {before[key]} -> {v}" for key, v in values.items() if v != before[key]]

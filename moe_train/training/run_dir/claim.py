@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from moe_train.checkpoint.catalog import saved_steps
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
+from moe_train.config.tree import flatten
 from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.tracking.status import Status
@@ -85,14 +86,15 @@ def _is_free_for(folder: RunFolder, config: Config) -> bool:
     if not folder.path.exists():
         return True
     changes = changed_keys(folder, config)
-    is_alike = changes in ([], ["model.commit"])
+    given = flatten(config.given())
+    is_alike = all(key == "model.commit" or key not in given for key in changes)
     if config.run.resume != "auto" or not (is_alike and _is_unfinished(folder)):
         return False
     if changes:
         logger.warning(
-            "%s has changed on the hub, so this is a new run. To resume the unfinished one, run: "
+            "this is a new run, since the unfinished one differs in %s. To resume that one, run: "
             "moe-train train %s",
-            config.model.pretrained,
+            ", ".join(changes),
             folder.path,
         )
     return not changes

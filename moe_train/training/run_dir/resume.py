@@ -7,9 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from moe_train.checkpoint.catalog import newest_intact, saved_steps
+from moe_train.checkpoint.catalog import newest_intact
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import OnResume
 from moe_train.config.run_folder import RunFolder
@@ -22,7 +20,6 @@ from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.optim.schedules import learning_rate
 from moe_train.training.callbacks.evaluation import reason_to_stop
-from moe_train.training.precision import settle_precision
 from moe_train.training.run_dir.claim import unfinished_folders
 
 logger = logging.getLogger(__name__)
@@ -37,29 +34,8 @@ def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
     return Checkpoint(path)
 
 
-def adopt_earlier_defaults(config: Config, name: str, device: torch.device) -> None:
-    """Change the config to that of an unfinished run which an earlier release began from it.
-
-    With a `run.dir`, the checkpoint there has settled these keys already.
-    """
-    if config.run.dir or config.run.resume == "never" or not config.model.pretrained:
-        return
-    today, earlier = (config.model_copy(deep=True) for _ in range(2))
-    _derive_as_released(earlier)
-    for own in (today, earlier):
-        settle_precision(own, device)
-    is_unfinished = any(map(saved_steps, unfinished_folders(earlier, name)))
-    if is_unfinished and not unfinished_folders(today, name):
-        _derive_as_released(config)
-
-
-def _derive_as_released(config: Config) -> None:
-    config.model.derive("dtype", None)
-    config.train.derive("unfreeze", [])
-
-
 def checkpoint_to_resume(config: Config, name: str) -> Checkpoint | None:
-    """The one which this config would continue, if it names the same data.
+    """The one which this config would continue.
 
     The data and the model are prepared before any folder is claimed, and must be as that run had
     them.
@@ -70,15 +46,16 @@ def checkpoint_to_resume(config: Config, name: str) -> Checkpoint | None:
         folders = [RunFolder(user_path(config.run.dir))]
     else:
         folders = unfinished_folders(config, name)
-    checkpoint = newest_intact(folders[0], Checkpoint) if folders else None
-    if checkpoint and _data_anywhere(checkpoint.config()) == _data_anywhere(config):
-        return checkpoint
-    return None
+    return newest_intact(folders[0], Checkpoint) if folders else None
+
+
+def names_same_data(then: Config, now: Config) -> bool:
+    return _data_anywhere(then) == _data_anywhere(now)
 
 
 def _data_anywhere(config: Config) -> dict[str, Any]:
     """The `data` section without the folders of its files, which may have moved."""
-    data = config.data.model_dump(mode="json")
+    data = config.data.model_dump(mode="json", exclude={"truncate"})
     for source in [*data["train"].values(), *(data["val"] or {}).values()]:
         source["path"] = [Path(location).name for location in source["path"]]
     return data | {key: Path(data[key] or "").name for key in ("tokenizer", "chat_template")}

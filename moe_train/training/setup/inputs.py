@@ -1,6 +1,5 @@
 """Everything that a user may have got wrong, prepared and checked before a model has memory."""
 
-from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file
+from moe_train.config.batching import plan_batching
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
 from moe_train.config.seams import CALLBACKS, EXPERTS, OBJECTIVES, ROUTERS
@@ -15,7 +15,6 @@ from moe_train.config.tree import differences, flatten
 from moe_train.data.cache import READING
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import Corpus
-from moe_train.data.earlier import corpus_of_run
 from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
 from moe_train.data.tokenizer import vocabulary_size
@@ -35,9 +34,9 @@ from moe_train.optim.trial import check_optimizer
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.course import Course
 from moe_train.training.precision import settle_precision
-from moe_train.training.run_dir.resume import adopt_earlier_defaults, checkpoint_to_resume
 from moe_train.training.setup.attention import choose_attention
-from moe_train.training.setup.frozen import attach_frozen
+from moe_train.training.setup.data_fit import is_left_to_data, prepare_data, rows_in
+from moe_train.training.setup.frozen import attach_frozen, check_context
 from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
 from moe_train.training.setup.origin import FromCheckpoint, Origin
 from moe_train.training.setup.selection import select_experts
@@ -54,6 +53,7 @@ class Inputs(NamedTuple):
     tasks: Tasks | None
     probed: list[str]  # the modules whose dynamics are saved
     needs_checkpoint: bool  # it is prepared to resume a run, and would be wrong for a new one
+    job: Job  # with what the data has decided
 
     @property
     def sampler(self) -> Sampler:
@@ -62,52 +62,61 @@ class Inputs(NamedTuple):
 
 
 def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs:
-    """Also settles the config's precision and paths. What is quick to check comes first."""
+    """Also settles the config's precision, paths and open keys. Quick checks come first."""
     config, device = job.config, local_device()
+    config.data.require_training_data()
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before a self-check opens a context on another
     callbacks = _load_plugins(config, device)
     _anchor_paths(config)
     if config.model.dtype is None:
         config.model.derive("dtype", origin.dtype())
-    if may_resume:
-        adopt_earlier_defaults(config, job.name, device)
     settle_precision(config, device)
     job.deepspeed_settings(on_gpu=device.type == "cuda")
     tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
 
-    tokenizer = origin.tokenizer(config)
-    resumed = checkpoint_to_resume(config, job.name) if may_resume else None
+    _check_memory_before_data(job, origin, device)
+    job, corpus, resumed = prepare_data(job, origin, may_resume)
     start = resumed or origin.continued
-    state = start.manifest.state if start else None
-    needs_checkpoint = False
+    needs_checkpoint = corpus.reading != READING
     if resumed and config.model.pretrained and not config.run.dir:  # which `with_origin` looks in
         origin, needs_checkpoint = FromCheckpoint(resumed), True
-    prepare = partial(corpus_of_run, config.data, tokenizer, state)
-    fitted = tokenizer is None or config.data.format == "events"  # so the data sizes the model
-    if tokenizer is None and config.data.format != "events":
-        check_memory_without_vocabulary(job, origin, device)
-    corpus = prepare() if fitted else None
     if config.train.select_experts:
-        corpus = corpus or prepare()
         earlier = start and start.config().train.selected_experts
         config.train.selected_experts = earlier or select_experts(job, corpus, device)
-    tokenizer = corpus.tokenizer if corpus else tokenizer
-    model = origin.model(config, tokenizer)
-    _check_fit(model, tokenizer, config)
+    model = origin.model(config, corpus.tokenizer, corpus.train.values(), start)
+    _check_fit(model, corpus.tokenizer, config)
     check_memory(job.largest_stage(), model, device)
     choose_attention(model, config, device)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
-    corpus = corpus or prepare()
     objective = _checked_objective(config, model, corpus)
     attach_frozen(objective, model, corpus.tokenizer, device, start)
+    check_context(objective, [*corpus.train.values(), *corpus.val.values()])
     if corpus.has_chats and corpus.tokenizer.chat_template:
         _stop_at(model, ChatEncoder(corpus.tokenizer).stop_tokens())
     course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
-    needs_checkpoint |= corpus.reading != READING
     return Inputs(
-        corpus, course, steps, model, weights, objective, callbacks, tasks, probed, needs_checkpoint
+        corpus=corpus,
+        course=course,
+        steps=steps,
+        model=model,
+        weights=weights,
+        objective=objective,
+        callbacks=callbacks,
+        tasks=tasks,
+        probed=probed,
+        needs_checkpoint=needs_checkpoint,
+        job=job,
     )
+
+
+def _check_memory_before_data(job: Job, origin: Origin, device: torch.device) -> None:
+    """Refuse a model that is too large before the data is read, which may take long."""
+    if job.config.data.format == "events":  # the table decides the model's size
+        return
+    if is_left_to_data(job):
+        job = job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
+    check_memory_without_vocabulary(job, origin, device)
 
 
 def _load_plugins(config: Config, device: torch.device) -> dict[str, Callback]:
@@ -150,16 +159,7 @@ def _checked_objective(config: Config, model: PreTrainedModel, corpus: Corpus) -
         )
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())
-    lengths = {config.at(step).data.seq_len for step in config.first_steps}
-    for length in sorted(lengths - {config.data.seq_len}):
-        corpus.check_labels(length)
     return objective
-
-
-def rows_in(corpus: Corpus, config: Config) -> int:
-    """Of an epoch, without the sources that wait for a stage."""
-    used = (corpus.train[name] for name, own in config.data.train.items() if own.weight != 0)
-    return sum(store.row_count(config.data.seq_len) for store in used)
 
 
 def _check_fit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
