@@ -1,6 +1,5 @@
 """Turns the `data` section into token stores, once for each content."""
 
-import logging
 from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
@@ -22,8 +21,6 @@ from moe_train.data.tokenised.source import is_tokenised, open_source
 from moe_train.data.tokenizer import is_bits, named_tokenizer, read_tokenizer, tokenizer_fingerprint
 from moe_train.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 _IN_STORES = {
     *("val_fraction", "val_max_bytes"),
     *("keep_special_tokens", "chat_template_kwargs", "drop_unrenderable"),
@@ -40,13 +37,6 @@ class Corpus(NamedTuple):
     @property
     def has_chats(self) -> bool:
         return any(isinstance(store, ChatStore) for store in self.train.values())
-
-    def check_labels(self, seq_len: int) -> None:
-        """For a stage with a sequence length of its own."""
-        for part, stores in {"training": self.train, "validation": self.val}.items():
-            for name, store in stores.items():
-                if isinstance(store, ChatStore):
-                    _check_labels(store, f"the {part} source {name}", seq_len)
 
     def fingerprint(self) -> str:
         """Of the tokens, whatever files they came from."""
@@ -141,12 +131,6 @@ def open_corpus(
     for number, store in enumerate(stores):  # in the index, a name is the path of shared files
         store.info = store.info._replace(name=str(number))
     val = data.val or {}
-    labels = [", ".join(source.path) for source in [*training.values(), *val.values()]]
-    if data.val is None:
-        labels += [f"the validation part of {label}" for label in labels]
-    for label, store in zip(labels, stores, strict=True):
-        if isinstance(store, ChatStore):
-            _check_labels(store, label, data.seq_len)
     names = [*(f"train {name}" for name in training), *(f"val {name}" for name in val)]
     return Corpus(
         tokenizer,
@@ -160,22 +144,3 @@ def open_corpus(
 def is_custom(tokenizer: PreTrainedTokenizerBase | None) -> bool:
     """Its code is running already, so its copy in the cache may run too."""
     return type(tokenizer).__module__.startswith("transformers_modules.")
-
-
-def _check_labels(store: ChatStore, label: str, seq_len: int) -> None:
-    packing, length = store.packing(seq_len), f"data.seq_len={seq_len}"
-    length = (
-        f"their part of {length}, which a pair shares" if isinstance(store, PairStore) else length
-    )
-    counts = {
-        "conversation(s) have no assistant turn to learn, and are dropped": packing.unlabelled,
-        f"conversation(s) have no assistant token in {length}, and are dropped": packing.too_late,
-        f"conversation(s) are longer than {length}, and lose their end": packing.truncated,
-    }
-    notes = [
-        f"{count:,} of {store.info.documents:,} {what}" for what, count in counts.items() if count
-    ]
-    if not packing.labels:
-        raise UserError(f"{label} has no token to learn from: {'; '.join(notes)}")
-    for note in notes:
-        logger.warning("%s: %s", label, note)
