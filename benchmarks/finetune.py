@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 JOB = (
     "model.pretrained=ibm-granite/granite-3.1-1b-a400m-instruct",
     "train={lora: {rank: 8}, batch_size: 4}",
-    "data={seq_len: 256, val_fraction: 0.003}",
-    "optim.warmup_steps=3",
+    "data={train: builtin, seq_len: 256, val_fraction: 0.003}",
+    "optim={warmup_steps: 3, weight_decay: 0.1}",
     "log={every: 1, mlflow: false, report: false, sample_tokens: 0}",
 )
 SPEED = "train/tokens_per_sec"

@@ -24,7 +24,11 @@ MODELS = {
     "gpt_oss": {"num_hidden_layers": 2, "num_local_experts": 32},
 }
 SOURCES = {"bf16": "qwen3_moe", "fp8": "qwen3_moe", "int4": "qwen3_moe", "mxfp4": "gpt_oss"}
-JOB = "train.lora.rank=8", "data.seq_len=128", "log={mlflow: false, report: false}"
+JOB = (
+    "train.lora.rank=8",
+    "data={train: builtin, seq_len: 128}",
+    "log={mlflow: false, report: false}",
+)
 
 
 def write_plain(family, folder):

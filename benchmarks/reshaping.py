@@ -32,7 +32,7 @@ JOB = (
     f"model.pretrained={MODEL}",
     f"data.seq_len={LENGTH}",
     "train={batch_size: 2, steps: 20}",
-    "optim.warmup_steps=2",
+    "optim={warmup_steps: 2, weight_decay: 0.1}",
     "log={every: 1, mlflow: false, report: false, sample_tokens: 0, diag_steps: 0}",
     "dynamics.enabled=false",
 )

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The `deepspeed` launcher, with this shell's settings for moe-train passed on to a hostfile's nodes:
 #
-#   launch/deepspeed.sh --hostfile hosts launch/train.py large --deepspeed zero3
+#   launch/deepspeed.sh --hostfile hosts launch/train.py large data.train=/shared/corpus --deepspeed zero3
 #
 # By itself it passes on little more than MLFLOW_*, NCCL_* and PYTHON*, and the lines of one file.
 set -euo pipefail

@@ -1,19 +1,24 @@
-"""Runs the docs' commands, page by page, with tiny models, little data and a few steps."""
+"""Runs the docs' commands, page by page, with tiny models and little data."""
 
 import json
 import re
 import shlex
 import shutil
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
+from moe_train import describe_data, load_config
 from moe_train.cli import main
+from moe_train.cli.settings import split_settings
+from moe_train.config.loader import load_with_fixed
+from moe_train.config.tree import flatten
 from tests.support import events
 from tests.support.families import saved, saved_encoder
 from tests.support.pairs import pairs
 from tests.support.ranks import run_ranks
-from tests.support.runs import REPOSITORY, status_of
+from tests.support.runs import REPOSITORY, series, status_of
 
 # These have placeholders. Other launchers are in cli/test_launchers.py.
 SYNOPSIS = re.compile(r"\b(RUN|MODEL)\b|\[PRESET|\[layer")
@@ -37,7 +42,25 @@ PAGES = [
 ]
 
 
+def load_as_written(words):
+    settings = list(takewhile(lambda word: not word.startswith("--"), words))
+    source, overrides = split_settings(settings)
+    return load_with_fixed(source, tuple(overrides), {})
+
+
+def smaller_where_given(config):
+    """A fine-tune keeps each default that the page relies on, and only its own values shrink."""
+    given = flatten(config.given())
+    smaller = {"train.steps": 2, "data.seq_len": 64, "data.val_max_bytes": 200}
+    return [f"{key}={value}" for key, value in smaller.items() if key in given]
+
+
+def is_of_the_log(override):
+    return override.startswith("log.")
+
+
 def shortened(line, quick):
+    line = line.replace("runs/granite-3.1-1b-a400m-instruct", "runs/granitemoe")
     line = re.sub(r"ibm-granite/\S+", str(saved("granitemoe")), line)
     line = re.sub(r"(openai|Qwen)/\S+", str(saved("qwen3_moe", wide=True)), line)
     line = line.replace("{code: 1, reference: 1}", "{data: 1}").replace("step: 201", "step: 3")
@@ -61,15 +84,17 @@ def shortened(line, quick):
             events.SETTINGS,
             "data.events.order=time",
         ]
-    sized = any(word.startswith(("model.pretrained", "run.init_from")) for word in words)
-    given = [
-        "model.moe",
-        *(["model.", "data.vocab"] if sized else []),
-        *(["data.train"] if "data.train=" in " ".join(words) else []),
-    ]
-    own = [override for override in quick if not override.startswith((*given, "dynamics"))]
+    config = load_as_written(words)
+    assert command == "verify" or config.data.train, f"no data in {line}"
+    if config.is_fine_tune:
+        return [command, *words, *smaller_where_given(config), *filter(is_of_the_log, quick)]
+    kept = ("model.moe", "dynamics", *["data.train"] * ("data.train=" in " ".join(words)))
+    kept += ("data.vocab",) * (config.data.tokenizer != "bpe" or config.data.format == "events")
+    own = [override for override in quick if not override.startswith(kept)]
     layouts = ["--layouts=ddp"] * (command == "verify" and "--layouts" not in words)
-    small = "train.steps=2", "data.seq_len=64", "data.val_max_bytes=200", "eval.tasks_limit=2"
+    small = ["train.steps=2", "data.seq_len=64"]
+    small += ["data.val_max_bytes=200"] * (config.data.val is None)
+    small += ["eval.tasks_limit=2"] * bool(config.eval.tasks)
     return [command, *words, *own, *small, *layouts, *["train.steps=3"] * ("fork_from" in line)]
 
 
@@ -104,3 +129,16 @@ def test_a_pages_commands_succeed(page, quick, finished_run, monkeypatch):
     assert {status_of(path.parent)["outcome"] for path in Path().glob("runs/*/status.json")} <= {
         "finished"
     }
+    for run in (path.parent for path in Path().glob("runs/*/config.yaml")):
+        assert_sound_if_left_to_the_defaults(run)
+
+
+def assert_sound_if_left_to_the_defaults(run):
+    if load_config(run).optim.warmup_ratio != 0.1:
+        return
+    report = describe_data(run)
+    assert not any(source.truncated or source.left_out for source in report.sources)
+    if load_config(run).train.epochs:
+        first, *_, last = series(run, "val/loss").values()
+        assert 3 <= report.epochs < 3.5
+        assert last < first
