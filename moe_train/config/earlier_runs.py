@@ -22,6 +22,7 @@ _KEPT_ON_RESUME = (
     *("optim.lr", "optim.weight_decay", "optim.warmup_steps", "optim.warmup_ratio"),
 )
 _KEPT_AFTER_INIT = (
+    "data.seed",
     "train.unfreeze",
     "optim.schedule",
     "optim.decay_fraction",
@@ -52,11 +53,18 @@ def follow_parent(config: Config, given: Tree) -> None:
         return
     if "data.seq_len" not in given:  # so that longer conversations may still raise it
         config.data.model_fields_set.discard("seq_len")
-    earlier = parent[0].data
-    if _training_paths(config) & _training_paths(parent[0]):
-        # A larger share would hold out text that the parent has trained on.
-        config.data.derive("val_fraction", earlier.val_fraction)
-        config.data.derive("val_max_bytes", earlier.val_max_bytes)
+    earlier, _ = parent
+    if not _training_paths(config) & _training_paths(earlier):
+        return
+    # A larger share would hold out text that the parent has trained on.
+    config.data.derive("val_fraction", earlier.data.val_fraction)
+    config.data.derive("val_max_bytes", earlier.data.val_max_bytes)
+    if _data_seed(config) == _data_seed(earlier):  # or it would repeat the parent's first batches
+        config.data.derive("seed", _data_seed(earlier) + 1)
+
+
+def _data_seed(config: Config) -> int:
+    return config.run.seed if config.data.seed is None else config.data.seed
 
 
 def _with_method(config: Config, keys: tuple[str, ...], given: Tree) -> Tree:

@@ -37,7 +37,6 @@ from moe_train.training.run_dir.resume import (
     check_resumable,
     find_checkpoint,
     open_checked,
-    warn_of_a_replay,
     warn_of_the_learning_rate,
     why_finished,
 )
@@ -120,8 +119,6 @@ def _open_folder(
         checkpoint = Checkpoint(checkpoint_path(folder, parent.manifest.step))
     elif inputs.needs_checkpoint:
         raise UserError("an earlier run of this config is in use; give this one a run.dir")
-    elif origin.weights_from:
-        warn_of_a_replay(origin.weights_from, config, inputs.corpus)
     return folder, checkpoint
 
 

@@ -183,12 +183,11 @@ def test_a_fork_nests_under_its_parent_in_mlflow(quick):
     assert [x.step for x in client.get_metric_history(child.info.run_id, "train/loss")] == [1, 2, 3]
 
 
-def test_init_from_warns_only_of_a_replay(quick, finished_run, caplog):
-    start = *(x for x in quick if not x.startswith("model.")), f"run.init_from={finished_run.dir}"
-    moe_train.train(None, *start, "train.steps=1", "data.seed=5")
-    assert "repeats the data" not in caplog.text
-    moe_train.train(None, *start, "train.steps=1")
-    assert "repeats the data" in caplog.text
+def test_init_from_repeats_its_parents_batches_only_if_told_to(tuning, finished_run):
+    start = *tuning, f"run.init_from={finished_run.dir}"
+    parents = moe_train.describe_data(finished_run.dir).rows
+    assert moe_train.describe_data(None, *start).rows != parents
+    assert moe_train.describe_data(None, *start, "data.seed=0").rows == parents
 
 
 def test_extending_a_run_warns_keeps_its_end_and_records_the_change(quick, caplog):

@@ -123,20 +123,6 @@ def warn_of_the_learning_rate(
         )
 
 
-def warn_of_a_replay(checkpoint: Checkpoint, config: Config, corpus: Corpus) -> None:
-    """`run.init_from` starts at the beginning of the data."""
-    orders = (
-        (own.run.seed if own.data.seed is None else own.data.seed, own.data.seq_len)
-        for own in (checkpoint.config(), config)
-    )
-    if operator.eq(*orders) and _has_same_training_tokens(checkpoint, corpus, []):
-        logger.warning(
-            "this run repeats the data that %s has seen, in the same order. To go on from there, "
-            "use run.fork_from in place of run.init_from; for another order, set data.seed",
-            checkpoint.folder,
-        )
-
-
 def _changes(*configs: Config) -> dict[str, tuple[Any, Any]]:
     """Sources that were replaced count as one change, and show as their paths."""
     then, now = (config.model_dump(mode="json") for config in configs)
