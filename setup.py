@@ -14,7 +14,7 @@ ONNX = ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.7"]
 
 setup(
     name="moe-train",
-    version="0.1.0",
+    version="0.2.0",
     description="Train Mixture-of-Experts language models on DeepSpeed, and see their routing",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
