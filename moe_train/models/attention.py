@@ -20,6 +20,7 @@ from transformers import (
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.utils import is_flash_attn_2_available
+from transformers.utils.generic import is_flash_attention_requested
 
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.errors import UserError, first_that_holds
@@ -30,6 +31,8 @@ from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.varlen import flash_attention, torch_attention
 
 FLASH = "flash_attention_2"
+# Its build imports torch, which pip's isolated build environment lacks.
+INSTALL_FLASH = "pip install --no-build-isolation flash-attn"
 NATIVE = "native"  # which only `auto` chooses, on a CPU
 # By `model.attention`, the best first.
 KERNELS = {FLASH: flash_attention, "varlen": torch_attention}
@@ -48,12 +51,15 @@ def attention_in_use(model: PreTrainedModel) -> str:
     return next((name for name, registered in _REGISTERED.items() if registered == own), own)
 
 
+def uses_transformers_flash(model: PreTrainedModel) -> bool:
+    """Whether transformers runs the model's FlashAttention, which some families rename."""
+    return bool(is_flash_attention_requested(model.config.get_text_config()))
+
+
 def use_attention(model: PreTrainedModel, name: str) -> None:
     """`NATIVE`, one of `KERNELS`, or an `sdpa` that takes parts of sequences. It runs no check."""
     if name == FLASH and not is_flash_attn_2_available():
-        raise UserError(
-            f"model.attention={name} needs a GPU and flash-attn: pip install '.[flash]'"
-        )
+        raise UserError(f"model.attention={name} needs a GPU and flash-attn: {INSTALL_FLASH}")
     if not (reason := misfit(model)):
         model.config._attn_implementation = _REGISTERED[name]
     elif name == FLASH and not _has_own_pattern(model):
@@ -100,16 +106,12 @@ def head_size(model: PreTrainedModel) -> int:
 
 def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
     """The model's arguments that keep the batch's documents apart."""
-    ids, positions, name = batch.input_ids, batch.position_ids, model.config._attn_implementation
+    ids, positions = batch.input_ids, batch.position_ids
+    if needs_one_sequence(model):
+        ids, positions = ids.reshape(1, -1), positions.reshape(1, -1)
     # Positions that restart do that, but only with no attention mask and no cache.
     inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False}
-    if name == FLASH:  # transformers looks for documents there only in a batch of one row
-        inputs |= {"input_ids": ids.reshape(1, -1), "position_ids": positions.reshape(1, -1)}
-    if name == FLASH and model._supports_attention_backend:
-        inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
-        inputs |= dict.fromkeys(["max_length_q", "max_length_k"], ids.shape[1])
-        inputs["deterministic"] = torch.are_deterministic_algorithms_enabled()
-    elif part := batch.part:
+    if part := batch.part:
         inputs |= {"sequence_part": part, "attention_mask": ids.new_empty(0, 0, 0, 0)}
         inputs["bounds"] = part.bounds if _can_run(model, part.positions) else None
     elif _can_run(model, ids):
@@ -117,8 +119,23 @@ def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
         torch._dynamo.maybe_mark_dynamic(inputs["bounds"], 0)
         # transformers passes a mask of four dimensions on as it is, and so builds none.
         inputs["attention_mask"] = ids.new_empty(0, 0, 0, 0)
+    return inputs | boundary_inputs(model, batch)
+
+
+def needs_one_sequence(model: PreTrainedModel) -> bool:
+    """Whether the model's kernels look for documents only in a batch of one sequence."""
+    return uses_transformers_flash(model) or model in BOUNDED
+
+
+def boundary_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
+    """The arguments that tell transformers' own kernels where the documents start."""
+    inputs: dict[str, Any] = {}
+    if uses_transformers_flash(model) and model._supports_attention_backend:
+        inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
+        inputs |= dict.fromkeys(["max_length_q", "max_length_k"], batch.input_ids.shape[1])
+        inputs["deterministic"] = torch.are_deterministic_algorithms_enabled()
     if model in BOUNDED:
-        inputs["seq_idx"] = ((positions.reshape(1, -1) == 0).cumsum(1) - 1).int()
+        inputs["seq_idx"] = ((batch.position_ids.reshape(1, -1) == 0).cumsum(1) - 1).int()
         inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
     return inputs
 

@@ -1,12 +1,11 @@
 """How a model's packed documents are kept from seeing each other."""
 
 import inspect
-import logging
 import re
 import sys
 from collections.abc import Callable
 from enum import Enum
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,16 +14,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_train.data.packing import as_batch, documents_in, grouped_by_length
-from moe_train.errors import first_that_holds
+from moe_train.data.packing import as_batch, documents_in, grouped_by_length, one_to_a_row
+from moe_train.errors import UserError, first_that_holds
 from moe_train.models.architectures import architecture_of
-from moe_train.models.attention import BOUNDED, FLASH, attention_in_use, misfit
+from moe_train.models.attention import BOUNDED, misfit, uses_transformers_flash
+from moe_train.models.hf.families import facts_of
 from moe_train.models.readout import hidden_states, logit_scale
 from moe_train.records import IGNORE, Batch
 
-logger = logging.getLogger(__name__)
-
 Observe = Callable[[Callable[[Batch], Any], Batch], Any]
+Most = Callable[[int], int]  # gives the largest of the ranks' numbers
 
 
 class Isolation(Enum):
@@ -42,17 +41,29 @@ _chosen: WeakKeyDictionary[nn.Module, Isolation] = WeakKeyDictionary()
 _guessed: WeakKeyDictionary[nn.Module, Isolation] = WeakKeyDictionary()
 
 
-def isolation_of(model: nn.Module) -> Isolation:
+def text_model_in(model: nn.Module) -> PreTrainedModel | None:
+    """The transformers model that reads the ids: the module itself, or one that it wraps."""
+    if isinstance(model, PreTrainedModel):
+        return model
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and module.main_input_name == "input_ids":
+            return module
+    return None
+
+
+def isolation_of(module: nn.Module) -> Isolation:
     """What `probe_isolation` has found, or else the way that is safe for its kinds of layer."""
+    if (model := text_model_in(module)) is None:
+        return Isolation.POSITIONS
     if model not in _guessed:
         needed = _needed(model)
         _guessed[model] = needed if needed is Isolation.POSITIONS else Isolation.SEQUENCES
     return _chosen.get(model, _guessed[model])
 
 
-def _needed(model: nn.Module) -> Isolation:
-    """At the least."""
-    if not isinstance(model, PreTrainedModel) or architecture_of(model.config).isolates_documents:
+def _needed(model: PreTrainedModel) -> Isolation:
+    """The cheapest way that the model's kinds of layer could allow."""
+    if architecture_of(model.config).isolates_documents:
         return Isolation.POSITIONS
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     kinds -= {*_BY_POSITIONS, "moe", "mlp"}
@@ -60,6 +71,11 @@ def _needed(model: nn.Module) -> Isolation:
         return Isolation.SEQUENCES
     is_recurrent = kinds or any(isinstance(module, nn.Conv1d) for module in model.modules())
     return Isolation.BOUNDARIES if is_recurrent else Isolation.POSITIONS
+
+
+def mixes_only_by_attention(model: PreTrainedModel) -> bool:
+    """Whether an attention mask can say all that each token sees."""
+    return _needed(model) is Isolation.POSITIONS
 
 
 def why_unsplit(model: PreTrainedModel) -> str | None:
@@ -72,27 +88,40 @@ def why_unsplit(model: PreTrainedModel) -> str | None:
     return misfit(model) or first_that_holds(faults)
 
 
-def probe_isolation(model: PreTrainedModel, observe: Observe, exact: bool) -> None:
+def probe_isolation(
+    model: PreTrainedModel, observe: Observe, exact: bool, most: Most = int
+) -> None:
     """Try the cheapest way that could do, once for a model. Every rank must call it.
 
-    The model computes in fp32 if it is `exact`.
+    The model computes in fp32 if it is `exact`. All ranks take the same way, since it decides
+    how many passes they run.
     """
     if model in _chosen or architecture_of(model.config).isolates_documents:
         return
     way = _needed(model)
-    if way is Isolation.BOUNDARIES and _has_kernels(model):
+    if way is Isolation.BOUNDARIES and not most(not _has_kernels(model)):
         BOUNDED.add(model)
-    if way is Isolation.POSITIONS or model in BOUNDED:
-        rows = [[1, 2, 3, 4], [5, 6, 3, 4]]
-        given = ({"input_ids": [row], "position_ids": [[0, 1, 0, 1]]} for row in rows)
-        batches = (as_batch({key: torch.tensor(x) for key, x in own.items()}) for own in given)
-        one, other = (observe(partial(_hidden_states, model), batch).float() for batch in batches)
-        first, second = (one - other).view(2, -1).norm(dim=1)
-        if second <= (1e-4 if exact else 2e-2) * first:
-            _chosen[model] = way
-            return
-    BOUNDED.discard(model)
-    _chosen[model] = Isolation.SEQUENCES
+    may_stay_packed = way is Isolation.POSITIONS or model in BOUNDED
+    if may_stay_packed and not most(_leaks(model, observe, exact)):
+        _chosen[model] = way
+    else:
+        BOUNDED.discard(model)
+        _chosen[model] = Isolation.SEQUENCES
+
+
+def _leaks(model: PreTrainedModel, observe: Observe, exact: bool) -> bool:
+    """Whether each sequence's second document changes when the first ones do.
+
+    There are two sequences, since some kernels find the documents only when there is one.
+    """
+    positions = torch.tensor([[0, 1, 0, 1]] * 2)
+    hidden = []
+    for ids in ([[1, 2, 3, 4], [5, 6, 7, 8]], [[5, 6, 3, 4], [1, 2, 7, 8]]):
+        batch = as_batch({"input_ids": torch.tensor(ids), "position_ids": positions})
+        hidden.append(observe(partial(_hidden_states, model), batch).float())
+    change = hidden[0] - hidden[1]  # [2, 4, d]
+    first, second = change[:, :2].norm(), change[:, 2:].norm()
+    return not second <= (1e-4 if exact else 2e-2) * first
 
 
 def _has_kernels(model: PreTrainedModel) -> bool:
@@ -114,46 +143,113 @@ def _hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     return hidden
 
 
-def isolated(model: nn.Module, batches: list[Batch], most: Callable[[int], int]) -> list[Batch]:
-    """The same tokens and targets, in batches that are no larger, and as many on every rank.
+def check_causal(module: nn.Module) -> None:
+    """Refuse a family whose tokens see later ones, which no arrangement of a batch can mend."""
+    model = text_model_in(module)
+    if model is not None and (reason := facts_of(model.config).refusal):
+        raise UserError(f"{type(model).__name__} cannot be trained or scored: {reason}")
 
-    `most` gives the largest of the ranks' numbers. A batch with further arguments or answers is
-    left whole, since only its objective could cut those.
+
+def check_apart(model: nn.Module, prepared: list[Batch]) -> None:
+    """Refuse batches that an objective has packed again, after they were `isolated`."""
+    if isolation_of(model) is Isolation.SEQUENCES and any(map(is_packed, prepared)):
+        raise UserError(
+            f"{type(model).__name__} would let a document see what comes before it in its "
+            "sequence; in the objective's `prepare`, give each document a sequence of its own"
+        )
+
+
+def isolated(
+    model: nn.Module, batches: list[Batch], most: Most, in_pairs: bool = False
+) -> list[Batch]:
+    """The same tokens and targets, in batches that the model keeps apart, as many on every rank.
+
+    They are no larger than the given ones, unless the documents come `in_pairs`: then each batch
+    keeps its documents, in their order.
     """
-    way = isolation_of(model)
-    if way is Isolation.POSITIONS:
+    check_causal(model)
+    text_model, way = text_model_in(model), isolation_of(model)
+    if text_model is None or way is Isolation.POSITIONS:
         return batches
-    if way is Isolation.BOUNDARIES:  # which count along a single row
-        if attention_in_use(model) == FLASH:
-            return batches
-        apart = [_row(batch, row) for batch in batches for row in range(len(batch.valid))]
-    elif any(batch.features or batch.answers for batch in batches):
+    if way is Isolation.SEQUENCES:
+        apart = _regrouped(type(text_model).__name__, batches, in_pairs)
+    elif uses_transformers_flash(text_model) and not batches[0].features:
         apart = batches
-        if any(map(_is_packed, batches)):
-            _warn_of_a_leak(type(model).__name__)
-    else:
-        packed = [batch for batch in batches if _is_packed(batch)]
-        apart = [batch for batch in batches if not _is_packed(batch)]
-        documents = [document for batch in packed for document in documents_in(batch)]
-        apart += grouped_by_length(documents, max(batch.valid.numel() for batch in batches))
-    zeros = torch.zeros_like(batches[0].input_ids[:1, :2])
-    idle = Batch(zeros, zeros + IGNORE, zeros, zeros.bool(), batches[0].keys[:1])
-    return apart + [idle] * (most(len(apart)) - len(apart))
+    else:  # joined into one sequence, they would need a mask of all their tokens squared
+        apart = [_row(batch, row) for batch in batches for row in range(len(batch.valid))]
+    missing = most(len(apart)) - len(apart)
+    return apart + [_idle(batches[0]) for _ in range(missing)]
 
 
-@cache
-def _warn_of_a_leak(name: str) -> None:
-    logger.warning(
-        "%s lets a document see those before it in its sequence, since batches with features, "
-        "answers or a loss of your own are not regrouped",
-        name,
-    )
+def _regrouped(name: str, batches: list[Batch], in_pairs: bool) -> list[Batch]:
+    """Give each document a sequence of its own."""
+    tokens = max(batch.valid.numel() for batch in batches)
+    regrouped, documents = [], []
+    for batch in batches:
+        if not is_packed(batch):
+            regrouped.append(batch)
+        elif batch.features or batch.answers:
+            _check_cuttable(name, batch)
+            numbered = list(documents_in(_numbered(batch)))
+            regrouped += [_filled(group, batch) for group in grouped_by_length(numbered, tokens)]
+        elif in_pairs:
+            regrouped.append(one_to_a_row(list(documents_in(batch))))
+        else:
+            documents += documents_in(batch)
+    return regrouped + grouped_by_length(documents, tokens)
+
+
+def _check_cuttable(name: str, batch: Batch) -> None:
+    whole = [key for key, value in batch.features.items() if _is_uncuttable(value, batch)]
+    if whole := [*whole, *batch.answers]:
+        raise UserError(
+            f"{name} would let a document see what comes before it in its sequence, and the "
+            f"batch's `{whole[0]}` cannot be cut into documents; give each document a sequence of "
+            "its own, padded on the right"
+        )
+
+
+def _is_uncuttable(feature: object, batch: Batch) -> bool:
+    """Only a tensor with an entry for each token can be cut. A plain setting needs no cutting."""
+    if isinstance(feature, Tensor):
+        return feature.shape[:2] != batch.valid.shape
+    return not isinstance(feature, int | float | str | None)
+
+
+def _numbered(batch: Batch) -> Batch:
+    """Put each token's place in the flattened batch where its id is."""
+    places = torch.arange(batch.valid.numel(), device=batch.valid.device)
+    return batch._replace(input_ids=places.view_as(batch.valid))
+
+
+def _filled(numbered: Batch, source: Batch) -> Batch:
+    """Replace the places that `_numbered` gave with the source's ids and features."""
+
+    def gather(tensor: Tensor) -> Tensor:
+        gathered = tensor.flatten(0, 1)[numbered.input_ids]
+        gathered[~numbered.valid] = 0
+        return gathered
+
+    features = {
+        key: gather(value) if isinstance(value, Tensor) else value
+        for key, value in source.features.items()
+        if not _is_uncuttable(value, source)
+    }
+    return numbered._replace(input_ids=gather(source.input_ids), features=features)
+
+
+def _idle(like: Batch) -> Batch:
+    """A batch of nothing but padding, for a rank that has fewer passes to run than another."""
+    zeros = like.input_ids.new_zeros(1, 2)
+    return _filled(Batch(zeros, zeros + IGNORE, zeros, zeros.bool(), like.keys[:1]), like)
 
 
 def _row(batch: Batch, row: int) -> Batch:
     return batch._replace(documents=None).map(lambda tensor: tensor[row : row + 1])
 
 
-def _is_packed(batch: Batch) -> bool:
-    """Whether anything comes before a document in its row."""
+def is_packed(batch: Batch) -> bool:
+    """Whether anything comes before a document in its sequence, with no mask that hides it."""
+    if "attention_mask" in batch.features:
+        return False
     return bool(((batch.position_ids[:, 1:] == 0) & batch.valid[:, 1:]).any())

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
+from moe_train.models.isolation import Most, check_apart, isolated
 from moe_train.models.readout import whole_logits
 from moe_train.records import IGNORE, NOTHING, Batch, Penalty
 from moe_train.seeds import derive_seed
@@ -42,6 +43,16 @@ class Objective:
     def prepare(self, batch: Batch) -> Batch:
         """A packed batch, as the model is to see it and be scored on it."""
         return batch
+
+    def prepare_apart(self, model: Any, batches: list[Batch], most: Most) -> list[Batch]:
+        """Prepare a step's batches, after any regrouping that keeps their documents apart.
+
+        In this order, whatever `prepare` puts into one batch stays in it.
+        """
+        apart = isolated(model, batches, most, self.config.data.pairs)
+        prepared = list(map(self.prepare, apart))
+        check_apart(model, prepared)
+        return prepared
 
     def count(self, batch: Batch) -> Tensor:
         """The terms in a prepared batch's loss. They are known before any forward pass."""

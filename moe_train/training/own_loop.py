@@ -1,13 +1,11 @@
 """`moe_train.train_step`: the step, for a model and a loop of the user's own."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from transformers import PreTrainedModel
 
 from moe_train.config.fields import Precision
 from moe_train.config.routing import BalanceConfig
@@ -47,7 +45,8 @@ def train_step(
         optimizer: not needed with a DeepSpeed engine, which has its own.
         loss: `loss(model, batch)` gives a micro-batch's mean loss. By default it is the next
             token's cross-entropy.
-        count: `count(batch)` gives the number of terms in that mean. By default its labels'.
+        count: `count(batch)` gives the number of terms in that mean. By default its labels',
+            or else its `targets` that are not negative.
         lr: the learning rate to give every parameter group. By default they keep their own.
         clip: threshold for the whole gradient's norm; 0 is off. By default the DeepSpeed
             engine's `gradient_clipping` if it has one, else 1.0.
@@ -63,7 +62,7 @@ def train_step(
         raise ValueError(f"precision must be one of {list(DTYPES)}, not {precision!r}")
     engine = as_engine(model, optimizer)
     if optimizer and isinstance(engine, PlainEngine | FsdpEngine):
-        _warn_of_unstepped(model, optimizer)
+        _check_all_stepped(model, optimizer)
     if clip is None:
         clip = 1.0 if engine.clip is None else engine.clip
     elif engine.clip not in (None, clip):
@@ -79,18 +78,16 @@ def train_step(
     engine.check_micro_batches(len(given))
     clipping = config.train.clip, config.train.component_clip
     settings = StepSettings(config.balance, lr, *clipping, precision, loss_scale)
-    may_be_packed = any("position_ids" in batch for batch in given)
-    if may_be_packed and loss is None and isinstance(engine.model, PreTrainedModel):
+    if any("position_ids" in batch for batch in given):
         probe_documents(engine, precision)
     engine.model.train()
     return run_step(engine, objective, [objective.read(batch) for batch in given], settings)
 
 
-def _warn_of_unstepped(model: nn.Module, optimizer: Optimizer) -> None:
+def _check_all_stepped(model: nn.Module, optimizer: Optimizer) -> None:
     stepped = {p for group in optimizer.param_groups for p in group["params"]}
     if left := [n for n, p in model.named_parameters() if p.requires_grad and p not in stepped]:
-        warnings.warn(
+        raise ValueError(
             f"the optimizer lacks {len(left)} trainable parameter(s), such as {left[0]}; build it "
-            "after changing the model, or freeze them",
-            stacklevel=3,
+            "after changing the model, or freeze them with requires_grad_(False)"
         )

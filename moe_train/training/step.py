@@ -12,7 +12,7 @@ from moe_train.config.schema import Config
 from moe_train.diagnostics.gradients import with_total
 from moe_train.diagnostics.totals import Sums, measure
 from moe_train.engines.engine import Engine
-from moe_train.models.isolation import isolated, probe_isolation
+from moe_train.models.isolation import probe_isolation, text_model_in
 from moe_train.models.moe.auxiliary import CUT_OFF, Balancer
 from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import Objective, mean_loss, outcome_of
@@ -53,7 +53,8 @@ def probe_documents(engine: Engine, precision: Precision | None) -> None:
             cast = autocast(precision, engine.dtype, device)
             return engine.forward(cast(compute), batch.to(device))
 
-    probe_isolation(engine.model, observe, exact=dtype == torch.float32)
+    if (model := text_model_in(engine.model)) is not None:
+        probe_isolation(model, observe, dtype == torch.float32, engine.ranks.max)
 
 
 def run_step(
@@ -69,7 +70,7 @@ def run_step(
     balancer, scale = Balancer(anatomy.layers, balance), loss_scale.scale if loss_scale else 1.0
 
     # Every sum is divided by its count over the whole global batch, so the split cannot matter.
-    batches = isolated(engine.model, list(map(objective.prepare, batches)), engine.ranks.max)
+    batches = objective.prepare_apart(engine.model, batches, engine.ranks.max)
     batches = [engine.own_part(batch.to(device)) for batch in batches]
     terms, tokens, first_rows = count(objective, batches, engine.ranks)
     parts, traffic = [], engine.count_traffic()

@@ -38,14 +38,13 @@ def validation_metrics(
     `observe` calls a function on a batch, as a forward pass without gradients. `of_routing`
     gives further metrics from the tokens that each expert took, [M, E].
     """
-    seq_len = objective.config.data.seq_len
+    seq_len, in_pairs = objective.config.data.seq_len, objective.config.data.pairs
     assess = partial(assessed, objective, model, own_part=own_part)
     totals: list[Score] = []
     for store in stores.values():
         batches = validation_batches(store, seq_len, batching, ranks.rank)
-        own = total_of(
-            observe(assess, x) for batch in batches for x in isolated(model, [batch], ranks.max)
-        )
+        apart = (isolated(model, [batch], ranks.max, in_pairs) for batch in batches)
+        own = total_of(observe(assess, part) for parts in apart for part in parts)
         totals.append(unflattened(ranks.sum(flattened(own)), own))
     sizes = [max(1, store.scored_bytes(seq_len)) for store in stores.values()]
     overall = total_of(totals)

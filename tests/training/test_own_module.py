@@ -142,8 +142,42 @@ def test_a_transformers_models_own_auxiliary_loss_is_not_dropped_unsaid():
     model.config.output_router_logits = True
     with pytest.warns(UserWarning, match="takes the place of the model's own auxiliary loss"):
         step_gradients(model, ragged_batch())
-    with pytest.warns(UserWarning, match="adds to the auxiliary loss"):
+    with pytest.raises(ValueError, match="would add a second"):
         step_gradients(model, ragged_batch(), loss=lambda m, batch: m(**batch).loss)
+    expected = model(**ragged_batch()).loss.item()
+    options = {"loss": lambda m, batch: m(**batch).loss, "balance": {"load": 0}}
+    assert step_gradients(model, ragged_batch(), **options)[0].loss == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("extra", [0, 0.01])
+def test_a_subclass_trains_unless_its_loss_is_more_than_the_cross_entropy(extra):
+    plain = stock(saved("mixtral"))
+
+    class Subclass(type(plain)):
+        def forward(self, input_ids, labels=None, **options):
+            output = super().forward(input_ids, labels=labels, **options)
+            if labels is not None:
+                output.loss = output.loss + extra * output.logits.square().mean()
+            return output
+
+    model = Subclass.from_pretrained(saved("mixtral"))
+    if extra:
+        with pytest.raises(ValueError, match="Subclass has a loss of its own"):
+            step_gradients(model, ragged_batch())
+        return
+    expected = plain(**ragged_batch()).loss.item()
+    for _ in range(2):  # with the labels, and then without
+        assert step_gradients(model, ragged_batch())[0].loss == pytest.approx(expected)
+
+
+def test_without_a_count_ignored_targets_weigh_nothing():
+    def loss(model, batch):
+        return cross_entropy(model(batch["input_ids"]).mT, batch["targets"], ignore_index=-1)
+
+    ragged = ragged_batch()
+    batch = {"input_ids": ragged["input_ids"], "targets": ragged["labels"].clamp_min(-1)}
+    result, _ = step_gradients(Net(), unevenly(batch), loss=loss)
+    assert result.loss == pytest.approx(loss(Net(), batch).item())
 
 
 def test_a_parallel_wrapper_that_is_not_outermost_is_refused():
@@ -189,11 +223,11 @@ def test_our_models_own_loss_gets_the_auxiliary_losses_once():
     assert_close(own[1], step_gradients(tiny_model(), ragged_batch())[1])
 
 
-def test_an_optimizer_from_before_a_layer_was_swapped_in_is_pointed_out():
+def test_an_optimizer_from_before_a_layer_was_swapped_in_is_refused():
     model = Net()
     optimizer = torch.optim.SGD(model.parameters())
     model.blocks[0].ffn = moe_train.MoE(model.blocks[0].ffn.hidden_size)
-    with pytest.warns(UserWarning, match=r"such as blocks\.0\.ffn"):
+    with pytest.raises(ValueError, match=r"such as blocks\.0\.ffn"):
         moe_train.train_step(model, ragged_batch(), optimizer)
 
 

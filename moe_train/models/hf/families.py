@@ -14,6 +14,10 @@ class Facts(NamedTuple):
 # By `model_type`.
 _FAMILIES = {
     "diffusion_gemma": Facts(refusal="it is a diffusion model, not a causal LM"),
+    "doge": Facts(
+        refusal="transformers routes each of its tokens by other tokens' router logits, so a "
+        "document sees its own future and the other documents. Only a dense Doge is causal"
+    ),
     "ernie4_5_vl_moe": Facts(not_for_text=("vision_moe",)),
     "gemma3n": Facts(for_text=("embed_vision", "embed_audio")),
 }
@@ -37,4 +41,6 @@ OLDER_BLOCKS = {
 
 
 def facts_of(config: PreTrainedConfig) -> Facts:
+    if config.model_type == "doge" and not config.is_moe:
+        return Facts()
     return _FAMILIES.get(config.model_type, Facts())

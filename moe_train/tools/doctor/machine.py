@@ -10,7 +10,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.engines.distributed.ranks import local_device
-from moe_train.models.attention import FLASH, KERNELS
+from moe_train.models.attention import FLASH, INSTALL_FLASH, KERNELS
 from moe_train.records import DTYPES
 from moe_train.tools.doctor.finding import Finding
 from moe_train.training.precision import best_precision
@@ -28,7 +28,7 @@ _FIXES = {
     "triton": _TRITON,
     "grouped": "upgrade torch, or let the Triton kernel serve",
     "varlen": "upgrade torch, or install flash-attn",
-    FLASH: "reinstall flash-attn for this torch: pip install --no-build-isolation flash-attn",
+    FLASH: f"reinstall flash-attn for this torch: {INSTALL_FLASH}",
 }
 
 

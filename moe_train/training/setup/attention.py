@@ -17,6 +17,7 @@ from moe_train.models.attention import (
     head_size,
     misfit,
     use_attention,
+    uses_transformers_flash,
 )
 from moe_train.models.isolation import why_unsplit
 from moe_train.records import DTYPES
@@ -56,7 +57,7 @@ def _choose_kernel(model: PreTrainedModel, config: Config, device: torch.device)
     if wanted != "auto":
         use_attention(model, wanted)
         fault = check_attention(KERNELS[wanted], *problem)
-        if config.train.fp32_warmup_steps and model.config._attn_implementation == FLASH:
+        if config.train.fp32_warmup_steps and uses_transformers_flash(model):
             fault = "this model cannot take it during train.fp32_warmup_steps"
         if fault:
             raise UserError(f"model.attention={wanted} cannot run here: {fault}")
