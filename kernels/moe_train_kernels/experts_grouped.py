@@ -13,6 +13,7 @@ from moe_train_kernels.slots import slot_positions, sorted_slots
 from moe_train_kernels.stacks import Problem, Stack
 
 _ALIGNMENT = 8  # elements; the product needs rows of whole multiples of 16 bytes
+_MOST_GROUPS = 1023  # that CUDA's kernel takes
 
 
 def check(device: torch.device, dtype: torch.dtype) -> None:
@@ -29,6 +30,16 @@ def waits_for_host(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
 
 
+def check_experts(device: torch.device, dtype: torch.dtype, experts: int) -> None:
+    if has_too_many_groups(device, dtype, experts):
+        raise Unavailable(f"it takes at most {_MOST_GROUPS:,} experts on a GPU, not {experts:,}")
+
+
+def has_too_many_groups(device: torch.device, dtype: torch.dtype, experts: int) -> bool:
+    has_kernel = device.type == "cuda" and not waits_for_host(device, dtype)
+    return has_kernel and experts > _MOST_GROUPS
+
+
 class _Groups(NamedTuple):
     """What every product of a pass needs from `bounds`, worked out once."""
 
@@ -37,6 +48,7 @@ class _Groups(NamedTuple):
 
     @classmethod
     def of(cls, p: Problem) -> "_Groups":
+        check_experts(p.hidden.device, p.hidden.dtype, len(p.bounds) - 1)
         slots = torch.arange(len(p.order), device=p.order.device)
         return cls(p.bounds[1:].int(), (slots < p.bounds[-1])[:, None])
 
@@ -105,7 +117,7 @@ def _rows_product(rows: Tensor, matrices: Tensor, groups: _Groups) -> Tensor:
     width = matrices.shape[2]
     if any(size % _ALIGNMENT for size in matrices.shape[1:]):
         matrices = pad(matrices, (0, -width % _ALIGNMENT, 0, -matrices.shape[1] % _ALIGNMENT))
-    product = grouped_mm(_aligned(rows), matrices, offs=groups.ends)[:, :width]
+    product = grouped_mm(_aligned(rows), _at_aligned_address(matrices), offs=groups.ends)[:, :width]
     return product.where(groups.filled, 0)
 
 
@@ -117,4 +129,9 @@ def _weight_product(left: Tensor, right: Tensor, groups: _Groups) -> Tensor:
 
 def _aligned(rows: Tensor) -> Tensor:
     extra = -rows.shape[1] % _ALIGNMENT
-    return (pad(rows, (0, extra)) if extra else rows).contiguous()
+    return _at_aligned_address((pad(rows, (0, extra)) if extra else rows).contiguous())
+
+
+def _at_aligned_address(tensor: Tensor) -> Tensor:
+    """CUDA's kernel needs 16 bytes. A weight in ZeRO's flat buffer may start anywhere."""
+    return tensor.clone() if tensor.is_cuda and tensor.data_ptr() % 16 else tensor

@@ -1,9 +1,10 @@
-"""Matrices in 4 or 8 bits, by bitsandbytes' formats and kernels.
+"""Matrices in 4 or 8 bits, in bitsandbytes' formats.
 
 A quantised matrix is one integer tensor, whose dtype names its format. Each row has its codes and
 then their fp32 scales, so it can be sliced, sharded and saved as any other.
 """
 
+import functools
 import importlib
 import logging
 import sys
@@ -16,9 +17,10 @@ from torch import Tensor
 FORMATS = {"nf4": torch.uint8, "int8": torch.int8}
 NF4_BLOCK = 64  # weights that share a scale; in int8, a row does
 
+_INT8_MAX = 127.0
 _SCALE_BYTES = 4
 _BLOCK_BYTES = NF4_BLOCK // 2 + _SCALE_BYTES
-_AT_ONCE = 2**20  # weights; the CPU kernels make several wide copies of them
+_AT_ONCE = 2**20  # weights; quantising makes several wide copies of them
 
 
 def is_quantized(matrix: Tensor) -> bool:
@@ -39,21 +41,47 @@ def full_shape(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, ...]:
 
 
 def quantize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """[..., width] -> [..., stored_width], in one of `FORMATS`."""
+    """[..., width] -> [..., stored_width], in one of `FORMATS`, on the matrix's device.
+
+    Every device gives the same bytes, which are those of bitsandbytes on a CPU. Its CUDA kernels
+    are not used, since they are other code, and the one for int8 takes only fp16.
+    """
     width = matrix.shape[-1]
     stored = matrix.new_empty(*matrix.shape[:-1], stored_width(width, dtype), dtype=dtype)
+    encode = _nf4_codes if dtype == torch.uint8 else _int8_codes
     count = max(1, _AT_ONCE // width)
     parts = matrix.reshape(-1, width).split(count), stored.flatten(0, -2).split(count)
     for rows, into in zip(*parts, strict=True):
-        if dtype == torch.uint8:
-            codes, scales = _ops().quantize_4bit(rows.float(), NF4_BLOCK, "nf4", dtype)
-        else:
-            codes, scales, _ = _ops().int8_vectorwise_quant(rows.float())
-            codes = codes.where(scales[:, None] > 0, 0)
+        codes, scales = encode(rows.float())
         torch.cat(
             [part.reshape(len(rows), -1).view(dtype) for part in (codes, scales)], 1, out=into
         )
     return stored
+
+
+def _int8_codes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, and each row's largest magnitude."""
+    scales = rows.abs().amax(1, keepdim=True)
+    codes = (rows * (_INT8_MAX / scales)).round()
+    return codes.where(scales > 0, 0).to(torch.int8), scales
+
+
+def _nf4_codes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest levels' numbers, two to a byte, and each block's largest magnitude."""
+    blocks = rows.reshape(-1, NF4_BLOCK)
+    scales = blocks.abs().amax(1, keepdim=True)
+    scaled = blocks * scales.clamp_min(1e-38).reciprocal()
+    codes = torch.bucketize(scaled, _nf4_midpoints(rows.device), out_int32=True).to(torch.uint8)
+    return codes[:, ::2] << 4 | codes[:, 1::2], scales
+
+
+@functools.cache
+def _nf4_midpoints(device: torch.device) -> Tensor:
+    load_bitsandbytes()
+    from bitsandbytes.functional import get_4bit_type
+
+    levels: Tensor = get_4bit_type("nf4", device="cpu")
+    return ((levels[:-1] + levels[1:]) / 2).to(device)
 
 
 def expand(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,8 +94,12 @@ def expand(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     if matrix.dtype == torch.uint8:
         kind = dtype if dtype.itemsize == 2 else torch.float32  # it has no float64
         whole = _ops().dequantize_4bit(codes.contiguous(), scales, NF4_BLOCK, "nf4", shape, kind)
+    elif dtype.itemsize > 2:
+        whole = (codes * scales[:, None]).mul_(1 / _INT8_MAX)  # in bitsandbytes' order
     else:
-        whole = _ops().int8_vectorwise_dequant(codes, scales)
+        # A GPU multiplies in fp32 and rounds as it writes, so it holds no wider copy.
+        whole = torch.empty(codes.shape, dtype=dtype, device=codes.device)
+        torch.mul(codes, scales[:, None] / _INT8_MAX, out=whole)
     expanded: Tensor = whole.to(dtype).view(shape)
     return expanded
 

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 BACKENDS = ("native", "triton", "grouped", "torch")
 
-_chosen: dict[tuple[object, ...], str] = {}
+_chosen: dict[tuple[object, ...], list[str]] = {}
 
 
 def load_backend(name: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
@@ -43,27 +43,45 @@ def choose_backend(
     rank: int = 0,
     variant: Variant = SWIGLU,
 ) -> str:
-    """The fastest back end that is correct here, for experts of `down_proj`'s shape [E, d, n].
+    """The fastest back end that is correct here, for experts of `down_proj`'s shape [E, d, n]."""
+    return rank_backends(device, dtype, shape, tokens, top_k, rank, variant)[0]
 
-    It is kept for each shape, LoRA rank and variant. Deterministic algorithms time nothing.
+
+def rank_backends(
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    tokens: int,
+    top_k: int,
+    rank: int = 0,
+    variant: Variant = SWIGLU,
+) -> list[str]:
+    """The back ends that are correct here, the fastest first. `torch` is always among them.
+
+    They are kept for each shape, LoRA rank and variant. Deterministic algorithms time nothing.
     """
     key = device, dtype, tuple(shape), rank, variant
-    if key not in _chosen:
-        faults = check_backends(device, dtype, shape, rank, variant)
-        for name, fault in faults.items():
-            if fault:
-                logger.warning(
-                    "the %s expert kernel is left out, and a slower one may run: %s", name, fault
-                )
-        correct = [name for name, fault in faults.items() if not fault]
-        if experts_grouped.waits_for_host(device, dtype):  # which a timing of it alone would hide
-            correct = correct[:1]
+    if key in _chosen:
+        return _chosen[key]
+    faults = check_backends(device, dtype, shape, rank, variant)
+    for name, fault in faults.items():
+        if fault:
+            logger.warning(
+                "the %s expert kernel is left out, and a slower one may run: %s", name, fault
+            )
+    correct = [name for name, fault in faults.items() if not fault]
+    if _is_before_ampere(device):  # where Triton has no tensor cores, and spills registers
+        rivals = ["torch", *correct]
+    elif experts_grouped.waits_for_host(device, dtype):  # which a timing of it alone would hide
+        rivals = correct[:1]
+    else:
+        rivals = list(correct)
+    if len(rivals) > 1 and not torch.are_deterministic_algorithms_enabled():
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            if len(correct) > 1 and not torch.are_deterministic_algorithms_enabled():
-                tensors = _tensors(device, dtype, shape, tokens, top_k, rank, variant)
-                problem = Problem.of(tensors, variant)
-                correct.sort(key=lambda name: _seconds(load_backend(name, device, dtype), problem))
-        _chosen[key] = [*correct, "torch"][0]
+            tensors = _tensors(device, dtype, shape, tokens, top_k, rank, variant)
+            problem = Problem.of(tensors, variant)
+            rivals.sort(key=lambda name: _seconds(load_backend(name, device, dtype), problem))
+    _chosen[key] = list(dict.fromkeys([*rivals, *correct, "torch"]))
     return _chosen[key]
 
 
@@ -92,13 +110,18 @@ def check_backends(
             dtype,
         )
 
-    return {name: check(name) for name in _candidates(device, dtype)}
+    return {name: check(name) for name in _candidates(device, dtype, shape[0])}
 
 
-def _candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
+def _is_before_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def _candidates(device: torch.device, dtype: torch.dtype, experts: int) -> list[str]:
     if device.type == "cuda" and dtype in TOLERANCES:
-        is_old = torch.cuda.get_device_capability(device) < (8, 0)
-        return ["triton"] if is_old else ["triton", "grouped"]
+        if _is_before_ampere(device) or experts_grouped.has_too_many_groups(device, dtype, experts):
+            return ["triton"]
+        return ["triton", "grouped"]
     return ["native"] if device.type == "cpu" and dtype in experts_native.DTYPES else []
 
 

@@ -1,6 +1,7 @@
 """Causal attention within packed documents on a GPU, given their boundaries."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,10 +31,19 @@ def torch_attention(
     from torch.nn.attention.varlen import varlen_attn
 
     sizes, sides = (bounds, bounds, longest, longest), (window - 1 if window else -1, 0)
+    shared: dict[str, Any] = {"enable_gqa": True} if _needs_enable_gqa() else {}
     output: Any = varlen_attn(
-        queries, keys, values, *sizes, scale=scale, window_size=sides, enable_gqa=True
+        queries, keys, values, *sizes, scale=scale, window_size=sides, **shared
     )
     return output
+
+
+@torch.compiler.assume_constant_result
+def _needs_enable_gqa() -> bool:
+    """torch 2.11 has no such argument, and takes fewer key heads than query heads without it."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 def flash_attention(

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from transformers import GenerationMixin
 
 from moe_train.engines.distributed.exchange import Exchange, Traffic
 from moe_train.engines.distributed.ranks import Ranks
@@ -113,6 +115,11 @@ class Engine(ABC):
         return self.ranks.is_first
 
     @property
+    def shards_weights(self) -> bool:
+        """Whether a forward pass gathers its weights from the other ranks."""
+        return False
+
+    @property
     def is_accumulating(self) -> bool:
         """Whether it knows that more micro-batches are to come before its step."""
         return False
@@ -186,10 +193,21 @@ class Engine(ABC):
         self.model.eval()
         try:
             # Other shapes and modes would each be compiled anew, for a few passes.
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            with (
+                torch.no_grad(),
+                torch.compiler.set_stance("force_eager"),
+                self._generating_together(),
+            ):
                 yield
         finally:
             self.model.train()
+
+    def _generating_together(self) -> AbstractContextManager[Any]:
+        """Rounding may end one rank's text first, and the others still need it in their passes."""
+        is_shared = self.ranks.size > 1 and (self.shards_weights or self._exchanges)
+        if not (is_shared and isinstance(self.model, GenerationMixin)):
+            return nullcontext()
+        return replaced(self.model, "generate", partial(self.model.generate, synced_gpus=True))
 
     def _in_whole(self, run: Run) -> Run:
         """Number this rank's experts among all the layer's."""

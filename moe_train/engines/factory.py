@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from moe_train.config.job import Job
-from moe_train.engines.distributed.ranks import Ranks, patience
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
 from moe_train.engines.fsdp import FsdpEngine, group_by_mesh, shard_with_fsdp
 from moe_train.engines.plain import PlainEngine
@@ -48,8 +48,7 @@ def start_engine(
     """Lay an empty model out, with memory for this rank's part. The caller fills in the weights."""
     engine = _lay_out(model, make_optimizer, job, ranks)
     if (parts := job.batching.parts) > 1:
-        timeout = patience(job.config.run.timeout)
-        engine.sequence_group = dist.new_subgroups(parts, timeout=timeout)[0]
+        engine.sequence_group = dist.new_subgroups(parts)[0]
     return engine
 
 

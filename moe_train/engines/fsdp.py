@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import nn
 from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -15,6 +16,7 @@ from transformers import PreTrainedModel
 from moe_train.engines.distributed.expert_parallel import spread_experts
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
+from moe_train.errors import UserError
 from moe_train.models.builder import allocate
 from moe_train.models.components import blocks_of
 from moe_train.models.moe.routed_layer import moe_layers
@@ -54,6 +56,10 @@ class FsdpEngine(Engine):
     def dtype(self) -> torch.dtype:
         return max(self._parameters.values(), key=lambda p: p.requires_grad).dtype
 
+    @property
+    def shards_weights(self) -> bool:
+        return True
+
     def publish_weights(self) -> None:
         _reshard(self.model)
 
@@ -68,6 +74,7 @@ def shard_with_fsdp(
 
     The shards and the gradients' sums stay in fp32, whatever dtype the weights are `gathered` in.
     """
+    _check_integer_weights(model)
     policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
     if expert_ranks > 1:
@@ -78,6 +85,16 @@ def shard_with_fsdp(
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
     allocate(model, ranks.device)
+
+
+def _check_integer_weights(model: nn.Module) -> None:
+    """An older FSDP2 asks for the gradient of every weight, and casts it to the gathered dtype."""
+    is_quantized = not all(weight.is_floating_point() for weight in model.parameters())
+    if is_quantized and Version(torch.__version__).release < (2, 12):
+        raise UserError(
+            f"FSDP2 in torch {torch.__version__} cannot shard the weights of model.quantize; "
+            "upgrade torch to 2.12 or later, or use --deepspeed zero3"
+        )
 
 
 def _shard_experts(

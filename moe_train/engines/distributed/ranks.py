@@ -12,10 +12,12 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d
 
 from moe_train.config.layout import Layout
 from moe_train.engines.distributed.watchdog import naming_lost_ranks
 from moe_train.errors import TrainingError, UserError
+from moe_train.patching import replaced
 
 T = TypeVar("T")
 
@@ -94,7 +96,7 @@ def join_ranks(layout: Layout, timeout: float, store: dist.Store | None = None) 
         yield Ranks(device)
         return
     rank = int(os.environ.get("RANK", "0"))
-    with naming_lost_ranks(rank):
+    with naming_lost_ranks(rank), _timeout_for_new_groups(timeout):
         if not dist.is_initialized():
             _start_group(rank, layout.ranks, device, timeout, store)
         ranks = Ranks.of_process_group(device)
@@ -106,6 +108,16 @@ def join_ranks(layout: Layout, timeout: float, store: dist.Store | None = None) 
     # The group stays until exit, since DeepSpeed and Accelerate would reuse it in a second run.
     # After an error it is not ended at all: that could wait for ranks inside a collective.
     atexit.register(_end_group)
+
+
+@contextmanager
+def _timeout_for_new_groups(timeout: float) -> Iterator[None]:
+    """DeepSpeed and device meshes make groups with torch's default, 10 minutes under NCCL."""
+    with (
+        replaced(distributed_c10d, "default_pg_timeout", patience(timeout)),
+        replaced(distributed_c10d, "default_pg_nccl_timeout", patience(timeout)),
+    ):
+        yield
 
 
 def patience(timeout: float) -> timedelta:

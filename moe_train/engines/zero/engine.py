@@ -67,6 +67,10 @@ class DeepSpeedEngine(Engine):
         return apply
 
     @property
+    def shards_weights(self) -> bool:
+        return bool(self._engine.zero_optimization_stage() == 3)
+
+    @property
     def is_accumulating(self) -> bool:
         return not self._engine.is_gradient_accumulation_boundary()
 

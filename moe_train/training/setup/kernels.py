@@ -19,10 +19,10 @@ from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.records import DTYPES
-from moe_train_kernels import native
+from moe_train_kernels import experts_grouped, native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.cross_entropy import loss_kernel
-from moe_train_kernels.selection import choose_backend, load_backend
+from moe_train_kernels.selection import load_backend, rank_backends
 
 
 def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> str:
@@ -32,6 +32,7 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     dtype = DTYPES[train.precision]
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
+        torch.backends.cudnn.allow_tf32 = train.tf32  # for convolutions, where torch has it on
     loss, rows = loss_kernel(device, dtype), job.batching.micro_batch_size
     length = config.data.seq_len
     is_native = native.serves(torch.empty(0, device=device))
@@ -53,30 +54,50 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
 def _expert_kernel(job: Job, stack: Experts, device: torch.device) -> str:
     if stack.why_unfused:
         return f"the model's own experts ({stack.why_unfused})"
-    train, moe = job.config.train, job.config.model.moe
-    dtype, stacks = DTYPES[train.precision], stack.stacks()
-    name: str = train.expert_kernel
-    if name == "auto":
-        tokens = job.micro_batch_tokens
-        sides = shape_of(stacks["down_proj"])[1:]
-        sides = sides[::-1] if stack.is_transposed else sides
-        shape = moe.experts // train.expert_parallel, *sides
-        rank = train.lora.rank * any(map(is_factor, stacks))
-        name = choose_backend(device, dtype, shape, tokens, moe.top_k, rank, stack.variant)
+    train = job.config.train
+    dtype, name = DTYPES[train.precision], _expert_backends(job, stack, device)[0]
     try:
         load_backend(name, device, dtype)
+        if name == "grouped":
+            experts_grouped.check_experts(device, dtype, _local_shape(job, stack)[0])
     except Unavailable as error:
         raise UserError(f"train.expert_kernel={name} cannot run here: {error}") from error
     return f"fused experts ({name})"
 
 
+def _expert_backends(job: Job, stack: Experts, device: torch.device) -> list[str]:
+    """The back ends that this rank could take for fused experts, the best first."""
+    train = job.config.train
+    if train.expert_kernel != "auto":
+        return [train.expert_kernel]
+    rank = train.lora.rank * any(map(is_factor, stack.stacks()))
+    sizes = _local_shape(job, stack), job.micro_batch_tokens, job.config.model.moe.top_k, rank
+    return rank_backends(device, DTYPES[train.precision], *sizes, stack.variant)
+
+
+def _local_shape(job: Job, stack: Experts) -> tuple[int, ...]:
+    """This rank's part of `down_proj` as [E, d, n], before the engine has laid it out."""
+    experts, *sides = shape_of(stack.stacks()["down_proj"])
+    sides = sides[::-1] if stack.is_transposed else sides
+    return experts // job.config.train.expert_parallel, *sides
+
+
+def _agree_on_backends(job: Job, stacks: list[Experts], ranks: Ranks) -> None:
+    """Give every rank the first rank's fastest back end, among those that all can run."""
+    by_rank = ranks.on_each(lambda: [_expert_backends(job, x, ranks.device) for x in stacks])
+    for stack, first, *others in zip(stacks, *by_rank, strict=True):
+        stack.backend = next(name for name in first if all(name in other for other in others))
+
+
 def tuned_engine(model: PreTrainedModel, job: Job, ranks: Ranks) -> Engine:
     """With the job's optimizer, and before the weights have their values."""
     train = job.config.train
+    stacks = [module for module in model.modules() if isinstance(module, Experts)]
+    for stack in stacks:
+        stack.backend = train.expert_kernel
+    if ranks.size > 1:
+        _agree_on_backends(job, [stack for stack in stacks if not stack.why_unfused], ranks)
     engine = start_engine(model, partial(make_optimizer, job.config.optim), job, ranks)
-    for module in model.modules():
-        if isinstance(module, Experts):
-            module.backend = train.expert_kernel
     if train.compile:
         # Block by block, so that all share one graph. Under checkpointing, inside the checkpoint.
         for block in blocks_of(model):

@@ -1,6 +1,7 @@
 """`train.select_experts`: which experts the training data uses most, in the starting model."""
 
 import logging
+import os
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from moe_train.config.batching import Batching
 from moe_train.config.job import Job
 from moe_train.data.corpus import Corpus
 from moe_train.data.sampler import Sampler
+from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.errors import UserError
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.training.setup.frozen import starting_model
@@ -21,7 +23,20 @@ _STEPS, _MOST_TOKENS, _AT_ONCE = 8, 2**17, 2**13
 
 
 def select_experts(job: Job, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
-    """By block. The sample is the first steps' sequences, and so the same on every layout."""
+    """By block, as the first rank finds them: another's rounding could tip a near tie.
+
+    Every rank runs the survey, so that none waits for longer than `run.timeout` meanwhile.
+    """
+    selected = _most_used(job, corpus, device)
+    is_launched = job.layout.ranks > 1 and "RANK" in os.environ  # `verify` plans without ranks
+    if not is_launched:
+        return selected
+    with join_ranks(job.layout, job.config.run.timeout) as ranks:
+        return ranks.on_first(lambda: selected)
+
+
+def _most_used(job: Job, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
+    """The sample is the first steps' sequences, and so the same under every strategy."""
     config = job.config.at(1)
     rows, length, share = config.train.batch_size, config.data.seq_len, config.train.select_experts
     model = frozen_model(starting_model(config), device, may_stream=True)
@@ -35,7 +50,8 @@ def select_experts(job: Job, corpus: Corpus, device: torch.device) -> dict[int, 
     del model
     collect_dropped()
     assert share
-    return {block: fewest(own.by_expert(own.weights), share) for block, own in found.layers.items()}
+    layers = found.layers.items()
+    return {block: fewest(layer.by_expert(layer.weights), share) for block, layer in layers}
 
 
 def fewest(weights: Tensor, share: float) -> list[int]:
