@@ -41,7 +41,7 @@ def need(*packages, gigabytes=0):
 def kernels(_):
     need("pytest", "transformers", "triton")
     with tempfile.NamedTemporaryFile(suffix=".xml") as report:
-        # Without the suite's own set-up, which hides the GPU, or its options, which need plug-ins.
+        # Without the suite's own set-up and options, which need further packages.
         options = "-q", "-c", "/dev/null", "--rootdir=.", "--confcutdir=tests/kernels"
         tests = "tests/kernels", "--ignore=tests/kernels/test_compilation.py"
         command = sys.executable, "-m", "pytest", *options, *tests, f"--junitxml={report.name}"

@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.browser import browser  # noqa: E402, F401
+from tests.support.real_gpus import hide_gpus  # noqa: E402
 from tests.support.text import write_corpus  # noqa: E402
 
 gc.set_threshold(100_000)  # at the default, a tenth of the time goes on walking imported modules
@@ -16,8 +18,6 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     DS_ACCELERATOR="cpu",
-    CUDA_VISIBLE_DEVICES="",
-    TRITON_INTERPRET="1",  # before anything imports Triton
 )
 _MODULES = tempfile.TemporaryDirectory()  # transformers copies a model's own code there
 os.environ.setdefault("HF_MODULES_CACHE", _MODULES.name)
@@ -35,6 +35,18 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Only the kernels' tests use a GPU, and a process either sees it or does not.
+
+    So it is hidden unless they run alone. In any other run, test_real_gpu.py starts them.
+    """
+    kernel_tests = Path(__file__).resolve().parent / "kernels"
+    paths = [(config.invocation_params.dir / x.partition("::")[0]).resolve() for x in config.args]
+    if not all(path.is_relative_to(kernel_tests) for path in paths):
+        hide_gpus()
 
 
 @pytest.fixture(scope="session", autouse=True)

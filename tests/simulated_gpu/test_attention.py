@@ -1,5 +1,6 @@
 """Which attention a run gets, and that each keeps the documents apart."""
 
+import shutil
 import sys
 from types import ModuleType
 from unittest.mock import patch
@@ -8,15 +9,20 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import varlen
+from transformers import AttentionInterface, AttentionMaskInterface, modeling_flash_attention_utils
+from transformers.integrations.flash_attention import flash_attention_forward
+from transformers.masking_utils import flash_attention_mask
 
 from moe_train.models import attention
 from moe_train.training.setup import attention as choice
+from moe_train_kernels.varlen import check_attention, torch_attention
 from tests.support import families
 from tests.support.cuda.ranks import on_gpu
 from tests.support.cuda.runs import GROUPED, recorded_run
 from tests.support.layouts import sampled, train_on
 from tests.support.runs import series
 
+RENAMED = "kernels-community/vllm-flash-attn3"  # what gpt-oss takes for flash_attention_2
 SETTINGS = GROUPED, "train={steps: 4, batch_size: 2}", "model={init_std: 0.3, moe: {top_k: 4}}"
 
 
@@ -99,3 +105,65 @@ def test_a_family_that_the_kernels_do_not_suit_keeps_its_own_attention(tuning):
     assert "attention (eager)" in run.output
     with pytest.raises(AssertionError, match=r"model\.attention=varlen cannot serve"):
         on_gpu(run_with, None, 9, *overrides, "model.attention=varlen")
+
+
+def run_with_transformers_flash(tells_boundaries, *overrides):
+    """With stand-ins for the kernel that transformers would fetch for gpt-oss, less its sinks."""
+
+    def one_document_each(q, k, v, **options):
+        sequences, length = q.shape[:2]
+        bounds = torch.arange(sequences + 1, dtype=torch.int32, device=q.device) * length
+        flat = (x.flatten(0, 1) for x in (q, k, v))
+        return flash_attn_varlen_func(*flat, bounds, bounds, length, length, **options).view_as(q)
+
+    kernels = one_document_each, flash_attn_varlen_func, None, None, None
+    modeling_flash_attention_utils._lazy_imports = lambda *_, **__: kernels
+    AttentionInterface.register(RENAMED, flash_attention_forward)
+    AttentionMaskInterface.register(RENAMED, flash_attention_mask)
+    if not tells_boundaries:
+        attention.uses_transformers_flash = lambda _: False
+    return run_with(flash_attn_varlen_func, 9, *overrides)[0]
+
+
+@pytest.mark.parametrize(
+    ("tells_boundaries", "said"),
+    sampled(cases := [(True, "by their positions"), (False, "sequence of its own")], cases[:1]),
+)
+def test_a_renamed_flash_kernel_gets_the_boundaries_or_else_fails_the_probe(
+    tells_boundaries, said, tuning
+):
+    model = families.stock(families.saved("gpt_oss"))
+    for layer in model.model.layers:
+        layer.self_attn.sinks.data.fill_(-1e4)
+    model.save_pretrained(
+        shutil.copytree(families.saved("gpt_oss"), "model"), max_shard_size="20KB"
+    )
+    overrides = *tuning, "model.pretrained=model", "data.seq_len=64", "optim.lr=1e-5"
+    overrides += ("train={steps: 4, batch_size: 4, micro_batch_size: 4}",)
+    exact = series(train_on("single", 1, None, *overrides), "train/loss")
+    flash = GROUPED, "model.attention=flash_attention_2", "run.dir=gpu"
+    run = on_gpu(run_with_transformers_flash, tells_boundaries, *overrides, *flash)
+    output = " ".join(run.output.split())
+    assert RENAMED in output
+    assert said in output
+    assert series(run.dir, "train/loss") == pytest.approx(exact, rel=2**-8)
+
+
+def self_check_without_enable_gqa():
+    current = varlen.varlen_attn
+
+    def as_in_torch_2_11(q, k, v, bounds, _, longest, __, *, scale=None, window_size=(-1, -1)):
+        sizes = bounds, bounds, longest, longest
+        return current(q, k, v, *sizes, scale=scale, window_size=window_size, enable_gqa=True)
+
+    varlen.varlen_attn = as_in_torch_2_11
+    return check_attention(torch_attention, torch.device("cuda", 0), torch.bfloat16, 16)
+
+
+def test_varlen_serves_shared_key_heads_on_a_torch_without_an_argument_for_them():
+    assert on_gpu(self_check_without_enable_gqa) is None
+
+
+def test_a_missing_flash_attn_is_named_with_a_command_that_can_build_it(small):
+    with pytest.raises(AssertionError, match="pip install --no-build-isolation flash-attn"):
+        on_gpu(run_with, None, 9, *small, "model.attention=flash_attention_2")

@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 from xml.etree import ElementTree
 
 import pytest
 
 from moe_train.tools.doctor import machine
 from tests.support.cuda.ranks import on_gpu
+from tests.support.real_gpus import environment_with_gpus, hide_gpus
 from tests.support.runs import REPOSITORY
 
 
@@ -28,16 +30,20 @@ def test_the_doctor_checks_each_kernel_on_the_device():
     assert {"cuda:0", "experts (triton)", "experts (grouped)", "attention (varlen)"} <= set(fixes)
 
 
-def check_gpu(*arguments, start=""):
-    """With the device in every process that it starts. Returns its status and its table's rows."""
+def python_with_device(*arguments, start=""):
+    """Run Python with the device in every process that it starts, and return its exit status."""
     Path("sitecustomize.py").write_text(f"import sys, tests.support.cuda.install\n{start}")
     paths = os.pathsep.join(map(str, (Path.cwd(), REPOSITORY, REPOSITORY / "kernels")))
-    done = subprocess.run(
-        [sys.executable, REPOSITORY / "benchmarks/check_gpu.py", *arguments, "--out", "table.md"],
-        env=os.environ | {"PYTHONPATH": paths, "DS_ACCELERATOR": "cuda"},
-    )
+    settings = {"PYTHONPATH": paths, "DS_ACCELERATOR": "cuda", "CUDA_VISIBLE_DEVICES": "0"}
+    return subprocess.run([sys.executable, *arguments], env=os.environ | settings).returncode
+
+
+def check_gpu(*arguments, start=""):
+    """Return its status and its table's rows."""
+    script = REPOSITORY / "benchmarks/check_gpu.py"
+    status = python_with_device(script, *arguments, "--out", "table.md", start=start)
     lines = Path("table.md").read_text().splitlines()[4:]
-    return done.returncode, [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return status, [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 @pytest.mark.matrix
@@ -80,3 +86,24 @@ def run_kernel_tests():
 def test_the_kernel_tests_that_need_a_gpu_pass_on_this_one():
     counts = on_gpu(run_kernel_tests)
     assert [counts[key] for key in ("tests", "failures", "errors", "skipped")] == list("8000")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("others", "skipped"), [((), "0"), (("tests/test_real_gpu.py",), "3")])
+def test_the_suite_shows_the_gpu_only_to_the_kernels_tests(others, skipped):
+    """Beside others, the norm's two tests skip, and so does the test that would start them anew."""
+    tests = (REPOSITORY / path for path in ("tests/kernels/test_on_gpu.py", *others))
+    options = "-k", "rotary or machines_gpu", "-p", "no:cacheprovider", "--junitxml=out.xml"
+    assert python_with_device("-m", "pytest", *tests, *options) == 0
+    counts = ElementTree.parse("out.xml").find("testsuite").attrib
+    assert (counts["tests"], counts["skipped"]) == (str(2 + len(others)), skipped)
+
+
+@pytest.mark.parametrize("visible", [None, "2,3"])
+def test_a_child_gets_back_the_gpus_that_the_suite_hid(visible):
+    shell = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    with patch.dict(os.environ, shell, clear=True):
+        hide_gpus()
+        hide_gpus()  # as in a worker of xdist
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+        assert environment_with_gpus() == shell

@@ -107,8 +107,12 @@ def _flash_backward(
 
 def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
     """One kernel for bf16 on sm_90 and sm_100. Elsewhere torch loops over the groups."""
+    if a.data_ptr() % 16 or b.data_ptr() % 16:
+        raise RuntimeError("expected data_ptr to be aligned to 16 bytes")
     if a.dtype != torch.bfloat16 or properties.major not in (9, 10):
         return aten._grouped_mm.default.redispatch(_CPU, a, b, offs, bias, out_dtype)
+    if len(offs) >= 1024:
+        raise RuntimeError("Can't process more than 1024 groups")
     note_launch("_grouped_mm")
     note_product(a.dtype)
     a, b, ends = on_host([a, b, offs])

@@ -8,6 +8,7 @@ from tests.support.cuda.ledger import note_launch
 from tests.support.cuda.tensors import GPU, on_host
 
 _BACKEND = "simulated"
+timeouts = []  # of each group that this rank has made
 
 
 def _collective(name):
@@ -34,6 +35,7 @@ class Group(dist.ProcessGroup):
 
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
+        timeouts.append(timeout)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     allreduce, reduce = _collective("allreduce"), _collective("reduce")

@@ -16,6 +16,7 @@ _server.set_forkserver_preload(["tests.support.cuda.install", "pytest", *PRELOAD
 def on_gpus(size, function, *args, timeout=300):
     """Each rank's return value, which must hold no tensor on the device."""
     environment = {
+        "CUDA_VISIBLE_DEVICES": "0",
         "DS_ACCELERATOR": "cuda",
         "TRITON_INTERPRET": "1",
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),

@@ -1,5 +1,6 @@
 """`torch.cuda`. A test may change `properties`, and `memory.capacity`."""
 
+import os
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -88,7 +89,7 @@ def _reset_peak():
 def install():
     stream = Stream()
     answers = {
-        "is_available": lambda: True,
+        "is_available": lambda: os.environ.get("CUDA_VISIBLE_DEVICES") != "",
         "is_initialized": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
