@@ -68,7 +68,9 @@ def steps(preset, micro_batch, gigabytes, overrides):
 
     batch = f"train={{batch_size: {4 * micro_batch}, micro_batch_size: {micro_batch}}}"
     quiet = "log={mlflow: false, diag_steps: 0}", "train={precision: bf16, tokens: null}"
-    job = plan_job(preset, (batch, *quiet, "train.steps=100", *overrides), Layout(1))
+    job = plan_job(
+        preset, (batch, *quiet, "data.train=builtin", "train.steps=100", *overrides), Layout(1)
+    )
     timings = list(bench_in_turn(job, ROUNDS))
     tokens = job.config.train.batch_size * job.config.data.seq_len
     return [figures(timing.contestant, timing, tokens) for timing in timings]

@@ -91,7 +91,7 @@ def quick(corpus_file):
 @pytest.fixture(scope="session")
 def tuning(quick):
     """The same for a pretrained model, which brings its own sizes."""
-    return tuple(override for override in quick if not override.startswith("model."))
+    return tuple(key for key in quick if not key.startswith(("model.", "data.vocab_size")))
 
 
 @pytest.fixture(scope="session")
