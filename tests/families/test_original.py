@@ -43,7 +43,8 @@ def test_all_that_is_not_trained_comes_back_bit_for_bit_from_a_lone_checkpoint(t
     shutil.copytree("second/checkpoints/step-000002", "alone")
     shutil.rmtree("first")
     shutil.rmtree("second")
-    assert moe_train.export("alone", "out").architecture == "Qwen3VLMoeForConditionalGeneration"
+    done = moe_train.export("alone", "out", dtype="original")
+    assert done.architecture == "Qwen3VLMoeForConditionalGeneration"
     exported = load_file("out/model.safetensors")
     assert exported.keys() == tensors.keys()
     changed = {key for key in tensors if bits(exported[key]) != bits(tensors[key])}
