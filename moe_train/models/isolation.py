@@ -19,7 +19,7 @@ from moe_train.errors import UserError, first_that_holds
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import BOUNDED, misfit, uses_transformers_flash
 from moe_train.models.hf.families import facts_of
-from moe_train.models.readout import hidden_states, logit_scale
+from moe_train.models.readout import Head, hidden_states, logit_scale
 from moe_train.records import IGNORE, Batch
 
 Observe = Callable[[Callable[[Batch], Any], Batch], Any]
@@ -139,7 +139,7 @@ def _hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     """
     hidden = hidden_states(model, batch)
     if logit_scale(model) is not None:
-        _ = model.get_output_embeddings().weight
+        Head.of(model)
     return hidden
 
 

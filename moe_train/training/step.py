@@ -12,6 +12,7 @@ from moe_train.config.schema import Config
 from moe_train.diagnostics.gradients import with_total
 from moe_train.diagnostics.totals import Sums, measure
 from moe_train.engines.engine import Engine
+from moe_train.models.finetune.lora import draw_dropout
 from moe_train.models.isolation import probe_isolation, text_model_in
 from moe_train.models.moe.auxiliary import CUT_OFF, Balancer
 from moe_train.models.moe.routed_layer import routing_context
@@ -69,6 +70,7 @@ def run_step(
     dtype = DTYPES[precision] if precision else engine.dtype
     balancer, scale = Balancer(anatomy.layers, balance), loss_scale.scale if loss_scale else 1.0
 
+    draw_dropout(engine.model, objective.config, objective.step, device)
     # Every sum is divided by its count over the whole global batch, so the split cannot matter.
     batches = objective.prepare_apart(engine.model, batches, engine.ranks.max)
     batches = [engine.own_part(batch.to(device)) for batch in batches]

@@ -15,7 +15,7 @@ from moe_train.data.sampler import Sampler
 from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.errors import UserError
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.training.setup.frozen import starting_model
+from moe_train.training.setup.frozen import Grown, starting_model
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def _most_used(job: Job, corpus: Corpus, device: torch.device) -> dict[int, list
     """The sample is the first steps' sequences, and so the same under every strategy."""
     config = job.config.at(1)
     rows, length, share = config.train.batch_size, config.data.seq_len, config.train.select_experts
-    model = frozen_model(starting_model(config), device, may_stream=True)
+    model = frozen_model(Grown(starting_model(config), corpus.tokenizer), device, may_stream=True)
     if not moe_layers(model):
         raise UserError("train.select_experts needs a model that starts with experts")
     at_once = Batching(1, min(rows, max(1, _AT_ONCE // length)), 1)
