@@ -1,5 +1,7 @@
 """Under transformers' Trainer and TRL's, with their models and ours."""
 
+from unittest.mock import patch
+
 import peft
 import pytest
 import torch
@@ -221,3 +223,42 @@ def test_trl_loads_our_model_from_its_folder():
     register_auto_classes()
     tiny_model().save_pretrained("saved")
     assert_close(weights_of(create_model_from_path("saved")), weights_of(tiny_model()))
+
+
+def _masked(model, rows):
+    return model.model(input_ids=rows["input_ids"], attention_mask=rows["attention_mask"])[0]
+
+
+def _in_halves_beside_a_reference(model, rows):
+    halves = [{name: tensor[[n]] for name, tensor in rows.items()} for n in range(2)]
+    hidden = torch.cat([_masked(model, half) for half in halves])
+    with torch.no_grad():
+        reference = model.model(input_ids=rows["input_ids"].flip(1))[0]
+    return hidden - reference
+
+
+def _with_a_square_mask(model, rows):
+    mask = rows["attention_mask"].bool()
+    causal = torch.ones(mask.shape[1], mask.shape[1]).tril().bool()
+    return model.model(rows["input_ids"], causal & mask[:, None, None])[0]
+
+
+@pytest.mark.parametrize("inside_the_model", [True, False])
+@pytest.mark.parametrize("hidden", [_masked, _in_halves_beside_a_reference, _with_a_square_mask])
+def test_padding_is_left_out_when_a_trainer_calls_the_backbone(hidden, inside_the_model):
+    model, callback = MODELS["mixtral"](), moe_train.RoutingCallback(diag_steps=1)
+    expected = direct_count(model)
+
+    def loss(rows):
+        return hidden(model, rows).square().mean()
+
+    class Calling(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            if not inside_the_model:
+                return loss(inputs)
+            with patch.object(model, "forward", lambda: loss(inputs)):
+                return model()
+
+    rows = [{name: tensor[n] for name, tensor in BATCH.items()} for n in range(8)]
+    Calling(model, TrainingArguments(**ONE_STEP), train_dataset=rows, callbacks=[callback]).train()
+    assert callback.result.routing.counts.tolist() == expected
