@@ -1,7 +1,7 @@
 """Time dynamic paths, and compare an MoE layer and a step with transformers and DeepSpeed."""
 
 import argparse
-from typing import Any
+from functools import partial
 
 import moe_train
 
@@ -23,12 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", metavar="N", type=int, default=9, help="default: 9")
 
 
-def run(settings: list[str], **options: Any) -> None:
+def run(settings: list[str], shapes: list[str] | None, rounds: int) -> None:
     from moe_train_kernels.bench import HEADER
 
     names_part = settings and "=" not in settings[0]
-    parts = [settings] if names_part else [["layer"], ["paths"], ["step", *settings]]
-    for timings in [moe_train.bench(*part, **options) for part in parts]:
+    bench = partial(moe_train.bench, rounds=rounds)
+    if names_part:
+        parts = [bench(*settings, shapes=shapes)]
+    else:
+        parts = [
+            bench("layer", shapes=shapes),
+            bench("paths", shapes=shapes),
+            bench("step", *settings),
+        ]
+    for timings in parts:
         print(HEADER, flush=True)
         for timing in timings:
             print(timing, flush=True)

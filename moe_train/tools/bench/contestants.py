@@ -32,6 +32,8 @@ from moe_train.training.setup.origin import Origin
 from moe_train_kernels.bench import bench_layers
 from moe_train_kernels.machine import keep_freed_memory
 
+ENDLESS = {"train.steps": 100_000, "eval.every": 0, "checkpoint.every": 0}
+
 
 def layers(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
     device = _announce_device()
@@ -53,9 +55,9 @@ def paths(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
 
 def ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -> None:
     """A real run, with its logging, diagnostics and MLflow."""
-    own = f"run.dir={folder}/run", "train.steps=100000", "eval.every=0", "checkpoint.every=0"
+    overrides = f"run.dir={folder}/run", *(f"{key}={value}" for key, value in ENDLESS.items())
     os.environ.pop("MLFLOW_TRACKING_URI", None)
-    job = plan_job(config, own, launched_layout(deepspeed, fsdp=False))
+    job = plan_job(config, overrides, launched_layout(deepspeed, fsdp=False))
     with redirect_stdout(io.StringIO()):
         run_job(job, Origin(), {"pace": _Pace(pipe)})
 
@@ -68,7 +70,10 @@ class _Pace(Callback):
         self._pipe.send((0.0, 0))
 
     def before_step(self, run: Run) -> None:
-        self._pipe.recv()
+        try:
+            self._pipe.recv()
+        except EOFError:  # the benchmark is over. The run then waits for its feeder of MLflow
+            raise SystemExit from None
         self._started = time.perf_counter()
 
     def on_step(self, run: Run, result: StepResult) -> None:

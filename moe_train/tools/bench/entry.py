@@ -11,10 +11,13 @@ from typing import Any
 
 from moe_train.config.job import Job, plan_job
 from moe_train.config.layout import Layout
+from moe_train.config.schema import Config
+from moe_train.config.tree import flatten, parse_override
 from moe_train.errors import TrainingError, UserError
 from moe_train.models.counts import flops_per_token
 from moe_train.records import DTYPES
 from moe_train.tools.bench import contestants
+from moe_train.tracking.mlflow_link import FINAL_WAIT_SECONDS
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin import Origin
 from moe_train_kernels.bench import SHAPES, Timing, bench_device, summarise
@@ -44,6 +47,13 @@ def bench(
         raise UserError("bench takes layer, paths or step, and only step takes key=value overrides")
     if rounds < 2 or not set(shapes or ()) <= SHAPES.keys():
         raise UserError(f"rounds must be at least 2, and shapes among {', '.join(SHAPES)}")
+    if part == "step" and shapes:
+        raise UserError(
+            "shapes are for layer and paths; give step overrides such as model.layers=8"
+        )
+    given = {key for override in overrides for key in flatten(parse_override(override))}
+    if replaced := given & {"run.dir", *contestants.ENDLESS}:
+        raise UserError(f"bench step sets {min(replaced)} itself; --rounds gives its length")
     return _bench_step(overrides, rounds) if part == "step" else _bench_layers(part, shapes, rounds)
 
 
@@ -66,7 +76,7 @@ def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             stock = partial(_start, stack, contestants.stock, config, deepspeed)
             pipes = {
-                "moe-train": _start(stack, contestants.ours, config, deepspeed, folder),
+                "moe-train": _start_run(stack, config, deepspeed, folder),
                 "transformers": stock(False),
                 "transformers, allocator": stock(True),
             }
@@ -85,12 +95,12 @@ def bench_in_turn(job: Job, rounds: int) -> Iterator[Timing]:
     times: dict[str, list[float]] = {}
     memory = {}
     with tempfile.TemporaryDirectory() as folder:
-        for name, work in {
-            "moe-train": (contestants.ours, config, None, folder),
-            "transformers": (contestants.stock, config, None, True),
+        for name, start in {
+            "moe-train": lambda stack: _start_run(stack, config, None, folder),
+            "transformers": lambda stack: _start(stack, contestants.stock, config, None, True),
         }.items():
             with ExitStack() as stack:
-                pipe = _start(stack, *work)
+                pipe = start(stack)
                 _receive(pipe, name)
                 steps = [_step(pipe, name) for _ in range(warm_up + rounds)][warm_up:]
             times[name], memory[name] = [seconds for seconds, _ in steps], steps[-1][1]
@@ -112,7 +122,15 @@ def _step(pipe: Connection, name: str) -> tuple[float, int]:
     return seconds, memory
 
 
-def _start(stack: ExitStack, work: Any, *arguments: object) -> Connection:
+def _start_run(stack: ExitStack, config: Config, deepspeed: str | None, folder: str) -> Connection:
+    """The run gets time to end by itself, or its feeder of MLflow would outlive its folder."""
+    arguments = config, deepspeed, folder
+    return _start(stack, contestants.ours, *arguments, seconds_to_end=2 * FINAL_WAIT_SECONDS)
+
+
+def _start(
+    stack: ExitStack, work: Any, *arguments: object, seconds_to_end: float = 0
+) -> Connection:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=work, args=(theirs, *arguments))
@@ -120,6 +138,9 @@ def _start(stack: ExitStack, work: Any, *arguments: object) -> Connection:
     theirs.close()
     stack.callback(process.join)
     stack.callback(process.kill)
+    if seconds_to_end:
+        stack.callback(process.join, seconds_to_end)
+        stack.callback(ours.close)
     return ours
 
 
