@@ -1,10 +1,11 @@
-"""A model as lm-eval calls it."""
+"""A model as lm-eval calls it, and its tasks as we load them."""
 
 import copy
 from typing import Any
 
 import torch
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.data.tokenizer import boundary_ids, with_start
@@ -18,7 +19,9 @@ class TaskModel(HFLM):
         tokenizer: PreTrainedTokenizerBase,
         device: torch.device,
         batch_size: int,
+        chat: bool,
     ) -> None:
+        """With `chat`, prompts go through the chat template."""
         super().__init__(
             model,
             "causal",
@@ -26,7 +29,9 @@ class TaskModel(HFLM):
             batch_size=batch_size,
             max_length=longest_sequence(model.config),
             prefix_token_id=boundary_ids(tokenizer)[0],
+            add_bos_token=False if chat else None,  # a template writes any start token itself
         )
+        self.chat = chat
         self._device = device  # a sharded parameter's may be another
 
     def loglikelihood_rolling(self, *args: Any, **options: Any) -> Any:
@@ -35,4 +40,22 @@ class TaskModel(HFLM):
         try:
             return super().loglikelihood_rolling(*args, **options)
         finally:
-            self.add_bos_token = None
+            self.add_bos_token = False if self.chat else None
+
+
+class FewShotSafeManager(TaskManager):
+    """Keeps a question out of its own solved examples.
+
+    lm-eval does so only if the task names its test split as the examples' split, but it also draws
+    them from there if the task has no other.
+    """
+
+    def load(self, task_list: Any) -> Any:
+        loaded = super().load(task_list)
+        for task in loaded["tasks"].values():
+            config, examples = task.config, getattr(task, "fewshot_cfg", None)
+            if examples and examples.split is None and examples.samples is None:
+                drawn_from = config.training_split or config.validation_split or config.test_split
+                if drawn_from == config.test_split:
+                    examples.split = drawn_from
+        return loaded

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from moe_train.config.schema import EvalConfig
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.files import user_path
@@ -36,21 +37,33 @@ def check_tasks(backbone: PreTrainedConfig) -> None:
 
 
 def task_model(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, device: torch.device, batch: int
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    device: torch.device,
+    batch: int,
+    chat: bool = False,
 ) -> "TaskModel":
     from moe_train.analysis.task_model import TaskModel  # lm-eval is optional
 
-    return TaskModel(model, tokenizer, device, batch)
+    if chat and not tokenizer.chat_template:
+        raise UserError(
+            "this model's tokenizer has no chat template to put the tasks in; leave out --chat or "
+            "eval.tasks_chat"
+        )
+    return TaskModel(model, tokenizer, device, batch, chat)
 
 
 class Tasks:
-    def __init__(self, names: Sequence[str], limit: int | None) -> None:
+    def __init__(self, names: Sequence[str], limit: int | None, fewshot: int | None = None) -> None:
         """Loads them and their data, so that a mistake shows before any training."""
-        tasks = import_extra("lm_eval.tasks", "eval")
+        import_extra("lm_eval.tasks", "eval")
+        from moe_train.analysis.task_model import FewShotSafeManager
+
         logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of how we must call it
         self._limit = limit
+        self._fewshot = fewshot
         # Indexing the bundled tasks takes seconds, and task files do not need it.
-        self._manager = tasks.TaskManager(include_defaults=not all(map(is_task_file, names)))
+        self._manager = FewShotSafeManager(include_defaults=not all(map(is_task_file, names)))
         self._names = [str(user_path(name)) if is_task_file(name) else name for name in names]
         self._generating: dict[str, dict[str, Any]] = {}  # each such task's generation_kwargs
         for name in self._names:
@@ -66,6 +79,8 @@ class Tasks:
                     for own, task in loaded.items()
                     if task.config.output_type == "generate_until"
                 }
+                if fewshot:
+                    _check_takes_examples(name, loaded.values())
                 if is_file:
                     _check_columns(name, loaded.values())
                     self._rehearse(name)
@@ -81,11 +96,9 @@ class Tasks:
         with _warnings_of("lm_eval.api.task") as warnings:
             self._evaluate(DummyLM(), [name], torch_random_seed=None)
         if strays := sum(warning.startswith("Label index") for warning in warnings):
-            logger.warning(
-                "%s: the answer of %d row(s) is neither one of its choices nor the number of one, "
-                "and will count as wrong",
-                name,
-                strays,
+            raise UserError(
+                f"{name}: the answer of {strays} row(s) is neither one of its choices nor the "
+                "number of one, counted from 0; correct those rows, or doc_to_target"
             )
 
     def _evaluate(self, model: Any, names: list[str], **options: Any) -> Any:
@@ -103,6 +116,7 @@ class Tasks:
                 tasks=names,
                 task_manager=self._manager,
                 limit=self._limit,
+                num_fewshot=self._fewshot,
                 bootstrap_iters=0,
                 log_samples=False,
                 **options,
@@ -124,7 +138,7 @@ class Tasks:
 
     def run(self, model: "TaskModel") -> dict[str, float]:
         """As `tasks/TASK/METRIC`. Every rank must call it, and the first gets them."""
-        outcome = self._evaluate(model, self._names)
+        outcome = self._evaluate(model, self._names, apply_chat_template=model.chat)
         results: dict[str, dict[str, Any]] = outcome["results"] if outcome else {}
         return {
             f"tasks/{task}/{re.sub(',none$', '', metric)}": float(value)
@@ -132,6 +146,23 @@ class Tasks:
             for metric, value in metrics.items()
             if "," in metric and "_stderr," not in metric and isinstance(value, int | float)
         }
+
+
+def tasks_of(settings: EvalConfig) -> Tasks | None:
+    """Load a run's tasks, if it has any."""
+    if not settings.tasks:
+        return None
+    return Tasks(settings.tasks, settings.tasks_limit, settings.tasks_fewshot)
+
+
+def _check_takes_examples(name: str, tasks: Iterable[Any]) -> None:
+    """lm-eval would run such a task without them."""
+    configs = (task.config for task in tasks)
+    if all(c.num_fewshot == 0 or c.output_type == "loglikelihood_rolling" for c in configs):
+        raise UserError(
+            f"the task {name} takes no solved examples; run it without --fewshot or "
+            "eval.tasks_fewshot"
+        )
 
 
 def _check_columns(name: str, tasks: Iterable[Any]) -> None:

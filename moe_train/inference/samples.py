@@ -1,5 +1,6 @@
 """Samples of a user's text, for the commands that study a model without training it."""
 
+import logging
 import os
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ from moe_train.data.tokenizer import is_bits
 from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel, names_for
 from moe_train.records import Batch
+
+logger = logging.getLogger(__name__)
 
 Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _AT_ONCE = 2**13  # tokens
@@ -48,11 +51,20 @@ def was_trained_on_chats(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.tokenizer().chat_template)
 
 
-def is_chat_model(opened: OpenedModel) -> bool:
-    """Whether it expects its prompts in its chat template."""
+def asks_as_chat(opened: OpenedModel, chat: bool | None) -> bool:
+    """Decide whether tasks go through the chat template, unless the user has, and say which."""
+    if chat is not None:
+        return chat
+    has_template = bool(opened.tokenizer.chat_template)
     if isinstance(opened.saved, SavedRun):
-        return was_trained_on_chats(opened.saved.checkpoint)
-    return bool(opened.tokenizer.chat_template)
+        chat = was_trained_on_chats(opened.saved.checkpoint)
+    else:
+        chat = has_template
+    if chat:
+        logger.info("asking through the chat template; --no-chat asks in plain text")
+    elif has_template:
+        logger.info("asking in plain text, as the run trained; --chat uses the chat template")
+    return chat
 
 
 def in_batches(rows: Sequence[Row], seq_len: int) -> list[Batch]:

@@ -89,12 +89,11 @@ def test_a_faulty_task_is_named_before_any_training(file, old, new, cause, task,
     assert not Path("runs").exists()
 
 
-def test_answers_that_match_no_choice_get_a_warning(task, caplog, capfd):
+def test_answers_that_match_no_choice_are_refused(task, capfd):
     Tasks([task], None)
-    assert "will count as wrong" not in caplog.text
     write_rows(QUESTIONS + [row | {"a": 3} for row in QUESTIONS[:2]])
-    Tasks([task], None)
-    assert "the answer of 2 row(s) is neither" in caplog.text
+    with pytest.raises(moe_train.UserError, match=r"the answer of 2 row\(s\) is neither"):
+        Tasks([task], None)
     assert "not a git repository" not in capfd.readouterr().err
 
 
