@@ -29,10 +29,16 @@ def runs(folder: str | os.PathLike[str] = "runs") -> list[ListedRun]:
     if not (root := user_path(folder)).is_dir():
         raise UserError(f"{root} is not a folder; give the one that has your runs")
     found: list[History] = []
-    for path, inside, _ in os.walk(root):
-        inside[:] = sorted(set(inside) - {"mlartifacts"})  # MLflow has copies of runs' files
-        if RunFolder(Path(path)).is_run():
+    seen = set[Path]()
+    for path, inside, _ in os.walk(root, followlinks=True):
+        # MLflow has copies of runs' files. A link, which may lead to a folder here, comes last.
+        names = set(inside) - {"mlartifacts"}
+        inside[:] = sorted(names, key=lambda name: (Path(path, name).is_symlink(), name))
+        if (real := Path(path).resolve()) in seen:
             inside.clear()
+            continue
+        seen.add(real)
+        if RunFolder(Path(path)).is_run():
             try:
                 found.append(read_history(Path(path)))
             except UserError as error:

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from moe_train.errors import TrainingError, UserError
 from moe_train.tracking.notices import printable, showing_notices
@@ -44,6 +45,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _OneValue(argparse.Action):
+    """Stores an argument. argparse's own action would drop all but a flag's last value."""
+
+    _given: Any = None
+
+    def __call__(
+        self, _: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None
+    ) -> None:
+        if flag and self._given not in (None, value):
+            raise argparse.ArgumentError(self, f"given twice, as {self._given} and {value}")
+        if flag and value == "" and self.default != "":
+            raise argparse.ArgumentError(self, "its value is empty")
+        self._given = value
+        setattr(namespace, self.dest, value)
+
+
 def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     parser = argparse.ArgumentParser(
         prog="moe-train", description="Train Mixture-of-Experts language models."
@@ -52,6 +69,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     for name, module in _COMMANDS.items():
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.register("action", None, _OneValue)
         module.add_arguments(command)
     # In two stages, since a subparser cannot take flags between its positional arguments.
     if not argv or argv[0] not in _COMMANDS:

@@ -5,6 +5,7 @@ import argparse
 import moe_train
 from moe_train.cli.settings import add_settings, split_settings
 from moe_train.cli.table import print_table
+from moe_train.errors import UserError
 from moe_train.tracking.notices import printable
 
 _HEADER = "source documents tokens median longest rows padding trained truncated left_out"
@@ -17,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: list[str], step: int, rows: int | None) -> None:
+    if rows is not None and rows < 0:
+        raise UserError(f"--rows must be 0 or more, not {rows}")
     config, overrides = split_settings(settings)
     report = moe_train.describe_data(config, *overrides, step=step)
     table = [

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import moe_train
 from moe_train.cli.settings import add_settings, split_settings
 from moe_train.cli.table import print_table
+from moe_train.errors import UserError
 from moe_train.tracking.notices import printable
 
 if TYPE_CHECKING:
@@ -27,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-memory", metavar="GB", type=float, help="of each GPU; implies --device cuda"
     )
-    parser.add_argument("--ranks-per-node", metavar="N", type=int, default=8, help="default: 8")
+    parser.add_argument(
+        "--ranks-per-node", metavar="N", type=int, default=argparse.SUPPRESS, help="default: 8"
+    )
     parser.add_argument(
         "--link", metavar="GB/S", type=float, default=200, help="within a node; default: 200"
     )
@@ -42,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(settings: list[str], as_json: bool, **options: Any) -> None:
     source, overrides = split_settings(settings)
+    ranks, per_node = options["ranks"], options.get("ranks_per_node")
+    if ranks and per_node and ranks > per_node > 0 and ranks % per_node:
+        raise UserError(f"--ranks {ranks} does not fill nodes of --ranks-per-node {per_node}")
     plan = moe_train.plan(source, *overrides, **options)
     memory = {name: _parts(own) for name, own in plan.memory.items()}
     if as_json:
