@@ -13,7 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="FILE", help="default: RUN/report.html, or comparison.html for several"
     )
+    parser.add_argument(
+        "--with-text",
+        action="store_true",
+        help="keep validation text and error messages in a file outside the run's folder",
+    )
 
 
-def run(runs: list[str], out: str | None) -> None:
-    print(printable(str(moe_train.report(*runs, out=out))))
+def run(runs: list[str], out: str | None, with_text: bool) -> None:
+    print(printable(str(moe_train.report(*runs, out=out, with_text=with_text))))

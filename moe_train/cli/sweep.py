@@ -32,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dense-baseline", action="store_true", help="add a dense model of equal active FLOPs"
     )
+    parser.add_argument(
+        "--metric",
+        metavar="val/NAME[:max]",
+        help="what to rank by; default: the validation loss, or a metric that compares better",
+    )
     parser.add_argument("--deepspeed", metavar="FILE|NAME", help="a DeepSpeed config, as for train")
     parser.add_argument(
         "--ranks", metavar="N", type=int, default=1, help="ranks for each trial; default: 1"
@@ -42,19 +47,24 @@ def run(settings: list[str], vary: list[str], case: list[str], **options: Any) -
     source, overrides = split_settings(settings)
     axes, cases = _named("--vary", vary), _named("--case", case)
     done = moe_train.sweep(source, *overrides, vary=axes, cases=cases, **options)
-    rows = [["rank", "config", "val/loss", "spread", "busiest", "tok/s", "runs", "health"]]
+    metric = done.metric or "val/loss"
+    rows = [["rank", "config", metric, "spread", "busiest", "tok/s", "runs", "health"]]
     for rank, entry in enumerate(done.ranking, 1):
         figures = (
-            (entry.loss, ".4f"),
+            (entry.score, ".4f"),
             (entry.spread, ".4f"),
             (entry.max_load, ".2f"),
             (entry.tokens_per_sec, ",.0f"),
         )
         cells = ["-" if math.isnan(value) else format(value, spec) for value, spec in figures]
-        place = str(rank) if entry.complete else "-"
+        place = str(rank) if entry.complete and done.metric else "-"
         health = entry.health + ("" if entry.complete else ", cut short")
         rows.append([place, entry.label, *cells, str(len(entry.runs)), health])
     print_table(rows)
+    if done.metric is None:
+        from moe_train.analysis.report.comparison import NOT_RANKED
+
+        print(f"{NOT_RANKED} Give them one data.val, or name a metric with --metric.")
     for name, reason in done.failures.items():
         print(printable(f"{name} failed: {reason}"))
     print(printable(f"\nThe comparison: {done.report}"))

@@ -43,6 +43,7 @@ class MlflowMirror:
         self._name = Names()
         self._started = False
         config = yaml.safe_load(folder.config.read_bytes())
+        self._shares_text = config["log"].get("share_text", False)  # older runs lack the key
         record = json.loads(folder.record.read_bytes())
         destination = Destination.of(folder) or Destination(experiment=config["log"]["experiment"])
         name = config["run"]["name"] or folder.path.absolute().name
@@ -89,14 +90,22 @@ class MlflowMirror:
         self._upload(self.run_id, self._folder.config, self._folder.record)
 
     def send_report(self) -> None:
-        self._upload(self.run_id, self._folder.report, self._folder.heat_map)
+        self._upload_report(self.run_id, self._folder)
+        self._upload(self.run_id, self._folder.heat_map)
 
     def finish_sweep(self) -> None:
         """That of which this run is a trial."""
         sweep = self._folder.sweep
         assert self._sweep_id
         self._client.set_terminated(self._sweep_id, "FINISHED")
-        self._upload(self._sweep_id, RunFolder(sweep.parent).report, sweep)
+        self._upload_report(self._sweep_id, RunFolder(sweep.parent))
+        self._upload(self._sweep_id, sweep)
+
+    def _upload_report(self, run_id: str, folder: RunFolder) -> None:
+        """The user's text stays in the folder, unless `log.share_text` lets it go."""
+        path = folder.report if self._shares_text else folder.report_without_text
+        if path.exists():
+            self._client.log_text(run_id, path.read_text(encoding="utf-8"), folder.report.name)
 
     def _upload(self, run_id: str, *artifacts: Path) -> None:
         """They go to a store of their own, which may fail while the server works."""

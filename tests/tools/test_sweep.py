@@ -13,6 +13,7 @@ import pytest
 from mlflow import MlflowClient
 
 import moe_train
+from moe_train.analysis.report.measure import shared_measure
 from moe_train.cli import main
 from moe_train.routing.routers.hashed import HashRouter
 from moe_train.tools.sweep.space import Range, dense_twin, read_space
@@ -163,6 +164,10 @@ def test_values_are_lists_or_ranges():
         ("--case a=run.seed=5", "use --seeds"),
         ("--case a=optim.lr", "write key=value"),
         ("--seeds 0", "at least 1"),
+        ("--case a=optim.lr=1 --vary optim.lr=2,3", "which --vary would replace"),
+        ("model.moe.experts=0 --dense-baseline", "dense already"),
+        ("--vary optim.lr=1,2 --metric loss", "must be val/NAME"),
+        ("objective.name=masked --vary objective.mask_rate=0.1..0.5 --trials 2", "cannot steer"),
     ],
 )
 def test_a_sweep_that_cannot_start_exits_2(arguments, cause, capsys):
@@ -194,3 +199,33 @@ def test_a_signal_to_the_sweep_saves_its_trial_and_ends_both(quick):
         moe_train.sweep(None, *quick, "run.dir=sweep", "train.steps=5000", seeds=2)
     [trial] = Path("sweep").glob("*seed*")
     assert (stop.value.code, status_of(trial)["outcome"]) == (143, "stopped")
+
+
+def test_vocabularies_are_ranked_by_bits_per_byte(quick):
+    done = moe_train.sweep(None, *quick, "optim.lr=1e-5", vary={"data.vocab_size": [257, 380]})
+    bits = [series(row.runs[0], "val/bits_per_byte")[5] for row in done.ranking]
+    assert [row.score for row in done.ranking] == bits == sorted(bits)
+    assert done.ranking[0].loss > done.ranking[1].loss  # which would have ranked them otherwise
+    assert "Lowest bits per byte: data.vocab_size=380" in done.report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("shared", "varied", "metric"),
+    [
+        ("data.train=a", "data.seq_len=64", "val/loss"),
+        ("data.train=a", "data.tokenizer=bytes", "val/bits_per_byte"),
+        ("data.train=a", "data.train=b", None),
+        ("data.train=a data.val=v", "data.train=b", "val/bits_per_byte"),
+        ("data.train=a data.val=v data.tokenizer=bytes", "data.train=b", "val/loss"),
+        ("data.train=a objective.name=masked", "data.vocab_size=500", None),
+        (
+            "data.train=a objective.name=dpo model.pretrained=m",
+            "objective.beta=1",
+            "val/reward_accuracy",
+        ),
+    ],
+)
+def test_runs_are_ranked_only_by_a_metric_that_means_the_same_in_each(shared, varied, metric):
+    configs = [moe_train.load_config(None, *shared.split(), *more) for more in ([], [varied])]
+    measure = shared_measure(configs)
+    assert (measure and measure.metric) == metric

@@ -10,6 +10,7 @@ import numpy as np
 
 from moe_train.analysis.report.charts import Chart, Line, chart, color, thinned
 from moe_train.analysis.report.history import History
+from moe_train.analysis.report.measure import LOSS, Measure
 from moe_train.analysis.report.verdict import Verdict, judge
 from moe_train.config.tree import flatten
 from moe_train.tracking.status import PRUNED
@@ -26,6 +27,10 @@ _INCIDENTAL = (
     "checkpoint.",
     "dynamics.",
 )
+NOT_RANKED = (
+    "The runs differ in their validation text, tokenizer or objective, and share no metric that "
+    "compares, so they are not ranked."
+)
 _LEVELS = ("bad", "warn", "unknown", "good")
 
 
@@ -33,24 +38,32 @@ class Entry(NamedTuple):
     label: str
     runs: list[History]
     color: str
+    metric: str  # by which it is scored
 
-    @property
-    def losses(self) -> list[float]:
-        """The last validation loss of each run that went the distance, or else of any."""
+    def last_values(self, metric: str) -> list[float]:
+        """Give the metric's last value in each run that went the distance, or else in any."""
         whole = [run for run in self.runs if is_complete(run)] or self.runs
-        return [loss for run in whole if math.isfinite(loss := run.last("val/loss"))]
+        return [value for run in whole if math.isfinite(value := run.last(metric))]
+
+    def mean(self, metric: str) -> float:
+        values = self.last_values(metric)
+        return statistics.fmean(values) if values else math.nan
 
     @property
-    def loss(self) -> float:
-        return statistics.fmean(self.losses) if self.losses else math.nan
+    def scores(self) -> list[float]:
+        return self.last_values(self.metric)
+
+    @property
+    def score(self) -> float:
+        return self.mean(self.metric)
 
     @property
     def spread(self) -> float:
-        return statistics.stdev(self.losses) if len(self.losses) > 1 else math.nan
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else math.nan
 
     @property
     def complete(self) -> bool:
-        return bool(self.losses) and any(map(is_complete, self.runs))
+        return bool(self.scores) and any(map(is_complete, self.runs))
 
     @property
     def verdict(self) -> Verdict:
@@ -74,17 +87,6 @@ def is_complete(run: History) -> bool:
     return status is None or (status.outcome == "finished" and status.reason != PRUNED)
 
 
-def are_comparable(runs: list[History]) -> bool:
-    """Whether their losses are of the same tokens."""
-    tasks = set()
-    for run in runs:
-        config = run.config.at(run.step)
-        data = config.data.model_dump_json(exclude={"seed": True, "train": {"__all__": {"weight"}}})
-        objective = run.config.objective.model_dump_json()
-        tasks.add((data, objective, run.config.model.connections.unscored))
-    return len(tasks) < 2
-
-
 def settings_of(runs: list[History]) -> tuple[list[dict[str, Any]], list[str]]:
     """Each run's, but for the incidental ones, and the keys in which they differ."""
     whole = (flatten(run.config.model_dump(mode="json")) for run in runs)
@@ -93,8 +95,14 @@ def settings_of(runs: list[History]) -> tuple[list[dict[str, Any]], list[str]]:
     return settings, [key for key in every if len({str(own.get(key)) for own in settings}) > 1]
 
 
-def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
-    """The lowest validation loss first. Without a label for each run, theirs say what differs."""
+def ranked(
+    runs: list[History], measure: Measure | None, labels: list[str] | None = None
+) -> list[Entry]:
+    """Put the best first or, without a measure, keep their order.
+
+    Without a label for each run, the entries' labels say what differs.
+    """
+    metric = (measure or LOSS).metric
     settings, varied = settings_of(runs)
     keys = labels or [json.dumps(own, sort_keys=True) for own in settings]
     groups = {key: [n for n, own in enumerate(keys) if own == key] for key in keys}
@@ -104,24 +112,28 @@ def ranked(runs: list[History], labels: list[str] | None = None) -> list[Entry]:
         label = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
         if 0 < len(varied) <= 3:
             label += f" ({', '.join(f'{name}={own.get(name)}' for name in varied)})"
-        entries.append(Entry(key if labels else label, [runs[n] for n in members], ""))
-    entries.sort(key=lambda entry: (not entry.complete, entry.loss if entry.losses else math.inf))
+        entries.append(Entry(key if labels else label, [runs[n] for n in members], "", metric))
+    if measure:
+        entries.sort(key=lambda entry: measure.cost(entry.score) if entry.scores else math.inf)
+    entries.sort(key=lambda entry: not entry.complete)
     return [entry._replace(color=color(number)) for number, entry in enumerate(entries)]
 
 
-def comparison_page(entries: list[Entry], failures: dict[str, str]) -> dict[str, Any]:
+def comparison_page(
+    entries: list[Entry], measure: Measure | None, failures: dict[str, str]
+) -> dict[str, Any]:
     runs = [run for entry in entries for run in entry.runs]
     verdicts = [(run.name, judge(run)) for run in runs]
     settings, varied = settings_of([entry.runs[0] for entry in entries])
     return {
         "differences": {key: [as_text(own.get(key)) for own in settings] for key in varied},
         "title": f"Comparison of {len(runs)} runs",
-        "headline": _headline(entries),
+        "headline": _headline(entries, measure) if measure else NOT_RANKED,
+        "measured": (measure or LOSS).title,
         "entries": entries,
         "failures": failures,
         "troubled": [(name, own) for name, own in verdicts if own.level in ("bad", "warn")],
-        "same_data": are_comparable(runs),
-        "charts": list(_charts(entries[:10])),
+        "charts": list(_charts(entries[:10], measure or LOSS)),
     }
 
 
@@ -135,25 +147,27 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _headline(entries: list[Entry]) -> str:
-    if not entries or not entries[0].losses:
-        return "No run has a validation loss yet."
+def _headline(entries: list[Entry], measure: Measure) -> str:
+    if not entries or not entries[0].scores:
+        return f"No run has logged its {measure.title} yet."
     best, *others = entries
-    lead = f"Lowest validation loss: {best.label}, at {best.loss:.3f}."
+    extreme = "Highest" if measure.higher_is_better else "Lowest"
+    lead = f"{extreme} {measure.title}: {best.label}, at {best.score:.3f}."
     if not others or not others[0].complete:
         return lead
-    if min(len(best.losses), len(others[0].losses)) < 2:
-        return f"{lead} With one seed, its lead of {others[0].loss - best.loss:.3f} may be chance."
-    if max(best.losses) >= min(others[0].losses):
+    if min(len(best.scores), len(others[0].scores)) < 2:
+        gap = abs(others[0].score - best.score)
+        return f"{lead} With one seed, its lead of {gap:.3f} may be chance."
+    if max(map(measure.cost, best.scores)) >= min(map(measure.cost, others[0].scores)):
         return f"{lead} The seeds do not separate it from {others[0].label}."
     return f"{lead} Each of its seeds beats each of the next best's."
 
 
-def _charts(entries: list[Entry]) -> Iterator[Chart]:
+def _charts(entries: list[Entry], measure: Measure) -> Iterator[Chart]:
     note = "The mean over seeds, in a band from the lowest to the highest."
     for unit, what in {"tokens": "tokens", "FLOPs": "FLOPs", "seconds": "training time"}.items():
-        if lines := [line for entry in entries if (line := _line(entry, "val/loss", unit))]:
-            yield chart(f"Validation loss against {what}", note, lines, unit)
+        if lines := [line for entry in entries if (line := _line(entry, measure.metric, unit))]:
+            yield chart(f"{measure.title.capitalize()} against {what}", note, lines, unit)
     titles = {"train/loss": "Training loss", "moe/max_load": "Busiest expert, over an even share"}
     for metric, title in titles.items():
         if lines := [line for entry in entries if (line := _line(entry, metric, "tokens"))]:
@@ -176,7 +190,7 @@ def _line(entry: Entry, metric: str, unit: str) -> Line | None:
     )
     x = np.mean(spent, 0)
     mean, low, high = (
-        thinned(entry.label, entry.color, x, y.filled(math.nan), metric == "val/loss")
+        thinned(entry.label, entry.color, x, y.filled(math.nan), metric.startswith("val/"))
         for y in (values.mean(0), values.min(0), values.max(0))
     )
     return mean._replace(band=(low.y, high.y) if len(runs) > 1 else None)

@@ -2,36 +2,53 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
-from moe_train.analysis.report.comparison import Entry, comparison_page, ranked
+from moe_train.analysis.report.comparison import comparison_page, ranked
 from moe_train.analysis.report.heat_maps import HeatMaps
 from moe_train.analysis.report.history import read_history
+from moe_train.analysis.report.measure import shared_measure
 from moe_train.analysis.report.pages import write_page
 from moe_train.analysis.report.single import single_page
+from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import user_path, writing
 from moe_train.tracking.loads import read_loads
 
 
-def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+def report(
+    *runs: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    with_text: bool = False,
+) -> Path:
     """Write one run's report, or a comparison of several, and return its path.
 
-    By default that is `report.html` in the run's folder, or `comparison.html` here.
+    By default that is `report.html` in the run's folder, or `comparison.html` here. A file outside
+    the run's folder has validation text and error messages only `with_text`.
     """
     if not runs:
         raise UserError("a report needs at least one run folder")
     paths = dict.fromkeys(user_path(run).resolve() for run in runs)
     histories = [read_history(path) for path in paths]
     if len(histories) > 1:
-        return write_comparison(ranked(histories), {}, user_path(out or "comparison.html"))
+        measure = shared_measure([run.config for run in histories])
+        page = comparison_page(ranked(histories, measure), measure, {})
+        path = user_path(out or "comparison.html")
+        return write_page("comparison.html", page | {"with_text": with_text}, path)
     [run] = histories
     maps = HeatMaps.of(loads) if (loads := read_loads(run.folder.loads)) else None
-    path = write_page("run.html", single_page(run, maps), user_path(out or run.folder.report))
-    if maps and not out:
+    page = single_page(run, maps)
+    if out:
+        stays_inside = user_path(out).resolve().is_relative_to(run.folder.path)
+        page["with_text"] = with_text or stays_inside
+        return write_page("run.html", page, user_path(out))
+    if maps:
         with writing(run.folder.heat_map):
             maps.save(run.folder.heat_map)
-    return path
+    return write_reports("run.html", page, run.folder)
 
 
-def write_comparison(entries: list[Entry], failures: dict[str, str], path: Path) -> Path:
-    return write_page("comparison.html", comparison_page(entries, failures), path)
+def write_reports(template: str, page: dict[str, Any], folder: RunFolder) -> Path:
+    """Write a folder's own report, and the copy without the user's text that may leave it."""
+    write_page(template, page | {"with_text": False}, folder.report_without_text)
+    return write_page(template, page | {"with_text": True}, folder.report)

@@ -17,6 +17,7 @@ class Verdict(NamedTuple):
     word: str
     headline: str
     progress: str
+    quotes_an_error: bool = False  # in its headline. An error may quote the user's data
 
 
 def by_gravity(alarms: list[Alarm]) -> list[Alarm]:
@@ -33,7 +34,7 @@ def judge(run: History) -> Verdict:
     alarms = by_gravity(status.alarms)
     active = [alarm for alarm in alarms if alarm.cleared_step is None]
     if status.outcome == "failed":
-        return Verdict("bad", "Failed", status.reason or "", progress)
+        return Verdict("bad", "Failed", status.reason or "", progress, quotes_an_error=True)
     if active:
         return Verdict("bad", "Unhealthy", _headline(active), progress)
     if "train/loss" not in run.series:

@@ -25,6 +25,7 @@ def sweep(
     dense_baseline: bool = False,
     deepspeed: str | os.PathLike[str] | None = None,
     ranks: int = 1,
+    metric: str | None = None,
 ) -> "SweepResult":
     """Train a grid or a search, as `moe-train sweep` does. `run.dir` names the sweep's folder.
 
@@ -35,6 +36,7 @@ def sweep(
         cases: named sets of overrides, each a string, that form one more axis.
         trials: search with Optuna for this many, in place of the whole grid.
         ranks: processes on this machine for each trial.
+        metric: to rank by: `val/NAME`, or `val/NAME:max`. By default one that compares.
     """
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError("a sweep starts its own ranks; run it without a launcher, with --ranks")
@@ -65,6 +67,7 @@ def sweep(
         dense_baseline,
         deepspeed,
         ranks,
+        metric,
     )
     plan.check()
     from moe_train.tools.sweep.runner import run_sweep

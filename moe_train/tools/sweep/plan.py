@@ -1,6 +1,7 @@
 """A sweep's settings, and the job of each of its trials."""
 
 import os
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,7 @@ class SweepPlan(NamedTuple):
     dense_baseline: bool
     deepspeed: str | os.PathLike[str] | None
     ranks: int
+    metric: str | None  # that the user has chosen to rank by
 
     def trial_folder(self, point: Point, seed: int) -> Path:
         return self.folder / point.folder_name(seed)
@@ -38,7 +40,8 @@ class SweepPlan(NamedTuple):
         layout = Layout(self.ranks, read_deepspeed(self.deepspeed) if self.deepspeed else None)
         overrides = *self.overrides, f"data.seed={order}", *point.overrides, *own
         job = plan_job(self.source, overrides, layout, inherited)
-        job.config.run.name = f"{point.label}, seed {seed}"
+        prefix = f"{self.base.run.name}: " if self.base.run.name else ""
+        job.config.run.name = f"{prefix}{point.label}, seed {seed}"
         return job
 
     def points(self) -> list[Point]:
@@ -57,6 +60,8 @@ class SweepPlan(NamedTuple):
                     label = f"dense, as {point.label}"
                     twins.setdefault(identity, Point(label, overrides, identity))
         only = [twin._replace(label="dense") for twin in twins.values()]
+        if not twins and any(self.fault(point) is None for point in points or [Point("base", ())]):
+            raise UserError("every config of this sweep is dense already; drop --dense-baseline")
         return points + (only if len(only) == 1 else list(twins.values()))
 
     def fault(self, point: Point) -> UserError | None:
@@ -66,16 +71,20 @@ class SweepPlan(NamedTuple):
             return error
         return None
 
-    def check(self) -> None:
-        """A config that cannot train is a failed trial, unless they are all like that."""
+    def corners(self) -> Iterator[Point]:
+        """Give the grid, in which a search's ranges have only their ends."""
         ends: Space = {
             key: [f"{end:.0f}" if values.whole else str(end) for end in values[:2]]
             if isinstance(values, Range) and self.trials
             else values
             for key, values in self.space.items()
         }
+        return islice(grid(ends, self.cases), limits.SWEEP_GRID)
+
+    def check(self) -> None:
+        """A config that cannot train is a failed trial, unless they are all like that."""
         faults = []
-        for point in islice(grid(ends, self.cases), limits.SWEEP_GRID):
+        for point in self.corners():
             if (fault := self.fault(point)) is None:
                 self.points()
                 return

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from moe_train.analysis.report.comparison import Entry, are_comparable, ranked
-from moe_train.analysis.report.entry import write_comparison
+from moe_train.analysis.report.comparison import Entry, comparison_page, ranked
+from moe_train.analysis.report.entry import write_reports
 from moe_train.analysis.report.history import History, read_history
+from moe_train.analysis.report.measure import LOSS, Measure, shared_measure
 from moe_train.config.run_folder import SWEEP_FILE, RunFolder
 from moe_train.config.tree import differences
 from moe_train.errors import TrainingError, UserError
@@ -31,12 +32,13 @@ logger = logging.getLogger(__name__)
 class Ranked(NamedTuple):
     label: str
     loss: float  # on the validation text, the mean over seeds
-    spread: float  # their standard deviation; NaN for one
+    spread: float  # the standard deviation of the score over seeds; NaN for one
     complete: bool  # False if it was pruned, or failed
     health: str
     runs: list[Path]
     tokens_per_sec: float  # over all steps
     max_load: float  # over the last tenth of them; NaN for a dense model
+    score: float  # the mean of the sweep's metric or, without one, the loss
 
 
 class SweepResult(NamedTuple):
@@ -44,10 +46,12 @@ class SweepResult(NamedTuple):
     ranking: list[Ranked]
     failures: dict[str, str]  # by trial
     report: Path
+    metric: str | None  # that ranks the trials. None if they have none that compares
 
 
 def run_sweep(plan: SweepPlan) -> SweepResult:
     search = import_extra("moe_train.tools.sweep.search", "search").search if plan.trials else None
+    measure = _measure_of(plan)
     runs: list[tuple[str, History]] = []
     failures: dict[str, str] = {}
     unstarted: dict[str, str] = {}
@@ -64,27 +68,23 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
         elif failure:
             unstarted[name] = failure
         if not failure:
-            logger.info("%s: validation loss %.4f", name, runs[-1][1].last("val/loss"))
+            _log_score(name, runs[-1][1], measure or LOSS)
         return failure
 
     with showing_notices(), patch.dict(os.environ, child_environment()), ExitStack() as held:
-        _claim(plan, held)
+        _claim(plan, measure, held)
         for point in plan.points():  # now, and not after the hours that the others may take
             if fault := plan.fault(point):
                 logger.warning("%s will fail: %s", point.label, fault)
         if search:
-            search(plan, train)
+            search(plan, measure, train)
         for seed in range(plan.base.run.seed, plan.base.run.seed + plan.seeds):
             for point in plan.points():
                 train(point, seed, {})
         histories = [run for _, run in runs]
-        if not are_comparable(histories):
-            logger.warning(
-                "the trials differ in their data, tokenizer or objective, so their losses per "
-                "token do not compare; see each one's val/bits_per_byte"
-            )
-        entries = ranked(histories, [label for label, _ in runs])
-        report = write_comparison(entries, unstarted, RunFolder(plan.folder).report)
+        entries = ranked(histories, measure, [label for label, _ in runs])
+        page = comparison_page(entries, measure, unstarted)
+        report = write_reports("comparison.html", page, RunFolder(plan.folder))
         if tracked := [run for run in histories if run.config.log.mlflow]:
             finish_sweep(tracked[0].folder)
     if not any(entry.complete for entry in entries):
@@ -92,24 +92,57 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
             f"no trial finished; see {report}. The first failure: "
             f"{next(iter(failures.values()), 'none')}"
         )
-    return SweepResult(plan.folder, list(map(_as_ranked, entries)), failures, report)
+    ranking = list(map(_as_ranked, entries))
+    return SweepResult(plan.folder, ranking, failures, report, measure.metric if measure else None)
+
+
+def _measure_of(plan: SweepPlan) -> Measure | None:
+    if plan.metric:
+        return Measure.named(plan.metric)
+    points = (point for point in plan.corners() if plan.fault(point) is None)
+    measure = shared_measure([plan.job(point, plan.base.run.seed).config for point in points])
+    if measure is None and plan.trials:
+        raise UserError(
+            "the trials would differ in their validation text, tokenizer or objective, so their "
+            "losses cannot steer a search; give them one data.val, or name a metric with --metric"
+        )
+    return measure
+
+
+def _log_score(name: str, run: History, measure: Measure) -> None:
+    if measure.metric not in run.series:
+        logged = ", ".join(metric for metric in run.series if metric.startswith("val/"))
+        raise UserError(f"{name} logged no {measure.metric}; give --metric one of {logged}")
+    logger.info("%s: %s %.4f", name, measure.title, run.last(measure.metric))
 
 
 def _as_ranked(entry: Entry) -> Ranked:
-    runs, health = [run.folder.path for run in entry.runs], entry.verdict.word
-    speed, load = entry.tokens_per_sec, entry.max_load
-    return Ranked(entry.label, entry.loss, entry.spread, entry.complete, health, runs, speed, load)
+    return Ranked(
+        label=entry.label,
+        loss=entry.mean(LOSS.metric),
+        spread=entry.spread,
+        complete=entry.complete,
+        health=entry.verdict.word,
+        runs=[run.folder.path for run in entry.runs],
+        tokens_per_sec=entry.tokens_per_sec,
+        max_load=entry.max_load,
+        score=entry.score,
+    )
 
 
-def _claim(plan: SweepPlan, held: ExitStack) -> None:
+def _claim(plan: SweepPlan, measure: Measure | None, held: ExitStack) -> None:
     """A grid may grow. What its finished trials were trained with may not change."""
     path, folder = plan.folder / SWEEP_FILE, RunFolder(plan.folder)
     if folder.is_run() or not lock_folder(folder, held):
         raise UserError(f"{plan.folder} holds a single run, or is in use; choose another run.dir")
+    if plan.base.run.resume == "never" and path.exists():
+        raise UserError(f"{plan.folder} holds a sweep, and run.resume is never; choose another")
     given = plan.base.given()
     given["run"].pop("dir", None)
     searched = plan.space if plan.trials else None
     record = json.loads(json.dumps({"config": given, "cases": plan.cases, "search": searched}))
+    if plan.trials and measure and measure != LOSS:  # the study's values are of this metric
+        record["metric"] = measure.metric + ":max" * measure.higher_is_better
     fresh = {"id": uuid.uuid4().hex, **record}
     try:
         stored = json.loads(path.read_bytes()) if path.exists() else fresh

@@ -10,6 +10,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from moe_train.analysis.report.history import read_history
+from moe_train.analysis.report.measure import Measure
 from moe_train.seeds import derive_seed
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Point, Range, point_at
@@ -20,7 +21,9 @@ from moe_train.training.callbacks.callback import Callback, Run
 _RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
 
 
-def search(plan: SweepPlan, train: Callable[[Point, int, Callbacks], str | None]) -> None:
+def search(
+    plan: SweepPlan, measure: Measure, train: Callable[[Point, int, Callbacks], str | None]
+) -> None:
     """The study is a file in the sweep's folder, from which an interrupted trial goes on."""
     seed = plan.base.run.seed
     for number in range(plan.trials or 0):
@@ -30,16 +33,16 @@ def search(plan: SweepPlan, train: Callable[[Point, int, Callbacks], str | None]
         trial = study.ask(dict(_distributions(plan))) if is_new else study.trials[number]
         point = point_at({key: trial.params[key] for key in plan.space}, plan.cases)
         point = point._replace(label=f"{number + 1}: {point.label}")
-        failure = train(point, seed, {"pruning": _Pruning(plan.folder, number)})
+        failure = train(point, seed, {"pruning": _Pruning(plan.folder, number, measure)})
         if study.trials[number].state != TrialState.RUNNING:
             continue
         run = None if failure else read_history(plan.trial_folder(point, seed))
-        if run is None or not math.isfinite(loss := run.last("val/loss")):
+        if run is None or not math.isfinite(value := run.last(measure.metric)):
             study.tell(number, state=TrialState.FAIL)
         elif run.status and run.status.reason == PRUNED:
             study.tell(number, state=TrialState.PRUNED)
         else:
-            study.tell(number, loss)
+            study.tell(number, measure.cost(value))
 
 
 def _study(folder: Path, seed: int = 0) -> Any:
@@ -65,19 +68,23 @@ def _distributions(plan: SweepPlan) -> Iterator[tuple[str, Any]]:
 
 
 class _Pruning(Callback):
-    def __init__(self, folder: Path, number: int) -> None:
+    def __init__(self, folder: Path, number: int, measure: Measure) -> None:
         self._folder, self._number = folder, number
+        self._measure = measure
 
     def on_evaluation(self, run: Run, metrics: dict[str, float]) -> None:
-        if run.rank == 0 and self._report(run.step, metrics["val/loss"]) and run.step < run.steps:
+        if self._measure.metric not in metrics:  # the sweep says so once the trial has ended
+            return
+        cost = self._measure.cost(metrics[self._measure.metric])
+        if run.rank == 0 and self._report(run.step, cost) and run.step < run.steps:
             run.stop(PRUNED)
 
-    def _report(self, step: int, loss: float) -> bool:
+    def _report(self, step: int, cost: float) -> bool:
         study = _study(self._folder)
         stored = study.trials[self._number]
         if stored.state != TrialState.RUNNING:  # one that failed, and is being tried again
             return False
         trial = optuna.Trial(study, stored._trial_id)
         if step not in stored.intermediate_values:
-            trial.report(loss, step)
+            trial.report(cost, step)
         return bool(trial.should_prune())

@@ -53,6 +53,8 @@ def read_space(vary: Mapping[str, str | Sequence[Any]], cases: Mapping[str, str]
 
 
 def _check_key(key: str) -> None:
+    if key == CASE:
+        raise UserError(f"{CASE} is no key of the config; give each case with --case NAME=...")
     if key in _OWN_KEYS:
         raise UserError(f"a sweep sets {key} itself; for several seeds, use --seeds")
 
@@ -88,6 +90,8 @@ def point_at(values: Mapping[str, Any], cases: Mapping[str, str]) -> Point:
     for override in own:
         for key in flatten(parse_override(override)):
             _check_key(key)
+            if key in values:
+                raise UserError(f"the case {values[CASE]} sets {key}, which --vary would replace")
     label = " ".join([*([values[CASE]] if CASE in values else []), *varied])
     return Point(label or "base", (*own, *varied))
 

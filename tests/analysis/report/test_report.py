@@ -15,6 +15,7 @@ import moe_train
 from moe_train.analysis.report.charts import thinned
 from moe_train.analysis.report.comparison import ranked
 from moe_train.analysis.report.history import read_history
+from moe_train.analysis.report.measure import LOSS
 from moe_train.analysis.report.single import single_page
 from moe_train.cli import main
 from moe_train.tracking.loads import append_loads, read_loads, truncate_loads
@@ -94,7 +95,7 @@ def test_text_from_data_and_names_stays_text(browser, runs):
     assert page.locator(".passages span[title=expert]").count() > 0
     compared = opened(browser, moe_train.report(runs["marked"], runs["healthy"]))
     assert MARKUP in compared.inner_text(".ranking")
-    assert "may not be comparable" in compared.inner_text("header")
+    assert "are not ranked" in compared.inner_text("header")
 
 
 @pytest.mark.parametrize("width", [1200, 360])
@@ -122,7 +123,7 @@ def test_what_a_run_has_spent_follows_from_its_log(runs):
     assert run.spent("FLOPs", steps) == tokens[45] * flops
     seconds = sum((tokens[step] - tokens.get(step - 1, 0)) / speeds[step] for step in tokens)
     assert run.spent("seconds", steps) == pytest.approx(seconds)
-    assert [len(entry.runs) for entry in ranked([run, read_history(runs["again"])])] == [2]
+    assert [len(entry.runs) for entry in ranked([run, read_history(runs["again"])], LOSS)] == [2]
 
 
 def test_a_killed_run_and_one_from_before_alarms_have_reports_too(runs):
@@ -182,7 +183,7 @@ def test_speed_is_over_the_whole_run_and_balance_over_its_last_tenth():
             for step, (speed, load) in logged.items()
         )
     )
-    [entry] = ranked([read_history(Path("run"))])
+    [entry] = ranked([read_history(Path("run"))], LOSS)
     assert entry.tokens_per_sec == pytest.approx(200 / (10 + 2 + 2 + 0.01))
     assert entry.max_load == 3
     figures = single_page(entry.runs[0], None)["figures"]
