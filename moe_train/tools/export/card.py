@@ -48,12 +48,14 @@ def adapter_card(
         settings = AUTO_QUANTIZATION_CONFIG_MAPPING[method].__name__
         imports += f", {settings}"
         base += f", quantization_config={settings}(dequantize=True)"
+    rows, known_rows = (x.get_text_config().vocab_size for x in (model.config, source.config))
+    resizing = f"base.resize_token_embeddings({rows})\n" if rows > known_rows else ""
     return (
         f"{_summary(checkpoint, name, model, merged=False)}"
         "```python\nfrom peft import PeftModel\n"
         f"from transformers import {imports}\n\n"
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
-        f"base = {auto}.from_pretrained({base})\n"
+        f"base = {auto}.from_pretrained({base})\n{resizing}"
         f"model = PeftModel.from_pretrained(base, {name!r})\n```\n"
     )
 

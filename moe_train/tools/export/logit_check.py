@@ -85,7 +85,7 @@ def _random_inputs(model: PreTrainedModel) -> dict[str, Tensor]:
     if events := getattr(model.config, "events", None):  # every column has these codes
         shape = _ROWS, _LENGTH, events["inputs"]
         return {"events": torch.randint(FIRST_LABEL, shape, generator=generator).float()}
-    vocabulary = len(model.get_input_embeddings().weight)
+    vocabulary = model.config.get_text_config().vocab_size
     return {"input_ids": torch.randint(vocabulary, (_ROWS, _LENGTH), generator=generator)}
 
 

@@ -14,7 +14,7 @@ from moe_train.data.sampler import evenly_spaced
 from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
 from moe_train.models.initial_weights import plain_name, whole_shards
-from moe_train.models.isolation import Isolation, isolated, isolation_of
+from moe_train.models.isolation import Isolation, isolation_of
 from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import mean_loss, outcome_of
 from moe_train.records import Batch, Shard
@@ -97,8 +97,8 @@ def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
     own = rows[session.batching.reader(engine.ranks.rank) :: ranks]
     parts = -(-len(rows) // (ranks * most))
     own += [nothing] * (parts * -(-len(rows) // (ranks * parts)) - len(own))
-    batches = [objective.prepare(pack(own[n::parts], length)) for n in range(parts)]
-    batches = isolated(engine.model, batches, engine.ranks.max)
+    batches = [pack(own[n::parts], length) for n in range(parts)]
+    batches = objective.prepare_apart(engine.model, batches, engine.ranks.max)
     batches = [engine.own_part(batch.to(engine.ranks.device)) for batch in batches]
     terms = count(objective, batches, engine.ranks).terms
     compute = session.autocast()(partial(outcome_of, objective, engine.model))
