@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from moe_train.config.loader import ConfigSource, load_config, source_name
+from moe_train.config.loader import ConfigSource, load_with_fixed, source_name
 from moe_train.config.named_layouts import check_count
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -53,7 +53,7 @@ def sweep(
         )
     if not trials:
         check_grid(space)
-    base = load_config(config, *overrides)
+    base = load_with_fixed(config, overrides, {})
     folder = user_path(base.run.dir or f"runs/{source_name(config, base)}-sweep").absolute()
     plan = SweepPlan(
         config,

@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from moe_train import limits
 from moe_train.config.deepspeed_file import read_deepspeed
+from moe_train.config.effects import refuse_ineffective
 from moe_train.config.job import Inherited, Job, plan_job
 from moe_train.config.layout import Layout
-from moe_train.config.loader import ConfigSource, load_config
+from moe_train.config.loader import ConfigSource, choices_for, load_with_fixed
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.tools.sweep.space import Point, Range, Space, dense_twin, grid
+
+_CHECKED_TRIALS = 200
 
 
 class SweepPlan(NamedTuple):
@@ -52,9 +55,9 @@ class SweepPlan(NamedTuple):
         twins: dict[str, Point] = {}
         for point in points or [Point("base", ())]:
             if self.fault(point) is None:
-                config = load_config(self.source, *self.overrides, *point.overrides)
+                config = self._config(point.overrides)
                 overrides = *point.overrides, *dense_twin(config)
-                twin = load_config(self.source, *self.overrides, *overrides)
+                twin = self._config(overrides)
                 if config.model.moe.experts:
                     identity = twin.model_dump_json(exclude={"run"}, exclude_defaults=True)
                     label = f"dense, as {point.label}"
@@ -83,10 +86,21 @@ class SweepPlan(NamedTuple):
 
     def check(self) -> None:
         """A config that cannot train is a failed trial, unless they are all like that."""
-        faults = []
-        for point in self.corners():
-            if (fault := self.fault(point)) is None:
-                self.points()
-                return
-            faults.append(fault)
-        raise faults[0]
+        points = list(self.corners())
+        sample = list(islice((point for point in points if not self.fault(point)), _CHECKED_TRIALS))
+        if not sample:
+            self.job(points[0], self.base.run.seed)  # for its error
+        trials = [
+            choices_for(
+                self._config(point.overrides), self.source, (*self.overrides, *point.overrides)
+            )
+            for point in sample
+        ]
+        for trial in trials:
+            trial.config.data.require_training_data()
+        if len(sample) < _CHECKED_TRIALS:  # or a later trial might be the one to use a key
+            refuse_ineffective(*trials)
+        self.points()
+
+    def _config(self, overrides: tuple[str, ...]) -> Config:
+        return load_with_fixed(self.source, (*self.overrides, *overrides), {})
