@@ -14,6 +14,7 @@ from moe_train.models.moe.experts import shape_of
 from moe_train.models.moe.path_layer import PathLayer
 from moe_train.models.moe.routed_layer import RoutedLayer
 from moe_train.models.moe.selected import is_selected
+from moe_train.models.transformer.routed_lm import PaddedHead
 
 
 class ParameterCounts(NamedTuple):
@@ -87,6 +88,8 @@ def _uses(model: PreTrainedModel, anatomy: Anatomy) -> dict[Tensor, float]:
         uses[parameter] = moe.top_k / moe.experts if moe else len(shape_of(parameter)) != 1
     tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
     uses |= {table: 0 for table in tables if table is not model.get_output_embeddings().weight}
+    if isinstance(head := model.get_output_embeddings(), PaddedHead):  # padding is no needed work
+        uses[head.weight] = head.config.vocab_size / head.out_features
     for layer in anatomy.layers:
         if isinstance(layer, PathLayer):  # the cost includes the standard path's work
             cost = _mean_cost(layer)
