@@ -1,8 +1,7 @@
 """Finds the weights that `train.lora.targets` names, however a recipe spells them."""
 
-import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -17,7 +16,6 @@ from moe_train.models.moe.experts import Experts
 ALL_LINEAR = "all-linear"
 _GATE, _UP = frozenset({"gate"}), frozenset({"up"})
 _WHOLE = _GATE | _UP
-_BLOCK_NUMBER = re.compile(r"\.\d+\.")
 
 # The names of a weight's module, each with the halves of the weight that it stands for.
 Names = dict[str, frozenset[str]]
@@ -95,21 +93,14 @@ def _halves_named(target: str, names: Names) -> set[str]:
 
 
 def _other_names(model: PreTrainedModel, eligible: dict[str, Experts | None]) -> dict[str, Names]:
-    """Return each weight's names in the family's files, and the usual names of its halves."""
-    rules = reversed(get_model_conversion_mapping(model, add_legacy=False))
-    renamings = [r.reverse_transform() for r in rules if isinstance(r, loading.WeightRenaming)]
-    by_pattern: dict[str, list[str]] = {}  # since taking one stack apart costs a step an expert
+    """Return each weight's names in the family's files, and the usual names of a stack's halves."""
+    loading_rules = get_model_conversion_mapping(model, add_legacy=False)
+    saving_rules = [rule.reverse_transform() for rule in reversed(loading_rules)]
     found = {}
     for name, experts in eligible.items():
-        if experts is None:
-            found[name] = {loading.apply_renamings(name, renamings).removesuffix(".weight"): _WHOLE}
-            continue
-        pattern, block = _BLOCK_NUMBER.sub(".", name, count=1), _BLOCK_NUMBER.findall(name)[0]
-        if pattern not in by_pattern:
-            by_pattern[pattern] = _stack_in_files(model, name)
-        in_files = [_BLOCK_NUMBER.sub(block, path, count=1) for path in by_pattern[pattern]]
+        in_files = _names_in_files(name, saving_rules)
         found[name] = dict.fromkeys(in_files, _WHOLE)
-        if name.endswith(".gate_up_proj"):
+        if experts and name.endswith(".gate_up_proj"):
             path = name.rpartition(".")[0]
             found[name] |= {f"{path}.gate_proj": _GATE, f"{path}.up_proj": _UP}
             if len(in_files) == 2:
@@ -117,11 +108,16 @@ def _other_names(model: PreTrainedModel, eligible: dict[str, Experts | None]) ->
     return found
 
 
-def _stack_in_files(model: PreTrainedModel, name: str) -> list[str]:
-    """Return the names of a stack's parts in their order, without the experts' numbers."""
-    keys = loading.revert_weight_conversion(model, {name: model.get_parameter(name).detach()})
-    paths = (re.sub(r"\.\d+(\.\w+)$", r"\1", key.removesuffix(".weight")) for key in keys)
-    return list(dict.fromkeys(paths))
+def _names_in_files(name: str, rules: list[Any]) -> list[str]:
+    """Return those of the modules that a weight is saved as, in order, without experts' numbers."""
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    first_key, pattern = loading.apply_converters(name, converters)
+    converter = next((rule for rule in converters if pattern in rule.source_patterns), None)
+    # A converter that splits a tensor gives only its first part's key.
+    parts = converter.target_patterns if converter else [first_key]
+    keys = [loading.apply_renamings(first_key.replace(parts[0], part), renamings) for part in parts]
+    return list(dict.fromkeys(key.removesuffix(".weight").replace(".*.", ".") for key in keys))
 
 
 def _left_out(
