@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import cast
 
 import torch
@@ -60,7 +61,7 @@ def initialize(
         plain_name(name): config.model.init_scale.get(component, 1)
         for name, component in dissect(model).components.items()
     }
-    for shard in [*shards, *saved_buffers(model)]:
+    for shard in chain(shards, saved_buffers(model)):  # one at a time, so that progress can show
         name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
         if name.endswith(f".{TOKENS}"):  # they were given as the model was built
             continue
@@ -140,7 +141,7 @@ def fill_from(shard: Shard, whole: Tensor | LazyTensor) -> None:
     values.zero_()  # a new target column adds rows to the source's
     for offset, run in _runs(shard, whole):
         if is_quantized(values) and run.is_floating_point():
-            run = quantize(run, values.dtype)
+            run = quantize(run.to(values.device), values.dtype)
         part = run.flatten()[max(0, start - offset) : start + len(values) - offset]
         values[max(0, offset - start) :][: len(part)] = part
 
