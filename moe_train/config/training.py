@@ -184,9 +184,9 @@ batch. `auto` takes what fits a GPU's memory, up to 65,536 tokens, and on a CPU 
     """`auto` checks the expert op's back ends on the device and takes the fastest correct one."""
     compile: Free[bool] = False
     """Run each block through `torch.compile`."""
-    tf32: Free[bool] = True
-    """Use TF32 for the matrix multiplications that a GPU does in fp32: all of an fp32 run's, and \
-otherwise the routers'."""
+    tf32: Free[bool] = False
+    """Let a GPU round the inputs of fp32 matmuls and convolutions to TF32's 10-bit mantissa: all \
+of an fp32 run's, and otherwise the routers'."""
     deterministic: Free[bool] = False
     """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
     max_skipped_steps: Free[Size] = 25

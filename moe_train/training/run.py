@@ -45,6 +45,7 @@ from moe_train.training.setup.attention import check_split
 from moe_train.training.setup.data_fit import rows_in
 from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.setup.kernels import choose_kernels, tuned_engine
+from moe_train.training.setup.loading import with_progress
 from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import FromCheckpoint, Origin
 from moe_train.training.signals import exception_for
@@ -185,7 +186,8 @@ def _start(
     flops = {length: flops_per_token(model, length) for length in lengths}
     engine = tuned_engine(model, job, ranks)
     if not checkpoint:
-        ranks.on_each(lambda: initialize(model, engine.weights(), config, weights))
+        shards = with_progress(engine.weights(), watchdog.beat)
+        ranks.on_each(lambda: initialize(model, shards, config, weights))
         engine.publish_weights()
 
     def begin() -> Status | None:
