@@ -2,14 +2,18 @@
 
 import errno
 import hashlib
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from moe_train.errors import TrainingError, UserError
+
+_SEAL = "sha256"
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -124,3 +128,22 @@ def flush_to_disk(path: Path) -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sealed_json(content: dict[str, Any]) -> str:
+    """Return a JSON object as text, with the checksum of its keys as one more."""
+    return json.dumps(content | {_SEAL: _seal_of(content)}, separators=(",", ":"))
+
+
+def read_sealed_json(path: Path) -> dict[str, Any]:
+    """Read what `sealed_json` wrote, or raise a ValueError. The checksum may have been deleted."""
+    content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise ValueError("it holds no JSON object")
+    if _SEAL in content and content.pop(_SEAL) != _seal_of(content):
+        raise ValueError("it does not match its checksum")
+    return content
+
+
+def _seal_of(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

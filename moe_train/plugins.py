@@ -4,11 +4,15 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from moe_train.errors import UserError
+from moe_train.trust import require_trust
 
 
 class Seam(NamedTuple):
@@ -25,8 +29,9 @@ class Seam(NamedTuple):
         choices = f"choose from {', '.join(self.built_in)}, or " if self.built_in else ""
         raise ValueError(f"{choices}name your own as package.module:Class; got {name!r}")
 
-    def load(self, name: str) -> Any:
-        found = _imported(self.built_in.get(name, name))
+    def load(self, name: str, trusted: bool = False) -> Any:
+        """Return the class. Its module may lie in a run or an export only if that is `trusted`."""
+        found = _imported(self.built_in.get(name, name), trusted)
         if not (isinstance(found, type) and issubclass(found, _imported(self.base))):
             raise UserError(f"{name} must be a subclass of {self.base.replace(':', '.')}")
         return found
@@ -45,22 +50,44 @@ class Seam(NamedTuple):
         return kind(*ours, **arguments)
 
 
-def _imported(name: str) -> Any:
-    """From an installed package, or else from the working folder."""
+def _imported(name: str, trusted: bool = False) -> Any:
     module_name, _, class_name = name.partition(":")
-    if (module := sys.modules.get(module_name)) is None:
-        search_path, sys.path = sys.path, [*sys.path, str(Path.cwd())]
-        try:
-            importlib.invalidate_caches()
-            module = importlib.import_module(module_name)
-        except (ImportError, SyntaxError) as error:
-            raise UserError(
-                f"cannot import {name}: {error}. Its module must be installed, on PYTHONPATH or "
-                "in the working folder"
-            ) from error
-        finally:
-            sys.path = search_path
+    try:
+        module = sys.modules.get(module_name) or _import_module(module_name, trusted)
+    except (ImportError, SyntaxError) as error:
+        raise UserError(
+            f"cannot import {name}: {error}. Its module must be installed, on PYTHONPATH or "
+            "in the working folder"
+        ) from error
     if (found := getattr(module, class_name, None)) is None:
         place = getattr(module, "__file__", module_name)
         raise UserError(f"cannot import {name}: {place} has no {class_name}")
     return found
+
+
+def _import_module(name: str, trusted: bool) -> ModuleType:
+    """Import a module from an installed package, or else from the working folder."""
+    package, *submodules = name.split(".")
+    if "__main__" in submodules:
+        raise UserError(f"importing {name} would run a program; move the class to another module")
+    importlib.invalidate_caches()
+    search_path = sys.path
+    if package not in sys.modules and find_spec(package) is None:
+        sys.path = [*search_path, str(Path.cwd())]
+    try:
+        for path in _files_of(name):
+            require_trust(path, trusted)
+        return importlib.import_module(name)
+    finally:
+        sys.path = search_path
+
+
+def _files_of(module_name: str) -> Iterator[Path]:
+    """Find, without running any, the files on `sys.path` that importing a module would run."""
+    folders, parts = sys.path, module_name.split(".")
+    for depth, part in enumerate(parts, 1):
+        if (spec := PathFinder.find_spec(part, folders)) is None:
+            return
+        if spec.origin and ".".join(parts[:depth]) not in sys.modules:
+            yield Path(spec.origin)
+        folders = list(spec.submodule_search_locations or ())

@@ -70,7 +70,7 @@ def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
         return checkpoint
 
     path = user_path(run)
-    if (path / MANIFEST).exists():
+    if (path / MANIFEST).exists() or (path / "model-00000.safetensors").exists():
         return open_checked(path)
     if not path.is_dir():
         raise UserError(f"{path} is not a folder; give a run folder or one of its checkpoints")

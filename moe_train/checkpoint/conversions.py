@@ -69,15 +69,15 @@ class Conversions:
     def shape_of(self, name: str) -> tuple[int, ...]:
         return tuple(self._state[name].shape)
 
-    def assemble(self, name: str, read: Read) -> Tensor:
-        """`read` takes a key."""
+    def assemble(self, name: str, read: Read, keys: Iterable[str] | None = None) -> Tensor:
+        """`read` takes a key. With `keys`, a stack is made of only those of its experts."""
         name = self._stored_as(name) or name
         (first, *_), converter, sources = self._recipes[name]
         if converter is None:
             return read(next(iter(sources)))
         converter = copy.deepcopy(converter)
-        for key, pattern in sources.items():
-            converter.add_tensor(first, key, pattern, partial(read, key))
+        for key in keys or sources:
+            converter.add_tensor(first, key, sources[key], partial(read, key))
         made = converter.convert(first, model=self._model, config=self._model.config)[name]
         tensor: Tensor = made[0] if isinstance(made, list) else made
         return tensor

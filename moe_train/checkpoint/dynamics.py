@@ -1,20 +1,27 @@
 """A run's saved learning dynamics. docs/run-folder.md describes the format."""
 
+import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from torch import Tensor
 
 from moe_train.checkpoint.catalog import numbered_steps
-from moe_train.checkpoint.manifest import TensorEntry
-from moe_train.checkpoint.slices import read_whole, save_shards, tensor_entries
+from moe_train.checkpoint.manifest import FileEntry, FileName, TensorEntry, damage_of, describe_file
+from moe_train.checkpoint.slices import SliceReader, save_shards, tensor_entries
 from moe_train.checkpoint.writer import saving
 from moe_train.config.run_folder import RunFolder
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
-from moe_train.files import naming_file, publish_folder, remove_folder
+from moe_train.files import (
+    naming_file,
+    publish_folder,
+    read_sealed_json,
+    remove_folder,
+    sealed_json,
+)
 from moe_train.records import Shard
 
 FORMAT_VERSION = 1
@@ -41,6 +48,7 @@ class Index(BaseModel):
     routers: dict[str, RouterInfo]  # by their keys under `routes/`
     stacks: dict[str, int]  # each stacked expert weight's name, and its layer
     tensors: dict[str, TensorEntry] = {}
+    files: dict[FileName, FileEntry] = {}
 
 
 def dynamics_path(run: RunFolder, step: int) -> Path:
@@ -63,9 +71,11 @@ def write_dynamics(run: RunFolder, index: Index, shards: Mapping[str, Shard], ra
 
     @saving(final)
     def finish() -> None:
-        index.tensors = tensor_entries(part for own in stored for part in own)
+        index.tensors = tensor_entries(part for parts in stored for part in parts)
+        index.files = {path.name: describe_file(path) for path in sorted(draft.iterdir())}
+        text = sealed_json(json.loads(index.model_dump_json()))
         with naming_file(draft / _INDEX):
-            (draft / _INDEX).write_text(index.model_dump_json(), encoding="utf-8")
+            (draft / _INDEX).write_text(text, encoding="utf-8")
         remove_folder(final)
         publish_folder(draft, final)
 
@@ -83,13 +93,18 @@ class Dynamics:
     def __init__(self, run: RunFolder, step: int) -> None:
         self._folder = dynamics_path(run, step)
         try:
-            self.index = Index.model_validate_json((self._folder / _INDEX).read_bytes())
-        except (OSError, ValidationError) as error:
-            raise UserError(
-                f"{self._folder} is damaged: cannot read {_INDEX}; delete that folder"
-            ) from error
+            self.index = Index.model_validate(read_sealed_json(self._folder / _INDEX))
+        except (OSError, ValueError) as error:
+            raise self._damaged(f"cannot read {_INDEX}") from error
         if self.index.format_version > FORMAT_VERSION:
             raise UserError(f"{self._folder} is from a newer moe-train; upgrade this one")
+        for name, entry in self.index.files.items():
+            if damage := damage_of(self._folder / name, entry):
+                raise self._damaged(f"{name} {damage}")
+        self._slices = SliceReader(self._folder)
+
+    def _damaged(self, damage: str) -> UserError:
+        return UserError(f"{self._folder} is damaged: {damage}; delete that folder")
 
     def names(self, prefix: str) -> list[str]:
         """Of the tensors under a prefix, without it."""
@@ -102,4 +117,4 @@ class Dynamics:
         return key in self.index.tensors
 
     def __getitem__(self, key: str) -> Tensor:
-        return read_whole(self._folder, key, self.index.tensors[key])
+        return self._slices.whole(key, self.index.tensors[key])

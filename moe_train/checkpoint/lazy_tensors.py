@@ -27,11 +27,10 @@ def lazy_tensor(weights: WeightFiles, conversions: Conversions, name: str) -> Te
     if len(shape) < 2 or not all(_keeps_rows(op, len(shape)) for op in operations[is_merged:]):
         return assemble(weights.read)
     if is_merged and set(Counter(sources.values()).values()) == {shape[0]}:
-        places = _places(sources)
+        by_pattern = _keys_by_pattern(sources)
 
         def experts(rows: slice) -> Tensor:
-            wanted = range(shape[0])[rows]  # a converter skips what is read as None
-            return assemble(lambda key: weights.read(key) if places[key] in wanted else None)
+            return assemble(weights.read, [key for keys in by_pattern for key in keys[rows]])
 
         return LazyTensor(shape, experts)
     if is_merged or not all(map(weights.reads_in_runs, sources)):
@@ -47,10 +46,9 @@ def _keeps_rows(operation: Any, ndim: int) -> bool:
     return type(operation) in (Concatenate, Chunk) and bool(operation.dim % ndim)
 
 
-def _places(sources: Mapping[str, str | None]) -> dict[str, int]:
-    """Each one's number among those that matched its pattern, which is its expert's."""
-    seen, places = Counter[str | None](), {}
+def _keys_by_pattern(sources: Mapping[str, str | None]) -> list[list[str]]:
+    """Group the keys by the pattern that they matched. Each group is in the experts' order."""
+    groups: dict[str | None, list[str]] = {}
     for key, pattern in sources.items():
-        places[key] = seen[pattern]
-        seen[pattern] += 1
-    return places
+        groups.setdefault(pattern, []).append(key)
+    return list(groups.values())

@@ -1,21 +1,20 @@
 """The manifest: what a checkpoint holds, and where. docs/run-folder.md describes the format."""
 
-import hashlib
 import json
 import math
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Self
 
+import torch
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError, model_validator
 
 from moe_train.errors import UserError
-from moe_train.files import sha256
+from moe_train.files import read_sealed_json, sealed_json, sha256
 from moe_train.models.initial_weights import plain_name
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
-_CHECKSUM = "sha256"
 
 
 class DamagedCheckpoint(UserError):
@@ -44,6 +43,11 @@ class Slice(BaseModel):
 class TensorEntry(BaseModel):
     shape: tuple[NonNegativeInt, ...]
     slices: list[Slice]
+    dtype: str | None = None  # as torch names it
+
+    def torch_dtype(self) -> torch.dtype | None:
+        dtype = getattr(torch, self.dtype or "", None)
+        return dtype if isinstance(dtype, torch.dtype) else None
 
     @model_validator(mode="after")
     def _check_cover(self) -> Self:
@@ -71,14 +75,8 @@ class Manifest(BaseModel):
     files: dict[FileName, FileEntry]
 
     def save(self, folder: Path) -> None:
-        content = json.loads(self.model_dump_json())
-        text = json.dumps(content | {_CHECKSUM: _checksum(content)}, separators=(",", ":"))
+        text = sealed_json(json.loads(self.model_dump_json()))
         (folder / MANIFEST).write_text(text, encoding="utf-8")
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    rest = {key: value for key, value in content.items() if key != _CHECKSUM}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
 def model_key(name: str) -> str:
@@ -95,8 +93,8 @@ def describe_file(path: Path) -> FileEntry:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        content = json.loads((folder / MANIFEST).read_bytes())
-        version = content.get("format_version") if isinstance(content, dict) else None
+        content = read_sealed_json(folder / MANIFEST)
+        version = content.get("format_version")
         newer = isinstance(version, int) and version > FORMAT_VERSION
         manifest = None if newer else Manifest.model_validate(content)
     except ValidationError as error:
@@ -110,14 +108,11 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} has checkpoint format {version}, but this moe-train reads up to "
             f"{FORMAT_VERSION}; upgrade moe-train"
         )
-    if _CHECKSUM in content and content[_CHECKSUM] != _checksum(content):
-        raise DamagedCheckpoint.at(folder, f"{MANIFEST} does not match its checksum")
     return manifest
 
 
-def check_files(folder: Path, files: dict[str, FileEntry]) -> None:
-    for name, entry in files.items():
-        if not (folder / name).is_file():
-            raise DamagedCheckpoint.at(folder, f"{name} is missing")
-        if describe_file(folder / name) != entry:
-            raise DamagedCheckpoint.at(folder, f"{name} does not match its checksum")
+def damage_of(path: Path, entry: FileEntry) -> str | None:
+    """Say what is wrong with a file, if anything is."""
+    if not path.is_file():
+        return "is missing"
+    return None if describe_file(path) == entry else "does not match its checksum"

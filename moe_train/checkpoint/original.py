@@ -8,17 +8,19 @@ import shutil
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_train.checkpoint.conversions import Conversions
-from moe_train.checkpoint.manifest import FileEntry, FileName, check_files, describe_file
+from moe_train.checkpoint.manifest import FileEntry, FileName, describe_file
 from moe_train.checkpoint.model_files import ModelFiles
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.weight_files import WeightFiles
 from moe_train.checkpoint.weight_writer import write_weights
+from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import link_or_copy, publish_folder, remove_folder, writing
 from moe_train.records import Shard
@@ -57,12 +59,30 @@ def write_original(source: Pretrained, folder: Path) -> None:
 
 
 def is_original(folder: Path) -> bool:
-    """Rather than a user's folder of that name."""
+    """Tell it from a user's folder of that name: by its index, or else by its copies."""
     try:
         _Index.model_validate_json((folder / _INDEX).read_bytes())
     except (OSError, ValidationError):
-        return False
+        copies = RunFolder(folder.parent).checkpoints.glob(f"step-*/{ORIGINAL}")
+        return folder.is_dir() and any(_names_in(folder) <= _names_in(copy) for copy in copies)
     return True
+
+
+def _names_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir()}
+
+
+class KeptOriginal(NamedTuple):
+    """A run's folder of that name, and its index as it was when the run started."""
+
+    folder: Path
+    index_entry: FileEntry  # the index has the other files' checksums
+
+    @classmethod
+    def of(cls, run: RunFolder) -> Self | None:
+        if not is_original(run.original):
+            return None
+        return cls(run.original, describe_file(run.original / _INDEX))
 
 
 def replace_original(folder: Path, write: Callable[[Path], None]) -> None:
@@ -87,14 +107,20 @@ def link_original(folder: Path, to: Path) -> None:
 
 
 class Original:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, check_file: Callable[[str, FileEntry], None]) -> None:
+        """`check_file` takes a name in the checkpoint, and repairs that file or raises."""
+        self.folder, self._check_file = folder, check_file
         self._index = _Index.model_validate_json((folder / _INDEX).read_bytes())
         self.dtypes, self.carried = self._index.dtypes, self._index.carried
 
     def file(self, name: str) -> Path:
-        check_files(self.folder, {name: self._index.files[name]})
+        self._check_file(f"{ORIGINAL}/{name}", self._index.files[name])
         return self.folder / name
+
+    def checked_folder(self) -> Path:
+        for name in self._index.files:
+            self.file(name)
+        return self.folder
 
     def processor_files(self) -> list[Path]:
         return [self.file(name) for name in OF_A_PROCESSOR if name in self._index.files]
@@ -108,8 +134,7 @@ class Original:
 
     @cached_property
     def _weights(self) -> WeightFiles:
-        check_files(self.folder, self._index.files)
-        return WeightFiles(ModelFiles(str(self.folder)))
+        return WeightFiles(ModelFiles(str(self.checked_folder())))
 
     def fill(self, model: PreTrainedModel, shards: Iterable[Shard]) -> None:
         """Whole tensors of a wrapper, outside its text model."""

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
+    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.core_model_loading import revert_weight_conversion
@@ -20,17 +22,23 @@ from transformers.core_model_loading import revert_weight_conversion
 from moe_train.checkpoint.conversions import Conversions, Read
 from moe_train.checkpoint.lazy_tensors import lazy_tensor
 from moe_train.checkpoint.model_files import ModelFiles, read_json
-from moe_train.checkpoint.weight_files import open_weights
+from moe_train.checkpoint.weight_files import READABLE_FORMATS, open_weights
 from moe_train.config.fields import Precision
+from moe_train.config.tree import without
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored, sha256
-from moe_train.models.builder import empty_model, own_tensors, without_memory
+from moe_train.models.builder import config_from, empty_model, own_tensors, without_memory
 from moe_train.models.connections.gated_lm import Frozen
 from moe_train.models.finetune.narrow_weights import narrowable
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
 from moe_train.records import LazyTensor
+from moe_train.trust import HOW_TO_TRUST
+
+# Types that transformers lacks, though their `architectures` name one of its classes.
+_SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
+_PLAIN_FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 class Pretrained:
@@ -40,7 +48,6 @@ class Pretrained:
         revision: str | None = None,
         trusted: bool = False,
         wrapped: bool = True,
-        trust_setting: str = "model.trust_remote_code=true",
     ) -> None:
         """Unless it is `wrapped`, a multimodal model is what `AutoModelForCausalLM` makes of it."""
         self.name, self.trusted = anchored(name), trusted
@@ -51,14 +58,13 @@ class Pretrained:
             raise UserError(f"{name} has no config.json; give a transformers model")
         register_auto_classes()
         try:
-            self.config = AutoConfig.from_pretrained(
-                self.name, revision=revision, trust_remote_code=trusted, attn_implementation=None
-            )
+            self.config = self._read_config(read_json(path))
+        except UserError:
+            raise
         except Exception as error:  # its checks of the fields share no narrower base class
             if "trust_remote_code" in str(error):
                 raise UserError(
-                    f"{name} comes with Python code of its own. If you trust it, set "
-                    f"{trust_setting}"
+                    f"{name} comes with Python code of its own. {HOW_TO_TRUST}"
                 ) from error
             raise UserError(f"cannot use {path}: {first_line(error)}") from error
         self.weights = open_weights(self.files, self.config)
@@ -66,6 +72,17 @@ class Pretrained:
             mark_text_only(self.config)
         if trusted and revision:
             self._pin_code()
+
+    def _read_config(self, settings: dict[str, Any]) -> PreTrainedConfig:
+        if model_type := _SAME_MODEL_AS.get(settings.get("model_type", "")):
+            settings = without(settings, ("auto_map",)) | {"model_type": model_type}
+            return config_from(CONFIG_MAPPING[model_type], settings | {"_name_or_path": self.name})
+        return AutoConfig.from_pretrained(
+            self.name,
+            revision=self.revision,
+            trust_remote_code=self.trusted,
+            attn_implementation=None,
+        )
 
     def _pin_code(self) -> None:
         """transformers takes a model's own code from `main`, unless it has the class already."""
@@ -121,9 +138,20 @@ class Pretrained:
     def check(self) -> None:
         """Fetch the weights, and make sure that they are all there, with the right shapes."""
         for name, wanted in own_tensors(self.skeleton).items():
+            if wanted.is_floating_point():
+                self._refuse_codes(name)
             if (shape := self._assemble(name, self._empty).shape) != wanted.shape:
                 fault = f"has {name} as {list(shape)}, not {list(wanted.shape)}"
                 raise self._incomplete(name, fault)
+
+    def _refuse_codes(self, name: str) -> None:
+        """Quantised values that no format has claimed would be taken for the weights themselves."""
+        for key in self.conversions.keys_of(name):
+            if (dtype := self.weights.stored[key].dtype) not in _PLAIN_FLOATS:
+                raise UserError(
+                    f"{self.name} has {key} quantised as {dtype}, but no quantization_config in "
+                    f"its config.json says how to read that; give {READABLE_FORMATS}"
+                )
 
     def tensor(self, name: str) -> Tensor:
         """By its name in the model, which may not be its name in the files."""

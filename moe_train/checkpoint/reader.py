@@ -1,7 +1,6 @@
 """Loads a checkpoint into any layout. Each rank reads only the elements that it needs."""
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -9,18 +8,22 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from moe_train.checkpoint.frozen_files import FROZEN
 from moe_train.checkpoint.manifest import (
     TOKENIZER,
+    DamagedCheckpoint,
+    FileEntry,
     TensorEntry,
-    check_files,
+    damage_of,
     model_key,
     optimizer_key,
     read_manifest,
 )
 from moe_train.checkpoint.original import INDEX, ORIGINAL, Original
 from moe_train.checkpoint.pretrained import Pretrained
-from moe_train.checkpoint.slices import read_run, read_whole
+from moe_train.checkpoint.slices import SliceReader
 from moe_train.config.schema import Config
+from moe_train.config.stored import stored_settings
 from moe_train.config.validation import validate
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.engines.engine import Engine
@@ -35,13 +38,8 @@ from moe_train.models.initial_weights import saved_buffers, whole_shards
 from moe_train.models.moe.selected import selected_names
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import Shard
+from moe_train.trust import HOW_TO_TRUST, trusts_code
 from moe_train_kernels.quantization import FORMATS, expand, full_shape, is_quantized, quantize
-
-TRUST = "MOE_TRAIN_TRUST_REMOTE_CODE"
-
-
-def trusts_code() -> bool:
-    return os.environ.get(TRUST) == "1"
 
 
 class Checkpoint:
@@ -50,6 +48,7 @@ class Checkpoint:
         self.manifest = read_manifest(folder)
         if self.manifest.config.get("model", {}).get("quantize"):
             require_quantization()
+        self._slices = SliceReader(folder)
         self._frozen_source = frozen_source(self.manifest.backbone)
         self._moved: dict[str, str] = {}  # for each of today's keys that it has under another
         self._adapters: dict[str, Adapter] | None = None
@@ -57,10 +56,21 @@ class Checkpoint:
     def check(self, part: int = 0, of: int = 1, with_optimizer: bool = True) -> None:
         """Compare the files with their checksums. Ranks can each take a part of them."""
         names = [n for n in self.manifest.files if with_optimizer or not n.startswith("optimizer")]
-        check_files(self.folder, {name: self.manifest.files[name] for name in names[part::of]})
+        for name in names[part::of]:
+            self._check_file(name, self.manifest.files[name])
+
+    def _check_file(self, name: str, entry: FileEntry) -> None:
+        """An older checkpoint is no way around damage to a file that they share."""
+        if (damage := damage_of(self.folder / name, entry)) is None:
+            return
+        if not name.startswith((FROZEN, f"{ORIGINAL}/")):
+            raise DamagedCheckpoint.at(self.folder, f"{name} {damage}")
+        from moe_train.checkpoint.repair import repair  # which opens checkpoints itself
+
+        repair(self, name, entry, damage)
 
     def config(self) -> Config:
-        return validate(self.manifest.config)
+        return validate(stored_settings(self.manifest.config))
 
     @cached_property
     def _config(self) -> Config:
@@ -79,24 +89,24 @@ class Checkpoint:
         if settings.get("model_type") == RoutedConfig.model_type:  # the run's own weights count
             balance = self.manifest.config["balance"]
             settings = settings | {"balance": balance, "router_aux_loss_coef": None}
-        if not (model.trust_remote_code and settings.get("auto_map")):
+        was_trusted = self.manifest.config["model"].get("trust_remote_code")
+        if not (was_trusted and settings.get("auto_map")):
             if (backbone := backbone_from(settings)) is not None:
                 return backbone
             raise UserError(
                 f"transformers has no model of type {settings.get('model_type')}; upgrade it"
             )
         if not (trusted or trusts_code()):
-            raise UserError(
-                f"this model runs Python code from {model.pretrained}. If you trust it, set "
-                f"{TRUST}=1"
-            )
+            raise UserError(f"this model runs Python code from {model.pretrained}. {HOW_TO_TRUST}")
         source = Pretrained(str(model.pretrained), model.pinned_revision, trusted=True)
         return config_from(type(source.config), settings | {"_name_or_path": source.name})
 
     @cached_property
     def original(self) -> Original | None:
         """None unless the model keeps a pretrained one's class, and the run recorded its files."""
-        return Original(self.folder / ORIGINAL) if INDEX in self.manifest.files else None
+        if INDEX not in self.manifest.files:
+            return None
+        return Original(self.folder / ORIGINAL, self._check_file)
 
     def skeleton(self, trusted: bool = False, whole: bool = False) -> PreTrainedModel:
         """Without memory or adapters. Unless `whole`, a wrapper has only its text model."""
@@ -182,7 +192,7 @@ class Checkpoint:
     def _read(self, key: str, shape: tuple[int, ...] | None) -> torch.Tensor:
         if found := self._moved.get(key):
             return from_peft(key, self._read(found, None), self._config.train.lora.rank)
-        return read_whole(self.folder, key, self._entry(key, shape))
+        return self._slices.whole(key, self._entry(key, shape))
 
     def _is_elsewhere(self, name: str) -> bool:
         return bool(self._frozen_source) and model_key(name) not in self.manifest.tensors
@@ -216,12 +226,13 @@ class Checkpoint:
 
     def _find_moved(self, engine: Engine) -> None:
         if self.manifest.format_version == 1:
-            self.adapters(trusted=engine.model.is_custom_code())
+            self.adapters(trusted=engine.model.is_remote_code())
 
     def restore_weights(self, engine: Engine) -> None:
         self._find_moved(engine)
         shards = [*engine.weights(), *saved_buffers(engine.model)]
         engine.ranks.on_each(lambda: self.read_weights(shards))
+        self._slices.close()
         engine.publish_weights()
 
     def restore_optimizer(self, engine: Engine) -> None:
@@ -239,6 +250,7 @@ class Checkpoint:
                     self._fill(shard, optimizer_key(key, shard.name))
 
         engine.ranks.on_each(fill)
+        self._slices.close()
 
     def _fill(self, shard: Shard, key: str) -> None:
         _, shape, start, values = shard
@@ -249,5 +261,5 @@ class Checkpoint:
             low = max(start, part.offset)
             high = min(start + len(values), part.offset + part.length)
             if low < high:
-                run = read_run(self.folder, part.file, key, low - part.offset, high - part.offset)
+                run = self._slices.run(part.file, key, low - part.offset, high - part.offset)
                 values[low - start : high - start] = run

@@ -1,6 +1,7 @@
 """A model on disk, be it a run's checkpoint, a transformers folder or a hub id."""
 
 import copy
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,9 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.catalog import open_trained, saved_steps
-from moe_train.checkpoint.manifest import Manifest, read_manifest
+from moe_train.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
 from moe_train.checkpoint.pretrained import Pretrained
-from moe_train.checkpoint.reader import TRUST, trusts_code
 from moe_train.config.fields import Precision
 from moe_train.config.run_folder import RunFolder
 from moe_train.data.cache import digest
@@ -22,6 +22,9 @@ from moe_train.files import is_hub_id, user_path
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model
 from moe_train.records import LazyTensor
+from moe_train.trust import trusts_code
+
+logger = logging.getLogger(__name__)
 
 
 class SavedModel(ABC):
@@ -76,9 +79,13 @@ class SavedRun(SavedModel):
         """A run may have gone on since. This is its checkpoint of that identity, if it has one."""
         if identity in (None, self.identity()):
             return self
-        folders = self.checkpoint.folder.parent.glob("step-*")
-        found = next((own for own in folders if _identity(read_manifest(own)) == identity), None)
-        return SavedRun(found, self._trusted) if found else self
+        for folder in self.checkpoint.folder.parent.glob("step-*"):
+            try:
+                if _identity(read_manifest(folder)) == identity:
+                    return SavedRun(folder, self._trusted)
+            except DamagedCheckpoint as damage:
+                logger.warning("%s; trying another", damage)
+        return self
 
 
 def _identity(manifest: Manifest) -> str:
@@ -88,8 +95,7 @@ def _identity(manifest: Manifest) -> str:
 
 class SavedFiles(SavedModel):
     def __init__(self, name: str, revision: str | None = None, trusted: bool = False) -> None:
-        trusted = trusted or trusts_code()
-        self.files = Pretrained(name, revision, trusted, trust_setting=f"{TRUST}=1")
+        self.files = Pretrained(name, revision, trusted or trusts_code())
         if reason := architecture_of(self.files.config).not_causal():
             raise UserError(f"{name} is an export, and {reason}; give the run that it came from")
         self.name = self.files.name

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors import safe_open
 from torch import Tensor
 
-ALL = slice(None)
+from moe_train.checkpoint.tensor_files import ALL, TensorFiles
 
 
 class Stored(NamedTuple):
@@ -23,7 +22,12 @@ class Packed(NamedTuple):
     in_runs: bool = True  # False if a run costs as much as the whole
 
 
-def read_stored(stored: dict[str, Stored], key: str, rows: slice = ALL) -> Tensor:
-    with safe_open(stored[key].path, "pt") as file:
-        tensor: Tensor = file.get_tensor(key) if rows == ALL else file.get_slice(key)[rows]
-    return tensor
+class StoredTensors(dict[str, Stored]):
+    """Holds the tensors of a model's files by their keys, and reads them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._files = TensorFiles()
+
+    def read(self, key: str, rows: slice = ALL) -> Tensor:
+        return self._files.read(self[key].path, key, rows)

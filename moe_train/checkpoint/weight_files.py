@@ -14,7 +14,8 @@ from moe_train.checkpoint.model_files import ModelFiles, read_json
 from moe_train.checkpoint.quantized.compressed import find_compressed
 from moe_train.checkpoint.quantized.fp8 import find_fp8
 from moe_train.checkpoint.quantized.mxfp4 import find_mxfp4
-from moe_train.checkpoint.stored import ALL, Packed, Stored, read_stored
+from moe_train.checkpoint.stored import Packed, Stored, StoredTensors
+from moe_train.checkpoint.tensor_files import ALL
 from moe_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ _FORMATS = {
     "mxfp4": find_mxfp4,
     "compressed-tensors": find_compressed,
 }
+READABLE_FORMATS = f"a copy in bf16 or one of {', '.join(_FORMATS)}"
+_OF_THE_KV_CACHE = (".k_scale", ".v_scale", ".kv_scale")
 _DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 
 
@@ -44,21 +47,21 @@ class WeightFiles:
 
     def read(self, key: str, rows: slice = ALL) -> Tensor:
         """`rows` is a run of its first dimension."""
-        return read_stored(self._headers, key, rows)
+        return self._headers.read(key, rows)
 
     def reads_in_runs(self, key: str) -> bool:
         """Whether a run of its rows costs less than all of them."""
         return True
 
     @cached_property
-    def _headers(self) -> dict[str, Stored]:
+    def _headers(self) -> StoredTensors:
         index = self._files.find(f"{WEIGHTS}.index.json")
         listed = read_json(index).get("weight_map") if index else {"": WEIGHTS}
         if not isinstance(listed, dict) or not all(
             isinstance(n, str) and Path(n).name == n for n in listed.values()
         ):
             raise UserError(f"{index} must have a weight_map from tensors to files beside it")
-        stored: dict[str, Stored] = {}
+        stored = StoredTensors()
         for name in sorted(set(listed.values())):
             if (path := self._files.find(name)) is None:
                 raise UserError(
@@ -87,6 +90,7 @@ class _Dequantized(WeightFiles):
     @cached_property
     def stored(self) -> dict[str, Stored]:
         replaced = {key for packed in self._packed.values() for key in packed.keys}
+        replaced |= {key for key in self._headers if key.endswith(_OF_THE_KV_CACHE)}
         return {key: header for key, header in self._headers.items() if key not in replaced} | {
             name: Stored(self._headers[keys[0]].path, shape, _DTYPES[self._dtype])
             for name, (shape, keys, *_) in self._packed.items()
@@ -132,7 +136,7 @@ def open_weights(files: ModelFiles, config: PreTrainedConfig) -> WeightFiles:
     if not isinstance(method, str) or method not in _FORMATS:
         raise UserError(
             f"{files.name} is quantised with {method or 'no quant_method'}, "
-            f"which cannot be read; give a copy in bf16 or one of {', '.join(_FORMATS)}"
+            f"which cannot be read; give {READABLE_FORMATS}"
         )
     config.dtype = next((part.dtype for part in parts if part.dtype in _DTYPES), torch.bfloat16)
     return _Dequantized(files, settings, config.dtype)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from moe_train.checkpoint.frozen_files import frozen_name, link_to_earlier
+from moe_train.checkpoint.frozen_files import FrozenFiles
 from moe_train.checkpoint.manifest import (
     MANIFEST,
     TOKENIZER,
@@ -21,8 +21,14 @@ from moe_train.checkpoint.manifest import (
     model_key,
     optimizer_key,
 )
-from moe_train.checkpoint.original import INDEX, ORIGINAL, is_original, link_original
-from moe_train.checkpoint.slices import Stored, save_shards, slices_in, tensor_entries
+from moe_train.checkpoint.original import INDEX, ORIGINAL, KeptOriginal, link_original
+from moe_train.checkpoint.slices import (
+    SavedSlice,
+    save_shards,
+    slices_in,
+    split_for_files,
+    tensor_entries,
+)
 from moe_train.config.schema import Config
 from moe_train.engines.distributed.capacity import room_for_a_copy
 from moe_train.engines.engine import Engine
@@ -38,7 +44,7 @@ _HEADROOM = 3  # for the copy, the file as safetensors builds it, and the steps 
 
 
 class _Written(NamedTuple):
-    slices: list[Stored]
+    slices: list[SavedSlice]
     files: dict[str, FileEntry]
     counters: dict[str, float]
     numbers: dict[str, float]
@@ -66,11 +72,13 @@ class Save:
         config: Config,
         tokenizer: PreTrainedTokenizerBase,
         state: dict[str, Any],
-        original: Path | None = None,
+        original: KeptOriginal | None = None,
+        frozen_files: FrozenFiles | None = None,
     ) -> None:
         self.folder, self._draft = folder, folder.with_name(f".{folder.name}.partial")
         self._ranks, self._tokenizer, self._original = engine.ranks, tokenizer, original
-        self._own = _Own.of(engine)
+        self._state = _RankState.of(engine)
+        self._frozen_files = frozen_files or FrozenFiles(engine.ranks.rank)
         self._manifest = partial(
             Manifest,
             step=step,
@@ -84,14 +92,14 @@ class Save:
 
     def suits_background(self) -> bool:
         """Whether it is worth a copy, and every rank on a machine has room for its own."""
-        size, on_any = self._own.changing_bytes, self._ranks.max
+        size, on_any = self._state.changing_bytes, self._ranks.max
         is_tight = _HEADROOM * size > room_for_a_copy()
         return bool(on_any(size >= _LEAST_FOR_BACKGROUND) and not on_any(is_tight))
 
     def start(self) -> None:
         """Write from a copy, so that training may go on until `finish`."""
         pool = ThreadPoolExecutor(1)
-        self._writing = pool.submit(self._own.copied().write, self._draft, self._ranks.rank)
+        self._writing = pool.submit(self._write, self._state.copied())
         pool.shutdown(wait=False)
 
     @property
@@ -99,7 +107,7 @@ class Save:
         return bool(self._writing and not self._writing.done())
 
     def finish(self) -> None:
-        now = partial(self._own.write, self._draft, self._ranks.rank)
+        now = partial(self._write, self._state)
         write = self._writing.result if self._writing else now
         try:
             written = self._ranks.on_each(saving(self.folder)(write))
@@ -107,6 +115,20 @@ class Save:
         finally:
             if self._ranks.is_first:
                 shutil.rmtree(self._draft, ignore_errors=True)  # a full disk needs the room back
+
+    def _write(self, state: "_RankState") -> _Written:
+        written = _Written([], {}, state.counters, state.numbers)
+        for path, shards, entry in self._frozen_files.save(self._draft, state.frozen):
+            written.files[path.name] = entry
+            written.slices.extend(slices_in(path, shards))
+        for kind, shards in state.changing.items():
+            for place, piece in enumerate(split_for_files(shards)):
+                suffix = f"-{place}" if place else ""
+                path = self._draft / f"{kind}-{self._ranks.rank:05d}{suffix}.safetensors"
+                written.slices.extend(save_shards(path, piece))
+                flush_to_disk(path)
+                written.files[path.name] = describe_file(path)
+        return written
 
     def _make_draft(self) -> None:
         for leftover in self.folder.parent.glob(".*.partial"):
@@ -120,9 +142,10 @@ class Save:
         files = {name: entry for part in written for name, entry in part.files.items()}
         for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
             files[path.relative_to(draft).as_posix()] = describe_file(path)
-        if self._original and is_original(self._original):
-            link_original(self._original, draft / ORIGINAL)
-            files[INDEX] = describe_file(draft / INDEX)  # which has the others' checksums
+        if self._original:
+            files[INDEX] = self._original.index_entry
+            if self._original.folder.exists():  # or opening the checkpoint will repair it
+                link_original(self._original.folder, draft / ORIGINAL)
         manifest = self._manifest(
             optimizer_counters={k: v for part in written for k, v in part.counters.items()},
             optimizer_numbers={k: v for part in written for k, v in part.numbers.items()},
@@ -134,7 +157,7 @@ class Save:
         publish_folder(draft, self.folder)
 
 
-class _Own(NamedTuple):
+class _RankState(NamedTuple):
     """What one rank saves."""
 
     changing: dict[str, dict[str, Shard]]  # by the start of its file's name
@@ -143,7 +166,7 @@ class _Own(NamedTuple):
     numbers: dict[str, float]
 
     @classmethod
-    def of(cls, engine: Engine) -> "_Own":
+    def of(cls, engine: Engine) -> "_RankState":
         moments, counters = engine.optimizer_state()
         weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
         if engine.ranks.is_first:
@@ -167,26 +190,9 @@ class _Own(NamedTuple):
     def changing_bytes(self) -> int:
         return sum(shard.values.nbytes for own in self.changing.values() for shard in own.values())
 
-    def copied(self) -> "_Own":
+    def copied(self) -> "_RankState":
         copies = {
             kind: {key: s._replace(values=s.values.to("cpu", copy=True)) for key, s in own.items()}
             for kind, own in self.changing.items()
         }
         return self._replace(changing=copies)
-
-    def write(self, draft: Path, rank: int) -> _Written:
-        written = _Written([], {}, self.counters, self.numbers)
-        files = {draft / f"{kind}-{rank:05d}.safetensors": x for kind, x in self.changing.items()}
-        if self.frozen:
-            path = draft / frozen_name(rank, self.frozen)
-            if entry := link_to_earlier(path):
-                written.files[path.name] = entry
-                written.slices.extend(slices_in(path, self.frozen))
-            else:
-                files[path] = self.frozen
-        for path, shards in files.items():
-            if stored := save_shards(path, shards):
-                flush_to_disk(path)
-                written.files[path.name] = describe_file(path)
-                written.slices.extend(stored)
-        return written

@@ -1,33 +1,36 @@
 """The checkpoint that `run.fork_from` names, and the settings that it passes on."""
 
-import json
 from pathlib import Path
 
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.stored import stored_settings
 from moe_train.config.tree import Tree, read_yaml
 from moe_train.errors import UserError
-from moe_train.files import user_path
+from moe_train.files import read_sealed_json, user_path
 
 
 def parent_settings(fork_from: str, run_dir: str | None) -> Tree:
-    """Without those that make it that run. Of a run folder, they are its newest checkpoint's.
+    """Without those that make it that run. Of a run folder, they are its newest readable one's.
 
     Once the fork has begun they are its own, since its parent may have changed or gone.
     """
     if run_dir and (own := RunFolder(user_path(run_dir))).parent.exists():
         return stored_settings(read_yaml(own.config))
     path = user_path(fork_from)
-    manifests = sorted(RunFolder(path).checkpoints.glob("step-*/manifest.json"), key=_order)
-    try:
-        settings: Tree = json.loads([path / "manifest.json", *manifests][-1].read_bytes())["config"]
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(
-            f"run.fork_from must be a run folder that has a checkpoint, or a checkpoint: {error}"
-        ) from error
-    settings["run"] |= {"dir": None, "name": None, "resume": "auto"}
-    return stored_settings(settings)
+    checkpoints = sorted(RunFolder(path).checkpoints.glob("step-*"), key=_order, reverse=True)
+    faults = []
+    for manifest in (folder / "manifest.json" for folder in checkpoints or [path]):
+        try:
+            settings: Tree = read_sealed_json(manifest)["config"]
+        except (OSError, ValueError, KeyError) as error:
+            faults.append(f"cannot read {manifest} ({error})")
+        else:
+            settings["run"] |= {"dir": None, "name": None, "resume": "auto"}
+            return stored_settings(settings)
+    raise UserError(
+        f"run.fork_from must be a run folder that has a checkpoint, or a checkpoint: {faults[0]}"
+    )
 
 
-def _order(manifest: Path) -> tuple[int, str]:
-    return len(manifest.parent.name), manifest.parent.name
+def _order(checkpoint: Path) -> tuple[int, str]:
+    return len(checkpoint.name), checkpoint.name

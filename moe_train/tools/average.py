@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from moe_train.checkpoint.catalog import open_trained
+from moe_train.checkpoint.lineage import LINEAGE, lineage_of
 from moe_train.checkpoint.manifest import FORMAT_VERSION, TOKENIZER, describe_file, model_key
 from moe_train.checkpoint.original import ORIGINAL, link_original
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.checkpoint.slices import Stored, save_shards, tensor_entries
+from moe_train.checkpoint.slices import SavedSlice, save_shards, tensor_entries
 from moe_train.config.model import OF_THE_RUN
 from moe_train.config.training import ALL_EXPERTS, WITHOUT_LORA
 from moe_train.config.tree import differences, merge
@@ -33,7 +34,7 @@ def average(*checkpoints: str | os.PathLike[str], out: str | os.PathLike[str]) -
     """Write the mean of their weights to a new or empty folder, as `moe-train average` does.
 
     Args:
-        checkpoints: two or more. A run folder stands for its newest.
+        checkpoints: two or more that have a common ancestor. A run folder stands for its newest.
     """
     folder = user_path(out).resolve()
     if len(checkpoints) < 2:
@@ -43,8 +44,9 @@ def average(*checkpoints: str | os.PathLike[str], out: str | os.PathLike[str]) -
     last = max(opened, key=lambda checkpoint: checkpoint.manifest.step)
     for checkpoint in opened:
         _check_alike(checkpoint, last)
+    lineage = _common_lineage(opened)
     with drafted(folder) as draft:
-        stored: list[Stored] = []
+        stored: list[SavedSlice] = []
         files = {
             n: x for n, x in last.manifest.files.items() if n.startswith((TOKENIZER, ORIGINAL))
         }
@@ -53,12 +55,12 @@ def average(*checkpoints: str | os.PathLike[str], out: str | os.PathLike[str]) -
             files[path.name] = describe_file(path)
         shutil.copytree(last.folder / TOKENIZER, draft / TOKENIZER)
         if last.original:
-            link_original(last.original.folder, draft / ORIGINAL)
+            link_original(last.original.checked_folder(), draft / ORIGINAL)
         sources = [str(checkpoint.folder.absolute()) for checkpoint in opened]
         changes: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "config": merge(last.manifest.config, _PLAIN),
-            "state": last.manifest.state | {"metrics": {}, "averaged": sources},
+            "state": last.manifest.state | {"metrics": {}, "averaged": sources, LINEAGE: lineage},
             "tensors": tensor_entries(stored),
             "files": files,
         }
@@ -82,6 +84,25 @@ def _check_alike(checkpoint: Checkpoint, other: Checkpoint) -> None:
             f"{checkpoint.folder} and {other.folder} cannot be averaged, since they differ in "
             f"{', '.join(keys)}"
         )
+
+
+def _common_lineage(checkpoints: list[Checkpoint]) -> list[str]:
+    """Refuse unrelated weights, whose mean is worse than any of them.
+
+    Checkpoints that are alike and have a pretrained model all have the same one.
+    """
+    first, *others = checkpoints
+    lineage = lineage_of(first.folder)
+    for checkpoint in others:
+        ancestors = lineage_of(checkpoint.folder)
+        if lineage.isdisjoint(ancestors) and not first.config().model.pretrained:
+            raise UserError(
+                f"{first.folder} and {checkpoint.folder} have no common ancestor, so their mean "
+                "would be worse than either. Average checkpoints of one run, or of runs that "
+                "began from it with run.fork_from or run.init_from"
+            )
+        lineage |= ancestors
+    return sorted(lineage)
 
 
 def _names(checkpoint: Checkpoint) -> list[str]:

@@ -4,6 +4,7 @@ import copy
 import json
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from moe_train.analysis.tasks import Tasks
+from moe_train.checkpoint.lineage import LINEAGE, first_lineage, lineage_of
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.data.packing import pack
 from moe_train.data.prefetch import prefetched
@@ -46,13 +48,23 @@ from moe_train.training.step import run_step, step_settings
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
 
+class _UsersRun(Run):
+    """Notes whether a user's callback has had the model, whose frozen weights it could change."""
+
+    has_lent_model = False
+
+    def model(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+        self.has_lent_model = True
+        return super().model()
+
+
 class Trainer:
     def __init__(
         self, session: Session, tasks: Tasks | None, others: Mapping[str, Callback]
     ) -> None:
         """`others` are callbacks from outside, by the names of their state in a checkpoint."""
         self.session, self.run = session, Run(session)
-        self._others = {name: Run(session) for name in others}  # each with its own config
+        self._others = {name: _UsersRun(session) for name in others}  # each with its own config
         self.loss_scale = LossScale()
         config, objective, ranks = session.config, session.objective, session.engine.ranks
         layers = [layer.config for layer in session.engine.anatomy.layers]
@@ -89,6 +101,7 @@ class Trainer:
             self.callbacks = {"check": ObjectiveCheck(objective, sample, outcome), **self.callbacks}
         if isinstance(objective, Comparing):
             self.callbacks[FROZEN_MODEL] = SameFrozenModel(objective.identity)
+        self._lineage = first_lineage(config.run.init_from)
         self._first_states = self._callback_states()
 
     def train(self) -> int:
@@ -176,10 +189,13 @@ class Trainer:
         session, engine = self.session, self.session.engine
         if engine.dtype == torch.float16:
             self.loss_scale = LossScale(engine.gradient_scale)
+        if any(run.has_lent_model for run in self._others.values()):
+            self._saver.frozen_files.forget_weights()
         state = {
             "corpus": session.corpus.fingerprint(),
             "sources": [store.info.sha256 for store in session.corpus.train.values()],
             "reading": session.corpus.reading,
+            LINEAGE: self._lineage,
             "metrics": dict(session.latest),
             "loss_scale": asdict(self.loss_scale),
             "callbacks": self._callback_states(),
@@ -204,6 +220,7 @@ class Trainer:
         checkpoint.restore_optimizer(session.engine)
         session.go_to(checkpoint.manifest.step)
         session.latest = checkpoint.metrics()
+        self._lineage = sorted(lineage_of(checkpoint.folder))
         self.loss_scale = LossScale(**state["loss_scale"])
         if session.engine.dtype == torch.float16:
             session.engine.restore_gradient_scale(self.loss_scale.scale)

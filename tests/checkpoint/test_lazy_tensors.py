@@ -1,13 +1,18 @@
 """Loading holds a few rows or experts at a time."""
 
+from pathlib import Path
+from unittest.mock import Mock
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import moe_train
+from moe_train.checkpoint import tensor_files
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.weight_files import WeightFiles
+from moe_train.inference.model_choice import open_model
 from moe_train.models import initial_weights
 from moe_train.models.initial_weights import fill_from
 from moe_train.records import LazyTensor, Shard
@@ -77,3 +82,26 @@ def test_a_run_never_reads_a_whole_stack_or_embedding(tuning, monkeypatch):
     run = moe_train.train(None, *tuning, *own)
     assert max(sizes) == 16 * 2 * 24  # one expert's gate and up
     assert_same_logits(moe_train.load_model(run.dir), stock(saved("gpt_oss")))
+
+
+def test_files_are_opened_no_more_often_for_more_tensors(quick, monkeypatch):
+    """Each opening parses the whole header, which has an entry for every tensor."""
+    monkeypatch.setattr(tensor_files, "safe_open", opening := Mock(wraps=tensor_files.safe_open))
+    config = transformers.MixtralConfig(**SIZES, num_local_experts=40)
+    transformers.MixtralForCausalLM(config).save_pretrained("base")
+    assert_same_logits(open_model("base").model, stock("base"))
+    assert opening.call_count == 1
+    run = moe_train.train(None, *quick, "train.steps=1", "run.dir=run")
+    opening.reset_mock()
+    moe_train.load_model(run.dir)
+    assert opening.call_count == 1
+
+
+def test_a_file_is_let_go_once_much_has_been_read_and_no_read_changes_another(monkeypatch):
+    monkeypatch.setattr(tensor_files, "safe_open", opening := Mock(wraps=tensor_files.safe_open))
+    monkeypatch.setattr(tensor_files, "_MAPPED_BYTES", 100)
+    save_file({"ones": torch.ones(10)}, "file")  # 40 bytes
+    files = tensor_files.TensorFiles()
+    for _ in range(6):
+        assert files.read(Path("file"), "ones").add_(1).tolist() == [2] * 10
+    assert opening.call_count == 2

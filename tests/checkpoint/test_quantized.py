@@ -288,3 +288,59 @@ def test_only_the_weights_need_the_compressed_extra(monkeypatch):
     files = Pretrained(str(published("int4")))
     with pytest.raises(UserError, match=r"^this needs the compressed extra"):
         files.check()
+
+
+def with_one_scale_a_matrix(settings):
+    """As AutoFP8 and ModelOpt name them. Also gives the model that the codes stand for."""
+    source = saved("mixtral")
+
+    def pack(key, weight):
+        scale, module = weight.abs().max() / 448, key.removesuffix(".weight")
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        unused = {f"{module}.input_scale": torch.ones(()), f"{module}.k_scale": torch.ones(())}
+        return {key: codes, f"{key}_scale": scale, **unused}
+
+    def rounded(key, weight):
+        packed = pack(key, weight)
+        return {key: packed[key].float() * packed[f"{key}_scale"]}
+
+    pattern = r"(proj|w\d)\.weight$"
+    plain = quantized.rewritten(source, "plain", pattern, rounded, None)
+    return quantized.rewritten(source, "base", pattern, pack, settings), plain
+
+
+def test_fp8_scales_may_be_named_weight_scale_and_input_scale():
+    base, plain = with_one_scale_a_matrix({"quant_method": "fp8", "activation_scheme": "static"})
+    assert weights_of(base).stored.keys() == weights_of(plain).stored.keys()
+    assert_same_logits(loaded(base), loaded(plain), 0)
+
+
+def test_fp8_codes_without_a_quantization_config_are_refused(tuning):
+    base, _ = with_one_scale_a_matrix(None)
+    (base / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    for use in (loaded, lambda base: moe_train.train(None, *tuning, f"model.pretrained={base}")):
+        with pytest.raises(UserError, match=r"q_proj.weight quantised as F8_E4M3, but no quant"):
+            use(base)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float8_e5m2])
+def test_codes_that_the_model_s_own_format_does_not_claim_are_refused(dtype):
+    base = changed("mxfp4", lambda key, t: t.to(dtype) if key.endswith("o_proj.weight") else t)
+    with pytest.raises(UserError, match=r"o_proj.weight quantised as"):
+        loaded(base)
+
+
+@pytest.mark.parametrize("trusted", [False, pytest.param(True, marks=pytest.mark.matrix)])
+def test_kimi_k2_trains_as_the_deepseek_v3_that_it_is(trusted, tuning):
+    base = quantized.as_fp8(saved("deepseek_v3"), "base", (4, 4))
+    expected = loaded(base)
+    code = {"AutoConfig": "old.Config", "AutoModelForCausalLM": "old.Model"}
+    settings = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(
+        json.dumps(settings | {"model_type": "kimi_k2", "auto_map": code})
+    )
+    (base / "old.py").write_text("from transformers import what_it_no_longer_has\n")
+    own = "model.pretrained=base", f"model.trust_remote_code={trusted}", "optim.lr=0"
+    run = moe_train.train(None, *tuning, *own, "train.steps=1")
+    moe_train.export(run.dir, "out")
+    assert_same_logits(stock("out"), expected)

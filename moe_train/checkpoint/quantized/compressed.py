@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_train.checkpoint.stored import Packed, Stored, read_stored
+from moe_train.checkpoint.stored import Packed, StoredTensors
 from moe_train.extras import import_extra
 
 FORMATS = (
@@ -19,7 +19,7 @@ FORMATS = (
 )
 
 
-def find_compressed(stored: dict[str, Stored], settings: dict[str, Any]) -> dict[str, Packed]:
+def find_compressed(stored: StoredTensors, settings: dict[str, Any]) -> dict[str, Packed]:
     library = import_extra("compressed_tensors", "compressed")
     if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"the format {sparse} is not supported")
@@ -60,19 +60,19 @@ def _scheme_of(module: str, schemes: list[Any], library: Any) -> Any:
     return by_class[0]
 
 
-def _shape(stored: dict[str, Stored], parts: dict[str, str], group: int | None) -> list[int]:
+def _shape(stored: StoredTensors, parts: dict[str, str], group: int | None) -> list[int]:
     """From the headers where they tell, since a model may have 70,000 such weights."""
     if "weight" in parts:
         return stored[parts["weight"]].shape
     if group and group > 0:
         *others, groups = stored[parts["weight_scale"]].shape
         return [*others, groups * group]
-    return read_stored(stored, parts["weight_shape"]).tolist()
+    return stored.read(parts["weight_shape"]).tolist()
 
 
 def _read(
-    stored: dict[str, Stored], parts: dict[str, str], compressor: Any, scheme: Any, rows: slice
+    stored: StoredTensors, parts: dict[str, str], compressor: Any, scheme: Any, rows: slice
 ) -> Tensor:
-    tensors = {part: read_stored(stored, key) for part, key in parts.items()}
+    tensors = {part: stored.read(key) for part, key in parts.items()}
     whole: Tensor = compressor.decompress(tensors, scheme)["weight"]
     return whole[rows]

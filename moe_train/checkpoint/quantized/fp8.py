@@ -1,4 +1,4 @@
-"""FP8 with a scale for each block, as DeepSeek and Qwen publish it. Experts may be in FP4."""
+"""FP8 with a scale for each block, as DeepSeek has it, or each matrix. Experts may be in FP4."""
 
 import math
 from functools import partial
@@ -9,27 +9,28 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import FineGrainedFP8Config
 
-from moe_train.checkpoint.stored import Packed, Stored, read_stored
+from moe_train.checkpoint.stored import Packed, StoredTensors
 
 _PER_BYTE = {"F8_E4M3": 1, "F8_E5M2": 1, "I8": 2}  # I8 holds two FP4 codes
+_OF_ACTIVATIONS = ("activation_scale", "qscale_act", "input_scale", "output_scale")
 
 
-def find_fp8(stored: dict[str, Stored], settings: dict[str, Any]) -> dict[str, Packed]:
+def find_fp8(stored: StoredTensors, settings: dict[str, Any]) -> dict[str, Packed]:
     declared = FineGrainedFP8Config(weight_block_size=settings.get("weight_block_size"))
     packed = {}
     for key, (_, shape, dtype) in stored.items():
         if dtype not in _PER_BYTE and f"{key}_scale_inv" not in stored:
             continue
         module = key.removesuffix(".weight")
-        names = f"{key}_scale_inv", f"{module}.scale", f"{module}.qscale_weight"
+        names = f"{key}_scale_inv", f"{key}_scale", f"{module}.scale", f"{module}.qscale_weight"
         if (scale := next((name for name in names if name in stored), None)) is None:
             raise ValueError(f"{names[0]} is missing")
         if dtype not in _PER_BYTE or len(shape) < 2:
             raise ValueError(f"{key} has scales, but is no matrix of 8-bit codes")
         shape = [*shape[:-1], shape[-1] * _PER_BYTE[dtype]]
         block = _block(key, shape, stored[scale].shape, declared.weight_block_size or (128, 128))
-        of_inputs = f"{module}.activation_scale", f"{key}_activation_scale", f"{module}.qscale_act"
-        keys = [key, scale, *(name for name in of_inputs if name in stored)]
+        unused = [f"{key}_activation_scale", *(f"{module}.{end}" for end in _OF_ACTIVATIONS)]
+        keys = [key, scale, *(name for name in unused if name in stored)]
         packed[key] = Packed(shape, keys, partial(_read, stored, key, scale, block))
     return packed
 
@@ -48,18 +49,18 @@ def _block(key: str, shape: list[int], scales: list[int], declared: tuple[int, .
     raise ValueError(f"{key} is {shape}, which scales of {scales} do not cover")
 
 
-def _read(stored: dict[str, Stored], key: str, scale: str, block: list[int], rows: slice) -> Tensor:
+def _read(stored: StoredTensors, key: str, scale: str, block: list[int], rows: slice) -> Tensor:
     _, (*stack, height, _), dtype = stored[key]
-    scales = read_stored(stored, scale)
+    scales = stored.read(scale)
     scales = scales.float() if scales.is_floating_point() else scales  # bytes are exponents
     if scales.ndim < len(stack) + 2:  # one for each matrix
         scales = scales.squeeze().expand(stack)[..., None, None]
     if stack:
-        return _expand(read_stored(stored, key, rows), scales[rows], block, _PER_BYTE[dtype])
+        return _expand(stored.read(key, rows), scales[rows], block, _PER_BYTE[dtype])
     start, stop, _ = rows.indices(height)
     first, last = start // block[0], math.ceil(stop / block[0])
     top = first * block[0]
-    codes = read_stored(stored, key, slice(top, stop))
+    codes = stored.read(key, slice(top, stop))
     return _expand(codes, scales[first:last], block, _PER_BYTE[dtype])[start - top :]
 
 

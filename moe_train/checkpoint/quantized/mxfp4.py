@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_train.checkpoint.stored import Packed, Stored, read_stored
+from moe_train.checkpoint.stored import Packed, StoredTensors
 
 
-def find_mxfp4(stored: dict[str, Stored], settings: dict[str, Any]) -> dict[str, Packed]:
+def find_mxfp4(stored: StoredTensors, settings: dict[str, Any]) -> dict[str, Packed]:
     packed = {}
     for name in (key.removesuffix("_blocks") for key in stored if key.endswith("_blocks")):
         codes, scales = keys = [f"{name}_blocks", f"{name}_scales"]
@@ -25,9 +25,9 @@ def find_mxfp4(stored: dict[str, Stored], settings: dict[str, Any]) -> dict[str,
     return packed
 
 
-def _read(stored: dict[str, Stored], keys: list[str], experts: slice) -> Tensor:
+def _read(stored: StoredTensors, keys: list[str], experts: slice) -> Tensor:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     # In bf16, which holds every value exactly.
-    stack: Tensor = convert_moe_packed_tensors(*(read_stored(stored, key, experts) for key in keys))
+    stack: Tensor = convert_moe_packed_tensors(*(stored.read(key, experts) for key in keys))
     return stack

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from moe_train.checkpoint.catalog import checkpoint_path, prune
+from moe_train.checkpoint.frozen_files import FrozenFiles
+from moe_train.checkpoint.original import KeptOriginal
 from moe_train.checkpoint.writer import Save
 from moe_train.files import flush_to_disk
 from moe_train.training.session import Session
@@ -17,6 +19,8 @@ class Saver:
         """`is_awaited` says that a callback expects a checkpoint in the step that made it."""
         self._session, self._on_saved, self._is_awaited = session, on_saved, is_awaited
         self._pending: tuple[Save, set[int | None]] | None = None
+        self._original = KeptOriginal.of(session.folder)
+        self.frozen_files = FrozenFiles(session.engine.ranks.rank)
 
     def save(self, state: dict[str, Any], keep: set[int | None], is_last: bool) -> None:
         """Once it is whole, only the checkpoints of the steps in `keep` stay."""
@@ -24,8 +28,10 @@ class Saver:
         if engine.ranks.is_first:
             flush_to_disk(session.folder.metrics)
         path = checkpoint_path(session.folder, session.step)
-        tokenizer, original = session.corpus.tokenizer, session.folder.original
-        save = Save(path, session.step, engine, config, tokenizer, state, original)
+        tokenizer, original = session.corpus.tokenizer, self._original
+        save = Save(
+            path, session.step, engine, config, tokenizer, state, original, self.frozen_files
+        )
         self._pending, wanted = (save, keep), config.checkpoint.background
         if wanted == "auto":
             is_frugal = config.model.quantize  # it gives up speed for memory already

@@ -1,0 +1,169 @@
+"""A damaged or missing file of a run is repaired or named."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import moe_train
+from moe_train import UserError
+from moe_train.checkpoint import slices
+from moe_train.cli import main
+from tests.checkpoint.test_format import edit_manifest
+from tests.support.families import assert_same_logits, saved
+from tests.support.layouts import assert_same_run, copy_until, train_on
+
+LORA = "train.lora.rank=2", "optim.lr=0.01", "train.steps=2", "checkpoint.every=1"
+
+
+def flip(path, place):
+    """Change one bit through the file's own inode, so that all its hard links have the damage."""
+    content = bytearray(path.read_bytes())
+    content[round(place * (len(content) - 1))] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGES = {
+    "deleted": Path.unlink,
+    "overwritten": lambda path: path.write_bytes(b"\xff\x00 not what was written\n"),
+    "emptied": lambda path: path.write_bytes(b""),
+    "halved": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
+    "other JSON": lambda path: path.write_text("[1]\n"),
+    "an empty object": lambda path: path.write_text("{}\n"),
+    "flipped early": lambda path: flip(path, 0.02),
+    "flipped late": lambda path: flip(path, 0.9),
+}
+
+
+@pytest.fixture(scope="module")
+def full_run(tuning, tmp_path_factory):
+    """A fork of a LoRA run that has been resumed, so it has every kind of file."""
+    folder = tmp_path_factory.mktemp("damage")
+    base = f"model.pretrained={saved('mixtral')}", "dynamics.enabled=true", "train.steps=1"
+    parent = moe_train.train(None, *tuning, *LORA, *base, f"run.dir={folder}/parent").dir
+    moe_train.train(None, f"run.fork_from={parent}", "train.steps=2", f"run.dir={folder}/run")
+    return moe_train.train(folder / "run", "train.steps=3").dir
+
+
+def files_of(run):
+    """Those of the run itself, of its newest checkpoint and of its newest dynamics."""
+    names = (path.relative_to(run).as_posix() for path in run.rglob("*") if path.is_file())
+    names = (name for name in names if name != ".lock")
+    return sorted(name for name in names if "step-" not in name or "step-000003" in name)
+
+
+def unnamed_faults(run, names, damage, commands, capsys):
+    faults = []
+    for name in names:
+        for command in commands:
+            for leftover in ("run", "out"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            subprocess.run(["cp", "-a", run, "run"], check=True)  # which keeps the hard links
+            DAMAGES[damage](Path("run", name))
+            try:
+                status = main(command.split())
+            except Exception as error:  # noqa: BLE001
+                status = repr(error)
+            message = capsys.readouterr().err.rpartition("error:")[2]
+            if status != 0 and not (status == 2 and Path(name).name in message):
+                faults.append(f"{name}, {command}: {status} {message[-300:]}")
+    return faults
+
+
+def test_a_resume_repairs_or_names_any_record_that_was_overwritten(full_run, capsys):
+    names = [name for name in files_of(full_run) if "step-" not in name]
+    assert {"fork.json", "config-history.jsonl", "original/index.json"} < set(names)
+    assert not unnamed_faults(full_run, names, "overwritten", ["train run train.steps=4"], capsys)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_every_command_repairs_or_names_any_damaged_file(damage, full_run, capsys):
+    commands = (
+        "train run train.steps=4",
+        "train run.fork_from=run train.steps=4 run.dir=out",
+        "eval run",
+        "export run out",
+        "average run run/checkpoints/step-000002 --out out",
+        "analyze run",
+        "report run",
+        "runs .",
+    )
+    faults = unnamed_faults(full_run, files_of(full_run), damage, commands, capsys)
+    assert not faults, "\n".join(faults)
+
+
+def frozen_file(run):
+    return sorted(run.glob("checkpoints/step-000002/frozen-*"))[-1]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "as it is",
+        "nf4",
+        *(pytest.param(own, marks=pytest.mark.matrix) for own in ("upcycled", "a run", "scratch")),
+    ],
+)
+def test_damaged_frozen_weights_are_made_again_from_the_start_of_the_run(
+    start, quick, tuning, finished_run, monkeypatch
+):
+    monkeypatch.setattr(slices, "FILE_BYTES", 100_000)
+    wide = f"model.pretrained={saved('qwen3_moe', torch.bfloat16, wide=True)}"
+    overrides = {
+        "as it is": (*tuning, *LORA, wide),
+        "nf4": (*tuning, *LORA, wide, "model.quantize=nf4"),
+        "upcycled": (*tuning, *LORA, f"model.pretrained={saved('qwen3')}", "model.moe.experts=4"),
+        "a run": (*tuning, *LORA, f"run.init_from={finished_run.dir}"),
+        "scratch": (*quick, *LORA[1:], "train.freeze=[attention]"),
+    }
+    run = moe_train.train(None, *overrides[start]).dir
+    expected = moe_train.load_model(run)
+    for path in run.glob("checkpoints/step-000002/frozen-*"):
+        DAMAGES["overwritten"](path)
+    assert_same_logits(moe_train.load_model(run), expected, 0)
+    assert moe_train.load_model(run / "checkpoints/step-000001")
+    assert frozen_file(run).stat().st_nlink == 2
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", ["zero2", "fsdp"])
+def test_ranks_resume_exactly_after_damage_to_their_frozen_weights(layout, tuning):
+    base = f"model.pretrained={saved('mixtral', torch.bfloat16)}"
+    run = train_on(layout, 2, None, *tuning, *LORA, base, "train.steps=3")
+    config = copy_until(run, 2)
+    for path in config.parent.glob("checkpoints/*/frozen-*"):
+        path.unlink()
+    assert_same_run(train_on(layout, 2, config), run, 0)
+
+
+def test_a_manifest_without_dtypes_is_repaired_too(full_run):
+    checkpoint = shutil.copytree(full_run / "checkpoints/step-000002", Path("alone"))
+    edit_manifest(checkpoint, lambda m: [entry.pop("dtype") for entry in m["tensors"].values()])
+    [path] = checkpoint.glob("frozen-*")
+    flip(path, 0.9)
+    moe_train.load_model(checkpoint)
+    assert path.read_bytes() == frozen_file(full_run).read_bytes()
+
+
+def test_a_base_that_has_changed_repairs_nothing(tuning):
+    base = shutil.copytree(saved("mixtral"), Path("base"))
+    run = moe_train.train(None, *tuning, *LORA, "model.pretrained=base").dir
+    flip(frozen_file(run), 0.9)
+    damaged = frozen_file(run).read_bytes()
+    flip(next(base.glob("*.safetensors")), 0.9)
+    with pytest.raises(UserError, match=r"frozen-.* cannot be repaired: .*base does not give"):
+        moe_train.load_model(run)
+    assert frozen_file(run).read_bytes() == damaged
+
+
+def test_a_repair_writes_nothing_outside_the_checkpoint(full_run):
+    checkpoint = shutil.copytree(full_run / "checkpoints/step-000002", Path("alone"))
+    shutil.rmtree(checkpoint / "original")
+    Path("mine").mkdir()
+    (checkpoint / "original").symlink_to(Path("mine").absolute())
+    with pytest.raises(UserError, match="leads out of the checkpoint"):
+        moe_train.load_model(checkpoint)
+    assert not list(Path("mine").iterdir())
