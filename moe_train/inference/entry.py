@@ -8,7 +8,6 @@ from moe_train.analysis.tasks import Tasks, check_tasks, task_model
 from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
 from moe_train.data.chat.encoder import ChatEncoder
-from moe_train.data.corpus import prepare_validation
 from moe_train.data.readers.conversations import Conversation
 from moe_train.errors import UserError
 from moe_train.inference.model_choice import open_model
@@ -47,7 +46,8 @@ def evaluate(
         substitute: add `substitute/...`, the rise in loss when the routes are replaced.
         tasks: lm-eval's names or task files, for `tasks/...`. Alone, they replace `val/...`.
         limit: the most examples of each task.
-        seq_len: the sequence length for `val/...`. By default the run's, or else a new run's.
+        seq_len: the sequence length for `val/...`. By default the run's or else 256, or more if
+            a conversation needs it.
         revision: a hub model's branch, tag or commit.
     """
     if limit is not None and (limit < 1 or not tasks):
@@ -60,6 +60,11 @@ def evaluate(
     elif opened.config.objective.uses_frozen_model and isinstance(saved := opened.saved, SavedRun):
         compared = opened.objective, opened.model, opened.tokenizer, opened.ranks.device
         attach_frozen(*compared, saved.checkpoint, saved)
+    stores = None
+    if data is not None:
+        paths = [*map(os.fspath, listed(data))]
+        given = opened.reading(paths, text_field, encoding, decimal, date_format)
+        stores = opened.stores_for(given, seq_len)
     metrics: dict[str, float] = {} if opened.step is None else {"step": opened.step}
     if substitute and not tests_for(opened.model):
         raise UserError(
@@ -77,13 +82,7 @@ def evaluate(
         metrics |= loaded.run(model)
         if data is None and not substitute:
             return metrics
-    if data is None:
-        stores = opened.validation_stores()
-    else:
-        given = opened.reading(
-            [*map(os.fspath, listed(data))], text_field, encoding, decimal, date_format
-        )
-        stores = prepare_validation(given, opened.tokenizer)
+    stores = stores or opened.validation_stores()
     check_data(opened.objective, "validation", stores.values())
     model, batching = opened.model, opened.batching
     metrics |= validation_metrics(

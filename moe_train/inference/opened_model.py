@@ -15,6 +15,8 @@ from moe_train.config.batching import Batching, plan_batching
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.config.schema import Config
 from moe_train.config.validation import validate
+from moe_train.data.chat.lengths import needed_length, refuse_truncation, report_losses, sources_of
+from moe_train.data.corpus import Corpus, prepare_validation
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
@@ -96,7 +98,8 @@ class OpenedModel(ABC):
     ) -> DataConfig:
         """Its settings with other data in `val`, and with any of these that are given."""
         tree = self.config.model_dump(mode="json")
-        data, source = tree["data"], next(iter(self.config.data.train.values()))
+        data = tree["data"]
+        source = next(iter(self.config.data.train.values()), SourceConfig(path=paths))
         if data["format"] != "events":
             if decimal or date_format:
                 raise UserError("a decimal mark and a date format are for event tables")
@@ -111,6 +114,22 @@ class OpenedModel(ABC):
         data |= _given(text_field=text_field, encoding=encoding)
         data["events"] |= _given(decimal=decimal, date_format=date_format)
         return validate(tree).data
+
+    def stores_for(self, data: DataConfig, seq_len: int | None) -> dict[str, Store]:
+        """Open `data.val`, before the objective is first used.
+
+        Unless the user gave `seq_len`, the sequence length grows to hold the conversations whole.
+        """
+        stores = prepare_validation(data, self.tokenizer)
+        sources = sources_of(Corpus(self.tokenizer, {}, stores), data)
+        if seq_len is None:
+            limit, needed = self.longest_sequence(), needed_length(sources)
+            if needed > self.config.data.seq_len:
+                self.set_seq_len(min(needed, limit or needed))
+            length = self.config.data.seq_len
+            refuse_truncation(sources, length, limit, f"give --seq-len {length}")
+        report_losses(sources, self.config.data.seq_len)
+        return stores
 
     def prepared(self, batch: Batch) -> Batch:
         return self.objective.prepare(batch).to(self.ranks.device)
