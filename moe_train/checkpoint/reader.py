@@ -32,6 +32,7 @@ from moe_train.models.architectures import architecture_of, frozen_source
 from moe_train.models.builder import allocate, backbone_from, config_from, empty_model, own_tensors
 from moe_train.models.finetune.lora import Adapter, add_adapters, from_peft, peft_names
 from moe_train.models.finetune.narrow_weights import require_quantization
+from moe_train.models.finetune.token_rows import row_names, with_token_rows
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.wrappers import TEXT_ONLY, is_text_only
 from moe_train.models.initial_weights import saved_buffers, whole_shards
@@ -149,6 +150,8 @@ class Checkpoint:
             if model_key((names := selected_names(name))[0]) in self.manifest.tensors:
                 rows, numbers = map(self.unmerged, names)
                 return stored.to(rows.dtype).index_copy(0, numbers.long(), rows)
+            if model_key(row_names(name)[0]) in self.manifest.tensors:
+                return with_token_rows(name, stored, self.unmerged)
             if (adapter := adapters.get(name)) is None:
                 return stored
             return stored + adapter.change(
@@ -167,7 +170,7 @@ class Checkpoint:
         model = self.skeleton(trusted)
         if self._config.model.moe.experts:
             adopt_layers(model)
-        adapters = add_adapters(model, self._config.train.lora)
+        adapters = add_adapters(model, self._config.train.lora, self.manifest.tensors)
         if self.manifest.format_version == 1:  # it has the stacks' adapters as peft does
             ours = {peft: own for own, peft in peft_names(adapters).items() if peft != own}
             parts = ((key, *key.rpartition("/")) for key in self.manifest.tensors)

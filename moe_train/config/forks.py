@@ -1,7 +1,5 @@
 """The checkpoint that `run.fork_from` names, and the settings that it passes on."""
 
-from pathlib import Path
-
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.stored import stored_settings
 from moe_train.config.tree import Tree, read_yaml
@@ -16,10 +14,8 @@ def parent_settings(fork_from: str, run_dir: str | None) -> Tree:
     """
     if run_dir and (own := RunFolder(user_path(run_dir))).parent.exists():
         return stored_settings(read_yaml(own.config))
-    path = user_path(fork_from)
-    checkpoints = sorted(RunFolder(path).checkpoints.glob("step-*"), key=_order, reverse=True)
     faults = []
-    for manifest in (folder / "manifest.json" for folder in checkpoints or [path]):
+    for manifest in RunFolder(user_path(fork_from)).manifests():
         try:
             settings: Tree = read_sealed_json(manifest)["config"]
         except (OSError, ValueError, KeyError) as error:
@@ -30,7 +26,3 @@ def parent_settings(fork_from: str, run_dir: str | None) -> Tree:
     raise UserError(
         f"run.fork_from must be a run folder that has a checkpoint, or a checkpoint: {faults[0]}"
     )
-
-
-def _order(checkpoint: Path) -> tuple[int, str]:
-    return len(checkpoint.name), checkpoint.name

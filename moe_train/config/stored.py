@@ -6,4 +6,8 @@ from moe_train.trust import trusts_code
 
 def stored_settings(tree: Tree) -> Tree:
     """Return a stored config without its trust, unless the user's environment renews that."""
-    return without(tree, () if trusts_code() else ("model.trust_remote_code",))
+    settings = without(tree, () if trusts_code() else ("model.trust_remote_code",))
+    evaluation = settings.get("eval")
+    if isinstance(evaluation, dict) and evaluation.get("tasks"):
+        evaluation.setdefault("tasks_chat", False)  # a run from before this key used no template
+    return settings

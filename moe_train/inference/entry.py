@@ -15,7 +15,7 @@ from moe_train.inference.substitution import substitution_metrics, tests_for
 from moe_train.models.generation import Sampling
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.writer import writer_of
-from moe_train.training.setup.frozen import attach_frozen
+from moe_train.training.setup.frozen import attach_frozen, check_context
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
 
@@ -82,7 +82,9 @@ def evaluate(
         metrics |= loaded.run(model)
         if data is None and not substitute:
             return metrics
-    stores = stores or opened.validation_stores()
+    if stores is None:
+        stores = opened.validation_stores()
+        check_context(opened.objective, stores.values())
     check_data(opened.objective, "validation", stores.values())
     model, batching = opened.model, opened.batching
     metrics |= validation_metrics(

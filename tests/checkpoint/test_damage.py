@@ -72,12 +72,6 @@ def unnamed_faults(run, names, damage, commands, capsys):
     return faults
 
 
-def test_a_resume_repairs_or_names_any_record_that_was_overwritten(full_run, capsys):
-    names = [name for name in files_of(full_run) if "step-" not in name]
-    assert {"fork.json", "config-history.jsonl", "original/index.json"} < set(names)
-    assert not unnamed_faults(full_run, names, "overwritten", ["train run train.steps=4"], capsys)
-
-
 @pytest.mark.matrix
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_every_command_repairs_or_names_any_damaged_file(damage, full_run, capsys):

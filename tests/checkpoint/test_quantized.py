@@ -334,11 +334,12 @@ def test_codes_that_the_model_s_own_format_does_not_claim_are_refused(dtype):
 def test_kimi_k2_trains_as_the_deepseek_v3_that_it_is(trusted, tuning):
     base = quantized.as_fp8(saved("deepseek_v3"), "base", (4, 4))
     expected = loaded(base)
-    code = {"AutoConfig": "old.Config", "AutoModelForCausalLM": "old.Model"}
+    code = {"AutoConfig": "settings.Config", "AutoModelForCausalLM": "old.Model"}
     settings = json.loads((base / "config.json").read_text())
     (base / "config.json").write_text(
         json.dumps(settings | {"model_type": "kimi_k2", "auto_map": code})
     )
+    (base / "settings.py").write_text("from transformers import DeepseekV3Config as Config\n")
     (base / "old.py").write_text("from transformers import what_it_no_longer_has\n")
     own = "model.pretrained=base", f"model.trust_remote_code={trusted}", "optim.lr=0"
     run = moe_train.train(None, *tuning, *own, "train.steps=1")

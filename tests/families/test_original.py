@@ -56,18 +56,24 @@ def test_all_that_is_not_trained_comes_back_bit_for_bit_from_a_lone_checkpoint(t
 
 
 @pytest.mark.usefixtures("tensors")
-def test_the_vision_tower_takes_room_once_and_its_damage_stops_only_an_export(tuning):
+def test_the_vision_tower_takes_room_once_and_only_an_export_needs_it_intact(tuning):
     overrides = "model.pretrained=base", *tuning, "checkpoint.every=1", "optim.schedule=constant"
     run = moe_train.train(None, *overrides, "train.steps=2", "run.dir=run")
     files = sorted(run.dir.glob("**/original/model.safetensors"))
     assert (len(files), len({path.stat().st_ino for path in files})) == (3, 1)
     manifest = (run.dir / "checkpoints/step-000002/manifest.json").read_text()
     assert "visual" not in " ".join(json.loads(manifest)["tensors"])
-    files[0].write_bytes(files[0].read_bytes()[:-1] + b"?")
+    intact = files[0].read_bytes()
+    files[0].write_bytes(intact[:-1] + b"?")
     assert moe_train.train("run/config.yaml", "train.steps=3").step == 3
+    Path("base").rename("away")
     with pytest.raises(moe_train.UserError, match="safetensors does not match its checksum"):
         moe_train.export("run", "out")
     assert not Path("out").exists()
+    Path("away").rename("base")
+    moe_train.export("run", "out")
+    restored = run.dir / "checkpoints/step-000003/original/model.safetensors"
+    assert restored.read_bytes() == intact
 
 
 def test_a_run_that_took_the_text_model_out_of_its_wrapper_goes_on_so(tuning, monkeypatch):
