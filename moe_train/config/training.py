@@ -152,7 +152,7 @@ class TrainConfig(Section):
 smaller if an epoch would have under 16 steps."""
     micro_batch_size: Free[Size | Literal["auto"]] = "auto"
     """Sequences per forward pass on one rank. Gradient accumulation makes up the rest of the \
-batch. `auto` takes what fits a GPU's memory, up to 65,536 tokens, and on a CPU up to 8,192."""
+batch. `auto` takes what fits the memory, up to 65,536 tokens on a GPU and 8,192 on a CPU."""
     precision: Steers[Literal["auto", "fastest", Precision]] = "auto"
     """Mixed precision. `auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16. \
 `fastest` is the same, but bf16 on any CPU that has bf16 instructions."""
