@@ -7,6 +7,7 @@ import signal
 import statistics
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ import moe_train
 from moe_train.analysis.report.measure import shared_measure
 from moe_train.cli import main
 from moe_train.routing.routers.hashed import HashRouter
+from moe_train.tools.sweep.claim import claim_sweep
+from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Range, dense_twin, read_space
 from tests.support.runs import series, status_of
 
@@ -229,3 +232,19 @@ def test_runs_are_ranked_only_by_a_metric_that_means_the_same_in_each(shared, va
     configs = [moe_train.load_config(None, *shared.split(), *more) for more in ([], [varied])]
     measure = shared_measure(configs)
     assert (measure and measure.metric) == metric
+
+
+def test_a_sweep_from_before_the_defaults_changed_goes_on_only_with_its_values():
+    def claim(stored, *overrides):
+        Path("sweep").mkdir(exist_ok=True)
+        record = {"id": "0" * 32, "config": stored, "cases": {}, "search": None}
+        Path("sweep/sweep.json").write_text(json.dumps(record))
+        base = moe_train.load_config({}, *overrides)
+        plan = SweepPlan({}, overrides, base, Path("sweep"), {}, {}, 2, None, False, None, 1, None)
+        with ExitStack() as held:
+            claim_sweep(plan, None, held)
+
+    claim({"train": {"steps": 500}}, "data.train=builtin")
+    tuned = {"model": {"pretrained": "m"}, "train": {"steps": 500}}
+    with pytest.raises(moe_train.UserError, match=r"optim.weight_decay \(0.1\)"):
+        claim(tuned, "data.train=builtin", "model.pretrained=m", "train.steps=500")

@@ -1,9 +1,7 @@
 """Runs a sweep's trials one after another, and ranks them."""
 
-import json
 import logging
 import os
-import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -13,18 +11,16 @@ from moe_train.analysis.report.comparison import Entry, comparison_page, ranked
 from moe_train.analysis.report.entry import write_reports
 from moe_train.analysis.report.history import History, read_history
 from moe_train.analysis.report.measure import LOSS, Measure, shared_measure
-from moe_train.config.run_folder import SWEEP_FILE, RunFolder
-from moe_train.config.tree import differences
+from moe_train.config.run_folder import RunFolder
 from moe_train.errors import TrainingError, UserError
 from moe_train.extras import import_extra
-from moe_train.files import write_atomically
+from moe_train.tools.sweep.claim import claim_sweep
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Point
 from moe_train.tools.sweep.trials import Callbacks, run_trial
 from moe_train.tracking.mlflow_destination import child_environment
 from moe_train.tracking.mlflow_link import finish_sweep
 from moe_train.tracking.notices import showing_notices
-from moe_train.training.run_dir.claim import lock_folder
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +68,7 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
         return failure
 
     with showing_notices(), patch.dict(os.environ, child_environment()), ExitStack() as held:
-        _claim(plan, measure, held)
+        claim_sweep(plan, measure, held)
         for point in plan.points():  # now, and not after the hours that the others may take
             if fault := plan.fault(point):
                 logger.warning("%s will fail: %s", point.label, fault)
@@ -128,33 +124,3 @@ def _as_ranked(entry: Entry) -> Ranked:
         max_load=entry.max_load,
         score=entry.score,
     )
-
-
-def _claim(plan: SweepPlan, measure: Measure | None, held: ExitStack) -> None:
-    """A grid may grow. What its finished trials were trained with may not change."""
-    path, folder = plan.folder / SWEEP_FILE, RunFolder(plan.folder)
-    if folder.is_run() or not lock_folder(folder, held):
-        raise UserError(f"{plan.folder} holds a single run, or is in use; choose another run.dir")
-    if plan.base.run.resume == "never" and path.exists():
-        raise UserError(f"{plan.folder} holds a sweep, and run.resume is never; choose another")
-    given = plan.base.given()
-    given["run"].pop("dir", None)
-    searched = plan.space if plan.trials else None
-    record = json.loads(json.dumps({"config": given, "cases": plan.cases, "search": searched}))
-    if plan.trials and measure and measure != LOSS:  # the study's values are of this metric
-        record["metric"] = measure.metric + ":max" * measure.higher_is_better
-    fresh = {"id": uuid.uuid4().hex, **record}
-    try:
-        stored = json.loads(path.read_bytes()) if path.exists() else fresh
-        record["id"], record["cases"] = stored["id"], stored["cases"] | plan.cases
-        stored["cases"] = plan.cases | stored["cases"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{path} is damaged; delete it, and the sweep goes on as a new one in MLflow"
-        ) from error
-    if changed := differences(stored, record):
-        keys = ", ".join(key.removeprefix("config.") for key in changed)
-        raise UserError(
-            f"{plan.folder} holds a sweep that differs in {keys}; choose another run.dir"
-        )
-    write_atomically(path, json.dumps(record, indent=1) + "\n")
