@@ -8,7 +8,6 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -24,7 +23,7 @@ from moe_train_kernels.machine import cache_root
 logger = logging.getLogger(__name__)
 
 # Part of every key. Raise it when the same input would give other stores, or be refused.
-READING = 3
+READING = 4
 _SMALL_BYTES = 2**16  # to hash such a file takes no longer than to look its hash up
 
 T = TypeVar("T")
@@ -50,14 +49,30 @@ def write_index(folder: Path, index: Index) -> None:
     """The last thing that a build does."""
     parts = sorted({str(Path(info.name).parent) for info in index.stores} - {"."})
     stores = [info._asdict() for info in index.stores]
-    _seal(folder, index._asdict() | {"stores": stores, "parts": parts})
+    seal(folder, index._asdict() | {"stores": stores, "parts": parts})
 
 
-def _seal(folder: Path, content: dict[str, Any]) -> None:
+def seal(folder: Path, content: dict[str, Any]) -> None:
+    """Write the folder's `index.json`: that content, and checksums of it and of every file."""
     index = folder / "index.json"
     files = (path for path in folder.rglob("*") if path.is_file() and path != index)
     checksums = {path.relative_to(folder).as_posix(): sha256(path) for path in files}
-    index.write_text(json.dumps(content | {"checksums": checksums}, indent=1), encoding="utf-8")
+    index.write_text(checked_json(content | {"checksums": checksums}), encoding="utf-8")
+
+
+def checked_json(content: dict[str, Any]) -> str:
+    """With a checksum, since a changed digit would leave valid JSON."""
+    return json.dumps(content | {"check": digest(content)}, indent=1)
+
+
+def read_checked(path: Path) -> dict[str, Any] | None:
+    """What `checked_json` wrote there. None if the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    is_intact = isinstance(content, dict) and content.pop("check", None) == digest(content)
+    return content if is_intact else None
 
 
 def _content(folder: Path) -> Any:
@@ -77,13 +92,13 @@ def digest(value: object) -> str:
 def remembered(key: object, compute: Callable[[], T]) -> T:
     """A small value that JSON can hold, computed once for each key."""
     path = stores_root() / "values" / digest(key)
-    with suppress(OSError, ValueError):  # it is absent, or cut short
-        known: T = json.loads(path.read_bytes())["value"]
+    if (content := read_checked(path)) is not None:
+        known: T = content["value"]
         return known
     value = compute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"value": value}), encoding="utf-8")
+        path.write_text(checked_json({"value": value}), encoding="utf-8")
     except OSError as error:
         _warn_once(f"cannot write in {path.parent} ({error.strerror}), so each start reads again")
     return value
@@ -103,12 +118,16 @@ def content_hash(path: Path) -> str:
 
 
 def is_whole(folder: Path) -> bool:
+    if (content := read_checked(folder / "index.json")) is None:
+        return False
+    parts = (folder / part for part in content.get("parts", ()))
+    return _has_checksums(folder, content["checksums"]) and all(map(is_whole, parts))
+
+
+def _has_checksums(folder: Path, checksums: dict[str, str]) -> bool:
     try:
-        content = _content(folder)
-        checksums, parts = content["checksums"], content.get("parts", ())
-        own = all(content_hash(folder / name) == known for name, known in checksums.items())
-        return own and all(is_whole(folder / part) for part in parts)
-    except (FileNotFoundError, ValueError, KeyError):
+        return all(content_hash(folder / name) == known for name, known in checksums.items())
+    except OSError:
         return False
 
 
@@ -130,7 +149,7 @@ def cached_part(key: object, build: Callable[[Path], object]) -> Part:
     """The same for a part, whose build is resumable, and returns what JSON can hold."""
     folder = stores_root() / "parts" / digest([READING, key])
     if not is_whole(folder):
-        _build(folder, lambda draft: _seal(draft, {"facts": build(draft)}), resumable=True)
+        _build(folder, lambda draft: seal(draft, {"facts": build(draft)}), resumable=True)
     return Part(folder, _content(folder)["facts"])
 
 
@@ -159,6 +178,6 @@ def _build(folder: Path, build: Callable[[Path], None], resumable: bool) -> None
                 raise OSError(f"{folder.name} does not read back as it was written")
     except OSError as error:
         raise UserError(
-            f"cannot write the token cache in {stores_root()}: {error.strerror or error}; "
-            "set MOE_TRAIN_CACHE to a writable folder with room"
+            f"cannot write the token cache in {stores_root()}: {error}; remove what is damaged "
+            "there, or set MOE_TRAIN_CACHE to a writable folder with room"
         ) from error

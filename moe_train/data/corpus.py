@@ -1,5 +1,6 @@
 """Turns the `data` section into token stores, once for each content."""
 
+import logging
 from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,20 @@ from moe_train.data.chat.store import ChatStore, PairStore
 from moe_train.data.chat.template import read_template
 from moe_train.data.events.builder import prepare_events
 from moe_train.data.events.schema import schema_in
-from moe_train.data.sources import find_source
+from moe_train.data.overlap import Held, HeldOut, StoredDocuments
+from moe_train.data.sources import find_source, with_validation_splits
 from moe_train.data.store import Store, StoreInfo, TokenStore
-from moe_train.data.tokenised.source import is_tokenised, open_source
-from moe_train.data.tokenizer import is_bits, named_tokenizer, read_tokenizer, tokenizer_fingerprint
+from moe_train.data.tokenised.source import as_held, is_tokenised, open_source
+from moe_train.data.tokenizer import (
+    boundary_ids,
+    is_bits,
+    named_tokenizer,
+    read_tokenizer,
+    tokenizer_fingerprint,
+)
 from moe_train.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _IN_STORES = {
     *("val_fraction", "val_max_bytes"),
@@ -72,6 +82,7 @@ def _prepare(
     data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
 ) -> Corpus:
     """Token files stay where they are, and all else goes through the cache."""
+    data = with_validation_splits(data)
     train, val = (
         {
             name: open_source(source, data, tokenizer)
@@ -80,30 +91,83 @@ def _prepare(
         }
         for part in (training, data.val or {})
     )
-    text_val = data.val and _other_than(val, data.val)
-    text_data = data.model_copy(update={"val": text_val})
-    corpus = _prepare_text(text_data, _other_than(train, training), tokenizer)
-    train_stores, val_stores, forms = corpus.train, corpus.val, dict(corpus.forms)
+    text = prepare_text(*without_sources(data, training, train, val), tokenizer)
+    tails = {name: source.whole() for name, source in val.items()}
+    if not data.val:
+        tails = {name: source.tails(data) for name, source in train.items()}
+    held = [as_held(tail) for stretches in tails.values() for tail in stretches]
+    train_stores = {
+        name: _without_held(name, store, text, held) for name, store in text.train.items()
+    }
+    in_cache = [Held(_documents(store, text)) for store in text.val.values() if train]
+    held_out = HeldOut(held + in_cache)
     for name, source in train.items():
-        forms[f"train {name}"] = source.form()
+        train_stores[name] = source.without(held_out)
         if data.val:
-            train_stores[name] = source.without(val.values())
-        else:
-            train_stores[name], val_stores[name] = source.split(data)
-    for name, source in val.items():
-        forms[f"val {name}"], val_stores[name] = source.form(), source.without([])
-    return corpus._replace(
-        train={name: train_stores[name] for name in training},
-        val={name: val_stores[name] for name in data.val or training},
-        forms=forms,
+            total = sum(shard.documents for shard in source.shards)
+            _report_left_out(name, total - train_stores[name].info.documents)
+    val_stores = {name: (val or train)[name].store(tails[name]) for name in tails}
+    forms = {f"train {name}": source.form() for name, source in train.items()}
+    forms |= {f"val {name}": source.form() for name, source in val.items()}
+    return in_order(text._replace(forms={**text.forms, **forms}), train_stores, val_stores, data)
+
+
+def in_order(
+    text: Corpus, train: Mapping[str, Store], val: Mapping[str, Store], data: DataConfig
+) -> Corpus:
+    """With those stores too, all in the config's order of sources."""
+    train, val = {**text.train, **train}, {**text.val, **val}
+    return text._replace(
+        train={name: train[name] for name in data.train if name in train},
+        val={name: val[name] for name in data.val or data.train},
     )
+
+
+def without_sources(
+    data: DataConfig, training: dict[str, SourceConfig], train: Container[str], val: Container[str]
+) -> tuple[DataConfig, dict[str, SourceConfig]]:
+    """The settings and the training sources, but for those of the given names."""
+    text_val = data.val and _other_than(val, data.val)
+    return data.model_copy(update={"val": text_val}), _other_than(train, training)
+
+
+def _documents(store: Store, corpus: Corpus) -> StoredDocuments:
+    assert isinstance(store, TokenStore)
+    return StoredDocuments(store, boundary_ids(corpus.tokenizer))
+
+
+def _without_held(name: str, store: Store, text: Corpus, in_files: list[Held]) -> Store:
+    """Plain text has been compared with plain text already, but one chat has many spellings."""
+    compared = [
+        Held(_documents(other, text))
+        for other in text.val.values()
+        if isinstance(store, ChatStore) or isinstance(other, ChatStore)
+    ]
+    if not (held := in_files + compared):
+        return store
+    documents = _documents(store, text)
+    if not (numbers := list(HeldOut(held).tails_in(documents))):
+        return store
+    if (rest := documents.without(numbers)) is None:
+        raise UserError(
+            f"the source {name} has no text left to train on beside the validation text; add text, "
+            "or give a data.val that differs from it"
+        )
+    _report_left_out(name, len(numbers))
+    return rest
+
+
+def _report_left_out(name: str, documents: int) -> None:
+    if documents:
+        message = "left out %d document(s) of the source %s that are also in the validation data"
+        logger.warning(message, documents, name)
 
 
 def _other_than(names: Container[str], sources: dict[str, SourceConfig]) -> dict[str, SourceConfig]:
     return {name: source for name, source in sources.items() if name not in names}
 
 
-def _prepare_text(
+def prepare_text(
     data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
 ) -> Corpus:
     """Where `data.val` is empty rather than None, there is no validation text."""

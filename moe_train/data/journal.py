@@ -1,23 +1,29 @@
 """Lets a writer that was killed go on from where it had come to."""
 
-import json
 import logging
 import os
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from moe_train.data.cache import checked_json, read_checked
+
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 5.0
+_BLOCK_BYTES = 2**20
+
+Mark = tuple[int, int]  # how many bytes of a file are saved, and their CRC
+_EMPTY: Mark = (0, 0)
 
 
 class Journal:
-    def __init__(self, path: Path, files: list[IO[bytes]], state: Any) -> None:
+    def __init__(self, path: Path, files: list[IO[bytes]], state: Any, marks: list[Mark]) -> None:
         self.files, self.state = files, state
-        self._path, self._saved_at = path, time.monotonic()
+        self._path, self._marks, self._saved_at = path, marks, time.monotonic()
 
     def reached(self, state: object) -> None:
         """Note that the files go with this state, which JSON can hold. Saves now and then."""
@@ -26,28 +32,43 @@ class Journal:
         for file in self.files:
             file.flush()
             os.fsync(file)
+        pairs = zip(self.files, self._marks, strict=True)
+        self._marks = [_extended(mark, file, file.tell()) for file, mark in pairs]
         with (draft := self._path.with_suffix(".partial")).open("w", encoding="utf-8") as text:
-            json.dump([[file.tell() for file in self.files], state], text)
+            text.write(checked_json({"marks": self._marks, "state": state}))
             text.flush()
             os.fsync(text)
         draft.replace(self._path)
         self._saved_at = time.monotonic()
 
 
+def _extended(mark: Mark, file: IO[bytes], stop: int) -> Mark:
+    """The mark of the file up to `stop`, or up to its end if that comes first."""
+    size, checksum = mark
+    while data := os.pread(file.fileno(), min(_BLOCK_BYTES, stop - size), size):
+        size, checksum = size + len(data), zlib.crc32(data, checksum)
+    return size, checksum
+
+
 @contextmanager
 def journaled(stem: Path, suffixes: list[str], start: object) -> Iterator[Journal]:
     """Opens `STEM.SUFFIX` for appending, as at the last save, or else empty and with `start`."""
-    path, fresh = stem.with_suffix(".journal"), ([0] * len(suffixes), start)
-    sizes, state = json.loads(path.read_bytes()) if path.exists() else fresh
+    path = stem.with_suffix(".journal")
+    marks, state = [_EMPTY] * len(suffixes), start
     with ExitStack() as stack:
         paths = [stem.with_suffix(f".{suffix}") for suffix in suffixes]
-        files: list[IO[bytes]] = [stack.enter_context(own.open("ab")) for own in paths]
-        if any(file.tell() < size for file, size in zip(files, sizes, strict=True)):
-            logger.warning("the unfinished tokens in %s are cut short; starting again", stem.parent)
-            path.unlink()
-            sizes, state = fresh
-        elif any(sizes):
+        files: list[IO[bytes]] = [stack.enter_context(file.open("a+b")) for file in paths]
+        saved = read_checked(path)
+        if saved and all(map(_begins_as_marked, files, saved["marks"])):
             logger.info("continuing from the tokens in %s", stem.parent)
-        for file, size in zip(files, sizes, strict=True):
+            marks, state = saved["marks"], saved["state"]
+        elif path.exists():
+            logger.warning("the unfinished tokens in %s are damaged; starting again", stem.parent)
+            path.unlink()
+        for file, (size, _) in zip(files, marks, strict=True):
             file.seek(file.truncate(size))
-        yield Journal(path, files, state)
+        yield Journal(path, files, state, marks)
+
+
+def _begins_as_marked(file: IO[bytes], mark: Mark) -> bool:
+    return _extended(_EMPTY, file, mark[0]) == tuple(mark)

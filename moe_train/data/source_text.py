@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_train.data.cache import cached_part
+from moe_train.data.cache import cached_part, is_whole, seal
 from moe_train.data.progress import byte_progress
 from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.formats import Document, RawFile
@@ -19,7 +19,7 @@ from moe_train.data.spans import Blocks, Spans, joined, read_spans
 from moe_train.data.split import choose_held
 from moe_train.data.spool import Spool, write_spool
 from moe_train.errors import UserError
-from moe_train.files import publish_folder
+from moe_train.files import remove_folder
 
 
 class Findings(NamedTuple):
@@ -36,6 +36,7 @@ class SourceText:
     ) -> None:
         """`hold` is the fraction and the most bytes to hold out. Its text goes in `scratch`."""
         self.source, self._scratch, self._binary = source, scratch, binary
+        self._is_read = False
         key = ["listing", source.fingerprint(), binary, hold]
         self._listing, facts = cached_part(key, partial(self._write_listing, hold))
         self.findings = Findings(*facts)
@@ -50,13 +51,11 @@ class SourceText:
     @contextmanager
     def opened(self) -> Iterator[tuple[Spool, Callable[[], Blocks]]]:
         """Its spool, and what gives the spans in that."""
-        if not self._scratch.exists():
-            draft = self._scratch.with_suffix(".partial")
-            shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
-            draft.mkdir(parents=True)
-            findings = _read(self.source, draft)
-            (draft / "findings.json").write_text(json.dumps(findings), encoding="utf-8")
-            publish_folder(draft, self._scratch)
+        if not (self._is_read or is_whole(self._scratch)):  # an interrupted build may have left it
+            remove_folder(self._scratch)
+            self._scratch.mkdir(parents=True)
+            seal(self._scratch, {"findings": _read(self.source, self._scratch)})
+        self._is_read = True
         with (self._scratch / "text").open("rb") as file:
             yield Spool(file, self._binary), partial(read_spans, self._scratch / "spans")
 
@@ -65,7 +64,7 @@ class SourceText:
             held = choose_held(spool, blocks, *hold) if hold else joined([])
         (folder / "held").write_bytes(held.tobytes())
         shutil.copyfile(self._scratch / "spans", folder / "spans")
-        return json.loads((self._scratch / "findings.json").read_bytes())
+        return json.loads((self._scratch / "index.json").read_bytes())["findings"]
 
 
 def _read(source: Source, folder: Path) -> Findings:

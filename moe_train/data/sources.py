@@ -2,14 +2,17 @@
 
 import glob
 import hashlib
+import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from moe_train.config.data import BUILTIN, DataConfig, SourceConfig
+from moe_train.config.events import BUILTIN_EVENTS
 from moe_train.data.cache import content_hash
+from moe_train.data.folders import TRAIN, Dataset, held_out_split, open_folder
 from moe_train.data.outputs import is_output
 from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import (
@@ -17,14 +20,34 @@ from moe_train.data.readers.formats import (
     Document,
     ReadOptions,
     as_document,
+    format_of,
     read_file,
 )
-from moe_train.data.readers.hub import HubDataset
+from moe_train.data.readers.hub import HubDataset, hub_splits
 from moe_train.data.readers.rows import RowReader
 from moe_train.errors import UserError
 from moe_train.files import anchored, is_hub_id, user_path
 
+logger = logging.getLogger(__name__)
+
 _HUB_PREFIX = "hf:"
+# The keys that only some sources can have, and which those are.
+_KEYS_OF = {
+    "format": "files of text or tokens",
+    "token_dtype": "token files that do not state their own type",
+    "text_field": "rows of text",
+    "rename": "rows of text or conversations",
+    "encoding": "text, JSON and CSV files",
+    "quotes": "CSV files",
+    "revision": "a hub dataset",
+}
+_KEYS_BY_FORMAT = {
+    "raw": (),
+    "text": ("encoding",),
+    **dict.fromkeys(("parquet", "arrow"), ("text_field", "rename")),
+    **dict.fromkeys(("json", "jsonl"), ("text_field", "rename", "encoding")),
+    "csv": ("text_field", "rename", "encoding", "quotes"),
+}
 _CLUTTER = re.compile(
     r"__macosx|__pycache__|thumbs\.db|desktop\.ini|~\$.*"
     r"|_success|_(common_)?metadata|_(started|committed)_\w+",  # Spark's markers
@@ -37,6 +60,9 @@ class Reader(Protocol):
         """Changes whenever the documents might."""
 
     def documents(self, rows: RowReader) -> Iterator[Document]: ...
+
+    def keys(self, rows: RowReader) -> Collection[str]:
+        """The keys of a source that have an effect on it."""
 
 
 class Source(NamedTuple):
@@ -61,6 +87,9 @@ class _File(NamedTuple):
     def documents(self, rows: RowReader) -> Iterator[Document]:
         return read_file(self.path, self.options, rows)
 
+    def keys(self, rows: RowReader) -> Collection[str]:
+        return {"format", *_KEYS_BY_FORMAT[format_of(self.path, self.options, rows)]}
+
 
 class _Builtin(NamedTuple):
     name: str
@@ -70,6 +99,27 @@ class _Builtin(NamedTuple):
 
     def documents(self, rows: RowReader) -> Iterator[Document]:
         return map(as_document, rows.read((text, self.name) for text in CORPORA[self.name]()))
+
+    def keys(self, rows: RowReader) -> Collection[str]:
+        return ()
+
+
+class Listing(NamedTuple):
+    """The files that a source's local paths name."""
+
+    files: list[Path]
+    unread: list[Path]  # those in its folders that may be data, but are in no split
+    other_splits: list[str]
+
+    def report(self, label: str) -> None:
+        if self.other_splits:
+            logger.info("%s: these splits are not read: %s", label, ", ".join(self.other_splits))
+        if self.unread:
+            logger.warning(
+                "%s: left out %d file(s) that are no part of its data, such as %s; a glob such as "
+                "FOLDER/** reads every file",
+                *(label, len(self.unread), self.unread[0].name),
+            )
 
 
 def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> Source:
@@ -81,19 +131,114 @@ def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> S
         source.encoding or data.encoding,
         source.quotes or data.quotes,
     )
+    label, field = ", ".join(source.path), source.text_field or data.text_field
+    renaming = data.rename | source.rename
+    listing = list_files(source, data)
+    listing.report(label)
     readers: list[Reader] = []
-    files: dict[Path, None] = {}  # a file that two patterns match counts once
     for location in source.path:
         if _is_builtin(location):
             readers += [_Builtin(name) for name in CORPORA if location in (name, BUILTIN)]
         elif _is_hub(location):
-            name = location.removeprefix(_HUB_PREFIX)
-            readers.append(HubDataset(name, source))
-        else:
-            files.update(dict.fromkeys(find_files(location)))
-    readers += [_File(path, options) for path in files]
-    field = source.text_field or data.text_field
-    return Source(", ".join(source.path), readers, field, data.rename | source.rename, data.pairs)
+            readers.append(HubDataset(location.removeprefix(_HUB_PREFIX), source))
+    readers += [_File(path, options) for path in listing.files]
+    rows = RowReader(field, renaming)
+    check_keys(source, (reader.keys(rows) for reader in readers))
+    return Source(label, readers, field, renaming, data.pairs)
+
+
+def check_keys(source: SourceConfig, effective: Iterable[Collection[str]]) -> None:
+    """Refuse a key that none of the source's parts reads. `effective` has the keys of each."""
+    idle = {key for key in _KEYS_OF if getattr(source, key) not in (None, {}, "auto")}
+    parts = iter(effective)
+    while idle and (keys := next(parts, None)) is not None:
+        idle.difference_update(keys)
+    if idle:
+        key = min(idle)
+        raise UserError(
+            f"`{key}` has no effect on {', '.join(source.path)}, since it is for {_KEYS_OF[key]}; "
+            "remove it from that source"
+        )
+
+
+def list_files(source: SourceConfig, data: DataConfig) -> Listing:
+    """A folder gives the files of the source's split. A file that two paths name counts once."""
+    files: list[Path] = []
+    unread: list[Path] = []
+    other_splits: list[str] = []
+    has_splits = any(map(_is_hub, source.path))
+    for path in _local_paths(source):
+        if not path.is_dir():
+            files.append(path)
+            continue
+        dataset, has_splits = _dataset_in(path, source, data), True
+        if source.split not in dataset.splits:
+            raise UserError(
+                f"{path} has no split {source.split!r}; set the source's `split` to one of "
+                f"{', '.join(dataset.splits)}, or name its files with a glob"
+            )
+        if not dataset.splits[source.split]:
+            raise UserError(f"{path} holds no files of data in its split {source.split!r}")
+        files += dataset.splits[source.split]
+        unread += dataset.unread
+        other_splits += [name for name in dataset.splits if name != source.split]
+    if not has_splits and (source.split != TRAIN or source.subset):
+        raise UserError(
+            f"`{'subset' if source.subset else 'split'}` has no effect on "
+            f"{', '.join(source.path)}, since it is for a dataset's folder or a hub dataset; "
+            "remove it from that source"
+        )
+    for file in files:
+        if not file.is_file():
+            raise UserError(
+                f"{file} is missing, or is a pipe, a device or a broken link; give a regular file"
+            )
+    return Listing(list(dict.fromkeys(files)), unread, list(dict.fromkeys(other_splits)))
+
+
+def _local_paths(source: SourceConfig) -> Iterator[Path]:
+    """Its files and folders. A folder is passed over if the glob goes on to what is inside it."""
+    for location in filter(is_local, source.path):
+        paths = matches(location)
+        parents = {parent for path in paths for parent in path.parents}
+        for path in paths:
+            is_empty_match = len(paths) > 1 and path.is_dir() and not any(_walk(path))
+            if path not in parents and not is_empty_match:
+                yield path
+
+
+def _dataset_in(folder: Path, source: SourceConfig, data: DataConfig) -> Dataset:
+    any_file = (source.format or data.format) == "text" or data.tokenizer == "bits"
+    return open_folder(folder, sorted(_walk(folder)), source.subset, any_file)
+
+
+def with_validation_splits(data: DataConfig) -> DataConfig:
+    """A copy in which each source of `data.val` names the split that it is to read."""
+    val = data.val and {
+        name: source.model_copy(update={"split": _validation_split(source, data)})
+        for name, source in data.val.items()
+    }
+    return data.model_copy(update={"val": val})
+
+
+def _validation_split(source: SourceConfig, data: DataConfig) -> str:
+    """`train` is every source's default, and a stored config has it written out."""
+    if source.split != TRAIN:
+        return source.split
+    names = _split_names(source, data)
+    if len(names) == 1:
+        return names[0]
+    if not names or source.is_given("split"):
+        return TRAIN
+    return held_out_split(names, ", ".join(source.path))
+
+
+def _split_names(source: SourceConfig, data: DataConfig) -> list[str]:
+    folders = filter(Path.is_dir, _local_paths(source))
+    names = [name for folder in folders for name in _dataset_in(folder, source, data).splits]
+    for location in filter(_is_hub, source.path):
+        names += hub_splits(location.removeprefix(_HUB_PREFIX), source)
+    return list(dict.fromkeys(names))
 
 
 def file_hash(path: Path) -> str:
@@ -104,7 +249,13 @@ def file_hash(path: Path) -> str:
 
 
 def anchor_paths(data: DataConfig) -> None:
-    """Make local paths absolute, so that a run's config works from any folder."""
+    """Make local paths absolute, so that a run's config works from any folder.
+
+    It also writes down the split that is chosen for validation, or a resume would read `train`.
+    """
+    for source in (data.val or {}).values():
+        if not source.is_given("split") and len(names := _split_names(source, data)) > 1:
+            source.split = held_out_split(names, ", ".join(source.path))
     for source in [*data.train.values(), *(data.val or {}).values()]:
         source.path = [_anchored(location) for location in source.path]
     if data.tokenizer not in ("bpe", "bytes", "bits"):
@@ -134,7 +285,7 @@ def _local_path(location: str) -> Path:
 
 
 def _is_builtin(location: str) -> bool:
-    return location == BUILTIN or location in CORPORA
+    return location in (BUILTIN, BUILTIN_EVENTS) or location in CORPORA
 
 
 def _is_hub(location: str) -> bool:
@@ -143,21 +294,15 @@ def _is_hub(location: str) -> bool:
     return is_hub_id(location) and Path(location).suffix.lower() not in DATA_SUFFIXES
 
 
-def find_files(location: str) -> list[Path]:
+def matches(location: str) -> list[Path]:
+    """The files and folders that a local path or a glob names."""
     path = _local_path(location)
-    matches = [path] if path.exists() else _expand(path)
-    if not matches:
+    if not (found := [path] if path.exists() else _expand(path)):
         raise UserError(
             f"no file, folder or glob matches {location}; "
             f"for a hub dataset, write {_HUB_PREFIX}OWNER/NAME"
         )
-    files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-    if not files:
-        raise UserError(f"{location} holds no files")
-    for file in files:
-        if not file.is_file():
-            raise UserError(f"{file} is a pipe, a device or a broken link; give a regular file")
-    return sorted(files)
+    return sorted(found)
 
 
 def _expand(pattern: Path) -> list[Path]:

@@ -37,11 +37,14 @@ class Store:
     """Rows by number, whatever they are made of."""
 
     def __init__(self, folder: Path, info: StoreInfo) -> None:
-        self.info, self._offsets = info, folder / f"{info.name}.offsets"
+        self.info, self._stem = info, folder / info.name
+
+    def file(self, suffix: str) -> Path:
+        return Path(f"{self._stem}.{suffix}")
 
     @cached_property
     def offsets(self) -> NDArray[np.int64]:
-        return np.memmap(self._offsets, "<i8", "r", shape=self.info.documents + 1)
+        return np.memmap(self.file("offsets"), "<i8", "r", shape=self.info.documents + 1)
 
     def row_count(self, seq_len: int) -> int:
         raise NotImplementedError

@@ -21,6 +21,14 @@ def with_hash(folder: Path, info: StoreInfo) -> StoreInfo:
     return info._replace(sha256=digest.hexdigest())
 
 
+def matches_files(folder: Path, info: StoreInfo) -> bool:
+    """Whether the store's files have its hash and, since that leaves them out, its counts."""
+    offsets = np.memmap(folder / f"{info.name}.offsets", "<i8", "r")
+    counts = info.documents, info.tokens
+    has_counts = info.dtype in ("<f4", "u1") or (len(offsets) - 1, offsets[-1]) == counts
+    return has_counts and with_hash(folder, info) == info
+
+
 def _hashed(folder: Path, info: StoreInfo) -> Iterator[bytes]:
     stem = folder / info.name
 

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from moe_train import UserError
@@ -122,8 +125,8 @@ def test_a_cached_source_still_gives_up_what_a_new_one_holds_out():
     assert set(trained) == set(texts) - set(held) < set(texts_of(alone, alone.train))
 
 
-def write_rows(chats):
-    texts = [*documents(150), *(f"{n} <|endoftext|>" for n in range(20)), "long " * 400]
+def write_rows(chats, ending=""):
+    texts = [*documents(150), *(f"{n} <|endoftext|>{ending}" for n in range(20)), "long " * 400]
     turns = [{"role": "user", "content": "So?"}, {"role": "assistant", "content": "Yes."}]
     rows = [{"text": text} for text in texts] + [{"messages": turns}] * chats
     Path("a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -132,7 +135,7 @@ def write_rows(chats):
 @pytest.mark.parametrize("chats", [0, 1])
 @pytest.mark.parametrize("cut_short", [False, True])
 def test_an_interrupted_build_goes_on_to_the_same_store(chats, cut_short, work, cache, monkeypatch):
-    write_rows(chats)
+    write_rows(chats, ending=" is a token")
     monkeypatch.setattr(spool, "_PIECE_BYTES", 64)
     monkeypatch.setattr(writer, "_BATCH_CHARS", 500)
     monkeypatch.setattr(journal, "_SECONDS_BETWEEN_SAVES", 0)
@@ -159,6 +162,57 @@ def test_an_interrupted_build_goes_on_to_the_same_store(chats, cut_short, work, 
     assert len(work.encoded) - resumed in ([0] if cut_short else range(250, 270))
     [ours], [theirs] = (root.glob("*/index.json") for root in (cache, Path("fresh/tokens")))
     assert json.loads(ours.read_text())["notes"] == json.loads(theirs.read_text())["notes"] != []
+
+
+def with_another_digit(content):
+    """Valid JSON stays valid. In other files it changes the first byte."""
+    number = re.search(rb"(?<=: )[1-8]|(?<=  )[1-8]", content)
+    at = number.start() if number else 0
+    return content[:at] + bytes([content[at] + 1 & 255]) + content[at + 1 :] if content else b"x"
+
+
+DAMAGE = {
+    "missing": Path.unlink,
+    "other JSON": lambda path: path.write_bytes(b"[]"),
+    "another digit": lambda path: path.write_bytes(with_another_digit(path.read_bytes())),
+}
+
+
+def served(corpus):
+    stores = [*corpus.train.values(), *corpus.val.values()]
+    pieces = [piece for store in stores for piece in store.row(0, 10**4)]
+    sizes = [store.scored_bytes(10**4) for store in corpus.val.values()]
+    return [(piece.ids.tolist(), piece.targets.tolist()) for piece in pieces], sizes
+
+
+@pytest.mark.parametrize(
+    "damage", ["another digit", *(pytest.param(d, marks=pytest.mark.matrix) for d in [*DAMAGE][:2])]
+)
+def test_whichever_file_of_the_cache_is_damaged_the_same_tokens_are_served(damage, cache):
+    write_rows(chats=1)
+    np.save("b.npy", np.array([id_ for text in documents(9, 1) for id_ in (*text.encode(), 256)]))
+    sources = {"text": "a.jsonl", "tokens": "b.npy"}
+    expected = served(corpus_of(sources))
+    paths = [path for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock"]
+    assert len(paths) > 20
+    for path in paths:
+        DAMAGE[damage](path)
+        assert served(corpus_of(sources)) == expected, path
+
+
+@pytest.mark.parametrize("name", ["0.journal", "0.tokens", "text", "spans"])
+def test_a_damaged_file_of_an_interrupted_build_is_made_again(name, cache, monkeypatch):
+    write_rows(chats=0)
+    monkeypatch.setattr(writer, "_BATCH_CHARS", 500)
+    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "with_hash", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            corpus_of("a.jsonl")
+    [path] = (path for path in cache.rglob(name) if ".partial" in str(path))
+    DAMAGE["another digit"](path)
+    assert served(corpus_of("a.jsonl")) == served(afresh(monkeypatch, "a.jsonl"))
 
 
 def test_refused_input_leaves_no_text_in_the_cache(cache):

@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,22 @@ from moe_train.config.events import BUILTIN_EVENTS, EventsConfig, Kind
 from moe_train.data.cache import Index, cached_folder, digest, read_index, write_index
 from moe_train.data.events.builtin import Statements
 from moe_train.data.events.schema import Schema, schema_in
-from moe_train.data.events.sorter import Sorted, sort_events
+from moe_train.data.events.sorter import Sorted, remove_events, sort_events
 from moe_train.data.events.statistics import find_sequences, fit_schema, training_lengths
 from moe_train.data.events.store import EventStore
 from moe_train.data.events.survey import Survey
 from moe_train.data.events.tables import Table, open_table
 from moe_train.data.events.writer import write_part, write_values
 from moe_train.data.readers.builtin import library_code
-from moe_train.data.sources import file_hash, find_files
+from moe_train.data.readers.formats import is_parquet
+from moe_train.data.readers.streams import read_head
+from moe_train.data.sources import (
+    check_keys,
+    file_hash,
+    is_local,
+    list_files,
+    with_validation_splits,
+)
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.errors import UserError
@@ -35,10 +44,12 @@ def prepare_events(
 ) -> tuple[PreTrainedTokenizerBase, dict[str, Store], dict[str, Store]]:
     """The tokenizer, and the training and validation stores. A given tokenizer has the schema."""
     schema = _inherited(tokenizer, data.events) if tokenizer else None
+    data = with_validation_splits(data)
     sources = [*(data.train.values() if training else ()), *(data.val or {}).values()]
-    contents = [
-        [_fingerprints(source, data.events), *_spelling(source, data)] for source in sources
-    ]
+    for source in sources:
+        check_keys(source, [_keys_read(source, data)])
+        list_files(source, data).report(", ".join(source.path))
+    contents = [[_fingerprints(source, data), *_spelling(source, data)] for source in sources]
     settings = data.events.model_dump(exclude=_NOT_IN_STORES), data.val_fraction, data.val_max_bytes
     inherited = schema and schema.model_dump()
     key = ["events", contents, settings, inherited, training, inputs_only]
@@ -82,15 +93,20 @@ def _spelling(source: SourceConfig, data: DataConfig) -> tuple[str, Quotes]:
     return source.encoding or data.encoding, source.quotes or data.quotes
 
 
-def _files(source: SourceConfig) -> list[Path]:
-    return list(dict.fromkeys(file for location in source.path for file in find_files(location)))
+def _keys_read(source: SourceConfig, data: DataConfig) -> tuple[str, ...]:
+    files = list_files(source, data).files
+    return () if all(is_parquet(read_head(path)) for path in files) else ("encoding", "quotes")
 
 
-def _fingerprints(source: SourceConfig, settings: EventsConfig) -> list[str]:
+def _fingerprints(source: SourceConfig, data: DataConfig) -> list[str]:
     if source.path == [BUILTIN_EVENTS]:
         return [digest(sorted(library_code()))]
-    found = [file_hash(path) for path in _files(source)]
-    return sorted(found) if settings.order else found
+    for location in filterfalse(is_local, source.path):
+        raise UserError(
+            f"no file, folder or glob matches {location}, and events are read from those"
+        )
+    found = [file_hash(path) for path in list_files(source, data).files]
+    return sorted(found) if data.events.order else found
 
 
 def _build(
@@ -105,7 +121,11 @@ def _build(
     stores = []
     for number, source in enumerate(sources):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            events = _read(source, data, schema, inputs_only, Path(scratch), notes)
+            if training and data.val and not number:
+                events = _read_apart(source, sources[1], data, schema, Path(scratch), notes)
+            else:
+                files = list_files(source, data).files
+                events = _read(source, files, data, schema, inputs_only, Path(scratch), notes)
             sequences, label = find_sequences(events), ", ".join(source.path)
             kept = lengths = np.diff(sequences.offsets)
             splits = training and len(sources) == 1
@@ -124,8 +144,45 @@ def _build(
     write_index(folder, Index(stores, notes))
 
 
+def _read_apart(
+    source: SourceConfig,
+    val: SourceConfig,
+    data: DataConfig,
+    schema: Schema | None,
+    scratch: Path,
+    notes: list[str],
+) -> Sorted:
+    """The training events, without those that are also for validation."""
+    label, val_files = ", ".join(source.path), list_files(val, data).files
+    nothing_left = UserError(
+        f"{label} has no events left to train on beside those for validation; give a data.val "
+        "that differs from it"
+    )
+    held_files, listed = set(map(file_hash, val_files)), list_files(source, data).files
+    files = [path for path in listed if file_hash(path) not in held_files]
+    if listed and not files:
+        raise nothing_left
+    if len(files) < len(listed):
+        notes.append(f"left out {len(listed) - len(files)} file(s) that are also in data.val")
+    events = _read(source, files, data, schema, False, scratch, notes)
+    if not data.events.order:  # then nothing tells one event from another of the same values
+        return events
+    (val_scratch := scratch / "val").mkdir()
+    typed = data.model_copy(
+        update={"events": data.events.model_copy(update={"types": events.kinds})}
+    )
+    held = _read(val, val_files, typed, schema, False, val_scratch, [])
+    kept, removed = remove_events(events, held, scratch)
+    if not kept:
+        raise nothing_left
+    if removed:
+        notes.append(f"left out {removed:,} training event(s) that are also in data.val")
+    return events
+
+
 def _read(
     source: SourceConfig,
+    files: list[Path],
     data: DataConfig,
     schema: Schema | None,
     inputs_only: bool,
@@ -140,12 +197,9 @@ def _read(
     }
     wanted = {column: key for key, columns in named.items() for column in columns}
     wanted |= {settings.sequence: "sequence"} if settings.sequence else {}
-    tables: list[Table] = (
-        [Statements(wanted)]
-        if source.path == [BUILTIN_EVENTS]
-        else [open_table(path, wanted, *_spelling(source, data)) for path in _files(source)]
-    )
-    notes += [note for table in tables for note in table.notes]
+    tables: list[Table] = [open_table(path, wanted, *_spelling(source, data)) for path in files]
+    if source.path == [BUILTIN_EVENTS]:
+        tables = [Statements(wanted)]
     if not (surveys := [survey for table in tables if (survey := Survey(table, settings)).rows]):
         raise UserError(f"{', '.join(source.path)} holds no events")
     for column in settings.order:

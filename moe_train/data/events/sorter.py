@@ -90,6 +90,29 @@ def sort_events(
     return Sorted(path, kinds)
 
 
+def remove_events(events: Sorted, held: Sorted, scratch: Path) -> tuple[int, int]:
+    """Rewrite `events` without any that `held` has too. Counts those kept, and those removed."""
+    rest = scratch / "rest.parquet"
+    names = pq.read_schema(events.path).names
+    is_same = " AND ".join(f"events.{name} IS NOT DISTINCT FROM held.{name}" for name in names)
+    query = (
+        f"SELECT {', '.join(names)} FROM events ANTI JOIN held ON {is_same} "
+        "ORDER BY file_row_number"
+    )
+    try:
+        with database(scratch) as connection:
+            for name, table in (("events", events), ("held", held)):
+                path = glob.escape(str(table.path))
+                rows = connection.read_parquet(path, hive_partitioning=False, file_row_number=True)
+                rows.create_view(name)
+            connection.sql(query).write_parquet(str(rest))
+    except duckdb.Error as error:
+        raise UserError(f"cannot compare the events in {scratch}: {error}") from error
+    total, kept = (pq.read_metadata(path).num_rows for path in (events.path, rest))
+    rest.replace(events.path)
+    return kept, total - kept
+
+
 def _typed(
     survey: Survey, chunk: Chunk, kinds: dict[str, Kind], settings: EventsConfig, done: int
 ) -> list[pa.Array]:

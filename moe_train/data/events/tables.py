@@ -1,7 +1,7 @@
 """A table file's wanted columns, in chunks of text cells."""
 
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -15,7 +15,7 @@ from moe_train.data.readers.csv_rows import Header, Rows, read_table
 from moe_train.data.readers.formats import is_foreign, is_parquet
 from moe_train.data.readers.parquet import parquet_batches, parquet_schema
 from moe_train.data.readers.rows import match_field
-from moe_train.data.readers.streams import open_text, read_head, undecodable_line
+from moe_train.data.readers.streams import open_text, read_head
 from moe_train.errors import UserError
 
 CHUNK = 2**16
@@ -32,7 +32,6 @@ class Table(Protocol):
     place: str  # with a line's number after it, says where a cell is
     delimiter: str = ","
     typed: Mapping[str, Kind] = {}  # the columns whose kind the file itself gives
-    notes: Sequence[str] = ()
 
     def chunks(self) -> Iterator[Chunk]: ...
 
@@ -64,11 +63,6 @@ def find_columns(names: list[str], wanted: Wanted, where: str) -> dict[str, str]
 class _Delimited(Table):
     def __init__(self, path: Path, wanted: Wanted, encoding: str, quotes: Quotes) -> None:
         self._path, self.place, self._wanted = path, f"{path}, line", wanted
-        if encoding == "utf-8" and undecodable_line(path, encoding):
-            encoding = "cp1252"
-            self.notes = [
-                f"{path.name} is not UTF-8, so it is read as cp1252; data.encoding names another"
-            ]
         with open_text(path, encoding) as text:
             header, _ = read_table(text, path, self._merit, quotes)
         found = find_columns(header.names, wanted, f"{self.place} {header.line}")

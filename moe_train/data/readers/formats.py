@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from moe_train.config.data import Format, Quotes
+from moe_train.data.readers.arrow import is_arrow, read_arrow
 from moe_train.data.readers.conversations import Conversation
 from moe_train.data.readers.csv_rows import possible_headers, read_csv
 from moe_train.data.readers.json_rows import read_json, read_json_lines
 from moe_train.data.readers.parquet import read_parquet
 from moe_train.data.readers.rows import Records, Row, RowReader
-from moe_train.data.readers.streams import COMPRESSION_SUFFIXES, open_text, read_head
+from moe_train.data.readers.streams import COMPRESSION_SUFFIXES, not_text, open_text, read_head
 from moe_train.data.readers.token_rows import Tokens
 from moe_train.errors import UserError
 
@@ -32,7 +33,9 @@ class RawFile:
 # Text comes in pieces, since a file may not fit in memory.
 Document = Iterable[str] | Conversation | Tokens | RawFile
 
-_SUFFIXES: dict[str, Format] = {
+Detected = Literal[Format, "arrow"]
+
+TABLE_FORMATS: dict[str, Detected] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".json": "json",
@@ -40,10 +43,34 @@ _SUFFIXES: dict[str, Format] = {
     ".tsv": "csv",
     ".parquet": "parquet",
     ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
 }
-DATA_SUFFIXES = (".txt", ".text", ".md", *_SUFFIXES, *COMPRESSION_SUFFIXES)
+TEXT_SUFFIXES = (".txt", ".text")
+DATA_SUFFIXES = (*TEXT_SUFFIXES, ".md", *TABLE_FORMATS, *COMPRESSION_SUFFIXES)
 
-_TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".npz", ".tokens")
+# The formats of datasets that are not read, each with how its files' names end.
+_UNREAD = {
+    "MosaicML's MDS": r"\.mds",
+    "LitData's": r"^chunk-\d+-\d+(\.zstd)?\.bin",
+    "tar or WebDataset": r"\.(tar|tgz)",
+    "TFRecord": r"\.tfrecords?(-\d+-of-\d+)?",
+    "ArrayRecord": r"\.array_?record(-\d+-of-\d+)?",
+    "HDF5": r"\.(h5|hdf5)",
+    "Lance": r"\.lance",
+    "ORC": r"\.orc",
+    "Avro": r"\.avro",
+    "SQLite": r"\.sqlite3?",
+    "Excel": r"\.xlsx?",
+    "a pickle's": r"\.(pt|pth|pkl|pickle)",
+    "safetensors": r"\.safetensors",
+    "zip": r"\.(zip|npz)",
+    "bzip2": r"\.bz2",
+    "xz": r"\.xz",
+    "LZ4": r"\.lz4",
+}
+
+_TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".ds", ".tokens")
 _FOREIGN = re.compile(rb"PK\x03\x04|%PDF-|\x89PNG|\xff\xd8\xff|\xfd7zXZ|BZh.1AY&|\xd0\xcf\x11\xe0")
 _JSON_OBJECT = re.compile(r'(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 _SNIFF_CHARS = 2**16
@@ -58,7 +85,7 @@ class ReadOptions(NamedTuple):
 
 def read_file(path: Path, options: ReadOptions, reader: RowReader) -> Iterator[Document]:
     """A document for each row of a structured file, or one for a whole text file."""
-    kind = detect_format(path, options, reader) if options.format == "auto" else options.format
+    kind = format_of(path, options, reader)
     if kind == "raw":
         reader.tally.forms["files of bytes"] += 1
         yield RawFile(path)
@@ -69,9 +96,9 @@ def read_file(path: Path, options: ReadOptions, reader: RowReader) -> Iterator[D
         yield from map(as_document, reader.read(_records(path, kind, options, reader)))
 
 
-def _records(path: Path, kind: Format, options: ReadOptions, reader: RowReader) -> Records:
-    if kind == "parquet":
-        yield from read_parquet(path, reader)
+def _records(path: Path, kind: Detected, options: ReadOptions, reader: RowReader) -> Records:
+    if kind in ("parquet", "arrow"):
+        yield from (read_parquet if kind == "parquet" else read_arrow)(path, reader)
         return
     with open_text(path, options.encoding) as file:
         if kind == "csv":
@@ -84,19 +111,27 @@ def as_document(row: Row) -> Document:
     return (row,) if isinstance(row, str) else row
 
 
-def detect_format(path: Path, options: ReadOptions, reader: RowReader) -> Format:
+def format_of(path: Path, options: ReadOptions, reader: RowReader) -> Literal[Detected, "raw"]:
+    return detect_format(path, options, reader) if options.format == "auto" else options.format
+
+
+def detect_format(path: Path, options: ReadOptions, reader: RowReader) -> Detected:
     head = read_head(path)
-    named = _SUFFIXES.get(_suffix(path))
+    named = TABLE_FORMATS.get(suffix_of(path))
     if is_parquet(head):
         return "parquet"
+    if is_arrow(head) and (named == "arrow" or suffix_of(path) not in _TOKEN_SUFFIXES):
+        return "arrow"
+    if name := unread_format(path):
+        raise not_text(path, f"is in a binary format, {name}")
     # Small ids can be valid text in UTF-16, so the name decides.
-    if head.startswith(b"\x93NUMPY") or (_suffix(path) in _TOKEN_SUFFIXES and b"\0" in head):
+    if head.startswith(b"\x93NUMPY") or (suffix_of(path) in _TOKEN_SUFFIXES and b"\0" in head):
         raise UserError(
             f"{path} looks like an array of token ids, not text; set data.format=tokens and, "
             "if it has no header, data.token_dtype. If it is text, set data.format=text"
         )
     if is_foreign(head):
-        raise _not_text(path, "is in a binary format")
+        raise not_text(path, "is in a binary format")
     with open_text(path, options.encoding) as file:
         start = file.read(_SNIFF_CHARS).lstrip()
     first_line = start.partition("\n")[0].strip()
@@ -114,9 +149,20 @@ def is_foreign(head: bytes) -> bool:
     return bool(_FOREIGN.match(head))
 
 
-def _suffix(path: Path) -> str:
+def unread_format(path: Path) -> str | None:
+    """The format that its name tells of, if that is one which is not read."""
+    name = _unpacked_name(path)
+    return next((form for form, ending in _UNREAD.items() if re.search(f"{ending}$", name)), None)
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and before that of any compression."""
+    return Path(_unpacked_name(path)).suffix
+
+
+def _unpacked_name(path: Path) -> str:
     name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in COMPRESSION_SUFFIXES else name.suffix
+    return name.stem if name.suffix in COMPRESSION_SUFFIXES else name.name
 
 
 def _is_table(start: str, reader: RowReader) -> bool:
@@ -133,12 +179,5 @@ def _read_text(path: Path, encoding: str) -> Iterator[str]:
     with open_text(path, encoding) as file:
         while piece := file.read(_PIECE_CHARS):
             if "\0" in piece:
-                raise _not_text(path, "holds a NUL byte")
+                raise not_text(path, "holds a NUL byte")
             yield piece
-
-
-def _not_text(path: Path, fault: str) -> UserError:
-    return UserError(
-        f"{path} {fault}, so it is not text, JSON, CSV or Parquet (plain, gzip or zstd); "
-        "convert it, or leave it out with a glob such as FOLDER/*.txt"
-    )

@@ -1,29 +1,20 @@
 """Datasets on the Hugging Face hub."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from moe_train.config.data import SourceConfig
+from moe_train.data.readers.arrow import BATCH_ROWS, batch_records
 from moe_train.data.readers.formats import Document, as_document
-from moe_train.data.readers.json_values import without_nulls
 from moe_train.data.readers.rows import RowReader
 from moe_train.errors import UserError
 
 
 class HubDataset:
     def __init__(self, name: str, source: SourceConfig) -> None:
-        import datasets
-
         self._place = f"the hub dataset {name}"
-        try:
-            self._dataset = datasets.load_dataset(
-                name, source.subset, split=source.split, revision=source.revision
-            )
-        except Exception as error:  # the hub's clients share no narrower base class
-            reason = str(error).strip().partition("\n\n")[0]
-            raise UserError(
-                f"{name} is no file or folder here, and did not load as a hub dataset: {reason}"
-            ) from error
+        self._dataset = _load(name, source, source.split)
         self._split = source.split
 
     def fingerprint(self) -> str:
@@ -34,10 +25,25 @@ class HubDataset:
     def documents(self, reader: RowReader) -> Iterator[Document]:
         columns = reader.select(self._dataset.column_names, self._place)
         # As Arrow has them: `datasets` would decode pictures and sounds, only to have them refused.
-        batches = self._dataset.select_columns(columns).with_format("arrow").iter(256)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        records = (
-            ({name: without_nulls(cell) for name, cell in row.items()}, f"{self._place}, row {n}")
-            for n, row in enumerate(rows, 1)
-        )
-        return map(as_document, reader.read(records))
+        tables = self._dataset.select_columns(columns).with_format("arrow").iter(BATCH_ROWS)
+        batches = (batch for table in tables for batch in table.to_batches())
+        return map(as_document, reader.read(batch_records(batches, self._place)))
+
+    def keys(self, rows: RowReader) -> Collection[str]:
+        return "text_field", "rename", "revision"
+
+
+def hub_splits(name: str, source: SourceConfig) -> list[str]:
+    return list(map(str, _load(name, source, None)))
+
+
+def _load(name: str, source: SourceConfig, split: str | None) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, source.subset, split=split, revision=source.revision)
+    except Exception as error:  # the hub's clients share no narrower base class
+        reason = str(error).strip().partition("\n\n")[0]
+        raise UserError(
+            f"{name} is no file or folder here, and did not load as a hub dataset: {reason}"
+        ) from error

@@ -4,52 +4,27 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from moe_train import limits
-from moe_train.data.readers.json_values import too_many_values, without_nulls
+from moe_train.data.readers.arrow import BATCH_ROWS, batch_records, levels
+from moe_train.data.readers.json_values import too_many_values
 from moe_train.data.readers.rows import Records, RowReader
 from moe_train.data.readers.streams import open_bytes, too_compressed
 from moe_train.errors import UserError
 
-_BATCH_ROWS = 1024
 _BATCH_BYTES = 2**26
 _VALUE_BYTES = 8
 
 
 def read_parquet(path: Path, reader: RowReader) -> Records:
-    columns, number = reader.select(parquet_schema(path).names, str(path)), 0
-    for batch in parquet_batches(path, columns, _BATCH_ROWS):
-        for row in _rows(batch.to_struct_array(), path):
-            number += 1
-            yield {k: without_nulls(v) for k, v in row.items()}, f"{path}, row {number}"
-
-
-def _rows(rows: pa.StructArray, path: Path) -> Iterator[dict[str, Any]]:
-    """A few at a time, since a value takes far more room as an object."""
-    if sum(map(len, _levels(rows))) <= limits.ROW_VALUES:
-        yield from rows.to_pylist(maps_as_pydicts="strict")
-    elif (half := len(rows) // 2) > 0:
-        yield from chain(_rows(rows[:half], path), _rows(rows[half:], path))
-    else:
-        raise too_many_values(str(path))
-
-
-def _levels(values: pa.Array) -> Iterator[pa.Array]:
-    """The array, and those inside it."""
-    yield values
-    if pa.types.is_map(values.type):
-        values = values.view(pa.list_(values.values.type))
-    if pa.types.is_nested(values.type):
-        inner = values.flatten()
-        for part in inner if pa.types.is_struct(values.type) else [inner]:
-            yield from _levels(part)
+    columns = reader.select(parquet_schema(path).names, str(path))
+    return batch_records(parquet_batches(path, columns, BATCH_ROWS), str(path))
 
 
 def parquet_schema(path: Path) -> pa.Schema:
@@ -109,7 +84,7 @@ def _decoded_size(
 
 
 def _leaf_bytes(values: pa.Array) -> int:
-    *_, leaf = _levels(values)
+    *_, leaf = levels(values)
     if not pa.types.is_dictionary(leaf.type):
         return int(leaf.nbytes)
     return int(pc.sum(pc.binary_length(leaf.dictionary).take(leaf.indices)).as_py() or 0)

@@ -70,18 +70,21 @@ def read_head(path: Path) -> bytes:
 @contextmanager
 def open_text(path: Path, default_encoding: str) -> Iterator[TextIO]:
     """The file's text, without a byte-order mark, and with every line ending as `\\n`."""
-    encoding = _evident_encoding(read_head(path)) or default_encoding
+    head = read_head(path)
+    encoding = _evident_encoding(head) or default_encoding
     with open_bytes(path) as stream:
         try:
             yield io.TextIOWrapper(stream, encoding)
         except UnicodeError as error:
+            if b"\0" in head and not encoding.startswith(("utf-16", "utf-32")):
+                raise not_text(path, "is in a binary format") from error
             raise UserError(
-                f"{path}, line {undecodable_line(path, encoding)}: not valid {encoding} text; "
+                f"{path}, line {_undecodable_line(path, encoding)}: not valid {encoding} text; "
                 "save it as UTF-8, or name its encoding, as in data.encoding=cp1252"
             ) from error
 
 
-def undecodable_line(path: Path, default_encoding: str) -> int | None:
+def _undecodable_line(path: Path, default_encoding: str) -> int | None:
     """The number of the first, if there is one."""
     codec = codecs.getincrementaldecoder(_evident_encoding(read_head(path)) or default_encoding)
     decoder, number = io.IncrementalNewlineDecoder(codec(), translate=True), 1
@@ -119,6 +122,13 @@ def lines_of(text: TextIO, path: Path) -> Iterator[str]:
         if len(line) > limits.ROW_CHARS:
             raise too_long(f"{path}, line {number}")
         yield line
+
+
+def not_text(path: Path, fault: str) -> UserError:
+    return UserError(
+        f"{path} {fault}, so it is not text, JSON, CSV, Parquet or Arrow (plain, gzip or zstd); "
+        "convert it, or leave it out with a glob such as FOLDER/*.txt"
+    )
 
 
 def too_long(place: str) -> UserError:

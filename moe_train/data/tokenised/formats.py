@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_train.config.data import TokenDtype
-from moe_train.data.readers.formats import DATA_SUFFIXES
+from moe_train.data.readers.formats import DATA_SUFFIXES, unread_format
 from moe_train.data.tokenised.megatron import MegatronIndex
 from moe_train.errors import UserError
 
@@ -20,7 +20,6 @@ _NPY = b"\x93NUMPY"
 _LLMC = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
 _LLMC_MAGICS = tuple(start[:4] for start in _LLMC)
 _HEAD_BYTES = 1024
-_NO_ARRAYS = (*DATA_SUFFIXES, ".npz", ".pt", ".pkl", ".arrow", ".safetensors", ".zip", ".tar")
 _TEXT = re.compile(r"[^\0-\x08\x0e-\x1f\ufffd]{64,}.?")  # the last character may be cut
 
 
@@ -100,8 +99,13 @@ def _open_llmc(path: Path, head: bytes) -> TokenFile:
 
 
 def _open_flat(path: Path, head: bytes, dtype: TokenDtype | None) -> TokenFile:
+    if name := unread_format(path):
+        raise UserError(
+            f"{path} is in a format that is not read, {name}; save its ids as an array, "
+            "or as rows of input_ids"
+        )
     is_text = dtype != "uint8" and _TEXT.fullmatch(head.decode(errors="replace"))
-    if is_text or path.suffix.lower() in _NO_ARRAYS:
+    if is_text or path.suffix.lower() in DATA_SUFFIXES:
         raise UserError(
             f"{path} is text, compressed or in a container, not an array of token ids; unpack it, "
             "or give its source another format, such as `format: auto`"

@@ -3,6 +3,7 @@
 A document is a run of ids between end tokens, start tokens, the places that a Megatron index names
 and the ends of the file. It is served as tokenised text is: after the start token, if there is one.
 In the cache, `starts` has where each begins in the file, and `offsets` is that of a `TokenStore`.
+`sums` has the sum of each one's ids.
 """
 
 import time
@@ -40,13 +41,35 @@ class Shard(NamedTuple):
     tokens: int  # as served
 
     def offsets(self) -> NDArray[np.int64]:
-        return np.asarray(np.memmap(self.folder / "offsets", "<i8", "r"))
+        return self._indexed("offsets", self.documents + 1)
+
+    def _indexed(self, name: str, count: int) -> NDArray[np.int64]:
+        try:
+            return np.asarray(np.memmap(self.folder / name, "<i8", "r", shape=count))
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{self.folder / name}, of the token cache, was removed or cut short while it was "
+                "in use; start again, and it is made anew"
+            ) from error
+
+    def key(self) -> object:
+        return self.checksum, self.vocabulary.boundaries
+
+    def sizes(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each document's length, and the sum of its ids, both without a start token."""
+        lengths = np.diff(self.offsets()) - len(self.vocabulary.opening)
+        return lengths, self._indexed("sums", self.documents)
+
+    def ids(self, number: int) -> NDArray[Any]:
+        start = int(self._indexed("starts", self.documents)[number])
+        begins, ends = self.offsets()[number : number + 2].tolist()
+        return self.file.read(start, start + ends - begins - len(self.vocabulary.opening))
 
     def pieces(self, first: int, stop: int) -> Iterator[Piece]:
         """Those served tokens, a piece for each document."""
         offsets, opening = self.offsets(), self.vocabulary.opening
         low, high = offsets.searchsorted([first, stop - 1], side="right") - [1, 0]
-        starts = np.fromfile(self.folder / "starts", "<i8", high - low, offset=8 * low).tolist()
+        starts = self._indexed("starts", self.documents)[low:high].tolist()
         for start, begins, ends in zip(
             starts, offsets[low:high].tolist(), offsets[low + 1 : high + 1].tolist(), strict=True
         ):
@@ -70,9 +93,11 @@ def open_shard(file: TokenFile, vocabulary: Vocabulary) -> Shard:
 def _write_index(file: TokenFile, vocabulary: Vocabulary, folder: Path) -> tuple[str, int, int]:
     content, layout = xxhash.xxh3_128(file.dtype.str.encode()), xxhash.xxh3_128()
     documents = total = begun = 0
+    sum_before_block = sum_before_begun = 0
     with (
         (folder / "starts").open("wb") as starts_file,
         (folder / "offsets").open("wb") as offsets_file,
+        (folder / "sums").open("wb") as sums_file,
         byte_progress(f"indexing {file.path.name}", file.tokens * file.dtype.itemsize) as advance,
     ):
         offsets_file.write(bytes(8))
@@ -88,6 +113,12 @@ def _write_index(file: TokenFile, vocabulary: Vocabulary, folder: Path) -> tuple
             starts_file.write(starts[:-1][lengths > 0].astype("<i8").tobytes())
             offsets_file.write(offsets := (total + sizes.cumsum()).astype("<i8").tobytes())
             layout.update(offsets)
+            running = np.append(0, ids.cumsum(dtype=np.int64))
+            before = np.append(sum_before_begun, sum_before_block + running[starts[1:] - first])
+            sums = sum_before_block + running[edges // 2 - first] - before[:-1]
+            sums_file.write(sums[lengths > 0].astype("<i8").tobytes())
+            sum_before_begun = before[-1]
+            sum_before_block += running[-1]
             documents, total = documents + len(sizes), total + int(sizes.sum())
             advance(ids.nbytes)
     return content.hexdigest() + layout.hexdigest(), documents, total

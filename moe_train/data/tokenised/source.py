@@ -1,24 +1,30 @@
 """Finds a source's token files, and makes its training and validation stores of them."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, SourceConfig
-from moe_train.data.sources import find_files, is_local
-from moe_train.data.tokenised.formats import is_described, open_token_file
+from moe_train.data.overlap import Held, HeldOut
+from moe_train.data.side_files import TOKEN_SUFFIXES
+from moe_train.data.sources import Listing, check_keys, is_local, list_files
+from moe_train.data.tokenised.formats import TokenFile, is_described, open_token_file
 from moe_train.data.tokenised.shard import Shard, Vocabulary, open_shard
 from moe_train.data.tokenised.store import ShardStore, Stretch
 from moe_train.data.tokenizer import boundary_ids, is_bits, start_ids, vocabulary_size
 from moe_train.errors import UserError
+from moe_train.files import user_path
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = (".bin", ".npy", ".idx")
+_LOSS_MASK = re.compile(r"(labels?|loss)_masks?.*\.(npy|bin)$|\.ds\.loss$", re.IGNORECASE)
 _BYTES_PER_TOKEN = 4  # of typical text, for `data.val_max_bytes`
 _HELD_SHARDS = 16  # with more, each tail would be too short for whole documents
 
@@ -32,16 +38,17 @@ class TokenSource(NamedTuple):
         forms = Counter(f"{s.file.form} files of {s.file.dtype.name}" for s in self.shards)
         return ", ".join(f"{form} ({count:,})" for form, count in forms.most_common())
 
-    def without(self, val: Collection["TokenSource"]) -> ShardStore:
-        """All of it, but for the files that those have too."""
-        held = {shard.checksum for source in val for shard in source.shards}
-        kept = [shard for shard in self.shards if shard.checksum not in held]
-        if removed := len(self.shards) - len(kept):
-            logger.warning("%s: left out %d file(s) that are also in data.val", self.label, removed)
-        return self._store([Stretch(shard, 0, shard.tokens) for shard in kept])
+    def whole(self) -> list[Stretch]:
+        return [Stretch(shard, 0, shard.tokens) for shard in self.shards]
 
-    def split(self, data: DataConfig) -> tuple[ShardStore, ShardStore]:
-        """For training and validation. That is the tails of the first few shards."""
+    def without(self, held: HeldOut) -> ShardStore:
+        """All of it, but for every copy of what is held out."""
+        whole = [part.documents.key() for part in held.parts if not (part.first or part.tail)]
+        shards = [shard for shard in self.shards if shard.key() not in whole]
+        return self.store([kept for s in shards for kept in _around(s, held.tails_in(s))])
+
+    def tails(self, data: DataConfig) -> list[Stretch]:
+        """What to validate on when there is no `data.val`: the tails of the first few shards."""
         distinct = {shard.checksum: shard for shard in self.shards}.values()
         wanted = data.val_fraction * sum(shard.tokens for shard in distinct)
         budget = min(wanted, data.val_max_bytes / _BYTES_PER_TOKEN)
@@ -51,18 +58,35 @@ class TokenSource(NamedTuple):
             if len(chosen) < _HELD_SHARDS or tokens * data.val_fraction < budget:
                 chosen.append(shard)
                 tokens += shard.tokens
-        cuts = {s.checksum: _cut(s, max(1, int(budget * s.tokens / tokens))) for s in chosen}
-        train = [Stretch(s, 0, cuts.get(s.checksum, s.tokens)) for s in self.shards]
-        val = [Stretch(s, cuts[s.checksum], s.tokens) for s in chosen]
-        return self._store([stretch for stretch in train if stretch.stop]), self._store(val)
+        sizes = (max(1, int(budget * shard.tokens / tokens)) for shard in chosen)
+        return [Stretch(s, _cut(s, size), s.tokens) for s, size in zip(chosen, sizes, strict=True)]
 
-    def _store(self, stretches: list[Stretch]) -> ShardStore:
+    def store(self, stretches: list[Stretch]) -> ShardStore:
         if not stretches:
             raise UserError(
                 f"{self.label} has no tokens left to train on beside those for validation; add "
                 "tokens, or give a data.val that differs from it"
             )
         return ShardStore(stretches, self.tokenizer)
+
+
+def as_held(tail: Stretch) -> Held:
+    offsets = tail.shard.offsets()
+    first = int(offsets.searchsorted(tail.first, side="right")) - 1
+    is_whole = offsets[first] == tail.first
+    return Held(tail.shard, first, None if is_whole else int(offsets[first + 1]) - tail.first)
+
+
+def _around(shard: Shard, tails: dict[int, int | None]) -> Iterator[Stretch]:
+    """The stretches between those documents, or their tails. Their numbers ascend."""
+    offsets, first = shard.offsets(), 0
+    for number, tail in tails.items():
+        begins, ends = offsets[number : number + 2].tolist()
+        if (stop := ends - tail if tail else begins) > first:
+            yield Stretch(shard, first, stop)
+        first = ends
+    if first < shard.tokens:
+        yield Stretch(shard, first, shard.tokens)
 
 
 def _cut(shard: Shard, tail: int) -> int:
@@ -81,8 +105,8 @@ def is_tokenised(
         return kind == "tokens"
     if is_bits(tokenizer) or not all(map(is_local, source.path)):
         return False
-    files = [file for location in source.path for file in find_files(location)]
-    if not all(file.suffix.lower() in _SUFFIXES for file in files):
+    files = list_files(source, data).files
+    if not all(file.suffix.lower() in TOKEN_SUFFIXES for file in files):
         return False
     return bool(source.token_dtype or data.token_dtype) or all(map(is_described, _arrays(files)))
 
@@ -93,8 +117,55 @@ def open_source(
     label = ", ".join(source.path)
     if tokenizer is None or is_bits(tokenizer):
         raise UserError(f"{label} holds token ids; set data.tokenizer to the one that made them")
-    paths = dict.fromkeys(path for location in source.path for path in _token_files(location))
-    files = [open_token_file(path, source.token_dtype or data.token_dtype) for path in paths]
+    if data.pairs:
+        raise UserError(
+            f"{label} holds token files, which have no preference pairs; give rows with a chosen "
+            "and a rejected answer"
+        )
+    listing = list_token_files(source, data)
+    _check_no_masks(listing)
+    listing.report(label)
+    files = [
+        open_token_file(path, source.token_dtype or data.token_dtype) for path in listing.files
+    ]
+    check_keys(source, ({"format", *_dtype_key(file, source)} for file in files))
+    for file in files:
+        _check_width(file, tokenizer)
+    return index_files(label, files, tokenizer)
+
+
+def _dtype_key(file: TokenFile, source: SourceConfig) -> list[str]:
+    """A header or an `.idx` overrules it, but it may repeat what they say."""
+    return ["token_dtype"] if file.dtype.name == source.token_dtype else []
+
+
+def _check_no_masks(listing: Listing) -> None:
+    for path in listing.files + listing.unread:
+        if _LOSS_MASK.search(path.name):
+            raise UserError(
+                f"{path} says which tokens are to be learnt, but all of a token file's are; give "
+                "rows with input_ids and labels or, to learn every token, a glob of the ids' files"
+            )
+
+
+def _check_width(file: TokenFile, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Ids that are read in halves, or that overflowed when saved, all pass for tokens.
+
+    Added tokens do not count, so that a file of bytes may lack the end token.
+    """
+    largest = np.iinfo(file.dtype).max
+    if largest >= tokenizer.vocab_size - 1:
+        return
+    remedy = "data.token_dtype to the type that it was written with, or " * (file.form == "flat")
+    raise UserError(
+        f"{file.path} is read as {file.dtype.name}, which cannot hold the tokenizer's "
+        f"{len(tokenizer):,} ids; set {remedy}data.tokenizer to the one that made it"
+    )
+
+
+def index_files(
+    label: str, files: list[TokenFile], tokenizer: PreTrainedTokenizerBase
+) -> TokenSource:
     boundaries = boundary_ids(tokenizer)
     vocabulary = Vocabulary(vocabulary_size(tokenizer), boundaries, start_ids(tokenizer))
     shards = [open_shard(file, vocabulary) for file in files]
@@ -112,20 +183,19 @@ def open_source(
     return TokenSource(label, kept, tokenizer)
 
 
-def _token_files(location: str) -> list[Path]:
-    if not is_local(location):
+def list_token_files(source: SourceConfig, data: DataConfig) -> Listing:
+    """Where some files are named as token files are, the others are left unread."""
+    for location in filterfalse(is_local, source.path):
         raise UserError(
             f"the format is tokens, but {location} is no file, folder or glob here; name token "
             "files, or give that source `format: auto`"
         )
-    files = find_files(location)
-    named = [file for file in files if file.suffix.lower() in _SUFFIXES]
-    if named and (others := sorted(set(files) - set(named))):
-        logger.warning(
-            "%s: left out %d file(s) that are not .bin or .npy, such as %s",
-            *(location, len(others), others[0].name),
-        )
-    return _arrays(named or files)
+    listing = list_files(source, data)
+    given = {user_path(location) for location in source.path}
+    named = {file for file in listing.files if file.suffix.lower() in TOKEN_SUFFIXES}
+    others = sorted(set(listing.files) - named - given) if named else []
+    files = _arrays(sorted(set(listing.files) - set(others)))
+    return listing._replace(files=list(dict.fromkeys(files)), unread=listing.unread + others)
 
 
 def _arrays(files: list[Path]) -> list[Path]:

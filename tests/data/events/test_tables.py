@@ -65,7 +65,6 @@ FORMS = {
     "currency": lambda p: write(p, changed(amount="${:,.2f}".format)),
     "title": lambda p: write(p, above=[["Report, of 2024"], []]),
     "empty rows": lambda p: write(p, [line for row in rows() for line in (row, [""] * 5, [])]),
-    "cp1252": lambda p: write(p, encoding="cp1252"),
     "utf-16": lambda p: write(p, encoding="utf-16", delimiter="\t"),
     "headers": lambda p: write(p, header=[f" {name.upper()}" for name in HEADER]),
     "unsorted": lambda p: write(p, random.Random(0).sample(rows(), len(rows()))),
@@ -98,13 +97,25 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(form, tmp_path):
     assert content_of(tmp_path / "saved") == content_of(write(tmp_path / "clean.csv"))
 
 
-@pytest.mark.parametrize(("encoding", "warnings"), [("utf-8", 0), ("cp1252", 1)])
-def test_an_accent_that_comes_late_decides_the_encoding(encoding, warnings, tmp_path):
-    table = [*[["x" * 1000]] * 2000, ["caf\u00c3\u00a9 \u00e9"]]
-    path = write(tmp_path / "t.csv", table, ["action"], encoding=encoding)
-    opened = tables.open_table(path, {"action": "inputs"}, "utf-8", "auto")
-    [chunk] = opened.chunks()
-    assert (chunk.cells["action"][-1].as_py(), len(opened.notes)) == (table[-1][0], warnings)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path):
+    path = write(tmp_path / "t.csv", encoding="cp1252")
+    with pytest.raises(moe_train.UserError, match=r"t\.csv, line \d+: not valid utf-8.*encoding"):
+        corpus_of(path)
+    clean = corpus_of(write(tmp_path / "clean.csv"))
+    assert corpus_of(path, "data.encoding=cp1252").fingerprint() == clean.fingerprint()
+
+
+@pytest.mark.parametrize("overlap", ["the same file", "the same events"])
+def test_events_that_are_in_data_val_are_not_trained_on(overlap, tmp_path):
+    table = rows()
+    (folder := tmp_path / "log").mkdir()
+    write(folder / "a.csv", table[:150])
+    write(folder / "b.csv", table[150:])
+    val = write(tmp_path / "held.csv", table[150:], delimiter=";" if "events" in overlap else ",")
+    apart = corpus_of(folder / "a.csv", f"data.val={val}")
+    assert corpus_of(folder, f"data.val={val}").fingerprint() == apart.fingerprint()
+    with pytest.raises(moe_train.UserError, match="no events left to train on"):
+        corpus_of(folder / "b.csv", f"data.val={val}")
 
 
 def test_chunks_of_any_size_give_the_same_events(tmp_path, monkeypatch):

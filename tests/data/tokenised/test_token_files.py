@@ -69,7 +69,7 @@ def other():
         ("nanogpt.bin", "uint16"),
         ("headerless.npy", "uint32"),
         ("gpt2.bin", None),
-        ("llama3.bin", "uint16"),  # a header comes first
+        ("llama3.bin", "uint32"),
         ("saved.npy", None),
     ],
 )
@@ -112,7 +112,7 @@ def test_sequences_of_any_length_are_those_of_the_text(bare, before, after):
         assert [field.tolist() for field in ours[:4]] == [field.tolist() for field in theirs[:4]]
 
 
-def test_shards_are_one_source_whose_tails_are_held_out_and_whose_names_do_not_matter(caplog):
+def test_shards_are_one_source_whose_tails_are_held_out_and_whose_names_do_not_matter():
     Path("shards").mkdir()
     shards = [documents(60, seed) for seed in range(3)]
     for number, texts in enumerate(shards):
@@ -120,7 +120,6 @@ def test_shards_are_one_source_whose_tails_are_held_out_and_whose_names_do_not_m
     Path("shards/meta.pkl").write_bytes(b"\x80\x04")
     corpus = tokens_of("shards", val_fraction=0.1)
     train, val = corpus.train["data"], corpus.val["data"]
-    assert "such as meta.pkl" in caplog.text
     assert sorted(texts_in(train) + texts_in(val)) == sorted(t for own in shards for t in own)
     assert {texts[-1] for texts in shards} <= set(texts_in(val))
     assert 0.08 < val.info.tokens / (val.info.tokens + train.info.tokens) < 0.12
@@ -142,9 +141,9 @@ def test_a_file_without_end_tokens_gives_its_tail_and_a_warning(caplog):
 def test_a_folders_validation_file_is_not_trained_on(caplog):
     Path("web").mkdir()
     flat("web/train.bin", TEXTS[:2])
-    corpus = tokens_of("web", val=flat("web/val.bin", TEXTS[2:]))
+    corpus = tokens_of("web/*", val=flat("web/val.bin", TEXTS[2:]))
     assert (texts_in(corpus.train["data"]), texts_in(corpus.val["data"])) == (TEXTS[:2], TEXTS[2:])
-    assert "1 file(s) that are also in data.val" in caplog.text
+    assert "left out 2 document(s)" in caplog.text
 
 
 def test_text_beside_token_files_is_held_out_only_without_data_val(other):
@@ -232,12 +231,44 @@ def test_settings_that_cannot_train_are_refused(settings, message):
         tokens_of(**settings)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("a.bin", "uint8"), ("a.npy", None)])
+def test_a_type_that_cannot_hold_the_vocabulary_is_refused(name, dtype):
+    words = {f"w{number}": number for number in range(2000)}
+    backend = Tokenizer(models.WordLevel(words, "w0"))
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="w0").save_pretrained("words")
+    np.arange(1024, 1324, dtype="<u2").tofile("a.bin")
+    np.save("a.npy", np.arange(300).astype("u1"))
+    with pytest.raises(UserError, match="uint8, which cannot hold the tokenizer's 2,000 ids"):
+        tokens_of(name, token_dtype=dtype, tokenizer="words")
+
+
+def test_a_file_of_bytes_need_not_hold_the_end_token(other):
+    Path("a.bin").write_bytes(b"The heron")
+    assert texts_in(tokens_of("a.bin", token_dtype="uint8", val=other).train["data"]) == [
+        "The heron"
+    ]
+
+
+def test_token_files_are_not_taken_for_preference_pairs():
+    data = load_config({"data": {"train": flat("a.bin", TEXTS), "token_dtype": "uint16"}}).data
+    with pytest.raises(UserError, match="no preference pairs"):
+        prepare_corpus(data.model_copy(update={"pairs": True, "tokenizer": "bytes"}))
+
+
+def test_an_index_that_is_removed_during_a_run_is_named(other, monkeypatch):
+    monkeypatch.setenv("MOE_TRAIN_CACHE", str(Path("cache").absolute()))
+    store = tokens_of(flat("a.bin", TEXTS), val=other).train["data"]
+    shutil.rmtree("cache")
+    with pytest.raises(UserError, match="offsets, of the token cache, was removed"):
+        store.row(0, 20)
+
+
 def test_a_run_on_token_files_is_the_run_on_their_text(quick, corpus_file):
     val = write_jsonl(Path("val.jsonl"), TEXTS)
     text = corpus_of(corpus_file, val=val)
     for name, stores in (("train.bin", text.train), ("val.bin", text.val)):
         flat(name, texts_in(stores["data"]))
-    common = *quick, "data.tokenizer=bytes", "train.steps=2"
+    common = *(o for o in quick if "vocab_size" not in o), "data.tokenizer=bytes", "train.steps=2"
     moe_train.train(None, *common, f"data.val={val}", "run.dir=text")
     own = "data={train: train.bin, val: val.bin, format: tokens, token_dtype: uint16}"
     run = moe_train.train(None, *common, own, "run.dir=tokens")
