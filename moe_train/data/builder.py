@@ -107,7 +107,10 @@ def _check_tokenizer(tokenizer: PreTrainedTokenizerBase | None, texts: list[Sour
             "read the files' bytes"
         )
     if tokenizer is None and has_ids:
-        raise UserError("rows of input_ids need data.tokenizer to name the one that made them")
+        raise UserError(
+            "rows of input_ids need data.tokenizer to name the one that made them; if they have "
+            "their text too, data.rename.input_ids=null reads that"
+        )
 
 
 def _separate(

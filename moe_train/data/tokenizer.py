@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 END_OF_TEXT = "<|endoftext|>"
 SPELT_OUT = (
-    "hold a special token's spelling, which is read as ordinary text; if they are formatted "
-    "already, set data.keep_special_tokens=true"
+    "mention a special token, which is read as ordinary text; data.keep_special_tokens=true reads "
+    "it as that token"
 )
 _NO_START = "starts_bare"  # saved with the tokenizer
 

@@ -1,6 +1,7 @@
 """Tokenises text into a `TokenStore`'s files."""
 
 import os
+import re
 import struct
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +38,7 @@ class _Cut(NamedTuple):
     text: str
     first: bool  # of its document
     last: bool
+    is_formatted: bool  # so its special tokens' spellings are those tokens
 
 
 class Writing(NamedTuple):
@@ -51,25 +53,39 @@ class Writing(NamedTuple):
     def cuts(self, bounds: Bounds) -> Iterator[_Cut]:
         """Text documents, a piece at a time."""
         special = special_spellings(self.tokenizer)
+        on_own_line = re.compile(rf"^(?:{special.pattern})$", re.MULTILINE)
+        at_end = re.compile(rf"(?:{special.pattern})\Z")
         for start, size in bounds:
-            settled = self.data.keep_special_tokens
+            is_formatted, is_counted = self.data.keep_special_tokens, False
             pieces = pairwise(chain(self.spool.pieces(start, size), [""]))
             for number, (piece, following) in enumerate(pieces):
-                if not settled and special.search(piece):
-                    self.remarks[f"document(s) {SPELT_OUT}"] += (settled := True)
-                yield _Cut(piece, number == 0, not following)
+                first, last = number == 0, not following
+                if not is_formatted and special.search(piece):
+                    # Text that only mentions a special token has it within a line.
+                    is_formatted = bool(
+                        (first and special.match(piece))
+                        or (last and at_end.search(piece))
+                        or on_own_line.search(piece)
+                    )
+                    if not (is_formatted or is_counted):
+                        self.remarks[f"document(s) {SPELT_OUT}"] += 1
+                        is_counted = True
+                yield _Cut(piece, first, last, is_formatted)
 
     def encoded(self, cuts: list[_Cut]) -> list[list[int]]:
         """Their tokens: with a document's start, and without its end."""
-        keep, start = self.data.keep_special_tokens, start_ids(self.tokenizer)
-        end_id = boundary_ids(self.tokenizer)[1]
-        tokens = encode(self.tokenizer, [cut.text for cut in cuts], keep)
-        for cut, ids in zip(cuts, tokens, strict=True):
-            if keep and cut.last and len(ids) > 1 and ids[-1] == end_id:
+        start, end_id = start_ids(self.tokenizer), boundary_ids(self.tokenizer)[1]
+        tokens: dict[int, list[int]] = {}
+        for keep in {cut.is_formatted for cut in cuts}:
+            texts = {n: cut.text for n, cut in enumerate(cuts) if cut.is_formatted == keep}
+            tokens.update(zip(texts, encode(self.tokenizer, [*texts.values()], keep), strict=True))
+        for number, cut in enumerate(cuts):
+            ids = tokens[number]
+            if cut.is_formatted and cut.last and len(ids) > 1 and ids[-1] == end_id:
                 ids.pop()
-            if cut.first and not (keep and ids[:1] == start):
+            if cut.first and not (cut.is_formatted and ids[:1] == start):
                 ids[:0] = start
-        return tokens
+        return [tokens[number] for number in range(len(cuts))]
 
 
 def write_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.chat.adaptations import candidates
+from moe_train.data.chat.formatted import Markers
 from moe_train.data.chat.pieces import function_of, unused_digits
 from moe_train.data.chat.rendering import Rendering
 from moe_train.data.chat.template import Chat, ChatTemplate, Unrenderable
@@ -40,10 +41,16 @@ class ChatEncoder:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
         self._keeps, self._special = keep_special_tokens, self._template.special
         self.remarks = Counter() if remarks is None else remarks
+        self._markers = Markers(self._template)
         self._habits: dict[str, Habits] = {}
 
     def encode(self, conversation: Conversation, prompting: bool = False) -> Encoded:
         """A special token's spelling inside a message stays text: a cut goes through it."""
+        if not prompting:
+            if formatted := self._markers.formatted(conversation):
+                spans = [formatted.answer] * is_learnt(conversation.messages[-1])
+                return self._tokenised(formatted.text, spans, unused_digits(formatted.text) + "2")
+            conversation = self._markers.unformatted(conversation)
         given = Chat(conversation.messages, conversation.tools, conversation.options)
         digits = unused_digits(json.dumps(given) + " ".join(self._template.words))
         cut = f"{digits}2"
@@ -57,13 +64,15 @@ class ChatEncoder:
             if message["role"] == "assistant"
         ]
         text, spans = self._spans(rendering, learnt)
-        if any(not self._special.search(text, start, end) for start, end in spans[-1:]):
-            remarks.add(
-                "conversation(s) end without a special token, so the model cannot learn to stop; "
-                "use a chat template whose tokens the tokenizer has"
-            )
+        if spans and not self._special.search(text, *spans[-1]):
+            text, spans[-1] = self._ended(text, spans[-1])
         self.remarks.update(sorted(remarks))
         return self._tokenised(text, spans, cut)
+
+    def _ended(self, text: str, answer: tuple[int, int]) -> tuple[str, tuple[int, int]]:
+        """The text up to the last answer, and an end token, so that the model learns to stop."""
+        text = text[: answer[1]] + (self._tokenizer.eos_token or self._tokenizer.sep_token)
+        return text, (answer[0], len(text))
 
     def stop_tokens(self) -> list[int]:
         """Those that end an answer or a call, but not one that also ends its reasoning."""
@@ -145,9 +154,7 @@ class ChatEncoder:
 def _remarks_on(conversation: Conversation) -> Iterator[str]:
     for message in conversation.messages:
         for name in message.keys() & MARKS:
-            if (mark := truth(message[name])) is None:
-                yield f"conversation(s) have a turn whose {name} is not 0 or 1, and is ignored"
-            elif mark == MARKS[name] and message["role"] != "assistant":
+            if truth(message[name]) == MARKS[name] and message["role"] != "assistant":
                 yield "conversation(s) mark other turns than the assistant's, which are not learnt"
         for function in map(function_of, message.get("tool_calls") or []):
             if isinstance(given := function["arguments"], dict) and None in given.values():

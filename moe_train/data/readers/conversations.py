@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
 from moe_train import limits
@@ -94,18 +95,37 @@ class ChatRow:
         return Conversation(system + messages, tools, first_trained, options, self._place, rejected)
 
     def whole(self) -> tuple[list[Message], list[Message]]:
-        name = next(name for name in LISTS if is_filled(self._cells.get(name)))
-        listed = parsed(self._cells.pop(name), "the conversation", self._place)
-        return [], self._turns.read([] if listed is None else listed, self._place)
+        """Beside a prompt and an answer that it lacks, a list has only the earlier turns."""
+        history, listed = self._history(), self._listed()
+        name = next((n for n in ("completion", "output") if is_filled(self._cells.get(n))), None)
+        if name and listed and not self._has_answer(listed, self._cells[name]):
+            asked = self._new_prompt(listed)
+            if asked or listed[-1]["role"] != "assistant":
+                for used in _PROMPTS:
+                    self._cells.pop(used, None)
+                return self._join(history, listed + asked), self._take(name, "assistant")
+        turns = self._join(history, listed)
+        if len(turns) == len(listed):
+            return [], turns
+        earlier = len(turns) - len([*dropwhile(_is_system, listed)])
+        return turns[:earlier], turns[earlier:]
 
     def completion(self) -> tuple[list[Message], list[Message]]:
-        return self._take("prompt", "user"), self._take("completion", "assistant")
+        history, prompt, answer = self._history(), self._cells["prompt"], self._cells["completion"]
+        if isinstance(answer, str) and (turns := _continued_transcript(prompt, answer)):
+            del self._cells["prompt"], self._cells["completion"]
+            return self._join(history, turns[:-1]), turns[-1:]
+        asked, rest = self._take("prompt", "user"), self._take("completion", "assistant")
+        if len(rest) > len(asked) and self._is_same(rest[: len(asked)], asked):
+            rest = rest[len(asked) :]
+        return self._join(history, asked), rest
 
     def alpaca(self) -> tuple[list[Message], list[Message]]:
-        return [], self._instruction() + self._take("output", "assistant")
+        asked = self._join(self._history(), self._instruction())
+        return [], asked + self._take("output", "assistant")
 
     def preference(self) -> tuple[list[Message], list[Message]]:
-        cells = self._cells
+        cells, history = self._cells, self._history()
         name = next(name for name in _CHOSEN if is_filled(cells.get(name)))
         chosen = self._side(name)
         other = "rejected"
@@ -114,27 +134,38 @@ class ChatRow:
         rejected = self._side(other) if is_filled(cells.get(other)) else []
         del cells[name]
         if not chosen or chosen[0]["role"] in ("assistant", "tool"):
-            context = self._prompt()
+            context = self._join(history, self._prompt())
             if gist(context[-len(chosen) :], self._place) == gist(chosen, self._place):
                 context = context[: -len(chosen)]
             if not context or context[-1]["role"] == "assistant":
                 raise UserError(
                     f"{self._place}: the chosen answer needs a prompt, or a conversation that "
-                    f"ends before it. data.text_field={name} would train on it as plain text, "
+                    f"ends before it, also if it has been through a chat template. "
+                    f"data.text_field={name} would train on it as plain text, "
                     "and so learn any words of the user's in it too"
                 )
             self._cut_repeated(context[-1]["content"], chosen, rejected)
+            earlier = []
         else:
             length = context_length(chosen, rejected, self._place)
             context, chosen = chosen[:length], chosen[length:]
+            earlier = self._join(history, self._leading_to(context))
         if self._pairs and other in cells:
             del cells[other]
             self._rejected = self._after(context, rejected) or [
                 {"role": "assistant", "content": ""}
             ]
+        context = self._join(earlier, context)
         if self._pairs or any(message["role"] == "assistant" for message in context):
             return context, chosen
         return [], context + chosen
+
+    def _leading_to(self, context: list[Message]) -> list[Message]:
+        """The turns in `prompt`, unless they end with another question than the pair's own."""
+        turns = self._turns_in("prompt")
+        is_asked = turns and turns[-1]["role"] == "user"
+        is_other = is_asked and not self._is_same(turns[-1:], context[-1:])
+        return [] if is_other else turns
 
     def _after(self, context: list[Message], rejected: list[Message]) -> list[Message]:
         """The rejected answer, which may come with its conversation. None to another prompt."""
@@ -148,8 +179,8 @@ class ChatRow:
         """One of a pair. It may be a transcript, or go on with the transcript in its prompt."""
         text, prompt = self._cells[name], self._cells.get("prompt") or ""
         if isinstance(text, str) and isinstance(prompt, str):
-            if transcript(prompt) and prompt.rstrip().endswith(":") and not transcript(text):
-                text = prompt + text
+            if turns := _continued_transcript(prompt, text):
+                return turns
             if prompt.strip() in text and (turns := transcript(text)):
                 return _PLAIN.read(turns, self._place)
         return self._said(name, "assistant", text)
@@ -168,27 +199,98 @@ class ChatRow:
         if isinstance(request, dict) and "messages" in request:  # OpenAI's
             del cells["input"]
             cells |= request
-        if any(is_filled(cells.get(name)) for name in LISTS):
-            return self.whole()[1]
+        if not any(is_filled(cells.get(name)) for name in LISTS):
+            return self._prompt_column()
+        listed = self._listed()
+        if asked := self._new_prompt(listed):
+            for used in _PROMPTS:
+                cells.pop(used, None)
+        return listed + asked
+
+    def _prompt_column(self) -> list[Message]:
+        cells = self._cells
         for name in ("prompt", "question"):
             if is_filled(cells.get(name)):
                 return self._take(name, "user")
         return self._instruction() if cells.get("instruction") or cells.get("input") else []
 
-    def _instruction(self) -> list[Message]:
-        pairs = parsed(self._cells.pop("history", None), "history", self._place) or []
+    def _new_prompt(self, listed: list[Message]) -> list[Message]:
+        """The prompt beside a list of turns, unless it repeats one of them. It takes no cell."""
+        cells = dict(self._cells)
+        asked = self._prompt_column()
+        self._cells.update(cells)
+        users = [turn["content"].strip() for turn in listed if turn["role"] == "user"]
+        words = asked[-1]["content"].strip() if asked else ""
+        is_repeated = any(words in text or (text and text in words) for text in users)
+        return [] if is_repeated else asked
+
+    def _has_answer(self, listed: list[Message], answer: Any) -> bool:
+        """Whether the list ends with that answer already, or it is no answer at all."""
+        if not isinstance(answer, str | list):
+            return True
+        last = listed[-1]
+        return last["role"] == "assistant" and str(answer).strip() in last["content"]
+
+    def _listed(self) -> list[Message]:
+        name = next(name for name in LISTS if is_filled(self._cells.get(name)))
+        listed = parsed(self._cells.pop(name), "the conversation", self._place)
+        return self._turns.read([] if listed is None else listed, self._place)
+
+    def _history(self) -> list[Message]:
+        """The earlier turns that stand in a column of their own."""
+        cell, place = self._cells.pop("history", None), f"{self._place}, history"
+        items = decoded(cell, self._place) or []
+        if not items:
+            return self._turns_in("context")
+        if isinstance(items, list) and all(isinstance(item, dict) for item in items):
+            return self._turns.read(items, place)
         if not (
-            isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)
+            isinstance(items, list) and all(isinstance(p, list) and len(p) == 2 for p in items)
         ):
-            raise UserError(f"{self._place}: history must be a list of [prompt, answer] pairs")
-        parts = {name: self._cells.pop(name, None) for name in ("instruction", "input")}
+            raise UserError(
+                f"{self._place}: history must be a list of turns, or of [prompt, answer] pairs; "
+                f"got {cell!r:.60}. Mend it, or ignore its column as in data.rename.history=null"
+            )
+        texts = [text for pair in items for text in pair]
+        turns = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
+        return _PLAIN.read(turns, place)
+
+    def _turns_in(self, name: str) -> list[Message]:
+        """Those of a column that may hold turns. If it holds anything else, it stays unused."""
+        items = decoded(self._cells.get(name), self._place)
+        if not (isinstance(items, list) and any(map(self._turns.is_turn, items))):
+            return []
+        del self._cells[name]
+        return self._turns.read(items, f"{self._place}, {name}")
+
+    def _join(self, earlier: list[Message], later: list[Message]) -> list[Message]:
+        """The turns that both have come once, and a system turn comes first."""
+        if not earlier:
+            return later
+        system = [*takewhile(_is_system, later)]
+        earlier_system = [*takewhile(_is_system, earlier)]
+        earlier, later = earlier[len(earlier_system) :], later[len(system) :]
+        if not self._is_same(earlier_system, system):
+            system = earlier_system + system
+        if self._is_same(later[: len(earlier)], earlier):
+            return system + later
+        if earlier[-1]["role"] == "user" and self._is_same(earlier[-1:], later[:1]):
+            earlier = earlier[:-1]
+        return system + earlier + later
+
+    def _is_same(self, turns: list[Message], others: list[Message]) -> bool:
+        return gist(turns, self._place) == gist(others, self._place)
+
+    def _instruction(self) -> list[Message]:
+        """Dolly's name for the input is `context`."""
+        has_context = isinstance(self._cells.get("context"), str) and "input" not in self._cells
+        names = "instruction", "context" if has_context else "input"
+        parts = {name: self._cells.pop(name, None) for name in names}
         for name, part in parts.items():
             if is_filled(part) and not isinstance(part, str):
                 raise UserError(f"{self._place}: {name} must be text; got {part!r:.60}")
-        texts = [text for pair in pairs for text in pair]
-        texts.append("\n\n".join(part for part in parts.values() if part and part.strip()))
-        turns = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
-        return _PLAIN.read(turns, f"{self._place}, history")
+        text = "\n\n".join(part for part in parts.values() if part and part.strip())
+        return _PLAIN.read([{"role": "user", "content": text}], self._place)
 
     def _take(self, name: str, role: str) -> list[Message]:
         return self._said(name, role, self._cells.pop(name))
@@ -226,6 +328,8 @@ class ChatRow:
             if marked := next((own for own in (turns, answers) if len(own) == len(marks)), None):
                 del self._cells[name]
                 for turn, mark in zip(marked, marks, strict=True):
+                    if turn["role"] == "assistant":
+                        self._turns.mark_check.check(name, mark, self._place)
                     if mark is not None and name not in forbidding(turn):
                         turn[name] = mark
             elif "input_ids" not in self._cells and any(forbidding({name: m}) for m in marks):
@@ -255,6 +359,18 @@ class Form(NamedTuple):
     turns: Callable[[ChatRow], tuple[list[Message], list[Message]]]
 
 
+def _is_system(turn: Message) -> bool:
+    return turn["role"] in ("system", "developer")
+
+
+def _continued_transcript(prompt: Any, answer: str) -> list[Message]:
+    """The turns of a transcript that ends with the assistant's name, and of the answer after it."""
+    is_open = isinstance(prompt, str) and prompt.rstrip().endswith(":") and transcript(prompt)
+    if not is_open or transcript(answer):
+        return []
+    return _PLAIN.read(transcript(prompt + answer), "a transcript")
+
+
 def _is_empty(answer: Message) -> bool:
     """Unless it is marked with `train`, as one that is meant."""
     has_more = any(answer.get(key) for key in ("tool_calls", *REASONING))
@@ -264,6 +380,14 @@ def _is_empty(answer: Message) -> bool:
 _PLAIN = TurnReader({}, Tally())  # for turns that are made here, to which no renaming applies
 LISTS = ("messages", "conversations", "conversation")
 _CHOSEN = ("chosen", "preferred_output")
+_PROMPTS = ("prompt", "question", "instruction", "input")
+ALIASES = {
+    "history": (
+        *("chat_history", "conversation_history", "message_history", "dialogue_history"),
+        *("dialog_history", "previous_turns", "previous_messages"),
+    ),
+    "system": ("system_prompt", "system_message"),
+}
 _OPTIONS = "chat_template_kwargs"
 
 # In the order in which a row is tried.
@@ -276,7 +400,7 @@ FORMS = (
 )
 COLUMNS = {
     *(column for form in FORMS for column in form.columns),
-    *("system", "tools", "functions", _OPTIONS, "input", "history", "question"),
+    *("system", "tools", "functions", _OPTIONS, "input", "history", "context", "question"),
     *("rejected", "non_preferred_output"),
     *MARKS,
     *MEDIA,

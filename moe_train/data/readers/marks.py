@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from moe_train.data.readers.json_values import is_filled
+from moe_train.errors import UserError
+
 # Each spelling, and the truth value with which it says "learn this".
 MARKS = {
     **dict.fromkeys(("train", "training", "trainable", "do_train", "learn"), True),
@@ -15,6 +18,43 @@ _WORDS = {
     **dict.fromkeys(("true", "yes", "chosen", "accepted", "desirable", "good"), True),
     **dict.fromkeys(("false", "no", "rejected", "undesirable", "bad"), False),
 }
+_PLACEHOLDERS = {
+    *("nan", "<na>", "n/a", "#n/a", "na", "none", "null", "nil", "unknown", "tbd", "?", "-", "--")
+}
+
+
+class MarkCheck:
+    """Refuses the marks of one source's rows, or of its turns, that say neither yes nor no."""
+
+    def __init__(self) -> None:
+        self._has_verdicts = False
+        self._first_class: tuple[Any, str] | None = None
+
+    def check(self, name: str, value: Any, place: str, spelling: str | None = None) -> None:
+        """A `label` may be a class, unless others are verdicts. `spelling` is the file's name."""
+        if not is_filled(value.strip() if isinstance(value, str) else value):
+            return
+        is_readable = truth(value) is not None
+        if name == "label" and not is_placeholder(value):
+            self._has_verdicts |= is_readable and number_in(value) is None
+            if not is_readable:
+                self._first_class = self._first_class or (value, place)
+            if not (self._has_verdicts and self._first_class):
+                return
+            value, place = self._first_class
+        elif is_readable:
+            return
+        spelling = (spelling or name).strip()
+        raise UserError(
+            f"{place}: {spelling} is {value!r:.40}, but as a mark it must say whether to learn or "
+            f"not, with 1 or 0, or true or false; mend it, or set data.rename.{spelling}=null to "
+            "ignore it"
+        )
+
+
+def is_placeholder(value: Any) -> bool:
+    """Whether it stands for a value that is missing, as NaN does."""
+    return isinstance(value, str | float) and str(value).strip().lower() in _PLACEHOLDERS
 
 
 def number_in(value: Any) -> float | None:

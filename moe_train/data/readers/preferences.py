@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_train.data.readers.json_values import decoded, is_filled
-from moe_train.data.readers.marks import truth
+from moe_train.data.readers.marks import is_placeholder, truth
 from moe_train.data.readers.turns import Message
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
@@ -14,7 +14,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 def is_pair(cells: Mapping[str, Any]) -> bool:
     """Whether `chosen` is an answer rather than a mark. Either may be "yes" or "1"."""
     chosen, rejected = cells.get("chosen"), cells.get("rejected")
-    if truth(chosen) is None:
+    if truth(chosen) is None and not is_placeholder(chosen):
         return is_filled(chosen)
     is_answered = is_filled(cells.get("completion")) or is_filled(cells.get("output"))
     return isinstance(chosen, str) and is_filled(rejected) and not is_answered

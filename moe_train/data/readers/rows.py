@@ -1,14 +1,14 @@
 """Finds the text, the conversation or the token ids in a row of structured data."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from moe_train import limits
 from moe_train.data.readers import conversations, token_rows, turns
 from moe_train.data.readers.conversations import FORMS, Cells, ChatRow, Conversation, Form
-from moe_train.data.readers.json_values import is_filled
-from moe_train.data.readers.marks import MARKS, forbidding, number_in, truth
+from moe_train.data.readers.json_values import decoded, is_filled
+from moe_train.data.readers.marks import MARKS, MarkCheck, forbidding, number_in, truth
 from moe_train.data.readers.preferences import is_pair
 from moe_train.data.readers.streams import too_long
 from moe_train.data.readers.tally import Tally
@@ -44,6 +44,8 @@ class RowReader:
         self.field, self.tally, self._pairs = field, Tally(), pairs
         self._renaming = {name.strip().lower(): ours for name, ours in renaming.items()}
         self._turns = turns.TurnReader(self._renaming, self.tally)
+        self._mark_check = MarkCheck()
+        self._text_spells_turns: bool | None = None  # as the first row with a text shows
         self._columns = lru_cache(self._find_columns)
         for name, ours in renaming.items():
             if ours not in {*_TARGETS, field}:
@@ -81,35 +83,39 @@ class RowReader:
                 raise UserError(
                     f"{place}: a row must be an object or a string, not {_describe(record)}"
                 )
-            elif (row := self._read(record, place)) is not None:
-                yield row
+            else:
+                yield from self._read(record, place)
 
-    def _read(self, record: dict[str, Any], place: str) -> Row | None:
+    def _read(self, record: dict[str, Any], place: str) -> Sequence[Row]:
         if not (columns := self._columns(tuple(record))):
             raise self._lacking(list(record), place)
         cells = {ours: record[theirs] for ours, theirs in columns.items()}
-        row = self._take(cells, columns, place)
+        rows = self._take(cells, columns, place)
         used = {theirs for ours, theirs in columns.items() if ours not in cells}
         fields = record | {name: cell for name, cell in cells.items() if name not in columns}
-        if row is not None:
+        if rows:
             self.tally.leave_unused(k for k, v in fields.items() if k not in used and is_filled(v))
-        return row
+        return rows
 
-    def _take(self, cells: Cells, columns: dict[str, str], place: str) -> Row | None:
-        """None if the row is left out. The cells that are used are taken out of it."""
-        text = cells.pop(_TEXT, None)
-        if is_filled(text) and (listed := self._turns_in(text, place)):
+    def _take(self, cells: Cells, columns: dict[str, str], place: str) -> Sequence[Row]:
+        """Its documents, or none if it is left out. The cells that are used are taken out of it."""
+        text = cells.get(_TEXT)
+        if not is_filled(text):
+            form = _form_of(cells, FORMS)
+        elif self.field == "text" and (form := self._form_beside_text(cells, place)):
+            text = None
+        elif listed := self._turns_in(text, place):
+            del cells[_TEXT]
             cells["messages"], text = listed, None
             form = _form_of(cells, [form for form in FORMS if form.turns is ChatRow.whole])
         else:
-            form = _form_of(cells, FORMS)
+            form = None
+            if self.field == "text" and token_rows.says_more_than_text(cells, place):
+                text = None
         name = form.name if form else _TOKEN_IDS if is_filled(cells.get("input_ids")) else None
-        if is_filled(text):  # it comes before any other form
-            if name and self.field == "text":
-                self.tally.hints.add(
-                    f"all of text is learnt in place of {name}, which data.rename.text=null chooses"
-                )
-            form, name = None, "text"
+        if is_filled(text):
+            del cells[_TEXT]
+            name = "text"
         if name is None:
             if truth(cells.get("chosen")) is not None and _TEXT not in columns:
                 raise UserError(
@@ -117,13 +123,25 @@ class RowReader:
                     "answer; map the column that holds the answer, be it chosen or another, as in "
                     "data.rename.response=completion"
                 )
-            return ""
+            return [""]
         self.tally.forms[name.removesuffix(", chosen answer") if self._pairs else name] += 1
-        if not self._take_marks(cells, columns, form is not None, place):
-            return None
+        if not self._take_marks(cells, columns, name if form is None else None, place):
+            return []
         if form:
-            return ChatRow(cells, self._turns, self.tally, place, self._pairs).read(form)
-        return cell_text(text, self.field, place) if name == "text" else read_tokens(cells, place)
+            chat = ChatRow(cells, self._turns, self.tally, place, self._pairs).read(form)
+            return [chat] if chat else []
+        return [cell_text(text, self.field, place)] if name == "text" else read_tokens(cells, place)
+
+    def _form_beside_text(self, cells: Cells, place: str) -> Form | None:
+        """A whole conversation comes before the text, which is usually its rendering."""
+
+        def is_whole(name: str) -> bool:
+            cell = cells.get(name)
+            if name in conversations.LISTS:  # which might be a count, or a thread's name
+                return _holds_turns(decoded(cell, place))
+            return is_filled(cell)
+
+        return _form_of(cells, (form for form in FORMS if all(map(is_whole, form.columns))))
 
     def _turns_in(self, text: Any, place: str) -> Any:
         """The conversation in the column that `data.text_field` names, if it holds one."""
@@ -133,30 +151,32 @@ class RowReader:
             return None
         if self.field != "text":
             return self._turns.spelt_in(text, place)
-        if turns.looks_like_turns(text):  # as a document in a corpus of code may
-            self.tally.remarks[
-                "row(s) have a text that spells out turns, and all of it is learnt; "
-                "data.rename.text=messages reads it as a conversation"
-            ] += 1
-        return None
+        # A document in a corpus of code may spell out turns too, so the first row decides.
+        if self._text_spells_turns is None:
+            self._text_spells_turns = turns.looks_like_turns(text)
+        return self._turns.spelt_in(text, place) if self._text_spells_turns else None
 
-    def _take_marks(self, cells: Cells, columns: dict[str, str], is_chat: bool, place: str) -> bool:
-        """Whether to learn the row."""
+    def _take_marks(
+        self, cells: Cells, columns: dict[str, str], plain_form: str | None, place: str
+    ) -> bool:
+        """Whether to learn the row. `plain_form` is its form, unless it is a conversation."""
         names = cells.keys() & MARKS.keys() - ({"chosen"} if is_pair(cells) else set())
-        marks = {name: cells[name] for name in names if truth(cells[name]) is not None}
-        if not is_chat:  # then it is a class
-            if truth(marks.pop("label", None)) is False:
-                self.tally.remarks[
-                    "row(s) have a label such as 0 or false, and are learnt all the same; set "
-                    "data.rename.label=train to leave them out, or =null if it is a class"
-                ] += 1
-        elif "label" in forbidding(marks) and number_in(marks["label"]) is not None:
-            raise UserError(
-                f"{place}: label is {marks['label']}, which may be a class or mark a bad answer; "
-                "set data.rename.label=null to learn such rows, or data.rename.label=train not to"
-            )
-        for name in marks:
-            del cells[name]
+        if "label" in names and truth(label := cells["label"]) is False:
+            is_number = number_in(label) is not None
+            if is_number != bool(plain_form):
+                raise UserError(
+                    f"{place}: label is {label}, which may be a class or mark a bad example; set "
+                    "data.rename.label=null to learn such rows, or data.rename.label=train not to"
+                )
+        marks = {}
+        for name in sorted(names):
+            if isinstance(decoded(cells[name], place), list):  # a mark for each turn or token
+                if plain_form == _TOKEN_IDS and name not in token_rows.COLUMNS:
+                    token_rows.check_unread_list(cells, name, columns[name], place)
+            elif not (plain_form and name == "label"):  # which is then a class
+                self._mark_check.check(name, cells[name], place, columns[name])
+                if truth(cells[name]) is not None:
+                    marks[name] = cells.pop(name)
         if against := forbidding(marks):
             self.tally.remarks[
                 "row(s) are marked as not to be learnt, and are left out; "
@@ -182,6 +202,9 @@ class RowReader:
             ours: given.get(ours) or match_field(kept, ours) or spaced.get(ours)
             for ours in sorted(_COLUMNS)
         }
+        for ours, aliases in conversations.ALIASES.items():
+            others = (match_field(kept, alias) or spaced.get(alias) for alias in aliases)
+            found[ours] = found[ours] or next(filter(None, others), None)
         found[_TEXT] = given.get(self.field) or match_field(kept, self.field)
         return {ours: name for ours, name in found.items() if name}
 

@@ -12,7 +12,6 @@ class Tally:
     forms: Counter[str] = field(default_factory=Counter)
     unused: set[str] = field(default_factory=set)
     remarks: Counter[str] = field(default_factory=Counter)  # each follows its count in a warning
-    hints: set[str] = field(default_factory=set)  # these end the summary
 
     def leave_unused(self, fields: Iterable[str]) -> None:
         if len(self.unused) <= _LISTED:
@@ -22,7 +21,7 @@ class Tally:
         forms = ", ".join(f"{form} ({count:,})" for form, count in self.forms.most_common())
         names = [*sorted(self.unused)[:_LISTED], *["..."] * (len(self.unused) > _LISTED)]
         unused = [f"fields not used: {', '.join(names)}"] if names else []
-        return "; ".join([forms, *unused, *sorted(self.hints)])
+        return "; ".join([forms, *unused])
 
     def warnings(self, source: str) -> list[str]:
         return [f"{source}: {count:,} {remark}" for remark, count in self.remarks.items()]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_train.data.readers.json_values import decoded, is_filled, parsed
-from moe_train.data.readers.marks import MARKS, forbidding, is_learnt, truth
+from moe_train.data.readers.marks import MARKS, MarkCheck, forbidding, is_learnt, truth
 from moe_train.data.readers.tally import Tally
 from moe_train.errors import UserError
 
@@ -38,6 +38,7 @@ _SPEAKER = re.compile(rf"""["'](role|from)["']: ?["']({"|".join(_ROLES)})["']"""
 class TurnReader:
     def __init__(self, renaming: Renaming, tally: Tally) -> None:
         self._renaming, self._tally = renaming, tally
+        self.mark_check = MarkCheck()
 
     def read(self, turns: Any, place: str) -> list[Message]:
         """A message for each turn. A call that is a turn of its own has yet to be `joined`."""
@@ -56,7 +57,7 @@ class TurnReader:
         if value is text and text.rstrip().endswith(("]", "}")) and looks_like_turns(text):
             raise UserError(f"{place}: a list of turns must be JSON; got {text!r:.60}")
         items = value if isinstance(value, list) else [value]
-        if any(isinstance(item, dict) and self._is_turn(item) for item in items):
+        if any(map(self.is_turn, items)):
             return items
         if opening[1]:
             self._tally.remarks[
@@ -65,8 +66,10 @@ class TurnReader:
             ] += 1
         return None
 
-    def _is_turn(self, item: Message) -> bool:
+    def is_turn(self, item: Any) -> bool:
         """An answer may well be JSON with a `role` or a `from` in it."""
+        if not isinstance(item, dict):
+            return False
         turn = self._fields(item)
         if turn.get("type") == _CALL:
             return "name" in turn
@@ -126,13 +129,21 @@ class TurnReader:
         if content is None and not calls:
             raise _lacking("content", given, turn, place)
         text = "" if content is None else self._text(content, role, place)
-        if role in ("assistant", _CALL) and is_learnt(turn):
+        if role in ("assistant", _CALL):
             parts = content if isinstance(content, list) else [{}] * bool(text.strip())
-            turn |= self._shared_mark([*parts, *(call | _function(call) for call in calls)], place)
+            pieces = [*parts, *(call | _function(call) for call in calls)]
+            for piece in (given, *pieces):
+                self._check_marks(piece, place)
+            turn |= self._shared_mark(pieces, place) if is_learnt(turn) else {}
         if role == _CALL:
             role, turn[_CALL] = "assistant", True
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         return {"role": role, "content": text, **dict(sorted(turn.items()))}
+
+    def _check_marks(self, piece: Message, place: str) -> None:
+        for spelling, value in piece.items():
+            for name in self._fields({spelling: value}).keys() & MARKS:
+                self.mark_check.check(name, value, place, spelling)
 
     def _shared_mark(self, pieces: list[Message], place: str) -> Message:
         """The mark that a turn takes from its parts and calls."""

@@ -255,10 +255,10 @@ def test_a_row_s_template_variables_come_before_the_config_s_which_stay_with_the
 
 
 @pytest.mark.parametrize("keep", [False, True])
-def test_text_that_is_formatted_already_keeps_its_special_tokens_on_request(keep, caplog):
-    corpus = prepared([{"text": "user>When?<|e|>"}], keep_special_tokens=keep)
+def test_text_that_mentions_a_special_token_has_that_token_only_on_request(keep, caplog):
+    corpus = prepared([{"text": "A turn has <|e|> at its end."}], keep_special_tokens=keep)
     assert (corpus.tokenizer.convert_tokens_to_ids("<|e|>") in corpus.train["data"].tokens) == keep
-    assert ("set data.keep_special_tokens=true" in caplog.text) != keep
+    assert ("data.keep_special_tokens=true" in caplog.text) != keep
 
 
 def test_the_form_and_the_unused_fields_are_named(quick, capsys):

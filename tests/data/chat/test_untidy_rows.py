@@ -81,11 +81,10 @@ def test_an_answer_that_is_other_json_stays_text(answer, caplog):
     assert ("begin like a list of objects" in caplog.text) == answer.startswith("[")
 
 
-def test_a_document_that_spells_out_turns_stays_text_and_the_warning_s_advice_works(caplog):
+def test_a_text_column_of_turns_is_a_conversation_but_one_such_document_among_others_is_text():
     row = {"text": json.dumps([ASK, GOOD])}
-    assert summary(row) == "text (1)"
-    assert "data.rename.text=messages" in caplog.text
-    assert texts(row, rename={"text": "messages"}) == [ANSWERED]
+    assert texts(row) == [ANSWERED]
+    assert summary({"text": "import json"}, row) == "text (2)"
 
 
 def calling(call):
@@ -266,10 +265,9 @@ def test_a_marked_row_of_any_form_is_left_out_and_counted(file, row, mark, yes, 
     )
 
 
-def test_a_text_s_label_is_a_class_and_its_picture_is_not_used(caplog):
+def test_a_text_s_label_is_a_class_and_its_picture_is_not_used():
     rows = [{"text": f"Day {n}.", "label": n, "image": "a.png"} for n in (-1, 0, 1)]
     assert summary(*rows) == "text (3); fields not used: image, label"
-    assert "2 row(s) have a label such as 0 or false, and are learnt all the same" in caplog.text
     assert prepared(rows, rename={"label": "train"}).train["data"].info.documents == 1
 
 
@@ -283,19 +281,6 @@ def test_a_row_with_an_empty_answer_is_left_out_and_counted(columns, caplog):
 def test_an_empty_prompt_is_counted(caplog):
     assert texts({"prompt": "", "completion": "Noon."}) == [ANSWERED.replace("When?", "")]
     assert "1 conversation(s) have an empty prompt" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("row", "form"),
-    [
-        ({"instruction": "When?", "output": "Noon."}, "Alpaca"),
-        ({"input_ids": [1, 2], "labels": [-100, 2]}, "token ids"),
-    ],
-)
-def test_the_summary_says_when_text_comes_before_another_form(row, form):
-    row = row | {"text": "When? Noon."}
-    assert f"in place of {form}, which data.rename.text=null chooses" in summary(row)
-    assert summary(row, rename={"text": None}) == f"{form} (1); fields not used: text"
 
 
 def test_the_unused_fields_of_parts_and_calls_are_named():
