@@ -103,15 +103,20 @@ def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig
         for key, value in part.to_dict().items():
             if isinstance(value, float) and re.search("dropout|pdrop", key):
                 setattr(part, key, config.model.dropout)
-            elif isinstance(value, float) and value and re.search("jitter|layerdrop", key):
-                # Not turned off: PhiMoE, for one, uses its jitter outside training too.
-                logger.warning(
-                    "the model's %s is %g, so its step depends on the parallelism", key, value
-                )
         if getattr(part, "output_router_logits", False):
             part.output_router_logits = False  # the auxiliary losses are ours
     backbone._attn_implementation = _first_attention(config)
     return backbone
+
+
+def warn_of_jitter(backbone: PreTrainedConfig) -> None:
+    """It is not turned off, since PhiMoE, for one, uses its jitter outside training too."""
+    for part in _text_parts(backbone):
+        for key, value in part.to_dict().items():
+            if isinstance(value, float) and value and re.search("jitter|layerdrop", key):
+                logger.warning(
+                    "the model's %s is %g, so its step depends on the parallelism", key, value
+                )
 
 
 def _text_parts(backbone: PreTrainedConfig) -> list[PreTrainedConfig]:

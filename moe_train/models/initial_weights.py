@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_train.config.schema import Config
 from moe_train.models.components import dissect
-from moe_train.models.finetune.token_rows import ROWS, TOKENS
+from moe_train.models.finetune.token_rows import TOKENS, is_rows
 from moe_train.models.hf.layer import StockRouter
 from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.layer import MoELayer
@@ -65,13 +65,13 @@ def initialize(
         name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
         if name.endswith(f".{TOKENS}"):  # they were given as the model was built
             continue
-        if ".lora_B" in name or name.endswith(f".{ROWS}"):
+        if (whole := source(name)) is not None or (whole := new.get(name)) is not None:
+            may_have_grown = shape and config.data.format != "events"
+            fill_from(shard, with_new_rows(whole, shape[0]) if may_have_grown else whole)
+        elif ".lora_B" in name or is_rows(name):
             values.zero_()
         elif ".lora_A" in name:
             fill_randomly(shard, seed, (3 * shape[-1]) ** -0.5)  # the variance that peft gives it
-        elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
-            may_have_grown = shape and config.data.format != "events"
-            fill_from(shard, with_new_rows(whole, shape[0]) if may_have_grown else whole)
         elif name in stacks:
             values.copy_(stacks[name].expand(shape).flatten()[start : start + len(values)])
         elif len(shape) == 1:

@@ -65,6 +65,11 @@ def _predict(module: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
     return logits.index_add(-1, added.classes, changes.to(logits.dtype))
 
 
+def is_rows(name: str) -> bool:
+    """Return whether a parameter, by its full name, is what has been added to tokens' rows."""
+    return name.endswith(f".{ROWS}")
+
+
 def row_names(weight: str) -> tuple[str, str]:
     """Return the names of a matrix's added rows and of their tokens."""
     path = weight.removesuffix(".weight")

@@ -13,6 +13,7 @@ from moe_train.config.schema import Config
 from moe_train.errors import UserError, first_that_holds
 from moe_train.models.builder import backbone_config
 from moe_train.models.initial_weights import fill_randomly, whole_shards
+from moe_train.models.moe.experts import is_factor
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.seeds import derive_seed
 
@@ -100,6 +101,8 @@ def upcycled_tensor(dense: Callable[[str], Tensor], config: Config, name: str) -
     With an MLP split in G parts, expert e is part e mod G, and the G experts of one copy start
     with the same row of the router. So a token's experts add up to whole MLPs.
     """
+    if is_factor(name):
+        return None
     model, moe = config.model, config.model.moe
     found = re.fullmatch(r"(model\.layers\.(\d+)\.mlp)\.(.+)", name)
     if not found or int(found[2]) not in moe.routed_blocks(model.layers):

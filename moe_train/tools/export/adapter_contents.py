@@ -58,14 +58,18 @@ def _is_reloadable(base: Pretrained, weight: str) -> bool:
 def _changed_modules(checkpoint: Checkpoint, model: PreTrainedModel, base: Pretrained) -> set[str]:
     """By their values: the config does not say what an earlier run, or a bias update, changed."""
     matrices, changed = token_matrices(model), set()
+    # Quantised anew, as by `run.init_from`, a scale may move in its last place.
+    slack = 1e-6 if checkpoint.config().model.quantize else 0
     for name, tensor in own_tensors(model).items():
         stored, published = checkpoint.unmerged(name), base.tensor(name)
-        if name in matrices:  # any further rows go with the trainable tokens
-            is_same = torch.equal(stored[: len(published)].float(), published.float())
+        if name in matrices:  # the trainable tokens carry their own rows, and any further ones
+            differs = (stored[: len(published)] != published).any(1)
+            is_same = set(differs.nonzero()[:, 0].tolist()) <= _trained_tokens(checkpoint, name)
+        elif published.shape != tensor.shape:
+            is_same = False
         else:
-            is_same = published.shape == tensor.shape and torch.equal(
-                stored, checkpoint.rounded(name, published)
-            )
+            rounded = checkpoint.rounded(name, published)
+            is_same = torch.allclose(stored.float(), rounded.float(), rtol=slack, atol=0)
         if not is_same:
             changed.add(id(tensor))
     state = model.state_dict(keep_vars=True)  # with a tied weight under both of its names
@@ -79,12 +83,16 @@ def _token_rows(
     found = {}
     for name in token_matrices(model):
         rows = (len(each.get_parameter(name)) for each in (base.skeleton, model))
-        tokens, (_, stored) = set(range(*rows)), row_names(name)
-        if model_key(stored) in checkpoint.manifest.tensors:
-            tokens.update(checkpoint.unmerged(stored).long().tolist())
+        tokens = _trained_tokens(checkpoint, name).union(range(*rows))
         if tokens and not _is_inside(name, in_full):
             found[name] = sorted(tokens)
     return found
+
+
+def _trained_tokens(checkpoint: Checkpoint, matrix: str) -> set[int]:
+    _, name = row_names(matrix)
+    is_stored = model_key(name) in checkpoint.manifest.tensors
+    return set(checkpoint.unmerged(name).long().tolist()) if is_stored else set()
 
 
 def _is_inside(name: str, modules: list[str]) -> bool:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from moe_train.checkpoint.catalog import open_trained
 from moe_train.checkpoint.frozen_model import frozen_model
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.saved_model import SavedFiles, SavedModel, SavedRun, open_saved
@@ -28,6 +30,7 @@ from moe_train.records import LazyTensor
 from moe_train.training.callbacks.frozen_model import FROZEN_MODEL, SameFrozenModel
 from moe_train.training.setup.attention import choose_attention
 from moe_train.training.setup.new_tokens import grow_vocabulary
+from moe_train.training.setup.parent_adapters import continues_adapters, frozen_start
 
 _REFERENCE = "the starting model, which is DPO's reference"
 
@@ -85,29 +88,44 @@ def attach_frozen(
     if not isinstance(objective, Comparing):
         return
     config, objective.trained = objective.config, model
-    if objective.is_frozen_without_adapters(model):
+    state = earlier.manifest.state["callbacks"].get(FROZEN_MODEL, {}) if earlier else {}
+    trains_only_adapters = objective.is_frozen_without_adapters(model)
+    began_adapted = trains_only_adapters and _began_adapted(config, earlier, state)
+    if trains_only_adapters and not began_adapted:
         objective.frozen = frozen_model(merged.without_adapters(), device) if merged else None
         return
     teacher, trusted = config.objective.teacher, config.model.trust_remote_code
-    if config.model.quantize and not teacher:
+    if config.model.quantize and not (teacher or began_adapted):
         raise UserError(
             "with model.quantize, DPO's reference must be the same weights with the adapters off: "
             "give a transformers model LoRA alone, with no train.unfreeze, balance.bias_rate or "
             "model.dropout"
         )
-    state = earlier.manifest.state["callbacks"].get(FROZEN_MODEL, {}) if earlier else {}
     try:
         saved = open_saved(teacher, None, trusted) if teacher else starting_model(config)
         saved = saved.as_it_was(state.get("identity")) if isinstance(saved, SavedRun) else saved
         _check(saved, config)
         objective.shared_tokens = _shared_tokens(saved, tokenizer) if teacher else None
-        objective.frozen = frozen_model(Grown(saved, tokenizer), device)
+        grown = Grown(saved, tokenizer)
+        if began_adapted and isinstance(saved, SavedRun):
+            objective.frozen = frozen_start(grown.skeleton(), saved.checkpoint, config, device)
+        else:
+            objective.frozen = frozen_model(grown, device)
         objective.identity = saved.identity()
         choose_attention(objective.frozen, config, device)
     except UserError as error:
         role = "objective.teacher" if teacher else _REFERENCE
         raise UserError(f"{role}: {error}") from error
     SameFrozenModel(objective.identity).restore(state)
+
+
+def _began_adapted(config: Config, earlier: Checkpoint | None, state: dict[str, Any]) -> bool:
+    """Return whether the run's adapters began as its parent's, and not at zero."""
+    if not (config.run.init_from and config.model.quantize):
+        return False
+    if earlier:  # only such a run has recorded a frozen model
+        return bool(state.get("identity"))
+    return continues_adapters(config, open_trained(config.run.init_from))
 
 
 def _check(saved: SavedModel, config: Config) -> None:

@@ -31,14 +31,16 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, empty_model, for_training
 from moe_train.models.finetune.frozen_weights import choose_trained
 from moe_train.models.finetune.narrow_weights import narrow_frozen
-from moe_train.models.finetune.token_rows import TOKENS, add_token_rows
+from moe_train.models.finetune.token_rows import TOKENS, add_token_rows, is_rows
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.initial_weights import Source
+from moe_train.models.moe.experts import is_factor
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.rope import longest_sequence
 from moe_train.records import DTYPES, LazyTensor
 from moe_train.training.setup.new_tokens import find_new_tokens, grow_vocabulary, tokens_to_train
+from moe_train.training.setup.parent_adapters import continues_adapters, unmerged_reader
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
 _OF_AN_OBJECTIVE = ("model.embed_mask.", "model.embed_noise.")
@@ -92,12 +94,14 @@ class Origin:
         if config.model.moe.experts:  # a run that took its model for dense goes on so
             adopt_layers(model)
         _check_experts(model, config)
-        choose_trained(model, config, earlier.manifest.tensors if earlier else None)
+        adapted = earlier or self._adapters_from(config)
+        choose_trained(model, config, adapted.manifest.tensors if adapted else None)
         fuse_norms(model)
         narrow_frozen(model, _frozen_dtype(config, backbone), config.model.quantize)
         if earlier:
             add_token_rows(model, _stored_tokens(earlier))
         elif tokenizer is not None and may_learn_tokens and train.lora.train_tokens:
+            new.update(_stored_tokens(self.weights_from) if self.weights_from else ())
             read = partial(self._matrix, config)
             add_token_rows(model, tokens_to_train(model, read, new, tokenizer, stores, config))
         architecture_of(backbone).equip(model, lambda: tokenizer)
@@ -128,6 +132,10 @@ class Origin:
 
     def _own_checkpoint(self) -> Checkpoint | None:
         """Return the checkpoint of this very run, or of a fork's parent, if it comes from one."""
+        return None
+
+    def _adapters_from(self, config: Config) -> Checkpoint | None:
+        """Return the checkpoint of another run whose adapters this one trains further, if any."""
         return None
 
     def _replaced_tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
@@ -168,9 +176,12 @@ class FromCheckpoint(Origin):
 
     def weights(self, config: Config) -> Source:
         read = self._checkpoint.reader(config.model.trust_remote_code)
-        if config.objective.model_kind == self._checkpoint.config().objective.model_kind:
-            return read
-        return lambda name: None if name.startswith(_OF_AN_OBJECTIVE) else read(name)
+        is_same_kind = config.objective.model_kind == self._config.objective.model_kind
+        anew = () if is_same_kind else _OF_AN_OBJECTIVE
+        if self._adapters_from(config):
+            read = unmerged_reader(self._checkpoint, config.model.trust_remote_code)
+            return lambda name: None if name.startswith(anew) or is_rows(name) else read(name)
+        return lambda name: None if name.startswith(anew) or is_factor(name) else read(name)
 
     def keep_original(self, folder: Path) -> None:
         if original := self._checkpoint.original:
@@ -200,6 +211,9 @@ class InitFrom(FromCheckpoint):
 
     def _replaced_tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
         return super().tokenizer(config) if self._names_another_tokenizer(config) else None
+
+    def _adapters_from(self, config: Config) -> Checkpoint | None:
+        return self._checkpoint if continues_adapters(config, self._checkpoint) else None
 
     def _names_another_tokenizer(self, config: Config) -> bool:
         """The pretrained model's name is the key's default, which leaves it to the parent."""

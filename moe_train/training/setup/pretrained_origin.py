@@ -21,7 +21,7 @@ from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
 from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
-from moe_train.models.builder import for_training
+from moe_train.models.builder import for_training, warn_of_jitter
 from moe_train.models.connections.gated_lm import GRAPH, Frozen, GraphRecord
 from moe_train.models.connections.sentence_encoder import SentenceEncoder
 from moe_train.models.finetune import upcycling
@@ -29,6 +29,7 @@ from moe_train.models.hf.families import facts_of
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.sizes import sizes_of
 from moe_train.models.initial_weights import Source
+from moe_train.models.moe.experts import is_factor
 from moe_train.records import LazyTensor
 from moe_train.training.setup.origin import Origin, tokenizer_for_trained
 
@@ -90,13 +91,14 @@ class _FromFiles(Origin):
 
     def weights(self, config: Config) -> Source:
         self._files.check()
+        warn_of_jitter(self._files.config)
         return self._tensor
 
     def dtype(self) -> Precision:
         return self._files.dtype()
 
     def _tensor(self, name: str) -> Tensor | LazyTensor | None:
-        return None if ".routing.state." in name else self._files.lazy(name)
+        return None if ".routing.state." in name or is_factor(name) else self._files.lazy(name)
 
     def _backbone(self, config: Config) -> PreTrainedConfig:
         return for_training(self._files.config, config)
