@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_train.errors import UserError
 from moe_train.models.moe.routed_layer import block_numbers, moe_layers
@@ -18,6 +18,15 @@ def first_size(config: Any, *keys: str, otherwise: int) -> int:
     names = (config.attribute_map.get(key, key) for key in keys)
     values = (vars(config).get(name, getattr(type(config), name, None)) for name in names)
     return next((value for value in values if isinstance(value, int) and value), otherwise)
+
+
+def grow_vocabulary(backbone: PreTrainedConfig, size: int) -> None:
+    """Raise it to exactly that size, as peft's auto classes do a base model's, if it is smaller."""
+    text = backbone.get_text_config()
+    size = max(text.vocab_size, size)
+    if getattr(text, "vocab_size_per_layer_input", None) == text.vocab_size:  # Gemma 4's
+        text.vocab_size_per_layer_input = size
+    text.vocab_size = size
 
 
 def sizes_of(model: PreTrainedModel) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.finetune.lora import peft_names, to_peft
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.parts import has_interface
+from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.hf.wrappers import is_text_only
 from moe_train.models.rope import rope_theta
 from moe_train.tools.draft import drafted
@@ -135,7 +136,7 @@ def _peft_logits(
 ) -> Tensor:
     """Of the folder, as peft loads it on the base model's own files, quantised if the run was."""
     resized = copy.deepcopy(base.config)
-    resized.get_text_config().vocab_size = checkpoint.backbone().get_text_config().vocab_size
+    grow_vocabulary(resized, checkpoint.backbone().get_text_config().vocab_size)
     model = empty_model(resized, trusted=base.trusted).eval()
     # peft puts an adapter on its weight's device. Memory that is never written is never taken.
     for parameter in model.parameters():

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
@@ -62,9 +63,8 @@ def _changed_modules(checkpoint: Checkpoint, model: PreTrainedModel, base: Pretr
     slack = 1e-6 if checkpoint.config().model.quantize else 0
     for name, tensor in own_tensors(model).items():
         stored, published = checkpoint.unmerged(name), base.tensor(name)
-        if name in matrices:  # the trainable tokens carry their own rows, and any further ones
-            differs = (stored[: len(published)] != published).any(1)
-            is_same = set(differs.nonzero()[:, 0].tolist()) <= _trained_tokens(checkpoint, name)
+        if name in matrices:
+            is_same = _suits_trainable_tokens(checkpoint, model, name, stored, published)
         elif published.shape != tensor.shape:
             is_same = False
         else:
@@ -87,6 +87,18 @@ def _token_rows(
         if tokens and not _is_inside(name, in_full):
             found[name] = sorted(tokens)
     return found
+
+
+def _suits_trainable_tokens(
+    checkpoint: Checkpoint, model: PreTrainedModel, name: str, stored: Tensor, published: Tensor
+) -> bool:
+    """Return whether the base's embedding or output matrix needs at most those rows replaced."""
+    tokens = _trained_tokens(checkpoint, name)
+    has_norm = any(model.get_submodule(name.removesuffix(".weight")).children())
+    if has_norm and (tokens or len(stored) > len(published)):  # which peft's lookup would skip
+        return False
+    differs = (stored[: len(published)] != published).any(1)
+    return tokens.issuperset(differs.nonzero()[:, 0].tolist())
 
 
 def _trained_tokens(checkpoint: Checkpoint, matrix: str) -> set[int]:

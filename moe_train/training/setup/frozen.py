@@ -21,7 +21,7 @@ from moe_train.data.tokenizer import vocabulary_size
 from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
-from moe_train.models.hf.sizes import first_size
+from moe_train.models.hf.sizes import first_size, grow_vocabulary
 from moe_train.models.initial_weights import with_new_rows
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.comparing import Comparing
@@ -29,7 +29,6 @@ from moe_train.objectives.objective import Objective
 from moe_train.records import LazyTensor
 from moe_train.training.callbacks.frozen_model import FROZEN_MODEL, SameFrozenModel
 from moe_train.training.setup.attention import choose_attention
-from moe_train.training.setup.new_tokens import grow_vocabulary
 from moe_train.training.setup.parent_adapters import continues_adapters, frozen_start
 
 _REFERENCE = "the starting model, which is DPO's reference"
@@ -46,7 +45,7 @@ class Grown(SavedModel):
         model = self._saved.skeleton()
         if vocabulary_size(self._tokenizer) <= model.config.get_text_config().vocab_size:
             return model
-        grow_vocabulary(model.config, self._tokenizer)
+        grow_vocabulary(model.config, vocabulary_size(self._tokenizer))
         return empty_model(model.config, trusted=model.is_custom_code()).eval()
 
     def read(self, name: str) -> Tensor | LazyTensor:

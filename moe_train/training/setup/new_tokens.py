@@ -1,4 +1,4 @@
-"""Finds the tokens that a trained model has yet to learn, and makes room for them."""
+"""Finds the tokens that a trained model has yet to learn."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -23,12 +23,6 @@ logger = logging.getLogger(__name__)
 _INDISTINCT = 0.05
 _MOST_SEQUENCES, _MOST_TOKENS = 2**14, 2**26  # of each source, that are searched
 _SHOWN = 5
-
-
-def grow_vocabulary(backbone: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Give the config a row for each token. peft's auto classes resize a base to the same size."""
-    text = backbone.get_text_config()
-    text.vocab_size = max(text.vocab_size, vocabulary_size(tokenizer))
 
 
 def find_new_tokens(

@@ -34,12 +34,13 @@ from moe_train.models.finetune.narrow_weights import narrow_frozen
 from moe_train.models.finetune.token_rows import TOKENS, add_token_rows, is_rows
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
+from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.initial_weights import Source
 from moe_train.models.moe.experts import is_factor
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.rope import longest_sequence
 from moe_train.records import DTYPES, LazyTensor
-from moe_train.training.setup.new_tokens import find_new_tokens, grow_vocabulary, tokens_to_train
+from moe_train.training.setup.new_tokens import find_new_tokens, tokens_to_train
 from moe_train.training.setup.parent_adapters import continues_adapters, unmerged_reader
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")
@@ -82,7 +83,7 @@ class Origin:
         may_learn_tokens = is_text_model and config.is_fine_tune and not earlier
         if tokenizer is not None and may_learn_tokens:
             new = find_new_tokens(config, backbone, tokenizer, self._replaced_tokenizer(config))
-            grow_vocabulary(backbone, tokenizer)
+            grow_vocabulary(backbone, vocabulary_size(tokenizer))
         train, trusted = config.train, config.model.trust_remote_code
         try:
             model = empty_model(backbone, train.activation_checkpointing, trusted)

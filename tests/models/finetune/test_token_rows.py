@@ -7,10 +7,12 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 import moe_train
 from moe_train.errors import UserError
 from moe_train.training.setup.new_tokens import untrained_among
+from tests.families import tiny
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.new_tokens import (
@@ -197,3 +199,19 @@ def test_rows_dropout_and_half_a_stack_take_one_step_on_any_ranks(family, layout
     expected, actual = (train_on(name, 2, None, *settings, *given) for name in ("single", layout))
     assert_same_run(actual, expected)
     assert_same_run(train_on("single", 1, copy_until(actual, 2)), expected)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl_moe", "deepseek_v4", "inkling_mm_model", "gemma4", "jamba", "qwen3_next"]
+)
+def test_other_families_take_new_tokens_beside_all_linear(family, settings):
+    rows = AutoConfig.from_pretrained(base := tiny.saved(family)).get_text_config().vocab_size
+    larger = chat_tokenizer("larger", *(f"<{number}>" for number in range(259, rows + 2)))
+    given = f"model.pretrained={base}", f"data.tokenizer={larger}", "train.lora.targets=all-linear"
+    run = moe_train.train(None, *settings, *given, LORA).dir
+    merged = moe_train.evaluate(run)["val/loss"]
+    assert series(run, "val/loss")[2] == pytest.approx(merged, abs=1e-4)
+    moe_train.export(run, "adapter", format="adapter")  # which checks its logits in peft
+    moe_train.export(run, "out", dtype="fp32")
+    assert_agree(tiny.stock(family, "out"), moe_train.load_model(run))
