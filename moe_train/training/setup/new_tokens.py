@@ -51,7 +51,7 @@ def find_new_tokens(
         return set(range(rows, size))
     known_vocabulary = known.get_vocab()
     changed = {id_ for token, id_ in vocabulary.items() if known_vocabulary.get(token) != id_}
-    is_relearnt = all(map(config.train.trains_in_full, ("embedding", "output")))
+    is_relearnt = config.train.trains_in_full("embedding") and config.train.trains_in_full("output")
     if (moved := changed & _ordinary_ids(known)) and (size > rows or not is_relearnt):
         before, now = (each.convert_ids_to_tokens(min(moved)) for each in (known, tokenizer))
         raise UserError(
