@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file
+from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file, tasks_of
 from moe_train.config.batching import plan_batching
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
@@ -73,7 +73,7 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
         config.model.derive("dtype", origin.dtype())
     settle_precision(config, device)
     job.deepspeed_settings(on_gpu=device.type == "cuda")
-    tasks = Tasks(config.eval.tasks, config.eval.tasks_limit) if config.eval.tasks else None
+    tasks = tasks_of(config.eval)
 
     _check_memory_before_data(job, origin, device)
     job, corpus, resumed = prepare_data(job, origin, may_resume)
