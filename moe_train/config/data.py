@@ -61,9 +61,10 @@ waits for one of `stages` to give it a weight."""
     rename: dict[Text, Text | None] = Field(default_factory=dict)
     """The source's own additions to `data.rename`."""
     subset: Text | None = None
-    """A hub dataset's configuration name."""
+    """The configuration of a hub dataset, or of a folder whose card lists several."""
     split: Text = "train"
-    """A hub dataset's split."""
+    """The split of a dataset's folder or of a hub dataset. In `data.val` the default is its \
+`validation` split, or else `test`."""
     revision: Text | None = None
     """A hub dataset's branch, tag or commit."""
 
@@ -109,7 +110,7 @@ ids, and `events` for event tables."""
     token_dtype: Free[TokenDtype | None] = None
     """The type of the ids in token files that have no header or `.idx` to state it."""
     text_field: Free[Text] = "text"
-    """The field or column that holds a row's text. A row without it may hold a conversation."""
+    """The field or column that holds a row's text. A row's conversation comes before `text`."""
     encoding: Free[Encoding] = "utf-8"
     """Encoding of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
     quotes: Free[Quotes] = "auto"
@@ -118,7 +119,7 @@ ids, and `events` for event tables."""
     rename: Free[dict[Text, Text | None]] = Field(default_factory=dict)
     """Maps your names of columns, turns' fields and roles to moe-train's. `null` ignores one."""
     keep_special_tokens: Free[bool] = False
-    """Read a special token's spelling as that token, for text that is formatted already."""
+    """Read a special token's spelling as that token also where a text only mentions it."""
     tokenizer: Free[Text] = "bpe"
     """`bpe` (trained on your data), `bytes`, `bits`, or a tokenizer's hub id or folder. With \
 `model.pretrained` the default is that model's."""
