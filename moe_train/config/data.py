@@ -101,7 +101,7 @@ demonstration presets have any."""
     """Validation data, given like `data.train`. Default: held out of each training source."""
     val_fraction: Free[Annotated[float, Field(gt=0, le=0.5)]] = 0.02
     """Fraction of a source's bytes to hold out. For an event table it is a fraction of the \
-events. For those and for a fine-tune the default is 0.1."""
+events, and the default is 0.1. For a fine-tune it is 0.08."""
     val_max_bytes: Free[Size] = 4_000_000
     """Cap on the bytes held out of a source. For a fine-tune the default is 1,000,000."""
     format: Free[Literal[Format, "tokens", "events"]] = "auto"

@@ -190,7 +190,7 @@ class Config(Section):
             train.derive("steps", None)
             train.derive("epochs", 3.0)
         if data.format != "events":
-            data.derive("val_fraction", 0.1)
+            data.derive("val_fraction", 0.08)
             data.derive("val_max_bytes", 1_000_000)
 
     def _check_stages(self) -> None:

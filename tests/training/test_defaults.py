@@ -81,13 +81,13 @@ def test_the_builtin_corpus_is_there_for_a_demonstration_and_for_whoever_names_i
 def test_a_fine_tune_takes_three_epochs_and_warms_up_in_a_tenth_of_them(base):
     run = moe_train.train(None, base, write(chats(*[60] * 200)), "train.lora.rank=2", *SILENT)
     config = load_config(run.dir)
-    # 180 chats, four to a sequence, two sequences to a step.
-    assert (config.data.seq_len, config.train.batch_size, run.step) == (256, 2, 68)
+    # 184 chats, four to a sequence, two sequences to a step.
+    assert (config.data.seq_len, config.train.batch_size, run.step) == (256, 2, 69)
     rates = series(run.dir, "train/lr")
     assert [rates[1], rates[7]] == pytest.approx([2e-4 / 7, 2e-4])
-    assert rates[68] < 3e-5
+    assert rates[69] < 3e-5
     assert config.optim.weight_decay == 0
-    assert [source.documents for source in describe_data(run.dir).sources] == [180, 20]
+    assert [source.documents for source in describe_data(run.dir).sources] == [184, 16]
 
 
 def test_a_hundred_very_short_rows_are_enough(base):
@@ -236,7 +236,7 @@ def test_another_method_replaces_lora_and_what_goes_with_it(parent, override):
 
 def test_on_the_parents_data_a_run_holds_out_only_what_the_parent_did(parent, corpus_file):
     assert load_config(None, parent, f"data.train={corpus_file}").data.val_fraction == 0.01
-    assert load_config(None, parent, "data.train=other.jsonl").data.val_fraction == 0.1
+    assert load_config(None, parent, "data.train=other.jsonl").data.val_fraction == 0.08
 
 
 def test_longer_conversations_raise_the_parents_length(finished_run):
