@@ -69,7 +69,9 @@ def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
     """A stage may have changed them. Older files have the RoPE base beside the other parameters."""
     for key in ("thinker_config", "text_config"):
         settings = settings.get(key) or settings
-    settings["vocab_size"] = text.vocab_size  # which new tokens may have raised
+    for key in ("vocab_size", "vocab_size_per_layer_input"):  # which new tokens may have raised
+        if size := getattr(text, key, None):
+            settings[key] = size
     if longest := getattr(text, "max_position_embeddings", None):
         settings["max_position_embeddings"] = longest
     if theta := rope_theta(text):
