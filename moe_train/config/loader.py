@@ -150,7 +150,7 @@ def _read_file(path: Path) -> Tree:
     settings, folder = read_yaml(path), RunFolder(path.parent)
     if path == folder.config and folder.is_run():  # it may have been moved or copied
         return merge(stored_settings(settings), nest("run.dir", folder.path))
-    return settings
+    return stored_settings(settings) if _is_saved(settings) else settings
 
 
 def _is_saved(settings: Tree) -> bool:

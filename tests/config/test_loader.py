@@ -158,3 +158,9 @@ def test_a_config_saved_without_lora_gives_a_later_rank_its_default_alpha():
     saved = to_yaml(load_config().model_dump(mode="json"))
     tuned = from_yaml(saved, "train.lora.rank=8", "run.init_from=earlier")
     assert tuned.train.lora.alpha == 16
+
+
+def test_a_copy_of_a_saved_config_grants_no_trust_and_a_file_of_ones_own_does():
+    trusting = load_config(None, "model={pretrained: owner/model, trust_remote_code: true}")
+    assert not from_yaml(to_yaml(trusting.model_dump(mode="json"))).model.trust_remote_code
+    assert from_yaml("model: {pretrained: a/b, trust_remote_code: true}").model.trust_remote_code

@@ -211,5 +211,7 @@ def _given(row: Tokens, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> 
             "data.tokenizer to the one that made them"
         )
     trained = row.trained & (np.arange(len(row.ids)) > 0)
-    text = tokenizer.decode(row.ids[trained].tolist(), skip_special_tokens=True)
+    text = tokenizer.decode(
+        row.ids[trained].tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     return Encoded(row.ids.tolist(), trained, len(text.encode()))

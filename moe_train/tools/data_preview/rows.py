@@ -1,5 +1,6 @@
 """Spells out a prepared row: what the model sees, and what it learns to predict."""
 
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ def spell_out(
     """For each document of the first row, or for each of its events."""
     if isinstance(objective, Preview):
         return [[Span(*piece) for piece in line] for line in objective.spell_out(batch)]
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     valid, documents = batch.valid[0], []
     starts = (batch.position_ids[0, valid] == 0).nonzero()[1:, 0]
     masked = batch.features.get("masked", ~batch.valid)
@@ -33,6 +35,6 @@ def spell_out(
         spans = []
         for (trained, is_mask), run in groupby(pairs, key=lambda pair: (pair[1], pair[0] < 0)):
             own = [token for token, _ in run]
-            spans.append(Span("<mask>" * len(own) if is_mask else tokenizer.decode(own), trained))
+            spans.append(Span("<mask>" * len(own) if is_mask else decode(own), trained))
         documents.append(spans)
     return documents
