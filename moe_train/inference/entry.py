@@ -9,8 +9,9 @@ from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.readers.conversations import Conversation
-from moe_train.errors import UserError
+from moe_train.errors import UserError, first_that_holds
 from moe_train.inference.model_choice import open_model
+from moe_train.inference.samples import asks_as_chat
 from moe_train.inference.substitution import substitution_metrics, tests_for
 from moe_train.models.generation import Sampling
 from moe_train.objectives.data_check import check_data
@@ -33,6 +34,8 @@ def evaluate(
     limit: int | None = None,
     seq_len: int | None = None,
     revision: str | None = None,
+    chat: bool | None = None,
+    fewshot: int | None = None,
 ) -> dict[str, float]:
     """A model's `val/...` metrics, computed in fp32, and for a run its `step`.
 
@@ -49,9 +52,27 @@ def evaluate(
         seq_len: the sequence length for `val/...`. By default the run's or else 256, or more if
             a conversation needs it.
         revision: a hub model's branch, tag or commit.
+        chat: put the tasks through the chat template. By default, if the run trained on chats or
+            a transformers model has a template.
+        fewshot: solved examples before each question. By default the task's own number.
     """
-    if limit is not None and (limit < 1 or not tasks):
-        raise UserError("limit must be at least 1, and goes with tasks")
+    faults = {
+        "limit must be at least 1, and goes with tasks": (
+            limit is not None and (limit < 1 or not tasks)
+        ),
+        "fewshot must be 0 or more, and goes with tasks": (
+            fewshot is not None and (fewshot < 0 or not tasks)
+        ),
+        "--chat and --no-chat go with --tasks": chat is not None and not tasks,
+        "--text-field, --encoding, --decimal and --date-format go with --data": (
+            data is None and (text_field or encoding or decimal or date_format)
+        ),
+        "--seq-len is for the loss on text; tasks take all the model's positions": (
+            seq_len is not None and tasks and data is None and not substitute
+        ),
+    }
+    if fault := first_that_holds(faults):
+        raise UserError(fault)
     opened = open_model(run, revision)
     if seq_len is not None:
         opened.set_seq_len(seq_len)
@@ -76,8 +97,9 @@ def evaluate(
     if tasks:
         check_tasks(opened.model.config)
         tokenizer, rows = opened.tokenizer, opened.batching.micro_batch_size
-        loaded = Tasks([tasks] if isinstance(tasks, str) else tasks, limit)
-        model = task_model(opened.model, tokenizer, opened.ranks.device, rows)
+        loaded = Tasks([tasks] if isinstance(tasks, str) else tasks, limit, fewshot)
+        chat = asks_as_chat(opened, chat)
+        model = task_model(opened.model, tokenizer, opened.ranks.device, rows, chat)
         loaded.try_generating(model)
         metrics |= loaded.run(model)
         if data is None and not substitute:

@@ -91,7 +91,9 @@ class Trainer:
             **others,
             "drift": self._drift,
             "evaluation": evaluation,
-            "benchmarks": Benchmarks(tasks, ranks.device, session.batching.micro_batch_size),
+            "benchmarks": Benchmarks(
+                tasks, ranks.device, session.batching.micro_batch_size, session.corpus.has_chats
+            ),
             "profiling": Profiling(),
             "saving": self.saving,
         }
@@ -192,6 +194,7 @@ class Trainer:
         if any(run.has_lent_model for run in self._others.values()):
             self._saver.frozen_files.forget_weights()
         state = {
+            "has_chats": session.corpus.has_chats,
             "corpus": session.corpus.fingerprint(),
             "sources": [store.info.sha256 for store in session.corpus.train.values()],
             "reading": session.corpus.reading,
