@@ -61,6 +61,11 @@ def prune(run: RunFolder, keep: Container[int | None]) -> None:
         remove_folder(path.rename(path.with_name(f".{path.name}.partial")))
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Say whether a folder is one checkpoint or an average, even if it has lost its manifest."""
+    return (path / MANIFEST).exists() or (path / "model-00000.safetensors").exists()
+
+
 def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
     """One checkpoint's folder, or a run folder's newest intact checkpoint, to use its model."""
 
@@ -70,7 +75,7 @@ def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
         return checkpoint
 
     path = user_path(run)
-    if (path / MANIFEST).exists() or (path / "model-00000.safetensors").exists():
+    if is_checkpoint(path) and not saved_steps(RunFolder(path)):
         return open_checked(path)
     if not path.is_dir():
         raise UserError(f"{path} is not a folder; give a run folder or one of its checkpoints")
@@ -82,6 +87,20 @@ def open_trained(run: str | os.PathLike[str]) -> Checkpoint:
     if (checkpoint := newest_intact(RunFolder(path), open_checked)) is None:
         raise UserError(f"{path} holds no checkpoint; give a run folder that has saved one")
     return checkpoint
+
+
+def open_newest(run: str | os.PathLike[str]) -> Checkpoint:
+    """Open it for a result that lasts, which must not come from older weights unasked."""
+    folder = RunFolder(user_path(run))
+    if len(steps := saved_steps(folder)) < 2:
+        return open_trained(run)
+    try:
+        return open_trained(checkpoint_path(folder, steps[-1]))
+    except DamagedCheckpoint as damage:
+        raise DamagedCheckpoint(
+            f"{damage}. Resume the run to train those steps again, or give an older checkpoint, "
+            f"such as {checkpoint_path(folder, steps[-2])}"
+        ) from damage
 
 
 def load_model(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> PreTrainedModel:

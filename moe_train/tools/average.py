@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_train.checkpoint.catalog import open_trained
+from moe_train.checkpoint.catalog import open_newest
 from moe_train.checkpoint.lineage import LINEAGE, lineage_of
 from moe_train.checkpoint.manifest import FORMAT_VERSION, TOKENIZER, describe_file, model_key
 from moe_train.checkpoint.original import ORIGINAL, link_original
@@ -18,12 +18,12 @@ from moe_train.config.model import OF_THE_RUN
 from moe_train.config.training import ALL_EXPERTS, WITHOUT_LORA
 from moe_train.config.tree import differences, merge
 from moe_train.errors import UserError
-from moe_train.files import check_empty, user_path
+from moe_train.files import user_path
 from moe_train.models.initial_weights import whole_shards
 from moe_train.models.moe.experts import is_factor
 from moe_train.models.moe.selected import is_selected
 from moe_train.records import Shard
-from moe_train.tools.draft import drafted
+from moe_train.tools.draft import drafted, prepare_output
 
 _FILE_BYTES = 500_000_000
 # Its adapters are merged, and its weights expanded.
@@ -39,8 +39,8 @@ def average(*checkpoints: str | os.PathLike[str], out: str | os.PathLike[str]) -
     folder = user_path(out).resolve()
     if len(checkpoints) < 2:
         raise UserError("an average takes two or more checkpoints, such as RUN/checkpoints/step-*")
-    check_empty(folder)
-    opened = list(map(open_trained, checkpoints))
+    prepare_output(folder)
+    opened = list(map(open_newest, checkpoints))
     last = max(opened, key=lambda checkpoint: checkpoint.manifest.step)
     for checkpoint in opened:
         _check_alike(checkpoint, last)
