@@ -96,7 +96,9 @@ def build_stores(
     for text, tally in tallies.items():
         notes += [] if text.source.label.startswith(BUILTIN) else tally.warnings(text.source.label)
     remove_folder(folder / "scratch")
-    write_index(folder, Index(stores, notes, [text.findings.summary for text in texts]))
+    forms = [text.findings.summary for text in texts]
+    renamed = sorted({name for text in texts for name in text.findings.renamed})
+    write_index(folder, Index(stores, notes, forms, renamed=renamed))
 
 
 def _check_tokenizer(tokenizer: PreTrainedTokenizerBase | None, texts: list[SourceText]) -> None:

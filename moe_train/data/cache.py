@@ -34,6 +34,7 @@ class Index(NamedTuple):
     notes: list[str]  # the build's warnings
     forms: Sequence[str] = ()  # what each source's rows were taken for
     reading: int = READING
+    renamed: Sequence[str] = ()  # the names of `data.rename` that the rows have
 
 
 class Part(NamedTuple):
@@ -82,7 +83,8 @@ def _content(folder: Path) -> Any:
 def read_index(folder: Path) -> Index:
     content = _content(folder)
     stores = [StoreInfo(**info) for info in content["stores"]]
-    return Index(stores, content["notes"], content.get("forms", ()), content.get("reading", 1))
+    forms, reading = content.get("forms", ()), content.get("reading", 1)
+    return Index(stores, content["notes"], forms, reading, content.get("renamed", ()))
 
 
 def digest(value: object) -> str:

@@ -1,8 +1,9 @@
 """Turns the `data` section into token stores, once for each content."""
 
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +18,9 @@ from moe_train.data.chat.template import read_template
 from moe_train.data.events.builder import prepare_events
 from moe_train.data.events.schema import schema_in
 from moe_train.data.overlap import Held, HeldOut, StoredDocuments
-from moe_train.data.sources import find_source, with_validation_splits
+from moe_train.data.sources import Source, check_shared_keys, find_source, with_validation_splits
 from moe_train.data.store import Store, StoreInfo, TokenStore
-from moe_train.data.tokenised.source import as_held, is_tokenised, open_source
+from moe_train.data.tokenised.source import TokenSource, as_held, is_tokenised, open_source
 from moe_train.data.tokenizer import (
     boundary_ids,
     is_bits,
@@ -43,6 +44,7 @@ class Corpus(NamedTuple):
     val: dict[str, Store]
     forms: Mapping[str, str] = {}  # what the rows were taken for, by part and source
     reading: int = READING
+    renamed: Sequence[str] = ()  # the names of `data.rename` that the rows have
 
     @property
     def has_chats(self) -> bool:
@@ -91,25 +93,52 @@ def _prepare(
         }
         for part in (training, data.val or {})
     )
-    text = prepare_text(*without_sources(data, training, train, val), tokenizer)
-    tails = {name: source.whole() for name, source in val.items()}
-    if not data.val:
+    text_data, text_training = without_sources(data, training, train, val)
+    found = find_text(text_data, text_training, tokenizer)
+    if training:  # to validate alone, a model brings the settings of other data
+        in_files = (source.keys_read(data) for source in [*train.values(), *val.values()])
+        check_shared_keys(data, chain(in_files, *(s.keys_read() for s in chain(*found))))
+    text = prepare_text(text_data, text_training, tokenizer, found)
+    if training:
+        _check_renaming([*found.train, *found.val], text.renamed)
+    return _with_token_files(text, train, val, data)
+
+
+def _check_renaming(sources: list[Source], found: Container[str]) -> None:
+    """With a mark's name misspelt, the rows that it marks would be learnt."""
+    for source in sources:
+        for name, ours in source.renaming.items():
+            if ours is not None and name.strip().lower() not in found:
+                raise UserError(
+                    f"rename.{name} has no effect, since no row of {source.label} has a column, "
+                    "field or role of that name; mend it, or leave it out"
+                )
+
+
+def _with_token_files(
+    text: Corpus, train: dict[str, TokenSource], val: dict[str, TokenSource], data: DataConfig
+) -> Corpus:
+    """The whole corpus, in which no source trains on what any of them holds out."""
+    if data.val:
+        tails = {name: source.whole() for name, source in val.items()}
+    else:
         tails = {name: source.tails(data) for name, source in train.items()}
-    held = [as_held(tail) for stretches in tails.values() for tail in stretches]
-    train_stores = {
-        name: _without_held(name, store, text, held) for name, store in text.train.items()
-    }
+    val_stores = {name: (val or train)[name].store(tails[name]) for name in tails}
+    in_files = [as_held(tail) for stretches in tails.values() for tail in stretches]
+
+    train_stores = {name: _without_held(name, text, in_files) for name in text.train}
     in_cache = [Held(_documents(store, text)) for store in text.val.values() if train]
-    held_out = HeldOut(held + in_cache)
+    held_out = HeldOut(in_files + in_cache)
     for name, source in train.items():
         train_stores[name] = source.without(held_out)
         if data.val:
             total = sum(shard.documents for shard in source.shards)
             _report_left_out(name, total - train_stores[name].info.documents)
-    val_stores = {name: (val or train)[name].store(tails[name]) for name in tails}
-    forms = {f"train {name}": source.form() for name, source in train.items()}
-    forms |= {f"val {name}": source.form() for name, source in val.items()}
-    return in_order(text._replace(forms={**text.forms, **forms}), train_stores, val_stores, data)
+
+    forms = dict(text.forms)
+    for part, sources in {"train": train, "val": val}.items():
+        forms |= {f"{part} {name}": source.form() for name, source in sources.items()}
+    return in_order(text._replace(forms=forms), train_stores, val_stores, data)
 
 
 def in_order(
@@ -136,8 +165,9 @@ def _documents(store: Store, corpus: Corpus) -> StoredDocuments:
     return StoredDocuments(store, boundary_ids(corpus.tokenizer))
 
 
-def _without_held(name: str, store: Store, text: Corpus, in_files: list[Held]) -> Store:
+def _without_held(name: str, text: Corpus, in_files: list[Held]) -> Store:
     """Plain text has been compared with plain text already, but one chat has many spellings."""
+    store = text.train[name]
     compared = [
         Held(_documents(other, text))
         for other in text.val.values()
@@ -167,14 +197,29 @@ def _other_than(names: Container[str], sources: dict[str, SourceConfig]) -> dict
     return {name: source for name, source in sources.items() if name not in names}
 
 
-def prepare_text(
+class TextSources(NamedTuple):
+    train: list[Source]
+    val: list[Source]
+
+
+def find_text(
     data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
-) -> Corpus:
-    """Where `data.val` is empty rather than None, there is no validation text."""
+) -> TextSources:
     train, val = (
         [find_source(source, data, is_bits(tokenizer)) for source in part.values()]
         for part in (training, data.val or {})
     )
+    return TextSources(train, val)
+
+
+def prepare_text(
+    data: DataConfig,
+    training: dict[str, SourceConfig],
+    tokenizer: PreTrainedTokenizerBase | None,
+    sources: TextSources,
+) -> Corpus:
+    """Where `data.val` is empty rather than None, there is no validation text."""
+    train, val = sources
     contents = [[source.fingerprint() for source in part] for part in (train, val)]
     vocabulary = data.vocab_size if tokenizer is None else tokenizer_fingerprint(tokenizer)
     template = read_template(data.chat_template) if data.chat_template else None
@@ -202,6 +247,7 @@ def open_corpus(
         dict(zip(training if data.val is None else val, stores[len(training) :], strict=True)),
         dict(zip(names, index.forms, strict=False)),
         index.reading,
+        index.renamed,
     )
 
 

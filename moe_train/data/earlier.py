@@ -14,6 +14,7 @@ from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.cache import READING, read_index, stores_root
 from moe_train.data.corpus import (
     Corpus,
+    find_text,
     fingerprint_of,
     in_order,
     is_custom,
@@ -97,7 +98,8 @@ def _earlier_corpora(
         if data.format == "events":
             yield Corpus(*prepare_events(data, tokenizer))
         else:
-            yield with_tokens(prepare_text(text_data, training, tokenizer))
+            sources = find_text(text_data, training, tokenizer)
+            yield with_tokens(prepare_text(text_data, training, tokenizer, sources))
 
 
 def _as_released(data: DataConfig) -> DataConfig:

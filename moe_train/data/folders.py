@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from fsspec.utils import glob_translate
+from fsspec.utils import glob_translate  # type: ignore[import-untyped]
 
 from moe_train.data.side_files import in_commonest_format, is_side_file, without_strays
 from moe_train.errors import UserError, first_line

@@ -28,6 +28,7 @@ class Findings(NamedTuple):
     has_ids: bool
     summary: str  # of what its rows were taken for
     remarks: dict[str, int]
+    renamed: list[str]
 
 
 class SourceText:
@@ -98,4 +99,5 @@ def _read(source: Source, folder: Path) -> Findings:
         raise UserError("; ".join([f"{source.label} holds no text", *tally.warnings("in it")]))
     if empty:
         tally.remarks["empty document(s) are left out"] = empty
-    return Findings(kept, Conversation in kinds, Tokens in kinds, tally.summary(), tally.remarks)
+    has_chats, has_ids = Conversation in kinds, Tokens in kinds
+    return Findings(kept, has_chats, has_ids, tally.summary(), tally.remarks, rows.renamed())

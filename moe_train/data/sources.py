@@ -76,6 +76,10 @@ class Source(NamedTuple):
         files = sorted(reader.fingerprint() for reader in self.readers)
         return files, self.text_field, sorted(self.renaming.items()), *["pairs"] * self.pairs
 
+    def keys_read(self) -> Iterator[Collection[str]]:
+        rows = RowReader(self.text_field, self.renaming)
+        return (reader.keys(rows) for reader in self.readers)
+
 
 class _File(NamedTuple):
     path: Path
@@ -142,23 +146,38 @@ def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> S
         elif _is_hub(location):
             readers.append(HubDataset(location.removeprefix(_HUB_PREFIX), source))
     readers += [_File(path, options) for path in listing.files]
-    rows = RowReader(field, renaming)
-    check_keys(source, (reader.keys(rows) for reader in readers))
-    return Source(label, readers, field, renaming, data.pairs)
+    found = Source(label, readers, field, renaming, data.pairs)
+    check_keys(source, found.keys_read())
+    return found
 
 
 def check_keys(source: SourceConfig, effective: Iterable[Collection[str]]) -> None:
     """Refuse a key that none of the source's parts reads. `effective` has the keys of each."""
-    idle = {key for key in _KEYS_OF if getattr(source, key) not in (None, {}, "auto")}
-    parts = iter(effective)
-    while idle and (keys := next(parts, None)) is not None:
-        idle.difference_update(keys)
-    if idle:
-        key = min(idle)
+    given = {key for key in _KEYS_OF if getattr(source, key) not in (None, {}, "auto")}
+    if key := _first_idle(given, effective):
         raise UserError(
             f"`{key}` has no effect on {', '.join(source.path)}, since it is for {_KEYS_OF[key]}; "
             "remove it from that source"
         )
+
+
+def check_shared_keys(data: DataConfig, effective: Iterable[Collection[str]]) -> None:
+    """Refuse a default for all sources, such as `data.text_field`, that none of them reads."""
+    shared = _KEYS_OF.keys() & DataConfig.model_fields.keys() - {"format"}
+    changed = data.model_dump(include=shared, exclude_unset=True, exclude_defaults=True)
+    if key := _first_idle(set(changed), effective):
+        raise UserError(
+            f"data.{key} has no effect, since it is for {_KEYS_OF[key]}, and no source has any; "
+            "leave it out or, if a file is taken for something else, set data.format"
+        )
+
+
+def _first_idle(keys: set[str], effective: Iterable[Collection[str]]) -> str | None:
+    """It looks at no more parts than it must, since each look opens a file."""
+    parts = iter(effective)
+    while keys and (read := next(parts, None)) is not None:
+        keys = keys.difference(read)
+    return min(keys, default=None)
 
 
 def list_files(source: SourceConfig, data: DataConfig) -> Listing:

@@ -214,3 +214,12 @@ def test_a_key_that_a_source_has_no_use_for_is_refused(path, key, value):
     np.save("d.npy", np.arange(9))
     with pytest.raises(UserError, match=f"`{key}` has no effect on"):
         trained_on({"path": path, key: value})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("text_field", "body"), ("quotes", "text"), ("token_dtype", "uint16")]
+)
+def test_a_default_that_no_source_reads_is_refused(key, value):
+    write_folder(["a.txt"])
+    with pytest.raises(UserError, match=rf"data\.{key} has no effect"):
+        corpus_of("set", **{key: value})

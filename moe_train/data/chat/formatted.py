@@ -67,8 +67,7 @@ class Markers:
         messages = []
         for message in conversation.messages:
             content = message["content"]
-            has_header = self._special.search(self._bridge) and self._bridge in content
-            if _OPENING.match(content) or (has_header and self._special.match(content)):
+            if _OPENING.match(content) or self._has_markers(content):
                 raise Unrenderable(
                     f"its {message['role']} turn {content!r:.40} has been through a chat template "
                     "already, but the row is not one prompt and its answer in this one; give the "
@@ -78,6 +77,12 @@ class Markers:
                 content = self._without_end(content) or content
             messages.append(message | {"content": content})
         return replace(conversation, messages=messages)
+
+    def _has_markers(self, content: str) -> bool:
+        """Whether it has this template's header, and not just in the middle of a sentence."""
+        if not (self._special.search(self._bridge) and self._bridge in content):
+            return False
+        return bool(self._special.match(content)) or content.rstrip().endswith(self._bridge)
 
     def _without_end(self, answer: str) -> str:
         while end := next(filter(answer.rstrip().endswith, self._ends), None):

@@ -24,6 +24,7 @@ from moe_train.data.readers.formats import is_parquet
 from moe_train.data.readers.streams import read_head
 from moe_train.data.sources import (
     check_keys,
+    check_shared_keys,
     file_hash,
     is_local,
     list_files,
@@ -49,6 +50,8 @@ def prepare_events(
     for source in sources:
         check_keys(source, [_keys_read(source, data)])
         list_files(source, data).report(", ".join(source.path))
+    if training:
+        check_shared_keys(data, (_keys_read(source, data) for source in sources))
     contents = [[_fingerprints(source, data), *_spelling(source, data)] for source in sources]
     settings = data.events.model_dump(exclude=_NOT_IN_STORES), data.val_fraction, data.val_max_bytes
     inherited = schema and schema.model_dump()

@@ -329,7 +329,7 @@ class ChatRow:
                 del self._cells[name]
                 for turn, mark in zip(marked, marks, strict=True):
                     if turn["role"] == "assistant":
-                        self._turns.mark_check.check(name, mark, self._place)
+                        self._turns.mark_check.check(name, mark, self._place, name)
                     if mark is not None and name not in forbidding(turn):
                         turn[name] = mark
             elif "input_ids" not in self._cells and any(forbidding({name: m}) for m in marks):
@@ -381,12 +381,13 @@ _PLAIN = TurnReader({}, Tally())  # for turns that are made here, to which no re
 LISTS = ("messages", "conversations", "conversation")
 _CHOSEN = ("chosen", "preferred_output")
 _PROMPTS = ("prompt", "question", "instruction", "input")
+# Other names of columns, which match in any letter case.
 ALIASES = {
     "history": (
-        *("chat_history", "conversation_history", "message_history", "dialogue_history"),
-        *("dialog_history", "previous_turns", "previous_messages"),
+        r"(chat|conv|conversation|message|dialog|dialogue|turn)s?[_ -]?history"
+        r"|(previous|prev|prior|past|earlier|context|history)[_ -]?(turns|messages|conversation)"
     ),
-    "system": ("system_prompt", "system_message"),
+    "system": r"system[_ -]?(prompt|message)",
 }
 _OPTIONS = "chat_template_kwargs"
 

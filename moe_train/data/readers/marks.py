@@ -26,30 +26,40 @@ _PLACEHOLDERS = {
 class MarkCheck:
     """Refuses the marks of one source's rows, or of its turns, that say neither yes nor no."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_empty: bool) -> None:
+        """Unless `may_be_empty`, an empty mark is refused where others say "learn this"."""
+        self._may_be_empty = may_be_empty
         self._has_verdicts = False
+        self._affirmed: set[str] = set()
         self._first_class: tuple[Any, str] | None = None
+        self._first_gaps: dict[str, str] = {}
 
-    def check(self, name: str, value: Any, place: str, spelling: str | None = None) -> None:
-        """A `label` may be a class, unless others are verdicts. `spelling` is the file's name."""
+    def check(self, name: str, value: Any, place: str, spelling: str) -> None:
+        """`spelling` is the file's name for the mark. A `label` may be a class instead."""
+        mark = truth(value)
         if not is_filled(value.strip() if isinstance(value, str) else value):
-            return
-        is_readable = truth(value) is not None
-        if name == "label" and not is_placeholder(value):
-            self._has_verdicts |= is_readable and number_in(value) is None
-            if not is_readable:
-                self._first_class = self._first_class or (value, place)
-            if not (self._has_verdicts and self._first_class):
-                return
-            value, place = self._first_class
-        elif is_readable:
-            return
-        spelling = (spelling or name).strip()
-        raise UserError(
-            f"{place}: {spelling} is {value!r:.40}, but as a mark it must say whether to learn or "
-            f"not, with 1 or 0, or true or false; mend it, or set data.rename.{spelling}=null to "
-            "ignore it"
-        )
+            self._first_gaps.setdefault(name, place)
+        elif mark is None and (name != "label" or is_placeholder(value)):
+            raise _unreadable(spelling, repr(value), place)
+        elif mark is None:
+            self._first_class = self._first_class or (value, place)
+        elif name != "label" or number_in(value) is None:
+            self._has_verdicts |= name == "label"
+            self._affirmed |= {name} if mark == MARKS[name] else set()
+
+        if name == "label" and self._has_verdicts and self._first_class:
+            raise _unreadable(spelling, repr(self._first_class[0]), self._first_class[1])
+        # pandas saves a NaN as an empty cell, or as null.
+        if not self._may_be_empty and name in self._affirmed and name in self._first_gaps:
+            raise _unreadable(spelling, "empty", self._first_gaps[name])
+
+
+def _unreadable(spelling: str, value: str, place: str) -> UserError:
+    spelling = spelling.strip()
+    return UserError(
+        f"{place}: {spelling} is {value:.40}, but as a mark it must say whether to learn or not, "
+        f"with 1 or 0, or true or false; mend it, or set data.rename.{spelling}=null to ignore it"
+    )
 
 
 def is_placeholder(value: Any) -> bool:

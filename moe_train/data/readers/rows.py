@@ -1,5 +1,6 @@
 """Finds the text, the conversation or the token ids in a row of structured data."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -34,6 +35,19 @@ def match_field(names: Iterable[str], field: str) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
+class _Renaming(dict[str, str | None]):
+    """It notes which of its names the rows have."""
+
+    def __init__(self, renaming: Mapping[str, str | None]) -> None:
+        super().__init__({name.strip().lower(): ours for name, ours in renaming.items()})
+        self.found: set[str] = set()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name in self:
+            self.found.add(name)
+        return super().get(name, default)
+
+
 class RowReader:
     """Reads one source's rows, and keeps a tally of them."""
 
@@ -42,9 +56,9 @@ class RowReader:
     ) -> None:
         """With `pairs`, a preference pair keeps its rejected answer."""
         self.field, self.tally, self._pairs = field, Tally(), pairs
-        self._renaming = {name.strip().lower(): ours for name, ours in renaming.items()}
+        self._renaming = _Renaming(renaming)
         self._turns = turns.TurnReader(self._renaming, self.tally)
-        self._mark_check = MarkCheck()
+        self._mark_check = MarkCheck(may_be_empty=False)
         self._text_spells_turns: bool | None = None  # as the first row with a text shows
         self._columns = lru_cache(self._find_columns)
         for name, ours in renaming.items():
@@ -53,6 +67,10 @@ class RowReader:
                     f"data.rename.{name} is {ours!r}, which is no column, field or role that "
                     "moe-train reads; use one such as prompt, completion, content or assistant"
                 )
+
+    def renamed(self) -> list[str]:
+        """The names of the renaming, in lower case, that its rows have had so far."""
+        return sorted(self._renaming.found)
 
     def wanted(self, names: Iterable[str]) -> list[str]:
         """The columns that a row's document may come from."""
@@ -202,9 +220,9 @@ class RowReader:
             ours: given.get(ours) or match_field(kept, ours) or spaced.get(ours)
             for ours in sorted(_COLUMNS)
         }
-        for ours, aliases in conversations.ALIASES.items():
-            others = (match_field(kept, alias) or spaced.get(alias) for alias in aliases)
-            found[ours] = found[ours] or next(filter(None, others), None)
+        for ours, pattern in conversations.ALIASES.items():
+            aliases = (name for name in kept if re.fullmatch(pattern, name.strip(), re.IGNORECASE))
+            found[ours] = found[ours] or next(aliases, None)
         found[_TEXT] = given.get(self.field) or match_field(kept, self.field)
         return {ours: name for ours, name in found.items() if name}
 

@@ -16,19 +16,15 @@ from moe_train.records import IGNORE
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _PER_TOKEN = ("input_ids", "labels", "attention_mask", "position_ids", *_MASKS)
 # Columns that state boundaries: as each token's document, as lengths, or as where documents begin.
-_NUMBERS = (
-    *("document_ids", "document_id", "doc_ids", "doc_id", "segment_ids", "sequence_ids"),
-    *("sequence_id", "seq_ids", "seq_idx", "example_ids", "sample_ids"),
-)
-_LENGTHS = (
-    *("seq_lengths", "seq_lens", "seqlens", "sequence_lengths", "packed_seq_lens", "lengths"),
-    *("length", "doc_lens", "doc_lengths", "document_lengths"),
-)
-_STARTS = (
-    *("cu_seqlens", "cu_seq_lens", "cu_seqlens_q", "cu_seq_lens_q", "cu_doc_lens"),
-    *("seq_start_id", "seq_boundaries", "doc_boundaries", "document_boundaries"),
-)
-COLUMNS = {*_PER_TOKEN, *_NUMBERS, *_LENGTHS, *_STARTS}
+_UNITS = ("doc", "document", "seq", "sequence", "segment", "sample", "example", "packed_seq")
+_NUMBERS = {f"{unit}_{end}" for unit in _UNITS for end in ("id", "ids", "idx")}
+_LENGTHS = {f"{unit}_{end}" for unit in _UNITS for end in ("len", "lens", "length", "lengths")}
+_LENGTHS |= {"seqlens", "length", "lengths"}
+_STARTS = {f"{unit}_{end}" for unit in _UNITS for end in ("starts", "offsets", "boundaries")}
+_STARTS |= {"cu_seqlens", "cu_seq_lens", "cu_seqlens_q", "cu_seq_lens_q", "cu_doc_lens"}
+_STARTS |= {"seq_start_id", "boundaries"}
+_BOUNDARIES = _NUMBERS | _LENGTHS | _STARTS
+COLUMNS = {*_PER_TOKEN, *_BOUNDARIES}
 _TOKEN = np.dtype([("id", "<u4"), ("trained", "?")])
 
 
@@ -106,8 +102,8 @@ def _document_starts(
     numberings = [lists["attention_mask"]] if "attention_mask" in lists else []
     if "position_ids" in lists:  # within a document, a position is a fixed way from its place
         numberings.append(kept.cumsum() - lists["position_ids"])
-    for name in (*_NUMBERS, *_LENGTHS, *_STARTS):
-        if not isinstance(values := decoded(cells.get(name), place), list) or not values:
+    for name in sorted(cells.keys() & _BOUNDARIES):
+        if not isinstance(values := decoded(cells[name], place), list) or not values:
             continue  # such as the length of the whole row
         if name not in _NUMBERS:
             numberings.append(_numbering(_numbers(values, name, place), name, ids, kept, place))
@@ -149,8 +145,12 @@ def _is_padding(ids: NDArray[Any]) -> bool:
 
 def _numbers(cell: Any, name: str, place: str) -> NDArray[np.int64]:
     numbers = parsed(cell, name, place)
-    if not (
-        isinstance(numbers, list) and all(isinstance(n, int) and abs(n) < 2**63 for n in numbers)
-    ):
+    if not (isinstance(numbers, list) and all(map(_is_whole, numbers))):
         raise UserError(f"{place}: {name} must be a list of whole numbers; got {cell!r:.60}")
     return np.array(numbers, np.int64)
+
+
+def _is_whole(number: Any) -> bool:
+    """A mask is often saved as floats."""
+    is_integer = isinstance(number, int) or (isinstance(number, float) and number.is_integer())
+    return is_integer and abs(number) < 2**63

@@ -38,7 +38,7 @@ _SPEAKER = re.compile(rf"""["'](role|from)["']: ?["']({"|".join(_ROLES)})["']"""
 class TurnReader:
     def __init__(self, renaming: Renaming, tally: Tally) -> None:
         self._renaming, self._tally = renaming, tally
-        self.mark_check = MarkCheck()
+        self.mark_check = MarkCheck(may_be_empty=True)
 
     def read(self, turns: Any, place: str) -> list[Message]:
         """A message for each turn. A call that is a turn of its own has yet to be `joined`."""

@@ -38,6 +38,9 @@ class TokenSource(NamedTuple):
         forms = Counter(f"{s.file.form} files of {s.file.dtype.name}" for s in self.shards)
         return ", ".join(f"{form} ({count:,})" for form, count in forms.most_common())
 
+    def keys_read(self, data: DataConfig) -> list[str]:
+        return [key for shard in self.shards for key in _dtype_key(shard.file, data)]
+
     def whole(self) -> list[Stretch]:
         return [Stretch(shard, 0, shard.tokens) for shard in self.shards]
 
@@ -134,9 +137,9 @@ def open_source(
     return index_files(label, files, tokenizer)
 
 
-def _dtype_key(file: TokenFile, source: SourceConfig) -> list[str]:
+def _dtype_key(file: TokenFile, settings: SourceConfig | DataConfig) -> list[str]:
     """A header or an `.idx` overrules it, but it may repeat what they say."""
-    return ["token_dtype"] if file.dtype.name == source.token_dtype else []
+    return ["token_dtype"] if file.dtype.name == settings.token_dtype else []
 
 
 def _check_no_masks(listing: Listing) -> None:

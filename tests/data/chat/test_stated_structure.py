@@ -5,6 +5,8 @@ import json
 import pytest
 
 from moe_train import UserError
+from moe_train.data.chat.encoder import ChatEncoder
+from moe_train.data.readers.conversations import Conversation
 from tests.support.chats import (
     AGAIN,
     ANSWERED,
@@ -17,7 +19,7 @@ from tests.support.chats import (
     template,
     texts,
 )
-from tests.support.templates import said
+from tests.support.templates import said, tokenizer_of
 
 NAN = float("nan")
 
@@ -71,6 +73,19 @@ def test_a_mark_that_cannot_be_read_is_refused_until_it_is_ignored(row, column):
     assert prepared([row], rename={column: None}).train["data"].info.documents == 1
 
 
+@pytest.mark.parametrize("file", ["rows.csv", "rows.parquet"])
+def test_an_empty_mark_means_yes_only_where_no_other_row_says_yes(file):
+    good, bad = ({"prompt": "When?", "completion": text} for text in ("Noon.", "Never."))
+    assert texts(good | {"train": None}, bad | {"train": False}, file=file) == [ANSWERED]
+    with pytest.raises(UserError, match="train is empty"):
+        texts(bad | {"train": None}, good | {"train": True}, file=file)
+
+
+def test_a_misspelt_name_of_a_mark_is_refused():
+    with pytest.raises(UserError, match=r"rename\.skipp has no effect"):
+        texts({"messages": [ASK, GOOD], "skip": True}, rename={"skipp": "mask"})
+
+
 def test_a_label_is_a_class_unless_others_are_verdicts():
     row = {"messages": [ASK, GOOD]}
     assert texts(row | {"label": "tides"}) == [ANSWERED]
@@ -84,7 +99,7 @@ def test_a_label_is_a_class_unless_others_are_verdicts():
         {"attention_mask": [1, 1, 1, 2, 2, 0, 0]},
         {"position_ids": [0, 1, 2, 0, 1, 0, 0]},
         {"position_ids": [2, 3, 4, 2, 3, 1, 1], "attention_mask": [1, 1, 1, 1, 1, 0, 0]},
-        {"seq_lengths": [3, 2]},
+        {"seq_lengths": [3, 2], "loss_mask": [1.0] * 7},
         {"seq_lens": [3, 4], "attention_mask": [1, 1, 1, 1, 1, 0, 0]},
         {"cu_seqlens": [0, 3, 5]},
         {"seq_start_id": [0, 3], "attention_mask": [1, 1, 1, 1, 1, 0, 0]},
@@ -173,6 +188,21 @@ def test_a_prompt_that_is_formatted_already_gets_the_template_once(prompt, answe
     assert texts(row, keep_special_tokens=keep) == [ANSWERED]
     plain = prepared([{"messages": [ASK, GOOD]}]).fingerprint()
     assert prepared([row], keep_special_tokens=keep).fingerprint() == plain
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2_5", "qwen3", "gemma", "phi3", "deepseekv3"])
+def test_a_real_template_s_formatted_prompt_is_kept_and_its_answer_is_learnt(name):
+    tokenizer = tokenizer_of(name)
+    prompt = tokenizer.apply_chat_template([ASK], tokenize=False, add_generation_prompt=True)
+    ids, trained, _ = ChatEncoder(tokenizer).encode(Conversation([said("user", prompt), GOOD]))
+    assert ids[: trained.argmax()] == tokenizer.encode(prompt)
+    assert tokenizer.decode(ids[trained.argmax() : -1]) == "Noon."
+    assert ids[-1] in tokenizer.all_special_ids
+
+
+def test_a_formatted_prompt_beside_other_turns_is_refused():
+    with pytest.raises(UserError, match="has been through a chat template already"):
+        texts({"system": "Be dry.", "prompt": ASKED, "completion": "Noon."})
 
 
 def test_both_sides_of_a_formatted_pair_get_it_once():
