@@ -17,8 +17,10 @@ from moe_train.data.chat.store import ChatStore, PairStore
 from moe_train.data.chat.template import read_template
 from moe_train.data.events.builder import prepare_events
 from moe_train.data.events.schema import schema_in
+from moe_train.data.listing import with_validation_splits
 from moe_train.data.overlap import Held, HeldOut, StoredDocuments
-from moe_train.data.sources import Source, check_shared_keys, find_source, with_validation_splits
+from moe_train.data.source_keys import check_shared_keys
+from moe_train.data.sources import Source, find_source
 from moe_train.data.store import Store, StoreInfo, TokenStore
 from moe_train.data.tokenised.source import TokenSource, as_held, is_tokenised, open_source
 from moe_train.data.tokenizer import (

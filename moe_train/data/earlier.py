@@ -24,7 +24,7 @@ from moe_train.data.corpus import (
     without_sources,
 )
 from moe_train.data.events.builder import open_events, prepare_events
-from moe_train.data.sources import is_local, matches
+from moe_train.data.locations import is_local, matches
 from moe_train.data.store import Store, StoreInfo
 from moe_train.data.store_hash import matches_files
 from moe_train.data.tokenised.formats import open_token_file

@@ -9,7 +9,8 @@ from moe_train.data.cache import stores_root
 _BESIDE_A_RUN = re.compile(r"mlflow\.db(-journal|-wal|-shm)?|mlartifacts")
 _OF_A_RUN = re.compile(
     r"config\.yaml|(run|status|fork|mlflow|trace-rank\d+)\.json|(metrics|config-history)\.jsonl"
-    r"|loads\.(bin|png)|report\.html|(mlflow|console)\.log|checkpoints|dynamics|abandoned-\d+"
+    r"|loads\.(bin|png)|report(-without-text)?\.html|(mlflow|console)\.log"
+    r"|checkpoints|dynamics|abandoned-\d+"
 )
 _OF_A_SWEEP = (SWEEP_FILE, "optuna.log", "report.html")
 

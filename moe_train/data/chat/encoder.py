@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,8 +83,8 @@ class ChatEncoder:
             self._scored(*turns)
             for turns in ([_ANSWER | thinking], [calling | thinking], [_ANSWER, _QUESTION])
         )
-        text = self._tokenizer.decode(last)
-        if self._tokenizer.decode(earlier[-1:]) in text.rpartition(_ANSWER["content"])[0]:
+        decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        if decode(earlier[-1:]) in decode(last).rpartition(_ANSWER["content"])[0]:
             earlier = []
         ends = dict.fromkeys([*last[-1:], *call[-1:], *earlier[-1:]])
         spelt = self._tokenizer.convert_ids_to_tokens

@@ -11,6 +11,7 @@ from moe_train.data.readers.conversations import Conversation
 
 _QUESTION, _ANSWER = "Zq3", "Qx7"
 _NO_THOUGHTS = re.compile(r"(\s|</?think>)*")  # what a prompt may have after the assistant's header
+_THOUGHTS_OR_HALF_A_TAG = re.compile(r"<think>.*|<[^<>]*\Z", re.DOTALL)
 # How the common templates open a turn, since a row may be in another than the tokenizer's.
 _OPENING = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>)?\s*"
@@ -35,7 +36,9 @@ class Markers:
             asked = template.render(Chat([question]), prompting=True)
             answered = template.render(Chat([question, {"role": "assistant", "content": _ANSWER}]))
         bridges = [text.partition(_QUESTION)[2] for text in (asked, answered.partition(_ANSWER)[0])]
-        self._bridge = commonprefix(bridges).partition("<think>")[0].rstrip()  # noqa: RUF071
+        shared = commonprefix(bridges)  # noqa: RUF071
+        self._bridge = _THOUGHTS_OR_HALF_A_TAG.sub("", shared).rstrip()
+        self._after_bridge = bridges[0].removeprefix(self._bridge)
         closing = self._special.search(answered.partition(_ANSWER)[2])
         self._end = closing[0] if closing else tokenizer.eos_token or ""
         self._ends = tuple(filter(None, (self._end, tokenizer.eos_token)))
@@ -53,7 +56,8 @@ class Markers:
         text = prompt + answer
         header = text.rfind(self._bridge, 0, len(prompt) + len(self._bridge))
         begins = header + len(self._bridge)
-        if header < 0 or not _NO_THOUGHTS.fullmatch(prompt[begins:]):
+        rest = prompt[begins:]
+        if header < 0 or not (rest == self._after_bridge or _NO_THOUGHTS.fullmatch(rest)):
             return None
         if begins >= len(prompt):  # the line break after the header is the template's
             begins += text.startswith("\n", begins) + text.startswith("\n\n", begins)

@@ -19,17 +19,13 @@ from moe_train.data.events.store import EventStore
 from moe_train.data.events.survey import Survey
 from moe_train.data.events.tables import Table, open_table
 from moe_train.data.events.writer import write_part, write_values
+from moe_train.data.listing import list_files, with_validation_splits
+from moe_train.data.locations import is_local
 from moe_train.data.readers.builtin import library_code
 from moe_train.data.readers.formats import is_parquet
 from moe_train.data.readers.streams import read_head
-from moe_train.data.sources import (
-    check_keys,
-    check_shared_keys,
-    file_hash,
-    is_local,
-    list_files,
-    with_validation_splits,
-)
+from moe_train.data.source_keys import check_keys, check_shared_keys
+from moe_train.data.sources import file_hash
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.errors import UserError

@@ -3,15 +3,31 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile, takewhile
+from functools import partial
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from moe_train import limits
+from moe_train.data.readers.history import (
+    continued_transcript,
+    is_same,
+    is_system,
+    joined_once,
+    read_history,
+)
 from moe_train.data.readers.json_values import decoded, is_filled, parsed
 from moe_train.data.readers.marks import MARKS, forbidding, is_learnt, truth
 from moe_train.data.readers.preferences import after_prompt, context_length, gist, transcript
 from moe_train.data.readers.tally import Tally
-from moe_train.data.readers.turns import MEDIA, REASONING, Message, TurnReader, joined, refuse_media
+from moe_train.data.readers.turns import (
+    MEDIA,
+    PLAIN,
+    REASONING,
+    Message,
+    TurnReader,
+    joined,
+    refuse_media,
+)
 from moe_train.errors import UserError
 
 Cells = dict[str, Any]  # a row's, by our names for them. A form takes out those that it uses
@@ -65,6 +81,8 @@ class ChatRow:
     ) -> None:
         self._pairs = pairs
         self._rejected: list[Message] = []
+        self._join = partial(joined_once, place=place)
+        self._is_same = partial(is_same, place=place)
         self._cells, self._turns, self._remarks, self._place = cells, turns, tally.remarks, place
 
     def read(self, form: "Form") -> Conversation | None:
@@ -107,12 +125,12 @@ class ChatRow:
         turns = self._join(history, listed)
         if len(turns) == len(listed):
             return [], turns
-        earlier = len(turns) - len([*dropwhile(_is_system, listed)])
+        earlier = len(turns) - len([*dropwhile(is_system, listed)])
         return turns[:earlier], turns[earlier:]
 
     def completion(self) -> tuple[list[Message], list[Message]]:
         history, prompt, answer = self._history(), self._cells["prompt"], self._cells["completion"]
-        if isinstance(answer, str) and (turns := _continued_transcript(prompt, answer)):
+        if isinstance(answer, str) and (turns := continued_transcript(prompt, answer)):
             del self._cells["prompt"], self._cells["completion"]
             return self._join(history, turns[:-1]), turns[-1:]
         asked, rest = self._take("prompt", "user"), self._take("completion", "assistant")
@@ -179,10 +197,10 @@ class ChatRow:
         """One of a pair. It may be a transcript, or go on with the transcript in its prompt."""
         text, prompt = self._cells[name], self._cells.get("prompt") or ""
         if isinstance(text, str) and isinstance(prompt, str):
-            if turns := _continued_transcript(prompt, text):
+            if turns := continued_transcript(prompt, text):
                 return turns
             if prompt.strip() in text and (turns := transcript(text)):
-                return _PLAIN.read(turns, self._place)
+                return PLAIN.read(turns, self._place)
         return self._said(name, "assistant", text)
 
     def _cut_repeated(self, prompt: str, chosen: list[Message], rejected: list[Message]) -> None:
@@ -238,22 +256,8 @@ class ChatRow:
 
     def _history(self) -> list[Message]:
         """The earlier turns that stand in a column of their own."""
-        cell, place = self._cells.pop("history", None), f"{self._place}, history"
-        items = decoded(cell, self._place) or []
-        if not items:
-            return self._turns_in("context")
-        if isinstance(items, list) and all(isinstance(item, dict) for item in items):
-            return self._turns.read(items, place)
-        if not (
-            isinstance(items, list) and all(isinstance(p, list) and len(p) == 2 for p in items)
-        ):
-            raise UserError(
-                f"{self._place}: history must be a list of turns, or of [prompt, answer] pairs; "
-                f"got {cell!r:.60}. Mend it, or ignore its column as in data.rename.history=null"
-            )
-        texts = [text for pair in items for text in pair]
-        turns = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
-        return _PLAIN.read(turns, place)
+        listed = read_history(self._cells.pop("history", None), self._turns, self._place)
+        return listed or self._turns_in("context")
 
     def _turns_in(self, name: str) -> list[Message]:
         """Those of a column that may hold turns. If it holds anything else, it stays unused."""
@@ -262,24 +266,6 @@ class ChatRow:
             return []
         del self._cells[name]
         return self._turns.read(items, f"{self._place}, {name}")
-
-    def _join(self, earlier: list[Message], later: list[Message]) -> list[Message]:
-        """The turns that both have come once, and a system turn comes first."""
-        if not earlier:
-            return later
-        system = [*takewhile(_is_system, later)]
-        earlier_system = [*takewhile(_is_system, earlier)]
-        earlier, later = earlier[len(earlier_system) :], later[len(system) :]
-        if not self._is_same(earlier_system, system):
-            system = earlier_system + system
-        if self._is_same(later[: len(earlier)], earlier):
-            return system + later
-        if earlier[-1]["role"] == "user" and self._is_same(earlier[-1:], later[:1]):
-            earlier = earlier[:-1]
-        return system + earlier + later
-
-    def _is_same(self, turns: list[Message], others: list[Message]) -> bool:
-        return gist(turns, self._place) == gist(others, self._place)
 
     def _instruction(self) -> list[Message]:
         """Dolly's name for the input is `context`."""
@@ -290,7 +276,7 @@ class ChatRow:
             if is_filled(part) and not isinstance(part, str):
                 raise UserError(f"{self._place}: {name} must be text; got {part!r:.60}")
         text = "\n\n".join(part for part in parts.values() if part and part.strip())
-        return _PLAIN.read([{"role": "user", "content": text}], self._place)
+        return PLAIN.read([{"role": "user", "content": text}], self._place)
 
     def _take(self, name: str, role: str) -> list[Message]:
         return self._said(name, role, self._cells.pop(name))
@@ -300,7 +286,7 @@ class ChatRow:
         place = f"{self._place}, {name}"
         if isinstance(cell, str):
             if (turns := self._turns.spelt_in(cell, place)) is None:
-                return _PLAIN.read([{"role": role, "content": cell}], place)
+                return PLAIN.read([{"role": role, "content": cell}], place)
             return self._turns.read(turns, place)
         if not isinstance(cell, dict | list):
             raise UserError(
@@ -359,25 +345,12 @@ class Form(NamedTuple):
     turns: Callable[[ChatRow], tuple[list[Message], list[Message]]]
 
 
-def _is_system(turn: Message) -> bool:
-    return turn["role"] in ("system", "developer")
-
-
-def _continued_transcript(prompt: Any, answer: str) -> list[Message]:
-    """The turns of a transcript that ends with the assistant's name, and of the answer after it."""
-    is_open = isinstance(prompt, str) and prompt.rstrip().endswith(":") and transcript(prompt)
-    if not is_open or transcript(answer):
-        return []
-    return _PLAIN.read(transcript(prompt + answer), "a transcript")
-
-
 def _is_empty(answer: Message) -> bool:
     """Unless it is marked with `train`, as one that is meant."""
     has_more = any(answer.get(key) for key in ("tool_calls", *REASONING))
     return not (answer["content"].strip() or has_more or truth(answer.get("train")))
 
 
-_PLAIN = TurnReader({}, Tally())  # for turns that are made here, to which no renaming applies
 LISTS = ("messages", "conversations", "conversation")
 _CHOSEN = ("chosen", "preferred_output")
 _PROMPTS = ("prompt", "question", "instruction", "input")

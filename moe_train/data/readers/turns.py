@@ -206,6 +206,9 @@ class TurnReader:
         return {key: call[key] for key in call if key in _CALL_FIELDS} | {"function": function}
 
 
+PLAIN = TurnReader({}, Tally())  # for turns that a reader makes, to which no renaming applies
+
+
 def looks_like_turns(text: str) -> bool:
     return bool(_OBJECTS.match(text) and _SPEAKER.search(text))
 

@@ -12,9 +12,11 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, SourceConfig
+from moe_train.data.listing import Listing, list_files
+from moe_train.data.locations import is_local
 from moe_train.data.overlap import Held, HeldOut
 from moe_train.data.side_files import TOKEN_SUFFIXES
-from moe_train.data.sources import Listing, check_keys, is_local, list_files
+from moe_train.data.source_keys import check_keys
 from moe_train.data.tokenised.formats import TokenFile, is_described, open_token_file
 from moe_train.data.tokenised.shard import Shard, Vocabulary, open_shard
 from moe_train.data.tokenised.store import ShardStore, Stretch

@@ -13,6 +13,7 @@ import moe_train
 from moe_train import UserError
 from moe_train.cli import main
 from moe_train.data.chat.encoder import ChatEncoder
+from moe_train.data.chat.lengths import report_losses, sources_of
 from moe_train.data.chat.template import PLAIN_TEMPLATE, Chat, ChatTemplate
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
@@ -155,7 +156,10 @@ def write(rows, name="chats.jsonl"):
 
 def corpus_of(path, seq_len=128, template="chatml", **data):
     config = moe_train.load_config({"data": {"train": path, "seq_len": seq_len, **data}})
-    return prepare_corpus(config.data, chat_tokenizer(template))
+    settings = config.data
+    corpus = prepare_corpus(settings, chat_tokenizer(template))
+    report_losses(sources_of(corpus, settings), settings.seq_len)
+    return corpus
 
 
 def documents_in(corpus, seq_len=128):
@@ -271,7 +275,8 @@ def test_a_chat_model_learns_to_stop_and_exports_its_template(quick):
     chat_tokenizer().save_pretrained("tokenizer")
     name = write([{"messages": turns(f"say {n}", "ok")} for n in range(60)])
     own = f"data.train={name}", "data={tokenizer: tokenizer, seq_len: 64}", "log.sample_tokens=4"
-    run = moe_train.train(None, *quick, *own, "train.steps=40", "optim.lr=0.03")
+    sizes = [setting for setting in quick if "vocab_size" not in setting]
+    run = moe_train.train(None, *sizes, *own, "train.steps=40", "optim.lr=0.03")
     assert moe_train.generate(run.dir, "say 99", chat=True, temperature=0) == "ok"
     moe_train.export(run.dir, "out")
     chat = transformers.pipeline("text-generation", "out")

@@ -190,7 +190,7 @@ def test_a_prompt_that_is_formatted_already_gets_the_template_once(prompt, answe
     assert prepared([row], keep_special_tokens=keep).fingerprint() == plain
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen2_5", "qwen3", "gemma", "phi3", "deepseekv3"])
+@pytest.mark.parametrize("name", ["llama3", "qwen2_5", "qwen3", "gemma", "glm5", "gemma4_v6"])
 def test_a_real_template_s_formatted_prompt_is_kept_and_its_answer_is_learnt(name):
     tokenizer = tokenizer_of(name)
     prompt = tokenizer.apply_chat_template([ASK], tokenize=False, add_generation_prompt=True)

@@ -95,15 +95,15 @@ def test_sequences_of_any_length_are_those_of_the_text(bare, before, after):
     if bare:
         keep_own_start(tokenizer)
 
-    def prepared(train):
-        data = {"train": train, "val": "val.txt", "token_dtype": "uint16"}
+    def prepared(train, **settings):
+        data = {"train": train, "val": "val.txt", **settings}
         return prepare_corpus(load_config({"data": data}).data, tokenizer).train["data"]
 
     Path("val.txt").write_text("b b")
     text = prepared(write_jsonl(Path("a.jsonl"), ["a", "b", "a b a", "b a " * 20, "a a"]))
     bodies = [ids if bare else ids[1:] for ids, _ in pieces_of(text)]
     np.array([i for ids in bodies for i in (*before, *ids, *after)], "<u2").tofile("a.bin")
-    tokens = prepared("a.bin")
+    tokens = prepared("a.bin", token_dtype="uint16")
     assert tokens.offsets.tolist() == text.offsets.tolist()
     for length in (2, 3, 7, 64):
         assert tokens.row_count(length) == text.row_count(length)
