@@ -41,7 +41,7 @@ def task_model(
     tokenizer: PreTrainedTokenizerBase,
     device: torch.device,
     batch: int,
-    chat: bool = False,
+    chat: bool,
 ) -> "TaskModel":
     from moe_train.analysis.task_model import TaskModel  # lm-eval is optional
 

@@ -6,6 +6,7 @@ from typing import Any
 import moe_train
 from moe_train.cli.settings import add_model, add_reading
 from moe_train.cli.table import print_json, print_table
+from moe_train.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,12 +35,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="lm-eval names or task files",
     )
     parser.add_argument("--limit", metavar="N", type=int, help="maximum examples per task")
+    parser.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="put the tasks through the chat template; default: if the run trained on chats, or a "
+        "transformers model has a template",
+    )
+    parser.add_argument(
+        "--fewshot", metavar="N", type=int, help="solved examples per question; default: the task's"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(tasks: list[str], substitute: bool, json: bool, **options: Any) -> None:
-    tasks = [task for listed in tasks for task in listed.split(",") if task]
-    metrics = moe_train.evaluate(tasks=tasks, substitute=substitute, **options)
+    names = [task for listed in tasks for task in listed.split(",") if task]
+    if tasks and not names:
+        raise UserError("--tasks names no task")
+    metrics = moe_train.evaluate(tasks=names, substitute=substitute, **options)
     if json:
         print_json(metrics)
         return

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
-from moe_train.data.corpus import prepare_validation
 from moe_train.data.packing import Row, pack
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import is_bits
@@ -40,7 +39,7 @@ def stores_of(
         opened.set_seq_len(seq_len)
     given = opened.reading(paths, text_field, encoding, None, None)
     given.pairs = False  # the text is only read, whatever the run's objective took
-    stores = prepare_validation(given, opened.tokenizer).values()
+    stores = opened.stores_for(given, seq_len).values()
     return dict(zip(names_for(paths), stores, strict=True))
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 class Benchmarks(Callback):
     def __init__(
-        self, tasks: Tasks | None, device: torch.device, batch_size: int, has_chats: bool = False
+        self, tasks: Tasks | None, device: torch.device, batch_size: int, has_chats: bool
     ) -> None:
         self._tasks, self._device, self._batch_size = tasks, device, batch_size
         self._has_chats = has_chats
