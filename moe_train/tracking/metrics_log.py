@@ -1,6 +1,7 @@
 """metrics.jsonl, the record of a run."""
 
 import json
+import logging
 import math
 import mmap
 import os
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from moe_train.files import writing
+
+logger = logging.getLogger(__name__)
 
 
 class MetricsLog:
@@ -40,8 +43,10 @@ def read_metrics(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], 
             if not line.endswith(b"\n"):
                 return  # still being written
             offset += len(line)
-            if line.strip():
+            if _step_of(line) < math.inf:
                 yield json.loads(line), offset
+            elif line.strip():
+                logger.warning("%s: left out a damaged line, before byte %d", path, offset)
 
 
 def _end_of_step(path: Path, step: int) -> int:
@@ -61,5 +66,5 @@ def _end_of_step(path: Path, step: int) -> int:
 def _step_of(line: bytes) -> float:
     try:
         return float(json.loads(line)["step"])
-    except ValueError:
+    except (ValueError, KeyError, TypeError):
         return math.inf  # what a crash left after the last checkpoint

@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 
 FINAL_WAIT_SECONDS = 120
 _RESTART_SECONDS = 1  # doubled at each death
-_FEEDER = sys.executable, "-m", "moe_train.tracking.mlflow_feeder"
+# -P keeps out the modules of the working folder, which may be a run from anyone.
+_FEEDER = sys.executable, "-P", "-m", "moe_train.tracking.mlflow_feeder"
 _LOG = "mlflow.log"
 
 

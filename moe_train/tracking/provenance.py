@@ -6,6 +6,8 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
+from moe_train.trust import stored_folder_around
+
 _PACKAGES = (
     "moe-train",
     "torch",
@@ -26,7 +28,8 @@ def provenance() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             facts[f"version.{name}"] = "not installed"
     checkout = Path(__file__).parents[2]
-    folders = {"git.commit": Path.cwd()}
+    # git runs the programs that a repository's settings name, and a stored folder may have some.
+    folders = {} if stored_folder_around(Path.cwd()) else {"git.commit": Path.cwd()}
     if (checkout / ".git").exists():
         folders["git.moe_train_commit"] = checkout
     return facts | {key: commit for key, path in folders.items() if (commit := _commit(path))}

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from moe_train.config.run_folder import SWEEP_FILE, RunFolder
 from moe_train.config.schema import Config
-from moe_train.config.tree import read_yaml
+from moe_train.config.stored import run_settings
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
 from moe_train.tracking.status import Status
@@ -97,7 +97,7 @@ def read_history(path: Path) -> History:
         )
     if not (folder.config.is_file() and folder.metrics.is_file()):
         raise UserError(f"{path} is not a run folder: it needs config.yaml and metrics.jsonl")
-    config = validate(read_yaml(folder.config))
+    config = validate(run_settings(folder))
     return History(folder, config, Status.of(folder), _series(folder.metrics))
 
 

@@ -54,11 +54,11 @@ def export(
         raise UserError(fault)
     prepare_output(folder)
     converter = find_converter(llama_cpp) if format == "gguf" else None
-    from moe_train.checkpoint.catalog import open_trained
+    from moe_train.checkpoint.catalog import open_newest
     from moe_train.tools.export.folder import exactly_kept, export_folder
     from moe_train.tools.export.gguf_file import export_gguf
 
-    checkpoint = open_trained(run)
+    checkpoint = open_newest(run)
     done: Exported
     if converter:
         done = export_gguf(checkpoint, folder, dtype, converter)

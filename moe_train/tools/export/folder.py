@@ -63,7 +63,7 @@ def write_folder(
 ) -> Exported:
     """Into an empty folder, which is then read back and checked."""
     ours, original = checkpoint.skeleton(), checkpoint.original
-    target = empty_model(copy.deepcopy(form.config), trusted=ours.is_custom_code())
+    target = empty_model(copy.deepcopy(form.config), trusted=ours.is_remote_code())
     tensors = ExportedTensors(checkpoint, form, target, dtype)
     surviving = None if tensors.is_exact else survivals(checkpoint, tensors.rounded)
     widened = None

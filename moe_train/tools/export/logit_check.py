@@ -44,7 +44,7 @@ def checkpoint_logits(
 def reloaded_logits(folder: Path, ours: PreTrainedModel, original: Original | None) -> Tensor:
     """In fp32, of a transformers folder that was exported from `ours`."""
     register_auto_classes()
-    trusted = ours.is_custom_code()
+    trusted = ours.is_remote_code()
     carried = original.carried_bytes() if original and original.carried else 0
     if 4 * size_of(ours) + 2 * carried >= _SHARE_OF_MEMORY * usable_memory():
         logger.info("the model is large, so it is checked a block at a time")

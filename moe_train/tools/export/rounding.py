@@ -77,7 +77,7 @@ def _starts(checkpoint: Checkpoint) -> Iterator[Start]:
         files = Pretrained(
             str(model.pretrained),
             model.pinned_revision,
-            ours.is_custom_code(),
+            ours.is_remote_code(),
             is_text_only(ours.config),
         )
         files.check()
