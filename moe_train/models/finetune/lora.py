@@ -124,7 +124,7 @@ def draw_dropout(model: nn.Module, config: Config, step: int, device: torch.devi
 
     def drawn(like: Tensor) -> Tensor:
         is_kept = torch.rand(like.shape, generator=generator) >= rate
-        return (is_kept / (1 - rate)).to(device)
+        return (is_kept / (1 - rate)).to(device, non_blocking=True)
 
     for module in model.modules():
         if isinstance(module, _Dropout):
