@@ -35,7 +35,8 @@ def test_a_teacher_serves_sequences_beyond_its_limit_if_each_document_is_within_
     stock(saved("llama")).save_pretrained("teacher")
     data = f"train: {write_chats()}, tokenizer: {chat_tokenizer('teacher')}, seq_len: 80"
     settings = "objective={name: distill, teacher: teacher}", f"data={{{data}}}", "train.steps=1"
-    assert moe_train.train(None, *quick, *settings).metrics["train/kl"] > 0
+    others = (key for key in quick if not key.startswith("data.vocab_size"))
+    assert moe_train.train(None, *others, *settings).metrics["train/kl"] > 0
 
 
 def test_dpo_takes_longer_sequences_than_the_run_that_it_starts_from(finished_run, tuning):

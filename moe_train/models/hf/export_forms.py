@@ -46,7 +46,8 @@ class Form(NamedTuple):
         converted = isinstance(trained, RoutedConfig)
         if name in ("lm_head.weight", "model.embed_tokens.weight"):
             matrix = read("model.embed_tokens.weight" if trained.tie_word_embeddings else name)
-            return matrix[: shape[0]]  # without our padding, which another class would predict
+            # Another class would predict our padding.
+            return matrix[: shape[0]] if converted else matrix
         if self.config.model_type == "qwen2_moe":
             biased = trained.attention_bias if converted else trained.qkv_bias
             if name.endswith(".bias") and not biased:
