@@ -124,7 +124,7 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
         valid, balancer = valid_tokens(given), self._balancer
         lengths, count = valid.sum(1), None
         if output.loss is not None and torch.is_grad_enabled() and balancer.is_cut_off(contexts):
-            warnings.warn(CUT_OFF, stacklevel=2)
+            raise ValueError(CUT_OFF)
         # The global batch's count is of labels. Weighted by theirs, sequences add up to it.
         if output.loss is not None and (count := given.get("num_items_in_batch")) is not None:
             labels = given.get("shift_labels")
