@@ -1,6 +1,5 @@
 """The defaults that a config takes from an earlier run: its own past, or the run it starts from."""
 
-import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from moe_train.config.training import BUDGET_KEYS
 from moe_train.config.tree import Tree, only
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
-from moe_train.files import user_path
+from moe_train.files import read_sealed_json, user_path
 
 # Their defaults follow the data, the starting model or the release, and any of those may have
 # changed or gone by the time that a run resumes.
@@ -100,7 +99,7 @@ def _stored_config(run: Any) -> tuple[Config, int] | None:
 def _stored_configs(run: str | os.PathLike[str]) -> Iterator[tuple[Config, int]]:
     for path in RunFolder(user_path(run)).manifests():
         try:
-            manifest = json.loads(path.read_bytes())
+            manifest = read_sealed_json(path)
             yield validate(manifest["config"]), manifest["step"]
         except (OSError, ValueError, KeyError, TypeError, UserError):
             continue  # the run names a damaged checkpoint when it opens it

@@ -13,7 +13,7 @@ from moe_train.config.forks import parent_settings
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config, RunConfig
 from moe_train.config.size import DROPPED_BY_SIZE, sized_settings, steps_for
-from moe_train.config.stored import stored_settings
+from moe_train.config.stored import run_settings, stored_settings
 from moe_train.config.training import ALTERNATIVES, BUDGET_KEYS, BY_DEVICE
 from moe_train.config.tree import (
     Tree,
@@ -27,6 +27,7 @@ from moe_train.config.tree import (
 )
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
+from moe_train.trust import stored_folder_around
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -145,12 +146,13 @@ def _read_source(source: ConfigSource) -> _Layers:
 def _read_file(path: Path) -> Tree:
     if not path.exists():
         raise UserError(f"{path} is neither a file nor a preset ({', '.join(PRESETS)})")
-    if RunFolder(path).is_run():
-        path = RunFolder(path).config
-    settings, folder = read_yaml(path), RunFolder(path.parent)
-    if path == folder.config and folder.is_run():  # it may have been moved or copied
-        return merge(stored_settings(settings), nest("run.dir", folder.path))
-    return stored_settings(settings) if _is_saved(settings) else settings
+    folder = RunFolder(path if path.is_dir() else path.parent)
+    is_run = folder.is_run() or any(folder.checkpoints.glob("step-*/manifest.json"))
+    if is_run and path in (folder.path, folder.config):
+        return merge(run_settings(folder), nest("run.dir", folder.path))  # it may have been moved
+    settings = read_yaml(path)
+    is_stored = _is_saved(settings) or stored_folder_around(path)
+    return stored_settings(settings) if is_stored else settings
 
 
 def _is_saved(settings: Tree) -> bool:

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from moe_train.checkpoint.catalog import saved_steps
+from moe_train.checkpoint.catalog import is_checkpoint, saved_steps
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
+from moe_train.config.stored import checkpoint_settings
 from moe_train.config.tree import flatten
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -34,6 +35,11 @@ def claim_folder(config: Config, name: str, held: ExitStack) -> RunFolder:
         return next(f for f in _numbered(name) if _is_free_for(f, config) and lock_folder(f, held))
 
     folder = RunFolder(user_path(config.run.dir).absolute())
+    if is_checkpoint(folder.path):
+        raise UserError(
+            f"run.dir {folder.path} is a checkpoint or an average, which every command would open "
+            "in place of the run; choose another"
+        )
     used = folder.is_run() or saved_steps(folder)
     if not used and (folder.config.exists() or folder.metrics.exists()):
         raise UserError(
@@ -70,7 +76,15 @@ def _is_unfinished(folder: RunFolder) -> bool:
 
 
 def _parent(folder: RunFolder) -> str | None:
-    return json.loads(folder.parent.read_bytes())["fork_from"] if folder.parent.exists() else None
+    """Return what the run was forked from. Its checkpoints know that, even if fork.json is lost."""
+    settings = checkpoint_settings(folder, f"run.dir {folder.path} has no intact checkpoint")
+    fork_from: str | None = settings["run"].get("fork_from")
+    if folder.parent.exists():  # the checkpoint that a fork begins with is its parent's
+        try:
+            fork_from = json.loads(folder.parent.read_bytes())["fork_from"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{folder.parent} is damaged; delete it") from error
+    return fork_from
 
 
 def check_shared(folder: RunFolder) -> None:

@@ -58,7 +58,7 @@ def record_start(
 
 def _note_changes(folder: RunFolder, step: int, noted: dict[str, tuple[Any, Any]]) -> None:
     line = {"after_step": step, "time": datetime.now(UTC).isoformat(timespec="seconds")}
-    earlier = folder.changes.read_text(encoding="utf-8") if folder.changes.exists() else ""
+    earlier = folder.changes.read_text("utf-8", "replace") if folder.changes.exists() else ""
     write_atomically(folder.changes, earlier + json.dumps(line | {"changes": noted}) + "\n")
 
 
@@ -100,7 +100,7 @@ def _read_record(folder: RunFolder) -> tuple[str, str | None]:
     try:
         record = json.loads(folder.record.read_bytes())
         return uuid.UUID(record["id"]).hex, record.get("dir")
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"{folder.record} is damaged; delete it, and the run goes on as a new one in MLflow"
         ) from error

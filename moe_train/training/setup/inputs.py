@@ -10,7 +10,7 @@ from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file, tasks_of
 from moe_train.config.batching import plan_batching
 from moe_train.config.job import Job
 from moe_train.config.schema import Config
-from moe_train.config.seams import CALLBACKS, EXPERTS, OBJECTIVES, ROUTERS
+from moe_train.config.seams import CALLBACKS
 from moe_train.config.tree import differences, flatten
 from moe_train.data.cache import READING
 from moe_train.data.chat.encoder import ChatEncoder
@@ -38,6 +38,7 @@ from moe_train.training.setup.attention import choose_attention
 from moe_train.training.setup.data_fit import is_left_to_data, prepare_data, rows_in
 from moe_train.training.setup.frozen import attach_frozen, check_context
 from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
+from moe_train.training.setup.named_code import load_named_code
 from moe_train.training.setup.origin import FromCheckpoint, Origin
 from moe_train.training.setup.selection import select_experts
 
@@ -121,10 +122,7 @@ def _check_memory_before_data(job: Job, origin: Origin, device: torch.device) ->
 
 def _load_plugins(config: Config, device: torch.device) -> dict[str, Callback]:
     """For their errors. Only the callbacks are built yet."""
-    for pool in config.model.moe.pools():
-        ROUTERS.load(pool.router)
-    EXPERTS.load(config.model.moe.expert)
-    OBJECTIVES.load(config.objective.name)
+    load_named_code(config)
     check_optimizer(config.optim, device)
     callbacks: dict[str, Callback] = {}
     for entry in config.train.callbacks:

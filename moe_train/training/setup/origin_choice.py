@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from moe_train.checkpoint.catalog import open_trained, saved_steps
+from moe_train.checkpoint.catalog import open_newest, open_trained, saved_steps
 from moe_train.checkpoint.model_files import ModelFiles
 from moe_train.config.job import Inherited, Job
 from moe_train.config.model import ModelConfig
@@ -38,7 +38,7 @@ def _open_origin(config: Config) -> tuple[Origin, Inherited]:
     if run.fork_from:
         return ForkFrom(open_trained(run.fork_from)), {}
     if run.init_from:
-        return InitFrom(open_trained(run.init_from)), {}
+        return InitFrom(open_newest(run.init_from)), {}
     model, commit = config.model, _commit(config.model)
     origin = open_pretrained(model.model_copy(update={"revision": commit or model.revision}))
     return origin, {"model.commit": (commit, str(model.pretrained))}
