@@ -13,8 +13,8 @@ from tests.support.families import saved, stock
 def test_counts_are_those_of_a_real_run_and_its_checkpoint(finished_run):
     plan = moe_train.plan(finished_run.dir / "config.yaml")
     model = moe_train.load_model(finished_run.dir)
-    assert plan.total_parameters == sum(p.numel() for p in model.parameters()) == 17_520
-    assert plan.active_parameters == 17_520 - 2 * 2 * 3 * 16 * 16
+    assert plan.total_parameters == sum(p.numel() for p in model.parameters()) == 18_160
+    assert plan.active_parameters == 18_160 - 2 * 2 * 3 * 16 * 16
     files = finished_run.dir.glob("checkpoints/step-000006/*.safetensors")
     assert plan.checkpoint_bytes == pytest.approx(sum(f.stat().st_size for f in files), rel=0.05)
 

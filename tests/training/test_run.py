@@ -137,7 +137,7 @@ def test_the_console_tells_the_story_of_the_run(quick, capfd):
     out, err = capfd.readouterr()
     for pattern in (
         r"engine +Accelerate, one process\n +ranks +1 .*\n +precision +fp32\n +kernels +fused",
-        r"parameters +17,520 total, 14,448 active",
+        r"parameters +18,160 total, 15,088 active",
         r"\[step\] 4/5  loss \S+  ppl \S+  tok/s \S+  mfu \S+  lr \S+  "
         r"entropy \S+  busiest \S+  k \S+  grad \S+",
         r"\[diag\] 2  gradient norms: total \S+  embedding",

@@ -70,7 +70,7 @@ def test_a_new_run_starts_from_another_runs_weights_sizes_and_tokenizer(finished
     with pytest.raises(UserError, match=r"model.layers is 3, but the checkpoint .* says 2"):
         moe_train.train(None, *settings, "model.layers=3")
 
-    assert moe_train.plan(None, *settings).total_parameters == 17_520
+    assert moe_train.plan(None, *settings).total_parameters == 18_160
 
     shutil.rmtree(origin)
     assert moe_train.evaluate(run.dir)["val/loss"] == run.metrics["val/loss"]
