@@ -17,7 +17,7 @@ from filelock import FileLock
 from moe_train.data.stamps import stamp_of
 from moe_train.data.store import StoreInfo
 from moe_train.errors import UserError
-from moe_train.files import publish_folder, sha256
+from moe_train.files import publish_folder, read_sealed_json, sealed_json, sha256
 from moe_train_kernels.machine import cache_root
 
 logger = logging.getLogger(__name__)
@@ -58,22 +58,16 @@ def seal(folder: Path, content: dict[str, Any]) -> None:
     index = folder / "index.json"
     files = (path for path in folder.rglob("*") if path.is_file() and path != index)
     checksums = {path.relative_to(folder).as_posix(): sha256(path) for path in files}
-    index.write_text(checked_json(content | {"checksums": checksums}), encoding="utf-8")
+    index.write_text(sealed_json(content | {"checksums": checksums}), encoding="utf-8")
 
 
-def checked_json(content: dict[str, Any]) -> str:
-    """With a checksum, since a changed digit would leave valid JSON."""
-    return json.dumps(content | {"check": digest(content)}, indent=1)
-
-
-def read_checked(path: Path) -> dict[str, Any] | None:
-    """What `checked_json` wrote there. None if the file is missing or damaged."""
+def read_intact(path: Path, key: str) -> dict[str, Any] | None:
+    """What `sealed_json` wrote there, with that key. None if the file is missing or damaged."""
     try:
-        content = json.loads(path.read_bytes())
+        content = read_sealed_json(path)
     except (OSError, ValueError):
         return None
-    is_intact = isinstance(content, dict) and content.pop("check", None) == digest(content)
-    return content if is_intact else None
+    return content if key in content else None
 
 
 def _content(folder: Path) -> Any:
@@ -94,13 +88,13 @@ def digest(value: object) -> str:
 def remembered(key: object, compute: Callable[[], T]) -> T:
     """A small value that JSON can hold, computed once for each key."""
     path = stores_root() / "values" / digest(key)
-    if (content := read_checked(path)) is not None:
+    if (content := read_intact(path, "value")) is not None:
         known: T = content["value"]
         return known
     value = compute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(checked_json({"value": value}), encoding="utf-8")
+        path.write_text(sealed_json({"value": value}), encoding="utf-8")
     except OSError as error:
         _warn_once(f"cannot write in {path.parent} ({error.strerror}), so each start reads again")
     return value
@@ -120,7 +114,7 @@ def content_hash(path: Path) -> str:
 
 
 def is_whole(folder: Path) -> bool:
-    if (content := read_checked(folder / "index.json")) is None:
+    if (content := read_intact(folder / "index.json", "checksums")) is None:
         return False
     parts = (folder / part for part in content.get("parts", ()))
     return _has_checksums(folder, content["checksums"]) and all(map(is_whole, parts))

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from moe_train.data.cache import checked_json, read_checked
+from moe_train.data.cache import read_intact
+from moe_train.files import sealed_json
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Journal:
         pairs = zip(self.files, self._marks, strict=True)
         self._marks = [_extended(mark, file, file.tell()) for file, mark in pairs]
         with (draft := self._path.with_suffix(".partial")).open("w", encoding="utf-8") as text:
-            text.write(checked_json({"marks": self._marks, "state": state}))
+            text.write(sealed_json({"marks": self._marks, "state": state}))
             text.flush()
             os.fsync(text)
         draft.replace(self._path)
@@ -58,7 +59,7 @@ def journaled(stem: Path, suffixes: list[str], start: object) -> Iterator[Journa
     with ExitStack() as stack:
         paths = [stem.with_suffix(f".{suffix}") for suffix in suffixes]
         files: list[IO[bytes]] = [stack.enter_context(file.open("a+b")) for file in paths]
-        saved = read_checked(path)
+        saved = read_intact(path, "marks")
         if saved and all(map(_begins_as_marked, files, saved["marks"])):
             logger.info("continuing from the tokens in %s", stem.parent)
             marks, state = saved["marks"], saved["state"]

@@ -166,7 +166,7 @@ def test_an_interrupted_build_goes_on_to_the_same_store(chats, cut_short, work, 
 
 def with_another_digit(content):
     """Valid JSON stays valid. In other files it changes the first byte."""
-    number = re.search(rb"(?<=: )[1-8]|(?<=  )[1-8]", content)
+    number = re.search(rb"(?<=[:\[ ])[1-8]", content)
     at = number.start() if number else 0
     return content[:at] + bytes([content[at] + 1 & 255]) + content[at + 1 :] if content else b"x"
 
