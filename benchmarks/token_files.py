@@ -37,7 +37,8 @@ def write_tokens(path: Path, blocks: int, end: int) -> None:
     ids = np.random.default_rng(list(path.name.encode())).integers(0, end, BLOCK_BYTES // 2, "u2")
     ids[DOCUMENT_TOKENS - 1 :: DOCUMENT_TOKENS] = end
     with path.open("wb") as file:
-        for _ in range(blocks):
+        for number in range(blocks):
+            ids[::DOCUMENT_TOKENS] = number  # or copies of the held-out documents would be left out
             file.write(ids.data)
 
 
