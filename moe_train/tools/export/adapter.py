@@ -69,7 +69,7 @@ def _open_base(checkpoint: Checkpoint, ours: PreTrainedModel) -> Pretrained:
         raise UserError(f"this model {obstacle}; export all of it, with --format hf")
     revision = config.model.pinned_revision
     try:
-        base = Pretrained(str(name), revision, ours.is_custom_code(), is_text_only(ours.config))
+        base = Pretrained(str(name), revision, ours.is_remote_code(), is_text_only(ours.config))
         base.check()
     except UserError as error:
         raise UserError(

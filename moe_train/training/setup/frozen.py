@@ -46,7 +46,7 @@ class Grown(SavedModel):
         if vocabulary_size(self._tokenizer) <= model.config.get_text_config().vocab_size:
             return model
         grow_vocabulary(model.config, vocabulary_size(self._tokenizer))
-        return empty_model(model.config, trusted=model.is_custom_code()).eval()
+        return empty_model(model.config, trusted=model.is_remote_code()).eval()
 
     def read(self, name: str) -> Tensor | LazyTensor:
         tensor, shape = self._saved.read(name), self._shapes.get(name)
