@@ -143,12 +143,7 @@ the model's limit."""
     bits: Steers[BitsConfig] = Field(default_factory=BitsConfig)
     events: Steers[EventsConfig] = Field(default_factory=EventsConfig)
 
-    _name_sources = field_validator("val", mode="before")(name_sources)
-
-    @field_validator("train", mode="before")
-    @classmethod
-    def _name_training_sources(cls, value: Any) -> Any:
-        return {} if value is None else name_sources(value)
+    _name_sources = field_validator("train", "val", mode="before")(name_sources)
 
     def require_training_data(self) -> None:
         if not self.train:

@@ -3,7 +3,8 @@
 import reprlib
 from collections.abc import Iterator
 from difflib import get_close_matches
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -100,14 +101,16 @@ def _subsection(section: type[Section], name: str) -> type[Section] | None:
 
 
 def _without_nulls(tree: Any, section: type[Section]) -> Any:
-    """`null` asks for the default of a section, and of a key whose default follows from others."""
+    """`null` asks for the default, unless it is a value of its own that turns something off."""
     if not isinstance(tree, dict):
         return tree
     kept = {}
     for name, value in tree.items():
         if name in section.model_fields:
             inner = _subsection(section, name)
-            if value is None and (inner or section.model_fields[name].default is None):
+            field = section.model_fields[name]
+            turns_off = NoneType in get_args(field.annotation) and field.default is not None
+            if value is None and not turns_off:
                 continue
             value = _without_nulls(value, inner) if inner else value
         kept[name] = value

@@ -164,3 +164,9 @@ def test_a_copy_of_a_saved_config_grants_no_trust_and_a_file_of_ones_own_does():
     trusting = load_config(None, "model={pretrained: owner/model, trust_remote_code: true}")
     assert not from_yaml(to_yaml(trusting.model_dump(mode="json"))).model.trust_remote_code
     assert from_yaml("model: {pretrained: a/b, trust_remote_code: true}").model.trust_remote_code
+
+
+def test_null_restores_a_default_unless_it_is_a_value_of_its_own():
+    config = load_config("heads", "data.seq_len=null", "model.connections.cascade=null")
+    assert (config.data.seq_len, config.data.is_given("seq_len")) == (256, False)
+    assert config.model.connections.cascade is None

@@ -7,7 +7,7 @@ from tests.support import events
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.runs import series
 
-BITS = "data={tokenizer: bits, val_max_bytes: 60, bits: {compress_warmup: 3}}"
+BITS = "data={tokenizer: bits, vocab_size: null, val_max_bytes: 60, bits: {compress_warmup: 3}}"
 TOKENS = {
     "masked": ("objective.name=masked",),
     "denoise": ("objective={name: denoise, curriculum_steps: 4}",),

@@ -58,7 +58,7 @@ def test_the_loss_and_the_gradients_are_trls(student, teacher, temperature, shar
 
 def test_a_run_teaches_a_new_model_which_then_needs_it_no_more(quick, finished_run, corpus_file):
     teacher = shutil.copytree(finished_run.dir, "teacher")
-    tokenizer = f"data.tokenizer={teacher}/checkpoints/step-000006/tokenizer"
+    tokenizer = f"data={{tokenizer: {teacher}/checkpoints/step-000006/tokenizer, vocab_size: null}}"
     run = moe_train.train(
         None, *quick, tokenizer, "objective={name: distill, teacher: teacher}", "run.seed=1"
     )

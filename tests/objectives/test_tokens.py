@@ -177,7 +177,7 @@ def test_a_masked_token_is_hidden_from_every_router_and_the_noise_level_is_heard
 
 def test_bits_per_byte_are_a_plain_loops_and_a_view_that_never_ran_says_nothing(quick, tmp_path):
     (tmp_path / "val.bin").write_bytes(b"aabc")  # rows of three bytes
-    own = "data={tokenizer: bits, val: val.bin, bits: {compress_warmup: 10000}}"
+    own = "data={tokenizer: bits, vocab_size: null, val: val.bin, bits: {compress_warmup: 10000}}"
     run = moe_train.train(None, *quick, own)
     model = moe_train.load_model(run.dir)
     for view, name in {RAW: "raw", COMPRESSED: "compressed"}.items():
@@ -231,7 +231,7 @@ def test_sampling_by_denoising_restores_what_the_model_knows(own):
 
 
 def test_generating_bits_reports_parity_errors_and_goes_on(quick, caplog):
-    run = moe_train.train(None, *quick, "data.tokenizer=bits").dir
+    run = moe_train.train(None, *quick, "data={tokenizer: bits, vocab_size: null}").dir
     text = moe_train.generate(run, "é", max_new_tokens=180)
     assert text.startswith("é")
     assert "of 22 bytes have a parity error" in caplog.text

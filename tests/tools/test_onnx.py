@@ -24,7 +24,7 @@ MODELS = {
         "model.moe.groups={a: {experts: 2, router: expert_choice}, b: {experts: 2, router: relu}};"
         "model.connections.kind=layers"
     ),
-    "denoise": "objective.name=denoise;data.tokenizer=bits",
+    "denoise": "objective.name=denoise;data={tokenizer: bits, vocab_size: null}",
 }
 
 

@@ -56,7 +56,9 @@ def test_shuffling_learned_routes_raises_the_loss(with_paths, capsys):
 
 
 def test_a_table_by_token_id_is_all_that_the_hash_router_knows(quick, capsys):
-    run = moe_train.train(None, *quick, "model.moe.router=hash", "data.tokenizer=bytes")
+    run = moe_train.train(
+        None, *quick, "model.moe.router=hash", "data={tokenizer: bytes, vocab_size: null}"
+    )
     capsys.readouterr()
     assert main(["eval", str(run.dir), "--substitute"]) == 0
     rises = dict(re.findall(r"experts +(\w+) +(\S+)", capsys.readouterr().out))

@@ -18,7 +18,7 @@ from tests.support.text import documents, write_corpus, write_jsonl
 
 def test_it_learns_well_past_the_unigram_entropy(quick):
     sizes = "model.hidden_size=32", "train.steps=120", "train.batch_size=8", "optim.lr=1e-2"
-    result = moe_train.train(None, *quick, *sizes, "data.tokenizer=bytes")
+    result = moe_train.train(None, *quick, *sizes, "data={tokenizer: bytes, vocab_size: null}")
     counts = torch.tensor(list("".join(documents(200)).encode())).bincount()
     unigram = torch.distributions.Categorical(counts).entropy().item()
     assert result.metrics["val/loss"] < unigram / 3

@@ -37,7 +37,7 @@ def mixed(quick, corpus_file):
     return (
         *quick,
         sources,
-        "data.tokenizer=bytes",
+        "data={tokenizer: bytes, vocab_size: null}",
         "train.steps=6",
         "checkpoint={every: 1, keep: 9}",
     )

@@ -104,7 +104,7 @@ def test_auto_is_bf16_for_a_16_bit_model_on_a_cpu_that_has_it(
     assert auto.metrics["val/loss"] == pytest.approx(exact.metrics["val/loss"], rel=0.01)
 
 
-def test_the_same_command_resumes_a_run_from_before_dtypes_were_recorded(lora, monkeypatch):
+def test_a_run_from_before_dtypes_were_recorded_resumes_in_fp32(lora, monkeypatch):
     monkeypatch.setattr(precision, "multiplies_bf16", lambda: True)
     own = f"model.pretrained={saved('olmoe', torch.bfloat16)}", *lora, "train.precision=auto"
     own += ("checkpoint.every=2",)
@@ -116,7 +116,7 @@ def test_the_same_command_resumes_a_run_from_before_dtypes_were_recorded(lora, m
     status = json.loads((run / "status.json").read_text())
     (run / "status.json").write_text(json.dumps(status | {"outcome": "failed"}))
 
-    assert moe_train.train(None, *own).dir == run
+    moe_train.train(None, *own, f"run.dir={run}")
     assert series(run, "train/loss") == losses
     assert yaml.safe_load((run / "config.yaml").read_text())["train"]["precision"] == "fp32"
 

@@ -74,7 +74,13 @@ def test_each_write_that_fails_is_named_and_the_run_goes_on_as_if_none_had(finis
 @pytest.mark.usefixtures("capsys")
 def test_so_is_a_tokenizer_whose_library_raises_no_oserror(quick):
     tiny = "model={hidden_size: 2, heads: 1, layers: 1, moe: {experts: 0}}", "optim.name=sgd"
-    settings = *quick, *tiny, "model.tie_embeddings=true", "data.tokenizer=bytes", "train.steps=1"
+    settings = (
+        *quick,
+        *tiny,
+        "model.tie_embeddings=true",
+        "data={tokenizer: bytes, vocab_size: null}",
+        "train.steps=1",
+    )
     first = moe_train.train(None, *settings).dir
     size = (first / "checkpoints/step-000001/tokenizer/tokenizer.json").stat().st_size
     with (
