@@ -215,7 +215,7 @@ def test_in_training_mode_our_model_keeps_its_tuple_and_compiles_whole():
     loss, _ = model(**BATCH, return_dict=False, use_cache=False)
     assert_close(torch.compile(model, fullgraph=True, backend="eager")(**BATCH).loss, loss)
     model.activation_checkpointing_enable({"use_reentrant": True})
-    with pytest.warns(UserWarning, match="use_reentrant=False"):
+    with pytest.raises(ValueError, match="use_reentrant=False"):
         model(**BATCH).loss.backward()
 
 
