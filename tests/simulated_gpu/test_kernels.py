@@ -1,0 +1,167 @@
+"""The limits of a GPU's kernels, and the choice among them."""
+
+import time
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from moe_train.engines.distributed.watchdog import Watchdog
+from moe_train.models import initial_weights
+from moe_train.records import Shard
+from moe_train.training.setup import loading
+from moe_train_kernels import selection, swiglu_experts
+from moe_train_kernels.availability import Unavailable
+from moe_train_kernels.quantization import FORMATS, expand, quantize
+from tests.support.cuda.ledger import recording
+from tests.support.cuda.ranks import on_gpu, on_gpus
+from tests.support.cuda.runs import GROUPED, recorded_run
+from tests.support.cuda.tensors import GPU
+from tests.support.families import saved
+from tests.support.layouts import sampled, train_here, train_on
+from tests.support.runs import series
+
+
+def tf32_switches(*overrides):
+    train_here("single", None, *overrides)
+    return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    sampled(
+        cases := [
+            ("train.precision=fp32", False),
+            ("train.precision=bf16", False),
+            ("train.tf32=true", True),
+        ],
+        cases[:1],
+    ),
+)
+def test_fp32_is_not_rounded_to_tf32_unless_that_is_asked_for(setting, expected, small):
+    switches = on_gpu(tf32_switches, *small, GROUPED, "train.steps=1", setting)
+    assert switches == (expected, expected)
+
+
+def experts_with_shifted_stacks(backend, device, shift):
+    """The output and the gradients, with stacks that start `shift` elements into a flat buffer."""
+    torch.manual_seed(0)
+    flat = torch.cat([torch.zeros(shift), torch.randn(3 * 4 * 16 * 8) / 4]).bfloat16().to(device)
+    gate_up, down = flat.requires_grad_()[shift:].split([4 * 16 * 16, 4 * 16 * 8])
+    hidden, weights = torch.randn(9, 16).bfloat16(), torch.rand(9, 2)
+    routed = (x.to(device) for x in (hidden, torch.rand(9, 4).topk(2).indices, weights))
+    output = swiglu_experts(*routed, gate_up.view(4, 16, 16), down.view(4, 16, 8), backend=backend)
+    output.sum().backward()
+    return output.detach().cpu().float(), flat.grad[shift:].cpu().float()
+
+
+def test_the_grouped_kernel_takes_stacks_at_any_address():
+    found = on_gpu(experts_with_shifted_stacks, "grouped", GPU, 3)
+    for ours, expected in zip(found, experts_with_shifted_stacks("torch", "cpu", 0), strict=True):
+        assert (ours - expected).norm() < 2**-7 * expected.norm()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", ["zero1", "zero2"])
+def test_zero_without_weight_decay_trains_on_the_grouped_kernel(layout, small):
+    """All weights then share a buffer, in which the routers' three rows misalign the stacks."""
+    sizes = "model={hidden_size: 32, head_size: 10, moe: {experts: 3, top_k: 3}}"
+    overrides = *small, sizes, "optim.weight_decay=0"
+    exact = series(train_on("single", 1, None, *overrides), "train/loss")
+    run, _ = on_gpus(2, recorded_run, layout, None, *overrides, GROUPED)
+    assert series(run.dir, "train/loss") == pytest.approx(exact, rel=2**-8)
+
+
+def candidates_for(experts):
+    """And what the grouped kernel says, if it is asked for all the same."""
+    with patch.object(selection, "self_check", lambda *_: None):
+        candidates = list(selection.check_backends(GPU, torch.bfloat16, (experts, 8, 8)))
+    ones = torch.ones(experts, 16, 8, dtype=torch.bfloat16, device=GPU)
+    routed = ones[0], torch.zeros(16, 1, dtype=torch.int64, device=GPU), ones[0, :, :1]
+    try:
+        swiglu_experts(*routed, ones, ones[:, :8], backend="grouped")
+    except Unavailable as error:
+        return candidates, str(error)
+    return candidates, None
+
+
+def test_the_grouped_kernel_is_left_out_from_1024_experts_on(small):
+    assert on_gpu(candidates_for, 1023) == (["triton", "grouped"], None)
+    candidates, refusal = on_gpu(candidates_for, 1024)
+    assert candidates == ["triton"]
+    assert "at most 1,023 experts" in refusal
+    with pytest.raises(AssertionError, match=r"UserError: train\.expert_kernel=grouped cannot"):
+        on_gpu(recorded_run, "single", None, *small, GROUPED, "model.moe.experts=1024")
+
+
+def choice_before_ampere(slow):
+    from tests.support.cuda.runtime import properties
+
+    def run(backend, *_):
+        time.sleep(0.02 * backend.__name__.endswith(slow))
+        return []
+
+    properties.major, selection._run = 7, run
+    return selection.choose_backend(GPU, torch.float16, (3, 16, 16), 8, 2)
+
+
+@pytest.mark.parametrize(("slow", "chosen"), [("triton", "torch"), ("torch", "triton")])
+def test_before_ampere_triton_is_timed_against_torch(slow, chosen):
+    assert on_gpu(choice_before_ampere, slow) == chosen
+
+
+def filled_on_the_device(matrix, like):
+    """The bytes, and the names of the kernels that the device ran for them."""
+    values = torch.empty(like.numel(), dtype=like.dtype, device=GPU)
+    with recording() as ledger:
+        initial_weights.fill_from(Shard("weight", tuple(like.shape), 0, values), matrix)
+    return values.cpu().view_as(like), {event.operation for event in ledger.launches}
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_device_quantises_and_gives_the_cpus_bytes(form):
+    torch.manual_seed(0)
+    matrix = (torch.randn(3, 8, 128) * torch.logspace(-9, 6, 8)[:, None]).bfloat16()  # beyond fp16
+    expected = quantize(matrix, FORMATS[form])
+    found, kernels = on_gpu(filled_on_the_device, matrix, expected)
+    assert torch.equal(found, expected)
+    assert "amax" in kernels
+
+
+def beats_while_loading(*overrides):
+    """What happened, in order: `q` for a quantised matrix and `b` for a beat of the watchdog."""
+    events, encode = [], initial_weights.quantize
+    initial_weights.quantize = lambda *arguments: events.append("q") or encode(*arguments)
+    Watchdog.beat = lambda _: events.append("b")
+    loading._REPORT_SECONDS = 0
+    with patch.object(loading.logger, "info") as report:
+        train_here("single", None, *overrides)
+    return "".join(events), [call.args[1] for call in report.call_args_list]
+
+
+def test_quantising_beats_the_watchdog_and_shows_its_progress(tuning):
+    overrides = *tuning, f"model.pretrained={saved('mixtral')}", GROUPED, "train.steps=1"
+    events, percents = on_gpu(
+        beats_while_loading, *overrides, "model.quantize=int8", "train.lora.rank=2"
+    )
+    assert events.count("q") == 2 * 6  # in each layer, four of attention's matrices and two stacks
+    assert "qq" not in events
+    assert percents == sorted(percents)
+    assert percents[0] < 50 < percents[-1] == 100
+
+
+def expansion_and_its_peak(stored):
+    stored = stored.to(GPU)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    expanded = expand(stored, torch.bfloat16)
+    return expanded.cpu(), torch.cuda.max_memory_allocated() - before
+
+
+def test_int8_expands_straight_into_16_bits():
+    torch.manual_seed(0)
+    stack = torch.randn(4, 64, 512)
+    expanded, peak = on_gpu(expansion_and_its_peak, quantize(stack, torch.int8))
+    assert peak < 1.05 * 2 * stack.numel()
+    half_a_step = stack.abs().amax(2, keepdim=True) / 254
+    assert ((expanded - stack).abs() <= half_a_step + 2**-8 * expanded.abs()).all()
