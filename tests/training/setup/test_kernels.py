@@ -64,10 +64,9 @@ def test_the_trace_covers_the_chosen_steps(quick):
 
 @pytest.mark.matrix
 def test_bench_times_a_step_against_its_peers(quick, capsys):
-    assert (
-        main(["bench", "step", *quick, "model.moe={top_k: 2, expert_size: 16}", "--rounds", "2"])
-        == 0
-    )
+    settings = [setting for setting in quick if not setting.startswith("train.steps")]
+    settings += ["model.moe={top_k: 2, expert_size: 16}", "log.mlflow=true"]
+    assert main(["bench", "step", *settings, "--rounds", "2"]) == 0
     lines = capsys.readouterr().out.strip().splitlines()[1:]
     assert [line[28:62].strip() for line in lines] == [
         "moe-train",
