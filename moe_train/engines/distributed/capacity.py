@@ -19,15 +19,23 @@ def machine_memory() -> float:
 
 
 def process_memory() -> float:
-    """Bytes, by `ulimit` and the control groups of a container or a scheduler."""
+    """Bytes, with swap, by `ulimit` and the control groups of a container or a scheduler."""
+    return _allowed(_meminfo("SwapTotal"))
+
+
+def physical_memory() -> float:
+    """Bytes, without swap, by the machine and by any container, job or ulimit."""
+    return min(_meminfo("MemTotal"), _allowed(swap=0))
+
+
+def _allowed(swap: float) -> float:
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     set_limits = [limit for limit in limits if limit != resource.RLIM_INFINITY]
-    return min([math.inf, *set_limits, *_group_limits()])
+    return min([math.inf, *set_limits, *_group_limits(swap)])
 
 
-def _group_limits() -> Iterator[float]:
+def _group_limits(swap: float) -> Iterator[float]:
     """A group is also bound by those above it. A container sees its own as the root."""
-    swap = _meminfo("SwapTotal")
     for controllers, own in re.findall(r"^\d+:(memory|):/(.*)", _read(_PROC / "self/cgroup"), re.M):
         if ".." in Path(own).parts:  # it lies outside the groups that are mounted here
             continue

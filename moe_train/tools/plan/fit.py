@@ -9,6 +9,7 @@ from moe_train.config.batching import plan_batching
 from moe_train.config.job import Job
 from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.training.setup.memory_estimate import SAFE_SHARE, Memory, Sizes, estimate_memory
+from moe_train.training.setup.micro_batch import cpu_room
 
 Verdict = Literal["fits", "tight", "no"]
 
@@ -27,13 +28,16 @@ class Device(NamedTuple):
         return self.name == "cuda"
 
     def fit(self, job: Job, sizes: Sizes) -> Fit:
-        jobs = [job]
-        if self.is_gpu:  # `auto` may go down to one sequence, but accumulation takes memory too
-            jobs += [
-                job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
-            ]
+        # `auto` may go down to one sequence, but accumulation takes memory too.
+        smallest = plan_batching(job.config, job.layout.ranks, auto_tokens=1)
+        jobs = [job, job._replace(batching=smallest)]
         memory = min((estimate_memory(j, sizes, self.is_gpu) for j in jobs), key=lambda m: m.total)
         return Fit(memory, self.verdict(memory, job.layout.ranks))
+
+    def room(self, ranks: int) -> float:
+        """The bytes that an `auto` micro-batch may bring a rank to."""
+        assert self.memory is not None
+        return SAFE_SHARE * self.memory if self.is_gpu else cpu_room(ranks)
 
     def verdict(self, memory: Memory, ranks: int) -> Verdict | None:
         if self.memory is None:

@@ -23,7 +23,7 @@ from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.objectives.factory import objective_class
 from moe_train.tools.plan.fit import Device, Verdict
 from moe_train.tools.plan.traffic import Links, Traffic, estimate_traffic
-from moe_train.training.setup.memory_estimate import SAFE_SHARE, Memory, Sizes, estimate_memory
+from moe_train.training.setup.memory_estimate import Memory, Sizes, estimate_memory
 from moe_train.training.setup.micro_batch import with_largest_micro_batch
 
 
@@ -39,8 +39,8 @@ def rank_layouts(job: Job, model: PreTrainedModel, device: Device, links: Links)
     """Those that fit come first, by their time on the links. Offloading is a last resort."""
     sizes, choices = Sizes.of(model), []
     for name, own in _candidates(job, model):
-        if device.is_gpu and device.memory and own.config.train.micro_batch_size == "auto":
-            own = with_largest_micro_batch(own, sizes, SAFE_SHARE * device.memory)
+        if device.memory and own.config.train.micro_batch_size == "auto":
+            own = with_largest_micro_batch(own, sizes, device.room(own.layout.ranks), device.is_gpu)
         memory = estimate_memory(own, sizes, device.is_gpu)
         traffic = estimate_traffic(own, sizes, device.is_gpu, links)
         verdict = device.verdict(memory, own.layout.ranks)

@@ -52,8 +52,8 @@ def check_memory(job: Job, model: PreTrainedModel, device: torch.device) -> None
     if _is_finished(job.config):  # it may only have to be sent to MLflow, from any machine
         return
     on_gpu = device.type == "cuda"
-    if on_gpu:  # where `auto` may go down to one sequence
-        job = job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
+    # `auto` may go down to one sequence.
+    job = job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
     floor = memory_floor(job, model, on_gpu)
     on_host = floor.offloaded if on_gpu else floor.on_device
     launched = ranks_on_this_machine()

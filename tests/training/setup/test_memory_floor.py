@@ -12,16 +12,20 @@ from moe_train import UserError
 from moe_train.cli import main
 from moe_train.config.named_layouts import job_on
 from moe_train.engines.distributed import capacity
+from moe_train.engines.distributed.ranks import Ranks
+from moe_train.training.setup import micro_batch
 from moe_train.training.setup.memory_floor import (
     check_memory,
     check_memory_without_vocabulary,
     memory_floor,
 )
+from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import Origin
 
 CPU, GB = torch.device("cpu"), 10**9
 # A billion parameters, to within 0.1%, of which 99.9% are the experts'.
 BILLION = "model={hidden_size: 256, layers: 1, moe: {experts: 100, expert_size: 13020}}"
+HUNGRY = "data.seq_len=1024", "train={batch_size: 16, precision: fp32}"
 
 
 def planned(layout, *overrides, ranks=4):
@@ -157,3 +161,27 @@ def test_training_refuses_it_before_the_data_is_read(machine, tokenizer):
     data = f"data={{train: broken.jsonl, tokenizer: {tokenizer}}}"
     with pytest.raises(UserError, match="needs at least"):
         moe_train.train(None, "model.hidden_size=100000", data)
+
+
+def auto_micro_batch():
+    job, model = planned("single", *HUNGRY, ranks=1)
+    return fit_micro_batch(job, model, Ranks(CPU)).batching.micro_batch_size
+
+
+@pytest.mark.parametrize("bound", ["machine", "container", "two ranks"])
+def test_auto_on_a_cpu_stays_within_half_of_a_ranks_physical_memory(bound, machine, monkeypatch):
+    machine(1000 * GB)
+    assert auto_micro_batch() == 8  # 8,192 tokens
+    needed = moe_train.plan(
+        None, *HUNGRY, "data.vocab_size=257", "train.micro_batch_size=4", ranks=1
+    )
+    enough = 2 * needed.memory["single"].total
+    for memory, expected in {enough + 2**20: 4, enough - 2**20: 2, GB // 10: 1}.items():
+        if bound == "container":
+            machine(1000 * GB, swap=1000 * GB, files={"memory.max": memory})
+        elif bound == "two ranks":
+            monkeypatch.setattr(micro_batch, "ranks_on_this_machine", lambda: 2)
+            machine(2 * memory)
+        else:
+            machine(memory, swap=1000 * GB)
+        assert auto_micro_batch() == expected
