@@ -1,6 +1,7 @@
 """These tests need only torch, Triton, transformers and pytest. With a GPU, they use it."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,6 +10,24 @@ import torch
 def pytest_configure():
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+        if find_spec("triton"):
+            _mend_old_interpreter()
+
+
+def _mend_old_interpreter():
+    """Triton 3.6's takes a loop's bound by `int(array)`, which NumPy 2.4 refuses."""
+    import triton
+    from triton.runtime import interpreter
+
+    if not triton.__version__.startswith("3.6."):
+        return
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = with_index
 
 
 @pytest.fixture(autouse=True)

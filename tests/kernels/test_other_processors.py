@@ -27,7 +27,13 @@ def test_they_compile(target, tmp_path):
     assert done.returncode == 0, done.stderr.decode()
 
 
-@pytest.mark.parametrize("macros", [AVX512_BF16, AMX], ids=["avx512_bf16", "amx"])
+@pytest.mark.parametrize(
+    "macros",
+    [
+        pytest.param(AVX512_BF16, id="avx512_bf16"),
+        pytest.param(AMX, id="amx", marks=pytest.mark.every_slice),
+    ],
+)
 def test_they_pass_their_tests_on_emulated_instructions(macros):
     compiler = shlex.join([*native.compiler(), f"-I{HERE / 'emulated'}", "-Wno-psabi", *macros])
     environment = os.environ | {"CXX": compiler}

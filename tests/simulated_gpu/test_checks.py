@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from moe_train.tools.doctor import machine
-from tests.support.cuda.ranks import on_gpu
+from tests.support.cuda.ranks import on_gpu, require_cpu_build
 from tests.support.real_gpus import environment_with_gpus, hide_gpus
 from tests.support.runs import REPOSITORY
 
@@ -32,6 +32,7 @@ def test_the_doctor_checks_each_kernel_on_the_device():
 
 def python_with_device(*arguments, start=""):
     """Run Python with the device in every process that it starts, and return its exit status."""
+    require_cpu_build()
     Path("sitecustomize.py").write_text(f"import sys, tests.support.cuda.install\n{start}")
     paths = os.pathsep.join(map(str, (Path.cwd(), REPOSITORY, REPOSITORY / "kernels")))
     settings = {"PYTHONPATH": paths, "DS_ACCELERATOR": "cuda", "CUDA_VISIBLE_DEVICES": "0"}

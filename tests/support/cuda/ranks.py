@@ -5,6 +5,9 @@ import sys
 from multiprocessing import forkserver
 from unittest import mock
 
+import pytest
+import torch
+
 from moe_train.tools.local_ranks import PRELOAD
 from tests.support.ranks import collect, start_ranks
 
@@ -13,8 +16,14 @@ _server = forkserver.ForkServer()
 _server.set_forkserver_preload(["tests.support.cuda.install", "pytest", *PRELOAD])
 
 
+def require_cpu_build():
+    if torch.version.cuda:
+        pytest.skip("the simulated GPU needs a CPU build of torch")
+
+
 def on_gpus(size, function, *args, timeout=300):
     """Each rank's return value, which must hold no tensor on the device."""
+    require_cpu_build()
     environment = {
         "CUDA_VISIBLE_DEVICES": "0",
         "DS_ACCELERATOR": "cuda",
