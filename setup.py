@@ -41,6 +41,7 @@ setup(
         "deepspeed>=0.20.3,<0.21",
         "duckdb>=1.4",
         "filelock>=3.13",
+        "fsspec>=2023.1",
         "jinja2>=3.1",
         "lazy-loader>=0.4",
         "matplotlib>=3.9",
