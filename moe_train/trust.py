@@ -11,7 +11,9 @@ from pathlib import Path
 from moe_train.errors import UserError
 
 TRUST = "MOE_TRAIN_TRUST_REMOTE_CODE"
-HOW_TO_TRUST = f"If you trust it, set {TRUST}=1, or give `train` model.trust_remote_code=true"
+HOW_TO_TRUST = (
+    f"If you trust it, give `train` model.trust_remote_code=true; for other commands, set {TRUST}=1"
+)
 
 
 def trusts_code() -> bool:
