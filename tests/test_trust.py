@@ -5,6 +5,7 @@ import shutil
 import sys
 import uuid
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import transformers
@@ -159,3 +160,31 @@ def test_a_stored_teacher_is_not_trusted_on_the_word_of_its_student(quick, name,
     with pytest.raises(UserError, match="Python code of its own"):
         moe_train.evaluate(run.dir)
     assert not ran.exists()
+
+
+@pytest.mark.parametrize("given", ["{run}", "{run}/config.yaml", "{run}/short.yaml", "copy.yaml"])
+def test_no_stored_config_grants_trust_but_the_command_does(given, finished_run, name, ran):
+    run = with_router(finished_run, name, f"{name}.parts:Theirs")
+    plant(run / "parts.py", ROUTER, ran)
+    shutil.copy(run / "config.yaml", "copy.yaml")
+    short = {"trust_remote_code": True, "moe": {"router": f"{name}.parts:Theirs"}}
+    (run / "short.yaml").write_text(json.dumps({"model": short, "data": {"train": "builtin"}}))
+    with pytest.raises(UserError, match="is code that came with"):
+        moe_train.train(given.format(run=run), f"run.dir={run}")
+    assert not ran.exists()
+    assert moe_train.train(run, "model.trust_remote_code=true").step == 6
+
+
+def test_a_benchmark_s_file_inside_a_run_needs_trust(finished_run):
+    run = shutil.copytree(finished_run.dir, Path("run"))
+    (run / "task.yaml").write_text("process_docs: !function theirs.process\n")
+    with pytest.raises(UserError, match=r"task\.yaml is code that came with"):
+        moe_train.train(run, "eval.tasks=[run/task.yaml]")
+
+
+def test_an_export_is_checked_without_the_code_that_its_checkpoint_names(finished_run, monkeypatch):
+    """transformers counts our own model's class as custom code, but nobody has trusted it."""
+    load = Mock(wraps=transformers.AutoModelForCausalLM.from_pretrained)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load)
+    moe_train.export(finished_run.dir, "out")
+    assert {call.kwargs["trust_remote_code"] for call in load.call_args_list} == {False}

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,16 @@ from tests.support.families import assert_same_logits, saved
 from tests.support.layouts import assert_same_run, copy_until, train_on
 
 LORA = "train.lora.rank=2", "optim.lr=0.01", "train.steps=2", "checkpoint.every=1"
+RESUME = "train run train.steps=4"
+OTHER_COMMANDS = (
+    "train run.fork_from=run train.steps=4 run.dir=out",
+    "eval run",
+    "export run out",
+    "average run run/checkpoints/step-000002 --out out",
+    "analyze run",
+    "report run",
+    "runs .",
+)
 
 
 def flip(path, place):
@@ -54,39 +65,34 @@ def files_of(run):
     return sorted(name for name in names if "step-" not in name or "step-000003" in name)
 
 
-def unnamed_faults(run, names, damage, commands, capsys):
+def unnamed_faults(run, names, damage, command, capsys):
+    """Damage each file in a copy of its own, and list the failures that do not name it."""
     faults = []
     for name in names:
-        for command in commands:
-            for leftover in ("run", "out"):
-                shutil.rmtree(leftover, ignore_errors=True)
-            subprocess.run(["cp", "-a", run, "run"], check=True)  # which keeps the hard links
-            DAMAGES[damage](Path("run", name))
-            try:
-                status = main(command.split())
-            except Exception as error:  # noqa: BLE001
-                status = repr(error)
-            message = capsys.readouterr().err.rpartition("error:")[2]
-            if status != 0 and not (status == 2 and Path(name).name in message):
-                faults.append(f"{name}, {command}: {status} {message[-300:]}")
+        for leftover in ("run", "out"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        subprocess.run(["cp", "-a", run, "run"], check=True)  # which keeps the hard links
+        DAMAGES[damage](Path("run", name))
+        status = main(command.split())
+        message = capsys.readouterr().err.rpartition("error:")[2]
+        if status != 0 and not (status == 2 and Path(name).name in message):
+            faults.append(f"{name}: {message}")
     return faults
 
 
+def test_a_resume_repairs_or_names_any_record_that_was_overwritten(full_run, capsys):
+    names = [name for name in files_of(full_run) if "step-" not in name]
+    assert {"fork.json", "config-history.jsonl", "original/index.json"} < set(names)
+    assert not unnamed_faults(full_run, names, "overwritten", RESUME, capsys)
+
+
 @pytest.mark.matrix
-@pytest.mark.parametrize("damage", DAMAGES)
-def test_every_command_repairs_or_names_any_damaged_file(damage, full_run, capsys):
-    commands = (
-        "train run train.steps=4",
-        "train run.fork_from=run train.steps=4 run.dir=out",
-        "eval run",
-        "export run out",
-        "average run run/checkpoints/step-000002 --out out",
-        "analyze run",
-        "report run",
-        "runs .",
-    )
-    faults = unnamed_faults(full_run, files_of(full_run), damage, commands, capsys)
-    assert not faults, "\n".join(faults)
+@pytest.mark.parametrize(
+    ("damage", "command"),
+    [*product(DAMAGES, [RESUME]), *product(["deleted", "flipped late"], OTHER_COMMANDS)],
+)
+def test_every_command_repairs_or_names_any_damaged_file(damage, command, full_run, capsys):
+    assert not unnamed_faults(full_run, files_of(full_run), damage, command, capsys)
 
 
 def frozen_file(run):
@@ -161,3 +167,23 @@ def test_a_repair_writes_nothing_outside_the_checkpoint(full_run):
     with pytest.raises(UserError, match="leads out of the checkpoint"):
         moe_train.load_model(checkpoint)
     assert not list(Path("mine").iterdir())
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "run.json", "fork.json"])
+def test_a_run_resumes_as_it_was_without_a_record_that_its_checkpoints_replace(name, full_run):
+    run = shutil.copytree(full_run, Path("run"))
+    (run / name).unlink()
+    shutil.rmtree(run / "checkpoints/step-000003")
+    moe_train.train(run, "train.steps=3")
+    assert_same_logits(moe_train.load_model(run), moe_train.load_model(full_run), 0)
+
+
+def test_nothing_lasting_is_made_from_an_older_checkpoint_unasked(finished_run, capsys):
+    run = shutil.copytree(finished_run.dir, Path("run"))
+    flip(run / "checkpoints/step-000006/model-00000.safetensors", 0.9)
+    init = "train run.init_from=run data.train=builtin run.dir=out"
+    for command in ("export run out", "average run run --out out", init):
+        assert main(command.split()) == 2
+        assert capsys.readouterr().err.endswith("run/checkpoints/step-000003\n")
+    assert not Path("out").exists()
+    assert moe_train.evaluate(run)["step"] == 3

@@ -48,3 +48,11 @@ def test_checkpoints_that_recorded_no_lineage_are_related_by_their_settings(fami
     shutil.move(family / "root", "moved")
     moe_train.train(family / "fork", "train.steps=3")
     assert moe_train.average("moved", family / "fork", family / "child", out="later").is_dir()
+
+
+def test_a_run_cannot_take_the_folder_of_the_average_that_it_starts_from(finished_run, tuning):
+    mean = moe_train.average(*finished_run.dir.glob("checkpoints/*"), out="mean")
+    before = sorted(mean.rglob("*"))
+    with pytest.raises(UserError, match="is a checkpoint or an average"):
+        moe_train.train(None, *tuning, "run.init_from=mean", "run.dir=mean")
+    assert sorted(mean.rglob("*")) == before

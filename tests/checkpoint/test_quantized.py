@@ -339,7 +339,9 @@ def test_kimi_k2_trains_as_the_deepseek_v3_that_it_is(trusted, tuning):
     (base / "config.json").write_text(
         json.dumps(settings | {"model_type": "kimi_k2", "auto_map": code})
     )
-    (base / "settings.py").write_text("from transformers import DeepseekV3Config as Config\n")
+    (base / "settings.py").write_text(
+        "import transformers\nclass Config(transformers.PreTrainedConfig): ...\n"
+    )
     (base / "old.py").write_text("from transformers import what_it_no_longer_has\n")
     own = "model.pretrained=base", f"model.trust_remote_code={trusted}", "optim.lr=0"
     run = moe_train.train(None, *tuning, *own, "train.steps=1")

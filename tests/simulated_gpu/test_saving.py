@@ -64,5 +64,5 @@ def test_frozen_weights_leave_the_device_in_bounded_pieces_and_only_for_the_firs
     assert checksums == len(frozen)
     for path in run.glob("checkpoints/*/frozen-*"):
         path.unlink()
-    assert on_gpu(moe_train.evaluate, last)["step"] == 3  # which repairs them on the device
+    on_gpu(moe_train.load_tokenizer, last)  # opening it repairs them, on the device
     assert_same_logits(moe_train.load_model(last), stock(base))
