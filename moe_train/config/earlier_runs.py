@@ -27,6 +27,7 @@ _KEPT_AFTER_INIT = (
     "optim.decay_fraction",
     "optim.min_lr_ratio",
 )
+_FROM_PARENT = ("data.seq_len", "train.lora", "model.quantize")
 _OTHER_METHODS = ("freeze", "only_experts", "select_experts", "selected_experts")
 
 
@@ -35,14 +36,12 @@ def inherited_defaults(given: Tree) -> Tree:
     continued = _stored_config(given.get("run.dir")) or _stored_config(given.get("run.fork_from"))
     if continued:
         config, _ = continued
-        keys = (*_KEPT_ON_RESUME, *_KEPT_AFTER_INIT) if config.run.init_from else _KEPT_ON_RESUME
-        return _with_method(config, keys, given)
+        after_init = _KEPT_AFTER_INIT if config.run.init_from else ()
+        return _with_method(config, (*_KEPT_ON_RESUME, *after_init), given)
     if parent := _stored_config(given.get("run.init_from")):
         config, step = parent
-        keys = ("data.seq_len", "train.lora", "model.quantize")
-        if config.train.lora.rank:
-            keys = (*keys, "train.unfreeze")
-        return _with_method(config.at(step), keys, given)
+        beside_lora = ("train.unfreeze",) if config.train.lora.rank else ()
+        return _with_method(config.at(step), (*_FROM_PARENT, *beside_lora), given)
     return {}
 
 

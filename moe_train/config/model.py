@@ -33,7 +33,8 @@ class ModelConfig(Section):
     """The commit of a hub model, which a run records here. If it is given, it is the one that is \
 loaded, and any `revision` must lead to it."""
     trust_remote_code: Free[bool] = False
-    """Run the Python code that comes with `pretrained`."""
+    """Run the Python code that comes with `pretrained`, or that lies in a run or an export. A \
+stored value grants nothing."""
     dtype: Precision | None = None
     """The dtype of the `pretrained` weights, which a run finds in their files and records here. \
 Frozen weights are held in it, and an export is written in it."""

@@ -18,6 +18,7 @@ from moe_train.analysis.report.history import read_history
 from moe_train.analysis.report.measure import LOSS
 from moe_train.analysis.report.single import single_page
 from moe_train.cli import main
+from moe_train.config.tree import to_yaml
 from moe_train.tracking.loads import append_loads, read_loads, truncate_loads
 from tests.support.browser import opened
 from tests.support.rigging import collapsing
@@ -47,7 +48,7 @@ def runs(quick, tmp_path_factory):
         name: train(name, f"run.seed={seed}") for seed, name in enumerate(["healthy", "again"])
     }
     data = {"data": {"train": {MARKUP: str(corpus)}, "tokenizer": "bytes"}}
-    marked = [o for o in quick if not o.startswith("data.train")]
+    marked = [o for o in quick if not o.startswith(("data.train", "data.vocab_size"))]
     named = (
         f"run.name={MARKUP}",
         "model.paths.enabled=true",
@@ -167,7 +168,7 @@ def test_the_loads_lose_only_what_came_after_a_resume_s_step():
 
 def test_speed_is_over_the_whole_run_and_balance_over_its_last_tenth():
     Path("run").mkdir()
-    Path("run/config.yaml").write_text("")
+    Path("run/config.yaml").write_text(to_yaml(moe_train.load_config().model_dump(mode="json")))
     logged = {50: (10, 9.0), 90: (40, 9.0), 95: (5, 2.0), 100: (1000, 4.0)}
     Path("run/metrics.jsonl").write_text(
         "".join(
