@@ -184,7 +184,8 @@ def isolated(
 def _regrouped(name: str, batches: list[Batch], in_pairs: bool) -> list[Batch]:
     """Give each document a sequence of its own."""
     tokens = max(batch.valid.numel() for batch in batches)
-    regrouped, documents = [], []
+    regrouped: list[Batch] = []
+    documents: list[Batch] = []
     for batch in batches:
         if not is_packed(batch):
             regrouped.append(batch)
