@@ -29,6 +29,7 @@ from moe_train.data.tokenizer import (
     named_tokenizer,
     read_tokenizer,
     tokenizer_fingerprint,
+    white_space_ids,
 )
 from moe_train.errors import UserError
 
@@ -129,7 +130,8 @@ def _with_token_files(
     in_files = [as_held(tail) for stretches in tails.values() for tail in stretches]
 
     train_stores = {name: _without_held(name, text, in_files) for name in text.train}
-    in_cache = [Held(_documents(store, text)) for store in text.val.values() if train]
+    cached = text.val.values() if train else []
+    in_cache = [Held(documents) for store in cached for documents in _spellings(store, text)]
     held_out = HeldOut(in_files + in_cache)
     for name, source in train.items():
         train_stores[name] = source.without(held_out)
@@ -162,25 +164,32 @@ def without_sources(
     return data.model_copy(update={"val": text_val}), _other_than(train, training)
 
 
-def _documents(store: Store, corpus: Corpus) -> StoredDocuments:
+def _spellings(store: Store, corpus: Corpus) -> list[StoredDocuments]:
+    """Return its documents with and without trailing white space, which a template may add."""
     assert isinstance(store, TokenStore)
-    return StoredDocuments(store, boundary_ids(corpus.tokenizer))
+    boundaries = boundary_ids(corpus.tokenizer)
+    return [
+        StoredDocuments(store, boundaries),
+        StoredDocuments(store, boundaries, white_space_ids(corpus.tokenizer)),
+    ]
 
 
 def _without_held(name: str, text: Corpus, in_files: list[Held]) -> Store:
     """Plain text has been compared with plain text already, but one chat has many spellings."""
     store = text.train[name]
     compared = [
-        Held(_documents(other, text))
+        Held(documents)
         for other in text.val.values()
         if isinstance(store, ChatStore) or isinstance(other, ChatStore)
+        for documents in _spellings(other, text)
     ]
     if not (held := in_files + compared):
         return store
-    documents = _documents(store, text)
-    if not (numbers := list(HeldOut(held).tails_in(documents))):
+    held_out, spellings = HeldOut(held), _spellings(store, text)
+    numbers = sorted({number for documents in spellings for number in held_out.tails_in(documents)})
+    if not numbers:
         return store
-    if (rest := documents.without(numbers)) is None:
+    if (rest := spellings[0].without(numbers)) is None:
         raise UserError(
             f"the source {name} has no text left to train on beside the validation text; add text, "
             "or give a data.val that differs from it"

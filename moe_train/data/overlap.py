@@ -84,12 +84,15 @@ def _hash(documents: Documents, number: int) -> bytes:
 class StoredDocuments:
     """Those of a store in the cache. A preference pair counts as one."""
 
-    def __init__(self, store: TokenStore, boundaries: tuple[int, int]) -> None:
-        self._store, self._boundaries = store, boundaries
+    def __init__(
+        self, store: TokenStore, boundaries: tuple[int, int], white_space: Sequence[int] = ()
+    ) -> None:
+        """Any `white_space` tokens at a document's end are left out too."""
+        self._store, self._boundaries, self._white_space = store, boundaries, white_space
         self._stride = 2 if isinstance(store, PairStore) else 1
 
     def key(self) -> object:
-        return self._store.info.sha256, self._boundaries, self._stride
+        return self._store.info.sha256, self._boundaries, self._white_space, self._stride
 
     def sizes(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         starts, stops = self._bounds(np.asarray(self._store.offsets[:: self._stride]))
@@ -106,7 +109,11 @@ class StoredDocuments:
         tokens = self._store.tokens
         starts = offsets[:-1] + np.isin(tokens[offsets[:-1]], self._boundaries)
         stops = offsets[1:] - np.isin(tokens[offsets[1:] - 1], self._boundaries)
-        return starts, np.maximum(starts, stops)
+        stops = np.maximum(starts, stops)
+        trailing = [*self._boundaries, *self._white_space] if self._white_space else []
+        while (is_cut := (stops > starts) & np.isin(tokens[stops - 1], trailing)).any():
+            stops -= is_cut
+        return starts, stops
 
     def _sums_before(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """The sum of all the ids before each of those places, which ascend."""

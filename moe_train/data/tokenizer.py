@@ -106,6 +106,12 @@ def read_tokenizer(
     return tokenizer
 
 
+def white_space_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the ids of the white space that commonly ends a document."""
+    endings = tokenizer([" ", "\n", "\n\n", "\r\n"], add_special_tokens=False).input_ids
+    return sorted({id_ for ids in endings for id_ in ids} - {tokenizer.unk_token_id})
+
+
 def boundary_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
     """The ids that start and end a document. They may be the same."""
     ends = [tokenizer.eos_token_id, tokenizer.sep_token_id]

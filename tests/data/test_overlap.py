@@ -75,3 +75,10 @@ def test_a_conversation_is_held_out_however_its_row_spells_it():
     other = {"messages": [ASK, said("assistant", "Dusk.")]}
     corpus = corpus_of(rows("a", [{"messages": [ASK | {"id": 7}, GOOD]}, other]), val=held)
     assert corpus.fingerprint() == corpus_of(rows("c", [other]), val=held).fingerprint()
+
+
+@pytest.mark.parametrize("form", ["text", "rows", "u2"])
+def test_white_space_at_its_end_does_not_hide_a_held_out_document(form):
+    held = saved("rows", "b", [f"{text}\n" for text in TEXTS[:3]])
+    corpus = corpus_of(saved(form, "a", TEXTS), val=held)
+    assert scored(corpus.train) == sorted(TEXTS[3:])
