@@ -160,7 +160,9 @@ class FromCheckpoint(Origin):
             raise UserError("model.pretrained and run.init_from each give the weights; keep one")
         # As given, these may be relative paths. A resume compares them later, made absolute.
         paths = "model.pretrained", "data.tokenizer", "model.connections.encoder"
-        own = (*OF_THE_RUN, *paths) if config.model.pretrained else OF_THE_RUN
+        left_to_user = (*OF_THE_RUN, *paths) if config.model.pretrained else OF_THE_RUN
+        if theirs and config.run.init_from and config.data.is_given("tokenizer"):
+            left_to_user += ("data.tokenizer",)  # which may have tokens added
         # A resume keeps what upcycling with LoRA chose to unfreeze.
         derived = given and config.train.lora.rank and not config.train.is_given("unfreeze")
         inherited = (
@@ -169,7 +171,7 @@ class FromCheckpoint(Origin):
         return {
             key: (value, f"the checkpoint {self._checkpoint.folder}")
             for key, value in flatten(self._config.model_dump(mode="json")).items()
-            if key.startswith(inherited) and key not in own
+            if key.startswith(inherited) and key not in left_to_user
         }
 
     def tokenizer(self, config: Config) -> PreTrainedTokenizerBase:

@@ -148,6 +148,7 @@ def test_new_rows_start_as_the_mean_row(kind, settings, tuning):
     start = f"model.pretrained={saved('qwen2')}", "optim.lr=0", "train.steps=1"
     if kind == "run.init_from":
         kind = f"run.init_from={moe_train.train(None, *tuning, *start).dir}"
+        start = start[1:]
     larger = f"data.tokenizer={chat_tokenizer('larger', *EXTRA)}"
     grown = moe_train.load_model(moe_train.train(None, *settings, *start, kind, larger).dir)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
