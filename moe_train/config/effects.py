@@ -7,6 +7,7 @@ from moe_train.config.objective import KEYS_OF_OBJECTIVES
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, flatten
 from moe_train.errors import UserError
+from moe_train.files import user_path
 
 
 class _Need(NamedTuple):
@@ -64,6 +65,7 @@ def _needs(config: Config) -> Iterator[_Need]:
     yield from _optimizer_needs(config)
     yield from _data_needs(config)
     yield from _run_needs(config)
+    yield from _pretrained_needs(config)
     if not config.is_fine_tune or config.model.is_given("layers"):  # the model is known by now
         yield from _model_needs(config)
     for name, keys in KEYS_OF_OBJECTIVES.items():
@@ -153,6 +155,21 @@ def _run_needs(config: Config) -> Iterator[_Need]:
         ),
     ):
         yield _Need(section, names, is_on, switch, f"while {switch} is off")
+
+
+def _pretrained_needs(config: Config) -> Iterator[_Need]:
+    model = config.model
+    if not model.pretrained or config.run.init_from:
+        return
+    is_folder = user_path(model.pretrained).exists()
+    yield _Need("model", "revision", not is_folder, "model.pretrained", "on a model in a folder")
+    yield _Need(
+        "model",
+        "init_std init_scale",
+        model.moe.experts or model.connections.kind == "heads",
+        "model.pretrained",
+        "on a pretrained model that is not upcycled",
+    )
 
 
 def _model_needs(config: Config) -> Iterator[_Need]:

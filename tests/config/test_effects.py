@@ -37,6 +37,8 @@ from tests.support.families import saved
         "model.mlp_size=64",
         "model.paths.budget=0.5 model.paths.enabled=false",
         "balance.paths=1",
+        "model.init_std=0.5 model.pretrained=owner/model",
+        "model.revision=v2 model.pretrained=.",
         "size.depth=3 run.init_from=earlier",
     ],
 )
@@ -70,6 +72,11 @@ def test_what_a_preset_or_a_saved_config_has_left_over_is_not_the_users():
 def test_a_key_is_checked_again_once_the_pretrained_model_is_known(tuning):
     with pytest.raises(UserError, match=r"balance\.entropy has no effect in a dense model"):
         moe_train.train(None, *tuning, f"model.pretrained={saved('llama')}", "balance.entropy=0.1")
+
+
+def test_a_key_for_conversations_is_refused_where_there_are_none(quick):
+    with pytest.raises(UserError, match=r"data\.drop_unrenderable has no effect"):
+        moe_train.train(None, *quick, "data.drop_unrenderable=true")
 
 
 def test_a_sweep_needs_a_key_to_take_effect_in_only_one_trial(quick):

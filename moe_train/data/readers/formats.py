@@ -60,7 +60,7 @@ _UNREAD = {
     "Lance": r"\.lance",
     "ORC": r"\.orc",
     "Avro": r"\.avro",
-    "SQLite": r"\.sqlite3?",
+    "SQLite": r"\.(sqlite3?|db3?)",
     "Excel": r"\.xlsx?",
     "a pickle's": r"\.(pt|pth|pkl|pickle)",
     "safetensors": r"\.safetensors",

@@ -11,6 +11,7 @@ from moe_train.data.chat.lengths import needed_length, refuse_truncation, report
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.earlier import corpus_of_run
+from moe_train.errors import UserError
 from moe_train.training.run_dir.resume import checkpoint_to_resume, names_same_data
 from moe_train.training.setup.origin import Origin
 
@@ -39,6 +40,8 @@ def prepare_data(job: Job, origin: Origin, may_resume: bool) -> RunData:
         corpus = corpus_of_run(config.data, tokenizer, start.manifest.state)
     corpus = corpus or prepare_corpus(config.data, tokenizer)
     _check_lengths(config, corpus, limit, start.config() if start else None)
+    if not start:
+        _check_chat_keys(config, corpus)
     return RunData(job, corpus, resumed)
 
 
@@ -75,6 +78,14 @@ def _check_lengths(
         if not (config.data.truncate or length in accepted):
             refuse_truncation(sources, length, limit, "set data.truncate=true")
         report_losses(sources, length)
+
+
+def _check_chat_keys(config: Config, corpus: Corpus) -> None:
+    stores = *corpus.train.values(), *corpus.val.values()
+    if config.data.drop_unrenderable and not any(isinstance(store, ChatStore) for store in stores):
+        raise UserError(
+            "data.drop_unrenderable has no effect, since no source has conversations; leave it out"
+        )
 
 
 def _has_open_length(config: Config) -> bool:
