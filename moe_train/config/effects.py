@@ -9,16 +9,28 @@ from moe_train.config.tree import Tree, flatten
 from moe_train.errors import UserError
 from moe_train.files import user_path
 
+# A key that turns a feature on, and the others of its section that only that feature reads.
+_SWITCHED_ON_BY = {
+    "train.lora.rank": ("alpha", "train_tokens"),
+    "eval.every": ("patience",),
+    "eval.patience": ("min_delta",),
+    "eval.tasks": ("tasks_every", "tasks_limit", "tasks_chat", "tasks_fewshot"),
+    "log.mlflow": ("experiment", "share_text"),
+    "dynamics.enabled": ("modules", "rows", "training_batch"),
+    "recovery.max_rollbacks": ("non_finite_steps", "lookback"),
+}
+
 
 class _Need(NamedTuple):
-    section: str
-    names: str  # of its keys, separated by spaces. A subsection's name stands for all of its keys
+    """What some keys need of the rest of the config."""
+
+    keys: list[str]  # a section stands for all of its keys
     is_met: object
-    switches: str  # the dotted keys that decide that, separated by spaces
+    switches: list[str]  # the keys that decide whether it is
     reason: str
 
     def covers(self, key: str) -> bool:
-        return any(f"{key}.".startswith(f"{self.section}.{name}.") for name in self.names.split())
+        return any(f"{key}.".startswith(f"{covered}.") for covered in self.keys)
 
 
 class Choices(NamedTuple):
@@ -48,7 +60,7 @@ def _verdicts(run: Choices) -> dict[str, str | None]:
     asked = [key for key in given if values.get(key) not in (None, defaults.get(key))]
     verdicts: dict[str, str | None] = dict.fromkeys(asked)
     for need in _needs(run.config):
-        is_switched = any(switch in run.overridden for switch in need.switches.split())
+        is_switched = any(switch in run.overridden for switch in need.switches)
         for key in filter(need.covers, asked):
             if not need.is_met and (key in run.overridden or not is_switched):
                 verdicts[key] = need.reason
@@ -69,146 +81,128 @@ def _needs(config: Config) -> Iterator[_Need]:
     if not config.is_fine_tune or config.model.is_given("layers"):  # the model is known by now
         yield from _model_needs(config)
     for name, keys in KEYS_OF_OBJECTIVES.items():
-        is_chosen = config.objective.name == name or not config.objective.is_built_in
-        reason = f"without objective.name={name}"
-        yield _Need("objective", " ".join(keys), is_chosen, "objective.name", reason)
+        yield _Need(
+            keys=_within("objective", *keys),
+            is_met=config.objective.name == name or not config.objective.is_built_in,
+            switches=["objective.name"],
+            reason=f"without objective.name={name}",
+        )
 
 
 def _optimizer_needs(config: Config) -> Iterator[_Need]:
     name, schedule = config.optim.name, config.optim.schedule
     by_name = {
-        "betas eps": name != "sgd",
-        "momentum": name == "sgd",
-        "muon_momentum muon_cubic_rounds": name == "muon",
+        ("betas", "eps"): name != "sgd",
+        ("momentum",): name == "sgd",
+        ("muon_momentum", "muon_cubic_rounds"): name == "muon",
     }
-    for names, is_met in by_name.items():
-        yield _Need("optim", names, is_met, "optim.name", f"with optim.name={name}")
+    for keys, is_met in by_name.items():
+        yield _Need(_within("optim", *keys), is_met, ["optim.name"], f"with optim.name={name}")
     by_schedule = {
-        "decay_fraction": schedule == "wsd",
-        "min_lr_ratio": schedule in ("cosine", "linear", "wsd", "WarmupCosineLR"),
+        "optim.decay_fraction": schedule == "wsd",
+        "optim.min_lr_ratio": schedule in ("cosine", "linear", "wsd", "WarmupCosineLR"),
     }
-    for names, is_met in by_schedule.items():
-        yield _Need("optim", names, is_met, "optim.schedule", f"with optim.schedule={schedule}")
+    for key, is_met in by_schedule.items():
+        yield _Need([key], is_met, ["optim.schedule"], f"with optim.schedule={schedule}")
 
 
 def _data_needs(config: Config) -> Iterator[_Need]:
     data = config.data
     is_events = data.format == "events"
     yield _Need(
-        "data",
-        "vocab_size",
-        data.tokenizer == "bpe" and not is_events,
-        "data.tokenizer data.format model.pretrained",
-        "unless a bpe vocabulary is trained",
+        keys=["data.vocab_size"],
+        is_met=data.tokenizer == "bpe" and not is_events,
+        switches=["data.tokenizer", "data.format", "model.pretrained"],
+        reason="unless a bpe vocabulary is trained",
     )
     yield _Need(
-        "data",
-        "val_fraction val_max_bytes",
-        data.val is None,
-        "data.val",
-        "with data.val, which is used whole",
+        keys=["data.val_fraction", "data.val_max_bytes"],
+        is_met=data.val is None,
+        switches=["data.val"],
+        reason="with data.val, which is used whole",
     )
-    yield _Need("data", "events", is_events, "data.format", "without data.format=events")
-    yield _Need(
-        "data",
-        "text_field token_dtype keep_special_tokens chat_template chat_template_kwargs "
-        "drop_unrenderable truncate",
-        not is_events,
-        "data.format",
-        "with data.format=events",
+    yield _Need(["data.events"], is_events, ["data.format"], "without data.format=events")
+    of_text = _within("data", "text_field", "token_dtype", "keep_special_tokens")
+    of_chats = _within(
+        "data", "chat_template", "chat_template_kwargs", "drop_unrenderable", "truncate"
     )
+    yield _Need([*of_text, *of_chats], not is_events, ["data.format"], "with data.format=events")
 
 
 def _run_needs(config: Config) -> Iterator[_Need]:
-    evaluation, train = config.eval, config.train
     yield _Need(
-        "size",
-        "depth flops",
-        not config.run.init_from,
-        "run.init_from",
-        "with run.init_from, whose model keeps its size",
+        keys=["size"],
+        is_met=not config.run.init_from,
+        switches=["run.init_from"],
+        reason="with run.init_from, whose model keeps its size",
     )
     yield _Need(
-        "run",
-        "init_from",
-        not config.run.fork_from,
-        "run.fork_from",
-        "with run.fork_from, which gives the weights",
+        keys=["run.init_from"],
+        is_met=not config.run.fork_from,
+        switches=["run.fork_from"],
+        reason="with run.fork_from, which gives the weights",
     )
-    for section, names, switch, is_on in (
-        ("train.lora", "alpha train_tokens", "train.lora.rank", train.lora.rank),
-        ("eval", "min_delta", "eval.patience", evaluation.patience),
-        (
-            "eval",
-            "tasks_every tasks_limit tasks_chat tasks_fewshot",
-            "eval.tasks",
-            evaluation.tasks,
-        ),
-        ("eval", "patience", "eval.every", evaluation.every),
-        ("log", "experiment share_text", "log.mlflow", config.log.mlflow),
-        ("dynamics", "modules rows training_batch", "dynamics.enabled", config.dynamics.enabled),
-        (
-            "recovery",
-            "non_finite_steps lookback",
-            "recovery.max_rollbacks",
-            config.recovery.max_rollbacks,
-        ),
-    ):
-        yield _Need(section, names, is_on, switch, f"while {switch} is off")
+    values = flatten(config.model_dump())
+    for switch, names in _SWITCHED_ON_BY.items():
+        section = switch.rpartition(".")[0]
+        yield _Need(_within(section, *names), values[switch], [switch], f"while {switch} is off")
 
 
 def _pretrained_needs(config: Config) -> Iterator[_Need]:
     model = config.model
     if not model.pretrained or config.run.init_from:
         return
-    is_folder = user_path(model.pretrained).exists()
-    yield _Need("model", "revision", not is_folder, "model.pretrained", "on a model in a folder")
     yield _Need(
-        "model",
-        "init_std init_scale",
-        model.moe.experts or model.connections.kind == "heads",
-        "model.pretrained",
-        "on a pretrained model that is not upcycled",
+        keys=["model.revision"],
+        is_met=not user_path(model.pretrained).exists(),
+        switches=["model.pretrained"],
+        reason="on a model in a folder",
+    )
+    yield _Need(
+        keys=["model.init_std", "model.init_scale"],
+        is_met=model.moe.experts or model.connections.kind == "heads",
+        switches=["model.pretrained"],
+        reason="on a pretrained model that is not upcycled",
     )
 
 
 def _model_needs(config: Config) -> Iterator[_Need]:
     model, moe = config.model, config.model.moe
+    of_routers = _within("model.moe", "router", "normalize", "scale", "noise", "capacity_factor")
+    of_layers = _within("model.moe", "expert", "dense_layers", "layers")
+    of_balance = _within(
+        "balance", "importance", "entropy", "scope", "bias_rule", "bias_rate", "extra"
+    )
+    for keys, is_met in (
+        ([*of_routers, *of_layers], moe.experts or model.pretrained),
+        (of_balance, moe.experts),
+    ):
+        yield _Need(keys, is_met, ["model.moe.experts"], "in a dense model")
     routers = {pool.router for pool in moe.pools()}
     is_custom = any(":" in router for router in routers)  # it may read any key
-    dense = "in a dense model"
+    for name, kinds in {"top_p": ["top_p"], "max_k": ["relu", "expert_choice"]}.items():
+        yield _Need(
+            keys=[f"model.moe.{name}"],
+            is_met=is_custom or routers.intersection(kinds),
+            switches=["model.moe.router"],
+            reason=f"without model.moe.router={' or '.join(kinds)}",
+        )
     yield _Need(
-        "model.moe",
-        "router expert normalize scale top_p max_k noise capacity_factor dense_layers layers",
-        moe.experts or model.pretrained,
-        "model.moe.experts",
-        dense,
+        ["model.moe.noise_steps"], moe.noise, ["model.moe.noise"], "without model.moe.noise"
     )
     yield _Need(
-        "balance",
-        "importance entropy scope bias_rule bias_rate extra",
-        moe.experts,
-        "model.moe.experts",
-        dense,
-    )
-    for names, kinds in {"top_p": ["top_p"], "max_k": ["relu", "expert_choice"]}.items():
-        is_used = is_custom or routers.intersection(kinds)
-        reason = f"without model.moe.router={' or '.join(kinds)}"
-        yield _Need("model.moe", names, is_used, "model.moe.router", reason)
-    yield _Need("model.moe", "noise_steps", moe.noise, "model.moe.noise", "without model.moe.noise")
-    paths = "model.paths.enabled"
-    yield _Need("balance", "paths", model.paths.enabled, paths, f"without {paths}=true")
-    yield _Need(
-        "model.paths",
-        "budget warmup_steps force choices standard_cost rate noise noise_steps",
-        model.paths.enabled,
-        paths,
-        f"without {paths}=true",
+        keys=["model.paths", "balance.paths"],
+        is_met=model.paths.enabled,
+        switches=["model.paths.enabled"],
+        reason="without model.paths.enabled=true",
     )
     yield _Need(
-        "model",
-        "mlp_size",
-        model.pretrained or len(moe.routed_blocks(model.layers)) < model.layers,
-        "model.moe.experts model.moe.dense_layers model.moe.layers",
-        "when every layer is an MoE layer, whose width is model.moe.expert_size",
+        keys=["model.mlp_size"],
+        is_met=model.pretrained or len(moe.routed_blocks(model.layers)) < model.layers,
+        switches=_within("model.moe", "experts", "dense_layers", "layers"),
+        reason="when every layer is an MoE layer, whose width is model.moe.expert_size",
     )
+
+
+def _within(section: str, *names: str) -> list[str]:
+    return [f"{section}.{name}" for name in names]

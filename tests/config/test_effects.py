@@ -50,9 +50,8 @@ def test_a_key_without_effect_is_refused(overrides):
 
 def test_every_rule_is_about_real_keys():
     known = set(schema_keys())
-    for need in _needs(load_config()):
-        assert {f"{need.section}.{name}" for name in need.names.split()} <= known
-        assert set(need.switches.split()) <= known
+    for need in _needs(load_config(None, "model.pretrained=owner/model", "model.layers=2")):
+        assert {*need.keys, *need.switches} <= known
 
 
 def test_a_files_key_is_refused_too_unless_an_override_has_switched_it_off():

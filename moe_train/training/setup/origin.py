@@ -160,9 +160,9 @@ class FromCheckpoint(Origin):
             raise UserError("model.pretrained and run.init_from each give the weights; keep one")
         # As given, these may be relative paths. A resume compares them later, made absolute.
         paths = "model.pretrained", "data.tokenizer", "model.connections.encoder"
-        left_to_user = (*OF_THE_RUN, *paths) if config.model.pretrained else OF_THE_RUN
+        left_to_user = [*OF_THE_RUN, *(paths if config.model.pretrained else ())]
         if theirs and config.run.init_from and config.data.is_given("tokenizer"):
-            left_to_user += ("data.tokenizer",)  # which may have tokens added
+            left_to_user.append("data.tokenizer")  # which may have tokens added
         # A resume keeps what upcycling with LoRA chose to unfreeze.
         derived = given and config.train.lora.rank and not config.train.is_given("unfreeze")
         inherited = (
