@@ -90,8 +90,9 @@ def quick(corpus_file):
 
 @pytest.fixture(scope="session")
 def tuning(quick):
-    """The same for a pretrained model, which brings its own sizes."""
-    return tuple(key for key in quick if not key.startswith(("model.", "data.vocab_size")))
+    """The same for a pretrained model, which brings its own sizes, with as little validation."""
+    kept = (key for key in quick if not key.startswith(("model.", "data.vocab_size")))
+    return *kept, "data.val_fraction=0.02"
 
 
 @pytest.fixture(scope="session")

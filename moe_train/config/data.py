@@ -23,6 +23,7 @@ from moe_train.errors import UserError
 
 BUILTIN = "builtin"
 BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
+_BUILTIN_PATHS = {name: [path] for name, path in BUILTIN_SOURCES.items()}
 UNNAMED = "data"
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "parquet"]
@@ -149,13 +150,8 @@ the model's limit."""
         if not self.train:
             raise UserError(
                 "data.train is missing; give a file, a folder or a hub dataset, or "
-                f"data.train={self.builtin} for a demonstration on Python's standard library"
+                f"data.train={BUILTIN} for a demonstration on Python's standard library"
             )
-
-    @property
-    def builtin(self) -> str:
-        """The builtin data that has this section's format."""
-        return BUILTIN_EVENTS if self.format == "events" else BUILTIN
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -189,6 +185,8 @@ the model's limit."""
                     "data.events.inputs and targets have no effect without data.format=events"
                 )
             return self
+        if {name: source.path for name, source in self.train.items()} == _BUILTIN_PATHS:
+            self.train = {UNNAMED: SourceConfig(path=[BUILTIN_EVENTS])}
         self.derive("val_fraction", 0.1)
         if not (events.inputs and events.targets):
             raise ValueError("data.format=events needs columns in data.events.inputs and targets")

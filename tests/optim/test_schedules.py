@@ -17,7 +17,9 @@ from tests.support.models import tiny_model
 )
 def test_schedules_match_hand_values(schedule, expected):
     optim = {"lr": 10, "warmup_steps": 2, "min_lr_ratio": 0.2, "decay_fraction": 1 / 3}
-    config = load_config({"optim": {"schedule": schedule, **optim}}).optim
+    config = load_config(
+        {"optim": {"schedule": "wsd", **optim}}, f"optim.schedule={schedule}"
+    ).optim
     assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(expected)
 
 

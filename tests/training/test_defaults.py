@@ -76,6 +76,7 @@ def test_only_a_demonstration_preset_brings_data(arguments):
 def test_the_builtin_corpus_is_there_for_a_demonstration_and_for_whoever_names_it():
     for arguments in [None], ["fast"], ["masked"], ["large", "data.train=builtin"]:
         assert list(load_config(*arguments).data.train) == ["code", "reference"]
+    assert load_config("events").data.train["data"].path == ["builtin:statements"]
 
 
 def test_a_fine_tune_takes_three_epochs_and_warms_up_in_a_tenth_of_them(base):

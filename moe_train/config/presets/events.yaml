@@ -1,7 +1,7 @@
 # The tiny model on a table of events: by default, the statements of Python's own library.
 model: {init_std: 0.04}
 data:
-  train: builtin:statements
+  train: builtin
   format: events
   seq_len: 64
   events: {sequence: module, order: position, inputs: [statement, depth, log_length]}

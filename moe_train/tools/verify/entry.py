@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from moe_train.config.batching import plan_batching
+from moe_train.config.data import BUILTIN
 from moe_train.config.job import Inherited, Job, config_for
 from moe_train.config.layout import Layout
 from moe_train.config.loader import ConfigSource, load_config
@@ -39,7 +40,7 @@ def verify(
     """
     base = load_config(config, *overrides)
     if not base.data.train:
-        overrides += (f"data.train={base.data.builtin}",)
+        overrides += (f"data.train={BUILTIN}",)
     ranks = max(2, base.train.least_ranks) if ranks is None else ranks
     check_count("ranks", ranks)
     check_count("steps", steps)

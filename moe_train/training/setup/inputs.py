@@ -113,7 +113,7 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
 
 def _check_memory_before_data(job: Job, origin: Origin, device: torch.device) -> None:
     """Refuse a model that is too large before the data is read, which may take long."""
-    if job.config.data.format == "events":  # the table decides the model's size
+    if job.config.data.format == "events" or job.config.train.select_experts:  # the data decides
         return
     if is_left_to_data(job):
         job = job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))

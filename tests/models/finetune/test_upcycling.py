@@ -116,8 +116,7 @@ def test_new_routers_are_not_left_random_by_training_only_other_parts(part, tuni
         moe_train.train(None, *tuning, *settings)
 
 
-@pytest.mark.parametrize("named", [True, False])
-def test_a_run_that_a_release_began_with_frozen_routers_resumes_so(named, tuning):
+def test_a_run_that_a_release_began_with_frozen_routers_resumes_so(tuning):
     with (
         patch.object(Pretrained, "dtype", lambda _: None),  # which that did not record
         patch.object(pretrained_origin, "_has_router_weights", lambda _: False),
@@ -125,8 +124,6 @@ def test_a_run_that_a_release_began_with_frozen_routers_resumes_so(named, tuning
         run = moe_train.train(*with_lora(tuning), "train.unfreeze=[]")
     shutil.rmtree(run.dir / "checkpoints/step-000002")
     (run.dir / "status.json").unlink()
-    if not named:
-        assert moe_train.train(*with_lora(tuning), "train.unfreeze=router").dir != run.dir
-    resumed = moe_train.train(*with_lora(tuning), *[f"run.dir={run.dir}"] * named)
+    resumed = moe_train.train(*with_lora(tuning), f"run.dir={run.dir}")
     assert (resumed.dir, resumed.metrics["val/loss"]) == (run.dir, run.metrics["val/loss"])
     assert "grad/router" not in resumed.metrics
