@@ -15,13 +15,23 @@ from moe_train.cli.settings import split_settings
 from moe_train.config.loader import load_with_fixed
 from moe_train.config.tree import flatten
 from tests.support import events
-from tests.support.families import saved, saved_encoder
+from tests.support.families import roomy, saved, saved_encoder
 from tests.support.pairs import pairs
 from tests.support.ranks import run_ranks
 from tests.support.runs import REPOSITORY, series, status_of
+from tests.support.text import write_corpus
 
 # These have placeholders. Other launchers are in cli/test_launchers.py.
 SYNOPSIS = re.compile(r"\b(RUN|MODEL)\b|\[PRESET|\[layer")
+CARD = """---
+configs:
+- config_name: en
+  data_files:
+  - {split: train, path: train.jsonl}
+  - {split: train_sft, path: train_sft.jsonl}
+  - {split: validation, path: validation.jsonl}
+---
+"""
 LAUNCHED = "torchrun --nproc-per-node 2 launch/train.py"
 
 
@@ -61,7 +71,7 @@ def is_of_the_log(override):
 
 def shortened(line, quick):
     line = line.replace("runs/granite-3.1-1b-a400m-instruct", "runs/granitemoe")
-    line = re.sub(r"ibm-granite/\S+", str(saved("granitemoe")), line)
+    line = re.sub(r"ibm-granite/\S+", str(roomy("granitemoe")), line)
     line = re.sub(r"(openai|Qwen)/\S+", str(saved("qwen3_moe", wide=True)), line)
     line = line.replace("{code: 1, reference: 1}", "{data: 1}").replace("step: 201", "step: 3")
     line = re.sub(r"HuggingFaceTB/\S+", str(saved("llama")), line).replace(
@@ -106,6 +116,10 @@ def files(corpus_file, finished_run):
     chats = [{"prompt": f"{n}?", "completion": f"{n + 1}"} for n in range(60)]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs(60))))
+    Path("my_dataset").mkdir()
+    Path("my_dataset/README.md").write_text(CARD)
+    for seed, split in enumerate(("train", "train_sft", "validation")):
+        write_corpus(Path(f"my_dataset/{split}.jsonl"), seed=seed)
     Path("questions.jsonl").write_text('{"question": "1?", "choices": ["2", "3"], "answer": 0}')
     [task] = re.findall(
         r"```yaml\n(.*?)```", (REPOSITORY / "docs/export.md").read_text(), re.DOTALL

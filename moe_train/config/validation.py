@@ -168,4 +168,4 @@ def _unknown_key(key: str, value: Any) -> str:
 
 def _is_near(name: str, known: str) -> bool:
     """Tell a slip of the pen, or a name that lacks its last word, from another name."""
-    return known.startswith(f"{name}_") or bool(get_close_matches(name, [known], cutoff=0.8))
+    return known.startswith(f"{name}_") or bool(get_close_matches(name, [known], cutoff=0.75))

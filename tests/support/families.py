@@ -1,7 +1,9 @@
 """Tiny models of transformers' own families, saved as they would be on the hub."""
 
 import functools
+import json
 import os
+import shutil
 from pathlib import Path
 
 import torch
@@ -103,6 +105,15 @@ def saved(family, dtype=torch.float32, wide=False):
     folder = Path(os.environ["MOE_TRAIN_CACHE"], "families", f"{dtype}-{wide}", family)
     model.to(dtype).save_pretrained(folder, max_shard_size="20KB")
     named_tokenizer("bytes").save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def roomy(family):
+    """A copy of a saved model that takes 1,000 tokens."""
+    folder = shutil.copytree(saved(family), saved(family).parents[1] / "roomy" / family)
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"max_position_embeddings": 1000}))
     return folder
 
 

@@ -81,7 +81,7 @@ def test_what_else_the_run_changed_is_carried_in_full(family, override, module, 
 
 def test_what_an_earlier_run_changed_is_carried_too(tune):
     first = tune(saved("granitemoe"), LORA, "train.lora.targets=[q_proj]")
-    run = tune(saved("granitemoe"), LORA, f"run.init_from={first}")
+    run = tune(saved("granitemoe"), LORA, f"run.init_from={first}", "train.lora.targets=null")
     assert len(moe_train.export(run, "out", format="adapter").in_full) == 2
     assert_peft_computes(run, saved("granitemoe"))
 

@@ -14,7 +14,7 @@ from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin_choice import with_origin
-from tests.support.families import saved
+from tests.support.families import roomy, saved
 from tests.support.layouts import copy_until
 from tests.support.pairs import TEMPLATE
 from tests.support.runs import REPOSITORY, series
@@ -27,9 +27,7 @@ MARKUP = 5  # the tokens of a chat that are not its question's or its answer's, 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     """A model that takes 1,000 tokens, one for each byte."""
-    folder = shutil.copytree(saved("qwen3_moe"), tmp_path_factory.mktemp("base") / "base")
-    settings = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(settings | {"max_position_embeddings": 1000}))
+    folder = shutil.copytree(roomy("qwen3_moe"), tmp_path_factory.mktemp("base") / "base")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return f"model.pretrained={folder}"
 

@@ -342,4 +342,4 @@ def test_a_stage_too_short_for_any_answer_is_refused_before_training(tuning):
     data = "data={train: chats.jsonl, chat_template: chat.jinja, seq_len: 64}"
     own = f"model.pretrained={saved('mixtral')}", *tuning, data
     with pytest.raises(moe_train.UserError, match=r"no token to learn from.*seq_len=4"):
-        moe_train.train(None, *own, "stages=[{step: 2, seq_len: 4}]")
+        moe_train.train(None, *own, "stages=[{step: 2, seq_len: 4}]", "data.truncate=true")

@@ -92,7 +92,7 @@ def test_so_is_a_tokenizer_whose_library_raises_no_oserror(quick):
 
 @pytest.mark.usefixtures("capsys")
 def test_a_trace_that_is_cut_short_is_not_passed_off_as_whole(quick, finished_run, caplog):
-    with files_of_at_most(150_000):
+    with files_of_at_most(170_000):
         run = moe_train.train(None, *quick, "log.profile_steps=[1,1]")
     assert run.step == 5
     assert f"cannot write {run.dir}/trace-rank0.json: File too large" in caplog.text
