@@ -17,7 +17,7 @@ SETTINGS = (
 JOBS = {
     **{family: (family,) for family in MOE},
     "biased": ("glm4_moe", "balance.bias_rate=0.01", "train.activation_checkpointing=true"),
-    "dense": ("gemma2",),
+    "dense": ("gemma2", "balance=null"),
     "upcycled": ("qwen2", "model={reinit_fraction: 0.5, moe: {experts: 4, expert_size: 12}}"),
     "lora": (
         "qwen2_moe",

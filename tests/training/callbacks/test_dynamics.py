@@ -61,7 +61,7 @@ def test_every_layout_saves_what_one_process_does_and_trains_as_without_probes(l
 FRAGILE = [
     ("model.dropout=0.1",),
     ("train.precision=fp16",),
-    ("optim.name=muon",),
+    ("optim={name: muon, momentum: 0}",),
     ("train.activation_checkpointing=true",),
 ]
 
