@@ -5,8 +5,8 @@ from typing import Any
 
 import moe_train
 from moe_train.cli.table import print_table
-from moe_train.tools.export.entry import DTYPE_NAMES, FORMATS
-from moe_train.tools.export.result import Rounding
+from moe_train.exporting.formats import DTYPE_NAMES, FORMATS
+from moe_train.exporting.result import Rounding
 
 _LOADERS = {"hf": "transformers", "adapter": "peft", "gguf": "llama.cpp", "onnx": "onnxruntime"}
 

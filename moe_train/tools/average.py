@@ -18,12 +18,12 @@ from moe_train.config.model import OF_THE_RUN
 from moe_train.config.training import ALL_EXPERTS, WITHOUT_LORA
 from moe_train.config.tree import differences, merge
 from moe_train.errors import UserError
+from moe_train.exporting.draft import drafted, prepare_output
 from moe_train.files import user_path
 from moe_train.models.initial_weights import whole_shards
 from moe_train.models.moe.experts import is_factor
 from moe_train.models.moe.selected import is_selected
 from moe_train.records import Shard
-from moe_train.tools.draft import drafted, prepare_output
 
 _FILE_BYTES = 500_000_000
 # Its adapters are merged, and its weights expanded.

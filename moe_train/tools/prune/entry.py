@@ -18,15 +18,15 @@ from moe_train.data.packing import Row
 from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
 from moe_train.errors import UserError, first_that_holds
+from moe_train.exporting.draft import drafted, prepare_output
+from moe_train.exporting.folder import form_of, write_folder
+from moe_train.exporting.formats import DTYPE_NAMES
+from moe_train.exporting.result import Exported
 from moe_train.files import user_path
 from moe_train.inference.model_choice import open_model
 from moe_train.inference.samples import Data, in_batches, stores_of
 from moe_train.models.readout import target_loss
 from moe_train.records import IGNORE, Batch
-from moe_train.tools.draft import drafted, prepare_output
-from moe_train.tools.export.entry import DTYPE_NAMES
-from moe_train.tools.export.folder import form_of, write_folder
-from moe_train.tools.export.result import Exported
 from moe_train.tools.prune.ranking import best, merits
 from moe_train.tools.prune.smaller import Smaller
 

@@ -19,13 +19,13 @@ from moe_train.checkpoint.original import OF_A_PROCESSOR
 from moe_train.checkpoint.saved_model import SavedFiles
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.errors import UserError, first_that_holds
+from moe_train.exporting.config_files import write_edited_config, write_tokenizer
+from moe_train.exporting.tensors import joined_within
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.routed_layer import block_numbers, moe_layers
-from moe_train.tools.export.config_files import write_edited_config, write_tokenizer
-from moe_train.tools.export.tensors import joined_within
 
 logger = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
+from moe_train.exporting.draft import drafted
+from moe_train.exporting.folder import form_of, write_folder
+from moe_train.exporting.gguf_check import check_tokens, require_a_check
+from moe_train.exporting.gguf_tokenizer import add_sentencepiece, splits_as_gpt2
+from moe_train.exporting.llama_cpp import find_tokenizer_program
+from moe_train.exporting.result import Exported
+from moe_train.exporting.runtimes import obstacle, verdict
 from moe_train.extras import import_extra
 from moe_train.inference.samples import was_trained_on_chats
-from moe_train.tools.draft import drafted
-from moe_train.tools.export.folder import form_of, write_folder
-from moe_train.tools.export.gguf_check import check_tokens, require_a_check
-from moe_train.tools.export.gguf_tokenizer import add_sentencepiece, splits_as_gpt2
-from moe_train.tools.export.llama_cpp import find_tokenizer_program
-from moe_train.tools.export.result import Exported
-from moe_train.tools.export.runtimes import obstacle, verdict
 
 logger = logging.getLogger(__name__)
 

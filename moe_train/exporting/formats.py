@@ -4,11 +4,11 @@ import math
 import os
 
 from moe_train.errors import UserError, first_that_holds
+from moe_train.exporting.draft import prepare_output
+from moe_train.exporting.llama_cpp import find_converter
+from moe_train.exporting.result import Exported
 from moe_train.extras import import_extra
 from moe_train.files import user_path
-from moe_train.tools.draft import prepare_output
-from moe_train.tools.export.llama_cpp import find_converter
-from moe_train.tools.export.result import Exported
 
 FORMATS = "hf", "adapter", "gguf", "onnx"
 DTYPE_NAMES = "fp32", "bf16", "fp16", "original"
@@ -55,8 +55,8 @@ def export(
     prepare_output(folder)
     converter = find_converter(llama_cpp) if format == "gguf" else None
     from moe_train.checkpoint.catalog import open_newest
-    from moe_train.tools.export.folder import exactly_kept, export_folder
-    from moe_train.tools.export.gguf_file import export_gguf
+    from moe_train.exporting.folder import exactly_kept, export_folder
+    from moe_train.exporting.gguf_file import export_gguf
 
     checkpoint = open_newest(run)
     done: Exported
@@ -66,11 +66,11 @@ def export(
         from moe_train.models.finetune.lora import import_peft
 
         import_peft()
-        from moe_train.tools.export import adapter
+        from moe_train.exporting import adapter
 
         done = adapter.export_adapter(checkpoint, folder)._replace(kept=exactly_kept(checkpoint))
     elif format == "onnx":
-        onnx_file = import_extra("moe_train.tools.export.onnx_file", "onnx")
+        onnx_file = import_extra("moe_train.exporting.onnx_file", "onnx")
         done = onnx_file.export_onnx(checkpoint, folder)._replace(kept=exactly_kept(checkpoint))
     else:
         shard_bytes = round((shard_gb or _SHARD_GB) * 1e9)

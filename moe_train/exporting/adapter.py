@@ -14,6 +14,12 @@ from transformers.pytorch_utils import Conv1D
 from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError, UserError, first_line, first_that_holds
+from moe_train.exporting.adapter_contents import PREFIX, Contents, adapter_contents, key_of
+from moe_train.exporting.card import adapter_card
+from moe_train.exporting.config_files import write_tokenizer
+from moe_train.exporting.draft import drafted
+from moe_train.exporting.logit_check import checkpoint_logits, compare_logits, streamed_logits
+from moe_train.exporting.result import Exported
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.finetune.lora import peft_names, to_peft
@@ -22,12 +28,6 @@ from moe_train.models.hf.parts import has_interface
 from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.hf.wrappers import is_text_only
 from moe_train.models.rope import rope_theta
-from moe_train.tools.draft import drafted
-from moe_train.tools.export.adapter_contents import PREFIX, Contents, adapter_contents, key_of
-from moe_train.tools.export.card import adapter_card
-from moe_train.tools.export.config_files import write_tokenizer
-from moe_train.tools.export.logit_check import checkpoint_logits, compare_logits, streamed_logits
-from moe_train.tools.export.result import Exported
 
 _WEIGHTS = "adapter_model.safetensors"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import moe_train
-from moe_train.tools.draft import drafted, prepare_output
+from moe_train.exporting.draft import drafted, prepare_output
 
 
 def kill_a_writer(out, moves):

@@ -15,13 +15,13 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.data.events.schema import FIRST_LABEL
 from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.errors import TrainingError
+from moe_train.exporting.config_files import needs_eager_experts
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
 from moe_train.models.hf.wrappers import causal_lm_of, is_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
-from moe_train.tools.export.config_files import needs_eager_experts
 
 logger = logging.getLogger(__name__)
 

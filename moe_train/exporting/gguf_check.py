@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from moe_train.data.chat.template import Chat, ChatTemplate
 from moe_train.data.tokenizer import encode, start_ids
 from moe_train.errors import UserError
-from moe_train.tools.export.llama_cpp import TOKENIZE
+from moe_train.exporting.llama_cpp import TOKENIZE
 
 _TEXT = (
     "The Tide isn't HIGH yet, they'll say: 1234567 boats, 3.14 knots & $20,000...\n\n"

@@ -10,7 +10,7 @@ import torch
 
 import moe_train
 from moe_train.cli import main
-from moe_train.tools.export import adapter
+from moe_train.exporting import adapter
 from tests.support.families import MOE, assert_same_logits, logits_of, saved, stock
 
 ELSEWHERE = """

@@ -8,7 +8,7 @@ from tokenizers import normalizers
 import moe_train
 from moe_train.cli import main
 from moe_train.data.tokenizer import named_tokenizer
-from moe_train.tools.export.gguf_check import require_a_check
+from moe_train.exporting.gguf_check import require_a_check
 from tests.support.families import saved
 
 

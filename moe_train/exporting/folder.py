@@ -9,19 +9,19 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
+from moe_train.exporting.card import model_card
+from moe_train.exporting.config_files import write_configs, write_tokenizer
+from moe_train.exporting.draft import drafted
+from moe_train.exporting.logit_check import checkpoint_logits, compare_logits, reloaded_logits
+from moe_train.exporting.result import Exported, Rounding
+from moe_train.exporting.rounding import LEAST_KEPT, Survivals, survivals
+from moe_train.exporting.runtimes import verdicts
+from moe_train.exporting.tensors import ExportedTensors
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model
 from moe_train.models.hf.export_forms import Form
 from moe_train.models.hf.layer import observe_layers
 from moe_train.records import DTYPES
-from moe_train.tools.draft import drafted
-from moe_train.tools.export.card import model_card
-from moe_train.tools.export.config_files import write_configs, write_tokenizer
-from moe_train.tools.export.logit_check import checkpoint_logits, compare_logits, reloaded_logits
-from moe_train.tools.export.result import Exported, Rounding
-from moe_train.tools.export.rounding import LEAST_KEPT, Survivals, survivals
-from moe_train.tools.export.runtimes import verdicts
-from moe_train.tools.export.tensors import ExportedTensors
 
 _MTP = "num_mtp_layers"
 

@@ -13,8 +13,8 @@ from torch.nn.utils import parameters_to_vector
 
 import moe_train
 from moe_train.cli import main
+from moe_train.exporting import logit_check as checking
 from moe_train.models.hf.export_forms import Form
-from moe_train.tools.export import logit_check as checking
 from tests.support.families import MOE, assert_same_logits, logits_of, saved, stock
 
 ELSEWHERE = """

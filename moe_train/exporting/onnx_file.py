@@ -13,11 +13,11 @@ from torch import Tensor
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError, UserError, first_line
+from moe_train.exporting import onnx_graph
+from moe_train.exporting.config_files import write_tokenizer
+from moe_train.exporting.draft import drafted
+from moe_train.exporting.result import Exported
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.tools.draft import drafted
-from moe_train.tools.export import onnx_graph
-from moe_train.tools.export.config_files import write_tokenizer
-from moe_train.tools.export.result import Exported
 
 _TRACED, _CHECKED = (2, 5), [(1, 1), (3, 2), (16, 11)]
 _TOLERANCE = 1e-3

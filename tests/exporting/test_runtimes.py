@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 import moe_train
 from moe_train.cli import main
 from moe_train.data.tokenizer import named_tokenizer
+from moe_train.exporting import logit_check
+from moe_train.exporting.config_files import write_configs, write_tokenizer
+from moe_train.exporting.runtimes import verdicts
 from moe_train.models.hf.export_forms import Form, portable_form
-from moe_train.tools.export import logit_check
-from moe_train.tools.export.config_files import write_configs, write_tokenizer
-from moe_train.tools.export.runtimes import verdicts
 from tests.support.families import MOE, SIZES, assert_same_logits, saved
 
 PLAIN = {"rope_type": "default", "rope_theta": 300.0}
