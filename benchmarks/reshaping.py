@@ -79,7 +79,7 @@ def pruned_by_each_method():
     from moe_train.data.sampler import evenly_spaced
     from moe_train.inference.model_choice import open_model
     from moe_train.inference.samples import in_batches, stores_of
-    from moe_train.tools.prune.entry import METHODS, losses
+    from moe_train.tools.prune.pruning import METHODS, losses
     from moe_train.tools.prune.ranking import best, merits
     from moe_train.tools.prune.smaller import Smaller
 

@@ -158,7 +158,7 @@ def _conclude(
     try:
         status.save(folder)
         if config.log.report:
-            from moe_train.analysis.report.entry import report
+            from moe_train.analysis.report.writer import report
 
             console.text("Report", f"  {report(folder.path)}")
     except Exception as error:  # noqa: BLE001

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from moe_train.analysis.report.comparison import Entry, comparison_page, ranked
-from moe_train.analysis.report.entry import write_reports
 from moe_train.analysis.report.history import History, read_history
 from moe_train.analysis.report.measure import LOSS, Measure, shared_measure
+from moe_train.analysis.report.writer import write_reports
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import TrainingError, UserError
 from moe_train.extras import import_extra
