@@ -26,9 +26,9 @@ from moe_train.checkpoint.weight_files import READABLE_FORMATS, open_weights
 from moe_train.config.fields import Precision
 from moe_train.config.tree import without
 from moe_train.errors import UserError, first_line
+from moe_train.extensions.head_gates.model import Frozen
 from moe_train.files import anchored, sha256
 from moe_train.models.builder import config_from, empty_model, own_tensors, without_memory
-from moe_train.models.connections.gated_lm import Frozen
 from moe_train.models.finetune.narrow_weights import narrowable
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.wrappers import is_text_only, mark_text_only

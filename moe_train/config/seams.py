@@ -37,8 +37,8 @@ OBJECTIVES = Seam(
         "dpo": "moe_train.objectives.preference:DPO",
         "masked": "moe_train.objectives.masked:Masked",
         "denoise": "moe_train.objectives.denoise:Denoise",
-        "final_value": "moe_train.objectives.events.tasks:FinalValue",
-        "next_occurrence": "moe_train.objectives.events.tasks:NextOccurrence",
+        "final_value": "moe_train.extensions.events.tasks:FinalValue",
+        "next_occurrence": "moe_train.extensions.events.tasks:NextOccurrence",
     },
 )
 OPTIMIZERS = Seam(

@@ -18,7 +18,6 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import BUILTIN, DataConfig
-from moe_train.data.bits.store import write_bit_store
 from moe_train.data.cache import Index, cached_part, write_index
 from moe_train.data.chat.store import write_chat_store
 from moe_train.data.chat.template import PLAIN_TEMPLATE, set_defaults
@@ -32,6 +31,7 @@ from moe_train.data.store import StoreInfo
 from moe_train.data.tokenizer import is_bits, read_bpe, tokenizer_fingerprint, train_bpe
 from moe_train.data.writer import Writing, write_store
 from moe_train.errors import UserError
+from moe_train.extensions.bits.store import write_bit_store
 from moe_train.files import naming_file, remove_folder
 
 logger = logging.getLogger(__name__)

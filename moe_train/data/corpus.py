@@ -10,13 +10,10 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, SourceConfig
-from moe_train.data.bits.store import BitStore
 from moe_train.data.builder import build_stores
 from moe_train.data.cache import READING, cached_folder, digest, read_index
 from moe_train.data.chat.store import ChatStore, PairStore
 from moe_train.data.chat.template import read_template
-from moe_train.data.events.builder import prepare_events
-from moe_train.data.events.schema import schema_in
 from moe_train.data.listing import with_validation_splits
 from moe_train.data.overlap import Held, HeldOut, StoredDocuments
 from moe_train.data.source_keys import check_shared_keys
@@ -32,6 +29,9 @@ from moe_train.data.tokenizer import (
     white_space_ids,
 )
 from moe_train.errors import UserError
+from moe_train.extensions.bits.store import BitStore
+from moe_train.extensions.events.builder import prepare_events
+from moe_train.extensions.events.schema import schema_in
 
 logger = logging.getLogger(__name__)
 

@@ -23,7 +23,6 @@ from moe_train.data.corpus import (
     prepare_text,
     without_sources,
 )
-from moe_train.data.events.builder import open_events, prepare_events
 from moe_train.data.locations import is_local, matches
 from moe_train.data.store import Store, StoreInfo
 from moe_train.data.store_hash import matches_files
@@ -31,6 +30,7 @@ from moe_train.data.tokenised.formats import open_token_file
 from moe_train.data.tokenised.source import TokenSource, index_files, is_tokenised, list_token_files
 from moe_train.data.tokenised.store import Stretch
 from moe_train.errors import UserError
+from moe_train.extensions.events.builder import open_events, prepare_events
 
 logger = logging.getLogger(__name__)
 

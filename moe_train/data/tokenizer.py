@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from moe_train.data.bits.codec import SPELLINGS
 from moe_train.errors import UserError, first_line
+from moe_train.extensions.bits.codec import SPELLINGS
 
 logger = logging.getLogger(__name__)
 

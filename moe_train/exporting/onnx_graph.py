@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 from transformers import PreTrainedModel
 
-from moe_train.data.events.schema import Schema
 from moe_train.errors import first_that_holds
+from moe_train.extensions.events.schema import Schema
 from moe_train.models.architectures import architecture_of
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.transformer.layer_loop import within_documents

@@ -5,12 +5,12 @@ from functools import partial
 
 from transformers import PreTrainedModel
 
-from moe_train.analysis.graph_substitution import graph_substitution_scores
 from moe_train.analysis.substitution import Chooser, substitution_scores
 from moe_train.data.sampler import validation_batches
 from moe_train.data.store import Store
+from moe_train.extensions.head_gates.graph import HeadGraph
+from moe_train.extensions.head_gates.substitution import graph_substitution_scores
 from moe_train.inference.opened_model import OpenedModel
-from moe_train.models.connections.head_graph import HeadGraph
 from moe_train.models.moe.routed_layer import moe_layers, path_routers
 from moe_train.objectives.score import Score
 from moe_train.routing.connections import LayerMixer

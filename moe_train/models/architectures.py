@@ -13,11 +13,11 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from moe_train.models.connections.gated_lm import Frozen, GatedModel, GraphRecord
-from moe_train.models.connections.layers import ConnectedBlock
-from moe_train.models.connections.sentence_encoder import SentenceEncoder
+from moe_train.extensions.head_gates.model import Frozen, GatedModel, GraphRecord
+from moe_train.extensions.head_gates.sentence_encoder import SentenceEncoder
 from moe_train.models.hf.export_forms import Form, portable_form, stock_form
 from moe_train.models.hf.wrappers import TEXT_ONLY, is_text_only, leave_out_others
+from moe_train.models.transformer.connected import ConnectedBlock
 from moe_train.models.transformer.routed_lm import RoutedConfig, RoutedForCausalLM
 
 

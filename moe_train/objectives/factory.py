@@ -4,9 +4,9 @@ from transformers import PreTrainedConfig
 
 from moe_train.config.schema import Config
 from moe_train.config.seams import OBJECTIVES
-from moe_train.objectives.bit_views import ON_BITS
-from moe_train.objectives.events.tasks import ON_EVENTS
-from moe_train.objectives.gated import Gated
+from moe_train.extensions.bits.objectives import ON_BITS
+from moe_train.extensions.events.tasks import ON_EVENTS
+from moe_train.extensions.head_gates.objective import Gated
 from moe_train.objectives.objective import Objective
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import moe_train
 from moe_train.cli import main
 from moe_train.config.objective import ObjectiveConfig
-from moe_train.data.bits.codec import COMPRESSED, RAW, SPELLINGS, in_view, to_bits
 from moe_train.data.packing import as_batch
+from moe_train.extensions.bits.codec import COMPRESSED, RAW, SPELLINGS, in_view, to_bits
 from moe_train.models.builder import backbone_config
 from moe_train.models.generation import Sampling
 from moe_train.models.readout import hidden_states

@@ -11,7 +11,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.config.routing import MoEConfig, PathsConfig
-from moe_train.data.events.schema import Schema
+from moe_train.extensions.events.schema import Schema
 from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.layer import MoELayer
 from moe_train.models.moe.path_layer import PathLayer

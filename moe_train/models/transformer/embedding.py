@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from moe_train.data.events.schema import FIRST_LABEL, Column, Schema
+from moe_train.extensions.events.schema import FIRST_LABEL, Column, Schema
 
 NOISE_KNOTS = 11
 

@@ -21,10 +21,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from moe_train.config.connections import ConnectionsConfig
 from moe_train.config.routing import BalanceConfig, MoEConfig
-from moe_train.models.connections.layers import ConnectedModel
 from moe_train.models.moe.auxiliary import CUT_OFF, Balancer, in_batch
 from moe_train.models.moe.routed_layer import moe_layers, recording
 from moe_train.models.transformer.block import RoutedModel, router_logits
+from moe_train.models.transformer.connected import ConnectedModel
 from moe_train.records import IGNORE
 
 _ARGUMENTS = list(inspect.signature(Qwen3ForCausalLM.forward).parameters)[1:]

@@ -16,7 +16,6 @@ from moe_train.config.job import Inherited
 from moe_train.config.model import OF_THE_RUN
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
-from moe_train.data.events.schema import schema_in
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import (
     boundary_ids,
@@ -26,6 +25,7 @@ from moe_train.data.tokenizer import (
     vocabulary_size,
 )
 from moe_train.errors import UserError, first_that_holds
+from moe_train.extensions.events.schema import schema_in
 from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, empty_model, for_training

@@ -19,11 +19,11 @@ from moe_train.config.seams import ROUTERS
 from moe_train.config.tree import flatten
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
+from moe_train.extensions.head_gates.model import GRAPH, Frozen, GraphRecord
+from moe_train.extensions.head_gates.sentence_encoder import SentenceEncoder
 from moe_train.files import anchored
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import for_training, warn_of_jitter
-from moe_train.models.connections.gated_lm import GRAPH, Frozen, GraphRecord
-from moe_train.models.connections.sentence_encoder import SentenceEncoder
 from moe_train.models.finetune import upcycling
 from moe_train.models.hf.families import facts_of
 from moe_train.models.hf.layer import observe_layers

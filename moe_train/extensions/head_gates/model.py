@@ -9,8 +9,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from moe_train.config.connections import ConnectionsConfig
 from moe_train.errors import UserError
-from moe_train.models.connections.gated_block import GatedBlock
-from moe_train.models.connections.head_graph import Gating, HeadGraph
+from moe_train.extensions.head_gates.block import GatedBlock
+from moe_train.extensions.head_gates.graph import Gating, HeadGraph
 from moe_train.models.transformer.layer_loop import begin_pass
 
 GRAPH = "model.graph."  # begins the names of all that is not the frozen model's

@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.data.bits import codec
-from moe_train.data.bits.codec import BYTE, COMPRESSED, RAW, bits_in, in_view
-from moe_train.data.bits.store import BitStore
 from moe_train.data.packing import single_documents
 from moe_train.data.store import Store
+from moe_train.extensions.bits.codec import BYTE, COMPRESSED, RAW, bits_in, in_view
+from moe_train.extensions.bits.store import BitStore
 from moe_train.models.generation import Sampling, draw
 from moe_train.models.readout import loss_and_guesses
 from moe_train.objectives.denoise import Denoise

@@ -19,9 +19,9 @@ from moe_train.cli import main
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.events import sorter as sorting
 from moe_train.data.events import tables
-from moe_train.data.events.dates import read_date
-from moe_train.data.events.numbers import read_number
-from moe_train.data.events.schema import schema_in
+from moe_train.extensions.events.schema import schema_in
+from moe_train.extensions.events.tables.dates import read_date
+from moe_train.extensions.events.tables.numbers import read_number
 from tests.support.events import HEADER, SETTINGS, rows, write
 
 

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 from transformers import PreTrainedModel
 
-from moe_train.data.events.schema import Schema
 from moe_train.data.sampler import spaced_batches
 from moe_train.data.store import Store
 from moe_train.errors import UserError
+from moe_train.extensions.events.baselines import baseline_metrics
+from moe_train.extensions.events.schema import Schema
+from moe_train.extensions.events.targets import Target, class_metrics, spelt, targets_of
 from moe_train.models.readout import hidden_states
 from moe_train.models.transformer.embedding import event_ids
 from moe_train.objectives.data_check import unscored_part
-from moe_train.objectives.events.baselines import baseline_metrics
-from moe_train.objectives.events.columns import Target, class_metrics, spelt, targets_of
 from moe_train.objectives.objective import Objective, Outcome, Tallies
 from moe_train.records import IGNORE, Batch
 

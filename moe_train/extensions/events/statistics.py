@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from moe_train.config.data import DataConfig
-from moe_train.data.events.schema import Column, Schema
-from moe_train.data.events.sorter import Sorted, database
+from moe_train.extensions.events.schema import Column, Schema
+from moe_train.extensions.events.tables.sorter import Sorted, database
 from moe_train.seeds import derive_seed
 
 _BYTES_AN_EVENT = 16  # for `data.val_max_bytes`

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm, rms_norm
 
 from moe_train.config.connections import ConnectionsConfig
+from moe_train.extensions.head_gates.gates import Mode, gates_from
 from moe_train.routing.connections import Connector
-from moe_train.routing.gates import Mode, gates_from
 from moe_train.routing.taps import Tap
 
 _EPS = 1e-6

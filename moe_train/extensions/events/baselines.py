@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moe_train.objectives.events.columns import Target
+from moe_train.extensions.events.targets import Target
 from moe_train.records import Batch
 
 

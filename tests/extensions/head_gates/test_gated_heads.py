@@ -11,8 +11,8 @@ from moe_train.checkpoint.catalog import open_trained
 from moe_train.cli import main
 from moe_train.config.connections import GATED_FAMILIES
 from moe_train.data.packing import as_batch, pack
+from moe_train.extensions.head_gates.gates import gates_from, layer_gaps, mean_jaccard_distance
 from moe_train.objectives.factory import make_objective
-from moe_train.routing.gates import gates_from, layer_gaps, mean_jaccard_distance
 from moe_train.training import run as running
 from tests.support.families import assert_same_logits, gated, saved, saved_encoder, stock
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from moe_train.config.events import EventsConfig
-from moe_train.data.events.schema import FIRST_LABEL, Column, Schema
 from moe_train.errors import UserError
+from moe_train.extensions.events.schema import FIRST_LABEL, Column, Schema
 
 _SHARES_LOGGED = 10
 

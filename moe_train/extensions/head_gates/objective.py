@@ -5,11 +5,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from moe_train.models.connections.head_graph import Gating, HeadGraph
+from moe_train.extensions.head_gates.gates import (
+    layer_gaps,
+    mean_jaccard_distance,
+    sparsity_at,
+    temperature_at,
+)
+from moe_train.extensions.head_gates.graph import Gating, HeadGraph
 from moe_train.models.readout import target_loss
 from moe_train.objectives.objective import Objective, Outcome, Tallies
 from moe_train.records import IGNORE, Batch, Penalty
-from moe_train.routing.gates import layer_gaps, mean_jaccard_distance, sparsity_at, temperature_at
 
 _SHUT = 0.01
 

@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from moe_train.data.events.schema import EMPTY, FIRST_LABEL, OTHER, Column, Schema
-from moe_train.data.events.sorter import Sorted
-from moe_train.data.events.statistics import Sequences
 from moe_train.data.store import StoreInfo, write_numbers
+from moe_train.extensions.events.schema import EMPTY, FIRST_LABEL, OTHER, Column, Schema
+from moe_train.extensions.events.statistics import Sequences
+from moe_train.extensions.events.tables.sorter import Sorted
 
 
 def write_values(path: Path, events: Sorted, schema: Schema, notes: list[str], label: str) -> str:

@@ -35,9 +35,9 @@ def predict(
     if path.exists():
         raise UserError(f"{out} exists; choose another name, or remove it")
     from moe_train.checkpoint.saved_model import SavedRun
+    from moe_train.extensions.events.last_events import predictions
+    from moe_train.extensions.events.table_writer import write_table
     from moe_train.inference.trained_run import Trained
-    from moe_train.tools.predict.sequences import predictions
-    from moe_train.tools.predict.table_writer import write_table
 
     trained = Trained(SavedRun(run))
     if trained.config.data.format != "events":

@@ -11,14 +11,6 @@ from transformers import PreTrainedTokenizerBase
 from moe_train.config.data import DataConfig, Quotes, SourceConfig
 from moe_train.config.events import BUILTIN_EVENTS, EventsConfig, Kind
 from moe_train.data.cache import Index, cached_folder, digest, read_index, write_index
-from moe_train.data.events.builtin import Statements
-from moe_train.data.events.schema import Schema, schema_in
-from moe_train.data.events.sorter import Sorted, remove_events, sort_events
-from moe_train.data.events.statistics import find_sequences, fit_schema, training_lengths
-from moe_train.data.events.store import EventStore
-from moe_train.data.events.survey import Survey
-from moe_train.data.events.tables import Table, open_table
-from moe_train.data.events.writer import write_part, write_values
 from moe_train.data.listing import list_files, with_validation_splits
 from moe_train.data.locations import is_local
 from moe_train.data.readers.builtin import library_code
@@ -29,6 +21,14 @@ from moe_train.data.sources import file_hash
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.errors import UserError
+from moe_train.extensions.events.schema import Schema, schema_in
+from moe_train.extensions.events.statistics import find_sequences, fit_schema, training_lengths
+from moe_train.extensions.events.store import EventStore
+from moe_train.extensions.events.tables.builtin import Statements
+from moe_train.extensions.events.tables.files import Table, open_table
+from moe_train.extensions.events.tables.sorter import Sorted, remove_events, sort_events
+from moe_train.extensions.events.tables.survey import Survey
+from moe_train.extensions.events.writer import write_part, write_values
 
 _NOT_IN_STORES = {"weights", "class_weights", "stride", "context"}
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe_train
-from moe_train.data.bits.codec import (
+from moe_train.data.corpus import prepare_corpus
+from moe_train.extensions.bits.codec import (
     COMPRESSED,
     RAW,
     SPELLINGS,
@@ -13,7 +14,6 @@ from moe_train.data.bits.codec import (
     in_view,
     to_bits,
 )
-from moe_train.data.corpus import prepare_corpus
 
 RUNS = st.lists(st.tuples(st.sampled_from([0, 255, 1, 128]), st.integers(0, 40)), max_size=5)
 ANY_BYTES = st.binary(max_size=200) | RUNS.map(

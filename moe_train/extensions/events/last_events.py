@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from moe_train.config.data import DataConfig
-from moe_train.data.events.builder import prepare_events
-from moe_train.data.events.schema import Schema
-from moe_train.data.events.store import EventStore
+from moe_train.extensions.events.builder import prepare_events
+from moe_train.extensions.events.schema import Schema
+from moe_train.extensions.events.store import EventStore
 from moe_train.inference.trained_run import Trained
 
 

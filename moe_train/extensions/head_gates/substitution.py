@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from moe_train.models.connections.head_graph import HeadGraph
+from moe_train.extensions.head_gates.graph import HeadGraph
 from moe_train.objectives.score import Score, total_of
 from moe_train.records import Batch
 

@@ -9,10 +9,10 @@ from torch.nn.functional import cross_entropy
 
 import moe_train
 from moe_train.cli import main
-from moe_train.data.events.schema import Column, Schema
 from moe_train.data.packing import as_batch
+from moe_train.extensions.events.baselines import Cases, category_baseline, real_baseline
+from moe_train.extensions.events.schema import Column, Schema
 from moe_train.models.builder import backbone_config
-from moe_train.objectives.events.baselines import Cases, category_baseline, real_baseline
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
 from tests.support import events

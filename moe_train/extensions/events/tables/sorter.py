@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from moe_train.config.events import EventsConfig, Kind
-from moe_train.data.events.survey import Survey
-from moe_train.data.events.tables import CHUNK, Chunk
 from moe_train.errors import UserError
+from moe_train.extensions.events.tables.files import CHUNK, Chunk
+from moe_train.extensions.events.tables.survey import Survey
 
 _MEMORY = "400MB"  # beyond this the sort goes through the disk
 _MOMENT, _NANOSECOND, _EXACT = pa.decimal128(38, 9), Decimal("1e-9"), Context(38)

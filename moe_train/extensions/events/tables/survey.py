@@ -10,10 +10,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from moe_train.config.events import EventsConfig, Kind
-from moe_train.data.events.dates import ORDERS, depends_on_order, read_date
-from moe_train.data.events.numbers import MARKS, is_gap, is_whole, read_number
-from moe_train.data.events.tables import Table
 from moe_train.errors import UserError
+from moe_train.extensions.events.tables.dates import ORDERS, depends_on_order, read_date
+from moe_train.extensions.events.tables.files import Table
+from moe_train.extensions.events.tables.numbers import MARKS, is_gap, is_whole, read_number
 
 _INTEGER = re.compile(r"-?\d+", re.ASCII)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from moe_train.data.bits.codec import BYTE, END, RAW, in_view, to_bits
 from moe_train.data.store import Piece, Store, StoreInfo
 from moe_train.data.store_hash import with_hash
 from moe_train.data.writer import NAME, OFFSET, Bounds, Writing
+from moe_train.extensions.bits.codec import BYTE, END, RAW, in_view, to_bits
 from moe_train.records import IGNORE
 
 _PIECE_BYTES = 2**20

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from moe_train.data.store import Store
-from moe_train.objectives.events.columns import Target, code_of
-from moe_train.objectives.events.objective import Aim, Events
+from moe_train.extensions.events.objective import Aim, Events
+from moe_train.extensions.events.targets import Target, code_of
 from moe_train.objectives.spans import cover
 from moe_train.records import Batch
 

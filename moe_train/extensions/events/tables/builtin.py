@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from moe_train.config.events import BUILTIN_EVENTS
-from moe_train.data.events.tables import Chunk, Table, Wanted, find_columns
 from moe_train.data.readers.builtin import library_code
+from moe_train.extensions.events.tables.files import Chunk, Table, Wanted, find_columns
 
 _COLUMNS = ["module", "position", "statement", "depth", "log_length"]
 
