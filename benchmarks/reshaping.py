@@ -74,11 +74,11 @@ def pruned_by_each_method():
     import torch
 
     from moe_train.analysis.survey import survey
-    from moe_train.checkpoint.frozen_model import collect_dropped, frozen_model
-    from moe_train.checkpoint.saved_model import SavedFiles
     from moe_train.data.sampler import evenly_spaced
     from moe_train.inference.model_choice import open_model
     from moe_train.inference.samples import in_batches, stores_of
+    from moe_train.loading.frozen_model import collect_dropped, frozen_model
+    from moe_train.loading.saved_model import SavedFiles
     from moe_train.tools.prune.pruning import METHODS, losses
     from moe_train.tools.prune.ranking import best, merits
     from moe_train.tools.prune.smaller import Smaller

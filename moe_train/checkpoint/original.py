@@ -14,15 +14,15 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from moe_train.checkpoint.conversions import Conversions
 from moe_train.checkpoint.manifest import FileEntry, FileName, describe_file
-from moe_train.checkpoint.model_files import ModelFiles
-from moe_train.checkpoint.pretrained import Pretrained
-from moe_train.checkpoint.weight_files import WeightFiles
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import link_or_copy, publish_folder, remove_folder, writing
+from moe_train.loading.files.conversions import Conversions
+from moe_train.loading.files.model_files import ModelFiles
+from moe_train.loading.files.weight_files import WeightFiles
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.records import Shard
 
 logger = logging.getLogger(__name__)

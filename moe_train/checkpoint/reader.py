@@ -20,7 +20,6 @@ from moe_train.checkpoint.manifest import (
     read_manifest,
 )
 from moe_train.checkpoint.original import INDEX, ORIGINAL, Original
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.slices import SliceReader
 from moe_train.config.schema import Config
 from moe_train.config.stored import stored_settings
@@ -28,6 +27,7 @@ from moe_train.config.validation import validate
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError, first_line
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.architectures import architecture_of, frozen_source
 from moe_train.models.builder import allocate, backbone_from, config_from, empty_model, own_tensors
 from moe_train.models.finetune.lora import Adapter, add_adapters, from_peft, peft_names
@@ -66,7 +66,7 @@ class Checkpoint:
             return
         if not name.startswith((FROZEN, f"{ORIGINAL}/")):
             raise DamagedCheckpoint.at(self.folder, f"{name} {damage}")
-        from moe_train.checkpoint.repair import repair  # which opens checkpoints itself
+        from moe_train.loading.repair import repair  # which opens checkpoints itself
 
         repair(self, name, entry, damage)
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError, UserError, first_line, first_that_holds
 from moe_train.exporting.adapter_contents import PREFIX, Contents, adapter_contents, key_of
@@ -20,6 +19,7 @@ from moe_train.exporting.config_files import write_tokenizer
 from moe_train.exporting.draft import drafted
 from moe_train.exporting.logit_check import checkpoint_logits, compare_logits, streamed_logits
 from moe_train.exporting.result import Exported
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.finetune.lora import peft_names, to_peft

@@ -8,9 +8,9 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from moe_train.checkpoint.manifest import model_key
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.builder import own_tensors
 from moe_train.models.finetune.lora import Adapter
 from moe_train.models.finetune.token_rows import row_names, token_matrices

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moe_train.checkpoint.catalog import open_trained
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError, first_line
+from moe_train.loading.transformers_source import Pretrained
+from moe_train.loading.upcycling import upcycled_tensor
 from moe_train.models.architectures import architecture_of
-from moe_train.models.finetune.upcycling import upcycled_tensor
 from moe_train.models.hf.wrappers import is_text_only
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from moe_train.checkpoint.conversions import Conversions
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError
+from moe_train.loading.files.conversions import Conversions
 from moe_train.models.builder import own_tensors
 from moe_train.models.hf.export_forms import Form
 from moe_train.records import DTYPES

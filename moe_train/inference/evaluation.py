@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 
 from moe_train.analysis.tasks import Tasks, check_tasks, task_model
-from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.readers.conversations import Conversation
@@ -13,10 +12,11 @@ from moe_train.errors import UserError, first_that_holds
 from moe_train.inference.model_choice import open_model
 from moe_train.inference.samples import asks_as_chat
 from moe_train.inference.substitution import substitution_metrics, tests_for
+from moe_train.loading.saved_model import SavedRun
 from moe_train.models.generation import Sampling
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.writer import writer_of
-from moe_train.training.setup.frozen import attach_frozen, check_context
+from moe_train.training.setup.reference import attach_frozen, check_context
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
 

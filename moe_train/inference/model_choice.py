@@ -2,10 +2,10 @@
 
 import os
 
-from moe_train.checkpoint.saved_model import SavedRun, open_saved
 from moe_train.inference.opened_model import OpenedModel
 from moe_train.inference.trained_run import Trained
 from moe_train.inference.transformers_model import TransformersModel
+from moe_train.loading.saved_model import SavedRun, open_saved
 
 
 def open_model(model: str | os.PathLike[str], revision: str | None = None) -> OpenedModel:

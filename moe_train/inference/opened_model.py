@@ -10,7 +10,6 @@ from typing import TypeVar
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.checkpoint.saved_model import SavedModel
 from moe_train.config.batching import Batching, plan_batching
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.config.schema import Config
@@ -20,6 +19,7 @@ from moe_train.data.corpus import Corpus, prepare_validation
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
+from moe_train.loading.saved_model import SavedModel
 from moe_train.models.isolation import isolated, probe_isolation
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective

@@ -5,13 +5,13 @@ import os
 from collections.abc import Sequence
 
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.config.fields import listed
 from moe_train.data.packing import Row, pack
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import is_bits
 from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel, names_for
+from moe_train.loading.saved_model import SavedRun
 from moe_train.records import Batch
 
 logger = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ from functools import cached_property
 from transformers import PreTrainedModel
 
 from moe_train.analysis.budget import set_budget
-from moe_train.checkpoint.saved_model import SavedRun
 from moe_train.data.corpus import Corpus
 from moe_train.data.earlier import corpus_of_run
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
 from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel
+from moe_train.loading.saved_model import SavedRun
 from moe_train.models.moe.routed_layer import path_routers
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.score import total_of

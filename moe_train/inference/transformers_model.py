@@ -5,11 +5,11 @@ from functools import cached_property
 
 from transformers import PreTrainedModel
 
-from moe_train.checkpoint.saved_model import SavedFiles
 from moe_train.config.validation import validate
 from moe_train.data.store import Store
 from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel
+from moe_train.loading.saved_model import SavedFiles
 from moe_train.models.builder import allocate, own_tensors
 from moe_train.models.initial_weights import fill_from, whole_shards
 from moe_train.models.rope import longest_sequence

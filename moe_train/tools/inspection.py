@@ -13,13 +13,13 @@ from moe_train.analysis.inspection import Row
 from moe_train.analysis.report.inspection import inspection_page
 from moe_train.analysis.report.pages import check_name, write_page
 from moe_train.analysis.survey import Survey, kept_apart, survey
-from moe_train.checkpoint.frozen_model import frozen_model
 from moe_train.data.sampler import evenly_spaced
 from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.inference.model_choice import open_model
 from moe_train.inference.opened_model import OpenedModel
 from moe_train.inference.samples import Data, in_batches, stores_of
+from moe_train.loading.frozen_model import frozen_model
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.tracking.notices import without_controls
 

@@ -9,10 +9,10 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.config.job import plan_job
 from moe_train.config.layout import launched_layout
 from moe_train.data.sampler import validation_batches
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.finetune.lora import add_adapters, peft_names, to_peft
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.initial_weights import initialize, whole_shards

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.config.fields import Precision
 from moe_train.config.schema import Config
 from moe_train.files import anchored
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.records import DTYPES
 from moe_train.training.setup.origin import FromCheckpoint, Origin
 

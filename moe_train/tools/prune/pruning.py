@@ -12,8 +12,6 @@ import torch
 from transformers import PreTrainedModel
 
 from moe_train.analysis.survey import kept_apart, survey
-from moe_train.checkpoint.frozen_model import collect_dropped, frozen_model
-from moe_train.checkpoint.saved_model import SavedFiles, SavedModel, SavedRun
 from moe_train.data.packing import Row
 from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
@@ -25,6 +23,8 @@ from moe_train.exporting.result import Exported
 from moe_train.files import user_path
 from moe_train.inference.model_choice import open_model
 from moe_train.inference.samples import Data, in_batches, stores_of
+from moe_train.loading.frozen_model import collect_dropped, frozen_model
+from moe_train.loading.saved_model import SavedFiles, SavedModel, SavedRun
 from moe_train.models.readout import target_loss
 from moe_train.records import IGNORE, Batch
 from moe_train.tools.prune.ranking import best, merits

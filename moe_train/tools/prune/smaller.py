@@ -14,13 +14,13 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from moe_train.checkpoint.model_files import read_json
 from moe_train.checkpoint.original import OF_A_PROCESSOR
-from moe_train.checkpoint.saved_model import SavedFiles
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.errors import UserError, first_that_holds
 from moe_train.exporting.config_files import write_edited_config, write_tokenizer
 from moe_train.exporting.tensors import joined_within
+from moe_train.loading.files.model_files import read_json
+from moe_train.loading.saved_model import SavedFiles
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.hf.layer import observe_layers

@@ -36,10 +36,10 @@ from moe_train.training.course import Course
 from moe_train.training.precision import settle_precision
 from moe_train.training.setup.attention import choose_attention
 from moe_train.training.setup.data_fit import is_left_to_data, prepare_data, rows_in
-from moe_train.training.setup.frozen import attach_frozen, check_context
 from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
 from moe_train.training.setup.named_code import load_named_code
 from moe_train.training.setup.origin import FromCheckpoint, Origin
+from moe_train.training.setup.reference import attach_frozen, check_context
 from moe_train.training.setup.selection import select_experts
 
 

@@ -27,6 +27,7 @@ from moe_train.data.tokenizer import (
 from moe_train.errors import UserError, first_that_holds
 from moe_train.extensions.events.schema import schema_in
 from moe_train.files import anchored
+from moe_train.loading.new_tokens import find_new_tokens, tokens_to_train
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, empty_model, for_training
 from moe_train.models.finetune.frozen_weights import choose_trained
@@ -40,7 +41,6 @@ from moe_train.models.moe.experts import is_factor
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.rope import longest_sequence
 from moe_train.records import DTYPES, LazyTensor
-from moe_train.training.setup.new_tokens import find_new_tokens, tokens_to_train
 from moe_train.training.setup.parent_adapters import continues_adapters, unmerged_reader
 
 _INHERITED = ("model.", "data.tokenizer", "data.vocab_size")

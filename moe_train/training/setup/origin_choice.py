@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from moe_train.checkpoint.catalog import open_newest, open_trained, saved_steps
-from moe_train.checkpoint.model_files import ModelFiles
 from moe_train.config.job import Inherited, Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
+from moe_train.loading.files.model_files import ModelFiles
 from moe_train.training.setup.origin import ForkFrom, FromCheckpoint, InitFrom, Origin
 from moe_train.training.setup.pretrained_origin import open_pretrained
 

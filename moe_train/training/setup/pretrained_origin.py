@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.original import write_original
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.config.connections import GATED_FAMILIES
 from moe_train.config.fields import Precision
 from moe_train.config.job import Inherited
@@ -22,6 +21,7 @@ from moe_train.errors import UserError
 from moe_train.extensions.head_gates.model import GRAPH, Frozen, GraphRecord
 from moe_train.extensions.head_gates.sentence_encoder import SentenceEncoder
 from moe_train.files import anchored
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import for_training, warn_of_jitter
 from moe_train.models.finetune import upcycling

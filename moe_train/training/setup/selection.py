@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from moe_train.analysis.survey import kept_apart, survey
-from moe_train.checkpoint.frozen_model import collect_dropped, frozen_model
 from moe_train.config.batching import Batching
 from moe_train.config.job import Job
 from moe_train.data.corpus import Corpus
 from moe_train.data.sampler import Sampler
 from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.errors import UserError
+from moe_train.loading.frozen_model import collect_dropped, frozen_model
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.training.setup.frozen import Grown, starting_model
+from moe_train.training.setup.reference import Grown, starting_model
 
 logger = logging.getLogger(__name__)
 

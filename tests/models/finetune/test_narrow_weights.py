@@ -109,7 +109,7 @@ def test_a_run_from_before_dtypes_were_recorded_resumes_in_fp32(lora, monkeypatc
     own = f"model.pretrained={saved('olmoe', torch.bfloat16)}", *lora, "train.precision=auto"
     own += ("checkpoint.every=2",)
     with monkeypatch.context() as earlier:
-        earlier.setattr("moe_train.checkpoint.pretrained.Pretrained.dtype", lambda _: None)
+        earlier.setattr("moe_train.loading.transformers_source.Pretrained.dtype", lambda _: None)
         run = moe_train.train(None, *own).dir
     losses = series(run, "train/loss")
     shutil.rmtree(run / "checkpoints/step-000003")

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 import moe_train
 from moe_train.errors import UserError
-from moe_train.training.setup.new_tokens import untrained_among
+from moe_train.loading.new_tokens import untrained_among
 from tests.families import tiny
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_train.checkpoint.stored import Packed, StoredTensors
+from moe_train.loading.files.stored import Packed, StoredTensors
 
 
 def find_mxfp4(stored: StoredTensors, settings: dict[str, Any]) -> dict[str, Packed]:

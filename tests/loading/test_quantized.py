@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 
 import moe_train
 from moe_train import UserError
-from moe_train.checkpoint.model_files import ModelFiles
-from moe_train.checkpoint.pretrained import Pretrained
-from moe_train.checkpoint.weight_files import open_weights
 from moe_train.data.tokenizer import named_tokenizer
 from moe_train.inference.model_choice import open_model
+from moe_train.loading.files.model_files import ModelFiles
+from moe_train.loading.files.weight_files import open_weights
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.finetune.lora import import_peft
 from moe_train_kernels.quantization import FORMATS, expand, quantize
 from tests.support import quantized

@@ -10,15 +10,15 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.catalog import open_trained
-from moe_train.checkpoint.frozen_model import frozen_model
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.checkpoint.saved_model import SavedFiles, SavedModel, SavedRun, open_saved
 from moe_train.config.fields import Precision
 from moe_train.config.schema import Config
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import vocabulary_size
 from moe_train.errors import UserError
+from moe_train.loading.frozen_model import frozen_model
+from moe_train.loading.saved_model import SavedFiles, SavedModel, SavedRun, open_saved
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.hf.sizes import first_size, grow_vocabulary

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_train.checkpoint.stored import Packed, StoredTensors
 from moe_train.extras import import_extra
+from moe_train.loading.files.stored import Packed, StoredTensors
 
 FORMATS = (
     "pack-quantized",

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from moe_train.checkpoint.saved_model import SavedModel
 from moe_train.engines.distributed.capacity import room_for_a_copy
+from moe_train.loading.saved_model import SavedModel
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import allocate, own_tensors
 from moe_train.models.components import blocks_of

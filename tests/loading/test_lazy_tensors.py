@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import moe_train
 from moe_train.checkpoint import tensor_files
-from moe_train.checkpoint.pretrained import Pretrained
-from moe_train.checkpoint.weight_files import WeightFiles
 from moe_train.inference.model_choice import open_model
+from moe_train.loading.files.weight_files import WeightFiles
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.models import initial_weights
 from moe_train.models.initial_weights import fill_from
 from moe_train.records import LazyTensor, Shard

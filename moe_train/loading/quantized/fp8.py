@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import FineGrainedFP8Config
 
-from moe_train.checkpoint.stored import Packed, StoredTensors
+from moe_train.loading.files.stored import Packed, StoredTensors
 
 _PER_BYTE = {"F8_E4M3": 1, "F8_E5M2": 1, "I8": 2}  # I8 holds two FP4 codes
 _OF_ACTIVATIONS = ("activation_scale", "qscale_act", "input_scale", "output_scale")

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import moe_train
 from moe_train import UserError
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.extensions.head_gates.sentence_encoder import SentenceEncoder
+from moe_train.loading.transformers_source import Pretrained
 from tests.support.families import assert_same_logits, saved, saved_encoder, stock
 
 OLD, NEW = "a" * 40, "b" * 40

@@ -12,13 +12,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.catalog import open_trained, saved_steps
 from moe_train.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.config.fields import Precision
 from moe_train.config.run_folder import RunFolder
 from moe_train.data.cache import digest
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
 from moe_train.files import is_hub_id, user_path
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model
 from moe_train.records import LazyTensor

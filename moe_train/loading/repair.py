@@ -15,7 +15,6 @@ from safetensors import SafetensorError, safe_open
 from moe_train.checkpoint.catalog import newest_intact
 from moe_train.checkpoint.manifest import MANIFEST, DamagedCheckpoint, FileEntry, damage_of
 from moe_train.checkpoint.original import ORIGINAL, write_original
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.slices import save_shards
 from moe_train.config.run_folder import RunFolder
@@ -23,8 +22,9 @@ from moe_train.config.schema import Config
 from moe_train.engines.distributed.ranks import local_device
 from moe_train.errors import UserError, first_line
 from moe_train.files import flush_to_disk, link_or_copy, naming_file
+from moe_train.loading.transformers_source import Pretrained
+from moe_train.loading.upcycling import upcycled_tensor
 from moe_train.models.architectures import architecture_of
-from moe_train.models.finetune.upcycling import upcycled_tensor
 from moe_train.models.initial_weights import Source, initialize
 from moe_train.records import Shard
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, Transpose
 
-from moe_train.checkpoint.conversions import Conversions
-from moe_train.checkpoint.weight_files import WeightFiles
+from moe_train.loading.files.conversions import Conversions
+from moe_train.loading.files.weight_files import WeightFiles
 from moe_train.records import LazyTensor
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import moe_train
-from moe_train.checkpoint.pretrained import Pretrained
 from moe_train.cli import main
+from moe_train.loading.transformers_source import Pretrained
 from moe_train.training.setup import pretrained_origin
 from tests.support.families import UPCYCLED, assert_same_logits, logits_of, saved, stock
 

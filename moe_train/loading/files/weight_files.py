@@ -10,13 +10,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from moe_train.checkpoint.model_files import ModelFiles, read_json
-from moe_train.checkpoint.quantized.compressed import find_compressed
-from moe_train.checkpoint.quantized.fp8 import find_fp8
-from moe_train.checkpoint.quantized.mxfp4 import find_mxfp4
-from moe_train.checkpoint.stored import Packed, Stored, StoredTensors
 from moe_train.checkpoint.tensor_files import ALL
 from moe_train.errors import UserError
+from moe_train.loading.files.model_files import ModelFiles, read_json
+from moe_train.loading.files.stored import Packed, Stored, StoredTensors
+from moe_train.loading.quantized.compressed import find_compressed
+from moe_train.loading.quantized.fp8 import find_fp8
+from moe_train.loading.quantized.mxfp4 import find_mxfp4
 
 logger = logging.getLogger(__name__)
 
