@@ -64,7 +64,7 @@ def steps(preset, micro_batch, gigabytes, overrides):
     need("transformers", "accelerate", "pydantic", gigabytes=0 if overrides else gigabytes)
     from moe_train.config.job import plan_job
     from moe_train.config.layout import Layout
-    from moe_train.tools.bench.entry import bench_in_turn
+    from moe_train.tools.bench.benchmark import bench_in_turn
 
     batch = f"train={{batch_size: {4 * micro_batch}, micro_batch_size: {micro_batch}}}"
     quiet = "log={mlflow: false, diag_steps: 0}", "train={precision: bf16, tokens: null}"

@@ -16,7 +16,7 @@ from typing import Any
 
 import moe_train
 from moe_train.models.moe import auxiliary
-from moe_train.tools.bench.entry import STEP_SETTINGS
+from moe_train.tools.bench.benchmark import STEP_SETTINGS
 from moe_train.training import step, trainer
 from moe_train.training.callbacks.callback import Run
 from moe_train.training.callbacks.progress import Progress

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from moe_train.tools.plan.fit import Fit
     from moe_train.tools.plan.ranking import Choice
     from moe_train.tools.plan.traffic import Traffic
-    from moe_train.training.setup.memory_estimate import Memory
+    from moe_train.training.memory import Memory
 
 _RANKED = 8
 

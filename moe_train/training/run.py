@@ -26,8 +26,8 @@ from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
+from moe_train.training.batches import Course
 from moe_train.training.callbacks.callback import Callback
-from moe_train.training.course import Course
 from moe_train.training.out_of_memory import advising_on_memory
 from moe_train.training.precision import precision_at
 from moe_train.training.run_dir.claim import check_shared, claim_folder

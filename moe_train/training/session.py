@@ -21,7 +21,7 @@ from moe_train.records import Batch
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
 from moe_train.tracking.status import Rollback, Status
-from moe_train.training.course import Course
+from moe_train.training.batches import Course
 from moe_train.training.precision import autocast, precision_at
 
 T = TypeVar("T")

@@ -31,7 +31,6 @@ from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.callbacks.checkpoints import Saving
 from moe_train.training.callbacks.diagnosis import Diagnosis, inspect_step
 from moe_train.training.callbacks.drift import RoutingDrift
-from moe_train.training.callbacks.dynamics import save_dynamics
 from moe_train.training.callbacks.evaluation import Evaluation
 from moe_train.training.callbacks.frozen_model import FROZEN_MODEL, SameFrozenModel
 from moe_train.training.callbacks.objective_check import ObjectiveCheck
@@ -39,6 +38,7 @@ from moe_train.training.callbacks.profiler import Profiling
 from moe_train.training.callbacks.progress import Progress, peak_flops_of
 from moe_train.training.callbacks.skips import SkipGuard
 from moe_train.training.callbacks.stages import Stages
+from moe_train.training.dynamics import save_dynamics
 from moe_train.training.precision import LossScale
 from moe_train.training.run_dir.rollback import plan_rollback, roll_back
 from moe_train.training.run_dir.saver import Saver

@@ -18,7 +18,7 @@ from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
 from moe_train.data.corpus import prepare_corpus
 from moe_train.optim.schedules import total_steps
-from moe_train.training.course import Course
+from moe_train.training.batches import Course
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.runs import repeatable_lines, series, status_of

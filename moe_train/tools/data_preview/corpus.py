@@ -16,7 +16,7 @@ from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
-from moe_train.training.course import Course
+from moe_train.training.batches import Course
 from moe_train.training.setup.data_fit import prepare_data, rows_in
 from moe_train.training.setup.origin import Origin
 

@@ -16,13 +16,13 @@ from moe_train.tools.plan.fit import Device, Fit
 from moe_train.tools.plan.models import planned_dtype, planned_model
 from moe_train.tools.plan.ranking import Choice, command_for, rank_layouts
 from moe_train.tools.plan.traffic import Links
-from moe_train.training.precision import settle_precision
-from moe_train.training.setup.memory_estimate import (
+from moe_train.training.memory import (
     Memory,
     Sizes,
     estimate_memory,
     optimizer_states,
 )
+from moe_train.training.precision import settle_precision
 from moe_train.training.setup.origin import Origin
 
 Jobs = dict[str, Job]  # by layout

@@ -8,7 +8,7 @@ import torch
 from moe_train.config.batching import plan_batching
 from moe_train.config.job import Job
 from moe_train.engines.distributed.capacity import usable_memory
-from moe_train.training.setup.memory_estimate import SAFE_SHARE, Memory, Sizes, estimate_memory
+from moe_train.training.memory import SAFE_SHARE, Memory, Sizes, estimate_memory
 from moe_train.training.setup.micro_batch import cpu_room
 
 Verdict = Literal["fits", "tight", "no"]

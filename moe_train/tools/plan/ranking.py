@@ -23,7 +23,7 @@ from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.objectives.factory import objective_class
 from moe_train.tools.plan.fit import Device, Verdict
 from moe_train.tools.plan.traffic import Links, Traffic, estimate_traffic
-from moe_train.training.setup.memory_estimate import Memory, Sizes, estimate_memory
+from moe_train.training.memory import Memory, Sizes, estimate_memory
 from moe_train.training.setup.micro_batch import with_largest_micro_batch
 
 

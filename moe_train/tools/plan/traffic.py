@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from moe_train.config.job import Job
-from moe_train.training.setup.memory_estimate import Sizes, kept_gathered
+from moe_train.training.memory import Sizes, kept_gathered
 
 
 class Links(NamedTuple):

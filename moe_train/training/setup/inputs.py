@@ -31,8 +31,8 @@ from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.optim.trial import check_optimizer
+from moe_train.training.batches import Course
 from moe_train.training.callbacks.callback import Callback
-from moe_train.training.course import Course
 from moe_train.training.precision import settle_precision
 from moe_train.training.setup.attention import choose_attention
 from moe_train.training.setup.data_fit import is_left_to_data, prepare_data, rows_in

@@ -9,7 +9,7 @@ from moe_train.config.layout import ranks_on_this_machine
 from moe_train.engines.distributed.capacity import physical_memory
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.attention import attention_in_use
-from moe_train.training.setup.memory_estimate import SAFE_SHARE, Sizes, estimate_memory
+from moe_train.training.memory import SAFE_SHARE, Sizes, estimate_memory
 
 _MOST_GPU_TOKENS = 65_536
 # Other programs share a CPU's memory, and the kernel kills a run that outgrows it without a word.
