@@ -12,8 +12,8 @@ from itertools import count
 import torch
 
 from moe_train import LossScale
-from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
+from moe_train.config.workload import plan_workload
 from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.initial_weights import initialize
@@ -31,10 +31,10 @@ WARM_UP = 2
 
 
 def step_seconds(preset: str, override: str) -> Iterator[float]:
-    job, origin = with_origin(partial(plan_job, preset, (override,), Layout(1)))
-    tune_process(job)
-    inputs, config = prepare_inputs(job, origin), job.config
-    engine = tuned_engine(inputs.model, job, Ranks(torch.device("cpu")))
+    workload, origin = with_origin(partial(plan_workload, preset, (override,), Layout(1)))
+    tune_process(workload)
+    inputs, config = prepare_inputs(workload, origin), workload.config
+    engine = tuned_engine(inputs.model, workload, Ranks(torch.device("cpu")))
     initialize(inputs.model, engine.weights(), config, inputs.weights)
     for step in count(1):
         batches = inputs.sampler.micro_batches(step, 0)

@@ -19,7 +19,7 @@ from itertools import pairwise, product
 import psutil
 
 import moe_train
-from moe_train.config.named_layouts import job_on, parse_layout
+from moe_train.config.named_layouts import parse_layout, workload_on
 
 RATE, STEPS = "1gbit", 7
 COMMON = (
@@ -85,15 +85,15 @@ def autoep(is_grouped, *settings):
     from moe_train.training.setup.inputs import prepare_inputs
     from moe_train.training.setup.origin import Origin
 
-    job = job_on("zero3+ep2", None, settings, 2)
-    tune_process(job)
-    inputs, meter = prepare_inputs(job, Origin()), Meter()
-    model = stock_model(job.config, inputs.model.config, torch.device("cpu"))
-    given = job.deepspeed_settings(on_gpu=False)
+    workload = workload_on("zero3+ep2", None, settings, 2)
+    tune_process(workload)
+    inputs, meter = prepare_inputs(workload, Origin()), Meter()
+    model = stock_model(workload.config, inputs.model.config, torch.device("cpu"))
+    given = workload.deepspeed_settings(on_gpu=False)
     given["expert_parallel"] = {"enabled": True, "autoep_size": 2, "preset_model": "qwen3_moe"}
     given["expert_parallel"]["use_grouped_mm"] = is_grouped
-    with join_ranks(job.layout, 60) as ranks:
-        optimizer = make_optimizer(job.config.optim, model)
+    with join_ranks(workload.layout, 60) as ranks:
+        optimizer = make_optimizer(workload.config.optim, model)
         engine = stock_engine(model, optimizer, given)
         for step in range(1, STEPS + 1):
             meter.mark()

@@ -4,10 +4,10 @@ import math
 import re
 
 from moe_train.config.deepspeed_file import BUNDLED, read_deepspeed
-from moe_train.config.job import Inherited, Job, plan_job
 from moe_train.config.layout import Layout
 from moe_train.config.loader import ConfigSource
 from moe_train.config.schema import Config
+from moe_train.config.workload import Inherited, Workload, plan_workload
 from moe_train.errors import UserError
 
 SINGLE = "single"
@@ -15,15 +15,15 @@ WITHOUT_EXPERT_PARALLEL = ("ddp", "fsdp", "zero0", *BUNDLED)
 WITH_EXPERT_PARALLEL = WITHOUT_EXPERT_PARALLEL[1:]
 
 
-def job_on(
+def workload_on(
     name: str,
     source: ConfigSource,
     overrides: tuple[str, ...],
     ranks: int,
     inherited: Inherited | None = None,
-) -> Job:
+) -> Workload:
     layout, own = named_layout(name, ranks)
-    return plan_job(source, (*overrides, own), layout, inherited)
+    return plan_workload(source, (*overrides, own), layout, inherited)
 
 
 def named_layout(name: str, ranks: int) -> tuple[Layout, str]:

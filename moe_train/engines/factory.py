@@ -11,7 +11,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
 from moe_train.engines.fsdp import FsdpEngine, group_by_mesh, shard_with_fsdp
@@ -43,32 +43,38 @@ def as_engine(model: nn.Module, optimizer: Optimizer | None) -> Engine:
 
 
 def start_engine(
-    model: PreTrainedModel, make_optimizer: Callable[[nn.Module], Optimizer], job: Job, ranks: Ranks
+    model: PreTrainedModel,
+    make_optimizer: Callable[[nn.Module], Optimizer],
+    workload: Workload,
+    ranks: Ranks,
 ) -> Engine:
     """Lay an empty model out, with memory for this rank's part. The caller fills in the weights."""
-    engine = _lay_out(model, make_optimizer, job, ranks)
-    if (parts := job.batching.parts) > 1:
+    engine = _lay_out(model, make_optimizer, workload, ranks)
+    if (parts := workload.batching.parts) > 1:
         engine.sequence_group = dist.new_subgroups(parts)[0]
     return engine
 
 
 def _lay_out(
-    model: PreTrainedModel, make_optimizer: Callable[[nn.Module], Optimizer], job: Job, ranks: Ranks
+    model: PreTrainedModel,
+    make_optimizer: Callable[[nn.Module], Optimizer],
+    workload: Workload,
+    ranks: Ranks,
 ) -> Engine:
-    train = job.config.train
-    if settings := job.deepspeed_settings(on_gpu=ranks.device.type == "cuda"):
+    train = workload.config.train
+    if settings := workload.deepspeed_settings(on_gpu=ranks.device.type == "cuda"):
         os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
         os.environ.setdefault("LOCAL_RANK", "0")
         from moe_train.engines.zero.engine import start_deepspeed
 
         return start_deepspeed(model, make_optimizer, settings, train.expert_parallel, ranks.device)
-    if job.layout.fsdp:
-        narrow = job.gathers_16_bits(on_gpu=ranks.device.type == "cuda")
+    if workload.layout.fsdp:
+        narrow = workload.gathers_16_bits(on_gpu=ranks.device.type == "cuda")
         gathered = DTYPES[train.precision] if narrow else None
         shard_with_fsdp(model, ranks, gathered, train.expert_parallel)
         return FsdpEngine(model, group_by_mesh(make_optimizer(model)))
     allocate(model, ranks.device)
-    in_buckets = ranks.size > 1 and job.batching.accumulation > 1
+    in_buckets = ranks.size > 1 and workload.batching.accumulation > 1
     engine = PlainEngine(_prepare_with_accelerate(model, ranks), make_optimizer(model), in_buckets)
     if engine.ranks.size != ranks.size:
         raise TrainingError(

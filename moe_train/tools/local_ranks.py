@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.errors import TrainingError, UserError
@@ -28,17 +28,17 @@ PRELOAD = [
 ]
 
 
-def run_on_ranks(job: Job, work: Callable[[Ranks], T]) -> T:
+def run_on_ranks(workload: Workload, work: Callable[[Ranks], T]) -> T:
     """The first rank's result."""
     # Forked ranks share one set of imports. CUDA does not survive a fork.
     method = "spawn" if torch.cuda.is_available() else "forkserver"
     multiprocessing.set_forkserver_preload(PRELOAD)
     request = StopRequest()
     with tempfile.TemporaryDirectory() as folder, request.listening():
-        arguments = (job, work, dict(os.environ), Path(folder))
-        name = job.layout.describe(job.config)
+        arguments = (workload, work, dict(os.environ), Path(folder))
+        name = workload.layout.describe(workload.config)
         ranks = mp.start_processes(
-            _rank, arguments, job.layout.ranks, join=False, start_method=method
+            _rank, arguments, workload.layout.ranks, join=False, start_method=method
         )
         try:
             _wait_for(ranks, request)
@@ -67,16 +67,20 @@ def _wait_for(ranks: mp.ProcessContext, request: StopRequest) -> None:
 
 
 def _rank(
-    rank: int, job: Job, work: Callable[[Ranks], Any], environment: dict[str, str], folder: Path
+    rank: int,
+    workload: Workload,
+    work: Callable[[Ranks], Any],
+    environment: dict[str, str],
+    folder: Path,
 ) -> None:
-    size, timeout = job.layout.ranks, job.config.run.timeout
+    size, timeout = workload.layout.ranks, workload.config.run.timeout
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
     if size > 1:
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
-    tune_process(job)
+    tune_process(workload)
     store = dist.FileStore(str(folder / "store"), size)
-    with outliving_output(), join_ranks(job.layout, timeout, store) as ranks:
+    with outliving_output(), join_ranks(workload.layout, timeout, store) as ranks:
         try:
             outcome = work(ranks)
         except (UserError, TrainingError) as error:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from moe_train.config.batching import Batching
-from moe_train.config.job import Job
 from moe_train.config.schema import Config
+from moe_train.config.workload import Workload
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
 from moe_train.records import Batch
@@ -21,10 +21,10 @@ class Stage(NamedTuple):
 class Course:
     """A run without `stages` has one."""
 
-    def __init__(self, job: Job, stores: Mapping[str, Store]) -> None:
-        self.config = job.config
+    def __init__(self, workload: Workload, stores: Mapping[str, Store]) -> None:
+        self.config = workload.config
         self.stages: list[Stage] = []
-        for step, (_, config, _, batching) in job.stages().items():
+        for step, (_, config, _, batching) in workload.stages().items():
             after = (self.stages[-1].sampler, step) if self.stages else None
             sampler = Sampler(stores, config.data, batching, config.run.seed, after)
             self.stages.append(Stage(step, config, batching, sampler))

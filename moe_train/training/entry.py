@@ -5,9 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from moe_train.config.deepspeed_file import DeepSpeedSource
-from moe_train.config.job import plan_job
 from moe_train.config.layout import launched_layout
 from moe_train.config.loader import ConfigSource, check_effects
+from moe_train.config.workload import plan_workload
 from moe_train.tracking.notices import showing_notices
 from moe_train.training.signals import following_launcher, outliving_output
 
@@ -32,16 +32,16 @@ def train(
         fsdp: shard the model with FSDP2.
     """
     layout = launched_layout(deepspeed, fsdp)
-    plan = partial(plan_job, config, overrides, layout)
-    job = plan()  # for its errors, before the slow imports
-    check_effects(job.config, config, overrides)
-    job.config.data.require_training_data()
+    plan = partial(plan_workload, config, overrides, layout)
+    workload = plan()  # for its errors, before the slow imports
+    check_effects(workload.config, config, overrides)
+    workload.config.data.require_training_data()
     with following_launcher(), outliving_output(), showing_notices():
-        for note in job.notes():
+        for note in workload.notes():
             logger.info("%s", note)
         from moe_train.training.run import run_job
         from moe_train.training.setup.origin_choice import with_origin
 
-        job, origin = with_origin(plan)
-        check_effects(job.config, config, overrides)  # now that the model is known
-        return run_job(job, origin)
+        workload, origin = with_origin(plan)
+        check_effects(workload.config, config, overrides)  # now that the model is known
+        return run_job(workload, origin)

@@ -5,10 +5,10 @@ from typing import NamedTuple, Self
 
 from transformers import PreTrainedModel
 
-from moe_train.config.job import Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import PASSES
 from moe_train.config.schema import Config
+from moe_train.config.workload import Workload
 from moe_train.models.attention import KERNELS, attention_in_use, misfit
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
@@ -96,23 +96,23 @@ def optimizer_states(config: Config, sizes: Sizes) -> float:
     return values_per_weight(config.optim, 1 - sizes.outside / sizes.total)
 
 
-def kept_gathered(job: Job, sizes: Sizes) -> float:
+def kept_gathered(workload: Workload, sizes: Sizes) -> float:
     """The share of a rank's weights that ZeRO-3 holds from a forward pass to its backward pass.
 
     Its prefetching runs ahead up to a limit, and what it has met again is not released.
     """
-    if (file := job.layout.deepspeed) is None:
+    if (file := workload.layout.deepspeed) is None:
         return 0
     live = file.get("zero_optimization.stage3_max_live_parameters")
-    held = sizes.total - sizes.experts * (1 - 1 / job.config.train.expert_parallel)
+    held = sizes.total - sizes.experts * (1 - 1 / workload.config.train.expert_parallel)
     return min(1, float(_DEFAULT_LIVE if live is None else live) / held)
 
 
-def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
-    config, ranks, file = job.config, job.layout.ranks, job.layout.deepspeed
-    settings, native = job.deepspeed_settings(on_gpu), job.holds_16_bits(on_gpu)
+def estimate_memory(workload: Workload, sizes: Sizes, on_gpu: bool) -> Memory:
+    config, ranks, file = workload.config, workload.layout.ranks, workload.layout.deepspeed
+    settings, native = workload.deepspeed_settings(on_gpu), workload.holds_16_bits(on_gpu)
     width = 2 if native else 4  # of a weight and of its gradient
-    stage = job.layout.stage
+    stage = workload.layout.stage
     held = sizes.total - sizes.experts + sizes.experts / config.train.expert_parallel
     block = sizes.block - sizes.block_experts * (1 - 1 / config.train.expert_parallel)
     part = sizes.total / ranks if stage else held  # that this rank's optimizer steps
@@ -128,9 +128,9 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     copies = 4 * learning * part if file and (stage or native) else 0
     optimizer = 4 * optimizer_states(config, sizes) * learning * part + copies
     narrow = config.train.precision != "fp32"
-    if job.gathers_16_bits(on_gpu):
+    if workload.gathers_16_bits(on_gpu):
         width = 2  # as the model computes with them
-    activations = _activations(job, sizes, on_gpu, width)
+    activations = _activations(workload, sizes, on_gpu, width)
     wide = 1 - sizes.narrow / sizes.total
     if narrow and width == 4:  # autocast keeps its copy of each weight, and the expert op does not
         cast = 0 if config.train.activation_checkpointing else sizes.total - sizes.experts
@@ -143,7 +143,7 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
         gathered = width * wide + sizes.narrow_bytes / sizes.total
         # Experts that have no replica are not copied.
         unshared = sizes.experts / ranks if config.train.expert_parallel == ranks else 0
-        kept = gathered * kept_gathered(job, sizes) * (held - unshared)
+        kept = gathered * kept_gathered(workload, sizes) * (held - unshared)
         in_flight += max(kept, gathered * 2 * block + max(2, gathered) * sizes.outside)
     offloaded = 0.0
     if file and file.offloads and on_gpu:
@@ -158,10 +158,18 @@ def estimate_memory(job: Job, sizes: Sizes, on_gpu: bool) -> Memory:
     return Memory(*map(int, (weights, gradients, optimizer, activations, overhead, offloaded)))
 
 
-def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
+def _activations(workload: Workload, sizes: Sizes, on_gpu: bool, residual: int) -> float:
     """What one micro-batch keeps for backward. `residual` is the width of a weight."""
-    model, moe, length = job.config.model, job.config.model.moe, job.config.data.seq_len
-    width = 4 if job.config.train.precision == "fp32" or job.config.train.fp32_warmup_steps else 2
+    model, moe, length = (
+        workload.config.model,
+        workload.config.model.moe,
+        workload.config.data.seq_len,
+    )
+    width = (
+        4
+        if workload.config.train.precision == "fp32" or workload.config.train.fp32_warmup_steps
+        else 2
+    )
     hidden, queries = model.hidden_size, model.heads * model.head_size
     normed_heads = queries + model.kv_heads * model.head_size
     if on_gpu and sizes.has_fused_norms:  # a fused norm keeps its input
@@ -172,14 +180,14 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
     scores = length * (model.heads * (3 if width == 2 else 1) if kernel == "eager" else 1)
     if on_gpu and width == 2 and kernel in KERNELS:
         scores = 0
-    if job.batching.parts > 1:  # attention's output is kept by heads, and again by positions
-        scores = queries + (scores * job.batching.parts if on_gpu else 0)
+    if workload.batching.parts > 1:  # attention's output is kept by heads, and again by positions
+        scores = queries + (scores * workload.batching.parts if on_gpu else 0)
     attention = width * (hidden + 4 * queries + scores)
     dense = width * (hidden + 4 * model.mlp_size)
     slots = sum(pool.slots for pool in moe.pools())
     routed: float = width * (hidden + (2 * slots + 4 * moe.shared_experts) * moe.expert_size)
     routed += 4 * 3 * moe.experts + (4 * hidden if width == 2 else 0)  # the router's, in fp32
-    if job.config.train.expert_parallel > 1:
+    if workload.config.train.expert_parallel > 1:
         routed += width * moe.top_k * hidden  # the tokens that arrive
     if (paths := model.paths).enabled:  # a pass also keeps its output, and its norm's input
         warm_up = 1 if paths.warmup_steps else 0
@@ -190,12 +198,12 @@ def _activations(job: Job, sizes: Sizes, on_gpu: bool, residual: int) -> float:
     per_token = sum(norms + attention + block for block in blocks)
     kept, recomputed = _connections(model, width)
     per_token += kept + model.layers * recomputed
-    if job.config.train.activation_checkpointing:
+    if workload.config.train.activation_checkpointing:
         block_inputs = residual * hidden * model.layers
         per_token = block_inputs + kept + norms + attention + max(blocks) + 2 * recomputed
     # The output matrix's gradient, and its scaled copy.
     loss = 2 * 4 * sizes.vocabulary * hidden if sizes.trains_output else 0
-    tokens = job.micro_batch_tokens
+    tokens = workload.micro_batch_tokens
     passing = 3 * 4 * sizes.vocabulary * tokens if sizes.whole_logits else 0
     if on_gpu:  # a chunk of logits, or later one layer's backward, which has a row for each slot
         chunk = width * min(CHUNK_LOGITS_GPU, sizes.vocabulary * tokens)

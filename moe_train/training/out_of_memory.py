@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 
 _TORCHS_WORDS = r"can't allocate memory|out of memory|bad_alloc"
 
@@ -14,19 +14,23 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def advising_on_memory(job: Job) -> Iterator[None]:
+def advising_on_memory(workload: Workload) -> Iterator[None]:
     """The error keeps its type, for code that catches it, and gets the advice as a note."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            error.add_note(f"Try, in this order: {'; '.join(_remedies(job))}.")
+            error.add_note(f"Try, in this order: {'; '.join(_remedies(workload))}.")
         raise
 
 
-def _remedies(job: Job) -> list[str]:
-    config, (ranks, file, _), size = job.config, job.layout, job.batching.micro_batch_size
-    is_sharded = job.layout.stage == 3
+def _remedies(workload: Workload) -> list[str]:
+    config, (ranks, file, _), size = (
+        workload.config,
+        workload.layout,
+        workload.batching.micro_batch_size,
+    )
+    is_sharded = workload.layout.stage == 3
     remedies = {
         f"a train.micro_batch_size below {size}": size > 1,
         "train.activation_checkpointing=true": not config.train.activation_checkpointing,

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from moe_train.checkpoint.catalog import checkpoint_path, set_aside_later
 from moe_train.checkpoint.original import replace_original
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
+from moe_train.config.workload import Workload
 from moe_train.engines.distributed.host import tune_allocator, tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
@@ -62,19 +62,21 @@ class RunResult(NamedTuple):
     metrics: dict[str, float]  # each one's last value
 
 
-def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) -> RunResult:
-    config = job.config
-    tune_process(job)
+def run_job(
+    workload: Workload, origin: Origin, callbacks: Mapping[str, Callback] = {}
+) -> RunResult:
+    config = workload.config
+    tune_process(workload)
     with ExitStack() as held:
         held.enter_context(showing_notices())
         # Before the ranks join, so that none times out.
-        inputs = prepare_inputs(job, origin, may_resume=True)
-        job = inputs.job
-        tune_allocator(job)
-        ranks = held.enter_context(join_ranks(job.layout, config.run.timeout))
+        inputs = prepare_inputs(workload, origin, may_resume=True)
+        workload = inputs.workload
+        tune_allocator(workload)
+        ranks = held.enter_context(join_ranks(workload.layout, config.run.timeout))
         # The watchdog stops first, since waiting for MLflow is no stall.
         with ExitStack() as tracking, Watchdog(ranks.rank, ranks.size, config.run.timeout) as dog:
-            folder, checkpoint = _open_folder(job, origin, inputs, ranks, held)
+            folder, checkpoint = _open_folder(workload, origin, inputs, ranks, held)
             console = Console(quiet=not ranks.is_first)
 
             def track() -> None:
@@ -90,12 +92,14 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
                 track()  # MLflow may have missed some of it
                 result = RunResult(folder.path, checkpoint.manifest.step, checkpoint.metrics())
             else:
-                job = fit_micro_batch(job, inputs.model, ranks)
-                inputs = inputs._replace(course=Course(job, inputs.corpus.train))
-                held.enter_context(advising_on_memory(job))
+                workload = fit_micro_batch(workload, inputs.model, ranks)
+                inputs = inputs._replace(course=Course(workload, inputs.corpus.train))
+                held.enter_context(advising_on_memory(workload))
                 source = FromCheckpoint(checkpoint) if checkpoint else origin
                 ranks.on_first(partial(replace_original, folder.original, source.keep_original))
-                trainer = _start(job, inputs, ranks, folder, checkpoint, dog, console, callbacks)
+                trainer = _start(
+                    workload, inputs, ranks, folder, checkpoint, dog, console, callbacks
+                )
                 track()
                 result = _train(trainer)
         if config.log.mlflow:
@@ -104,13 +108,13 @@ def run_job(job: Job, origin: Origin, callbacks: Mapping[str, Callback] = {}) ->
 
 
 def _open_folder(
-    job: Job, origin: Origin, inputs: Inputs, ranks: Ranks, held: ExitStack
+    workload: Workload, origin: Origin, inputs: Inputs, ranks: Ranks, held: ExitStack
 ) -> tuple[RunFolder, Checkpoint | None]:
-    config = job.config
+    config = workload.config
     check_agreement(config, inputs.corpus, ranks)
     if parent := origin.continued:  # before a folder is made for it
         check_resumable(open_checked(ranks, parent.folder), config, inputs.corpus, inputs.steps)
-    folder = ranks.on_first(lambda: claim_folder(config, job.name, held))
+    folder = ranks.on_first(lambda: claim_folder(config, workload.name, held))
     ranks.on_each(lambda: check_shared(folder))
     config.run.dir = str(folder.path)
     if checkpoint := find_checkpoint(folder, ranks):
@@ -168,7 +172,7 @@ def _conclude(
 
 
 def _start(
-    job: Job,
+    workload: Workload,
     inputs: Inputs,
     ranks: Ranks,
     folder: RunFolder,
@@ -177,14 +181,17 @@ def _start(
     console: Console,
     callbacks: Mapping[str, Callback],
 ) -> Trainer:
-    config, (corpus, course, steps, model, weights, *_) = job.config, inputs
+    config, (corpus, course, steps, model, weights, *_) = workload.config, inputs
     step = checkpoint.manifest.step if checkpoint else 0
     watchdog.beat()
-    kernels, engine_name = choose_kernels(job, model, ranks.device), job.layout.describe(config)
+    kernels, engine_name = (
+        choose_kernels(workload, model, ranks.device),
+        workload.layout.describe(config),
+    )
     parameters, trainable = count_parameters(model), count_trainable(model)
     lengths = [stage.config.data.seq_len for stage in course.stages]
     flops = {length: flops_per_token(model, length) for length in lengths}
-    engine = tuned_engine(model, job, ranks)
+    engine = tuned_engine(model, workload, ranks)
     if not checkpoint:
         shards = with_progress(engine.weights(), watchdog.beat)
         ranks.on_each(lambda: initialize(model, shards, config, weights))
@@ -192,7 +199,7 @@ def _start(
 
     def begin() -> Status | None:
         facts = {"engine": engine_name, "ranks": str(ranks.size), **provenance()}
-        deepspeed = job.deepspeed_settings(ranks.device.type == "cuda")
+        deepspeed = workload.deepspeed_settings(ranks.device.type == "cuda")
         record_start(folder, config, step if checkpoint else None, facts, deepspeed)
         set_aside_later(folder, step)
         return Status.of(folder)

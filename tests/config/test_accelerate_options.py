@@ -10,8 +10,8 @@ import yaml
 from accelerate.commands import launch
 
 from moe_train import UserError
-from moe_train.config.job import plan_job
 from moe_train.config.layout import launched_layout
+from moe_train.config.workload import plan_workload
 
 FSDP = {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2}}
 
@@ -24,15 +24,15 @@ def job_and_notes(file, *overrides):
     file = {"distributed_type": "MULTI_GPU", "num_processes": 2, **file}
     Path("accelerate.yaml").write_text(yaml.safe_dump(file))
     arguments = launch.launch_command_parser().parse_args(["--config_file=accelerate.yaml", "x.py"])
-    arguments.main_process_port, jobs = 0, []
+    arguments.main_process_port, workloads = 0, []
 
     def plan(_):
-        job = plan_job(None, overrides, launched_layout(None, fsdp=False))
-        jobs.append((job, job.notes()))
+        workload = plan_workload(None, overrides, launched_layout(None, fsdp=False))
+        workloads.append((workload, workload.notes()))
 
     with patch.dict(os.environ), patch.object(launch, "_run_torchrun", plan):
         launch.launch_command(arguments)
-    return jobs[0]
+    return workloads[0]
 
 
 def deepspeed(file=None, **options):
@@ -56,8 +56,8 @@ def test_with_a_files_micro_batch_it_still_decides_the_batch():
 def test_its_options_fill_a_files_automatic_stage_and_offload():
     zero = {"stage": "auto", "offload_optimizer": {"device": "auto"}}
     file = deepspeed({"zero_optimization": zero}, zero_stage=3, offload_optimizer_device="cpu")
-    job = job_under(file)
-    assert job.layout.describe(job.config) == "DeepSpeed ZeRO-3 with optimizer offload"
+    workload = job_under(file)
+    assert workload.layout.describe(workload.config) == "DeepSpeed ZeRO-3 with optimizer offload"
 
 
 def test_its_precision_counts_as_a_setting():
@@ -71,8 +71,8 @@ def test_its_precision_counts_as_a_setting():
     [("auto", "fp32", "pass --mixed_precision bf16"), ("bf16", "bf16", "bf16 overrides")],
 )
 def test_no_mixed_precision_replaces_auto_and_says_so(asked, precision, note):
-    job, [said] = job_and_notes({"mixed_precision": "no"}, f"train.precision={asked}")
-    assert job.config.train.precision == precision
+    workload, [said] = job_and_notes({"mixed_precision": "no"}, f"train.precision={asked}")
+    assert workload.config.train.precision == precision
     assert note in said
 
 
@@ -83,9 +83,9 @@ def test_dynamo_and_fsdps_checkpointing_reach_the_config():
         "dynamo_config": {"dynamo_backend": "INDUCTOR"},
         "fsdp_config": {"fsdp_version": 2, "fsdp_activation_checkpointing": True},
     }
-    job, notes = job_and_notes(file)
-    assert job.config.train.compile
-    assert job.config.train.activation_checkpointing
+    workload, notes = job_and_notes(file)
+    assert workload.config.train.compile
+    assert workload.config.train.activation_checkpointing
     assert notes == []
 
 

@@ -2,9 +2,9 @@ import pytest
 
 from moe_train import UserError
 from moe_train.config.deepspeed_file import BUNDLED
-from moe_train.config.job import plan_job
 from moe_train.config.layout import launched_layout
-from moe_train.config.named_layouts import job_on
+from moe_train.config.named_layouts import workload_on
+from moe_train.config.workload import plan_workload
 
 
 @pytest.fixture
@@ -29,12 +29,12 @@ def environment(monkeypatch):
 )
 def test_an_impossible_layout_is_refused_with_the_alternative(layout, ranks, message):
     with pytest.raises(UserError, match=message):
-        job_on(layout, None, (), ranks)
+        workload_on(layout, None, (), ranks)
 
 
 def test_fsdp_and_deepspeed_together_are_refused():
     with pytest.raises(UserError, match="choose one"):
-        plan_job(None, (), launched_layout("zero2", fsdp=True))
+        plan_workload(None, (), launched_layout("zero2", fsdp=True))
 
 
 @pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE"])
@@ -52,9 +52,9 @@ def test_accelerates_deepspeed_options_become_a_deepspeed_file(environment):
         ACCELERATE_GRADIENT_ACCUMULATION_STEPS=4,
         ACCELERATE_GRADIENT_CLIPPING=0.5,
     )
-    job = plan_job(None, (), launched_layout(None, fsdp=False))
-    assert job.layout.describe(job.config) == "DeepSpeed ZeRO-1 with optimizer offload"
-    assert (job.batching.accumulation, job.config.train.clip) == (4, 0.5)
+    workload = plan_workload(None, (), launched_layout(None, fsdp=False))
+    assert workload.layout.describe(workload.config) == "DeepSpeed ZeRO-1 with optimizer offload"
+    assert (workload.batching.accumulation, workload.config.train.clip) == (4, 0.5)
     environment(ACCELERATE_DEEPSPEED_CONFIG_FILE=BUNDLED["zero3"])
     with pytest.raises(UserError, match=r"stage to 1, but .*zero3.json says 3"):
         launched_layout(None, fsdp=False)

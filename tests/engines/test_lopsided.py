@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from moe_train.config.named_layouts import WITHOUT_EXPERT_PARALLEL, job_on
+from moe_train.config.named_layouts import WITHOUT_EXPERT_PARALLEL, workload_on
 from moe_train.data.packing import as_batch
 from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.engines.factory import start_engine
@@ -30,11 +30,13 @@ OVERRIDES = (
 
 
 def start(layout, *overrides):
-    job = job_on(layout, None, (*OVERRIDES, *overrides), int(os.environ.get("WORLD_SIZE", 1)))
-    model = building.empty_model(building.backbone_config(job.config, VOCABULARY))
-    with join_ranks(job.layout, 60) as ranks:
-        return job.config, start_engine(
-            model, partial(make_optimizer, job.config.optim), job, ranks
+    workload = workload_on(
+        layout, None, (*OVERRIDES, *overrides), int(os.environ.get("WORLD_SIZE", 1))
+    )
+    model = building.empty_model(building.backbone_config(workload.config, VOCABULARY))
+    with join_ranks(workload.layout, 60) as ranks:
+        return workload.config, start_engine(
+            model, partial(make_optimizer, workload.config.optim), workload, ranks
         )
 
 

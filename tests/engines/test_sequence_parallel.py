@@ -5,9 +5,9 @@ from transformers import LlamaConfig
 
 import moe_train
 from moe_train.config.deepspeed_file import read_deepspeed
-from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
-from moe_train.config.named_layouts import job_on
+from moe_train.config.named_layouts import workload_on
+from moe_train.config.workload import plan_workload
 from moe_train.errors import UserError
 from moe_train.models.builder import empty_model
 from moe_train.models.isolation import why_unsplit
@@ -65,7 +65,7 @@ def test_a_sliding_window_reaches_across_ranks(tuning):
 def test_what_cannot_be_split_is_refused(setting, message, quick, tuning):
     own = (*quick, setting) if "=" in setting else (*tuning, f"model.pretrained={saved(setting)}")
     with pytest.raises(UserError, match=message):
-        prepare_inputs(*with_origin(lambda given=None: job_on("ddp+sp2", None, own, 2, given)))
+        prepare_inputs(*with_origin(lambda given=None: workload_on("ddp+sp2", None, own, 2, given)))
 
 
 def test_a_rope_that_follows_the_last_position_is_refused():
@@ -78,5 +78,5 @@ def test_a_deepspeed_files_micro_batch_counts_a_groups_sequences(total):
     file = read_deepspeed(
         {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, **total}
     )
-    job = plan_job(None, ("train.sequence_parallel=2",), Layout(4, file))
-    assert (job.config.train.batch_size, job.batching) == (8, (2, 2, 2, 2))
+    workload = plan_workload(None, ("train.sequence_parallel=2",), Layout(4, file))
+    assert (workload.config.train.batch_size, workload.batching) == (8, (2, 2, 2, 2))

@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from moe_train.config.job import plan_job
 from moe_train.config.layout import launched_layout
+from moe_train.config.workload import plan_workload
 from moe_train.data.sampler import validation_batches
 from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.finetune.lora import add_adapters, peft_names, to_peft
@@ -25,8 +25,8 @@ from moe_train.training.setup.origin_choice import with_origin
 class Peer:
     def __init__(self, *overrides, experts="eager"):
         layout = launched_layout(None, False)
-        self.job, origin = with_origin(partial(plan_job, None, overrides, layout))
-        self.config, self.inputs = self.job.config, prepare_inputs(self.job, origin)
+        self.workload, origin = with_origin(partial(plan_workload, None, overrides, layout))
+        self.config, self.inputs = self.workload.config, prepare_inputs(self.workload, origin)
         ours = self.inputs.model
         start = {n: torch.empty(p.shape) for n, p in ours.named_parameters() if p.requires_grad}
         initialize(ours, whole_shards(start.items()), self.config, self.inputs.weights)
@@ -85,7 +85,9 @@ class Peer:
     @torch.no_grad()
     def validation_loss(self):
         stores, length = self.inputs.corpus.val.values(), self.config.data.seq_len
-        batches = [b for s in stores for b in validation_batches(s, length, self.job.batching, 0)]
+        batches = [
+            b for s in stores for b in validation_batches(s, length, self.workload.batching, 0)
+        ]
         return sum(self.summed_loss(batch).item() for batch in batches) / _labels(batches)
 
 

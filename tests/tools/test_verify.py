@@ -7,7 +7,7 @@ import torch
 import moe_train
 from moe_train.cli import main
 from moe_train.cli.verify import _result
-from moe_train.config.named_layouts import job_on
+from moe_train.config.named_layouts import workload_on
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.plain import PlainEngine
 from moe_train.routing.router import Router
@@ -32,11 +32,13 @@ def with_fault(quick, tmp_path):
     """Compares one process that has a fault with one that has none."""
 
     def compare(fault, *overrides):
-        job = job_on("single", None, (*quick, "optim.name=sgd", "optim.lr=1", *overrides), 1)
+        workload = workload_on(
+            "single", None, (*quick, "optim.name=sgd", "optim.lr=1", *overrides), 1
+        )
         cpu = Ranks(torch.device("cpu"))
-        recorded = Trial(job, Origin(), cpu, tmp_path).record(1)
+        recorded = Trial(workload, Origin(), cpu, tmp_path).record(1)
         with fault:
-            return Trial(job, Origin(), cpu, tmp_path).compare(recorded)[0]
+            return Trial(workload, Origin(), cpu, tmp_path).compare(recorded)[0]
 
     return compare
 
@@ -98,10 +100,10 @@ def test_another_choice_from_the_same_scores_is_a_mismatch(with_fault):
 @pytest.mark.parametrize(("shift", "mismatches"), [(3e-3, []), (0.1, ["routing"])])
 def test_a_transformers_router_is_replayed_too(shift, mismatches, tuning, tmp_path):
     own = f"model.pretrained={saved('glm4_moe')}", "train.precision=bf16", "train.batch_size=64"
-    job, origin = with_origin(partial(job_on, "single", None, (*tuning, *own), 1))
+    workload, origin = with_origin(partial(workload_on, "single", None, (*tuning, *own), 1))
     cpu = Ranks(torch.device("cpu"))
-    recorded = Trial(job, origin, cpu, tmp_path).record(1)
-    trial = Trial(job, origin, cpu, tmp_path)
+    recorded = Trial(workload, origin, cpu, tmp_path).record(1)
+    trial = Trial(workload, origin, cpu, tmp_path)
     gate = trial._engine.anatomy.layers[0].router_modules[0]
     bias, offsets = gate.e_score_correction_bias, shift * torch.arange(4)
     gate.register_forward_pre_hook(lambda *_: (bias.add_(offsets), None)[1])

@@ -10,8 +10,8 @@ import yaml
 import moe_train
 from moe_train import UserError, describe_data, load_config
 from moe_train.config.deepspeed_file import read_deepspeed
-from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
+from moe_train.config.workload import plan_workload
 from moe_train.training.setup.inputs import prepare_inputs
 from moe_train.training.setup.origin_choice import with_origin
 from tests.support.families import roomy, saved
@@ -44,7 +44,7 @@ def chats(*lengths):
 
 
 def settled(*overrides, layout=Layout(1)):  # noqa: B008
-    return prepare_inputs(*with_origin(lambda more: plan_job(None, overrides, layout, more)))
+    return prepare_inputs(*with_origin(lambda more: plan_workload(None, overrides, layout, more)))
 
 
 @pytest.mark.parametrize(
@@ -102,12 +102,14 @@ def test_the_batch_depends_on_the_ranks_only_where_it_would_not_divide(
     base, ranks, overrides, expected
 ):
     inputs = settled(base, write(chats(*[60] * 200)), *overrides, layout=Layout(ranks))
-    assert inputs.job.batching.rows == inputs.job.config.train.batch_size == expected
+    assert inputs.workload.batching.rows == inputs.workload.config.train.batch_size == expected
 
 
 def test_a_deepspeed_files_accumulation_keeps_its_batch(base):
     layout = Layout(1, read_deepspeed({"gradient_accumulation_steps": 4}))
-    assert settled(base, write(chats(*[60] * 200)), layout=layout).job.batching.accumulation == 4
+    assert (
+        settled(base, write(chats(*[60] * 200)), layout=layout).workload.batching.accumulation == 4
+    )
 
 
 @pytest.mark.parametrize(
@@ -122,13 +124,13 @@ def test_a_deepspeed_files_accumulation_keeps_its_batch(base):
 )
 def test_the_sequence_length_follows_the_conversations(base, lengths, expected, cut):
     data = write(chats(*lengths))
-    assert settled(base, data).job.config.data.seq_len == expected
+    assert settled(base, data).workload.config.data.seq_len == expected
     assert sum(source.truncated for source in describe_data(None, base, data).sources) == cut
 
 
 def test_a_sequence_holds_both_sides_of_a_pair(base):
     rows = [{"prompt": f"{n:04}", "chosen": "x" * 191, "rejected": "y" * 91} for n in range(50)]
-    assert settled(base, write(rows), "objective.name=dpo").job.config.data.seq_len == 320
+    assert settled(base, write(rows), "objective.name=dpo").workload.config.data.seq_len == 320
     with pytest.raises(UserError, match=r"50 of 50 pairs .* Raise data\.seq_len to 300"):
         settled(base, write(rows), "objective.name=dpo", "data.seq_len=299")
 
@@ -240,8 +242,8 @@ def test_on_the_parents_data_a_run_holds_out_only_what_the_parent_did(parent, co
 
 def test_longer_conversations_raise_the_parents_length(finished_run):
     inputs = settled(f"run.init_from={finished_run.dir}", write(chats(*[100] * 30)))
-    assert inputs.job.config.data.seq_len > 100
-    assert not inputs.corpus.train["data"].packing(inputs.job.config.data.seq_len).truncated
+    assert inputs.workload.config.data.seq_len > 100
+    assert not inputs.corpus.train["data"].packing(inputs.workload.config.data.seq_len).truncated
 
 
 def test_what_a_run_takes_from_its_parent_is_saved(parent, corpus_file):

@@ -10,7 +10,7 @@ import torch
 import moe_train
 from moe_train import UserError
 from moe_train.cli import main
-from moe_train.config.named_layouts import job_on
+from moe_train.config.named_layouts import workload_on
 from moe_train.engines.distributed import capacity
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.training.setup import micro_batch
@@ -29,8 +29,10 @@ HUNGRY = "data.seq_len=1024", "train={batch_size: 16, precision: fp32}"
 
 
 def planned(layout, *overrides, ranks=4):
-    job = job_on(layout, None, ("train.precision=fp32", "data.vocab_size=257", *overrides), ranks)
-    return job, Origin().model(job.config, None)
+    workload = workload_on(
+        layout, None, ("train.precision=fp32", "data.vocab_size=257", *overrides), ranks
+    )
+    return workload, Origin().model(workload.config, None)
 
 
 @pytest.fixture
@@ -84,9 +86,9 @@ def test_the_bytes_for_each_parameter_are_the_textbooks(
 )
 def test_a_run_that_cannot_fit_is_told_which_keys_matter(machine, sizes, advice):
     machine(64 * GB)
-    job = job_on("single", None, ("train.precision=fp32", *sizes), 1)
+    workload = workload_on("single", None, ("train.precision=fp32", *sizes), 1)
     with pytest.raises(UserError, match=f"needs at least .* with swap, 64.0 GB.*{advice}"):
-        check_memory_without_vocabulary(job, Origin(), CPU)
+        check_memory_without_vocabulary(workload, Origin(), CPU)
 
 
 V1, V2 = "4:memory:/job/step\n0::/", "0::/job/step"
@@ -114,17 +116,17 @@ def test_swap_and_control_groups_count(machine, memory, swap, groups, files, fit
 
 def test_the_ranks_of_one_machine_share_it_but_a_gpu_holds_only_its_own(machine, monkeypatch):
     machine(10 * GB)
-    job, model = planned("fsdp", BILLION)
-    check_memory(job, model, CPU)  # one rank on each of four machines
+    workload, model = planned("fsdp", BILLION)
+    check_memory(workload, model, CPU)  # one rank on each of four machines
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     with pytest.raises(UserError, match=r"at least 16\.0 GB of memory, but this machine has"):
-        check_memory(job, model, CPU)
+        check_memory(workload, model, CPU)
     gpu = SimpleNamespace(total_memory=5 * GB)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-    check_memory(job, model, torch.device("cuda"))
+    check_memory(workload, model, torch.device("cuda"))
     gpu.total_memory = 3 * GB
     with pytest.raises(UserError, match=r"at least 4\.0 GB of memory, but the GPU has 3\.0"):
-        check_memory(job, model, torch.device("cuda"))
+        check_memory(workload, model, torch.device("cuda"))
 
 
 def test_a_finished_run_is_not_refused_where_it_would_not_fit(machine, finished_run):
@@ -164,8 +166,8 @@ def test_training_refuses_it_before_the_data_is_read(machine, tokenizer):
 
 
 def auto_micro_batch():
-    job, model = planned("single", *HUNGRY, ranks=1)
-    return fit_micro_batch(job, model, Ranks(CPU)).batching.micro_batch_size
+    workload, model = planned("single", *HUNGRY, ranks=1)
+    return fit_micro_batch(workload, model, Ranks(CPU)).batching.micro_batch_size
 
 
 @pytest.mark.parametrize("bound", ["machine", "container", "two ranks"])

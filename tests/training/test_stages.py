@@ -14,8 +14,8 @@ from mlflow import MlflowClient
 import moe_train
 from moe_train.checkpoint import writer
 from moe_train.cli import main
-from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout
+from moe_train.config.workload import plan_workload
 from moe_train.data.corpus import prepare_corpus
 from moe_train.optim.schedules import total_steps
 from moe_train.training.batches import Course
@@ -53,11 +53,11 @@ def assert_identical(actual, expected):
 
 
 def test_each_source_goes_on_where_it_was_in_its_new_share(mixed):
-    job = plan_job(
+    workload = plan_workload(
         None, (*mixed, "stages={step: 11, batch_size: 8, weights: {a: 1, b: 3}}"), Layout(1)
     )
-    stores = prepare_corpus(job.config.data).train
-    course, plain = Course(job, stores), Course(plan_job(None, mixed, Layout(1)), stores)
+    stores = prepare_corpus(workload.config.data).train
+    course, plain = Course(workload, stores), Course(plan_workload(None, mixed, Layout(1)), stores)
 
     def rows(own, steps):
         return [own.at(n).sampler.row(draw) for n in steps for draw in own.at(n).sampler.draws(n)]

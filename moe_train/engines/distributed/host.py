@@ -6,14 +6,14 @@ import sys
 
 import torch
 
-from moe_train.config.job import Job
 from moe_train.config.layout import ranks_on_this_machine
+from moe_train.config.workload import Workload
 from moe_train_kernels.machine import keep_freed_memory
 
 
-def tune_process(job: Job) -> None:
+def tune_process(workload: Workload) -> None:
     """Settings that the user made in the environment stand."""
-    if job.config.train.deterministic:
+    if workload.config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     ranks_here = ranks_on_this_machine()
@@ -21,15 +21,15 @@ def tune_process(job: Job) -> None:
         threads = max(1, torch.get_num_threads() // ranks_here)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
-    tune_allocator(job)
+    tune_allocator(workload)
 
 
-def tune_allocator(job: Job) -> None:
+def tune_allocator(workload: Workload) -> None:
     """Again once the precision is settled."""
     # Gathered weights come and go, and would fragment the heap of a layout chosen to save memory.
-    gathers = job.layout.stage == 3
+    gathers = workload.layout.stage == 3
     # So would expanded ones. A step in fp32 is slow enough for the page faults to matter little.
-    expands = job.config.model.quantize and job.config.train.precision == "fp32"
+    expands = workload.config.model.quantize and workload.config.train.precision == "fp32"
     keep_freed_memory(2**20 if expands else 2**25 if gathers else 2**27)
 
 

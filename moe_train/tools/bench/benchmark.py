@@ -9,10 +9,10 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from moe_train.config.job import Job, plan_job
 from moe_train.config.layout import Layout
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten, parse_override
+from moe_train.config.workload import Workload, plan_workload
 from moe_train.errors import TrainingError, UserError
 from moe_train.models.counts import flops_per_token
 from moe_train.records import DTYPES
@@ -67,10 +67,14 @@ def _bench_layers(part: str, shapes: Sequence[str] | None, rounds: int) -> Itera
 
 def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
     """Each contestant has its own process, since the allocator setting is a process's."""
-    job = plan_job({}, (*STEP_SETTINGS, *overrides), Layout(1))
-    if job.config.model.pretrained or job.config.run.init_from:
+    workload = plan_workload({}, (*STEP_SETTINGS, *overrides), Layout(1))
+    if workload.config.model.pretrained or workload.config.run.init_from:
         raise UserError("bench step builds its models from scratch, with no pretrained weights")
-    config, warm_up, at_peak = job.config, max(3, job.config.log.diag_steps), _seconds_at_peak(job)
+    config, warm_up, at_peak = (
+        workload.config,
+        max(3, workload.config.log.diag_steps),
+        _seconds_at_peak(workload),
+    )
     for case, deepspeed in {"one process": None, "ZeRO-2": "zero2"}.items():
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -89,9 +93,13 @@ def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
         yield from summarise(case, {n: own[warm_up:] for n, own in times.items()}, memory, at_peak)
 
 
-def bench_in_turn(job: Job, rounds: int) -> Iterator[Timing]:
+def bench_in_turn(workload: Workload, rounds: int) -> Iterator[Timing]:
     """One contestant after the other, for a model of which a GPU cannot hold two."""
-    config, warm_up, at_peak = job.config, max(3, job.config.log.diag_steps), _seconds_at_peak(job)
+    config, warm_up, at_peak = (
+        workload.config,
+        max(3, workload.config.log.diag_steps),
+        _seconds_at_peak(workload),
+    )
     times: dict[str, list[float]] = {}
     memory = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -104,12 +112,12 @@ def bench_in_turn(job: Job, rounds: int) -> Iterator[Timing]:
                 _receive(pipe, name)
                 steps = [_step(pipe, name) for _ in range(warm_up + rounds)][warm_up:]
             times[name], memory[name] = [seconds for seconds, _ in steps], steps[-1][1]
-    return summarise(job.name, times, memory, at_peak)
+    return summarise(workload.name, times, memory, at_peak)
 
 
-def _seconds_at_peak(job: Job) -> float:
+def _seconds_at_peak(workload: Workload) -> float:
     """That a step's FLOPs alone would take."""
-    config, model = job.config, prepare_inputs(job, Origin()).model
+    config, model = workload.config, prepare_inputs(workload, Origin()).model
     tokens = config.train.batch_size * config.data.seq_len
     peak = peak_flops(bench_device()[0], DTYPES[config.train.precision])
     return flops_per_token(model, config.data.seq_len) * tokens / peak

@@ -12,9 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 from transformers.utils import is_flash_attn_2_available
 
-from moe_train.config.job import plan_job
 from moe_train.config.layout import Layout, launched_layout
 from moe_train.config.schema import Config
+from moe_train.config.workload import plan_workload
 from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import join_ranks, local_device
 from moe_train.models.attention import FLASH
@@ -57,9 +57,9 @@ def ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -
     """A real run, with its logging, diagnostics and MLflow."""
     overrides = f"run.dir={folder}/run", *(f"{key}={value}" for key, value in ENDLESS.items())
     os.environ.pop("MLFLOW_TRACKING_URI", None)
-    job = plan_job(config, overrides, launched_layout(deepspeed, fsdp=False))
+    workload = plan_workload(config, overrides, launched_layout(deepspeed, fsdp=False))
     with redirect_stdout(io.StringIO()):
-        run_job(job, Origin(), {"pace": _Pace(pipe)})
+        run_job(workload, Origin(), {"pace": _Pace(pipe)})
 
 
 class _Pace(Callback):
@@ -85,13 +85,13 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
     if allocator:
         keep_freed_memory()
     device = _announce_device()
-    job = plan_job(config, (), launched_layout(deepspeed, fsdp=False))
-    _, sampler, steps, ours, *_ = prepare_inputs(job, Origin())
+    workload = plan_workload(config, (), launched_layout(deepspeed, fsdp=False))
+    _, sampler, steps, ours, *_ = prepare_inputs(workload, Origin())
     model = stock_model(config, ours.config, device)
     optimizer = make_optimizer(config.optim, model)
-    with join_ranks(job.layout, timeout=60):
+    with join_ranks(workload.layout, timeout=60):
         engine = None
-        if settings := job.deepspeed_settings(device.type == "cuda"):
+        if settings := workload.deepspeed_settings(device.type == "cuda"):
             from moe_train.engines.zero.peers import stock_engine
 
             engine = stock_engine(model, optimizer, settings)

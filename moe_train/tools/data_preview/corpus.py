@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.packing import pack
 from moe_train.data.sampler import evenly_spaced
@@ -53,10 +53,10 @@ class DataReport(NamedTuple):
     forms: Mapping[str, str] = {}  # what each source's rows were taken for, and the unused fields
 
 
-def describe(job: Job, origin: Origin, step: int) -> DataReport:
-    config = job.config
-    job, corpus, _ = prepare_data(job, origin, may_resume=True)
-    course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
+def describe(workload: Workload, origin: Origin, step: int) -> DataReport:
+    config = workload.config
+    workload, corpus, _ = prepare_data(workload, origin, may_resume=True)
+    course, steps = Course(workload, corpus.train), total_steps(config, rows_in(corpus, config))
     _, config, _, sampler = course.at(step)
     backbone = origin.model(config, corpus.tokenizer).config
     parts, objective = {"train": corpus.train, "val": corpus.val}, make_objective(config, backbone)

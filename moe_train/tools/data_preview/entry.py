@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from moe_train.config.loader import ConfigSource, check_effects
-from moe_train.config.named_layouts import SINGLE, check_count, job_on
+from moe_train.config.named_layouts import SINGLE, check_count, workload_on
 
 if TYPE_CHECKING:
     from moe_train.tools.data_preview.corpus import DataReport
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def describe_data(config: ConfigSource = None, *overrides: str, step: int = 1) -> "DataReport":
     """The corpus's statistics and one step's rows, as `moe-train data` prints them."""
     check_count("step", step)
-    plan = partial(job_on, SINGLE, config, overrides, 1)
+    plan = partial(workload_on, SINGLE, config, overrides, 1)
     early = plan().config  # for its errors, before the slow imports
     check_effects(early, config, overrides)
     early.data.require_training_data()

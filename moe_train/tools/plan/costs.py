@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from moe_train.config.fields import Precision
-from moe_train.config.job import Job
 from moe_train.config.training import BY_DEVICE
 from moe_train.config.tree import Tree
+from moe_train.config.workload import Workload
 from moe_train.errors import UserError
 from moe_train.models.architectures import frozen_source
 from moe_train.models.counts import count_parameters, flops_per_token
@@ -25,7 +25,7 @@ from moe_train.training.memory import (
 from moe_train.training.precision import settle_precision
 from moe_train.training.setup.origin import Origin
 
-Jobs = dict[str, Job]  # by layout
+Workloads = dict[str, Workload]  # by layout
 
 
 class Method(NamedTuple):
@@ -57,7 +57,7 @@ class Plan(NamedTuple):
 
 
 def work_out(
-    jobs_with: Callable[..., Jobs],
+    jobs_with: Callable[..., Workloads],
     methods: dict[str, tuple[str, ...]],
     shown: str,
     device: Device,
@@ -70,8 +70,8 @@ def work_out(
     `settings` are the config's source and overrides, as a command would have them.
     """
     whole = jobs_with()
-    jobs = _largest(whole)
-    config, on_gpu = jobs[shown].config, device.is_gpu
+    workloads = _largest(whole)
+    config, on_gpu = workloads[shown].config, device.is_gpu
     dtype = planned_dtype(config, origin)
 
     def method(overrides: tuple[str, ...]) -> Method:
@@ -80,17 +80,19 @@ def work_out(
             sizes = Sizes.of(planned_model(own[shown].config, origin))
         except UserError as error:  # such as a missing extra, or widths that nf4 cannot take
             return Method(overrides, {}, str(error))
-        return Method(overrides, {name: device.fit(job, sizes) for name, job in own.items()}, None)
+        return Method(
+            overrides, {name: device.fit(workload, sizes) for name, workload in own.items()}, None
+        )
 
-    _settle(jobs, dtype, device)
+    _settle(workloads, dtype, device)
     model = planned_model(config, origin)
     total, active = count_parameters(model)
     sizes = Sizes.of(model)
     saved = 4 * (total - sizes.narrow) + sizes.narrow_bytes
     saved = 4 * sizes.trained if frozen_source(model.config.to_diff_dict()) else saved
-    job = _settle(whole, dtype, device)[shown]
-    nodes = job.layout.ranks // links.ranks_per_node if on_gpu else 1
-    ranking = rank_layouts(job, model, device, links)
+    workload = _settle(whole, dtype, device)[shown]
+    nodes = workload.layout.ranks // links.ranks_per_node if on_gpu else 1
+    ranking = rank_layouts(workload, model, device, links)
     fitting = ranking[0].verdict != "no"
     return Plan(
         total_parameters=total,
@@ -99,29 +101,31 @@ def work_out(
         checkpoint_bytes=round(saved + 4 * sizes.trained * optimizer_states(config, sizes)),
         device=device.name,
         precision=config.train.precision,
-        ranks=jobs[shown].layout.ranks,
-        memory={name: estimate_memory(job, sizes, on_gpu) for name, job in jobs.items()},
+        ranks=workloads[shown].layout.ranks,
+        memory={
+            name: estimate_memory(workload, sizes, on_gpu) for name, workload in workloads.items()
+        },
         deepspeed_layout=shown,
-        deepspeed=jobs[shown].deepspeed_settings(on_gpu) or {},
+        deepspeed=workloads[shown].deepspeed_settings(on_gpu) or {},
         seq_len=config.data.seq_len,
         dtype=dtype,
         device_memory=device.memory,
-        fits={name: device.fit(job, sizes) for name, job in jobs.items()},
+        fits={name: device.fit(workload, sizes) for name, workload in workloads.items()},
         methods={name: method(overrides) for name, overrides in methods.items()},
         ranking=ranking,
-        command=command_for(ranking[0].layout, job, settings, nodes) if fitting else None,
+        command=command_for(ranking[0].layout, workload, settings, nodes) if fitting else None,
     )
 
 
-def _largest(jobs: Jobs) -> Jobs:
-    return {name: job.largest_stage() for name, job in jobs.items()}
+def _largest(workloads: Workloads) -> Workloads:
+    return {name: workload.largest_stage() for name, workload in workloads.items()}
 
 
-def _settle(jobs: Jobs, dtype: Precision | None, device: Device) -> Jobs:
+def _settle(workloads: Workloads, dtype: Precision | None, device: Device) -> Workloads:
     """Changes their configs."""
-    for config in (job.config for job in jobs.values()):
+    for config in (workload.config for workload in workloads.values()):
         config.model.dtype = dtype
         if device.is_gpu and not torch.cuda.is_available() and config.train.precision in BY_DEVICE:
             config.train.precision = "bf16"
         settle_precision(config, torch.device(device.name))
-    return jobs
+    return workloads

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from moe_train.config.batching import plan_batching
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.training.memory import SAFE_SHARE, Memory, Sizes, estimate_memory
 from moe_train.training.setup.micro_batch import cpu_room
@@ -27,12 +27,14 @@ class Device(NamedTuple):
     def is_gpu(self) -> bool:
         return self.name == "cuda"
 
-    def fit(self, job: Job, sizes: Sizes) -> Fit:
+    def fit(self, workload: Workload, sizes: Sizes) -> Fit:
         # `auto` may go down to one sequence, but accumulation takes memory too.
-        smallest = plan_batching(job.config, job.layout.ranks, auto_tokens=1)
-        jobs = [job, job._replace(batching=smallest)]
-        memory = min((estimate_memory(j, sizes, self.is_gpu) for j in jobs), key=lambda m: m.total)
-        return Fit(memory, self.verdict(memory, job.layout.ranks))
+        smallest = plan_batching(workload.config, workload.layout.ranks, auto_tokens=1)
+        workloads = [workload, workload._replace(batching=smallest)]
+        memory = min(
+            (estimate_memory(j, sizes, self.is_gpu) for j in workloads), key=lambda m: m.total
+        )
+        return Fit(memory, self.verdict(memory, workload.layout.ranks))
 
     def room(self, ranks: int) -> float:
         """The bytes that an `auto` micro-batch may bring a rank to."""

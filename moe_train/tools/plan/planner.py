@@ -5,17 +5,17 @@ import os
 from functools import partial
 from typing import TYPE_CHECKING
 
-from moe_train.config.job import Job
 from moe_train.config.loader import PRESETS, ConfigSource, load_config, load_with_fixed
 from moe_train.config.named_layouts import (
     SINGLE,
     WITHOUT_EXPERT_PARALLEL,
     check_count,
     expert_parallel_size,
-    job_on,
     layout_name,
+    workload_on,
 )
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.workload import Workload
 from moe_train.errors import UserError
 from moe_train.files import is_hub_id, user_path
 from moe_train.tools.plan.methods import fine_tuning_methods
@@ -67,7 +67,7 @@ def plan(
         overrides += (f"train.sequence_parallel={parts}",)
     shown = layout_name(os.fspath(deepspeed), base.train.expert_parallel, parts)
     names = [SINGLE, *(layout_name(name, 1, parts) for name in WITHOUT_EXPERT_PARALLEL), shown]
-    plan_shown = partial(job_on, shown, config, overrides, ranks)
+    plan_shown = partial(workload_on, shown, config, overrides, ranks)
     if plan_shown().layout.deepspeed is None:
         raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
     from moe_train.tools.plan.costs import work_out
@@ -75,20 +75,22 @@ def plan(
     from moe_train.tools.plan.traffic import Links
     from moe_train.training.setup.origin_choice import with_origin
 
-    job, origin = with_origin(plan_shown)
-    if (experts := expert_parallel_size(job.config, ranks)) > 1:
+    workload, origin = with_origin(plan_shown)
+    if (experts := expert_parallel_size(workload.config, ranks)) > 1:
         names[-1:-1] = (layout_name(name, experts, parts) for name in ("zero2", "zero3"))
 
-    def jobs(*more: str) -> dict[str, Job]:
+    def workloads(*more: str) -> dict[str, Workload]:
         inherited = origin.settings(load_with_fixed(config, (*overrides, *more), {}))
-        planned = (job_on(name, config, (*overrides, *more), ranks, inherited) for name in names)
+        planned = (
+            workload_on(name, config, (*overrides, *more), ranks, inherited) for name in names
+        )
         return dict(zip(names, planned, strict=True))
 
     links = Links(ranks_per_node, link * 1e9, network * 1e9)
     source = [os.fspath(config)] if isinstance(config, str | os.PathLike) else []
     settings = [*source, *overrides] if source or config is None else ["CONFIG", *overrides]
-    methods, planned = fine_tuning_methods(job.config), choose_device(device, gpu_memory)
-    return work_out(jobs, methods, shown, planned, origin, links, settings)
+    methods, planned = fine_tuning_methods(workload.config), choose_device(device, gpu_memory)
+    return work_out(workloads, methods, shown, planned, origin, links, settings)
 
 
 def _names_a_model(source: ConfigSource) -> bool:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from moe_train.config.batching import plan_batching
-from moe_train.config.job import Job
 from moe_train.config.named_layouts import (
     WITHOUT_EXPERT_PARALLEL,
     layout_name,
     named_layout,
     parse_layout,
 )
+from moe_train.config.workload import Workload
 from moe_train.errors import UserError
 from moe_train.models.isolation import why_unsplit
 from moe_train.models.moe.routed_layer import moe_layers
@@ -35,10 +35,12 @@ class Choice(NamedTuple):
     traffic: Traffic
 
 
-def rank_layouts(job: Job, model: PreTrainedModel, device: Device, links: Links) -> list[Choice]:
+def rank_layouts(
+    workload: Workload, model: PreTrainedModel, device: Device, links: Links
+) -> list[Choice]:
     """Those that fit come first, by their time on the links. Offloading is a last resort."""
     sizes, choices = Sizes.of(model), []
-    for name, own in _candidates(job, model):
+    for name, own in _candidates(workload, model):
         if device.memory and own.config.train.micro_batch_size == "auto":
             own = with_largest_micro_batch(own, sizes, device.room(own.layout.ranks), device.is_gpu)
         memory = estimate_memory(own, sizes, device.is_gpu)
@@ -56,33 +58,37 @@ def rank_layouts(job: Job, model: PreTrainedModel, device: Device, links: Links)
     return sorted(choices, key=merit)
 
 
-def _candidates(job: Job, model: PreTrainedModel) -> Iterator[tuple[str, Job]]:
-    ranks, layers = job.layout.ranks, moe_layers(model)
+def _candidates(workload: Workload, model: PreTrainedModel) -> Iterator[tuple[str, Workload]]:
+    ranks, layers = workload.layout.ranks, moe_layers(model)
     sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
     spreads = not any(layer.stack.why_unspread for layer in layers)
-    splits = objective_class(job.config, model.config).is_tokenwise and not why_unsplit(model)
+    splits = objective_class(workload.config, model.config).is_tokenwise and not why_unsplit(model)
     for base in WITHOUT_EXPERT_PARALLEL:
         layout = named_layout(base, ranks)[0]
         for experts, parts in product(sizes if spreads else [1], sizes if splits else [1]):
-            config = job.config.model_copy(deep=True)
+            config = workload.config.model_copy(deep=True)
             config.train.expert_parallel, config.train.sequence_parallel = experts, parts
             with suppress(UserError):  # it is no candidate
                 layout.check(config)
-                own = Job(job.name, config, layout, plan_batching(config, ranks)).largest_stage()
+                own = Workload(
+                    workload.name, config, layout, plan_batching(config, ranks)
+                ).largest_stage()
                 yield layout_name(base, experts, parts), own
 
 
-def command_for(layout: str, job: Job, settings: Sequence[str], nodes: int) -> str:
+def command_for(layout: str, workload: Workload, settings: Sequence[str], nodes: int) -> str:
     """`settings` are the arguments that gave the job, with which its DeepSpeed file agrees."""
-    (base, experts, parts), (ranks, file, _) = parse_layout(layout), job.layout
-    fixed = file.fixed_settings(ranks, job.batching.parts) if file else {}
+    (base, experts, parts), (ranks, file, _) = parse_layout(layout), workload.layout
+    fixed = file.fixed_settings(ranks, workload.batching.parts) if file else {}
     values = {
         key: json.dumps(value, separators=(",", ":")).strip('"')
         for key, (value, _) in fixed.items()
     }
     wanted = {"expert_parallel": experts, "sequence_parallel": parts}
     values |= {
-        f"train.{key}": str(n) for key, n in wanted.items() if n != getattr(job.config.train, key)
+        f"train.{key}": str(n)
+        for key, n in wanted.items()
+        if n != getattr(workload.config.train, key)
     }
     words = [*settings, *map("=".join, values.items())]
     words += {"ddp": [], "fsdp": ["--fsdp"]}.get(base, ["--deepspeed", base])

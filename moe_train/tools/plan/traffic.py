@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 from moe_train.training.memory import Sizes, kept_gathered
 
 
@@ -42,22 +42,22 @@ class _Flow(NamedTuple):
         return self.sent * ((1 - crossing) / links.link + crossing / links.network)
 
 
-def estimate_traffic(job: Job, sizes: Sizes, on_gpu: bool, links: Links) -> Traffic:
-    flows = [*_parameter_flows(job, sizes, on_gpu), *_activation_flows(job)]
+def estimate_traffic(workload: Workload, sizes: Sizes, on_gpu: bool, links: Links) -> Traffic:
+    flows = [*_parameter_flows(workload, sizes, on_gpu), *_activation_flows(workload)]
     sent = [round(sum(f.sent for f in flows if f.kind == kind)) for kind in Traffic._fields[:4]]
     return Traffic._make([*sent, sum(flow.seconds(links) for flow in flows)])
 
 
-def _parameter_flows(job: Job, sizes: Sizes, on_gpu: bool) -> Iterator[_Flow]:
+def _parameter_flows(workload: Workload, sizes: Sizes, on_gpu: bool) -> Iterator[_Flow]:
     """Of the parameters that all ranks share, and of the experts that only replicas do."""
-    train, (ranks, _, fsdp) = job.config.train, job.layout
-    passes, stage = job.batching.accumulation, job.layout.stage
-    width = 2 if job.holds_16_bits(on_gpu) or job.gathers_16_bits(on_gpu) else 4
+    train, (ranks, _, fsdp) = workload.config.train, workload.layout
+    passes, stage = workload.batching.accumulation, workload.layout.stage
+    width = 2 if workload.holds_16_bits(on_gpu) or workload.gathers_16_bits(on_gpu) else 4
     whole = width * (sizes.total - sizes.narrow) + sizes.narrow_bytes
     experts = width * (sizes.experts - sizes.narrow_experts) + sizes.narrow_expert_bytes
     outside = whole * sizes.outside / sizes.total
     # Forward and backward each gather the weights. FSDP2 keeps those outside the blocks between.
-    gathers = 2 - kept_gathered(job, sizes)
+    gathers = 2 - kept_gathered(workload, sizes)
     shared = gathers * (whole - experts) - outside * fsdp, sizes.trained - sizes.trained_experts, 1
     spread = gathers * experts, sizes.trained_experts, train.expert_parallel
     for gathered, trained, stride in (shared, spread):
@@ -70,11 +70,11 @@ def _parameter_flows(job: Job, sizes: Sizes, on_gpu: bool) -> Iterator[_Flow]:
         yield _Flow("gradients", share * rounds * (4 if fsdp else width) * trained, group, stride)
 
 
-def _activation_flows(job: Job) -> Iterator[_Flow]:
+def _activation_flows(workload: Workload) -> Iterator[_Flow]:
     """With tokens spread evenly over the experts, and no padding."""
-    train, model, moe = job.config.train, job.config.model, job.config.model.moe
+    train, model, moe = workload.config.train, workload.config.model, workload.config.model.moe
     width = 4 if train.precision == "fp32" else 2
-    tokens = job.micro_batch_tokens * job.batching.accumulation
+    tokens = workload.micro_batch_tokens * workload.batching.accumulation
     passes = 3 if train.activation_checkpointing else 2
     if (size := train.expert_parallel) > 1:
         elsewhere = moe.experts - moe.experts // size
@@ -84,7 +84,7 @@ def _activation_flows(job: Job) -> Iterator[_Flow]:
         layers = len(moe.routed_blocks(model.layers))
         layers_passed = layers * (model.paths.budget if model.paths.enabled else 1)
         yield _Flow("tokens", layers_passed * tokens * (size - 1) * reached * trip, size)
-    if (size := job.batching.parts) > 1:
+    if (size := workload.batching.parts) > 1:
         values = 2 * (model.heads + math.lcm(size, model.kv_heads)) * model.head_size
         sent = model.layers * tokens * passes * width * values * (size - 1) / size
         yield _Flow("attention", sent, size)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from moe_train import limits
 from moe_train.config.deepspeed_file import read_deepspeed
 from moe_train.config.effects import refuse_ineffective
-from moe_train.config.job import Inherited, Job, plan_job
 from moe_train.config.layout import Layout
 from moe_train.config.loader import ConfigSource, choices_for, load_with_fixed
 from moe_train.config.schema import Config
+from moe_train.config.workload import Inherited, Workload, plan_workload
 from moe_train.errors import UserError
 from moe_train.tools.sweep.space import Point, Range, Space, dense_twin, grid
 
@@ -36,16 +36,16 @@ class SweepPlan(NamedTuple):
     def trial_folder(self, point: Point, seed: int) -> Path:
         return self.folder / point.folder_name(seed)
 
-    def job(self, point: Point, seed: int, inherited: Inherited | None = None) -> Job:
+    def workload(self, point: Point, seed: int, inherited: Inherited | None = None) -> Workload:
         """All trials take the rows in one order, whatever their seeds."""
         order = self.base.run.seed if self.base.data.seed is None else self.base.data.seed
         own = f"run.dir={self.trial_folder(point, seed)}", f"run.seed={seed}", "run.resume=auto"
         layout = Layout(self.ranks, read_deepspeed(self.deepspeed) if self.deepspeed else None)
         overrides = *self.overrides, f"data.seed={order}", *point.overrides, *own
-        job = plan_job(self.source, overrides, layout, inherited)
+        workload = plan_workload(self.source, overrides, layout, inherited)
         prefix = f"{self.base.run.name}: " if self.base.run.name else ""
-        job.config.run.name = f"{prefix}{point.label}, seed {seed}"
-        return job
+        workload.config.run.name = f"{prefix}{point.label}, seed {seed}"
+        return workload
 
     def points(self) -> list[Point]:
         """The grid's, unless this is a search, and then any dense baselines."""
@@ -69,7 +69,7 @@ class SweepPlan(NamedTuple):
 
     def fault(self, point: Point) -> UserError | None:
         try:
-            self.job(point, self.base.run.seed)
+            self.workload(point, self.base.run.seed)
         except UserError as error:
             return error
         return None
@@ -89,7 +89,7 @@ class SweepPlan(NamedTuple):
         points = list(self.corners())
         sample = list(islice((point for point in points if not self.fault(point)), _CHECKED_TRIALS))
         if not sample:
-            self.job(points[0], self.base.run.seed)  # for its error
+            self.workload(points[0], self.base.run.seed)  # for its error
         trials = [
             choices_for(
                 self._config(point.overrides), self.source, (*self.overrides, *point.overrides)

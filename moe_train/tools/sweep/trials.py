@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from moe_train.config.job import Job
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.workload import Workload
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError, UserError
 from moe_train.files import writing
@@ -29,18 +29,22 @@ def run_trial(plan: SweepPlan, point: Point, seed: int, callbacks: Callbacks) ->
     try:
         if (status := Status.of(folder)) and status.outcome == "finished":
             return None
-        job, origin = with_origin(partial(plan.job, point, seed))
+        workload, origin = with_origin(partial(plan.workload, point, seed))
         with writing(folder.path):
             folder.path.mkdir(exist_ok=True)
-        run_on_ranks(job, partial(_train, job, origin, folder.path / "console.log", callbacks))
+        run_on_ranks(
+            workload, partial(_train, workload, origin, folder.path / "console.log", callbacks)
+        )
     except (UserError, TrainingError) as error:
         return str(error).strip().rpartition("\n")[2]
     return None
 
 
-def _train(job: Job, origin: Origin, log: Path, callbacks: Callbacks, ranks: Ranks) -> None:
+def _train(
+    workload: Workload, origin: Origin, log: Path, callbacks: Callbacks, ranks: Ranks
+) -> None:
     with writing(log), log.open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
             os.dup2(file.fileno(), stream.fileno())
-    run_job(job, origin, callbacks)
+    run_job(workload, origin, callbacks)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.writer import Save
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 from moe_train.diagnostics.gradients import squared_norms
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError
@@ -41,10 +41,10 @@ class Recorded(NamedTuple):
 class Trial:
     """`scratch` holds the one process's state before each step, and its gradients and routes."""
 
-    def __init__(self, job: Job, origin: Origin, ranks: Ranks, scratch: Path) -> None:
-        self._job, self._scratch = job, scratch
-        self._inputs = prepare_inputs(job, origin)
-        self._engine = tuned_engine(self._inputs.model, job, ranks)
+    def __init__(self, workload: Workload, origin: Origin, ranks: Ranks, scratch: Path) -> None:
+        self._job, self._scratch = workload, scratch
+        self._inputs = prepare_inputs(workload, origin)
+        self._engine = tuned_engine(self._inputs.model, workload, ranks)
 
     def record(self, steps: int) -> list[Recorded]:
         engine, config, recorded = self._engine, self._job.config, []

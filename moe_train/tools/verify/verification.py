@@ -5,7 +5,6 @@ from functools import partial
 
 from moe_train.config.batching import plan_batching
 from moe_train.config.data import BUILTIN
-from moe_train.config.job import Inherited, Job, config_for
 from moe_train.config.layout import Layout
 from moe_train.config.loader import ConfigSource, load_config
 from moe_train.config.named_layouts import (
@@ -14,11 +13,12 @@ from moe_train.config.named_layouts import (
     WITHOUT_EXPERT_PARALLEL,
     check_count,
     expert_parallel_size,
-    job_on,
     layout_name,
     named_layout,
+    workload_on,
 )
 from moe_train.config.schema import Config
+from moe_train.config.workload import Inherited, Workload, config_for
 from moe_train.tools.verify.report import Verification
 from moe_train.tools.verify.small_config import shrink
 
@@ -55,13 +55,13 @@ def verify(
     from moe_train.tools.verify.comparison import compare_layouts
     from moe_train.training.setup.origin_choice import with_origin
 
-    sized, origin = with_origin(partial(job_on, SINGLE, config, overrides, 1))
-    sized.config.train.expert_parallel, jobs = base.train.expert_parallel, {}
+    sized, origin = with_origin(partial(workload_on, SINGLE, config, overrides, 1))
+    sized.config.train.expert_parallel, workloads = base.train.expert_parallel, {}
     for name in _layout_names(layouts, sized.config, ranks, base.train.sequence_parallel):
         whole, layout = plan(name, origin.settings(base))
         small, changes = shrink(whole, ranks)
-        jobs[name] = Job(sized.name, small, layout, plan_batching(small, layout.ranks))
-    return Verification(ranks, changes, compare_layouts(jobs, origin, steps))
+        workloads[name] = Workload(sized.name, small, layout, plan_batching(small, layout.ranks))
+    return Verification(ranks, changes, compare_layouts(workloads, origin, steps))
 
 
 def _layout_names(

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.batching import plan_batching
-from moe_train.config.job import Job
 from moe_train.config.schema import Config
+from moe_train.config.workload import Workload
 from moe_train.data.chat.lengths import needed_length, refuse_truncation, report_losses, sources_of
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.corpus import Corpus, prepare_corpus
@@ -21,20 +21,20 @@ _LEAST_STEPS_PER_EPOCH = 16
 
 
 class RunData(NamedTuple):
-    job: Job  # with what the data has decided
+    workload: Workload  # with what the data has decided
     corpus: Corpus
     resumed: Checkpoint | None  # of an earlier start of this run
 
 
-def prepare_data(job: Job, origin: Origin, may_resume: bool) -> RunData:
+def prepare_data(workload: Workload, origin: Origin, may_resume: bool) -> RunData:
     """Open the corpus, and fill the open keys of the job's config."""
-    config = job.config
+    config = workload.config
     tokenizer, limit = origin.tokenizer(config), origin.longest_sequence(config)
     corpus = None
-    if is_left_to_data(job):  # first, since an unfinished run is found by its whole config
+    if is_left_to_data(workload):  # first, since an unfinished run is found by its whole config
         corpus = prepare_corpus(config.data, tokenizer)
-        job = _fit_to_data(job, corpus, limit)
-    resumed = checkpoint_to_resume(config, job.name) if may_resume else None
+        workload = _fit_to_data(workload, corpus, limit)
+    resumed = checkpoint_to_resume(config, workload.name) if may_resume else None
     start = resumed or origin.continued
     if start and names_same_data(start.config(), config):
         corpus = corpus_of_run(config.data, tokenizer, start.manifest.state)
@@ -42,11 +42,11 @@ def prepare_data(job: Job, origin: Origin, may_resume: bool) -> RunData:
     _check_lengths(config, corpus, limit, start.config() if start else None)
     if not start:
         _check_chat_keys(config, corpus)
-    return RunData(job, corpus, resumed)
+    return RunData(workload, corpus, resumed)
 
 
-def is_left_to_data(job: Job) -> bool:
-    return _has_open_length(job.config) or _has_open_batch(job)
+def is_left_to_data(workload: Workload) -> bool:
+    return _has_open_length(workload.config) or _has_open_batch(workload)
 
 
 def rows_in(corpus: Corpus, config: Config) -> int:
@@ -55,17 +55,17 @@ def rows_in(corpus: Corpus, config: Config) -> int:
     return sum(corpus.train[name].row_count(config.data.seq_len) for name in used)
 
 
-def _fit_to_data(job: Job, corpus: Corpus, limit: int | None) -> Job:
+def _fit_to_data(workload: Workload, corpus: Corpus, limit: int | None) -> Workload:
     """Fill the open keys of the job's config, and return the job with its new batching.
 
     `limit` is the longest sequence that the model takes.
     """
-    config = job.config
+    config = workload.config
     if _has_open_length(config):
         config.data.seq_len = _sequence_length(config, corpus, limit)
-    if _has_open_batch(job):
-        config.train.batch_size = _batch_size(job, rows_in(corpus, config))
-    return job._replace(batching=plan_batching(config, job.layout.ranks))
+    if _has_open_batch(workload):
+        config.train.batch_size = _batch_size(workload, rows_in(corpus, config))
+    return workload._replace(batching=plan_batching(config, workload.layout.ranks))
 
 
 def _check_lengths(
@@ -92,11 +92,11 @@ def _has_open_length(config: Config) -> bool:
     return not config.data.is_given("seq_len") and config.data.format != "events"
 
 
-def _has_open_batch(job: Job) -> bool:
-    file = job.layout.deepspeed
+def _has_open_batch(workload: Workload) -> bool:
+    file = workload.layout.deepspeed
     has_accumulation = bool(file and file.get("gradient_accumulation_steps"))
-    is_given = has_accumulation or job.config.train.is_given("batch_size")
-    return job.config.is_fine_tune and not is_given
+    is_given = has_accumulation or workload.config.train.is_given("batch_size")
+    return workload.config.is_fine_tune and not is_given
 
 
 def _lengths(config: Config) -> set[int]:
@@ -116,12 +116,14 @@ def _sequence_length(config: Config, corpus: Corpus, limit: int | None) -> int:
     return min(length, limit - limit % parts) if limit else length
 
 
-def _batch_size(job: Job, sequences: int) -> int:
-    size = job.config.train.batch_size
+def _batch_size(workload: Workload, sequences: int) -> int:
+    size = workload.config.train.batch_size
     while size > 1 and size * _LEAST_STEPS_PER_EPOCH > sequences:
         size //= 2
-    micro_batch = job.config.train.micro_batch_size
-    return _rounded_up(size, job.batching.ranks * (1 if micro_batch == "auto" else micro_batch))
+    micro_batch = workload.config.train.micro_batch_size
+    return _rounded_up(
+        size, workload.batching.ranks * (1 if micro_batch == "auto" else micro_batch)
+    )
 
 
 def _rounded_up(number: int, multiple: int) -> int:

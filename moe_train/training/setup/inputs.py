@@ -8,10 +8,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.analysis.tasks import Tasks, check_tasks, is_task_file, tasks_of
 from moe_train.config.batching import plan_batching
-from moe_train.config.job import Job
 from moe_train.config.schema import Config
 from moe_train.config.seams import CALLBACKS
 from moe_train.config.tree import differences, flatten
+from moe_train.config.workload import Workload
 from moe_train.data.cache import READING
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import Corpus
@@ -54,7 +54,7 @@ class Inputs(NamedTuple):
     tasks: Tasks | None
     probed: list[str]  # the modules whose dynamics are saved
     needs_checkpoint: bool  # it is prepared to resume a run, and would be wrong for a new one
-    job: Job  # with what the data has decided
+    workload: Workload  # with what the data has decided
 
     @property
     def sampler(self) -> Sampler:
@@ -62,9 +62,9 @@ class Inputs(NamedTuple):
         return self.course.stages[0].sampler
 
 
-def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs:
+def prepare_inputs(workload: Workload, origin: Origin, may_resume: bool = False) -> Inputs:
     """Also settles the config's precision, paths and open keys. Quick checks come first."""
-    config, device = job.config, local_device()
+    config, device = workload.config, local_device()
     config.data.require_training_data()
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before a self-check opens a context on another
@@ -73,21 +73,21 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     if config.model.dtype is None:
         config.model.derive("dtype", origin.dtype())
     settle_precision(config, device)
-    job.deepspeed_settings(on_gpu=device.type == "cuda")
+    workload.deepspeed_settings(on_gpu=device.type == "cuda")
     tasks = tasks_of(config.eval)
 
-    _check_memory_before_data(job, origin, device)
-    job, corpus, resumed = prepare_data(job, origin, may_resume)
+    _check_memory_before_data(workload, origin, device)
+    workload, corpus, resumed = prepare_data(workload, origin, may_resume)
     start = resumed or origin.continued
     needs_checkpoint = corpus.reading != READING
     if resumed and config.model.pretrained and not config.run.dir:  # which `with_origin` looks in
         origin, needs_checkpoint = FromCheckpoint(resumed), True
     if config.train.select_experts:
         earlier = start and start.config().train.selected_experts
-        config.train.selected_experts = earlier or select_experts(job, corpus, device)
+        config.train.selected_experts = earlier or select_experts(workload, corpus, device)
     model = origin.model(config, corpus.tokenizer, corpus.train.values(), start)
     _check_fit(model, corpus.tokenizer, config)
-    check_memory(job.largest_stage(), model, device)
+    check_memory(workload.largest_stage(), model, device)
     choose_attention(model, config, device)
     probed, weights = choose_modules(model, config.dynamics), origin.weights(config)
     objective = _checked_objective(config, model, corpus)
@@ -95,7 +95,7 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
     check_context(objective, [*corpus.train.values(), *corpus.val.values()])
     if corpus.has_chats and corpus.tokenizer.chat_template:
         _stop_at(model, ChatEncoder(corpus.tokenizer).stop_tokens())
-    course, steps = Course(job, corpus.train), total_steps(config, rows_in(corpus, config))
+    course, steps = Course(workload, corpus.train), total_steps(config, rows_in(corpus, config))
     return Inputs(
         corpus=corpus,
         course=course,
@@ -107,17 +107,21 @@ def prepare_inputs(job: Job, origin: Origin, may_resume: bool = False) -> Inputs
         tasks=tasks,
         probed=probed,
         needs_checkpoint=needs_checkpoint,
-        job=job,
+        workload=workload,
     )
 
 
-def _check_memory_before_data(job: Job, origin: Origin, device: torch.device) -> None:
+def _check_memory_before_data(workload: Workload, origin: Origin, device: torch.device) -> None:
     """Refuse a model that is too large before the data is read, which may take long."""
-    if job.config.data.format == "events" or job.config.train.select_experts:  # the data decides
+    if (
+        workload.config.data.format == "events" or workload.config.train.select_experts
+    ):  # the data decides
         return
-    if is_left_to_data(job):
-        job = job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
-    check_memory_without_vocabulary(job, origin, device)
+    if is_left_to_data(workload):
+        workload = workload._replace(
+            batching=plan_batching(workload.config, workload.layout.ranks, auto_tokens=1)
+        )
+    check_memory_without_vocabulary(workload, origin, device)
 
 
 def _load_plugins(config: Config, device: torch.device) -> dict[str, Callback]:

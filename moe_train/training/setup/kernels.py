@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
 from moe_train.engines.factory import start_engine
@@ -25,15 +25,15 @@ from moe_train_kernels.cross_entropy import loss_kernel
 from moe_train_kernels.selection import load_backend, rank_backends
 
 
-def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> str:
+def choose_kernels(workload: Workload, model: PreTrainedModel, device: torch.device) -> str:
     """Check the kernels on the real device, and describe those that will run."""
-    config, train, backbone = job.config, job.config.train, model.config
+    config, train, backbone = workload.config, workload.config.train, model.config
     ours, layers = architecture_of(backbone).is_ours, moe_layers(model)
     dtype = DTYPES[train.precision]
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
         torch.backends.cudnn.allow_tf32 = train.tf32  # for convolutions, where torch has it on
-    loss, rows = loss_kernel(device, dtype), job.batching.micro_batch_size
+    loss, rows = loss_kernel(device, dtype), workload.batching.micro_batch_size
     length = config.data.seq_len
     is_native = native.serves(torch.empty(0, device=device))
     norms = "native" if is_native else "torch"
@@ -47,57 +47,62 @@ def choose_kernels(job: Job, model: PreTrainedModel, device: torch.device) -> st
     chunked = logit_scale(model)
     loss = f"chunked cross-entropy ({loss})" if chunked else "whole logits (the model reworks them)"
     others = f"{loss}, norms ({norms}), attention ({attention})"
-    experts = dict.fromkeys(_expert_kernel(job, layer.stack, device) for layer in layers)
+    experts = dict.fromkeys(_expert_kernel(workload, layer.stack, device) for layer in layers)
     return ", ".join([*experts, others])
 
 
-def _expert_kernel(job: Job, stack: Experts, device: torch.device) -> str:
+def _expert_kernel(workload: Workload, stack: Experts, device: torch.device) -> str:
     if stack.why_unfused:
         return f"the model's own experts ({stack.why_unfused})"
-    train = job.config.train
-    dtype, name = DTYPES[train.precision], _expert_backends(job, stack, device)[0]
+    train = workload.config.train
+    dtype, name = DTYPES[train.precision], _expert_backends(workload, stack, device)[0]
     try:
         load_backend(name, device, dtype)
         if name == "grouped":
-            experts_grouped.check_experts(device, dtype, _local_shape(job, stack)[0])
+            experts_grouped.check_experts(device, dtype, _local_shape(workload, stack)[0])
     except Unavailable as error:
         raise UserError(f"train.expert_kernel={name} cannot run here: {error}") from error
     return f"fused experts ({name})"
 
 
-def _expert_backends(job: Job, stack: Experts, device: torch.device) -> list[str]:
+def _expert_backends(workload: Workload, stack: Experts, device: torch.device) -> list[str]:
     """The back ends that this rank could take for fused experts, the best first."""
-    train = job.config.train
+    train = workload.config.train
     if train.expert_kernel != "auto":
         return [train.expert_kernel]
     rank = train.lora.rank * any(map(is_factor, stack.stacks()))
-    sizes = _local_shape(job, stack), job.micro_batch_tokens, job.config.model.moe.top_k, rank
+    sizes = (
+        _local_shape(workload, stack),
+        workload.micro_batch_tokens,
+        workload.config.model.moe.top_k,
+        rank,
+    )
     return rank_backends(device, DTYPES[train.precision], *sizes, stack.variant)
 
 
-def _local_shape(job: Job, stack: Experts) -> tuple[int, ...]:
+def _local_shape(workload: Workload, stack: Experts) -> tuple[int, ...]:
     """This rank's part of `down_proj` as [E, d, n], before the engine has laid it out."""
     experts, *sides = shape_of(stack.stacks()["down_proj"])
     sides = sides[::-1] if stack.is_transposed else sides
-    return experts // job.config.train.expert_parallel, *sides
+    return experts // workload.config.train.expert_parallel, *sides
 
 
-def _agree_on_backends(job: Job, stacks: list[Experts], ranks: Ranks) -> None:
+def _agree_on_backends(workload: Workload, stacks: list[Experts], ranks: Ranks) -> None:
     """Give every rank the first rank's fastest back end, among those that all can run."""
-    by_rank = ranks.on_each(lambda: [_expert_backends(job, x, ranks.device) for x in stacks])
+    by_rank = ranks.on_each(lambda: [_expert_backends(workload, x, ranks.device) for x in stacks])
     for stack, first, *others in zip(stacks, *by_rank, strict=True):
         stack.backend = next(name for name in first if all(name in other for other in others))
 
 
-def tuned_engine(model: PreTrainedModel, job: Job, ranks: Ranks) -> Engine:
+def tuned_engine(model: PreTrainedModel, workload: Workload, ranks: Ranks) -> Engine:
     """With the job's optimizer, and before the weights have their values."""
-    train = job.config.train
+    train = workload.config.train
     stacks = [module for module in model.modules() if isinstance(module, Experts)]
     for stack in stacks:
         stack.backend = train.expert_kernel
     if ranks.size > 1:
-        _agree_on_backends(job, [stack for stack in stacks if not stack.why_unfused], ranks)
-    engine = start_engine(model, partial(make_optimizer, job.config.optim), job, ranks)
+        _agree_on_backends(workload, [stack for stack in stacks if not stack.why_unfused], ranks)
+    engine = start_engine(model, partial(make_optimizer, workload.config.optim), workload, ranks)
     if train.compile:
         # Block by block, so that all share one graph. Under checkpointing, inside the checkpoint.
         for block in blocks_of(model):

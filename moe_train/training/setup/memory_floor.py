@@ -7,12 +7,12 @@ import torch
 from transformers import PreTrainedModel
 
 from moe_train.config.batching import plan_batching
-from moe_train.config.job import Job
 from moe_train.config.layout import ranks_on_this_machine
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.seams import OPTIMIZERS
 from moe_train.config.tree import flatten
+from moe_train.config.workload import Workload
 from moe_train.engines.distributed.capacity import machine_memory, process_memory
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -41,23 +41,29 @@ class Floor(NamedTuple):
         return self.weights + max(self.update, self.activations)
 
 
-def check_memory_without_vocabulary(job: Job, origin: Origin, device: torch.device) -> None:
+def check_memory_without_vocabulary(
+    workload: Workload, origin: Origin, device: torch.device
+) -> None:
     """Before the data is read, which may take long, and decides the vocabulary's size."""
-    data = job.config.data.model_copy(update={"vocab_size": 1})
-    check_memory(job, origin.model(job.config.model_copy(update={"data": data}), None), device)
+    data = workload.config.data.model_copy(update={"vocab_size": 1})
+    check_memory(
+        workload, origin.model(workload.config.model_copy(update={"data": data}), None), device
+    )
 
 
-def check_memory(job: Job, model: PreTrainedModel, device: torch.device) -> None:
+def check_memory(workload: Workload, model: PreTrainedModel, device: torch.device) -> None:
     """The model is empty, and `train.precision` is no longer `auto`."""
-    if _is_finished(job.config):  # it may only have to be sent to MLflow, from any machine
+    if _is_finished(workload.config):  # it may only have to be sent to MLflow, from any machine
         return
     on_gpu = device.type == "cuda"
     # `auto` may go down to one sequence.
-    job = job._replace(batching=plan_batching(job.config, job.layout.ranks, auto_tokens=1))
-    floor = memory_floor(job, model, on_gpu)
+    workload = workload._replace(
+        batching=plan_batching(workload.config, workload.layout.ranks, auto_tokens=1)
+    )
+    floor = memory_floor(workload, model, on_gpu)
     on_host = floor.offloaded if on_gpu else floor.on_device
     launched = ranks_on_this_machine()
-    here = min(launched, job.layout.ranks)
+    here = min(launched, workload.layout.ranks)
     needs = {
         "this machine has, with swap,": (here * on_host, machine_memory()),
         # Against one rank's need, since each may have a control group of its own.
@@ -72,15 +78,15 @@ def check_memory(job: Job, model: PreTrainedModel, device: torch.device) -> None
         if needed > capacity:
             raise UserError(
                 f"this run needs at least {needed / 1e9:,.1f} GB of memory, but {whose} "
-                f"{capacity / 1e9:,.1f} GB. {_advice(job, floor)}. `moe-train plan` estimates the "
-                "memory under each parallelism strategy"
+                f"{capacity / 1e9:,.1f} GB. {_advice(workload, floor)}. `moe-train plan` "
+                "estimates the memory under each parallelism strategy"
             )
 
 
-def memory_floor(job: Job, model: PreTrainedModel, on_gpu: bool) -> Floor:
+def memory_floor(workload: Workload, model: PreTrainedModel, on_gpu: bool) -> Floor:
     """Where engines differ in what they shard or copy, it takes the least."""
-    config, (ranks, file, _), anatomy = job.config, job.layout, dissect(model)
-    width, stage = 2 if job.holds_16_bits(on_gpu) else 4, job.layout.stage
+    config, (ranks, file, _), anatomy = workload.config, workload.layout, dissect(model)
+    width, stage = 2 if workload.holds_16_bits(on_gpu) else 4, workload.layout.stage
     weights = trained = 0.0
     learning_blocks = set()
     for name, parameter in model.named_parameters():
@@ -104,26 +110,26 @@ def memory_floor(job: Job, model: PreTrainedModel, on_gpu: bool) -> Floor:
         offloaded, update = update, 0
     if on_gpu and file and file.get("zero_optimization.offload_param.device") == "cpu":
         offloaded, weights = offloaded + (weights if stage == 3 else 0), 0
-    activations = _activations(job, len(learning_blocks), bool(anatomy.layers))
+    activations = _activations(workload, len(learning_blocks), bool(anatomy.layers))
     return Floor(weights, update, activations, offloaded)
 
 
-def _activations(job: Job, learning_blocks: int, is_routed: bool) -> float:
+def _activations(workload: Workload, learning_blocks: int, is_routed: bool) -> float:
     """A block that learns keeps an input for backward, also with activation checkpointing."""
-    model, length = job.config.model, job.config.data.seq_len
-    if not job.config.objective.is_built_in:  # it may cut its batches down
+    model, length = workload.config.model, workload.config.data.seq_len
+    if not workload.config.objective.is_built_in:  # it may cut its batches down
         return 0
     passing = [2 * model.heads * length if model.attention == "eager" else 0]  # attention's scores
     if is_routed and not model.paths.enabled:  # a router's logits
         passing += [2 * pool.experts for pool in model.moe.pools() if ":" not in pool.router]
     per_token = max(2 * model.hidden_size * max(1, learning_blocks), *passing)
-    return job.micro_batch_tokens * per_token
+    return workload.micro_batch_tokens * per_token
 
 
-def _advice(job: Job, floor: Floor) -> str:
-    config = job.config
+def _advice(workload: Workload, floor: Floor) -> str:
+    config = workload.config
     if floor.activations > floor.weights + floor.update + floor.offloaded:
-        micro, length = job.batching.micro_batch_size, config.data.seq_len
+        micro, length = workload.batching.micro_batch_size, config.data.seq_len
         eager = ", or set model.attention=sdpa" if config.model.attention == "eager" else ""
         return (
             f"Most is activations: lower data.seq_len ({length}) or train.micro_batch_size "

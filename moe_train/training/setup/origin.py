@@ -12,10 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from moe_train.checkpoint.original import link_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import Precision
-from moe_train.config.job import Inherited
 from moe_train.config.model import OF_THE_RUN
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
+from moe_train.config.workload import Inherited
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import (
     boundary_ids,

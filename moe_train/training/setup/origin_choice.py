@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from moe_train.checkpoint.catalog import open_newest, open_trained, saved_steps
-from moe_train.config.job import Inherited, Job
 from moe_train.config.model import ModelConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
+from moe_train.config.workload import Inherited, Workload
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
 from moe_train.loading.files.model_files import ModelFiles
@@ -14,13 +14,15 @@ from moe_train.training.setup.origin import ForkFrom, FromCheckpoint, InitFrom, 
 from moe_train.training.setup.pretrained_origin import open_pretrained
 
 
-def with_origin(plan: Callable[[Inherited], Job]) -> tuple[Job, Origin]:
+def with_origin(plan: Callable[[Inherited], Workload]) -> tuple[Workload, Origin]:
     """Plan a job, and plan it again with what its origin decides."""
-    job = plan({})
-    origin, pinned = _open_origin(job.config)
-    settings = {**origin.settings(job.config), **pinned}
-    settled = plan(settings) if settings else job
-    if not job.config.train.is_given("unfreeze"):  # a default, which an earlier run may overrule
+    workload = plan({})
+    origin, pinned = _open_origin(workload.config)
+    settings = {**origin.settings(workload.config), **pinned}
+    settled = plan(settings) if settings else workload
+    if not workload.config.train.is_given(
+        "unfreeze"
+    ):  # a default, which an earlier run may overrule
         settled.config.train.model_fields_set.discard("unfreeze")
     return settled, origin
 

@@ -11,11 +11,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from moe_train.checkpoint.original import write_original
 from moe_train.config.connections import GATED_FAMILIES
 from moe_train.config.fields import Precision
-from moe_train.config.job import Inherited
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
 from moe_train.config.seams import ROUTERS
 from moe_train.config.tree import flatten
+from moe_train.config.workload import Inherited
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
 from moe_train.extensions.head_gates.model import GRAPH, Frozen, GraphRecord

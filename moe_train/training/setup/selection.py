@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_train.analysis.survey import kept_apart, survey
 from moe_train.config.batching import Batching
-from moe_train.config.job import Job
+from moe_train.config.workload import Workload
 from moe_train.data.corpus import Corpus
 from moe_train.data.sampler import Sampler
 from moe_train.engines.distributed.ranks import join_ranks
@@ -22,22 +22,24 @@ logger = logging.getLogger(__name__)
 _STEPS, _MOST_TOKENS, _AT_ONCE = 8, 2**17, 2**13
 
 
-def select_experts(job: Job, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
+def select_experts(
+    workload: Workload, corpus: Corpus, device: torch.device
+) -> dict[int, list[int]]:
     """By block, as the first rank finds them: another's rounding could tip a near tie.
 
     Every rank runs the survey, so that none waits for longer than `run.timeout` meanwhile.
     """
-    selected = _most_used(job, corpus, device)
-    is_launched = job.layout.ranks > 1 and "RANK" in os.environ  # `verify` plans without ranks
+    selected = _most_used(workload, corpus, device)
+    is_launched = workload.layout.ranks > 1 and "RANK" in os.environ  # `verify` plans without ranks
     if not is_launched:
         return selected
-    with join_ranks(job.layout, job.config.run.timeout) as ranks:
+    with join_ranks(workload.layout, workload.config.run.timeout) as ranks:
         return ranks.on_first(lambda: selected)
 
 
-def _most_used(job: Job, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
+def _most_used(workload: Workload, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
     """The sample is the first steps' sequences, and so the same under every strategy."""
-    config = job.config.at(1)
+    config = workload.config.at(1)
     rows, length, share = config.train.batch_size, config.data.seq_len, config.train.select_experts
     model = frozen_model(Grown(starting_model(config), corpus.tokenizer), device, may_stream=True)
     if not moe_layers(model):

@@ -18,7 +18,7 @@ from moe_train.errors import UserError
 Inherited = Mapping[str, tuple[Any, str]]  # a dotted key's value, and where that came from
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     name: str  # of the preset or file
     config: Config
     layout: Layout
@@ -44,7 +44,7 @@ class Job(NamedTuple):
         """On one rank."""
         return self.batching.micro_batch_size * self.config.data.seq_len // self.batching.parts
 
-    def at(self, step: int) -> "Job":
+    def at(self, step: int) -> "Workload":
         """Without stages. No micro-batch has more tokens than `batching` gives one."""
         if (config := self.config.at(step)) is self.config:
             return self
@@ -58,15 +58,15 @@ class Job(NamedTuple):
         config.train.micro_batch_size = micro
         return self._replace(config=config, batching=batching)
 
-    def stages(self) -> dict[int, "Job"]:
+    def stages(self) -> dict[int, "Workload"]:
         """By their first steps."""
         return {step: self.at(step) for step in self.config.first_steps}
 
-    def largest_stage(self) -> "Job":
+    def largest_stage(self) -> "Workload":
         """The one that needs the most memory."""
 
-        def size(job: Job) -> tuple[int, int]:
-            return job.micro_batch_tokens, job.config.data.seq_len
+        def size(workload: Workload) -> tuple[int, int]:
+            return workload.micro_batch_tokens, workload.config.data.seq_len
 
         return max(self.stages().values(), key=size)
 
@@ -76,18 +76,20 @@ class Job(NamedTuple):
         return [*(file.notes() if file else []), *accelerate_notes(self.config)]
 
 
-def plan_job(
+def plan_workload(
     source: ConfigSource,
     overrides: tuple[str, ...],
     layout: Layout,
     inherited: Inherited | None = None,
-) -> Job:
+) -> Workload:
     config = config_for(source, overrides, layout, inherited)
     if layout.deepspeed:
         layout.deepspeed.settle_accumulation(config, layout.ranks // config.train.sequence_parallel)
-    job = Job(source_name(source, config), config, layout, plan_batching(config, layout.ranks))
-    job.stages()  # for their errors
-    return job
+    workload = Workload(
+        source_name(source, config), config, layout, plan_batching(config, layout.ranks)
+    )
+    workload.stages()  # for their errors
+    return workload
 
 
 def config_for(
