@@ -17,8 +17,8 @@ from moe_train.config.workload import plan_workload
 from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.initial_weights import initialize
+from moe_train.training.kernels import tuned_engine
 from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.kernels import tuned_engine
 from moe_train.training.setup.origin_choice import with_origin
 from moe_train.training.step import run_step, step_settings
 

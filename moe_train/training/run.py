@@ -26,8 +26,11 @@ from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
+from moe_train.training.attention import check_split
 from moe_train.training.batches import Course
 from moe_train.training.callbacks.callback import Callback
+from moe_train.training.data_fit import rows_in
+from moe_train.training.kernels import choose_kernels, tuned_engine
 from moe_train.training.out_of_memory import advising_on_memory
 from moe_train.training.precision import precision_at
 from moe_train.training.run_dir.claim import check_shared, claim_folder
@@ -41,10 +44,7 @@ from moe_train.training.run_dir.resume import (
     why_finished,
 )
 from moe_train.training.session import Session
-from moe_train.training.setup.attention import check_split
-from moe_train.training.setup.data_fit import rows_in
 from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
-from moe_train.training.setup.kernels import choose_kernels, tuned_engine
 from moe_train.training.setup.loading import with_progress
 from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import FromCheckpoint, Origin

@@ -17,7 +17,7 @@ from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
 from moe_train.training.batches import Course
-from moe_train.training.setup.data_fit import prepare_data, rows_in
+from moe_train.training.data_fit import prepare_data, rows_in
 from moe_train.training.setup.origin import Origin
 
 _AT_ONCE = 2**20  # documents

@@ -20,9 +20,9 @@ from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.tools.verify.replay import Routes
 from moe_train.tools.verify.report import FP32, SIXTEEN_BIT, StepDifference
+from moe_train.training.kernels import tuned_engine
 from moe_train.training.precision import LossScale, precision_at
 from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.kernels import tuned_engine
 from moe_train.training.setup.origin import Origin
 from moe_train.training.step import probe_documents, run_step, step_settings
 from moe_train_kernels.quantization import is_quantized

@@ -31,16 +31,16 @@ from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.optim.trial import check_optimizer
+from moe_train.training.attention import choose_attention
 from moe_train.training.batches import Course
 from moe_train.training.callbacks.callback import Callback
+from moe_train.training.data_fit import is_left_to_data, prepare_data, rows_in
+from moe_train.training.expert_selection import select_experts
 from moe_train.training.precision import settle_precision
-from moe_train.training.setup.attention import choose_attention
-from moe_train.training.setup.data_fit import is_left_to_data, prepare_data, rows_in
 from moe_train.training.setup.memory_floor import check_memory, check_memory_without_vocabulary
 from moe_train.training.setup.named_code import load_named_code
 from moe_train.training.setup.origin import FromCheckpoint, Origin
 from moe_train.training.setup.reference import attach_frozen, check_context
-from moe_train.training.setup.selection import select_experts
 
 
 class Inputs(NamedTuple):

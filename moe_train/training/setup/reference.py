@@ -27,8 +27,8 @@ from moe_train.models.rope import longest_sequence
 from moe_train.objectives.comparing import Comparing
 from moe_train.objectives.objective import Objective
 from moe_train.records import LazyTensor
+from moe_train.training.attention import choose_attention
 from moe_train.training.callbacks.frozen_model import FROZEN_MODEL, SameFrozenModel
-from moe_train.training.setup.attention import choose_attention
 from moe_train.training.setup.parent_adapters import continues_adapters, frozen_start
 
 _REFERENCE = "the starting model, which is DPO's reference"

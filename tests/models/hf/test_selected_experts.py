@@ -11,8 +11,8 @@ from moe_train.config.batching import Batching
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.sampler import Sampler
 from moe_train.errors import UserError
+from moe_train.training.expert_selection import fewest
 from moe_train.training.setup import inputs
-from moe_train.training.setup.selection import fewest
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until
 from tests.support.runs import series, status_of
