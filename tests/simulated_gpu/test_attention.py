@@ -14,7 +14,7 @@ from transformers.integrations.flash_attention import flash_attention_forward
 from transformers.masking_utils import flash_attention_mask
 
 from moe_train.models import attention
-from moe_train.training.setup import attention as choice
+from moe_train.training import attention as choice
 from moe_train_kernels.varlen import check_attention, torch_attention
 from tests.support import families
 from tests.support.cuda.ranks import on_gpu

@@ -9,7 +9,7 @@ import torch
 from moe_train.engines import factory
 from moe_train.engines.zero import engine as zero
 from moe_train.models import builder
-from moe_train.training.setup import kernels
+from moe_train.training import kernels
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
 from tests.support.layouts import train_here

@@ -9,7 +9,7 @@ from transformers import LogitsProcessorList
 
 import moe_train
 from moe_train.models import isolation
-from moe_train.training.setup import selection as expert_selection
+from moe_train.training import expert_selection
 from moe_train_kernels import experts, selection
 from tests.support.cuda.ranks import on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
