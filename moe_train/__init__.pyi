@@ -10,6 +10,7 @@ from .diagnostics.monitor import Monitor as Monitor
 from .diagnostics.trainer_callback import RoutingCallback as RoutingCallback
 from .errors import TrainingError as TrainingError
 from .errors import UserError as UserError
+from .extensions.events.prediction import predict as predict
 from .inference.entry import evaluate as evaluate
 from .inference.entry import generate as generate
 from .models.builder import build_model as build_model
@@ -26,7 +27,6 @@ from .tools.doctor.entry import doctor as doctor
 from .tools.export.entry import export as export
 from .tools.inspection import inspect as inspect
 from .tools.plan.entry import plan as plan
-from .tools.predict.entry import predict as predict
 from .tools.prune.entry import prune as prune
 from .tools.sweep.command import sweep as sweep
 from .tools.verify.entry import verify as verify

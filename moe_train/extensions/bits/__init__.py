@@ -1,0 +1,1 @@
+"""Models of any file, as bits and as runs of them."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.data.bits import codec
 from moe_train.data.packing import single_documents
 from moe_train.data.store import Store
+from moe_train.extensions.bits import codec
 from moe_train.extensions.bits.codec import BYTE, COMPRESSED, RAW, bits_in, in_view
 from moe_train.extensions.bits.store import BitStore
 from moe_train.models.generation import Sampling, draw

@@ -1,0 +1,1 @@
+"""Models of tables with one row for each event."""

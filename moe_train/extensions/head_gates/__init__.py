@@ -1,0 +1,1 @@
+"""Trained gates between the attention heads of a frozen model."""

@@ -17,9 +17,9 @@ import pytest
 import moe_train
 from moe_train.cli import main
 from moe_train.data.corpus import prepare_corpus
-from moe_train.data.events import sorter as sorting
-from moe_train.data.events import tables
 from moe_train.extensions.events.schema import schema_in
+from moe_train.extensions.events.tables import files as tables
+from moe_train.extensions.events.tables import sorter as sorting
 from moe_train.extensions.events.tables.dates import read_date
 from moe_train.extensions.events.tables.numbers import read_number
 from tests.support.events import HEADER, SETTINGS, rows, write

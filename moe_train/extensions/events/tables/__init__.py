@@ -1,0 +1,1 @@
+"""Reads tables as spreadsheets and programs save them, and sorts their events."""

@@ -1,1 +1,0 @@
-"""Any file as bits and as runs of them."""

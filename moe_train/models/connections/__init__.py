@@ -1,1 +1,0 @@
-"""Models that learn which layers or attention heads feed which."""

@@ -1,1 +1,0 @@
-"""The objectives for event tables."""

@@ -1,1 +1,0 @@
-"""`predict`: each sequence's next values, or its embedding, as a table."""
