@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import moe_train
-from moe_train.checkpoint import pretrained
+from moe_train.loading import transformers_source as pretrained
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.setup import pretrained_origin
 from tests.families.tiny import saved

@@ -10,7 +10,8 @@ import torch
 
 import moe_train
 from moe_train.errors import UserError
-from moe_train.training.setup import frozen, origin
+from moe_train.training.setup import origin
+from moe_train.training.setup import reference as frozen
 from tests.support.families import saved
 from tests.support.layouts import assert_same_run, copy_until, train_on
 from tests.support.new_tokens import chat_tokenizer

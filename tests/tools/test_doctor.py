@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 import moe_train
-from moe_train.tools.doctor import entry, network
+from moe_train.tools.doctor import checkup, network
 from tests.support.ports import reserved_port
 from tests.support.ranks import run_ranks
 
@@ -38,7 +38,7 @@ def test_each_problem_comes_with_its_fix_and_no_password_is_shown():
 def test_a_version_that_is_not_supported_is_named_before_anything_is_imported(monkeypatch):
     real = metadata.version
     monkeypatch.setattr(metadata, "version", lambda n: "4.57.0" if n == "transformers" else real(n))
-    [problem] = (finding for finding in entry._versions() if finding.fix)
+    [problem] = (finding for finding in checkup._versions() if finding.fix)
     assert (problem.subject, problem.detail) == ("transformers", "4.57.0")
     assert problem.fix.startswith("pip install 'transformers<6,>=5")
 

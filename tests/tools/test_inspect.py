@@ -10,9 +10,9 @@ import transformers
 
 import moe_train
 from moe_train.analysis.routes import explained_by_id
-from moe_train.checkpoint import frozen_model
 from moe_train.cli import main
 from moe_train.errors import UserError
+from moe_train.loading import frozen_model
 from tests.support.browser import opened
 from tests.support.families import saved, stock
 from tests.support.routing import KINDS
