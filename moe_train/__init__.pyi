@@ -10,6 +10,7 @@ from .diagnostics.monitor import Monitor as Monitor
 from .diagnostics.trainer_callback import RoutingCallback as RoutingCallback
 from .errors import TrainingError as TrainingError
 from .errors import UserError as UserError
+from .exporting.formats import export as export
 from .extensions.events.prediction import predict as predict
 from .inference.entry import evaluate as evaluate
 from .inference.entry import generate as generate
@@ -24,7 +25,6 @@ from .tools.average import average as average
 from .tools.bench.entry import bench as bench
 from .tools.data_preview.command import describe_data as describe_data
 from .tools.doctor.entry import doctor as doctor
-from .tools.export.entry import export as export
 from .tools.inspection import inspect as inspect
 from .tools.plan.entry import plan as plan
 from .tools.prune.entry import prune as prune
