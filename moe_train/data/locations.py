@@ -8,6 +8,7 @@ from pathlib import Path
 
 from moe_train.config.data import BUILTIN
 from moe_train.config.events import BUILTIN_EVENTS
+from moe_train.data.given_rows import is_stored_rows
 from moe_train.data.outputs import is_output
 from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import (
@@ -61,6 +62,11 @@ def hub_name(location: str) -> str:
 def matches(location: str) -> list[Path]:
     """The files and folders that a local path or a glob names."""
     path = _local_path(location)
+    if is_stored_rows(path) and not path.exists():
+        raise UserError(
+            f"{location} held rows that were given from Python, and is no longer in the cache; "
+            "give the same rows again"
+        )
     if not (found := [path] if path.exists() else _expand(path)):
         raise UserError(
             f"no file, folder or glob matches {location}; "

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from moe_train.config.run_folder import SWEEP_FILE, RunFolder
 from moe_train.data.cache import stores_root
+from moe_train.data.given_rows import rows_root
 
 _BESIDE_A_RUN = re.compile(r"mlflow\.db(-journal|-wal|-shm)?|mlartifacts")
 _OF_A_RUN = re.compile(
@@ -23,8 +24,8 @@ def is_output(path: Path) -> bool:
         return True
     if path.name in _OF_A_SWEEP and _is_sweep(path.parent):
         return True
-    if path.name == "tokens":
-        return path.resolve() == stores_root().resolve()
+    if path.name in ("tokens", "rows"):
+        return path.resolve() in (stores_root().resolve(), rows_root().resolve())
     return bool(_BESIDE_A_RUN.fullmatch(path.name))
 
 

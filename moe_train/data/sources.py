@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from moe_train.config.data import BUILTIN, DataConfig, SourceConfig
 from moe_train.data.cache import content_hash
+from moe_train.data.given_rows import is_stored_rows
 from moe_train.data.listing import list_files, pin_validation_splits
 from moe_train.data.locations import anchored_location, hub_name, is_builtin, is_hub
 from moe_train.data.readers.builtin import CORPORA
@@ -30,6 +31,7 @@ _KEYS_BY_FORMAT = {
     **dict.fromkeys(("json", "jsonl"), ("text_field", "rename", "encoding")),
     "csv": ("text_field", "rename", "encoding", "quotes"),
 }
+_OF_STORED_ROWS = ReadOptions("auto", "utf-8", "auto")  # whatever the user's files need
 
 
 class Reader(Protocol):
@@ -104,7 +106,8 @@ def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> S
             readers += [_Builtin(name) for name in CORPORA if location in (name, BUILTIN)]
         elif is_hub(location):
             readers.append(HubDataset(hub_name(location), source))
-    readers += [_File(path, options) for path in listing.files]
+    for path in listing.files:
+        readers.append(_File(path, _OF_STORED_ROWS if is_stored_rows(path) else options))
     found = Source(label, readers, field, renaming, data.pairs)
     check_keys(source, found.keys_read())
     return found
