@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from moe_train.checkpoint.catalog import numbered_steps
 from moe_train.checkpoint.manifest import FileEntry, FileName, TensorEntry, damage_of, describe_file
-from moe_train.checkpoint.slices import SliceReader, save_shards, tensor_entries
+from moe_train.checkpoint.slices import SavedSlice, SliceReader, save_shards, tensor_entries
 from moe_train.checkpoint.writer import saving
 from moe_train.config.run_folder import RunFolder
 from moe_train.engines.distributed.ranks import Ranks
@@ -22,6 +23,7 @@ from moe_train.files import (
     remove_folder,
     sealed_json,
 )
+from moe_train.models.moe.selected import selected_names
 from moe_train.records import Shard
 
 FORMAT_VERSION = 1
@@ -47,6 +49,7 @@ class Index(BaseModel):
     pieces: dict[int, str]  # the text of each token id that occurs
     routers: dict[str, RouterInfo]  # by their keys under `routes/`
     stacks: dict[str, int]  # each stacked expert weight's name, and its layer
+    selected: dict[int, list[int]] = {}  # by layer, the experts that are trained apart from those
     tensors: dict[str, TensorEntry] = {}
     files: dict[FileName, FileEntry] = {}
 
@@ -56,22 +59,27 @@ def dynamics_path(run: RunFolder, step: int) -> Path:
 
 
 def saved_dynamics(run: RunFolder) -> list[int]:
+    """Return the steps that have dynamics, oldest first."""
     return numbered_steps(run.dynamics)
 
 
 def write_dynamics(run: RunFolder, index: Index, shards: Mapping[str, Shard], ranks: Ranks) -> None:
-    """Call it on every rank, with the shards that the rank owns."""
+    """Save one step's dynamics. Every rank calls this, with the shards that it owns."""
     final = dynamics_path(run, index.step)
     draft = final.with_name(f".{final.name}.partial")
 
     @saving(final)
-    def begin() -> None:
+    def make_draft() -> None:
         remove_folder(draft)
         draft.mkdir(parents=True)
 
     @saving(final)
-    def finish() -> None:
-        index.tensors = tensor_entries(part for parts in stored for part in parts)
+    def write_shards() -> list[SavedSlice]:
+        return save_shards(draft / f"{ranks.rank:05d}.safetensors", shards)
+
+    @saving(final)
+    def publish(by_rank: list[list[SavedSlice]]) -> None:
+        index.tensors = tensor_entries(chain.from_iterable(by_rank))
         index.files = {path.name: describe_file(path) for path in sorted(draft.iterdir())}
         text = sealed_json(json.loads(index.model_dump_json()))
         with naming_file(draft / _INDEX):
@@ -79,17 +87,18 @@ def write_dynamics(run: RunFolder, index: Index, shards: Mapping[str, Shard], ra
         remove_folder(final)
         publish_folder(draft, final)
 
-    path = draft / f"{ranks.rank:05d}.safetensors"
     try:
-        ranks.on_first(begin)
-        stored = ranks.on_each(saving(final)(lambda: save_shards(path, shards)))
-        ranks.on_first(finish)
+        ranks.on_first(make_draft)
+        by_rank = ranks.on_each(write_shards)
+        ranks.on_first(lambda: publish(by_rank))
     finally:
         if ranks.is_first:
             shutil.rmtree(draft, ignore_errors=True)  # a full disk needs the room back
 
 
 class Dynamics:
+    """Reads one step's dynamics, as a mapping from keys to tensors."""
+
     def __init__(self, run: RunFolder, step: int) -> None:
         self._folder = dynamics_path(run, step)
         try:
@@ -103,12 +112,10 @@ class Dynamics:
                 raise self._damaged(f"{name} {damage}")
         self._slices = SliceReader(self._folder)
 
-    def _damaged(self, damage: str) -> UserError:
-        return UserError(f"{self._folder} is damaged: {damage}; delete that folder")
-
     def names(self, prefix: str) -> list[str]:
-        """Of the tensors under a prefix, without it."""
-        return sorted(k.removeprefix(prefix) for k in self.index.tensors if k.startswith(prefix))
+        """Return the keys under a prefix, without it."""
+        keys = (key for key in self.index.tensors if key.startswith(prefix))
+        return sorted(key.removeprefix(prefix) for key in keys)
 
     def get(self, key: str) -> Tensor | None:
         return self[key] if key in self.index.tensors else None
@@ -117,4 +124,13 @@ class Dynamics:
         return key in self.index.tensors
 
     def __getitem__(self, key: str) -> Tensor:
-        return self._slices.whole(key, self.index.tensors[key])
+        """Return a tensor. A stack of experts has the trained values of its selected ones."""
+        tensor = self._slices.whole(key, self.index.tensors[key])
+        layer = self.index.stacks.get(key.removeprefix("weights/"))
+        rows_key, _ = selected_names(key)
+        if layer in self.index.selected and rows_key in self:
+            tensor[self.index.selected[layer]] = self[rows_key]
+        return tensor
+
+    def _damaged(self, damage: str) -> UserError:
+        return UserError(f"{self._folder} is damaged: {damage}; delete that folder")

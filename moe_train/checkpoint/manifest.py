@@ -15,6 +15,9 @@ from moe_train.models.initial_weights import plain_name
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
+# A key of the state: names for the runs that the weights descend from, by forks, `run.init_from`
+# and averages. Related checkpoints have a name in common.
+LINEAGE = "lineage"
 
 
 class DamagedCheckpoint(UserError):
@@ -23,17 +26,18 @@ class DamagedCheckpoint(UserError):
         return cls(f"the checkpoint {folder} is damaged: {damage}")
 
 
-def _inside(name: str) -> str:
-    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+def _require_inside(name: str) -> str:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or "\0" in name:
         raise ValueError(f"{name!r} lies outside the checkpoint")
     return name
 
 
-FileName = Annotated[str, AfterValidator(_inside)]
+FileName = Annotated[str, AfterValidator(_require_inside)]
 
 
 class Slice(BaseModel):
-    """Elements `offset` to `offset + length` of a flattened tensor, under its name in `file`."""
+    """Elements `offset` to `offset + length` of a flattened tensor, under its key in `file`."""
 
     file: FileName
     offset: NonNegativeInt
@@ -43,7 +47,7 @@ class Slice(BaseModel):
 class TensorEntry(BaseModel):
     shape: tuple[NonNegativeInt, ...]
     slices: list[Slice]
-    dtype: str | None = None  # as torch names it
+    dtype: str | None = None  # as torch names it, if it was recorded
 
     def torch_dtype(self) -> torch.dtype | None:
         dtype = getattr(torch, self.dtype or "", None)
@@ -51,8 +55,9 @@ class TensorEntry(BaseModel):
 
     @model_validator(mode="after")
     def _check_cover(self) -> Self:
-        ends = [0, *(part.offset + part.length for part in self.slices)]
-        if ends != [*(part.offset for part in self.slices), math.prod(self.shape)]:
+        starts = [part.offset for part in self.slices]
+        stops = [part.offset + part.length for part in self.slices]
+        if [0, *stops] != [*starts, math.prod(self.shape)]:
             raise ValueError("its slices do not cover it exactly once")
         return self
 
@@ -67,9 +72,9 @@ class Manifest(BaseModel):
     step: NonNegativeInt
     config: dict[str, Any]
     backbone: dict[str, Any]  # the model's transformers config
-    generation: dict[str, Any] = {}  # and its generation config
-    optimizer_counters: dict[str, float]  # its state's tensors of one value
-    optimizer_numbers: dict[str, int | float] = {}  # and its plain numbers
+    generation: dict[str, Any] = {}  # the model's generation config
+    optimizer_counters: dict[str, float]  # the optimizer state's tensors of one value
+    optimizer_numbers: dict[str, int | float] = {}  # the optimizer state's plain numbers
     state: dict[str, Any]  # of the trainer and its callbacks
     tensors: dict[str, TensorEntry]
     files: dict[FileName, FileEntry]
@@ -80,10 +85,12 @@ class Manifest(BaseModel):
 
 
 def model_key(name: str) -> str:
+    """Return the key of a weight or buffer among a manifest's tensors."""
     return f"model/{plain_name(name)}"
 
 
 def optimizer_key(state: str, name: str) -> str:
+    """Return the key of one kind of optimizer state, such as `exp_avg`, for a weight."""
     return f"optimizer/{state}/{name}"
 
 
@@ -91,28 +98,28 @@ def describe_file(path: Path) -> FileEntry:
     return FileEntry(size=path.stat().st_size, sha256=sha256(path))
 
 
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        content = read_sealed_json(folder / MANIFEST)
-        version = content.get("format_version")
-        newer = isinstance(version, int) and version > FORMAT_VERSION
-        manifest = None if newer else Manifest.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise DamagedCheckpoint.at(folder, f"{place} in {MANIFEST}: {first['msg']}") from error
-    except (OSError, ValueError, RecursionError) as error:
-        raise DamagedCheckpoint.at(folder, f"cannot read {MANIFEST} ({error})") from error
-    if manifest is None:
-        raise UserError(
-            f"{folder} has checkpoint format {version}, but this moe-train reads up to "
-            f"{FORMAT_VERSION}; upgrade moe-train"
-        )
-    return manifest
-
-
 def damage_of(path: Path, entry: FileEntry) -> str | None:
     """Say what is wrong with a file, if anything is."""
     if not path.is_file():
         return "is missing"
     return None if describe_file(path) == entry else "does not match its checksum"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Return a checkpoint's manifest as it is stored. `Checkpoint` has it in today's form."""
+    try:
+        content = read_sealed_json(folder / MANIFEST)
+    except (OSError, ValueError, RecursionError) as error:
+        raise DamagedCheckpoint.at(folder, f"cannot read {MANIFEST} ({error})") from error
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has checkpoint format {version}, but this moe-train reads up to "
+            f"{FORMAT_VERSION}; upgrade moe-train"
+        )
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise DamagedCheckpoint.at(folder, f"{place} in {MANIFEST}: {first['msg']}") from error

@@ -17,8 +17,8 @@ from moe_train.checkpoint.manifest import (
     damage_of,
     model_key,
     optimizer_key,
-    read_manifest,
 )
+from moe_train.checkpoint.migration import open_manifest
 from moe_train.checkpoint.original import INDEX, ORIGINAL, Original
 from moe_train.checkpoint.slices import SliceReader
 from moe_train.config.schema import Config
@@ -30,7 +30,7 @@ from moe_train.errors import UserError, first_line
 from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.architectures import architecture_of, frozen_source
 from moe_train.models.builder import allocate, backbone_from, config_from, empty_model, own_tensors
-from moe_train.models.finetune.lora import Adapter, add_adapters, from_peft, peft_names
+from moe_train.models.finetune.lora import Adapter, add_adapters
 from moe_train.models.finetune.narrow_weights import require_quantization
 from moe_train.models.finetune.token_rows import row_names, with_token_rows
 from moe_train.models.hf.layer import adopt_layers
@@ -46,12 +46,11 @@ from moe_train_kernels.quantization import FORMATS, expand, full_shape, is_quant
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = read_manifest(folder)
+        self.manifest = open_manifest(folder)
         if self.manifest.config.get("model", {}).get("quantize"):
             require_quantization()
         self._slices = SliceReader(folder)
         self._frozen_source = frozen_source(self.manifest.backbone)
-        self._moved: dict[str, str] = {}  # for each of today's keys that it has under another
         self._adapters: dict[str, Adapter] | None = None
 
     def check(self, part: int = 0, of: int = 1, with_optimizer: bool = True) -> None:
@@ -170,12 +169,7 @@ class Checkpoint:
         model = self.skeleton(trusted)
         if self._config.model.moe.experts:
             adopt_layers(model)
-        adapters = add_adapters(model, self._config.train.lora, self.manifest.tensors)
-        if self.manifest.format_version == 1:  # it has the stacks' adapters as peft does
-            ours = {peft: own for own, peft in peft_names(adapters).items() if peft != own}
-            parts = ((key, *key.rpartition("/")) for key in self.manifest.tensors)
-            self._moved = {f"{kind}/{ours[n]}": key for key, kind, _, n in parts if n in ours}
-        return adapters
+        return add_adapters(model, self._config.train.lora, self.manifest.tensors)
 
     def rounded(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """As the run would have held those values for that weight, in fp32."""
@@ -193,8 +187,6 @@ class Checkpoint:
         return expand(whole, torch.float32) if is_packed else whole
 
     def _read(self, key: str, shape: tuple[int, ...] | None) -> torch.Tensor:
-        if found := self._moved.get(key):
-            return from_peft(key, self._read(found, None), self._config.train.lora.rank)
         return self._slices.whole(key, self._entry(key, shape))
 
     def _is_elsewhere(self, name: str) -> bool:
@@ -227,12 +219,7 @@ class Checkpoint:
             else:
                 self._fill(shard, model_key(shard.name))
 
-    def _find_moved(self, engine: Engine) -> None:
-        if self.manifest.format_version == 1:
-            self.adapters(trusted=engine.model.is_remote_code())
-
     def restore_weights(self, engine: Engine) -> None:
-        self._find_moved(engine)
         shards = [*engine.weights(), *saved_buffers(engine.model)]
         engine.ranks.on_each(lambda: self.read_weights(shards))
         self._slices.close()
@@ -240,8 +227,7 @@ class Checkpoint:
 
     def restore_optimizer(self, engine: Engine) -> None:
         keys: dict[str, list[str]] = {}
-        self._find_moved(engine)
-        for kind, *path in (name.split("/") for name in (*self.manifest.tensors, *self._moved)):
+        for kind, *path in (name.split("/") for name in self.manifest.tensors):
             if kind == "optimizer":
                 keys.setdefault(path[1], []).append(path[0])
         counters = {key: torch.tensor(n) for key, n in self.manifest.optimizer_counters.items()}
@@ -256,13 +242,4 @@ class Checkpoint:
         self._slices.close()
 
     def _fill(self, shard: Shard, key: str) -> None:
-        _, shape, start, values = shard
-        if key in self._moved:
-            values.copy_(self._read(key, None).flatten()[start:][: len(values)])
-            return
-        for part in self._entry(key, shape).slices:
-            low = max(start, part.offset)
-            high = min(start + len(values), part.offset + part.length)
-            if low < high:
-                run = self._slices.run(part.file, key, low - part.offset, high - part.offset)
-                values[low - start : high - start] = run
+        self._slices.fill(shard.values, shard.start, key, self._entry(key, shard.shape))

@@ -1,6 +1,7 @@
-"""Tensors stored as the runs that each rank held."""
+"""Writes and reads tensors as slices: the part of each flattened tensor that one rank held."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,50 +22,67 @@ class SavedSlice(NamedTuple):
     key: str
     shape: tuple[int, ...]  # of the whole tensor
     dtype: str
-    part: Slice
+    place: Slice
 
 
 def save_shards(path: Path, shards: Mapping[str, Shard]) -> list[SavedSlice]:
-    """Writes no file if they are all empty."""
-    if tensors := {key: shard.values for key, shard in shards.items() if len(shard.values)}:
+    """Write shards under their keys, and return their slices. Empty shards need no file."""
+    tensors = {key: shard.values for key, shard in shards.items() if len(shard.values)}
+    if tensors:
         with naming_file(path), usual_mode(path):
             save_file(tensors, path)
     return slices_in(path, shards)
 
 
 def slices_in(path: Path, shards: Mapping[str, Shard]) -> list[SavedSlice]:
+    """Return the slices that a file of these shards holds."""
     saved = []
-    for key, (_, shape, start, values) in shards.items():
-        if len(values):
-            part = Slice(file=path.name, offset=start, length=len(values))
-            saved.append(SavedSlice(key, shape, str(values.dtype).removeprefix("torch."), part))
+    for key, shard in shards.items():
+        if len(shard.values):
+            place = Slice(file=path.name, offset=shard.start, length=len(shard.values))
+            dtype = str(shard.values.dtype).removeprefix("torch.")
+            saved.append(SavedSlice(key, shard.shape, dtype, place))
     return saved
 
 
 def split_for_files(shards: Mapping[str, Shard]) -> list[dict[str, Shard]]:
     """Divide shards among files of bounded size, since all of a file passes through the host."""
-    pieces: list[dict[str, Shard]] = []
+    files: list[dict[str, Shard]] = []
     room = 0
     for key, shard in shards.items():
         offset = shard.start
         for values in shard.values.split(FILE_BYTES // shard.values.itemsize):
-            if not pieces or values.nbytes > room:
-                pieces.append({})
+            if not files or values.nbytes > room:
+                files.append({})
                 room = FILE_BYTES
-            pieces[-1][key] = shard._replace(start=offset, values=values)
+            files[-1][key] = shard._replace(start=offset, values=values)
             offset += len(values)
             room -= values.nbytes
-    return [piece for piece in pieces if any(len(shard.values) for shard in piece.values())]
+    return [file for file in files if any(len(shard.values) for shard in file.values())]
 
 
 def tensor_entries(saved: Iterable[SavedSlice]) -> dict[str, TensorEntry]:
-    tensors: dict[tuple[str, tuple[int, ...], str], list[Slice]] = {}
-    for key, shape, dtype, part in sorted(saved, key=lambda each: each.part.offset):
-        tensors.setdefault((key, shape, dtype), []).append(part)
+    """Gather all ranks' slices into an entry for each tensor."""
+    places: dict[tuple[str, tuple[int, ...], str], list[Slice]] = defaultdict(list)
+    for key, shape, dtype, place in sorted(saved, key=lambda each: each.place.offset):
+        places[key, shape, dtype].append(place)
     return {
         key: TensorEntry(shape=shape, slices=slices, dtype=dtype)
-        for (key, shape, dtype), slices in tensors.items()
+        for (key, shape, dtype), slices in places.items()
     }
+
+
+class DerivedEntry(TensorEntry):
+    """A tensor that is in no file, but that the migration computes from those that are."""
+
+    sources: dict[str, TensorEntry]
+    compute: Callable[..., Tensor]  # takes the sources' values, in order
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, ...], compute: Callable[..., Tensor], sources: dict[str, TensorEntry]
+    ) -> "DerivedEntry":
+        return cls.model_construct(shape=shape, slices=[], sources=sources, compute=compute)
 
 
 class SliceReader:
@@ -74,7 +92,35 @@ class SliceReader:
         self._folder = folder
         self._files = TensorFiles()
 
-    def run(self, file: str, key: str, start: int, stop: int) -> Tensor:
+    def whole(self, key: str, entry: TensorEntry) -> Tensor:
+        """Return a whole tensor: in fp32, unless it holds integers."""
+        whole = self.as_stored(key, entry)
+        return whole.float() if whole.is_floating_point() else whole
+
+    def as_stored(self, key: str, entry: TensorEntry) -> Tensor:
+        """Return a whole tensor in the dtype that it is stored in."""
+        if isinstance(entry, DerivedEntry):
+            return entry.compute(*(self.as_stored(*source) for source in entry.sources.items()))
+        parts = [self._read(place.file, key, 0, place.length) for place in entry.slices]
+        flat = parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
+        return flat.view(entry.shape)
+
+    def fill(self, values: Tensor, start: int, key: str, entry: TensorEntry) -> None:
+        """Copy a flattened tensor's elements from `start` on into `values`, and read no others."""
+        stop = start + len(values)
+        if isinstance(entry, DerivedEntry):
+            values.copy_(self.as_stored(key, entry).flatten()[start:stop])
+        for place in entry.slices:
+            low = max(start, place.offset)
+            high = min(stop, place.offset + place.length)
+            if low < high:
+                overlap = self._read(place.file, key, low - place.offset, high - place.offset)
+                values[low - start : high - start] = overlap
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _read(self, file: str, key: str, start: int, stop: int) -> Tensor:
         try:
             values = self._files.read(self._folder / file, key, slice(start, stop))
         except (OSError, SafetensorError) as error:
@@ -82,13 +128,3 @@ class SliceReader:
         if values.shape != (stop - start,):
             raise DamagedCheckpoint.at(self._folder, f"{key} in {file} has the wrong length")
         return values
-
-    def whole(self, key: str, entry: TensorEntry) -> Tensor:
-        """The result is in fp32, unless it holds whole numbers."""
-        parts = [self.run(part.file, key, 0, part.length) for part in entry.slices]
-        flat = parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
-        whole = flat.view(entry.shape)
-        return whole.float() if whole.is_floating_point() else whole
-
-    def close(self) -> None:
-        self._files.close()

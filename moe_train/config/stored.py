@@ -1,5 +1,6 @@
 """What a new process may take from the settings that a run stored."""
 
+from moe_train.config.migration import migrated_settings
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.tree import Tree, read_yaml, without
 from moe_train.config.validation import validate
@@ -13,11 +14,8 @@ _IN_EVERY_RELEASE = ("model", "data", "optim", "train", "eval", "checkpoint", "l
 
 def stored_settings(tree: Tree) -> Tree:
     """Return a stored config without its trust, unless the user's environment renews that."""
-    settings = without(tree, () if trusts_code() else ("model.trust_remote_code",))
-    evaluation = settings.get("eval")
-    if isinstance(evaluation, dict) and evaluation.get("tasks"):
-        evaluation.setdefault("tasks_chat", False)  # a run from before this key used no template
-    return settings
+    untrusted = without(tree, () if trusts_code() else ("model.trust_remote_code",))
+    return migrated_settings(untrusted)
 
 
 def run_settings(run: RunFolder) -> Tree:

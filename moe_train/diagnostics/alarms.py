@@ -127,7 +127,7 @@ class Watch:
         self._since = {tuple(key): tuple(steps) for key, steps in state["since"]}
         self._starved, self._loss = torch.tensor(state["starved"]), dict(state["loss"])
         self._lowest = state["lowest"]
-        self.restore_baseline(state.get("baseline"))
+        self.restore_baseline(state["baseline"])
 
     def restore_baseline(self, state: dict[str, Any] | None) -> None:
         """Without one it takes none, since a new one would excuse any collapse so far."""

@@ -91,8 +91,6 @@ def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
 def config_from(kind: type[PreTrainedConfig], settings: dict[str, Any]) -> PreTrainedConfig:
     # An implementation could name a kernel to fetch from the hub.
     settings = {k: v for k, v in settings.items() if not k.endswith("implementation")}
-    if limits := settings.get("time_step_limit"):  # format 1 has its infinity as null
-        settings["time_step_limit"] = [math.inf if x is None else x for x in limits]
     return kind.from_dict(kind._decode_special_floats(settings))
 
 

@@ -31,7 +31,7 @@ def count_trainable(model: PreTrainedModel) -> dict[str, int]:
     """By component, for those that have any."""
     anatomy, counts = dissect(model), Counter[str]()
     for name, parameter in model.named_parameters():
-        counts[anatomy.components[name]] += _trained_size(name, parameter, anatomy)
+        counts[anatomy.components[name]] += _trained_size(parameter)
     return {component: counts[component] for component in COMPONENTS if counts[component]}
 
 
@@ -46,9 +46,7 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
     lowest = _lowest_trained(model, anatomy, blocks)
     for name, parameter in model.named_parameters():
         passes = 1 if anatomy.blocks.get(name, blocks) < lowest else 2
-        size = passes * _size(parameter) * (not is_selected(name)) + _trained_size(
-            name, parameter, anatomy
-        )
+        size = passes * _size(parameter) * (not is_selected(name)) + _trained_size(parameter)
         flops += 2 * uses[parameter] * size
     heads = first_size(config, "num_attention_heads", otherwise=1)
     queries = heads * first_size(config, "head_dim", otherwise=config.hidden_size // heads)
@@ -65,10 +63,8 @@ def _size(parameter: Tensor) -> int:
     return math.prod(shape_of(parameter))
 
 
-def _trained_size(name: str, parameter: Tensor, anatomy: Anatomy) -> int:
-    size = _size(parameter) * parameter.requires_grad
-    trained = anatomy.layers[anatomy.stacks[name]].stack.trained if name in anatomy.stacks else None
-    return size if trained is None else size // len(trained) * int(trained.sum())
+def _trained_size(parameter: Tensor) -> int:
+    return _size(parameter) if parameter.requires_grad else 0
 
 
 def _lowest_trained(model: PreTrainedModel, anatomy: Anatomy, blocks: int) -> int:

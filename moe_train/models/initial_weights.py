@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import chain
 from typing import cast
 
@@ -56,16 +55,17 @@ def initialize(
 ) -> None:
     """Fill the buffers, and any parts of the parameters: from the source, or else anew."""
     new, seed = _router_state(model, config.run.seed), config.run.seed
-    stacks, source = _declared_by(Experts, model), partial(_with_selected, model, source)
+    stacks = _declared_by(Experts, model)
     scales = {
         plain_name(name): config.model.init_scale.get(component, 1)
         for name, component in dissect(model).components.items()
     }
-    for shard in chain(shards, saved_buffers(model)):  # one at a time, so that progress can show
-        name, shape, start, values = shard = shard._replace(name=plain_name(shard.name))
-        if name.endswith(f".{TOKENS}"):  # they were given as the model was built
-            continue
-        if (whole := source(name)) is not None or (whole := new.get(name)) is not None:
+
+    def fill(shard: Shard) -> None:
+        name, shape, start, values = shard
+        if is_selected(name):
+            fill_from(shard, _selected_rows(model, shard, fill))
+        elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
             may_have_grown = shape and config.data.format != "events"
             fill_from(shard, with_new_rows(whole, shape[0]) if may_have_grown else whole)
         elif ".lora_B" in name or is_rows(name):
@@ -79,18 +79,23 @@ def initialize(
         else:
             fill_randomly(shard, seed, config.model.init_std * scales.get(name, 1))
 
+    for shard in chain(shards, saved_buffers(model)):  # one at a time, so that progress can show
+        if not shard.name.endswith(f".{TOKENS}"):  # they were given as the model was built
+            fill(shard._replace(name=plain_name(shard.name)))
 
-def _with_selected(model: nn.Module, source: Source, name: str) -> Tensor | LazyTensor | None:
-    """Experts that are set apart start as their rows of the whole stack."""
-    if not is_selected(name):
-        return source(name)
-    path, _, own = name.rpartition(".")
-    numbers = cast(SelectedExperts, model.get_submodule(path)).among
-    if own == "numbers":
-        return torch.tensor(numbers)
-    whole = source(f"{path.rpartition('.')[0]}.{own}")
-    assert whole is not None
-    return rows_at(whole, numbers)
+
+def _selected_rows(model: nn.Module, shard: Shard, fill: Callable[[Shard], None]) -> Tensor:
+    """Return a tensor of selected experts, which start as their rows of the whole stack do."""
+    path, _, name = shard.name.rpartition(".")
+    selected = cast(SelectedExperts, model.get_submodule(path))
+    if name == "numbers":
+        return torch.tensor(selected.among)
+    stack = f"{path.rpartition('.')[0]}.{name}"
+    stack_shape = len(selected.places) - 1, *shard.shape[1:]
+    rows = torch.empty(shard.shape)
+    for number, row in zip(selected.among, rows, strict=True):
+        fill(Shard(stack, stack_shape, number * row.numel(), row.view(-1)))
+    return rows
 
 
 def rows_at(whole: Tensor | LazyTensor, numbers: Iterable[int]) -> Tensor:

@@ -19,9 +19,10 @@ def make_optimizer(optim: OptimConfig, model: nn.Module) -> Optimizer:
     stepped = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            stack = anatomy.layers[anatomy.stacks[name]].stack if name in anatomy.stacks else None
-            # Decay would also shrink the experts of a stack that are not trained.
-            decays = _is_matrix(name, parameter) and (stack is None or stack.trained is None)
+            decays = _is_matrix(name, parameter)
+            if name in anatomy.selected:
+                selected = anatomy.layers[anatomy.selected[name]].stack.selected_experts
+                decays = decays and selected is not None and selected.decays
             decay = optim.weight_decay * decays
             scale = optim.lr_scale.get(anatomy.components[name], 1)
             by_kind.setdefault((decay, scale, name in matrices), []).append(parameter)

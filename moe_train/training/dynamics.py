@@ -55,6 +55,11 @@ def save_dynamics(session: Session) -> None:
         pieces={token: decode([token]) for token in sorted(ids)},
         routers=dict(_routers(engine)),
         stacks={plain_name(name): anatomy.numbers[place] for name, place in anatomy.stacks.items()},
+        selected={
+            block: layer.stack.selected_experts.among
+            for block, layer in zip(anatomy.numbers, anatomy.layers, strict=True)
+            if layer.stack.selected_experts
+        },
     )
     write_dynamics(session.folder, index, shards, engine.ranks)
 

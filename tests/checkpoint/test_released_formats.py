@@ -7,9 +7,13 @@ format-2 is the same for QLoRA in nf4 on a Mixtral that was stored in bf16, unde
 parallelism on two ranks.
 
 kinds-1 has the same format for other models, after 2 steps on one process, with their dynamics.
+
+masked-experts trained `train.only_experts` of a gpt-oss in bf16 for 2 steps, when that key still
+trained whole stacks under a mask. Its weight decay of 0.1 reached only the routers.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -17,7 +21,7 @@ import pytest
 import torch
 
 import moe_train
-from moe_train.checkpoint.manifest import FORMAT_VERSION
+from moe_train.checkpoint.manifest import FORMAT_VERSION, read_manifest
 from tests.support.runs import REPOSITORY, series
 
 FIXTURES = sorted(REPOSITORY.glob("tests/fixtures/format-*"))
@@ -49,3 +53,20 @@ def test_every_kind_of_stored_run_is_reported_evaluated_and_resumed(fixture):
     assert moe_train.evaluate("run")["val/loss"] == pytest.approx(expected["val"], rel=1e-5)
     moe_train.train("run/config.yaml", "train.steps=4")
     assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_run_that_masked_its_experts_resumes_with_state_for_the_trained_ones_alone():
+    shutil.copytree(REPOSITORY / "tests/fixtures/masked-experts", Path.cwd(), dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    stored = Path("run/checkpoints/step-000002")
+    files = {path: path.read_bytes() for path in stored.rglob("*.*")}
+    moe_train.train("run/config.yaml", "run.dir=run", "data.train=corpus.jsonl")
+    assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)
+    for step, logits in expected["logits"].items():
+        model = moe_train.load_model(f"run/checkpoints/step-00000{step}")
+        actual = model(input_ids=torch.arange(8)[None]).logits[0, -1, :8]
+        assert actual.tolist() == pytest.approx(logits, abs=1e-5)
+    tensors = read_manifest(Path("run/checkpoints/step-000004")).tensors
+    moments = [entry for key, entry in tensors.items() if re.match("optimizer.*experts", key)]
+    assert [entry.shape[0] for entry in moments] == [2] * 8  # of two matrices and two biases
+    assert {path: path.read_bytes() for path in files} == files

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container
 
-import torch
 from transformers import PreTrainedModel
 
 from moe_train.config.schema import Config
@@ -18,29 +17,22 @@ from moe_train.models.moe.selected import SELECTED, SelectedExperts, is_selected
 def choose_trained(
     model: PreTrainedModel, config: Config, stored: Container[str] | None = None
 ) -> None:
-    """A run that goes on from a checkpoint gives the keys of its `stored` tensors."""
+    """Add any adapters or selected experts to the model, and freeze all that is not trained.
+
+    Args:
+        stored: the keys of a checkpoint's tensors, if the adapters are to be those that it has.
+    """
     train = config.train
     if train.lora.rank:
         add_adapters(model, train.lora, stored)
-    if train.selects_experts:
-        _set_apart(dissect(model), train)
+    if train.only_experts is not None or train.selects_experts:
+        set_experts_apart(model, train)
     anatomy = dissect(model)
-    present = list(dict.fromkeys(anatomy.components.values()))
-    named = {
-        "train.freeze": train.freeze,
-        "train.unfreeze": train.unfreeze,
-        "optim.lr_scale": list(config.optim.lr_scale),
-    }
-    for key, components in named.items():
-        if absent := [component for component in components if component not in present]:
-            raise UserError(f"{key} has {absent[0]}, but the model has only {', '.join(present)}")
-    chosen = _mark_experts(anatomy, train.only_experts) if train.only_experts is not None else set()
+    _check_components(anatomy, config)
     for name, parameter in model.named_parameters():
-        in_full = train.trains_in_full(anatomy.components[name])
-        wanted = (
-            in_full or is_factor(name) or is_selected(name) or anatomy.stacks.get(name) in chosen
-        )
-        parameter.requires_grad_(wanted and parameter.requires_grad)  # the model may freeze some
+        is_added = is_factor(name) or is_selected(name)
+        if not (is_added or train.trains_in_full(anatomy.components[name])):
+            parameter.requires_grad_(False)
     for module in model.modules():
         if type(module).__name__.endswith("Indexer"):  # it only picks tokens, so it has no gradient
             module.requires_grad_(False)
@@ -48,39 +40,50 @@ def choose_trained(
         raise UserError("train.freeze or train.only_experts leaves nothing to train")
 
 
-def _set_apart(anatomy: Anatomy, train: TrainConfig) -> None:
-    """Before the experts are selected, as in a plan, the most that the share could take."""
-    most = list(range(math.ceil((train.select_experts or 1) * anatomy.experts)))
-    chosen = _by_place(anatomy, train.selected_experts or most, "train.selected_experts")
-    for place, numbers in chosen.items():
-        stack = anatomy.layers[place].stack
-        if reason := stack.why_unspread:
-            raise UserError(f"train.select_experts cannot apply to experts that {reason}")
-        own = SelectedExperts(stack.stacks(), sorted(set(numbers)), stack.is_transposed)
-        stack.holder.add_module(SELECTED, own)
-
-
-def _mark_experts(anatomy: Anatomy, only: list[int] | dict[int, list[int]]) -> set[int]:
-    """Returns the places of the layers that have any."""
-    chosen = _by_place(anatomy, only, "train.only_experts")
-    for place, numbers in chosen.items():
-        marks = torch.isin(torch.arange(anatomy.experts), torch.tensor(numbers))
-        anatomy.layers[place].stack.trained = marks
-    return set(chosen)
-
-
-def _by_place(
-    anatomy: Anatomy, given: list[int] | dict[int, list[int]], key: str
-) -> dict[int, list[int]]:
-    places = {block: place for place, block in enumerate(anatomy.numbers)}
-    if not places:
+def set_experts_apart(model: PreTrainedModel, train: TrainConfig) -> None:
+    """Give each layer a `SelectedExperts` for those of its experts that are trained."""
+    anatomy = dissect(model)
+    key = "train.selected_experts" if train.only_experts is None else "train.only_experts"
+    layers = dict(zip(anatomy.numbers, anatomy.layers, strict=True))
+    if not layers:
         raise UserError(f"{key} needs a model with experts")
-    by_block = given if isinstance(given, dict) else dict.fromkeys(places, given)
-    for block, numbers in by_block.items():
-        if block not in places:
-            raise UserError(f"{key} names layer {block}; the routed ones are {list(places)}")
+    for block, numbers in _trained_experts(anatomy, train).items():
+        if block not in layers:
+            raise UserError(f"{key} names layer {block}; the routed ones are {list(layers)}")
         if max(numbers) >= anatomy.experts:
             raise UserError(
                 f"{key} names expert {max(numbers)}; choose from 0 to {anatomy.experts - 1}"
             )
-    return {places[block]: numbers for block, numbers in by_block.items()}
+        experts = layers[block].stack
+        if not experts.is_called:
+            raise UserError(
+                f"{key} cannot apply to {type(model).__name__}, whose experts "
+                f"{experts.why_unspread}"
+            )
+        selected = SelectedExperts(
+            experts.stacks(),
+            sorted(set(numbers)),
+            experts.is_transposed,
+            decays=train.only_experts is None,
+        )
+        experts.holder.add_module(SELECTED, selected)
+
+
+def _trained_experts(anatomy: Anatomy, train: TrainConfig) -> dict[int, list[int]]:
+    """Return the experts' numbers, by block."""
+    given = train.only_experts or train.selected_experts
+    if given is None:  # a plan comes before the selection, and counts the most that it could take
+        given = list(range(math.ceil((train.select_experts or 1) * anatomy.experts)))
+    return given if isinstance(given, dict) else dict.fromkeys(anatomy.numbers, given)
+
+
+def _check_components(anatomy: Anatomy, config: Config) -> None:
+    present = list(dict.fromkeys(anatomy.components.values()))
+    named = {
+        "train.freeze": config.train.freeze,
+        "train.unfreeze": config.train.unfreeze,
+        "optim.lr_scale": list(config.optim.lr_scale),
+    }
+    for key, components in named.items():
+        if absent := [component for component in components if component not in present]:
+            raise UserError(f"{key} has {absent[0]}, but the model has only {', '.join(present)}")

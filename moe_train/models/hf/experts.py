@@ -56,17 +56,35 @@ class TransformersExperts(Experts):
         if hidden.is_cuda:  # where that product leaves an idle expert's gradient unwritten
             busy = expert_counts(indices.flatten(), len(stacks["down_proj"]))[:, None, None] > 0
             stacks |= {n: x.where(busy, x.detach()) for n, x in stacks.items() if x.ndim == 3}
-        view = _View(self.holder, stacks)
+        view = _View(self.holder, stacks, self._numbers_in(stacks))
         output: Tensor = grouped_mm_experts_forward(view, hidden.to(dtype), indices, weights)
         return output.to(hidden.dtype)
+
+    def _numbers_in(self, stacks: dict[str, Tensor]) -> Tensor | None:
+        """Return which of the layer's experts the stacks hold, if they are the selected ones."""
+        selected = self.selected_experts
+        if selected and len(stacks["down_proj"]) == len(selected.among):
+            return selected.numbers
+        return None
 
 
 class _View:
     """transformers' module, with other tensors for its stacks."""
 
-    def __init__(self, module: nn.Module, stacks: dict[str, Tensor]) -> None:
-        self._module, self._stacks = module, stacks
-        self.num_experts = len(self.down_proj)
+    _is_expert_parallel = True  # which has transformers mask the empty slots
+
+    def __init__(
+        self, module: nn.Module, stacks: dict[str, Tensor], numbers: Tensor | None
+    ) -> None:
+        self._module: Any = module
+        self._stacks = stacks
+        self._numbers = numbers
+        self.num_experts = len(stacks["down_proj"])
+
+    def _apply_post_expert_norm(self, output: Tensor, indices: Tensor) -> Any:
+        """The norm may have a row for each expert of the whole layer."""
+        numbers = indices if self._numbers is None else self._numbers[indices]
+        return self._module._apply_post_expert_norm(output, numbers)
 
     def __getattr__(self, name: str) -> Any:
         found = self._stacks[name] if name in self._stacks else getattr(self._module, name)

@@ -29,7 +29,6 @@ class Experts(nn.Module):
         self.backend = "auto"  # of the fused op
         self.variant = SWIGLU  # what the fused op computes, if they run on it
         self.held = slice(None)  # the experts that this rank has
-        self.trained: Tensor | None = None  # [E], unless all of them learn
         self.exchange: Any = None  # under expert parallelism, it brings this rank's tokens
         self.lora_scale = 1.0
         # By stack: the outputs that its adapter leaves alone, and this step's dropout [E, 1, in].
@@ -44,7 +43,7 @@ class Experts(nn.Module):
     """
 
     def initial_values(self) -> dict[str, Tensor]:
-        """By name, for stacks that do not start at random. Each broadcasts to its stack."""
+        """Return, by name, what broadcasts to each stack that does not start at random."""
         return {name: torch.zeros(()) for name in self.stacks() if name.endswith("bias")}
 
     @property
@@ -54,12 +53,12 @@ class Experts(nn.Module):
 
     @property
     def why_unfused(self) -> str | None:
-        """None if they run on the fused op."""
+        """What keeps them from the fused op, or None if they run on it."""
         return type(self).__name__
 
     @property
     def why_unspread(self) -> str | None:
-        """None if expert parallelism can share them out."""
+        """What keeps expert parallelism from sharing them out, or None."""
         return None
 
     @property
@@ -72,19 +71,16 @@ class Experts(nn.Module):
         return getattr(self.holder, SELECTED, None)
 
     def stacks(self) -> dict[str, Tensor]:
-        """With any adapters' factors, which are stacks too, and so are sharded as they are."""
+        """Return the stacks by name, with any adapters' factors, which are sharded as they are."""
         return dict(self.holder.named_parameters(recurse=False))
 
     def forward(
         self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
     ) -> Tensor:
-        if self.trained is not None:
-            self.trained = self.trained.to(hidden.device)
-        trained = None if self.trained is None else self.trained[self.held]
         added = None
         if selected := self.selected_experts:
             added, indices = selected(hidden, indices, weights, run=self._run)
-        run = partial(self._run, self.stacks(), trained)
+        run = partial(self._run, self.stacks())
         if self.exchange is None:
             output: Tensor = run(hidden, indices, weights, passes)
         else:
@@ -96,7 +92,6 @@ class Experts(nn.Module):
     def _run(
         self,
         stacks: dict[str, Tensor],
-        trained: Tensor | None,
         hidden: Tensor,
         indices: Tensor,
         weights: Tensor,
@@ -114,7 +109,6 @@ class Experts(nn.Module):
                 stacks[first],
                 stacks[second],
                 backend=self.backend,
-                trained=trained,
                 passes=passes,
                 gate_up_lora=self._adapter(stacks, first),
                 down_lora=self._adapter(stacks, second),
@@ -122,8 +116,8 @@ class Experts(nn.Module):
                 biases=biases,
             )
         learning = {name: stack for name, stack in stacks.items() if stack.requires_grad}
-        zero, hidden, weights, *own = _Together.apply(trained, hidden, weights, *learning.values())
-        stacks = stacks | dict(zip(learning, own, strict=True))
+        zero, hidden, weights, *joined = _Together.apply(hidden, weights, *learning.values())
+        stacks = stacks | dict(zip(learning, joined, strict=True))
         compute = partial(self._compute_merged, stacks)
         if any(is_factor(n) or s.itemsize < hidden.itemsize for n, s in stacks.items()):
             compute = partial(checkpoint, compute, use_reentrant=False)  # or the copies are kept
@@ -144,7 +138,8 @@ class Experts(nn.Module):
         a_name, b_name = factor_names(name)
         if a_name not in stacks:
             return None
-        a, b = stacks[a_name], self.lora_scale * stacks[b_name]
+        a = stacks[a_name]
+        b = self.lora_scale * stacks[b_name]
         if self.training and name in self.lora_dropout:
             a = (a * self.lora_dropout[name][self.held]).to(a.dtype)
         if name in self.lora_left_out:  # with no gradient, those rows of B stay at their zero
@@ -153,12 +148,12 @@ class Experts(nn.Module):
 
 
 def factor_names(stack: str) -> tuple[str, str]:
-    """Of its adapter's A [E, r, in] and B [E, out, r]."""
+    """Return the names of the factors of a stack's adapter: A [E, r, in] and B [E, out, r]."""
     return f"lora_A_{stack}", f"lora_B_{stack}"
 
 
 def is_factor(name: str) -> bool:
-    """Whether a parameter, by its own or its full name, is part of an adapter."""
+    """Return whether a parameter, by its short or its full name, is part of an adapter."""
     return ".lora_" in f".{name}"
 
 
@@ -169,22 +164,20 @@ class _Together(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, trained: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.trained, views = trained, [tensor.view_as(tensor) for tensor in tensors]
-        needed = ctx.needs_input_grad[1:]
-        ctx.mark_non_differentiable(*(v for v, n in zip(views, needed, strict=True) if not n))
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Return a zero to add to the experts' output, and then the tensors."""
+        views = [tensor.view_as(tensor) for tensor in tensors]
+        pairs = zip(views, ctx.needs_input_grad, strict=True)
+        ctx.mark_non_differentiable(*(view for view, needs_grad in pairs if not needs_grad))
         return tensors[0].new_zeros(()), *views
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weights, *stacks = grads
-        if ctx.trained is not None:
-            stacks = [g * ctx.trained.view(-1, *[1] * (g.ndim - 1)) for g in stacks]
-        return None, hidden, weights, *stacks
+    def backward(ctx: Any, _: Tensor, *grads: Tensor) -> tuple[Tensor, ...]:
+        return grads
 
 
 class SwiGLUExperts(Experts):
-    """With the names and shapes that transformers gives them."""
+    """The usual experts, with the names and shapes that transformers gives them."""
 
     def __init__(self, experts: int, hidden_size: int, expert_size: int) -> None:
         super().__init__(experts, hidden_size, expert_size)
@@ -199,5 +192,5 @@ class SwiGLUExperts(Experts):
 
 
 def shape_of(parameter: Tensor) -> tuple[int, ...]:
-    """Also where ZeRO-3 has left it empty, or it is quantised."""
+    """Return a parameter's shape, even if ZeRO-3 has left it empty or it is quantised."""
     return full_shape(getattr(parameter, "ds_shape", parameter.shape), parameter.dtype)

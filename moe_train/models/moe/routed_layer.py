@@ -65,17 +65,25 @@ def path_routers(model: nn.Module) -> list[PathRouter]:
     return [layer.path_router for layer in moe_layers(model) if layer.path_router]
 
 
+def block_number(name: str) -> int:
+    """Return the first number in a module's or a weight's name, such as 3 for `layers.3.mlp`."""
+    found = re.search(r"\.(\d+)\.", f".{name}.")
+    return int(found[1]) if found else 0
+
+
 def block_numbers(model: nn.Module) -> list[int]:
-    """For each of `moe_layers`, the first number in its name, such as 3 for `layers.3.mlp`."""
-    names = (name for name, module in model.named_modules() if isinstance(module, RoutedLayer))
-    return [int(n[1]) if (n := re.search(r"\.(\d+)\.", f".{name}.")) else 0 for name in names]
+    """Return the number of the block that each of `moe_layers` is in."""
+    modules = model.named_modules()
+    return [block_number(name) for name, module in modules if isinstance(module, RoutedLayer)]
 
 
 def numbered_layers(model: nn.Module) -> dict[int, RoutedLayer]:
-    """By their blocks' numbers or, if two share one, in order."""
-    numbers, layers = block_numbers(model), moe_layers(model)
-    distinct = len(set(numbers)) == len(numbers)
-    return dict(zip(numbers, layers, strict=True) if distinct else enumerate(layers))
+    """Return the MoE layers by their blocks' numbers or, if two share a block, in order."""
+    numbers = block_numbers(model)
+    layers = moe_layers(model)
+    if len(set(numbers)) < len(numbers):
+        return dict(enumerate(layers))
+    return dict(zip(numbers, layers, strict=True))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""The few experts of a layer that are trained, apart from its frozen stacks.
+"""The experts of a layer that are trained while its stacks stay frozen.
 
-So the others have no gradient and no optimizer state. Every rank holds these, also under expert
-parallelism, and the frozen stacks' own copies of them are never used.
+They are copies of their rows, so the other experts have no gradient and no optimizer state. Every
+rank holds them, also under expert parallelism, and their rows in the frozen stacks are never used.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,15 +13,23 @@ SELECTED = "selected"  # its name in the module that has the stacks
 
 
 class SelectedExperts(nn.Module):
-    numbers: Tensor  # [S] among the layer's E experts
-    places: Tensor  # [E + 1] each expert's among these, or S
+    """Holds S of a layer's E experts, in stacks of the same names."""
 
-    def __init__(self, stacks: Mapping[str, Tensor], numbers: list[int], transposed: bool) -> None:
+    numbers: Tensor  # [S] `among`, as a checkpoint has it
+    places: Tensor  # [E + 1] each expert's place among these, or S
+
+    def __init__(
+        self, stacks: Mapping[str, Tensor], numbers: list[int], is_transposed: bool, decays: bool
+    ) -> None:
         super().__init__()
-        self.is_transposed, self.among, count = transposed, numbers, len(numbers)
+        self.among = numbers
+        self.is_transposed = is_transposed
+        self.decays = decays  # whether weight decay applies to them
+        count = len(numbers)
         for name, stack in stacks.items():
             self.register_parameter(name, nn.Parameter(stack.new_empty(count, *stack.shape[1:])))
-        places = torch.full((len(stack) + 1,), count)
+        experts = len(next(iter(stacks.values())))
+        places = torch.full((experts + 1,), count)
         places[numbers] = torch.arange(count)
         self.register_buffer("numbers", torch.tensor(numbers))
         self.register_buffer("places", places, persistent=False)
@@ -29,19 +37,19 @@ class SelectedExperts(nn.Module):
     def forward(
         self, hidden: Tensor, indices: Tensor, weights: Tensor, *, run: Callable[..., Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Their part of the output, and the indices with their slots emptied."""
+        """Return these experts' part of the output, and the indices with their slots emptied."""
         experts = len(self.places) - 1
-        own = self.places[indices.clamp_max(experts)]
-        output = run(dict(self.named_parameters()), None, hidden, own, weights, None)
-        return output, indices.where(own == len(self.numbers), experts)
+        places = self.places[indices.clamp_max(experts)]
+        output = run(dict(self.named_parameters()), hidden, places, weights, None)
+        return output, indices.where(places == len(self.numbers), experts)
 
 
 def is_selected(name: str) -> bool:
-    """Whether a tensor, by its full name, is one of theirs."""
+    """Return whether a tensor, by its full name, belongs to a `SelectedExperts`."""
     return f".{SELECTED}." in name
 
 
 def selected_names(stack: str) -> tuple[str, str]:
-    """Of the trained rows of a stack, and of their numbers."""
-    path, _, own = stack.rpartition(".")
-    return f"{path}.{SELECTED}.{own}", f"{path}.{SELECTED}.numbers"
+    """Return the full names of a stack's trained rows, and of their experts' numbers."""
+    holder, _, name = stack.rpartition(".")
+    return f"{holder}.{SELECTED}.{name}", f"{holder}.{SELECTED}.numbers"

@@ -103,7 +103,7 @@ def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, step
 def _has_same_training_tokens(checkpoint: Checkpoint, corpus: Corpus, added: list[str]) -> bool:
     """Sources that wait for a stage may follow. An earlier release kept one hash, of all parts."""
     state = checkpoint.manifest.state
-    if "sources" not in state:
+    if state["sources"] is None:
         return bool(corpus.fingerprint() == state["corpus"])
     kept = list(corpus.train.values())[: len(corpus.train) - len(added)]
     return bool([store.info.sha256 for store in kept] == state["sources"])

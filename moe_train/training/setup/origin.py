@@ -255,13 +255,9 @@ def _stored_tokens(checkpoint: Checkpoint) -> list[int]:
 
 def _check_experts(model: PreTrainedModel, config: Config) -> None:
     stacks, train = [layer.stack for layer in moe_layers(model)], config.train
-    uncalled = next((stack.why_unspread for stack in stacks if not stack.is_called), None)
     unspread = next(filter(None, (stack.why_unspread for stack in stacks)), None)
     name = type(model).__name__
     faults = {
-        f"train.only_experts cannot apply to {name}, whose experts {uncalled}": (
-            uncalled and train.only_experts is not None
-        ),
         f"train.expert_parallel cannot apply to {name}, whose experts {unspread}": (
             unspread and train.expert_parallel > 1
         ),

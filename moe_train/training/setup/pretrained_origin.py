@@ -21,10 +21,10 @@ from moe_train.errors import UserError
 from moe_train.extensions.head_gates.model import GRAPH, Frozen, GraphRecord
 from moe_train.extensions.head_gates.sentence_encoder import SentenceEncoder
 from moe_train.files import anchored
+from moe_train.loading import upcycling
 from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import for_training, warn_of_jitter
-from moe_train.models.finetune import upcycling
 from moe_train.models.hf.families import facts_of
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.sizes import sizes_of
