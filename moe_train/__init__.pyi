@@ -1,6 +1,6 @@
 # Type checkers read this in place of __init__.py, which loads these names from it at run time.
 from .analysis.learning import analyze as analyze
-from .analysis.report.entry import report as report
+from .analysis.report.writer import report as report
 from .analysis.runs import runs as runs
 from .checkpoint.catalog import load_model as load_model
 from .checkpoint.catalog import load_tokenizer as load_tokenizer
@@ -12,8 +12,8 @@ from .errors import TrainingError as TrainingError
 from .errors import UserError as UserError
 from .exporting.formats import export as export
 from .extensions.events.prediction import predict as predict
-from .inference.entry import evaluate as evaluate
-from .inference.entry import generate as generate
+from .inference.evaluation import evaluate as evaluate
+from .inference.evaluation import generate as generate
 from .models.builder import build_model as build_model
 from .models.moe.drop_in import MoE as MoE
 from .models.moe.experts import Experts as Experts
@@ -24,10 +24,10 @@ from .routing.router import Router as Router
 from .tools.average import average as average
 from .tools.bench.entry import bench as bench
 from .tools.data_preview.command import describe_data as describe_data
-from .tools.doctor.entry import doctor as doctor
+from .tools.doctor.checkup import doctor as doctor
 from .tools.inspection import inspect as inspect
 from .tools.plan.entry import plan as plan
-from .tools.prune.entry import prune as prune
+from .tools.prune.pruning import prune as prune
 from .tools.sweep.command import sweep as sweep
 from .tools.verify.entry import verify as verify
 from .training.callbacks.callback import Callback as Callback
