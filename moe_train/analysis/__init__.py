@@ -1,1 +1,1 @@
-"""Studies trained models."""
+"""Studies of trained models, and the HTML reports that show them."""

@@ -1,96 +1,129 @@
-"""Turns surveys of a model on D data sets into figures for its layers and its E experts."""
+"""Turns a model's surveys of D data sets into tables of its layers and its E experts."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_train.analysis import routes
 from moe_train.analysis.survey import LayerSurvey, Survey
+from moe_train.errors import UserError
 from moe_train.routing.balance import entropy
 
-Row = dict[str, Any]
-_PAIRS, _LEAST_TOKENS = 3, 20  # for a layer, and of an expert for it to be in one
+TableRow = dict[str, Any]
+Surveys = Mapping[str, Survey]  # by data set
+Spell = Callable[[int], str]  # gives a token id's text
+
+_PAIRS_PER_LAYER = 3
+_LEAST_TOKENS = 20  # of an expert, for it to be in a pair
 
 
-def joined(surveys: Mapping[str, Survey]) -> Survey:
-    ids, positions, layers = zip(*surveys.values(), strict=True)
-    together = {}
-    for block in layers[0]:
-        *by_token, saliency = zip(*(own[block] for own in layers), strict=True)
-        together[block] = LayerSurvey._make(
-            [*map(torch.cat, by_token), torch.stack(saliency).sum(0)]
-        )
-    return Survey(torch.cat(ids), torch.cat(positions), together)
+class RoutingTables(NamedTuple):
+    layers: list[TableRow]
+    experts: list[TableRow]
+    pairs: list[TableRow]
 
 
-def layer_rows(surveys: Mapping[str, Survey]) -> Iterator[Row]:
-    whole = joined(surveys)
+def routing_tables(surveys: Surveys, spell: Spell, against: Surveys | None) -> RoutingTables:
+    """Return the tables. `against` has another model's surveys of the same tokens, if any."""
+    whole = Survey.joined(list(surveys.values()))
+    tables = RoutingTables([], [], [])
     for block, layer in whole.layers.items():
-        shares = layer.by_expert() / layer.by_expert().sum()
-        by_id, by_none = routes.explained_by_id(layer.chosen(), whole.ids)
-        yield {
-            "layer": block,
-            "max_load": float(shares.max()) * layer.experts,
-            "load_entropy": float(entropy(shares)) / math.log(max(2, layer.experts)),
-            "entropy": float(layer.entropy.nanmean()),
-            "idle": int((shares == 0).sum()),
-            "specialisation": routes.specialisation(_shares_of_tokens(surveys, block)),
-            "explained_by_id": by_id,
-            "explained_by_load": by_none,
+        tokens_taken = {
+            name: survey.layers[block].by_expert() / len(survey.ids)
+            for name, survey in surveys.items()
         }
+        tables.layers.append(_layer_row(block, layer, whole.ids, tokens_taken))
+        tables.experts.extend(_expert_rows(block, layer, whole.ids, tokens_taken, spell))
+        tables.pairs.extend(_pair_rows(block, layer))
+    if against is not None:
+        others = Survey.joined(list(against.values())).layers
+        if list(others) != list(whole.layers):
+            raise UserError(
+                f"the models have experts in other layers: {list(whole.layers)} and {list(others)}"
+            )
+        for row in tables.layers:
+            row |= _agreement(whole.layers[row["layer"]], others[row["layer"]])
+    return tables
 
 
-def expert_rows(surveys: Mapping[str, Survey], spell: Callable[[int], str]) -> Iterator[Row]:
-    whole = joined(surveys)
-    for block, layer in whole.layers.items():
-        counts, by_data = layer.by_expert(), _shares_of_tokens(surveys, block)
-        preferences, preferred = (by_data / by_data.sum(0)).max(0)
-        for expert, ids in enumerate(routes.typical_tokens(layer.chosen(), whole.ids)):
-            yield {
-                "layer": block,
-                "expert": expert,
-                "share": float(counts[expert] / counts.sum()),
-                "saliency": float(layer.saliency[expert] / counts[expert].clamp_min(1)),
-                "tokens_taken": dict(zip(surveys, by_data[:, expert].tolist(), strict=True)),
-                "prefers": list(surveys)[preferred[expert]] if counts[expert] else None,
-                "preference": float(preferences[expert]),
-                "tokens": list(map(spell, ids)),
-            }
-
-
-def pair_rows(surveys: Mapping[str, Survey]) -> Iterator[Row]:
-    """The experts whose choices correlate most, for each layer that takes several."""
-    for block, layer in joined(surveys).layers.items():
-        chosen = layer.chosen()
-        is_common = chosen.sum(0) >= _LEAST_TOKENS
-        correlations = torch.atleast_2d(chosen.T.float().corrcoef()).nan_to_num(0).triu(1)
-        correlations *= is_common & is_common[:, None]
-        best = correlations.flatten().topk(min(_PAIRS, layer.experts))
-        for correlation, place in zip(best.values.tolist(), best.indices.tolist(), strict=True):
-            pair = chosen[:, list(divmod(place, layer.experts))]
-            if correlation > 0:
-                yield {
-                    "layer": block,
-                    "experts": list(divmod(place, layer.experts)),
-                    "correlation": correlation,
-                    "together": float(pair.all(1).sum() / pair.any(1).sum()),
-                }
-
-
-def differences(ours: LayerSurvey, theirs: LayerSurvey) -> Row:
-    """On the same tokens. `same_choices` needs experts that are numbered alike."""
-    is_alike = ours.experts == theirs.experts
-    table = torch.zeros(ours.experts + 1, theirs.experts + 1, dtype=torch.float64)
-    table.index_put_((ours.heaviest(), theirs.heaviest()), table.new_ones(()), accumulate=True)
+def _layer_row(
+    block: int, layer: LayerSurvey, ids: Tensor, tokens_taken: Mapping[str, Tensor]
+) -> TableRow:
+    shares = layer.by_expert() / layer.by_expert().sum()
+    by_id, by_load = routes.explained_by_id(layer.chosen(), ids)
     return {
-        "same_choices": routes.saturation(theirs.chosen(), ours.chosen()) if is_alike else math.nan,
-        "agreement": routes.specialisation(table),
+        "layer": block,
+        "max_load": float(shares.max()) * layer.experts,
+        "load_entropy": float(entropy(shares)) / math.log(max(2, layer.experts)),
+        "entropy": float(layer.entropy.nanmean()),
+        "idle": int((shares == 0).sum()),
+        "specialisation": routes.specialisation(torch.stack(list(tokens_taken.values()))),
+        "explained_by_id": by_id,
+        "explained_by_load": by_load,
     }
 
 
-def _shares_of_tokens(surveys: Mapping[str, Survey], block: int) -> Tensor:
-    """[D, E] the share of each data set's tokens that each expert takes."""
-    return torch.stack([own.layers[block].by_expert() / len(own.ids) for own in surveys.values()])
+def _expert_rows(
+    block: int, layer: LayerSurvey, ids: Tensor, tokens_taken: Mapping[str, Tensor], spell: Spell
+) -> Iterator[TableRow]:
+    """Yield a row for each expert. `tokens_taken` has their shares of each data set's tokens."""
+    counts = layer.by_expert()
+    names = list(tokens_taken)
+    taken = torch.stack(list(tokens_taken.values()))  # [D, E]
+    preferences, preferred = (taken / taken.sum(0)).max(0)
+    for expert, typical_ids in enumerate(routes.typical_tokens(layer.chosen(), ids)):
+        yield {
+            "layer": block,
+            "expert": expert,
+            "share": float(counts[expert] / counts.sum()),
+            "saliency": float(layer.saliency[expert] / counts[expert].clamp_min(1)),
+            "tokens_taken": dict(zip(names, taken[:, expert].tolist(), strict=True)),
+            "prefers": names[preferred[expert]] if counts[expert] else None,
+            "preference": float(preferences[expert]),
+            "tokens": list(map(spell, typical_ids)),
+        }
+
+
+def _pair_rows(block: int, layer: LayerSurvey) -> Iterator[TableRow]:
+    """Yield the pairs of experts whose choices correlate most."""
+    chosen = layer.chosen()
+    is_common = chosen.sum(0) >= _LEAST_TOKENS
+    correlations = torch.atleast_2d(chosen.T.float().corrcoef()).nan_to_num(0).triu(1)
+    correlations *= is_common & is_common[:, None]
+    best = correlations.flatten().topk(min(_PAIRS_PER_LAYER, layer.experts))
+    for correlation, place in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+        if correlation > 0:
+            pair = list(divmod(place, layer.experts))
+            yield {
+                "layer": block,
+                "experts": pair,
+                "correlation": correlation,
+                "together": float(chosen[:, pair].all(1).sum() / chosen[:, pair].any(1).sum()),
+            }
+
+
+def _agreement(layer: LayerSurvey, other: LayerSurvey) -> TableRow:
+    """Compare two layers' routes of the same tokens."""
+    same_choices = math.nan
+    if layer.experts == other.experts:
+        same_choices = routes.saturation(other.chosen(), layer.chosen())
+    counts = torch.zeros(layer.experts + 1, other.experts + 1, dtype=torch.float64)
+    counts.index_put_((layer.heaviest(), other.heaviest()), counts.new_ones(()), accumulate=True)
+    return {"same_choices": same_choices, "agreement": routes.specialisation(counts)}
+
+
+def specialists(experts: list[TableRow], count: int) -> list[TableRow]:
+    """Return, for each data set, the experts whose share of it most exceeds that of any other."""
+
+    def lead(row: TableRow) -> float:
+        first, second, *_ = sorted(row["tokens_taken"].values(), reverse=True)
+        return float(first - second)
+
+    ranked = sorted(experts, key=lead, reverse=True)
+    chosen = []
+    for name in experts[0]["tokens_taken"]:
+        chosen += [row for row in ranked if row["prefers"] == name][:count]
+    return chosen

@@ -1,18 +1,19 @@
-"""`moe_train.analyze`: a run's saved dynamics as figures, across its checkpoints."""
+"""`moe_train.analyze`: the metrics of a run's saved dynamics, across its checkpoints."""
 
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_train.analysis import routes
-from moe_train.analysis.matrices import cka, matrix_figures, pwcca
+from moe_train.analysis.inspection import TableRow
+from moe_train.analysis.matrices import cka, matrix_metrics, pwcca
+from moe_train.arguments import PathName, type_checked
 from moe_train.checkpoint.catalog import checkpoint_path, saved_steps
-from moe_train.checkpoint.dynamics import Dynamics, saved_dynamics
+from moe_train.checkpoint.dynamics import Dynamics, RouterInfo, saved_dynamics
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
@@ -20,9 +21,9 @@ from moe_train.files import user_path
 
 logger = logging.getLogger(__name__)
 
-Row = dict[str, Any]
+_ReadWeight = Callable[[str], Tensor | None]
 
-_KINDS = {
+_PREFIXES = {
     "weights": "weights/",
     "gradients": "probe/gradients/",
     "activations": "probe/activations/",
@@ -32,18 +33,20 @@ _KINDS = {
 
 
 class Analysis(NamedTuple):
-    matrices: list[Row]  # by step, kind and name
-    routing: list[Row]  # by step and router
-    experts: list[Row]  # by router and expert, at the last step
+    matrices: list[TableRow]  # by step, kind and name
+    routing: list[TableRow]  # by step and router
+    experts: list[TableRow]  # by router and expert, at the last step
 
 
-def analyze(run: str | os.PathLike[str]) -> Analysis:
-    """As `moe-train analyze` prints it. docs/analysis.md defines the figures."""
+@type_checked
+def analyze(run: PathName) -> Analysis:
+    """Return the tables that `moe-train analyze` prints. docs/analysis.md defines the metrics."""
     folder = RunFolder(user_path(run))
-    if not (steps := saved_dynamics(folder)):
+    steps = saved_dynamics(folder)
+    if not steps:
         raise UserError(
             f"{run} has no saved dynamics; give a run folder that has reached a checkpoint with "
-            "dynamics.enabled"
+            "dynamics.enabled. For any other model, use `moe-train inspect`"
         )
     if len(steps) == 1:
         logger.warning(
@@ -51,47 +54,48 @@ def analyze(run: str | os.PathLike[str]) -> Analysis:
             "checkpoint.every to see change",
             run,
         )
-    saved = [Dynamics(folder, step) for step in steps]
-    last, found = saved[-1], Analysis([], [], [])
-    for previous, dynamics in zip([None, *saved], saved, strict=False):
-        found.matrices.extend(_matrix_rows(dynamics, last))
-        weights = _weights(folder, dynamics, last)
-        found.routing.extend(_routing_rows(dynamics, previous, last, weights))
-    found.experts.extend(expert_rows(last))
-    return found
+    probes = [Dynamics(folder, step) for step in steps]
+    last = probes[-1]
+    analysis = Analysis([], [], list(expert_rows(last)))
+    for previous, dynamics in zip([None, *probes], probes, strict=False):
+        analysis.matrices.extend(_matrix_rows(dynamics, last))
+        read_weight = _weight_reader(folder, dynamics, last)
+        analysis.routing.extend(_routing_rows(dynamics, previous, last, read_weight))
+    return analysis
 
 
-def _same_probe(first: Dynamics, second: Dynamics | None) -> bool:
-    """A resume may have changed `dynamics.rows`."""
-    return second is not None and torch.equal(first["probe/ids"], second["probe/ids"])
+def _have_same_probe(first: Dynamics, second: Dynamics) -> bool:
+    """Return whether both ran the same tokens. A resume may have changed `dynamics.rows`."""
+    return torch.equal(first["probe/ids"], second["probe/ids"])
 
 
-def _matrix_rows(dynamics: Dynamics, last: Dynamics) -> Iterator[Row]:
-    for kind, prefix in _KINDS.items():
+def _matrix_rows(dynamics: Dynamics, last: Dynamics) -> Iterator[TableRow]:
+    for kind, prefix in _PREFIXES.items():
         for name in dynamics.names(prefix):
             tensor = dynamics[prefix + name]
-            row: Row = {"step": dynamics.index.step, "kind": kind, "name": name}
-            if tensor.ndim == 2:
-                row |= matrix_figures(tensor)
-            else:  # a stack
-                each = [matrix_figures(matrix.flatten(1)) for matrix in tensor]
-                # An expert that took no token has no gradient, and only some of the figures.
-                counted = [own for own in each if own["frobenius"]] or each
-                for key in each[0]:
-                    values = torch.tensor([own[key] for own in counted], dtype=torch.float64)
-                    row[key] = float(values.nanmedian())
-                row["experts"] = each
-            if kind == "activations" and prefix + name in last and _same_probe(dynamics, last):
+            row: TableRow = {"step": dynamics.index.step, "kind": kind, "name": name}
+            row |= matrix_metrics(tensor) if tensor.ndim == 2 else _stack_metrics(tensor)
+            if kind == "activations" and prefix + name in last and _have_same_probe(dynamics, last):
                 final = last[prefix + name]
                 if final.shape == tensor.shape:  # inside a layer with paths, they may not be
                     row |= {"cka": cka(tensor, final), "pwcca": pwcca(tensor, final)}
             yield row
 
 
-def _weights(
-    folder: RunFolder, dynamics: Dynamics, last: Dynamics
-) -> Callable[[str], Tensor | None]:
-    """Those that were probed or, at the last step, any that its checkpoint has."""
+def _stack_metrics(stack: Tensor) -> TableRow:
+    """Return the medians of the experts' metrics, and each expert's under `experts`."""
+    by_expert = [matrix_metrics(matrix.flatten(1)) for matrix in stack]
+    # An expert that took no token has no gradient, and only some of the metrics.
+    counted = [metrics for metrics in by_expert if metrics["frobenius"]] or by_expert
+    row: TableRow = {}
+    for name in by_expert[0]:
+        values = torch.tensor([metrics[name] for metrics in counted], dtype=torch.float64)
+        row[name] = float(values.nanmedian())
+    return row | {"experts": by_expert}
+
+
+def _weight_reader(folder: RunFolder, dynamics: Dynamics, last: Dynamics) -> _ReadWeight:
+    """Return a reader of the probed weights or, at the last step, of all of its checkpoint's."""
     step = dynamics.index.step
     if dynamics is last and step in saved_steps(folder):
         return Checkpoint(checkpoint_path(folder, step)).reader()
@@ -99,37 +103,42 @@ def _weights(
 
 
 def _routing_rows(
-    dynamics: Dynamics,
-    previous: Dynamics | None,
-    last: Dynamics,
-    weights: Callable[[str], Tensor | None],
-) -> Iterator[Row]:
+    dynamics: Dynamics, previous: Dynamics | None, last: Dynamics, read_weight: _ReadWeight
+) -> Iterator[TableRow]:
     index = dynamics.index
     for key, router in index.routers.items():
         chosen = routes.chosen_in(dynamics, key)
         counts = routes.counts_by_source(chosen, dynamics["probe/sources"], len(index.sources))
-        row: Row = {"step": index.step, "layer": router.layer, "router": router.name}
+        row: TableRow = {"step": index.step, "layer": router.layer, "router": router.name}
         row |= dict.fromkeys(["saturation", "churn", "coactivation", "similarity"], math.nan)
         row["specialisation"] = routes.specialisation(counts)
-        if _same_probe(dynamics, last):
+        if _have_same_probe(dynamics, last):
             row["saturation"] = routes.saturation(chosen, routes.chosen_in(last, key))
-        if previous and _same_probe(dynamics, previous):
+        if previous is not None and _have_same_probe(dynamics, previous):
             row["churn"] = routes.churn(chosen, routes.chosen_in(previous, key))
         if not router.paths and router.experts > 1:
-            together = routes.coactivation(chosen)
-            row["coactivation"] = float(routes.off_diagonal(together).max())
-            row["coactivation_matrix"] = together.tolist()
-            stacks = [weights(name) for name, at in index.stacks.items() if at == router.layer]
-            if own := [s[router.first :][: router.experts] for s in stacks if s is not None]:
-                alike = routes.similarity(own)
-                row["similarity"] = float(routes.off_diagonal(alike).mean())
-                row["similarity_matrix"] = alike.tolist()
+            coactivation = routes.coactivation(chosen)
+            row["coactivation"] = float(routes.off_diagonal(coactivation).max())
+            row["coactivation_matrix"] = coactivation.tolist()
+            if stacks := _stacks_of(router, dynamics, read_weight):
+                similarity = routes.similarity(stacks)
+                row["similarity"] = float(routes.off_diagonal(similarity).mean())
+                row["similarity_matrix"] = similarity.tolist()
         yield row
 
 
-def expert_rows(dynamics: Dynamics) -> Iterator[Row]:
-    index, sources = dynamics.index, dynamics["probe/sources"]
-    present = sources.unique().tolist()
+def _stacks_of(router: RouterInfo, dynamics: Dynamics, read_weight: _ReadWeight) -> list[Tensor]:
+    """Return the weights of the router's experts, as far as they were saved."""
+    names = [name for name, layer in dynamics.index.stacks.items() if layer == router.layer]
+    experts = slice(router.first, router.first + router.experts)
+    return [stack[experts] for stack in map(read_weight, names) if stack is not None]
+
+
+def expert_rows(dynamics: Dynamics) -> Iterator[TableRow]:
+    """Yield each expert's share of the probe batch, and its typical tokens."""
+    index = dynamics.index
+    sources = dynamics["probe/sources"]
+    probed_sources = sources.unique().tolist()
     for key, router in index.routers.items():
         chosen = routes.chosen_in(dynamics, key)
         counts = routes.counts_by_source(chosen, sources, len(index.sources))
@@ -140,6 +149,9 @@ def expert_rows(dynamics: Dynamics) -> Iterator[Row]:
                 "router": router.name,
                 "expert": router.paths[number] if router.paths else router.first + number,
                 "share": float(counts[:, number].sum() / counts.sum().clamp_min(1)),
-                "share_by_source": {index.sources[n]: float(shares[n, number]) for n in present},
+                "share_by_source": {
+                    index.sources[source]: float(shares[source, number])
+                    for source in probed_sources
+                },
                 "tokens": [index.pieces[token] for token in typical],
             }

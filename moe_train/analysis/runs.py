@@ -2,11 +2,13 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_train.analysis.report.comparison import settings_of
+from moe_train.analysis.report.comparison import comparable_settings, varied_keys
 from moe_train.analysis.report.history import History, read_history
+from moe_train.arguments import PathName, type_checked
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -24,28 +26,22 @@ class ListedRun(NamedTuple):
     settings: dict[str, Any]  # those in which the listed runs differ
 
 
-def runs(folder: str | os.PathLike[str] = "runs") -> list[ListedRun]:
+@type_checked
+def runs(folder: PathName = "runs") -> list[ListedRun]:
     """List the runs in a folder and in its subfolders, as `moe-train runs` does."""
-    if not (root := user_path(folder)).is_dir():
+    root = user_path(folder)
+    if not root.is_dir():
         raise UserError(f"{root} is not a folder; give the one that has your runs")
-    found: list[History] = []
-    seen = set[Path]()
-    for path, inside, _ in os.walk(root, followlinks=True):
-        # MLflow has copies of runs' files. A link, which may lead to a folder here, comes last.
-        names = set(inside) - {"mlartifacts"}
-        inside[:] = sorted(names, key=lambda name: (Path(path, name).is_symlink(), name))
-        if (real := Path(path).resolve()) in seen:
-            inside.clear()
-            continue
-        seen.add(real)
-        if RunFolder(Path(path)).is_run():
-            try:
-                found.append(read_history(Path(path)))
-            except UserError as error:
-                logger.warning("leaving out %s: %s", path, error)
-    settings, varied = settings_of(found)
-    if len({run.config.run.seed for run in found}) > 1:
-        varied.append("run.seed")
+    histories: list[History] = []
+    for path in _run_folders(root):
+        try:
+            histories.append(read_history(path))
+        except UserError as error:
+            logger.warning("leaving out %s: %s", path, error)
+    all_settings = [
+        comparable_settings(run) | {"run.seed": run.config.run.seed} for run in histories
+    ]
+    varied = varied_keys(all_settings)
     return [
         ListedRun(
             dir=run.folder.path,
@@ -54,7 +50,22 @@ def runs(folder: str | os.PathLike[str] = "runs") -> list[ListedRun]:
             steps=run.status.steps if run.status else None,
             train_loss=run.last("train/loss"),
             val_loss=run.last("val/loss"),
-            settings={key: (own | {"run.seed": run.config.run.seed}).get(key) for key in varied},
+            settings={key: settings.get(key) for key in varied},
         )
-        for run, own in zip(found, settings, strict=True)
+        for run, settings in zip(histories, all_settings, strict=True)
     ]
+
+
+def _run_folders(root: Path) -> Iterator[Path]:
+    """Yield each run once, under its real name if that lies here too."""
+    seen = set[Path]()
+    for name, subfolders, _ in os.walk(root, followlinks=True):
+        path = Path(name)
+        if path.resolve() in seen:
+            subfolders.clear()
+            continue
+        seen.add(path.resolve())
+        searched = set(subfolders) - {"mlartifacts"}  # where MLflow has copies of runs' files
+        subfolders[:] = sorted(searched, key=lambda child: ((path / child).is_symlink(), child))
+        if RunFolder(path).is_run():
+            yield path

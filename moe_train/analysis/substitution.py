@@ -1,4 +1,4 @@
-"""Does a router matter? Replaces its logits with ones that know less, and measures the loss."""
+"""The substitution test: replaces a router's logits with ones that know less, and scores that."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moe_train.objectives.score import Score, total_of
 from moe_train.records import Batch
@@ -14,8 +15,6 @@ from moe_train.routing.connections import LayerMixer
 from moe_train.routing.context import Tokens
 from moe_train.routing.noise import keyed_uniform
 from moe_train.routing.router import Router
-
-WAYS = ("token", "position", "other_row", "shuffle", "mean")
 
 Chooser = Router | LayerMixer
 _Call = tuple[Chooser, int]  # and the depth of its pass
@@ -29,80 +28,84 @@ def substitution_scores(
     fitting: Sequence[Batch],
     batches: Iterable[Batch],
 ) -> dict[str, Score]:
-    """For the `learned` routes and each of `WAYS`, summed over the batches.
+    """Return the batches' total score with the `learned` routes, and with each substitute.
 
-    The tables are fitted on `fitting`, whose first batch also supplies the other rows.
+    The tables are fitted on `fitting`, whose first batch also supplies the other sequences.
     """
-    tables: dict[_Call, _Tables] = defaultdict(_Tables)
-    for batch in reversed(fitting):
-        others, _ = _record(routers, score, batch)
-        for call, (tokens, logits) in others.items():
+    tables: dict[_Call, _MeanLogits] = defaultdict(_MeanLogits)
+    for batch in reversed(fitting):  # so that the first is recorded last
+        other_sequences, _ = _record(routers, score, batch)
+        for call, (tokens, logits) in other_sequences.items():
             tables[call].add(tokens, logits)
 
-    def from_table(way: str, call: _Call, tokens: Tokens, own: Tensor) -> Tensor:
-        return tables[call].look_up(way, tokens) if call in tables else own
+    def from_table(key: str, call: _Call, tokens: Tokens, logits: Tensor) -> Tensor:
+        return tables[call].look_up(key, tokens) if call in tables else logits
 
-    other_row = partial(_other_row, fitting[0].valid.sum(1))
+    in_other_sequence = partial(_in_other_sequence, fitting[0].valid.sum(1))
     totals: dict[str, Score] = {}
     for number, batch in enumerate(batches):
-        own, learned = _record(routers, score, batch)
-        rewrites: dict[str, _Rewrite] = {way: partial(from_table, way) for way in WAYS}
-        rewrites["other_row"] = partial(_borrow, others, other_row)
-        rewrites["shuffle"] = partial(_borrow, own, partial(_shuffled, batch.valid, number))
+        recording, learned = _record(routers, score, batch)
+        rewrites: dict[str, _Rewrite] = {
+            "token": partial(from_table, "token"),
+            "position": partial(from_table, "position"),
+            "other_row": partial(_borrow, other_sequences, in_other_sequence),
+            "shuffle": partial(_borrow, recording, partial(_shuffled, batch.valid, number)),
+            "mean": partial(from_table, "mean"),
+        }
         scores = {"learned": learned}
-        for way, rewrite in rewrites.items():
+        for name, rewrite in rewrites.items():
             with _rewriting(routers, rewrite):
-                scores[way] = score(batch)
-        for way, each in scores.items():
-            totals[way] = total_of([each, totals[way]]) if way in totals else each
+                scores[name] = score(batch)
+        for name, added in scores.items():
+            totals[name] = total_of([added, totals[name]]) if name in totals else added
     return totals
 
 
-class _Tables:
+class _MeanLogits:
     """A call's mean logits: by token id, by position in the document, and over all tokens."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}  # [keys, E + 1]; the last column counts
+        self._sums: dict[str, Tensor] = {}  # [rows, E + 1]; the last column counts
 
     def add(self, tokens: Tokens, logits: Tensor) -> None:
-        counted = torch.nn.functional.pad(logits, (0, 1), value=1)
-        for way in ("token", "position", "mean"):
-            keys = _keys(way, tokens)
-            sums = self._covering(self._sums.get(way, counted[:0]), keys)
-            self._sums[way] = sums.index_add_(0, keys, counted)
+        counted = pad(logits, (0, 1), value=1)
+        for key, rows in _table_rows(tokens).items():
+            sums = _long_enough(self._sums.get(key, counted[:0]), rows)
+            self._sums[key] = sums.index_add_(0, rows, counted)
 
-    def look_up(self, way: str, tokens: Tokens) -> Tensor:
-        """A key that was never seen gets the mean of all."""
-        keys = _keys(way, tokens)
-        sums = self._covering(self._sums[way], keys)[keys]
+    def look_up(self, key: str, tokens: Tokens) -> Tensor:
+        """Return the tokens' means. An id or position that was never seen gets the mean of all."""
+        rows = _table_rows(tokens)[key]
+        sums = _long_enough(self._sums[key], rows)[rows]
         sums = sums.where(sums[:, -1:] > 0, self._sums["mean"])
         return sums[:, :-1] / sums[:, -1:]
 
-    @staticmethod
-    def _covering(sums: Tensor, keys: Tensor) -> Tensor:
-        missing = int(keys.max()) + 1 - len(sums) if len(keys) else 0
-        return torch.nn.functional.pad(sums, (0, 0, 0, missing)) if missing > 0 else sums
+
+def _table_rows(tokens: Tokens) -> dict[str, Tensor]:
+    return {"token": tokens.ids, "position": tokens.positions, "mean": torch.zeros_like(tokens.ids)}
 
 
-def _keys(way: str, tokens: Tokens) -> Tensor:
-    return {"token": tokens.ids, "position": tokens.positions, "mean": tokens.ids * 0}[way]
+def _long_enough(table: Tensor, rows: Tensor) -> Tensor:
+    missing = int(rows.max()) + 1 - len(table) if len(rows) else 0
+    return pad(table, (0, 0, 0, missing)) if missing > 0 else table
 
 
 def _borrow(
     recording: _Recording,
-    donors: Callable[[Tokens], Tokens],
+    donors_of: Callable[[Tokens], Tokens],
     call: _Call,
     tokens: Tokens,
-    own: Tensor,
+    logits: Tensor,
 ) -> Tensor:
-    """Each donor's logits or, if it took a path without this call, the next recorded token's."""
+    """Return each donor's logits or, if its path skipped this call, the next recorded token's."""
     if call not in recording:
-        return own
-    recorded, logits = recording[call]
-    return logits[torch.searchsorted(recorded.numbers(), donors(tokens).numbers()) % len(logits)]
+        return logits
+    recorded_tokens, recorded_logits = recording[call]
+    places = torch.searchsorted(recorded_tokens.numbers(), donors_of(tokens).numbers())
+    return recorded_logits[places % len(recorded_logits)]
 
 
-def _other_row(lengths: Tensor, tokens: Tokens) -> Tokens:
+def _in_other_sequence(lengths: Tensor, tokens: Tokens) -> Tokens:
     rows = tokens.rows % len(lengths)
     return tokens._replace(rows=rows, columns=tokens.columns % lengths[rows].clamp_min(1))
 
@@ -119,12 +122,14 @@ def _record(
     recording = {}
 
     def note(call: _Call, tokens: Tokens, logits: Tensor) -> Tensor:
-        if len(valid := tokens.valid.nonzero()[:, 0]):
+        valid = tokens.valid.nonzero()[:, 0]
+        if len(valid):
             recording[call] = tokens.take(valid, tokens.depth), logits[valid]
         return logits
 
     with _rewriting(routers, note):
-        return recording, score(batch)
+        learned = score(batch)
+    return recording, learned
 
 
 @contextmanager

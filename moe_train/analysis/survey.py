@@ -1,7 +1,6 @@
-"""What a model's routers and experts do with some text. It has T tokens, without padding."""
+"""Records what a model's routers and E experts do with some text: T tokens, without padding."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,92 +12,125 @@ from moe_train.models.moe.routed_layer import RoutedLayer, numbered_layers, rout
 from moe_train.models.readout import hidden_states
 from moe_train.records import Batch
 from moe_train.routing.balance import entropy
-from moe_train.routing.context import RoutingContext
+from moe_train.routing.context import RoutingContext, Tokens
 
 
 class LayerSurvey(NamedTuple):
-    """On the CPU. Routes are those of each token's first pass through the layer."""
+    """The routes of each token's first pass through one layer. The tensors are on the CPU."""
 
     indices: Tensor  # [T, K], with E for an empty slot
     weights: Tensor  # [T, K], with 0 there
     entropy: Tensor  # [T] of the router's probabilities, over the most that it could be
     saliency: Tensor  # [E] the sum of the routing weight times the norm of the expert's output
 
+    @classmethod
+    def joined(cls, layers: Sequence["LayerSurvey"]) -> "LayerSurvey":
+        """Return the survey of all their tokens, in order."""
+        return cls(
+            indices=torch.cat([layer.indices for layer in layers]),
+            weights=torch.cat([layer.weights for layer in layers]),
+            entropy=torch.cat([layer.entropy for layer in layers]),
+            saliency=torch.stack([layer.saliency for layer in layers]).sum(0),
+        )
+
     @property
     def experts(self) -> int:
         return len(self.saliency)
 
     def by_expert(self, values: Tensor | None = None) -> Tensor:
-        """[E] the sum of each one's `values` [T, K], or else its number of tokens."""
-        given = None if values is None else values.flatten().double()
-        return self.indices.flatten().bincount(given, self.experts + 1)[:-1].double()
+        """Return [E]: each expert's sum of `values` [T, K], or else its number of tokens."""
+        summed = None if values is None else values.flatten().double()
+        return self.indices.flatten().bincount(summed, self.experts + 1)[:-1].double()
 
     def chosen(self) -> Tensor:
-        """[T, E]."""
-        none = torch.zeros(len(self.indices), self.experts + 1, dtype=torch.bool)
-        return none.scatter_(1, self.indices, True)[:, :-1]
+        """Return [T, E]: whether each token took each expert."""
+        chosen = torch.zeros(len(self.indices), self.experts + 1, dtype=torch.bool)
+        return chosen.scatter_(1, self.indices, True)[:, :-1]
 
     def heaviest(self) -> Tensor:
-        """[T]."""
+        """Return [T]: each token's expert of the largest routing weight."""
         return self.indices.gather(1, self.weights.argmax(1, keepdim=True))[:, 0]
 
 
 class Survey(NamedTuple):
     ids: Tensor  # [T]
-    positions: Tensor
+    positions: Tensor  # [T] in their documents
     layers: dict[int, LayerSurvey]  # by block
+
+    @classmethod
+    def joined(cls, surveys: Sequence["Survey"]) -> "Survey":
+        """Return the survey of all their tokens, in order."""
+        return cls(
+            ids=torch.cat([survey.ids for survey in surveys]),
+            positions=torch.cat([survey.positions for survey in surveys]),
+            layers={
+                block: LayerSurvey.joined([survey.layers[block] for survey in surveys])
+                for block in surveys[0].layers
+            },
+        )
 
 
 def kept_apart(model: PreTrainedModel, batches: Iterable[Batch]) -> list[Batch]:
-    """The same tokens, such that the model lets no document see another."""
+    """Return the same tokens, in batches in which the model lets no document see another."""
     return isolated(model, list(batches), int)
 
 
 @torch.no_grad()
 def survey(model: PreTrainedModel, batches: Iterable[Batch]) -> Survey:
-    """Of batches that are `kept_apart`. The saliency is NaN for experts that we do not compute."""
-    layers, tokens, routes = numbered_layers(model), [], defaultdict(list)
-    meters = {block: _Meter(layer) for block, layer in layers.items()}
+    """Run batches that are `kept_apart` through the model, and return what its MoE layers did.
+
+    The saliency is NaN for experts that transformers computes itself.
+    """
+    return Survey.joined([_survey_batch(model, batch) for batch in batches])
+
+
+def _survey_batch(model: PreTrainedModel, batch: Batch) -> Survey:
+    layers = numbered_layers(model)
+    meters = {block: _SaliencyMeter(layer) for block, layer in layers.items()}
+    on_device = batch.to(model.device)
     try:
         for block, layer in layers.items():
             layer.stack.exchange = meters[block]
-        for batch in batches:
-            tokens.append((batch.input_ids[batch.valid], batch.position_ids[batch.valid]))
-            moved = batch.to(model.device)
-            with routing_context(list(layers.values()), moved) as contexts:
-                hidden_states(model, moved)
-            for (block, layer), context in zip(layers.items(), contexts, strict=True):
-                routes[block].append(_routes(layer, context, moved.valid))
+        with routing_context(list(layers.values()), on_device) as contexts:
+            hidden_states(model, on_device)
     finally:
         for layer in layers.values():
             layer.stack.exchange = None
-    found = {
-        block: LayerSurvey._make([*map(torch.cat, zip(*own, strict=True)), meters[block].totals()])
-        for block, own in routes.items()
+    surveys = {
+        block: _survey_layer(layer, context, on_device.valid, meters[block].saliency())
+        for (block, layer), context in zip(layers.items(), contexts, strict=True)
     }
-    return Survey._make([*map(torch.cat, zip(*tokens, strict=True)), found])
+    return Survey(batch.input_ids[batch.valid], batch.position_ids[batch.valid], surveys)
 
 
-def _routes(layer: RoutedLayer, context: RoutingContext, valid: Tensor) -> list[Tensor]:
-    """Expert groups lie side by side, and their entropies are averaged."""
-    none, parts = layer.config.experts, []
-    for group, (_, router, first) in enumerate(layer.groups):
+def _survey_layer(
+    layer: RoutedLayer, context: RoutingContext, valid: Tensor, saliency: Tensor
+) -> LayerSurvey:
+    """Put the choices of the layer's expert groups side by side, and average their entropies."""
+    no_expert = layer.config.experts
+    indices, weights, entropies = [], [], []
+    for group, (_, router, first_expert) in enumerate(layer.groups):
         tokens, record, taken = context.decisions[group, 0]
-        is_taken, most = taken < router.experts, torch.tensor(max(2, router.experts)).log()
-        own = (
-            ((first + taken).where(is_taken, none), none),
-            (record.weights.float().where(is_taken, 0), 0),
-            (entropy(record.probabilities)[:, None] / most, torch.nan),
-        )
-        grids = [x.new_full((*valid.shape, x.shape[1]), empty) for x, empty in own]
-        for grid, (values, _) in zip(grids, own, strict=True):
-            grid[tokens.rows, tokens.columns] = values  # with paths, not every token is here
-        parts.append([grid[valid].cpu() for grid in grids])
-    indices, weights, entropies = (torch.cat(own, 1) for own in zip(*parts, strict=True))
-    return [indices, weights, entropies.mean(1)]
+        is_taken = taken < router.experts
+        most_entropy = torch.tensor(max(2, router.experts)).log()
+        group_indices = (first_expert + taken).where(is_taken, no_expert)
+        group_weights = record.weights.float().where(is_taken, 0)
+        group_entropy = entropy(record.probabilities)[:, None] / most_entropy
+        indices.append(_for_every_token(group_indices, tokens, valid, no_expert))
+        weights.append(_for_every_token(group_weights, tokens, valid, 0))
+        entropies.append(_for_every_token(group_entropy, tokens, valid, torch.nan))
+    mean_entropy = torch.cat(entropies, 1).mean(1)
+    return LayerSurvey(torch.cat(indices, 1), torch.cat(weights, 1), mean_entropy, saliency)
 
 
-class _Meter:
+def _for_every_token(values: Tensor, tokens: Tokens, valid: Tensor, missing: float) -> Tensor:
+    """Return a row for each valid token. With paths, only some of them have reached the router."""
+    grid = values.new_full((*valid.shape, values.shape[1]), missing)
+    grid[tokens.rows, tokens.columns] = values
+    return grid[valid].cpu()
+
+
+class _SaliencyMeter:
     """Stands where expert parallelism's exchange would, and runs each slot as a token."""
 
     def __init__(self, layer: RoutedLayer) -> None:
@@ -113,19 +145,18 @@ class _Meter:
         weights: Tensor,
         _: object,
     ) -> Tensor:
-        experts, slots, tokens = self._layer.config.experts, indices.shape[1], self._layer.tokens
-        named = indices.flatten().clamp_max(experts)
-        outputs = run(
-            hidden.repeat_interleave(slots, 0), named[:, None], weights.reshape(-1, 1), None
-        )
+        no_expert = self._layer.config.experts
+        slot_experts = indices.flatten().clamp_max(no_expert)
+        slot_inputs = hidden.repeat_interleave(indices.shape[1], 0)
+        outputs = run(slot_inputs, slot_experts[:, None], weights.reshape(-1, 1), None)
+        tokens = self._layer.tokens
         if tokens and not self._layer.path_router:  # transformers' blocks route padding too
-            named = named.where(
-                tokens.valid.repeat_interleave(len(named) // len(tokens.valid)), experts
-            )
-        norms = outputs.norm(dim=1).cpu().double()
-        self._sums.append(named.cpu().bincount(norms, experts + 1)[:-1])
+            is_valid = tokens.valid.repeat_interleave(len(slot_experts) // len(tokens.valid))
+            slot_experts = slot_experts.where(is_valid, no_expert)
+        norms = outputs.float().norm(dim=1).cpu().double()
+        self._sums.append(slot_experts.cpu().bincount(norms, no_expert + 1)[:-1])
         return outputs.unflatten(0, indices.shape).sum(1)
 
-    def totals(self) -> Tensor:
+    def saliency(self) -> Tensor:
         unknown = torch.full((self._layer.config.experts,), torch.nan)
         return torch.stack(self._sums or [unknown]).sum(0).double()

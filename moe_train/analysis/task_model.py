@@ -1,4 +1,4 @@
-"""A model as lm-eval calls it, and its tasks as we load them."""
+"""Our subclasses of lm-eval's model and task manager. Importing this needs lm-eval."""
 
 import copy
 from typing import Any
@@ -13,6 +13,8 @@ from moe_train.models.rope import longest_sequence
 
 
 class TaskModel(HFLM):
+    """A model as lm-eval calls it. With `chat`, prompts go through the chat template."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -21,7 +23,6 @@ class TaskModel(HFLM):
         batch_size: int,
         chat: bool,
     ) -> None:
-        """With `chat`, prompts go through the chat template."""
         super().__init__(
             model,
             "causal",
@@ -35,7 +36,7 @@ class TaskModel(HFLM):
         self._device = device  # a sharded parameter's may be another
 
     def loglikelihood_rolling(self, *args: Any, **options: Any) -> Any:
-        """lm-eval puts a start token there itself, and would score the tokenizer's as text."""
+        """Score whole texts without the tokenizer's start token, since lm-eval adds its own."""
         self.add_bos_token: bool | None = False
         try:
             return super().loglikelihood_rolling(*args, **options)
@@ -53,7 +54,8 @@ class FewShotSafeManager(TaskManager):
     def load(self, task_list: Any) -> Any:
         loaded = super().load(task_list)
         for task in loaded["tasks"].values():
-            config, examples = task.config, getattr(task, "fewshot_cfg", None)
+            config = task.config
+            examples = getattr(task, "fewshot_cfg", None)
             if examples and examples.split is None and examples.samples is None:
                 drawn_from = config.training_split or config.validation_split or config.test_split
                 if drawn_from == config.test_split:

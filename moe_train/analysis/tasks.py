@@ -1,4 +1,4 @@
-"""Benchmarks, through lm-eval."""
+"""Loads, checks and runs lm-eval's tasks."""
 
 import logging
 import re
@@ -22,8 +22,6 @@ from moe_train.patching import replaced
 if TYPE_CHECKING:
     from moe_train.analysis.task_model import TaskModel
 
-logger = logging.getLogger(__name__)
-
 
 def is_task_file(task: str) -> bool:
     return task.lower().endswith((".yaml", ".yml"))
@@ -40,7 +38,7 @@ def task_model(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     device: torch.device,
-    batch: int,
+    batch_size: int,
     chat: bool,
 ) -> "TaskModel":
     from moe_train.analysis.task_model import TaskModel  # lm-eval is optional
@@ -50,12 +48,13 @@ def task_model(
             "this model's tokenizer has no chat template to put the tasks in; leave out --chat or "
             "eval.tasks_chat"
         )
-    return TaskModel(model, tokenizer, device, batch, chat)
+    return TaskModel(model, tokenizer, device, batch_size, chat)
 
 
 class Tasks:
+    """Some tasks with their data, loaded at once so that a mistake shows before any training."""
+
     def __init__(self, names: Sequence[str], limit: int | None, fewshot: int | None = None) -> None:
-        """Loads them and their data, so that a mistake shows before any training."""
         import_extra("lm_eval.tasks", "eval")
         from moe_train.analysis.task_model import FewShotSafeManager
 
@@ -67,30 +66,32 @@ class Tasks:
         self._names = [str(user_path(name)) if is_task_file(name) else name for name in names]
         self._generating: dict[str, dict[str, Any]] = {}  # each such task's generation_kwargs
         for name in self._names:
-            is_file = is_task_file(name)
-            if not (user_path(name).is_file() if is_file else name in self._manager.all_tasks):
-                raise UserError(
-                    f"{name} is neither a task file nor a task that `lm-eval ls tasks` lists"
-                )
             try:
-                loaded = self._manager.load([name])["tasks"]
-                self._generating |= {
-                    own: task.config.generation_kwargs
-                    for own, task in loaded.items()
-                    if task.config.output_type == "generate_until"
-                }
-                if fewshot:
-                    _check_takes_examples(name, loaded.values())
-                if is_file:
-                    _check_columns(name, loaded.values())
-                    self._rehearse(name)
+                self._load(name)
             except UserError:
                 raise
             except Exception as error:  # from YAML, Jinja, datasets or the network
                 raise UserError(f"cannot load the task {name}: {_cause(error)}") from error
 
+    def _load(self, name: str) -> None:
+        is_file = is_task_file(name)
+        exists = user_path(name).is_file() if is_file else name in self._manager.all_tasks
+        if not exists:
+            raise UserError(
+                f"{name} is neither a task file nor a task that `lm-eval ls tasks` lists"
+            )
+        tasks = self._manager.load([name])["tasks"]
+        for task_name, task in tasks.items():
+            if task.config.output_type == "generate_until":
+                self._generating[task_name] = task.config.generation_kwargs
+        if self._fewshot:
+            _check_takes_examples(name, tasks.values())
+        if is_file:
+            _check_columns(name, tasks.values())
+            self._rehearse(name)
+
     def _rehearse(self, name: str) -> None:
-        """Scores random answers, since a faulty row shows only when it is scored."""
+        """Score random answers, since a faulty row shows only when it is scored."""
         from lm_eval.models.dummy import DummyLM
 
         with _warnings_of("lm_eval.api.task") as warnings:
@@ -123,7 +124,7 @@ class Tasks:
             )
 
     def try_generating(self, model: "TaskModel") -> None:
-        """Whether a task's settings suit the model shows only when it writes an answer."""
+        """Write one answer for each generating task, to refuse settings that cannot work."""
         from lm_eval.api.instance import Instance
 
         for name, settings in self._generating.items():
@@ -137,9 +138,9 @@ class Tasks:
                 ) from error
 
     def run(self, model: "TaskModel") -> dict[str, float]:
-        """As `tasks/TASK/METRIC`. Every rank must call it, and the first gets them."""
-        outcome = self._evaluate(model, self._names, apply_chat_template=model.chat)
-        results: dict[str, dict[str, Any]] = outcome["results"] if outcome else {}
+        """Return `tasks/TASK/METRIC` on the first rank. Every rank must call it."""
+        evaluation = self._evaluate(model, self._names, apply_chat_template=model.chat)
+        results: dict[str, dict[str, Any]] = evaluation["results"] if evaluation else {}
         return {
             f"tasks/{task}/{re.sub(',none$', '', metric)}": float(value)
             for task, metrics in results.items()
@@ -156,9 +157,11 @@ def tasks_of(settings: EvalConfig) -> Tasks | None:
 
 
 def _check_takes_examples(name: str, tasks: Iterable[Any]) -> None:
-    """lm-eval would run such a task without them."""
-    configs = (task.config for task in tasks)
-    if all(c.num_fewshot == 0 or c.output_type == "loglikelihood_rolling" for c in configs):
+    """Refuse a task that lm-eval would run without the solved examples that were asked for."""
+    if all(
+        task.config.num_fewshot == 0 or task.config.output_type == "loglikelihood_rolling"
+        for task in tasks
+    ):
         raise UserError(
             f"the task {name} takes no solved examples; run it without --fewshot or "
             "eval.tasks_fewshot"
@@ -166,9 +169,10 @@ def _check_takes_examples(name: str, tasks: Iterable[Any]) -> None:
 
 
 def _check_columns(name: str, tasks: Iterable[Any]) -> None:
-    """lm-eval would take a misspelt column for the text of every row."""
+    """Refuse a misspelt column, which lm-eval would take for the text of every row."""
     for task, key in product(tasks, ("doc_to_text", "doc_to_target")):
-        word, columns = getattr(task.config, key), getattr(task, "features", None)
+        word = getattr(task.config, key)
+        columns = getattr(task, "features", None)
         if isinstance(word, str) and word.isidentifier() and columns and word not in columns:
             raise UserError(
                 f"{name}: {key} is {word}, but the columns are {', '.join(columns)}. For the same "
@@ -178,26 +182,29 @@ def _check_columns(name: str, tasks: Iterable[Any]) -> None:
 
 @contextmanager
 def _warnings_of(name: str) -> Iterator[list[str]]:
-    """Gathers them instead of printing them."""
-    source, found = logging.getLogger(name), []
+    """Gather a logger's warnings in a list, instead of printing them."""
+    named_logger = logging.getLogger(name)
+    warnings = []
 
     def gather(record: logging.LogRecord) -> bool:
-        found.append(record.getMessage())
+        warnings.append(record.getMessage())
         return False
 
-    source.setLevel(logging.WARNING)
-    source.addFilter(gather)
+    named_logger.setLevel(logging.WARNING)
+    named_logger.addFilter(gather)
     try:
-        yield found
+        yield warnings
     finally:
-        source.removeFilter(gather)
-        source.setLevel(logging.NOTSET)
+        named_logger.removeFilter(gather)
+        named_logger.setLevel(logging.NOTSET)
 
 
 def _cause(error: BaseException) -> str:
-    """Many of lm-eval's errors have no message, but the function's name says what is amiss."""
+    """Describe the first cause, with its function: many of lm-eval's errors have no message."""
     while error.__cause__:
         error = error.__cause__
-    inside = [frame.name for frame in traceback.extract_tb(error.__traceback__)[-1:]]
+    cause = type(error).__name__
+    if frames := traceback.extract_tb(error.__traceback__):
+        cause += f" in {frames[-1].name}"
     message = " ".join(str(error).split())[:400]
-    return " in ".join([type(error).__name__, *inside]) + (f": {message}" if message else "")
+    return f"{cause}: {message}" if message else cause

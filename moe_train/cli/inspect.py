@@ -34,7 +34,7 @@ def run(json: bool, **options: Any) -> None:
     if json:
         print_json({**found._asdict(), "report": str(found.report)})
         return
-    from moe_train.analysis.report.inspection import specialists
+    from moe_train.analysis.inspection import specialists
 
     shown = [key for key in _COLUMNS if not math.isnan(found.layers[0].get(key, math.nan))]
     rows = [[format(row[key], _COLUMNS[key][1]) for key in shown] for row in found.layers]

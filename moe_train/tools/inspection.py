@@ -1,18 +1,16 @@
 """`moe_train.inspect`: what a model's routers do with some text."""
 
 import os
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from moe_train.analysis import inspection
-from moe_train.analysis.inspection import Row
+from moe_train.analysis.inspection import TableRow, routing_tables
 from moe_train.analysis.report.inspection import inspection_page
 from moe_train.analysis.report.pages import check_name, write_page
-from moe_train.analysis.survey import Survey, kept_apart, survey
+from moe_train.analysis.survey import kept_apart, survey
 from moe_train.data.sampler import evenly_spaced
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -26,9 +24,9 @@ from moe_train.tracking.notices import without_controls
 
 class Inspection(NamedTuple):
     tokens: dict[str, int]  # by data set
-    layers: list[Row]
-    experts: list[Row]
-    pairs: list[Row]
+    layers: list[TableRow]
+    experts: list[TableRow]
+    pairs: list[TableRow]
     report: Path
 
 
@@ -73,12 +71,8 @@ def inspect(
         text = opened.tokenizer.decode([token], clean_up_tokenization_spaces=False)
         return without_controls(str(text))
 
-    layers = list(inspection.layer_rows(ours))
-    if theirs:
-        _add_differences(layers, ours, *theirs)
-    tables = layers, list(inspection.expert_rows(ours, spell)), list(inspection.pair_rows(ours))
-    names = os.fspath(model), os.fspath(against) if against else None
-    page = inspection_page(names, ours, tables, spell)
+    tables = routing_tables(ours, spell, theirs[0] if theirs else None)
+    page = inspection_page(str(model), str(against) if against else None, ours, tables, spell)
     return Inspection(page["tokens"], *tables, write_page("inspection.html", page, path))
 
 
@@ -87,13 +81,3 @@ def _with_experts(opened: OpenedModel) -> PreTrainedModel:
     if not moe_layers(model):
         raise UserError(f"{opened.saved.name} is a dense model, and has no routing to inspect")
     return model
-
-
-def _add_differences(
-    rows: list[Row], surveys: Mapping[str, Survey], others: Mapping[str, Survey]
-) -> None:
-    ours, theirs = (inspection.joined(own).layers for own in (surveys, others))
-    if list(ours) != list(theirs):
-        raise UserError(f"the models have experts in other layers: {list(ours)} and {list(theirs)}")
-    for row in rows:
-        row |= inspection.differences(ours[row["layer"]], theirs[row["layer"]])

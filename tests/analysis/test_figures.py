@@ -10,7 +10,7 @@ import torch
 
 import moe_train
 from moe_train.analysis import routes
-from moe_train.analysis.matrices import cka, matrix_figures, pwcca
+from moe_train.analysis.matrices import cka, matrix_metrics, pwcca
 from moe_train.cli import main
 from tests.support.text import write_corpus, write_jsonl
 
@@ -23,7 +23,7 @@ def noise(*shape, rank=None, seed=0):
     )
 
 
-def test_matrix_figures_match_a_hand_calculation():
+def test_matrix_metrics_match_a_hand_calculation():
     expected = {
         "effective_rank": 0.75**-0.75 * 0.25**-0.25,
         "condition_number": 3,
@@ -33,11 +33,11 @@ def test_matrix_figures_match_a_hand_calculation():
         "spectral": 3,
         "nuclear": 4,
     }
-    assert matrix_figures(torch.tensor([[0, -3.0], [1, 0]])) == pytest.approx(expected)
+    assert matrix_metrics(torch.tensor([[0, -3.0], [1, 0]])) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("rank", [1, 3, 7])
-def test_matrix_figures_match_numpy_at_any_rank(rank):
+def test_matrix_metrics_match_numpy_at_any_rank(rank):
     matrix = noise(12, 7, rank=rank)
     singular = np.sqrt(np.linalg.eigvalsh((m := matrix.astype(float)).T @ m)[-rank:])
     sizes = abs(m).ravel()
@@ -52,17 +52,17 @@ def test_matrix_figures_match_numpy_at_any_rank(rank):
             for name, kind in [("frobenius", "fro"), ("spectral", 2), ("nuclear", "nuc")]
         },
     }
-    assert matrix_figures(torch.tensor(matrix)) == pytest.approx(expected, rel=1e-6)
+    assert matrix_metrics(torch.tensor(matrix)) == pytest.approx(expected, rel=1e-6)
 
 
 def test_an_idle_expert_s_zeros_and_a_diverged_matrix_give_no_made_up_figure():
-    zeros = matrix_figures(torch.zeros(3, 3))
+    zeros = matrix_metrics(torch.zeros(3, 3))
     assert [name for name, value in zeros.items() if value != 0] == [
         "condition_number",
         "gini",
         "hoyer",
     ]
-    assert all(map(math.isnan, matrix_figures(torch.full((2, 2), math.inf)).values()))
+    assert all(map(math.isnan, matrix_metrics(torch.full((2, 2), math.inf)).values()))
     assert math.isnan(pwcca(torch.ones(5, 2), torch.rand(5, 2)))
 
 
@@ -87,7 +87,7 @@ def test_cka_and_pwcca_match_their_textbook_forms_at_any_rank(ranks):
     assert [f(torch.tensor(first), turned) for f in (cka, pwcca)] == pytest.approx([1, 1])
 
 
-def test_routing_figures_match_a_hand_calculation():
+def test_routing_metrics_match_a_hand_calculation():
     now = torch.tensor([[1, 1, 0], [1, 0, 1], [1, 1, 0], [0, 0, 1]]).bool()
     final = torch.tensor([[1, 1, 0], [0, 1, 1], [1, 0, 0], [0, 0, 1]]).bool()
     assert routes.saturation(now, final) == pytest.approx(5 / 6)
@@ -124,7 +124,7 @@ def run(quick, tmp_path_factory):
     return moe_train.train(None, *quick, data, *own, f"run.dir={folder}/run").dir
 
 
-def test_a_run_s_figures_end_at_the_last_checkpoint(run):
+def test_a_run_s_metrics_end_at_the_last_checkpoint(run):
     found, weights = moe_train.analyze(run), moe_train.load_model(run).state_dict()
     name = "model.layers.1.mlp.experts.down_proj"
     [*_, last] = [row for row in found.matrices if (row["kind"], row["name"]) == ("weights", name)]

@@ -1,10 +1,10 @@
-"""Charts as data URIs. No user's text is drawn: it goes in the page's legends, as text."""
+"""Draws charts as data URIs. No user's text is drawn: it goes in the page's legends, as text."""
 
 import base64
 import io
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -64,7 +64,7 @@ def color(number: int) -> str:
 
 
 def shades(count: int) -> list[str]:
-    """For things that have an order, such as layers."""
+    """Return colours for things that have an order, such as layers."""
     if count <= 6:
         return PALETTE[:count]
     ramp = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, count))
@@ -72,7 +72,7 @@ def shades(count: int) -> list[str]:
 
 
 def thinned(label: str, shade: str, x: Values, y: Values, dots: bool = False) -> Line:
-    """A long series as means, in a band from the least to the most, so that no spike is lost."""
+    """Return a line of at most 400 means, in a band of their extremes that keeps every spike."""
     if len(x) <= _POINTS:
         return Line(label, shade, x, y, None, dots)
     starts = np.linspace(0, len(x), _POINTS, endpoint=False).astype(int)
@@ -92,7 +92,7 @@ def chart(
     log: bool = False,
     limits: tuple[float | None, float | None] = (None, None),
 ) -> Chart:
-    """`marks` are the steps at which alarms began."""
+    """Draw the lines, and a dotted mark at each step at which an alarm began."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Attempting to set identical")  # a run of one step
         figure = Figure(figsize=(4.6, 2.7))
@@ -129,7 +129,7 @@ def grid_chart(
     units: int,
     limits: tuple[float, float],
 ) -> Chart:
-    """A square matrix, whose sides are numbered from 0 to `units` - 1. NaN is left blank."""
+    """Draw a square matrix, with its sides numbered from 0 to `units` - 1. NaN is left blank."""
     with matplotlib.rc_context(_STYLE | {"axes.grid": False}):
         figure = Figure(figsize=(4.6, 3.8), layout="constrained")
         axes = figure.add_subplot(xlabel=labels[0], ylabel=labels[1])
@@ -149,9 +149,10 @@ def grid_chart(
 
 def _as_svg(figure: Figure) -> str:
     metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
-    figure.savefig(buffer := io.BytesIO(), format="svg", metadata=metadata)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata=metadata)
     return data_uri("svg+xml", buffer.getvalue())
 
 
-def data_uri(kind: str, content: Any) -> str:
+def data_uri(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

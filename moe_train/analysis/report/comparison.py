@@ -1,4 +1,4 @@
-"""Several runs side by side. Those that differ only in their seeds count as one config."""
+"""Compares several runs. Those that differ only in their seeds count as one config."""
 
 import json
 import math
@@ -32,18 +32,21 @@ NOT_RANKED = (
     "compares, so they are not ranked."
 )
 _LEVELS = ("bad", "warn", "unknown", "good")
+_ENTRIES_CHARTED = 10
 
 
 class Entry(NamedTuple):
+    """One config in a comparison, with its run for each seed."""
+
     label: str
     runs: list[History]
     color: str
     metric: str  # by which it is scored
 
     def last_values(self, metric: str) -> list[float]:
-        """Give the metric's last value in each run that went the distance, or else in any."""
-        whole = [run for run in self.runs if is_complete(run)] or self.runs
-        return [value for run in whole if math.isfinite(value := run.last(metric))]
+        """Return the metric's last value in each complete run or, if there is none, in all."""
+        counted = [run for run in self.runs if is_complete(run)] or self.runs
+        return list(filter(math.isfinite, (run.last(metric) for run in counted)))
 
     def mean(self, metric: str) -> float:
         values = self.last_values(metric)
@@ -87,32 +90,46 @@ def is_complete(run: History) -> bool:
     return status is None or (status.outcome == "finished" and status.reason != PRUNED)
 
 
-def settings_of(runs: list[History]) -> tuple[list[dict[str, Any]], list[str]]:
-    """Each run's, but for the incidental ones, and the keys in which they differ."""
-    whole = (flatten(run.config.model_dump(mode="json")) for run in runs)
-    settings = [{k: v for k, v in own.items() if not k.startswith(_INCIDENTAL)} for own in whole]
-    every = dict.fromkeys(key for own in settings for key in own)
-    return settings, [key for key in every if len({str(own.get(key)) for own in settings}) > 1]
+def comparable_settings(run: History) -> dict[str, Any]:
+    """Return a run's settings by their dotted keys, without the incidental ones."""
+    settings = flatten(run.config.model_dump(mode="json"))
+    return {key: value for key, value in settings.items() if not key.startswith(_INCIDENTAL)}
+
+
+def varied_keys(all_settings: list[dict[str, Any]]) -> list[str]:
+    """Return the keys whose values are not the same in all the settings."""
+    keys = dict.fromkeys(key for settings in all_settings for key in settings)
+    return [key for key in keys if len({str(settings.get(key)) for settings in all_settings}) > 1]
+
+
+def _label(runs: list[History], varied: list[str]) -> str:
+    """Name the runs of one config and, if they are few, the settings that set it apart."""
+    label = ", ".join(run.name for run in runs[:3])
+    if len(runs) > 3:
+        label += ", ..."
+    if 0 < len(varied) <= 3:
+        settings = comparable_settings(runs[0])
+        label += f" ({', '.join(f'{key}={settings.get(key)}' for key in varied)})"
+    return label
 
 
 def ranked(
     runs: list[History], measure: Measure | None, labels: list[str] | None = None
 ) -> list[Entry]:
-    """Put the best first or, without a measure, keep their order.
+    """Group the runs by config, with the best first or, without a measure, in their order.
 
     Without a label for each run, the entries' labels say what differs.
     """
-    metric = (measure or LOSS).metric
-    settings, varied = settings_of(runs)
-    keys = labels or [json.dumps(own, sort_keys=True) for own in settings]
-    groups = {key: [n for n, own in enumerate(keys) if own == key] for key in keys}
-    entries = []
-    for key, members in groups.items():
-        own, names = settings[members[0]], [runs[n].name for n in members]
-        label = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-        if 0 < len(varied) <= 3:
-            label += f" ({', '.join(f'{name}={own.get(name)}' for name in varied)})"
-        entries.append(Entry(key if labels else label, [runs[n] for n in members], "", metric))
+    all_settings = list(map(comparable_settings, runs))
+    keys = labels or [json.dumps(settings, sort_keys=True) for settings in all_settings]
+    groups: dict[str, list[History]] = {}
+    for key, run in zip(keys, runs, strict=True):
+        groups.setdefault(key, []).append(run)
+    varied = varied_keys(all_settings)
+    entries = [
+        Entry(key if labels else _label(members, varied), members, "", (measure or LOSS).metric)
+        for key, members in groups.items()
+    ]
     if measure:
         entries.sort(key=lambda entry: measure.cost(entry.score) if entry.scores else math.inf)
     entries.sort(key=lambda entry: not entry.complete)
@@ -124,23 +141,28 @@ def comparison_page(
 ) -> dict[str, Any]:
     runs = [run for entry in entries for run in entry.runs]
     verdicts = [(run.name, judge(run)) for run in runs]
-    settings, varied = settings_of([entry.runs[0] for entry in entries])
+    all_settings = [comparable_settings(entry.runs[0]) for entry in entries]
     return {
-        "differences": {key: [as_text(own.get(key)) for own in settings] for key in varied},
+        "differences": {
+            key: [as_text(settings.get(key)) for settings in all_settings]
+            for key in varied_keys(all_settings)
+        },
         "title": f"Comparison of {len(runs)} runs",
         "headline": _headline(entries, measure) if measure else NOT_RANKED,
         "measured": (measure or LOSS).title,
         "entries": entries,
         "failures": failures,
-        "troubled": [(name, own) for name, own in verdicts if own.level in ("bad", "warn")],
-        "charts": list(_charts(entries[:10], measure or LOSS)),
+        "troubled": [
+            (name, verdict) for name, verdict in verdicts if verdict.level in ("bad", "warn")
+        ],
+        "charts": list(_charts(entries[:_ENTRIES_CHARTED], measure or LOSS)),
     }
 
 
 def as_text(value: Any) -> str:
-    """As an override would spell it, without the keys that are left out."""
+    """Return a value as an override would spell it, without the keys that are left out."""
     if isinstance(value, dict):
-        pairs = (f"{key}: {as_text(own)}" for key, own in value.items() if own is not None)
+        pairs = (f"{key}: {as_text(item)}" for key, item in value.items() if item is not None)
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(as_text, value))}]"
@@ -155,27 +177,32 @@ def _headline(entries: list[Entry], measure: Measure) -> str:
     lead = f"{extreme} {measure.title}: {best.label}, at {best.score:.3f}."
     if not others or not others[0].complete:
         return lead
-    if min(len(best.scores), len(others[0].scores)) < 2:
-        gap = abs(others[0].score - best.score)
+    second = others[0]
+    if min(len(best.scores), len(second.scores)) < 2:
+        gap = abs(second.score - best.score)
         return f"{lead} With one seed, its lead of {gap:.3f} may be chance."
-    if max(map(measure.cost, best.scores)) >= min(map(measure.cost, others[0].scores)):
-        return f"{lead} The seeds do not separate it from {others[0].label}."
+    if max(map(measure.cost, best.scores)) >= min(map(measure.cost, second.scores)):
+        return f"{lead} The seeds do not separate it from {second.label}."
     return f"{lead} Each of its seeds beats each of the next best's."
 
 
 def _charts(entries: list[Entry], measure: Measure) -> Iterator[Chart]:
     note = "The mean over seeds, in a band from the lowest to the highest."
-    for unit, what in {"tokens": "tokens", "FLOPs": "FLOPs", "seconds": "training time"}.items():
-        if lines := [line for entry in entries if (line := _line(entry, measure.metric, unit))]:
-            yield chart(f"{measure.title.capitalize()} against {what}", note, lines, unit)
-    titles = {"train/loss": "Training loss", "moe/max_load": "Busiest expert, over an even share"}
-    for metric, title in titles.items():
-        if lines := [line for entry in entries if (line := _line(entry, metric, "tokens"))]:
-            yield chart(title, note, lines, "tokens")
+    measured = measure.title.capitalize()
+    for title, metric, unit in [
+        (f"{measured} against tokens", measure.metric, "tokens"),
+        (f"{measured} against FLOPs", measure.metric, "FLOPs"),
+        (f"{measured} against training time", measure.metric, "seconds"),
+        ("Training loss", "train/loss", "tokens"),
+        ("Busiest expert, over an even share", "moe/max_load", "tokens"),
+    ]:
+        lines = [line for entry in entries if (line := _line(entry, metric, unit))]
+        if lines:
+            yield chart(title, note, lines, unit)
 
 
 def _line(entry: Entry, metric: str, unit: str) -> Line | None:
-    """At the steps of its longest run, over the runs that reached each."""
+    """Return the mean at the steps of the entry's longest run, over the runs that reached each."""
     runs = [run for run in entry.runs if metric in run.series]
     if not runs:
         return None

@@ -1,18 +1,24 @@
-"""What the routers do with the probe batch: specialisation, and text coloured by its routes."""
+"""Shows what the routers do with the probe batch: specialisation, and text coloured by route."""
 
 import colorsys
 import math
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from moe_train.analysis import routes
+from moe_train.analysis.inspection import TableRow
 from moe_train.analysis.learning import expert_rows
 from moe_train.checkpoint.dynamics import Dynamics
 from moe_train.tracking.notices import without_controls
 
-_TOKENS_SHOWN, _SOURCES_SHOWN, _EXPERTS_SHOWN, _LAYERS_WITH_TEXT = 160, 4, 32, 3
+_TOKENS_SHOWN = 160
+_SOURCES_SHOWN = 4
+_EXPERTS_SHOWN = 32
+_LAYERS_WITH_TEXT = 3
 PATH_COLORS = {
     "fast": "#ffffff",
     "standard": "#deebf7",
@@ -22,79 +28,118 @@ PATH_COLORS = {
 }
 
 
+class Style(NamedTuple):
+    color: str
+    route: str
+
+
+Passage = list[tuple[str, str, str]]  # each token's text, colour and route
+
+
 class Sample(NamedTuple):
     title: str
     legend: list[tuple[str, str]]
-    passages: dict[str, list[tuple[str, str, str]]]  # by source: a token, its colour and its route
+    passages: dict[str, Passage]  # by source
 
 
 class Specialisation(NamedTuple):
     title: str
-    figure: float  # NaN with one source
-    rows: list[dict[str, Any]]
+    value: float  # NaN with one source
+    rows: list[TableRow]
     hidden: int  # experts left out of `rows`
 
 
 def specialisations(dynamics: Dynamics) -> list[Specialisation]:
-    by_router: dict[tuple[int, str], list[dict[str, Any]]] = defaultdict(list)
-    found = []
+    """Return a table of the busiest experts for each router."""
+    by_router: dict[tuple[int, str], list[TableRow]] = defaultdict(list)
     for row in expert_rows(dynamics):
         tokens = list(map(without_controls, row["tokens"]))
         by_router[row["layer"], row["router"]].append(row | {"tokens": tokens})
-    for key, router in dynamics.index.routers.items():
-        chosen, sources = routes.chosen_in(dynamics, key), dynamics["probe/sources"]
-        counts = routes.counts_by_source(chosen, sources, len(dynamics.index.sources))
+    index = dynamics.index
+    tables = []
+    for key, router in index.routers.items():
+        chosen = routes.chosen_in(dynamics, key)
+        counts = routes.counts_by_source(chosen, dynamics["probe/sources"], len(index.sources))
         rows = sorted(by_router[router.layer, router.name], key=lambda row: -row["share"])
-        shown, hidden = rows[:_EXPERTS_SHOWN], len(rows[_EXPERTS_SHOWN:])
-        title = f"Layer {router.layer}, {router.name}"
-        found.append(Specialisation(title, routes.specialisation(counts), shown, hidden))
-    return found
+        table = Specialisation(
+            title=f"Layer {router.layer}, {router.name}",
+            value=routes.specialisation(counts),
+            rows=rows[:_EXPERTS_SHOWN],
+            hidden=len(rows[_EXPERTS_SHOWN:]),
+        )
+        tables.append(table)
+    return tables
 
 
 def samples(dynamics: Dynamics, troubled: set[int]) -> list[Sample]:
-    """For a few layers, any with alarms first."""
-    index = dynamics.index
-    layers = sorted({router.layer for router in index.routers.values()})
+    """Return coloured text for a few layers, those with alarms first."""
+    routers = dynamics.index.routers
+    layers = sorted({router.layer for router in routers.values()})
     spread = [layers[len(layers) // 2], layers[0], layers[-1]] if layers else []
     shown = list(dict.fromkeys([*sorted(troubled & {*layers}), *spread]))[:_LAYERS_WITH_TEXT]
     return [
         _sample(dynamics, key)
         for layer in shown
-        for key, router in index.routers.items()
+        for key, router in routers.items()
         if router.layer == layer
     ]
 
 
 def _sample(dynamics: Dynamics, key: str) -> Sample:
-    index, router = dynamics.index, dynamics.index.routers[key]
-    ids, sources, positions = (dynamics[f"probe/{k}"] for k in ("ids", "sources", "positions"))
-    choice, first_pass = torch.full_like(ids, router.experts), f"probe/routes/{key}/0"
-    if f"{first_pass}/tokens" in dynamics:  # not if every token took a path without experts
-        places, indices, weights = (
-            dynamics[f"{first_pass}/{part}"] for part in ("tokens", "indices", "weights")
-        )
-        heaviest = weights.where(indices < router.experts, -math.inf).argmax(1, keepdim=True)
-        choice[places] = indices.gather(1, heaviest)[:, 0].long()
+    index = dynamics.index
+    router = index.routers[key]
     if router.paths:
-        styles = [(PATH_COLORS[name], name) for name in router.paths]
+        styles = [Style(PATH_COLORS[name], name) for name in router.paths]
+        legend = [(style.route, style.color) for style in styles]
+        subject = "path"
     else:
-        styles = [(pastel(n), f"expert {router.first + n}") for n in range(router.experts)]
-    styles.append(("#ffffff", "no expert"))
+        styles = expert_styles(router.experts, router.first)
+        legend = []
+        subject = f"heaviest {router.group} expert" if router.group else "heaviest expert"
+
+    choices = _heaviest_choices(dynamics, key)
+    sources = dynamics["probe/sources"]
     passages = {}
     for source in sources.unique().tolist()[:_SOURCES_SHOWN]:
-        passage: list[tuple[str, str, str]] = []
-        for place in (sources == source).nonzero()[:_TOKENS_SHOWN, 0].tolist():
-            if passage and not positions[place]:  # another document, or another row
-                passage.append(("\n\n", "none", ""))
-            shade, route = styles[int(choice[place])]
-            passage.append((without_controls(index.pieces[int(ids[place])]), shade, route))
-        passages[index.sources[source]] = passage
-    legend = [(name, shade) for shade, name in styles[:-1]] if router.paths else []
-    by = "path" if router.paths else f"heaviest {router.group or ''} expert".replace("  ", " ")
-    return Sample(f"Layer {router.layer}, by each token's {by}", legend, passages)
+        places = (sources == source).nonzero()[:_TOKENS_SHOWN, 0]
+        ids = dynamics["probe/ids"][places].tolist()
+        texts = [without_controls(index.pieces[token]) for token in ids]
+        positions = dynamics["probe/positions"][places]
+        passages[index.sources[source]] = coloured(texts, positions, choices[places], styles)
+    return Sample(f"Layer {router.layer}, by each token's {subject}", legend, passages)
 
 
-def pastel(number: int) -> str:
-    """The golden ratio keeps neighbouring numbers far apart in hue."""
+def _heaviest_choices(dynamics: Dynamics, key: str) -> Tensor:
+    """Return each token's choice of the largest weight, or the number of choices if it has none."""
+    no_choice = dynamics.index.routers[key].experts
+    choices = torch.full_like(dynamics["probe/ids"], no_choice)
+    first_pass = f"probe/routes/{key}/0"
+    if f"{first_pass}/tokens" in dynamics:  # not if every token took a path without experts
+        indices = dynamics[f"{first_pass}/indices"]
+        weights = dynamics[f"{first_pass}/weights"].where(indices < no_choice, -math.inf)
+        heaviest = indices.gather(1, weights.argmax(1, keepdim=True))[:, 0]
+        choices[dynamics[f"{first_pass}/tokens"]] = heaviest.long()
+    return choices
+
+
+def coloured(
+    texts: Iterable[str], positions: Tensor, choices: Tensor, styles: list[Style]
+) -> Passage:
+    """Return the tokens in the styles of their choices, with a gap before each document."""
+    styles = [*styles, Style("none", "no expert")]
+    passage: Passage = []
+    for text, position, choice in zip(texts, positions.tolist(), choices.tolist(), strict=True):
+        if passage and position == 0:
+            passage.append(("\n\n", "none", ""))
+        passage.append((text, *styles[choice]))
+    return passage
+
+
+def expert_styles(count: int, first: int = 0) -> list[Style]:
+    return [Style(_pastel(number), f"expert {first + number}") for number in range(count)]
+
+
+def _pastel(number: int) -> str:
+    """Return a light colour. The golden ratio keeps neighbouring numbers far apart in hue."""
     channels = colorsys.hls_to_rgb(number * 0.618034 % 1, 0.86 - 0.07 * (number % 3), 0.7)
     return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

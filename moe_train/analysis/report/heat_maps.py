@@ -1,4 +1,4 @@
-"""Each expert's load over time, as pictures."""
+"""Draws each expert's load over time."""
 
 import io
 from itertools import pairwise
@@ -17,7 +17,8 @@ from moe_train.tracking.loads import Loads
 
 COLORS = ("#08306b", "#6baed6", "#f7f7f7", "#fc8d59", "#a50f15")
 DOUBLINGS = 3  # the scale runs from an eighth of an even share to eight times that
-_COLUMNS, _MOST_PIXELS = 200, 3_000_000
+_COLUMNS = 200
+_MOST_PIXELS = 3_000_000
 _SCALE: dict[str, Any] = {
     "cmap": LinearSegmentedColormap.from_list("load", COLORS),
     "vmin": -DOUBLINGS,
@@ -32,20 +33,26 @@ class HeatMaps(NamedTuple):
 
     @classmethod
     def of(cls, loads: Loads) -> "HeatMaps":
-        """Columns of equal spans of steps. Each is the mean of its records, or the next record."""
-        steps, load = np.array(loads.records["step"]), loads.records["load"]
-        count = max(1, min(_COLUMNS, int(steps[-1]), _MOST_PIXELS // load[0].size))
-        edges = np.linspace(0, steps[-1], count + 1)
-        bounds = steps.searchsorted(edges, side="right")
-        means = [load[a : max(a + 1, b)].mean(0, dtype=np.float32) for a, b in pairwise(bounds)]
-        return cls(loads, edges, np.log2(np.stack(means, -1).clip(2.0**-DOUBLINGS, 2.0**DOUBLINGS)))
+        """Cut the steps into equal columns, each the mean of its records or else the next one."""
+        steps = np.array(loads.records["step"])
+        load = loads.records["load"]
+        columns = max(1, min(_COLUMNS, int(steps[-1]), _MOST_PIXELS // load[0].size))
+        edges = np.linspace(0, steps[-1], columns + 1)
+        means = [
+            load[start : max(start + 1, stop)].mean(0, dtype=np.float32)
+            for start, stop in pairwise(steps.searchsorted(edges, side="right"))
+        ]
+        levels = np.log2(np.stack(means, -1).clip(2.0**-DOUBLINGS, 2.0**DOUBLINGS))
+        return cls(loads, edges, levels)
 
     def image(self, place: int) -> str:
-        imsave(buffer := io.BytesIO(), self.levels[place], format="png", **_SCALE)
+        """Return one layer's picture as a data URI."""
+        buffer = io.BytesIO()
+        imsave(buffer, self.levels[place], format="png", **_SCALE)
         return data_uri("png", buffer.getvalue())
 
     def save(self, path: Path) -> None:
-        """All the layers in one picture."""
+        """Write all the layers in one picture."""
         layers, experts, _ = self.levels.shape
         height = min(40, 2 + layers * max(0.5, experts / 100))
         with matplotlib.rc_context({"text.usetex": False}):

@@ -1,4 +1,4 @@
-"""What a run folder says of its run, be that finished, live or dead."""
+"""Reads a run's config, status and metrics, whether it is finished, running or killed."""
 
 import logging
 import math
@@ -53,14 +53,14 @@ class History:
 
     @property
     def has_baseline(self) -> bool:
-        """Whether its routers are judged against how they began."""
+        """Return whether the run's routers are judged against how they began."""
         return bool(self.status and self.status.has_baseline)
 
     def last(self, metric: str) -> float:
         return float(self.series[metric][1][-1]) if metric in self.series else math.nan
 
     def settled(self, metric: str) -> float:
-        """The mean over the last tenth of the steps, for a metric that one batch says little of."""
+        """Return a noisy metric's mean over the last tenth of the steps."""
         if metric not in self.series:
             return math.nan
         steps, values = self.series[metric]
@@ -68,22 +68,25 @@ class History:
 
     @property
     def tokens_per_sec(self) -> float:
-        """Over all the steps."""
+        """Return the throughput over all the steps."""
         seconds = self.spent("seconds", np.array([self.step]))
         return self.last("train/tokens") / seconds.item() if seconds else math.nan
 
     def spent(self, unit: str, steps: Values) -> Values | None:
-        """The `tokens`, `FLOPs` or `seconds` of training up to those steps, if they are known."""
-        if "train/tokens" not in self.series or (unit == "FLOPs" and not self.status):
+        """Return the `tokens`, `FLOPs` or `seconds` of training up to those steps, if known."""
+        if "train/tokens" not in self.series:
             return None
-        at, total = self.series["train/tokens"]
-        if unit == "seconds":
-            if len(speed := self.series.get("train/tokens_per_sec", (at, at[:0]))[1]) != len(at):
+        logged_steps, totals = self.series["train/tokens"]
+        if unit == "FLOPs":
+            if self.status is None:
                 return None
-            total = np.cumsum(np.diff(total, prepend=0) / np.maximum(speed, 1e-9))
-        elif unit == "FLOPs" and self.status:
-            total = total * self.status.flops_per_token
-        return np.interp(steps, np.append(0, at), np.append(0, total))
+            totals = totals * self.status.flops_per_token
+        elif unit == "seconds":
+            _, speeds = self.series.get("train/tokens_per_sec", (None, np.empty(0)))
+            if len(speeds) != len(logged_steps):
+                return None
+            totals = np.cumsum(np.diff(totals, prepend=0) / np.maximum(speeds, 1e-9))
+        return np.interp(steps, np.append(0, logged_steps), np.append(0, totals))
 
 
 def read_history(path: Path) -> History:
@@ -98,10 +101,10 @@ def read_history(path: Path) -> History:
     if not (folder.config.is_file() and folder.metrics.is_file()):
         raise UserError(f"{path} is not a run folder: it needs config.yaml and metrics.jsonl")
     config = validate(run_settings(folder))
-    return History(folder, config, Status.of(folder), _series(folder.metrics))
+    return History(folder, config, Status.of(folder), _read_series(folder.metrics))
 
 
-def _series(path: Path) -> dict[str, tuple[Values, Values]]:
+def _read_series(path: Path) -> dict[str, tuple[Values, Values]]:
     columns: dict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, ...
     wanted: dict[tuple[str, ...], list[str]] = {}  # by a line's keys, which rarely change
     damaged = []
@@ -109,7 +112,8 @@ def _series(path: Path) -> dict[str, tuple[Values, Values]]:
         for number, line in enumerate(file, 1):
             try:
                 values = from_json(line.removeprefix(b"\xef\xbb\xbf"))  # faster than json's
-                if (keys := tuple(values)) not in wanted:
+                keys = tuple(values)
+                if keys not in wanted:
                     wanted[keys] = [key for key in keys if _is_kept(key)]
                 step = float(values["step"])
                 for key in wanted[keys]:
@@ -122,7 +126,7 @@ def _series(path: Path) -> dict[str, tuple[Values, Values]]:
         logger.warning(
             "%s: left out %d damaged line(s), from line %d", path, len(damaged), damaged[0]
         )
-    return {key: (np.array(own[::2]), np.array(own[1::2])) for key, own in columns.items() if own}
+    return {key: (np.array(pairs[::2]), np.array(pairs[1::2])) for key, pairs in columns.items()}
 
 
 def _is_kept(key: str) -> bool:

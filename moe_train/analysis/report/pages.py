@@ -1,5 +1,6 @@
 """Renders a template into one HTML file."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,7 @@ def write_page(template: str, page: dict[str, Any], path: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["figure"] = lambda value, spec: (
-        "" if value != value else format(value, spec)
-    )
+    environment.filters["number"] = _format_number
     html = environment.get_template(template).render(page)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,3 +33,7 @@ def write_page(template: str, page: dict[str, Any], path: Path) -> Path:
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     return path
+
+
+def _format_number(value: float, spec: str) -> str:
+    return "" if math.isnan(value) else format(value, spec)

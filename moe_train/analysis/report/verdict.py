@@ -1,4 +1,4 @@
-"""A run in one line."""
+"""Sums up a run's health in one line."""
 
 import math
 from datetime import UTC, datetime
@@ -21,14 +21,18 @@ class Verdict(NamedTuple):
 
 
 def by_gravity(alarms: list[Alarm]) -> list[Alarm]:
-    return sorted(
-        alarms,
-        key=lambda a: (a.cleared_step is not None, _GRAVITY.get(a.kind, math.inf), a.first_step),
-    )
+    """Return the active alarms first, and among those the gravest kinds and then the earliest."""
+
+    def order(alarm: Alarm) -> tuple[bool, float, int]:
+        is_over = alarm.cleared_step is not None
+        return is_over, _GRAVITY.get(alarm.kind, math.inf), alarm.first_step
+
+    return sorted(alarms, key=order)
 
 
 def judge(run: History) -> Verdict:
-    status, progress = run.status, _progress(run)
+    status = run.status
+    progress = _progress(run)
     if status is None:
         return Verdict("unknown", "Not watched", "This run has no record of alarms", progress)
     alarms = by_gravity(status.alarms)
@@ -42,8 +46,8 @@ def judge(run: History) -> Verdict:
     if not math.isfinite(run.last("train/loss")):
         return Verdict("bad", "Unhealthy", "The last loss is not finite", progress)
     if status.rollbacks:
-        count, cause = len(status.rollbacks), status.rollbacks[0].cause
-        headline = f"Rolled back {count} time(s), first after {cause}"
+        cause = status.rollbacks[0].cause
+        headline = f"Rolled back {len(status.rollbacks)} time(s), first after {cause}"
         return Verdict("warn", "Recovered", headline, progress)
     if alarms:
         return Verdict("warn", "Recovered", f"Now over: {_headline(alarms).lower()}", progress)
@@ -67,13 +71,13 @@ def _headline(alarms: list[Alarm]) -> str:
 
 def _progress(run: History) -> str:
     status = run.status
-    at = f"step {run.step:,}" + (f" of {status.steps:,}" if status else "")
+    reached = f"step {run.step:,}" + (f" of {status.steps:,}" if status else "")
     if status is None or status.outcome is None:
         written = datetime.fromtimestamp(run.folder.metrics.stat().st_mtime, UTC)
         state = "Still running, or killed. " if status else ""
-        return f"{state}Last logged {at}, at {written:%Y-%m-%d %H:%M} UTC."
+        return f"{state}Last logged {reached}, at {written:%Y-%m-%d %H:%M} UTC."
     if status.outcome == "failed":
-        return f"Last logged {at}."
+        return f"Last logged {reached}."
     if status.reason:
-        return f"Stopped at {at}: {status.reason}."
+        return f"Stopped at {reached}: {status.reason}."
     return f"Finished all {status.steps:,} steps."

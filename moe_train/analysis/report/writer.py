@@ -1,26 +1,23 @@
-"""`moe_train.report`."""
+"""`moe_train.report`: writes one run's report, or a comparison of several."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from moe_train.analysis.report.comparison import comparison_page, ranked
 from moe_train.analysis.report.heat_maps import HeatMaps
-from moe_train.analysis.report.history import read_history
+from moe_train.analysis.report.history import History, read_history
 from moe_train.analysis.report.measure import shared_measure
 from moe_train.analysis.report.pages import write_page
 from moe_train.analysis.report.single import single_page
+from moe_train.arguments import PathName, type_checked
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import user_path, writing
 from moe_train.tracking.loads import read_loads
 
 
-def report(
-    *runs: str | os.PathLike[str],
-    out: str | os.PathLike[str] | None = None,
-    with_text: bool = False,
-) -> Path:
+@type_checked
+def report(*runs: PathName, out: PathName | None = None, with_text: bool = False) -> Path:
     """Write one run's report, or a comparison of several, and return its path.
 
     By default that is `report.html` in the run's folder, or `comparison.html` here. A file outside
@@ -30,21 +27,25 @@ def report(
         raise UserError("a report needs at least one run folder")
     paths = dict.fromkeys(user_path(run).resolve() for run in runs)
     histories = [read_history(path) for path in paths]
-    if len(histories) > 1:
-        measure = shared_measure([run.config for run in histories])
-        page = comparison_page(ranked(histories, measure), measure, {})
-        path = user_path(out or "comparison.html")
-        return write_page("comparison.html", page | {"with_text": with_text}, path)
-    [run] = histories
-    maps = HeatMaps.of(loads) if (loads := read_loads(run.folder.loads)) else None
-    page = single_page(run, maps)
+    if len(histories) == 1:
+        return _report_run(histories[0], out, with_text)
+    measure = shared_measure([run.config for run in histories])
+    page = comparison_page(ranked(histories, measure), measure, {})
+    page["with_text"] = with_text
+    return write_page("comparison.html", page, user_path(out or "comparison.html"))
+
+
+def _report_run(run: History, out: PathName | None, with_text: bool) -> Path:
+    loads = read_loads(run.folder.loads)
+    heat_maps = HeatMaps.of(loads) if loads else None
+    page = single_page(run, heat_maps)
     if out:
         stays_inside = user_path(out).resolve().is_relative_to(run.folder.path)
         page["with_text"] = with_text or stays_inside
         return write_page("run.html", page, user_path(out))
-    if maps:
+    if heat_maps:
         with writing(run.folder.heat_map):
-            maps.save(run.folder.heat_map)
+            heat_maps.save(run.folder.heat_map)
     return write_reports("run.html", page, run.folder)
 
 
