@@ -27,8 +27,8 @@ _SECONDS_FOR_FIRST_RANK = 5
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0, or 2 for a user's mistake, 1 for a run that failed and 130 after Ctrl-C."""
     name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    for switch in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(switch, "0" if sys.stderr.isatty() else "1")
     try:
         with showing_notices():
             _COMMANDS[name].run(**vars(arguments))
@@ -77,7 +77,9 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     command = commands.choices[argv[0]]
     arguments, unknown = command.parse_known_intermixed_args(argv[1:])
     if unknown:
+        message = f"unrecognized arguments: {' '.join(unknown)}"
         key = re.match(r"--(\w+\.[\w.]+)", unknown[0])
-        hint = f"; a setting is written {key[1]}=VALUE" if key and "settings" in arguments else ""
-        command.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        if key and "settings" in arguments:
+            message += f"; a setting is written {key[1]}=VALUE"
+        command.error(message)
     return argv[0], arguments

@@ -19,22 +19,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(run: str, json: bool) -> None:
-    found = moe_train.analyze(run)
+    analysis = moe_train.analyze(run)
     if json:
-        print_json(found._asdict())
+        print_json(analysis._asdict())
         return
-    matrices = sorted(found.matrices, key=lambda row: (row["kind"], row["name"]))
-    _show("Matrices. A stack of experts shows their median", matrices, f"kind name step {_MATRIX}")
-    routing = sorted(found.routing, key=lambda row: (row["layer"], row["router"]))
-    _show("Routing, on the probe batch", routing, _ROUTING)
+    matrices = sorted(analysis.matrices, key=lambda row: (row["kind"], row["name"]))
+    _print_section(
+        "Matrices. A stack of experts shows their median", matrices, f"kind name step {_MATRIX}"
+    )
+    routing = sorted(analysis.routing, key=lambda row: (row["layer"], row["router"]))
+    _print_section("Routing, on the probe batch", routing, _ROUTING)
     experts = [
         row | {"tokens": "none above chance"} if row["share"] and not row["tokens"] else row
-        for row in found.experts
+        for row in analysis.experts
     ]
-    _show("Experts, at the last step", experts, "layer router expert share share_by_source tokens")
+    _print_section(
+        "Experts, at the last step", experts, "layer router expert share share_by_source tokens"
+    )
 
 
-def _show(title: str, rows: list[dict[str, Any]], columns: str) -> None:
+def _print_section(title: str, rows: list[dict[str, Any]], columns: str) -> None:
     if rows:
         names = columns.split()
         print(f"{title}:\n")

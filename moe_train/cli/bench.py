@@ -26,17 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(settings: list[str], shapes: list[str] | None, rounds: int) -> None:
     from moe_train_kernels.bench import HEADER
 
-    names_part = settings and "=" not in settings[0]
+    names_a_benchmark = settings and "=" not in settings[0]
     bench = partial(moe_train.bench, rounds=rounds)
-    if names_part:
-        parts = [bench(*settings, shapes=shapes)]
+    if names_a_benchmark:
+        benchmarks = [bench(*settings, shapes=shapes)]
     else:
-        parts = [
+        benchmarks = [
             bench("layer", shapes=shapes),
             bench("paths", shapes=shapes),
             bench("step", *settings),
         ]
-    for timings in parts:
+    for timings in benchmarks:
         print(HEADER, flush=True)
         for timing in timings:
             print(timing, flush=True)

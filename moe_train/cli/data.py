@@ -22,11 +22,11 @@ def run(settings: list[str], step: int, rows: int | None) -> None:
         raise UserError(f"--rows must be 0 or more, not {rows}")
     config, overrides = split_settings(settings)
     report = moe_train.describe_data(config, *overrides, step=step)
-    table = [
-        [f"{part} {name}", *(f"{n:.1%}" if isinstance(n, float) else f"{n:,}" for n in figures)]
-        for part, name, *figures in report.sources
-    ]
-    print_table([[name.replace("_", " ") for name in _HEADER.split()], *table])
+    table = [[name.replace("_", " ") for name in _HEADER.split()]]
+    for part, name, *statistics in report.sources:
+        cells = (f"{n:.1%}" if isinstance(n, float) else f"{n:,}" for n in statistics)
+        table.append([f"{part} {name}", *cells])
+    print_table(table)
     for source, forms in report.forms.items():
         print(printable(f"{source} was read as: {forms}"))
     print(f"\nThe run's {report.steps:,} steps are {report.epochs:.2f} epochs.")

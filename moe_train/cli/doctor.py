@@ -16,16 +16,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(ranks: int | None, local_rank: str | None) -> None:
-    problems, last_topic = 0, ""
-    reports = os.environ.get("LOCAL_RANK", "0") == "0"  # for its node
+    prints_all = os.environ.get("LOCAL_RANK", "0") == "0"  # a node's other ranks print problems
+    problems = 0
+    last_topic = ""
     for topic, subject, detail, fix in moe_train.doctor(ranks):
-        line = f"{topic if topic != last_topic else '':<10}{subject:<31} {detail}"
-        if reports or fix:
-            print(printable(line), flush=True)
+        heading = topic if topic != last_topic else ""
+        last_topic = topic
+        if prints_all or fix:
+            print(printable(f"{heading:<10}{subject:<31} {detail}"), flush=True)
         if fix:
             print(f"{'':<10}PROBLEM. Fix: {fix}", flush=True)
-        problems, last_topic = problems + bool(fix), topic
+            problems += 1
     if problems:
         raise TrainingError(f"found {problems} problem(s)")
-    if reports:
+    if prints_all:
         print("\nNo problem found.")

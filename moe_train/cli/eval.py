@@ -55,12 +55,18 @@ def run(tasks: list[str], substitute: bool, json: bool, **options: Any) -> None:
     if json:
         print_json(metrics)
         return
-    plain = {name: value for name, value in metrics.items() if not name.startswith("substitute/")}
-    print_table([[name, str(round(value, 4))] for name, value in plain.items()])
+    shown = [name for name in metrics if not name.startswith("substitute/")]
+    print_table([[name, str(round(metrics[name], 4))] for name in shown])
     if substitute:
-        rows = [["routers", "replaced by", "rise in loss", "work"]]
-        for case in [name.removesuffix("/rise") for name in metrics if name.endswith("/rise")]:
-            rise, work = metrics[f"{case}/rise"], metrics[f"{case}/work"]
-            rows.append([*case.split("/")[1:], f"{rise:+.4f}", f"{work:.2f}x"])
         print()
-        print_table(rows)
+        _print_substitutions(metrics)
+
+
+def _print_substitutions(metrics: dict[str, float]) -> None:
+    rows = [["routers", "replaced by", "rise in loss", "work"]]
+    for name, rise in metrics.items():
+        if name.startswith("substitute/") and name.endswith("/rise"):
+            _, routers, substitute, _ = name.split("/")
+            work = metrics[f"substitute/{routers}/{substitute}/work"]
+            rows.append([routers, substitute, f"{rise:+.4f}", f"{work:.2f}x"])
+    print_table(rows)

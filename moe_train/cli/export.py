@@ -31,25 +31,30 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
 
 
 def run(format: str, **options: Any) -> None:
-    done = moe_train.export(format=format, **options)
-    loading = f"in {_LOADERS[format]}" + (f", on {done.base}" if done.base else "")
-    if done.needs_import:
-        loading = f"after `import moe_train.auto`: no class in transformers has {done.needs_import}"
+    exported = moe_train.export(format=format, **options)
+    loading = f"in {_LOADERS[format]}" + (f", on {exported.base}" if exported.base else "")
+    if exported.needs_import:
+        reason = f"no class in transformers has {exported.needs_import}"
+        loading = f"after `import moe_train.auto`: {reason}"
     when = "before conversion" if format == "gguf" else "reloaded"
+    agreement = f"its logits are within {exported.difference:.1e} of the checkpoint's"
     rows = [
-        ["wrote", f"{done.dir}, in {done.dtype}"],
-        ["loads as", f"{done.architecture}, {loading}"],
-        ["checked", f"{when}, its logits are within {done.difference:.1e} of the checkpoint's"],
+        ["wrote", f"{exported.dir}, in {exported.dtype}"],
+        ["loads as", f"{exported.architecture}, {loading}"],
+        ["checked", f"{when}, {agreement}"],
     ]
-    if done.in_full:
-        rows.append(["in full", f"{len(done.in_full)} module(s), such as {done.in_full[0]}"])
-    if done.tokenization:
-        rows.append(["tokens", done.tokenization])
-    rows += change_rows(done.kept, done.widened)
-    if done.rounding:
-        rows += _rounding_rows(done.rounding)
-    rows += [[f"runs in {runtime}", verdict] for runtime, verdict in done.runtimes.items()]
-    print_table(rows + ([["MLflow", done.mlflow_uri]] if done.mlflow_uri else []))
+    if exported.in_full:
+        modules = exported.in_full
+        rows.append(["in full", f"{len(modules)} module(s), such as {modules[0]}"])
+    if exported.tokenization:
+        rows.append(["tokens", exported.tokenization])
+    rows += change_rows(exported.kept, exported.widened)
+    if exported.rounding:
+        rows += _rounding_rows(exported.rounding)
+    rows += [[f"runs in {runtime}", verdict] for runtime, verdict in exported.runtimes.items()]
+    if exported.mlflow_uri:
+        rows.append(["MLflow", exported.mlflow_uri])
+    print_table(rows)
 
 
 def change_rows(kept: float | None, widened: str | None) -> list[list[str]]:

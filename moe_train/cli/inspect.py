@@ -2,13 +2,17 @@
 
 import argparse
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import moe_train
 from moe_train.cli.settings import add_sample
 from moe_train.cli.table import print_json, print_table
 from moe_train.tracking.notices import printable
 
+if TYPE_CHECKING:
+    from moe_train.analysis.inspection import TableRow
+
+# By metric: its heading and its format.
 _COLUMNS = {
     "layer": ("layer", "d"),
     "max_load": ("busiest", ".1f"),
@@ -30,26 +34,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(json: bool, **options: Any) -> None:
-    found = moe_train.inspect(**options)
+    inspection = moe_train.inspect(**options)
     if json:
-        print_json({**found._asdict(), "report": str(found.report)})
+        print_json({**inspection._asdict(), "report": str(inspection.report)})
         return
+    _print_layers(inspection.layers)
+    if len(inspection.tokens) > 1:
+        print()
+        _print_specialists(inspection.experts, list(inspection.tokens))
+    print(printable(f"\n{inspection.report}"))
+
+
+def _print_layers(layers: "list[TableRow]") -> None:
+    columns = []
+    for metric, (heading, spec) in _COLUMNS.items():
+        if not math.isnan(layers[0].get(metric, math.nan)):
+            columns.append([heading, *(format(layer[metric], spec) for layer in layers)])
+    print_table([list(row) for row in zip(*columns, strict=True)])
+
+
+def _print_specialists(experts: "list[TableRow]", data_sets: list[str]) -> None:
     from moe_train.analysis.inspection import specialists
 
-    shown = [key for key in _COLUMNS if not math.isnan(found.layers[0].get(key, math.nan))]
-    rows = [[format(row[key], _COLUMNS[key][1]) for key in shown] for row in found.layers]
-    print_table([[_COLUMNS[key][0] for key in shown], *rows])
-    if len(found.tokens) > 1:
-        rows = [
-            [
-                f"L{row['layer']}.E{row['expert']}",
-                *(f"{share:.0%}" for share in row["tokens_taken"].values()),
-                " ".join(map(repr, row["tokens"][:5])),
-            ]
-            for row in specialists(found.experts, 3)
-        ]
-        print()
-        print_table(
-            [["specialist", *(f"of {name}" for name in found.tokens), "typical tokens"], *rows]
-        )
-    print(printable(f"\n{found.report}"))
+    rows = [["specialist", *(f"of {name}" for name in data_sets), "typical tokens"]]
+    for expert in specialists(experts, 3):
+        shares = (f"{share:.0%}" for share in expert["tokens_taken"].values())
+        tokens = " ".join(map(repr, expert["tokens"][:5]))
+        rows.append([f"L{expert['layer']}.E{expert['expert']}", *shares, tokens])
+    print_table(rows)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from moe_train.tools.plan.traffic import Traffic
     from moe_train.training.memory import Memory
 
-_RANKED = 8
+_LAYOUTS_SHOWN = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,23 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: list[str], as_json: bool, **options: Any) -> None:
-    source, overrides = split_settings(settings)
-    ranks, per_node = options["ranks"], options.get("ranks_per_node")
+    config, overrides = split_settings(settings)
+    ranks = options["ranks"]
+    per_node = options.get("ranks_per_node")
     if ranks and per_node and ranks > per_node > 0 and ranks % per_node:
         raise UserError(f"--ranks {ranks} does not fill nodes of --ranks-per-node {per_node}")
-    plan = moe_train.plan(source, *overrides, **options)
-    memory = {name: _parts(own) for name, own in plan.memory.items()}
+    plan = moe_train.plan(config, *overrides, **options)
     if as_json:
-        methods = {
-            name: {**method._asdict(), "fits": _plain(method.fits)}
-            for name, method in plan.methods.items()
-        }
-        ranking = [
-            {**own._asdict(), "memory": _parts(own.memory), "traffic": _parts(own.traffic)}
-            for own in plan.ranking
-        ]
-        plain = {"memory": memory, "fits": _plain(plan.fits), "methods": methods}
-        print(json.dumps({**plan._asdict(), **plain, "ranking": ranking}))
+        print(json.dumps(_plan_as_json(plan)))
         return
     sizes = [
         ["parameters", f"{plan.total_parameters:,} total, {plan.active_parameters:,} active"],
@@ -68,25 +59,52 @@ def run(settings: list[str], as_json: bool, **options: Any) -> None:
         ["checkpoint", f"{plan.checkpoint_bytes / 1e9:,.3f} GB"],
     ]
     print_table(sizes)
-    print(f"\nGB per rank, estimated for {plan.ranks} {plan.device} rank(s) in {plan.precision}:\n")
-    rows = [[name, *(f"{n / 1e9:.2f}" for n in parts.values())] for name, parts in memory.items()]
-    print_table([["layout", *next(iter(memory.values()))], *rows])
+    _print_memory(plan)
     _print_fits(plan)
     _print_ranking(plan)
     print(f"\nWhat DeepSpeed gets for {plan.deepspeed_layout} (--deepspeed names another):\n")
     print(json.dumps(plan.deepspeed, indent=2))
 
 
-def _parts(whole: "Memory | Traffic") -> dict[str, float]:
-    return {"total": whole.total, **whole._asdict()}
+def _plan_as_json(plan: "Plan") -> dict[str, Any]:
+    return plan._asdict() | {
+        "memory": {layout: _with_total(memory) for layout, memory in plan.memory.items()},
+        "fits": _fits_as_json(plan.fits),
+        "methods": {
+            name: method._asdict() | {"fits": _fits_as_json(method.fits)}
+            for name, method in plan.methods.items()
+        },
+        "ranking": [
+            choice._asdict()
+            | {"memory": _with_total(choice.memory), "traffic": _with_total(choice.traffic)}
+            for choice in plan.ranking
+        ],
+    }
 
 
-def _plain(fits: "dict[str, Fit]") -> dict[str, Any]:
-    return {name: {"memory": _parts(m), "verdict": verdict} for name, (m, verdict) in fits.items()}
+def _fits_as_json(fits: "dict[str, Fit]") -> dict[str, Any]:
+    return {
+        layout: {"memory": _with_total(fit.memory), "verdict": fit.verdict}
+        for layout, fit in fits.items()
+    }
+
+
+def _with_total(amounts: "Memory | Traffic") -> dict[str, float]:
+    return {"total": amounts.total, **amounts._asdict()}
+
+
+def _print_memory(plan: "Plan") -> None:
+    print(f"\nGB per rank, estimated for {plan.ranks} {plan.device} rank(s) in {plan.precision}:\n")
+    by_layout = {layout: _with_total(memory) for layout, memory in plan.memory.items()}
+    rows = [["layout", *next(iter(by_layout.values()))]]
+    for layout, sizes in by_layout.items():
+        rows.append([layout, *(f"{size / 1e9:.2f}" for size in sizes.values())])
+    print_table(rows)
 
 
 def _print_fits(plan: "Plan") -> None:
-    columns = {name: m.fits for name, m in plan.methods.items() if m.fits} or {"total": plan.fits}
+    by_method = {name: method.fits for name, method in plan.methods.items() if method.fits}
+    columns = by_method or {"total": plan.fits}
     where = "on each GPU" if plan.device == "cuda" else "for all ranks on this machine"
     title = "What a rank needs (--gpu-memory says what fits)"
     if plan.device_memory:
@@ -109,13 +127,13 @@ def _print_ranking(plan: "Plan") -> None:
     print(f"\nThe best of {len(plan.ranking)} layouts, by estimates for one rank and one step:\n")
     rows = [
         [
-            own.layout,
-            str(own.micro_batch_size),
-            _cell(own),
-            f"{own.traffic.total / 1e9:,.2f}",
-            f"{own.traffic.seconds:,.3f}",
+            choice.layout,
+            str(choice.micro_batch_size),
+            _cell(choice),
+            f"{choice.traffic.total / 1e9:,.2f}",
+            f"{choice.traffic.seconds:,.3f}",
         ]
-        for own in plan.ranking[:_RANKED]
+        for choice in plan.ranking[:_LAYOUTS_SHOWN]
     ]
     print_table([["layout", "micro-batch", "GB held", "GB sent", "seconds on links"], *rows])
     advice = "None fits. Add ranks, set train.activation_checkpointing=true, or train less of it."

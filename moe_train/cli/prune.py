@@ -23,22 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(json: bool, **options: Any) -> None:
-    done = moe_train.prune(**options)
+    pruned = moe_train.prune(**options)
     if json:
-        print_json({**done._asdict(), "dir": str(done.dir)})
+        print_json({**pruned._asdict(), "dir": str(pruned.dir)})
         return
-    count = len(next(iter(done.kept.values())))
-    print(printable(f"{done.dir} has {count} of {done.experts} experts in each MoE layer\n"))
-    rows = [
-        [
-            name,
-            f"{before:.4f}",
-            f"{done.loss_after[name]:.4f}",
-            f"{done.loss_after[name] - before:+.4f}",
-        ]
-        for name, before in done.loss_before.items()
-    ]
-    print_table([["held-out loss", "before", "after", "change"], *rows])
-    if of_the_run := change_rows(done.change_kept, done.widened):
+    count = len(next(iter(pruned.kept.values())))
+    print(printable(f"{pruned.dir} has {count} of {pruned.experts} experts in each MoE layer\n"))
+    rows = [["held-out loss", "before", "after", "change"]]
+    for name, before in pruned.loss_before.items():
+        after = pruned.loss_after[name]
+        rows.append([name, f"{before:.4f}", f"{after:.4f}", f"{after - before:+.4f}"])
+    print_table(rows)
+    if rounding_rows := change_rows(pruned.change_kept, pruned.widened):
         print()
-        print_table(of_the_run)
+        print_table(rounding_rows)

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections import Counter
+from itertools import chain
 
 import moe_train
 from moe_train.cli.table import print_json, print_table
@@ -16,15 +17,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(folder: str, as_json: bool) -> None:
     from moe_train.analysis.report.comparison import as_text
 
-    found = moe_train.runs(folder)
+    runs = moe_train.runs(folder)
     if as_json:
-        print_json([{**own._asdict(), "dir": str(own.dir)} for own in found])
+        print_json([{**listed._asdict(), "dir": str(listed.dir)} for listed in runs])
         return
-    texts = [[f"{key}={as_text(value)}" for key, value in own.settings.items()] for own in found]
-    counts = Counter(text for own in texts for text in own)
+    overrides = [
+        [f"{key}={as_text(value)}" for key, value in listed.settings.items()] for listed in runs
+    ]
+    counts = Counter(chain.from_iterable(overrides))
     rows = [["run", "state", "step", "train loss", "val loss", "settings, unless most have them"]]
-    for (path, state, step, steps, *losses, _), own in zip(found, texts, strict=True):
-        figures = ("" if math.isnan(loss) else f"{loss:.4f}" for loss in losses)
-        unusual = " ".join(text for text in own if 2 * counts[text] <= len(found))
-        rows.append([str(path), state, f"{step}/{steps or '?'}", *figures, unusual])
+    for listed, its_overrides in zip(runs, overrides, strict=True):
+        progress = f"{listed.step}/{listed.steps or '?'}"
+        losses = map(_loss_cell, (listed.train_loss, listed.val_loss))
+        unusual = " ".join(text for text in its_overrides if 2 * counts[text] <= len(runs))
+        rows.append([str(listed.dir), listed.state, progress, *losses, unusual])
     print_table(rows)
+
+
+def _loss_cell(loss: float) -> str:
+    return "" if math.isnan(loss) else f"{loss:.4f}"

@@ -44,33 +44,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: list[str], vary: list[str], case: list[str], **options: Any) -> None:
-    source, overrides = split_settings(settings)
-    axes, cases = _named("--vary", vary), _named("--case", case)
-    done = moe_train.sweep(source, *overrides, vary=axes, cases=cases, **options)
-    metric = done.metric or "val/loss"
+    config, overrides = split_settings(settings)
+    axes = _by_name("--vary", vary)
+    cases = _by_name("--case", case)
+    sweep = moe_train.sweep(config, *overrides, vary=axes, cases=cases, **options)
+    metric = sweep.metric or "val/loss"
     rows = [["rank", "config", metric, "spread", "busiest", "tok/s", "runs", "health"]]
-    for rank, entry in enumerate(done.ranking, 1):
-        figures = (
+    for rank, entry in enumerate(sweep.ranking, 1):
+        results = (
             (entry.score, ".4f"),
             (entry.spread, ".4f"),
             (entry.max_load, ".2f"),
             (entry.tokens_per_sec, ",.0f"),
         )
-        cells = ["-" if math.isnan(value) else format(value, spec) for value, spec in figures]
-        place = str(rank) if entry.complete and done.metric else "-"
+        cells = ["-" if math.isnan(value) else format(value, spec) for value, spec in results]
+        place = str(rank) if entry.complete and sweep.metric else "-"
         health = entry.health + ("" if entry.complete else ", cut short")
         rows.append([place, entry.label, *cells, str(len(entry.runs)), health])
     print_table(rows)
-    if done.metric is None:
+    if sweep.metric is None:
         from moe_train.analysis.report.comparison import NOT_RANKED
 
         print(f"{NOT_RANKED} Give them one data.val, or name a metric with --metric.")
-    for name, reason in done.failures.items():
+    for name, reason in sweep.failures.items():
         print(printable(f"{name} failed: {reason}"))
-    print(printable(f"\nThe comparison: {done.report}"))
+    print(printable(f"\nThe comparison: {sweep.report}"))
 
 
-def _named(flag: str, items: list[str]) -> dict[str, str]:
+def _by_name(flag: str, items: list[str]) -> dict[str, str]:
     parts = (item.partition("=") for item in items)
     named = {name: rest for name, equals, rest in parts if name and equals}
     if len(named) < len(items):

@@ -1,4 +1,4 @@
-"""Plain columns, and JSON."""
+"""Prints results as plain columns or as JSON."""
 
 import json
 
@@ -13,5 +13,5 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 def print_json(value: object) -> None:
-    """JSON has no NaN or infinity, so those become null."""
+    """Print a value as strict JSON, in which NaN and infinity become null."""
     print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))

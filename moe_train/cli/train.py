@@ -20,11 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: list[str], deepspeed: str | None, fsdp: bool, local_rank: str | None) -> None:
-    source, overrides = split_settings(settings)
+    config, overrides = split_settings(settings)
     try:
-        moe_train.train(source, *overrides, deepspeed=deepspeed, fsdp=fsdp)
+        moe_train.train(config, *overrides, deepspeed=deepspeed, fsdp=fsdp)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        cause, advice = first_line(error) or type(error).__name__, getattr(error, "__notes__", ())
+        cause = first_line(error) or type(error).__name__
+        advice = getattr(error, "__notes__", ())
         raise TrainingError("\n".join([f"out of memory: {cause}", *advice])) from error

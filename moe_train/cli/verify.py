@@ -27,20 +27,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: list[str], **options: Any) -> None:
-    source, overrides = split_settings(settings)
-    found = moe_train.verify(source, *overrides, **options)
-    if found.changes:
-        print(f"For the trial: {', '.join(found.changes)}.\n")
-    print(f"Relative differences between {found.ranks} rank(s) and one process:\n")
-    first = next(iter(found.layouts.values()))[0]
+    config, overrides = split_settings(settings)
+    verification = moe_train.verify(config, *overrides, **options)
+    if verification.changes:
+        print(f"For the trial: {', '.join(verification.changes)}.\n")
+    print(f"Relative differences between {verification.ranks} rank(s) and one process:\n")
+    first = next(iter(verification.layouts.values()))[0]
     rows = [["layout", "step", "loss", *first.gradients, "update", "result"]]
-    for name, steps in found.layouts.items():
+    for name, steps in verification.layouts.items():
         for step in steps:
-            sizes = [f"{size:.0e}" for size in (step.loss, *step.gradients.values(), step.update)]
-            rows.append([name, str(step.step), *sizes, _result(step)])
+            differences = step.loss, *step.gradients.values(), step.update
+            cells = (f"{difference:.0e}" for difference in differences)
+            rows.append([name, str(step.step), *cells, _result(step)])
     print_table(rows)
-    if not found.passed:
-        raise TrainingError(f"these layouts do not match one process: {', '.join(found.failed)}")
+    if not verification.passed:
+        failed = ", ".join(verification.failed)
+        raise TrainingError(f"these layouts do not match one process: {failed}")
     print("\nEvery layout takes the step of one process.")
 
 

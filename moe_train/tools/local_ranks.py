@@ -29,51 +29,52 @@ PRELOAD = [
 
 
 def run_on_ranks(workload: Workload, work: Callable[[Ranks], T]) -> T:
-    """The first rank's result."""
+    """Call `work` on each of the workload's ranks, and return the first rank's result."""
     # Forked ranks share one set of imports. CUDA does not survive a fork.
     method = "spawn" if torch.cuda.is_available() else "forkserver"
     multiprocessing.set_forkserver_preload(PRELOAD)
     request = StopRequest()
     with tempfile.TemporaryDirectory() as folder, request.listening():
         arguments = (workload, work, dict(os.environ), Path(folder))
-        name = workload.layout.describe(workload.config)
-        ranks = mp.start_processes(
-            _rank, arguments, workload.layout.ranks, join=False, start_method=method
+        strategy = workload.layout.describe(workload.config)
+        processes = mp.start_processes(
+            _run_rank, arguments, workload.layout.ranks, join=False, start_method=method
         )
         try:
-            _wait_for(ranks, request)
-            outcome: T | Exception = pickle.loads(Path(folder, "outcome").read_bytes())
+            _wait_for(processes, request)
+            result: T | Exception = pickle.loads(Path(folder, "result").read_bytes())
         except (mp.ProcessRaisedException, mp.ProcessExitedException) as error:
-            outcome = TrainingError(f"{name} did not finish: {str(error).strip()}")
+            result = TrainingError(f"{strategy} did not finish: {str(error).strip()}")
         except FileNotFoundError:
-            outcome = TrainingError(f"{name} was interrupted")
+            result = TrainingError(f"{strategy} was interrupted")
     if request.signal:
         raise exception_for(request.signal)
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
-def _wait_for(ranks: mp.ProcessContext, request: StopRequest) -> None:
-    """Passes a request to stop on to the ranks, so that they save and none outlives us."""
+def _wait_for(context: mp.ProcessContext, request: StopRequest) -> None:
+    """Wait for the ranks. Pass a request to stop on, so that they save and none outlives us."""
     while not request.signal:
-        if ranks.join(timeout=0.1):
+        if context.join(timeout=0.1):
             return
-    for process in ranks.processes:
+    for process in context.processes:
         with suppress(ProcessLookupError):  # it has ended already
             os.kill(process.pid, request.signal)
-    while not ranks.join():
+    while not context.join():
         pass
 
 
-def _rank(
+def _run_rank(
     rank: int,
     workload: Workload,
     work: Callable[[Ranks], Any],
     environment: dict[str, str],
     folder: Path,
 ) -> None:
-    size, timeout = workload.layout.ranks, workload.config.run.timeout
+    size = workload.layout.ranks
+    timeout = workload.config.run.timeout
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
     if size > 1:
@@ -82,9 +83,9 @@ def _rank(
     store = dist.FileStore(str(folder / "store"), size)
     with outliving_output(), join_ranks(workload.layout, timeout, store) as ranks:
         try:
-            outcome = work(ranks)
+            result = work(ranks)
         except (UserError, TrainingError) as error:
-            outcome = error
+            result = error
         if ranks.is_first:
-            (folder / "outcome").write_bytes(pickle.dumps(outcome))
+            (folder / "result").write_bytes(pickle.dumps(result))
         ranks.max(0)  # no rank leaves while another still needs it

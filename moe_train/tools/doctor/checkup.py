@@ -6,6 +6,7 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
+from moe_train.arguments import type_checked
 from moe_train.config.named_layouts import check_count
 from moe_train.errors import first_line
 from moe_train.tools.doctor.finding import Finding
@@ -15,6 +16,7 @@ _SHOWN = ("moe-train", "torch", "triton", "flash-attn", "deepspeed", "transforme
 _REINSTALL = "run `make install` in a new clone, which takes versions that work together"
 
 
+@type_checked
 def doctor(ranks: int | None = None) -> Iterator[Finding]:
     """Check this machine, as `moe-train doctor` does. A finding with a `fix` is a problem.
 
@@ -30,7 +32,7 @@ def doctor(ranks: int | None = None) -> Iterator[Finding]:
 
 def _findings(ranks: int | None) -> Iterator[Finding]:
     yield from _versions()
-    with probing_mlflow() as ask_mlflow:  # meanwhile
+    with probing_mlflow() as ask_mlflow:  # which runs beside the other checks
         try:
             from moe_train.tools.doctor import machine, network
         except Exception as error:  # noqa: BLE001  (a broken package raises what it likes)
@@ -45,15 +47,21 @@ def _findings(ranks: int | None) -> Iterator[Finding]:
 
 def _versions() -> Iterator[Finding]:
     yield Finding("versions", "python", platform.python_version())
-    unmet = {}
+    fixes = {}
     for package in filter(_version, ("moe-train", "torch")):
-        for need in map(Requirement, metadata.requires(package) or ()):
-            applies = not need.marker or need.marker.evaluate({"extra": ""})
-            have = _version(need.name)
-            if applies and not (have and need.specifier.contains(have, prereleases=True)):
-                unmet[need.name] = f"pip install '{need.name}{need.specifier}', as {package} asks"
-    for name in dict.fromkeys([*_SHOWN, "mlflow", *unmet]):
-        yield Finding("versions", name, _version(name) or "not installed", unmet.get(name))
+        for requirement in map(Requirement, metadata.requires(package) or ()):
+            if not _is_met(requirement):
+                wanted = f"{requirement.name}{requirement.specifier}"
+                fixes[requirement.name] = f"pip install '{wanted}', as {package} asks"
+    for name in dict.fromkeys([*_SHOWN, "mlflow", *fixes]):
+        yield Finding("versions", name, _version(name) or "not installed", fixes.get(name))
+
+
+def _is_met(requirement: Requirement) -> bool:
+    if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+        return True
+    installed = _version(requirement.name)
+    return installed is not None and requirement.specifier.contains(installed, prereleases=True)
 
 
 def _version(package: str) -> str | None:

@@ -1,4 +1,4 @@
-"""This machine's devices, and the kernels' self-checks on them."""
+"""Lists this machine's devices, and runs the kernels' self-checks on them."""
 
 import os
 import shutil
@@ -20,7 +20,8 @@ from moe_train_kernels.cross_entropy import check_triton
 from moe_train_kernels.selection import check_backends
 from moe_train_kernels.varlen import check_attention, why_unsuited
 
-_EXPERTS, _HEAD_SIZE = (3, 256, 128), 64
+_EXPERTS_SHAPE = 3, 256, 128
+_HEAD_SIZE = 64
 _COMPILER = "install g++ with OpenMP, or name another compiler in CXX"
 _TRITON = "install the Triton that torch asks for, with gcc and Python's headers, which it needs"
 _FIXES = {
@@ -36,16 +37,22 @@ def devices() -> Iterator[Finding]:
     memory = usable_memory()
     size = f", {decimal(int(memory))} of memory and swap" if memory < float("inf") else ""
     yield Finding("devices", "cpu", f"{torch.get_num_threads()} thread(s){size}")
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        gpu, (free, total) = torch.cuda.get_device_properties(index), torch.cuda.mem_get_info(index)
-        detail = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {decimal(free)} free of {decimal(total)}"
-        in_use = "see what uses it with nvidia-smi, or choose others in CUDA_VISIBLE_DEVICES"
-        yield Finding("devices", f"cuda:{index}", detail, in_use if free < total / 2 else None)
-    if not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        yield from map(_gpu, range(torch.cuda.device_count()))
+    else:
         yield Finding("devices", "cuda", *_why_no_gpu())
 
 
+def _gpu(index: int) -> Finding:
+    gpu = torch.cuda.get_device_properties(index)
+    free, total = torch.cuda.mem_get_info(index)
+    detail = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {decimal(free)} free of {decimal(total)}"
+    if_in_use = "see what uses it with nvidia-smi, or choose others in CUDA_VISIBLE_DEVICES"
+    return Finding("devices", f"cuda:{index}", detail, if_in_use if free < total / 2 else None)
+
+
 def _why_no_gpu() -> tuple[str, str | None]:
+    """Return the reason and, if it is a problem, the fix."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "none, since CUDA_VISIBLE_DEVICES hides any", None
     if not shutil.which("nvidia-smi"):
@@ -74,7 +81,7 @@ def kernels() -> Iterator[Finding]:
         yield Finding("compiler", native.compiler()[0], str(error), _COMPILER)
         if device.type == "cpu":  # where every kernel needs it
             return
-    for name, fault in check_backends(device, dtype, _EXPERTS).items():
+    for name, fault in check_backends(device, dtype, _EXPERTS_SHAPE).items():
         yield verdict("experts", name, fault)
     if device.type == "cuda":
         yield verdict("cross-entropy", "triton", check_triton(device, dtype))

@@ -1,4 +1,4 @@
-"""Whether DeepSpeed loads, and whether ranks can talk, and how fast."""
+"""Checks that DeepSpeed loads and that ranks can talk, and measures how fast they do."""
 
 import importlib
 import os
@@ -35,11 +35,13 @@ def engines() -> Iterator[Finding]:
 
 
 def bandwidth(size: int | None) -> Finding:
-    kind, launched = local_device().type, launched_layout(None, False).ranks
+    """Time an all-reduce between a launcher's ranks, or else between `size` new ones."""
+    device_type = local_device().type
+    launched = launched_layout(None, False).ranks
     if launched > 1 and size not in (None, launched):
         raise UserError(f"the launcher has started {launched} ranks, not {size}")
     size = launched if launched > 1 else size or torch.cuda.device_count() or 2
-    subject = f"{size} on {'NCCL' if kind == 'cuda' else 'gloo'}"
+    subject = f"{size} on {'NCCL' if device_type == 'cuda' else 'gloo'}"
     if size == 1:
         return Finding("ranks", subject, "has no other to talk to")
     try:
@@ -50,12 +52,12 @@ def bandwidth(size: int | None) -> Finding:
             settings = f"run.timeout={_TIMEOUT}", f"train.batch_size={size}"
             rate = run_on_ranks(plan_workload({}, settings, Layout(size)), _all_reduce_rate)
     except RuntimeError as error:
-        return Finding("ranks", subject, str(error).strip().splitlines()[-1], _FIXES[kind])
+        return Finding("ranks", subject, str(error).strip().splitlines()[-1], _FIXES[device_type])
     return Finding("ranks", subject, f"all-reduce at a bus bandwidth of {rate / 1e9:.3g} GB/s")
 
 
 def _all_reduce_rate(ranks: Ranks) -> float:
-    """Bytes a second on each rank's link, as NCCL's own benchmark counts them."""
+    """Return the bytes a second on each rank's link, as NCCL's own benchmark counts them."""
     size = _BYTES[ranks.device.type]
     values = torch.full((size // 4,), ranks.rank + 1.0, device=ranks.device)
     if not (ranks.sum(values) == ranks.size * (ranks.size + 1) / 2).all():
