@@ -37,7 +37,7 @@ def step_seconds(preset: str, override: str) -> Iterator[float]:
     engine = tuned_engine(inputs.model, workload, Ranks(torch.device("cpu")))
     initialize(inputs.model, engine.weights(), config, inputs.weights)
     for step in count(1):
-        batches = inputs.sampler.micro_batches(step, 0)
+        batches = inputs.batches.read(step, 0)
         settings = step_settings(config, step, inputs.steps, engine, LossScale())
         started = time.perf_counter()
         with inputs.objective.at(step, inputs.steps):

@@ -64,8 +64,8 @@ def load(folder, quantize):
     import moe_train
     from moe_train.engines.distributed.host import peak_memory
 
-    def stop(session, *_):
-        size = sum(parameter.nbytes for parameter in session.engine.model.parameters())
+    def stop(engine, **_):
+        size = sum(parameter.nbytes for parameter in engine.model.parameters())
         raise Loaded(size, peak_memory(torch.device("cpu")), time.perf_counter() - began)
 
     with (

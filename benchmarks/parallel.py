@@ -97,7 +97,7 @@ def autoep(is_grouped, *settings):
         engine = stock_engine(model, optimizer, given)
         for step in range(1, STEPS + 1):
             meter.mark()
-            for batch in inputs.sampler.micro_batches(step, ranks.rank):
+            for batch in inputs.batches.read(step, ranks.rank):
                 ids = batch.input_ids
                 engine.backward(engine(input_ids=ids, labels=ids, use_cache=False).loss)
                 engine.step()

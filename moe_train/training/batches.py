@@ -1,49 +1,152 @@
-"""A run's stages, each with its settings and its rows."""
+"""Where each step's micro-batches come from.
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+A new source of batches is a subclass of `BatchSource`, chosen in `make_batch_source`.
+"""
 
-from moe_train.config.batching import Batching
-from moe_train.config.schema import Config
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
 from moe_train.config.workload import Workload
+from moe_train.data.packing import Row
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
 from moe_train.records import Batch
+from moe_train.tracking.status import Rollback
+from moe_train.training.callbacks.callback import Run
+
+T = TypeVar("T")
 
 
-class Stage(NamedTuple):
-    first_step: int
-    config: Config  # as it holds in this stage
-    batching: Batching
-    sampler: Sampler
+class BatchSource(ABC):
+    """The training loop's supply of batches. Every rank has one, and makes the same calls of it.
+
+    A step's global batch may depend on the seed, the step, the weights and the source's state. It
+    must not depend on the number of ranks, or on how it is divided into micro-batches.
+    """
+
+    @abstractmethod
+    def micro_batches(self, run: Run) -> list[Batch]:
+        """Return this rank's part of the global batch of `run.step`.
+
+        It is called once for each step, with the weights that the step will update. A source
+        samples from them inside `run.model()`, and reports through `run.log`.
+        """
+
+    @abstractmethod
+    def sequences(self, step: int) -> list[Row]:
+        """Return the stored sequences that a step's global batch is made from, in order."""
+
+    @abstractmethod
+    def places(self, first_step: int, last_step: int) -> list[tuple[int, int]]:
+        """Return the data source and the number of each sequence of those steps of one stage."""
+
+    @abstractmethod
+    def skip(self, rollback: Rollback) -> None:
+        """Keep a rollback's sequences out of every step after the one that it returns to."""
+
+    @abstractmethod
+    def epochs(self, steps: int) -> float:
+        """Return how many passes over the training data so many steps make."""
+
+    def state(self) -> dict[str, Any]:
+        """Return what a checkpoint must hold for the next batch to be the same, as JSON.
+
+        The first rank's is saved. Any number of ranks may resume from it, so gather their parts.
+        """
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take up a checkpoint's state, on a resume or a rollback."""
+
+    def close(self) -> None:  # noqa: B027
+        """End any work in the background. It is called when training ends, for whatever reason."""
 
 
-class Course:
-    """A run without `stages` has one."""
+def make_batch_source(workload: Workload, stores: Mapping[str, Store]) -> BatchSource:
+    """Return the source that the config calls for. This is the one place that chooses one."""
+    return CorpusBatches(workload, stores)
+
+
+class CorpusBatches(BatchSource):
+    """Batches of the stored training data, which follow from the seed and the step alone.
+
+    Each stage has a sampler, which goes on where the stage before it ended. While a step runs, a
+    thread packs the next one's batches.
+    """
 
     def __init__(self, workload: Workload, stores: Mapping[str, Store]) -> None:
-        self.config = workload.config
-        self.stages: list[Stage] = []
-        for step, (_, config, _, batching) in workload.stages().items():
-            after = (self.stages[-1].sampler, step) if self.stages else None
-            sampler = Sampler(stores, config.data, batching, config.run.seed, after)
-            self.stages.append(Stage(step, config, batching, sampler))
+        self._samplers: dict[int, Sampler] = {}  # by the first step of their stage
+        self._lengths: dict[int, int] = {}  # of a sequence, likewise
+        previous: Sampler | None = None
+        for first_step, stage in workload.stages().items():
+            config = stage.config
+            after = (previous, first_step) if previous else None
+            previous = Sampler(stores, config.data, stage.batching, config.run.seed, after)
+            self._samplers[first_step] = previous
+            self._lengths[first_step] = config.data.seq_len
+        self._packer: ThreadPoolExecutor | None = None
+        self._prefetched: dict[int, Future[list[Batch]]] = {}  # by step
 
-    def at(self, step: int) -> Stage:
-        return next(stage for stage in reversed(self.stages) if stage.first_step <= max(1, step))
+    def micro_batches(self, run: Run) -> list[Batch]:
+        packer = self._packer = self._packer or ThreadPoolExecutor(1)
+        current = self._prefetched.get(run.step)
+        if current is None:
+            current = packer.submit(self._load, run.step, run.rank, run.device)
+        upcoming = packer.submit(self._load, run.step + 1, run.rank, run.device)
+        self._prefetched = {run.step + 1: upcoming}
+        return current.result()
 
-    def micro_batches(self, step: int, rank: int) -> list[Batch]:
-        return self.at(step).sampler.micro_batches(step, rank)
+    def read(self, step: int, rank: int) -> list[Batch]:
+        """Return a rank's micro-batches of any step, without a run and without prefetching."""
+        return in_stage(self._samplers, step).micro_batches(step, rank)
 
-    def skip(self, places: Iterable[tuple[int, int]], of_step: int, after_step: int) -> None:
-        """Those rows of a step, in every stage that has rows of that length."""
-        places, length = list(places), self.at(of_step).config.data.seq_len
-        for stage in self.stages:
-            if stage.config.data.seq_len == length:
-                stage.sampler.skip(places, after_step)
+    def sequences(self, step: int) -> list[Row]:
+        sampler = in_stage(self._samplers, step)
+        return [sampler.row(draw) for draw in sampler.draws(step)]
+
+    def places(self, first_step: int, last_step: int) -> list[tuple[int, int]]:
+        return in_stage(self._samplers, last_step).places(first_step, last_step)
+
+    def skip(self, rollback: Rollback) -> None:
+        self.close()  # a prefetched batch may hold those sequences
+        length = in_stage(self._lengths, rollback.at_step)
+        for first_step, sampler in self._samplers.items():
+            # At another length, the same numbers stand for other text.
+            if self._lengths[first_step] == length:
+                sampler.skip(rollback.rows, rollback.to_step)
 
     def epochs(self, steps: int) -> float:
-        stages = [stage for stage in self.stages if stage.first_step <= steps]
-        ends = [*(stage.first_step for stage in stages[1:]), steps + 1]
-        samplers = (stage.sampler for stage in stages)
-        return sum(own.draws(end).start / own.rows for own, end in zip(samplers, ends, strict=True))
+        first_steps = [step for step in self._samplers if step <= steps]
+        ends = [*first_steps[1:], steps + 1]
+        epochs = 0.0
+        for first_step, end in zip(first_steps, ends, strict=True):
+            sampler = self._samplers[first_step]
+            epochs += sampler.draws(end).start / sampler.rows
+        return epochs
+
+    def close(self) -> None:
+        if self._packer:
+            self._packer.shutdown()
+        self._packer = None
+        self._prefetched = {}
+
+    def _load(self, step: int, rank: int, device: torch.device) -> list[Batch]:
+        batches = self.read(step, rank)
+        if device.type != "cuda":
+            return batches
+        with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+            return [batch.map(torch.Tensor.pin_memory) for batch in batches]
+
+
+def stage_start(by_first_step: Mapping[int, object], step: int) -> int:
+    """Return the first step of the stage that holds a step. Step 0 counts as the first stage's."""
+    return max(first_step for first_step in by_first_step if first_step <= max(1, step))
+
+
+def in_stage(by_first_step: Mapping[int, T], step: int) -> T:
+    """Return the entry of the stage that holds a step."""
+    return by_first_step[stage_start(by_first_step, step)]

@@ -1,14 +1,18 @@
 """Saves the learning dynamics. No weight, controller or random state that training uses changes."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from moe_train.checkpoint.dynamics import Index, RouterInfo, write_dynamics
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.workload import Workload
+from moe_train.data.corpus import Corpus
 from moe_train.data.packing import Row, documents_in, pack
 from moe_train.data.sampler import evenly_spaced
 from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
@@ -16,124 +20,185 @@ from moe_train.engines.engine import Engine
 from moe_train.models.initial_weights import plain_name, whole_shards
 from moe_train.models.isolation import Isolation, isolation_of
 from moe_train.models.moe.routed_layer import routing_context
-from moe_train.objectives.objective import mean_loss, outcome_of
+from moe_train.objectives.objective import Objective, mean_loss, outcome_of
 from moe_train.records import Batch, Shard
 from moe_train.routing.context import PATHS
-from moe_train.training.counts import count
-from moe_train.training.session import Session
+from moe_train.training.batches import BatchSource
+from moe_train.training.counts import global_counts
+from moe_train.training.observer import Observer
+from moe_train.training.step import prepare_batches
 from moe_train_kernels.quantization import is_quantized
 
-_MOST_TOKENS = 8192
-_FP16_SCALE = 1024.0
+_MOST_PROBE_TOKENS = 8192
+_FP16_LOSS_SCALE = 1024.0
 
 
-def save_dynamics(session: Session) -> None:
-    if not session.config.dynamics.enabled or session.signalled:  # a signal leaves no time
-        return
-    step = session.step
-    engine, corpus, length = session.engine, session.corpus, session.config.data.seq_len
-    wanted = session.config.dynamics.rows or min(session.batching.rows, _MOST_TOKENS // length)
-    batches = {"probe": evenly_spaced(corpus.val.values(), length, wanted)}
-    if session.config.dynamics.training_batch:
-        batches["train"] = list(map(session.sampler.row, session.sampler.draws(step)))
-    stores = {store: name for part in (corpus.train, corpus.val) for name, store in part.items()}
-    sources = list(dict.fromkeys([*corpus.val, *corpus.train]))
+class DynamicsRecorder:
+    """Records the weights, activations, routes and gradients of the probed modules."""
 
-    shards = {f"weights/{plain_name(s.name)}": s for s in _chosen(session, engine.weights())}
-    ids: set[int] = set()
-    for label, rows in batches.items():
-        tensors = _observed(session, rows, [sources.index(stores[store]) for store, _ in rows])
-        ids.update(tensors["ids"].tolist())
-        if engine.ranks.is_first:
-            shards |= {f"{label}/{shard.name}": shard for shard in whole_shards(tensors.items())}
-        shards |= {f"{label}/gradients/{plain_name(s.name)}": s for s in _gradients(session, rows)}
-    anatomy = engine.anatomy
-    decode = partial(corpus.tokenizer.decode, clean_up_tokenization_spaces=False)
-    index = Index(
-        step=step,
-        sources=sources,
-        pieces={token: decode([token]) for token in sorted(ids)},
-        routers=dict(_routers(engine)),
-        stacks={plain_name(name): anatomy.numbers[place] for name, place in anatomy.stacks.items()},
-        selected={
-            block: layer.stack.selected_experts.among
-            for block, layer in zip(anatomy.numbers, anatomy.layers, strict=True)
-            if layer.stack.selected_experts
-        },
-    )
-    write_dynamics(session.folder, index, shards, engine.ranks)
+    def __init__(
+        self,
+        folder: RunFolder,
+        corpus: Corpus,
+        objective: Objective,
+        batches: BatchSource,
+        observer: Observer,
+        probed: list[str],
+    ) -> None:
+        self._folder = folder
+        self._corpus = corpus
+        self._objective = objective
+        self._batches = batches
+        self._observer = observer
+        self._engine = observer.engine
+        self._probed = probed
+        self._source_names = list(dict.fromkeys([*corpus.val, *corpus.train]))
+        self._source_numbers = {
+            store: self._source_names.index(name)
+            for name, store in [*corpus.train.items(), *corpus.val.items()]
+        }
+
+    def save(self, step: int, stage: Workload) -> None:
+        """Write a step's dynamics into the run's folder. Every rank takes part."""
+        shards = {}
+        for shard in self._probed_matrices(self._engine.weights()):
+            shards[f"weights/{plain_name(shard.name)}"] = shard
+        token_ids: set[int] = set()
+        for label, sequences in self._samples(step, stage).items():
+            tensors = self._activations(sequences, stage)
+            token_ids.update(tensors["ids"].tolist())
+            if self._engine.ranks.is_first:
+                for shard in whole_shards(tensors.items()):
+                    shards[f"{label}/{shard.name}"] = shard
+            for shard in self._gradients(sequences, step, stage):
+                shards[f"{label}/gradients/{plain_name(shard.name)}"] = shard
+        write_dynamics(self._folder, self._index(step, token_ids), shards, self._engine.ranks)
+
+    def _samples(self, step: int, stage: Workload) -> dict[str, list[Row]]:
+        """Return the sequences to run, by their label in the saved files."""
+        settings = stage.config.dynamics
+        length = stage.config.data.seq_len
+        count = settings.rows or min(stage.batching.rows, _MOST_PROBE_TOKENS // length)
+        samples = {"probe": evenly_spaced(self._corpus.val.values(), length, count)}
+        if settings.training_batch:
+            samples["train"] = self._batches.sequences(step)
+        return samples
+
+    def _index(self, step: int, token_ids: set[int]) -> Index:
+        anatomy = self._engine.anatomy
+        decode = partial(self._corpus.tokenizer.decode, clean_up_tokenization_spaces=False)
+        blocks = {
+            plain_name(name): anatomy.numbers[layer] for name, layer in anatomy.stacks.items()
+        }
+        return Index(
+            step=step,
+            sources=self._source_names,
+            pieces={token: decode([token]) for token in sorted(token_ids)},
+            routers=dict(_routers(self._engine)),
+            stacks=blocks,
+            selected={
+                block: layer.stack.selected_experts.among
+                for block, layer in zip(anatomy.numbers, anatomy.layers, strict=True)
+                if layer.stack.selected_experts
+            },
+        )
+
+    def _activations(self, sequences: list[Row], stage: Workload) -> dict[str, Tensor]:
+        """Return what the probe sees of each token. Every rank runs all, so none need gather."""
+        forward = partial(probe, self._engine.model, self._probed)
+        parts: dict[str, list[Tensor]] = defaultdict(list)
+        tokens_so_far = 0
+        for batch, source in self._batches_in_order(sequences, stage):
+            tensors = self._observer.observe(forward, batch)
+            tensors["sources"] = torch.full((int(batch.valid.sum()),), source)
+            for key, tensor in tensors.items():
+                numbers_tokens = key.endswith("/tokens")
+                parts[key].append(tensor + tokens_so_far if numbers_tokens else tensor)
+            tokens_so_far += len(tensors["ids"])
+        joined = {key: torch.cat(tensors) for key, tensors in parts.items()}
+        for key in joined:
+            if key.startswith(CONNECTIONS):  # each batch gave a sum over its tokens
+                joined[key] = joined[key].sum(0) / tokens_so_far
+        return joined
+
+    def _batches_in_order(
+        self, sequences: list[Row], stage: Workload
+    ) -> Iterator[tuple[Batch, int]]:
+        """Yield prepared batches that keep the tokens' order, each with its source's number.
+
+        A batch is of one source, since an objective may add sequences to it.
+        """
+        isolation = isolation_of(self._engine.model)
+        size = stage.batching.micro_batch_size if isolation is Isolation.POSITIONS else 1
+        for source, group in groupby(sequences, lambda row: self._source_numbers[row[0]]):
+            of_source = list(group)
+            for start in range(0, len(of_source), size):
+                packed = pack(of_source[start : start + size], stage.config.data.seq_len)
+                batch = self._objective.prepare(packed)
+                for part in documents_in(batch) if isolation is Isolation.SEQUENCES else [batch]:
+                    yield part, source
+
+    def _gradients(self, sequences: list[Row], step: int, stage: Workload) -> list[Shard]:
+        """Return the gradients of the objective's mean loss, from a step that is not applied."""
+        engine = self._engine
+        trained = engine.anatomy.components.keys() - engine.frozen
+        if not any(map(self._is_probed, trained)):
+            return []
+        batches = _micro_batches(sequences, stage, engine.ranks.rank)
+        batches = prepare_batches(engine, self._objective, batches)
+        terms = global_counts(self._objective, batches, engine.ranks).terms
+        forward = self._observer.autocast()(partial(outcome_of, self._objective, engine.model))
+        needs_scaling = stage.config.train.precision == "fp16" and engine.dtype == torch.float32
+        scale = _FP16_LOSS_SCALE if needs_scaling else 1.0
+
+        torch.manual_seed(step)  # for any dropout. The next step seeds itself
+        with engine.rehearsing():
+            for number, batch in enumerate(batches, 1):
+                self._observer.note_progress()
+                with (
+                    engine.micro_step(number, len(batches)),
+                    routing_context(engine.anatomy.layers, batch),
+                ):
+                    loss = mean_loss(engine.forward(forward, batch).loss, terms)
+                    engine.backward(loss * scale)
+            scale *= engine.gradient_scale
+            gradients = [
+                shard._replace(values=shard.values.float() / scale)
+                for shard in self._probed_matrices(engine.gradients())
+            ]
+            engine.step(apply=False)
+        return gradients
+
+    def _probed_matrices(self, shards: list[Shard]) -> list[Shard]:
+        """Return this rank's shards of the probed modules' matrices, without quantised ones."""
+        return [
+            shard
+            for shard in shards
+            if len(shard.shape) > 1
+            and self._engine.owns(shard.name)
+            and self._is_probed(shard.name)
+            and not is_quantized(shard.values)
+        ]
+
+    def _is_probed(self, parameter: str) -> bool:
+        return any(parameter.startswith(f"{module}.") for module in self._probed)
 
 
-def _observed(session: Session, rows: list[Row], sources: list[int]) -> dict[str, Tensor]:
-    """Every rank runs all the rows, so nothing need be gathered."""
-    compute = partial(probe, session.engine.model, session.probed)
-    parts: dict[str, list[Tensor]] = {}
-    done = 0
-    for batch, source in _batches(session, rows, sources):
-        found = session.observe(compute, batch)
-        found["sources"] = torch.full((int(batch.valid.sum()),), source)
-        for key, tensor in found.items():
-            parts.setdefault(key, []).append(tensor + done if key.endswith("/tokens") else tensor)
-        done += len(found["ids"])
-    whole = {key: torch.cat(tensors) for key, tensors in parts.items()}
-    return {k: v.sum(0) / done if k.startswith(CONNECTIONS) else v for k, v in whole.items()}
-
-
-def _batches(session: Session, rows: list[Row], sources: list[int]) -> Iterator[tuple[Batch, int]]:
-    """With the tokens in order. Each is of one source, since an objective may add sequences."""
-    way, length = isolation_of(session.engine.model), session.config.data.seq_len
-    size = session.batching.micro_batch_size if way is Isolation.POSITIONS else 1
-    for source, run in groupby(zip(sources, rows, strict=True), itemgetter(0)):
-        own = [row for _, row in run]
-        for start in range(0, len(own), size):
-            batch = session.objective.prepare(pack(own[start : start + size], length))
-            for part in documents_in(batch) if way is Isolation.SEQUENCES else [batch]:
-                yield part, source
-
-
-def _gradients(session: Session, rows: list[Row]) -> list[Shard]:
-    """Of the objective's mean over the rows. The engine takes a step that it does not apply."""
-    engine, (ranks, most, *_) = session.engine, session.batching
-    trained = engine.anatomy.components.keys() - engine.frozen
-    if not any(_is_chosen(session, name) for name in trained):
-        return []
-    objective, length = session.objective, session.config.data.seq_len
-    nothing = rows[0][0], rows[0][0].row_count(length)  # past the end, a row is padding
-    own = rows[session.batching.reader(engine.ranks.rank) :: ranks]
-    parts = -(-len(rows) // (ranks * most))
-    own += [nothing] * (parts * -(-len(rows) // (ranks * parts)) - len(own))
-    batches = [pack(own[n::parts], length) for n in range(parts)]
-    batches = objective.prepare_apart(engine.model, batches, engine.ranks.max)
-    batches = [engine.own_part(batch.to(engine.ranks.device)) for batch in batches]
-    terms = count(objective, batches, engine.ranks).terms
-    compute = session.autocast()(partial(outcome_of, objective, engine.model))
-    scaled = session.config.train.precision == "fp16" and engine.dtype == torch.float32
-    scale = _FP16_SCALE if scaled else 1.0
-    torch.manual_seed(session.step)  # for any dropout. The next step seeds itself
-    with engine.rehearsing():
-        for number, batch in enumerate(batches, 1):
-            session.watchdog.beat()
-            routing = routing_context(engine.anatomy.layers, batch)
-            with engine.micro_step(number, len(batches)), routing:
-                engine.backward(mean_loss(engine.forward(compute, batch).loss, terms) * scale)
-        scale *= engine.gradient_scale
-        chosen = _chosen(session, engine.gradients())
-        found = [shard._replace(values=shard.values.float() / scale) for shard in chosen]
-        engine.step(apply=False)
-    return found
-
-
-def _chosen(session: Session, shards: list[Shard]) -> list[Shard]:
-    matrices = (s for s in shards if len(s.shape) > 1 and session.engine.owns(s.name))
-    chosen = (shard for shard in matrices if _is_chosen(session, shard.name))
-    return [shard for shard in chosen if not is_quantized(shard.values)]
-
-
-def _is_chosen(session: Session, parameter: str) -> bool:
-    return any(parameter.startswith(f"{module}.") for module in session.probed)
+def _micro_batches(sequences: list[Row], stage: Workload, rank: int) -> list[Batch]:
+    """Return a rank's share of the sequences. Padding gives all ranks batches of one shape."""
+    batching = stage.batching
+    length = stage.config.data.seq_len
+    batch_count = math.ceil(len(sequences) / (batching.ranks * batching.micro_batch_size))
+    batch_size = math.ceil(len(sequences) / (batching.ranks * batch_count))
+    store, _ = sequences[0]
+    padding = (store, store.row_count(length))  # past a store's end, a sequence is padding
+    share = sequences[batching.reader(rank) :: batching.ranks]
+    share += [padding] * (batch_count * batch_size - len(share))
+    return [pack(share[index::batch_count], length) for index in range(batch_count)]
 
 
 def _routers(engine: Engine) -> Iterator[tuple[str, RouterInfo]]:
+    """Yield each router's description, with the key of its routes in the saved files."""
     for block, layer in zip(engine.anatomy.numbers, engine.anatomy.layers, strict=True):
         for number, (name, router, first) in enumerate(layer.groups):
             info = RouterInfo(layer=block, group=name or None, first=first, experts=router.experts)

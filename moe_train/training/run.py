@@ -27,7 +27,7 @@ from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
 from moe_train.training.attention import check_split
-from moe_train.training.batches import Course
+from moe_train.training.batches import make_batch_source
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.data_fit import rows_in
 from moe_train.training.kernels import choose_kernels, tuned_engine
@@ -43,7 +43,6 @@ from moe_train.training.run_dir.resume import (
     warn_of_the_learning_rate,
     why_finished,
 )
-from moe_train.training.session import Session
 from moe_train.training.setup.inputs import Inputs, check_agreement, prepare_inputs
 from moe_train.training.setup.loading import with_progress
 from moe_train.training.setup.micro_batch import fit_micro_batch
@@ -93,7 +92,6 @@ def run_job(
                 result = RunResult(folder.path, checkpoint.manifest.step, checkpoint.metrics())
             else:
                 workload = fit_micro_batch(workload, inputs.model, ranks)
-                inputs = inputs._replace(course=Course(workload, inputs.corpus.train))
                 held.enter_context(advising_on_memory(workload))
                 source = FromCheckpoint(checkpoint) if checkpoint else origin
                 ranks.on_first(partial(replace_original, folder.original, source.keep_original))
@@ -128,9 +126,8 @@ def _open_folder(
 
 
 def _train(trainer: Trainer) -> RunResult:
-    session = trainer.session
-    status = session.status if session.engine.ranks.is_first else None
-    conclude = partial(_conclude, session.folder, session.course.config, session.console, status)
+    status = trainer.status if trainer.ranks.is_first else None
+    conclude = partial(_conclude, trainer.folder, trainer.workload.config, trainer.console, status)
     try:
         number = trainer.train()
     except Exception as error:
@@ -140,11 +137,11 @@ def _train(trainer: Trainer) -> RunResult:
         name = signal.Signals(number).name
         trainer.run.print("stop", f"saved after {name}; the same command resumes")
         conclude("stopped", name)
-        session.engine.ranks.max(0)  # a launcher kills the rest once one rank has left
+        trainer.ranks.max(0)  # a launcher kills the rest once one rank has left
         raise exception_for(number)
     print_end(trainer)
-    conclude("finished", session.stop_reason if session.step < session.steps else None)
-    return RunResult(session.folder.path, session.step, session.latest)
+    conclude("finished", trainer.stop_reason if trainer.step < trainer.steps else None)
+    return RunResult(trainer.folder.path, trainer.step, trainer.metrics)
 
 
 def _conclude(
@@ -181,7 +178,7 @@ def _start(
     console: Console,
     callbacks: Mapping[str, Callback],
 ) -> Trainer:
-    config, (corpus, course, steps, model, weights, *_) = workload.config, inputs
+    config, (corpus, _, steps, model, weights, *_) = workload.config, inputs
     step = checkpoint.manifest.step if checkpoint else 0
     watchdog.beat()
     kernels, engine_name = (
@@ -189,7 +186,7 @@ def _start(
         workload.layout.describe(config),
     )
     parameters, trainable = count_parameters(model), count_trainable(model)
-    lengths = [stage.config.data.seq_len for stage in course.stages]
+    lengths = [stage.config.data.seq_len for stage in workload.stages().values()]
     flops = {length: flops_per_token(model, length) for length in lengths}
     engine = tuned_engine(model, workload, ranks)
     if not checkpoint:
@@ -205,35 +202,32 @@ def _start(
         return Status.of(folder)
 
     earlier = ranks.on_first(begin)
-    rollbacks = earlier.rollbacks if earlier else []
-    for rollback in rollbacks:
-        course.skip(rollback.rows, rollback.at_step, rollback.to_step)
-    session = Session(
-        course=course,
+    if ranks.is_first:
+        forget_after(folder, step if checkpoint else None)
+    trainer = Trainer(
+        workload=workload,
         steps=steps,
         folder=folder,
         corpus=corpus,
-        objective=inputs.objective,
-        engine=engine,
-        watchdog=watchdog,
-        console=console,
-        metrics_log=forget_after(folder, step if checkpoint else None) if ranks.is_first else None,
-        status=Status(steps=steps, flops_per_token=flops[lengths[0]], rollbacks=rollbacks),
+        tasks=inputs.tasks,
         probed=inputs.probed,
         flops_per_token=flops,
+        rollbacks=earlier.rollbacks if earlier else [],
+        engine=engine,
+        objective=inputs.objective,
+        batches=make_batch_source(workload, corpus.train),
+        callbacks={**inputs.callbacks, **callbacks},
+        console=console,
+        watchdog=watchdog,
     )
-    trainer = Trainer(session, inputs.tasks, {**inputs.callbacks, **callbacks})
     if checkpoint:
         trainer.restore(checkpoint)
         then = checkpoint.config()
         planned = total_steps(then, rows_in(corpus, then))
         warn_of_the_learning_rate(checkpoint, config, steps, planned)
         if step == planned or (earlier and earlier.outcome == "finished"):
-            trainer.saving.keep(step)
-    else:
-        session.go_to(0)
-    session.save_status()
+            trainer.keep_checkpoint(step)
     probe_documents(engine, precision_at(config.train, max(1, step)))
     check_split(engine.model, config)  # by what the probe has found
-    print_start(session, engine_name, kernels, parameters, trainable)
+    print_start(trainer, kernels, parameters, trainable)
     return trainer

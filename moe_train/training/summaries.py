@@ -1,13 +1,18 @@
-"""What a run says of itself as it starts and as it ends."""
+"""What a run prints about itself as it starts and as it ends."""
 
 import math
 import os
+from collections.abc import Mapping
 
 import torch
 from rich import filesize
 
 from moe_train.config.model import ModelConfig
+from moe_train.config.schema import Config
+from moe_train.config.workload import Workload
 from moe_train.engines.distributed.host import peak_memory
+from moe_train.engines.distributed.ranks import Ranks
+from moe_train.engines.engine import Engine
 from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import ParameterCounts
 from moe_train.models.generation import Sampling
@@ -15,78 +20,141 @@ from moe_train.models.isolation import isolation_of
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.roles import NoText
 from moe_train.objectives.writer import writer_of
-from moe_train.training.session import Session
 from moe_train.training.trainer import Trainer
 
-_PROMPT_SHOWN = 200  # tokens
+_SHOWN_PROMPT_TOKENS = 200
+# How a router's `top_k` reads, where it is no exact number of experts.
+_INEXACT_AMOUNTS = {"top_p": "up to ", "relu": "about ", "expert_choice": "about "}
 
 
 def print_start(
-    session: Session,
-    engine_name: str,
-    kernels: str,
-    parameters: ParameterCounts,
-    trainable: dict[str, int],
+    trainer: Trainer, kernels: str, parameters: ParameterCounts, trainable: Mapping[str, int]
 ) -> None:
-    config, ranks, batching = session.config, session.engine.ranks, session.batching
-    model, train, step = config.model, config.train, session.step
-    device = f"cpu, {torch.get_num_threads()} thread(s) each"
-    if 2 * torch.get_num_threads() * ranks.size <= (os.cpu_count() or 1):
-        device += f" of {os.cpu_count()}; OMP_NUM_THREADS sets it"
-    if ranks.device.type == "cuda":
-        device = torch.cuda.get_device_name(ranks.device)
-    warm_up = f", after {train.fp32_warmup_steps} steps in fp32" if train.fp32_warmup_steps else ""
-    sources = (f"{name} {store.info.tokens:,}" for name, store in session.corpus.train.items())
-    held_out = sum(store.info.tokens for store in session.corpus.val.values())
-    epochs = session.course.epochs(session.steps)
-    by_component = ", ".join(f"{component} {count:,}" for component, count in trainable.items())
-    lora = f", LoRA of rank {train.lora.rank}" if train.lora.rank else ""
-    vocabulary = session.engine.model.config.get_text_config().vocab_size
-    tokens = "events" if config.data.format == "events" else config.data.tokenizer
-    readers = "rank(s)" if batching.parts == 1 else f"group(s) of {batching.parts} ranks"
+    """Print the table that opens a run. `trainable` counts the parameters by component."""
+    config = trainer.stage.config
     rows = {
-        "engine": engine_name,
-        "ranks": f"{ranks.size} ({device})",
-        "precision": f"{train.precision}{warm_up}",
+        "engine": trainer.workload.layout.describe(config),
+        "ranks": f"{trainer.ranks.size} ({_describe_device(trainer.ranks)})",
+        "precision": _describe_precision(config),
         "kernels": kernels,
-        **({"pretrained": _pretrained(session)} if model.pretrained else {}),
-        "model": f"{model.layers} layers of width {model.hidden_size}, {_feed_forward(model)}",
-        **({"paths": _paths(model)} if model.paths.enabled else {}),
-        **_connections(model),
+        **_model_rows(config, trainer.engine),
         "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
-        "trainable": f"{sum(trainable.values()):,} ({by_component}){lora}",
-        "exports as": _export_form(session),
-        **session.corpus.forms,
-        "tokens": f"{', '.join(sources)}; validation {held_out:,}",
-        **({"documents": isolation_of(session.engine.model).value} if model.pretrained else {}),
-        "vocabulary": f"{vocabulary:,} ({tokens})",
-        **({"objective": config.objective.name} if config.objective.name != "causal" else {}),
-        "batch": (
-            f"{batching.rows} sequences of {config.data.seq_len} = {batching.ranks} {readers} x "
-            f"{batching.accumulation} micro-batch(es) x {batching.micro_batch_size}"
-        ),
-        **{f"from step {own.step:,}": str(own) for own in session.course.config.stages},
-        "budget": f"{session.steps:,} steps ({epochs:.2f} epochs)"
-        + (f", resuming after step {step:,}" if step else ""),
-        "run folder": str(session.folder.path),
+        "trainable": _describe_trainable(config, trainable),
+        "exports as": _describe_export(config, trainer.engine),
+        **_data_rows(trainer),
+        **_schedule_rows(trainer),
+        "run folder": str(trainer.folder.path),
     }
-    session.console.table("moe-train", rows)
+    trainer.console.table("moe-train", rows)
 
 
-def _pretrained(session: Session) -> str:
-    model, built = session.config.model, session.engine.model
-    if not architecture_of(built.config).is_ours:
-        return f"{model.pretrained} ({type(built).__name__})"
+def print_end(trainer: Trainer) -> None:
+    """Print the table that closes a run, and a sample of its text. Every rank takes part."""
+    ranks = trainer.ranks
+    rows: dict[str, str] = {}
+    for callback in trainer.callbacks.values():
+        rows |= callback.summary(trainer.run)
+    peak = max(ranks.on_each(lambda: peak_memory(ranks.device)))
+    rows["peak memory"] = filesize.decimal(peak) + (" on one rank" if ranks.size > 1 else "")
+    if trainer.step < trainer.steps:
+        rows["stopped early"] = f"at step {trainer.step}: {trainer.stop_reason}"
+    trainer.console.table("Summary", rows)
+
+    can_write = not isinstance(trainer.objective, NoText)
+    is_finite = math.isfinite(trainer.metrics.get("val/loss", 0))
+    if trainer.stage.config.log.sample_tokens and can_write and is_finite:
+        trainer.console.text("Sample", _sample(trainer))
+
+
+def _describe_device(ranks: Ranks) -> str:
+    if ranks.device.type == "cuda":
+        return torch.cuda.get_device_name(ranks.device)
+    threads = torch.get_num_threads()
+    cores = os.cpu_count() or 1
+    description = f"cpu, {threads} thread(s) each"
+    if 2 * threads * ranks.size <= cores:
+        description += f" of {cores}; OMP_NUM_THREADS sets it"
+    return description
+
+
+def _describe_precision(config: Config) -> str:
+    train = config.train
+    if train.fp32_warmup_steps:
+        return f"{train.precision}, after {train.fp32_warmup_steps} steps in fp32"
+    return train.precision
+
+
+def _describe_trainable(config: Config, trainable: Mapping[str, int]) -> str:
+    by_component = ", ".join(f"{component} {count:,}" for component, count in trainable.items())
+    description = f"{sum(trainable.values()):,} ({by_component})"
+    if config.train.lora.rank:
+        description += f", LoRA of rank {config.train.lora.rank}"
+    return description
+
+
+def _model_rows(config: Config, engine: Engine) -> dict[str, str]:
+    model = config.model
+    rows = {}
+    if model.pretrained:
+        rows["pretrained"] = _describe_pretrained(model, engine)
+    feed_forward = _describe_feed_forward(model)
+    rows["model"] = f"{model.layers} layers of width {model.hidden_size}, {feed_forward}"
+    if model.paths.enabled:
+        rows["paths"] = _describe_paths(model)
+    connections = model.connections
+    if connections.kind == "layers":
+        rows["connections"] = f"each {connections.mixing} mixes all earlier layers"
+    elif connections.kind == "heads":
+        source = connections.encoder if connections.encoder_in_use else "a static table"
+        rows["connections"] = (
+            f"gates between {model.layers * model.heads} heads, from {source}; "
+            f"scored after {connections.prefix} tokens; input norm {connections.input_norm}"
+        )
+    return rows
+
+
+def _describe_pretrained(model: ModelConfig, engine: Engine) -> str:
+    if not architecture_of(engine.model.config).is_ours:
+        return f"{model.pretrained} ({type(engine.model).__name__})"
     parts = model.mlp_size // model.moe.expert_size
     method = f"splitting each MLP in {parts}" if parts > 1 else "copying each MLP"
-    anew = f", {model.reinit_fraction:.0%} drawn anew" if model.reinit_fraction else ""
-    return f"{model.pretrained}, upcycled by {method}{anew}"
+    redrawn = f", {model.reinit_fraction:.0%} drawn anew" if model.reinit_fraction else ""
+    return f"{model.pretrained}, upcycled by {method}{redrawn}"
 
 
-def _export_form(session: Session) -> str:
-    routers = (router for layer in session.engine.anatomy.layers for router in layer.routers)
-    biased = session.config.balance.bias_rate > 0 or any(r.selection_bias.any() for r in routers)
-    if (form := architecture_of(session.engine.model.config).export_form(biased)) is None:
+def _describe_feed_forward(model: ModelConfig) -> str:
+    moe = model.moe
+    if not moe.experts:
+        return f"dense MLPs of width {model.mlp_size}"
+    labels = [f"{name}: " for name in moe.groups] or [""]
+    pools = []
+    for label, pool in zip(labels, moe.pools(), strict=True):
+        amount = _INEXACT_AMOUNTS.get(pool.router, "top-")
+        pools.append(f"{label}{pool.router} {amount}{pool.top_k} of {pool.experts}")
+    description = f"{', '.join(pools)} experts"
+    if moe.shared_experts:
+        description += f" and {moe.shared_experts} shared"
+    routed_layers = len(moe.routed_blocks(model.layers))
+    if routed_layers < model.layers:
+        description += f" in {routed_layers} of them"
+    return description
+
+
+def _describe_paths(model: ModelConfig) -> str:
+    paths = model.paths
+    costs = zip(paths.choices, paths.costs(model.moe), strict=True)
+    choices = ", ".join(f"{name} {cost:.2g}" for name, cost in costs)
+    if paths.force:
+        return f"{choices}; all tokens take {paths.force}"
+    warm_up = f" after {paths.warmup_steps} steps of expert" if paths.warmup_steps else ""
+    return f"{choices}; a mean cost of {paths.budget:g}{warm_up}"
+
+
+def _describe_export(config: Config, engine: Engine) -> str:
+    routers = (router for layer in engine.anatomy.layers for router in layer.routers)
+    is_biased = config.balance.bias_rate > 0 or any(r.selection_bias.any() for r in routers)
+    form = architecture_of(engine.model.config).export_form(is_biased)
+    if form is None:
         return "nothing, since the model stays as it is"
     if form.obstacle:
         reason = f"no class in transformers has {form.obstacle}"
@@ -94,75 +162,62 @@ def _export_form(session: Session) -> str:
     return f"transformers' {form.config.model_type}"
 
 
-def _feed_forward(model: ModelConfig) -> str:
-    moe = model.moe
-    if not moe.experts:
-        return f"dense MLPs of width {model.mlp_size}"
-    amounts = {"top_p": "up to ", "relu": "about ", "expert_choice": "about "}
-    named = zip([f"{name}: " for name in moe.groups] or [""], moe.pools(), strict=True)
-    pools = [
-        f"{name}{pool.router} {amounts.get(pool.router, 'top-')}{pool.top_k} of {pool.experts}"
-        for name, pool in named
-    ]
-    shared = f" and {moe.shared_experts} shared" if moe.shared_experts else ""
-    routed = len(moe.routed_blocks(model.layers))
-    where = f" in {routed} of them" if routed < model.layers else ""
-    return f"{', '.join(pools)} experts{shared}{where}"
+def _data_rows(trainer: Trainer) -> dict[str, str]:
+    config = trainer.stage.config
+    corpus = trainer.corpus
+    model = trainer.engine.model
+    rows = dict(corpus.forms)
+    sources = ", ".join(f"{name} {store.info.tokens:,}" for name, store in corpus.train.items())
+    held_out = sum(store.info.tokens for store in corpus.val.values())
+    rows["tokens"] = f"{sources}; validation {held_out:,}"
+    if config.model.pretrained:
+        rows["documents"] = isolation_of(model).value
+    tokenizer = "events" if config.data.format == "events" else config.data.tokenizer
+    rows["vocabulary"] = f"{model.config.get_text_config().vocab_size:,} ({tokenizer})"
+    if config.objective.name != "causal":
+        rows["objective"] = config.objective.name
+    return rows
 
 
-def _paths(model: ModelConfig) -> str:
-    paths = model.paths
-    costs = zip(paths.choices, paths.costs(model.moe), strict=True)
-    offer = ", ".join(f"{name} {cost:.2g}" for name, cost in costs)
-    if paths.force:
-        return f"{offer}; all tokens take {paths.force}"
-    warm_up = f" after {paths.warmup_steps} steps of expert" if paths.warmup_steps else ""
-    return f"{offer}; a mean cost of {paths.budget:g}{warm_up}"
+def _schedule_rows(trainer: Trainer) -> dict[str, str]:
+    rows = {"batch": _describe_batch(trainer.stage)}
+    for stage in trainer.workload.config.stages:
+        rows[f"from step {stage.step:,}"] = str(stage)
+    epochs = trainer.batches.epochs(trainer.steps)
+    rows["budget"] = f"{trainer.steps:,} steps ({epochs:.2f} epochs)"
+    if trainer.step:
+        rows["budget"] += f", resuming after step {trainer.step:,}"
+    return rows
 
 
-def _connections(model: ModelConfig) -> dict[str, str]:
-    own = model.connections
-    source = own.encoder if own.encoder_in_use else "a static table"
-    texts = {
-        "layers": f"each {own.mixing} mixes all earlier layers",
-        "heads": (
-            f"gates between {model.layers * model.heads} heads, from {source}; "
-            f"scored after {own.prefix} tokens; input norm {own.input_norm}"
-        ),
-    }
-    return {"connections": texts[own.kind]} if own.kind in texts else {}
+def _describe_batch(stage: Workload) -> str:
+    batching = stage.batching
+    readers = "rank(s)" if batching.parts == 1 else f"group(s) of {batching.parts} ranks"
+    return (
+        f"{batching.rows} sequences of {stage.config.data.seq_len} = {batching.ranks} {readers} x "
+        f"{batching.accumulation} micro-batch(es) x {batching.micro_batch_size}"
+    )
 
 
-def print_end(trainer: Trainer) -> None:
-    session = trainer.session
-    ranks = session.engine.ranks
-    summaries = (callback.summary(trainer.run) for callback in trainer.callbacks.values())
-    rows = {name: text for summary in summaries for name, text in summary.items()}
-    peak = max(ranks.on_each(lambda: peak_memory(ranks.device)))
-    rows["peak memory"] = filesize.decimal(peak) + (" on one rank" if ranks.size > 1 else "")
-    if session.step < session.steps:
-        rows["stopped early"] = f"at step {session.step}: {session.stop_reason}"
-    session.console.table("Summary", rows)
-    wanted = session.config.log.sample_tokens and not isinstance(session.objective, NoText)
-    if wanted and math.isfinite(session.latest.get("val/loss", 0)):
-        session.console.text("Sample", _sample(session))
-
-
-def _sample(session: Session) -> str:
-    """Continues the start of the validation text. All ranks run it, since they share weights."""
-    tokenizer, length = session.corpus.tokenizer, session.config.log.sample_tokens
-    store = next(iter(session.corpus.val.values()))
-    prompt = store.opening(session.config.data.seq_len)
-    longest = longest_sequence(session.engine.model.config)
-    writer = writer_of(session.objective)
-    if longest and not writer.in_windows:  # it knows no later position
-        length = max(1, min(length, longest - len(prompt)))
-    least = 0 if session.corpus.has_chats else length
-    sampling = Sampling(length, session.engine.ranks.device, least)
-    with session.evaluating():
-        text = writer.write(session.engine.model, tokenizer, prompt, sampling)
-    if not session.corpus.has_chats:
-        return writer.text_of(tokenizer, prompt) + text
-    # Only a template's special tokens part the roles from their words.
-    asked = str(tokenizer.decode(prompt[-_PROMPT_SHOWN:], clean_up_tokenization_spaces=False))
-    return ("..." if len(prompt) > _PROMPT_SHOWN else "") + asked + text
+def _sample(trainer: Trainer) -> str:
+    """Return the start of the validation text, as the model continues it."""
+    config = trainer.stage.config
+    corpus = trainer.corpus
+    model = trainer.engine.model
+    writer = writer_of(trainer.objective)
+    prompt = next(iter(corpus.val.values())).opening(config.data.seq_len)
+    most_tokens = config.log.sample_tokens
+    longest = longest_sequence(model.config)
+    if longest and not writer.in_windows:  # the model knows no later position
+        most_tokens = max(1, min(most_tokens, longest - len(prompt)))
+    least_tokens = 0 if corpus.has_chats else most_tokens
+    sampling = Sampling(most_tokens, trainer.ranks.device, least_tokens)
+    with trainer.observer.evaluating():
+        continuation = writer.write(model, corpus.tokenizer, prompt, sampling)
+    if not corpus.has_chats:
+        return writer.text_of(corpus.tokenizer, prompt) + continuation
+    # Only a template's special tokens part the roles from their words, so they are shown.
+    shown = prompt[-_SHOWN_PROMPT_TOKENS:]
+    conversation = str(corpus.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+    ellipsis = "..." if len(shown) < len(prompt) else ""
+    return ellipsis + conversation + continuation

@@ -3,212 +3,335 @@
 import copy
 import json
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import asdict
-from functools import cached_property, partial
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from moe_train.analysis.tasks import Tasks
-from moe_train.checkpoint.lineage import LINEAGE, first_lineage, lineage_of
+from moe_train.checkpoint.catalog import checkpoint_path
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.data.packing import pack
-from moe_train.data.prefetch import prefetched
-from moe_train.diagnostics.alarms import Watch
-from moe_train.diagnostics.remedies import Routers
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.workload import Workload
+from moe_train.data.corpus import Corpus
+from moe_train.engines.distributed.watchdog import Watchdog
+from moe_train.engines.engine import Engine
 from moe_train.errors import UserError
-from moe_train.models.architectures import architecture_of
+from moe_train.models.rope import allow_length, set_rope_theta
 from moe_train.objectives.comparing import Comparing
-from moe_train.objectives.objective import outcome_of
-from moe_train.objectives.roles import Likelihood
-from moe_train.records import Batch, StepResult
+from moe_train.objectives.objective import Objective
+from moe_train.records import StepResult
 from moe_train.seeds import derive_seed
+from moe_train.tracking.console import Console
+from moe_train.tracking.metrics_log import MetricsLog
+from moe_train.tracking.status import Rollback, Status
+from moe_train.training.batches import BatchSource, in_stage, stage_start
 from moe_train.training.callbacks.alarms import Alarms
 from moe_train.training.callbacks.benchmarks import Benchmarks
-from moe_train.training.callbacks.callback import Callback, Run
-from moe_train.training.callbacks.checkpoints import Saving
-from moe_train.training.callbacks.diagnosis import Diagnosis, inspect_step
+from moe_train.training.callbacks.callback import Callback, Run, UserRun, listens_for_saves
+from moe_train.training.callbacks.diagnosis import Diagnosis
 from moe_train.training.callbacks.drift import RoutingDrift
 from moe_train.training.callbacks.evaluation import Evaluation
 from moe_train.training.callbacks.frozen_model import FROZEN_MODEL, SameFrozenModel
 from moe_train.training.callbacks.objective_check import ObjectiveCheck
 from moe_train.training.callbacks.profiler import Profiling
-from moe_train.training.callbacks.progress import Progress, peak_flops_of
+from moe_train.training.callbacks.progress import Progress
+from moe_train.training.callbacks.save_schedule import SaveSchedule
 from moe_train.training.callbacks.skips import SkipGuard
-from moe_train.training.callbacks.stages import Stages
-from moe_train.training.dynamics import save_dynamics
-from moe_train.training.precision import LossScale
-from moe_train.training.run_dir.rollback import plan_rollback, roll_back
+from moe_train.training.dynamics import DynamicsRecorder
+from moe_train.training.observer import Observer
+from moe_train.training.precision import LossScale, precision_at
+from moe_train.training.run_dir.resume import open_checked
+from moe_train.training.run_dir.rollback import announce_rollback, plan_rollback, rewind_folder
 from moe_train.training.run_dir.saver import Saver
-from moe_train.training.session import Session
 from moe_train.training.signals import StopRequest
-from moe_train.training.step import run_step, step_settings
-from moe_train.training.validation import baseline_metrics, validation_metrics
-
-
-class _UsersRun(Run):
-    """Notes whether a user's callback has had the model, whose frozen weights it could change."""
-
-    has_lent_model = False
-
-    def model(self) -> AbstractContextManager[Any]:  # type: ignore[override]
-        self.has_lent_model = True
-        return super().model()
+from moe_train.training.step import loss_scale_state, restore_loss_scale, run_step, step_settings
 
 
 class Trainer:
+    """Takes a run through its steps. Every rank has one, and makes the same calls of it.
+
+    Nothing is written to the run's folder before `train`.
+    """
+
     def __init__(
-        self, session: Session, tasks: Tasks | None, others: Mapping[str, Callback]
+        self,
+        *,
+        workload: Workload,
+        steps: int,
+        folder: RunFolder,
+        corpus: Corpus,
+        tasks: Tasks | None,
+        probed: list[str],
+        flops_per_token: Mapping[int, int],
+        rollbacks: Sequence[Rollback],
+        engine: Engine,
+        objective: Objective,
+        batches: BatchSource,
+        callbacks: Mapping[str, Callback],
+        console: Console,
+        watchdog: Watchdog,
     ) -> None:
-        """`others` are callbacks from outside, by the names of their state in a checkpoint."""
-        self.session, self.run = session, Run(session)
-        self._others = {name: _UsersRun(session) for name in others}  # each with its own config
-        self.loss_scale = LossScale()
-        config, objective, ranks = session.config, session.objective, session.engine.ranks
-        layers = [layer.config for layer in session.engine.anatomy.layers]
-        routers = Routers.of(session.engine, _has_trained_routers(session), config.balance)
-        watch = Watch(config.alarms, layers, config.model.paths, objective, routers)
-        self._drift = RoutingDrift(routers.pretrained)
-        flops = peak_flops_of(config, ranks)
+        """Wire a run's parts together, at step 0.
 
-        def peak() -> float:
-            return flops / session.flops_per_token[session.config.data.seq_len]
+        Args:
+            flops_per_token: by the sequence length of each stage.
+            rollbacks: that the run has made before, whose sequences stay skipped.
+            engine: with its initial weights, unless `restore` is to follow.
+            callbacks: the user's, by the names of their state in a checkpoint.
+        """
+        config = workload.config
+        self.workload = workload
+        self.steps = steps
+        self.folder = folder
+        self.corpus = corpus
+        self.engine = engine
+        self.ranks = engine.ranks
+        self.objective = objective
+        self.batches = batches
+        self.console = console
+        self.observer = Observer(engine, precision_at(config.train, 1), watchdog)
+        self._stages = workload.stages()
 
-        self._evaluation = evaluation = Evaluation(self._validate, list(session.corpus.val))
-        recover, probe = self._recover, partial(save_dynamics, session)
-        has_perplexity = isinstance(objective, Likelihood)
-        is_awaited = any(type(own).on_save is not Callback.on_save for own in others.values())
-        self._saver = Saver(session, partial(self._tell, "on_save"), is_awaited)
-        self.saving = Saving(self._save, probe, lambda: evaluation.best_step, ranks)
-        self.callbacks = {
-            "stages": Stages(watch.forget_losses, evaluation.forget_best),
-            "progress": Progress(session.console, ranks.device, peak, has_perplexity),
-            "diagnosis": Diagnosis(partial(inspect_step, session)),
-            "alarms": Alarms(watch, session.status, session.save_status, recover),
-            "skips": SkipGuard(),
-            **others,
-            "drift": self._drift,
-            "evaluation": evaluation,
-            "benchmarks": Benchmarks(
-                tasks, ranks.device, session.batching.micro_batch_size, session.corpus.has_chats
-            ),
-            "profiling": Profiling(),
-            "saving": self.saving,
+        self.step = 0
+        self.seconds = 0.0  # that the last step took
+        self.metrics: dict[str, float] = {}  # each one's last value
+        self.stop_reason: str | None = None  # if set, this step is the last
+        self._signal = 0  # the number of a signal that stops the run
+        self._loss_scale = LossScale()
+        self._metrics_log: MetricsLog | None = None  # on the first rank, once training starts
+        first_flops = flops_per_token[self.stage.config.data.seq_len]
+        self.status = Status(steps=steps, flops_per_token=first_flops, rollbacks=list(rollbacks))
+        for rollback in rollbacks:
+            batches.skip(rollback)
+
+        self.run = Run(self)
+        self._user_runs = {name: UserRun(self) for name in callbacks}
+        self._alarms = Alarms(config, engine, objective, self.status)
+        drift = RoutingDrift(self._alarms.has_pretrained_routers)
+        self._evaluation = Evaluation(self.observer, objective, corpus, drift)
+        self._benchmarks = Benchmarks(tasks, self.stage.batching, corpus.has_chats)
+        self._schedule = SaveSchedule(self._evaluation, self.ranks)
+        self._saver = Saver(
+            folder, config, corpus, engine, is_awaited=listens_for_saves(callbacks.values())
+        )
+        self._dynamics = DynamicsRecorder(folder, corpus, objective, batches, self.observer, probed)
+
+        # The names are those of their state in a checkpoint. Monitors see a step that is rolled
+        # back, and listeners only one that stands.
+        self._monitors: dict[str, Callback] = {
+            "check": ObjectiveCheck(self.observer, objective, batches),
+            "progress": Progress(config, console, self.ranks, objective, flops_per_token),
+            "diagnosis": Diagnosis(self.observer, objective, batches),
+            "alarms": self._alarms,
         }
-        if not config.objective.is_built_in:
-            sample = pack([session.sampler.row(draw) for draw in range(2)], config.data.seq_len)
-            outcome = partial(session.observe, partial(outcome_of, objective, session.engine.model))
-            self.callbacks = {"check": ObjectiveCheck(objective, sample, outcome), **self.callbacks}
+        self._listeners: dict[str, Callback] = {
+            "skips": SkipGuard(),
+            **callbacks,
+            "drift": drift,
+            "evaluation": self._evaluation,
+            "benchmarks": self._benchmarks,
+            "profiling": Profiling(),
+            "saving": self._schedule,
+        }
         if isinstance(objective, Comparing):
-            self.callbacks[FROZEN_MODEL] = SameFrozenModel(objective.identity)
-        self._lineage = first_lineage(config.run.init_from)
-        self._first_states = self._callback_states()
+            self._listeners[FROZEN_MODEL] = SameFrozenModel(objective.identity)
+        self.callbacks = self._monitors | self._listeners
+        self._stateful: dict[str, Callback | BatchSource] = {**self.callbacks, "batches": batches}
+        self._initial_states = self._states()
+
+    @property
+    def stage(self) -> Workload:
+        """The config and the batching as they hold in this step."""
+        return in_stage(self._stages, self.step)
 
     def train(self) -> int:
-        """Until the run is finished and return 0, or until a signal and return its number."""
-        session, request = self.session, StopRequest()
-        with request.listening(), session.console.training(session.step, session.steps):
-            self._tell("on_start")
+        """Train until the run is finished and return 0, or until a signal and return its number."""
+        request = StopRequest()
+        with request.listening(), self.console.training(self.step, self.steps):
+            self._start()
             try:
                 self._loop(request)
-                while session.rollback:
-                    self.restore(roll_back(session))
-                    self._loop(request)
             finally:
-                if session.engine.ranks.size == 1:  # other ranks may not have met the error
-                    self._saver.finish()
-            self._tell("on_end")
-        return session.signalled if session.step < session.steps else 0
+                self.batches.close()
+                if self.ranks.size == 1:  # other ranks may not have met the error
+                    self._finish_save()
+            self._notify("on_end")
+        return self._signal if self.step < self.steps else 0
+
+    def _start(self) -> None:
+        self._go_to(self.step)
+        if self.ranks.is_first:
+            self._metrics_log = MetricsLog(self.folder.metrics)
+        self._save_status()
+        self._notify("on_start")
+        if self._evaluation.is_due_at_start(self.run):
+            self._evaluate()
+        if self._schedule.plan_first_save(self.run):
+            self._save()
 
     def _loop(self, request: StopRequest) -> None:
-        session, ranks = self.session, self.session.engine.ranks
-        load = session.course.micro_batches
-        for batches in prefetched(load, session.step + 1, ranks.rank, ranks.device):
-            session.go_to(session.step + 1)
-            self._tell("before_step")
-            result = self._step(batches)
-            # One rank's signal stops them all, after the same step.
-            session.signalled = ranks.max(request.signal)
-            if session.signalled:
-                session.stop_reason = "a signal"
-            self._tell("on_step", result)
-            if session.rollback or session.step == session.steps or self.run.stopping:
-                self._saver.finish()
-                return
-            self._saver.finish_if_written()
+        while True:
+            self._go_to(self.step + 1)
+            self._notify("before_step")
+            result = self._take_step()
+            self._agree_on_signal(request)
 
-    def _step(self, batches: Callable[[], list[Batch]]) -> StepResult:
-        session, engine, started = self.session, self.session.engine, time.perf_counter()
-        moment = session.step, session.steps
-        # For dropout. Seeded by the step, it leaves no generator state to save.
-        seed = derive_seed(session.config.run.seed, "step", session.step, engine.ranks.rank)
-        torch.manual_seed(seed)
-        settings = step_settings(session.config, *moment, engine, self.loss_scale)
-        with session.objective.at(*moment):
-            result = run_step(engine, session.objective, batches(), settings)
-        session.seconds = time.perf_counter() - started
+            self._notify("on_step", result, among=self._monitors)
+            if self._roll_back_if_needed():
+                continue
+            self._notify("on_step", result, among=self._listeners)
+
+            if self._evaluation.is_due(self.run, is_hurried=bool(self._signal)):
+                self._evaluate()
+            if self._benchmarks.is_due(self.run):
+                self._benchmarks.evaluate(self.run)
+
+            is_regular_save = self._schedule.plan_save(self.run, result)
+            if is_regular_save or self._schedule.best_step == self.step:
+                self._save()
+            # A probe that fails must not cost the checkpoint, and a signal leaves no time for one.
+            if is_regular_save and self.stage.config.dynamics.enabled and not self._signal:
+                self._dynamics.save(self.step, self.stage)
+
+            if self._is_last_step:
+                self._finish_save()
+                return
+            if self._saver.is_written():
+                self._finish_save()
+
+    @property
+    def _is_last_step(self) -> bool:
+        return self.step == self.steps or self.stop_reason is not None
+
+    def _go_to(self, step: int) -> None:
+        """Move to a step, and give the objective and the model the settings of its stage."""
+        self.step = step
+        config = self.stage.config
+        self.observer.precision = precision_at(config.train, max(1, step))
+        stages = self.workload.config.stages
+        if stages and config is not self.objective.config:
+            self.objective.config = config
+            allow_length(self.engine.model, config.data.seq_len)
+            if any(stage.rope_theta for stage in stages):
+                set_rope_theta(self.engine.model, config.model.rope_theta)
+
+    def _take_step(self) -> StepResult:
+        started = time.perf_counter()
+        config = self.stage.config
+        settings = step_settings(config, self.step, self.steps, self.engine, self._loss_scale)
+        with self.objective.at(self.step, self.steps):
+            batches = self.batches.micro_batches(self.run)
+            # For dropout. Seeded by the step, it leaves no generator state to save.
+            torch.manual_seed(derive_seed(config.run.seed, "step", self.step, self.ranks.rank))
+            result = run_step(self.engine, self.objective, batches, settings)
+        self.seconds = time.perf_counter() - started
         return result
 
-    def _tell(self, event: str, *news: object) -> None:
-        session, ranks = self.session, self.session.engine.ranks
-        for name, callback in self.callbacks.items():
-            session.watchdog.beat()
-            getattr(callback, event)(self._others.get(name, self.run), *news)
-            if name in self._others and ranks.max(self.run.stopping):  # perhaps on one rank only
-                reasons = ranks.on_each(lambda: session.stop_reason)
-                session.stop_reason = next(reason for reason in reasons if reason is not None)
-            if session.rollback:
-                return
+    def _agree_on_signal(self, request: StopRequest) -> None:
+        """Let one rank's signal stop them all, after the same step."""
+        self._signal = self.ranks.max(request.signal)
+        if self._signal:
+            self.stop_reason = "a signal"
 
-    def _recover(self, first_bad: int, cause: str) -> None:
-        self._saver.finish()  # which may be the one to go back to
-        plan_rollback(self.session, first_bad, cause)
+    def _evaluate(self) -> None:
+        metrics = self._evaluation.measure(self.step, self.stage.batching)
+        self.log(metrics)
+        if self.step > 0:  # a callback that stops or prunes on it would judge an untrained run
+            self._notify("on_evaluation", dict(metrics))
+        self._evaluation.record(self.run, metrics)
 
-    def _validate(self) -> dict[str, float]:
-        session, engine = self.session, self.session.engine
-        if session.signalled and not self.run.is_due(session.config.eval.every):
-            return {}
-        arguments = session.objective, session.corpus.val, session.batching, engine.ranks
-        drift = partial(self._drift.measure, session.step)
-        metrics = validation_metrics(
-            session.observe, engine.model, *arguments, drift, engine.own_part
-        )
-        metrics |= self._baselines
-        session.log(metrics)
-        if session.step:  # a callback that stops or prunes on it would judge an untrained run
-            self._tell("on_evaluation", dict(metrics))
-        return metrics
-
-    @cached_property
-    def _baselines(self) -> dict[str, float]:
-        corpus = self.session.corpus
-        return baseline_metrics(self.session.objective, corpus.train.values(), corpus.val.values())
-
-    def _save(self, keep: set[int | None]) -> None:
-        self._saver.finish()
-        session, engine = self.session, self.session.engine
-        if engine.dtype == torch.float16:
-            self.loss_scale = LossScale(engine.gradient_scale)
-        if any(run.has_lent_model for run in self._others.values()):
-            self._saver.frozen_files.forget_weights()
+    def _save(self) -> None:
+        """Begin this step's checkpoint, and finish it unless it is written in the background."""
+        self._finish_save()
+        if any(run.has_lent_model for run in self._user_runs.values()):
+            self._saver.recheck_frozen_weights()
         state = {
-            "has_chats": session.corpus.has_chats,
-            "corpus": session.corpus.fingerprint(),
-            "sources": [store.info.sha256 for store in session.corpus.train.values()],
-            "reading": session.corpus.reading,
-            LINEAGE: self._lineage,
-            "metrics": dict(session.latest),
-            "loss_scale": asdict(self.loss_scale),
-            "callbacks": self._callback_states(),
+            "metrics": dict(self.metrics),
+            "loss_scale": loss_scale_state(self._loss_scale, self.engine),
+            "callbacks": self._states(),
         }
-        self._saver.save(state, keep, is_last=session.step == session.steps or self.run.stopping)
+        self._saver.begin(self.step, state, keep=self._schedule.steps_to_keep())
+        if not self._is_last_step and self._saver.suits_background():
+            self._saver.write_in_background()
+        else:
+            self._finish_save()
 
-    def _callback_states(self) -> dict[str, Any]:
+    def _finish_save(self) -> None:
+        checkpoint = self._saver.finish()
+        if checkpoint:
+            self._notify("on_save", checkpoint)
+
+    def _roll_back_if_needed(self) -> bool:
+        """Go back to a checkpoint if the alarms and the config call for it, and say if it did."""
+        fault = self._alarms.fault
+        if fault is None:
+            return False
+        self._finish_save()  # it may be the one to go back to
+        first_in_stage = stage_start(self._stages, self.step)
+        rollback = plan_rollback(
+            self.run, fault, self.status, self.batches, self.ranks, first_in_stage
+        )
+        if rollback is None:
+            return False
+        checkpoint = open_checked(self.ranks, checkpoint_path(self.folder, rollback.to_step))
+        announce_rollback(self.run, rollback)
+        self.ranks.on_first(lambda: rewind_folder(self.folder, rollback.to_step))
+        self.status.rollbacks.append(rollback)
+        self.batches.skip(rollback)
+        self.restore(checkpoint)
+        self._save_status()
+        return True
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Take up a checkpoint's weights, optimizer and step, and the state of every part."""
+        state = checkpoint.manifest.state
+        checkpoint.restore_weights(self.engine)
+        checkpoint.restore_optimizer(self.engine)
+        self._go_to(checkpoint.manifest.step)
+        self.metrics = checkpoint.metrics()
+        self._loss_scale = restore_loss_scale(state["loss_scale"], self.engine)
+        self._saver.continue_from(checkpoint)
+        # A callback that was added since the checkpoint starts afresh.
+        states = copy.deepcopy(self._initial_states) | state["callbacks"]
+        for name, part in self._stateful.items():
+            part.restore(states[name])
+        if state["corpus"] != self.corpus.fingerprint():
+            self._evaluation.forget_validation_data()
+
+    def keep_checkpoint(self, step: int) -> None:
+        """Never delete that step's checkpoint."""
+        self._schedule.keep(step)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        self.metrics.update(metrics)
+        if self._metrics_log:
+            self._metrics_log.write(self.step, metrics)
+
+    def _save_status(self) -> None:
+        if self.ranks.is_first:
+            self.status.save(self.folder)
+
+    def _notify(self, event: str, *arguments: object, among: Iterable[str] | None = None) -> None:
+        """Call one method of each callback in turn, or of those that `among` names."""
+        for name in self.callbacks if among is None else among:
+            self.observer.note_progress()
+            method = getattr(self.callbacks[name], event)
+            method(self._user_runs.get(name, self.run), *arguments)
+            if name in self._user_runs:
+                self._agree_on_stop()
+
+    def _agree_on_stop(self) -> None:
+        """Stop all ranks if a user's callback has stopped any of them."""
+        if self.ranks.max(self.stop_reason is not None):
+            reasons = self.ranks.on_each(lambda: self.stop_reason)
+            self.stop_reason = next(reason for reason in reasons if reason is not None)
+
+    def _states(self) -> dict[str, Any]:
+        """Return a copy of the state of each callback and of the batch source, as JSON has it."""
         states = {}
-        for name, callback in self.callbacks.items():
-            state = callback.state()
+        for name, part in self._stateful.items():
+            state = part.state()
             try:
                 states[name] = json.loads(json.dumps(state))
             except TypeError as error:
@@ -216,27 +339,3 @@ class Trainer:
                     f"the state of the callback {name} must be JSON: {error}"
                 ) from error
         return states
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        session, state = self.session, checkpoint.manifest.state
-        checkpoint.restore_weights(session.engine)
-        checkpoint.restore_optimizer(session.engine)
-        session.go_to(checkpoint.manifest.step)
-        session.latest = checkpoint.metrics()
-        self._lineage = sorted(lineage_of(checkpoint.folder))
-        self.loss_scale = LossScale(**state["loss_scale"])
-        if session.engine.dtype == torch.float16:
-            session.engine.restore_gradient_scale(self.loss_scale.scale)
-        states = copy.deepcopy(self._first_states) | state["callbacks"]
-        for name, callback in self.callbacks.items():
-            callback.restore(states[name])
-        if state["corpus"] != session.corpus.fingerprint():  # it has other validation data
-            self._evaluation.restore({"stale": 0})
-            self._drift.restore({"start": None})
-        session.save_status()
-
-
-def _has_trained_routers(session: Session) -> bool:
-    """A pretrained model on our own backbone has been upcycled, and its routers are new."""
-    config, is_ours = session.config, architecture_of(session.engine.model.config).is_ours
-    return bool(config.run.init_from or (config.model.pretrained and not is_ours))

@@ -73,7 +73,7 @@ def test_a_fine_tune_validates_once_at_step_0_and_trains_as_it_would_without(tun
     for step in (-1, 0, 2):  # before any checkpoint, and from two of them
         again = moe_train.train(copy_until(run.dir, step))
         assert repeatable_lines(again.dir) == repeatable_lines(run.dir)
-    with patch.object(trainer.Evaluation, "on_start", lambda *_: None):
+    with patch.object(trainer.Evaluation, "is_due_at_start", lambda *_: False):
         without = moe_train.train(None, *own)
     assert series(without.dir, "train/loss") == series(run.dir, "train/loss")
 

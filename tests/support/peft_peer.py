@@ -70,7 +70,7 @@ class Peer:
             weights, betas=optim.betas, eps=optim.eps, weight_decay=optim.weight_decay, fused=True
         )
         for step in range(1, self.inputs.steps + 1):
-            began, batches = time.perf_counter(), self.inputs.sampler.micro_batches(step, 0)
+            began, batches = time.perf_counter(), self.inputs.batches.read(step, 0)
             optimizer.zero_grad()
             optimizer.param_groups[0]["lr"] = learning_rate(optim, step, self.inputs.steps)
             total = 0.0

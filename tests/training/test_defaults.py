@@ -258,7 +258,7 @@ class Diverge(moe_train.Callback):
 
     def before_step(self, run):
         if run.step == 4:
-            run._session.engine.model.lm_head.weight.data.mul_(50)
+            run._trainer.engine.model.lm_head.weight.data.mul_(50)
 
 
 @pytest.mark.parametrize("length", [32, 16])

@@ -13,7 +13,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
 from moe_train.engines.engine import Engine
-from moe_train.training import trainer
+from moe_train.training.dynamics import DynamicsRecorder
 from tests.support.families import saved
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.models import assert_close
@@ -135,7 +135,7 @@ def test_every_module_can_be_probed_within_the_micro_batch_size(quick, monkeypat
 
 def test_a_probe_that_fails_does_not_cost_the_checkpoint(quick):
     with (
-        patch.object(trainer, "save_dynamics", side_effect=MemoryError),
+        patch.object(DynamicsRecorder, "save", side_effect=MemoryError),
         pytest.raises(MemoryError),
     ):
         moe_train.train(

@@ -18,7 +18,7 @@ from moe_train.config.layout import Layout
 from moe_train.config.workload import plan_workload
 from moe_train.data.corpus import prepare_corpus
 from moe_train.optim.schedules import total_steps
-from moe_train.training.batches import Course
+from moe_train.training.batches import CorpusBatches
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.runs import repeatable_lines, series, status_of
@@ -57,18 +57,19 @@ def test_each_source_goes_on_where_it_was_in_its_new_share(mixed):
         None, (*mixed, "stages={step: 11, batch_size: 8, weights: {a: 1, b: 3}}"), Layout(1)
     )
     stores = prepare_corpus(workload.config.data).train
-    course, plain = Course(workload, stores), Course(plan_workload(None, mixed, Layout(1)), stores)
+    staged = CorpusBatches(workload, stores)
+    plain = CorpusBatches(plan_workload(None, mixed, Layout(1)), stores)
 
-    def rows(own, steps):
-        return [own.at(n).sampler.row(draw) for n in steps for draw in own.at(n).sampler.draws(n)]
+    def rows(source, steps):
+        return [row for step in steps for row in source.sequences(step)]
 
-    assert rows(course, range(1, 11)) == rows(plain, range(1, 11))
-    later = Counter(store for store, _ in rows(course, range(11, 21)))
+    assert rows(staged, range(1, 11)) == rows(plain, range(1, 11))
+    later = Counter(store for store, _ in rows(staged, range(11, 21)))
     assert (later[stores["a"]], later[stores["b"]]) == (20, 60)
     for store in stores.values():
         ours, theirs = (
             [number for own, number in rows(*given) if own is store]
-            for given in ((course, range(1, 21)), (plain, range(1, 99)))
+            for given in ((staged, range(1, 21)), (plain, range(1, 99)))
         )
         assert ours == theirs[: len(ours)]
 

@@ -86,7 +86,7 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
         keep_freed_memory()
     device = _announce_device()
     workload = plan_workload(config, (), launched_layout(deepspeed, fsdp=False))
-    _, sampler, steps, ours, *_ = prepare_inputs(workload, Origin())
+    _, source, steps, ours, *_ = prepare_inputs(workload, Origin())
     model = stock_model(config, ours.config, device)
     optimizer = make_optimizer(config.optim, model)
     with join_ranks(workload.layout, timeout=60):
@@ -97,7 +97,7 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
             engine = stock_engine(model, optimizer, settings)
         pipe.send((0.0, 0))
         for step in count(1):
-            batches = sampler.micro_batches(step, 0)
+            batches = source.read(step, 0)
             pipe.recv()
             started = time.perf_counter()
             for group in optimizer.param_groups:

@@ -16,7 +16,7 @@ from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
-from moe_train.training.batches import Course
+from moe_train.training.batches import make_batch_source
 from moe_train.training.data_fit import prepare_data, rows_in
 from moe_train.training.setup.origin import Origin
 
@@ -56,20 +56,21 @@ class DataReport(NamedTuple):
 def describe(workload: Workload, origin: Origin, step: int) -> DataReport:
     config = workload.config
     workload, corpus, _ = prepare_data(workload, origin, may_resume=True)
-    course, steps = Course(workload, corpus.train), total_steps(config, rows_in(corpus, config))
-    _, config, _, sampler = course.at(step)
+    batches = make_batch_source(workload, corpus.train)
+    steps = total_steps(config, rows_in(corpus, config))
+    config = config.at(step)
     backbone = origin.model(config, corpus.tokenizer).config
     parts, objective = {"train": corpus.train, "val": corpus.val}, make_objective(config, backbone)
     sources = [
         _stats(part, *pair, objective) for part, own in parts.items() for pair in own.items()
     ]
     names, rows = {store: name for name, store in corpus.train.items()}, []
-    for row in map(sampler.row, sampler.draws(step)):
+    for row in batches.sequences(step):
         with objective.at(step, steps):
             batch = objective.prepare(pack([row], config.data.seq_len))
         documents = spell_out(objective, batch, corpus.tokenizer)
         rows.append(ShownRow(names[row[0]], documents, padding=int((~batch.valid).sum())))
-    return DataReport(sources, steps, course.epochs(steps), step, rows, corpus.forms)
+    return DataReport(sources, steps, batches.epochs(steps), step, rows, corpus.forms)
 
 
 def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceStats:

@@ -102,7 +102,7 @@ class Trial:
                     values = shard.values.float() / engine.gradient_scale
                     gradients.append(shard._replace(values=values))
 
-        batches = self._inputs.sampler.micro_batches(step, engine.ranks.rank)
+        batches = self._inputs.batches.read(step, engine.ranks.rank)
         first = (
             batching.reader(engine.ranks.rank) * batching.accumulation * batching.micro_batch_size
         )

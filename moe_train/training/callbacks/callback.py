@@ -1,99 +1,131 @@
 """The base class of callbacks, and what they see of a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moe_train.records import StepResult
-from moe_train.training.session import Session
+
+if TYPE_CHECKING:
+    from moe_train.training.trainer import Trainer
 
 
 class Run:
-    """A run in progress, as its callbacks see it."""
+    """A run in progress, as its callbacks and its source of batches see it."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, ranks = session, session.engine.ranks
-        self.config, self.steps = session.course.config.model_copy(deep=True), session.steps
-        self.dir, self.rank, self.ranks = session.folder.path, ranks.rank, ranks.size
-        self.tokenizer = session.corpus.tokenizer
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self.config = trainer.workload.config.model_copy(deep=True)  # changing it changes no run
+        self.steps = trainer.steps
+        self.dir = trainer.folder.path
+        self.rank = trainer.ranks.rank
+        self.ranks = trainer.ranks.size
+        self.device = trainer.ranks.device
+        self.tokenizer = trainer.corpus.tokenizer
 
     @property
     def step(self) -> int:
-        """Counted from 1. At the start, the steps that are done."""
-        return self._session.step
+        """The current step, counted from 1. At the start, the number of steps that are done."""
+        return self._trainer.step
 
     @property
     def seconds(self) -> float:
-        """That the last step took, from loading its batch to the end of its update."""
-        return self._session.seconds
+        """The time that the last step took, from loading its batch to the end of its update."""
+        return self._trainer.seconds
 
     @property
     def metrics(self) -> Mapping[str, float]:
-        """Each one's last logged value."""
-        return MappingProxyType(self._session.latest)
+        """The last logged value of each metric."""
+        return MappingProxyType(self._trainer.metrics)
 
     @property
     def stopping(self) -> bool:
-        """Whether this step is the last, though the budget is not used up."""
-        return self._session.stop_reason is not None
+        """Whether something has asked for this step to be the last."""
+        return self._trainer.stop_reason is not None
 
     def is_due(self, every: int) -> bool:
-        """Every so many steps, unless that is 0, and always at the last."""
+        """Return True at the last step, and at each multiple of `every` unless that is 0."""
         return self.step == self.steps or (every > 0 and self.step % every == 0)
 
     def is_logged(self) -> bool:
+        """Return whether this step's training metrics are logged."""
         return self.step <= self.config.log.diag_steps or self.is_due(self.config.log.every)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        """Numbers, or tensors of one. The first rank's go to metrics.jsonl and MLflow."""
+        """Log numbers, or tensors of one. The first rank's go to metrics.jsonl and MLflow."""
         if "step" in metrics:
             raise ValueError("a metric cannot be named step")
-        self._session.log({k: v if isinstance(v, int) else float(v) for k, v in metrics.items()})
+        numbers = {
+            name: value if isinstance(value, int) else float(value)
+            for name, value in metrics.items()
+        }
+        self._trainer.log(numbers)
 
     def print(self, tag: str, text: str) -> None:
-        self._session.console.line(tag, f"{self.step}  {text}")
+        """Print `[tag] step  text` on the first rank."""
+        self._trainer.console.line(tag, f"{self.step}  {text}")
 
     def stop(self, reason: str) -> None:
         """Validate, save and end after this step. One rank's call is enough."""
-        self._session.stop_reason = reason
+        self._trainer.stop_reason = reason
 
     @contextmanager
     def model(self) -> Iterator[Any]:
-        """In evaluation mode and without gradients. Every rank must make the same calls of it."""
-        with self._session.evaluating():
-            yield self._session.engine.model
+        """Lend the model, in evaluation mode and without gradients.
+
+        Every rank must make the same calls of it.
+        """
+        with self._trainer.observer.evaluating():
+            yield self._trainer.engine.model
+
+
+class UserRun(Run):
+    """Notes whether a user's callback has had the model, whose frozen weights it could change."""
+
+    has_lent_model = False
+
+    @contextmanager
+    def model(self) -> Iterator[Any]:
+        self.has_lent_model = True
+        with super().model() as model:
+            yield model
 
 
 class Callback:
-    """Its methods are called on every rank."""
+    """Code that runs at the events of a run. Its methods are called on every rank."""
 
     def on_start(self, run: Run) -> None:
-        """Before the first step, also of a resume."""
+        """Act before the first step, also of a resumed run."""
 
     def before_step(self, run: Run) -> None:
-        pass
+        """Act before the step `run.step` loads its batch."""
 
     def on_step(self, run: Run, result: StepResult) -> None:
-        pass
+        """Act after a step's update, and before its validation and its checkpoint."""
 
     def on_evaluation(self, run: Run, metrics: dict[str, float]) -> None:
-        """After each validation but a fine-tune's at step 0."""
+        """Act after each validation, except a fine-tune's at step 0."""
 
     def on_save(self, run: Run, checkpoint: Path) -> None:
-        pass
+        """Act once a checkpoint is whole."""
 
     def on_end(self, run: Run) -> None:
-        """After the last step, or the last before a signal stopped the run."""
+        """Act after the last step, or the last before a signal stopped the run."""
 
     def state(self) -> dict[str, Any]:
-        """As JSON. The first rank's is saved, and `restore` gets it on a resume or a rollback."""
+        """Return what a checkpoint is to hold, as JSON. The first rank's is saved."""
         return {}
 
     def restore(self, state: dict[str, Any]) -> None:
-        pass
+        """Take up a checkpoint's state, on a resume or a rollback."""
 
     def summary(self, run: Run) -> dict[str, str]:
-        """Rows for the table at the end of the run."""
+        """Return rows for the table at the end of the run."""
         return {}
+
+
+def listens_for_saves(callbacks: Iterable[Callback]) -> bool:
+    """Return whether any of the callbacks defines `on_save`."""
+    return any(type(callback).on_save is not Callback.on_save for callback in callbacks)

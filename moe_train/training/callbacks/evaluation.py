@@ -1,15 +1,21 @@
 """Measures the validation loss, remembers the best step, and stops a run that has stalled."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+from moe_train.config.batching import Batching
 from moe_train.config.schema import Config
-from moe_train.records import StepResult
+from moe_train.data.corpus import Corpus
+from moe_train.objectives.objective import Objective
 from moe_train.training.callbacks.callback import Callback, Run
+from moe_train.training.callbacks.drift import RoutingDrift
+from moe_train.training.observer import Observer
+from moe_train.training.validation import baseline_metrics, validation_metrics
 
-# Metric, label and format of each figure that follows the loss.
-_FIGURES = (
+# The name, label and format of each metric that follows the loss on an `[eval]` line.
+_SHOWN_METRICS = (
     ("val/perplexity", "ppl", ".5g"),
     ("val/bits_per_byte", "bits/byte", ".3f"),
     ("val/bits_per_byte_raw", "raw", ".3f"),
@@ -30,74 +36,127 @@ _FIGURES = (
 )
 
 
-def reason_to_stop(state: dict[str, Any], config: Config) -> str | None:
-    """Given the callback's state."""
+class _Best(NamedTuple):
+    step: int | None = None  # with the lowest validation loss
+    loss: float = math.inf
+    to_beat: float = math.inf  # it lags the lowest loss by gains smaller than `eval.min_delta`
+
+
+class Evaluation(Callback):
+    """Validation, and its history. The trainer calls `measure` and `record` when one is due."""
+
+    def __init__(
+        self, observer: Observer, objective: Objective, corpus: Corpus, drift: RoutingDrift
+    ) -> None:
+        self._observer = observer
+        self._objective = objective
+        self._corpus = corpus
+        self._drift = drift
+        self._best = _Best()
+        self._stale = 0  # validations in a row that brought no improvement
+        self._loss_at_start: float | None = None  # a fine-tune's, at step 0
+
+    @property
+    def best_step(self) -> int | None:
+        return self._best.step
+
+    def is_due_at_start(self, run: Run) -> bool:
+        """Return whether this is a fine-tune whose starting loss is not known yet."""
+        return run.config.is_fine_tune and run.step == 0 and self._loss_at_start is None
+
+    def is_due(self, run: Run, is_hurried: bool) -> bool:
+        """Return whether to validate now. A run that stops does so too, unless it is hurried."""
+        return run.is_due(run.config.eval.every) or (run.stopping and not is_hurried)
+
+    def measure(self, step: int, batching: Batching) -> dict[str, float]:
+        engine = self._observer.engine
+        metrics = validation_metrics(
+            self._observer.observe,
+            engine.model,
+            self._objective,
+            self._corpus.val,
+            batching,
+            engine.ranks,
+            of_routing=partial(self._drift.measure, step),
+            own_part=engine.own_part,
+        )
+        return metrics | self._baselines
+
+    def record(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """Print a validation's results, note if they are the best, and stop a stalled run."""
+        run.print("eval", f"loss {self._describe(metrics)}")
+        loss = metrics["val/loss"]
+        if run.step == 0:  # the best step and the patience are about trained steps
+            self._loss_at_start = loss
+            return
+        if loss < self._best.to_beat - run.config.eval.min_delta:
+            self._best = self._best._replace(to_beat=loss)
+            self._stale = 0
+        else:
+            self._stale += 1
+        if loss < self._best.loss:
+            self._best = self._best._replace(step=run.step, loss=loss)
+        reason = reason_to_stop(self.state(), run.config)
+        if reason and not run.stopping:
+            run.stop(reason)
+
+    def before_step(self, run: Run) -> None:
+        """Forget the best step when a stage changes the sequence length, and with it the loss."""
+        for stage in run.config.stages:
+            if stage.step == run.step:
+                length_before = run.config.at(run.step - 1).data.seq_len
+                if stage.seq_len not in (None, length_before):
+                    self._forget_best()
+
+    def forget_validation_data(self) -> None:
+        """Forget all that was measured, since the run goes on with other validation data."""
+        self._forget_best()
+        self._loss_at_start = None
+        self._drift.forget_start()
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"stale": self._stale, "at_start": self._loss_at_start}
+        if self._best.step is not None:  # JSON has no infinity
+            state["best"] = self._best._asdict()
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._best = _Best(**state.get("best", {}))
+        self._stale = state["stale"]
+        self._loss_at_start = state["at_start"]
+
+    def summary(self, run: Run) -> dict[str, str]:
+        rows = {}
+        if self._loss_at_start is not None:
+            rows["at step 0"] = f"validation loss {self._loss_at_start:.4f}"
+        if "val/loss" in run.metrics:
+            rows["validation loss"] = self._describe(run.metrics)
+        return rows
+
+    @cached_property
+    def _baselines(self) -> dict[str, float]:
+        corpus = self._corpus
+        return baseline_metrics(self._objective, corpus.train.values(), corpus.val.values())
+
+    def _forget_best(self) -> None:
+        self._best = _Best()
+        self._stale = 0
+
+    def _describe(self, metrics: Mapping[str, float]) -> str:
+        """Return the loss, the other metrics, and each source's loss if there are several."""
+        parts = [f"{metrics['val/loss']:.4f}"]
+        for name, label, spec in _SHOWN_METRICS:
+            if name in metrics:
+                parts.append(f"{label} {metrics[name]:{spec}}")
+        if len(self._corpus.val) > 1:
+            losses = (f"{name} {metrics[f'val/{name}/loss']:.4f}" for name in self._corpus.val)
+            parts.append(f"({', '.join(losses)})")
+        return "  ".join(parts)
+
+
+def reason_to_stop(state: Mapping[str, Any], config: Config) -> str | None:
+    """Return why a run whose `Evaluation` has this state is to stop, or None if it may go on."""
     patience = config.eval.patience
     if patience and state["stale"] >= patience:
         return f"no improvement in {patience} validation(s) (eval.patience)"
     return None
-
-
-class Evaluation(Callback):
-    best_step: int | None  # with the lowest validation loss
-    _lowest: float
-    _to_beat: float  # it differs from the lowest by gains smaller than `eval.min_delta`
-    _stale: int
-    _at_start: float | None  # a fine-tune's loss at step 0
-
-    def __init__(self, validate: Callable[[], dict[str, float]], sources: list[str]) -> None:
-        """`validate` logs its metrics, and gives none if there is no time for it."""
-        self._validate, self._sources = validate, sources
-        self.restore({"stale": 0})
-
-    def on_start(self, run: Run) -> None:
-        """It has no say in the best step or in stopping, which are about trained steps."""
-        if run.config.is_fine_tune and run.step == 0 and self._at_start is None:
-            metrics = self._validate()
-            run.print("eval", f"loss {self._figures(metrics)}")
-            self._at_start = metrics["val/loss"]
-
-    def on_step(self, run: Run, result: StepResult) -> None:
-        config = run.config
-        if not (run.is_due(config.eval.every) or run.stopping) or not (metrics := self._validate()):
-            return
-        run.print("eval", f"loss {self._figures(metrics)}")
-        loss = metrics["val/loss"]
-        improved = loss < self._to_beat - config.eval.min_delta
-        self._stale, self._to_beat = (0, loss) if improved else (self._stale + 1, self._to_beat)
-        if loss < self._lowest:
-            self._lowest, self.best_step = loss, run.step
-        if (reason := reason_to_stop(self.state(), config)) and not run.stopping:
-            run.stop(reason)
-
-    def forget_best(self) -> None:
-        """Losses from now on cannot be compared with those before."""
-        self.restore({"stale": 0, "at_start": self._at_start})
-
-    def state(self) -> dict[str, Any]:
-        state = {"stale": self._stale, "at_start": self._at_start}
-        if self.best_step is None:
-            return state
-        best = {"step": self.best_step, "loss": self._lowest, "to_beat": self._to_beat}
-        return {**state, "best": best}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        best = state.get("best", {"step": None, "loss": math.inf, "to_beat": math.inf})
-        self.best_step, self._lowest, self._to_beat = best["step"], best["loss"], best["to_beat"]
-        self._stale, self._at_start = state["stale"], state.get("at_start")
-
-    def summary(self, run: Run) -> dict[str, str]:
-        rows = (
-            {} if self._at_start is None else {"at step 0": f"validation loss {self._at_start:.4f}"}
-        )
-        if "val/loss" in run.metrics:
-            rows["validation loss"] = self._figures(run.metrics)
-        return rows
-
-    def _figures(self, latest: Mapping[str, float]) -> str:
-        shown = (f"{label} {latest[key]:{spec}}" for key, label, spec in _FIGURES if key in latest)
-        figures = "  ".join([f"{latest['val/loss']:.4f}", *shown])
-        if len(self._sources) == 1:
-            return figures
-        each = ", ".join(f"{name} {latest[f'val/{name}/loss']:.4f}" for name in self._sources)
-        return f"{figures}  ({each})"

@@ -1,25 +1,33 @@
 """Catches the two mistakes with which a user's objective would train on, and wrongly."""
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from moe_train.data.packing import pack
 from moe_train.errors import UserError
-from moe_train.objectives.objective import Objective, Outcome
+from moe_train.objectives.objective import Objective, outcome_of
 from moe_train.records import Batch, StepResult
+from moe_train.training.batches import BatchSource
 from moe_train.training.callbacks.callback import Callback, Run
+from moe_train.training.observer import Observer
 
 
 class ObjectiveCheck(Callback):
-    def __init__(
-        self, objective: Objective, sample: Batch, outcome: Callable[[Batch], Outcome]
-    ) -> None:
-        self._objective, self._sample, self._outcome = objective, sample, outcome
+    def __init__(self, observer: Observer, objective: Objective, batches: BatchSource) -> None:
+        self._observer = observer
+        self._objective = objective
+        self._batches = batches
 
     def on_start(self, run: Run) -> None:
-        batches = self._sample, self._sample.map(lambda tensor: torch.cat([tensor, tensor]))
-        once, twice = (self._outcome(self._objective.prepare(b)).loss.sum() for b in batches)
+        """Refuse a loss that is a mean, which does not grow when its batch is doubled."""
+        if run.config.objective.is_built_in:
+            return
+        sequences = self._batches.sequences(max(1, run.step))[:2]
+        batch = pack(sequences, self._objective.config.data.seq_len)
+        once = self._loss(batch)
+        twice = self._loss(batch.map(lambda tensor: torch.cat([tensor, tensor])))
         if (twice - once).abs() < once.abs() / 10:
             raise UserError(
                 f"the loss of {run.config.objective.name} is {once:.4g} for a batch, and "
@@ -27,10 +35,22 @@ class ObjectiveCheck(Callback):
             )
 
     def on_step(self, run: Run, result: StepResult) -> None:
-        for name, held in vars(self._objective).items():
-            weights = held.parameters() if isinstance(held, nn.Module) else [held]
-            if any(isinstance(w, nn.Parameter) and w.grad is not None for w in weights):
+        """Refuse weights in the objective that get gradients, since nothing would update them."""
+        if run.config.objective.is_built_in:
+            return
+        for name, attribute in vars(self._objective).items():
+            if _has_gradients(attribute):
                 raise UserError(
                     f"the objective's {name} gets gradients, but only the model is trained and "
                     "saved; if it is to stay as it is, call requires_grad_(False) on it"
                 )
+
+    def _loss(self, batch: Batch) -> Tensor:
+        forward = partial(outcome_of, self._objective, self._observer.engine.model)
+        return self._observer.observe(forward, self._objective.prepare(batch)).loss.sum()
+
+
+def _has_gradients(attribute: object) -> bool:
+    if isinstance(attribute, nn.Module):
+        return any(parameter.grad is not None for parameter in attribute.parameters())
+    return isinstance(attribute, nn.Parameter) and attribute.grad is not None

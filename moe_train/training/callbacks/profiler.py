@@ -15,32 +15,45 @@ logger = logging.getLogger(__name__)
 
 
 class Profiling(Callback):
-    _profile: profiler.profile | None = None
+    def __init__(self) -> None:
+        self._profile: profiler.profile | None = None
 
     def before_step(self, run: Run) -> None:
-        steps = run.config.log.profile_steps
-        if steps and self._profile is None and steps[0] <= run.step <= steps[1]:
+        if self._profile is not None or run.config.log.profile_steps is None:
+            return
+        first_step, last_step = run.config.log.profile_steps
+        if first_step <= run.step <= last_step:
             self._profile = profiler.profile(record_shapes=True, acc_events=True)
             self._profile.start()
 
     def on_step(self, run: Run, result: StepResult) -> None:
         steps = run.config.log.profile_steps
-        if self._profile is None or steps is None:
+        if steps and run.step == steps[1]:
+            self._write_trace(run)
+
+    def on_end(self, run: Run) -> None:
+        self._write_trace(run)
+
+    def _write_trace(self, run: Run) -> None:
+        """End the profile, if one is being taken, and write it to the run's folder."""
+        profile = self._profile
+        if profile is None:
             return
-        if run.step in (steps[1], run.steps) or run.stopping:
-            path = run.dir / f"trace-rank{run.rank}.json"
-            self._profile.stop()
-            try:
-                _export(self._profile, path)
-                run.print("profile", f"wrote {path}")
-            except TrainingError as error:
-                logger.warning("%s; training goes on without the trace", error)
-            self._profile = None
+        self._profile = None
+        profile.stop()
+        path = run.dir / f"trace-rank{run.rank}.json"
+        try:
+            _export(profile, path)
+        except TrainingError as error:
+            logger.warning("%s; training goes on without the trace", error)
+        else:
+            run.print("profile", f"wrote {path}")
 
 
 def _export(profile: profiler.profile, path: Path) -> None:
     with writing(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".trace-") as scratch:
-        profile.export_chrome_trace(str(draft := Path(scratch, path.name)))
+        draft = Path(scratch, path.name)
+        profile.export_chrome_trace(str(draft))
         # On a full disk torch leaves a part, under either of two names, and raises nothing.
         for written in Path(scratch).iterdir():
             with written.open("a") as file:

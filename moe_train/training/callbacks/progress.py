@@ -1,6 +1,6 @@
-"""Logs the training metrics."""
+"""Logs the training metrics, and announces each stage."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,97 +11,132 @@ from moe_train.diagnostics.metrics import expert_loads, step_metrics
 from moe_train.diagnostics.percentiles import Percentiles
 from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import Ranks
-from moe_train.records import DTYPES, StepResult
+from moe_train.objectives.objective import Objective
+from moe_train.objectives.roles import Likelihood
+from moe_train.records import DTYPES, RoutingStats, StepResult
 from moe_train.tracking.console import Console
 from moe_train.tracking.loads import append_loads
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train_kernels.machine import peak_flops
 
+_NORM_PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
+
 
 class Progress(Callback):
     def __init__(
         self,
+        config: Config,
         console: Console,
-        device: torch.device,
-        peak: Callable[[], float],
-        has_perplexity: bool,
+        ranks: Ranks,
+        objective: Objective,
+        flops_per_token: Mapping[int, int],
     ) -> None:
-        """`peak` gives this step's, in tokens per second."""
-        self._device = device
-        self._console, self._peak, self._has_perplexity = console, peak, has_perplexity
-        self._tokens, self._seconds, self._skipped = 0, 0.0, 0
-        self._at_last_log = 0, 0.0
-        self._norms = Percentiles()
+        """`flops_per_token` has an entry for each stage's sequence length."""
+        self._console = console
+        self._objective = objective
+        self._has_perplexity = isinstance(objective, Likelihood)
+        self._flops_per_token = flops_per_token
+        self._peak_flops = sum(ranks.on_each(lambda: _peak_flops(config, ranks.device)))
+        self._tokens = 0
+        self._seconds = 0.0
+        self._tokens_at_last_log = 0
+        self._seconds_at_last_log = 0.0
+        self._skipped_steps = 0
+        self._grad_norms = Percentiles()
+
+    def before_step(self, run: Run) -> None:
+        for stage in run.config.stages:
+            if stage.step == run.step:
+                run.print("stage", str(stage))
 
     def on_step(self, run: Run, result: StepResult) -> None:
         self._tokens += result.tokens
         self._seconds += run.seconds
         if result.applied:
-            self._norms.add(result.grad_norms["total"])
+            self._grad_norms.add(result.grad_norms["total"])
         else:
-            self._skipped += 1
+            self._skipped_steps += 1
         self._console.advance(run.step)
-        if run.is_logged():
-            tokens_then, seconds_then = self._at_last_log
-            self._at_last_log = self._tokens, self._seconds
-            speed = (self._tokens - tokens_then) / (self._seconds - seconds_then)
-            metrics = step_metrics(result) | {
-                "train/tokens": self._tokens,
-                "train/tokens_per_sec": speed,
-                "train/mfu": speed / self._peak(),
-                "train/skipped_steps": self._skipped,
-            }
-            if not self._has_perplexity:
-                del metrics["train/perplexity"]
-            if self._device.type == "cuda":
-                metrics["train/peak_memory_gb"] = peak_memory(self._device) / 1e9
-            run.log(metrics)
-            self._console.step(run.step, metrics)
-            if (stats := result.routing) and run.rank == 0:
-                groups = {name: group.counts.shape[1] for name, group in stats.groups.items()}
-                loads = expert_loads(stats).numpy()
-                append_loads(RunFolder(run.dir).loads, run.step, list(stats.layers), groups, loads)
+        if not run.is_logged():
+            return
+        metrics = self._metrics(run, result)
+        self._note_log()
+        run.log(metrics)
+        self._console.step(run.step, metrics)
+        if result.routing and run.rank == 0:
+            _record_loads(run, result.routing)
 
     def state(self) -> dict[str, Any]:
         return {
             "tokens": self._tokens,
             "seconds": self._seconds,
-            "skipped": self._skipped,
-            "grad_norms": self._norms.buckets(),
+            "skipped": self._skipped_steps,
+            "grad_norms": self._grad_norms.buckets(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._tokens, self._seconds = self._at_last_log = state["tokens"], state["seconds"]
-        self._skipped, self._norms = state["skipped"], Percentiles(state["grad_norms"])
+        self._tokens = state["tokens"]
+        self._seconds = state["seconds"]
+        self._skipped_steps = state["skipped"]
+        self._grad_norms = Percentiles(state["grad_norms"])
+        self._note_log()
 
     def summary(self, run: Run) -> dict[str, str]:
-        latest = run.metrics
-        percentiles = {"median": 50, "p90": 90, "p99": 99, "max": 100}
-        norms = (f"{label} {self._norms.at(percent):.3g}" for label, percent in percentiles.items())
+        metrics = run.metrics
+        throughput = self._tokens / self._seconds
         rows = {
-            "trained": f"{self._tokens:,} tokens in {self._seconds:,.0f} s "
-            f"({self._tokens / self._seconds:,.0f} tok/s), {self._skipped} step(s) skipped",
-            "gradient norm": "  ".join(norms),
+            "trained": (
+                f"{self._tokens:,} tokens in {self._seconds:,.0f} s "
+                f"({throughput:,.0f} tok/s), {self._skipped_steps} step(s) skipped"
+            ),
+            "gradient norm": "  ".join(
+                f"{label} {self._grad_norms.at(percent):.3g}"
+                for label, percent in _NORM_PERCENTILES.items()
+            ),
         }
-        if "train/loss" in latest:  # not if the run stopped early, before its first log
-            rows["train loss"] = f"{latest['train/loss']:.4f}"
-        if "moe/entropy" in latest:
+        if "train/loss" in metrics:  # a run may stop before its first log
+            rows["train loss"] = f"{metrics['train/loss']:.4f}"
+        if "moe/entropy" in metrics:
             rows["routing"] = (
-                f"entropy {latest['moe/entropy']:.2f}, busiest expert "
-                f"{latest['moe/max_load']:.2f}x its even share, "
-                f"{latest['moe/dead_experts']} expert(s) idle in the last step"
+                f"entropy {metrics['moe/entropy']:.2f}, busiest expert "
+                f"{metrics['moe/max_load']:.2f}x its even share, "
+                f"{metrics['moe/dead_experts']} expert(s) idle in the last step"
             )
         return rows
 
+    def _metrics(self, run: Run, result: StepResult) -> dict[str, float]:
+        """Return the step's metrics, with the throughput since the last log."""
+        tokens = self._tokens - self._tokens_at_last_log
+        throughput = tokens / (self._seconds - self._seconds_at_last_log)
+        flops_per_token = self._flops_per_token[self._objective.config.data.seq_len]
+        metrics = step_metrics(result) | {
+            "train/tokens": self._tokens,
+            "train/tokens_per_sec": throughput,
+            "train/mfu": throughput * flops_per_token / self._peak_flops,
+            "train/skipped_steps": self._skipped_steps,
+        }
+        if not self._has_perplexity:
+            del metrics["train/perplexity"]
+        if run.device.type == "cuda":
+            metrics["train/peak_memory_gb"] = peak_memory(run.device) / 1e9
+        return metrics
 
-def peak_flops_of(config: Config, ranks: Ranks) -> float:
-    """Of all ranks together."""
-    given, dtype = config.log.peak_tflops, DTYPES[config.train.precision]
-    peaks = ranks.on_each(lambda: given * 1e12 if given else _peak(ranks.device, dtype))
-    return sum(peaks)
+    def _note_log(self) -> None:
+        self._tokens_at_last_log = self._tokens
+        self._seconds_at_last_log = self._seconds
 
 
-def _peak(device: torch.device, dtype: torch.dtype) -> float:
-    """A CPU without 16-bit instructions is at its fastest when it widens its operands to fp32."""
-    dtypes = {dtype, torch.float32} if device.type == "cpu" else {dtype}
-    return max(peak_flops(device, own) for own in dtypes)
+def _record_loads(run: Run, stats: RoutingStats) -> None:
+    group_sizes = {name: group.counts.shape[1] for name, group in stats.groups.items()}
+    loads = expert_loads(stats).numpy()
+    append_loads(RunFolder(run.dir).loads, run.step, list(stats.layers), group_sizes, loads)
+
+
+def _peak_flops(config: Config, device: torch.device) -> float:
+    """Return the most FLOPs a second that one rank can do in the run's precision."""
+    if config.log.peak_tflops:
+        return config.log.peak_tflops * 1e12
+    dtypes = {DTYPES[config.train.precision]}
+    if device.type == "cpu":  # without 16-bit instructions, it is fastest on widened operands
+        dtypes.add(torch.float32)
+    return max(peak_flops(device, dtype) for dtype in dtypes)

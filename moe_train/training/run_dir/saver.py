@@ -1,53 +1,106 @@
 """Writes a run's checkpoints, one at a time, in the background where that pays."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from moe_train.checkpoint.catalog import checkpoint_path, prune
 from moe_train.checkpoint.frozen_files import FrozenFiles
+from moe_train.checkpoint.lineage import first_lineage
+from moe_train.checkpoint.manifest import LINEAGE
 from moe_train.checkpoint.original import KeptOriginal
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.writer import Save
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
+from moe_train.data.corpus import Corpus
+from moe_train.engines.engine import Engine
 from moe_train.files import flush_to_disk
-from moe_train.training.session import Session
 
 
 class Saver:
+    """A save is begun, perhaps written in the background, and finished, on every rank alike."""
+
     def __init__(
-        self, session: Session, on_saved: Callable[[Path], None], is_awaited: bool
+        self, folder: RunFolder, config: Config, corpus: Corpus, engine: Engine, is_awaited: bool
     ) -> None:
-        """`is_awaited` says that a callback expects a checkpoint in the step that made it."""
-        self._session, self._on_saved, self._is_awaited = session, on_saved, is_awaited
-        self._pending: tuple[Save, set[int | None]] | None = None
-        self._original = KeptOriginal.of(session.folder)
-        self.frozen_files = FrozenFiles(session.engine.ranks.rank)
+        """`is_awaited` says that a callback expects each checkpoint in the step that made it."""
+        self._folder = folder
+        self._config = config
+        self._corpus = corpus
+        self._engine = engine
+        self._is_awaited = is_awaited
+        self._lineage = first_lineage(config.run.init_from)
+        self._frozen_files = FrozenFiles(engine.ranks.rank)
+        self._pending: Save | None = None
+        self._keep: Collection[int] = ()
 
-    def save(self, state: dict[str, Any], keep: set[int | None], is_last: bool) -> None:
-        """Once it is whole, only the checkpoints of the steps in `keep` stay."""
-        session, engine, config = self._session, self._session.engine, self._session.course.config
-        if engine.ranks.is_first:
-            flush_to_disk(session.folder.metrics)
-        path = checkpoint_path(session.folder, session.step)
-        tokenizer, original = session.corpus.tokenizer, self._original
-        save = Save(
-            path, session.step, engine, config, tokenizer, state, original, self.frozen_files
+    def continue_from(self, checkpoint: Checkpoint) -> None:
+        """Give later checkpoints the ancestors of this one."""
+        self._lineage = checkpoint.manifest.state[LINEAGE]
+
+    def recheck_frozen_weights(self) -> None:
+        """Make the next save look at the frozen weights again, since they may have changed."""
+        self._frozen_files.forget_weights()
+
+    def begin(self, step: int, state: Mapping[str, Any], keep: Collection[int]) -> None:
+        """Begin a step's checkpoint. Once it is whole, only those of the steps in `keep` stay."""
+        if self._engine.ranks.is_first:
+            flush_to_disk(self._folder.metrics)
+        self._pending = Save(
+            checkpoint_path(self._folder, step),
+            step,
+            self._engine,
+            self._config,
+            self._corpus.tokenizer,
+            {**self._run_facts(), **state},
+            self._original,
+            self._frozen_files,
         )
-        self._pending, wanted = (save, keep), config.checkpoint.background
-        if wanted == "auto":
-            is_frugal = config.model.quantize  # it gives up speed for memory already
-            wanted = not (self._is_awaited or is_frugal) and save.suits_background()
-        if wanted and not is_last:
-            save.start()
-        else:
-            self.finish()
+        self._keep = keep
 
-    def finish_if_written(self) -> None:
-        if self._pending and not self._session.engine.ranks.max(self._pending[0].is_writing):
-            self.finish()
+    def suits_background(self) -> bool:
+        """Return whether training should go on while the begun checkpoint is written."""
+        assert self._pending is not None
+        setting = self._config.checkpoint.background
+        if setting != "auto":
+            return setting
+        # A quantised run has given up speed for memory already, and a copy would take it back.
+        if self._is_awaited or self._config.model.quantize:
+            return False
+        return self._pending.suits_background()
 
-    def finish(self) -> None:
-        if self._pending:
-            (save, keep), self._pending = self._pending, None
-            save.finish()
-            self._session.engine.ranks.on_first(lambda: prune(self._session.folder, keep))
-            self._on_saved(save.folder)
+    def write_in_background(self) -> None:
+        assert self._pending is not None
+        self._pending.start()
+
+    def is_written(self) -> bool:
+        """Return whether every rank has written its part of a checkpoint that is not finished."""
+        return self._pending is not None and not self._engine.ranks.max(self._pending.is_writing)
+
+    def finish(self) -> Path | None:
+        """Publish the begun checkpoint and return its folder, or None if none has been begun."""
+        save = self._pending
+        if save is None:
+            return None
+        self._pending = None  # one that fails is not tried again
+        save.finish()
+        self._engine.ranks.on_first(lambda: prune(self._folder, self._keep))
+        return save.folder
+
+    @cached_property
+    def _original(self) -> KeptOriginal | None:
+        """The pretrained model's files, which reach the folder after this object is made."""
+        return KeptOriginal.of(self._folder)
+
+    def _run_facts(self) -> dict[str, Any]:
+        """Return what every checkpoint records of the run's data and ancestors."""
+        corpus = self._corpus
+        return {
+            "has_chats": corpus.has_chats,
+            "corpus": corpus.fingerprint(),
+            "sources": [store.info.sha256 for store in corpus.train.values()],
+            "reading": corpus.reading,
+            LINEAGE: self._lineage,
+        }

@@ -15,7 +15,6 @@ from moe_train.config.workload import Workload
 from moe_train.data.cache import READING
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import Corpus
-from moe_train.data.sampler import Sampler
 from moe_train.data.sources import anchor_paths
 from moe_train.data.tokenizer import vocabulary_size
 from moe_train.diagnostics.probes import choose_modules
@@ -32,7 +31,7 @@ from moe_train.objectives.objective import Objective
 from moe_train.optim.schedules import total_steps
 from moe_train.optim.trial import check_optimizer
 from moe_train.training.attention import choose_attention
-from moe_train.training.batches import Course
+from moe_train.training.batches import CorpusBatches
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.data_fit import is_left_to_data, prepare_data, rows_in
 from moe_train.training.expert_selection import select_experts
@@ -45,7 +44,7 @@ from moe_train.training.setup.reference import attach_frozen, check_context
 
 class Inputs(NamedTuple):
     corpus: Corpus
-    course: Course
+    batches: CorpusBatches
     steps: int
     model: PreTrainedModel  # empty
     weights: Source
@@ -55,11 +54,6 @@ class Inputs(NamedTuple):
     probed: list[str]  # the modules whose dynamics are saved
     needs_checkpoint: bool  # it is prepared to resume a run, and would be wrong for a new one
     workload: Workload  # with what the data has decided
-
-    @property
-    def sampler(self) -> Sampler:
-        """The first stage's."""
-        return self.course.stages[0].sampler
 
 
 def prepare_inputs(workload: Workload, origin: Origin, may_resume: bool = False) -> Inputs:
@@ -95,10 +89,10 @@ def prepare_inputs(workload: Workload, origin: Origin, may_resume: bool = False)
     check_context(objective, [*corpus.train.values(), *corpus.val.values()])
     if corpus.has_chats and corpus.tokenizer.chat_template:
         _stop_at(model, ChatEncoder(corpus.tokenizer).stop_tokens())
-    course, steps = Course(workload, corpus.train), total_steps(config, rows_in(corpus, config))
+    steps = total_steps(config, rows_in(corpus, config))
     return Inputs(
         corpus=corpus,
-        course=course,
+        batches=CorpusBatches(workload, corpus.train),
         steps=steps,
         model=model,
         weights=weights,

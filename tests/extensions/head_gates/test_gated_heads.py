@@ -197,12 +197,12 @@ def test_training_changes_no_frozen_weight_and_the_baseline_is_the_plain_models_
     tuning, monkeypatch
 ):
     models = []
-    monkeypatch.setattr(running, "print_end", lambda trainer: models.append(trainer.session))
+    monkeypatch.setattr(running, "print_end", models.append)
     trained(tuning, "olmo2", "input_norm: ln_post")
-    [session], plain = models, stock(saved("olmo2"))
-    after = session.engine.model.state_dict()
+    [trainer], plain = models, stock(saved("olmo2"))
+    after = trainer.engine.model.state_dict()
     assert all(torch.equal(after[name], weight) for name, weight in plain.state_dict().items())
-    [store] = session.corpus.val.values()
+    [store] = trainer.corpus.val.values()
     batch = pack([(store, n) for n in range(store.row_count(32))], 32)
     logits = plain(
         input_ids=batch.input_ids, position_ids=batch.position_ids, use_cache=False
@@ -210,7 +210,7 @@ def test_training_changes_no_frozen_weight_and_the_baseline_is_the_plain_models_
     expected = torch.nn.functional.cross_entropy(
         logits[:, 5:].flatten(0, 1), batch.targets[:, 5:].flatten()
     )
-    assert session.latest["val/nll_baseline"] == pytest.approx(expected.item(), rel=1e-5)
+    assert trainer.metrics["val/nll_baseline"] == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_losses_and_adapters_gradients_are_peft_s(family, tuning):
     gradients = {}
 
     def note(optimizer, *_):
-        named = trainers[0].session.engine.model.named_parameters()
+        named = trainers[0].engine.model.named_parameters()
         gradients.update({name: p.grad.clone() for name, p in named if p.requires_grad})
 
     trainers, train = [], Trainer.train

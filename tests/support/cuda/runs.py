@@ -24,20 +24,20 @@ class Recorded(NamedTuple):
 
 
 def recorded_run(layout, source, *overrides):
-    take_step, seen = Trainer._step, []
+    take_step, seen = Trainer._take_step, []
 
-    def step(trainer, batches):  # a callback of ours would add a wait of its own on several ranks
-        if trainer.session.step == 3:  # DDP rebuilds its buckets in the second
+    def step(trainer):  # a callback of ours would add a wait of its own on several ranks
+        if trainer.step == 3:  # DDP rebuilds its buckets in the second
             torch.cuda.reset_peak_memory_stats()
             seen.append(third_step.enter_context(recording()))
-        elif trainer.session.step == 4:
+        elif trainer.step == 4:
             third_step.close()
             seen.append(torch.cuda.max_memory_allocated())
-        return take_step(trainer, batches)
+        return take_step(trainer)
 
     with (
         ExitStack() as third_step,
-        patch.object(Trainer, "_step", step),
+        patch.object(Trainer, "_take_step", step),
         redirect_stdout(io.StringIO()) as output,
     ):
         return Recorded(train_here(layout, source, *overrides), output.getvalue(), *seen)

@@ -7,7 +7,7 @@ import pytest
 
 import moe_train
 from moe_train import UserError
-from moe_train.training import trainer
+from moe_train.training.callbacks.evaluation import Evaluation
 from tests.support.layouts import copy_until
 from tests.support.models import assert_close
 from tests.support.runs import series
@@ -23,11 +23,11 @@ def scripted(monkeypatch):
     """Makes the validation loss after step n the n-th of the given values."""
 
     def script(*losses):
-        def metrics(observe, *_):
+        def metrics(_evaluation, step, _batching):
             names = "val/loss", "val/perplexity", "val/bits_per_byte"
-            return dict.fromkeys(names, losses[observe.__self__.step - 1])
+            return dict.fromkeys(names, losses[step - 1])
 
-        monkeypatch.setattr(trainer, "validation_metrics", metrics)
+        monkeypatch.setattr(Evaluation, "measure", metrics)
 
     return script
 
