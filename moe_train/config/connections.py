@@ -6,7 +6,6 @@ from pydantic import model_validator
 
 from moe_train.config.fields import Fraction, NonNegative, Positive, Section, Size, Text
 
-GATED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "olmo2")
 _FOR_LAYERS = {"mixing", "mixer_size"}
 
 
@@ -48,6 +47,18 @@ class ConnectionsConfig(Section):
     @property
     def encoder_in_use(self) -> bool:
         return self.kind == "heads" and self.predictor == "encoder"
+
+    def summary(self, heads: int) -> str | None:
+        """Describe them in a line, for a model with that many heads in all."""
+        if self.kind == "layers":
+            return f"each {self.mixing} mixes all earlier layers"
+        if self.kind == "heads":
+            source = self.encoder if self.encoder_in_use else "a static table"
+            return (
+                f"gates between {heads} heads, from {source}; scored after {self.prefix} tokens; "
+                f"input norm {self.input_norm}"
+            )
+        return None
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from moe_train.config.events import BUILTIN_EVENTS, EventsConfig
+from moe_train.config.bits import BitsConfig
+from moe_train.config.events import EventsConfig
 from moe_train.config.fields import (
     Count,
     Fixed,
-    Fraction,
     Free,
     NonNegative,
     Section,
@@ -23,7 +23,6 @@ from moe_train.errors import UserError
 
 BUILTIN = "builtin"
 BUILTIN_SOURCES = {"code": "builtin:code", "reference": "builtin:reference"}
-_BUILTIN_PATHS = {name: [path] for name, path in BUILTIN_SOURCES.items()}
 UNNAMED = "data"
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "parquet"]
@@ -87,13 +86,6 @@ def name_sources(value: Any) -> Any:
     return {UNNAMED: value}
 
 
-class BitsConfig(Section):
-    compress_prob: Fraction = 0.5
-    """With `data.tokenizer: bits`, the probability that a sequence is run-length encoded."""
-    compress_warmup: Count = 100
-    """Steps over which `compress_prob` rises from 0, along a cosine."""
-
-
 class DataConfig(Section):
     train: Free[dict[Text, SourceConfig]] = Field(default_factory=dict)
     """Training data: `builtin`, one source, or a mapping from names to sources. Only the \
@@ -113,7 +105,7 @@ ids, and `events` for event tables."""
     text_field: Free[Text] = "text"
     """The field or column that holds a row's text. A row's conversation comes before `text`."""
     encoding: Free[Encoding] = "utf-8"
-    """Encoding of files that are not recognisably UTF-16 or UTF-32 and have no byte-order mark."""
+    """Encoding of the files that have no byte-order mark."""
     quotes: Free[Quotes] = "auto"
     """A double quote in a table encloses a cell (`csv`) or is a character (`text`). `auto` is \
 `csv`, but refuses a quoted cell that looks like several rows."""
@@ -166,41 +158,4 @@ the model's limit."""
         for name, source in (self.val or {}).items():
             if source.weight is not None:
                 raise ValueError(f"data.val.{name}.weight has no effect on validation; remove it")
-        return self
-
-    @model_validator(mode="after")
-    def _check_bits(self) -> Self:
-        if self.tokenizer == "bits" and self.seq_len < 10:
-            raise ValueError(
-                "data.seq_len must be at least 10 for bits: a view's token, and a byte"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_events(self) -> Self:
-        events = self.events
-        if self.format != "events":
-            if events.columns:
-                raise ValueError(
-                    "data.events.inputs and targets have no effect without data.format=events"
-                )
-            return self
-        if {name: source.path for name, source in self.train.items()} == _BUILTIN_PATHS:
-            self.train = {UNNAMED: SourceConfig(path=[BUILTIN_EVENTS])}
-        self.derive("val_fraction", 0.1)
-        if not (events.inputs and events.targets):
-            raise ValueError("data.format=events needs columns in data.events.inputs and targets")
-        if len(self.train) > 1 or len(self.val or ()) > 1 or self.tokenizer != "bpe":
-            raise ValueError(
-                "data.format=events takes one table in data.train and at most one in data.val, "
-                "each a file, a folder or a list of them, and no data.tokenizer"
-            )
-        if (events.context or 0) >= self.seq_len:
-            raise ValueError(
-                f"data.events.context leaves nothing to score; choose it below {self.seq_len}"
-            )
-        if (events.stride or 1) > self.seq_len:
-            raise ValueError(
-                f"data.events.stride would skip events; choose it from 1 to {self.seq_len}"
-            )
         return self

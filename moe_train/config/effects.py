@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from moe_train.config.extensions import EXTENSIONS
 from moe_train.config.objective import KEYS_OF_OBJECTIVES
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, flatten
@@ -76,6 +77,7 @@ def _values(config: Config) -> Tree:
 def _needs(config: Config) -> Iterator[_Need]:
     yield from _optimizer_needs(config)
     yield from _data_needs(config)
+    yield from _extension_needs(config)
     yield from _run_needs(config)
     yield from _pretrained_needs(config)
     if not config.is_fine_tune or config.model.is_given("layers"):  # the model is known by now
@@ -108,11 +110,10 @@ def _optimizer_needs(config: Config) -> Iterator[_Need]:
 
 def _data_needs(config: Config) -> Iterator[_Need]:
     data = config.data
-    is_events = data.format == "events"
     yield _Need(
         keys=["data.vocab_size"],
-        is_met=data.tokenizer == "bpe" and not is_events,
-        switches=["data.tokenizer", "data.format", "model.pretrained"],
+        is_met=data.tokenizer == "bpe",
+        switches=["data.tokenizer", "model.pretrained"],
         reason="unless a bpe vocabulary is trained",
     )
     yield _Need(
@@ -121,12 +122,15 @@ def _data_needs(config: Config) -> Iterator[_Need]:
         switches=["data.val"],
         reason="with data.val, which is used whole",
     )
-    yield _Need(["data.events"], is_events, ["data.format"], "without data.format=events")
-    of_text = _within("data", "text_field", "token_dtype", "keep_special_tokens")
-    of_chats = _within(
-        "data", "chat_template", "chat_template_kwargs", "drop_unrenderable", "truncate"
-    )
-    yield _Need([*of_text, *of_chats], not is_events, ["data.format"], "with data.format=events")
+
+
+def _extension_needs(config: Config) -> Iterator[_Need]:
+    for extension in EXTENSIONS:
+        is_used = extension is config.extension
+        switches = [extension.key]
+        if extension.section:
+            yield _Need([extension.section], is_used, switches, f"without {extension.setting}")
+        yield _Need(list(extension.idle_keys), not is_used, switches, f"with {extension.setting}")
 
 
 def _run_needs(config: Config) -> Iterator[_Need]:
@@ -160,7 +164,7 @@ def _pretrained_needs(config: Config) -> Iterator[_Need]:
     )
     yield _Need(
         keys=["model.init_std", "model.init_scale"],
-        is_met=model.moe.experts or model.connections.kind == "heads",
+        is_met=model.moe.experts or config.extension,
         switches=["model.pretrained"],
         reason="on a pretrained model that is not upcycled",
     )

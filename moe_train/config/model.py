@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from moe_train.config.connections import GATED_FAMILIES, ConnectionsConfig
+from moe_train.config.connections import ConnectionsConfig
 from moe_train.config.fields import (
     DERIVED,
     BelowOne,
@@ -141,12 +141,6 @@ parallelism strategy."""
             raise ValueError(
                 f"model.moe.dense_layers ({moe.dense_layers}) leaves none of model.layers "
                 f"({self.layers}) routed; lower it, or set model.moe.experts=0 for a dense model"
-            )
-        can_be_gated = self.pretrained and not moe.experts and self.layers >= 2
-        if self.connections.kind == "heads" and not can_be_gated:
-            raise ValueError(
-                "model.connections.kind=heads needs a dense model.pretrained of two layers or "
-                f"more, and no model.moe.experts. The families are {', '.join(GATED_FAMILIES)}"
             )
         if self.paths.enabled and not moe.experts:
             raise ValueError("model.paths.enabled needs model.moe.experts of 1 or more")

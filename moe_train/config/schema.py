@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from moe_train.config.data import DataConfig
 from moe_train.config.diagnostics import AlarmsConfig, DynamicsConfig, RecoveryConfig
+from moe_train.config.extensions import EXTENSIONS, Extension, chosen_by
 from moe_train.config.fields import (
     Count,
     Fixed,
@@ -25,8 +26,6 @@ from moe_train.config.size import SizeConfig
 from moe_train.config.stages import StageConfig
 from moe_train.config.training import OptimConfig, TrainConfig
 from moe_train.errors import first_that_holds
-
-_TO_THE_END = ("final_value", "next_occurrence")
 
 
 class RunConfig(Section):
@@ -149,6 +148,11 @@ class Config(Section):
         """Whether the run starts from trained weights."""
         return bool(self.model.pretrained or self.run.init_from)
 
+    @property
+    def extension(self) -> Extension | None:
+        """The one that the run uses. A plain model of text has none."""
+        return chosen_by(self)
+
     @model_validator(mode="after")
     def _settle(self) -> Self:
         if self.is_fine_tune:
@@ -159,8 +163,6 @@ class Config(Section):
                     "size is for a model from scratch; leave it or model.pretrained out"
                 )
             self.data.derive("tokenizer", self.model.pretrained)
-            if self.model.connections.kind == "heads":
-                self._settle_heads()
         elif self.train.lora.rank and not self.run.init_from:
             raise ValueError(
                 "train.lora adapts a trained model; give model.pretrained or run.init_from"
@@ -168,11 +170,10 @@ class Config(Section):
         if self.objective.name == "dpo":
             self.data.pairs = True
             self.optim.derive("lr", 2e-5 if self.train.lora.rank else 1e-6)
-        if self.objective.name in _TO_THE_END:  # a shorter window would be another task
-            events = self.data.events
-            events.derive("context", 0)
-            events.derive("split", "sequence" if events.sequence else "time")
         self._check_objective()
+        for extension in EXTENSIONS:
+            extension.load("settle")(self)
+        self._check_extension()
         self._check_stages()
         return self
 
@@ -180,7 +181,7 @@ class Config(Section):
         """Replace pre-training's defaults. The batch size and the length wait for the data."""
         optim, train, data = self.optim, self.train, self.data
         optim.derive("lr", 2e-4 if train.lora.rank else 5e-5)
-        if self.model.connections.kind == "heads":  # the model stays, and its gates start anew
+        if self.extension and self.extension.trains_alone:  # its weights start anew
             return
         optim.derive("weight_decay", 0.0)
         if not optim.is_given("warmup_steps"):
@@ -189,9 +190,8 @@ class Config(Section):
         if not train.has_budget:
             train.derive("steps", None)
             train.derive("epochs", 3.0)
-        if data.format != "events":
-            data.derive("val_fraction", 0.08)
-            data.derive("val_max_bytes", 1_000_000)
+        data.derive("val_fraction", 0.08)
+        data.derive("val_max_bytes", 1_000_000)
 
     def _check_stages(self) -> None:
         steps, sources = [stage.step for stage in self.stages], list(self.data.train)
@@ -206,29 +206,18 @@ class Config(Section):
                 ),
                 "gives every source a weight of 0": weights and not any(weights.values()),
                 "changes nothing": not str(stage),
-                "cannot change the length of sequences of events": (
-                    stage.seq_len and self.data.format == "events"
-                ),
             }
             if fault := first_that_holds(faults):
                 raise ValueError(f"the stage at step {stage.step} {fault}")
 
     def _check_objective(self) -> None:
         objective, data = self.objective, self.data
-        name, events, bits = objective.name, data.format == "events", data.tokenizer == "bits"
+        name = objective.name
+        is_of_text = not self.extension or self.extension.modality is None
         faults = {
-            f"objective.name={name} needs data.format=events": name in _TO_THE_END and not events,
-            "objective.name=denoise is for text and bits; for events, use masked": (
-                events and name == "denoise"
-            ),
-            "model.pretrained goes on predicting the next token of text; for other objectives, "
-            "bits or events, train from scratch": (
-                self.model.pretrained and (objective.model_kind != "causal" or events or bits)
-            ),
-            f"objective.name={name} cannot go with events, bits or model.connections.kind=heads, "
-            "which have losses of their own": (
-                (objective.uses_frozen_model or not objective.is_built_in)
-                and (events or bits or self.model.connections.kind == "heads")
+            "model.pretrained goes on predicting the next token of text; for other objectives or "
+            "other data, train from scratch": (
+                self.model.pretrained and (objective.model_kind != "causal" or not is_of_text)
             ),
             "objective.name=dpo tunes a trained model; give model.pretrained or run.init_from": (
                 name == "dpo" and not self.is_fine_tune
@@ -239,34 +228,17 @@ class Config(Section):
             "train.select_experts needs a trained model; give model.pretrained or run.init_from": (
                 self.train.selects_experts and not self.is_fine_tune
             ),
-            "objective.max_noise is a bit's chance to flip; choose it up to 0.5": (
-                bits and (objective.max_noise or 0) > 0.5
-            ),
             "objective.mask_rate covers no position of a row; raise it, or data.seq_len": (
-                name == "masked" and objective.mask_rate * (data.seq_len - bits) < 1
-            ),
-            "objective.trigger_column must be among data.events.inputs or targets": (
-                name == "next_occurrence" and objective.trigger_column not in data.events.columns
-            ),
-            "data.bits has no effect without data.tokenizer=bits": (
-                not (bits or self.run.init_from)
-                and data.bits.model_dump() != type(data.bits)().model_dump()
+                name == "masked" and objective.mask_rate * data.seq_len < 1
             ),
         }
         if fault := first_that_holds(faults):
             raise ValueError(fault)
 
-    def _settle_heads(self) -> None:
-        connections, train = self.model.connections, self.train
-        # Adam moves a static logit by the rate, and a predicted one by far more.
-        self.optim.derive("lr", 1e-3 if connections.encoder_in_use else 1.0)
-        if connections.prefix >= self.data.seq_len:
+    def _check_extension(self) -> None:
+        extension = self.extension
+        if extension and self.objective.name not in extension.objectives:
             raise ValueError(
-                f"model.connections.prefix ({connections.prefix}) leaves nothing of data.seq_len "
-                f"({self.data.seq_len}) to score; lower it"
-            )
-        if train.lora.rank or train.freeze or train.unfreeze or self.optim.name == "muon":
-            raise ValueError(
-                "model.connections.kind=heads trains the gates alone, so it takes no train.lora, "
-                "train.freeze, train.unfreeze or Muon"
+                f"objective.name={self.objective.name} cannot go with {extension.setting}, which "
+                f"has losses of its own; choose from {', '.join(extension.objectives)}"
             )

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
+from moe_train.config.extensions import EXTENSIONS
 from moe_train.config.fields import Section
 from moe_train.plugins import Seam
 
@@ -29,18 +30,20 @@ BALANCE_LOSSES = Seam(
         "entropy": "moe_train.routing.balance:EntropyLoss",
     },
 )
-OBJECTIVES = Seam(
-    "moe_train:Objective",
-    {
-        "causal": "moe_train.objectives.causal:Causal",
-        "distill": "moe_train.objectives.distill:Distill",
-        "dpo": "moe_train.objectives.preference:DPO",
-        "masked": "moe_train.objectives.masked:Masked",
-        "denoise": "moe_train.objectives.denoise:Denoise",
-        "final_value": "moe_train.extensions.events.tasks:FinalValue",
-        "next_occurrence": "moe_train.extensions.events.tasks:NextOccurrence",
-    },
-)
+_FOR_TEXT = {
+    "causal": "moe_train.objectives.causal:Causal",
+    "distill": "moe_train.objectives.distill:Distill",
+    "dpo": "moe_train.objectives.preference:DPO",
+    "masked": "moe_train.objectives.masked:Masked",
+    "denoise": "moe_train.objectives.denoise:Denoise",
+}
+_OF_EXTENSIONS_ALONE = {
+    name: extension.path(part)
+    for extension in EXTENSIONS
+    for name, part in extension.objectives.items()
+    if name not in _FOR_TEXT
+}
+OBJECTIVES = Seam("moe_train:Objective", _FOR_TEXT | _OF_EXTENSIONS_ALONE)
 OPTIMIZERS = Seam(
     "torch.optim:Optimizer",
     {"adamw": "torch.optim:AdamW", "muon": "moe_train.optim.muon:Muon", "sgd": "torch.optim:SGD"},

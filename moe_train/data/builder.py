@@ -21,6 +21,7 @@ from moe_train.config.data import BUILTIN, DataConfig
 from moe_train.data.cache import Index, cached_part, write_index
 from moe_train.data.chat.store import write_chat_store
 from moe_train.data.chat.template import PLAIN_TEMPLATE, set_defaults
+from moe_train.data.modality import modality_of
 from moe_train.data.progress import byte_progress
 from moe_train.data.readers.tally import Tally
 from moe_train.data.source_text import SourceText
@@ -28,10 +29,9 @@ from moe_train.data.sources import Source
 from moe_train.data.spans import Blocks, bounds_of, joined
 from moe_train.data.split import heads, tails
 from moe_train.data.store import StoreInfo
-from moe_train.data.tokenizer import is_bits, read_bpe, tokenizer_fingerprint, train_bpe
-from moe_train.data.writer import Writing, write_store
+from moe_train.data.tokenizer import read_bpe, tokenizer_fingerprint, train_bpe
+from moe_train.data.writer import Writing
 from moe_train.errors import UserError
-from moe_train.extensions.bits.store import write_bit_store
 from moe_train.files import naming_file, remove_folder
 
 logger = logging.getLogger(__name__)
@@ -73,12 +73,13 @@ def build_stores(
     folder: Path,
 ) -> None:
     notes: list[str] = []
+    modality = modality_of(data, tokenizer)
     hold = (data.val_fraction, data.val_max_bytes) if data.val is None else None
     texts = [
-        SourceText(source, folder / "scratch" / str(number), is_bits(tokenizer), hold)
+        SourceText(source, folder / "scratch" / str(number), modality.reads_bytes, hold)
         for number, source in enumerate(train_sources + val_sources)
     ]
-    _check_tokenizer(tokenizer, texts)
+    _check_tokenizer(data, tokenizer, texts)
     train, val = _separate(texts[: len(train_sources)], texts[len(train_sources) :], data, notes)
     if tokenizer is None:
         tokenizer = _trained_bpe(train, data.vocab_size)
@@ -101,12 +102,15 @@ def build_stores(
     write_index(folder, Index(stores, notes, forms, renamed=renamed))
 
 
-def _check_tokenizer(tokenizer: PreTrainedTokenizerBase | None, texts: list[SourceText]) -> None:
+def _check_tokenizer(
+    data: DataConfig, tokenizer: PreTrainedTokenizerBase | None, texts: list[SourceText]
+) -> None:
     has_ids = any(text.findings.has_ids for text in texts)
-    if is_bits(tokenizer) and (has_ids or any(text.findings.has_chats for text in texts)):
+    has_chats = any(text.findings.has_chats for text in texts)
+    if (has_ids or has_chats) and not modality_of(data, tokenizer).is_text:
         raise UserError(
-            "data.tokenizer=bits takes no conversations or token ids; leave data.format out to "
-            "read the files' bytes"
+            f"data.tokenizer={data.tokenizer} takes no conversations or token ids; leave "
+            "data.format out to read the files' bytes"
         )
     if tokenizer is None and has_ids:
         raise UserError(
@@ -179,8 +183,7 @@ def _set_template(
 def _write(
     own: _Selection, tokenizer: PreTrainedTokenizerBase, data: DataConfig, folder: Path
 ) -> tuple[StoreInfo, Counter[str]]:
-    write_plain = write_bit_store if is_bits(tokenizer) else write_store
-    write = write_chat_store if own.is_chat else write_plain
+    write = write_chat_store if own.is_chat else modality_of(data, tokenizer).write_store
     with (
         own.text.opened() as (spool, blocks),
         byte_progress(f"tokenising {own.text.source.label}", own.size) as advance,

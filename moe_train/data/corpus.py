@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from transformers import PreTrainedTokenizerBase
 
@@ -15,6 +15,7 @@ from moe_train.data.cache import READING, cached_folder, digest, read_index
 from moe_train.data.chat.store import ChatStore, PairStore
 from moe_train.data.chat.template import read_template
 from moe_train.data.listing import with_validation_splits
+from moe_train.data.modality import modality_of
 from moe_train.data.overlap import Held, HeldOut, StoredDocuments
 from moe_train.data.source_keys import check_shared_keys
 from moe_train.data.sources import Source, find_source
@@ -22,16 +23,12 @@ from moe_train.data.store import Store, StoreInfo, TokenStore
 from moe_train.data.tokenised.source import TokenSource, as_held, is_tokenised, open_source
 from moe_train.data.tokenizer import (
     boundary_ids,
-    is_bits,
     named_tokenizer,
     read_tokenizer,
     tokenizer_fingerprint,
     white_space_ids,
 )
 from moe_train.errors import UserError
-from moe_train.extensions.bits.store import BitStore
-from moe_train.extensions.events.builder import prepare_events
-from moe_train.extensions.events.schema import schema_in
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +60,26 @@ def fingerprint_of(train: list[StoreInfo], val: list[StoreInfo]) -> str:
     return digest([[info.sha256 for info in part] for part in (train, val)])
 
 
+@runtime_checkable
+class CorpusBuilder(Protocol):
+    """A `Modality` whose data is no documents, and which so does all of this module's work."""
+
+    def prepare_corpus(
+        self, data: DataConfig, tokenizer: PreTrainedTokenizerBase | None
+    ) -> Corpus: ...
+
+    def prepare_validation(
+        self, data: DataConfig, tokenizer: PreTrainedTokenizerBase
+    ) -> dict[str, Store]: ...
+
+    def open_corpus(self, folder: Path, data: DataConfig) -> Corpus:
+        """Open a folder of the cache that it has built."""
+
+
 def prepare_corpus(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
-    """With the given tokenizer, or else the one that `data.tokenizer` asks for."""
-    if data.format == "events":
-        return Corpus(*prepare_events(data, tokenizer))
-    if tokenizer is not None and schema_in(tokenizer):
-        raise UserError(
-            "the run that this starts from is of events; give its data.format and data.events"
-        )
+    """Return the stores, for the given tokenizer or else the one that `data.tokenizer` names."""
+    if isinstance(modality := modality_of(data, tokenizer), CorpusBuilder):
+        return modality.prepare_corpus(data, tokenizer)
     if tokenizer is None:
         tokenizer = named_tokenizer(data.tokenizer)
     return _prepare(data, data.train, tokenizer)
@@ -78,8 +87,8 @@ def prepare_corpus(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None =
 
 def prepare_validation(data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Store]:
     """Only `data.val`, for a model that has its tokenizer already."""
-    if data.format == "events":
-        return prepare_events(data, tokenizer, training=False)[2]
+    if isinstance(modality := modality_of(data, tokenizer), CorpusBuilder):
+        return modality.prepare_validation(data, tokenizer)
     return _prepare(data, {}, tokenizer).val
 
 
@@ -216,8 +225,9 @@ class TextSources(NamedTuple):
 def find_text(
     data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
 ) -> TextSources:
+    as_bytes = modality_of(data, tokenizer).reads_bytes
     train, val = (
-        [find_source(source, data, is_bits(tokenizer)) for source in part.values()]
+        [find_source(source, data, as_bytes) for source in part.values()]
         for part in (training, data.val or {})
     )
     return TextSources(train, val)
@@ -245,7 +255,7 @@ def open_corpus(
     folder: Path, data: DataConfig, training: dict[str, SourceConfig], trusted: bool
 ) -> Corpus:
     index, tokenizer = read_index(folder), read_tokenizer(folder / "tokenizer", trusted)
-    plain = BitStore if is_bits(tokenizer) else TokenStore
+    plain = modality_of(data, tokenizer).store_class
     chats = PairStore if data.pairs else ChatStore
     stores = [(plain if info.labels is None else chats)(folder, info) for info in index.stores]
     for number, store in enumerate(stores):  # in the index, a name is the path of shared files

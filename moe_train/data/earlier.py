@@ -14,6 +14,7 @@ from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.cache import READING, read_index, stores_root
 from moe_train.data.corpus import (
     Corpus,
+    CorpusBuilder,
     find_text,
     fingerprint_of,
     in_order,
@@ -24,13 +25,12 @@ from moe_train.data.corpus import (
     without_sources,
 )
 from moe_train.data.locations import is_local, matches
+from moe_train.data.modality import Modality, modality_of
 from moe_train.data.store import Store, StoreInfo
-from moe_train.data.store_hash import matches_files
 from moe_train.data.tokenised.formats import open_token_file
 from moe_train.data.tokenised.source import TokenSource, index_files, is_tokenised, list_token_files
 from moe_train.data.tokenised.store import Stretch
 from moe_train.errors import UserError
-from moe_train.extensions.events.builder import open_events, prepare_events
 
 logger = logging.getLogger(__name__)
 
@@ -78,25 +78,26 @@ def _earlier_corpora(
 
     An attempt that is refused is passed over, since the caller reports the first refusal.
     """
+    modality = modality_of(data, tokenizer)
     tokens = _TokenStores({}, {})
     with suppress(UserError):
         data = _as_released(data)
-        tokens = _token_stores(data, tokenizer) if data.format != "events" else tokens
+        tokens = _token_stores(data, tokenizer)
     text_data, training = without_sources(data, data.train, *tokens)
     with_tokens = partial(in_order, train=tokens.train, val=tokens.val, data=data)
     for index in sorted(stores_root().glob("*/index.json")):
-        if not _holds(folder := index.parent, data, tokens, fingerprint, reading):
+        if not _holds(folder := index.parent, modality, data, tokens, fingerprint, reading):
             continue
         try:
-            if data.format == "events":
-                yield Corpus(*open_events(folder, data))
+            if isinstance(modality, CorpusBuilder):
+                yield modality.open_corpus(folder, data)
             else:
                 yield with_tokens(open_corpus(folder, text_data, training, is_custom(tokenizer)))
         except UserError as error:
             logger.warning("passing over the tokens in %s: %s", folder, error)
     with suppress(UserError):
-        if data.format == "events":
-            yield Corpus(*prepare_events(data, tokenizer))
+        if isinstance(modality, CorpusBuilder):
+            yield modality.prepare_corpus(data, tokenizer)
         else:
             sources = find_text(text_data, training, tokenizer)
             yield with_tokens(prepare_text(text_data, training, tokenizer, sources))
@@ -148,7 +149,12 @@ def _token_stores(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None) -
 
 
 def _holds(
-    folder: Path, data: DataConfig, tokens: _TokenStores, fingerprint: str, reading: int
+    folder: Path,
+    modality: Modality,
+    data: DataConfig,
+    tokens: _TokenStores,
+    fingerprint: str,
+    reading: int,
 ) -> bool:
     """Whether the folder's stores are intact and, with those of the token files, the run's."""
     parts = [(data.train, tokens.train), (data.val or data.train, tokens.val)]
@@ -164,7 +170,7 @@ def _holds(
         ]
         if fingerprint_of(*infos) != fingerprint:
             return False
-        if all(matches_files(folder, info) for info in index.stores):
+        if all(modality.is_intact(folder, info) for info in index.stores):
             return True
         fault = "they differ from their hashes"
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.folders import TRAIN, Dataset, held_out_split, open_folder
 from moe_train.data.locations import hub_name, is_hub, is_local, matches, walk
+from moe_train.data.modality import modality_of
 from moe_train.data.readers.hub import hub_splits
 from moe_train.errors import UserError
 
@@ -79,7 +80,7 @@ def _local_paths(source: SourceConfig) -> Iterator[Path]:
 
 
 def _dataset_in(folder: Path, source: SourceConfig, data: DataConfig) -> Dataset:
-    any_file = (source.format or data.format) == "text" or data.tokenizer == "bits"
+    any_file = (source.format or data.format) == "text" or modality_of(data).reads_bytes
     return open_folder(folder, sorted(walk(folder)), source.subset, any_file)
 
 

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moe_train.config.data import BUILTIN
-from moe_train.config.events import BUILTIN_EVENTS
 from moe_train.data.given_rows import is_stored_rows
 from moe_train.data.outputs import is_output
-from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import (
     DATA_SUFFIXES,
 )
@@ -46,7 +44,7 @@ def _local_path(location: str) -> Path:
 
 
 def is_builtin(location: str) -> bool:
-    return location in (BUILTIN, BUILTIN_EVENTS) or location in CORPORA
+    return location == BUILTIN or location.startswith(f"{BUILTIN}:")
 
 
 def is_hub(location: str) -> bool:

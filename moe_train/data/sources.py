@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
-from moe_train.config.data import BUILTIN, DataConfig, SourceConfig
+from moe_train.config.data import BUILTIN, DataConfig, Format, SourceConfig
 from moe_train.data.cache import content_hash
 from moe_train.data.given_rows import is_stored_rows
 from moe_train.data.listing import list_files, pin_validation_splits
@@ -21,6 +21,7 @@ from moe_train.data.readers.formats import (
 from moe_train.data.readers.hub import HubDataset
 from moe_train.data.readers.rows import RowReader
 from moe_train.data.source_keys import check_keys
+from moe_train.data.tokenizer import BUILT_IN
 from moe_train.errors import UserError
 from moe_train.files import anchored
 
@@ -87,12 +88,11 @@ class _Builtin(NamedTuple):
         return ()
 
 
-def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> Source:
-    """For `bits`, a file is taken as it is unless a format is named."""
-    kind = source.format or ("auto" if data.format == "events" else data.format)
-    assert kind != "tokens"
+def find_source(source: SourceConfig, data: DataConfig, as_bytes: bool = False) -> Source:
+    """With `as_bytes`, a file is taken as it is unless a format is named."""
+    kind = cast(Format, source.format or data.format)  # the others have readers of their own
     options = ReadOptions(
-        "raw" if bits and kind == "auto" else kind,
+        "raw" if as_bytes and kind == "auto" else kind,
         source.encoding or data.encoding,
         source.quotes or data.quotes,
     )
@@ -103,7 +103,7 @@ def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> S
     readers: list[Reader] = []
     for location in source.path:
         if is_builtin(location):
-            readers += [_Builtin(name) for name in CORPORA if location in (name, BUILTIN)]
+            readers += _builtin_corpora(location)
         elif is_hub(location):
             readers.append(HubDataset(hub_name(location), source))
     for path in listing.files:
@@ -111,6 +111,12 @@ def find_source(source: SourceConfig, data: DataConfig, bits: bool = False) -> S
     found = Source(label, readers, field, renaming, data.pairs)
     check_keys(source, found.keys_read())
     return found
+
+
+def _builtin_corpora(location: str) -> list[_Builtin]:
+    if location != BUILTIN and location not in CORPORA:
+        raise UserError(f"{location} is no builtin text; choose from {', '.join(CORPORA)}")
+    return [_Builtin(name) for name in CORPORA if location in (name, BUILTIN)]
 
 
 def file_hash(path: Path) -> str:
@@ -125,7 +131,7 @@ def anchor_paths(data: DataConfig) -> None:
     pin_validation_splits(data)
     for source in [*data.train.values(), *(data.val or {}).values()]:
         source.path = [anchored_location(location) for location in source.path]
-    if data.tokenizer not in ("bpe", "bytes", "bits"):
+    if data.tokenizer not in BUILT_IN:
         data.tokenizer = anchored(data.tokenizer)
     if data.chat_template:
         data.chat_template = anchored(data.chat_template)

@@ -30,7 +30,9 @@ class Piece(NamedTuple):
 
     ids: NDArray[np.int64]
     targets: NDArray[np.int64]
-    values: NDArray[np.float32] | None = None  # [tokens, columns], for events
+    values: NDArray[np.float32] | None = (
+        None  # [tokens, columns], of a table
+    )
 
 
 class Store:

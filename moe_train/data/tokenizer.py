@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from moe_train.config.extensions import EXTENSIONS, marked_in
 from moe_train.errors import UserError, first_line
-from moe_train.extensions.bits.codec import SPELLINGS
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ SPELT_OUT = (
     "mention a special token, which is read as ordinary text; data.keep_special_tokens=true reads "
     "it as that token"
 )
+BUILT_IN = ("bpe", "bytes", *(extension.name for extension in EXTENSIONS if extension.tokenizer))
 _NO_START = "starts_bare"  # saved with the tokenizer
 
 
@@ -28,9 +29,10 @@ def named_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
     """For a value of `data.tokenizer`. None for `bpe`, which has yet to be trained."""
     if name == "bpe":
         return None
-    if name == "bits":
-        return spelling_tokenizer(SPELLINGS, bits=True)
-    advice = "data.tokenizer must be bpe, bytes, bits, or a tokenizer's folder or hub id"
+    for extension in EXTENSIONS:
+        if extension.tokenizer and extension.name == name:
+            return extension.load("tokenizer")()
+    advice = f"data.tokenizer must be {', '.join(BUILT_IN)}, or a tokenizer's folder or hub id"
     return _byte_tokenizer() if name == "bytes" else read_tokenizer(name, advice=advice)
 
 
@@ -40,10 +42,6 @@ def spelling_tokenizer(spellings: list[str], **marks: object) -> PreTrainedToken
     tokenizer = Tokenizer(models.WordLevel(vocabulary, spellings[-1]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=spellings[-1], **marks)
-
-
-def is_bits(tokenizer: PreTrainedTokenizerBase | None) -> bool:
-    return tokenizer is not None and bool(tokenizer.init_kwargs.get("bits"))
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
@@ -137,7 +135,7 @@ def keep_own_start(tokenizer: PreTrainedTokenizerBase) -> None:
 
 def with_start(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """The same, changed so that `tokenizer(text)` begins as the training documents do."""
-    is_text = not tokenizer.init_kwargs.keys() & {"bits", "events"}
+    is_text = marked_in(tokenizer.init_kwargs) is None
     if not (is_text and start_ids(tokenizer)) or _adds_start(tokenizer):
         return tokenizer
     if not tokenizer.is_fast:

@@ -14,7 +14,6 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.errors import TrainingError
 from moe_train.exporting.config_files import needs_eager_experts
-from moe_train.extensions.events.schema import FIRST_LABEL
 from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
@@ -82,11 +81,7 @@ def compare_logits(actual: Tensor, expected: Tensor, dtype: torch.dtype = torch.
 
 def _random_inputs(model: PreTrainedModel) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    if events := getattr(model.config, "events", None):  # every column has these codes
-        shape = _ROWS, _LENGTH, events["inputs"]
-        return {"events": torch.randint(FIRST_LABEL, shape, generator=generator).float()}
-    vocabulary = model.config.get_text_config().vocab_size
-    return {"input_ids": torch.randint(vocabulary, (_ROWS, _LENGTH), generator=generator)}
+    return architecture_of(model.config).random_inputs((_ROWS, _LENGTH), generator)
 
 
 @torch.no_grad()

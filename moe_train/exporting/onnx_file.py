@@ -36,10 +36,7 @@ def _write(checkpoint: Checkpoint, folder: Path) -> float:
         raise UserError(f"the ONNX export cannot express {obstacle}")
     model = checkpoint.model(torch.device("cpu"))
     model.set_attn_implementation("eager")
-    schema, targets = model.model.schema, checkpoint.config().data.events.targets
-    portable = (
-        onnx_graph.PortableEvents(model, schema, targets) if schema else onnx_graph.Portable(model)
-    ).eval()
+    portable = onnx_graph.portable_of(model, checkpoint.config()).eval()
     cases = [(inputs, portable(inputs)) for inputs in starmap(portable.examples, _CHECKED)]
     for layer in moe_layers(model):
         layer.experts = onnx_graph.GatheringExperts(layer.experts)
@@ -66,9 +63,8 @@ def _write(checkpoint: Checkpoint, folder: Path) -> float:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold the paths of this machine's source files
-    if schema:
-        program.model.metadata_props["columns"] = schema.model_dump_json()
-    else:
+    program.model.metadata_props.update(portable.metadata)
+    if portable.needs_tokenizer:
         write_tokenizer(folder, checkpoint.tokenizer())
     program.save(folder / "model.onnx")
     return _compare(portable.units, cases, folder / "model.onnx")

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 from transformers import PreTrainedModel
 
+from moe_train.config.schema import Config
 from moe_train.errors import first_that_holds
-from moe_train.extensions.events.schema import Schema
-from moe_train.models.architectures import architecture_of
+from moe_train.models.architectures import architecture_of, extension_in
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.transformer.layer_loop import within_documents
 
@@ -36,10 +36,13 @@ def onnx_obstacle(model: PreTrainedModel) -> str | None:
 class Portable(nn.Module):
     """For a model of tokens."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    needs_tokenizer = True
+
+    def __init__(self, model: PreTrainedModel, config: Config) -> None:
         super().__init__()
         self.model = model
         self.units = {"logits": 1.0}  # each output, and the size of its values
+        self.metadata: dict[str, str] = {}  # for the ONNX file
 
     def examples(self, rows: int, length: int) -> dict[str, Tensor]:
         """Random inputs by name, in the order of `forward`'s. The last row ends in padding."""
@@ -72,40 +75,10 @@ class Portable(nn.Module):
         return {"input_ids": torch.randint(self.model.config.vocab_size, shape, generator=draw)}
 
 
-class PortableEvents(Portable):
-    """Each column goes in and comes out in its own units."""
-
-    def __init__(self, model: PreTrainedModel, schema: Schema, targets: list[str]) -> None:
-        super().__init__(model)
-        self.schema, self.inputs = schema, schema.columns[: schema.inputs]
-        self.targets = [schema.columns[schema.place(name)] for name in targets]
-        self.units = {f"predicted_{c.name}": c.std for c in self.targets} | {"hidden": 1}
-
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        given = {name: tensor for name, tensor in inputs.items() if not name.startswith("input_")}
-        columns = [(c, inputs[f"input_{c.name}"]) for c in self.inputs]
-        scaled = [
-            v if c.kind == "category" else (v - v.new_tensor(c.mean)) / v.new_tensor(c.std)
-            for c, v in columns
-        ]
-        hidden = self._hidden(given | {"events": torch.stack([v.float() for v in scaled], 2)})
-        logits, outputs = self.model.lm_head(hidden), []
-        for column in self.targets:
-            own = logits[..., self.schema.outputs(self.schema.place(column.name))]
-            if column.kind == "real":
-                own = own[..., 0].double()
-                own = own * own.new_tensor(column.std) + own.new_tensor(column.mean)
-            outputs.append(own)
-        return *outputs, hidden
-
-    def _random_inputs(self, shape: tuple[int, int], draw: torch.Generator) -> dict[str, Tensor]:
-        inputs = {}
-        for column in self.inputs:
-            reals = column.mean + column.std * torch.randn(shape, generator=draw).double()
-            reals[torch.rand(shape, generator=draw) < 0.1] = torch.nan
-            codes = torch.randint(len(column.spellings), shape, generator=draw)
-            inputs[f"input_{column.name}"] = reals if column.kind == "real" else codes
-        return inputs
+def portable_of(model: PreTrainedModel, config: Config) -> Portable:
+    extension = extension_in(model.config)
+    kind: type[Portable] = extension.load("onnx") if extension and extension.onnx else Portable
+    return kind(model, config)
 
 
 class GatheringExperts(nn.Module):

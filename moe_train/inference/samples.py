@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import listed
+from moe_train.data.modality import modality_of
 from moe_train.data.packing import Row, pack
 from moe_train.data.store import Store
-from moe_train.data.tokenizer import is_bits
 from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel, names_for
 from moe_train.loading.saved_model import SavedRun
@@ -30,7 +30,7 @@ def stores_of(
     """By name. From now on the model's config has that sequence length."""
     if not (paths := [*map(os.fspath, listed(data))]):
         raise UserError("give some text with --data")
-    if opened.config.data.format == "events" or is_bits(opened.tokenizer):
+    if not modality_of(opened.config.data, opened.tokenizer).is_text:
         raise UserError(
             f"{opened.saved.name} is no model of text; `moe-train analyze` takes its run"
         )

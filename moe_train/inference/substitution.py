@@ -8,9 +8,8 @@ from transformers import PreTrainedModel
 from moe_train.analysis.substitution import Chooser, substitution_scores
 from moe_train.data.sampler import validation_batches
 from moe_train.data.store import Store
-from moe_train.extensions.head_gates.graph import HeadGraph
-from moe_train.extensions.head_gates.substitution import graph_substitution_scores
 from moe_train.inference.opened_model import OpenedModel
+from moe_train.models.architectures import extension_in
 from moe_train.models.moe.routed_layer import moe_layers, path_routers
 from moe_train.objectives.score import Score
 from moe_train.routing.connections import LayerMixer
@@ -19,8 +18,9 @@ _FITTING_TOKENS = 2**18
 
 
 def tests_for(model: PreTrainedModel) -> dict[str, Callable[..., dict[str, Score]]]:
-    for graph in (module for module in model.modules() if isinstance(module, HeadGraph)):
-        return {"connections": partial(graph_substitution_scores, graph)}
+    extension = extension_in(model.config)
+    if extension and extension.substitution:
+        return dict(extension.load("substitution")(model))
     kinds: dict[str, list[Chooser]] = {
         "experts": [router for layer in moe_layers(model) for router in layer.routers],
         "paths": [*path_routers(model)],

@@ -22,12 +22,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from moe_train.config.fields import Precision
 from moe_train.config.tree import without
 from moe_train.errors import UserError, first_line
-from moe_train.extensions.head_gates.model import Frozen
 from moe_train.files import anchored, sha256
 from moe_train.loading.files.conversions import Conversions, Read
 from moe_train.loading.files.lazy_tensors import lazy_tensor
 from moe_train.loading.files.model_files import ModelFiles, read_json
 from moe_train.loading.files.weight_files import READABLE_FORMATS, open_weights
+from moe_train.models.architectures import Frozen
 from moe_train.models.builder import config_from, empty_model, own_tensors, without_memory
 from moe_train.models.finetune.narrow_weights import narrowable
 from moe_train.models.hf.layer import observe_layers

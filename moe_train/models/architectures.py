@@ -1,10 +1,11 @@
 """What the rest of the package needs to know of each kind of model."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from pydantic import BaseModel
+from torch import Tensor
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
@@ -13,12 +14,27 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from moe_train.extensions.head_gates.model import Frozen, GatedModel, GraphRecord
-from moe_train.extensions.head_gates.sentence_encoder import SentenceEncoder
+from moe_train.config.extensions import Extension, marked_in
+from moe_train.errors import UserError
 from moe_train.models.hf.export_forms import Form, portable_form, stock_form
 from moe_train.models.hf.wrappers import TEXT_ONLY, is_text_only, leave_out_others
 from moe_train.models.transformer.connected import ConnectedBlock
 from moe_train.models.transformer.routed_lm import RoutedConfig, RoutedForCausalLM
+
+
+class Frozen(BaseModel):
+    """Names a model that checkpoints leave out."""
+
+    name: str
+    revision: str | None
+    sha256: str  # of its weights
+
+    def check(self, sha256: str) -> None:
+        if sha256 != self.sha256:
+            raise UserError(
+                f"the weights of {self.name} have changed since the run trained with "
+                "them, and its checkpoints leave them out; restore that model"
+            )
 
 
 class Architecture:
@@ -27,10 +43,15 @@ class Architecture:
     is_ours = False  # whether it has our backbone, on the fused norms and attention
     isolates_documents = False  # whether packed ones are known not to see each other
     trains_blocks = True
+    learns_new_tokens = True  # whether a fine-tune may give its embedding further rows
     auto_class: Any = AutoModelForCausalLM  # that loads its export
 
     def __init__(self, backbone: PreTrainedConfig) -> None:
         self.backbone = backbone
+
+    @staticmethod
+    def frozen_source(backbone: Mapping[str, Any]) -> Frozen | None:
+        return None
 
     def build(self, trusted: bool) -> PreTrainedModel:
         options = {"dtype": torch.float32, "trust_remote_code": trusted}
@@ -53,6 +74,11 @@ class Architecture:
         """For a token, beyond one for each weight."""
         return 0
 
+    def random_inputs(self, shape: tuple[int, int], draw: torch.Generator) -> dict[str, Tensor]:
+        """Return arguments for the model's forward, with [R, L] positions."""
+        vocabulary = self.backbone.get_text_config().vocab_size
+        return {"input_ids": torch.randint(vocabulary, shape, generator=draw)}
+
 
 class _Wrapper(Architecture):
     """A multimodal model of transformers', of which a run holds only the text model."""
@@ -66,18 +92,18 @@ class _Wrapper(Architecture):
         return model
 
 
-class _Ours(Architecture):
-    is_ours = isolates_documents = True
+class RoutedArchitecture(Architecture):
+    """Our own model."""
+
+    is_ours = True
+    isolates_documents = True
 
     def build(self, trusted: bool) -> PreTrainedModel:
         return RoutedForCausalLM(self.backbone)
 
     def not_causal(self) -> str | None:
-        config = self.backbone
-        if config.events or config.bits:
-            return f"this is a model of {'events' if config.events else 'bits'}"
-        if config.objective != "causal":
-            return f"this model's objective is {config.objective}"
+        if self.backbone.objective != "causal":
+            return f"this model's objective is {self.backbone.objective}"
         return None
 
     def export_form(self, biased: bool) -> Form:
@@ -87,52 +113,30 @@ class _Ours(Architecture):
         return sum(b.repeated_weights() for b in model.modules() if isinstance(b, ConnectedBlock))
 
 
-class _GatedHeads(Architecture):
-    """A frozen model of transformers', with trained gates between its attention heads."""
-
-    isolates_documents, trains_blocks = True, False
-
-    def build(self, trusted: bool) -> PreTrainedModel:
-        model = super().build(trusted).requires_grad_(False)
-        model.model = GatedModel(model.model, GraphRecord.of(self.backbone))
-        return model
-
-    def equip(
-        self, model: PreTrainedModel, tokenizer: Callable[[], PreTrainedTokenizerBase]
-    ) -> None:
-        if frozen := GraphRecord.of(self.backbone).encoder:
-            encoder = SentenceEncoder(frozen.name, frozen.revision)
-            frozen.check(encoder.fingerprint())
-            model.model.graph.predictor.embed = partial(encoder.embed, tokenizer=tokenizer())
-
-    def not_causal(self) -> str:
-        return "this model's gates come from a prefix, which must not be scored"
-
-    def export_form(self, biased: bool) -> None:
-        return None
-
-    def extra_multiplications(self, model: PreTrainedModel) -> int:
-        config, body = self.backbone, model.model
-        heads, blocks = config.num_attention_heads, config.num_hidden_layers
-        edges = heads**2 * blocks * (blocks - 1) // 2
-        keys, graph = (
-            sum(p.numel() for p in module.parameters())
-            for module in (body.layers[0].self_attn.k_proj, body.graph)
-        )
-        repeated = 2 * keys * (heads // config.num_key_value_heads - 1)
-        # The graph's own weights run once for a sequence.
-        return int(edges * config.hidden_size + blocks * repeated - graph)
-
-
 def architecture_of(backbone: PreTrainedConfig) -> Architecture:
+    if extension := extension_in(backbone):
+        architecture: Architecture = extension.load("architecture")(backbone)
+        return architecture
     if isinstance(backbone, RoutedConfig):
-        return _Ours(backbone)
-    if hasattr(backbone, TEXT_ONLY):
-        return _Wrapper(backbone)
-    return (_GatedHeads if hasattr(backbone, "head_graph") else Architecture)(backbone)
+        return RoutedArchitecture(backbone)
+    return _Wrapper(backbone) if hasattr(backbone, TEXT_ONLY) else Architecture(backbone)
 
 
-def frozen_source(backbone: dict[str, Any]) -> Frozen | None:
-    """From a stored config: the model whose frozen weights its checkpoints leave out, if any."""
-    record = backbone.get("head_graph")
-    return GraphRecord.model_validate(record).backbone if record else None
+def extension_in(backbone: PreTrainedConfig) -> Extension | None:
+    """Return the extension that made a model.
+
+    Only one that wraps pretrained models can have made any but ours, whose configs may have an
+    entry such as `bits` for reasons of their own.
+    """
+    extension = marked_in(vars(backbone))
+    if extension and (extension.source or isinstance(backbone, RoutedConfig)):
+        return extension
+    return None
+
+
+def frozen_source(backbone: Mapping[str, Any]) -> Frozen | None:
+    """Return the model whose frozen weights the checkpoints with this stored config leave out."""
+    if extension := marked_in(backbone):
+        architecture: type[Architecture] = extension.load("architecture")
+        return architecture.frozen_source(backbone)
+    return None

@@ -93,8 +93,8 @@ def misfit(model: PreTrainedModel) -> str | None:
 
 
 def _has_own_pattern(model: PreTrainedModel) -> bool:
-    config = model.config
-    return getattr(config, "objective", None) in FULL_ATTENTION or hasattr(config, "head_graph")
+    sees_all = getattr(model.config, "objective", None) in FULL_ATTENTION
+    return sees_all or getattr(model.base_model, "has_own_attention", False)
 
 
 def head_size(model: PreTrainedModel) -> int:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from moe_train.config.schema import Config
+from moe_train.data.modality import modality_of
 from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import KERNELS, use_attention
@@ -30,8 +31,8 @@ _BYTES = 256  # a vocabulary with no more tokens is an alphabet, such as that of
 
 def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedModel:
     """A new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
-    if config.data.format == "events":
-        raise UserError("a model of events takes its shape from their table; use moe_train.train")
+    if modality_of(config.data).shapes_model:
+        raise UserError("this model takes its shape from its data; use moe_train.train")
     if config.model.pretrained:
         raise UserError(
             "build_model makes a new model. Load a pretrained one with transformers: train_step "
@@ -48,7 +49,7 @@ def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedMode
 
 def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedConfig:
     model = config.model
-    is_text = vocab_size > _BYTES and config.data.format != "events"
+    is_text = vocab_size > _BYTES and modality_of(config.data).is_text
     settings = {
         "vocab_size": vocab_size,
         "vocab_multiple": _VOCAB_MULTIPLE if is_text else 1,

@@ -6,27 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_train.analysis.report.additions import additions_for
 from moe_train.analysis.report.charts import Chart, grid_chart
 from moe_train.checkpoint.dynamics import Dynamics
 from moe_train.config.model import ModelConfig
+from moe_train.config.schema import Config
 from moe_train.diagnostics.probes import CONNECTIONS
 
 _STREAMS = ("Queries", "Keys", "Values", "Residual stream")
 
 
-def connection_charts(dynamics: Dynamics, model: ModelConfig) -> Iterator[Chart]:
+def connection_charts(dynamics: Dynamics, config: Config) -> Iterator[Chart]:
+    model = config.model
     prefix = f"probe/{CONNECTIONS}"
-    if model.connections.kind == "heads":
-        gates = dynamics[f"{prefix}heads"].numpy()
-        layers = np.arange(len(gates)) // model.heads
-        yield grid_chart(
-            "Gates between heads",
-            "A row for each head, and in it the earlier heads that it reads. 1 is open.",
-            np.where(layers[:, None] > layers, gates.T, np.nan),
-            ("layer of the sending head", "layer of the reading head"),
-            model.layers,
-            (0, 1),
-        )
+    yield from additions_for(config).connection_charts(dynamics, model)
     if model.connections.kind == "layers":
         by_layer = [dynamics[f"{prefix}layers/{n}"].numpy() for n in range(model.layers)]
         weights = layer_weights(by_layer, model)

@@ -74,6 +74,4 @@ def _tokenizer(config: Config) -> object:
 
 
 def _has_bits_per_byte(config: Config) -> bool:
-    is_text = config.data.format != "events" and config.data.tokenizer != "bits"
-    is_whole = config.model.connections.kind != "heads"
-    return config.objective.name == "causal" and is_text and is_whole
+    return config.objective.name == "causal" and config.extension is None

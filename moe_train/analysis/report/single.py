@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from moe_train.analysis.report import experts
+from moe_train.analysis.report.additions import additions_for
 from moe_train.analysis.report.charts import ALARM, Chart, Line, chart, color, shades, thinned
 from moe_train.analysis.report.connections import connection_charts
 from moe_train.analysis.report.heat_maps import COLORS, HeatMaps
@@ -33,7 +34,7 @@ def single_page(run: History, maps: HeatMaps | None) -> dict[str, Any]:
         "figures": dict(_figures(run)),
         "training": list(_training_charts(run, marks)),
         "routing": list(_routing_charts(run, marks, troubled)),
-        "connections": list(connection_charts(dynamics, run.config.model)) if dynamics else [],
+        "connections": list(connection_charts(dynamics, run.config)) if dynamics else [],
         "heat_maps": [
             (n, maps.image(place), n in troubled) for place, n in enumerate(layers) if maps
         ],
@@ -55,16 +56,12 @@ def _figures(run: History) -> Iterator[tuple[str, str]]:
         "train/tokens_per_sec": ("tokens a second", "{:,.0f}"),
         "moe/max_load": ("busiest expert, of even", "{:.1f}\u00d7"),
         "val/routing_drift": ("routing drift", "{:.1%}"),
-        "val/baseline_loss": ("of the baselines", "{:.3f}"),
         "val/accuracy": ("accuracy", "{:.1%}"),
         "val/copy_accuracy": ("of copying", "{:.1%}"),
-        "val/bits_per_byte_raw": ("bits a byte, raw", "{:.3f}"),
-        "val/bits_per_byte_compressed": ("compressed", "{:.3f}"),
-        "val/baseline_bits_per_byte": ("order-0", "{:.3f}"),
-        "val/nll_hard": ("with hard gates", "{:.3f}"),
-        "val/nll_baseline": ("without gates", "{:.3f}"),
         "paths/cost": ("path cost", "{:.2f}"),
     }
+    for metric, label, form in additions_for(run.config).headlines:
+        shown[metric] = label, form
     values = {metric: run.last(metric) for metric in shown} | {
         "train/tokens_per_sec": run.tokens_per_sec,
         "moe/max_load": run.settled("moe/max_load"),
@@ -87,24 +84,15 @@ def _lines(run: History, pattern: str) -> list[Line]:
 
 def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
     dotted = " Dotted red lines mark where alarms began." if marks else ""
-    is_table = run.config.data.format == "events"
-    unit = "Summed over the targets." if is_table else "In nats per token."
+    additions = additions_for(run.config)
     losses = [line._replace(label="training") for line in _lines(run, "(train)/loss")]
     if "val/loss" in run.series:
         losses.append(thinned("validation", color(1), *run.series["val/loss"], dots=True))
     if losses:
-        yield chart("Loss", f"{unit}{dotted}", losses, marks=marks)
+        yield chart("Loss", f"{additions.loss_note}{dotted}", losses, marks=marks)
     if norms := _lines(run, "grad/((?!total).*)"):
         yield chart("Gradient norm by component", "Before clipping.", norms, marks=marks, log=True)
-    for column in run.config.data.events.targets:
-        names = {"model": f"val/loss_{column}", "baseline": f"val/baseline_loss_{column}"}
-        lines = [
-            thinned(label, color(n), *run.series[name], dots=True)
-            for n, (label, name) in enumerate(names.items())
-            if name in run.series
-        ]
-        if lines:
-            yield chart(f"Loss on {column}", "In validation.", lines, marks=marks)
+    yield from additions.training_charts(run, marks)
 
 
 def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Iterator[Chart]:
@@ -132,9 +120,7 @@ def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Itera
     if lines := _lines(run, "paths/(cost)"):
         note = f"The budget is {run.config.model.paths.budget:g}."
         yield draw("Mean path cost", note, lines, limits=(0, None))
-    if lines := _lines(run, "topology/(mean_gate|open_.*)"):
-        note = "In training, with noise. The open ones are shares of the edges of their kind."
-        yield draw("Gates", note, lines, limits=(0, 1.02))
+    yield from additions_for(run.config).routing_charts(run, marks)
     counts = run.series.get("moe/experts_per_token")
     if counts and counts[1].min() < counts[1].max():
         lines = [thinned("", color(0), *counts)]

@@ -14,13 +14,14 @@ from transformers import PreTrainedTokenizerBase
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.listing import Listing, list_files
 from moe_train.data.locations import is_local
+from moe_train.data.modality import modality_of
 from moe_train.data.overlap import Held, HeldOut
 from moe_train.data.side_files import TOKEN_SUFFIXES
 from moe_train.data.source_keys import check_keys
 from moe_train.data.tokenised.formats import TokenFile, is_described, open_token_file
 from moe_train.data.tokenised.shard import Shard, Vocabulary, open_shard
 from moe_train.data.tokenised.store import ShardStore, Stretch
-from moe_train.data.tokenizer import boundary_ids, is_bits, start_ids, vocabulary_size
+from moe_train.data.tokenizer import boundary_ids, start_ids, vocabulary_size
 from moe_train.errors import UserError
 from moe_train.files import user_path
 
@@ -108,7 +109,7 @@ def is_tokenised(
     """With `auto`, only if every file is named as token files are, and its type is known."""
     if (kind := source.format or data.format) != "auto":
         return kind == "tokens"
-    if is_bits(tokenizer) or not all(map(is_local, source.path)):
+    if not modality_of(data, tokenizer).is_text or not all(map(is_local, source.path)):
         return False
     files = list_files(source, data).files
     if not all(file.suffix.lower() in TOKEN_SUFFIXES for file in files):
@@ -120,7 +121,7 @@ def open_source(
     source: SourceConfig, data: DataConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> TokenSource:
     label = ", ".join(source.path)
-    if tokenizer is None or is_bits(tokenizer):
+    if tokenizer is None or not modality_of(data, tokenizer).is_text:
         raise UserError(f"{label} holds token ids; set data.tokenizer to the one that made them")
     if data.pairs:
         raise UserError(

@@ -98,7 +98,7 @@ class _Views(Objective):
         return metrics | ({"train/compress_prob": self.compress_prob} if self.step else {})
 
 
-class _MaskedBits(_Views, Masked):
+class MaskedBits(_Views, Masked):
     alphabet_kind = _ViewAlphabet
 
 
@@ -135,11 +135,11 @@ class _WritingBits(_Views, Writer):
         return size // 2
 
 
-class _DenoisingBits(_WritingBits, Denoise):
+class DenoisingBits(_WritingBits, Denoise):
     alphabet_kind = _ViewAlphabet
 
 
-class _CausalBits(_WritingBits):
+class CausalBits(_WritingBits):
     scores_all_text = True
 
     def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
@@ -162,6 +162,3 @@ class _CausalBits(_WritingBits):
         ids = torch.tensor([context], device=sampling.device)
         logits = model(input_ids=ids, use_cache=False).logits
         return draw(logits[0, -1:], codec.ALPHABETS[context[0]], sampling).tolist()
-
-
-ON_BITS = {"causal": _CausalBits, "masked": _MaskedBits, "denoise": _DenoisingBits}

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_train.data.store import Piece, Store, StoreInfo
-from moe_train.data.store_hash import with_hash
+from moe_train.data.store_hash import hash_of, read_blocks
 from moe_train.data.writer import NAME, OFFSET, Bounds, Writing
 from moe_train.extensions.bits.codec import BYTE, END, RAW, in_view, to_bits
 from moe_train.records import IGNORE
@@ -55,4 +55,8 @@ def write_bit_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo
                 data = writing.spool.read(start + done, min(_PIECE_BYTES, size - done))
                 writing.advance(file.write(data))
         offsets.write(OFFSET.pack(total := file.tell()))
-    return with_hash(folder, StoreInfo(NAME, "u1", documents, BYTE * total, total, END, ""))
+    return StoreInfo(NAME, "u1", documents, BYTE * total, total, END, store_hash(folder / NAME))
+
+
+def store_hash(stem: Path) -> str:
+    return hash_of(read_blocks(stem, "offsets", "tokens"))

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from moe_train.config.data import DataConfig, Quotes, SourceConfig
 from moe_train.config.events import BUILTIN_EVENTS, EventsConfig, Kind
 from moe_train.data.cache import Index, cached_folder, digest, read_index, write_index
+from moe_train.data.corpus import Corpus
 from moe_train.data.listing import list_files, with_validation_splits
 from moe_train.data.locations import is_local
 from moe_train.data.readers.builtin import library_code
@@ -38,7 +39,7 @@ def prepare_events(
     tokenizer: PreTrainedTokenizerBase | None,
     training: bool = True,
     inputs_only: bool = False,
-) -> tuple[PreTrainedTokenizerBase, dict[str, Store], dict[str, Store]]:
+) -> Corpus:
     """The tokenizer, and the training and validation stores. A given tokenizer has the schema."""
     schema = _inherited(tokenizer, data.events) if tokenizer else None
     data = with_validation_splits(data)
@@ -56,9 +57,7 @@ def prepare_events(
     return open_events(folder, data)
 
 
-def open_events(
-    folder: Path, data: DataConfig
-) -> tuple[PreTrainedTokenizerBase, dict[str, Store], dict[str, Store]]:
+def open_events(folder: Path, data: DataConfig) -> Corpus:
     tokenizer = read_tokenizer(folder / "tokenizer")
     columns = len(_inherited(tokenizer, data.events).columns)
     *train, val = read_index(folder).stores
@@ -67,12 +66,11 @@ def open_events(
         name: store(info, training=True) for name, info in zip(data.train, train, strict=False)
     }
     val_names = data.val or data.train
-    return tokenizer, train_stores, {name: store(val, training=False) for name in val_names}
+    return Corpus(tokenizer, train_stores, {name: store(val, training=False) for name in val_names})
 
 
 def _inherited(tokenizer: PreTrainedTokenizerBase, settings: EventsConfig) -> Schema:
-    if (schema := schema_in(tokenizer)) is None:
-        raise UserError("data.format is events, but the run that this starts from is not of events")
+    schema = schema_in(tokenizer)
     names = [column.name for column in schema.columns]
     if settings.inputs != names[: schema.inputs]:
         raise UserError(

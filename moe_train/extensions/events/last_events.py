@@ -19,7 +19,7 @@ from moe_train.inference.trained_run import Trained
 @torch.no_grad()
 def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterator[pa.Table]:
     tokenizer = trained.tokenizer
-    [store] = prepare_events(data, tokenizer, training=False, inputs_only=True)[2].values()
+    [store] = prepare_events(data, tokenizer, training=False, inputs_only=True).val.values()
     store, schema = cast(EventStore, store), Schema.model_validate(trained.model.config.events)
     names, size = store.names(), trained.batching.micro_batch_size
     for first in range(0, len(names), size):

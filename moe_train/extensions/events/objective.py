@@ -13,10 +13,10 @@ from moe_train.data.sampler import spaced_batches
 from moe_train.data.store import Store
 from moe_train.errors import UserError
 from moe_train.extensions.events.baselines import baseline_metrics
+from moe_train.extensions.events.embedding import EventEmbedder
 from moe_train.extensions.events.schema import Schema
 from moe_train.extensions.events.targets import Target, class_metrics, spelt, targets_of
 from moe_train.models.readout import hidden_states
-from moe_train.models.transformer.embedding import event_ids
 from moe_train.objectives.data_check import unscored_part
 from moe_train.objectives.objective import Objective, Outcome, Tallies
 from moe_train.records import IGNORE, Batch
@@ -35,8 +35,12 @@ class Events(Objective):
     cannot_write = "a model of events writes no text; use moe-train predict"
 
     @cached_property
+    def embedder(self) -> EventEmbedder:
+        return EventEmbedder(self.backbone)
+
+    @property
     def schema(self) -> Schema:
-        return Schema.model_validate(self.backbone.events)
+        return self.embedder.schema
 
     @cached_property
     def targets(self) -> list[Target]:
@@ -73,7 +77,7 @@ class Events(Objective):
             weights.append(weight)
         answers = {"wanted": torch.stack(wanted, 2), "weights": torch.stack(weights, 2)}
         return batch._replace(
-            input_ids=event_ids(self.schema, features["events"]),
+            input_ids=self.embedder.ids(features["events"]),
             targets=torch.where(answers["weights"].any(2), 0, IGNORE),
             features=features,
             answers=answers,

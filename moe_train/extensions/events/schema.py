@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.events import Kind
 from moe_train.data.tokenizer import spelling_tokenizer
+from moe_train.errors import UserError
 
 EMPTY, OTHER, FIRST_LABEL = 0, 1, 2  # a category's codes
 
@@ -32,6 +33,10 @@ class Schema(BaseModel):
     inputs: int
 
     @property
+    def input_columns(self) -> list[Column]:
+        return self.columns[: self.inputs]
+
+    @property
     def firsts(self) -> list[int]:
         """Each column's first row."""
         return list(accumulate((len(column.spellings) for column in self.columns[:-1]), initial=0))
@@ -53,6 +58,7 @@ class Schema(BaseModel):
         return spelling_tokenizer([*spellings, "<end>"], events=self.model_dump_json())
 
 
-def schema_in(tokenizer: PreTrainedTokenizerBase) -> Schema | None:
-    stored = tokenizer.init_kwargs.get("events")
-    return Schema.model_validate_json(stored) if stored else None
+def schema_in(tokenizer: PreTrainedTokenizerBase) -> Schema:
+    if not (stored := tokenizer.init_kwargs.get("events")):
+        raise UserError("data.format is events, but the run that this starts from is not of events")
+    return Schema.model_validate_json(stored)

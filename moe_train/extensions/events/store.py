@@ -7,6 +7,7 @@ The store `NAME.held` shares the values of `NAME`.
 """
 
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from moe_train.config.events import EventsConfig
 from moe_train.data.store import Piece, Store, StoreInfo
+from moe_train.data.store_hash import hash_of, read_blocks
 from moe_train.records import IGNORE
 
 
@@ -73,3 +75,7 @@ class EventStore(Store):
         lengths, step = self._scored[:, 1] - self._scored[:, 0], self._step(seq_len)
         beyond_first = np.maximum(0, lengths - (seq_len if self._training else step))
         return np.append(0, np.where(lengths > 0, 1 - (-beyond_first // step), 0).cumsum())
+
+
+def store_hash(stem: Path, values_hash: str) -> str:
+    return hash_of(chain([values_hash.encode()], read_blocks(stem, "offsets", "scored")))

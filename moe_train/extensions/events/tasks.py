@@ -75,9 +75,6 @@ class MaskedEvents(Events):
         return torch.from_numpy(np.array(drawn, np.float32)).mT.to(batch.valid.device)
 
 
-ON_EVENTS = {"causal": NextEvent, "masked": MaskedEvents}  # in place of those for tokens
-
-
 def _followed(counted: Tensor) -> Tensor:
     return pad(counted[:, 1:], (0, 1))
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from moe_train.data.store import StoreInfo, write_numbers
 from moe_train.extensions.events.schema import EMPTY, FIRST_LABEL, OTHER, Column, Schema
 from moe_train.extensions.events.statistics import Sequences
+from moe_train.extensions.events.store import store_hash
 from moe_train.extensions.events.tables.sorter import Sorted
 
 
@@ -47,11 +48,11 @@ def write_part(
     sequences: Sequences,
     begins: NDArray[np.int64],
     ends: NDArray[np.int64],
-    values: str,
+    values_hash: str,
 ) -> StoreInfo:
-    content = hashlib.sha256(values.encode())
-    content.update(write_numbers(folder / f"{name}.offsets", sequences.offsets))
-    content.update(write_numbers(folder / f"{name}.scored", np.column_stack([begins, ends])))
+    """Write a store that scores each sequence from its place in `begins` to that in `ends`."""
+    write_numbers(folder / f"{name}.offsets", sequences.offsets)
+    write_numbers(folder / f"{name}.scored", np.column_stack([begins, ends]))
     pq.write_table(pa.table({"sequence": sequences.names}), folder / f"{name}.names")
     events = int((ends - begins).sum())
-    return StoreInfo(name, "<f4", len(begins), events, 0, 0, content.hexdigest())
+    return StoreInfo(name, "<f4", len(begins), events, 0, 0, store_hash(folder / name, values_hash))

@@ -8,27 +8,12 @@ from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from moe_train.config.connections import ConnectionsConfig
-from moe_train.errors import UserError
 from moe_train.extensions.head_gates.block import GatedBlock
 from moe_train.extensions.head_gates.graph import Gating, HeadGraph
+from moe_train.models.architectures import Frozen
 from moe_train.models.transformer.layer_loop import begin_pass
 
 GRAPH = "model.graph."  # begins the names of all that is not the frozen model's
-
-
-class Frozen(BaseModel):
-    """Names a model that checkpoints leave out."""
-
-    name: str
-    revision: str | None
-    sha256: str  # of its weights
-
-    def check(self, sha256: str) -> None:
-        if sha256 != self.sha256:
-            raise UserError(
-                f"the weights of {self.name} have changed since these gates were trained with "
-                "them, and checkpoints hold the gates alone; restore that model"
-            )
 
 
 class GraphRecord(BaseModel):
@@ -45,6 +30,8 @@ class GraphRecord(BaseModel):
 
 
 class GatedModel(nn.Module):
+    has_own_attention = True  # so no kernel for plain causal attention can stand in
+
     def __init__(self, stock: Any, record: GraphRecord) -> None:
         super().__init__()
         self.config = config = stock.config

@@ -101,8 +101,6 @@ def stock_form(ours: RoutedConfig, biased: bool) -> Form:
     moe = _moe_of(ours)
     routed = moe.routed_blocks(ours.num_hidden_layers)
     dense = [block for block in range(ours.num_hidden_layers) if block not in routed]
-    if ours.events:
-        return Form(ours, ours, "columns of events")
     if ours.objective != "causal":
         return Form(ours, ours, f"the {ours.objective} objective")
     if (ours.connections or {}).get("kind") == "layers":

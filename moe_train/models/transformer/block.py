@@ -11,12 +11,11 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.config.routing import MoEConfig, PathsConfig
-from moe_train.extensions.events.schema import Schema
 from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.layer import MoELayer
 from moe_train.models.moe.path_layer import PathLayer
 from moe_train.models.moe.routed_layer import moe_layers, recording
-from moe_train.models.transformer.embedding import NOISE_KNOTS, embed_events, embed_level, event_ids
+from moe_train.models.transformer.embedding import NOISE_KNOTS, embed_level, embedder_for
 from moe_train.models.transformer.fused import FusedAttention, FusedRMSNorm
 from moe_train.models.transformer.layer_loop import within_documents
 from moe_train.routing.connections import Connector
@@ -38,7 +37,7 @@ class RoutedModel(qwen3.Qwen3Model):
         self.gradient_checkpointing = False
         self.has_sliding_layers = "sliding_attention" in config.layer_types
         self.sees_all = config.objective in FULL_ATTENTION
-        self.schema = Schema.model_validate(config.events) if config.events else None
+        self.embedder = embedder_for(config)
         if config.objective == "masked":
             self.embed_mask = nn.Embedding(1, config.hidden_size)
         if config.objective == "denoise":
@@ -65,7 +64,6 @@ class RoutedModel(qwen3.Qwen3Model):
         *,
         inputs_embeds: Tensor | None = None,
         valid: Tensor | None = None,
-        events: Tensor | None = None,
         masked: Tensor | None = None,
         noise_level: Tensor | None = None,
         output_router_logits: bool | None = None,
@@ -73,18 +71,19 @@ class RoutedModel(qwen3.Qwen3Model):
     ) -> Any:
         """`valid` marks what is not padding in packed rows, which can have no attention mask.
 
+        A model with an `embedder` takes that one's argument in place of `input_ids`.
+
         Args:
-            events: [R, L, inputs], in place of `input_ids`, for a model of an event table.
             masked: [R, L] the positions that a `masked` model is not to see.
             noise_level: [R] what a `denoise` model is told. Default: 0.
         """
-        if self.schema and events is not None:
-            input_ids = event_ids(self.schema, events)
-            inputs_embeds = embed_events(self.embed_tokens, self.schema, events)
-        elif self.schema or (input_ids is None) == (inputs_embeds is None):
-            raise ValueError(
-                "give events" if self.schema else "give one of input_ids and inputs_embeds"
-            )
+        if self.embedder:
+            if (inputs := kwargs.pop(self.embedder.argument, None)) is None:
+                raise ValueError(f"give {self.embedder.argument}")
+            input_ids = self.embedder.ids(inputs)
+            inputs_embeds = self.embedder.embed(self.embed_tokens, inputs)
+        elif (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give one of input_ids and inputs_embeds")
         embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if masked is not None:
             embedded = self.embed_mask(masked.long() * 0).where(masked[..., None], embedded)

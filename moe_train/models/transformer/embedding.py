@@ -1,41 +1,44 @@
-"""Inputs other than tokens, as weighted sums of an embedding's rows."""
+"""Embeds a model's inputs other than token ids."""
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
-from moe_train.extensions.events.schema import FIRST_LABEL, Column, Schema
+from moe_train.config.extensions import marked_in
 
 NOISE_KNOTS = 11
 
 
-def event_ids(schema: Schema, events: Tensor) -> Tensor:
-    """[R, L] the first column's rows, which stand for the events wherever a token id is wanted."""
-    return _rows_of(schema.columns[0], events[..., 0])
+class Embedder(ABC):
+    """An extension's way to embed what its models take in place of `input_ids`.
 
-
-def embed_events(table: nn.Module, schema: Schema, events: Tensor) -> Tensor:
-    """[R, L, inputs] -> [R, L, d], the sum over the columns.
-
-    A category looks its code up. A real has a row for being empty, one for being present, and one
-    that its value scales.
+    It is built from the model's config, and has no weights: it uses the embedding's rows.
     """
-    ids, factors = [], []
-    for column, first, values in zip(schema.columns, schema.firsts, events.unbind(2), strict=False):
-        ids.append(first + _rows_of(column, values))
-        factors.append(torch.ones_like(values))
-        if column.kind == "real":
-            ids.append(torch.full_like(ids[-1], first + FIRST_LABEL))
-            factors.append(values.where(~values.isnan(), 0))
-    rows: Tensor = table(torch.stack(ids, 2))
-    return (rows * torch.stack(factors, 2)[..., None].to(rows.dtype)).sum(2)
+
+    argument: str  # the keyword of the model's forward, for a tensor [R, L, ...]
+
+    @abstractmethod
+    def ids(self, inputs: Tensor, /) -> Tensor:
+        """Return [R, L] ids that stand for the inputs wherever a token's id is wanted."""
+
+    @abstractmethod
+    def embed(self, table: nn.Module, inputs: Tensor, /) -> Tensor:
+        """Return [R, L, d]."""
 
 
-def _rows_of(column: Column, values: Tensor) -> Tensor:
-    return values.long() if column.kind == "category" else (~values.isnan()).long()
+def embedder_for(config: PreTrainedConfig) -> Embedder | None:
+    """Return None for a model that takes token ids."""
+    extension = marked_in(vars(config))
+    if extension is None or extension.embedder is None:
+        return None
+    embedder: Embedder = extension.load("embedder")(config)
+    return embedder
 
 
 def embed_level(table: nn.Module, level: Tensor | None) -> Tensor:
-    """[R] from 0 to 1 -> [R, 1, d], on the line between the two nearest knots."""
+    """Map noise levels [R], from 0 to 1, to [R, 1, d] on the line between the two nearest knots."""
     knots = torch.arange(NOISE_KNOTS, device=next(table.parameters()).device)
     place = knots[:1] if level is None else level * (NOISE_KNOTS - 1)
     rows = table(knots)

@@ -40,8 +40,9 @@ class RoutedConfig(Qwen3Config):
     connections: dict[str, Any] | None = None  # the `model.connections` section
     objective: str = "causal"
     vocab_multiple: int = 1  # to which the embedding's and the output matrix's rows are padded
-    bits: bool = False  # whether its tokens are bits and their runs
-    events: dict[str, Any] | None = None  # for an event table, its `Schema`
+    # The marks of extensions, which only those read.
+    bits: bool = False
+    events: dict[str, Any] | None = None
     # How an upcycled model's attention may differ from Qwen3's.
     qk_norm: bool = True
     output_bias: bool = True  # whether `attention_bias` goes for the output projection too
@@ -121,8 +122,10 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
             output = super().forward(*args, return_dict=True, **kwargs)
         given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
         self._renew_balancer()
-        valid, balancer = valid_tokens(given), self._balancer
-        lengths, count = valid.sum(1), None
+        balancer = self._balancer
+        valid = self._valid_tokens(given)
+        lengths = valid.sum(1)
+        count = None
         if output.loss is not None and torch.is_grad_enabled() and balancer.is_cut_off(contexts):
             raise ValueError(CUT_OFF)
         # The global batch's count is of labels. Weighted by theirs, sequences add up to it.
@@ -130,10 +133,11 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
             labels = given.get("shift_labels")
             lengths = ((given["labels"][:, 1:] if labels is None else labels) != IGNORE).sum(1)
         placed = [in_batch(*pair, valid) for pair in zip(layers, contexts, strict=True)]
-        sums, own = balancer.sums(placed, lengths), lengths.sum().clamp_min(1)
+        sums = balancer.sums(placed, lengths)
+        tokens = lengths.sum().clamp_min(1)
         if output.loss is not None:
-            output.loss = output.loss + sums.penalty / (own if count is None else count)
-        aux_loss = self.config.num_experts_per_tok * sums.aux["load"] / own
+            output.loss = output.loss + sums.penalty / (tokens if count is None else count)
+        aux_loss = self.config.num_experts_per_tok * sums.aux["load"] / tokens
         routed = RoutedOutput(**output, aux_loss=aux_loss, router_logits=router_logits(contexts))
         return (routed if asked else output).to_tuple() if as_tuple else routed
 
@@ -147,14 +151,15 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
             balance.scope = "sequence"
         self._balancer = Balancer(moe_layers(self), balance)
 
-
-def valid_tokens(arguments: Mapping[str, Any]) -> Tensor:
-    """[R, L] what is not padding, from the arguments of a transformers model's forward."""
-    given = (arguments.get(name) for name in ("input_ids", "inputs_embeds", "events"))
-    inputs, mask = next(x for x in given if x is not None), arguments.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.ndim == 2:  # with a cache, it covers earlier tokens too
-        return mask[:, -inputs.shape[1] :].bool()
-    return inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
+    def _valid_tokens(self, arguments: Mapping[str, Any]) -> Tensor:
+        """Return [R, L] what is not padding, from the arguments of a forward pass."""
+        embedder = self.model.embedder
+        names = [embedder.argument] if embedder else ["input_ids", "inputs_embeds"]
+        inputs: Tensor = next(arguments[name] for name in names if arguments.get(name) is not None)
+        mask = arguments.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.ndim == 2:  # with a cache, it has earlier tokens too
+            return mask[:, -inputs.shape[1] :].bool()
+        return inputs.new_ones(inputs.shape[:2], dtype=torch.bool)
 
 
 def register_auto_classes() -> None:

@@ -12,7 +12,7 @@ _RANK = 16
 def fine_tuning_methods(config: Config) -> dict[str, tuple[str, ...]]:
     """They keep any rank, targets and format that the user gave."""
     model, train = config.model, config.train
-    if not model.pretrained or model.connections.kind == "heads":
+    if not model.pretrained or (config.extension and config.extension.trains_alone):
         return {}
     in_part = _resets(train, {"freeze": [], **ALL_EXPERTS})
     plain = ("model.quantize=null",) * bool(model.quantize)

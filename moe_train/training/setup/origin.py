@@ -16,16 +16,15 @@ from moe_train.config.model import OF_THE_RUN
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
 from moe_train.config.workload import Inherited
+from moe_train.data.modality import modality_of
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import (
     boundary_ids,
-    is_bits,
     keep_own_start,
     named_tokenizer,
     vocabulary_size,
 )
 from moe_train.errors import UserError, first_that_holds
-from moe_train.extensions.events.schema import schema_in
 from moe_train.files import anchored
 from moe_train.loading.new_tokens import find_new_tokens, tokens_to_train
 from moe_train.models.architectures import architecture_of
@@ -79,8 +78,9 @@ class Origin:
         if backbone is None:
             backbone = _new_backbone(config, tokenizer, earlier or self.weights_from)
         new: set[int] = set()
-        is_text_model = architecture_of(backbone).trains_blocks and config.data.format != "events"
-        may_learn_tokens = is_text_model and config.is_fine_tune and not earlier
+        may_learn_tokens = (
+            architecture_of(backbone).learns_new_tokens and config.is_fine_tune and not earlier
+        )
         if tokenizer is not None and may_learn_tokens:
             new = find_new_tokens(config, backbone, tokenizer, self._replaced_tokenizer(config))
             grow_vocabulary(backbone, vocabulary_size(tokenizer))
@@ -279,7 +279,7 @@ def _new_backbone(
     kept = {"vocab_multiple": source.manifest.backbone.get("vocab_multiple", 1)} if source else {}
     if tokenizer is None:
         return backbone_config(config, config.data.vocab_size, **kept)
-    (start, end), schema = boundary_ids(tokenizer), schema_in(tokenizer)
-    inputs = {"bits": is_bits(tokenizer), "events": schema.model_dump() if schema else None}
+    start, end = boundary_ids(tokenizer)
+    inputs = modality_of(config.data, tokenizer).backbone_settings(tokenizer)
     size = vocabulary_size(tokenizer)
     return backbone_config(config, size, bos_token_id=start, eos_token_id=end, **inputs, **kept)

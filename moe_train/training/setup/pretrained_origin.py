@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.original import write_original
-from moe_train.config.connections import GATED_FAMILIES
 from moe_train.config.fields import Precision
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
@@ -20,6 +19,7 @@ from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
 from moe_train.extensions.head_gates.model import GRAPH, Frozen, GraphRecord
 from moe_train.extensions.head_gates.sentence_encoder import SentenceEncoder
+from moe_train.extensions.head_gates.settings import GATED_FAMILIES
 from moe_train.files import anchored
 from moe_train.loading import upcycling
 from moe_train.loading.transformers_source import Pretrained

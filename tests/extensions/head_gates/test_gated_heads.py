@@ -9,9 +9,9 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 import moe_train
 from moe_train.checkpoint.catalog import open_trained
 from moe_train.cli import main
-from moe_train.config.connections import GATED_FAMILIES
 from moe_train.data.packing import as_batch, pack
 from moe_train.extensions.head_gates.gates import gates_from, layer_gaps, mean_jaccard_distance
+from moe_train.extensions.head_gates.settings import GATED_FAMILIES
 from moe_train.objectives.factory import make_objective
 from moe_train.training import run as running
 from tests.support.families import assert_same_logits, gated, saved, saved_encoder, stock
