@@ -2,14 +2,15 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol, cast
 
 from moe_train.config.data import BUILTIN, DataConfig, Format, SourceConfig
-from moe_train.data.cache import content_hash
 from moe_train.data.given_rows import is_stored_rows
 from moe_train.data.listing import list_files, pin_validation_splits
 from moe_train.data.locations import anchored_location, hub_name, is_builtin, is_hub
+from moe_train.data.pinned_files import PinnedFile
 from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import (
     Document,
@@ -61,15 +62,22 @@ class Source(NamedTuple):
         return (reader.keys(rows) for reader in self.readers)
 
 
-class _File(NamedTuple):
-    path: Path
-    options: ReadOptions
+class _File:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.path = path
+        self.options = options
+
+    @cached_property
+    def _pinned(self) -> PinnedFile:
+        return PinnedFile.of(self.path)
 
     def fingerprint(self) -> str:
-        return repr((file_hash(self.path), "".join(self.path.suffixes[-2:]).lower(), *self.options))
+        suffixes = "".join(self.path.suffixes[-2:]).lower()
+        return repr((self._pinned.sha256, suffixes, *self.options))
 
     def documents(self, rows: RowReader) -> Iterator[Document]:
-        return read_file(self.path, self.options, rows)
+        yield from read_file(self.path, self.options, rows)
+        self._pinned.check()
 
     def keys(self, rows: RowReader) -> Collection[str]:
         return {"format", *_KEYS_BY_FORMAT[format_of(self.path, self.options, rows)]}
@@ -117,13 +125,6 @@ def _builtin_corpora(location: str) -> list[_Builtin]:
     if location != BUILTIN and location not in CORPORA:
         raise UserError(f"{location} is no builtin text; choose from {', '.join(CORPORA)}")
     return [_Builtin(name) for name in CORPORA if location in (name, BUILTIN)]
-
-
-def file_hash(path: Path) -> str:
-    try:
-        return content_hash(path)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
 
 
 def anchor_paths(data: DataConfig) -> None:

@@ -30,9 +30,7 @@ class Piece(NamedTuple):
 
     ids: NDArray[np.int64]
     targets: NDArray[np.int64]
-    values: NDArray[np.float32] | None = (
-        None  # [tokens, columns], of a table
-    )
+    values: NDArray[np.float32] | None = None  # [tokens, columns], of a table
 
 
 class Store:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from moe_train.config.schema import Config
-from moe_train.data.modality import modality_of
 from moe_train.models.components import dissect
 from moe_train.models.finetune.token_rows import TOKENS, is_rows
 from moe_train.models.hf.layer import StockRouter
@@ -67,7 +66,7 @@ def initialize(
         if is_selected(name):
             fill_from(shard, _selected_rows(model, shard, fill))
         elif (whole := source(name)) is not None or (whole := new.get(name)) is not None:
-            may_have_grown = shape and has_tokens
+            may_have_grown = shape and config.data.format != "events"
             fill_from(shard, with_new_rows(whole, shape[0]) if may_have_grown else whole)
         elif ".lora_B" in name or is_rows(name):
             values.zero_()
@@ -80,7 +79,6 @@ def initialize(
         else:
             fill_randomly(shard, seed, config.model.init_std * scales.get(name, 1))
 
-    has_tokens = not modality_of(config.data).shapes_model
     for shard in chain(shards, saved_buffers(model)):  # one at a time, so that progress can show
         if not shard.name.endswith(f".{TOKENS}"):  # they were given as the model was built
             fill(shard._replace(name=plain_name(shard.name)))

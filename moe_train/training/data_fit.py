@@ -11,7 +11,6 @@ from moe_train.data.chat.lengths import needed_length, refuse_truncation, report
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.earlier import corpus_of_run
-from moe_train.data.modality import modality_of
 from moe_train.errors import UserError
 from moe_train.training.run_dir.resume import checkpoint_to_resume, names_same_data
 from moe_train.training.setup.origin import Origin
@@ -90,7 +89,7 @@ def _check_chat_keys(config: Config, corpus: Corpus) -> None:
 
 
 def _has_open_length(config: Config) -> bool:
-    return not config.data.is_given("seq_len") and not modality_of(config.data).shapes_model
+    return not config.data.is_given("seq_len") and config.data.format != "events"
 
 
 def _has_open_batch(workload: Workload) -> bool:

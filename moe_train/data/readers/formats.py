@@ -124,7 +124,6 @@ def detect_format(path: Path, options: ReadOptions, reader: RowReader) -> Detect
         return "arrow"
     if name := unread_format(path):
         raise not_text(path, f"is in a binary format, {name}")
-    # Small ids can be valid text in UTF-16, so the name decides.
     if head.startswith(b"\x93NUMPY") or (suffix_of(path) in _TOKEN_SUFFIXES and b"\0" in head):
         raise UserError(
             f"{path} looks like an array of token ids, not text; set data.format=tokens and, "

@@ -6,7 +6,6 @@ import io
 import json
 import re
 import sys
-import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +27,7 @@ COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
 _GZIP = b"\x1f\x8b"
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or a skippable one
 _LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-_CONTROLS = "\a\b\t\n\f\r\x1b"  # those that text and terminal logs hold
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that begin with a byte-order mark
 
 
 @contextmanager
@@ -68,26 +67,33 @@ def read_head(path: Path) -> bytes:
 
 
 @contextmanager
-def open_text(path: Path, default_encoding: str) -> Iterator[TextIO]:
-    """The file's text, without a byte-order mark, and with every line ending as `\\n`."""
+def open_text(path: Path, unmarked: str) -> Iterator[TextIO]:
+    """Open the file's text, with every line ending as `\\n`.
+
+    A byte-order mark gives its encoding. `unmarked` is that of a file without one.
+    """
     head = read_head(path)
-    encoding = _evident_encoding(head) or default_encoding
+    shown = json.detect_encoding(head)
+    encoding = shown if shown in _MARKED else unmarked
+    is_wide = encoding.startswith(("utf-16", "utf-32"))  # so its text has NUL bytes
+    if shown.endswith(("-le", "-be")) and not is_wide:
+        raise _binary(path, shown)
     with open_bytes(path) as stream:
         try:
             yield io.TextIOWrapper(stream, encoding)
         except UnicodeError as error:
-            if b"\0" in head and not encoding.startswith(("utf-16", "utf-32")):
-                raise not_text(path, "is in a binary format") from error
+            if b"\0" in head and not is_wide:
+                raise _binary(path, "utf-16-le") from error
             raise UserError(
                 f"{path}, line {_undecodable_line(path, encoding)}: not valid {encoding} text; "
                 "save it as UTF-8, or name its encoding, as in data.encoding=cp1252"
             ) from error
 
 
-def _undecodable_line(path: Path, default_encoding: str) -> int | None:
-    """The number of the first, if there is one."""
-    codec = codecs.getincrementaldecoder(_evident_encoding(read_head(path)) or default_encoding)
-    decoder, number = io.IncrementalNewlineDecoder(codec(), translate=True), 1
+def _undecodable_line(path: Path, encoding: str) -> int | None:
+    """Return the number of the first line that does not decode."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    number = 1
     with open_bytes(path) as stream:
         try:
             while block := stream.read(2**20):
@@ -101,20 +107,11 @@ def _undecodable_line(path: Path, default_encoding: str) -> int | None:
     return None
 
 
-def _evident_encoding(head: bytes) -> str | None:
-    """charset_normalizer would misread some valid UTF-8, and refuse some Markdown in UTF-16."""
-    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
-        return marked
-    # Unmarked UTF-16 shows in the zero bytes of its spaces and line breaks, all on one side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) <= max(2, len(head) // 50, 10 * min(even, odd)):
-        return None
-    text = head.decode(encoding := "utf-16-le" if odd > even else "utf-16-be", "ignore")
-    # Token ids have such zeros too, but decode to control and unassigned characters. UTF-8 with
-    # NULs decodes to ideographs that nothing separates.
-    stray = sum(unicodedata.category(c) in ("Cc", "Cn") for c in text if c not in _CONTROLS)
-    separated = re.search("[ \t\n\r]", text) or even + odd > len(text) / 2
-    return encoding if separated and stray <= max(2, len(text) // 100) else None
+def _binary(path: Path, encoding: str) -> UserError:
+    return UserError(
+        f"{path} is in a binary format, or is text that lacks its byte-order mark; convert it, "
+        f"leave it out or, if it is text, name its encoding, as in data.encoding={encoding}"
+    )
 
 
 def lines_of(text: TextIO, path: Path) -> Iterator[str]:

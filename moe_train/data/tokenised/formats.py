@@ -2,8 +2,6 @@
 
 import re
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe_train.config.data import TokenDtype
+from moe_train.data.pinned_files import reading
 from moe_train.data.readers.formats import DATA_SUFFIXES, unread_format
 from moe_train.data.tokenised.megatron import MegatronIndex
 from moe_train.errors import UserError
@@ -37,16 +36,12 @@ class TokenFile(NamedTuple):
         with reading(self.path):
             ids = np.fromfile(self.path, self.dtype, stop - start, "", self.header + start * size)
             if self.path.stat().st_size != self.header + self.tokens * size:
-                raise UserError(f"{self.path} has changed while it was in use; restore it")
+                raise changed_in_use(self.path)
         return ids
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
+def changed_in_use(path: Path) -> UserError:
+    return UserError(f"{path} has changed while it was in use; restore it")
 
 
 def is_described(path: Path) -> bool:

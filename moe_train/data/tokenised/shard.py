@@ -6,9 +6,7 @@ In the cache, `starts` has where each begins in the file, and `offsets` is that 
 `sums` has the sum of each one's ids.
 """
 
-import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +15,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from moe_train.data.cache import cached_part
+from moe_train.data.pinned_files import changed_while_read, reading
 from moe_train.data.progress import byte_progress
-from moe_train.data.stamps import stamp_of
+from moe_train.data.stamps import Stamp, settled_stamp
 from moe_train.data.store import Piece
-from moe_train.data.tokenised.formats import TokenFile, reading
+from moe_train.data.tokenised.formats import TokenFile, changed_in_use
 from moe_train.errors import UserError
 
 _BLOCK_TOKENS = 2**19
@@ -32,8 +31,39 @@ class Vocabulary(NamedTuple):
     opening: list[int]  # what is put before a document
 
 
+class _CheckedIds:
+    """Reads a file's ids, and makes sure that they are those that were indexed."""
+
+    def __init__(self, file: TokenFile, stamp: Stamp, checksum: str) -> None:
+        """`checksum` begins with the hash of the ids."""
+        self._file = file
+        self._stamp = stamp
+        self._checksum = checksum
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        path = self._file.path
+        ids = self._file.read(start, stop)
+        with reading(path):
+            if self._stamp.holds_for(path):
+                return ids
+            stamp = settled_stamp(path)
+        # A file that was only touched, or replaced by a copy of itself, need not stop a run.
+        if not self._checksum.startswith(self._hash()):
+            raise changed_in_use(path)
+        self._stamp = stamp
+        return self._file.read(start, stop)
+
+    def _hash(self) -> str:
+        file = self._file
+        content = _content_hasher(file)
+        for first in range(0, file.tokens, _BLOCK_TOKENS):
+            content.update(file.read(first, min(first + _BLOCK_TOKENS, file.tokens)).data)
+        return content.hexdigest()
+
+
 class Shard(NamedTuple):
     file: TokenFile
+    checked_ids: _CheckedIds
     vocabulary: Vocabulary
     folder: Path
     checksum: str
@@ -63,7 +93,7 @@ class Shard(NamedTuple):
     def ids(self, number: int) -> NDArray[Any]:
         start = int(self._indexed("starts", self.documents)[number])
         begins, ends = self.offsets()[number : number + 2].tolist()
-        return self.file.read(start, start + ends - begins - len(self.vocabulary.opening))
+        return self.checked_ids.read(start, start + ends - begins - len(self.vocabulary.opening))
 
     def pieces(self, first: int, stop: int) -> Iterator[Piece]:
         """Those served tokens, a piece for each document."""
@@ -74,7 +104,7 @@ class Shard(NamedTuple):
             starts, offsets[low:high].tolist(), offsets[low + 1 : high + 1].tolist(), strict=True
         ):
             shift = start - begins - len(opening)  # from a served token to its place in the file
-            ids = self.file.read(max(start, first + shift), min(ends, stop + 1) + shift)
+            ids = self.checked_ids.read(max(start, first + shift), min(ends, stop + 1) + shift)
             before = opening if begins >= first else []
             after = [self.vocabulary.boundaries[1]] if ends <= stop else []
             tokens = np.concatenate([before, ids, after], dtype=np.int64, casting="unsafe")
@@ -82,16 +112,32 @@ class Shard(NamedTuple):
 
 
 def open_shard(file: TokenFile, vocabulary: Vocabulary) -> Shard:
+    paths = [file.path, file.idx.path] if file.idx else [file.path]
     with reading(file.path):
-        stamps = [stamp_of(own.path) for own in (file, file.idx) if own is not None]
-    time.sleep(max(stamp.seconds_to_settle() for stamp in stamps))
+        stamps = [settled_stamp(path) for path in paths]
+
+    def build(folder: Path) -> tuple[str, int, int]:
+        facts = _write_index(file, vocabulary, folder)
+        for path, stamp in zip(paths, stamps, strict=True):
+            with reading(path):
+                if not stamp.holds_for(path):
+                    raise changed_while_read(path)
+        return facts
+
     key = ["shard", stamps, file.dtype.str, vocabulary]
-    folder, facts = cached_part(key, partial(_write_index, file, vocabulary))
-    return Shard(file, vocabulary, folder, *facts)
+    folder, (checksum, documents, tokens) = cached_part(key, build)
+    checked_ids = _CheckedIds(file, stamps[0], checksum)
+    return Shard(file, checked_ids, vocabulary, folder, checksum, documents, tokens)
+
+
+def _content_hasher(file: TokenFile) -> xxhash.xxh3_128:
+    return xxhash.xxh3_128(file.dtype.str.encode())
 
 
 def _write_index(file: TokenFile, vocabulary: Vocabulary, folder: Path) -> tuple[str, int, int]:
-    content, layout = xxhash.xxh3_128(file.dtype.str.encode()), xxhash.xxh3_128()
+    """Return the file's checksum, and how many documents and tokens it serves."""
+    content = _content_hasher(file)
+    layout = xxhash.xxh3_128()
     documents = total = begun = 0
     sum_before_block = sum_before_begun = 0
     with (

@@ -57,7 +57,7 @@ SAME_ROWS = {
     "a.jsonl": JSONL,
     "A.JSONL": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "utf16.jsonl": JSONL.encode("utf-16"),
-    "unmarked16.jsonl": JSONL.encode("utf-16-be"),
+    "big-endian.jsonl": f"\ufeff{JSONL}".encode("utf-16-be"),
     "utf32.jsonl": JSONL.encode("utf-32"),
     "no-final-break.jsonl": JSONL.rstrip(),
     "differing-fields.jsonl": "\n".join(
@@ -119,10 +119,25 @@ MESSY = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("name", MESSY)
 def test_messy_text_is_kept_as_it_is(name, encoding):
     assert read("a.txt", MESSY[name].encode(encoding)) == [MESSY[name]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+def test_utf16_without_its_mark_is_refused_until_it_is_named(name, encoding):
+    content = {"a.txt": MESSY["short"], "a.jsonl": JSONL, "a.csv": table()}[name]
+    with pytest.raises(UserError, match=f"lacks its byte-order mark.*data.encoding={encoding}"):
+        read(name, content.encode(encoding))
+    expected = [content] if name == "a.txt" else TEXTS
+    assert read(name, content.encode(encoding), encoding=encoding) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_comes_before_the_named_encoding(encoding):
+    assert read("a.csv", table().encode(encoding), encoding="cp1252") == TEXTS
 
 
 def test_utf8_with_nuls_at_even_places_is_not_taken_for_utf16():

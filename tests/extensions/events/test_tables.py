@@ -4,6 +4,7 @@ import gzip
 import itertools
 import math
 import random
+import shutil
 import statistics
 import unicodedata
 from collections import Counter
@@ -17,6 +18,7 @@ import pytest
 import moe_train
 from moe_train.cli import main
 from moe_train.data.corpus import prepare_corpus
+from moe_train.data.given_rows import store_rows
 from moe_train.extensions.events.schema import schema_in
 from moe_train.extensions.events.tables import files as tables
 from moe_train.extensions.events.tables import sorter as sorting
@@ -53,6 +55,11 @@ def as_parquet(path):
     )
 
 
+def as_stored_rows(path):
+    objects = [dict(zip(HEADER, row, strict=True)) for row in rows()]
+    shutil.copyfile(store_rows(objects, "data"), path)
+
+
 def as_folder(path):
     path.mkdir()
     (path / "_SUCCESS").touch()
@@ -74,6 +81,7 @@ FORMS = {
     "decomposed": lambda p: p.write_text(unicodedata.normalize("NFD", write(p).read_text())),
     "gzip": lambda p: p.write_bytes(gzip.compress(write(p).read_bytes())),
     "parquet": as_parquet,
+    "rows from Python": as_stored_rows,
     "folder": as_folder,
     **{
         form: lambda p, form=form: write(p, changed(time=lambda at: at.strftime(form)))

@@ -1,10 +1,12 @@
 """A table file's wanted columns, in chunks of text cells."""
 
+import math
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,12 +15,14 @@ from moe_train.config.data import Quotes
 from moe_train.config.events import Kind
 from moe_train.data.readers.csv_rows import Header, Rows, read_table
 from moe_train.data.readers.formats import is_foreign, is_parquet
+from moe_train.data.readers.json_rows import read_json
 from moe_train.data.readers.parquet import parquet_batches, parquet_schema
-from moe_train.data.readers.rows import match_field
+from moe_train.data.readers.rows import cell_text, match_field
 from moe_train.data.readers.streams import open_text, read_head
 from moe_train.errors import UserError
 
 CHUNK = 2**16
+_JSON_START = re.compile(r"\s*(\[\s*)?\{")
 
 Wanted = dict[str, str]  # each column, and the key that names it
 
@@ -40,8 +44,13 @@ def open_table(path: Path, wanted: Wanted, encoding: str, quotes: Quotes) -> Tab
     head = read_head(path)
     if is_parquet(head):
         return _Parquet(path, wanted)
-    if is_foreign(head) or head.lstrip().startswith((b"{", b"[{")):
-        raise UserError(f"{path} is not CSV, TSV or Parquet (plain, gzip or zstd); convert it")
+    if is_foreign(head):
+        raise UserError(
+            f"{path} is not CSV, TSV, JSON or Parquet (plain, gzip or zstd); convert it"
+        )
+    with open_text(path, encoding) as text:
+        if _JSON_START.match(text.read(len(head))):
+            return _Json(path, wanted, encoding)
     return _Delimited(path, wanted, encoding, quotes)
 
 
@@ -90,6 +99,45 @@ class _Delimited(Table):
                 cells.append(row[at])
         arrays = {name: pa.array(kept[at], pa.string()) for name, at in self._places.items()}
         return Chunk(lines, {name: _cleaned(cells) for name, cells in arrays.items()})
+
+
+class _Json(Table):
+    """Objects, on lines or in an array. A field that a row lacks is empty there."""
+
+    def __init__(self, path: Path, wanted: Wanted, encoding: str) -> None:
+        self.place = f"{path}, row"
+        self._path = path
+        self._encoding = encoding
+        names = dict.fromkeys(name for row, _ in self._rows() for name in row)
+        self._names = find_columns(list(names), wanted, str(path))
+
+    def _rows(self) -> Iterator[tuple[dict[str, Any], str]]:
+        with open_text(self._path, self._encoding) as text:
+            for row, place in read_json(text, self._path):
+                if not isinstance(row, dict):
+                    raise UserError(f"{place}: an event must be an object; got {row!r:.40}")
+                yield row, place
+
+    def chunks(self) -> Iterator[Chunk]:
+        names = self._names.values()
+        rows = (
+            [_spelt(row.get(name), name, place) for name in names] for row, place in self._rows()
+        )
+        done = 0
+        while chunk := list(islice(rows, CHUNK)):
+            columns = zip(self._names, zip(*chunk, strict=True), strict=True)
+            cells = {column: _cleaned(pa.array(texts, pa.string())) for column, texts in columns}
+            yield Chunk(list(range(done + 1, done + 1 + len(chunk))), cells)
+            done += len(chunk)
+
+
+def _spelt(value: object, name: str, place: str) -> str:
+    """Return a JSON value as a table of text would have it."""
+    if isinstance(value, list | dict):
+        raise UserError(f"{place}: the field {name!r} holds {value!r:.40}, not a single value")
+    if isinstance(value, float) and math.isnan(value):
+        return ""
+    return cell_text(None if value is None else str(value), name, place)
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
