@@ -1,23 +1,66 @@
-"""The last resort, for a library that has no hook for the job. It has five uses.
+"""The last resort, for a library that has no hook for the job. These are all of its uses.
 
-- Engines gather sharded weights only inside the `forward` of the module that they wrap, which may
-  be a user's. So a loss runs in its place.
-- DeepSpeed clears its gradients only by stepping, and cannot be told to skip the update.
-- DeepSpeed makes process groups without a timeout, so torch's default becomes `run.timeout`.
-- transformers cannot tell that a model is sharded by us, and lm-eval calls its `generate`. So that
-  is bound to `synced_gpus=True`.
-- lm-eval always runs git and pip, for a record that is not kept.
+With `replaced`, for a while:
+
+- engines/engine.py: an engine gathers sharded weights only inside the `forward` of the module that
+  it wraps, which may be a user's. So a loss runs in that method's place.
+- engines/engine.py: transformers cannot tell that we have sharded a model, and lm-eval calls its
+  `generate`. So that is bound to `synced_gpus=True`.
+- engines/zero/engine.py: DeepSpeed clears its gradients only by stepping, and cannot be told to
+  skip the update. So its optimizer's `step` does nothing.
+- engines/distributed/ranks.py: DeepSpeed makes process groups without a timeout, so torch's default
+  becomes `run.timeout`.
+- analysis/tasks.py: lm-eval always runs git and pip, for a record that is not kept.
+
+With `attach`, for good:
+
+- models/hf/older_blocks.py: Llama 4's block runs every expert on every token, and is not on
+  transformers' experts interface. A new module cannot take its place in a model that a user has
+  already given to FSDP2 or peft, so it gets the interface's declarations and a new `forward`.
+- models/hf/wrappers.py: some multimodal models only hold their parts together, yet their class and
+  names are those of the files. They get the methods of the causal LM inside them.
+
+With the other functions:
+
+- models/readout.py: transformers declares nowhere what a family does to its logits, so its
+  `forward` is tried on a copy that has stand-ins for children.
+- diagnostics/trainer_callback.py: a callback must come before the `report_to` integrations to add
+  metrics, and transformers' Trainer shows it neither itself nor its list of callbacks.
+- exporting/gguf_file.py: llama.cpp's converter knows a tokenizer by a hash, and has no option to
+  name the way in which another one splits text.
+
+Beside these, engines/zero/private.py sets attributes that DeepSpeed does not promise to keep.
 """
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# For `python -c THIS CONVERTER ARGUMENTS`. A tokenizer that splits text as GPT-2's does also lacks
+# the special tokens that the converter expects of GLM4-MoE.
+CONVERTER_WITH_GPT2_SPLITTING = """
+import os, sys
+sys.argv.pop(0)
+sys.path[0] = os.path.dirname(sys.argv[0])
+import convert_hf_to_gguf as converter
+
+text = next(c for c in converter.ModelBase.__subclasses__() if c.__name__ == "TextModel")
+text.get_vocab_base_pre = lambda *_: "gpt-2"
+text._set_vocab_glm = text._set_vocab_gpt2
+converter.main()
+"""
 
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Shadow a method on one instance, or a name in a module, for a while."""
     attributes = vars(owner)
-    existed, previous = name in attributes, attributes.get(name)
+    existed = name in attributes
+    previous = attributes.get(name)
     attributes[name] = value
     try:
         yield
@@ -26,3 +69,25 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             attributes[name] = previous
         else:
             del attributes[name]
+
+
+def attach(owner: object, **attributes: object) -> None:
+    """Give one instance these attributes. A plain function becomes its method."""
+    for name, value in attributes.items():
+        setattr(owner, name, MethodType(value, owner) if isinstance(value, FunctionType) else value)
+
+
+def copy_with_children(module: object, children: Mapping[str, object]) -> Any:
+    """Return a shallow copy of a torch module that has other children. The module is unchanged."""
+    twin = object.__new__(type(module))  # FSDP2's classes refuse `copy.copy`
+    vars(twin).update(vars(module), _modules=dict(children))
+    return twin
+
+
+def calling_instance(kind: type[T]) -> T | None:
+    """Return the nearest instance of a class that has a method on the call stack."""
+    for caller in inspect.stack(0):
+        instance = caller.frame.f_locals.get("self")
+        if isinstance(instance, kind):
+            return instance
+    return None

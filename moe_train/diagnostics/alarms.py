@@ -39,14 +39,17 @@ _FROM_SCRATCH = Routers()
 _CLEARED_AFTER = 20
 _MOST_ALARMS = 500
 # Dead: under this part of an even share, for this many steps, in which it was due many tokens.
-_STARVED, _DEAD_STEPS, _DEAD_TOKENS = 0.02, 200, 1000
+_STARVED = 0.02
+_DEAD_STEPS = 200
+_DEAD_TOKENS = 1000
 _FADED = 0.1  # and under this part of its share in the baseline
-_LOSS_MEMORY, _LEAST_SPIKE = 50, 0.15  # steps; a share of the mean
+_LOSS_MEMORY = 50  # steps
+_LEAST_SPIKE = 0.15  # as a share of the mean
 _SETTLING_STEPS = 10  # before the running mean is worth comparing with
 
 
 class Watch:
-    """It sees the global batch's figures, so it decides alike on every rank."""
+    """Keeps a run's alarms. It sees the global batch's results, so all ranks decide alike."""
 
     def __init__(
         self,
@@ -56,8 +59,11 @@ class Watch:
         objective: Objective | None = None,
         routers: Routers = _FROM_SCRATCH,
     ) -> None:
-        self._settings, self._layers, self._paths = settings, layers, paths
-        self._objective, self._routers = objective, routers
+        self._settings = settings
+        self._layers = layers
+        self._paths = paths
+        self._objective = objective
+        self._routers = routers
         self.baseline = Baseline() if routers.pretrained else None
         self._steady_from = objective.steady_from if isinstance(objective, Curriculum) else 0
         self._guessing = sys.float_info.max
@@ -70,12 +76,12 @@ class Watch:
         self.spike: str | None = None  # of the last step, whether or not its alarm is ignored
 
     def forget_losses(self) -> None:
-        """Other data, or another length, has another loss."""
+        """Start the running mean anew, since other data or another length has another loss."""
         self._lowest = self._guessing  # it falls with the running mean
         self._loss = {"seen": 0.0, "mean": 0.0, "deviation": 0.0}
 
     def observe(self, step: int, result: StepResult, has_loss: bool = True) -> Iterator[Alarm]:
-        """The alarms that this step raises or clears."""
+        """Take in a step, and yield the alarms that it raises or clears."""
         self.spike = self._find_spike(result) if has_loss else None
         if result.applied and result.routing:
             self._extend_baseline(result.routing, result.tokens)
@@ -85,7 +91,9 @@ class Watch:
         for key, symptom in found.items():
             first, last = self._since.get(key, (step, step))
             # One good step does not end a streak, so that a symptom cannot hide by flickering.
-            self._since[key] = first, _ = (first if step - last <= 2 else step), step
+            if step - last > 2:
+                first = step
+            self._since[key] = first, step
             is_due = key not in active and step - first + 1 >= _PATIENCE[symptom.kind]
             if is_due and len(self.alarms) < _MOST_ALARMS:
                 if symptom.kind == "dead_experts" and result.routing:
@@ -107,7 +115,7 @@ class Watch:
         return sum(alarm.cleared_step is None for alarm in self.alarms)
 
     def metrics(self, result: StepResult) -> dict[str, float]:
-        """Of the step that it has just observed."""
+        """Return the drift and the alarm count of the step that was just observed."""
         stats = result.routing
         drift = self.baseline.drift_metrics(stats) if self.baseline and stats else {}
         return drift | {"alarms/active": self.active}
@@ -125,12 +133,13 @@ class Watch:
     def restore(self, state: dict[str, Any]) -> None:
         self.alarms = [Alarm(**alarm) for alarm in state["alarms"]]
         self._since = {tuple(key): tuple(steps) for key, steps in state["since"]}
-        self._starved, self._loss = torch.tensor(state["starved"]), dict(state["loss"])
+        self._starved = torch.tensor(state["starved"])
+        self._loss = dict(state["loss"])
         self._lowest = state["lowest"]
         self.restore_baseline(state["baseline"])
 
     def restore_baseline(self, state: dict[str, Any] | None) -> None:
-        """Without one it takes none, since a new one would excuse any collapse so far."""
+        """Take a saved baseline, or none: a new one would excuse any collapse so far."""
         self.baseline = Baseline(state) if state else None
         if self._routers.pretrained and not state:
             logger.info(
@@ -139,7 +148,7 @@ class Watch:
             )
 
     def _extend_baseline(self, stats: RoutingStats, tokens: int) -> None:
-        """A layer that collapses in the first steps must not make that its norm."""
+        """Add a step to the baseline, but not a layer that has collapsed since the first step."""
         if (baseline := self.baseline) and not baseline.is_complete:
             found = routing_symptoms(stats, self._layers, baseline) if baseline.steps else ()
             baseline.add(stats, tokens, without=[s.layer for s in found if s.kind == "collapse"])
@@ -165,20 +174,26 @@ class Watch:
             yield from self._dead_experts(result.routing)
 
     def _find_spike(self, result: StepResult) -> str | None:
+        """Update the loss's running mean and deviation, and describe any spike."""
         if not math.isfinite(result.loss):
             return None
-        seen, mean, deviation = self._loss["seen"] + 1, self._loss["mean"], self._loss["deviation"]
+        seen = self._loss["seen"] + 1
+        mean = self._loss["mean"]
+        deviation = self._loss["deviation"]
         margin = max(self._settings.spike_size * deviation, _LEAST_SPIKE * abs(mean))
         is_spike = seen > _LOSS_MEMORY / 2 and result.loss > mean + margin
-        gap, rate = margin if is_spike else result.loss - mean, 1 / min(seen, _LOSS_MEMORY)
-        # The mean has a shorter memory, since it must keep up with a falling loss.
-        mean += gap * max(rate, 0.1)
-        deviation += (abs(gap) * (seen > 1) - deviation) * rate
-        usual, self._loss = self._loss["mean"], {"seen": seen, "mean": mean, "deviation": deviation}
-        return f"the loss rose to {result.loss:.3g} from about {usual:.3g}" if is_spike else None
+        gap = margin if is_spike else result.loss - mean
+        rate = 1 / min(seen, _LOSS_MEMORY)
+        self._loss = {
+            "seen": seen,
+            # The mean has a shorter memory, since it must keep up with a falling loss.
+            "mean": mean + gap * max(rate, 0.1),
+            "deviation": deviation + (abs(gap) * (seen > 1) - deviation) * rate,
+        }
+        return f"the loss rose to {result.loss:.3g} from about {mean:.3g}" if is_spike else None
 
     def _dead_experts(self, stats: RoutingStats) -> Iterator[Symptom]:
-        due = torch.cat([even_share(own).expand_as(own.counts) for own in pools_of(stats)], 1)
+        due = torch.cat([even_share(pool).expand_as(pool.counts) for pool in pools_of(stats)], 1)
         due = due.float() * (torch.arange(due.shape[1]) < stats.experts[:, None])
         usual = self._usual_loads(stats)
         due = due * usual.clamp_max(1)
@@ -192,17 +207,17 @@ class Watch:
             yield Symptom("dead_experts", stats.layers[place], None, finding)
 
     def _usual_loads(self, stats: RoutingStats) -> Tensor:
-        """[M, E] as in the baseline, or else 1, which is even."""
+        """Return the experts' loads [M, E] in the baseline, or else 1, which is even."""
         if self.baseline is None:
             return torch.ones(stats.counts.shape)
         pairs = zip(pools_of(stats), self.baseline.counts(), strict=True)
-        starts = [own._replace(counts=counts, groups={}) for own, counts in pairs]
+        starts = [pool._replace(counts=counts, groups={}) for pool, counts in pairs]
         loads = torch.cat(list(map(expert_loads, starts)), 1).float()
         return loads.where(loads.any(1, keepdim=True), 1)  # a layer that no token reached
 
 
 def news_of(alarm: Alarm) -> str:
-    """Of one that has just been raised or cleared."""
+    """Return the line to print for an alarm that has just been raised or cleared."""
     if alarm.cleared_step is None:
         return f"WARNING: {alarm}"
     return f"over since step {alarm.cleared_step}: {alarm.title}"

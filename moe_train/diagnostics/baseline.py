@@ -10,7 +10,8 @@ from moe_train.diagnostics.metrics import pools_of
 from moe_train.records import RoutingStats
 
 # One small step is a few documents, and after many steps the routers are no longer as they began.
-_STEPS, _TOKENS = 5, 16_384
+_STEPS = 5
+_TOKENS = 16_384
 
 
 class Pool(NamedTuple):
@@ -23,18 +24,25 @@ class Pool(NamedTuple):
 
 
 def pools_in(stats: RoutingStats) -> list[list[Pool]]:
-    """By group and layer."""
-    columns = ((own.counts, own.entropy, own.logit_size, own.dropped) for own in pools_of(stats))
-    return [list(map(Pool, *map(Tensor.tolist, own))) for own in columns]
+    """Return what each router did, by group and layer."""
+    pools = []
+    for group in pools_of(stats):
+        columns = group.counts, group.entropy, group.logit_size, group.dropped
+        pools.append(list(map(Pool, *map(Tensor.tolist, columns))))
+    return pools
 
 
 def drift(counts: Tensor, start: Tensor) -> Tensor:
-    """[M, E] twice -> [M]: the total variation distance between the experts' shares.
+    """Return the total variation distance [M] between the shares of two counts [M, E].
 
     It is 0 for a layer that had no token at either time.
     """
-    now, then = (own.double() / own.sum(1, keepdim=True).clamp_min(1) for own in (counts, start))
-    return (now - then).abs().sum(1) / 2 * (counts.any(1) & start.any(1))
+    distance = (_shares(counts) - _shares(start)).abs().sum(1) / 2
+    return distance * (counts.any(1) & start.any(1))
+
+
+def _shares(counts: Tensor) -> Tensor:
+    return counts.double() / counts.sum(1, keepdim=True).clamp_min(1)
 
 
 class Baseline:
@@ -55,8 +63,9 @@ class Baseline:
         return self.steps >= _STEPS or self._tokens >= _TOKENS
 
     def add(self, stats: RoutingStats, tokens: int, without: Container[int | None]) -> None:
-        """Of the layers not in `without`. The first step gives all that is not a count."""
-        self.steps, self._tokens = self.steps + 1, self._tokens + tokens
+        """Add a step's counts, but for the layers in `without`. The first step gives all else."""
+        self.steps += 1
+        self._tokens += tokens
         if not self.pools:
             self.pools = pools_in(stats)
             return
@@ -66,7 +75,7 @@ class Baseline:
                     group[place] = _merged(group[place], new[place])
 
     def counts(self) -> list[Tensor]:
-        """[M, E] for each group."""
+        """Return each group's counts, [M, E]."""
         return [torch.tensor([pool.counts for pool in group]) for group in self.pools]
 
     def drift_metrics(self, stats: RoutingStats) -> dict[str, float]:

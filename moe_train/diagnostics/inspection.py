@@ -22,7 +22,10 @@ from moe_train.records import Batch, RoutingStats, StepResult
 _EXPERTS_SHOWN = _LAYERS_SHOWN = 4
 _TOKENS_INSPECTED = 32  # so that the pass costs little beside a step
 # Healthy early logits spread by about init_std * sqrt(hidden_size), which is 0.1 to 2.
-_FLAT_SPREAD, _WIDE_SPREAD, _FAR_MEAN, _EXTREME = 1e-3, 10.0, 10.0, 50.0
+_FLAT_SPREAD = 1e-3
+_WIDE_SPREAD = 10.0
+_FAR_MEAN = 10.0
+_EXTREME = 50.0
 
 
 class Spread(NamedTuple):
@@ -42,8 +45,10 @@ class Inspection(NamedTuple):
 
 @contextmanager
 def inspecting(model: nn.Module) -> Iterator[Inspection]:
-    """Surrounds a forward pass, after which the inspection has what the routers show."""
-    layers, squares, found = numbered_layers(model), {}, Inspection({}, {})
+    """Surround a forward pass, after which the inspection has what the routers show."""
+    layers = numbered_layers(model)
+    squares = {}
+    found = Inspection({}, {})
 
     def measure(owner: nn.Module, _: object) -> None:
         weights = owner.parameters(recurse=False)  # whole only while their module runs
@@ -77,14 +82,14 @@ def opening_of(batch: Batch, at_least: int = 0) -> Batch:
 
 
 def inspect(model: PreTrainedModel, batch: Batch) -> Inspection:
-    """Run it inside the engine's forward, where sharded weights can be read."""
+    """Inspect a model on a batch, inside the engine's forward, where its weights are whole."""
     with routing_context(moe_layers(model), batch), inspecting(model) as found:
         found.logits["output"] = spread_of(valid_logits(model, batch))
     return found
 
 
 def diagnostic_lines(result: StepResult, inspection: Inspection, is_trained: bool) -> Iterator[str]:
-    """A model that `is_trained` already may have logits of any finite size."""
+    """Yield a step's `[diag]` lines. A trained model may have logits of any finite size."""
     if norms := result.grad_norms or result.clipped_norms:
         shown = "  ".join(f"{name} {norm:.3g}" for name, norm in norms.items())
         yield f"{'' if result.grad_norms else 'clipped '}gradient norms: {shown}"
@@ -140,7 +145,8 @@ def _router_norms(norms: dict[int, float]) -> str:
 
 
 def _utilisation(stats: RoutingStats) -> str:
-    texts, busiest = {}, {}
+    texts = {}
+    busiest = {}
     for block, padded, size in zip(stats.layers, stats.counts, stats.experts, strict=True):
         counts = padded[:size]
         share = counts / counts.sum().clamp_min(1)

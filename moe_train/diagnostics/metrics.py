@@ -39,16 +39,16 @@ def path_metrics(stats: PathStats) -> dict[str, float]:
 
 
 def routing_metrics(stats: RoutingStats, tokens: int) -> dict[str, float]:
-    """A group is judged against its own size, and a layer by its groups."""
+    """Return the `moe/` metrics. A group is judged by its size, and a layer by its groups."""
     by_group = {name: _by_layer(group, tokens) for name, group in stats.groups.items()}
     by_layer = _by_layer(stats, tokens)
     if by_group:
         for name in ("entropy", "load_entropy", "max_load"):
-            by_layer[name] = _combine(name, torch.stack([own[name] for own in by_group.values()]))
+            by_layer[name] = _combine(name, torch.stack([x[name] for x in by_group.values()]))
     metrics: dict[str, float] = {}
-    pools = {"moe": by_layer} | {f"moe/{group}": own for group, own in by_group.items()}
-    for prefix, figures in pools.items():
-        metrics |= {f"{prefix}/{name}": _combine(name, v).item() for name, v in figures.items()}
+    pools = {"moe": by_layer} | {f"moe/{group}": pool for group, pool in by_group.items()}
+    for prefix, by_name in pools.items():
+        metrics |= {f"{prefix}/{name}": _combine(name, v).item() for name, v in by_name.items()}
     for name, values in by_layer.items():
         for layer, value in zip(stats.layers, values.tolist(), strict=True):
             metrics[f"moe/layer_{layer}/{name}"] = value
@@ -56,8 +56,10 @@ def routing_metrics(stats: RoutingStats, tokens: int) -> dict[str, float]:
 
 
 def expert_loads(stats: RoutingStats) -> Tensor:
-    """[M, E] each expert's tokens over an even share of its group's."""
-    return torch.cat([own.counts / even_share(own).clamp_min(1e-9) for own in pools_of(stats)], 1)
+    """Return each expert's tokens over an even share of its group's, [M, E]."""
+    return torch.cat(
+        [pool.counts / even_share(pool).clamp_min(1e-9) for pool in pools_of(stats)], 1
+    )
 
 
 def pools_of(stats: RoutingStats) -> list[RoutingStats]:
@@ -65,7 +67,7 @@ def pools_of(stats: RoutingStats) -> list[RoutingStats]:
 
 
 def even_share(stats: RoutingStats) -> Tensor:
-    """[M, 1] in tokens."""
+    """Return the tokens that each expert of a layer would have under even routing, [M, 1]."""
     return (stats.counts.double().sum(1) / stats.experts)[:, None]
 
 
@@ -86,7 +88,7 @@ def _by_layer(stats: RoutingStats, tokens: int) -> dict[str, Tensor]:
 
 
 def _combine(name: str, values: Tensor) -> Tensor:
-    """Over the first dimension."""
+    """Reduce a metric over the first dimension, in the way that suits it."""
     if name in ("max_load", "logit_size"):
         return values.amax(0)
     return values.sum(0) if name == "dead_experts" else values.double().mean(0)

@@ -60,7 +60,7 @@ class Reporter:
 
 
 def _was_loaded(engine: Engine) -> bool:
-    """Whether the routers came with a model that has a hub id or a folder."""
+    """Return whether the routers came with a model that has a hub id or a folder."""
     named = any(isinstance(m, PreTrainedModel) and m.name_or_path for m in engine.model.modules())
     return named and not any(isinstance(layer, MoE) for layer in engine.anatomy.layers)
 
@@ -109,34 +109,37 @@ class Monitor:
             from moe_train.tracking.mlflow_active import ActiveRun
 
             self._mlflow = ActiveRun()
-        self._observer, self._added_aux = Observer(engine, config.balance), False
+        self._observer = Observer(engine, config.balance)
+        self._added_aux = False
         self._go_to(0)
 
     @property
     def alarms(self) -> list[Alarm]:
-        """All that have been raised."""
+        """All the alarms that have been raised."""
         return self._reporter.watch.alarms
 
     def aux_loss(self) -> Tensor:
-        """The last forward pass's weighted auxiliary losses, for a token. Add it to your loss."""
+        """Return the last forward pass's weighted auxiliary losses, to add to your mean loss."""
         if self._observer.last is None:
             raise RuntimeError(
                 "aux_loss follows a call of the module itself in training mode, outside train_step"
             )
         if self._observer.has_aux_loss:
             raise RuntimeError("the model's loss already has its auxiliary losses; add no more")
-        (contexts, sums), self._added_aux = self._observer.last, True
+        contexts, sums = self._observer.last
+        self._added_aux = True
         if self._observer.balancer.is_cut_off(contexts):
             raise ValueError(CUT_OFF)
         return sums.routing.penalty / sums.tokens.clamp_min(1)
 
     def step(self, outcome: StepResult | Tensor | float | None = None) -> dict[str, float]:
-        """Returns the step's metrics, over all ranks.
+        """Return the step's metrics, over all ranks.
 
         Give it the result of `train_step`. In a loop without that, give it this rank's loss, after
         the last backward pass and before clipping and the optimizer's step.
         """
-        step, observer = self.steps + 1, self._observer
+        step = self.steps + 1
+        observer = self._observer
         result = outcome if isinstance(outcome, StepResult) else self._measure(outcome)
         self._add_output_logits(result.dtype)
         metrics = self._reporter.report(step, result, observer.inspection, outcome is not None)
@@ -180,9 +183,11 @@ class Monitor:
         return result
 
     def _add_output_logits(self, dtype: torch.dtype) -> None:
-        """`train_step` never has a transformers model's logits whole, so they take another pass."""
-        observer, model = self._observer, self._observer.engine.model
-        engine, found = observer.engine, observer.inspection
+        """Inspect the logits in another pass, since `train_step` never has them whole."""
+        observer = self._observer
+        engine = observer.engine
+        model = engine.model
+        found = observer.inspection
         is_lm = isinstance(model, PreTrainedModel) and model.get_output_embeddings() is not None
         if found and observer.batch and is_lm and "output" not in found.logits:
             autocast = torch.autocast(engine.ranks.device.type, dtype, dtype != engine.dtype)

@@ -24,10 +24,11 @@ _TOKENS_AT_ONCE = 256
 
 
 class Observer:
-    """It sees the forward passes in training mode and with gradients, and changes none of them."""
+    """Sees the forward passes in training mode and with gradients, and changes none of them."""
 
     def __init__(self, engine: Engine, balance: BalanceConfig) -> None:
-        self.engine, self._layers = engine, engine.anatomy.layers
+        self.engine = engine
+        self._layers = engine.anatomy.layers
         if not self._layers:
             raise ValueError(
                 f"{type(engine.model).__name__} has no MoE layer that moe-train can read: neither "
@@ -38,7 +39,8 @@ class Observer:
         self.batch: Batch | None = None  # the last that `train_step` gave the model
         self.last: tuple[list[RoutingContext], Sums] | None = None
         self.has_aux_loss = False  # in the loss that the last pass returned
-        self._dtype, self._parts = engine.dtype, list[Sums]()
+        self._dtype = engine.dtype
+        self._parts: list[Sums] = []
         # A trainer may call the backbone itself: several times in one pass, or outside any.
         self._backbone = backbone = _backbone_of(engine.model)
         self._calls: list[tuple[ExitStack, Inspection | None, list[Any]]] = []  # of the model
@@ -51,7 +53,7 @@ class Observer:
         ]
 
     def __deepcopy__(self, memo: object) -> "Observer":
-        """A copy of the model has the hooks too, and they pass it over."""
+        """Return this observer: a copy of the model has its hooks too, which pass the copy over."""
         return self
 
     def close(self) -> None:
@@ -59,8 +61,11 @@ class Observer:
             hook.remove()
 
     def take(self, loss: float, with_gradients: bool) -> tuple[StepResult, RoutingSums]:
-        """The totals since the last call, over all ranks. `loss` is this rank's mean."""
-        engine, parts, self._parts, self.last = self.engine, self._parts, [], None
+        """Return the totals since the last call, over all ranks. `loss` is this rank's mean."""
+        engine = self.engine
+        parts = self._parts
+        self._parts = []
+        self.last = None
         if not parts:
             raise RuntimeError(
                 "no forward pass in training mode has been seen since the last step; call the "
@@ -132,12 +137,12 @@ def _backbone_of(model: nn.Module) -> nn.Module:
 
 
 def _is_learning(module: nn.Module) -> bool:
-    """A pass that activation checkpointing repeats during backward has been seen already."""
+    """Return whether this is a training pass, and not one that backward is recomputing."""
     return module.training and torch.is_grad_enabled() and not ModuleTracker().is_bw
 
 
 def _valid_tokens(arguments: list[Any], first: RoutingContext) -> Tensor:
-    """[R, L] of the tokens that the first MoE layer saw."""
+    """Return which of the tokens that the first MoE layer saw are not padding, [R, L]."""
     if not first.decisions:
         raise ValueError("every MoE layer must run in every forward pass, but one did not")
     seen = next(iter(first.decisions.values())).tokens.valid

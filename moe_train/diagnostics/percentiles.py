@@ -18,7 +18,7 @@ class Percentiles:
         return sorted(self._counts.items())
 
     def at(self, percent: float) -> float:
-        """By nearest rank. NaN if there are no values."""
+        """Return a percentile by nearest rank, or NaN if there are no values."""
         remaining = percent * self._counts.total() / 100
         for bucket, count in self.buckets():
             remaining -= count

@@ -46,8 +46,10 @@ def choose_modules(model: PreTrainedModel, settings: DynamicsConfig) -> list[str
 
 
 def _default_modules(model: PreTrainedModel, names: dict[nn.Module, str]) -> list[str]:
-    components, blocks = dissect(model).components, blocks_of(model)
-    outputs, feed_forward = [], []
+    components = dissect(model).components
+    blocks = blocks_of(model)
+    outputs = []
+    feed_forward = []
     for block in dict.fromkeys([blocks[-1], blocks[(len(blocks) - 1) // 2]]):
         for child in filter(names.__contains__, block.children()):
             kinds = {components[name] for name, _ in child.named_parameters(names[child])}
@@ -56,7 +58,8 @@ def _default_modules(model: PreTrainedModel, names: dict[nn.Module, str]) -> lis
                 outputs += parts[-1:]
             elif kinds & {"mlp", "experts"}:
                 feed_forward.append(child)
-    chosen, room = [], _DEFAULT_WEIGHTS
+    chosen = []
+    room = _DEFAULT_WEIGHTS
     for module in outputs + feed_forward:
         if size_of(module) <= room:
             chosen.append(names[module])
@@ -71,18 +74,19 @@ def route_key(block: int, group: int) -> str:
 def _note_connections(
     found: dict[str, Tensor], valid: Tensor, module: Connector, _: object, output: Tensor
 ) -> None:
-    """[1, ...] the sum over the tokens."""
+    """Keep the sum of a connector's output over the tokens, as [1, ...]."""
     tokens = valid.sum(1) if module.by_row else valid.flatten()
     values = output.float() if module.by_row else output.float().flatten(0, 1)
     found[f"{CONNECTIONS}{module.label}"] = torch.tensordot(tokens.float()[None], values, 1)
 
 
 def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[str, Tensor]:
-    """On the CPU, by key, without padding. A route's `tokens` are places among this batch's.
+    """Return a batch's activations and routes by key, on the CPU and without padding.
 
-    Run it inside the engine's forward.
+    A route's `tokens` are places among this batch's. Run it inside the engine's forward.
     """
-    valid, layers = batch.valid.flatten(), moe_layers(model)
+    valid = batch.valid.flatten()
+    layers = moe_layers(model)
     outputs: dict[str, list[Tensor]] = {}
 
     def keep(name: str, _: nn.Module, __: object, output: Tensor | tuple[Tensor, ...]) -> None:
@@ -110,5 +114,6 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
             found[f"{key}/indices"] = taken[tokens.valid].int()
             found[f"{key}/weights"] = record.weights[tokens.valid].float()
     found |= connections
-    found["ids"], found["positions"] = batch.input_ids[batch.valid], batch.position_ids[batch.valid]
+    found["ids"] = batch.input_ids[batch.valid]
+    found["positions"] = batch.position_ids[batch.valid]
     return {key: tensor.cpu() for key, tensor in found.items()}

@@ -10,25 +10,27 @@ from moe_train.routing.usage import Usage
 
 
 def routing_stats(anatomy: Anatomy, usages: list[list[Usage]], grad_norms: Tensor) -> RoutingStats:
-    """`usages` are by layer and group, and `grad_norms` is [M, E]."""
-    blocks, groups = tuple(anatomy.numbers), anatomy.layers[0].config.groups
+    """Return a step's statistics, from `usages` by layer and group and `grad_norms` [M, E]."""
+    blocks = tuple(anatomy.numbers)
+    groups = anatomy.layers[0].config.groups
     if any(layer.config.groups != groups for layer in anatomy.layers):
         raise ValueError("the MoE layers of one model must all have the same groups, or none")
     whole = _stats(blocks, usages, grad_norms)
     for number, (name, router, first) in enumerate(anatomy.layers[0].groups if groups else ()):
-        own = [layer[number : number + 1] for layer in usages]
-        whole.groups[name] = _stats(blocks, own, grad_norms[:, first : first + router.experts])
+        in_group = [layer[number : number + 1] for layer in usages]
+        whole.groups[name] = _stats(blocks, in_group, grad_norms[:, first : first + router.experts])
     return whole
 
 
 def _stats(blocks: tuple[int, ...], usages: list[list[Usage]], grad_norms: Tensor) -> RoutingStats:
     by_layer = [torch.cat([usage.taken for usage in layer]) for layer in usages]
-    taken, sizes = pad_sequence(by_layer, batch_first=True), tuple(map(len, by_layer))
+    taken = pad_sequence(by_layer, batch_first=True)
+    sizes = tuple(map(len, by_layer))
     chosen = torch.tensor([sum(usage.chosen.sum() for usage in layer) for layer in usages])
     entropy = torch.tensor([[usage.mean(usage.entropy) for usage in layer] for layer in usages])
     dropped = (chosen - taken.sum(1)) / chosen.clamp_min(1)
     squares = [torch.cat([usage.mean(usage.squares) for usage in layer]) for layer in usages]
-    logits = torch.stack([own.mean() for own in squares]).sqrt()
+    logits = torch.stack([layer.mean() for layer in squares]).sqrt()
     stats = RoutingStats(blocks, taken.long(), entropy.mean(1), dropped, grad_norms, logits, {})
     return stats._replace(sizes=sizes) if len(set(sizes)) > 1 else stats
 

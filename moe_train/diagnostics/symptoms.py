@@ -13,7 +13,8 @@ from moe_train.records import RoutingStats, StepResult
 # Thresholds are set from a reference: even routing or, for a trained router, its baseline if that
 # lies further out.
 # How far from there towards 1: the K busiest's share of the choices, or one's of the tokens.
-_COLLAPSED, _ALWAYS_CHOSEN = 0.7, 0.9
+_COLLAPSED = 0.7
+_ALWAYS_CHOSEN = 0.9
 _LEAST_RISE = 0.1  # of the way from even to 1, or a share that began near 1 would count on noise
 _UNDECIDED_NATS = 0.005  # below ln E, or half as far below as the baseline if that is less
 _LOGIT_SIZE = 10.0  # beyond ln E, which is where the z-loss alone would put them
@@ -30,15 +31,16 @@ class Symptom(NamedTuple):
 def routing_symptoms(
     stats: RoutingStats, layers: Sequence[MoEConfig], baseline: Baseline | None = None
 ) -> Iterator[Symptom]:
-    for group, (name, own) in enumerate(zip(stats.groups or [""], pools_in(stats), strict=True)):
-        for place, (block, moe, now) in enumerate(zip(stats.layers, layers, own, strict=True)):
+    for group, (name, pools) in enumerate(zip(stats.groups or [""], pools_in(stats), strict=True)):
+        for place, (block, moe, now) in enumerate(zip(stats.layers, layers, pools, strict=True)):
             start = baseline.pools[group][place] if baseline else None
             for kind, finding in _pool_symptoms(moe.pools()[group], now, start):
                 yield Symptom(kind, block, name or None, finding)
 
 
 def _pool_symptoms(config: MoEConfig, now: Pool, start: Pool | None) -> Iterator[tuple[str, str]]:
-    experts, most = config.experts, math.log(config.experts)
+    experts = config.experts
+    most = math.log(experts)
     if not any(now.counts):
         return
     if start is None or not any(start.counts):
@@ -56,8 +58,10 @@ def _pool_symptoms(config: MoEConfig, now: Pool, start: Pool | None) -> Iterator
 
 
 def _collapse(counts: list[int], start: list[int], top_k: int) -> str | None:
-    """`start` is all zeros without a baseline."""
-    even, total, first_total = top_k / len(counts), sum(counts), max(1, sum(start))
+    """Describe a collapse, if the counts show one. `start` is all zeros without a baseline."""
+    even = top_k / len(counts)
+    total = sum(counts)
+    first_total = max(1, sum(start))
     if even == 1:
         return None
 
@@ -70,14 +74,16 @@ def _collapse(counts: list[int], start: list[int], top_k: int) -> str | None:
 
     busiest = heapq.nlargest(top_k, range(len(counts)), key=counts.__getitem__)
     together = sum(counts[n] for n in busiest) / total
-    if is_beyond(together, then := sum(start[n] for n in busiest) / first_total, _COLLAPSED):
+    before = sum(start[n] for n in busiest) / first_total
+    if is_beyond(together, before, _COLLAPSED):
         who = numbered("expert", sorted(busiest))
-        return f"{who} took {together:.0%} of the choices, where {even:.0%} is even{since(then)}"
+        return f"{who} took {together:.0%} of the choices, where {even:.0%} is even{since(before)}"
     for expert in busiest:
-        alone, then = top_k * counts[expert] / total, top_k * start[expert] / first_total
-        if is_beyond(alone, then, _ALWAYS_CHOSEN):
+        alone = top_k * counts[expert] / total
+        before = top_k * start[expert] / first_total
+        if is_beyond(alone, before, _ALWAYS_CHOSEN):
             times = f"{alone / even:.1f} times an even share"
-            return f"expert {expert} took nearly every token, {times}{since(then)}"
+            return f"expert {expert} took nearly every token, {times}{since(before)}"
     return None
 
 

@@ -19,7 +19,7 @@ from moe_train.records import Shard, StepResult
 
 
 class Sums(NamedTuple):
-    """Of one micro-batch. Each tensor adds up over micro-batches and ranks."""
+    """What one micro-batch did. Each tensor adds up over micro-batches and ranks."""
 
     loss: Tensor
     terms: Tensor  # that the objective scores
@@ -35,9 +35,9 @@ def measure(
     gradient_scale: float,
     traffic: Traffic | None = None,
 ) -> tuple[StepResult, Sums, RoutingSums]:
-    """The result before clipping, `applied` if all is finite, which is a step's one wait for a GPU.
+    """Return a step's result before clipping, all totals on the CPU, and the routers' on device.
 
-    And the totals: all on the CPU, and the routers' where they are.
+    The result is `applied` if all of it is finite. This is a step's one wait for a GPU.
     """
     anatomy = engine.anatomy
     owned = [shard for shard in gradients if engine.owns(shard.name)]
@@ -50,12 +50,15 @@ def measure(
     moved = on_device if packed.is_cpu else unflattened(packed.cpu(), on_device)
     (squares, expert_squares), sums, sent = moved
 
-    routing, tokens, loss = sums.routing, int(sums.tokens), mean_loss(sums.loss, sums.terms).item()
+    routing = sums.routing
+    tokens = int(sums.tokens)
+    loss = mean_loss(sums.loss, sums.terms).item()
     totals = routing.aux | {"total": routing.penalty}
     aux = {name: total.item() / max(tokens, 1) for name, total in totals.items()}
     trained = (name for name in anatomy.components if name not in engine.frozen)
     places = dict.fromkeys((anatomy.blocks.get(name), anatomy.components[name]) for name in trained)
-    present, by_block = {kind for _, kind in places}, (squares.sqrt() / gradient_scale).tolist()
+    present = {kind for _, kind in places}
+    by_block = (squares.sqrt() / gradient_scale).tolist()
     all_norms = zip(COMPONENTS, (squares.sum(0).sqrt() / gradient_scale).tolist(), strict=True)
     norms = {str(name): norm for name, norm in all_norms if name in present}
     expert_norms = expert_squares.sqrt() / gradient_scale
@@ -77,7 +80,7 @@ def measure(
                 for b, kind in places
             },
             figures={},
-            exchange=_exchange_figures(Traffic(*sent.tolist()), engine.ranks.size)
+            exchange=_exchange_metrics(Traffic(*sent.tolist()), engine.ranks.size)
             if traffic
             else {},
         ),
@@ -86,7 +89,7 @@ def measure(
     )
 
 
-def _exchange_figures(total: Traffic, ranks: int) -> dict[str, float]:
+def _exchange_metrics(total: Traffic, ranks: int) -> dict[str, float]:
     return {
         "exchange/bytes_sent": total.bytes_sent / ranks,
         "exchange/imbalance": total.busiest / total.mean if total.mean else 1.0,

@@ -1,6 +1,5 @@
 """`moe_train.RoutingCallback`: the same diagnostics under transformers' Trainer and TRL."""
 
-import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +19,7 @@ from moe_train.engines.fsdp import FsdpEngine
 from moe_train.engines.plain import PlainEngine
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.transformer.routed_lm import RoutedConfig
+from moe_train.patching import calling_instance
 from moe_train.records import StepResult
 from moe_train.tracking.status import Alarm
 
@@ -52,7 +52,9 @@ class RoutingCallback(TrainerCallback):
     ) -> None:
         sections = {"balance": {"bias_rate": bias_rate or 0}, "alarms": dict(alarms or {})}
         self._config = validate({"log": {"diag_steps": diag_steps}, **sections})
-        self._bias_rate, self._by_layer, self._pretrained = bias_rate, by_layer, pretrained
+        self._bias_rate = bias_rate
+        self._by_layer = by_layer
+        self._pretrained = pretrained
         self._observer: Observer | None = None
         self._metrics: dict[str, float] = {}
         self._loss: float | None = None  # that the Trainer has logged, and no alarm has seen
@@ -99,7 +101,9 @@ class RoutingCallback(TrainerCallback):
         del result.aux["total"]  # the model and the Trainer decide the weights
         dtype = torch.float16 if args.fp16 else result.dtype
         self.result = result._replace(grad_norms={}, clipped_norms=result.grad_norms, dtype=dtype)
-        step, has_loss, self._loss = state.global_step + 1, self._loss is not None, None
+        step = state.global_step + 1
+        has_loss = self._loss is not None
+        self._loss = None
         self._metrics = self._reporter.report(
             step, self.result, self._observer.inspection, has_loss
         )
@@ -110,7 +114,8 @@ class RoutingCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
         if "loss" not in logs or self.result is None:
             return
-        self._loss, clipped = float(logs["loss"]), self.result.clipped_norms
+        self._loss = float(logs["loss"])
+        clipped = self.result.clipped_norms
         metrics = {k: v for k, v in self._metrics.items() if self._by_layer or "/layer_" not in k}
         if clipped.get("total") and "grad_norm" in logs:  # clipping scaled all components alike
             factor = float(logs["grad_norm"]) / clipped["total"]
@@ -124,12 +129,9 @@ class RoutingCallback(TrainerCallback):
         self._observer = None
 
     def _go_first(self) -> None:
-        """Or the `report_to` integrations would have logged before we add our metrics.
-
-        The Trainer always puts those first, and shows a callback neither itself nor its list.
-        """
-        for caller in inspect.stack(0):
-            if isinstance(handler := caller.frame.f_locals.get("self"), CallbackHandler):
-                handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)
-                return
-        logger.warning("the routing metrics may miss the integrations in report_to")
+        """Move ahead of the `report_to` integrations, or they would log without our metrics."""
+        handler = calling_instance(CallbackHandler)
+        if handler is None:
+            logger.warning("the routing metrics may miss the integrations in report_to")
+            return
+        handler.callbacks = sorted(handler.callbacks, key=lambda other: other is not self)

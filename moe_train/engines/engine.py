@@ -38,14 +38,16 @@ class Master(NamedTuple):
         return Shard(self.name, self.shape, self.start, local.view(-1)[self.within])
 
 
-Run = TypeVar("Run", Shard, Master)
+Held = TypeVar("Held", Shard, Master)
 
 
 class Engine(ABC):
     def __init__(
         self, wrapped: nn.Module, model: nn.Module, optimizer: Optimizer, ranks: Ranks
     ) -> None:
-        self.wrapped, self.optimizer, self.ranks = wrapped, optimizer, ranks
+        self.wrapped = wrapped
+        self.optimizer = optimizer
+        self.ranks = ranks
         self.model: Any = model
         self.anatomy = dissect(model)
         self.frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
@@ -59,11 +61,11 @@ class Engine(ABC):
         }
 
     def own_part(self, batch: Batch) -> Batch:
-        """Of each sequence, under sequence parallelism. The batch is on the device."""
+        """Return this rank's part of each sequence of a batch that is on the device."""
         return batch.part_for(self.sequence_group) if self.sequence_group else batch
 
     def count_traffic(self) -> Traffic | None:
-        """Under expert parallelism: what this rank exchanges from now on is added to it."""
+        """Under expert parallelism, return a tally of what this rank exchanges from now on."""
         traffic = Traffic()
         for exchange in self._exchanges:
             exchange.traffic = traffic
@@ -71,10 +73,10 @@ class Engine(ABC):
 
     def forward(self, compute: Callable[[Batch], T], batch: Batch) -> T:
         """Run `compute` as the model's forward, inside the hooks that gather sharded weights."""
-        own = self.model.forward
+        forward = self.model.forward
 
         def stand_in(batch: Batch) -> T:
-            with replaced(self.model, "forward", own):  # so that `compute` can call the model
+            with replaced(self.model, "forward", forward):  # so that `compute` can call the model
                 return compute(batch)
 
         with replaced(self.model, "forward", stand_in):
@@ -82,10 +84,10 @@ class Engine(ABC):
         return result
 
     def check_micro_batches(self, count: int) -> None:  # noqa: B027
-        """That a user's loop gives a step as many as the engine was set up for."""
+        """Refuse a step with another number of micro-batches than the engine was set up for."""
 
     def micro_step(self, number: int, of: int) -> AbstractContextManager[Any]:
-        """Surrounds the forward and backward of a micro-batch, counted from 1."""
+        """Surround the forward and backward of a micro-batch, counted from 1."""
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
@@ -93,7 +95,7 @@ class Engine(ABC):
         (loss * self.ranks.size).backward()  # DDP and FSDP average over ranks
 
     def gradients(self) -> list[Shard]:
-        """This rank's parts of the summed gradient. Valid from the last backward until `step`."""
+        """Return this rank's shards of the summed gradient, from the last backward to `step`."""
         return [m.shard_of(m.holder.grad) for m in self.masters() if m.holder.grad is not None]
 
     def step(self, apply: bool) -> bool:
@@ -111,7 +113,7 @@ class Engine(ABC):
         """Make the model compute with values that were written into `weights()`."""
 
     def owns(self, name: str) -> bool:
-        """Of the ranks that hold the same part of this parameter, true on exactly one."""
+        """Return True on exactly one of the ranks that hold the same shard of this parameter."""
         return self.ranks.is_first
 
     @property
@@ -130,7 +132,7 @@ class Engine(ABC):
         return 1.0
 
     def restore_gradient_scale(self, scale: float) -> None:  # noqa: B027
-        """For an engine that does its own loss scaling."""
+        """Set the loss scale, if the engine does its own loss scaling."""
 
     @property
     def clip(self) -> float | None:
@@ -149,11 +151,11 @@ class Engine(ABC):
         return float(self.optimizer.param_groups[0]["lr"]) if new is None else new
 
     def weights(self) -> list[Shard]:
-        """This rank's parts of all parameters, frozen ones included."""
+        """Return this rank's shards of all parameters, frozen ones included."""
         return [master.shard_of(master.holder) for master in self.masters()]
 
     def optimizer_state(self) -> tuple[dict[str, list[Shard]], dict[str, Tensor | float]]:
-        """The state that has an entry for each weight, by key, and the counters."""
+        """Return the state that has an entry for each weight, by key, and the counters."""
         shards: dict[str, list[Shard]] = {}
         counters = {}
         for master in self.masters():
@@ -171,20 +173,22 @@ class Engine(ABC):
 
         `keys` has, by parameter name, the state that has an entry for each weight.
         """
-        trained = (m for m in self.masters() if m.name not in self.frozen)
-        beside = any(map(self.optimizer.defaults.get, ("fused", "capturable")))  # as torch has them
-        for holder, own in {m.holder: keys.get(m.name, []) for m in trained}.items():
+        trained = (master for master in self.masters() if master.name not in self.frozen)
+        keys_by_holder = {master.holder: keys.get(master.name, []) for master in trained}
+        counts_on_device = any(map(self.optimizer.defaults.get, ("fused", "capturable")))
+        for holder, holder_keys in keys_by_holder.items():
             self.optimizer.state.pop(holder, None)
-            device = holder.device if beside else "cpu"
-            if own or (counters and not keys):
-                self.optimizer.state[holder] = {key: torch.zeros_like(holder) for key in own} | {
-                    key: n.to(device, copy=True) if isinstance(n, Tensor) else n
-                    for key, n in counters.items()
-                }
+            if not holder_keys and (keys or not counters):  # it has never been stepped
+                continue
+            state: dict[str, Any] = {key: torch.zeros_like(holder) for key in holder_keys}
+            device = holder.device if counts_on_device else "cpu"
+            for key, count in counters.items():
+                state[key] = count.to(device, copy=True) if isinstance(count, Tensor) else count
+            self.optimizer.state[holder] = state
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """Surrounds a step that is not applied, and is to leave no trace."""
+        """Surround a step that is not applied, and is to leave no trace."""
         with torch.compiler.set_stance("force_eager"):
             yield
 
@@ -203,16 +207,17 @@ class Engine(ABC):
             self.model.train()
 
     def _generating_together(self) -> AbstractContextManager[Any]:
-        """Rounding may end one rank's text first, and the others still need it in their passes."""
+        """Keep all ranks generating until the last is done, if its passes need the others."""
         is_shared = self.ranks.size > 1 and (self.shards_weights or self._exchanges)
         if not (is_shared and isinstance(self.model, GenerationMixin)):
             return nullcontext()
         return replaced(self.model, "generate", partial(self.model.generate, synced_gpus=True))
 
-    def _in_whole(self, run: Run) -> Run:
-        """Number this rank's experts among all the layer's."""
-        if (experts := self._spread.get(run.name)) is None:
-            return run
-        before = experts.group.rank() * math.prod(run.shape)
-        shape = experts.num_experts, *run.shape[1:]
-        return run._replace(shape=shape, start=before + run.start)
+    def _in_whole(self, held: Held) -> Held:
+        """Place this rank's experts among all the layer's."""
+        exchange = self._spread.get(held.name)
+        if exchange is None:
+            return held
+        before = exchange.group.rank() * math.prod(held.shape)
+        shape = exchange.num_experts, *held.shape[1:]
+        return held._replace(shape=shape, start=before + held.start)

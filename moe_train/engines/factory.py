@@ -1,4 +1,4 @@
-"""Chooses the engine: for a run's layout, or for a model that a user has wrapped."""
+"""Chooses the engine: for a run's parallelism strategy, or for a model that a user wrapped."""
 
 import os
 import sys

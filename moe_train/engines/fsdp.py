@@ -47,7 +47,7 @@ class FsdpEngine(Engine):
         return masters
 
     def _holders(self, name: str) -> tuple[int, int]:
-        """This rank's number among those that the parameter is sharded over, and their count."""
+        """Return this rank's number among those that share the parameter, and their count."""
         if experts := self._spread.get(name):
             return experts.replicas.rank(), experts.replicas.size()
         return self.ranks.rank, self.ranks.size
@@ -78,8 +78,9 @@ def shard_with_fsdp(
     policy = MixedPrecisionPolicy(gathered, reduce_dtype=torch.float32, cast_forward_inputs=False)
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
     if expert_ranks > 1:
-        for selected in filter(None, (own.stack.selected_experts for own in moe_layers(model))):
-            fully_shard(selected, mesh=mesh, mp_policy=policy)  # all ranks have the same ones
+        for layer in moe_layers(model):
+            if selected := layer.stack.selected_experts:  # all ranks have the same ones
+                fully_shard(selected, mesh=mesh, mp_policy=policy)
         _shard_experts(model, ranks, expert_ranks, policy)
     for block in blocks_of(model):
         fully_shard(block, mesh=mesh, mp_policy=policy)
@@ -88,7 +89,7 @@ def shard_with_fsdp(
 
 
 def _check_integer_weights(model: nn.Module) -> None:
-    """An older FSDP2 asks for the gradient of every weight, and casts it to the gathered dtype."""
+    """Refuse quantised weights to an older FSDP2, which would ask for their gradients."""
     is_quantized = not all(weight.is_floating_point() for weight in model.parameters())
     if is_quantized and Version(torch.__version__).release < (2, 12):
         raise UserError(
@@ -100,9 +101,9 @@ def _check_integer_weights(model: nn.Module) -> None:
 def _shard_experts(
     model: PreTrainedModel, ranks: Ranks, size: int, policy: MixedPrecisionPolicy
 ) -> None:
-    """Spread them, and shard each over its replicas."""
-    shape, names = (ranks.size // size, size), ("replicas", "experts")
-    grid = init_device_mesh(ranks.device.type, shape, mesh_dim_names=names)
+    """Spread the experts over ranks, and shard each rank's over their replicas."""
+    shape = ranks.size // size, size
+    grid = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("replicas", "experts"))
     spread_experts(model, grid.get_group("experts"), grid.get_group("replicas"))
     for layer in moe_layers(model):
         holder = fully_shard(layer.stack.holder, mesh=grid["replicas"], mp_policy=policy)
@@ -112,13 +113,13 @@ def _shard_experts(
 
 
 def group_by_mesh(optimizer: Optimizer) -> Optimizer:
-    """A fused or batched update takes the tensors of one mesh."""
+    """Split the optimizer's groups, since a fused update takes the tensors of one mesh."""
     groups: list[dict[str, Any]] = []
     for group in optimizer.param_groups:
         by_mesh = defaultdict(list)
         for parameter in group["params"]:
             by_mesh[parameter.device_mesh].append(parameter)
-        groups += [group | {"params": own} for own in by_mesh.values()]
+        groups += [group | {"params": params} for params in by_mesh.values()]
     optimizer.param_groups = groups
     return optimizer
 

@@ -13,9 +13,10 @@ from moe_train.engines.engine import Engine, Master
 
 class PlainEngine(Engine):
     def __init__(self, module: nn.Module, optimizer: Optimizer, in_buckets: bool = False) -> None:
-        """With `in_buckets`, the gradients stay views of DDP's buckets from one step to the next.
+        """Wrap a module, whose gradients stay views of DDP's buckets if it is `in_buckets`.
 
-        Dropped, they would accumulate over micro-batches beside the buckets, in as much again.
+        If they were dropped after a step, they would accumulate beside the buckets, in as much
+        memory again.
         """
         self._in_buckets = in_buckets
         device = next(module.parameters()).device

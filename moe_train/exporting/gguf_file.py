@@ -16,25 +16,13 @@ from moe_train.exporting.result import Exported
 from moe_train.exporting.runtimes import obstacle, verdict
 from moe_train.extras import import_extra
 from moe_train.inference.samples import was_trained_on_chats
+from moe_train.patching import CONVERTER_WITH_GPT2_SPLITTING
 
 logger = logging.getLogger(__name__)
 
 _FILE = "model.gguf"
 _TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
 _SHARD_BYTES = 500_000_000
-# The converter knows a tokenizer by a hash of its output, and has no option to name the way that
-# another splits text. GLM4-MoE's own special tokens are absent from such a tokenizer too.
-_AS_GPT2 = """
-import os, sys
-sys.argv.pop(0)
-sys.path[0] = os.path.dirname(sys.argv[0])
-import convert_hf_to_gguf as converter
-
-text = next(c for c in converter.ModelBase.__subclasses__() if c.__name__ == "TextModel")
-text.get_vocab_base_pre = lambda *_: "gpt-2"
-text._set_vocab_glm = text._set_vocab_gpt2
-converter.main()
-"""
 _REMEDIES = {
     "is not supported": "Update llama.cpp if it has since added this family, or use --format hf",
     "pre-tokenizer was not recognized": "Update llama.cpp, which must know this tokenizer",
@@ -57,7 +45,7 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str | None, converter:
         (merged := draft.with_name(f"{draft.name}-merged")).mkdir()
         done = write_folder(checkpoint, form, merged, dtype, _SHARD_BYTES)
         add_sentencepiece(merged, tokenizer, checkpoint.config())
-        patch = ["-c", _AS_GPT2] if splits_as_gpt2(tokenizer) else []
+        patch = ["-c", CONVERTER_WITH_GPT2_SPLITTING] if splits_as_gpt2(tokenizer) else []
         options = (
             "--outfile",
             draft / _FILE,

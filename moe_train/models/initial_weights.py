@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moe_train.config.schema import Config
 from moe_train.models.components import dissect
 from moe_train.models.finetune.token_rows import TOKENS, is_rows
-from moe_train.models.hf.layer import StockRouter
+from moe_train.models.hf.layer import TransformersRouter
 from moe_train.models.moe.experts import Experts, is_factor
 from moe_train.models.moe.layer import MoELayer
 from moe_train.models.moe.selected import SelectedExperts, is_selected
@@ -171,7 +171,7 @@ def _router_state(model: nn.Module, seed: int) -> dict[str, Tensor]:
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(derive_seed(seed, prefix))
                 routers |= {f"{prefix}.{name}": r for name, r in module.new_routers().items()}
-        elif isinstance(module, StockRouter):
+        elif isinstance(module, TransformersRouter):
             routers[prefix] = module
     return _declared_by(Connector, model) | {
         f"{prefix}.{name}": tensor.detach()

@@ -1,8 +1,6 @@
 """How a model's packed documents are kept from seeing each other."""
 
-import inspect
 import re
-import sys
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
@@ -36,7 +34,6 @@ _BY_POSITIONS = {"full_attention", "sliding_attention"}
 _RECURRENT = {"linear_attention", "mamba", "conv"}
 # By their classes' names. They look back, or pool tokens, only in rows longer than a probe's.
 _FAR_SIGHTED = re.compile("Indexer|Compressor|N[Gg]ram")
-_KERNEL = re.compile(r'use_kernel_func_from_hub_with_fallback\(\s*"\w+",\s*"(\w+)"')
 _chosen: WeakKeyDictionary[nn.Module, Isolation] = WeakKeyDictionary()
 _guessed: WeakKeyDictionary[nn.Module, Isolation] = WeakKeyDictionary()
 
@@ -125,10 +122,13 @@ def _leaks(model: PreTrainedModel, observe: Observe, exact: bool) -> bool:
 
 
 def _has_kernels(model: PreTrainedModel) -> bool:
-    """Those of its recurrent layers, for a GPU. transformers' own code takes no boundaries."""
-    holders = (m for m in model.modules() if any(isinstance(c, nn.Conv1d) for c in m.children()))
-    sources = [inspect.getsource(sys.modules[name]) for name in {m.__module__ for m in holders}]
-    packages = {package for source in sources for package in _KERNEL.findall(source)}
+    """Return whether its recurrent layers run on GPU kernels, which alone take boundaries."""
+    packages = set()
+    for module in model.modules():
+        if isinstance(module, nn.Conv1d):
+            packages.add("causal_conv1d")
+        if hasattr(module, "A_log"):  # the decay of a Mamba mixer, or of a gated delta rule
+            packages.add("mamba_ssm" if hasattr(module, "ssm_state_size") else "fla")
     return model.device.type == "cuda" and bool(packages) and all(map(find_spec, packages))
 
 

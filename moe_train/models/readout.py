@@ -1,4 +1,4 @@
-"""From packed rows to logits and their loss, for any transformers causal LM."""
+"""From packed sequences to logits and their loss, for any transformers causal LM."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -15,6 +15,7 @@ from moe_train.models.attention import packed_inputs
 from moe_train.models.finetune.token_rows import added_rows
 from moe_train.models.hf.wrappers import LeftOut, causal_lm_of
 from moe_train.models.transformer.routed_lm import PaddedHead, RoutedForCausalLM
+from moe_train.patching import copy_with_children
 from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
 from moe_train_kernels.cross_entropy import AddedRows, LossOf, linear_loss
@@ -25,7 +26,7 @@ _scales: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
 
 
 def body_of(model: PreTrainedModel) -> nn.Module:
-    """All but the output layer."""
+    """Return all of a model but its output layer."""
     model = causal_lm_of(model)
     inner = (child for child in model.children() if isinstance(child, PreTrainedModel))
     body: nn.Module = next(inner, model) if model.base_model is model else model.base_model
@@ -33,7 +34,7 @@ def body_of(model: PreTrainedModel) -> nn.Module:
 
 
 def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
-    """The last layer's output, [R, L, d]."""
+    """Return the last layer's output, [R, L, d]."""
     ours = {"packed": True, "valid": batch.valid} if isinstance(model, RoutedForCausalLM) else {}
     output = body_of(model)(**_inputs(model, batch), **ours)
     hidden: Tensor = output.last_hidden_state.view(*batch.input_ids.shape, -1)
@@ -41,7 +42,7 @@ def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
 
 
 def target_loss(model: PreTrainedModel, batch: Batch) -> Tensor:
-    """The summed cross-entropy. Where the model allows, its logits never exist all at once."""
+    """Return the summed cross-entropy. Where the model allows, the logits never exist whole."""
     targets = batch.targets.flatten()
     if (scale := logit_scale(model)) is None:
         logits = whole_logits(model, batch).flatten(0, 1).float()
@@ -78,7 +79,7 @@ class Head(NamedTuple):
         return linear_loss(hidden, self.weight, loss_of_padded, self.added)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Return them in fp32."""
+        """Return the logits of these hidden states, in fp32."""
         logits = (hidden @ self.weight.T)[:, : self.vocab_size].float()
         if self.added is None:
             return logits
@@ -87,28 +88,28 @@ class Head(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """Those of some tokens. Where the model allows, they never exist all at once."""
+    """The logits of some tokens. Where the model allows, they never exist all at once."""
 
     rows: Tensor  # [T, d] to multiply with the head or, without one, [T, V]
     head: Head | None
 
     @classmethod
     def of(cls, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> "Logits":
-        """`tokens` index the flattened batch."""
+        """Run the model, for those `tokens` of the flattened batch."""
         if (scale := logit_scale(model)) is None:
             return cls(whole_logits(model, batch).flatten(0, 1)[tokens], None)
         hidden = hidden_states(model, batch).flatten(0, 1)[tokens]
         return cls(scale * hidden, Head.of(model))
 
     def loss(self, loss_of: LossOf) -> tuple[Tensor, Tensor]:
-        """As `linear_loss` gives it."""
+        """Return the sum of `loss_of` over the tokens, and its terms without gradients."""
         if self.head is not None:
             return self.head.loss(self.rows, loss_of)
         terms = loss_of(self.rows.float(), slice(None))
         return terms.sum(), terms.detach()
 
     def reader(self) -> Callable[[slice], Tensor]:
-        """Gives a chunk's, in fp32."""
+        """Return a function that gives a chunk's logits, in fp32."""
         if self.head is None:
             return lambda chunk: self.rows[chunk].float()
         rows = self.rows.to(product_dtype(self.rows))
@@ -117,8 +118,9 @@ class Logits(NamedTuple):
 
 
 def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """For one of our models: `target_loss`, and each position's loss and likeliest token [R, L]."""
-    hidden, head = hidden_states(model, batch).flatten(0, 1), Head.of(model)
+    """Return `target_loss` of one of our models, and each position's loss and likeliest token."""
+    hidden = hidden_states(model, batch).flatten(0, 1)
+    head = Head.of(model)
     targets = batch.targets.flatten()
     scored = (targets != IGNORE).nonzero()[:, 0]
     hidden = hidden[scored]
@@ -135,32 +137,29 @@ def loss_and_guesses(model: PreTrainedModel, batch: Batch) -> tuple[Tensor, Tens
 
 
 def valid_logits(model: PreTrainedModel, batch: Batch) -> Iterator[Tensor]:
-    """Those of the tokens that are not padding, some at a time. The model runs at once."""
+    """Run the model now, and give the logits of all but the padding, some at a time."""
     logits = Logits.of(model, batch, batch.valid.flatten())
     starts = range(0, max(1, len(logits.rows)), _TOKENS_AT_ONCE)
     return map(logits.reader(), (slice(start, start + _TOKENS_AT_ONCE) for start in starts))
 
 
 def logit_scale(model: PreTrainedModel) -> float | None:
-    """c, if the logits are c times a plain product with the output matrix."""
+    """Return c if the logits are c times a plain matmul with the output matrix, or else None."""
     if model not in _scales:
         _scales[model] = _probe(causal_lm_of(model))
     return _scales[model]
 
 
 def _probe(model: PreTrainedModel) -> float | None:
-    """Runs the model's own forward with stand-ins for its body and for its output layer.
-
-    transformers declares nowhere what a family does to its logits.
-    """
-    head, body = model.get_output_embeddings(), body_of(model)
+    """Find the scale by running the model's forward on stand-ins for its body and output layer."""
+    head = model.get_output_embeddings()
+    body = body_of(model)
     names = {m: name for name, m in model.named_children() if not isinstance(m, LeftOut)}
     if not isinstance(head, nn.Linear) or head.bias is not None or names.keys() != {head, body}:
         return None
     hidden = torch.tensor([[[1.0, -3.0, 40.0, -900.0]]])
-    twin: Any = object.__new__(type(model))  # FSDP2's classes refuse `copy.copy`
-    vars(twin).update(vars(model))
-    twin._modules = {names[head]: nn.Identity(), names[body]: lambda *_, **__: _Output(hidden)}
+    stand_ins = {names[head]: nn.Identity(), names[body]: lambda *_, **__: _Output(hidden)}
+    twin = copy_with_children(model, stand_ins)
     twin.config = copy.copy(model.config)
     twin.config.output_router_logits = False
     try:
@@ -172,6 +171,8 @@ def _probe(model: PreTrainedModel) -> float | None:
 
 
 class _Output(SimpleNamespace):
+    """Stands in for a body's output: it has the hidden states, and None for all else."""
+
     def __init__(self, hidden: Tensor) -> None:
         super().__init__(last_hidden_state=hidden)
 
@@ -183,7 +184,7 @@ class _Output(SimpleNamespace):
 
 
 def whole_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
-    """[R, L, V]. Without the model's own hooks, inside which an engine's forward runs already."""
+    """Return the logits [R, L, V]. It skips the model's hooks, inside which an engine runs it."""
     logits: Tensor = causal_lm_of(model).forward(**_inputs(model, batch)).logits
     return logits.view(*batch.input_ids.shape, -1)
 

@@ -10,21 +10,22 @@ import psutil
 
 from moe_train.config.layout import ranks_on_this_machine
 
-_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def machine_memory() -> float:
-    """Bytes, with swap. Not only what is free, since other programs may end."""
+    """Return the machine's bytes, with swap. All count, since other programs may end."""
     return _meminfo("MemTotal") + _meminfo("SwapTotal")
 
 
 def process_memory() -> float:
-    """Bytes, with swap, by `ulimit` and the control groups of a container or a scheduler."""
+    """Return the bytes, with swap, that `ulimit` and any container or scheduler allow."""
     return _allowed(_meminfo("SwapTotal"))
 
 
 def physical_memory() -> float:
-    """Bytes, without swap, by the machine and by any container, job or ulimit."""
+    """Return the bytes, without swap, that the machine and any limits allow."""
     return min(_meminfo("MemTotal"), _allowed(swap=0))
 
 
@@ -35,11 +36,12 @@ def _allowed(swap: float) -> float:
 
 
 def _group_limits(swap: float) -> Iterator[float]:
-    """A group is also bound by those above it. A container sees its own as the root."""
-    for controllers, own in re.findall(r"^\d+:(memory|):/(.*)", _read(_PROC / "self/cgroup"), re.M):
-        if ".." in Path(own).parts:  # it lies outside the groups that are mounted here
+    """Yield the limits of this process's control groups, and of those above them."""
+    memberships = re.findall(r"^\d+:(memory|):/(.*)", _read(_PROC / "self/cgroup"), re.M)
+    for controllers, name in memberships:
+        if ".." in Path(name).parts:  # it lies outside the groups that are mounted here
             continue
-        for group in (_CGROUPS / controllers / path for path in (Path(own), *Path(own).parents)):
+        for group in (_CGROUPS / controllers / path for path in (Path(name), *Path(name).parents)):
             if controllers:  # version 1
                 yield _limit(group / "memory.limit_in_bytes") + swap
                 yield _limit(group / "memory.memsw.limit_in_bytes")
@@ -64,12 +66,12 @@ def _read(path: Path) -> str:
 
 
 def room_for_a_copy() -> float:
-    """Bytes that this rank may still take, if the others on its machine take as many."""
+    """Return the bytes that this rank may still take, if the others here take as many."""
     sharing = ranks_on_this_machine()
     allowed = process_memory() - psutil.Process().memory_info().rss
     return float(min(allowed, psutil.virtual_memory().available / sharing))
 
 
 def usable_memory() -> float:
-    """Bytes, by the machine and by any container, job or ulimit."""
+    """Return the bytes, with swap, that the machine and any limits allow."""
     return min(machine_memory(), process_memory())

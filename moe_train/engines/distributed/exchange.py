@@ -20,7 +20,7 @@ _ROWS_IN_A_CHUNK = 256
 
 @dataclass
 class Traffic:
-    """One rank's, summed over a step's exchanges."""
+    """What one rank has exchanged, summed over a step."""
 
     bytes_sent: int = 0
     busiest: int = 0  # the slots that the busiest rank of its group computed
@@ -42,16 +42,19 @@ class Exchange(nn.Module):
     """
 
     def __init__(self, experts: int, group: dist.ProcessGroup, replicas: dist.ProcessGroup) -> None:
-        """`group` shares out the experts, and `replicas` are the ranks that hold this one's."""
+        """Exchange within `group`, which shares out the experts. `replicas` hold the same ones."""
         nn.Module.__init__(self)
-        self.num_experts, self.group, self.replicas = experts, group, replicas
-        self.ep_size, self.traffic = group.size(), Traffic()
+        self.num_experts = experts
+        self.group = group
+        self.replicas = replicas
+        self.ep_size = group.size()
+        self.traffic = Traffic()
         self._held = experts // self.ep_size
 
     @torch.compiler.disable  # the sizes of the exchange change at every step
     def around(
         self,
-        own_experts: Callable[..., Tensor],
+        local_experts: Callable[..., Tensor],
         hidden: Tensor,
         indices: Tensor,
         weights: Tensor,
@@ -65,14 +68,15 @@ class Exchange(nn.Module):
             )
             for tokens, experts, sent, received, _ in chunks
         ]
-        returning, sums = [], None
+        returning = []
+        sums = None
         for chunk, transfer in zip(chunks, going, strict=True):
             arrived, scales, experts = transfer.finish(after=sums)  # as `Passes` requires
             # A row for each slot that is not empty, since the op keeps memory for all slots.
             slots = _true_places(experts.flatten() < self._held, chunk.slots)
             rows = slots // experts.shape[1]
             routes = experts.flatten()[slots, None].long(), scales.flatten()[slots, None]
-            outputs = own_experts(arrived.index_select(0, rows), *routes, passes)
+            outputs = local_experts(arrived.index_select(0, rows), *routes, passes)
             sums = _Sum.apply(len(arrived), rows, outputs)
             returning.append(self._transfer(chunk.received, chunk.sent).start(sums))
         returned = [transfer.finish()[0] for transfer in returning]
@@ -81,25 +85,30 @@ class Exchange(nn.Module):
         return output
 
     def _plan(self, indices: Tensor) -> list[_Chunk]:
-        """The exchange's one wait for a GPU. Every rank learns all sizes, so all cut alike."""
-        size, rank, held = self.ep_size, self.group.rank(), self._held
+        """Return the chunks to send. This waits for a GPU, and all ranks learn all the sizes."""
+        size = self.ep_size
+        rank = self.group.rank()
+        held = self._held
         slots = expert_counts(indices // held, size)  # [T, N]
         spans = [slice(0, len(slots) // 2), slice(len(slots) // 2, None)]
         both = torch.stack([slots.clamp_max(1), slots], 1)
-        own = torch.stack([both[span].sum(0) for span in spans])
-        gathered = own.new_empty(size, *own.shape)  # [from, chunk, tokens or slots, to]
-        dist.all_gather(list(gathered), own, self.group)
+        local = torch.stack([both[span].sum(0) for span in spans])
+        gathered = local.new_empty(size, *local.shape)  # [from, chunk, tokens or slots, to]
+        dist.all_gather(list(gathered), local, self.group)
         counts = gathered.cpu()
 
         loads = counts[:, :, 1].sum((0, 1))
         self.traffic.busiest += int(loads.max())
         self.traffic.mean += int(loads.sum()) / size
         if loads.sum() < len(spans) * _ROWS_IN_A_CHUNK * self.num_experts:
-            spans, counts = [slice(0, None)], counts.sum(1, keepdim=True)
+            spans = [slice(0, None)]
+            counts = counts.sum(1, keepdim=True)
         chunks = []
         for span, sizes in zip(spans, counts.unbind(1), strict=True):
-            sent, wanted = sizes[rank, 0].tolist(), slots[span] > 0
-            places, length = _true_places(wanted.T.flatten(), sum(sent)), max(1, len(wanted))
+            sent = sizes[rank, 0].tolist()
+            wanted = slots[span] > 0
+            places = _true_places(wanted.T.flatten(), sum(sent))
+            length = max(1, len(wanted))
             tokens = span.start + places % length
             experts = indices[tokens] - places[:, None] // length * held
             experts = experts.where((experts >= 0) & (experts < held), held)
@@ -116,7 +125,7 @@ class Exchange(nn.Module):
 
 
 def _true_places(flags: Tensor, count: int) -> Tensor:
-    """In order. `nonzero` would wait for a GPU to learn their count."""
+    """Return the places of the true flags, in order. `nonzero` would wait for a GPU."""
     return (~flags).to(torch.uint8).argsort(stable=True)[:count]
 
 
@@ -125,7 +134,7 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 
 class _Sum(torch.autograd.Function):
-    """`index_add` onto zeros, but in fp32, and without keeping the terms for backward."""
+    """Does `index_add` onto zeros, but in fp32, and without keeping the terms for backward."""
 
     @staticmethod
     def forward(ctx: Any, count: int, rows: Tensor, terms: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ def spread_experts(
 ) -> None:
     """Leave an empty model with this rank's experts only."""
     for layer in moe_layers(model):
-        stack, local = layer.stack, layer.config.experts // group.size()
+        stack = layer.stack
+        local = layer.config.experts // group.size()
         for name, whole in stack.stacks().items():
             part = whole.new_empty(local, *whole.shape[1:])
             stack.holder.register_parameter(name, nn.Parameter(part, whole.requires_grad))

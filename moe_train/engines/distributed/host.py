@@ -12,7 +12,7 @@ from moe_train_kernels.machine import keep_freed_memory
 
 
 def tune_process(workload: Workload) -> None:
-    """Settings that the user made in the environment stand."""
+    """Set the threads, the allocator and determinism, unless the environment already does."""
     if workload.config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -25,7 +25,7 @@ def tune_process(workload: Workload) -> None:
 
 
 def tune_allocator(workload: Workload) -> None:
-    """Again once the precision is settled."""
+    """Set how much freed memory is kept. Call it again once the precision is settled."""
     # Gathered weights come and go, and would fragment the heap of a layout chosen to save memory.
     gathers = workload.layout.stage == 3
     # So would expanded ones. A step in fp32 is slow enough for the page faults to matter little.

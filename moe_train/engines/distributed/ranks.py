@@ -37,7 +37,7 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """Add a tensor up over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -50,7 +50,7 @@ class Ranks:
         return int(tensor)
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one rank meets an error that we can name, all raise it."""
+        """Return every rank's result. If one rank meets an error that we can name, all raise it."""
         if self.size == 1:
             return [work()]
         outcomes: list[Any] = [None] * self.size
@@ -112,7 +112,7 @@ def join_ranks(layout: Layout, timeout: float, store: dist.Store | None = None) 
 
 @contextmanager
 def _timeout_for_new_groups(timeout: float) -> Iterator[None]:
-    """DeepSpeed and device meshes make groups with torch's default, 10 minutes under NCCL."""
+    """Replace torch's default, 10 minutes under NCCL, which DeepSpeed and device meshes take."""
     with (
         replaced(distributed_c10d, "default_pg_timeout", patience(timeout)),
         replaced(distributed_c10d, "default_pg_nccl_timeout", patience(timeout)),
@@ -121,7 +121,7 @@ def _timeout_for_new_groups(timeout: float) -> Iterator[None]:
 
 
 def patience(timeout: float) -> timedelta:
-    """For a collective. It is longer than the watchdog's, whose report says more."""
+    """Return a collective's timeout. It is longer than the watchdog's, whose report says more."""
     return timedelta(seconds=timeout + 10)
 
 

@@ -10,18 +10,18 @@ _current: ContextVar["_Pass | None"] = ContextVar("pass", default=None)
 
 
 def once(work: Callable[[], T]) -> T:
-    """Inside a block that is checkpointed with `remembering`, a recomputation skips the work."""
-    if (own := _current.get()) is None:
+    """Do the work, unless a block that is checkpointed with `remembering` is being recomputed."""
+    if (memory := _current.get()) is None:
         return work()
-    if own.calls == len(own.results):
-        own.results.append(work())
-    result: T = own.results[own.calls]
-    own.calls += 1
+    if memory.calls == len(memory.results):
+        memory.results.append(work())
+    result: T = memory.results[memory.calls]
+    memory.calls += 1
     return result
 
 
 def remembering() -> tuple["_Pass", "_Pass"]:
-    """The `context_fn` of torch's `checkpoint`."""
+    """Return the two contexts that torch's `checkpoint` asks of its `context_fn`."""
     shared = _Pass()
     return shared, shared
 
@@ -31,7 +31,8 @@ class _Pass:
         self.results: list[Any] = []
 
     def __enter__(self) -> None:
-        self.calls, self._token = 0, _current.set(self)
+        self.calls = 0
+        self._token = _current.set(self)
 
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)

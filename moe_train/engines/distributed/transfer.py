@@ -21,7 +21,9 @@ class Transfer:
         received: list[int],
         note_bytes: Callable[[int], None],
     ) -> None:
-        self._group, self._rows, self._note_bytes = group, (sent, received), note_bytes
+        self._group = group
+        self._rows = sent, received
+        self._note_bytes = note_bytes
         self._in_flight: list[tuple[Any, Tensor]] = []
 
     def start(self, *tensors: Tensor) -> "Transfer":
@@ -30,7 +32,7 @@ class Transfer:
         return self
 
     def finish(self, after: Tensor | None = None) -> tuple[Tensor, ...]:
-        """What has arrived. For autograd, it also depends on `after`."""
+        """Wait, and return what has arrived. For autograd, it also depends on `after`."""
         arrived: tuple[Tensor, ...] = _Finish.apply(self, self._link.pop(), after)
         return arrived
 
@@ -46,14 +48,15 @@ class Transfer:
             self._note_bytes(leaving * tensor.shape[1] * tensor.itemsize)
 
     def receive(self) -> tuple[Tensor, ...]:
-        in_flight, self._in_flight = self._in_flight, []
+        in_flight = self._in_flight
+        self._in_flight = []
         for work, _ in in_flight:
             work.wait()
         return tuple(result for _, result in in_flight)
 
 
 class _Start(torch.autograd.Function):
-    """Its result is empty, and only links it to `_Finish`."""
+    """Starts sending. Its result is empty, and only links it to `_Finish`."""
 
     @staticmethod
     def forward(ctx: Any, transfer: Transfer, *tensors: Tensor) -> Tensor:

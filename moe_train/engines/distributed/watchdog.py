@@ -23,7 +23,9 @@ class Watchdog:
     """A thread that exits the process, since the main one may be stuck where no signal reaches."""
 
     def __init__(self, rank: int, ranks: int, timeout: float) -> None:
-        self._rank, self._ranks, self._timeout = rank, ranks, timeout
+        self._rank = rank
+        self._ranks = ranks
+        self._timeout = timeout
         self._done = threading.Event()
         self.beat()
 

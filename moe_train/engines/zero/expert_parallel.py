@@ -30,7 +30,7 @@ class _LearningExchange(Exchange, MoE):
 
 def spread(model: PreTrainedModel, size: int, stage: int) -> None:
     learning = any(
-        p.requires_grad for own in moe_layers(model) for p in own.stack.stacks().values()
+        p.requires_grad for layer in moe_layers(model) for p in layer.stack.stacks().values()
     )
     kind = _LearningExchange if learning and stage < 3 else Exchange
     spread_experts(model, *private.expert_groups(size), kind)
@@ -45,7 +45,8 @@ def group_expert_parameters(model: nn.Module, optimizer: Optimizer) -> None:
     """Mark the experts' parameters, and give them groups of their own, as stages 0 to 2 require."""
     for parameter, exchange in spread_parameters(model).items():
         if isinstance(exchange, _LearningExchange):
-            parameter.allreduce, parameter.group_name = False, exchange.expert_group_name
+            parameter.allreduce = False
+            parameter.group_name = exchange.expert_group_name
     named = [{**group, "name": str(n)} for n, group in enumerate(optimizer.param_groups)]
     split = split_params_into_different_moe_groups_for_optimizer(named)
     optimizer.param_groups = [group for group in split if group["params"]]

@@ -23,7 +23,7 @@ from moe_train.records import Shard
 
 
 def warm_up() -> None:
-    """The seconds of imports and probes that DeepSpeed puts off until an engine starts."""
+    """Do the seconds of imports and probes that DeepSpeed puts off until an engine starts."""
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     if get_accelerator().device_name() == "cpu":
         deepspeed.ops.__compatible_ops__  # noqa: B018
@@ -39,7 +39,7 @@ def prepare_start() -> None:
 def zero3_partitioner(
     settings: dict[str, Any], spread: Mapping[Tensor, Exchange]
 ) -> Callable[[Tensor], None]:
-    """A function that shards one parameter, so that the next can be allocated after it.
+    """Return a function that shards one parameter, so that the next can be allocated after it.
 
     Those that are `spread` over ranks already are sharded over their replicas only.
     """
@@ -60,19 +60,20 @@ def expert_group_name(size: int) -> str:
 
 
 def expert_groups(size: int) -> tuple[ProcessGroup, ProcessGroup]:
-    """The ranks that share out the experts with this one, and those that hold the same ones."""
-    groups, name = deepspeed.utils.groups, expert_group_name(size)
+    """Return the ranks that share out the experts with this one, and those with the same ones."""
+    groups = deepspeed.utils.groups
+    name = expert_group_name(size)
     groups._create_expert_and_data_parallel(size)
     return groups._get_expert_parallel_group(name), groups._get_expert_data_parallel_group(name)
 
 
 def given_settings(engine: DeepSpeedEngine) -> dict[str, Any]:
-    """As they were written, without DeepSpeed's defaults."""
+    """Return the engine's settings as they were written, without DeepSpeed's defaults."""
     return dict(engine._config._param_dict)
 
 
 def disable_clipping(engine: DeepSpeedEngine) -> None:
-    """The step clips. Left alone, DeepSpeed would clip again, at 1.0 if nothing says otherwise."""
+    """Keep DeepSpeed from clipping again after our step has, which by default it does at 1.0."""
     engine._config.gradient_clipping = 0.0
     if hasattr(engine.optimizer, "clip_grad"):
         engine.optimizer.clip_grad = 0.0
@@ -80,14 +81,14 @@ def disable_clipping(engine: DeepSpeedEngine) -> None:
 
 @torch.no_grad()
 def undo_dummy_step(engine: DeepSpeedEngine) -> None:
-    """For 16-bit weights at stage 0, DeepSpeed starts with a step on gradients of zero.
+    """Undo the step on zero gradients that DeepSpeed starts with, in 16 bits at stage 0.
 
     It decays the fp32 copies, and puts Adam's bias correction one step ahead.
     """
     if engine.global_steps or engine.micro_steps or not (copies := _stage0_copies(engine)):
         return
     state = engine.basic_optimizer.state
-    moments = (v for own in state.values() for v in own.values() if torch.is_tensor(v) and v.ndim)
+    moments = (v for kept in state.values() for v in kept.values() if torch.is_tensor(v) and v.ndim)
     if not any(moment.any() for moment in moments):  # or the user has loaded a state
         state.clear()
         for parameter, copy in copies.items():
@@ -105,7 +106,7 @@ def set_loss_scale(engine: DeepSpeedEngine, scale: float) -> None:
 
 @contextmanager
 def keeping_loss_scale(engine: DeepSpeedEngine) -> Iterator[None]:
-    """Afterwards the scale, and its count of good steps, are as they were."""
+    """Put the loss scale, and its count of good steps, back afterwards."""
     state = vars(scaler) if (scaler := _loss_scaler(engine)) else {}
     before = dict(state)
     yield
@@ -120,12 +121,13 @@ def _loss_scaler(engine: DeepSpeedEngine) -> Any:
 
 
 def gradients(engine: DeepSpeedEngine) -> list[Shard]:
-    stage, shards = engine.zero_optimization_stage(), []
+    stage = engine.zero_optimization_stage()
+    shards = []
     if stage in (1, 2) and engine.zero_cpu_offload():
         engine.optimizer._wait_for_offload_copies()  # which DeepSpeed itself does only in `step`
     for name, parameter in _trained(engine):
         if stage == 3:
-            start, length = _zero3_run(engine, parameter)
+            start, length = _zero3_shard(engine, parameter)
             values, _ = engine.optimizer._get_fp32_grad_state_partition(parameter, False)
             shards.append(Shard(name, tuple(parameter.ds_shape), start, values[:length]))
         elif stage == 0 and parameter.grad is not None:
@@ -140,31 +142,35 @@ def gradients(engine: DeepSpeedEngine) -> list[Shard]:
 
 
 def masters(engine: DeepSpeedEngine) -> list[Master]:
-    stage, zero, found = engine.zero_optimization_stage(), engine.optimizer, []
+    stage = engine.zero_optimization_stage()
+    zero = engine.optimizer
+    found = []
     copies = _stage0_copies(engine)
     for name, parameter in _trained(engine):
         if stage == 3:
-            start, length = _zero3_run(engine, parameter)
+            start, length = _zero3_shard(engine, parameter)
             group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-            holder, shape = zero.fp32_partitioned_groups_flat[group], tuple(parameter.ds_shape)
+            holder = zero.fp32_partitioned_groups_flat[group]
+            shape = tuple(parameter.ds_shape)
             found.append(Master(name, shape, start, holder, slice(offset, offset + length)))
         elif stage == 0:
             holder = copies.get(parameter, parameter)
             found.append(Master(name, tuple(parameter.shape), 0, holder))
         elif (mapping := parameter._hp_mapping) is not None:
             holder = engine.basic_optimizer.param_groups[mapping.param_group_index]["params"][0]
-            run, start = mapping.hp_fragment_address, mapping.lp_fragment_address.start
+            run = mapping.hp_fragment_address
+            start = mapping.lp_fragment_address.start
             within = slice(run.start, run.start + run.numel)
             found.append(Master(name, tuple(parameter.shape), start, holder, within))
     return found
 
 
 def frozen_weights(engine: DeepSpeedEngine) -> list[Shard]:
-    """They have no fp32 copy, and only ZeRO 3 shards them."""
+    """Return this rank's frozen weights, which have no fp32 copy. Only ZeRO-3 shards them."""
     shards = []
     for name, parameter in engine.module.named_parameters():
         if not parameter.requires_grad and engine.zero_optimization_stage() == 3:
-            start, length = _zero3_run(engine, parameter)
+            start, length = _zero3_shard(engine, parameter)
             values = parameter.ds_tensor[:length]
             shards.append(Shard(name, tuple(parameter.ds_shape), start, values))
         elif not parameter.requires_grad:
@@ -174,7 +180,8 @@ def frozen_weights(engine: DeepSpeedEngine) -> list[Shard]:
 
 @torch.no_grad()
 def publish_weights(engine: DeepSpeedEngine) -> None:
-    stage, zero = engine.zero_optimization_stage(), engine.optimizer
+    stage = engine.zero_optimization_stage()
+    zero = engine.optimizer
     if stage == 3:
         zero._partition_all_parameters()
         for group in range(len(zero.fp32_partitioned_groups_flat)):
@@ -187,10 +194,10 @@ def publish_weights(engine: DeepSpeedEngine) -> None:
 
 
 def gather_persistent(engine: DeepSpeedEngine) -> None:
-    """ZeRO 3 releases its small, always gathered weights as a step starts, and skips leave them so.
+    """Gather the small weights that ZeRO-3 keeps whole, which a skipped step leaves released.
 
-    Code that reads one outside its module, as a loss does the output matrix, would then add it to
-    a trace of the modules' weights that is complete already.
+    Otherwise code that reads one outside its module, as a loss does the output matrix, would add it
+    to a trace of the modules' weights that is complete already.
     """
     if engine.zero_optimization_stage() == 3 and (small := engine.optimizer.persistent_parameters):
         small[0].all_gather(small)
@@ -200,15 +207,16 @@ def _trained(engine: DeepSpeedEngine) -> list[tuple[str, Any]]:
     return [(name, p) for name, p in engine.module.named_parameters() if p.requires_grad]
 
 
-def _zero3_run(engine: DeepSpeedEngine, parameter: Any) -> tuple[int, int]:
-    """The start and length of this rank's run, without its padding."""
-    size, total = parameter.partition_numel(), math.prod(parameter.ds_shape)
+def _zero3_shard(engine: DeepSpeedEngine, parameter: Any) -> tuple[int, int]:
+    """Return the start and length of this rank's shard, without its padding."""
+    size = parameter.partition_numel()
+    total = math.prod(parameter.ds_shape)
     start = min(total, size * engine.optimizer._get_param_partition_rank(parameter))
     return start, min(size, total - start)
 
 
 def _stage0_copies(engine: DeepSpeedEngine) -> dict[Tensor, Tensor]:
-    """Without ZeRO, 16-bit parameters have fp32 copies that the optimizer steps."""
+    """Return the fp32 copies that the optimizer steps for 16-bit parameters, without ZeRO."""
     if engine.zero_optimization_stage() or engine.optimizer is engine.basic_optimizer:
         return {}
     groups = zip(engine.optimizer.fp16_groups, engine.optimizer.fp32_groups, strict=True)
@@ -216,6 +224,6 @@ def _stage0_copies(engine: DeepSpeedEngine) -> dict[Tensor, Tensor]:
 
 
 def count_micro_steps_anew(engine: Any) -> None:
-    """After a step, which may have had another number of them than the config says."""
+    """Reset the count after a step, which may have had another number than the config says."""
     engine._is_gradient_accumulation_boundary = None
     engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()

@@ -16,7 +16,7 @@ _IMPLEMENTATION = "moe_train_stack"
 
 
 class TransformersExperts(Experts):
-    """The stacks stay in transformers' module, under their names."""
+    """Computes stacks that stay in transformers' module, under their names."""
 
     def __init__(self, module: nn.Module, *sizes: int) -> None:
         super().__init__(*sizes)
@@ -45,15 +45,16 @@ class TransformersExperts(Experts):
         return bool(self.holder.is_transposed)
 
     def take_over(self) -> None:
-        """Have the module call us. Its config is copied, since other models may share that."""
+        """Have transformers' module call us. It gets a copy of its config, which may be shared."""
         if self.holder.config._experts_implementation != _IMPLEMENTATION:
-            self.holder.stack, self.holder.config = self, copy.copy(self.holder.config)
+            self.holder.stack = self
+            self.holder.config = copy.copy(self.holder.config)
             self.holder.config._experts_implementation = {"": _IMPLEMENTATION}
 
     def compute(self, hidden: Tensor, indices: Tensor, weights: Tensor, **stacks: Tensor) -> Tensor:
-        dtype = product_dtype(hidden)  # autocast does not reach a grouped product
+        dtype = product_dtype(hidden)  # autocast does not reach a grouped matmul
         stacks = {name: stack.to(dtype) for name, stack in stacks.items()}
-        if hidden.is_cuda:  # where that product leaves an idle expert's gradient unwritten
+        if hidden.is_cuda:  # where that matmul leaves an idle expert's gradient unwritten
             busy = expert_counts(indices.flatten(), len(stacks["down_proj"]))[:, None, None] > 0
             stacks |= {n: x.where(busy, x.detach()) for n, x in stacks.items() if x.ndim == 3}
         view = _View(self.holder, stacks, self._numbers_in(stacks))
@@ -69,7 +70,7 @@ class TransformersExperts(Experts):
 
 
 class _View:
-    """transformers' module, with other tensors for its stacks."""
+    """Looks like transformers' module, but has other tensors for its stacks."""
 
     _is_expert_parallel = True  # which has transformers mask the empty slots
 
@@ -82,7 +83,7 @@ class _View:
         self.num_experts = len(stacks["down_proj"])
 
     def _apply_post_expert_norm(self, output: Tensor, indices: Tensor) -> Any:
-        """The norm may have a row for each expert of the whole layer."""
+        """Apply the module's norm, which may have a row for each expert of the whole layer."""
         numbers = indices if self._numbers is None else self._numbers[indices]
         return self._module._apply_post_expert_norm(output, numbers)
 

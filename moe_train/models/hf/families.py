@@ -24,7 +24,7 @@ _FAMILIES = {
 
 
 class OlderBlock(NamedTuple):
-    """A MoE block that is not on transformers' experts interface. Its router is `router`."""
+    """Describes an MoE block that is not on transformers' experts interface."""
 
     holder: str  # the module that has the experts' weights
     stacks: tuple[str, ...]

@@ -21,7 +21,7 @@ from moe_train.routing.router import Router
 Bias = tuple[nn.Module, str] | None  # the module that has the selection bias, and its name there
 
 
-class StockRouter(Router):
+class TransformersRouter(Router):
     """The controller state of a router that stays the model's own. None of it is exported."""
 
     def __init__(self, config: MoEConfig, bias: Bias) -> None:
@@ -29,7 +29,7 @@ class StockRouter(Router):
         del self.weight
         self._kind: type[Router] = ROUTERS.load(config.router)
         self.has_bias = bias is not None
-        self.own_bias = bias
+        self._bias_place = bias
         for name, buffer in list(self.named_buffers()):
             self.register_buffer(name, buffer, persistent=False)
 
@@ -37,12 +37,13 @@ class StockRouter(Router):
         return self._kind.score(self, logits)
 
     def _bias(self) -> Tensor:
-        if self.own_bias is None:
+        if self._bias_place is None:
             return super()._bias()
-        return self.own_bias[0].get_buffer(self.own_bias[1]).view(-1)
+        module, name = self._bias_place
+        return module.get_buffer(name).view(-1)
 
 
-class StockLayer(RoutedLayer):
+class TransformersLayer(RoutedLayer):
     """A child of the model's MoE block. It has no parameters, and is never called."""
 
     def __init__(
@@ -50,8 +51,11 @@ class StockLayer(RoutedLayer):
     ) -> None:
         super().__init__(hidden_size, moe)
         weight = next(iter(stack.stacks().values()))
-        self.state = StockRouter(moe, bias).to("cpu" if weight.is_meta else weight.device)
-        self._parts = gate, stack  # in a tuple, or they would become children of this module
+        self.state = TransformersRouter(moe, bias).to("cpu" if weight.is_meta else weight.device)
+        self._gate_and_stack = (
+            gate,
+            stack,
+        )  # in a tuple, or they would become children of this module
 
     @property
     def routers(self) -> list[Router]:
@@ -59,42 +63,47 @@ class StockLayer(RoutedLayer):
 
     @property
     def router_modules(self) -> list[nn.Module]:
-        return [self._parts[0]]
+        return [self._gate_and_stack[0]]
 
     @property
     def stack(self) -> Experts:
-        return self._parts[1]
+        return self._gate_and_stack[1]
 
     def take_over(self) -> None:
         """From now on compute its experts, if we can."""
 
     def _is_needed(self) -> bool:
-        """Also with no context: a recomputation must save the tensors that the first pass did."""
+        """Return whether to note the routes.
+
+        They are noted even without a context, since a recomputation must save the tensors that
+        the first pass did.
+        """
         return bool(self.contexts) or torch.is_grad_enabled()
 
     def _note_routes(self, logits: Tensor, indices: Tensor, weights: Tensor) -> None:
-        tokens, experts = self.tokens, self.config.experts
+        tokens = self.tokens
+        experts = self.config.experts
         if tokens is None:
             tokens = Tokens.unknown(1, len(indices), indices.device)
         taken = indices.where(tokens.valid[:, None], experts)
         if logits.shape[-1] > experts:  # a choice of no expert comes as any, with no weight
-            logits, taken = logits[..., :experts], taken.where(weights != 0, experts)
+            logits = logits[..., :experts]
+            taken = taken.where(weights != 0, experts)
         logits = logits.float().reshape(-1, experts)
         record = RoutingRecord(taken, weights, logits, self.state.score(logits)[1])
         self.note(0, Decision(tokens, record, taken))
 
 
-class _InterfaceLayer(StockLayer):
+class _InterfaceLayer(TransformersLayer):
     """The block hands its router's choices to a module with transformers' experts interface."""
 
     def __init__(self, parent: nn.Module, experts: Any, declared: tuple[type, ...]) -> None:
         count, *sides = shape_of(experts.down_proj)
         size, hidden_size = sides if experts.is_transposed else reversed(sides)
-        gate, config = parts.find_gate(parent, experts, count, declared), experts.config
-        bias, trial = (
-            parts.find_bias(parent, gate, count),
-            parts.Trial.of(gate, config, hidden_size),
-        )
+        config = experts.config
+        gate = parts.find_gate(parent, experts, count, declared)
+        bias = parts.find_bias(parent, gate, count)
+        trial = parts.GateTrial.of(gate, config, hidden_size)
         moe = MoEConfig(
             experts=count,
             top_k=parts.find_top_k(parent, gate, config),
@@ -121,13 +130,15 @@ class _InterfaceLayer(StockLayer):
         if not self._is_needed():
             return
         if self._logits is None:
-            raise UserError(f"{type(self._parts[0]).__name__} does not return its router logits")
+            raise UserError(
+                f"{type(self._gate_and_stack[0]).__name__} does not return its router logits"
+            )
         _, indices, weights, *_ = *args, *kwargs.values()
-        logits, self._logits = self._logits, None
-        self._note_routes(logits, indices, weights)
+        self._note_routes(self._logits, indices, weights)
+        self._logits = None
 
 
-class _OlderLayer(StockLayer):
+class _OlderLayer(TransformersLayer):
     """The block has no such interface. Its tokens take the experts of their largest logits."""
 
     def __init__(self, block: Any, facts: OlderBlock) -> None:
@@ -151,8 +162,8 @@ class _OlderLayer(StockLayer):
             self._note_routes(logits, indices, weights)
 
 
-def observe_layers(model: nn.Module) -> list[StockLayer]:
-    """Give each of transformers' MoE blocks a `StockLayer`, unless it has one. Returns them all."""
+def observe_layers(model: nn.Module) -> list[TransformersLayer]:
+    """Give each of transformers' MoE blocks a layer that observes it, and return them all."""
     watched = [layer.stack.holder for layer in moe_layers(model)]
     for parent in list(model.modules()):
         children = map(parts.unwrapped, parent.children())
@@ -163,10 +174,10 @@ def observe_layers(model: nn.Module) -> list[StockLayer]:
         elif experts not in (None, *watched) and not (facts or hasattr(parent, "is_idle")):
             watched.append(experts)
             parent.routing = _InterfaceLayer(parent, experts, parts.declared_routers(model))
-    return [module for module in model.modules() if isinstance(module, StockLayer)]
+    return [module for module in model.modules() if isinstance(module, TransformersLayer)]
 
 
 def adopt_layers(model: nn.Module) -> None:
-    """Observe them, and from now on compute their experts."""
+    """Observe transformers' MoE blocks, and from now on compute their experts."""
     for layer in observe_layers(model):
         layer.take_over()

@@ -10,7 +10,7 @@ from moe_train.models.transformer.fused import FusedRMSNorm
 
 
 def fuse_norms(model: nn.Module) -> None:
-    """In an empty model."""
+    """Replace the norms of an empty model."""
     for path, module in list(model.named_modules()):
         if (fused := _equivalent(module)) is not None:
             fused.weight = module.get_parameter("weight")
@@ -19,7 +19,11 @@ def fuse_norms(model: nn.Module) -> None:
 
 @torch.no_grad()
 def _equivalent(module: nn.Module) -> FusedRMSNorm | None:
-    """Families share no class for it, and some add 1 to the weight or norm in groups: try it."""
+    """Return a fused norm that computes what the module does, if one can.
+
+    It is tried on numbers, since families share no class, and some add 1 to the weight or norm in
+    groups.
+    """
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", 0.0))
     if not epsilon or len(inspect.signature(module.forward).parameters) != 1:
         return None
@@ -27,7 +31,8 @@ def _equivalent(module: nn.Module) -> FusedRMSNorm | None:
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
         return None
     (width,) = shapes["weight"]
-    twin, fused = copy.deepcopy(module), FusedRMSNorm(width, epsilon)
+    twin = copy.deepcopy(module)
+    fused = FusedRMSNorm(width, epsilon)
     weight, inputs = torch.rand(2, width, generator=torch.Generator().manual_seed(0)) + 0.5
     twin.weight = fused.weight = nn.Parameter(weight)
     inputs = torch.stack([inputs, inputs * epsilon**0.5])[None]

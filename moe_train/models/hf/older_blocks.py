@@ -1,6 +1,5 @@
 """The experts of transformers' MoE blocks that are not on its experts interface."""
 
-from types import MethodType
 from typing import Any
 
 import torch
@@ -11,11 +10,16 @@ from moe_train.models.hf import parts
 from moe_train.models.hf.experts import TransformersExperts
 from moe_train.models.hf.families import OlderBlock
 from moe_train.models.moe.experts import Experts, shape_of
+from moe_train.patching import attach
 
 # What the interface would declare of Llama 4's experts.
 _DECLARED = {
-    **{"has_gate": True, "is_concatenated": True, "is_transposed": True},
-    **{"has_bias": False, "has_post_expert_norm": False, "_is_expert_parallel": False},
+    "has_gate": True,
+    "is_concatenated": True,
+    "is_transposed": True,
+    "has_bias": False,
+    "has_post_expert_norm": False,
+    "_apply_gate": _default_apply_gate,
 }
 
 
@@ -26,7 +30,8 @@ class UncalledExperts(Experts):
 
     def __init__(self, holder: nn.Module, names: tuple[str, ...]) -> None:
         super().__init__(0, 0, 0)
-        self._holder, self._names = (holder,), names
+        self._holder = (holder,)  # in a tuple, or it would become a child of this module
+        self._names = names
 
     @property
     def holder(self) -> nn.Module:
@@ -45,19 +50,19 @@ class UncalledExperts(Experts):
 
 
 def experts_of(block: nn.Module, facts: OlderBlock, count: int, hidden_size: int) -> Experts:
+    """Return the experts of such a block. Only Llama 4's can be computed by us."""
     holder = parts.unwrapped(block.get_submodule(facts.holder))
     if not facts.scales_inputs:
         return UncalledExperts(holder, facts.stacks)
-    vars(holder).update(_DECLARED, _apply_gate=MethodType(_default_apply_gate, holder))
+    attach(holder, **_DECLARED)
     return TransformersExperts(holder, count, hidden_size, shape_of(holder.down_proj)[1])
 
 
-def take_over(block: Any, stack: Experts) -> None:
-    """Llama 4's own block runs every expert on every token."""
+def take_over(block: nn.Module, stack: Experts) -> None:
+    """Have Llama 4's block run each token through its chosen experts only, and through us."""
     if isinstance(stack, TransformersExperts) and not hasattr(stack.holder, "stack"):
-        stack.holder.stack = stack
-        stack.holder.forward = MethodType(_run_experts, stack.holder)
-        block.forward = MethodType(_route_inputs, block)
+        attach(stack.holder, stack=stack, forward=_run_experts)
+        attach(block, forward=_route_inputs)
 
 
 def _run_experts(module: Any, hidden: Tensor, indices: Tensor) -> Any:

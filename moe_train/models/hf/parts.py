@@ -12,28 +12,31 @@ from moe_train.models.moe.experts import shape_of
 
 
 def unwrapped(module: nn.Module) -> Any:
-    """What is inside peft's adapters, if there are any."""
+    """Return the module inside peft's adapters, or the module itself if it has none."""
     return unwrapped(inner) if (inner := getattr(module, "base_layer", None)) else module
 
 
 def has_interface(module: nn.Module) -> bool:
+    """Return whether a module is on transformers' experts interface."""
     return all(key in vars(module) for key in ("has_gate", "has_bias", "is_transposed"))
 
 
 def declared_routers(model: nn.Module) -> tuple[type, ...]:
-    """The classes whose output transformers records as `router_logits`."""
-    recorders = (getattr(module, "_can_record_outputs", None) or {} for module in model.modules())
-    found = (own.get("router_logits") for own in recorders)
-    each = (x for own in found for x in (own if isinstance(own, list) else [own]))
-    return tuple(filter(isclass, {getattr(x, "target_class", x) for x in each}))
+    """Return the classes whose output transformers records as `router_logits`."""
+    classes = set()
+    for module in model.modules():
+        declared = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits")
+        for recorder in declared if isinstance(declared, list) else [declared]:
+            classes.add(getattr(recorder, "target_class", recorder))
+    return tuple(filter(isclass, classes))
 
 
 def find_gate(
     parent: nn.Module, experts: nn.Module, count: int, declared: tuple[type, ...]
 ) -> nn.Module:
-    """The experts' sibling whose only matrix has a row or a column for each of them.
+    """Return the experts' router: the sibling whose only matrix has a row or column for each.
 
-    Or else one that is declared or named a router.
+    Failing that, it is a sibling that is declared or named a router.
     """
     siblings = [child for child in parent.children() if unwrapped(child) is not experts]
     for sibling in siblings:
@@ -48,16 +51,23 @@ def find_gate(
 
 
 def find_top_k(parent: nn.Module, gate: nn.Module, config: Any) -> int:
-    own = getattr(gate, "top_k", None) or getattr(parent, "top_k", 0)
-    if top_k := own or first_size(config, "num_experts_per_tok", "top_k_experts", otherwise=0):
-        return int(top_k)
-    raise UserError(f"{type(parent).__name__} does not say how many experts a token takes")
+    """Return how many experts a token takes, as the modules or else their config say."""
+    top_k = getattr(gate, "top_k", None) or getattr(parent, "top_k", 0)
+    top_k = top_k or first_size(config, "num_experts_per_tok", "top_k_experts", otherwise=0)
+    if not top_k:
+        raise UserError(f"{type(parent).__name__} does not say how many experts a token takes")
+    return int(top_k)
 
 
 def find_bias(parent: nn.Module, gate: nn.Module, count: int) -> tuple[nn.Module, str] | None:
-    """A number for each expert that takes no gradient. A parameter becomes a buffer."""
+    """Return the module that has the selection bias, and its name there, if there is one.
+
+    That is a number for each expert that takes no gradient. If it is a parameter, it becomes a
+    buffer.
+    """
     for module in (*gate.modules(), parent):
-        buffers, parameters = module.named_buffers("", False), module.named_parameters("", False)
+        buffers = module.named_buffers(recurse=False)
+        parameters = module.named_parameters(recurse=False)
         # A plain `bias` is a linear map's, which a user has frozen.
         frozen = [(name, p) for name, p in parameters if not p.requires_grad and name != "bias"]
         for name, tensor in [*buffers, *frozen]:
@@ -71,7 +81,7 @@ def find_bias(parent: nn.Module, gate: nn.Module, count: int) -> tuple[nn.Module
 
 
 def logits_in(output: Any, experts: int) -> Tensor | None:
-    """Any further columns, which are for choices that reach no expert, are left out."""
+    """Return the logits among a router's outputs. Further columns stand for no expert."""
     parts = output if isinstance(output, tuple) else (output,)
     floats = [part for part in parts if isinstance(part, Tensor) and part.is_floating_point()]
     fitting = [part for part in floats if part.shape[-1] == experts]
@@ -79,7 +89,7 @@ def logits_in(output: Any, experts: int) -> Tensor | None:
     return fitting[0] if fitting else None
 
 
-class Trial(NamedTuple):
+class GateTrial(NamedTuple):
     """What a small router of the same class returns."""
 
     scores: Tensor  # its logits, in most families
@@ -87,8 +97,8 @@ class Trial(NamedTuple):
     indices: Tensor
 
     @classmethod
-    def of(cls, gate: nn.Module, config: Any, hidden_size: int) -> "Trial | None":
-        """None if it is built or called in another way, or returns something else."""
+    def of(cls, gate: nn.Module, config: Any, hidden_size: int) -> "GateTrial | None":
+        """Try a router. Return None if it is built or called otherwise, or returns other things."""
         with torch.random.fork_rng([]), torch.no_grad():
             torch.default_generator.manual_seed(0)
             try:
@@ -103,7 +113,7 @@ class Trial(NamedTuple):
 
     @property
     def has_logits(self) -> bool:
-        """Rather than probabilities."""
+        """Whether its scores are logits, and not probabilities."""
         return bool((self.scores < 0).any())
 
     @property
@@ -115,7 +125,7 @@ class Trial(NamedTuple):
 
 
 def projection_of(gate: nn.Module) -> nn.Module:
-    """The linear map whose output is the logits."""
+    """Return the linear map inside a router whose output is the logits."""
     if found := [module for module in gate.modules() if isinstance(module, nn.Linear)]:
         return found[-1]
     raise UserError(f"{type(gate).__name__} does not return its router logits")

@@ -14,14 +14,17 @@ logger = logging.getLogger(__name__)
 
 
 def first_size(config: Any, *keys: str, otherwise: int) -> int:
-    """Families name their sizes differently. One that varies by layer gives the common value."""
+    """Return the first of these sizes that the config has, since families name them differently.
+
+    A size that varies by layer gives its common value.
+    """
     names = (config.attribute_map.get(key, key) for key in keys)
     values = (vars(config).get(name, getattr(type(config), name, None)) for name in names)
     return next((value for value in values if isinstance(value, int) and value), otherwise)
 
 
 def grow_vocabulary(backbone: PreTrainedConfig, size: int) -> None:
-    """Raise it to exactly that size, as peft's auto classes do a base model's, if it is smaller."""
+    """Raise a smaller vocabulary to exactly this size, as peft's auto classes do a base model's."""
     text = backbone.get_text_config()
     size = max(text.vocab_size, size)
     if getattr(text, "vocab_size_per_layer_input", None) == text.vocab_size:  # Gemma 4's
@@ -30,11 +33,12 @@ def grow_vocabulary(backbone: PreTrainedConfig, size: int) -> None:
 
 
 def sizes_of(model: PreTrainedModel) -> dict[str, Any]:
-    """By their keys in the `model` section."""
-    config, layers = model.config.get_text_config(), moe_layers(model)
-
+    """Return a model's sizes, by their keys in the `model` section."""
+    config = model.config.get_text_config()
+    layers = moe_layers(model)
     first = partial(first_size, config)
-    width, heads = config.hidden_size, first("num_attention_heads", otherwise=1)
+    width = config.hidden_size
+    heads = first("num_attention_heads", otherwise=1)
     sizes = {
         "hidden_size": width,
         "layers": config.num_hidden_layers,

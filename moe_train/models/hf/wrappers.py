@@ -12,13 +12,14 @@ from transformers import (
 
 from moe_train.errors import UserError
 from moe_train.models.hf.families import facts_of
+from moe_train.patching import attach
 
 # In a wrapper's config: True to build only what text passes through, and False to build it all.
 TEXT_ONLY = "text_only"
 
 
 class LeftOut(nn.Module):
-    """In place of a part that text does not pass through, such as a vision tower."""
+    """Stands in for a part that text does not pass through, such as a vision tower."""
 
     def forward(self, *_: Any, **__: Any) -> NoReturn:
         raise UserError(
@@ -28,7 +29,7 @@ class LeftOut(nn.Module):
 
 
 def mark_text_only(config: PreTrainedConfig) -> None:
-    """If it is a wrapper's, and its files were not saved from the text model alone."""
+    """Mark a multimodal model's config, unless its files were saved from the text model alone."""
     kind = type(config)
     if kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return
@@ -43,25 +44,29 @@ def is_text_only(config: PreTrainedConfig) -> bool:
 
 
 def causal_lm_of(model: PreTrainedModel) -> PreTrainedModel:
-    """The model, or the one inside it that has the output layer."""
-    inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-    return next((own for own in inner if own.get_output_embeddings() in own.children()), model)
+    """Return the model, or the one inside it that has the output layer."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and (
+            module.get_output_embeddings() in module.children()
+        ):
+            return module
+    return model
 
 
 def _text_model_of(model: PreTrainedModel) -> PreTrainedModel:
-    """The innermost model that has the token embedding."""
+    """Return the innermost model that has the token embedding."""
     embedding = model.get_input_embeddings()
     inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
     return [module for module in inner if embedding in module.modules()][-1]
 
 
 def leave_out_others(model: PreTrainedModel) -> None:
-    """All but the text model and the output layer."""
+    """Remove all weights from a multimodal model but the text model's and the output layer's."""
     facts = facts_of(model.config)
     if model.get_output_embeddings() is None:  # it only holds its parts together
         inner = causal_lm_of(model)
-        for name in ("get_input_embeddings", "get_output_embeddings", "forward", "generate"):
-            setattr(model, name, getattr(inner, name))
+        methods = "get_input_embeddings", "get_output_embeddings", "forward", "generate"
+        attach(model, **{name: getattr(inner, name) for name in methods})
     kept = {_text_model_of(model), model.get_output_embeddings()}
     kept |= {m for name, m in model.named_modules() if name.rpartition(".")[2] in facts.for_text}
     _prune(model, kept)
@@ -73,8 +78,8 @@ def leave_out_others(model: PreTrainedModel) -> None:
 def _prune(module: nn.Module, kept: set[nn.Module]) -> None:
     if module in kept:
         return
-    module._parameters.update(dict.fromkeys(module._parameters))
-    module._buffers.update(dict.fromkeys(module._buffers))
+    for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+        setattr(module, name, None)
     for name, child in list(module.named_children()):
         if not kept.isdisjoint(child.modules()):
             _prune(child, kept)

@@ -27,7 +27,7 @@ _LOGITS_AT_ONCE = 2**24  # beyond that, launches cost nothing and the copies cos
 
 
 class RoutingSums(NamedTuple):
-    """Each tensor adds up over micro-batches and ranks."""
+    """What the routers did with a micro-batch. Each tensor adds up over micro-batches and ranks."""
 
     penalty: Tensor  # the weighted sum of the auxiliary losses
     aux: dict[str, Tensor]  # each one unweighted, averaged over the routers that have it
@@ -42,10 +42,11 @@ class _Call(NamedTuple):
 
 
 class Balancer:
-    """The `balance` section at work on a model's MoE layers."""
+    """Applies the config's `balance` section to a model's MoE layers."""
 
     def __init__(self, layers: Sequence[RoutedLayer], config: BalanceConfig) -> None:
-        self._layers, self._config = layers, config
+        self._layers = layers
+        self._config = config
         self._losses = {
             name: (BALANCE_LOSSES.load(name)(), getattr(config, name))
             for name in BALANCE_LOSSES.built_in
@@ -62,14 +63,19 @@ class Balancer:
     def sums(
         self, contexts: Sequence[RoutingContext], lengths: Tensor, others: Iterable[Penalty] = ()
     ) -> RoutingSums:
-        """`lengths` [R] weighs each sequence. `others` are an objective's own auxiliary losses."""
+        """Return a micro-batch's auxiliary losses and usage.
+
+        Args:
+            lengths: [R] the weight of each sequence.
+            others: an objective's further auxiliary losses.
+        """
         terms = [(term, 1) for term in others]
         usages: dict[Router, Usage] = {}
         # A sequence's shares are taken router by router: pooled, opposite collapses would cancel.
         for calls in self._bundles(contexts):
             decision, routing = self._join(calls, lengths)
-            own_usages = usages_of(decision, len(calls), self._margins(calls))
-            usages |= zip((call.router for call in calls), own_usages, strict=True)
+            bundle_usages = usages_of(decision, len(calls), self._margins(calls))
+            usages |= zip((call.router for call in calls), bundle_usages, strict=True)
             terms += self._terms(calls, routing, lengths)
         paths = []
         for layer, context in zip(self._layers, contexts, strict=True):
@@ -84,16 +90,17 @@ class Balancer:
         for term, count in terms:
             by_name[term.name].append(term)
             routers[term.name] += count
-        penalty, aux = lengths.new_zeros((), dtype=torch.float32), {}
-        for name, own in by_name.items():
-            aux[name] = torch.stack([term.value for term in own]).sum() / routers[name]
+        penalty = lengths.new_zeros((), dtype=torch.float32)
+        aux = {}
+        for name, alike in by_name.items():
+            aux[name] = torch.stack([term.value for term in alike]).sum() / routers[name]
             if "/" not in name:  # a group's own value is already in the mean over groups
-                penalty = penalty + sum(term.weight * term.value for term in own) / routers[name]
+                penalty = penalty + sum(term.weight * term.value for term in alike) / routers[name]
         experts = [[usages[router] for router in layer.routers] for layer in self._layers]
         return RoutingSums(penalty, aux, experts, paths)
 
     def is_cut_off(self, contexts: Iterable[RoutingContext]) -> bool:
-        """Whether the auxiliary losses of a forward pass lack their gradients."""
+        """Return whether the auxiliary losses of a forward pass lack their gradients."""
         weighted = any(weight for _, weight in self._losses.values())
         return weighted and not all(context.differentiable for context in contexts)
 
@@ -110,7 +117,7 @@ class Balancer:
             update_price(routers, sums.paths)
 
     def _bundles(self, contexts: Sequence[RoutingContext]) -> Iterator[list[_Call]]:
-        """Routers of one shape, whose sums take as many launches together as one's alone."""
+        """Yield routers of one shape, whose sums take as many launches together as one's alone."""
         alike: dict[tuple[object, ...], list[_Call]] = defaultdict(list)
         for layer, context in zip(self._layers, contexts, strict=True):
             if not context.decisions:
@@ -118,8 +125,8 @@ class Balancer:
             for number, (group, router, _) in enumerate(layer.groups):
                 decision = context.pooled(number)
                 # The tokens that reach a path layer's experts differ from rank to rank.
-                own = len(alike) if layer.path_router else -1
-                key = group, own, *decision.taken.shape, router.experts, router.uses_bias
+                apart = len(alike) if layer.path_router else -1
+                key = group, apart, *decision.taken.shape, router.experts, router.uses_bias
                 alike[key].append(_Call(group, router, decision))
         for calls in alike.values():
             size = max(1, _LOGITS_AT_ONCE // max(1, calls[0].decision.record.logits.numel()))
@@ -135,7 +142,9 @@ class Balancer:
         return margin_histogram(torch.stack(scores), calls[0].router.top_k, valid)
 
     def _join(self, calls: list[_Call], lengths: Tensor) -> tuple[Decision, Routing]:
-        decision, rows, shares = joined([call.decision for call in calls]), len(lengths), None
+        decision = joined([call.decision for call in calls])
+        rows = len(lengths)
+        shares = None
         if self._config.scope == "global":
             shares = torch.stack([call.router.previous_share for call in calls])
             shares = shares[:, None].expand(-1, rows, -1).flatten(0, 1)
@@ -149,15 +158,15 @@ class Balancer:
     def _terms(
         self, calls: list[_Call], routing: Routing, lengths: Tensor
     ) -> Iterator[tuple[Penalty, int]]:
-        """Each with the number of routers that it sums over."""
+        """Yield the auxiliary losses, each with the number of routers that it sums over."""
         terms = [
             (Penalty(name, loss.total(routing), weight), len(calls))
             for name, (loss, weight) in self._losses.items()
         ]
         for call in calls:
             if type(call.router).penalties is not Router.penalties:
-                own = self._join([call], lengths)[1]
-                terms += [(term, 1) for term in call.router.penalties(own)]
+                _, alone = self._join([call], lengths)
+                terms += [(term, 1) for term in call.router.penalties(alone)]
         for term, count in terms:
             if term.value.ndim:
                 raise UserError(f"the loss {term.name} must be one number: a sum over tokens")
@@ -167,16 +176,18 @@ class Balancer:
 
 
 def in_batch(layer: RoutedLayer, context: RoutingContext, valid: Tensor) -> RoutingContext:
-    """The decisions of a layer that was not told of its batch, without the padding of that.
+    """Return the decisions of a layer that was not told of its batch, without the padding.
 
     `valid` is [R, L]. It does not apply to a layer that saw another number of tokens.
     """
-    placed, (rows, length) = RoutingContext(), valid.shape
+    placed = RoutingContext()
+    rows, length = valid.shape
     for key, (tokens, record, taken) in context.decisions.items():
         count, experts = record.logits.shape
         places = torch.arange(count, device=taken.device)
         if layer.path_router:  # only some of the tokens reach its experts
-            count, places = valid.numel(), tokens.rows * length + tokens.columns
+            count = valid.numel()
+            places = tokens.rows * length + tokens.columns
         kept = valid.flatten()[places] if count == valid.numel() else tokens.valid
         placed.decisions[key] = Decision(
             tokens._replace(valid=kept, rows=places * rows // max(1, count)),

@@ -52,10 +52,13 @@ class MoE(Mixture):
                 weight.normal_(std=self.init_std)
         given = self.stack.initial_values()
         for name, stack in self.stack.stacks().items():
-            stack.copy_(given[name]) if name in given else stack.normal_(std=self.init_std)
+            if name in given:
+                stack.copy_(given[name])
+            else:
+                stack.normal_(std=self.init_std)
 
     def forward(self, hidden: Tensor, input_ids: Tensor | None = None) -> Tensor:
-        """Only the `hash` router needs `input_ids`, and only outside `train_step`."""
+        """Mix the experts. Only the `hash` router needs `input_ids`, outside `train_step`."""
         if hidden.shape[-1:] != (self.hidden_size,):
             raise ValueError(f"MoE takes [..., {self.hidden_size}]; got {list(hidden.shape)}")
         flat = hidden.reshape(-1, self.hidden_size)
@@ -66,7 +69,9 @@ class MoE(Mixture):
             context.note(group, decision, further=True)
 
     def _tokens_of(self, hidden: Tensor, ids: Tensor | None) -> Tokens:
-        shape, given, batch = hidden.shape[:-1], self.tokens, self.batch_shape
+        shape = hidden.shape[:-1]
+        given = self.tokens
+        batch = self.batch_shape
         if given is not None:
             if shape in (batch, (batch.numel(),)):
                 return given
@@ -76,6 +81,7 @@ class MoE(Mixture):
                     "the sequences along the first dimension, or all their tokens in order"
                 )
         rows = shape[0] if len(shape) > 1 or given is not None else 1
-        own = Tokens.unknown(rows, shape.numel() // max(1, rows), hidden.device)
-        first_row = None if given is None else given.first_row
-        return own._replace(ids=own.ids if ids is None else ids.flatten(), first_row=first_row)
+        tokens = Tokens.unknown(rows, shape.numel() // max(1, rows), hidden.device)
+        if ids is not None:
+            tokens = tokens._replace(ids=ids.flatten())
+        return tokens._replace(first_row=None if given is None else given.first_row)

@@ -47,7 +47,7 @@ class Mixture(RoutedLayer):
         self.shared_experts = SwiGLU(hidden_size, shared_size) if shared_size else None
 
     def new_routers(self) -> dict[str, Router]:
-        """As their constructors leave them, by their names in this module."""
+        """Return routers as their constructors leave them, by their names in this module."""
         names = [f"gates.{number}" for number in range(len(self.config.groups))] or ["gate"]
         return {
             name: ROUTERS.load(pool.router)(self.hidden_size, pool)
@@ -63,9 +63,10 @@ class Mixture(RoutedLayer):
         return next(module for module in self.experts.modules() if isinstance(module, Experts))
 
     def mix(self, hidden: Tensor, tokens: Tokens, passes: Passes | None = None) -> Tensor:
-        """[T, d] -> [T, d]."""
+        """Route tokens [T, d] through their experts, and return the weighted sums [T, d]."""
         decisions = [self.decide(*pair, hidden, tokens) for pair in enumerate(self.routers)]
-        indices, weights = decisions[0].taken, decisions[0].record.weights
+        indices = decisions[0].taken
+        weights = decisions[0].record.weights
         if len(decisions) > 1:
             numbered = [
                 (first + taken).where(taken < router.experts, self.config.experts)
@@ -77,7 +78,8 @@ class Mixture(RoutedLayer):
         return output if self.shared_experts is None else output + self.shared_experts(hidden)
 
     def decide(self, group: int, router: Router, hidden: Tensor, tokens: Tokens) -> Decision:
-        record, experts = router(hidden, tokens), router.experts
+        record = router(hidden, tokens)
+        experts = router.experts
         taken = record.indices.clamp_max(experts).where(tokens.valid[:, None], experts)
         record = record._replace(indices=taken)
         if self.training and (factor := router.config.capacity_factor):
@@ -89,10 +91,10 @@ class Mixture(RoutedLayer):
 
 
 class MoELayer(Mixture):
-    """In the feed-forward slot of one of our blocks."""
+    """Fills the feed-forward slot of one of our blocks."""
 
     def forward(self, stream: Tensor, norm: nn.Module, tokens: Tokens) -> Tensor:
-        """What to add to the residual stream, [R, L, d]."""
+        """Return what to add to the residual stream, [R, L, d]."""
         return self.mix(norm(stream).flatten(0, 1), tokens).view_as(stream)
 
 

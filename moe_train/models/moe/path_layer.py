@@ -33,7 +33,8 @@ class PathLayer(MoELayer):
         self, hidden_size: int, config: MoEConfig, paths: PathsConfig, init_std: float
     ) -> None:
         super().__init__(hidden_size, config)
-        self.paths, self.init_std = paths, init_std
+        self.paths = paths
+        self.init_std = init_std
         self.path_router = self._new_path_router()
         size = paths.standard_size(config)
         self.standard = StandardPath(hidden_size, size) if "standard" in paths.choices else None
@@ -47,11 +48,13 @@ class PathLayer(MoELayer):
 
     @torch.compiler.disable  # every size depends on the routes
     def forward(self, stream: Tensor, norm: nn.Module, tokens: Tokens) -> Tensor:
-        """On several ranks, each runs every module equally often, if need be on no token at all.
+        """Return what to add to the residual stream, [R, L, d].
 
-        Ranks that skipped different ones would gather and reduce the wrong tensors together.
+        Every rank runs every module equally often, if need be on no token at all. Ranks that
+        skipped different ones would gather and reduce the wrong tensors together.
         """
-        flat, choices = stream.flatten(0, 1), self.paths.choices
+        flat = stream.flatten(0, 1)
+        choices = self.paths.choices
         hidden = norm(flat)
         _, record, taken = self.decide(PATHS, self.path_router, hidden, tokens)
         path = taken[:, 0]
@@ -62,7 +65,8 @@ class PathLayer(MoELayer):
         inputs, light_inputs = hidden.index_select(0, working).split([len(index), len(light)])
 
         passes = Passes()
-        places, parts = [index], [self.mix(inputs, tokens.take(index, 0), passes)]
+        places = [index]
+        parts = [self.mix(inputs, tokens.take(index, 0), passes)]
         running = flat
         for depth in range(1, PASSES[self.paths.force or choices[-1]]):
             going_on = (depths[index] > depth).nonzero()[:, 0]
@@ -81,7 +85,7 @@ class PathLayer(MoELayer):
 
 
 class _Combine(torch.autograd.Function):
-    """Each token's sum of its parts, times a weight [T, 1] that is known to be 1."""
+    """Sums each token's parts, as if times a weight [T, 1] that is known to be 1."""
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, places: list[Tensor], *parts: Tensor) -> Tensor:

@@ -25,7 +25,8 @@ class Group(NamedTuple):
 class RoutedLayer(nn.Module):
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__()
-        self.hidden_size, self.config = hidden_size, config
+        self.hidden_size = hidden_size
+        self.config = config
         self.path_router: PathRouter | None = None
         self.tokens: Tokens | None = None  # of the micro-batch, where the caller has given them
         self.batch_shape = Size()  # [R, L] of those
@@ -34,18 +35,21 @@ class RoutedLayer(nn.Module):
 
     @property
     def routers(self) -> list[Router]:
-        """Of the experts: one for each group."""
+        """The experts' routers: one for each group."""
         raise NotImplementedError
 
     @property
     def groups(self) -> list[Group]:
-        routers, names = self.routers, list(self.config.groups) or [""]
-        firsts = (sum(own.experts for own in routers[:number]) for number in range(len(routers)))
-        return [Group(*fields) for fields in zip(names, routers, firsts, strict=True)]
+        groups = []
+        first = 0
+        for name, router in zip(list(self.config.groups) or [""], self.routers, strict=True):
+            groups.append(Group(name, router, first))
+            first += router.experts
+        return groups
 
     @property
     def router_modules(self) -> Sequence[nn.Module]:
-        """Those that own the routers' weights."""
+        """The modules that hold the routers' weights."""
         return self.routers
 
     @property
@@ -103,15 +107,18 @@ def recording(layers: Sequence[RoutedLayer]) -> Iterator[list[RoutingContext]]:
 def routing_context(
     layers: Sequence[RoutedLayer], batch: Batch, first_row: Tensor | None = None
 ) -> Iterator[list[RoutingContext]]:
-    """Also tell the layers of the batch's tokens. Keep it open until backward has run.
+    """Collect the layers' decisions, and tell them of the batch's tokens.
 
-    In a training step, `first_row` is the micro-batch's place in the global batch.
+    Keep it open until backward has run. In a training step, `first_row` is the micro-batch's place
+    in the global batch.
     """
     tokens = Tokens.of(batch.input_ids, batch.position_ids, batch.valid, first_row)
     if batch.part:
         tokens = tokens._replace(columns=tokens.columns + batch.part.columns.start)
     for layer in layers:
-        layer.tokens, layer.batch_shape, layer.part = tokens, batch.valid.shape, batch.part
+        layer.tokens = tokens
+        layer.batch_shape = batch.valid.shape
+        layer.part = batch.part
     try:
         with recording(layers) as contexts:
             yield contexts

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from moe_train.models.hf.layer import StockLayer
+from moe_train.models.hf.layer import TransformersLayer
 from moe_train.routing.context import Tokens
 from moe_train.routing.router import Router
 
@@ -28,7 +28,9 @@ class Routes:
     def __init__(self, model: nn.Module, replay: Mapping[str, Tensor] | None = None) -> None:
         """`replay` holds what `recorded` was after one process took the step in one micro-batch."""
         self._routers = {name: m for name, m in model.named_modules() if isinstance(m, Router)}
-        self._stock = {name: m for name, m in model.named_modules() if isinstance(m, StockLayer)}
+        self._stock = {
+            name: m for name, m in model.named_modules() if isinstance(m, TransformersLayer)
+        }
         self._model, self._replay = model, replay
         self.recorded: dict[str, Tensor] = {}
         self._gaps: dict[tuple[str, int], float] = {}  # by call and token
@@ -83,7 +85,7 @@ class Routes:
 class _TopKTap(TorchFunctionMode):
     """A transformers router has no tap. Its choices are its block's `topk`s for each token."""
 
-    def __init__(self, name: str, layer: StockLayer, choose: Callable[..., Tensor]) -> None:
+    def __init__(self, name: str, layer: TransformersLayer, choose: Callable[..., Tensor]) -> None:
         super().__init__()
         self._name, self._layer, self._choose = name, layer, choose
 
