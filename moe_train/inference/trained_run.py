@@ -7,8 +7,8 @@ from functools import cached_property
 from transformers import PreTrainedModel
 
 from moe_train.analysis.budget import set_budget
+from moe_train.checkpoint.run_corpus import corpus_of_run
 from moe_train.data.corpus import Corpus
-from moe_train.data.earlier import corpus_of_run
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
 from moe_train.errors import UserError

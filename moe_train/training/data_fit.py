@@ -4,13 +4,13 @@ import math
 from typing import NamedTuple
 
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.run_corpus import corpus_of_run
 from moe_train.config.batching import plan_batching
 from moe_train.config.schema import Config
 from moe_train.config.workload import Workload
 from moe_train.data.chat.lengths import needed_length, refuse_truncation, report_losses, sources_of
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.corpus import Corpus, prepare_corpus
-from moe_train.data.earlier import corpus_of_run
 from moe_train.errors import UserError
 from moe_train.training.run_dir.resume import checkpoint_to_resume, names_same_data
 from moe_train.training.setup.origin import Origin

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import moe_train
+from moe_train.checkpoint.run_corpus import corpus_of_run
 from moe_train.config.data import DataConfig
 from moe_train.data.corpus import prepare_corpus
-from moe_train.data.earlier import corpus_of_run
 from moe_train.data.tokenizer import named_tokenizer
 from tests.support.runs import REPOSITORY, series
 
