@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from moe_train.data.cache import cached_part, is_whole, seal
 from moe_train.data.progress import byte_progress
-from moe_train.data.readers.conversations import Conversation
+from moe_train.data.readers.chat_rows import Conversation
 from moe_train.data.readers.formats import Document, RawFile
 from moe_train.data.readers.rows import RowReader
 from moe_train.data.readers.token_rows import Tokens

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from moe_train.analysis.tasks import Tasks, check_tasks, task_model
 from moe_train.config.fields import listed
 from moe_train.data.chat.encoder import ChatEncoder
-from moe_train.data.readers.conversations import Conversation
+from moe_train.data.readers.chat_rows import Conversation
 from moe_train.errors import UserError, first_that_holds
 from moe_train.inference.model_choice import open_model
 from moe_train.inference.samples import asks_as_chat

@@ -7,7 +7,7 @@ from typing import Any
 
 from moe_train import limits
 from moe_train.data.readers import conversations, token_rows, turns
-from moe_train.data.readers.conversations import FORMS, Cells, ChatRow, Conversation, Form
+from moe_train.data.readers.chat_rows import FORMS, Cells, ChatRow, Conversation, Form
 from moe_train.data.readers.json_values import decoded, is_filled
 from moe_train.data.readers.marks import MARKS, MarkCheck, forbidding, number_in, truth
 from moe_train.data.readers.preferences import is_pair

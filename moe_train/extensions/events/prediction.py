@@ -34,7 +34,7 @@ def predict(
         raise UserError(f"{out} must end in {', '.join(_SUFFIXES)}")
     if path.exists():
         raise UserError(f"{out} exists; choose another name, or remove it")
-    from moe_train.extensions.events.last_events import predictions
+    from moe_train.extensions.events.predictor import predictions
     from moe_train.extensions.events.table_writer import write_table
     from moe_train.inference.trained_run import Trained
     from moe_train.loading.saved_model import SavedRun
