@@ -22,7 +22,7 @@ from moe_train.config.deepspeed_file import read_deepspeed
 from moe_train.config.loader import PRESETS
 from moe_train.config.validation import schema_keys
 from moe_train.data.corpus import prepare_corpus
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.formats import ReadOptions, read_file
 from moe_train.data.readers.rows import RowReader
 from tests.support import events

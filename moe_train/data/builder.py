@@ -18,14 +18,14 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import BUILTIN, DataConfig
-from moe_train.data.cache import Index, cached_part, write_index
+from moe_train.data.cache import StoreIndex, cached_part, write_index
 from moe_train.data.chat.store import write_chat_store
 from moe_train.data.chat.template import PLAIN_TEMPLATE, set_defaults
 from moe_train.data.modality import modality_of
 from moe_train.data.progress import byte_progress
 from moe_train.data.readers.tally import Tally
 from moe_train.data.source_text import SourceText
-from moe_train.data.sources import Source
+from moe_train.data.sources import TextSource
 from moe_train.data.spans import Blocks, bounds_of, joined
 from moe_train.data.split import heads, tails
 from moe_train.data.store import StoreInfo
@@ -66,8 +66,8 @@ class _Selection(NamedTuple):
 
 def build_stores(
     data: DataConfig,
-    train_sources: list[Source],
-    val_sources: list[Source],
+    train_sources: list[TextSource],
+    val_sources: list[TextSource],
     tokenizer: PreTrainedTokenizerBase | None,
     template: str | None,
     folder: Path,
@@ -99,7 +99,7 @@ def build_stores(
     remove_folder(folder / "scratch")
     forms = [text.findings.summary for text in texts]
     renamed = sorted({name for text in texts for name in text.findings.renamed})
-    write_index(folder, Index(stores, notes, forms, renamed=renamed))
+    write_index(folder, StoreIndex(stores, notes, forms, renamed=renamed))
 
 
 def _check_tokenizer(

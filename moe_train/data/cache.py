@@ -22,14 +22,14 @@ from moe_train_kernels.machine import cache_root
 
 logger = logging.getLogger(__name__)
 
-# Part of every key. Raise it when the same input would give other stores, or be refused.
+# CachedPart of every key. Raise it when the same input would give other stores, or be refused.
 READING = 4
 _SMALL_BYTES = 2**16  # to hash such a file takes no longer than to look its hash up
 
 T = TypeVar("T")
 
 
-class Index(NamedTuple):
+class StoreIndex(NamedTuple):
     stores: list[StoreInfo]  # a name is a path from the index's folder
     notes: list[str]  # the build's warnings
     forms: Sequence[str] = ()  # what each source's rows were taken for
@@ -37,7 +37,7 @@ class Index(NamedTuple):
     renamed: Sequence[str] = ()  # the names of `data.rename` that the rows have
 
 
-class Part(NamedTuple):
+class CachedPart(NamedTuple):
     folder: Path
     facts: Any  # what its build returned
 
@@ -46,7 +46,7 @@ def stores_root() -> Path:
     return cache_root() / "tokens"
 
 
-def write_index(folder: Path, index: Index) -> None:
+def write_index(folder: Path, index: StoreIndex) -> None:
     """The last thing that a build does."""
     parts = sorted({str(Path(info.name).parent) for info in index.stores} - {"."})
     stores = [info._asdict() for info in index.stores]
@@ -74,11 +74,11 @@ def _content(folder: Path) -> Any:
     return json.loads((folder / "index.json").read_bytes())
 
 
-def read_index(folder: Path) -> Index:
+def read_index(folder: Path) -> StoreIndex:
     content = _content(folder)
     stores = [StoreInfo(**info) for info in content["stores"]]
     forms, reading = content.get("forms", ()), content.get("reading", 1)
-    return Index(stores, content["notes"], forms, reading, content.get("renamed", ()))
+    return StoreIndex(stores, content["notes"], forms, reading, content.get("renamed", ()))
 
 
 def digest(value: object) -> str:
@@ -141,12 +141,12 @@ def cached_folder(key: object, build: Callable[[Path], None], resumable: bool = 
     return folder
 
 
-def cached_part(key: object, build: Callable[[Path], object]) -> Part:
+def cached_part(key: object, build: Callable[[Path], object]) -> CachedPart:
     """The same for a part, whose build is resumable, and returns what JSON can hold."""
     folder = stores_root() / "parts" / digest([READING, key])
     if not is_whole(folder):
         _build(folder, lambda draft: seal(draft, {"facts": build(draft)}), resumable=True)
-    return Part(folder, _content(folder)["facts"])
+    return CachedPart(folder, _content(folder)["facts"])
 
 
 def _build(folder: Path, build: Callable[[Path], None], resumable: bool) -> None:

@@ -18,7 +18,7 @@ from moe_train.data.listing import with_validation_splits
 from moe_train.data.modality import modality_of
 from moe_train.data.overlap import Held, HeldOut, StoredDocuments
 from moe_train.data.source_keys import check_shared_keys
-from moe_train.data.sources import Source, find_source
+from moe_train.data.sources import TextSource, find_source
 from moe_train.data.store import Store, StoreInfo, TokenStore
 from moe_train.data.tokenised.source import TokenSource, as_held, is_tokenised, open_source
 from moe_train.data.tokenizer import (
@@ -116,7 +116,7 @@ def _prepare(
     return _with_token_files(text, train, val, data)
 
 
-def _check_renaming(sources: list[Source], found: Container[str]) -> None:
+def _check_renaming(sources: list[TextSource], found: Container[str]) -> None:
     """With a mark's name misspelt, the rows that it marks would be learnt."""
     for source in sources:
         for name, ours in source.renaming.items():
@@ -218,8 +218,8 @@ def _other_than(names: Container[str], sources: dict[str, SourceConfig]) -> dict
 
 
 class TextSources(NamedTuple):
-    train: list[Source]
-    val: list[Source]
+    train: list[TextSource]
+    val: list[TextSource]
 
 
 def find_text(

@@ -18,12 +18,14 @@ TRAIN = "train"
 Splits = dict[str, list[Path]]
 
 
-class Dataset(NamedTuple):
+class DatasetFolder(NamedTuple):
     splits: Splits
     unread: list[Path]  # the files that may be data, but that are in no split
 
 
-def open_folder(folder: Path, files: list[Path], subset: str | None, any_file: bool) -> Dataset:
+def open_folder(
+    folder: Path, files: list[Path], subset: str | None, any_file: bool
+) -> DatasetFolder:
     """`files` are all those below the folder. With `any_file`, no suffix rules a file out."""
     card = _card(folder)
     subsets = _subsets(folder, card)
@@ -34,9 +36,9 @@ def open_folder(folder: Path, files: list[Path], subset: str | None, any_file: b
         )
     if (folder / "dataset_dict.json").is_file():
         names = _listed_in(folder / "dataset_dict.json", "splits")
-        return Dataset({name: _saved_files(folder / name) for name in names}, [])
+        return DatasetFolder({name: _saved_files(folder / name) for name in names}, [])
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return Dataset({TRAIN: _saved_files(folder)}, [])
+        return DatasetFolder({TRAIN: _saved_files(folder)}, [])
 
     candidates = [file for file in files if not is_side_file(file)]
     data = candidates if any_file else without_strays(candidates)
@@ -47,7 +49,9 @@ def open_folder(folder: Path, files: list[Path], subset: str | None, any_file: b
     if not any_file and (card or set(splits) != {TRAIN}):
         splits = {name: in_commonest_format(members) for name, members in splits.items()}
     read = {file for members in splits.values() for file in members}
-    return Dataset(splits, [] if subsets else [file for file in candidates if file not in read])
+    return DatasetFolder(
+        splits, [] if subsets else [file for file in candidates if file not in read]
+    )
 
 
 def held_out_split(names: Collection[str], label: str) -> str:

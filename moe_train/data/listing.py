@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_train.config.data import DataConfig, SourceConfig
-from moe_train.data.folders import TRAIN, Dataset, held_out_split, open_folder
+from moe_train.data.folders import TRAIN, DatasetFolder, held_out_split, open_folder
 from moe_train.data.locations import hub_name, is_hub, is_local, matches, walk
 from moe_train.data.modality import modality_of
 from moe_train.data.readers.hub import hub_splits
@@ -79,7 +79,7 @@ def _local_paths(source: SourceConfig) -> Iterator[Path]:
                 yield path
 
 
-def _dataset_in(folder: Path, source: SourceConfig, data: DataConfig) -> Dataset:
+def _dataset_in(folder: Path, source: SourceConfig, data: DataConfig) -> DatasetFolder:
     any_file = (source.format or data.format) == "text" or modality_of(data).reads_bytes
     return open_folder(folder, sorted(walk(folder)), source.subset, any_file)
 

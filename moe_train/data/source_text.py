@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from moe_train.data.cache import cached_part, is_whole, seal
 from moe_train.data.progress import byte_progress
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.formats import Document, RawFile
 from moe_train.data.readers.rows import RowReader
 from moe_train.data.readers.token_rows import Tokens
-from moe_train.data.sources import Source
+from moe_train.data.sources import TextSource
 from moe_train.data.spans import Blocks, Spans, joined, read_spans
 from moe_train.data.split import choose_held
 from moe_train.data.spool import Spool, write_spool
@@ -33,7 +33,7 @@ class Findings(NamedTuple):
 
 class SourceText:
     def __init__(
-        self, source: Source, scratch: Path, binary: bool, hold: tuple[float, int] | None
+        self, source: TextSource, scratch: Path, binary: bool, hold: tuple[float, int] | None
     ) -> None:
         """`hold` is the fraction and the most bytes to hold out. Its text goes in `scratch`."""
         self.source, self._scratch, self._binary = source, scratch, binary
@@ -68,7 +68,7 @@ class SourceText:
         return json.loads((self._scratch / "index.json").read_bytes())["findings"]
 
 
-def _read(source: Source, folder: Path) -> Findings:
+def _read(source: TextSource, folder: Path) -> Findings:
     kinds: set[type] = set()
     rows = RowReader(source.text_field, source.renaming, source.pairs)
 

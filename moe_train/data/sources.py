@@ -46,7 +46,7 @@ class Reader(Protocol):
         """The keys of a source that have an effect on it."""
 
 
-class Source(NamedTuple):
+class TextSource(NamedTuple):
     label: str
     readers: list[Reader]
     text_field: str
@@ -96,7 +96,7 @@ class _Builtin(NamedTuple):
         return ()
 
 
-def find_source(source: SourceConfig, data: DataConfig, as_bytes: bool = False) -> Source:
+def find_source(source: SourceConfig, data: DataConfig, as_bytes: bool = False) -> TextSource:
     """With `as_bytes`, a file is taken as it is unless a format is named."""
     kind = cast(Format, source.format or data.format)  # the others have readers of their own
     options = ReadOptions(
@@ -116,7 +116,7 @@ def find_source(source: SourceConfig, data: DataConfig, as_bytes: bool = False) 
             readers.append(HubDataset(hub_name(location), source))
     for path in listing.files:
         readers.append(_File(path, _OF_STORED_ROWS if is_stored_rows(path) else options))
-    found = Source(label, readers, field, renaming, data.pairs)
+    found = TextSource(label, readers, field, renaming, data.pairs)
     check_keys(source, found.keys_read())
     return found
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.formats import Document, RawFile
 from moe_train.data.readers.token_rows import Tokens
 from moe_train.data.spans import move_sorted

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.chat.template import Unrenderable
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.tokenizer import named_tokenizer
 
 _FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")

@@ -17,7 +17,7 @@ from moe_train.data.chat.pieces import function_of, unused_digits
 from moe_train.data.chat.rendering import Rendering
 from moe_train.data.chat.template import Chat, ChatTemplate, Unrenderable
 from moe_train.data.chat.turns import Habits, Turns
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.marks import MARKS, is_learnt, truth
 from moe_train.data.tokenizer import SPELT_OUT
 

@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from moe_train.data.chat.template import Chat, ChatTemplate, Unrenderable
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 
 _QUESTION, _ANSWER = "Zq3", "Qx7"
 _NO_THOUGHTS = re.compile(r"(\s|</?think>)*")  # what a prompt may have after the assistant's header

@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 from moe_train.data.chat.encoder import ChatEncoder, Encoded
 from moe_train.data.chat.template import Unrenderable
 from moe_train.data.journal import journaled
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.token_rows import Tokens
 from moe_train.data.store import Piece, StoreInfo, TokenStore
 from moe_train.data.store_hash import with_hash

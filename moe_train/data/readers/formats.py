@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from moe_train.config.data import Format, Quotes
 from moe_train.data.readers.arrow import is_arrow, read_arrow
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.csv_rows import possible_headers, read_csv
 from moe_train.data.readers.json_rows import read_json, read_json_lines
 from moe_train.data.readers.parquet import read_parquet

@@ -6,8 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from moe_train import limits
-from moe_train.data.readers import conversations, token_rows, turns
-from moe_train.data.readers.chat_rows import FORMS, Cells, ChatRow, Conversation, Form
+from moe_train.data.readers import chat_forms, token_rows, turns
+from moe_train.data.readers.chat_forms import FORMS, ChatForm, ListRow
+from moe_train.data.readers.chat_rows import LISTS, Cells
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.json_values import decoded, is_filled
 from moe_train.data.readers.marks import MARKS, MarkCheck, forbidding, number_in, truth
 from moe_train.data.readers.preferences import is_pair
@@ -20,7 +22,7 @@ Row = str | Conversation | Tokens
 Records = Iterator[tuple[Any, str]]  # each row as its format gives it, and where it stands
 
 _TEXT = ""  # our name for the column that `data.text_field` names
-_COLUMNS = conversations.COLUMNS | token_rows.COLUMNS
+_COLUMNS = chat_forms.COLUMNS | token_rows.COLUMNS
 _TARGETS = {*_COLUMNS, *turns.ROLES, *turns.FIELDS, turns.ARGUMENTS[0], None}
 _TOKEN_IDS = "token ids"
 _NEEDED = [*(form.columns for form in FORMS), ("input_ids",)]
@@ -125,7 +127,7 @@ class RowReader:
         elif listed := self._turns_in(text, place):
             del cells[_TEXT]
             cells["messages"], text = listed, None
-            form = _form_of(cells, [form for form in FORMS if form.turns is ChatRow.whole])
+            form = _form_of(cells, [form for form in FORMS if form.row_class is ListRow])
         else:
             form = None
             if self.field == "text" and token_rows.says_more_than_text(cells, place):
@@ -146,16 +148,16 @@ class RowReader:
         if not self._take_marks(cells, columns, name if form is None else None, place):
             return []
         if form:
-            chat = ChatRow(cells, self._turns, self.tally, place, self._pairs).read(form)
+            chat = form.row_class(cells, self._turns, self.tally, place, self._pairs).read()
             return [chat] if chat else []
         return [cell_text(text, self.field, place)] if name == "text" else read_tokens(cells, place)
 
-    def _form_beside_text(self, cells: Cells, place: str) -> Form | None:
+    def _form_beside_text(self, cells: Cells, place: str) -> ChatForm | None:
         """A whole conversation comes before the text, which is usually its rendering."""
 
         def is_whole(name: str) -> bool:
             cell = cells.get(name)
-            if name in conversations.LISTS:  # which might be a count, or a thread's name
+            if name in LISTS:  # which might be a count, or a thread's name
                 return _holds_turns(decoded(cell, place))
             return is_filled(cell)
 
@@ -163,7 +165,7 @@ class RowReader:
 
     def _turns_in(self, text: Any, place: str) -> Any:
         """The conversation in the column that `data.text_field` names, if it holds one."""
-        if _holds_turns(text) or self.field in conversations.LISTS:
+        if _holds_turns(text) or self.field in LISTS:
             return text
         if not isinstance(text, str):
             return None
@@ -220,7 +222,7 @@ class RowReader:
             ours: given.get(ours) or match_field(kept, ours) or spaced.get(ours)
             for ours in sorted(_COLUMNS)
         }
-        for ours, pattern in conversations.ALIASES.items():
+        for ours, pattern in chat_forms.ALIASES.items():
             aliases = (name for name in kept if re.fullmatch(pattern, name.strip(), re.IGNORECASE))
             found[ours] = found[ours] or next(aliases, None)
         found[_TEXT] = given.get(self.field) or match_field(kept, self.field)
@@ -249,7 +251,7 @@ class RowReader:
         )
 
 
-def _form_of(cells: Cells, forms: Iterable[Form]) -> Form | None:
+def _form_of(cells: Cells, forms: Iterable[ChatForm]) -> ChatForm | None:
     for form in forms:
         if all(name in cells for name in form.columns):
             is_mark = form.columns == ("chosen",) and not is_pair(cells)

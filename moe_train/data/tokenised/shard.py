@@ -61,7 +61,7 @@ class _CheckedIds:
         return content.hexdigest()
 
 
-class Shard(NamedTuple):
+class TokenShard(NamedTuple):
     file: TokenFile
     checked_ids: _CheckedIds
     vocabulary: Vocabulary
@@ -111,7 +111,7 @@ class Shard(NamedTuple):
             yield Piece(tokens[:-1], tokens[1:])
 
 
-def open_shard(file: TokenFile, vocabulary: Vocabulary) -> Shard:
+def open_shard(file: TokenFile, vocabulary: Vocabulary) -> TokenShard:
     paths = [file.path, file.idx.path] if file.idx else [file.path]
     with reading(file.path):
         stamps = [settled_stamp(path) for path in paths]
@@ -127,7 +127,7 @@ def open_shard(file: TokenFile, vocabulary: Vocabulary) -> Shard:
     key = ["shard", stamps, file.dtype.str, vocabulary]
     folder, (checksum, documents, tokens) = cached_part(key, build)
     checked_ids = _CheckedIds(file, stamps[0], checksum)
-    return Shard(file, checked_ids, vocabulary, folder, checksum, documents, tokens)
+    return TokenShard(file, checked_ids, vocabulary, folder, checksum, documents, tokens)
 
 
 def _content_hasher(file: TokenFile) -> xxhash.xxh3_128:

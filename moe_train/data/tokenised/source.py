@@ -19,7 +19,7 @@ from moe_train.data.overlap import Held, HeldOut
 from moe_train.data.side_files import TOKEN_SUFFIXES
 from moe_train.data.source_keys import check_keys
 from moe_train.data.tokenised.formats import TokenFile, is_described, open_token_file
-from moe_train.data.tokenised.shard import Shard, Vocabulary, open_shard
+from moe_train.data.tokenised.shard import TokenShard, Vocabulary, open_shard
 from moe_train.data.tokenised.store import ShardStore, Stretch
 from moe_train.data.tokenizer import boundary_ids, start_ids, vocabulary_size
 from moe_train.errors import UserError
@@ -34,7 +34,7 @@ _HELD_SHARDS = 16  # with more, each tail would be too short for whole documents
 
 class TokenSource(NamedTuple):
     label: str
-    shards: list[Shard]  # in order of content, so that names do not matter
+    shards: list[TokenShard]  # in order of content, so that names do not matter
     tokenizer: PreTrainedTokenizerBase
 
     def form(self) -> str:
@@ -58,7 +58,7 @@ class TokenSource(NamedTuple):
         distinct = {shard.checksum: shard for shard in self.shards}.values()
         wanted = data.val_fraction * sum(shard.tokens for shard in distinct)
         budget = min(wanted, data.val_max_bytes / _BYTES_PER_TOKEN)
-        chosen: list[Shard] = []
+        chosen: list[TokenShard] = []
         tokens = 0
         for shard in distinct:
             if len(chosen) < _HELD_SHARDS or tokens * data.val_fraction < budget:
@@ -83,7 +83,7 @@ def as_held(tail: Stretch) -> Held:
     return Held(tail.shard, first, None if is_whole else int(offsets[first + 1]) - tail.first)
 
 
-def _around(shard: Shard, tails: dict[int, int | None]) -> Iterator[Stretch]:
+def _around(shard: TokenShard, tails: dict[int, int | None]) -> Iterator[Stretch]:
     """The stretches between those documents, or their tails. Their numbers ascend."""
     offsets, first = shard.offsets(), 0
     for number, tail in tails.items():
@@ -95,7 +95,7 @@ def _around(shard: Shard, tails: dict[int, int | None]) -> Iterator[Stretch]:
         yield Stretch(shard, first, shard.tokens)
 
 
-def _cut(shard: Shard, tail: int) -> int:
+def _cut(shard: TokenShard, tail: int) -> int:
     """Where a tail of about that length begins: with a document, unless a long one is there."""
     offsets, place = shard.offsets(), shard.tokens - tail
     after = offsets.searchsorted(place, side="right")

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.data.cache import remembered
 from moe_train.data.store import Piece, Store, StoreInfo
-from moe_train.data.tokenised.shard import Shard
+from moe_train.data.tokenised.shard import TokenShard
 from moe_train.data.tokenizer import token_dtype, tokenizer_fingerprint
 
 _DECODED_TOKENS = 2**16
@@ -23,7 +23,7 @@ _DECODED_TOKENS = 2**16
 class Stretch(NamedTuple):
     """Some of the tokens that a shard serves."""
 
-    shard: Shard
+    shard: TokenShard
     first: int
     stop: int
 

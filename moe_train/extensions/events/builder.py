@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, Quotes, SourceConfig
 from moe_train.config.events import BUILTIN_EVENTS, EventsConfig, Kind
-from moe_train.data.cache import Index, cached_folder, digest, read_index, write_index
+from moe_train.data.cache import StoreIndex, cached_folder, digest, read_index, write_index
 from moe_train.data.corpus import Corpus
 from moe_train.data.given_rows import is_stored_rows
 from moe_train.data.listing import list_files, with_validation_splits
@@ -171,7 +171,7 @@ def _build(
             file.check()
     assert schema is not None
     schema.tokenizer().save_pretrained(folder / "tokenizer")
-    write_index(folder, Index(stores, notes))
+    write_index(folder, StoreIndex(stores, notes))
 
 
 def _read_apart(

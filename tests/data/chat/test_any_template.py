@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.chat.template import Unrenderable
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from tests.support.templates import said, scored_runs, tokenizer_for
 
 # Each part of a template: the ways to write it that show everything, then those that lose text.

@@ -17,7 +17,7 @@ from moe_train.data.chat.lengths import report_losses, sources_of
 from moe_train.data.chat.template import PLAIN_TEMPLATE, Chat, ChatTemplate
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.packing import pack
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.tokenizer import named_tokenizer
 
 PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"

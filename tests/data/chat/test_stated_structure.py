@@ -6,7 +6,7 @@ import pytest
 
 from moe_train import UserError
 from moe_train.data.chat.encoder import ChatEncoder
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.data.readers.conversation import Conversation
 from tests.support.chats import (
     AGAIN,
     ANSWERED,
