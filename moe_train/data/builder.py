@@ -51,12 +51,15 @@ class _Selection(NamedTuple):
     @classmethod
     def of(cls, text: SourceText, select: Callable[[Blocks], Blocks], side: str) -> "_Selection":
         """`side` says which end of a document a shorter span is."""
-        digest, documents, size = hashlib.sha256(side.encode()), 0, 0
+        digest = hashlib.sha256(side.encode())
+        documents = 0
+        size = 0
         for spans in select(text.listed()):
             placeless = spans.copy()
             placeless["start"] = 0
             digest.update(placeless.tobytes())
-            documents, size = documents + len(spans), size + int(spans["size"].sum())
+            documents = documents + len(spans)
+            size = size + int(spans["size"].sum())
         return cls(text, select, digest.hexdigest(), documents, size)
 
     @property
@@ -87,7 +90,8 @@ def build_stores(
     _set_template(tokenizer, template, any(text.findings.has_chats for text in texts), data, notes)
     for_chats = ["chat", tokenizer_fingerprint(tokenizer), data.drop_unrenderable]
     tokenizer.save_pretrained(folder / "tokenizer")
-    stores, tallies = [], {text: Tally(remarks=Counter(text.findings.remarks)) for text in texts}
+    stores = []
+    tallies = {text: Tally(remarks=Counter(text.findings.remarks)) for text in texts}
     for own in train + val:
         key = ["store", own.key, for_chats if own.is_chat else for_text, data.keep_special_tokens]
         part, (fields, remarks) = cached_part(key, partial(_write, own, tokenizer, data))

@@ -77,7 +77,8 @@ def _content(folder: Path) -> Any:
 def read_index(folder: Path) -> StoreIndex:
     content = _content(folder)
     stores = [StoreInfo(**info) for info in content["stores"]]
-    forms, reading = content.get("forms", ()), content.get("reading", 1)
+    forms = content.get("forms", ())
+    reading = content.get("reading", 1)
     return StoreIndex(stores, content["notes"], forms, reading, content.get("renamed", ()))
 
 

@@ -158,7 +158,8 @@ def in_order(
     text: Corpus, train: Mapping[str, Store], val: Mapping[str, Store], data: DataConfig
 ) -> Corpus:
     """With those stores too, all in the config's order of sources."""
-    train, val = {**text.train, **train}, {**text.val, **val}
+    train = {**text.train, **train}
+    val = {**text.val, **val}
     return text._replace(
         train={name: train[name] for name in data.train if name in train},
         val={name: val[name] for name in data.val or data.train},
@@ -194,7 +195,8 @@ def _without_held(name: str, text: Corpus, in_files: list[Held]) -> Store:
     ]
     if not (held := in_files + compared):
         return store
-    held_out, spellings = HeldOut(held), _spellings(store, text)
+    held_out = HeldOut(held)
+    spellings = _spellings(store, text)
     numbers = sorted({number for documents in spellings for number in held_out.tails_in(documents)})
     if not numbers:
         return store
@@ -254,7 +256,8 @@ def prepare_text(
 def open_corpus(
     folder: Path, data: DataConfig, training: dict[str, SourceConfig], trusted: bool
 ) -> Corpus:
-    index, tokenizer = read_index(folder), read_tokenizer(folder / "tokenizer", trusted)
+    index = read_index(folder)
+    tokenizer = read_tokenizer(folder / "tokenizer", trusted)
     plain = modality_of(data, tokenizer).store_class
     chats = PairStore if data.pairs else ChatStore
     stores = [(plain if info.labels is None else chats)(folder, info) for info in index.stores]

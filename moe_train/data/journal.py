@@ -23,8 +23,11 @@ _EMPTY: Mark = (0, 0)
 
 class Journal:
     def __init__(self, path: Path, files: list[IO[bytes]], state: Any, marks: list[Mark]) -> None:
-        self.files, self.state = files, state
-        self._path, self._marks, self._saved_at = path, marks, time.monotonic()
+        self.files = files
+        self.state = state
+        self._path = path
+        self._marks = marks
+        self._saved_at = time.monotonic()
 
     def reached(self, state: object) -> None:
         """Note that the files go with this state, which JSON can hold. Saves now and then."""
@@ -47,7 +50,8 @@ def _extended(mark: Mark, file: IO[bytes], stop: int) -> Mark:
     """The mark of the file up to `stop`, or up to its end if that comes first."""
     size, checksum = mark
     while data := os.pread(file.fileno(), min(_BLOCK_BYTES, stop - size), size):
-        size, checksum = size + len(data), zlib.crc32(data, checksum)
+        size = size + len(data)
+        checksum = zlib.crc32(data, checksum)
     return size, checksum
 
 
@@ -55,14 +59,16 @@ def _extended(mark: Mark, file: IO[bytes], stop: int) -> Mark:
 def journaled(stem: Path, suffixes: list[str], start: object) -> Iterator[Journal]:
     """Opens `STEM.SUFFIX` for appending, as at the last save, or else empty and with `start`."""
     path = stem.with_suffix(".journal")
-    marks, state = [_EMPTY] * len(suffixes), start
+    marks = [_EMPTY] * len(suffixes)
+    state = start
     with ExitStack() as stack:
         paths = [stem.with_suffix(f".{suffix}") for suffix in suffixes]
         files: list[IO[bytes]] = [stack.enter_context(file.open("a+b")) for file in paths]
         saved = read_intact(path, "marks")
         if saved and all(map(_begins_as_marked, files, saved["marks"])):
             logger.info("continuing from the tokens in %s", stem.parent)
-            marks, state = saved["marks"], saved["state"]
+            marks = saved["marks"]
+            state = saved["state"]
         elif path.exists():
             logger.warning("the unfinished tokens in %s are damaged; starting again", stem.parent)
             path.unlink()

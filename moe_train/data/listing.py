@@ -43,7 +43,8 @@ def list_files(source: SourceConfig, data: DataConfig) -> Listing:
         if not path.is_dir():
             files.append(path)
             continue
-        dataset, has_splits = _dataset_in(path, source, data), True
+        dataset = _dataset_in(path, source, data)
+        has_splits = True
         if source.split not in dataset.splits:
             raise UserError(
                 f"{path} has no split {source.split!r}; set the source's `split` to one of "

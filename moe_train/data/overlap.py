@@ -88,7 +88,9 @@ class StoredDocuments:
         self, store: TokenStore, boundaries: tuple[int, int], white_space: Sequence[int] = ()
     ) -> None:
         """Any `white_space` tokens at a document's end are left out too."""
-        self._store, self._boundaries, self._white_space = store, boundaries, white_space
+        self._store = store
+        self._boundaries = boundaries
+        self._white_space = white_space
         self._stride = 2 if isinstance(store, PairStore) else 1
 
     def key(self) -> object:
@@ -117,7 +119,8 @@ class StoredDocuments:
 
     def _sums_before(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """The sum of all the ids before each of those places, which ascend."""
-        sums, total = np.zeros(len(places), np.int64), 0
+        sums = np.zeros(len(places), np.int64)
+        total = 0
         for first in range(0, len(self._store.tokens), _BLOCK_TOKENS):
             running = total + self._store.tokens[first : first + _BLOCK_TOKENS].cumsum(dtype="i8")
             inside = slice(*places.searchsorted([first, first + len(running)], side="right"))

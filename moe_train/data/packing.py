@@ -20,8 +20,10 @@ FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")  # that `as_b
 def pack(rows: Sequence[Row], seq_len: int) -> Batch:
     """What a row leaves empty is padding."""
     shape = len(rows), seq_len
-    input_ids, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
-    starts, valid = np.zeros(shape, bool), np.zeros(shape, bool)
+    input_ids = np.zeros(shape, np.int64)
+    targets = np.full(shape, IGNORE, np.int64)
+    starts = np.zeros(shape, bool)
+    valid = np.zeros(shape, bool)
     answers: dict[str, Tensor] = {}
     for index, (store, number) in enumerate(rows):
         end = 0
@@ -43,14 +45,16 @@ def single_documents(rows: Sequence[NDArray[np.int64]], like: Batch) -> Batch:
     ids = torch.zeros(like.valid.shape, dtype=torch.int64)
     valid = torch.zeros(like.valid.shape, dtype=torch.bool)
     for index, row in enumerate(rows):
-        ids[index, : len(row)], valid[index, : len(row)] = torch.from_numpy(row), True
+        ids[index, : len(row)] = torch.from_numpy(row)
+        valid[index, : len(row)] = True
     made = as_batch({"input_ids": ids, "attention_mask": valid})
     return made.to(like.valid.device)._replace(keys=like.keys)
 
 
 def documents_in(batch: Batch) -> Iterator[Batch]:
     """In order, each as a batch of one row without padding."""
-    length, flat = batch.valid.shape[1], [tensor.reshape(1, -1) for tensor in batch[:4]]
+    length = batch.valid.shape[1]
+    flat = [tensor.reshape(1, -1) for tensor in batch[:4]]
     is_valid = batch.valid.flatten().tolist()
     for start, end in pairwise(batch.document_bounds().tolist()):
         if is_valid[start]:
@@ -76,7 +80,8 @@ def one_to_a_row(documents: list[Batch]) -> Batch:
     def rows(field: str, padding: int) -> Tensor:
         return pad_sequence([getattr(own, field)[0] for own in documents], True, padding)
 
-    ids, keys = rows("input_ids", 0), torch.cat([own.keys for own in documents])
+    ids = rows("input_ids", 0)
+    keys = torch.cat([own.keys for own in documents])
     # Padding comes last, where no causal layer sees it, so it needs no mask of its own.
     positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
     return Batch(ids, rows("targets", IGNORE), positions, rows("valid", False), keys)

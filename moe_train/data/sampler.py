@@ -26,7 +26,8 @@ class Sampler:
         """A later stage comes `after` another one's sampler, and has its first step there."""
         self._stores = list(stores.values())
         self._sizes = [store.row_count(data.seq_len) for store in self._stores]
-        self._seq_len, self.batching = data.seq_len, batching
+        self._seq_len = data.seq_len
+        self.batching = batching
         self._seed = seed if data.seed is None else data.seed
         self._skipped: dict[tuple[int, int], int] = {}  # from which draw on
         self.tokens = sum(store.info.tokens for store in self._stores)
@@ -112,7 +113,8 @@ def permute(index: int, size: int, key: int) -> int:
     bits = max(1, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
     while True:
-        left, right = index >> bits, index & mask
+        left = index >> bits
+        right = index & mask
         for round_ in range(4):
             left, right = right, left ^ (derive_seed(key, round_, right) & mask)
         index = left << bits | right
@@ -140,7 +142,8 @@ def validation_batches(
     store: Store, seq_len: int, batching: Batching, rank: int
 ) -> Iterator[Batch]:
     """One rank's part of every row. Padding gives all ranks the same number of batches."""
-    rows, ranks = store.row_count(seq_len), batching.ranks
+    rows = store.row_count(seq_len)
+    ranks = batching.ranks
     per_rank = -(-rows // ranks)
     for start in range(0, per_rank, batching.micro_batch_size):
         turns = range(start, min(start + batching.micro_batch_size, per_rank))

@@ -36,7 +36,9 @@ class SourceText:
         self, source: TextSource, scratch: Path, binary: bool, hold: tuple[float, int] | None
     ) -> None:
         """`hold` is the fraction and the most bytes to hold out. Its text goes in `scratch`."""
-        self.source, self._scratch, self._binary = source, scratch, binary
+        self.source = source
+        self._scratch = scratch
+        self._binary = binary
         self._is_read = False
         key = ["listing", source.fingerprint(), binary, hold]
         self._listing, facts = cached_part(key, partial(self._write_listing, hold))
@@ -99,5 +101,6 @@ def _read(source: TextSource, folder: Path) -> Findings:
         raise UserError("; ".join([f"{source.label} holds no text", *tally.warnings("in it")]))
     if empty:
         tally.remarks["empty document(s) are left out"] = empty
-    has_chats, has_ids = Conversation in kinds, Tokens in kinds
+    has_chats = Conversation in kinds
+    has_ids = Tokens in kinds
     return Findings(kept, has_chats, has_ids, tally.summary(), tally.remarks, rows.renamed())

@@ -104,7 +104,8 @@ def find_source(source: SourceConfig, data: DataConfig, as_bytes: bool = False) 
         source.encoding or data.encoding,
         source.quotes or data.quotes,
     )
-    label, field = ", ".join(source.path), source.text_field or data.text_field
+    label = ", ".join(source.path)
+    field = source.text_field or data.text_field
     renaming = data.rename | source.rename
     listing = list_files(source, data)
     listing.report(label)

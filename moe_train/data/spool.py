@@ -33,7 +33,8 @@ def write_spool(folder: Path, documents: Iterable[Document]) -> tuple[int, int]:
             if isinstance(document, Conversation | Tokens):
                 place = os.fsencode(document.place)
                 end += file.write(place + struct.pack("<i", len(place)))
-            start, digest = end, hashlib.blake2b(digest_size=16)
+            start = end
+            digest = hashlib.blake2b(digest_size=16)
             for data in _encoded(document):
                 digest.update(data)
                 end += file.write(data)
@@ -50,7 +51,8 @@ def write_spool(folder: Path, documents: Iterable[Document]) -> tuple[int, int]:
 class Spool:
     def __init__(self, file: IO[bytes], binary: bool = False) -> None:
         """A `binary` one has any bytes, and so no conversation."""
-        self._file, self._binary = file, binary
+        self._file = file
+        self._binary = binary
 
     def read(self, start: int, size: int) -> bytes:
         return os.pread(self._file.fileno(), size, start)
@@ -76,7 +78,8 @@ class Spool:
                 word = _WORD_END.match(data)
                 data = data[: word.end() if word else character_start(data, _PIECE_BYTES)]
             yield data.decode()
-            start, size = start + len(data), size - len(data)
+            start = start + len(data)
+            size = size - len(data)
 
 
 def character_start(data: bytes, index: int) -> int:
@@ -97,7 +100,8 @@ def _encoded(document: Document) -> Iterator[bytes]:
 
 def _trimmed(document: Iterable[str]) -> Iterator[str]:
     """Without the blank lines before the text and the white space after it."""
-    held, started = "", False
+    held = ""
+    started = False
     for piece in document:
         text = piece.rstrip()
         if not text:

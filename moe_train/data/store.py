@@ -37,7 +37,8 @@ class Store:
     """Rows by number, whatever they are made of."""
 
     def __init__(self, folder: Path, info: StoreInfo) -> None:
-        self.info, self._stem = info, folder / info.name
+        self.info = info
+        self._stem = folder / info.name
 
     def file(self, suffix: str) -> Path:
         return Path(f"{self._stem}.{suffix}")
@@ -78,7 +79,8 @@ class TokenStore(Store):
         """
         first = number * seq_len
         tokens = np.array(self.tokens[first : first + seq_len + 1], np.int64)
-        ids, targets = tokens[:seq_len], np.append(tokens[1:], 0)[: len(tokens[:seq_len])]
+        ids = tokens[:seq_len]
+        targets = np.append(tokens[1:], 0)[: len(tokens[:seq_len])]
         low, high = self.offsets.searchsorted([first, first + len(ids)], side="right")
         ends = self.offsets[low:high] - first
         targets[ends - 1] = self.info.end_id

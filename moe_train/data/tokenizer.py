@@ -146,7 +146,8 @@ def with_start(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
             type(tokenizer).__name__,
         )
         return tokenizer
-    [id_], backend = start_ids(tokenizer), tokenizer.backend_tokenizer
+    [id_] = start_ids(tokenizer)
+    backend = tokenizer.backend_tokenizer
     start = tokenizer.convert_ids_to_tokens(id_)
     backend.post_processor = processors.TemplateProcessing(
         single=[start, "$A"], pair=[start, "$A", start, "$B"], special_tokens=[(start, id_)]

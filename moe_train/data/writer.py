@@ -56,7 +56,8 @@ class Writing(NamedTuple):
         on_own_line = re.compile(rf"^(?:{special.pattern})$", re.MULTILINE)
         at_end = re.compile(rf"(?:{special.pattern})\Z")
         for start, size in bounds:
-            is_formatted, is_counted = self.data.keep_special_tokens, False
+            is_formatted = self.data.keep_special_tokens
+            is_counted = False
             pieces = pairwise(chain(self.spool.pieces(start, size), [""]))
             for number, (piece, following) in enumerate(pieces):
                 first, last = number == 0, not following
@@ -74,7 +75,8 @@ class Writing(NamedTuple):
 
     def encoded(self, cuts: list[_Cut]) -> list[list[int]]:
         """Their tokens: with a document's start, and without its end."""
-        start, end_id = start_ids(self.tokenizer), boundary_ids(self.tokenizer)[1]
+        start = start_ids(self.tokenizer)
+        end_id = boundary_ids(self.tokenizer)[1]
         tokens: dict[int, list[int]] = {}
         for keep in {cut.is_formatted for cut in cuts}:
             texts = {n: cut.text for n, cut in enumerate(cuts) if cut.is_formatted == keep}
@@ -89,9 +91,11 @@ class Writing(NamedTuple):
 
 
 def write_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:
-    dtype, end_id = token_dtype(writing.tokenizer), boundary_ids(writing.tokenizer)[1]
+    dtype = token_dtype(writing.tokenizer)
+    end_id = boundary_ids(writing.tokenizer)[1]
     with journaled(folder / NAME, ["tokens", "offsets"], (0, 0, 0)) as journal:
-        (tokens, offsets), (done, total, size) = journal.files, journal.state
+        (tokens, offsets) = journal.files
+        (done, total, size) = journal.state
         writing.advance(size)
         # The pieces that are done are still read, which counts their remarks again.
         for cuts, encoded in _encoded_ahead(islice(writing.cuts(bounds), done, None), writing):
@@ -101,7 +105,8 @@ def write_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:
                 total += len(ids)
             tokens.write(np.fromiter(chain.from_iterable(encoded), dtype).data)
             writing.advance(read := sum(len(cut.text.encode()) for cut in cuts))
-            done, size = done + len(cuts), size + read
+            done = done + len(cuts)
+            size = size + read
             journal.reached((done, total, size))
         documents = offsets.tell() // OFFSET.size
         offsets.write(OFFSET.pack(total))
@@ -128,6 +133,7 @@ def batched(cuts: Iterable[_Cut]) -> Iterator[list[_Cut]]:
         batch.append(cut)
         if (chars := chars + len(cut.text)) >= _BATCH_CHARS:
             yield batch
-            batch, chars = [], 0
+            batch = []
+            chars = 0
     if batch:
         yield batch

@@ -50,7 +50,8 @@ class Denoise(Restoring, Writer):
 
     def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
         """A row at a time, of which the text so far takes at most half."""
-        ids, length = list(prompt), self.config.data.seq_len
+        ids = list(prompt)
+        length = self.config.data.seq_len
         while (left := len(prompt) + sampling.max_new_tokens - len(ids)) > 0:
             context = ids[-(length // 2) :]
             ids += self.fill(model, context, min(left, length - len(context)), sampling)
@@ -60,7 +61,8 @@ class Denoise(Restoring, Writer):
         self, model: PreTrainedModel, context: list[int], count: int, sampling: Sampling
     ) -> list[int]:
         """From pure noise. Each round restores the tokens, and then adds less noise than before."""
-        rounds, device = self.config.objective.rounds, sampling.device
+        rounds = self.config.objective.rounds
+        device = sampling.device
         alphabet = self.alphabet.bounds(context[0])
         known = torch.tensor(context, device=device)
         tokens = torch.randint(*alphabet, (count,), device=device)

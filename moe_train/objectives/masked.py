@@ -9,7 +9,8 @@ class Masked(Restoring):
     cannot_write = "a masked model fills gaps and continues no text; train with causal or denoise"
 
     def prepare(self, batch: Batch) -> Batch:
-        content, generators = self.alphabet.content(batch), self.generators(batch, "spans")
+        content = self.alphabet.content(batch)
+        generators = self.generators(batch, "spans")
         covered, masked, randomised = cover(content, generators, self.config.objective)
         shown = self.random_tokens(batch).where(randomised, batch.input_ids).where(~masked, 0)
         targets = batch.input_ids.where(covered, IGNORE)

@@ -37,7 +37,8 @@ class Objective:
     is_tokenwise = False  # whether `count` and `loss` add up over any parts of the sequences
 
     def __init__(self, config: Config, backbone: PreTrainedConfig) -> None:
-        self.config, self.backbone = config, backbone
+        self.config = config
+        self.backbone = backbone
         self.step, self.steps = 0, 1  # the step is 0 outside training
 
     def prepare(self, batch: Batch) -> Batch:
@@ -84,7 +85,9 @@ class Objective:
 
     @contextmanager
     def at(self, step: int, steps: int) -> Iterator[None]:
-        before, self.step, self.steps = (self.step, self.steps), step, steps
+        before = (self.step, self.steps)
+        self.step = step
+        self.steps = steps
         try:
             yield
         finally:

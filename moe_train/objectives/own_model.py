@@ -83,7 +83,8 @@ class _ReturnedLogits(_NextToken):
                 f"for ids of shape {list(batch.targets.shape)}, the model gave "
                 f"{list(logits.shape)}; return each position's logits, or {_PASS_LOSS}"
             )
-        logits, targets = logits.flatten(0, 1).float(), batch.targets.flatten()
+        logits = logits.flatten(0, 1).float()
+        targets = batch.targets.flatten()
         return cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
 
     def _logits(self, model: Any, batch: Batch) -> Tensor:
@@ -120,7 +121,8 @@ class _Function(_NextToken):
         self, config: Config, model: Any, loss: LossFunction, count: CountFunction | None
     ) -> None:
         super().__init__(config, model)
-        self._loss, self._count = loss, count
+        self._loss = loss
+        self._count = count
 
     def read(self, given: Mapping[str, Any]) -> Batch:
         read = (key for key in FIELDS if key in given and (key != "labels" or _by_token(given)))

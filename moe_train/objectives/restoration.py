@@ -34,7 +34,8 @@ class Alphabet:
 
 
 class Restoring(Objective):
-    scores_all_text, alphabet_kind = False, Alphabet
+    scores_all_text = False
+    alphabet_kind = Alphabet
 
     @cached_property
     def alphabet(self) -> Alphabet:
@@ -52,7 +53,8 @@ class Restoring(Objective):
         return Outcome(loss, self.tally(batch, guesses))
 
     def tally(self, batch: Batch, guesses: Tensor) -> Tallies:
-        scored, right = batch.targets != IGNORE, guesses == batch.targets
+        scored = batch.targets != IGNORE
+        right = guesses == batch.targets
         return {"scored": scored.sum(), "accuracy": right.sum()}
 
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:

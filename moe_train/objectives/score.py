@@ -52,10 +52,12 @@ def score(objective: Objective, model: PreTrainedModel, batch: Batch) -> Score:
             if group == PATHS and layer.path_router:
                 cost = cost + cost.new_tensor([*layer.path_router.costs, 0])[taken].sum()
             else:
-                first, size = layer.groups[group].first, record.logits.shape[1]
+                first = layer.groups[group].first
+                size = record.logits.shape[1]
                 own[first : first + size] += expert_counts(taken.flatten(), size)
     count = max(1, len(layers))
-    terms, tokens = objective.count(batch), batch.valid.sum()
+    terms = objective.count(batch)
+    tokens = batch.valid.sum()
     return Score(loss, terms, tokens, counts.sum() / count, cost / count, counts, tallies)
 
 

@@ -39,8 +39,10 @@ class ChatEncoder:
         remarks: Counter[str] | None = None,
     ) -> None:
         """`remarks` counts the conversations of which there is something to say."""
-        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
-        self._keeps, self._special = keep_special_tokens, self._template.special
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer)
+        self._keeps = keep_special_tokens
+        self._special = self._template.special
         self.remarks = Counter() if remarks is None else remarks
         self._markers = Markers(self._template)
         self._habits: dict[str, Habits] = {}
@@ -125,7 +127,9 @@ class ChatEncoder:
         return turns.text, [span for number in wanted for span in turns.spans(number)]
 
     def _tokenised(self, text: str, spans: list[tuple[int, int]], cut: str) -> Encoded:
-        ids, offsets, done = [], [], 0
+        ids = []
+        offsets = []
+        done = 0
         for piece in text.split(cut):
             encoded = self._tokenizer(
                 piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False
@@ -133,11 +137,13 @@ class ChatEncoder:
             ids += encoded["input_ids"]
             offsets.append(done + np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2))
             done += len(piece) + len(cut)
-        scored, size = np.zeros(len(text) + 1, bool), 0
+        scored = np.zeros(len(text) + 1, bool)
+        size = 0
         for start, end in spans:
             scored[start:end] = True
             size += len(self._special.sub("", text[start:end]).replace(cut, "").encode())
-        (starts, ends), before = np.concatenate(offsets).T, np.append(0, scored.cumsum())
+        (starts, ends) = np.concatenate(offsets).T
+        before = np.append(0, scored.cumsum())
         trained = before[np.maximum(ends, starts + 1)] > before[starts]
         trained[:1] = False  # nothing predicts it
         return Encoded(ids, trained, size)

@@ -29,7 +29,8 @@ class Markers:
     """What a template puts around an answer, learnt from one exchange."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        self._special, tokenizer = template.special, template.tokenizer
+        self._special = template.special
+        tokenizer = template.tokenizer
         question = {"role": "user", "content": _QUESTION}
         asked = answered = ""
         with suppress(Unrenderable):  # then it takes no such exchange as the rows would be, either

@@ -71,7 +71,8 @@ def report_losses(sources: Sources, seq_len: int) -> None:
 
 
 def _report(store: ChatStore, label: str, seq_len: int) -> None:
-    packing, length = store.packing(seq_len), f"data.seq_len={seq_len}"
+    packing = store.packing(seq_len)
+    length = f"data.seq_len={seq_len}"
     if isinstance(store, PairStore):
         length = f"their part of {length}, which a pair shares"
     counts = {

@@ -42,7 +42,8 @@ def unused_digits(text: str) -> str:
 class Marked:
     def __init__(self, chat: Chat, digits: str) -> None:
         self.pieces: list[Piece] = []
-        self._digits, self._mark = digits, re.compile(rf"{digits}(\d{{7}})([01])")
+        self._digits = digits
+        self._mark = re.compile(rf"{digits}(\d{{7}})([01])")
         messages = [self._message(number, message) for number, message in enumerate(chat.messages)]
         tools = chat.tools and [self._named(tool, -1, "tool") for tool in chat.tools]
         self.chat = Chat(messages, tools, chat.options)
@@ -81,7 +82,8 @@ class Marked:
         return f"{self._digits}{piece:07}1"
 
     def _message(self, number: int, message: Message) -> Message:
-        marked, calls = dict(message), message.get("tool_calls")
+        marked = dict(message)
+        calls = message.get("tool_calls")
         for key in REASONING:
             if isinstance(thought := message.get(key), str) and thought.strip():
                 first = next(other for other in REASONING if message.get(other) == thought)
@@ -104,7 +106,8 @@ class Marked:
         return entry | inner | (marked if "name" in entry else {})
 
     def _around(self, piece: Piece) -> str:
-        text, number = piece.text, len(self.pieces)
+        text = piece.text
+        number = len(self.pieces)
         self.pieces.append(piece)
         start, end = _matched(_TAGS, text), len(text) - _matched(_TAGS_REVERSED, text[::-1])
         if start >= end:

@@ -18,7 +18,8 @@ _DROPS = "conversation(s) lose {}, which the chat template leaves out by design"
 
 class Rendering:
     def __init__(self, template: ChatTemplate, chat: Chat, digits: str, prompting: bool) -> None:
-        self.chat, self.marked = chat, Marked(chat, digits)
+        self.chat = chat
+        self.marked = Marked(chat, digits)
         self.text = template.render(chat, prompting)
         self.marked_text = template.render(self.marked.chat, prompting)
         self.places = self.marked.places(self.marked_text, self.text)
@@ -127,7 +128,8 @@ def _other_fields(messages: list[Message]) -> dict[tuple[str, str], list[Any]]:
     found = defaultdict(list)
     for message in messages:
         for name in sorted(message.keys() - _KNOWN_FIELDS):
-            role, value = message["role"], message[name]
+            role = message["role"]
+            value = message[name]
             repeats_call = (role, name) == ("tool", "name") and str(value) in called
             if is_filled(value) and not repeats_call:
                 found[role, name].append(value)

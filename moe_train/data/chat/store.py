@@ -82,12 +82,14 @@ class ChatStore(TokenStore):
         return self._packings[seq_len]
 
     def _pack(self, seq_len: int) -> Packing:
-        starts, inputs = self.offsets[:-1], np.diff(self.offsets) - 1
+        starts = self.offsets[:-1]
+        inputs = np.diff(self.offsets) - 1
         cut = (self._firsts >= 0) & (inputs > seq_len)
         cut_off = zip(starts[cut] + seq_len + 1, self.offsets[1:][cut], strict=True)
         labels = (self.info.labels or 0) - sum(int(self._trained[a:b].sum()) for a, b in cut_off)
         kept = np.flatnonzero(self._firsts <= seq_len)
-        pieces, rows = array("q"), array("q", [0])
+        pieces = array("q")
+        rows = array("q", [0])
         for window in np.split(kept, range(_PACKED_TOGETHER, len(kept), _PACKED_TOGETHER)):
             documents = zip(*(x[window].tolist() for x in (starts, inputs, cut)), strict=True)
             # Plain text goes on in another row, and a conversation is cut.
@@ -113,12 +115,15 @@ class PairStore(ChatStore):
         return lengths[(self._firsts.reshape(-1, 2) != _NEVER).all(1)]
 
     def _pack(self, seq_len: int) -> Packing:
-        starts, whole = self.offsets[:-1].reshape(-1, 2), np.diff(self.offsets).reshape(-1, 2) - 1
+        starts = self.offsets[:-1].reshape(-1, 2)
+        whole = np.diff(self.offsets).reshape(-1, 2) - 1
         # Each may take half of a row, and what the other leaves of its half.
         shares = np.maximum(seq_len // 2, seq_len - whole[:, ::-1])
-        lengths, firsts = np.minimum(whole, shares), self._firsts.reshape(-1, 2)
+        lengths = np.minimum(whole, shares)
+        firsts = self._firsts.reshape(-1, 2)
         kept = np.flatnonzero((firsts <= lengths).all(1))
-        order, rows = array("q"), array("q", [0])
+        order = array("q")
+        rows = array("q", [0])
         for window in np.split(kept, range(_PACKED_TOGETHER, len(kept), _PACKED_TOGETHER)):
             pairs = list(zip(window.tolist(), lengths[window].sum(1).tolist(), strict=True))
             for row in _best_fit(pairs, seq_len):
@@ -127,7 +132,8 @@ class PairStore(ChatStore):
         pieces = np.stack([starts, lengths], 2)[np.array(order, np.int64)].reshape(-1, 2)
         labels = sum(int(self._trained[start : start + n + 1].sum()) for start, n in pieces)
         unlabelled = 2 * int((firsts == _NEVER).any(1).sum())
-        cut, too_late = int((lengths < whole)[kept].sum()), whole.size - len(pieces) - unlabelled
+        cut = int((lengths < whole)[kept].sum())
+        too_late = whole.size - len(pieces) - unlabelled
         return Packing(pieces, np.array(rows), labels, cut, unlabelled, too_late)
 
 
@@ -146,7 +152,8 @@ def _best_fit(pieces: list[tuple[int, int]], seq_len: int) -> list[list[tuple[in
 
 
 def write_chat_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:
-    dtype, end_id = token_dtype(writing.tokenizer), boundary_ids(writing.tokenizer)[1]
+    dtype = token_dtype(writing.tokenizer)
+    end_id = boundary_ids(writing.tokenizer)[1]
     suffixes = ["tokens", "trained", "offsets", "firsts"]
     with journaled(folder / NAME, suffixes, (0, 0, 0, 0, {})) as journal:
         tokens, marks, offsets, firsts = journal.files
@@ -162,7 +169,8 @@ def write_chat_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInf
                 offsets.write(OFFSET.pack(total))
                 firsts.write(OFFSET.pack(first))
                 total += len(ids)
-                labels, size = labels + int(trained.sum()), size + trained_bytes
+                labels = labels + int(trained.sum())
+                size = size + trained_bytes
             done += 1
             journal.reached((done, total, labels, size, writing.remarks))
         documents = offsets.tell() // OFFSET.size
@@ -179,7 +187,8 @@ def _encoded(bounds: Bounds, writing: Writing) -> Iterator[tuple[list[Encoded], 
     """Each row's documents, of which a pair has two, and whether they are plain text."""
     spool, tokenizer, data, remarks, advance = writing
     chat = cache(partial(ChatEncoder, tokenizer, data.keep_special_tokens, remarks))
-    end_id, vocabulary = boundary_ids(tokenizer)[1], vocabulary_size(tokenizer)
+    end_id = boundary_ids(tokenizer)[1]
+    vocabulary = vocabulary_size(tokenizer)
     for start, size in bounds:
         row = spool.row(start, size)
         try:

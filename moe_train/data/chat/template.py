@@ -51,7 +51,8 @@ class Chat(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer, self.special = tokenizer, special_spellings(tokenizer)
+        self.tokenizer = tokenizer
+        self.special = special_spellings(tokenizer)
         # Without tools and with them, since a tokenizer may have a template for each.
         given = [tokenizer.get_chat_template(tools=t) for t in (None, [{"type": "function"}])]
         self._sources = [_TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), t) for t in given]

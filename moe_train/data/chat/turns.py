@@ -25,12 +25,14 @@ class Habits:
     def __init__(self, template: ChatTemplate, like: Chat) -> None:
         self.template = template
         self._units = re.compile(rf"{template.special.pattern}|<[^<>\s]*>|\w+|.", re.DOTALL)
-        user, answer = turn_like(like, "user", "a"), turn_like(like, "assistant", _PROBE)
+        user = turn_like(like, "user", "a")
+        answer = turn_like(like, "assistant", _PROBE)
         asked, last, followed = (
             template.render(Chat(messages, None, like.options), prompting=len(messages) == 1)
             for messages in ([user], [user, answer], [user, answer, user])
         )
-        last, followed = last.partition(_PROBE)[2], followed.partition(_PROBE)[2]
+        last = last.partition(_PROBE)[2]
+        followed = followed.partition(_PROBE)[2]
         self.header = self._trailing_header(last, followed, asked)
         closing = template.special.search(followed)
         self.closing = closing[0] if closing else None  # the first token after an answer
@@ -70,8 +72,11 @@ def turn_like(chat: Chat, role: str, text: str) -> Message:
 
 class Turns:
     def __init__(self, rendering: Rendering, habits: Habits) -> None:
-        self._rendering, self._habits, self._marked = rendering, habits, rendering.marked
-        self._special, messages = habits.template.special, rendering.chat.messages
+        self._rendering = rendering
+        self._habits = habits
+        self._marked = rendering.marked
+        self._special = habits.template.special
+        messages = rendering.chat.messages
         self._contexts = _contexts([message["role"] for message in messages])
         self.text = rendering.text
         if habits.open_ended and messages[-1]["role"] == "assistant":
@@ -79,7 +84,8 @@ class Turns:
 
     def spans(self, turn: int) -> Iterator[tuple[int, int]]:
         """Several, if the template puts other turns, such as a call's result, inside this one."""
-        rendering, places = self._rendering, self._rendering.places
+        rendering = self._rendering
+        places = self._rendering.places
         if not (own := sorted(rendering.shown[turn].values())):
             return
         as_last = self._render([*self._contexts[turn], turn]).removesuffix(self._habits.header)
@@ -93,10 +99,12 @@ class Turns:
                 yield start, self._end(turn, firsts[-1], as_last)
 
     def _start(self, turn: int, index: int) -> int:
-        places, context = self._rendering.places, self._contexts[turn]
+        places = self._rendering.places
+        context = self._contexts[turn]
         if not (index and context):
             return places[index].start
-        before, prompt = places[index - 1], self._render(context, prompting=True)
+        before = places[index - 1]
+        prompt = self._render(context, prompting=True)
         header = self._marked.after_last(prompt, before.piece)
         if header is None:
             raise _lost()
@@ -117,7 +125,8 @@ class Turns:
         return before.end + shared
 
     def _end(self, turn: int, index: int, as_last: str) -> int:
-        places, habits = self._rendering.places, self._habits
+        places = self._rendering.places
+        habits = self._habits
         others = (n for n in range(index + 1, len(places)) if self._rendering.turn_at(n) != turn)
         limit = None if (other := next(others, None)) is None else places[other].start
         start = places[index].end
@@ -135,7 +144,8 @@ class Turns:
 
     def _next_token(self, turn: int) -> str:
         """Up to the token with which the turn after the last would begin."""
-        chat, numbers = self._marked.chat, [*self._contexts[turn], turn]
+        chat = self._marked.chat
+        numbers = [*self._contexts[turn], turn]
         calls = chat.messages[turn].get("tool_calls")
         follower = turn_like(chat, "tool" if calls else "user", _PROBE)
         follower |= {"tool_call_id": calls[0]["id"]} if calls and "id" in calls[0] else {}
@@ -165,7 +175,9 @@ def _contexts(roles: list[str]) -> dict[int, list[int]]:
 
     Those are the opening system turn, the latest question, and all since the answer before.
     """
-    contexts, asked, answered = {}, -1, 0
+    contexts = {}
+    asked = -1
+    answered = 0
     opening = [0] if roles[0] in ("system", "developer") else []
     for number, role in enumerate(roles):
         if role == "user":

@@ -26,7 +26,8 @@ class ListRow(ChatRow):
 
     def turns(self) -> tuple[list[Message], list[Message]]:
         """Beside a prompt and an answer that it lacks, a list has only the earlier turns."""
-        history, listed = self._history(), self._listed()
+        history = self._history()
+        listed = self._listed()
         name = next((n for n in ("completion", "output") if is_filled(self._cells.get(n))), None)
         if name and listed and not self._has_answer(listed, self._cells[name]):
             asked = self._new_prompt(listed)
@@ -52,11 +53,14 @@ class CompletionRow(ChatRow):
     """A prompt and its completion."""
 
     def turns(self) -> tuple[list[Message], list[Message]]:
-        history, prompt, answer = self._history(), self._cells["prompt"], self._cells["completion"]
+        history = self._history()
+        prompt = self._cells["prompt"]
+        answer = self._cells["completion"]
         if isinstance(answer, str) and (turns := continued_transcript(prompt, answer)):
             del self._cells["prompt"], self._cells["completion"]
             return self._join(history, turns[:-1]), turns[-1:]
-        asked, rest = self._take("prompt", "user"), self._take("completion", "assistant")
+        asked = self._take("prompt", "user")
+        rest = self._take("completion", "assistant")
         if len(rest) > len(asked) and self._is_same(rest[: len(asked)], asked):
             rest = rest[len(asked) :]
         return self._join(history, asked), rest
@@ -74,7 +78,8 @@ class PairRow(ChatRow):
     """A chosen and a rejected answer, with their prompt beside them or within each."""
 
     def turns(self) -> tuple[list[Message], list[Message]]:
-        cells, history = self._cells, self._history()
+        cells = self._cells
+        history = self._history()
         name = next(name for name in _CHOSEN if is_filled(cells.get(name)))
         chosen = self._side(name)
         other = "rejected"
@@ -97,7 +102,8 @@ class PairRow(ChatRow):
             earlier = []
         else:
             length = context_length(chosen, rejected, self._place)
-            context, chosen = chosen[:length], chosen[length:]
+            context = chosen[:length]
+            chosen = chosen[length:]
             earlier = self._join(history, self._leading_to(context))
         if self._pairs and other in cells:
             del cells[other]
@@ -126,7 +132,8 @@ class PairRow(ChatRow):
 
     def _side(self, name: str) -> list[Message]:
         """One of a pair. It may be a transcript, or go on with the transcript in its prompt."""
-        text, prompt = self._cells[name], self._cells.get("prompt") or ""
+        text = self._cells[name]
+        prompt = self._cells.get("prompt") or ""
         if isinstance(text, str) and isinstance(prompt, str):
             if turns := continued_transcript(prompt, text):
                 return turns

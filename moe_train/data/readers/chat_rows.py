@@ -41,7 +41,10 @@ class ChatRow(ABC):
         self._rejected: list[Message] = []
         self._join = partial(joined_once, place=place)
         self._is_same = partial(is_same, place=place)
-        self._cells, self._turns, self._remarks, self._place = cells, turns, tally.remarks, place
+        self._cells = cells
+        self._turns = turns
+        self._remarks = tally.remarks
+        self._place = place
 
     @abstractmethod
     def turns(self) -> tuple[list[Message], list[Message]]:
@@ -52,7 +55,8 @@ class ChatRow(ABC):
         refuse_media(self._cells, self._place)
         context, rest = self.turns()
         self._hand_out_marks(context + rest)
-        context, rest = joined(context), joined(rest)
+        context = joined(context)
+        rest = joined(rest)
         messages = context + rest
         system = self._said("system", "system", self._cells.pop("system", None) or [])
         if gist(messages[: len(system)], self._place) == gist(system, self._place):
@@ -60,7 +64,8 @@ class ChatRow(ABC):
         options = parsed(self._cells.pop(OPTIONS, None), OPTIONS, self._place) or {}
         if not isinstance(options, dict):
             raise UserError(f"{self._place}: {OPTIONS} must be an object; got {options!r:.60}")
-        first_trained, tools = len(system + context) if context else 0, self._tools()
+        first_trained = len(system + context) if context else 0
+        tools = self._tools()
         if not self._mark_empty_answers(rest):
             return None
         if any(turn["role"] == "user" and not turn["content"].strip() for turn in messages):

@@ -86,7 +86,8 @@ def possible_headers(lines: list[str]) -> Iterator[Header]:
 
 def _rows(lines: Iterator[str], header: Header, path: Path, quotes: Quotes) -> Rows:
     csv.field_size_limit(limits.ROW_CHARS)
-    names, line = header.names, header.line + 1
+    names = header.names
+    line = header.line + 1
     named = max(index for index, name in enumerate(names) if name.strip()) + 1
     # `id, "text"` is common, but only a header spelt that way shows that the space is not text.
     padded = len(names) > 1 and all(name[:1] == " " for name in names[1:])

@@ -41,11 +41,15 @@ def read_json(text: TextIO, path: Path) -> Records:
     ijson would refuse the NaN that Python writes, and turn half of a surrogate pair into "?".
     """
     decode = json.JSONDecoder().raw_decode
-    buffer, end, line, state = "", 0, 1, "outside"
+    buffer = ""
+    end = 0
+    line = 1
+    state = "outside"
     while found := _NOT_SPACE.search(buffer, end):
         line += buffer.count("\n", end, start := found.start())
         if (state, found[0]) in _STEPS:
-            state, end = _STEPS[state, found[0]], start + 1
+            state = _STEPS[state, found[0]]
+            end = start + 1
             continue
         try:
             if state == "after row":
@@ -60,7 +64,8 @@ def read_json(text: TextIO, path: Path) -> Records:
             wanted = min(max(_READ_CHARS, len(buffer) - start), _MOST_READ_CHARS)
             if cut and (more := text.read(wanted)):
                 check_values(buffer[start:], f"{path}, line {line}")
-                buffer, end = buffer[start:] + more, 0
+                buffer = buffer[start:] + more
+                end = 0
             elif found[0] or state != "outside":
                 line += buffer.count("\n", start, error.pos)
                 raise _broken(f"{path}, line {line}", error) from error

@@ -13,7 +13,8 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 def is_pair(cells: Mapping[str, Any]) -> bool:
     """Whether `chosen` is an answer rather than a mark. Either may be "yes" or "1"."""
-    chosen, rejected = cells.get("chosen"), cells.get("rejected")
+    chosen = cells.get("chosen")
+    rejected = cells.get("rejected")
     if truth(chosen) is None and not is_placeholder(chosen):
         return is_filled(chosen)
     is_answered = is_filled(cells.get("completion")) or is_filled(cells.get("output"))
@@ -23,7 +24,8 @@ def is_pair(cells: Mapping[str, Any]) -> bool:
 def transcript(text: str) -> list[Message]:
     """The turns of a text such as hh-rlhf's. Empty for any other text."""
     before, *parts = _SPEAKER.split(text)
-    speakers, words = parts[::2], parts[1::2]
+    speakers = parts[::2]
+    words = parts[1::2]
     if before or speakers[:1] != ["Human"] or "Assistant" not in speakers:
         return []
     return [{"role": s, "content": w.strip()} for s, w in zip(speakers, words, strict=True)]
@@ -31,7 +33,8 @@ def transcript(text: str) -> list[Message]:
 
 def after_prompt(prompt: str, text: str) -> str | None:
     """The rest of a text that repeats the prompt, and then goes on with a new word."""
-    prompt, text = prompt.strip(), text.strip()
+    prompt = prompt.strip()
+    text = text.strip()
     rest = text.removeprefix(prompt)
     is_new = rest[:1].isspace() or (rest[:1].isalnum() and not prompt[-1:].isalnum())
     return rest.lstrip() if rest != text and is_new else None

@@ -57,7 +57,9 @@ class RowReader:
         self, field: str, renaming: Mapping[str, str | None] = {}, pairs: bool = False
     ) -> None:
         """With `pairs`, a preference pair keeps its rejected answer."""
-        self.field, self.tally, self._pairs = field, Tally(), pairs
+        self.field = field
+        self.tally = Tally()
+        self._pairs = pairs
         self._renaming = _Renaming(renaming)
         self._turns = turns.TurnReader(self._renaming, self.tally)
         self._mark_check = MarkCheck(may_be_empty=False)
@@ -126,7 +128,8 @@ class RowReader:
             text = None
         elif listed := self._turns_in(text, place):
             del cells[_TEXT]
-            cells["messages"], text = listed, None
+            cells["messages"] = listed
+            text = None
             form = _form_of(cells, [form for form in FORMS if form.row_class is ListRow])
         else:
             form = None

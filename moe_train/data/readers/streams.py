@@ -49,7 +49,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 class _Limited(io.RawIOBase):
     def __init__(self, unpacked: io.BufferedIOBase, packed: IO[bytes]) -> None:
-        self._unpacked, self._packed = unpacked, packed
+        self._unpacked = unpacked
+        self._packed = packed
 
     def readable(self) -> bool:
         return True

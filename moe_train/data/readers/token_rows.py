@@ -54,7 +54,8 @@ def read_tokens(cells: dict[str, Any], place: str) -> list[Tokens]:
     for name, numbers in lists.items():
         if len(numbers) != len(ids):
             raise UserError(f"{place}: {name} has {len(numbers)} values, and input_ids {len(ids)}")
-    labels, kept = lists.get("labels", ids), lists.get("attention_mask", np.ones_like(ids)) != 0
+    labels = lists.get("labels", ids)
+    kept = lists.get("attention_mask", np.ones_like(ids)) != 0
     trained = labels != IGNORE
     if (labels != ids)[trained & kept].any():
         raise UserError(

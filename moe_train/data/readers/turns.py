@@ -37,7 +37,8 @@ _SPEAKER = re.compile(rf"""["'](role|from)["']: ?["']({"|".join(_ROLES)})["']"""
 
 class TurnReader:
     def __init__(self, renaming: Renaming, tally: Tally) -> None:
-        self._renaming, self._tally = renaming, tally
+        self._renaming = renaming
+        self._tally = tally
         self.mark_check = MarkCheck(may_be_empty=True)
 
     def read(self, turns: Any, place: str) -> list[Message]:
@@ -79,7 +80,8 @@ class TurnReader:
         return turn.keys() >= {"role", "content"} or turn.keys() == {"from", "value"}
 
     def _fields(self, turn: Message) -> Message:
-        own, renamed = {}, {}
+        own = {}
+        renamed = {}
         for key, value in turn.items():
             target = self._renaming.get(name := key.strip().lower(), "")
             if target in FIELDS and value is not None:
@@ -136,7 +138,8 @@ class TurnReader:
                 self._check_marks(piece, place)
             turn |= self._shared_mark(pieces, place) if is_learnt(turn) else {}
         if role == _CALL:
-            role, turn[_CALL] = "assistant", True
+            role = "assistant"
+            turn[_CALL] = True
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         return {"role": role, "content": text, **dict(sorted(turn.items()))}
 

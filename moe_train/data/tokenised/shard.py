@@ -97,7 +97,8 @@ class TokenShard(NamedTuple):
 
     def pieces(self, first: int, stop: int) -> Iterator[Piece]:
         """Those served tokens, a piece for each document."""
-        offsets, opening = self.offsets(), self.vocabulary.opening
+        offsets = self.offsets()
+        opening = self.vocabulary.opening
         low, high = offsets.searchsorted([first, stop - 1], side="right") - [1, 0]
         starts = self._indexed("starts", self.documents)[low:high].tolist()
         for start, begins, ends in zip(
@@ -154,7 +155,8 @@ def _write_index(file: TokenFile, vocabulary: Vocabulary, folder: Path) -> tuple
             # In half steps: a cut lies before its token, and a mark on it.
             edges = np.sort(np.append(2 * cuts, 2 * (first + np.flatnonzero(is_mark)) + 1))
             starts = np.append(begun, (edges + 1) // 2)
-            begun, lengths = starts[-1], edges // 2 - starts[:-1]
+            begun = starts[-1]
+            lengths = edges // 2 - starts[:-1]
             sizes = lengths[lengths > 0] + len(vocabulary.opening)
             starts_file.write(starts[:-1][lengths > 0].astype("<i8").tobytes())
             offsets_file.write(offsets := (total + sizes.cumsum()).astype("<i8").tobytes())
@@ -165,7 +167,8 @@ def _write_index(file: TokenFile, vocabulary: Vocabulary, folder: Path) -> tuple
             sums_file.write(sums[lengths > 0].astype("<i8").tobytes())
             sum_before_begun = before[-1]
             sum_before_block += running[-1]
-            documents, total = documents + len(sizes), total + int(sizes.sum())
+            documents = documents + len(sizes)
+            total = total + int(sizes.sum())
             advance(ids.nbytes)
     return content.hexdigest() + layout.hexdigest(), documents, total
 

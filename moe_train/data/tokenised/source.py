@@ -85,7 +85,8 @@ def as_held(tail: Stretch) -> Held:
 
 def _around(shard: TokenShard, tails: dict[int, int | None]) -> Iterator[Stretch]:
     """The stretches between those documents, or their tails. Their numbers ascend."""
-    offsets, first = shard.offsets(), 0
+    offsets = shard.offsets()
+    first = 0
     for number, tail in tails.items():
         begins, ends = offsets[number : number + 2].tolist()
         if (stop := ends - tail if tail else begins) > first:
@@ -97,7 +98,8 @@ def _around(shard: TokenShard, tails: dict[int, int | None]) -> Iterator[Stretch
 
 def _cut(shard: TokenShard, tail: int) -> int:
     """Where a tail of about that length begins: with a document, unless a long one is there."""
-    offsets, place = shard.offsets(), shard.tokens - tail
+    offsets = shard.offsets()
+    place = shard.tokens - tail
     after = offsets.searchsorted(place, side="right")
     nearest = min(offsets[after - 1 : after + 1].tolist(), key=lambda start: abs(start - place))
     return nearest if nearest and abs(nearest - place) < tail else place

@@ -41,7 +41,8 @@ class ShardStore(Store):
     """Its rows are those of a `TokenStore` with the same documents."""
 
     def __init__(self, stretches: list[Stretch], tokenizer: PreTrainedTokenizerBase) -> None:
-        self._stretches, self._tokenizer = stretches, tokenizer
+        self._stretches = stretches
+        self._tokenizer = tokenizer
         self._firsts = [0, *accumulate(stop - first for _, first, stop in stretches)]
         vocabulary = stretches[0].shard.vocabulary
         content = [[shard.checksum, first, stop] for shard, first, stop in stretches]
@@ -74,7 +75,8 @@ class ShardStore(Store):
     def _pieces(self, first: int, stop: int) -> Iterator[Piece]:
         while first < stop:
             number = bisect_right(self._firsts, first) - 1
-            stretch, end = self._stretches[number], min(stop, self._firsts[number + 1])
+            stretch = self._stretches[number]
+            end = min(stop, self._firsts[number + 1])
             shift = stretch.first - self._firsts[number]
             yield from stretch.shard.pieces(first + shift, end + shift)
             first = end

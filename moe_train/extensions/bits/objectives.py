@@ -54,8 +54,10 @@ class _Views(Objective):
         return settings.compress_prob * (1 - math.cos(math.pi * done)) / 2
 
     def prepare(self, batch: Batch, other_view: bool = False) -> Batch:
-        lengths, rows = batch.valid.sum(1), []
-        generators, given = self.generators(batch, "view"), batch.input_ids.cpu().numpy()
+        lengths = batch.valid.sum(1)
+        rows = []
+        generators = self.generators(batch, "view")
+        given = batch.input_ids.cpu().numpy()
         for ids, length, rng in zip(given, lengths.tolist(), generators, strict=True):
             compressed = (rng.random() < self.compress_prob) != other_view
             rows.append(in_view(ids[1:length], COMPRESSED if compressed else RAW)[:length])
@@ -120,7 +122,8 @@ class _WritingBits(_Views, Writer):
     def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
         """By `max_new_tokens` bits, in a window that moves a byte at a time."""
         view = COMPRESSED if self.compress_prob == 1 else RAW
-        bits, size = bits_in(np.array(prompt)), (self.config.data.seq_len - 1) // BYTE
+        bits = bits_in(np.array(prompt))
+        size = (self.config.data.seq_len - 1) // BYTE
         wanted = len(bits) + sampling.max_new_tokens
         while len(bits) < wanted:
             context = in_view(bits[BYTE * max(0, len(bits) // BYTE - self._kept(size)) :], view)

@@ -26,7 +26,8 @@ class BitStore(Store):
         return int(self._first_rows(seq_len)[-1])
 
     def row(self, number: int, seq_len: int) -> list[Piece]:
-        firsts, size = self._first_rows(seq_len), (seq_len - 1) // BYTE
+        firsts = self._first_rows(seq_len)
+        size = (seq_len - 1) // BYTE
         if number >= firsts[-1]:
             return []
         document = firsts.searchsorted(number, side="right") - 1

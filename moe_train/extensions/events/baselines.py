@@ -72,7 +72,8 @@ def category_baseline(train: Cases, val: Cases, size: int) -> float:
     def codes(cases: Cases) -> tuple[Tensor, Tensor]:
         return cases.last.nan_to_num(size).long(), cases.wanted.long()
 
-    (before, after), (context, wanted) = codes(train), codes(val)
+    (before, after) = codes(train)
+    (context, wanted) = codes(val)
     singles = after.bincount(train.weight, size) + 0.5
     unigram = (singles / singles.sum())[wanted]
     both = torch.cat([before * size + after, context * size + wanted])

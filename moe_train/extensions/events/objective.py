@@ -66,7 +66,8 @@ class Events(Objective):
         values = batch.answers["values"]
         features, eligible = self.shown(batch, values[..., : self.schema.inputs])
         counted = eligible & batch.valid & (batch.targets != IGNORE)
-        wanted, weights = [], []
+        wanted = []
+        weights = []
         for target in self.targets:
             source, scored = self.aim(target, values, counted)
             own = values[..., target.place].gather(1, source)
@@ -90,16 +91,20 @@ class Events(Objective):
         hidden = hidden_states(model, batch).flatten(0, 1)
         matrix = model.get_output_embeddings().weight
         wanted, weights = (batch.answers[key].flatten(0, 1) for key in ("wanted", "weights"))
-        losses, tallies = [], {}
+        losses = []
+        tallies = {}
         for number, target in enumerate(self.targets):
-            own, weight = wanted[:, number], weights[:, number]
+            own = wanted[:, number]
+            weight = weights[:, number]
             outputs = linear(hidden, matrix[self.schema.outputs(target.place)]).float()
             if target.column.kind == "real":
                 losses.append(((outputs[:, 0] - own).square() * weight).sum())
                 continue
             losses.append((cross_entropy(outputs, own.long(), reduction="none") * weight).sum())
             if not self.step:
-                guesses, scored, classes = outputs.argmax(1), weight > 0, outputs.shape[1]
+                guesses = outputs.argmax(1)
+                scored = weight > 0
+                classes = outputs.shape[1]
                 tallies[f"predicted {number}"] = guesses[scored].bincount(minlength=classes)
                 tallies[f"right {number}"] = (guesses == own)[scored].sum()
         sums = torch.stack(losses)
@@ -118,7 +123,8 @@ class Events(Objective):
     def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
         if not (stores := list(train)):
             return {}
-        fitting, held = self._windows(stores, _FITTING_POSITIONS), self._windows(list(val), 2**62)
+        fitting = self._windows(stores, _FITTING_POSITIONS)
+        held = self._windows(list(val), 2**62)
         return baseline_metrics(self.targets, fitting, held)
 
     def _windows(self, stores: list[Store], most: int) -> Iterator[Batch]:
@@ -127,7 +133,8 @@ class Events(Objective):
 
     def spell_out(self, batch: Batch) -> list[list[tuple[str, bool]]]:
         """A line for each event."""
-        lines, masked = [], batch.features.get("masked", ~batch.valid)
+        lines = []
+        masked = batch.features.get("masked", ~batch.valid)
         for place in range(int(batch.valid.sum())):
             event = batch.features["events"][0, place].tolist()
             seen = zip(self.schema.columns, event, strict=False)

@@ -20,8 +20,10 @@ from moe_train.inference.trained_run import Trained
 def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterator[pa.Table]:
     tokenizer = trained.tokenizer
     [store] = prepare_events(data, tokenizer, training=False, inputs_only=True).val.values()
-    store, schema = cast(EventStore, store), Schema.model_validate(trained.model.config.events)
-    names, size = store.names(), trained.batching.micro_batch_size
+    store = cast(EventStore, store)
+    schema = Schema.model_validate(trained.model.config.events)
+    names = store.names()
+    size = trained.batching.micro_batch_size
     for first in range(0, len(names), size):
         # One less than a window, whose last position never had a next event to learn from.
         windows = [
@@ -41,13 +43,15 @@ def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterato
 
 def _hidden(trained: Trained, windows: list[Tensor], embeddings: bool) -> Tensor:
     """[R, d] at each last event. A masked model gives its mean, or else a masked event after it."""
-    device, is_masked = trained.ranks.device, trained.config.objective.name == "masked"
+    device = trained.ranks.device
+    is_masked = trained.config.objective.name == "masked"
     asking = is_masked and not embeddings
     windows = [torch.cat([window, torch.zeros_like(window[:asking])]) for window in windows]
     events = pad_sequence(windows, batch_first=True).to(device)
     lengths = torch.tensor([len(window) for window in windows], device=device)[:, None]
     places = torch.arange(events.shape[1], device=device)
-    present, last = places < lengths, places == lengths - 1
+    present = places < lengths
+    last = places == lengths - 1
     masked = last if asking else None
     hidden: Tensor = trained.model.model(
         events=events, attention_mask=present.long(), use_cache=False, masked=masked
@@ -59,7 +63,8 @@ def _hidden(trained: Trained, windows: list[Tensor], embeddings: bool) -> Tensor
 
 def _targets(schema: Schema, names: list[str], outputs: Tensor) -> Iterator[tuple[str, Any]]:
     for place in map(schema.place, names):
-        column, own = schema.columns[place], outputs[:, schema.outputs(place)]
+        column = schema.columns[place]
+        own = outputs[:, schema.outputs(place)]
         if column.kind == "real":
             yield column.name, own[:, 0].numpy().astype(np.float64) * column.std + column.mean
         else:

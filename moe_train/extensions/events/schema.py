@@ -46,7 +46,8 @@ class Schema(BaseModel):
 
     def outputs(self, place: int) -> slice:
         """Of the model's: a category's logits, or a real's one standardised value."""
-        column, first = self.columns[place], self.firsts[place]
+        column = self.columns[place]
+        first = self.firsts[place]
         end = first + len(column.spellings)
         return slice(first if column.kind == "category" else end - 1, end)
 

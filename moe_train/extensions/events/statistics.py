@@ -23,13 +23,17 @@ class Sequences(NamedTuple):
 
 
 def find_sequences(events: Sorted) -> Sequences:
-    names, starts, done, last = [], [], 0, None
+    names = []
+    starts = []
+    done = 0
+    last = None
     for batch in events.batches("sequence"):
         runs = pc.run_end_encode(batch["sequence"])
         going_on = int(runs.values[0].as_py() == last)
         names.append(runs.values[going_on:])
         starts.append(done + np.append(0, runs.run_ends.to_numpy()[:-1])[going_on:])
-        done, last = done + len(batch), runs.values[-1].as_py()
+        done = done + len(batch)
+        last = runs.values[-1].as_py()
     return Sequences(pa.chunked_array(names), np.append(np.concatenate(starts), done))
 
 
@@ -77,12 +81,16 @@ def fit_schema(
 
 
 def _fit_real(name: str, batches: Iterator[pa.RecordBatch]) -> Column:
-    count, mean, squares = 0, 0.0, 0.0
+    count = 0
+    mean = 0.0
+    squares = 0.0
     for batch in batches:
         if len(values := batch[0].drop_null().to_numpy()):
-            gap, total = values.mean() - mean, count + len(values)
+            gap = values.mean() - mean
+            total = count + len(values)
             squares += values.var() * len(values) + gap**2 * count * len(values) / total
-            count, mean = total, mean + gap * len(values) / total
+            count = total
+            mean = mean + gap * len(values) / total
     std = (squares / max(1, count)) ** 0.5
     return Column(name=name, kind="real", mean=mean, std=std if std > 1e-12 * abs(mean) else 1)
 

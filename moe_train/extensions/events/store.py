@@ -48,7 +48,8 @@ class EventStore(Store):
         if number >= firsts[-1]:
             return [self._window(0, 0, 0, 0)]
         sequence = int(firsts.searchsorted(number, side="right")) - 1
-        (begin, end), step = self._scored[sequence], self._step(seq_len)
+        (begin, end) = self._scored[sequence]
+        step = self._step(seq_len)
         first = begin + (number - firsts[sequence]) * step
         if self._training:
             return [self._window(sequence, first, first, min(end, first + seq_len))]
@@ -61,18 +62,21 @@ class EventStore(Store):
         return np.array(self.values[max(start, end - length) : end])
 
     def _window(self, sequence: int, start: int, first_scored: int, stop: int) -> Piece:
-        places, offset = np.arange(start, stop), self.offsets[sequence]
+        places = np.arange(start, stop)
+        offset = self.offsets[sequence]
         values = np.array(self.values[offset + start : offset + stop])
         return Piece(np.zeros_like(places), np.where(places < first_scored, IGNORE, 0), values)
 
     def _step(self, seq_len: int) -> int:
-        stride, context = self._settings.stride, self._settings.context
+        stride = self._settings.stride
+        context = self._settings.context
         if self._training:
             return stride or seq_len - 1
         return seq_len // 2 if context is None else seq_len - context
 
     def _count_rows(self, seq_len: int) -> NDArray[np.int64]:
-        lengths, step = self._scored[:, 1] - self._scored[:, 0], self._step(seq_len)
+        lengths = self._scored[:, 1] - self._scored[:, 0]
+        step = self._step(seq_len)
         beyond_first = np.maximum(0, lengths - (seq_len if self._training else step))
         return np.append(0, np.where(lengths > 0, 1 - (-beyond_first // step), 0).cumsum())
 

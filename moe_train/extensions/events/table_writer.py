@@ -16,8 +16,10 @@ _FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)\s*[=+@\uff1d\uff0b\uff0d\uff20-]|[\
 
 
 def write_table(path: Path, parts: Iterator[pa.Table]) -> None:
-    first, draft = next(parts), path.with_name(f".{path.name}.partial")
-    parts, suffix = chain([first], parts), path.suffix.lower()
+    first = next(parts)
+    draft = path.with_name(f".{path.name}.partial")
+    parts = chain([first], parts)
+    suffix = path.suffix.lower()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if suffix == ".parquet":

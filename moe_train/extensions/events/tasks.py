@@ -40,7 +40,8 @@ class FinalValue(Events):
 
 class NextOccurrence(Events):
     def aim(self, target: Target, values: Tensor, counted: Tensor) -> Aim:
-        settings, length = self.config.objective, counted.shape[1]
+        settings = self.config.objective
+        length = counted.shape[1]
         place = self.schema.place(str(settings.trigger_column))
         column = self.schema.columns[place]
         code = code_of(column, str(settings.trigger_value), "objective.trigger_value")
@@ -62,7 +63,8 @@ class MaskedEvents(Events):
         return Aim(_places(counted), counted)
 
     def _random_events(self, batch: Batch) -> Tensor:
-        length, columns = batch.valid.shape[1], self.schema.columns[: self.schema.inputs]
+        length = batch.valid.shape[1]
+        columns = self.schema.columns[: self.schema.inputs]
         drawn = [
             [
                 rng.normal(size=length)

@@ -18,11 +18,14 @@ from moe_train.extensions.events.tables.sorter import Sorted
 
 def write_values(path: Path, events: Sorted, schema: Schema, notes: list[str], label: str) -> str:
     """Returns their hash."""
-    content, others, total = hashlib.sha256(), np.zeros(len(schema.columns), np.int64), 0
+    content = hashlib.sha256()
+    others = np.zeros(len(schema.columns), np.int64)
+    total = 0
     with path.open("wb") as file:
         for batch in events.batches(*(f"c{n}" for n in range(len(schema.columns)))):
             values = np.column_stack(list(map(_encoded, schema.columns, batch.columns)))
-            others, total = others + (values == OTHER).sum(0), total + len(values)
+            others = others + (values == OTHER).sum(0)
+            total = total + len(values)
             content.update(data := values.astype("<f4").tobytes())
             file.write(data)
     notes += [

@@ -19,8 +19,10 @@ class _Projection(nn.Module):
 
     def __init__(self, stock: nn.Linear, size: int) -> None:
         super().__init__()
-        self.weight, self.bias = stock.weight, stock.bias
-        self.out_features, self.size = stock.out_features, size
+        self.weight = stock.weight
+        self.bias = stock.bias
+        self.out_features = stock.out_features
+        self.size = size
 
 
 class _IntoHeads(_Projection):
@@ -50,7 +52,8 @@ class _NormOfAllHeads(nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.weight, self.eps = stock.weight, stock.variance_epsilon
+        self.weight = stock.weight
+        self.eps = stock.variance_epsilon
 
     def forward(self, heads: Tensor, bias: Tensor | None = None) -> Any:
         size = heads.shape[-1]
@@ -69,7 +72,9 @@ class GatedAttention(nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.config, self.layer_idx, self.scaling = stock.config, stock.layer_idx, stock.scaling
+        self.config = stock.config
+        self.layer_idx = stock.layer_idx
+        self.scaling = stock.scaling
         throughout = getattr(stock.config, "sliding_window", None)
         self.sliding_window = getattr(stock, "sliding_window", throughout)
         self.q_proj, self.k_proj, self.v_proj = (
@@ -89,7 +94,8 @@ class GatedAttention(nn.Module):
         cache: Any,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
-        queries, keys = self.q_norm(self.q_proj(inputs)), self.k_norm(self.k_proj(inputs))
+        queries = self.q_norm(self.q_proj(inputs))
+        keys = self.k_norm(self.k_proj(inputs))
         queries, keys = apply_rotary_pos_emb(queries, keys, *position_embeddings)
         values = self.v_proj(inputs)
         attended, _ = attention(self, queries, keys, values, attention_mask, cache, **kwargs)
@@ -101,7 +107,8 @@ class GatedBlock(GradientCheckpointingLayer):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.norms_after = _norms_after(stock.self_attn.config)
-        self.self_attn, self.mlp = GatedAttention(stock.self_attn), stock.mlp
+        self.self_attn = GatedAttention(stock.self_attn)
+        self.mlp = stock.mlp
         if self.norms_after:
             self.post_attention_layernorm = _NormOfAllHeads(stock.post_attention_layernorm)
             self.post_feedforward_layernorm = stock.post_feedforward_layernorm

@@ -66,14 +66,18 @@ class _Norm(nn.Module):
 
 
 class HeadGraph(Connector):
-    by_row, label = True, "heads"
+    by_row = True
+    label = "heads"
     temperature: Tensor  # [1] of the last step
 
     def __init__(
         self, layers: int, heads: int, width: int, encoder_width: int, settings: ConnectionsConfig
     ) -> None:
         super().__init__()
-        self.settings, self.heads, self.nodes, self.width = settings, heads, layers * heads, width
+        self.settings = settings
+        self.heads = heads
+        self.nodes = layers * heads
+        self.width = width
         self.predictor = (
             _FromText(self.nodes, encoder_width, settings)
             if settings.encoder_in_use

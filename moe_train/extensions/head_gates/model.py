@@ -52,7 +52,8 @@ class GatedModel(nn.Module):
         """By default with the predictor's soft gates. A cache keeps those of its first pass."""
         if kwargs.pop("output_hidden_states", None) or kwargs.pop("output_attentions", None):
             raise ValueError("a model with gated heads gives no hidden states or attention weights")
-        graph, start = self.graph, begin_pass(self, input_ids, **kwargs)
+        graph = self.graph
+        start = begin_pass(self, input_ids, **kwargs)
         if gates is None:
             gates = getattr(start.cache, "gates", None)
         if gates is None:

@@ -31,7 +31,8 @@ class Gated(Objective):
         graph: HeadGraph = model.model.graph
         gates = graph(batch.input_ids, self._gating(graph, batch))
         loss = target_loss(model, batch._replace(features={"gates": gates}))
-        gaps, lengths = layer_gaps(graph.nodes, graph.heads, gates.device), batch.valid.sum(1)
+        gaps = layer_gaps(graph.nodes, graph.heads, gates.device)
+        lengths = batch.valid.sum(1)
 
         def over_tokens(values: Tensor, edges: Tensor) -> Tensor:
             return ((values * edges).sum((1, 2)) * lengths).sum() / edges.sum().clamp_min(1)
@@ -48,7 +49,8 @@ class Gated(Objective):
         return Outcome(loss, tallies, (Penalty("sparsity", mean, weight),))
 
     def assess(self, model: PreTrainedModel, batch: Batch) -> Tallies:
-        batch, graph = self.prepare(batch), model.model.graph
+        batch = self.prepare(batch)
+        graph = model.model.graph
         hard = {"gates": graph(batch.input_ids, Gating("hard"))}
         plain = {"gates": graph(batch.input_ids, Gating("open")), "normed": False}
         return {

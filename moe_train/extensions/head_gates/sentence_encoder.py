@@ -46,7 +46,8 @@ class SentenceEncoder:
     @torch.no_grad()
     def embed(self, ids: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
         """[R, L] of `tokenizer`'s -> [R, width], the mean over the text's own tokens."""
-        model, means = self._model.to(ids.device), []
+        model = self._model.to(ids.device)
+        means = []
         positions = getattr(model.config, "max_position_embeddings", 512)
         longest = min(self._tokenizer.model_max_length, positions)
         for text in tokenizer.batch_decode(ids):  # one by one, so that no row rounds by another

@@ -28,7 +28,8 @@ class RoutedModel(qwen3.Qwen3Model):
 
     def __init__(self, config: Any) -> None:
         qwen3.Qwen3PreTrainedModel.__init__(self, config)
-        self.padding_idx, self.vocab_size = config.pad_token_id, config.vocab_size
+        self.padding_idx = config.pad_token_id
+        self.vocab_size = config.vocab_size
         rows = config.padded_vocab_size
         self.embed_tokens = nn.Embedding(rows, config.hidden_size, self.padding_idx)
         self.layers = nn.ModuleList(map(self.new_block, range(config.num_hidden_layers)))
@@ -119,7 +120,8 @@ def router_logits(contexts: list[RoutingContext]) -> tuple[Tensor, ...]:
 class RoutedBlock(qwen3.Qwen3DecoderLayer):
     def __init__(self, config: Any, number: int, attention: FusedAttention) -> None:
         GradientCheckpointingLayer.__init__(self)
-        self.self_attn, self.mlp = attention, _feed_forward(config, number)
+        self.self_attn = attention
+        self.mlp = _feed_forward(config, number)
         self.input_layernorm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)
 
@@ -133,7 +135,8 @@ class RoutedBlock(qwen3.Qwen3DecoderLayer):
 
     def feed_forward(self, stream: Tensor, tokens: Tokens | None) -> Tensor:
         """A routing context's tokens go before those given."""
-        norm, mlp = self.post_attention_layernorm, self.mlp
+        norm = self.post_attention_layernorm
+        mlp = self.mlp
         if not isinstance(mlp, MoELayer):
             added: Tensor = mlp(norm(stream))
         else:

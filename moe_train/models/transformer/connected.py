@@ -67,7 +67,8 @@ class ConnectedAttention(FusedAttention):
         return self.attend(queries, keys, values, **kwargs)
 
     def _mixed(self, sources: Tensor, project: nn.Module, weights: Tensor) -> Tensor:
-        weights, by_head = weights.mT.to(sources.dtype), (-1, self.head_dim)
+        weights = weights.mT.to(sources.dtype)
+        by_head = (-1, self.head_dim)
         if weights.shape[-1] == 1:  # all heads agree, so one projection serves
             heads: Tensor = project((weights * sources).sum(2)).unflatten(-1, by_head)
             return heads

@@ -39,7 +39,8 @@ class FusedAttention(qwen3.Qwen3Attention):
         self, hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:
         hidden_states = hidden_states.to(product_dtype(hidden_states))  # once for all three
-        by_head, projections = (-1, self.head_dim), (self.q_proj, self.k_proj, self.v_proj)
+        by_head = (-1, self.head_dim)
+        projections = (self.q_proj, self.k_proj, self.v_proj)
         queries, keys, values = (own(hidden_states).unflatten(-1, by_head) for own in projections)
         return self.attend(queries, keys, values, *args, **kwargs)
 

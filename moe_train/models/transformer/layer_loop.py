@@ -43,7 +43,8 @@ def begin_pass(
         position_ids = seen + torch.arange(embedded.shape[1], device=embedded.device)[None]
     uniform = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     kinds = getattr(config, "layer_types", None) or [uniform] * len(body.layers)
-    shared, masks = {"cache": cache, "position_ids": position_ids}, attention_mask
+    shared = {"cache": cache, "position_ids": position_ids}
+    masks = attention_mask
     if not isinstance(masks, dict):
         given = {"config": config, "inputs_embeds": embedded, "attention_mask": masks, **shared}
         masks = {kind: _MASKS[kind](**given) for kind in set(kinds)}

@@ -30,7 +30,8 @@ class Statements(Table):
 
 def _rows(code: str) -> Iterator[tuple[str, ...]]:
     """`log_length` is the natural logarithm of the characters in a statement's first line."""
-    module, lines = hashlib.sha256(code.encode()).hexdigest()[:12], code.split("\n")
+    module = hashlib.sha256(code.encode()).hexdigest()[:12]
+    lines = code.split("\n")
     with warnings.catch_warnings(action="ignore"):  # about the library's own escapes
         tree = ast.parse(code)
     for position, (node, depth) in enumerate(_statements(tree, 0)):

@@ -71,12 +71,16 @@ def find_columns(names: list[str], wanted: Wanted, where: str) -> dict[str, str]
 
 class _Delimited(Table):
     def __init__(self, path: Path, wanted: Wanted, encoding: str, quotes: Quotes) -> None:
-        self._path, self.place, self._wanted = path, f"{path}, line", wanted
+        self._path = path
+        self.place = f"{path}, line"
+        self._wanted = wanted
         with open_text(path, encoding) as text:
             header, _ = read_table(text, path, self._merit, quotes)
         found = find_columns(header.names, wanted, f"{self.place} {header.line}")
         self._places = {column: header.names.index(name) for column, name in found.items()}
-        self.delimiter, self._encoding, self._quotes = header.delimiter, encoding, quotes
+        self.delimiter = header.delimiter
+        self._encoding = encoding
+        self._quotes = quotes
 
     def _merit(self, header: Header) -> tuple[int, int]:
         """How many wanted columns it has. Of lines with none, an error shows the widest."""
@@ -150,7 +154,8 @@ def _cleaned(cells: pa.Array) -> pa.Array:
 
 class _Parquet(Table):
     def __init__(self, path: Path, wanted: Wanted) -> None:
-        self._path, self.place = path, f"{path}, row"
+        self._path = path
+        self.place = f"{path}, row"
         schema = parquet_schema(path)
         self._names = find_columns(schema.names, wanted, str(path))
         self.typed: dict[str, Kind] = {}

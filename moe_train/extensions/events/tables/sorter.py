@@ -55,7 +55,8 @@ def sort_events(
 
     It hashes more than their values, or their order would tell a model what comes next.
     """
-    unsorted, path = scratch / "unsorted.parquet", scratch / "sorted.parquet"
+    unsorted = scratch / "unsorted.parquet"
+    path = scratch / "sorted.parquet"
     order = [f"o{number}" for number in range(len(settings.order) or 1)]
     values = [f"c{number}" for number in range(len(kinds))]
     types = [pa.float64() if kind == "real" else pa.string() for kind in kinds.values()]
@@ -68,7 +69,8 @@ def sort_events(
                 columns = _typed(survey, chunk, kinds, settings, done)
                 writer.write_batch(pa.record_batch(columns, schema))
                 done += len(chunk.lines)
-    keys, whole = ", ".join(["sequence", *order]), ", ".join(schema.names)
+    keys = ", ".join(["sequence", *order])
+    whole = ", ".join(schema.names)
     tie = f"md5(CAST(row({whole}, row_number() OVER (PARTITION BY {whole})) AS VARCHAR))"
     try:
         with database(scratch) as connection:

@@ -42,7 +42,8 @@ class _Seen:
 
 class Survey:
     def __init__(self, table: Table, settings: EventsConfig) -> None:
-        self.table, self._settings = table, settings
+        self.table = table
+        self._settings = settings
         mark = "." if table.typed else settings.decimal  # typed cells were spelt by us
         self._marks: tuple[str, ...] = (mark,) if mark else MARKS
         self._orders = (settings.date_format,) if settings.date_format else tuple(ORDERS)
@@ -123,7 +124,8 @@ class Survey:
         return read
 
     def number_reader(self, column: str) -> Callable[[str], Decimal | None]:
-        seen, ordering = self._seen.get(column, _Seen()), column in self._settings.order
+        seen = self._seen.get(column, _Seen())
+        ordering = column in self._settings.order
         if seen.fits(self._marks) and not (ordering and self.is_dated(column)):
             return partial(read_number, mark=self._mark(column))
         if ordering and (orders := seen.fits(self._orders)):
@@ -138,9 +140,11 @@ class Survey:
             return partial(_date, order=orders[0])
         likeliest = max(seen.misfits, key=lambda reading: seen.fitting[reading])
         if ordering:
-            kind, fix = "a number or a date", "data.events.date_format (--date-format)"
+            kind = "a number or a date"
+            fix = "data.events.date_format (--date-format)"
         else:
-            kind, fix = "a number", f"data.events.types.{column}=category"
+            kind = "a number"
+            fix = f"data.events.types.{column}=category"
         fault = f"is not {kind} like the others; mend it, or set {fix}"
         raise self._fault(column, seen.misfits[likeliest], fault)
 
