@@ -42,7 +42,7 @@ class RouterInfo(BaseModel):
         return "paths" if self.paths else self.group or "experts"
 
 
-class Index(BaseModel):
+class DynamicsIndex(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int
     sources: list[str]
@@ -63,7 +63,9 @@ def saved_dynamics(run: RunFolder) -> list[int]:
     return numbered_steps(run.dynamics)
 
 
-def write_dynamics(run: RunFolder, index: Index, shards: Mapping[str, Shard], ranks: Ranks) -> None:
+def write_dynamics(
+    run: RunFolder, index: DynamicsIndex, shards: Mapping[str, Shard], ranks: Ranks
+) -> None:
     """Save one step's dynamics. Every rank calls this, with the shards that it owns."""
     final = dynamics_path(run, index.step)
     draft = final.with_name(f".{final.name}.partial")
@@ -102,7 +104,7 @@ class Dynamics:
     def __init__(self, run: RunFolder, step: int) -> None:
         self._folder = dynamics_path(run, step)
         try:
-            self.index = Index.model_validate(read_sealed_json(self._folder / _INDEX))
+            self.index = DynamicsIndex.model_validate(read_sealed_json(self._folder / _INDEX))
         except (OSError, ValueError) as error:
             raise self._damaged(f"cannot read {_INDEX}") from error
         if self.index.format_version > FORMAT_VERSION:

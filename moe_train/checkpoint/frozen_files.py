@@ -54,7 +54,7 @@ class FrozenFiles:
         return files
 
     def _name_for(self, shards: Mapping[str, Shard]) -> str:
-        """A file is named by its contents, which other ranks or another dtype would change."""
+        """Name a file by its contents, which other ranks or another dtype would change."""
         checksum = 0
         for key, (_, shape, start, values) in shards.items():
             checksum = zlib.crc32(f"{key} {shape} {start} {values.dtype}".encode(), checksum)
@@ -82,7 +82,7 @@ class FrozenFiles:
         return True
 
     def _describe(self, path: Path) -> FileEntry:
-        """A file is checksummed again only if it has been replaced or written to."""
+        """Return a file's entry. It is checksummed again only if it has been written to."""
         status = path.stat()
         stamp = path.name, status.st_ino, status.st_mtime_ns
         if stamp not in self._checked:

@@ -1,4 +1,8 @@
-"""Gives a run the tokens that it had, when a later version reads its files differently."""
+"""Gives a run the tokens that it had, when a later release reads its files differently.
+
+This is the migration's part for data. A reading is a version of the rules that turn files into
+tokens, and a checkpoint records its run's.
+"""
 
 import glob
 import logging
@@ -36,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 
 class _TokenStores(NamedTuple):
-    """Those of the sources that are token files, which the cache does not hold."""
+    """The stores of the sources that are token files, which the cache does not hold."""
 
     train: dict[str, Store]
     val: dict[str, Store]
@@ -45,22 +49,24 @@ class _TokenStores(NamedTuple):
 def corpus_of_run(
     data: DataConfig, tokenizer: PreTrainedTokenizerBase | None, state: Mapping[str, Any] | None
 ) -> Corpus:
-    """`state` is that of the run's checkpoint, whose `data` section this is. A new run has none."""
-    if state is None or (reading := state.get("reading", 1)) >= READING:
+    """Return a run's corpus, given the state of its checkpoint. A new run has no state."""
+    if state is None or state["reading"] >= READING:
         return prepare_corpus(data, tokenizer)
-    current = None
     try:
-        if (current := prepare_corpus(data, tokenizer)).fingerprint() == state["corpus"]:
+        current = prepare_corpus(data, tokenizer)
+    except UserError as error:
+        current = None
+        change = f"its data is now refused ({error})"
+    else:
+        if current.fingerprint() == state["corpus"]:
             return current
         change = "its data now gives other tokens, by a corrected reading or a change to the files"
-    except UserError as error:
-        change = f"its data is now refused ({error})"
     situation = f"the run began under an earlier moe-train, and {change}"
-    for corpus in _earlier_corpora(data, tokenizer, state["corpus"], reading):
+    for corpus in _earlier_corpora(data, tokenizer, state["corpus"], state["reading"]):
         if corpus.fingerprint() == state["corpus"]:
             logger.warning("%s. It keeps the tokens that it had", situation)
-            return corpus._replace(reading=reading)
-    if current and [store.info.sha256 for store in current.train.values()] == state.get("sources"):
+            return corpus._replace(reading=state["reading"])
+    if current and [store.info.sha256 for store in current.train.values()] == state["sources"]:
         logger.warning("%s. Only its validation data differs, so it goes on with that", situation)
         return current
     raise UserError(
@@ -74,7 +80,7 @@ def corpus_of_run(
 def _earlier_corpora(
     data: DataConfig, tokenizer: PreTrainedTokenizerBase | None, fingerprint: str, reading: int
 ) -> Iterator[Corpus]:
-    """What the run may have had: from the cache, and then from every file of its folders.
+    """Yield what the run may have had: from the cache, and then from every file of its folders.
 
     An attempt that is refused is passed over, since the caller reports the first refusal.
     """
@@ -86,7 +92,8 @@ def _earlier_corpora(
     text_data, training = without_sources(data, data.train, *tokens)
     with_tokens = partial(in_order, train=tokens.train, val=tokens.val, data=data)
     for index in sorted(stores_root().glob("*/index.json")):
-        if not _holds(folder := index.parent, modality, data, tokens, fingerprint, reading):
+        folder = index.parent
+        if not _holds(folder, modality, data, tokens, fingerprint, reading):
             continue
         try:
             if isinstance(modality, CorpusBuilder):
@@ -104,7 +111,7 @@ def _earlier_corpora(
 
 
 def _as_released(data: DataConfig) -> DataConfig:
-    """Up to the third reading, a folder was all of its files, and `split` only a hub dataset's."""
+    """Spell out that, up to the third reading, a folder was all of its files and had no splits."""
 
     def rewritten(source: SourceConfig) -> SourceConfig:
         if not all(map(is_local, source.path)):
@@ -119,13 +126,14 @@ def _as_released(data: DataConfig) -> DataConfig:
 
 
 def _with_every_file(location: str) -> list[str]:
-    if not any(map(Path.is_dir, paths := matches(location))):
+    paths = matches(location)
+    if not any(path.is_dir() for path in paths):
         return [location]
     return [f"{glob.escape(str(path))}/**" if path.is_dir() else str(path) for path in paths]
 
 
 def _token_stores(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None) -> _TokenStores:
-    """Up to the third reading, training lost only whole files, or a source's own tails."""
+    """Split token files as up to the third reading: by whole files, or at a source's tails."""
 
     def opened(sources: Mapping[str, SourceConfig]) -> Iterator[tuple[str, TokenSource]]:
         for name, source in sources.items():
@@ -134,7 +142,8 @@ def _token_stores(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None) -
                 files = [open_token_file(p, dtype) for p in list_token_files(source, data).files]
                 yield name, index_files(", ".join(source.path), files, tokenizer)
 
-    stores, held = _TokenStores({}, {}), []
+    stores = _TokenStores({}, {})
+    held = []
     for name, source in opened(data.val or {}):
         held += source.whole()
         stores.val[name] = source.store(source.whole())
@@ -156,7 +165,7 @@ def _holds(
     fingerprint: str,
     reading: int,
 ) -> bool:
-    """Whether the folder's stores are intact and, with those of the token files, the run's."""
+    """Return whether a folder's stores are intact and, with the token files', the run's."""
     parts = [(data.train, tokens.train), (data.val or data.train, tokens.val)]
     try:
         index = read_index(folder)

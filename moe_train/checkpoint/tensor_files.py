@@ -35,5 +35,5 @@ class TensorFiles:
         self._bytes_read = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process opens the files anew."""
+        """Pickle it as a new one, since another process must open the files itself."""
         return type(self), ()

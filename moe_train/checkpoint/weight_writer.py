@@ -9,26 +9,34 @@ from torch import Tensor
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
-    shards: list[list[str]] = []
+    """Write `model.safetensors` or, if the tensors exceed `shard_bytes`, shards and their index."""
+    keys_by_shard: list[list[str]] = []
     pending: dict[str, Tensor] = {}
-    total = held = 0
+    pending_bytes = 0
+    total_bytes = 0
 
-    def flush() -> None:
-        save_file(pending, folder / str(len(shards)), metadata={"format": "pt"})
-        shards.append(list(pending))
+    def flush() -> None:  # under its number, since a shard's name has the count of shards
+        save_file(pending, folder / str(len(keys_by_shard)), metadata={"format": "pt"})
+        keys_by_shard.append(list(pending))
         pending.clear()
 
-    for name, tensor in tensors:
-        if pending and held + tensor.nbytes > shard_bytes:
+    for key, tensor in tensors:
+        if pending and pending_bytes + tensor.nbytes > shard_bytes:
             flush()
-            held = 0
-        pending[name], held, total = tensor, held + tensor.nbytes, total + tensor.nbytes
+            pending_bytes = 0
+        pending[key] = tensor
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
     flush()
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        part = f"-{number + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        path = (folder / str(number)).rename(folder / f"model{part}.safetensors")
-        files |= dict.fromkeys(names, path.name)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    count = len(keys_by_shard)
+    if count == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, keys in enumerate(keys_by_shard):
+        name = f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+        (folder / str(number)).rename(folder / name)
+        weight_map |= dict.fromkeys(keys, name)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

@@ -44,6 +44,8 @@ _HEADROOM = 3  # for the copy, the file as safetensors builds it, and the steps 
 
 
 class _Written(NamedTuple):
+    """What one rank has written."""
+
     slices: list[SavedSlice]
     files: dict[str, FileEntry]
     counters: dict[str, float]
@@ -52,6 +54,7 @@ class _Written(NamedTuple):
 
 @contextmanager
 def saving(folder: Path) -> Iterator[None]:
+    """Turn a write that fails into a `TrainingError` that names the folder."""
     try:
         with naming_file(folder):
             yield
@@ -62,7 +65,7 @@ def saving(folder: Path) -> Iterator[None]:
 
 
 class Save:
-    """Every rank makes the same calls. The folder appears only when it is whole."""
+    """The saving of one checkpoint, which appears only when it is whole. All ranks take part."""
 
     def __init__(
         self,
@@ -75,8 +78,11 @@ class Save:
         original: KeptOriginal | None = None,
         frozen_files: FrozenFiles | None = None,
     ) -> None:
-        self.folder, self._draft = folder, folder.with_name(f".{folder.name}.partial")
-        self._ranks, self._tokenizer, self._original = engine.ranks, tokenizer, original
+        self.folder = folder
+        self._draft = folder.with_name(f".{folder.name}.partial")
+        self._ranks = engine.ranks
+        self._tokenizer = tokenizer
+        self._original = original
         self._state = _RankState.of(engine)
         self._frozen_files = frozen_files or FrozenFiles(engine.ranks.rank)
         self._manifest = partial(
@@ -91,10 +97,11 @@ class Save:
         self._ranks.on_first(saving(folder)(self._make_draft))
 
     def suits_background(self) -> bool:
-        """Whether it is worth a copy, and every rank on a machine has room for its own."""
-        size, on_any = self._state.changing_bytes, self._ranks.max
+        """Return whether the state is large enough to be worth a copy, and all ranks have room."""
+        size = self._state.changing_bytes
         is_tight = _HEADROOM * size > room_for_a_copy()
-        return bool(on_any(size >= _LEAST_FOR_BACKGROUND) and not on_any(is_tight))
+        is_any_large = self._ranks.max(size >= _LEAST_FOR_BACKGROUND)
+        return bool(is_any_large and not self._ranks.max(is_tight))
 
     def start(self) -> None:
         """Write from a copy, so that training may go on until `finish`."""
@@ -107,8 +114,8 @@ class Save:
         return bool(self._writing and not self._writing.done())
 
     def finish(self) -> None:
-        now = partial(self._write, self._state)
-        write = self._writing.result if self._writing else now
+        """Write the files, or wait for `start` to have written them, and publish the folder."""
+        write = self._writing.result if self._writing else partial(self._write, self._state)
         try:
             written = self._ranks.on_each(saving(self.folder)(write))
             self._ranks.on_first(saving(self.folder)(partial(self._publish, written)))
@@ -167,32 +174,37 @@ class _RankState(NamedTuple):
 
     @classmethod
     def of(cls, engine: Engine) -> "_RankState":
-        moments, counters = engine.optimizer_state()
         weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
         if engine.ranks.is_first:
             weights += saved_buffers(engine.model)
-        frozen = {model_key(shard.name): shard for shard in weights if shard.name in engine.frozen}
-        changing = {
-            "model": {model_key(s.name): s for s in weights if s.name not in engine.frozen},
-            "optimizer": {
-                optimizer_key(key, shard.name): shard
-                for key, shards in moments.items()
-                for shard in shards
-                if engine.owns(shard.name)
-            },
+        trained = {model_key(s.name): s for s in weights if s.name not in engine.frozen}
+        frozen = {model_key(s.name): s for s in weights if s.name in engine.frozen}
+        if frozen_source(engine.model.config.to_diff_dict()):  # checkpoints only name it
+            frozen = {}
+        moments, counters = engine.optimizer_state()
+        optimizer = {
+            optimizer_key(key, shard.name): shard
+            for key, shards in moments.items()
+            for shard in shards
+            if engine.owns(shard.name)
         }
-        numbers = {key: n for key, n in counters.items() if not isinstance(n, Tensor)}
-        scalars = {key: float(n) for key, n in counters.items() if isinstance(n, Tensor)}
-        is_elsewhere = frozen_source(engine.model.config.to_diff_dict())
-        return cls(changing, {} if is_elsewhere else frozen, scalars, numbers)
+        return cls(
+            changing={"model": trained, "optimizer": optimizer},
+            frozen=frozen,
+            counters={key: float(n) for key, n in counters.items() if isinstance(n, Tensor)},
+            numbers={key: n for key, n in counters.items() if not isinstance(n, Tensor)},
+        )
 
     @property
     def changing_bytes(self) -> int:
-        return sum(shard.values.nbytes for own in self.changing.values() for shard in own.values())
+        return sum(s.values.nbytes for shards in self.changing.values() for s in shards.values())
 
     def copied(self) -> "_RankState":
-        copies = {
-            kind: {key: s._replace(values=s.values.to("cpu", copy=True)) for key, s in own.items()}
-            for kind, own in self.changing.items()
-        }
+        """Return the state with a copy on the CPU of all that training goes on to change."""
+        copies = {}
+        for kind, shards in self.changing.items():
+            copies[kind] = {
+                key: shard._replace(values=shard.values.to("cpu", copy=True))
+                for key, shard in shards.items()
+            }
         return self._replace(changing=copies)

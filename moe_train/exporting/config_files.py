@@ -36,6 +36,10 @@ def write_configs(
     dtype: torch.dtype,
     original: Original | None = None,
 ) -> None:
+    """Write `config.json` and `generation_config.json`.
+
+    A multimodal model keeps its original `config.json`, which is the one that runtimes know.
+    """
     if original and is_text_only(model.config):
         settings = _with_dtype(_read(original.file("config.json")), dtype)
         settings["architectures"] = [type(model).__name__]
@@ -49,13 +53,14 @@ def write_configs(
 
 
 def write_edited_config(folder: Path, settings: dict[str, Any]) -> None:
-    """A pretrained model's own, for weights that are no longer quantised."""
+    """Write a pretrained model's `config.json`, for weights that are no longer quantised."""
     _write(folder / "config.json", _with_dtype(settings, None))
 
 
 def _saved_settings(folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> dict[str, Any]:
     config = model.config
-    config.architectures, config.dtype = [type(model).__name__], dtype
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype
     if model.is_custom_code():
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
@@ -66,7 +71,7 @@ def _saved_settings(folder: Path, model: PreTrainedModel, dtype: torch.dtype) ->
 
 
 def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
-    """A stage may have changed them. Older files have the RoPE base beside the other parameters."""
+    """Bring a multimodal model's settings up to the trained text model's sizes and RoPE base."""
     for key in ("thinker_config", "text_config"):
         settings = settings.get(key) or settings
     for key in ("vocab_size", "vocab_size_per_layer_input"):  # which new tokens may have raised
@@ -75,14 +80,14 @@ def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
     if longest := getattr(text, "max_position_embeddings", None):
         settings["max_position_embeddings"] = longest
     if theta := rope_theta(text):
-        rope = settings.get("rope_parameters")
+        rope = settings.get("rope_parameters")  # older files have the base beside that key
         (rope or settings)["rope_theta"] = theta
         if "rope_theta" in settings:
             settings["rope_theta"] = theta
 
 
 def _with_dtype(settings: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    """A wrapper's own config.json, which runtimes know, for weights that are not quantised."""
+    """Return settings without their quantisation and, if one is given, with another dtype."""
     parts = ("text_config", "thinker_config")
     settings |= {key: _with_dtype(settings[key], dtype) for key in parts if settings.get(key)}
     settings.pop("quantization_config", None)
@@ -91,20 +96,21 @@ def _with_dtype(settings: dict[str, Any], dtype: torch.dtype | None) -> dict[str
 
 
 def needs_eager_experts(model: PreTrainedModel) -> bool:
-    """Whether their widths would crash grouped_mm, transformers' default."""
+    """Return whether the experts' widths would crash grouped_mm, transformers' default."""
     stacks = (p for name, p in model.named_parameters() if ".experts." in name and p.ndim == 3)
     uneven = any(size % _ALIGNMENT for stack in stacks for size in stack.shape[1:])
     return uneven and not architecture_of(model.config).is_ours
 
 
 def _other_spellings(config: PreTrainedConfig, settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 saves one name of each pair, which is not always the one that 4.57 reads."""
+    """Return the keys' aliases: transformers 5 does not always save the name that 4.57 reads."""
     return {alias: settings[key] for alias, key in config.attribute_map.items() if key in settings}
 
 
 def _rope_keys(config: PreTrainedConfig) -> dict[str, Any]:
-    """`rope_parameters` as the separate keys that it replaced."""
-    rope, keys = dict(getattr(config, "rope_parameters", None) or {}), {}
+    """Return `rope_parameters` as the separate keys that it replaced."""
+    rope = dict(getattr(config, "rope_parameters", None) or {})
+    keys = {}
     if config.model_type == "gemma3_text":
         keys["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
     if config.model_type in _ROPE_BY_LAYER:
@@ -118,9 +124,10 @@ def _rope_keys(config: PreTrainedConfig) -> dict[str, Any]:
 def write_tokenizer(
     folder: Path, tokenizer: PreTrainedTokenizerBase, original: Original | None = None
 ) -> None:
-    """And the pretrained model's processor, whose older file must not overrule the template."""
+    """Write the tokenizer's files, and those of the pretrained model's processor."""
     for path in original.processor_files() if original else ():
-        if not (path.name == "chat_template.json" and tokenizer.chat_template):
+        overrules_template = path.name == "chat_template.json" and tokenizer.chat_template
+        if not overrules_template:
             shutil.copyfile(path, folder / path.name)
     try:
         with_start(tokenizer).save_pretrained(folder)
@@ -128,7 +135,8 @@ def write_tokenizer(
         if type(error) is not Exception:  # which is how tokenizers reports a failed write
             raise
         raise OSError(str(error)) from error
-    settings = _read(path := folder / "tokenizer_config.json")
+    path = folder / "tokenizer_config.json"
+    settings = _read(path)
     if isinstance(settings.get("extra_special_tokens"), list):  # 4.57 takes only a mapping there
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     if (folder / "tokenizer.json").exists() and "auto_map" not in settings:

@@ -15,19 +15,21 @@ from moe_train.files import check_empty, flush_to_disk, remove_folder
 logger = logging.getLogger(__name__)
 
 _PREFIX = ".export-"
-# Without its one of these, nothing loads a folder.
+# Nothing loads a folder that lacks its file of these names.
 _MOVED_LAST = ("config.json", "adapter_config.json", "model.onnx", "manifest.json")
 
 
 def prepare_output(out: Path) -> None:
     """Remove what a killed command left of a draft of this folder, which must then be empty."""
     for scratch in [*out.glob(f"{_PREFIX}*"), *out.parent.glob(f"{_PREFIX}*")]:
-        if (draft := scratch / out.name).is_dir():
+        draft = scratch / out.name
+        if draft.is_dir():
             _remove_abandoned(draft, out)
     check_empty(out)
 
 
 def _remove_abandoned(draft: Path, out: Path) -> None:
+    """Delete a draft that no process holds, with any of its files that have moved to `out`."""
     try:
         with _lock(draft):
             logger.info("removing %s, which an interrupted command left", draft.parent)
@@ -42,12 +44,12 @@ def _remove_abandoned(draft: Path, out: Path) -> None:
 
 
 def _lock(draft: Path) -> FileLock:
-    """The system releases it when its process dies."""
+    """Return the lock of a draft, which the system releases when its process dies."""
     return FileLock(draft.with_name(f"{draft.name}.lock"), timeout=0)
 
 
 def _moves(draft: Path) -> Path:
-    """The list of the draft's files, written before the first of them moves."""
+    """Return the file that lists a draft's files. It is written before the first of them moves."""
     return draft.with_name(f"{draft.name}.moves")
 
 

@@ -19,7 +19,7 @@ from moe_train.exporting.runtimes import verdicts
 from moe_train.exporting.tensors import ExportedTensors
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import empty_model
-from moe_train.models.hf.export_forms import Form
+from moe_train.models.hf.export_forms import ExportForm
 from moe_train.models.hf.layer import observe_layers
 from moe_train.records import DTYPES
 
@@ -44,7 +44,7 @@ def export_folder(
     return done
 
 
-def form_of(checkpoint: Checkpoint) -> Form:
+def form_of(checkpoint: Checkpoint) -> ExportForm:
     ours = checkpoint.skeleton()
     biases = (name for name, _ in ours.named_buffers() if name.endswith("selection_bias"))
     biased = any(checkpoint.unmerged(name).any() for name in biases)
@@ -59,7 +59,7 @@ def form_of(checkpoint: Checkpoint) -> Form:
 
 
 def write_folder(
-    checkpoint: Checkpoint, form: Form, folder: Path, dtype: str | None, shard_bytes: int
+    checkpoint: Checkpoint, form: ExportForm, folder: Path, dtype: str | None, shard_bytes: int
 ) -> Exported:
     """Into an empty folder, which is then read back and checked."""
     ours, original = checkpoint.skeleton(), checkpoint.original
@@ -79,7 +79,7 @@ def write_folder(
     difference = compare_logits(logits, checkpoint_logits(checkpoint, tensors.rounded), narrowest)
     rounding = _rounding(checkpoint, logits, surviving) if surviving else None
     kept = surviving.least_kept if surviving else exactly_kept(checkpoint)
-    runtimes = verdicts(form, own_tokenizer=not checkpoint.config().model.pretrained)
+    runtimes = verdicts(form, has_new_tokenizer=not checkpoint.config().model.pretrained)
     observe_layers(target)  # so that its idle experts can be counted
     card = model_card(checkpoint, folder.name, target, form.obstacle, runtimes)
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -22,7 +22,7 @@ _BY_HAND = "Use --format hf; llama.cpp's converter takes that, if you accept oth
 
 
 def require_a_check(tokenizer: PreTrainedTokenizerBase, program: str | None) -> None:
-    """Without llama.cpp's program there is only the converter's check, which knows plain BPE."""
+    """Refuse a tokenizer that needs llama.cpp's program to check it, if that is missing."""
     if program is None and not _is_plain_bpe(tokenizer):
         raise UserError(
             f"llama.cpp may split text otherwise than this tokenizer, so the export needs "
@@ -32,7 +32,7 @@ def require_a_check(tokenizer: PreTrainedTokenizerBase, program: str | None) -> 
 
 
 def _is_plain_bpe(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether it merges bytes, and has no rule that the converter's sample could miss."""
+    """Return whether it merges bytes, and has no rule that the converter's sample could miss."""
     if not tokenizer.is_fast:
         return False
     rules = json.loads(tokenizer.backend_tokenizer.to_str())

@@ -7,7 +7,8 @@ from pathlib import Path
 from moe_train.errors import UserError
 from moe_train.files import user_path
 
-_SCRIPT, _VARIABLE = "convert_hf_to_gguf.py", "MOE_TRAIN_LLAMA_CPP"
+_SCRIPT = "convert_hf_to_gguf.py"
+_VARIABLE = "MOE_TRAIN_LLAMA_CPP"
 TOKENIZE = "llama-tokenize"
 _FIX = (
     "Run `git clone --depth 1 https://github.com/ggml-org/llama.cpp`, which needs no building, "
@@ -16,9 +17,10 @@ _FIX = (
 
 
 def find_converter(source: str | os.PathLike[str] | None) -> Path:
-    """In the given source folder, or else the environment's, or else on the PATH."""
+    """Look for the converter in the given source folder, in the environment's, or on the PATH."""
     if folder := source or os.environ.get(_VARIABLE):
-        if not (script := user_path(folder) / _SCRIPT).is_file():
+        script = user_path(folder) / _SCRIPT
+        if not script.is_file():
             raise UserError(f"{folder} has no {_SCRIPT}. {_FIX}")
         return script.resolve()
     if found := shutil.which(_SCRIPT):

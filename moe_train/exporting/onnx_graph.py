@@ -1,4 +1,4 @@
-"""One of our models in plain operations, with a signature for ONNX. B rows of L positions."""
+"""One of our models in plain operations, with a signature for ONNX."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ _ROUTERS = ("softmax", "sigmoid", "top_p", "relu", "expert_choice")
 
 
 def onnx_obstacle(model: PreTrainedModel) -> str | None:
+    """Return what the model has that the ONNX graph cannot express, if anything."""
     config = model.config
     if not architecture_of(config).is_ours:
         return "a pretrained model's own class; export it as hf, and convert that with Optimum"
@@ -34,7 +35,7 @@ def onnx_obstacle(model: PreTrainedModel) -> str | None:
 
 
 class Portable(nn.Module):
-    """For a model of tokens."""
+    """Wraps a model of tokens, so that it takes and gives plain tensors."""
 
     needs_tokenizer = True
 
@@ -45,8 +46,9 @@ class Portable(nn.Module):
         self.metadata: dict[str, str] = {}  # for the ONNX file
 
     def examples(self, rows: int, length: int) -> dict[str, Tensor]:
-        """Random inputs by name, in the order of `forward`'s. The last row ends in padding."""
-        generator, shape = torch.Generator().manual_seed(rows * length), (rows, length)
+        """Return random inputs by name, in `forward`'s order. The last sequence ends in padding."""
+        generator = torch.Generator().manual_seed(rows * length)
+        shape = rows, length
         inputs = self._random_inputs(shape, generator)
         inputs["attention_mask"] = torch.ones(shape, dtype=torch.int64)
         inputs["attention_mask"][-1, 1 + length // 2 :] = 0
@@ -86,7 +88,8 @@ class GatheringExperts(nn.Module):
 
     def __init__(self, fused: Any) -> None:
         super().__init__()
-        self.gate_up_proj, self.down_proj = fused.gate_up_proj, fused.down_proj
+        self.gate_up_proj = fused.gate_up_proj
+        self.down_proj = fused.down_proj
 
     def forward(self, hidden: Tensor, indices: Tensor, weights: Tensor, *_: object) -> Tensor:
         total = torch.zeros_like(hidden)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Rounding(NamedTuple):
-    """What 16 bits cost, against the checkpoint's weights in fp32."""
+    """What 16 bits cost, against the model's weights in fp32."""
 
     logit_error: float  # the root mean square, on random tokens
     logit_spread: float  # those logits' standard deviation, for scale
@@ -16,10 +16,12 @@ class Rounding(NamedTuple):
 
 
 class Exported(NamedTuple):
+    """What `moe_train.export` has written, and what its checks found."""
+
     dir: Path
     architecture: str  # the class that loads it, or the file
     needs_import: str | None  # of `moe_train.auto`, and why
-    difference: float  # the largest between the reloaded logits and the checkpoint's
+    difference: float  # the largest between the reloaded logits and the model's
     mlflow_uri: str | None
     runtimes: dict[str, str]  # whether each computes the same logits: "yes", or "no" and why
     dtype: str = "fp32"

@@ -7,7 +7,7 @@ benchmarks/export_runtimes.py tests these rules, except vLLM's, which come from 
 from transformers import PreTrainedConfig
 
 from moe_train.errors import first_that_holds
-from moe_train.models.hf.export_forms import Form
+from moe_train.models.hf.export_forms import ExportForm
 
 _OUR_FORMS = {"qwen3", "qwen3_moe", "qwen2_moe", "mixtral", "granitemoeshared", "glm4_moe"}
 _FINE_TUNED = {"llama", "mistral", "qwen2", "granitemoe", "deepseek_v3", "gpt_oss"}
@@ -21,28 +21,30 @@ _WIDE_HEADS = "it needs this family's heads to add up to the hidden size"
 _OUTPUT_BIAS = "it has no bias on this family's attention output"
 
 
-def verdicts(form: Form, own_tokenizer: bool) -> dict[str, str]:
-    """By runtime. `own_tokenizer` says that no pretrained model brought it."""
-    found = {"transformers 5": "yes, after `import moe_train.auto`" if form.obstacle else "yes"}
-    is_known = not own_tokenizer and form.config.model_type != "glm4_moe"
-    caveats = {"vLLM": ", going by its source", "llama.cpp": "" if is_known else _UNKNOWN_TOKENIZER}
-    return found | {
-        runtime: verdict(runtime, form, caveats.get(runtime, "")) for runtime in _CHECKED
+def verdicts(form: ExportForm, has_new_tokenizer: bool) -> dict[str, str]:
+    """Return each runtime's verdict. A new tokenizer is one that no pretrained model brought."""
+    may_be_unknown = has_new_tokenizer or form.config.model_type == "glm4_moe"
+    return {
+        "transformers 5": "yes, after `import moe_train.auto`" if form.obstacle else "yes",
+        "transformers 4.57": verdict("transformers 4.57", form),
+        "vLLM": verdict("vLLM", form, ", going by its source"),
+        "llama.cpp": verdict("llama.cpp", form, _UNKNOWN_TOKENIZER if may_be_unknown else ""),
     }
 
 
-def verdict(runtime: str, form: Form, caveat: str = "") -> str:
+def verdict(runtime: str, form: ExportForm, caveat: str = "") -> str:
+    """Say whether a runtime computes the export's logits, and if not, why."""
     if fault := obstacle(runtime, form):
         return f"no: {fault}"
     return f"yes{caveat}" if _is_checked(runtime, form) else "not checked for this family"
 
 
-def _is_checked(runtime: str, form: Form) -> bool:
+def _is_checked(runtime: str, form: ExportForm) -> bool:
     return form.config.model_type in _CHECKED[runtime]
 
 
-def obstacle(runtime: str, form: Form) -> str | None:
-    """Why that runtime is known not to compute the model."""
+def obstacle(runtime: str, form: ExportForm) -> str | None:
+    """Return why a runtime is known not to compute the model, if it is."""
     if form.obstacle:
         return f"it has no model with {form.obstacle}"
     rules = {"transformers 4.57": _transformers_4, "vLLM": _vllm, "llama.cpp": _llama_cpp}
@@ -58,15 +60,18 @@ def _vllm(config: PreTrainedConfig) -> dict[str, object]:
 
 
 def _llama_cpp(config: PreTrainedConfig) -> dict[str, object]:
-    family, window = config.model_type, getattr(config, "sliding_window", None)
-    qwen_moe, scaling = family in ("qwen2_moe", "qwen3_moe"), config.rope_parameters
-    rope, mscales = scaling["rope_type"], (scaling.get("mscale"), scaling.get("mscale_all_dim"))
+    family = config.model_type
+    window = getattr(config, "sliding_window", None)
+    scaling = config.rope_parameters
+    rope = scaling["rope_type"]
+    mscales = scaling.get("mscale"), scaling.get("mscale_all_dim")
+    is_qwen_moe = family in ("qwen2_moe", "qwen3_moe")
     is_llama = family in ("llama", "mistral", "mixtral")
     return {
         _WIDE_HEADS: _has_wide_heads(config),
         _OUTPUT_BIAS: _has_output_bias(config),
         "it has no dense layers in this family": (
-            qwen_moe and (config.mlp_only_layers or config.decoder_sparse_step > 1)
+            is_qwen_moe and (config.mlp_only_layers or config.decoder_sparse_step > 1)
         ),
         "it would normalise the routing weights, and give wrong logits without an error": (
             family == "qwen3_moe" and not config.norm_topk_prob
@@ -90,7 +95,7 @@ def _llama_cpp(config: PreTrainedConfig) -> dict[str, object]:
 
 
 def _has_wide_heads(config: PreTrainedConfig) -> bool:
-    """In a family whose `head_dim` only transformers 5 reads."""
+    """Return whether the model needs a `head_dim` that only transformers 5 reads of its family."""
     head = getattr(config, "head_dim", None)
     differs = head and head * config.num_attention_heads != config.hidden_size
     return bool(differs) and config.model_type in ("qwen2_moe", "granitemoeshared")

@@ -13,7 +13,7 @@ from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import TrainingError
 from moe_train.loading.files.conversions import Conversions
 from moe_train.models.builder import own_tensors
-from moe_train.models.hf.export_forms import Form
+from moe_train.models.hf.export_forms import ExportForm
 from moe_train.records import DTYPES
 
 _PRECISIONS = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
@@ -23,7 +23,11 @@ class ExportedTensors:
     """As the pretrained model's files had them, and otherwise as the family has them on the hub."""
 
     def __init__(
-        self, checkpoint: Checkpoint, form: Form, target: PreTrainedModel, precision: str | None
+        self,
+        checkpoint: Checkpoint,
+        form: ExportForm,
+        target: PreTrainedModel,
+        precision: str | None,
     ) -> None:
         self._form, self._target, self._read = form, target, checkpoint.reader()
         self._original, self._own = checkpoint.original, own_tensors(target)

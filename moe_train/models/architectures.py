@@ -16,7 +16,7 @@ from transformers import (
 
 from moe_train.config.extensions import Extension, marked_in
 from moe_train.errors import UserError
-from moe_train.models.hf.export_forms import Form, portable_form, stock_form
+from moe_train.models.hf.export_forms import ExportForm, portable_form, transformers_form
 from moe_train.models.hf.wrappers import TEXT_ONLY, is_text_only, leave_out_others
 from moe_train.models.transformer.connected import ConnectedBlock
 from moe_train.models.transformer.routed_lm import RoutedConfig, RoutedForCausalLM
@@ -66,7 +66,7 @@ class Architecture:
         """Why the model cannot be trusted to predict each next token of a text, if it cannot."""
         return None
 
-    def export_form(self, biased: bool) -> Form | None:
+    def export_form(self, biased: bool) -> ExportForm | None:
         """None if there is nothing to export. `biased` says whether a selection bias is in use."""
         return portable_form(self.backbone, self.backbone)
 
@@ -106,8 +106,8 @@ class RoutedArchitecture(Architecture):
             return f"this model's objective is {self.backbone.objective}"
         return None
 
-    def export_form(self, biased: bool) -> Form:
-        return stock_form(self.backbone, biased)
+    def export_form(self, biased: bool) -> ExportForm:
+        return transformers_form(self.backbone, biased)
 
     def extra_multiplications(self, model: PreTrainedModel) -> int:
         return sum(b.repeated_weights() for b in model.modules() if isinstance(b, ConnectedBlock))

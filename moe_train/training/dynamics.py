@@ -9,7 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from moe_train.checkpoint.dynamics import Index, RouterInfo, write_dynamics
+from moe_train.checkpoint.dynamics import DynamicsIndex, RouterInfo, write_dynamics
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.workload import Workload
 from moe_train.data.corpus import Corpus
@@ -84,13 +84,13 @@ class DynamicsRecorder:
             samples["train"] = self._batches.sequences(step)
         return samples
 
-    def _index(self, step: int, token_ids: set[int]) -> Index:
+    def _index(self, step: int, token_ids: set[int]) -> DynamicsIndex:
         anatomy = self._engine.anatomy
         decode = partial(self._corpus.tokenizer.decode, clean_up_tokenization_spaces=False)
         blocks = {
             plain_name(name): anatomy.numbers[layer] for name, layer in anatomy.stacks.items()
         }
-        return Index(
+        return DynamicsIndex(
             step=step,
             sources=self._source_names,
             pieces={token: decode([token]) for token in sorted(token_ids)},

@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 import moe_train
 from moe_train.cli import main
 from moe_train.exporting import logit_check as checking
-from moe_train.models.hf.export_forms import Form
+from moe_train.models.hf.export_forms import ExportForm
 from tests.support.families import MOE, assert_same_logits, logits_of, saved, stock
 
 ELSEWHERE = """
@@ -135,7 +135,7 @@ def test_a_model_from_scratch_exports_in_fp32(finished_run):
 
 @pytest.mark.parametrize("memory", [0.4, 0], ids=["whole", "by block"])
 def test_an_export_with_other_logits_is_not_kept(memory, quick, monkeypatch, capsys):
-    run, tensor = moe_train.train(None, *quick, "model.init_std=0.2"), Form.tensor
+    run, tensor = moe_train.train(None, *quick, "model.init_std=0.2"), ExportForm.tensor
     monkeypatch.setattr(checking, "_SHARE_OF_MEMORY", memory)
     assert moe_train.export(run.dir, "good").difference < 1e-5
 
@@ -144,7 +144,7 @@ def test_an_export_with_other_logits_is_not_kept(memory, quick, monkeypatch, cap
             int(name.endswith("1.mlp.experts.down_proj")), 0
         )
 
-    monkeypatch.setattr(Form, "tensor", swapping)
+    monkeypatch.setattr(ExportForm, "tensor", swapping)
     assert main(["export", str(run.dir), "bad"]) == 1
     assert "logits differ" in capsys.readouterr().err
     assert not [*Path().glob("bad"), *Path().glob(".export*")]

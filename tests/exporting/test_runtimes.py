@@ -17,7 +17,7 @@ from moe_train.data.tokenizer import named_tokenizer
 from moe_train.exporting import logit_check
 from moe_train.exporting.config_files import write_configs, write_tokenizer
 from moe_train.exporting.runtimes import verdicts
-from moe_train.models.hf.export_forms import Form, portable_form
+from moe_train.models.hf.export_forms import ExportForm, portable_form
 from tests.support.families import MOE, SIZES, assert_same_logits, saved
 
 PLAIN = {"rope_type": "default", "rope_theta": 300.0}
@@ -148,7 +148,7 @@ def test_a_fine_tuned_model_with_odd_experts_is_checked_by_block(tuning, monkeyp
 )
 def test_each_runtime_that_cannot_run_a_model_is_named(family, changes, refusing, reason):
     config = config_of(family, **changes)
-    found = verdicts(Form(config, config), own_tokenizer=False)
+    found = verdicts(ExportForm(config, config), has_new_tokenizer=False)
     assert [runtime for runtime in found if not found[runtime].startswith("yes")] == refusing
     assert all(reason in found[runtime] for runtime in refusing)
 
@@ -158,14 +158,15 @@ def test_each_runtime_that_cannot_run_a_model_is_named(family, changes, refusing
 )
 def test_llama_cpp_has_only_deepseeks_own_yarn(scales, verdict):
     config = config_of("deepseek_v3", rope_parameters=PLAIN | YARN | scales)
-    assert verdicts(Form(config, config), False)["llama.cpp"].startswith(verdict)
+    assert verdicts(ExportForm(config, config), False)["llama.cpp"].startswith(verdict)
 
 
 def test_nothing_is_promised_of_an_unchecked_family_or_of_our_own_class():
     config = transformers.GPT2Config()
-    assert verdicts(Form(config, config), False)["llama.cpp"] == "not checked for this family"
+    assert verdicts(ExportForm(config, config), False)["llama.cpp"] == "not checked for this family"
     assert (
-        verdicts(Form(config, config, "paths"), False)["vLLM"] == "no: it has no model with paths"
+        verdicts(ExportForm(config, config, "paths"), False)["vLLM"]
+        == "no: it has no model with paths"
     )
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moe_train.extensions.events.schema import FIRST_LABEL
 from moe_train.models.architectures import RoutedArchitecture
-from moe_train.models.hf.export_forms import Form
+from moe_train.models.hf.export_forms import ExportForm
 
 
 class EventArchitecture(RoutedArchitecture):
@@ -14,8 +14,8 @@ class EventArchitecture(RoutedArchitecture):
     def not_causal(self) -> str:
         return "this is a model of events"
 
-    def export_form(self, biased: bool) -> Form:
-        return Form(self.backbone, self.backbone, "columns of events")
+    def export_form(self, biased: bool) -> ExportForm:
+        return ExportForm(self.backbone, self.backbone, "columns of events")
 
     def random_inputs(self, shape: tuple[int, int], draw: torch.Generator) -> dict[str, Tensor]:
         columns = self.backbone.events["inputs"]

@@ -1,4 +1,4 @@
-"""The class of transformers' own, if there is one, that computes what one of our models does."""
+"""Finds the class of transformers', if there is one, that computes what a trained model does."""
 
 import copy
 from collections.abc import Callable
@@ -33,13 +33,15 @@ _ALMOST_ZERO = 2.0**-24
 Read = Callable[[str], Tensor]
 
 
-class Form(NamedTuple):
+class ExportForm(NamedTuple):
+    """The config that a model is exported with, and how its tensors change to fit that."""
+
     config: PreTrainedConfig
-    trained: PreTrainedConfig  # the checkpoint's config
+    trained: PreTrainedConfig  # the config that it was trained with
     obstacle: str | None = None  # what transformers cannot express. The model then stays ours
 
     def tensor(self, read: Read, name: str, shape: torch.Size) -> Tensor:
-        """One of this form's, from those of the trained model."""
+        """Return one of the export's tensors, made from those that `read` gives."""
         trained = self.trained
         if self.config is trained:
             return read(name)
@@ -58,9 +60,10 @@ class Form(NamedTuple):
 
 
 def _converted(read: Read, moe: MoEConfig, name: str, shape: torch.Size) -> Tensor:
+    """Return a tensor of a transformers family, made from those of one of our models."""
     ours = name
-    for theirs, own in _OUR_NAMES.items():
-        ours = ours.replace(theirs, own)
+    for their_part, our_part in _OUR_NAMES.items():
+        ours = ours.replace(their_part, our_part)
     if ".shared_expert" in name and not moe.shared_experts:
         return torch.zeros(shape)
     if ".shared_expert.down_proj" in name:  # Qwen2-MoE's, whose gate halves it
@@ -77,9 +80,10 @@ def _moe_of(ours: RoutedConfig) -> MoEConfig:
     return MoEConfig.model_validate(ours.moe or {"experts": 0})
 
 
-def portable_form(config: PreTrainedConfig, trained: PreTrainedConfig) -> Form:
-    """With the settings that the serving engines assume of the family, and the same logits."""
-    family, changes = config.model_type, dict[str, Any]()
+def portable_form(config: PreTrainedConfig, trained: PreTrainedConfig) -> ExportForm:
+    """Give a config the settings that serving engines assume of its family. No logit changes."""
+    family = config.model_type
+    changes: dict[str, Any] = {}
     if family in ("glm4_moe", "qwen2_moe"):  # vLLM never ties the one's head, llama.cpp the other's
         changes["tie_word_embeddings"] = False
     if family == "qwen2_moe":  # vLLM always reads these biases
@@ -93,27 +97,29 @@ def portable_form(config: PreTrainedConfig, trained: PreTrainedConfig) -> Form:
     if changes:
         config = copy.deepcopy(config)
         config.update(changes)
-    return Form(config, trained)
+    return ExportForm(config, trained)
 
 
-def stock_form(ours: RoutedConfig, biased: bool) -> Form:
-    """`biased` says whether the routers' selection bias is in use."""
+def transformers_form(ours: RoutedConfig, biased: bool) -> ExportForm:
+    """Return the form of one of our models. `biased` says whether it uses a selection bias."""
     moe = _moe_of(ours)
     routed = moe.routed_blocks(ours.num_hidden_layers)
     dense = [block for block in range(ours.num_hidden_layers) if block not in routed]
     if ours.objective != "causal":
-        return Form(ours, ours, f"the {ours.objective} objective")
+        return ExportForm(ours, ours, f"the {ours.objective} objective")
     if (ours.connections or {}).get("kind") == "layers":
-        return Form(ours, ours, "connections between layers")
+        return ExportForm(ours, ours, "connections between layers")
     if routed and (obstacle := _obstacle(ours, moe, dense, biased)):
-        return Form(ours, ours, obstacle)
-    kind, settings = _stock_settings(ours, moe, dense) if routed else ("qwen3", {})
+        return ExportForm(ours, ours, obstacle)
+    kind, settings = _family_settings(ours, moe, dense) if routed else ("qwen3", {})
     common = {key: getattr(ours, key) for key in _COMMON}
     return portable_form(AutoConfig.for_model(kind, **copy.deepcopy(common | settings)), ours)
 
 
 def _obstacle(ours: RoutedConfig, moe: MoEConfig, dense: list[int], biased: bool) -> str | None:
-    softmax, sliding = moe.router == "softmax", "sliding_attention" in ours.layer_types
+    """Return what the model has that no family of transformers can express, if anything."""
+    softmax = moe.router == "softmax"
+    sliding = "sliding_attention" in ours.layer_types
     obstacles = {
         "paths": (ours.paths or {}).get("enabled"),
         "expert groups": moe.groups,
@@ -148,9 +154,10 @@ def _is_mixtral_but_for_sharing(ours: RoutedConfig, moe: MoEConfig, dense: list[
     return plain and not extras and len(set(ours.layer_types)) == 1
 
 
-def _stock_settings(
+def _family_settings(
     ours: RoutedConfig, moe: MoEConfig, dense: list[int]
 ) -> tuple[str, dict[str, Any]]:
+    """Return the family that expresses a model with experts, and its settings for them."""
     settings: dict[str, Any] = {
         "intermediate_size": moe.expert_size,
         "num_local_experts": moe.experts,

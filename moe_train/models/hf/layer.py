@@ -52,10 +52,8 @@ class TransformersLayer(RoutedLayer):
         super().__init__(hidden_size, moe)
         weight = next(iter(stack.stacks().values()))
         self.state = TransformersRouter(moe, bias).to("cpu" if weight.is_meta else weight.device)
-        self._gate_and_stack = (
-            gate,
-            stack,
-        )  # in a tuple, or they would become children of this module
+        # In a tuple, or they would become children of this module.
+        self._gate_and_stack = gate, stack
 
     @property
     def routers(self) -> list[Router]:

@@ -18,7 +18,7 @@ from moe_train.config.workload import plan_workload
 from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import join_ranks, local_device
 from moe_train.models.attention import FLASH
-from moe_train.models.hf.export_forms import stock_form
+from moe_train.models.hf.export_forms import transformers_form
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.optim.schedules import learning_rate
@@ -120,7 +120,7 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
 
 def stock_model(config: Config, ours: RoutedConfig, device: torch.device) -> Any:
     """At its fastest: in a bf16 run it has no fp32 weights, and on a GPU flash-attn if it can."""
-    form, options = stock_form(ours, biased=True), {"experts_implementation": "grouped_mm"}
+    form, options = transformers_form(ours, biased=True), {"experts_implementation": "grouped_mm"}
     same = config.model.moe.router == "sigmoid" and not form.obstacle
     if config.train.precision == "bf16":
         has_flash = device.type == "cuda" and is_flash_attn_2_available()
