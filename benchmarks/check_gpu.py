@@ -62,17 +62,16 @@ def layer(shape, _):
 
 def steps(preset, micro_batch, gigabytes, overrides):
     need("transformers", "accelerate", "pydantic", gigabytes=0 if overrides else gigabytes)
-    from moe_train.config.layout import Layout
-    from moe_train.config.workload import plan_workload
     from moe_train.tools.bench.benchmark import bench_in_turn
+    from moe_train.training.request import read_request
 
     batch = f"train={{batch_size: {4 * micro_batch}, micro_batch_size: {micro_batch}}}"
     quiet = "log={mlflow: false, diag_steps: 0}", "train={precision: bf16, tokens: null}"
-    workload = plan_workload(
-        preset, (batch, *quiet, "data.train=builtin", "train.steps=100", *overrides), Layout(1)
+    request = read_request(
+        preset, (batch, *quiet, "data.train=builtin", "train.steps=100", *overrides)
     )
-    timings = list(bench_in_turn(workload, ROUNDS))
-    tokens = workload.config.train.batch_size * workload.config.data.seq_len
+    timings = list(bench_in_turn(request, ROUNDS))
+    tokens = request.draft.config.train.batch_size * request.draft.config.data.seq_len
     return [figures(timing.contestant, timing, tokens) for timing in timings]
 
 

@@ -6,20 +6,19 @@ python benchmarks/connections.py
 import statistics
 import time
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
 
 import torch
 
 from moe_train import LossScale
-from moe_train.config.layout import Layout
-from moe_train.config.workload import plan_workload
 from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.initial_weights import initialize
+from moe_train.training.batches import CorpusBatches
+from moe_train.training.build import build_parts
 from moe_train.training.kernels import tuned_engine
-from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.origin_choice import with_origin
+from moe_train.training.plan import resolve
+from moe_train.training.request import read_request
 from moe_train.training.step import run_step, step_settings
 
 # By preset: its rounds, and the overrides of its cases. The first case is the plain model.
@@ -31,17 +30,21 @@ WARM_UP = 2
 
 
 def step_seconds(preset: str, override: str) -> Iterator[float]:
-    workload, origin = with_origin(partial(plan_workload, preset, (override,), Layout(1)))
-    tune_process(workload)
-    inputs, config = prepare_inputs(workload, origin), workload.config
-    engine = tuned_engine(inputs.model, workload, Ranks(torch.device("cpu")))
-    initialize(inputs.model, engine.weights(), config, inputs.weights)
+    request = read_request(preset, [override])
+    tune_process(request.draft)
+    ranks = Ranks(torch.device("cpu"))
+    plan = resolve(request, ranks)
+    config = plan.config
+    parts = build_parts(plan, ranks.device)
+    source = CorpusBatches(plan.workload, plan.corpus.train)
+    engine = tuned_engine(parts.model, plan.workload, ranks)
+    initialize(parts.model, engine.weights(), config, parts.weights)
     for step in count(1):
-        batches = inputs.batches.read(step, 0)
-        settings = step_settings(config, step, inputs.steps, engine, LossScale())
+        batches = source.read(step, 0)
+        settings = step_settings(config, step, plan.steps, engine, LossScale())
         started = time.perf_counter()
-        with inputs.objective.at(step, inputs.steps):
-            run_step(engine, inputs.objective, batches, settings)
+        with parts.objective.at(step, plan.steps):
+            run_step(engine, parts.objective, batches, settings)
         yield time.perf_counter() - started
 
 

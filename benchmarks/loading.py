@@ -71,7 +71,7 @@ def load(folder, quantize):
     with (
         tempfile.TemporaryDirectory() as run,
         contextlib.redirect_stdout(io.StringIO()),
-        patch("moe_train.training.run.Trainer", stop),
+        patch("moe_train.training.build.Trainer", stop),
     ):
         own = f"model.pretrained={folder}", f"model.quantize={quantize}", f"run.dir={run}/run"
         began = time.perf_counter()

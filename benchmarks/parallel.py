@@ -19,7 +19,7 @@ from itertools import pairwise, product
 import psutil
 
 import moe_train
-from moe_train.config.named_layouts import parse_layout, workload_on
+from moe_train.config.named_layouts import parse_layout
 
 RATE, STEPS = "1gbit", 7
 COMMON = (
@@ -82,13 +82,19 @@ def autoep(is_grouped, *settings):
     from moe_train.engines.zero.peers import stock_engine
     from moe_train.optim.optimizers import make_optimizer
     from moe_train.tools.bench.contestants import stock_model
-    from moe_train.training.setup.inputs import prepare_inputs
-    from moe_train.training.setup.origin import Origin
+    from moe_train.training.batches import CorpusBatches
+    from moe_train.training.build import build_parts
+    from moe_train.training.plan import resolve
+    from moe_train.training.request import read_request
 
-    workload = workload_on("zero3+ep2", None, settings, 2)
-    tune_process(workload)
-    inputs, meter = prepare_inputs(workload, Origin()), Meter()
-    model = stock_model(workload.config, inputs.model.config, torch.device("cpu"))
+    request = read_request(None, settings).on_layout("zero3+ep2", 2)
+    tune_process(request.draft)
+    plan = resolve(request)
+    workload = plan.workload
+    batches = CorpusBatches(workload, plan.corpus.train)
+    meter = Meter()
+    cpu = torch.device("cpu")
+    model = stock_model(workload.config, build_parts(plan, cpu).model.config, cpu)
     given = workload.deepspeed_settings(on_gpu=False)
     given["expert_parallel"] = {"enabled": True, "autoep_size": 2, "preset_model": "qwen3_moe"}
     given["expert_parallel"]["use_grouped_mm"] = is_grouped
@@ -97,7 +103,7 @@ def autoep(is_grouped, *settings):
         engine = stock_engine(model, optimizer, given)
         for step in range(1, STEPS + 1):
             meter.mark()
-            for batch in inputs.batches.read(step, ranks.rank):
+            for batch in batches.read(step, ranks.rank):
                 ids = batch.input_ids
                 engine.backward(engine(input_ids=ids, labels=ids, use_cache=False).loss)
                 engine.step()

@@ -12,7 +12,7 @@ import pytest
 from moe_train import describe_data, load_config
 from moe_train.cli import main
 from moe_train.cli.settings import split_settings
-from moe_train.config.loader import load_with_fixed
+from moe_train.config.loader import read_layers
 from moe_train.config.tree import flatten
 from tests.support import events
 from tests.support.families import roomy, saved, saved_encoder
@@ -55,7 +55,7 @@ PAGES = [
 def load_as_written(words):
     settings = list(takewhile(lambda word: not word.startswith("--"), words))
     source, overrides = split_settings(settings)
-    return load_with_fixed(source, tuple(overrides), {})
+    return read_layers(source, overrides).config()
 
 
 def smaller_where_given(config):

@@ -1,19 +1,22 @@
 """Layers defaults, a preset, a DeepSpeed file, a YAML file and overrides into one config."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any
 
+from moe_train.arguments import type_checked
 from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
-from moe_train.config.earlier_runs import follow_parent, inherited_defaults
 from moe_train.config.effects import Choices, refuse_ineffective
-from moe_train.config.forks import parent_settings
+from moe_train.config.inheritance import adapt_data_to_parent, inherited_defaults
 from moe_train.config.run_folder import RunFolder
-from moe_train.config.schema import Config, RunConfig
+from moe_train.config.schema import Config
 from moe_train.config.size import DROPPED_BY_SIZE, sized_settings, steps_for
-from moe_train.config.stored import run_settings, stored_settings
+from moe_train.config.start import Start, decide_start
+from moe_train.config.stored import StoredConfig, newest_config, run_settings, stored_settings
 from moe_train.config.training import ALTERNATIVES, BUDGET_KEYS, BY_DEVICE
 from moe_train.config.tree import (
     Tree,
@@ -30,117 +33,144 @@ from moe_train.errors import UserError
 from moe_train.trust import stored_folder_around
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+FixedSettings = Mapping[str, tuple[Any, str]]  # a dotted key's value, and what has fixed it
+NOTHING_FIXED: FixedSettings = MappingProxyType({})
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 DEFAULT_PRESET = "tiny"
+_RUN_KEYS_OF_EVERY_RELEASE = {"name", "dir", "seed", "resume", "init_from", "timeout"}
 
 
-class _Layers(NamedTuple):
-    """Settings from the lowest to the highest. A higher layer's value wins."""
-
-    preset: Tree
-    saved: Tree  # a config that a program wrote out, and so no list of the user's choices
-    chosen: list[Tree]  # the user's file or mapping, and then each override
-
-    def values(self) -> Tree:
-        """Return the last value of each dotted key, leaving the preset out."""
-        return {k: v for layer in [self.saved, *self.chosen] for k, v in flatten(layer).items()}
-
-
+@type_checked
 def load_config(source: ConfigSource = None, *overrides: str) -> Config:
     """Build a config from a preset's name, a YAML file, a run or a mapping, and overrides."""
-    config = load_with_fixed(source, overrides, {})
-    check_effects(config, source, overrides)
+    layers = read_layers(source, overrides)
+    config = layers.config()
+    refuse_ineffective(layers.choices(config))
     return config
 
 
-def check_effects(config: Config, source: ConfigSource, overrides: tuple[str, ...]) -> None:
-    """Refuse any of the user's keys that the config which they led to would not use."""
-    refuse_ineffective(choices_for(config, source, overrides))
+def read_layers(source: ConfigSource, overrides: Sequence[str]) -> "Layers":
+    """Read a config's source and its overrides, without validating their values yet."""
+    return Layers(None if source is None else _read_source(source), tuple(overrides))
 
 
-def choices_for(config: Config, source: ConfigSource, overrides: tuple[str, ...]) -> Choices:
-    in_file, *overridden = _read_layers(source, overrides).chosen
-    return Choices(
-        config, flatten(in_file), {key for layer in overridden for key in flatten(layer)}
-    )
+@dataclass(frozen=True)
+class _Base:
+    """The settings below the overrides. A config's source fills one of the three trees."""
+
+    name: str | None = None  # of the preset or file
+    preset: Tree = field(default_factory=dict)
+    saved: Tree = field(default_factory=dict)  # by a program, so no list of the user's choices
+    written: Tree = field(default_factory=dict)  # the user's own file or mapping
 
 
-def load_with_fixed(
-    source: ConfigSource, overrides: tuple[str, ...], fixed: Mapping[str, tuple[Any, str]]
-) -> Config:
-    """Build a config with values that a launcher or a DeepSpeed file has fixed.
+class Layers:
+    """All that a user has said about a run, read once. A higher layer's value wins.
 
-    `fixed` maps a dotted key to its value and where that came from. Such a value replaces a
-    default or a preset's, but must agree with one that the user gave. Unlike `load_config`, this
-    accepts keys that have no effect.
+    From the lowest to the highest: the schema's defaults, those of the checkpoint that the run
+    starts from, a preset, a saved config, the user's file, and each override.
     """
-    layers = _read_layers(source, overrides)
-    explicit = {key for key, value in layers.values().items() if value not in BY_DEVICE}
-    if layers.values().get("optim.warmup_ratio") is not None:
-        explicit.add("optim.warmup_steps")
-    imposed = [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
-    try:
-        config = _combine(layers, imposed)
-    except UserError as error:
-        key = str(error).partition(" ")[0]
-        if key in fixed and key not in explicit:
-            raise UserError(f"{fixed[key][1]}: {error}") from error
-        raise
 
-    values = flatten(config.model_dump(mode="json"))
-    for key, (value, origin) in fixed.items():
-        if key in explicit and values[key] != value:
-            raise UserError(
-                f"{key} is {values[key]}, but {origin} says {value}; make them agree, or drop one"
-            )
-    return config
+    def __init__(self, base: _Base | None, overrides: tuple[str, ...]) -> None:
+        self._named_base = base
+        self._overrides = overrides
+        base = base or _Base()
+        self._saved = base.saved
+        self._chosen = [base.written, *_override_layers(overrides)]
+        self._given = flatten(reduce(merge, self._chosen, self._saved))
+        self.start = decide_start(self._given)
+        self._stored = _stored_config(self.start)
+        self._preset = base.preset if self._named_base else self._implied_preset()
+
+    def with_overrides(self, *overrides: str) -> "Layers":
+        """Return these layers with further overrides on top."""
+        return Layers(self._named_base, (*self._overrides, *overrides))
+
+    def config(self, fixed: FixedSettings = NOTHING_FIXED) -> Config:
+        """Return a new config, with the values that a launcher, a file or a model has fixed.
+
+        Such a value replaces a default or a preset's, but must agree with one that the user gave.
+        """
+        explicit = {key for key, value in self._given.items() if value not in BY_DEVICE}
+        if self._given.get("optim.warmup_ratio") is not None:
+            explicit.add("optim.warmup_steps")
+        imposed = [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
+        try:
+            config = self._combine(imposed)
+        except UserError as error:
+            key = str(error).partition(" ")[0]
+            if key in fixed and key not in explicit:
+                raise UserError(f"{fixed[key][1]}: {error}") from error
+            raise
+        _check_agreement(config, {key: fixed[key] for key in fixed if key in explicit})
+        return config
+
+    def choices(self, config: Config) -> Choices:
+        """Return the keys that the user chose, for a check of their effect on that config."""
+        written, *overrides = self._chosen
+        overridden = {key for override in overrides for key in flatten(override)}
+        return Choices(config, flatten(written), overridden)
+
+    def default_name(self, config: Config) -> str:
+        """Return what a run of that config is called when the user has not said."""
+        if self._named_base and self._named_base.name:
+            return self._named_base.name
+        if config.run.fork_from:
+            return "fork"
+        if config.model.pretrained:
+            return Path(os.path.abspath(config.model.pretrained)).name or "run"  # noqa: PTH100
+        if config.run.init_from:
+            return "fine-tune"
+        return "run" if self._named_base else DEFAULT_PRESET
+
+    def _implied_preset(self) -> Tree:
+        """Return the settings that stand in for a preset where the user has named no source."""
+        given = self._given
+        if self.start.kind == "fork":
+            assert self._stored
+            parent = self._stored.config.model_dump(mode="json")
+            return without(parent, ("run.dir", "run.name", "run.resume"))
+        if self.start.kind == "resume" and given.get("run.fork_from"):
+            return run_settings(RunFolder(self.start.path))  # its parent may have changed or gone
+        if given.get("model.pretrained") or given.get("run.init_from"):
+            return {}
+        return read_yaml(PRESETS[DEFAULT_PRESET])
+
+    def _combine(self, imposed: list[Tree]) -> Config:
+        chosen = _with_one_budget(self._chosen)
+        stored = self._stored
+        inherited = inherited_defaults(self.start, stored, self._given) if stored else {}
+        size = _chosen_size(self._saved, self._chosen)
+        if size is None:
+            below = [_recipe(self._preset.get("size")), inherited, self._preset, self._saved]
+        else:
+            dropped = DROPPED_BY_SIZE if size else ()
+            preset = without(_without_demonstration_data(self._preset), dropped)
+            below = [preset, without(self._saved, dropped), _recipe(size), inherited]
+        config = validate(reduce(_overlay, [*below, *chosen, *imposed], {}))
+
+        has_budget = any(_sets_any(layer, BUDGET_KEYS) for layer in [inherited, *chosen])
+        if size and config.size.is_set and not has_budget:
+            config.train.steps = steps_for(config.size, config.model, config.data, config.train)
+        if stored and self.start.kind == "init":
+            adapt_data_to_parent(config, stored.config, flatten(self._preset) | self._given)
+        return config
 
 
-def source_name(source: ConfigSource, config: Config) -> str:
-    """What to call a run of this config, when the user has not said."""
-    if isinstance(source, str | os.PathLike):
-        return Path(source).stem
-    if config.run.fork_from:
-        return "fork"
-    if config.model.pretrained:
-        return Path(os.path.abspath(config.model.pretrained)).name or "run"  # noqa: PTH100
-    if config.run.init_from:
-        return "fine-tune"
-    return DEFAULT_PRESET if source is None else "run"
-
-
-def _read_layers(source: ConfigSource, overrides: tuple[str, ...]) -> _Layers:
-    layers = _read_source(source)
-    for override in overrides:
-        key = override.partition("=")[0]
-        if key in ("data.train", "data.val"):  # all the sources at once, in place of the others
-            layers.chosen.append(nest(key, None))
-        layers.chosen.append(parse_override(override))
-    if source is not None:
-        return layers
-    values = layers.values()
-    if parent := values.get("run.fork_from"):
-        run_dir = values.get("run.dir")
-        return layers._replace(preset=parent_settings(str(parent), run_dir and str(run_dir)))
-    if values.get("model.pretrained") or values.get("run.init_from"):
-        return layers
-    return layers._replace(preset=read_yaml(PRESETS[DEFAULT_PRESET]))
-
-
-def _read_source(source: ConfigSource) -> _Layers:
-    if source is None:
-        return _Layers({}, {}, [{}])
+def _read_source(source: Config | Mapping[str, Any] | str | os.PathLike[str]) -> _Base:
     if isinstance(source, Config):
-        return _Layers({}, source.given(), [{}])
+        return _Base(saved=source.given())
     if isinstance(source, str) and source in PRESETS:
-        return _Layers(read_yaml(PRESETS[source]), {}, [{}])
+        return _Base(source, preset=read_yaml(PRESETS[source]))
     if isinstance(source, Mapping):
         check_size(source, "the config")
+        name = None
         settings = merge({}, source)
     else:
+        name = Path(source).stem
         settings = _read_file(Path(source))
-    return _Layers({}, settings, [{}]) if _is_saved(settings) else _Layers({}, {}, [settings])
+    return _Base(name, saved=settings) if _is_saved(settings) else _Base(name, written=settings)
 
 
 def _read_file(path: Path) -> Tree:
@@ -158,25 +188,39 @@ def _read_file(path: Path) -> Tree:
 def _is_saved(settings: Tree) -> bool:
     """Tell a run's config, or a copy of one, by its having the whole `run` section written out."""
     run = settings.get("run")
-    return isinstance(run, dict) and run.keys() >= RunConfig.model_fields.keys() - {"fork_from"}
+    return isinstance(run, dict) and run.keys() >= _RUN_KEYS_OF_EVERY_RELEASE
 
 
-def _combine(layers: _Layers, imposed: list[Tree]) -> Config:
-    chosen = _with_one_budget(layers.chosen)
-    inherited = inherited_defaults(layers.values())
-    size = _chosen_size(layers)
-    if size is None:
-        below = [_recipe(layers.preset.get("size")), inherited, layers.preset, layers.saved]
-    else:
-        preset = _without_demonstration_data(layers.preset)
-        dropped = DROPPED_BY_SIZE if size else ()
-        below = [without(preset, dropped), without(layers.saved, dropped), _recipe(size), inherited]
-    config = validate(reduce(_overlay, [*below, *chosen, *imposed], {}))
-    has_budget = any(_sets_any(layer, BUDGET_KEYS) for layer in [inherited, *chosen])
-    if size and config.size.is_set and not has_budget:
-        config.train.steps = steps_for(config.size, config.model, config.data, config.train)
-    follow_parent(config, flatten(layers.preset) | layers.values())
-    return config
+def _override_layers(overrides: tuple[str, ...]) -> list[Tree]:
+    layers = []
+    for override in overrides:
+        key = override.partition("=")[0]
+        if key in ("data.train", "data.val"):  # all the sources at once, in place of the others
+            layers.append(nest(key, None))
+        layers.append(parse_override(override))
+    return layers
+
+
+def _stored_config(start: Start) -> StoredConfig | None:
+    """Return the config of the checkpoint that a run starts from, if it can be read."""
+    if start.kind == "new":
+        return None
+    try:
+        return newest_config(start.path)
+    except UserError as error:
+        if start.kind == "fork":
+            rule = "run.fork_from must be a run folder that has a checkpoint, or a checkpoint"
+            raise UserError(f"{rule}: {error}") from error
+        return None  # the config is whole without it, and opening the checkpoint names the fault
+
+
+def _check_agreement(config: Config, fixed: FixedSettings) -> None:
+    values = flatten(config.model_dump(mode="json"))
+    for key, (value, origin) in fixed.items():
+        if values[key] != value:
+            raise UserError(
+                f"{key} is {values[key]}, but {origin} says {value}; make them agree, or drop one"
+            )
 
 
 def _without_demonstration_data(preset: Tree) -> Tree:
@@ -185,12 +229,12 @@ def _without_demonstration_data(preset: Tree) -> Tree:
     return without(preset, ("data.train",)) if is_builtin else preset
 
 
-def _chosen_size(layers: _Layers) -> Any:
+def _chosen_size(saved: Tree, chosen: list[Tree]) -> Any:
     """Return the `size` section if the user has set any of it. A preset's has no part in that."""
-    sections = [{"size": layer["size"]} for layer in layers.chosen if "size" in layer]
+    sections = [{"size": layer["size"]} for layer in chosen if "size" in layer]
     if not sections:
         return None
-    size = reduce(merge, sections, {"size": layers.saved.get("size")})["size"]
+    size = reduce(merge, sections, {"size": saved.get("size")})["size"]
     return size or {}
 
 
@@ -221,7 +265,8 @@ def _overlay(base: Tree, layer: Tree) -> Tree:
         if _sets_any(layer, keys):
             base = without(base, keys)
     merged = merge(base, layer)
-    data, data_below = layer.get("data"), base.get("data")
+    data = layer.get("data")
+    data_below = base.get("data")
     for key in ("train", "val"):
         if isinstance(data, dict) and isinstance(data.get(key), dict):
             below = data_below.get(key) if isinstance(data_below, dict) else None

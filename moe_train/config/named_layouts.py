@@ -5,9 +5,7 @@ import re
 
 from moe_train.config.deepspeed_file import BUNDLED, read_deepspeed
 from moe_train.config.layout import Layout
-from moe_train.config.loader import ConfigSource
 from moe_train.config.schema import Config
-from moe_train.config.workload import Inherited, Workload, plan_workload
 from moe_train.errors import UserError
 
 SINGLE = "single"
@@ -15,19 +13,8 @@ WITHOUT_EXPERT_PARALLEL = ("ddp", "fsdp", "zero0", *BUNDLED)
 WITH_EXPERT_PARALLEL = WITHOUT_EXPERT_PARALLEL[1:]
 
 
-def workload_on(
-    name: str,
-    source: ConfigSource,
-    overrides: tuple[str, ...],
-    ranks: int,
-    inherited: Inherited | None = None,
-) -> Workload:
-    layout, own = named_layout(name, ranks)
-    return plan_workload(source, (*overrides, own), layout, inherited)
-
-
 def named_layout(name: str, ranks: int) -> tuple[Layout, str]:
-    """And the override that goes with it."""
+    """Return the layout of that name, and the override that sets its degrees of parallelism."""
     base, experts, parts = parse_layout(name)
     if base == SINGLE:
         layout = Layout(1)
@@ -44,7 +31,7 @@ def named_layout(name: str, ranks: int) -> tuple[Layout, str]:
 
 
 def parse_layout(name: str) -> tuple[str, int, int]:
-    """The engine's name, and the degrees of expert and sequence parallelism."""
+    """Return the engine's name, and the degrees of expert and sequence parallelism."""
     found = re.fullmatch(r"(.*?)(?:\+ep(\d+))?(?:\+sp(\d+))?", name, re.S)
     assert found
     return found[1], int(found[2] or 1), int(found[3] or 1)
@@ -55,8 +42,9 @@ def layout_name(base: str, experts: int, parts: int) -> str:
 
 
 def expert_parallel_size(config: Config, ranks: int) -> int:
-    """The config's own, or else the largest that fits."""
-    size, experts = config.train.expert_parallel, config.model.moe.experts
+    """Return the config's degree of expert parallelism, or else the largest that fits."""
+    size = config.train.expert_parallel
+    experts = config.model.moe.experts
     return math.gcd(experts, ranks) if size == 1 and experts else size
 
 

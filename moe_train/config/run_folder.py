@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SWEEP_FILE = "sweep.json"
+SWEEP_FORMAT_VERSION = 2
 
 
 class RunFolder(NamedTuple):
@@ -75,11 +76,14 @@ class RunFolder(NamedTuple):
         """Exists if the run is a trial of a sweep."""
         return self.path.absolute().parent / SWEEP_FILE
 
+    def checkpoint_folders(self) -> list[Path]:
+        """Return the folders of its checkpoints, intact or not, the newest first."""
+        found = (path for path in self.checkpoints.glob("step-*") if path.name[5:].isdecimal())
+        return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
+
     def manifests(self) -> list[Path]:
         """Return its checkpoints' manifests, the newest first. A checkpoint gives its own."""
-        found = self.checkpoints.glob("step-*/manifest.json")
-        by_step = sorted(found, key=lambda path: (len(path.parent.name), path.parent.name))
-        return by_step[::-1] or [self.path / "manifest.json"]
+        return [folder / "manifest.json" for folder in self.checkpoint_folders() or [self.path]]
 
     def is_run(self) -> bool:
         return self.record.is_file()

@@ -127,11 +127,16 @@ class Config(Section):
 
     @property
     def first_steps(self) -> list[int]:
-        """Of each stage, and of what comes before them."""
+        """The first step of each stage, and of what comes before them."""
         return sorted({1, *(stage.step for stage in self.stages)})
 
+    @property
+    def sequence_lengths(self) -> list[int]:
+        """Each sequence length that some stage has, the shortest first."""
+        return sorted({self.at(step).data.seq_len for step in self.first_steps})
+
     def at(self, step: int) -> Self:
-        """As it holds in that step, without stages."""
+        """Return the config as it holds in that step, without stages."""
         if not self.stages:
             return self
         config = self.model_copy(deep=True, update={"stages": []})
@@ -142,6 +147,11 @@ class Config(Section):
             for name, source in config.data.train.items() if stage.weights else ():
                 source.weight = (stage.weights or {}).get(name, 0.0)
         return config
+
+    @property
+    def data_seed(self) -> int:
+        """The seed that decides the order of the training sequences."""
+        return self.run.seed if self.data.seed is None else self.data.seed
 
     @property
     def is_fine_tune(self) -> bool:

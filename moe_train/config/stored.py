@@ -1,7 +1,11 @@
 """What a new process may take from the settings that a run stored."""
 
+from pathlib import Path
+from typing import NamedTuple
+
 from moe_train.config.migration import migrated_settings
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, read_yaml, without
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
@@ -21,7 +25,12 @@ def stored_settings(tree: Tree) -> Tree:
 def run_settings(run: RunFolder) -> Tree:
     """Return the settings of a run's config.yaml or, if that has gone, of its newest checkpoint."""
     if not run.config.exists():
-        return checkpoint_settings(run, f"{run.config} is missing, and no checkpoint replaces it")
+        try:
+            return newest_config(run.path).config.model_dump(mode="json")
+        except UserError as error:
+            raise UserError(
+                f"{run.config} is missing, and no checkpoint replaces it: {error}"
+            ) from error
     try:
         settings = stored_settings(read_yaml(run.config))
         validate(settings)
@@ -35,16 +44,20 @@ def run_settings(run: RunFolder) -> Tree:
     return settings
 
 
-def checkpoint_settings(run: RunFolder, otherwise: str) -> Tree:
-    """Return the settings of a checkpoint, or of a run's newest one whose manifest is intact.
+class StoredConfig(NamedTuple):
+    """The config that a checkpoint was trained with, and the checkpoint's step."""
 
-    Args:
-        otherwise: how the error begins if there is none.
-    """
+    config: Config
+    step: int
+
+
+def newest_config(path: Path) -> StoredConfig:
+    """Return the config of a checkpoint, or of a run's newest one whose manifest is intact."""
     faults = []
-    for manifest in run.manifests():
+    for manifest in RunFolder(path).manifests():
         try:
-            return stored_settings(read_sealed_json(manifest)["config"])
-        except (OSError, ValueError, KeyError) as error:
+            content = read_sealed_json(manifest)
+            return StoredConfig(validate(stored_settings(content["config"])), content["step"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, UserError) as error:
             faults.append(f"cannot read {manifest} ({error})")
-    raise UserError(f"{otherwise}: {faults[0]}")
+    raise UserError(faults[0])

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 
 from moe_train.config.data import DataConfig, SourceConfig
+from moe_train.data.chat.store import ChatStore
+from moe_train.data.store import Store
 from moe_train.errors import UserError
 
 # The keys that only some sources can have, and which those are.
@@ -35,6 +37,14 @@ def check_shared_keys(data: DataConfig, effective: Iterable[Collection[str]]) ->
         raise UserError(
             f"data.{key} has no effect, since it is for {_KEYS_OF[key]}, and no source has any; "
             "leave it out or, if a file is taken for something else, set data.format"
+        )
+
+
+def check_chat_keys(data: DataConfig, stores: Iterable[Store]) -> None:
+    """Refuse a key for conversations if none of the stores has any."""
+    if data.drop_unrenderable and not any(isinstance(store, ChatStore) for store in stores):
+        raise UserError(
+            "data.drop_unrenderable has no effect, since no source has conversations; leave it out"
         )
 
 

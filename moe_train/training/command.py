@@ -1,14 +1,17 @@
-"""`moe_train.train`. It checks the config before it imports torch."""
+"""`moe_train.train`. It checks its arguments before it imports torch."""
 
+import json
 import logging
-from functools import partial
 from typing import TYPE_CHECKING
 
+from moe_train.arguments import type_checked
 from moe_train.config.deepspeed_file import DeepSpeedSource
 from moe_train.config.layout import launched_layout
-from moe_train.config.loader import ConfigSource, check_effects
-from moe_train.config.workload import plan_workload
+from moe_train.config.loader import ConfigSource
+from moe_train.data.given_rows import as_locations
+from moe_train.errors import UserError
 from moe_train.tracking.notices import showing_notices
+from moe_train.training.request import read_request
 from moe_train.training.signals import following_launcher, outliving_output
 
 if TYPE_CHECKING:
@@ -17,31 +20,45 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+@type_checked
 def train(
     config: ConfigSource = None,
     *overrides: str,
+    data: object = None,
+    validation: object = None,
     deepspeed: DeepSpeedSource | None = None,
     fsdp: bool = False,
 ) -> "RunResult":
     """Train a model, as `moe-train train` does. Under a launcher, call it on every rank.
 
     Args:
-        config: a preset's name, a YAML file, a mapping or a `Config`. By default `tiny`.
+        config: a preset's name, a YAML file, a run, a mapping or a `Config`. By default `tiny`.
         overrides: `key=value` strings.
+        data: the training data, in place of the config's: a `datasets.Dataset`, a list of rows,
+            or paths.
+        validation: the validation data, likewise.
         deepspeed: a bundled DeepSpeed file's name, a JSON file, or its content as a mapping.
         fsdp: shard the model with FSDP2.
     """
-    layout = launched_layout(deepspeed, fsdp)
-    plan = partial(plan_workload, config, overrides, layout)
-    workload = plan()  # for its errors, before the slow imports
-    check_effects(workload.config, config, overrides)
-    workload.config.data.require_training_data()
+    overrides = _with_data(overrides, "data.train", "data", data)
+    overrides = _with_data(overrides, "data.val", "validation", validation)
+    request = read_request(config, overrides, launched_layout(deepspeed, fsdp))
+    request.check_trainable()
     with following_launcher(), outliving_output(), showing_notices():
-        for note in workload.notes():
+        for note in request.notes():
             logger.info("%s", note)
-        from moe_train.training.run import run_job
-        from moe_train.training.setup.origin_choice import with_origin
+        from moe_train.training.run import run_training
 
-        workload, origin = with_origin(plan)
-        check_effects(workload.config, config, overrides)  # now that the model is known
-        return run_job(workload, origin)
+        return run_training(request)
+
+
+def _with_data(
+    overrides: tuple[str, ...], key: str, argument: str, data: object
+) -> tuple[str, ...]:
+    """Put an override for the data first, so that others can still set the keys of its source."""
+    if data is None:
+        return overrides
+    if any(override.startswith(f"{key}=") for override in overrides):
+        raise UserError(f"{argument}= and the override {key}= each give the data; keep one")
+    paths = json.dumps(as_locations(data, argument), ensure_ascii=False)
+    return f"{key}={paths}", *overrides

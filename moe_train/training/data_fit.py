@@ -1,95 +1,81 @@
-"""Prepares a run's data, and fits to it a sequence length and a batch size that are left open."""
+"""Opens a run's data, and fits to it a sequence length and a batch size that were left open."""
 
 import math
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.run_corpus import corpus_of_run
-from moe_train.config.batching import plan_batching
 from moe_train.config.schema import Config
 from moe_train.config.workload import Workload
 from moe_train.data.chat.lengths import needed_length, refuse_truncation, report_losses, sources_of
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.corpus import Corpus, prepare_corpus
-from moe_train.errors import UserError
-from moe_train.training.run_dir.resume import checkpoint_to_resume, names_same_data
-from moe_train.training.setup.origin import Origin
+from moe_train.data.modality import modality_of
+from moe_train.data.source_keys import check_chat_keys
+from moe_train.optim.schedules import total_steps
 
 _LENGTH_MULTIPLE = 64
 _CONVERSATIONS_PER_SEQUENCE = 4  # with fewer, short ones leave much of a sequence as padding
 _LEAST_STEPS_PER_EPOCH = 16
 
 
-class RunData(NamedTuple):
-    workload: Workload  # with what the data has decided
-    corpus: Corpus
-    resumed: Checkpoint | None  # of an earlier start of this run
+def open_corpus(
+    config: Config, tokenizer: PreTrainedTokenizerBase | None, continued: Checkpoint | None
+) -> Corpus:
+    """Return the run's tokens. A run that continues on the same data gets those that it had."""
+    if continued and _data_without_folders(continued.config()) == _data_without_folders(config):
+        return corpus_of_run(config.data, tokenizer, continued.manifest.state)
+    corpus = prepare_corpus(config.data, tokenizer)
+    if not continued:
+        check_chat_keys(config.data, [*corpus.train.values(), *corpus.val.values()])
+    return corpus
 
 
-def prepare_data(workload: Workload, origin: Origin, may_resume: bool) -> RunData:
-    """Open the corpus, and fill the open keys of the job's config."""
+def fit_to_data(
+    workload: Workload, corpus: Corpus, limit: int | None, continued: Checkpoint | None
+) -> Workload:
+    """Fill the open keys of the workload's config, and return it with its new batching.
+
+    Args:
+        limit: the longest sequence that the model takes.
+    """
     config = workload.config
-    tokenizer, limit = origin.tokenizer(config), origin.longest_sequence(config)
-    corpus = None
-    if is_left_to_data(workload):  # first, since an unfinished run is found by its whole config
-        corpus = prepare_corpus(config.data, tokenizer)
-        workload = _fit_to_data(workload, corpus, limit)
-    resumed = checkpoint_to_resume(config, workload.name) if may_resume else None
-    start = resumed or origin.continued
-    if start and names_same_data(start.config(), config):
-        corpus = corpus_of_run(config.data, tokenizer, start.manifest.state)
-    corpus = corpus or prepare_corpus(config.data, tokenizer)
-    _check_lengths(config, corpus, limit, start.config() if start else None)
-    if not start:
-        _check_chat_keys(config, corpus)
-    return RunData(workload, corpus, resumed)
+    if _has_open_length(config):
+        config.data.seq_len = _sequence_length(config, corpus, limit)
+    if _has_open_batch(workload):
+        config.train.batch_size = _batch_size(workload, _sequences_per_epoch(config, corpus))
+    _check_lengths(config, corpus, limit, continued)
+    return Workload.of(config, workload.layout)
 
 
 def is_left_to_data(workload: Workload) -> bool:
     return _has_open_length(workload.config) or _has_open_batch(workload)
 
 
-def rows_in(corpus: Corpus, config: Config) -> int:
-    """Count the sequences of an epoch, without the sources that wait for a stage."""
+def count_steps(config: Config, corpus: Corpus) -> int:
+    """Return the run's length in steps, in whichever unit the config gives it."""
+    return total_steps(config, _sequences_per_epoch(config, corpus))
+
+
+def _data_without_folders(config: Config) -> dict[str, Any]:
+    """Return the `data` section with only the names of its files, which may have moved."""
+    data = config.data.model_dump(mode="json", exclude={"truncate"})
+    for source in [*data["train"].values(), *(data["val"] or {}).values()]:
+        source["path"] = [Path(location).name for location in source["path"]]
+    return data | {key: Path(data[key] or "").name for key in ("tokenizer", "chat_template")}
+
+
+def _sequences_per_epoch(config: Config, corpus: Corpus) -> int:
+    """Count the training sequences, without those of sources that wait for a stage."""
     used = (name for name, source in config.data.train.items() if source.weight != 0)
     return sum(corpus.train[name].row_count(config.data.seq_len) for name in used)
 
 
-def _fit_to_data(workload: Workload, corpus: Corpus, limit: int | None) -> Workload:
-    """Fill the open keys of the job's config, and return the job with its new batching.
-
-    `limit` is the longest sequence that the model takes.
-    """
-    config = workload.config
-    if _has_open_length(config):
-        config.data.seq_len = _sequence_length(config, corpus, limit)
-    if _has_open_batch(workload):
-        config.train.batch_size = _batch_size(workload, rows_in(corpus, config))
-    return workload._replace(batching=plan_batching(config, workload.layout.ranks))
-
-
-def _check_lengths(
-    config: Config, corpus: Corpus, limit: int | None, earlier: Config | None
-) -> None:
-    """Refuse a sequence length that cuts many conversations, unless the run had it `earlier`."""
-    sources = sources_of(corpus, config.data)
-    accepted = _lengths(earlier) if earlier else set()
-    for length in sorted(_lengths(config)):
-        if not (config.data.truncate or length in accepted):
-            refuse_truncation(sources, length, limit, "set data.truncate=true")
-        report_losses(sources, length)
-
-
-def _check_chat_keys(config: Config, corpus: Corpus) -> None:
-    stores = *corpus.train.values(), *corpus.val.values()
-    if config.data.drop_unrenderable and not any(isinstance(store, ChatStore) for store in stores):
-        raise UserError(
-            "data.drop_unrenderable has no effect, since no source has conversations; leave it out"
-        )
-
-
 def _has_open_length(config: Config) -> bool:
-    return not config.data.is_given("seq_len") and config.data.format != "events"
+    return not config.data.is_given("seq_len") and not modality_of(config.data).shapes_model
 
 
 def _has_open_batch(workload: Workload) -> bool:
@@ -97,10 +83,6 @@ def _has_open_batch(workload: Workload) -> bool:
     has_accumulation = bool(file and file.get("gradient_accumulation_steps"))
     is_given = has_accumulation or workload.config.train.is_given("batch_size")
     return workload.config.is_fine_tune and not is_given
-
-
-def _lengths(config: Config) -> set[int]:
-    return {config.at(step).data.seq_len for step in config.first_steps}
 
 
 def _sequence_length(config: Config, corpus: Corpus, limit: int | None) -> int:
@@ -117,13 +99,24 @@ def _sequence_length(config: Config, corpus: Corpus, limit: int | None) -> int:
 
 
 def _batch_size(workload: Workload, sequences: int) -> int:
-    size = workload.config.train.batch_size
+    train = workload.config.train
+    size = train.batch_size
     while size > 1 and size * _LEAST_STEPS_PER_EPOCH > sequences:
         size //= 2
-    micro_batch = workload.config.train.micro_batch_size
-    return _rounded_up(
-        size, workload.batching.ranks * (1 if micro_batch == "auto" else micro_batch)
-    )
+    micro_batch = 1 if train.micro_batch_size == "auto" else train.micro_batch_size
+    return _rounded_up(size, workload.batching.ranks * micro_batch)
+
+
+def _check_lengths(
+    config: Config, corpus: Corpus, limit: int | None, continued: Checkpoint | None
+) -> None:
+    """Refuse a sequence length that cuts many conversations, unless the run has had it before."""
+    sources = sources_of(corpus, config.data)
+    accepted = continued.config().sequence_lengths if continued else []
+    for length in config.sequence_lengths:
+        if not (config.data.truncate or length in accepted):
+            refuse_truncation(sources, length, limit, "set data.truncate=true")
+        report_losses(sources, length)
 
 
 def _rounded_up(number: int, multiple: int) -> int:

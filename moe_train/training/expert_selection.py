@@ -1,17 +1,17 @@
 """`train.select_experts`: which experts the training data uses most, in the starting model."""
 
 import logging
-import os
 
 import torch
 from torch import Tensor
 
 from moe_train.analysis.survey import kept_apart, survey
+from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.batching import Batching
-from moe_train.config.workload import Workload
+from moe_train.config.schema import Config
 from moe_train.data.corpus import Corpus
 from moe_train.data.sampler import Sampler
-from moe_train.engines.distributed.ranks import join_ranks
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.loading.frozen_model import collect_dropped, frozen_model
 from moe_train.models.moe.routed_layer import moe_layers
@@ -19,45 +19,47 @@ from moe_train.training.setup.reference import Grown, starting_model
 
 logger = logging.getLogger(__name__)
 
-_STEPS, _MOST_TOKENS, _AT_ONCE = 8, 2**17, 2**13
+_SURVEYED_STEPS = 8
+_MOST_TOKENS = 2**17
+_TOKENS_PER_PASS = 2**13
 
 
 def select_experts(
-    workload: Workload, corpus: Corpus, device: torch.device
+    config: Config, corpus: Corpus, ranks: Ranks, continued: Checkpoint | None
 ) -> dict[int, list[int]]:
-    """By block, as the first rank finds them: another's rounding could tip a near tie.
+    """Return the experts to train, by block. A run that continues keeps those that it had.
 
-    Every rank runs the survey, so that none waits for longer than `run.timeout` meanwhile.
+    The first rank's choice counts, since another's rounding could tip a near tie. Every rank runs
+    the survey, so that none waits for longer than `run.timeout` meanwhile.
     """
-    selected = _most_used(workload, corpus, device)
-    is_launched = workload.layout.ranks > 1 and "RANK" in os.environ  # `verify` plans without ranks
-    if not is_launched:
-        return selected
-    with join_ranks(workload.layout, workload.config.run.timeout) as ranks:
-        return ranks.on_first(lambda: selected)
+    if continued and (earlier := continued.config().train.selected_experts):
+        return earlier
+    selected = _most_used(config.at(1), corpus, ranks.device)
+    return ranks.on_first(lambda: selected)
 
 
-def _most_used(workload: Workload, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
-    """The sample is the first steps' sequences, and so the same under every strategy."""
-    config = workload.config.at(1)
-    rows, length, share = config.train.batch_size, config.data.seq_len, config.train.select_experts
+def _most_used(config: Config, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
+    """Survey the first steps' sequences, which are the same under every parallelism strategy."""
+    batch_size = config.train.batch_size
+    length = config.data.seq_len
+    share = config.train.select_experts
+    assert share
     model = frozen_model(Grown(starting_model(config), corpus.tokenizer), device, may_stream=True)
     if not moe_layers(model):
         raise UserError("train.select_experts needs a model that starts with experts")
-    at_once = Batching(1, min(rows, max(1, _AT_ONCE // length)), 1)
-    sampler = Sampler(corpus.train, config.data, at_once, config.run.seed)
-    count = min(sampler.rows, _STEPS * rows, max(1, _MOST_TOKENS // length))
-    logger.info("selecting experts on %d sequences of the training data", count)
-    found = survey(model, kept_apart(model, sampler.batches(range(count))))
+    per_pass = min(batch_size, max(1, _TOKENS_PER_PASS // length))
+    sampler = Sampler(corpus.train, config.data, Batching(1, per_pass, 1), config.run.seed)
+    sequences = min(sampler.rows, _SURVEYED_STEPS * batch_size, max(1, _MOST_TOKENS // length))
+    logger.info("selecting experts on %d sequences of the training data", sequences)
+    usage = survey(model, kept_apart(model, sampler.batches(range(sequences))))
     del model
     collect_dropped()
-    assert share
-    layers = found.layers.items()
+    layers = usage.layers.items()
     return {block: fewest(layer.by_expert(layer.weights), share) for block, layer in layers}
 
 
 def fewest(weights: Tensor, share: float) -> list[int]:
-    """The numbers of the fewest that together have that share of the total. At least one."""
+    """Return the fewest experts, at least one, that together have that share of the weights."""
     ordered, numbers = weights.sort(descending=True, stable=True)
     carried = ordered.cumsum(0)
     return sorted(numbers[: 1 + int((carried < share * carried[-1]).sum())].tolist())

@@ -11,7 +11,7 @@ from accelerate.commands import launch
 
 from moe_train import UserError
 from moe_train.config.layout import launched_layout
-from moe_train.config.workload import plan_workload
+from moe_train.training.request import read_request
 
 FSDP = {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2}}
 
@@ -27,8 +27,8 @@ def job_and_notes(file, *overrides):
     arguments.main_process_port, workloads = 0, []
 
     def plan(_):
-        workload = plan_workload(None, overrides, launched_layout(None, fsdp=False))
-        workloads.append((workload, workload.notes()))
+        request = read_request(None, overrides, launched_layout(None, fsdp=False))
+        workloads.append((request.draft, request.notes()))
 
     with patch.dict(os.environ), patch.object(launch, "_run_torchrun", plan):
         launch.launch_command(arguments)

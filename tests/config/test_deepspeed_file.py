@@ -3,19 +3,19 @@ from pathlib import Path
 import pytest
 
 from moe_train import UserError
-from moe_train.config import workload as workload_module
 from moe_train.config.deepspeed_file import BUNDLED
 from moe_train.config.deepspeed_keys import check_zero_settings
 from moe_train.config.layout import launched_layout
 from moe_train.config.tree import flatten, merge, nest
+from moe_train.training.request import read_request
 
 
-def plan_workload(source, overrides, deepspeed):
-    return workload_module.plan_workload(source, overrides, launched_layout(deepspeed, fsdp=False))
+def request_with(source, overrides, deepspeed):
+    return read_request(source, overrides, launched_layout(deepspeed, fsdp=False))
 
 
 def resolved(deepspeed, *overrides, on_gpu=False):
-    return plan_workload(None, overrides, deepspeed).deepspeed_settings(on_gpu)
+    return request_with(None, overrides, deepspeed).draft.deepspeed_settings(on_gpu)
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"])
@@ -40,7 +40,7 @@ def test_a_fixed_value_fills_a_key_that_the_user_left_unset():
         "bf16": {"enabled": True},
         "optimizer": {"type": "AdamW", "params": {"lr": 0.5, "betas": [0.8, 0.9], "eps": "auto"}},
     }
-    config = plan_workload("small", (), file).config
+    config = request_with("small", (), file).draft.config
     assert (config.train.batch_size, config.train.micro_batch_size) == (12, 4)
     assert (config.train.clip, config.train.precision) == (0.25, "bf16")
     assert (config.optim.lr, config.optim.betas) == (0.5, (0.8, 0.9))
@@ -182,7 +182,7 @@ def test_what_is_dropped_or_switched_off_never_reaches_deepspeed():
         "scheduler": {"type": "WarmupLR"},
     }
     assert resolved(file) == resolved({"zero_optimization": {"stage": 3}})
-    [note] = plan_workload(None, (), file).notes()
+    [note] = request_with(None, (), file).notes()
     assert (
         "ignoring zero_optimization.round_robin_gradients, comms_config, monitor_config in" in note
     )
@@ -204,15 +204,15 @@ def test_a_users_own_engine_cannot_have_a_key_dropped():
     ],
 )
 def test_compile_becomes_train_compile(section, compiles):
-    assert plan_workload(None, (), {"compile": section}).config.train.compile is compiles
+    assert request_with(None, (), {"compile": section}).draft.config.train.compile is compiles
     assert "compile" not in resolved({"compile": section})
 
 
 def test_a_schedulers_peak_replaces_the_optimizers_rate_with_a_note():
     file = {"optimizer": {"params": {"lr": 0.5}}, "scheduler": {"type": "WarmupDecayLR"}}
-    workload = plan_workload(None, (), file)
-    assert workload.config.optim.lr == 0.001
-    assert "(0.001) replaces optimizer.params.lr (0.5)" in workload.notes()[0]
+    request = request_with(None, (), file)
+    assert request.draft.config.optim.lr == 0.001
+    assert "(0.001) replaces optimizer.params.lr (0.5)" in request.notes()[0]
 
 
 def test_gradients_of_16_bit_weights_accumulate_in_fp32_unless_the_file_says_otherwise():

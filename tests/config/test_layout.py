@@ -3,8 +3,8 @@ import pytest
 from moe_train import UserError
 from moe_train.config.deepspeed_file import BUNDLED
 from moe_train.config.layout import launched_layout
-from moe_train.config.named_layouts import workload_on
-from moe_train.config.workload import plan_workload
+from moe_train.training.request import read_request
+from tests.support.workloads import workload_on
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_an_impossible_layout_is_refused_with_the_alternative(layout, ranks, mes
 
 def test_fsdp_and_deepspeed_together_are_refused():
     with pytest.raises(UserError, match="choose one"):
-        plan_workload(None, (), launched_layout("zero2", fsdp=True))
+        read_request(None, (), launched_layout("zero2", fsdp=True)).workload()
 
 
 @pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE"])
@@ -52,7 +52,7 @@ def test_accelerates_deepspeed_options_become_a_deepspeed_file(environment):
         ACCELERATE_GRADIENT_ACCUMULATION_STEPS=4,
         ACCELERATE_GRADIENT_CLIPPING=0.5,
     )
-    workload = plan_workload(None, (), launched_layout(None, fsdp=False))
+    workload = read_request(None, (), launched_layout(None, fsdp=False)).draft
     assert workload.layout.describe(workload.config) == "DeepSpeed ZeRO-1 with optimizer offload"
     assert (workload.batching.accumulation, workload.config.train.clip) == (4, 0.5)
     environment(ACCELERATE_DEEPSPEED_CONFIG_FILE=BUNDLED["zero3"])

@@ -8,9 +8,9 @@ import torch
 
 import moe_train
 from moe_train.config.layout import launched_layout
-from moe_train.config.workload import plan_workload
 from moe_train.optim.optimizers import new_optimizer
 from moe_train.optim.schedules import learning_rate
+from moe_train.training.request import read_request
 from tests.support import events
 from tests.support.ranks import run_ranks
 from tests.support.runs import series
@@ -75,7 +75,7 @@ def by_deepspeed(files):
 
 
 def by_us(file):
-    optim = plan_workload(None, (), launched_layout(file, fsdp=False)).config.optim
+    optim = read_request(None, (), launched_layout(file, fsdp=False)).draft.config.optim
     model, rates = small_model(), [learning_rate(optim, n + 1, STEPS) for n in range(STEPS)]
     groups = [{"params": list(model.parameters()), "weight_decay": optim.weight_decay}]
     optimizer = new_optimizer(optim, groups, {})

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from moe_train.config.named_layouts import WITHOUT_EXPERT_PARALLEL, workload_on
+from moe_train.config.named_layouts import WITHOUT_EXPERT_PARALLEL
 from moe_train.data.packing import as_batch
 from moe_train.engines.distributed.ranks import join_ranks
 from moe_train.engines.factory import start_engine
@@ -21,6 +21,7 @@ from moe_train.training.step import run_step, step_settings
 from tests.support.layouts import sampled
 from tests.support.models import VOCABULARY, assert_close, ragged_batch, split
 from tests.support.ranks import run_ranks
+from tests.support.workloads import workload_on
 
 OVERRIDES = (
     "model={hidden_size: 16, layers: 2, heads: 2, init_std: 0.2, moe: {experts: 4}}",

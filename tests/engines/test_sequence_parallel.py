@@ -1,18 +1,18 @@
 """What is particular to split sequences. The other files here have it among their layouts."""
 
 import pytest
+import torch
 from transformers import LlamaConfig
 
 import moe_train
 from moe_train.config.deepspeed_file import read_deepspeed
 from moe_train.config.layout import Layout
-from moe_train.config.named_layouts import workload_on
-from moe_train.config.workload import plan_workload
 from moe_train.errors import UserError
 from moe_train.models.builder import empty_model
 from moe_train.models.isolation import why_unsplit
-from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.origin_choice import with_origin
+from moe_train.training.build import build_parts
+from moe_train.training.plan import resolve
+from moe_train.training.request import read_request
 from tests.support.families import SIZES, saved
 from tests.support.layouts import assert_same_run, sampled, train_on
 from tests.support.runs import series
@@ -65,7 +65,7 @@ def test_a_sliding_window_reaches_across_ranks(tuning):
 def test_what_cannot_be_split_is_refused(setting, message, quick, tuning):
     own = (*quick, setting) if "=" in setting else (*tuning, f"model.pretrained={saved(setting)}")
     with pytest.raises(UserError, match=message):
-        prepare_inputs(*with_origin(lambda given=None: workload_on("ddp+sp2", None, own, 2, given)))
+        build_parts(resolve(read_request(None, own).on_layout("ddp+sp2", 2)), torch.device("cpu"))
 
 
 def test_a_rope_that_follows_the_last_position_is_refused():
@@ -78,5 +78,5 @@ def test_a_deepspeed_files_micro_batch_counts_a_groups_sequences(total):
     file = read_deepspeed(
         {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2, **total}
     )
-    workload = plan_workload(None, ("train.sequence_parallel=2",), Layout(4, file))
+    workload = read_request(None, ("train.sequence_parallel=2",), Layout(4, file)).draft
     assert (workload.config.train.batch_size, workload.batching) == (8, (2, 2, 2, 2))

@@ -2,15 +2,12 @@
 
 import copy
 import time
-from functools import partial
 
 import peft
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from moe_train.config.layout import launched_layout
-from moe_train.config.workload import plan_workload
 from moe_train.data.sampler import validation_batches
 from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.finetune.lora import add_adapters, peft_names, to_peft
@@ -18,18 +15,21 @@ from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.initial_weights import initialize, whole_shards
 from moe_train.optim.schedules import learning_rate
 from moe_train.records import DTYPES
-from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.origin_choice import with_origin
+from moe_train.training.batches import CorpusBatches
+from moe_train.training.build import build_parts
+from moe_train.training.plan import resolve
+from moe_train.training.request import read_request
 
 
 class Peer:
     def __init__(self, *overrides, experts="eager"):
-        layout = launched_layout(None, False)
-        self.workload, origin = with_origin(partial(plan_workload, None, overrides, layout))
-        self.config, self.inputs = self.workload.config, prepare_inputs(self.workload, origin)
-        ours = self.inputs.model
+        self.plan = resolve(read_request(None, overrides))
+        self.config = self.plan.config
+        self.batches = CorpusBatches(self.plan.workload, self.plan.corpus.train)
+        parts = build_parts(self.plan, torch.device("cpu"))
+        ours = parts.model
         start = {n: torch.empty(p.shape) for n, p in ours.named_parameters() if p.requires_grad}
-        initialize(ours, whole_shards(start.items()), self.config, self.inputs.weights)
+        initialize(ours, whole_shards(start.items()), self.config, parts.weights)
         plain = copy.deepcopy(Pretrained(self.config.model.pretrained).skeleton)
         adopt_layers(plain)
         adapters = add_adapters(plain, self.config.train.lora)
@@ -69,10 +69,10 @@ class Peer:
         optimizer = torch.optim.AdamW(
             weights, betas=optim.betas, eps=optim.eps, weight_decay=optim.weight_decay, fused=True
         )
-        for step in range(1, self.inputs.steps + 1):
-            began, batches = time.perf_counter(), self.inputs.batches.read(step, 0)
+        for step in range(1, self.plan.steps + 1):
+            began, batches = time.perf_counter(), self.batches.read(step, 0)
             optimizer.zero_grad()
-            optimizer.param_groups[0]["lr"] = learning_rate(optim, step, self.inputs.steps)
+            optimizer.param_groups[0]["lr"] = learning_rate(optim, step, self.plan.steps)
             total = 0.0
             for batch in batches:
                 loss = self.summed_loss(batch) / _labels(batches)
@@ -84,9 +84,9 @@ class Peer:
 
     @torch.no_grad()
     def validation_loss(self):
-        stores, length = self.inputs.corpus.val.values(), self.config.data.seq_len
+        stores, length = self.plan.corpus.val.values(), self.config.data.seq_len
         batches = [
-            b for s in stores for b in validation_batches(s, length, self.workload.batching, 0)
+            b for s in stores for b in validation_batches(s, length, self.plan.workload.batching, 0)
         ]
         return sum(self.summed_loss(batch).item() for batch in batches) / _labels(batches)
 

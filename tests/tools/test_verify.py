@@ -1,4 +1,3 @@
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -7,15 +6,14 @@ import torch
 import moe_train
 from moe_train.cli import main
 from moe_train.cli.verify import _result
-from moe_train.config.named_layouts import workload_on
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.plain import PlainEngine
 from moe_train.routing.router import Router
 from moe_train.tools.verify import comparison as comparing
 from moe_train.tools.verify.small_config import shrink
 from moe_train.tools.verify.trial import Trial
-from moe_train.training.setup.origin import Origin
-from moe_train.training.setup.origin_choice import with_origin
+from moe_train.training.plan import resolve
+from moe_train.training.request import read_request
 from tests.support.families import saved
 
 
@@ -32,13 +30,11 @@ def with_fault(quick, tmp_path):
     """Compares one process that has a fault with one that has none."""
 
     def compare(fault, *overrides):
-        workload = workload_on(
-            "single", None, (*quick, "optim.name=sgd", "optim.lr=1", *overrides), 1
-        )
+        plan = resolve(read_request(None, (*quick, "optim.name=sgd", "optim.lr=1", *overrides)))
         cpu = Ranks(torch.device("cpu"))
-        recorded = Trial(workload, Origin(), cpu, tmp_path).record(1)
+        recorded = Trial(plan, cpu, tmp_path).record(1)
         with fault:
-            return Trial(workload, Origin(), cpu, tmp_path).compare(recorded)[0]
+            return Trial(plan, cpu, tmp_path).compare(recorded)[0]
 
     return compare
 
@@ -100,10 +96,10 @@ def test_another_choice_from_the_same_scores_is_a_mismatch(with_fault):
 @pytest.mark.parametrize(("shift", "mismatches"), [(3e-3, []), (0.1, ["routing"])])
 def test_a_transformers_router_is_replayed_too(shift, mismatches, tuning, tmp_path):
     own = f"model.pretrained={saved('glm4_moe')}", "train.precision=bf16", "train.batch_size=64"
-    workload, origin = with_origin(partial(workload_on, "single", None, (*tuning, *own), 1))
+    plan = resolve(read_request(None, (*tuning, *own)))
     cpu = Ranks(torch.device("cpu"))
-    recorded = Trial(workload, origin, cpu, tmp_path).record(1)
-    trial = Trial(workload, origin, cpu, tmp_path)
+    recorded = Trial(plan, cpu, tmp_path).record(1)
+    trial = Trial(plan, cpu, tmp_path)
     gate = trial._engine.anatomy.layers[0].router_modules[0]
     bias, offsets = gate.e_score_correction_bias, shift * torch.arange(4)
     gate.register_forward_pre_hook(lambda *_: (bias.add_(offsets), None)[1])

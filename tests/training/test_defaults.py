@@ -11,9 +11,8 @@ import moe_train
 from moe_train import UserError, describe_data, load_config
 from moe_train.config.deepspeed_file import read_deepspeed
 from moe_train.config.layout import Layout
-from moe_train.config.workload import plan_workload
-from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.origin_choice import with_origin
+from moe_train.training.plan import resolve
+from moe_train.training.request import read_request
 from tests.support.families import roomy, saved
 from tests.support.layouts import copy_until
 from tests.support.pairs import TEMPLATE
@@ -44,7 +43,7 @@ def chats(*lengths):
 
 
 def settled(*overrides, layout=Layout(1)):  # noqa: B008
-    return prepare_inputs(*with_origin(lambda more: plan_workload(None, overrides, layout, more)))
+    return resolve(read_request(None, overrides, layout))
 
 
 @pytest.mark.parametrize(
@@ -101,8 +100,8 @@ def test_a_hundred_very_short_rows_are_enough(base):
 def test_the_batch_depends_on_the_ranks_only_where_it_would_not_divide(
     base, ranks, overrides, expected
 ):
-    inputs = settled(base, write(chats(*[60] * 200)), *overrides, layout=Layout(ranks))
-    assert inputs.workload.batching.rows == inputs.workload.config.train.batch_size == expected
+    plan = settled(base, write(chats(*[60] * 200)), *overrides, layout=Layout(ranks))
+    assert plan.workload.batching.rows == plan.config.train.batch_size == expected
 
 
 def test_a_deepspeed_files_accumulation_keeps_its_batch(base):
@@ -124,13 +123,13 @@ def test_a_deepspeed_files_accumulation_keeps_its_batch(base):
 )
 def test_the_sequence_length_follows_the_conversations(base, lengths, expected, cut):
     data = write(chats(*lengths))
-    assert settled(base, data).workload.config.data.seq_len == expected
+    assert settled(base, data).config.data.seq_len == expected
     assert sum(source.truncated for source in describe_data(None, base, data).sources) == cut
 
 
 def test_a_sequence_holds_both_sides_of_a_pair(base):
     rows = [{"prompt": f"{n:04}", "chosen": "x" * 191, "rejected": "y" * 91} for n in range(50)]
-    assert settled(base, write(rows), "objective.name=dpo").workload.config.data.seq_len == 320
+    assert settled(base, write(rows), "objective.name=dpo").config.data.seq_len == 320
     with pytest.raises(UserError, match=r"50 of 50 pairs .* Raise data\.seq_len to 300"):
         settled(base, write(rows), "objective.name=dpo", "data.seq_len=299")
 
@@ -241,9 +240,9 @@ def test_on_the_parents_data_a_run_holds_out_only_what_the_parent_did(parent, co
 
 
 def test_longer_conversations_raise_the_parents_length(finished_run):
-    inputs = settled(f"run.init_from={finished_run.dir}", write(chats(*[100] * 30)))
-    assert inputs.workload.config.data.seq_len > 100
-    assert not inputs.corpus.train["data"].packing(inputs.workload.config.data.seq_len).truncated
+    plan = settled(f"run.init_from={finished_run.dir}", write(chats(*[100] * 30)))
+    assert plan.config.data.seq_len > 100
+    assert not plan.corpus.train["data"].packing(plan.config.data.seq_len).truncated
 
 
 def test_what_a_run_takes_from_its_parent_is_saved(parent, corpus_file):

@@ -10,7 +10,6 @@ import torch
 import moe_train
 from moe_train import UserError
 from moe_train.cli import main
-from moe_train.config.named_layouts import workload_on
 from moe_train.engines.distributed import capacity
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.training.setup import micro_batch
@@ -21,6 +20,7 @@ from moe_train.training.setup.memory_floor import (
 )
 from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import Origin
+from tests.support.workloads import workload_on
 
 CPU, GB = torch.device("cpu"), 10**9
 # A billion parameters, to within 0.1%, of which 99.9% are the experts'.

@@ -14,11 +14,10 @@ from mlflow import MlflowClient
 import moe_train
 from moe_train.checkpoint import writer
 from moe_train.cli import main
-from moe_train.config.layout import Layout
-from moe_train.config.workload import plan_workload
 from moe_train.data.corpus import prepare_corpus
 from moe_train.optim.schedules import total_steps
 from moe_train.training.batches import CorpusBatches
+from moe_train.training.request import read_request
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
 from tests.support.runs import repeatable_lines, series, status_of
@@ -53,12 +52,12 @@ def assert_identical(actual, expected):
 
 
 def test_each_source_goes_on_where_it_was_in_its_new_share(mixed):
-    workload = plan_workload(
-        None, (*mixed, "stages={step: 11, batch_size: 8, weights: {a: 1, b: 3}}"), Layout(1)
-    )
+    workload = read_request(
+        None, (*mixed, "stages={step: 11, batch_size: 8, weights: {a: 1, b: 3}}")
+    ).draft
     stores = prepare_corpus(workload.config.data).train
     staged = CorpusBatches(workload, stores)
-    plain = CorpusBatches(plan_workload(None, mixed, Layout(1)), stores)
+    plain = CorpusBatches(read_request(None, mixed).draft, stores)
 
     def rows(source, steps):
         return [row for step in steps for row in source.sequences(step)]
@@ -301,7 +300,7 @@ def test_the_same_command_resumes_a_fork_whatever_became_of_its_parent(quick):
     fork = "run.fork_from=parent", "run.dir=fork"
     moe_train.train(None, *fork, "train.steps=3")
     with pytest.raises(moe_train.UserError, match="is no fork of"):
-        moe_train.train(None, "run.fork_from=parent/checkpoints/step-000002", "run.dir=fork")
+        moe_train.train(None, "run.fork_from=parent/checkpoints/step-000001", "run.dir=fork")
     moe_train.train("parent", "train.steps=3", "optim.lr=1e-4")
     moe_train.train(None, *fork, "train.steps=4")
     shutil.rmtree("parent")

@@ -9,17 +9,15 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from moe_train.config.layout import Layout
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten, parse_override
-from moe_train.config.workload import Workload, plan_workload
 from moe_train.errors import TrainingError, UserError
 from moe_train.models.counts import flops_per_token
 from moe_train.records import DTYPES
 from moe_train.tools.bench import contestants
 from moe_train.tracking.mlflow_link import FINAL_WAIT_SECONDS
-from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.origin import Origin
+from moe_train.training.plan import RunPlan, complete_plan, plan_model
+from moe_train.training.request import Request, read_request
 from moe_train_kernels.bench import SHAPES, Timing, bench_device, summarise
 from moe_train_kernels.machine import peak_flops
 
@@ -67,14 +65,13 @@ def _bench_layers(part: str, shapes: Sequence[str] | None, rounds: int) -> Itera
 
 def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
     """Each contestant has its own process, since the allocator setting is a process's."""
-    workload = plan_workload({}, (*STEP_SETTINGS, *overrides), Layout(1))
-    if workload.config.model.pretrained or workload.config.run.init_from:
+    request = read_request({}, (*STEP_SETTINGS, *overrides))
+    if request.draft.config.is_fine_tune:
         raise UserError("bench step builds its models from scratch, with no pretrained weights")
-    config, warm_up, at_peak = (
-        workload.config,
-        max(3, workload.config.log.diag_steps),
-        _seconds_at_peak(workload),
-    )
+    plan = complete_plan(plan_model(request))
+    config = plan.config
+    warm_up = max(3, config.log.diag_steps)
+    at_peak = _seconds_at_peak(plan)
     for case, deepspeed in {"one process": None, "ZeRO-2": "zero2"}.items():
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -93,13 +90,12 @@ def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
         yield from summarise(case, {n: own[warm_up:] for n, own in times.items()}, memory, at_peak)
 
 
-def bench_in_turn(workload: Workload, rounds: int) -> Iterator[Timing]:
+def bench_in_turn(request: Request, rounds: int) -> Iterator[Timing]:
     """One contestant after the other, for a model of which a GPU cannot hold two."""
-    config, warm_up, at_peak = (
-        workload.config,
-        max(3, workload.config.log.diag_steps),
-        _seconds_at_peak(workload),
-    )
+    plan = complete_plan(plan_model(request))
+    config = plan.config
+    warm_up = max(3, config.log.diag_steps)
+    at_peak = _seconds_at_peak(plan)
     times: dict[str, list[float]] = {}
     memory = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -112,12 +108,13 @@ def bench_in_turn(workload: Workload, rounds: int) -> Iterator[Timing]:
                 _receive(pipe, name)
                 steps = [_step(pipe, name) for _ in range(warm_up + rounds)][warm_up:]
             times[name], memory[name] = [seconds for seconds, _ in steps], steps[-1][1]
-    return summarise(workload.name, times, memory, at_peak)
+    return summarise(request.layers.default_name(config), times, memory, at_peak)
 
 
-def _seconds_at_peak(workload: Workload) -> float:
+def _seconds_at_peak(plan: RunPlan) -> float:
     """That a step's FLOPs alone would take."""
-    config, model = workload.config, prepare_inputs(workload, Origin()).model
+    config = plan.config
+    model = plan.source.model(config, plan.corpus.tokenizer)
     tokens = config.train.batch_size * config.data.seq_len
     peak = peak_flops(bench_device()[0], DTYPES[config.train.precision])
     return flops_per_token(model, config.data.seq_len) * tokens / peak

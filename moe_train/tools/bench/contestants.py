@@ -4,6 +4,7 @@ import io
 import os
 import time
 from contextlib import redirect_stdout
+from dataclasses import replace
 from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any
@@ -14,7 +15,6 @@ from transformers.utils import is_flash_attn_2_available
 
 from moe_train.config.layout import Layout, launched_layout
 from moe_train.config.schema import Config
-from moe_train.config.workload import plan_workload
 from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import join_ranks, local_device
 from moe_train.models.attention import FLASH
@@ -24,11 +24,13 @@ from moe_train.optim.optimizers import make_optimizer
 from moe_train.optim.schedules import learning_rate
 from moe_train.records import StepResult
 from moe_train.tools.bench.paths import bench_paths
+from moe_train.training.batches import CorpusBatches
+from moe_train.training.build import build_parts
 from moe_train.training.callbacks.callback import Callback, Run
+from moe_train.training.plan import complete_plan, plan_model
 from moe_train.training.precision import autocast, precision_at
-from moe_train.training.run import run_job
-from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.origin import Origin
+from moe_train.training.request import read_request
+from moe_train.training.run import run_training
 from moe_train_kernels.bench import bench_layers
 from moe_train_kernels.machine import keep_freed_memory
 
@@ -57,9 +59,9 @@ def ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -
     """A real run, with its logging, diagnostics and MLflow."""
     overrides = f"run.dir={folder}/run", *(f"{key}={value}" for key, value in ENDLESS.items())
     os.environ.pop("MLFLOW_TRACKING_URI", None)
-    workload = plan_workload(config, overrides, launched_layout(deepspeed, fsdp=False))
+    request = read_request(config, overrides, launched_layout(deepspeed, fsdp=False))
     with redirect_stdout(io.StringIO()):
-        run_job(workload, Origin(), {"pace": _Pace(pipe)})
+        run_training(replace(request, allows_idle_keys=True), {"pace": _Pace(pipe)})
 
 
 class _Pace(Callback):
@@ -85,9 +87,12 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
     if allocator:
         keep_freed_memory()
     device = _announce_device()
-    workload = plan_workload(config, (), launched_layout(deepspeed, fsdp=False))
-    _, source, steps, ours, *_ = prepare_inputs(workload, Origin())
-    model = stock_model(config, ours.config, device)
+    plan = complete_plan(
+        plan_model(read_request(config, (), launched_layout(deepspeed, fsdp=False)))
+    )
+    workload, steps = plan.workload, plan.steps
+    source = CorpusBatches(workload, plan.corpus.train)
+    model = stock_model(config, build_parts(plan, device).model.config, device)
     optimizer = make_optimizer(config.optim, model)
     with join_ranks(workload.layout, timeout=60):
         engine = None

@@ -1,26 +1,27 @@
 """Counts a corpus, and gathers a step's rows."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from moe_train.config.workload import Workload
 from moe_train.data.chat.store import ChatStore
-from moe_train.data.packing import pack
+from moe_train.data.corpus import Corpus
+from moe_train.data.packing import Row, pack
 from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
-from moe_train.optim.schedules import total_steps
 from moe_train.records import IGNORE
 from moe_train.tools.data_preview.rows import Span, spell_out
 from moe_train.training.batches import make_batch_source
-from moe_train.training.data_fit import prepare_data, rows_in
-from moe_train.training.setup.origin import Origin
+from moe_train.training.data_fit import count_steps, fit_to_data, open_corpus
+from moe_train.training.plan import plan_model
+from moe_train.training.request import Request
 
-_AT_ONCE = 2**20  # documents
+_DOCUMENTS_AT_ONCE = 2**20
 _SAMPLED_ROWS = 256
 
 
@@ -53,47 +54,75 @@ class DataReport(NamedTuple):
     forms: Mapping[str, str] = {}  # what each source's rows were taken for, and the unused fields
 
 
-def describe(workload: Workload, origin: Origin, step: int) -> DataReport:
-    config = workload.config
-    workload, corpus, _ = prepare_data(workload, origin, may_resume=True)
+def describe(request: Request, step: int) -> DataReport:
+    """Describe the data that a run of the request would have. It needs no room for the model."""
+    plan = plan_model(request)
+    source = plan.source
+    corpus = open_corpus(plan.config, source.tokenizer(plan.config), plan.checkpoint)
+    limit = source.longest_sequence(plan.config)
+    workload = fit_to_data(plan.workload.copy(), corpus, limit, plan.checkpoint)
+    steps = count_steps(workload.config, corpus)
     batches = make_batch_source(workload, corpus.train)
-    steps = total_steps(config, rows_in(corpus, config))
-    config = config.at(step)
-    backbone = origin.model(config, corpus.tokenizer).config
-    parts, objective = {"train": corpus.train, "val": corpus.val}, make_objective(config, backbone)
-    sources = [
-        _stats(part, *pair, objective) for part, own in parts.items() for pair in own.items()
+
+    config = workload.config.at(step)
+    objective = make_objective(config, source.model(config, corpus.tokenizer).config)
+    stats = [
+        _stats(part, name, store, objective)
+        for part, stores in {"train": corpus.train, "val": corpus.val}.items()
+        for name, store in stores.items()
     ]
-    names, rows = {store: name for name, store in corpus.train.items()}, []
-    for row in batches.sequences(step):
-        with objective.at(step, steps):
-            batch = objective.prepare(pack([row], config.data.seq_len))
-        documents = spell_out(objective, batch, corpus.tokenizer)
-        rows.append(ShownRow(names[row[0]], documents, padding=int((~batch.valid).sum())))
-    return DataReport(sources, steps, batches.epochs(steps), step, rows, corpus.forms)
+    with objective.at(step, steps):
+        rows = [_shown(row, corpus, objective) for row in batches.sequences(step)]
+    return DataReport(stats, steps, batches.epochs(steps), step, rows, corpus.forms)
+
+
+def _shown(row: Row, corpus: Corpus, objective: Objective) -> ShownRow:
+    store, _ = row
+    source = next(name for name, candidate in corpus.train.items() if candidate is store)
+    batch = objective.prepare(pack([row], objective.config.data.seq_len))
+    documents = spell_out(objective, batch, corpus.tokenizer)
+    return ShownRow(source, documents, padding=int((~batch.valid).sum()))
 
 
 def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceStats:
     seq_len = objective.config.data.seq_len
-    info, rows = store.info, store.row_count(seq_len)
-    used, labels, places, truncated, left_out = info.tokens, info.tokens, rows * seq_len, 0, 0
-    if isinstance(store, ChatStore):
-        packing = store.packing(seq_len)
-        used, labels, truncated = int(packing.pieces[:, 1].sum()), packing.labels, packing.truncated
-        left_out = packing.unlabelled + packing.too_late
+    rows = store.row_count(seq_len)
+    packing = store.packing(seq_len) if isinstance(store, ChatStore) else None
+    places = rows * seq_len
     if not isinstance(objective, Causal):  # it decides row by row, so these come from a sample
-        batch = objective.prepare(pack(evenly_spaced([store], seq_len, _SAMPLED_ROWS), seq_len))
-        used = int(batch.valid.sum())
-        labels = int((batch.targets != IGNORE).sum())
-        places = batch.valid.numel()
-    sizes = info.documents, info.tokens, *_lengths(store), rows
-    return SourceStats(part, name, *sizes, 1 - used / places, labels / used, truncated, left_out)
+        sample = objective.prepare(pack(evenly_spaced([store], seq_len, _SAMPLED_ROWS), seq_len))
+        places = sample.valid.numel()
+        tokens = int(sample.valid.sum())
+        labels = int((sample.targets != IGNORE).sum())
+    elif packing:
+        tokens = int(packing.pieces[:, 1].sum())
+        labels = packing.labels
+    else:
+        tokens = labels = store.info.tokens
+    return SourceStats(
+        part=part,
+        name=name,
+        documents=store.info.documents,
+        tokens=store.info.tokens,
+        median_length=_median_length(store),
+        longest=_longest(store),
+        rows=rows,
+        padding=1 - tokens / places,
+        trained=labels / tokens,
+        truncated=packing.truncated if packing else 0,
+        left_out=packing.unlabelled + packing.too_late if packing else 0,
+    )
 
 
-def _lengths(store: Store) -> tuple[int, int]:
-    """Its documents' median, of a sample if they are many, and the longest."""
-    starts, ends = store.offsets[:-1], store.offsets[1:]
-    stride = -(-len(starts) // _AT_ONCE)
-    parts = (slice(first, first + _AT_ONCE) for first in range(0, len(starts), _AT_ONCE))
-    longest = max(int((ends[part] - starts[part]).max()) for part in parts)
-    return int(np.median(ends[::stride] - starts[::stride])), longest
+def _median_length(store: Store) -> int:
+    """Return the median length of the store's documents, or of a sample if they are many."""
+    starts = store.offsets[:-1]
+    ends = store.offsets[1:]
+    stride = math.ceil(len(starts) / _DOCUMENTS_AT_ONCE)
+    return int(np.median(ends[::stride] - starts[::stride]))
+
+
+def _longest(store: Store) -> int:
+    offsets = store.offsets
+    firsts = range(0, len(offsets) - 1, _DOCUMENTS_AT_ONCE)
+    return max(int(np.diff(offsets[first:][: _DOCUMENTS_AT_ONCE + 1]).max()) for first in firsts)

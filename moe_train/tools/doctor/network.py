@@ -8,11 +8,11 @@ from functools import partial
 import torch
 
 from moe_train.config.layout import Layout, launched_layout
-from moe_train.config.workload import plan_workload
 from moe_train.engines.distributed.ranks import Ranks, join_ranks, local_device
 from moe_train.errors import TrainingError, UserError, first_line
 from moe_train.tools.doctor.finding import Finding
 from moe_train.tools.local_ranks import run_on_ranks
+from moe_train.training.request import read_request
 from moe_train_kernels.machine import seconds
 
 _TIMEOUT = 40
@@ -50,7 +50,7 @@ def bandwidth(size: int | None) -> Finding:
                 rate = _all_reduce_rate(ranks)
         else:
             settings = f"run.timeout={_TIMEOUT}", f"train.batch_size={size}"
-            rate = run_on_ranks(plan_workload({}, settings, Layout(size)), _all_reduce_rate)
+            rate = run_on_ranks(read_request({}, settings, Layout(size)).draft, _all_reduce_rate)
     except RuntimeError as error:
         return Finding("ranks", subject, str(error).strip().splitlines()[-1], _FIXES[device_type])
     return Finding("ranks", subject, f"all-reduce at a bus bandwidth of {rate / 1e9:.3g} GB/s")

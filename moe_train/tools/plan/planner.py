@@ -2,23 +2,22 @@
 
 import math
 import os
-from functools import partial
 from typing import TYPE_CHECKING
 
-from moe_train.config.loader import PRESETS, ConfigSource, load_config, load_with_fixed
+from moe_train.config.loader import PRESETS, ConfigSource
 from moe_train.config.named_layouts import (
     SINGLE,
     WITHOUT_EXPERT_PARALLEL,
     check_count,
     expert_parallel_size,
     layout_name,
-    workload_on,
 )
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.workload import Workload
 from moe_train.errors import UserError
 from moe_train.files import is_hub_id, user_path
 from moe_train.tools.plan.methods import fine_tuning_methods
+from moe_train.training.request import read_request
 
 if TYPE_CHECKING:
     from moe_train.tools.plan.costs import Plan
@@ -48,7 +47,9 @@ def plan(
     """
     if _names_a_model(config):
         config, overrides = None, (f"model.pretrained={config}", *overrides)
-    base = load_config(config, *overrides)
+    request = read_request(config, overrides)
+    base = request.layers.config()
+    request.check_effects(base)
     if ranks is None:
         ranks = max(2 - base.train.batch_size % 2, base.train.least_ranks)
     check_count("ranks", ranks)
@@ -67,30 +68,28 @@ def plan(
         overrides += (f"train.sequence_parallel={parts}",)
     shown = layout_name(os.fspath(deepspeed), base.train.expert_parallel, parts)
     names = [SINGLE, *(layout_name(name, 1, parts) for name in WITHOUT_EXPERT_PARALLEL), shown]
-    plan_shown = partial(workload_on, shown, config, overrides, ranks)
-    if plan_shown().layout.deepspeed is None:
+    shown_request = request.on_layout(shown, ranks)
+    if shown_request.draft.layout.deepspeed is None:
         raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
     from moe_train.tools.plan.costs import work_out
     from moe_train.tools.plan.fit import choose_device
     from moe_train.tools.plan.traffic import Links
-    from moe_train.training.setup.origin_choice import with_origin
+    from moe_train.training.plan import plan_model
 
-    workload, origin = with_origin(plan_shown)
-    if (experts := expert_parallel_size(workload.config, ranks)) > 1:
+    model_plan = plan_model(shown_request)
+    if (experts := expert_parallel_size(model_plan.config, ranks)) > 1:
         names[-1:-1] = (layout_name(name, experts, parts) for name in ("zero2", "zero3"))
 
     def workloads(*more: str) -> dict[str, Workload]:
-        inherited = origin.settings(load_with_fixed(config, (*overrides, *more), {}))
-        planned = (
-            workload_on(name, config, (*overrides, *more), ranks, inherited) for name in names
-        )
-        return dict(zip(names, planned, strict=True))
+        variant = request.with_overrides(*more)
+        from_model = model_plan.model_settings(variant.layers.config())
+        return {name: variant.on_layout(name, ranks).workload(from_model) for name in names}
 
     links = Links(ranks_per_node, link * 1e9, network * 1e9)
     source = [os.fspath(config)] if isinstance(config, str | os.PathLike) else []
     settings = [*source, *overrides] if source or config is None else ["CONFIG", *overrides]
-    methods, planned = fine_tuning_methods(workload.config), choose_device(device, gpu_memory)
-    return work_out(workloads, methods, shown, planned, origin, links, settings)
+    methods, planned = fine_tuning_methods(model_plan.config), choose_device(device, gpu_memory)
+    return work_out(workloads, methods, shown, planned, model_plan.source, links, settings)
 
 
 def _names_a_model(source: ConfigSource) -> bool:

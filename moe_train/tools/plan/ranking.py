@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from moe_train.config.batching import plan_batching
 from moe_train.config.named_layouts import (
     WITHOUT_EXPERT_PARALLEL,
     layout_name,
@@ -70,9 +69,7 @@ def _candidates(workload: Workload, model: PreTrainedModel) -> Iterator[tuple[st
             config.train.expert_parallel, config.train.sequence_parallel = experts, parts
             with suppress(UserError):  # it is no candidate
                 layout.check(config)
-                own = Workload(
-                    workload.name, config, layout, plan_batching(config, ranks)
-                ).largest_stage()
+                own = Workload.of(config, layout).largest_stage()
                 yield layout_name(base, experts, parts), own
 
 

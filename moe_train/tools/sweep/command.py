@@ -2,19 +2,25 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from moe_train.config.loader import ConfigSource, load_with_fixed, source_name
+from moe_train.arguments import type_checked
+from moe_train.config.deepspeed_file import read_deepspeed
+from moe_train.config.layout import Layout
+from moe_train.config.loader import ConfigSource
 from moe_train.config.named_layouts import check_count
 from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import check_grid, read_space
+from moe_train.training.request import read_request
 
 if TYPE_CHECKING:
     from moe_train.tools.sweep.runner import SweepResult
 
 
+@type_checked
 def sweep(
     config: ConfigSource = None,
     *overrides: str,
@@ -53,21 +59,20 @@ def sweep(
         )
     if not trials:
         check_grid(space)
-    base = load_with_fixed(config, overrides, {})
-    folder = user_path(base.run.dir or f"runs/{source_name(config, base)}-sweep").absolute()
+    layout = Layout(ranks, read_deepspeed(deepspeed) if deepspeed else None)
+    request = replace(read_request(config, overrides, layout), allows_idle_keys=True)
+    base = request.layers.config()
+    folder = base.run.dir or f"runs/{request.layers.default_name(base)}-sweep"
     plan = SweepPlan(
-        config,
-        overrides,
-        base,
-        folder,
-        space,
-        dict(cases or {}),
-        seeds,
-        trials,
-        dense_baseline,
-        deepspeed,
-        ranks,
-        metric,
+        request=request,
+        base=base,
+        folder=user_path(folder).absolute(),
+        space=space,
+        cases=dict(cases or {}),
+        seeds=seeds,
+        trials=trials,
+        dense_baseline=dense_baseline,
+        metric=metric,
     )
     plan.check()
     from moe_train.tools.sweep.runner import run_sweep

@@ -96,7 +96,7 @@ def _measure_of(plan: SweepPlan) -> Measure | None:
     if plan.metric:
         return Measure.named(plan.metric)
     points = (point for point in plan.corners() if plan.fault(point) is None)
-    measure = shared_measure([plan.workload(point, plan.base.run.seed).config for point in points])
+    measure = shared_measure([plan.trial_config(point) for point in points])
     if measure is None and plan.trials:
         raise UserError(
             "the trials would differ in their validation text, tokenizer or objective, so their "

@@ -24,7 +24,7 @@ _RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
 def search(
     plan: SweepPlan, measure: Measure, train: Callable[[Point, int, Callbacks], str | None]
 ) -> None:
-    """The study is a file in the sweep's folder, from which an interrupted trial goes on."""
+    """Train the trials that Optuna chooses. Its study is a file, so a search can resume."""
     seed = plan.base.run.seed
     for number in range(plan.trials or 0):
         # A sampler for each trial, so that a resume draws what an unbroken search would.
@@ -69,7 +69,8 @@ def _distributions(plan: SweepPlan) -> Iterator[tuple[str, Any]]:
 
 class _Pruning(Callback):
     def __init__(self, folder: Path, number: int, measure: Measure) -> None:
-        self._folder, self._number = folder, number
+        self._folder = folder
+        self._number = number
         self._measure = measure
 
     def on_evaluation(self, run: Run, metrics: dict[str, float]) -> None:

@@ -15,7 +15,7 @@ from moe_train.config.tree import flatten, parse_override
 from moe_train.errors import UserError
 
 CASE = "case"  # stands in a point where a key would
-_OWN_KEYS = ("run", "run.dir", "run.name", "run.seed", "run.resume")
+_SET_BY_THE_SWEEP = ("run", "run.dir", "run.name", "run.seed", "run.resume")
 
 
 class Range(NamedTuple):
@@ -23,6 +23,10 @@ class Range(NamedTuple):
     high: float
     log: bool
     whole: bool
+
+    def ends(self) -> list[str]:
+        """Return its two ends, as values for an override."""
+        return [f"{end:.0f}" if self.whole else str(end) for end in (self.low, self.high)]
 
 
 Space = dict[str, list[str] | Range]
@@ -34,7 +38,7 @@ class Point(NamedTuple):
     identity: str = ""  # of a dense baseline, whose label depends on the rest of the grid
 
     def folder_name(self, seed: int) -> str:
-        """Readable, and different for different labels."""
+        """Return a name that is readable, and different for different labels."""
         name = "dense" if self.identity else self.label
         words = re.sub(r"[^A-Za-z0-9.=+-]+", "_", re.sub(r"(\w+\.)+(?=[a-z_]+=)", "", name))
         digest = blake2b((name + self.identity).encode(errors="replace"), digest_size=3).hexdigest()
@@ -55,7 +59,7 @@ def read_space(vary: Mapping[str, str | Sequence[Any]], cases: Mapping[str, str]
 def _check_key(key: str) -> None:
     if key == CASE:
         raise UserError(f"{CASE} is no key of the config; give each case with --case NAME=...")
-    if key in _OWN_KEYS:
+    if key in _SET_BY_THE_SWEEP:
         raise UserError(f"a sweep sets {key} itself; for several seeds, use --seeds")
 
 
@@ -68,7 +72,8 @@ def _read_values(key: str, text: str) -> list[str] | Range:
         if not (0 if found[3] else -math.inf) < low < high < math.inf:
             raise UserError(f"{key}={text} must be LOW..HIGH, rising, and above 0 with :log")
         return Range(low, high, bool(found[3]), found[1].isdigit() and found[2].isdigit())
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for character in text:  # a comma inside brackets belongs to its value
         depth += (character in "[{") - (character in "]}")
         if character == "," and not depth:
@@ -84,16 +89,16 @@ def point_at(values: Mapping[str, Any], cases: Mapping[str, str]) -> Point:
     }
     varied = [f"{key}={value}" for key, value in shown.items() if key != CASE]
     try:
-        own = shlex.split(cases[values[CASE]]) if CASE in values else []
+        of_case = shlex.split(cases[values[CASE]]) if CASE in values else []
     except ValueError as error:
         raise UserError(f"the case {values[CASE]} has an unclosed quote") from error
-    for override in own:
+    for override in of_case:
         for key in flatten(parse_override(override)):
             _check_key(key)
             if key in values:
                 raise UserError(f"the case {values[CASE]} sets {key}, which --vary would replace")
     label = " ".join([*([values[CASE]] if CASE in values else []), *varied])
-    return Point(label or "base", (*own, *varied))
+    return Point(label or "base", (*of_case, *varied))
 
 
 def check_grid(space: Space) -> None:
@@ -116,11 +121,14 @@ def grid(space: Space, cases: Mapping[str, str]) -> Iterator[Point]:
 
 
 def dense_twin(config: Config) -> tuple[str, ...]:
-    """Overrides for a dense model whose tokens take as many FLOPs, the routers' included."""
-    model, moe, paths = config.model, config.model.moe, config.model.paths
-    if model.pretrained or config.run.init_from:
+    """Return the overrides for a dense model of equal FLOPs per token, the routers' included."""
+    model = config.model
+    moe = model.moe
+    paths = model.paths
+    if config.is_fine_tune:
         raise UserError("a dense baseline needs a model that trains from scratch")
-    cost, logits = 1.0, 0.0
+    cost = 1.0
+    logits = 0
     if paths.enabled:
         cost = paths.costs(moe)[paths.choices.index(paths.force)] if paths.force else paths.budget
         logits = len(paths.choices)

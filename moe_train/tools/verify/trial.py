@@ -10,7 +10,6 @@ from torch import Tensor
 
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.writer import Save
-from moe_train.config.workload import Workload
 from moe_train.diagnostics.gradients import squared_norms
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError
@@ -20,10 +19,11 @@ from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.tools.verify.replay import Routes
 from moe_train.tools.verify.report import FP32, SIXTEEN_BIT, StepDifference
+from moe_train.training.batches import CorpusBatches
+from moe_train.training.build import build_parts
 from moe_train.training.kernels import tuned_engine
+from moe_train.training.plan import RunPlan
 from moe_train.training.precision import LossScale, precision_at
-from moe_train.training.setup.inputs import prepare_inputs
-from moe_train.training.setup.origin import Origin
 from moe_train.training.step import probe_documents, run_step, step_settings
 from moe_train_kernels.quantization import is_quantized
 
@@ -41,15 +41,17 @@ class Recorded(NamedTuple):
 class Trial:
     """`scratch` holds the one process's state before each step, and its gradients and routes."""
 
-    def __init__(self, workload: Workload, origin: Origin, ranks: Ranks, scratch: Path) -> None:
-        self._job, self._scratch = workload, scratch
-        self._inputs = prepare_inputs(workload, origin)
-        self._engine = tuned_engine(self._inputs.model, workload, ranks)
+    def __init__(self, plan: RunPlan, ranks: Ranks, scratch: Path) -> None:
+        self._plan = plan
+        self._scratch = scratch
+        self._parts = build_parts(plan, ranks.device)
+        self._batches = CorpusBatches(plan.workload, plan.corpus.train)
+        self._engine = tuned_engine(self._parts.model, plan.workload, ranks)
 
     def record(self, steps: int) -> list[Recorded]:
-        engine, config, recorded = self._engine, self._job.config, []
-        initialize(engine.model, engine.weights(), config, self._inputs.weights)
-        tokenizer = self._inputs.corpus.tokenizer
+        engine, config, recorded = self._engine, self._plan.config, []
+        initialize(engine.model, engine.weights(), config, self._parts.weights)
+        tokenizer = self._plan.corpus.tokenizer
 
         def save(step: int) -> None:
             Save(self._state(step), step, engine, config, tokenizer, {}).finish()
@@ -88,13 +90,13 @@ class Trial:
             update=self._update_difference(before, Checkpoint(self._state(step))),
             flipped=len(gaps),
             widest_gap=max(gaps, default=0.0),
-            tolerance=FP32 if self._job.config.train.precision == "fp32" else SIXTEEN_BIT,
+            tolerance=FP32 if self._plan.config.train.precision == "fp32" else SIXTEEN_BIT,
         )
 
     def _step(self, step: int, routes: Routes) -> tuple[StepResult, list[Shard]]:
         """The result, and copies of the clipped gradients that this rank owns."""
-        engine, batching = self._engine, self._job.batching
-        objective, gradients = self._inputs.objective, []
+        engine, batching = self._engine, self._plan.workload.batching
+        objective, gradients = self._parts.objective, []
 
         def copy(clipped: list[Shard]) -> None:
             for shard in clipped:
@@ -102,17 +104,17 @@ class Trial:
                     values = shard.values.float() / engine.gradient_scale
                     gradients.append(shard._replace(values=values))
 
-        batches = self._inputs.batches.read(step, engine.ranks.rank)
+        batches = self._batches.read(step, engine.ranks.rank)
         first = (
             batching.reader(engine.ranks.rank) * batching.accumulation * batching.micro_batch_size
         )
         rows = range(first, batching.rows, batching.micro_batch_size)
-        if not self._job.config.data.pairs:  # which are ragged already, and must stay whole
+        if not self._plan.config.data.pairs:  # which are ragged already, and must stay whole
             batches = [_ragged(batch, step, row) for batch, row in zip(batches, rows, strict=False)]
-        probe_documents(engine, precision_at(self._job.config.train, step))
-        steps, scale = max(step, self._inputs.steps), LossScale(_LOSS_SCALE)
+        probe_documents(engine, precision_at(self._plan.config.train, step))
+        steps, scale = max(step, self._plan.steps), LossScale(_LOSS_SCALE)
         engine.restore_gradient_scale(_LOSS_SCALE)
-        settings = step_settings(self._job.config, step, steps, engine, scale)
+        settings = step_settings(self._plan.config, step, steps, engine, scale)
         with routes.watching(), objective.at(step, steps):
             return run_step(engine, objective, batches, settings, copy), gradients
 

@@ -1,12 +1,10 @@
 """`moe_train.verify`. It checks the config before it imports torch."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 
-from moe_train.config.batching import plan_batching
 from moe_train.config.data import BUILTIN
-from moe_train.config.layout import Layout
-from moe_train.config.loader import ConfigSource, load_config
+from moe_train.config.loader import ConfigSource
 from moe_train.config.named_layouts import (
     SINGLE,
     WITH_EXPERT_PARALLEL,
@@ -14,13 +12,12 @@ from moe_train.config.named_layouts import (
     check_count,
     expert_parallel_size,
     layout_name,
-    named_layout,
-    workload_on,
 )
 from moe_train.config.schema import Config
-from moe_train.config.workload import Inherited, Workload, config_for
+from moe_train.config.workload import Workload
 from moe_train.tools.verify.report import Verification
 from moe_train.tools.verify.small_config import shrink
+from moe_train.training.request import read_request
 
 
 def verify(
@@ -38,30 +35,31 @@ def verify(
         layouts: names such as `ddp`, `fsdp`, `zero2`, `zero3+ep2+sp2` or a JSON file, or `["all"]`.
         ranks: by default 2, or as many as the config's expert and sequence parallelism need.
     """
-    base = load_config(config, *overrides)
+    request = read_request(config, overrides)
+    base = request.layers.config()
+    request.check_effects(base)
     if not base.data.train:
-        overrides += (f"data.train={BUILTIN}",)
+        request = request.with_overrides(f"data.train={BUILTIN}")
+    if not (base.is_fine_tune or base.run.fork_from):  # a smaller model continues no run
+        request = request.with_overrides("run.dir=null")
     ranks = max(2, base.train.least_ranks) if ranks is None else ranks
     check_count("ranks", ranks)
     check_count("steps", steps)
-
-    def plan(name: str, inherited: Inherited | None = None) -> tuple[Config, Layout]:
-        """No job yet, since it is the shrunk batch that must divide over the ranks."""
-        layout, own = named_layout(name, ranks)
-        return config_for(config, (*overrides, own), layout, inherited), layout
-
-    for name in _layout_names(layouts, base, ranks, base.train.sequence_parallel):
-        plan(name)  # for its errors, before the slow imports
+    parts = base.train.sequence_parallel
+    for name in _layout_names(layouts, base, ranks, parts):
+        request.on_layout(name, ranks).config()  # for its errors, before the slow imports
     from moe_train.tools.verify.comparison import compare_layouts
-    from moe_train.training.setup.origin_choice import with_origin
+    from moe_train.training.plan import plan_model
 
-    sized, origin = with_origin(partial(workload_on, SINGLE, config, overrides, 1))
-    sized.config.train.expert_parallel, workloads = base.train.expert_parallel, {}
-    for name in _layout_names(layouts, sized.config, ranks, base.train.sequence_parallel):
-        whole, layout = plan(name, origin.settings(base))
-        small, changes = shrink(whole, ranks)
-        workloads[name] = Workload(sized.name, small, layout, plan_batching(small, layout.ranks))
-    return Verification(ranks, changes, compare_layouts(workloads, origin, steps))
+    plan = plan_model(request.on_layout(SINGLE, ranks=1))
+    sized = plan.workload.copy().config
+    sized.train.expert_parallel = base.train.expert_parallel
+    plans = {}
+    for name in _layout_names(layouts, sized, ranks, parts):
+        on_layout = request.on_layout(name, ranks)
+        small, changes = shrink(on_layout.config(plan.model_settings(base)), ranks)
+        plans[name] = replace(plan, workload=Workload.of(small, on_layout.layout))
+    return Verification(ranks, changes, compare_layouts(plans, steps))
 
 
 def _layout_names(

@@ -1,6 +1,5 @@
-"""Takes a run folder for one run."""
+"""Finds the folder for a run, checks that the run may use it, and locks it."""
 
-import json
 import logging
 import socket
 from collections.abc import Iterator
@@ -13,59 +12,127 @@ from filelock import FileLock, Timeout
 from moe_train.checkpoint.catalog import is_checkpoint, saved_steps
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
-from moe_train.config.stored import checkpoint_settings
+from moe_train.config.start import Start
 from moe_train.config.tree import flatten
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.tracking.status import Status
-from moe_train.training.run_dir.record import changed_keys
+from moe_train.training.paths import anchor_config
+from moe_train.training.request import Request
+from moe_train.training.run_dir.record import keys_asked_differently
 
 logger = logging.getLogger(__name__)
 
 RUNS = Path("runs")
+_LOCK = ".lock"
+_USE_SHARED_STORAGE = "put it on a file system that all nodes share"
 
 
-def claim_folder(config: Config, name: str, held: ExitStack) -> RunFolder:
-    """Lock `run.dir` until `held` closes.
+def find_unfinished(request: Request) -> RunFolder | None:
+    """Return the first of runs/NAME, runs/NAME-2, ... where the same request is unfinished.
 
-    Without one, take the first of runs/NAME, runs/NAME-2, ... that is new, or that holds an
-    unfinished run of this very config.
+    A request that names its `run.dir` has none.
     """
-    if config.run.dir is None:
-        return next(f for f in _numbered(name) if _is_free_for(f, config) and lock_folder(f, held))
+    draft = request.draft.config
+    if draft.run.dir or draft.run.resume == "never":
+        return None
+    given = flatten(draft.given())
+    anchored = draft.model_copy(deep=True)
+    anchor_config(anchored)
+    name = request.layers.default_name(draft)
+    for folder in takewhile(lambda folder: folder.path.exists(), _numbered_folders(name)):
+        differing = keys_asked_differently(folder, anchored, given)
+        if given.keys() & differing or not _is_unfinished(folder) or _is_in_use(folder):
+            continue
+        if not differing:
+            return folder
+        logger.warning(
+            "this is a new run, since the unfinished one differs in %s. To resume that one, run: "
+            "moe-train train %s",
+            ", ".join(differing),
+            folder.path,
+        )
+    return None
 
+
+def check_folder(config: Config, start: Start) -> None:
+    """Refuse a `run.dir` that holds something which the run must not replace."""
+    if config.run.dir is None:
+        return
     folder = RunFolder(user_path(config.run.dir).absolute())
     if is_checkpoint(folder.path):
         raise UserError(
             f"run.dir {folder.path} is a checkpoint or an average, which every command would open "
             "in place of the run; choose another"
         )
-    used = folder.is_run() or saved_steps(folder)
-    if not used and (folder.config.exists() or folder.metrics.exists()):
+    holds_run = folder.is_run() or start.kind == "resume"
+    if not holds_run and (folder.config.exists() or folder.metrics.exists()):
         raise UserError(
             f"run.dir {folder.path} is not a run folder, and training would overwrite its "
             "config.yaml or metrics.jsonl; choose another"
         )
-    if used and config.run.resume == "never":
+    if holds_run and config.run.resume == "never":
         raise UserError(f"run.dir {folder.path} holds a run, and run.resume is never")
-    if config.run.fork_from and saved_steps(folder) and _parent(folder) != config.run.fork_from:
-        raise UserError(
-            f"run.dir {folder.path} holds a run that is no fork of {config.run.fork_from}; give "
-            "this fork its own"
-        )
+
+
+def claim_folder(config: Config, start: Start, name: str, held: ExitStack) -> RunFolder:
+    """Lock `run.dir`, or else the first unused one of runs/NAME-N, until `held` closes."""
+    if config.run.dir is None:
+        unused = filter(_is_unused, _numbered_folders(name))
+        return next(folder for folder in unused if lock_folder(folder, held) and _is_unused(folder))
+
+    folder = RunFolder(Path(config.run.dir))
     if not lock_folder(folder, held):
         raise UserError(f"run.dir {folder.path} is in use by another run; choose another")
+    if tuple(folder.checkpoint_folders()) != start.own_checkpoints:
+        raise UserError(
+            f"another run has saved to run.dir {folder.path} while this one was starting; "
+            "start it again, or choose another"
+        )
     return folder
 
 
-def unfinished_folders(config: Config, name: str) -> list[RunFolder]:
-    """Those that `claim_folder` would resume, in its order, if no other run holds them."""
-    used = takewhile(lambda folder: folder.path.exists(), _numbered(name))
-    return [f for f in used if not changed_keys(f, config) and _is_unfinished(f)]
+def lock_folder(folder: RunFolder, held: ExitStack) -> bool:
+    """Lock the folder until `held` closes. Return False if another process holds it."""
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        held.enter_context(FileLock(folder.path / _LOCK, timeout=0))
+    except Timeout:
+        return False
+    except OSError as error:
+        raise UserError(f"cannot use run.dir {folder.path}: {error.strerror}") from error
+    return True
 
 
-def _numbered(name: str) -> Iterator[RunFolder]:
-    return (RunFolder(RUNS.absolute() / (name if n == 1 else f"{name}-{n}")) for n in count(1))
+def check_shared_start(start: Start, ranks: Ranks) -> None:
+    """Refuse ranks that would start in different ways, as when only some see the checkpoints."""
+    first, *others = ranks.on_each(lambda: start.kind)
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise UserError(
+                f"ranks 0 and {rank} differ in how they would start ({first} and {other}); give "
+                f"every node the same arguments and run.dir, and {_USE_SHARED_STORAGE}"
+            )
+
+
+def check_shared(folder: RunFolder) -> None:
+    """Refuse a folder that this rank cannot see, since each writes its part of a checkpoint."""
+    if not folder.path.is_dir():
+        host = socket.gethostname()
+        raise UserError(f"{host} cannot see run.dir {folder.path}; {_USE_SHARED_STORAGE}")
+
+
+def _numbered_folders(name: str) -> Iterator[RunFolder]:
+    for number in count(1):
+        yield RunFolder(RUNS.absolute() / (name if number == 1 else f"{name}-{number}"))
+
+
+def _is_unused(folder: RunFolder) -> bool:
+    """Say whether a folder is new, or has only the lock of a run that failed to start."""
+    if not folder.path.exists():
+        return True
+    return folder.path.is_dir() and all(path.name == _LOCK for path in folder.path.iterdir())
 
 
 def _is_unfinished(folder: RunFolder) -> bool:
@@ -75,51 +142,6 @@ def _is_unfinished(folder: RunFolder) -> bool:
     return max(saved_steps(folder), default=0) < status.steps  # it was stopped early
 
 
-def _parent(folder: RunFolder) -> str | None:
-    """Return what the run was forked from. Its checkpoints know that, even if fork.json is lost."""
-    settings = checkpoint_settings(folder, f"run.dir {folder.path} has no intact checkpoint")
-    fork_from: str | None = settings["run"].get("fork_from")
-    if folder.parent.exists():  # the checkpoint that a fork begins with is its parent's
-        try:
-            fork_from = json.loads(folder.parent.read_bytes())["fork_from"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{folder.parent} is damaged; delete it") from error
-    return fork_from
-
-
-def check_shared(folder: RunFolder) -> None:
-    """Every rank writes its own part of a checkpoint there."""
-    if not folder.path.is_dir():
-        raise UserError(
-            f"{socket.gethostname()} cannot see run.dir {folder.path}; "
-            "put it on a file system that all nodes share"
-        )
-
-
-def _is_free_for(folder: RunFolder, config: Config) -> bool:
-    if not folder.path.exists():
-        return True
-    changes = changed_keys(folder, config)
-    given = flatten(config.given())
-    is_alike = all(key == "model.commit" or key not in given for key in changes)
-    if config.run.resume != "auto" or not (is_alike and _is_unfinished(folder)):
-        return False
-    if changes:
-        logger.warning(
-            "this is a new run, since the unfinished one differs in %s. To resume that one, run: "
-            "moe-train train %s",
-            ", ".join(changes),
-            folder.path,
-        )
-    return not changes
-
-
-def lock_folder(folder: RunFolder, held: ExitStack) -> bool:
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        held.enter_context(FileLock(folder.path / ".lock", timeout=0))
-    except Timeout:
-        return False
-    except OSError as error:
-        raise UserError(f"cannot use run.dir {folder.path}: {error.strerror}") from error
-    return True
+def _is_in_use(folder: RunFolder) -> bool:
+    with ExitStack() as briefly:
+        return not lock_folder(folder, briefly)

@@ -1,4 +1,4 @@
-"""Gives a new run folder another run's past, so that it resumes from there."""
+"""Gives a new run folder another run's past, so that the run goes on from there."""
 
 import json
 import shutil
@@ -7,21 +7,37 @@ from pathlib import Path
 from moe_train.checkpoint.catalog import checkpoint_path
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
+from moe_train.errors import UserError
 from moe_train.files import link_or_copy, publish_folder, remove_folder, write_atomically, writing
-from moe_train.tracking.status import Status
-from moe_train.training.run_dir.record import forget_after, record_start, run_id
+from moe_train.training.run_dir.record import (
+    changes_between,
+    forget_after,
+    note_changes,
+    parent_status,
+    run_around,
+    run_id,
+)
 
 
-def begin_fork(folder: RunFolder, checkpoint: Checkpoint, fork_from: str) -> None:
-    """The checkpoint comes last: a folder that has one needs nothing more of its parent."""
-    step, parent = checkpoint.manifest.step, RunFolder(checkpoint.folder.absolute().parents[1])
-    origin: dict[str, object] = {"checkpoint": str(checkpoint.folder.absolute()), "step": step}
-    origin["fork_from"] = fork_from
-    record_start(folder, checkpoint.config(), None, {}, None)
+def copy_parent(folder: RunFolder, checkpoint: Checkpoint, config: Config) -> None:
+    """Copy the parent's records and checkpoint into a folder that has the fork's config already.
+
+    The checkpoint comes last. Until then, the same command or `train RUN` begins the fork again,
+    and from then on it needs nothing more of its parent.
+    """
+    step = checkpoint.manifest.step
+    parent = run_around(checkpoint)
+    origin = {"checkpoint": str(checkpoint.folder), "step": step, "fork_from": config.run.fork_from}
     with writing(folder.path):
-        if parent.is_run():  # or the checkpoint has been moved out of it
+        if parent:
             origin["id"] = run_id(parent)
-            _copy_records(parent, folder, step)
+            for path in filter(Path.exists, (parent.metrics, parent.loads)):
+                shutil.copyfile(path, folder.path / path.name)
+            forget_after(folder, step)
+        if status := parent_status(checkpoint):
+            status.save(folder)
+        note_changes(folder, step, changes_between(checkpoint.config(), config))
         write_atomically(folder.parent, json.dumps(origin, indent=2) + "\n")
         draft = folder.checkpoints / ".fork.partial"
         remove_folder(draft)
@@ -29,11 +45,14 @@ def begin_fork(folder: RunFolder, checkpoint: Checkpoint, fork_from: str) -> Non
         publish_folder(draft, checkpoint_path(folder, step))
 
 
-def _copy_records(parent: RunFolder, folder: RunFolder, step: int) -> None:
-    for path in filter(Path.exists, (parent.metrics, parent.loads)):
-        shutil.copyfile(path, folder.path / path.name)
-    forget_after(folder, step)
-    if status := Status.of(parent):
-        # The checkpoint's steps were all taken after any rollback to before it.
-        rollbacks = [rollback for rollback in status.rollbacks if rollback.to_step < step]
-        status.model_copy(update={"rollbacks": rollbacks, "outcome": None}).save(folder)
+def forked_from(folder: RunFolder, newest: Checkpoint) -> str | None:
+    """Return what a run was forked from, if anything.
+
+    A fork's first checkpoint is its parent's, so only later ones can stand in for fork.json.
+    """
+    if not folder.parent.exists():
+        return newest.config().run.fork_from
+    try:
+        return str(json.loads(folder.parent.read_bytes())["fork_from"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{folder.parent} is damaged; delete it") from error

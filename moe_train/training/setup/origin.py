@@ -12,10 +12,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from moe_train.checkpoint.original import link_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import Precision
+from moe_train.config.loader import FixedSettings
 from moe_train.config.model import OF_THE_RUN
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
-from moe_train.config.workload import Inherited
 from moe_train.data.modality import modality_of
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import (
@@ -52,7 +52,7 @@ class Origin:
     continued: Checkpoint | None = None  # that a fork goes on from
     weights_from: Checkpoint | None = None  # that a new run takes the weights of
 
-    def settings(self, config: Config) -> Inherited:
+    def settings(self, config: Config) -> FixedSettings:
         """Those that it decides. The user's must agree."""
         return {}
 
@@ -154,7 +154,7 @@ class FromCheckpoint(Origin):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._config = checkpoint, checkpoint.config()
 
-    def settings(self, config: Config) -> Inherited:
+    def settings(self, config: Config) -> FixedSettings:
         given, theirs = config.model.pretrained, self._checkpoint.config().model.pretrained
         if given and config.run.init_from and theirs not in (given, anchored(given)):
             raise UserError("model.pretrained and run.init_from each give the weights; keep one")

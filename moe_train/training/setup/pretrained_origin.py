@@ -10,11 +10,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.original import write_original
 from moe_train.config.fields import Precision
+from moe_train.config.loader import FixedSettings
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
 from moe_train.config.seams import ROUTERS
 from moe_train.config.tree import flatten
-from moe_train.config.workload import Inherited
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError
 from moe_train.extensions.head_gates.model import GRAPH, Frozen, GraphRecord
@@ -57,7 +57,7 @@ class _FromFiles(Origin):
         self._files, self._is_dense = files, is_dense
         self._settings = {f"model.{key}": (value, files.name) for key, value in sizes.items()}
 
-    def settings(self, config: Config) -> Inherited:
+    def settings(self, config: Config) -> FixedSettings:
         """Refuses those that only our own layers could follow."""
         defaults = flatten(ModelConfig().model_dump(mode="json"), "model.")
         for key, value in flatten(config.model.given(), "model.").items():
@@ -113,7 +113,7 @@ class _AsItIs(_FromFiles):
 
 
 class _Upcycled(_FromFiles):
-    def settings(self, config: Config) -> Inherited:
+    def settings(self, config: Config) -> FixedSettings:
         """LoRA would leave the new routers as random as they start."""
         train = config.train
         if train.lora.rank and _has_router_weights(config) and not train.is_given("unfreeze"):
@@ -141,7 +141,7 @@ def _has_router_weights(config: Config) -> bool:
 
 
 class _Gated(_FromFiles):
-    def settings(self, config: Config) -> Inherited:
+    def settings(self, config: Config) -> FixedSettings:
         if (family := self._files.config.model_type) not in GATED_FAMILIES:
             raise UserError(
                 f"model.connections.kind=heads cannot take {config.model.pretrained}, a {family} "

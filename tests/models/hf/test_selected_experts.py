@@ -19,8 +19,8 @@ from moe_train.errors import UserError
 from moe_train.models.components import dissect
 from moe_train.models.finetune.frozen_weights import set_experts_apart
 from moe_train.models.hf.layer import adopt_layers
+from moe_train.training import expert_selection
 from moe_train.training.expert_selection import fewest
-from moe_train.training.setup import inputs
 from tests.support.families import SIZES, assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until
 from tests.support.models import assert_close
@@ -60,7 +60,7 @@ def test_the_choice_is_by_transformers_own_routing_weights_and_survives_a_resume
     mean = moe_train.average(run.dir, wider, out="mean")
     assert moe_train.evaluate(mean)["val/loss"] < series(run.dir, "val/loss")[0]
 
-    monkeypatch.setattr(inputs, "select_experts", None)
+    monkeypatch.setattr(expert_selection, "_most_used", None)
     cut_short = copy_until(run.dir, 3).parent
     assert_same_run(moe_train.train(None, *own, f"run.dir={cut_short}").dir, run.dir, 0)
     (run.dir / "status.json").unlink()

@@ -153,8 +153,10 @@ def test_a_second_start_of_a_running_fine_tune_never_begins_from_its_weights(tun
     own = f"model.pretrained={saved('mixtral')}", *tuning, "train.steps=4", "checkpoint.every=2"
     crash(monkeypatch, 3, *own)
     [first] = Path("runs").iterdir()
-    with FileLock(first / ".lock"), pytest.raises(UserError, match="in use"):
-        moe_train.train(None, *own)
+    with FileLock(first / ".lock"):
+        second = moe_train.train(None, *own).dir
+    assert second != first.absolute()
+    assert series(second, "train/loss")[1] == series(first, "train/loss")[1]
     assert moe_train.train(None, *own).dir == first.absolute()
 
 

@@ -1,0 +1,178 @@
+"""Builds a `Trainer` from a plan: first the parts that hold no weights, then the engine."""
+
+from collections.abc import Mapping
+from itertools import count
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_train.analysis.tasks import check_tasks
+from moe_train.config.schema import Config
+from moe_train.config.seams import CALLBACKS
+from moe_train.data.chat.encoder import ChatEncoder
+from moe_train.data.corpus import Corpus
+from moe_train.data.tokenizer import vocabulary_size
+from moe_train.diagnostics.probes import choose_modules
+from moe_train.engines.distributed.ranks import Ranks
+from moe_train.engines.distributed.watchdog import Watchdog
+from moe_train.errors import UserError
+from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
+from moe_train.models.initial_weights import Source, initialize
+from moe_train.models.moe.auxiliary import Balancer
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.rope import check_rope, longest_sequence
+from moe_train.objectives.data_check import check_data
+from moe_train.objectives.factory import make_objective
+from moe_train.objectives.objective import Objective
+from moe_train.tracking.console import Console
+from moe_train.training.attention import check_split, choose_attention
+from moe_train.training.batches import make_batch_source
+from moe_train.training.callbacks.callback import Callback
+from moe_train.training.kernels import choose_kernels, tuned_engine
+from moe_train.training.plan import RunPlan
+from moe_train.training.precision import precision_at
+from moe_train.training.run_dir.record import earlier_status
+from moe_train.training.run_dir.resume import planned_steps, report_learning_rate
+from moe_train.training.setup.loading import with_progress
+from moe_train.training.setup.memory_floor import check_memory
+from moe_train.training.setup.reference import attach_frozen, check_context
+from moe_train.training.step import probe_documents
+from moe_train.training.summaries import print_start
+from moe_train.training.trainer import Trainer
+
+
+class RunParts(NamedTuple):
+    """What is built before the trained model takes any memory."""
+
+    model: PreTrainedModel  # on the meta device
+    weights: Source  # that a new run fills it with
+    objective: Objective
+    callbacks: dict[str, Callback]  # the config's, by the names of their state in a checkpoint
+    probed: list[str]  # the modules whose dynamics are saved
+
+
+def build_parts(plan: RunPlan, device: torch.device) -> RunParts:
+    """Build the empty model and the objective, and refuse what does not suit them."""
+    config = plan.config
+    corpus = plan.corpus
+    callbacks = _build_callbacks(config)
+
+    model = plan.source.model(config, corpus.tokenizer, corpus.train.values(), plan.checkpoint)
+    _check_model(model, corpus.tokenizer, config)
+    check_memory(plan.workload.largest_stage(), model, device)
+    choose_attention(model, config, device)
+    if corpus.has_chats and corpus.tokenizer.chat_template:
+        _add_stop_tokens(model, ChatEncoder(corpus.tokenizer).stop_tokens())
+    probed = choose_modules(model, config.dynamics)
+    weights = plan.source.weights(config)
+
+    objective = _build_objective(config, model, corpus)
+    attach_frozen(objective, model, corpus.tokenizer, device, plan.checkpoint)
+    check_context(objective, [*corpus.train.values(), *corpus.val.values()])
+    return RunParts(model, weights, objective, callbacks, probed)
+
+
+def build_trainer(
+    plan: RunPlan,
+    parts: RunParts,
+    ranks: Ranks,
+    callbacks: Mapping[str, Callback],
+    console: Console,
+    watchdog: Watchdog,
+) -> Trainer:
+    """Shard and fill the model, and return a trainer at the run's first step. It writes nothing."""
+    config = plan.config
+    workload = plan.workload
+    model = parts.model
+    earlier = ranks.on_first(lambda: earlier_status(config, plan.start, plan.checkpoint))
+
+    kernels = choose_kernels(workload, model, ranks.device)
+    parameters = count_parameters(model)  # while the model is still whole
+    trainable = count_trainable(model)
+    flops = {length: flops_per_token(model, length) for length in config.sequence_lengths}
+    engine = tuned_engine(model, workload, ranks)
+    if not plan.checkpoint:
+        shards = with_progress(engine.weights(), watchdog.beat)
+        ranks.on_each(lambda: initialize(model, shards, config, parts.weights))
+        engine.publish_weights()
+
+    trainer = Trainer(
+        workload=workload,
+        steps=plan.steps,
+        folder=plan.folder,
+        corpus=plan.corpus,
+        tasks=plan.tasks,
+        probed=parts.probed,
+        flops_per_token=flops,
+        rollbacks=earlier.rollbacks if earlier else [],
+        engine=engine,
+        objective=parts.objective,
+        batches=make_batch_source(workload, plan.corpus.train),
+        callbacks={**parts.callbacks, **callbacks},
+        console=console,
+        watchdog=watchdog,
+    )
+    if checkpoint := plan.checkpoint:
+        trainer.restore(checkpoint)
+        earlier_steps = planned_steps(checkpoint, config, plan.corpus)
+        report_learning_rate(checkpoint, earlier_steps, config, plan.steps)
+        if trainer.step == earlier_steps or (earlier and earlier.outcome == "finished"):
+            trainer.keep_checkpoint(trainer.step)
+
+    probe_documents(engine, precision_at(config.train, max(1, trainer.step)))
+    check_split(engine.model, config)  # again, with what the probe has found
+    print_start(trainer, kernels, parameters, trainable)
+    return trainer
+
+
+def _build_callbacks(config: Config) -> dict[str, Callback]:
+    callbacks: dict[str, Callback] = {}
+    for entry in config.train.callbacks:
+        names = (f"{entry.name} {number}" for number in count(1))
+        name = next(name for name in names if name not in callbacks)
+        callbacks[name] = CALLBACKS.build(entry.name, **entry.args)
+    return callbacks
+
+
+def _build_objective(config: Config, model: PreTrainedModel, corpus: Corpus) -> Objective:
+    objective = make_objective(config, model.config)
+    if config.train.sequence_parallel > 1 and not objective.is_tokenwise:
+        raise UserError(
+            f"train.sequence_parallel cannot serve {type(objective).__name__}, whose loss needs "
+            "whole sequences; set it to 1 or, in your own objective, set `is_tokenwise = True`"
+        )
+    check_data(objective, "training", corpus.train.values())
+    check_data(objective, "validation", corpus.val.values())
+    return objective
+
+
+def _check_model(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config
+) -> None:
+    """Refuse a model that cannot take the run's tokens, lengths, auxiliary losses or tasks."""
+    pretrained = config.model.pretrained
+    embedded = len(model.get_input_embeddings().weight)
+    if (needed := vocabulary_size(tokenizer)) > embedded:
+        raise UserError(
+            f"the tokenizer {config.data.tokenizer} has {needed:,} tokens, but the embedding of "
+            f"{pretrained} only {embedded:,}; set data.tokenizer to the model's own"
+        )
+    longest = longest_sequence(model.config)
+    if longest and config.data.seq_len > longest:
+        raise UserError(
+            f"data.seq_len is {config.data.seq_len}, but {pretrained} takes at most {longest}"
+        )
+    outgrows_model = pretrained and longest and max(config.sequence_lengths) > longest
+    if outgrows_model or any(stage.rope_theta for stage in config.stages):
+        check_rope(model)
+    Balancer(moe_layers(model), config.balance)  # which refuses losses that the routers cannot take
+    if config.eval.tasks:
+        check_tasks(model.config)
+
+
+def _add_stop_tokens(model: PreTrainedModel, tokens: list[int]) -> None:
+    ends = model.generation_config.eos_token_id
+    ends = ends if isinstance(ends, list) else [ends]
+    if new := [token for token in tokens if token not in ends]:
+        model.generation_config.eos_token_id = [end for end in (*ends, *new) if end is not None]
