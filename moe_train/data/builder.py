@@ -92,12 +92,17 @@ def build_stores(
     tokenizer.save_pretrained(folder / "tokenizer")
     stores = []
     tallies = {text: Tally(remarks=Counter(text.findings.remarks)) for text in texts}
-    for own in train + val:
-        key = ["store", own.key, for_chats if own.is_chat else for_text, data.keep_special_tokens]
-        part, (fields, remarks) = cached_part(key, partial(_write, own, tokenizer, data))
+    for selection in train + val:
+        key = [
+            "store",
+            selection.key,
+            for_chats if selection.is_chat else for_text,
+            data.keep_special_tokens,
+        ]
+        part, (fields, remarks) = cached_part(key, partial(_write, selection, tokenizer, data))
         info = StoreInfo(*fields)
         stores.append(info._replace(name=os.path.relpath(part / info.name, folder)))
-        tallies[own.text].remarks.update(remarks)
+        tallies[selection.text].remarks.update(remarks)
     for text, tally in tallies.items():
         notes += [] if text.source.label.startswith(BUILTIN) else tally.warnings(text.source.label)
     remove_folder(folder / "scratch")
@@ -134,35 +139,35 @@ def _separate(
         held = joined(spans for text in validation for spans in text.listed())
         val = [_Selection.of(text, iter, "heads") for text in validation]
     train = [_Selection.of(text, partial(heads, held), "heads") for text in training]
-    removed = sum(own.text.findings.documents - own.documents for own in train)
+    removed = sum(selection.text.findings.documents - selection.documents for selection in train)
     if validation and removed:
         notes.append(f"left out {removed:,} training document(s) that are also in data.val")
-    for own in train:
-        if not own.documents:
+    for selection in train:
+        if not selection.documents:
             raise UserError(
-                f"{own.text.source.label} has no text left to train on beside the validation text; "
-                "add text, or give a data.val that differs from it"
+                f"{selection.text.source.label} has no text left to train on beside the "
+                "validation text; add text, or give a data.val that differs from it"
             )
     return train, val
 
 
 def _trained_bpe(train: list[_Selection], vocab_size: int) -> PreTrainedTokenizerBase:
-    """On the training text; of a large corpus, evenly spaced pieces."""
+    """Return a vocabulary trained on the training text, or on evenly spaced pieces of it."""
 
     def pieces() -> Iterator[str]:
-        for own in train:
-            with own.text.opened() as (spool, blocks):
-                for start, size in bounds_of(own.select(blocks())):
+        for selection in train:
+            with selection.text.opened() as (spool, blocks):
+                for start, size in bounds_of(selection.select(blocks())):
                     yield from spool.pieces(start, size)
 
     def build(folder: Path) -> None:
         logger.info("training a BPE vocabulary of %d", vocab_size)
-        stride = math.ceil(sum(own.size for own in train) / BPE_SAMPLE_BYTES)
+        stride = math.ceil(sum(selection.size for selection in train) / BPE_SAMPLE_BYTES)
         trained = train_bpe(islice(pieces(), 0, None, stride), vocab_size)
         with naming_file(path := folder / "bpe.json"):
             trained.backend_tokenizer.save(str(path))
 
-    key = ["bpe", [own.key for own in train], vocab_size]
+    key = ["bpe", [selection.key for selection in train], vocab_size]
     return read_bpe(cached_part(key, build).folder / "bpe.json")
 
 
@@ -185,12 +190,12 @@ def _set_template(
 
 
 def _write(
-    own: _Selection, tokenizer: PreTrainedTokenizerBase, data: DataConfig, folder: Path
+    selection: _Selection, tokenizer: PreTrainedTokenizerBase, data: DataConfig, folder: Path
 ) -> tuple[StoreInfo, Counter[str]]:
-    write = write_chat_store if own.is_chat else modality_of(data, tokenizer).write_store
+    write = write_chat_store if selection.is_chat else modality_of(data, tokenizer).write_store
     with (
-        own.text.opened() as (spool, blocks),
-        byte_progress(f"tokenising {own.text.source.label}", own.size) as advance,
+        selection.text.opened() as (spool, blocks),
+        byte_progress(f"tokenising {selection.text.source.label}", selection.size) as advance,
     ):
         writing = Writing(spool, tokenizer, data, Counter(), advance)
-        return write(folder, bounds_of(own.select(blocks())), writing), writing.remarks
+        return write(folder, bounds_of(selection.select(blocks())), writing), writing.remarks

@@ -47,7 +47,7 @@ def stores_root() -> Path:
 
 
 def write_index(folder: Path, index: StoreIndex) -> None:
-    """The last thing that a build does."""
+    """Write the index, which is the last thing that a build does."""
     parts = sorted({str(Path(info.name).parent) for info in index.stores} - {"."})
     stores = [info._asdict() for info in index.stores]
     seal(folder, index._asdict() | {"stores": stores, "parts": parts})
@@ -62,7 +62,7 @@ def seal(folder: Path, content: dict[str, Any]) -> None:
 
 
 def read_intact(path: Path, key: str) -> dict[str, Any] | None:
-    """What `sealed_json` wrote there, with that key. None if the file is missing or damaged."""
+    """Return what `sealed_json` wrote with that key, or None if the file is missing or damaged."""
     try:
         content = read_sealed_json(path)
     except (OSError, ValueError):
@@ -87,7 +87,7 @@ def digest(value: object) -> str:
 
 
 def remembered(key: object, compute: Callable[[], T]) -> T:
-    """A small value that JSON can hold, computed once for each key."""
+    """Return a small value that JSON can hold, computed once for each key."""
     path = stores_root() / "values" / digest(key)
     if (content := read_intact(path, "value")) is not None:
         known: T = content["value"]
@@ -107,7 +107,7 @@ def _warn_once(message: str) -> None:
 
 
 def content_hash(path: Path) -> str:
-    """Reads the file only if it may have changed since it was last read."""
+    """Return the file's hash, and read it only if it may have changed since it was last read."""
     stamp = stamp_of(path)
     if stamp.size <= _SMALL_BYTES or stamp.seconds_to_settle():
         return sha256(path)
@@ -129,7 +129,7 @@ def _has_checksums(folder: Path, checksums: dict[str, str]) -> bool:
 
 
 def cached_folder(key: object, build: Callable[[Path], None], resumable: bool = False) -> Path:
-    """The folder for `key`. One process builds it, and any others wait for that.
+    """Return the folder for `key`. One process builds it, and any others wait for that.
 
     A `resumable` build finds what it had written when it was interrupted. Repeats the build's
     warnings.
@@ -143,7 +143,7 @@ def cached_folder(key: object, build: Callable[[Path], None], resumable: bool = 
 
 
 def cached_part(key: object, build: Callable[[Path], object]) -> CachedPart:
-    """The same for a part, whose build is resumable, and returns what JSON can hold."""
+    """Return a part's folder and facts. Its build is resumable, and returns what JSON can hold."""
     folder = stores_root() / "parts" / digest([READING, key])
     if not is_whole(folder):
         _build(folder, lambda draft: seal(draft, {"facts": build(draft)}), resumable=True)

@@ -51,7 +51,7 @@ class Corpus(NamedTuple):
         return any(isinstance(store, ChatStore) for store in self.train.values())
 
     def fingerprint(self) -> str:
-        """Of the tokens, whatever files they came from."""
+        """Return a hash of the tokens, whatever files they came from."""
         parts = self.train, self.val
         return fingerprint_of(*([store.info for store in part.values()] for part in parts))
 
@@ -86,7 +86,7 @@ def prepare_corpus(data: DataConfig, tokenizer: PreTrainedTokenizerBase | None =
 
 
 def prepare_validation(data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Store]:
-    """Only `data.val`, for a model that has its tokenizer already."""
+    """Return the stores of `data.val` alone, for a model that has its tokenizer already."""
     if isinstance(modality := modality_of(data, tokenizer), CorpusBuilder):
         return modality.prepare_validation(data, tokenizer)
     return _prepare(data, {}, tokenizer).val
@@ -95,7 +95,7 @@ def prepare_validation(data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> 
 def _prepare(
     data: DataConfig, training: dict[str, SourceConfig], tokenizer: PreTrainedTokenizerBase | None
 ) -> Corpus:
-    """Token files stay where they are, and all else goes through the cache."""
+    """Build the corpus. Token files stay where they are, and all else goes through the cache."""
     data = with_validation_splits(data)
     train, val = (
         {
@@ -117,7 +117,7 @@ def _prepare(
 
 
 def _check_renaming(sources: list[TextSource], found: Container[str]) -> None:
-    """With a mark's name misspelt, the rows that it marks would be learnt."""
+    """Refuse a renaming that matches nothing, or the rows of a misspelt mark would be learnt."""
     for source in sources:
         for name, ours in source.renaming.items():
             if ours is not None and name.strip().lower() not in found:
@@ -130,7 +130,7 @@ def _check_renaming(sources: list[TextSource], found: Container[str]) -> None:
 def _with_token_files(
     text: Corpus, train: dict[str, TokenSource], val: dict[str, TokenSource], data: DataConfig
 ) -> Corpus:
-    """The whole corpus, in which no source trains on what any of them holds out."""
+    """Return the whole corpus, in which no source trains on what any of them holds out."""
     if data.val:
         tails = {name: source.whole() for name, source in val.items()}
     else:
@@ -157,7 +157,7 @@ def _with_token_files(
 def in_order(
     text: Corpus, train: Mapping[str, Store], val: Mapping[str, Store], data: DataConfig
 ) -> Corpus:
-    """With those stores too, all in the config's order of sources."""
+    """Return the corpus with those stores too, all in the config's order of sources."""
     train = {**text.train, **train}
     val = {**text.val, **val}
     return text._replace(
@@ -169,7 +169,7 @@ def in_order(
 def without_sources(
     data: DataConfig, training: dict[str, SourceConfig], train: Container[str], val: Container[str]
 ) -> tuple[DataConfig, dict[str, SourceConfig]]:
-    """The settings and the training sources, but for those of the given names."""
+    """Return the settings and the training sources, but for those of the given names."""
     text_val = data.val and _other_than(val, data.val)
     return data.model_copy(update={"val": text_val}), _other_than(train, training)
 
@@ -185,7 +185,7 @@ def _spellings(store: Store, corpus: Corpus) -> list[StoredDocuments]:
 
 
 def _without_held(name: str, text: Corpus, in_files: list[Held]) -> Store:
-    """Plain text has been compared with plain text already, but one chat has many spellings."""
+    """Return a source's store without what is held out as tokens or as another form of chat."""
     store = text.train[name]
     compared = [
         Held(documents)
@@ -241,7 +241,7 @@ def prepare_text(
     tokenizer: PreTrainedTokenizerBase | None,
     sources: TextSources,
 ) -> Corpus:
-    """Where `data.val` is empty rather than None, there is no validation text."""
+    """Return the corpus of the cached sources. An empty `data.val` means no validation text."""
     train, val = sources
     contents = [[source.fingerprint() for source in part] for part in (train, val)]
     vocabulary = data.vocab_size if tokenizer is None else tokenizer_fingerprint(tokenizer)
@@ -276,5 +276,5 @@ def open_corpus(
 
 
 def is_custom(tokenizer: PreTrainedTokenizerBase | None) -> bool:
-    """Its code is running already, so its copy in the cache may run too."""
+    """Return whether the tokenizer's own code is running, so that its cached copy may run too."""
     return type(tokenizer).__module__.startswith("transformers_modules.")

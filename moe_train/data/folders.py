@@ -26,7 +26,7 @@ class DatasetFolder(NamedTuple):
 def open_folder(
     folder: Path, files: list[Path], subset: str | None, any_file: bool
 ) -> DatasetFolder:
-    """`files` are all those below the folder. With `any_file`, no suffix rules a file out."""
+    """Divide all the files below a folder into splits. With `any_file`, no suffix rules one out."""
     card = _card(folder)
     subsets = _subsets(folder, card)
     if subset not in (None, "default") and not subsets:
@@ -55,7 +55,7 @@ def open_folder(
 
 
 def held_out_split(names: Collection[str], label: str) -> str:
-    """Of several splits, the one to validate on: that for validation, or else that for testing."""
+    """Return the split to validate on: that for validation, or else that for testing."""
     from datasets.data_files import SPLIT_KEYWORDS
 
     for keywords in (SPLIT_KEYWORDS["validation"], SPLIT_KEYWORDS["test"]):
@@ -69,7 +69,7 @@ def held_out_split(names: Collection[str], label: str) -> str:
 
 
 def _card(folder: Path) -> dict[str, Any]:
-    """The metadata at the top of its README."""
+    """Return the metadata at the top of its README."""
     from huggingface_hub import metadata_load
 
     if not (path := folder / "README.md").is_file():
@@ -125,7 +125,7 @@ def _from_card(folder: Path, files: list[Path], subset: Mapping[str, Any]) -> Sp
 
 
 def _from_names(folder: Path, files: list[Path]) -> Splits:
-    """Where no name says `train`, the files that are in no other split are for training."""
+    """Find the splits by name. Where none says `train`, it has the files that are in no other."""
     from datasets import data_files
 
     if sharded := _sharded(folder, files, data_files.SPLIT_PATTERN_SHARDED):
@@ -151,7 +151,7 @@ def _from_names(folder: Path, files: list[Path]) -> Splits:
 
 
 def _check_that_names_are_splits(folder: Path, splits: Splits, rest: list[Path]) -> None:
-    """In a heap of documents or code, `train.py` is a file like any other."""
+    """Refuse a heap of documents or code, in which `train.py` is a file like any other."""
     named = [file for members in splits.values() for file in members]
     suffixes = {file.suffix for file in named}
     others = [file for file in rest if file.suffix in suffixes]
@@ -164,7 +164,7 @@ def _check_that_names_are_splits(folder: Path, splits: Splits, rest: list[Path])
 
 
 def _sharded(folder: Path, files: list[Path], pattern: str) -> Splits:
-    """The layout that `push_to_hub` writes, in which a split may have any name."""
+    """Find the splits that `push_to_hub` writes, which may have any name."""
     splits: Splits = {}
     for file in _matching(folder, files, [pattern.format(split="*")]):
         splits.setdefault(re.split(r"-\d{5}-of-", file.name)[0], []).append(file)
@@ -172,7 +172,7 @@ def _sharded(folder: Path, files: list[Path], pattern: str) -> Splits:
 
 
 def _matching(folder: Path, files: list[Path], globs: Iterable[str], flags: int = 0) -> list[Path]:
-    """`datasets` would walk the folder again for each glob, and skip linked folders."""
+    """Filter files by globs. `datasets` would walk the folder for each, and skip linked folders."""
     expressions = (glob_translate(posixpath.normpath(pattern)) for pattern in globs)
     matches = re.compile("|".join(expressions), flags).match
     depth = len(folder.parts)
@@ -180,7 +180,7 @@ def _matching(folder: Path, files: list[Path], globs: Iterable[str], flags: int 
 
 
 def _saved_files(folder: Path) -> list[Path]:
-    """Those that `save_to_disk` lists. An earlier save may have left others."""
+    """Return the files that `save_to_disk` lists. An earlier save may have left others."""
     state = folder / "state.json"
     return [folder / name for name in _listed_in(state, "_data_files", "filename")]
 

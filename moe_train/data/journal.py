@@ -47,7 +47,7 @@ class Journal:
 
 
 def _extended(mark: Mark, file: IO[bytes], stop: int) -> Mark:
-    """The mark of the file up to `stop`, or up to its end if that comes first."""
+    """Return the mark of the file up to `stop`, or up to its end if that comes first."""
     size, checksum = mark
     while data := os.pread(file.fileno(), min(_BLOCK_BYTES, stop - size), size):
         size = size + len(data)
@@ -57,7 +57,7 @@ def _extended(mark: Mark, file: IO[bytes], stop: int) -> Mark:
 
 @contextmanager
 def journaled(stem: Path, suffixes: list[str], start: object) -> Iterator[Journal]:
-    """Opens `STEM.SUFFIX` for appending, as at the last save, or else empty and with `start`."""
+    """Open each `STEM.SUFFIX` for appending, as at the last save, or else empty at `start`."""
     path = stem.with_suffix(".journal")
     marks = [_EMPTY] * len(suffixes)
     state = start

@@ -34,7 +34,7 @@ class Listing(NamedTuple):
 
 
 def list_files(source: SourceConfig, data: DataConfig) -> Listing:
-    """A folder gives the files of the source's split. A file that two paths name counts once."""
+    """List a source's files, each once. A folder gives those of the source's split."""
     files: list[Path] = []
     unread: list[Path] = []
     other_splits: list[str] = []
@@ -70,7 +70,7 @@ def list_files(source: SourceConfig, data: DataConfig) -> Listing:
 
 
 def _local_paths(source: SourceConfig) -> Iterator[Path]:
-    """Its files and folders. A folder is passed over if the glob goes on to what is inside it."""
+    """Yield a source's files and folders, but no folder whose content the glob matches too."""
     for location in filter(is_local, source.path):
         paths = matches(location)
         parents = {parent for path in paths for parent in path.parents}
@@ -86,7 +86,7 @@ def _dataset_in(folder: Path, source: SourceConfig, data: DataConfig) -> Dataset
 
 
 def with_validation_splits(data: DataConfig) -> DataConfig:
-    """A copy in which each source of `data.val` names the split that it is to read."""
+    """Return a copy in which each source of `data.val` names the split that it is to read."""
     val = data.val and {
         name: source.model_copy(update={"split": _validation_split(source, data)})
         for name, source in data.val.items()
@@ -95,7 +95,7 @@ def with_validation_splits(data: DataConfig) -> DataConfig:
 
 
 def _validation_split(source: SourceConfig, data: DataConfig) -> str:
-    """`train` is every source's default, and a stored config has it written out."""
+    """Choose a source's split. `train` is the default, which a stored config has written out."""
     if source.split != TRAIN:
         return source.split
     names = _split_names(source, data)

@@ -37,7 +37,7 @@ def is_local(location: str) -> bool:
 
 
 def _local_path(location: str) -> Path:
-    """Megatron names a `.bin` and its `.idx` without the suffix."""
+    """Return the path. Megatron names a `.bin` and its `.idx` without the suffix."""
     path = user_path(location)
     is_prefix = not path.exists() and Path(f"{path}.idx").exists()
     return Path(f"{path}.bin") if is_prefix else path
@@ -58,7 +58,7 @@ def hub_name(location: str) -> str:
 
 
 def matches(location: str) -> list[Path]:
-    """The files and folders that a local path or a glob names."""
+    """Return the files and folders that a local path or a glob names."""
     path = _local_path(location)
     if is_stored_rows(path) and not path.exists():
         raise UserError(
@@ -104,5 +104,5 @@ def _is_listed(path: Path) -> bool:
 
 
 def _is_content(path: Path) -> bool:
-    """Neither clutter, nor what moe-train itself has written among the data."""
+    """Return whether it is neither clutter, nor what moe-train has written among the data."""
     return not (_CLUTTER.fullmatch(path.name) or is_output(path))

@@ -25,10 +25,10 @@ _LENGTH_BITS = 20
 
 class Documents(Protocol):
     def key(self) -> object:
-        """Changes whenever they might."""
+        """Return what changes whenever the documents might."""
 
     def sizes(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each one's length, and the sum of its ids."""
+        """Return each one's length, and the sum of its ids."""
 
     def ids(self, number: int) -> NDArray[Any]: ...
 
@@ -51,7 +51,7 @@ class HeldOut:
         return [_signatures_of(part.documents)[part.first :] for part in self.parts]
 
     def tails_in(self, documents: Documents) -> dict[int, int | None]:
-        """Of each that is held out, by number, how many of its last tokens are, or None for all."""
+        """Map each held-out one's number to how many of its last tokens are, or None for all."""
         if not self.parts:
             return {}
         key = ["overlap", documents.key(), self._key]
@@ -107,7 +107,7 @@ class StoredDocuments:
         return self._store.tokens[start:stop]
 
     def _bounds(self, offsets: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Of the documents between those offsets, without a boundary token at either end."""
+        """Return the bounds of the documents at those offsets, without their boundary tokens."""
         tokens = self._store.tokens
         starts = offsets[:-1] + np.isin(tokens[offsets[:-1]], self._boundaries)
         stops = offsets[1:] - np.isin(tokens[offsets[1:] - 1], self._boundaries)
@@ -118,7 +118,7 @@ class StoredDocuments:
         return starts, stops
 
     def _sums_before(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The sum of all the ids before each of those places, which ascend."""
+        """Return the sum of all the ids before each of those places, which ascend."""
         sums = np.zeros(len(places), np.int64)
         total = 0
         for first in range(0, len(self._store.tokens), _BLOCK_TOKENS):
@@ -129,7 +129,7 @@ class StoredDocuments:
         return sums
 
     def without(self, numbers: Sequence[int]) -> TokenStore | None:
-        """A copy of the store, in the cache, that lacks those. None if it would be empty."""
+        """Return a cached copy that lacks those documents, or None if it would be empty."""
         is_kept = np.ones(self._store.info.documents // self._stride, bool)
         is_kept[list(numbers)] = False
         if not is_kept.any():
@@ -159,6 +159,6 @@ def _write_copy(store: TokenStore, is_kept: NDArray[np.bool_], folder: Path) -> 
 
 
 def _runs(store: TokenStore, is_kept: NDArray[np.bool_]) -> Iterator[slice]:
-    """The tokens of each run of documents that are kept."""
+    """Yield the tokens of each run of documents that are kept."""
     edges = store.offsets[np.flatnonzero(np.diff(is_kept, prepend=False, append=False))]
     return map(slice, edges[::2], edges[1::2])

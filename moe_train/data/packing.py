@@ -18,7 +18,7 @@ FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")  # that `as_b
 
 
 def pack(rows: Sequence[Row], seq_len: int) -> Batch:
-    """What a row leaves empty is padding."""
+    """Pack the rows into a batch. What a row leaves empty is padding."""
     shape = len(rows), seq_len
     input_ids = np.zeros(shape, np.int64)
     targets = np.full(shape, IGNORE, np.int64)
@@ -41,7 +41,10 @@ def pack(rows: Sequence[Row], seq_len: int) -> Batch:
 
 
 def single_documents(rows: Sequence[NDArray[np.int64]], like: Batch) -> Batch:
-    """Rows of one document each, in place of another batch's. Each token predicts the next."""
+    """Return rows of one document each, in place of another batch's.
+
+    Each token predicts the next.
+    """
     ids = torch.zeros(like.valid.shape, dtype=torch.int64)
     valid = torch.zeros(like.valid.shape, dtype=torch.bool)
     for index, row in enumerate(rows):
@@ -52,7 +55,7 @@ def single_documents(rows: Sequence[NDArray[np.int64]], like: Batch) -> Batch:
 
 
 def documents_in(batch: Batch) -> Iterator[Batch]:
-    """In order, each as a batch of one row without padding."""
+    """Yield the documents in order, each as a batch of one row without padding."""
     length = batch.valid.shape[1]
     flat = [tensor.reshape(1, -1) for tensor in batch[:4]]
     is_valid = batch.valid.flatten().tolist()
@@ -63,10 +66,10 @@ def documents_in(batch: Batch) -> Iterator[Batch]:
 
 
 def grouped_by_length(documents: list[Batch], tokens: int) -> list[Batch]:
-    """Batches of a document in each row, with at most that many tokens, padding included."""
+    """Return batches of a document in each row, with at most that many tokens, padding included."""
     groups: list[list[Batch]] = []
     width = 0
-    for document in sorted(documents, key=lambda own: -own.valid.numel()):
+    for document in sorted(documents, key=lambda document: -document.valid.numel()):
         length = document.valid.numel()
         wastes = width > max(2 * length, _SHORT)
         if not groups or wastes or (len(groups[-1]) + 1) * width > tokens:
@@ -78,10 +81,10 @@ def grouped_by_length(documents: list[Batch], tokens: int) -> list[Batch]:
 
 def one_to_a_row(documents: list[Batch]) -> Batch:
     def rows(field: str, padding: int) -> Tensor:
-        return pad_sequence([getattr(own, field)[0] for own in documents], True, padding)
+        return pad_sequence([getattr(document, field)[0] for document in documents], True, padding)
 
     ids = rows("input_ids", 0)
-    keys = torch.cat([own.keys for own in documents])
+    keys = torch.cat([document.keys for document in documents])
     # Padding comes last, where no causal layer sees it, so it needs no mask of its own.
     positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
     return Batch(ids, rows("targets", IGNORE), positions, rows("valid", False), keys)

@@ -37,7 +37,8 @@ class Sampler:
         self.rows = sum(size for size, weight in zip(self._sizes, weights, strict=True) if weight)
         # Each source takes this share of the draws that the sources before it left.
         self._shares = [weight and weight / sum(weights[n:]) for n, weight in enumerate(weights)]
-        self._first_step, self._before = 1, [0] * len(weights)  # the rows that each has given
+        self._first_step = 1
+        self._before = [0] * len(weights)  # the rows that each has given
         if after:
             earlier, self._first_step = after
             epochs = zip(earlier._epochs(self._first_step), self._sizes, strict=True)
@@ -50,7 +51,7 @@ class Sampler:
             )
 
     def micro_batches(self, step: int, rank: int) -> list[Batch]:
-        """One rank's part of a global batch. Steps count from 1."""
+        """Return one rank's part of a global batch. Steps count from 1."""
         rows = self.batching.micro_batch_size * self.batching.accumulation
         return self.batches(self.draws(step)[self.batching.reader(rank) * rows :][:rows])
 
@@ -59,7 +60,7 @@ class Sampler:
         return range(first, first + self.batching.rows)
 
     def _epochs(self, step: int) -> Iterator[Fraction]:
-        """How far each source has got before that step."""
+        """Return how far each source has got before that step."""
         left = self.draws(step).start
         for share, before, size in zip(self._shares, self._before, self._sizes, strict=True):
             yield Fraction(before + (taken := int(left * share)), size)
@@ -73,17 +74,17 @@ class Sampler:
         ]
 
     def row(self, draw: int) -> Row:
-        """The stage's `draw`-th row, counted from 0."""
+        """Return the stage's `draw`-th row, counted from 0."""
         source, number = self._place(draw)
         return self._stores[source], number
 
     def places(self, first_step: int, last_step: int) -> list[tuple[int, int]]:
-        """The source and number of each row of those steps."""
+        """Return the source and number of each row of those steps."""
         draws = range(self.draws(first_step).start, self.draws(last_step).stop)
         return sorted(set(map(self._place, draws)))
 
     def skip(self, places: Iterable[tuple[int, int]], after_step: int) -> None:
-        """From then on, in every epoch, other rows of their sources stand in for these."""
+        """Let other rows of their sources stand in for these, from then on and in every epoch."""
         for place in places:
             draw = self.draws(after_step).stop
             self._skipped[place] = min(draw, self._skipped.get(place, draw))
@@ -109,7 +110,7 @@ class Sampler:
 
 
 def permute(index: int, size: int, key: int) -> int:
-    """A keyed shuffle of range(size) that needs no table: a Feistel network, cycle-walked."""
+    """Shuffle range(size) by a key and without a table: a Feistel network, cycle-walked."""
     bits = max(1, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
     while True:
@@ -123,7 +124,7 @@ def permute(index: int, size: int, key: int) -> int:
 
 
 def evenly_spaced(stores: Collection[Store], seq_len: int, wanted: int) -> list[Row]:
-    """About that many rows: as many from each store."""
+    """Return about that many rows: as many from each store."""
     rows: list[Row] = []
     for store in stores:
         available = store.row_count(seq_len)
@@ -133,7 +134,7 @@ def evenly_spaced(stores: Collection[Store], seq_len: int, wanted: int) -> list[
 
 
 def spaced_batches(stores: Collection[Store], seq_len: int, wanted: int) -> Iterator[Batch]:
-    """Those rows, packed a few at a time."""
+    """Yield evenly spaced rows, packed a few at a time."""
     rows = evenly_spaced(stores, seq_len, wanted)
     return (pack(rows[start : start + 64], seq_len) for start in range(0, len(rows), 64))
 
@@ -141,7 +142,7 @@ def spaced_batches(stores: Collection[Store], seq_len: int, wanted: int) -> Iter
 def validation_batches(
     store: Store, seq_len: int, batching: Batching, rank: int
 ) -> Iterator[Batch]:
-    """One rank's part of every row. Padding gives all ranks the same number of batches."""
+    """Yield one rank's part of every row. Padding gives all ranks the same number of batches."""
     rows = store.row_count(seq_len)
     ranks = batching.ranks
     per_rank = -(-rows // ranks)

@@ -31,7 +31,7 @@ def is_side_file(path: Path) -> bool:
 
 
 def without_strays(files: list[Path]) -> list[Path]:
-    """Beside tables or token files, a script or a picture is no document."""
+    """Leave out scripts and pictures, which are no documents beside tables or token files."""
     kinds = {file: _kind(file) for file in files}
     if "tokens" in kinds.values():
         arrays = {file.with_suffix("") for file in files if kinds[file] == "tokens"}
@@ -42,7 +42,7 @@ def without_strays(files: list[Path]) -> list[Path]:
 
 
 def in_commonest_format(files: list[Path]) -> list[Path]:
-    """A dataset has one format. As in `datasets`, it is that of most files, or else Parquet."""
+    """Keep a dataset's one format. As in `datasets`, it is that of most files, or else Parquet."""
     counts = Counter(map(_kind, files))
     tables = [kind for kind in ("tokens", "parquet", "arrow", "json", "csv") if kind in counts]
     if not tables:
@@ -52,7 +52,7 @@ def in_commonest_format(files: list[Path]) -> list[Path]:
 
 
 def _kind(path: Path) -> str | None:
-    """None if the name tells of no format that data comes in."""
+    """Return the format that the name tells of, or None if data comes in no such format."""
     suffix = suffix_of(path)
     if unread_format(path):
         return "unread"
@@ -64,6 +64,6 @@ def _kind(path: Path) -> str | None:
 
 
 def _describes_tokens(path: Path, arrays: set[Path]) -> bool:
-    """Dolma's list of an array's documents, or a tool's notes. `arrays` have no suffix."""
+    """Return whether it is a tool's notes, or Dolma's list for one of `arrays` (no suffixes)."""
     is_listing = path.name.endswith(".csv.gz") and path.with_name(path.name[:-7]) in arrays
     return is_listing or path.suffix.lower() in (".json", ".pkl", ".md")

@@ -45,7 +45,10 @@ class SourceText:
         self.findings = Findings(*facts)
 
     def listed(self) -> Blocks:
-        """Its documents in order of key. The starts are those of a spool that may be gone."""
+        """Return its documents in order of key.
+
+        The starts are those of a spool that may be gone.
+        """
         return read_spans(self._listing / "spans")
 
     def held(self) -> Spans:
@@ -53,7 +56,7 @@ class SourceText:
 
     @contextmanager
     def opened(self) -> Iterator[tuple[Spool, Callable[[], Blocks]]]:
-        """Its spool, and what gives the spans in that."""
+        """Open its spool, and give a function that yields the spans in that."""
         if not (self._is_read or is_whole(self._scratch)):  # an interrupted build may have left it
             remove_folder(self._scratch)
             self._scratch.mkdir(parents=True)
@@ -94,7 +97,7 @@ def _read(source: TextSource, folder: Path) -> Findings:
         return document
 
     with byte_progress(f"reading {source.label}", None) as advance:
-        documents = (noted(own) for reader in source.readers for own in reader.documents(rows))
+        documents = (noted(found) for reader in source.readers for found in reader.documents(rows))
         kept, empty = write_spool(folder, documents)
     tally = rows.tally
     if not kept:

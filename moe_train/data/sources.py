@@ -38,12 +38,12 @@ _OF_STORED_ROWS = ReadOptions("auto", "utf-8", "auto")  # whatever the user's fi
 
 class Reader(Protocol):
     def fingerprint(self) -> str:
-        """Changes whenever the documents might."""
+        """Return what changes whenever the documents might."""
 
     def documents(self, rows: RowReader) -> Iterator[Document]: ...
 
     def keys(self, rows: RowReader) -> Collection[str]:
-        """The keys of a source that have an effect on it."""
+        """Return the keys of a source that have an effect on it."""
 
 
 class TextSource(NamedTuple):
@@ -97,7 +97,7 @@ class _Builtin(NamedTuple):
 
 
 def find_source(source: SourceConfig, data: DataConfig, as_bytes: bool = False) -> TextSource:
-    """With `as_bytes`, a file is taken as it is unless a format is named."""
+    """Find a source's parts. With `as_bytes`, a file is taken as it is unless a format is named."""
     kind = cast(Format, source.format or data.format)  # the others have readers of their own
     options = ReadOptions(
         "raw" if as_bytes and kind == "auto" else kind,

@@ -27,13 +27,13 @@ def joined(blocks: Blocks) -> Spans:
 
 
 def bounds_of(blocks: Blocks) -> Iterator[tuple[int, int]]:
-    """Each span's start and size."""
+    """Yield each span's start and size."""
     for spans in blocks:
         yield from zip(map(int, spans["start"]), map(int, spans["size"]), strict=True)
 
 
 def move_sorted(path: Path, target: IO[bytes], depth: int = 0) -> None:
-    """A stable sort by key. What is more than a block is first dealt out by the key's next byte."""
+    """Sort stably by key. What is more than a block is first dealt out by the key's next byte."""
     if path.stat().st_size <= _BLOCK_SPANS * SPAN.itemsize or depth == SPAN["key"].itemsize:
         for spans in read_spans(path):
             target.write(spans[np.argsort(spans["key"], kind="stable")].tobytes())

@@ -14,7 +14,7 @@ _LOOK_BACK_BYTES = 200
 def choose_held(
     spool: Spool, blocks: Callable[[], Blocks], fraction: float, max_bytes: int
 ) -> Spans:
-    """The documents with the lowest hashes or, where a few large ones dominate, their tails."""
+    """Return the documents with the lowest hashes or, if a few large ones dominate, their tails."""
     total = sum(int(spans["size"].sum()) for spans in _distinct(blocks()))
     budget = max(1, min(max_bytes, int(fraction * total)))
     small = _first(budget, (spans[spans["size"] <= budget] for spans in _distinct(blocks())))
@@ -33,7 +33,7 @@ def choose_held(
 
 
 def heads(held: Spans, blocks: Blocks) -> Iterator[Spans]:
-    """What is left to train on: of every copy of a held document, what precedes its held tail."""
+    """Yield what is left to train on: of every copy of a held document, all before its tail."""
     held = held[np.lexsort((-held["size"], held["key"]))]  # longest first
     for spans in blocks:
         left = spans.copy()
@@ -42,7 +42,7 @@ def heads(held: Spans, blocks: Blocks) -> Iterator[Spans]:
 
 
 def tails(held: Spans, blocks: Blocks) -> Iterator[Spans]:
-    """Where a source's own held tails are in its spool, which may have been written again."""
+    """Yield where a source's held tails are in its spool, which may have been written again."""
     for spans in _distinct(blocks):
         sizes = _held_sizes(held, spans)
         spans["start"] += spans["size"] - sizes
@@ -66,7 +66,7 @@ def _distinct(blocks: Blocks) -> Iterator[Spans]:
 
 
 def _first(budget: int, blocks: Blocks) -> Spans:
-    """The fewest that fill the budget, or else all."""
+    """Return the fewest that fill the budget, or else all."""
     taken = joined([])
     for spans in blocks:
         taken = joined([taken, spans])
@@ -76,7 +76,7 @@ def _first(budget: int, blocks: Blocks) -> Spans:
 
 
 def _cut(spool: Spool, start: int, offset: int) -> int:
-    """The start of a line, word or character, at or shortly before `offset`."""
+    """Return the start of a line, word or character, at or shortly before `offset`."""
     first = max(0, offset - min(_LOOK_BACK_BYTES, max(4, offset // 20)))
     window = spool.read(start + first, offset - first + 1)
     for separator in (b"\n", b" "):

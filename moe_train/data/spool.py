@@ -26,7 +26,10 @@ _WORD_END = re.compile(rb"(?s:.*)[^\s](?= [A-Za-z\xc3-\xff])|(?s:.*)[A-Za-z0-9](
 
 
 def write_spool(folder: Path, documents: Iterable[Document]) -> tuple[int, int]:
-    """As `text`, with its `spans` in order of key. Counts the documents kept, and the empty."""
+    """Write `text`, and its `spans` in order of key.
+
+    Return how many documents were kept, and empty.
+    """
     kept = empty = end = 0
     with (folder / "text").open("wb") as file, (folder / "unsorted").open("wb") as index:
         for document in documents:
@@ -58,17 +61,17 @@ class Spool:
         return os.pread(self._file.fileno(), size, start)
 
     def row(self, start: int, size: int) -> Conversation | Tokens | None:
-        """None if the span is text."""
+        """Return the span's conversation or token ids, or None if it is text."""
         kind = None if self._binary else _KINDS.get(self.read(start, 1))
         return kind.from_bytes(self.read(start + 1, size - 1)) if kind else None
 
     def place(self, start: int) -> str:
-        """The file and line of a `row`."""
+        """Return the file and line of a `row`."""
         [size] = struct.unpack("<i", self.read(start - 4, 4))
         return os.fsdecode(self.read(start - 4 - size, size))
 
     def pieces(self, start: int, size: int) -> Iterator[str]:
-        """A span's text, cut where that does not change its tokens if there is such a place."""
+        """Yield a span's text, cut if possible where that does not change its tokens."""
         if isinstance(row := self.row(start, size), Conversation):
             yield from (message["content"] for message in row.messages)
             return
@@ -83,7 +86,7 @@ class Spool:
 
 
 def character_start(data: bytes, index: int) -> int:
-    """The start of the UTF-8 character that holds byte `index`."""
+    """Return the start of the UTF-8 character that holds byte `index`."""
     while index and data[index] & 0xC0 == 0x80:
         index -= 1
     return index
@@ -99,7 +102,7 @@ def _encoded(document: Document) -> Iterator[bytes]:
 
 
 def _trimmed(document: Iterable[str]) -> Iterator[str]:
-    """Without the blank lines before the text and the white space after it."""
+    """Yield the text without the blank lines before it and the white space after it."""
     held = ""
     started = False
     for piece in document:

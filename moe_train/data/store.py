@@ -51,14 +51,14 @@ class Store:
         raise NotImplementedError
 
     def row(self, number: int, seq_len: int) -> list[Piece]:
-        """Past the end it has no token."""
+        """Return a row's pieces. Past the end it has no token."""
         raise NotImplementedError
 
     def scored_bytes(self, seq_len: int) -> float:
         return self.info.bytes
 
     def opening(self, seq_len: int) -> list[int]:
-        """A prompt for a sample."""
+        """Return a prompt for a sample."""
         tokens: list[int] = self.row(0, seq_len)[0].ids[: 1 + _OPENING_TOKENS].tolist()
         return tokens
 
@@ -72,7 +72,7 @@ class TokenStore(Store):
         return -(-self.info.tokens // seq_len)
 
     def row(self, number: int, seq_len: int) -> list[Piece]:
-        """Row n is the tokens from n * seq_len on. Past the end it is empty.
+        """Return the tokens from `number * seq_len` on. Past the end the row is empty.
 
         A token's target is the next token of its own document, or the end token. So every token
         is scored exactly once, and no target comes from a neighbour.
@@ -87,7 +87,6 @@ class TokenStore(Store):
         return list(map(Piece, np.split(ids, ends), np.split(targets, ends)))
 
 
-def write_numbers(path: Path, numbers: ArrayLike) -> bytes:
-    """As little-endian int64. Returns the bytes, for the store's hash."""
-    path.write_bytes(data := np.asarray(numbers, "<i8").tobytes())
-    return data
+def write_numbers(path: Path, numbers: ArrayLike) -> None:
+    """Write them as little-endian int64."""
+    path.write_bytes(np.asarray(numbers, "<i8").tobytes())

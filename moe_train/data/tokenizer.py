@@ -26,7 +26,7 @@ _NO_START = "starts_bare"  # saved with the tokenizer
 
 
 def named_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
-    """For a value of `data.tokenizer`. None for `bpe`, which has yet to be trained."""
+    """Return the one that `data.tokenizer` names, or None for `bpe`, which is not trained yet."""
     if name == "bpe":
         return None
     for extension in EXTENSIONS:
@@ -37,7 +37,10 @@ def named_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
 
 
 def spelling_tokenizer(spellings: list[str], **marks: object) -> PreTrainedTokenizerBase:
-    """Names tokens that are no text. The last ends a document. `marks` are saved with it."""
+    """Make a tokenizer that is no text's.
+
+    Its last token ends a document, and it saves the `marks`.
+    """
     vocabulary = {spelling: id_ for id_, spelling in enumerate(spellings)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, spellings[-1]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -45,7 +48,7 @@ def spelling_tokenizer(spellings: list[str], **marks: object) -> PreTrainedToken
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
-    """Byte-level BPE, so that any text round-trips."""
+    """Train a byte-level BPE, so that any text round-trips."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = trainers.BpeTrainer(
@@ -59,12 +62,12 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> PreTrainedTokenizerBase:
 
 
 def read_bpe(path: Path) -> PreTrainedTokenizerBase:
-    """From the file that its backend saved."""
+    """Read a BPE from the file that its backend saved."""
     return _wrap(Tokenizer.from_file(str(path)))
 
 
 def _byte_tokenizer() -> PreTrainedTokenizerBase:
-    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
+    """Make a tokenizer whose ids 0 to 255 are the bytes of UTF-8. 256 ends a document."""
     vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -89,7 +92,7 @@ def read_tokenizer(
     revision: str | None = None,
     advice: str = "a model needs its tokenizer beside it",
 ) -> PreTrainedTokenizerBase:
-    """From a folder or the hub. An error starts with `advice`."""
+    """Read a tokenizer from a folder or the hub. An error starts with `advice`."""
     fault = f"{advice}, but {name}"
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -111,7 +114,7 @@ def white_space_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def boundary_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
-    """The ids that start and end a document. They may be the same."""
+    """Return the ids that start and end a document. They may be the same."""
     ends = [tokenizer.eos_token_id, tokenizer.sep_token_id]
     starts = [tokenizer.bos_token_id, tokenizer.cls_token_id, *ends]
     start, end = (next(id_ for id_ in ids if id_ is not None) for ids in (starts, ends))
@@ -119,7 +122,7 @@ def boundary_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
 
 
 def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What training puts before a document."""
+    """Return what training puts before a document."""
     return [] if tokenizer.init_kwargs.get(_NO_START) else [boundary_ids(tokenizer)[0]]
 
 
@@ -128,13 +131,13 @@ def _adds_start(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def keep_own_start(tokenizer: PreTrainedTokenizerBase) -> None:
-    """A pretrained model's documents get a start token only if its tokenizer gives them one."""
+    """Give a pretrained model's documents a start token only if its tokenizer gives them one."""
     if not _adds_start(tokenizer):
         tokenizer.init_kwargs[_NO_START] = True
 
 
 def with_start(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """The same, changed so that `tokenizer(text)` begins as the training documents do."""
+    """Change the tokenizer to begin each text as training documents do, and return it."""
     is_text = marked_in(tokenizer.init_kwargs) is None
     if not (is_text and start_ids(tokenizer)) or _adds_start(tokenizer):
         return tokenizer
@@ -162,7 +165,7 @@ def special_spellings(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
 
 
 def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
-    """Rows that an embedding needs. More than `len(tokenizer)` if the ids have gaps."""
+    """Return the rows that an embedding needs: more than `len(tokenizer)` if the ids have gaps."""
     return int(max(tokenizer.get_vocab().values())) + 1
 
 
@@ -173,14 +176,19 @@ def token_dtype(tokenizer: PreTrainedTokenizerBase) -> str:
 def encode(
     tokenizer: PreTrainedTokenizerBase, texts: list[str], keep_special: bool = False
 ) -> list[list[int]]:
-    """On all cores. A special token's spelling inside a text stays text, unless it is kept."""
+    """Tokenise on all cores.
+
+    A special token's spelling inside a text stays text, unless it is kept.
+    """
     if _is_plain(type(tokenizer)):
         # The call below gives the same ids, but also finds each token's place in its text.
         backend = tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = not keep_special
-        return [own.ids for own in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [
+            encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
     ids: list[list[int]] = tokenizer(
         texts,
         add_special_tokens=False,
@@ -193,7 +201,7 @@ def encode(
 
 
 def _is_plain(kind: type[PreTrainedTokenizerBase]) -> bool:
-    """Whether its calls go to a Rust backend with no code of its own on the way."""
+    """Return whether its calls go to a Rust backend with no code of its own on the way."""
     methods = "__call__", "_encode_plus"
     return all(getattr(kind, m, None) is getattr(PreTrainedTokenizerFast, m, m) for m in methods)
 

@@ -51,7 +51,7 @@ class Writing(NamedTuple):
     advance: Callable[[int], None]  # hears of the bytes done
 
     def cuts(self, bounds: Bounds) -> Iterator[_Cut]:
-        """Text documents, a piece at a time."""
+        """Yield text documents, a piece at a time."""
         special = special_spellings(self.tokenizer)
         on_own_line = re.compile(rf"^(?:{special.pattern})$", re.MULTILINE)
         at_end = re.compile(rf"(?:{special.pattern})\Z")
@@ -74,7 +74,7 @@ class Writing(NamedTuple):
                 yield _Cut(piece, first, last, is_formatted)
 
     def encoded(self, cuts: list[_Cut]) -> list[list[int]]:
-        """Their tokens: with a document's start, and without its end."""
+        """Return their tokens: with a document's start, and without its end."""
         start = start_ids(self.tokenizer)
         end_id = boundary_ids(self.tokenizer)[1]
         tokens: dict[int, list[int]] = {}
@@ -116,7 +116,10 @@ def write_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:
 def _encoded_ahead(
     cuts: Iterable[_Cut], writing: Writing
 ) -> Iterator[tuple[list[_Cut], list[list[int]]]]:
-    """The tokenizer's cores work on one batch while this thread writes the last."""
+    """Yield batches with their tokens.
+
+    The tokenizer works on one while this thread writes the last.
+    """
     queue: deque[tuple[list[_Cut], Future[list[list[int]]]]] = deque()
     with ThreadPoolExecutor(1) as pool:
         for batch in batched(cuts):

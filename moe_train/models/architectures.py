@@ -63,15 +63,18 @@ class Architecture:
         """Give a built model what it needs beside its own weights."""
 
     def not_causal(self) -> str | None:
-        """Why the model cannot be trusted to predict each next token of a text, if it cannot."""
+        """Return why the model does not predict each next token of a text, if it does not."""
         return None
 
     def export_form(self, biased: bool) -> ExportForm | None:
-        """None if there is nothing to export. `biased` says whether a selection bias is in use."""
+        """Return the form to export in, if any.
+
+        `biased` says whether a selection bias is in use.
+        """
         return portable_form(self.backbone, self.backbone)
 
     def extra_multiplications(self, model: PreTrainedModel) -> int:
-        """For a token, beyond one for each weight."""
+        """Count a token's multiplications beyond one for each weight."""
         return 0
 
     def random_inputs(self, shape: tuple[int, int], draw: torch.Generator) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ def check_data(objective: Objective, part: str, stores: Collection[Store]) -> No
 
 
 def unscored_part(objective: Objective, stores: Collection[Store]) -> int | None:
-    """The number of a part of the loss that has no term, if there is one."""
+    """Return the number of a part of the loss that has no term, if there is one."""
     counts = torch.zeros(())
     for batch in spaced_batches(stores, objective.config.data.seq_len, _CHECKED_ROWS):
         counts = counts + objective.count(objective.prepare(batch))

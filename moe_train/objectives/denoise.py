@@ -1,6 +1,6 @@
 """Restores every position of a row, given a noisy copy and the level of its noise.
 
-The level is a token's chance to be drawn anew. For bits it is half that: a bit's chance to flip.
+The level is a token's chance to be drawn anew, times the alphabet's `pure_noise`.
 """
 
 import numpy as np
@@ -45,11 +45,11 @@ class Denoise(Restoring, Writer):
         return {**super().tally(batch, guesses), "copy_accuracy": copied}
 
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
-        own = {"train/max_noise": self.highest_level} if self.step else {}
-        return super().metrics(prefix, tallies, count) | own
+        noise = {"train/max_noise": self.highest_level} if self.step else {}
+        return super().metrics(prefix, tallies, count) | noise
 
     def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
-        """A row at a time, of which the text so far takes at most half."""
+        """Extend a row at a time, of which the text so far takes at most half."""
         ids = list(prompt)
         length = self.config.data.seq_len
         while (left := len(prompt) + sampling.max_new_tokens - len(ids)) > 0:
@@ -60,7 +60,10 @@ class Denoise(Restoring, Writer):
     def fill(
         self, model: PreTrainedModel, context: list[int], count: int, sampling: Sampling
     ) -> list[int]:
-        """From pure noise. Each round restores the tokens, and then adds less noise than before."""
+        """Draw tokens from pure noise.
+
+        Each round restores them, and then adds less noise than before.
+        """
         rounds = self.config.objective.rounds
         device = sampling.device
         alphabet = self.alphabet.bounds(context[0])

@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 def mean_loss(sums: Tensor, counts: Tensor) -> Tensor:
-    """Each part over its own count, which is that of the whole global batch."""
+    """Divide each part by its count, which is that of the whole global batch, and add them up."""
     return (sums / counts.where(counts > 0, 1).to(sums.dtype)).sum()
 
 
@@ -39,10 +39,11 @@ class Objective:
     def __init__(self, config: Config, backbone: PreTrainedConfig) -> None:
         self.config = config
         self.backbone = backbone
-        self.step, self.steps = 0, 1  # the step is 0 outside training
+        self.step = 0  # which it also is outside training
+        self.steps = 1
 
     def prepare(self, batch: Batch) -> Batch:
-        """A packed batch, as the model is to see it and be scored on it."""
+        """Return a packed batch, as the model is to see it and be scored on it."""
         return batch
 
     def prepare_apart(self, model: Any, batches: list[Batch], most: Most) -> list[Batch]:
@@ -56,31 +57,40 @@ class Objective:
         return prepared
 
     def count(self, batch: Batch) -> Tensor:
-        """The terms in a prepared batch's loss. They are known before any forward pass."""
+        """Count the terms in a prepared batch's loss. They are known before any forward pass."""
         return (batch.targets != IGNORE).sum()
 
     def loss(self, model: Any, batch: Batch) -> Tensor | tuple[Tensor, Tallies] | Outcome:
-        """The sum of those terms, alone or with tallies. It runs inside the engine's forward."""
+        """Return the sum of those terms, alone or with tallies.
+
+        It runs inside the engine's forward.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define loss")
 
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
-        """From the totals over all batches and ranks. The prefix is `train` or `val`."""
+        """Return metrics from the totals over all batches and ranks.
+
+        The prefix is `train` or `val`.
+        """
         return {
             f"{prefix}/{name}": mean_loss(total, count).item() for name, total in tallies.items()
         }
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
-        """[R, L, vocabulary] in fp32, of any causal LM, with packed documents kept apart."""
+        """Return [R, L, vocabulary] in fp32, of any causal LM, with packed documents kept apart."""
         return whole_logits(model, batch).float()
 
     def generators(self, batch: Batch, purpose: str) -> list[np.random.Generator]:
-        """One for each sequence, the same on every layout. A validation's ignore the run's seed."""
+        """Return one for each sequence, however a step is split.
+
+        A validation's ignore the run's seed.
+        """
         seed = self.config.run.seed if self.step else 0
         seeds = (derive_seed(seed, purpose, self.step, key) for key in batch.keys.tolist())
         return list(map(np.random.default_rng, seeds))
 
     def progress(self, steps: int) -> float:
-        """From 0 to 1 over a run's first steps, and 1 outside training."""
+        """Return the share of a run's first steps that is done, which is 1 outside training."""
         return min(1, self.step / steps) if self.step and steps else 1
 
     @contextmanager

@@ -98,7 +98,7 @@ class _ForeignLogits(_ReturnedLogits):
     """Of a transformers model with a `forward` from elsewhere, which may compute another loss."""
 
     def _logits(self, model: Any, batch: Batch) -> Tensor:
-        """Until its loss is known, the model also gets the labels."""
+        """Return the logits. Until its loss is known, the model also gets the labels."""
         if model in _with_plain_loss or not self._takes("labels") or not self.count(batch):
             return super()._logits(model, batch)
         labels = batch.targets.roll(1, 1)  # a sequence's last position has no target
@@ -191,12 +191,15 @@ def _holds_classes(targets: object) -> TypeGuard[Tensor]:
 
 
 def _by_token(given: Mapping[str, Any]) -> bool:
-    """Whether it has a label for each token, or none. A classifier has one for each sequence."""
+    """Return whether it has a label for each token, or none.
+
+    A classifier has one for each sequence.
+    """
     return len({given[key].shape for key in ("input_ids", "labels") if key in given}) < 2
 
 
 def _split_loss(output: Any) -> tuple[Tensor | None, Any]:
-    """The loss that a transformers model returns, if any, and the rest of its output."""
+    """Return the loss that a transformers model returns, if any, and the rest of its output."""
     if isinstance(output, Mapping):
         rest = dict(output)
         return rest.pop("loss", None), rest

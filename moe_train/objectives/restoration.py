@@ -25,11 +25,11 @@ class Alphabet:
         self.size = size
 
     def content(self, batch: Batch) -> Tensor:
-        """The positions that may be corrupted."""
+        """Return the positions that may be corrupted."""
         return batch.valid
 
     def bounds(self, first_token: int) -> tuple[int, int]:
-        """The ids that may stand there: from, and up to."""
+        """Return the ids that may stand there: from, and up to."""
         return 0, self.size
 
 

@@ -33,31 +33,31 @@ class DataCheck(Protocol):
 @runtime_checkable
 class Baselines(Protocol):
     def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
-        """Validation metrics that no model has a part in."""
+        """Return validation metrics that no model has a part in."""
 
 
 @runtime_checkable
 class Assessment(Protocol):
     def assess(self, model: PreTrainedModel, batch: Batch) -> Tallies:
-        """What a validation adds to the loss's tallies, from the batch as it was packed."""
+        """Return what a validation adds to the loss's tallies, from the batch as it was packed."""
 
 
 @runtime_checkable
 class Study(Protocol):
     def study(self, model: PreTrainedModel, sample: Batch) -> dict[str, float]:
-        """Metrics that are no sums, from a few validation sequences that every rank has."""
+        """Return metrics that are no sums, from a few validation sequences that every rank has."""
 
 
 @runtime_checkable
 class Symptoms(Protocol):
     def symptoms(self, metrics: dict[str, float]) -> dict[str, str]:
-        """What is wrong with a step's own metrics, by the kind of alarm."""
+        """Return what is wrong with a step's own metrics, by the kind of alarm."""
 
 
 @runtime_checkable
 class Preview(Protocol):
     def spell_out(self, batch: Batch) -> list[list[tuple[str, bool]]]:
-        """The first sequence, where it is no text: lines of pieces, each marked if it is learnt."""
+        """Spell a first sequence that is no text, as lines of pieces marked if learnt."""
 
 
 @runtime_checkable

@@ -33,28 +33,28 @@ class Score(NamedTuple):
 
 
 def total_of(scores: Iterable[Score]) -> Score:
-    """Of one or more."""
+    """Add up one or more scores."""
     rest = iter(scores)
     first = next(rest)
     return unflattened(sum(map(flattened, rest), flattened(first)), first)
 
 
 def score(objective: Objective, model: PreTrainedModel, batch: Batch) -> Score:
-    """Of a prepared batch."""
+    """Score a prepared batch."""
     layers = moe_layers(model)
     with routing_context(layers, batch) as contexts:
         loss, tallies, _ = outcome_of(objective, model, batch)
     cost = loss.new_zeros((), dtype=torch.float64)
     most = max((layer.config.experts for layer in layers), default=0)
     counts = cost.new_zeros(len(layers), most)
-    for layer, context, own in zip(layers, contexts, counts, strict=True):
+    for layer, context, layer_counts in zip(layers, contexts, counts, strict=True):
         for (group, _), (_, record, taken) in context.decisions.items():
             if group == PATHS and layer.path_router:
                 cost = cost + cost.new_tensor([*layer.path_router.costs, 0])[taken].sum()
             else:
                 first = layer.groups[group].first
                 size = record.logits.shape[1]
-                own[first : first + size] += expert_counts(taken.flatten(), size)
+                layer_counts[first : first + size] += expert_counts(taken.flatten(), size)
     count = max(1, len(layers))
     terms = objective.count(batch)
     tokens = batch.valid.sum()
@@ -67,9 +67,9 @@ def assessed(
     packed: Batch,
     own_part: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> Score:
-    """With all that a validation reports."""
-    own = score(objective, model, batch := own_part(objective.prepare(packed)))
+    """Score a packed batch, with all that a validation reports."""
+    scored = score(objective, model, batch := own_part(objective.prepare(packed)))
     counts = not batch.part or batch.part.group.rank() == 0  # all parts assess the whole batch
     more = objective.assess(model, packed) if isinstance(objective, Assessment) else {}
-    added = {key: counts * value + own.tallies.get(key, 0) for key, value in more.items()}
-    return own._replace(tallies={**own.tallies, **added})
+    added = {key: counts * value + scored.tallies.get(key, 0) for key, value in more.items()}
+    return scored._replace(tallies={**scored.tallies, **added})

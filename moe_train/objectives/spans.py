@@ -22,10 +22,10 @@ class Cover(NamedTuple):
 def cover(
     content: Tensor, generators: list[np.random.Generator], settings: ObjectiveConfig
 ) -> Cover:
-    """`content` marks the positions that may be covered."""
+    """Cover spans of the positions that `content` marks."""
     fates = np.full(content.shape, np.nan)
-    for row, own, rng in zip(fates, content.cpu().numpy(), generators, strict=True):
-        places = np.flatnonzero(own)[span_places(int(own.sum()), rng, settings)]
+    for row, eligible, rng in zip(fates, content.cpu().numpy(), generators, strict=True):
+        places = np.flatnonzero(eligible)[span_places(int(eligible.sum()), rng, settings)]
         row[places] = rng.random(len(places))
     fate = torch.from_numpy(fates).to(content.device)
     masked = fate >= settings.randomised + settings.kept
@@ -35,7 +35,7 @@ def cover(
 def span_places(
     length: int, rng: np.random.Generator, settings: ObjectiveConfig
 ) -> NDArray[np.int64]:
-    """floor(rate x length) rising places, in spans that touch only where there is no room."""
+    """Return floor(rate x length) rising places, in spans that touch only for lack of room."""
     count = math.floor(round(settings.mask_rate * length, 9))  # 0.29 * 100 is 28.999...
     if settings.span_lengths == "geometric":
         lengths = rng.geometric(1 / settings.span_mean, count)

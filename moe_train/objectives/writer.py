@@ -14,7 +14,7 @@ class Writer:
     in_windows = False  # so that a text may be longer than a sequence
 
     def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
-        """The prompt and more, drawn with torch's generator."""
+        """Return the prompt and more, drawn with torch's generator."""
         return extend_causally(model, prompt, sampling)
 
     def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
@@ -33,7 +33,7 @@ class Writer:
         prompt: list[int],
         sampling: Sampling,
     ) -> str:
-        """The text that follows the prompt."""
+        """Return the text that follows the prompt."""
         with (
             torch.random.fork_rng([sampling.device] if sampling.device.type == "cuda" else []),
             torch.no_grad(),

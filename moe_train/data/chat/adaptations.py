@@ -11,7 +11,7 @@ from moe_train.data.readers.turns import Message
 
 
 def candidates(chat: Chat) -> Iterator[tuple[Chat, list[str]]]:
-    """The least changed first, each with the remarks on its changes."""
+    """Yield the least changed first, each with the remarks on its changes."""
     chat = _with_calls(chat, _parsed_arguments)
     yield chat, []
     useful = [adapt for adapt in _ADAPTATIONS if adapt(chat) != chat]
@@ -36,7 +36,7 @@ def _with_arguments(call: Message, arguments: Any) -> Message:
 
 
 def _parsed_arguments(call: Message) -> Message:
-    """OpenAI's form has them as JSON in a string, which most templates would quote again."""
+    """Parse a call's arguments, since most templates would quote OpenAI's string again."""
     if not isinstance(given := call["function"]["arguments"], str):
         return call
     try:

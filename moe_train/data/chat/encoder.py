@@ -48,7 +48,7 @@ class ChatEncoder:
         self._habits: dict[str, Habits] = {}
 
     def encode(self, conversation: Conversation, prompting: bool = False) -> Encoded:
-        """A special token's spelling inside a message stays text: a cut goes through it."""
+        """Tokenise a conversation. A special token's spelling inside a message stays text."""
         if not prompting:
             if formatted := self._markers.formatted(conversation):
                 spans = [formatted.answer] * is_learnt(conversation.messages[-1])
@@ -73,12 +73,12 @@ class ChatEncoder:
         return self._tokenised(text, spans, cut)
 
     def _ended(self, text: str, answer: tuple[int, int]) -> tuple[str, tuple[int, int]]:
-        """The text up to the last answer, and an end token, so that the model learns to stop."""
+        """Return the text up to the last answer, and an end token for the model to learn."""
         text = text[: answer[1]] + (self._tokenizer.eos_token or self._tokenizer.sep_token)
         return text, (answer[0], len(text))
 
     def stop_tokens(self) -> list[int]:
-        """Those that end an answer or a call, but not one that also ends its reasoning."""
+        """Return the tokens that end an answer or a call, but none that also ends reasoning."""
         thinking = {"reasoning_content": "c"}
         calling = _ANSWER | {"content": "", "tool_calls": [_CALL]}
         last, call, earlier = (
@@ -123,7 +123,7 @@ class ChatEncoder:
             }
         turns = Turns(rendering, self._habits[key])
         answers = (n for n, message in enumerate(chat.messages) if message["role"] == "assistant")
-        wanted = (number for number, own in zip(answers, learnt, strict=True) if own)
+        wanted = (number for number, is_wanted in zip(answers, learnt, strict=True) if is_wanted)
         return turns.text, [span for number in wanted for span in turns.spans(number)]
 
     def _tokenised(self, text: str, spans: list[tuple[int, int]], cut: str) -> Encoded:

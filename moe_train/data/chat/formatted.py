@@ -47,7 +47,7 @@ class Markers:
         self._start = tokenizer.bos_token if starts else ""
 
     def formatted(self, conversation: Conversation) -> Formatted | None:
-        """The text of a prompt and its answer, if they meet at the assistant's header."""
+        """Return the text of a prompt and its answer, if they meet at the assistant's header."""
         messages = conversation.messages
         if [message["role"] for message in messages] != ["user", "assistant"] or conversation.tools:
             return None
@@ -68,7 +68,7 @@ class Markers:
         return Formatted(text, (len(start) + begins, len(text)))
 
     def unformatted(self, conversation: Conversation) -> Conversation:
-        """Ready for the template, which ends each answer itself."""
+        """Make the turns ready for the template, which ends each answer itself."""
         messages = []
         for message in conversation.messages:
             content = message["content"]
@@ -84,7 +84,7 @@ class Markers:
         return replace(conversation, messages=messages)
 
     def _has_markers(self, content: str) -> bool:
-        """Whether it has this template's header, and not just in the middle of a sentence."""
+        """Return whether it has this template's header, other than within a sentence."""
         if not (self._special.search(self._bridge) and self._bridge in content):
             return False
         return bool(self._special.match(content)) or content.rstrip().endswith(self._bridge)

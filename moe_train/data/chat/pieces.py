@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 
 def unused_digits(text: str) -> str:
-    """No two copies of them can overlap, so digits beside one cannot shift it."""
+    """Return digits that the text lacks, and of which no two copies can overlap."""
     return next(digits for n in count(9) if (digits := f"7{'1' * n}3") not in text)
 
 
@@ -49,7 +49,10 @@ class Marked:
         self.chat = Chat(messages, tools, chat.options)
 
     def places(self, marked: str, text: str) -> list[Place]:
-        """In `text`, in order, from the same with marks. A piece may have several, or none."""
+        """Find the pieces in `text`, in order, from its marked copy.
+
+        Each may have several places, or none.
+        """
         parts = self._mark.split(marked)
         ends = list(accumulate(map(len, parts[::3])))[:-1]
         bare = "".join(parts[::3])
@@ -65,7 +68,7 @@ class Marked:
         return places
 
     def before_next(self, marked: str, piece: int) -> tuple[str, bool] | None:
-        """The text from a piece's end to the next piece, and whether there is none."""
+        """Return the text from a piece's end to the next piece, and whether there is none."""
         head, found, rest = marked.partition(self._end(piece))
         if not found:
             return None
@@ -74,7 +77,7 @@ class Marked:
         return self._mark.sub("", rest[: following and following.start()]), not following
 
     def after_last(self, marked: str, piece: int) -> str | None:
-        """The text from the end of a piece's last copy on."""
+        """Return the text from the end of a piece's last copy on."""
         _, found, rest = marked.rpartition(self._end(piece))
         return self._mark.sub("", rest) if found else None
 
@@ -87,8 +90,8 @@ class Marked:
         for key in REASONING:
             if isinstance(thought := message.get(key), str) and thought.strip():
                 first = next(other for other in REASONING if message.get(other) == thought)
-                own = Piece(number, "reasoning", thought)
-                marked[key] = self._around(own) if key == first else marked[first]
+                reasoning = Piece(number, "reasoning", thought)
+                marked[key] = self._around(reasoning) if key == first else marked[first]
         if (text := text_of(message)).strip() or not calls:
             text = self._around(Piece(number, "content", text))
             marked["content"] = text if isinstance(message["content"], str) else as_parts(text)
@@ -97,7 +100,7 @@ class Marked:
         return marked
 
     def _named(self, entry: Message, turn: int, kind: Literal["call", "tool"]) -> Message:
-        """A call or a tool has its name in `function`, beside it, or in both places."""
+        """Find a call's or a tool's name, which is in `function`, beside it, or in both places."""
         function = function_of(entry)
         if not isinstance(name := function.get("name"), str):
             return entry
@@ -139,11 +142,11 @@ def _matched(pattern: re.Pattern[str], text: str) -> int:
 
 
 def _aligned(positions: list[int], source: str, target: str) -> Iterator[int | None]:
-    """Where the marks have changed what the template does. None inside text that it then added."""
+    """Align texts that the marks have made differ. A place inside added text gets None."""
     head = shared_start(source, target)
     tail = shared_start(source[head:][::-1], target[head:][::-1])
     words = [_WORD.findall(text[head : len(text) - tail]) for text in (source, target)]
-    ours, theirs = (list(accumulate(map(len, own), initial=head)) for own in words)
+    ours, theirs = (list(accumulate(map(len, side), initial=head)) for side in words)
     matches = SequenceMatcher(None, words[0], words[1]).get_matching_blocks()
     blocks = [(0, head, 0), *((ours[a], ours[a + size], theirs[b]) for a, b, size in matches)]
     blocks.append((len(source) - tail, len(source), len(target) - tail))

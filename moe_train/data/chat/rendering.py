@@ -49,7 +49,7 @@ class Rendering:
                 raise self._missing(number)
 
     def _needless(self, piece: Piece) -> bool:
-        """An empty text, or a tool that the system turn describes in its own words."""
+        """Return whether it is an empty text, or a tool that the system turn describes."""
         first = self.chat.messages[0]
         described = first["role"] != "assistant" and piece.text in text_of(first)
         return not piece.text.strip() or (piece.kind == "tool" and described)
@@ -72,9 +72,9 @@ class Rendering:
         return not set(words) <= set(re.findall(r"\w+", text))
 
     def _around(self, turn: int) -> str:
-        """The text from the piece before a turn's own to the one after them."""
-        own = self.shown[turn].values()
-        first, last = min(own), max(own)
+        """Return the text from the piece before a turn's own to the one after them."""
+        indices = self.shown[turn].values()
+        first, last = min(indices), max(indices)
         while last + 1 < len(self.places) and self.turn_at(last + 1) == turn:
             last += 1
         start = self.places[first - 1].end if first else 0
@@ -111,7 +111,10 @@ class Rendering:
                 )
 
     def _needs(self, template: ChatTemplate, prompting: bool, role: str, name: str) -> bool:
-        """Whether the text changes without that field. A template may read a namesake of it."""
+        """Return whether the text changes without that field.
+
+        A template may read a namesake of it.
+        """
         messages = [
             {key: m[key] for key in m if (m["role"], key) != (role, name)}
             for m in self.chat.messages
@@ -123,7 +126,7 @@ class Rendering:
 
 
 def _other_fields(messages: list[Message]) -> dict[tuple[str, str], list[Any]]:
-    """The values of those that are no piece, by role and name."""
+    """Return the values of the fields that are no piece, by role and name."""
     called = {function_of(call)["name"] for m in messages for call in m.get("tool_calls") or []}
     found = defaultdict(list)
     for message in messages:
@@ -146,7 +149,7 @@ def _spellings(text: str) -> Iterator[str]:
 
 
 def _telling_words(value: Any) -> Iterator[str]:
-    """One from each text and number, since every template quotes and escapes in its own way."""
+    """Pick a word from each text and number, since every template escapes differently."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _telling_words(item)

@@ -63,7 +63,7 @@ class ChatStore(TokenStore):
         return found
 
     def scored_bytes(self, seq_len: int) -> float:
-        """Estimated from the tokens, if any were cut off."""
+        """Return the bytes that are scored, estimated from the tokens if any were cut off."""
         return self.info.bytes * self.packing(seq_len).labels / (self.info.labels or 1)
 
     def opening(self, seq_len: int) -> list[int]:
@@ -93,12 +93,12 @@ class ChatStore(TokenStore):
         for window in np.split(kept, range(_PACKED_TOGETHER, len(kept), _PACKED_TOGETHER)):
             documents = zip(*(x[window].tolist() for x in (starts, inputs, cut)), strict=True)
             # Plain text goes on in another row, and a conversation is cut.
-            own = [
+            stretches = [
                 (start + done, min(seq_len, length - done))
                 for start, length, is_cut in documents
                 for done in range(0, 1 if is_cut else length, seq_len)
             ]
-            for row in _best_fit(own, seq_len):
+            for row in _best_fit(stretches, seq_len):
                 pieces.extend(number for piece in row for number in piece)
                 rows.append(len(pieces) // 2)
         unlabelled = int((self._firsts == _NEVER).sum())
@@ -138,7 +138,7 @@ class PairStore(ChatStore):
 
 
 def _best_fit(pieces: list[tuple[int, int]], seq_len: int) -> list[list[tuple[int, int]]]:
-    """The longest first, each into the fullest row that has room for it."""
+    """Pack the pieces, the longest first, each into the fullest row that has room for it."""
     rows: list[list[tuple[int, int]]] = []
     rooms: list[tuple[int, int]] = []  # the room that is left, and the row; in order
     for piece in sorted(pieces, key=lambda piece: -piece[1]):
@@ -184,7 +184,7 @@ def write_chat_store(folder: Path, bounds: Bounds, writing: Writing) -> StoreInf
 
 
 def _encoded(bounds: Bounds, writing: Writing) -> Iterator[tuple[list[Encoded], bool]]:
-    """Each row's documents, of which a pair has two, and whether they are plain text."""
+    """Yield each row's documents, of which a pair has two, and whether they are plain text."""
     spool, tokenizer, data, remarks, advance = writing
     chat = cache(partial(ChatEncoder, tokenizer, data.keep_special_tokens, remarks))
     end_id = boundary_ids(tokenizer)[1]

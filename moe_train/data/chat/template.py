@@ -108,7 +108,7 @@ def set_defaults(tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any])
 
 
 def read_template(name: str) -> str:
-    """From a Jinja file, or a tokenizer's folder or hub id."""
+    """Read a chat template from a Jinja file, or from a tokenizer's folder or hub id."""
     if not (path := user_path(name)).is_file() and path.suffix not in (".jinja", ".j2"):
         advice = "data.chat_template must be a file, or a tokenizer's folder or hub id"
         tokenizer = read_tokenizer(name, advice=advice)

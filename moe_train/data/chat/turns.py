@@ -42,17 +42,17 @@ class Habits:
         )
 
     def shared(self, expected: str, text: str) -> int:
-        """The length of their common start, which ends inside no token, tag or word."""
+        """Return the length of their common start, which ends inside no token, tag or word."""
         if text.startswith(expected):
             return len(expected)
         length = shared_start(expected, text)
-        for own in (expected, text):
-            inside = (u for u in self._units.finditer(own[: length + 80]) if u.end() > length)
+        for side in (expected, text):
+            inside = (u for u in self._units.finditer(side[: length + 80]) if u.end() > length)
             length = min(length, unit.start()) if (unit := next(inside, None)) else length
         return length
 
     def _trailing_header(self, last: str, followed: str, asked: str) -> str:
-        """The assistant's header, if the template adds it whether or not it is asked to."""
+        """Return the assistant's header, if the template adds it whether or not it is asked to."""
         shared = self.shared(last, followed)
         if not (last[shared:].strip() and asked.endswith(last[shared:])):
             return ""
@@ -83,18 +83,20 @@ class Turns:
             self.text = self.text.removesuffix(habits.header) + self._next_token(len(messages) - 1)
 
     def spans(self, turn: int) -> Iterator[tuple[int, int]]:
-        """Several, if the template puts other turns, such as a call's result, inside this one."""
+        """Yield the turn's spans: several, if the template puts other turns inside this one."""
         rendering = self._rendering
         places = self._rendering.places
-        if not (own := sorted(rendering.shown[turn].values())):
+        if not (shown := sorted(rendering.shown[turn].values())):
             return
         as_last = self._render([*self._contexts[turn], turn]).removesuffix(self._habits.header)
-        for is_own, run in groupby(
-            range(own[0], own[-1] + 1), lambda n: rendering.turn_at(n) == turn
+        for is_this_turn, run in groupby(
+            range(shown[0], shown[-1] + 1), lambda n: rendering.turn_at(n) == turn
         ):
-            if is_own and (firsts := [index for index in run if index in own]):
+            if is_this_turn and (firsts := [index for index in run if index in shown]):
                 start = (
-                    self._start(turn, own[0]) if firsts[0] == own[0] else places[firsts[0]].start
+                    self._start(turn, shown[0])
+                    if firsts[0] == shown[0]
+                    else places[firsts[0]].start
                 )
                 yield start, self._end(turn, firsts[-1], as_last)
 
@@ -143,15 +145,15 @@ class Turns:
         return start + (shared or len(text) - len(text.lstrip()))
 
     def _next_token(self, turn: int) -> str:
-        """Up to the token with which the turn after the last would begin."""
+        """Return the text up to the token with which the turn after the last would begin."""
         chat = self._marked.chat
         numbers = [*self._contexts[turn], turn]
         calls = chat.messages[turn].get("tool_calls")
         follower = turn_like(chat, "tool" if calls else "user", _PROBE)
         follower |= {"tool_call_id": calls[0]["id"]} if calls and "id" in calls[0] else {}
-        if not (own := self._rendering.shown[turn]):
+        if not (pieces := self._rendering.shown[turn]):
             return ""
-        piece = max(own, key=own.__getitem__)
+        piece = max(pieces, key=pieces.__getitem__)
         with suppress(Unrenderable):  # a template without results has no token for them
             alone, followed = (
                 self._marked.after_last(self._render(numbers, *more), piece) or ""
@@ -171,7 +173,7 @@ class Turns:
 
 
 def _contexts(roles: list[str]) -> dict[int, list[int]]:
-    """For each answer, enough turns before it for a template to take them as a conversation.
+    """Return, for each answer, enough turns before it for a template to take as a conversation.
 
     Those are the opening system turn, the latest question, and all since the answer before.
     """

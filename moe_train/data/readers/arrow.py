@@ -55,7 +55,7 @@ def batch_records(batches: Iterable[pa.RecordBatch], origin: str) -> Records:
 
 
 def _objects(rows: pa.StructArray, origin: str) -> Iterator[dict[str, Any]]:
-    """A few at a time, since a value takes far more room as an object."""
+    """Yield the rows a few at a time, since a value takes far more room as an object."""
     if sum(map(len, levels(rows))) <= limits.ROW_VALUES:
         yield from rows.to_pylist(maps_as_pydicts="strict")
     elif (half := len(rows) // 2) > 0:
@@ -65,7 +65,7 @@ def _objects(rows: pa.StructArray, origin: str) -> Iterator[dict[str, Any]]:
 
 
 def _with_json(value: Any, kind: pa.DataType, place: str) -> Any:
-    """`datasets` stores objects whose fields differ, such as turns, as strings of JSON."""
+    """Parse the strings of JSON in which `datasets` stores objects whose fields differ."""
     if isinstance(kind, pa.JsonType):
         return parsed(value, "a cell of the type JSON", place)
     if isinstance(value, dict) and pa.types.is_struct(kind):
@@ -76,7 +76,7 @@ def _with_json(value: Any, kind: pa.DataType, place: str) -> Any:
 
 
 def levels(values: pa.Array) -> Iterator[pa.Array]:
-    """The array, and those inside it."""
+    """Yield the array, and those inside it."""
     yield values
     if pa.types.is_map(values.type):
         values = values.view(pa.list_(values.values.type))

@@ -10,7 +10,7 @@ _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", 
 
 
 def library_code() -> Iterator[str]:
-    """One document for each module of the standard library, without its tests."""
+    """Yield one document for each module of the standard library, without its tests."""
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         # The config folder and module describe how this one interpreter was built.
         subfolders[:] = [s for s in subfolders if s not in _NOT_LIBRARY and "config-" not in s]
@@ -21,7 +21,7 @@ def library_code() -> Iterator[str]:
 
 
 def language_reference() -> Iterator[str]:
-    """One document for each help topic.
+    """Yield one document for each help topic.
 
     Long topics quote short ones whole, which would put validation text into training. So a
     paragraph stays only in the shortest topic that has it.

@@ -25,7 +25,10 @@ class ListRow(ChatRow):
     """A list of turns."""
 
     def turns(self) -> tuple[list[Message], list[Message]]:
-        """Beside a prompt and an answer that it lacks, a list has only the earlier turns."""
+        """Return the list.
+
+        Beside a prompt and an answer that it lacks, it has only the earlier turns.
+        """
         history = self._history()
         listed = self._listed()
         name = next((n for n in ("completion", "output") if is_filled(self._cells.get(n))), None)
@@ -42,7 +45,7 @@ class ListRow(ChatRow):
         return turns[:earlier], turns[earlier:]
 
     def _has_answer(self, listed: list[Message], answer: Any) -> bool:
-        """Whether the list ends with that answer already, or it is no answer at all."""
+        """Return whether the list ends with that answer already, or it is no answer at all."""
         if not isinstance(answer, str | list):
             return True
         last = listed[-1]
@@ -116,14 +119,14 @@ class PairRow(ChatRow):
         return [], context + chosen
 
     def _leading_to(self, context: list[Message]) -> list[Message]:
-        """The turns in `prompt`, unless they end with another question than the pair's own."""
+        """Return the turns in `prompt`, unless they end with a question that is not the pair's."""
         turns = self._turns_in("prompt")
         is_asked = turns and turns[-1]["role"] == "user"
         is_other = is_asked and not self._is_same(turns[-1:], context[-1:])
         return [] if is_other else turns
 
     def _after(self, context: list[Message], rejected: list[Message]) -> list[Message]:
-        """The rejected answer, which may come with its conversation. None to another prompt."""
+        """Return the rejected answer alone, or nothing if it has another prompt."""
         if not rejected or rejected[0]["role"] in ("assistant", "tool"):
             return rejected
         if gist(rejected[: len(context)], self._place) != gist(context, self._place):
@@ -131,7 +134,10 @@ class PairRow(ChatRow):
         return rejected[len(context) :]
 
     def _side(self, name: str) -> list[Message]:
-        """One of a pair. It may be a transcript, or go on with the transcript in its prompt."""
+        """Return one side of a pair.
+
+        It may be a transcript, or go on with the one in its prompt.
+        """
         text = self._cells[name]
         prompt = self._cells.get("prompt") or ""
         if isinstance(text, str) and isinstance(prompt, str):
@@ -142,7 +148,7 @@ class PairRow(ChatRow):
         return self._said(name, "assistant", text)
 
     def _cut_repeated(self, prompt: str, chosen: list[Message], rejected: list[Message]) -> None:
-        """An answer may echo its prompt, so that must be so of the rejected one too."""
+        """Cut the prompt off the answers, if both begin with it. One alone may be an echo."""
         rests = [after_prompt(prompt, side[0]["content"]) for side in (chosen, rejected) if side]
         if chosen and all(rests):
             for side, rest in zip((chosen, rejected), rests, strict=False):

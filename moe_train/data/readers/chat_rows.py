@@ -87,7 +87,10 @@ class ChatRow(ABC):
         return self._instruction() if cells.get("instruction") or cells.get("input") else []
 
     def _new_prompt(self, listed: list[Message]) -> list[Message]:
-        """The prompt beside a list of turns, unless it repeats one of them. It takes no cell."""
+        """Return the prompt beside a list of turns, unless it repeats one of them.
+
+        It takes no cell.
+        """
         cells = dict(self._cells)
         asked = self._prompt_column()
         self._cells.update(cells)
@@ -102,12 +105,12 @@ class ChatRow(ABC):
         return self._turns.read([] if listed is None else listed, self._place)
 
     def _history(self) -> list[Message]:
-        """The earlier turns that stand in a column of their own."""
+        """Return the earlier turns that stand in a column of their own."""
         listed = read_history(self._cells.pop("history", None), self._turns, self._place)
         return listed or self._turns_in("context")
 
     def _turns_in(self, name: str) -> list[Message]:
-        """Those of a column that may hold turns. If it holds anything else, it stays unused."""
+        """Take a column's turns. If it holds anything else, it stays unused."""
         items = decoded(self._cells.get(name), self._place)
         if not (isinstance(items, list) and any(map(self._turns.is_turn, items))):
             return []
@@ -115,7 +118,7 @@ class ChatRow(ABC):
         return self._turns.read(items, f"{self._place}, {name}")
 
     def _instruction(self) -> list[Message]:
-        """Dolly's name for the input is `context`."""
+        """Take the instruction and its input, which Dolly calls `context`."""
         has_context = isinstance(self._cells.get("context"), str) and "input" not in self._cells
         names = "instruction", "context" if has_context else "input"
         parts = {name: self._cells.pop(name, None) for name in names}
@@ -129,7 +132,7 @@ class ChatRow(ABC):
         return self._said(name, role, self._cells.pop(name))
 
     def _said(self, name: str, role: str, cell: Any) -> list[Message]:
-        """From a column's text, turn or list of turns."""
+        """Return the turns of a column's text, turn or list of turns."""
         place = f"{self._place}, {name}"
         if isinstance(cell, str):
             if (turns := self._turns.spelt_in(cell, place)) is None:
@@ -150,15 +153,19 @@ class ChatRow(ABC):
         tools = [parsed(tool, "a tool", self._place) for tool in tools]
         if not all(isinstance(tool, dict) for tool in tools + functions):
             raise UserError(f"{self._place}: tools must be a list of objects")
-        return tools + [{"type": "function", "function": own} for own in functions] or None
+        return (
+            tools + [{"type": "function", "function": function} for function in functions] or None
+        )
 
     def _hand_out_marks(self, turns: list[Message]) -> None:
-        """From a column with a mark for each turn, or for each of the assistant's."""
+        """Mark the turns from any column with a mark for each turn, or for each answer."""
         answers = [turn for turn in turns if turn["role"] == "assistant"]
         for name in sorted(self._cells.keys() & MARKS):
             if not isinstance(marks := decoded(self._cells[name], self._place), list):
                 continue
-            if marked := next((own for own in (turns, answers) if len(own) == len(marks)), None):
+            if marked := next(
+                (group for group in (turns, answers) if len(group) == len(marks)), None
+            ):
                 del self._cells[name]
                 for turn, mark in zip(marked, marks, strict=True):
                     if turn["role"] == "assistant":
@@ -173,7 +180,10 @@ class ChatRow(ABC):
                 )
 
     def _mark_empty_answers(self, turns: list[Message]) -> bool:
-        """They would teach the model to stop at once. False if no other answer is left."""
+        """Keep empty answers from teaching the model to stop at once.
+
+        Return whether another is left.
+        """
         answers = [turn for turn in turns if turn["role"] == "assistant" and is_learnt(turn)]
         if not (empty := [*filter(_is_empty, answers)]):
             return True
@@ -187,6 +197,6 @@ class ChatRow(ABC):
 
 
 def _is_empty(answer: Message) -> bool:
-    """Unless it is marked with `train`, as one that is meant."""
+    """Return whether an answer is empty, and not marked with `train` as one that is meant."""
     has_more = any(answer.get(key) for key in ("tool_calls", *REASONING))
     return not (answer["content"].strip() or has_more or truth(answer.get("train")))

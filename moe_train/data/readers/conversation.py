@@ -24,12 +24,15 @@ class Conversation:
         return sum(len(message["content"]) for message in self.messages + (self.rejected or []))
 
     def sides(self) -> list["Conversation"]:
-        """Itself and, of a pair, then the conversation with the rejected answer."""
+        """Return the conversation and, of a pair, also the one with the rejected answer."""
         other = self.messages[: self.first_trained] + (self.rejected or [])
         return [self, replace(self, messages=other)] if self.rejected else [self]
 
     def to_bytes(self) -> bytes:
-        """These order the documents and choose the held-out ones, so a change moves both."""
+        """Return the bytes that order the documents and choose the held-out ones.
+
+        A change moves both.
+        """
         last = [self.options, "", self.rejected] if self.rejected else filter(None, [self.options])
         content = [self.messages, self.tools, self.first_trained, *last]
         text = json.dumps(content, ensure_ascii=False, default=str)

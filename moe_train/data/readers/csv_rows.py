@@ -60,7 +60,7 @@ def read_csv(text: TextIO, path: Path, reader: RowReader, quotes: Quotes) -> Rec
 def read_table(
     text: TextIO, path: Path, merit: Callable[[Header], Any], quotes: Quotes
 ) -> tuple[Header, Rows]:
-    """The first header of the highest merit, and the rows below it that have something."""
+    """Return the first header of the highest merit, and the rows below it that have something."""
     rest = lines_of(text, path)
     lines = list(islice(rest, _HEADER_SEARCH_LINES))
     header = max(possible_headers(lines), key=merit, default=Header(1, ",", [], 0, True))
@@ -68,7 +68,7 @@ def read_table(
 
 
 def possible_headers(lines: list[str]) -> Iterator[Header]:
-    """Each way to split each line, the one with the most cells first."""
+    """Yield each way to split each line, the one with the most cells first."""
     empty = [not line.strip(_DELIMITERS + " \n") for line in lines]
     widest = dict.fromkeys(_ONE_COLUMN + _DELIMITERS, 0)
     for at, line in enumerate(lines):
@@ -126,7 +126,7 @@ def _rows(lines: Iterator[str], header: Header, path: Path, quotes: Quotes) -> R
 
 
 def _holds_rows(cells: list[str], delimiter: str) -> bool:
-    """Whether the lines of one quoted cell would each be a row like the first, without quotes."""
+    """Return whether the lines of one quoted cell would, unquoted, be rows like the first."""
     lines = delimiter.join(cells).split("\n")
     first, *rest = (line.split(delimiter) for line in lines if line.strip() or line is lines[0])
     if not rest or any(len(row) != len(cells) for row in [first, *rest]):

@@ -84,7 +84,7 @@ class ReadOptions(NamedTuple):
 
 
 def read_file(path: Path, options: ReadOptions, reader: RowReader) -> Iterator[Document]:
-    """A document for each row of a structured file, or one for a whole text file."""
+    """Yield a document for each row of a structured file, or one for a whole text file."""
     kind = format_of(path, options, reader)
     if kind == "raw":
         reader.tally.forms["files of bytes"] += 1
@@ -149,13 +149,13 @@ def is_foreign(head: bytes) -> bool:
 
 
 def unread_format(path: Path) -> str | None:
-    """The format that its name tells of, if that is one which is not read."""
+    """Return the format that its name tells of, if that is one which is not read."""
     name = _unpacked_name(path)
     return next((form for form, ending in _UNREAD.items() if re.search(f"{ending}$", name)), None)
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and before that of any compression."""
+    """Return the suffix in lower case, and before that of any compression."""
     return Path(_unpacked_name(path)).suffix
 
 
@@ -165,7 +165,7 @@ def _unpacked_name(path: Path) -> str:
 
 
 def _is_table(start: str, reader: RowReader) -> bool:
-    """Whether a file with no telling name starts with a header rather than with prose."""
+    """Return whether a file with no telling name starts with a header rather than with prose."""
     first_line, _, rest = start.partition("\n")
     for header in possible_headers([first_line.strip()]):
         if reader.wanted(header.names):

@@ -10,7 +10,7 @@ from moe_train.errors import UserError
 
 
 def read_history(cell: Any, reader: TurnReader, place: str) -> list[Message]:
-    """The cell holds a list of turns, or of pairs of a prompt and its answer."""
+    """Read a cell that holds a list of turns, or of pairs of a prompt and its answer."""
     items = decoded(cell, place) or []
     if isinstance(items, list) and all(isinstance(item, dict) for item in items):
         return reader.read(items, f"{place}, history")
@@ -25,7 +25,7 @@ def read_history(cell: Any, reader: TurnReader, place: str) -> list[Message]:
 
 
 def continued_transcript(prompt: Any, answer: str) -> list[Message]:
-    """The turns of a transcript that ends with the assistant's name, and of the answer after it."""
+    """Return the turns of a transcript that ends with the assistant's name, and its answer."""
     is_open = isinstance(prompt, str) and prompt.rstrip().endswith(":") and transcript(prompt)
     if not is_open or transcript(answer):
         return []
@@ -33,7 +33,7 @@ def continued_transcript(prompt: Any, answer: str) -> list[Message]:
 
 
 def joined_once(earlier: list[Message], later: list[Message], place: str) -> list[Message]:
-    """The turns that both have come once, and a system turn comes first."""
+    """Join two lists of turns. Those that both have come once, and a system turn comes first."""
     if not earlier:
         return later
     earlier_system, earlier = _after_system(earlier)
@@ -48,7 +48,7 @@ def joined_once(earlier: list[Message], later: list[Message], place: str) -> lis
 
 
 def _after_system(turns: list[Message]) -> tuple[list[Message], list[Message]]:
-    """The system turns at the start, and the rest."""
+    """Return the system turns at the start, and the rest."""
     system = list(takewhile(is_system, turns))
     return system, turns[len(system) :]
 

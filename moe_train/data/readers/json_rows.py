@@ -36,7 +36,7 @@ def read_json_lines(text: TextIO, path: Path) -> Records:
 
 
 def read_json(text: TextIO, path: Path) -> Records:
-    """Arrays of rows, or rows one after another, however they are laid out over lines.
+    """Yield the rows of arrays, or rows one after another, however they are laid out over lines.
 
     ijson would refuse the NaN that Python writes, and turn half of a surrogate pair into "?".
     """

@@ -19,7 +19,7 @@ _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 def check_values(text: str, place: str) -> None:
-    """An empty object is 3 characters in a file and 70 bytes in memory."""
+    """Refuse a row of too many values. An empty object is 3 characters, but 70 bytes in memory."""
     if len(text) <= limits.ROW_VALUES or sum(map(text.count, "[{,")) <= limits.ROW_VALUES:
         return
     if next(islice(_SEPARATOR.finditer(text), limits.ROW_VALUES + 1, None), None):
@@ -38,7 +38,10 @@ def is_filled(cell: Any) -> bool:
 
 
 def decoded(cell: Any, place: str) -> Any:
-    """A table has a list or an object as JSON, or as pandas writes it. Any other cell is kept."""
+    """Decode a list or an object that a table has as JSON or as pandas writes it.
+
+    Keep any other cell.
+    """
     if not isinstance(cell, str):
         return cell
     check_values(cell, place)
@@ -51,7 +54,7 @@ def decoded(cell: Any, place: str) -> Any:
 
 
 def parsed(cell: Any, what: str, place: str) -> Any:
-    """As `decoded`, for a cell that cannot be plain text."""
+    """Decode a cell as `decoded` does, and refuse one that is plain text."""
     if isinstance(value := decoded(cell, place), str) and value is cell:
         raise UserError(f"{place}: {what} must be JSON; got {cell!r:.60}")
     return value
@@ -65,7 +68,10 @@ def _as_json(found: re.Match[str]) -> str:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column all the fields that any of them has."""
+    """Drop null fields.
+
+    Arrow gives every object in a column all the fields that any of them has.
+    """
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [*map(without_nulls, value)] if isinstance(value, list) else value

@@ -35,7 +35,10 @@ class MarkCheck:
         self._first_gaps: dict[str, str] = {}
 
     def check(self, name: str, value: Any, place: str, spelling: str) -> None:
-        """`spelling` is the file's name for the mark. A `label` may be a class instead."""
+        """Refuse an unreadable mark, which the file calls `spelling`.
+
+        A `label` may be a class instead.
+        """
         mark = truth(value)
         if not is_filled(value.strip() if isinstance(value, str) else value):
             self._first_gaps.setdefault(name, place)
@@ -63,12 +66,12 @@ def _unreadable(spelling: str, value: str, place: str) -> UserError:
 
 
 def is_placeholder(value: Any) -> bool:
-    """Whether it stands for a value that is missing, as NaN does."""
+    """Return whether it stands for a value that is missing, as NaN does."""
     return isinstance(value, str | float) and str(value).strip().lower() in _PLACEHOLDERS
 
 
 def number_in(value: Any) -> float | None:
-    """Also as a table spells it. A boolean is none."""
+    """Return the cell's number, also as a table spells it. A boolean is none."""
     if isinstance(value, str):
         with suppress(ValueError):
             return float(value.replace(",", "."))
@@ -76,7 +79,7 @@ def number_in(value: Any) -> float | None:
 
 
 def truth(value: Any) -> bool | None:
-    """Of a boolean, a verdict such as "rejected", 1, or a number up to 0. Otherwise None."""
+    """Return the truth of a boolean, a verdict such as "rejected", 1, or a number up to 0."""
     if (number := number_in(value)) is not None:
         return number == 1 if number == 1 or number <= 0 else None
     if isinstance(value, str):
@@ -85,7 +88,7 @@ def truth(value: Any) -> bool | None:
 
 
 def forbidding(fields: Mapping[str, Any]) -> list[str]:
-    """The marks among the fields that say "do not learn this"."""
+    """Return the marks among the fields that say "do not learn this"."""
     return sorted(key for key in fields.keys() & MARKS if truth(fields[key]) == (not MARKS[key]))
 
 

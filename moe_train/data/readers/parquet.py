@@ -33,7 +33,7 @@ def parquet_schema(path: Path) -> pa.Schema:
 
 
 def parquet_batches(path: Path, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
-    """Of at most that many rows, and fewer where they are large."""
+    """Yield batches of at most that many rows, and of fewer where they are large."""
     allowed = max(limits.ARCHIVE_BYTES, limits.ARCHIVE_RATIO * path.stat().st_size)
     with _opened(path) as stream:
         # Pre-buffering would keep all that has been read in memory.
@@ -49,7 +49,7 @@ def parquet_batches(path: Path, columns: list[str], rows: int) -> Iterator[pa.Re
 def _decoded_size(
     stream: IO[bytes], file: pq.ParquetFile, group: int, columns: list[str], most: int, path: Path
 ) -> int:
-    """The bytes of a row group's columns once their repeats are written out, or over `most`."""
+    """Return the bytes of a row group's columns with their repeats written out, or over `most`."""
     info = file.metadata.row_group(group)
     chunks = {
         number: info.column(number)
@@ -73,11 +73,11 @@ def _decoded_size(
                 (folded and chunk.has_dictionary_page) or "DELTA_BYTE_ARRAY" in chunk.encodings
             ):
                 continue
-            own = pq.ParquetFile(
+            column_file = pq.ParquetFile(
                 stream, metadata=file.metadata, read_dictionary=leaf * folded, pre_buffer=False
             )
             size -= chunk.total_uncompressed_size
-            for batch in own.iter_batches(2**14 if folded else 4, [group], leaf):
+            for batch in column_file.iter_batches(2**14 if folded else 4, [group], leaf):
                 if (size := size + _leaf_bytes(batch.column(0))) > most:
                     break
     return size

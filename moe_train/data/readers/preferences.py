@@ -12,7 +12,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
 def is_pair(cells: Mapping[str, Any]) -> bool:
-    """Whether `chosen` is an answer rather than a mark. Either may be "yes" or "1"."""
+    """Return whether `chosen` is an answer rather than a mark. Either may be "yes" or "1"."""
     chosen = cells.get("chosen")
     rejected = cells.get("rejected")
     if truth(chosen) is None and not is_placeholder(chosen):
@@ -22,7 +22,7 @@ def is_pair(cells: Mapping[str, Any]) -> bool:
 
 
 def transcript(text: str) -> list[Message]:
-    """The turns of a text such as hh-rlhf's. Empty for any other text."""
+    """Return the turns of a text such as hh-rlhf's, and none for any other text."""
     before, *parts = _SPEAKER.split(text)
     speakers = parts[::2]
     words = parts[1::2]
@@ -32,7 +32,7 @@ def transcript(text: str) -> list[Message]:
 
 
 def after_prompt(prompt: str, text: str) -> str | None:
-    """The rest of a text that repeats the prompt, and then goes on with a new word."""
+    """Return the rest of a text that repeats the prompt, and then goes on with a new word."""
     prompt = prompt.strip()
     text = text.strip()
     rest = text.removeprefix(prompt)
@@ -41,17 +41,17 @@ def after_prompt(prompt: str, text: str) -> str | None:
 
 
 def gist(messages: list[Message], place: str) -> list[object]:
-    """What the turns say, without their ids, marks and other metadata."""
+    """Return what the turns say, without their ids, marks and other metadata."""
 
     def calls(message: Message) -> list[object]:
         functions = (call["function"] for call in message.get("tool_calls", ()))
-        return [(own["name"], decoded(own["arguments"], place)) for own in functions]
+        return [(function["name"], decoded(function["arguments"], place)) for function in functions]
 
     return [(m["role"], m["content"].strip(), calls(m)) for m in messages]
 
 
 def context_length(chosen: list[Message], rejected: list[Message], place: str) -> int:
-    """Up to the answer at which the two part or, if there is none, to the last user's turn."""
+    """Count the turns before the answer at which the two part, or else up to the user's last."""
     pairs = zip(gist(chosen, place), gist(rejected, place), strict=False)
     shared = next((n for n, (one, other) in enumerate(pairs) if one != other), None)
     if shared and chosen[shared]["role"] == "assistant":

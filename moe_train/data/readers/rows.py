@@ -29,7 +29,7 @@ _NEEDED = [*(form.columns for form in FORMS), ("input_ids",)]
 
 
 def match_field(names: Iterable[str], field: str) -> str | None:
-    """`field` itself, or the only name that differs from it in case or surrounding spaces."""
+    """Return `field` itself, or the only name that differs from it in case or outer spaces."""
     names = list(names)
     if field in names:
         return field
@@ -73,18 +73,18 @@ class RowReader:
                 )
 
     def renamed(self) -> list[str]:
-        """The names of the renaming, in lower case, that its rows have had so far."""
+        """Return the names of the renaming, in lower case, that its rows have had so far."""
         return sorted(self._renaming.found)
 
     def wanted(self, names: Iterable[str]) -> list[str]:
-        """The columns that a row's document may come from."""
+        """Return the columns that a row's document may come from."""
         return list(dict.fromkeys(self._columns(tuple(names)).values()))
 
     def has_text(self, names: Iterable[str]) -> bool:
         return _TEXT in self._columns(tuple(names))
 
     def select(self, names: list[str], place: str) -> list[str]:
-        """Of a table's columns, those to read. The others count as unused."""
+        """Return the columns of a table that are to be read. The others count as unused."""
         wanted = self.wanted(names)
         if not wanted:
             raise self._lacking(names, place)
@@ -120,7 +120,7 @@ class RowReader:
         return rows
 
     def _take(self, cells: Cells, columns: dict[str, str], place: str) -> Sequence[Row]:
-        """Its documents, or none if it is left out. The cells that are used are taken out of it."""
+        """Return the row's documents, if any, and take the cells that are used out of it."""
         text = cells.get(_TEXT)
         if not is_filled(text):
             form = _form_of(cells, FORMS)
@@ -156,7 +156,7 @@ class RowReader:
         return [cell_text(text, self.field, place)] if name == "text" else read_tokens(cells, place)
 
     def _form_beside_text(self, cells: Cells, place: str) -> ChatForm | None:
-        """A whole conversation comes before the text, which is usually its rendering."""
+        """Find a whole conversation, which comes before the text that is usually its rendering."""
 
         def is_whole(name: str) -> bool:
             cell = cells.get(name)
@@ -167,7 +167,7 @@ class RowReader:
         return _form_of(cells, (form for form in FORMS if all(map(is_whole, form.columns))))
 
     def _turns_in(self, text: Any, place: str) -> Any:
-        """The conversation in the column that `data.text_field` names, if it holds one."""
+        """Return the conversation in the column that `data.text_field` names, if it holds one."""
         if _holds_turns(text) or self.field in LISTS:
             return text
         if not isinstance(text, str):
@@ -182,7 +182,10 @@ class RowReader:
     def _take_marks(
         self, cells: Cells, columns: dict[str, str], plain_form: str | None, place: str
     ) -> bool:
-        """Whether to learn the row. `plain_form` is its form, unless it is a conversation."""
+        """Return whether to learn the row.
+
+        `plain_form` is its form, unless it is a conversation.
+        """
         names = cells.keys() & MARKS.keys() - ({"chosen"} if is_pair(cells) else set())
         if "label" in names and truth(label := cells["label"]) is False:
             is_number = number_in(label) is not None
@@ -208,7 +211,7 @@ class RowReader:
         return not against
 
     def _find_columns(self, names: tuple[str, ...]) -> dict[str, str]:
-        """Each one's name in the file, by our name for it. Empty if they make up no form."""
+        """Map our name for each column to the file's. Return nothing if they make up no form."""
         found = self._known_columns(names)
         if text := found.get(_TEXT):
             found = {o: name for o, name in found.items() if not (o in MARKS and name == text)}
@@ -268,7 +271,7 @@ def _holds_turns(cell: Any) -> bool:
 
 
 def cell_text(cell: Any, field: str, place: str) -> str:
-    """A field's value as text with `\\n` line endings. A null is empty text."""
+    """Return a field's value as text with `\\n` line endings. A null is empty text."""
     if cell is None:
         return ""
     if not isinstance(cell, str):

@@ -32,7 +32,7 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the encodings that begin with a b
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's content, decompressed if its first bytes call for it, and then not seekable."""
+    """Open the file, decompressed if its first bytes call for it, and then not seekable."""
     try:
         with path.open("rb") as file:
             if file.peek().startswith(_GZIP):

@@ -47,7 +47,7 @@ class Tokens:
 
 
 def read_tokens(cells: dict[str, Any], place: str) -> list[Tokens]:
-    """The row's documents. It takes the cells that it uses out of the row."""
+    """Return the row's documents. It takes the cells that it uses out of the row."""
     given = [name for name in _PER_TOKEN if is_filled(cells.get(name))]
     lists = {name: _numbers(cells.pop(name), name, place) for name in given}
     ids = lists["input_ids"]
@@ -75,7 +75,7 @@ def read_tokens(cells: dict[str, Any], place: str) -> list[Tokens]:
 
 
 def says_more_than_text(cells: dict[str, Any], place: str) -> bool:
-    """Whether the row has ids, and with them masks or boundaries that its text would lose."""
+    """Return whether the row has ids, with masks or boundaries that its text would lose."""
     given = {name: decoded(cells[name], place) for name in cells.keys() & COLUMNS}
     lists = {name: cell for name, cell in given.items() if isinstance(cell, list)}
     if not lists.get("input_ids"):
@@ -98,7 +98,7 @@ def check_unread_list(cells: dict[str, Any], name: str, spelling: str, place: st
 def _document_starts(
     cells: dict[str, Any], lists: dict[str, NDArray[np.int64]], kept: NDArray[np.bool_], place: str
 ) -> NDArray[np.intp]:
-    """Where the second and later documents begin, among the tokens that are no padding."""
+    """Return where the second and later documents begin, among the tokens that are no padding."""
     ids = lists["input_ids"]
     numberings = [lists["attention_mask"]] if "attention_mask" in lists else []
     if "position_ids" in lists:  # within a document, a position is a fixed way from its place
@@ -126,7 +126,7 @@ def _numbering(
     kept: NDArray[np.bool_],
     place: str,
 ) -> NDArray[np.intp]:
-    """Each token's document, from the documents' lengths or starts."""
+    """Return each token's document, from the documents' lengths or starts."""
     edges = values.cumsum() if name in _LENGTHS else values
     counts_padding = edges[-1] > kept.sum()
     places = np.arange(len(ids)) if counts_padding else kept.cumsum() - 1
@@ -152,6 +152,6 @@ def _numbers(cell: Any, name: str, place: str) -> NDArray[np.int64]:
 
 
 def _is_whole(number: Any) -> bool:
-    """A mask is often saved as floats."""
+    """Return whether it is a whole number. A mask is often saved as floats."""
     is_integer = isinstance(number, int) or (isinstance(number, float) and number.is_integer())
     return is_integer and abs(number) < 2**63

@@ -42,7 +42,10 @@ class TurnReader:
         self.mark_check = MarkCheck(may_be_empty=True)
 
     def read(self, turns: Any, place: str) -> list[Message]:
-        """A message for each turn. A call that is a turn of its own has yet to be `joined`."""
+        """Return a message for each turn.
+
+        A call that is a turn of its own has yet to be `joined`.
+        """
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
             raise UserError(
                 f'{place}: expected a list of turns such as {{"role": "user", "content": "Hi"}}; '
@@ -51,7 +54,7 @@ class TurnReader:
         return [self._message(turn, f"{place}, turn {n}") for n, turn in enumerate(turns, 1)]
 
     def spelt_in(self, text: str, place: str) -> list[Message] | None:
-        """The turns that a string spells out, as a table's cell must. None if it is only text."""
+        """Return the turns that a string spells out, as in a table, or None for mere text."""
         if not (opening := _OBJECTS.match(text)):
             return None
         value = decoded(text, place)
@@ -68,7 +71,10 @@ class TurnReader:
         return None
 
     def is_turn(self, item: Any) -> bool:
-        """An answer may well be JSON with a `role` or a `from` in it."""
+        """Return whether it is a turn.
+
+        An answer may well be JSON with a `role` or a `from` in it.
+        """
         if not isinstance(item, dict):
             return False
         turn = self._fields(item)
@@ -80,22 +86,22 @@ class TurnReader:
         return turn.keys() >= {"role", "content"} or turn.keys() == {"from", "value"}
 
     def _fields(self, turn: Message) -> Message:
-        own = {}
+        kept = {}
         renamed = {}
         for key, value in turn.items():
             target = self._renaming.get(name := key.strip().lower(), "")
             if target in FIELDS and value is not None:
                 renamed[target] = value
             elif target is not None and value is not None:
-                own[name] = value
-        return own | renamed
+                kept[name] = value
+        return kept | renamed
 
     def _marks(self, piece: Message) -> Message:
         fields = self._fields(piece)
         return {key: fields[key] for key in fields.keys() & MARKS if truth(fields[key]) is not None}
 
     def _others(self, piece: Message, used: set[str]) -> list[str]:
-        """The fields that say something, and are neither used, marks nor ignored."""
+        """Return the fields that say something, and are neither used, marks nor ignored."""
         return [
             key
             for key, value in piece.items()
@@ -149,7 +155,7 @@ class TurnReader:
                 self.mark_check.check(name, value, place, spelling)
 
     def _shared_mark(self, pieces: list[Message], place: str) -> Message:
-        """The mark that a turn takes from its parts and calls."""
+        """Return the mark that a turn takes from its parts and calls."""
         marks = [forbidding(self._marks(piece)) for piece in pieces]
         if any(marks) and not all(marks):
             name = max(marks)[0]
@@ -188,7 +194,7 @@ class TurnReader:
         raise UserError(f"{place}: the content must be text; got {found}")
 
     def _call(self, call: Message, place: str) -> Message:
-        """In OpenAI's form, whatever its own was."""
+        """Return the call in OpenAI's form, whatever form it had."""
         fields = call | _function(call)
         names = [key for key in fields if self._renaming.get(_folded(key)) == ARGUMENTS[0]]
         given = [key for key in (*names, *ARGUMENTS) if fields.get(key) is not None]
@@ -217,17 +223,17 @@ def looks_like_turns(text: str) -> bool:
 
 
 def joined(messages: list[Message]) -> list[Message]:
-    """A call that is a turn of its own goes on with the answer before it, if their marks agree."""
+    """Join each call that is a turn of its own to the answer before it, if their marks agree."""
     found: list[Message] = []
     for message in messages:
-        own = {key: value for key, value in message.items() if key != _CALL}
-        is_bare_call = _CALL in message and own.keys() <= {"role", "content", "tool_calls", *MARKS}
+        turn = {key: value for key, value in message.items() if key != _CALL}
+        is_bare_call = _CALL in message and turn.keys() <= {"role", "content", "tool_calls", *MARKS}
         last = found[-1] if found else {}
-        if is_bare_call and last.get("role") == "assistant" and is_learnt(last) == is_learnt(own):
-            last["content"] += own["content"]
-            last.setdefault("tool_calls", []).extend(own["tool_calls"])
+        if is_bare_call and last.get("role") == "assistant" and is_learnt(last) == is_learnt(turn):
+            last["content"] += turn["content"]
+            last.setdefault("tool_calls", []).extend(turn["tool_calls"])
         else:
-            found.append(own)
+            found.append(turn)
     return found
 
 
@@ -256,7 +262,7 @@ def _lacking(field: str, given: Message, rest: Message, place: str) -> UserError
 
 
 def _listed(given: Any, place: str) -> list[Message]:
-    """The calls in a field, as they are spelt."""
+    """Return the calls in a field, as they are spelt."""
     calls = parsed(given, "a call", place) or []
     calls = [parsed(c, "a call", place) for c in (calls if isinstance(calls, list) else [calls])]
     for call in calls:

@@ -31,7 +31,7 @@ class TokenFile(NamedTuple):
     idx: MegatronIndex | None = None
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        """It keeps nothing open or mapped, since a source may have thousands of files."""
+        """Read those ids, and keep nothing open, since a source may have thousands of files."""
         size = self.dtype.itemsize
         with reading(self.path):
             ids = np.fromfile(self.path, self.dtype, stop - start, "", self.header + start * size)
@@ -45,12 +45,12 @@ def changed_in_use(path: Path) -> UserError:
 
 
 def is_described(path: Path) -> bool:
-    """Whether a header or an index shows it to be a token file."""
+    """Return whether a header or an index shows it to be a token file."""
     return _index_of(path) is not None or _head(path).startswith((_NPY, *_LLMC_MAGICS))
 
 
 def open_token_file(path: Path, dtype: TokenDtype | None) -> TokenFile:
-    """`dtype` is for a file that does not state its own."""
+    """Open a token file. `dtype` is for one that does not state its own."""
     with reading(path):
         head = _head(path)
         if index_path := _index_of(path):

@@ -39,7 +39,7 @@ class MegatronIndex:
             )
 
     def document_starts(self, tokens: int) -> Iterator[NDArray[np.int64]]:
-        """In ascending blocks, once the sequences are known to fill a `.bin` of so many tokens."""
+        """Yield them in ascending blocks, if the sequences fill a `.bin` of so many tokens."""
         self._check_sequences(tokens)
         previous = 0
         for first in range(0, self._entries, _BLOCK):

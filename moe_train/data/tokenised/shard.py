@@ -86,7 +86,7 @@ class TokenShard(NamedTuple):
         return self.checksum, self.vocabulary.boundaries
 
     def sizes(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each document's length, and the sum of its ids, both without a start token."""
+        """Return each document's length, and the sum of its ids, both without a start token."""
         lengths = np.diff(self.offsets()) - len(self.vocabulary.opening)
         return lengths, self._indexed("sums", self.documents)
 
@@ -96,7 +96,7 @@ class TokenShard(NamedTuple):
         return self.checked_ids.read(start, start + ends - begins - len(self.vocabulary.opening))
 
     def pieces(self, first: int, stop: int) -> Iterator[Piece]:
-        """Those served tokens, a piece for each document."""
+        """Yield those served tokens, a piece for each document."""
         offsets = self.offsets()
         opening = self.vocabulary.opening
         low, high = offsets.searchsorted([first, stop - 1], side="right") - [1, 0]
@@ -174,15 +174,19 @@ def _write_index(file: TokenFile, vocabulary: Vocabulary, folder: Path) -> tuple
 
 
 def _blocks(file: TokenFile) -> Iterator[tuple[int, NDArray[Any], NDArray[np.int64]]]:
-    """A block's place, its ids, and where in it a document ends whatever the ids are."""
+    """Yield a block's place, its ids, and where in it a document ends whatever the ids are."""
     listed = file.idx.document_starts(file.tokens) if file.idx else iter(())
     cuts = next(listed, np.zeros(0, np.int64))
     for first in range(0, file.tokens, _BLOCK_TOKENS):
         stop = min(first + _BLOCK_TOKENS, file.tokens)
         while not (cuts[-1:] >= stop).any():
             cuts = np.append(cuts, next(listed, [file.tokens]))
-        own, cuts = np.split(cuts, [cuts.searchsorted(stop, side="right")])
-        yield first, file.read(first, stop), np.append(own, stop) if stop == file.tokens else own
+        inside, cuts = np.split(cuts, [cuts.searchsorted(stop, side="right")])
+        yield (
+            first,
+            file.read(first, stop),
+            np.append(inside, stop) if stop == file.tokens else inside,
+        )
 
 
 def _check_ids(file: TokenFile, first: int, ids: NDArray[Any], size: int) -> None:

@@ -48,13 +48,13 @@ class TokenSource(NamedTuple):
         return [Stretch(shard, 0, shard.tokens) for shard in self.shards]
 
     def without(self, held: HeldOut) -> ShardStore:
-        """All of it, but for every copy of what is held out."""
+        """Return all of it, but for every copy of what is held out."""
         whole = [part.documents.key() for part in held.parts if not (part.first or part.tail)]
         shards = [shard for shard in self.shards if shard.key() not in whole]
         return self.store([kept for s in shards for kept in _around(s, held.tails_in(s))])
 
     def tails(self, data: DataConfig) -> list[Stretch]:
-        """What to validate on when there is no `data.val`: the tails of the first few shards."""
+        """Return what to validate on without `data.val`: the tails of the first few shards."""
         distinct = {shard.checksum: shard for shard in self.shards}.values()
         wanted = data.val_fraction * sum(shard.tokens for shard in distinct)
         budget = min(wanted, data.val_max_bytes / _BYTES_PER_TOKEN)
@@ -84,7 +84,7 @@ def as_held(tail: Stretch) -> Held:
 
 
 def _around(shard: TokenShard, tails: dict[int, int | None]) -> Iterator[Stretch]:
-    """The stretches between those documents, or their tails. Their numbers ascend."""
+    """Yield the stretches between those documents, or their tails. Their numbers ascend."""
     offsets = shard.offsets()
     first = 0
     for number, tail in tails.items():
@@ -97,7 +97,7 @@ def _around(shard: TokenShard, tails: dict[int, int | None]) -> Iterator[Stretch
 
 
 def _cut(shard: TokenShard, tail: int) -> int:
-    """Where a tail of about that length begins: with a document, unless a long one is there."""
+    """Return where a tail of about that length begins: with a document, unless that is long."""
     offsets = shard.offsets()
     place = shard.tokens - tail
     after = offsets.searchsorted(place, side="right")
@@ -108,7 +108,7 @@ def _cut(shard: TokenShard, tail: int) -> int:
 def is_tokenised(
     source: SourceConfig, data: DataConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> bool:
-    """With `auto`, only if every file is named as token files are, and its type is known."""
+    """Return whether it is token files. With `auto`, each one's name and type must show that."""
     if (kind := source.format or data.format) != "auto":
         return kind == "tokens"
     if not modality_of(data, tokenizer).is_text or not all(map(is_local, source.path)):
@@ -143,7 +143,7 @@ def open_source(
 
 
 def _dtype_key(file: TokenFile, settings: SourceConfig | DataConfig) -> list[str]:
-    """A header or an `.idx` overrules it, but it may repeat what they say."""
+    """Return the key if it agrees with the file's type, which a header or an `.idx` may state."""
     return ["token_dtype"] if file.dtype.name == settings.token_dtype else []
 
 
@@ -157,7 +157,7 @@ def _check_no_masks(listing: Listing) -> None:
 
 
 def _check_width(file: TokenFile, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Ids that are read in halves, or that overflowed when saved, all pass for tokens.
+    """Refuse too narrow a type: ids that were halved, or that overflowed, all pass for tokens.
 
     Added tokens do not count, so that a file of bytes may lack the end token.
     """
@@ -192,7 +192,7 @@ def index_files(
 
 
 def list_token_files(source: SourceConfig, data: DataConfig) -> Listing:
-    """Where some files are named as token files are, the others are left unread."""
+    """List a source's token files. Where some are named as such, the others are left unread."""
     for location in filterfalse(is_local, source.path):
         raise UserError(
             f"the format is tokens, but {location} is no file, folder or glob here; name token "
@@ -207,6 +207,6 @@ def list_token_files(source: SourceConfig, data: DataConfig) -> Listing:
 
 
 def _arrays(files: list[Path]) -> list[Path]:
-    """An `.idx` stands for its `.bin`."""
+    """Replace each `.idx` with its `.bin`."""
     arrays = {".idx": ".bin", ".IDX": ".BIN"}
     return [file.with_suffix(arrays.get(file.suffix, file.suffix)) for file in files]

@@ -28,7 +28,7 @@ class Stretch(NamedTuple):
     stop: int
 
     def inner_offsets(self) -> NDArray[np.int64]:
-        """Where its second and later documents begin, in the shard."""
+        """Return where its second and later documents begin, in the shard."""
         offsets = self.shard.offsets()
         return offsets[slice(*offsets.searchsorted([self.first + 1, self.stop]))]
 
@@ -59,7 +59,7 @@ class ShardStore(Store):
 
     @cached_property
     def offsets(self) -> NDArray[np.int64]:
-        """For statistics. It is in memory, so training does without."""
+        """Return the offsets, for statistics. They are in memory, so training does without."""
         starts = [
             np.append(0, stretch.inner_offsets() - stretch.first) + first
             for stretch, first in zip(self._stretches, self._firsts, strict=False)

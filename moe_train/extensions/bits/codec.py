@@ -30,20 +30,20 @@ class Decoded(NamedTuple):
 
 
 def to_bits(data: bytes | NDArray[Any]) -> Ids:
-    """Each byte's bits, the most significant first, and a ninth that makes their sum even."""
+    """Return each byte's bits, the most significant first, and a ninth for even parity."""
     eight = np.unpackbits(np.frombuffer(data, np.uint8)[:, None], axis=1).astype(np.int64)
     return np.column_stack([eight, eight.sum(1) % 2]).ravel()
 
 
 def from_bits(bits: Ids) -> Decoded:
-    """The bits of an unfinished last byte are left out."""
+    """Decode bits to bytes. Those of an unfinished last byte are left out."""
     nine = bits[: len(bits) - len(bits) % BYTE].reshape(-1, BYTE)
     parity_errors = np.flatnonzero(nine.sum(1) % 2).tolist()
     return Decoded(np.packbits(nine[:, :-1], axis=1).tobytes(), parity_errors)
 
 
 def in_view(bits: Ids, view: int) -> Ids:
-    """A row's tokens, of which the first names the view."""
+    """Return a row's tokens, of which the first names the view."""
     if view == RAW or not len(bits):
         return np.append(view, bits)
     places = np.arange(len(bits))
@@ -54,7 +54,7 @@ def in_view(bits: Ids, view: int) -> Ids:
 
 
 def bits_in(ids: Ids) -> Ids:
-    """From the tokens of either view. Those that are neither bits nor runs give nothing."""
+    """Return the bits in tokens of either view. A token that is no bit or run gives nothing."""
     ids = ids[ids < RAW]
     values, lengths = np.divmod(ids - _FIRST_RUN, LONGEST_RUN)
     is_run = ids >= _FIRST_RUN

@@ -81,7 +81,7 @@ class _Views(Objective):
         return Outcome(loss, {**tallies, **self.tally(batch, guesses)})
 
     def assess(self, model: PreTrainedModel, batch: Batch) -> Tallies:
-        """So that each view is judged on every row."""
+        """Score the other view too, so that each is judged on every row."""
         if self.compress_prob in (0, 1):
             return {}
         return self.loss(model, self.prepare(batch, other_view=True)).tallies
@@ -120,7 +120,7 @@ class _WritingBits(_Views, Writer):
         return data.decode(errors="replace")
 
     def extend(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
-        """By `max_new_tokens` bits, in a window that moves a byte at a time."""
+        """Add `max_new_tokens` bits, in a window that moves a byte at a time."""
         view = COMPRESSED if self.compress_prob == 1 else RAW
         bits = bits_in(np.array(prompt))
         size = (self.config.data.seq_len - 1) // BYTE
@@ -134,7 +134,7 @@ class _WritingBits(_Views, Writer):
         return ids
 
     def _kept(self, size: int) -> int:
-        """Of a window of that many bytes, those that are context."""
+        """Return how many bytes of a window of that size are context."""
         return size // 2
 
 
@@ -146,7 +146,7 @@ class CausalBits(_WritingBits):
     scores_all_text = True
 
     def baselines(self, train: Iterable[Store], val: Iterable[Store]) -> dict[str, float]:
-        """The order-0 entropy of the validation bytes."""
+        """Return the order-0 entropy of the validation bytes."""
         counts = torch.zeros(256, dtype=torch.float64)
         for data in (store.data for store in val if isinstance(store, BitStore)):
             for start in range(0, len(data), 2**20):
@@ -161,7 +161,7 @@ class CausalBits(_WritingBits):
         return size - 1
 
     def fill(self, model: Any, context: list[int], count: int, sampling: Sampling) -> list[int]:
-        """One token, whatever the count."""
+        """Draw one token, whatever the count."""
         ids = torch.tensor([context], device=sampling.device)
         logits = model(input_ids=ids, use_cache=False).logits
         return draw(logits[0, -1:], codec.ALPHABETS[context[0]], sampling).tolist()

@@ -30,7 +30,7 @@ class Cases(NamedTuple):
 def baseline_metrics(
     targets: list[Target], train: Iterable[Batch], val: Iterable[Batch]
 ) -> dict[str, float]:
-    """From the windows as the model gets them."""
+    """Return the baselines' losses, on the windows as the model gets them."""
     metrics = {"val/baseline_loss": 0.0}
     gathered = _gather(targets, train), _gather(targets, val)
     for target, fitted, held in zip(targets, *gathered, strict=True):
@@ -61,13 +61,13 @@ def _cases_in(targets: list[Target], batch: Batch) -> Iterator[Cases]:
 
 
 def real_baseline(train: Cases, val: Cases) -> float:
-    """The squared error of the better of the training mean and the last value."""
+    """Return the squared error of the better of the training mean and the last value."""
     mean = train.wanted.mean().nan_to_num().item()
     return min(val.mean((guess - val.wanted) ** 2) for guess in (mean, val.last.nan_to_num(mean)))
 
 
 def category_baseline(train: Cases, val: Cases, size: int) -> float:
-    """The cross-entropy of the better of a unigram and a bigram, smoothed as by Witten and Bell."""
+    """Return the cross-entropy of the better of a unigram and a Witten-Bell bigram."""
 
     def codes(cases: Cases) -> tuple[Tensor, Tensor]:
         return cases.last.nan_to_num(size).long(), cases.wanted.long()

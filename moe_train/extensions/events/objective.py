@@ -55,11 +55,14 @@ class Events(Objective):
             )
 
     def shown(self, batch: Batch, events: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """The model's arguments, and [R, L] the events that may be scored."""
+        """Return the model's arguments, and [R, L] the events that may be scored."""
         return {"events": events}, batch.valid
 
     def aim(self, target: Target, values: Tensor, counted: Tensor) -> Aim:
-        """`values` is [R, L, columns]. `counted` is False for padding and for mere context."""
+        """Aim each position.
+
+        `values` is [R, L, columns]; `counted` is False for padding and context.
+        """
         raise NotImplementedError
 
     def prepare(self, batch: Batch) -> Batch:
@@ -70,11 +73,11 @@ class Events(Objective):
         weights = []
         for target in self.targets:
             source, scored = self.aim(target, values, counted)
-            own = values[..., target.place].gather(1, source)
-            weight = (scored & ~own.isnan()).float()
-            wanted.append(own.where(weight > 0, 0))
+            answer = values[..., target.place].gather(1, source)
+            weight = (scored & ~answer.isnan()).float()
+            wanted.append(answer.where(weight > 0, 0))
             if target.class_weights is not None:
-                weight = weight * target.class_weights.to(own.device)[own.long()]
+                weight = weight * target.class_weights.to(answer.device)[answer.long()]
             weights.append(weight)
         answers = {"wanted": torch.stack(wanted, 2), "weights": torch.stack(weights, 2)}
         return batch._replace(
@@ -94,19 +97,19 @@ class Events(Objective):
         losses = []
         tallies = {}
         for number, target in enumerate(self.targets):
-            own = wanted[:, number]
+            answer = wanted[:, number]
             weight = weights[:, number]
             outputs = linear(hidden, matrix[self.schema.outputs(target.place)]).float()
             if target.column.kind == "real":
-                losses.append(((outputs[:, 0] - own).square() * weight).sum())
+                losses.append(((outputs[:, 0] - answer).square() * weight).sum())
                 continue
-            losses.append((cross_entropy(outputs, own.long(), reduction="none") * weight).sum())
+            losses.append((cross_entropy(outputs, answer.long(), reduction="none") * weight).sum())
             if not self.step:
                 guesses = outputs.argmax(1)
                 scored = weight > 0
                 classes = outputs.shape[1]
                 tallies[f"predicted {number}"] = guesses[scored].bincount(minlength=classes)
-                tallies[f"right {number}"] = (guesses == own)[scored].sum()
+                tallies[f"right {number}"] = (guesses == answer)[scored].sum()
         sums = torch.stack(losses)
         weighted = sums * sums.new_tensor([target.weight for target in self.targets])
         return Outcome(weighted, tallies | {"sums": sums.detach()})
@@ -114,9 +117,9 @@ class Events(Objective):
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
         metrics = {}
         for number, (column, *_) in enumerate(self.targets):
-            if own := count[number]:
-                metrics[f"{prefix}/loss_{column.name}"] = (tallies["sums"][number] / own).item()
-            if own and (predicted := tallies.get(f"predicted {number}")) is not None:
+            if terms := count[number]:
+                metrics[f"{prefix}/loss_{column.name}"] = (tallies["sums"][number] / terms).item()
+            if terms and (predicted := tallies.get(f"predicted {number}")) is not None:
                 metrics |= class_metrics(column, predicted, tallies[f"right {number}"])
         return metrics
 
@@ -132,7 +135,7 @@ class Events(Objective):
         return map(self.prepare, spaced_batches(stores, length, most // length))
 
     def spell_out(self, batch: Batch) -> list[list[tuple[str, bool]]]:
-        """A line for each event."""
+        """Return a line for each event."""
         lines = []
         masked = batch.features.get("masked", ~batch.valid)
         for place in range(int(batch.valid.sum())):

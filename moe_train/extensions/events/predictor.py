@@ -42,7 +42,10 @@ def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterato
 
 
 def _hidden(trained: Trained, windows: list[Tensor], embeddings: bool) -> Tensor:
-    """[R, d] at each last event. A masked model gives its mean, or else a masked event after it."""
+    """Return [R, d] at each last event.
+
+    A masked model gives its mean, or else a masked event after it.
+    """
     device = trained.ranks.device
     is_masked = trained.config.objective.name == "masked"
     asking = is_masked and not embeddings

@@ -22,7 +22,7 @@ class Column(BaseModel):
 
     @property
     def spellings(self) -> list[str]:
-        """One for each of its rows in the embedding and in the output layer."""
+        """A name for each of its rows in the embedding and in the output layer."""
         if self.kind == "category":
             return ["", "(other)", *self.labels]
         return ["", "(present)", "(value)"]
@@ -45,7 +45,7 @@ class Schema(BaseModel):
         return [column.name for column in self.columns].index(name)
 
     def outputs(self, place: int) -> slice:
-        """Of the model's: a category's logits, or a real's one standardised value."""
+        """Return a column's outputs: a category's logits, or a real's one standardised value."""
         column = self.columns[place]
         first = self.firsts[place]
         end = first + len(column.spellings)

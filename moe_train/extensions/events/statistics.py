@@ -38,7 +38,7 @@ def find_sequences(events: Sorted) -> Sequences:
 
 
 def training_lengths(sequences: Sequences, data: DataConfig) -> NDArray[np.int64]:
-    """How many of each sequence's first events are for training."""
+    """Return how many of each sequence's first events are for training."""
     lengths = np.diff(sequences.offsets)
     share = min(data.val_fraction, data.val_max_bytes / _BYTES_AN_EVENT / lengths.sum())
     if data.events.split == "time":
@@ -60,7 +60,7 @@ def fit_schema(
     data: DataConfig,
     scratch: Path,
 ) -> Schema:
-    """The known columns stay as they are, and any others follow them."""
+    """Fit the new columns, which follow the known ones. Those stay as they are."""
     kept_columns = known.columns if known else []
 
     def training(field: str) -> Iterator[pa.RecordBatch]:

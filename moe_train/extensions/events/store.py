@@ -43,7 +43,10 @@ class EventStore(Store):
         return int(self._first_rows(seq_len)[-1])
 
     def row(self, number: int, seq_len: int) -> list[Piece]:
-        """Training windows overlap by their stride. Validation ones score each event once."""
+        """Return a window.
+
+        In training they overlap by the stride; validation scores each event once.
+        """
         firsts = self._first_rows(seq_len)
         if number >= firsts[-1]:
             return [self._window(0, 0, 0, 0)]
@@ -57,7 +60,7 @@ class EventStore(Store):
         return [self._window(sequence, max(0, stop - seq_len), first, stop)]
 
     def ending(self, sequence: int, length: int) -> NDArray[np.float32]:
-        """A sequence's last events."""
+        """Return a sequence's last events."""
         start, end = self.offsets[sequence : sequence + 2]
         return np.array(self.values[max(start, end - length) : end])
 

@@ -46,7 +46,7 @@ def _class_weights(column: Column, settings: EventsConfig) -> Tensor | None:
 
 
 def code_of(column: Column, label: str, key: str) -> int:
-    """`key` is the setting that named the label."""
+    """Return a label's code. `key` is the setting that named the label."""
     label = label.lower() if label.lower() in ("true", "false") else label
     if label not in column.labels:
         known = ", ".join(column.labels[:10]) or "none, since it is a real"
@@ -58,7 +58,7 @@ def code_of(column: Column, label: str, key: str) -> int:
 
 
 def class_metrics(column: Column, predicted: Tensor, right: Tensor) -> dict[str, float]:
-    """From how often each code was the prediction, and how often that was right."""
+    """Return the metrics, from how often each code was predicted and how often that was right."""
     shares = (predicted / predicted.sum()).tolist()
     commonest = np.argsort(column.counts, kind="stable")[::-1][:_SHARES_LOGGED]
     return {
@@ -73,7 +73,7 @@ def class_metrics(column: Column, predicted: Tensor, right: Tensor) -> dict[str,
 
 
 def spelt(column: Column, value: float) -> str:
-    """A category is quoted, and a real is not."""
+    """Spell a value. A category is quoted, and a real is not."""
     if column.kind == "category":
         return f"{column.name}={column.spellings[int(value)]!r}"
     return f"{column.name}={'' if math.isnan(value) else f'{value * column.std + column.mean:.6g}'}"

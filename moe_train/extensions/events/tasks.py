@@ -33,7 +33,7 @@ class FinalValue(Events):
             )
 
     def aim(self, target: Target, values: Tensor, counted: Tensor) -> Aim:
-        """The last position is not asked for a value that it can see."""
+        """Aim at the last event, which is not asked for a value that it can see."""
         last = _places(counted).where(counted, 0).amax(1, keepdim=True).expand_as(counted)
         return Aim(last, _followed(counted) if target.place < self.schema.inputs else counted)
 
@@ -64,7 +64,7 @@ class MaskedEvents(Events):
 
     def _random_events(self, batch: Batch) -> Tensor:
         length = batch.valid.shape[1]
-        columns = self.schema.columns[: self.schema.inputs]
+        columns = self.schema.input_columns
         drawn = [
             [
                 rng.normal(size=length)

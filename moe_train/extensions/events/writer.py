@@ -17,7 +17,7 @@ from moe_train.extensions.events.tables.sorter import Sorted
 
 
 def write_values(path: Path, events: Sorted, schema: Schema, notes: list[str], label: str) -> str:
-    """Returns their hash."""
+    """Write the events' values, and return their hash."""
     content = hashlib.sha256()
     others = np.zeros(len(schema.columns), np.int64)
     total = 0

@@ -40,7 +40,7 @@ class _IntoHeads(_Projection):
 
 class _OutOfHeads(_Projection):
     def forward(self, attended: Tensor) -> tuple[Tensor, Tensor]:
-        """From [R, L, H, size]: each head's output, and the bias [d], which is no head's."""
+        """Map [R, L, H, size] to each head's output, and the bias [d], which is no head's."""
         weight = self.weight.view(self.out_features, *attended.shape[2:])
         outputs = torch.einsum("rlhs,dhs->rhld", attended, weight).contiguous()
         bias = outputs.new_zeros(self.out_features) if self.bias is None else self.bias.clone()
@@ -68,7 +68,8 @@ class _NormOfAllHeads(nn.Module):
 
 
 class GatedAttention(nn.Module):
-    num_key_value_groups, is_causal = 1, True  # each query head has made its own keys
+    num_key_value_groups = 1  # each query head has made its own keys
+    is_causal = True
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -78,7 +79,8 @@ class GatedAttention(nn.Module):
         throughout = getattr(stock.config, "sliding_window", None)
         self.sliding_window = getattr(stock, "sliding_window", throughout)
         self.q_proj, self.k_proj, self.v_proj = (
-            _IntoHeads(own, stock.head_dim) for own in (stock.q_proj, stock.k_proj, stock.v_proj)
+            _IntoHeads(linear, stock.head_dim)
+            for linear in (stock.q_proj, stock.k_proj, stock.v_proj)
         )
         self.o_proj = _OutOfHeads(stock.o_proj, stock.head_dim)
         norms: list[Any] = [getattr(stock, name, nn.Identity()) for name in ("q_norm", "k_norm")]
@@ -119,7 +121,7 @@ class GatedBlock(GradientCheckpointingLayer):
     def forward(
         self, stream: Tensor, inputs: Tensor, **kwargs: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The ungated stream after this block, its heads' outputs, and all else that it added."""
+        """Return the new ungated stream, the heads' outputs, and all else that was added."""
         if self.norms_after:
             outputs, bias = self.post_attention_layernorm(*self.self_attn(inputs, **kwargs))
         else:

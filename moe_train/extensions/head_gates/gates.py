@@ -12,7 +12,7 @@ Mode = Literal["soft", "hard", "open"]
 
 
 def layer_gaps(nodes: int, heads: int, device: torch.device) -> Tensor:
-    """[N, N] how many layers later the receiver is. An edge exists where that is above 0."""
+    """Return [N, N] how many layers later the receiver is. An edge exists where that is above 0."""
     layers = torch.arange(nodes, device=device) // heads
     return layers - layers[:, None]
 
@@ -20,7 +20,7 @@ def layer_gaps(nodes: int, heads: int, device: torch.device) -> Tensor:
 def gates_from(
     logits: Tensor, heads: int, mode: Mode, temperature: Tensor | float, cascade: float | None
 ) -> Tensor:
-    """[R, N, N] -> the same. In training the logits come with their noise."""
+    """Map logits [R, N, N] to gates. In training the logits come with their noise."""
     exists = layer_gaps(logits.shape[1], heads, logits.device) > 0
     if mode == "open":
         return exists.to(logits.dtype).expand_as(logits)
@@ -34,7 +34,7 @@ def gates_from(
 
 
 def mean_jaccard_distance(graphs: Tensor) -> float:
-    """Over the pairs of [R, edges] booleans. Two empty graphs are alike."""
+    """Return the mean over the pairs of [R, edges] booleans. Two empty graphs are alike."""
     both = graphs.double() @ graphs.double().T
     either = both.diagonal() + both.diagonal()[:, None] - both
     pairs = len(graphs) * (len(graphs) - 1)

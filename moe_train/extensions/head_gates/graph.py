@@ -101,12 +101,12 @@ class HeadGraph(Connector):
         return values | {"predictor.bias": torch.zeros(self.nodes, self.nodes)}
 
     def logits(self, ids: Tensor) -> Tensor:
-        """[R, L] -> [R, N, N]."""
+        """Map ids [R, L] to logits [R, N, N]."""
         predicted: Tensor = self.predictor(ids[:, : self.settings.prefix])
         return self.logits_tap(predicted + self.settings.init_logit)
 
     def forward(self, ids: Tensor, gating: Gating) -> Tensor:
-        """The gates, [R, N, N] in fp32."""
+        """Return the gates, [R, N, N] in fp32."""
         logits = self.logits(ids) if gating.noise is None else self.logits(ids) + gating.noise
         temperature = gating.temperature or self.temperature.float()
         return gates_from(logits, self.heads, gating.mode, temperature, self.settings.cascade)
@@ -118,13 +118,13 @@ class HeadGraph(Connector):
         return sent
 
     def receive(self, gates: Tensor, sent: Sequence[Tensor], normed: bool) -> Tensor:
-        """For one layer's heads, into which `gates` [R, N, H] lead."""
+        """Return the gated sums for one layer's heads, into which `gates` [R, N, H] lead."""
         by_layer = gates.to(sent[0].dtype).split(self.heads, 1)
         with torch.autocast(gates.device.type, enabled=False):  # as exact as the residual stream
             total = by_layer[0].mT @ sent[0].flatten(2)
             # Layer by layer, since joining the outputs would keep a copy of them for each layer.
-            for own, outputs in zip(by_layer[1:], sent[1:], strict=False):
-                total.baddbmm_(own.mT, outputs.flatten(2))
+            for layer_gates, outputs in zip(by_layer[1:], sent[1:], strict=False):
+                total.baddbmm_(layer_gates.mT, outputs.flatten(2))
         total = total.view_as(sent[0])
         if normed and self.settings.input_norm == "gate_mean":
             return total / gates.sum(1).clamp_min(_EPS).to(total.dtype)[..., None, None]

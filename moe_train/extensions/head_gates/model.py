@@ -49,7 +49,10 @@ class GatedModel(nn.Module):
         normed: bool = True,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """By default with the predictor's soft gates. A cache keeps those of its first pass."""
+        """Run, by default with the predictor's soft gates.
+
+        A cache keeps those of its first pass.
+        """
         if kwargs.pop("output_hidden_states", None) or kwargs.pop("output_attentions", None):
             raise ValueError("a model with gated heads gives no hidden states or attention weights")
         graph = self.graph

@@ -45,7 +45,7 @@ class SentenceEncoder:
 
     @torch.no_grad()
     def embed(self, ids: Tensor, tokenizer: PreTrainedTokenizerBase) -> Tensor:
-        """[R, L] of `tokenizer`'s -> [R, width], the mean over the text's own tokens."""
+        """Map `tokenizer`'s ids [R, L] to [R, width], the mean of the encoder's outputs."""
         model = self._model.to(ids.device)
         means = []
         positions = getattr(model.config, "max_position_embeddings", 512)

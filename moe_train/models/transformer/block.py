@@ -112,7 +112,7 @@ class RoutedModel(qwen3.Qwen3Model):
 
 
 def router_logits(contexts: list[RoutingContext]) -> tuple[Tensor, ...]:
-    """[T, E] for each call of a router of experts."""
+    """Return [T, E] for each call of a router of experts."""
     decisions = (item for context in contexts for item in context.decisions.items())
     return tuple(decision.record.logits for (group, _), decision in decisions if group != PATHS)
 
@@ -134,7 +134,7 @@ class RoutedBlock(qwen3.Qwen3DecoderLayer):
         return self.feed_forward(hidden_states + mixed, tokens)
 
     def feed_forward(self, stream: Tensor, tokens: Tokens | None) -> Tensor:
-        """A routing context's tokens go before those given."""
+        """Add the feed-forward layer's output. A routing context's tokens go before those given."""
         norm = self.post_attention_layernorm
         mlp = self.mlp
         if not isinstance(mlp, MoELayer):

@@ -40,10 +40,12 @@ class ConnectedBlock(RoutedBlock):
         self.mixer = LayerMixer(number, config.hidden_size, settings.mixer_size, widths)
 
     def repeated_weights(self) -> int:
-        """How many more it multiplies a token by than it has: heads project every source."""
+        """Count the weights that a token meets again, since heads project every source."""
         projections = self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj
         pairs = zip(projections, self.mixer.widths, strict=False)
-        by_head = sum(p.numel() for own, width in pairs if width > 1 for p in own.parameters())
+        by_head = sum(
+            p.numel() for linear, width in pairs if width > 1 for p in linear.parameters()
+        )
         return int(by_head * (self.mixer.shape[1] - 1))
 
     def forward(self, newest: Tensor, *earlier: Tensor, tokens: Tokens, **kwargs: Any) -> Tensor:  # type: ignore[override]

@@ -41,7 +41,9 @@ class FusedAttention(qwen3.Qwen3Attention):
         hidden_states = hidden_states.to(product_dtype(hidden_states))  # once for all three
         by_head = (-1, self.head_dim)
         projections = (self.q_proj, self.k_proj, self.v_proj)
-        queries, keys, values = (own(hidden_states).unflatten(-1, by_head) for own in projections)
+        queries, keys, values = (
+            project(hidden_states).unflatten(-1, by_head) for project in projections
+        )
         return self.attend(queries, keys, values, *args, **kwargs)
 
     def attend(
@@ -55,7 +57,10 @@ class FusedAttention(qwen3.Qwen3Attention):
         packed: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """From [R, L, heads, size]. `packed` promises that `position_ids` describe the mask."""
+        """Attend from [R, L, heads, size].
+
+        `packed` promises that `position_ids` describe the mask.
+        """
         queries = self.q_norm(queries, position_embeddings)
         keys = self.k_norm(keys, position_embeddings)
         if packed and self._suits_native(keys):
@@ -73,7 +78,7 @@ class FusedAttention(qwen3.Qwen3Attention):
 def attention(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Any, cache: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """By the kernel that the module's config names. [R, heads, L, size] -> [R, L, heads, size]."""
+    """Attend by the kernel that the config names. [R, heads, L, size] -> [R, L, heads, size]."""
     config = module.config
     if cache is not None:
         keys, values = cache.update(keys, values, module.layer_idx, kwargs=kwargs)
@@ -87,6 +92,6 @@ def attention(
 
 
 def takes_native_attention(config: Qwen3Config, rows: int, length: int) -> bool:
-    """Given a CPU. It stands in for causal SDPA without dropout."""
+    """Return whether a CPU's native kernel can stand in for causal SDPA without dropout."""
     plain = config._attn_implementation == "sdpa" and not config.attention_dropout
     return plain and config.objective not in FULL_ATTENTION and takes_native(config, rows, length)

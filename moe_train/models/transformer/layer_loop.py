@@ -54,7 +54,7 @@ def begin_pass(
 
 
 def within_documents(embedded: Tensor, positions: Tensor | None, present: Tensor | None) -> Tensor:
-    """[R, 1, L, L] to add to attention's scores: full, but never across documents or into padding.
+    """Return [R, 1, L, L] to add to the scores, so that no token sees other documents or padding.
 
     Told only not to be causal, transformers would let packed documents see each other.
     """

@@ -103,7 +103,7 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
     def resize_token_embeddings(
         self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """transformers takes every row of the resized matrices for a token."""
+        """Resize them, and drop the padding, since transformers takes every row for a token."""
         embedding = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
         if len(embedding.weight) == self.config.vocab_size:
             self.config.vocab_multiple = 1

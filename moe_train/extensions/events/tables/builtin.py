@@ -29,7 +29,7 @@ class Statements(Table):
 
 
 def _rows(code: str) -> Iterator[tuple[str, ...]]:
-    """`log_length` is the natural logarithm of the characters in a statement's first line."""
+    """Yield the statements. `log_length` is the logarithm of the length of one's first line."""
     module = hashlib.sha256(code.encode()).hexdigest()[:12]
     lines = code.split("\n")
     with warnings.catch_warnings(action="ignore"):  # about the library's own escapes

@@ -20,7 +20,7 @@ _DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 3)
 
 
 def read_date(cell: str, order: str) -> Decimal | None:
-    """`order` is one of `ORDERS`, or a format for `strptime`."""
+    """Read a date. `order` is one of `ORDERS`, or a format for `strptime`."""
     try:
         date = _read(cell, order) if order in ORDERS else datetime.strptime(cell, order)
         since = (date if date.tzinfo else date.replace(tzinfo=UTC)) - _EPOCH

@@ -55,7 +55,7 @@ def open_table(path: Path, wanted: Wanted, encoding: str, quotes: Quotes) -> Tab
 
 
 def find_columns(names: list[str], wanted: Wanted, where: str) -> dict[str, str]:
-    """Each one's name in the file."""
+    """Map each wanted column to its name in the file."""
     found = {}
     for column, key in wanted.items():
         name = match_field(names, column)
@@ -83,7 +83,7 @@ class _Delimited(Table):
         self._quotes = quotes
 
     def _merit(self, header: Header) -> tuple[int, int]:
-        """How many wanted columns it has. Of lines with none, an error shows the widest."""
+        """Return how many wanted columns it has. Of lines with none, an error shows the widest."""
         found = sum(match_field(header.names, column) is not None for column in self._wanted)
         return found, 0 if found else header.width
 
@@ -94,7 +94,7 @@ class _Delimited(Table):
                 yield chunk
 
     def _gathered(self, rows: Rows) -> Chunk:
-        """No row is kept whole, since a table may have hundreds of other columns."""
+        """Gather the wanted cells. No row is kept whole, since it may have hundreds of others."""
         lines: list[int] = []
         kept: dict[int, list[str]] = {at: [] for at in self._places.values()}
         for line, row in rows:
@@ -145,7 +145,7 @@ def _spelt(value: object, name: str, place: str) -> str:
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
-    """An accent that is a character of its own is joined to its letter."""
+    """Trim the cells, and join each accent that is a character of its own to its letter."""
     cells = pc.utf8_trim_whitespace(cells)
     if pc.all(pc.string_is_ascii(cells)).as_py():
         return cells

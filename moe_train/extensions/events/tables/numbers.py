@@ -25,7 +25,7 @@ _BARE = {mark: re.compile(rf"-?\d{{1,19}}(?:[{mark}]\d{{1,9}})?", re.ASCII) for 
 
 
 def is_gap(cell: str) -> bool:
-    """In a column of reals, these stand for an empty cell."""
+    """Return whether a cell stands for an empty one, in a column of reals."""
     return not cell or cell.casefold() in _GAPS
 
 
@@ -42,5 +42,5 @@ def read_number(cell: str, mark: str) -> Decimal | None:
 
 
 def is_whole(cell: str, mark: str) -> bool:
-    """Of a cell that is a number: whether it is written as an integer."""
+    """Return whether a cell that is a number is written as an integer."""
     return not re.search(rf"[{mark}eE%]", unicodedata.normalize("NFKC", cell))

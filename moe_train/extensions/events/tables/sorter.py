@@ -51,7 +51,7 @@ def sort_events(
     scratch: Path,
     notes: list[str],
 ) -> Sorted:
-    """Events that tie are shuffled by a hash, not left in their rows' order.
+    """Sort the events. Those that tie are shuffled by a hash, and not left in their rows' order.
 
     It hashes more than their values, or their order would tell a model what comes next.
     """

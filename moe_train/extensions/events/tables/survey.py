@@ -93,7 +93,7 @@ class Survey:
         return read
 
     def kind(self, column: str) -> Kind | None:
-        """What this file's cells suggest. None if they are all empty."""
+        """Return the kind that this file's cells suggest, or None if they are all empty."""
         seen = self._seen.get(column, _Seen())
         if column in self._settings.order and self.is_dated(column):
             return "real"
@@ -105,13 +105,13 @@ class Survey:
         return "real" if seen.fractional and self._mark(column) in seen.fractional else "category"
 
     def is_dated(self, column: str) -> bool:
-        """Of a column in `order`: whether it holds dates, and not numbers."""
+        """Return whether a column in `order` holds dates, and not numbers."""
         seen = self._seen.get(column, _Seen())
         fits_format = bool(self._settings.date_format and seen.fits(self._orders))
         return fits_format or not seen.fits(self._marks)
 
     def label_reader(self, column: str) -> Callable[[str], str]:
-        """A label stays as it is, but for a boolean's case and an integer's grouping."""
+        """Return a reader that keeps a label, but for a boolean's case and digit grouping."""
         seen = self._seen.get(column, _Seen())
         numeric = seen.filled and not self.table.typed and seen.fits(self._marks)
         grouped = numeric and self.kind(column) == "category"
@@ -149,7 +149,7 @@ class Survey:
         raise self._fault(column, seen.misfits[likeliest], fault)
 
     def _mark(self, column: str) -> str:
-        """The column's own, or else the one that the file's other columns show."""
+        """Return the column's decimal mark, or else the one that the file's other columns show."""
         seen = self._seen.get(column, _Seen())
         marks = seen.fits(self._marks)
         if len(marks) == 1 or not seen.two_way_number:
@@ -176,7 +176,7 @@ class Survey:
 
 
 def _date(cell: str, order: str) -> Decimal | None:
-    """Beside a given format, a date that begins with its year reads as it always does."""
+    """Read a date. Beside a given format, one that begins with its year reads as it always does."""
     date = read_date(cell, order) if order not in ORDERS or not _INTEGER.fullmatch(cell) else None
     if date is None and order not in ORDERS and re.match(r"\d{4}-", cell):
         return read_date(cell, "ymd")
