@@ -78,7 +78,7 @@ def _complete_state(manifest: Manifest, folder: Path) -> None:
         state["has_chats"] = _has_chat_template(manifest, folder)
     if LINEAGE not in state:
         state[LINEAGE] = sorted(_lineage_by_settings(folder.resolve(), manifest, set()))
-    callbacks = state["callbacks"]
+    callbacks = state.setdefault("callbacks", {})  # which the states that `verify` saves lack
     for name in callbacks.keys() & _NEWER_CALLBACK_KEYS.keys():
         callbacks[name] = _NEWER_CALLBACK_KEYS[name] | callbacks[name]
     if "alarms" in callbacks:
