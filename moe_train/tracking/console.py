@@ -12,8 +12,8 @@ from rich.text import Text
 from moe_train.config.routing import PASSES
 from moe_train.tracking.notices import printable
 
-# Metric, label and format of each figure on a `[step]` line.
-_STEP_FIGURES = (
+# The name, label and format of each metric on a `[step]` line.
+_SHOWN_METRICS = (
     ("train/loss", "loss", ".4f"),
     ("train/perplexity", "ppl", ".5g"),
     ("train/accuracy", "accuracy", ".1%"),
@@ -41,12 +41,13 @@ _STEP_FIGURES = (
 
 
 def step_figures(metrics: Mapping[str, float]) -> str:
-    shown = [f"{name} {metrics[key]:{spec}}" for key, name, spec in _STEP_FIGURES if key in metrics]
-    return "  ".join(shown)
+    return "  ".join(
+        f"{label} {metrics[name]:{spec}}" for name, label, spec in _SHOWN_METRICS if name in metrics
+    )
 
 
 class Console:
-    """On all ranks but the first it is quiet."""
+    """A run's standard output. On all ranks but the first it is quiet."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._rich = RichConsole(quiet=quiet, soft_wrap=True)
@@ -57,7 +58,7 @@ class Console:
             progress.TimeRemainingColumn(),
             console=self._rich,
         )
-        self._figures = Text(no_wrap=False, overflow="fold")
+        self._metrics_line = Text(no_wrap=False, overflow="fold")
         self._steps = 0
 
     def line(self, tag: str, text: str) -> None:
@@ -76,7 +77,9 @@ class Console:
         self._steps = steps
         self._task = self._bar.add_task("", completed=done, total=steps)
         if self._rich.is_interactive and not self._rich.quiet:
-            with Live(Group(self._bar, self._figures), console=self._rich, refresh_per_second=2):
+            with Live(
+                Group(self._bar, self._metrics_line), console=self._rich, refresh_per_second=2
+            ):
                 yield
         else:
             yield
@@ -87,6 +90,6 @@ class Console:
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         figures = step_figures(metrics)
         if self._rich.is_interactive:
-            self._figures.plain = figures
+            self._metrics_line.plain = figures
         else:
             self.line("step", f"{step}/{self._steps}  {figures}")

@@ -33,7 +33,7 @@ def append_loads(
 
 
 def read_loads(path: Path) -> Loads | None:
-    """Memory-mapped. None if there are none."""
+    """Return the loads, memory-mapped, or None if the file has none."""
     if not path.exists():
         return None
     with path.open("rb") as file:
@@ -44,7 +44,8 @@ def read_loads(path: Path) -> Loads | None:
         header = json.loads(line)
         if header["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} is from a newer moe-train; upgrade this one")
-        record, groups = _record(len(header["layers"]), header["experts"]), dict(header["groups"])
+        record = _record(len(header["layers"]), header["experts"])
+        groups = dict(header["groups"])
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged; delete it, which loses only the heat maps") from error
     count = (path.stat().st_size - len(line)) // record.itemsize

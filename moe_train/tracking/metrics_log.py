@@ -36,7 +36,7 @@ def has_steps_after(path: Path, step: int) -> bool:
 
 
 def read_metrics(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole line from a byte offset on, with the offset that follows it."""
+    """Yield each whole line from a byte offset on, with the offset that follows it."""
     with path.open("rb") as file:
         file.seek(offset)
         for line in file:
@@ -50,7 +50,7 @@ def read_metrics(path: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], 
 
 
 def _end_of_step(path: Path, step: int) -> int:
-    """Searches from the end, so that a long log costs no more than a short one."""
+    """Return the offset after a step's last line. The search starts at the log's end."""
     if not path.stat().st_size:
         return 0
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:

@@ -10,13 +10,15 @@ from moe_train.tracking.status import Alarm
 
 class ActiveRun:
     def __init__(self) -> None:
-        self._name, self._alarms = Names(), 0
+        self._name = Names()
+        self._alarms_sent = 0
 
     def log(self, step: int, metrics: Mapping[str, float], alarms: list[Alarm]) -> None:
-        mlflow.log_metrics({self._name(k): v for k, v in metrics.items()}, step, synchronous=False)
-        for alarm in alarms[self._alarms :]:
-            self._alarms += 1
-            mlflow.set_tag(f"alarm.{self._alarms}", str(alarm), synchronous=False)
+        named = {self._name(key): value for key, value in metrics.items()}
+        mlflow.log_metrics(named, step, synchronous=False)
+        for alarm in alarms[self._alarms_sent :]:
+            self._alarms_sent += 1
+            mlflow.set_tag(f"alarm.{self._alarms_sent}", str(alarm), synchronous=False)
 
     def flush(self) -> None:
         mlflow.flush_async_logging()

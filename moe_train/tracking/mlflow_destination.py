@@ -23,11 +23,13 @@ CLIENT_SETTINGS = {  # for our own processes, unless the user has set them
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
 }
-_URI, _RUN_ID, _EXPERIMENT_ID = "MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"
+_URI = "MLFLOW_TRACKING_URI"
+_RUN_ID = "MLFLOW_RUN_ID"
+_EXPERIMENT_ID = "MLFLOW_EXPERIMENT_ID"
 
 
-class Request(BaseModel):
-    """What was asked for in MLflow's own ways."""
+class MlflowRequest(BaseModel):
+    """The experiment or run that the user has named in one of MLflow's own ways."""
 
     experiment_name: str | None = None
     experiment_id: str | None = None
@@ -36,11 +38,11 @@ class Request(BaseModel):
 
 
 class Destination(BaseModel):
-    """mlflow.json. A resume, which may have none of the variables, finds its run by it."""
+    """The content of mlflow.json, by which a resume finds its run without the variables."""
 
     experiment: str  # `log.experiment`
     store: str | None = None  # the user's, masked. Ids mean nothing in another
-    request: Request = Request()
+    request: MlflowRequest = MlflowRequest()
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self | None:
@@ -51,20 +53,21 @@ class Destination(BaseModel):
         except ValidationError as error:
             raise UserError(f"{folder.destination} is damaged; delete it") from error
         if stored.store != _masked_store():
-            stored.request = Request(experiment_name=stored.request.experiment_name)
+            stored.request = MlflowRequest(experiment_name=stored.request.experiment_name)
         return stored
 
 
 def settle_destination(folder: RunFolder, experiment: str) -> None:
+    """Write mlflow.json. If the user names no place now, the run goes where it went before."""
     request = _request()
-    if request == Request() and (earlier := Destination.of(folder)):
+    if request == MlflowRequest() and (earlier := Destination.of(folder)):
         request = earlier.request
     destination = Destination(experiment=experiment, store=_masked_store(), request=request)
     write_atomically(folder.destination, destination.model_dump_json(indent=1) + "\n")
 
 
 def users_store() -> str | None:
-    """Its URI. A caller that has named none may still have a run or an experiment in MLflow's."""
+    """Return the URI of the user's store: the named one, or the one that the caller is using."""
     if uri := os.environ.get(_URI):
         return uri
     in_use = _active_run() or os.environ.get(_RUN_ID) or os.environ.get(_EXPERIMENT_ID)
@@ -73,7 +76,7 @@ def users_store() -> str | None:
 
 
 def local_database(folder: RunFolder) -> Path | None:
-    """The sqlite file beside the run folder, unless the user has a store."""
+    """Return the sqlite file beside the run folder, or None if the user has a store."""
     return None if users_store() else folder.path.absolute().parent / "mlflow.db"
 
 
@@ -82,25 +85,26 @@ def sqlite_uri(database: Path) -> str:
 
 
 def tracking_uri(folder: RunFolder) -> str:
-    return sqlite_uri(database) if (database := local_database(folder)) else str(users_store())
+    database = local_database(folder)
+    return sqlite_uri(database) if database else str(users_store())
 
 
 def child_environment() -> dict[str, str]:
-    """Tells a process of ours what only this one knows: the caller's store and active run."""
+    """Return variables that tell a child process of the caller's store and active run."""
     run = _active_run()
     variables = {_URI: users_store(), _RUN_ID: run and run.info.run_id}
     return {name: value for name, value in variables.items() if value}
 
 
-def _request() -> Request:
+def _request() -> MlflowRequest:
     if run := _active_run():
-        return Request(parent_id=run.info.run_id)
+        return MlflowRequest(parent_id=run.info.run_id)
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or None
     ids = {key: value for key in (_EXPERIMENT_ID, _RUN_ID) if (value := os.environ.get(key))}
     if ids and not users_store():
         logger.warning("ignoring %s, since %s does not say where that is", min(ids), _URI)
         ids = {}
-    return Request(
+    return MlflowRequest(
         experiment_name=name, experiment_id=ids.get(_EXPERIMENT_ID), run_id=ids.get(_RUN_ID)
     )
 
@@ -111,4 +115,5 @@ def _active_run() -> Any:
 
 
 def _masked_store() -> str | None:
-    return masked_uri(uri) if (uri := users_store()) else None
+    uri = users_store()
+    return masked_uri(uri) if uri else None

@@ -1,16 +1,15 @@
-"""The process that copies a run folder to MLflow as it grows.
+"""The process that copies a run's folder to MLflow: `python -m ...mlflow_feeder FOLDER ENDING`.
 
-It runs until its standard input closes, and reads the run's last status from it. What it prints
-is a warning for the user. With `sweep` after the folder, it only ends the sweep that the run is in.
+It follows the folder until its standard input has the run's last status, or closes, in which case
+ENDING is the status. The ending `sweep` only ends the sweep that the run is a trial of. On any
+error it prints the reason, in one line, and exits with 1.
 """
 
 import os
+import select
 import signal
 import sys
-import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,72 +19,35 @@ from moe_train.errors import first_line
 from moe_train.tracking.mlflow_destination import CLIENT_SETTINGS
 from moe_train.tracking.passwords import printing_no_password, without_password
 
-_POLL_SECONDS, _RETRY_SECONDS = 2, 5
-_WILL_RETRY = "MLflow failed, and will be tried again while training goes on"
-_NO_ARTIFACTS = "MLflow's artifact store failed, which does not hold up the metrics"
+_POLL_SECONDS = 2
+_MOST_REASON_CHARACTERS = 300
 
 
-def feed(folder: RunFolder) -> bool:
-    """Whether MLflow got everything."""
-    from moe_train.tracking.mlflow_mirror import MlflowMirror
-
-    status: list[str] = []
-    listener = threading.Thread(
-        target=lambda: status.append(os.read(0, 64).decode() or "KILLED"), daemon=True
-    )
-    listener.start()
-    mirror, uploader, failing = None, None, False
-    while True:
-        last = not listener.is_alive()
-        try:
-            mirror = mirror or MlflowMirror(folder)
-            mirror.send()
-            if last:
-                mirror.finish(status[0])
-            elif uploader is None:  # in a thread, since an artifact store may hang for minutes
-                uploader = threading.Thread(target=_upload, args=[mirror.send_config], daemon=True)
-                uploader.start()
-            failing = False
-        except Exception as error:  # noqa: BLE001  (each store and driver raises its own kinds)
-            if not failing:
-                _report(_WILL_RETRY, error)
-            mirror, failing = None, True  # a new one asks MLflow how far it got
-        if last:
-            break
-        listener.join(_RETRY_SECONDS if failing else _POLL_SECONDS)
-    if uploader:
-        uploader.join()
-    return mirror is not None and _upload(mirror.send_config) and _upload(mirror.send_report)
-
-
-def _upload(send: Callable[[], None]) -> bool:
+def feed(folder: RunFolder, ending: str) -> str | None:
+    """Send the folder until the run ends. Return what failed, or None."""
+    culprit = ""
     try:
-        send()
-    except Exception as error:  # noqa: BLE001  (as above)
-        _report(_NO_ARTIFACTS, error)
-        return False
-    return True
+        from moe_train.tracking.mlflow_mirror import MlflowMirror  # once its settings are made
 
-
-def _report(what: str, error: Exception) -> None:
-    print(traceback.format_exc(), file=sys.stderr)
-    with suppress(BrokenPipeError):  # the trainer is gone, and the log has it
-        reason = without_password(first_line(error))[:300]
-        print(f"{what}: {reason}", file=sys.__stdout__, flush=True)
-
-
-def _main(folder: RunFolder, is_sweep: bool) -> bool:
-    try:
-        if is_sweep:
-            from moe_train.tracking.mlflow_mirror import MlflowMirror
-
+        if ending == "sweep":
             MlflowMirror(folder).finish_sweep()
-            return True
+            return None
         with FileLock(folder.path / ".mlflow.lock"):  # a killed run's feeder may still be at work
-            return feed(folder)
-    except Exception as error:  # noqa: BLE001  (Python would print it with the password)
-        _report("MLflow failed", error)
-        return False
+            mirror = MlflowMirror(folder)
+            mirror.send()
+            while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+                mirror.send()
+            mirror.send()
+            mirror.finish(os.read(sys.stdin.fileno(), 64).decode() or ending)
+            # These come last, since their store may fail or hang while the server works.
+            culprit = "its artifact store failed: "
+            mirror.send_config()
+            mirror.send_report()
+    except Exception as error:  # noqa: BLE001  (each store and driver raises its own kinds)
+        traceback.print_exc()
+        reason = without_password(first_line(error)) or type(error).__name__
+        return culprit + reason[:_MOST_REASON_CHARACTERS]
+    return None
 
 
 if __name__ == "__main__":
@@ -96,4 +58,7 @@ if __name__ == "__main__":
     for name, value in CLIENT_SETTINGS.items():
         os.environ.setdefault(name, value)
     with printing_no_password(sys.stderr):
-        sys.exit(not _main(RunFolder(Path(sys.argv[1])), sys.argv[2:] == ["sweep"]))
+        failure = feed(RunFolder(Path(sys.argv[1])), sys.argv[2])
+    if failure:
+        print(failure)
+        sys.exit(1)

@@ -3,13 +3,14 @@
 import json
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import LifecycleStage, Run
+from mlflow.entities import LifecycleStage
+from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 
 from moe_train.config.run_folder import RunFolder
@@ -22,91 +23,106 @@ from moe_train.tracking.mlflow_destination import (
     tracking_uri,
 )
 
-_ID_TAG, _PARENT_TAG = "moe_train.run_id", "mlflow.parentRunId"
+_ID_TAG = "moe_train.run_id"  # it holds the id in the folder's run.json or sweep.json
+_PARENT_TAG = "mlflow.parentRunId"
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the one for traces
 
 
-class Found(NamedTuple):
+class FoundRun(NamedTuple):
     client: MlflowClient
-    run: Run
+    run: MlflowRun
     sweep_id: str | None  # of the run under which a sweep's trials nest
 
 
-def find_run(folder: RunFolder, destination: Destination, own_id: str, name: str) -> Found:
-    if (database := local_database(folder)) is None:
-        return _find(folder, destination, own_id, name, None)
+def find_run(folder: RunFolder, destination: Destination, folder_id: str, name: str) -> FoundRun:
+    """Return the run that is tagged with the folder's id. A new one gets that name."""
+    database = local_database(folder)
+    if database is None:
+        return _find_in_store(folder, destination, folder_id, name, artifacts=None)
     with FileLock(database.with_name(".mlflow.db.lock")):  # other runs create the same things
         if not database.exists():
             _create_database(database)
         artifacts = database.with_name("mlartifacts").as_uri()
-        return _find(folder, destination, own_id, name, artifacts)
+        return _find_in_store(folder, destination, folder_id, name, artifacts)
 
 
 def _create_database(path: Path) -> None:
-    """One that a kill or a full disk had left half made would never open again."""
+    """Create it under another name, since one that a kill left half made would never open."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlflow-") as scratch:
-        (draft := Path(scratch, path.name)).touch()  # sqlite's own mode lets no group write
+        draft = Path(scratch, path.name)
+        draft.touch()  # sqlite's own mode lets no group write
         MlflowClient(sqlite_uri(draft))
         draft.rename(path)
 
 
-def _find(
-    folder: RunFolder, destination: Destination, own_id: str, name: str, artifacts: str | None
-) -> Found:
-    client, request = MlflowClient(tracking_uri(folder)), destination.request
-    outer = None
-    if outer_id := request.run_id or request.parent_id:
-        outer = _existing(client.get_run, "run", outer_id)
-        if outer.info.lifecycle_stage == LifecycleStage.DELETED:
-            raise UserError(
-                f"the run {outer_id} is deleted; restore it with `mlflow runs restore --run-id "
-                f"{outer_id}`, or name another in MLFLOW_RUN_ID"
-            )
-        if request.run_id and not folder.sweep.exists() and _is_free_for(outer, own_id):
-            client.set_tag(outer_id, _ID_TAG, own_id)
-            return Found(client, outer, None)
-    experiment, sweep_id = _experiment(client, destination, outer, artifacts), None
-    if folder.sweep.exists():
-        sweep = json.loads(folder.sweep.read_bytes())["id"]
-        parent = _find_or_create(client, experiment, sweep, folder.sweep.parent.name, outer_id)
-        outer_id = sweep_id = parent.info.run_id
-    run = _find_or_create(client, experiment, own_id, name, outer_id)
+def _find_in_store(
+    folder: RunFolder, destination: Destination, folder_id: str, name: str, artifacts: str | None
+) -> FoundRun:
+    client = MlflowClient(tracking_uri(folder))
+    request = destination.request
+    is_trial = folder.sweep.exists()
+    parent_id = request.run_id or request.parent_id
+    named_run = _live_run(client, parent_id) if parent_id else None
+    if named_run and request.run_id and not is_trial and _is_free_for(named_run, folder_id):
+        client.set_tag(request.run_id, _ID_TAG, folder_id)
+        return FoundRun(client, named_run, None)
+
+    experiment_id = _find_experiment(client, destination, named_run, artifacts)
+    sweep_id = None
+    if is_trial:
+        sweep_folder_id = json.loads(folder.sweep.read_bytes())["id"]
+        sweep_name = folder.sweep.parent.name
+        sweep = _find_or_create(client, experiment_id, sweep_folder_id, sweep_name, parent_id)
+        sweep_id = sweep.info.run_id
+    run = _find_or_create(client, experiment_id, folder_id, name, sweep_id or parent_id)
     if folder.parent.exists():
         _link_fork(client, run, json.loads(folder.parent.read_bytes()))
-    return Found(client, run, sweep_id)
+    return FoundRun(client, run, sweep_id)
 
 
-def _link_fork(client: MlflowClient, run: Run, origin: dict[str, Any]) -> None:
-    """It nests under its parent's run, if that is in its experiment and it has no other."""
-    tags = {"fork.checkpoint": origin["checkpoint"], "fork.step": origin["step"]}
-    if "id" in origin and (parent := _with_id(client, run.info.experiment_id, origin["id"])):
+def _live_run(client: MlflowClient, run_id: str) -> MlflowRun:
+    run = _get_by_id(client.get_run, "run", run_id)
+    if run.info.lifecycle_stage == LifecycleStage.DELETED:
+        raise UserError(
+            f"the run {run_id} is deleted; restore it with `mlflow runs restore --run-id "
+            f"{run_id}`, or name another in MLFLOW_RUN_ID"
+        )
+    return run
+
+
+def _is_free_for(run: MlflowRun, folder_id: str) -> bool:
+    """Return whether a run holds no other training, whose curves would mix with the folder's."""
+    if _ID_TAG in run.data.tags:
+        return bool(run.data.tags[_ID_TAG] == folder_id)
+    return not any(key.startswith(("train/", "val/")) for key in run.data.metrics)
+
+
+def _link_fork(client: MlflowClient, run: MlflowRun, fork: Mapping[str, Any]) -> None:
+    """Tag a fork with its start, and nest it under its parent unless it nests elsewhere."""
+    tags = {"fork.checkpoint": fork["checkpoint"], "fork.step": fork["step"]}
+    parent = _tagged_with(client, run.info.experiment_id, fork["id"]) if "id" in fork else None
+    if parent:
         tags["fork.run_id"] = parent.info.run_id
         tags[_PARENT_TAG] = run.data.tags.get(_PARENT_TAG, parent.info.run_id)
     for key, value in tags.items():
         client.set_tag(run.info.run_id, key, value)
 
 
-def _is_free_for(run: Run, own_id: str) -> bool:
-    """The curves of two trainings must not mix."""
-    if _ID_TAG in run.data.tags:
-        return bool(run.data.tags[_ID_TAG] == own_id)
-    return not any(key.startswith(("train/", "val/")) for key in run.data.metrics)
-
-
-def _experiment(
-    client: MlflowClient, destination: Destination, outer: Run | None, artifacts: str | None
+def _find_experiment(
+    client: MlflowClient, destination: Destination, parent: MlflowRun | None, artifacts: str | None
 ) -> str:
-    name, request, number = destination.experiment, destination.request, None
-    if name == DEFAULT_EXPERIMENT:  # then in MLflow's own order
-        if outer:
-            number = outer.info.experiment_id
-        elif request.experiment_id:  # also what `mlflow.set_experiment` leaves
-            number = request.experiment_id
-        else:
-            name = request.experiment_name or name
-    if number:
-        experiment = _existing(client.get_experiment, "experiment", number)
-    elif (experiment := client.get_experiment_by_name(name)) is None:
+    """Return the id of `log.experiment` if that is set, or else follow MLflow's own order."""
+    name = destination.experiment
+    experiment_id = None
+    if name == DEFAULT_EXPERIMENT:
+        request = destination.request
+        experiment_id = parent.info.experiment_id if parent else request.experiment_id
+        name = request.experiment_name or name
+    if experiment_id:
+        experiment = _get_by_id(client.get_experiment, "experiment", experiment_id)
+    else:
+        experiment = client.get_experiment_by_name(name)
+    if experiment is None:
         return str(client.create_experiment(name, artifacts, _TRAINING_VIEW))
     if experiment.lifecycle_stage == LifecycleStage.DELETED:
         raise UserError(
@@ -116,27 +132,29 @@ def _experiment(
     return str(experiment.experiment_id)
 
 
-def _existing(get: Callable[[str], Any], kind: str, number: str) -> Any:
+def _get_by_id(get: Callable[[str], Any], kind: str, id_: str) -> Any:
     try:
-        return get(number)
+        return get(id_)
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
         raise UserError(
-            f"there is no {kind} with the id {number}; correct MLFLOW_{kind.upper()}_ID, or unset "
+            f"there is no {kind} with the id {id_}; correct MLFLOW_{kind.upper()}_ID, or unset "
             "it and delete the run's mlflow.json"
         ) from error
 
 
 def _find_or_create(
-    client: MlflowClient, experiment: str, own_id: str, name: str, parent_id: str | None
-) -> Run:
-    if found := _with_id(client, experiment, own_id):
-        return found
-    tags = {_ID_TAG: own_id} | ({_PARENT_TAG: parent_id} if parent_id else {})
-    return client.create_run(experiment, tags=tags, run_name=name)
+    client: MlflowClient, experiment_id: str, folder_id: str, name: str, parent_id: str | None
+) -> MlflowRun:
+    if run := _tagged_with(client, experiment_id, folder_id):
+        return run
+    tags = {_ID_TAG: folder_id}
+    if parent_id:
+        tags[_PARENT_TAG] = parent_id
+    return client.create_run(experiment_id, tags=tags, run_name=name)
 
 
-def _with_id(client: MlflowClient, experiment: str, own_id: str) -> Run | None:
-    query = f"tags.`{_ID_TAG}` = '{uuid.UUID(own_id).hex}'"
-    return next(iter(client.search_runs([experiment], query)), None)
+def _tagged_with(client: MlflowClient, experiment_id: str, folder_id: str) -> MlflowRun | None:
+    query = f"tags.`{_ID_TAG}` = '{uuid.UUID(folder_id).hex}'"
+    return next(iter(client.search_runs([experiment_id], query)), None)

@@ -14,10 +14,10 @@ from moe_train.tracking.passwords import printing_no_password, without_password
 
 
 def log_model(folder: RunFolder, exported: Path, ours: bool) -> str:
-    """Returns its URI. `ours` says that loading it needs moe-train."""
-    packages = ["torch", "transformers", *["moe-train"] * ours]
+    """Log the model and return its URI. `ours` says that loading it needs moe-train."""
+    packages = ["torch", "transformers", "moe-train"] if ours else ["torch", "transformers"]
     needs = [f"{name}=={version(name).partition('+')[0]}" for name in packages]
-    before = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    callers_uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
     try:
         with printing_no_password(sys.stderr):
             mirror = MlflowMirror(folder)  # makes the run, if training did not
@@ -36,5 +36,5 @@ def log_model(folder: RunFolder, exported: Path, ours: bool) -> str:
             f"{exported} is written, but MLflow did not take it: {reason}"
         ) from None
     finally:
-        mlflow.set_tracking_uri(before)
+        mlflow.set_tracking_uri(callers_uri)
     return str(logged.model_uri)

@@ -22,7 +22,7 @@ _SERVER_FIX = (
 
 @contextmanager
 def probing_mlflow() -> Iterator[Callable[[], tuple[str, str | None]]]:
-    """Starts at once. The function waits, and gives what happened and, if it went wrong, a fix."""
+    """Ask now, and yield a function that waits and returns what happened, with any fix."""
     store = users_store()
     name = masked_uri(store) if store else "a local database"
     fix = _SERVER_FIX if store else "reinstall MLflow, or train with log.mlflow=false"
@@ -40,7 +40,7 @@ def probing_mlflow() -> Iterator[Callable[[], tuple[str, str | None]]]:
     with tempfile.TemporaryDirectory() as folder:
         uri = store or sqlite_uri(Path(folder, "mlflow.db"))
         with subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-P", "-m", __name__],
             env={**CLIENT_SETTINGS, **os.environ, "MLFLOW_TRACKING_URI": uri},
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # its log of tables made and of attempts

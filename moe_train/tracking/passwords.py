@@ -27,7 +27,7 @@ def masked_uri(uri: str) -> str:
 
 
 def without_password(text: str) -> str:
-    """It is looked for by value, since a library may quote it in any context, or only in part."""
+    """Mask the password by its value, since a library may quote it anywhere, or only in part."""
     for secret in sorted(_secrets(), key=len, reverse=True):
         # A short one only as a word of its own, or little would be left to read.
         edge = r"(?!(?<=\w)\w)" if len(secret) < 4 else ""
@@ -42,7 +42,11 @@ def _secrets() -> set[str]:
         found |= {match[2] for pattern in _IN_URI for match in pattern.finditer(uri)}
     found |= {unquote(secret) for secret in found}
     found |= {part for secret in found for part in re.split(r"[/?#@:;]", secret)}
-    return {form for s in found - {""} for form in (s, quote(s), quote(s, ""), repr(s)[1:-1])}
+    return {
+        spelling
+        for secret in found - {""}
+        for spelling in (secret, quote(secret), quote(secret, ""), repr(secret)[1:-1])
+    }
 
 
 class _Masked(io.TextIOBase):
@@ -58,7 +62,7 @@ class _Masked(io.TextIOBase):
 
 @contextmanager
 def printing_no_password(to: TextIO) -> Iterator[None]:
-    """Whatever is printed or logged meanwhile goes to that stream, masked."""
+    """Send whatever is printed or logged meanwhile to that stream, masked."""
     masked = cast(TextIO, _Masked(to))
     with redirect_stdout(masked), redirect_stderr(masked):
         yield

@@ -20,7 +20,7 @@ _PACKAGES = (
 
 
 def provenance() -> dict[str, str]:
-    """Versions, and the git commits of the working folder and of this package, where they exist."""
+    """Return the libraries' versions, and any git commits of the working folder and of ours."""
     facts = {"version.python": platform.python_version()}
     for name in _PACKAGES:
         try:
@@ -36,7 +36,7 @@ def provenance() -> dict[str, str]:
 
 
 def _commit(folder: Path) -> str:
-    """With `-dirty` after it if tracked files have changed. Empty outside a repository."""
+    """Return the commit, with `-dirty` if tracked files differ, or "" outside a repository."""
     if not shutil.which("git"):
         return ""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -57,7 +57,7 @@ class Status(BaseModel):
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self | None:
-        """None if the run has none."""
+        """Return the run's status, or None if it has none."""
         try:
             status = cls.model_validate_json(folder.status.read_bytes())
         except FileNotFoundError:

@@ -20,6 +20,7 @@ import pytest
 from mlflow import MlflowClient
 
 import moe_train
+from moe_train.tracking import mlflow_link
 from moe_train.training.callbacks.progress import Progress
 from tests.support.mlflow import assert_has_every_metric_once, only_run
 from tests.support.ports import reserved_port
@@ -114,6 +115,7 @@ def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
                 wait_for(lambda: "MLflow failed" in caplog.text)
 
     monkeypatch.setattr(Progress, "on_step", with_outages)
+    monkeypatch.setattr(mlflow_link, "_SHORTEST_PAUSE", 0.1)
     uri = f"http://me:hunter2@127.0.0.1:{gate.server_address[1]}"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     try:
@@ -184,3 +186,21 @@ def test_a_signal_to_a_feeder_at_work_leaves_no_run_running(quick, store, monkey
     run = moe_train.train(None, *quick, "log.mlflow=true")
     assert only_run(store)[1].info.status == "FINISHED"
     assert_has_every_metric_once(store, run.dir)
+
+
+def test_a_feeder_that_hangs_holds_up_the_end_of_a_run_only_so_long(
+    quick, store, monkeypatch, caplog
+):
+    stopped = []
+
+    def stop_the_feeder():
+        wait_for(feeder)
+        stopped.append(feeder())
+        stopped[0].suspend()
+
+    after_step_2(monkeypatch, stop_the_feeder)
+    monkeypatch.setattr(mlflow_link, "FINAL_WAIT_SECONDS", 0.5)
+    assert moe_train.train(None, *quick, "log.mlflow=true").step == 5
+    assert "does not have the whole run: it took over 0.5 s" in caplog.text
+    assert not stopped[0].is_running()
+    assert feeder() is None
