@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from moe_train.tools.plan.fit import Fit
     from moe_train.tools.plan.ranking import Choice
     from moe_train.tools.plan.traffic import Traffic
-    from moe_train.training.memory import Memory
+    from moe_train.training.memory_model import Memory
 
 _LAYOUTS_SHOWN = 8
 

@@ -10,6 +10,7 @@ from rich import filesize
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
 from moe_train.config.workload import Workload
+from moe_train.data.modality import modality_of
 from moe_train.engines.distributed.host import peak_memory
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine
@@ -101,15 +102,8 @@ def _model_rows(config: Config, engine: Engine) -> dict[str, str]:
     rows["model"] = f"{model.layers} layers of width {model.hidden_size}, {feed_forward}"
     if model.paths.enabled:
         rows["paths"] = _describe_paths(model)
-    connections = model.connections
-    if connections.kind == "layers":
-        rows["connections"] = f"each {connections.mixing} mixes all earlier layers"
-    elif connections.kind == "heads":
-        source = connections.encoder if connections.encoder_in_use else "a static table"
-        rows["connections"] = (
-            f"gates between {model.layers * model.heads} heads, from {source}; "
-            f"scored after {connections.prefix} tokens; input norm {connections.input_norm}"
-        )
+    if connections := model.connections.summary(model.layers * model.heads):
+        rows["connections"] = connections
     return rows
 
 
@@ -172,7 +166,7 @@ def _data_rows(trainer: Trainer) -> dict[str, str]:
     rows["tokens"] = f"{sources}; validation {held_out:,}"
     if config.model.pretrained:
         rows["documents"] = isolation_of(model).value
-    tokenizer = "events" if config.data.format == "events" else config.data.tokenizer
+    tokenizer = modality_of(config.data, corpus.tokenizer).vocabulary_name(config.data)
     rows["vocabulary"] = f"{model.config.get_text_config().vocab_size:,} ({tokenizer})"
     if config.objective.name != "causal":
         rows["objective"] = config.objective.name

@@ -16,12 +16,7 @@ from moe_train.tools.plan.fit import Device, Fit
 from moe_train.tools.plan.models import planned_dtype, planned_model
 from moe_train.tools.plan.ranking import Choice, command_for, rank_layouts
 from moe_train.tools.plan.traffic import Links
-from moe_train.training.memory import (
-    Memory,
-    Sizes,
-    estimate_memory,
-    optimizer_states,
-)
+from moe_train.training.memory_model import Memory, MemoryModel, ModelSizes
 from moe_train.training.precision import settle_precision
 from moe_train.training.setup.origin import Origin
 
@@ -77,7 +72,7 @@ def work_out(
     def method(overrides: tuple[str, ...]) -> Method:
         try:
             own = _settle(_largest(jobs_with(*overrides)), dtype, device)
-            sizes = Sizes.of(planned_model(own[shown].config, origin))
+            sizes = ModelSizes.of(planned_model(own[shown].config, origin))
         except UserError as error:  # such as a missing extra, or widths that nf4 cannot take
             return Method(overrides, {}, str(error))
         return Method(
@@ -87,9 +82,9 @@ def work_out(
     _settle(workloads, dtype, device)
     model = planned_model(config, origin)
     total, active = count_parameters(model)
-    sizes = Sizes.of(model)
-    saved = 4 * (total - sizes.narrow) + sizes.narrow_bytes
-    saved = 4 * sizes.trained if frozen_source(model.config.to_diff_dict()) else saved
+    sizes = ModelSizes.of(model)
+    saved = 4 * (total - sizes.whole.narrow) + sizes.whole.narrow_bytes
+    saved = 4 * sizes.whole.trained if frozen_source(model.config.to_diff_dict()) else saved
     workload = _settle(whole, dtype, device)[shown]
     nodes = workload.layout.ranks // links.ranks_per_node if on_gpu else 1
     ranking = rank_layouts(workload, model, device, links)
@@ -98,12 +93,16 @@ def work_out(
         total_parameters=total,
         active_parameters=active,
         flops_per_token=flops_per_token(model, config.data.seq_len),
-        checkpoint_bytes=round(saved + 4 * sizes.trained * optimizer_states(config, sizes)),
+        checkpoint_bytes=round(
+            saved
+            + 4 * sizes.whole.trained * MemoryModel(workload, sizes, on_gpu).optimizer_values()
+        ),
         device=device.name,
         precision=config.train.precision,
         ranks=workloads[shown].layout.ranks,
         memory={
-            name: estimate_memory(workload, sizes, on_gpu) for name, workload in workloads.items()
+            name: MemoryModel(workload, sizes, on_gpu).estimate()
+            for name, workload in workloads.items()
         },
         deepspeed_layout=shown,
         deepspeed=workloads[shown].deepspeed_settings(on_gpu) or {},

@@ -5,11 +5,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from moe_train.config.batching import plan_batching
 from moe_train.config.workload import Workload
 from moe_train.engines.distributed.capacity import usable_memory
-from moe_train.training.memory import SAFE_SHARE, Memory, Sizes, estimate_memory
-from moe_train.training.setup.micro_batch import cpu_room
+from moe_train.training.memory import SAFE_SHARE, cpu_room, with_smallest_micro_batch
+from moe_train.training.memory_model import Memory, MemoryModel, ModelSizes
 
 Verdict = Literal["fits", "tight", "no"]
 
@@ -27,13 +26,13 @@ class Device(NamedTuple):
     def is_gpu(self) -> bool:
         return self.name == "cuda"
 
-    def fit(self, workload: Workload, sizes: Sizes) -> Fit:
+    def fit(self, workload: Workload, sizes: ModelSizes) -> Fit:
         # `auto` may go down to one sequence, but accumulation takes memory too.
-        smallest = plan_batching(workload.config, workload.layout.ranks, auto_tokens=1)
-        workloads = [workload, workload._replace(batching=smallest)]
-        memory = min(
-            (estimate_memory(j, sizes, self.is_gpu) for j in workloads), key=lambda m: m.total
-        )
+        estimates = [
+            MemoryModel(candidate, sizes, self.is_gpu).estimate()
+            for candidate in (workload, with_smallest_micro_batch(workload))
+        ]
+        memory = min(estimates, key=lambda estimate: estimate.total)
         return Fit(memory, self.verdict(memory, workload.layout.ranks))
 
     def room(self, ranks: int) -> float:

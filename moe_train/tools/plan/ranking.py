@@ -22,8 +22,8 @@ from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.objectives.factory import objective_class
 from moe_train.tools.plan.fit import Device, Verdict
 from moe_train.tools.plan.traffic import Links, Traffic, estimate_traffic
-from moe_train.training.memory import Memory, Sizes, estimate_memory
-from moe_train.training.setup.micro_batch import with_largest_micro_batch
+from moe_train.training.memory import with_largest_micro_batch
+from moe_train.training.memory_model import Memory, MemoryModel, ModelSizes
 
 
 class Choice(NamedTuple):
@@ -38,11 +38,11 @@ def rank_layouts(
     workload: Workload, model: PreTrainedModel, device: Device, links: Links
 ) -> list[Choice]:
     """Those that fit come first, by their time on the links. Offloading is a last resort."""
-    sizes, choices = Sizes.of(model), []
+    sizes, choices = ModelSizes.of(model), []
     for name, own in _candidates(workload, model):
         if device.memory and own.config.train.micro_batch_size == "auto":
             own = with_largest_micro_batch(own, sizes, device.room(own.layout.ranks), device.is_gpu)
-        memory = estimate_memory(own, sizes, device.is_gpu)
+        memory = MemoryModel(own, sizes, device.is_gpu).estimate()
         traffic = estimate_traffic(own, sizes, device.is_gpu, links)
         verdict = device.verdict(memory, own.layout.ranks)
         choices.append(Choice(name, own.batching.micro_batch_size, memory, verdict, traffic))

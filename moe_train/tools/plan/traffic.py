@@ -1,11 +1,12 @@
 """The bytes that one rank sends in a step, and how long the links need for them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from moe_train.config.workload import Workload
-from moe_train.training.memory import Sizes, kept_gathered
+from moe_train.training.memory_model import MemoryModel, ModelSizes
 
 
 class Links(NamedTuple):
@@ -15,7 +16,7 @@ class Links(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """Bytes."""
+    """Bytes that one rank sends in one step."""
 
     weights: int  # gathered
     gradients: int
@@ -29,62 +30,92 @@ class Traffic(NamedTuple):
 
 
 class _Flow(NamedTuple):
-    kind: str  # a field of `Traffic`
+    """Bytes that a rank sends within one process group."""
+
+    kind: Literal["weights", "gradients", "tokens", "attention"]
     sent: float
-    ranks: int  # in its group
-    stride: int = 1  # between those ranks' numbers
+    group_size: int
+    stride: int = 1  # between the numbers of the group's ranks
 
     def seconds(self, links: Links) -> float:
-        local = min(self.ranks, max(1, links.ranks_per_node // self.stride))  # on one node
-        crossing = (self.ranks - local) / max(1, self.ranks - 1)
+        on_one_node = min(self.group_size, max(1, links.ranks_per_node // self.stride))
+        crossing = (self.group_size - on_one_node) / max(1, self.group_size - 1)
         if self.kind in ("weights", "gradients"):  # a node's ranks share what it must send
-            crossing /= local
+            crossing /= on_one_node
         return self.sent * ((1 - crossing) / links.link + crossing / links.network)
 
 
-def estimate_traffic(workload: Workload, sizes: Sizes, on_gpu: bool, links: Links) -> Traffic:
+def estimate_traffic(workload: Workload, sizes: ModelSizes, on_gpu: bool, links: Links) -> Traffic:
     flows = [*_parameter_flows(workload, sizes, on_gpu), *_activation_flows(workload)]
-    sent = [round(sum(f.sent for f in flows if f.kind == kind)) for kind in Traffic._fields[:4]]
-    return Traffic._make([*sent, sum(flow.seconds(links) for flow in flows)])
+    sent: dict[str, float] = defaultdict(float)
+    for flow in flows:
+        sent[flow.kind] += flow.sent
+    return Traffic(
+        weights=round(sent["weights"]),
+        gradients=round(sent["gradients"]),
+        tokens=round(sent["tokens"]),
+        attention=round(sent["attention"]),
+        seconds=sum(flow.seconds(links) for flow in flows),
+    )
 
 
-def _parameter_flows(workload: Workload, sizes: Sizes, on_gpu: bool) -> Iterator[_Flow]:
-    """Of the parameters that all ranks share, and of the experts that only replicas do."""
-    train, (ranks, _, fsdp) = workload.config.train, workload.layout
-    passes, stage = workload.batching.accumulation, workload.layout.stage
-    width = 2 if workload.holds_16_bits(on_gpu) or workload.gathers_16_bits(on_gpu) else 4
-    whole = width * (sizes.total - sizes.narrow) + sizes.narrow_bytes
-    experts = width * (sizes.experts - sizes.narrow_experts) + sizes.narrow_expert_bytes
-    outside = whole * sizes.outside / sizes.total
-    # Forward and backward each gather the weights. FSDP2 keeps those outside the blocks between.
-    gathers = 2 - kept_gathered(workload, sizes)
-    shared = gathers * (whole - experts) - outside * fsdp, sizes.trained - sizes.trained_experts, 1
-    spread = gathers * experts, sizes.trained_experts, train.expert_parallel
-    for gathered, trained, stride in (shared, spread):
-        group = ranks // stride
-        share = (group - 1) / group / stride  # of a tensor, in an all-gather or a reduce-scatter
-        weights = passes * gathered if stage == 3 else width * trained * (stage > 0)
-        # An all-reduce sends twice as much. ZeRO 1 and 2 use it, and so does gloo's reduce-scatter.
-        rounds = (passes if stage >= 2 else 1) * (1 if stage == 3 and on_gpu else 2)
-        yield _Flow("weights", share * weights, group, stride)
-        yield _Flow("gradients", share * rounds * (4 if fsdp else width) * trained, group, stride)
+def _parameter_flows(workload: Workload, sizes: ModelSizes, on_gpu: bool) -> Iterator[_Flow]:
+    """Yield those of the parameters that all ranks share, and of experts, which replicas share."""
+    layout = workload.layout
+    micro_batches = workload.batching.accumulation
+    memory = MemoryModel(workload, sizes, on_gpu)
+    width = memory.gathered_width
+    gradient_width = 4 if layout.fsdp else width
+    reductions = micro_batches if layout.stage >= 2 else 1
+    # An all-reduce sends twice as much. ZeRO 1 and 2 use it, and so does gloo's reduce-scatter.
+    if not (layout.stage == 3 and on_gpu):
+        reductions *= 2
+
+    def flows(gathered_bytes: float, trained: int, stride: int) -> Iterator[_Flow]:
+        group_size = layout.ranks // stride
+        # The share of a tensor that a rank sends in an all-gather or a reduce-scatter.
+        share = (group_size - 1) / group_size / stride
+        if layout.stage == 3:
+            yield _Flow("weights", share * micro_batches * gathered_bytes, group_size, stride)
+        elif layout.stage > 0:  # each rank publishes the part that it has updated
+            yield _Flow("weights", share * width * trained, group_size, stride)
+        yield _Flow("gradients", share * reductions * gradient_width * trained, group_size, stride)
+
+    gathers = 2 - memory.kept_gathered()  # forward and backward each gather the weights
+    all_bytes = sizes.whole.nbytes(width)
+    expert_bytes = sizes.experts.nbytes(width)
+    shared_bytes = gathers * (all_bytes - expert_bytes)
+    if layout.fsdp:  # it keeps those outside the blocks from forward to backward
+        shared_bytes -= all_bytes * sizes.outside_blocks / sizes.whole.count
+    yield from flows(shared_bytes, sizes.whole.trained - sizes.experts.trained, 1)
+    expert_parallel = workload.config.train.expert_parallel
+    yield from flows(gathers * expert_bytes, sizes.experts.trained, expert_parallel)
 
 
 def _activation_flows(workload: Workload) -> Iterator[_Flow]:
-    """With tokens spread evenly over the experts, and no padding."""
-    train, model, moe = workload.config.train, workload.config.model, workload.config.model.moe
+    """Yield those of expert and sequence parallelism, for even routing and no padding."""
+    train = workload.config.train
+    model = workload.config.model
+    moe = model.moe
     width = 4 if train.precision == "fp32" else 2
     tokens = workload.micro_batch_tokens * workload.batching.accumulation
     passes = 3 if train.activation_checkpointing else 2
-    if (size := train.expert_parallel) > 1:
-        elsewhere = moe.experts - moe.experts // size
-        reached = 1 - math.comb(elsewhere, moe.top_k) / math.comb(moe.experts, moe.top_k)
+
+    group_size = train.expert_parallel
+    if group_size > 1:
+        # The chance that a token chooses at least one of another rank's experts.
+        elsewhere = moe.experts - moe.experts // group_size
+        reaches = 1 - math.comb(elsewhere, moe.top_k) / math.comb(moe.experts, moe.top_k)
         slots = sum(pool.slots for pool in moe.pools())
+        # A token goes there and back with its routing weights. Its choices go only forward.
         trip = passes * (2 * width * model.hidden_size + 4 * slots) + (passes - 1) * slots
-        layers = len(moe.routed_blocks(model.layers))
-        layers_passed = layers * (model.paths.budget if model.paths.enabled else 1)
-        yield _Flow("tokens", layers_passed * tokens * (size - 1) * reached * trip, size)
-    if (size := workload.batching.parts) > 1:
-        values = 2 * (model.heads + math.lcm(size, model.kv_heads)) * model.head_size
-        sent = model.layers * tokens * passes * width * values * (size - 1) / size
-        yield _Flow("attention", sent, size)
+        layers: float = len(moe.routed_blocks(model.layers))
+        if model.paths.enabled:
+            layers *= model.paths.budget
+        yield _Flow("tokens", layers * tokens * (group_size - 1) * reaches * trip, group_size)
+
+    group_size = workload.batching.parts
+    if group_size > 1:  # the queries and the output, and the keys and the values
+        values = 2 * (model.heads + math.lcm(group_size, model.kv_heads)) * model.head_size
+        sent = model.layers * tokens * passes * width * values * (group_size - 1) / group_size
+        yield _Flow("attention", sent, group_size)

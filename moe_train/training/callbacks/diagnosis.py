@@ -32,6 +32,5 @@ class Diagnosis(Callback):
         batch = self._objective.prepare(pack(first_sequence, config.data.seq_len))
         if isolation_of(model) is Isolation.SEQUENCES:
             batch = next(documents_in(batch))
-        connections = config.model.connections
-        prefix = connections.prefix if connections.kind == "heads" else 0  # the gates' input
-        return self._observer.observe(partial(inspect, model), opening_of(batch, prefix))
+        opening = opening_of(batch, config.model.connections.unscored)
+        return self._observer.observe(partial(inspect, model), opening)
