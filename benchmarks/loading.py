@@ -64,7 +64,7 @@ def load(folder, quantize):
     import moe_train
     from moe_train.engines.distributed.host import peak_memory
 
-    def stop(engine, **_):
+    def stop(_plan, engine, **_):
         size = sum(parameter.nbytes for parameter in engine.model.parameters())
         raise Loaded(size, peak_memory(torch.device("cpu")), time.perf_counter() - began)
 

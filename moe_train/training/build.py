@@ -30,12 +30,12 @@ from moe_train.training.attention import check_split, choose_attention
 from moe_train.training.batches import make_batch_source
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.kernels import choose_kernels, tuned_engine
+from moe_train.training.memory import check_memory
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import precision_at
 from moe_train.training.run_dir.record import earlier_status
 from moe_train.training.run_dir.resume import planned_steps, report_learning_rate
 from moe_train.training.setup.loading import with_progress
-from moe_train.training.setup.memory_floor import check_memory
 from moe_train.training.setup.reference import attach_frozen, check_context
 from moe_train.training.step import probe_documents
 from moe_train.training.summaries import print_start
@@ -98,11 +98,7 @@ def build_trainer(
         engine.publish_weights()
 
     trainer = Trainer(
-        workload=workload,
-        steps=plan.steps,
-        folder=plan.folder,
-        corpus=plan.corpus,
-        tasks=plan.tasks,
+        plan,
         probed=parts.probed,
         flops_per_token=flops,
         rollbacks=earlier.rollbacks if earlier else [],

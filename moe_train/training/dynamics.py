@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_train.checkpoint.dynamics import DynamicsIndex, RouterInfo, write_dynamics
-from moe_train.config.run_folder import RunFolder
 from moe_train.config.workload import Workload
-from moe_train.data.corpus import Corpus
 from moe_train.data.packing import Row, documents_in, pack
 from moe_train.data.sampler import evenly_spaced
 from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
@@ -26,6 +24,7 @@ from moe_train.routing.context import PATHS
 from moe_train.training.batches import BatchSource
 from moe_train.training.counts import global_counts
 from moe_train.training.observer import Observer
+from moe_train.training.plan import RunPlan
 from moe_train.training.step import prepare_batches
 from moe_train_kernels.quantization import is_quantized
 
@@ -38,14 +37,14 @@ class DynamicsRecorder:
 
     def __init__(
         self,
-        folder: RunFolder,
-        corpus: Corpus,
+        plan: RunPlan,
         objective: Objective,
         batches: BatchSource,
         observer: Observer,
         probed: list[str],
     ) -> None:
-        self._folder = folder
+        corpus = plan.corpus
+        self._folder = plan.folder
         self._corpus = corpus
         self._objective = objective
         self._batches = batches

@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedModel
 
-from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS, plan_batching
+from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS
 from moe_train.config.layout import ranks_on_this_machine
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
@@ -70,7 +70,7 @@ def fit_micro_batch(workload: Workload, model: PreTrainedModel, ranks: Ranks) ->
 
 def with_smallest_micro_batch(workload: Workload) -> Workload:
     """Return the workload with one sequence in a micro-batch, unless the user has given a size."""
-    return _with_micro_batch_within(workload, tokens=1)
+    return Workload.of(workload.config, workload.layout, auto_tokens=1)
 
 
 def with_largest_micro_batch(
@@ -82,7 +82,7 @@ def with_largest_micro_batch(
     is_modelled = objective.is_built_in and not objective.uses_frozen_model
     tokens = _MOST_GPU_TOKENS if on_gpu and is_modelled else AUTO_MICRO_BATCH_TOKENS
     while True:
-        workload = _with_micro_batch_within(workload, tokens)
+        workload = Workload.of(workload.config, workload.layout, auto_tokens=tokens)
         needed = MemoryModel(workload.largest_stage(), sizes, on_gpu).estimate().total
         if needed <= room or workload.batching.micro_batch_size == 1:
             return workload
@@ -101,11 +101,6 @@ def _room_on(device: torch.device, config: Config) -> float:
     free, total = torch.cuda.mem_get_info(device)
     # What is free changes from one start to the next, and the order of summation would with it.
     return SAFE_SHARE * (total if config.train.deterministic else free)
-
-
-def _with_micro_batch_within(workload: Workload, tokens: int) -> Workload:
-    batching = plan_batching(workload.config, workload.layout.ranks, auto_tokens=tokens)
-    return workload._replace(batching=batching)
 
 
 def _advice(workload: Workload, bound: Memory) -> str:

@@ -28,12 +28,12 @@ from moe_train.optim.trial import check_optimizer
 from moe_train.training.batches import make_batch_source
 from moe_train.training.data_fit import count_steps, fit_to_data, is_left_to_data, open_corpus
 from moe_train.training.expert_selection import select_experts
+from moe_train.training.memory import check_memory
 from moe_train.training.paths import pin_paths
 from moe_train.training.precision import settle_precision
 from moe_train.training.request import Request
 from moe_train.training.run_dir.claim import check_folder, check_shared_start, find_unfinished
 from moe_train.training.run_dir.resume import check_resumable, open_checked
-from moe_train.training.setup.memory_floor import check_memory
 from moe_train.training.setup.named_code import load_named_code
 from moe_train.training.setup.origin import ForkFrom, FromCheckpoint, InitFrom, Origin
 from moe_train.training.setup.pretrained_origin import open_pretrained

@@ -21,6 +21,7 @@ from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
 from moe_train.training.build import build_parts, build_trainer
 from moe_train.training.callbacks.callback import Callback
+from moe_train.training.memory import fit_micro_batch
 from moe_train.training.out_of_memory import advising_on_memory
 from moe_train.training.plan import RunPlan, resolve
 from moe_train.training.request import Request
@@ -28,7 +29,6 @@ from moe_train.training.run_dir.claim import check_shared, claim_folder
 from moe_train.training.run_dir.fork import copy_parent
 from moe_train.training.run_dir.record import keys_left_open, record_start
 from moe_train.training.run_dir.resume import why_finished
-from moe_train.training.setup.micro_batch import fit_micro_batch
 from moe_train.training.setup.origin import FromCheckpoint
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end

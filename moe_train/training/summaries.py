@@ -34,7 +34,7 @@ def print_start(
     """Print the table that opens a run. `trainable` counts the parameters by component."""
     config = trainer.stage.config
     rows = {
-        "engine": trainer.workload.layout.describe(config),
+        "engine": trainer.stage.layout.describe(config),
         "ranks": f"{trainer.ranks.size} ({_describe_device(trainer.ranks)})",
         "precision": _describe_precision(config),
         "kernels": kernels,
@@ -44,7 +44,7 @@ def print_start(
         "exports as": _describe_export(config, trainer.engine),
         **_data_rows(trainer),
         **_schedule_rows(trainer),
-        "run folder": str(trainer.folder.path),
+        "run folder": str(trainer.plan.folder.path),
     }
     trainer.console.table("moe-train", rows)
 
@@ -158,7 +158,7 @@ def _describe_export(config: Config, engine: Engine) -> str:
 
 def _data_rows(trainer: Trainer) -> dict[str, str]:
     config = trainer.stage.config
-    corpus = trainer.corpus
+    corpus = trainer.plan.corpus
     model = trainer.engine.model
     rows = dict(corpus.forms)
     sources = ", ".join(f"{name} {store.info.tokens:,}" for name, store in corpus.train.items())
@@ -175,7 +175,7 @@ def _data_rows(trainer: Trainer) -> dict[str, str]:
 
 def _schedule_rows(trainer: Trainer) -> dict[str, str]:
     rows = {"batch": _describe_batch(trainer.stage)}
-    for stage in trainer.workload.config.stages:
+    for stage in trainer.plan.config.stages:
         rows[f"from step {stage.step:,}"] = str(stage)
     epochs = trainer.batches.epochs(trainer.steps)
     rows["budget"] = f"{trainer.steps:,} steps ({epochs:.2f} epochs)"
@@ -196,7 +196,7 @@ def _describe_batch(stage: Workload) -> str:
 def _sample(trainer: Trainer) -> str:
     """Return the start of the validation text, as the model continues it."""
     config = trainer.stage.config
-    corpus = trainer.corpus
+    corpus = trainer.plan.corpus
     model = trainer.engine.model
     writer = writer_of(trainer.objective)
     prompt = next(iter(corpus.val.values())).opening(config.data.seq_len)

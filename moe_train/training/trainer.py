@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 
-from moe_train.analysis.tasks import Tasks
 from moe_train.checkpoint.catalog import checkpoint_path
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.config.run_folder import RunFolder
 from moe_train.config.workload import Workload
-from moe_train.data.corpus import Corpus
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError
@@ -40,6 +37,7 @@ from moe_train.training.callbacks.save_schedule import SaveSchedule
 from moe_train.training.callbacks.skips import SkipGuard
 from moe_train.training.dynamics import DynamicsRecorder
 from moe_train.training.observer import Observer
+from moe_train.training.plan import RunPlan
 from moe_train.training.precision import LossScale, precision_at
 from moe_train.training.run_dir.resume import open_checked
 from moe_train.training.run_dir.rollback import announce_rollback, plan_rollback, rewind_folder
@@ -56,12 +54,8 @@ class Trainer:
 
     def __init__(
         self,
+        plan: RunPlan,
         *,
-        workload: Workload,
-        steps: int,
-        folder: RunFolder,
-        corpus: Corpus,
-        tasks: Tasks | None,
         probed: list[str],
         flops_per_token: Mapping[int, int],
         rollbacks: Sequence[Rollback],
@@ -75,23 +69,22 @@ class Trainer:
         """Wire a run's parts together, at step 0.
 
         Args:
+            probed: the modules whose dynamics are saved.
             flops_per_token: by the sequence length of each stage.
             rollbacks: that the run has made before, whose sequences stay skipped.
             engine: with its initial weights, unless `restore` is to follow.
             callbacks: the user's, by the names of their state in a checkpoint.
         """
-        config = workload.config
-        self.workload = workload
-        self.steps = steps
-        self.folder = folder
-        self.corpus = corpus
+        config = plan.config
+        self.plan = plan
+        self.steps = plan.steps
         self.engine = engine
         self.ranks = engine.ranks
         self.objective = objective
         self.batches = batches
         self.console = console
         self.observer = Observer(engine, precision_at(config.train, 1), watchdog)
-        self._stages = workload.stages()
+        self._stages = plan.workload.stages()
 
         self.step = 0
         self.seconds = 0.0  # that the last step took
@@ -101,7 +94,9 @@ class Trainer:
         self._loss_scale = LossScale()
         self._metrics_log: MetricsLog | None = None  # on the first rank, once training starts
         first_flops = flops_per_token[self.stage.config.data.seq_len]
-        self.status = Status(steps=steps, flops_per_token=first_flops, rollbacks=list(rollbacks))
+        self.status = Status(
+            steps=plan.steps, flops_per_token=first_flops, rollbacks=list(rollbacks)
+        )
         for rollback in rollbacks:
             batches.skip(rollback)
 
@@ -109,13 +104,11 @@ class Trainer:
         self._user_runs = {name: UserRun(self) for name in callbacks}
         self._alarms = Alarms(config, engine, objective, self.status)
         drift = RoutingDrift(self._alarms.has_pretrained_routers)
-        self._evaluation = Evaluation(self.observer, objective, corpus, drift)
-        self._benchmarks = Benchmarks(tasks, self.stage.batching, corpus.has_chats)
+        self._evaluation = Evaluation(self.observer, objective, plan.corpus, drift)
+        self._benchmarks = Benchmarks(plan.tasks, self.stage.batching, plan.corpus.has_chats)
         self._schedule = SaveSchedule(self._evaluation, self.ranks)
-        self._saver = Saver(
-            folder, config, corpus, engine, is_awaited=listens_for_saves(callbacks.values())
-        )
-        self._dynamics = DynamicsRecorder(folder, corpus, objective, batches, self.observer, probed)
+        self._saver = Saver(plan, engine, is_awaited=listens_for_saves(callbacks.values()))
+        self._dynamics = DynamicsRecorder(plan, objective, batches, self.observer, probed)
 
         # The names are those of their state in a checkpoint. Monitors see a step that is rolled
         # back, and listeners only one that stands.
@@ -162,7 +155,7 @@ class Trainer:
     def _start(self) -> None:
         self._go_to(self.step)
         if self.ranks.is_first:
-            self._metrics_log = MetricsLog(self.folder.metrics)
+            self._metrics_log = MetricsLog(self.plan.folder.metrics)
         self._save_status()
         self._notify("on_start")
         if self._evaluation.is_due_at_start(self.run):
@@ -209,7 +202,7 @@ class Trainer:
         self.step = step
         config = self.stage.config
         self.observer.precision = precision_at(config.train, max(1, step))
-        stages = self.workload.config.stages
+        stages = self.plan.config.stages
         if stages and config is not self.objective.config:
             self.objective.config = config
             allow_length(self.engine.model, config.data.seq_len)
@@ -274,9 +267,9 @@ class Trainer:
         )
         if rollback is None:
             return False
-        checkpoint = open_checked(self.ranks, checkpoint_path(self.folder, rollback.to_step))
+        checkpoint = open_checked(self.ranks, checkpoint_path(self.plan.folder, rollback.to_step))
         announce_rollback(self.run, rollback)
-        self.ranks.on_first(lambda: rewind_folder(self.folder, rollback.to_step))
+        self.ranks.on_first(lambda: rewind_folder(self.plan.folder, rollback.to_step))
         self.status.rollbacks.append(rollback)
         self.batches.skip(rollback)
         self.restore(checkpoint)
@@ -291,12 +284,11 @@ class Trainer:
         self._go_to(checkpoint.manifest.step)
         self.metrics = checkpoint.metrics()
         self._loss_scale = restore_loss_scale(state["loss_scale"], self.engine)
-        self._saver.continue_from(checkpoint)
         # A callback that was added since the checkpoint starts afresh.
         states = copy.deepcopy(self._initial_states) | state["callbacks"]
         for name, part in self._stateful.items():
             part.restore(states[name])
-        if state["corpus"] != self.corpus.fingerprint():
+        if state["corpus"] != self.plan.corpus.fingerprint():
             self._evaluation.forget_validation_data()
 
     def keep_checkpoint(self, step: int) -> None:
@@ -310,7 +302,7 @@ class Trainer:
 
     def _save_status(self) -> None:
         if self.ranks.is_first:
-            self.status.save(self.folder)
+            self.status.save(self.plan.folder)
 
     def _notify(self, event: str, *arguments: object, among: Iterable[str] | None = None) -> None:
         """Call one method of each callback in turn, or of those that `among` names."""

@@ -1,6 +1,8 @@
-"""The lower bound on a run's memory, and what it is compared with."""
+"""The memory model's lower bound, the refusals, and `train.micro_batch_size: auto`."""
 
 import resource
+import shutil
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,13 +14,9 @@ from moe_train import UserError
 from moe_train.cli import main
 from moe_train.engines.distributed import capacity
 from moe_train.engines.distributed.ranks import Ranks
-from moe_train.training.setup import micro_batch
-from moe_train.training.setup.memory_floor import (
-    check_memory,
-    check_memory_without_vocabulary,
-    memory_floor,
-)
-from moe_train.training.setup.micro_batch import fit_micro_batch
+from moe_train.training import memory as fitting
+from moe_train.training.memory import check_memory, fit_micro_batch
+from moe_train.training.memory_model import MemoryModel, ModelSizes
 from moe_train.training.setup.origin import Origin
 from tests.support.workloads import workload_on
 
@@ -67,10 +65,29 @@ def machine(tmp_path, monkeypatch):
 def test_the_bytes_for_each_parameter_are_the_textbooks(
     layout, overrides, on_gpu, on_device, offloaded
 ):
-    floor = memory_floor(*planned(layout, BILLION, *overrides), on_gpu)
-    assert (floor.on_device / GB, floor.offloaded / GB) == pytest.approx(
+    workload, model = planned(layout, BILLION, *overrides)
+    bound = MemoryModel(workload, ModelSizes.of(model), on_gpu).lower_bound()
+    assert (bound.total / GB, bound.offloaded / GB) == pytest.approx(
         (on_device, offloaded), rel=0.01
     )
+
+
+@pytest.mark.parametrize("settings", ["train.freeze=experts", "model.attention=eager"])
+def test_a_run_that_plan_says_fits_is_never_refused(settings):
+    sizes = ModelSizes.of(planned("ddp", settings)[1])
+    layouts = "ddp", "fsdp", "zero0+ep2", "zero1", "zero2_offload", "zero3+ep4", "zero3_offload"
+    for layout, precision, on_gpu in product(layouts, ("fp32", "bf16"), (False, True)):
+        workload = workload_on(layout, None, (settings, f"train.precision={precision}"), 4)
+        model = MemoryModel(workload, sizes, on_gpu)
+        assert 0 < model.lower_bound().total <= model.estimate().total
+        assert model.lower_bound().offloaded <= model.estimate().offloaded
+
+
+def test_expert_parallelism_divides_no_state_of_weights_outside_the_experts():
+    workload, model = planned("zero0+ep4", "train.freeze=experts")
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    memory = MemoryModel(workload, ModelSizes.of(model), on_gpu=False).estimate()
+    assert (memory.gradients, memory.optimizer) == (4 * trained, 8 * trained)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +103,8 @@ def test_the_bytes_for_each_parameter_are_the_textbooks(
 )
 def test_a_run_that_cannot_fit_is_told_which_keys_matter(machine, sizes, advice):
     machine(64 * GB)
-    workload = workload_on("single", None, ("train.precision=fp32", *sizes), 1)
     with pytest.raises(UserError, match=f"needs at least .* with swap, 64.0 GB.*{advice}"):
-        check_memory_without_vocabulary(workload, Origin(), CPU)
+        moe_train.train(None, *sizes)
 
 
 V1, V2 = "4:memory:/job/step\n0::/", "0::/job/step"
@@ -131,9 +147,10 @@ def test_the_ranks_of_one_machine_share_it_but_a_gpu_holds_only_its_own(machine,
 
 def test_a_finished_run_is_not_refused_where_it_would_not_fit(machine, finished_run):
     machine(1024)
-    check_memory(*planned("single", f"run.dir={finished_run.dir}"), CPU)
+    copy = shutil.copytree(finished_run.dir, Path("copy"))
+    assert moe_train.train(copy).step == finished_run.step
     with pytest.raises(UserError, match="needs at least"):
-        check_memory(*planned("single"), CPU)
+        moe_train.train(copy, "train.steps=7")
 
 
 def test_an_allocation_that_fails_all_the_same_is_no_traceback(quick, monkeypatch, capsys):
@@ -182,7 +199,7 @@ def test_auto_on_a_cpu_stays_within_half_of_a_ranks_physical_memory(bound, machi
         if bound == "container":
             machine(1000 * GB, swap=1000 * GB, files={"memory.max": memory})
         elif bound == "two ranks":
-            monkeypatch.setattr(micro_batch, "ranks_on_this_machine", lambda: 2)
+            monkeypatch.setattr(fitting, "ranks_on_this_machine", lambda: 2)
             machine(2 * memory)
         else:
             machine(memory, swap=1000 * GB)

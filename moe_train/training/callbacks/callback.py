@@ -17,13 +17,13 @@ class Run:
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
-        self.config = trainer.workload.config.model_copy(deep=True)  # changing it changes no run
+        self.config = trainer.plan.config.model_copy(deep=True)  # changing it changes no run
         self.steps = trainer.steps
-        self.dir = trainer.folder.path
+        self.dir = trainer.plan.folder.path
         self.rank = trainer.ranks.rank
         self.ranks = trainer.ranks.size
         self.device = trainer.ranks.device
-        self.tokenizer = trainer.corpus.tokenizer
+        self.tokenizer = trainer.plan.corpus.tokenizer
 
     @property
     def step(self) -> int:

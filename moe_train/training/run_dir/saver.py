@@ -1,5 +1,6 @@
 """Writes a run's checkpoints, one at a time, in the background where that pays."""
 
+import uuid
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -7,38 +8,29 @@ from typing import Any
 
 from moe_train.checkpoint.catalog import checkpoint_path, prune
 from moe_train.checkpoint.frozen_files import FrozenFiles
-from moe_train.checkpoint.lineage import first_lineage
 from moe_train.checkpoint.manifest import LINEAGE
+from moe_train.checkpoint.migration import open_manifest
 from moe_train.checkpoint.original import KeptOriginal
-from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.writer import Save
-from moe_train.config.run_folder import RunFolder
-from moe_train.config.schema import Config
-from moe_train.data.corpus import Corpus
 from moe_train.engines.engine import Engine
 from moe_train.files import flush_to_disk
+from moe_train.training.plan import RunPlan
 
 
 class Saver:
     """A save is begun, perhaps written in the background, and finished, on every rank alike."""
 
-    def __init__(
-        self, folder: RunFolder, config: Config, corpus: Corpus, engine: Engine, is_awaited: bool
-    ) -> None:
+    def __init__(self, plan: RunPlan, engine: Engine, is_awaited: bool) -> None:
         """`is_awaited` says that a callback expects each checkpoint in the step that made it."""
-        self._folder = folder
-        self._config = config
-        self._corpus = corpus
+        self._folder = plan.folder
+        self._config = plan.config
+        self._corpus = plan.corpus
         self._engine = engine
         self._is_awaited = is_awaited
-        self._lineage = first_lineage(config.run.init_from)
+        self._lineage = _lineage_of(plan)
         self._frozen_files = FrozenFiles(engine.ranks.rank)
         self._pending: Save | None = None
         self._keep: Collection[int] = ()
-
-    def continue_from(self, checkpoint: Checkpoint) -> None:
-        """Give later checkpoints the ancestors of this one."""
-        self._lineage = checkpoint.manifest.state[LINEAGE]
 
     def recheck_frozen_weights(self) -> None:
         """Make the next save look at the frozen weights again, since they may have changed."""
@@ -104,3 +96,12 @@ class Saver:
             "reading": corpus.reading,
             LINEAGE: self._lineage,
         }
+
+
+def _lineage_of(plan: RunPlan) -> list[str]:
+    """Return names for the ancestors of the run's weights. Related runs have one in common."""
+    if plan.checkpoint:
+        return list(plan.checkpoint.manifest.state[LINEAGE])
+    if plan.config.run.init_from:
+        return list(open_manifest(Path(plan.config.run.init_from)).state[LINEAGE])
+    return [uuid.uuid4().hex]

@@ -202,7 +202,7 @@ def test_training_changes_no_frozen_weight_and_the_baseline_is_the_plain_models_
     [trainer], plain = models, stock(saved("olmo2"))
     after = trainer.engine.model.state_dict()
     assert all(torch.equal(after[name], weight) for name, weight in plain.state_dict().items())
-    [store] = trainer.corpus.val.values()
+    [store] = trainer.plan.corpus.val.values()
     batch = pack([(store, n) for n in range(store.row_count(32))], 32)
     logits = plain(
         input_ids=batch.input_ids, position_ids=batch.position_ids, use_cache=False
