@@ -15,7 +15,8 @@ from moe_train.config.training import BY_DEVICE
 from moe_train.config.tree import merge, nest
 from moe_train.errors import UserError
 
-_STAGE, _ACCUMULATION = "zero_optimization.stage", "gradient_accumulation_steps"
+_STAGE = "zero_optimization.stage"
+_ACCUMULATION = "gradient_accumulation_steps"
 _DEEPSPEED_KEYS = {
     "DEEPSPEED_ZERO_STAGE": (_STAGE, int),
     "DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": ("zero_optimization.offload_optimizer.device", str),
@@ -62,7 +63,7 @@ def asks_for(engine: str) -> bool:
 
 
 def accelerate_settings() -> dict[str, tuple[Any, str]]:
-    """The config keys that its options give a value, each with the value and its origin."""
+    """Return the config keys that Accelerate's options fix, each with its value and origin."""
     fixed: dict[str, tuple[Any, str]] = {}
     if (precision := _option("mixed_precision")) not in (None, "no"):
         fixed["train.precision"] = precision, "accelerate's --mixed_precision"
@@ -74,7 +75,7 @@ def accelerate_settings() -> dict[str, tuple[Any, str]]:
 
 
 def adopt_accelerate_precision(config: Config) -> None:
-    """`no` is also what Accelerate passes when it is told nothing, so it only replaces `auto`."""
+    """Replace an `auto` precision by fp32 if Accelerate passes `no`, which is also its default."""
     if _option("mixed_precision") == "no" and config.train.precision in BY_DEVICE:
         config.train.precision = "fp32"
 
@@ -89,13 +90,14 @@ def accelerate_notes(config: Config) -> list[str]:
             else f"train.precision={config.train.precision} overrides accelerate's "
             "mixed_precision, which is no"
         )
-    if dropped := [name for name, own in _DROPPED.items() if _option(name) not in (None, *own)]:
+    dropped = [name for name, usual in _DROPPED.items() if _option(name) not in (None, *usual)]
+    if dropped:
         notes.append(f"ignoring accelerate's {', '.join(dropped)}: only speed and memory differ")
     return notes
 
 
 def accelerate_deepspeed(source: DeepSpeedSource | None) -> DeepSpeedFile:
-    """`accelerate launch --use_deepspeed`, whose options may add to a file, not contradict it."""
+    """Return the DeepSpeed file with Accelerate's options added. They may not contradict it."""
     if path := _variable("DEEPSPEED_CONFIG_FILE"):
         if source is not None:
             raise UserError(f"both accelerate ({path}) and --deepspeed name a file; keep one")
@@ -122,7 +124,7 @@ def accelerate_deepspeed(source: DeepSpeedSource | None) -> DeepSpeedFile:
 
 
 def _option(name: str) -> str | None:
-    """In lower case, by its name in Accelerate's config file."""
+    """Return an option's value in lower case, given its name in Accelerate's config file."""
     prefix = "" if name.startswith(("fsdp_", "parallelism_config_")) else "ACCELERATE_"
     if name.startswith("fsdp_") and not asks_for("fsdp"):
         return None

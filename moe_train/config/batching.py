@@ -16,20 +16,22 @@ class Batching(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """In the global batch."""
+        """The sequences in the global batch."""
         return self.ranks * self.micro_batch_size * self.accumulation
 
     def reader(self, rank: int) -> int:
-        """Its number among `ranks`. Those that share sequences read the same ones."""
+        """Return a rank's place among `ranks`. Ranks that share sequences have the same one."""
         return rank // self.parts
 
 
 def plan_batching(
     config: Config, ranks: int, auto_tokens: int = AUTO_MICRO_BATCH_TOKENS
 ) -> Batching:
-    rows, micro = config.train.batch_size, config.train.micro_batch_size
+    rows = config.train.batch_size
+    micro = config.train.micro_batch_size
     parts = min(ranks, config.train.sequence_parallel)  # one process may evaluate any run
-    ranks, auto_tokens = ranks // parts, auto_tokens * parts
+    ranks = ranks // parts
+    auto_tokens = auto_tokens * parts
     if rows % ranks:
         raise UserError(
             f"train.batch_size ({rows}) does not divide over {ranks} "

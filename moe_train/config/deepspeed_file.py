@@ -69,11 +69,11 @@ class DeepSpeedFile(NamedTuple):
         return all(self.get(key) is not None for key in _FACTORS)
 
     def get(self, key: str) -> Any:
-        """A dotted key's value, or None if it is absent or `"auto"`."""
+        """Return a dotted key's value, or None if it is absent or `"auto"`."""
         return self._given().get(key)
 
     def fixed_settings(self, ranks: int, parts: int = 1) -> dict[str, tuple[Any, str]]:
-        """The config keys that this file gives a value, each with the value and its origin.
+        """Return the config keys that this file fixes, each with its value and origin.
 
         DeepSpeed counts a sequence once for each of its `parts`, and we count it once.
         """
@@ -115,10 +115,12 @@ class DeepSpeedFile(NamedTuple):
         if scaling and not self.stage:
             keys = self._origin(", ".join(scaling))
             notes.append(f"ignoring {keys}: at ZeRO stage 0, moe-train scales the loss itself")
-        own = self.get("optimizer.params.lr")
+        rate = self.get("optimizer.params.lr")
         peak, origin = self.fixed_settings(ranks=1).get("optim.lr", (None, ""))
-        if own not in (None, peak):
-            notes.append(f"as in DeepSpeed, {origin} ({peak}) replaces optimizer.params.lr ({own})")
+        if rate not in (None, peak):
+            notes.append(
+                f"as in DeepSpeed, {origin} ({peak}) replaces optimizer.params.lr ({rate})"
+            )
         return notes
 
     def settle_accumulation(self, config: Config, ranks: int) -> None:
@@ -126,7 +128,8 @@ class DeepSpeedFile(NamedTuple):
         key = "gradient_accumulation_steps"
         if (steps := self.get(key)) is None:
             return
-        rows, micro = config.train.batch_size, config.train.micro_batch_size
+        rows = config.train.batch_size
+        micro = config.train.micro_batch_size
         if rows % (steps * ranks) or micro not in ("auto", rows // (steps * ranks)):
             raise UserError(
                 f"{self._origin(key)} is {steps}, which on {ranks} rank(s) does not fit "
@@ -135,7 +138,7 @@ class DeepSpeedFile(NamedTuple):
         config.train.micro_batch_size = rows // (steps * ranks)
 
     def resolve(self, config: Config, batching: Batching, on_gpu: bool) -> Tree:
-        """The JSON that DeepSpeed gets. `train.precision` must not be `auto` any more."""
+        """Return the JSON that DeepSpeed gets. `train.precision` must no longer be `auto`."""
         precision = config.train.precision
         if self.get(key := f"{precision}.enabled") is False:
             raise UserError(
@@ -174,7 +177,7 @@ class DeepSpeedFile(NamedTuple):
         return "torch.optim:Adam" if self.get("optimizer.params.adam_w_mode") is False else "adamw"
 
     def _compiles(self) -> bool:
-        """DeepSpeed's versions have had three switches for it."""
+        """Say whether the file turns compilation on, by any of DeepSpeed's three switches."""
         enabled, disable, deep, backend = (
             self.get(f"compile.{key}") for key in ("enabled", "disable", "deepcompile", "backend")
         )
@@ -190,7 +193,7 @@ class DeepSpeedFile(NamedTuple):
 
 
 def read_deepspeed(source: DeepSpeedSource, name: str = _UNNAMED) -> DeepSpeedFile:
-    """Take a bundled file's name, a path, or the settings themselves."""
+    """Read and check a bundled file's name, a path, or the settings themselves."""
     file = read_unscreened(source, name)
     kept, dropped, _ = screen_settings(file.settings, file.name)
     return DeepSpeedFile(file.name, kept, dropped)
@@ -236,7 +239,8 @@ def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> Tree:
 
 
 def _automatic_values(config: Config, on_gpu: bool) -> Tree:
-    hidden, moe = config.model.hidden_size, config.model.moe
+    hidden = config.model.hidden_size
+    moe = config.model.moe
     # A bucket holds a layer's largest tensor, so that stacked experts need no path of their own.
     held = moe.experts // config.train.expert_parallel
     bucket = 2 * hidden * max(held * moe.expert_size, config.model.mlp_size, hidden)

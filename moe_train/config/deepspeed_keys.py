@@ -141,14 +141,14 @@ _FILE = {
 
 
 def screen_settings(settings: Mapping[str, Any], name: str) -> Screened:
-    """Refuses in one message all that a run cannot follow."""
+    """Sort the settings into kept and dropped, and refuse all the unusable ones in one message."""
     found = _screen(settings, _FILE | _scheduler_keys(settings.get("scheduler")))
     refuse(name, [*found.faults, *_zero_faults(found.settings), *_value_faults(found.settings)])
     return found
 
 
 def check_zero_settings(settings: Mapping[str, Any], name: str) -> None:
-    """Of an engine that exists already, so that nothing can be dropped any more."""
+    """Refuse an existing engine's unusable ZeRO settings. It is too late to drop any."""
     zero = {"zero_optimization": settings.get("zero_optimization", {})}
     kept, dropped, faults = _screen(zero, _FILE)
     too_late = [f"{key} is not supported; remove it" for key in dropped]
@@ -170,9 +170,12 @@ def _scheduler_keys(scheduler: Any) -> Tree:
 
 
 def _screen(settings: Mapping[str, Any], table: Tree, prefix: str = "") -> Screened:
-    found = kept, dropped, faults = Screened({}, [], [])
+    kept: Tree = {}
+    dropped: list[str] = []
+    faults: list[str] = []
     for key, value in settings.items():
-        use, path = table.get(key), f"{prefix}{key}"
+        use = table.get(key)
+        path = f"{prefix}{key}"
         if use is None and not str(key).startswith("_"):  # which marks a comment
             nearest = "".join(f", or write {k}" for k in get_close_matches(str(key), table, 1, 0.8))
             faults.append(f"{path} is unknown; remove it{nearest}")
@@ -189,7 +192,7 @@ def _screen(settings: Mapping[str, Any], table: Tree, prefix: str = "") -> Scree
             dropped.append(path)
         elif use is Use.KEEP:
             kept[key] = value
-    return found
+    return Screened(kept, dropped, faults)
 
 
 def _zero_faults(settings: Tree) -> Iterator[str]:
@@ -230,7 +233,7 @@ def _value_faults(settings: Tree) -> Iterator[str]:
 
 
 def _is_on(value: Any) -> bool:
-    """A section without a switch of its own is on if anything in it is."""
+    """Say whether a setting is on. A section without a switch is if anything in it is."""
     if not isinstance(value, Mapping):
         return bool(value)
     return bool(value["enabled"]) if "enabled" in value else any(map(_is_on, value.values()))

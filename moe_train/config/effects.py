@@ -56,7 +56,8 @@ def _verdicts(run: Choices) -> dict[str, str | None]:
 
     A key at its default asks for nothing, and an override may switch off what a file has set up.
     """
-    values, defaults = _values(run.config), _values(Config())
+    values = _values(run.config)
+    defaults = _values(Config())
     given = (*run.in_file, *run.overridden)
     asked = [key for key in given if values.get(key) not in (None, defaults.get(key))]
     verdicts: dict[str, str | None] = dict.fromkeys(asked)
@@ -92,7 +93,8 @@ def _needs(config: Config) -> Iterator[_Need]:
 
 
 def _optimizer_needs(config: Config) -> Iterator[_Need]:
-    name, schedule = config.optim.name, config.optim.schedule
+    name = config.optim.name
+    schedule = config.optim.schedule
     by_name = {
         ("betas", "eps"): name != "sgd",
         ("momentum",): name == "sgd",
@@ -171,7 +173,8 @@ def _pretrained_needs(config: Config) -> Iterator[_Need]:
 
 
 def _model_needs(config: Config) -> Iterator[_Need]:
-    model, moe = config.model, config.model.moe
+    model = config.model
+    moe = config.model.moe
     of_routers = _within("model.moe", "router", "normalize", "scale", "noise", "capacity_factor")
     of_layers = _within("model.moe", "expert", "dense_layers", "layers")
     of_balance = _within(

@@ -37,8 +37,9 @@ class Section(BaseModel):
         return key in self.model_fields_set
 
     def given(self) -> dict[str, Any]:
-        """As JSON, without the keys that were left to their default or derived."""
-        values, tree = self.model_dump(mode="json"), {}
+        """Return the section as JSON, without the keys that have a default or derived value."""
+        values = self.model_dump(mode="json")
+        tree = {}
         for key, field in type(self).model_fields.items():
             value = getattr(self, key)
             if isinstance(value, Section):

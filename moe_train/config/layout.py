@@ -19,7 +19,7 @@ class Layout(NamedTuple):
 
     @property
     def stage(self) -> int:
-        """ZeRO's. FSDP2 shards what stage 3 does, and DDP nothing."""
+        """The ZeRO stage. FSDP2 shards what stage 3 does, and DDP nothing."""
         return self.deepspeed.stage if self.deepspeed else 3 if self.fsdp else 0
 
     def describe(self, config: Config) -> str:
@@ -51,7 +51,8 @@ class Layout(NamedTuple):
                 raise UserError(f"train.{key}={size} {fault}")
 
     def _expert_faults(self, config: Config, size: int) -> dict[str, object]:
-        experts, file = config.model.moe.experts, self.deepspeed
+        experts = config.model.moe.experts
+        file = self.deepspeed
         faults: dict[str, object] = {
             "needs DeepSpeed or FSDP2; add --deepspeed zero2, or override it with "
             "train.expert_parallel=1": not (file or self.fsdp),

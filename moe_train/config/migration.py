@@ -23,7 +23,8 @@ def migrated_run_record(stored: Tree) -> Tree:
 
 
 def migrated_sweep_record(stored: Tree) -> Tree:
-    """Return the content of a sweep.json, with the defaults that a first version's config had."""
+    """Return the content of a sweep.json with its newer keys, and the defaults that it had."""
+    stored = {"pinned": []} | stored
     if "format_version" in stored:
         return stored
     settings = stored["config"]

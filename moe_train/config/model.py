@@ -75,12 +75,12 @@ parallelism strategy."""
 
     @property
     def pinned_revision(self) -> str | None:
-        """From which every file of a hub model comes."""
+        """The revision from which every file of a hub model comes."""
         return self.commit or self.revision
 
     @property
     def is_sized(self) -> bool:
-        """False until a pretrained model's sizes have been read."""
+        """Whether the sizes are known. A pretrained model's are not until it has been opened."""
         sizes = {"hidden_size", "layers", "mlp_size"}
         return self.pretrained is None or sizes <= self.model_fields_set
 

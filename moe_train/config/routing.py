@@ -1,5 +1,6 @@
 """The sections that describe routing: `model.moe`, `model.paths` and `balance`."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -95,7 +96,7 @@ share. Default: no limit (dropless)."""
         return sorted(set(self.layers or range(self.dense_layers, blocks))) if self.experts else []
 
     def pools(self) -> list["MoEConfig"]:
-        """What each of a layer's routers is built from: one for each group, or this section."""
+        """Return the settings of each of a layer's routers: one for each group, or this section."""
         return [
             self.model_copy(update={"groups": {}, **group.model_dump(exclude_none=True)})
             for group in self.groups.values()
@@ -144,22 +145,23 @@ share. Default: no limit (dropless)."""
             self.derive(key, total)
 
     def _check_selection_groups(self) -> None:
-        runs, kept = self.selection_groups, self.top_groups
-        if runs > 1 and (self.groups or self.router in _UNRANKED):
+        groups = self.selection_groups
+        kept = self.top_groups
+        if groups > 1 and (self.groups or self.router in _UNRANKED):
             raise ValueError(
                 "model.moe.selection_groups needs the softmax, sigmoid or top_p router, and no "
                 "model.moe.groups; set it to 1"
             )
-        if self.experts % runs:
+        if self.experts % groups:
             raise ValueError(
-                f"model.moe.selection_groups ({runs}) must divide model.moe.experts "
+                f"model.moe.selection_groups ({groups}) must divide model.moe.experts "
                 f"({self.experts})"
             )
-        fewest = -(-self.top_k * runs // self.experts)
-        if not fewest <= kept <= runs:
+        fewest = math.ceil(self.top_k * groups / self.experts)
+        if not fewest <= kept <= groups:
             raise ValueError(
-                f"model.moe.top_groups is {kept}; for top_k {self.top_k} and {runs} "
-                f"selection_groups, choose it from {fewest} to {runs}"
+                f"model.moe.top_groups is {kept}; for top_k {self.top_k} and {groups} "
+                f"selection_groups, choose it from {fewest} to {groups}"
             )
 
 
@@ -187,7 +189,7 @@ class PathsConfig(Section):
         return max(1, round(self.standard_cost * moe.active_size))
 
     def costs(self, moe: MoEConfig) -> list[float]:
-        """Of each of `choices`: its FLOPs over the `expert` path's."""
+        """Return the FLOPs of each of `choices`, relative to the `expert` path's."""
         standard = self.standard_size(moe) / moe.active_size
         return [standard if name == "standard" else PASSES[name] for name in self.choices]
 

@@ -16,7 +16,7 @@ class RunFolder(NamedTuple):
 
     @property
     def record(self) -> Path:
-        """The run's identity, and the versions and layout that it last ran with."""
+        """The file with the run's id, and the versions and strategy that it last ran with."""
         return self.path / "run.json"
 
     @property
@@ -29,12 +29,12 @@ class RunFolder(NamedTuple):
 
     @property
     def original(self) -> Path:
-        """What the run keeps of its pretrained model's files."""
+        """The folder with what the run keeps of its pretrained model's files."""
         return self.path / "original"
 
     @property
     def parent(self) -> Path:
-        """Exists if the run is a fork."""
+        """The file that says what the run was forked from, if it is a fork."""
         return self.path / "fork.json"
 
     @property
@@ -47,7 +47,7 @@ class RunFolder(NamedTuple):
 
     @property
     def destination(self) -> Path:
-        """Where in MLflow it goes."""
+        """The file that says where in MLflow the run goes."""
         return self.path / "mlflow.json"
 
     @property
@@ -73,7 +73,7 @@ class RunFolder(NamedTuple):
 
     @property
     def sweep(self) -> Path:
-        """Exists if the run is a trial of a sweep."""
+        """The record of the sweep around the run, if it is a trial of one."""
         return self.path.absolute().parent / SWEEP_FILE
 
     def checkpoint_folders(self) -> list[Path]:

@@ -38,9 +38,11 @@ class RunConfig(Section):
     resume: Free[Literal["auto", "never"]] = "auto"
     """`auto` continues from the folder's newest checkpoint; `never` refuses a used folder."""
     init_from: Fixed[Text | None] = None
-    """Another run, or one of its checkpoints, whose weights and tokenizer this run starts with."""
+    """Another run, or one of its checkpoints, whose weights and tokenizer this run starts with. \
+The run records the checkpoint here."""
     fork_from: Free[Text | None] = None
-    """Another run, or one of its checkpoints, that this run continues in a folder of its own."""
+    """Another run, or one of its checkpoints, that this run continues in a folder of its own. \
+The run records the checkpoint here."""
     timeout: Free[Annotated[Positive, Field(le=1e7)]] = 1800.0
     """With several ranks, the timeout in seconds for start-up, each step and each save."""
 
@@ -144,8 +146,9 @@ class Config(Section):
             config.train.batch_size = stage.batch_size or config.train.batch_size
             config.data.seq_len = stage.seq_len or config.data.seq_len
             config.model.rope_theta = stage.rope_theta or config.model.rope_theta
-            for name, source in config.data.train.items() if stage.weights else ():
-                source.weight = (stage.weights or {}).get(name, 0.0)
+            if stage.weights:
+                for name, source in config.data.train.items():
+                    source.weight = stage.weights.get(name, 0.0)
         return config
 
     @property
@@ -160,7 +163,7 @@ class Config(Section):
 
     @property
     def extension(self) -> Extension | None:
-        """The one that the run uses. A plain model of text has none."""
+        """The extension that the run uses. A plain model of text has none."""
         return chosen_by(self)
 
     @model_validator(mode="after")
@@ -189,7 +192,9 @@ class Config(Section):
 
     def _settle_fine_tune(self) -> None:
         """Replace pre-training's defaults. The batch size and the length wait for the data."""
-        optim, train, data = self.optim, self.train, self.data
+        optim = self.optim
+        train = self.train
+        data = self.data
         optim.derive("lr", 2e-4 if train.lora.rank else 5e-5)
         if self.extension and self.extension.trains_alone:  # its weights start anew
             return
@@ -204,7 +209,8 @@ class Config(Section):
         data.derive("val_max_bytes", 1_000_000)
 
     def _check_stages(self) -> None:
-        steps, sources = [stage.step for stage in self.stages], list(self.data.train)
+        steps = [stage.step for stage in self.stages]
+        sources = list(self.data.train)
         needed = [name for name, source in self.data.train.items() if source.weight != 0]
         if steps != sorted(set(steps)):
             raise ValueError(f"stages must be in the order of their steps, one for each: {steps}")
@@ -221,7 +227,8 @@ class Config(Section):
                 raise ValueError(f"the stage at step {stage.step} {fault}")
 
     def _check_objective(self) -> None:
-        objective, data = self.objective, self.data
+        objective = self.objective
+        data = self.data
         name = objective.name
         is_of_text = not self.extension or self.extension.modality is None
         faults = {

@@ -55,7 +55,7 @@ _REAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII
 
 
 def _typed(value: Any) -> Any:
-    """No schema knows a user's arguments, so text that reads as a number or a boolean is one."""
+    """Turn text that reads as a number or a boolean into one. No schema types these arguments."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

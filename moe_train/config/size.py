@@ -14,7 +14,11 @@ from moe_train.config.tree import Tree
 _DEPTHS = range(2, 65)
 _TOKENS_PER_PARAMETER = 20
 # The run at which the recipe was tuned. The rest is scaled from it.
-_WIDTH, _TOKENS, _BATCH_TOKENS, _LR, _INIT_STD = 128, 1e6, 2048, 6e-3, 0.04
+_WIDTH = 128
+_TOKENS = 1e6
+_BATCH_TOKENS = 2048
+_LR = 6e-3
+_INIT_STD = 0.04
 # What a preset or a saved config may hold for another shape, or another way of balancing.
 DROPPED_BY_SIZE = (
     *("model.kv_heads", "model.head_size", "model.mlp_size"),
@@ -45,11 +49,12 @@ class _Shape(NamedTuple):
 
     @classmethod
     def of(cls, depth: int) -> "_Shape":
-        experts, width = min(64, max(16, _power_of_two(8 * depth))), 64 * depth
-        vocabulary, length = min(65_536, _power_of_two(1024 * depth)), _power_of_two(width)
-        return cls(
-            depth, width, 64 if depth % 2 == 0 and depth > 2 else 32, experts, vocabulary, length
-        )
+        experts = min(64, max(16, _power_of_two(8 * depth)))
+        width = 64 * depth
+        vocabulary = min(65_536, _power_of_two(1024 * depth))
+        length = _power_of_two(width)
+        head_size = 64 if depth % 2 == 0 and depth > 2 else 32
+        return cls(depth, width, head_size, experts, vocabulary, length)
 
     @property
     def top_k(self) -> int:
@@ -71,13 +76,15 @@ class _Shape(NamedTuple):
 
 
 def sized_settings(size: SizeConfig) -> Tree:
-    """At least one of its keys is given."""
+    """Return the recipe's settings for a `size` section that has at least one of its keys."""
     depth = _depth(size)
     shape = _Shape.of(depth)
     tokens = (size.flops or shape.usual_flops) / shape.flops_per_token
     rows = max(1, _power_of_two(_BATCH_TOKENS * math.sqrt(tokens / _TOKENS) / shape.length))
-    steps, narrowing = math.ceil(tokens / (rows * shape.length)), math.sqrt(_WIDTH / shape.width)
-    lr, std = _LR * narrowing * (_TOKENS / _BATCH_TOKENS / steps) ** 0.25, _INIT_STD * narrowing
+    steps = math.ceil(tokens / (rows * shape.length))
+    narrowing = math.sqrt(_WIDTH / shape.width)
+    lr = _LR * narrowing * (_TOKENS / _BATCH_TOKENS / steps) ** 0.25
+    std = _INIT_STD * narrowing
     every = {"every": max(250, _rounded(steps / 20, 1))}
     return {
         "model": {

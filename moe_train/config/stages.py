@@ -20,4 +20,5 @@ class StageConfig(Section):
     def __str__(self) -> str:
         changes = self.model_dump(exclude={"step", "weights"}, exclude_none=True)
         mix = " : ".join(f"{name} {weight:g}" for name, weight in (self.weights or {}).items())
-        return ", ".join(filter(None, [*(f"{key} {x:,.10g}" for key, x in changes.items()), mix]))
+        described = [f"{key} {value:,.10g}" for key, value in changes.items()]
+        return ", ".join([*described, mix] if mix else described)

@@ -90,7 +90,7 @@ quintic rounds, of three each."""
         return self.schedule.startswith("Warmup")
 
     def arguments(self) -> dict[str, Any]:
-        """Of the constructor, after the parameter groups."""
+        """Return the keyword arguments of the optimizer's constructor."""
         adamw = {"betas": self.betas, "eps": self.eps, "fused": True}
         built_in: dict[str, dict[str, Any]] = {
             "adamw": adamw,

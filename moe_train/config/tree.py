@@ -40,8 +40,9 @@ class _Loader(yaml.SafeLoader):
 
 
 def check_size(tree: object, where: object) -> None:
-    """Of settings, or of YAML's nodes for them. It also ends on one that holds itself."""
-    level, seen = [tree], 0
+    """Refuse settings, or YAML nodes, that are too many or too deep, or that hold themselves."""
+    level = [tree]
+    seen = 0
     for _ in range(limits.CONFIG_DEPTH + 1):
         children = (child for node in level for child in _children(node))
         level = list(islice(children, limits.CONFIG_VALUES + 1))
@@ -52,8 +53,9 @@ def check_size(tree: object, where: object) -> None:
 
 
 def _check_size_while_parsing(text: str | bytes, where: object) -> None:
-    """Stops at the limit, and with libyaml is many times as fast as our loader."""
-    values, depth = -1, 0  # the whole is no value of its own
+    """Refuse oversized YAML as soon as it reaches a limit, with libyaml's far faster parser."""
+    values = -1  # the whole is no value of its own
+    depth = 0
     with suppress(yaml.YAMLError, UnicodeError):  # the loader decides what is valid, and says why
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             values += isinstance(event, yaml.NodeEvent)
@@ -134,7 +136,7 @@ def to_yaml(tree: Tree) -> str:
 
 
 def parse_override(override: str) -> Tree:
-    """`a.b=1` becomes `{"a": {"b": "1"}}`. A value in brackets or braces is YAML."""
+    """Turn `a.b=1` into `{"a": {"b": "1"}}`. A value in brackets or braces is YAML."""
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise UserError(f"{override!r} is not an override; write key=value, as in optim.lr=3e-4")
@@ -165,7 +167,7 @@ def merge(base: Mapping[str, Any], update: Mapping[str, Any]) -> Tree:
 
 
 def without(tree: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> Tree:
-    """A copy that lacks these dotted keys."""
+    """Return a copy that lacks these dotted keys."""
     return {
         key: without(value, keys, f"{prefix}{key}.") if isinstance(value, Mapping) else value
         for key, value in tree.items()
@@ -174,7 +176,7 @@ def without(tree: Mapping[str, Any], keys: Collection[str], prefix: str = "") ->
 
 
 def only(tree: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> Tree:
-    """A copy that has just these dotted keys."""
+    """Return a copy that has just these dotted keys."""
     kept = {}
     for key, value in tree.items():
         if f"{prefix}{key}" in keys:
@@ -185,7 +187,7 @@ def only(tree: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> Tr
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
-    """`{"a": {"b": 1}}` becomes `{"a.b": 1}`."""
+    """Turn `{"a": {"b": 1}}` into `{"a.b": 1}`."""
     flat = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -196,7 +198,8 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each dotted key whose values differ, with both. An absent key counts as None."""
-    one, other = flatten(first), flatten(second)
+    """Return both values of each dotted key that differs. An absent key counts as None."""
+    one = flatten(first)
+    other = flatten(second)
     pairs = {key: (one.get(key), other.get(key)) for key in one | other}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}

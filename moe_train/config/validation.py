@@ -48,7 +48,8 @@ def validate(tree: Tree) -> Config:
 
 
 def _check_limits(config: Config) -> None:
-    model, data = config.model, config.data
+    model = config.model
+    data = config.data
     routed = len(set(model.moe.layers or ())) or model.layers - model.moe.dense_layers
     sizes = {
         "model.layers": (model.layers, limits.LAYERS),
@@ -68,7 +69,7 @@ def _check_limits(config: Config) -> None:
 
 
 def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
-    """Every dotted key, sections included."""
+    """Yield every dotted key, sections included."""
     for name in section.model_fields:
         yield prefix + name
         if inner := _subsection(section, name):
@@ -76,9 +77,10 @@ def schema_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[s
 
 
 def on_resume(key: str) -> OnResume:
-    """The rule of a dotted key, or of the innermost section around it that declares one."""
+    """Return the rule of a dotted key, or of the innermost section around it that has one."""
     section: type[Section] | None = Config
-    parts, rule = key.split("."), None
+    parts = key.split(".")
+    rule = None
     for number, part in enumerate(parts, 1):
         if section is None or part not in section.model_fields:
             break
@@ -101,7 +103,7 @@ def _subsection(section: type[Section], name: str) -> type[Section] | None:
 
 
 def _without_nulls(tree: Any, section: type[Section]) -> Any:
-    """`null` asks for the default, unless it is a value of its own that turns something off."""
+    """Drop each `null` that asks for a default. One that turns something off stays."""
     if not isinstance(tree, dict):
         return tree
     kept = {}
@@ -120,7 +122,8 @@ def _without_nulls(tree: Any, section: type[Section]) -> Any:
 def _explain(errors: list[ErrorDetails]) -> str:
     # A misspelt key explains the errors that it causes.
     first = min(errors, key=lambda error: error["type"] != "extra_forbidden")
-    key, given = _key(first), _QUOTER.repr(first["input"])
+    key = _key(first)
+    given = _QUOTER.repr(first["input"])
     if first["type"] == "extra_forbidden":
         return _unknown_key(key, first["input"])
     if first["type"] == "value_error":
@@ -140,7 +143,7 @@ def _explain(errors: list[ErrorDetails]) -> str:
 
 
 def _key(error: ErrorDetails) -> str:
-    """The error's dotted key, without pydantic's labels for the branches of a union."""
+    """Return the error's dotted key, without pydantic's labels for the branches of a union."""
     parts = [str(part) for part in error["loc"]]
     if error["type"] != "extra_forbidden":
         parts = [part for part in parts if not part.endswith("]")]
@@ -155,7 +158,8 @@ def _unknown_key(key: str, value: Any) -> str:
     keys = list(schema_keys())
     for prefix, entry in NAMED_ENTRIES.items():
         if parent.startswith(f"{prefix}."):
-            keys = [f"{parent}.{field.alias or own}" for own, field in entry.model_fields.items()]
+            fields = entry.model_fields.items()
+            keys = [f"{parent}.{field.alias or field_name}" for field_name, field in fields]
     similar = [known for known in keys if _is_near(name, known.rpartition(".")[2])]
     same = [known for known in similar if known.endswith(f".{name}")]
     for nearest in get_close_matches(key, same or similar, n=1, cutoff=0):

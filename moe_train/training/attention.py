@@ -28,41 +28,48 @@ logger = logging.getLogger(__name__)
 
 
 def choose_attention(model: PreTrainedModel, config: Config, device: torch.device) -> None:
-    _choose_kernel(model, config, device)
+    """Set the model's attention kernel, and refuse a named one that cannot run."""
+    wanted = config.model.attention
+    if wanted not in ("auto", "sdpa", "eager"):
+        _use_named_kernel(model, config, device)
+    elif wanted == "auto" and not misfit(model):
+        _use_fastest_kernel(model, config, device)
     if config.train.sequence_parallel == 1:
         return
     check_split(model, config)
-    if attention_in_use(model) == "sdpa":
-        is_native = config.model.attention == "auto" and native.serves(
-            torch.empty(0, device=device)
-        )
+    if attention_in_use(model) == "sdpa":  # transformers' own would see only this rank's part
+        is_native = wanted == "auto" and native.serves(torch.empty(0, device=device))
         use_attention(model, NATIVE if is_native else "sdpa")
 
 
 def check_split(model: PreTrainedModel, config: Config) -> None:
-    if (parts := config.train.sequence_parallel) > 1 and (reason := why_unsplit(model)):
+    """Refuse sequence parallelism for a model whose sequences cannot be split over ranks."""
+    parts = config.train.sequence_parallel
+    if parts > 1 and (reason := why_unsplit(model)):
         raise UserError(f"train.sequence_parallel={parts} cannot serve {reason}; set it to 1")
 
 
-def _choose_kernel(model: PreTrainedModel, config: Config, device: torch.device) -> None:
-    wanted = config.model.attention
-    if wanted in ("sdpa", "eager") or (wanted == "auto" and misfit(model)):
-        return
-    if wanted == "auto" and device.type == "cpu":  # our own backbone calls the C++ kernel itself
-        is_stock = not architecture_of(model.config).is_ours and not config.train.compile
-        if is_stock and native.serves(torch.empty(0)):
+def _use_named_kernel(model: PreTrainedModel, config: Config, device: torch.device) -> None:
+    name = config.model.attention
+    use_attention(model, name)
+    fault = check_attention(KERNELS[name], device, DTYPES[config.train.precision], head_size(model))
+    if config.train.fp32_warmup_steps and uses_transformers_flash(model):
+        fault = "this model cannot take it during train.fp32_warmup_steps"
+    if fault:
+        raise UserError(f"model.attention={name} cannot run here: {fault}")
+
+
+def _use_fastest_kernel(model: PreTrainedModel, config: Config, device: torch.device) -> None:
+    """Take the first kernel that passes its self-check, or else leave the model as it is."""
+    if device.type == "cpu":
+        calls_it_itself = architecture_of(model.config).is_ours
+        if not (calls_it_itself or config.train.compile) and native.serves(torch.empty(0)):
             use_attention(model, NATIVE)
         return
     problem = device, DTYPES[config.train.precision], head_size(model)
-    if wanted != "auto":
-        use_attention(model, wanted)
-        fault = check_attention(KERNELS[wanted], *problem)
-        if config.train.fp32_warmup_steps and uses_transformers_flash(model):
-            fault = "this model cannot take it during train.fp32_warmup_steps"
-        if fault:
-            raise UserError(f"model.attention={wanted} cannot run here: {fault}")
+    if why_unsuited(*problem):
         return
-    for name, kernel in () if why_unsuited(*problem) else KERNELS.items():
+    for name, kernel in KERNELS.items():
         if name == FLASH and not is_flash_attn_2_available():
             continue
         if not (fault := check_attention(kernel, *problem)):

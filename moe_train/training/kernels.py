@@ -27,35 +27,47 @@ from moe_train_kernels.selection import load_backend, rank_backends
 
 def choose_kernels(workload: Workload, model: PreTrainedModel, device: torch.device) -> str:
     """Check the kernels on the real device, and describe those that will run."""
-    config, train, backbone = workload.config, workload.config.train, model.config
-    ours, layers = architecture_of(backbone).is_ours, moe_layers(model)
-    dtype = DTYPES[train.precision]
+    train = workload.config.train
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = train.tf32
         torch.backends.cudnn.allow_tf32 = train.tf32  # for convolutions, where torch has it on
-    loss, rows = loss_kernel(device, dtype), workload.batching.micro_batch_size
-    length = config.data.seq_len
-    is_native = native.serves(torch.empty(0, device=device))
-    norms = "native" if is_native else "torch"
+    experts = (_expert_kernel(workload, layer.stack, device) for layer in moe_layers(model))
+    if logit_scale(model):
+        loss = f"chunked cross-entropy ({loss_kernel(device, DTYPES[train.precision])})"
+    else:
+        loss = "whole logits (the model reworks them)"
+    norms = _norm_kernel(model, device, train.compile)
+    attention = _attention_kernel(workload, model, has_native_norms=norms == "native")
+    return ", ".join(
+        [*dict.fromkeys(experts), loss, f"norms ({norms})", f"attention ({attention})"]
+    )
+
+
+def _norm_kernel(model: PreTrainedModel, device: torch.device, is_compiled: bool) -> str:
+    if is_compiled:
+        return "compiled"
     if not any(isinstance(module, FusedRMSNorm) for module in model.modules()):
-        norms = "the model's own"
-    norms, attention = "compiled" if train.compile else norms, attention_in_use(model)
-    if ours and norms == "native":
-        attention = NATIVE if takes_native_attention(backbone, rows, length) else attention
-    elif attention == NATIVE and not takes_native(backbone, rows, length):
-        attention = "sdpa"
-    chunked = logit_scale(model)
-    loss = f"chunked cross-entropy ({loss})" if chunked else "whole logits (the model reworks them)"
-    others = f"{loss}, norms ({norms}), attention ({attention})"
-    experts = dict.fromkeys(_expert_kernel(workload, layer.stack, device) for layer in layers)
-    return ", ".join([*experts, others])
+        return "the model's own"
+    return "native" if native.serves(torch.empty(0, device=device)) else "torch"
+
+
+def _attention_kernel(workload: Workload, model: PreTrainedModel, has_native_norms: bool) -> str:
+    """Name the kernel that the micro-batches take. Our C++ one suits only some shapes."""
+    shape = workload.batching.micro_batch_size, workload.config.data.seq_len
+    chosen = attention_in_use(model)
+    if architecture_of(model.config).is_ours and has_native_norms:
+        return NATIVE if takes_native_attention(model.config, *shape) else chosen
+    if chosen == NATIVE and not takes_native(model.config, *shape):
+        return "sdpa"
+    return chosen
 
 
 def _expert_kernel(workload: Workload, stack: Experts, device: torch.device) -> str:
     if stack.why_unfused:
         return f"the model's own experts ({stack.why_unfused})"
     train = workload.config.train
-    dtype, name = DTYPES[train.precision], _expert_backends(workload, stack, device)[0]
+    dtype = DTYPES[train.precision]
+    name = _expert_backends(workload, stack, device)[0]
     try:
         load_backend(name, device, dtype)
         if name == "grouped":
@@ -66,22 +78,24 @@ def _expert_kernel(workload: Workload, stack: Experts, device: torch.device) -> 
 
 
 def _expert_backends(workload: Workload, stack: Experts, device: torch.device) -> list[str]:
-    """The back ends that this rank could take for fused experts, the best first."""
+    """Return the back ends that this rank could take for fused experts, the best first."""
     train = workload.config.train
     if train.expert_kernel != "auto":
         return [train.expert_kernel]
-    rank = train.lora.rank * any(map(is_factor, stack.stacks()))
-    sizes = (
+    lora_rank = train.lora.rank if any(map(is_factor, stack.stacks())) else 0
+    return rank_backends(
+        device,
+        DTYPES[train.precision],
         _local_shape(workload, stack),
         workload.micro_batch_tokens,
         workload.config.model.moe.top_k,
-        rank,
+        lora_rank,
+        stack.variant,
     )
-    return rank_backends(device, DTYPES[train.precision], *sizes, stack.variant)
 
 
 def _local_shape(workload: Workload, stack: Experts) -> tuple[int, ...]:
-    """This rank's part of `down_proj` as [E, d, n], before the engine has laid it out."""
+    """Return this rank's part of `down_proj` as [E, d, n], before the engine has sharded it."""
     experts, *sides = shape_of(stack.stacks()["down_proj"])
     sides = sides[::-1] if stack.is_transposed else sides
     return experts // workload.config.train.expert_parallel, *sides
@@ -89,13 +103,15 @@ def _local_shape(workload: Workload, stack: Experts) -> tuple[int, ...]:
 
 def _agree_on_backends(workload: Workload, stacks: list[Experts], ranks: Ranks) -> None:
     """Give every rank the first rank's fastest back end, among those that all can run."""
-    by_rank = ranks.on_each(lambda: [_expert_backends(workload, x, ranks.device) for x in stacks])
+    by_rank = ranks.on_each(
+        lambda: [_expert_backends(workload, stack, ranks.device) for stack in stacks]
+    )
     for stack, first, *others in zip(stacks, *by_rank, strict=True):
         stack.backend = next(name for name in first if all(name in other for other in others))
 
 
 def tuned_engine(model: PreTrainedModel, workload: Workload, ranks: Ranks) -> Engine:
-    """With the job's optimizer, and before the weights have their values."""
+    """Shard the empty model, with its optimizer, its expert kernels and any compilation."""
     train = workload.config.train
     stacks = [module for module in model.modules() if isinstance(module, Experts)]
     for stack in stacks:

@@ -68,7 +68,7 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
         return failure
 
     with showing_notices(), patch.dict(os.environ, child_environment()), ExitStack() as held:
-        claim_sweep(plan, measure, held)
+        plan = claim_sweep(plan, measure, held)
         for point in plan.points():  # now, and not after the hours that the others may take
             if fault := plan.fault(point):
                 logger.warning("%s will fail: %s", point.label, fault)

@@ -18,7 +18,8 @@ from moe_train.tools.sweep.trials import Callbacks
 from moe_train.tracking.status import PRUNED
 from moe_train.training.callbacks.callback import Callback, Run
 
-_RANDOM_TRIALS, _UNPRUNED_TRIALS = 5, 3
+_RANDOM_TRIALS = 5
+_UNPRUNED_TRIALS = 3
 
 
 def search(

@@ -1,0 +1,218 @@
+"""From a request to a plan: how a run starts, what it pins, and when it first writes."""
+
+import json
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import datasets
+import pytest
+
+import moe_train
+from moe_train import UserError, load_config
+from moe_train.files import sha256
+from moe_train.training import data_fit, run
+from moe_train.training.plan import resolve
+from moe_train.training.request import read_request
+from moe_train.training.run_dir import fork, record
+from tests.support.families import saved
+from tests.support.layouts import copy_until
+from tests.support.runs import repeatable_lines, series
+from tests.support.text import write_corpus
+
+
+@pytest.fixture
+def parent(finished_run):
+    return shutil.copytree(finished_run.dir, Path("parent").absolute())
+
+
+@pytest.fixture
+def rows(corpus_file):
+    return [json.loads(line) for line in corpus_file.read_text().splitlines()]
+
+
+@pytest.fixture
+def without_data(quick):
+    return [override for override in quick if not override.startswith("data.train=")]
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: sha256(path) for path in files}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "kind", "step"),
+    [
+        (["run.dir=new"], "new", None),
+        (["run.dir=parent"], "resume", 6),
+        (["run.dir=new", "run.fork_from=parent/checkpoints/step-000003"], "fork", 3),
+        (["run.dir=new", "run.init_from=parent"], "init", None),
+    ],
+)
+@pytest.mark.usefixtures("parent")
+def test_resolving_decides_the_start_opens_the_corpus_once_and_writes_nothing(
+    quick, overrides, kind, step
+):
+    before = contents(Path())
+    with (
+        patch.object(data_fit, "prepare_corpus", wraps=data_fit.prepare_corpus) as anew,
+        patch.object(data_fit, "corpus_of_run", wraps=data_fit.corpus_of_run) as again,
+    ):
+        plan = resolve(read_request(None, (*quick, "train.steps=8", *overrides)))
+    assert plan.start.kind == kind
+    assert (plan.checkpoint and plan.checkpoint.manifest.step) == step
+    assert anew.call_count + again.call_count == 1
+    assert contents(Path()) == before
+    assert not Path("new").exists()
+
+
+def test_training_changes_neither_the_plans_config_nor_the_users(tuning):
+    left_open = [key for key in tuning if not key.startswith("train.batch_size")]
+    stage = "stages={step: 2, seq_len: 16}"
+    base = f"model.pretrained={saved('mixtral')}"
+    users = load_config(None, base, *left_open, stage, "train.steps=2")
+    seen = [(users, users.model_dump(), users.given())]
+
+    def resolving(*arguments):
+        plan = resolve(*arguments)
+        seen.append((plan.config, plan.config.model_dump(), plan.config.given()))
+        return plan
+
+    with patch.object(run, "resolve", resolving):
+        first = moe_train.train(users)
+        moe_train.train(users, f"run.dir={first.dir}", "train.steps=3")
+    assert len(seen) == 3
+    for config, values, given in seen:
+        assert (config.model_dump(), config.given()) == (values, given)
+
+
+def test_a_parent_run_is_pinned_to_the_checkpoint_that_its_name_led_to(parent, tuning):
+    command = *tuning, "run.init_from=parent", "train.steps=1", "run.dir=child"
+    moe_train.train(None, *command)
+    moe_train.train(parent, "train.steps=7", "optim.lr=0.1")
+    moe_train.train("child/config.yaml", "run.dir=repeated")
+    assert repeatable_lines("repeated") == repeatable_lines("child")
+
+    with pytest.raises(UserError, match=r"run\.init_from \(\S+000006 -> \S+000007\)"):
+        moe_train.train(None, *command, "run.init_from=parent/checkpoints/step-000007")
+    shutil.rmtree(parent)
+    assert moe_train.train(None, *command, "train.steps=2").step == 2
+    assert load_config("child").run.init_from == str(parent / "checkpoints/step-000006")
+
+
+def test_the_same_command_finds_and_resumes_a_run_whose_relative_base_has_gone(tuning):
+    shutil.copytree(saved("mixtral"), "base")
+    lora = "train={lora: {rank: 2}, steps: 2}"
+    command = "model.pretrained=base", *tuning, lora, "checkpoint.every=1"
+    folder = moe_train.train(None, *command).dir
+    expected = repeatable_lines(folder)
+    shutil.rmtree(folder / "checkpoints/step-000002")
+    shutil.rmtree("base")
+    assert moe_train.train(None, *command).dir == folder
+    assert repeatable_lines(folder) == expected
+    assert not (folder / "config-history.jsonl").exists()
+
+
+def test_a_resume_that_fails_while_loading_changes_no_byte(parent):
+    before = contents(parent)
+    with (
+        patch("moe_train.training.trainer.Trainer.restore", side_effect=MemoryError),
+        pytest.raises(MemoryError),
+    ):
+        moe_train.train(parent, "train.steps=8", "optim.lr=0.1")
+    assert contents(parent) == before
+
+
+def test_a_start_that_fails_leaves_its_numbered_folder_to_the_next(quick):
+    with patch.object(run, "build_trainer", side_effect=MemoryError), pytest.raises(MemoryError):
+        moe_train.train(None, *quick)
+    assert moe_train.train(None, *quick, "train.steps=1").dir.name == "tiny"
+
+
+def test_a_run_that_another_overtakes_while_it_starts_is_refused(parent):
+    build_parts = run.build_parts
+
+    def overtaken(*arguments):
+        shutil.copytree(parent / "checkpoints/step-000006", parent / "checkpoints/step-000007")
+        return build_parts(*arguments)
+
+    with patch.object(run, "build_parts", overtaken), pytest.raises(UserError, match="has saved"):
+        moe_train.train(parent, "train.steps=8")
+
+
+@pytest.mark.parametrize(
+    ("module", "function"),
+    [(record, "set_aside_later"), (fork, "publish_folder"), (run, "_train")],
+    ids=["before its records", "before its checkpoint", "before its first step"],
+)
+def test_a_fork_that_dies_as_it_starts_goes_on_as_itself(parent, module, function):
+    command = "run.fork_from=parent", "train.steps=7", "optim={lr: 1e-4, schedule: constant}"
+    with patch.object(module, function, side_effect=SystemExit), pytest.raises(SystemExit):
+        moe_train.train(None, *command, "run.dir=fork")
+    losses = series(parent, "train/loss")
+    shutil.copytree(parent / "checkpoints/step-000003", parent / "checkpoints/step-000009")
+    assert moe_train.train("fork").step == 7
+    assert series("fork", "train/lr")[7] == 1e-4
+    assert losses.items() < series("fork", "train/loss").items()
+
+
+def test_a_fork_with_no_step_left_has_its_own_settings(parent):
+    assert moe_train.train(None, "run.fork_from=parent", "optim.lr=0.5", "run.dir=fork").step == 6
+    assert load_config("fork").optim.lr == 0.5
+
+
+def test_sources_may_be_renamed_but_that_hides_no_change_of_weight(without_data, corpus_file):
+    other = write_corpus(Path("other.jsonl"), seed=1)
+
+    def mix(first, second, weight):
+        sources = f"{first}: {{path: {corpus_file}, weight: 1}}"
+        sources += f", {second}: {{path: {other}, weight: {weight}}}"
+        stage = f"stages={{step: 2, weights: {{{first}: 2, {second}: 1}}}}"
+        return f"data.train={{{sources}}}", stage
+
+    whole = moe_train.train(None, *without_data, *mix("a", "b", 3), "checkpoint.every=3").dir
+    stopped = copy_until(whole, 3)
+    with pytest.raises(UserError, match=r"differ: the weights in data\.train\."):
+        moe_train.train(stopped, *mix("web", "code", 4))
+    renamed = moe_train.train(stopped, *mix("web", "code", 3)).dir
+    assert series(renamed, "train/loss") == series(whole, "train/loss")
+
+
+def test_rows_train_as_their_file_does_and_the_run_resumes_and_evaluates(
+    without_data, rows, corpus_file
+):
+    held_out = write_corpus(Path("held-out.jsonl"), 9, seed=1)
+    validation = [json.loads(line) for line in held_out.read_text().splitlines()]
+    settings = *without_data, "train.steps=2", "checkpoint.every=1"
+    expected = moe_train.train(None, *settings, f"data.train={corpus_file}", f"data.val={held_out}")
+    result = moe_train.train(
+        None, *settings, data=datasets.Dataset.from_list(rows), validation=validation
+    )
+    assert repeatable_lines(result.dir) == repeatable_lines(expected.dir)
+    resumed = moe_train.train(copy_until(result.dir, 1))
+    assert repeatable_lines(resumed.dir) == repeatable_lines(expected.dir)
+    assert moe_train.evaluate(result.dir)["val/loss"] == pytest.approx(result.metrics["val/loss"])
+
+
+def test_a_mapping_takes_rows_in_place_of_a_path(without_data, quick, rows):
+    mapping = {"data": {"train": rows}}
+    described = moe_train.describe_data(mapping, *without_data)
+    assert described.rows == moe_train.describe_data({}, *quick).rows
+    assert mapping["data"]["train"] is rows
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        ([3], {}, "config must be"),
+        (["tiny", ["train.steps=1"]], {}, "overrides must be a string"),
+        ([], {"deepspeed": True}, "deepspeed must be"),
+        ([], {"data": 3}, "data is of the type int"),
+        ([], {"validation": {"text": "a"}}, "validation is of the type dict"),
+        (["tiny", "data.train=a.txt"], {"data": "b.txt"}, "each give the data"),
+    ],
+)
+def test_a_wrong_argument_is_named(arguments, keywords, message):
+    with pytest.raises(UserError, match=message):
+        moe_train.train(*arguments, **keywords)
