@@ -1,0 +1,1 @@
+"""Opens any model as a `ModelSource`, and makes a torch model of it."""

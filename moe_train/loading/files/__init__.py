@@ -1,0 +1,1 @@
+"""The files of a transformers model, and the tensors in them."""
