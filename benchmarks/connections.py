@@ -38,7 +38,7 @@ def step_seconds(preset: str, override: str) -> Iterator[float]:
     parts = build_parts(plan, ranks.device)
     source = CorpusBatches(plan.workload, plan.corpus.train)
     engine = tuned_engine(parts.model, plan.workload, ranks)
-    initialize(parts.model, engine.weights(), config, parts.weights)
+    initialize(parts.model, engine.weights(), config, parts.weights.tensor)
     for step in count(1):
         batches = source.read(step, 0)
         settings = step_settings(config, step, plan.steps, engine, LossScale())

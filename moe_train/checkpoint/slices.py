@@ -92,6 +92,14 @@ class SliceReader:
         self._folder = folder
         self._files = TensorFiles()
 
+    def dtype(self, key: str, entry: TensorEntry) -> torch.dtype:
+        """Return the dtype that a tensor is stored in. Not every manifest has recorded it."""
+        if dtype := entry.torch_dtype():
+            return dtype
+        if entry.slices:
+            return self._read(entry.slices[0].file, key, 0, 1).dtype
+        return self.as_stored(key, entry).dtype
+
     def whole(self, key: str, entry: TensorEntry) -> Tensor:
         """Return a whole tensor: in fp32, unless it holds integers."""
         whole = self.as_stored(key, entry)

@@ -9,7 +9,7 @@ from torch import Tensor
 ALL = slice(None)
 
 # An open file is mapped into memory, and keeps every page that was read from it.
-_MAPPED_BYTES = 2**28
+_MAPPED_BYTES = 2**25
 
 
 class TensorFiles:

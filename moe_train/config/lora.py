@@ -4,7 +4,23 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
-from moe_train.config.fields import DERIVED, BelowOne, Count, Positive, Section, Text, listed
+from moe_train.config.fields import DERIVED, BelowOne, Count, Positive, Section, Size, Text, listed
+
+Targets = Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)]
+
+
+class LoraOverride(Section):
+    targets: Targets
+    """Suffixes of the names of adapted weights, such as `down_proj`."""
+    rank: Size
+    """The rank of their adapters."""
+    alpha: Positive
+    """The alpha of their adapters."""
+
+    def names(self, weight: str) -> bool:
+        """Return whether one of the targets names a weight."""
+        path = f".{weight.removesuffix('.weight')}"
+        return any(path.endswith(f".{target}") for target in self.targets)
 
 
 class LoraConfig(Section):
@@ -12,19 +28,26 @@ class LoraConfig(Section):
     """Rank of the LoRA adapters, which alone are trained. 0 is off. Needs the `lora` extra."""
     alpha: Positive = DERIVED
     """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
-    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)] | None = None
+    targets: Targets | None = None
     """What gets adapters: `all-linear`, components, or suffixes of weight names such as `q_proj`, \
 `gate_proj` or `w1`. Default: all matrices of `attention`, `mlp` and `experts`."""
+    overrides: Annotated[list[LoraOverride], BeforeValidator(listed)] = Field(default_factory=list)
+    """Another rank and alpha for some weights, as peft's patterns give. The first match counts."""
     dropout: BelowOne = 0.0
     """The share of each adapter's input features that a training step drops, on the experts too."""
     train_tokens: bool = True
     """Also train the frozen embedding's and output matrix's rows for tokens that are new to the \
 model, and for special tokens in the data that it never learnt."""
 
+    def rank_and_alpha(self, weight: str) -> tuple[int, float]:
+        """Return those of a weight's adapter."""
+        settings = next((each for each in self.overrides if each.names(weight)), None) or self
+        return settings.rank, settings.alpha
+
     @model_validator(mode="after")
     def _settle(self) -> Self:
         self.derive("alpha", 2.0 * max(1, self.rank))
-        for key in ("targets", "dropout"):
+        for key in ("targets", "overrides", "dropout"):
             if getattr(self, key) and not self.rank:
                 raise ValueError(f"train.lora.{key} has no effect without train.lora.rank")
         return self

@@ -87,7 +87,7 @@ def _tensors(
     checkpoint: Checkpoint, ours: PreTrainedModel, contents: Contents
 ) -> dict[str, Tensor]:
     factors = {}
-    for weight, (a, b, is_transposed) in contents.adapters.items():
+    for weight, (a, b, is_transposed, *_) in contents.adapters.items():
         factors[a], factors[b] = checkpoint.unmerged(a), checkpoint.unmerged(b)
         holder = ours.get_submodule(weight.rpartition(".")[0])
         # peft takes a stack for [E, out, in] unless transformers' interface says otherwise.

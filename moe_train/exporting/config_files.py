@@ -18,8 +18,8 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import custom_object_save
 
-from moe_train.checkpoint.original import Original
 from moe_train.data.tokenizer import with_start
+from moe_train.loading.original import Original
 from moe_train.models.architectures import architecture_of
 from moe_train.models.hf.wrappers import is_text_only
 from moe_train.models.rope import rope_theta

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_train.checkpoint.original import Original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.errors import TrainingError
 from moe_train.exporting.config_files import needs_eager_experts
+from moe_train.loading.original import Original
 from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors

@@ -15,10 +15,11 @@ from torch import Tensor
 from moe_train.checkpoint.catalog import open_trained
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError, first_line
-from moe_train.loading.transformers_source import Pretrained
-from moe_train.loading.upcycling import upcycled_tensor
+from moe_train.loading.opening import open_pretrained
+from moe_train.loading.tensor_rows import read_whole
+from moe_train.loading.upcycling import Upcycled
+from moe_train.loading.views import Merged
 from moe_train.models.architectures import architecture_of
-from moe_train.models.hf.wrappers import is_text_only
 
 logger = logging.getLogger(__name__)
 
@@ -72,17 +73,11 @@ def _starts(checkpoint: Checkpoint) -> Iterator[Start]:
         yield _weights_of(parent)
         config = parent.config()
     if config.model.pretrained:
-        ours = checkpoint.skeleton()
-        model = config.model
-        files = Pretrained(
-            str(model.pretrained),
-            model.pinned_revision,
-            ours.is_remote_code(),
-            is_text_only(ours.config),
+        source = Merged(open_pretrained(config.model))
+        start = (
+            Upcycled(source, config) if architecture_of(checkpoint.backbone()).is_ours else source
         )
-        files.check()
-        is_upcycled = architecture_of(ours.config).is_ours
-        yield partial(upcycled_tensor, files.tensor, config) if is_upcycled else files.tensor
+        yield lambda name: None if (tensor := start.tensor(name)) is None else read_whole(tensor)
 
 
 def _weights_of(parent: Checkpoint) -> Start:

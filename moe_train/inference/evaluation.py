@@ -16,7 +16,7 @@ from moe_train.loading.saved_model import SavedRun
 from moe_train.models.generation import Sampling
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.writer import writer_of
-from moe_train.training.setup.reference import attach_frozen, check_context
+from moe_train.training.reference import attach_reference, check_context
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
 
@@ -80,7 +80,7 @@ def evaluate(
         opened.score_as_any_model()
     elif opened.config.objective.uses_frozen_model and isinstance(saved := opened.saved, SavedRun):
         compared = opened.objective, opened.model, opened.tokenizer, opened.ranks.device
-        attach_frozen(*compared, saved.checkpoint, saved)
+        attach_reference(*compared, saved.checkpoint)
     stores = None
     if data is not None:
         paths = [*map(os.fspath, listed(data))]

@@ -13,6 +13,7 @@ from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
 from moe_train.errors import UserError
 from moe_train.inference.opened_model import OpenedModel
+from moe_train.loading.frozen_model import frozen_model
 from moe_train.loading.saved_model import SavedRun
 from moe_train.models.moe.routed_layer import path_routers
 from moe_train.models.rope import longest_sequence
@@ -32,7 +33,7 @@ class Trained(OpenedModel):
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        return self.checkpoint.model(self.ranks.device)
+        return frozen_model(self.checkpoint._source, self.ranks.device)
 
     def longest_sequence(self) -> int | None:
         return longest_sequence(self.checkpoint.backbone())

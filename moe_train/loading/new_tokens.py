@@ -1,19 +1,18 @@
 """Finds the tokens that a trained model has yet to learn."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moe_train.config.schema import Config
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import vocabulary_size
 from moe_train.errors import UserError
-from moe_train.models.finetune.token_rows import token_matrices
-from moe_train.models.initial_weights import mean_row, row_blocks, rows_at
+from moe_train.loading.tensor_rows import mean_row, row_blocks, rows_at
 from moe_train.records import LazyTensor
 
 logger = logging.getLogger(__name__)
@@ -21,7 +20,9 @@ logger = logging.getLogger(__name__)
 # How near a row may lie to another, as a share of the median row's distance from the mean. Granite
 # 3.1's unused tokens lie within 0.03 of each other, and its template's are over 0.11 from any.
 _INDISTINCT = 0.05
-_MOST_SEQUENCES, _MOST_TOKENS = 2**14, 2**26  # of each source, that are searched
+# Of each source of data, at most so many sequences and tokens are searched.
+_MOST_SEQUENCES = 2**14
+_MOST_TOKENS = 2**26
 _SHOWN = 5
 
 
@@ -39,7 +40,8 @@ def find_new_tokens(
     Args:
         known: the tokenizer that the model was trained with, if the run has another.
     """
-    rows, size = backbone.get_text_config().vocab_size, vocabulary_size(tokenizer)
+    rows = backbone.get_text_config().vocab_size
+    size = vocabulary_size(tokenizer)
     vocabulary = tokenizer.get_vocab()
     if known is None:
         if any(id_ >= rows for id_ in _ordinary_ids(tokenizer)):
@@ -67,25 +69,23 @@ def _ordinary_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
 
 
 def tokens_to_train(
-    model: PreTrainedModel,
-    read: Callable[[str], Tensor | LazyTensor],
+    matrices: list[Tensor | LazyTensor],
     new: set[int],
+    trained: set[int],
     tokenizer: PreTrainedTokenizerBase,
     stores: Iterable[Store],
-    config: Config,
+    seq_len: int,
 ) -> set[int]:
-    """Return the tokens whose rows must train, although the empty model's matrices are frozen.
+    """Return the tokens whose rows must train, although the matrices are frozen.
 
-    They are the `new` ones, and the data's special tokens that the model never learnt. `read`
-    gives a matrix's starting values by its name.
+    They are the `new` ones, and the data's special tokens that the model never learnt.
+
+    Args:
+        matrices: the starting values of the frozen embedding and output matrix.
+        trained: the tokens that have rows of their own already.
     """
-    frozen = [name for name in token_matrices(model) if not model.get_parameter(name).requires_grad]
-    if not frozen:
-        return set()
-    untrained: set[int] = set()
-    if special := _special_tokens_in(stores, tokenizer, config.data.seq_len) - new:
-        for name in frozen:
-            untrained |= untrained_among(special, read(name))
+    special = _special_tokens_in(stores, tokenizer, seq_len) - new - trained
+    untrained = {token for matrix in matrices for token in untrained_among(special, matrix)}
     for kind, ids in {"new": new, "untrained": untrained}.items():
         if ids:
             first = ", ".join(map(str, tokenizer.convert_ids_to_tokens(sorted(ids)[:_SHOWN])))

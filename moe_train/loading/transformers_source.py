@@ -1,10 +1,11 @@
-"""A transformers model's files, from the hub or a folder, read one tensor at a time."""
+"""A transformers model's folder or hub repository as a `ModelSource`."""
 
 import copy
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,17 +17,22 @@ from transformers import (
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 from transformers.core_model_loading import revert_weight_conversion
 
 from moe_train.config.fields import Precision
 from moe_train.config.tree import without
+from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored, sha256
 from moe_train.loading.files.conversions import Conversions, Read
 from moe_train.loading.files.lazy_tensors import lazy_tensor
 from moe_train.loading.files.model_files import ModelFiles, read_json
 from moe_train.loading.files.weight_files import READABLE_FORMATS, open_weights
+from moe_train.loading.original import write_original
+from moe_train.loading.source import ModelSource
+from moe_train.loading.tensor_rows import are_equal
 from moe_train.models.architectures import Frozen
 from moe_train.models.builder import config_from, empty_model, own_tensors, without_memory
 from moe_train.models.finetune.narrow_weights import narrowable
@@ -34,11 +40,240 @@ from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
 from moe_train.records import LazyTensor
-from moe_train.trust import HOW_TO_TRUST
+from moe_train.trust import HOW_TO_TRUST, trusts_code
 
 # Types that transformers lacks, though their `architectures` name one of its classes.
 _SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
 _PLAIN_FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+class TransformersSource(ModelSource):
+    """Reads the files as `from_pretrained` does, but one piece of a tensor at a time."""
+
+    files: "TransformersSource"
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        trusted: bool = False,
+        wrapped: bool = True,
+        *,
+        dtype: Precision | None = None,
+        fetch_weights: bool = True,
+    ) -> None:
+        """Read the config. All files come from one commit, even if the branch moves meanwhile.
+
+        Args:
+            wrapped: if not, a multimodal model is what `AutoModelForCausalLM` makes of it.
+            dtype: in which to hold its frozen matrices, in place of the one that they have.
+            fetch_weights: if not, and they are not in a folder here, take the config's word on
+                their dtype and on whether they are tied.
+        """
+        self.name = anchored(name)
+        self.trusted = trusted or trusts_code()
+        self.model_files = ModelFiles(self.name, revision).pinned()
+        self.revision = self.model_files.revision
+        self.files = self
+        self._dtype = dtype
+        self._may_read_weights = fetch_weights or any(Path(self.name).glob("*.safetensors"))
+        self._is_checked = False
+        if (path := self.model_files.find("config.json")) is None:
+            raise UserError(
+                f"{name} has no config.json; give a transformers model or a peft adapter. To train "
+                "on from a run, use run.init_from"
+            )
+        self._config_json = read_json(path)
+        self._stated_config = self._read_config(path)
+        self.weights = open_weights(self.model_files, self._stated_config)
+        if wrapped:
+            mark_text_only(self._stated_config)
+        if self.trusted and self.revision:
+            self._pin_code()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Have another process open the files anew."""
+        reopen = partial(type(self), dtype=self._dtype, fetch_weights=self._may_read_weights)
+        return reopen, (self.name, self.revision, self.trusted, is_text_only(self._stated_config))
+
+    def _read_config(self, path: Path) -> PreTrainedConfig:
+        register_auto_classes()
+        try:
+            if model_type := _SAME_MODEL_AS.get(self._config_json.get("model_type", "")):
+                settings = without(self._config_json, ("auto_map",))
+                settings |= {"model_type": model_type, "_name_or_path": self.name}
+                return config_from(CONFIG_MAPPING[model_type], settings)
+            return AutoConfig.from_pretrained(
+                self.name,
+                revision=self.revision,
+                trust_remote_code=self.trusted,
+                attn_implementation=None,
+            )
+        except UserError:
+            raise
+        except Exception as error:  # its checks of the fields share no narrower base class
+            if "trust_remote_code" in str(error):
+                fault = f"{self.name} comes with Python code of its own. {HOW_TO_TRUST}"
+                raise UserError(fault) from error
+            raise UserError(f"cannot use {path}: {first_line(error)}") from error
+
+    def _pin_code(self) -> None:
+        """Load the model's own code at its commit. transformers would take it from `main`."""
+        config = self._stated_config
+        code = getattr(config, "auto_map", {}).get("AutoModelForCausalLM", "")
+        is_its_own = code and "--" not in code  # that would name another repository
+        if is_its_own and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            with self._building(), without_memory():
+                AutoModelForCausalLM.from_config(
+                    copy.deepcopy(config), trust_remote_code=True, code_revision=self.revision
+                )
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        config = self._stated_config
+        return untied(config) if self._may_read_weights and self._contradicts_tying() else config
+
+    def _contradicts_tying(self) -> bool:
+        """Return whether the files have two different tensors that the config says are one."""
+        config = self._stated_config
+        parts = config, config.get_text_config()
+        if not any(getattr(part, "tie_word_embeddings", False) for part in parts):
+            return False
+        with self._building():
+            model = self.build(config)
+        embedding = model.get_input_embeddings().weight
+        state = model.state_dict(keep_vars=True)
+        names = [name for name, tensor in state.items() if tensor is embedding]
+        conversions = Conversions(model, self.weights.stored)
+        if len({tuple(conversions.keys_of(name)) for name in names}) < 2:
+            return False
+        first, *others = (lazy_tensor(self.weights, conversions, name) for name in names)
+        return not all(are_equal(first, other) for other in others)
+
+    def skeleton(self) -> PreTrainedModel:
+        with self._building():
+            return super().skeleton()
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # the family's own code, on whatever the config holds
+            if "Unrecognized configuration" in str(error):
+                fault = "is not a causal LM"
+            else:
+                fault = f"cannot be built from its config.json: {type(error).__name__}"
+            raise UserError(f"{self.name} {fault}: {first_line(error)}") from error
+
+    @cached_property
+    def conversions(self) -> Conversions:
+        """How the model's tensors are made of those in the files."""
+        return Conversions(self.skeleton(), self.weights.stored)
+
+    def tensor(self, name: str) -> Tensor | LazyTensor:
+        self.check()
+        if not self.conversions.keys_of(name):
+            raise UserError(f"{self.name} lacks {name}")
+        return lazy_tensor(self.weights, self.conversions, name)
+
+    def dtype(self) -> Precision:
+        """Return the narrowest dtype that holds all of its matrices exactly."""
+        if self._dtype is None:
+            self._dtype = self._dtype_in_files() if self._may_read_weights else self._stated_dtype()
+        return self._dtype
+
+    def _dtype_in_files(self) -> Precision:
+        keys = [key for name in narrowable(self.outline) for key in self.conversions.keys_of(name)]
+        dtypes = {self.weights.stored[key].dtype for key in keys}
+        return "bf16" if dtypes == {"BF16"} else "fp16" if dtypes == {"F16"} else "fp32"
+
+    def _stated_dtype(self) -> Precision:
+        dtype = self.config.dtype or self.config.get_text_config().dtype
+        return "bf16" if dtype == torch.bfloat16 else "fp16" if dtype == torch.float16 else "fp32"
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return tokenizer_in(self.model_files, self.trusted)
+
+    def has_tokenizer(self) -> bool:
+        return self.model_files.has_vocabulary()
+
+    def generation(self) -> dict[str, Any]:
+        return self.model_files.generation()
+
+    def identity(self) -> str:
+        digest = hashlib.sha256()
+        for path in sorted({header.path for header in self.weights.stored.values()}):
+            digest.update(sha256(path).encode())
+        return digest.hexdigest()
+
+    def frozen(self) -> Frozen:
+        """Return a record by which this very model can be found again and recognised."""
+        return Frozen(name=self.name, revision=self.revision, sha256=self.identity())
+
+    def stated_settings(self) -> dict[str, Any]:
+        return self._config_json
+
+    def keep_original(self, folder: Path) -> None:
+        write_original(folder, self.model_files, self.weights, self.conversions.unused)
+
+    def check(self) -> None:
+        if self._is_checked:
+            return
+        for name, needed in own_tensors(self.conversions.model).items():
+            if needed.is_floating_point():
+                self._refuse_codes(name)
+            shape = self._assembled_shape(name)
+            if shape != needed.shape:
+                raise self._misfit(name, f"has {name} as {list(shape)}, not {list(needed.shape)}")
+        self._is_checked = True
+
+    def _refuse_codes(self, name: str) -> None:
+        """Refuse quantised values that no format has claimed, which would be taken for weights."""
+        for key in self.conversions.keys_of(name):
+            dtype = self.weights.stored[key].dtype
+            if dtype not in _PLAIN_FLOATS:
+                raise UserError(
+                    f"{self.name} has {key} quantised as {dtype}, but no quantization_config in "
+                    f"its config.json says how to read that; give {READABLE_FORMATS}"
+                )
+
+    def _assembled_shape(self, name: str) -> torch.Size:
+        if not self.conversions.keys_of(name):
+            raise self._misfit(name, f"lacks {name}")
+
+        def read_empty(key: str) -> Tensor:
+            return torch.empty(self.weights.stored[key].shape, device="meta")
+
+        try:
+            return self.conversions.assemble(name, read_empty).shape
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise self._misfit(name, f"has parts of {name} that do not fit together") from error
+
+    def _misfit(self, name: str, fault: str) -> UserError:
+        """Return the error for a tensor, which names a missing part of it if only some are."""
+        model = self.conversions.model
+        keys = revert_weight_conversion(model, {name: model.state_dict()[name]})
+        missing = [key for key in keys if key not in self.weights.stored]
+        if 0 < len(missing) < len(keys):
+            fault = f"lacks {missing[0]}"
+        return UserError(f"{self.name} {fault}, so it does not fit its config.json")
+
+
+def untied(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return a copy of a config, in which the output matrix is not the embedding."""
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = False
+    config.get_text_config().tie_word_embeddings = False
+    return config
+
+
+def tokenizer_in(files: ModelFiles, trusted: bool) -> PreTrainedTokenizerBase:
+    """Return the tokenizer among a model's files, which starts a document as it always did."""
+    tokenizer = read_tokenizer(files.name, trusted, files.revision)
+    keep_own_start(tokenizer)
+    return tokenizer
 
 
 class Pretrained:

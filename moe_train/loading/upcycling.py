@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,13 @@ from transformers import PreTrainedConfig
 
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
+from moe_train.config.seams import ROUTERS
 from moe_train.errors import UserError, first_that_holds
+from moe_train.loading.source import ModelSource, SourceView
 from moe_train.models.builder import backbone_config
 from moe_train.models.initial_weights import fill_randomly, whole_shards
-from moe_train.models.moe.experts import is_factor
 from moe_train.models.transformer.routed_lm import RoutedConfig
+from moe_train.records import LazyTensor
 from moe_train.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -31,8 +34,86 @@ _KEPT = (
 )
 
 
-def upcycled_backbone(dense: PreTrainedConfig, config: Config) -> RoutedConfig:
-    model, family = config.model, dense.model_type
+class Upcycled(SourceView):
+    """A dense model as the MoE that a run's settings make of it.
+
+    With an MLP split in G parts, expert e is part e mod G, and the G experts of one copy start
+    with the same row of the router. So a token's experts add up to whole MLPs.
+    """
+
+    def __init__(self, dense: ModelSource, run: Config) -> None:
+        super().__init__(dense)
+        self.config = _upcycled_backbone(dense.config, run)
+        self._run = run
+        self._parts = run.model.mlp_size // run.model.moe.expert_size
+
+    def tensor(self, name: str) -> Tensor | LazyTensor | None:
+        model = self._run.model
+        moe = model.moe
+        found = re.fullmatch(r"(model\.layers\.(\d+)\.mlp)\.(.+)", name)
+        if not found or int(found[2]) not in moe.routed_blocks(model.layers):
+            return self.base.tensor(name)
+        mlp, _, attribute = found.groups()
+        if attribute == "experts.gate_up_proj":
+            return torch.cat([self._stack(mlp, "gate_proj"), self._stack(mlp, "up_proj")], 1)
+        if attribute == "experts.down_proj":  # each part's weights sum to 1 / G in each group
+            total_weight = sum(pool.scale for pool in moe.pools())
+            return self._stack(mlp, "down_proj").mT * (self._parts / total_weight)
+        if attribute == "shared_experts.down_proj.weight":
+            return torch.zeros(model.hidden_size, moe.shared_experts * moe.expert_size)
+        if attribute == "standard.down_proj":
+            return torch.zeros(model.hidden_size, model.paths.standard_size(moe))
+        if router := re.fullmatch(r"gate(?:s\.(\d+))?\.weight", attribute):
+            pool = moe.pools()[int(router[1] or 0)]
+            rows = torch.empty(pool.experts // self._parts, model.hidden_size)
+            [shard] = whole_shards([(name, rows)])
+            fill_randomly(shard, self._run.run.seed, model.init_std)
+            return rows.repeat_interleave(self._parts, 0)
+        return None
+
+    def _stack(self, mlp: str, projection: str) -> Tensor:
+        """Return one of an MLP's matrices as [E, n, d]."""
+        weight = self.base.read(f"{mlp}.{projection}.weight")
+        neurons = weight.T if projection == "down_proj" else weight
+        copies = self._run.model.moe.experts // self._parts
+        stack = neurons.unflatten(0, (self._parts, -1)).repeat(copies, 1, 1)
+        _redraw_neurons(stack, self._run, mlp, projection)
+        return stack
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return torch.float32
+
+    def check(self) -> None:
+        self.base.check()
+        train = self._run.train
+        if _routers_learn(self._run) and train.trains_in_part and "router" not in train.unfreeze:
+            raise UserError(
+                "the upcycled model's routers would stay as random as they start; add router to "
+                "train.unfreeze or, for routing that is not learnt, set model.moe.router=hash"
+            )
+        warn_of_a_changed_start(self._run.model)
+
+    def keep_original(self, folder: Path) -> None:
+        """Keep nothing, since an export is of another class than the dense model."""
+
+
+def upcycling_settings(config: Config) -> dict[str, Any]:
+    """Return the settings that upcycling adds. LoRA alone would leave the new routers random."""
+    train = config.train
+    if train.lora.rank and _routers_learn(config) and not train.is_given("unfreeze"):
+        return {"train.unfreeze": ["router"]}
+    return {}
+
+
+def _routers_learn(config: Config) -> bool:
+    model = config.model
+    routers = (ROUTERS.load(pool.router, model.trust_remote_code) for pool in model.moe.pools())
+    return model.paths.enabled or any(router.learns for router in routers)
+
+
+def _upcycled_backbone(dense: PreTrainedConfig, config: Config) -> RoutedConfig:
+    model = config.model
+    family = dense.model_type
     if family not in FAMILIES or dense.hidden_act != "silu" or getattr(dense, "mlp_bias", False):
         raise UserError(
             f"model.moe.experts would upcycle {model.pretrained}, which is a {family} model; that "
@@ -74,7 +155,8 @@ def _check_split(model: ModelConfig) -> None:
 
 
 def warn_of_a_changed_start(model: ModelConfig) -> None:
-    parts, pools = model.mlp_size // model.moe.expert_size, model.moe.pools()
+    parts = model.mlp_size // model.moe.expert_size
+    pools = model.moe.pools()
     reasons = {
         "only the softmax and sigmoid routers give weights that sum to 1": any(
             pool.router not in ("softmax", "sigmoid") and (pool.router, parts) != ("hash", 1)
@@ -95,51 +177,14 @@ def warn_of_a_changed_start(model: ModelConfig) -> None:
         logger.warning("the upcycled model does not start as the dense one: %s", reason)
 
 
-def upcycled_tensor(dense: Callable[[str], Tensor], config: Config, name: str) -> Tensor | None:
-    """None for one that starts anew.
-
-    With an MLP split in G parts, expert e is part e mod G, and the G experts of one copy start
-    with the same row of the router. So a token's experts add up to whole MLPs.
-    """
-    if is_factor(name):
-        return None
-    model, moe = config.model, config.model.moe
-    found = re.fullmatch(r"(model\.layers\.(\d+)\.mlp)\.(.+)", name)
-    if not found or int(found[2]) not in moe.routed_blocks(model.layers):
-        return dense(name)
-    prefix, own, parts = found[1], found[3], model.mlp_size // moe.expert_size
-
-    def experts(projection: str) -> Tensor:
-        """[E, n, d]."""
-        weight = dense(f"{prefix}.{projection}.weight").float()
-        neurons = weight.T if projection == "down_proj" else weight
-        stack = neurons.unflatten(0, (parts, -1)).repeat(moe.experts // parts, 1, 1)
-        return _with_new_neurons(stack, config, prefix, projection)
-
-    if own == "experts.gate_up_proj":
-        return torch.cat([experts("gate_proj"), experts("up_proj")], 1)
-    if own == "experts.down_proj":  # each part's weights sum to 1 / G in each group
-        return experts("down_proj").mT * (parts / sum(pool.scale for pool in moe.pools()))
-    if own in ("shared_experts.down_proj.weight", "standard.down_proj"):
-        shared = moe.shared_experts * moe.expert_size
-        width = model.paths.standard_size(moe) if "standard" in own else shared
-        return torch.zeros(model.hidden_size, width)
-    if gate := re.fullmatch(r"gate(?:s\.(\d+))?\.weight", own):
-        rows = torch.empty(moe.pools()[int(gate[1] or 0)].experts // parts, model.hidden_size)
-        fill_randomly(next(whole_shards([(name, rows)])), config.run.seed, model.init_std)
-        return rows.repeat_interleave(parts, 0)
-    return None
-
-
-def _with_new_neurons(stack: Tensor, config: Config, prefix: str, projection: str) -> Tensor:
-    """Each expert's own share of them, the same in its three matrices, drawn like the old ones."""
+def _redraw_neurons(stack: Tensor, config: Config, mlp: str, projection: str) -> None:
+    """Draw a share of each expert's neurons anew: the same in its three matrices, like the old."""
     experts, neurons, width = stack.shape
-    if count := round(config.model.reinit_fraction * neurons):
-        which, values = (
-            torch.Generator().manual_seed(derive_seed(config.run.seed, prefix, key))
-            for key in ("neurons", projection)
-        )
-        chosen = torch.rand(experts, neurons, generator=which).argsort(1)[:, :count]
-        noise = torch.randn(experts, count, width, generator=values)
-        stack[torch.arange(experts)[:, None], chosen] = stack.mean() + stack.std() * noise
-    return stack
+    count = round(config.model.reinit_fraction * neurons)
+    if not count:
+        return
+    choice_generator = torch.Generator().manual_seed(derive_seed(config.run.seed, mlp, "neurons"))
+    value_generator = torch.Generator().manual_seed(derive_seed(config.run.seed, mlp, projection))
+    chosen = torch.rand(experts, neurons, generator=choice_generator).argsort(1)[:, :count]
+    noise = torch.randn(experts, count, width, generator=value_generator)
+    stack[torch.arange(experts)[:, None], chosen] = stack.mean() + stack.std() * noise

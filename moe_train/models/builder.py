@@ -30,7 +30,7 @@ _BYTES = 256  # a vocabulary with no more tokens is an alphabet, such as that of
 
 
 def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedModel:
-    """A new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
+    """Return a new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
     if modality_of(config.data).shapes_model:
         raise UserError("this model takes its shape from its data; use moe_train.train")
     if config.model.pretrained:
@@ -39,7 +39,9 @@ def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedMode
             "takes that too"
         )
     backbone = backbone_config(config, vocab_size or config.data.vocab_size)
-    model = empty_model(backbone, config.train.activation_checkpointing)
+    model = empty_model(backbone)
+    if config.train.activation_checkpointing:
+        checkpoint_activations(model)
     if config.model.attention in KERNELS:
         use_attention(model, config.model.attention)
     allocate(model, torch.device("cpu"))
@@ -48,6 +50,7 @@ def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedMode
 
 
 def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedConfig:
+    """Return the config of our own model, as a run's settings describe it."""
     model = config.model
     is_text = vocab_size > _BYTES and modality_of(config.data).is_text
     settings = {
@@ -75,13 +78,13 @@ def backbone_config(config: Config, vocab_size: int, **changes: Any) -> RoutedCo
 
 
 def settings_of(backbone: PreTrainedConfig) -> dict[str, Any]:
-    """As config.json has them, where an infinity is spelt out."""
+    """Return a config's settings as config.json has them, where an infinity is spelt out."""
     settings: dict[str, Any] = json.loads(backbone.to_json_string())
     return settings
 
 
 def backbone_from(settings: dict[str, Any]) -> PreTrainedConfig | None:
-    """The reverse. None for a class that neither we nor transformers have."""
+    """Return the config with those settings, or None if we and transformers lack its class."""
     name = settings.get("model_type")
     if name != RoutedConfig.model_type and name not in CONFIG_MAPPING:
         return None
@@ -96,7 +99,7 @@ def config_from(kind: type[PreTrainedConfig], settings: dict[str, Any]) -> PreTr
 
 
 def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig:
-    """A copy, with the run's attention kernel and dropout."""
+    """Return a copy of a config, with the run's attention kernel and dropout."""
     backbone = copy.deepcopy(backbone)
     for part in _text_parts(backbone):
         for key, value in part.to_dict().items():
@@ -109,7 +112,7 @@ def for_training(backbone: PreTrainedConfig, config: Config) -> PreTrainedConfig
 
 
 def warn_of_jitter(backbone: PreTrainedConfig) -> None:
-    """It is not turned off, since PhiMoE, for one, uses its jitter outside training too."""
+    """Warn of router noise. It is left on, since PhiMoE, for one, has it outside training too."""
     for part in _text_parts(backbone):
         for key, value in part.to_dict().items():
             if isinstance(value, float) and value and re.search("jitter|layerdrop", key):
@@ -119,20 +122,18 @@ def warn_of_jitter(backbone: PreTrainedConfig) -> None:
 
 
 def _text_parts(backbone: PreTrainedConfig) -> list[PreTrainedConfig]:
-    """The text model's config, and any that it has inside."""
+    """Return the text model's config, and any that it has inside."""
     text = backbone.get_text_config()
     return [text, *filter(None, (getattr(text, key) for key in text.sub_configs))]
 
 
 def _first_attention(config: Config) -> str | None:
-    """None leaves it to the model: `sdpa`, if it has that. One of `KERNELS` may follow."""
+    """Return the attention to build with, or None for the model's. A kernel may follow it."""
     return config.model.attention if config.model.attention in ("sdpa", "eager") else None
 
 
-def empty_model(
-    config: PreTrainedConfig, activation_checkpointing: bool = False, trusted: bool = False
-) -> PreTrainedModel:
-    """Its parameters have shapes but no memory. Its buffers are real.
+def empty_model(config: PreTrainedConfig, trusted: bool = False) -> PreTrainedModel:
+    """Return a model whose parameters have shapes but no memory. Its buffers are real.
 
     Only if it is `trusted` may the config name code from outside transformers.
     """
@@ -142,15 +143,24 @@ def empty_model(
     # Not in the model's config, where a padding id would freeze that token's embedding.
     if generation.pad_token_id is None and generation.eos_token_id is not None:
         generation.pad_token_id = int(torch.tensor(generation.eos_token_id).flatten()[0])
-    if activation_checkpointing:
-        # The reentrant kind would cut the auxiliary losses off from the routers.
-        model.activation_checkpointing_enable({"use_reentrant": False})
     return model
+
+
+def checkpoint_activations(model: PreTrainedModel) -> None:
+    # The reentrant kind would cut the auxiliary losses off from the routers.
+    model.activation_checkpointing_enable({"use_reentrant": False})
+
+
+def cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
+    """Give an empty model's floating-point parameters a dtype. Its buffers keep theirs."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
 
 
 @contextmanager
 def without_memory() -> Iterator[None]:
-    """Parameters go to the meta device as they are made, and the random state is put back."""
+    """Move parameters to the meta device as they are made, and put the random state back."""
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
         if parameter is None or parameter.is_meta:
@@ -183,7 +193,7 @@ class _Unallocated(TorchFunctionMode):
 
 
 def own_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Those that a saved model has. A tied weight counts once."""
+    """Return the tensors that a saved model has, by name. A tied weight counts once."""
     names = {name for name, _ in [*model.named_parameters(), *model.named_buffers()]}
     state = model.state_dict(keep_vars=True)
     return {name: tensor for name, tensor in state.items() if name in names}

@@ -1,11 +1,13 @@
 """What the objectives share that compare the trained model with a frozen one."""
 
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from moe_train.config.schema import Config
 from moe_train.data.packing import documents_in
 from moe_train.models.components import working_dtype
 from moe_train.models.isolation import Isolation, isolation_of
@@ -14,34 +16,47 @@ from moe_train.objectives.objective import Objective
 from moe_train.records import IGNORE, Batch
 
 
+class Pin(NamedTuple):
+    """Says what a run compares its model with. Every checkpoint stores it.
+
+    Without an identity, that is the trained model itself, with its adapters as they began.
+    """
+
+    identity: str | None = None  # of the frozen model's weights
+    settings: dict[str, str] | None = None  # a digest of each of its settings
+    revision: str | None = None  # its commit on the hub
+
+
 class Comparing(Objective):
-    """A run's setup gives it the two models."""
+    """An objective that needs two models. `attach_reference` gives it them."""
 
     trained: PreTrainedModel | None = None
-    frozen: PreTrainedModel | None = None
-    identity: str | None = None  # of the frozen weights, which a resume checks
+    frozen: PreTrainedModel | None = None  # unless the trained one serves, with rewound adapters
+    pin = Pin()
     shared_tokens: int | None = None  # the ids that both know, if the frozen model knows more
 
-    def is_frozen_without_adapters(self, model: PreTrainedModel) -> bool:
-        """Whether the trained model, with its adapters off, is the frozen one."""
+    @classmethod
+    def rewinds_adapters(cls, config: Config, backbone: PreTrainedConfig) -> bool:
+        """Return whether the trained model, with its adapters as they began, is the frozen one."""
         return False
 
     @torch.no_grad()
     def frozen_logits(self, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> Logits:
-        """In the precision of the trained model, which an engine may have made a 16-bit one."""
+        """Return the frozen model's logits, computed in the trained model's dtype."""
         assert self.frozen is not None
-        dtype, device = working_dtype(model), batch.valid.device.type
+        dtype = working_dtype(model)
+        device = batch.valid.device.type
         with torch.autocast(device, dtype) if dtype.itemsize == 2 else nullcontext():
             if isolation_of(self.frozen) is Isolation.POSITIONS or not batch.valid.any():
                 return Logits.of(self.frozen, batch, tokens)
             documents = documents_in(batch)  # which may end in padding
-            parts = [Logits.of(self.frozen, own, own.valid.flatten()) for own in documents]
+            parts = [Logits.of(self.frozen, each, each.valid.flatten()) for each in documents]
         rows = torch.cat([part.rows for part in parts])
         places = batch.valid.flatten().cumsum(0)[tokens] - 1
         return parts[0]._replace(rows=rows[places])
 
 
 def scored_tokens(batch: Batch) -> Tensor | slice:
-    """An index into the flattened batch. A GPU takes all, since finding them would wait for it."""
+    """Return an index into the flattened batch. On a GPU it takes all, so as not to wait."""
     targets = batch.targets.flatten()
     return (targets != IGNORE).nonzero()[:, 0] if targets.is_cpu else slice(None)

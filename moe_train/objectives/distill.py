@@ -15,19 +15,20 @@ class Distill(Comparing):
     is_tokenwise = True
 
     def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
-        settings, tokens = self.config.objective, scored_tokens(batch)
+        settings = self.config.objective
+        tokens = scored_tokens(batch)
         targets = batch.targets.flatten()[tokens]
         teacher = self.frozen_logits(model, batch, tokens).reader()
         parts = torch.zeros(2, device=targets.device)
 
         def loss_of(logits: Tensor, chunk: slice) -> Tensor:
-            theirs = teacher(chunk)
-            width = min(logits.shape[1], theirs.shape[1])  # either may have padded its vocabulary
+            teacher_logits = teacher(chunk)
+            width = min(logits.shape[1], teacher_logits.shape[1])  # either may be padded
             width = min(width, self.shared_tokens or width)
-            ours, theirs = (
-                (own[:, :width] / settings.temperature).log_softmax(1) for own in (logits, theirs)
-            )
-            kl = (theirs.exp() * (theirs - ours)).sum(1).where(targets[chunk] != IGNORE, 0)
+            log_student = (logits[:, :width] / settings.temperature).log_softmax(1)
+            log_teacher = (teacher_logits[:, :width] / settings.temperature).log_softmax(1)
+            kl = (log_teacher.exp() * (log_teacher - log_student)).sum(1)
+            kl = kl.where(targets[chunk] != IGNORE, 0)
             plain = logits if settings.lm_share else logits.detach()
             lm_loss = cross_entropy(plain, targets[chunk], ignore_index=IGNORE, reduction="none")
             parts.add_(torch.stack([kl.sum(), lm_loss.sum()]).detach())

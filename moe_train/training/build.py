@@ -17,8 +17,9 @@ from moe_train.diagnostics.probes import choose_modules
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import UserError
+from moe_train.loading.materialization import fill_engine
+from moe_train.loading.source import ModelSource
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
-from moe_train.models.initial_weights import Source, initialize
 from moe_train.models.moe.auxiliary import Balancer
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.rope import check_rope, longest_sequence
@@ -33,10 +34,9 @@ from moe_train.training.kernels import choose_kernels, tuned_engine
 from moe_train.training.memory import check_memory
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import precision_at
+from moe_train.training.reference import attach_reference, check_context
 from moe_train.training.run_dir.record import earlier_status
 from moe_train.training.run_dir.resume import planned_steps, report_learning_rate
-from moe_train.training.setup.loading import with_progress
-from moe_train.training.setup.reference import attach_frozen, check_context
 from moe_train.training.step import probe_documents
 from moe_train.training.summaries import print_start
 from moe_train.training.trainer import Trainer
@@ -46,7 +46,7 @@ class RunParts(NamedTuple):
     """What is built before the trained model takes any memory."""
 
     model: PreTrainedModel  # on the meta device
-    weights: Source  # that a new run fills it with
+    weights: ModelSource  # that a new run fills it with
     objective: Objective
     callbacks: dict[str, Callback]  # the config's, by the names of their state in a checkpoint
     probed: list[str]  # the modules whose dynamics are saved
@@ -58,17 +58,17 @@ def build_parts(plan: RunPlan, device: torch.device) -> RunParts:
     corpus = plan.corpus
     callbacks = _build_callbacks(config)
 
-    model = plan.source.model(config, corpus.tokenizer, corpus.train.values(), plan.checkpoint)
+    model, weights = plan.empty_model(config, corpus.tokenizer, corpus.train.values())
     _check_model(model, corpus.tokenizer, config)
     check_memory(plan.workload.largest_stage(), model, device)
     choose_attention(model, config, device)
     if corpus.has_chats and corpus.tokenizer.chat_template:
         _add_stop_tokens(model, ChatEncoder(corpus.tokenizer).stop_tokens())
     probed = choose_modules(model, config.dynamics)
-    weights = plan.source.weights(config)
+    weights.check()
 
     objective = _build_objective(config, model, corpus)
-    attach_frozen(objective, model, corpus.tokenizer, device, plan.checkpoint)
+    attach_reference(objective, model, corpus.tokenizer, device, plan.checkpoint)
     check_context(objective, [*corpus.train.values(), *corpus.val.values()])
     return RunParts(model, weights, objective, callbacks, probed)
 
@@ -93,9 +93,7 @@ def build_trainer(
     flops = {length: flops_per_token(model, length) for length in config.sequence_lengths}
     engine = tuned_engine(model, workload, ranks)
     if not plan.checkpoint:
-        shards = with_progress(engine.weights(), watchdog.beat)
-        ranks.on_each(lambda: initialize(model, shards, config, parts.weights))
-        engine.publish_weights()
+        fill_engine(engine, parts.weights, config, watchdog.beat)
 
     trainer = Trainer(
         plan,

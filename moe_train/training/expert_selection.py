@@ -13,9 +13,10 @@ from moe_train.data.corpus import Corpus
 from moe_train.data.sampler import Sampler
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
-from moe_train.loading.frozen_model import collect_dropped, frozen_model
+from moe_train.loading.materialization import collect_dropped, materialize
+from moe_train.loading.placement import StreamedIfLarge
+from moe_train.loading.starting_point import reopen_start
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.training.setup.reference import Grown, starting_model
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def _most_used(config: Config, corpus: Corpus, device: torch.device) -> dict[int
     length = config.data.seq_len
     share = config.train.select_experts
     assert share
-    model = frozen_model(Grown(starting_model(config), corpus.tokenizer), device, may_stream=True)
+    model = materialize(reopen_start(config, corpus.tokenizer), placement=StreamedIfLarge(device))
     if not moe_layers(model):
         raise UserError("train.select_experts needs a model that starts with experts")
     per_pass = min(batch_size, max(1, _TOKENS_PER_PASS // length))

@@ -1,18 +1,19 @@
 """Resolves a request into the plan of a run. Nothing here writes to a run folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from moe_train.analysis.tasks import Tasks, tasks_of
-from moe_train.checkpoint.catalog import newest_intact, open_newest, open_trained
+from moe_train.checkpoint.catalog import newest_intact
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.loader import FixedSettings
-from moe_train.config.model import ModelConfig
+from moe_train.config.model import OF_THE_RUN, ModelConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.start import Start
@@ -20,23 +21,34 @@ from moe_train.config.tree import differences, flatten
 from moe_train.config.workload import Workload
 from moe_train.data.corpus import Corpus
 from moe_train.data.modality import modality_of
+from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.files import anchored
 from moe_train.loading.files.model_files import ModelFiles
+from moe_train.loading.opening import open_pretrained, open_run
+from moe_train.loading.run_source import RunSource
+from moe_train.loading.source import ModelSource
+from moe_train.loading.starting_point import (
+    TrainableModel,
+    longest_run_sequence,
+    pretrained_settings,
+    run_tokenizer,
+    trainable_model,
+)
 from moe_train.optim.trial import check_optimizer
 from moe_train.training.batches import make_batch_source
 from moe_train.training.data_fit import count_steps, fit_to_data, is_left_to_data, open_corpus
 from moe_train.training.expert_selection import select_experts
 from moe_train.training.memory import check_memory
+from moe_train.training.named_code import load_named_code
 from moe_train.training.paths import pin_paths
 from moe_train.training.precision import settle_precision
 from moe_train.training.request import Request
 from moe_train.training.run_dir.claim import check_folder, check_shared_start, find_unfinished
 from moe_train.training.run_dir.resume import check_resumable, open_checked
-from moe_train.training.setup.named_code import load_named_code
-from moe_train.training.setup.origin import ForkFrom, FromCheckpoint, InitFrom, Origin
-from moe_train.training.setup.pretrained_origin import open_pretrained
+
+_OF_THE_MODEL = "model.", "data.tokenizer", "data.vocab_size"  # the keys that a checkpoint decides
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,7 @@ class ModelPlan:
 
     request: Request
     workload: Workload
-    source: Origin
+    source: ModelSource | None  # None for a new run from scratch
     checkpoint: Checkpoint | None  # that a resume or a fork continues
 
     @property
@@ -58,7 +70,20 @@ class ModelPlan:
 
     def model_settings(self, config: Config) -> FixedSettings:
         """Return the keys that the starting model decides for a variant of the run's config."""
-        return self.source.settings(config)
+        return _model_settings(self.source, self.start, config)
+
+    def tokenizer(self, config: Config) -> PreTrainedTokenizerBase | None:
+        """Return the run's tokenizer, or None if the data is to give one."""
+        return run_tokenizer(self.source, config, self.start.continues)
+
+    def empty_model(
+        self,
+        config: Config,
+        tokenizer: PreTrainedTokenizerBase | None,
+        stores: Iterable[Store] = (),
+    ) -> TrainableModel:
+        """Return the model that a variant of the run's config trains, and its starting weights."""
+        return trainable_model(self.source, config, tokenizer, stores, self.start.continues)
 
 
 @dataclass(frozen=True)
@@ -101,22 +126,34 @@ def resolve(request: Request, ranks: Ranks | None = None) -> RunPlan:
 
 
 def plan_model(
-    request: Request, open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint
+    request: Request,
+    open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint,
+    *,
+    fetch_weights: bool = True,
 ) -> ModelPlan:
-    """Open what the run starts from, and settle the keys that this decides."""
+    """Open what the run starts from, and settle the keys that this decides.
+
+    Args:
+        fetch_weights: false if the run is only looked at, so that no hub model is downloaded.
+    """
     start = request.start
     draft = request.draft
     checkpoint = None
     if start.kind == "resume":
         checkpoint = newest_intact(RunFolder(start.path), open_checkpoint)
     elif start.kind == "fork":
-        checkpoint = open_checkpoint(open_trained(start.path).folder)
+        checkpoint = open_checkpoint(open_run(start.path).checkpoint.folder)
+        if "averaged" in checkpoint.manifest.state:
+            raise UserError(
+                f"{checkpoint.folder} is an average, and has no optimizer state; start from it "
+                "with run.init_from"
+            )
 
-    source, commit = _open_source(start, checkpoint, draft.config)
-    from_model = source.settings(draft.config)
+    source = _open_source(start, checkpoint, draft.config.model, fetch_weights)
+    from_model = _model_settings(source, start, draft.config)
     workload = request.workload(from_model) if from_model else draft.copy()
-    if commit:
-        workload.config.model.commit = commit
+    if source and source.revision:
+        workload.config.model.commit = source.revision
     return ModelPlan(request, workload, source, checkpoint)
 
 
@@ -130,17 +167,17 @@ def complete_plan(model_plan: ModelPlan, ranks: Ranks | None = None) -> RunPlan:
     config.data.require_training_data()
     load_named_code(config)
     check_optimizer(config.optim, ranks.device)
-    pin_paths(config, model_plan.start, checkpoint or source.weights_from)
-    if config.model.dtype is None:
+    pin_paths(config, model_plan.start, source.checkpoint if source else None)
+    if source and source.files and config.model.dtype is None:
         config.model.derive("dtype", source.dtype())
     settle_precision(config, ranks.device)
     workload.deepspeed_settings(on_gpu=ranks.device.type == "cuda")  # which refuses a conflict
     tasks = tasks_of(config.eval)
     if not checkpoint:
-        _check_memory_before_data(workload, source, ranks.device)
+        _check_memory_before_data(model_plan, workload, ranks.device)
 
-    corpus = open_corpus(config, source.tokenizer(config), checkpoint)
-    workload = fit_to_data(workload, corpus, source.longest_sequence(config), checkpoint)
+    corpus = open_corpus(config, model_plan.tokenizer(config), checkpoint)
+    workload = fit_to_data(workload, corpus, longest_run_sequence(source, config), checkpoint)
     make_batch_source(workload, corpus.train)  # which refuses too little data for a batch
     if config.train.select_experts:
         config.train.selected_experts = select_experts(config, corpus, ranks, checkpoint)
@@ -156,18 +193,42 @@ def complete_plan(model_plan: ModelPlan, ranks: Ranks | None = None) -> RunPlan:
 
 
 def _open_source(
-    start: Start, checkpoint: Checkpoint | None, config: Config
-) -> tuple[Origin, str | None]:
+    start: Start, checkpoint: Checkpoint | None, model: ModelConfig, fetch_weights: bool
+) -> ModelSource | None:
+    """Open the run's own checkpoint if it has one, since what it began from may be gone."""
+    if checkpoint:
+        return RunSource(checkpoint, model.trust_remote_code)
     if start.kind == "init":
-        return InitFrom(open_newest(start.path)), None
-    if checkpoint and start.kind == "fork":
-        return ForkFrom(checkpoint), None
-    if checkpoint and (config.is_fine_tune or config.run.fork_from):
-        return FromCheckpoint(checkpoint), None
-    if not config.model.pretrained:
-        return Origin(), None
-    model, commit = config.model, _commit(config.model)
-    return open_pretrained(model.model_copy(update={"revision": commit or model.revision})), commit
+        return open_run(start.path, model.trust_remote_code, newest_only=True)
+    if not model.pretrained:
+        return None
+    pinned = model.model_copy(update={"commit": _commit(model)})
+    return open_pretrained(pinned, fetch_weights=fetch_weights)
+
+
+def _model_settings(source: ModelSource | None, start: Start, config: Config) -> FixedSettings:
+    """Return the keys that the source decides. Those that the user gives must agree."""
+    if source is None or not (config.is_fine_tune or config.run.fork_from):
+        return {}
+    if source.checkpoint is None:
+        return pretrained_settings(source, config)
+    checkpoint = source.checkpoint
+    earlier = checkpoint.config()
+    if start.kind == "init":
+        earlier = earlier.at(checkpoint.manifest.step)
+    left_to_user = [*OF_THE_RUN]
+    if given := config.model.pretrained:
+        if config.run.init_from and earlier.model.pretrained not in (given, anchored(given)):
+            raise UserError("model.pretrained and run.init_from each give the weights; keep one")
+        # As given, these may be relative paths. A resume compares them later, made absolute.
+        left_to_user += ["model.pretrained", "data.tokenizer", "model.connections.encoder"]
+    if earlier.model.pretrained and config.run.init_from and config.data.is_given("tokenizer"):
+        left_to_user.append("data.tokenizer")  # which may have tokens added
+    return {
+        key: (value, f"the checkpoint {checkpoint.folder}")
+        for key, value in flatten(earlier.model_dump(mode="json")).items()
+        if key.startswith(_OF_THE_MODEL) and key not in left_to_user
+    }
 
 
 def _commit(model: ModelConfig) -> str | None:
@@ -181,7 +242,7 @@ def _commit(model: ModelConfig) -> str | None:
     return commit
 
 
-def _check_memory_before_data(workload: Workload, source: Origin, device: torch.device) -> None:
+def _check_memory_before_data(plan: ModelPlan, workload: Workload, device: torch.device) -> None:
     """Refuse a model that is too large even without a vocabulary, before the slow data."""
     config = workload.config
     if modality_of(config.data).shapes_model or config.train.select_experts:
@@ -189,7 +250,7 @@ def _check_memory_before_data(workload: Workload, source: Origin, device: torch.
     if is_left_to_data(workload):
         workload = Workload.of(config, workload.layout, auto_tokens=1)
     data = config.data.model_copy(update={"vocab_size": 1})
-    model = source.model(config.model_copy(update={"data": data}), None)
+    model, _ = plan.empty_model(config.model_copy(update={"data": data}), None)
     check_memory(workload, model, device)
 
 

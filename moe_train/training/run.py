@@ -14,6 +14,8 @@ from moe_train.engines.distributed.host import tune_allocator, tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import first_line
+from moe_train.loading.run_source import RunSource
+from moe_train.loading.source import ModelSource
 from moe_train.tracking.console import Console
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
@@ -29,7 +31,6 @@ from moe_train.training.run_dir.claim import check_shared, claim_folder
 from moe_train.training.run_dir.fork import copy_parent
 from moe_train.training.run_dir.record import keys_left_open, record_start
 from moe_train.training.run_dir.resume import why_finished
-from moe_train.training.setup.origin import FromCheckpoint
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end
 from moe_train.training.trainer import Trainer
@@ -65,7 +66,7 @@ def run_training(request: Request, callbacks: Mapping[str, Callback] = {}) -> Ru
         # The watchdog stops before `held` closes, since waiting for MLflow is no stall.
         with Watchdog(ranks.rank, ranks.size, plan.config.run.timeout) as watchdog:
             trainer = build_trainer(plan, parts, ranks, callbacks, console, watchdog)
-            ranks.on_first(partial(_write_start, plan, ranks))  # the first write
+            ranks.on_first(partial(_write_start, plan, parts.weights, ranks))  # the first write
             held.enter_context(_tracking(plan, ranks, console))
             return _train(trainer, plan)
 
@@ -78,7 +79,7 @@ def _claim(plan: RunPlan, ranks: Ranks, held: ExitStack) -> RunPlan:
     return plan if plan.config.run.dir else plan.in_folder(folder)
 
 
-def _write_start(plan: RunPlan, ranks: Ranks) -> None:
+def _write_start(plan: RunPlan, weights: ModelSource, ranks: Ranks) -> None:
     """Record in the run folder what is about to run there."""
     workload = plan.workload
     checkpoint = plan.checkpoint
@@ -96,8 +97,7 @@ def _write_start(plan: RunPlan, ranks: Ranks) -> None:
         deepspeed=workload.deepspeed_settings(on_gpu=ranks.device.type == "cuda"),
         left_open=keys_left_open(plan.request.draft.config, plan.config),
     )
-    source = FromCheckpoint(checkpoint) if checkpoint else plan.source
-    replace_original(plan.folder.original, source.keep_original)
+    replace_original(plan.folder.original, weights.keep_original)
     if checkpoint and plan.start.kind == "fork":
         copy_parent(plan.folder, checkpoint, plan.config)
 
@@ -144,7 +144,7 @@ def _leave_finished(plan: RunPlan, reason: str, ranks: Ranks, console: Console) 
     step = checkpoint.manifest.step
     console.line("done", f"nothing is left to train: {reason}")
     if plan.start.kind == "fork":
-        ranks.on_first(partial(_write_start, plan, ranks))
+        ranks.on_first(partial(_write_start, plan, RunSource(plan.checkpoint), ranks))
     status = Status.of(plan.folder) if ranks.is_first else None
     if status and status.outcome != "finished":
         _conclude(plan, status, "finished", reason if step < plan.steps else None, console)

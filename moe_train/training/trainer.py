@@ -14,6 +14,8 @@ from moe_train.config.workload import Workload
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError
+from moe_train.loading.materialization import fill_engine
+from moe_train.loading.run_source import RunSource
 from moe_train.models.rope import allow_length, set_rope_theta
 from moe_train.objectives.comparing import Comparing
 from moe_train.objectives.objective import Objective
@@ -29,7 +31,6 @@ from moe_train.training.callbacks.callback import Callback, Run, UserRun, listen
 from moe_train.training.callbacks.diagnosis import Diagnosis
 from moe_train.training.callbacks.drift import RoutingDrift
 from moe_train.training.callbacks.evaluation import Evaluation
-from moe_train.training.callbacks.frozen_model import FROZEN_MODEL, SameFrozenModel
 from moe_train.training.callbacks.objective_check import ObjectiveCheck
 from moe_train.training.callbacks.profiler import Profiling
 from moe_train.training.callbacks.progress import Progress
@@ -39,6 +40,7 @@ from moe_train.training.dynamics import DynamicsRecorder
 from moe_train.training.observer import Observer
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import LossScale, precision_at
+from moe_train.training.reference import REFERENCE, PinRecord
 from moe_train.training.run_dir.resume import open_checked
 from moe_train.training.run_dir.rollback import announce_rollback, plan_rollback, rewind_folder
 from moe_train.training.run_dir.saver import Saver
@@ -128,7 +130,7 @@ class Trainer:
             "saving": self._schedule,
         }
         if isinstance(objective, Comparing):
-            self._listeners[FROZEN_MODEL] = SameFrozenModel(objective.identity)
+            self._listeners[REFERENCE] = PinRecord(objective.pin)
         self.callbacks = self._monitors | self._listeners
         self._stateful: dict[str, Callback | BatchSource] = {**self.callbacks, "batches": batches}
         self._initial_states = self._states()
@@ -279,7 +281,7 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Take up a checkpoint's weights, optimizer and step, and the state of every part."""
         state = checkpoint.manifest.state
-        checkpoint.restore_weights(self.engine)
+        fill_engine(self.engine, RunSource(checkpoint), self.plan.config)
         checkpoint.restore_optimizer(self.engine)
         self._go_to(checkpoint.manifest.step)
         self.metrics = checkpoint.metrics()

@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 import moe_train
 from moe_train.loading import transformers_source as pretrained
 from moe_train.training.callbacks.callback import Callback
-from moe_train.training.setup import pretrained_origin
 from tests.families.tiny import saved
 from tests.support.runs import status_of
 
@@ -82,7 +81,7 @@ def test_a_run_that_took_the_text_model_out_of_its_wrapper_goes_on_so(tuning, mo
     overrides += "train.steps=3", "train.lora.rank=2"
     with monkeypatch.context() as released:
         released.setattr(pretrained, "mark_text_only", lambda _: None)
-        released.setattr(pretrained_origin, "write_original", lambda *_: None)
+        released.setattr(pretrained, "write_original", lambda *_: None)
         released.setattr(Callback, "on_save", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             moe_train.train(None, *overrides)

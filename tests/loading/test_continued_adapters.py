@@ -10,8 +10,7 @@ import torch
 
 import moe_train
 from moe_train.errors import UserError
-from moe_train.training.setup import origin
-from moe_train.training.setup import reference as frozen
+from moe_train.loading import starting_point
 from tests.support.families import saved
 from tests.support.layouts import assert_same_run, copy_until, train_on
 from tests.support.new_tokens import chat_tokenizer
@@ -64,8 +63,8 @@ def test_dpo_starts_as_the_parent_and_level_with_its_reference(parent, tuning):
 
 def test_a_stored_run_that_merged_its_parents_adapters_keeps_its_reference(parent, tuning):
     with (
-        patch.object(origin, "continues_adapters", lambda *_: False),
-        patch.object(frozen, "continues_adapters", lambda *_: False),
+        patch.object(starting_point, "continues_adapters", lambda *_: False),
+        patch.object(starting_point, "refuse_lost_tuning", lambda *_: None),
     ):
         run = moe_train.train(None, *dpo_from(parent, tuning)).dir
     assert_keeps_its_reference(run)

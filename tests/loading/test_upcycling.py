@@ -6,8 +6,8 @@ import torch
 
 import moe_train
 from moe_train.cli import main
-from moe_train.loading.transformers_source import Pretrained
-from moe_train.training.setup import pretrained_origin
+from moe_train.loading import upcycling
+from moe_train.loading.transformers_source import TransformersSource
 from tests.support.families import UPCYCLED, assert_same_logits, logits_of, saved, stock
 
 
@@ -118,8 +118,8 @@ def test_new_routers_are_not_left_random_by_training_only_other_parts(part, tuni
 
 def test_a_run_that_a_release_began_with_frozen_routers_resumes_so(tuning):
     with (
-        patch.object(Pretrained, "dtype", lambda _: None),  # which that did not record
-        patch.object(pretrained_origin, "_has_router_weights", lambda _: False),
+        patch.object(TransformersSource, "dtype", lambda _: None),  # which that did not record
+        patch.object(upcycling, "_routers_learn", lambda _: False),
     ):
         run = moe_train.train(*with_lora(tuning), "train.unfreeze=[]")
     shutil.rmtree(run.dir / "checkpoints/step-000002")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from moe_train.engines.distributed.watchdog import Watchdog
+from moe_train.loading import materialization as loading
 from moe_train.models import initial_weights
 from moe_train.records import Shard
-from moe_train.training.setup import loading
 from moe_train_kernels import selection, swiglu_experts
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.quantization import FORMATS, expand, quantize

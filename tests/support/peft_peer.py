@@ -1,6 +1,5 @@
 """A LoRA job of ours in stock transformers and peft, from the same adapters and on its batches."""
 
-import copy
 import time
 
 import peft
@@ -9,7 +8,6 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from moe_train.data.sampler import validation_batches
-from moe_train.loading.transformers_source import Pretrained
 from moe_train.models.finetune.lora import add_adapters, peft_names, to_peft
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.initial_weights import initialize, whole_shards
@@ -29,8 +27,8 @@ class Peer:
         parts = build_parts(self.plan, torch.device("cpu"))
         ours = parts.model
         start = {n: torch.empty(p.shape) for n, p in ours.named_parameters() if p.requires_grad}
-        initialize(ours, whole_shards(start.items()), self.config, parts.weights)
-        plain = copy.deepcopy(Pretrained(self.config.model.pretrained).skeleton)
+        initialize(ours, whole_shards(start.items()), self.config, parts.weights.tensor)
+        plain = self.plan.source.skeleton()
         adopt_layers(plain)
         adapters = add_adapters(plain, self.config.train.lora)
         self._names = peft_names(adapters)

@@ -14,10 +14,10 @@ from moe_train import UserError
 from moe_train.cli import main
 from moe_train.engines.distributed import capacity
 from moe_train.engines.distributed.ranks import Ranks
+from moe_train.loading.starting_point import trainable_model
 from moe_train.training import memory as fitting
 from moe_train.training.memory import check_memory, fit_micro_batch
 from moe_train.training.memory_model import MemoryModel, ModelSizes
-from moe_train.training.setup.origin import Origin
 from tests.support.workloads import workload_on
 
 CPU, GB = torch.device("cpu"), 10**9
@@ -30,7 +30,7 @@ def planned(layout, *overrides, ranks=4):
     workload = workload_on(
         layout, None, ("train.precision=fp32", "data.vocab_size=257", *overrides), ranks
     )
-    return workload, Origin().model(workload.config, None)
+    return workload, trainable_model(None, workload.config, None).model
 
 
 @pytest.fixture

@@ -26,7 +26,8 @@ class Conversions:
     """A `name` is the model's, and a `key` the files'."""
 
     def __init__(self, model: PreTrainedModel, keys: Iterable[str]) -> None:
-        self._model, self._state = model, dict(model.state_dict(keep_vars=True))
+        self.model = model
+        self._state = dict(model.state_dict(keep_vars=True))
         self._recipes: dict[str, _Recipe] = {}
         self.unused: list[str] = []  # the keys that the model has no place for
         rules = get_model_conversion_mapping(model)
@@ -78,7 +79,7 @@ class Conversions:
         converter = copy.deepcopy(converter)
         for key in keys or sources:
             converter.add_tensor(first, key, sources[key], partial(read, key))
-        made = converter.convert(first, model=self._model, config=self._model.config)[name]
+        made = converter.convert(first, model=self.model, config=self.model.config)[name]
         tensor: Tensor = made[0] if isinstance(made, list) else made
         return tensor
 
@@ -88,7 +89,7 @@ class Conversions:
             if converter is None:
                 yield from ((key, read(name)) for key in sources)
             elif name == results[0]:
-                model = copy.copy(self._model)
+                model = copy.copy(self.model)
                 model._weight_conversions = [converter]
                 pieces = loading.revert_weight_conversion(model, {n: read(n) for n in results})
                 # They differ from the keys only by a renaming, which keeps their order.

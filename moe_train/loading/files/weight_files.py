@@ -21,6 +21,7 @@ from moe_train.loading.quantized.mxfp4 import find_mxfp4
 logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
+_INDEX = f"{WEIGHTS}.index.json"
 # By `quant_method`. Each raises a ValueError for files that do not fit it.
 _FORMATS = {
     "fp8": find_fp8,
@@ -38,8 +39,10 @@ class WeightFiles:
 
     method: str | None = None  # the `quant_method` that the files have, if any
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, main_file: str | None = None) -> None:
+        """`main_file` names the weights or their index, if those do not have their usual name."""
         self._files = files
+        self._main_file = main_file
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
@@ -55,14 +58,8 @@ class WeightFiles:
 
     @cached_property
     def _headers(self) -> StoredTensors:
-        index = self._files.find(f"{WEIGHTS}.index.json")
-        listed = read_json(index).get("weight_map") if index else {"": WEIGHTS}
-        if not isinstance(listed, dict) or not all(
-            isinstance(n, str) and Path(n).name == n for n in listed.values()
-        ):
-            raise UserError(f"{index} must have a weight_map from tensors to files beside it")
         stored = StoredTensors()
-        for name in sorted(set(listed.values())):
+        for name in self._file_names():
             if (path := self._files.find(name)) is None:
                 raise UserError(
                     f"{self._files.name} has no {name}. Pickled weights, such as "
@@ -77,15 +74,35 @@ class WeightFiles:
                 raise UserError(f"{path} is damaged ({error}); fetch it again") from error
         return stored
 
+    def _file_names(self) -> list[str]:
+        """Return the files that `from_pretrained` reads. An earlier save may have left others."""
+        main_file = self._main_file or (WEIGHTS if self._files.find(WEIGHTS) else _INDEX)
+        if not main_file.endswith(".index.json"):
+            return [main_file]
+        if (index := self._files.find(main_file)) is None:
+            return [main_file.removesuffix(".index.json")]  # which is then reported as missing
+        listed = read_json(index).get("weight_map")
+        if not (isinstance(listed, dict) and all(map(_is_file_name, listed.values()))):
+            raise UserError(f"{index} must have a weight_map from tensors to files beside it")
+        return sorted(set(listed.values()))
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name
+
 
 class _Dequantized(WeightFiles):
     """Quantised files, as if they had been saved in `dtype`."""
 
     method: str
 
-    def __init__(self, files: ModelFiles, settings: dict[str, Any], dtype: torch.dtype) -> None:
-        super().__init__(files)
-        self._settings, self._dtype, self.method = settings, dtype, settings["quant_method"]
+    def __init__(
+        self, files: ModelFiles, main_file: str | None, settings: dict[str, Any], dtype: torch.dtype
+    ) -> None:
+        super().__init__(files, main_file)
+        self._settings = settings
+        self._dtype = dtype
+        self.method = settings["quant_method"]
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
@@ -127,11 +144,14 @@ class _Dequantized(WeightFiles):
 
 
 def open_weights(files: ModelFiles, config: PreTrainedConfig) -> WeightFiles:
-    """Also changes a quantised model's `config` into that of the dequantised one."""
+    """Return a model's weights, and take out of its config what only describes their files."""
+    main_file = vars(config).pop("transformers_weights", None)
+    if not (main_file is None or _is_file_name(main_file)):
+        raise UserError(f"transformers_weights in the config of {files.name} must be a file's name")
     parts = [config, config.get_text_config(decoder=True)]  # where transformers looks
     found = [vars(part).pop("quantization_config", None) for part in parts]
     if not (settings := found[0] or found[1]):
-        return WeightFiles(files)
+        return WeightFiles(files, main_file)
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     if not isinstance(method, str) or method not in _FORMATS:
         raise UserError(
@@ -139,4 +159,4 @@ def open_weights(files: ModelFiles, config: PreTrainedConfig) -> WeightFiles:
             f"which cannot be read; give {READABLE_FORMATS}"
         )
     config.dtype = next((part.dtype for part in parts if part.dtype in _DTYPES), torch.bfloat16)
-    return _Dequantized(files, settings, config.dtype)
+    return _Dequantized(files, main_file, settings, config.dtype)

@@ -1,7 +1,6 @@
 """Decides which of an empty model's weights are trained."""
 
 import math
-from collections.abc import Container
 
 from transformers import PreTrainedModel
 
@@ -9,22 +8,13 @@ from moe_train.config.schema import Config
 from moe_train.config.training import TrainConfig
 from moe_train.errors import UserError
 from moe_train.models.components import Anatomy, dissect
-from moe_train.models.finetune.lora import add_adapters
 from moe_train.models.moe.experts import is_factor
 from moe_train.models.moe.selected import SELECTED, SelectedExperts, is_selected
 
 
-def choose_trained(
-    model: PreTrainedModel, config: Config, stored: Container[str] | None = None
-) -> None:
-    """Add any adapters or selected experts to the model, and freeze all that is not trained.
-
-    Args:
-        stored: the keys of a checkpoint's tensors, if the adapters are to be those that it has.
-    """
+def choose_trained(model: PreTrainedModel, config: Config) -> None:
+    """Set any selected experts apart, and freeze all of the model that is not trained."""
     train = config.train
-    if train.lora.rank:
-        add_adapters(model, train.lora, stored)
     if train.only_experts is not None or train.selects_experts:
         set_experts_apart(model, train)
     anatomy = dissect(model)

@@ -1,6 +1,5 @@
 """Finds the weights that `train.lora.targets` names, however a recipe spells them."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -14,7 +13,8 @@ from moe_train.models.components import HIDDEN, dissect
 from moe_train.models.moe.experts import Experts
 
 ALL_LINEAR = "all-linear"
-_GATE, _UP = frozenset({"gate"}), frozenset({"up"})
+_GATE = frozenset({"gate"})
+_UP = frozenset({"up"})
 _WHOLE = _GATE | _UP
 
 # The names of a weight's module, each with the halves of the weight that it stands for.
@@ -28,20 +28,19 @@ class Target(NamedTuple):
     left_out: slice | None = None  # the outputs of a gate-and-up stack that no target names
 
 
-def find_targets(
-    model: PreTrainedModel, targets: list[str] | None, was_adapted: Callable[[str], bool]
-) -> dict[str, Target]:
-    """Return the weights that get adapters, by name.
-
-    A stored run may be from a release that knew a weight by its own name only. So a weight that
-    the targets reach in any other way is kept only if it `was_adapted`.
-    """
-    components, eligible = dissect(model).components, _eligible(model)
-    by_default = {name for name in eligible if components[name] in HIDDEN}
+def find_targets(model: PreTrainedModel, targets: list[str] | None) -> dict[str, Target]:
+    """Return the weights that the targets reach, by name. None stands for the usual ones."""
+    components = dissect(model).components
+    eligible = adaptable_weights(model)
     if not targets:
-        return {name: Target(experts) for name, experts in eligible.items() if name in by_default}
+        return {
+            name: Target(experts)
+            for name, experts in eligible.items()
+            if components[name] in HIDDEN
+        }
     other_names = _other_names(model, eligible)
-    found, unmatched = {}, dict.fromkeys(targets)
+    found = {}
+    unmatched = dict.fromkeys(targets)
     for name, experts in eligible.items():
         usual = {name.removesuffix(".weight"): _WHOLE, components[name]: _WHOLE}
         names = {**other_names[name], ALL_LINEAR: _WHOLE, **usual}
@@ -50,8 +49,7 @@ def find_targets(
             if named := _halves_named(target, names):
                 halves |= named
                 unmatched.pop(target, None)
-        is_usual = name in by_default and any(_halves_named(target, usual) for target in targets)
-        if halves and (is_usual or was_adapted(name)):
+        if halves:
             found[name] = Target(experts, _left_out(model, name, experts, halves))
     if unmatched:
         paths = [path for name in eligible for path in (name, *other_names[name])]
@@ -65,13 +63,15 @@ def find_targets(
     return found
 
 
-def _eligible(model: PreTrainedModel) -> dict[str, Experts | None]:
+def adaptable_weights(model: PreTrainedModel) -> dict[str, Experts | None]:
     """Return the weights that can take an adapter, and for a stack the experts that it is of."""
-    anatomy, eligible = dissect(model), {}
+    anatomy = dissect(model)
+    eligible = {}
     holders = {module.holder: module for module in model.modules() if isinstance(module, Experts)}
     for name, parameter in model.named_parameters():
         path = name.rpartition(".")[0]
-        module, component = model.get_submodule(path), anatomy.components[name]
+        module = model.get_submodule(path)
+        component = anatomy.components[name]
         is_stack = parameter.ndim == 3 and module in holders
         is_matrix = parameter.ndim == 2 and isinstance(module, nn.Linear | Conv1D)
         # Such as the projections of linear attention, or of a convolution.
@@ -82,7 +82,7 @@ def _eligible(model: PreTrainedModel) -> dict[str, Experts | None]:
 
 
 def _is_called(model: nn.Module, path: str) -> bool:
-    """A Mamba mixer hands its later matrices straight to its kernels, past any adapter."""
+    """Return whether a module is called. Mamba hands its later matrices straight to its kernels."""
     parent, _, child = path.rpartition(".")
     return child == "in_proj" or not hasattr(model.get_submodule(parent), "ssm_state_size")
 

@@ -1,5 +1,6 @@
 """Holds frozen weights in 16, 8 or 4 bits, and expands each only while it is multiplied."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
 from moe_train.errors import UserError
-from moe_train.models.components import HIDDEN, dissect, working_dtype
-from moe_train.models.moe.experts import Experts
+from moe_train.models.components import dissect, working_dtype
+from moe_train.models.moe.experts import Experts, is_factor
 from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.quantization import (
     FORMATS,
@@ -20,11 +21,28 @@ from moe_train_kernels.quantization import (
     stored_width,
 )
 
+_EXPANDED_AT_ONCE = 2**20  # weights, on a CPU without gradients. They fit its cache
+
 
 class NarrowLinear(nn.Linear):
+    """A linear layer whose weight has fewer bits than its inputs may have."""
+
     def forward(self, inputs: Tensor) -> Tensor:
-        output: Tensor = _FrozenProduct.apply(inputs.to(product_dtype(inputs)), self.weight)
+        inputs = inputs.to(product_dtype(inputs))
+        if self.weight.requires_grad:  # the user of a loaded model has unfrozen it
+            output = linear(inputs, self.weight.to(inputs.dtype))
+        elif self._suits_blocks(inputs):
+            blocks = self.weight.split(max(1, _EXPANDED_AT_ONCE // self.in_features))
+            output = torch.cat([linear(inputs, expand(rows, inputs.dtype)) for rows in blocks], -1)
+        else:
+            output = _FrozenProduct.apply(inputs, self.weight)
         return output if self.bias is None else output + self.bias.to(output.dtype)
+
+    def _suits_blocks(self, inputs: Tensor) -> bool:
+        """Return whether to expand a few rows at a time, which spares decoding a large copy."""
+        is_expanded = self.weight.dtype != inputs.dtype
+        is_large = self.in_features * self.out_features > 4 * _EXPANDED_AT_ONCE
+        return is_expanded and is_large and inputs.is_cpu and not torch.is_grad_enabled()
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -48,74 +66,60 @@ def require_quantization() -> None:
         raise UserError(f"model.quantize: {error}; pip install '.[quantize]'") from error
 
 
-def narrow_frozen(model: nn.Module, dtype: torch.dtype, quantize: str | None) -> None:
-    """In an empty model. The blocks' frozen matrices are quantised, and others get `dtype`.
+def narrowable(model: nn.Module) -> dict[str, Tensor]:
+    """Return the weights that can be held in fewer bits if they are frozen, by name.
 
-    Routers and norms stay as they are, and so does what a module of an unknown class holds.
+    Routers, norms and adapters cannot, nor can what a module of an unknown class holds.
     """
-    narrow = {
-        weight: nn.Parameter(torch.empty(shape, dtype=own, device="meta"), requires_grad=False)
-        for weight, (shape, own) in _stored_forms(model, dtype, quantize).items()
-        if own != weight.dtype
+    components = dissect(model).components
+    holders = {module.holder for module in model.modules() if isinstance(module, Experts)}
+    barred = set()
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            is_matrix = parameter.ndim == 2 and type(module) in (nn.Linear, nn.Embedding)
+            is_stack = parameter.ndim == 3 and module in holders
+            if not (is_matrix or is_stack):
+                barred.add(parameter)
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter not in barred and components[name] != "router" and not is_factor(name)
     }
-    if quantize:
-        require_quantization()
-        if all(weight.is_floating_point() for weight in narrow.values()):
-            raise UserError(
-                "model.quantize finds no frozen matrix to quantise; set train.lora.rank, and do "
-                "not unfreeze them all"
-            )
+
+
+def narrow(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
+    """Give some `narrowable` weights of an empty model a 16-bit dtype, or one of `FORMATS`."""
+    replacements = {
+        model.get_parameter(name): _empty_weight(name, model.get_parameter(name).shape, dtype)
+        for name, dtype in dtypes.items()
+    }
     for path, module in list(model.named_modules()):
-        own = {name: narrow[p] for name, p in module.named_parameters(recurse=False) if p in narrow}
-        if own and type(module) is nn.Linear:
-            bias, module = (
-                module.bias,
-                NarrowLinear(module.in_features, module.out_features, device="meta"),
-            )
+        weights = module.named_parameters(recurse=False)
+        narrowed = {name: replacements[old] for name, old in weights if old in replacements}
+        if narrowed and type(module) is nn.Linear:
+            bias = module.bias
+            module = NarrowLinear(module.in_features, module.out_features, device="meta")
             module.bias = bias
             model.set_submodule(path, module)
-        if own and type(module) is nn.Embedding:
+        if narrowed and type(module) is nn.Embedding:
             module.register_forward_hook(partial(_widen, model))
-        for name, weight in own.items():
+        for name, weight in narrowed.items():
             module.register_parameter(name, weight)
 
 
-def narrowable(model: nn.Module) -> dict[str, Tensor]:
-    """The weights that we can hold in fewer bits, if they are frozen."""
-    components = dissect(model).components
-    holders = {module.holder for module in model.modules() if isinstance(module, Experts)}
-    barred = {
-        parameter
-        for module in model.modules()
-        for parameter in module.parameters(recurse=False)
-        if not (
-            (parameter.ndim == 2 and type(module) in (nn.Linear, nn.Embedding))
-            or (parameter.ndim == 3 and module in holders)
+def _empty_weight(name: str, shape: torch.Size, dtype: torch.dtype) -> nn.Parameter:
+    *others, width = shape
+    if dtype in FORMATS.values():
+        require_quantization()
+    if dtype == FORMATS["nf4"] and width % NF4_BLOCK:
+        raise UserError(
+            f"model.quantize=nf4 needs widths that divide by {NF4_BLOCK}, but {name} is "
+            f"{list(shape)}; use int8"
         )
-    }
-    named = model.named_parameters()
-    return {name: p for name, p in named if p not in barred and components[name] != "router"}
-
-
-def _stored_forms(
-    model: nn.Module, dtype: torch.dtype, quantize: str | None
-) -> dict[Tensor, tuple[tuple[int, ...], torch.dtype]]:
-    components = dissect(model).components
-    forms: dict[Tensor, tuple[tuple[int, ...], torch.dtype]] = {}
-    for name, weight in narrowable(model).items():
-        if weight.requires_grad:
-            continue
-        *others, width = weight.shape
-        own = FORMATS[quantize] if quantize and components[name] in HIDDEN else dtype
-        if own == FORMATS["nf4"] and width % NF4_BLOCK:
-            raise UserError(
-                f"model.quantize=nf4 needs widths that divide by {NF4_BLOCK}, but {name} is "
-                f"{list(weight.shape)}; use int8"
-            )
-        forms[weight] = (*others, stored_width(width, own)), own
-    return forms
+    empty = torch.empty(*others, stored_width(width, dtype), dtype=dtype, device="meta")
+    return nn.Parameter(empty, requires_grad=False)
 
 
 def _widen(model: nn.Module, _: nn.Module, __: object, embedded: Tensor) -> Tensor:
-    """The residual stream has the dtype of the weights that learn."""
+    """Give the residual stream the dtype of the weights that learn."""
     return embedded.to(working_dtype(model))

@@ -5,49 +5,57 @@ zero. To engines and checkpoints that is one more factor of an adapter.
 """
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from moe_train.models.moe.experts import initial_factor
 from moe_train_kernels.cross_entropy import AddedRows
 
-ROWS, TOKENS = "lora_rows", "lora_tokens"
+ROWS = "lora_rows"
+TOKENS = "lora_tokens"
 
 
-def add_token_rows(model: PreTrainedModel, tokens: Collection[int]) -> None:
-    """Add them to those of an empty model's two matrices that are frozen. Tied ones share them."""
-    added: dict[Tensor, nn.Parameter] = {}
+def add_token_rows(
+    model: PreTrainedModel, tokens: Collection[int], matrices: Collection[str]
+) -> None:
+    """Add rows for the tokens to some of an empty model's `token_matrices`."""
+    if not tokens:
+        return
     hooks = {model.get_input_embeddings(): _embed, model.get_output_embeddings(): _predict}
-    for module, hook in hooks.items():
-        weight = module.weight
-        if tokens and not weight.requires_grad:
-            rows = nn.Parameter(torch.empty(len(tokens), weight.shape[1], device="meta"))
-            module.register_parameter(ROWS, added.setdefault(weight, rows))
-            module.register_buffer(TOKENS, torch.tensor(sorted(tokens)))
-            module.lora_scale = 1.0
-            module.register_forward_hook(hook)
+    for name in matrices:
+        matrix = model.get_parameter(name)
+        rows = nn.Parameter(torch.empty(len(tokens), matrix.shape[1], device="meta"))
+        for module, hook in hooks.items():
+            if module.weight is matrix:  # both are, if they are tied
+                module.register_parameter(ROWS, rows)
+                module.register_buffer(TOKENS, torch.tensor(sorted(tokens)))
+                module.is_rewound = False
+                module.register_forward_hook(hook)
 
 
 def token_matrices(model: PreTrainedModel) -> list[str]:
     """Return the names of the embedding and, unless it is tied to that, of the output matrix."""
-    matrices = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    return [name for name, parameter in model.named_parameters() if parameter in matrices]
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    modules = model.get_input_embeddings(), model.get_output_embeddings()
+    return list(dict.fromkeys(names[module.weight] for module in modules))
 
 
 def added_rows(module: Any) -> AddedRows | None:
     """Return what the module adds to its matrix, if it adds anything."""
     if not hasattr(module, TOKENS):
         return None
-    return AddedRows(getattr(module, TOKENS), module.lora_scale * getattr(module, ROWS))
+    rows = initial_factor(module, ROWS) if module.is_rewound else getattr(module, ROWS)
+    return AddedRows(getattr(module, TOKENS), rows)
 
 
 def _embed(module: Any, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
-    """A family's class may scale or normalise what it looks up, so its own forward does that."""
     added = added_rows(module)
     assert added is not None
+    # A family's class may scale or normalise what it looks up, so its own forward does the lookup.
     small_table = copy.copy(module)
     small_table._parameters = {**module._parameters}
     small_table._parameters["weight"] = module.weight[added.classes] + added.rows
@@ -74,9 +82,3 @@ def row_names(weight: str) -> tuple[str, str]:
     """Return the names of a matrix's added rows and of their tokens."""
     path = weight.removesuffix(".weight")
     return f"{path}.{ROWS}", f"{path}.{TOKENS}"
-
-
-def with_token_rows(name: str, weight: Tensor, read: Callable[[str], Tensor]) -> Tensor:
-    """Return the matrix with its stored rows added, in their dtype."""
-    rows, tokens = map(read, row_names(name))
-    return weight.to(rows.dtype).index_add(0, tokens.long(), rows)

@@ -15,6 +15,8 @@ from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.quantization import expand, full_shape
 from moe_train_kernels.variants import SWIGLU
 
+INITIAL = "_initial"  # ends the name of a frozen copy of a factor, as that was when the run began
+
 
 class Experts(nn.Module):
     """Each parameter is a stack, with the experts along its first dimension.
@@ -30,8 +32,10 @@ class Experts(nn.Module):
         self.variant = SWIGLU  # what the fused op computes, if they run on it
         self.held = slice(None)  # the experts that this rank has
         self.exchange: Any = None  # under expert parallelism, it brings this rank's tokens
-        self.lora_scale = 1.0
-        # By stack: the outputs that its adapter leaves alone, and this step's dropout [E, 1, in].
+        self.is_rewound = False  # whether its adapters compute as they did when the run began
+        # By stack: its adapter's scale, the outputs that this leaves alone, and this step's dropout
+        # mask [E, 1, in].
+        self.lora_scales: dict[str, float] = {}
         self.lora_left_out: dict[str, slice] = {}
         self.lora_dropout: dict[str, Tensor] = {}
 
@@ -139,8 +143,12 @@ class Experts(nn.Module):
         if a_name not in stacks:
             return None
         a = stacks[a_name]
-        b = self.lora_scale * stacks[b_name]
-        if self.training and name in self.lora_dropout:
+        b = stacks[b_name]
+        if self.is_rewound:
+            a = stacks.get(a_name + INITIAL, a)
+            b = stacks[b_name + INITIAL] if b_name + INITIAL in stacks else torch.zeros_like(b)
+        b = self.lora_scales[name] * b
+        if self.training and not self.is_rewound and name in self.lora_dropout:
             a = (a * self.lora_dropout[name][self.held]).to(a.dtype)
         if name in self.lora_left_out:  # with no gradient, those rows of B stay at their zero
             b[:, self.lora_left_out[name]] = 0
@@ -150,6 +158,12 @@ class Experts(nn.Module):
 def factor_names(stack: str) -> tuple[str, str]:
     """Return the names of the factors of a stack's adapter: A [E, r, in] and B [E, out, r]."""
     return f"lora_A_{stack}", f"lora_B_{stack}"
+
+
+def initial_factor(module: nn.Module, name: str) -> Tensor:
+    """Return a module's factor as it was when the run began: its frozen copy, or else zeros."""
+    copy: Tensor | None = getattr(module, name + INITIAL, None)
+    return torch.zeros_like(getattr(module, name)) if copy is None else copy
 
 
 def is_factor(name: str) -> bool:

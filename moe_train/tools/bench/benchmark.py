@@ -114,7 +114,7 @@ def bench_in_turn(request: Request, rounds: int) -> Iterator[Timing]:
 def _seconds_at_peak(plan: RunPlan) -> float:
     """That a step's FLOPs alone would take."""
     config = plan.config
-    model = plan.source.model(config, plan.corpus.tokenizer)
+    model, _ = plan.empty_model(config, plan.corpus.tokenizer)
     tokens = config.train.batch_size * config.data.seq_len
     peak = peak_flops(bench_device()[0], DTYPES[config.train.precision])
     return flops_per_token(model, config.data.seq_len) * tokens / peak

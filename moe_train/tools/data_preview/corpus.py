@@ -11,6 +11,7 @@ from moe_train.data.corpus import Corpus
 from moe_train.data.packing import Row, pack
 from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
+from moe_train.loading.starting_point import longest_run_sequence
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
@@ -56,16 +57,15 @@ class DataReport(NamedTuple):
 
 def describe(request: Request, step: int) -> DataReport:
     """Describe the data that a run of the request would have. It needs no room for the model."""
-    plan = plan_model(request)
-    source = plan.source
-    corpus = open_corpus(plan.config, source.tokenizer(plan.config), plan.checkpoint)
-    limit = source.longest_sequence(plan.config)
+    plan = plan_model(request, fetch_weights=False)
+    corpus = open_corpus(plan.config, plan.tokenizer(plan.config), plan.checkpoint)
+    limit = longest_run_sequence(plan.source, plan.config)
     workload = fit_to_data(plan.workload.copy(), corpus, limit, plan.checkpoint)
     steps = count_steps(workload.config, corpus)
     batches = make_batch_source(workload, corpus.train)
 
     config = workload.config.at(step)
-    objective = make_objective(config, source.model(config, corpus.tokenizer).config)
+    objective = make_objective(config, plan.empty_model(config, corpus.tokenizer).model.config)
     stats = [
         _stats(part, name, store, objective)
         for part, stores in {"train": corpus.train, "val": corpus.val}.items()

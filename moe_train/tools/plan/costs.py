@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from moe_train.config.fields import Precision
+from moe_train.config.schema import Config
 from moe_train.config.training import BY_DEVICE
 from moe_train.config.tree import Tree
 from moe_train.config.workload import Workload
@@ -13,12 +15,11 @@ from moe_train.errors import UserError
 from moe_train.models.architectures import frozen_source
 from moe_train.models.counts import count_parameters, flops_per_token
 from moe_train.tools.plan.fit import Device, Fit
-from moe_train.tools.plan.models import planned_dtype, planned_model
 from moe_train.tools.plan.ranking import Choice, command_for, rank_layouts
 from moe_train.tools.plan.traffic import Links
 from moe_train.training.memory_model import Memory, MemoryModel, ModelSizes
+from moe_train.training.plan import ModelPlan
 from moe_train.training.precision import settle_precision
-from moe_train.training.setup.origin import Origin
 
 Workloads = dict[str, Workload]  # by layout
 
@@ -56,7 +57,7 @@ def work_out(
     methods: dict[str, tuple[str, ...]],
     shown: str,
     device: Device,
-    origin: Origin,
+    model_plan: ModelPlan,
     links: Links,
     settings: list[str],
 ) -> Plan:
@@ -67,12 +68,13 @@ def work_out(
     whole = jobs_with()
     workloads = _largest(whole)
     config, on_gpu = workloads[shown].config, device.is_gpu
-    dtype = planned_dtype(config, origin)
+    files = model_plan.source.files if model_plan.source else None
+    dtype = files.dtype() if files else config.model.dtype
 
     def method(overrides: tuple[str, ...]) -> Method:
         try:
             own = _settle(_largest(jobs_with(*overrides)), dtype, device)
-            sizes = ModelSizes.of(planned_model(own[shown].config, origin))
+            sizes = ModelSizes.of(_empty_model(model_plan, own[shown].config))
         except UserError as error:  # such as a missing extra, or widths that nf4 cannot take
             return Method(overrides, {}, str(error))
         return Method(
@@ -80,7 +82,7 @@ def work_out(
         )
 
     _settle(workloads, dtype, device)
-    model = planned_model(config, origin)
+    model = _empty_model(model_plan, config)
     total, active = count_parameters(model)
     sizes = ModelSizes.of(model)
     saved = 4 * (total - sizes.whole.narrow) + sizes.whole.narrow_bytes
@@ -128,3 +130,9 @@ def _settle(workloads: Workloads, dtype: Precision | None, device: Device) -> Wo
             config.train.precision = "bf16"
         settle_precision(config, torch.device(device.name))
     return workloads
+
+
+def _empty_model(plan: ModelPlan, config: Config) -> PreTrainedModel:
+    """Return the model to count. A pretrained one's tokenizer is not fetched for that."""
+    is_pretrained = plan.source is not None and plan.source.files is not None
+    return plan.empty_model(config, None if is_pretrained else plan.tokenizer(config)).model

@@ -76,7 +76,7 @@ def plan(
     from moe_train.tools.plan.traffic import Links
     from moe_train.training.plan import plan_model
 
-    model_plan = plan_model(shown_request)
+    model_plan = plan_model(shown_request, fetch_weights=False)
     if (experts := expert_parallel_size(model_plan.config, ranks)) > 1:
         names[-1:-1] = (layout_name(name, experts, parts) for name in ("zero2", "zero3"))
 
@@ -89,7 +89,7 @@ def plan(
     source = [os.fspath(config)] if isinstance(config, str | os.PathLike) else []
     settings = [*source, *overrides] if source or config is None else ["CONFIG", *overrides]
     methods, planned = fine_tuning_methods(model_plan.config), choose_device(device, gpu_memory)
-    return work_out(workloads, methods, shown, planned, model_plan.source, links, settings)
+    return work_out(workloads, methods, shown, planned, model_plan, links, settings)
 
 
 def _names_a_model(source: ConfigSource) -> bool:

@@ -13,8 +13,10 @@ from moe_train.checkpoint.writer import Save
 from moe_train.diagnostics.gradients import squared_norms
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError
+from moe_train.loading.materialization import fill_engine
+from moe_train.loading.run_source import RunSource
 from moe_train.models.components import COMPONENTS
-from moe_train.models.initial_weights import initialize, saved_buffers
+from moe_train.models.initial_weights import fill_from, plain_name, saved_buffers
 from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.tools.verify.replay import Routes
@@ -50,7 +52,7 @@ class Trial:
 
     def record(self, steps: int) -> list[Recorded]:
         engine, config, recorded = self._engine, self._plan.config, []
-        initialize(engine.model, engine.weights(), config, self._parts.weights)
+        fill_engine(engine, self._parts.weights, config)
         tokenizer = self._plan.corpus.tokenizer
 
         def save(step: int) -> None:
@@ -74,7 +76,7 @@ class Trial:
     def _compare(self, step: int, expected: Recorded) -> StepDifference:
         engine, ranks = self._engine, self._engine.ranks
         before, tensors = Checkpoint(self._state(step - 1)), load_file(self._tensors(step))
-        before.restore_weights(engine)
+        fill_engine(engine, RunSource(before), self._plan.config)
         before.restore_optimizer(engine)
         routes = Routes(engine.model, tensors)
         result, gradients = self._step(step, routes)
@@ -145,13 +147,14 @@ class Trial:
         controllers: dict[str, list[Shard]] = {}  # by kind, or a large one would hide a small one
         for shard in saved_buffers(engine.model):
             controllers.setdefault(shard.name.rpartition(".")[2], []).append(shard)
+        sources = RunSource(before), RunSource(after)
         differences = []
         for shards in (weights, *controllers.values()):
             squares = torch.zeros(3, dtype=torch.float64)
             for shard in shards:
                 old, new = (shard._replace(values=torch.empty(len(shard.values))) for _ in range(2))
-                before.read_weights([old])
-                after.read_weights([new])
+                for copy, source in zip((old, new), sources, strict=True):
+                    fill_from(copy, source.tensor(plain_name(shard.name)))
                 expected = new.values.to(shard.values.dtype)  # DeepSpeed rounds frozen weights
                 parts = shard.values.cpu().float() - expected, new.values - old.values, new.values
                 squares += torch.stack(parts).double().square().sum(1)

@@ -1,0 +1,72 @@
+"""Writes again a file that a run wrote from its starting point, for a repair."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from moe_train.checkpoint.catalog import checkpoint_path, is_checkpoint, saved_steps
+from moe_train.checkpoint.original import ORIGINAL
+from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.slices import save_shards
+from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
+from moe_train.engines.distributed.ranks import local_device
+from moe_train.errors import UserError
+from moe_train.loading.opening import open_pretrained
+from moe_train.loading.run_source import RunSource
+from moe_train.loading.source import ModelSource
+from moe_train.loading.starting_point import FirstValues, starting_weights
+from moe_train.loading.transforms import Recipe, transformed_model
+from moe_train.loading.views import Merged
+from moe_train.models.initial_weights import initialize
+from moe_train.records import Shard
+
+
+def remade_files(checkpoint: Checkpoint, name: str, scratch: Path) -> Iterator[Path]:
+    """Yield a file of frozen weights or of `original/`, as each possible start would give it."""
+    run = RunSource(checkpoint)
+    config = run.settings
+    if name.startswith(f"{ORIGINAL}/"):
+        open_pretrained(config.model).keep_original(scratch / ORIGINAL)
+        yield scratch / name
+        return
+    shards = _empty_shards(checkpoint, name)
+    model = transformed_model(Recipe.as_stored(run))
+    for source in _possible_starts(config):
+        start = FirstValues(starting_weights(source, config, run.tokenizer()), model, config)
+        initialize(model, shards.values(), config, start.tensor)
+        save_shards(scratch / name, shards)
+        yield scratch / name
+
+
+def _empty_shards(checkpoint: Checkpoint, file: str) -> dict[str, Shard]:
+    """Return a shard for each slice that belongs in a file, by its key."""
+    shards = {}
+    for key, entry in checkpoint.manifest.tensors.items():
+        for place in entry.slices:
+            if place.file == file:
+                name = key.removeprefix("model/")
+                dtype = checkpoint.weight_dtype(name)
+                values = torch.empty(place.length, dtype=dtype, device=local_device())
+                shards[key] = Shard(name, entry.shape, place.offset, values)
+    return shards
+
+
+def _possible_starts(config: Config) -> Iterator[ModelSource | None]:
+    """Yield what the run may have begun from.
+
+    A parent may have gone on since, and an earlier release always merged a parent's adapters.
+    """
+    if not config.run.init_from:
+        yield open_pretrained(config.model) if config.model.pretrained else None
+        return
+    parent = RunFolder(Path(config.run.init_from))
+    folders = [checkpoint_path(parent, step) for step in reversed(saved_steps(parent))]
+    if not (folders or is_checkpoint(parent.path)):
+        raise UserError(f"{parent.path}, which the run started from, has no checkpoint")
+    for folder in folders or [parent.path]:
+        source = RunSource(Checkpoint(folder))
+        yield source
+        if source.added:
+            yield Merged(source)

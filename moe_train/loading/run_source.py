@@ -1,0 +1,161 @@
+"""A run's checkpoint as a `ModelSource`."""
+
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_train.checkpoint.manifest import TOKENIZER, Manifest
+from moe_train.checkpoint.original import INDEX, ORIGINAL, link_original
+from moe_train.checkpoint.reader import Checkpoint
+from moe_train.config.fields import Precision
+from moe_train.data.cache import digest
+from moe_train.data.tokenizer import read_tokenizer
+from moe_train.errors import UserError, first_line
+from moe_train.loading.files.model_files import ModelFiles
+from moe_train.loading.original import Original
+from moe_train.loading.repair import check_file
+from moe_train.loading.source import ModelSource
+from moe_train.loading.transformers_source import TransformersSource
+from moe_train.models.architectures import frozen_source
+from moe_train.models.builder import backbone_from, config_from, own_tensors
+from moe_train.models.finetune.narrow_weights import require_quantization
+from moe_train.models.moe.experts import is_factor
+from moe_train.models.moe.selected import is_selected
+from moe_train.models.transformer.routed_lm import RoutedConfig
+from moe_train.records import LazyTensor
+from moe_train.trust import HOW_TO_TRUST, trusts_code
+from moe_train_kernels.quantization import FORMATS, expand, full_shape, quantize
+
+
+class RunSource(ModelSource):
+    """The model in a checkpoint, whose files have been checked. `open_run` does both."""
+
+    checkpoint: Checkpoint
+
+    def __init__(self, checkpoint: Checkpoint, trusted: bool = False) -> None:
+        self.checkpoint = checkpoint
+        self.name = str(checkpoint.folder)
+        self.trusted = trusted or trusts_code()
+        self.settings = checkpoint.config()
+        self.lora = self.settings.train.lora
+        self.quantize = self.settings.model.quantize
+        self.is_taken_for_dense = bool(self.lora.rank) and not self.settings.model.moe.experts
+        self._names = set(checkpoint.weight_names())
+        self.added = frozenset(name for name in self._names if is_factor(name) or is_selected(name))
+        self._left_out = frozen_source(checkpoint.manifest.backbone)
+        if self.quantize:
+            require_quantization()
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        manifest = self.checkpoint.manifest
+        settings = manifest.backbone
+        if settings.get("model_type") == RoutedConfig.model_type:  # the run's own weights count
+            balance = manifest.config["balance"]
+            settings = settings | {"balance": balance, "router_aux_loss_coef": None}
+        if manifest.config["model"].get("trust_remote_code") and settings.get("auto_map"):
+            return self._config_from_its_code(settings)
+        try:
+            config = backbone_from(settings)
+        except Exception as error:  # transformers' checks of a config share no narrower base class
+            raise self._unbuildable(error) from error
+        if config is None:
+            model_type = settings.get("model_type")
+            raise UserError(f"transformers has no model of type {model_type}; upgrade it")
+        return config
+
+    def _config_from_its_code(self, settings: dict[str, Any]) -> PreTrainedConfig:
+        """Return the config of a model that came with code. The run's own trust counts for none."""
+        model = self.settings.model
+        if not self.trusted:
+            raise UserError(f"this model runs Python code from {model.pretrained}. {HOW_TO_TRUST}")
+        files = ModelFiles(str(model.pretrained), model.pinned_revision).of_base_model()
+        pretrained = TransformersSource(*files, trusted=True, fetch_weights=False)
+        return config_from(type(pretrained.config), settings | {"_name_or_path": pretrained.name})
+
+    def skeleton(self) -> PreTrainedModel:
+        try:
+            return super().skeleton()
+        except UserError:
+            raise
+        except Exception as error:  # the family's own code, on whatever the config holds
+            raise self._unbuildable(error) from error
+
+    def _unbuildable(self, error: Exception) -> UserError:
+        return UserError(f"cannot build the model that {self.name} describes: {first_line(error)}")
+
+    def tensor(self, name: str) -> Tensor | LazyTensor:
+        if self._is_left_out(name):
+            return self._frozen_model.tensor(name)
+        return self.checkpoint.weight(name)
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        if self._is_left_out(name):
+            return super().stored_dtype(name)
+        return self.checkpoint.weight_dtype(name)
+
+    def _is_left_out(self, name: str) -> bool:
+        """Return whether a weight is of a frozen model that the checkpoint only names."""
+        return self._left_out is not None and name not in self._names
+
+    @cached_property
+    def _frozen_model(self) -> TransformersSource:
+        assert self._left_out is not None
+        model = TransformersSource(self._left_out.name, self._left_out.revision)
+        self._left_out.check(model.identity())
+        return model
+
+    def dtype(self) -> Precision:
+        return self.settings.model.dtype or "fp32"
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return read_tokenizer(self.checkpoint.folder / TOKENIZER, self.trusted)
+
+    def generation(self) -> dict[str, Any]:
+        return self.checkpoint.manifest.generation
+
+    def identity(self) -> str:
+        return checkpoint_identity(self.checkpoint.manifest)
+
+    def stated_settings(self) -> dict[str, Any]:
+        scales = {name: adapter.scale for name, adapter in self.adapters.items()}
+        return self.checkpoint.manifest.backbone | {"lora_alpha": scales}
+
+    def check(self) -> None:
+        packed = FORMATS.get(self.quantize or "", torch.float32)
+        for name, needed in own_tensors(self.outline).items():
+            if self._is_left_out(name):
+                continue
+            shape = self.checkpoint.weight_shape(name)
+            if needed.shape not in (shape, full_shape(shape, packed)):
+                raise UserError(
+                    f"the model needs {name} as {list(needed.shape)}, but {self.name} has shape "
+                    f"{list(shape)}"
+                )
+
+    @cached_property
+    def original(self) -> Original | None:
+        """What the run has kept of its pretrained model's files, if it keeps that one's class."""
+        if INDEX not in self.checkpoint.manifest.files:
+            return None
+        return Original(self.checkpoint.folder / ORIGINAL, partial(check_file, self.checkpoint))
+
+    def keep_original(self, folder: Path) -> None:
+        if self.original:
+            link_original(self.original.folder, folder)
+
+    def rounded(self, name: str, weight: Tensor) -> Tensor:
+        """Return, in fp32, what the run's quantising would have made of a weight's values."""
+        if self.quantize and self.stored_dtype(name) == FORMATS[self.quantize]:
+            weight = quantize(weight, FORMATS[self.quantize])
+        return expand(weight, torch.float32)
+
+
+def checkpoint_identity(manifest: Manifest) -> str:
+    """Return a digest of all of a checkpoint's files but the optimizer's."""
+    files = manifest.files
+    return digest(sorted(files[name].sha256 for name in files if "optimizer" not in name))

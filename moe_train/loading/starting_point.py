@@ -1,0 +1,331 @@
+"""From the source that a run opens to the empty model that it trains, and its first values.
+
+The source is None for a run from scratch. A run is `continued` if it resumes or forks: its source
+is then a checkpoint of the same model, to which nothing is added.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_train.config.fields import Component
+from moe_train.config.model import ModelConfig
+from moe_train.config.schema import Config
+from moe_train.config.seams import OBJECTIVES
+from moe_train.config.tree import flatten
+from moe_train.data.modality import modality_of
+from moe_train.data.store import Store
+from moe_train.data.tokenizer import boundary_ids, keep_own_start, named_tokenizer, vocabulary_size
+from moe_train.errors import UserError
+from moe_train.files import anchored
+from moe_train.loading.inherited_adapters import (
+    adapter_settings,
+    continues_adapters,
+    quantized_weights,
+    refuse_lost_tuning,
+)
+from moe_train.loading.new_tokens import find_new_tokens, tokens_to_train
+from moe_train.loading.opening import open_pretrained, open_run
+from moe_train.loading.peft_source import PeftSource
+from moe_train.loading.source import ModelSource, SourceView
+from moe_train.loading.transforms import Recipe, transformed_model
+from moe_train.loading.upcycling import Upcycled, upcycling_settings
+from moe_train.loading.views import Merged, Reconfigured, with_vocabulary_of
+from moe_train.models.architectures import architecture_of
+from moe_train.models.builder import backbone_config, for_training, warn_of_jitter
+from moe_train.models.components import dissect
+from moe_train.models.finetune.token_rows import ROWS, TOKENS, is_rows, token_matrices
+from moe_train.models.hf.families import facts_of
+from moe_train.models.hf.sizes import grow_vocabulary, sizes_of
+from moe_train.models.moe.experts import INITIAL, is_factor
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.moe.selected import is_selected
+from moe_train.models.rope import longest_sequence
+from moe_train.objectives.comparing import Comparing
+from moe_train.records import LazyTensor
+
+_OF_AN_OBJECTIVE = "model.embed_mask.", "model.embed_noise."
+_OF_OUR_LAYERS = "model.moe.", "model.paths.", "model.reinit_fraction"
+
+
+class TrainableModel(NamedTuple):
+    model: PreTrainedModel  # empty, with its adapters, and frozen where it is not trained
+    start: ModelSource  # has a tensor for each of the model's, or leaves that to the seed
+
+
+def pretrained_settings(source: ModelSource, config: Config) -> dict[str, tuple[Any, str]]:
+    """Return the settings that `model.pretrained` decides, each with where it came from."""
+    if architecture_of(source.config).is_ours:
+        raise UserError(
+            f"{config.model.pretrained} is an export that has no class in transformers; start from "
+            "its run instead, with run.init_from"
+        )
+    if reason := facts_of(source.config).refusal:
+        raise UserError(f"{config.model.pretrained} cannot be trained: {reason}")
+    settings = {f"model.{key}": size for key, size in sizes_of(source.outline).items()}
+    if view := _extension_view(config):
+        view.check_base(source, config)
+    elif _upcycles(source, config):
+        settings |= upcycling_settings(config)
+    if not _upcycles(source, config):
+        _refuse_routing_keys(source, config, settings)
+        settings |= _tuning_settings(source, config)
+    return {key: (value, source.name) for key, value in settings.items()}
+
+
+def _refuse_routing_keys(source: ModelSource, config: Config, sizes: dict[str, Any]) -> None:
+    """Refuse the settings that only our own layers could follow."""
+    defaults = flatten(ModelConfig().model_dump(mode="json"), "model.")
+    for key, value in flatten(config.model.given(), "model.").items():
+        is_neutral = key in sizes or value in (defaults.get(key), 0, None)
+        if key.startswith(_OF_OUR_LAYERS) and not is_neutral:
+            if moe_layers(source.outline):
+                reason = "keeps its own routers and experts"
+            else:
+                reason = "is dense; give model.moe.experts to upcycle it"
+            raise UserError(f"{key} cannot apply, since {source.name} {reason}")
+
+
+def _tuning_settings(source: ModelSource, config: Config) -> dict[str, Any]:
+    """Return the settings that train further what a peft adapter has trained."""
+    train = config.train
+    has_other_method = train.freeze or train.only_experts is not None or train.selects_experts
+    lora = {} if has_other_method else adapter_settings(source, train.lora)
+    settings = {f"train.lora.{key}": value for key, value in lora.items()}
+    if lora and isinstance(source, PeftSource) and not train.is_given("unfreeze"):
+        components = dissect(source.outline).components
+        frozen = {kind for name, kind in components.items() if name not in source.replaced}
+        settings["train.unfreeze"] = sorted(set(components.values()) - frozen)
+    return settings
+
+
+def _upcycles(source: ModelSource, config: Config) -> bool:
+    return bool(source.files and config.model.moe.experts and not moe_layers(source.outline))
+
+
+def _extension_view(config: Config) -> Any:
+    """Return the `SourceView` class in which the run's extension wraps a pretrained model."""
+    extension = config.extension
+    return extension.load("source") if extension and extension.source else None
+
+
+def run_tokenizer(
+    source: ModelSource | None, config: Config, continued: bool = False
+) -> PreTrainedTokenizerBase | None:
+    """Return the run's tokenizer, or None if the data is to give one."""
+    if source is None or not (config.is_fine_tune or config.run.fork_from):
+        return named_tokenizer(config.data.tokenizer)
+    if continued or not _names_another_tokenizer(source, config):
+        return source.tokenizer()
+    tokenizer = named_tokenizer(config.data.tokenizer)
+    if tokenizer is None:
+        raise UserError(
+            "data.tokenizer=bpe would give the pretrained embedding a new vocabulary; leave it out"
+        )
+    keep_own_start(tokenizer)
+    return tokenizer
+
+
+def _names_another_tokenizer(source: ModelSource, config: Config) -> bool:
+    given = config.data.tokenizer
+    if source.checkpoint is None:
+        return anchored(given) != source.name
+    # A pretrained model's name is the key's default, which leaves the tokenizer to the parent.
+    parent = source.checkpoint.config()
+    unchanged = {parent.data.tokenizer, parent.model.pretrained}
+    return config.data.is_given("tokenizer") and unchanged.isdisjoint((given, anchored(given)))
+
+
+def longest_run_sequence(source: ModelSource | None, config: Config) -> int | None:
+    """Return the most tokens that the model takes, unless it is built for the run's length."""
+    return longest_sequence(source.config) if source and config.model.pretrained else None
+
+
+def trainable_model(
+    source: ModelSource | None,
+    config: Config,
+    tokenizer: PreTrainedTokenizerBase | None,
+    stores: Iterable[Store] = (),
+    continued: bool = False,
+) -> TrainableModel:
+    """Return the empty model that a run trains, and the source to fill it from.
+
+    Args:
+        tokenizer: None for a model that is only counted. No weight is then read.
+        stores: the training data, in which tokens that the model never learnt are looked for.
+    """
+    if source and continued:
+        start: ModelSource = Reconfigured(source, _run_backbone(source, config, tokenizer))
+        recipe = dataclasses.replace(Recipe.as_stored(start, config), lora=config.train.lora)
+    else:
+        start = starting_weights(source, config, tokenizer)
+        recipe = _new_recipe(source, start, config, tokenizer, stores)
+    try:
+        model = transformed_model(recipe)
+    except UserError:
+        raise
+    except ValueError as error:  # such as an attention kernel that the family lacks
+        raise UserError(f"transformers cannot build the model: {error}") from error
+    if not (source and continued):
+        start = FirstValues(start, model, config)
+    return TrainableModel(model, start)
+
+
+def starting_weights(
+    source: ModelSource | None, config: Config, tokenizer: PreTrainedTokenizerBase | None
+) -> ModelSource:
+    """Return the source as a new run takes it: merged, upcycled, extended or grown, as needed."""
+    if source is None:
+        return _Untrained(_new_backbone(config, tokenizer))
+    if source.files and (view := _extension_view(config)):
+        source = view(source, config)
+    elif _upcycles(source, config):
+        source = Upcycled(Merged(source), config)
+    elif source.added:
+        keeps_adapters = continues_adapters(source, config)
+        source = Merged(source, keeps_adapters, _matrices_with_rows(source, config))
+    backbone = _run_backbone(source, config, tokenizer)
+    if tokenizer is not None and architecture_of(backbone).learns_new_tokens:
+        grow_vocabulary(backbone, vocabulary_size(tokenizer))
+    return Reconfigured(source, backbone)
+
+
+def reopen_start(config: Config, tokenizer: PreTrainedTokenizerBase) -> ModelSource:
+    """Open the model that a fine-tune starts from, with a row for each of the run's tokens."""
+    model = config.model
+    if config.run.init_from:
+        source: ModelSource = open_run(config.run.init_from, model.trust_remote_code)
+    else:
+        source = open_pretrained(model.model_copy(update={"dtype": None}))
+    return with_vocabulary_of(source, tokenizer)
+
+
+def _run_backbone(
+    source: ModelSource, config: Config, tokenizer: PreTrainedTokenizerBase | None
+) -> PreTrainedConfig:
+    """Return a new config for the run's model. One of our own follows the run's settings."""
+    if config.model.pretrained:
+        return for_training(source.config, config)
+    assert source.checkpoint is not None
+    padding = source.checkpoint.manifest.backbone["vocab_multiple"]
+    return _new_backbone(config, tokenizer or source.tokenizer(), vocab_multiple=padding)
+
+
+def _new_backbone(
+    config: Config, tokenizer: PreTrainedTokenizerBase | None, **changes: Any
+) -> PreTrainedConfig:
+    if tokenizer is None:
+        return backbone_config(config, config.data.vocab_size, **changes)
+    start, end = boundary_ids(tokenizer)
+    changes |= modality_of(config.data, tokenizer).backbone_settings(tokenizer)
+    size = vocabulary_size(tokenizer)
+    return backbone_config(config, size, bos_token_id=start, eos_token_id=end, **changes)
+
+
+def _matrices_with_rows(source: ModelSource, config: Config) -> list[str]:
+    """Return the frozen embedding and output matrix, if tokens' rows may train beside them."""
+    if not (config.train.lora.train_tokens and architecture_of(source.config).learns_new_tokens):
+        return []
+    components: tuple[Component, ...] = "embedding", "output"
+    matrices = zip(token_matrices(source.outline), components, strict=False)
+    return [name for name, component in matrices if not config.train.trains_in_full(component)]
+
+
+def _new_recipe(
+    source: ModelSource | None,
+    start: ModelSource,
+    config: Config,
+    tokenizer: PreTrainedTokenizerBase | None,
+    stores: Iterable[Store],
+) -> Recipe:
+    """Return the recipe of a new run, which may add adapters and token rows to those of `start`."""
+    matrices = _matrices_with_rows(start, config) if source else []
+    tokens = set(start.trained_tokens())
+    if source and tokenizer is not None and architecture_of(start.config).learns_new_tokens:
+        is_replaced = _names_another_tokenizer(source, config) and source.has_tokenizer()
+        known = source.tokenizer() if is_replaced else None
+        new = find_new_tokens(config, source.config, tokenizer, known)
+        if matrices:
+            weights = [source.stored(name) for name in matrices]
+            tokens |= tokens_to_train(weights, new, tokens, tokenizer, stores, config.data.seq_len)
+    objective = OBJECTIVES.load(config.objective.name)
+    rewinds = issubclass(objective, Comparing) and objective.rewinds_adapters(config, start.config)
+    return Recipe(
+        source=start,
+        run=config,
+        dtype=torch.float32,
+        tokenizer=lambda: tokenizer,
+        lora=config.train.lora,
+        adapted=start.added if start.lora.rank else None,
+        tokens=tokens,
+        token_matrices=matrices,
+        keeps_initial_factors=rewinds and bool(start.added),
+    )
+
+
+class FirstValues(SourceView):
+    """A new run's starting weights, with an answer for each tensor that the run has added."""
+
+    def __init__(self, base: ModelSource, model: PreTrainedModel, config: Config) -> None:
+        """Note what the empty model has, before an engine lays it out."""
+        super().__init__(base)
+        self._run = config
+        self._tokens = {
+            name: buffer.clone() for name, buffer in model.named_buffers() if name.endswith(TOKENS)
+        }
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self._formats = quantized_weights(model)
+        parent = base.checkpoint.config() if base.checkpoint else config
+        self._has_new_objective = parent.objective.model_kind != config.objective.model_kind
+
+    def tensor(self, name: str) -> Tensor | LazyTensor | None:
+        name = name.removesuffix(INITIAL) if is_factor(name) else name
+        if name in self._tokens:
+            return self._tokens[name]
+        if is_rows(name):
+            return self._token_rows(name)
+        if is_factor(name) or is_selected(name):
+            return self.base.tensor(name) if name in self.added else None
+        if ".routing.state." in name and self.checkpoint is None:  # only a run has controllers
+            return None
+        if name.startswith(_OF_AN_OBJECTIVE) and self._has_new_objective:
+            return None
+        return self.base.tensor(name)
+
+    def _token_rows(self, name: str) -> Tensor:
+        """Return the rows that earlier training has added, and zeros for the other tokens."""
+        tokens = self._tokens[name.removesuffix(ROWS) + TOKENS]
+        rows = torch.zeros(self._shapes[name])
+        if name in self.added:
+            places = torch.searchsorted(tokens, torch.tensor(self.base.trained_tokens()))
+            rows[places] = self.base.read(name)
+        return rows
+
+    def check(self) -> None:
+        self.base.check()
+        if self.files:
+            warn_of_jitter(self.files.config)
+        if self._run.is_fine_tune:
+            refuse_lost_tuning(self.base, self._formats)
+
+
+class _Untrained(ModelSource):
+    """A model from scratch, all of whose tensors follow from the run's seed."""
+
+    name = "the new model"
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.config = config
+
+    def tensor(self, name: str) -> None:
+        return None
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        raise UserError("a model from scratch takes its tokenizer from its data")
+
+    def identity(self) -> str:
+        return self.name

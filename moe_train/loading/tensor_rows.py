@@ -1,0 +1,58 @@
+"""Works on the rows of a tensor that may be lazy, without ever holding more of it than is asked."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from moe_train.models.initial_weights import rows_at_once
+from moe_train.records import LazyTensor
+
+
+def read_whole(tensor: Tensor | LazyTensor) -> Tensor:
+    return tensor.read(slice(None)) if isinstance(tensor, LazyTensor) else tensor
+
+
+def read_rows(tensor: Tensor | LazyTensor, rows: slice) -> Tensor:
+    return tensor.read(rows) if isinstance(tensor, LazyTensor) else tensor[rows]
+
+
+def rows_at(tensor: Tensor | LazyTensor, numbers: Iterable[int]) -> Tensor:
+    """Return the rows with those numbers."""
+    return torch.cat([read_rows(tensor, slice(number, number + 1)) for number in numbers])
+
+
+def row_blocks(tensor: Tensor | LazyTensor) -> Iterator[Tensor]:
+    """Yield all rows, a bounded number at a time."""
+    length = tensor.shape[0]
+    count = rows_at_once(tensor.shape)
+    for first in range(0, length, count):
+        yield read_rows(tensor, slice(first, min(first + count, length)))
+
+
+def are_equal(first: Tensor | LazyTensor, second: Tensor | LazyTensor) -> bool:
+    """Return whether two tensors have the same shape and values, whatever their dtypes."""
+    if tuple(first.shape) != tuple(second.shape):
+        return False
+    pairs = zip(row_blocks(first), row_blocks(second), strict=True)
+    return all(bool((one == other).all()) for one, other in pairs)
+
+
+def mean_row(tensor: Tensor | LazyTensor) -> Tensor:
+    """Return the mean row in fp64, so that every rank rounds it to the same values."""
+    sums = [block.sum(0, dtype=torch.float64) for block in row_blocks(tensor)]
+    return torch.stack(sums).sum(0) / tensor.shape[0]
+
+
+def with_new_rows(tensor: Tensor | LazyTensor, length: int, new_row: Tensor) -> LazyTensor:
+    """Return the tensor with copies of a row after its own, up to that length."""
+    known = tensor.shape[0]
+
+    def read(rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(length)
+        new_rows = new_row.expand(max(0, stop - max(start, known)), *new_row.shape)
+        if start >= known:
+            return new_rows
+        return torch.cat([read_rows(tensor, slice(start, min(stop, known))), new_rows])
+
+    return LazyTensor((length, *tensor.shape[1:]), read)

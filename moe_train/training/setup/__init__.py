@@ -1,1 +1,0 @@
-"""From a config to a run that is ready to step."""
