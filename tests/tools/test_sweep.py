@@ -19,7 +19,8 @@ from moe_train.cli import main
 from moe_train.routing.routers.hashed import HashRouter
 from moe_train.tools.sweep.claim import claim_sweep
 from moe_train.tools.sweep.plan import SweepPlan
-from moe_train.tools.sweep.space import Range, dense_twin, read_space
+from moe_train.tools.sweep.space import Point, Range, dense_twin, read_space
+from moe_train.training.request import read_request
 from tests.support.runs import series, status_of
 
 
@@ -234,15 +235,27 @@ def test_runs_are_ranked_only_by_a_metric_that_means_the_same_in_each(shared, va
     assert (measure and measure.metric) == metric
 
 
+def claimed(source, *overrides):
+    request = read_request(source, overrides)
+    plan = SweepPlan(request, request.draft.config, Path("sweep"), {}, {}, 2, None, False, None)
+    with ExitStack() as held:
+        return claim_sweep(plan, None, held)
+
+
+def test_all_trials_start_from_the_checkpoint_that_the_parent_had_at_first(finished_run):
+    parent = shutil.copytree(finished_run.dir, Path("parent").absolute())
+    claimed(None, "run.init_from=parent")
+    shutil.copytree(parent / "checkpoints/step-000006", parent / "checkpoints/step-000009")
+    trial = claimed(None, "run.init_from=parent").trial_config(Point("base", ()))
+    assert trial.run.init_from == str(parent / "checkpoints/step-000006")
+
+
 def test_a_sweep_from_before_the_defaults_changed_goes_on_only_with_its_values():
     def claim(stored, *overrides):
         Path("sweep").mkdir(exist_ok=True)
         record = {"id": "0" * 32, "config": stored, "cases": {}, "search": None}
         Path("sweep/sweep.json").write_text(json.dumps(record))
-        base = moe_train.load_config({}, *overrides)
-        plan = SweepPlan({}, overrides, base, Path("sweep"), {}, {}, 2, None, False, None, 1, None)
-        with ExitStack() as held:
-            claim_sweep(plan, None, held)
+        claimed({}, *overrides)
 
     claim({"train": {"steps": 500}}, "data.train=builtin")
     tuned = {"model": {"pretrained": "m"}, "train": {"steps": 500}}
