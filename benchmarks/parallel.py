@@ -81,7 +81,7 @@ def autoep(is_grouped, *settings):
     from moe_train.engines.distributed.ranks import join_ranks
     from moe_train.engines.zero.peers import stock_engine
     from moe_train.optim.optimizers import make_optimizer
-    from moe_train.tools.bench.contestants import stock_model
+    from moe_train.tools.bench.contestants import transformers_model
     from moe_train.training.batches import CorpusBatches
     from moe_train.training.build import build_parts
     from moe_train.training.plan import resolve
@@ -94,7 +94,7 @@ def autoep(is_grouped, *settings):
     batches = CorpusBatches(workload, plan.corpus.train)
     meter = Meter()
     cpu = torch.device("cpu")
-    model = stock_model(workload.config, build_parts(plan, cpu).model.config, cpu)
+    model = transformers_model(workload.config, build_parts(plan, cpu).model.config, cpu)
     given = workload.deepspeed_settings(on_gpu=False)
     given["expert_parallel"] = {"enabled": True, "autoep_size": 2, "preset_model": "qwen3_moe"}
     given["expert_parallel"]["use_grouped_mm"] = is_grouped

@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import moe_train
 from moe_train.data.tokenizer import named_tokenizer
 from moe_train.models.builder import backbone_config
-from moe_train.tools.bench.contestants import stock_model
+from moe_train.tools.bench.contestants import transformers_model
 from tests.support.cuda.ledger import recording
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
@@ -48,7 +48,7 @@ TUNED = [*(("ddp", method) for method in METHODS), ("fsdp", "lora"), ("zero2+ep2
 def stock_step():
     """transformers' Qwen3-MoE with bf16 weights, its auxiliary loss, clipping and fused AdamW."""
     config = moe_train.load_config(None, *DEEP, "train.precision=bf16")
-    model = stock_model(config, backbone_config(config, 300), torch.device("cuda"))
+    model = transformers_model(config, backbone_config(config, 300), torch.device("cuda"))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for _ in range(2):
         with recording() as ledger:

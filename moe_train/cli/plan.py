@@ -11,7 +11,7 @@ from moe_train.errors import UserError
 from moe_train.tracking.notices import printable
 
 if TYPE_CHECKING:
-    from moe_train.tools.plan.costs import Plan
+    from moe_train.tools.plan.costs import Costs
     from moe_train.tools.plan.fit import Fit
     from moe_train.tools.plan.ranking import Choice
     from moe_train.tools.plan.traffic import Traffic
@@ -66,7 +66,7 @@ def run(settings: list[str], as_json: bool, **options: Any) -> None:
     print(json.dumps(plan.deepspeed, indent=2))
 
 
-def _plan_as_json(plan: "Plan") -> dict[str, Any]:
+def _plan_as_json(plan: "Costs") -> dict[str, Any]:
     return plan._asdict() | {
         "memory": {layout: _with_total(memory) for layout, memory in plan.memory.items()},
         "fits": _fits_as_json(plan.fits),
@@ -93,7 +93,7 @@ def _with_total(amounts: "Memory | Traffic") -> dict[str, float]:
     return {"total": amounts.total, **amounts._asdict()}
 
 
-def _print_memory(plan: "Plan") -> None:
+def _print_memory(plan: "Costs") -> None:
     print(f"\nGB per rank, estimated for {plan.ranks} {plan.device} rank(s) in {plan.precision}:\n")
     by_layout = {layout: _with_total(memory) for layout, memory in plan.memory.items()}
     rows = [["layout", *next(iter(by_layout.values()))]]
@@ -102,7 +102,7 @@ def _print_memory(plan: "Plan") -> None:
     print_table(rows)
 
 
-def _print_fits(plan: "Plan") -> None:
+def _print_fits(plan: "Costs") -> None:
     by_method = {name: method.fits for name, method in plan.methods.items() if method.fits}
     columns = by_method or {"total": plan.fits}
     where = "on each GPU" if plan.device == "cuda" else "for all ranks on this machine"
@@ -123,7 +123,7 @@ def _print_fits(plan: "Plan") -> None:
             print(f"{name}: {' '.join(settings)}")
 
 
-def _print_ranking(plan: "Plan") -> None:
+def _print_ranking(plan: "Costs") -> None:
     print(f"\nThe best of {len(plan.ranking)} layouts, by estimates for one rank and one step:\n")
     rows = [
         [

@@ -1,13 +1,12 @@
-"""`moe_train.bench`."""
+"""`moe_train.bench`: starts each contestant in a process of its own, and collects their times."""
 
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten, parse_override
@@ -15,6 +14,7 @@ from moe_train.errors import TrainingError, UserError
 from moe_train.models.counts import flops_per_token
 from moe_train.records import DTYPES
 from moe_train.tools.bench import contestants
+from moe_train.tools.bench.contestants import Measurement
 from moe_train.tracking.mlflow_link import FINAL_WAIT_SECONDS
 from moe_train.training.plan import RunPlan, complete_plan, plan_model
 from moe_train.training.request import Request, read_request
@@ -45,112 +45,140 @@ def bench(
         raise UserError("bench takes layer, paths or step, and only step takes key=value overrides")
     if rounds < 2 or not set(shapes or ()) <= SHAPES.keys():
         raise UserError(f"rounds must be at least 2, and shapes among {', '.join(SHAPES)}")
-    if part == "step" and shapes:
+    if part != "step":
+        return _bench_layers(part, shapes, rounds)
+    if shapes:
         raise UserError(
             "shapes are for layer and paths; give step overrides such as model.layers=8"
         )
     given = {key for override in overrides for key in flatten(parse_override(override))}
     if replaced := given & {"run.dir", *contestants.ENDLESS}:
         raise UserError(f"bench step sets {min(replaced)} itself; --rounds gives its length")
-    return _bench_step(overrides, rounds) if part == "step" else _bench_layers(part, shapes, rounds)
+    return _bench_step(overrides, rounds)
+
+
+def bench_in_turn(request: Request, rounds: int) -> Iterator[Timing]:
+    """Time the step, one contestant after the other, for a model of which a GPU holds only one."""
+    plan = complete_plan(plan_model(request))
+    steps = _warm_up_steps(plan) + rounds
+    measurements = {}
+    for start in (_our_run, _transformers_loop):
+        with start(plan.config, deepspeed=None) as contestant:
+            contestant.wait_until_ready()
+            measurements[contestant.name] = [contestant.step() for _ in range(steps)]
+    return _summarise(request.layers.default_name(plan.config), measurements, plan)
 
 
 def _bench_layers(part: str, shapes: Sequence[str] | None, rounds: int) -> Iterator[Timing]:
-    with ExitStack() as stack:  # in a new process, whose allocator is as it comes
-        work = contestants.layers if part == "layer" else contestants.paths
-        pipe = _start(stack, work, shapes, rounds)
-        while timing := _receive(pipe, f"the {part} benchmark"):
+    """Time them in a new process, whose allocator is as it comes."""
+    work = contestants.time_layers if part == "layer" else contestants.time_paths
+    with _started(f"the {part} benchmark", work, shapes, rounds) as process:
+        while timing := process.receive():
             yield timing
 
 
 def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
-    """Each contestant has its own process, since the allocator setting is a process's."""
+    """Let the contestants take turns at each step, so that all meet the same disturbances."""
     request = read_request({}, (*STEP_SETTINGS, *overrides))
     if request.draft.config.is_fine_tune:
         raise UserError("bench step builds its models from scratch, with no pretrained weights")
     plan = complete_plan(plan_model(request))
     config = plan.config
-    warm_up = max(3, config.log.diag_steps)
-    at_peak = _seconds_at_peak(plan)
     for case, deepspeed in {"one process": None, "ZeRO-2": "zero2"}.items():
-        with ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            stock = partial(_start, stack, contestants.stock, config, deepspeed)
-            pipes = {
-                "moe-train": _start_run(stack, config, deepspeed, folder),
-                "transformers": stock(False),
-                "transformers, allocator": stock(True),
-            }
-            times: dict[str, list[float]] = {name: [] for name in pipes}
-            memory = {name: _receive(pipe, name)[1] for name, pipe in pipes.items()}
-            for _ in range(warm_up + rounds):
-                for name, pipe in pipes.items():
-                    seconds, memory[name] = _step(pipe, name)
-                    times[name].append(seconds)
-        yield from summarise(case, {n: own[warm_up:] for n, own in times.items()}, memory, at_peak)
+        with (
+            _our_run(config, deepspeed) as ours,
+            _transformers_loop(config, deepspeed, tunes_allocator=False) as plain,
+            _transformers_loop(config, deepspeed, name="transformers, allocator") as tuned,
+        ):
+            measurements: dict[str, list[Measurement]] = {}
+            for contestant in (ours, plain, tuned):
+                contestant.wait_until_ready()
+                measurements[contestant.name] = []
+            for _ in range(_warm_up_steps(plan) + rounds):
+                for contestant in (ours, plain, tuned):
+                    measurements[contestant.name].append(contestant.step())
+        yield from _summarise(case, measurements, plan)
 
 
-def bench_in_turn(request: Request, rounds: int) -> Iterator[Timing]:
-    """One contestant after the other, for a model of which a GPU cannot hold two."""
-    plan = complete_plan(plan_model(request))
-    config = plan.config
-    warm_up = max(3, config.log.diag_steps)
-    at_peak = _seconds_at_peak(plan)
-    times: dict[str, list[float]] = {}
-    memory = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for name, start in {
-            "moe-train": lambda stack: _start_run(stack, config, None, folder),
-            "transformers": lambda stack: _start(stack, contestants.stock, config, None, True),
-        }.items():
-            with ExitStack() as stack:
-                pipe = start(stack)
-                _receive(pipe, name)
-                steps = [_step(pipe, name) for _ in range(warm_up + rounds)][warm_up:]
-            times[name], memory[name] = [seconds for seconds, _ in steps], steps[-1][1]
-    return summarise(request.layers.default_name(config), times, memory, at_peak)
+def _warm_up_steps(plan: RunPlan) -> int:
+    return max(3, plan.config.log.diag_steps)
+
+
+def _summarise(
+    case: str, measurements: Mapping[str, list[Measurement]], plan: RunPlan
+) -> Iterator[Timing]:
+    warm_up = _warm_up_steps(plan)
+    times = {
+        name: [step.seconds for step in steps[warm_up:]] for name, steps in measurements.items()
+    }
+    memory = {name: steps[-1].peak_memory for name, steps in measurements.items()}
+    return summarise(case, times, memory, _seconds_at_peak(plan))
 
 
 def _seconds_at_peak(plan: RunPlan) -> float:
-    """That a step's FLOPs alone would take."""
+    """Return the time that a step's FLOPs alone would take."""
     config = plan.config
-    model, _ = plan.empty_model(config, plan.corpus.tokenizer)
+    device, _ = bench_device()
+    model = plan.empty_model(config, plan.corpus.tokenizer).model
     tokens = config.train.batch_size * config.data.seq_len
-    peak = peak_flops(bench_device()[0], DTYPES[config.train.precision])
-    return flops_per_token(model, config.data.seq_len) * tokens / peak
+    flops = flops_per_token(model, config.data.seq_len) * tokens
+    return flops / peak_flops(device, DTYPES[config.train.precision])
 
 
-def _step(pipe: Connection, name: str) -> tuple[float, int]:
-    time.sleep(_SECONDS_TO_SETTLE)
-    pipe.send(None)
-    seconds, memory = _receive(pipe, name)
-    return seconds, memory
+class _Contestant(NamedTuple):
+    """Our end of the pipe to a contestant's process."""
+
+    name: str
+    pipe: Connection
+
+    def wait_until_ready(self) -> None:
+        self.receive()
+
+    def step(self) -> Measurement:
+        time.sleep(_SECONDS_TO_SETTLE)
+        self.pipe.send(None)
+        measurement: Measurement = self.receive()
+        return measurement
+
+    def receive(self) -> Any:
+        try:
+            return self.pipe.recv()
+        except EOFError:
+            raise TrainingError(f"{self.name} failed; its error is above") from None
 
 
-def _start_run(stack: ExitStack, config: Config, deepspeed: str | None, folder: str) -> Connection:
-    """The run gets time to end by itself, or its feeder of MLflow would outlive its folder."""
-    arguments = config, deepspeed, folder
-    return _start(stack, contestants.ours, *arguments, seconds_to_end=2 * FINAL_WAIT_SECONDS)
+@contextmanager
+def _our_run(config: Config, deepspeed: str | None) -> Iterator[_Contestant]:
+    # The run gets time to end by itself, or its feeder of MLflow would outlive its folder.
+    seconds_to_end = 2 * FINAL_WAIT_SECONDS
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (config, deepspeed, folder)
+        work = contestants.train_ours
+        with _started("moe-train", work, *arguments, seconds_to_end=seconds_to_end) as contestant:
+            yield contestant
 
 
-def _start(
-    stack: ExitStack, work: Any, *arguments: object, seconds_to_end: float = 0
-) -> Connection:
+def _transformers_loop(
+    config: Config, deepspeed: str | None, tunes_allocator: bool = True, name: str = "transformers"
+) -> AbstractContextManager[_Contestant]:
+    return _started(name, contestants.train_transformers, config, deepspeed, tunes_allocator)
+
+
+@contextmanager
+def _started(
+    name: str, work: Callable[..., None], *arguments: object, seconds_to_end: float = 0
+) -> Iterator[_Contestant]:
+    """Run `work` in a new process, since the allocator's setting is a whole process's."""
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=work, args=(theirs, *arguments))
+    our_end, its_end = context.Pipe()
+    process = context.Process(target=work, args=(its_end, *arguments))
     process.start()
-    theirs.close()
-    stack.callback(process.join)
-    stack.callback(process.kill)
-    if seconds_to_end:
-        stack.callback(process.join, seconds_to_end)
-        stack.callback(ours.close)
-    return ours
-
-
-def _receive(pipe: Connection, name: str) -> Any:
+    its_end.close()
     try:
-        return pipe.recv()
-    except EOFError:
-        raise TrainingError(f"{name} failed; its error is above") from None
+        yield _Contestant(name, our_end)
+    finally:
+        if seconds_to_end:
+            our_end.close()
+            process.join(seconds_to_end)
+        process.kill()
+        process.join()

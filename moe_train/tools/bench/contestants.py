@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import count
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
@@ -37,27 +37,35 @@ from moe_train_kernels.machine import keep_freed_memory
 ENDLESS = {"train.steps": 100_000, "eval.every": 0, "checkpoint.every": 0}
 
 
-def layers(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
+class Measurement(NamedTuple):
+    """What a contestant reports after a step."""
+
+    seconds: float
+    peak_memory: int
+
+
+def time_layers(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
     device = _announce_device()
     from moe_train.engines.zero.peers import DeepSpeedLayer
 
     # Its one-hot dispatch would need hundreds of gigabytes at the GPU shape.
-    peers = {"DeepSpeed, with its router": DeepSpeedLayer} if device.type == "cpu" else {}
+    is_small = device.type == "cpu" and "gpu" not in (shapes or ())
+    peers = {"DeepSpeed, with its router": DeepSpeedLayer} if is_small else {}
     with join_ranks(Layout(1, fsdp=True), timeout=60):
-        for timing in bench_layers(shapes, rounds, {} if "gpu" in (shapes or ()) else peers):
+        for timing in bench_layers(shapes, rounds, peers):
             pipe.send(timing)
     pipe.send(None)
 
 
-def paths(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
+def time_paths(pipe: Connection, shapes: list[str] | None, rounds: int) -> None:
     for timing in bench_paths(shapes, rounds):
         pipe.send(timing)
     pipe.send(None)
 
 
-def ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -> None:
-    """A real run, with its logging, diagnostics and MLflow."""
-    overrides = f"run.dir={folder}/run", *(f"{key}={value}" for key, value in ENDLESS.items())
+def train_ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -> None:
+    """Train a real run, with its logging, diagnostics and MLflow."""
+    overrides = [f"run.dir={folder}/run", *(f"{key}={value}" for key, value in ENDLESS.items())]
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     request = read_request(config, overrides, launched_layout(deepspeed, fsdp=False))
     with redirect_stdout(io.StringIO()):
@@ -65,11 +73,13 @@ def ours(pipe: Connection, config: Config, deepspeed: str | None, folder: str) -
 
 
 class _Pace(Callback):
+    """Makes a run wait for a message before each step, and answer it with a measurement."""
+
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
 
     def on_start(self, run: Run) -> None:
-        self._pipe.send((0.0, 0))
+        self._pipe.send("ready")
 
     def before_step(self, run: Run) -> None:
         try:
@@ -79,34 +89,34 @@ class _Pace(Callback):
         self._started = time.perf_counter()
 
     def on_step(self, run: Run, result: StepResult) -> None:
-        _report(self._pipe, self._started)
+        self._pipe.send(_measure(self._started))
 
 
-def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bool) -> None:
-    """transformers' own model in a plain loop, on the same rows, with the same fused optimizer."""
-    if allocator:
+def train_transformers(
+    pipe: Connection, config: Config, deepspeed: str | None, tunes_allocator: bool
+) -> None:
+    """Train transformers' model in a plain loop, with the same batches and fused optimizer."""
+    if tunes_allocator:
         keep_freed_memory()
     device = _announce_device()
-    plan = complete_plan(
-        plan_model(read_request(config, (), launched_layout(deepspeed, fsdp=False)))
-    )
-    workload, steps = plan.workload, plan.steps
-    source = CorpusBatches(workload, plan.corpus.train)
-    model = stock_model(config, build_parts(plan, device).model.config, device)
+    request = read_request(config, (), launched_layout(deepspeed, fsdp=False))
+    plan = complete_plan(plan_model(request))
+    source = CorpusBatches(plan.workload, plan.corpus.train)
+    model = transformers_model(config, build_parts(plan, device).model.config, device)
     optimizer = make_optimizer(config.optim, model)
-    with join_ranks(workload.layout, timeout=60):
+    with join_ranks(plan.workload.layout, timeout=60):
         engine = None
-        if settings := workload.deepspeed_settings(device.type == "cuda"):
+        if settings := plan.workload.deepspeed_settings(device.type == "cuda"):
             from moe_train.engines.zero.peers import stock_engine
 
             engine = stock_engine(model, optimizer, settings)
-        pipe.send((0.0, 0))
+        pipe.send("ready")
         for step in count(1):
-            batches = source.read(step, 0)
+            batches = source.read(step, rank=0)
             pipe.recv()
             started = time.perf_counter()
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate(config.optim, step, max(step, steps))
+                group["lr"] = learning_rate(config.optim, step, max(step, plan.steps))
             for batch in batches:
                 ids = batch.input_ids.to(device)
                 with autocast(precision_at(config.train, step), model.dtype, device):
@@ -120,23 +130,31 @@ def stock(pipe: Connection, config: Config, deepspeed: str | None, allocator: bo
                 torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
                 optimizer.step()
                 optimizer.zero_grad()
-            _report(pipe, started)
+            pipe.send(_measure(started))
 
 
-def stock_model(config: Config, ours: RoutedConfig, device: torch.device) -> Any:
-    """At its fastest: in a bf16 run it has no fp32 weights, and on a GPU flash-attn if it can."""
-    form, options = transformers_form(ours, biased=True), {"experts_implementation": "grouped_mm"}
-    same = config.model.moe.router == "sigmoid" and not form.obstacle
+def transformers_model(config: Config, backbone: RoutedConfig, device: torch.device) -> Any:
+    """Return transformers' nearest model to ours, at its fastest.
+
+    In a bf16 run it has no fp32 weights, and on a GPU it uses flash-attn if that is installed.
+    """
+    form = transformers_form(backbone, biased=True)
+    if config.model.moe.router == "sigmoid" and not form.obstacle:
+        model_config = form.config
+    else:
+        model_config = _qwen3_config(config, backbone.vocab_size)
+    options = {"experts_implementation": "grouped_mm"}
     if config.train.precision == "bf16":
         has_flash = device.type == "cuda" and is_flash_attn_2_available()
-        options |= {"dtype": "bfloat16", "attn_implementation": FLASH if has_flash else "sdpa"}
+        options["dtype"] = "bfloat16"
+        options["attn_implementation"] = FLASH if has_flash else "sdpa"
     with device:
-        stock = form.config if same else _qwen3_config(config, ours.vocab_size)
-        return AutoModelForCausalLM.from_config(stock, **options).train()
+        return AutoModelForCausalLM.from_config(model_config, **options).train()
 
 
 def _qwen3_config(config: Config, vocab_size: int) -> Any:
-    model, moe = config.model, config.model.moe
+    model = config.model
+    moe = model.moe
     return Qwen3MoeConfig(
         vocab_size=vocab_size,
         hidden_size=model.hidden_size,
@@ -156,12 +174,13 @@ def _qwen3_config(config: Config, vocab_size: int) -> Any:
 
 
 def _announce_device() -> torch.device:
+    """Return this process's device, and tell DeepSpeed of it before it is imported."""
     device = local_device()
     os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK="0")
     return device
 
 
-def _report(pipe: Connection, started: float) -> None:
+def _measure(started: float) -> Measurement:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    pipe.send((time.perf_counter() - started, peak_memory(local_device())))
+    return Measurement(time.perf_counter() - started, peak_memory(local_device()))

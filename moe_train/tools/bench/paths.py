@@ -23,44 +23,47 @@ _CONTESTANTS: dict[str, dict[str, Any]] = {
 
 
 def bench_paths(names: Sequence[str] | None, rounds: int) -> Iterator[Timing]:
-    """The norm, the routers and the paths, forward and backward, with the allocator of a run."""
-    device, dtype = bench_device()
+    """Time the norm, the routers and the paths, forward and backward, with a run's allocator."""
+    device, _ = bench_device()
     keep_freed_memory()
-    names = names or (["coarse", "fine", "finer"] if device.type == "cpu" else ["gpu"])
-    # A pass has a fixed cost, so the size of the micro-batch matters.
-    cases = {
-        f"{name}, {tokens:,} tokens": SHAPES[name]._replace(tokens=tokens)
-        for name in names
-        for tokens in sorted({SHAPES[name].tokens, AUTO_MICRO_BATCH_TOKENS})
-    }
-    for name, shape in cases.items():
-        torch.manual_seed(0)
-        stream, upstream = torch.randn(2, 1, shape.tokens, shape.width, device=device, dtype=dtype)
-        slots = {label: _Slot(shape, paths, stream) for label, paths in _CONTESTANTS.items()}
-        times: dict[str, list[float]] = {label: [] for label in slots}
-        for round_ in range(rounds + 1):
-            for label in list(slots)[:: 1 if round_ % 2 else -1]:
-                times[label].append(seconds(partial(slots[label].run, upstream), device))
-        flops = 18 * shape.tokens * shape.top_k * shape.width * shape.inner
-        at_peak = flops / peak_flops(device, dtype)
-        memory = {label: saved_bytes(slot.block, slot.forward) for label, slot in slots.items()}
-        for timing in summarise(name, {k: own[1:] for k, own in times.items()}, memory, at_peak):
-            cost = _CONTESTANTS[timing.contestant].get("budget", 1)
-            yield timing._replace(share_of_peak=timing.share_of_peak * cost)
+    for name in names or (["coarse", "fine", "finer"] if device.type == "cpu" else ["gpu"]):
+        # A pass has a fixed cost, so the size of the micro-batch matters.
+        for tokens in sorted({SHAPES[name].tokens, AUTO_MICRO_BATCH_TOKENS}):
+            shape = SHAPES[name]._replace(tokens=tokens)
+            yield from _bench_shape(f"{name}, {tokens:,} tokens", shape, rounds)
 
 
-class _Slot:
-    """The feed-forward half of a block."""
+def _bench_shape(case: str, shape: Shape, rounds: int) -> Iterator[Timing]:
+    device, dtype = bench_device()
+    torch.manual_seed(0)
+    stream, upstream = torch.randn(2, 1, shape.tokens, shape.width, device=device, dtype=dtype)
+    layers = {name: _FeedForward(shape, paths, stream) for name, paths in _CONTESTANTS.items()}
+    times: dict[str, list[float]] = {name: [] for name in layers}
+    for round_ in range(rounds + 1):
+        for name in layers if round_ % 2 else reversed(layers):
+            elapsed = seconds(partial(layers[name].run, upstream), device)
+            if round_ > 0:  # the first warms up
+                times[name].append(elapsed)
+    memory = {name: saved_bytes(layer.block, layer.forward) for name, layer in layers.items()}
+    flops = 18 * shape.tokens * shape.top_k * shape.width * shape.inner
+    for timing in summarise(case, times, memory, flops / peak_flops(device, dtype)):
+        cost = _CONTESTANTS[timing.contestant].get("budget", 1)
+        yield timing._replace(share_of_peak=timing.share_of_peak * cost)
+
+
+class _FeedForward:
+    """The feed-forward half of a block, with its input."""
 
     def __init__(self, shape: Shape, paths: dict[str, Any], stream: Tensor) -> None:
         moe = {"experts": shape.experts, "top_k": shape.top_k, "expert_size": shape.inner}
         sizes = {"hidden_size": shape.width, "layers": 1, "moe": moe, "paths": paths}
-        block = build_model(load_config({"model": sizes}), vocab_size=2).model.layers[0]
-        self.block, self._stream = block.to(stream), stream.clone().requires_grad_()
+        model = build_model(load_config({"model": sizes}), vocab_size=2)
+        self.block = model.model.layers[0].to(stream)
+        self._stream = stream.clone().requires_grad_()
         positions = torch.arange(shape.tokens, device=stream.device)[None]
         self._tokens = Tokens.of(positions, positions, positions >= 0)
         if "budget" in paths:
-            set_budget([block.mlp.path_router], self._mean_cost, paths["budget"])
+            set_budget([self.block.mlp.path_router], self._mean_cost, paths["budget"])
 
     def forward(self) -> Tensor:
         norm = self.block.post_attention_layernorm

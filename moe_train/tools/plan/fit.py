@@ -1,4 +1,4 @@
-"""Whether a job fits a device's memory."""
+"""Whether a workload fits a device's memory."""
 
 import math
 from typing import Literal, NamedTuple
@@ -27,7 +27,8 @@ class Device(NamedTuple):
         return self.name == "cuda"
 
     def fit(self, workload: Workload, sizes: ModelSizes) -> Fit:
-        # `auto` may go down to one sequence, but accumulation takes memory too.
+        """Return the least that a workload needs here, and whether that fits."""
+        # `auto` may go down to one sequence, but gradient accumulation takes memory too.
         estimates = [
             MemoryModel(candidate, sizes, self.is_gpu).estimate()
             for candidate in (workload, with_smallest_micro_batch(workload))
@@ -36,19 +37,22 @@ class Device(NamedTuple):
         return Fit(memory, self.verdict(memory, workload.layout.ranks))
 
     def room(self, ranks: int) -> float:
-        """The bytes that an `auto` micro-batch may bring a rank to."""
+        """Return the bytes that an `auto` micro-batch may bring a rank to."""
         assert self.memory is not None
         return SAFE_SHARE * self.memory if self.is_gpu else cpu_room(ranks)
 
     def verdict(self, memory: Memory, ranks: int) -> Verdict | None:
         if self.memory is None:
             return None
-        share = memory.total * (1 if self.is_gpu else ranks) / self.memory
-        return "fits" if share <= SAFE_SHARE else "tight" if share <= 1 else "no"
+        sharing_ranks = 1 if self.is_gpu else ranks
+        share = sharing_ranks * memory.total / self.memory
+        if share <= SAFE_SHARE:
+            return "fits"
+        return "tight" if share <= 1 else "no"
 
 
 def choose_device(name: str | None, gpu_memory: float | None) -> Device:
-    """This machine's, unless they say otherwise. `gpu_memory` is in GB."""
+    """Return the device that the arguments describe, or this machine's. `gpu_memory` is in GB."""
     if gpu_memory is not None:
         return Device("cuda", gpu_memory * 1e9)
     if name != "cpu" and torch.cuda.is_available():

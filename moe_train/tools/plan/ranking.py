@@ -1,9 +1,8 @@
-"""Every layout that a job could run on, from the best down."""
+"""Every parallelism strategy that a workload could run on, from the best down."""
 
 import json
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
@@ -37,60 +36,79 @@ class Choice(NamedTuple):
 def rank_layouts(
     workload: Workload, model: PreTrainedModel, device: Device, links: Links
 ) -> list[Choice]:
-    """Those that fit come first, by their time on the links. Offloading is a last resort."""
-    sizes, choices = ModelSizes.of(model), []
-    for name, own in _candidates(workload, model):
-        if device.memory and own.config.train.micro_batch_size == "auto":
-            own = with_largest_micro_batch(own, sizes, device.room(own.layout.ranks), device.is_gpu)
-        memory = MemoryModel(own, sizes, device.is_gpu).estimate()
-        traffic = estimate_traffic(own, sizes, device.is_gpu, links)
-        verdict = device.verdict(memory, own.layout.ranks)
-        choices.append(Choice(name, own.batching.micro_batch_size, memory, verdict, traffic))
+    """Return them by their time on the links, with those that fit first."""
+    sizes = ModelSizes.of(model)
+    ranks = workload.layout.ranks
+    choices = []
+    for name, candidate in _candidates(workload, model):
+        if device.memory and candidate.config.train.micro_batch_size == "auto":
+            candidate = with_largest_micro_batch(
+                candidate, sizes, device.room(ranks), device.is_gpu
+            )
+        memory = MemoryModel(candidate, sizes, device.is_gpu).estimate()
+        choice = Choice(
+            layout=name,
+            micro_batch_size=candidate.batching.micro_batch_size,
+            memory=memory,
+            verdict=device.verdict(memory, ranks),
+            traffic=estimate_traffic(candidate, sizes, device.is_gpu, links),
+        )
+        choices.append(choice)
+    return sorted(choices, key=_drawbacks)
 
-    def merit(choice: Choice) -> tuple[float, ...]:
-        if choice.verdict == "no":
-            return 2, choice.memory.total
-        # To two digits, so that memory decides between layouts that the estimate cannot part.
-        seconds = float(f"{choice.traffic.seconds:.2g}")
-        return choice.verdict == "tight", "offload" in choice.layout, seconds, choice.memory.total
 
-    return sorted(choices, key=merit)
+def _drawbacks(choice: Choice) -> tuple[float, ...]:
+    """Return what counts against a choice, the worst first. Offloading is a last resort."""
+    if choice.verdict == "no":
+        return 2, choice.memory.total
+    # To two digits, so that memory decides between choices that the estimate cannot part.
+    seconds = float(f"{choice.traffic.seconds:.2g}")
+    return choice.verdict == "tight", "offload" in choice.layout, seconds, choice.memory.total
 
 
 def _candidates(workload: Workload, model: PreTrainedModel) -> Iterator[tuple[str, Workload]]:
-    ranks, layers = workload.layout.ranks, moe_layers(model)
-    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    spreads = not any(layer.stack.why_unspread for layer in layers)
-    splits = objective_class(workload.config, model.config).is_tokenwise and not why_unsplit(model)
-    for base in WITHOUT_EXPERT_PARALLEL:
-        layout = named_layout(base, ranks)[0]
-        for experts, parts in product(sizes if spreads else [1], sizes if splits else [1]):
+    """Yield the largest stage on each strategy that can run it, with the strategy's name."""
+    ranks = workload.layout.ranks
+    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    can_spread_experts = not any(layer.stack.why_unspread for layer in moe_layers(model))
+    is_tokenwise = objective_class(workload.config, model.config).is_tokenwise
+    can_split_sequences = is_tokenwise and not why_unsplit(model)
+    expert_degrees = divisors if can_spread_experts else [1]
+    sequence_degrees = divisors if can_split_sequences else [1]
+    for engine in WITHOUT_EXPERT_PARALLEL:
+        layout, _ = named_layout(engine, ranks)
+        for experts, parts in product(expert_degrees, sequence_degrees):
             config = workload.config.model_copy(deep=True)
-            config.train.expert_parallel, config.train.sequence_parallel = experts, parts
-            with suppress(UserError):  # it is no candidate
+            config.train.expert_parallel = experts
+            config.train.sequence_parallel = parts
+            try:
                 layout.check(config)
-                own = Workload.of(config, layout).largest_stage()
-                yield layout_name(base, experts, parts), own
+                candidate = Workload.of(config, layout).largest_stage()
+            except UserError:  # training would refuse it
+                continue
+            yield layout_name(engine, experts, parts), candidate
 
 
-def command_for(layout: str, workload: Workload, settings: Sequence[str], nodes: int) -> str:
-    """`settings` are the arguments that gave the job, with which its DeepSpeed file agrees."""
-    (base, experts, parts), (ranks, file, _) = parse_layout(layout), workload.layout
-    fixed = file.fixed_settings(ranks, workload.batching.parts) if file else {}
-    values = {
-        key: json.dumps(value, separators=(",", ":")).strip('"')
-        for key, (value, _) in fixed.items()
-    }
-    wanted = {"expert_parallel": experts, "sequence_parallel": parts}
-    values |= {
-        f"train.{key}": str(n)
-        for key, n in wanted.items()
-        if n != getattr(workload.config.train, key)
-    }
-    words = [*settings, *map("=".join, values.items())]
-    words += {"ddp": [], "fsdp": ["--fsdp"]}.get(base, ["--deepspeed", base])
+def command_for(layout: str, workload: Workload, arguments: Sequence[str], nodes: int) -> str:
+    """Return the command that trains a workload on another strategy, from its `arguments`."""
+    engine, experts, parts = parse_layout(layout)
+    ranks = workload.layout.ranks
+    overrides = {}
+    if file := workload.layout.deepspeed:  # the command does not name it, so it must repeat it
+        for key, (value, _) in file.fixed_settings(ranks, workload.batching.parts).items():
+            overrides[key] = json.dumps(value, separators=(",", ":")).strip('"')
+    if experts != workload.config.train.expert_parallel:
+        overrides["train.expert_parallel"] = str(experts)
+    if parts != workload.config.train.sequence_parallel:
+        overrides["train.sequence_parallel"] = str(parts)
+
+    words = [*arguments, *(f"{key}={value}" for key, value in overrides.items())]
+    if engine == "fsdp":
+        words.append("--fsdp")
+    elif engine != "ddp":
+        words += ["--deepspeed", engine]
     if nodes > 1:
-        start = f"sbatch --nodes {nodes} --gpus-per-node {ranks // nodes} launch/slurm.sbatch"
+        launcher = f"sbatch --nodes {nodes} --gpus-per-node {ranks // nodes} launch/slurm.sbatch"
     else:
-        start = f"torchrun --nproc-per-node {ranks} launch/train.py"
-    return f"{start} {shlex.join(words)}"
+        launcher = f"torchrun --nproc-per-node {ranks} launch/train.py"
+    return f"{launcher} {shlex.join(words)}"

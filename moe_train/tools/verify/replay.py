@@ -19,103 +19,122 @@ from moe_train.models.hf.layer import TransformersLayer
 from moe_train.routing.context import Tokens
 from moe_train.routing.router import Router
 
-_FIELDS = ("numbers", "scores", "indices")
+# Gives the experts to use, from a call's name, its rule, its own choice, its scores and its tokens.
+_Chooser = Callable[[str, Callable[[Tensor], Tensor], Tensor, Tensor, Tokens], Tensor]
 
 
-class Routes:
-    """One rank's routes in one step."""
+class RouteReplay:
+    """Records one rank's routes in one step, or replays the recorded ones."""
 
     def __init__(self, model: nn.Module, replay: Mapping[str, Tensor] | None = None) -> None:
         """`replay` holds what `recorded` was after one process took the step in one micro-batch."""
-        self._routers = {name: m for name, m in model.named_modules() if isinstance(m, Router)}
-        self._stock = {
-            name: m for name, m in model.named_modules() if isinstance(m, TransformersLayer)
-        }
-        self._model, self._replay = model, replay
+        self._model = model
+        self._replay = replay
         self.recorded: dict[str, Tensor] = {}
         self._gaps: dict[tuple[str, int], float] = {}  # by call and token
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, router in self._routers.items():
-                choose = partial(self._choose, name, router.choose)
-                stack.enter_context(router.choice_tap.hooked(choose))
-            for name, layer in self._stock.items():
-                block = self._model.get_submodule(name.rpartition(".")[0])
-                mode = _TopKTap(name, layer, self._choose)
-                stack.enter_context(block.register_forward_pre_hook(mode.start))
-                stack.enter_context(block.register_forward_hook(mode.stop, always_call=True))
+        """Take part in every router's choices meanwhile."""
+        with ExitStack() as hooks:
+            for name, module in self._model.named_modules():
+                if isinstance(module, Router):
+                    choose = partial(self._choose, name, module.choose)
+                    hooks.enter_context(module.choice_tap.hooked(choose))
+                elif isinstance(module, TransformersLayer):
+                    block = self._model.get_submodule(name.rpartition(".")[0])
+                    tap = _TopKTap(name, module, self._choose)
+                    hooks.enter_context(block.register_forward_pre_hook(tap.start))
+                    hooks.enter_context(block.register_forward_hook(tap.stop, always_call=True))
             yield
 
     def gaps(self) -> list[float]:
-        """For each flipped token, how far its scores were from those of the one process."""
+        """Return, for each flipped token, how far its scores were from those of the one process."""
         return list(self._gaps.values())
 
     def _choose(
         self,
         name: str,
         rule: Callable[[Tensor], Tensor],
-        own: Tensor,
+        chosen: Tensor,
         scores: Tensor,
         tokens: Tokens,
     ) -> Tensor:
-        call, numbers = f"routes/{name}/{tokens.depth}", tokens.numbers()
+        """Return the experts to use, in place of those that `rule` has chosen from the scores."""
+        call = f"routes/{name}/{tokens.depth}"
+        numbers = tokens.numbers()
         if self._replay is None:
-            for field, values in zip(_FIELDS, (numbers, scores, own), strict=True):
+            for field, values in {"numbers": numbers, "scores": scores, "indices": chosen}.items():
                 self.recorded[f"{call}/{field}"] = values.clone().contiguous()
-            return own
-        if not len(own):  # a pass that one process had no need to make
-            return own
-        all_numbers, *theirs = (self._replay[f"{call}/{f}"].to(own.device) for f in _FIELDS)
-        places = torch.searchsorted(all_numbers, numbers)
-        their_scores, given = (values[places] for values in theirs)
-        here, there = (
-            s.float().nan_to_num(neginf=0) for s in (scores, their_scores)
-        )  # barred ones
-        gaps = (here - there).abs().amax(1) / there.abs().amax(1).clamp_min(1)
+            return chosen
+        if not len(chosen):  # a pass that one process had no need to make
+            return chosen
+
+        device = chosen.device
+        places = torch.searchsorted(self._replay[f"{call}/numbers"].to(device), numbers)
+        recorded_scores = self._replay[f"{call}/scores"].to(device)[places]
+        recorded_choice = self._replay[f"{call}/indices"].to(device)[places]
+        gaps = _score_gaps(scores, recorded_scores)
         # Rounding explains nothing if the very same scores give another choice here.
-        gaps[_differ(rule(their_scores), given)] = math.inf
-        flipped = _differ(own, given) & tokens.valid
+        gaps[_differ(rule(recorded_scores), recorded_choice)] = math.inf
+        flipped = _differ(chosen, recorded_choice) & tokens.valid
         for number, gap in zip(numbers[flipped].tolist(), gaps[flipped].tolist(), strict=True):
             self._gaps[call, number] = gap
-        return given
+        return recorded_choice
 
 
 class _TopKTap(TorchFunctionMode):
-    """A transformers router has no tap. Its choices are its block's `topk`s for each token."""
+    """Stands in for the tap that a transformers router lacks: it sees each `topk` over tokens."""
 
-    def __init__(self, name: str, layer: TransformersLayer, choose: Callable[..., Tensor]) -> None:
+    def __init__(self, name: str, layer: TransformersLayer, choose: _Chooser) -> None:
         super().__init__()
-        self._name, self._layer, self._choose = name, layer, choose
+        self._name = name
+        self._layer = layer
+        self._choose = choose
 
     def start(self, *_: object) -> None:
-        self._calls, self._has_scores = count(), False
+        self._calls = count()
+        self._has_seen_scores = False
         self.__enter__()
 
     def stop(self, *_: object) -> None:
         self.__exit__(None, None, None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, tokens = func(*args, **kwargs or {}), self._layer.tokens
-        self._has_scores |= getattr(func, "__name__", "") in ("softmax", "sigmoid")
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if getattr(func, "__name__", "") in ("softmax", "sigmoid"):
+            self._has_seen_scores = True
+        tokens = self._layer.tokens
         if func not in (torch.topk, Tensor.topk) or tokens is None:
             return result
-        scores, own = args[0], result.indices
-        if scores.shape[:-1] != own.shape[:-1] or own.shape[:-1].numel() != len(tokens.valid):
+        scores = args[0]
+        chosen = result.indices
+        token_shape = chosen.shape[:-1]
+        if scores.shape[:-1] != token_shape or token_shape.numel() != len(tokens.valid):
             return result  # such as the merit of a group of experts, where only the values count
 
-        def rule(others: Tensor) -> Tensor:
-            indices: Tensor = func(others.view_as(scores), *args[1:], **kwargs or {}).indices
+        def rule(other_scores: Tensor) -> Tensor:
+            indices: Tensor = func(other_scores.view_as(scores), *args[1:], **kwargs).indices
             return indices.flatten(0, -2)
 
         # Some choose by their logits, but what rounding explains is stated in scores.
-        compared = scores.detach() if self._has_scores else scores.detach().float().softmax(-1)
-        by_token = own.flatten(0, -2), compared.flatten(0, -2)
+        compared = scores.detach()
+        if not self._has_seen_scores:
+            compared = compared.float().softmax(-1)
         name = f"{self._name}.{next(self._calls)}"
-        given = self._choose(name, rule, *by_token, tokens).view_as(own)
-        return type(result)((scores.gather(-1, given), given))
+        indices = self._choose(name, rule, chosen.flatten(0, -2), compared.flatten(0, -2), tokens)
+        indices = indices.view_as(chosen)
+        return type(result)((scores.gather(-1, indices), indices))
+
+
+def _score_gaps(scores: Tensor, recorded: Tensor) -> Tensor:
+    """Return each token's largest difference in a score, relative to its largest if that is > 1."""
+    scores = scores.float().nan_to_num(neginf=0)  # a barred expert's is minus infinity
+    recorded = recorded.float().nan_to_num(neginf=0)
+    return (scores - recorded).abs().amax(1) / recorded.abs().amax(1).clamp_min(1)
 
 
 def _differ(first: Tensor, second: Tensor) -> Tensor:
+    """Return, for each token, whether two choices of experts differ in more than their order."""
     return (first.sort().values != second.sort().values).any(1)

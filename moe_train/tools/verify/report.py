@@ -19,7 +19,7 @@ class StepDifference(NamedTuple):
     """Each difference is relative to the size of the one-process value."""
 
     step: int
-    loss: float  # the largest of the objective's and the balance losses'
+    loss: float  # the largest of the objective's and the auxiliary losses'
     gradients: dict[str, float]  # by component
     update: float  # of the weights and the routers' state
     flipped: int  # tokens that the layout would have routed otherwise
@@ -45,7 +45,9 @@ class Verification(NamedTuple):
 
     @property
     def failed(self) -> list[str]:
-        return [name for name, steps in self.layouts.items() if any(s.mismatches for s in steps)]
+        return [
+            name for name, steps in self.layouts.items() if any(step.mismatches for step in steps)
+        ]
 
     @property
     def passed(self) -> bool:

@@ -27,7 +27,7 @@ def verify(
     ranks: int | None = None,
     steps: int = 3,
 ) -> Verification:
-    """Compare a few steps on each layout with one process, as `moe-train verify` does.
+    """Compare a few steps on each parallelism strategy with one process, like `moe-train verify`.
 
     It starts processes, so a script must call it under `if __name__ == "__main__":`.
 
@@ -52,10 +52,11 @@ def verify(
     from moe_train.training.plan import plan_model
 
     plan = plan_model(request.on_layout(SINGLE, ranks=1))
-    sized = plan.workload.copy().config
-    sized.train.expert_parallel = base.train.expert_parallel
+    # A pretrained model's number of experts, which limits expert parallelism, is known only now.
+    with_model_sizes = plan.workload.copy().config
+    with_model_sizes.train.expert_parallel = base.train.expert_parallel
     plans = {}
-    for name in _layout_names(layouts, sized, ranks, parts):
+    for name in _layout_names(layouts, with_model_sizes, ranks, parts):
         on_layout = request.on_layout(name, ranks)
         small, changes = shrink(on_layout.config(plan.model_settings(base)), ranks)
         plans[name] = replace(plan, workload=Workload.of(small, on_layout.layout))
@@ -65,11 +66,13 @@ def verify(
 def _layout_names(
     chosen: Sequence[str] | None, config: Config, ranks: int, parts: int
 ) -> list[str]:
-    """Unless they are named, each has the config's own sequence parallelism, `parts`."""
+    """Return the chosen names, or else a set with the config's sequence parallelism, `parts`."""
     if chosen and list(chosen) != ["all"]:
         return list(chosen)
-    experts = expert_parallel_size(config, ranks)
     plain = WITHOUT_EXPERT_PARALLEL if chosen else ("ddp", "fsdp", "zero2", "zero3")
-    spread = WITH_EXPERT_PARALLEL if chosen else ("zero2", "zero3")
-    names = [layout_name(base, 1, parts) for base in plain]
-    return names + [layout_name(base, experts, parts) for base in spread if experts > 1]
+    names = [layout_name(engine, 1, parts) for engine in plain]
+    experts = expert_parallel_size(config, ranks)
+    if experts > 1:
+        expert_parallel = WITH_EXPERT_PARALLEL if chosen else ("zero2", "zero3")
+        names += [layout_name(engine, experts, parts) for engine in expert_parallel]
+    return names
