@@ -9,13 +9,21 @@ from typing import Self
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from moe_train.analysis.tasks import Tasks, tasks_of
+from moe_train.analysis.tasks import Tasks, is_task_file, tasks_of
 from moe_train.checkpoint.catalog import newest_intact
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.loader import FixedSettings
 from moe_train.config.model import OF_THE_RUN, ModelConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
+from moe_train.config.seams import (
+    BALANCE_LOSSES,
+    CALLBACKS,
+    EXPERTS,
+    OBJECTIVES,
+    OPTIMIZERS,
+    ROUTERS,
+)
 from moe_train.config.start import Start
 from moe_train.config.tree import differences, flatten
 from moe_train.config.workload import Workload
@@ -24,7 +32,7 @@ from moe_train.data.modality import modality_of
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
-from moe_train.files import anchored
+from moe_train.files import anchored, user_path
 from moe_train.loading.files.model_files import ModelFiles
 from moe_train.loading.opening import open_pretrained, open_run
 from moe_train.loading.run_source import RunSource
@@ -41,12 +49,12 @@ from moe_train.training.batches import make_batch_source
 from moe_train.training.data_fit import count_steps, fit_to_data, is_left_to_data, open_corpus
 from moe_train.training.expert_selection import select_experts
 from moe_train.training.memory import check_memory
-from moe_train.training.named_code import load_named_code
 from moe_train.training.paths import pin_paths
 from moe_train.training.precision import settle_precision
 from moe_train.training.request import Request
 from moe_train.training.run_dir.claim import check_folder, check_shared_start, find_unfinished
 from moe_train.training.run_dir.resume import check_resumable, open_checked
+from moe_train.trust import require_trust
 
 _OF_THE_MODEL = "model.", "data.tokenizer", "data.vocab_size"  # the keys that a checkpoint decides
 
@@ -165,7 +173,7 @@ def complete_plan(model_plan: ModelPlan, ranks: Ranks | None = None) -> RunPlan:
     source = model_plan.source
     checkpoint = model_plan.checkpoint
     config.data.require_training_data()
-    load_named_code(config)
+    _import_named_code(config)
     check_optimizer(config.optim, ranks.device)
     pin_paths(config, model_plan.start, source.checkpoint if source else None)
     if source and source.files and config.model.dtype is None:
@@ -208,11 +216,17 @@ def _open_source(
 
 def _model_settings(source: ModelSource | None, start: Start, config: Config) -> FixedSettings:
     """Return the keys that the source decides. Those that the user gives must agree."""
-    if source is None or not (config.is_fine_tune or config.run.fork_from):
+    if source is None:
         return {}
     if source.checkpoint is None:
         return pretrained_settings(source, config)
-    checkpoint = source.checkpoint
+    if not (config.is_fine_tune or config.run.fork_from):  # its own config describes its model
+        return {}
+    return _checkpoint_settings(source.checkpoint, start, config)
+
+
+def _checkpoint_settings(checkpoint: Checkpoint, start: Start, config: Config) -> FixedSettings:
+    """Return the keys that describe a checkpoint's model and tokenizer."""
     earlier = checkpoint.config()
     if start.kind == "init":
         earlier = earlier.at(checkpoint.manifest.step)
@@ -232,6 +246,7 @@ def _model_settings(source: ModelSource | None, start: Start, config: Config) ->
 
 
 def _commit(model: ModelConfig) -> str | None:
+    """Return the commit that a hub model's name leads to now. It must be any that is given."""
     commit = ModelFiles(anchored(str(model.pretrained)), model.revision or model.commit).commit()
     if model.commit not in (None, commit):
         now = f"{model.revision or model.commit} is now {commit}" if commit else "is a folder"
@@ -240,6 +255,22 @@ def _commit(model: ModelConfig) -> str | None:
             "to take that, or model.revision=null to load that commit from the hub"
         )
     return commit
+
+
+def _import_named_code(config: Config) -> None:
+    """Import every class that the config names. Code in a stored folder needs trust."""
+    trusted = config.model.trust_remote_code
+    for pool in config.model.moe.pools():
+        ROUTERS.load(pool.router, trusted)
+    EXPERTS.load(config.model.moe.expert, trusted)
+    OBJECTIVES.load(config.objective.name, trusted)
+    OPTIMIZERS.load(config.optim.name, trusted)
+    for loss in config.balance.extra.values():
+        BALANCE_LOSSES.load(loss.name, trusted)
+    for callback in config.train.callbacks:
+        CALLBACKS.load(callback.name, trusted)
+    for task in filter(is_task_file, config.eval.tasks):  # lm-eval runs functions that it names
+        require_trust(user_path(task), trusted)
 
 
 def _check_memory_before_data(plan: ModelPlan, workload: Workload, device: torch.device) -> None:

@@ -83,17 +83,13 @@ def _write_start(plan: RunPlan, weights: ModelSource, ranks: Ranks) -> None:
     """Record in the run folder what is about to run there."""
     workload = plan.workload
     checkpoint = plan.checkpoint
+    resumed = checkpoint if plan.start.kind == "resume" else None
+    engine = workload.layout.describe(plan.config)
     record_start(
         plan.folder,
         plan.config,
-        resumed_step=checkpoint.manifest.step
-        if checkpoint and plan.start.kind == "resume"
-        else None,
-        facts={
-            "engine": workload.layout.describe(plan.config),
-            "ranks": str(ranks.size),
-            **provenance(),
-        },
+        resumed_step=resumed.manifest.step if resumed else None,
+        facts={"engine": engine, "ranks": str(ranks.size), **provenance()},
         deepspeed=workload.deepspeed_settings(on_gpu=ranks.device.type == "cuda"),
         left_open=keys_left_open(plan.request.draft.config, plan.config),
     )
@@ -144,7 +140,7 @@ def _leave_finished(plan: RunPlan, reason: str, ranks: Ranks, console: Console) 
     step = checkpoint.manifest.step
     console.line("done", f"nothing is left to train: {reason}")
     if plan.start.kind == "fork":
-        ranks.on_first(partial(_write_start, plan, RunSource(plan.checkpoint), ranks))
+        ranks.on_first(partial(_write_start, plan, RunSource(checkpoint), ranks))
     status = Status.of(plan.folder) if ranks.is_first else None
     if status and status.outcome != "finished":
         _conclude(plan, status, "finished", reason if step < plan.steps else None, console)

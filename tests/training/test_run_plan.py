@@ -1,6 +1,7 @@
 """From a request to a plan: how a run starts, what it pins, and when it first writes."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -65,6 +66,13 @@ def test_resolving_decides_the_start_opens_the_corpus_once_and_writes_nothing(
     assert anew.call_count + again.call_count == 1
     assert contents(Path()) == before
     assert not Path("new").exists()
+
+
+def test_a_resume_finds_its_tokens_in_the_cache(parent):
+    cache = Path(os.environ["MOE_TRAIN_CACHE"], "tokens")
+    before = set(cache.iterdir())
+    assert resolve(read_request(parent)).checkpoint
+    assert set(cache.iterdir()) == before
 
 
 def test_training_changes_neither_the_plans_config_nor_the_users(tuning):

@@ -62,10 +62,13 @@ def record_start(
         parts_ways = repeats_steps and OnResume.STEERS in map(on_resume, changes)
     else:
         parts_ways = bool(changes)
-    keeps_id = earlier and not parts_ways and not _is_copy(folder, earlier)
+    if earlier and not parts_ways and not _is_copy(folder, earlier):
+        identifier = earlier.id
+    else:
+        identifier = uuid.uuid4().hex
     still_open = without(earlier.left_open, changes) if earlier else {}
     record = {
-        "id": earlier.id if earlier and keeps_id else uuid.uuid4().hex,
+        "id": identifier,
         "dir": config.run.dir,
         "facts": facts,
         "deepspeed": deepspeed,
