@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol, cast
 
 from moe_train.config.data import BUILTIN, DataConfig, Format, SourceConfig
 from moe_train.data.given_rows import is_stored_rows
-from moe_train.data.listing import list_files, pin_validation_splits
-from moe_train.data.locations import anchored_location, hub_name, is_builtin, is_hub
+from moe_train.data.listing import list_files
+from moe_train.data.locations import hub_name, is_builtin, is_hub
 from moe_train.data.pinned_files import PinnedFile
 from moe_train.data.readers.builtin import CORPORA
 from moe_train.data.readers.formats import (
@@ -22,9 +22,7 @@ from moe_train.data.readers.formats import (
 from moe_train.data.readers.hub import HubDataset
 from moe_train.data.readers.rows import RowReader
 from moe_train.data.source_keys import check_keys
-from moe_train.data.tokenizer import BUILT_IN
 from moe_train.errors import UserError
-from moe_train.files import anchored
 
 _KEYS_BY_FORMAT = {
     "raw": (),
@@ -126,14 +124,3 @@ def _builtin_corpora(location: str) -> list[_Builtin]:
     if location != BUILTIN and location not in CORPORA:
         raise UserError(f"{location} is no builtin text; choose from {', '.join(CORPORA)}")
     return [_Builtin(name) for name in CORPORA if location in (name, BUILTIN)]
-
-
-def anchor_paths(data: DataConfig) -> None:
-    """Make local paths absolute, so that a run's config works from any folder."""
-    pin_validation_splits(data)
-    for source in [*data.train.values(), *(data.val or {}).values()]:
-        source.path = [anchored_location(location) for location in source.path]
-    if data.tokenizer not in BUILT_IN:
-        data.tokenizer = anchored(data.tokenizer)
-    if data.chat_template:
-        data.chat_template = anchored(data.chat_template)

@@ -77,6 +77,10 @@ class Architecture:
         """Count a token's multiplications beyond one for each weight."""
         return 0
 
+    def extra_activations(self) -> tuple[int, int]:
+        """Return the further bytes that training keeps for a token: between blocks, and in each."""
+        return 0, 0
+
     def random_inputs(self, shape: tuple[int, int], draw: torch.Generator) -> dict[str, Tensor]:
         """Return arguments for the model's forward, with [R, L] positions."""
         vocabulary = self.backbone.get_text_config().vocab_size

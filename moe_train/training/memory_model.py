@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from moe_train.config.routing import PASSES
 from moe_train.config.seams import OPTIMIZERS
 from moe_train.config.workload import Workload
+from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import KERNELS, attention_in_use, misfit
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
@@ -70,6 +71,7 @@ class ModelSizes(NamedTuple):
     trains_output: bool
     holds_whole_logits: bool  # or else the loss takes them a chunk at a time
     attention: str  # the kernel that it would get in a 16-bit run on a GPU
+    extra_activations: tuple[int, int]  # as its `Architecture` gives them
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
@@ -93,6 +95,7 @@ class ModelSizes(NamedTuple):
             trains_output=output.requires_grad,
             holds_whole_logits=logit_scale(model) is None,
             attention=attention_in_use(model) if misfit(model) else "varlen",
+            extra_activations=architecture_of(model.config).extra_activations(),
         )
 
 
@@ -365,16 +368,13 @@ class MemoryModel:
         """Return the bytes that connections keep for one token: between blocks, and in each."""
         model = self._config.model
         connections = model.connections
-        if connections.kind == "heads":  # each head's input and output, and the normed input
-            for_all_heads = 4 * model.heads * model.hidden_size
-            return 2 * model.layers * for_all_heads, for_all_heads
         if connections.kind == "layers":  # the sources, their norms, and any projections
             for_a_source = 2 * 4 * model.hidden_size
             if connections.mixing == "head":
                 heads = model.heads + 2 * model.kv_heads
                 for_a_source += self._activation_width * heads * model.head_size
             return 0, (model.layers + 1) / 2 * for_a_source
-        return 0, 0
+        return self._sizes.extra_activations
 
     def _passing(self) -> float:
         """Return the bytes of the largest temporaries: the logits, or one layer's backward."""

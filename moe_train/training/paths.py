@@ -6,10 +6,13 @@ from pathlib import Path
 
 from moe_train.analysis.tasks import is_task_file
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.config.data import DataConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.start import Start
-from moe_train.data.sources import anchor_paths
+from moe_train.data.listing import pin_validation_splits
+from moe_train.data.locations import anchored_location
+from moe_train.data.tokenizer import BUILT_IN
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
 from moe_train.training.run_dir.fork import forked_from
@@ -45,7 +48,7 @@ def pin_paths(config: Config, start: Start, checkpoint: Checkpoint | None) -> No
 
 def anchor_config(config: Config) -> None:
     """Make the config's local paths absolute. A hub id stays as it is."""
-    anchor_paths(config.data)
+    _anchor_data(config.data)
     run = config.run
     for key in ("dir", "init_from", "fork_from"):
         if path := getattr(run, key):
@@ -58,6 +61,16 @@ def anchor_config(config: Config) -> None:
         config.model.connections.encoder = anchored(config.model.connections.encoder)
     tasks = config.eval.tasks
     config.eval.tasks = [anchored(task) if is_task_file(task) else task for task in tasks]
+
+
+def _anchor_data(data: DataConfig) -> None:
+    pin_validation_splits(data)
+    for source in [*data.train.values(), *(data.val or {}).values()]:
+        source.path = [anchored_location(location) for location in source.path]
+    if data.tokenizer not in BUILT_IN:
+        data.tokenizer = anchored(data.tokenizer)
+    if data.chat_template:
+        data.chat_template = anchored(data.chat_template)
 
 
 def _pinned(named: Path, checkpoint: Checkpoint) -> str:

@@ -50,6 +50,11 @@ class GatedArchitecture(Architecture):
         # The graph's weights run once for a sequence, and not for each token.
         return int(edges * self.backbone.hidden_size + blocks * repeated - _size(model.model.graph))
 
+    def extra_activations(self) -> tuple[int, int]:
+        """Count each head's input and output, and within a block its normed input, all in fp32."""
+        for_all_heads = 4 * self.backbone.num_attention_heads * self.backbone.hidden_size
+        return 2 * self.backbone.num_hidden_layers * for_all_heads, for_all_heads
+
 
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())

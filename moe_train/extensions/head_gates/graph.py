@@ -97,7 +97,7 @@ class HeadGraph(Connector):
         }
         # U and V are each 1 where the other is 0. With both near 0, neither would get a gradient.
         halves = torch.arange(self.settings.rank) % 2 == torch.arange(2)[:, None, None]
-        values["predictor.outer.bias"] = halves.expand(-1, self.nodes, -1).float()
+        values["predictor.outer.bias"] = halves.expand(-1, self.nodes, -1).float().flatten()
         return values | {"predictor.bias": torch.zeros(self.nodes, self.nodes)}
 
     def logits(self, ids: Tensor) -> Tensor:
