@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from moe_train.config.fields import Precision
 from moe_train.config.routing import BalanceConfig
 from moe_train.config.validation import validate
+from moe_train.engines.engine import Engine
 from moe_train.engines.factory import as_engine
 from moe_train.engines.fsdp import FsdpEngine
 from moe_train.engines.plain import PlainEngine
@@ -63,31 +64,48 @@ def train_step(
     engine = as_engine(model, optimizer)
     if optimizer and isinstance(engine, PlainEngine | FsdpEngine):
         _check_all_stepped(model, optimizer)
-    if clip is None:
-        clip = 1.0 if engine.clip is None else engine.clip
-    elif engine.clip not in (None, clip):
-        raise ValueError(f"clip is {clip}, but the engine's gradient_clipping is {engine.clip}")
+    clip = _settled_clip(clip, engine)
     if precision == "fp16" and engine.dtype == torch.float32 and loss_scale is None:
         raise ValueError("fp16 gradients underflow without loss_scale=moe_train.LossScale()")
+
     train = {"clip": clip, "component_clip": dict(component_clip or {})}
     config = validate({"balance": dict(balance or {}), "train": train})
     objective = objective_for(engine.model, config, loss, count)
-    given = [batches] if isinstance(batches, Mapping) else list(batches)
-    if not given:
+    micro_batches = [batches] if isinstance(batches, Mapping) else list(batches)
+    if not micro_batches:
         raise ValueError("a step needs at least one micro-batch")
-    engine.check_micro_batches(len(given))
-    clipping = config.train.clip, config.train.component_clip
-    settings = StepSettings(config.balance, lr, *clipping, precision, loss_scale)
-    if any("position_ids" in batch for batch in given):
+    engine.check_micro_batches(len(micro_batches))
+    settings = StepSettings(
+        balance=config.balance,
+        lr=lr,
+        clip=config.train.clip,
+        component_clip=config.train.component_clip,
+        precision=precision,
+        loss_scale=loss_scale,
+    )
+    if any("position_ids" in batch for batch in micro_batches):
         probe_documents(engine, precision)
     engine.model.train()
-    return run_step(engine, objective, [objective.read(batch) for batch in given], settings)
+    return run_step(engine, objective, list(map(objective.read, micro_batches)), settings)
+
+
+def _settled_clip(clip: float | None, engine: Engine) -> float:
+    if clip is None:
+        return 1.0 if engine.clip is None else engine.clip
+    if engine.clip not in (None, clip):
+        raise ValueError(f"clip is {clip}, but the engine's gradient_clipping is {engine.clip}")
+    return clip
 
 
 def _check_all_stepped(model: nn.Module, optimizer: Optimizer) -> None:
-    stepped = {p for group in optimizer.param_groups for p in group["params"]}
-    if left := [n for n, p in model.named_parameters() if p.requires_grad and p not in stepped]:
+    stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    missing = [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and parameter not in stepped
+    ]
+    if missing:
         raise ValueError(
-            f"the optimizer lacks {len(left)} trainable parameter(s), such as {left[0]}; build it "
-            "after changing the model, or freeze them with requires_grad_(False)"
+            f"the optimizer lacks {len(missing)} trainable parameter(s), such as {missing[0]}; "
+            "build it after changing the model, or freeze them with requires_grad_(False)"
         )

@@ -33,7 +33,7 @@ _DEFAULT_LIVE_PARAMETERS = 1_000_000_000
 class Weights(NamedTuple):
     """The size of a set of parameters."""
 
-    count: int
+    total: int
     trained: int
     narrow: int  # frozen in fewer than 32 bits
     narrow_bytes: int
@@ -43,7 +43,7 @@ class Weights(NamedTuple):
         distinct = set(parameters)
         narrow = [parameter for parameter in distinct if parameter.itemsize < 4]
         return cls(
-            count=_count(distinct),
+            total=_count(distinct),
             trained=_count(parameter for parameter in distinct if parameter.requires_grad),
             narrow=_count(narrow),
             narrow_bytes=sum(parameter.nbytes for parameter in narrow),
@@ -51,7 +51,7 @@ class Weights(NamedTuple):
 
     def nbytes(self, width: int) -> int:
         """Return their bytes if each one that is not narrow takes `width`."""
-        return width * (self.count - self.narrow) + self.narrow_bytes
+        return width * (self.total - self.narrow) + self.narrow_bytes
 
 
 class ModelSizes(NamedTuple):
@@ -185,7 +185,7 @@ class MemoryModel:
 
     def optimizer_values(self) -> float:
         """Return how many values the optimizer keeps for the mean trained weight."""
-        in_blocks = 1 - self._sizes.outside_blocks / self._sizes.whole.count
+        in_blocks = 1 - self._sizes.outside_blocks / self._sizes.whole.total
         return values_per_weight(self._config.optim, in_blocks)
 
     def kept_gathered(self) -> float:
@@ -205,7 +205,7 @@ class MemoryModel:
     @property
     def _local_count(self) -> float:
         """The parameters that this rank computes with."""
-        return self._sizes.whole.count - self._elsewhere * self._sizes.experts.count
+        return self._sizes.whole.total - self._elsewhere * self._sizes.experts.total
 
     @property
     def _local_block(self) -> float:
@@ -215,7 +215,7 @@ class MemoryModel:
     @property
     def _wide_share(self) -> float:
         """The share of the parameters that are not narrow."""
-        return 1 - self._sizes.whole.narrow / self._sizes.whole.count
+        return 1 - self._sizes.whole.narrow / self._sizes.whole.total
 
     @property
     def _offloads_optimizer(self) -> bool:
@@ -243,12 +243,12 @@ class MemoryModel:
         sizes = self._sizes
         width = self.gathered_width
         # A block's whole gradient exists before it is reduced.
-        in_flight = width * self._local_block * sizes.whole.trained / sizes.whole.count
+        in_flight = width * self._local_block * sizes.whole.trained / sizes.whole.total
         if self._zero_stage == 3:
-            mean_width = sizes.whole.nbytes(width) / sizes.whole.count
+            mean_width = sizes.whole.nbytes(width) / sizes.whole.total
             copied = self._local_count
             if self._config.train.expert_parallel == self._ranks:  # no expert has a replica
-                copied -= sizes.experts.count / self._ranks
+                copied -= sizes.experts.total / self._ranks
             kept = mean_width * self.kept_gathered() * copied
             two_blocks = 2 * mean_width * self._local_block
             in_flight += max(kept, two_blocks + max(2, mean_width) * sizes.outside_blocks)
@@ -267,7 +267,7 @@ class MemoryModel:
         copies = 0.0
         if is_mixed and self.gathered_width == 4:
             # Autocast keeps its copy of each weight for backward, and the expert op does not.
-            outside_experts = self._sizes.whole.count - self._sizes.experts.count
+            outside_experts = self._sizes.whole.total - self._sizes.experts.total
             kept = 0 if train.activation_checkpointing else outside_experts
             copies += 2 * self._wide_share * (kept + self._local_block)
         if self._on_gpu:  # it expands a quantised weight whole, and a CPU an expert at a time
@@ -290,7 +290,7 @@ class MemoryModel:
         values = [model.hidden_size * max(1, self._sizes.trained_blocks)]
         if model.attention == "eager":  # one layer's scores
             values.append(model.heads * self._config.data.seq_len)
-        if self._sizes.experts.count and not model.paths.enabled:  # a built-in router's logits
+        if self._sizes.experts.total and not model.paths.enabled:  # a built-in router's logits
             values += [pool.experts for pool in model.moe.pools() if ":" not in pool.router]
         return 2 * max(values) * self._workload.micro_batch_tokens
 

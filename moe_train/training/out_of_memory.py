@@ -15,7 +15,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def advising_on_memory(workload: Workload) -> Iterator[None]:
-    """The error keeps its type, for code that catches it, and gets the advice as a note."""
+    """Add advice to an out-of-memory error, as a note, so that the error keeps its type."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -25,17 +25,15 @@ def advising_on_memory(workload: Workload) -> Iterator[None]:
 
 
 def _remedies(workload: Workload) -> list[str]:
-    config, (ranks, file, _), size = (
-        workload.config,
-        workload.layout,
-        workload.batching.micro_batch_size,
-    )
-    is_sharded = workload.layout.stage == 3
+    config = workload.config
+    layout = workload.layout
+    micro_batch_size = workload.batching.micro_batch_size
+    offloads = layout.deepspeed and layout.deepspeed.offloads
     remedies = {
-        f"a train.micro_batch_size below {size}": size > 1,
+        f"a train.micro_batch_size below {micro_batch_size}": micro_batch_size > 1,
         "train.activation_checkpointing=true": not config.train.activation_checkpointing,
-        "--deepspeed zero3 or --fsdp": ranks > 1 and not is_sharded,
-        "--deepspeed zero3_offload, on a GPU": not (file and file.offloads),
+        "--deepspeed zero3 or --fsdp": layout.ranks > 1 and layout.stage < 3,
+        "--deepspeed zero3_offload, on a GPU": not offloads,
         "train.lora.rank": config.model.pretrained and not config.train.lora.rank,
         "model.quantize=nf4": config.train.lora.rank and not config.model.quantize,
         f"a data.seq_len below {config.data.seq_len}": True,

@@ -12,7 +12,7 @@ from moe_train_kernels.machine import multiplies_bf16
 
 
 def best_precision(device: torch.device, stored: Precision | None = None) -> Precision:
-    """`stored` is `model.dtype`."""
+    """Return what `train.precision=auto` means for weights that are stored as `stored`."""
     if device.type == "cuda" or stored in ("bf16", "fp16"):
         return fastest_precision(device)
     return "fp32"
@@ -25,6 +25,7 @@ def fastest_precision(device: torch.device) -> Precision:
 
 
 def settle_precision(config: Config, device: torch.device) -> None:
+    """Replace a `train.precision` of `auto` or `fastest` in the config by the device's."""
     if config.train.precision == "auto":
         config.train.precision = best_precision(device, config.model.dtype)
     elif config.train.precision == "fastest":
@@ -32,6 +33,7 @@ def settle_precision(config: Config, device: torch.device) -> None:
 
 
 def precision_at(train: TrainConfig, step: int) -> Precision:
+    """Return a step's precision, which is fp32 during a warm-up. The config's is settled."""
     assert train.precision != "auto"
     assert train.precision != "fastest"
     return "fp32" if step <= train.fp32_warmup_steps else train.precision
@@ -40,7 +42,7 @@ def precision_at(train: TrainConfig, step: int) -> Precision:
 def autocast(
     precision: Precision | None, weights: torch.dtype, device: torch.device
 ) -> torch.autocast:
-    """Compute in `precision`. None means the weights' own dtype."""
+    """Return a context that computes in `precision`. None means the weights' own dtype."""
     dtype = weights if precision is None else DTYPES[precision]
     if dtype != weights and weights != torch.float32:
         raise ValueError(f"precision {precision} needs fp32 weights, but the model's are {weights}")
@@ -61,4 +63,5 @@ class LossScale:
         if not finite:
             self.scale = max(1.0, self.scale / 2)
         elif self.good_steps >= self.growth_interval:
-            self.scale, self.good_steps = self.scale * 2, 0
+            self.scale *= 2
+            self.good_steps = 0

@@ -26,21 +26,25 @@ _LAUNCHERS = {
     *("accelerate", "accelerate-launch", "accelerate.commands.launch"),
 }
 # Like signals, these belong to the whole process.
-_signalled, _pipe_closed = threading.Event(), threading.Event()
+_signalled = threading.Event()
+_pipe_closed = threading.Event()
 
 
 class StopRequest:
+    """Remembers the first signal. A second Ctrl-C interrupts at once."""
+
     def __init__(self) -> None:
-        self._signal, self._since = 0, 0.0
+        self._signal = 0
+        self._received_at = 0.0
 
     @property
     def signal(self) -> int:
-        """0 if there has been none yet."""
+        """The number of the signal, or 0 if there has been none yet."""
         return self._signal or (signal.SIGPIPE if _pipe_closed.is_set() else 0)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Python lets only the main thread listen."""
+        """Catch the stop signals meanwhile, if this is the main thread. No other may."""
         numbers = set(STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ())
         if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # under nohup
             numbers.discard(signal.SIGHUP)
@@ -53,21 +57,23 @@ class StopRequest:
 
     def _receive(self, number: int, _: FrameType | None) -> None:
         if not self._signal:
-            self._signal, self._since = number, time.monotonic()
+            self._signal = number
+            self._received_at = time.monotonic()
             _signalled.set()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _SECONDS_TO_INSIST:
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _SECONDS_TO_INSIST:
             raise KeyboardInterrupt
 
 
 def exception_for(number: int) -> BaseException:
-    """What ends the program as the signal would have, now that the run is saved."""
+    """Return what ends the program as the signal would have, now that the run is saved."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextmanager
 def following_launcher() -> Iterator[None]:
     """Send this process SIGTERM if its launcher ends. `deepspeed` passes no signal on."""
-    launchers, done = list(filter(_is_launcher, psutil.Process().parents())), threading.Event()
+    launchers = list(filter(_is_launcher, psutil.Process().parents()))
+    done = threading.Event()
 
     def follow() -> None:
         while not (done.wait(0.5) or _signalled.is_set()):  # a second signal could cut a save short
@@ -102,7 +108,8 @@ def _has_ended(process: psutil.Process) -> bool:
 @contextmanager
 def outliving_output() -> Iterator[None]:
     """Discard what is printed to a closed pipe or terminal, so that the run gets to save."""
-    out, err = (cast(TextIO, own and _Output(own)) for own in (sys.stdout, sys.stderr))
+    out = cast(TextIO, sys.stdout and _Output(sys.stdout))
+    err = cast(TextIO, sys.stderr and _Output(sys.stderr))
     try:
         with redirect_stdout(out), redirect_stderr(err):
             yield
@@ -111,6 +118,8 @@ def outliving_output() -> Iterator[None]:
 
 
 class _Output:
+    """A stream that turns to the null device once its reader has gone."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 

@@ -204,9 +204,10 @@ class Trainer:
         self.step = step
         config = self.stage.config
         self.observer.precision = precision_at(config.train, max(1, step))
+        is_new_stage = config is not self.objective.config
+        self.objective.config = config
         stages = self.plan.config.stages
-        if stages and config is not self.objective.config:
-            self.objective.config = config
+        if stages and is_new_stage:
             allow_length(self.engine.model, config.data.seq_len)
             if any(stage.rope_theta for stage in stages):
                 set_rope_theta(self.engine.model, config.model.rope_theta)

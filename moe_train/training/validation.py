@@ -20,7 +20,7 @@ from moe_train.objectives.roles import Baselines, Likelihood, Study
 from moe_train.objectives.score import Score, assessed, total_of
 from moe_train.records import Batch
 
-_STUDIED_ROWS = 16
+_STUDIED_SEQUENCES = 16
 
 
 def validation_metrics(
@@ -33,41 +33,56 @@ def validation_metrics(
     of_routing: Callable[[Tensor], dict[str, float]] = lambda _: {},
     own_part: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> dict[str, float]:
-    """Over every token of every source and, if there are several, for each.
+    """Return the metrics over all tokens of all sources and, if there are several, of each.
 
-    `observe` calls a function on a batch, as a forward pass without gradients. `of_routing`
-    gives further metrics from the tokens that each expert took, [M, E].
+    Args:
+        observe: calls a function on a batch, as a forward pass without gradients.
+        of_routing: gives further metrics from the tokens that each expert took, [M, E].
+        own_part: gives this rank's positions of a batch, under sequence parallelism.
     """
-    seq_len, in_pairs = objective.config.data.seq_len, objective.config.data.pairs
+    data = objective.config.data
     assess = partial(assessed, objective, model, own_part=own_part)
-    totals: list[Score] = []
-    for store in stores.values():
-        batches = validation_batches(store, seq_len, batching, ranks.rank)
-        apart = (isolated(model, [batch], ranks.max, in_pairs) for batch in batches)
-        own = total_of(observe(assess, part) for parts in apart for part in parts)
-        totals.append(unflattened(ranks.sum(flattened(own)), own))
-    sizes = [max(1, store.scored_bytes(seq_len)) for store in stores.values()]
-    overall = total_of(totals)
-    parts = [("val", overall, sum(sizes))]
+    scores = {}
+    for name, store in stores.items():
+        parts = (
+            part
+            for batch in validation_batches(store, data.seq_len, batching, ranks.rank)
+            for part in isolated(model, [batch], ranks.max, data.pairs)
+        )
+        local = total_of(observe(assess, part) for part in parts)
+        scores[name] = unflattened(ranks.sum(flattened(local)), local)
+    text_bytes = {name: max(1, store.scored_bytes(data.seq_len)) for name, store in stores.items()}
+
+    overall = total_of(scores.values())
+    metrics = _loss_metrics("val", overall, sum(text_bytes.values()), objective)
     if len(stores) > 1:
-        parts += zip((f"val/{name}" for name in stores), totals, sizes, strict=True)
-    metrics = {}
-    for prefix, total, text_bytes in parts:
-        metrics[f"{prefix}/loss"] = loss = total.mean_loss if total.terms.any() else math.nan
-        if isinstance(objective, Likelihood):
-            metrics[f"{prefix}/perplexity"] = perplexity(loss)
-        if isinstance(objective, Likelihood) and objective.scores_all_text:
-            metrics[f"{prefix}/bits_per_byte"] = total.loss.item() / math.log(2) / text_bytes
-        if objective.config.model.paths.enabled:
-            metrics[f"{prefix}/path_cost"] = (total.path_cost / total.tokens).item()
-    metrics |= objective.metrics("val", overall.tallies, overall.terms) | of_routing(overall.counts)
+        for name, score in scores.items():
+            metrics |= _loss_metrics(f"val/{name}", score, text_bytes[name], objective)
+    metrics |= objective.metrics("val", overall.tallies, overall.terms)
+    metrics |= of_routing(overall.counts)
     if isinstance(objective, Study):
-        sample = pack(evenly_spaced(stores.values(), seq_len, _STUDIED_ROWS), seq_len)
-        metrics |= observe(partial(objective.study, model), sample)
+        sequences = evenly_spaced(stores.values(), data.seq_len, _STUDIED_SEQUENCES)
+        metrics |= observe(partial(objective.study, model), pack(sequences, data.seq_len))
     return metrics
 
 
 def baseline_metrics(
     objective: Objective, train: Iterable[Store], val: Iterable[Store]
 ) -> dict[str, float]:
+    """Return what the data's statistics alone would score, if the objective can tell."""
     return objective.baselines(train, val) if isinstance(objective, Baselines) else {}
+
+
+def _loss_metrics(
+    prefix: str, score: Score, text_bytes: float, objective: Objective
+) -> dict[str, float]:
+    has_paths = objective.config.model.paths.enabled
+    loss = score.mean_loss if score.terms.any() else math.nan
+    metrics = {f"{prefix}/loss": loss}
+    if isinstance(objective, Likelihood):
+        metrics[f"{prefix}/perplexity"] = perplexity(loss)
+        if objective.scores_all_text:
+            metrics[f"{prefix}/bits_per_byte"] = score.loss.item() / math.log(2) / text_bytes
+    if has_paths:
+        metrics[f"{prefix}/path_cost"] = (score.path_cost / score.tokens).item()
+    return metrics

@@ -86,7 +86,7 @@ def _parameter_flows(workload: Workload, sizes: ModelSizes, on_gpu: bool) -> Ite
     expert_bytes = sizes.experts.nbytes(width)
     shared_bytes = gathers * (all_bytes - expert_bytes)
     if layout.fsdp:  # it keeps those outside the blocks from forward to backward
-        shared_bytes -= all_bytes * sizes.outside_blocks / sizes.whole.count
+        shared_bytes -= all_bytes * sizes.outside_blocks / sizes.whole.total
     yield from flows(shared_bytes, sizes.whole.trained - sizes.experts.trained, 1)
     expert_parallel = workload.config.train.expert_parallel
     yield from flows(gathers * expert_bytes, sizes.experts.trained, expert_parallel)

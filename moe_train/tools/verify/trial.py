@@ -155,7 +155,7 @@ class Trial:
 
         norms = expected.grad_norms
         clipped_norms = expected.clipped_norms
-        differences = {}
+        differences: dict[str, float] = {}
         for name, error_norm in zip(COMPONENTS, error_norms, strict=True):
             if name in norms:
                 norm_error = result.grad_norms[name] - norms[name]
