@@ -23,17 +23,18 @@ def checkpoint_path(run: RunFolder, step: int) -> Path:
 
 
 def saved_steps(run: RunFolder) -> list[int]:
+    """Return the steps that have a checkpoint, oldest first."""
     return numbered_steps(run.checkpoints)
 
 
 def numbered_steps(folder: Path) -> list[int]:
-    """Oldest first."""
+    """Return the steps that name a folder's subfolders, oldest first."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return sorted(int(match[1]) for match in matches if match)
 
 
 def newest_intact(run: RunFolder, open_checked: Callable[[Path], Checkpoint]) -> Checkpoint | None:
-    """None if the run has no checkpoint. An error if it has only damaged ones."""
+    """Return the newest checkpoint that opens, or None if the run has none at all."""
     steps = saved_steps(run)
     for step in reversed(steps):
         try:
@@ -50,11 +51,13 @@ def set_aside_later(run: RunFolder, step: int) -> None:
     for later in saved_steps(run):
         if later > step:
             path = checkpoint_path(run, later)
-            remove_folder(aside := path.with_name(f"damaged-{path.name}"))
+            aside = path.with_name(f"damaged-{path.name}")
+            remove_folder(aside)
             path.rename(aside)
 
 
 def prune(run: RunFolder, keep: Container[int | None]) -> None:
+    """Delete the checkpoints of all steps but those in `keep`."""
     for step in [step for step in saved_steps(run) if step not in keep]:
         path = checkpoint_path(run, step)
         # Renamed first, so that a kill leaves no half-deleted checkpoint under a real name.

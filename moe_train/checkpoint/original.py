@@ -32,7 +32,10 @@ class OriginalIndex(BaseModel):
 
 
 def is_original(folder: Path) -> bool:
-    """Tell it from a user's folder of that name: by its index, or else by its copies."""
+    """Return whether a folder is a run's, and not a user's of the same name.
+
+    It is known by its index or, if that is damaged, by its copies in the checkpoints.
+    """
     try:
         OriginalIndex.model_validate_json((folder / INDEX_FILE).read_bytes())
     except (OSError, ValidationError):
@@ -59,7 +62,7 @@ class KeptOriginal(NamedTuple):
 
 
 def replace_original(folder: Path, write: Callable[[Path], None]) -> None:
-    """With the folder that `write` makes, if it makes one."""
+    """Replace a run's folder of that name with the one that `write` makes, if it makes one."""
     draft = folder.with_name(f".{folder.name}.partial")
     with writing(folder):
         remove_folder(draft)

@@ -1,4 +1,4 @@
-"""Loads a checkpoint into any layout. Each rank reads only the elements that it needs."""
+"""Reads a checkpoint, whatever parallelism strategy wrote it. Only what is asked for is read."""
 
 import math
 from collections import defaultdict

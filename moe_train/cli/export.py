@@ -1,9 +1,10 @@
-"""Write a run's model for transformers and the serving engines, peft, llama.cpp or ONNX."""
+"""Write a model for transformers and the serving engines, peft, llama.cpp or ONNX."""
 
 import argparse
 from typing import Any
 
 import moe_train
+from moe_train.cli.settings import add_model
 from moe_train.cli.table import print_table
 from moe_train.exporting.formats import DTYPE_NAMES, FORMATS
 from moe_train.exporting.result import Rounding
@@ -12,7 +13,7 @@ _LOADERS = {"hf": "transformers", "adapter": "peft", "gguf": "llama.cpp", "onnx"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    add_model(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--format", choices=FORMATS, default="hf", help="default: hf")
     add_dtype(parser)
@@ -37,7 +38,7 @@ def run(format: str, **options: Any) -> None:
         reason = f"no class in transformers has {exported.needs_import}"
         loading = f"after `import moe_train.auto`: {reason}"
     when = "before conversion" if format == "gguf" else "reloaded"
-    agreement = f"its logits are within {exported.difference:.1e} of the checkpoint's"
+    agreement = f"its logits are within {exported.difference:.1e} of the model's"
     rows = [
         ["wrote", f"{exported.dir}, in {exported.dtype}"],
         ["loads as", f"{exported.architecture}, {loading}"],

@@ -7,101 +7,132 @@ import yaml
 from transformers import PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from moe_train.checkpoint.reader import Checkpoint
-from moe_train.loading.transformers_source import Pretrained
+from moe_train.loading.run_source import RunSource
+from moe_train.loading.source import ModelSource
+from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import count_parameters
+from moe_train.models.moe.routed_layer import moe_layers
 
-_FIGURES = r"train/(loss|tokens)|val/(loss|perplexity|bits_per_byte|path_cost)|tasks/.*"
+_SHOWN_METRICS = r"train/(loss|tokens)|val/(loss|perplexity|bits_per_byte|path_cost)|tasks/.*"
 
 
 def model_card(
-    checkpoint: Checkpoint,
+    source: ModelSource,
     name: str,
     model: PreTrainedModel,
     obstacle: str | None,
     runtimes: dict[str, str],
 ) -> str:
+    """Return the card of a transformers folder of that name, which loads as `model`."""
     auto = architecture_of(model.config).auto_class.__name__
-    registering = (
-        f"import moe_train.auto  # no class in transformers has {obstacle}\n" if obstacle else ""
-    )
-    return (
-        f"{_summary(checkpoint, name, model, merged=True)}"
-        "| Runtime | Computes the same logits |\n|---|---|\n"
-        f"{_rows(runtimes)}\n"
-        f"```python\n{registering}"
-        f"from transformers import {auto}, AutoTokenizer\n\n"
-        f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
-        f"model = {auto}.from_pretrained({name!r})\n```\n"
-    )
+    code = [
+        f"from transformers import {auto}, AutoTokenizer",
+        "",
+        f"tokenizer = AutoTokenizer.from_pretrained({name!r})",
+        f"model = {auto}.from_pretrained({name!r})",
+    ]
+    if obstacle:
+        code.insert(0, f"import moe_train.auto  # no class in transformers has {obstacle}")
+    if isinstance(source, RunSource):
+        base = source.settings.model.pretrained
+    else:
+        base = source.files and source.files.name
+    summary = _summary(source, name, model, base, is_merged=True)
+    return summary + _table(runtimes, "Runtime", "Computes the same logits") + _code_block(code)
 
 
-def adapter_card(
-    checkpoint: Checkpoint, name: str, model: PreTrainedModel, source: Pretrained
+def adapter_card(run: RunSource, name: str, base: TransformersSource) -> str:
+    """Return the card of a peft folder of that name."""
+    auto = architecture_of(run.config).auto_class.__name__
+    imports = [auto, "AutoTokenizer"]
+    arguments = [repr(_public(base.name))]
+    if base.revision:
+        arguments.append(f"revision={base.revision!r}")
+    if base.weights.method:  # peft cannot adapt experts that stay quantised
+        quantization = AUTO_QUANTIZATION_CONFIG_MAPPING[base.weights.method].__name__
+        imports.append(quantization)
+        arguments.append(f"quantization_config={quantization}(dequantize=True)")
+    code = [
+        "from peft import PeftModel",
+        f"from transformers import {', '.join(imports)}",
+        "",
+        f"tokenizer = AutoTokenizer.from_pretrained({name!r})",
+        f"base = {auto}.from_pretrained({', '.join(arguments)})",
+    ]
+    vocabulary = run.config.get_text_config().vocab_size
+    if vocabulary > base.config.get_text_config().vocab_size:
+        code.append(f"base.resize_token_embeddings({vocabulary})")
+    code.append(f"model = PeftModel.from_pretrained(base, {name!r})")
+    return _summary(run, name, run.outline, base.name, is_merged=False) + _code_block(code)
+
+
+def _summary(
+    source: ModelSource, name: str, model: PreTrainedModel, base: str | None, is_merged: bool
 ) -> str:
-    auto = architecture_of(model.config).auto_class.__name__
-    base = repr(_public(str(checkpoint.config().model.pretrained)))
-    base += f", revision={source.revision!r}" if source.revision else ""
-    imports = f"{auto}, AutoTokenizer"
-    if method := source.weights.method:  # peft cannot adapt experts that stay quantised
-        settings = AUTO_QUANTIZATION_CONFIG_MAPPING[method].__name__
-        imports += f", {settings}"
-        base += f", quantization_config={settings}(dequantize=True)"
-    rows, known_rows = (x.get_text_config().vocab_size for x in (model.config, source.config))
-    resizing = f"base.resize_token_embeddings({rows})\n" if rows > known_rows else ""
-    return (
-        f"{_summary(checkpoint, name, model, merged=False)}"
-        "```python\nfrom peft import PeftModel\n"
-        f"from transformers import {imports}\n\n"
-        f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
-        f"base = {auto}.from_pretrained({base})\n{resizing}"
-        f"model = PeftModel.from_pretrained(base, {name!r})\n```\n"
-    )
-
-
-def _summary(checkpoint: Checkpoint, name: str, model: PreTrainedModel, merged: bool) -> str:
-    config, (total, active) = checkpoint.config(), count_parameters(model)
-    moe, base = config.model.moe, config.model.pretrained
-    header: dict[str, object] = {"library_name": "transformers" if merged else "peft"}
+    """Return the card's metadata, its title, and its table of facts."""
+    metadata: dict[str, object] = {"library_name": "transformers" if is_merged else "peft"}
     if not architecture_of(model.config).not_causal():
-        header["pipeline_tag"] = "text-generation"
-    header["tags"] = ["moe-train", "mixture-of-experts"] if moe.experts else ["moe-train"]
+        metadata["pipeline_tag"] = "text-generation"
+    metadata["tags"] = ["moe-train", "mixture-of-experts"] if moe_layers(model) else ["moe-train"]
     if base and not Path(base).is_absolute():
-        header["base_model"] = base
+        metadata["base_model"] = base
+    total, active = count_parameters(model)
     facts = {
         "Architecture": type(model).__name__,
         "Parameters": f"{total:,}, of which {active:,} are active for a token",
-        "Experts": f"{moe.top_k} of {moe.experts}, by {moe.router}" if moe.experts else "none",
-        "Started from": _public(base or config.run.init_from or "random weights"),
-        "Data": ", ".join(_public(p) for source in config.data.train.values() for p in source.path),
-        "Steps": f"{checkpoint.manifest.step:,}",
-        "Batch": f"{config.train.batch_size} sequences of {config.data.seq_len} tokens",
-        **{
-            f"From step {x.step}": str(x)
-            for x in config.stages
-            if x.step <= checkpoint.manifest.step
-        },
-        "Optimizer": f"{config.optim.name}, at up to {config.optim.lr:g}",
     }
-    if config.train.lora.rank:
-        facts["LoRA"] = f"rank {config.train.lora.rank}" + ", merged" * merged
-    facts |= {k: f"{v:,.6g}" for k, v in checkpoint.metrics().items() if re.fullmatch(_FIGURES, k)}
-    return (
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {_as_text(name)}\n\n"
-        "Trained with moe-train. The figures are the last that the run had logged.\n\n"
-        "| | |\n|---|---|\n"
-        f"{_rows(facts)}\n"
-    )
+    if source.lora.rank:
+        facts["LoRA"] = (
+            f"rank {source.lora.rank}, merged" if is_merged else f"rank {source.lora.rank}"
+        )
+    if isinstance(source, RunSource):
+        origin = "Trained with moe-train. The metrics are the last that the run had logged."
+        facts |= _training_facts(source)
+    else:
+        origin = f"Exported with moe-train from {_as_text(_public(source.name))}."
+    header = yaml.safe_dump(metadata, sort_keys=False)
+    return f"---\n{header}---\n\n# {_as_text(name)}\n\n{origin}\n\n{_table(facts)}"
 
 
-def _rows(table: dict[str, str]) -> str:
-    return "".join(f"| {_as_text(key)} | {_as_text(value)} |\n" for key, value in table.items())
+def _training_facts(run: RunSource) -> dict[str, str]:
+    config = run.settings
+    moe = config.model.moe
+    step = run.checkpoint.manifest.step
+    paths = [path for data in config.data.train.values() for path in data.path]
+    facts = {
+        "Experts": f"{moe.top_k} of {moe.experts}, by {moe.router}" if moe.experts else "none",
+        "Started from": _public(
+            config.model.pretrained or config.run.init_from or "random weights"
+        ),
+        "Data": ", ".join(map(_public, paths)),
+        "Steps": f"{step:,}",
+        "Batch": f"{config.train.batch_size} sequences of {config.data.seq_len} tokens",
+    }
+    for stage in config.stages:
+        if stage.step <= step:
+            facts[f"From step {stage.step}"] = str(stage)
+    facts["Optimizer"] = f"{config.optim.name}, at up to {config.optim.lr:g}"
+    for metric, value in run.checkpoint.metrics().items():
+        if re.fullmatch(_SHOWN_METRICS, metric):
+            facts[metric] = f"{value:,.6g}"
+    return facts
+
+
+def _table(rows: dict[str, str], left: str = "", right: str = "") -> str:
+    lines = [f"| {_as_text(key)} | {_as_text(value)} |\n" for key, value in rows.items()]
+    return f"| {left} | {right} |\n|---|---|\n{''.join(lines)}\n"
+
+
+def _code_block(lines: list[str]) -> str:
+    return "\n".join(["```python", *lines, "```\n"])
 
 
 def _public(location: str) -> str:
+    """Return a hub id or a relative path as it is, and only the last part of an absolute one."""
     return Path(location).name if Path(location).is_absolute() else location
 
 
 def _as_text(text: str) -> str:
+    """Escape all that Markdown would take for markup."""
     return re.sub(r"([\\`*\[\]<>|&#~$]|\b_|_\b)", r"\\\1", " ".join(text.split()))

@@ -1,87 +1,106 @@
 """Writes a transformers folder, with any adapters merged."""
 
-import copy
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
 
-from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.original import ORIGINAL
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.exporting.card import model_card
 from moe_train.exporting.config_files import write_configs, write_tokenizer
 from moe_train.exporting.draft import drafted
-from moe_train.exporting.logit_check import checkpoint_logits, compare_logits, reloaded_logits
+from moe_train.exporting.logit_check import compare_logits, reloaded_logits, source_logits
 from moe_train.exporting.result import Exported, Rounding
-from moe_train.exporting.rounding import LEAST_KEPT, Survivals, survivals
+from moe_train.exporting.rounding import Rounded, Survivals, exactly_kept, is_fine_tune, survivals
 from moe_train.exporting.runtimes import verdicts
 from moe_train.exporting.tensors import ExportedTensors
+from moe_train.loading.original import Original
+from moe_train.loading.run_source import RunSource
+from moe_train.loading.source import ModelSource
 from moe_train.models.architectures import architecture_of
-from moe_train.models.builder import empty_model
+from moe_train.models.builder import own_tensors
 from moe_train.models.hf.export_forms import ExportForm
 from moe_train.models.hf.layer import observe_layers
 from moe_train.records import DTYPES
 
-_MTP = "num_mtp_layers"
+_LEAST_KEPT = 0.9  # of the training's change, for a 16-bit export that nobody asked for
 
 
 def export_folder(
-    checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int, mlflow: bool
+    source: ModelSource, out: Path, dtype: str | None, shard_bytes: int, mlflow: bool
 ) -> Exported:
-    folder = RunFolder(checkpoint.folder.absolute().parent.parent)
-    if mlflow and not folder.is_run():
-        raise UserError(
-            f"{checkpoint.folder} is not inside its run folder, so its MLflow run is unknown"
-        )
-    form = form_of(checkpoint)
+    """Write the folder, which appears only once it has been checked."""
+    mlflow_run = _run_folder_of(source) if mlflow else None
+    form = form_of(source)
     with drafted(out) as draft:
-        done = write_folder(checkpoint, form, draft, dtype, shard_bytes)._replace(dir=out)
-    if mlflow:
-        from moe_train.tracking.mlflow_model import log_model
+        exported = write_folder(source, form, draft, dtype, shard_bytes)._replace(dir=out)
+    if mlflow_run is None:
+        return exported
+    from moe_train.tracking.mlflow_model import log_model
 
-        return done._replace(mlflow_uri=log_model(folder, out, ours=bool(form.obstacle)))
-    return done
+    return exported._replace(mlflow_uri=log_model(mlflow_run, out, ours=bool(form.obstacle)))
 
 
-def form_of(checkpoint: Checkpoint) -> ExportForm:
-    ours = checkpoint.skeleton()
-    biases = (name for name, _ in ours.named_buffers() if name.endswith("selection_bias"))
-    biased = any(checkpoint.unmerged(name).any() for name in biases)
-    if (form := architecture_of(ours.config).export_form(biased)) is None:
+def _run_folder_of(source: ModelSource) -> RunFolder:
+    if source.checkpoint is None:
+        raise UserError(f"{source.name} is not a run, so it has none in MLflow; drop --mlflow")
+    checkpoint = source.checkpoint.folder
+    run = RunFolder(checkpoint.absolute().parent.parent)
+    if not run.is_run():
+        raise UserError(f"{checkpoint} is not inside its run folder, so its MLflow run is unknown")
+    return run
+
+
+def form_of(source: ModelSource) -> ExportForm:
+    """Return the form in which a model is exported, or refuse one that has none."""
+    source.check()
+    biases = [name for name in own_tensors(source.outline) if name.endswith(".selection_bias")]
+    is_biased = any(source.read(name).any() for name in biases)
+    form = architecture_of(source.config).export_form(is_biased)
+    if form is None:
         raise UserError(
-            f"{checkpoint.folder} trained gates beside a frozen model, which has not changed; "
-            "open it with moe_train.load_model"
+            f"{source.name} trained gates beside a frozen model, which has not changed; open it "
+            "with moe_train.load_model"
         )
-    if checkpoint.original and checkpoint.original.carried and hasattr(form.trained, _MTP):
-        setattr(form.config, _MTP, getattr(form.trained, _MTP))  # their weights go with it
     return form
 
 
 def write_folder(
-    checkpoint: Checkpoint, form: ExportForm, folder: Path, dtype: str | None, shard_bytes: int
+    source: ModelSource, form: ExportForm, folder: Path, dtype: str | None, shard_bytes: int
 ) -> Exported:
-    """Into an empty folder, which is then read back and checked."""
-    ours, original = checkpoint.skeleton(), checkpoint.original
-    target = empty_model(copy.deepcopy(form.config), trusted=ours.is_remote_code())
-    tensors = ExportedTensors(checkpoint, form, target, dtype)
-    surviving = None if tensors.is_exact else survivals(checkpoint, tensors.rounded)
-    widened = None
-    if surviving and not dtype and checkpoint.config().is_fine_tune:
-        widened = _reason_to_widen(surviving.least_kept)
-    if widened:
-        tensors = ExportedTensors(checkpoint, form, target, "fp32")
-        surviving = None
-    write_weights(folder, tensors, shard_bytes)
-    write_configs(folder, target, ours.generation_config, DTYPES[tensors.precision], original)
-    write_tokenizer(folder, checkpoint.tokenizer(), original)
-    logits, narrowest = reloaded_logits(folder, ours, original), DTYPES[tensors.precision]
-    difference = compare_logits(logits, checkpoint_logits(checkpoint, tensors.rounded), narrowest)
-    rounding = _rounding(checkpoint, logits, surviving) if surviving else None
-    kept = surviving.least_kept if surviving else exactly_kept(checkpoint)
-    runtimes = verdicts(form, has_new_tokenizer=not checkpoint.config().model.pretrained)
+    """Write a model into an empty folder, and then read it back and check its logits."""
+    with _original_of(source, folder) as original:
+        target = source.build(form.config)
+        has_carried_heads = (
+            original and original.carried and hasattr(form.trained, "num_mtp_layers")
+        )
+        if has_carried_heads:  # the weights of its multi-token prediction go with it
+            target.config.num_mtp_layers = form.trained.num_mtp_layers
+        tensors = ExportedTensors(source, form, target, original, dtype)
+        survived = None if tensors.is_exact else survivals(source, tensors.rounded)
+        widened = None
+        if survived and dtype is None and is_fine_tune(source):
+            widened = _reason_to_widen(survived.least_kept)
+        if widened:
+            tensors = ExportedTensors(source, form, target, original, "fp32")
+            survived = None
+
+        write_weights(folder, tensors, shard_bytes)
+        narrowest = DTYPES[tensors.precision]
+        write_configs(folder, target, source.outline.generation_config, narrowest, original)
+        write_tokenizer(folder, source.tokenizer(), original)
+        logits = reloaded_logits(folder, source, original)
+    difference = compare_logits(logits, source_logits(Rounded(source, tensors.rounded)), narrowest)
+
+    has_new_tokenizer = isinstance(source, RunSource) and not source.settings.model.pretrained
+    runtimes = verdicts(form, has_new_tokenizer)
     observe_layers(target)  # so that its idle experts can be counted
-    card = model_card(checkpoint, folder.name, target, form.obstacle, runtimes)
+    card = model_card(source, folder.name, target, form.obstacle, runtimes)
     (folder / "README.md").write_text(card, encoding="utf-8")
     return Exported(
         dir=folder,
@@ -91,28 +110,38 @@ def write_folder(
         mlflow_uri=None,
         runtimes=runtimes,
         dtype=tensors.precision,
-        rounding=rounding,
-        kept=kept,
+        rounding=_rounding(source, logits, survived) if survived else None,
+        kept=survived.least_kept if survived else exactly_kept(source),
         widened=widened,
     )
 
 
-def exactly_kept(checkpoint: Checkpoint) -> float | None:
-    """Give `Exported.kept` for an export in fp32."""
-    return 1.0 if checkpoint.config().is_fine_tune else None
+@contextmanager
+def _original_of(source: ModelSource, folder: Path) -> Iterator[Original | None]:
+    """Yield what the export takes from the pretrained model's files, which a run has kept."""
+    if isinstance(source, RunSource):
+        yield source.original
+        return
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        kept = Path(scratch, ORIGINAL)
+        source.keep_original(kept)
+        # Files that have only just been written need no check.
+        yield Original(kept, check_file=lambda *_: None) if kept.exists() else None
 
 
 def _reason_to_widen(kept: float | None) -> str | None:
     if kept is None:
         return "16 bits may round the training away, and the run's first weights cannot be read"
-    if kept < LEAST_KEPT:
+    if kept < _LEAST_KEPT:
         return f"16 bits would keep only {kept:.1%} of the training's change"
     return None
 
 
-def _rounding(checkpoint: Checkpoint, logits: Tensor, surviving: Survivals) -> Rounding:
-    """`logits` are the export's."""
-    exact = checkpoint_logits(checkpoint)
-    error = (logits - exact).square().mean().sqrt()
-    lora_kept, lora_error = surviving.lora or (None, None)
-    return Rounding(float(error), float(exact.std()), lora_kept, lora_error)
+def _rounding(source: ModelSource, exported_logits: Tensor, survived: Survivals) -> Rounding:
+    exact_logits = source_logits(source)
+    return Rounding(
+        logit_error=float((exported_logits - exact_logits).square().mean().sqrt()),
+        logit_spread=float(exact_logits.std()),
+        lora_kept=survived.lora.kept if survived.lora else None,
+        lora_error=survived.lora.error if survived.lora else None,
+    )

@@ -1,8 +1,8 @@
 """`moe_train.export`. It checks its arguments before it imports torch."""
 
 import math
-import os
 
+from moe_train.arguments import PathName, type_checked
 from moe_train.errors import UserError, first_that_holds
 from moe_train.exporting.draft import prepare_output
 from moe_train.exporting.llama_cpp import find_converter
@@ -15,20 +15,23 @@ DTYPE_NAMES = "fp32", "bf16", "fp16", "original"
 _SHARD_GB = 2.0
 
 
+@type_checked
 def export(
-    run: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    run: PathName,
+    out: PathName,
     *,
     format: str = "hf",
     dtype: str | None = None,
     shard_gb: float | None = None,
     mlflow: bool = False,
-    llama_cpp: str | os.PathLike[str] | None = None,
+    llama_cpp: PathName | None = None,
+    revision: str | None = None,
 ) -> Exported:
-    """Write a run's model to a new or empty folder, as `moe-train export` does.
+    """Write a model to a new or empty folder, as `moe-train export` does.
 
     Args:
-        run: a run folder, or one of its checkpoints.
+        run: a run or one of its checkpoints. For `hf` and `gguf` it may also be a transformers or
+            peft folder, or a hub id at `revision`.
         format: `hf` for transformers, `adapter` for peft, `gguf` for llama.cpp, or `onnx`.
         dtype: for `hf` and `gguf`: `fp32`, `bf16`, `fp16`, or `original` for each tensor's in the
             pretrained model. By default `original` if that keeps 90% of the training's change,
@@ -38,7 +41,6 @@ def export(
         mlflow: also log the model to the run in MLflow.
         llama_cpp: for `gguf`, llama.cpp's source folder. By default `MOE_TRAIN_LLAMA_CPP`.
     """
-    folder = user_path(out).resolve()
     faults = {
         f"the format must be one of {', '.join(FORMATS)}, not {format}": format not in FORMATS,
         f"the dtype must be one of {', '.join(DTYPE_NAMES)}": dtype not in (None, *DTYPE_NAMES),
@@ -52,27 +54,33 @@ def export(
     }
     if fault := first_that_holds(faults):
         raise UserError(fault)
+    folder = user_path(out).resolve()
     prepare_output(folder)
     converter = find_converter(llama_cpp) if format == "gguf" else None
-    from moe_train.checkpoint.catalog import open_newest
-    from moe_train.exporting.folder import exactly_kept, export_folder
+
+    from moe_train.exporting.folder import export_folder
     from moe_train.exporting.gguf_file import export_gguf
+    from moe_train.loading.opening import open_source
+    from moe_train.loading.run_source import RunSource
+    from moe_train.models.finetune.lora import import_peft
 
-    checkpoint = open_newest(run)
-    done: Exported
+    source = open_source(run, revision, newest_only=True)
     if converter:
-        done = export_gguf(checkpoint, folder, dtype, converter)
-    elif format == "adapter":
-        from moe_train.models.finetune.lora import import_peft
-
-        import_peft()
-        from moe_train.exporting import adapter
-
-        done = adapter.export_adapter(checkpoint, folder)._replace(kept=exactly_kept(checkpoint))
-    elif format == "onnx":
-        onnx_file = import_extra("moe_train.exporting.onnx_file", "onnx")
-        done = onnx_file.export_onnx(checkpoint, folder)._replace(kept=exactly_kept(checkpoint))
-    else:
+        return export_gguf(source, folder, dtype, converter)
+    if format == "hf":
         shard_bytes = round((shard_gb or _SHARD_GB) * 1e9)
-        done = export_folder(checkpoint, folder, dtype, shard_bytes, mlflow)
-    return done
+        return export_folder(source, folder, dtype, shard_bytes, mlflow)
+    if not isinstance(source, RunSource):
+        raise UserError(
+            f"--format {format} takes a run, and {source.name} is not one; give the run that it "
+            "came from, or use --format hf or gguf"
+        )
+    if format == "adapter":
+        import_peft()
+        from moe_train.exporting.adapter import export_adapter
+
+        return export_adapter(source, folder)
+    import_extra("moe_train.exporting.onnx_file", "onnx")
+    from moe_train.exporting.onnx_file import export_onnx
+
+    return export_onnx(source, folder)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
 from moe_train.exporting.draft import drafted
 from moe_train.exporting.folder import form_of, write_folder
@@ -15,7 +14,7 @@ from moe_train.exporting.llama_cpp import find_tokenizer_program
 from moe_train.exporting.result import Exported
 from moe_train.exporting.runtimes import obstacle, verdict
 from moe_train.extras import import_extra
-from moe_train.inference.samples import was_trained_on_chats
+from moe_train.loading.source import ModelSource
 from moe_train.patching import CONVERTER_WITH_GPT2_SPLITTING
 
 logger = logging.getLogger(__name__)
@@ -30,38 +29,45 @@ _REMEDIES = {
 }
 
 
-def export_gguf(checkpoint: Checkpoint, out: Path, dtype: str | None, converter: Path) -> Exported:
+def export_gguf(source: ModelSource, out: Path, dtype: str | None, converter: Path) -> Exported:
+    """Write the file, which appears only once its tokens have been checked."""
     import_extra("sentencepiece", "gguf")  # the converter imports it even for other tokenizers
-    form = form_of(checkpoint)
+    form = form_of(source)
     if fault := obstacle("llama.cpp", form):
         raise UserError(
             f"llama.cpp cannot run this model: {fault}. Use --format hf; "
             "docs/export.md says what to train for llama.cpp"
         )
-    tokenizer = checkpoint.tokenizer()
+    tokenizer = source.tokenizer()
     program = find_tokenizer_program(converter)
     require_a_check(tokenizer, program)
+    if source.checkpoint:
+        has_chats = source.checkpoint.manifest.state["has_chats"]
+    else:
+        has_chats = bool(tokenizer.chat_template)
     with drafted(out) as draft:
-        (merged := draft.with_name(f"{draft.name}-merged")).mkdir()
-        done = write_folder(checkpoint, form, merged, dtype, _SHARD_BYTES)
-        add_sentencepiece(merged, tokenizer, checkpoint.config())
+        merged = draft.with_name(f"{draft.name}-merged")
+        merged.mkdir()
+        exported = write_folder(source, form, merged, dtype, _SHARD_BYTES)
+        add_sentencepiece(merged, tokenizer, source)
         patch = ["-c", CONVERTER_WITH_GPT2_SPLITTING] if splits_as_gpt2(tokenizer) else []
-        options = (
-            "--outfile",
-            draft / _FILE,
-            "--outtype",
-            _TYPES[done.dtype],
+        options = [
+            f"--outfile={draft / _FILE}",
+            f"--outtype={_TYPES[exported.dtype]}",
             f"--model-name={out.name}",
-        )
+        ]
         logger.info("converting with %s", converter)
-        _run([sys.executable, *patch, converter, merged, *options])
-        has_chats = was_trained_on_chats(checkpoint)
+        _convert([sys.executable, *patch, converter, merged, *options])
         tokenization = check_tokens(draft / _FILE, tokenizer, has_chats, program)
-    runtimes = {"llama.cpp": verdict("llama.cpp", form)}
-    return done._replace(dir=out, architecture=_FILE, runtimes=runtimes, tokenization=tokenization)
+    return exported._replace(
+        dir=out,
+        architecture=_FILE,
+        runtimes={"llama.cpp": verdict("llama.cpp", form)},
+        tokenization=tokenization,
+    )
 
 
-def _run(command: list[str | Path]) -> None:
+def _convert(command: list[str | Path]) -> None:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         lines = done.stderr.strip().splitlines()

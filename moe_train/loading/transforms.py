@@ -26,7 +26,7 @@ from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.initial_weights import plain_name
 from moe_train.models.moe.experts import INITIAL
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.models.moe.selected import is_selected
+from moe_train.models.moe.selected import is_selected, selected_names
 from moe_train_kernels.quantization import FORMATS
 
 
@@ -120,7 +120,7 @@ def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
     for name, weight in narrowable(model).items():
         if weight.requires_grad:
             continue
-        if quantize and components[name] in HIDDEN:
+        if quantize and components[name] in HIDDEN and not _stays_unquantized(recipe.source, name):
             dtypes[name] = FORMATS[quantize]
             continue
         stored = recipe.source.stored_dtype(plain_name(name))
@@ -133,6 +133,12 @@ def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
             "unfreeze them all"
         )
     narrow(model, dtypes)
+
+
+def _stays_unquantized(source: ModelSource, name: str) -> bool:
+    """Return whether a run goes on with selected experts, beside this stack stored unquantised."""
+    rows, _ = selected_names(name)
+    return rows in source.added and source.stored_dtype(name).is_floating_point
 
 
 def _add_token_rows(model: PreTrainedModel, recipe: Recipe) -> None:

@@ -9,7 +9,8 @@ parallelism on two ranks.
 kinds-1 has the same format for other models, after 2 steps on one process, with their dynamics.
 
 masked-experts trained `train.only_experts` of a gpt-oss in bf16 for 2 steps, when that key still
-trained whole stacks under a mask. Its weight decay of 0.1 reached only the routers.
+trained whole stacks under a mask. Its weight decay of 0.1 reached only the routers. Its int8
+twin quantised all frozen matrices, which those stacks were not.
 """
 
 import json
@@ -55,8 +56,9 @@ def test_every_kind_of_stored_run_is_reported_evaluated_and_resumed(fixture):
     assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-4)
 
 
-def test_a_run_that_masked_its_experts_resumes_with_state_for_the_trained_ones_alone():
-    shutil.copytree(REPOSITORY / "tests/fixtures/masked-experts", Path.cwd(), dirs_exist_ok=True)
+@pytest.mark.parametrize("name", ["masked-experts", "masked-experts-int8"])
+def test_a_run_that_masked_its_experts_resumes_with_state_for_the_trained_ones_alone(name):
+    shutil.copytree(REPOSITORY / "tests/fixtures" / name, Path.cwd(), dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
     stored = Path("run/checkpoints/step-000002")
     files = {path: path.read_bytes() for path in stored.rglob("*.*")}

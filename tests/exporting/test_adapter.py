@@ -12,6 +12,8 @@ import moe_train
 from moe_train.cli import main
 from moe_train.exporting import adapter
 from tests.support.families import MOE, assert_same_logits, logits_of, saved, stock
+from tests.support.models import assert_close
+from tests.support.pairs import dpo_settings, pairs
 
 ELSEWHERE = """
 import sys, torch
@@ -80,10 +82,62 @@ def test_what_else_the_run_changed_is_carried_in_full(family, override, module, 
 
 
 def test_what_an_earlier_run_changed_is_carried_too(tune):
-    first = tune(saved("granitemoe"), LORA, "train.lora.targets=[q_proj]")
-    run = tune(saved("granitemoe"), LORA, f"run.init_from={first}", "train.lora.targets=null")
-    assert len(moe_train.export(run, "out", format="adapter").in_full) == 2
+    first = tune(saved("granitemoe"), "train.freeze=[embedding, attention, experts, norm]")
+    run = tune(saved("granitemoe"), LORA, f"run.init_from={first}", "train.freeze=[]")
+    assert "model.layers.0.block_sparse_moe.router" in export_adapter(run).in_full
     assert_peft_computes(run, saved("granitemoe"))
+
+
+def test_sft_and_then_dpo_export_as_one_adapter_on_the_original_base(tune):
+    sft = tune(saved("mixtral"), LORA)
+    dpo = tune(saved("mixtral"), f"run.init_from={sft}", *dpo_settings(pairs(16), pairs(4, 1)))
+    exported = export_adapter(dpo)
+    assert (exported.base, exported.in_full) == (str(saved("mixtral")), ())
+    assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
+    assert_peft_computes(dpo, saved("mixtral"))
+    assert (logits_of(moe_train.load_model(dpo)) != logits_of(moe_train.load_model(sft))).any()
+
+
+def test_a_run_from_a_peft_folder_exports_on_its_base_with_its_ranks_and_scales(tune):
+    peft_model(saved("qwen3_moe")).save_pretrained("theirs")
+    run = tune("theirs")
+    exported = export_adapter(run)
+    assert (exported.base, exported.in_full) == (str(saved("qwen3_moe")), ())
+    assert_peft_computes(run, saved("qwen3_moe"))
+
+
+def test_a_peft_folder_is_merged_without_rounding_its_change_away(capsys):
+    model = peft_model(saved("qwen3_moe", torch.bfloat16), size=1e-5)
+    model.save_pretrained("theirs")
+    exported = moe_train.export("theirs", "merged")
+    assert (exported.dtype, exported.kept) == ("fp32", 1)
+    expected = model.merge_and_unload().state_dict()
+    assert_close(stock("merged").state_dict(), expected, 1e-6)
+    assert "| LoRA | rank 2, merged |" in Path("merged/README.md").read_text()
+    assert moe_train.export("theirs", "narrow", dtype="original").kept < 0.5
+    assert_refused("theirs", "--format adapter takes a run", capsys)
+
+
+def export_adapter(run):
+    return moe_train.export(run, "out", format="adapter")
+
+
+def peft_model(base, size=0.1):
+    """An adapter of peft's own making, whose weights have different ranks and scales."""
+    settings = peft.LoraConfig(
+        r=2,
+        lora_alpha=3,
+        target_modules=["q_proj", "k_proj", "v_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        rank_pattern={"v_proj": 3, "down_proj": 1},
+        alpha_pattern={"v_proj": 7},
+    )
+    torch.manual_seed(0)
+    model = peft.get_peft_model(stock(base), settings)
+    for name, factor in model.named_parameters():
+        if "lora_B" in name:
+            factor.data.normal_(std=size)
+    return model
 
 
 @pytest.mark.matrix

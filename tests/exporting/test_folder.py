@@ -122,7 +122,7 @@ def test_a_merged_export_in_16_bits_says_what_rounding_cost(tuning, capsys):
     assert cost.lora_error == pytest.approx(
         float((rounded - exact).norm() / change.norm()), rel=1e-3
     )
-    rounded, exact = (m(**checking._random_inputs(m)).logits.detach() for m in models[1:])
+    rounded, exact = map(checking.sample_logits, models[1:])
     error = (rounded - exact).square().mean().sqrt()
     assert cost.logit_error == pytest.approx(float(error), rel=0.01)
     assert main(["export", str(run), "printed", "--dtype", "bf16"]) == 0
@@ -181,3 +181,32 @@ def test_the_model_can_be_logged_to_the_run_in_mlflow(quick):
         "model"
     ]
     assert_same_logits(model, moe_train.load_model(run.dir))
+
+
+def test_a_transformers_folder_comes_back_as_it_was_or_in_another_dtype():
+    base = saved("mixtral", torch.bfloat16)
+    stored = {}
+    for path in base.glob("*.safetensors"):
+        stored |= load_file(path)
+    assert moe_train.export(base, "same").kept is None
+    torch.testing.assert_close(load_file("same/model.safetensors"), stored, rtol=0, atol=0)
+    moe_train.export(base, "wide", dtype="fp32")
+    widened = {key: tensor.float() for key, tensor in stored.items()}
+    torch.testing.assert_close(load_file("wide/model.safetensors"), widened, rtol=0, atol=0)
+    assert str(base) not in Path("same/README.md").read_text()
+    with pytest.raises(moe_train.UserError, match="is not a run, so it has none in MLflow"):
+        moe_train.export(base, "logged", mlflow=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"run": torch.nn.Linear(1, 1)}, "run must be a string or a path, not this Linear"),
+        ({"out": None}, "out must be a string or a path"),
+        ({"dtype": torch.bfloat16}, "dtype must be a string"),
+        ({"shard_gb": "2"}, "shard_gb must be a number"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(arguments, message):
+    with pytest.raises(moe_train.UserError, match=message):
+        moe_train.export(**{"run": "run", "out": "out"} | arguments)
