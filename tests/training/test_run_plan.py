@@ -7,7 +7,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import datasets
+import peft
 import pytest
+from transformers import AutoModelForCausalLM
 
 import moe_train
 from moe_train import UserError, load_config
@@ -17,7 +19,7 @@ from moe_train.training.plan import resolve
 from moe_train.training.request import read_request
 from moe_train.training.run_dir import fork, record
 from tests.support.families import saved
-from tests.support.layouts import copy_until
+from tests.support.layouts import copy_until, train_on
 from tests.support.runs import repeatable_lines, series
 from tests.support.text import write_corpus
 
@@ -224,3 +226,22 @@ def test_a_mapping_takes_rows_in_place_of_a_path(without_data, quick, rows):
 def test_a_wrong_argument_is_named(arguments, keywords, message):
     with pytest.raises(UserError, match=message):
         moe_train.train(*arguments, **keywords)
+
+
+@pytest.mark.matrix
+def test_two_ranks_fork_a_run_and_find_the_fork_again_by_the_same_command(parent):
+    command = None, "run.fork_from=parent/checkpoints/step-000003", "train.steps=5"
+    folder = train_on("ddp", 2, *command, "checkpoint.every=1")
+    expected = repeatable_lines(folder)
+    shutil.rmtree(folder / "checkpoints/step-000005")
+    assert train_on("ddp", 2, *command, "checkpoint.every=1") == folder
+    assert repeatable_lines(folder) == expected
+
+
+def test_a_peft_folders_settings_are_the_runs_defaults(tuning):
+    base = AutoModelForCausalLM.from_pretrained(saved("mixtral"))
+    lora = peft.LoraConfig(r=3, lora_alpha=5, target_modules=["q_proj"])
+    peft.get_peft_model(base, lora).save_pretrained("adapter")
+    config = resolve(read_request(None, ("model.pretrained=adapter", *tuning))).config
+    assert (config.train.lora.rank, config.train.lora.alpha) == (3, 5)
+    assert config.optim.lr == 2e-4
