@@ -12,7 +12,7 @@ FAULT_STEP = 150
 if __name__ == "__main__":
     config = moe_train.load_config(*SETTINGS)
     batching = Batching(1, config.train.batch_size, 1)
-    sampler = Sampler(prepare_corpus(config.data).train, config.data, batching, config.run.seed)
+    sampler = Sampler(prepare_corpus(config.data).train, config.data, batching, config.data_seed)
     runs = {"clean": moe_train.train(*SETTINGS, "run.dir=runs/clean")}
     with collapsing(layer=2, from_step=FAULT_STEP):
         runs["collapsed"] = moe_train.train(*SETTINGS, "run.dir=runs/collapsed")

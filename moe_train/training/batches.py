@@ -85,7 +85,7 @@ class CorpusBatches(BatchSource):
         for first_step, stage in workload.stages().items():
             config = stage.config
             after = (previous, first_step) if previous else None
-            previous = Sampler(stores, config.data, stage.batching, config.run.seed, after)
+            previous = Sampler(stores, config.data, stage.batching, config.data_seed, after)
             self._samplers[first_step] = previous
             self._lengths[first_step] = config.data.seq_len
         self._packer: ThreadPoolExecutor | None = None

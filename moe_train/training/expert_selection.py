@@ -49,7 +49,7 @@ def _most_used(config: Config, corpus: Corpus, device: torch.device) -> dict[int
     if not moe_layers(model):
         raise UserError("train.select_experts needs a model that starts with experts")
     per_pass = min(batch_size, max(1, _TOKENS_PER_PASS // length))
-    sampler = Sampler(corpus.train, config.data, Batching(1, per_pass, 1), config.run.seed)
+    sampler = Sampler(corpus.train, config.data, Batching(1, per_pass, 1), config.data_seed)
     sequences = min(sampler.rows, _SURVEYED_STEPS * batch_size, max(1, _MOST_TOKENS // length))
     logger.info("selecting experts on %d sequences of the training data", sequences)
     usage = survey(model, kept_apart(model, sampler.batches(range(sequences))))
