@@ -20,10 +20,17 @@ With `attach`, for good:
 - models/hf/wrappers.py: some multimodal models only hold their parts together, yet their class and
   names are those of the files. They get the methods of the causal LM inside them.
 
-With the other functions:
+With `altered_copy`:
 
 - models/readout.py: transformers declares nowhere what a family does to its logits, so its
   `forward` is tried on a copy that has stand-ins for children.
+- models/finetune/token_rows.py: a family's embedding may scale or normalise what it looks up, so
+  its `forward` looks the trained rows up in a copy that has only those.
+- loading/files/conversions.py: transformers undoes the weight conversions that a model has
+  recorded, so a copy records just the one that is to be undone.
+
+In other ways:
+
 - diagnostics/trainer_callback.py: a callback must come before the `report_to` integrations to add
   metrics, and transformers' Trainer shows it neither itself nor its list of callbacks.
 - exporting/gguf_file.py: llama.cpp's converter knows a tokenizer by a hash, and has no option to
@@ -33,7 +40,7 @@ Beside these, engines/zero/private.py sets attributes that DeepSpeed does not pr
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
@@ -77,10 +84,10 @@ def attach(owner: object, **attributes: object) -> None:
         setattr(owner, name, MethodType(value, owner) if isinstance(value, FunctionType) else value)
 
 
-def copy_with_children(module: object, children: Mapping[str, object]) -> Any:
-    """Return a shallow copy of a torch module that has other children. The module is unchanged."""
-    twin = object.__new__(type(module))  # FSDP2's classes refuse `copy.copy`
-    vars(twin).update(vars(module), _modules=dict(children))
+def altered_copy(instance: object, **attributes: object) -> Any:
+    """Return a shallow copy of an instance with other attributes. The instance is unchanged."""
+    twin = object.__new__(type(instance))  # FSDP2's classes refuse `copy.copy`
+    vars(twin).update(vars(instance), **attributes)
     return twin
 
 

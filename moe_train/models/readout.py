@@ -15,7 +15,7 @@ from moe_train.models.attention import packed_inputs
 from moe_train.models.finetune.token_rows import added_rows
 from moe_train.models.hf.wrappers import LeftOut, causal_lm_of
 from moe_train.models.transformer.routed_lm import PaddedHead, RoutedForCausalLM
-from moe_train.patching import copy_with_children
+from moe_train.patching import altered_copy
 from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
 from moe_train_kernels.cross_entropy import AddedRows, LossOf, linear_loss
@@ -159,8 +159,7 @@ def _probe(model: PreTrainedModel) -> float | None:
         return None
     hidden = torch.tensor([[[1.0, -3.0, 40.0, -900.0]]])
     stand_ins = {names[head]: nn.Identity(), names[body]: lambda *_, **__: _Output(hidden)}
-    twin = copy_with_children(model, stand_ins)
-    twin.config = copy.copy(model.config)
+    twin = altered_copy(model, _modules=stand_ins, config=copy.copy(model.config))
     twin.config.output_router_logits = False
     try:
         logits = type(model).forward(twin, input_ids=torch.zeros(1, 1).long()).logits

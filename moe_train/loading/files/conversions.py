@@ -13,6 +13,8 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from moe_train.patching import altered_copy
+
 Read = Callable[[str], Tensor]
 
 
@@ -89,8 +91,7 @@ class Conversions:
             if converter is None:
                 yield from ((key, read(name)) for key in sources)
             elif name == results[0]:
-                model = copy.copy(self.model)
-                model._weight_conversions = [converter]
+                model = altered_copy(self.model, _weight_conversions=[converter])
                 pieces = loading.revert_weight_conversion(model, {n: read(n) for n in results})
                 # They differ from the keys only by a renaming, which keeps their order.
                 ordered = sorted(pieces, key=loading.dot_natural_key)

@@ -4,7 +4,6 @@ The module gains the tokens' ids [S], and what has been added to their rows [S, 
 zero. To engines and checkpoints that is one more factor of an adapter.
 """
 
-import copy
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_train.models.moe.experts import initial_factor
+from moe_train.patching import altered_copy
 from moe_train_kernels.cross_entropy import AddedRows
 
 ROWS = "lora_rows"
@@ -56,10 +56,8 @@ def _embed(module: Any, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
     added = added_rows(module)
     assert added is not None
     # A family's class may scale or normalise what it looks up, so its own forward does the lookup.
-    small_table = copy.copy(module)
-    small_table._parameters = {**module._parameters}
-    small_table._parameters["weight"] = module.weight[added.classes] + added.rows
-    small_table.padding_idx = None
+    parameters = {**module._parameters, "weight": module.weight[added.classes] + added.rows}
+    small_table = altered_copy(module, _parameters=parameters, padding_idx=None)
     ids = inputs[0].contiguous()
     places = torch.searchsorted(added.classes, ids).clamp_max(len(added.classes) - 1)
     trained: Tensor = type(module).forward(small_table, places)
