@@ -52,15 +52,14 @@ def corpus_of_run(
     """Return a run's corpus, given the state of its checkpoint. A new run has no state."""
     if state is None or state["reading"] >= READING:
         return prepare_corpus(data, tokenizer)
+    current = None
+    change = "its data now gives other tokens, by a corrected reading or a change to the files"
     try:
         current = prepare_corpus(data, tokenizer)
     except UserError as error:
-        current = None
         change = f"its data is now refused ({error})"
-    else:
-        if current.fingerprint() == state["corpus"]:
-            return current
-        change = "its data now gives other tokens, by a corrected reading or a change to the files"
+    if current and current.fingerprint() == state["corpus"]:
+        return current
     situation = f"the run began under an earlier moe-train, and {change}"
     for corpus in _earlier_corpora(data, tokenizer, state["corpus"], state["reading"]):
         if corpus.fingerprint() == state["corpus"]:

@@ -37,7 +37,7 @@ def model_card(
     if isinstance(source, RunSource):
         base = source.settings.model.pretrained
     else:
-        base = source.files and source.files.name
+        base = source.files.name if source.files else None
     summary = _summary(source, name, model, base, is_merged=True)
     return summary + _table(runtimes, "Runtime", "Computes the same logits") + _code_block(code)
 
