@@ -33,7 +33,8 @@ class BatchSource(ABC):
         """Return this rank's part of the global batch of `run.step`.
 
         It is called once for each step, with the weights that the step will update. A source
-        samples from them inside `run.model()`, and reports through `run.log`.
+        samples from them inside `run.model()`, with generators that it seeds by the step, and
+        reports through `run.log`.
         """
 
     @abstractmethod

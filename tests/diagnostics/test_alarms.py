@@ -133,7 +133,7 @@ def test_the_baseline_survives_a_resume_and_gives_the_drift(cut):
 def test_a_checkpoint_without_a_baseline_goes_on_against_even_routing(caplog):
     bad, watch = [result(**FAULTS["collapse"][0])] * 30, watching(pretrained=True)
     with caplog.at_level("INFO"):
-        watch.restore({key: value for key, value in watch.state().items() if key != "baseline"})
+        watch.restore(watch.state() | {"baseline": None})
     assert "does not record how the routers began" in caplog.text
     assert feed(watch, bad) == [("collapse", 3, 1, 30, None)]
 

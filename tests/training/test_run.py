@@ -11,7 +11,6 @@ import moe_train
 from moe_train import TrainingError, UserError
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.writer import Writer
-from moe_train.training import run as run_module
 from tests.support.runs import lines_of, repeatable_lines, series
 from tests.support.text import documents, write_corpus, write_jsonl
 
@@ -126,7 +125,7 @@ def test_bad_data_stops_the_run_before_a_model_has_memory_or_a_folder_is_made(
     quick, mistake, monkeypatch
 ):
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text"\n')
-    monkeypatch.delattr(run_module, "tuned_engine")
+    monkeypatch.delattr("moe_train.training.build.tuned_engine")
     with pytest.raises(UserError):
         moe_train.train(None, *quick, mistake)
     assert not Path("runs").exists()
