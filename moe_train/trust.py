@@ -49,12 +49,12 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 def _is_export(folder: Path) -> bool:
-    """Only a model of our own class has a config that can name a module."""
+    """Return whether it holds a model of our class, the only one whose config names modules."""
     return _has_json_with(folder / "config.json", '"model_type": "moe_train"')
 
 
 def _has_json_with(path: Path, text: str) -> bool:
-    """The file is parsed and written out again, so that its spelling does not matter."""
+    """Return whether a JSON file has that text, however the file spaces or escapes it."""
     try:
         return text in json.dumps(json.loads(path.read_bytes()))
     except (OSError, ValueError):

@@ -5,7 +5,8 @@ is then a checkpoint of the same model, to which nothing is added.
 """
 
 import dataclasses
-from collections.abc import Iterable
+import logging
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +48,8 @@ from moe_train.models.moe.selected import is_selected
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.comparing import Comparing
 from moe_train.records import LazyTensor
+
+logger = logging.getLogger(__name__)
 
 _OF_AN_OBJECTIVE = "model.embed_mask.", "model.embed_noise."
 _OF_OUR_LAYERS = "model.moe.", "model.paths.", "model.reinit_fraction"
@@ -149,7 +152,7 @@ def trainable_model(
     source: ModelSource | None,
     config: Config,
     tokenizer: PreTrainedTokenizerBase | None,
-    stores: Iterable[Store] = (),
+    stores: Collection[Store] = (),
     continued: bool = False,
 ) -> TrainableModel:
     """Return the empty model that a run trains, and the source to fill it from.
@@ -164,6 +167,9 @@ def trainable_model(
     else:
         start = starting_weights(source, config, tokenizer)
         recipe = _new_recipe(source, start, config, tokenizer, stores)
+        if stores and source and source.lora.rank:
+            fate = "trained further" if start.lora.rank else "merged into its weights"
+            logger.info("the adapters of %s are %s", source.name, fate)
     try:
         model = transformed_model(recipe)
     except UserError:
@@ -240,7 +246,7 @@ def _new_recipe(
     start: ModelSource,
     config: Config,
     tokenizer: PreTrainedTokenizerBase | None,
-    stores: Iterable[Store],
+    stores: Collection[Store],
 ) -> Recipe:
     """Return the recipe of a new run, which may add adapters and token rows to those of `start`."""
     matrices = _matrices_with_rows(start, config) if source else []

@@ -132,7 +132,7 @@ def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
             "model.quantize finds no frozen matrix to quantise; set train.lora.rank, and do not "
             "unfreeze them all"
         )
-    narrow(model, dtypes)
+    narrow(model, dtypes, stream_dtype=None if recipe.run else recipe.dtype)
 
 
 def _stays_unquantized(source: ModelSource, name: str) -> bool:

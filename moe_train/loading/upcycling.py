@@ -62,7 +62,7 @@ class Upcycled(SourceView):
         if attribute == "shared_experts.down_proj.weight":
             return torch.zeros(model.hidden_size, moe.shared_experts * moe.expert_size)
         if attribute == "standard.down_proj":
-            return torch.zeros(model.hidden_size, model.paths.standard_size(moe))
+            return torch.zeros(1, model.hidden_size, model.paths.standard_size(moe))
         if router := re.fullmatch(r"gate(?:s\.(\d+))?\.weight", attribute):
             pool = moe.pools()[int(router[1] or 0)]
             rows = torch.empty(pool.experts // self._parts, model.hidden_size)

@@ -1,6 +1,6 @@
 """Resolves a request into the plan of a run. Nothing here writes to a run folder."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -88,7 +88,7 @@ class ModelPlan:
         self,
         config: Config,
         tokenizer: PreTrainedTokenizerBase | None,
-        stores: Iterable[Store] = (),
+        stores: Collection[Store] = (),
     ) -> TrainableModel:
         """Return the model that a variant of the run's config trains, and its starting weights."""
         return trainable_model(self.source, config, tokenizer, stores, self.start.continues)

@@ -1,4 +1,4 @@
-"""A quantised run starts where its parent ended."""
+"""A run starts where its LoRA parent ended, quantised or not."""
 
 import json
 import math
@@ -77,7 +77,22 @@ def test_other_adapters_are_refused(change, parent, tuning):
         moe_train.train(None, *tuning, f"run.init_from={parent}", f"train.lora.{change}")
 
 
+def test_an_average_of_qlora_checkpoints_is_not_rounded_back_to_its_base(parent, tuning):
+    moe_train.average(parent, parent, out="average")
+    settings = "run.init_from=average", "train.lora.rank=2"
+    quantize = f"model.quantize={moe_train.load_config(parent).model.quantize}"
+    with pytest.raises(UserError, match=r"would round the tuning of .*average away"):
+        moe_train.train(None, *tuning, *settings, quantize)
+
+
+def test_a_child_that_is_not_quantised_starts_from_the_expanded_base(parent, tuning):
+    settings = f"run.init_from={parent}", "model.quantize=null", "train.steps=1"
+    run = moe_train.train(None, *tuning, *settings).dir
+    assert series(run, "val/loss")[0] == pytest.approx(series(parent, "val/loss")[3], abs=1e-5)
+
+
 @pytest.mark.matrix
-def test_sharded_ranks_start_from_the_same_adapters(parent, tuning):
+@pytest.mark.parametrize("layout", ["zero3+ep2", "fsdp"])
+def test_sharded_ranks_start_from_the_same_adapters(layout, parent, tuning):
     settings = *dpo_from(parent, tuning), "optim={name: sgd, lr: 0.1}"
-    assert_same_run(*(train_on(layout, 2, None, *settings) for layout in ("zero3+ep2", "single")))
+    assert_same_run(*(train_on(each, 2, None, *settings) for each in (layout, "single")))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import moe_train
 from moe_train import UserError
 from moe_train.extensions.head_gates.sentence_encoder import SentenceEncoder
-from moe_train.loading.transformers_source import Pretrained
+from moe_train.loading.transformers_source import TransformersSource
 from tests.support.families import assert_same_logits, saved, saved_encoder, stock
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -53,7 +53,7 @@ def test_a_run_records_the_commit_and_its_config_loads_that_one_again(tuning, pu
 
 def test_all_files_are_of_one_commit_though_the_branch_moves_meanwhile(push):
     old = push(saved("llama"), OLD)
-    files = Pretrained("lab/base")
+    files = TransformersSource("lab/base")
     push(saved("llama"), NEW)
     assert files.tensor("model.norm.weight").equal(stock(old).model.norm.weight)
     assert files.frozen().revision == OLD
@@ -73,7 +73,7 @@ def test_so_is_a_models_own_code(push):
             f"class OwnModel(LlamaForCausalLM):\n    config_class, commit = OwnConfig, {name!r}\n"
         )
         push(folder, name)
-    assert Pretrained("lab/base", OLD, trusted=True).skeleton.commit == OLD
+    assert TransformersSource("lab/base", OLD, trusted=True).skeleton().commit == OLD
 
 
 def test_an_encoder_is_pinned_too(push):

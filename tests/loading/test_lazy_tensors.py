@@ -12,7 +12,7 @@ import moe_train
 from moe_train.checkpoint import tensor_files
 from moe_train.inference.model_choice import open_model
 from moe_train.loading.files.weight_files import WeightFiles
-from moe_train.loading.transformers_source import Pretrained
+from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models import initial_weights
 from moe_train.models.initial_weights import fill_from
 from moe_train.records import LazyTensor, Shard
@@ -21,10 +21,10 @@ from tests.support.families import MOE, SIZES, assert_same_logits, saved, stock
 
 
 def assert_runs_are_those_of(model, folder):
-    files = Pretrained(str(folder))
-    for name, _ in files.skeleton.named_parameters():
+    files = TransformersSource(str(folder))
+    for name, _ in files.skeleton().named_parameters():
         if (whole := model.get_parameter(name)).ndim > 1:
-            assert isinstance(lazy := files.lazy(name), LazyTensor), name
+            assert isinstance(lazy := files.tensor(name), LazyTensor), name
             assert lazy.read(slice(1, 3)).equal(whole[1:3]), name
 
 

@@ -16,7 +16,7 @@ from moe_train.data.tokenizer import named_tokenizer
 from moe_train.inference.model_choice import open_model
 from moe_train.loading.files.model_files import ModelFiles
 from moe_train.loading.files.weight_files import open_weights
-from moe_train.loading.transformers_source import Pretrained
+from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.finetune.lora import import_peft
 from moe_train_kernels.quantization import FORMATS, expand, quantize
 from tests.support import quantized
@@ -77,7 +77,9 @@ def alone(tensors, **settings):
 def test_the_logits_are_those_of_transformers_from_the_same_files(form, dtype):
     folder = published(form, dtype)
     assert_same_logits(loaded(folder), dequantized(folder))
-    assert Pretrained(str(folder)).dtype() == ("bf16" if dtype == torch.bfloat16 else "fp32")
+    assert TransformersSource(str(folder)).dtype() == (
+        "bf16" if dtype == torch.bfloat16 else "fp32"
+    )
 
 
 @pytest.mark.parametrize("form", PUBLISHED)
@@ -285,7 +287,7 @@ def test_files_that_cannot_be_read_are_refused_with_the_cause(form, changes, cau
 
 def test_only_the_weights_need_the_compressed_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "compressed_tensors", None)
-    files = Pretrained(str(published("int4")))
+    files = TransformersSource(str(published("int4")))
     with pytest.raises(UserError, match=r"^this needs the compressed extra"):
         files.check()
 

@@ -12,8 +12,8 @@ import transformers
 import trl
 
 import moe_train
-from moe_train.checkpoint.reader import Checkpoint
 from moe_train.errors import UserError
+from moe_train.loading.opening import open_run
 from tests.families.tiny import saved as saved_family
 from tests.support.chats import prepared
 from tests.support.families import saved, stock
@@ -75,8 +75,8 @@ def test_three_steps_give_trls_losses_rewards_and_weights(lora, tuning):
     )
     for name, parameter in trainer.model.named_parameters():
         if "lora_A" in name:
-            start = Checkpoint(run.dir / "checkpoints/step-000000")
-            parameter.data.copy_(start.unmerged(name.removeprefix("base_model.model.")))
+            start = open_run(run.dir / "checkpoints/step-000000")
+            parameter.data.copy_(start.read(name.removeprefix("base_model.model.")))
     trainer.train()
 
     names = {"loss": "loss", "reward_margin": "rewards/margins", "reward_chosen": "rewards/chosen"}
@@ -186,7 +186,7 @@ def test_qlora_starts_level_with_its_reference_and_is_evaluated_from_its_own_wei
     folder = shutil.copytree(saved("mixtral"), "start")
     own = f"model.pretrained={folder}", *tuning, *dpo_settings(pairs(20), pairs(6, 1))
     own += "model.quantize=int8", "train={lora: {rank: 2}, steps: 2, precision: fp32}"
-    with pytest.raises(UserError, match="same weights with the adapters off"):
+    with pytest.raises(UserError, match="same weights with the adapters as they began"):
         moe_train.train(None, *own, "train.unfreeze=router")
     run = moe_train.train(None, *own)
     assert series(run.dir, "val/reward_margin")[0] == 0

@@ -14,26 +14,27 @@ from moe_train.records import LazyTensor
 
 
 def lazy_tensor(weights: WeightFiles, conversions: Conversions, name: str) -> Tensor | LazyTensor:
-    """Or the whole tensor, if its conversion may move values along the first dimension."""
-    (_, converter, sources), shape = conversions.recipe_of(name), conversions.shape_of(name)
+    """Return a model's tensor as a lazy one, or whole if its conversion may reorder its rows."""
+    _, converter, patterns = conversions.conversion_of(name)
+    shape = conversions.shape_of(name)
     assemble: Callable[..., Tensor] = partial(conversions.assemble, name)
     operations = list(converter.operations) if converter else []
-    first = next(iter(sources))
+    first = next(iter(patterns))
     if len(operations) == 1 and getattr(operations[0], "check_dims", False):
-        # It transposes whatever lacks the whole tensor's shape, as every run of it does.
+        # It transposes whatever lacks the whole tensor's shape, as any piece of it does.
         is_as_stored = tuple(weights.stored[first].shape) == shape
         operations = [] if is_as_stored else [Transpose(operations[0].dim0, operations[0].dim1)]
-    is_merged = any(type(op) is MergeModulelist and op.dim == 0 for op in operations[:1])
-    if len(shape) < 2 or not all(_keeps_rows(op, len(shape)) for op in operations[is_merged:]):
+    is_stacked = any(type(op) is MergeModulelist and op.dim == 0 for op in operations[:1])
+    if len(shape) < 2 or not all(_keeps_rows(op, len(shape)) for op in operations[is_stacked:]):
         return assemble(weights.read)
-    if is_merged and set(Counter(sources.values()).values()) == {shape[0]}:
-        by_pattern = _keys_by_pattern(sources)
+    if is_stacked and set(Counter(patterns.values()).values()) == {shape[0]}:
+        by_pattern = _keys_by_pattern(patterns)
 
-        def experts(rows: slice) -> Tensor:
+        def read_experts(rows: slice) -> Tensor:
             return assemble(weights.read, [key for keys in by_pattern for key in keys[rows]])
 
-        return LazyTensor(shape, experts)
-    if is_merged or not all(map(weights.reads_in_runs, sources)):
+        return LazyTensor(shape, read_experts)
+    if is_stacked or not all(map(weights.reads_by_rows, patterns)):
         return assemble(weights.read)
     if not operations:
         return LazyTensor(shape, partial(weights.read, first))
@@ -46,9 +47,9 @@ def _keeps_rows(operation: Any, ndim: int) -> bool:
     return type(operation) in (Concatenate, Chunk) and bool(operation.dim % ndim)
 
 
-def _keys_by_pattern(sources: Mapping[str, str | None]) -> list[list[str]]:
+def _keys_by_pattern(patterns: Mapping[str, str | None]) -> list[list[str]]:
     """Group the keys by the pattern that they matched. Each group is in the experts' order."""
     groups: dict[str | None, list[str]] = {}
-    for key, pattern in sources.items():
+    for key, pattern in patterns.items():
         groups.setdefault(pattern, []).append(key)
     return list(groups.values())

@@ -9,20 +9,24 @@ from torch import Tensor
 from moe_train.checkpoint.tensor_files import ALL, TensorFiles
 
 
-class Stored(NamedTuple):
+class Header(NamedTuple):
+    """What a safetensors file says of one tensor."""
+
     path: Path
     shape: list[int]
     dtype: str  # as safetensors names it
 
 
 class Packed(NamedTuple):
+    """A quantised weight, which its format has found among the stored tensors."""
+
     shape: list[int]  # once it is dequantised
     keys: list[str]  # of the stored tensors that it replaces, with its codes first
-    read: Callable[[slice], Tensor]  # dequantises that run of its first dimension
-    in_runs: bool = True  # False if a run costs as much as the whole
+    read: Callable[[slice], Tensor]  # dequantises those rows
+    by_rows: bool = True  # False if a few rows cost as much as the whole
 
 
-class StoredTensors(dict[str, Stored]):
+class StoredTensors(dict[str, Header]):
     """Holds the tensors of a model's files by their keys, and reads them."""
 
     def __init__(self) -> None:

@@ -13,29 +13,20 @@ from transformers import PreTrainedConfig
 from moe_train.checkpoint.tensor_files import ALL
 from moe_train.errors import UserError
 from moe_train.loading.files.model_files import ModelFiles, read_json
-from moe_train.loading.files.stored import Packed, Stored, StoredTensors
-from moe_train.loading.quantized.compressed import find_compressed
-from moe_train.loading.quantized.fp8 import find_fp8
-from moe_train.loading.quantized.mxfp4 import find_mxfp4
+from moe_train.loading.files.stored import Header, Packed, StoredTensors
+from moe_train.loading.quantized import QUANT_METHODS
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 _INDEX = f"{WEIGHTS}.index.json"
-# By `quant_method`. Each raises a ValueError for files that do not fit it.
-_FORMATS = {
-    "fp8": find_fp8,
-    "mxfp8": find_fp8,
-    "mxfp4": find_mxfp4,
-    "compressed-tensors": find_compressed,
-}
-READABLE_FORMATS = f"a copy in bf16 or one of {', '.join(_FORMATS)}"
+READABLE_FORMATS = f"a copy in bf16 or one of {', '.join(QUANT_METHODS)}"
 _OF_THE_KV_CACHE = (".k_scale", ".v_scale", ".kv_scale")
 _DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
 
 
 class WeightFiles:
-    """No file is fetched or opened before `stored` is read."""
+    """A model's safetensors files, none of which is fetched or opened before it is needed."""
 
     method: str | None = None  # the `quant_method` that the files have, if any
 
@@ -45,15 +36,15 @@ class WeightFiles:
         self._main_file = main_file
 
     @cached_property
-    def stored(self) -> dict[str, Stored]:
+    def stored(self) -> dict[str, Header]:
         return self._headers
 
     def read(self, key: str, rows: slice = ALL) -> Tensor:
-        """`rows` is a run of its first dimension."""
+        """Return a stored tensor, or some of its rows."""
         return self._headers.read(key, rows)
 
-    def reads_in_runs(self, key: str) -> bool:
-        """Whether a run of its rows costs less than all of them."""
+    def reads_by_rows(self, key: str) -> bool:
+        """Return whether a few of a tensor's rows cost less to read than all of them."""
         return True
 
     @cached_property
@@ -69,7 +60,7 @@ class WeightFiles:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
                         header = file.get_slice(key)
-                        stored[key] = Stored(path, header.get_shape(), header.get_dtype())
+                        stored[key] = Header(path, header.get_shape(), header.get_dtype())
             except (OSError, SafetensorError) as error:
                 raise UserError(f"{path} is damaged ({error}); fetch it again") from error
         return stored
@@ -105,13 +96,14 @@ class _Dequantized(WeightFiles):
         self.method = settings["quant_method"]
 
     @cached_property
-    def stored(self) -> dict[str, Stored]:
+    def stored(self) -> dict[str, Header]:
         replaced = {key for packed in self._packed.values() for key in packed.keys}
         replaced |= {key for key in self._headers if key.endswith(_OF_THE_KV_CACHE)}
-        return {key: header for key, header in self._headers.items() if key not in replaced} | {
-            name: Stored(self._headers[keys[0]].path, shape, _DTYPES[self._dtype])
-            for name, (shape, keys, *_) in self._packed.items()
-        }
+        stored = {key: header for key, header in self._headers.items() if key not in replaced}
+        for key, packed in self._packed.items():
+            path = self._headers[packed.keys[0]].path
+            stored[key] = Header(path, packed.shape, _DTYPES[self._dtype])
+        return stored
 
     def read(self, key: str, rows: slice = ALL) -> Tensor:
         if key not in self._packed:
@@ -121,19 +113,20 @@ class _Dequantized(WeightFiles):
         except (ValueError, RuntimeError) as error:
             raise self._unreadable(f"{key}: {error}") from error
 
-    def reads_in_runs(self, key: str) -> bool:
-        return key not in self._packed or self._packed[key].in_runs
+    def reads_by_rows(self, key: str) -> bool:
+        return key not in self._packed or self._packed[key].by_rows
 
     @cached_property
     def _packed(self) -> dict[str, Packed]:
         headers = self._headers
         try:
-            packed = _FORMATS[self.method](headers, self._settings)
+            packed = QUANT_METHODS[self.method](headers, self._settings)
         except UserError:
             raise
         except (ValueError, TypeError) as error:
             raise self._unreadable(str(error)) from error
-        name, dtype = self._files.name, _DTYPES[self._dtype]
+        name = self._files.name
+        dtype = _DTYPES[self._dtype]
         logger.info("%s: dequantising %d %s tensors to %s", name, len(packed), self.method, dtype)
         return packed
 
@@ -153,7 +146,7 @@ def open_weights(files: ModelFiles, config: PreTrainedConfig) -> WeightFiles:
     if not (settings := found[0] or found[1]):
         return WeightFiles(files, main_file)
     method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if not isinstance(method, str) or method not in _FORMATS:
+    if not isinstance(method, str) or method not in QUANT_METHODS:
         raise UserError(
             f"{files.name} is quantised with {method or 'no quant_method'}, "
             f"which cannot be read; give {READABLE_FORMATS}"

@@ -25,7 +25,8 @@ def find_compressed(stored: StoredTensors, settings: dict[str, Any]) -> dict[str
         raise ValueError(f"the format {sparse} is not supported")
     if settings.get("transform_config"):
         raise ValueError("a transform_config is not supported, since it changes the forward pass")
-    config, packed = library.QuantizationConfig.model_validate(settings), {}
+    config = library.QuantizationConfig.model_validate(settings)
+    packed = {}
     schemes = [scheme for scheme in config.config_groups.values() if scheme.weights]
     extras = library.quantization.QuantizationMetadata.all_qparam_names()
     for key in (key for key in stored if key.endswith((".weight_scale", ".weight_packed"))):
@@ -43,13 +44,13 @@ def find_compressed(stored: StoredTensors, settings: dict[str, Any]) -> dict[str
             _shape(stored, parts, scheme.weights.group_size),
             [*parts.values(), *(name for name in others if name in stored)],
             partial(_read, stored, parts, compressor, scheme),
-            in_runs=False,
+            by_rows=False,
         )
     return packed
 
 
 def _scheme_of(module: str, schemes: list[Any], library: Any) -> Any:
-    """In the library's order: by name, by pattern, and then by class, which files do not record."""
+    """Return a module's scheme: by its name, by a pattern, or else by class, which no file has."""
     targets = [(target, scheme) for scheme in schemes for target in scheme.targets]
     for target, scheme in sorted(targets, key=lambda pair: ("re:" in pair[0], pair[0])):
         if library.match_name(module, target):
@@ -61,7 +62,7 @@ def _scheme_of(module: str, schemes: list[Any], library: Any) -> Any:
 
 
 def _shape(stored: StoredTensors, parts: dict[str, str], group: int | None) -> list[int]:
-    """From the headers where they tell, since a model may have 70,000 such weights."""
+    """Return a weight's shape, from headers where they tell, as there may be 70,000 of them."""
     if "weight" in parts:
         return stored[parts["weight"]].shape
     if group and group > 0:

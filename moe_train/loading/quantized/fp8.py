@@ -36,8 +36,9 @@ def find_fp8(stored: StoredTensors, settings: dict[str, Any]) -> dict[str, Packe
 
 
 def _block(key: str, shape: list[int], scales: list[int], declared: tuple[int, ...]) -> list[int]:
-    """Only the declared size may be cut short at an edge. FP4 and MXFP8 have sizes of their own."""
-    stack, sizes = shape[:-2], shape[-2:]
+    """Return the size of the blocks that share a scale. Only the declared size may be cut short."""
+    stack = shape[:-2]
+    sizes = shape[-2:]
     if scales in ([], [1], stack):
         return sizes
     grid = scales[-2:]
@@ -58,21 +59,21 @@ def _read(stored: StoredTensors, key: str, scale: str, block: list[int], rows: s
     if stack:
         return _expand(stored.read(key, rows), scales[rows], block, _PER_BYTE[dtype])
     start, stop, _ = rows.indices(height)
-    first, last = start // block[0], math.ceil(stop / block[0])
+    first = start // block[0]
+    last = math.ceil(stop / block[0])
     top = first * block[0]
     codes = stored.read(key, slice(top, stop))
     return _expand(codes, scales[first:last], block, _PER_BYTE[dtype])[start - top :]
 
 
 def _expand(codes: Tensor, scales: Tensor, block: list[int], per_byte: int) -> Tensor:
-    """transformers takes all blocks to be whole, so those at the edges are filled up for it."""
+    """Dequantise the codes. transformers needs whole blocks, so those at the edges are padded."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
     height, width = codes.shape[-2:]
     right = scales.shape[-1] * block[1] // per_byte - width
     below = scales.shape[-2] * block[0] - height
     codes = pad(codes.view(torch.uint8), (0, right, 0, below)).view(codes.dtype)
-    whole: Tensor = Fp8Dequantize(None).convert({"weight": codes, "weight_scale_inv": scales})[
-        "weight"
-    ]
+    tensors = {"weight": codes, "weight_scale_inv": scales}
+    whole: Tensor = Fp8Dequantize(None).convert(tensors)["weight"]
     return whole[..., :height, : width * per_byte]

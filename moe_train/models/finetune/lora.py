@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -190,7 +190,7 @@ def adapters_rewound(model: nn.Module) -> Iterator[None]:
 
     Adapters that began at zero still run, since sharded engines expect the same calls in each pass.
     """
-    modules = [module for module in model.modules() if "is_rewound" in vars(module)]
+    modules: list[Any] = [module for module in model.modules() if "is_rewound" in vars(module)]
     for module in modules:
         module.is_rewound = True
     try:
@@ -225,10 +225,3 @@ def to_peft(name: str, factor: Tensor) -> Tensor:
     if ".lora_A" in name:
         return factor.flatten(0, 1)
     return factor.permute(1, 2, 0).flatten(1).contiguous()
-
-
-def from_peft(name: str, factor: Tensor, rank: int) -> Tensor:
-    """Return a stack's factor, given as peft stores it, with the experts along dimension 0."""
-    if ".lora_A" in name:
-        return factor.unflatten(0, (-1, rank))
-    return factor.unflatten(1, (rank, -1)).permute(2, 0, 1).contiguous()

@@ -87,8 +87,14 @@ def narrowable(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def narrow(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
-    """Give some `narrowable` weights of an empty model a 16-bit dtype, or one of `FORMATS`."""
+def narrow(
+    model: nn.Module, dtypes: Mapping[str, torch.dtype], stream_dtype: torch.dtype | None
+) -> None:
+    """Give some `narrowable` weights of an empty model a 16-bit dtype, or one of `FORMATS`.
+
+    Args:
+        stream_dtype: of the residual stream. None is for a run, whose engine decides it.
+    """
     replacements = {
         model.get_parameter(name): _empty_weight(name, model.get_parameter(name).shape, dtype)
         for name, dtype in dtypes.items()
@@ -102,7 +108,7 @@ def narrow(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
             module.bias = bias
             model.set_submodule(path, module)
         if narrowed and type(module) is nn.Embedding:
-            module.register_forward_hook(partial(_widen, model))
+            module.register_forward_hook(partial(_widen, model, stream_dtype))
         for name, weight in narrowed.items():
             module.register_parameter(name, weight)
 
@@ -120,6 +126,7 @@ def _empty_weight(name: str, shape: torch.Size, dtype: torch.dtype) -> nn.Parame
     return nn.Parameter(empty, requires_grad=False)
 
 
-def _widen(model: nn.Module, _: nn.Module, __: object, embedded: Tensor) -> Tensor:
-    """Give the residual stream the dtype of the weights that learn."""
-    return embedded.to(working_dtype(model))
+def _widen(
+    model: nn.Module, dtype: torch.dtype | None, _: nn.Module, __: object, embedded: Tensor
+) -> Tensor:
+    return embedded.to(dtype or working_dtype(model))

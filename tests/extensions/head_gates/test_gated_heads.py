@@ -7,11 +7,11 @@ from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import moe_train
-from moe_train.checkpoint.catalog import open_trained
 from moe_train.cli import main
 from moe_train.data.packing import as_batch, pack
 from moe_train.extensions.head_gates.gates import gates_from, layer_gaps, mean_jaccard_distance
 from moe_train.extensions.head_gates.settings import GATED_FAMILIES
+from moe_train.loading.opening import open_run
 from moe_train.objectives.factory import make_objective
 from moe_train.training import run as running
 from tests.support.families import assert_same_logits, gated, saved, saved_encoder, stock
@@ -189,7 +189,7 @@ def test_more_sparsity_closes_more_gates_and_the_frozen_model_stays_out_of_it(pr
     assert (abs(metrics["substitute/connections/other_row/rise"]) > 1e-7) == (
         predictor == "encoder"
     )
-    assert all(".graph." in key for key in open_trained(high).manifest.tensors)
+    assert all(".graph." in key for key in open_run(high).checkpoint.manifest.tensors)
     assert "Gates between heads" in moe_train.report(high).read_text()
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import moe_train
 from moe_train.cli import main
+from moe_train.loading.transformers_source import TransformersSource
 from moe_train.training import precision
 from tests.support.families import MOE, OTHERS, UPCYCLED, assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until, sampled
@@ -109,7 +110,8 @@ def test_a_run_from_before_dtypes_were_recorded_resumes_in_fp32(lora, monkeypatc
     own = f"model.pretrained={saved('olmoe', torch.bfloat16)}", *lora, "train.precision=auto"
     own += ("checkpoint.every=2",)
     with monkeypatch.context() as earlier:
-        earlier.setattr("moe_train.loading.transformers_source.Pretrained.dtype", lambda _: None)
+        earlier.setattr(TransformersSource, "dtype", lambda _: None)
+        earlier.setattr(TransformersSource, "stored_dtype", lambda *_: torch.float32)
         run = moe_train.train(None, *own).dir
     losses = series(run, "train/loss")
     shutil.rmtree(run / "checkpoints/step-000003")
