@@ -211,7 +211,10 @@ def in_llama_cpp(program: str, model: Path) -> Answers:
 def difference(run: Path, folder: Path, answers: Answers) -> float | str:
     if isinstance(answers, str):
         return answers
-    model, tokenizer = moe_train.load_model(run), transformers.AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = (
+        moe_train.load_model(run, merge=True),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
     if [ids for ids, _ in answers] != tokenizer(PROMPTS).input_ids:
         return "other tokens"
     if not type(model).__module__.startswith("moe_train"):

@@ -71,32 +71,36 @@ def trained(*overrides):
 
 def pruned_by_each_method():
     """As `moe-train prune`, but with one survey for all. It leaves the default's model."""
-    import torch
-
     from moe_train.analysis.survey import survey
     from moe_train.data.sampler import evenly_spaced
-    from moe_train.inference.model_choice import open_model
-    from moe_train.inference.samples import in_batches, stores_of
-    from moe_train.loading.frozen_model import collect_dropped, frozen_model
-    from moe_train.loading.saved_model import SavedFiles
-    from moe_train.tools.prune.pruning import METHODS, losses
-    from moe_train.tools.prune.ranking import best, merits
-    from moe_train.tools.prune.smaller import Smaller
+    from moe_train.inference.data import open_sample_text, sample_batches
+    from moe_train.inference.runner import Runner
+    from moe_train.inference.settings import Reading, settings_for
+    from moe_train.loading.materialization import collect_dropped, materialize
+    from moe_train.loading.opening import open_source
+    from moe_train.tools.prune.pruning import losses
+    from moe_train.tools.prune.ranking import METHODS, best, merits
+    from moe_train.tools.prune.smaller import SmallerModel
 
     def show(name, model):
-        found = "".join(f"{loss:>9.3f}" for loss in losses(model, held_out).values())
+        found = "".join(f"{loss:>9.3f}" for loss in losses(Runner(model), held_out).values())
         print(f"{name:<18}{found}", file=sys.__stdout__, flush=True)
 
-    opened, cpu = open_model(MODEL), torch.device("cpu")
-    stores = stores_of(opened, ["sample.txt", "prose.txt", "code.txt"], LENGTH, None, None)
-    rows = {name: evenly_spaced([store], LENGTH, 64) for name, store in stores.items()}
-    held_out = {name: in_batches(own, LENGTH) for name, own in rows.items()}
-    whole = frozen_model(opened.saved, cpu)
+    source = open_source(MODEL)
+    paths = ["sample.txt", "prose.txt", "code.txt"]
+    _, stores = open_sample_text(
+        source, source.tokenizer(), settings_for(source), paths, Reading(), LENGTH
+    )
+    held_out = {
+        name: sample_batches(evenly_spaced([store], LENGTH, 64), LENGTH)
+        for name, store in stores.items()
+    }
+    whole = materialize(source)
     layers = survey(whole, held_out.pop("sample")).layers
     show("all experts", whole)
     del whole
     for keep in (0.75, 0.5):
-        smaller = Smaller(opened.saved, keep)
+        smaller = SmallerModel(source, keep)
         for method in METHODS:
             collect_dropped()
             (folder := Path(f"{method}-{keep}")).mkdir()
@@ -104,7 +108,7 @@ def pruned_by_each_method():
                 n: best(merits(own, method, 0, n), smaller.count, 1) for n, own in layers.items()
             }
             smaller.write(folder, kept)
-            show(f"{keep:.0%}, {method}", frozen_model(SavedFiles(str(folder)), cpu))
+            show(f"{keep:.0%}, {method}", materialize(open_source(folder)))
             if (keep, method) == (0.75, METHODS[0]):
                 folder.rename("pruned")
             else:

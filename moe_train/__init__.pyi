@@ -2,8 +2,6 @@
 from .analysis.learning import analyze as analyze
 from .analysis.report.writer import report as report
 from .analysis.runs import runs as runs
-from .checkpoint.catalog import load_model as load_model
-from .checkpoint.catalog import load_tokenizer as load_tokenizer
 from .config.loader import load_config as load_config
 from .config.schema import Config as Config
 from .diagnostics.monitor import Monitor as Monitor
@@ -13,7 +11,9 @@ from .errors import UserError as UserError
 from .exporting.formats import export as export
 from .extensions.events.prediction import predict as predict
 from .inference.evaluation import evaluate as evaluate
-from .inference.evaluation import generate as generate
+from .inference.generation import generate as generate
+from .inference.loaded_model import load_model as load_model
+from .inference.loaded_model import load_tokenizer as load_tokenizer
 from .models.builder import build_model as build_model
 from .models.moe.drop_in import MoE as MoE
 from .models.moe.experts import Experts as Experts

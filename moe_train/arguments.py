@@ -29,7 +29,7 @@ _IN_WORDS = {
 def type_checked(function: Callable[P, T]) -> Callable[P, T]:
     """Make the function raise a `UserError` for an argument that contradicts its annotation.
 
-    An argument that is annotated as `object` or `Any` is left for the function to check.
+    An argument whose annotation is a string, such as `GivenData`, is for the function to check.
     """
     signature = inspect.signature(function)
 
@@ -51,7 +51,7 @@ def type_checked(function: Callable[P, T]) -> Callable[P, T]:
 
 def _fits(value: Any, annotation: Any) -> bool:
     kind = get_origin(annotation) or annotation
-    if kind is Any:
+    if kind is Any or isinstance(kind, str):
         return True
     if kind in (Union, UnionType):
         return any(_fits(value, option) for option in get_args(annotation))

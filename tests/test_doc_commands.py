@@ -130,7 +130,7 @@ def files(corpus_file, finished_run):
 @pytest.mark.usefixtures("files")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_succeed(page, quick, finished_run, monkeypatch):
-    monkeypatch.setattr("moe_train.inference.trained_run._PRICING_TOKENS", 256)
+    monkeypatch.setattr("moe_train.inference.interventions._PRICING_TOKENS", 256)
     if page.name == "run-folder.md":  # it builds on the README's
         shutil.copytree(finished_run.dir, "runs/tiny")
     for line in commands_in(page):

@@ -14,10 +14,11 @@ from moe_train.analysis.matrices import cka, matrix_metrics, pwcca
 from moe_train.arguments import PathName, type_checked
 from moe_train.checkpoint.catalog import checkpoint_path, saved_steps
 from moe_train.checkpoint.dynamics import Dynamics, RouterInfo, saved_dynamics
-from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import user_path
+from moe_train.loading.opening import open_run
+from moe_train.loading.views import Merged
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ def _weight_reader(folder: RunFolder, dynamics: Dynamics, last: Dynamics) -> _Re
     """Return a reader of the probed weights or, at the last step, of all of its checkpoint's."""
     step = dynamics.index.step
     if dynamics is last and step in saved_steps(folder):
-        return Checkpoint(checkpoint_path(folder, step)).reader()
+        return Merged(open_run(checkpoint_path(folder, step))).read
     return lambda name: dynamics.get(f"weights/{name}")
 
 

@@ -4,13 +4,14 @@ import argparse
 from typing import Any
 
 import moe_train
-from moe_train.cli.settings import add_model, add_reading
+from moe_train.cli.settings import add_model, add_precision, add_reading
 from moe_train.cli.table import print_json, print_table
 from moe_train.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_precision(parser)
     parser.add_argument(
         "--data",
         metavar="FILE",

@@ -1,16 +1,17 @@
-"""Continue a prompt with a run's model, or a transformers model."""
+"""Continue a prompt with any model."""
 
 import argparse
 from typing import Any
 
 import moe_train
-from moe_train.cli.settings import add_model
+from moe_train.cli.settings import add_model, add_precision
 from moe_train.errors import UserError
 from moe_train.tracking.notices import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_precision(parser)
     parser.add_argument("--prompt", metavar="TEXT", default="", help="default: a new document")
     parser.add_argument("--max-new-tokens", metavar="N", type=int, default=128, help="default: 128")
     parser.add_argument("--temperature", type=float, default=0.8, help="default: 0.8; 0 is greedy")

@@ -2,10 +2,12 @@
 
 import argparse
 import os
+from typing import get_args
 
+from moe_train.config.fields import Precision
 from moe_train.config.loader import PRESETS
 
-_MODEL = "a run, a checkpoint, a transformers folder or a hub id"
+_MODEL = "a run, a checkpoint, a transformers or peft folder, or a hub id"
 _REVISION = "a hub model's branch, tag or commit"
 
 
@@ -20,6 +22,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def split_settings(settings: list[str]) -> tuple[str | None, list[str]]:
+    """Return the name of the config, if the first argument is one, and the overrides."""
     # Path.exists would raise on an override too long to be a file's name.
     if settings and ("=" not in settings[0] or os.path.exists(settings[0])):  # noqa: PTH110
         return settings[0], settings[1:]
@@ -31,8 +34,16 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", metavar="NAME", help=_REVISION)
 
 
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        choices=get_args(Precision),
+        help="what to compute in; default: a run's own precision, or the fastest for the model",
+    )
+
+
 def add_sample(parser: argparse.ArgumentParser, tokens: str) -> None:
-    """The model, and the text to study it on."""
+    """Add the arguments for a model and the text to study it on."""
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("--revision", metavar="NAME", help=_REVISION)
     about = "a file, folder, glob or hub dataset; may be repeated"

@@ -1,1 +1,1 @@
-"""A run or a transformers model, opened to be evaluated or to generate."""
+"""Uses a model on one process: loads it, evaluates it, and generates with it."""

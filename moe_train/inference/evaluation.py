@@ -1,28 +1,47 @@
-"""Uses a run or a transformers model: its loss on text, and its continuation of a prompt."""
+"""`moe_train.evaluate`: a model's loss on text, and its scores on lm-eval's tasks."""
 
-import math
-import os
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
+
+from transformers import PreTrainedTokenizerBase
 
 from moe_train.analysis.tasks import Tasks, check_tasks, task_model
-from moe_train.config.fields import listed
-from moe_train.data.chat.encoder import ChatEncoder
-from moe_train.data.readers.chat_rows import Conversation
+from moe_train.arguments import PathName, type_checked
+from moe_train.config.fields import Precision, listed
+from moe_train.data.given_rows import GivenData, as_locations
+from moe_train.data.store import Store
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError, first_that_holds
-from moe_train.inference.model_choice import open_model
-from moe_train.inference.samples import asks_as_chat
-from moe_train.inference.substitution import substitution_metrics, tests_for
-from moe_train.loading.saved_model import SavedRun
-from moe_train.models.generation import Sampling
+from moe_train.inference.data import RunData, open_given_data
+from moe_train.inference.interventions import (
+    Scorer,
+    apply_budget,
+    check_budget,
+    check_substitution,
+    substitution_metrics,
+)
+from moe_train.inference.loaded_source import AnyModel, LoadedSource, open_model
+from moe_train.inference.runner import running
+from moe_train.inference.settings import (
+    Reading,
+    batching_for,
+    settings_for,
+    with_seq_len,
+    without_reference,
+)
+from moe_train.loading.source import ModelSource
 from moe_train.objectives.data_check import check_data
-from moe_train.objectives.writer import writer_of
+from moe_train.objectives.factory import make_objective
 from moe_train.training.reference import attach_reference, check_context
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
+logger = logging.getLogger(__name__)
 
+
+@type_checked
 def evaluate(
-    run: str | os.PathLike[str],
-    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    run: AnyModel,
+    data: "GivenData | None" = None,
     *,
     text_field: str | None = None,
     encoding: str | None = None,
@@ -30,21 +49,22 @@ def evaluate(
     date_format: str | None = None,
     budget: float | None = None,
     substitute: bool = False,
-    tasks: Sequence[str] = (),
+    tasks: PathName | Sequence[PathName] = (),
     limit: int | None = None,
     seq_len: int | None = None,
     revision: str | None = None,
     chat: bool | None = None,
     fewshot: int | None = None,
+    dtype: Precision | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> dict[str, float]:
-    """A model's `val/...` metrics, computed in fp32, and for a run its `step`.
-
-    On the run's own validation text, or on all of `data`: a file, folder, glob or hub dataset,
-    or a list of them, read with the run's settings unless others are given. `decimal` and
-    `date_format` are for an event table.
+    """Return a model's `val/...` metrics, and for a run its `step`, as `moe-train eval` does.
 
     Args:
-        run: a run, a checkpoint, or a transformers folder or hub id, which needs `data` or `tasks`.
+        run: a run, a checkpoint, a transformers or peft folder, a hub id, or a loaded model.
+        data: a file, folder, glob, hub dataset or `Dataset`, a list of them, or a list of rows. It
+            is read with the run's settings unless others are given; `decimal` and `date_format`
+            are for an event table. By default, the run's own validation text.
         budget: for a model with paths, the mean cost to run at.
         substitute: add `substitute/...`, the rise in loss when the routes are replaced.
         tasks: lm-eval's names or task files, for `tasks/...`. Alone, they replace `val/...`.
@@ -53,112 +73,111 @@ def evaluate(
             a conversation needs it.
         revision: a hub model's branch, tag or commit.
         chat: put the tasks through the chat template. By default, if the run trained on chats or
-            a transformers model has a template.
+            another model has a template.
         fewshot: solved examples before each question. By default the task's own number.
+        dtype: what to compute in. By default a run's own precision, or else the fastest that
+            suits the model.
+        tokenizer: that of a loaded model, unless it is from `load_model`.
     """
+    task_names = list(map(str, listed(tasks)))
+    reading = Reading(text_field, encoding, decimal, date_format)
+    scores_text = data is not None or substitute or not task_names
     faults = {
         "limit must be at least 1, and goes with tasks": (
-            limit is not None and (limit < 1 or not tasks)
+            limit is not None and (limit < 1 or not task_names)
         ),
         "fewshot must be 0 or more, and goes with tasks": (
-            fewshot is not None and (fewshot < 0 or not tasks)
+            fewshot is not None and (fewshot < 0 or not task_names)
         ),
-        "--chat and --no-chat go with --tasks": chat is not None and not tasks,
+        "--chat and --no-chat go with --tasks": chat is not None and not task_names,
         "--text-field, --encoding, --decimal and --date-format go with --data": (
-            data is None and (text_field or encoding or decimal or date_format)
+            data is None and any(reading)
         ),
         "--seq-len is for the loss on text; tasks take all the model's positions": (
-            seq_len is not None and tasks and data is None and not substitute
+            seq_len is not None and not scores_text
         ),
     }
     if fault := first_that_holds(faults):
         raise UserError(fault)
-    opened = open_model(run, revision)
-    if seq_len is not None:
-        opened.set_seq_len(seq_len)
-    if data is not None or (tasks and not substitute):
-        opened.score_as_any_model()
-    elif opened.config.objective.uses_frozen_model and isinstance(saved := opened.saved, SavedRun):
-        compared = opened.objective, opened.model, opened.tokenizer, opened.ranks.device
-        attach_reference(*compared, saved.checkpoint)
-    stores = None
-    if data is not None:
-        paths = [*map(os.fspath, listed(data))]
-        given = opened.reading(paths, text_field, encoding, decimal, date_format)
-        stores = opened.stores_for(given, seq_len)
-    metrics: dict[str, float] = {} if opened.step is None else {"step": opened.step}
-    if substitute and not tests_for(opened.model):
-        raise UserError(
-            "the substitution test needs one of moe-train's own routers, and this model is dense "
-            "or has its own"
-        )
+    paths = None if data is None else as_locations(data)
+
+    # All that can be refused comes before the weights are read.
+    source = open_model(run, revision, tokenizer)
+    tokenizer = source.tokenizer()
+    config = settings_for(source, dtype)
+    run_data = RunData(source)
     if budget is not None:
-        opened.spend(budget)
-    if tasks:
-        check_tasks(opened.model.config)
-        tokenizer, rows = opened.tokenizer, opened.batching.micro_batch_size
-        loaded = Tasks([tasks] if isinstance(tasks, str) else tasks, limit, fewshot)
-        chat = asks_as_chat(opened, chat)
-        model = task_model(opened.model, tokenizer, opened.ranks.device, rows, chat)
-        loaded.try_generating(model)
-        metrics |= loaded.run(model)
-        if data is None and not substitute:
-            return metrics
-    if stores is None:
-        stores = opened.validation_stores()
-        check_context(opened.objective, stores.values())
-    check_data(opened.objective, "validation", stores.values())
-    model, batching = opened.model, opened.batching
-    metrics |= validation_metrics(
-        opened.observe, model, opened.objective, stores, batching, opened.ranks
-    )
-    metrics |= baseline_metrics(opened.objective, opened.training_stores(), stores.values())
+        check_budget(budget, config, run_data)
     if substitute:
-        metrics |= substitution_metrics(opened, stores)
+        check_substitution(source.outline, run_data)
+    loaded_tasks = None
+    if task_names:
+        check_tasks(source.config)
+        loaded_tasks = Tasks(task_names, limit, fewshot)
+    stores: dict[str, Store] = {}
+    if paths is not None:
+        config, stores = open_given_data(source, tokenizer, config, paths, reading, seq_len)
+    elif scores_text:
+        config = config if seq_len is None else with_seq_len(config, source, seq_len)
+        stores = run_data.validation_stores()
+    else:
+        config = without_reference(config)
+    if config.objective.uses_frozen_model and _is_merged(source):
+        raise UserError("this run's loss needs its adapters unmerged; give the run, or data=")
+
+    metrics: dict[str, float] = {}
+    if source.checkpoint:
+        metrics["step"] = source.checkpoint.manifest.step
+    with running(source, config) as runner:
+        objective = make_objective(config, runner.model.config)
+        attach_reference(objective, runner.model, tokenizer, runner.device, source.checkpoint)
+        scorer = Scorer(runner, objective, batching_for(source, config, runner.device))
+        if budget is not None:
+            apply_budget(budget, scorer, run_data)
+        if loaded_tasks:
+            as_chat = _asks_as_chat(source, tokenizer) if chat is None else chat
+            metrics |= _task_metrics(loaded_tasks, scorer, tokenizer, as_chat)
+        if stores:
+            metrics |= _text_metrics(scorer, stores, run_data)
+        if substitute:
+            metrics |= substitution_metrics(scorer, run_data, stores)
     return metrics
 
 
-def generate(
-    run: str | os.PathLike[str],
-    prompt: str = "",
-    *,
-    max_new_tokens: int = 128,
-    temperature: float = 0.8,
-    top_p: float = 0.95,
-    seed: int = 0,
-    budget: float | None = None,
-    chat: bool = False,
-    revision: str | None = None,
-) -> str:
-    """The prompt and the model's continuation of it. Temperature 0 is greedy.
+def _is_merged(source: ModelSource) -> bool:
+    """Return whether `load_model` has merged adapters into this model."""
+    provenance = source.provenance if isinstance(source, LoadedSource) else None
+    return bool(provenance and provenance.is_merged and provenance.source.added)
 
-    `run` is a run, a checkpoint, a transformers folder, or a hub id at `revision`. For a model
-    with paths, `budget` is the mean cost to run at. With `chat`, the prompt is a user's turn, and
-    the result is the assistant's answer alone.
-    """
-    greedy = not temperature
-    limits = {
-        "max_new_tokens must be at least 1": max_new_tokens >= 1,
-        "temperature must be 0, or at least 0.0001": greedy or 1e-4 <= temperature < math.inf,
-        "top_p must be above 0 and at most 1": 0 < top_p <= 1,
-        "seed must be from 0 to 2**63": 0 <= seed <= 2**63,
-        "the prompt must be valid Unicode": prompt.encode(errors="ignore").decode() == prompt,
-    }
-    for limit, met in limits.items():
-        if not met:
-            raise UserError(limit)
-    opened = open_model(run, revision)
-    opened.score_as_any_model()
-    writer = writer_of(opened.objective)
-    if budget is not None:
-        opened.spend(budget)
-    tokenizer = opened.tokenizer
-    if not chat:
-        ids = writer.ids_of(tokenizer, prompt)
-    elif tokenizer.chat_template:
-        question = Conversation([{"role": "user", "content": prompt}])
-        ids = ChatEncoder(tokenizer).encode(question, prompting=True).ids
-    else:
-        raise UserError("this model's tokenizer has no chat template; leave --chat out")
-    sampling = Sampling(max_new_tokens, opened.ranks.device, 0, temperature, top_p, seed)
-    return ("" if chat else prompt) + writer.write(opened.model, tokenizer, ids, sampling)
+
+def _asks_as_chat(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Decide whether tasks go through the chat template, and say which."""
+    has_template = bool(tokenizer.chat_template)
+    as_chat = source.checkpoint.manifest.state["has_chats"] if source.checkpoint else has_template
+    if as_chat:
+        logger.info("asking through the chat template; --no-chat asks in plain text")
+    elif has_template:
+        logger.info("asking in plain text, as the run trained; --chat uses the chat template")
+    return bool(as_chat)
+
+
+def _task_metrics(
+    tasks: Tasks, scorer: Scorer, tokenizer: PreTrainedTokenizerBase, as_chat: bool
+) -> dict[str, float]:
+    runner = scorer.runner
+    batch_size = scorer.batching.micro_batch_size
+    model = task_model(runner.model, tokenizer, runner.device, batch_size, as_chat)
+    with runner.computing():
+        tasks.try_generating(model)
+        return tasks.run(model)
+
+
+def _text_metrics(
+    scorer: Scorer, stores: Mapping[str, Store], run_data: RunData
+) -> dict[str, float]:
+    runner, objective, batching = scorer
+    check_context(objective, stores.values())
+    check_data(objective, "validation", stores.values())
+    ranks = Ranks(runner.device)
+    metrics = validation_metrics(runner.observe, runner.model, objective, stores, batching, ranks)
+    return metrics | baseline_metrics(objective, run_data.training_stores(), stores.values())

@@ -125,7 +125,7 @@ def run(quick, tmp_path_factory):
 
 
 def test_a_run_s_metrics_end_at_the_last_checkpoint(run):
-    found, weights = moe_train.analyze(run), moe_train.load_model(run).state_dict()
+    found, weights = moe_train.analyze(run), moe_train.load_model(run, merge=True).state_dict()
     name = "model.layers.1.mlp.experts.down_proj"
     [*_, last] = [row for row in found.matrices if (row["kind"], row["name"]) == ("weights", name)]
     assert [own["spectral"] for own in last["experts"]] == pytest.approx(

@@ -36,7 +36,9 @@ def test_json_and_safetensors_alone_rebuild_the_model(checkpoint):
         if key.startswith("model/")
     }
     assert by_hand["model.layers.0.mlp.gate.previous_share"].std() > 0
-    torch.testing.assert_close(dict(moe_train.load_model(checkpoint).state_dict()), by_hand)
+    torch.testing.assert_close(
+        dict(moe_train.load_model(checkpoint, merge=True).state_dict()), by_hand
+    )
 
 
 def test_only_the_newest_checkpoints_are_kept(quick):

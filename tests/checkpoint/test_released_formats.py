@@ -37,7 +37,7 @@ def test_a_stored_run_loads_and_resumes(fixture):
     shutil.copytree(fixture, Path.cwd(), dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
     ids = moe_train.load_tokenizer("run").encode(expected["text"])
-    logits = moe_train.load_model("run")(input_ids=torch.tensor([ids])).logits
+    logits = moe_train.load_model("run", merge=True)(input_ids=torch.tensor([ids])).logits
     assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
     moe_train.train("run/config.yaml")
     assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)
@@ -65,7 +65,7 @@ def test_a_run_that_masked_its_experts_resumes_with_state_for_the_trained_ones_a
     moe_train.train("run/config.yaml", "run.dir=run", "data.train=corpus.jsonl")
     assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)
     for step, logits in expected["logits"].items():
-        model = moe_train.load_model(f"run/checkpoints/step-00000{step}")
+        model = moe_train.load_model(f"run/checkpoints/step-00000{step}", merge=True)
         actual = model(input_ids=torch.arange(8)[None]).logits[0, -1, :8]
         assert actual.tolist() == pytest.approx(logits, abs=1e-5)
     tensors = read_manifest(Path("run/checkpoints/step-000004")).tensors

@@ -33,7 +33,9 @@ def weights(folder):
 
 
 def share_in(export, run):
-    trained = parameters_to_vector(moe_train.load_model(run).parameters()).detach().double()
+    trained = (
+        parameters_to_vector(moe_train.load_model(run, merge=True).parameters()).detach().double()
+    )
     change = trained - weights("base")
     return float((weights(export) - weights("base")) @ change / (change @ change))
 
@@ -69,7 +71,7 @@ def test_a_slight_run_is_not_lost_in_its_child_its_average_or_a_pruned_model(tun
         assert share_in(name, run) == pytest.approx(1)
     pruned = moe_train.prune(first, "pruned", corpus_file, tokens=64)
     head = transformers.AutoModelForCausalLM.from_pretrained("pruned").lm_head.weight
-    assert head.equal(moe_train.load_model(first).lm_head.weight)
+    assert head.equal(moe_train.load_model(first, merge=True).lm_head.weight)
     assert pruned.change_kept == 1
 
 

@@ -119,7 +119,8 @@ def test_experts_of_any_width_run_in_transformers_as_it_comes(dtype, quick):
     loaded = transformers.AutoModelForCausalLM.from_pretrained("out", dtype=dtype)
     assert loaded(torch.arange(5)[None]).logits.isfinite().all()
     assert_same_logits(
-        transformers.AutoModelForCausalLM.from_pretrained("out"), moe_train.load_model(run)
+        transformers.AutoModelForCausalLM.from_pretrained("out"),
+        moe_train.load_model(run, merge=True),
     )
 
 

@@ -96,7 +96,7 @@ class Trial:
 
     def isolation(self):
         """Every gradient is that of documents that ran alone, and no other weight moves."""
-        ours = moe_train.load_model(self.run / "checkpoints" / "step-000001")
+        ours = moe_train.load_model(self.run / "checkpoints" / "step-000001", merge=True)
         actual, expected = text_part(ours), self.reference[1]
         assert type(actual) is type(expected)
         torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=2e-5)
@@ -133,12 +133,12 @@ class Trial:
         assert exported.keys() - self.tensors.keys() <= {"lm_head.weight"}
         loaded = auto_class(self.family).from_pretrained("export").state_dict()
         torch.testing.assert_close(
-            loaded, moe_train.load_model(self.run).state_dict(), rtol=0, atol=0
+            loaded, moe_train.load_model(self.run, merge=True).state_dict(), rtol=0, atol=0
         )
 
     def lora(self):
         run = self.train("train.lora.rank=2", "optim.lr=1")
-        merged = moe_train.load_model(run)
+        merged = moe_train.load_model(run, merge=True)
         moe_train.export(run, "adapter", format="adapter")
         options = {"experts_implementation": "eager", "dtype": torch.float32}
         base = auto_class(self.family).from_pretrained(self.source, **options)

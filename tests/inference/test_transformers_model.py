@@ -62,7 +62,7 @@ def test_a_hub_id_is_read_at_its_revision(tmp_path, monkeypatch):
         ("generate base --budget 1", "a budget needs a run's training data"),
         ("generate base --chat", "has no chat template"),
         ("generate bare", "a model needs its tokenizer beside it"),
-        ("generate adapter", "holds only an adapter"),
+        ("generate adapter", "adapter_config.json"),
         ("generate runs/mistyped", "error: runs/mistyped is no folder here, and the hub"),
     ],
 )

@@ -57,7 +57,7 @@ def assert_keeps_its_reference(run):
 def test_dpo_starts_as_the_parent_and_level_with_its_reference(parent, tuning):
     assert_keeps_its_reference(moe_train.train(None, *dpo_from(parent, tuning)).dir)
     still = moe_train.train(None, *dpo_from(parent, tuning), "optim.lr=0").dir
-    weights = (moe_train.load_model(run).state_dict() for run in (still, parent))
+    weights = (moe_train.load_model(run, merge=True).state_dict() for run in (still, parent))
     torch.testing.assert_close(*weights, rtol=0, atol=1e-6)
 
 

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 import moe_train
 from moe_train.checkpoint import tensor_files
-from moe_train.inference.model_choice import open_model
 from moe_train.loading.files.weight_files import WeightFiles
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models import initial_weights
@@ -89,7 +88,7 @@ def test_files_are_opened_no_more_often_for_more_tensors(quick, monkeypatch):
     monkeypatch.setattr(tensor_files, "safe_open", opening := Mock(wraps=tensor_files.safe_open))
     config = transformers.MixtralConfig(**SIZES, num_local_experts=40)
     transformers.MixtralForCausalLM(config).save_pretrained("base")
-    assert_same_logits(open_model("base").model, stock("base"))
+    assert_same_logits(moe_train.load_model("base", merge=True), stock("base"))
     assert opening.call_count == 1
     run = moe_train.train(None, *quick, "train.steps=1", "run.dir=run")
     opening.reset_mock()

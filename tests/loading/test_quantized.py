@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 import moe_train
 from moe_train import UserError
 from moe_train.data.tokenizer import named_tokenizer
-from moe_train.inference.model_choice import open_model
 from moe_train.loading.files.model_files import ModelFiles
 from moe_train.loading.files.weight_files import open_weights
 from moe_train.loading.transformers_source import TransformersSource
@@ -57,7 +56,7 @@ def in_fp32(model):
 
 
 def loaded(folder):
-    return open_model(folder).model
+    return moe_train.load_model(folder, merge=True)
 
 
 def weights_of(folder):
@@ -181,7 +180,7 @@ def test_a_multimodal_model_may_have_the_settings_in_its_text_config():
 def test_a_run_on_one_exports_a_plain_model_and_an_adapter_that_transformers_loads(form, tuning):
     base = published(form)
     run = moe_train.train(None, *tuning, *LORA, f"model.pretrained={base}").dir
-    trained = moe_train.load_model(run)
+    trained = moe_train.load_model(run, merge=True)
     assert (logits_of(trained) - logits_of(dequantized(base))).abs().max() > 0.01
     moe_train.export(run, "merged", dtype="fp32")
     assert "quantization_config" not in Path("merged/config.json").read_text()
@@ -210,7 +209,7 @@ def test_a_qlora_adapter_gives_the_runs_logits_on_a_base_rounded_alike(form, nar
     for name, weight in rounded.named_parameters():
         if name.removesuffix(".weight").endswith("proj"):
             weight.data = expand(quantize(weight.data, FORMATS[narrow]), torch.float32)
-    adapt, trained = import_peft().PeftModel.from_pretrained, moe_train.load_model(run)
+    adapt, trained = import_peft().PeftModel.from_pretrained, moe_train.load_model(run, merge=True)
     assert (logits_of(rounded) - logits_of(trained)).abs().max() > 0.01
     assert_same_logits(adapt(rounded, "adapter"), trained, 1e-4)
     assert (logits_of(adapt(exact, "adapter")) - logits_of(trained)).abs().max() > 0.01

@@ -14,7 +14,7 @@ from tests.support.families import UPCYCLED, assert_same_logits, logits_of, save
 def upcycled(family, tuning, *overrides):
     """As it starts."""
     own = f"model.pretrained={saved(family)}", "model.moe.experts=4", "optim.lr=0", "train.steps=1"
-    return moe_train.load_model(moe_train.train(None, *tuning, *own, *overrides).dir)
+    return moe_train.load_model(moe_train.train(None, *tuning, *own, *overrides).dir, merge=True)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_the_loss_and_the_gradients_are_trls(student, teacher, temperature, shar
     found = [series(run.dir, f"train/{name}")[1] for name in ("loss", "kl", "lm_loss")]
     assert found == pytest.approx([loss.item(), kl.item(), lm_loss.item()], rel=1e-5)
     stepped = {name: p.detach() - p.grad for name, p in model.named_parameters()}
-    assert_close(dict(moe_train.load_model(run.dir).named_parameters()), stepped)
+    assert_close(dict(moe_train.load_model(run.dir, merge=True).named_parameters()), stepped)
 
 
 def test_a_run_teaches_a_new_model_which_then_needs_it_no_more(quick, finished_run, corpus_file):

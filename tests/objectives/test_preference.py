@@ -85,7 +85,7 @@ def test_three_steps_give_trls_losses_rewards_and_weights(lora, tuning):
         assert list(series(run.dir, f"train/{ours}").values()) == pytest.approx(expected, abs=1e-5)
     assert series(run.dir, "train/loss")[3] < math.log(2) - 0.01
     expected = trainer.model.merge_and_unload() if lora else trainer.model
-    assert_close(moe_train.load_model(run.dir).state_dict(), expected.state_dict())
+    assert_close(moe_train.load_model(run.dir, merge=True).state_dict(), expected.state_dict())
 
 
 def test_it_raises_the_held_out_accuracy_resumes_and_is_evaluated_as_it_trained(tuning):

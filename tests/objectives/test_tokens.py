@@ -245,7 +245,9 @@ def test_a_run_can_start_from_one_with_another_objective(finished_run, tuning):
         "objective.name=masked",
         "optim.lr=1e-30",
     )
-    theirs, ours = (moe_train.load_model(each.dir).state_dict() for each in (finished_run, run))
+    theirs, ours = (
+        moe_train.load_model(each.dir, merge=True).state_dict() for each in (finished_run, run)
+    )
     assert ours.keys() - theirs.keys() == {"model.embed_mask.weight"}
     assert_close(ours["lm_head.weight"], theirs["lm_head.weight"])
     with pytest.raises(moe_train.UserError, match="continues no text"):

@@ -26,7 +26,7 @@ def assert_llama_cpp_agrees(run, start, text=TEXT):
     ids = moe_train.load_tokenizer(run).encode(text, add_special_tokens=False)
     ids = ids if start is None else [start, *ids]
     assert llama_cpp_tokens("out/model.gguf", text) == ids
-    expected = perplexity(moe_train.load_model(run), ids, 32, 3, start)
+    expected = perplexity(moe_train.load_model(run, merge=True), ids, 32, 3, start)
     assert llama_cpp_perplexity("out/model.gguf", text, 32, 3) == pytest.approx(expected, rel=1e-3)
 
 

@@ -26,7 +26,10 @@ class Ours(NamedTuple):
 @pytest.fixture(scope="module")
 def ours(tuned):
     """Computed once, so that no two copies of the model are in memory together."""
-    model, ids = moe_train.load_model(tuned), moe_train.load_tokenizer(tuned).encode(TEXT)
+    model, ids = (
+        moe_train.load_model(tuned, merge=True),
+        moe_train.load_tokenizer(tuned).encode(TEXT),
+    )
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([ids[:LENGTH]])).logits
     return Ours(ids, logits, perplexity(model, ids, LENGTH, CHUNKS))

@@ -65,5 +65,7 @@ def sampled(cases, sample):
 def assert_same_run(actual, expected, tolerance=1e-5):
     for ours, theirs in zip(repeatable_lines(actual), repeatable_lines(expected), strict=True):
         assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance / 10)
-    weights = (moe_train.load_model(folder).state_dict() for folder in (actual, expected))
+    weights = (
+        moe_train.load_model(folder, merge=True).state_dict() for folder in (actual, expected)
+    )
     assert_close(*weights, tolerance)

@@ -12,7 +12,7 @@ import moe_train
 from moe_train.analysis.routes import explained_by_id
 from moe_train.cli import main
 from moe_train.errors import UserError
-from moe_train.loading import frozen_model
+from moe_train.loading import placement
 from tests.support.browser import opened
 from tests.support.families import saved, stock
 from tests.support.routing import KINDS
@@ -50,14 +50,14 @@ def test_shares_and_saliency_are_those_of_stock_transformers(files):
 def test_a_model_too_large_for_memory_gives_the_same_a_block_at_a_time(files, monkeypatch):
     folder, held = saved("glm4_moe", torch.bfloat16), []
     expected = moe_train.inspect(folder, files)
-    load = frozen_model._load
+    load = placement._load
 
-    def counting(saved, weights, shapes, *others):
-        held.append(sum(weight.numel() for weight in shapes))
-        load(saved, weights, shapes, *others)
+    def counting(fill, weights, shapes, *others):
+        held.append(sum(weight.numel() for weight in weights.values()))
+        load(fill, weights, shapes, *others)
 
-    monkeypatch.setattr(frozen_model, "room_for_a_copy", lambda: 0)
-    monkeypatch.setattr(frozen_model, "_load", counting)
+    monkeypatch.setattr(placement, "room_for_a_copy", lambda: 0)
+    monkeypatch.setattr(placement, "_load", counting)
     assert json.dumps(moe_train.inspect(folder, files)[:4]) == json.dumps(expected[:4])
     assert held == [0] * 8  # two blocks, in two probes and for two data sets
 

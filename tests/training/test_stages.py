@@ -43,7 +43,7 @@ def mixed(quick, corpus_file):
 
 
 def weights_of(run):
-    return moe_train.load_model(run).state_dict()
+    return moe_train.load_model(run, merge=True).state_dict()
 
 
 def assert_identical(actual, expected):

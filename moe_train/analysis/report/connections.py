@@ -1,4 +1,4 @@
-"""The learned connections as pictures, from the means over the probe batch."""
+"""Draws the learned connections, from the means over the probe batch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,14 +24,14 @@ def connection_charts(dynamics: Dynamics, config: Config) -> Iterator[Chart]:
         by_layer = [dynamics[f"{prefix}layers/{n}"].numpy() for n in range(model.layers)]
         weights = layer_weights(by_layer, model)
         most = float(np.nanmax(np.abs(np.nan_to_num(weights, posinf=0, neginf=0)), initial=1))
-        for title, own in zip(_STREAMS, weights, strict=True):
+        for title, means in zip(_STREAMS, weights, strict=True):
             note = "The mean weight of each source. A plain model has ones on the diagonal alone."
             labels = "source, where 0 is the embedding", "reading layer"
-            yield grid_chart(title, note, own, labels, model.layers, (-most, most))
+            yield grid_chart(title, note, means, labels, model.layers, (-most, most))
 
 
 def layer_weights(by_layer: list[NDArray[Any]], model: ModelConfig) -> NDArray[Any]:
-    """[4, layer, source], each stream's mean over its heads. NaN where there is no such source."""
+    """Return [4, layer, source]: each stream's mean over its heads, or NaN for no such source."""
     by_head = model.connections.mixing == "head"
     widths = [model.heads, model.kv_heads, model.kv_heads] if by_head else [1] * 3
     means = np.full((len(_STREAMS), len(by_layer), len(by_layer)), np.nan)

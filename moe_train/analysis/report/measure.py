@@ -38,7 +38,7 @@ _OF_AN_OBJECTIVE = {
 
 
 def shared_measure(configs: Sequence[Config]) -> Measure | None:
-    """Find a metric that means the same in all the runs. None if they have none."""
+    """Return a metric that means the same in all the runs, if they have one."""
 
     def agree(aspect: Callable[[Config], object]) -> bool:
         return all(aspect(config) == aspect(configs[0]) for config in configs)
@@ -55,7 +55,7 @@ def shared_measure(configs: Sequence[Config]) -> Measure | None:
 
 
 def _validation_text(config: Config) -> object:
-    """Give the settings that decide which text is scored."""
+    """Return the settings that decide which text is scored."""
     settings = config.data.model_dump(exclude={*_NOT_OF_THE_TEXT, "train"})
     held_out_of = None if config.data.val else _training_text(config)
     return settings, held_out_of, config.model.connections.unscored
@@ -66,7 +66,7 @@ def _training_text(config: Config) -> object:
 
 
 def _tokenizer(config: Config) -> object:
-    """Give the settings that decide the tokenizer, which `bpe` trains on the run's own text."""
+    """Return the settings that decide the tokenizer, which `bpe` trains on the run's own text."""
     data = config.data
     if data.tokenizer != "bpe":
         return data.tokenizer

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from moe_train.analysis.report import experts
-from moe_train.analysis.report.additions import additions_for
+from moe_train.analysis.report.additions import Headline, additions_for
 from moe_train.analysis.report.charts import ALARM, Chart, Line, chart, color, shades, thinned
 from moe_train.analysis.report.connections import connection_charts
 from moe_train.analysis.report.heat_maps import COLORS, HeatMaps
@@ -17,27 +17,36 @@ from moe_train.checkpoint.dynamics import Dynamics, saved_dynamics
 from moe_train.config.tree import to_yaml
 
 _LAYERS_IN_LEGEND = 8
+_HEADLINES = (
+    Headline("val/loss", "validation loss"),
+    Headline("train/loss", "training loss"),
+    Headline("train/tokens", "tokens", "{:,.0f}"),
+    Headline("train/tokens_per_sec", "tokens a second", "{:,.0f}"),
+    Headline("moe/max_load", "busiest expert, of even", "{:.1f}\u00d7"),
+    Headline("val/routing_drift", "routing drift", "{:.1%}"),
+    Headline("val/accuracy", "accuracy", "{:.1%}"),
+    Headline("val/copy_accuracy", "of copying", "{:.1%}"),
+    Headline("paths/cost", "path cost", "{:.2f}"),
+)
 
 
 def single_page(run: History, maps: HeatMaps | None) -> dict[str, Any]:
     alarms = by_gravity(run.status.alarms) if run.status else []
-    troubled = {a.layer for a in alarms if a.layer is not None and a.cleared_step is None}
+    active = [alarm for alarm in alarms if alarm.cleared_step is None]
+    troubled = {alarm.layer for alarm in active if alarm.layer is not None}
     marks = [alarm.first_step for alarm in alarms]
     steps = saved_dynamics(run.folder)
     dynamics = Dynamics(run.folder, steps[-1]) if steps else None
-    layers = maps.loads.layers if maps else []
     return {
         "title": run.name,
         "verdict": judge(run),
         "alarms": alarms,
         "rollbacks": run.status.rollbacks if run.status else [],
-        "figures": dict(_figures(run)),
+        "headlines": dict(_headlines(run)),
         "training": list(_training_charts(run, marks)),
         "routing": list(_routing_charts(run, marks, troubled)),
         "connections": list(connection_charts(dynamics, run.config)) if dynamics else [],
-        "heat_maps": [
-            (n, maps.image(place), n in troubled) for place, n in enumerate(layers) if maps
-        ],
+        "heat_maps": _heat_map_images(maps, troubled) if maps else [],
         "maps": maps,
         "has_baseline": run.has_baseline,
         "scale": ", ".join(COLORS),
@@ -48,38 +57,36 @@ def single_page(run: History, maps: HeatMaps | None) -> dict[str, Any]:
     }
 
 
-def _figures(run: History) -> Iterator[tuple[str, str]]:
-    shown = {
-        "val/loss": ("validation loss", "{:.3f}"),
-        "train/loss": ("training loss", "{:.3f}"),
-        "train/tokens": ("tokens", "{:,.0f}"),
-        "train/tokens_per_sec": ("tokens a second", "{:,.0f}"),
-        "moe/max_load": ("busiest expert, of even", "{:.1f}\u00d7"),
-        "val/routing_drift": ("routing drift", "{:.1%}"),
-        "val/accuracy": ("accuracy", "{:.1%}"),
-        "val/copy_accuracy": ("of copying", "{:.1%}"),
-        "paths/cost": ("path cost", "{:.2f}"),
-    }
-    for metric, label, form in additions_for(run.config).headlines:
-        shown[metric] = label, form
-    values = {metric: run.last(metric) for metric in shown} | {
+def _heat_map_images(maps: HeatMaps, troubled: set[int]) -> list[tuple[int, str, bool]]:
+    layers = enumerate(maps.loads.layers)
+    return [(layer, maps.image(place), layer in troubled) for place, layer in layers]
+
+
+def _headlines(run: History) -> Iterator[tuple[str, str]]:
+    """Yield the labels and values at the top of the page."""
+    for stage in run.config.stages:
+        yield f"from step {stage.step:,}", str(stage)
+    if "val/loss" in run.series:
+        steps, losses = run.series["val/loss"]
+        if steps[0] == 0 and run.step > 0:
+            yield "validation loss at step 0", f"{losses[0]:.3f}"
+    averaged = {
         "train/tokens_per_sec": run.tokens_per_sec,
         "moe/max_load": run.settled("moe/max_load"),
     }
-    for stage in run.config.stages:
-        yield f"from step {stage.step:,}", str(stage)
-    if "val/loss" in run.series and run.series["val/loss"][0][0] == 0 < run.step:
-        yield "validation loss at step 0", f"{run.series['val/loss'][1][0]:.3f}"
-    for metric, (label, form) in shown.items():
+    for metric, label, template in (*_HEADLINES, *additions_for(run.config).headlines):
         if metric in run.series:
-            value = values[metric]
-            yield label, form.format(value) if math.isfinite(value) else "not finite"
+            value = averaged.get(metric, run.last(metric))
+            yield label, template.format(value) if math.isfinite(value) else "not finite"
 
 
 def _lines(run: History, pattern: str) -> list[Line]:
-    """For the metrics that match, labelled by the pattern's group."""
-    found = [(m[1], run.series[name]) for name in run.series if (m := re.fullmatch(pattern, name))]
-    return [thinned(label, color(number), *series) for number, (label, series) in enumerate(found)]
+    """Return a line for each metric that matches, labelled by the pattern's group."""
+    matches = filter(None, (re.fullmatch(pattern, metric) for metric in run.series))
+    return [
+        thinned(match[1], color(number), *run.series[match.string])
+        for number, match in enumerate(matches)
+    ]
 
 
 def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
@@ -96,9 +103,10 @@ def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
 
 
 def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Iterator[Chart]:
-    moe, draw = run.config.model.moe, partial(chart, marks=marks)
+    draw = partial(chart, marks=marks)
     if lines := _layer_lines(run, "max_load", troubled):
-        most = max((pool.experts / pool.top_k for pool in moe.pools()), default=1)
+        pools = run.config.model.moe.pools()
+        most = max((pool.experts / pool.top_k for pool in pools), default=1)
         note = f"Its share over an even one: 1 is balanced, and about {most:.3g} is collapsed."
         if run.has_baseline:
             note = "Its share over an even one. A trained router is uneven: look for a rise."
@@ -121,18 +129,20 @@ def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Itera
         note = f"The budget is {run.config.model.paths.budget:g}."
         yield draw("Mean path cost", note, lines, limits=(0, None))
     yield from additions_for(run.config).routing_charts(run, marks)
-    counts = run.series.get("moe/experts_per_token")
-    if counts and counts[1].min() < counts[1].max():
-        lines = [thinned("", color(0), *counts)]
-        yield draw("Experts per token", "The mean over layers.", lines, limits=(0, None))
+    if "moe/experts_per_token" in run.series:
+        steps, counts = run.series["moe/experts_per_token"]
+        if counts.min() < counts.max():
+            lines = [thinned("", color(0), steps, counts)]
+            yield draw("Experts per token", "The mean over layers.", lines, limits=(0, None))
 
 
-def _layer_lines(run: History, figure: str, troubled: set[int]) -> list[Line]:
-    """Those with an alarm are red, and drawn last."""
-    lines, found = _lines(run, rf"moe/layer_(\d+)/{figure}"), []
+def _layer_lines(run: History, metric: str, troubled: set[int]) -> list[Line]:
+    """Return a line for each layer. Those with an alarm are red, and are drawn last."""
+    lines = _lines(run, rf"moe/layer_(\d+)/{metric}")
     every = math.ceil(len(lines) / _LAYERS_IN_LEGEND)
+    styled = []
     for number, (line, shade) in enumerate(zip(lines, shades(len(lines)), strict=True)):
         alarmed = int(line.label) in troubled
         label = f"layer {line.label}" if alarmed or number % every == 0 else ""
-        found.append(line._replace(label=label, color=ALARM if alarmed else shade, band=None))
-    return sorted(found, key=lambda line: line.color == ALARM)
+        styled.append(line._replace(label=label, color=ALARM if alarmed else shade, band=None))
+    return sorted(styled, key=lambda line: line.color == ALARM)

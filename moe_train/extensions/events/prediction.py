@@ -1,20 +1,24 @@
 """`moe_train.predict`. It checks its arguments before it imports torch."""
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from moe_train.config.fields import listed
+from moe_train.arguments import PathName, type_checked
+from moe_train.data.given_rows import GivenData, as_locations
 from moe_train.errors import UserError
 from moe_train.files import user_path
+
+if TYPE_CHECKING:
+    from moe_train.inference.loaded_source import AnyModel
 
 _SUFFIXES = (".csv", ".tsv", ".parquet")
 
 
+@type_checked
 def predict(
-    run: str | os.PathLike[str],
-    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
-    out: str | os.PathLike[str],
+    run: "AnyModel",
+    data: GivenData,
+    out: PathName,
     *,
     embeddings: bool = False,
     encoding: str | None = None,
@@ -24,8 +28,9 @@ def predict(
     """Write a row for each sequence of an event table, as `moe-train predict` does.
 
     Args:
-        data: a file, folder or glob, or a list of them, read with the run's settings unless
-            others are given.
+        run: a run, a checkpoint, or what `load_model` returned for one.
+        data: a file, folder, glob or `Dataset`, a list of them, or a list of rows. It is read
+            with the run's settings unless others are given.
         out: a new file that ends in `.csv`, `.tsv` or `.parquet`.
         embeddings: write each sequence's embedding, and not its targets.
     """
@@ -36,12 +41,23 @@ def predict(
         raise UserError(f"{out} exists; choose another name, or remove it")
     from moe_train.extensions.events.predictor import predictions
     from moe_train.extensions.events.table_writer import write_table
-    from moe_train.inference.trained_run import Trained
-    from moe_train.loading.saved_model import SavedRun
+    from moe_train.inference.loaded_source import LoadedSource, open_model
+    from moe_train.inference.runner import running
+    from moe_train.inference.settings import (
+        Reading,
+        batching_for,
+        settings_for,
+        with_validation_data,
+    )
 
-    trained = Trained(SavedRun(run))
-    if trained.config.data.format != "events":
-        raise UserError(f"{run} was not trained on an event table; use moe-train generate")
-    reading = trained.reading([*map(os.fspath, listed(data))], None, encoding, decimal, date_format)
-    write_table(path, predictions(trained, reading, embeddings))
+    paths = as_locations(data)
+    source = open_model(run)
+    config = settings_for(source, None if isinstance(source, LoadedSource) else "fp32")
+    if config.data.format != "events":
+        raise UserError(f"{source.name} was not trained on an event table; use moe-train generate")
+    reading = Reading(encoding=encoding, decimal=decimal, date_format=date_format)
+    config = with_validation_data(config, paths, reading)
+    with running(source, config) as runner:
+        size = batching_for(source, config, runner.device).micro_batch_size
+        write_table(path, predictions(runner.model, source.tokenizer(), config, size, embeddings))
     return path

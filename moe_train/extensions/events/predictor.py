@@ -8,46 +8,55 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.config.data import DataConfig
+from moe_train.config.schema import Config
 from moe_train.extensions.events.builder import prepare_events
 from moe_train.extensions.events.schema import Schema
 from moe_train.extensions.events.store import EventStore
-from moe_train.inference.trained_run import Trained
 
 
 @torch.no_grad()
-def predictions(trained: Trained, data: DataConfig, embeddings: bool) -> Iterator[pa.Table]:
-    tokenizer = trained.tokenizer
+def predictions(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    config: Config,
+    size: int,
+    embeddings: bool,
+) -> Iterator[pa.Table]:
+    data = config.data
     [store] = prepare_events(data, tokenizer, training=False, inputs_only=True).val.values()
     store = cast(EventStore, store)
-    schema = Schema.model_validate(trained.model.config.events)
+    schema = Schema.model_validate(model.config.events)
     names = store.names()
-    size = trained.batching.micro_batch_size
     for first in range(0, len(names), size):
         # One less than a window, whose last position never had a next event to learn from.
         windows = [
             torch.from_numpy(store.ending(n, data.seq_len - 1)[:, : schema.inputs])
             for n in range(first, min(first + size, len(names)))
         ]
-        hidden = _hidden(trained, windows, embeddings)
+        hidden = _hidden(model, config, windows, embeddings)
         columns: list[tuple[str, Any]] = []
         if data.events.sequence:
             columns.append((data.events.sequence, names[first : first + size]))
         if embeddings:
-            columns += [(f"embedding_{n}", own) for n, own in enumerate(hidden.cpu().numpy().T)]
+            columns += [
+                (f"embedding_{n}", own) for n, own in enumerate(hidden.float().cpu().numpy().T)
+            ]
         else:
-            columns += _targets(schema, data.events.targets, trained.model.lm_head(hidden).cpu())
+            columns += _targets(schema, data.events.targets, model.lm_head(hidden).float().cpu())
         yield pa.table([values for _, values in columns], [name for name, _ in columns])
 
 
-def _hidden(trained: Trained, windows: list[Tensor], embeddings: bool) -> Tensor:
+def _hidden(
+    model: PreTrainedModel, config: Config, windows: list[Tensor], embeddings: bool
+) -> Tensor:
     """Return [R, d] at each last event.
 
     A masked model gives its mean, or else a masked event after it.
     """
-    device = trained.ranks.device
-    is_masked = trained.config.objective.name == "masked"
+    device = model.device
+    is_masked = config.objective.name == "masked"
     asking = is_masked and not embeddings
     windows = [torch.cat([window, torch.zeros_like(window[:asking])]) for window in windows]
     events = pad_sequence(windows, batch_first=True).to(device)
@@ -56,7 +65,7 @@ def _hidden(trained: Trained, windows: list[Tensor], embeddings: bool) -> Tensor
     present = places < lengths
     last = places == lengths - 1
     masked = last if asking else None
-    hidden: Tensor = trained.model.model(
+    hidden: Tensor = model.model(
         events=events, attention_mask=present.long(), use_cache=False, masked=masked
     ).last_hidden_state
     if is_masked and embeddings:

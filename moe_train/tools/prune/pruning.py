@@ -1,17 +1,18 @@
-"""`moe_train.prune`."""
+"""`moe_train.prune`: ranks a model's experts on some text, and writes it with the best of them."""
 
 import logging
-import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedTokenizerBase
 
 from moe_train.analysis.survey import kept_apart, survey
+from moe_train.arguments import PathName, type_checked
+from moe_train.data.given_rows import GivenData, as_locations
 from moe_train.data.packing import Row
 from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
@@ -21,19 +22,22 @@ from moe_train.exporting.folder import form_of, write_folder
 from moe_train.exporting.formats import DTYPE_NAMES
 from moe_train.exporting.result import Exported
 from moe_train.files import user_path
-from moe_train.inference.model_choice import open_model
-from moe_train.inference.samples import Data, in_batches, stores_of
-from moe_train.loading.frozen_model import collect_dropped, frozen_model
-from moe_train.loading.saved_model import SavedFiles, SavedModel, SavedRun
+from moe_train.inference.data import open_sample_text, sample_batches
+from moe_train.inference.loaded_source import AnyModel, LoadedSource, open_model
+from moe_train.inference.runner import Runner, running
+from moe_train.inference.settings import Reading, settings_for
+from moe_train.loading.materialization import collect_dropped
+from moe_train.loading.placement import StreamedIfLarge
+from moe_train.loading.source import ModelSource
+from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.readout import target_loss
 from moe_train.records import IGNORE, Batch
-from moe_train.tools.prune.ranking import best, merits
-from moe_train.tools.prune.smaller import Smaller
+from moe_train.tools.prune.ranking import METHODS, best, merits
+from moe_train.tools.prune.smaller import SHARD_BYTES, SmallerModel
 
 logger = logging.getLogger(__name__)
 
-METHODS = "total", "reap", "frequency", "random"
-_HELD_OUT = 5  # one sequence in so many
+_HELD_OUT_ONE_IN = 5
 
 
 class Pruned(NamedTuple):
@@ -42,15 +46,16 @@ class Pruned(NamedTuple):
     kept: dict[int, list[int]]  # by layer, their earlier numbers
     loss_before: dict[str, float]  # on held-out text, by data set
     loss_after: dict[str, float]
-    # For a run, as `Exported` has them. The share is of the change to all its experts.
+    # For a fine-tune, as `Exported` has them. The share is of the change to all its experts.
     change_kept: float | None = None
     widened: str | None = None
 
 
+@type_checked
 def prune(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    data: Data,
+    model: AnyModel,
+    out: PathName,
+    data: GivenData,
     *,
     keep: float = 0.75,
     method: str = "total",
@@ -61,16 +66,20 @@ def prune(
     encoding: str | None = None,
     revision: str | None = None,
     dtype: str | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Pruned:
     """Write a model with fewer experts to a new or empty folder, as `moe-train prune` does.
 
     Args:
-        model: a run, a checkpoint, a transformers folder, or a hub id at `revision`.
-        data: a file, folder, glob or hub dataset, or a list of them, which count equally.
+        model: a run, a checkpoint, a transformers or peft folder, a hub id at `revision`, or a
+            loaded model.
+        data: a file, folder, glob, hub dataset, `Dataset` or list of rows, or a list of data sets,
+            which count equally.
         keep: the share of each layer's experts that stays.
         method: `total`, `reap`, `frequency` or `random`, which takes `seed`.
         tokens: about how many to rank the experts on. A quarter as many are held out.
-        dtype: for a run, as in `export`. Any other model keeps its own.
+        dtype: of the weights of a run or an adapter, as in `export`. Other models keep their own.
+        tokenizer: that of a loaded model, unless it is from `load_model`.
     """
     faults = {
         f"the method must be one of {', '.join(METHODS)}, not {method}": method not in METHODS,
@@ -81,73 +90,90 @@ def prune(
     }
     if fault := first_that_holds(faults):
         raise UserError(fault)
-    prepare_output(folder := user_path(out).resolve())
-    opened = open_model(model, revision)
-    with drafted(folder) as draft, _as_files(opened.saved, draft.parent, dtype) as files:
-        saved, exported = files
-        smaller, device = Smaller(saved, keep), opened.ranks.device
-        stores = stores_of(opened, data, seq_len, text_field, encoding)
-        sample, held_out = split_rows(stores, opened.config.data.seq_len, tokens)
-        whole = frozen_model(saved, device, may_stream=True)
-        logger.info("ranking the experts, and measuring the loss")
-        layers = survey(whole, kept_apart(whole, sample)).layers
-        before = losses(whole, held_out)
-        del whole
+    folder = user_path(out).resolve()
+    prepare_output(folder)
+    paths = as_locations(data)
+    source = open_model(model, revision, tokenizer)
+    reading = Reading(text_field, encoding)
+    config, stores = open_sample_text(
+        source, source.tokenizer(), settings_for(source), paths, reading, seq_len
+    )
+
+    with drafted(folder) as draft, _as_files(source, draft.parent, dtype) as (whole, exported):
+        smaller = SmallerModel(whole, keep)
+        sample, held_out = _split(stores, config.data.seq_len, tokens)
+        whole_config = settings_for(whole)
+        with running(whole, whole_config, StreamedIfLarge) as runner, runner.computing():
+            logger.info("ranking the experts, and measuring the loss")
+            layers = survey(runner.model, kept_apart(runner.model, sample)).layers
+            loss_before = losses(runner, held_out)
+        del runner
         collect_dropped()
+
         kept = {
             block: best(merits(layer, method, seed or 0, block), smaller.count, smaller.groups)
             for block, layer in layers.items()
         }
         smaller.write(draft, kept)
-        written = SavedFiles(str(draft), trusted=saved.files.trusted)
-        after = losses(frozen_model(written, device, may_stream=True), held_out)
-    numbers = {block: own.tolist() for block, own in kept.items()}
-    pruned = Pruned(folder, smaller.experts, numbers, before, after)
-    if exported:
-        return pruned._replace(change_kept=exported.kept, widened=exported.widened)
-    return pruned
+        written = TransformersSource(str(draft), trusted=whole.trusted)
+        with running(written, whole_config, StreamedIfLarge) as runner:
+            loss_after = losses(runner, held_out)
+    return Pruned(
+        dir=folder,
+        experts=smaller.experts,
+        kept={block: numbers.tolist() for block, numbers in kept.items()},
+        loss_before=loss_before,
+        loss_after=loss_after,
+        change_kept=exported.kept if exported else None,
+        widened=exported.widened if exported else None,
+    )
 
 
-def split_rows(
-    stores: dict[str, Store], length: int, tokens: int
+def _split(
+    stores: Mapping[str, Store], seq_len: int, tokens: int
 ) -> tuple[list[Batch], dict[str, list[Batch]]]:
-    """The sample, and each data set's held-out sequences, which come from its end."""
-    wanted = max(2, tokens * _HELD_OUT // (_HELD_OUT - 1) // (length * len(stores)))
+    """Return the sample, and each data set's held-out sequences, which come from its end."""
+    all_tokens = tokens * _HELD_OUT_ONE_IN // (_HELD_OUT_ONE_IN - 1)
+    wanted = max(2, all_tokens // (seq_len * len(stores)))
     sample: list[Row] = []
     held_out = {}
     for name, store in stores.items():
-        if len(rows := evenly_spaced([store], length, wanted)) < 2:
+        rows = evenly_spaced([store], seq_len, wanted)
+        if len(rows) < 2:
             raise UserError(f"{name} fills one sequence, so none can be held out; add text")
-        held = max(1, len(rows) // _HELD_OUT)
+        held = max(1, len(rows) // _HELD_OUT_ONE_IN)
         sample += rows[:-held]
-        held_out[name] = in_batches(rows[-held:], length)
-    return in_batches(sample, length), held_out
+        held_out[name] = sample_batches(rows[-held:], seq_len)
+    return sample_batches(sample, seq_len), held_out
 
 
-@torch.no_grad()
-def losses(model: PreTrainedModel, batches: dict[str, list[Batch]]) -> dict[str, float]:
-    def mean(own: list[Batch]) -> float:
-        total = sum(target_loss(model, batch.to(model.device)).item() for batch in own)
-        return total / max(1, sum(int((batch.targets != IGNORE).sum()) for batch in own))
-
-    return {name: mean(kept_apart(model, own)) for name, own in batches.items()}
+def losses(runner: Runner, by_data_set: Mapping[str, list[Batch]]) -> dict[str, float]:
+    """Return the mean next-token loss on each data set."""
+    summed_loss = partial(target_loss, runner.model)
+    means = {}
+    for name, packed in by_data_set.items():
+        batches = kept_apart(runner.model, packed)
+        total = sum(runner.observe(summed_loss, batch).item() for batch in batches)
+        targets = sum(int((batch.targets != IGNORE).sum()) for batch in batches)
+        means[name] = total / max(1, targets)
+    return means
 
 
 @contextmanager
 def _as_files(
-    saved: SavedModel, scratch: Path, dtype: str | None
-) -> Iterator[tuple[SavedFiles, Exported | None]]:
-    """A run is exported first."""
-    if isinstance(saved, SavedFiles):
-        if dtype:
-            raise UserError(f"--dtype is for a run, and {saved.name} keeps its own; drop it")
-        yield saved, None
+    source: ModelSource, scratch: Path, dtype: str | None
+) -> Iterator[tuple[TransformersSource, Exported | None]]:
+    """Yield the model as a transformers folder, and the export that made that, if one did."""
+    if dtype and isinstance(source, TransformersSource | LoadedSource):
+        raise UserError(f"--dtype is for a run or an adapter, and {source.name} keeps its own")
+    if isinstance(source, TransformersSource):
+        yield source, None
         return
-    assert isinstance(saved, SavedRun)
-    if (form := form_of(saved.checkpoint)).obstacle:
-        raise UserError(f"{saved.name} has no class in transformers to prune: {form.obstacle}")
+    form = form_of(source)
+    if form.obstacle:
+        raise UserError(f"{source.name} has no class in transformers to prune: {form.obstacle}")
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        exported = write_folder(saved.checkpoint, form, Path(folder), dtype, 2_000_000_000)
-        files = SavedFiles(folder)
-        files.name = saved.name  # for messages
+        exported = write_folder(source, form, Path(folder), dtype, SHARD_BYTES)
+        files = TransformersSource(folder, trusted=source.trusted)
+        files.name = source.name  # for messages
         yield files, exported

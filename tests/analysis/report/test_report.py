@@ -187,5 +187,5 @@ def test_speed_is_over_the_whole_run_and_balance_over_its_last_tenth():
     [entry] = ranked([read_history(Path("run"))], LOSS)
     assert entry.tokens_per_sec == pytest.approx(200 / (10 + 2 + 2 + 0.01))
     assert entry.max_load == 3
-    figures = single_page(entry.runs[0], None)["figures"]
+    figures = single_page(entry.runs[0], None)["headlines"]
     assert (figures["tokens a second"], figures["busiest expert, of even"]) == ("14", "3.0\u00d7")

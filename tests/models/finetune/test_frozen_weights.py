@@ -25,7 +25,10 @@ def changes(family, tuning, *overrides):
     run = moe_train.train(
         None, f"model.pretrained={saved(family)}", *tuning, "optim.lr=0.01", *overrides
     )
-    before, after = stock(saved(family)).state_dict(), moe_train.load_model(run.dir).state_dict()
+    before, after = (
+        stock(saved(family)).state_dict(),
+        moe_train.load_model(run.dir, merge=True).state_dict(),
+    )
     return run, {name: after[name] - before[name] for name in before}
 
 

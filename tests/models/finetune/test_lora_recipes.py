@@ -78,7 +78,7 @@ def test_a_target_that_matches_nothing_is_refused_among_others_that_do(target):
 )
 def test_one_half_of_a_stack_is_adapted_alone(family, target, optimizer, outputs, tuning):
     run = tune(family, tuning, f"train.lora.targets={target}", f"optim.name={optimizer}")
-    models = moe_train.load_model(run), stock(saved(family))
+    models = moe_train.load_model(run, merge=True), stock(saved(family))
     after, before = (model.model.layers[0].mlp.experts.gate_up_proj for model in models)
     moved = (after != before).any(0).any(0 if family == "gpt_oss" else 1)
     assert moved.nonzero().flatten().tolist() == list(outputs)
@@ -90,7 +90,7 @@ def test_a_stored_run_keeps_the_adapters_that_its_targets_reached_then(tuning):
         run = tune("qwen2_moe", tuning, *settings)
     resumed = moe_train.train(copy_until(run, 1)).dir
     assert_same_run(resumed, run)
-    models = moe_train.load_model(resumed), stock(saved("qwen2_moe"))
+    models = moe_train.load_model(resumed, merge=True), stock(saved("qwen2_moe"))
     after, before = (model.model.layers[0].mlp for model in models)
     assert after.experts.gate_up_proj.equal(before.experts.gate_up_proj)
     assert not after.shared_expert.up_proj.weight.equal(before.shared_expert.up_proj.weight)

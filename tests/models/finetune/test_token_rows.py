@@ -36,7 +36,7 @@ def settings(tuning):
 
 def moved_rows(run, base):
     """Of the embedding and of the output matrix, among those that the base has."""
-    models = moe_train.load_model(run), stock(base)
+    models = moe_train.load_model(run, merge=True), stock(base)
     embeddings = [model.get_input_embeddings().weight[:260] for model in models]
     heads = [model.get_output_embeddings().weight[:260] for model in models]
     return [(a != b).any(1).nonzero().flatten().tolist() for a, b in (embeddings, heads)]
@@ -54,7 +54,7 @@ def test_lora_teaches_a_base_model_to_stop_with_a_token_that_it_never_saw(settin
         None, *settings, f"model.pretrained={base}", LORA, "optim.lr=0.05", "train.steps=25"
     ).dir
     prompt = moe_train.load_tokenizer(run).encode("<role>u7?<stop><role>ayes")
-    logits = moe_train.load_model(run)(input_ids=torch.tensor([prompt])).logits
+    logits = moe_train.load_model(run, merge=True)(input_ids=torch.tensor([prompt])).logits
     assert logits[0, -1].softmax(0)[STOP] > 0.6  # among three equal rows, at most a third
     assert moved_rows(run, base) == [[ROLE, STOP]] * 2
     state = load_file(run / "checkpoints/step-000025/optimizer-00000.safetensors")
@@ -90,7 +90,7 @@ def test_the_rows_take_the_step_that_they_would_in_the_whole_matrices(family, se
     step = f"model.pretrained={base}", "optim={name: sgd, weight_decay: 0}", "train.clip=0"
     step += "train.steps=1", "optim.lr=1"
     runs = [moe_train.train(None, *settings, *step, *lora).dir for lora in ([LORA], [])]
-    ours, whole = map(moe_train.load_model, runs)
+    ours, whole = (moe_train.load_model(run, merge=True) for run in runs)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         rows, expected = (model.get_parameter(name)[[ROLE, STOP]] for model in (ours, whole))
         torch.testing.assert_close(rows, expected)
@@ -117,7 +117,7 @@ def test_a_larger_tokenizers_rows_reach_resumes_and_both_exports(family, overrid
     base, larger = saved(family, torch.bfloat16), chat_tokenizer("larger", *EXTRA)
     given = f"model.pretrained={base}", f"data.tokenizer={larger}", "checkpoint.every=1"
     run = moe_train.train(None, *settings, *given, LORA, override).dir
-    tuned = moe_train.load_model(run)
+    tuned = moe_train.load_model(run, merge=True)
     assert tuned.get_output_embeddings().weight.shape == (262, 16)
     assert series(run, "val/loss")[2] == pytest.approx(moe_train.evaluate(run)["val/loss"])
     assert_same_run(moe_train.train(copy_until(run, 1)).dir, run)
@@ -140,7 +140,7 @@ def test_an_adapter_with_untrained_tokens_loads_on_the_base_as_it_is(settings):
     config = json.loads(Path("out/adapter_config.json").read_text())
     assert config["trainable_token_indices"]["lm_head"] == [ROLE, STOP]
     loaded = peft.PeftModel.from_pretrained(stock(base), "out")
-    assert_same_logits(loaded, moe_train.load_model(run), 1e-4)
+    assert_same_logits(loaded, moe_train.load_model(run, merge=True), 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["model.moe.experts=0", "model.moe.experts=2", "run.init_from"])
@@ -150,7 +150,9 @@ def test_new_rows_start_as_the_mean_row(kind, settings, tuning):
         kind = f"run.init_from={moe_train.train(None, *tuning, *start).dir}"
         start = start[1:]
     larger = f"data.tokenizer={chat_tokenizer('larger', *EXTRA)}"
-    grown = moe_train.load_model(moe_train.train(None, *settings, *start, kind, larger).dir)
+    grown = moe_train.load_model(
+        moe_train.train(None, *settings, *start, kind, larger).dir, merge=True
+    )
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         known = stock(saved("qwen2")).get_parameter(name)
         expected = torch.cat([known, known.mean(0).expand(2, -1)])
@@ -215,4 +217,4 @@ def test_other_families_take_new_tokens_beside_all_linear(family, settings):
     assert series(run, "val/loss")[2] == pytest.approx(merged, abs=1e-4)
     moe_train.export(run, "adapter", format="adapter")  # which checks its logits in peft
     moe_train.export(run, "out", dtype="fp32")
-    assert_agree(tiny.stock(family, "out"), moe_train.load_model(run))
+    assert_agree(tiny.stock(family, "out"), moe_train.load_model(run, merge=True))

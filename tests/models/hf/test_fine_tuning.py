@@ -57,7 +57,7 @@ def test_three_sgd_steps_are_those_of_stock_transformers(family, tuning, capsys)
         optimizer.zero_grad()
         losses.append(loss.item())
     assert list(series(run.dir, "train/loss").values()) == pytest.approx(losses, abs=1e-5)
-    tuned = moe_train.load_model(run.dir)
+    tuned = moe_train.load_model(run.dir, merge=True)
     assert type(tuned) is type(model)
     torch.testing.assert_close(tuned.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
     assert ("moe/entropy" in run.metrics) == (family in MOE)
@@ -67,7 +67,7 @@ def test_three_sgd_steps_are_those_of_stock_transformers(family, tuning, capsys)
 @pytest.mark.parametrize("family", [*MOE, *OTHERS])
 def test_loading_keeps_the_stock_logits(family, tuning):
     run = tune(family, *tuning, "optim.lr=0", "train.steps=1")
-    assert_same_logits(moe_train.load_model(run.dir), stock(saved(family)))
+    assert_same_logits(moe_train.load_model(run.dir, merge=True), stock(saved(family)))
 
 
 @pytest.mark.parametrize("family", MOE)
@@ -107,7 +107,7 @@ def test_bias_updates_move_the_model_s_own_bias(tuning):
     run = tune("deepseek_v3", *tuning, "balance={bias_rate: 0.25, scope: global}", "train.steps=1")
     before, after = (
         model.model.layers[1].mlp.gate.e_score_correction_bias
-        for model in (stock(saved("deepseek_v3")), moe_train.load_model(run.dir))
+        for model in (stock(saved("deepseek_v3")), moe_train.load_model(run.dir, merge=True))
     )
     assert sorted({round(change, 5) for change in (after - before).tolist()}) == [-0.25, 0.25]
 
@@ -116,7 +116,10 @@ def test_bias_updates_move_the_model_s_own_bias(tuning):
 def test_a_selection_bias_that_is_a_frozen_parameter_is_updated_too(family, router, tuning):
     run = tune(family, *tuning, "balance.bias_rate=0.25", "train.steps=1", "optim.lr=0")
     assert moe_train.load_config(run.dir / "config.yaml").model.moe.router == router
-    before, after = stock(saved(family)).state_dict(), moe_train.load_model(run.dir).state_dict()
+    before, after = (
+        stock(saved(family)).state_dict(),
+        moe_train.load_model(run.dir, merge=True).state_dict(),
+    )
     [change] = [
         after[name] - before[name] for name in before if (after[name] != before[name]).any()
     ]

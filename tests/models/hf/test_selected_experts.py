@@ -114,14 +114,16 @@ def test_both_keys_train_alike_with_no_state_for_the_other_experts(family, tunin
     moments = [entry for key, entry in tensors.items() if key.startswith("optimizer/exp_avg/")]
     assert sorted(entry.shape[0] for entry in moments) == [1, 1, 2, 2]
     moe_train.export(only, "out", dtype="fp32")
-    assert_close(stock("out").state_dict(), moe_train.load_model(only).state_dict(), 0)
+    assert_close(stock("out").state_dict(), moe_train.load_model(only, merge=True).state_dict(), 0)
 
 
 def test_from_scratch_the_chosen_experts_start_as_they_would_in_the_whole_stack(quick):
     still = *quick, "train.steps=1", "optim.lr=0"
     some = moe_train.train(None, *still, "train.only_experts=[1, 3]").dir
     every = moe_train.train(None, *still).dir
-    assert_same_logits(moe_train.load_model(some), moe_train.load_model(every))
+    assert_same_logits(
+        moe_train.load_model(some, merge=True), moe_train.load_model(every, merge=True)
+    )
 
 
 def test_saved_dynamics_have_the_trained_values_of_the_chosen_experts(tuning):
@@ -129,7 +131,7 @@ def test_saved_dynamics_have_the_trained_values_of_the_chosen_experts(tuning):
     probing = "dynamics={enabled: true, modules: [model.layers.1.mlp]}"
     training = "train.only_experts=[1]", "optim.lr=0.01", probing
     run = moe_train.train(None, f"model.pretrained={saved('mixtral')}", *tuning, *training)
-    trained = moe_train.load_model(run.dir).state_dict()[stack]
+    trained = moe_train.load_model(run.dir, merge=True).state_dict()[stack]
     assert not trained.equal(stock(saved("mixtral")).get_parameter(stack))
     assert Dynamics(RunFolder(run.dir), 5)[f"weights/{stack}"].equal(trained)
 

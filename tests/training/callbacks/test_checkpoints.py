@@ -63,7 +63,9 @@ def test_a_new_run_starts_from_another_runs_weights_sizes_and_tokenizer(finished
     data = f"data={{train: {write_corpus(Path('other.jsonl'), seed=5)}, seq_len: 16}}"
     settings = "run.init_from=origin", data, "train.steps=1", "log.mlflow=false", "optim.lr=0"
     run = moe_train.train(None, *settings)
-    weights = (dict(moe_train.load_model(f).named_parameters()) for f in (run.dir, origin))
+    weights = (
+        dict(moe_train.load_model(f, merge=True).named_parameters()) for f in (run.dir, origin)
+    )
     assert_close(*weights, 0)
     tokenizers = [moe_train.load_tokenizer(folder).get_vocab() for folder in (run.dir, origin)]
     assert tokenizers[0] == tokenizers[1]

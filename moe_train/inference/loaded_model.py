@@ -1,0 +1,139 @@
+"""`moe_train.load_model` and `moe_train.load_tokenizer`."""
+
+from collections.abc import Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_train.arguments import PathName, type_checked
+from moe_train.config.fields import Precision
+from moe_train.errors import UserError, first_line
+from moe_train.inference.loaded_source import PROVENANCE, LoadedSource, Provenance
+from moe_train.inference.settings import default_precision
+from moe_train.loading.materialization import materialize
+from moe_train.loading.opening import open_source
+from moe_train.loading.placement import OnDevice
+from moe_train.loading.source import ModelSource
+from moe_train.loading.transforms import Recipe, transformed_model
+from moe_train.loading.views import AllModalities
+from moe_train.models.moe.experts import INITIAL
+from moe_train.records import DTYPES
+
+_PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@type_checked
+def load_model(
+    run: PathName,
+    device: str | int | torch.device = "cpu",
+    *,
+    dtype: Precision | torch.dtype | None = None,
+    merge: bool = False,
+    revision: str | None = None,
+) -> PreTrainedModel:
+    """Return any model as a transformers causal LM, in evaluation mode.
+
+    Its weights stay as they are stored and its adapters stay unmerged. `save_pretrained` merges
+    them. What was trained requires gradients, and all else is frozen.
+
+    Args:
+        run: a run, a checkpoint, a transformers or peft folder, or a hub id at `revision`.
+        dtype: what it computes in. By default fp32 for a run or with `merge`, and for any other
+            model the fastest that suits it.
+        merge: return a model of transformers' own modules instead, all trainable, with any adapters
+            merged and every weight in `dtype`.
+    """
+    device = _checked_device(device)
+    chosen = _precision_named(dtype)
+    source = open_source(run, revision)
+    if merge:
+        precision = held_in = chosen or "fp32"
+    else:
+        precision = chosen or default_precision(source, device)
+        held_in = chosen or ("fp32" if source.checkpoint else precision)
+    model = materialize(AllModalities(source), DTYPES[held_in], OnDevice(device), plain=merge)
+    provenance = PROVENANCE[model] = Provenance(source, precision, merge)
+    if not merge:
+        _unfreeze_trained(model, source)
+        if _needs_merging(model, source):
+            _merge_on_saving(model, provenance)
+    return model
+
+
+@type_checked
+def load_tokenizer(run: PathName, *, revision: str | None = None) -> PreTrainedTokenizerBase:
+    """Return the tokenizer of a run, a checkpoint, a transformers or peft folder, or a hub id."""
+    return open_source(run, revision).tokenizer()
+
+
+def _checked_device(name: str | int | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:  # a torch without CUDA raises the second
+        raise UserError(f"cannot use the device {name}: {first_line(error)}") from error
+
+
+def _precision_named(dtype: Precision | torch.dtype | None) -> Precision | None:
+    if not isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype not in _PRECISIONS:
+        raise UserError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype}")
+    return _PRECISIONS[dtype]  # type: ignore[return-value]
+
+
+def _unfreeze_trained(model: PreTrainedModel, source: ModelSource) -> None:
+    """Unfreeze what a run trained, or an adapter's factors, or else all of a model in fp32.
+
+    Weights in 16 bits stay frozen, since they would round most updates away.
+    """
+    if source.checkpoint:
+        recipe = Recipe.as_stored(source, run=source.checkpoint.config())
+        trained = _trainable_names(transformed_model(recipe))
+    elif source.added:
+        trained = {name for name in source.added if not name.endswith(INITIAL)}
+    else:
+        trained = _trainable_names(source.outline) if source.dtype() == "fp32" else set()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in trained)
+
+
+def _trainable_names(model: nn.Module) -> set[str]:
+    return {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _needs_merging(model: PreTrainedModel, source: ModelSource) -> bool:
+    """Return whether transformers would load another model from the tensors as they are.
+
+    It gives a folder one dtype, and beside frozen weights in 16 bits would round the trained ones.
+    """
+    is_mixed = len({parameter.dtype for parameter in model.parameters()}) > 1
+    return bool(source.added or source.quantize or (source.checkpoint and is_mixed))
+
+
+def _merge_on_saving(model: PreTrainedModel, provenance: Provenance) -> None:
+    """Make `save_pretrained` write a plain model in fp32, from the weights as they are then."""
+
+    def save_merged(
+        model: PreTrainedModel,
+        *args: Any,
+        state_dict: Mapping[str, Tensor] | None = None,
+        **options: Any,
+    ) -> None:
+        source = LoadedSource(model, provenance)
+        if state_dict is not None:  # which a trainer has gathered from its ranks
+            source.state_dict = state_dict
+        materialize(source, plain=True).save_pretrained(*args, **options)
+
+    def refuse_merged(_: nn.Module, state_dict: Mapping[str, Tensor], *__: object) -> None:
+        added = provenance.source.added
+        if added and not any(name.endswith(tuple(added)) for name in state_dict):
+            raise UserError(
+                "these weights are merged, and this model would add its adapters to them again; "
+                "load their folder instead, or this model with merge=True"
+            )
+
+    model.save_pretrained = MethodType(save_merged, model)
+    model.register_load_state_dict_pre_hook(refuse_merged)

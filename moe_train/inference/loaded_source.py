@@ -1,0 +1,143 @@
+"""A model that is in memory already, as a `ModelSource`."""
+
+import copy
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_train.arguments import PathName
+from moe_train.config.fields import Precision
+from moe_train.data.tokenizer import keep_own_start
+from moe_train.errors import UserError
+from moe_train.loading.opening import open_source
+from moe_train.loading.source import ModelSource
+from moe_train.models.architectures import architecture_of
+from moe_train.models.initial_weights import plain_name
+from moe_train.models.isolation import text_model_in
+
+AnyModel = PathName | nn.Module
+
+
+class Provenance(NamedTuple):
+    """What `load_model` knows of a model that it has returned."""
+
+    source: ModelSource
+    precision: Precision  # in which our functions run it
+    is_merged: bool
+
+
+PROVENANCE: WeakKeyDictionary[nn.Module, Provenance] = WeakKeyDictionary()
+
+
+class LoadedSource(ModelSource):
+    """A user's transformers model, with the values that its weights have now."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        provenance: Provenance | None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> None:
+        self.model = model
+        self.provenance = provenance
+        self._tokenizer = tokenizer
+        self.name = provenance.source.name if provenance else type(model).__name__
+        self.config = model.config
+        self.trusted = model.is_remote_code()  # that code is running already
+        if provenance:
+            self.checkpoint = provenance.source.checkpoint
+        if provenance and not provenance.is_merged:
+            self.added = provenance.source.added
+            self.lora = provenance.source.lora
+            self.quantize = provenance.source.quantize
+            self.is_taken_for_dense = provenance.source.is_taken_for_dense
+
+    @cached_property
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return self.model.state_dict()  # type: ignore[no-any-return]
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {plain_name(name): tensor for name, tensor in self.state_dict.items()}
+
+    def tensor(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return self._tensors[name].dtype
+
+    def dtype(self) -> Precision:
+        """Return bf16 if that holds all of the model exactly, and else fp32."""
+        tensors = (tensor for tensor in self._tensors.values() if tensor.is_floating_point())
+        is_exact = all(tensor.bfloat16().to(tensor).equal(tensor) for tensor in tensors)
+        return "bf16" if is_exact and not (self.added or self.quantize) else "fp32"
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self._tokenizer is not None:
+            tokenizer = copy.deepcopy(self._tokenizer)
+            if self.checkpoint is None and not architecture_of(self.config).is_ours:
+                keep_own_start(tokenizer)
+            return tokenizer
+        if self.provenance is None:
+            raise UserError(f"this {self.name} is not from load_model, so give its tokenizer=")
+        return self.provenance.source.tokenizer()
+
+    def generation(self) -> dict[str, Any]:
+        return dict(self.model.generation_config.to_diff_dict())
+
+    def identity(self) -> str:
+        raise UserError(f"this {self.name} may change at any time; save it, and give its folder")
+
+    def check(self) -> None:
+        """Refuse a model with tensors that its config has no place for, or without some."""
+        needed = self.outline.state_dict().keys() | self.added
+        if strays := sorted(needed ^ self._tensors.keys()):
+            raise UserError(
+                f"this {type(self.model).__name__} differs from what its config describes, in "
+                f"{strays[0]} for one, so a copy would not be the same model; give its folder"
+            )
+
+
+class PeftModelSource(LoadedSource):
+    """A model that peft has wrapped. Its tensors are those of a merged copy."""
+
+    def __init__(
+        self, wrapper: Any, provenance: Provenance | None, tokenizer: PreTrainedTokenizerBase | None
+    ) -> None:
+        if wrapper.active_peft_config.is_prompt_learning:
+            raise UserError("peft's prompt tuning is not supported; give a model with LoRA")
+        super().__init__(wrapper.get_base_model(), provenance, tokenizer)
+        self._wrapper = wrapper
+
+    @cached_property
+    def state_dict(self) -> Mapping[str, Tensor]:
+        return copy.deepcopy(self._wrapper).float().merge_and_unload().state_dict()  # type: ignore[no-any-return]
+
+
+def open_model(
+    model: AnyModel, revision: str | None = None, tokenizer: PreTrainedTokenizerBase | None = None
+) -> ModelSource:
+    """Return the source of a stored model, as `open_source` does, or of a loaded one."""
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise UserError(f"tokenizer= is for a loaded model, and {model} brings its own")
+        return open_source(model, revision)
+    if revision is not None:
+        raise UserError("revision= is for a hub id, and this model is loaded already")
+    # peft, DDP or torch.compile may have wrapped it.
+    inner = text_model_in(model) if isinstance(model, nn.Module) else None
+    if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
+        raise UserError(f"this {type(model).__name__} is no transformers or peft causal LM")
+    provenance = PROVENANCE.get(inner)
+    if provenance is None and (reason := architecture_of(inner.config).not_causal()):
+        raise UserError(f"{reason}; give its run, or what load_model returned for that")
+    for module in model.modules():
+        if hasattr(type(module), "active_peft_config"):
+            return PeftModelSource(module, provenance, tokenizer)
+    return LoadedSource(inner, provenance, tokenizer)
