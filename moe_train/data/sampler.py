@@ -28,7 +28,7 @@ class Sampler:
         self._sizes = [store.row_count(data.seq_len) for store in self._stores]
         self._seq_len = data.seq_len
         self.batching = batching
-        self._seed = seed if data.seed is None else data.seed
+        self._seed = seed
         self._skipped: dict[tuple[int, int], int] = {}  # from which draw on
         self.tokens = sum(store.info.tokens for store in self._stores)
         given = (data.train[name].weight for name in stores)
