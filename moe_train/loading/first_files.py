@@ -67,6 +67,6 @@ def _possible_starts(config: Config) -> Iterator[ModelSource | None]:
         raise UserError(f"{parent.path}, which the run started from, has no checkpoint")
     for folder in folders or [parent.path]:
         source = RunSource(Checkpoint(folder))
-        yield source
         if source.added:
-            yield Merged(source)
+            yield Merged(source)  # first, since only going on with the adapters can be refused
+        yield source

@@ -96,5 +96,5 @@ def _is_near_the_levels(rows: Tensor, form: torch.dtype) -> bool:
     values = rows.float()
     noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0))
     usual_error = error(values * (0.75 + noise / 2))  # of weights like these, but off the levels
-    rounding = max(torch.finfo(rows.dtype).eps / 2, 1e-6) * values.norm()
+    rounding = max(0.4 * torch.finfo(rows.dtype).eps, 1e-6) * values.norm()
     return bool(rounding < error(values) < _NEAR_THE_LEVELS * usual_error)

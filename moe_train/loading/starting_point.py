@@ -14,36 +14,29 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.config.fields import Component
-from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
 from moe_train.config.seams import OBJECTIVES
-from moe_train.config.tree import flatten
 from moe_train.data.modality import modality_of
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import boundary_ids, keep_own_start, named_tokenizer, vocabulary_size
 from moe_train.errors import UserError
 from moe_train.files import anchored
 from moe_train.loading.inherited_adapters import (
-    adapter_settings,
     continues_adapters,
     quantized_weights,
     refuse_lost_tuning,
 )
 from moe_train.loading.new_tokens import find_new_tokens, tokens_to_train
 from moe_train.loading.opening import open_pretrained, open_run
-from moe_train.loading.peft_source import PeftSource
 from moe_train.loading.source import ModelSource, SourceView
 from moe_train.loading.transforms import Recipe, transformed_model
-from moe_train.loading.upcycling import Upcycled, upcycling_settings
-from moe_train.loading.views import Merged, Reconfigured, with_vocabulary_of
+from moe_train.loading.upcycling import Upcycled, upcycles
+from moe_train.loading.views import Merged, Reconfigured, extension_view, with_vocabulary_of
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, for_training, warn_of_jitter
-from moe_train.models.components import dissect
 from moe_train.models.finetune.token_rows import ROWS, TOKENS, is_rows, token_matrices
-from moe_train.models.hf.families import facts_of
-from moe_train.models.hf.sizes import grow_vocabulary, sizes_of
+from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.moe.experts import INITIAL, is_factor
-from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.moe.selected import is_selected
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.comparing import Comparing
@@ -52,68 +45,11 @@ from moe_train.records import LazyTensor
 logger = logging.getLogger(__name__)
 
 _OF_AN_OBJECTIVE = "model.embed_mask.", "model.embed_noise."
-_OF_OUR_LAYERS = "model.moe.", "model.paths.", "model.reinit_fraction"
 
 
 class TrainableModel(NamedTuple):
     model: PreTrainedModel  # empty, with its adapters, and frozen where it is not trained
     start: ModelSource  # has a tensor for each of the model's, or leaves that to the seed
-
-
-def pretrained_settings(source: ModelSource, config: Config) -> dict[str, tuple[Any, str]]:
-    """Return the settings that `model.pretrained` decides, each with where it came from."""
-    if architecture_of(source.config).is_ours:
-        raise UserError(
-            f"{config.model.pretrained} is an export that has no class in transformers; start from "
-            "its run instead, with run.init_from"
-        )
-    if reason := facts_of(source.config).refusal:
-        raise UserError(f"{config.model.pretrained} cannot be trained: {reason}")
-    settings = {f"model.{key}": size for key, size in sizes_of(source.outline).items()}
-    if view := _extension_view(config):
-        view.check_base(source, config)
-    elif _upcycles(source, config):
-        settings |= upcycling_settings(config)
-    if not _upcycles(source, config):
-        _refuse_routing_keys(source, config, settings)
-        settings |= _tuning_settings(source, config)
-    return {key: (value, source.name) for key, value in settings.items()}
-
-
-def _refuse_routing_keys(source: ModelSource, config: Config, sizes: dict[str, Any]) -> None:
-    """Refuse the settings that only our own layers could follow."""
-    defaults = flatten(ModelConfig().model_dump(mode="json"), "model.")
-    for key, value in flatten(config.model.given(), "model.").items():
-        is_neutral = key in sizes or value in (defaults.get(key), 0, None)
-        if key.startswith(_OF_OUR_LAYERS) and not is_neutral:
-            if moe_layers(source.outline):
-                reason = "keeps its own routers and experts"
-            else:
-                reason = "is dense; give model.moe.experts to upcycle it"
-            raise UserError(f"{key} cannot apply, since {source.name} {reason}")
-
-
-def _tuning_settings(source: ModelSource, config: Config) -> dict[str, Any]:
-    """Return the settings that train further what a peft adapter has trained."""
-    train = config.train
-    has_other_method = train.freeze or train.only_experts is not None or train.selects_experts
-    lora = {} if has_other_method else adapter_settings(source, train.lora)
-    settings = {f"train.lora.{key}": value for key, value in lora.items()}
-    if lora and isinstance(source, PeftSource) and not train.is_given("unfreeze"):
-        components = dissect(source.outline).components
-        frozen = {kind for name, kind in components.items() if name not in source.replaced}
-        settings["train.unfreeze"] = sorted(set(components.values()) - frozen)
-    return settings
-
-
-def _upcycles(source: ModelSource, config: Config) -> bool:
-    return bool(source.files and config.model.moe.experts and not moe_layers(source.outline))
-
-
-def _extension_view(config: Config) -> Any:
-    """Return the `SourceView` class in which the run's extension wraps a pretrained model."""
-    extension = config.extension
-    return extension.load("source") if extension and extension.source else None
 
 
 def run_tokenizer(
@@ -187,9 +123,9 @@ def starting_weights(
     """Return the source as a new run takes it: merged, upcycled, extended or grown, as needed."""
     if source is None:
         return _Untrained(_new_backbone(config, tokenizer))
-    if source.files and (view := _extension_view(config)):
+    if source.files and (view := extension_view(config)):
         source = view(source, config)
-    elif _upcycles(source, config):
+    elif upcycles(source, config):
         source = Upcycled(Merged(source), config)
     elif source.added:
         keeps_adapters = continues_adapters(source, config)

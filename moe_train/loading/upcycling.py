@@ -16,6 +16,7 @@ from moe_train.errors import UserError, first_that_holds
 from moe_train.loading.source import ModelSource, SourceView
 from moe_train.models.builder import backbone_config
 from moe_train.models.initial_weights import fill_randomly, whole_shards
+from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import LazyTensor
 from moe_train.seeds import derive_seed
@@ -95,6 +96,11 @@ class Upcycled(SourceView):
 
     def keep_original(self, folder: Path) -> None:
         """Keep nothing, since an export is of another class than the dense model."""
+
+
+def upcycles(source: ModelSource, config: Config) -> bool:
+    """Return whether a new run asks for experts in a dense pretrained model."""
+    return bool(source.files and config.model.moe.experts and not moe_layers(source.outline))
 
 
 def upcycling_settings(config: Config) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moe_train.config.lora import LoraConfig
+from moe_train.config.schema import Config
 from moe_train.data.tokenizer import vocabulary_size
 from moe_train.errors import UserError
 from moe_train.loading.files.conversions import Conversions
@@ -139,6 +141,15 @@ def with_vocabulary_size(source: ModelSource, size: int) -> ModelSource:
     config = copy.deepcopy(source.config)
     grow_vocabulary(config, size)
     return Reconfigured(source, config)
+
+
+def extension_view(config: Config) -> Any:
+    """Return the `SourceView` class in which a run's extension wraps its model, if there is one.
+
+    The class takes the source and the config, and so does its static method `check_base`.
+    """
+    extension = config.extension
+    return extension.load("source") if extension and extension.source else None
 
 
 class AllModalities(SourceView):

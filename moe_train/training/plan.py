@@ -35,12 +35,12 @@ from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
 from moe_train.loading.files.model_files import ModelFiles
 from moe_train.loading.opening import open_pretrained, open_run
+from moe_train.loading.pretrained_settings import pretrained_settings
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource
 from moe_train.loading.starting_point import (
     TrainableModel,
     longest_run_sequence,
-    pretrained_settings,
     run_tokenizer,
     trainable_model,
 )

@@ -92,7 +92,7 @@ def test_a_child_that_is_not_quantised_starts_from_the_expanded_base(parent, tun
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("layout", ["zero3+ep2", "fsdp"])
+@pytest.mark.parametrize("layout", ["zero2", "zero3+ep2", "fsdp"])
 def test_sharded_ranks_start_from_the_same_adapters(layout, parent, tuning):
     settings = *dpo_from(parent, tuning), "optim={name: sgd, lr: 0.1}"
     assert_same_run(*(train_on(each, 2, None, *settings) for each in (layout, "single")))
