@@ -2,9 +2,7 @@
 
 import math
 from collections import defaultdict
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,11 +29,6 @@ class Checkpoint:
         self.folder = folder
         self.manifest = open_manifest(folder)
         self._slices = SliceReader(folder)
-
-    def check(self, part: int = 0, of: int = 1, with_optimizer: bool = True) -> None:
-        from moe_train.loading.repair import check_and_repair
-
-        check_and_repair(self, part, of, with_optimizer)
 
     def config(self) -> Config:
         return validate(stored_settings(self.manifest.config))
@@ -75,58 +68,6 @@ class Checkpoint:
     def close(self) -> None:
         """Let go of the files. A later read opens them again."""
         self._slices.close()
-
-    # The former ways to a model, for the callers that have no `ModelSource` yet.
-
-    @cached_property
-    def _source(self) -> Any:
-        from moe_train.loading.run_source import RunSource
-
-        return RunSource(self)
-
-    def _trusting(self, trusted: bool) -> Any:
-        self._source.trusted |= trusted
-        return self._source
-
-    def tokenizer(self, trusted: bool = False) -> Any:
-        return self._trusting(trusted).tokenizer()
-
-    def backbone(self, trusted: bool = False) -> Any:
-        return self._trusting(trusted).config
-
-    @property
-    def original(self) -> Any:
-        return self._source.original
-
-    def skeleton(self, trusted: bool = False, whole: bool = False) -> Any:
-        from moe_train.loading.views import AllModalities
-
-        source = self._trusting(trusted)
-        return (AllModalities(source) if whole else source).skeleton()
-
-    def model(self, device: torch.device, whole: bool = False) -> Any:
-        from moe_train.loading.materialization import materialize
-        from moe_train.loading.placement import OnDevice
-        from moe_train.loading.views import AllModalities
-
-        source = AllModalities(self._source) if whole else self._source
-        return materialize(source, placement=OnDevice(device), plain=True)
-
-    def reader(self, trusted: bool = False) -> Any:
-        from moe_train.loading.views import Merged
-
-        return Merged(self._trusting(trusted)).read
-
-    def adapters(self, trusted: bool = False) -> Any:
-        return self._trusting(trusted).adapters
-
-    def rounded(self, name: str, weight: Tensor) -> Any:
-        return self._source.rounded(name, weight)
-
-    def unmerged(self, name: str) -> Any:
-        return self._source.read(name)
-
-    # The end of the former ways.
 
     def restore_optimizer(self, engine: Engine) -> None:
         """Give the engine's optimizer the stored state. Every rank must call it."""
