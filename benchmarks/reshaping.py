@@ -72,10 +72,11 @@ def trained(*overrides):
 def pruned_by_each_method():
     """As `moe-train prune`, but with one survey for all. It leaves the default's model."""
     from moe_train.analysis.survey import survey
+    from moe_train.data.modality import Reading
     from moe_train.data.sampler import evenly_spaced
     from moe_train.inference.data import open_sample_text, sample_batches
     from moe_train.inference.runner import Runner
-    from moe_train.inference.settings import Reading, settings_for
+    from moe_train.inference.settings import settings_for
     from moe_train.loading.materialization import collect_dropped, materialize
     from moe_train.loading.opening import open_source
     from moe_train.tools.prune.pruning import losses

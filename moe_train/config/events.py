@@ -3,20 +3,13 @@
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from moe_train.config.fields import Count, Fixed, NonNegative, Section, Size, Text, listed
+from moe_train.config.fields import Count, Fixed, Label, NonNegative, Section, Size, Text, listed
 
 BUILTIN_EVENTS = "builtin:statements"
-
-
-def _as_label(value: Any) -> Any:
-    """YAML reads `3` and `true` as other things than text."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int) else value
 
 
 def _known_format(text: str) -> str:
@@ -27,7 +20,6 @@ def _known_format(text: str) -> str:
     return text
 
 
-Label = Annotated[str, BeforeValidator(_as_label)]
 Names = Annotated[list[Label], BeforeValidator(listed)]
 Kind = Literal["category", "real"]
 

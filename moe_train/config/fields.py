@@ -66,6 +66,13 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_label(value: Any) -> Any:
+    """YAML reads `3` and `true` as other things than text."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int) else value
+
+
 def listed(value: Any) -> Any:
     """Let one item stand for a list of one."""
     return value if isinstance(value, list | tuple) else [value]
@@ -78,6 +85,7 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_path_as_text)]
+Label = Annotated[str, BeforeValidator(_as_label)]
 
 Component = Literal["embedding", "attention", "router", "experts", "mlp", "norm", "output", "other"]
 Precision = Literal["fp32", "bf16", "fp16"]

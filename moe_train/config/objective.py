@@ -4,8 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from moe_train.config.events import Label
-from moe_train.config.fields import Count, Fraction, Free, Positive, Section, Size, Text
+from moe_train.config.fields import Count, Fraction, Free, Label, Positive, Section, Size, Text
 from moe_train.config.seams import OBJECTIVES, Arguments
 
 Share = Annotated[float, Field(gt=0, le=1)]

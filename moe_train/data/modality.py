@@ -1,15 +1,25 @@
 """What a run's data is made of: text, unless an extension has a modality of its own."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from moe_train.config.data import DataConfig
+from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.config.extensions import chosen_by, marked_in
 from moe_train.data.store import Store, StoreInfo, TokenStore
 from moe_train.data.store_hash import matches_files
 from moe_train.data.writer import Bounds, Writing, write_store
+from moe_train.errors import UserError
+
+
+class Reading(NamedTuple):
+    """How to read given files. A setting that is None stays as the run had it."""
+
+    text_field: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
 
 
 class Modality:
@@ -26,6 +36,14 @@ class Modality:
     def backbone_settings(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
         """Return what the config of a new model records about its inputs."""
         return {}
+
+    def settings_for_new_data(
+        self, data: DataConfig, trained_on: SourceConfig, reading: Reading
+    ) -> dict[str, Any]:
+        """Return the keys of a run's `data` section that change when it reads other files."""
+        if reading.decimal or reading.date_format:
+            raise UserError("a decimal mark and a date format have no effect on this model's data")
+        return {"format": "auto", "token_dtype": data.token_dtype or trained_on.token_dtype}
 
     def write_store(self, folder: Path, bounds: Bounds, writing: Writing) -> StoreInfo:
         """Write the files of a `store_class` with those documents."""

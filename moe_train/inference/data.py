@@ -12,13 +12,12 @@ from moe_train.config.batching import Batching
 from moe_train.config.schema import Config
 from moe_train.data.chat.lengths import needed_length, refuse_truncation, report_losses, sources_of
 from moe_train.data.corpus import Corpus, prepare_validation
-from moe_train.data.modality import modality_of
+from moe_train.data.modality import Reading, modality_of
 from moe_train.data.packing import Row, pack
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
 from moe_train.errors import UserError
 from moe_train.inference.settings import (
-    Reading,
     data_set_names,
     with_seq_len,
     with_validation_data,

@@ -9,6 +9,7 @@ from moe_train.analysis.tasks import Tasks, check_tasks, task_model
 from moe_train.arguments import PathName, type_checked
 from moe_train.config.fields import Precision, listed
 from moe_train.data.given_rows import GivenData, as_locations
+from moe_train.data.modality import Reading
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError, first_that_holds
@@ -23,7 +24,6 @@ from moe_train.inference.interventions import (
 from moe_train.inference.loaded_source import AnyModel, LoadedSource, open_model
 from moe_train.inference.runner import running
 from moe_train.inference.settings import (
-    Reading,
     batching_for,
     settings_for,
     with_seq_len,

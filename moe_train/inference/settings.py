@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -14,7 +13,7 @@ from moe_train.config.fields import Precision
 from moe_train.config.schema import Config
 from moe_train.config.validation import validate
 from moe_train.data.given_rows import is_stored_rows
-from moe_train.data.modality import modality_of
+from moe_train.data.modality import Reading, modality_of
 from moe_train.engines.distributed.ranks import local_device
 from moe_train.errors import UserError
 from moe_train.inference.loaded_source import LoadedSource
@@ -28,15 +27,6 @@ logger = logging.getLogger(__name__)
 
 # Tokens times the hidden size, in one pass on a CPU. More would cost memory, and be no faster.
 _CPU_ACTIVATIONS = 2**19
-
-
-class Reading(NamedTuple):
-    """How to read given files. A setting that is None stays as the run had it."""
-
-    text_field: str | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-    date_format: str | None = None
 
 
 def settings_for(source: ModelSource, dtype: Precision | None = None) -> Config:
@@ -126,18 +116,9 @@ def with_validation_data(config: Config, paths: Sequence[str], reading: Reading)
     tree = config.model_dump(mode="json")
     data = tree["data"]
     trained_on = next(iter(config.data.train.values()), SourceConfig(path=list(paths)))
-    is_one_table = modality_of(config.data).shapes_model
-    if is_one_table:
-        data["encoding"] = trained_on.encoding or data["encoding"]
-        data["events"]["decimal"] = reading.decimal or data["events"]["decimal"]
-        data["events"]["date_format"] = reading.date_format or data["events"]["date_format"]
-    elif reading.decimal or reading.date_format:
-        raise UserError("a decimal mark and a date format are for event tables")
-    else:
-        data["format"] = "auto"
-        data["token_dtype"] = data["token_dtype"] or trained_on.token_dtype
-
-    if is_one_table or len(paths) == 1:
+    modality = modality_of(config.data)
+    data |= modality.settings_for_new_data(config.data, trained_on, reading)
+    if modality.shapes_model or len(paths) == 1:  # such a model's data is one source
         data["val"] = {"path": list(paths)}
     else:
         data["val"] = dict(zip(data_set_names(paths), paths, strict=True))

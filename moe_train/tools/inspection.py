@@ -14,13 +14,14 @@ from moe_train.analysis.survey import kept_apart, survey
 from moe_train.arguments import PathName, type_checked
 from moe_train.config.fields import Precision
 from moe_train.data.given_rows import GivenData, as_locations
+from moe_train.data.modality import Reading
 from moe_train.data.sampler import evenly_spaced
 from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.inference.data import open_sample_text, sample_batches
 from moe_train.inference.loaded_source import AnyModel, LoadedSource, open_model
 from moe_train.inference.runner import Runner, running
-from moe_train.inference.settings import Reading, settings_for
+from moe_train.inference.settings import settings_for
 from moe_train.loading.placement import StreamedIfLarge
 from moe_train.loading.source import ModelSource
 from moe_train.models.hf.layer import adopt_layers

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from moe_train.config.data import DataConfig
+from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.corpus import Corpus
-from moe_train.data.modality import Modality
+from moe_train.data.modality import Modality, Reading
 from moe_train.data.store import Store, StoreInfo
 from moe_train.errors import UserError
 from moe_train.extensions.events.builder import open_events, prepare_events
@@ -27,6 +27,14 @@ class EventTables(Modality):
 
     def backbone_settings(self, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
         return {"events": schema_in(tokenizer).model_dump()}
+
+    def settings_for_new_data(
+        self, data: DataConfig, trained_on: SourceConfig, reading: Reading
+    ) -> dict[str, Any]:
+        events = data.events.model_dump(mode="json")
+        events["decimal"] = reading.decimal or events["decimal"]
+        events["date_format"] = reading.date_format or events["date_format"]
+        return {"encoding": trained_on.encoding or data.encoding, "events": events}
 
     def is_intact(self, folder: Path, info: StoreInfo) -> bool:
         stem = folder / info.name

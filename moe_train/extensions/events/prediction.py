@@ -39,12 +39,12 @@ def predict(
         raise UserError(f"{out} must end in {', '.join(_SUFFIXES)}")
     if path.exists():
         raise UserError(f"{out} exists; choose another name, or remove it")
+    from moe_train.data.modality import Reading
     from moe_train.extensions.events.predictor import predictions
     from moe_train.extensions.events.table_writer import write_table
     from moe_train.inference.loaded_source import LoadedSource, open_model
     from moe_train.inference.runner import running
     from moe_train.inference.settings import (
-        Reading,
         batching_for,
         settings_for,
         with_validation_data,

@@ -24,6 +24,7 @@ def predictions(
     size: int,
     embeddings: bool,
 ) -> Iterator[pa.Table]:
+    """Yield a row for each sequence of `data.val`, in tables of `size` rows."""
     data = config.data
     [store] = prepare_events(data, tokenizer, training=False, inputs_only=True).val.values()
     store = cast(EventStore, store)
@@ -40,9 +41,8 @@ def predictions(
         if data.events.sequence:
             columns.append((data.events.sequence, names[first : first + size]))
         if embeddings:
-            columns += [
-                (f"embedding_{n}", own) for n, own in enumerate(hidden.float().cpu().numpy().T)
-            ]
+            dimensions = enumerate(hidden.float().cpu().numpy().T)
+            columns += [(f"embedding_{number}", values) for number, values in dimensions]
         else:
             columns += _targets(schema, data.events.targets, model.lm_head(hidden).float().cpu())
         yield pa.table([values for _, values in columns], [name for name, _ in columns])
@@ -76,10 +76,10 @@ def _hidden(
 def _targets(schema: Schema, names: list[str], outputs: Tensor) -> Iterator[tuple[str, Any]]:
     for place in map(schema.place, names):
         column = schema.columns[place]
-        own = outputs[:, schema.outputs(place)]
+        values = outputs[:, schema.outputs(place)]
         if column.kind == "real":
-            yield column.name, own[:, 0].numpy().astype(np.float64) * column.std + column.mean
+            yield column.name, values[:, 0].numpy().astype(np.float64) * column.std + column.mean
         else:
-            chances, codes = own.softmax(1).max(1)
+            chances, codes = values.softmax(1).max(1)
             yield column.name, pa.array(column.spellings).take(codes.numpy())
             yield f"{column.name}_probability", chances.numpy()
