@@ -58,8 +58,13 @@ def run_tokenizer(
     """Return the run's tokenizer, or None if the data is to give one."""
     if source is None or not (config.is_fine_tune or config.run.fork_from):
         return named_tokenizer(config.data.tokenizer)
-    if continued or not _names_another_tokenizer(source, config):
+    if continued:
         return source.tokenizer()
+    if not _names_another_tokenizer(source, config):
+        try:
+            return source.tokenizer()
+        except UserError as error:
+            raise UserError(f"without data.tokenizer, the model's own is used: {error}") from error
     tokenizer = named_tokenizer(config.data.tokenizer)
     if tokenizer is None:
         raise UserError(
@@ -97,7 +102,8 @@ def trainable_model(
         tokenizer: None for a model that is only counted. No weight is then read.
         stores: the training data, in which tokens that the model never learnt are looked for.
     """
-    if source and continued:
+    if continued:
+        assert source is not None
         start: ModelSource = Reconfigured(source, _run_backbone(source, config, tokenizer))
         recipe = dataclasses.replace(Recipe.as_stored(start, config), lora=config.train.lora)
     else:
@@ -112,7 +118,7 @@ def trainable_model(
         raise
     except ValueError as error:  # such as an attention kernel that the family lacks
         raise UserError(f"transformers cannot build the model: {error}") from error
-    if not (source and continued):
+    if not continued:
         start = FirstValues(start, model, config)
     return TrainableModel(model, start)
 
