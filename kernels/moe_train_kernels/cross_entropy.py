@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _CHUNK_LOGITS_CPU = 2**22
 CHUNK_LOGITS_GPU = 2**27
 _WIDENED_CLASSES = 2048
+_GPU_ALIGNMENT = 16  # elements
 _MIN_CHUNK_BYTES = 512  # for each class: with fewer tokens, the weight is read too often
 _NOTHING_ADDED = None, None
 
@@ -217,12 +218,10 @@ def _in_chunks(
     # A CPU widens a narrow matrix a block at a time, and so never holds a whole copy of it.
     is_narrow = hidden.is_cpu and weight.itemsize < dtype.itemsize
     hidden, weight = hidden.to(dtype), weight if is_narrow else weight.to(dtype)
-    rows = _WIDENED_CLASSES if is_narrow else len(weight)
-    blocks = [slice(start, start + rows) for start in range(0, len(weight), rows)]
+    blocks = _class_blocks(weight, is_narrow)
     losses = hidden.new_empty(len(hidden), dtype=wide)
-    # Rows a power of two apart would compete for the same few lines of a CPU's cache.
-    stride = len(weight) + 16 * native.serves(hidden)
-    room = hidden.new_empty(min(chunk_size, len(hidden)), stride)[:, : len(weight)]
+    room = hidden.new_empty(min(chunk_size, len(hidden)), _logit_stride(hidden, len(weight)))
+    room = room[:, : len(weight)]
     differentiate = any(grad is not None for grad in grads)
 
     with on_device_of(hidden):
@@ -241,12 +240,33 @@ def _in_chunks(
             if added and grad_rows is not None:
                 add_product(grad_rows, grad_logits[:, added.classes].T, hidden[chunk])
             if grad_weight is not None and fused and dtype != wide:
-                torch.addmm(grad_weight, grad_logits.T, hidden[chunk], wide, out=grad_weight)
+                for block in blocks:
+                    total = grad_weight[block]
+                    torch.addmm(total, grad_logits[:, block].T, hidden[chunk], wide, out=total)
             elif grad_weight is not None:
                 add_product(grad_weight, grad_logits.T, hidden[chunk])
 
     ctx.save_for_backward(*grads)
     return losses
+
+
+def _class_blocks(weight: Tensor, is_narrow: bool) -> list[slice]:
+    """Return the runs of classes that are multiplied at once.
+
+    A GPU's fast matmuls need aligned sizes, so the last few of an odd vocabulary go apart.
+    """
+    classes = len(weight)
+    size = _WIDENED_CLASSES if is_narrow else classes
+    if weight.is_cuda and classes > _GPU_ALIGNMENT:
+        size -= classes % _GPU_ALIGNMENT
+    return [slice(start, start + size) for start in range(0, classes, size)]
+
+
+def _logit_stride(hidden: Tensor, classes: int) -> int:
+    if hidden.is_cuda:
+        return classes + -classes % _GPU_ALIGNMENT
+    # Rows a power of two apart would compete for the same few lines of a CPU's cache.
+    return classes + 16 * native.serves(hidden)
 
 
 def _project(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
@@ -282,5 +302,6 @@ def _score_in_triton(
 
     m, n = row_tile(logits.shape[1])
     launch = cross_entropy[(-(-len(logits) // m),)]
-    launch(logits, classes, losses, *logits.shape, GRADIENT=differentiate, BM=m, BN=n, num_warps=16)
+    sizes = *logits.shape, logits.stride(0)
+    launch(logits, classes, losses, *sizes, GRADIENT=differentiate, BM=m, BN=n, num_warps=16)
     return logits

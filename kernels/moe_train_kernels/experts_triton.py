@@ -1,6 +1,7 @@
 """The expert op in Triton: tunes and launches `triton_kernels.py`. Shapes are `experts.py`'s."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from moe_train_kernels.triton_tilings import SCALE_TILE, Tiling, row_tile, tilin
 from moe_train_kernels.variants import SWIGLU
 
 _RANK_TILE = 16  # the least depth that a tensor core takes
+_LEAST_TIMED_SLOTS = 1024  # with fewer, any tiling is done before the next launch
 _LEAST_SHARED_BYTES = 48 * 1024
 _REGISTERS = 255  # all that a thread can have; left to itself, ptxas spills to stay within 128
 
@@ -178,7 +180,9 @@ def _launch(
     adapted, shared = "RANK" in kernel.arg_names and arguments[-1] > 0, _shared_bytes(first.device)
     variant = constants.get("V", SWIGLU)
     tilings = tilings_for(kernel.__name__, first.itemsize, aligned, shared, adapted, variant)
-    if triton.knobs.runtime.interpret or torch.are_deterministic_algorithms_enabled():
+    may_time = not (triton.knobs.runtime.interpret or torch.are_deterministic_algorithms_enabled())
+    is_thin = min(widths) <= _RANK_TILE  # an adapter's matmul, which only waits for memory
+    if is_thin or slots < _LEAST_TIMED_SLOTS or not may_time:
         tilings = tilings[:1]
     # In powers of four, since the slots change at every step under expert parallelism.
     load = (slots // experts).bit_length() // 2
@@ -205,4 +209,28 @@ def _tuner(kernel: Any, tilings: tuple[Tiling, ...], *problem: object) -> Any:
     # Tuning runs a kernel many times, and this one may add to its output.
     restored = ["outputs"] if kernel is kernels.weight_product else None
     strides = [name for name in kernel.arg_names if name.endswith("_step")]
-    return triton.autotune(configs, strides, restore_value=restored)(kernel)
+    return triton.autotune(
+        configs,
+        strides,
+        prune_configs_by={"early_config_prune": functools.partial(_compile_together, kernel)},
+        restore_value=restored,
+        do_bench=_time_briefly,
+    )(kernel)
+
+
+def _compile_together(
+    kernel: Any, configs: list[Any], arguments: dict[str, Any], **options: Any
+) -> list[Any]:
+    """Compile the candidates on all cores, where the tuner would take them one by one.
+
+    The error of one that fails is raised when the tuner comes to run it.
+    """
+    options |= {"warmup": True}
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for config in configs:
+            kernel.run(*arguments.values(), **options, **config.all_kwargs())
+    return configs
+
+
+def _time_briefly(launch: Any, quantiles: tuple[float, ...]) -> Any:
+    return triton.testing.do_bench(launch, warmup=2, rep=10, quantiles=quantiles)  # milliseconds

@@ -1,7 +1,9 @@
 """RMS norm, alone or with rotary positions, and sums of squares."""
 
+import functools
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +11,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import native
+from moe_train_kernels.availability import TOLERANCES, noise, self_check
 from moe_train_kernels.precision import sum_dtype
+from moe_train_kernels.triton_tilings import norm_tile
+
+logger = logging.getLogger(__name__)
 
 _ROWS_PER_PARTIAL_SUM = 64
+_MOST_PARTIAL_SUMS = 1024  # on a GPU: enough programs to fill it
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -22,6 +29,10 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | Non
     With `rotation`, x is [R, L, heads, d] and is then rotated. Its cos and sin are [R or 1, L, d],
     each with two equal halves, and get no gradient.
     """
+    if weight.shape != x.shape[-1:]:
+        raise ValueError(f"the weight is {list(weight.shape)}, but x is {list(x.shape)}")
+    if _takes_triton(x):
+        return _in_triton(x, weight, epsilon, rotation)
     if x.is_cpu and native.serves(weight):  # the result is fp32 either way
         x = x.to(sum_dtype(x))
     if native.serves(x, weight, *(rotation or ())):
@@ -29,6 +40,17 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | Non
         cos, sin = (t.expand(shape).contiguous() for t in rotation) if rotation else (None, None)
         fused: Tensor = _RmsNorm.apply(x.contiguous(), weight, cos, sin, epsilon)
         return fused
+    return _in_torch(x, weight, epsilon, rotation)
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Apply rotary positions to x [R, L, heads, d], as `rms_norm` does."""
+    if _takes_triton(x):
+        return _in_triton(x, None, 0.0, rotation)
+    return _rotate_in_torch(x, rotation)
+
+
+def _in_torch(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | None) -> Tensor:
     if x.is_cuda:
         # torch's kernel takes one dtype, and sums in fp32. Autocast would make x fp32 first.
         with torch.autocast("cuda", enabled=False):
@@ -37,34 +59,100 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | Non
         wide = x.to(sum_dtype(x))
         scales = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
         y = weight * (wide * scales).to(x.dtype)
-    return y if rotation is None else rotate(y, rotation)
+    return y if rotation is None else _rotate_in_torch(y, rotation)
 
 
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+def _rotate_in_torch(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = (part[:, :, None] for part in rotation)
-    if x.is_cuda and not torch.compiler.is_compiling():
-        rotated: Tensor = _Rotate.apply(x, cos, sin, 1)
-        return rotated
     first, second = x.chunk(2, -1)
     rotated = x * cos + torch.cat([-second, first], -1) * sin
     return rotated.to(x.dtype) if x.is_cuda else rotated
 
 
-class _Rotate(torch.autograd.Function):
-    """Three launches each way, where autograd would take five or more: backward turns it back."""
+def _takes_triton(x: Tensor) -> bool:
+    """Under `torch.compile`, Inductor fuses the plain operations with their neighbours."""
+    if not x.is_cuda or torch.compiler.is_compiling() or x.dtype not in TOLERANCES:
+        return False
+    return x.numel() > 0 and not check_triton_norm(x.device)
+
+
+@functools.cache
+def check_triton_norm(device: torch.device) -> str | None:
+    """Return why the Triton kernels cannot be used, if they cannot."""
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def run(norm: Callable[..., Tensor]) -> list[Tensor]:
+        shapes = (2, 5, 3, 24), (24,), (1, 5, 12), (2, 5, 3, 24)
+        x, weight, angles, grad = noise(device, torch.float32, *shapes)
+        angles = angles.repeat(1, 1, 2)
+        y = norm(x.requires_grad_(), weight.requires_grad_(), 1e-6, (angles.cos(), angles.sin()))
+        return [y, *torch.autograd.grad(y, (x, weight), grad)]
+
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # not a caller's
+        fault = self_check(lambda: run(_in_triton), lambda: run(_in_torch), device, torch.float32)
+    if fault:
+        logger.warning("the Triton norm is left out, and a slower one runs: %s", fault)
+    return fault
+
+
+def _in_triton(
+    x: Tensor, weight: Tensor | None, epsilon: float, rotation: Rotation | None
+) -> Tensor:
+    cos = sin = None
+    if rotation:
+        rows, length, _, width = x.shape
+        if any(part.shape not in ((rows, length, width), (1, length, width)) for part in rotation):
+            raise ValueError(f"cos and sin do not suit x, which is {list(x.shape)}")
+        cos, sin = (part.contiguous() for part in torch.broadcast_tensors(*rotation))
+    if weight is not None:
+        weight = weight.contiguous()
+    y: Tensor = _TritonNorm.apply(x.contiguous(), weight, cos, sin, float(epsilon))
+    return y
+
+
+class _TritonNorm(torch.autograd.Function):
+    """Keeps only its input: backward finds each row's scale again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-        ctx.turn_back = cos, sin, -direction
-        y = torch.mul(x, cos, out=torch.empty_like(x))
-        (first, second), half = x.chunk(2, -1), x.shape[-1] // 2
-        y[..., :half].addcmul_(second, sin[..., :half], value=-direction)
-        y[..., half:].addcmul_(first, sin[..., half:], value=direction)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        cos: Tensor | None,
+        sin: Tensor | None,
+        epsilon: float,
+    ) -> Tensor:
+        from moe_train_kernels.triton_norms import norm_forward
+
+        width = x.shape[-1]
+        rows = x.numel() // width
+        heads, positions = (1, 1) if cos is None else (x.shape[2], cos.numel() // width)
+        m, n, warps = norm_tile(width)
+        ctx.tiles = -(-rows // m)
+        ctx.sizes = rows, heads, positions, epsilon
+        ctx.options = {"WIDTH": width, "BM": m, "BN": n, "num_warps": warps}
+        y = torch.empty_like(x)
+        with torch.cuda.device(x.device):
+            norm_forward[(ctx.tiles,)](x, weight, cos, sin, y, *ctx.sizes, **ctx.options)
+        ctx.save_for_backward(None if weight is None else x, weight, cos, sin)
         return y
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Rotate.apply(grad, *ctx.turn_back), None, None, None
+        from moe_train_kernels.triton_norms import norm_backward
+
+        grad = grad.contiguous()
+        grad_x = torch.empty_like(grad)
+        programs = min(ctx.tiles, _MOST_PARTIAL_SUMS)
+        sums = None
+        if ctx.needs_input_grad[1]:
+            sums = grad.new_empty(programs, grad.shape[-1], dtype=torch.float32)
+        tensors = *ctx.saved_tensors, grad, grad_x, sums
+        with torch.cuda.device(grad.device):
+            norm_backward[(programs,)](*tensors, *ctx.sizes, **ctx.options)
+        return grad_x, None if sums is None else sums.sum(0), None, None, None
 
 
 def square_sums(matrices: Sequence[Tensor]) -> Tensor:
@@ -97,8 +185,6 @@ class _RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None, epsilon: float
     ) -> Tensor:
-        if weight.shape != x.shape[-1:]:
-            raise ValueError(f"the weight is {list(weight.shape)}, but x is {list(x.shape)}")
         y, scales = torch.empty_like(x), x.new_empty(x.shape[:-1])
         ctx.sizes = scales.numel(), x.shape[-1], 1 if cos is None else x.shape[2]
         native.call(

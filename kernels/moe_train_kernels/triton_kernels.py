@@ -219,7 +219,7 @@ def sum_by_token(
 
 @triton.jit
 def cross_entropy(
-    logits, classes, losses, tokens, width,
+    logits, classes, losses, tokens, width, stride,
     GRADIENT: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     """One pass over [T, width] logits gives the losses. A second leaves their gradient in place.
@@ -228,7 +228,7 @@ def cross_entropy(
     """
     i = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     wanted = tl.load(classes + i, i < tokens, -1)
-    rows, scored = logits + i * width, wanted >= 0
+    rows, scored = logits + i * stride, wanted >= 0
     chosen = tl.load(rows + wanted, scored & (wanted < width), 0.0).to(tl.float32)
     top, total = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
     for start in range(0, width, BN):

@@ -1,5 +1,6 @@
 """The tiles that the tuner may try. None spills registers, or outgrows its GPU's shared memory."""
 
+import functools
 from typing import NamedTuple
 
 from moe_train_kernels.variants import SWIGLU, Variant
@@ -15,6 +16,7 @@ class Tiling(NamedTuple):
 
 SCALE_TILE = 64  # `down_backward`'s n, which its caller must know
 _ROW_TILE = 4096
+_NORM_TILE = 1024
 
 # The first of each is the one used when nothing may be timed.
 _SAFE = Tiling(32, 64, 16, 8, 2)
@@ -51,6 +53,7 @@ _WIDE = {
 }
 
 
+@functools.cache
 def tilings_for(
     kernel: str,
     itemsize: int,
@@ -82,3 +85,10 @@ def row_tile(width: int) -> tuple[int, int]:
     """Rows and columns for a program that streams over rows of that width."""
     columns = min(_ROW_TILE, max(16, 1 << (width - 1).bit_length()))
     return min(64, _ROW_TILE // columns), columns
+
+
+def norm_tile(width: int) -> tuple[int, int, int]:
+    """Return the rows, the columns and the warps of a program that holds both halves of rows."""
+    columns = max(16, 1 << ((width - 1) // 2).bit_length())
+    rows = max(1, _NORM_TILE // columns)
+    return rows, columns, min(32, rows * columns // 256)

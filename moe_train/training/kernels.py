@@ -22,6 +22,7 @@ from moe_train.records import DTYPES
 from moe_train_kernels import experts_grouped, native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.cross_entropy import loss_kernel
+from moe_train_kernels.norms import check_triton_norm
 from moe_train_kernels.selection import load_backend, rank_backends
 
 
@@ -48,6 +49,8 @@ def _norm_kernel(model: PreTrainedModel, device: torch.device, is_compiled: bool
         return "compiled"
     if not any(isinstance(module, FusedRMSNorm) for module in model.modules()):
         return "the model's own"
+    if device.type == "cuda":
+        return "torch" if check_triton_norm(device) else "triton"
     return "native" if native.serves(torch.empty(0, device=device)) else "torch"
 
 

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, JITFunction
 
-from moe_train_kernels import cross_entropy, experts_triton
+from moe_train_kernels import cross_entropy, experts_triton, norms
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
@@ -65,6 +65,7 @@ driver = SimpleNamespace(
 triton.runtime.driver.set_active(driver)
 JITFunction.run, Autotuner.run = compile_only, compile_all
 experts_triton._shared_bytes = lambda _: int(shared_bytes)
+experts_triton._LEAST_TIMED_SLOTS = 0
 
 tokens, top_k, experts = 32, 8, 128
 width, inner, classes = (256, 128, 8192) if widths == "aligned" else (250, 75, 50_257)
@@ -87,3 +88,8 @@ for rank in (0, 8):
 for differentiate in (False, True):
     logits, targets = torch.empty(tokens, classes, dtype=dtype), slots[0][:tokens]
     cross_entropy._score_in_triton(logits, targets, torch.empty(tokens), differentiate)
+if variant == Variant():
+    rotation = torch.empty(2, 1, 5, 64)
+    for size, angles in ((width, None), (7168, None), (64, tuple(rotation))):
+        x = torch.empty(2, 5, 3, size, dtype=dtype, requires_grad=True)
+        norms._in_triton(x, torch.empty(size, requires_grad=True), 1e-6, angles).backward(x)

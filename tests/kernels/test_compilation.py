@@ -53,7 +53,8 @@ def test_each_fits_shared_memory_and_spills_no_register(capability, dtype, width
     )
     assert done.returncode == 0, done.stderr
     launches = list(map(json.loads, done.stdout.splitlines()))
-    assert {launch["kernel"] for launch in launches} == KERNELS
+    norms = set() if variant in VARIANTS else {"norm_forward", "norm_backward"}
+    assert {launch["kernel"] for launch in launches} == KERNELS | norms
     assert not [x for x in launches if x["spilled"] or x["shared"] > SHARED_BYTES[capability]]
     products = [launch for launch in launches if "BK" in launch["options"]]
     assert {launch["tensor_cores"] for launch in products} == {dtype != "float32"}

@@ -8,7 +8,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from moe_train_kernels import Variant, linear_cross_entropy, varlen
 from moe_train_kernels.cross_entropy import check_triton
-from moe_train_kernels.norms import rms_norm
+from moe_train_kernels.norms import check_triton_norm, rms_norm, rotate
 from moe_train_kernels.selection import check_backends
 
 pytestmark = [
@@ -33,6 +33,7 @@ def assert_near_the_cpus_float64(ours, exact, inputs, dtype):
 def test_every_kernel_passes_its_self_check(dtype):
     assert not any(check_backends(GPU, dtype, (3, 64, 32)).values())
     assert check_triton(GPU, dtype) is None
+    assert check_triton_norm(GPU) is None
     kernels = [varlen.torch_attention, varlen.flash_attention][: 1 + is_flash_attn_2_available()]
     for kernel in kernels:
         assert varlen.check_attention(kernel, GPU, dtype, 64) == varlen.why_unsuited(GPU, dtype, 64)
@@ -68,5 +69,29 @@ def test_the_norm_with_rotary_positions_is_transformers(dtype):
         lambda x, weight: rms_norm(x, weight, 1e-6, tuple(part.to(GPU) for part in rotation)),
         stock,
         [torch.randn(2, 5, 3, 16), torch.randn(16)],
+        dtype,
+    )
+
+
+@pytest.mark.parametrize("width", [75, 512])
+def test_the_norm_is_torchs_when_each_program_takes_several_tiles(dtype, width, monkeypatch):
+    monkeypatch.setattr("moe_train_kernels.norms._MOST_PARTIAL_SUMS", 2)
+    torch.manual_seed(0)
+    assert_near_the_cpus_float64(
+        lambda x, weight: rms_norm(x, weight, 1e-6),
+        lambda x, weight: torch.rms_norm(x, [width], weight, 1e-6),
+        [torch.randn(3, 13, width), torch.randn(width)],
+        dtype,
+    )
+
+
+def test_rotary_positions_alone_are_transformers_with_other_positions_in_each_sequence(dtype):
+    torch.manual_seed(0)
+    angles = torch.randn(2, 5, 12).repeat(1, 1, 2)
+    rotation = angles.cos(), angles.sin()
+    assert_near_the_cpus_float64(
+        lambda x: rotate(x, tuple(part.to(GPU) for part in rotation)),
+        lambda x: apply_rotary_pos_emb(x, x, *rotation, unsqueeze_dim=2)[0],
+        [torch.randn(2, 5, 3, 24)],
         dtype,
     )

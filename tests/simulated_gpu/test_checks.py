@@ -27,7 +27,8 @@ def test_the_doctor_checks_each_kernel_on_the_device():
     fixes = on_gpu(findings_with_a_broken_loss_kernel)
     assert "Triton" in fixes.pop("cross-entropy (triton)")
     assert not any(fixes.values())
-    assert {"cuda:0", "experts (triton)", "experts (grouped)", "attention (varlen)"} <= set(fixes)
+    kernels = {"experts (triton)", "experts (grouped)", "norm (triton)", "attention (varlen)"}
+    assert {"cuda:0", *kernels} <= set(fixes)
 
 
 def python_with_device(*arguments, start=""):
@@ -86,7 +87,8 @@ def run_kernel_tests():
 
 def test_the_kernel_tests_that_need_a_gpu_pass_on_this_one():
     counts = on_gpu(run_kernel_tests)
-    assert [counts[key] for key in ("tests", "failures", "errors", "skipped")] == list("8000")
+    found = [int(counts[key]) for key in ("tests", "failures", "errors", "skipped")]
+    assert found == [14, 0, 0, 0]
 
 
 @pytest.mark.matrix
@@ -94,7 +96,7 @@ def test_the_kernel_tests_that_need_a_gpu_pass_on_this_one():
 def test_the_suite_shows_the_gpu_only_to_the_kernels_tests(others, skipped):
     """Beside others, the norm's two tests skip, and so does the test that would start them anew."""
     tests = (REPOSITORY / path for path in ("tests/kernels/test_on_gpu.py", *others))
-    options = "-k", "rotary or machines_gpu", "-p", "no:cacheprovider", "--junitxml=out.xml"
+    options = "-k", "with_rotary or machines_gpu", "-p", "no:cacheprovider", "--junitxml=out.xml"
     assert python_with_device("-m", "pytest", *tests, *options) == 0
     counts = ElementTree.parse("out.xml").find("testsuite").attrib
     assert (counts["tests"], counts["skipped"]) == (str(2 + len(others)), skipped)

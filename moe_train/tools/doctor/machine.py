@@ -17,6 +17,7 @@ from moe_train.training.precision import best_precision
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.cross_entropy import check_triton
+from moe_train_kernels.norms import check_triton_norm
 from moe_train_kernels.selection import check_backends
 from moe_train_kernels.varlen import check_attention, why_unsuited
 
@@ -85,6 +86,7 @@ def kernels() -> Iterator[Finding]:
         yield verdict("experts", name, fault)
     if device.type == "cuda":
         yield verdict("cross-entropy", "triton", check_triton(device, dtype))
+        yield verdict("norm", "triton", check_triton_norm(device))
     if reason := why_unsuited(device, dtype, _HEAD_SIZE):
         yield Finding("kernels", "attention (varlen)", f"is not used, since {reason}")
         return
