@@ -22,7 +22,7 @@ from moe_train.files import flush_to_disk, sha256
 if TYPE_CHECKING:
     from datasets import Dataset
 
-Rows: TypeAlias = "Dataset | Sequence[Mapping[str, Any] | str]"
+Rows: TypeAlias = "Dataset | Sequence[Mapping[str, Any]]"
 GivenData: TypeAlias = "str | os.PathLike[str] | Rows | Sequence[str | os.PathLike[str] | Dataset]"
 
 _STORED_NAME = re.compile(r"rows-[0-9a-f]{32}\.(jsonl|parquet)")
@@ -58,23 +58,25 @@ def as_locations(data: object, name: str = "data") -> list[str]:
         return [os.fspath(data)]
     if not isinstance(data, list | tuple) or _holds_rows(data):
         return [store_rows(data, name)]
+    if any(map(_is_prose, data)):
+        raise UserError(
+            f"{name} is a list of strings, which are paths, and some lead to no file. To give the "
+            'text itself, write each row as {"text": ...}'
+        )
     items = enumerate(data)
     return [path for number, item in items for path in as_locations(item, f"{name}[{number}]")]
 
 
 def _holds_rows(items: Sequence[object]) -> bool:
     """Tell a list of rows from a list of paths or datasets."""
-    if any(isinstance(item, Mapping | list | tuple) for item in items):
-        return True
-    return 2 * sum(map(_is_prose, items)) > len(items)
+    return any(isinstance(item, Mapping | list | tuple) for item in items)
 
 
 def _is_prose(item: object) -> bool:
-    if not isinstance(item, str):
+    """Return whether an item can only be text, so that the error need not repeat it as a path."""
+    if not isinstance(item, str) or os.path.exists(item):  # noqa: PTH110
         return False
-    if "\n" in item:
-        return True
-    return " " in item and not _PATH_SIGNS.search(item) and not os.path.exists(item)  # noqa: PTH110
+    return "\n" in item or (" " in item and not _PATH_SIGNS.search(item))
 
 
 def store_rows(rows: object, name: str) -> str:
@@ -140,10 +142,10 @@ def _store(write: Callable[[IO[bytes]], None], suffix: str) -> str:
 
 def _write_json_lines(rows: Sequence[object], name: str, file: IO[bytes]) -> None:
     for number, row in enumerate(rows):
-        if not isinstance(row, Mapping | str):
+        if not isinstance(row, Mapping):
             raise UserError(
-                f"{name}[{number}] is of the type {type(row).__name__}; a row is a string, or a "
-                'mapping such as {"text": ...} or {"messages": [...]}'
+                f"{name}[{number}] is of the type {type(row).__name__}; a row is a mapping "
+                'such as {"text": ...} or {"messages": [...]}'
             )
         try:
             line = json.dumps(row, ensure_ascii=False, default=_as_json).encode()

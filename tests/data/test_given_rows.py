@@ -38,8 +38,10 @@ def test_rows_give_the_tokens_of_a_file(rows, container):
     assert corpus_of(as_locations(container(rows))).fingerprint() == fingerprint_in_a_file(rows)
 
 
-def test_strings_are_documents_unless_they_are_paths():
-    assert corpus_of(as_locations(TEXTS)).fingerprint() == fingerprint_in_a_file(ROWS)
+def test_strings_are_paths_so_that_a_mistyped_one_is_never_read_as_text():
+    for strings in (["my notes"], TEXTS):
+        with pytest.raises(UserError, match='write each row as {"text"'):
+            as_locations(strings)
     paths = ["my notes.txt", "more notes/", "corpus", "owner/name"]
     assert as_locations(paths) == paths
 
