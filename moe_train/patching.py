@@ -19,6 +19,8 @@ With `attach`, for good:
   already given to FSDP2 or peft, so it gets the interface's declarations and a new `forward`.
 - models/hf/wrappers.py: some multimodal models only hold their parts together, yet their class and
   names are those of the files. They get the methods of the causal LM inside them.
+- inference/loaded_model.py: `save_pretrained` would write adapters and quantised weights under
+  names that `from_pretrained` ignores. So such a model's saves a merged copy.
 
 With `altered_copy`:
 
@@ -31,6 +33,8 @@ With `altered_copy`:
 
 In other ways:
 
+- inference/runner.py: a user's model must be left as it was found, and torch cannot copy one
+  without its hooks' owners. So `borrowed` gives each module copies of its attributes for a while.
 - diagnostics/trainer_callback.py: a callback must come before the `report_to` integrations to add
   metrics, and transformers' Trainer shows it neither itself nor its list of callbacks.
 - exporting/gguf_file.py: llama.cpp's converter knows a tokenizer by a hash, and has no option to
@@ -39,11 +43,15 @@ In other ways:
 Beside these, engines/zero/private.py sets attributes that DeepSpeed does not promise to keep.
 """
 
+import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import nn
 
 T = TypeVar("T")
 
@@ -76,6 +84,27 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             attributes[name] = previous
         else:
             del attributes[name]
+
+
+@contextmanager
+def borrowed(model: "nn.Module") -> Iterator[None]:
+    """Undo, at the end, every change to a model's modes, hooks, children and buffers.
+
+    Only the values of its parameters are shared meanwhile.
+    """
+    originals = {module: vars(module) for module in model.modules()}
+    try:
+        for module, attributes in originals.items():
+            module.__dict__ = {
+                name: copy.copy(value) if isinstance(value, dict | set) else value
+                for name, value in attributes.items()
+            }
+            for name, buffer in module.named_buffers(recurse=False):
+                module._buffers[name] = buffer.clone()
+        yield
+    finally:
+        for module, attributes in originals.items():
+            module.__dict__ = attributes
 
 
 def attach(owner: object, **attributes: object) -> None:

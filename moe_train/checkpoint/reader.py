@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -63,7 +64,8 @@ class Checkpoint:
             self._slices.fill(values.view(-1), start * math.prod(row_shape), key, entry)
             return values
 
-        return LazyTensor(entry.shape, read)
+        mapper = partial(self._slices.map, key, entry) if len(entry.slices) == 1 else None
+        return LazyTensor(entry.shape, read, mapper)
 
     def close(self) -> None:
         """Let go of the files. A later read opens them again."""

@@ -113,6 +113,11 @@ class SliceReader:
         flat = parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
         return flat.view(entry.shape)
 
+    def map(self, key: str, entry: TensorEntry) -> Tensor:
+        """Return a tensor of one slice as a view of its file, which has been checked."""
+        [place] = entry.slices
+        return self._files.map(self._folder / place.file, key).view(entry.shape)
+
     def fill(self, values: Tensor, start: int, key: str, entry: TensorEntry) -> None:
         """Copy a flattened tensor's elements from `start` on into `values`, and read no others."""
         stop = start + len(values)

@@ -15,6 +15,7 @@ _MAPPED_BYTES = 2**25
 class TensorFiles:
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
+        self._mapped: dict[Path, Any] = {}
         self._bytes_read = 0
 
     def read(self, path: Path, key: str, rows: slice = ALL) -> Tensor:
@@ -29,9 +30,17 @@ class TensorFiles:
         self.close()
         return tensor
 
+    def map(self, path: Path, key: str) -> Tensor:
+        """Return a tensor as a copy-on-write view of its file, which it keeps open."""
+        if path not in self._mapped:
+            self._mapped[path] = safe_open(path, "pt")
+        tensor: Tensor = self._mapped[path].get_tensor(key)
+        return tensor
+
     def close(self) -> None:
         """Let go of the files, so that deleting one frees its room. A later read reopens them."""
         self._open.clear()
+        self._mapped.clear()
         self._bytes_read = 0
 
     def __reduce__(self) -> tuple[Any, ...]:

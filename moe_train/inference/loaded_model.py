@@ -1,7 +1,6 @@
 """`moe_train.load_model` and `moe_train.load_tokenizer`."""
 
 from collections.abc import Mapping
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from moe_train.loading.source import ModelSource
 from moe_train.loading.transforms import Recipe, transformed_model
 from moe_train.loading.views import AllModalities
 from moe_train.models.moe.experts import INITIAL
+from moe_train.patching import attach
 from moe_train.records import DTYPES
 
 _PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
@@ -135,5 +135,5 @@ def _merge_on_saving(model: PreTrainedModel, provenance: Provenance) -> None:
                 "load their folder instead, or this model with merge=True"
             )
 
-    model.save_pretrained = MethodType(save_merged, model)
+    attach(model, save_pretrained=save_merged)
     model.register_load_state_dict_pre_hook(refuse_merged)

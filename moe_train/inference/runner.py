@@ -1,22 +1,21 @@
 """Runs a source's model forward, in the precision that its settings name."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from moe_train.config.schema import Config
 from moe_train.engines.distributed.ranks import local_device
 from moe_train.inference.loaded_source import LoadedSource
 from moe_train.loading.materialization import materialize
-from moe_train.loading.placement import OnDevice, Placement
+from moe_train.loading.placement import Mapped, Placement
 from moe_train.loading.source import ModelSource
 from moe_train.models.components import working_dtype
 from moe_train.models.isolation import probe_isolation
+from moe_train.patching import borrowed
 from moe_train.records import DTYPES, Batch
 from moe_train.training.attention import choose_attention
 
@@ -49,7 +48,7 @@ class Runner(NamedTuple):
 
 @contextmanager
 def running(
-    source: ModelSource, config: Config, placement: type[Placement] = OnDevice
+    source: ModelSource, config: Config, placement: type[Placement] = Mapped
 ) -> Iterator[Runner]:
     """Yield a runner of a new model or, for a loaded one, of that model until it is put back.
 
@@ -58,7 +57,7 @@ def running(
     """
     dtype = DTYPES[config.train.precision]
     if isinstance(source, LoadedSource):
-        with _borrowed(source.model):
+        with borrowed(source.model):
             runner = _runner(source.model.eval(), dtype)
             is_exact = dtype == torch.float32 and source.model.dtype == torch.float32
             probe_isolation(runner.model, runner.observe, is_exact)
@@ -74,24 +73,3 @@ def running(
 def _runner(model: PreTrainedModel, dtype: torch.dtype) -> Runner:
     is_mixed = dtype != torch.float32 and working_dtype(model) == torch.float32
     return Runner(model, dtype if is_mixed else None)
-
-
-@contextmanager
-def _borrowed(model: nn.Module) -> Iterator[None]:
-    """Undo, at the end, every change to a model's modes, hooks, children and buffers.
-
-    Each module works on copies of its attributes meanwhile. Only the parameters are shared.
-    """
-    originals = {module: vars(module) for module in model.modules()}
-    try:
-        for module, attributes in originals.items():
-            module.__dict__ = {
-                name: copy.copy(value) if isinstance(value, dict | set) else value
-                for name, value in attributes.items()
-            }
-            for name, buffer in module.named_buffers(recurse=False):
-                module._buffers[name] = buffer.clone()
-        yield
-    finally:
-        for module, attributes in originals.items():
-            module.__dict__ = attributes

@@ -24,7 +24,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import cast_parameters
 from moe_train.models.initial_weights import fill_from, initialize, plain_name, whole_shards
 from moe_train.models.isolation import probe_isolation
-from moe_train.records import Shard
+from moe_train.records import LazyTensor, Shard
 
 logger = logging.getLogger(__name__)
 
@@ -85,9 +85,17 @@ def collect_dropped() -> None:
     torch.cuda.empty_cache()
 
 
-def _fill_tensors(source: ModelSource, tensors: Mapping[str, Tensor]) -> None:
+def _fill_tensors(
+    source: ModelSource, tensors: Mapping[str, Tensor], may_map: bool = False
+) -> None:
     for shard in _with_progress(list(whole_shards(tensors.items()))):
-        fill_from(shard, source.stored(plain_name(shard.name)))
+        tensor = tensors[shard.name]
+        stored = source.stored(plain_name(shard.name))
+        view = stored.map() if may_map and isinstance(stored, LazyTensor) and stored.map else None
+        if view is not None and (view.dtype, view.shape) == (tensor.dtype, tensor.shape):
+            tensor.data = view
+        else:
+            fill_from(shard, stored)
     _close(source)
 
 

@@ -2,8 +2,9 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,8 +18,13 @@ logger = logging.getLogger(__name__)
 
 _SHARE_OF_MEMORY = 0.6  # that the weights may take. The rest is for activations
 
-# Writes the source's values into some of the model's tensors, given by name.
-Fill = Callable[[Mapping[str, Tensor]], None]
+
+class Fill(Protocol):
+    def __call__(self, tensors: Mapping[str, Tensor], may_map: bool = False) -> None:
+        """Give some of the model's tensors, by name, the source's values.
+
+        With `may_map`, one that a file has just as it is becomes a view of that file.
+        """
 
 
 class Placement(ABC):
@@ -36,6 +42,17 @@ class OnDevice(Placement):
     def place(self, model: PreTrainedModel, fill: Fill) -> None:
         allocate(model, self.device)
         fill(own_tensors(model))
+
+
+class Mapped(Placement):
+    """On a CPU, weights stay in their files where they can, so an idle expert takes no memory.
+
+    The files must not be overwritten while the model is in use. On a GPU it is `OnDevice`.
+    """
+
+    def place(self, model: PreTrainedModel, fill: Fill) -> None:
+        allocate(model, self.device, zeroed=False)
+        fill(own_tensors(model), may_map=self.device.type == "cpu")
 
 
 class Streamed(Placement):

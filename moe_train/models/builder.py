@@ -204,13 +204,16 @@ def allocate(
     device: torch.device,
     dtype: torch.dtype | None = None,
     shard: Callable[[Tensor], None] | None = None,
+    zeroed: bool = True,
 ) -> None:
     """Give the parameters zeroed memory in place, so that tied ones stay tied.
 
-    Quantised ones ignore `dtype`. `shard` gets each before the next has any memory.
+    Quantised ones ignore `dtype`. `shard` gets each before the next has any memory. Memory
+    that is not `zeroed` costs a CPU nothing until it is written.
     """
+    make = torch.zeros_like if zeroed else torch.empty_like
     for parameter in model.parameters():
-        memory = torch.zeros_like(
+        memory = make(
             parameter, device=device, dtype=dtype if parameter.is_floating_point() else None
         )
         torch.utils.swap_tensors(parameter, nn.Parameter(memory, parameter.requires_grad))

@@ -13,6 +13,8 @@ import moe_train
 from moe_train import UserError
 from moe_train.cli import main
 from moe_train.inference import settings
+from moe_train.inference.loaded_source import open_model
+from moe_train.inference.runner import running
 from moe_train.models.finetune.lora import import_peft
 from tests.support.families import assert_same_logits, logits_of, saved, stock
 from tests.support.text import write_jsonl
@@ -40,8 +42,8 @@ def lora(tuning, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def qlora(tuning, tmp_path_factory):
-    settings = *LORA, "model.quantize=nf4", "train.precision=fp32"
-    return train(tuning, tmp_path_factory.mktemp("qlora") / "run", *settings)
+    overrides = *LORA, "model.quantize=nf4", "train.precision=fp32"
+    return train(tuning, tmp_path_factory.mktemp("qlora") / "run", *overrides)
 
 
 @pytest.fixture(scope="module")
@@ -259,3 +261,20 @@ def test_a_budget_leaves_a_loaded_model_s_prices_alone(quick, monkeypatch):
 def test_a_wrong_argument_is_named(call, message):
     with pytest.raises(UserError, match=message):
         call()
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads Linux's memory map")
+def test_commands_use_weights_in_their_files_and_load_model_has_a_copy(qlora):
+    def file_of(tensor):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            start, stop = (int(address, 16) for address in line.split()[0].split("-"))
+            if start <= tensor.data_ptr() < stop:
+                return line.split()[-1]
+        return None
+
+    for name in (base(), qlora.dir):
+        source = open_model(name)
+        with running(source, settings.settings_for(source)) as runner:
+            experts = runner.model.model.layers[0].block_sparse_moe.experts
+            assert file_of(experts.down_proj).endswith(".safetensors")
+    assert not file_of(moe_train.load_model(base()).lm_head.weight).endswith(".safetensors")

@@ -37,7 +37,7 @@ def lazy_tensor(weights: WeightFiles, conversions: Conversions, name: str) -> Te
     if is_stacked or not all(map(weights.reads_by_rows, patterns)):
         return assemble(weights.read)
     if not operations:
-        return LazyTensor(shape, partial(weights.read, first))
+        return weights.lazy(first)
     return LazyTensor(shape, lambda rows: assemble(partial(weights.read, rows=rows)))
 
 

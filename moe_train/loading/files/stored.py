@@ -35,3 +35,6 @@ class StoredTensors(dict[str, Header]):
 
     def read(self, key: str, rows: slice = ALL) -> Tensor:
         return self._files.read(self[key].path, key, rows)
+
+    def map(self, key: str) -> Tensor:
+        return self._files.map(self[key].path, key)

@@ -1,7 +1,7 @@
 """A transformers model's tensors, under the names that its files give them."""
 
 import logging
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from moe_train.errors import UserError
 from moe_train.loading.files.model_files import ModelFiles, read_json
 from moe_train.loading.files.stored import Header, Packed, StoredTensors
 from moe_train.loading.quantized import QUANT_METHODS
+from moe_train.records import LazyTensor
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,10 @@ class WeightFiles:
     def read(self, key: str, rows: slice = ALL) -> Tensor:
         """Return a stored tensor, or some of its rows."""
         return self._headers.read(key, rows)
+
+    def lazy(self, key: str) -> LazyTensor:
+        shape = tuple(self.stored[key].shape)
+        return LazyTensor(shape, partial(self.read, key), partial(self._headers.map, key))
 
     def reads_by_rows(self, key: str) -> bool:
         """Return whether a few of a tensor's rows cost less to read than all of them."""
@@ -112,6 +117,10 @@ class _Dequantized(WeightFiles):
             return self._packed[key].read(rows).to(self._dtype).contiguous()
         except (ValueError, RuntimeError) as error:
             raise self._unreadable(f"{key}: {error}") from error
+
+    def lazy(self, key: str) -> LazyTensor:
+        tensor = super().lazy(key)
+        return tensor._replace(map=None) if key in self._packed else tensor
 
     def reads_by_rows(self, key: str) -> bool:
         return key not in self._packed or self._packed[key].by_rows

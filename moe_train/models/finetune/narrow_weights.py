@@ -32,11 +32,18 @@ class NarrowLinear(nn.Linear):
         if self.weight.requires_grad:  # the user of a loaded model has unfrozen it
             output = linear(inputs, self.weight.to(inputs.dtype))
         elif self._suits_blocks(inputs):
-            blocks = self.weight.split(max(1, _EXPANDED_AT_ONCE // self.in_features))
-            output = torch.cat([linear(inputs, expand(rows, inputs.dtype)) for rows in blocks], -1)
+            output = self._in_blocks(inputs)
         else:
             output = _FrozenProduct.apply(inputs, self.weight)
         return output if self.bias is None else output + self.bias.to(output.dtype)
+
+    def _in_blocks(self, inputs: Tensor) -> Tensor:
+        """Write into one output. Results kept between the expanded blocks would strand them all."""
+        output = inputs.new_empty(*inputs.shape[:-1], self.out_features)
+        size = max(1, _EXPANDED_AT_ONCE // self.in_features)
+        for rows, columns in zip(self.weight.split(size), output.split(size, -1), strict=True):
+            columns.copy_(linear(inputs, expand(rows, inputs.dtype)))
+        return output
 
     def _suits_blocks(self, inputs: Tensor) -> bool:
         """Return whether to expand a few rows at a time, which spares decoding a large copy."""
