@@ -3,8 +3,8 @@
 python benchmarks/inference_memory.py [transformers|hub|lora|nf4 ...]      # default: all
 
 Each command has a process of its own. `lora` and `nf4` first train rank-8 adapters for one step.
-transformers gets bf16 weights, mapped from their file, and one short sequence at a time. `eval`
-gets more text than the script, since a processor without bf16 takes minutes for that.
+transformers gets bf16 weights, mapped from their file, and one short document at a time. The text
+is short, since its matmuls are slow on a processor without bf16, but fills a batch of `eval`.
 """
 
 import json
@@ -20,7 +20,7 @@ from safetensors import safe_open
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "In a mixture of experts, the router reads each token and"
 NEW_TOKENS = 16
-DOCUMENTS = 32
+DOCUMENTS = 10
 SENTENCES = (
     "Ferry {n} left the harbour at dawn, with a cargo of oranges, copper wire and letters. "
     "Its captain wrote `for crate in hold: total += crate.weight` in the log, then asked: "
@@ -38,13 +38,14 @@ inputs = tokenizer({PROMPT!r}, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens={NEW_TOKENS}, do_sample=False)[0]))
 """,
     "eval": f"""{OPENING}
-ids = tokenizer({SENTENCES.format(n=0)!r}, return_tensors="pt").input_ids
-with torch.inference_mode(): print(model(ids, labels=ids, use_cache=False).loss)
+for text in {[SENTENCES.format(n=n) for n in range(DOCUMENTS)]!r}:
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    with torch.inference_mode(): print(model(ids, labels=ids, use_cache=False).loss)
 """,
 }
 TRAINING = (
     f"model.pretrained={MODEL}",
-    "data={seq_len: 128, val_fraction: 0.04}",
+    "data={seq_len: 128, val_fraction: 0.1}",
     "train={steps: 1, batch_size: 1, lora: {rank: 8}}",
     "log={mlflow: false, report: false, sample_tokens: 0}",
     "dynamics.enabled=false",

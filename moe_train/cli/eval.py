@@ -52,6 +52,9 @@ def run(tasks: list[str], substitute: bool, json: bool, **options: Any) -> None:
     names = [task for listed in tasks for task in listed.split(",") if task]
     if tasks and not names:
         raise UserError("--tasks names no task")
+    from moe_train.engines.distributed.host import tune_allocator_for_inference
+
+    tune_allocator_for_inference()
     metrics = moe_train.evaluate(tasks=names, substitute=substitute, **options)
     if json:
         print_json(metrics)

@@ -68,7 +68,7 @@ def generate(
     if budget is not None:
         check_budget(budget, config, run_data)
 
-    with running(source, config) as runner:
+    with running(source, config, packed=budget is not None) as runner:
         if budget is not None:
             scorer = Scorer(runner, objective, batching_for(source, config, runner.device))
             apply_budget(budget, scorer, run_data)

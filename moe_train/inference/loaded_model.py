@@ -54,7 +54,8 @@ def load_model(
     else:
         precision = chosen or default_precision(source, device)
         held_in = chosen or ("fp32" if source.checkpoint else precision)
-    model = materialize(AllModalities(source), DTYPES[held_in], OnDevice(device), plain=merge)
+    whole = AllModalities(source)
+    model = materialize(whole, DTYPES[held_in], OnDevice(device), plain=merge, packed=False)
     provenance = PROVENANCE[model] = Provenance(source, precision, merge)
     if not merge:
         _unfreeze_trained(model, source)

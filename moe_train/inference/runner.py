@@ -48,24 +48,27 @@ class Runner(NamedTuple):
 
 @contextmanager
 def running(
-    source: ModelSource, config: Config, placement: type[Placement] = Mapped
+    source: ModelSource, config: Config, placement: type[Placement] = Mapped, packed: bool = True
 ) -> Iterator[Runner]:
     """Yield a runner of a new model or, for a loaded one, of that model until it is put back.
 
     Args:
         config: as `settings_for` gives it.
+        packed: as for `materialize`.
     """
     dtype = DTYPES[config.train.precision]
     if isinstance(source, LoadedSource):
         with borrowed(source.model):
             runner = _runner(source.model.eval(), dtype)
-            is_exact = dtype == torch.float32 and source.model.dtype == torch.float32
-            probe_isolation(runner.model, runner.observe, is_exact)
+            if packed:
+                is_exact = dtype == torch.float32 and source.model.dtype == torch.float32
+                probe_isolation(runner.model, runner.observe, is_exact)
             yield runner
         return
     device = local_device()
     # A run's weights are held as in training, so that it gives the loss that it logged.
-    model = materialize(source, torch.float32 if source.checkpoint else dtype, placement(device))
+    held_in = torch.float32 if source.checkpoint else dtype
+    model = materialize(source, held_in, placement(device), packed=packed)
     choose_attention(model, config, device)
     yield _runner(model, dtype)
 

@@ -37,6 +37,7 @@ def materialize(
     placement: Placement | None = None,
     *,
     plain: bool = False,
+    packed: bool = True,
 ) -> PreTrainedModel:
     """Return the source's model, frozen, in evaluation mode and on the fused ops.
 
@@ -47,6 +48,8 @@ def materialize(
         placement: by default, all of the model is on the CPU.
         plain: return transformers' own modules instead, trainable, with everything merged into
             weights of `dtype`.
+        packed: whether it may be given packed documents. It is then tried on two tiny batches, to
+            find the cheapest way to keep those apart.
     """
     placement = placement or OnDevice()
     source.check()
@@ -58,7 +61,7 @@ def materialize(
     else:
         model = transformed_model(Recipe.as_stored(source, dtype=dtype))
     placement.place(model, partial(_fill_tensors, source))
-    if not plain:
+    if packed and not plain:
         _probe_isolation(model, placement.device, is_exact=dtype == torch.float32)
     return model
 

@@ -8,19 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 from moe_train import limits
+from moe_train.data.readers.formats import ARROW_MAGIC
 from moe_train.data.readers.json_values import parsed, too_many_values, without_nulls
 from moe_train.data.readers.rows import Records, RowReader
 from moe_train.data.readers.streams import open_bytes
 from moe_train.errors import UserError
 
 BATCH_ROWS = 1024
-
-_FILE = b"ARROW1\0\0"  # which a stream follows
-_STREAM = b"\xff\xff\xff\xff"
-
-
-def is_arrow(head: bytes) -> bool:
-    return head.startswith((_FILE, _STREAM))
 
 
 def read_arrow(path: Path, reader: RowReader) -> Records:
@@ -29,8 +23,8 @@ def read_arrow(path: Path, reader: RowReader) -> Records:
 
 def _batches(path: Path, reader: RowReader) -> Iterator[pa.RecordBatch]:
     with open_bytes(path) as stream:
-        if stream.peek(len(_FILE)).startswith(_FILE):  # type: ignore[attr-defined]
-            stream.read(len(_FILE))
+        if stream.peek(len(ARROW_MAGIC)).startswith(ARROW_MAGIC):  # type: ignore[attr-defined]
+            stream.read(len(ARROW_MAGIC))
         try:
             batches = pa.ipc.open_stream(stream)
             columns = reader.select(batches.schema.names, str(path))

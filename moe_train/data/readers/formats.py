@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from moe_train.config.data import Format, Quotes
-from moe_train.data.readers.arrow import is_arrow, read_arrow
 from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.csv_rows import possible_headers, read_csv
 from moe_train.data.readers.json_rows import read_json, read_json_lines
-from moe_train.data.readers.parquet import read_parquet
 from moe_train.data.readers.rows import Records, Row, RowReader
 from moe_train.data.readers.streams import COMPRESSION_SUFFIXES, not_text, open_text, read_head
 from moe_train.data.readers.token_rows import Tokens
@@ -34,6 +32,9 @@ class RawFile:
 Document = Iterable[str] | Conversation | Tokens | RawFile
 
 Detected = Literal[Format, "arrow"]
+
+ARROW_MAGIC = b"ARROW1\0\0"  # of a file, which a stream follows
+_ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 TABLE_FORMATS: dict[str, Detected] = {
     ".jsonl": "jsonl",
@@ -97,7 +98,10 @@ def read_file(path: Path, options: ReadOptions, reader: RowReader) -> Iterator[D
 
 
 def _records(path: Path, kind: Detected, options: ReadOptions, reader: RowReader) -> Records:
-    if kind in ("parquet", "arrow"):
+    if kind in ("parquet", "arrow"):  # pyarrow takes 40 MB, which other formats are spared
+        from moe_train.data.readers.arrow import read_arrow
+        from moe_train.data.readers.parquet import read_parquet
+
         yield from (read_parquet if kind == "parquet" else read_arrow)(path, reader)
         return
     with open_text(path, options.encoding) as file:
@@ -138,6 +142,10 @@ def detect_format(path: Path, options: ReadOptions, reader: RowReader) -> Detect
         # The line reader names a broken row exactly; the other one takes any layout.
         return "jsonl" if first_line.startswith("{") and first_line.endswith("}") else "json"
     return named or ("csv" if _is_table(start, reader) else "text")
+
+
+def is_arrow(head: bytes) -> bool:
+    return head.startswith((ARROW_MAGIC, _ARROW_STREAM_MAGIC))
 
 
 def is_parquet(head: bytes) -> bool:

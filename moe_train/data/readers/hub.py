@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from moe_train.config.data import SourceConfig
-from moe_train.data.readers.arrow import BATCH_ROWS, batch_records
 from moe_train.data.readers.formats import Document, as_document
 from moe_train.data.readers.rows import RowReader
 from moe_train.errors import UserError
@@ -23,6 +22,8 @@ class HubDataset:
         return repr((files, self._split, len(self._dataset)))
 
     def documents(self, reader: RowReader) -> Iterator[Document]:
+        from moe_train.data.readers.arrow import BATCH_ROWS, batch_records  # and so pyarrow
+
         columns = reader.select(self._dataset.column_names, self._place)
         # As Arrow has them: `datasets` would decode pictures and sounds, only to have them refused.
         tables = self._dataset.select_columns(columns).with_format("arrow").iter(BATCH_ROWS)

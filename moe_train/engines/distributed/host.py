@@ -33,6 +33,11 @@ def tune_allocator(workload: Workload) -> None:
     keep_freed_memory(2**20 if expands else 2**25 if gathers else 2**27)
 
 
+def tune_allocator_for_inference() -> None:
+    """Reuse only blocks as small as an expanded piece of a weight. Larger ones would fragment."""
+    keep_freed_memory(5 * 2**20)
+
+
 def peak_memory(device: torch.device) -> int:
     """Bytes: allocated on a GPU, or resident on a CPU."""
     if device.type == "cuda":
