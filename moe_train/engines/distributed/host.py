@@ -34,8 +34,8 @@ def tune_allocator(workload: Workload) -> None:
 
 
 def tune_allocator_for_inference() -> None:
-    """Reuse only blocks as small as an expanded piece of a weight. Larger ones would fragment."""
-    keep_freed_memory(5 * 2**20)
+    """Give activations back at once. On the heap, the small results between them would pin them."""
+    keep_freed_memory(2**20)
 
 
 def peak_memory(device: torch.device) -> int:

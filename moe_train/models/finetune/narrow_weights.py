@@ -1,5 +1,6 @@
 """Holds frozen weights in 16, 8 or 4 bits, and expands each only while it is multiplied."""
 
+import threading
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from moe_train_kernels.quantization import (
 )
 
 _EXPANDED_AT_ONCE = 2**20  # weights, on a CPU without gradients. They fit its cache
+_scratch = threading.local()
 
 
 class NarrowLinear(nn.Linear):
@@ -37,19 +39,34 @@ class NarrowLinear(nn.Linear):
             output = _FrozenProduct.apply(inputs, self.weight)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
-    def _in_blocks(self, inputs: Tensor) -> Tensor:
-        """Write into one output. Results kept between the expanded blocks would strand them all."""
-        output = inputs.new_empty(*inputs.shape[:-1], self.out_features)
-        size = max(1, _EXPANDED_AT_ONCE // self.in_features)
-        for rows, columns in zip(self.weight.split(size), output.split(size, -1), strict=True):
-            columns.copy_(linear(inputs, expand(rows, inputs.dtype)))
-        return output
-
     def _suits_blocks(self, inputs: Tensor) -> bool:
         """Return whether to expand a few rows at a time, which spares decoding a large copy."""
         is_expanded = self.weight.dtype != inputs.dtype
+        is_eager_inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        return is_expanded and inputs.is_cpu and is_eager_inference
+
+    def _in_blocks(self, inputs: Tensor) -> Tensor:
+        output = inputs.new_empty(*inputs.shape[:-1], self.out_features)
         is_large = self.in_features * self.out_features > 4 * _EXPANDED_AT_ONCE
-        return is_expanded and is_large and inputs.is_cpu and not torch.is_grad_enabled()
+        size = max(1, _EXPANDED_AT_ONCE // self.in_features) if is_large else self.out_features
+        for rows, columns in zip(self.weight.split(size), output.split(size, -1), strict=True):
+            columns.copy_(linear(inputs, _expanded_briefly(rows, inputs.dtype)))
+        return output
+
+
+def _expanded_briefly(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the rows in that dtype, valid until this thread's next call.
+
+    New memory for every matrix and token would cost page faults, or else fragment the heap.
+    """
+    if not rows.is_floating_point():
+        return expand(rows, dtype)
+    size = rows.numel() * dtype.itemsize
+    if len(getattr(_scratch, "bytes", ())) < size:
+        with torch.inference_mode(False):
+            _scratch.bytes = rows.new_empty(size, dtype=torch.uint8)
+    expanded: Tensor = _scratch.bytes[:size].view(dtype).view(rows.shape).copy_(rows)
+    return expanded
 
 
 class _FrozenProduct(torch.autograd.Function):
