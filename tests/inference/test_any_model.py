@@ -188,7 +188,7 @@ def test_a_16_bit_folder_computes_in_bf16_where_that_is_fast_and_an_fp32_one_nev
 def test_a_dataset_and_a_list_of_rows_score_as_their_file_does():
     expected = moe_train.evaluate(base(), write_jsonl(Path("a.jsonl"), [TEXT]))
     dataset = datasets.Dataset.from_list(ROWS)
-    assert moe_train.evaluate(base(), dataset) == moe_train.evaluate(base(), [TEXT]) == expected
+    assert moe_train.evaluate(base(), dataset) == moe_train.evaluate(base(), ROWS) == expected
     assert moe_train.evaluate(base(), [dataset, "a.jsonl"])["val/rows/loss"] == expected["val/loss"]
 
 

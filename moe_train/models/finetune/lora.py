@@ -99,7 +99,7 @@ def _adapt_stack(experts: Experts, name: str, adapter: Adapter, dropout: float) 
 
 
 def _adapt_matrix(model: nn.Module, path: str, adapter: Adapter, dropout: float) -> None:
-    peft = import_peft()
+    peft = import_extra("peft", "lora")  # its layer alone needs no bitsandbytes, which is 45 MB
     config = peft.LoraConfig(r=adapter.rank, fan_in_fan_out=adapter.is_transposed)
     with without_memory():
         wrapper = peft.tuners.lora.Linear(
@@ -201,6 +201,7 @@ def adapters_rewound(model: nn.Module) -> Iterator[None]:
 
 
 def import_peft() -> ModuleType:
+    """Return peft, ready to wrap whole models."""
     if find_spec("bitsandbytes"):  # before peft imports it its own way
         load_bitsandbytes()
     return import_extra("peft", "lora")
