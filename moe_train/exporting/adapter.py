@@ -184,7 +184,7 @@ def _peft_logits(
         new_rows = published.new_zeros(rows - len(published), *published.shape[1:])
         return torch.cat([published, new_rows])  # the adapter must replace them
 
-    def fill(tensors: Mapping[str, Tensor]) -> None:
+    def fill(tensors: Mapping[str, Tensor], may_map: bool = False) -> None:
         for name, tensor in tensors.items():
             if name in from_peft:
                 tensor.detach().copy_(from_peft[name])

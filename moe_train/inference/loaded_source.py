@@ -60,7 +60,7 @@ class LoadedSource(ModelSource):
 
     @cached_property
     def state_dict(self) -> Mapping[str, Tensor]:
-        return self.model.state_dict()  # type: ignore[no-any-return]
+        return self.model.state_dict()
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -117,7 +117,7 @@ class PeftModelSource(LoadedSource):
 
     @cached_property
     def state_dict(self) -> Mapping[str, Tensor]:
-        return copy.deepcopy(self._wrapper).float().merge_and_unload().state_dict()  # type: ignore[no-any-return]
+        return copy.deepcopy(self._wrapper).float().merge_and_unload().state_dict()
 
 
 def open_model(

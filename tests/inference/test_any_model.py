@@ -148,6 +148,18 @@ def test_weights_trained_beside_frozen_16_bit_ones_are_not_saved_in_16_bits(tuni
     assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained("saved"), model)
 
 
+def test_a_loaded_run_gives_router_logits_and_trains_under_transformers_trainer(finished_run, lora):
+    output = moe_train.load_model(finished_run.dir)(IDS, output_router_logits=True)
+    assert [logits.shape for logits in output.router_logits] == [(IDS.numel(), 4)] * 2
+    model = moe_train.load_model(lora.dir)
+    before = loss_of(model)
+    arguments = transformers.TrainingArguments("out", max_steps=1, learning_rate=0.01, use_cpu=True)
+    rows = [{"input_ids": IDS[0], "labels": IDS[0]}]
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    assert loss_of(model.eval()) < before
+    assert_same_logits(stock("out/checkpoint-1"), model, 1e-4)
+
+
 def test_peft_can_adapt_the_experts_of_a_loaded_model():
     peft = import_peft()
     config = peft.LoraConfig(

@@ -131,7 +131,7 @@ def coloured(
     for text, position, choice in zip(texts, positions.tolist(), choices.tolist(), strict=True):
         if passage and position == 0:
             passage.append(("\n\n", "none", ""))
-        passage.append((text, *styles[choice]))
+        passage.append((text, styles[choice].color, styles[choice].route))
     return passage
 
 
