@@ -72,7 +72,7 @@ def trained(*overrides):
 def pruned_by_each_method():
     """As `moe-train prune`, but with one survey for all. It leaves the default's model."""
     from moe_train.analysis.survey import survey
-    from moe_train.data.modality import Reading
+    from moe_train.data.modality import FileOptions
     from moe_train.data.sampler import evenly_spaced
     from moe_train.inference.data import open_sample_text, sample_batches
     from moe_train.inference.runner import Runner
@@ -90,7 +90,7 @@ def pruned_by_each_method():
     source = open_source(MODEL)
     paths = ["sample.txt", "prose.txt", "code.txt"]
     _, stores = open_sample_text(
-        source, source.tokenizer(), settings_for(source), paths, Reading(), LENGTH
+        source, source.tokenizer(), settings_for(source), paths, FileOptions(), LENGTH
     )
     held_out = {
         name: sample_batches(evenly_spaced([store], LENGTH, 64), LENGTH)

@@ -13,7 +13,7 @@ from moe_train.data.writer import Bounds, Writing, write_store
 from moe_train.errors import UserError
 
 
-class Reading(NamedTuple):
+class FileOptions(NamedTuple):
     """How to read given files. A setting that is None stays as the run had it."""
 
     text_field: str | None = None
@@ -38,10 +38,10 @@ class Modality:
         return {}
 
     def settings_for_new_data(
-        self, data: DataConfig, trained_on: SourceConfig, reading: Reading
+        self, data: DataConfig, trained_on: SourceConfig, options: FileOptions
     ) -> dict[str, Any]:
         """Return the keys of a run's `data` section that change when it reads other files."""
-        if reading.decimal or reading.date_format:
+        if options.decimal or options.date_format:
             raise UserError("a decimal mark and a date format have no effect on this model's data")
         return {"format": "auto", "token_dtype": data.token_dtype or trained_on.token_dtype}
 

@@ -12,7 +12,7 @@ from moe_train.config.batching import Batching
 from moe_train.config.schema import Config
 from moe_train.data.chat.lengths import needed_length, refuse_truncation, report_losses, sources_of
 from moe_train.data.corpus import Corpus, prepare_validation
-from moe_train.data.modality import Reading, modality_of
+from moe_train.data.modality import FileOptions, modality_of
 from moe_train.data.packing import Row, pack
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
@@ -42,14 +42,14 @@ def open_given_data(
     tokenizer: PreTrainedTokenizerBase,
     config: Config,
     paths: Sequence[str],
-    reading: Reading,
+    options: FileOptions,
     seq_len: int | None,
 ) -> OpenedData:
     """Tokenise the files. Without `seq_len`, the length grows to hold the conversations whole."""
     config = without_reference(config)
     if seq_len is not None:
         config = with_seq_len(config, source, seq_len)
-    data = with_validation_data(config, paths, reading).data
+    data = with_validation_data(config, paths, options).data
     stores = prepare_validation(data, tokenizer)
     by_label = sources_of(Corpus(tokenizer, {}, stores), data)
     if seq_len is None:
@@ -68,7 +68,7 @@ def open_sample_text(
     tokenizer: PreTrainedTokenizerBase,
     config: Config,
     paths: Sequence[str],
-    reading: Reading,
+    options: FileOptions,
     seq_len: int | None,
 ) -> OpenedData:
     """Open text that is only to be read, whatever the run's objective took, by data set's name."""
@@ -76,7 +76,7 @@ def open_sample_text(
         raise UserError(f"{source.name} is no model of text; `moe-train analyze` takes its run")
     config = without_reference(config).model_copy(deep=True)
     config.data.pairs = False
-    config, stores = open_given_data(source, tokenizer, config, paths, reading, seq_len)
+    config, stores = open_given_data(source, tokenizer, config, paths, options, seq_len)
     return OpenedData(config, dict(zip(data_set_names(paths), stores.values(), strict=True)))
 
 

@@ -9,7 +9,7 @@ from moe_train.analysis.tasks import Tasks, check_tasks, task_model
 from moe_train.arguments import PathName, type_checked
 from moe_train.config.fields import Precision, listed
 from moe_train.data.given_rows import GivenData, as_locations
-from moe_train.data.modality import Reading
+from moe_train.data.modality import FileOptions
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError, first_that_holds
@@ -80,7 +80,7 @@ def evaluate(
         tokenizer: that of a loaded model, unless it is from `load_model`.
     """
     task_names = list(map(str, listed(tasks)))
-    reading = Reading(text_field, encoding, decimal, date_format)
+    options = FileOptions(text_field, encoding, decimal, date_format)
     scores_text = data is not None or substitute or not task_names
     faults = {
         "limit must be at least 1, and goes with tasks": (
@@ -91,7 +91,7 @@ def evaluate(
         ),
         "--chat and --no-chat go with --tasks": chat is not None and not task_names,
         "--text-field, --encoding, --decimal and --date-format go with --data": (
-            data is None and any(reading)
+            data is None and any(options)
         ),
         "--seq-len is for the loss on text; tasks take all the model's positions": (
             seq_len is not None and not scores_text
@@ -116,7 +116,7 @@ def evaluate(
         loaded_tasks = Tasks(task_names, limit, fewshot)
     stores: dict[str, Store] = {}
     if paths is not None:
-        config, stores = open_given_data(source, tokenizer, config, paths, reading, seq_len)
+        config, stores = open_given_data(source, tokenizer, config, paths, options, seq_len)
     elif scores_text:
         config = config if seq_len is None else with_seq_len(config, source, seq_len)
         stores = run_data.validation_stores()
@@ -146,8 +146,8 @@ def evaluate(
 
 def _is_merged(source: ModelSource) -> bool:
     """Return whether `load_model` has merged adapters into this model."""
-    provenance = source.provenance if isinstance(source, LoadedSource) else None
-    return bool(provenance and provenance.is_merged and provenance.source.added)
+    record = source.record if isinstance(source, LoadedSource) else None
+    return bool(record and record.is_merged and record.source.added)
 
 
 def _asks_as_chat(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from moe_train.arguments import PathName, type_checked
 from moe_train.config.fields import Precision
 from moe_train.errors import UserError, first_line
-from moe_train.inference.loaded_source import PROVENANCE, LoadedSource, Provenance
+from moe_train.inference.loaded_source import LOAD_RECORDS, LoadedSource, LoadRecord
 from moe_train.inference.settings import default_precision
 from moe_train.loading.materialization import materialize
 from moe_train.loading.opening import open_source
@@ -56,11 +56,11 @@ def load_model(
         held_in = chosen or ("fp32" if source.checkpoint else precision)
     whole = AllModalities(source)
     model = materialize(whole, DTYPES[held_in], OnDevice(device), plain=merge, packed=False)
-    provenance = PROVENANCE[model] = Provenance(source, precision, merge)
+    record = LOAD_RECORDS[model] = LoadRecord(source, precision, merge)
     if not merge:
         _unfreeze_trained(model, source)
         if _needs_merging(model, source):
-            _merge_on_saving(model, provenance)
+            _merge_on_saving(model, record)
     return model
 
 
@@ -114,7 +114,7 @@ def _needs_merging(model: PreTrainedModel, source: ModelSource) -> bool:
     return bool(source.added or source.quantize or (source.checkpoint and is_mixed))
 
 
-def _merge_on_saving(model: PreTrainedModel, provenance: Provenance) -> None:
+def _merge_on_saving(model: PreTrainedModel, record: LoadRecord) -> None:
     """Make `save_pretrained` write a plain model in fp32, from the weights as they are then."""
 
     def save_merged(
@@ -123,13 +123,13 @@ def _merge_on_saving(model: PreTrainedModel, provenance: Provenance) -> None:
         state_dict: Mapping[str, Tensor] | None = None,
         **options: Any,
     ) -> None:
-        source = LoadedSource(model, provenance)
+        source = LoadedSource(model, record)
         if state_dict is not None:  # which a trainer has gathered from its ranks
             source.state_dict = state_dict
         materialize(source, plain=True).save_pretrained(*args, **options)
 
     def refuse_merged(_: nn.Module, state_dict: Mapping[str, Tensor], *__: object) -> None:
-        added = provenance.source.added
+        added = record.source.added
         if added and not any(name.endswith(tuple(added)) for name in state_dict):
             raise UserError(
                 "these weights are merged, and this model would add its adapters to them again; "

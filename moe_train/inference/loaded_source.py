@@ -24,7 +24,7 @@ from moe_train.models.isolation import text_model_in
 AnyModel = PathName | nn.Module
 
 
-class Provenance(NamedTuple):
+class LoadRecord(NamedTuple):
     """What `load_model` knows of a model that it has returned."""
 
     source: ModelSource
@@ -32,7 +32,7 @@ class Provenance(NamedTuple):
     is_merged: bool
 
 
-PROVENANCE: WeakKeyDictionary[nn.Module, Provenance] = WeakKeyDictionary()
+LOAD_RECORDS: WeakKeyDictionary[nn.Module, LoadRecord] = WeakKeyDictionary()
 
 
 class LoadedSource(ModelSource):
@@ -41,22 +41,22 @@ class LoadedSource(ModelSource):
     def __init__(
         self,
         model: PreTrainedModel,
-        provenance: Provenance | None,
+        record: LoadRecord | None,
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
         self.model = model
-        self.provenance = provenance
+        self.record = record
         self._tokenizer = tokenizer
-        self.name = provenance.source.name if provenance else type(model).__name__
+        self.name = record.source.name if record else type(model).__name__
         self.config = model.config
         self.trusted = model.is_remote_code()  # that code is running already
-        if provenance:
-            self.checkpoint = provenance.source.checkpoint
-        if provenance and not provenance.is_merged:
-            self.added = provenance.source.added
-            self.lora = provenance.source.lora
-            self.quantize = provenance.source.quantize
-            self.is_taken_for_dense = provenance.source.is_taken_for_dense
+        if record:
+            self.checkpoint = record.source.checkpoint
+        if record and not record.is_merged:
+            self.added = record.source.added
+            self.lora = record.source.lora
+            self.quantize = record.source.quantize
+            self.is_taken_for_dense = record.source.is_taken_for_dense
 
     @cached_property
     def state_dict(self) -> Mapping[str, Tensor]:
@@ -84,9 +84,9 @@ class LoadedSource(ModelSource):
             if self.checkpoint is None and not architecture_of(self.config).is_ours:
                 keep_own_start(tokenizer)
             return tokenizer
-        if self.provenance is None:
+        if self.record is None:
             raise UserError(f"this {self.name} is not from load_model, so give its tokenizer=")
-        return self.provenance.source.tokenizer()
+        return self.record.source.tokenizer()
 
     def generation(self) -> dict[str, Any]:
         return dict(self.model.generation_config.to_diff_dict())
@@ -108,11 +108,11 @@ class PeftModelSource(LoadedSource):
     """A model that peft has wrapped. Its tensors are those of a merged copy."""
 
     def __init__(
-        self, wrapper: Any, provenance: Provenance | None, tokenizer: PreTrainedTokenizerBase | None
+        self, wrapper: Any, record: LoadRecord | None, tokenizer: PreTrainedTokenizerBase | None
     ) -> None:
         if wrapper.active_peft_config.is_prompt_learning:
             raise UserError("peft's prompt tuning is not supported; give a model with LoRA")
-        super().__init__(wrapper.get_base_model(), provenance, tokenizer)
+        super().__init__(wrapper.get_base_model(), record, tokenizer)
         self._wrapper = wrapper
 
     @cached_property
@@ -134,10 +134,10 @@ def open_model(
     inner = text_model_in(model) if isinstance(model, nn.Module) else None
     if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
         raise UserError(f"this {type(model).__name__} is no transformers or peft causal LM")
-    provenance = PROVENANCE.get(inner)
-    if provenance is None and (reason := architecture_of(inner.config).not_causal()):
+    record = LOAD_RECORDS.get(inner)
+    if record is None and (reason := architecture_of(inner.config).not_causal()):
         raise UserError(f"{reason}; give its run, or what load_model returned for that")
     for module in model.modules():
         if hasattr(type(module), "active_peft_config"):
-            return PeftModelSource(module, provenance, tokenizer)
-    return LoadedSource(inner, provenance, tokenizer)
+            return PeftModelSource(module, record, tokenizer)
+    return LoadedSource(inner, record, tokenizer)

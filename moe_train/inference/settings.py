@@ -13,7 +13,7 @@ from moe_train.config.fields import Precision
 from moe_train.config.schema import Config
 from moe_train.config.validation import validate
 from moe_train.data.given_rows import is_stored_rows
-from moe_train.data.modality import Reading, modality_of
+from moe_train.data.modality import FileOptions, modality_of
 from moe_train.engines.distributed.ranks import local_device
 from moe_train.errors import UserError
 from moe_train.inference.loaded_source import LoadedSource
@@ -54,7 +54,7 @@ def _precision(source: ModelSource, dtype: Precision | None) -> Precision:
         if dtype:
             raise UserError("a loaded model computes as it was loaded; give dtype= to load_model")
         # Without an autocast, a model from elsewhere computes in the dtype of its weights.
-        return source.provenance.precision if source.provenance else "fp32"
+        return source.record.precision if source.record else "fp32"
     if dtype:
         return dtype
     device = local_device()
@@ -109,7 +109,7 @@ def without_reference(config: Config) -> Config:
     return validate(tree)
 
 
-def with_validation_data(config: Config, paths: Sequence[str], reading: Reading) -> Config:
+def with_validation_data(config: Config, paths: Sequence[str], options: FileOptions) -> Config:
     """Return the config with those paths as `data.val`."""
     if not paths:
         raise UserError("the data is empty; give some text")
@@ -117,13 +117,13 @@ def with_validation_data(config: Config, paths: Sequence[str], reading: Reading)
     data = tree["data"]
     trained_on = next(iter(config.data.train.values()), SourceConfig(path=list(paths)))
     modality = modality_of(config.data)
-    data |= modality.settings_for_new_data(config.data, trained_on, reading)
+    data |= modality.settings_for_new_data(config.data, trained_on, options)
     if modality.shapes_model or len(paths) == 1:  # such a model's data is one source
         data["val"] = {"path": list(paths)}
     else:
         data["val"] = dict(zip(data_set_names(paths), paths, strict=True))
-    data["text_field"] = reading.text_field or data["text_field"]
-    data["encoding"] = reading.encoding or data["encoding"]
+    data["text_field"] = options.text_field or data["text_field"]
+    data["encoding"] = options.encoding or data["encoding"]
     data["chat_template"] = None  # the model's tokenizer has it already
     return validate(tree)
 

@@ -14,7 +14,7 @@ from moe_train.analysis.survey import kept_apart, survey
 from moe_train.arguments import PathName, type_checked
 from moe_train.config.fields import Precision
 from moe_train.data.given_rows import GivenData, as_locations
-from moe_train.data.modality import Reading
+from moe_train.data.modality import FileOptions
 from moe_train.data.sampler import evenly_spaced
 from moe_train.errors import UserError
 from moe_train.files import user_path
@@ -78,7 +78,7 @@ def inspect(
         text_tokenizer,
         settings_for(source, dtype),
         paths,
-        Reading(text_field, encoding),
+        FileOptions(text_field, encoding),
         seq_len,
     )
     length = config.data.seq_len
@@ -103,7 +103,7 @@ def _open_other(
 ) -> ModelSource:
     """Open the second model. A loaded one that brings no tokenizer is taken to have the first's."""
     source = open_model(model)
-    brings_tokenizer = not isinstance(source, LoadedSource) or source.provenance
+    brings_tokenizer = not isinstance(source, LoadedSource) or source.record
     if brings_tokenizer and source.tokenizer().get_vocab() != tokenizer.get_vocab():
         raise UserError(
             f"{source.name} has another tokenizer than {first.name}, so no token is the same"

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.corpus import Corpus
-from moe_train.data.modality import Modality, Reading
+from moe_train.data.modality import FileOptions, Modality
 from moe_train.data.store import Store, StoreInfo
 from moe_train.errors import UserError
 from moe_train.extensions.events.builder import open_events, prepare_events
@@ -29,11 +29,11 @@ class EventTables(Modality):
         return {"events": schema_in(tokenizer).model_dump()}
 
     def settings_for_new_data(
-        self, data: DataConfig, trained_on: SourceConfig, reading: Reading
+        self, data: DataConfig, trained_on: SourceConfig, options: FileOptions
     ) -> dict[str, Any]:
         events = data.events.model_dump(mode="json")
-        events["decimal"] = reading.decimal or events["decimal"]
-        events["date_format"] = reading.date_format or events["date_format"]
+        events["decimal"] = options.decimal or events["decimal"]
+        events["date_format"] = options.date_format or events["date_format"]
         return {"encoding": trained_on.encoding or data.encoding, "events": events}
 
     def is_intact(self, folder: Path, info: StoreInfo) -> bool:

@@ -39,7 +39,7 @@ def predict(
         raise UserError(f"{out} must end in {', '.join(_SUFFIXES)}")
     if path.exists():
         raise UserError(f"{out} exists; choose another name, or remove it")
-    from moe_train.data.modality import Reading
+    from moe_train.data.modality import FileOptions
     from moe_train.extensions.events.predictor import predictions
     from moe_train.extensions.events.table_writer import write_table
     from moe_train.inference.loaded_source import LoadedSource, open_model
@@ -55,8 +55,8 @@ def predict(
     config = settings_for(source, None if isinstance(source, LoadedSource) else "fp32")
     if config.data.format != "events":
         raise UserError(f"{source.name} was not trained on an event table; use moe-train generate")
-    reading = Reading(encoding=encoding, decimal=decimal, date_format=date_format)
-    config = with_validation_data(config, paths, reading)
+    options = FileOptions(encoding=encoding, decimal=decimal, date_format=date_format)
+    config = with_validation_data(config, paths, options)
     with running(source, config) as runner:
         size = batching_for(source, config, runner.device).micro_batch_size
         write_table(path, predictions(runner.model, source.tokenizer(), config, size, embeddings))

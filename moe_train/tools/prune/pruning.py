@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from moe_train.analysis.survey import kept_apart, survey
 from moe_train.arguments import PathName, type_checked
 from moe_train.data.given_rows import GivenData, as_locations
-from moe_train.data.modality import Reading
+from moe_train.data.modality import FileOptions
 from moe_train.data.packing import Row
 from moe_train.data.sampler import evenly_spaced
 from moe_train.data.store import Store
@@ -95,9 +95,9 @@ def prune(
     prepare_output(folder)
     paths = as_locations(data)
     source = open_model(model, revision, tokenizer)
-    reading = Reading(text_field, encoding)
+    options = FileOptions(text_field, encoding)
     config, stores = open_sample_text(
-        source, source.tokenizer(), settings_for(source), paths, reading, seq_len
+        source, source.tokenizer(), settings_for(source), paths, options, seq_len
     )
 
     with drafted(folder) as draft, _as_files(source, draft.parent, dtype) as (whole, exported):
