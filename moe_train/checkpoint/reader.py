@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -71,8 +72,12 @@ class Checkpoint:
         """Let go of the files. A later read opens them again."""
         self._slices.close()
 
-    def restore_optimizer(self, engine: Engine) -> None:
-        """Give the engine's optimizer the stored state. Every rank must call it."""
+    def restore_optimizer(self, engine: Engine, beat: Callable[[], None] = lambda: None) -> None:
+        """Give the engine's optimizer the stored state. Every rank must call it.
+
+        Args:
+            beat: called after each tensor, to tell a watchdog that the run is alive.
+        """
         states: dict[str, list[str]] = defaultdict(list)  # their kinds, by the weight's name
         for key in self.manifest.tensors:
             if key.startswith("optimizer/"):
@@ -85,6 +90,7 @@ class Checkpoint:
             for kind, shards in engine.optimizer_state()[0].items():
                 for shard in shards:
                     self._fill(shard, optimizer_key(kind, shard.name))
+                    beat()
 
         engine.ranks.on_each(fill)
         self.close()

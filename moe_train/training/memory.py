@@ -115,8 +115,9 @@ def _advice(workload: Workload, bound: Memory) -> str:
         return advice
     remedies = ["shard it over more ranks with --deepspeed zero3"]
     if config.is_fine_tune:
-        remedies.append("train less of it with train.lora.rank and model.quantize")
-    remedies.append(f"or lower one of {_sizes_that_matter(config)}")
+        remedies.append("or train less of it with train.lora.rank and model.quantize")
+    else:
+        remedies.append(f"or lower one of {_sizes_that_matter(config)}")
     return f"Most is the model and its optimizer's state: {', '.join(remedies)}"
 
 

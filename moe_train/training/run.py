@@ -1,6 +1,7 @@
 """A run from start to end: plan it, build it, record it in its folder, train, and report."""
 
 import logging
+import shlex
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -124,13 +125,21 @@ def _train(trainer: Trainer, plan: RunPlan) -> RunResult:
         raise
     if signal_number:
         name = signal.Signals(signal_number).name
-        trainer.run.print("stop", f"saved after {name}; the same command resumes")
+        trainer.run.print("stop", f"saved after {name}; {_how_to_resume(plan)}")
         conclude("stopped", name)
         ranks.max(0)  # a launcher kills the other ranks once one has left
         raise exception_for(signal_number)
     print_end(trainer)
     conclude("finished", trainer.stop_reason if trainer.step < trainer.steps else None)
     return RunResult(plan.folder.path, trainer.step, trainer.metrics)
+
+
+def _how_to_resume(plan: RunPlan) -> str:
+    if plan.config.run.resume == "never":
+        return (
+            f"to resume, run: moe-train train {shlex.quote(str(plan.folder.path))} run.resume=auto"
+        )
+    return "the same command resumes"
 
 
 def _leave_finished(plan: RunPlan, reason: str, ranks: Ranks, console: Console) -> RunResult:

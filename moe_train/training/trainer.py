@@ -282,8 +282,9 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Take up a checkpoint's weights, optimizer and step, and the state of every part."""
         state = checkpoint.manifest.state
-        fill_engine(self.engine, RunSource(checkpoint), self.plan.config)
-        checkpoint.restore_optimizer(self.engine)
+        beat = self.observer.note_progress
+        fill_engine(self.engine, RunSource(checkpoint), self.plan.config, beat)
+        checkpoint.restore_optimizer(self.engine, beat)
         self._go_to(checkpoint.manifest.step)
         self.metrics = checkpoint.metrics()
         self._loss_scale = restore_loss_scale(state["loss_scale"], self.engine)

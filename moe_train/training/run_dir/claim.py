@@ -1,10 +1,11 @@
 """Finds the folder for a run, checks that the run may use it, and locks it."""
 
 import logging
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -41,7 +42,7 @@ def find_unfinished(request: Request) -> RunFolder | None:
     anchored = draft.model_copy(deep=True)
     anchor_config(anchored)
     name = request.layers.default_name(draft)
-    for folder in takewhile(lambda folder: folder.path.exists(), _numbered_folders(name)):
+    for folder in _existing_folders(name):
         differing = keys_asked_differently(folder, anchored, given)
         if given.keys() & differing or not _is_unfinished(folder) or _is_in_use(folder):
             continue
@@ -126,6 +127,15 @@ def check_shared(folder: RunFolder) -> None:
 def _numbered_folders(name: str) -> Iterator[RunFolder]:
     for number in count(1):
         yield RunFolder(RUNS.absolute() / (name if number == 1 else f"{name}-{number}"))
+
+
+def _existing_folders(name: str) -> list[RunFolder]:
+    """Return those of the numbered folders that exist, in order. A user may have deleted some."""
+    by_number = {}
+    for path in RUNS.absolute().glob("*"):
+        if match := re.fullmatch(rf"{re.escape(name)}(?:-([1-9]\d*))?", path.name):
+            by_number[int(match[1] or 0)] = RunFolder(path)
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def _is_unused(folder: RunFolder) -> bool:
