@@ -15,8 +15,7 @@ from moe_train.engines.distributed.host import tune_process
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.initial_weights import initialize
 from moe_train.training.batches import CorpusBatches
-from moe_train.training.build import build_parts
-from moe_train.training.kernels import tuned_engine
+from moe_train.training.build import build_engine, build_parts
 from moe_train.training.plan import resolve
 from moe_train.training.request import read_request
 from moe_train.training.step import run_step, step_settings
@@ -37,7 +36,7 @@ def step_seconds(preset: str, override: str) -> Iterator[float]:
     config = plan.config
     parts = build_parts(plan, ranks.device)
     source = CorpusBatches(plan.workload, plan.corpus.train)
-    engine = tuned_engine(parts.model, plan.workload, ranks)
+    engine = build_engine(parts.model, plan.workload, ranks)
     initialize(parts.model, engine.weights(), config, parts.weights.tensor)
     for step in count(1):
         batches = source.read(step, 0)

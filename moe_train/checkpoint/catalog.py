@@ -1,13 +1,12 @@
 """A run's checkpoints: their names, the newest intact one, and which to delete."""
 
 import logging
-import re
 from collections.abc import Callable, Container
 from pathlib import Path
 
 from moe_train.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.config.run_folder import RunFolder
+from moe_train.config.run_folder import RunFolder, step_folders
 from moe_train.files import remove_folder
 
 logger = logging.getLogger(__name__)
@@ -19,13 +18,7 @@ def checkpoint_path(run: RunFolder, step: int) -> Path:
 
 def saved_steps(run: RunFolder) -> list[int]:
     """Return the steps that have a checkpoint, oldest first."""
-    return numbered_steps(run.checkpoints)
-
-
-def numbered_steps(folder: Path) -> list[int]:
-    """Return the steps that name a folder's subfolders, oldest first."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
-    return sorted(int(match[1]) for match in matches if match)
+    return list(step_folders(run.checkpoints))
 
 
 def newest_intact(run: RunFolder, open_checked: Callable[[Path], Checkpoint]) -> Checkpoint | None:

@@ -9,11 +9,10 @@ from pathlib import Path
 from pydantic import BaseModel
 from torch import Tensor
 
-from moe_train.checkpoint.catalog import numbered_steps
 from moe_train.checkpoint.manifest import FileEntry, FileName, TensorEntry, damage_of, describe_file
 from moe_train.checkpoint.slices import SavedSlice, SliceReader, save_shards, tensor_entries
 from moe_train.checkpoint.writer import saving
-from moe_train.config.run_folder import RunFolder
+from moe_train.config.run_folder import RunFolder, step_folders
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.files import (
@@ -60,7 +59,7 @@ def dynamics_path(run: RunFolder, step: int) -> Path:
 
 def saved_dynamics(run: RunFolder) -> list[int]:
     """Return the steps that have dynamics, oldest first."""
-    return numbered_steps(run.dynamics)
+    return list(step_folders(run.dynamics))
 
 
 def write_dynamics(

@@ -69,7 +69,9 @@ class Layers:
     """All that a user has said about a run, read once. A higher layer's value wins.
 
     From the lowest to the highest: the schema's defaults, those of the checkpoint that the run
-    starts from, a preset, a saved config, the user's file, and each override.
+    starts from, a preset, a saved config, the user's file, each override, and what a launcher or
+    a model has fixed. A `size` that the user gives stands for many settings. Those go above the
+    preset and the saved config, and the checkpoint's defaults go above them.
     """
 
     def __init__(self, base: _Base | None, overrides: tuple[str, ...]) -> None:
@@ -143,11 +145,11 @@ class Layers:
         inherited = inherited_defaults(self.start, stored, self._given) if stored else {}
         size = _chosen_size(self._saved, self._chosen)
         if size is None:
-            below = [_recipe(self._preset.get("size")), inherited, self._preset, self._saved]
+            below = [_size_settings(self._preset.get("size")), inherited, self._preset, self._saved]
         else:
             dropped = DROPPED_BY_SIZE if size else ()
             preset = without(_without_demonstration_data(self._preset), dropped)
-            below = [preset, without(self._saved, dropped), _recipe(size), inherited]
+            below = [preset, without(self._saved, dropped), _size_settings(size), inherited]
         config = validate(reduce(_overlay, [*below, *chosen, *imposed], {}))
 
         has_budget = any(_sets_any(layer, BUDGET_KEYS) for layer in [inherited, *chosen])
@@ -238,7 +240,7 @@ def _chosen_size(saved: Tree, chosen: list[Tree]) -> Any:
     return size or {}
 
 
-def _recipe(section: Any) -> Tree:
+def _size_settings(section: Any) -> Tree:
     """Return the settings that a `size` section stands for."""
     size = validate({"size": section}).size
     if not size.is_set:

@@ -1,5 +1,6 @@
 """Where a run keeps what."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,8 +79,7 @@ class RunFolder(NamedTuple):
 
     def checkpoint_folders(self) -> list[Path]:
         """Return the folders of its checkpoints, intact or not, the newest first."""
-        found = (path for path in self.checkpoints.glob("step-*") if path.name[5:].isdecimal())
-        return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
+        return list(reversed(step_folders(self.checkpoints).values()))
 
     def manifests(self) -> list[Path]:
         """Return its checkpoints' manifests, the newest first. A checkpoint gives its own."""
@@ -87,3 +87,9 @@ class RunFolder(NamedTuple):
 
     def is_run(self) -> bool:
         return self.record.is_file()
+
+
+def step_folders(parent: Path) -> dict[int, Path]:
+    """Return the subfolders that are named for a step, by that step, the oldest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in parent.glob("step-*"))
+    return dict(sorted((int(match[1]), parent / match[0]) for match in matches if match))

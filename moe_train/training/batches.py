@@ -14,6 +14,7 @@ from moe_train.config.workload import Workload
 from moe_train.data.packing import Row
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
+from moe_train.errors import UserError
 from moe_train.records import Batch
 from moe_train.tracking.status import Rollback
 from moe_train.training.callbacks.callback import Run
@@ -25,7 +26,8 @@ class BatchSource(ABC):
     """The training loop's supply of batches. Every rank has one, and makes the same calls of it.
 
     A step's global batch may depend on the seed, the step, the weights and the source's state. It
-    must not depend on the number of ranks, or on how it is divided into micro-batches.
+    must not depend on the number of ranks, or on how it is divided into micro-batches. The plan
+    builds one only for its errors, so a constructor must start nothing that needs `close`.
     """
 
     @abstractmethod
@@ -70,6 +72,14 @@ class BatchSource(ABC):
 def make_batch_source(workload: Workload, stores: Mapping[str, Store]) -> BatchSource:
     """Return the source that the config calls for. This is the one place that chooses one."""
     return CorpusBatches(workload, stores)
+
+
+def stored_batches(workload: Workload, stores: Mapping[str, Store]) -> "CorpusBatches":
+    """Return the config's source for a tool that reads its batches without a run."""
+    source = make_batch_source(workload, stores)
+    if type(source) is not CorpusBatches:
+        raise UserError(f"{type(source).__name__} makes its batches only in a run of `train`")
+    return source
 
 
 class CorpusBatches(BatchSource):

@@ -1,6 +1,7 @@
 """Builds a `Trainer` from a plan: first the parts that hold no weights, then the engine."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -10,12 +11,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from moe_train.analysis.tasks import check_tasks
 from moe_train.config.schema import Config
 from moe_train.config.seams import CALLBACKS
+from moe_train.config.workload import Workload
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import Corpus
 from moe_train.data.tokenizer import vocabulary_size
 from moe_train.diagnostics.probes import choose_modules
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.distributed.watchdog import Watchdog
+from moe_train.engines.engine import Engine
+from moe_train.engines.factory import start_engine
 from moe_train.errors import UserError
 from moe_train.loading.materialization import fill_engine
 from moe_train.loading.source import ModelSource
@@ -26,11 +30,12 @@ from moe_train.models.rope import check_rope, longest_sequence
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
+from moe_train.optim.optimizers import make_optimizer
 from moe_train.tracking.console import Console
 from moe_train.training.attention import check_split, choose_attention
 from moe_train.training.batches import make_batch_source
 from moe_train.training.callbacks.callback import Callback
-from moe_train.training.kernels import choose_kernels, tuned_engine
+from moe_train.training.kernels import choose_kernels, compile_blocks, set_expert_backends
 from moe_train.training.memory import check_memory
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import precision_at
@@ -91,7 +96,7 @@ def build_trainer(
     parameters = count_parameters(model)  # while the model is still whole
     trainable = count_trainable(model)
     flops = {length: flops_per_token(model, length) for length in config.sequence_lengths}
-    engine = tuned_engine(model, workload, ranks)
+    engine = build_engine(model, workload, ranks)
     if not plan.checkpoint:
         fill_engine(engine, parts.weights, config, watchdog.beat)
 
@@ -118,6 +123,16 @@ def build_trainer(
     check_split(engine.model, config)  # again, with what the probe has found
     print_start(trainer, kernels, parameters, trainable)
     return trainer
+
+
+def build_engine(model: PreTrainedModel, workload: Workload, ranks: Ranks) -> Engine:
+    """Lay an empty model out over the ranks, with its optimizer. Its weights have no values yet."""
+    config = workload.config
+    set_expert_backends(model, workload, ranks)
+    engine = start_engine(model, partial(make_optimizer, config.optim), workload, ranks)
+    if config.train.compile:
+        compile_blocks(model, config.train.activation_checkpointing)
+    return engine
 
 
 def _build_callbacks(config: Config) -> dict[str, Callback]:

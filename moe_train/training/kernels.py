@@ -1,14 +1,10 @@
 """Sets a model up to run fast: its expert kernel, TF32 and compilation."""
 
-from functools import partial
-
 import torch
 from transformers import PreTrainedModel
 
 from moe_train.config.workload import Workload
 from moe_train.engines.distributed.ranks import Ranks
-from moe_train.engines.engine import Engine
-from moe_train.engines.factory import start_engine
 from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import NATIVE, attention_in_use, takes_native
@@ -17,7 +13,6 @@ from moe_train.models.moe.experts import Experts, is_factor, shape_of
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
-from moe_train.optim.optimizers import make_optimizer
 from moe_train.records import DTYPES
 from moe_train_kernels import experts_grouped, native
 from moe_train_kernels.availability import Unavailable
@@ -113,18 +108,18 @@ def _agree_on_backends(workload: Workload, stacks: list[Experts], ranks: Ranks) 
         stack.backend = next(name for name in first if all(name in other for other in others))
 
 
-def tuned_engine(model: PreTrainedModel, workload: Workload, ranks: Ranks) -> Engine:
-    """Shard the empty model, with its optimizer, its expert kernels and any compilation."""
+def set_expert_backends(model: PreTrainedModel, workload: Workload, ranks: Ranks) -> None:
+    """Give every stack of experts its kernel, the same on all ranks."""
     train = workload.config.train
     stacks = [module for module in model.modules() if isinstance(module, Experts)]
     for stack in stacks:
         stack.backend = train.expert_kernel
     if ranks.size > 1:
         _agree_on_backends(workload, [stack for stack in stacks if not stack.why_unfused], ranks)
-    engine = start_engine(model, partial(make_optimizer, workload.config.optim), workload, ranks)
-    if train.compile:
-        # Block by block, so that all share one graph. Under checkpointing, inside the checkpoint.
-        for block in blocks_of(model):
-            for module in block.children() if train.activation_checkpointing else [block]:
-                module.compile()
-    return engine
+
+
+def compile_blocks(model: PreTrainedModel, is_checkpointed: bool) -> None:
+    """Compile block by block, so that all share one graph, and inside any checkpoint."""
+    for block in blocks_of(model):
+        for module in block.children() if is_checkpointed else [block]:
+            module.compile()

@@ -125,7 +125,7 @@ def test_bad_data_stops_the_run_before_a_model_has_memory_or_a_folder_is_made(
     quick, mistake, monkeypatch
 ):
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text"\n')
-    monkeypatch.delattr("moe_train.training.build.tuned_engine")
+    monkeypatch.delattr("moe_train.training.build.build_engine")
     with pytest.raises(UserError):
         moe_train.train(None, *quick, mistake)
     assert not Path("runs").exists()

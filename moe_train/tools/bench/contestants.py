@@ -24,7 +24,7 @@ from moe_train.optim.optimizers import make_optimizer
 from moe_train.optim.schedules import learning_rate
 from moe_train.records import StepResult
 from moe_train.tools.bench.paths import bench_paths
-from moe_train.training.batches import CorpusBatches
+from moe_train.training.batches import stored_batches
 from moe_train.training.build import build_parts
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.plan import complete_plan, plan_model
@@ -101,7 +101,7 @@ def train_transformers(
     device = _announce_device()
     request = read_request(config, (), launched_layout(deepspeed, fsdp=False))
     plan = complete_plan(plan_model(request))
-    source = CorpusBatches(plan.workload, plan.corpus.train)
+    source = stored_batches(plan.workload, plan.corpus.train)
     model = transformers_model(config, build_parts(plan, device).model.config, device)
     optimizer = make_optimizer(config.optim, model)
     with join_ranks(plan.workload.layout, timeout=60):

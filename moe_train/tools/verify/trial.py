@@ -22,9 +22,8 @@ from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.tools.verify.replay import RouteReplay
 from moe_train.tools.verify.report import FP32, SIXTEEN_BIT, StepDifference
-from moe_train.training.batches import CorpusBatches
-from moe_train.training.build import build_parts
-from moe_train.training.kernels import tuned_engine
+from moe_train.training.batches import stored_batches
+from moe_train.training.build import build_engine, build_parts
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import LossScale, precision_at
 from moe_train.training.step import probe_documents, run_step, step_settings
@@ -51,8 +50,8 @@ class Trial:
         self._plan = plan
         self._scratch = scratch
         self._parts = build_parts(plan, ranks.device)
-        self._batches = CorpusBatches(plan.workload, plan.corpus.train)
-        self._engine = tuned_engine(self._parts.model, plan.workload, ranks)
+        self._batches = stored_batches(plan.workload, plan.corpus.train)
+        self._engine = build_engine(self._parts.model, plan.workload, ranks)
 
     def record(self, steps: int) -> list[RecordedStep]:
         """Take the steps on one process, and save all that `compare` needs of them."""
