@@ -40,7 +40,7 @@ def test_rows_give_the_tokens_of_a_file(rows, container):
 
 def test_strings_are_paths_so_that_a_mistyped_one_is_never_read_as_text():
     for strings in (["my notes"], TEXTS):
-        with pytest.raises(UserError, match='write each row as {"text"'):
+        with pytest.raises(UserError, match="write each row as"):
             as_locations(strings)
     paths = ["my notes.txt", "more notes/", "corpus", "owner/name"]
     assert as_locations(paths) == paths

@@ -1,10 +1,13 @@
 """A source of batches may sample from the model, and keep state in the checkpoints."""
 
+import pytest
 import torch
 
 import moe_train
 from moe_train.training import batches
 from moe_train.training.batches import CorpusBatches
+from moe_train.training.plan import resolve
+from moe_train.training.request import read_request
 from tests.support.layouts import copy_until
 from tests.support.runs import repeatable_lines, series
 
@@ -50,3 +53,10 @@ def test_a_source_reads_the_weights_being_trained_and_resumes_between_two_update
 
     resumed = moe_train.train(copy_until(run, 3))
     assert repeatable_lines(resumed.dir) == repeatable_lines(run)
+
+
+def test_a_tool_without_a_run_refuses_a_source_that_needs_one(quick, monkeypatch):
+    plan = resolve(read_request(None, quick))
+    monkeypatch.setattr(batches, "make_batch_source", SelfLabelled)
+    with pytest.raises(moe_train.UserError, match="SelfLabelled makes its batches only in a run"):
+        batches.stored_batches(plan.workload, plan.corpus.train)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,8 @@ from transformers import AutoModelForCausalLM
 
 import moe_train
 from moe_train import UserError, load_config
+from moe_train.checkpoint.reader import Checkpoint
+from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.files import sha256
 from moe_train.training import data_fit, run
 from moe_train.training.plan import resolve
@@ -245,3 +248,45 @@ def test_a_peft_folders_settings_are_the_runs_defaults(tuning):
     config = resolve(read_request(None, ("model.pretrained=adapter", *tuning))).config
     assert (config.train.lora.rank, config.train.lora.alpha) == (3, 5)
     assert config.optim.lr == 2e-4
+
+
+class Stop(moe_train.Callback):
+    def before_step(self, run):
+        if run.step == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+
+
+def stopped(*overrides):
+    with pytest.raises(KeyboardInterrupt):
+        run.run_training(read_request(None, overrides), {"stop": Stop()})
+
+
+def test_an_unfinished_run_is_found_after_an_older_one_is_deleted(quick):
+    older = moe_train.train(None, *quick, "train.steps=1")
+    stopped(*quick)
+    shutil.rmtree(older.dir)
+    plan = resolve(read_request(None, quick))
+    assert (plan.folder.path.name, plan.checkpoint.manifest.step) == ("tiny-2", 2)
+
+
+def test_a_stopped_run_that_never_resumes_names_a_command_that_does(quick, capsys):
+    stopped(*quick, "run.resume=never")
+    command = " ".join(capsys.readouterr().out.split()).partition("run: moe-train train ")[2]
+    assert resolve(read_request(command.split()[0], command.split()[1:2])).start.kind == "resume"
+
+
+def test_each_tensor_of_a_restored_checkpoint_counts_as_progress(parent):
+    events = []
+    with (
+        patch.object(Watchdog, "beat", lambda _: events.append("b")),
+        patch.object(Checkpoint, "weight", noting(events, "w", Checkpoint.weight)),
+        patch.object(Checkpoint, "_fill", noting(events, "o", Checkpoint._fill)),
+    ):
+        moe_train.train(parent, "train.steps=7")
+    order = "".join(events)
+    assert order.count("wb") > 10
+    assert order.count("ob") == order.count("o") > 10
+
+
+def noting(events, letter, method):
+    return lambda *arguments: events.append(letter) or method(*arguments)
