@@ -48,8 +48,10 @@ _SIXTEEN_BIT = {
 # Only from sm_90 on, whose tensor cores read shared memory, do these leave enough registers.
 _SM_90_SHARED_BYTES = 227 * 1024
 _WIDE = {
-    "gate_up_forward": [Tiling(128, 128, 64, 8, 3), Tiling(128, 128, 64, 8, 4)],
+    "gate_up_forward": [Tiling(128, 64, 64, 4, 3), Tiling(128, 128, 64, 8, 4)],
     "rows_product": [Tiling(128, 256, 64, 8, 3), Tiling(128, 256, 64, 8, 4)],
+    "weight_product": [Tiling(128, 256, 64, 8, 4)],
+    "down_backward": [Tiling(64, 64, 64, 4, 3)],
 }
 
 
