@@ -222,6 +222,7 @@ def test_a_gate_that_belies_its_declarations_is_not_taken(gate, reason):
 
 
 @pytest.mark.matrix
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its compiler takes no module as a constant")
 def test_a_registered_module_compiles_into_one_graph():
     register()
     eager = built("gpt_oss.GptOssExperts")

@@ -12,6 +12,7 @@ from moe_train.config.seams import EXPERTS, ROUTERS
 from moe_train.errors import UserError
 from moe_train.models.moe.experts import Experts, shape_of
 from moe_train.models.moe.routed_layer import RoutedLayer
+from moe_train.records import RoutingRecord
 from moe_train.routing.capacity import part_within_capacity, within_capacity
 from moe_train.routing.context import Decision, Tokens
 from moe_train.routing.router import Router
@@ -81,7 +82,8 @@ class Mixture(RoutedLayer):
         record = router(hidden, tokens)
         experts = router.experts
         taken = record.indices.clamp_max(experts).where(tokens.valid[:, None], experts)
-        record = record._replace(indices=taken)
+        # Not by `_replace`, whose result torch 2.11 cannot compile.
+        record = RoutingRecord(taken, record.weights, record.logits, record.probabilities)
         if self.training and (factor := router.config.capacity_factor):
             limited = partial(part_within_capacity, self.part) if self.part else within_capacity
             taken = limited(taken, tokens, experts, factor * router.top_k / experts)
