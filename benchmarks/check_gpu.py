@@ -43,7 +43,8 @@ def kernels(_):
     with tempfile.NamedTemporaryFile(suffix=".xml") as report:
         # Without the suite's own set-up and options, which need further packages.
         options = "-q", "-c", "/dev/null", "--rootdir=.", "--confcutdir=tests/kernels"
-        tests = "tests/kernels", "--ignore=tests/kernels/test_compilation.py"
+        for_other_hardware = "test_compilation.py", "test_other_processors.py"
+        tests = "tests/kernels", *(f"--ignore=tests/kernels/{name}" for name in for_other_hardware)
         command = sys.executable, "-m", "pytest", *options, *tests, f"--junitxml={report.name}"
         paths = "-o", f"pythonpath={ROOT / 'kernels'}"
         status = subprocess.run([*command, *paths], cwd=ROOT, stdout=sys.stderr).returncode

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import native
 from moe_train_kernels.availability import TOLERANCES, noise, self_check
-from moe_train_kernels.precision import sum_dtype
+from moe_train_kernels.precision import on_device_of, sum_dtype
 from moe_train_kernels.triton_tilings import norm_tile
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class _TritonNorm(torch.autograd.Function):
         ctx.sizes = rows, heads, positions, epsilon
         ctx.options = {"WIDTH": width, "BM": m, "BN": n, "num_warps": warps}
         y = torch.empty_like(x)
-        with torch.cuda.device(x.device):
+        with on_device_of(x):
             norm_forward[(ctx.tiles,)](x, weight, cos, sin, y, *ctx.sizes, **ctx.options)
         ctx.save_for_backward(None if weight is None else x, weight, cos, sin)
         return y
@@ -150,7 +150,7 @@ class _TritonNorm(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             sums = grad.new_empty(programs, grad.shape[-1], dtype=torch.float32)
         tensors = *ctx.saved_tensors, grad, grad_x, sums
-        with torch.cuda.device(grad.device):
+        with on_device_of(grad):
             norm_backward[(programs,)](*tensors, *ctx.sizes, **ctx.options)
         return grad_x, None if sums is None else sums.sum(0), None, None, None
 

@@ -50,7 +50,6 @@ _SM_90_SHARED_BYTES = 227 * 1024
 _WIDE = {
     "gate_up_forward": [Tiling(128, 64, 64, 4, 3), Tiling(128, 128, 64, 8, 4)],
     "rows_product": [Tiling(128, 256, 64, 8, 3), Tiling(128, 256, 64, 8, 4)],
-    "weight_product": [Tiling(128, 256, 64, 8, 4)],
     "down_backward": [Tiling(64, 64, 64, 4, 3)],
 }
 
@@ -75,7 +74,7 @@ def tilings_for(
         if variant.transposed and not variant.interleaved and shared_bytes < _SM_90_SHARED_BYTES:
             narrow = [tiling for tiling in narrow if tiling.k <= 32]
     if kernel == "down_backward" and variant != SWIGLU:  # its epilogue holds yet more tiles
-        narrow, fp32 = narrow[:2], _FP32[1:]
+        narrow, wide, fp32 = narrow[:2], [], _FP32[1:]
     return [
         tiling
         for tiling in (narrow + wide if itemsize == 2 else fp32)
