@@ -123,7 +123,7 @@ def test_own_experts_take_lora_and_train_in_part(alone, tuning):
         "only_experts=2": [0, 0, 1, 0],
     }.items():
         run = moe_train.train(None, *own, f"train.{choice}")
-        after = moe_train.load_model(run.dir).model.layers[0].mlp.experts
+        after = moe_train.load_model(run.dir, merge=True).model.layers[0].mlp.experts
         assert (after.up != start.up).flatten(1).any(1).tolist() == moved
         assert torch.equal(after.down, start.down) == choice.startswith("lora")
 

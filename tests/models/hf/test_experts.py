@@ -28,6 +28,7 @@ def test_adapters_get_the_gradients_of_the_merged_eager_module(family, is_fused,
         stored = quantize(weight, torch.int8) if is_quantized else weight
         merged[name], factors = expand(stored, a.dtype) + upright(b @ a), [*factors, a, b]
         module.register_parameter(name, nn.Parameter(stored, requires_grad=False))
+        stack.lora_scales[name] = 1.0
         for own, factor in zip(factor_names(name), (a, b), strict=True):
             module.register_parameter(own, factor)
 
