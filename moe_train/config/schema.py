@@ -162,6 +162,11 @@ class Config(Section):
         return bool(self.model.pretrained or self.run.init_from)
 
     @property
+    def inherits_model(self) -> bool:
+        """Whether the run takes its model's sizes and tokenizer from a stored model."""
+        return self.is_fine_tune or bool(self.run.fork_from)
+
+    @property
     def extension(self) -> Extension | None:
         """The extension that the run uses. A plain model of text has none."""
         return chosen_by(self)

@@ -20,7 +20,7 @@ from moe_train.data.overlap import Held, HeldOut, StoredDocuments
 from moe_train.data.source_keys import check_shared_keys
 from moe_train.data.sources import TextSource, find_source
 from moe_train.data.store import Store, StoreInfo, TokenStore
-from moe_train.data.tokenised.source import TokenSource, as_held, is_tokenised, open_source
+from moe_train.data.tokenised.source import TokenSource, as_held, is_tokenised, open_token_source
 from moe_train.data.tokenizer import (
     boundary_ids,
     named_tokenizer,
@@ -99,7 +99,7 @@ def _prepare(
     data = with_validation_splits(data)
     train, val = (
         {
-            name: open_source(source, data, tokenizer)
+            name: open_token_source(source, data, tokenizer)
             for name, source in part.items()
             if is_tokenised(source, data, tokenizer)
         }

@@ -12,7 +12,7 @@ from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.builder import own_tensors
 from moe_train.models.finetune.lora import Adapter
 from moe_train.models.finetune.token_rows import row_names, token_matrices
-from moe_train.models.moe.experts import is_factor
+from moe_train.models.moe.experts import is_adapter_tensor
 
 PREFIX = "base_model.model."
 
@@ -48,7 +48,9 @@ def key_of(base: TransformersSource, name: str) -> str | None:
 
     peft renames a factor's key as transformers would a weight's.
     """
-    is_renamed = is_factor(name) and get_checkpoint_conversion_mapping(base.config.model_type)
+    is_renamed = is_adapter_tensor(name) and get_checkpoint_conversion_mapping(
+        base.config.model_type
+    )
     key = base.conversions.reloadable(name) if is_renamed else name
     return key and PREFIX + key
 

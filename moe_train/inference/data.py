@@ -135,6 +135,6 @@ class RunData:
         checkpoint = self._source.checkpoint
         assert checkpoint is not None
         config = checkpoint.config().at(checkpoint.manifest.step)
-        has_inherited_tokenizer = config.is_fine_tune or config.run.fork_from
+        has_inherited_tokenizer = config.inherits_model
         tokenizer = self._source.tokenizer() if has_inherited_tokenizer else None
         return corpus_of_run(config.data, tokenizer, checkpoint.manifest.state)

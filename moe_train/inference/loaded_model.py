@@ -91,7 +91,7 @@ def _unfreeze_trained(model: PreTrainedModel, source: ModelSource) -> None:
     Weights in 16 bits stay frozen, since they would round most updates away.
     """
     if source.checkpoint:
-        recipe = Recipe.as_stored(source, run=source.checkpoint.config())
+        recipe = Recipe.as_stored(source, training=source.checkpoint.config())
         trained = _trainable_names(transformed_model(recipe))
     elif source.added:
         trained = {name for name in source.added if not name.endswith(INITIAL)}

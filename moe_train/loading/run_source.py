@@ -23,7 +23,7 @@ from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.architectures import frozen_source
 from moe_train.models.builder import backbone_from, config_from, own_tensors
 from moe_train.models.finetune.narrow_weights import require_quantization
-from moe_train.models.moe.experts import is_factor
+from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.moe.selected import is_selected
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import LazyTensor
@@ -45,7 +45,9 @@ class RunSource(ModelSource):
         self.quantize = self.settings.model.quantize
         self.is_taken_for_dense = bool(self.lora.rank) and not self.settings.model.moe.experts
         self._names = set(checkpoint.weight_names())
-        self.added = frozenset(name for name in self._names if is_factor(name) or is_selected(name))
+        self.added = frozenset(
+            name for name in self._names if is_adapter_tensor(name) or is_selected(name)
+        )
         self._left_out = frozen_source(checkpoint.manifest.backbone)
         if self.quantize:
             require_quantization()

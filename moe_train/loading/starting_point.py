@@ -1,6 +1,6 @@
 """From the source that a run opens to the empty model that it trains, and its first values.
 
-The source is None for a run from scratch. A run is `continued` if it resumes or forks: its source
+The source is None for a run from scratch. A run is continued if it resumes or forks: its source
 is then a checkpoint of the same model, to which nothing is added.
 """
 
@@ -36,7 +36,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, for_training, warn_of_jitter
 from moe_train.models.finetune.token_rows import ROWS, TOKENS, is_rows, token_matrices
 from moe_train.models.hf.sizes import grow_vocabulary
-from moe_train.models.moe.experts import INITIAL, is_factor
+from moe_train.models.moe.experts import INITIAL, is_adapter_tensor
 from moe_train.models.moe.selected import is_selected
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.comparing import Comparing
@@ -49,16 +49,16 @@ _OF_AN_OBJECTIVE = "model.embed_mask.", "model.embed_noise."
 
 class TrainableModel(NamedTuple):
     model: PreTrainedModel  # empty, with its adapters, and frozen where it is not trained
-    start: ModelSource  # has a tensor for each of the model's, or leaves that to the seed
+    weights: ModelSource  # has a tensor for each of the model's, or leaves that to the seed
 
 
 def run_tokenizer(
-    source: ModelSource | None, config: Config, continued: bool = False
+    source: ModelSource | None, config: Config, is_continued: bool = False
 ) -> PreTrainedTokenizerBase | None:
     """Return the run's tokenizer, or None if the data is to give one."""
-    if source is None or not (config.is_fine_tune or config.run.fork_from):
+    if source is None or not config.inherits_model:
         return named_tokenizer(config.data.tokenizer)
-    if continued:
+    if is_continued:
         return source.tokenizer()
     if not _names_another_tokenizer(source, config):
         try:
@@ -94,7 +94,7 @@ def trainable_model(
     config: Config,
     tokenizer: PreTrainedTokenizerBase | None,
     stores: Collection[Store] = (),
-    continued: bool = False,
+    is_continued: bool = False,
 ) -> TrainableModel:
     """Return the empty model that a run trains, and the source to fill it from.
 
@@ -102,15 +102,15 @@ def trainable_model(
         tokenizer: None for a model that is only counted. No weight is then read.
         stores: the training data, in which tokens that the model never learnt are looked for.
     """
-    if continued:
+    if is_continued:
         assert source is not None
-        start: ModelSource = Reconfigured(source, _run_backbone(source, config, tokenizer))
-        recipe = dataclasses.replace(Recipe.as_stored(start, config), lora=config.train.lora)
+        weights: ModelSource = Reconfigured(source, _run_backbone(source, config, tokenizer))
+        recipe = dataclasses.replace(Recipe.as_stored(weights, config), lora=config.train.lora)
     else:
-        start = starting_weights(source, config, tokenizer)
-        recipe = _new_recipe(source, start, config, tokenizer, stores)
+        weights = starting_weights(source, config, tokenizer)
+        recipe = _new_recipe(source, weights, config, tokenizer, stores)
         if stores and source and source.lora.rank:
-            fate = "trained further" if start.lora.rank else "merged into its weights"
+            fate = "trained further" if weights.lora.rank else "merged into its weights"
             logger.info("the adapters of %s are %s", source.name, fate)
     try:
         model = transformed_model(recipe)
@@ -118,9 +118,9 @@ def trainable_model(
         raise
     except ValueError as error:  # such as an attention kernel that the family lacks
         raise UserError(f"transformers cannot build the model: {error}") from error
-    if not continued:
-        start = FirstValues(start, model, config)
-    return TrainableModel(model, start)
+    if not is_continued:
+        weights = FirstValues(weights, model, config)
+    return TrainableModel(model, weights)
 
 
 def starting_weights(
@@ -168,10 +168,10 @@ def _new_backbone(
 ) -> PreTrainedConfig:
     if tokenizer is None:
         return backbone_config(config, config.data.vocab_size, **changes)
-    start, end = boundary_ids(tokenizer)
+    bos, eos = boundary_ids(tokenizer)
     changes |= modality_of(config.data, tokenizer).backbone_settings(tokenizer)
     size = vocabulary_size(tokenizer)
-    return backbone_config(config, size, bos_token_id=start, eos_token_id=end, **changes)
+    return backbone_config(config, size, bos_token_id=bos, eos_token_id=eos, **changes)
 
 
 def _matrices_with_rows(source: ModelSource, config: Config) -> list[str]:
@@ -185,33 +185,34 @@ def _matrices_with_rows(source: ModelSource, config: Config) -> list[str]:
 
 def _new_recipe(
     source: ModelSource | None,
-    start: ModelSource,
+    weights: ModelSource,
     config: Config,
     tokenizer: PreTrainedTokenizerBase | None,
     stores: Collection[Store],
 ) -> Recipe:
-    """Return the recipe of a new run, which may add adapters and token rows to those of `start`."""
-    matrices = _matrices_with_rows(start, config) if source else []
-    tokens = set(start.trained_tokens())
-    if source and tokenizer is not None and architecture_of(start.config).learns_new_tokens:
+    """Return the recipe of a new run, which may add adapters and token rows to its weights'."""
+    matrices = _matrices_with_rows(weights, config) if source else []
+    tokens = set(weights.trained_tokens())
+    if source and tokenizer is not None and architecture_of(weights.config).learns_new_tokens:
         is_replaced = _names_another_tokenizer(source, config) and source.has_tokenizer()
         known = source.tokenizer() if is_replaced else None
         new = find_new_tokens(config, source.config, tokenizer, known)
         if matrices:
-            weights = [source.stored(name) for name in matrices]
-            tokens |= tokens_to_train(weights, new, tokens, tokenizer, stores, config.data.seq_len)
+            stored = [source.stored(name) for name in matrices]
+            tokens |= tokens_to_train(stored, new, tokens, tokenizer, stores, config.data.seq_len)
     objective = OBJECTIVES.load(config.objective.name)
-    rewinds = issubclass(objective, Comparing) and objective.rewinds_adapters(config, start.config)
+    compares = issubclass(objective, Comparing)
+    rewinds = compares and objective.rewinds_adapters(config, weights.config)
     return Recipe(
-        source=start,
-        run=config,
+        source=weights,
+        training=config,
         dtype=torch.float32,
         tokenizer=lambda: tokenizer,
         lora=config.train.lora,
-        adapted=start.added if start.lora.rank else None,
+        adapted=weights.added if weights.lora.rank else None,
         tokens=tokens,
         token_matrices=matrices,
-        keeps_initial_factors=rewinds and bool(start.added),
+        keeps_initial_factors=rewinds and bool(weights.added),
     )
 
 
@@ -221,7 +222,7 @@ class FirstValues(SourceView):
     def __init__(self, base: ModelSource, model: PreTrainedModel, config: Config) -> None:
         """Note what the empty model has, before an engine lays it out."""
         super().__init__(base)
-        self._run = config
+        self._config = config
         self._tokens = {
             name: buffer.clone() for name, buffer in model.named_buffers() if name.endswith(TOKENS)
         }
@@ -231,12 +232,12 @@ class FirstValues(SourceView):
         self._has_new_objective = parent.objective.model_kind != config.objective.model_kind
 
     def tensor(self, name: str) -> Tensor | LazyTensor | None:
-        name = name.removesuffix(INITIAL) if is_factor(name) else name
+        name = name.removesuffix(INITIAL) if is_adapter_tensor(name) else name
         if name in self._tokens:
             return self._tokens[name]
         if is_rows(name):
             return self._token_rows(name)
-        if is_factor(name) or is_selected(name):
+        if is_adapter_tensor(name) or is_selected(name):
             return self.base.tensor(name) if name in self.added else None
         if ".routing.state." in name and self.checkpoint is None:  # only a run has controllers
             return None
@@ -257,7 +258,7 @@ class FirstValues(SourceView):
         self.base.check()
         if self.files:
             warn_of_jitter(self.files.config)
-        if self._run.is_fine_tune:
+        if self._config.is_fine_tune:
             refuse_lost_tuning(self.base, self._formats)
 
 

@@ -1,7 +1,7 @@
 """The transforms that turn a plain, empty model into the one that is trained or used.
 
 A new one is a function here and a line in `TRANSFORMS`. It then holds for training, `eval`,
-`generate`, teachers and every other use of a model.
+`generate` and teachers. A plain, merged model and a user's own model get none of them.
 """
 
 from collections.abc import Callable, Collection, Container
@@ -35,7 +35,7 @@ class Recipe:
     """Says what to make of a source's model."""
 
     source: ModelSource
-    run: Config | None  # that trains the model. Without one, it only runs forward
+    training: Config | None  # of the run that trains it. Without one, it only runs forward
     dtype: torch.dtype  # that it computes in, unless an autocast or an engine says otherwise
     tokenizer: Callable[[], PreTrainedTokenizerBase]
     lora: LoraConfig
@@ -46,14 +46,14 @@ class Recipe:
 
     @classmethod
     def as_stored(
-        cls, source: ModelSource, run: Config | None = None, dtype: torch.dtype = torch.float32
+        cls, source: ModelSource, training: Config | None = None, dtype: torch.dtype = torch.float32
     ) -> "Recipe":
         """Return the recipe for a model that has a place for each of the source's tensors."""
         tokens = source.trained_tokens()
         matrices = token_matrices(source.outline) if tokens else []
         return cls(
             source=source,
-            run=run,
+            training=training,
             dtype=dtype,
             tokenizer=source.tokenizer,
             lora=source.lora,
@@ -73,17 +73,17 @@ def transformed_model(recipe: Recipe) -> PreTrainedModel:
 
 
 def _checkpoint_activations(model: PreTrainedModel, recipe: Recipe) -> None:
-    if recipe.run and recipe.run.train.activation_checkpointing:
+    if recipe.training and recipe.training.train.activation_checkpointing:
         checkpoint_activations(model)
 
 
 def _adopt_experts(model: PreTrainedModel, recipe: Recipe) -> None:
     """Put the experts on our op, unless the run has taken the model for a dense one."""
-    run = recipe.run
-    is_dense = not run.model.moe.experts if run else recipe.source.is_taken_for_dense
+    config = recipe.training
+    is_dense = not config.model.moe.experts if config else recipe.source.is_taken_for_dense
     if not is_dense:
         adopt_layers(model)
-    if run and run.train.expert_parallel > 1:
+    if config and config.train.expert_parallel > 1:
         for layer in moe_layers(model):
             if reason := layer.stack.why_unspread:
                 raise UserError(
@@ -100,8 +100,8 @@ def _add_adapters(model: PreTrainedModel, recipe: Recipe) -> None:
 def _choose_trained(model: PreTrainedModel, recipe: Recipe) -> None:
     """Set any selected experts apart, and freeze what the run does not train."""
     source = recipe.source
-    if recipe.run:
-        choose_trained(model, recipe.run)
+    if recipe.training:
+        choose_trained(model, recipe.training)
         return
     if source.checkpoint and any(map(is_selected, source.added)):
         set_experts_apart(model, source.checkpoint.config().train)
@@ -115,7 +115,7 @@ def _fuse_norms(model: PreTrainedModel, recipe: Recipe) -> None:
 def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
     """Hold each frozen matrix as it is stored, or in the format that the run quantises it to."""
     components = dissect(model).components
-    quantize = recipe.run.model.quantize if recipe.run else None
+    quantize = recipe.training.model.quantize if recipe.training else None
     dtypes = {}
     for name, weight in narrowable(model).items():
         if weight.requires_grad:
@@ -124,7 +124,7 @@ def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
             dtypes[name] = FORMATS[quantize]
             continue
         stored = recipe.source.stored_dtype(plain_name(name))
-        is_expanded = recipe.run is not None and not stored.is_floating_point
+        is_expanded = recipe.training is not None and not stored.is_floating_point
         if stored.itemsize < recipe.dtype.itemsize and not is_expanded:
             dtypes[name] = stored
     if quantize and FORMATS[quantize] not in dtypes.values():
@@ -132,7 +132,7 @@ def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
             "model.quantize finds no frozen matrix to quantise; set train.lora.rank, and do not "
             "unfreeze them all"
         )
-    narrow(model, dtypes, stream_dtype=None if recipe.run else recipe.dtype)
+    narrow(model, dtypes, stream_dtype=None if recipe.training else recipe.dtype)
 
 
 def _stays_unquantized(source: ModelSource, name: str) -> bool:
@@ -160,8 +160,8 @@ def _equip(model: PreTrainedModel, recipe: Recipe) -> None:
 
 
 def _set_mode(model: PreTrainedModel, recipe: Recipe) -> None:
-    model.train(recipe.run is not None)
-    if recipe.run is None:
+    model.train(recipe.training is not None)
+    if recipe.training is None:
         model.requires_grad_(False)
 
 

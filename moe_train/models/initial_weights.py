@@ -15,7 +15,7 @@ from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.models.components import dissect
 from moe_train.models.hf.layer import TransformersRouter
-from moe_train.models.moe.experts import Experts, is_factor
+from moe_train.models.moe.experts import Experts, is_adapter_tensor
 from moe_train.models.moe.layer import MoELayer
 from moe_train.models.moe.selected import SelectedExperts, is_selected
 from moe_train.records import LazyTensor, Shard
@@ -34,7 +34,7 @@ GivenValues = Callable[[str], Tensor | LazyTensor | None]
 
 def plain_name(name: str) -> str:
     """Return a weight's name in the model without LoRA. A factor's name stays as it is."""
-    return name if is_factor(name) else name.replace(".base_layer", "")
+    return name if is_adapter_tensor(name) else name.replace(".base_layer", "")
 
 
 def whole_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Shard]:

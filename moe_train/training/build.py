@@ -73,7 +73,7 @@ def build_parts(plan: RunPlan, device: torch.device) -> RunParts:
     weights.check()
 
     objective = _build_objective(config, model, corpus)
-    attach_reference(objective, model, corpus.tokenizer, device, plan.checkpoint)
+    attach_reference(objective, model, corpus.tokenizer, device, plan.continued_checkpoint)
     check_context(objective, [*corpus.train.values(), *corpus.val.values()])
     return RunParts(model, weights, objective, callbacks, probed)
 
@@ -90,14 +90,14 @@ def build_trainer(
     config = plan.config
     workload = plan.workload
     model = parts.model
-    earlier = ranks.on_first(lambda: earlier_status(config, plan.start, plan.checkpoint))
+    earlier = ranks.on_first(lambda: earlier_status(config, plan.start, plan.continued_checkpoint))
 
     kernels = choose_kernels(workload, model, ranks.device)
     parameters = count_parameters(model)  # while the model is still whole
     trainable = count_trainable(model)
     flops = {length: flops_per_token(model, length) for length in config.sequence_lengths}
     engine = build_engine(model, workload, ranks)
-    if not plan.checkpoint:
+    if not plan.continued_checkpoint:
         fill_engine(engine, parts.weights, config, watchdog.beat)
 
     trainer = Trainer(
@@ -112,7 +112,7 @@ def build_trainer(
         console=console,
         watchdog=watchdog,
     )
-    if checkpoint := plan.checkpoint:
+    if checkpoint := plan.continued_checkpoint:
         trainer.restore(checkpoint)
         earlier_steps = planned_steps(checkpoint, config, plan.corpus)
         report_learning_rate(checkpoint, earlier_steps, config, plan.steps)

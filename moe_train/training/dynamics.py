@@ -23,7 +23,7 @@ from moe_train.records import Batch, Shard
 from moe_train.routing.context import PATHS
 from moe_train.training.batches import BatchSource
 from moe_train.training.counts import global_counts
-from moe_train.training.observer import Observer
+from moe_train.training.eval_passes import EvalPasses
 from moe_train.training.plan import RunPlan
 from moe_train.training.step import prepare_batches
 from moe_train_kernels.quantization import is_quantized
@@ -40,7 +40,7 @@ class DynamicsRecorder:
         plan: RunPlan,
         objective: Objective,
         batches: BatchSource,
-        observer: Observer,
+        passes: EvalPasses,
         probed: list[str],
     ) -> None:
         corpus = plan.corpus
@@ -48,8 +48,8 @@ class DynamicsRecorder:
         self._corpus = corpus
         self._objective = objective
         self._batches = batches
-        self._observer = observer
-        self._engine = observer.engine
+        self._passes = passes
+        self._engine = passes.engine
         self._probed = probed
         self._source_names = list(dict.fromkeys([*corpus.val, *corpus.train]))
         self._source_numbers = {
@@ -108,7 +108,7 @@ class DynamicsRecorder:
         parts: dict[str, list[Tensor]] = defaultdict(list)
         tokens_so_far = 0
         for batch, source in self._batches_in_order(sequences, stage):
-            tensors = self._observer.observe(forward, batch)
+            tensors = self._passes.observe(forward, batch)
             tensors["sources"] = torch.full((int(batch.valid.sum()),), source)
             for key, tensor in tensors.items():
                 numbers_tokens = key.endswith("/tokens")
@@ -146,14 +146,14 @@ class DynamicsRecorder:
         batches = _micro_batches(sequences, stage, engine.ranks.rank)
         batches = prepare_batches(engine, self._objective, batches)
         terms = global_counts(self._objective, batches, engine.ranks).terms
-        forward = self._observer.autocast()(partial(outcome_of, self._objective, engine.model))
+        forward = self._passes.autocast()(partial(outcome_of, self._objective, engine.model))
         needs_scaling = stage.config.train.precision == "fp16" and engine.dtype == torch.float32
         scale = _FP16_LOSS_SCALE if needs_scaling else 1.0
 
         torch.manual_seed(step)  # for any dropout. The next step seeds itself
         with engine.rehearsing():
             for number, batch in enumerate(batches, 1):
-                self._observer.note_progress()
+                self._passes.note_progress()
                 with (
                     engine.micro_step(number, len(batches)),
                     routing_context(engine.anatomy.layers, batch),

@@ -9,7 +9,7 @@ from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import NATIVE, attention_in_use, takes_native
 from moe_train.models.components import blocks_of
-from moe_train.models.moe.experts import Experts, is_factor, shape_of
+from moe_train.models.moe.experts import Experts, is_adapter_tensor, shape_of
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
@@ -80,7 +80,7 @@ def _expert_backends(workload: Workload, stack: Experts, device: torch.device) -
     train = workload.config.train
     if train.expert_kernel != "auto":
         return [train.expert_kernel]
-    lora_rank = train.lora.rank if any(map(is_factor, stack.stacks())) else 0
+    lora_rank = train.lora.rank if any(map(is_adapter_tensor, stack.stacks())) else 0
     return rank_backends(
         device,
         DTYPES[train.precision],

@@ -1,4 +1,4 @@
-"""Resolves a request into the plan of a run. Nothing here writes to a run folder."""
+"""Resolves a request into the plan of a run. Nothing here changes a run's records."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -66,7 +66,7 @@ class ModelPlan:
     request: Request
     workload: Workload
     source: ModelSource | None  # None for a new run from scratch
-    checkpoint: Checkpoint | None  # that a resume or a fork continues
+    continued_checkpoint: Checkpoint | None  # of a resume or a fork
 
     @property
     def config(self) -> Config:
@@ -128,8 +128,8 @@ def resolve(request: Request, ranks: Ranks | None = None) -> RunPlan:
     plan = complete_plan(model_plan, ranks)
 
     _check_ranks_agree(plan, ranks)
-    if plan.checkpoint:
-        check_resumable(plan.checkpoint, plan.config, plan.corpus, plan.steps)
+    if plan.continued_checkpoint:
+        check_resumable(plan.continued_checkpoint, plan.config, plan.corpus, plan.steps)
     return plan
 
 
@@ -157,7 +157,7 @@ def plan_model(
                 "with run.init_from"
             )
 
-    source = _open_source(start, checkpoint, draft.config.model, fetch_weights)
+    source = _open_start(start, checkpoint, draft.config.model, fetch_weights)
     from_model = _model_settings(source, start, draft.config)
     workload = request.workload(from_model) if from_model else draft.copy()
     if source and source.revision:
@@ -171,7 +171,7 @@ def complete_plan(model_plan: ModelPlan, ranks: Ranks | None = None) -> RunPlan:
     workload = model_plan.workload.copy()
     config = workload.config
     source = model_plan.source
-    checkpoint = model_plan.checkpoint
+    checkpoint = model_plan.continued_checkpoint
     config.data.require_training_data()
     _import_named_code(config)
     check_optimizer(config.optim, ranks.device)
@@ -193,14 +193,14 @@ def complete_plan(model_plan: ModelPlan, ranks: Ranks | None = None) -> RunPlan:
         request=model_plan.request,
         workload=workload,
         source=source,
-        checkpoint=checkpoint,
+        continued_checkpoint=checkpoint,
         corpus=corpus,
         steps=count_steps(config, corpus),
         tasks=tasks,
     )
 
 
-def _open_source(
+def _open_start(
     start: Start, checkpoint: Checkpoint | None, model: ModelConfig, fetch_weights: bool
 ) -> ModelSource | None:
     """Open the run's own checkpoint if it has one, since what it began from may be gone."""
@@ -220,7 +220,7 @@ def _model_settings(source: ModelSource | None, start: Start, config: Config) ->
         return {}
     if source.checkpoint is None:
         return pretrained_settings(source, config)
-    if not (config.is_fine_tune or config.run.fork_from):  # its own config describes its model
+    if not config.inherits_model:  # a run from scratch resumes with the sizes that it is given
         return {}
     return _checkpoint_settings(source.checkpoint, start, config)
 

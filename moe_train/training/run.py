@@ -55,7 +55,8 @@ def run_training(request: Request, callbacks: Mapping[str, Callback] = {}) -> Ru
         console = Console(quiet=not ranks.is_first)
 
         plan = resolve(request, ranks)
-        if plan.checkpoint and (reason := why_finished(plan.checkpoint, plan.config, plan.steps)):
+        checkpoint = plan.continued_checkpoint
+        if checkpoint and (reason := why_finished(checkpoint, plan.config, plan.steps)):
             return _leave_finished(_claim(plan, ranks, held), reason, ranks, console)
 
         tune_allocator(plan.workload)  # again, now that the precision is settled
@@ -83,7 +84,7 @@ def _claim(plan: RunPlan, ranks: Ranks, held: ExitStack) -> RunPlan:
 def _write_start(plan: RunPlan, weights: ModelSource, ranks: Ranks) -> None:
     """Record in the run folder what is about to run there."""
     workload = plan.workload
-    checkpoint = plan.checkpoint
+    checkpoint = plan.continued_checkpoint
     resumed = checkpoint if plan.start.kind == "resume" else None
     engine = workload.layout.describe(plan.config)
     record_start(
@@ -144,7 +145,7 @@ def _how_to_resume(plan: RunPlan) -> str:
 
 def _leave_finished(plan: RunPlan, reason: str, ranks: Ranks, console: Console) -> RunResult:
     """Take no step, but make up for a conclusion or an upload to MLflow that was missed."""
-    checkpoint = plan.checkpoint
+    checkpoint = plan.continued_checkpoint
     assert checkpoint
     step = checkpoint.manifest.step
     console.line("done", f"nothing is left to train: {reason}")

@@ -24,7 +24,7 @@ from moe_train.records import DTYPES, Batch, Shard, StepResult
 from moe_train.routing.context import RoutingContext
 from moe_train.training.clipping import clip_factors, scale_gradients
 from moe_train.training.counts import global_counts
-from moe_train.training.observer import Observer
+from moe_train.training.eval_passes import EvalPasses
 from moe_train.training.precision import LossScale, autocast, precision_at
 
 
@@ -129,7 +129,7 @@ def probe_documents(engine: Engine, precision: Precision | None) -> None:
     model = text_model_in(engine.model)
     if model is not None:
         is_fp32 = _compute_dtype(engine, precision) == torch.float32
-        probe_isolation(model, Observer(engine, precision).observe, is_fp32, engine.ranks.max)
+        probe_isolation(model, EvalPasses(engine, precision).observe, is_fp32, engine.ranks.max)
 
 
 def loss_scale_state(loss_scale: LossScale, engine: Engine) -> dict[str, Any]:

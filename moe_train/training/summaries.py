@@ -206,7 +206,7 @@ def _sample(trainer: Trainer) -> str:
         most_tokens = max(1, min(most_tokens, longest - len(prompt)))
     least_tokens = 0 if corpus.has_chats else most_tokens
     sampling = Sampling(most_tokens, trainer.ranks.device, least_tokens)
-    with trainer.observer.evaluating():
+    with trainer.passes.evaluating():
         continuation = writer.write(model, corpus.tokenizer, prompt, sampling)
     if not corpus.has_chats:
         return writer.text_of(corpus.tokenizer, prompt) + continuation

@@ -37,7 +37,7 @@ from moe_train.training.callbacks.progress import Progress
 from moe_train.training.callbacks.save_schedule import SaveSchedule
 from moe_train.training.callbacks.skips import SkipGuard
 from moe_train.training.dynamics import DynamicsRecorder
-from moe_train.training.observer import Observer
+from moe_train.training.eval_passes import EvalPasses
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import LossScale, precision_at
 from moe_train.training.reference import REFERENCE, PinRecord
@@ -85,7 +85,7 @@ class Trainer:
         self.objective = objective
         self.batches = batches
         self.console = console
-        self.observer = Observer(engine, precision_at(config.train, 1), watchdog)
+        self.passes = EvalPasses(engine, precision_at(config.train, 1), watchdog)
         self._stages = plan.workload.stages()
 
         self.step = 0
@@ -106,18 +106,18 @@ class Trainer:
         self._user_runs = {name: UserRun(self) for name in callbacks}
         self._alarms = Alarms(config, engine, objective, self.status)
         drift = RoutingDrift(self._alarms.has_pretrained_routers)
-        self._evaluation = Evaluation(self.observer, objective, plan.corpus, drift)
+        self._evaluation = Evaluation(self.passes, objective, plan.corpus, drift)
         self._benchmarks = Benchmarks(plan.tasks, self.stage.batching, plan.corpus.has_chats)
         self._schedule = SaveSchedule(self._evaluation, self.ranks)
         self._saver = Saver(plan, engine, is_awaited=listens_for_saves(callbacks.values()))
-        self._dynamics = DynamicsRecorder(plan, objective, batches, self.observer, probed)
+        self._dynamics = DynamicsRecorder(plan, objective, batches, self.passes, probed)
 
         # The names are those of their state in a checkpoint. Monitors see a step that is rolled
         # back, and listeners only one that stands.
         self._monitors: dict[str, Callback] = {
-            "check": ObjectiveCheck(self.observer, objective, batches),
+            "check": ObjectiveCheck(self.passes, objective, batches),
             "progress": Progress(config, console, self.ranks, objective, flops_per_token),
-            "diagnosis": Diagnosis(self.observer, objective, batches),
+            "diagnosis": Diagnosis(self.passes, objective, batches),
             "alarms": self._alarms,
         }
         self._listeners: dict[str, Callback] = {
@@ -203,7 +203,7 @@ class Trainer:
         """Move to a step, and give the objective and the model the settings of its stage."""
         self.step = step
         config = self.stage.config
-        self.observer.precision = precision_at(config.train, max(1, step))
+        self.passes.precision = precision_at(config.train, max(1, step))
         is_new_stage = config is not self.objective.config
         self.objective.config = config
         stages = self.plan.config.stages
@@ -282,7 +282,7 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Take up a checkpoint's weights, optimizer and step, and the state of every part."""
         state = checkpoint.manifest.state
-        beat = self.observer.note_progress
+        beat = self.passes.note_progress
         fill_engine(self.engine, RunSource(checkpoint), self.plan.config, beat)
         checkpoint.restore_optimizer(self.engine, beat)
         self._go_to(checkpoint.manifest.step)
@@ -311,7 +311,7 @@ class Trainer:
     def _notify(self, event: str, *arguments: object, among: Iterable[str] | None = None) -> None:
         """Call one method of each callback in turn, or of those that `among` names."""
         for name in self.callbacks if among is None else among:
-            self.observer.note_progress()
+            self.passes.note_progress()
             method = getattr(self.callbacks[name], event)
             method(self._user_runs.get(name, self.run), *arguments)
             if name in self._user_runs:

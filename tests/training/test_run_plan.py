@@ -67,7 +67,7 @@ def test_resolving_decides_the_start_opens_the_corpus_once_and_writes_nothing(
     ):
         plan = resolve(read_request(None, (*quick, "train.steps=8", *overrides)))
     assert plan.start.kind == kind
-    assert (plan.checkpoint and plan.checkpoint.manifest.step) == step
+    assert (plan.continued_checkpoint and plan.continued_checkpoint.manifest.step) == step
     assert anew.call_count + again.call_count == 1
     assert contents(Path()) == before
     assert not Path("new").exists()
@@ -76,7 +76,7 @@ def test_resolving_decides_the_start_opens_the_corpus_once_and_writes_nothing(
 def test_a_resume_finds_its_tokens_in_the_cache(parent):
     cache = Path(os.environ["MOE_TRAIN_CACHE"], "tokens")
     before = set(cache.iterdir())
-    assert resolve(read_request(parent)).checkpoint
+    assert resolve(read_request(parent)).continued_checkpoint
     assert set(cache.iterdir()) == before
 
 
@@ -266,7 +266,7 @@ def test_an_unfinished_run_is_found_after_an_older_one_is_deleted(quick):
     stopped(*quick)
     shutil.rmtree(older.dir)
     plan = resolve(read_request(None, quick))
-    assert (plan.folder.path.name, plan.checkpoint.manifest.step) == ("tiny-2", 2)
+    assert (plan.folder.path.name, plan.continued_checkpoint.manifest.step) == ("tiny-2", 2)
 
 
 def test_a_stopped_run_that_never_resumes_names_a_command_that_does(quick, capsys):

@@ -119,7 +119,7 @@ def is_tokenised(
     return bool(source.token_dtype or data.token_dtype) or all(map(is_described, _arrays(files)))
 
 
-def open_source(
+def open_token_source(
     source: SourceConfig, data: DataConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> TokenSource:
     label = ", ".join(source.path)

@@ -8,7 +8,7 @@ from moe_train.config.schema import Config
 from moe_train.config.training import TrainConfig
 from moe_train.errors import UserError
 from moe_train.models.components import Anatomy, dissect
-from moe_train.models.moe.experts import is_factor
+from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.moe.selected import SELECTED, SelectedExperts, is_selected
 
 
@@ -20,7 +20,7 @@ def choose_trained(model: PreTrainedModel, config: Config) -> None:
     anatomy = dissect(model)
     _check_components(anatomy, config)
     for name, parameter in model.named_parameters():
-        is_added = is_factor(name) or is_selected(name)
+        is_added = is_adapter_tensor(name) or is_selected(name)
         if not (is_added or train.trains_in_full(anatomy.components[name])):
             parameter.requires_grad_(False)
     for module in model.modules():

@@ -17,7 +17,13 @@ from moe_train.config.schema import Config
 from moe_train.extras import import_extra
 from moe_train.models.builder import without_memory
 from moe_train.models.finetune.lora_targets import find_targets
-from moe_train.models.moe.experts import INITIAL, Experts, factor_names, initial_factor, is_factor
+from moe_train.models.moe.experts import (
+    INITIAL,
+    Experts,
+    factor_names,
+    initial_factor,
+    is_adapter_tensor,
+)
 from moe_train.seeds import derive_seed
 from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.quantization import load_bitsandbytes
@@ -178,7 +184,7 @@ def add_initial_factors(model: nn.Module) -> None:
     """
     twins: dict[Tensor, nn.Parameter] = {}  # tied matrices share their token rows
     for name, factor in list(model.named_parameters(remove_duplicate=False)):
-        if is_factor(name):
+        if is_adapter_tensor(name):
             path, _, attribute = name.rpartition(".")
             twin = twins.setdefault(factor, nn.Parameter(torch.empty_like(factor), False))
             model.get_submodule(path).register_parameter(attribute + INITIAL, twin)

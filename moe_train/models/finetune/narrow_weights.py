@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 
 from moe_train.errors import UserError
 from moe_train.models.components import dissect, working_dtype
-from moe_train.models.moe.experts import Experts, is_factor
+from moe_train.models.moe.experts import Experts, is_adapter_tensor
 from moe_train_kernels.precision import product_dtype
 from moe_train_kernels.quantization import (
     FORMATS,
@@ -107,7 +107,7 @@ def narrowable(model: nn.Module) -> dict[str, Tensor]:
     return {
         name: parameter
         for name, parameter in model.named_parameters()
-        if parameter not in barred and components[name] != "router" and not is_factor(name)
+        if parameter not in barred and components[name] != "router" and not is_adapter_tensor(name)
     }
 
 

@@ -123,13 +123,13 @@ class Experts(nn.Module):
         zero, hidden, weights, *joined = _Together.apply(hidden, weights, *learning.values())
         stacks = stacks | dict(zip(learning, joined, strict=True))
         compute = partial(self._compute_merged, stacks)
-        if any(is_factor(n) or s.itemsize < hidden.itemsize for n, s in stacks.items()):
+        if any(is_adapter_tensor(n) or s.itemsize < hidden.itemsize for n, s in stacks.items()):
             compute = partial(checkpoint, compute, use_reentrant=False)  # or the copies are kept
         tied: Tensor = compute(hidden, indices, weights) + zero
         return tied
 
     def _compute_merged(self, stacks: dict[str, Tensor], hidden: Tensor, *routes: Tensor) -> Tensor:
-        whole = {name: stack for name, stack in stacks.items() if not is_factor(name)}
+        whole = {name: stack for name, stack in stacks.items() if not is_adapter_tensor(name)}
         for name, stack in whole.items():
             if not stack.requires_grad:
                 whole[name] = expand(stack, hidden.dtype)
@@ -166,8 +166,8 @@ def initial_factor(module: nn.Module, name: str) -> Tensor:
     return torch.zeros_like(getattr(module, name)) if copy is None else copy
 
 
-def is_factor(name: str) -> bool:
-    """Return whether a parameter, by its short or its full name, is part of an adapter."""
+def is_adapter_tensor(name: str) -> bool:
+    """Return whether a short or full name is an adapter's: its factors, token rows or ids."""
     return ".lora_" in f".{name}"
 
 

@@ -58,9 +58,9 @@ class DataReport(NamedTuple):
 def describe(request: Request, step: int) -> DataReport:
     """Describe the data that a run of the request would have. It needs no room for the model."""
     plan = plan_model(request, fetch_weights=False)
-    corpus = open_corpus(plan.config, plan.tokenizer(plan.config), plan.checkpoint)
+    corpus = open_corpus(plan.config, plan.tokenizer(plan.config), plan.continued_checkpoint)
     limit = longest_run_sequence(plan.source, plan.config)
-    workload = fit_to_data(plan.workload.copy(), corpus, limit, plan.checkpoint)
+    workload = fit_to_data(plan.workload.copy(), corpus, limit, plan.continued_checkpoint)
     steps = count_steps(workload.config, corpus)
     batches = make_batch_source(workload, corpus.train)
 

@@ -50,7 +50,7 @@ def _caps(config: Config) -> dict[str, float]:
         del caps["data.seq_len"]
     else:
         caps["data.seq_len"] -= caps["data.seq_len"] % config.train.sequence_parallel
-    if config.is_fine_tune or config.run.fork_from:
+    if config.inherits_model:
         return caps
     caps |= _SIZE_CAPS
     experts = max(1, config.model.moe.experts)

@@ -40,7 +40,7 @@ def verify(
     request.check_effects(base)
     if not base.data.train:
         request = request.with_overrides(f"data.train={BUILTIN}")
-    if not (base.is_fine_tune or base.run.fork_from):  # a smaller model continues no run
+    if not base.inherits_model:  # a smaller model continues no run
         request = request.with_overrides("run.dir=null")
     ranks = max(2, base.train.least_ranks) if ranks is None else ranks
     check_count("ranks", ranks)

@@ -77,7 +77,7 @@ class Run:
 
         Every rank must make the same calls of it.
         """
-        with self._trainer.observer.evaluating():
+        with self._trainer.passes.evaluating():
             yield self._trainer.engine.model
 
 

@@ -9,12 +9,12 @@ from moe_train.objectives.objective import Objective
 from moe_train.records import StepResult
 from moe_train.training.batches import BatchSource
 from moe_train.training.callbacks.callback import Callback, Run
-from moe_train.training.observer import Observer
+from moe_train.training.eval_passes import EvalPasses
 
 
 class Diagnosis(Callback):
-    def __init__(self, observer: Observer, objective: Objective, batches: BatchSource) -> None:
-        self._observer = observer
+    def __init__(self, passes: EvalPasses, objective: Objective, batches: BatchSource) -> None:
+        self._passes = passes
         self._objective = objective
         self._batches = batches
 
@@ -27,10 +27,10 @@ class Diagnosis(Callback):
     def _inspect(self, step: int) -> Inspection:
         """Inspect the start of the step's first sequence, the same however the step is split."""
         config = self._objective.config
-        model = self._observer.engine.model
+        model = self._passes.engine.model
         first_sequence = self._batches.sequences(step)[:1]
         batch = self._objective.prepare(pack(first_sequence, config.data.seq_len))
         if isolation_of(model) is Isolation.SEQUENCES:
             batch = next(documents_in(batch))
         opening = opening_of(batch, config.model.connections.unscored)
-        return self._observer.observe(partial(inspect, model), opening)
+        return self._passes.observe(partial(inspect, model), opening)

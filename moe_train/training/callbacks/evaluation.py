@@ -11,7 +11,7 @@ from moe_train.data.corpus import Corpus
 from moe_train.objectives.objective import Objective
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.callbacks.drift import RoutingDrift
-from moe_train.training.observer import Observer
+from moe_train.training.eval_passes import EvalPasses
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
 # The name, label and format of each metric that follows the loss on an `[eval]` line.
@@ -46,9 +46,9 @@ class Evaluation(Callback):
     """Validation, and its history. The trainer calls `measure` and `record` when one is due."""
 
     def __init__(
-        self, observer: Observer, objective: Objective, corpus: Corpus, drift: RoutingDrift
+        self, passes: EvalPasses, objective: Objective, corpus: Corpus, drift: RoutingDrift
     ) -> None:
-        self._observer = observer
+        self._passes = passes
         self._objective = objective
         self._corpus = corpus
         self._drift = drift
@@ -69,9 +69,9 @@ class Evaluation(Callback):
         return run.is_due(run.config.eval.every) or (run.stopping and not is_hurried)
 
     def measure(self, step: int, batching: Batching) -> dict[str, float]:
-        engine = self._observer.engine
+        engine = self._passes.engine
         metrics = validation_metrics(
-            self._observer.observe,
+            self._passes.observe,
             engine.model,
             self._objective,
             self._corpus.val,

@@ -11,12 +11,12 @@ from moe_train.objectives.objective import Objective, outcome_of
 from moe_train.records import Batch, StepResult
 from moe_train.training.batches import BatchSource
 from moe_train.training.callbacks.callback import Callback, Run
-from moe_train.training.observer import Observer
+from moe_train.training.eval_passes import EvalPasses
 
 
 class ObjectiveCheck(Callback):
-    def __init__(self, observer: Observer, objective: Objective, batches: BatchSource) -> None:
-        self._observer = observer
+    def __init__(self, passes: EvalPasses, objective: Objective, batches: BatchSource) -> None:
+        self._passes = passes
         self._objective = objective
         self._batches = batches
 
@@ -46,8 +46,8 @@ class ObjectiveCheck(Callback):
                 )
 
     def _loss(self, batch: Batch) -> Tensor:
-        forward = partial(outcome_of, self._objective, self._observer.engine.model)
-        return self._observer.observe(forward, self._objective.prepare(batch)).loss.sum()
+        forward = partial(outcome_of, self._objective, self._passes.engine.model)
+        return self._passes.observe(forward, self._objective.prepare(batch)).loss.sum()
 
 
 def _has_gradients(attribute: object) -> bool:

@@ -100,8 +100,8 @@ class Saver:
 
 def _lineage_of(plan: RunPlan) -> list[str]:
     """Return names for the ancestors of the run's weights. Related runs have one in common."""
-    if plan.checkpoint:
-        return list(plan.checkpoint.manifest.state[LINEAGE])
+    if plan.continued_checkpoint:
+        return list(plan.continued_checkpoint.manifest.state[LINEAGE])
     if plan.config.run.init_from:
         return list(open_manifest(Path(plan.config.run.init_from)).state[LINEAGE])
     return [uuid.uuid4().hex]

@@ -16,7 +16,7 @@ from moe_train.training.precision import autocast
 T = TypeVar("T")
 
 
-class Observer:
+class EvalPasses:
     """Runs an engine's model in evaluation mode, without gradients, in the step's precision.
 
     Sharded weights are gathered in each pass, so every rank must make the same ones.
