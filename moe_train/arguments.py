@@ -32,6 +32,7 @@ def type_checked(function: Callable[P, T]) -> Callable[P, T]:
     An argument whose annotation is a string, such as `GivenData`, is for the function to check.
     """
     signature = inspect.signature(function)
+    title = function.__qualname__.removesuffix(".__init__")
 
     @wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -41,7 +42,7 @@ def type_checked(function: Callable[P, T]) -> Callable[P, T]:
             for value in values:
                 if not _fits(value, parameter.annotation):
                     raise UserError(
-                        f"{function.__name__}: {name} must be {_in_words(parameter.annotation)}, "
+                        f"{title}: {name} must be {_in_words(parameter.annotation)}, "
                         f"not {_described(value)}"
                     )
         return function(*args, **kwargs)
@@ -51,7 +52,7 @@ def type_checked(function: Callable[P, T]) -> Callable[P, T]:
 
 def _fits(value: Any, annotation: Any) -> bool:
     kind = get_origin(annotation) or annotation
-    if kind is Any or isinstance(kind, str):
+    if kind in (Any, inspect.Parameter.empty) or isinstance(kind, str):
         return True
     if kind in (Union, UnionType):
         return any(_fits(value, option) for option in get_args(annotation))

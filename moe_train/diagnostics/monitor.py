@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from moe_train.arguments import type_checked
 from moe_train.config.routing import PathsConfig
 from moe_train.config.schema import Config
 from moe_train.config.validation import validate
@@ -80,6 +81,7 @@ class Monitor:
             if they came from `from_pretrained`.
     """
 
+    @type_checked
     def __init__(
         self,
         model: nn.Module,

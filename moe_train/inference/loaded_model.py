@@ -1,6 +1,7 @@
 """`moe_train.load_model` and `moe_train.load_tokenizer`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from moe_train.config.fields import Precision
 from moe_train.errors import UserError, first_line
 from moe_train.inference.loaded_source import LOAD_RECORDS, LoadedSource, LoadRecord
 from moe_train.inference.settings import default_precision
+from moe_train.loading.files.model_files import ADAPTER_CONFIG
 from moe_train.loading.materialization import materialize
 from moe_train.loading.opening import open_source
 from moe_train.loading.placement import OnDevice
@@ -41,8 +43,8 @@ def load_model(
 
     Args:
         run: a run, a checkpoint, a transformers or peft folder, or a hub id at `revision`.
-        dtype: what it computes in. By default fp32 for a run or with `merge`, and for any other
-            model the fastest that suits it.
+        dtype: what it computes in. A 16-bit one rounds wider weights, and so freezes them. By
+            default fp32 for a run, an adapter or with `merge`, and else the fastest that suits it.
         merge: return a model of transformers' own modules instead, all trainable, with any adapters
             merged and every weight in `dtype`.
     """
@@ -53,14 +55,16 @@ def load_model(
         precision = held_in = chosen or "fp32"
     else:
         precision = chosen or default_precision(source, device)
-        held_in = chosen or ("fp32" if source.checkpoint else precision)
+        held_in = chosen or ("fp32" if source.checkpoint or source.added else precision)
     whole = AllModalities(source)
     model = materialize(whole, DTYPES[held_in], OnDevice(device), plain=merge, packed=False)
-    record = LOAD_RECORDS[model] = LoadRecord(source, precision, merge)
-    if not merge:
+    record = LOAD_RECORDS[model] = LoadRecord(source, precision, merge, _tokenizer_now(source))
+    if merge:
+        return model
+    if held_in == "fp32":  # 16 bits would round most updates away
         _unfreeze_trained(model, source)
-        if _needs_merging(model, source):
-            _merge_on_saving(model, record)
+    if _needs_merging(model, source):
+        _merge_on_saving(model, record)
     return model
 
 
@@ -68,6 +72,14 @@ def load_model(
 def load_tokenizer(run: PathName, *, revision: str | None = None) -> PreTrainedTokenizerBase:
     """Return the tokenizer of a run, a checkpoint, a transformers or peft folder, or a hub id."""
     return open_source(run, revision).tokenizer()
+
+
+def _tokenizer_now(source: ModelSource) -> PreTrainedTokenizerBase | UserError:
+    """Read the tokenizer while its files are there. An error waits until it is needed."""
+    try:
+        return source.tokenizer()
+    except UserError as error:
+        return error
 
 
 def _checked_device(name: str | int | torch.device) -> torch.device:
@@ -119,14 +131,20 @@ def _merge_on_saving(model: PreTrainedModel, record: LoadRecord) -> None:
 
     def save_merged(
         model: PreTrainedModel,
+        save_directory: PathName,
         *args: Any,
         state_dict: Mapping[str, Tensor] | None = None,
         **options: Any,
     ) -> None:
+        if Path(save_directory, ADAPTER_CONFIG).exists():
+            raise UserError(
+                f"{save_directory} holds an adapter, which every loader would add to these merged "
+                "weights again; save to another folder"
+            )
         source = LoadedSource(model, record)
         if state_dict is not None:  # which a trainer has gathered from its ranks
             source.state_dict = state_dict
-        materialize(source, plain=True).save_pretrained(*args, **options)
+        materialize(source, plain=True).save_pretrained(save_directory, *args, **options)
 
     def refuse_merged(_: nn.Module, state_dict: Mapping[str, Tensor], *__: object) -> None:
         added = record.source.added

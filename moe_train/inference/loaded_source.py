@@ -18,6 +18,7 @@ from moe_train.errors import UserError
 from moe_train.loading.opening import open_source
 from moe_train.loading.source import ModelSource
 from moe_train.models.architectures import architecture_of
+from moe_train.models.finetune.token_rows import TOKENS, is_rows
 from moe_train.models.initial_weights import plain_name
 from moe_train.models.isolation import text_model_in
 
@@ -30,6 +31,7 @@ class LoadRecord(NamedTuple):
     source: ModelSource
     precision: Precision  # in which our functions run it
     is_merged: bool
+    tokenizer: PreTrainedTokenizerBase | UserError  # as it was then, or why there was none
 
 
 LOAD_RECORDS: WeakKeyDictionary[nn.Module, LoadRecord] = WeakKeyDictionary()
@@ -86,7 +88,9 @@ class LoadedSource(ModelSource):
             return tokenizer
         if self.record is None:
             raise UserError(f"this {self.name} is not from load_model, so give its tokenizer=")
-        return self.record.source.tokenizer()
+        if isinstance(self.record.tokenizer, UserError):
+            raise self.record.tokenizer
+        return copy.deepcopy(self.record.tokenizer)
 
     def generation(self) -> dict[str, Any]:
         return dict(self.model.generation_config.to_diff_dict())
@@ -97,7 +101,10 @@ class LoadedSource(ModelSource):
     def check(self) -> None:
         """Refuse a model with tensors that its config has no place for, or without some."""
         needed = self.outline.state_dict().keys() | self.added
-        if strays := sorted(needed ^ self._tensors.keys()):
+        differing = needed ^ self._tensors.keys()
+        if self.trained_tokens():  # a tied output matrix lists the embedding's rows a second time
+            differing = {name for name in differing if not (is_rows(name) or name.endswith(TOKENS))}
+        if strays := sorted(differing):
             raise UserError(
                 f"this {type(self.model).__name__} differs from what its config describes, in "
                 f"{strays[0]} for one, so a copy would not be the same model; give its folder"
@@ -117,6 +124,8 @@ class PeftModelSource(LoadedSource):
 
     @cached_property
     def state_dict(self) -> Mapping[str, Tensor]:
+        if self._wrapper.get_model_status().enabled is not True:
+            raise UserError("peft's adapters are disabled; enable them, or give the base model")
         return copy.deepcopy(self._wrapper).float().merge_and_unload().state_dict()
 
 

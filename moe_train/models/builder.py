@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
+from moe_train.arguments import type_checked
 from moe_train.config.schema import Config
 from moe_train.data.modality import modality_of
 from moe_train.errors import UserError
@@ -29,6 +30,7 @@ _VOCAB_MULTIPLE = 64  # a GPU's fast matmuls need aligned sizes, which GPT-2's 5
 _BYTES = 256  # a vocabulary with no more tokens is an alphabet, such as that of bits
 
 
+@type_checked
 def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedModel:
     """Return a new model on the CPU. `vocab_size` defaults to `data.vocab_size`."""
     if modality_of(config.data).shapes_model:

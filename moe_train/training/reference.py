@@ -81,7 +81,7 @@ def attach_reference(
     if _rewinds_adapters(objective, model, pinned):
         return
     try:
-        source = _open_pinned(config, tokenizer, pinned)
+        source = _open_or_advise(config, tokenizer, pinned)
         objective.pin = _pin_of(source)
         if pinned:
             _check_unchanged(source, pinned, objective.pin)
@@ -115,6 +115,21 @@ def _rewinds_adapters(objective: Comparing, model: PreTrainedModel, pinned: Pin 
             "one with run.init_from"
         )
     return pinned.identity is None
+
+
+def _open_or_advise(
+    config: Config, tokenizer: PreTrainedTokenizerBase, pinned: Pin | None
+) -> ModelSource:
+    """Open the frozen model. A run that has begun cannot be given another in its place."""
+    try:
+        return _open_pinned(config, tokenizer, pinned)
+    except UserError as error:
+        if pinned is None:
+            raise
+        raise UserError(
+            f"{error}. This run is bound to that model: restore it, or start a new run from this "
+            "one with run.init_from"
+        ) from error
 
 
 def _open_pinned(

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
 import datasets
@@ -290,3 +291,57 @@ def test_commands_use_weights_in_their_files_and_load_model_has_a_copy(qlora):
             experts = runner.model.model.layers[0].block_sparse_moe.experts
             assert file_of(experts.down_proj).endswith(".safetensors")
     assert not file_of(moe_train.load_model(base()).lm_head.weight).endswith(".safetensors")
+
+
+def test_merged_weights_are_not_saved_beside_their_adapter(adapter):
+    folder = shutil.copytree(adapter, Path("adapter"))
+    before = sorted(folder.iterdir())
+    with pytest.raises(UserError, match="holds an adapter, which every loader would add"):
+        moe_train.load_model(folder).save_pretrained(folder)
+    assert sorted(folder.iterdir()) == before
+
+
+def test_token_rows_of_a_tied_model_are_saved():
+    peft = import_peft()
+    tied = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(base(), tie_word_embeddings=True), dtype="float32"
+    )
+    tied.save_pretrained("tied")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=[84, 104])
+    tuned = peft.get_peft_model(stock(Path("tied").absolute()), config)
+    for parameter in (x for x in tuned.parameters() if x.requires_grad):
+        parameter.data += 0.1
+    tuned.save_pretrained("tuned")
+    moe_train.load_model("tuned").save_pretrained("merged")
+    assert loss_of(stock("merged")) == pytest.approx(loss_of(tuned), rel=1e-5)
+    assert loss_of(tuned) != pytest.approx(loss_of(tied), rel=1e-3)
+
+
+def test_a_loaded_model_needs_its_files_no_more(lora):
+    model = moe_train.load_model(shutil.copytree(lora.dir, "run"))
+    shutil.rmtree("run")
+    assert moe_train.evaluate(model, ROWS) == moe_train.evaluate(lora.dir, ROWS)
+
+
+def test_only_weights_in_fp32_are_left_to_train(lora, adapter, monkeypatch):
+    monkeypatch.setattr("moe_train.training.precision.multiplies_bf16", lambda: True)
+    trainable = [x for x in moe_train.load_model(adapter).parameters() if x.requires_grad]
+    assert {parameter.dtype for parameter in trainable} == {torch.float32}
+    rounded = moe_train.load_model(lora.dir, dtype="bf16")
+    assert not any(parameter.requires_grad for parameter in rounded.parameters())
+
+
+def test_a_loaded_model_can_be_cast(lora, in_peft):
+    model = moe_train.load_model(lora.dir).to(torch.bfloat16)
+    assert loss_of(model) == pytest.approx(loss_of(in_peft), rel=2**-6)
+
+
+def test_a_peft_model_is_not_pruned_while_its_adapters_are_off(in_peft, tokenizer):
+    with in_peft.disable_adapter(), pytest.raises(UserError, match="adapters are disabled"):
+        moe_train.prune(in_peft, "out", data=ROWS, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("name", ["build_model", "Monitor", "MoE"])
+def test_a_string_is_refused_for_a_config_a_model_or_a_size(name):
+    with pytest.raises(UserError, match=f"{name}: .* must be"):
+        getattr(moe_train, name)("8")

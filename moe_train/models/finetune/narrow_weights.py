@@ -153,4 +153,7 @@ def _empty_weight(name: str, shape: torch.Size, dtype: torch.dtype) -> nn.Parame
 def _widen(
     model: nn.Module, dtype: torch.dtype | None, _: nn.Module, __: object, embedded: Tensor
 ) -> Tensor:
-    return embedded.to(dtype or working_dtype(model))
+    if dtype is None:
+        return embedded.to(working_dtype(model))
+    is_as_loaded = any(parameter.dtype == dtype for parameter in model.parameters())
+    return embedded.to(dtype) if is_as_loaded else embedded  # a user may have cast the model

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_train.arguments import type_checked
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
 from moe_train.models.moe.experts import shape_of
@@ -21,6 +22,7 @@ class MoE(Mixture):
         settings: other keys of the config's `model.moe`, such as `router` or `shared_experts`.
     """
 
+    @type_checked
     def __init__(
         self,
         hidden_size: int,
