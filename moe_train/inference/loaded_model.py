@@ -33,24 +33,27 @@ def load_model(
     device: str | int | torch.device = "cpu",
     *,
     dtype: Precision | torch.dtype | None = None,
-    merge: bool = False,
+    merge: bool | None = None,
     revision: str | None = None,
 ) -> PreTrainedModel:
     """Return any model as a transformers causal LM, in evaluation mode.
 
-    Its weights stay as they are stored and its adapters stay unmerged. `save_pretrained` merges
-    them. What was trained requires gradients, and all else is frozen.
+    Unless it is merged, its weights stay as they are stored and its adapters stay apart, until
+    `save_pretrained` merges them. What was trained requires gradients, and all else is frozen.
 
     Args:
         run: a run, a checkpoint, a transformers or peft folder, or a hub id at `revision`.
         dtype: what it computes in. A 16-bit one rounds wider weights, and so freezes them. By
             default fp32 for a run, an adapter or with `merge`, and else the fastest that suits it.
         merge: return a model of transformers' own modules instead, all trainable, with any adapters
-            merged and every weight in `dtype`.
+            merged and every weight in `dtype`. By default, only for a run with adapters on weights
+            in fp32, where merging rounds nothing and takes no more memory.
     """
     device = _checked_device(device)
     chosen = _precision_named(dtype)
     source = open_source(run, revision)
+    if merge is None:
+        merge = chosen in (None, "fp32") and _merges_at_no_cost(source)
     if merge:
         precision = held_in = chosen or "fp32"
     else:
@@ -72,6 +75,11 @@ def load_model(
 def load_tokenizer(run: PathName, *, revision: str | None = None) -> PreTrainedTokenizerBase:
     """Return the tokenizer of a run, a checkpoint, a transformers or peft folder, or a hub id."""
     return open_source(run, revision).tokenizer()
+
+
+def _merges_at_no_cost(source: ModelSource) -> bool:
+    is_in_fp32 = source.dtype() == "fp32" and not source.quantize
+    return bool(source.checkpoint and source.added and is_in_fp32)
 
 
 def _tokenizer_now(source: ModelSource) -> PreTrainedTokenizerBase | UserError:

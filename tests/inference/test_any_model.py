@@ -345,3 +345,14 @@ def test_a_peft_model_is_not_pruned_while_its_adapters_are_off(in_peft, tokenize
 def test_a_string_is_refused_for_a_config_a_model_or_a_size(name):
     with pytest.raises(UserError, match=f"{name}: .* must be"):
         getattr(moe_train, name)("8")
+
+
+def test_adapters_on_weights_in_fp32_are_merged_unless_that_is_declined(tuning):
+    folder = saved("qwen3_moe")
+    run = moe_train.train(None, *tuning, f"model.pretrained={folder}", *LORA).dir
+    merged = moe_train.load_model(run)
+    apart = moe_train.load_model(run, merge=False)
+    stack = "model.layers.0.mlp.experts.gate_up_proj"
+    assert apart.get_parameter(stack).equal(stock(folder).get_parameter(stack))
+    assert not merged.get_parameter(stack).equal(apart.get_parameter(stack))
+    assert loss_of(merged) == pytest.approx(loss_of(apart), rel=1e-5)
