@@ -20,6 +20,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import moe_train
 from moe_train.checkpoint.manifest import FORMAT_VERSION, read_manifest
@@ -33,11 +34,15 @@ def test_the_current_format_has_a_fixture():
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
-def test_a_stored_run_loads_and_resumes(fixture):
+def test_a_stored_run_loads_exports_and_resumes(fixture):
     shutil.copytree(fixture, Path.cwd(), dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
     ids = moe_train.load_tokenizer("run").encode(expected["text"])
     logits = moe_train.load_model("run", merge=True)(input_ids=torch.tensor([ids])).logits
+    assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
+    moe_train.export("run", "exported", dtype="fp32")
+    exported = AutoModelForCausalLM.from_pretrained("exported")
+    logits = exported(input_ids=torch.tensor([ids])).logits
     assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
     moe_train.train("run/config.yaml")
     assert list(series("run", "train/loss").values()) == pytest.approx(expected["losses"], rel=1e-5)

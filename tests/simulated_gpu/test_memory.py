@@ -9,7 +9,7 @@ import torch
 from moe_train.engines import factory
 from moe_train.engines.zero import engine as zero
 from moe_train.models import builder
-from moe_train.training import kernels
+from moe_train.training import build
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
 from tests.support.layouts import train_here
@@ -69,7 +69,7 @@ def bytes_held(layout, *overrides):
         found["allocated"] = torch.cuda.max_memory_allocated()
 
     with (
-        patch.object(kernels, "start_engine", start_engine),
+        patch.object(build, "start_engine", start_engine),
         patch.object(zero, "allocate", allocate),
     ):
         train_here(layout, None, *overrides, "train.steps=1")
