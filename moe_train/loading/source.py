@@ -13,12 +13,14 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import Precision
 from moe_train.config.lora import LoraConfig
-from moe_train.loading.tensor_rows import read_whole
-from moe_train.models.builder import empty_model
+from moe_train.loading.tensor_rows import decoded_lazily, read_whole
+from moe_train.models.builder import empty_model, own_tensors
 from moe_train.models.finetune.lora import Adapter, find_adapters
 from moe_train.models.finetune.token_rows import TOKENS
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.records import DTYPES, LazyTensor
+from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Scattered
 from moe_train_kernels.quantization import expand, is_quantized
 
 if TYPE_CHECKING:
@@ -52,7 +54,26 @@ class ModelSource(ABC):
 
     @abstractmethod
     def tensor(self, name: str) -> Tensor | LazyTensor | None:
-        """Return a tensor as it is stored, or None for one that a new run draws from its seed."""
+        """Return a tensor as it is stored, or None for one that a new run draws from its seed.
+
+        For a weight that has an `encoding`, that is its held rows.
+        """
+
+    def encoding(self, name: str) -> Encoding | None:
+        """Return how a weight is quantised, or None if it is plain floating-point numbers."""
+        return None
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        """Return a weight as views of its files, or None if they do not have it as it is used.
+
+        No weight is read for this. A tensor is just what `tensor` gives.
+        """
+        return None
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any of its weights has an encoding."""
+        return any(map(self.encoding, own_tensors(self.outline)))
 
     @abstractmethod
     def tokenizer(self) -> PreTrainedTokenizerBase: ...
@@ -74,7 +95,7 @@ class ModelSource(ABC):
         return "fp32"
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        """Return the dtype in which to hold a frozen matrix. An integer one is a quantised one."""
+        """Return the floating-point dtype in which to hold a frozen matrix, unless encoded."""
         return DTYPES[self.dtype()]
 
     def has_tokenizer(self) -> bool:
@@ -125,16 +146,24 @@ class ModelSource(ABC):
             raise KeyError(f"{name} is new to {self.name}, and only a run can give it a value")
         return tensor
 
+    def decoded(self, name: str) -> Tensor | LazyTensor:
+        """Return a tensor as it is stored, or in fp32 and the model's shape if that is encoded."""
+        encoding = self.encoding(name)
+        return decoded_lazily(self.stored(name), encoding) if encoding else self.stored(name)
+
     def read(self, name: str) -> Tensor:
-        """Return a whole tensor in fp32, expanded if it is quantised. Integers stay as they are."""
-        tensor = read_whole(self.stored(name))
+        """Return a whole tensor in fp32, decoded if it is quantised. Integers stay as they are."""
+        tensor = read_whole(self.decoded(name))
         if self.quantize and is_quantized(tensor):
             return expand(tensor, torch.float32)
         return tensor.float() if tensor.is_floating_point() else tensor
 
 
 class SourceView(ModelSource):
-    """Another source as it is. A subclass changes some of it, and still copies no weight."""
+    """Another source as it is. A subclass changes some of it, and still copies no weight.
+
+    Nothing is `mapped` unless the subclass passes that on, for the tensors that it leaves alone.
+    """
 
     def __init__(self, base: ModelSource) -> None:
         self.base = base
@@ -158,6 +187,9 @@ class SourceView(ModelSource):
 
     def tensor(self, name: str) -> Tensor | LazyTensor | None:
         return self.base.tensor(name)
+
+    def encoding(self, name: str) -> Encoding | None:
+        return self.base.encoding(name)
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return self.base.stored_dtype(name)

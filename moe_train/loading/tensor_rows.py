@@ -7,6 +7,8 @@ from torch import Tensor
 
 from moe_train.models.initial_weights import rows_at_once
 from moe_train.records import LazyTensor
+from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Quantized
 
 
 def read_whole(tensor: Tensor | LazyTensor) -> Tensor:
@@ -28,6 +30,18 @@ def row_blocks(tensor: Tensor | LazyTensor) -> Iterator[Tensor]:
     count = rows_at_once(tensor.shape)
     for first in range(0, length, count):
         yield read_rows(tensor, slice(first, min(first + count, length)))
+
+
+def decoded_lazily(held: Tensor | LazyTensor, encoding: Encoding) -> LazyTensor:
+    """Return, in fp32, the weight that held rows stand for."""
+    shape = encoding.full_shape(held.shape)
+
+    def read(rows: slice) -> Tensor:
+        if encoding.is_flipped and len(shape) == 2:  # each of its rows is in all the held ones
+            return Quantized(read_whole(held), encoding).decode(torch.float32)[rows].contiguous()
+        return Quantized(read_rows(held, rows), encoding).decode(torch.float32).contiguous()
+
+    return LazyTensor(shape, read)
 
 
 def are_equal(first: Tensor | LazyTensor, second: Tensor | LazyTensor) -> bool:
