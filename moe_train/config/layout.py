@@ -42,6 +42,7 @@ class Layout(NamedTuple):
                 'train.compile, or "compile" in a DeepSpeed file, cannot trace ZeRO-3\'s hooks; '
                 "use zero2 or --fsdp"
             )
+        self._check_offload(config)
         checks = {"expert_parallel": self._expert_faults, "sequence_parallel": _sequence_faults}
         for key, faults_of in checks.items():
             if (size := getattr(config.train, key)) == 1:
@@ -49,6 +50,21 @@ class Layout(NamedTuple):
             uneven = f"must divide the number of ranks ({self.ranks}); start more, or lower it"
             if fault := first_that_holds(faults_of(config, size) | {uneven: self.ranks % size}):
                 raise UserError(f"train.{key}={size} {fault}")
+
+    def _check_offload(self, config: Config) -> None:
+        offload = config.model.offload
+        if offload in ("auto", "none"):
+            return
+        faults = {
+            f"cannot go with {'FSDP2' if self.fsdp else 'ZeRO-3'}, which shards the frozen weights "
+            "itself; use DDP or --deepspeed zero2, or set model.offload=auto": self.stage == 3,
+            "is for the frozen weights of a stored model, and this run has none; fine-tune with "
+            "train.lora.rank, or set model.offload=auto": not (
+                config.freezes_stored_weights or config.objective.uses_frozen_model
+            ),
+        }
+        if fault := first_that_holds(faults):
+            raise UserError(f"model.offload={offload} {fault}")
 
     def _expert_faults(self, config: Config, size: int) -> dict[str, object]:
         experts = config.model.moe.experts

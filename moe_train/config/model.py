@@ -12,6 +12,7 @@ from moe_train.config.fields import (
     Fraction,
     Free,
     NonNegative,
+    Offload,
     Positive,
     Precision,
     Section,
@@ -21,7 +22,13 @@ from moe_train.config.fields import (
 from moe_train.config.routing import MoEConfig, PathsConfig
 
 # Keys that say how a run holds and runs its weights, and not what they mean.
-OF_THE_RUN = ("model.attention", "model.dropout", "model.quantize", "model.trust_remote_code")
+OF_THE_RUN = (
+    "model.attention",
+    "model.dropout",
+    "model.offload",
+    "model.quantize",
+    "model.trust_remote_code",
+)
 
 
 class ModelConfig(Section):
@@ -41,6 +48,10 @@ Frozen weights are held in it, and an export is written in it."""
     quantize: Literal["nf4", "int8"] | None = None
     """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits, for QLoRA. Needs \
 the `quantize` extra."""
+    offload: Free[Literal["auto", Offload]] = "auto"
+    """Where frozen weights live. `none`: on the device. `cpu`: the experts stay in host memory, \
+beside a GPU. `disk`: they are read from their files as they are used. `auto` takes the fastest \
+that fits."""
     reinit_fraction: Fraction = 0.0
     """When upcycling, the fraction of each expert's neurons to reinitialise."""
     hidden_size: Size = 128

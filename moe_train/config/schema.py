@@ -167,6 +167,11 @@ class Config(Section):
         return self.is_fine_tune or bool(self.run.fork_from)
 
     @property
+    def freezes_stored_weights(self) -> bool:
+        """Whether some of the weights that the run starts from are never trained."""
+        return self.inherits_model and bool(self.train.trains_in_part or self.train.freeze)
+
+    @property
     def extension(self) -> Extension | None:
         """The extension that the run uses. A plain model of text has none."""
         return chosen_by(self)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS, Batching, plan_batching
+from moe_train.config.fields import Offload
 from moe_train.config.layout import Layout
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree
@@ -13,13 +14,31 @@ class Workload(NamedTuple):
     config: Config
     layout: Layout
     batching: Batching
+    offload: Offload = "none"  # what `model.offload` comes to. `auto` is `none` until it is settled
 
     @classmethod
     def of(
         cls, config: Config, layout: Layout, auto_tokens: int = AUTO_MICRO_BATCH_TOKENS
     ) -> "Workload":
         """Divide the batch over the ranks. An `auto` micro-batch has at most `auto_tokens`."""
-        return cls(config, layout, plan_batching(config, layout.ranks, auto_tokens))
+        batching = plan_batching(config, layout.ranks, auto_tokens)
+        asked = config.model.offload
+        return cls(config, layout, batching, "none" if asked == "auto" else asked)
+
+    def with_micro_batch(self, auto_tokens: int) -> "Workload":
+        """Return the same workload, in which an `auto` micro-batch has at most that many tokens."""
+        return self._replace(batching=plan_batching(self.config, self.layout.ranks, auto_tokens))
+
+    def offload_choices(self, on_gpu: bool) -> tuple[Offload, ...]:
+        """Return what `model.offload` may come to, the fastest first."""
+        config = self.config
+        if config.model.offload != "auto":
+            return (config.model.offload,)
+        if self.layout.stage == 3 or not config.freezes_stored_weights:
+            return ("none",)
+        if not on_gpu:
+            return "none", "disk"
+        return ("none",) if config.train.trains_in_full("experts") else ("none", "cpu", "disk")
 
     def copy(self) -> "Workload":
         """Return one whose config can be changed without touching this one's."""
