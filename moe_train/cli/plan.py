@@ -11,11 +11,11 @@ from moe_train.errors import UserError
 from moe_train.tracking.notices import printable
 
 if TYPE_CHECKING:
+    from moe_train.memory.device import Fit
+    from moe_train.memory.estimate import Memory
     from moe_train.tools.plan.costs import Costs
-    from moe_train.tools.plan.fit import Fit
-    from moe_train.tools.plan.ranking import Choice
-    from moe_train.tools.plan.traffic import Traffic
-    from moe_train.training.memory_model import Memory
+    from moe_train.training.search.layouts import Choice
+    from moe_train.training.search.traffic import Traffic
 
 _LAYOUTS_SHOWN = 8
 

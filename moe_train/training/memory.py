@@ -11,8 +11,8 @@ from moe_train.config.workload import Workload
 from moe_train.engines.distributed.capacity import machine_memory, physical_memory, process_memory
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
+from moe_train.memory.estimate import Memory, MemoryModel, ModelSizes
 from moe_train.models.attention import attention_in_use
-from moe_train.training.memory_model import Memory, MemoryModel, ModelSizes
 
 # Of a device's memory. The rest is for the estimate's error, fragmentation and workspaces.
 SAFE_SHARE = 0.8

@@ -19,15 +19,15 @@ from moe_train.config.training import ALL_EXPERTS, BY_DEVICE, WITHOUT_LORA, Trai
 from moe_train.config.tree import Tree
 from moe_train.config.workload import Workload
 from moe_train.errors import UserError
+from moe_train.memory.device import Device, Fit
+from moe_train.memory.estimate import Memory, MemoryModel, ModelSizes
 from moe_train.models.architectures import frozen_source
 from moe_train.models.counts import count_parameters, flops_per_token
-from moe_train.tools.plan.fit import Device, Fit
-from moe_train.tools.plan.ranking import Choice, command_for, rank_layouts
-from moe_train.tools.plan.traffic import Links
-from moe_train.training.memory_model import Memory, MemoryModel, ModelSizes
 from moe_train.training.plan import plan_model
 from moe_train.training.precision import settle_precision
 from moe_train.training.request import Request
+from moe_train.training.search.layouts import Choice, command_for, rank_layouts
+from moe_train.training.search.traffic import Links
 
 _DEFAULT_LORA_RANK = 16
 

@@ -62,9 +62,9 @@ def plan(
     if request.on_layout(deepspeed_layout, ranks).draft.layout.deepspeed is None:
         raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
 
+    from moe_train.memory.device import choose_device
     from moe_train.tools.plan.costs import CostEstimator
-    from moe_train.tools.plan.fit import choose_device
-    from moe_train.tools.plan.traffic import Links
+    from moe_train.training.search.traffic import Links
 
     estimator = CostEstimator(request, ranks, deepspeed_layout, choose_device(device, gpu_memory))
     links = Links(ranks_per_node, link * 1e9, network * 1e9)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from moe_train.config.workload import Workload
-from moe_train.training.memory_model import MemoryModel, ModelSizes
+from moe_train.memory.estimate import MemoryModel, ModelSizes
 
 
 class Links(NamedTuple):

@@ -15,9 +15,9 @@ from moe_train.cli import main
 from moe_train.engines.distributed import capacity
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.loading.starting_point import trainable_model
+from moe_train.memory.estimate import MemoryModel, ModelSizes
 from moe_train.training import memory as fitting
 from moe_train.training.memory import check_memory, fit_micro_batch
-from moe_train.training.memory_model import MemoryModel, ModelSizes
 from tests.support.workloads import workload_on
 
 CPU, GB = torch.device("cpu"), 10**9

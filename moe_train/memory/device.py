@@ -7,8 +7,8 @@ import torch
 
 from moe_train.config.workload import Workload
 from moe_train.engines.distributed.capacity import usable_memory
+from moe_train.memory.estimate import Memory, MemoryModel, ModelSizes
 from moe_train.training.memory import SAFE_SHARE, cpu_room, with_smallest_micro_batch
-from moe_train.training.memory_model import Memory, MemoryModel, ModelSizes
 
 Verdict = Literal["fits", "tight", "no"]
 

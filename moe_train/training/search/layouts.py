@@ -16,13 +16,13 @@ from moe_train.config.named_layouts import (
 )
 from moe_train.config.workload import Workload
 from moe_train.errors import UserError
+from moe_train.memory.device import Device, Verdict
+from moe_train.memory.estimate import Memory, MemoryModel, ModelSizes
 from moe_train.models.isolation import why_unsplit
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.objectives.factory import objective_class
-from moe_train.tools.plan.fit import Device, Verdict
-from moe_train.tools.plan.traffic import Links, Traffic, estimate_traffic
 from moe_train.training.memory import with_largest_micro_batch
-from moe_train.training.memory_model import Memory, MemoryModel, ModelSizes
+from moe_train.training.search.traffic import Links, Traffic, estimate_traffic
 
 
 class Choice(NamedTuple):
