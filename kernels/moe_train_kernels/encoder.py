@@ -10,10 +10,10 @@ from moe_train_kernels.formats import (
     LEVELS,
     NF4,
     SCALES,
+    UINT8_OFFSET,
     Encoded,
     Encoding,
     Format,
-    scale_values,
 )
 from moe_train_kernels.matrices import Quantized
 
@@ -36,12 +36,12 @@ def quantize(matrix: Tensor, format: Format) -> Quantized:
 
 
 def encode(
-    matrix: Tensor, format: Format, rows_per_scale: int = 1, factor: Tensor | None = None
+    matrix: Tensor, format: Format, rows_per_scale: int = 1, global_scale: Tensor | None = None
 ) -> Encoded:
     """Return a matrix [..., R, W] rounded to nearest, with scales that just reach its extremes.
 
     Args:
-        factor: [..., 1, 1], if the format has one and it is not to be fitted to this matrix.
+        global_scale: [..., 1, 1], if the format has one and it is not to be fitted to this matrix.
     """
     blocks = _blocks(matrix.float(), format, rows_per_scale)
     lowest, highest = _level_range(format)
@@ -50,23 +50,23 @@ def encode(
         scales = (blocks.amax((-3, -1)).clamp(min=0) - least) / (highest - lowest)
     else:
         scales = blocks.abs().amax((-3, -1)) / (highest / format.divisor)
-    if format.has_factor and factor is None:
+    if format.has_global_scale and global_scale is None:
         largest = scales.amax((-2, -1), keepdim=True)
-        factor = (largest / torch.finfo(torch.float8_e4m3fn).max).clamp_min(_LEAST_SCALE)
-    stored = _stored_scales(scales if factor is None else scales / factor, format)
-    zeros = None
-    if format.has_zeros:
-        zeros = lowest - least / _steps(stored, factor, format)
-        zeros = zeros.round().clamp(lowest, highest).to(torch.int8)
+        global_scale = torch.finfo(torch.float8_e4m3fn).max / largest.where(largest > 0, 1)
+    stored = _stored_scales(scales if global_scale is None else scales * global_scale, format)
     no_codes = matrix.new_empty(0, dtype=torch.uint8)
-    return recode(matrix, Encoded(format, no_codes, stored, zeros, factor, rows_per_scale))
+    scaled = Encoded(format, no_codes, stored, None, global_scale, rows_per_scale)
+    if format.has_zeros:
+        zeros = lowest - least / scaled.steps().clamp_min(_LEAST_SCALE)
+        scaled = scaled._replace(zeros=zeros.round().clamp(lowest, highest).to(torch.int8))
+    return recode(matrix, scaled)
 
 
 def recode(matrix: Tensor, like: Encoded) -> Encoded:
     """Return a matrix rounded to nearest under another's scales, which clip what exceeds them."""
     format = like.format
     blocks = _blocks(matrix.float(), format, like.rows_per_scale)
-    per_step = format.divisor / _steps(like.scales, like.factor, format)
+    per_step = format.divisor / like.steps().clamp_min(_LEAST_SCALE)
     levels = blocks * per_step.clamp(max=torch.finfo().max)[..., :, None, :, None]
     if like.zeros is not None:
         levels += like.zeros[..., :, None, :, None]
@@ -83,15 +83,10 @@ def _blocks(matrix: Tensor, format: Format, rows_per_scale: int) -> Tensor:
     return matrix.unflatten(-1, (-1, group)).unflatten(-3, (-1, rows_per_scale))
 
 
-def _steps(scales: Tensor, factor: Tensor | None, format: Format) -> Tensor:
-    steps = scale_values(scales, format)
-    return (steps if factor is None else steps * factor).clamp_min(_LEAST_SCALE)
-
-
 def _level_range(format: Format) -> tuple[float, float]:
     if format.codes in LEVELS:
         return min(LEVELS[format.codes]), max(LEVELS[format.codes])
-    dtype = BYTE_CODES[format.codes]
+    dtype = torch.int8 if format.codes == "uint8" else BYTE_CODES[format.codes]
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return limits.min, limits.max
 
@@ -109,7 +104,9 @@ def _nearest_codes(levels: Tensor, format: Format) -> Tensor:
     if format.codes in BYTE_CODES:
         dtype = BYTE_CODES[format.codes]
         levels = levels.clamp(*_level_range(format))
-        return (levels if dtype.is_floating_point else levels.round()).to(dtype).view(torch.uint8)
+        if not dtype.is_floating_point:
+            levels = levels.round() + UINT8_OFFSET * (format.codes == "uint8")
+        return levels.to(dtype).view(torch.uint8)
     table = torch.tensor(LEVELS[format.codes], dtype=torch.float32, device=levels.device)
     ascending, codes = table.sort(stable=True)
     places = torch.bucketize(levels, (ascending[:-1] + ascending[1:]) / 2, out_int32=True)

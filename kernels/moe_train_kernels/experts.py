@@ -5,6 +5,8 @@ sort order and H, the first product. The gathered inputs and the experts' output
 """
 
 import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -13,14 +15,21 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels.destinations import Destination, Passes
+from moe_train_kernels.experts_arguments import (
+    check_shapes,
+    checked_biases,
+    checked_factors,
+    upright_shape,
+)
+from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Quantized, Weight, borrowed, decoded, encoding_of
 from moe_train_kernels.precision import on_device_of, product_dtype
-from moe_train_kernels.quantization import full_shape
+from moe_train_kernels.quantization import wrapped
 from moe_train_kernels.selection import choose_backend, load_backend
 from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
 from moe_train_kernels.variants import SWIGLU, Variant
 
-Shape = tuple[int, ...]
 _MATRICES = slice(7, 9)  # among the tensors of `Problem.of`
 
 
@@ -28,8 +37,8 @@ def swiglu_experts(
     hidden: Tensor,
     indices: Tensor,
     weights: Tensor,
-    gate_up_proj: Tensor,
-    down_proj: Tensor,
+    gate_up_proj: Weight,
+    down_proj: Weight,
     *,
     backend: str = "auto",
     trained: Tensor | None = None,
@@ -45,7 +54,8 @@ def swiglu_experts(
         hidden: [T, d].
         indices: [T, K] expert numbers, from 0. A number >= E is an empty slot.
         weights: [T, K] routing weights.
-        gate_up_proj: [E, 2n, d], the gate half first. In any dtype, or as `quantize` gives it.
+        gate_up_proj: [E, 2n, d], the gate half first. A tensor of any floating-point dtype, or if
+            it is frozen, any form in `matrices.py`.
         down_proj: [E, d, n], likewise.
         backend: `native`, `triton`, `grouped` or `torch`. `auto` checks them on first use, and
             takes the fastest correct one.
@@ -57,80 +67,77 @@ def swiglu_experts(
             transposed, the two matrices are, and their factors are not.
         biases: [E, 2n] and [E, d], if the variant is biased.
     """
-    first, second = (_upright_shape(matrix, variant) for matrix in (gate_up_proj, down_proj))
-    _check_shapes(hidden, indices, weights, first, second, variant)
+    gate_up_proj, down_proj = wrapped(gate_up_proj), wrapped(down_proj)
+    first, second = (upright_shape(matrix, variant) for matrix in (gate_up_proj, down_proj))
+    check_shapes(hidden, indices, weights, first, second, variant)
     given = hidden, indices, weights, gate_up_proj, down_proj, *(biases or ())
     if len(devices := {tensor.device for tensor in given}) > 1:
         raise ValueError(f"the tensors must be on one device, not on {devices}")
     device = hidden.device
-    small = [*_factors(gate_up_lora, first, device), *_factors(down_lora, second, device)]
-    bias, down_bias = _biases(biases, variant, [first[:2], second[:2]], trained, device)
+    small = [
+        *checked_factors(gate_up_lora, first, device),
+        *checked_factors(down_lora, second, device),
+    ]
+    bias, down_bias = checked_biases(biases, variant, [first[:2], second[:2]], trained, device)
     # The back ends cast the matrices, each way. A copy saved for backward would be one more of
     # every layer's experts, and would outlive the weights that FSDP2 frees.
-    tensors = [hidden.to(product_dtype(hidden)), weights, *small, bias, gate_up_proj, down_proj]
-    tensors += sort_slots(indices, len(down_proj))
-    if passes is None:
-        output: Tensor = _forward(tensors, trained, backend, variant.numbers())[0]
+    leading = [hidden.to(product_dtype(hidden)), weights, *small, bias]
+    matrices = [gate_up_proj, down_proj]
+    slots = sort_slots(indices, second[0])
+    if any(isinstance(matrix, Tensor) and matrix.requires_grad for matrix in matrices):
+        matrices = [_as_tensor(matrix, leading[0].dtype) for matrix in matrices]
+    held, numbers = _held(matrices, variant)
+    tensors = [*leading, *held, *slots]
+    output: Tensor
+    if len(held) < len(matrices):
+        output = _run_borrowing(backend, variant, matrices, [*leading, *slots])
+    elif passes is None:
+        output = _forward(tensors, trained, backend, numbers)[0]
     else:
-        output = _OnePass.apply(trained, backend, variant.numbers(), passes, *tensors)
+        output = _OnePass.apply(trained, backend, numbers, passes, *tensors)
     return _plus_bias(output, indices, weights, down_bias) if variant.biased else output
 
 
-def _upright_shape(matrix: Tensor, variant: Variant) -> Shape:
-    """[E, out, in], however it is stored."""
-    shape = full_shape(matrix.shape, matrix.dtype)
-    return (*shape[:1], *shape[:0:-1]) if variant.transposed else shape
+def _as_tensor(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """Decode a frozen matrix beside a trained one, as the back ends give both gradients or none."""
+    if isinstance(weight, Tensor):
+        return weight
+    with borrowed(weight) as matrix:
+        return decoded(matrix, dtype).clone(memory_format=torch.contiguous_format)
 
 
-def _check_shapes(
-    hidden: Tensor, indices: Tensor, weights: Tensor, first: Shape, second: Shape, variant: Variant
-) -> None:
-    if len(second) == 3 and indices.ndim == 2:
-        experts, width, inner = second
-        if (
-            hidden.shape == (len(indices), width)
-            and weights.shape == indices.shape
-            and first == (experts, (1 + variant.gated) * inner, width)
-        ):
-            return
-    given = [list(shape) for shape in (hidden.shape, indices.shape, weights.shape, first, second)]
-    raise ValueError(
-        f"expected shapes [T, d], [T, K], [T, K], [E, {'2n' if variant.gated else 'n'}, d], "
-        f"[E, d, n]; got {given}{' after transposing' if variant.transposed else ''}"
+def _held(matrices: Sequence[Weight], variant: Variant) -> tuple[list[Tensor], list[float]]:
+    """Return the matrices that are one tensor each, and the numbers that `_problem` reads."""
+    tensors = []
+    numbers = variant.numbers()
+    for matrix in matrices:
+        encoding = matrix.encoding.numbers() if isinstance(matrix, Quantized) else []
+        numbers += [float(len(encoding)), *encoding]
+        if isinstance(matrix, Tensor | Quantized):
+            tensors.append(matrix.rows if isinstance(matrix, Quantized) else matrix)
+    return tensors, numbers
+
+
+def _problem(tensors: Sequence[Tensor], numbers: Sequence[float]) -> Problem:
+    variant, encodings = _records(*numbers)
+    inputs: list[Any] = list(tensors)
+    inputs[_MATRICES] = (
+        Quantized(rows.contiguous(), encoding) if encoding else rows
+        for rows, encoding in zip(tensors[_MATRICES], encodings, strict=True)
     )
+    return Problem.of(inputs, variant)
 
 
-def _factors(
-    lora: tuple[Tensor, Tensor] | None, shape: Shape, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    experts, rows, columns = shape
-    if lora is None:
-        none = torch.empty(experts, 0, columns, device=device)
-        return none, none.new_empty(experts, rows, 0)
-    (a, b), rank = lora, lora[1].shape[-1]
-    fits = (a.shape, b.shape) == ((experts, rank, columns), (experts, rows, rank))
-    if not fits or not a.device == b.device == device:
-        raise ValueError(
-            f"the adapter of a stack {list(shape)} must be on its device, with the shapes "
-            f"[{experts}, r, {columns}] and [{experts}, {rows}, r]; got {list(a.shape)} and "
-            f"{list(b.shape)}"
-        )
-    return lora
-
-
-def _biases(
-    biases: tuple[Tensor, Tensor] | None,
-    variant: Variant,
-    shapes: list[Shape],
-    trained: Tensor | None,
-    device: torch.device,
-) -> list[Tensor]:
-    given, wanted = [tuple(x.shape) for x in biases or ()], shapes if variant.biased else []
-    if given != wanted:
-        raise ValueError(f"with biased={variant.biased}, expected biases {wanted}; got {given}")
-    if biases is None:
-        return [torch.empty(shapes[0][0], 0, device=device)] * 2
-    return [x if trained is None else x.where(trained[:, None], x.detach()) for x in biases]
+@functools.cache
+def _records(*numbers: float) -> tuple[Variant, list[Encoding | None]]:
+    place = len(SWIGLU.numbers())
+    variant = Variant.of(numbers[:place])
+    encodings = []
+    while place < len(numbers):
+        start = place + 1
+        place = start + int(numbers[place])
+        encodings.append(Encoding.of(numbers[start:place]) if place > start else None)
+    return variant, encodings
 
 
 def _plus_bias(output: Tensor, indices: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
@@ -143,10 +150,13 @@ def _plus_bias(output: Tensor, indices: Tensor, weights: Tensor, bias: Tensor) -
 
 @torch.library.custom_op("moe_train::experts", mutates_args=())
 def _forward(
-    tensors: list[Tensor], trained: Tensor | None, backend: str, variant: list[float]
+    tensors: list[Tensor], trained: Tensor | None, backend: str, numbers: list[float]
 ) -> tuple[Tensor, Tensor]:
     """The output [T, d], and H [T * K, 2n] in sorted order. `Problem.of` lists the tensors."""
-    problem = Problem.of(tensors, _variant(*variant))
+    return _run_forward(_problem(tensors, numbers), backend)
+
+
+def _run_forward(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
     if problem.bounds.is_cpu and problem.bounds[0] > 0:  # on a GPU, looking would stall the queue
         raise IndexError("an expert index is negative; mark an empty slot with an index >= E")
     with on_device_of(problem.hidden):
@@ -160,19 +170,26 @@ def _backward(
     saved: list[Tensor],
     trained: Tensor | None,
     backend: str,
-    variant: list[float],
+    numbers: list[float],
     frozen: bool,
 ) -> list[Tensor]:
     """The gradients of the first tensors and, unless they are frozen, of the matrices."""
     gate_up, down = saved[_MATRICES]
     into = None if frozen else Destination.like(gate_up, down, trained)
-    return [*_run_backward(grad, saved, backend, variant, into), *(into[:2] if into else ())]
+    return [*_run_saved(grad, saved, backend, numbers, into), *(into[:2] if into else ())]
+
+
+def _run_saved(
+    grad: Tensor, saved: list[Tensor], backend: str, numbers: list[float], into: Destination | None
+) -> list[Tensor]:
+    return _run_backward(_problem(saved[:-1], numbers), grad, saved, backend, into)
 
 
 def _run_backward(
-    grad: Tensor, saved: list[Tensor], backend: str, variant: list[float], into: Destination | None
+    problem: Problem, grad: Tensor, saved: list[Tensor], backend: str, into: Destination | None
 ) -> list[Tensor]:
-    problem, projected = Problem.of(saved[:-1], _variant(*variant)), saved[-1]
+    """`saved` begins with the tensors that get gradients, and ends with H."""
+    projected = saved[-1]
     with on_device_of(grad):
         grads = _resolve(backend, problem).backward(problem, grad.contiguous(), projected, into)
     # Copied unless they own their memory, since an op's results may not share any.
@@ -182,11 +199,6 @@ def _run_backward(
     ]
 
 
-@functools.cache
-def _variant(*numbers: float) -> Variant:
-    return Variant.of(numbers)
-
-
 def _resolve(backend: str, problem: Problem) -> ModuleType:
     hidden, weights, gate_up, down, *_ = problem
     if not weights.numel():
@@ -194,8 +206,9 @@ def _resolve(backend: str, problem: Problem) -> ModuleType:
     elif backend == "auto":
         rank = max(gate_up.rank, down.rank)
         tokens, top_k = weights.shape
+        encodings = encoding_of(gate_up.weight), encoding_of(down.weight)
         backend = choose_backend(
-            hidden.device, hidden.dtype, down.shape, tokens, top_k, rank, problem.variant
+            hidden.device, hidden.dtype, down.shape, tokens, top_k, rank, problem.variant, encodings
         )
     return load_backend(backend, hidden.device, hidden.dtype)
 
@@ -212,7 +225,7 @@ def _backward_shapes(
     saved: list[Tensor],
     trained: Tensor | None,
     backend: str,
-    variant: list[float],
+    numbers: list[float],
     frozen: bool,
 ) -> list[Tensor]:
     learning = saved[: _MATRICES.start if frozen else _MATRICES.stop]
@@ -220,7 +233,7 @@ def _backward_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors, ctx.trained, ctx.backend, ctx.variant = inputs
+    tensors, ctx.trained, ctx.backend, ctx.numbers = inputs
     ctx.frozen = not any(matrix.requires_grad for matrix in tensors[_MATRICES])
     ctx.save_for_backward(*tensors, output[1])
     ctx.mark_non_differentiable(output[1])
@@ -229,7 +242,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Any, ...]:
     saved = list(ctx.saved_tensors)
-    grads = _backward(grad, saved, ctx.trained, ctx.backend, ctx.variant, ctx.frozen)
+    grads = _backward(grad, saved, ctx.trained, ctx.backend, ctx.numbers, ctx.frozen)
     return [*grads, *[None] * (len(saved) - 1 - len(grads))], None, None, None
 
 
@@ -244,14 +257,14 @@ class _OnePass(torch.autograd.Function):
         ctx: Any,
         trained: Tensor | None,
         backend: str,
-        variant: list[float],
+        numbers: list[float],
         passes: Passes,
         *tensors: Tensor,
     ) -> Tensor:
-        ctx.trained, ctx.backend, ctx.variant, ctx.passes = trained, backend, variant, passes
+        ctx.trained, ctx.backend, ctx.numbers, ctx.passes = trained, backend, numbers, passes
         ctx.is_first, passes.calls = not passes.calls, passes.calls + 1
         output: Tensor
-        output, projected = _forward(list(tensors), trained, backend, variant)
+        output, projected = _forward(list(tensors), trained, backend, numbers)
         ctx.save_for_backward(*tensors, projected)
         return output
 
@@ -262,6 +275,48 @@ class _OnePass(torch.autograd.Function):
         if any(ctx.needs_input_grad[4:][_MATRICES]):
             busy = saved[-2].diff() > 0
             into = ctx.passes.destination(*saved[_MATRICES], ctx.trained, busy, ctx.is_first)
-        grads = _run_backward(grad, saved, ctx.backend, ctx.variant, into)
+        grads = _run_saved(grad, saved, ctx.backend, ctx.numbers, into)
         grads += into[:2] if into and ctx.is_first else ()
         return None, None, None, None, *grads, *[None] * (len(saved) - 1 - len(grads))
+
+
+@torch.compiler.disable
+def _run_borrowing(
+    backend: str, variant: Variant, matrices: Sequence[Weight], tensors: Sequence[Tensor]
+) -> Any:
+    return _Borrowing.apply(backend, variant, matrices, *tensors)
+
+
+class _Borrowing(torch.autograd.Function):
+    """The op on matrices that are no tensors, which a `torch.library` op cannot take."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, backend: str, variant: Variant, matrices: Sequence[Weight], *tensors: Tensor
+    ) -> Tensor:
+        ctx.backend = backend
+        ctx.variant = variant
+        ctx.matrices = matrices
+        with _borrowed_problem(tensors, matrices, variant, is_backward=False) as problem:
+            output, projected = _run_forward(problem, backend)
+        ctx.save_for_backward(*tensors, projected)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = list(ctx.saved_tensors)
+        with _borrowed_problem(saved[:-1], ctx.matrices, ctx.variant, is_backward=True) as problem:
+            grads = _run_backward(problem, grad, saved, ctx.backend, None)
+        return None, None, None, *grads, None, None
+
+
+@contextmanager
+def _borrowed_problem(
+    tensors: Sequence[Tensor], matrices: Sequence[Weight], variant: Variant, is_backward: bool
+) -> Iterator[Problem]:
+    *leading, order, bounds = tensors
+    busy = bounds.diff() > 0
+    gate_up, down = (borrowed(matrix, busy, is_backward, len(order)) for matrix in matrices)
+    with gate_up as first, down as second:
+        yield Problem.of([*leading, first, second, order, bounds], variant)

@@ -1,5 +1,6 @@
 """The expert op on torch's grouped matrix product. Shapes are those of `experts.py`."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,13 @@ from torch.nn.functional import grouped_mm, pad
 from moe_train_kernels.activations import activate
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import ADD, SKIP, Destination
+from moe_train_kernels.matrices import Quantized
+from moe_train_kernels.row_blocks import product_in_blocks, stored_blocks
 from moe_train_kernels.slots import slot_positions, sorted_slots
 from moe_train_kernels.stacks import Problem, Stack
 
 _ALIGNMENT = 8  # elements; the product needs rows of whole multiples of 16 bytes
+_PARTS = 16  # in which a quantised stack is decoded, each with some rows of every expert
 _MOST_GROUPS = 1023  # that CUDA's kernel takes
 
 
@@ -91,7 +95,7 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
 
 
 def _project(rows: Tensor, stack: Stack, groups: _Groups) -> Tensor:
-    product = _rows_product(rows, stack.expanded(rows.dtype).mT, groups)
+    product = _times_weight(rows, stack, groups, is_backward=False)
     if stack.rank:
         product += _rows_product(_rows_product(rows, stack.a.mT, groups), stack.b.mT, groups)
     return product
@@ -99,12 +103,27 @@ def _project(rows: Tensor, stack: Stack, groups: _Groups) -> Tensor:
 
 def _project_back(grad: Tensor, inputs: Tensor, stack: Stack, groups: _Groups) -> list[Tensor]:
     """The gradients of `_project`'s rows, `inputs`, and of the adapter, which alone reads them."""
-    product = _rows_product(grad, stack.expanded(grad.dtype), groups)
+    product = _times_weight(grad, stack, groups, is_backward=True)
     if not stack.rank:
         return [product, *map(torch.empty_like, stack.factors)]
     thin, reduced = _rows_product(grad, stack.b, groups), _rows_product(inputs, stack.a.mT, groups)
     product += _rows_product(thin, stack.a, groups)
     return [product, _weight_product(thin, inputs, groups), _weight_product(grad, reduced, groups)]
+
+
+def _times_weight(rows: Tensor, stack: Stack, groups: _Groups, is_backward: bool) -> Tensor:
+    """Return rows times W', or in backward times W. A quantised stack is decoded in parts."""
+    if not isinstance(stack.weight, Quantized):
+        weight = stack.expanded(rows.dtype)
+        return _rows_product(rows, weight if is_backward else weight.mT, groups)
+    height = stack.weight.rows.shape[1]
+    size = -(-height // (_PARTS * _ALIGNMENT)) * _ALIGNMENT
+    return product_in_blocks(
+        rows,
+        stored_blocks(stack.weight, rows.dtype, size),
+        rows_are_depth=is_backward != stack.is_stored_transposed,
+        multiply=partial(_rows_product, groups=groups),
+    )
 
 
 def _deliver(product: Tensor, total: Tensor, modes: Tensor) -> None:

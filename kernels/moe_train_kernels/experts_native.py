@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import Destination
-from moe_train_kernels.quantization import expand
+from moe_train_kernels.matrices import decoded
 from moe_train_kernels.stacks import Problem
 from moe_train_kernels.variants import Variant
 
@@ -62,16 +62,22 @@ def _parts(p: Problem) -> Iterator[slice]:
     """
     count, width, inner = p.down.shape
     size = torch.get_num_threads() * -(-_EXPANDED_AT_ONCE // (3 * width * inner))
-    size = count if {p.gate_up.weight.dtype, p.down.weight.dtype} <= {*DTYPES} else size
+    size = (
+        count
+        if {getattr(s.weight, "dtype", None) for s in (p.gate_up, p.down)} <= {*DTYPES}
+        else size
+    )
     return (slice(first, min(count, first + size)) for first in range(0, count, size))
 
 
 def _arguments(p: Problem, experts: slice) -> tuple[int | Tensor | None, ...]:
     dtype, stacks = p.hidden.dtype, (p.gate_up, p.down)
     bounds = p.bounds[experts.start : experts.stop + 1]
-    is_idle = bounds[0] == bounds[-1]  # and then the weights are not read
-    stored = (stack.weight[experts] for stack in stacks)
-    matrices = [x if is_idle or x.dtype in DTYPES else expand(x, dtype) for x in stored]
+    kinds = [getattr(stack.weight, "dtype", None) for stack in stacks]
+    matrices = [
+        decoded(stack.weight, kind if kind in DTYPES else dtype, experts).contiguous()
+        for stack, kind in zip(stacks, kinds, strict=True)
+    ]
     return (
         dtype == torch.bfloat16,
         *p.weights.shape,

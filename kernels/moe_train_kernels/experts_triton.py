@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from moe_train_kernels import triton_kernels as kernels
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import WRITE, Destination
-from moe_train_kernels.quantization import expand
+from moe_train_kernels.matrices import decoded
 from moe_train_kernels.slots import slot_positions
 from moe_train_kernels.stacks import Problem, Stack
 from moe_train_kernels.triton_tilings import SCALE_TILE, Tiling, row_tile, tilings_for
@@ -46,7 +46,14 @@ def forward(p: Problem) -> tuple[Tensor, Tensor]:
     projected, activation = (hidden.new_empty(len(order), size) for size in (outputs, inner))
     inputs = hidden[order // weights.shape[1]] if gate_up.rank else hidden
     term = _term(p, inputs, gate_up.a.mT, gate_up.b)
-    tensors = hidden, weights, expand(gate_up.weight, hidden.dtype), bias, order, bounds
+    tensors = (
+        hidden,
+        weights,
+        decoded(gate_up.weight, hidden.dtype).contiguous(),
+        bias,
+        order,
+        bounds,
+    )
     arguments = *tensors, projected, activation, experts, weights.shape[1], width, inner, *term
     _launch_by_slot(kernels.gate_up_forward, order, down.shape, *arguments, V=variant)
     term = _term(p, activation, down.a.mT, down.b.mT)
@@ -64,7 +71,14 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
     grad_projected, activation = torch.empty_like(projected), hidden.new_empty(len(order), inner)
     parts = hidden.new_zeros(*weights.shape, triton.cdiv(inner, SCALE_TILE), dtype=torch.float32)
     down_term = _term(p, grad_outputs, down.b, down.a)
-    tensors = grad, weights, expand(down.weight, hidden.dtype), projected, order, bounds
+    tensors = (
+        grad,
+        weights,
+        decoded(down.weight, hidden.dtype).contiguous(),
+        projected,
+        order,
+        bounds,
+    )
     outputs, sizes = (grad_projected, activation, parts), (experts, weights.shape[1], width, inner)
     _launch_by_slot(
         kernels.down_backward, order, down.shape, *tensors, *outputs, *sizes, *down_term, V=variant

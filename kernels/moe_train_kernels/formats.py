@@ -1,9 +1,11 @@
 """Number formats of 4 and 8 bits, as data that every back end reads.
 
-A weight is `(level - zero) * scale * factor / divisor`, computed in fp32 and rounded once. Its code
-selects the level, and a group of neighbours in a row shares the scale and the zero point.
+A weight is `(level - zero) * (scale / global_scale) / divisor`, computed in fp32. Its code selects
+the level, and a group of neighbours in a row shares the scale and the zero point.
 """
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 # The kernels number the kinds of code and of scale in these orders.
-CODES = "int4", "e2m1", "nf4", "int8", "e4m3", "e5m2"
+CODES = "int4", "e2m1", "nf4", "int8", "e4m3", "e5m2", "uint8"
 SCALES = {
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
@@ -33,9 +35,16 @@ LEVELS = {  # of each 4-bit code
         *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
     ),
 }
-BYTE_CODES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+BYTE_CODES = {
+    "int8": torch.int8,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "uint8": torch.uint8,  # its level is `UINT8_OFFSET` less
+}
+UINT8_OFFSET = 128
+ROUNDINGS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_FACTOR_BYTES = 4
+_GLOBAL_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -47,9 +56,11 @@ class Format:
         scales: one of `SCALES`.
         group: the columns that share a scale, or 0 for a whole row. The last may be cut short.
         has_zeros: each scale has a zero point, in int8.
-        has_factor: the scales are multiplied by an fp32 number, one for a row or for the matrix.
+        has_global_scale: the scales are divided by an fp32 number, one for a row or for a matrix.
         is_high_first: of the two 4-bit codes in a byte, the high one comes first.
         divisor: a constant by which all weights are divided.
+        rounding: one of `ROUNDINGS`, to which its publisher's decoder rounds the weights. They are
+            then rounded to the matmul's dtype.
         alignment: in bytes, of the rows of the held form, and of what follows their codes.
     """
 
@@ -57,16 +68,16 @@ class Format:
     scales: str
     group: int
     has_zeros: bool = False
-    has_factor: bool = False
+    has_global_scale: bool = False
     is_high_first: bool = False
     divisor: float = 1.0
+    rounding: str = "fp32"
     alignment: int = 16
 
     def __post_init__(self) -> None:
-        if self.codes not in CODES:
-            raise ValueError(f"the codes must be one of {', '.join(CODES)}, not {self.codes!r}")
-        if self.scales not in SCALES:
-            raise ValueError(f"the scales must be one of {', '.join(SCALES)}, not {self.scales!r}")
+        for field, kinds in ("codes", CODES), ("scales", SCALES), ("rounding", ROUNDINGS):
+            if (kind := getattr(self, field)) not in kinds:
+                raise ValueError(f"{field} must be one of {', '.join(kinds)}, not {kind!r}")
         if self.group < 0 or self.group % self.per_byte:
             raise ValueError(f"a group of {self.group} {self.codes} codes is not whole bytes")
 
@@ -90,13 +101,13 @@ NF4 = Format("nf4", "fp32", 64, is_high_first=True, alignment=1)
 INT8 = Format("int8", "fp32", 0, divisor=127.0, alignment=1)
 
 MXFP4 = Format("e2m1", "e8m0", 32)
-NVFP4 = Format("e2m1", "e4m3", 16, has_factor=True)
+NVFP4 = Format("e2m1", "e4m3", 16, has_global_scale=True, rounding="bf16")
 
 
 class RowLayout(NamedTuple):
     """Where the parts of a held row begin, in bytes. The codes come first."""
 
-    factor: int
+    global_scale: int
     scales: int
     zeros: int
     size: int  # of the whole row, with its padding
@@ -126,11 +137,11 @@ class Encoding:
     def layout(self) -> RowLayout:
         format = self.format
         groups = format.groups(self.width)
-        factor = _rounded_up(self.width // format.per_byte, format.alignment)
-        scales = factor + _FACTOR_BYTES * format.has_factor
+        global_scale = _rounded_up(self.width // format.per_byte, format.alignment)
+        scales = global_scale + _GLOBAL_SCALE_BYTES * format.has_global_scale
         zeros = scales + groups * SCALES[format.scales].itemsize
         size = _rounded_up(zeros + groups * format.has_zeros, format.alignment)
-        return RowLayout(factor, scales, zeros, size)
+        return RowLayout(global_scale, scales, zeros, size)
 
     def held_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Return the shape of the tensor that holds a model's weight of that shape."""
@@ -157,32 +168,45 @@ class Encoding:
             codes=rows[..., : self.width // format.per_byte].view(torch.uint8),
             scales=part(layout.scales, groups, SCALES[format.scales]),
             zeros=part(layout.zeros, groups, torch.int8) if format.has_zeros else None,
-            factor=part(layout.factor, 1, torch.float32) if format.has_factor else None,
+            global_scale=part(layout.global_scale, 1, torch.float32)
+            if format.has_global_scale
+            else None,
         )
 
     def numbers(self) -> list[float]:
         """Return it as numbers, for a `torch.library` op and for C++, which take no records."""
         format = self.format
-        kinds = CODES.index(format.codes), list(SCALES).index(format.scales)
-        flags = format.has_zeros, format.has_factor, format.is_high_first
-        fields = *kinds, format.group, *flags, format.divisor, format.alignment
-        return [float(number) for number in (*fields, self.width, self.is_flipped)]
+        fields = (
+            CODES.index(format.codes),
+            list(SCALES).index(format.scales),
+            format.group,
+            format.has_zeros,
+            format.has_global_scale,
+            format.is_high_first,
+            format.divisor,
+            list(ROUNDINGS).index(format.rounding),
+            format.alignment,
+            self.width,
+            self.is_flipped,
+        )
+        return [float(number) for number in fields]
 
     @classmethod
     def of(cls, numbers: Sequence[float]) -> "Encoding":
         """Return the encoding that gave those `numbers`."""
-        codes, scales, group, zeros, factor, high_first, divisor, alignment, width, flip = numbers
+        fields = iter(numbers)
         format = Format(
-            codes=CODES[int(codes)],
-            scales=list(SCALES)[int(scales)],
-            group=int(group),
-            has_zeros=bool(zeros),
-            has_factor=bool(factor),
-            is_high_first=bool(high_first),
-            divisor=divisor,
-            alignment=int(alignment),
+            codes=CODES[int(next(fields))],
+            scales=list(SCALES)[int(next(fields))],
+            group=int(next(fields)),
+            has_zeros=bool(next(fields)),
+            has_global_scale=bool(next(fields)),
+            is_high_first=bool(next(fields)),
+            divisor=next(fields),
+            rounding=list(ROUNDINGS)[int(next(fields))],
+            alignment=int(next(fields)),
         )
-        return cls(format, int(width), bool(flip))
+        return cls(format, width=int(next(fields)), is_flipped=bool(next(fields)))
 
 
 class Encoded(NamedTuple):
@@ -195,25 +219,43 @@ class Encoded(NamedTuple):
     codes: Tensor  # [..., R, W / per_byte] in uint8
     scales: Tensor  # [..., R / rows_per_scale rounded up, G] in the format's dtype for them
     zeros: Tensor | None = None  # in int8, shaped as the scales
-    factor: Tensor | None = None  # [..., R or 1, 1] in fp32
+    global_scale: Tensor | None = None  # [..., 1, 1] in fp32, or one for each row of scales
     rows_per_scale: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.codes.shape[:-1], self.codes.shape[-1] * self.format.per_byte
 
+    def steps(self) -> Tensor:
+        """Return what the levels are multiplied by, in fp32 and shaped as the scales."""
+        is_exponent = self.format.scales == "e8m0"
+        scales = (self.scales.view(torch.float8_e8m0fnu) if is_exponent else self.scales).float()
+        return scales if self.global_scale is None else scales / self.global_scale
+
     def decode(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """Return the weights, or some of their rows. The kernels are tested against this."""
         format = self.format
-        weights = levels_of(self.codes[..., rows, :], format)
-        if self.zeros is not None:
-            weights -= self._for_each_weight(self.zeros.float(), rows)
-        weights *= self._for_each_weight(scale_values(self.scales, format), rows)
-        if self.factor is not None:
-            weights *= self.factor.expand(*self.shape[:-1], 1)[..., rows, :]
+        part = self.of_rows(rows)
+        weights = levels_of(part.codes, format)
+        if part.zeros is not None:
+            weights -= part._for_each_weight(part.zeros)
+        weights *= part._for_each_weight(part.steps())
         if format.divisor != 1:
             weights *= 1 / format.divisor
-        return weights.to(dtype)
+        return weights.to(ROUNDINGS[format.rounding]).to(dtype)
+
+    def of_rows(self, rows: slice) -> "Encoded":
+        """Return some of its rows, each with scales of its own."""
+        global_scale = self.global_scale
+        return Encoded(
+            self.format,
+            self.codes[..., rows, :],
+            self._for_each_row(self.scales)[..., rows, :],
+            None if self.zeros is None else self._for_each_row(self.zeros)[..., rows, :],
+            global_scale
+            if global_scale is None or global_scale.shape[-2] == 1
+            else global_scale[..., rows, :],
+        )
 
     def pack(self, into: Tensor | None = None) -> Tensor:
         """Return the held form, for which bytes are only copied. It may go `into` given rows."""
@@ -223,8 +265,8 @@ class Encoded(NamedTuple):
         parts = {0: self.codes, layout.scales: self._for_each_row(_bytes_of(self.scales))}
         if self.zeros is not None:
             parts[layout.zeros] = self._for_each_row(_bytes_of(self.zeros))
-        if self.factor is not None:
-            parts[layout.factor] = _bytes_of(self.factor)
+        if self.global_scale is not None:
+            parts[layout.global_scale] = _bytes_of(self.global_scale)
         for start, part in parts.items():
             into.view(torch.uint8)[..., start : start + part.shape[-1]] = part
         return into
@@ -234,27 +276,27 @@ class Encoded(NamedTuple):
             return shared
         return shared.repeat_interleave(self.rows_per_scale, -2)[..., : self.shape[-2], :]
 
-    def _for_each_weight(self, shared: Tensor, rows: slice) -> Tensor:
-        """Return what broadcasts to those rows' weights, from a value for each group."""
-        by_row = self._for_each_row(shared)[..., rows, :]
+    def _for_each_weight(self, by_group: Tensor) -> Tensor:
         if not self.format.group:
-            return by_row
-        return by_row.repeat_interleave(self.format.group, -1)[..., : self.shape[-1]]
+            return by_group
+        return by_group.repeat_interleave(self.format.group, -1)[..., : self.shape[-1]]
 
 
 def levels_of(codes: Tensor, format: Format) -> Tensor:
     """Return the levels that bytes of codes select, in fp32."""
+    if format.codes == "uint8":
+        return codes.float().sub_(UINT8_OFFSET)
     if format.codes in BYTE_CODES:
         return codes.view(BYTE_CODES[format.codes]).float()
-    levels = torch.tensor(LEVELS[format.codes], dtype=torch.float32, device=codes.device)
-    high_then_low = torch.cartesian_prod(levels, levels)  # for each value of a byte
-    pairs = high_then_low if format.is_high_first else high_then_low.flip(1)
-    return embedding(codes.int(), pairs).flatten(-2)
+    return embedding(codes.int(), level_pairs(format, codes.device)).flatten(-2)
 
 
-def scale_values(scales: Tensor, format: Format) -> Tensor:
-    """Return stored scales in fp32."""
-    return scales.view(torch.float8_e8m0fnu).float() if format.scales == "e8m0" else scales.float()
+@functools.cache
+def level_pairs(format: Format, device: torch.device) -> Tensor:
+    """Return [256, 2]: for each byte of 4-bit codes, its first level and its second."""
+    pairs = list(itertools.product(LEVELS[format.codes], repeat=2))
+    high_then_low = torch.tensor(pairs, dtype=torch.float32, device=device)
+    return high_then_low if format.is_high_first else high_then_low.flip(1)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

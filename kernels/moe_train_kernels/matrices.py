@@ -104,13 +104,16 @@ class Lent(ABC):
     device: torch.device
 
     @abstractmethod
-    def borrow(self, busy: Tensor | None, is_backward: bool) -> AbstractContextManager[Matrix]:
+    def borrow(
+        self, busy: Tensor | None, is_backward: bool, slots: int = 0
+    ) -> AbstractContextManager[Matrix]:
         """Return a context within which the weight may be read, on the current stream.
 
         The expert op borrows its first matrix and then its second, and holds both for one pass.
 
         Args:
             busy: for a stack, [E] booleans on the device. The other experts' bytes may be anything.
+            slots: at least as many as are busy. Unlike `busy`, the host has it without waiting.
         """
 
 
@@ -118,10 +121,12 @@ Weight = Matrix | Lent  # what an op takes
 
 
 def borrowed(
-    weight: Weight, busy: Tensor | None = None, is_backward: bool = False
+    weight: Weight, busy: Tensor | None = None, is_backward: bool = False, slots: int = 0
 ) -> AbstractContextManager[Matrix]:
     """Return a context within which any weight may be read."""
-    return weight.borrow(busy, is_backward) if isinstance(weight, Lent) else nullcontext(weight)
+    if isinstance(weight, Lent):
+        return weight.borrow(busy, is_backward, slots)
+    return nullcontext(weight)
 
 
 def decoded(matrix: Matrix, dtype: torch.dtype, expert: int | slice = slice(None)) -> Tensor:

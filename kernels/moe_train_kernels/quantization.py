@@ -14,6 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_train_kernels.formats import INT8, NF4, Encoding
+from moe_train_kernels.matrices import Quantized, Weight
+
 FORMATS = {"nf4": torch.uint8, "int8": torch.int8}
 NF4_BLOCK = 64  # weights that share a scale; in int8, a row does
 
@@ -125,3 +128,11 @@ def load_bitsandbytes() -> None:
 def _ops() -> Any:
     load_bitsandbytes()
     return torch.ops.bitsandbytes
+
+
+def wrapped(matrix: Weight) -> Weight:
+    """Return a bare integer tensor as the `Quantized` that its dtype stands for."""
+    if not (isinstance(matrix, Tensor) and is_quantized(matrix)):
+        return matrix
+    format = NF4 if matrix.dtype == torch.uint8 else INT8
+    return Quantized(matrix, Encoding(format, full_shape(matrix.shape, matrix.dtype)[-1]))

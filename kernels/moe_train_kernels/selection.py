@@ -3,6 +3,7 @@
 import importlib
 import logging
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,10 @@ from torch import Tensor
 from moe_train_kernels import experts_grouped, experts_native, experts_torch
 from moe_train_kernels.availability import TOLERANCES, Unavailable, noise, self_check
 from moe_train_kernels.destinations import Destination
+from moe_train_kernels.encoder import quantize
+from moe_train_kernels.formats import Encoding
 from moe_train_kernels.machine import seconds
+from moe_train_kernels.matrices import Matrix, Quantized
 from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
 from moe_train_kernels.variants import SWIGLU, Variant
@@ -18,6 +22,11 @@ from moe_train_kernels.variants import SWIGLU, Variant
 logger = logging.getLogger(__name__)
 
 BACKENDS = ("native", "triton", "grouped", "torch")
+
+Encodings = tuple[Encoding | None, Encoding | None]  # of the two matrices
+
+_PLAIN: Encodings = None, None
+_DISTINCT_ROWS = 61  # of an encoded matrix that is checked. Encoding all of them would take seconds
 
 _chosen: dict[tuple[object, ...], list[str]] = {}
 
@@ -42,9 +51,10 @@ def choose_backend(
     top_k: int,
     rank: int = 0,
     variant: Variant = SWIGLU,
+    encodings: Encodings = _PLAIN,
 ) -> str:
     """The fastest back end that is correct here, for experts of `down_proj`'s shape [E, d, n]."""
-    return rank_backends(device, dtype, shape, tokens, top_k, rank, variant)[0]
+    return rank_backends(device, dtype, shape, tokens, top_k, rank, variant, encodings)[0]
 
 
 def rank_backends(
@@ -55,15 +65,17 @@ def rank_backends(
     top_k: int,
     rank: int = 0,
     variant: Variant = SWIGLU,
+    encodings: Encodings = _PLAIN,
 ) -> list[str]:
     """The back ends that are correct here, the fastest first. `torch` is always among them.
 
-    They are kept for each shape, LoRA rank and variant. Deterministic algorithms time nothing.
+    They are kept for each shape, LoRA rank, variant and encoding. Deterministic algorithms time
+    nothing.
     """
-    key = device, dtype, tuple(shape), rank, variant
+    key = device, dtype, tuple(shape), rank, variant, encodings
     if key in _chosen:
         return _chosen[key]
-    faults = check_backends(device, dtype, shape, rank, variant)
+    faults = check_backends(device, dtype, shape, rank, variant, encodings)
     for name, fault in faults.items():
         if fault:
             logger.warning(
@@ -72,7 +84,8 @@ def rank_backends(
     correct = [name for name, fault in faults.items() if not fault]
     if _is_before_ampere(device):  # where Triton has no tensor cores, and spills registers
         rivals = ["torch", *correct]
-    elif experts_grouped.waits_for_host(device, dtype):  # which a timing of it alone would hide
+    elif any(encodings) or experts_grouped.waits_for_host(device, dtype):
+        # A timing of `grouped` alone would hide its waits, and the memory that it decodes into.
         rivals = correct[:1]
     else:
         rivals = list(correct)
@@ -92,14 +105,17 @@ def check_backends(
     shape: tuple[int, ...],
     rank: int = 0,
     variant: Variant = SWIGLU,
+    encodings: Encodings = _PLAIN,
 ) -> dict[str, str | None]:
     """Each fast back end that is meant for the device, and why it cannot be used, if it cannot."""
 
     def check(name: str) -> str | None:
         # At the real widths, with an idle expert and empty slots. Fewer experts keep it small.
         sizes = min(shape[0], 3), *shape[1:]
-        tensors = _tensors(device, dtype, sizes, 150, 2, rank, variant, awkward=True)
-        exact = [x.float() if x.is_floating_point() else x for x in tensors]
+        tensors = _tensors(device, dtype, sizes, 150, 2, rank, variant, encodings, awkward=True)
+        exact = [
+            x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in tensors
+        ]
         problem, reference = Problem.of(tensors, variant), Problem.of(exact, variant)
         # Both go back from one H: at a clamp or a ReLU, a rounding would turn a gradient on or off.
         (given,) = noise(device, dtype, (len(problem.order), problem.gate_up.shape[1]))
@@ -133,32 +149,54 @@ def _tensors(
     top_k: int,
     rank: int,
     variant: Variant,
+    encodings: Encodings = _PLAIN,
     awkward: bool = False,
-) -> list[Tensor]:
+) -> list[Any]:
     experts, width, inner = shape
     outputs = (1 + variant.gated) * inner
     shapes: list[tuple[int, ...]] = [(rank, width), (outputs, rank), (rank, inner), (width, rank)]
     shapes.append((outputs * variant.biased,))
-    shapes += (x[::-1] if variant.transposed else x for x in ((outputs, width), (width, inner)))
     stacks = ((experts, *own) for own in shapes)
-    hidden, weights, *matrices = noise(device, dtype, (tokens, width), (tokens, top_k), *stacks)
+    hidden, weights, *small = noise(device, dtype, (tokens, width), (tokens, top_k), *stacks)
+    sides = (x[::-1] if variant.transposed else x for x in ((outputs, width), (width, inner)))
+    matrices = (
+        _matrix(device, dtype, (experts, *side), encoding)
+        for side, encoding in zip(sides, encodings, strict=True)
+    )
     generator = torch.Generator(device).manual_seed(0)
     indices = torch.randint(experts + awkward, (tokens, top_k), generator=generator, device=device)
     return [
         hidden,
         weights.float(),
-        *(matrix.div_(matrix.shape[-1] ** 0.5) for matrix in matrices),
+        *(stack.div_(stack.shape[-1] ** 0.5) for stack in small),
+        *matrices,
         *sort_slots(indices.where(indices != 1, 0) if awkward else indices, experts),
     ]
+
+
+def _matrix(
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], encoding: Encoding | None
+) -> Matrix:
+    if encoding is None:
+        return noise(device, dtype, shape)[0].div_(shape[-1] ** 0.5)
+    (rows,) = noise(device, torch.float32, (_DISTINCT_ROWS, encoding.width))
+    held = quantize(rows / encoding.width**0.5, encoding.format).rows
+    experts, height, _ = encoding.held_shape(shape)
+    numbers = torch.arange(experts * height, device=device).view(experts, height)
+    return Quantized(held[numbers % _DISTINCT_ROWS], encoding)
 
 
 def _run(backend: ModuleType, problem: Problem, given: Tensor | None = None) -> list[Tensor]:
     """The output, H and the gradients. Backward reads `given` in place of H."""
     output, projected = backend.forward(problem)
-    into = Destination.like(problem.gate_up.weight, problem.down.weight)
+    gate_up = problem.gate_up.weight
+    down = problem.down.weight
+    into = None
+    if isinstance(gate_up, Tensor) and isinstance(down, Tensor):  # any other form is frozen
+        into = Destination.like(gate_up, down)
     grad = problem.hidden.flip(0)
     grads = backend.backward(problem, grad, projected if given is None else given, into)
-    return [output, projected[: int(problem.bounds[-1])], *grads, *into[:2]]
+    return [output, projected[: int(problem.bounds[-1])], *grads, *(into[:2] if into else ())]
 
 
 def _seconds(backend: ModuleType, problem: Problem) -> float:

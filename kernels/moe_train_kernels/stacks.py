@@ -6,19 +6,19 @@ four factors and `bias`, in any dtype. H's columns are in the order of the first
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_train_kernels.quantization import expand
+from moe_train_kernels.matrices import Matrix, decoded
 from moe_train_kernels.variants import SWIGLU, Variant
 
 
 class Stack(NamedTuple):
     """Each expert's matrix counts as `weight + b @ a`, which is never formed. r may be 0."""
 
-    weight: Tensor  # [E, out, in] unless transposed; in any dtype, or quantised
+    weight: Matrix  # [E, out, in] unless transposed. A tensor may have any floating-point dtype
     a: Tensor  # [E, r, in]
     b: Tensor  # [E, out, r]
     transposed: bool
@@ -35,9 +35,15 @@ class Stack(NamedTuple):
     def factors(self) -> tuple[Tensor, Tensor]:
         return self.a, self.b
 
-    def expanded(self, dtype: torch.dtype, expert: int | None = None) -> Tensor:
+    @property
+    def is_stored_transposed(self) -> bool:
+        """Whether the rows that lie in memory are those of [in, out]."""
+        is_flipped = not isinstance(self.weight, Tensor) and self.weight.is_flipped
+        return self.transposed != is_flipped
+
+    def expanded(self, dtype: torch.dtype, expert: int | slice = slice(None)) -> Tensor:
         """The weight as [E, out, in], or one expert's as [out, in]."""
-        return self.upright(expand(self.weight if expert is None else self.weight[expert], dtype))
+        return self.upright(decoded(self.weight, dtype, expert))
 
     def upright(self, stored: Tensor) -> Tensor:
         """A view [..., out, in] of a tensor that is laid out as the weight is."""
@@ -57,9 +63,10 @@ class Problem(NamedTuple):
     variant: Variant
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor], variant: Variant = SWIGLU) -> "Problem":
+    def of(cls, inputs: Sequence[Any], variant: Variant = SWIGLU) -> "Problem":
         """From `hidden`, `weights`, four factors, `bias`, two matrices, `order` and `bounds`."""
-        hidden, weights, *small, first, second, order, bounds = (x.contiguous() for x in tensors)
+        contiguous = (x.contiguous() if isinstance(x, Tensor) else x for x in inputs)
+        hidden, weights, *small, first, second, order, bounds = contiguous
         a1, b1, a2, b2, bias = (x.to(hidden.dtype) for x in small)
         stacks = Stack(first, a1, b1, variant.transposed), Stack(second, a2, b2, variant.transposed)
         return cls(hidden, weights, *stacks, order, bounds, bias, variant)

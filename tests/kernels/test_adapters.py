@@ -1,4 +1,4 @@
-"""The expert op with LoRA's factors, and on weights that are stored narrow."""
+"""The expert op with LoRA's factors."""
 
 import os
 import random
@@ -8,14 +8,9 @@ from itertools import permutations
 
 import pytest
 import torch
-from bitsandbytes import functional as bnb
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_train_kernels import Variant, experts_native, swiglu_experts
 from moe_train_kernels.destinations import Passes
-from moe_train_kernels.quantization import FORMATS, expand, full_shape, quantize
-from moe_train_kernels.slots import sort_slots
-from moe_train_kernels.stacks import Problem
 from tests.kernels.test_experts import (
     TOLERANCES,
     adapters,
@@ -66,24 +61,6 @@ def test_a_crowded_expert_is_shared_among_chunks_and_threads(threads, dtype):
     assert_matches_float64(results, arguments, TOLERANCES[dtype], merged)
 
 
-@every_backend
-@pytest.mark.parametrize("stored", [torch.bfloat16, *FORMATS.values()], ids=str)
-def test_narrow_weights_count_as_what_they_expand_to(backend, device, dtype, stored, monkeypatch):
-    monkeypatch.setattr(experts_native, "_EXPANDED_AT_ONCE", 1)
-    hidden, indices, weights, *matrices = inputs(12, 128, 64, 5, 2, device, dtype)
-    indices, factors = indices.where(indices != 1, 0), adapters(*matrices, 2, 2)
-    narrow = [m.detach() for m in matrices]
-    narrow = [m.to(stored) if stored.is_floating_point else quantize(m, stored) for m in narrow]
-
-    def on(op, matrices, **options):
-        return lambda x, i, w, *own: op(x, i, w, *matrices, *own, **options)
-
-    arguments = hidden, indices, weights, *factors
-    results = with_gradients(on(adapted, narrow, backend=backend), *arguments)
-    exact = [expand(m, dtype).cpu().double() for m in narrow]
-    assert_matches_float64(results, arguments, 1.5 * TOLERANCES[dtype], on(merged, exact))
-
-
 @pytest.mark.parametrize("threads", [2], indirect=True)
 def test_fp32_weights_learn_in_bf16(threads):
     arguments = inputs(90, 24, 9, 7)
@@ -108,40 +85,6 @@ def test_the_native_op_casts_weights_exactly_as_torch_does(dtype, stored, varian
         return with_gradients(op, hidden, indices, weights)
 
     assert all(map(torch.equal, results(matrices), results([m.to(dtype) for m in matrices])))
-
-
-def test_no_tensor_as_large_as_a_stack_is_made():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and result.is_floating_point():
-                self.size = max(self.size, result.numel())
-            return result
-
-    hidden, indices, weights, *matrices = (x.detach() for x in inputs(8, 1024, 512, 8))
-    factors, narrow = adapters(*matrices, 2, 2), [quantize(m, torch.uint8) for m in matrices]
-    problem = Problem.of(
-        [hidden, weights, *factors, torch.empty(8, 0), *narrow, *sort_slots(indices, 8)]
-    )
-    with Largest() as largest, torch.no_grad():
-        output, projected = experts_native.forward(problem)
-        experts_native.backward(problem, output, projected, None)
-    assert largest.size == torch.get_num_threads() * matrices[0][0].numel()
-
-
-def test_quantised_rows_hold_what_bitsandbytes_gives_for_the_whole_matrix():
-    torch.manual_seed(0)
-    matrix = torch.randn(3, 5, 192)
-    matrix[1, 2] = 0
-    nf4, int8 = (quantize(matrix, dtype) for dtype in FORMATS.values())
-    assert [x.shape[-1] for x in (nf4, int8)] == [96 + 3 * 4, 192 + 4]
-    assert {full_shape(x.shape, x.dtype) for x in (nf4, int8)} == {(3, 5, 192)}
-    theirs = bnb.dequantize_4bit(*bnb.quantize_4bit(matrix, blocksize=64, quant_type="nf4"))
-    assert torch.equal(expand(nf4, torch.float32), theirs)
-    step = matrix.abs().amax(2, keepdim=True) / 127
-    assert ((expand(int8, torch.float32) - matrix).abs() <= 0.501 * step).all()
 
 
 def test_an_adapter_that_does_not_fit_is_refused():

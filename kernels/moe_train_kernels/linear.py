@@ -1,0 +1,79 @@
+"""The dense op: inputs times a frozen matrix, of which no wide copy is kept for backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moe_train_kernels.matrices import Matrix, Quantized, Weight, borrowed, decoded
+from moe_train_kernels.precision import on_device_of, product_dtype
+from moe_train_kernels.row_blocks import product_in_blocks, stored_blocks
+
+_DECODED_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}  # weights. On a CPU, they fit its cache
+
+
+def frozen_linear(inputs: Tensor, weight: Weight) -> Tensor:
+    """Return inputs [..., in] times the transpose of a weight [out, in], which gets no gradient."""
+    if len(weight.shape) != 2 or inputs.shape[-1] != weight.shape[1]:
+        shapes = f"{list(inputs.shape)} and {list(weight.shape)}"
+        raise ValueError(f"expected shapes [..., in] and [out, in]; got {shapes}")
+    rows = inputs.to(product_dtype(inputs)).reshape(-1, weight.shape[1])
+    output: Tensor
+    if isinstance(weight, Tensor):
+        output = _Held.apply(rows, weight, None)
+    elif isinstance(weight, Quantized):
+        output = _Held.apply(rows, weight.rows, weight.encoding)
+    else:
+        output = _run_borrowing(rows, weight)
+    return output.view(*inputs.shape[:-1], weight.shape[0])
+
+
+def product(rows: Tensor, matrix: Matrix, is_backward: bool) -> Tensor:
+    """Return rows [T, in] times W', or in backward rows [T, out] times W, for W [out, in]."""
+    is_ready = isinstance(matrix, Tensor) and matrix.dtype == rows.dtype
+    if is_ready or torch.compiler.is_compiling():  # a compiler fuses the decoding itself
+        whole = decoded(matrix, rows.dtype)
+        return rows @ (whole if is_backward else whole.T)
+    is_flipped = not isinstance(matrix, Tensor) and matrix.is_flipped
+    width = matrix.shape[0 if is_flipped else 1]
+    size = max(1, _DECODED_AT_ONCE["cuda" if rows.is_cuda else "cpu"] // width)
+    with on_device_of(rows):
+        blocks = stored_blocks(matrix, rows.dtype, size)
+        return product_in_blocks(rows, blocks, rows_are_depth=is_backward != is_flipped)
+
+
+class _Held(torch.autograd.Function):
+    """Saves the parameter itself, which a sharded engine frees and gathers again for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, held: Tensor, encoding: Any) -> Tensor:
+        ctx.save_for_backward(held)
+        ctx.encoding = encoding
+        return product(rows, Quantized(held, encoding) if encoding else held, is_backward=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (held,) = ctx.saved_tensors
+        matrix = Quantized(held, ctx.encoding) if ctx.encoding else held
+        return product(grad, matrix, is_backward=True), None, None
+
+
+@torch.compiler.disable
+def _run_borrowing(rows: Tensor, weight: Weight) -> Any:
+    return _Borrowing.apply(rows, weight)
+
+
+class _Borrowing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Weight) -> Tensor:
+        ctx.weight = weight
+        with borrowed(weight) as matrix:
+            return product(rows, matrix, is_backward=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        with borrowed(ctx.weight, is_backward=True) as matrix:
+            return product(grad, matrix, is_backward=True), None
