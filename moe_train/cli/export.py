@@ -39,6 +39,8 @@ def run(format: str, **options: Any) -> None:
         loading = f"after `import moe_train.auto`: {reason}"
     when = "before conversion" if format == "gguf" else "reloaded"
     agreement = f"its logits are within {exported.difference:.1e} of the model's"
+    if exported.unchecked_blocks:
+        agreement += f", both without their last {exported.unchecked_blocks} block(s)"
     rows = [
         ["wrote", f"{exported.dir}, in {exported.dtype}"],
         ["loads as", f"{exported.architecture}, {loading}"],
@@ -50,6 +52,8 @@ def run(format: str, **options: Any) -> None:
     if exported.tokenization:
         rows.append(["tokens", exported.tokenization])
     rows += change_rows(exported.kept, exported.widened)
+    if exported.noise is not None:
+        rows.append(["noise", f"rounding adds {exported.noise:.1%} of that change's size"])
     if exported.rounding:
         rows += _rounding_rows(exported.rounding)
     rows += [[f"runs in {runtime}", verdict] for runtime, verdict in exported.runtimes.items()]

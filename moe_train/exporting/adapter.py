@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -17,19 +18,22 @@ from moe_train.exporting.adapter_contents import PREFIX, AdapterContents, adapte
 from moe_train.exporting.card import adapter_card
 from moe_train.exporting.config_files import needs_eager_experts, write_tokenizer
 from moe_train.exporting.draft import drafted
-from moe_train.exporting.logit_check import compare_logits, sample_logits, source_logits
+from moe_train.exporting.logit_check import compare_logits, is_large, sample_logits, source_logits
 from moe_train.exporting.result import Exported
 from moe_train.exporting.rounding import exactly_kept, reopen_pretrained
-from moe_train.loading.placement import Streamed
+from moe_train.exporting.streaming import blocks_of_every_kind, blocks_that_fit, stream_weights
 from moe_train.loading.run_source import RunSource
+from moe_train.loading.tensor_rows import map_rows, rows_at, with_new_rows
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.loading.views import Merged
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
+from moe_train.models.components import blocks_of
 from moe_train.models.finetune.lora import peft_names, to_peft
 from moe_train.models.hf.parts import has_interface
 from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.rope import rope_theta
+from moe_train.records import LazyTensor
 
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -47,7 +51,8 @@ def export_adapter(run: RunSource, out: Path) -> Exported:
         run.outline.generation_config.to_json_file(draft / "generation_config.json")
         write_tokenizer(draft, run.tokenizer(), run.original)
         (draft / "README.md").write_text(adapter_card(run, draft.name, base), encoding="utf-8")
-        difference = compare_logits(_peft_logits(run, base, draft, tensors), source_logits(run))
+        logits, block_count = _peft_logits(run, base, draft, tensors, contents.in_full)
+        difference = compare_logits(logits, source_logits(run, block_count))
     return Exported(
         dir=out,
         architecture="PeftModel",
@@ -58,6 +63,7 @@ def export_adapter(run: RunSource, out: Path) -> Exported:
         base=f"{base.name} at {base.revision}" if base.revision else base.name,
         in_full=tuple(contents.in_full),
         kept=exactly_kept(run),
+        unchecked_blocks=len(blocks_of(run.outline)) - block_count,
     )
 
 
@@ -112,7 +118,9 @@ def _tensors(run: RunSource, contents: AdapterContents) -> dict[str, Tensor]:
             tensors[f"{path}.{name}"] = merged.read(names[id(tensor)]).clone()
     for matrix, tokens in contents.token_rows.items():
         name = f"{matrix.removesuffix('.weight')}.token_adapter.trainable_tokens_delta"
-        tensors[name] = merged.read(matrix)[tokens]  # whole rows, despite the name
+        tensors[name] = rows_at(
+            merged.decoded(matrix), tokens
+        ).float()  # whole rows, despite the name
     return tensors
 
 
@@ -158,42 +166,57 @@ def _int_if_whole(number: float) -> float:
 
 
 def _peft_logits(
-    run: RunSource, base: TransformersSource, folder: Path, names: Collection[str]
-) -> Tensor:
-    """Return the folder's logits in peft, on the base model's weights, quantised as the run's."""
+    run: RunSource,
+    base: TransformersSource,
+    folder: Path,
+    names: Collection[str],
+    in_full: Collection[str],
+) -> tuple[Tensor, int]:
+    """Return the folder's logits in peft, and the number of blocks that they went through.
+
+    The weights are the base model's, quantised as the run's. peft loads the whole adapter, but a
+    large model is cut once each kind of block has run, so that most of it is never read.
+    """
     config = copy.deepcopy(base.config)
     grow_vocabulary(config, run.config.get_text_config().vocab_size)
     model = base.build(config)
     if needs_eager_experts(model):
         model.set_experts_implementation("eager")
-    # peft puts an adapter on its weight's device. Memory that is never written is never taken.
-    for parameter in model.parameters():
-        torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty(parameter.shape)))
+    # peft puts an adapter on its weight's device, and writes only to the modules that it replaces.
+    replaced = {weight for path in in_full for weight in model.get_submodule(path).parameters()}
+    for weight in model.parameters():
+        memory = torch.empty(weight.shape if weight in replaced else ())
+        torch.utils.swap_tensors(weight, nn.Parameter(memory.expand(weight.shape)))
     base_names = {id(tensor): name for name, tensor in own_tensors(model).items()}
     _load_adapter(model, folder, names)
+    tensors = own_tensors(model)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
     from_peft = {
         name: tensor.detach().clone()
-        for name, tensor in own_tensors(model).items()
+        for name, tensor in tensors.items()
         if id(tensor) not in base_names
     }
 
-    def base_weight(name: str, rows: int) -> Tensor:
-        published = base.read(name)
-        if published.ndim == 0 or len(published) == rows:
-            return run.rounded(name, published)
-        new_rows = published.new_zeros(rows - len(published), *published.shape[1:])
-        return torch.cat([published, new_rows])  # the adapter must replace them
+    def values(name: str) -> Tensor | LazyTensor:
+        if name in from_peft:
+            return from_peft[name]
+        return _base_weight(run, base, base_names[id(tensors[name])], shapes[name])
 
-    def fill(tensors: Mapping[str, Tensor], may_map: bool = False) -> None:
-        for name, tensor in tensors.items():
-            if name in from_peft:
-                tensor.detach().copy_(from_peft[name])
-            else:
-                rows = len(torch.atleast_1d(tensor))
-                tensor.detach().copy_(base_weight(base_names[id(tensor)], rows))
+    block_count = blocks_that_fit(model)
+    if is_large(run):
+        block_count = min(block_count, blocks_of_every_kind(model))
+    stream_weights(model, values, block_count)
+    return sample_logits(model), block_count
 
-    Streamed().place(model, fill)
-    return sample_logits(model)
+
+def _base_weight(
+    run: RunSource, base: TransformersSource, name: str, shape: torch.Size
+) -> Tensor | LazyTensor:
+    """Return a tensor of the base model. Any new rows are zero: the adapter must replace them."""
+    published = base.decoded(name)
+    if tuple(published.shape) == shape:
+        return map_rows(partial(run.rounded, name), published)
+    return with_new_rows(published, shape[0], torch.zeros(shape[1:]))
 
 
 def _load_adapter(model: PreTrainedModel, folder: Path, names: Collection[str]) -> None:

@@ -16,19 +16,27 @@ from moe_train.exporting.config_files import write_configs, write_tokenizer
 from moe_train.exporting.draft import drafted
 from moe_train.exporting.logit_check import compare_logits, reloaded_logits, source_logits
 from moe_train.exporting.result import Exported, Rounding
-from moe_train.exporting.rounding import Rounded, Survivals, exactly_kept, is_fine_tune, survivals
+from moe_train.exporting.rounding import (
+    LEAST_KEPT,
+    Rounded,
+    Survival,
+    Survivals,
+    exactly_kept,
+    is_fine_tune,
+    survivals,
+)
 from moe_train.exporting.runtimes import verdicts
+from moe_train.exporting.streaming import blocks_that_fit
 from moe_train.exporting.tensors import ExportedTensors
 from moe_train.loading.original import Original
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
+from moe_train.models.components import blocks_of
 from moe_train.models.hf.export_forms import ExportForm
 from moe_train.models.hf.layer import observe_layers
 from moe_train.records import DTYPES
-
-_LEAST_KEPT = 0.9  # of the training's change, for a 16-bit export that nobody asked for
 
 
 def export_folder(
@@ -82,10 +90,10 @@ def write_folder(
         if has_carried_heads:  # the weights of its multi-token prediction go with it
             target.config.num_mtp_layers = form.trained.num_mtp_layers
         tensors = ExportedTensors(source, form, target, original, dtype)
-        survived = None if tensors.is_exact else survivals(source, tensors.rounded)
+        survived = None if tensors.is_exact else survivals(source, Rounded(source, tensors.rounded))
         widened = None
         if survived and dtype is None and is_fine_tune(source):
-            widened = _reason_to_widen(survived.least_kept)
+            widened = _reason_to_widen(survived.worst)
         if widened:
             tensors = ExportedTensors(source, form, target, original, "fp32")
             survived = None
@@ -95,13 +103,16 @@ def write_folder(
         write_configs(folder, target, source.outline.generation_config, narrowest, original)
         write_tokenizer(folder, source.tokenizer(), original)
         logits = reloaded_logits(folder, source, original)
-    difference = compare_logits(logits, source_logits(Rounded(source, tensors.rounded)), narrowest)
+    block_count = blocks_that_fit(source.outline)
+    expected = source_logits(Rounded(source, tensors.rounded), block_count)
+    difference = compare_logits(logits, expected, narrowest)
 
     has_new_tokenizer = isinstance(source, RunSource) and not source.settings.model.pretrained
     runtimes = verdicts(form, has_new_tokenizer)
     observe_layers(target)  # so that its idle experts can be counted
     card = model_card(source, folder.name, target, form.obstacle, runtimes)
     (folder / "README.md").write_text(card, encoding="utf-8")
+    worst = survived.worst if survived else None
     return Exported(
         dir=folder,
         architecture=type(target).__name__,
@@ -110,9 +121,13 @@ def write_folder(
         mlflow_uri=None,
         runtimes=runtimes,
         dtype=tensors.precision,
-        rounding=_rounding(source, logits, survived) if survived else None,
-        kept=survived.least_kept if survived else exactly_kept(source),
+        rounding=_rounding(logits, source_logits(source, block_count), survived)
+        if survived
+        else None,
+        kept=(worst.kept if worst else None) if survived else exactly_kept(source),
         widened=widened,
+        noise=worst.noise if worst else None,
+        unchecked_blocks=len(blocks_of(source.outline)) - block_count,
     )
 
 
@@ -129,16 +144,15 @@ def _original_of(source: ModelSource, folder: Path) -> Iterator[Original | None]
         yield Original(kept, check_file=lambda *_: None) if kept.exists() else None
 
 
-def _reason_to_widen(kept: float | None) -> str | None:
-    if kept is None:
+def _reason_to_widen(survival: Survival | None) -> str | None:
+    if survival is None:
         return "16 bits may round the training away, and the run's first weights cannot be read"
-    if kept < _LEAST_KEPT:
-        return f"16 bits would keep only {kept:.1%} of the training's change"
+    if survival.kept < LEAST_KEPT:
+        return f"16 bits would keep only {survival.kept:.1%} of the training's change"
     return None
 
 
-def _rounding(source: ModelSource, exported_logits: Tensor, survived: Survivals) -> Rounding:
-    exact_logits = source_logits(source)
+def _rounding(exported_logits: Tensor, exact_logits: Tensor, survived: Survivals) -> Rounding:
     return Rounding(
         logit_error=float((exported_logits - exact_logits).square().mean().sqrt()),
         logit_spread=float(exact_logits.std()),

@@ -10,12 +10,13 @@ from transformers import PreTrainedModel
 from moe_train.engines.distributed.capacity import usable_memory
 from moe_train.errors import TrainingError
 from moe_train.exporting.config_files import needs_eager_experts
-from moe_train.loading.materialization import materialize
+from moe_train.exporting.streaming import blocks_that_fit, stream_weights
 from moe_train.loading.original import Original
-from moe_train.loading.placement import Streamed
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transformers_source import TransformersSource
+from moe_train.loading.views import Merged
 from moe_train.models.architectures import architecture_of
+from moe_train.models.builder import cast_parameters
 from moe_train.models.counts import size_of
 from moe_train.models.hf.wrappers import causal_lm_of, is_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
@@ -38,33 +39,47 @@ def sample_logits(model: PreTrainedModel) -> Tensor:
     return logits
 
 
-def source_logits(source: ModelSource) -> Tensor:
-    """Return a source's `sample_logits` in fp32, with one block in memory at a time."""
-    model = materialize(source, placement=Streamed(), plain=True)
+def source_logits(source: ModelSource, block_count: int) -> Tensor:
+    """Return the `sample_logits`, in fp32, of a source that is cut after that many blocks."""
+    source.check()
+    merged = Merged(source)
+    model = merged.skeleton()
+    cast_parameters(model, torch.float32)
+    architecture_of(model.config).equip(model, source.tokenizer)
     if needs_eager_experts(source.outline):
         model.set_experts_implementation("eager")
+    stream_weights(model, merged.decoded, block_count)
     return sample_logits(model)
+
+
+def is_large(source: ModelSource, more_bytes: int = 0) -> bool:
+    """Return whether a model is too large for a check to hold all of it in fp32."""
+    return 4 * size_of(source.outline) + more_bytes >= _SHARE_OF_MEMORY * usable_memory()
+
+
+def reopened(folder: Path, source: ModelSource) -> TransformersSource:
+    """Open the folder that a source was written to."""
+    trusted = source.outline.is_remote_code()
+    return TransformersSource(str(folder), None, trusted, wrapped=is_text_only(source.config))
 
 
 def reloaded_logits(folder: Path, source: ModelSource, original: Original | None) -> Tensor:
     """Return the `sample_logits`, in fp32, of the folder that a source was written to."""
     register_auto_classes()
-    is_wrapper = is_text_only(source.config)
-    trusted = source.outline.is_remote_code()
     carried_bytes = original.carried_bytes() if original and original.carried else 0
-    if 4 * size_of(source.outline) + 2 * carried_bytes >= _SHARE_OF_MEMORY * usable_memory():
+    if is_large(source, 2 * carried_bytes):
         logger.info("the model is large, so it is checked a block at a time")
-        return source_logits(TransformersSource(str(folder), None, trusted, wrapped=is_wrapper))
+        return source_logits(reopened(folder, source), blocks_that_fit(source.outline))
     reloaded, report = architecture_of(source.config).auto_class.from_pretrained(
         folder,
         dtype=torch.float32,
-        trust_remote_code=trusted,
+        trust_remote_code=source.outline.is_remote_code(),
         use_safetensors=True,
         output_loading_info=True,
     )
     if carried_bytes:  # the pretrained model's files had more than its class loads
         del report["unexpected_keys"]
-    if is_wrapper:  # and they may have had less, outside the text model
+    if is_text_only(source.config):  # and they may have had less, outside the text model
         report["missing_keys"] &= source.outline.state_dict().keys()
     if faults := {kind: sorted(keys) for kind, keys in report.items() if keys}:
         raise TrainingError(f"transformers does not load the export whole: {faults}")

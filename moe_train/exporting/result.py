@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Rounding(NamedTuple):
-    """What 16 bits cost, against the model's weights in fp32."""
+    """What 16 bits or fewer cost, against the model's weights in fp32."""
 
     logit_error: float  # the root mean square, on random tokens
     logit_spread: float  # those logits' standard deviation, for scale
@@ -33,3 +33,7 @@ class Exported(NamedTuple):
     kept: float | None = None
     widened: str | None = None  # why it is in fp32, though the pretrained model is not
     tokenization: str | None = None  # how that of a GGUF file was checked
+    # The length of what rounding has added across the training's change, as a share of that
+    # change's length. None in fp32, and where `kept` is.
+    noise: float | None = None
+    unchecked_blocks: int = 0  # a large model's last ones, which the check of logits left out

@@ -1,11 +1,11 @@
-"""Measures how much of a fine-tune survives when its weights are rounded to 16 bits.
+"""Measures how much of a fine-tune survives when its weights are rounded to 16 bits or fewer.
 
 A change of less than half a unit in a weight's last place rounds back to where it started.
 """
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,18 +17,23 @@ from moe_train.errors import UserError, first_line
 from moe_train.loading.opening import open_pretrained, open_run
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource, SourceView
-from moe_train.loading.tensor_rows import read_whole
+from moe_train.loading.tensor_rows import map_rows, read_rows, read_whole, row_slices
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.loading.upcycling import Upcycled
 from moe_train.loading.views import Merged
 from moe_train.models.architectures import architecture_of
 from moe_train.models.hf.wrappers import is_text_only
 from moe_train.records import LazyTensor
+from moe_train_kernels.formats import Encoding
 
 logger = logging.getLogger(__name__)
 
-# Takes a weight's name and values, and returns them in their dtype in the export.
+LEAST_KEPT = 0.9  # of the training's change, unless the user accepts less
+
+# Takes a weight's name and some of its rows, and returns them in their dtype in the export.
 Round = Callable[[str, Tensor], Tensor]
+# Takes a weight's name, and returns it as it was before some change, or None if that added it.
+Before = Callable[[str], Tensor | LazyTensor | None]
 
 
 class Rounded(SourceView):
@@ -41,22 +46,33 @@ class Rounded(SourceView):
 
     def tensor(self, name: str) -> Tensor | LazyTensor | None:
         if name in self._parameters:
-            return self._rounded(name, self.base.read(name))
+            return map_rows(partial(self._rounded, name), self.base.decoded(name))
         return self.base.tensor(name)
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None
 
 
 class Survival(NamedTuple):
-    """What is left of a change to the weights. Both are shares of that change's length."""
+    """What an export has of a change to the weights. Both are shares of that change's length.
+
+    Neither tells enough alone: rounding at random keeps all of any change, and buries it in noise.
+    """
 
     kept: float  # the length of the exported change along the training's
-    error: float  # the length of their difference
+    noise: float  # its length across the training's
+
+    @property
+    def error(self) -> float:
+        """The length of the difference between the two changes."""
+        return math.hypot(1 - self.kept, self.noise)
 
 
 class Survivals(NamedTuple):
     """Each is None for a model that has no such change, or whose start cannot be read."""
 
     lora: Survival | None
-    least_kept: float | None  # of the adapters' change, and of the change since each earlier start
+    worst: Survival | None  # of the adapters' change, and of the change since each earlier start
 
 
 def is_fine_tune(source: ModelSource) -> bool:
@@ -69,21 +85,24 @@ def exactly_kept(source: ModelSource) -> float | None:
     return 1.0 if is_fine_tune(source) else None
 
 
-def survivals(source: ModelSource, rounded: Round) -> Survivals:
-    """Measure a fine-tune's change in the weights that `rounded` makes of its own."""
+def survivals(source: ModelSource, exported: ModelSource) -> Survivals:
+    """Measure a fine-tune's change in the weights of its export."""
     if not is_fine_tune(source):
         return Survivals(None, None)
-    lora = _survival(source, source.read, rounded) if source.adapters else None
+    lora = _survival(source, source.decoded, exported) if source.adapters else None
     measured = [lora] if lora else []
     try:
         for start in _starts(source):
             start.check()
-            measured.append(_survival(source, partial(_weight_at_start, source, start), rounded))
+            before = partial(_weight_at_start, source, start)
+            measured.append(_survival(source, before, exported))
     except UserError as error:
         if not _has_only_new_adapters(source):
             logger.info("cannot read the weights that the run started from: %s", first_line(error))
             return Survivals(lora, None)
-    return Survivals(lora, min(survival.kept for survival in measured))
+    least_kept = min(survival.kept for survival in measured)
+    most_noise = max(survival.noise for survival in measured)
+    return Survivals(lora, Survival(least_kept, most_noise))
 
 
 def reopen_pretrained(run: RunSource, settings: ModelConfig) -> ModelSource:
@@ -125,21 +144,28 @@ def _starts(source: ModelSource) -> Iterator[ModelSource]:
         yield pretrained
 
 
-def _weight_at_start(source: ModelSource, start: ModelSource, name: str) -> Tensor | None:
+def _weight_at_start(
+    source: ModelSource, start: ModelSource, name: str
+) -> Tensor | LazyTensor | None:
     """Return a weight as it was at some start, or None if training added it.
 
     If the source quantised it, it is quantised too, since that is no part of the training's change.
     """
-    tensor = Merged(start).tensor(name) if _has_weight(start, name) else None
-    if tensor is None:
+    merged = Merged(start)
+    if not _has_weight(start, name) or merged.tensor(name) is None:
         return None
-    weight = read_whole(tensor).float()
-    if not (isinstance(source, RunSource) and source.quantize):
+    weight = merged.decoded(name)
+    if not (isinstance(source, RunSource) and source.settings.model.quantize):
         return weight
     if name not in start.adapters:
-        return source.rounded(name, weight)
-    frozen = start.read(name)  # the source has gone on with the adapter, beside this
-    return weight - frozen + source.rounded(name, frozen)
+        return map_rows(partial(source.rounded, name), weight)
+    frozen = start.decoded(name)  # the source has gone on with the adapter, beside this
+
+    def read(rows: slice) -> Tensor:
+        frozen_rows = read_rows(frozen, rows).float()
+        return read_rows(weight, rows) - frozen_rows + source.rounded(name, frozen_rows)
+
+    return LazyTensor(tuple(weight.shape), read)
 
 
 def _has_weight(source: ModelSource, name: str) -> bool:
@@ -150,21 +176,32 @@ def _has_weight(source: ModelSource, name: str) -> bool:
     return True
 
 
-def _survival(
-    source: ModelSource, weight_before: Callable[[str], Tensor | None], rounded: Round
-) -> Survival:
+def _survival(source: ModelSource, weight_before: Before, exported: ModelSource) -> Survival:
     merged = Merged(source)
-    size = kept = error = 0.0
+    # The squared lengths of the two changes, and their dot product.
+    trained_size = exported_size = overlap = 0.0
     for name, _ in source.outline.named_parameters():
-        before = weight_before(name)
-        if before is None:
+        if (before := weight_before(name)) is None:
             continue
-        trained = merged.read(name)[tuple(map(slice, before.shape))]  # without any new rows
-        change = trained - before
-        if not change.any():
-            continue
-        exported_change = rounded(name, trained).float() - before
-        size += float(change.square().sum())
-        kept += float((exported_change * change).sum())
-        error += float((exported_change - change).square().sum())
-    return Survival(kept / size, math.sqrt(error / size)) if size else Survival(1.0, 0.0)
+        weights = before, merged.decoded(name), exported.decoded(name)
+        for old, trained, rounded in _common_pieces(weights):
+            change = trained - old
+            exported_change = rounded - old
+            trained_size += float(change.square().sum())
+            exported_size += float(exported_change.square().sum())
+            overlap += float((change * exported_change).sum())
+    if not trained_size:
+        return Survival(kept=1.0, noise=0.0)
+    kept = overlap / trained_size
+    return Survival(kept, noise=math.sqrt(max(0.0, exported_size / trained_size - kept**2)))
+
+
+def _common_pieces(weights: Sequence[Tensor | LazyTensor]) -> Iterator[list[Tensor]]:
+    """Yield the same rows of each weight, in fp32. What the first one lacks is left out."""
+    shape = tuple(weights[0].shape)
+    if not shape:
+        yield [read_whole(weight).float() for weight in weights]
+        return
+    columns = slice(None), *map(slice, shape[1:])
+    for rows in row_slices(shape):
+        yield [read_rows(weight, rows)[columns].float() for weight in weights]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, groupby
 
 import torch
@@ -13,10 +14,11 @@ from moe_train.errors import TrainingError
 from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.original import Original
 from moe_train.loading.source import ModelSource
+from moe_train.loading.tensor_rows import copy_rows, map_rows, read_whole
 from moe_train.loading.views import Merged
 from moe_train.models.builder import own_tensors
 from moe_train.models.hf.export_forms import ExportForm
-from moe_train.records import DTYPES
+from moe_train.records import DTYPES, LazyTensor
 
 _PRECISIONS = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}  # by safetensors' names
 
@@ -65,7 +67,7 @@ class ExportedTensors:
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for key, tensor in chain(self._conversions.take_apart(self._tensor), self._new_tensors()):
-            yield key, tensor.clone(memory_format=torch.contiguous_format)
+            yield key, _copy_of(tensor)
         if self._original:
             yield from ((key, self._original.read(key)) for key in self._original.carried)
 
@@ -83,18 +85,32 @@ class ExportedTensors:
         """Yield those that no pretrained model's files had. One may join several of a module's."""
         new = (name for name in self._tensors if not self._conversions.keys_of(name))
         for _, names in groupby(new, key=joined_within):
-            tensors = {name: self._tensor(name) for name in names}
+            tensors = {name: read_whole(self._tensor(name)) for name in names}
             yield from revert_weight_conversion(self._target, tensors).items()
 
-    def _tensor(self, name: str) -> Tensor:
+    def _tensor(self, name: str) -> Tensor | LazyTensor:
         if name not in self._tensors:  # it is a tied weight's second name
             tied = self._target.get_parameter(name)
             name = next(first for first, tensor in self._tensors.items() if tensor is tied)
-        exact = self._form.tensor(self._merged.read, name, self._tensors[name].shape)
+        shape = self._tensors[name].shape
+        if name in self._parameters and self._form.keeps(shape):
+            return map_rows(partial(self._finished, name), self._merged.decoded(name))
+        return self._finished(name, self._form.tensor(self._merged.read, name, shape))
+
+    def _finished(self, name: str, exact: Tensor) -> Tensor:
         tensor = self.rounded(name, exact)
         if name in self._parameters and not tensor.isfinite().all():
             raise TrainingError(f"{name} is not finite in {tensor.dtype}, so nothing was exported")
         return tensor
+
+
+def _copy_of(tensor: Tensor | LazyTensor) -> Tensor:
+    """Return a contiguous copy. A lazy tensor is never held whole in a wider dtype."""
+    if isinstance(tensor, Tensor):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    whole = torch.empty(tensor.shape, dtype=tensor.read(slice(1)).dtype)
+    copy_rows(tensor, into=whole)
+    return whole
 
 
 def joined_within(name: str) -> str:

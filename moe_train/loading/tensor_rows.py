@@ -1,6 +1,6 @@
 """Works on the rows of a tensor that may be lazy, without ever holding more of it than is asked."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -24,12 +24,34 @@ def rows_at(tensor: Tensor | LazyTensor, numbers: Iterable[int]) -> Tensor:
     return torch.cat([read_rows(tensor, slice(number, number + 1)) for number in numbers])
 
 
+def row_slices(shape: tuple[int, ...]) -> Iterator[slice]:
+    """Yield runs of rows that cover a tensor of that shape, each small enough to read at once."""
+    count = rows_at_once(shape)
+    for first in range(0, shape[0], count):
+        yield slice(first, min(first + count, shape[0]))
+
+
 def row_blocks(tensor: Tensor | LazyTensor) -> Iterator[Tensor]:
     """Yield all rows, a bounded number at a time."""
-    length = tensor.shape[0]
-    count = rows_at_once(tensor.shape)
-    for first in range(0, length, count):
-        yield read_rows(tensor, slice(first, min(first + count, length)))
+    return (read_rows(tensor, rows) for rows in row_slices(tensor.shape))
+
+
+def copy_rows(tensor: Tensor | LazyTensor, into: Tensor) -> None:
+    """Copy a tensor into another of its shape, a bounded number of rows at a time."""
+    if isinstance(tensor, Tensor) or not tensor.shape:
+        into.copy_(read_whole(tensor))
+        return
+    for rows in row_slices(tensor.shape):
+        into[rows] = tensor.read(rows)
+
+
+def map_rows(
+    function: Callable[[Tensor], Tensor], tensor: Tensor | LazyTensor
+) -> Tensor | LazyTensor:
+    """Apply a function that keeps the shape and works on any run of rows, lazily if it can."""
+    if isinstance(tensor, Tensor) or not tensor.shape:
+        return function(read_whole(tensor))
+    return LazyTensor(tensor.shape, lambda rows: function(tensor.read(rows)))
 
 
 def decoded_lazily(held: Tensor | LazyTensor, encoding: Encoding) -> LazyTensor:

@@ -7,6 +7,7 @@ model's, and its `key` the files'.
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,7 +15,9 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from moe_train.loading.tensor_rows import read_rows, read_whole, row_slices
 from moe_train.patching import altered_copy
+from moe_train.records import LazyTensor
 
 Read = Callable[[str], Tensor]
 
@@ -100,17 +103,47 @@ class Conversions:
         tensor: Tensor = made[0] if isinstance(made, list) else made
         return tensor
 
-    def take_apart(self, read: Read) -> Iterator[tuple[str, Tensor]]:
-        """Yield each key that the model has a place for, with its tensor. `read` takes a name."""
+    def take_apart(
+        self, values: Callable[[str], Tensor | LazyTensor]
+    ) -> Iterator[tuple[str, Tensor | LazyTensor]]:
+        """Yield each key that the model has a place for, with its tensor. `values` takes a name.
+
+        Where the files keep a stack's experts apart, only a few of them are read at a time.
+        """
         for name, (names, converter, patterns) in self._conversions.items():
             if converter is None:
-                yield from ((key, read(name)) for key in patterns)
+                yield from ((key, values(name)) for key in patterns)
+            elif experts := self._keys_by_expert(name):
+                stack = values(name)
+                for rows in row_slices(stack.shape):
+                    keys = chain.from_iterable(experts[rows])
+                    yield from self._reverted(converter, {name: read_rows(stack, rows)}, keys)
             elif name == names[0]:
-                model = altered_copy(self.model, _weight_conversions=[converter])
-                pieces = loading.revert_weight_conversion(model, {n: read(n) for n in names})
-                # They differ from the keys only by a renaming, which keeps their order.
-                ordered = sorted(pieces, key=loading.dot_natural_key)
-                yield from zip(patterns, map(pieces.__getitem__, ordered), strict=True)
+                tensors = {each: read_whole(values(each)) for each in names}
+                yield from self._reverted(converter, tensors, patterns)
+
+    def _keys_by_expert(self, name: str) -> list[tuple[str, ...]]:
+        """Return each expert's keys, if the tensor is a stack that is made of them one by one."""
+        names, converter, patterns = self._conversions[name]
+        first, *others = converter.operations
+        is_stacked = type(first) is loading.MergeModulelist and first.dim == 0
+        keeps_experts = all(type(op) is loading.Concatenate and op.dim > 0 for op in others)
+        by_pattern: dict[str | None, list[str]] = {}
+        for key, pattern in patterns.items():
+            by_pattern.setdefault(pattern, []).append(key)
+        has_every_expert = {len(keys) for keys in by_pattern.values()} == {*self.shape_of(name)[:1]}
+        if not (len(names) == 1 and is_stacked and keeps_experts and has_every_expert):
+            return []
+        return list(zip(*by_pattern.values(), strict=True))
+
+    def _reverted(
+        self, converter: Any, tensors: dict[str, Tensor], keys: Iterable[str]
+    ) -> Iterator[tuple[str, Tensor]]:
+        model = altered_copy(self.model, _weight_conversions=[converter])
+        pieces = loading.revert_weight_conversion(model, tensors)
+        # They differ from the keys only by a renaming, which keeps their order.
+        ordered = [pieces[key] for key in sorted(pieces, key=loading.dot_natural_key)]
+        return zip(sorted(keys, key=loading.dot_natural_key), ordered, strict=True)
 
     def reloadable(self, name: str) -> str | None:
         """Return a key that loads as that name, if we find one. Some rules spoil the name."""

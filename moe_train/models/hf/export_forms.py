@@ -40,6 +40,11 @@ class ExportForm(NamedTuple):
     trained: PreTrainedConfig  # the config that it was trained with
     obstacle: str | None = None  # what transformers cannot express. The model then stays ours
 
+    def keeps(self, shape: torch.Size) -> bool:
+        """Return whether every weight of that shape is sure to be exported as it was trained."""
+        is_pretrained_stack = len(shape) == 3 and not isinstance(self.trained, RoutedConfig)
+        return is_pretrained_stack or self.config is self.trained
+
     def tensor(self, read: Read, name: str, shape: torch.Size) -> Tensor:
         """Return one of the export's tensors, made from those that `read` gives."""
         trained = self.trained
