@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from moe_train.checkpoint.manifest import DamagedCheckpoint, Slice, TensorEntry
-from moe_train.checkpoint.tensor_files import TensorFiles
+from moe_train.checkpoint.tensor_files import TensorFiles, UnreadableFile
 from moe_train.files import naming_file, usual_mode
 from moe_train.records import Shard
 
@@ -136,8 +135,8 @@ class SliceReader:
     def _read(self, file: str, key: str, start: int, stop: int) -> Tensor:
         try:
             values = self._files.read(self._folder / file, key, slice(start, stop))
-        except (OSError, SafetensorError) as error:
-            raise DamagedCheckpoint.at(self._folder, f"{file}: {error}") from error
+        except UnreadableFile as error:
+            raise DamagedCheckpoint.at(self._folder, str(error)) from error
         if values.shape != (stop - start,):
             raise DamagedCheckpoint.at(self._folder, f"{key} in {file} has the wrong length")
         return values

@@ -1,48 +1,172 @@
-"""Reads safetensors files without parsing a file's header again for each of its tensors."""
+"""Reads and maps the tensors in safetensors files. A file's header is parsed once."""
 
+import json
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
-from safetensors import safe_open
+import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-ALL = slice(None)
+from moe_train.errors import UserError
+from moe_train.mapped_files import MappedFile, Stamp
 
-# An open file is mapped into memory, and keeps every page that was read from it.
-_MAPPED_BYTES = 2**25
+ALL = slice(None)
+TORCH_DTYPES = {  # by safetensors' names
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+
+_LENGTH_BYTES = 8  # a file begins with the length of its header
+
+
+class UnreadableFile(UserError):
+    """A safetensors file that is damaged, or is no longer the one whose header was read."""
+
+
+class _File:
+    """A file as it was when its header was read. It is open only while it is being read."""
+
+    def __init__(self, path: Path, stamp: Stamp) -> None:
+        self.path = path
+        self._stamp = stamp
+        self._mapping: weakref.ref[MappedFile] | None = None
+
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        try:
+            with self.path.open("rb") as file:
+                self._check(file)
+                yield file
+                self._check(file)
+        except OSError as error:
+            raise UnreadableFile(f"cannot read {self.path} any more: {error.strerror}") from error
+
+    def _check(self, file: BinaryIO) -> None:
+        if Stamp.of(file.fileno()) != self._stamp:
+            raise UnreadableFile(f"{self.path} has changed since it was opened; start again")
+
+    def mapping(self) -> MappedFile:
+        mapping = self._mapping() if self._mapping else None
+        if mapping is None:
+            with self.opened() as file:
+                mapping = MappedFile(file)
+            self._mapping = weakref.ref(mapping)
+        return mapping
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it without its mapping, since another process must make its own."""
+        return type(self), (self.path, self._stamp)
+
+
+class StoredTensor(NamedTuple):
+    """Where a tensor lies in a file."""
+
+    file: _File
+    key: str
+    shape: list[int]
+    dtype: str  # as safetensors names it
+    offset: int  # of its first byte in the file
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        if self.dtype not in TORCH_DTYPES:
+            raise UserError(f"{self.path} has {self.key} in {self.dtype}, which cannot be read")
+        return TORCH_DTYPES[self.dtype]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.torch_dtype.itemsize
+
+    def viewed(self, shape: list[int], dtype: str | None = None) -> "StoredTensor":
+        """Return the same bytes as a tensor of another shape or dtype."""
+        other = StoredTensor(self.file, self.key, shape, dtype or self.dtype, self.offset)
+        if other.nbytes != self.nbytes:
+            raise ValueError(f"{self.key} is {self.shape}, which cannot be viewed as {shape}")
+        return other
+
+    def read(self, rows: slice = ALL) -> Tensor:
+        """Return a copy of it, or of a run of its first dimension. No page stays mapped."""
+        length, *row_shape = self.shape or [1]
+        start, stop, _ = rows.indices(length)
+        count = max(0, stop - start)
+        row_bytes = math.prod(row_shape) * self.torch_dtype.itemsize
+        raw = torch.empty(count * row_bytes, dtype=torch.uint8, device="cpu")
+        with self.file.opened() as file:
+            file.seek(self.offset + start * row_bytes)
+            file.readinto(raw.numpy())  # type: ignore[attr-defined]
+        return raw.view(self.torch_dtype).view([count, *row_shape] if self.shape else [])
+
+    def map(self) -> Tensor:
+        """Return it as a copy-on-write view of its file, or as a copy if it is misaligned."""
+        if self.offset % self.torch_dtype.itemsize or not self.numel:
+            return self.read()
+        return self.file.mapping().view(self.offset, self.numel, self.torch_dtype).view(self.shape)
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """Return a file's tensors by their keys, after making sure that it has all their bytes."""
+    try:
+        file = _File(path, Stamp.of(path))
+        with safe_open(path, "np"), file.opened() as stream:  # the library checks the header
+            length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+            entries = json.loads(stream.read(length))
+    except (OSError, SafetensorError) as error:
+        raise UnreadableFile(f"{path} is damaged ({error}); fetch it again") from error
+    entries.pop("__metadata__", None)
+    start = _LENGTH_BYTES + length
+    return {
+        key: StoredTensor(file, key, each["shape"], each["dtype"], start + each["data_offsets"][0])
+        for key, each in sorted(entries.items())
+    }
 
 
 class TensorFiles:
+    """Finds tensors by their file and key, and remembers each file's header."""
+
     def __init__(self) -> None:
-        self._open: dict[Path, Any] = {}
-        self._mapped: dict[Path, Any] = {}
-        self._bytes_read = 0
+        self._headers: dict[Path, dict[str, StoredTensor]] = {}
 
     def read(self, path: Path, key: str, rows: slice = ALL) -> Tensor:
-        """Read a tensor, or a run of its first dimension. No other result shares its memory."""
-        if path not in self._open:
-            self._open[path] = safe_open(path, "pt")
-        file = self._open[path]
-        tensor: Tensor = file.get_tensor(key) if rows == ALL else file.get_slice(key)[rows]
-        self._bytes_read += tensor.nbytes
-        if self._bytes_read <= _MAPPED_BYTES:
-            return tensor.clone()
-        self.close()
-        return tensor
+        return self._find(path, key).read(rows)
 
     def map(self, path: Path, key: str) -> Tensor:
-        """Return a tensor as a copy-on-write view of its file, which it keeps open."""
-        if path not in self._mapped:
-            self._mapped[path] = safe_open(path, "pt")
-        tensor: Tensor = self._mapped[path].get_tensor(key)
-        return tensor
+        return self._find(path, key).map()
+
+    def _find(self, path: Path, key: str) -> StoredTensor:
+        if path not in self._headers:
+            self._headers[path] = read_header(path)
+        if key not in self._headers[path]:
+            raise UnreadableFile(f"{path} lacks {key}")
+        return self._headers[path][key]
 
     def close(self) -> None:
-        """Let go of the files, so that deleting one frees its room. A later read reopens them."""
-        self._open.clear()
-        self._mapped.clear()
-        self._bytes_read = 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle it as a new one, since another process must open the files itself."""
-        return type(self), ()
+        """Forget the headers. A later read takes the files as they are then."""
+        self._headers.clear()

@@ -1,6 +1,5 @@
 """Loading holds a few rows or experts at a time."""
 
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -94,13 +93,3 @@ def test_files_are_opened_no_more_often_for_more_tensors(quick, monkeypatch):
     opening.reset_mock()
     moe_train.load_model(run.dir)
     assert opening.call_count == 1
-
-
-def test_a_file_is_let_go_once_much_has_been_read_and_no_read_changes_another(monkeypatch):
-    monkeypatch.setattr(tensor_files, "safe_open", opening := Mock(wraps=tensor_files.safe_open))
-    monkeypatch.setattr(tensor_files, "_MAPPED_BYTES", 100)
-    save_file({"ones": torch.ones(10)}, "file")  # 40 bytes
-    files = tensor_files.TensorFiles()
-    for _ in range(6):
-        assert files.read(Path("file"), "ones").add_(1).tolist() == [2] * 10
-    assert opening.call_count == 2
