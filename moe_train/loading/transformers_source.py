@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -26,9 +27,11 @@ from moe_train.config.tree import without
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored, sha256
+from moe_train.loading.files.arrangement import Arrangement, arrangement_of
 from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.files.lazy_tensors import lazy_tensor
 from moe_train.loading.files.model_files import ModelFiles, read_json
+from moe_train.loading.files.stated_encodings import stated_encodings
 from moe_train.loading.files.weight_files import READABLE_FORMATS, open_weights
 from moe_train.loading.original import write_original
 from moe_train.loading.source import ModelSource
@@ -40,6 +43,10 @@ from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
 from moe_train.records import LazyTensor
 from moe_train.trust import HOW_TO_TRUST, trusts_code
+from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Scattered
+
+logger = logging.getLogger(__name__)
 
 # Types that transformers lacks, though their `architectures` name one of its classes.
 _SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
@@ -67,7 +74,7 @@ class TransformersSource(ModelSource):
             wrapped: if not, a multimodal model is what `AutoModelForCausalLM` makes of it.
             dtype: in which to hold its frozen matrices, in place of the one that they have.
             fetch_weights: if not, and they are not in a folder here, take the config's word on
-                their dtype and on whether they are tied.
+                their dtype, on their encodings and on whether they are tied.
         """
         self.name = anchored(name)
         self.trusted = trusted or trusts_code()
@@ -175,7 +182,33 @@ class TransformersSource(ModelSource):
         self.check()
         if not self.conversions.keys_of(name):
             raise UserError(f"{self.name} lacks {name}")
+        if encoding := self.encoding(name):
+            return self._arrangements[name].held(encoding)
         return lazy_tensor(self.weights, self.conversions, name)
+
+    def encoding(self, name: str) -> Encoding | None:
+        return self._encodings.get(name)
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        self.check()
+        arrangement = self._arrangements.get(name)
+        return arrangement.mapped() if arrangement else None
+
+    @cached_property
+    def _arrangements(self) -> dict[str, Arrangement]:
+        """How each matrix or stack lies in the files, unless it must be converted."""
+        names = self.conversions.model.state_dict()
+        found = {name: arrangement_of(self.weights, self.conversions, name) for name in names}
+        return {name: arrangement for name, arrangement in found.items() if arrangement}
+
+    @cached_property
+    def _encodings(self) -> dict[str, Encoding]:
+        if not self.weights.method:
+            return {}
+        if not self._may_read_weights:
+            return stated_encodings(self.weights, self.outline)
+        found = {name: arrangement.encoding() for name, arrangement in self._arrangements.items()}
+        return {name: encoding for name, encoding in found.items() if encoding}
 
     def dtype(self) -> Precision:
         """Return the narrowest dtype that holds all of its matrices exactly."""
@@ -220,13 +253,23 @@ class TransformersSource(ModelSource):
     def check(self) -> None:
         if self._is_checked:
             return
-        for name, needed in own_tensors(self.conversions.model).items():
+        tensors = own_tensors(self.conversions.model)
+        for name, needed in tensors.items():
             if needed.is_floating_point():
                 self._refuse_codes(name)
-            shape = self._assembled_shape(name)
+            shape = needed.shape if name in self._arrangements else self._assembled_shape(name)
             if shape != needed.shape:
                 raise self._misfit(name, f"has {name} as {list(shape)}, not {list(needed.shape)}")
+        if decoded := [name for name in tensors if self._must_be_decoded(name)]:
+            logger.info(
+                "%s: dequantising %d weights, such as %s, whose layout the ops cannot read",
+                *(self.name, len(decoded), decoded[0]),
+            )
         self._is_checked = True
+
+    def _must_be_decoded(self, name: str) -> bool:
+        keys = self.conversions.keys_of(name)
+        return not self.encoding(name) and any(map(self.weights.is_quantized, keys))
 
     def _refuse_codes(self, name: str) -> None:
         """Refuse quantised values that no format has claimed, which would be taken for weights."""

@@ -1,79 +1,79 @@
 """FP8 with a scale for each block, as DeepSeek has it, or each matrix. Experts may be in FP4."""
 
 import math
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
 from transformers import FineGrainedFP8Config
+from transformers.quantizers.quantizers_utils import should_convert_module
 
-from moe_train.loading.files.stored import Packed, StoredTensors
+from moe_train.checkpoint.tensor_files import StoredTensor
+from moe_train.loading.quantized.method import Headers, QuantMethod, kind_of_scales, uncovered
+from moe_train.loading.quantized.packed import Packed
+from moe_train_kernels.formats import MXFP4, Format
 
-_PER_BYTE = {"F8_E4M3": 1, "F8_E5M2": 1, "I8": 2}  # I8 holds two FP4 codes
+_CODES = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "I8": "e2m1"}
 _OF_ACTIVATIONS = ("activation_scale", "qscale_act", "input_scale", "output_scale")
+_USUAL_BLOCK = 128, 128
 
 
-def find_fp8(stored: StoredTensors, settings: dict[str, Any]) -> dict[str, Packed]:
-    declared = FineGrainedFP8Config(weight_block_size=settings.get("weight_block_size"))
-    packed = {}
-    for key, (_, shape, dtype) in stored.items():
-        if dtype not in _PER_BYTE and f"{key}_scale_inv" not in stored:
-            continue
+class Fp8(QuantMethod):
+    def __init__(self, settings: dict[str, Any], precision: str) -> None:
+        super().__init__(settings, precision)
+        self._settings = settings
+        checked = FineGrainedFP8Config(weight_block_size=settings.get("weight_block_size"))
+        self._stated_block = checked.weight_block_size
+
+    def find(self, headers: Headers) -> dict[str, Packed]:
+        return {
+            key: self._packed(headers, key)
+            for key, stored in headers.items()
+            if stored.dtype in _CODES or f"{key}_scale_inv" in headers
+        }
+
+    def _packed(self, headers: Headers, key: str) -> Packed:
+        codes = headers[key]
         module = key.removesuffix(".weight")
         names = f"{key}_scale_inv", f"{key}_scale", f"{module}.scale", f"{module}.qscale_weight"
-        if (scale := next((name for name in names if name in stored), None)) is None:
+        if (scales := next((headers[name] for name in names if name in headers), None)) is None:
             raise ValueError(f"{names[0]} is missing")
-        if dtype not in _PER_BYTE or len(shape) < 2:
+        if codes.dtype not in _CODES or len(codes.shape) < 2:
             raise ValueError(f"{key} has scales, but is no matrix of 8-bit codes")
-        shape = [*shape[:-1], shape[-1] * _PER_BYTE[dtype]]
-        block = _block(key, shape, stored[scale].shape, declared.weight_block_size or (128, 128))
+        kind = _CODES[codes.dtype]
+        size = [*codes.shape[:-1], codes.shape[-1] * (2 if kind == MXFP4.codes else 1)]
+        rows, columns = self._block(codes, size, scales)
+        format = self._format(kind, kind_of_scales(scales), columns)
         unused = [f"{key}_activation_scale", *(f"{module}.{end}" for end in _OF_ACTIVATIONS)]
-        keys = [key, scale, *(name for name in unused if name in stored)]
-        packed[key] = Packed(shape, keys, partial(_read, stored, key, scale, block))
-    return packed
+        extras = [name for name in unused if name in headers]
+        return Packed(format, size, codes, scales, rows_per_scale=rows, extras=extras)
 
+    def _block(self, codes: StoredTensor, size: list[int], scales: StoredTensor) -> tuple[int, int]:
+        """Return the rows and columns that share a scale. Only the stated block may be cut short.
 
-def _block(key: str, shape: list[int], scales: list[int], declared: tuple[int, ...]) -> list[int]:
-    """Return the size of the blocks that share a scale. Only the declared size may be cut short."""
-    stack = shape[:-2]
-    sizes = shape[-2:]
-    if scales in ([], [1], stack):
-        return sizes
-    grid = scales[-2:]
-    if scales[:-2] == stack and len(grid) == 2 and all(grid):
-        if grid == [math.ceil(n / size) for n, size in zip(sizes, declared, strict=True)]:
-            return list(declared)
-        if not any(n % count for n, count in zip(sizes, grid, strict=True)):
-            return [n // count for n, count in zip(sizes, grid, strict=True)]
-    raise ValueError(f"{key} is {shape}, which scales of {scales} do not cover")
+        No columns stand for all of them, as in a `Format`.
+        """
+        *stack, height, width = size
+        if scales.shape in ([], [1], stack):
+            return height, 0
+        rows, columns = self._stated_block or _USUAL_BLOCK
+        if scales.shape == [*stack, math.ceil(height / rows), math.ceil(width / columns)]:
+            return rows, columns
+        if len(scales.shape) == len(size) and scales.shape[:-2] == stack and scales.numel:
+            down, across = scales.shape[-2:]
+            if not (height % down or width % across):
+                return height // down, width // across if across > 1 else 0
+        raise uncovered(codes, size, scales)
 
+    def _format(self, codes: str, scales: str, group: int) -> Format:
+        is_exact = scales == "e8m0"  # in bf16 too, so there is nothing to round
+        return Format(codes, scales, group, rounding="fp32" if is_exact else self.precision)
 
-def _read(stored: StoredTensors, key: str, scale: str, block: list[int], rows: slice) -> Tensor:
-    _, (*stack, height, _), dtype = stored[key]
-    scales = stored.read(scale)
-    scales = scales.float() if scales.is_floating_point() else scales  # bytes are exponents
-    if scales.ndim < len(stack) + 2:  # one for each matrix
-        scales = scales.squeeze().expand(stack)[..., None, None]
-    if stack:
-        return _expand(stored.read(key, rows), scales[rows], block, _PER_BYTE[dtype])
-    start, stop, _ = rows.indices(height)
-    first = start // block[0]
-    last = math.ceil(stop / block[0])
-    top = first * block[0]
-    codes = stored.read(key, slice(top, stop))
-    return _expand(codes, scales[first:last], block, _PER_BYTE[dtype])[start - top :]
-
-
-def _expand(codes: Tensor, scales: Tensor, block: list[int], per_byte: int) -> Tensor:
-    """Dequantise the codes. transformers needs whole blocks, so those at the edges are padded."""
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-
-    height, width = codes.shape[-2:]
-    right = scales.shape[-1] * block[1] // per_byte - width
-    below = scales.shape[-2] * block[0] - height
-    codes = pad(codes.view(torch.uint8), (0, right, 0, below)).view(codes.dtype)
-    tensors = {"weight": codes, "weight_scale_inv": scales}
-    whole: Tensor = Fp8Dequantize(None).convert(tensors)["weight"]
-    return whole[..., :height, : width * per_byte]
+    def stated_format(self, module: str, is_expert: bool) -> Format | None:
+        settings = self._settings
+        skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers")
+        if not should_convert_module(module, skipped):
+            return None
+        has_fp4 = settings.get("expert_dtype") == "fp4"
+        if has_fp4 and is_expert:
+            return MXFP4
+        scales = "e8m0" if has_fp4 or self.name == "mxfp8" else "fp32"
+        return self._format("e4m3", scales, self._stated_block[1] if self._stated_block else 0)

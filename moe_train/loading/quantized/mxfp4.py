@@ -1,33 +1,28 @@
 """MXFP4 as gpt-oss publishes it: a layer's experts in one tensor of codes and one of scales."""
 
-from functools import partial
-from typing import Any
-
-from torch import Tensor
-
-from moe_train.loading.files.stored import Packed, StoredTensors
+from moe_train.loading.quantized.method import Headers, QuantMethod, required, uncovered
+from moe_train.loading.quantized.packed import Packed
+from moe_train_kernels.formats import MXFP4, Format
 
 
-def find_mxfp4(stored: StoredTensors, settings: dict[str, Any]) -> dict[str, Packed]:
-    packed = {}
-    for name in (key.removesuffix("_blocks") for key in stored if key.endswith("_blocks")):
-        codes, scales = keys = [f"{name}_blocks", f"{name}_scales"]
-        if scales not in stored:
-            raise ValueError(f"{scales} is missing")
-        shape = stored[codes].shape
-        if len(shape) != 4 or shape[:-1] != stored[scales].shape:
-            raise ValueError(
-                f"{codes} is {shape}, which scales of {stored[scales].shape} do not cover"
-            )
-        experts, outputs, blocks, block_bytes = shape
-        shape = [experts, 2 * blocks * block_bytes, outputs]
-        packed[name] = Packed(shape, keys, partial(_read, stored, keys))
-    return packed
+class Mxfp4(QuantMethod):
+    is_flipped = True
 
+    def find(self, headers: Headers) -> dict[str, Packed]:
+        keys = [key.removesuffix("_blocks") for key in headers if key.endswith("_blocks")]
+        return {key: self._packed(headers, key) for key in keys}
 
-def _read(stored: StoredTensors, keys: list[str], experts: slice) -> Tensor:
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+    def _packed(self, headers: Headers, key: str) -> Packed:
+        codes = headers[f"{key}_blocks"]
+        scales = required(headers, f"{key}_scales")
+        if len(scales.shape) != 3 or codes.shape != [*scales.shape, MXFP4.group // MXFP4.per_byte]:
+            raise uncovered(codes, codes.shape, scales)
+        for part in (codes, scales):
+            if part.torch_dtype.itemsize != 1:
+                raise ValueError(f"{part.key} is in {part.dtype}, and not in bytes")
+        experts, outputs, groups = scales.shape
+        size = [experts, outputs, groups * MXFP4.group]
+        return Packed(MXFP4, size, codes, scales, is_flipped=self.is_flipped)
 
-    # In bf16, which holds every value exactly.
-    stack: Tensor = convert_moe_packed_tensors(*(stored.read(key, experts) for key in keys))
-    return stack
+    def stated_format(self, module: str, is_expert: bool) -> Format | None:
+        return MXFP4 if is_expert else None
