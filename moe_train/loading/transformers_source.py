@@ -187,7 +187,10 @@ class TransformersSource(ModelSource):
         return lazy_tensor(self.weights, self.conversions, name)
 
     def encoding(self, name: str) -> Encoding | None:
-        return self._encodings.get(name)
+        if not self.weights.method:
+            return None
+        has_files = self._may_read_weights or self._is_checked
+        return (self._encodings if has_files else self._stated_encodings).get(name)
 
     def mapped(self, name: str) -> Tensor | Scattered | None:
         self.check()
@@ -203,12 +206,12 @@ class TransformersSource(ModelSource):
 
     @cached_property
     def _encodings(self) -> dict[str, Encoding]:
-        if not self.weights.method:
-            return {}
-        if not self._may_read_weights:
-            return stated_encodings(self.weights, self.outline)
         found = {name: arrangement.encoding() for name, arrangement in self._arrangements.items()}
         return {name: encoding for name, encoding in found.items() if encoding}
+
+    @cached_property
+    def _stated_encodings(self) -> dict[str, Encoding]:
+        return stated_encodings(self.weights, self.outline)
 
     def dtype(self) -> Precision:
         """Return the narrowest dtype that holds all of its matrices exactly."""
@@ -269,7 +272,7 @@ class TransformersSource(ModelSource):
 
     def _must_be_decoded(self, name: str) -> bool:
         keys = self.conversions.keys_of(name)
-        return not self.encoding(name) and any(map(self.weights.is_quantized, keys))
+        return name not in self._encodings and any(map(self.weights.is_quantized, keys))
 
     def _refuse_codes(self, name: str) -> None:
         """Refuse quantised values that no format has claimed, which would be taken for weights."""

@@ -1,7 +1,6 @@
 """Quantised checkpoints, against what transformers makes of the same files."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -21,38 +20,9 @@ from moe_train_kernels.quantization import FORMATS, expand, quantize
 from tests.support import quantized
 from tests.support.families import MOE, SIZES, assert_same_logits, logits_of, saved, stock
 from tests.support.layouts import sampled
+from tests.support.published import PUBLISHED, dequantized, in_fp32, published
 
-PUBLISHED = {
-    "fp8": (quantized.as_fp8, "qwen3_moe"),
-    "mxfp4": (quantized.as_mxfp4, "gpt_oss"),
-    "int4": (quantized.as_int4, "glm4_moe"),
-    "fp8_fp4": (quantized.as_fp8_with_fp4_experts, "qwen3_moe"),
-    "mxfp8": (quantized.as_mxfp8, "qwen3_moe"),
-}
 LORA = "train.lora.rank=2", "optim.lr=0.02", "train.steps=2", "train.precision=fp32"
-
-
-def published(form, dtype=torch.bfloat16):
-    write, family = PUBLISHED[form]
-    folder = Path(os.environ["MOE_TRAIN_CACHE"], "quantized", f"{form}-{dtype}")
-    return folder if folder.exists() else write(saved(family, dtype, wide=True), folder)
-
-
-def dequantized(folder):
-    """By transformers alone, into the config's dtype, and then widened."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    config.quantization_config["dequantize"] = True
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, config=config, experts_implementation="eager", output_loading_info=True
-    )
-    assert not report["missing_keys"]
-    return in_fp32(model)
-
-
-def in_fp32(model):
-    for parameter in model.parameters():  # `float` is refused for a model that was quantised
-        parameter.data = parameter.data.float()
-    return model
 
 
 def loaded(folder):
@@ -284,11 +254,12 @@ def test_files_that_cannot_be_read_are_refused_with_the_cause(form, changes, cau
         loaded(changed(form, **changes))
 
 
-def test_only_the_weights_need_the_compressed_extra(monkeypatch):
+def test_only_layouts_that_no_format_describes_need_the_compressed_extra(monkeypatch):
+    usual, unusual = published("int4"), published("int3")
     monkeypatch.setitem(sys.modules, "compressed_tensors", None)
-    files = TransformersSource(str(published("int4")))
+    assert logits_of(loaded(usual)).isfinite().all()
     with pytest.raises(UserError, match=r"^this needs the compressed extra"):
-        files.check()
+        loaded(unusual)
 
 
 def with_one_scale_a_matrix(settings):

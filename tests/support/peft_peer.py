@@ -20,7 +20,8 @@ from moe_train.training.request import read_request
 
 
 class Peer:
-    def __init__(self, *overrides, experts="eager"):
+    def __init__(self, *overrides, experts="eager", base=None):
+        """`base` is the transformers model, if it is not to be loaded from `model.pretrained`."""
         self.plan = resolve(read_request(None, overrides))
         self.config = self.plan.config
         self.batches = CorpusBatches(self.plan.workload, self.plan.corpus.train)
@@ -34,7 +35,7 @@ class Peer:
         self._names = peft_names(adapters)
         start = self.as_peft(start)
 
-        base = AutoModelForCausalLM.from_pretrained(
+        base = base or AutoModelForCausalLM.from_pretrained(
             self.config.model.pretrained,
             dtype=DTYPES[self.config.train.precision],
             experts_implementation=experts,

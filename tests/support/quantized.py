@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 MATRICES = r"layers\..*proj.*\.weight$"
 EXPERTS = r"\.experts\.\d+\..*weight$"
+PROJECTIONS = r"layers\..*(proj|put_linear)\.weight$"  # with Granite's stacks
 
 
 def rewritten(source, folder, pattern, pack, settings):
@@ -119,3 +120,86 @@ def as_int4(source, folder):
         "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj"],
     }
     return rewritten(source, folder, EXPERTS, pack, settings)
+
+
+def as_compressed(source, folder, scheme, pattern=PROJECTIONS, **changes):
+    """By compressed-tensors' own code, in a preset scheme whose weights have those changes.
+
+    A whole stack, such as Granite's, is compressed expert by expert, and its parts are stacked.
+    """
+    import compressed_tensors as library
+    from compressed_tensors.compressors.format import infer_module_format
+
+    scheme = library.quantization.preset_name_to_scheme(scheme, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=changes)
+    form = infer_module_format(torch.nn.Linear, scheme).value
+    compressor = library.BaseCompressor.get_value_from_registry(form)
+
+    def pack(key, weight):
+        matrices = weight.view(-1, *weight.shape[-2:])
+        experts = [
+            compressor.compress(_observed(each, scheme.weights), scheme) for each in matrices
+        ]
+        parts = {name: torch.stack([each[name] for each in experts]) for name in experts[0]}
+        parts = parts if weight.ndim == 3 else experts[0]
+        if "weight_shape" in parts:
+            parts["weight_shape"] = torch.tensor(weight.shape)
+        return {key.removesuffix("weight") + name: part for name, part in parts.items()}
+
+    settings = library.QuantizationConfig(
+        config_groups={"group_0": scheme},
+        format=form,
+        quantization_status="compressed",
+        ignore=["lm_head"],
+    )
+    return rewritten(source, folder, pattern, pack, json.loads(settings.model_dump_json()))
+
+
+def _observed(matrix, arguments):
+    """The matrix with the scales that its extremes give, as llm-compressor finds them."""
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    height, width = matrix.shape
+    rows = height if arguments.strategy == "tensor" else 1
+    block = arguments.block_structure or (rows, arguments.group_size or width)
+    least, most = (
+        sign * torch.nn.functional.max_pool2d(sign * matrix[None], block, ceil_mode=True)[0]
+        for sign in (-1, 1)
+    )
+    parts = {"weight": matrix}
+    if arguments.strategy == "tensor_group":
+        parts["weight_global_scale"] = generate_gparam(matrix.min(), matrix.max())
+    if arguments.strategy == "tensor":
+        least, most = least.view(1), most.view(1)
+    scales, zeros = calculate_qparams(least, most, arguments, parts.get("weight_global_scale"))
+    return parts | {"weight_scale": scales, "weight_zero_point": zeros}
+
+
+def decompressed(source, folder):
+    """A plain copy of what `as_compressed` wrote, again by the library's own code."""
+    import compressed_tensors as library
+
+    settings = json.loads(Path(source, "config.json").read_text())["quantization_config"]
+    settings = library.QuantizationConfig.model_validate(settings)
+    [scheme] = settings.config_groups.values()
+    compressor = library.BaseCompressor.get_value_from_registry(settings.format)
+    stored = {}
+    for path in Path(source).glob("*.safetensors"):
+        stored |= load_file(path)
+
+    def unpack(key, scales):
+        module, _, name = key.rpartition(".")
+        if name != "weight_scale":
+            return {} if f"{module}.weight_scale" in stored else {key: scales}
+        names = compressor.compression_param_names(scheme)
+        parts = {name: stored[f"{module}.{name}"] for name in names if name.startswith("weight")}
+        if parts.get("weight_packed", parts.get("weight")).ndim == 2:
+            return {f"{module}.weight": compressor.decompress(parts, scheme)["weight"]}
+        experts = [
+            {name: x[1:] if name == "weight_shape" else x[expert] for name, x in parts.items()}
+            for expert in range(len(scales))
+        ]
+        weights = [compressor.decompress(each, scheme)["weight"] for each in experts]
+        return {f"{module}.weight": torch.stack(weights)}
+
+    return rewritten(source, folder, "", unpack, None)

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.core_model_loading import Concatenate, Transpose
 
 from moe_train.loading.files.conversions import Conversions
-from moe_train.loading.files.lazy_tensors import is_stacking, keys_by_pattern, operations_of
+from moe_train.loading.files.lazy_tensors import operations_of
 from moe_train.loading.files.weight_files import WeightFiles
 from moe_train.records import LazyTensor
 from moe_train_kernels.formats import Encoded, Encoding
@@ -100,12 +100,12 @@ def arrangement_of(weights: WeightFiles, conversions: Conversions, name: str) ->
     shape = conversions.shape_of(name) if conversions.keys_of(name) else ()
     if len(shape) not in (2, 3):
         return None
-    operations = operations_of(weights, conversions, name)
-    is_by_expert = is_stacking(operations)
-    operations = operations[is_by_expert:]
+    conversion = conversions.conversion_of(name)
+    is_by_expert = conversion.is_stacked
+    operations = operations_of(weights, conversions, name)[is_by_expert:]
     is_transposed = len(operations) == 1 and _transposes(operations[0], len(shape))
     is_joined = len(operations) == 1 and _joins_rows(operations[0], len(shape))
-    columns = keys_by_pattern(conversions.conversion_of(name))
+    columns = conversion.keys_by_pattern()
     if (operations and not (is_transposed or is_joined)) or (len(columns) > 1 and not is_joined):
         return None
     if {len(column) for column in columns} != {shape[0] if is_by_expert else 1}:

@@ -29,6 +29,23 @@ class Conversion(NamedTuple):
     converter: Any  # None for a tensor that is stored as it is
     patterns: dict[str, str | None]  # the one that each key has matched
 
+    @property
+    def is_stacked(self) -> bool:
+        """Whether it begins by stacking the experts' tensors."""
+        first = self.converter.operations[0] if self.converter else None
+        return type(first) is loading.MergeModulelist and first.dim == 0
+
+    def keys_by_pattern(self) -> list[list[str]]:
+        """Group the keys by the pattern that they matched, in the order in which they are joined.
+
+        Each group is in the experts' order.
+        """
+        patterns = self.converter.source_patterns if self.converter else [None]
+        groups: dict[str | None, list[str]] = {pattern: [] for pattern in patterns}
+        for key, pattern in self.patterns.items():
+            groups[pattern].append(key)
+        return [keys for keys in groups.values() if keys]
+
 
 class Conversions:
     """Matches the keys in a model's files with the tensors of that model."""
@@ -124,17 +141,14 @@ class Conversions:
 
     def _keys_by_expert(self, name: str) -> list[tuple[str, ...]]:
         """Return each expert's keys, if the tensor is a stack that is made of them one by one."""
-        names, converter, patterns = self._conversions[name]
-        first, *others = converter.operations
-        is_stacked = type(first) is loading.MergeModulelist and first.dim == 0
+        conversion = self._conversions[name]
+        others = conversion.converter.operations[1:]
         keeps_experts = all(type(op) is loading.Concatenate and op.dim > 0 for op in others)
-        by_pattern: dict[str | None, list[str]] = {}
-        for key, pattern in patterns.items():
-            by_pattern.setdefault(pattern, []).append(key)
-        has_every_expert = {len(keys) for keys in by_pattern.values()} == {*self.shape_of(name)[:1]}
-        if not (len(names) == 1 and is_stacked and keeps_experts and has_every_expert):
+        if not (len(conversion.names) == 1 and conversion.is_stacked and keeps_experts):
             return []
-        return list(zip(*by_pattern.values(), strict=True))
+        by_pattern = conversion.keys_by_pattern()
+        has_every_expert = {len(keys) for keys in by_pattern} == {*self.shape_of(name)[:1]}
+        return list(zip(*by_pattern, strict=True)) if has_every_expert else []
 
     def _reverted(
         self, converter: Any, tensors: dict[str, Tensor], keys: Iterable[str]

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, Transpose
+from transformers.core_model_loading import Chunk, Concatenate, Transpose
 
-from moe_train.loading.files.conversions import Conversion, Conversions
+from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.files.weight_files import WeightFiles
 from moe_train.records import LazyTensor
 
@@ -18,10 +18,10 @@ def lazy_tensor(weights: WeightFiles, conversions: Conversions, name: str) -> Te
     shape = conversions.shape_of(name)
     assemble: Callable[..., Tensor] = partial(conversions.assemble, name)
     operations = operations_of(weights, conversions, name)
-    is_stacked = is_stacking(operations)
+    is_stacked = conversion.is_stacked
     if len(shape) < 2 or not all(_keeps_rows(op, len(shape)) for op in operations[is_stacked:]):
         return assemble(weights.read)
-    by_pattern = keys_by_pattern(conversion)
+    by_pattern = conversion.keys_by_pattern()
     if is_stacked and {len(keys) for keys in by_pattern} == {shape[0]}:
 
         def read_experts(rows: slice) -> Tensor:
@@ -45,23 +45,6 @@ def operations_of(weights: WeightFiles, conversions: Conversions, name: str) -> 
         is_as_stored = stored_shape == conversions.shape_of(name)
         return [] if is_as_stored else [Transpose(operations[0].dim0, operations[0].dim1)]
     return operations
-
-
-def is_stacking(operations: list[Any]) -> bool:
-    """Return whether the first of the operations stacks the experts' tensors."""
-    return any(type(op) is MergeModulelist and op.dim == 0 for op in operations[:1])
-
-
-def keys_by_pattern(conversion: Conversion) -> list[list[str]]:
-    """Group the keys by the pattern that they matched, in the order in which they are joined.
-
-    Each group is in the experts' order.
-    """
-    patterns = conversion.converter.source_patterns if conversion.converter else [None]
-    groups: dict[str | None, list[str]] = {pattern: [] for pattern in patterns}
-    for key, pattern in conversion.patterns.items():
-        groups[pattern].append(key)
-    return [keys for keys in groups.values() if keys]
 
 
 def _keeps_rows(operation: Any, ndim: int) -> bool:

@@ -1,4 +1,4 @@
-"""Tells from config.json alone how a model's weights are quantised, for a plan that has no files."""
+"""Tells from config.json alone how a model's weights are quantised, for a plan."""
 
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
