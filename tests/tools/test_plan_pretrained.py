@@ -13,7 +13,7 @@ from huggingface_hub import constants
 import moe_train
 from moe_train import UserError
 from moe_train.cli import main
-from moe_train.tools.plan import fit
+from moe_train.memory import device
 from tests.support.families import saved
 
 # Two of Mixtral-8x7B's layers.
@@ -89,7 +89,7 @@ def test_but_not_where_gradient_accumulation_would_take_more():
 
 
 def test_cpu_ranks_share_the_machine(monkeypatch):
-    monkeypatch.setattr(fit, "usable_memory", lambda: 2e9)
+    monkeypatch.setattr(device, "usable_memory", lambda: 2e9)
     fits = moe_train.plan(ranks=4).fits  # a process alone takes 0.6 GB
     assert (fits["single"].verdict, fits["zero3"].verdict) == ("fits", "no")
 
