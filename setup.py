@@ -5,7 +5,6 @@ from setuptools import find_packages, setup
 TRITON = ["triton>=3.6; platform_system == 'Linux'"]
 # models/finetune/lora.py builds on peft's layer classes, which change between minor versions.
 LORA = ["peft>=0.22,<0.23"]
-QUANTIZE = ["bitsandbytes>=0.51"]
 COMPRESSED = ["compressed-tensors>=0.21"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
 SEARCH = ["optuna>=5"]
@@ -65,17 +64,16 @@ setup(
         "flash": ["flash-attn>=2.8"],
         "triton": TRITON,
         "lora": LORA,
-        "quantize": [*LORA, *QUANTIZE],
         "compressed": COMPRESSED,
         "eval": EVAL,
         "search": SEARCH,
         "onnx": ONNX,
         "gguf": GGUF,
-        "all": [*TRITON, *LORA, *QUANTIZE, *COMPRESSED, *EVAL, *SEARCH, *ONNX, *GGUF],
+        "all": [*TRITON, *LORA, *COMPRESSED, *EVAL, *SEARCH, *ONNX, *GGUF],
         "dev": [
             *TRITON,
             *LORA,
-            *QUANTIZE,
+            "bitsandbytes>=0.51",  # nf4 and int8 are tested against it
             *COMPRESSED,
             *EVAL,
             *SEARCH,

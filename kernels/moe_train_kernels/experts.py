@@ -24,7 +24,6 @@ from moe_train_kernels.experts_arguments import (
 from moe_train_kernels.formats import Encoding
 from moe_train_kernels.matrices import Quantized, Weight, borrowed, decoded, encoding_of
 from moe_train_kernels.precision import on_device_of, product_dtype
-from moe_train_kernels.quantization import wrapped
 from moe_train_kernels.selection import choose_backend, load_backend
 from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
@@ -67,7 +66,6 @@ def swiglu_experts(
             transposed, the two matrices are, and their factors are not.
         biases: [E, 2n] and [E, d], if the variant is biased.
     """
-    gate_up_proj, down_proj = wrapped(gate_up_proj), wrapped(down_proj)
     first, second = (upright_shape(matrix, variant) for matrix in (gate_up_proj, down_proj))
     check_shapes(hidden, indices, weights, first, second, variant)
     given = hidden, indices, weights, gate_up_proj, down_proj, *(biases or ())

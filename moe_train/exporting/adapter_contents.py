@@ -78,7 +78,7 @@ def _is_unchanged(run: RunSource, base: TransformersSource, name: str) -> bool:
     if published.shape != stored.shape:
         return False
     # If a weight has been expanded and quantised anew, a scale may have moved in its last place.
-    slack = 1e-6 if run.quantize else 0
+    slack = 1e-6 if run.encoding(name) else 0
     return torch.allclose(stored.float(), run.rounded(name, published).float(), rtol=slack, atol=0)
 
 

@@ -20,6 +20,7 @@ from moe_train.loading.placement import OnDevice
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transforms import Recipe, transformed_model
 from moe_train.loading.views import AllModalities
+from moe_train.models.held_weights import encodings, supplied
 from moe_train.models.moe.experts import INITIAL
 from moe_train.patching import attach
 from moe_train.records import DTYPES
@@ -78,8 +79,11 @@ def load_tokenizer(run: PathName, *, revision: str | None = None) -> PreTrainedT
 
 
 def _merges_at_no_cost(source: ModelSource) -> bool:
-    is_in_fp32 = source.dtype() == "fp32" and not source.quantize
-    return bool(source.checkpoint and source.added and is_in_fp32)
+    return bool(source.checkpoint and source.added and _is_in_fp32(source))
+
+
+def _is_in_fp32(source: ModelSource) -> bool:
+    return source.dtype() == "fp32" and not source.is_quantized
 
 
 def _tokenizer_now(source: ModelSource) -> PreTrainedTokenizerBase | UserError:
@@ -116,7 +120,7 @@ def _unfreeze_trained(model: PreTrainedModel, source: ModelSource) -> None:
     elif source.added:
         trained = {name for name in source.added if not name.endswith(INITIAL)}
     else:
-        trained = _trainable_names(source.outline) if source.dtype() == "fp32" else set()
+        trained = _trainable_names(source.outline) if _is_in_fp32(source) else set()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in trained)
 
@@ -131,11 +135,12 @@ def _needs_merging(model: PreTrainedModel, source: ModelSource) -> bool:
     It gives a folder one dtype, and beside frozen weights in 16 bits would round the trained ones.
     """
     is_mixed = len({parameter.dtype for parameter in model.parameters()}) > 1
-    return bool(source.added or source.quantize or (source.checkpoint and is_mixed))
+    has_stand_ins = encodings(model) or supplied(model)
+    return bool(source.added or has_stand_ins or (source.checkpoint and is_mixed))
 
 
 def _merge_on_saving(model: PreTrainedModel, record: LoadRecord) -> None:
-    """Make `save_pretrained` write a plain model in fp32, from the weights as they are then."""
+    """Make `save_pretrained` write a plain model, from the weights as they are then, exactly."""
 
     def save_merged(
         model: PreTrainedModel,
@@ -152,7 +157,8 @@ def _merge_on_saving(model: PreTrainedModel, record: LoadRecord) -> None:
         source = LoadedSource(model, record)
         if state_dict is not None:  # which a trainer has gathered from its ranks
             source.state_dict = state_dict
-        materialize(source, plain=True).save_pretrained(save_directory, *args, **options)
+        plain = materialize(source, DTYPES[source.dtype()], plain=True)
+        plain.save_pretrained(save_directory, *args, **options)
 
     def refuse_merged(_: nn.Module, state_dict: Mapping[str, Tensor], *__: object) -> None:
         added = record.source.added

@@ -18,9 +18,13 @@ from moe_train.errors import UserError
 from moe_train.loading.opening import open_source
 from moe_train.loading.source import ModelSource
 from moe_train.models.architectures import architecture_of
+from moe_train.models.components import working_dtype
 from moe_train.models.finetune.token_rows import TOKENS, is_rows
+from moe_train.models.held_weights import decode_weights, encodings, supplied
 from moe_train.models.initial_weights import plain_name
 from moe_train.models.isolation import text_model_in
+from moe_train.records import LazyTensor
+from moe_train_kernels.formats import Encoding
 
 AnyModel = PathName | nn.Module
 
@@ -57,7 +61,6 @@ class LoadedSource(ModelSource):
         if record and not record.is_merged:
             self.added = record.source.added
             self.lora = record.source.lora
-            self.quantize = record.source.quantize
             self.is_taken_for_dense = record.source.is_taken_for_dense
 
     @cached_property
@@ -68,17 +71,33 @@ class LoadedSource(ModelSource):
     def _tensors(self) -> dict[str, Tensor]:
         return {plain_name(name): tensor for name, tensor in self.state_dict.items()}
 
-    def tensor(self, name: str) -> Tensor:
-        return self._tensors[name]
+    @cached_property
+    def _encodings(self) -> dict[str, Encoding]:
+        return {plain_name(name): encoding for name, encoding in encodings(self.model).items()}
+
+    @cached_property
+    def _supplied(self) -> set[str]:
+        return set(map(plain_name, supplied(self.model)))
+
+    def tensor(self, name: str) -> Tensor | LazyTensor:
+        if name not in self._supplied:
+            return self._tensors[name]
+        assert self.record is not None  # only `load_model` offloads, and only what is frozen
+        return self.record.source.stored(name)
+
+    def encoding(self, name: str) -> Encoding | None:
+        return self._encodings.get(name)
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        return self._tensors[name].dtype
+        return working_dtype(self.model) if self.encoding(name) else self._tensors[name].dtype
 
     def dtype(self) -> Precision:
-        """Return bf16 if that holds all of the model exactly, and else fp32."""
+        """Return bf16 if that holds all of the model just as it computes, and else fp32."""
+        if self.added or (self._encodings and working_dtype(self.model) != torch.bfloat16):
+            return "fp32"
         tensors = (tensor for tensor in self._tensors.values() if tensor.is_floating_point())
         is_exact = all(tensor.bfloat16().to(tensor).equal(tensor) for tensor in tensors)
-        return "bf16" if is_exact and not (self.added or self.quantize) else "fp32"
+        return "bf16" if is_exact else "fp32"
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if self._tokenizer is not None:
@@ -121,12 +140,16 @@ class PeftModelSource(LoadedSource):
             raise UserError("peft's prompt tuning is not supported; give a model with LoRA")
         super().__init__(wrapper.get_base_model(), record, tokenizer)
         self._wrapper = wrapper
+        self._encodings = {}
+        self._supplied = set()
 
     @cached_property
     def state_dict(self) -> Mapping[str, Tensor]:
         if self._wrapper.get_model_status().enabled is not True:
             raise UserError("peft's adapters are disabled; enable them, or give the base model")
-        return copy.deepcopy(self._wrapper).float().merge_and_unload().state_dict()
+        twin = copy.deepcopy(self._wrapper)
+        decode_weights(twin)
+        return twin.float().merge_and_unload().state_dict()
 
 
 def open_model(

@@ -1,11 +1,11 @@
 """Decides whether a new run trains its starting model's adapters further, or merges them."""
 
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from moe_train.config.lora import LoraConfig
 from moe_train.config.schema import Config
@@ -13,8 +13,8 @@ from moe_train.errors import UserError
 from moe_train.loading.source import ModelSource
 from moe_train.loading.tensor_rows import read_rows
 from moe_train.models.finetune.lora_targets import find_targets
-from moe_train.models.initial_weights import plain_name
-from moe_train_kernels.quantization import expand, is_quantized, quantize
+from moe_train_kernels.encoder import encode
+from moe_train_kernels.formats import Format
 
 _SHAPING_KEYS = "rank", "alpha", "targets", "overrides"
 _SAMPLED_WEIGHTS = 16
@@ -64,22 +64,17 @@ def _differs(source: ModelSource, lora: LoraConfig, key: str) -> bool:
     return left_out != {name: target.left_out for name, target in targets.items()}
 
 
-def quantized_weights(model: PreTrainedModel) -> dict[str, torch.dtype]:
-    """Return the format of each weight that an empty model holds quantised, by its plain name."""
-    weights = model.named_parameters()
-    return {plain_name(name): weight.dtype for name, weight in weights if is_quantized(weight)}
-
-
-def refuse_lost_tuning(source: ModelSource, formats: dict[str, torch.dtype]) -> None:
+def refuse_lost_tuning(source: ModelSource, formats: Mapping[str, Format]) -> None:
     """Refuse to quantise weights that are a quantised model's with a small change merged in.
 
     An average or a merged export of a QLoRA run has such weights. They would round back to the
     levels that they came from. Any other weights are as likely to round one way as the other.
     """
-    for name, form in islice(formats.items(), _SAMPLED_WEIGHTS):
+    plain = ((name, format) for name, format in formats.items() if not source.encoding(name))
+    for name, format in islice(plain, _SAMPLED_WEIGHTS):
         tensor = source.stored(name)
         rows = read_rows(tensor, slice(1 if len(tensor.shape) == 3 else _SAMPLED_ROWS))
-        if not is_quantized(rows) and _is_near_the_levels(rows.flatten(0, -2), form):
+        if _is_near_the_levels(rows.flatten(0, -2), format):
             raise UserError(
                 f"model.quantize would round the tuning of {source.name} away, since that was "
                 f"merged into quantised weights such as {name}. Start from the LoRA run or its "
@@ -87,11 +82,11 @@ def refuse_lost_tuning(source: ModelSource, formats: dict[str, torch.dtype]) -> 
             )
 
 
-def _is_near_the_levels(rows: Tensor, form: torch.dtype) -> bool:
+def _is_near_the_levels(rows: Tensor, format: Format) -> bool:
     """Return whether the rows are near the format's levels, but further than their dtype rounds."""
 
     def error(values: Tensor) -> Tensor:
-        return (expand(quantize(values, form), torch.float32) - values).norm()
+        return (encode(values, format).decode(torch.float32) - values).norm()
 
     values = rows.float()
     noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(0))

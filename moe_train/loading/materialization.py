@@ -19,7 +19,7 @@ from moe_train.engines.engine import Engine
 from moe_train.loading.placement import OnDevice, Placement
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transforms import Recipe, transformed_model
-from moe_train.loading.views import Merged
+from moe_train.loading.views import AsHeld, Merged
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import cast_parameters
 from moe_train.models.initial_weights import fill_from, initialize, plain_name, whole_shards
@@ -60,7 +60,7 @@ def materialize(
         architecture_of(model.config).equip(model, source.tokenizer)
     else:
         model = transformed_model(Recipe.as_stored(source, dtype=dtype))
-    placement.place(model, partial(_fill_tensors, source))
+    placement.place(model, partial(_fill_tensors, AsHeld(source, model, placement.device)))
     if packed and not plain:
         _probe_isolation(model, placement.device, is_exact=dtype == torch.float32)
     return model
@@ -77,7 +77,8 @@ def fill_engine(
         beat: called after each tensor, to tell a watchdog that the run is alive.
     """
     shards = _with_progress(engine.weights(), beat)
-    engine.ranks.on_each(lambda: initialize(engine.model, shards, config, source.tensor))
+    held = AsHeld(source, engine.model, engine.ranks.device)
+    engine.ranks.on_each(lambda: initialize(engine.model, shards, config, held.tensor))
     _close(source)
     engine.publish_weights()
 

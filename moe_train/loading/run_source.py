@@ -22,13 +22,13 @@ from moe_train.loading.source import ModelSource
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.architectures import frozen_source
 from moe_train.models.builder import backbone_from, config_from, own_tensors
-from moe_train.models.finetune.narrow_weights import require_quantization
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.moe.selected import is_selected
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import LazyTensor
 from moe_train.trust import HOW_TO_TRUST, trusts_code
-from moe_train_kernels.quantization import FORMATS, expand, full_shape, quantize
+from moe_train_kernels.encoder import NAMED_FORMATS, quantize
+from moe_train_kernels.formats import Encoding
 
 
 class RunSource(ModelSource):
@@ -42,15 +42,12 @@ class RunSource(ModelSource):
         self.trusted = trusted or trusts_code()
         self.settings = checkpoint.config()
         self.lora = self.settings.train.lora
-        self.quantize = self.settings.model.quantize
         self.is_taken_for_dense = bool(self.lora.rank) and not self.settings.model.moe.experts
         self._names = set(checkpoint.weight_names())
         self.added = frozenset(
             name for name in self._names if is_adapter_tensor(name) or is_selected(name)
         )
         self._left_out = frozen_source(checkpoint.manifest.backbone)
-        if self.quantize:
-            require_quantization()
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -98,7 +95,23 @@ class RunSource(ModelSource):
     def stored_dtype(self, name: str) -> torch.dtype:
         if self._is_left_out(name):
             return super().stored_dtype(name)
-        return self.checkpoint.weight_dtype(name)
+        return torch.float32 if self.encoding(name) else self.checkpoint.weight_dtype(name)
+
+    def encoding(self, name: str) -> Encoding | None:
+        if self._is_left_out(name):
+            return self._frozen_model.encoding(name)
+        return self._encodings.get(name)
+
+    @cached_property
+    def _encodings(self) -> dict[str, Encoding]:
+        if not self.settings.model.quantize:
+            return {}
+        format = NAMED_FORMATS[self.settings.model.quantize]
+        return {
+            name: Encoding(format, weight.shape[-1])
+            for name, weight in self.outline.named_parameters()
+            if name in self._names and self.checkpoint.weight_dtype(name) == format.dtype
+        }
 
     def _is_left_out(self, name: str) -> bool:
         """Return whether a weight is of a frozen model that the checkpoint only names."""
@@ -128,12 +141,12 @@ class RunSource(ModelSource):
         return self.checkpoint.manifest.backbone | {"lora_alpha": scales}
 
     def check(self) -> None:
-        packed = FORMATS.get(self.quantize or "", torch.float32)
         for name, needed in own_tensors(self.outline).items():
             if self._is_left_out(name):
                 continue
             shape = self.checkpoint.weight_shape(name)
-            if needed.shape not in (shape, full_shape(shape, packed)):
+            encoding = self.encoding(name)
+            if shape != (encoding.held_shape(needed.shape) if encoding else needed.shape):
                 raise UserError(
                     f"the model needs {name} as {list(needed.shape)}, but {self.name} has shape "
                     f"{list(shape)}"
@@ -152,9 +165,10 @@ class RunSource(ModelSource):
 
     def rounded(self, name: str, weight: Tensor) -> Tensor:
         """Return, in fp32, what the run's quantising would have made of a weight's values."""
-        if self.quantize and self.stored_dtype(name) == FORMATS[self.quantize]:
-            weight = quantize(weight, FORMATS[self.quantize])
-        return expand(weight, torch.float32)
+        encoding = self.encoding(name)
+        return (
+            quantize(weight, encoding.format).decode(torch.float32) if encoding else weight.float()
+        )
 
 
 def checkpoint_identity(manifest: Manifest) -> str:

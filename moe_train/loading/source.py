@@ -21,7 +21,6 @@ from moe_train.models.hf.layer import adopt_layers
 from moe_train.records import DTYPES, LazyTensor
 from moe_train_kernels.formats import Encoding
 from moe_train_kernels.matrices import Scattered
-from moe_train_kernels.quantization import expand, is_quantized
 
 if TYPE_CHECKING:
     from moe_train.loading.transformers_source import TransformersSource
@@ -44,7 +43,6 @@ class ModelSource(ABC):
     files: "TransformersSource | None" = None  # if it comes from a transformers model
     added: frozenset[str] = frozenset()
     lora: LoraConfig = LoraConfig()  # describes its adapters
-    quantize: str | None = None  # the format of its quantised weights, if it has any
     is_taken_for_dense: bool = False  # its adapters are on MoE blocks as on any other modules
 
     @cached_property
@@ -154,8 +152,6 @@ class ModelSource(ABC):
     def read(self, name: str) -> Tensor:
         """Return a whole tensor in fp32, decoded if it is quantised. Integers stay as they are."""
         tensor = read_whole(self.decoded(name))
-        if self.quantize and is_quantized(tensor):
-            return expand(tensor, torch.float32)
         return tensor.float() if tensor.is_floating_point() else tensor
 
 
@@ -174,7 +170,6 @@ class SourceView(ModelSource):
         self.files = base.files
         self.added = base.added
         self.lora = base.lora
-        self.quantize = base.quantize
         self.is_taken_for_dense = base.is_taken_for_dense
 
     @cached_property

@@ -21,26 +21,27 @@ from moe_train.data.store import Store
 from moe_train.data.tokenizer import boundary_ids, keep_own_start, named_tokenizer, vocabulary_size
 from moe_train.errors import UserError
 from moe_train.files import anchored
-from moe_train.loading.inherited_adapters import (
-    continues_adapters,
-    quantized_weights,
-    refuse_lost_tuning,
-)
+from moe_train.loading.inherited_adapters import continues_adapters, refuse_lost_tuning
 from moe_train.loading.new_tokens import find_new_tokens, tokens_to_train
 from moe_train.loading.opening import open_pretrained, open_run
 from moe_train.loading.source import ModelSource, SourceView
+from moe_train.loading.tensor_rows import rows_at
 from moe_train.loading.transforms import Recipe, transformed_model
 from moe_train.loading.upcycling import Upcycled, upcycles
 from moe_train.loading.views import Merged, Reconfigured, extension_view, with_vocabulary_of
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, for_training, warn_of_jitter
 from moe_train.models.finetune.token_rows import ROWS, TOKENS, is_rows, token_matrices
+from moe_train.models.held_weights import encodings
 from moe_train.models.hf.sizes import grow_vocabulary
+from moe_train.models.initial_weights import plain_name
 from moe_train.models.moe.experts import INITIAL, is_adapter_tensor
-from moe_train.models.moe.selected import is_selected
+from moe_train.models.moe.selected import SELECTED, SelectedExperts, is_selected
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.comparing import Comparing
 from moe_train.records import LazyTensor
+from moe_train_kernels.encoder import NAMED_FORMATS
+from moe_train_kernels.matrices import Scattered
 
 logger = logging.getLogger(__name__)
 
@@ -198,7 +199,7 @@ def _new_recipe(
         known = source.tokenizer() if is_replaced else None
         new = find_new_tokens(config, source.config, tokenizer, known)
         if matrices:
-            stored = [source.stored(name) for name in matrices]
+            stored = [source.decoded(name) for name in matrices]
             tokens |= tokens_to_train(stored, new, tokens, tokenizer, stores, config.data.seq_len)
     objective = OBJECTIVES.load(config.objective.name)
     compares = issubclass(objective, Comparing)
@@ -213,6 +214,7 @@ def _new_recipe(
         tokens=tokens,
         token_matrices=matrices,
         keeps_initial_factors=rewinds and bool(weights.added),
+        quantize=config.model.quantize,
     )
 
 
@@ -227,7 +229,13 @@ class FirstValues(SourceView):
             name: buffer.clone() for name, buffer in model.named_buffers() if name.endswith(TOKENS)
         }
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        self._formats = quantized_weights(model)
+        self._encodings = {plain_name(name): own for name, own in encodings(model).items()}
+        self._selected = {
+            f"{path}.{name}": module.among
+            for path, module in model.named_modules()
+            if isinstance(module, SelectedExperts)
+            for name, _ in module.named_parameters()
+        }
         parent = base.checkpoint.config() if base.checkpoint else config
         self._has_new_objective = parent.objective.model_kind != config.objective.model_kind
 
@@ -237,6 +245,8 @@ class FirstValues(SourceView):
             return self._tokens[name]
         if is_rows(name):
             return self._token_rows(name)
+        if name in self._selected:
+            return self._selected_rows(name)
         if is_adapter_tensor(name) or is_selected(name):
             return self.base.tensor(name) if name in self.added else None
         if ".routing.state." in name and self.checkpoint is None:  # only a run has controllers
@@ -244,6 +254,18 @@ class FirstValues(SourceView):
         if name.startswith(_OF_AN_OBJECTIVE) and self._has_new_objective:
             return None
         return self.base.tensor(name)
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        is_of_the_plain_model = not (is_adapter_tensor(name) or is_selected(name))
+        is_given = is_of_the_plain_model and self.tensor(name) is not None
+        return self.base.mapped(name) if is_given else None
+
+    def _selected_rows(self, name: str) -> Tensor | None:
+        """Return selected experts' rows of their stack, unless that follows from the seed."""
+        stack = name.replace(f".{SELECTED}.", ".")
+        if self.base.tensor(stack) is None:
+            return None
+        return rows_at(self.base.decoded(stack), self._selected[name])
 
     def _token_rows(self, name: str) -> Tensor:
         """Return the rows that earlier training has added, and zeros for the other tokens."""
@@ -259,7 +281,27 @@ class FirstValues(SourceView):
         if self.files:
             warn_of_jitter(self.files.config)
         if self._config.is_fine_tune:
-            refuse_lost_tuning(self.base, self._formats)
+            formats = {name: encoding.format for name, encoding in self._encodings.items()}
+            refuse_lost_tuning(self.base, formats)
+        if self._config.model.quantize:
+            self._report_quantizing(self._config.model.quantize)
+
+    def _report_quantizing(self, quantize: str) -> None:
+        """Say what `model.quantize` does to the weights that are quantised already."""
+        pairs = [(self.base.encoding(name), held) for name, held in self._encodings.items()]
+        format = NAMED_FORMATS[quantize]
+        if kept := sum(stored == held and held.format != format for stored, held in pairs):
+            logger.info(
+                "model.quantize=%s leaves %d weights as they are in %s, where they have no more "
+                "bits",
+                *(quantize, kept, self.name),
+            )
+        if rounded := sum(stored not in (None, held) for stored, held in pairs):
+            logger.warning(
+                "model.quantize=%s rounds %d weights of %s a second time, from 8 bits to 4; "
+                "leave it out to train on them as they are",
+                *(quantize, rounded, self.name),
+            )
 
 
 class _Untrained(ModelSource):

@@ -19,15 +19,16 @@ from moe_train.models.builder import cast_parameters, checkpoint_activations
 from moe_train.models.components import HIDDEN, dissect
 from moe_train.models.finetune.frozen_weights import choose_trained, set_experts_apart
 from moe_train.models.finetune.lora import add_adapters, add_initial_factors
-from moe_train.models.finetune.narrow_weights import narrow, narrowable
+from moe_train.models.finetune.narrow_weights import narrow, narrowable, read_by_the_family
 from moe_train.models.finetune.token_rows import add_token_rows, row_names, token_matrices
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.initial_weights import plain_name
 from moe_train.models.moe.experts import INITIAL
 from moe_train.models.moe.routed_layer import moe_layers
-from moe_train.models.moe.selected import is_selected, selected_names
-from moe_train_kernels.quantization import FORMATS
+from moe_train.models.moe.selected import is_selected
+from moe_train_kernels.encoder import NAMED_FORMATS
+from moe_train_kernels.formats import Encoding
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Recipe:
     tokens: Collection[int]  # that have rows of their own
     token_matrices: Collection[str]  # beside which those rows are
     keeps_initial_factors: bool
+    quantize: str | None = None  # what a new run rounds its frozen matrices to, if they are wider
 
     @classmethod
     def as_stored(
@@ -115,30 +117,39 @@ def _fuse_norms(model: PreTrainedModel, recipe: Recipe) -> None:
 def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
     """Hold each frozen matrix as it is stored, or in the format that the run quantises it to."""
     components = dissect(model).components
-    quantize = recipe.training.model.quantize if recipe.training else None
-    dtypes = {}
+    must_be_numbers = read_by_the_family(model)
+    forms: dict[str, torch.dtype | Encoding] = {}
     for name, weight in narrowable(model).items():
         if weight.requires_grad:
             continue
-        if quantize and components[name] in HIDDEN and not _stays_unquantized(recipe.source, name):
-            dtypes[name] = FORMATS[quantize]
-            continue
-        stored = recipe.source.stored_dtype(plain_name(name))
-        is_expanded = recipe.training is not None and not stored.is_floating_point
-        if stored.itemsize < recipe.dtype.itemsize and not is_expanded:
-            dtypes[name] = stored
-    if quantize and FORMATS[quantize] not in dtypes.values():
+        encoding = recipe.source.encoding(plain_name(name))
+        if recipe.quantize and components[name] in HIDDEN and weight not in must_be_numbers:
+            forms[name] = _quantized(name, weight.shape, encoding, recipe.quantize)
+        elif encoding is None:
+            stored = recipe.source.stored_dtype(plain_name(name))
+            if stored.itemsize < recipe.dtype.itemsize:
+                forms[name] = stored
+        elif weight not in must_be_numbers:
+            forms[name] = encoding
+    if recipe.quantize and not any(isinstance(form, Encoding) for form in forms.values()):
         raise UserError(
             "model.quantize finds no frozen matrix to quantise; set train.lora.rank, and do not "
             "unfreeze them all"
         )
-    narrow(model, dtypes, stream_dtype=None if recipe.training else recipe.dtype)
+    narrow(model, forms, stream_dtype=None if recipe.training else recipe.dtype)
 
 
-def _stays_unquantized(source: ModelSource, name: str) -> bool:
-    """Return whether a run goes on with selected experts, beside this stack stored unquantised."""
-    rows, _ = selected_names(name)
-    return rows in source.added and source.stored_dtype(name).is_floating_point
+def _quantized(name: str, shape: torch.Size, stored: Encoding | None, quantize: str) -> Encoding:
+    """Return a weight's encoding under `model.quantize`. It stays as stored if that is as small."""
+    format = NAMED_FORMATS[quantize]
+    if stored and stored.format.per_byte >= format.per_byte:
+        return stored
+    if format.group and shape[-1] % format.group:
+        raise UserError(
+            f"model.quantize={quantize} needs widths that divide by {format.group}, but {name} is "
+            f"{list(shape)}; use int8"
+        )
+    return Encoding(format, shape[-1])
 
 
 def _add_token_rows(model: PreTrainedModel, recipe: Recipe) -> None:

@@ -20,6 +20,8 @@ from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import LazyTensor
 from moe_train.seeds import derive_seed
+from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Scattered
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +53,10 @@ class Upcycled(SourceView):
     def tensor(self, name: str) -> Tensor | LazyTensor | None:
         model = self._run.model
         moe = model.moe
-        found = re.fullmatch(r"(model\.layers\.(\d+)\.mlp)\.(.+)", name)
-        if not found or int(found[2]) not in moe.routed_blocks(model.layers):
+        mlp = self._routed_mlp_of(name)
+        if mlp is None:
             return self.base.tensor(name)
-        mlp, _, attribute = found.groups()
+        attribute = name.removeprefix(f"{mlp}.")
         if attribute == "experts.gate_up_proj":
             return torch.cat([self._stack(mlp, "gate_proj"), self._stack(mlp, "up_proj")], 1)
         if attribute == "experts.down_proj":  # each part's weights sum to 1 / G in each group
@@ -71,6 +73,19 @@ class Upcycled(SourceView):
             fill_randomly(shard, self._run.run.seed, model.init_std)
             return rows.repeat_interleave(self._parts, 0)
         return None
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None if self._routed_mlp_of(name) else self.base.encoding(name)
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        return None if self._routed_mlp_of(name) else self.base.mapped(name)
+
+    def _routed_mlp_of(self, name: str) -> str | None:
+        """Return the path of the routed layer that a tensor is in, if it is in one."""
+        model = self._run.model
+        found = re.match(r"(model\.layers\.(\d+)\.mlp)\.", name)
+        is_routed = found and int(found[2]) in model.moe.routed_blocks(model.layers)
+        return found[1] if found and is_routed else None
 
     def _stack(self, mlp: str, projection: str) -> Tensor:
         """Return one of an MLP's matrices as [E, n, d]."""

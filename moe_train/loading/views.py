@@ -1,4 +1,4 @@
-"""Views of a source: with its additions merged, with a larger vocabulary, or with all its parts."""
+"""Views of a source: merged, as a model holds it, with a larger vocabulary, or with all parts."""
 
 import copy
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moe_train.config.lora import LoraConfig
@@ -22,17 +22,21 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
 from moe_train.models.finetune.lora import Adapter
 from moe_train.models.finetune.token_rows import row_names
+from moe_train.models.held_weights import encodings
 from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.hf.wrappers import TEXT_ONLY, is_text_only
+from moe_train.models.initial_weights import plain_name
 from moe_train.models.moe.selected import selected_names
 from moe_train.records import DTYPES, LazyTensor
-from moe_train_kernels.quantization import FORMATS, expand, full_shape
+from moe_train_kernels.encoder import quantize
+from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Scattered
 
 
 class Merged(SourceView):
     """A source whose adapters, token rows and selected experts are part of its weights.
 
-    A weight that this changes is in fp32, and none is quantised, so nothing is rounded away.
+    A weight that this changes is in fp32, so nothing is rounded away. The others stay as stored.
     """
 
     def __init__(
@@ -41,7 +45,7 @@ class Merged(SourceView):
         """Merge everything, but for what is to be kept.
 
         Args:
-            keep_adapters: leave the adapters apart, and so any quantised weights as they are.
+            keep_adapters: leave the adapters apart, and so their weights as they are.
             keep_rows_of: the matrices whose token rows are left apart.
         """
         super().__init__(base)
@@ -51,7 +55,6 @@ class Merged(SourceView):
             kept.update(name for each in base.adapters.values() for name in (each.a, each.b))
         else:
             self.lora = LoraConfig()
-            self.quantize = None
         self.added = base.added & kept
         self._merged = base.added - kept
 
@@ -59,21 +62,24 @@ class Merged(SourceView):
         if name in self._adapters_to_merge:
             return self._with_adapter(name, self._adapters_to_merge[name])
         if self._has_selected_experts(name):
-            rows, numbers = map(self.base.read, selected_names(name))
-            return self.base.read(name).index_copy(0, numbers.long(), rows)
+            return self._with_selected_experts(name)
         if self._has_token_rows(name):
             rows, tokens = map(self.base.read, row_names(name))
             return self.base.read(name).index_add(0, tokens.long(), rows)
-        return self.base.read(name) if self._is_expanded(name) else self.base.tensor(name)
+        return self.base.tensor(name)
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None if self._is_changed(name) else self.base.encoding(name)
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        return None if self._is_changed(name) else self.base.mapped(name)
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        is_changed = (
-            name in self._adapters_to_merge
-            or self._has_selected_experts(name)
-            or self._has_token_rows(name)
-            or self._is_expanded(name)
-        )
-        return torch.float32 if is_changed else self.base.stored_dtype(name)
+        return torch.float32 if self._is_changed(name) else self.base.stored_dtype(name)
+
+    def _is_changed(self, name: str) -> bool:
+        has_rows = self._has_selected_experts(name) or self._has_token_rows(name)
+        return has_rows or name in self._adapters_to_merge
 
     def _has_selected_experts(self, name: str) -> bool:
         return selected_names(name)[0] in self._merged
@@ -81,22 +87,63 @@ class Merged(SourceView):
     def _has_token_rows(self, name: str) -> bool:
         return row_names(name)[0] in self._merged
 
-    def _is_expanded(self, name: str) -> bool:
-        if self.quantize or not self.base.quantize:
-            return False
-        return self.base.stored_dtype(name) == FORMATS[self.base.quantize]
-
     def _with_adapter(self, name: str, adapter: Adapter) -> Tensor | LazyTensor:
         a, b = self.base.read(adapter.a), self.base.read(adapter.b)
         if not adapter.experts:
             return self.base.read(name) + adapter.change(a, b)
-        stack = self.base.stored(name)
+        stack = self.base.decoded(name)
 
         def read(experts: slice) -> Tensor:
-            weights = expand(read_rows(stack, experts), torch.float32)
-            return weights + adapter.change(a[experts], b[experts])
+            return read_rows(stack, experts).float() + adapter.change(a[experts], b[experts])
 
-        return LazyTensor(full_shape(stack.shape, self.base.stored_dtype(name)), read)
+        return LazyTensor(tuple(stack.shape), read)
+
+    def _with_selected_experts(self, name: str) -> LazyTensor:
+        rows, numbers = map(self.base.read, selected_names(name))
+        trained = dict(zip(numbers.long().tolist(), rows, strict=True))
+        stack = self.base.decoded(name)
+
+        def read(experts: slice) -> Tensor:
+            weights = read_rows(stack, experts).to(torch.float32, copy=True)
+            for place, number in enumerate(range(stack.shape[0])[experts]):
+                if number in trained:
+                    weights[place] = trained[number]
+            return weights
+
+        return LazyTensor(tuple(stack.shape), read)
+
+
+class AsHeld(SourceView):
+    """A source's weights as a model holds them: encoded as stored, decoded, or quantised."""
+
+    def __init__(self, base: ModelSource, model: nn.Module, device: torch.device) -> None:
+        """Note the model's encodings. Any quantising is done on the device."""
+        super().__init__(base)
+        self._encodings = {plain_name(name): own for name, own in encodings(model).items()}
+        self._device = device
+
+    def encoding(self, name: str) -> Encoding | None:
+        return self._encodings.get(name)
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        return self.base.mapped(name) if self._is_as_stored(name) else None
+
+    def tensor(self, name: str) -> Tensor | LazyTensor | None:
+        stored = self.base.tensor(name)
+        if stored is None or self._is_as_stored(name):
+            return stored
+        weight = self.base.decoded(name)
+        encoding = self.encoding(name)
+        if encoding is None:
+            return weight
+
+        def read(rows: slice) -> Tensor:
+            return quantize(read_rows(weight, rows).to(self._device), encoding.format).rows
+
+        return LazyTensor(encoding.held_shape(weight.shape), read)
+
+    def _is_as_stored(self, name: str) -> bool:
+        return self.encoding(name) == self.base.encoding(name)
 
 
 class Reconfigured(SourceView):
@@ -111,14 +158,32 @@ class Reconfigured(SourceView):
         self.config = config
 
     @cached_property
-    def _shapes(self) -> dict[str, torch.Size]:
-        return {name: tensor.shape for name, tensor in own_tensors(self.outline).items()}
+    def _lengths(self) -> dict[str, int]:
+        """The new number of rows of each tensor that has grown, by name."""
+        before = own_tensors(self.base.outline)
+        return {
+            name: len(tensor)
+            for name, tensor in own_tensors(self.outline).items()
+            if name in before and tensor.shape[:1] > before[name].shape[:1]
+        }
 
     def tensor(self, name: str) -> Tensor | LazyTensor | None:
         tensor = self.base.tensor(name)
-        if tensor is None or not (shape := self._shapes.get(name)) or shape[0] <= tensor.shape[0]:
+        if tensor is None or name not in self._lengths:
             return tensor
-        return with_new_rows(tensor, shape[0], self._new_row(tensor))
+        known = self.base.decoded(name)
+        return with_new_rows(known, self._lengths[name], self._new_row(known))
+
+    def encoding(self, name: str) -> Encoding | None:
+        encoding = self.base.encoding(name)
+        return encoding if encoding and name not in self._lengths else None
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        return None if name in self._lengths else self.base.mapped(name)
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        is_decoded = self.base.encoding(name) and name in self._lengths
+        return torch.float32 if is_decoded else self.base.stored_dtype(name)
 
     def _new_row(self, tensor: Tensor | LazyTensor) -> Tensor:
         [first_row] = read_rows(tensor, slice(1))
@@ -169,6 +234,12 @@ class AllModalities(SourceView):
         if not self._conversions.keys_of(name):
             raise UserError(f"the model needs {name}, which the pretrained one lacked")
         return self._conversions.assemble(name, self._weights.read)
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None if name in self._other_names else self.base.encoding(name)
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        return None if name in self._other_names else self.base.mapped(name)
 
     def stored_dtype(self, name: str) -> torch.dtype:
         is_other = name in self._other_names

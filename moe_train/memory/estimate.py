@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple, Self
 
 from torch import Tensor
@@ -14,13 +15,14 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import KERNELS, attention_in_use, misfit
 from moe_train.models.components import blocks_of
 from moe_train.models.counts import size_of
-from moe_train.models.moe.experts import shape_of
+from moe_train.models.held_weights import weight_shapes
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm
 from moe_train.optim.trial import values_per_weight
 from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
-from moe_train_kernels.quantization import is_quantized
+
+Shapes = dict[Tensor, tuple[int, ...]]
 
 # Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
 _PROCESS_BYTES = 600_000_000
@@ -39,7 +41,8 @@ class Weights(NamedTuple):
     narrow_bytes: int
 
     @classmethod
-    def of(cls, parameters: Iterable[Tensor]) -> Self:
+    def of(cls, shapes: Shapes, parameters: Iterable[Tensor]) -> Self:
+        _count = partial(_weights_in, shapes)
         distinct = set(parameters)
         narrow = [parameter for parameter in distinct if parameter.itemsize < 4]
         return cls(
@@ -76,16 +79,19 @@ class ModelSizes(NamedTuple):
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
         """Measure a model that no engine has sharded. It may be empty."""
+        shapes = weight_shapes(model)
+        weights_of = partial(Weights.of, shapes)
+        _count = partial(_weights_in, shapes)
         blocks = blocks_of(model)
         stacks_by_layer = [list(layer.stack.stacks().values()) for layer in moe_layers(model)]
         embedding = model.get_input_embeddings().weight
         output = model.get_output_embeddings().weight
-        quantized = [parameter for parameter in model.parameters() if is_quantized(parameter)]
+        quantized = [weight for weight in model.parameters() if not weight.is_floating_point()]
         return cls(
-            whole=Weights.of(model.parameters()),
-            experts=Weights.of(stack for stacks in stacks_by_layer for stack in stacks),
-            surely_trained=Weights.of([*blocks.parameters(), embedding, output]).trained,
-            trained_blocks=sum(Weights.of(block.parameters()).trained > 0 for block in blocks),
+            whole=weights_of(model.parameters()),
+            experts=weights_of(stack for stacks in stacks_by_layer for stack in stacks),
+            surely_trained=weights_of([*blocks.parameters(), embedding, output]).trained,
+            trained_blocks=sum(weights_of(block.parameters()).trained > 0 for block in blocks),
             largest_block=max(map(size_of, blocks), default=0),
             largest_block_experts=max(map(_count, stacks_by_layer), default=0),
             outside_blocks=size_of(model) - size_of(blocks),
@@ -390,6 +396,6 @@ class MemoryModel:
         return max(passing, width * min(CHUNK_LOGITS_GPU, logits), expert_backward)
 
 
-def _count(parameters: Iterable[Tensor]) -> int:
+def _weights_in(shapes: Shapes, parameters: Iterable[Tensor]) -> int:
     """Return how many weights the tensors stand for. A quantised one holds several in a byte."""
-    return sum(math.prod(shape_of(parameter)) for parameter in parameters)
+    return sum(math.prod(shapes[parameter]) for parameter in parameters)

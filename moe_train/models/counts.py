@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from moe_train.models.architectures import architecture_of
 from moe_train.models.components import COMPONENTS, Anatomy, dissect
+from moe_train.models.held_weights import gathered_shape, weight_shapes
 from moe_train.models.hf.sizes import first_size
-from moe_train.models.moe.experts import shape_of
 from moe_train.models.moe.path_layer import PathLayer
 from moe_train.models.moe.routed_layer import RoutedLayer
 from moe_train.models.moe.selected import is_selected
@@ -23,15 +23,17 @@ class ParameterCounts(NamedTuple):
 
 
 def count_parameters(model: PreTrainedModel) -> ParameterCounts:
-    total = sum(_size(p) for name, p in model.named_parameters() if not is_selected(name))
+    sizes = _sizes(model)
+    total = sum(sizes[p] for name, p in model.named_parameters() if not is_selected(name))
     return ParameterCounts(total, total - sum(map(_idle_parameters, dissect(model).layers)))
 
 
 def count_trainable(model: PreTrainedModel) -> dict[str, int]:
     """By component, for those that have any."""
     anatomy, counts = dissect(model), Counter[str]()
+    sizes = _sizes(model)
     for name, parameter in model.named_parameters():
-        counts[anatomy.components[name]] += _trained_size(parameter)
+        counts[anatomy.components[name]] += sizes[parameter] * parameter.requires_grad
     return {component: counts[component] for component in COMPONENTS if counts[component]}
 
 
@@ -44,10 +46,11 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
     config, anatomy = model.config.get_text_config(), dissect(model)
     blocks, uses, flops = config.num_hidden_layers, _uses(model, anatomy), 0.0
     lowest = _lowest_trained(model, anatomy, blocks)
+    sizes = _sizes(model)
     for name, parameter in model.named_parameters():
         passes = 1 if anatomy.blocks.get(name, blocks) < lowest else 2
-        size = passes * _size(parameter) * (not is_selected(name)) + _trained_size(parameter)
-        flops += 2 * uses[parameter] * size
+        matmuls = passes * (not is_selected(name)) + parameter.requires_grad
+        flops += 2 * uses[parameter] * (matmuls * sizes[parameter])
     heads = first_size(config, "num_attention_heads", otherwise=1)
     queries = heads * first_size(config, "head_dim", otherwise=config.hidden_size // heads)
     # Attention has two products with each earlier token, which is half the row on average.
@@ -56,15 +59,12 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
 
 
 def size_of(module: nn.Module) -> int:
-    return sum(map(_size, module.parameters()))
+    return sum(_sizes(module).values())
 
 
-def _size(parameter: Tensor) -> int:
-    return math.prod(shape_of(parameter))
-
-
-def _trained_size(parameter: Tensor) -> int:
-    return _size(parameter) if parameter.requires_grad else 0
+def _sizes(module: nn.Module) -> dict[Tensor, int]:
+    """Return how many weights each parameter stands for."""
+    return {parameter: math.prod(shape) for parameter, shape in weight_shapes(module).items()}
 
 
 def _lowest_trained(model: PreTrainedModel, anatomy: Anatomy, blocks: int) -> int:
@@ -81,7 +81,7 @@ def _uses(model: PreTrainedModel, anatomy: Anatomy) -> dict[Tensor, float]:
     places = anatomy.stacks | anatomy.selected
     for name, parameter in model.named_parameters():
         moe = anatomy.layers[places[name]].config if name in places else None
-        uses[parameter] = moe.top_k / moe.experts if moe else len(shape_of(parameter)) != 1
+        uses[parameter] = moe.top_k / moe.experts if moe else len(gathered_shape(parameter)) != 1
     tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
     uses |= {table: 0 for table in tables if table is not model.get_output_embeddings().weight}
     if isinstance(head := model.get_output_embeddings(), PaddedHead):  # padding is no needed work

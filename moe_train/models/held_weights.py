@@ -6,11 +6,12 @@ The module that owns a parameter keeps these facts, since engines replace the pa
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moe_train.errors import UserError
 from moe_train_kernels.formats import Encoding
-from moe_train_kernels.matrices import Quantized, Weight
+from moe_train_kernels.matrices import Quantized, Weight, borrowed, decoded
 
 # A module's attributes, each a dict by the name of one of its own parameters.
 _ENCODINGS = "_weight_encodings"
@@ -34,10 +35,9 @@ def weight_of(module: nn.Module, name: str) -> Weight:
     return Quantized(parameter, encoding)
 
 
-def set_encoding(module: nn.Module, name: str, encoding: Encoding | None) -> None:
-    """Say that one of a module's own parameters has rows in that encoding, or else numbers."""
-    others = {key: own for key, own in getattr(module, _ENCODINGS, {}).items() if key != name}
-    setattr(module, _ENCODINGS, others if encoding is None else others | {name: encoding})
+def set_encoding(module: nn.Module, name: str, encoding: Encoding) -> None:
+    """Say that one of a module's own parameters has rows in that encoding."""
+    setattr(module, _ENCODINGS, getattr(module, _ENCODINGS, {}) | {name: encoding})
 
 
 def encodings(model: nn.Module) -> dict[str, Encoding]:
@@ -63,6 +63,17 @@ def supply(model: nn.Module, weights: Mapping[str, Weight]) -> None:
 def supplied(model: nn.Module) -> dict[str, Weight]:
     """Return the weights that stand in for parameters, by the parameters' names."""
     return _entries(model, _SUPPLIED)
+
+
+def decode_weights(model: nn.Module) -> None:
+    """Make each quantised or supplied weight of a model an ordinary frozen parameter, in fp32."""
+    for name in encodings(model) | supplied(model):
+        path, _, attribute = name.rpartition(".")
+        with borrowed(weight_of(model.get_submodule(path), attribute)) as matrix:
+            model.get_parameter(name).data = decoded(matrix, torch.float32).clone()
+    for module in model.modules():
+        vars(module).pop(_ENCODINGS, None)
+        vars(module).pop(_SUPPLIED, None)
 
 
 def weight_shapes(model: nn.Module) -> dict[Tensor, tuple[int, ...]]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
 from moe_train.models.components import dissect
+from moe_train.models.held_weights import encodings
 from moe_train.models.hf.layer import TransformersRouter
 from moe_train.models.moe.experts import Experts, is_adapter_tensor
 from moe_train.models.moe.layer import MoELayer
@@ -22,13 +23,14 @@ from moe_train.records import LazyTensor, Shard
 from moe_train.routing.connections import Connector
 from moe_train.routing.router import Router
 from moe_train.seeds import derive_seed
-from moe_train_kernels.quantization import expand, is_quantized, quantize
+from moe_train_kernels.encoder import quantize
+from moe_train_kernels.formats import Encoding
 
 # Each block of this many elements has its own seed, so a rank can draw its part of a tensor alone.
 _SEEDED_BLOCK = 2**18
 _READ_AT_ONCE = 2**22  # elements of a lazy tensor
 
-# Gives a whole tensor by its plain name, or None for one that is to follow from the seed.
+# Gives a whole tensor by its plain name, as the model holds it, or None to leave it to the seed.
 GivenValues = Callable[[str], Tensor | LazyTensor | None]
 
 
@@ -65,15 +67,14 @@ def initialize(
         plain_name(name): config.model.init_scale.get(component, 1)
         for name, component in dissect(model).components.items()
     }
+    quantized = {plain_name(name): encoding for name, encoding in encodings(model).items()}
 
-    def fill(shard: Shard) -> None:
+    def draw(shard: Shard) -> None:
         name, shape, start, values = shard
-        if (whole := given(name)) is not None:
-            fill_from(shard, whole)
-        elif name in constructed:
+        if name in constructed:
             fill_from(shard, constructed[name])
         elif is_selected(name):
-            fill_from(shard, _selected_rows(model, shard, fill))
+            fill_from(shard, _selected_rows(model, shard, draw))
         elif ".lora_B" in name:
             values.zero_()
         elif ".lora_A" in name:
@@ -86,11 +87,24 @@ def initialize(
             fill_randomly(shard, seed, config.model.init_std * scales.get(name, 1))
 
     for shard in chain(shards, saved_buffers(model)):  # one at a time, so that progress can show
-        fill(shard._replace(name=plain_name(shard.name)))
+        shard = shard._replace(name=plain_name(shard.name))
+        if (whole := given(shard.name)) is not None:
+            fill_from(shard, whole)
+        elif shard.name in quantized:
+            fill_from(shard, _drawn_and_encoded(shard, quantized[shard.name], draw))
+        else:
+            draw(shard)
 
 
-def _selected_rows(model: nn.Module, shard: Shard, fill: Callable[[Shard], None]) -> Tensor:
-    """Return a tensor of selected experts, which start as their rows of the whole stack do."""
+def _drawn_and_encoded(shard: Shard, encoding: Encoding, draw: Callable[[Shard], None]) -> Tensor:
+    """Return the held rows of a weight that starts at random, and is quantised."""
+    weight = torch.empty(encoding.full_shape(shard.shape))
+    draw(Shard(shard.name, tuple(weight.shape), 0, weight.view(-1)))
+    return quantize(weight, encoding.format).rows
+
+
+def _selected_rows(model: nn.Module, shard: Shard, draw: Callable[[Shard], None]) -> Tensor:
+    """Return a tensor of selected experts, which are drawn as their rows of the whole stack are."""
     path, _, name = shard.name.rpartition(".")
     selected = cast(SelectedExperts, model.get_submodule(path))
     if name == "numbers":
@@ -99,30 +113,21 @@ def _selected_rows(model: nn.Module, shard: Shard, fill: Callable[[Shard], None]
     stack_shape = len(selected.places) - 1, *shard.shape[1:]
     rows = torch.empty(shard.shape)
     for number, row in zip(selected.among, rows, strict=True):
-        fill(Shard(stack, stack_shape, number * row.numel(), row.view(-1)))
+        draw(Shard(stack, stack_shape, number * row.numel(), row.view(-1)))
     return rows
 
 
 def fill_from(shard: Shard, whole: Tensor | LazyTensor) -> None:
-    """Copy a shard's part of a whole tensor into it, quantised or expanded as the shard needs."""
+    """Copy a shard's part of a whole tensor into it. Both have numbers, or the same encoding."""
     start, values = shard.start, shard.values
+    if tuple(whole.shape) != tuple(shard.shape):
+        raise UserError(
+            f"the model needs {shard.name} as {list(shard.shape)}, but it is stored as "
+            f"{list(whole.shape)}"
+        )
     for offset, piece in _pieces(shard, whole):
-        piece = _in_format_of(values, piece)
-        if (whole.shape[:1], piece.shape[1:]) != (shard.shape[:1], shard.shape[1:]):
-            raise UserError(
-                f"the model needs {shard.name} as {list(shard.shape)}, but it is stored as "
-                f"{list(whole.shape)}"
-            )
         overlap = piece.flatten()[max(0, start - offset) : start + len(values) - offset]
         values[max(0, offset - start) :][: len(overlap)] = overlap
-
-
-def _in_format_of(values: Tensor, piece: Tensor) -> Tensor:
-    if piece.dtype == values.dtype:
-        return piece
-    if is_quantized(piece):
-        piece = expand(piece, torch.float32)
-    return quantize(piece.to(values.device), values.dtype) if is_quantized(values) else piece
 
 
 def _pieces(shard: Shard, whole: Tensor | LazyTensor) -> Iterator[tuple[int, Tensor]]:
@@ -132,7 +137,7 @@ def _pieces(shard: Shard, whole: Tensor | LazyTensor) -> Iterator[tuple[int, Ten
         return
     if not len(shard.values):
         return
-    width = math.prod(shard.shape[1:])  # of a row as it is held, which may be quantised
+    width = math.prod(shard.shape[1:])
     count = rows_at_once(whole.shape)
     stop = math.ceil((shard.start + len(shard.values)) / width)
     for row in range(shard.start // width, stop, count):

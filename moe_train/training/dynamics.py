@@ -26,7 +26,6 @@ from moe_train.training.counts import global_counts
 from moe_train.training.eval_passes import EvalPasses
 from moe_train.training.plan import RunPlan
 from moe_train.training.step import prepare_batches
-from moe_train_kernels.quantization import is_quantized
 
 _MOST_PROBE_TOKENS = 8192
 _FP16_LOSS_SCALE = 1024.0
@@ -176,7 +175,7 @@ class DynamicsRecorder:
             if len(shard.shape) > 1
             and self._engine.owns(shard.name)
             and self._is_probed(shard.name)
-            and not is_quantized(shard.values)
+            and shard.values.is_floating_point()
         ]
 
     def _is_probed(self, parameter: str) -> bool:

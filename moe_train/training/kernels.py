@@ -9,7 +9,8 @@ from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import NATIVE, attention_in_use, takes_native
 from moe_train.models.components import blocks_of
-from moe_train.models.moe.experts import Experts, is_adapter_tensor, shape_of
+from moe_train.models.held_weights import encodings, weight_shapes
+from moe_train.models.moe.experts import Experts, is_adapter_tensor
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
@@ -81,6 +82,7 @@ def _expert_backends(workload: Workload, stack: Experts, device: torch.device) -
     if train.expert_kernel != "auto":
         return [train.expert_kernel]
     lora_rank = train.lora.rank if any(map(is_adapter_tensor, stack.stacks())) else 0
+    first, second = map(encodings(stack.holder).get, stack.variant.matrices)
     return rank_backends(
         device,
         DTYPES[train.precision],
@@ -89,12 +91,13 @@ def _expert_backends(workload: Workload, stack: Experts, device: torch.device) -
         workload.config.model.moe.top_k,
         lora_rank,
         stack.variant,
+        (first, second),
     )
 
 
 def _local_shape(workload: Workload, stack: Experts) -> tuple[int, ...]:
     """Return this rank's part of `down_proj` as [E, d, n], before the engine has sharded it."""
-    experts, *sides = shape_of(stack.stacks()["down_proj"])
+    experts, *sides = weight_shapes(stack.holder)[stack.stacks()["down_proj"]]
     sides = sides[::-1] if stack.is_transposed else sides
     return experts // workload.config.train.expert_parallel, *sides
 

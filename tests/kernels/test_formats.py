@@ -5,10 +5,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from moe_train.extras import load_bitsandbytes
 from moe_train_kernels.encoder import encode, quantize
 from moe_train_kernels.formats import INT8, MXFP4, NF4, NVFP4, Encoded, Encoding, Format
 from moe_train_kernels.matrices import Quantized
-from moe_train_kernels.quantization import load_bitsandbytes
 
 FORMATS = {
     "nf4": NF4,

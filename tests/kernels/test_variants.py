@@ -14,7 +14,7 @@ from torch.func import functional_call
 
 from moe_train_kernels import Variant, experts_native, register, swiglu_experts
 from moe_train_kernels.destinations import Passes
-from moe_train_kernels.quantization import FORMATS, expand, quantize
+from moe_train_kernels.encoder import NAMED_FORMATS, quantize
 from moe_train_kernels.recognition import recognise
 from moe_train_kernels.selection import check_backends
 from tests.kernels.test_adapters import threads  # noqa: F401
@@ -147,7 +147,7 @@ def test_a_crowded_expert_is_shared_among_chunks_blocks_and_threads(family, thre
     case.check(TOLERANCES[dtype], backend="native")
 
 
-@on_every_backend("stored", FORMATS.values(), [])
+@on_every_backend("stored", NAMED_FORMATS.values(), [])
 def test_quantised_and_transposed_weights_count_as_what_they_expand_to(
     backend, device, dtype, stored, monkeypatch
 ):
@@ -156,7 +156,7 @@ def test_quantised_and_transposed_weights_count_as_what_they_expand_to(
     case = Case("gpt_oss", 12, 64, 32, device, dtype, rank=2)
     *learning, first, second, first_bias, second_bias = case.arguments
     narrow = [quantize(matrix.detach(), stored) for matrix in (first, second)]
-    exact = [expand(matrix, dtype).cpu().double() for matrix in narrow]
+    exact = [matrix.decode(dtype).cpu().double() for matrix in narrow]
 
     def on(op, matrices, **options):
         return lambda *own: op(*own[:-2], *matrices, *own[-2:], **options)

@@ -14,7 +14,6 @@ from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models import initial_weights
 from moe_train.models.initial_weights import fill_from
 from moe_train.records import LazyTensor, Shard
-from moe_train_kernels.quantization import quantize
 from tests.support.families import MOE, SIZES, assert_same_logits, saved, stock
 
 
@@ -51,16 +50,15 @@ def test_stacks_that_are_published_either_way_round(transposed):
     assert_runs_are_those_of(model, "base")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
 @pytest.mark.parametrize(("start", "stop"), [(0, 100), (7, 22), (45, 100), (50, 50)])
 def test_a_shard_gets_its_part_and_reads_only_the_rows_around_it(dtype, start, stop, monkeypatch):
     """`start` and `stop` are percentages, and each of the ten rows is a tenth."""
     monkeypatch.setattr(initial_weights, "_READ_AT_ONCE", 3 * 2 * 64)
-    whole, asked = torch.randn(10, 2, 64), []
-    held = whole if dtype.is_floating_point else quantize(whole, dtype)
+    held, asked = torch.randint(256, (10, 2, 64)).to(dtype), []
     first, last = (held.numel() * percent // 100 for percent in (start, stop))
     shard = Shard("stack", held.shape, first, torch.ones(last - first, dtype=dtype))
-    fill_from(shard, LazyTensor(whole.shape, lambda rows: asked.append(rows) or whole[rows]))
+    fill_from(shard, LazyTensor(held.shape, lambda rows: asked.append(rows) or held[rows]))
     assert shard.values.equal(held.flatten()[first:last])
     runs = [range(10)[rows] for rows in asked]
     assert [row for run in runs for row in run] == list(range(start // 10, -(-stop // 10)))

@@ -12,7 +12,7 @@ import moe_train
 from moe_train.loading.materialization import materialize
 from moe_train.loading.opening import open_source
 from moe_train.loading.placement import Streamed
-from moe_train.models.finetune import narrow_weights
+from moe_train_kernels import linear
 from tests.support.families import assert_same_logits, logits_of, saved, stock
 
 
@@ -52,7 +52,7 @@ def test_files_from_an_earlier_save_are_passed_over_as_transformers_does(name):
 
 
 def test_16_bit_weights_are_never_widened_and_compute_in_the_dtype_that_is_asked(monkeypatch):
-    monkeypatch.setattr(narrow_weights, "_EXPANDED_AT_ONCE", 100)  # so that it goes by blocks
+    monkeypatch.setitem(linear._DECODED_AT_ONCE, "cpu", 100)  # so that it goes by blocks
     folder = saved("qwen3_moe", torch.bfloat16)
     exact, fast = (materialize(open_source(folder), t) for t in (torch.float32, torch.bfloat16))
     assert exact.lm_head.weight.dtype == torch.bfloat16

@@ -16,7 +16,7 @@ from moe_train.loading.files.model_files import ModelFiles
 from moe_train.loading.files.weight_files import open_weights
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.finetune.lora import import_peft
-from moe_train_kernels.quantization import FORMATS, expand, quantize
+from moe_train_kernels.encoder import NAMED_FORMATS, quantize
 from tests.support import quantized
 from tests.support.families import MOE, SIZES, assert_same_logits, logits_of, saved, stock
 from tests.support.layouts import sampled
@@ -178,7 +178,7 @@ def test_a_qlora_adapter_gives_the_runs_logits_on_a_base_rounded_alike(form, nar
     exact, rounded = (dequantized(folder) if form else stock(folder) for _ in range(2))
     for name, weight in rounded.named_parameters():
         if name.removesuffix(".weight").endswith("proj"):
-            weight.data = expand(quantize(weight.data, FORMATS[narrow]), torch.float32)
+            weight.data = quantize(weight.data, NAMED_FORMATS[narrow]).decode(torch.float32)
     adapt, trained = import_peft().PeftModel.from_pretrained, moe_train.load_model(run, merge=True)
     assert (logits_of(rounded) - logits_of(trained)).abs().max() > 0.01
     assert_same_logits(adapt(rounded, "adapter"), trained, 1e-4)

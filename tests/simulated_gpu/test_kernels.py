@@ -1,18 +1,19 @@
 """The limits of a GPU's kernels, and the choice among them."""
 
 import time
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.loading import materialization as loading
-from moe_train.models import initial_weights
-from moe_train.records import Shard
+from moe_train.loading import views
+from moe_train.models.held_weights import set_encoding
 from moe_train_kernels import selection, swiglu_experts
 from moe_train_kernels.availability import Unavailable
-from moe_train_kernels.quantization import FORMATS, expand, quantize
+from moe_train_kernels.encoder import NAMED_FORMATS, quantize
+from moe_train_kernels.formats import Encoding
 from tests.support.cuda.ledger import recording
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
@@ -110,28 +111,30 @@ def test_before_ampere_triton_is_timed_against_torch(slow, chosen):
     assert on_gpu(choice_before_ampere, slow) == chosen
 
 
-def filled_on_the_device(matrix, like):
+def quantised_on_the_device(matrix, format):
     """The bytes, and the names of the kernels that the device ran for them."""
-    values = torch.empty(like.numel(), dtype=like.dtype, device=GPU)
+    layer = torch.nn.Linear(1, 1)
+    set_encoding(layer, "weight", Encoding(format, matrix.shape[-1]))
+    source = Mock(tensor=lambda _: matrix, decoded=lambda _: matrix, encoding=lambda _: None)
     with recording() as ledger:
-        initial_weights.fill_from(Shard("weight", tuple(like.shape), 0, values), matrix)
-    return values.cpu().view_as(like), {event.operation for event in ledger.launches}
+        rows = views.AsHeld(source, layer, GPU).tensor("weight").read(slice(None))
+    return rows.cpu(), {event.operation for event in ledger.launches}
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", NAMED_FORMATS)
 def test_the_device_quantises_and_gives_the_cpus_bytes(form):
     torch.manual_seed(0)
     matrix = (torch.randn(3, 8, 128) * torch.logspace(-9, 6, 8)[:, None]).bfloat16()  # beyond fp16
-    expected = quantize(matrix, FORMATS[form])
-    found, kernels = on_gpu(filled_on_the_device, matrix, expected)
+    expected = quantize(matrix, NAMED_FORMATS[form]).rows
+    found, kernels = on_gpu(quantised_on_the_device, matrix, NAMED_FORMATS[form])
     assert torch.equal(found, expected)
     assert "amax" in kernels
 
 
 def beats_while_loading(*overrides):
     """What happened, in order: `q` for a quantised matrix and `b` for a beat of the watchdog."""
-    events, encode = [], initial_weights.quantize
-    initial_weights.quantize = lambda *arguments: events.append("q") or encode(*arguments)
+    events, encode = [], views.quantize
+    views.quantize = lambda *arguments: events.append("q") or encode(*arguments)
     Watchdog.beat = lambda _: events.append("b")
     loading._REPORT_SECONDS = 0
     with patch.object(loading.logger, "info") as report:
@@ -148,20 +151,3 @@ def test_quantising_beats_the_watchdog_and_shows_its_progress(tuning):
     assert "qq" not in events
     assert percents == sorted(percents)
     assert percents[0] < 50 < percents[-1] == 100
-
-
-def expansion_and_its_peak(stored):
-    stored = stored.to(GPU)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    expanded = expand(stored, torch.bfloat16)
-    return expanded.cpu(), torch.cuda.max_memory_allocated() - before
-
-
-def test_int8_expands_straight_into_16_bits():
-    torch.manual_seed(0)
-    stack = torch.randn(4, 64, 512)
-    expanded, peak = on_gpu(expansion_and_its_peak, quantize(stack, torch.int8))
-    assert peak < 1.05 * 2 * stack.numel()
-    half_a_step = stack.abs().amax(2, keepdim=True) / 254
-    assert ((expanded - stack).abs() <= half_a_step + 2**-8 * expanded.abs()).all()

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from moe_train.config.lora import LoraConfig
 from moe_train.config.schema import Config
-from moe_train.extras import import_extra
+from moe_train.extras import import_extra, load_bitsandbytes
 from moe_train.models.builder import without_memory
 from moe_train.models.finetune.lora_targets import find_targets
 from moe_train.models.moe.experts import (
@@ -26,7 +26,6 @@ from moe_train.models.moe.experts import (
 )
 from moe_train.seeds import derive_seed
 from moe_train_kernels.precision import product_dtype
-from moe_train_kernels.quantization import load_bitsandbytes
 
 PEFT_NAME = "default"  # that peft gives a model's only adapter
 _PEFT_FACTORS = f"lora_A.{PEFT_NAME}.weight", f"lora_B.{PEFT_NAME}.weight"
@@ -105,7 +104,7 @@ def _adapt_stack(experts: Experts, name: str, adapter: Adapter, dropout: float) 
 
 
 def _adapt_matrix(model: nn.Module, path: str, adapter: Adapter, dropout: float) -> None:
-    peft = import_extra("peft", "lora")  # its layer alone needs no bitsandbytes, which is 45 MB
+    peft = import_extra("peft", "lora")  # its layer alone imports no bitsandbytes, which is 45 MB
     config = peft.LoraConfig(r=adapter.rank, fan_in_fan_out=adapter.is_transposed)
     with without_memory():
         wrapper = peft.tuners.lora.Linear(

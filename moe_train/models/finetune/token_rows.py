@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding
 from transformers import PreTrainedModel
 
+from moe_train.models.finetune.narrow_weights import QuantizedEmbedding
+from moe_train.models.held_weights import weight_shapes
 from moe_train.models.moe.experts import initial_factor
 from moe_train.patching import altered_copy
 from moe_train_kernels.cross_entropy import AddedRows
@@ -26,9 +29,10 @@ def add_token_rows(
     if not tokens:
         return
     hooks = {model.get_input_embeddings(): _embed, model.get_output_embeddings(): _predict}
+    shapes = weight_shapes(model)
     for name in matrices:
         matrix = model.get_parameter(name)
-        rows = nn.Parameter(torch.empty(len(tokens), matrix.shape[1], device="meta"))
+        rows = nn.Parameter(torch.empty(len(tokens), shapes[matrix][1], device="meta"))
         for module, hook in hooks.items():
             if module.weight is matrix:  # both are, if they are tied
                 module.register_parameter(ROWS, rows)
@@ -55,12 +59,14 @@ def added_rows(module: Any) -> AddedRows | None:
 def _embed(module: Any, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
     added = added_rows(module)
     assert added is not None
-    # A family's class may scale or normalise what it looks up, so its own forward does the lookup.
-    parameters = {**module._parameters, "weight": module.weight[added.classes] + added.rows}
-    small_table = altered_copy(module, _parameters=parameters, padding_idx=None)
     ids = inputs[0].contiguous()
     places = torch.searchsorted(added.classes, ids).clamp_max(len(added.classes) - 1)
-    trained: Tensor = type(module).forward(small_table, places)
+    if isinstance(module, QuantizedEmbedding):
+        trained: Tensor = embedding(places, module.forward(added.classes) + added.rows)
+    else:  # a family's class may scale or normalise what it looks up, so its own forward does that
+        parameters = {**module._parameters, "weight": module.weight[added.classes] + added.rows}
+        small_table = altered_copy(module, _parameters=parameters, padding_idx=None)
+        trained = type(module).forward(small_table, places)
     return trained.to(embedded.dtype).where((added.classes[places] == ids)[..., None], embedded)
 
 

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from moe_train.config.routing import MoEConfig
 from moe_train.config.seams import ROUTERS
 from moe_train.errors import UserError
+from moe_train.models.held_weights import gathered_shape
 from moe_train.models.hf import older_blocks, parts
 from moe_train.models.hf.experts import TransformersExperts
 from moe_train.models.hf.families import OLDER_BLOCKS, OlderBlock
-from moe_train.models.moe.experts import Experts, shape_of
+from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.routed_layer import RoutedLayer, moe_layers
 from moe_train.records import RoutingRecord
 from moe_train.routing.context import Decision, Tokens
@@ -96,7 +97,7 @@ class _InterfaceLayer(TransformersLayer):
     """The block hands its router's choices to a module with transformers' experts interface."""
 
     def __init__(self, parent: nn.Module, experts: Any, declared: tuple[type, ...]) -> None:
-        count, *sides = shape_of(experts.down_proj)
+        count, *sides = gathered_shape(experts.down_proj)
         size, hidden_size = sides if experts.is_transposed else reversed(sides)
         config = experts.config
         gate = parts.find_gate(parent, experts, count, declared)
@@ -140,9 +141,10 @@ class _OlderLayer(TransformersLayer):
     """The block has no such interface. Its tokens take the experts of their largest logits."""
 
     def __init__(self, block: Any, facts: OlderBlock) -> None:
-        count, hidden_size = shape_of(next(block.router.parameters()))
+        count, hidden_size = gathered_shape(next(block.router.parameters()))
         stack = older_blocks.experts_of(block, facts, count, hidden_size)
-        size = sum(prod(shape_of(x)) for x in stack.stacks().values()) // (3 * count * hidden_size)
+        weights = sum(prod(gathered_shape(x)) for x in stack.stacks().values())
+        size = weights // (3 * count * hidden_size)
         top_k = parts.find_top_k(block, block.router, None)
         moe = MoEConfig(experts=count, top_k=top_k, expert_size=size, router=facts.router)
         super().__init__(moe, hidden_size, block.router, stack)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 
+from moe_train.models.held_weights import gathered_shape
 from moe_train.models.hf import parts
 from moe_train.models.hf.experts import TransformersExperts
 from moe_train.models.hf.families import OlderBlock
-from moe_train.models.moe.experts import Experts, shape_of
+from moe_train.models.moe.experts import Experts
 from moe_train.patching import attach
 
 # What the interface would declare of Llama 4's experts.
@@ -55,7 +56,7 @@ def experts_of(block: nn.Module, facts: OlderBlock, count: int, hidden_size: int
     if not facts.scales_inputs:
         return UncalledExperts(holder, facts.stacks)
     attach(holder, **_DECLARED)
-    return TransformersExperts(holder, count, hidden_size, shape_of(holder.down_proj)[1])
+    return TransformersExperts(holder, count, hidden_size, gathered_shape(holder.down_proj)[1])
 
 
 def take_over(block: nn.Module, stack: Experts) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_train.errors import UserError
+from moe_train.models.held_weights import gathered_shape
 from moe_train.models.hf.sizes import first_size
-from moe_train.models.moe.experts import shape_of
 
 
 def unwrapped(module: nn.Module) -> Any:
@@ -40,7 +40,7 @@ def find_gate(
     """
     siblings = [child for child in parent.children() if unwrapped(child) is not experts]
     for sibling in siblings:
-        shapes = map(shape_of, unwrapped(sibling).parameters())
+        shapes = map(gathered_shape, unwrapped(sibling).parameters())
         matrices = [shape for shape in shapes if sum(n > 1 for n in shape) > 1]
         if len(matrices) == 1 and count in matrices[0]:
             return sibling

@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_train.arguments import type_checked
 from moe_train.config.validation import validate
 from moe_train.errors import UserError
-from moe_train.models.moe.experts import shape_of
+from moe_train.models.held_weights import gathered_shape
 from moe_train.models.moe.layer import Mixture
 from moe_train.routing.context import Decision, Tokens
 
@@ -47,7 +47,7 @@ class MoE(Mixture):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        if any(shape_of(p) != p.shape for p in self.parameters()):
+        if any(gathered_shape(p) != p.shape for p in self.parameters()):
             raise UserError("build MoE outside deepspeed.zero.Init; deepspeed.initialize shards it")
         for router in self.routers:
             if (weight := getattr(router, "weight", None)) is not None:

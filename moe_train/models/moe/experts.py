@@ -1,21 +1,29 @@
 """A layer's routed experts. T tokens of width d each take K of E experts of width n."""
 
-from collections.abc import Callable
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from moe_train.models.held_weights import weight_of
 from moe_train.models.moe.selected import SELECTED, SelectedExperts
 from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
-from moe_train_kernels.precision import product_dtype
-from moe_train_kernels.quantization import expand, full_shape
+from moe_train_kernels.matrices import Lent, Weight, decoded
+from moe_train_kernels.precision import product_dtype, sum_dtype
 from moe_train_kernels.variants import SWIGLU
 
 INITIAL = "_initial"  # ends the name of a frozen copy of a factor, as that was when the run began
+# Off the fused op, how many frozen weights are decoded at once. A GPU wants few, large matmuls.
+_DECODED_ON_A_CPU = 2**24
+_DECODED_ON_A_GPU = 2**27
 
 
 class Experts(nn.Module):
@@ -42,8 +50,8 @@ class Experts(nn.Module):
     compute: Callable[..., Tensor]
     """`(hidden [T, d], indices [T, K], weights [T, K], **stacks) -> [T, d]`.
 
-    The stacks come by name, since they may have been expanded, have adapters merged into them, or
-    be only this rank's part. An index beyond their length is an empty slot, and T may be 0.
+    The stacks come by name, since they may have been decoded, have adapters merged into them, or
+    be only some of the experts. An index beyond their length is an empty slot, and T may be 0.
     """
 
     def initial_values(self) -> dict[str, Tensor]:
@@ -78,13 +86,17 @@ class Experts(nn.Module):
         """Return the stacks by name, with any adapters' factors, which are sharded as they are."""
         return dict(self.holder.named_parameters(recurse=False))
 
+    def operands(self) -> dict[str, Weight]:
+        """Return the `stacks` as the ops take them: a frozen one may be quantised, or elsewhere."""
+        return {name: weight_of(self.holder, name) for name in self.stacks()}
+
     def forward(
         self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
     ) -> Tensor:
         added = None
         if selected := self.selected_experts:
             added, indices = selected(hidden, indices, weights, run=self._run)
-        run = partial(self._run, self.stacks())
+        run = partial(self._run, self.operands())
         if self.exchange is None:
             output: Tensor = run(hidden, indices, weights, passes)
         else:
@@ -95,7 +107,7 @@ class Experts(nn.Module):
 
     def _run(
         self,
-        stacks: dict[str, Tensor],
+        stacks: dict[str, Any],
         hidden: Tensor,
         indices: Tensor,
         weights: Tensor,
@@ -119,24 +131,72 @@ class Experts(nn.Module):
                 variant=self.variant,
                 biases=biases,
             )
-        learning = {name: stack for name, stack in stacks.items() if stack.requires_grad}
+        learning = {name: stack for name, stack in stacks.items() if _learns(stack)}
         zero, hidden, weights, *joined = _Together.apply(hidden, weights, *learning.values())
         stacks = stacks | dict(zip(learning, joined, strict=True))
-        compute = partial(self._compute_merged, stacks)
-        if any(is_adapter_tensor(n) or s.itemsize < hidden.itemsize for n, s in stacks.items()):
-            compute = partial(checkpoint, compute, use_reentrant=False)  # or the copies are kept
-        tied: Tensor = compute(hidden, indices, weights) + zero
-        return tied
+        count = next(iter(stacks.values())).shape[0]
+        size = self._experts_at_once(stacks, hidden)
+        if size >= count:
+            tied: Tensor = self._run_some(stacks, slice(0, count), hidden, indices, weights) + zero
+            return tied
+        output = torch.zeros_like(hidden, dtype=sum_dtype(hidden))
+        for some, slots in _slots_of_runs(indices, count, size):
+            tokens = slots // indices.shape[1]
+            routes = indices.flatten()[slots, None] - some.start, weights.flatten()[slots, None]
+            part = self._run_some(stacks, some, hidden[tokens], *routes)
+            output = output.index_add(0, tokens, part.to(output.dtype))
+        return output.to(hidden.dtype) + zero
 
-    def _compute_merged(self, stacks: dict[str, Tensor], hidden: Tensor, *routes: Tensor) -> Tensor:
-        whole = {name: stack for name, stack in stacks.items() if not is_adapter_tensor(name)}
-        for name, stack in whole.items():
-            if not stack.requires_grad:
-                whole[name] = expand(stack, hidden.dtype)
-            if adapter := self._adapter(stacks, name):
-                change = adapter[1] @ adapter[0]
-                whole[name] = whole[name] + (change.mT if self.is_transposed else change)
-        return self.compute(hidden, *routes, **whole)
+    def _experts_at_once(self, stacks: Mapping[str, Weight], hidden: Tensor) -> int:
+        """Return how many experts to `compute` in one call, so that no frozen stack is copied."""
+        frozen = [x.shape for x in stacks.values() if len(x.shape) == 3 and not _learns(x)]
+        if not frozen or self.why_unspread:  # a norm of their own has a row for every expert
+            return sys.maxsize
+        room = _DECODED_ON_A_CPU if hidden.is_cpu else _DECODED_ON_A_GPU
+        return max(1, room // sum(math.prod(shape[1:]) for shape in frozen))
+
+    def _run_some(
+        self, stacks: dict[str, Any], some: slice, hidden: Tensor, *routes: Tensor
+    ) -> Tensor:
+        """Compute a run of experts. Backward makes any copies of their weights again."""
+        is_backward = chain([False], repeat(True))
+
+        def compute(hidden: Tensor, *routes: Tensor) -> Tensor:
+            return self.compute(
+                hidden, *routes, **self._merged(stacks, some, hidden, next(is_backward))
+            )
+
+        makes_copies = any(
+            is_adapter_tensor(name) or not isinstance(x, Tensor) or x.itemsize < hidden.itemsize
+            for name, x in stacks.items()
+        )
+        if makes_copies:
+            compute = partial(checkpoint, compute, use_reentrant=False)
+        return compute(hidden, *routes)
+
+    def _merged(
+        self, stacks: dict[str, Any], some: slice, hidden: Tensor, is_backward: bool
+    ) -> dict[str, Tensor]:
+        """Return a run of experts' part of each stack, decoded and with its adapter added."""
+        merged = {}
+        with ExitStack() as loans:
+            for name, stack in stacks.items():
+                if is_adapter_tensor(name):
+                    continue
+                if isinstance(stack, Lent):
+                    busy = torch.zeros(stack.shape[0], dtype=torch.bool, device=stack.device)
+                    busy[some] = True
+                    matrix = loans.enter_context(
+                        stack.borrow(busy, is_backward, some.stop - some.start)
+                    )
+                    part = decoded(matrix, hidden.dtype, some).clone()  # it outlives the loan
+                else:
+                    part = stack[some] if _learns(stack) else decoded(stack, hidden.dtype, some)
+                if adapter := self._adapter(stacks, name):
+                    change = adapter[1][some] @ adapter[0][some]
+                    part = part + (change.mT if self.is_transposed else change)
+                merged[name] = part.contiguous()
+        return merged
 
     def _adapter(self, stacks: dict[str, Tensor], name: str) -> tuple[Tensor, Tensor] | None:
         a_name, b_name = factor_names(name)
@@ -153,6 +213,20 @@ class Experts(nn.Module):
         if name in self.lora_left_out:  # with no gradient, those rows of B stay at their zero
             b[:, self.lora_left_out[name]] = 0
         return a, b
+
+
+def _learns(stack: Weight) -> bool:
+    return isinstance(stack, Tensor) and stack.requires_grad
+
+
+def _slots_of_runs(indices: Tensor, count: int, size: int) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each run of `size` experts that has tokens, with its places in the flat indices."""
+    experts, order = indices.flatten().sort(stable=True)
+    starts = range(0, count, size)
+    bounds = torch.searchsorted(experts, experts.new_tensor([*starts, count])).tolist()
+    for start, (first, last) in zip(starts, pairwise(bounds), strict=True):
+        if first < last:
+            yield slice(start, min(start + size, count)), order[first:last]
 
 
 def factor_names(stack: str) -> tuple[str, str]:
@@ -203,8 +277,3 @@ class SwiGLUExperts(Experts):
     @property
     def why_unfused(self) -> str | None:
         return None if self.compute is swiglu_experts else super().why_unfused
-
-
-def shape_of(parameter: Tensor) -> tuple[int, ...]:
-    """Return a parameter's shape, even if ZeRO-3 has left it empty or it is quantised."""
-    return full_shape(getattr(parameter, "ds_shape", parameter.shape), parameter.dtype)

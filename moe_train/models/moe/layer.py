@@ -10,7 +10,8 @@ from torch.nn.functional import silu
 from moe_train.config.routing import MoEConfig
 from moe_train.config.seams import EXPERTS, ROUTERS
 from moe_train.errors import UserError
-from moe_train.models.moe.experts import Experts, shape_of
+from moe_train.models.held_weights import gathered_shape
+from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.routed_layer import RoutedLayer
 from moe_train.records import RoutingRecord
 from moe_train.routing.capacity import part_within_capacity, within_capacity
@@ -103,7 +104,7 @@ class MoELayer(Mixture):
 def _new_experts(hidden_size: int, config: MoEConfig) -> Experts:
     experts: Experts = EXPERTS.load(config.expert)(config.experts, hidden_size, config.expert_size)
     for name, parameter in experts.named_parameters():
-        if "." in name or shape_of(parameter)[:1] != (config.experts,):
+        if "." in name or gathered_shape(parameter)[:1] != (config.experts,):
             raise UserError(
                 f"{name} in {config.expert} must be a parameter of that module itself, with its "
                 f"{config.experts} experts along the first dimension"

@@ -148,7 +148,11 @@ class SmallerModel:
 
     def _cut_tensor(self, name: str, kept: Mapping[int, Tensor]) -> Tensor:
         block, axis = self._cuts[name]
-        by_expert = read_whole(self._source.tensor(name)).unflatten(axis, (self.experts, -1))
+        source = self._source
+        whole = read_whole(source.decoded(name))
+        if source.encoding(name):
+            whole = whole.to(source.stored_dtype(name))
+        by_expert = whole.unflatten(axis, (self.experts, -1))
         return by_expert.index_select(axis, kept[block]).flatten(axis, axis + 1)
 
     def _keys_to_leave_out(self) -> set[str]:

@@ -27,7 +27,6 @@ from moe_train.training.build import build_engine, build_parts
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import LossScale, precision_at
 from moe_train.training.step import probe_documents, run_step, step_settings
-from moe_train_kernels.quantization import is_quantized
 
 _LOSS_SCALE = 1024.0  # low enough that no fp16 step of a trial overflows
 # Values smaller than this share of their surroundings are mostly rounding.
@@ -172,7 +171,7 @@ class Trial:
         weights = [
             shard
             for shard in engine.weights()
-            if engine.owns(shard.name) and not is_quantized(shard.values)
+            if engine.owns(shard.name) and shard.values.is_floating_point()
         ]
         # By kind, or a large one would hide a small one.
         router_states: dict[str, list[Shard]] = {}
@@ -209,7 +208,7 @@ class Trial:
 def _saved_values(source: RunSource, shard: Shard) -> Tensor:
     """Return a checkpoint's values for a shard's elements, in fp32."""
     copy = shard._replace(values=torch.empty(len(shard.values)))
-    fill_from(copy, source.tensor(plain_name(shard.name)))
+    fill_from(copy, source.decoded(plain_name(shard.name)))
     return copy.values
 
 

@@ -4,30 +4,40 @@ import pytest
 import torch
 from torch import nn
 
+from moe_train.models.held_weights import set_encoding
 from moe_train.models.hf.experts import TransformersExperts
+from moe_train.models.moe import experts
 from moe_train.models.moe.experts import factor_names
-from moe_train_kernels.quantization import expand, quantize
+from moe_train_kernels.encoder import quantize
+from moe_train_kernels.formats import INT8
+from moe_train_kernels.matrices import decoded
 from tests.kernels.test_experts import adapters, inputs
 from tests.kernels.test_variants import built
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
-@pytest.mark.parametrize("is_fused", [True, False])
+@pytest.mark.parametrize(("is_fused", "at_once"), [(True, 4), (False, 4), (False, 3)])
 @pytest.mark.parametrize("family", ["aria.AriaExperts", "nemotron_h.NemotronHExperts"])
-def test_adapters_get_the_gradients_of_the_merged_eager_module(family, is_fused, is_quantized):
+def test_adapters_get_the_gradients_of_the_merged_eager_module(
+    family, is_fused, at_once, is_quantized, monkeypatch
+):
     module = built(family).requires_grad_(False)
     module.act_fn = module.act_fn if is_fused else nn.Mish()
     stack, merged, factors = TransformersExperts(module, 4, 8, 4), {}, []
     assert (stack.why_unfused is None) == is_fused
+    of_one_expert = sum(weight[0].numel() for weight in module.parameters())
+    monkeypatch.setattr(experts, "_DECODED_ON_A_CPU", at_once * of_one_expert)
 
     def upright(matrix):
         return matrix.mT if module.is_transposed else matrix
 
     for name, weight in stack.stacks().items():
         a, b = map(nn.Parameter, adapters(upright(weight), upright(weight), 2, 0)[:2])
-        stored = quantize(weight, torch.int8) if is_quantized else weight
-        merged[name], factors = expand(stored, a.dtype) + upright(b @ a), [*factors, a, b]
-        module.register_parameter(name, nn.Parameter(stored, requires_grad=False))
+        stored = quantize(weight, INT8) if is_quantized else weight
+        merged[name], factors = decoded(stored, a.dtype) + upright(b @ a), [*factors, a, b]
+        if is_quantized:
+            module.register_parameter(name, nn.Parameter(stored.rows, requires_grad=False))
+            set_encoding(module, name, stored.encoding)
         stack.lora_scales[name] = 1.0
         for own, factor in zip(factor_names(name), (a, b), strict=True):
             module.register_parameter(own, factor)

@@ -3,7 +3,7 @@
 from tests.support.cuda import backend  # noqa: F401  (before torch)
 
 # isort: split
-from moe_train_kernels.quantization import load_bitsandbytes
+from moe_train.extras import load_bitsandbytes
 from tests.support.cuda import fused, interpreter, kernels, nccl, runtime
 
 # Before there is a device, so that it serves it with its PyTorch kernels and not its CUDA library.
