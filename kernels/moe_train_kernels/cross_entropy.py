@@ -1,7 +1,6 @@
 """The output projection and cross-entropy, a chunk of tokens at a time."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,11 +9,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import native
-from moe_train_kernels.availability import TOLERANCES, noise, self_check
+from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
 from moe_train_kernels.precision import add_product, on_device_of, product_dtype, sum_dtype
 from moe_train_kernels.triton_tilings import row_tile
-
-logger = logging.getLogger(__name__)
 
 # Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
 _CHUNK_LOGITS_CPU = 2**22
@@ -115,8 +112,6 @@ def loss_kernel(device: torch.device, dtype: torch.dtype) -> str:
 def check_triton(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the fused kernel cannot be used, if it cannot."""
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
     def run(fused: bool) -> list[Tensor]:
         inputs = noise(device, dtype, (5, 16), (4200, 16))  # more classes than one tile has
         wide = [x.to(dtype if fused else torch.float32).requires_grad_() for x in inputs]
@@ -125,11 +120,9 @@ def check_triton(device: torch.device, dtype: torch.dtype) -> str | None:
         loss = _LinearCrossEntropy.apply(*wide, *_NOTHING_ADDED, targets, 4200, chunking)
         return [loss, *torch.autograd.grad(loss, wide)]
 
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # not a caller's
-        fault = self_check(lambda: run(True), lambda: run(False), device, dtype)
-    if fault:
-        logger.warning("the Triton cross-entropy is left out, and a slower one runs: %s", fault)
-    return fault
+    return check_on_first_use(
+        "Triton cross-entropy", lambda: run(True), lambda: run(False), device, dtype
+    )
 
 
 class _LinearCrossEntropy(torch.autograd.Function):

@@ -12,10 +12,17 @@ from torch.nn.functional import pad
 from moe_train_kernels import triton_kernels as kernels
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import WRITE, Destination
-from moe_train_kernels.matrices import decoded
+from moe_train_kernels.matrices import Quantized, decoded
 from moe_train_kernels.slots import slot_positions
 from moe_train_kernels.stacks import Problem, Stack
-from moe_train_kernels.triton_tilings import SCALE_TILE, Tiling, row_tile, tilings_for
+from moe_train_kernels.tile_formats import TileFormat, tile_format
+from moe_train_kernels.triton_tilings import (
+    SCALE_TILE,
+    Tiling,
+    decoding_tilings,
+    row_tile,
+    tilings_for,
+)
 from moe_train_kernels.variants import SWIGLU
 
 _RANK_TILE = 16  # the least depth that a tensor core takes
@@ -40,24 +47,41 @@ class _Term(NamedTuple):
     rank: int
 
 
+class _Operand(NamedTuple):
+    """The right side of a product: a matrix [a, b] for each expert."""
+
+    tensor: Tensor  # a view of that shape, or else held rows
+    shape: tuple[int, ...]
+    format: TileFormat | None = None
+
+    @classmethod
+    def of(cls, stack: Stack, dtype: torch.dtype, is_backward: bool, ups: int = 0) -> "_Operand":
+        """Return W' of a stack, or in backward W. Its up projections begin at output `ups`."""
+        experts, outputs, inputs = stack.shape
+        shape = (experts, outputs, inputs) if is_backward else (experts, inputs, outputs)
+        if not isinstance(stack.weight, Quantized):
+            weight = stack.upright(decoded(stack.weight, dtype).contiguous())
+            return cls(weight if is_backward else weight.mT, shape)
+        rows_are_depth = is_backward != stack.is_stored_transposed
+        format = tile_format(stack.weight, rows_are_depth, offset=ups if rows_are_depth else 0)
+        return cls(stack.weight.rows.view(torch.uint8), shape, format)
+
+
 def forward(p: Problem) -> tuple[Tensor, Tensor]:
     hidden, weights, gate_up, down, order, bounds, bias, variant = p = _with_whole_tiles(p)
     (experts, width, inner), outputs = down.shape, gate_up.shape[1]
     projected, activation = (hidden.new_empty(len(order), size) for size in (outputs, inner))
     inputs = hidden[order // weights.shape[1]] if gate_up.rank else hidden
     term = _term(p, inputs, gate_up.a.mT, gate_up.b)
-    tensors = (
-        hidden,
-        weights,
-        decoded(gate_up.weight, hidden.dtype).contiguous(),
-        bias,
-        order,
-        bounds,
-    )
+    ups = inner if variant.gated and not variant.interleaved else 0
+    first = _Operand.of(gate_up, hidden.dtype, is_backward=False, ups=ups)
+    tensors = hidden, weights, first.tensor, bias, order, bounds
     arguments = *tensors, projected, activation, experts, weights.shape[1], width, inner, *term
-    _launch_by_slot(kernels.gate_up_forward, order, down.shape, *arguments, V=variant)
+    constants = {"V": variant, "F": first.format}
+    _launch_by_slot(kernels.gate_up_forward, order, down.shape, *arguments, **constants)
     term = _term(p, activation, down.a.mT, down.b.mT)
-    return _product_by_token(p, activation, down.expanded(hidden.dtype).mT, term), projected
+    second = _Operand.of(down, hidden.dtype, is_backward=False)
+    return _product_by_token(p, activation, second, term), projected
 
 
 def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
@@ -71,24 +95,20 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
     grad_projected, activation = torch.empty_like(projected), hidden.new_empty(len(order), inner)
     parts = hidden.new_zeros(*weights.shape, triton.cdiv(inner, SCALE_TILE), dtype=torch.float32)
     down_term = _term(p, grad_outputs, down.b, down.a)
-    tensors = (
-        grad,
-        weights,
-        decoded(down.weight, hidden.dtype).contiguous(),
-        projected,
-        order,
-        bounds,
-    )
+    second = _Operand.of(down, hidden.dtype, is_backward=True)
+    tensors = grad, weights, second.tensor, projected, order, bounds
     outputs, sizes = (grad_projected, activation, parts), (experts, weights.shape[1], width, inner)
-    _launch_by_slot(
-        kernels.down_backward, order, down.shape, *tensors, *outputs, *sizes, *down_term, V=variant
-    )
+    arguments = *tensors, *outputs, *sizes, *down_term
+    constants = {"V": variant, "F": second.format}
+    _launch_by_slot(kernels.down_backward, order, down.shape, *arguments, **constants)
     if into:
         _weight_product(grad_projected, inputs, bounds, into.modes, gate_up.upright(into.gate_up))
         _weight_product(activation, grad_outputs, bounds, into.modes, down.upright(into.down).mT)
     term = _term(p, grad_projected, gate_up.b, gate_up.a)
     return [
-        _product_by_token(p, grad_projected, gate_up.expanded(hidden.dtype), term),
+        _product_by_token(
+            p, grad_projected, _Operand.of(gate_up, hidden.dtype, is_backward=True), term
+        ),
         parts.sum(2),
         *_factor_gradients(p, gate_up, ranks[0], inputs, grad_projected, term.thin),
         *_factor_gradients(p, down, ranks[1], activation, grad_outputs, down_term.thin),
@@ -111,7 +131,8 @@ def _term(p: Problem, rows: Tensor, first: Tensor, second: Tensor) -> _Term:
     """For sorted `rows` [S, a] and the factor `first` [E, a, rank]."""
     if not (rank := first.shape[2]):
         return _Term(rows, rows, 0)  # neither is read
-    return _Term(_rows_product(p, rows, first, _Term(rows, rows, 0)), second.contiguous(), rank)
+    thin = _rows_product(p, rows, _Operand(first, first.shape), _Term(rows, rows, 0))
+    return _Term(thin, second.contiguous(), rank)
 
 
 def _factor_gradients(
@@ -135,15 +156,16 @@ def _bias_gradient(p: Problem, grad: Tensor) -> Tensor:
     return sums[:, 0]
 
 
-def _rows_product(p: Problem, rows: Tensor, matrices: Tensor, term: _Term) -> Tensor:
+def _rows_product(p: Problem, rows: Tensor, matrices: _Operand, term: _Term) -> Tensor:
     """[S, a] and [E, a, b] -> [S, b], with the empty slots unwritten."""
     output = rows.new_empty(len(rows), matrices.shape[2])
-    arguments = rows, matrices, p.bounds, output, *matrices.shape, *matrices.stride()[1:], *term
-    _launch_by_slot(kernels.rows_product, p.order, matrices.shape, *arguments)
+    tensor, shape, format = matrices
+    arguments = rows, tensor, p.bounds, output, *shape, *tensor.stride()[1:], *term
+    _launch_by_slot(kernels.rows_product, p.order, shape, *arguments, F=format)
     return output
 
 
-def _product_by_token(p: Problem, rows: Tensor, matrices: Tensor, term: _Term) -> Tensor:
+def _product_by_token(p: Problem, rows: Tensor, matrices: _Operand, term: _Term) -> Tensor:
     """[S, a] and [E, a, d] -> [T, d]."""
     (tokens, top_k), (experts, _, width) = p.weights.shape, matrices.shape
     by_slot, output = _rows_product(p, rows, matrices, term), rows.new_empty(tokens, width)
@@ -193,7 +215,11 @@ def _launch(
     aligned = not any(width % 16 for width in widths)
     adapted, shared = "RANK" in kernel.arg_names and arguments[-1] > 0, _shared_bytes(first.device)
     variant = constants.get("V", SWIGLU)
-    tilings = tilings_for(kernel.__name__, first.itemsize, aligned, shared, adapted, variant)
+    format = constants.get("F")
+    if format:
+        tilings = decoding_tilings(kernel.__name__, first.itemsize, aligned, shared, variant)
+    else:
+        tilings = tilings_for(kernel.__name__, first.itemsize, aligned, shared, adapted, variant)
     may_time = not (triton.knobs.runtime.interpret or torch.are_deterministic_algorithms_enabled())
     is_thin = min(widths) <= _RANK_TILE  # an adapter's matmul, which only waits for memory
     if is_thin or slots < _LEAST_TIMED_SLOTS or not may_time:
@@ -201,7 +227,7 @@ def _launch(
     # In powers of four, since the slots change at every step under expert parallelism.
     load = (slots // experts).bit_length() // 2
     tf32 = first.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tuner = _tuner(kernel, tuple(tilings), shape, load, variant)
+    tuner = _tuner(kernel, tuple(tilings), shape, load, variant, format)
     tuner[grid](*arguments, PRECISION="tf32" if tf32 else "ieee", **constants)
 
 

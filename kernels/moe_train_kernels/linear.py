@@ -1,11 +1,17 @@
 """The dense op: inputs times a frozen matrix, of which no wide copy is kept for backward."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
+from moe_train_kernels.encoder import quantize
+from moe_train_kernels.formats import Format
 from moe_train_kernels.matrices import Matrix, Quantized, Weight, borrowed, decoded
 from moe_train_kernels.precision import on_device_of, product_dtype
 from moe_train_kernels.row_blocks import product_in_blocks, stored_blocks
@@ -36,11 +42,41 @@ def product(rows: Tensor, matrix: Matrix, is_backward: bool) -> Tensor:
         whole = decoded(matrix, rows.dtype)
         return rows @ (whole if is_backward else whole.T)
     is_flipped = not isinstance(matrix, Tensor) and matrix.is_flipped
-    width = matrix.shape[0 if is_flipped else 1]
-    size = max(1, _DECODED_AT_ONCE["cuda" if rows.is_cuda else "cpu"] // width)
+    rows_are_depth = is_backward != is_flipped
     with on_device_of(rows):
-        blocks = stored_blocks(matrix, rows.dtype, size)
-        return product_in_blocks(rows, blocks, rows_are_depth=is_backward != is_flipped)
+        if isinstance(matrix, Quantized) and _takes_triton(rows, matrix.encoding.format):
+            return _in_triton(rows, matrix, rows_are_depth)
+        return _in_torch(rows, matrix, rows_are_depth)
+
+
+def _in_torch(rows: Tensor, matrix: Matrix, rows_are_depth: bool) -> Tensor:
+    width = math.prod(matrix.shape) // rows.shape[1] if rows_are_depth else rows.shape[1]
+    size = max(1, _DECODED_AT_ONCE["cuda" if rows.is_cuda else "cpu"] // width)
+    return product_in_blocks(rows, stored_blocks(matrix, rows.dtype, size), rows_are_depth)
+
+
+def _takes_triton(rows: Tensor, format: Format) -> bool:
+    is_meant = rows.is_cuda and rows.dtype in TOLERANCES
+    return is_meant and not _check_triton(rows.device, rows.dtype, format)
+
+
+def _in_triton(rows: Tensor, matrix: Quantized, rows_are_depth: bool) -> Tensor:
+    from moe_train_kernels import linear_triton
+
+    return linear_triton.product(rows, matrix, rows_are_depth)
+
+
+@functools.cache
+def _check_triton(device: torch.device, dtype: torch.dtype, format: Format) -> str | None:
+    """Return why the Triton kernels cannot be used on that format, if they cannot."""
+    weights, few, many = noise(device, dtype, (256, 256), (3, 256), (70, 256))
+    matrix = quantize(weights, format)
+
+    def run(multiply: Callable[[Tensor, Quantized, bool], Tensor]) -> list[Tensor]:
+        return [multiply(rows, matrix, way) for rows in (few, many) for way in (False, True)]
+
+    name = f"Triton matmul on {format.codes} codes"
+    return check_on_first_use(name, lambda: run(_in_triton), lambda: run(_in_torch), device, dtype)
 
 
 class _Held(torch.autograd.Function):

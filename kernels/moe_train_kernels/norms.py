@@ -1,7 +1,6 @@
 """RMS norm, alone or with rotary positions, and sums of squares."""
 
 import functools
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +10,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import native
-from moe_train_kernels.availability import TOLERANCES, noise, self_check
+from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
 from moe_train_kernels.precision import on_device_of, sum_dtype
 from moe_train_kernels.triton_tilings import norm_tile
-
-logger = logging.getLogger(__name__)
 
 _ROWS_PER_PARTIAL_SUM = 64
 _MOST_PARTIAL_SUMS = 1024  # on a GPU: enough programs to fill it
@@ -80,8 +77,6 @@ def _takes_triton(x: Tensor) -> bool:
 def check_triton_norm(device: torch.device) -> str | None:
     """Return why the Triton kernels cannot be used, if they cannot."""
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
     def run(norm: Callable[..., Tensor]) -> list[Tensor]:
         shapes = (2, 5, 3, 24), (24,), (1, 5, 12), (2, 5, 3, 24)
         x, weight, angles, grad = noise(device, torch.float32, *shapes)
@@ -89,11 +84,9 @@ def check_triton_norm(device: torch.device) -> str | None:
         y = norm(x.requires_grad_(), weight.requires_grad_(), 1e-6, (angles.cos(), angles.sin()))
         return [y, *torch.autograd.grad(y, (x, weight), grad)]
 
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # not a caller's
-        fault = self_check(lambda: run(_in_triton), lambda: run(_in_torch), device, torch.float32)
-    if fault:
-        logger.warning("the Triton norm is left out, and a slower one runs: %s", fault)
-    return fault
+    return check_on_first_use(
+        "Triton norm", lambda: run(_in_triton), lambda: run(_in_torch), device, torch.float32
+    )
 
 
 def _in_triton(

@@ -3,13 +3,14 @@
 No kernel waits for the host or uses an atomic. A grid has room for the most tiles that any routing
 could need, and each program finds its expert in `bounds`, or finds that it has nothing to do.
 With a RANK above 0, a product also gains `thin` [S, RANK] times its expert's part of `factors`.
-`V` is the experts' `Variant`.
+`V` is the experts' `Variant`, and `F` the `TileFormat` of a quantised matrix, or None.
 """
 
 import triton
 import triton.language as tl
 
 from moe_train_kernels.triton_activations import gate_curve, up_curve
+from moe_train_kernels.triton_formats import decoded_product, quantized_product
 
 
 @triton.jit
@@ -57,7 +58,7 @@ def _adapt(total, rows, filled, factor, step, inside, RANK: tl.constexpr, PRECIS
 def gate_up_forward(
     hidden, weights, gate_up, bias, order, bounds, projected, activation,
     experts, top_k, width, inner, thin, factors, RANK: tl.constexpr,
-    V: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    V: tl.constexpr, F: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """H = X[token] W1' + b, gathering in the load, and s activate(H) in the epilogue."""
@@ -69,25 +70,35 @@ def gate_up_forward(
         SPAN: tl.constexpr = 2 if V.interleaved else 1
         c, outputs = tile * BN * SPAN + tl.arange(0, BN * SPAN), inner * (2 if V.gated else 1)
         used = c < inner * SPAN
-        c_step, k_step = (1, outputs) if V.transposed else (width, 1)
         original = tl.load(order + slots, filled, 0)
         rows = hidden + original // top_k * width
-        gates = gate_up + expert * outputs * width
-        ups = gates + inner * c_step
         # The adapter first: after the loop, it would spill registers.
         u, b = thin + slots * RANK, factors + expert * outputs * RANK + c * RANK
         zeros = tl.zeros((BM, BN * SPAN), tl.float32)
         gate = _adapt(zeros, u, filled, b, 1, used, RANK, PRECISION)
-        if APART:
-            up = _adapt(zeros, u, filled, b + inner * RANK, 1, used, RANK, PRECISION)
-        for start in range(0, width, BK):
-            k = start + tl.arange(0, BK)
-            x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
-            at = c[None, :] * c_step + k[:, None] * k_step  # in 32 bits, which saves registers
-            inside = (k < width)[:, None] & used[None, :]
-            gate = tl.dot(x, tl.load(gates + at, inside, 0.0), gate, input_precision=PRECISION)
-            if APART:
-                up = tl.dot(x, tl.load(ups + at, inside, 0.0), up, input_precision=PRECISION)
+        up = _adapt(zeros, u, filled, b + inner * RANK, 1, used, RANK, PRECISION) if APART else gate
+        if F is None:
+            c_step, k_step = (1, outputs) if V.transposed else (width, 1)
+            gates = gate_up + expert * outputs * width
+            ups = gates + inner * c_step
+            for start in range(0, width, BK):
+                k = start + tl.arange(0, BK)
+                x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
+                at = c[None, :] * c_step + k[:, None] * k_step  # in 32 bits, which saves registers
+                inside = (k < width)[:, None] & used[None, :]
+                gate = tl.dot(x, tl.load(gates + at, inside, 0.0), gate, input_precision=PRECISION)
+                if APART:
+                    up = tl.dot(x, tl.load(ups + at, inside, 0.0), up, input_precision=PRECISION)
+        else:
+            matrix, first = gate_up + expert * F.size, tile * BN * SPAN
+            gate, up = tl.trans(gate), tl.trans(up)
+            for start in range(0, width, BK):
+                k = start + tl.arange(0, BK)
+                x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
+                gate = decoded_product(gate, x, matrix, start, first, F, PRECISION)
+                if APART:
+                    up = decoded_product(up, x, matrix, start, inner + first, F, PRECISION)
+            gate, up = tl.trans(gate), tl.trans(up)
         kept = projected + slots[:, None] * outputs + c[None, :]
         if V.biased:
             gate += tl.load(bias + expert * outputs + c, used, 0.0)[None, :]
@@ -110,7 +121,7 @@ def gate_up_forward(
 def down_backward(
     grad, weights, down, projected, order, bounds, grad_projected, activation, grad_scales,
     experts, top_k, width, inner, thin, factors, RANK: tl.constexpr,
-    V: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    V: tl.constexpr, F: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """G = dOut[token] W2, and from it dH, s activate(H) and this column tile's part of ds."""
@@ -118,9 +129,14 @@ def down_backward(
     if expert < experts:
         j = tile * BN + tl.arange(0, BN)
         original = tl.load(order + slots, filled, 0)
-        j_step, k_step = (width, 1) if V.transposed else (1, inner)
-        rows, columns = grad + original // top_k * width, down + expert * width * inner + j * j_step
-        g = _product(rows, filled, columns, k_step, j < inner, width, BK, PRECISION)
+        rows = grad + original // top_k * width
+        if F is None:
+            j_step, k_step = (width, 1) if V.transposed else (1, inner)
+            columns = down + expert * width * inner + j * j_step
+            g = _product(rows, filled, columns, k_step, j < inner, width, BK, PRECISION)
+        else:
+            matrix = down + expert * F.size
+            g = quantized_product(rows, filled, matrix, tile * BN, width, F, BN, BK, PRECISION)
         rows, columns = thin + slots * RANK, factors + expert * RANK * inner + j
         g = _adapt(g, rows, filled, columns, inner, j < inner, RANK, PRECISION)
         SPAN: tl.constexpr = 2 if V.interleaved else 1
@@ -152,15 +168,20 @@ def down_backward(
 def rows_product(
     inputs, matrices, bounds, outputs, experts, depth, width, depth_step, width_step,
     thin, factors, RANK: tl.constexpr,
-    BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    F: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """[S, depth] times each slot's expert's [depth, width]. `factors` is [E, RANK, width]."""
     expert, slots, filled, tile = _locate(bounds, experts, width, BLOCK_E, BM, BN)
     if expert < experts:
         j = tile * BN + tl.arange(0, BN)
-        rows, columns = inputs + slots * depth, matrices + expert * depth * width + j * width_step
-        total = _product(rows, filled, columns, depth_step, j < width, depth, BK, PRECISION)
+        rows = inputs + slots * depth
+        if F is None:
+            columns = matrices + expert * depth * width + j * width_step
+            total = _product(rows, filled, columns, depth_step, j < width, depth, BK, PRECISION)
+        else:
+            matrix = matrices + expert * F.size
+            total = quantized_product(rows, filled, matrix, tile * BN, depth, F, BN, BK, PRECISION)
         rows, columns = thin + slots * RANK, factors + expert * RANK * width + j
         total = _adapt(total, rows, filled, columns, width, j < width, RANK, PRECISION)
         written = filled[:, None] & (j < width)[None, :]

@@ -82,6 +82,12 @@ def tilings_for(
     ] or [_SAFE]
 
 
+def decoding_tilings(
+    kernel: str, itemsize: int, aligned: bool, shared_bytes: int, variant: Variant
+) -> list[Tiling]:
+    return [Tiling(64, 64, 64, 8, 3)] if aligned and itemsize == 2 else [_SAFE]
+
+
 def row_tile(width: int) -> tuple[int, int]:
     """Rows and columns for a program that streams over rows of that width."""
     columns = min(_ROW_TILE, max(16, 1 << (width - 1).bit_length()))

@@ -1,0 +1,42 @@
+"""The dense op in Triton, on a matrix in the held form."""
+
+from collections.abc import Iterator
+
+import torch
+import triton
+from torch import Tensor
+
+from moe_train_kernels.matrices import Quantized
+from moe_train_kernels.row_blocks import product_in_blocks
+from moe_train_kernels.tile_formats import tile_format
+from moe_train_kernels.triton_formats import decode_rows, dense_product
+
+# With more tokens, every tile of them would decode the matrix again. Decoding it once is cheaper.
+_MOST_FUSED_TOKENS = 32
+_DECODED_AT_ONCE = 2**25  # weights
+FUSED_TILE = {"BM": _MOST_FUSED_TOKENS, "BN": 32, "BK": 128, "num_warps": 4, "num_stages": 3}
+DECODED_TILE = {"BM": 32, "BN": 128, "num_warps": 4}
+
+
+def product(rows: Tensor, matrix: Quantized, rows_are_depth: bool) -> Tensor:
+    """Return `rows` times the matrix as it is held, or else times its transpose."""
+    if not 0 < len(rows) <= _MOST_FUSED_TOKENS:
+        return product_in_blocks(rows, _decoded_blocks(matrix, rows.dtype), rows_are_depth)
+    format = tile_format(matrix, rows_are_depth)
+    width = format.width if rows_are_depth else format.height
+    output = rows.new_empty(len(rows), width)
+    grid = (triton.cdiv(width, FUSED_TILE["BN"]),)
+    arguments = rows.contiguous(), matrix.rows.view(torch.uint8), output, len(rows)
+    dense_product[grid](*arguments, F=format, **FUSED_TILE)
+    return output
+
+
+def _decoded_blocks(matrix: Quantized, dtype: torch.dtype) -> Iterator[Tensor]:
+    width = matrix.encoding.width
+    size = triton.next_power_of_2(_DECODED_AT_ONCE // width + 1) // 2
+    for held in matrix.rows.view(torch.uint8).split(size):
+        block = held.new_empty(len(held), width, dtype=dtype)
+        grid = triton.cdiv(len(held), DECODED_TILE["BM"]), triton.cdiv(width, DECODED_TILE["BN"])
+        format = tile_format(Quantized(held, matrix.encoding), rows_are_depth=False)
+        decode_rows[grid](held, block, F=format, **DECODED_TILE)
+        yield block
