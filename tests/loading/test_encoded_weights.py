@@ -9,13 +9,20 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import moe_train
 from moe_train.checkpoint.tensor_files import StoredTensor
+from moe_train.loading.opening import open_source
 from moe_train.loading.tensor_rows import read_rows, read_whole
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.mapped_files import file_ranges
+from moe_train.models.finetune.lora import import_peft
+from moe_train.models.held_weights import encodings
+from moe_train.models.initial_weights import plain_name
 from moe_train_kernels.matrices import Quantized, Scattered, decoded
 from tests.support import quantized
-from tests.support.families import saved, stock
+from tests.support.families import assert_same_logits, saved, stock
+from tests.support.layouts import sampled
+from tests.support.peft_peer import Peer, watched_run
 from tests.support.published import COMPRESSED, PUBLISHED, published, reference
 
 FORMS = [form for form in PUBLISHED | COMPRESSED if form != "int3"]
@@ -44,6 +51,39 @@ def test_held_mapped_and_decoded_weights_are_transformers_bit_for_bit(form):
             assert held.nbytes < 0.65 * 2 * expected.numel()
             assert Quantized(held, encoding).decode(torch.float32).equal(expected), name
             assert mapped.encoding == encoding
+
+
+@pytest.mark.parametrize(
+    "form",
+    sampled([(form,) for form in FORMS], [("fp8",), ("mxfp4",), ("int4_zeros",), ("nvfp4",)]),
+)
+def test_a_run_s_logits_and_adapter_gradients_are_peft_s_on_the_dequantised_files(form, tuning):
+    job = f"model.pretrained={published(form)}", *tuning, "optim.lr=0.02", "balance={load: 0, z: 0}"
+    job += ("train={lora: {rank: 3}, precision: fp32, steps: 2, clip: 0}",)
+    _, model, weights, gradients = watched_run(*job)
+    assert any(name.endswith("experts.down_proj") for name in map(plain_name, encodings(model)))
+    peer = Peer(*job, base=reference(form))
+    peer.take(weights)
+    peer.backward(step=2)
+    assert min(gradient.abs().max() for gradient in gradients.values()) > 1e-4
+    expected = {name: parameter.grad for name, parameter in peer.trained.items()}
+    torch.testing.assert_close(peer.as_peft(gradients), expected, rtol=0, atol=1e-5)
+    peer.take({name: model.get_parameter(name) for name in weights})
+    assert_same_logits(model, peer.model)
+
+
+def test_a_peft_adapter_leaves_its_base_encoded_but_for_what_it_replaces():
+    peft = import_peft()
+    settings = peft.LoraConfig(
+        target_modules=["q_proj"], modules_to_save=["k_proj"], init_lora_weights=False
+    )
+    adapted = peft.get_peft_model(reference("fp8"), settings)
+    adapted.save_pretrained("adapter")
+    source = open_source("adapter")
+    kept, replaced = (f"model.layers.0.self_attn.{kind}_proj.weight" for kind in "qk")
+    assert source.mapped(kept).encoding == source.encoding(kept)
+    assert (source.encoding(replaced), source.mapped(replaced)) == (None, None)
+    assert_same_logits(moe_train.load_model("adapter"), adapted)
 
 
 @pytest.mark.parametrize("form", FORMS)

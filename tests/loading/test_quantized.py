@@ -1,6 +1,7 @@
 """Quantised checkpoints, against what transformers makes of the same files."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -166,7 +167,7 @@ def test_a_run_on_one_exports_a_plain_model_and_an_adapter_that_transformers_loa
     [
         pytest.param(None, "nf4", marks=pytest.mark.matrix),
         ("mxfp4", "nf4"),
-        pytest.param("fp8", "int8", marks=pytest.mark.matrix),
+        pytest.param("fp8", "nf4", marks=pytest.mark.matrix),
         pytest.param("int4", "nf4", marks=pytest.mark.matrix),
     ],
 )
@@ -177,7 +178,8 @@ def test_a_qlora_adapter_gives_the_runs_logits_on_a_base_rounded_alike(form, nar
     assert moe_train.export(run, "adapter", format="adapter").in_full == ()
     exact, rounded = (dequantized(folder) if form else stock(folder) for _ in range(2))
     for name, weight in rounded.named_parameters():
-        if name.removesuffix(".weight").endswith("proj"):
+        has_four_bits = form in ("mxfp4", "int4") and weight.ndim == 3
+        if name.removesuffix(".weight").endswith("proj") and not has_four_bits:
             weight.data = quantize(weight.data, NAMED_FORMATS[narrow]).decode(torch.float32)
     adapt, trained = import_peft().PeftModel.from_pretrained, moe_train.load_model(run, merge=True)
     assert (logits_of(rounded) - logits_of(trained)).abs().max() > 0.01
@@ -222,6 +224,10 @@ def without(end):
     return {"tensors": lambda key, tensor: None if key.endswith(end) else tensor}
 
 
+def cast(end, dtype):
+    return {"tensors": lambda key, tensor: tensor.to(dtype) if key.endswith(end) else tensor}
+
+
 def widened(end):
     return {"tensors": lambda key, t: torch.cat([t, t, t], -1) if key.endswith(end) else t}
 
@@ -237,21 +243,43 @@ def widened(end):
         ("mxfp4", without("down_proj_scales"), "down_proj_scales is missing"),
         ("mxfp4", widened("down_proj_scales"), "down_proj_blocks is .* do not cover"),
         ("int4", without("up_proj.weight_scale"), "up_proj.weight_scale is missing"),
+        ("mxfp4", cast("_blocks", torch.int16), "proj_blocks is in I16, and not in bytes"),
+        ("fp8", cast("_scale_inv", torch.int32), "weight_scale_inv is in I32, which no scales are"),
+        ("int4", widened("up_proj.weight_scale"), r"weight_packed is \[64, 8\], which scales of"),
+        ("int4_zeros", without("zero_point"), "weight_zero_point is missing"),
+        ("int4_zeros", widened("zero_point"), r"weight_zero_point is \[8, 6\] in I32, unlike its"),
+        ("int3", without("weight_shape"), "its weight_shape is missing"),
+        ("nvfp4", without("global_scale"), "weight_global_scale is missing"),
+        ("nvfp4", widened("global_scale"), "weight_global_scale must be one number"),
         ("int4", {"format": "marlin-24"}, "the format marlin-24 is not supported"),
         ("int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask is not"),
         ("int4", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config is not"),
         ("int4", {"config_groups": {}}, "does not say how model.layers.1.mlp.experts"),
         ("int4", {"config_groups": 3}, "config_groups Input should be a valid dict"),
-        (
-            "int4",
-            {"tensors": lambda k, t: t.long() if "packed" in k else t},
-            "Expected torch.int32",
-        ),
+        ("int4", cast("_packed", torch.int64), "Expected torch.int32"),
     ],
 )
 def test_files_that_cannot_be_read_are_refused_with_the_cause(form, changes, cause):
     with pytest.raises(UserError, match=cause):
         loaded(changed(form, **changes))
+
+
+def test_a_file_that_is_cut_short_is_refused_before_training(tuning):
+    last = max(changed("mxfp4").glob("*.safetensors"))
+    os.truncate(last, last.stat().st_size - 1)
+    with pytest.raises(UserError, match=rf"{last.name} is damaged .* fetch it again"):
+        moe_train.train(None, *tuning, *LORA, "model.pretrained=base", "run.dir=run")
+
+
+def test_columns_that_are_reordered_are_refused():
+    module = "attention.weight"
+    tensors = {f"{module}_{part}": torch.ones(1, 1) for part in ("packed", "scale", "g_idx")}
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 8}}}
+    weights = alone(
+        tensors, quant_method="compressed-tensors", format="pack-quantized", config_groups=groups
+    )
+    with pytest.raises(UserError, match=r"attention has its columns reordered \(g_idx\)"):
+        weights.read(module)
 
 
 def test_only_layouts_that_no_format_describes_need_the_compressed_extra(monkeypatch):

@@ -177,6 +177,7 @@ class CompressedTensors(QuantMethod):
             required(headers, f"{module}.weight_zero_point") if format.has_zeros else None,
             required(headers, f"{module}.weight_global_scale") if format.has_global_scale else None,
             weights.rows_per_scale(size[-2]),
+            has_spare_bits=weights.num_bits * format.per_byte < 8,
             extras=extras,
         )
         _check_shapes(packed, weights.num_bits)

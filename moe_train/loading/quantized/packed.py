@@ -23,6 +23,7 @@ class Packed(NamedTuple):
             one for a whole stack.
         zeros: shaped as the scales, or if they are in I32, with several rows in each word.
         is_flipped: the rows are the columns of the tensor that unquantised files have.
+        has_spare_bits: the codes may use only a part of the format's range.
         extras: the keys of other tensors that come with it, such as its activations' scales.
     """
 
@@ -34,6 +35,7 @@ class Packed(NamedTuple):
     global_scale: StoredTensor | None = None
     rows_per_scale: int = 1
     is_flipped: bool = False
+    has_spare_bits: bool = False
     extras: Sequence[str] = ()
 
     @property

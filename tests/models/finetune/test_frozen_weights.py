@@ -1,22 +1,19 @@
 """Training part of a model: freezing, chosen experts, learning-rate multipliers and LoRA."""
 
 import sys
-from unittest.mock import patch
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import moe_train
 from moe_train.cli import main
 from moe_train.models.components import dissect
 from moe_train.models.hf.layer import observe_layers
-from moe_train.training.trainer import Trainer
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.models import assert_close
-from tests.support.peft_peer import Peer
+from tests.support.peft_peer import Peer, watched_run
 from tests.support.runs import lines_of, series
 
 
@@ -110,18 +107,7 @@ def test_the_merged_model_has_the_logits_of_peft_s_with_the_same_adapters(family
 def test_losses_and_adapters_gradients_are_peft_s(family, tuning):
     overrides = f"model.pretrained={saved(family, torch.bfloat16)}", *tuning, "optim.lr=0.01"
     overrides += "train={lora: {rank: 3}, precision: fp32, steps: 3}", "balance={load: 0, z: 0}"
-    gradients = {}
-
-    def note(optimizer, *_):
-        named = trainers[0].engine.model.named_parameters()
-        gradients.update({name: p.grad.clone() for name, p in named if p.requires_grad})
-
-    trainers, train = [], Trainer.train
-    with (
-        patch.object(Trainer, "train", lambda own: trainers.append(own) or train(own)),
-        register_optimizer_step_pre_hook(lambda *given: note(*given) if trainers else None),
-    ):
-        run = moe_train.train(None, *overrides)
+    run, _, _, gradients = watched_run(*overrides)
     peer = Peer(*overrides)
     losses = [loss for loss, _ in peer.steps()]
     assert list(series(run.dir, "train/loss").values()) == pytest.approx(losses, abs=1e-5)
