@@ -46,8 +46,8 @@ stored value grants nothing."""
     """The dtype of the `pretrained` weights, which a run finds in their files and records here. \
 Frozen weights are held in it, and an export is written in it."""
     quantize: Literal["nf4", "int8"] | None = None
-    """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits, for QLoRA. Needs \
-the `quantize` extra."""
+    """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits, for QLoRA. \
+Those that are stored in no more bits stay as they are."""
     offload: Free[Literal["auto", Offload]] = "auto"
     """Where frozen weights live. `none`: on the device. `cpu`: the experts stay in host memory, \
 beside a GPU. `disk`: they are read from their files as they are used. `auto` takes the fastest \

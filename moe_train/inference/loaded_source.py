@@ -18,12 +18,11 @@ from moe_train.errors import UserError
 from moe_train.loading.opening import open_source
 from moe_train.loading.source import ModelSource
 from moe_train.models.architectures import architecture_of
-from moe_train.models.components import working_dtype
 from moe_train.models.finetune.token_rows import TOKENS, is_rows
 from moe_train.models.held_weights import decode_weights, encodings, supplied
 from moe_train.models.initial_weights import plain_name
 from moe_train.models.isolation import text_model_in
-from moe_train.records import LazyTensor
+from moe_train.records import DTYPES, LazyTensor
 from moe_train_kernels.formats import Encoding
 
 AnyModel = PathName | nn.Module
@@ -89,11 +88,13 @@ class LoadedSource(ModelSource):
         return self._encodings.get(name)
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        return working_dtype(self.model) if self.encoding(name) else self._tensors[name].dtype
+        encoding = self.encoding(name)
+        return DTYPES[encoding.format.rounding] if encoding else self._tensors[name].dtype
 
     def dtype(self) -> Precision:
-        """Return bf16 if that holds all of the model just as it computes, and else fp32."""
-        if self.added or (self._encodings and working_dtype(self.model) != torch.bfloat16):
+        """Return bf16 if that holds all of the model exactly, and else fp32."""
+        unseen = self._encodings.keys() | self._supplied  # their tensors do not have their values
+        if self.added or any(self.stored_dtype(name) != torch.bfloat16 for name in unseen):
             return "fp32"
         tensors = (tensor for tensor in self._tensors.values() if tensor.is_floating_point())
         is_exact = all(tensor.bfloat16().to(tensor).equal(tensor) for tensor in tensors)

@@ -288,20 +288,19 @@ class FirstValues(SourceView):
 
     def _report_quantizing(self, quantize: str) -> None:
         """Say what `model.quantize` does to the weights that are quantised already."""
-        pairs = [(self.base.encoding(name), held) for name, held in self._encodings.items()]
         format = NAMED_FORMATS[quantize]
-        if kept := sum(stored == held and held.format != format for stored, held in pairs):
-            logger.info(
-                "model.quantize=%s leaves %d weights as they are in %s, where they have no more "
-                "bits",
-                *(quantize, kept, self.name),
+        pairs = [(self.base.encoding(name), held) for name, held in self._encodings.items()]
+        kept = sum(stored == held and held.format != format for stored, held in pairs)
+        rounded = sum(stored not in (None, held) for stored, held in pairs)
+        if kept:
+            message = "model.quantize=%s leaves %d weights of %s as they are, with no more bits"
+            logger.info(message, quantize, kept, self.name)
+        if rounded:
+            message = (
+                "model.quantize=%s rounds %d weights of %s a second time, from 8 bits to 4; leave "
+                "it out to train on them as they are"
             )
-        if rounded := sum(stored not in (None, held) for stored, held in pairs):
-            logger.warning(
-                "model.quantize=%s rounds %d weights of %s a second time, from 8 bits to 4; "
-                "leave it out to train on them as they are",
-                *(quantize, rounded, self.name),
-            )
+            logger.warning(message, quantize, rounded, self.name)
 
 
 class _Untrained(ModelSource):

@@ -27,6 +27,7 @@ from moe_train.models.initial_weights import plain_name
 from moe_train.models.moe.experts import INITIAL
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.moe.selected import is_selected
+from moe_train.records import DTYPES
 from moe_train_kernels.encoder import NAMED_FORMATS
 from moe_train_kernels.formats import Encoding
 
@@ -125,12 +126,13 @@ def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
         encoding = recipe.source.encoding(plain_name(name))
         if recipe.quantize and components[name] in HIDDEN and weight not in must_be_numbers:
             forms[name] = _quantized(name, weight.shape, encoding, recipe.quantize)
-        elif encoding is None:
-            stored = recipe.source.stored_dtype(plain_name(name))
-            if stored.itemsize < recipe.dtype.itemsize:
-                forms[name] = stored
-        elif weight not in must_be_numbers:
+        elif encoding and weight not in must_be_numbers:
             forms[name] = encoding
+        else:
+            stored = recipe.source.stored_dtype(plain_name(name))
+            exact = DTYPES[encoding.format.rounding] if encoding else stored
+            if exact.itemsize < recipe.dtype.itemsize:
+                forms[name] = exact
     if recipe.quantize and not any(isinstance(form, Encoding) for form in forms.values()):
         raise UserError(
             "model.quantize finds no frozen matrix to quantise; set train.lora.rank, and do not "

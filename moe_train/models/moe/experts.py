@@ -1,9 +1,8 @@
 """A layer's routed experts. T tokens of width d each take K of E experts of width n."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import chain, pairwise, repeat
 from typing import Any
@@ -16,7 +15,7 @@ from moe_train.models.held_weights import weight_of
 from moe_train.models.moe.selected import SELECTED, SelectedExperts
 from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
-from moe_train_kernels.matrices import Lent, Weight, decoded
+from moe_train_kernels.matrices import Lent, Matrix, Weight, decoded
 from moe_train_kernels.precision import product_dtype, sum_dtype
 from moe_train_kernels.variants import SWIGLU
 
@@ -131,11 +130,17 @@ class Experts(nn.Module):
                 variant=self.variant,
                 biases=biases,
             )
+        return self._run_unfused(stacks, hidden, indices, weights)
+
+    def _run_unfused(
+        self, stacks: dict[str, Any], hidden: Tensor, indices: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Call `compute`: once, or for large frozen stacks, for a few experts at a time."""
         learning = {name: stack for name, stack in stacks.items() if _learns(stack)}
         zero, hidden, weights, *joined = _Together.apply(hidden, weights, *learning.values())
         stacks = stacks | dict(zip(learning, joined, strict=True))
         count = next(iter(stacks.values())).shape[0]
-        size = self._experts_at_once(stacks, hidden)
+        size = self._experts_at_once(stacks, hidden) or count
         if size >= count:
             tied: Tensor = self._run_some(stacks, slice(0, count), hidden, indices, weights) + zero
             return tied
@@ -147,11 +152,11 @@ class Experts(nn.Module):
             output = output.index_add(0, tokens, part.to(output.dtype))
         return output.to(hidden.dtype) + zero
 
-    def _experts_at_once(self, stacks: Mapping[str, Weight], hidden: Tensor) -> int:
-        """Return how many experts to `compute` in one call, so that no frozen stack is copied."""
+    def _experts_at_once(self, stacks: Mapping[str, Weight], hidden: Tensor) -> int | None:
+        """Return how many experts' frozen weights may be decoded together, or None for all."""
         frozen = [x.shape for x in stacks.values() if len(x.shape) == 3 and not _learns(x)]
         if not frozen or self.why_unspread:  # a norm of their own has a row for every expert
-            return sys.maxsize
+            return None
         room = _DECODED_ON_A_CPU if hidden.is_cpu else _DECODED_ON_A_GPU
         return max(1, room // sum(math.prod(shape[1:]) for shape in frozen))
 
@@ -162,9 +167,8 @@ class Experts(nn.Module):
         is_backward = chain([False], repeat(True))
 
         def compute(hidden: Tensor, *routes: Tensor) -> Tensor:
-            return self.compute(
-                hidden, *routes, **self._merged(stacks, some, hidden, next(is_backward))
-            )
+            merged = self._merged(stacks, some, hidden, next(is_backward))
+            return self.compute(hidden, *routes, **merged)
 
         makes_copies = any(
             is_adapter_tensor(name) or not isinstance(x, Tensor) or x.itemsize < hidden.itemsize
@@ -184,14 +188,12 @@ class Experts(nn.Module):
                 if is_adapter_tensor(name):
                     continue
                 if isinstance(stack, Lent):
-                    busy = torch.zeros(stack.shape[0], dtype=torch.bool, device=stack.device)
-                    busy[some] = True
-                    matrix = loans.enter_context(
-                        stack.borrow(busy, is_backward, some.stop - some.start)
-                    )
+                    matrix = loans.enter_context(_loan_of(stack, some, is_backward))
                     part = decoded(matrix, hidden.dtype, some).clone()  # it outlives the loan
+                elif _learns(stack):  # even a slice of all of it would copy its gradient
+                    part = stack if some == slice(0, len(stack)) else stack[some]
                 else:
-                    part = stack[some] if _learns(stack) else decoded(stack, hidden.dtype, some)
+                    part = decoded(stack, hidden.dtype, some)
                 if adapter := self._adapter(stacks, name):
                     change = adapter[1][some] @ adapter[0][some]
                     part = part + (change.mT if self.is_transposed else change)
@@ -217,6 +219,12 @@ class Experts(nn.Module):
 
 def _learns(stack: Weight) -> bool:
     return isinstance(stack, Tensor) and stack.requires_grad
+
+
+def _loan_of(stack: Lent, some: slice, is_backward: bool) -> AbstractContextManager[Matrix]:
+    busy = torch.zeros(stack.shape[0], dtype=torch.bool, device=stack.device)
+    busy[some] = True
+    return stack.borrow(busy, is_backward, slots=some.stop - some.start)
 
 
 def _slots_of_runs(indices: Tensor, count: int, size: int) -> Iterator[tuple[slice, Tensor]]:

@@ -1,16 +1,18 @@
 """transformers' experts modules once they are taken over, on the fused op or not."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch import nn
 
-from moe_train.models.held_weights import set_encoding
+from moe_train.models.held_weights import set_encoding, supply
 from moe_train.models.hf.experts import TransformersExperts
 from moe_train.models.moe import experts
 from moe_train.models.moe.experts import factor_names
 from moe_train_kernels.encoder import quantize
 from moe_train_kernels.formats import INT8
-from moe_train_kernels.matrices import decoded
+from moe_train_kernels.matrices import Lent, decoded
 from tests.kernels.test_experts import adapters, inputs
 from tests.kernels.test_variants import built
 
@@ -47,3 +49,36 @@ def test_adapters_get_the_gradients_of_the_merged_eager_module(
     outputs = stack(*routed), torch.func.functional_call(module, merged, routed)
     learning = hidden, weights, *factors
     torch.testing.assert_close(*((x, torch.autograd.grad(x.sum(), learning)) for x in outputs))
+
+
+class Scribbling(Lent):
+    """Lends only the busy experts, and spoils them when they come back."""
+
+    def __init__(self, stack):
+        self.stack, self.shape, self.device = stack.clone(), stack.shape, stack.device
+        self.loans = []
+
+    @contextmanager
+    def borrow(self, busy, is_backward, slots=0):
+        self.loans.append((busy.nonzero().flatten().tolist(), is_backward))
+        copy = self.stack.where(busy[:, None, None], torch.nan)
+        yield copy
+        copy.fill_(torch.nan)
+
+
+def test_experts_off_the_op_borrow_only_those_that_have_tokens(monkeypatch):
+    monkeypatch.setattr(experts, "_DECODED_ON_A_CPU", 1)
+    module = built("aria.AriaExperts").requires_grad_(False)
+    module.act_fn = nn.Mish()
+    stack = TransformersExperts(module, 4, 8, 4)
+    hidden, indices, weights, *_ = inputs(width=8)
+
+    def results():
+        output = stack(hidden, 2 * (indices % 3), weights)  # 4 is an empty slot
+        return output, *torch.autograd.grad(output.sum(), (hidden, weights))
+
+    expected = results()
+    lent = {name: Scribbling(weight) for name, weight in module.named_parameters()}
+    supply(module, lent)
+    torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+    assert lent["down_proj"].loans == [([0], False), ([2], False), ([2], True), ([0], True)]
