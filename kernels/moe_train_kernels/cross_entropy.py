@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from moe_train_kernels import native
+from moe_train_kernels import linear_native, native
 from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
+from moe_train_kernels.linear import product
+from moe_train_kernels.matrices import Matrix, Weight, borrowed
 from moe_train_kernels.precision import add_product, on_device_of, product_dtype, sum_dtype
 from moe_train_kernels.triton_tilings import row_tile
 
 # Logits held at once. A CPU wants them in cache; a GPU wants few, large products.
 _CHUNK_LOGITS_CPU = 2**22
 CHUNK_LOGITS_GPU = 2**27
-_WIDENED_CLASSES = 2048
 _GPU_ALIGNMENT = 16  # elements
 _MIN_CHUNK_BYTES = 512  # for each class: with fewer tokens, the weight is read too often
 _NOTHING_ADDED = None, None
@@ -33,7 +34,7 @@ class AddedRows(NamedTuple):
 
 def linear_cross_entropy(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Weight,
     targets: Tensor,
     *,
     ignore_index: int = -100,
@@ -45,14 +46,14 @@ def linear_cross_entropy(
 
     Args:
         hidden: [T, d].
-        weight: [V, d].
+        weight: [V, d]. A tensor or, if it is frozen, any form in `matrices.py`.
         targets: [T] class numbers, or `ignore_index`.
         chunk_size: tokens whose logits exist at once; by default chosen from V and the device.
         added: what to add to some rows of `weight`.
         num_classes: if it is below V, the further rows are padding, and have no probability.
     """
     if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != (len(hidden),):
-        given = [list(tensor.shape) for tensor in (hidden, weight, targets)]
+        given = [list(own.shape) for own in (hidden, weight, targets)]
         raise ValueError(f"expected shapes [T, d], [V, d], [T]; got {given}")
     if chunk_size is None:
         chunk_size = _chunk_size(hidden, weight)
@@ -60,7 +61,7 @@ def linear_cross_entropy(
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
     fused = loss_kernel(hidden.device, product_dtype(hidden)) == "triton"
     classes = targets.long().where(targets != ignore_index, -1).contiguous()
-    num_classes = num_classes or len(weight)
+    num_classes = num_classes or weight.shape[0]
     if (
         hidden.is_cpu
         and ((classes >= num_classes) | ((targets < 0) & (targets != ignore_index))).any()
@@ -74,7 +75,7 @@ def linear_cross_entropy(
 
 
 def linear_loss(
-    hidden: Tensor, weight: Tensor, loss_of: LossOf, added: AddedRows | None = None
+    hidden: Tensor, weight: Weight, loss_of: LossOf, added: AddedRows | None = None
 ) -> tuple[Tensor, Tensor]:
     """Any loss on `hidden @ weight.T` that has a term for each token, also in chunks.
 
@@ -94,9 +95,9 @@ class _Chunking(NamedTuple):
     fused: bool  # whether Triton scores the logits
 
 
-def _chunk_size(hidden: Tensor, weight: Tensor) -> int:
+def _chunk_size(hidden: Tensor, weight: Weight) -> int:
     logits = _CHUNK_LOGITS_CPU if hidden.is_cpu else CHUNK_LOGITS_GPU
-    return max(_MIN_CHUNK_BYTES // product_dtype(hidden).itemsize, logits // len(weight))
+    return max(_MIN_CHUNK_BYTES // product_dtype(hidden).itemsize, logits // weight.shape[0])
 
 
 @torch.compiler.assume_constant_result
@@ -132,7 +133,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        weight: Weight,
         added_classes: Tensor | None,
         added_rows: Tensor | None,
         classes: Tensor,
@@ -142,7 +143,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         kernel = _score_in_triton if chunking.fused else _score
 
         def score(logits: Tensor, chunk: slice, losses: Tensor, differentiate: bool) -> Tensor:
-            if num_classes < len(weight):
+            if num_classes < weight.shape[0]:
                 logits[:, num_classes:] = -torch.inf
             return kernel(logits, classes[chunk], losses, differentiate)
 
@@ -159,7 +160,7 @@ class _LinearLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        weight: Weight,
         added_classes: Tensor | None,
         added_rows: Tensor | None,
         loss_of: LossOf,
@@ -189,7 +190,7 @@ def _scaled_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 def _in_chunks(
     ctx: Any,
     hidden: Tensor,
-    weight: Tensor,
+    weight: Weight,
     added_classes: Tensor | None,
     added_rows: Tensor | None,
     score: Callable[[Tensor, slice, Tensor, bool], Tensor],
@@ -208,32 +209,31 @@ def _in_chunks(
     added = None
     if added_classes is not None and added_rows is not None:
         added = AddedRows(added_classes, added_rows.to(dtype))
-    # A CPU widens a narrow matrix a block at a time, and so never holds a whole copy of it.
-    is_narrow = hidden.is_cpu and weight.itemsize < dtype.itemsize
-    hidden, weight = hidden.to(dtype), weight if is_narrow else weight.to(dtype)
-    blocks = _class_blocks(weight, is_narrow)
+    hidden = hidden.to(dtype)
+    classes = weight.shape[0]
     losses = hidden.new_empty(len(hidden), dtype=wide)
-    room = hidden.new_empty(min(chunk_size, len(hidden)), _logit_stride(hidden, len(weight)))
-    room = room[:, : len(weight)]
+    room = hidden.new_empty(min(chunk_size, len(hidden)), _logit_stride(hidden, classes))
+    room = room[:, :classes]
     differentiate = any(grad is not None for grad in grads)
 
-    with on_device_of(hidden):
+    with on_device_of(hidden), borrowed(weight) as matrix:
+        blocks = _blocks(matrix, dtype)
         for start in range(0, len(hidden), chunk_size):
             chunk, logits = slice(start, start + chunk_size), room[: len(hidden) - start]
-            for block in blocks:
-                _project(hidden[chunk], weight[block].to(dtype), logits[:, block])
+            for block, part in blocks:
+                _project(hidden[chunk], part, logits[:, block])
             if added:
                 logits.index_add_(1, added.classes, hidden[chunk] @ added.rows.T)
             grad_logits = score(logits, chunk, losses[chunk], differentiate)
             if grad_hidden is not None:
-                for block in blocks:
-                    grad_hidden[chunk].add_(grad_logits[:, block] @ weight[block].to(dtype))
+                for block, part in blocks:
+                    grad_hidden[chunk].add_(product(grad_logits[:, block], part, is_backward=True))
             if added and grad_hidden is not None:
                 grad_hidden[chunk].add_(grad_logits[:, added.classes] @ added.rows)
             if added and grad_rows is not None:
                 add_product(grad_rows, grad_logits[:, added.classes].T, hidden[chunk])
             if grad_weight is not None and fused and dtype != wide:
-                for block in blocks:
+                for block, _ in blocks:
                     total = grad_weight[block]
                     torch.addmm(total, grad_logits[:, block].T, hidden[chunk], wide, out=total)
             elif grad_weight is not None:
@@ -243,16 +243,20 @@ def _in_chunks(
     return losses
 
 
-def _class_blocks(weight: Tensor, is_narrow: bool) -> list[slice]:
-    """Return the runs of classes that are multiplied at once.
+def _blocks(matrix: Matrix, dtype: torch.dtype) -> list[tuple[slice, Matrix]]:
+    """Return the runs of classes that are multiplied at once, each with its rows of the matrix.
 
-    A GPU's fast matmuls need aligned sizes, so the last few of an odd vocabulary go apart.
+    One that is held in fewer bits than `dtype` stays so, and is decoded as it is multiplied.
     """
-    classes = len(weight)
-    size = _WIDENED_CLASSES if is_narrow else classes
-    if weight.is_cuda and classes > _GPU_ALIGNMENT:
+    if not isinstance(matrix, Tensor) or matrix.itemsize < dtype.itemsize:
+        return [(slice(None), matrix)]
+    matrix = matrix.to(dtype)
+    classes = size = len(matrix)
+    # A GPU's fast matmuls need aligned sizes, so the last few of an odd vocabulary go apart.
+    if matrix.is_cuda and classes > _GPU_ALIGNMENT:
         size -= classes % _GPU_ALIGNMENT
-    return [slice(start, start + size) for start in range(0, classes, size)]
+    runs = [slice(start, start + size) for start in range(0, classes, size)]
+    return [(run, matrix[run]) for run in runs]
 
 
 def _logit_stride(hidden: Tensor, classes: int) -> int:
@@ -262,12 +266,15 @@ def _logit_stride(hidden: Tensor, classes: int) -> int:
     return classes + 16 * native.serves(hidden)
 
 
-def _project(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
-    if native.serves(hidden, weight):
-        sizes = *logits.shape, logits.stride(0), hidden.shape[1]
-        native.call("project", *sizes, hidden.contiguous(), weight.contiguous(), logits[0])
+def _project(hidden: Tensor, matrix: Matrix, logits: Tensor) -> None:
+    is_ready = isinstance(matrix, Tensor) and matrix.dtype == hidden.dtype
+    # In fp32, BLAS is slow to write so wide a result from so shallow a product.
+    if (hidden.dtype == torch.float32 or not is_ready) and linear_native.takes(hidden, matrix):
+        linear_native.product(hidden, matrix, is_backward=False, out=logits)
+    elif isinstance(matrix, Tensor) and is_ready:
+        torch.mm(hidden, matrix.T, out=logits)
     else:
-        torch.mm(hidden, weight.T, out=logits)
+        logits.copy_(product(hidden, matrix, is_backward=False))
 
 
 def _score(logits: Tensor, classes: Tensor, losses: Tensor, differentiate: bool) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from moe_train_kernels import linear_native
 from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
 from moe_train_kernels.encoder import quantize
 from moe_train_kernels.formats import Format
@@ -41,6 +42,8 @@ def product(rows: Tensor, matrix: Matrix, is_backward: bool) -> Tensor:
     if is_ready or torch.compiler.is_compiling():  # a compiler fuses the decoding itself
         whole = decoded(matrix, rows.dtype)
         return rows @ (whole if is_backward else whole.T)
+    if linear_native.takes(rows, matrix):
+        return linear_native.product(rows, matrix, is_backward)
     is_flipped = not isinstance(matrix, Tensor) and matrix.is_flipped
     rows_are_depth = is_backward != is_flipped
     with on_device_of(rows):

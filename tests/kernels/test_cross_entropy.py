@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_train_kernels import linear_cross_entropy
 from moe_train_kernels.cross_entropy import linear_loss
+from moe_train_kernels.matrices import decoded
+from tests.kernels.test_frozen_matrices import DENSE_FORMS, Lender
 
 
 def inputs(tokens, width, classes, seed=0, dtype=torch.float64):
@@ -34,16 +36,19 @@ def test_loss_and_gradients_match_torch(seed, dtype):
     )
 
 
+class Largest(TorchDispatchMode):
+    """Notes the most elements that an operation returns in fp32."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float32:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
 def test_no_tensor_is_as_large_as_all_the_logits():
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **(kwargs or {}))
-            if isinstance(result, torch.Tensor):
-                self.elements = max(self.elements, result.numel())
-            return result
-
     arguments = inputs(4096, 4, 8192, dtype=torch.float32)
     with Largest() as largest:
         linear_cross_entropy(*arguments).backward()
@@ -76,17 +81,26 @@ def test_a_target_outside_the_vocabulary_is_an_error():
         linear_cross_entropy(hidden, weight, torch.tensor([0, 7]))
 
 
-def test_a_narrow_frozen_weight_gives_what_its_wide_copy_would():
-    hidden, weight, targets = inputs(9, 8, 4500, dtype=torch.float32)
-    narrow = weight.detach().bfloat16()
-    ours, expected = (
-        linear_cross_entropy(hidden, narrow, targets),
-        plain(hidden, narrow.float(), targets),
-    )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # in C++, and not
+@pytest.mark.parametrize("form", [*DENSE_FORMS, "lent"])
+def test_a_frozen_weight_in_any_form_gives_what_its_wide_copy_would(form, dtype):
+    hidden, weight, targets = inputs(9, 32, 450, dtype=dtype)
+    frozen = DENSE_FORMS.get(form, Lender)(weight.detach() / 8)
+    wide = frozen.weight if form == "lent" else decoded(frozen, dtype)
+    ours = linear_cross_entropy(hidden, frozen, targets, chunk_size=4)
+    expected = plain(hidden, wide, targets)
     torch.testing.assert_close(
         (ours, *torch.autograd.grad(ours, hidden)),
         (expected, *torch.autograd.grad(expected, hidden)),
     )
+
+
+def test_a_narrow_weight_is_never_widened_whole():
+    hidden, weight, targets = inputs(4, 256, 8192, dtype=torch.float32)
+    narrow = weight.detach().bfloat16()
+    with Largest() as largest:
+        linear_cross_entropy(hidden, narrow, targets).backward()
+    assert 4 * 8192 <= largest.elements <= weight.numel() // 2
 
 
 def test_any_loss_by_token_has_autograds_gradients(monkeypatch):

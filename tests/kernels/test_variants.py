@@ -151,7 +151,6 @@ def test_a_crowded_expert_is_shared_among_chunks_blocks_and_threads(family, thre
 def test_quantised_and_transposed_weights_count_as_what_they_expand_to(
     backend, device, dtype, stored, monkeypatch
 ):
-    monkeypatch.setattr(experts_native, "_EXPANDED_AT_ONCE", 1)
     monkeypatch.setitem(CLAMPS, "swiglu_limit", 70.0)  # these weights are not coarse
     case = Case("gpt_oss", 12, 64, 32, device, dtype, rank=2)
     *learning, first, second, first_bias, second_bias = case.arguments

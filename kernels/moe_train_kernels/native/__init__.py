@@ -12,6 +12,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Container
 from pathlib import Path
 
 import torch
@@ -21,6 +22,10 @@ from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.machine import cache_root
 
 logger = logging.getLogger(__name__)
+
+PRODUCT_DTYPES = torch.float32, torch.bfloat16  # in which the kernels multiply matrices
+
+Argument = Tensor | ctypes.Structure | int | float | None
 
 _FOLDER = Path(__file__).parent
 _FLAGS = [
@@ -34,7 +39,7 @@ _FLAGS = [
 ]
 
 
-def call(name: str, *arguments: Tensor | int | float | None) -> None:
+def call(name: str, *arguments: Argument) -> None:
     """Run a kernel on torch's threads. Tensors must be contiguous, and None is a null pointer."""
     kernel = getattr(library(), name)
     kernel.restype = ctypes.c_bool
@@ -42,7 +47,9 @@ def call(name: str, *arguments: Tensor | int | float | None) -> None:
         raise MemoryError(f"no memory for the scratch space of {name}")
 
 
-def _to_c(value: Tensor | int | float | None) -> object:
+def _to_c(value: Argument) -> object:
+    if isinstance(value, ctypes.Structure):
+        return ctypes.byref(value)
     if isinstance(value, Tensor):
         assert value.is_contiguous()
         return ctypes.c_void_p(value.data_ptr())
@@ -101,12 +108,12 @@ def _run(command: list[str]) -> bytes:
     return subprocess.run(command, check=True, capture_output=True).stdout
 
 
-def serves(*tensors: Tensor) -> bool:
+def serves(*tensors: Tensor, dtypes: Container[torch.dtype] = (torch.float32,)) -> bool:
     """Whether the kernels can take these. A compiler that is tracing does better without them."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     plain = all(type(t) in (Tensor, torch.nn.Parameter) for t in tensors)
-    return plain and all(t.is_cpu and t.dtype == torch.float32 for t in tensors) and _is_built()
+    return plain and all(t.is_cpu and t.dtype in dtypes for t in tensors) and _is_built()
 
 
 @functools.cache

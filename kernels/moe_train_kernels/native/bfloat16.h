@@ -5,8 +5,6 @@
 #include <immintrin.h>
 #endif
 
-#include <type_traits>
-
 #include "vectors.h"
 
 #if defined(__AMX_BF16__) && defined(AMX_GRANTED)
@@ -19,9 +17,6 @@ constexpr bool HAS_AMX = false;
 enum class Bf16 : std::uint16_t {};
 using ShortVec = std::uint16_t __attribute__((vector_size(2 * LANES), aligned(2)));
 using BitsVec = std::uint32_t __attribute__((vector_size(4 * LANES), aligned(4)));
-
-template <class T>
-using OtherThan = std::conditional_t<sizeof(T) == 4, Bf16, float>;
 
 template <class T>
 constexpr Index PER_CELL = 4 / sizeof(T);
@@ -38,6 +33,15 @@ INLINE Index cells(Index depth) {
   return padded<T>(depth) / PER_CELL<T>;
 }
 
+// From any address. GCC may copy a vector by halves for `memcpy`, which stalls the load after it.
+template <class Value>
+INLINE Value read_as(const void* from) {
+  struct __attribute__((packed)) Unaligned {
+    Value value;
+  };
+  return static_cast<const Unaligned*>(from)->value;
+}
+
 // Out of line, since it is for edges, and each copy of it slows the build.
 template <class Vector, class T>
 __attribute__((noinline)) Vector load_part(const T* from, Index count) {
@@ -50,9 +54,7 @@ __attribute__((noinline)) Vector load_part(const T* from, Index count) {
 template <class Vector, class T>
 INLINE Vector load_as(const T* from, Index count) {
   if (count < Index(sizeof(Vector) / sizeof(T))) return load_part<Vector>(from, count);
-  Vector v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
+  return read_as<Vector>(from);
 }
 
 INLINE Vec load(const Bf16* from, Index count = LANES) {
@@ -71,33 +73,6 @@ INLINE void store(Bf16* to, Vec v, Index count = LANES) {
   else if (count > 0) std::memcpy(to, &narrow, count * sizeof(Bf16));
 }
 
-// As a T holds them.
-template <class T, class Source>
-INLINE Vec load_rounded(const Source* from, Index count) {
-  if constexpr (sizeof(T) >= sizeof(Source)) {
-    return load(from, count);
-  } else {
-    Bf16 narrow[LANES];
-    store(narrow, load(from, count));
-    return load(narrow);
-  }
-}
-
-// A vector of consecutive cells of T, from values of either type, with zeros after `count` of them.
-template <class T, class Source>
-INLINE Vec load_cells(const Source* from, Index count) {
-  if constexpr (sizeof(T) == sizeof(Source)) {
-    return load_as<Vec>(from, count);
-  } else if constexpr (PER_CELL<T> == 1) {
-    return load(from, count);
-  } else {
-    Bf16 narrow[2 * LANES];
-    store(narrow, load(from, count));
-    store(narrow + LANES, load(from + LANES, count - LANES));
-    return load_as<Vec>(narrow, 2 * LANES);
-  }
-}
-
 // The cells at depth `cell` of the columns from `j` on. `row(k)` points at row k, below `depth`.
 template <class T, class Row>
 INLINE Vec cells_of_rows(Row row, Index cell, Index depth, Index j, Index columns) {
@@ -105,7 +80,7 @@ INLINE Vec cells_of_rows(Row row, Index cell, Index depth, Index j, Index column
     return load(row(cell) + j, columns - j);
   } else {
     const auto bits = [&](Index k) {
-      return k < depth ? (BitsVec)load_rounded<T>(row(k) + j, columns - j) : BitsVec{};
+      return k < depth ? (BitsVec)load(row(k) + j, columns - j) : BitsVec{};
     };
     return (Vec)(bits(2 * cell) >> 16 | bits(2 * cell + 1));
   }

@@ -14,20 +14,12 @@ struct Problem : Routing {
   Variant variant;
 };
 
-// Calls `work(first, count)` on chunks of nearly equal size.
-template <class T, class Work>
-void for_chunks(Index first, Index last, Work work) {
-  const Index even = ceil_div(last - first, ceil_div(last - first, CHUNK));
-  const Index size = ceil_div(even, ROWS_OF<T>) * ROWS_OF<T>;
-  for (; first < last; first += size) work(first, std::min(size, last - first));
-}
-
 thread_local Scratch memory[8];
 
 // H, and the scaled activation. Plain SwiGLU is applied before a tile leaves the registers.
 template <class T>
-void project(const Problem<T>& p, Projection<T, PAIRED>& w1, Index, Index count, const Rows<T>& inputs,
-             const float* scales, T* h, const Rows<T>& activation, Lookahead then) {
+void project_paired(const Problem<T>& p, Projection<T>& w1, Index count, const Rows<T>& inputs,
+                    const float* scales, T* h, const Rows<T>& activation, const Lookahead& then) {
   const Index n = p.down.in;
   const auto kept = [&](Index i, Index j) { return h + i * 2 * n + j / 2; };
   w1.multiply(count, inputs, kept, [&](Index i, Index j, Vec gate, Vec up) __attribute__((always_inline)) {
@@ -39,8 +31,8 @@ void project(const Problem<T>& p, Projection<T, PAIRED>& w1, Index, Index count,
 
 // The same for any variant, a row at a time once the chunk is multiplied.
 template <class T>
-void project(const Problem<T>& p, Projection<T, FORWARD>& w1, Index expert, Index count,
-             const Rows<T>& inputs, const float* scales, T* h, const Rows<T>& activation, Lookahead then) {
+void project(const Problem<T>& p, Projection<T>& w1, Index expert, Index count, const Rows<T>& inputs,
+             const float* scales, T* h, const Rows<T>& activation, const Lookahead& then) {
   const Stack<T> m = p.gate_up[expert];
   const auto kept = [&](Index i) { return h + i * m.out; };
   for (Index i = 0; m.bias && i < count; ++i) std::copy_n(m.bias, m.out, kept(i));
@@ -53,16 +45,16 @@ auto rows_at(float* const* rows) {
   return [=](Index i) { return rows[i]; };
 }
 
-template <Way WAY, class T>
+template <class T>
 void forward_run(const Problem<T>& p, Index thread, float* const* sums, T* projected) {
   const Index d = p.width, n = p.down.in;
   Rows<T> inputs(d, p.gate_up.rank, memory[0]), activation(n, p.down.rank, memory[1]);
-  Projection<T, WAY> w1(p.gate_up, memory[2]);
-  Projection<T, FORWARD> w2(p.down, memory[3]);
+  const bool is_paired = p.variant.is_plain() && !p.gate_up.weights.is_transposed;
+  Projection<T> w1(p.gate_up, is_paired ? PAIRED : FORWARD, memory[2]), w2(p.down, FORWARD, memory[3]);
 
   p.for_experts(thread, [&](Index expert, Index first, Index last) {
-    w1.begin(expert, last - first <= CHUNK);
-    w2.begin(expert, last - first <= CHUNK);
+    w1.begin(expert, last - first);
+    w2.begin(expert, last - first);
     for_chunks<T>(first, last, [&](Index start, Index count) {
       float *outputs[CHUNK], scales[CHUNK];
       for (Index i = 0; i < count; ++i) {
@@ -71,8 +63,9 @@ void forward_run(const Problem<T>& p, Index thread, float* const* sums, T* proje
       }
       inputs.gather(count, [&](Index i) { return p.hidden + p.token(start + i) * d; });
       T* h = projected + start * p.gate_up.out;
-      project(p, w1, expert, count, inputs, scales, h, activation, w2.source(expert));
-      w2.multiply_into(count, activation, rows_at(outputs), true, w1.source(p.after(expert)));
+      if (is_paired) project_paired(p, w1, count, inputs, scales, h, activation, w2.source(expert));
+      else project(p, w1, expert, count, inputs, scales, h, activation, w2.source(expert));
+      w2.multiply_into(count, activation, rows_at(outputs), true, w1.source(p.next_expert(thread, last)));
     });
   });
 }
@@ -92,11 +85,11 @@ Index adapter_size(const Stack<T>& m) {
   return m.rank * (m.in + m.out) + (m.bias ? m.out : 0);
 }
 
-// Writes or adds to the gradient of W, as W is stored.
+// Writes or adds to the gradient of W, which is [in, out] if `transposed`.
 template <class T>
-void weight_gradient(float* to, const Stack<T>& m, Index count, const Rows<T>& inputs,
+void weight_gradient(float* to, bool transposed, Index count, const Rows<T>& inputs,
                      const Rows<T>& grads, bool add) {
-  const Rows<T>&left = m.transposed ? inputs : grads, &right = m.transposed ? grads : inputs;
+  const Rows<T>&left = transposed ? inputs : grads, &right = transposed ? grads : inputs;
   outer_products(to, left.depth, right.depth, count, left.reader(), right.reader(), add);
 }
 
@@ -184,15 +177,15 @@ void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T
                   const T* grad_output, const Gradients& grad, const Partials<T>& partials) {
   const Index d = p.width, n = p.down.in, r1 = p.gate_up.rank, r2 = p.down.rank;
   Rows<T> inputs(d, r1, memory[0]), activation(n, r2, memory[1]);
-  Projection<T, BACKWARD> w1(p.gate_up, memory[2]), w2(p.down, memory[3]);
+  Projection<T> w1(p.gate_up, BACKWARD, memory[2]), w2(p.down, BACKWARD, memory[3]);
   Rows<T> upstream(d, r2, memory[4]), grad_h(p.gate_up.out, r1, memory[5]);
   const Index g = place_of_g(p.variant, n);
   const bool is_plain = p.variant.is_plain();
 
   p.for_experts(thread, [&](Index expert, Index first, Index last) {
     const std::array<float*, 4> to = partials.begin(thread, expert, first);
-    w1.begin(expert, last - first <= CHUNK);
-    w2.begin(expert, last - first <= CHUNK);
+    w1.begin(expert, last - first);
+    w2.begin(expert, last - first);
     for_chunks<T>(first, last, [&](Index start, Index count) {
       Index tokens[CHUNK];
       for (Index i = 0; i < count; ++i) tokens[i] = p.token(start + i);
@@ -208,14 +201,14 @@ void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T
         grad.weights[slot] = is_plain ? step({}) : step(p.variant);  // a constant has no branches
       }
       w1.multiply_into(count, grad_h, [&](Index i) { return sums[tokens[i]]; }, true,
-                       w2.source(p.after(expert)));
+                       w2.source(p.next_expert(thread, last)));
 
       const bool learns = grad.mode(expert) != SKIP;
       if (learns || r1) inputs.gather(count, [&](Index i) { return p.hidden + tokens[i] * d; });
       if (learns) {
         const bool add = start > first || (first == p.bounds[expert] && grad.mode(expert) == ADD);
-        weight_gradient(to[1], p.down, count, activation, upstream, add);
-        weight_gradient(to[0], p.gate_up, count, inputs, grad_h, add);
+        weight_gradient(to[1], p.variant.transposed, count, activation, upstream, add);
+        weight_gradient(to[0], p.variant.transposed, count, inputs, grad_h, add);
       }
       add_adapter_gradients(to[2], p.gate_up[expert], count, inputs, grad_h);
       add_adapter_gradients(to[3], p.down[expert], count, activation, upstream);
@@ -226,9 +219,8 @@ void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T
 template <class T>
 bool forward(const Problem<T>& p, float* output, void* projected) {
   TokenSums sums(p, output);
-  const auto way = p.variant.is_plain() ? forward_run<PAIRED, T> : forward_run<FORWARD, T>;
   const auto run = [&](Index thread) {
-    way(p, thread, sums.begin(thread), static_cast<T*>(projected));
+    forward_run(p, thread, sums.begin(thread), static_cast<T*>(projected));
   };
   return in_parallel(p.threads, run) && sums.finish();
 }
@@ -247,20 +239,19 @@ bool backward(const Problem<T>& p, const void* projected, const void* grad_outpu
 
 }  // namespace
 
-#define PROBLEM_ARGUMENTS                                                                   \
-  Index threads, Index is_bf16, Index tokens, Index slots, Index width, Index inner,        \
-      Index experts, Index rank1, Index rank2, void *hidden, const float *weights,          \
-      const Index *order, const Index *bounds, char *w1, char *w2, Index size1, Index size2, \
+#define PROBLEM_ARGUMENTS                                                               \
+  Index threads, Index is_bf16, Index tokens, Index slots, Index width, Index inner,    \
+      Index experts, Index rank1, Index rank2, void *hidden, const float *weights,      \
+      const Index *order, const Index *bounds, const Matrices *w1, const Matrices *w2,  \
       void *a1, void *b1, void *a2, void *b2, void *bias, const Variant *v
-#define PROBLEM(T)                                                                          \
-  Problem<T>{{threads, tokens, slots, width, experts, weights, order, bounds},              \
-             (T*)hidden,                                                                    \
-             {v->gated ? 2 * inner : inner, width, rank1, w1, size1, (T*)a1, (T*)b1,        \
-              v->transposed != 0, v->biased ? (T*)bias : nullptr},                          \
-             {width, inner, rank2, w2, size2, (T*)a2, (T*)b2, v->transposed != 0, nullptr}, \
+#define PROBLEM(T)                                                                      \
+  Problem<T>{{threads, tokens, slots, width, experts, weights, order, bounds},          \
+             (T*)hidden,                                                                \
+             {v->gated ? 2 * inner : inner, width, rank1, *w1, (T*)a1, (T*)b1, (T*)bias}, \
+             {width, inner, rank2, *w2, (T*)a2, (T*)b2, nullptr},                       \
              *v}
 
-// It adds to `output`. The experts may be some of a layer's, whose `bounds` start above 0.
+// It adds to `output`.
 extern "C" bool experts_forward(PROBLEM_ARGUMENTS, float* output, void* projected) try {
   return is_bf16 ? forward(PROBLEM(Bf16), output, projected)
                  : forward(PROBLEM(float), output, projected);

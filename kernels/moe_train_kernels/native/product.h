@@ -17,7 +17,6 @@ template <class Line>
 using ElementOf = std::remove_const_t<std::remove_pointer_t<std::invoke_result_t<Line, Index>>>;
 
 // B is packed as panels, each [cells of depth][PANEL], with zeros beyond its edges.
-// Packing also casts B to T.
 template <class T = float>
 INLINE Index packed_size(Index depth, Index columns) {
   return cells<T>(depth) * ceil_div(columns, PANEL) * PANEL;
@@ -48,6 +47,21 @@ INLINE void transpose(Vec (&rows)[LANES]) {
       rows[j][i] = held;
     }
   }
+#elif defined(__AVX__) && !defined(__AVX512F__)
+  // Here a shuffle is one instruction only if it stays within the halves, or moves them whole.
+  const auto mix = [&](Index distance, IntVec low, IntVec high) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (Index i = 0; i < LANES; ++i) {
+      if (i & distance) continue;
+      const Vec first = rows[i], second = rows[i + distance];
+      rows[i] = __builtin_shuffle(first, second, low);
+      rows[i + distance] = __builtin_shuffle(first, second, high);
+    }
+  };
+  const IntVec low{0, 8, 1, 9, 4, 12, 5, 13};
+  mix(2, low, low + 2);
+  mix(1, low, low + 2);
+  mix(4, IntVec{0, 1, 2, 3, 8, 9, 10, 11}, IntVec{4, 5, 6, 7, 12, 13, 14, 15});
 #else
   IntVec low;
   for (Index lane = 0; lane < LANES; ++lane) low[lane] = lane / 2 + lane % 2 * LANES;
@@ -66,30 +80,59 @@ INLINE void transpose(Vec (&rows)[LANES]) {
 #endif
 }
 
-// `column(j)` points at B's column j, or is null for a column of zeros.
+// Packs one vector of a panel's columns. `from[lane]` points at a column, or is null for zeros.
+template <class T>
+void pack_lanes(float* to, Index depth, const T* const (&from)[LANES]) {
+  const Index height = cells<T>(depth);
+  const auto pack = [&](Index k, auto cells_at, Index count) __attribute__((always_inline)) {
+    Vec block[LANES];
+#pragma GCC unroll 16
+    for (Index i = 0; i < LANES; ++i) block[i] = cells_at(from[i], k * PER_CELL<T>);
+    transpose(block);
+#pragma GCC unroll 16
+    for (Index i = 0; i < LANES; ++i) {
+      if (i < count) store(to + (k + i) * PANEL, block[i]);
+    }
+  };
+  const auto whole = [](const T* column, Index at) { return load_as<Vec>(column + at, LANES * PER_CELL<T>); };
+  const auto edge = [&](const T* column, Index at) { return column ? load_as<Vec>(column + at, depth - at) : Vec{}; };
+  Index k = 0;
+  for (; from[LANES - 1] && (k + LANES) * PER_CELL<T> <= depth; k += LANES) pack(k, whole, LANES);
+  for (; k < height; k += LANES) pack(k, edge, height - k);
+}
+
+// `column(j)` points at B's column j. It may be null, for zeros, from some lane of a vector on.
 template <class Column, class T = ElementOf<Column>>
 void pack_columns(float* packed, Index depth, Index columns, Column column, Index more = 0) {
-  const Index height = cells<T>(depth);
   for (Index j = 0; j < ceil_div(columns, PANEL) * PANEL; j += LANES) {
-    const ElementOf<Column>* from[LANES];
+    const T* from[LANES];
     for (Index lane = 0; lane < LANES; ++lane) {
       from[lane] = j + lane < columns ? column(j + lane) : nullptr;
     }
-    float* to = packed + j / PANEL * PANEL * (height + more) + j % PANEL;
-    for (Index k = 0; k < height; k += LANES) {
-      const Index at = k * PER_CELL<T>;
-      Vec block[LANES];
-#pragma GCC unroll 16
-      for (Index i = 0; i < LANES; ++i) {
-        block[i] = from[i] ? load_cells<T>(from[i] + at, depth - at) : Vec{};
-      }
-      transpose(block);
-#pragma GCC unroll 16
-      for (Index i = 0; i < LANES; ++i) {
-        if (k + i < height) store(to + (k + i) * PANEL, block[i]);
-      }
-    }
+    pack_lanes(packed + j / PANEL * PANEL * (cells<T>(depth) + more) + j % PANEL, depth, from);
   }
+}
+
+// The dot product of a row with each of a vector of columns. Lanes of null columns get any value.
+template <class T>
+Vec dot_lanes(const T* row, Index depth, const T* const (&columns)[LANES]) {
+  constexpr Index STEP = LANES * PER_CELL<T>;
+  const T* from[LANES];
+  Vec sums[LANES];
+#pragma GCC unroll 16
+  for (Index i = 0; i < LANES; ++i) from[i] = columns[i] ? columns[i] : row, sums[i] = Vec{};
+  const auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+    const Vec x = load_as<Vec>(row + k, count);
+#pragma GCC unroll 16
+    for (Index i = 0; i < LANES; ++i) sums[i] = multiply_add<T>(sums[i], x, load_as<Vec>(from[i] + k, count));
+  };
+  Index k = 0;
+  for (; k + STEP <= depth; k += STEP) add(k, STEP);
+  if (k < depth) add(k, depth - k);
+  transpose(sums);
+#pragma GCC unroll 16
+  for (Index i = 1; i < LANES; ++i) sums[0] += sums[i];
+  return sums[0];
 }
 
 // The columns of a block of B.
@@ -98,11 +141,20 @@ INLINE Index block_width(Index depth) {
   return (BLOCK_FLOATS / (cells<T>(depth) + 1) / PANEL + 1) * PANEL;
 }
 
+// Sums that pass from one slab of a product's depth to the next.
+struct Carry {
+  TileRow* sums = nullptr;  // [panels][height]
+  Index height = 0;
+  bool is_first = true, is_last = true;
+
+  TileRow& at(Index i, Index j) const { return sums[j / PANEL * height + i]; }
+};
+
 // Calls `finish(i, j, left, right)` with the two vectors of C's row i that start at column j.
 // A[i][k] is `row(i)[k * STEP]`. `target(i)` is the row that `finish` will write, to prefetch it.
 template <Index STEP = 1, class Row, class Target, class Finish, class T = ElementOf<Row>>
 void product(Index rows, Index depth, Index columns, Row row, const float* packed, Target target,
-             Finish finish, Lookahead later = {}) {
+             Finish finish, Lookahead later = {}, Carry carry = {}) {
   constexpr Index ROWS = ROWS_OF<T>;
   [[maybe_unused]] const TileUnit<T> unit;
   // A tile's rows stay in the first-level cache while a block of B streams past from the second.
@@ -119,15 +171,20 @@ void product(Index rows, Index depth, Index columns, Row row, const float* packe
         const Index ahead = std::min(depth, j - first);
         for (Index r = 0; r < ROWS; ++r) {
           const auto* to = target(std::min(i + r, rows - 1), j);
-          __builtin_prefetch(to, 1);
-          if (ON_AMX<T> && sizeof *to == 4) __builtin_prefetch(to + LANES, 1);
+          if (carry.is_last) __builtin_prefetch(to, 1);
+          if (carry.is_last && ON_AMX<T> && sizeof *to == 4) __builtin_prefetch(to + LANES, 1);
           if (STEP == 1 && PER_CELL<T> == 1) {
             __builtin_prefetch(row(std::min(i + ROWS + r, rows - 1)) + ahead, 0, 2);
           }
         }
-        alignas(64) Vec tile[ROWS][2];
-        multiply_tile<STEP>(height, a, packed + j * height, tile, later);
-        for (Index r = 0; r < std::min(ROWS, rows - i); ++r) finish(i + r, j, tile[r][0], tile[r][1]);
+        alignas(64) TileRow tile[ROWS];
+        multiply_tile<STEP>(rows - i, height, a, packed + j * height, tile, later);
+        for (Index r = 0; r < std::min(ROWS, rows - i); ++r) {
+          Vec left = tile[r][0], right = tile[r][1];
+          if (!carry.is_first) left += carry.at(i + r, j)[0], right += carry.at(i + r, j)[1];
+          if (carry.is_last) finish(i + r, j, left, right);
+          else carry.at(i + r, j)[0] = left, carry.at(i + r, j)[1] = right;
+        }
       }
     }
   }

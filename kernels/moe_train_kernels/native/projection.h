@@ -4,22 +4,29 @@
 // and a little more depth. Backward is alike: [g, g B] times W above A.
 #pragma once
 
+#include "matrices.h"
 #include "product.h"
 
-constexpr Index CHUNK = 384;  // slots of one expert whose intermediate values stay in cache
+constexpr Index CHUNK = 384;  // rows whose intermediate values stay in cache
+
+// Calls `work(first, count)` on chunks of nearly equal size.
+template <class T, class Work>
+void for_chunks(Index first, Index last, Work work) {
+  const Index even = ceil_div(last - first, ceil_div(last - first, CHUNK));
+  const Index size = round_up(even, ROWS_OF<T>);
+  for (; first < last; first += size) work(first, std::min(size, last - first));
+}
 
 template <class T>
 struct Stack {
   Index out, in, rank;
-  const char* weight;
-  Index weight_size;  // of an element. If that is not T's, packing casts it
+  const Matrices& weights;
   const T *a, *b;
-  bool transposed;  // W is stored [in, out]
-  const T* bias;    // or null
+  const T* bias;  // or null
 
+  // That expert's adapter and bias. The weights stay those of all.
   Stack operator[](Index expert) const {
-    return {out, in, rank, weight + expert * out * in * weight_size, weight_size,
-            a + expert * rank * in, b + expert * out * rank, transposed,
+    return {out, in, rank, weights, a + expert * rank * in, b + expert * out * rank,
             bias ? bias + expert * out : nullptr};
   }
 };
@@ -36,16 +43,21 @@ class Rows {
   const Index depth, rank;
 
   Rows(Index depth, Index rank, Scratch& memory)
-      : depth(depth), rank(rank), step_(ceil_div(length(), 32) * 32 + 16 * PER_CELL<T>) {
+      : depth(depth), rank(rank), step_(round_up(length(), 32) + 16 * PER_CELL<T>) {
     const Index size = (CHUNK + ROWS_OF<T>) * step_;
     own_ = reinterpret_cast<T*>(memory.take(size / PER_CELL<T>));
     if (length() > depth + rank || padded<T>(rank) > rank) std::memset(own_, 0, size * sizeof(T));
     for (Index i = 0; i < CHUNK; ++i) rows_[i] = own(i);
   }
 
+  // Rows without tails, which already lie as `product` needs them.
+  Rows(Index depth, T* first, Index step) : depth(depth), rank(0), step_(step), own_(first) {
+    for (Index i = 0; i < CHUNK; ++i) rows_[i] = own(i);
+  }
+
   Index length() const { return padded<T>(depth) + rank; }
   T* own(Index i) const { return own_ + i * step_; }
-  auto reader() const { return [this](Index i) { return rows_[i]; }; }
+  auto reader(Index from = 0) const { return [this, from](Index i) { return rows_[i] + from; }; }
   auto tails() const { return [this](Index i) { return own(i) + padded<T>(depth); }; }
 
   // fp32 rows that need no tail are read where they lie.
@@ -74,93 +86,194 @@ enum Way {
   BACKWARD,  // g W
 };
 
-// It packs W a block at a time, as the first chunk comes to it, and meanwhile fetches the next.
-template <class T, Way WAY>
+// It decodes and packs W a block at a time, as the first chunk comes to it, and meanwhile fetches
+// the next. A block has some of the columns, and a slab of the depth.
+template <class T>
 class Projection {
  public:
-  Projection(const Stack<T>& stack, Scratch& memory)
+  // It takes only the columns from `first`, a multiple of `Matrices::ALIGNMENT`, up to `last`.
+  Projection(const Stack<T>& stack, Way way, Scratch& memory, Index first = 0, Index last = INT64_MAX)
       : stack_(stack),
-        depth_(WAY == BACKWARD ? stack.out : stack.in),
-        columns_(WAY == BACKWARD ? stack.in
-                 : WAY == PAIRED ? ceil_div(stack.out / 2, LANES) * PANEL
-                                 : stack.out),
-        block_(block_width<T>(padded<T>(depth_) + stack.rank)) {
-    const Index size = packed_size<T>(padded<T>(depth_) + stack.rank, columns_);
-    wide_ = memory.take(size + packed_size<T>(depth_, stack.rank));
-    thin_ = wide_ + size;
+        way_(way),
+        first_(first),
+        last_(std::min(last, way == BACKWARD ? stack.in
+                             : way == PAIRED ? 2 * round_up(stack.out / 2, LANES)
+                                             : stack.out)),
+        depth_(way == BACKWARD ? stack.out : stack.in),
+        slab_(depth_ <= SLAB ? depth_ : round_up(ceil_div(depth_, ceil_div(depth_, SLAB)), 64)),
+        block_(round_up(block_width<T>(slab_ + stack.rank), Matrices::ALIGNMENT)) {
+    const Index whole = packed_size<T>(padded<T>(depth_) + stack.rank, last_ - first_);
+    can_keep_ = whole <= MOST_KEPT;
+    const Index wide = can_keep_ ? whole : packed_size<T>(padded<T>(slab_) + stack.rank, block_);
+    const Index thin = packed_size<T>(depth_, stack.rank), sums = is_deep() ? CHUNK * block_ : 0;
+    wide_ = memory.take(wide + thin + ROOM + sums);
+    thin_ = wide_ + wide;
+    room_ = reinterpret_cast<T*>(thin_ + thin);
+    sums_ = reinterpret_cast<TileRow*>(thin_ + thin + ROOM);
   }
 
   // With one chunk, each block takes the place of the last, and none leaves the cache.
-  void begin(Index expert, bool has_one_chunk) {
-    expert_ = expert, overwrites_ = has_one_chunk, is_packed_ = false;
+  void begin(Index expert, Index rows) {
+    expert_ = expert;
+    keeps_ = can_keep_ && rows > CHUNK;
+    is_packed_ = false;
+    is_direct_ = rows <= FEW && is_deep() && !is_stored_by_row();
     const Stack<T> m = stack_[expert];
-    if (WAY == BACKWARD) pack_rows(thin_, m.out, m.rank, lines_of(m.b, m.rank));
+    if (way_ == BACKWARD) pack_rows(thin_, m.out, m.rank, lines_of(m.b, m.rank));
     else pack_columns(thin_, m.in, m.rank, lines_of(m.a, m.in));
   }
 
-  // The part of an expert's W from which the block at that column is packed.
-  Lookahead source(Index expert, Index first = 0) const {
-    const Stack<T> m = stack_[expert];
-    const Index width = std::min(block_, columns_ - first), size = m.weight_size;
-    const char* start = m.weight;
-    if (is_stored_by_row()) return {start + first * size, width * size, columns_ * size, depth_};
-    const Index halves = WAY == PAIRED ? 2 : 1, row = depth_ * size / halves;
-    return {start + first * row, width * row, m.out * row, halves};
-  }
+  // What the first block of that expert is packed from. There is nothing for a negative one.
+  Lookahead source(Index expert) const { return expert < 0 ? Lookahead{} : source(expert, block_at(first_, 0)); }
 
   // Gives the rows their tails. The other arguments are as for `product`.
   template <class Target, class Finish>
-  void multiply(Index count, const Rows<T>& rows, Target target, Finish finish, Lookahead then) {
+  void multiply(Index count, const Rows<T>& rows, Target target, Finish finish, const Lookahead& then) {
     rows.extend(count, thin_);
-    for (Index first = 0; first < columns_; first += block_) {
-      const Index width = std::min(block_, columns_ - first), next = first + width;
-      float* packed = wide_ + (overwrites_ ? 0 : first * cells<T>(rows.length()));
-      if (!is_packed_) pack(packed, first, width);
-      product(count, rows.length(), width, rows.reader(), packed,
+    Carry carry{sums_, count};
+    for (Block block = block_at(first_, 0), next; block.width > 0; block = next) {
+      if (is_direct_) block = multiply_directly(count, rows, block, carry);
+      next = after(block);
+      carry.is_first = block.top == 0;
+      carry.is_last = next.top == 0;
+      const Index depth = padded<T>(block.depth) + (carry.is_last ? stack_.rank : 0);
+      float* packed = wide_ + (keeps_ ? place_of(block) : 0);
+      if (!is_packed_) pack(packed, block, cells<T>(depth));
+      const Index first = block.first;
+      product(count, depth, block.width, rows.reader(block.top), packed,
               [&](Index i, Index j) { return target(i, first + j); },
               [&](Index i, Index j, Vec left, Vec right) __attribute__((always_inline)) {
         finish(i, first + j, left, right);
-      }, is_packed_ ? Lookahead{} : next < columns_ ? source(expert_, next) : then);
+      }, is_packed_ || is_direct_ ? Lookahead{} : next.width > 0 ? source(expert_, next) : then, carry);
     }
-    is_packed_ = true;
+    is_packed_ = keeps_;
   }
 
   template <class Output>
-  void multiply_into(Index count, const Rows<T>& rows, Output output, bool add, Lookahead then) {
+  void multiply_into(Index count, const Rows<T>& rows, Output output, bool add, const Lookahead& then) {
     const auto target = [&](Index i, Index j) { return output(i) + j; };
-    multiply(count, rows, target, writing(output, columns_, add), then);
+    multiply(count, rows, target, writing(output, last_, add), then);
   }
 
  private:
-  // Whether W's lines in memory are the rows of the right operand, or else its columns.
-  bool is_stored_by_row() const { return (WAY == BACKWARD) != stack_.transposed; }
+  static constexpr Index SLAB = 512 * PER_CELL<T>;  // a tile's rows of it fit the first-level cache
+  static constexpr Index MOST_KEPT = 1 << 21;       // floats; a larger W is packed for each chunk
+  static constexpr Index FEW = ON_AMX<T> ? 4 : 12;  // rows, for which packing does not pay
+  static constexpr Index STRIP_ROWS = 16 * PER_CELL<T>, STRIP_COLUMNS = 256;  // decoded at once
+  static constexpr Index ROOM = 16 * (SLAB / PER_CELL<T> + 16);               // floats, for that
+  static_assert(SLAB <= Matrices::WIDEST);
 
-  void pack(float* packed, Index first, Index width) const {
+  // Of the right operand, whose columns are outputs.
+  struct Block {
+    Index first, width, top, depth;
+  };
+
+  Block block_at(Index first, Index top) const {
+    return {first, std::min(block_, last_ - first), top, std::min(slab_, depth_ - top)};
+  }
+
+  Block after(Block block) const {
+    const Index top = block.top + block.depth;
+    return top < depth_ ? block_at(block.first, top) : block_at(block.first + block.width, 0);
+  }
+
+  Index place_of(Block block) const {
+    const Index height = cells<T>(depth_) + cells<T>(stack_.rank);
+    return (block.first - first_) * height + packed_size<T>(block.top, block.width);
+  }
+
+  bool is_deep() const { return depth_ >= 512; }
+
+  // Whether W's rows in memory are the rows of the right operand, or else its columns.
+  bool is_stored_by_row() const { return (way_ == BACKWARD) != bool(stack_.weights.is_transposed); }
+
+  // The first output in the vector of columns at `j`, and how many that vector has.
+  std::pair<Index, Index> outputs_at(Index j) const {
+    if (way_ != PAIRED) return {j, std::min(LANES, last_ - j)};
+    const Index n = stack_.out / 2, first = j / PANEL * LANES;
+    return {j % PANEL / LANES * n + first, std::min(LANES, n - first)};
+  }
+
+  Lookahead source(Index expert, Block block) const {
+    Lookahead later;
+    const auto announce = [&](Window window) { stack_.weights.announce(window, later); };
+    if (is_stored_by_row()) {
+      announce({expert, block.top, block.depth, block.first, block.width});
+    } else if (way_ != PAIRED) {
+      announce({expert, block.first, block.width, block.top, block.depth});
+    } else {
+      const Index n = stack_.out / 2, first = block.first / 2, count = std::min(block.width / 2, n - first);
+      for (Index half : {Index(0), n}) announce({expert, half + first, count, block.top, block.depth});
+    }
+    return later;
+  }
+
+  // Points at a slab of the vector of columns at `j`, or at nothing beyond W's edge.
+  void read_columns(Index j, Index top, Index depth, const T* (&columns)[LANES]) const {
+    const auto [first, count] = outputs_at(j);
+    std::fill_n(columns, LANES, nullptr);
+    stack_.weights.read({expert_, first, count, top, depth}, room_, columns);
+  }
+
+  // The panels have `height` cells. What W leaves of them is for the adapter.
+  void pack(float* packed, Block block, Index height) const {
+    if (is_stored_by_row()) pack_by_row(packed, block, height);
+    else pack_by_column(packed, block, height);
+    const Index used = cells<T>(block.depth);
+    if (used == height) return;
     const Stack<T> m = stack_[expert_];
-    const Index height = cells<T>(depth_), tail = cells<T>(m.rank);
-    const auto columns_of = [&](const auto* matrix, Index length) {
-      return [=](Index j) -> decltype(matrix) {
-        if (WAY != PAIRED) return matrix + (first + j) * length;
-        const Index n = m.out / 2, column = (first + j) / PANEL * LANES + j % LANES;
-        return column < n ? matrix + (j % PANEL / LANES * n + column) * length : nullptr;
-      };
+    const auto row_of_b = [&](Index j) {
+      const auto [first, count] = outputs_at(block.first + j - j % LANES);
+      return j % LANES < count ? m.b + (first + j % LANES) * m.rank : nullptr;
     };
-    const auto pack_weight = [&](const auto* weight) {
-      const auto rows = lines_of(weight + first, columns_);
-      const auto columns = columns_of(weight, depth_);
-      if (is_stored_by_row()) pack_rows<decltype(rows), T>(packed, depth_, width, rows, tail);
-      else pack_columns<decltype(columns), T>(packed, depth_, width, columns, tail);
-    };
-    if (m.weight_size == sizeof(T)) pack_weight(reinterpret_cast<const T*>(m.weight));
-    else pack_weight(reinterpret_cast<const OtherThan<T>*>(m.weight));
-    float* thin = packed + height * PANEL;
-    if (WAY == BACKWARD) pack_rows(thin, m.rank, width, lines_of(m.a + first, m.in), height);
-    else pack_columns(thin, m.rank, width, columns_of(m.b, m.rank), height);
+    float* thin = packed + used * PANEL;
+    if (way_ == BACKWARD) pack_rows(thin, m.rank, block.width, lines_of(m.a + block.first, m.in), used);
+    else pack_columns(thin, m.rank, block.width, row_of_b, used);
+  }
+
+  void pack_by_row(float* packed, Block block, Index height) const {
+    for (Index j = 0; j < block.width; j += STRIP_COLUMNS) {
+      for (Index k = 0; k < block.depth; k += STRIP_ROWS) {
+        const Index depth = std::min(STRIP_ROWS, block.depth - k), width = std::min(STRIP_COLUMNS, block.width - j);
+        const T* rows[STRIP_ROWS];
+        stack_.weights.read({expert_, block.top + k, depth, block.first + j, width}, room_, rows);
+        float* to = packed + j * height + cells<T>(k) * PANEL;
+        pack_rows(to, depth, width, [&](Index i) { return rows[i]; }, height - cells<T>(depth));
+      }
+    }
+  }
+
+  void pack_by_column(float* packed, Block block, Index height) const {
+    for (Index j = 0; block.depth && j < round_up(block.width, PANEL); j += LANES) {
+      const T* columns[LANES];
+      read_columns(block.first + j, block.top, block.depth, columns);
+      pack_lanes(packed + j / PANEL * PANEL * height + j % PANEL, block.depth, columns);
+    }
+  }
+
+  // Leaves W's share of those columns in `carry`, by dot products. Returns the block that remains,
+  // which has only the adapter's.
+  Block multiply_directly(Index count, const Rows<T>& rows, Block block, const Carry& carry) const {
+    std::memset(carry.sums, 0, carry.height * round_up(block.width, PANEL) * sizeof(float));
+    for (Index j = 0; j < block.width; j += LANES) {
+      for (Index top = 0; top < depth_; top += slab_) {
+        const Index depth = std::min(slab_, depth_ - top);
+        const T* columns[LANES];
+        read_columns(block.first + j, top, depth, columns);
+        for (Index i = 0; i < count; ++i) {
+          carry.at(i, j)[j % PANEL / LANES] += dot_lanes(rows.reader(top)(i), depth, columns);
+        }
+      }
+    }
+    return {block.first, block.width, padded<T>(depth_), 0};
   }
 
   const Stack<T> stack_;
-  const Index depth_, columns_, block_;
+  const Way way_;
+  const Index first_, last_, depth_, slab_, block_;
   float *wide_, *thin_;
+  T* room_;
+  TileRow* sums_;
   Index expert_ = 0;
-  bool overwrites_ = false, is_packed_ = false;
+  bool can_keep_, keeps_ = false, is_packed_ = false, is_direct_ = false;
 };

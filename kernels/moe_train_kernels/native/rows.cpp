@@ -2,25 +2,8 @@
 #include <cmath>
 #include <utility>
 
-#include "product.h"
+#include "bfloat16.h"
 #include "team.h"
-
-// logits = hidden weight'. BLAS is slow to write so wide a result from so shallow a product.
-extern "C" bool project(Index threads, Index rows, Index classes, Index stride, Index width,
-                        const float* hidden, const float* weight, float* logits) {
-  const Index block = (BLOCK_FLOATS / 2 / (width + 1) / PANEL + 1) * PANEL;
-  return over_runs(ceil_div(classes, block), threads, [&](Index first, Index last, Index) {
-    static thread_local Scratch memory;
-    float* packed = memory.take(packed_size(width, block));
-    for (Index j = first * block; j < std::min(classes, last * block); j += block) {
-      const Index count = std::min(block, classes - j);
-      const Lookahead next = Lookahead::of(weight + (j + count) * width, block * width);
-      pack_columns(packed, width, count, [&](Index c) { return weight + (j + c) * width; });
-      product_into(rows, width, count, [&](Index i) { return hidden + i * width; }, packed,
-                   [&](Index i) { return logits + i * stride + j; }, false, next);
-    }
-  });
-}
 
 // Replaces the logits by the loss's gradient, if `differentiate`. `wide` may be the row itself.
 template <class T>

@@ -15,7 +15,12 @@ struct Routing {
   const Index *order, *bounds;
 
   Index token(Index slot) const { return order[slot] / slots; }
-  Index after(Index expert) const { return std::min(expert + 1, experts - 1); }
+
+  // The expert that a thread takes after the slots up to `last`, or -1 if its run ends there.
+  Index next_expert(Index thread, Index last) const {
+    if (last == cut(thread + 1)) return -1;
+    return std::upper_bound(bounds, bounds + experts, last) - bounds - 1;
+  }
 
   // Where a thread's run starts. A cut that is close to an expert's edge moves to it.
   Index cut(Index thread) const {

@@ -11,52 +11,84 @@ constexpr bool ON_AMX = HAS_AMX && PER_CELL<T> == 2;
 template <class T>
 constexpr Index ROWS_OF = ON_AMX<T> ? 32 : TILE_ROWS;
 
-// Memory that the thread will want next, in runs. Each tile fetches some, behind its arithmetic.
-struct Lookahead {
-  const char* run = nullptr;
-  Index length = 0, stride = 0, runs = 0, at = 0;  // in bytes
-
+// Memory that the thread will want next. Each tile fetches some, behind its arithmetic.
+class Lookahead {
+ public:
   template <class T>
   static Lookahead of(const T* first, Index count) {
-    return {reinterpret_cast<const char*>(first), count * Index(sizeof(T)), 0, 1};
+    Lookahead later;
+    later.add(reinterpret_cast<const char*>(first), count * sizeof(T), 0, 1);
+    return later;
+  }
+
+  // Adds `runs` runs of `length` bytes, `step` bytes apart, if it has room for them.
+  void add(const char* first, Index length, Index step, Index runs) {
+    if (count_ < MOST) spans_[count_++] = {first, first, length, step, runs};
   }
 
   INLINE void fetch(Index lines) {
-    for (; lines > 0 && runs > 0; --lines) {
-      __builtin_prefetch(run + at, 0, 2);
-      if ((at += 64) >= length) run += stride, at = 0, --runs;
+    if (!count_) return;
+    Span& span = spans_[count_ - 1];
+    for (; lines > 0; --lines) {
+      __builtin_prefetch(span.at, 0, 2);
+      span.at += 64 - reinterpret_cast<std::uintptr_t>(span.at) % 64;
+      if (span.at < span.run + span.length) continue;
+      span.at = span.run += span.step;
+      if (--span.runs == 0) return void(--count_);
     }
   }
+
+ private:
+  static constexpr Index MOST = 4;  // codes and scales, of a gate and an up projection
+
+  struct Span {
+    const char *run, *at;
+    Index length, step, runs;
+  } spans_[MOST];
+  Index count_ = 0;
 };
 
+using TileRow = Vec[2];
+
 // `depth` is in cells. Not inlined, so that every row pointer and every sum stays in a register.
-template <Index STEP, class T>
-__attribute__((noinline)) void multiply_tile(Index depth, const T* const (&rows)[TILE_ROWS],
-                                             const float* b, Vec (&tile)[TILE_ROWS][2],
-                                             Lookahead& later) {
-  later.fetch(8 + depth / 16);
-  const T* a[TILE_ROWS];
-  Vec left[TILE_ROWS], right[TILE_ROWS];
+template <Index STEP, Index ROWS, class T>
+__attribute__((noinline)) void multiply_rows(Index depth, const T* const* rows, const float* b,
+                                             TileRow* tile, Lookahead& later) {
+  const T* a[ROWS];
+  Vec left[ROWS], right[ROWS];
 #pragma GCC unroll 12
-  for (Index r = 0; r < TILE_ROWS; ++r) {
+  for (Index r = 0; r < ROWS; ++r) {
     a[r] = STEP == 1 ? rows[r] : rows[0] + r;
     left[r] = right[r] = Vec{};
   }
+  for (Index k = 0; k < depth;) {
+    later.fetch(6);  // a few at a time, since a long burst would wait for memory
+    const Index stop = std::min(k + 64, depth);
 #pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k) {
-    const Vec b0 = load(b + k * PANEL), b1 = load(b + k * PANEL + LANES);
-    __builtin_prefetch(b + (k + 16) * PANEL);
+    for (; k < stop; ++k) {
+      const Vec b0 = load(b + k * PANEL), b1 = load(b + k * PANEL + LANES);
+      __builtin_prefetch(b + (k + 16) * PANEL);
 #pragma GCC unroll 12
-    for (Index r = 0; r < TILE_ROWS; ++r) {
-      std::uint32_t cell;
-      std::memcpy(&cell, a[r] + k * STEP * PER_CELL<T>, 4);
-      const Vec x = (Vec)(cell + BitsVec{});
-      left[r] = multiply_add<T>(left[r], x, b0);
-      right[r] = multiply_add<T>(right[r], x, b1);
+      for (Index r = 0; r < ROWS; ++r) {
+        std::uint32_t cell;
+        std::memcpy(&cell, a[r] + k * STEP * PER_CELL<T>, 4);
+        const Vec x = (Vec)(cell + BitsVec{});
+        left[r] = multiply_add<T>(left[r], x, b0);
+        right[r] = multiply_add<T>(right[r], x, b1);
+      }
     }
   }
 #pragma GCC unroll 12
-  for (Index r = 0; r < TILE_ROWS; ++r) tile[r][0] = left[r], tile[r][1] = right[r];
+  for (Index r = 0; r < ROWS; ++r) tile[r][0] = left[r], tile[r][1] = right[r];
+}
+
+// The same for a tile of which only the first `count` rows are wanted.
+template <Index STEP, class T>
+INLINE void multiply_tile(Index count, Index depth, const T* const (&rows)[TILE_ROWS], const float* b,
+                          TileRow* tile, Lookahead& later) {
+  constexpr Index SHORT = STEP == 1 ? TILE_ROWS * 2 / 3 : TILE_ROWS;
+  if (count <= SHORT) multiply_rows<STEP, SHORT>(depth, rows, b, tile, later);
+  else multiply_rows<STEP, TILE_ROWS>(depth, rows, b, tile, later);
 }
 
 // While one lives, the thread may multiply tiles of T.
@@ -79,8 +111,8 @@ struct TileUnit<Bf16> {
 
 // It reads all 32 rows, as far apart as the first two are.
 template <Index STEP>
-INLINE void multiply_tile(Index depth, const Bf16* const (&rows)[32], const float* b,
-                          Vec (&tile)[32][2], Lookahead& later) {
+INLINE void multiply_tile(Index, Index depth, const Bf16* const (&rows)[32], const float* b,
+                          TileRow* tile, Lookahead& later) {
   const Index step = rows[1] - rows[0];
   asm volatile("" ::: "memory");  // GCC does not know that the tile instructions touch it
   _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);

@@ -83,6 +83,7 @@ INLINE Vec exp(Vec x) {
 INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 
 INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+INLINE Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
 
 // Memory that a thread keeps between calls, since fresh pages cost more than the work done in them.
 class Scratch {

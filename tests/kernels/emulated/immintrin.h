@@ -1,6 +1,7 @@
 // The AVX-512 and AMX instructions that the kernels use, in plain C++, after Intel's descriptions.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -8,6 +9,42 @@
 using __m512 = float __attribute__((vector_size(64), aligned(4)));
 using __m512bh = std::uint16_t __attribute__((vector_size(64), aligned(2)));
 using __m256bh = std::uint16_t __attribute__((vector_size(32), aligned(2)));
+using __m128i = long long __attribute__((vector_size(16)));
+using __m256i = long long __attribute__((vector_size(32)));
+using __m512i = long long __attribute__((vector_size(64)));
+
+// Converts each element of a vector.
+template <class Result, class To, class From, class Vector>
+inline Result converted(Vector narrow) {
+  From from[16];
+  To to[16];
+  std::memcpy(from, &narrow, sizeof from);
+  for (int i = 0; i < 16; ++i) to[i] = from[i];
+  return __builtin_bit_cast(Result, to);
+}
+
+inline __m256i _mm256_cvtepi8_epi16(__m128i x) { return converted<__m256i, std::int16_t, std::int8_t>(x); }
+inline __m512i _mm512_cvtepi8_epi32(__m128i x) { return converted<__m512i, std::int32_t, std::int8_t>(x); }
+inline __m512i _mm512_cvtepu16_epi32(__m256i x) { return converted<__m512i, std::int32_t, std::uint16_t>(x); }
+
+inline __m512 _mm512_cvtph_ps(__m256i x) {
+  const __m256bh halves = (__m256bh)x;
+  __m512 wide;
+  for (int i = 0; i < 16; ++i) {
+    const int exponent = halves[i] >> 10 & 31, fraction = halves[i] & 1023;
+    const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                       : exponent     ? std::ldexp(1024.0f + fraction, exponent - 25)
+                                      : std::ldexp(float(fraction), -24);
+    wide[i] = halves[i] >> 15 ? -size : size;
+  }
+  return wide;
+}
+
+inline __m512 _mm512_permutexvar_ps(__m512i indices, __m512 table) {
+  __m512 chosen;
+  for (int i = 0; i < 16; ++i) chosen[i] = table[((__m512bh)indices)[2 * i] & 15];
+  return chosen;
+}
 
 inline float widened(std::uint16_t half) {
   return __builtin_bit_cast(float, std::uint32_t(half) << 16);

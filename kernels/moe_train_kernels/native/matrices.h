@@ -1,0 +1,64 @@
+// A stack of matrices as it is stored: in any format, and in one piece or in many.
+//
+// The structs are filled in by matrices.py, and formats.py says what a format means.
+#pragma once
+
+#include "tiles.h"
+
+// The kinds of code, and then the plain numbers. Scales are of some of these kinds too.
+enum Number : Index { NIBBLE, INT8, UINT8, E4M3, E5M2, E8M0, FP16, BF16, FP32 };
+
+constexpr Index bits_of(Number kind) { return kind == NIBBLE ? 4 : kind < FP16 ? 8 : kind < FP32 ? 16 : 32; }
+
+struct Format {
+  Number codes, scales;
+  Index group;  // columns that share a scale, or 0 for a whole row
+  Index is_high_first;
+  float reciprocal;                 // of the divisor
+  float shifter, smallest;          // as `rounded` takes them; the shifter is 0 for no rounding
+  float levels[16];                 // of the 4-bit codes
+  std::uint8_t level_bytes[4][16];  // the same, with the lowest byte of each first
+  float byte_scales[256];           // what the scales stand for, if each is a byte
+};
+
+// Rows that are `step` bytes apart. `first` is null if there are none.
+struct Strided {
+  const char* first;
+  Index step;
+
+  const char* operator[](Index row) const { return first + row * step; }
+};
+
+struct Piece {
+  Index rows, rows_per_scale;
+  Strided codes, scales, zeros, global_scales;
+};
+
+// Some rows and columns of one expert's matrix.
+struct Window {
+  Index expert, row, rows, column, columns;
+};
+
+struct Matrices {
+  static constexpr Index ALIGNMENT = 32;  // of a window's first column
+  static constexpr Index WIDEST = 1024;   // window
+
+  const Format* format;
+  const Piece* pieces;
+  Index pieces_per_expert;  // or 0 if one piece has the rows of all experts
+  Index rows;               // of an expert
+  Index is_transposed;      // a row is an input, and not an output
+
+  // Points `lines` at the window's rows, as T. Unless they are stored so, it decodes them into
+  // `room`, which must have `room_step` elements for each.
+  template <class T>
+  void read(Window window, T* room, const T** lines) const;
+
+  template <class T>
+  static Index room_step(Index columns) {
+    return round_up(columns, ALIGNMENT) + 16 * PER_CELL<T>;  // not a power of two
+  }
+
+  // Adds the memory that `read` will want for that window.
+  void announce(Window window, Lookahead& later) const;
+};
