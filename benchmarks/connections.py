@@ -34,7 +34,7 @@ def step_seconds(preset: str, override: str) -> Iterator[float]:
     ranks = Ranks(torch.device("cpu"))
     plan = resolve(request, ranks)
     config = plan.config
-    parts = build_parts(plan, ranks.device)
+    parts = build_parts(plan, ranks)
     source = CorpusBatches(plan.workload, plan.corpus.train)
     engine = build_engine(parts.model, plan.workload, ranks)
     initialize(parts.model, engine.weights(), config, parts.weights.tensor)

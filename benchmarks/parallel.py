@@ -20,6 +20,7 @@ import psutil
 
 import moe_train
 from moe_train.config.named_layouts import parse_layout
+from moe_train.engines.distributed.ranks import Ranks
 
 RATE, STEPS = "1gbit", 7
 COMMON = (
@@ -94,7 +95,7 @@ def autoep(is_grouped, *settings):
     batches = CorpusBatches(workload, plan.corpus.train)
     meter = Meter()
     cpu = torch.device("cpu")
-    model = transformers_model(workload.config, build_parts(plan, cpu).model.config, cpu)
+    model = transformers_model(workload.config, build_parts(plan, Ranks(cpu)).model.config, cpu)
     given = workload.deepspeed_settings(on_gpu=False)
     given["expert_parallel"] = {"enabled": True, "autoep_size": 2, "preset_model": "qwen3_moe"}
     given["expert_parallel"]["use_grouped_mm"] = is_grouped

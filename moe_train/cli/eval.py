@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import moe_train
-from moe_train.cli.settings import add_model, add_precision, add_reading
+from moe_train.cli.settings import add_model, add_offload, add_precision, add_reading
 from moe_train.cli.table import print_json, print_table
 from moe_train.errors import UserError
 
@@ -12,6 +12,7 @@ from moe_train.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_precision(parser)
+    add_offload(parser)
     parser.add_argument(
         "--data",
         metavar="FILE",

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 import moe_train
-from moe_train.cli.settings import add_model, add_precision
+from moe_train.cli.settings import add_model, add_offload, add_precision
 from moe_train.errors import UserError
 from moe_train.tracking.notices import printable
 
@@ -12,6 +12,7 @@ from moe_train.tracking.notices import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_precision(parser)
+    add_offload(parser)
     parser.add_argument("--prompt", metavar="TEXT", default="", help="default: a new document")
     parser.add_argument("--max-new-tokens", metavar="N", type=int, default=128, help="default: 128")
     parser.add_argument("--temperature", type=float, default=0.8, help="default: 0.8; 0 is greedy")

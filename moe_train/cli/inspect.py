@@ -5,7 +5,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import moe_train
-from moe_train.cli.settings import add_precision, add_sample
+from moe_train.cli.settings import add_offload, add_precision, add_sample
 from moe_train.cli.table import print_json, print_table
 from moe_train.tracking.notices import printable
 
@@ -28,6 +28,7 @@ _COLUMNS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_sample(parser, tokens="taken of each data set; default: 8192")
     add_precision(parser)
+    add_offload(parser)
     parser.add_argument("--against", metavar="MODEL", help="another model to compare it with")
     parser.add_argument(
         "--out", metavar="FILE.html", default="inspection.html", help="default: inspection.html"

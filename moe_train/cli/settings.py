@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import get_args
 
-from moe_train.config.fields import Precision
+from moe_train.config.fields import OffloadChoice, Precision
 from moe_train.config.loader import PRESETS
 
 _MODEL = "a run, a checkpoint, a transformers or peft folder, or a hub id"
@@ -39,6 +39,15 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=get_args(Precision),
         help="what to compute in; default: a run's own precision, or the fastest for the model",
+    )
+
+
+def add_offload(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--offload",
+        choices=get_args(OffloadChoice),
+        default="auto",
+        help="where the weights live, as model.offload; default: the fastest place that they fit",
     )
 
 

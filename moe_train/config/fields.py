@@ -90,3 +90,4 @@ Label = Annotated[str, BeforeValidator(_as_label)]
 Component = Literal["embedding", "attention", "router", "experts", "mlp", "norm", "output", "other"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Offload = Literal["none", "cpu", "disk"]  # the fastest first
+OffloadChoice = Literal["auto", Offload]

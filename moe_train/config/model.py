@@ -12,7 +12,7 @@ from moe_train.config.fields import (
     Fraction,
     Free,
     NonNegative,
-    Offload,
+    OffloadChoice,
     Positive,
     Precision,
     Section,
@@ -48,7 +48,7 @@ Frozen weights are held in it, and an export is written in it."""
     quantize: Literal["nf4", "int8"] | None = None
     """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits, for QLoRA. \
 Those that are stored in no more bits stay as they are."""
-    offload: Free[Literal["auto", Offload]] = "auto"
+    offload: Free[OffloadChoice] = "auto"
     """Where frozen weights live. `none`: on the device. `cpu`: the experts stay in host memory, \
 beside a GPU. `disk`: they are read from their files as they are used. `auto` takes the fastest \
 that fits."""

@@ -151,7 +151,10 @@ class Engine(ABC):
         return float(self.optimizer.param_groups[0]["lr"]) if new is None else new
 
     def weights(self) -> list[Shard]:
-        """Return this rank's shards of all parameters, frozen ones included."""
+        """Return this rank's shards of all parameters, frozen ones included.
+
+        An offloaded one is in host memory, and is left out if it only lies scattered over files.
+        """
         return [master.shard_of(master.holder) for master in self.masters()]
 
     def optimizer_state(self) -> tuple[dict[str, list[Shard]], dict[str, Tensor | float]]:

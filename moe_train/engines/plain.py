@@ -41,4 +41,4 @@ class PlainEngine(Engine):
 
     def masters(self) -> list[Master]:
         named = self.model.named_parameters()
-        return [Master(name, tuple(p.shape), 0, p) for name, p in named]
+        return [Master(name, tuple(p.shape), 0, p) for name, p in named if p.numel()]

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.analysis.tasks import Tasks, check_tasks, task_model
 from moe_train.arguments import PathName, type_checked
-from moe_train.config.fields import Precision, listed
+from moe_train.config.fields import OffloadChoice, Precision, listed
 from moe_train.data.given_rows import GivenData, as_locations
 from moe_train.data.modality import FileOptions
 from moe_train.data.store import Store
@@ -56,6 +56,7 @@ def evaluate(
     chat: bool | None = None,
     fewshot: int | None = None,
     dtype: Precision | None = None,
+    offload: OffloadChoice = "auto",
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> dict[str, float]:
     """Return a model's `val/...` metrics, and for a run its `step`, as `moe-train eval` does.
@@ -77,6 +78,7 @@ def evaluate(
         fewshot: solved examples before each question. By default the task's own number.
         dtype: what to compute in. By default a run's own precision, or else the fastest that
             suits the model.
+        offload: where the weights live, as `model.offload` says for a run.
         tokenizer: that of a loaded model, unless it is from `load_model`.
     """
     task_names = list(map(str, listed(tasks)))
@@ -104,7 +106,7 @@ def evaluate(
     # All that can be refused comes before the weights are read.
     source = open_model(run, revision, tokenizer)
     tokenizer = source.tokenizer()
-    config = settings_for(source, dtype)
+    config = settings_for(source, dtype, offload)
     run_data = RunData(source)
     if budget is not None:
         check_budget(budget, config, run_data)
@@ -130,7 +132,8 @@ def evaluate(
         metrics["step"] = source.checkpoint.manifest.step
     with running(source, config) as runner:
         objective = make_objective(config, runner.model.config)
-        attach_reference(objective, runner.model, tokenizer, runner.device, source.checkpoint)
+        ranks = Ranks(runner.device)
+        attach_reference(objective, runner.model, tokenizer, ranks, source.checkpoint)
         scorer = Scorer(runner, objective, batching_for(source, config, runner.device))
         if budget is not None:
             apply_budget(budget, scorer, run_data)

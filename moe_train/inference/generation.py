@@ -5,7 +5,7 @@ import math
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.arguments import type_checked
-from moe_train.config.fields import Precision
+from moe_train.config.fields import OffloadChoice, Precision
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.readers.chat_rows import Conversation
 from moe_train.errors import UserError, first_that_holds
@@ -32,6 +32,7 @@ def generate(
     chat: bool = False,
     revision: str | None = None,
     dtype: Precision | None = None,
+    offload: OffloadChoice = "auto",
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> str:
     """Return the prompt and the model's continuation of it, as `moe-train generate` does.
@@ -44,6 +45,7 @@ def generate(
         chat: take the prompt for a user's turn, and return the assistant's answer alone.
         dtype: what to compute in. By default a run's own precision, or else the fastest that
             suits the model.
+        offload: where the weights live, as `model.offload` says for a run.
         tokenizer: that of a loaded model, unless it is from `load_model`.
     """
     faults = {
@@ -60,7 +62,7 @@ def generate(
 
     source = open_model(run, revision, tokenizer)
     tokenizer = source.tokenizer()
-    config = without_reference(settings_for(source, dtype))
+    config = without_reference(settings_for(source, dtype, offload))
     objective = make_objective(config, source.config)
     writer = writer_of(objective)
     ids = _question_ids(tokenizer, prompt) if chat else writer.ids_of(tokenizer, prompt)

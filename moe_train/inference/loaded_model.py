@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.arguments import PathName, type_checked
-from moe_train.config.fields import Precision
+from moe_train.config.fields import OffloadChoice, Precision
 from moe_train.errors import UserError, first_line
 from moe_train.inference.loaded_source import LOAD_RECORDS, LoadedSource, LoadRecord
 from moe_train.inference.settings import default_precision
 from moe_train.loading.files.model_files import ADAPTER_CONFIG
 from moe_train.loading.materialization import materialize
 from moe_train.loading.opening import open_source
-from moe_train.loading.placement import OnDevice
+from moe_train.loading.placement import Placement
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transforms import Recipe, transformed_model
 from moe_train.loading.views import AllModalities
 from moe_train.models.held_weights import encodings, supplied
 from moe_train.models.moe.experts import INITIAL
+from moe_train.offload.lender import check_offload, lent_names
 from moe_train.patching import attach
 from moe_train.records import DTYPES
 
@@ -35,6 +36,7 @@ def load_model(
     *,
     dtype: Precision | torch.dtype | None = None,
     merge: bool | None = None,
+    offload: OffloadChoice = "none",
     revision: str | None = None,
 ) -> PreTrainedModel:
     """Return any model as a transformers causal LM, in evaluation mode.
@@ -49,25 +51,33 @@ def load_model(
         merge: return a model of transformers' own modules instead, all trainable, with any adapters
             merged and every weight in `dtype`. By default, only for a run with adapters on weights
             in fp32, where merging rounds nothing and takes no more memory.
+        offload: where its frozen weights live, as `model.offload` says for a run. With `none` it
+            has its own copy of each. Offloaded ones stay frozen, and the model cannot be moved.
     """
     device = _checked_device(device)
     chosen = _precision_named(dtype)
+    check_offload(offload, device)
+    if merge and offload != "none":
+        raise UserError(
+            f"merged weights are in no file; leave out merge=True or offload={offload!r}"
+        )
     source = open_source(run, revision)
     if merge is None:
-        merge = chosen in (None, "fp32") and _merges_at_no_cost(source)
+        merge = offload == "none" and chosen in (None, "fp32") and _merges_at_no_cost(source)
     if merge:
         precision = held_in = chosen or "fp32"
     else:
         precision = chosen or default_precision(source, device)
         held_in = chosen or ("fp32" if source.checkpoint or source.added else precision)
     whole = AllModalities(source)
-    model = materialize(whole, DTYPES[held_in], OnDevice(device), plain=merge, packed=False)
+    placement = Placement(device, offload)
+    model = materialize(whole, DTYPES[held_in], placement, plain=merge, packed=False)
     record = LOAD_RECORDS[model] = LoadRecord(source, precision, merge, _tokenizer_now(source))
     if merge:
         return model
     if held_in == "fp32":  # 16 bits would round most updates away
         _unfreeze_trained(model, source)
-    if _needs_merging(model, source):
+    if _needs_merging(model, source) or lent_names(model):
         _merge_on_saving(model, record)
     return model
 
@@ -121,6 +131,7 @@ def _unfreeze_trained(model: PreTrainedModel, source: ModelSource) -> None:
         trained = {name for name in source.added if not name.endswith(INITIAL)}
     else:
         trained = _trainable_names(source.outline) if _is_in_fp32(source) else set()
+    trained -= set(lent_names(model))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in trained)
 

@@ -11,7 +11,7 @@ from moe_train.config.schema import Config
 from moe_train.engines.distributed.ranks import local_device
 from moe_train.inference.loaded_source import LoadedSource
 from moe_train.loading.materialization import materialize
-from moe_train.loading.placement import Mapped, Placement
+from moe_train.loading.placement import Placement
 from moe_train.loading.source import ModelSource
 from moe_train.models.components import working_dtype
 from moe_train.models.isolation import probe_isolation
@@ -47,9 +47,7 @@ class Runner(NamedTuple):
 
 
 @contextmanager
-def running(
-    source: ModelSource, config: Config, placement: type[Placement] = Mapped, packed: bool = True
-) -> Iterator[Runner]:
+def running(source: ModelSource, config: Config, packed: bool = True) -> Iterator[Runner]:
     """Yield a runner of a new model or, for a loaded one, of that model until it is put back.
 
     Args:
@@ -68,7 +66,8 @@ def running(
     device = local_device()
     # A run's weights are held as in training, so that it gives the loss that it logged.
     held_in = torch.float32 if source.checkpoint else dtype
-    model = materialize(source, held_in, placement(device), packed=packed)
+    placement = Placement(device, config.model.offload, is_brief=True)
+    model = materialize(source, held_in, placement, packed=packed)
     choose_attention(model, config, device)
     yield _runner(model, dtype)
 

@@ -9,7 +9,7 @@ import torch
 
 from moe_train.config.batching import Batching, plan_batching
 from moe_train.config.data import SourceConfig
-from moe_train.config.fields import Precision
+from moe_train.config.fields import OffloadChoice, Precision
 from moe_train.config.schema import Config
 from moe_train.config.validation import validate
 from moe_train.data.given_rows import is_stored_rows
@@ -21,6 +21,7 @@ from moe_train.loading.source import ModelSource
 from moe_train.models.attention import KERNELS
 from moe_train.models.hf.sizes import first_size
 from moe_train.models.rope import longest_sequence
+from moe_train.offload.lender import check_offload
 from moe_train.training.precision import best_precision, fastest_precision
 
 logger = logging.getLogger(__name__)
@@ -29,11 +30,17 @@ logger = logging.getLogger(__name__)
 _CPU_ACTIVATIONS = 2**19
 
 
-def settings_for(source: ModelSource, dtype: Precision | None = None) -> Config:
+def settings_for(
+    source: ModelSource, dtype: Precision | None = None, offload: OffloadChoice = "auto"
+) -> Config:
     """Return a run's config at its checkpoint, or that of a run that began from any other model.
 
-    Its `train.precision` is `dtype`, or else the model's default.
+    Its `train.precision` is `dtype`, or else the model's default. Its `model.offload` is the one
+    given, since the run's own was for training, and perhaps for another machine.
     """
+    if isinstance(source, LoadedSource) and offload != "auto":
+        raise UserError("a loaded model stays where it was loaded; give offload= to load_model")
+    check_offload(offload, local_device())
     if source.checkpoint:
         config = source.checkpoint.config().at(source.checkpoint.manifest.step)
     else:
@@ -42,6 +49,7 @@ def settings_for(source: ModelSource, dtype: Precision | None = None) -> Config:
         config.data.seq_len = min(default_length, longest_sequence(source.config) or default_length)
     config = config.model_copy(deep=True)
     config.train.precision = _precision(source, dtype)
+    config.model.offload = offload
     config.train.fp32_warmup_steps = 0
     config.train.sequence_parallel = 1
     if config.model.attention in KERNELS:  # which this machine or this precision may lack

@@ -7,24 +7,23 @@ A run takes the same steps, but its engine does the placing: `trainable_model` i
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_train.config.schema import Config
 from moe_train.engines.engine import Engine
-from moe_train.loading.placement import OnDevice, Placement
+from moe_train.loading.placement import Placement
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transforms import Recipe, transformed_model
 from moe_train.loading.views import AsHeld, Merged
 from moe_train.models.architectures import architecture_of
-from moe_train.models.builder import cast_parameters
+from moe_train.models.builder import cast_parameters, own_tensors
 from moe_train.models.initial_weights import fill_from, initialize, plain_name, whole_shards
 from moe_train.models.isolation import probe_isolation
-from moe_train.records import LazyTensor, Shard
+from moe_train.offload.lender import lent_names
+from moe_train.records import Shard
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +44,14 @@ def materialize(
 
     Args:
         dtype: that the model computes in. Weights that are stored wider are rounded to it.
-        placement: by default, all of the model is on the CPU.
+        placement: by default, the model has its own copy of every weight, on the CPU.
         plain: return transformers' own modules instead, trainable, with everything merged into
-            weights of `dtype`.
+            weights of `dtype`. Those cannot be offloaded.
         packed: whether it may be given packed documents. It is then tried on two tiny batches, to
             find the cheapest way to keep those apart.
     """
-    placement = placement or OnDevice()
+    placement = placement or Placement()
+    device = torch.device(placement.device)
     source.check()
     if plain:
         source = Merged(source)
@@ -60,9 +60,13 @@ def materialize(
         architecture_of(model.config).equip(model, source.tokenizer)
     else:
         model = transformed_model(Recipe.as_stored(source, dtype=dtype))
-    placement.place(model, partial(_fill_tensors, AsHeld(source, model, placement.device)))
+    held = AsHeld(source, model, device)
+    placement.place(model, held)
+    for shard in _with_progress(_to_fill(model, whole_shards(own_tensors(model).items()))):
+        fill_from(shard, held.stored(plain_name(shard.name)))
+    _close(source)
     if packed and not plain:
-        _probe_isolation(model, placement.device, is_exact=dtype == torch.float32)
+        _probe_isolation(model, device, is_exact=dtype == torch.float32)
     return model
 
 
@@ -71,12 +75,12 @@ def fill_engine(
 ) -> None:
     """Fill this rank's shards from a source, and what that lacks from the run's seed.
 
-    Every rank must call it.
+    Every rank must call it. Weights that a lender provides stay as they are.
 
     Args:
         beat: called after each tensor, to tell a watchdog that the run is alive.
     """
-    shards = _with_progress(engine.weights(), beat)
+    shards = _with_progress(_to_fill(engine.model, engine.weights()), beat)
     held = AsHeld(source, engine.model, engine.ranks.device)
     engine.ranks.on_each(lambda: initialize(engine.model, shards, config, held.tensor))
     _close(source)
@@ -89,18 +93,9 @@ def collect_dropped() -> None:
     torch.cuda.empty_cache()
 
 
-def _fill_tensors(
-    source: ModelSource, tensors: Mapping[str, Tensor], may_map: bool = False
-) -> None:
-    for shard in _with_progress(list(whole_shards(tensors.items()))):
-        tensor = tensors[shard.name]
-        stored = source.stored(plain_name(shard.name))
-        view = stored.map() if may_map and isinstance(stored, LazyTensor) and stored.map else None
-        if view is not None and (view.dtype, view.shape) == (tensor.dtype, tensor.shape):
-            tensor.data = view
-        else:
-            fill_from(shard, stored)
-    _close(source)
+def _to_fill(model: PreTrainedModel, shards: Iterable[Shard]) -> list[Shard]:
+    lent = lent_names(model)
+    return [shard for shard in shards if shard.name not in lent]
 
 
 def _close(source: ModelSource) -> None:

@@ -12,7 +12,7 @@ from moe_train.analysis.report.inspection import inspection_page
 from moe_train.analysis.report.pages import check_name, write_page
 from moe_train.analysis.survey import kept_apart, survey
 from moe_train.arguments import PathName, type_checked
-from moe_train.config.fields import Precision
+from moe_train.config.fields import OffloadChoice, Precision
 from moe_train.data.given_rows import GivenData, as_locations
 from moe_train.data.modality import FileOptions
 from moe_train.data.sampler import evenly_spaced
@@ -22,7 +22,6 @@ from moe_train.inference.data import open_sample_text, sample_batches
 from moe_train.inference.loaded_source import AnyModel, LoadedSource, open_model
 from moe_train.inference.runner import Runner, running
 from moe_train.inference.settings import settings_for
-from moe_train.loading.placement import StreamedIfLarge
 from moe_train.loading.source import ModelSource
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.moe.routed_layer import moe_layers
@@ -51,6 +50,7 @@ def inspect(
     encoding: str | None = None,
     revision: str | None = None,
     dtype: Precision | None = None,
+    offload: OffloadChoice = "auto",
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Inspection:
     """Study an MoE's routing, and write the report, as `moe-train inspect` does.
@@ -63,6 +63,7 @@ def inspect(
         against: another model with the same tokenizer and MoE layers.
         tokens: about how many to take of each data set, evenly spaced.
         dtype: what to compute in, as for `evaluate`.
+        offload: where the weights live, as for `evaluate`.
         tokenizer: that of a loaded model, unless it is from `load_model`.
     """
     report_path = user_path(out)
@@ -76,7 +77,7 @@ def inspect(
     config, stores = open_sample_text(
         source,
         text_tokenizer,
-        settings_for(source, dtype),
+        settings_for(source, dtype, offload),
         paths,
         FileOptions(text_field, encoding),
         seq_len,
@@ -86,7 +87,7 @@ def inspect(
         name: sample_batches(evenly_spaced([store], length, tokens // length), length)
         for name, store in stores.items()
     }
-    surveys, *others = _survey_each([source, other] if other else [source], batches, dtype)
+    surveys, *others = _survey_each([source, other] if other else [source], batches, dtype, offload)
 
     @cache
     def spell(token: int) -> str:
@@ -112,14 +113,17 @@ def _open_other(
 
 
 def _survey_each(
-    sources: list[ModelSource], batches: dict[str, list[Batch]], dtype: Precision | None
+    sources: list[ModelSource],
+    batches: dict[str, list[Batch]],
+    dtype: Precision | None,
+    offload: OffloadChoice,
 ) -> list[Surveys]:
     """Return each model's surveys, in all of which the tokens have the same order."""
     with ExitStack() as stack:
         runners = []
         for source in sources:
-            config = settings_for(source, dtype)
-            runner = stack.enter_context(running(source, config, StreamedIfLarge))
+            config = settings_for(source, dtype, offload)
+            runner = stack.enter_context(running(source, config))
             adopt_layers(runner.model)  # a loaded model's are not ours yet
             if not moe_layers(runner.model):
                 raise UserError(f"{source.name} is a dense model, and has no routing to inspect")

@@ -1,6 +1,6 @@
 """Builds a `Trainer` from a plan: first the parts that hold no weights, then the engine."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from moe_train.engines.factory import start_engine
 from moe_train.errors import UserError
 from moe_train.loading.materialization import fill_engine
 from moe_train.loading.source import ModelSource
+from moe_train.loading.views import AsHeld
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
 from moe_train.models.moe.auxiliary import Balancer
 from moe_train.models.moe.routed_layer import moe_layers
@@ -30,7 +31,9 @@ from moe_train.models.rope import check_rope, longest_sequence
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
+from moe_train.offload.lender import Lender
 from moe_train.optim.optimizers import make_optimizer
+from moe_train.records import DTYPES
 from moe_train.tracking.console import Console
 from moe_train.training.attention import check_split, choose_attention
 from moe_train.training.batches import make_batch_source
@@ -57,10 +60,11 @@ class RunParts(NamedTuple):
     probed: list[str]  # the modules whose dynamics are saved
 
 
-def build_parts(plan: RunPlan, device: torch.device) -> RunParts:
+def build_parts(plan: RunPlan, ranks: Ranks) -> RunParts:
     """Build the empty model and the objective, and refuse what does not suit them."""
     config = plan.config
     corpus = plan.corpus
+    device = ranks.device
     callbacks = _build_callbacks(config)
 
     model, weights = plan.empty_model(config, corpus.tokenizer, corpus.train.values())
@@ -73,7 +77,7 @@ def build_parts(plan: RunPlan, device: torch.device) -> RunParts:
     weights.check()
 
     objective = _build_objective(config, model, corpus)
-    attach_reference(objective, model, corpus.tokenizer, device, plan.continued_checkpoint)
+    attach_reference(objective, model, corpus.tokenizer, ranks, plan.continued_checkpoint)
     check_context(objective, [*corpus.train.values(), *corpus.val.values()])
     return RunParts(model, weights, objective, callbacks, probed)
 
@@ -96,7 +100,8 @@ def build_trainer(
     parameters = count_parameters(model)  # while the model is still whole
     trainable = count_trainable(model)
     flops = {length: flops_per_token(model, length) for length in config.sequence_lengths}
-    engine = build_engine(model, workload, ranks)
+    lent = None if workload.offload == "none" else parts.weights
+    engine = build_engine(model, workload, ranks, lent, watchdog.beat)
     if not plan.continued_checkpoint:
         fill_engine(engine, parts.weights, config, watchdog.beat)
 
@@ -125,14 +130,40 @@ def build_trainer(
     return trainer
 
 
-def build_engine(model: PreTrainedModel, workload: Workload, ranks: Ranks) -> Engine:
-    """Lay an empty model out over the ranks, with its optimizer. Its weights have no values yet."""
+def build_engine(
+    model: PreTrainedModel,
+    workload: Workload,
+    ranks: Ranks,
+    weights: ModelSource | None = None,
+    beat: Callable[[], None] = lambda: None,
+) -> Engine:
+    """Lay an empty model out over the ranks, with its optimizer. `fill_engine` comes next.
+
+    Args:
+        weights: that frozen weights are mapped or offloaded from. Without it, the engine has all.
+        beat: called meanwhile, to tell a watchdog that the run is alive.
+    """
     config = workload.config
     set_expert_backends(model, workload, ranks)
+    lender = _choose_lender(model, workload, ranks.device, weights) if weights else None
+    if lender:
+        lender.withhold()
     engine = start_engine(model, partial(make_optimizer, config.optim), workload, ranks)
+    if lender:
+        lender.lend(ranks, beat)
     if config.train.compile:
         compile_blocks(model, config.train.activation_checkpointing)
     return engine
+
+
+def _choose_lender(
+    model: PreTrainedModel, workload: Workload, device: torch.device, weights: ModelSource
+) -> Lender | None:
+    if workload.layout.stage == 3 or not workload.config.inherits_model:
+        return None
+    is_cast = workload.holds_16_bits(on_gpu=device.type == "cuda")
+    dtype = DTYPES[workload.config.train.precision] if is_cast else None
+    return Lender(model, AsHeld(weights, model, device), workload.offload, device, dtype)
 
 
 def _build_callbacks(config: Config) -> dict[str, Callback]:

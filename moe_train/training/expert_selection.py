@@ -2,7 +2,6 @@
 
 import logging
 
-import torch
 from torch import Tensor
 
 from moe_train.analysis.survey import kept_apart, survey
@@ -14,7 +13,7 @@ from moe_train.data.sampler import Sampler
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.loading.materialization import collect_dropped, materialize
-from moe_train.loading.placement import StreamedIfLarge
+from moe_train.loading.placement import Placement
 from moe_train.loading.starting_point import reopen_start
 from moe_train.models.moe.routed_layer import moe_layers
 
@@ -35,17 +34,18 @@ def select_experts(
     """
     if continued and (earlier := continued.config().train.selected_experts):
         return earlier
-    selected = _most_used(config.at(1), corpus, ranks.device)
+    selected = _most_used(config.at(1), corpus, ranks)
     return ranks.on_first(lambda: selected)
 
 
-def _most_used(config: Config, corpus: Corpus, device: torch.device) -> dict[int, list[int]]:
+def _most_used(config: Config, corpus: Corpus, ranks: Ranks) -> dict[int, list[int]]:
     """Survey the first steps' sequences, which are the same under every parallelism strategy."""
     batch_size = config.train.batch_size
     length = config.data.seq_len
     share = config.train.select_experts
     assert share
-    model = materialize(reopen_start(config, corpus.tokenizer), placement=StreamedIfLarge(device))
+    placement = Placement(ranks.device, config.model.offload, is_brief=True, ranks=ranks)
+    model = materialize(reopen_start(config, corpus.tokenizer), placement=placement)
     if not moe_layers(model):
         raise UserError("train.select_experts needs a model that starts with experts")
     per_pass = min(batch_size, max(1, _TOKENS_PER_PASS // length))

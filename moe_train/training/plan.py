@@ -44,6 +44,7 @@ from moe_train.loading.starting_point import (
     run_tokenizer,
     trainable_model,
 )
+from moe_train.offload.lender import check_offload
 from moe_train.optim.trial import check_optimizer
 from moe_train.training.batches import make_batch_source
 from moe_train.training.data_fit import count_steps, fit_to_data, is_left_to_data, open_corpus
@@ -175,6 +176,7 @@ def complete_plan(model_plan: ModelPlan, ranks: Ranks | None = None) -> RunPlan:
     config.data.require_training_data()
     _import_named_code(config)
     check_optimizer(config.optim, ranks.device)
+    _check_offload(config, ranks.device)
     pin_paths(config, model_plan.start, source.checkpoint if source else None)
     if source and source.files and config.model.dtype is None:
         config.model.derive("dtype", source.dtype())
@@ -271,6 +273,19 @@ def _import_named_code(config: Config) -> None:
         CALLBACKS.load(callback.name, trusted)
     for task in filter(is_task_file, config.eval.tasks):  # lm-eval runs functions that it names
         require_trust(user_path(task), trusted)
+
+
+def _check_offload(config: Config, device: torch.device) -> None:
+    """Refuse what the device cannot offload. A teacher's experts are frozen in any case."""
+    offload = config.model.offload
+    check_offload(offload, device)
+    if offload in ("auto", "none") or device.type != "cuda" or config.objective.uses_frozen_model:
+        return
+    if not config.model.moe.experts or config.train.trains_in_full("experts"):
+        raise UserError(
+            f"on a GPU, model.offload={offload} is for frozen experts, and this run has none; "
+            "freeze them with train.lora.rank if the model is an MoE, or set model.offload=auto"
+        )
 
 
 def _check_memory_before_data(plan: ModelPlan, workload: Workload, device: torch.device) -> None:

@@ -9,7 +9,6 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import DamagedCheckpoint, read_manifest
@@ -20,11 +19,12 @@ from moe_train.data.cache import digest
 from moe_train.data.chat.store import ChatStore
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import vocabulary_size
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.files import is_hub_id
 from moe_train.loading.materialization import materialize
 from moe_train.loading.opening import open_run, open_source
-from moe_train.loading.placement import OnDevice
+from moe_train.loading.placement import Placement
 from moe_train.loading.run_source import checkpoint_identity
 from moe_train.loading.source import ModelSource
 from moe_train.loading.starting_point import reopen_start
@@ -63,10 +63,12 @@ def attach_reference(
     objective: Objective,
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    device: torch.device,
+    ranks: Ranks,
     earlier: Checkpoint | None = None,
 ) -> None:
     """Give an objective that compares the model with another what it needs for that.
+
+    Every rank calls it.
 
     Args:
         earlier: a checkpoint of the same run, which has the pin.
@@ -88,8 +90,9 @@ def attach_reference(
         _check_suitable(source, config)
         objective.shared_tokens = _shared_tokens(source, tokenizer) if teacher else None
         grown = with_vocabulary_of(source, tokenizer)
-        objective.frozen = materialize(grown, placement=OnDevice(device))
-        choose_attention(objective.frozen, config, device)
+        placement = Placement(ranks.device, config.model.offload, ranks=ranks)
+        objective.frozen = materialize(grown, placement=placement)
+        choose_attention(objective.frozen, config, ranks.device)
     except UserError as error:
         raise UserError(f"{'objective.teacher' if teacher else _DPO_REFERENCE}: {error}") from error
 

@@ -60,7 +60,7 @@ def run_training(request: Request, callbacks: Mapping[str, Callback] = {}) -> Ru
             return _leave_finished(_claim(plan, ranks, held), reason, ranks, console)
 
         tune_allocator(plan.workload)  # again, now that the precision is settled
-        parts = build_parts(plan, ranks.device)
+        parts = build_parts(plan, ranks)
         plan = replace(plan, workload=fit_micro_batch(plan.workload, parts.model, ranks))
         held.enter_context(advising_on_memory(plan.workload))
         plan = _claim(plan, ranks, held)

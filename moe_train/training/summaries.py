@@ -21,6 +21,7 @@ from moe_train.models.isolation import isolation_of
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.roles import NoText
 from moe_train.objectives.writer import writer_of
+from moe_train.offload.lender import lender_of
 from moe_train.training.trainer import Trainer
 
 _SHOWN_PROMPT_TOKENS = 200
@@ -41,6 +42,7 @@ def print_start(
         **_model_rows(config, trainer.engine),
         "parameters": f"{parameters.total:,} total, {parameters.active:,} active",
         "trainable": _describe_trainable(config, trainable),
+        **_offload_row(config, trainer.engine),
         "exports as": _describe_export(config, trainer.engine),
         **_data_rows(trainer),
         **_schedule_rows(trainer),
@@ -91,6 +93,13 @@ def _describe_trainable(config: Config, trainable: Mapping[str, int]) -> str:
     if config.train.lora.rank:
         description += f", LoRA of rank {config.train.lora.rank}"
     return description
+
+
+def _offload_row(config: Config, engine: Engine) -> dict[str, str]:
+    lender = lender_of(engine.model)
+    if not (lender or config.freezes_stored_weights):
+        return {}
+    return {"offload": lender.describe() if lender else "none"}
 
 
 def _model_rows(config: Config, engine: Engine) -> dict[str, str]:

@@ -7,6 +7,7 @@ from transformers import LlamaConfig
 import moe_train
 from moe_train.config.deepspeed_file import read_deepspeed
 from moe_train.config.layout import Layout
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.models.builder import empty_model
 from moe_train.models.isolation import why_unsplit
@@ -65,7 +66,9 @@ def test_a_sliding_window_reaches_across_ranks(tuning):
 def test_what_cannot_be_split_is_refused(setting, message, quick, tuning):
     own = (*quick, setting) if "=" in setting else (*tuning, f"model.pretrained={saved(setting)}")
     with pytest.raises(UserError, match=message):
-        build_parts(resolve(read_request(None, own).on_layout("ddp+sp2", 2)), torch.device("cpu"))
+        build_parts(
+            resolve(read_request(None, own).on_layout("ddp+sp2", 2)), Ranks(torch.device("cpu"))
+        )
 
 
 def test_a_rope_that_follows_the_last_position_is_refused():

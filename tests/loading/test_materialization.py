@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import moe_train
 from moe_train.loading.materialization import materialize
 from moe_train.loading.opening import open_source
-from moe_train.loading.placement import Streamed
+from moe_train.loading.placement import Placement
 from moe_train_kernels import linear
 from tests.support.families import assert_same_logits, logits_of, saved, stock
 
@@ -74,9 +74,7 @@ def test_a_qlora_run_keeps_its_codes_and_its_adapters_apart_however_it_is_placed
     assert layer.self_attn.q_proj.base_layer.weight.dtype == torch.float32
     assert_same_logits(model, materialize(source, plain=True), 1e-4)
 
-    streamed = materialize(source, placement=Streamed())
-    assert_same_logits(streamed, model, 0)
-    assert not any(weight.numel() for weight in streamed.model.layers.parameters())
+    assert_same_logits(materialize(source, placement=Placement(offload="disk")), model, 0)
 
 
 def test_a_narrow_weight_that_is_unfrozen_gets_a_gradient():

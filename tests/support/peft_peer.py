@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import moe_train
 from moe_train.data.sampler import validation_batches
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.finetune.lora import add_adapters, peft_names, to_peft
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.initial_weights import initialize, whole_shards
@@ -48,7 +49,7 @@ class Peer:
         self.plan = resolve(read_request(None, overrides))
         self.config = self.plan.config
         self.batches = CorpusBatches(self.plan.workload, self.plan.corpus.train)
-        parts = build_parts(self.plan, torch.device("cpu"))
+        parts = build_parts(self.plan, Ranks(torch.device("cpu")))
         ours = parts.model
         start = {n: torch.empty(p.shape) for n, p in ours.named_parameters() if p.requires_grad}
         initialize(ours, whole_shards(start.items()), self.config, parts.weights.tensor)

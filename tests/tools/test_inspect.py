@@ -12,7 +12,7 @@ import moe_train
 from moe_train.analysis.routes import explained_by_id
 from moe_train.cli import main
 from moe_train.errors import UserError
-from moe_train.loading import placement
+from moe_train.memory import fitting
 from tests.support.browser import opened
 from tests.support.families import saved, stock
 from tests.support.routing import KINDS
@@ -47,19 +47,13 @@ def test_shares_and_saliency_are_those_of_stock_transformers(files):
         assert list(row["tokens_taken"].values()) == pytest.approx(taken)
 
 
-def test_a_model_too_large_for_memory_gives_the_same_a_block_at_a_time(files, monkeypatch):
-    folder, held = saved("glm4_moe", torch.bfloat16), []
+def test_a_model_too_large_for_memory_gives_the_same_from_the_disk(files, monkeypatch, caplog):
+    folder = saved("glm4_moe", torch.bfloat16)
     expected = moe_train.inspect(folder, files)
-    load = placement._load
-
-    def counting(fill, weights, shapes, *others):
-        held.append(sum(weight.numel() for weight in weights.values()))
-        load(fill, weights, shapes, *others)
-
-    monkeypatch.setattr(placement, "room_for_a_copy", lambda: 0)
-    monkeypatch.setattr(placement, "_load", counting)
-    assert json.dumps(moe_train.inspect(folder, files)[:4]) == json.dumps(expected[:4])
-    assert held == [0] * 8  # two blocks, in two probes and for two data sets
+    monkeypatch.setattr(fitting, "physical_memory", lambda: 1)
+    with caplog.at_level("INFO", "moe_train"):
+        assert json.dumps(moe_train.inspect(folder, files)[:4]) == json.dumps(expected[:4])
+    assert "offload is disk" in caplog.text
 
 
 def test_the_token_id_explains_all_of_a_hash_and_nothing_of_chance():

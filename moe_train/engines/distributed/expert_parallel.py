@@ -20,7 +20,7 @@ def spread_experts(
         stack = layer.stack
         local = layer.config.experts // group.size()
         for name, whole in stack.stacks().items():
-            part = whole.new_empty(local, *whole.shape[1:])
+            part = whole.new_empty(min(local, len(whole)), *whole.shape[1:])  # none, if it is lent
             stack.holder.register_parameter(name, nn.Parameter(part, whole.requires_grad))
         first = group.rank() * local
         stack.exchange = kind(layer.config.experts, group, replicas)

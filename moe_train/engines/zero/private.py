@@ -173,7 +173,7 @@ def frozen_weights(engine: DeepSpeedEngine) -> list[Shard]:
             start, length = _zero3_shard(engine, parameter)
             values = parameter.ds_tensor[:length]
             shards.append(Shard(name, tuple(parameter.ds_shape), start, values))
-        elif not parameter.requires_grad:
+        elif not parameter.requires_grad and parameter.numel():
             shards.append(Shard(name, tuple(parameter.shape), 0, parameter.data.view(-1)))
     return shards
 

@@ -16,7 +16,7 @@ from transformers.utils import is_flash_attn_2_available
 from moe_train.config.layout import Layout, launched_layout
 from moe_train.config.schema import Config
 from moe_train.engines.distributed.host import peak_memory
-from moe_train.engines.distributed.ranks import join_ranks, local_device
+from moe_train.engines.distributed.ranks import Ranks, join_ranks, local_device
 from moe_train.models.attention import FLASH
 from moe_train.models.hf.export_forms import transformers_form
 from moe_train.models.transformer.routed_lm import RoutedConfig
@@ -102,7 +102,7 @@ def train_transformers(
     request = read_request(config, (), launched_layout(deepspeed, fsdp=False))
     plan = complete_plan(plan_model(request))
     source = stored_batches(plan.workload, plan.corpus.train)
-    model = transformers_model(config, build_parts(plan, device).model.config, device)
+    model = transformers_model(config, build_parts(plan, Ranks(device)).model.config, device)
     optimizer = make_optimizer(config.optim, model)
     with join_ranks(plan.workload.layout, timeout=60):
         engine = None

@@ -28,7 +28,6 @@ from moe_train.inference.loaded_source import AnyModel, LoadedSource, open_model
 from moe_train.inference.runner import Runner, running
 from moe_train.inference.settings import settings_for
 from moe_train.loading.materialization import collect_dropped
-from moe_train.loading.placement import StreamedIfLarge
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.readout import target_loss
@@ -104,7 +103,7 @@ def prune(
         smaller = SmallerModel(whole, keep)
         sample, held_out = _split(stores, config.data.seq_len, tokens)
         whole_config = settings_for(whole)
-        with running(whole, whole_config, StreamedIfLarge) as runner, runner.computing():
+        with running(whole, whole_config) as runner, runner.computing():
             logger.info("ranking the experts, and measuring the loss")
             layers = survey(runner.model, kept_apart(runner.model, sample)).layers
             loss_before = losses(runner, held_out)
@@ -117,7 +116,7 @@ def prune(
         }
         smaller.write(draft, kept)
         written = TransformersSource(str(draft), trusted=whole.trusted)
-        with running(written, whole_config, StreamedIfLarge) as runner:
+        with running(written, whole_config) as runner:
             loss_after = losses(runner, held_out)
     return Pruned(
         dir=folder,

@@ -43,7 +43,7 @@ def compare_layouts(plans: dict[str, ModelPlan], steps: int) -> dict[str, list[S
             logger.warning("%d ranks need more than the %d GPU(s) here; using the CPU", ranks, gpus)
         for name, plan in plans.items():
             # The ranks do this again, but here its progress and its errors show once.
-            build_parts(complete_plan(plan), local_device())
+            build_parts(complete_plan(plan), Ranks(local_device()))
             alone = _on_one_process(plan)
             key = alone.config.model_dump_json()
             if key not in references:

@@ -48,7 +48,7 @@ class Trial:
     def __init__(self, plan: RunPlan, ranks: Ranks, scratch: Path) -> None:
         self._plan = plan
         self._scratch = scratch
-        self._parts = build_parts(plan, ranks.device)
+        self._parts = build_parts(plan, ranks)
         self._batches = stored_batches(plan.workload, plan.corpus.train)
         self._engine = build_engine(self._parts.model, plan.workload, ranks)
 

@@ -82,12 +82,28 @@ class _Scope(nullcontext):
         super().__init__()
 
 
+class _Runtime:
+    """CUDA's runtime, as far as it page-locks memory that it did not allocate."""
+
+    def __init__(self):
+        self.page_locked = {}  # sizes, by address
+
+    def cudaHostRegister(self, address, size, _):
+        self.page_locked[address] = size
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del self.page_locked[address]
+        return 0
+
+
 def _reset_peak():
     memory.peak = memory.used
 
 
 def install():
     stream = Stream()
+    runtime = _Runtime()
     answers = {
         "is_available": lambda: os.environ.get("CUDA_VISIBLE_DEVICES") != "",
         "is_initialized": lambda: True,
@@ -109,6 +125,7 @@ def install():
         "max_memory_reserved": lambda: memory.peak,
         "reset_peak_memory_stats": _reset_peak,
         "memory_stats": dict,
+        "cudart": lambda: runtime,
     }
     idle = "init _lazy_init set_device set_stream empty_cache manual_seed manual_seed_all"
     answers |= dict.fromkeys([*idle.split(), "set_rng_state"], _nothing)
