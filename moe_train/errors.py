@@ -1,6 +1,9 @@
 """The errors that the command line prints without a traceback."""
 
+import re
 from collections.abc import Mapping
+
+_TORCHS_WORDS = r"can't allocate memory|out of memory|bad_alloc"
 
 
 class UserError(ValueError):
@@ -9,6 +12,10 @@ class UserError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run that cannot go on, through no mistake in its input."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search(_TORCHS_WORDS, str(error)))
 
 
 def first_line(error: Exception) -> str:

@@ -4,8 +4,7 @@ import argparse
 
 import moe_train
 from moe_train.cli.settings import add_settings, split_settings
-from moe_train.errors import TrainingError, first_line
-from moe_train.training.out_of_memory import is_out_of_memory
+from moe_train.errors import TrainingError, first_line, is_out_of_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -68,6 +68,10 @@ class DeepSpeedFile(NamedTuple):
     def fixes_both_factors(self) -> bool:
         return all(self.get(key) is not None for key in _FACTORS)
 
+    @property
+    def fixes_micro_batch(self) -> bool:
+        return any(self.get(key) is not None for key in _FACTORS)
+
     def get(self, key: str) -> Any:
         """Return a dotted key's value, or None if it is absent or `"auto"`."""
         return self._given().get(key)

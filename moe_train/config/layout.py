@@ -22,13 +22,16 @@ class Layout(NamedTuple):
         """The ZeRO stage. FSDP2 shards what stage 3 does, and DDP nothing."""
         return self.deepspeed.stage if self.deepspeed else 3 if self.fsdp else 0
 
-    def describe(self, config: Config) -> str:
+    def describe_engine(self) -> str:
         if self.deepspeed:
-            name = f"DeepSpeed ZeRO-{self.deepspeed.stage}"
-            name += " with optimizer offload" if self.deepspeed.offloads else ""
-        else:
-            plain = "Accelerate, DDP" if self.ranks > 1 else "Accelerate, one process"
-            name = "FSDP2" if self.fsdp else plain
+            offload = " with optimizer offload" if self.deepspeed.offloads else ""
+            return f"DeepSpeed ZeRO-{self.deepspeed.stage}{offload}"
+        if self.fsdp:
+            return "FSDP2"
+        return "Accelerate, DDP" if self.ranks > 1 else "Accelerate, one process"
+
+    def describe(self, config: Config) -> str:
+        name = self.describe_engine()
         sizes = {"expert": config.train.expert_parallel, "sequence": config.train.sequence_parallel}
         return name + "".join(f", {kind} parallel {n}" for kind, n in sizes.items() if n > 1)
 

@@ -11,6 +11,9 @@ from moe_train.errors import UserError
 SINGLE = "single"
 WITHOUT_EXPERT_PARALLEL = ("ddp", "fsdp", "zero0", *BUNDLED)
 WITH_EXPERT_PARALLEL = WITHOUT_EXPERT_PARALLEL[1:]
+# What `plan` assumes that a rank can send, in GB a second: within its node, and to other nodes.
+LINK_SPEED = 200.0
+NETWORK_SPEED = 12.5
 
 
 def named_layout(name: str, ranks: int) -> tuple[Layout, str]:
@@ -39,6 +42,30 @@ def parse_layout(name: str) -> tuple[str, int, int]:
 
 def layout_name(base: str, experts: int, parts: int) -> str:
     return base + f"+ep{experts}" * (experts > 1) + f"+sp{parts}" * (parts > 1)
+
+
+def engines_for(ranks: int, on_gpu: bool) -> list[str]:
+    """Return the names of the engines that differ on that hardware.
+
+    One rank has nothing to shard, and a CPU has no host to offload to.
+    """
+    names = (SINGLE, "zero2_offload") if ranks == 1 else WITHOUT_EXPERT_PARALLEL
+    return [name for name in names if on_gpu or not name.endswith("_offload")]
+
+
+def engine_name(layout: Layout) -> str:
+    if layout.deepspeed:
+        return layout.deepspeed.name
+    if layout.fsdp:
+        return "fsdp"
+    return SINGLE if layout.ranks == 1 else "ddp"
+
+
+def engine_flags(engine: str) -> tuple[str, ...]:
+    """Return the arguments of `moe-train train` that choose the engine of that name."""
+    if engine in (SINGLE, "ddp"):
+        return ()
+    return ("--fsdp",) if engine == "fsdp" else ("--deepspeed", engine)
 
 
 def expert_parallel_size(config: Config, ranks: int) -> int:

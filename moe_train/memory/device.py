@@ -1,63 +1,60 @@
-"""Whether a workload fits a device's memory."""
+"""The memory that a run has, and whether an estimate fits it."""
 
 import math
 from typing import Literal, NamedTuple
 
-import torch
-
-from moe_train.config.workload import Workload
-from moe_train.engines.distributed.capacity import usable_memory
-from moe_train.memory.estimate import Memory, MemoryModel, ModelSizes
-from moe_train.training.memory import SAFE_SHARE, cpu_room, with_smallest_micro_batch
+# Of the memory. The rest is for the estimate's error, fragmentation and workspaces.
+SAFE_SHARE = 0.8
+# Up to here, a tight fit is a better bet than to offload, or to change what is trained.
+WORKABLE_SHARE = 0.9
 
 Verdict = Literal["fits", "tight", "no"]
 
 
-class Fit(NamedTuple):
-    memory: Memory  # per rank, with the micro-batch that needs least
-    verdict: Verdict | None  # None if the device's memory is unknown
+class Memory(NamedTuple):
+    """Bytes on one rank's device, and then in host memory."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    overhead: int  # gathered weights, copies made in the update, and on a CPU the process itself
+    offloaded: int  # what the rank keeps on the host, beside a GPU
+    host: int  # of all of a node's ranks. What they share counts once
+    mapped: int  # the part of `host` that is pages of files, which the kernel can take back
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.overhead
 
 
 class Device(NamedTuple):
+    """A kind of device, and the node that it is in. Memory that is unknown is infinite."""
+
     name: str
-    memory: float | None  # bytes: of one GPU, or of the machine whose CPU all ranks share
+    gpu_memory: float = math.inf  # bytes, of each
+    host_memory: float = math.inf
+    ranks_per_node: int = 1  # at most
 
     @property
     def is_gpu(self) -> bool:
         return self.name == "cuda"
 
-    def fit(self, workload: Workload, sizes: ModelSizes) -> Fit:
-        """Return the least that a workload needs here, and whether that fits."""
-        # `auto` may go down to one sequence, but gradient accumulation takes memory too.
-        estimates = [
-            MemoryModel(candidate, sizes, self.is_gpu).estimate()
-            for candidate in (workload, with_smallest_micro_batch(workload))
-        ]
-        memory = min(estimates, key=lambda estimate: estimate.total)
-        return Fit(memory, self.verdict(memory, workload.layout.ranks))
+    @property
+    def memory(self) -> float | None:
+        """The bytes of one GPU, or of the machine whose CPU all ranks share."""
+        memory = self.gpu_memory if self.is_gpu else self.host_memory
+        return memory if memory < math.inf else None
 
-    def room(self, ranks: int) -> float:
-        """Return the bytes that an `auto` micro-batch may bring a rank to."""
-        assert self.memory is not None
-        return SAFE_SHARE * self.memory if self.is_gpu else cpu_room(ranks)
+    def share(self, memory: Memory) -> float:
+        """Return the share that an estimate takes of the GPU or of the host, whichever is more."""
+        return max(memory.total / self.gpu_memory, memory.host / self.host_memory)
 
-    def verdict(self, memory: Memory, ranks: int) -> Verdict | None:
+    def verdict(self, memory: Memory) -> Verdict | None:
+        """Return whether an estimate fits, or None if the device's memory is unknown."""
         if self.memory is None:
             return None
-        sharing_ranks = 1 if self.is_gpu else ranks
-        share = sharing_ranks * memory.total / self.memory
+        share = self.share(memory)
         if share <= SAFE_SHARE:
             return "fits"
         return "tight" if share <= 1 else "no"
-
-
-def choose_device(name: str | None, gpu_memory: float | None) -> Device:
-    """Return the device that the arguments describe, or this machine's. `gpu_memory` is in GB."""
-    if gpu_memory is not None:
-        return Device("cuda", gpu_memory * 1e9)
-    if name != "cpu" and torch.cuda.is_available():
-        return Device("cuda", torch.cuda.get_device_properties(0).total_memory)
-    if name == "cuda":
-        return Device("cuda", None)
-    memory = usable_memory()
-    return Device("cpu", memory if memory < math.inf else None)

@@ -39,7 +39,7 @@ from moe_train.training.attention import check_split, choose_attention
 from moe_train.training.batches import make_batch_source
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.kernels import choose_kernels, compile_blocks, set_expert_backends
-from moe_train.training.memory import check_memory
+from moe_train.training.out_of_memory import check_memory
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import precision_at
 from moe_train.training.reference import attach_reference, check_context
@@ -69,7 +69,7 @@ def build_parts(plan: RunPlan, ranks: Ranks) -> RunParts:
 
     model, weights = plan.empty_model(config, corpus.tokenizer, corpus.train.values())
     _check_model(model, corpus.tokenizer, config)
-    check_memory(plan.workload.largest_stage(), model, device)
+    check_memory(plan, plan.workload, model, device)
     choose_attention(model, config, device)
     if corpus.has_chats and corpus.tokenizer.chat_template:
         _add_stop_tokens(model, ChatEncoder(corpus.tokenizer).stop_tokens())

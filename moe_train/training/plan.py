@@ -49,7 +49,7 @@ from moe_train.optim.trial import check_optimizer
 from moe_train.training.batches import make_batch_source
 from moe_train.training.data_fit import count_steps, fit_to_data, is_left_to_data, open_corpus
 from moe_train.training.expert_selection import select_experts
-from moe_train.training.memory import check_memory
+from moe_train.training.out_of_memory import check_memory
 from moe_train.training.paths import pin_paths
 from moe_train.training.precision import settle_precision
 from moe_train.training.request import Request
@@ -297,7 +297,7 @@ def _check_memory_before_data(plan: ModelPlan, workload: Workload, device: torch
         workload = Workload.of(config, workload.layout, auto_tokens=1)
     data = config.data.model_copy(update={"vocab_size": 1})
     model, _ = plan.empty_model(config.model_copy(update={"data": data}), None)
-    check_memory(workload, model, device)
+    check_memory(plan, workload, model, device)
 
 
 def _check_ranks_agree(plan: RunPlan, ranks: Ranks) -> None:

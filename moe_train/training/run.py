@@ -17,6 +17,7 @@ from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import first_line
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource
+from moe_train.memory.fitting import fit_workload
 from moe_train.tracking.console import Console
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
@@ -24,7 +25,6 @@ from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
 from moe_train.training.build import build_parts, build_trainer
 from moe_train.training.callbacks.callback import Callback
-from moe_train.training.memory import fit_micro_batch
 from moe_train.training.out_of_memory import advising_on_memory
 from moe_train.training.plan import RunPlan, resolve
 from moe_train.training.request import Request
@@ -61,8 +61,8 @@ def run_training(request: Request, callbacks: Mapping[str, Callback] = {}) -> Ru
 
         tune_allocator(plan.workload)  # again, now that the precision is settled
         parts = build_parts(plan, ranks)
-        plan = replace(plan, workload=fit_micro_batch(plan.workload, parts.model, ranks))
-        held.enter_context(advising_on_memory(plan.workload))
+        plan = replace(plan, workload=fit_workload(plan.workload, parts.model, ranks))
+        held.enter_context(advising_on_memory(plan, parts.model, ranks.device))
         plan = _claim(plan, ranks, held)
 
         # The watchdog stops before `held` closes, since waiting for MLflow is no stall.

@@ -1,5 +1,6 @@
 """The memory model's lower bound, the refusals, and `train.micro_batch_size: auto`."""
 
+import re
 import resource
 import shutil
 from itertools import product
@@ -14,10 +15,14 @@ from moe_train import UserError
 from moe_train.cli import main
 from moe_train.engines.distributed import capacity
 from moe_train.engines.distributed.ranks import Ranks
-from moe_train.loading.starting_point import trainable_model
-from moe_train.memory.estimate import MemoryModel, ModelSizes
-from moe_train.training import memory as fitting
-from moe_train.training.memory import check_memory, fit_micro_batch
+from moe_train.memory import fitting
+from moe_train.memory.device import Device
+from moe_train.memory.estimate import MemoryModel
+from moe_train.memory.fitting import fit_workload
+from moe_train.memory.sizes import ModelSizes
+from moe_train.training.out_of_memory import check_memory
+from moe_train.training.plan import plan_model
+from moe_train.training.request import read_request
 from tests.support.workloads import workload_on
 
 CPU, GB = torch.device("cpu"), 10**9
@@ -27,10 +32,13 @@ HUNGRY = "data.seq_len=1024", "train={batch_size: 16, precision: fp32}"
 
 
 def planned(layout, *overrides, ranks=4):
-    workload = workload_on(
-        layout, None, ("train.precision=fp32", "data.vocab_size=257", *overrides), ranks
-    )
-    return workload, trainable_model(None, workload.config, None).model
+    request = read_request(None, ("train.precision=fp32", "data.vocab_size=257", *overrides))
+    plan = plan_model(request.on_layout(layout, ranks))
+    return plan, plan.empty_model(plan.config, None).model
+
+
+def device(on_gpu):
+    return Device("cuda" if on_gpu else "cpu")
 
 
 @pytest.fixture
@@ -65,8 +73,8 @@ def machine(tmp_path, monkeypatch):
 def test_the_bytes_for_each_parameter_are_the_textbooks(
     layout, overrides, on_gpu, on_device, offloaded
 ):
-    workload, model = planned(layout, BILLION, *overrides)
-    bound = MemoryModel(workload, ModelSizes.of(model), on_gpu).lower_bound()
+    plan, model = planned(layout, BILLION, *overrides)
+    bound = MemoryModel(plan.workload, ModelSizes.of(model), device(on_gpu)).lower_bound()
     assert (bound.total / GB, bound.offloaded / GB) == pytest.approx(
         (on_device, offloaded), rel=0.01
     )
@@ -78,15 +86,15 @@ def test_a_run_that_plan_says_fits_is_never_refused(settings):
     layouts = "ddp", "fsdp", "zero0+ep2", "zero1", "zero2_offload", "zero3+ep4", "zero3_offload"
     for layout, precision, on_gpu in product(layouts, ("fp32", "bf16"), (False, True)):
         workload = workload_on(layout, None, (settings, f"train.precision={precision}"), 4)
-        model = MemoryModel(workload, sizes, on_gpu)
+        model = MemoryModel(workload, sizes, device(on_gpu))
         assert 0 < model.lower_bound().total <= model.estimate().total
         assert model.lower_bound().offloaded <= model.estimate().offloaded
 
 
 def test_expert_parallelism_divides_no_state_of_weights_outside_the_experts():
-    workload, model = planned("zero0+ep4", "train.freeze=experts")
+    plan, model = planned("zero0+ep4", "train.freeze=experts")
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    memory = MemoryModel(workload, ModelSizes.of(model), on_gpu=False).estimate()
+    memory = MemoryModel(plan.workload, ModelSizes.of(model), Device("cpu")).estimate()
     assert (memory.gradients, memory.optimizer) == (4 * trained, 8 * trained)
 
 
@@ -97,7 +105,7 @@ def test_expert_parallelism_divides_no_state_of_weights_outside_the_experts():
         (["model.moe.expert_size=1e9"], r"model.moe.expert_size \(1000000000\)"),
         (["model.moe.shared_experts=1e6"], r"model.moe.shared_experts \(1000000\)"),
         (["model.heads=100000", "model.head_size=1024"], r"model.heads \(100000\)"),
-        (["train={batch_size: 1e9, micro_batch_size: 1e9}"], r"micro_batch_size \(1000000000\)"),
+        (["train={batch_size: 1e9, micro_batch_size: 1e9}"], r"size=\d+ \(in place of train"),
         (["data.seq_len=1e6", "model.attention=eager"], "model.attention=sdpa"),
     ],
 )
@@ -132,17 +140,17 @@ def test_swap_and_control_groups_count(machine, memory, swap, groups, files, fit
 
 def test_the_ranks_of_one_machine_share_it_but_a_gpu_holds_only_its_own(machine, monkeypatch):
     machine(10 * GB)
-    workload, model = planned("fsdp", BILLION)
-    check_memory(workload, model, CPU)  # one rank on each of four machines
+    plan, model = planned("fsdp", BILLION)
+    check_memory(plan, plan.workload, model, CPU)  # one rank on each of four machines
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     with pytest.raises(UserError, match=r"at least 16\.0 GB of memory, but this machine has"):
-        check_memory(workload, model, CPU)
+        check_memory(plan, plan.workload, model, CPU)
     gpu = SimpleNamespace(total_memory=5 * GB)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-    check_memory(workload, model, torch.device("cuda"))
+    check_memory(plan, plan.workload, model, torch.device("cuda"))
     gpu.total_memory = 3 * GB
     with pytest.raises(UserError, match=r"at least 4\.0 GB of memory, but the GPU has 3\.0"):
-        check_memory(workload, model, torch.device("cuda"))
+        check_memory(plan, plan.workload, model, torch.device("cuda"))
 
 
 def test_a_finished_run_is_not_refused_where_it_would_not_fit(machine, finished_run):
@@ -158,9 +166,7 @@ def test_an_allocation_that_fails_all_the_same_is_no_traceback(quick, monkeypatc
     assert main(["train", *quick]) == 1
     cause, advice = capsys.readouterr().err.splitlines()[-2:]
     assert cause.startswith("moe-train: error: out of memory: ")
-    assert advice.startswith(
-        "Try, in this order: a train.micro_batch_size below 4; train.activation"
-    )
+    assert re.fullmatch(r"Try train.micro_batch_size=[12]\.", advice)
 
 
 def test_ulimit_counts_too(machine):
@@ -182,9 +188,9 @@ def test_training_refuses_it_before_the_data_is_read(machine, tokenizer):
         moe_train.train(None, "model.hidden_size=100000", data)
 
 
-def auto_micro_batch():
-    workload, model = planned("single", *HUNGRY, ranks=1)
-    return fit_micro_batch(workload, model, Ranks(CPU)).batching.micro_batch_size
+def auto_micro_batch(ranks=1):
+    plan, model = planned("ddp", *HUNGRY, ranks=ranks)
+    return fit_workload(plan.workload, model, Ranks(CPU)).batching.micro_batch_size
 
 
 @pytest.mark.parametrize("bound", ["machine", "container", "two ranks"])
@@ -203,4 +209,4 @@ def test_auto_on_a_cpu_stays_within_half_of_a_ranks_physical_memory(bound, machi
             machine(2 * memory)
         else:
             machine(memory, swap=1000 * GB)
-        assert auto_micro_batch() == expected
+        assert auto_micro_batch(2 if bound == "two ranks" else 1) == expected

@@ -41,7 +41,7 @@ def test_auto_takes_a_micro_batch_that_fits_where_the_whole_batch_does_not(small
     assert 0.008 < series(run.dir, "train/peak_memory_gb")[4] <= 0.018
     assert series(run.dir, "train/peak_memory_gb")[3] == run.peak / 1e9
 
-    advice = "(?s)OutOfMemoryError: CUDA.*\n *Try, .* train.micro_batch_size below 12; train"
+    advice = "(?s)OutOfMemoryError: CUDA.*\n *Try train.activation_checkpointing=true\\."
     whole = *small, *HUNGRY, "train.micro_batch_size=12"
     with pytest.raises(AssertionError, match=advice):
         on_gpu(with_capacity, 18 * 10**6, recorded_run, "single", None, *whole)

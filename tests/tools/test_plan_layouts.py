@@ -1,6 +1,7 @@
 """`plan`'s traffic against the bytes that ranks write, and its choice of a layout."""
 
 import json
+import re
 import shlex
 
 import psutil
@@ -47,7 +48,8 @@ def train_counting(layout, *overrides):
 )
 def test_the_traffic_is_what_a_rank_writes_to_its_sockets(layout, recompute, quick):
     own = *quick, MODEL, *BATCH, f"train.activation_checkpointing={recompute}"
-    [planned] = [c.traffic for c in moe_train.plan(None, *own).ranking if c.layout == layout]
+    ranking = moe_train.plan(None, *own, ranks=2).ranking
+    [planned] = [c.traffic for c in ranking if c.layout == layout]
     folder = run_ranks(2, train_counting, layout, *own)[0]
     assert planned.total == pytest.approx(series(folder, "written")[4], rel=0.1)
     if "+ep" in layout:
@@ -62,7 +64,9 @@ def test_a_slow_network_keeps_the_experts_within_a_node_and_their_weights_off_it
     assert plan.ranking[0].verdict == "fits"
     assert by_name["ddp"].verdict == "no"
     assert by_name["zero3+ep8"].traffic.weights < by_name["zero3"].traffic.weights / 3
-    assert plan.command.startswith("sbatch --nodes 4 --gpus-per-node 8 launch/slurm.sbatch large")
+    assert re.match(
+        r"torchrun --nnodes 4 .* --nproc-per-node 8 -m moe_train train large", plan.command
+    )
 
 
 def test_only_split_sequences_fit_a_long_context_and_the_command_is_a_valid_one():
@@ -70,19 +74,19 @@ def test_only_split_sequences_fit_a_long_context_and_the_command_is_a_valid_one(
     need = min(c.memory.total for c in moe_train.plan(*long, ranks=4, device="cuda").ranking)
     plan = moe_train.plan(*long, ranks=4, gpu_memory=1.3 * need / 1e9)
     assert all(c.layout.endswith("+sp4") for c in plan.ranking if c.verdict != "no")
-    launcher, settings = plan.command.split(" launch/train.py ")
+    launcher, settings = plan.command.split(" -m moe_train train ")
     assert launcher == "torchrun --nproc-per-node 4"
     overrides = [word for word in shlex.split(settings) if "=" in word]
     assert moe_train.load_config("small", *overrides).train.sequence_parallel == 4
-    assert moe_train.plan(*long, ranks=4, gpu_memory=0.5 * need / 1e9).command is None
+    assert moe_train.plan(*long, ranks=4, gpu_memory=0.05 * need / 1e9).command is None
 
 
 def test_the_command_prints_the_ranking_as_estimates(capsys):
-    assert main(["plan", "tiny"]) == 0
+    assert main(["plan", "tiny", "--ranks", "2"]) == 0
     out = capsys.readouterr().out
     assert "layouts, by estimates" in out
-    assert "torchrun --nproc-per-node 2 launch/train.py tiny" in out
-    assert main(["plan", "tiny", "--json"]) == 0
+    assert "torchrun --nproc-per-node 2 -m moe_train train tiny" in out
+    assert main(["plan", "tiny", "--ranks", "2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["ranking"][0]["traffic"]["total"] > 0
     assert main(["plan", "tiny", "--network", "0"]) == 2
 
@@ -102,10 +106,18 @@ def test_the_command_keeps_what_a_deepspeed_file_fixed_and_suits_every_stage(tmp
         "optimizer": {"type": "AdamW", "params": {"betas": [0.8, 0.9]}},
     }
     (tmp_path / "my.json").write_text(json.dumps(settings))
-    words = shlex.split(moe_train.plan("tiny", deepspeed="my.json").command)
+    dense = "tiny", "model.hidden_size=1024", "model.moe.experts=0"
+    plan = moe_train.plan(*dense, deepspeed="my.json", ranks=2, gpu_memory=80)
+    assert plan.command.endswith(f" train {' '.join(dense)} --deepspeed my.json")
+    unsharded = 16 * plan.total_parameters / 1e9
+    plan = moe_train.plan(*dense, deepspeed="my.json", ranks=2, gpu_memory=unsharded)
+    assert "--deepspeed my.json" in [change.replaces for change in plan.setting.changes]
+    words = shlex.split(plan.command)
     config = moe_train.load_config("tiny", *(word for word in words if "=" in word))
     assert (config.train.batch_size, config.optim.betas) == (64, (0.8, 0.9))
-    staged = moe_train.plan("tiny", "data.seq_len=255", "stages=[{step: 9, seq_len: 4096}]")
+    staged = moe_train.plan(
+        "tiny", "data.seq_len=255", "stages=[{step: 9, seq_len: 4096}]", ranks=2
+    )
     assert not any("+sp" in choice.layout for choice in staged.ranking)
 
 

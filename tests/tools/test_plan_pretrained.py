@@ -13,7 +13,6 @@ from huggingface_hub import constants
 import moe_train
 from moe_train import UserError
 from moe_train.cli import main
-from moe_train.memory import device
 from tests.support.families import saved
 
 # Two of Mixtral-8x7B's layers.
@@ -61,12 +60,21 @@ def test_a_hub_id_gives_the_bytes_of_each_way_to_fine_tune():
 
 
 def test_a_quantised_folder_is_planned_as_it_would_be_held_without_its_library(folder, monkeypatch):
-    settings = {"quant_method": "compressed-tensors"}
-    transformers.MixtralConfig(num_hidden_layers=2, quantization_config=settings).save_pretrained(
-        "q"
-    )
+    int4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": int4}},
+        "ignore": ["lm_head", "re:.*self_attn.*"],
+    }
+    config = transformers.MixtralConfig.from_pretrained(folder)
+    config.quantization_config = settings
+    config.save_pretrained("q")
     monkeypatch.setitem(sys.modules, "compressed_tensors", None)
-    assert moe_train.plan(Path("q")).methods == moe_train.plan(folder).methods
+    held = weights(moe_train.plan(Path("q"), gpu_memory=80))
+    # Half a byte for each weight, and a bf16 scale for every 32.
+    lora = 4.5 / 8 * EXPERTS + 2 * (ATTENTION + ENDS) + 4 * (SMALL + ADAPTERS)
+    assert (held["full"], held["lora"]) == pytest.approx((4 * TOTAL, lora))
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(0.79, "fits"), (0.81, "tight"), (1.01, "no")])
@@ -88,9 +96,8 @@ def test_but_not_where_gradient_accumulation_would_take_more():
     assert plan.fits["zero1"].memory.gradients == 2 * TOTAL  # accumulated, they are in fp32
 
 
-def test_cpu_ranks_share_the_machine(monkeypatch):
-    monkeypatch.setattr(device, "usable_memory", lambda: 2e9)
-    fits = moe_train.plan(ranks=4).fits  # a process alone takes 0.6 GB
+def test_cpu_ranks_share_the_machine():
+    fits = moe_train.plan(ranks=4, host_memory=2).fits  # a process alone takes 0.6 GB
     assert (fits["single"].verdict, fits["zero3"].verdict) == ("fits", "no")
 
 
@@ -119,7 +126,9 @@ def test_the_command_prints_the_table_and_why_a_method_is_left_out(capsys):
     arguments = ["plan", str(saved("mixtral")), "train.lora.rank=2", "--gpu-memory", "80"]
     assert main(arguments) == 0
     out = capsys.readouterr().out
-    assert re.search(r"What fits in 80 GB.*\n\nlayout +full +lora\nsingle( +0\.0 fits){2}\n", out)
+    assert re.search(
+        r"Each way to fine-tune.*\n\nlayout +full +lora\nsingle( +0\.0\d+ fits){2}\n", out
+    )
     assert "lora: train.lora.rank=2\nqlora is left out: model.quantize=nf4 needs widths" in out
     assert main([*arguments, "--json"]) == 0
     lora = json.loads(capsys.readouterr().out)["methods"]["lora"]

@@ -165,6 +165,7 @@ class _OlderLayer(TransformersLayer):
 def observe_layers(model: nn.Module) -> list[TransformersLayer]:
     """Give each of transformers' MoE blocks a layer that observes it, and return them all."""
     watched = [layer.stack.holder for layer in moe_layers(model)]
+    declared = parts.declared_routers(model)
     for parent in list(model.modules()):
         children = map(parts.unwrapped, parent.children())
         experts: Any = next(filter(parts.has_interface, children), None)
@@ -173,7 +174,7 @@ def observe_layers(model: nn.Module) -> list[TransformersLayer]:
             parent.routing = _OlderLayer(parent, facts)
         elif experts not in (None, *watched) and not (facts or hasattr(parent, "is_idle")):
             watched.append(experts)
-            parent.routing = _InterfaceLayer(parent, experts, parts.declared_routers(model))
+            parent.routing = _InterfaceLayer(parent, experts, declared)
     return [module for module in model.modules() if isinstance(module, TransformersLayer)]
 
 

@@ -1,10 +1,11 @@
 """Works out what a config will cost, from a model on the meta device."""
 
-import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedModel
 
 from moe_train.config.fields import Precision
 from moe_train.config.named_layouts import (
@@ -15,21 +16,28 @@ from moe_train.config.named_layouts import (
     parse_layout,
 )
 from moe_train.config.schema import Config
-from moe_train.config.training import ALL_EXPERTS, BY_DEVICE, WITHOUT_LORA, TrainConfig
+from moe_train.config.training import ALL_EXPERTS, WITHOUT_LORA
 from moe_train.config.tree import Tree
 from moe_train.config.workload import Workload
 from moe_train.errors import UserError
-from moe_train.memory.device import Device, Fit
-from moe_train.memory.estimate import Memory, MemoryModel, ModelSizes
+from moe_train.memory.device import Device, Memory, Verdict
+from moe_train.memory.estimate import MemoryModel
+from moe_train.memory.fitting import least_memory, peak_of, this_device, with_fastest_offload
+from moe_train.memory.sizes import ModelSizes
 from moe_train.models.architectures import frozen_source
 from moe_train.models.counts import count_parameters, flops_per_token
+from moe_train.tools.plan.command import command_for
 from moe_train.training.plan import plan_model
-from moe_train.training.precision import settle_precision
 from moe_train.training.request import Request
-from moe_train.training.search.layouts import Choice, command_for, rank_layouts
+from moe_train.training.search.layouts import Choice, rank_layouts
+from moe_train.training.search.settings import Setting, SettingSearch
 from moe_train.training.search.traffic import Links
+from moe_train.training.search.variants import Measured, Variants, as_arguments, resets, with_lora
 
-_DEFAULT_LORA_RANK = 16
+
+class Fit(NamedTuple):
+    memory: Memory  # per rank, with the micro-batch that needs least
+    verdict: Verdict | None  # None if the device's memory is unknown
 
 
 class Method(NamedTuple):
@@ -59,7 +67,12 @@ class Costs(NamedTuple):
     fits: dict[str, Fit]  # of the config as it is, by layout
     methods: dict[str, Method]  # for a pretrained model: full, lora and qlora
     ranking: list[Choice]  # of the layouts that the config can run on, from the best down
-    command: str | None  # that trains on the best, unless it does not fit
+    command: str | None  # that trains with `setting`, unless it does not fit
+    setting: Setting  # the best that fits, or else the one that comes closest
+    safer: Setting | None  # one with room to spare, if that is tight
+    faster: Setting | None  # one that does without offload, if that offloads
+    host_memory: float | None  # bytes, of a node
+    is_length_open: bool  # whether a run would fit `seq_len` to its data
 
 
 class CostEstimator:
@@ -67,88 +80,79 @@ class CostEstimator:
 
     def __init__(self, request: Request, ranks: int, deepspeed_layout: str, device: Device) -> None:
         """`deepspeed_layout` names the strategy whose DeepSpeed settings the result gives."""
-        self._request = request
+        self._asked = request.layers.config()
         self._ranks = ranks
         self._deepspeed_layout = deepspeed_layout
         self._device = device
         self._model_plan = plan_model(
             request.on_layout(deepspeed_layout, ranks), fetch_weights=False
         )
-        source = self._model_plan.source
-        self._pretrained_files = source.files if source else None
-        self._dtype = self._model_plan.config.model.dtype
-        if self._dtype is None and self._pretrained_files:
-            self._dtype = self._pretrained_files.dtype()
+        self._variants = Variants(self._model_plan, device)
 
-    def estimate(self, links: Links, arguments: list[str]) -> Costs:
-        """Return the costs. `arguments` are the request's, as a command line would have them."""
+    def estimate(self, links: Links, arguments: Sequence[str], keeps_engine: bool) -> Costs:
+        """Return the costs.
+
+        Args:
+            arguments: the request's, as a command line would have them.
+            keeps_engine: whether the user has chosen that DeepSpeed strategy.
+        """
         device = self._device
-        workloads = self._workloads()
-        stages = {name: workload.largest_stage() for name, workload in workloads.items()}
-        workload = workloads[self._deepspeed_layout]
-        stage = stages[self._deepspeed_layout]
-        model = self._empty_model(stage.config)
-        sizes = ModelSizes.of(model)
+        measured = self._variants.measure({})
+        workload, model, sizes = measured
+        stage = workload.largest_stage()
         parameters = count_parameters(model)
-        memory_models = {
-            name: MemoryModel(each, sizes, device.is_gpu) for name, each in stages.items()
-        }
-        optimizer_values = memory_models[self._deepspeed_layout].optimizer_values()
+        workloads = self._workloads({}, sizes)
         methods = _fine_tuning_methods(self._model_plan.config)
 
-        ranking = rank_layouts(workload, model, device, links)
-        command = None
-        if ranking[0].verdict != "no":
-            nodes = self._ranks // links.ranks_per_node if device.is_gpu else 1
-            command = command_for(ranking[0].layout, workload, arguments, nodes)
+        own = workload.layout if keeps_engine else None
+        search = SettingSearch(self._variants, device, links, self._asked, own)
+        setting = search.best()
+        nodes = self._ranks // device.ranks_per_node
+        fits = setting.verdict != "no"
         return Costs(
             total_parameters=parameters.total,
             active_parameters=parameters.active,
             flops_per_token=flops_per_token(model, stage.config.data.seq_len),
-            checkpoint_bytes=_checkpoint_bytes(model, sizes, optimizer_values),
+            checkpoint_bytes=_checkpoint_bytes(measured, device),
             device=device.name,
             precision=stage.config.train.precision,
             ranks=self._ranks,
-            memory={name: memory.estimate() for name, memory in memory_models.items()},
+            memory={name: peak_of(each, sizes, device) for name, each in workloads.items()},
             deepspeed_layout=self._deepspeed_layout,
             deepspeed=stage.deepspeed_settings(device.is_gpu) or {},
             seq_len=stage.config.data.seq_len,
-            dtype=self._dtype,
+            dtype=self._variants.dtype,
             device_memory=device.memory,
             fits=self._fits(workloads, sizes),
             methods={name: self._try_method(overrides) for name, overrides in methods.items()},
-            ranking=ranking,
-            command=command,
+            ranking=rank_layouts(measured, device, links),
+            command=command_for(setting, arguments, self._ranks, nodes) if fits else None,
+            setting=setting,
+            safer=search.with_room_to_spare() if setting.verdict == "tight" else None,
+            faster=search.without_offload() if fits and setting.offloads else None,
+            host_memory=device.host_memory if device.host_memory < math.inf else None,
+            is_length_open=not self._asked.data.is_given("seq_len"),
         )
 
-    def _try_method(self, overrides: tuple[str, ...]) -> Method:
+    def _try_method(self, overrides: Tree) -> Method:
+        settings = as_arguments(overrides)
         try:
-            workloads = self._workloads(*overrides)
-            config = workloads[self._deepspeed_layout].largest_stage().config
-            model = self._empty_model(config)
+            sizes = self._variants.measure(overrides).sizes
         except UserError as error:  # such as a missing extra, or widths that nf4 cannot take
-            return Method(overrides, fits={}, obstacle=str(error))
-        return Method(overrides, self._fits(workloads, ModelSizes.of(model)), obstacle=None)
-
-    def _empty_model(self, config: Config) -> PreTrainedModel:
-        """Return the model to count. A pretrained one's tokenizer is not fetched for that."""
-        tokenizer = None if self._pretrained_files else self._model_plan.tokenizer(config)
-        return self._model_plan.empty_model(config, tokenizer).model
+            return Method(settings, fits={}, obstacle=str(error))
+        return Method(settings, self._fits(self._workloads(overrides, sizes), sizes), obstacle=None)
 
     def _fits(self, workloads: dict[str, Workload], sizes: ModelSizes) -> dict[str, Fit]:
-        return {
-            name: self._device.fit(workload.largest_stage(), sizes)
-            for name, workload in workloads.items()
-        }
+        least = {name: least_memory(each, sizes, self._device) for name, each in workloads.items()}
+        return {name: Fit(memory, self._device.verdict(memory)) for name, memory in least.items()}
 
-    def _workloads(self, *overrides: str) -> dict[str, Workload]:
-        """Return the request with those overrides on each strategy, with its precision settled."""
-        request = self._request.with_overrides(*overrides)
-        from_model = self._model_plan.model_settings(request.layers.config())
+    def _workloads(self, overrides: Tree, sizes: ModelSizes) -> dict[str, Workload]:
+        """Return the request with those overrides on each usual strategy that can run it."""
         workloads = {}
         for name in self._layout_names():
-            workloads[name] = request.on_layout(name, self._ranks).workload(from_model)
-            self._settle_precision(workloads[name].config)
+            with suppress(UserError):  # training would refuse it
+                workload = self._variants.workload(overrides, name)
+                workloads[name] = with_fastest_offload(workload, sizes, self._device)
         return workloads
 
     def _layout_names(self) -> list[str]:
@@ -159,37 +163,38 @@ class CostEstimator:
             names += [layout_name(engine, experts, parts) for engine in ("zero2", "zero3")]
         return [*names, self._deepspeed_layout]
 
-    def _settle_precision(self, config: Config) -> None:
-        config.model.dtype = self._dtype
-        is_absent_gpu = self._device.is_gpu and not torch.cuda.is_available()
-        if is_absent_gpu and config.train.precision in BY_DEVICE:
-            config.train.precision = "bf16"
-        settle_precision(config, torch.device(self._device.name))
+
+def choose_device(name: str | None, gpu_memory: float | None, host_memory: float | None) -> Device:
+    """Return the device that the arguments describe, or this machine's. Their memory is in GB."""
+    if gpu_memory is not None:
+        device = Device("cuda", gpu_memory * 1e9)
+    elif name != "cpu" and torch.cuda.is_available():
+        device = this_device(torch.device("cuda", 0))
+    else:
+        device = Device("cuda") if name == "cuda" else this_device(torch.device("cpu"))
+    return device if host_memory is None else device._replace(host_memory=host_memory * 1e9)
 
 
-def _checkpoint_bytes(model: PreTrainedModel, sizes: ModelSizes, optimizer_values: float) -> int:
+def _checkpoint_bytes(measured: Measured, device: Device) -> int:
+    workload, model, sizes = measured
     weights = sizes.whole.nbytes(4)
     if frozen_source(model.config.to_diff_dict()):  # the frozen weights stay where they are
         weights = 4 * sizes.whole.trained
+    optimizer_values = MemoryModel(workload, sizes, device).optimizer_values()
     return round(weights + 4 * sizes.whole.trained * optimizer_values)
 
 
-def _fine_tuning_methods(config: Config) -> dict[str, tuple[str, ...]]:
+def _fine_tuning_methods(config: Config) -> dict[str, Tree]:
     """Return the overrides for full, LoRA and QLoRA, with any rank and format that were given."""
     model = config.model
     if not model.pretrained or (config.extension and config.extension.trains_alone):
         return {}
-    nothing_frozen = _resets(config.train, {"freeze": [], **ALL_EXPERTS})
-    unquantized = ("model.quantize=null",) if model.quantize else ()
-    lora = (*nothing_frozen, f"train.lora.rank={config.train.lora.rank or _DEFAULT_LORA_RANK}")
+    unquantized = {"model.quantize": None} if model.quantize else {}
+    on_device = {"model.offload": "auto"} if model.offload in ("cpu", "disk") else {}
+    all_trained = resets(config.train, {"freeze": [], **ALL_EXPERTS, **WITHOUT_LORA})
+    lora = with_lora(config.train)
     return {
-        "full": (*nothing_frozen, *_resets(config.train, WITHOUT_LORA), *unquantized),
-        "lora": (*lora, *unquantized),
-        "qlora": (*lora, f"model.quantize={model.quantize or 'nf4'}"),
+        "full": all_trained | unquantized | on_device,
+        "lora": lora | unquantized,
+        "qlora": lora | {"model.quantize": model.quantize or "nf4"},
     }
-
-
-def _resets(train: TrainConfig, values: Tree) -> tuple[str, ...]:
-    """Return overrides that give these values to those keys that are not at their defaults."""
-    changed = train.model_dump(exclude_defaults=True)
-    return tuple(f"train.{key}={json.dumps(values[key])}" for key in values if key in changed)

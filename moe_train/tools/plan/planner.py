@@ -6,37 +6,45 @@ from typing import TYPE_CHECKING
 
 from moe_train.config.loader import PRESETS, ConfigSource
 from moe_train.config.named_layouts import (
+    LINK_SPEED,
+    NETWORK_SPEED,
     check_count,
     layout_name,
 )
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.training import TrainConfig
 from moe_train.errors import UserError
 from moe_train.files import is_hub_id, user_path
-from moe_train.training.request import read_request
+from moe_train.training.request import Request, read_request
 
 if TYPE_CHECKING:
     from moe_train.tools.plan.costs import Costs
+
+DATA_PLACEHOLDER = "YOUR_DATA"  # in the command, if the config names none
 
 
 def plan(
     config: ConfigSource = None,
     *overrides: str,
     ranks: int | None = None,
-    deepspeed: str | os.PathLike[str] = "zero2",
+    deepspeed: str | os.PathLike[str] | None = None,
     device: str | None = None,
     gpu_memory: float | None = None,
+    host_memory: float | None = None,
     ranks_per_node: int = 8,
-    link: float = 200.0,
-    network: float = 12.5,
+    link: float = LINK_SPEED,
+    network: float = NETWORK_SPEED,
 ) -> "Costs":
-    """Estimate parameters, FLOPs, memory and the best parallelism, as `moe-train plan` does.
+    """Find a setting that fits, and estimate the config's costs, as `moe-train plan` does.
 
     Args:
         config: as for `train`, or a transformers model: a hub id, or a folder with a config.json.
-        ranks: by default 2, or 1 for an odd batch, or what the config's parallelism needs.
-        deepspeed: the bundled name or JSON file whose resolved settings the plan gives.
+        ranks: by default this machine's GPUs, or 1, or what the config's parallelism needs.
+        deepspeed: a bundled name or a JSON file to keep if it fits. The plan gives its resolved
+            settings, or else those of `zero2`.
         device: `cpu` or `cuda`. By default this machine's.
         gpu_memory: of each GPU, in GB. It implies `cuda`. By default this machine's.
+        host_memory: of each node, in GB. By default this machine's, or with `gpu_memory` enough.
         link: the GB a second that a rank can send within its node.
         network: the same, to other nodes.
     """
@@ -46,33 +54,61 @@ def plan(
     request = read_request(config, overrides)
     base = request.layers.config()
     request.check_effects(base)
-    if ranks is None:
-        ranks = max(1 if base.train.batch_size % 2 else 2, base.train.least_ranks)
-    check_count("ranks", ranks)
     check_count("ranks per node", ranks_per_node)
-    _check_hardware(device, gpu_memory, link, network)
-    if ranks > ranks_per_node:  # the nodes must be alike
-        ranks_per_node = max(size for size in range(1, ranks_per_node + 1) if ranks % size == 0)
+    _check_hardware(device, gpu_memory, host_memory, link, network)
+    if ranks is None:
+        ranks = base.train.least_ranks
+        if deepspeed is None:  # for its errors, since counting the GPUs imports torch
+            _deepspeed_layout(request, base.train, deepspeed, ranks)
+        if gpu_memory is None and device != "cpu":
+            ranks = math.lcm(ranks, math.gcd(_count_gpus(), base.train.batch_size))
+    check_count("ranks", ranks)
+    # The nodes must be alike.
+    ranks_per_node = max(size for size in range(1, ranks_per_node + 1) if ranks % size == 0)
+    deepspeed_layout = _deepspeed_layout(request, base.train, deepspeed, ranks)
 
-    parts = base.train.sequence_parallel
-    if parts == 1 and base.train.batch_size < ranks and ranks % base.train.batch_size == 0:
-        parts = ranks // base.train.batch_size  # the fewest that give every rank work
-        overrides += (f"train.sequence_parallel={parts}",)
-    deepspeed_layout = layout_name(os.fspath(deepspeed), base.train.expert_parallel, parts)
-    if request.on_layout(deepspeed_layout, ranks).draft.layout.deepspeed is None:
-        raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
-
-    from moe_train.memory.device import choose_device
-    from moe_train.tools.plan.costs import CostEstimator
+    from moe_train.tools.plan.costs import CostEstimator, choose_device
     from moe_train.training.search.traffic import Links
 
-    estimator = CostEstimator(request, ranks, deepspeed_layout, choose_device(device, gpu_memory))
-    links = Links(ranks_per_node, link * 1e9, network * 1e9)
-    return estimator.estimate(links, arguments=[*_as_arguments(config), *overrides])
+    hardware = choose_device(device, gpu_memory, host_memory)
+    hardware = hardware._replace(ranks_per_node=ranks_per_node if hardware.is_gpu else ranks)
+    if base.model.offload == "cpu" and not hardware.is_gpu:
+        raise UserError("model.offload=cpu is for a GPU; give --gpu-memory, or use disk")
+    data = [] if base.data.train else [f"data.train={DATA_PLACEHOLDER}"]
+    return CostEstimator(request, ranks, deepspeed_layout, hardware).estimate(
+        Links(ranks_per_node, link * 1e9, network * 1e9),
+        arguments=[*_as_arguments(config), *overrides, *data],
+        keeps_engine=deepspeed is not None,
+    )
+
+
+def _deepspeed_layout(
+    request: Request, train: TrainConfig, deepspeed: str | os.PathLike[str] | None, ranks: int
+) -> str:
+    """Return the name of the strategy on which the request is read, and check it there."""
+    parts = train.sequence_parallel
+    if parts == 1 and train.batch_size < ranks and ranks % train.batch_size == 0:
+        parts = ranks // train.batch_size  # the fewest that give every rank work
+    engine = "zero2" if deepspeed is None else os.fspath(deepspeed)
+    name = layout_name(engine, train.expert_parallel, parts)
+    if request.on_layout(name, ranks).draft.layout.deepspeed is None:
+        raise UserError(f"{deepspeed} is not a DeepSpeed file or the name of one")
+    return name
+
+
+def _count_gpus() -> int:
+    """Return how many GPUs this machine has, or 1 for its CPU."""
+    import torch
+
+    return max(1, torch.cuda.device_count())
 
 
 def _check_hardware(
-    device: str | None, gpu_memory: float | None, link: float, network: float
+    device: str | None,
+    gpu_memory: float | None,
+    host_memory: float | None,
+    link: float,
+    network: float,
 ) -> None:
     if not (0 < link < math.inf and 0 < network < math.inf):
         raise UserError("the link's and the network's speeds must be numbers of GB/s above 0")
@@ -80,6 +116,8 @@ def _check_hardware(
         raise UserError(f"device must be cpu or cuda, not {device}")
     if gpu_memory is not None and (device == "cpu" or not 0 < gpu_memory < math.inf):
         raise UserError("the GPU's memory must be a number of GB above 0, and the device not cpu")
+    if host_memory is not None and not 0 < host_memory < math.inf:
+        raise UserError("the host's memory must be a number of GB above 0")
 
 
 def _names_a_model(source: ConfigSource) -> bool:

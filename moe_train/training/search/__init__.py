@@ -1,0 +1,1 @@
+"""The search for a setting that fits, which `plan` prints and a refusal points to."""

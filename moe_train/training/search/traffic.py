@@ -5,14 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from moe_train.config.named_layouts import LINK_SPEED, NETWORK_SPEED
 from moe_train.config.workload import Workload
-from moe_train.memory.estimate import MemoryModel, ModelSizes
+from moe_train.memory.device import Device
+from moe_train.memory.estimate import MemoryModel
+from moe_train.memory.sizes import ModelSizes
 
 
 class Links(NamedTuple):
     ranks_per_node: int
-    link: float  # bytes a second that a rank can send within its node
-    network: float  # and to other nodes
+    link: float = LINK_SPEED * 1e9  # bytes a second that a rank can send within its node
+    network: float = NETWORK_SPEED * 1e9  # and to other nodes
 
 
 class Traffic(NamedTuple):
@@ -45,8 +48,10 @@ class _Flow(NamedTuple):
         return self.sent * ((1 - crossing) / links.link + crossing / links.network)
 
 
-def estimate_traffic(workload: Workload, sizes: ModelSizes, on_gpu: bool, links: Links) -> Traffic:
-    flows = [*_parameter_flows(workload, sizes, on_gpu), *_activation_flows(workload)]
+def estimate_traffic(
+    workload: Workload, sizes: ModelSizes, device: Device, links: Links
+) -> Traffic:
+    flows = [*_parameter_flows(workload, sizes, device), *_activation_flows(workload)]
     sent: dict[str, float] = defaultdict(float)
     for flow in flows:
         sent[flow.kind] += flow.sent
@@ -59,16 +64,16 @@ def estimate_traffic(workload: Workload, sizes: ModelSizes, on_gpu: bool, links:
     )
 
 
-def _parameter_flows(workload: Workload, sizes: ModelSizes, on_gpu: bool) -> Iterator[_Flow]:
+def _parameter_flows(workload: Workload, sizes: ModelSizes, device: Device) -> Iterator[_Flow]:
     """Yield those of the parameters that all ranks share, and of experts, which replicas share."""
     layout = workload.layout
     micro_batches = workload.batching.accumulation
-    memory = MemoryModel(workload, sizes, on_gpu)
+    memory = MemoryModel(workload, sizes, device)
     width = memory.gathered_width
     gradient_width = 4 if layout.fsdp else width
     reductions = micro_batches if layout.stage >= 2 else 1
     # An all-reduce sends twice as much. ZeRO 1 and 2 use it, and so does gloo's reduce-scatter.
-    if not (layout.stage == 3 and on_gpu):
+    if not (layout.stage == 3 and device.is_gpu):
         reductions *= 2
 
     def flows(gathered_bytes: float, trained: int, stride: int) -> Iterator[_Flow]:

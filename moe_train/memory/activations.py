@@ -1,0 +1,207 @@
+"""The memory of one micro-batch's forward and backward pass, beside the weights themselves.
+
+A width is the bytes of one value.
+"""
+
+from typing import NamedTuple
+
+from moe_train.config.routing import PASSES
+from moe_train.config.workload import Workload
+from moe_train.memory.sizes import Block, ModelSizes
+from moe_train.models.attention import KERNELS
+from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
+
+
+class Activations(NamedTuple):
+    """Bytes at two moments of a pass, with the temporaries of each."""
+
+    most: float  # around the loss, or in the backward pass of the last block
+    at_the_end: float  # of the backward pass, when nearly all gradients exist
+
+
+class ActivationModel:
+    """Follows what each op of a block saves for backward, and what it allocates meanwhile."""
+
+    def __init__(
+        self, workload: Workload, sizes: ModelSizes, on_gpu: bool, weight_width: int
+    ) -> None:
+        """`weight_width` is that of trained weights in a pass, and so of the residual stream."""
+        train = workload.config.train
+        self._workload = workload
+        self._config = workload.config
+        self._model = workload.config.model
+        self._sizes = sizes
+        self._on_gpu = on_gpu
+        self._tokens = workload.micro_batch_tokens
+        self._slots = sum(pool.slots for pool in self._model.moe.pools())  # of one token
+        self._stream_width = weight_width
+        self._width = 4 if train.precision == "fp32" or train.fp32_warmup_steps else 2
+        self._is_autocast = train.precision != "fp32" and weight_width == 4
+
+    def estimate(self) -> Activations:
+        model = self._model
+        between_blocks, mixing = self._connections()
+        blocks = set(self._sizes.blocks)
+        kept = {block: self._kept(block) + self._tokens * mixing for block in blocks}
+        backward = max(map(self._in_backward, blocks), default=0)
+        one_block = max(kept.values(), default=0)
+        # The last norm's input and output, the rotary angles, and the hidden states' gradient.
+        outside = self._tokens * (between_blocks + 4 * 4 * model.hidden_size)
+        loss = self._in_loss()
+        if self._config.train.activation_checkpointing:
+            outside += self._tokens * self._stream_width * model.hidden_size * model.layers
+            backward += one_block + self._tokens * mixing
+            at_the_end = backward
+        else:
+            outside += sum(kept[block] for block in self._sizes.blocks)
+            at_the_end = one_block + backward
+        # A GPU's allocator reuses what the loss has freed, and glibc may not.
+        passing = max(loss, backward) if self._on_gpu else loss + backward
+        return Activations(outside + passing, at_the_end)
+
+    def least(self) -> int:
+        """Return the largest of three things that a forward pass must hold, in 16 bits."""
+        if not self._config.objective.is_built_in:  # it may cut its batches down
+            return 0
+        model = self._model
+        # A block that learns keeps its input, also with activation checkpointing.
+        learning_blocks = sum(block.whole.trained > 0 for block in self._sizes.blocks)
+        values = [model.hidden_size * max(1, learning_blocks)]
+        if model.attention == "eager":  # one layer's scores
+            values.append(model.heads * self._config.data.seq_len)
+        if self._sizes.experts.total and not model.paths.enabled:  # a built-in router's logits
+            values += [pool.experts for pool in model.moe.pools() if ":" not in pool.router]
+        return 2 * max(values) * self._tokens
+
+    # What forward keeps for backward.
+
+    def _kept(self, block: Block) -> float:
+        """Return the bytes that a block keeps."""
+        for_a_token = self._norms(block) + self._attention(block)
+        for_a_token += self._mlp(block.mlp_weights, block.learning_mlp)
+        if block.experts.total:
+            for_a_token += self._routed_mlp(block)
+        # Autocast keeps its copy of each dense weight, and the expert op makes its own again.
+        dense = block.whole.trained - block.experts.trained
+        copies = 2 * dense if self._is_autocast else 0
+        # The expert op gets its adapters' B already scaled.
+        copies += self._stream_width * block.factors[1] / self._config.train.expert_parallel
+        return self._tokens * for_a_token + copies
+
+    def _inputs(self, readers: float) -> float:
+        """Return the bytes that so many learning matrices keep of one token's normed stream.
+
+        Under autocast, each keeps a cast of its own.
+        """
+        copies = readers if self._is_autocast else min(1, readers)
+        return copies * self._width * self._model.hidden_size
+
+    def _norms(self, block: Block) -> float:
+        """Return the bytes that a block's norms keep for one token."""
+        model = self._model
+        stream = block.stream_norms * model.hidden_size
+        heads = (model.heads + model.kv_heads) * model.head_size if block.has_head_norms else 0
+        if not self._sizes.has_fused_norms:  # it keeps the normed values too, in fp32
+            return 2 * 4 * (stream + heads)
+        if self._on_gpu:
+            return self._stream_width * stream + self._width * heads
+        return (1 if self._width == 4 else 2) * 4 * (stream + heads)
+
+    def _attention(self, block: Block) -> float:
+        """Return the bytes that a block's attention keeps for one token."""
+        model = self._model
+        length = self._config.data.seq_len
+        queries = model.heads * model.head_size
+        keys = queries  # which a kernel that takes a mask needs repeated for each query head
+        if self._attention_kernel == "eager":  # in 16 bits, the scores are also kept in fp32
+            scores = length * model.heads * (3 if self._width == 2 else 1)
+        elif self._attention_kernel in KERNELS and self._on_gpu and self._width == 2:
+            scores = 0
+            keys = model.kv_heads * model.head_size
+        else:  # the mask
+            scores = length
+        parts = self._workload.batching.parts
+        if parts > 1:  # the output is kept by heads, and again by positions
+            scores = queries + (scores * parts if self._on_gpu else 0)
+        # All but the output projection read the stream. Our own model casts it once for them.
+        readers = min(block.learning_attention, 1 if self._sizes.is_ours else 3)
+        return self._inputs(readers) + self._width * (2 * queries + 2 * keys + scores)
+
+    @property
+    def _attention_kernel(self) -> str:
+        asked = self._model.attention
+        return self._sizes.attention if asked == "auto" else asked
+
+    def _mlp(self, weights: int, learning: int) -> float:
+        """Return the bytes that a dense MLP of so many weights keeps for one token."""
+        inner = weights / (3 * self._model.hidden_size)
+        # The gate, its activation and the up projection; and for a learning matrix, its input.
+        return self._width * inner * (4 if learning else 3) + self._inputs(min(2, learning))
+
+    def _routed_mlp(self, block: Block) -> float:
+        """Return the bytes that an MoE layer keeps for one token."""
+        model = self._model
+        moe = model.moe
+        width = self._width
+        kept: float = width * (model.hidden_size + 2 * self._slots * moe.expert_size)
+        kept += self._mlp(block.shared_weights, block.learning_shared)
+        kept += 3 * 4 * moe.experts + 3 * 8 * self._slots  # the router's scores, and its choices
+        if block.trains_router and width == 2:  # its input. Our own works in fp32
+            kept += (4 if self._sizes.is_ours else 2) * model.hidden_size
+        if self._config.train.expert_parallel > 1:  # the tokens that arrive
+            kept += width * moe.top_k * model.hidden_size
+        paths = model.paths
+        if not paths.enabled:
+            return kept
+        passes = max(paths.budget, 1 if paths.warmup_steps else 0)
+        if paths.force:
+            passes = PASSES[paths.force]
+        # A pass also keeps its output, and its norm's input.
+        return passes * (kept + 2 * width * model.hidden_size) + width * model.hidden_size
+
+    def _connections(self) -> tuple[float, float]:
+        """Return the bytes that connections keep for one token: between blocks, and in each."""
+        model = self._model
+        connections = model.connections
+        if connections.kind == "layers":  # the sources, their norms, and any projections
+            for_a_source = 2 * 4 * model.hidden_size
+            if connections.mixing == "head":
+                heads = model.heads + 2 * model.kv_heads
+                for_a_source += self._width * heads * model.head_size
+            return 0, (model.layers + 1) / 2 * for_a_source
+        return self._sizes.extra_activations
+
+    # What passes meanwhile.
+
+    def _in_loss(self) -> float:
+        """Return the bytes of the logits, and of the output matrix's gradient."""
+        sizes = self._sizes
+        logits = sizes.vocabulary * self._tokens
+        gradient = 4 * sizes.output.trained
+        if sizes.holds_whole_logits:
+            return 3 * 4 * logits + gradient
+        chunk = self._width * min(CHUNK_LOGITS_GPU, logits) if self._on_gpu else 0
+        cast = 2 * sizes.output.wide if self._is_autocast else 0
+        return gradient + max(chunk + cast, gradient)  # in backward, a scaled copy of it
+
+    def _in_backward(self, block: Block) -> float:
+        """Return the bytes of the largest temporaries in a block's backward pass."""
+        model = self._model
+        scores = 0
+        if self._attention_kernel == "eager":  # the gradients on both sides of the softmax
+            scores = 2 * 4 * self._tokens * self._config.data.seq_len * model.heads
+        if not self._on_gpu:  # whose kernels work on one tile at a time
+            return scores
+        inner = max(block.mlp_weights, block.shared_weights) / (3 * model.hidden_size)
+        mlp = self._width * (2 * self._tokens * inner + self._sizes.largest_encoded_matrix)
+        return max(scores, mlp, self._in_experts(block))
+
+    def _in_experts(self, block: Block) -> float:
+        """Return the bytes of the expert op's temporaries, in its backward pass on a GPU."""
+        if not block.stacks:
+            return 0
+        model = self._model
+        slots = self._tokens * self._slots
+        by_slot = self._width * slots * (3 * model.hidden_size + 8 * model.moe.expert_size)
+        cast = 2 * max(stack.weights.wide for stack in block.stacks) if self._is_autocast else 0
+        return by_slot + cast / self._config.train.expert_parallel
