@@ -58,9 +58,12 @@ class Layout(NamedTuple):
         offload = config.model.offload
         if offload in ("auto", "none"):
             return
+        extension = config.extension
         faults = {
             f"cannot go with {'FSDP2' if self.fsdp else 'ZeRO-3'}, which shards the frozen weights "
             "itself; use DDP or --deepspeed zero2, or set model.offload=auto": self.stage == 3,
+            f"cannot go with {extension and extension.setting}, which runs the frozen model in its "
+            "own way; set model.offload=auto": extension and extension.trains_alone,
             "is for the frozen weights of a stored model, and this run has none; fine-tune with "
             "train.lora.rank, or set model.offload=auto": not (
                 config.freezes_stored_weights or config.objective.uses_frozen_model

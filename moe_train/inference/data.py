@@ -81,7 +81,7 @@ def open_sample_text(
 
 
 def sample_batches(rows: Sequence[Row], seq_len: int) -> list[Batch]:
-    """Pack sequences into large batches, since a streamed model is read once for each."""
+    """Pack sequences into large batches, since an offloaded model is read once for each."""
     size = max(1, _SAMPLE_BATCH_TOKENS // seq_len)
     return [pack(rows[start : start + size], seq_len) for start in range(0, len(rows), size)]
 

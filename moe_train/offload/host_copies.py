@@ -3,6 +3,7 @@
 It is a file without a name, in memory or on the disk, so that even a killed run leaves nothing.
 """
 
+import logging
 import mmap
 import os
 import sys
@@ -23,6 +24,8 @@ from moe_train.mapped_files import MappedFile
 from moe_train.offload.host_weights import Arena
 from moe_train_kernels.machine import cache_root
 
+logger = logging.getLogger(__name__)
+
 # Yields a tensor's rows in order, a bounded piece at a time.
 ReadPieces = Callable[[str], Iterator[Tensor]]
 
@@ -40,6 +43,8 @@ def host_copies(
     keys = ranks.on_each(lambda: (_machine(ranks), content))
     sharing = [rank for rank, key in enumerate(keys) if key == keys[ranks.rank]]
     own_names = list(arena.forms)[sharing.index(ranks.rank) :: len(sharing)]
+
+    logger.info("copying %.1f GB of frozen weights to %s", arena.size / 1e9, _place(in_memory))
 
     with ExitStack() as opened:
 
@@ -78,6 +83,10 @@ def _machine(ranks: Ranks) -> Hashable:
     return boot, Path("/proc/self/ns/pid").stat().st_ino, os.getuid()
 
 
+def _place(in_memory: bool) -> str:
+    return "host memory" if in_memory else f"a temporary file in {cache_root()}"
+
+
 def _nameless_file(in_memory: bool) -> BinaryIO:
     if in_memory:  # not in /dev/shm, to which a container often allows only 64 MB
         return os.fdopen(os.memfd_create("moe-train-offload"), "r+b")
@@ -91,10 +100,9 @@ def _explaining(arena: Arena, in_memory: bool) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        where = "host memory" if in_memory else cache_root()
         fix = "model.offload=disk" if in_memory else "MOE_TRAIN_CACHE to a folder with room"
         raise UserError(
-            f"cannot keep {arena.size / 1e9:,.1f} GB of frozen weights in {where}: "
+            f"cannot keep {arena.size / 1e9:,.1f} GB of frozen weights in {_place(in_memory)}: "
             f"{error.strerror}; set {fix}"
         ) from error
 

@@ -41,10 +41,12 @@ class Source(Protocol):
 
 def check_offload(offload: str, device: torch.device) -> None:
     """Refuse a choice that the device has no use for."""
+    if offload != "none" and device.type not in ("cpu", "cuda"):
+        raise UserError(f"offload needs a CPU or a CUDA device, not {device}; choose `none`")
     if offload == "cpu" and device.type != "cuda":
         raise UserError(
             "offload `cpu` keeps the experts in host memory beside a GPU, but this model runs on "
-            f"the {device.type.upper()}; choose `disk` or `auto`"
+            "the CPU; choose `disk` or `auto`"
         )
 
 
