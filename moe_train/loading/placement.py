@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedModel
 
 from moe_train.config.fields import Offload, OffloadChoice
-from moe_train.engines.distributed.capacity import room_for_a_copy
 from moe_train.engines.distributed.ranks import Ranks
+from moe_train.memory.fitting import inference_offload
 from moe_train.models.builder import allocate
 from moe_train.offload.lender import Lender, Source
 
@@ -49,9 +49,3 @@ class Placement(NamedTuple):
             return self.offload
         choices = ranks.on_each(lambda: inference_offload(model, ranks.device))
         return max(choices, key=get_args(Offload).index)
-
-
-def inference_offload(model: PreTrainedModel, device: torch.device) -> Offload:
-    is_gpu = device.type == "cuda"
-    room = torch.cuda.mem_get_info(device)[0] if is_gpu else room_for_a_copy()
-    return "none" if sum(weight.nbytes for weight in model.parameters()) <= 0.6 * room else "disk"
