@@ -16,7 +16,7 @@ from moe_train_kernels.slots import slot_positions, sorted_slots
 from moe_train_kernels.stacks import Problem, Stack
 
 _ALIGNMENT = 8  # elements; the product needs rows of whole multiples of 16 bytes
-_PARTS = 16  # in which a quantised stack is decoded, each with some rows of every expert
+DECODED_PARTS = 16  # in which a quantised stack is decoded, each with some rows of every expert
 _MOST_GROUPS = 1023  # that CUDA's kernel takes
 
 
@@ -117,7 +117,7 @@ def _times_weight(rows: Tensor, stack: Stack, groups: _Groups, is_backward: bool
         weight = stack.expanded(rows.dtype)
         return _rows_product(rows, weight if is_backward else weight.mT, groups)
     height = stack.weight.rows.shape[1]
-    size = -(-height // (_PARTS * _ALIGNMENT)) * _ALIGNMENT
+    size = -(-height // (DECODED_PARTS * _ALIGNMENT)) * _ALIGNMENT
     return product_in_blocks(
         rows,
         stored_blocks(stack.weight, rows.dtype, size),

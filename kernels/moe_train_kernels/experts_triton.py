@@ -17,6 +17,7 @@ from moe_train_kernels.slots import slot_positions
 from moe_train_kernels.stacks import Problem, Stack
 from moe_train_kernels.tile_formats import TileFormat, tile_format
 from moe_train_kernels.triton_tilings import (
+    RANK_TILE,
     SCALE_TILE,
     Tiling,
     decoding_tilings,
@@ -25,7 +26,6 @@ from moe_train_kernels.triton_tilings import (
 )
 from moe_train_kernels.variants import SWIGLU
 
-_RANK_TILE = 16  # the least depth that a tensor core takes
 _LEAST_TIMED_SLOTS = 1024  # with fewer, any tiling is done before the next launch
 _LEAST_SHARED_BYTES = 48 * 1024
 _REGISTERS = 255  # all that a thread can have; left to itself, ptxas spills to stay within 128
@@ -120,7 +120,7 @@ def _with_whole_tiles(p: Problem) -> Problem:
     """The adapters' ranks rounded up, with zeros."""
 
     def padded(stack: Stack) -> Stack:
-        if not (extra := -stack.rank % _RANK_TILE):
+        if not (extra := -stack.rank % RANK_TILE):
             return stack
         return stack._replace(a=pad(stack.a, (0, 0, 0, extra)), b=pad(stack.b, (0, extra)))
 
@@ -149,9 +149,9 @@ def _factor_gradients(
 
 def _bias_gradient(p: Problem, grad: Tensor) -> Tensor:
     """Each expert's sum of its rows, as a matmul with ones."""
-    sums = grad.new_empty(len(p.bias), _RANK_TILE, p.bias.shape[1], dtype=torch.float32)
+    sums = grad.new_empty(len(p.bias), RANK_TILE, p.bias.shape[1], dtype=torch.float32)
     if p.variant.biased:
-        ones, modes = grad.new_ones(len(grad), _RANK_TILE), torch.full_like(p.bounds, WRITE)
+        ones, modes = grad.new_ones(len(grad), RANK_TILE), torch.full_like(p.bounds, WRITE)
         _weight_product(ones, grad, p.bounds, modes, sums)
     return sums[:, 0]
 
@@ -221,7 +221,7 @@ def _launch(
     else:
         tilings = tilings_for(kernel.__name__, first.itemsize, aligned, shared, adapted, variant)
     may_time = not (triton.knobs.runtime.interpret or torch.are_deterministic_algorithms_enabled())
-    is_thin = min(widths) <= _RANK_TILE  # an adapter's matmul, which only waits for memory
+    is_thin = min(widths) <= RANK_TILE  # an adapter's matmul, which only waits for memory
     if is_thin or slots < _LEAST_TIMED_SLOTS or not may_time:
         tilings = tilings[:1]
     # In powers of four, since the slots change at every step under expert parallelism.

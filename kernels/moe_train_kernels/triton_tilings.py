@@ -15,6 +15,7 @@ class Tiling(NamedTuple):
 
 
 SCALE_TILE = 64  # `down_backward`'s n, which its caller must know
+RANK_TILE = 16  # the least depth that a tensor core takes
 _ROW_TILE = 4096
 _NORM_TILE = 1024
 

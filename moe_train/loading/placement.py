@@ -47,5 +47,5 @@ class Placement(NamedTuple):
     def _settled_offload(self, model: PreTrainedModel, ranks: Ranks) -> Offload:
         if self.offload != "auto":
             return self.offload
-        choices = ranks.on_each(lambda: inference_offload(model, ranks.device))
+        choices = ranks.on_each(lambda: inference_offload(model, ranks.device, self.is_brief))
         return max(choices, key=get_args(Offload).index)

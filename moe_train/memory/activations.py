@@ -3,6 +3,7 @@
 A width is the bytes of one value.
 """
 
+import math
 from typing import NamedTuple
 
 from moe_train.config.routing import PASSES
@@ -10,6 +11,8 @@ from moe_train.config.workload import Workload
 from moe_train.memory.sizes import Block, ModelSizes
 from moe_train.models.attention import KERNELS
 from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
+from moe_train_kernels.experts_grouped import DECODED_PARTS
+from moe_train_kernels.triton_tilings import RANK_TILE
 
 
 class Activations(NamedTuple):
@@ -193,15 +196,47 @@ class ActivationModel:
         if not self._on_gpu:  # whose kernels work on one tile at a time
             return scores
         inner = max(block.mlp_weights, block.shared_weights) / (3 * model.hidden_size)
-        mlp = self._width * (2 * self._tokens * inner + self._sizes.largest_encoded_matrix)
+        mlp = self._width * 2 * self._tokens * inner
         return max(scores, mlp, self._in_experts(block))
 
     def _in_experts(self, block: Block) -> float:
-        """Return the bytes of the expert op's temporaries, in its backward pass on a GPU."""
+        """Return the bytes of the expert op's temporaries, in its backward pass on a GPU.
+
+        `auto` times the back ends, so it counts as `grouped`, which takes more.
+        """
         if not block.stacks:
             return 0
-        model = self._model
+        in_triton = self._config.train.expert_kernel == "triton"
+        by_slot, of_weights = (self._in_triton if in_triton else self._in_grouped)(block)
+        if self._is_autocast:  # both cast one stack at a time
+            of_weights += 2 * max(stack.weights.wide for stack in block.stacks)
         slots = self._tokens * self._slots
-        by_slot = self._width * slots * (3 * model.hidden_size + 8 * model.moe.expert_size)
-        cast = 2 * max(stack.weights.wide for stack in block.stacks) if self._is_autocast else 0
-        return by_slot + cast / self._config.train.expert_parallel
+        return slots * by_slot + of_weights / self._config.train.expert_parallel
+
+    def _in_triton(self, block: Block) -> tuple[float, float]:
+        """Return the bytes for each slot, and those that go with the layer's weights."""
+        model = self._model
+        # The inputs' gradient and, for weights that learn, the inputs and the outputs' gradient.
+        hidden = model.hidden_size * (3 if block.experts.trained else 1)
+        by_slot = self._width * (hidden + 3 * model.moe.expert_size)
+        rank = max(1, self._config.train.lora.rank)
+        padded = sum(block.factors) * math.ceil(rank / RANK_TILE) * RANK_TILE / rank
+        return by_slot, (self._width + 4) * padded  # the adapters, and their gradients
+
+    def _in_grouped(self, block: Block) -> tuple[float, float]:
+        """Return the same for the grouped back end, whose every matmul is masked into a copy."""
+        model = self._model
+        width = self._width
+        has_adapters = any(block.factors)
+        hidden = model.hidden_size * (5 if has_adapters else 4 if block.experts.trained else 3)
+        by_slot = width * (hidden + 6 * model.moe.expert_size)
+        # The adapters, their gradients, and those masked. A trained stack's is masked and added.
+        of_weights = 3 * width * sum(block.factors)
+        of_weights += (width + 2 * self._stream_width) * max(
+            s.weights.trained for s in block.stacks
+        )
+        if encoded := [stack.weights.total for stack in block.stacks if stack.is_encoded]:
+            # A part is decoded through fp32, and the parts' products are summed in fp32.
+            of_weights += (3 * 4 + width) * max(encoded) / DECODED_PARTS
+            by_slot = max(by_slot, by_slot + (3 * 4 - 3 * width) * model.hidden_size)
+        return by_slot, of_weights

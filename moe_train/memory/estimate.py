@@ -122,7 +122,7 @@ class MemoryModel:
         process = 0 if self._on_gpu else self._process_bytes
         device = {
             experts: placement.frozen_experts,
-            "frozen dense weights": placement.frozen_dense,
+            "other frozen weights": placement.frozen_dense,
             "trained weights": placement.trained,
             "gradients": memory.gradients,
             "optimizer state": memory.optimizer,

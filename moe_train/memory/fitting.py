@@ -7,7 +7,7 @@ from moe_train.config.batching import AUTO_MICRO_BATCH_TOKENS
 from moe_train.config.fields import Offload
 from moe_train.config.layout import ranks_on_this_machine
 from moe_train.config.workload import Workload
-from moe_train.engines.distributed.capacity import physical_memory
+from moe_train.engines.distributed.capacity import physical_memory, room_for_a_copy
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.memory.device import SAFE_SHARE, WORKABLE_SHARE, Device, Memory
 from moe_train.memory.estimate import MemoryModel
@@ -34,16 +34,20 @@ def fit_workload(workload: Workload, model: PreTrainedModel, ranks: Ranks) -> Wo
     return fitted(workload, sizes, device)
 
 
-def inference_offload(model: PreTrainedModel, device: torch.device) -> Offload:
-    """Return the fastest place for the weights of an empty model that only runs forward."""
+def inference_offload(model: PreTrainedModel, device: torch.device, is_mapped: bool) -> Offload:
+    """Return the fastest place for the weights of an empty model that only runs forward.
+
+    Args:
+        is_mapped: without offload, a CPU would have views of their files, and not a copy.
+    """
     here = this_device(device, counts_free=True)
-    sizes = ModelSizes.of(model)
     weights = sum(parameter.nbytes for parameter in model.parameters())
     if not here.is_gpu:
-        return "none" if weights <= SAFE_SHARE * here.host_memory else "disk"
-    experts = sizes.frozen_experts.nbytes(4)
-    if weights <= SAFE_SHARE * here.gpu_memory or not experts:
+        room = here.host_memory if is_mapped else room_for_a_copy()
+        return "none" if weights <= SAFE_SHARE * room else "disk"
+    if weights <= SAFE_SHARE * here.gpu_memory:
         return "none"
+    experts = ModelSizes.of(model).frozen_experts.nbytes(4)
     return "cpu" if experts <= SAFE_SHARE * here.host_memory else "disk"
 
 

@@ -11,6 +11,7 @@ from moe_train.config.fields import Component
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import attention_in_use, misfit
 from moe_train.models.components import blocks_of, dissect
+from moe_train.models.finetune.narrow_weights import suppliable
 from moe_train.models.held_weights import weight_shapes
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.readout import logit_scale
@@ -73,7 +74,6 @@ class ModelSizes(NamedTuple):
     output: Weights
     # Trained, and in a block or at either end. Any other may be for images, and get no gradient.
     surely_trained: int
-    largest_encoded_matrix: int  # among the dense ones
     vocabulary: int
     is_ours: bool
     has_fused_norms: bool
@@ -91,18 +91,16 @@ class ModelSizes(NamedTuple):
         architecture = architecture_of(model.config)
         whole = scale.weigh(model.parameters())
         frozen = scale.frozen_matrices(model.parameters())
-        encoded = [weight for weight in frozen if weight.ndim == 2 and _is_encoded(weight)]
         return cls(
             whole=whole,
             experts=scale.weigh(scale.of_experts),
             frozen=scale.weigh(frozen),
-            frozen_experts=scale.weigh(scale.stacks(frozen)),
+            frozen_experts=scale.weigh(scale.offloadable),
             blocks=tuple(map(scale.measure_block, blocks)),
             outside_blocks=whole.total - scale.weigh(blocks.parameters()).total,
             embedding=scale.weigh([] if embedding is output else [embedding]),
             output=scale.weigh([output]),
             surely_trained=scale.weigh([*blocks.parameters(), embedding, output]).trained,
-            largest_encoded_matrix=max((scale.weigh([each]).total for each in encoded), default=0),
             vocabulary=len(embedding),
             is_ours=architecture.is_ours,
             has_fused_norms=any(isinstance(module, FusedRMSNorm) for module in model.modules()),
@@ -122,6 +120,7 @@ class _Scale:
         self._shapes = weight_shapes(model)
         self._components = {named[name]: kind for name, kind in anatomy.components.items()}
         self.of_experts = {named[name] for name in anatomy.stacks}
+        self.offloadable = self.of_experts.intersection(named[name] for name in suppliable(model))
 
     def weigh(self, parameters: Iterable[Tensor]) -> Weights:
         counts = {parameter: math.prod(self._shapes[parameter]) for parameter in parameters}
@@ -136,14 +135,11 @@ class _Scale:
     def frozen_matrices(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         return [each for each in self._matrices(parameters) if not each.requires_grad]
 
-    def stacks(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        matrices = self._matrices(parameters)
-        return [each for each in matrices if each.ndim == 3 and each in self.of_experts]
-
     def measure_block(self, block: nn.Module) -> Block:
         parameters = list(block.parameters())
         of_experts = [parameter for parameter in parameters if parameter in self.of_experts]
         frozen = self.frozen_matrices(parameters)
+        stacks = [matrix for matrix in self._matrices(of_experts) if matrix.ndim == 3]
         dense = [parameter for parameter in parameters if parameter not in self.of_experts]
         matrices = [matrix for matrix in self._matrices(dense) if matrix.ndim == 2]
         # An adapter reads its matrix's input through A.
@@ -153,9 +149,9 @@ class _Scale:
             whole=self.weigh(parameters),
             frozen=self.weigh(frozen),
             experts=self.weigh(of_experts),
-            frozen_experts=self.weigh(self.stacks(frozen)),
+            frozen_experts=self.weigh(self.offloadable.intersection(frozen)),
             stacks=tuple(
-                Stack(self.weigh([stack]), _is_encoded(stack)) for stack in self.stacks(of_experts)
+                Stack(self.weigh([stack]), not stack.is_floating_point()) for stack in stacks
             ),
             factors=(
                 self.weigh(self._factors(of_experts, "A")).total,
@@ -185,7 +181,3 @@ class _Scale:
 
     def _is_norm(self, module: nn.Module) -> bool:
         return bool(self._within("norm", module.parameters(recurse=False)))
-
-
-def _is_encoded(weight: Tensor) -> bool:
-    return not weight.is_floating_point()
