@@ -1,19 +1,22 @@
 """Users' paths, writes that a crash cannot leave half done, and checksums."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from moe_train.errors import TrainingError, UserError
 
 _SEAL = "sha256"
+_FICLONE = 0x40049409  # from linux/fs.h
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -38,12 +41,36 @@ def check_empty(folder: Path) -> None:
         raise UserError(f"{folder} exists and is not an empty folder; choose another, or remove it")
 
 
-def link_or_copy(path: str | Path, to: str | Path) -> None:
-    """A copy, where the file system has no hard links, or the two are on different ones."""
+def link(path: Path, to: Path) -> bool:
+    """Make a hard link, and return whether the file system allows one between those two places."""
     try:
-        os.link(path, to)
+        to.hardlink_to(path.resolve())
     except OSError:
-        shutil.copyfile(path, to)
+        return False
+    return True
+
+
+def clone(file: BinaryIO, to: Path) -> bool:
+    """Make a copy that shares the file's blocks, and return whether the file system can."""
+    if sys.platform != "linux":
+        return False
+    with to.open("wb") as copy:
+        try:
+            fcntl.ioctl(copy, _FICLONE, file.fileno())
+        except OSError:
+            return False
+    return True
+
+
+def link_or_copy(path: str | Path, to: str | Path) -> bool:
+    """Link, clone or else copy a file, and return whether that took no room."""
+    if link(Path(path), Path(to)):
+        return True
+    with Path(path).open("rb") as file:
+        if clone(file, Path(to)):
+            return True
+    shutil.copyfile(path, to)
+    return False
 
 
 def remove_folder(path: Path) -> None:

@@ -22,6 +22,7 @@ from moe_train.errors import UserError
 
 # Without it, Linux refuses a copy-on-write mapping that is larger than the machine's memory.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+_MAP_FIXED = 0x10
 _MAP_FAILED = c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -51,16 +52,29 @@ class MappedFile:
     """A copy-on-write mapping of a whole file. It lasts as long as any view of it."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.path = Path(file.name).absolute()
-        self.stamp = Stamp.of(file.fileno())
-        protection = mmap.PROT_READ | mmap.PROT_WRITE
-        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-        self.address: int = _libc.mmap(None, self.stamp.size, protection, flags, file.fileno(), 0)
-        if self.address == _MAP_FAILED:
-            raise _last_error(self.path)
+        self._map(file, None)
         unmap = weakref.finalize(self, _libc.munmap, self.address, self.stamp.size)
         unmap.atexit = False  # another thread may still be reading
         _mappings[self.address] = self
+
+    def move_to(self, copy: BinaryIO) -> None:
+        """Put a copy of the file behind all views of it. What was written to them is lost."""
+        check_mapped_files([self])
+        stamp = Stamp.of(copy.fileno())
+        assert stamp.size == self.stamp.size
+        if stamp == self.stamp:  # it is a hard link
+            self.path = Path(copy.name).absolute()
+        else:
+            self._map(copy, self.address)
+
+    def _map(self, file: BinaryIO, at: int | None) -> None:
+        self.path = Path(file.name).absolute()
+        self.stamp = Stamp.of(file.fileno())
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE | (_MAP_FIXED if at else 0)
+        self.address: int = _libc.mmap(at, self.stamp.size, protection, flags, file.fileno(), 0)
+        if self.address == _MAP_FAILED:
+            raise _last_error(self.path)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

@@ -1,21 +1,19 @@
-"""Frozen weights take room once in a run: its checkpoints have hard links to the same files.
+"""The files of those frozen weights that `original/` does not have as the run holds them.
 
-So each checkpoint is whole, wherever it is copied or moved, and deleting one harms no other.
+They take room once in a run: its checkpoints have hard links to the same files. So each checkpoint
+is whole, wherever it is copied or moved, and deleting one harms no other.
 """
 
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from moe_train.checkpoint.manifest import (
-    DamagedCheckpoint,
-    FileEntry,
-    describe_file,
-    read_manifest,
-)
+from moe_train.checkpoint.manifest import DamagedCheckpoint, FileEntry, read_manifest
+from moe_train.checkpoint.shared_files import damage_of_shared, describe_shared
 from moe_train.checkpoint.slices import save_shards, split_for_files
 from moe_train.files import flush_to_disk
 from moe_train.records import Shard
@@ -23,15 +21,17 @@ from moe_train.records import Shard
 logger = logging.getLogger(__name__)
 
 FROZEN = "frozen-"
+_AT_ONCE = 2**26  # elements
 
 
 class FrozenFiles:
     """Saves one rank's frozen weights, and remembers them so that later saves need no copy."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, let_go: Callable[[Tensor], None] | None = None) -> None:
+        """`let_go` takes values that have been read out of memory again, if they are offloaded."""
         self._rank = rank
+        self._let_go = let_go
         self._names: dict[int, str] = {}  # of the files, by their places in the split
-        self._checked: dict[tuple[str, int, int], FileEntry] = {}  # by name, inode and time
         self._has_warned = False
 
     def forget_weights(self) -> None:
@@ -44,30 +44,29 @@ class FrozenFiles:
         """Put the files into a new checkpoint, and return each with what it holds."""
         files = []
         for place, piece in enumerate(split_for_files(shards)):
-            if place not in self._names:
-                self._names[place] = self._name_for(piece)
+            if place not in self._names:  # other ranks or another dtype would give another name
+                checksum = checksum_of(piece)
+                self._names[place] = f"{FROZEN}{self._rank:05d}-{checksum:08x}.safetensors"
             path = draft / self._names[place]
-            if not self._link_to_earlier(path):
+            entry = self._link_to_earlier(path)
+            if entry is None:
                 save_shards(path, piece)
                 flush_to_disk(path)
-            files.append((path, piece, self._describe(path)))
+                entry = describe_shared(path)
+            files.append((path, piece, entry))
+            if self._let_go:
+                for shard in piece.values():
+                    self._let_go(shard.values)
         return files
 
-    def _name_for(self, shards: Mapping[str, Shard]) -> str:
-        """Name a file by its contents, which other ranks or another dtype would change."""
-        checksum = 0
-        for key, (_, shape, start, values) in shards.items():
-            checksum = zlib.crc32(f"{key} {shape} {start} {values.dtype}".encode(), checksum)
-            checksum = zlib.crc32(values.cpu().view(torch.uint8).numpy().data, checksum)
-        return f"{FROZEN}{self._rank:05d}-{checksum:08x}.safetensors"
-
-    def _link_to_earlier(self, path: Path) -> bool:
-        """Link to the newest other checkpoint's file of that name, and say whether that worked."""
+    def _link_to_earlier(self, path: Path) -> FileEntry | None:
+        """Link to the newest other checkpoint's file of that name, if any, and give its entry."""
         earlier = max(path.parents[1].glob(f"step-*/{path.name}"), default=None)
         if earlier is None:
-            return False
+            return None
         try:
-            if self._describe(earlier) != read_manifest(earlier.parent).files.get(path.name):
+            entry = read_manifest(earlier.parent).files.get(path.name)
+            if entry is None or damage_of_shared(earlier, entry):
                 damage = f"{path.name} does not match its checksum"
                 raise DamagedCheckpoint.at(earlier.parent, damage)
             path.hardlink_to(earlier)
@@ -78,13 +77,15 @@ class FrozenFiles:
                     getattr(error, "strerror", None) or error,
                 )
             self._has_warned = True
-            return False
-        return True
+            return None
+        return entry
 
-    def _describe(self, path: Path) -> FileEntry:
-        """Return a file's entry. It is checksummed again only if it has been written to."""
-        status = path.stat()
-        stamp = path.name, status.st_ino, status.st_mtime_ns
-        if stamp not in self._checked:
-            self._checked[stamp] = describe_file(path)
-        return self._checked[stamp]
+
+def checksum_of(shards: Mapping[str, Shard]) -> int:
+    """Return a quick checksum of some shards' keys, places, dtypes and values."""
+    checksum = 0
+    for key, (_, shape, start, values) in shards.items():
+        checksum = zlib.crc32(f"{key} {shape} {start} {values.dtype}".encode(), checksum)
+        for piece in values.split(_AT_ONCE):
+            checksum = zlib.crc32(piece.cpu().view(torch.uint8).numpy().data, checksum)
+    return checksum

@@ -11,8 +11,9 @@ from pydantic import AfterValidator, BaseModel, NonNegativeInt, ValidationError,
 from moe_train.errors import UserError
 from moe_train.files import read_sealed_json, sealed_json, sha256
 from moe_train.models.initial_weights import plain_name
+from moe_train_kernels.formats import Encoding
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
 # A key of the state: names for the runs that the weights descend from, by forks, `run.init_from`
@@ -48,10 +49,7 @@ class TensorEntry(BaseModel):
     shape: tuple[NonNegativeInt, ...]
     slices: list[Slice]
     dtype: str | None = None  # as torch names it, if it was recorded
-
-    def torch_dtype(self) -> torch.dtype | None:
-        dtype = getattr(torch, self.dtype or "", None)
-        return dtype if isinstance(dtype, torch.dtype) else None
+    encoding: Encoding | None = None  # if it has the held rows of a quantised weight
 
     @model_validator(mode="after")
     def _check_cover(self) -> Self:
@@ -77,11 +75,22 @@ class Manifest(BaseModel):
     optimizer_numbers: dict[str, int | float] = {}  # the optimizer state's plain numbers
     state: dict[str, Any]  # of the trainer and its callbacks
     tensors: dict[str, TensorEntry]
+    # The frozen weights that are in `original/`, with the dtype in which the run holds each.
+    unchanged: dict[str, str] = {}
     files: dict[FileName, FileEntry]
 
     def save(self, folder: Path) -> None:
         text = sealed_json(json.loads(self.model_dump_json()))
         (folder / MANIFEST).write_text(text, encoding="utf-8")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def named_dtype(name: str | None) -> torch.dtype | None:
+    dtype = getattr(torch, name or "", None)
+    return dtype if isinstance(dtype, torch.dtype) else None
 
 
 def model_key(name: str) -> str:
@@ -102,7 +111,8 @@ def damage_of(path: Path, entry: FileEntry) -> str | None:
     """Say what is wrong with a file, if anything is."""
     if not path.is_file():
         return "is missing"
-    return None if describe_file(path) == entry else "does not match its checksum"
+    is_intact = path.stat().st_size == entry.size and sha256(path) == entry.sha256
+    return None if is_intact else "does not match its checksum"
 
 
 def read_manifest(folder: Path) -> Manifest:

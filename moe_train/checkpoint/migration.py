@@ -33,6 +33,7 @@ from moe_train.models.moe.experts import factor_names
 from moe_train.models.moe.routed_layer import block_number
 from moe_train.models.moe.selected import is_selected, selected_names
 from moe_train.models.transformer.routed_lm import RoutedConfig
+from moe_train_kernels.formats import INT8, NF4, Encoding
 
 # By callback, the keys that its state has gained, each with the value that changes nothing.
 _NEWER_CALLBACK_KEYS: dict[str, dict[str, Any]] = {
@@ -59,6 +60,18 @@ def open_manifest(folder: Path) -> Manifest:
         raise DamagedCheckpoint.at(folder, damage) from error
     manifest.format_version = FORMAT_VERSION
     return manifest
+
+
+def implied_encoding(shape: tuple[int, ...], dtype: torch.dtype) -> Encoding | None:
+    """Return the encoding of a QLoRA run's tensor, which before format 3 only its dtype told."""
+    if len(shape) < 2:
+        return None
+    if dtype == NF4.dtype:
+        block_bytes = Encoding(NF4, NF4.group).layout.size
+        return Encoding(NF4, shape[-1] // block_bytes * NF4.group)
+    if dtype == INT8.dtype:
+        return Encoding(INT8, shape[-1] - torch.float32.itemsize)
+    return None
 
 
 def _complete_backbone(backbone: dict[str, Any]) -> None:

@@ -1,19 +1,21 @@
-"""What a run keeps of its pretrained model's files, so that an export can have all that they had.
+"""What a run keeps of its pretrained model's files.
 
-It is written once. Each checkpoint has hard links to it, and so is whole wherever it is moved.
+That is all of them, if its checkpoints take frozen weights from there, and otherwise what an export
+needs. It is written once. Each checkpoint has hard links to it, and so is whole wherever it goes.
 """
 
+import logging
 import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
 from moe_train.checkpoint.manifest import FileEntry, FileName, describe_file
+from moe_train.checkpoint.shared_files import damage_of_shared
 from moe_train.config.run_folder import RunFolder
-from moe_train.errors import UserError
-from moe_train.files import link_or_copy, publish_folder, remove_folder, writing
+from moe_train.files import link_or_copy
+
+logger = logging.getLogger(__name__)
 
 ORIGINAL = "original"
 INDEX_FILE = "index.json"
@@ -29,6 +31,16 @@ class OriginalIndex(BaseModel):
     dtypes: dict[str, str]  # of every tensor in the model's files, as safetensors names them
     carried: list[str]  # those that the run's model has no place for, and that are here
     files: dict[FileName, FileEntry]
+    is_whole: bool = False  # the files are the model's own, as they are stored
+
+    def save(self, folder: Path) -> None:
+        """Write it without its defaults, so that a repair gives an earlier release's bytes."""
+        text = self.model_dump_json(exclude_defaults=True)
+        (folder / INDEX_FILE).write_text(text, encoding="utf-8")
+
+    @classmethod
+    def of(cls, folder: Path) -> "OriginalIndex":
+        return cls.model_validate_json((folder / INDEX_FILE).read_bytes())
 
 
 def is_original(folder: Path) -> bool:
@@ -37,7 +49,7 @@ def is_original(folder: Path) -> bool:
     It is known by its index or, if that is damaged, by its copies in the checkpoints.
     """
     try:
-        OriginalIndex.model_validate_json((folder / INDEX_FILE).read_bytes())
+        OriginalIndex.of(folder)
     except (OSError, ValidationError):
         copies = RunFolder(folder.parent).checkpoints.glob(f"step-*/{ORIGINAL}")
         return folder.is_dir() and any(_names_in(folder) <= _names_in(copy) for copy in copies)
@@ -48,35 +60,34 @@ def _names_in(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir()}
 
 
-class KeptOriginal(NamedTuple):
-    """A run's folder of that name, and its index as it was when the run started."""
-
-    folder: Path
-    index_entry: FileEntry  # the index has the other files' checksums
-
-    @classmethod
-    def of(cls, run: RunFolder) -> Self | None:
-        if not is_original(run.original):
-            return None
-        return cls(run.original, describe_file(run.original / INDEX_FILE))
-
-
-def replace_original(folder: Path, write: Callable[[Path], None]) -> None:
-    """Replace a run's folder of that name with the one that `write` makes, if it makes one."""
-    draft = folder.with_name(f".{folder.name}.partial")
-    with writing(folder):
-        remove_folder(draft)
-        if is_original(folder):
-            remove_folder(folder.rename(draft))
-        write(draft)
-        if draft.exists() and folder.exists():
-            remove_folder(draft)
-            raise UserError(
-                f"the run needs {folder} for itself; move it, or choose another run.dir"
-            )
-        if draft.exists():
-            publish_folder(draft, folder)
-
-
 def link_original(folder: Path, to: Path) -> None:
     shutil.copytree(folder, to, copy_function=link_or_copy)
+
+
+class KeptOriginal:
+    """A run's folder of that name, with the checksums that its files had when the run started."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self.index_entry = describe_file(run.original / INDEX_FILE)
+        self._files = OriginalIndex.of(run.original).files | {INDEX_FILE: self.index_entry}
+        self._warnings: set[str] = set()
+
+    def link_into(self, checkpoint: Path) -> None:
+        """Give a new checkpoint the files. An earlier one's stands in for any that is damaged."""
+        (checkpoint / ORIGINAL).mkdir()
+        earlier = (folder / ORIGINAL for folder in self._run.checkpoint_folders())
+        places = [self._run.original, *earlier]
+        for name, entry in self._files.items():
+            paths = [place / name for place in places]
+            path = next((path for path in paths if not damage_of_shared(path, entry)), None)
+            if path is None:
+                path = paths[0]
+                self._warn(f"{path} is damaged, and will have to be restored from the base model")
+            if path.is_file() and not link_or_copy(path, checkpoint / ORIGINAL / name):
+                self._warn(f"cannot link to {self._run.original}, so each checkpoint has a copy")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            logger.warning("%s", message)
+        self._warnings.add(message)

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from moe_train.checkpoint.manifest import (
     model_key,
     optimizer_key,
 )
-from moe_train.checkpoint.migration import open_manifest
+from moe_train.checkpoint.migration import implied_encoding, open_manifest
 from moe_train.checkpoint.slices import SliceReader
 from moe_train.config.schema import Config
 from moe_train.config.stored import stored_settings
@@ -22,6 +21,8 @@ from moe_train.config.validation import validate
 from moe_train.engines.engine import Engine
 from moe_train.errors import UserError
 from moe_train.records import LazyTensor, Shard
+from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Scattered
 
 
 class Checkpoint:
@@ -40,7 +41,7 @@ class Checkpoint:
         return {k: math.nan if v is None else v for k, v in self.manifest.state["metrics"].items()}
 
     def weight_names(self) -> list[str]:
-        """Return the names of the model's parameters and buffers."""
+        """Return the names of the model's parameters and buffers, but for the `unchanged`."""
         keys = self.manifest.tensors
         return [key.removeprefix("model/") for key in keys if key.startswith("model/")]
 
@@ -50,6 +51,12 @@ class Checkpoint:
     def weight_dtype(self, name: str) -> torch.dtype:
         key = model_key(name)
         return self._slices.dtype(key, self._entry(key))
+
+    def weight_encoding(self, name: str) -> Encoding | None:
+        entry = self._entry(model_key(name))
+        if entry.encoding or not self.manifest.config["model"].get("quantize"):
+            return entry.encoding
+        return implied_encoding(entry.shape, self.weight_dtype(name))
 
     def weight(self, name: str) -> Tensor | LazyTensor:
         """Return a parameter or buffer as it is stored. A matrix is read as its rows are needed."""
@@ -65,8 +72,22 @@ class Checkpoint:
             self._slices.fill(values.view(-1), start * math.prod(row_shape), key, entry)
             return values
 
-        mapper = partial(self._slices.map, key, entry) if len(entry.slices) == 1 else None
-        return LazyTensor(entry.shape, read, mapper)
+        return LazyTensor(entry.shape, read)
+
+    def mapped_weight(self, name: str) -> Tensor | Scattered | None:
+        """Return a matrix or a stack as views of the files, unless a slice ends amid a row."""
+        key = model_key(name)
+        parts = self._slices.map(key, self._entry(key))
+        if parts is None or len(parts) == 1:
+            return parts[0] if parts else None
+        encoding = self.weight_encoding(name)
+        piece_of = encoding.unpack if encoding else lambda rows: rows
+        is_flipped = bool(encoding and encoding.is_flipped)
+        if parts[0].ndim == 2:
+            return Scattered([tuple(map(piece_of, parts))], is_flipped, is_stack=False)
+        if parts[0].ndim == 3:
+            return Scattered([(piece_of(expert),) for part in parts for expert in part], is_flipped)
+        return None
 
     def close(self) -> None:
         """Let go of the files. A later read opens them again."""

@@ -1,5 +1,6 @@
 """Writes and reads tensors as slices: the part of each flattened tensor that one rank held."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -9,10 +10,17 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from moe_train.checkpoint.manifest import DamagedCheckpoint, Slice, TensorEntry
+from moe_train.checkpoint.manifest import (
+    DamagedCheckpoint,
+    Slice,
+    TensorEntry,
+    dtype_name,
+    named_dtype,
+)
 from moe_train.checkpoint.tensor_files import TensorFiles, UnreadableFile
 from moe_train.files import naming_file, usual_mode
 from moe_train.records import Shard
+from moe_train_kernels.formats import Encoding
 
 FILE_BYTES = 2**30
 
@@ -39,8 +47,7 @@ def slices_in(path: Path, shards: Mapping[str, Shard]) -> list[SavedSlice]:
     for key, shard in shards.items():
         if len(shard.values):
             place = Slice(file=path.name, offset=shard.start, length=len(shard.values))
-            dtype = str(shard.values.dtype).removeprefix("torch.")
-            saved.append(SavedSlice(key, shard.shape, dtype, place))
+            saved.append(SavedSlice(key, shard.shape, dtype_name(shard.values.dtype), place))
     return saved
 
 
@@ -50,7 +57,7 @@ def split_for_files(shards: Mapping[str, Shard]) -> list[dict[str, Shard]]:
     room = 0
     for key, shard in shards.items():
         offset = shard.start
-        for values in shard.values.split(FILE_BYTES // shard.values.itemsize):
+        for values in shard.values.split(_longest_slice(shard)):
             if not files or values.nbytes > room:
                 files.append({})
                 room = FILE_BYTES
@@ -60,13 +67,22 @@ def split_for_files(shards: Mapping[str, Shard]) -> list[dict[str, Shard]]:
     return [file for file in files if any(len(shard.values) for shard in file.values())]
 
 
-def tensor_entries(saved: Iterable[SavedSlice]) -> dict[str, TensorEntry]:
-    """Gather all ranks' slices into an entry for each tensor."""
+def _longest_slice(shard: Shard) -> int:
+    """Return how many elements a file takes. Those of a cut tensor are whole rows, to be mapped."""
+    most = FILE_BYTES // shard.values.itemsize
+    row = math.prod(shard.shape[1:])
+    return most - most % row if 0 < row <= most < len(shard.values) else most
+
+
+def tensor_entries(
+    saved: Iterable[SavedSlice], encodings: Mapping[str, Encoding] = {}
+) -> dict[str, TensorEntry]:
+    """Gather all ranks' slices into an entry for each tensor. `encodings` are by key."""
     places: dict[tuple[str, tuple[int, ...], str], list[Slice]] = defaultdict(list)
     for key, shape, dtype, place in sorted(saved, key=lambda each: each.place.offset):
         places[key, shape, dtype].append(place)
     return {
-        key: TensorEntry(shape=shape, slices=slices, dtype=dtype)
+        key: TensorEntry(shape=shape, slices=slices, dtype=dtype, encoding=encodings.get(key))
         for (key, shape, dtype), slices in places.items()
     }
 
@@ -93,7 +109,7 @@ class SliceReader:
 
     def dtype(self, key: str, entry: TensorEntry) -> torch.dtype:
         """Return the dtype that a tensor is stored in. Not every manifest has recorded it."""
-        if dtype := entry.torch_dtype():
+        if dtype := named_dtype(entry.dtype):
             return dtype
         if entry.slices:
             return self._read(entry.slices[0].file, key, 0, 1).dtype
@@ -112,10 +128,15 @@ class SliceReader:
         flat = parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
         return flat.view(entry.shape)
 
-    def map(self, key: str, entry: TensorEntry) -> Tensor:
-        """Return a tensor of one slice as a view of its file, which has been checked."""
-        [place] = entry.slices
-        return self._files.map(self._folder / place.file, key).view(entry.shape)
+    def map(self, key: str, entry: TensorEntry) -> list[Tensor] | None:
+        """Return a view of each slice, as a run of the first dimension, or None if one is not."""
+        row_shape = entry.shape[1:]
+        if not (row_shape and entry.slices):
+            return None
+        if any(place.length % math.prod(row_shape) for place in entry.slices):
+            return None
+        views = [self._files.map(self._folder / place.file, key) for place in entry.slices]
+        return [view.view(-1, *row_shape) for view in views]
 
     def fill(self, values: Tensor, start: int, key: str, entry: TensorEntry) -> None:
         """Copy a flattened tensor's elements from `start` on into `values`, and read no others."""

@@ -43,26 +43,35 @@ class UnreadableFile(UserError):
     """A safetensors file that is damaged, or is no longer the one whose header was read."""
 
 
-class _File:
+class TensorFile:
     """A file as it was when its header was read. It is open only while it is being read."""
 
     def __init__(self, path: Path, stamp: Stamp) -> None:
         self.path = path
-        self._stamp = stamp
+        self.stamp = stamp
         self._mapping: weakref.ref[MappedFile] | None = None
+
+    def open(self) -> BinaryIO:
+        """Open it, whatever it has become."""
+        with self._reading():
+            return self.path.open("rb")
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
+        with self.open() as file, self._reading():
+            self._check(file)
+            yield file
+            self._check(file)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            with self.path.open("rb") as file:
-                self._check(file)
-                yield file
-                self._check(file)
+            yield
         except OSError as error:
             raise UnreadableFile(f"cannot read {self.path} any more: {error.strerror}") from error
 
     def _check(self, file: BinaryIO) -> None:
-        if Stamp.of(file.fileno()) != self._stamp:
+        if Stamp.of(file.fileno()) != self.stamp:
             raise UnreadableFile(f"{self.path} has changed since it was opened; start again")
 
     def mapping(self) -> MappedFile:
@@ -73,15 +82,23 @@ class _File:
             self._mapping = weakref.ref(mapping)
         return mapping
 
+    def move_to(self, copy: Path) -> None:
+        """Read and map a copy of the file from now on. Existing views move with it."""
+        self.path = copy
+        with self.open() as file, self._reading():
+            self.stamp = Stamp.of(file.fileno())
+            if mapping := self._mapping() if self._mapping else None:
+                mapping.move_to(file)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it without its mapping, since another process must make its own."""
-        return type(self), (self.path, self._stamp)
+        return type(self), (self.path, self.stamp)
 
 
 class StoredTensor(NamedTuple):
     """Where a tensor lies in a file."""
 
-    file: _File
+    file: TensorFile
     key: str
     shape: list[int]
     dtype: str  # as safetensors names it
@@ -134,7 +151,7 @@ class StoredTensor(NamedTuple):
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """Return a file's tensors by their keys, after making sure that it has all their bytes."""
     try:
-        file = _File(path, Stamp.of(path))
+        file = TensorFile(path, Stamp.of(path))
         with safe_open(path, "np"), file.opened() as stream:  # the library checks the header
             length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
             entries = json.loads(stream.read(length))

@@ -1,7 +1,7 @@
 """Saves a checkpoint. Each rank writes what it owns, and nothing is gathered."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -18,10 +18,11 @@ from moe_train.checkpoint.manifest import (
     FileEntry,
     Manifest,
     describe_file,
+    dtype_name,
     model_key,
     optimizer_key,
 )
-from moe_train.checkpoint.original import INDEX, ORIGINAL, KeptOriginal, link_original
+from moe_train.checkpoint.original import INDEX, KeptOriginal
 from moe_train.checkpoint.slices import (
     SavedSlice,
     save_shards,
@@ -36,7 +37,8 @@ from moe_train.errors import TrainingError
 from moe_train.files import flush_to_disk, naming_file, publish_folder, remove_folder
 from moe_train.models.architectures import frozen_source
 from moe_train.models.builder import settings_of
-from moe_train.models.initial_weights import saved_buffers
+from moe_train.models.held_weights import encodings
+from moe_train.models.initial_weights import plain_name, saved_buffers
 from moe_train.records import Shard
 
 _LEAST_FOR_BACKGROUND = 100_000_000  # bytes. Less is written in a moment
@@ -75,15 +77,16 @@ class Save:
         config: Config,
         tokenizer: PreTrainedTokenizerBase,
         state: dict[str, Any],
-        original: KeptOriginal | None = None,
+        unchanged: Container[str] = (),
         frozen_files: FrozenFiles | None = None,
     ) -> None:
+        """`unchanged` are the frozen weights that are in the run's `original` folder."""
         self.folder = folder
         self._draft = folder.with_name(f".{folder.name}.partial")
         self._ranks = engine.ranks
         self._tokenizer = tokenizer
-        self._original = original
-        self._state = _RankState.of(engine)
+        self._state = _RankState.of(engine, unchanged)
+        self._encodings = {model_key(name): own for name, own in encodings(engine.model).items()}
         self._frozen_files = frozen_files or FrozenFiles(engine.ranks.rank)
         self._manifest = partial(
             Manifest,
@@ -92,16 +95,22 @@ class Save:
             backbone=settings_of(engine.model.config),
             generation=engine.model.generation_config.to_diff_dict(),
             state=state,
+            unchanged={
+                plain_name(name): dtype_name(weight.dtype)
+                for name, weight in engine.model.named_parameters()
+                if plain_name(name) in unchanged
+            },
         )
         self._writing: Future[_Written] | None = None
         self._ranks.on_first(saving(folder)(self._make_draft))
 
-    def suits_background(self) -> bool:
-        """Return whether the state is large enough to be worth a copy, and all ranks have room."""
-        size = self._state.changing_bytes
-        is_tight = _HEADROOM * size > room_for_a_copy()
-        is_any_large = self._ranks.max(size >= _LEAST_FOR_BACKGROUND)
-        return bool(is_any_large and not self._ranks.max(is_tight))
+    def is_large(self) -> bool:
+        """Return whether any rank has so much to write that training should not wait for it."""
+        return bool(self._ranks.max(self._state.changing_bytes >= _LEAST_FOR_BACKGROUND))
+
+    def has_room_for_a_copy(self) -> bool:
+        """Return whether all ranks have the memory that `start` takes."""
+        return not self._ranks.max(_HEADROOM * self._state.changing_bytes > room_for_a_copy())
 
     def start(self) -> None:
         """Write from a copy, so that training may go on until `finish`."""
@@ -113,12 +122,12 @@ class Save:
     def is_writing(self) -> bool:
         return bool(self._writing and not self._writing.done())
 
-    def finish(self) -> None:
+    def finish(self, original: KeptOriginal | None = None) -> None:
         """Write the files, or wait for `start` to have written them, and publish the folder."""
         write = self._writing.result if self._writing else partial(self._write, self._state)
         try:
             written = self._ranks.on_each(saving(self.folder)(write))
-            self._ranks.on_first(saving(self.folder)(partial(self._publish, written)))
+            self._ranks.on_first(saving(self.folder)(partial(self._publish, written, original)))
         finally:
             if self._ranks.is_first:
                 shutil.rmtree(self._draft, ignore_errors=True)  # a full disk needs the room back
@@ -142,21 +151,21 @@ class Save:
             remove_folder(leftover)
         self._draft.mkdir(parents=True)
 
-    def _publish(self, written: list[_Written]) -> None:
+    def _publish(self, written: list[_Written], original: KeptOriginal | None) -> None:
         draft = self._draft
         with naming_file(draft / TOKENIZER):
             self._tokenizer.save_pretrained(draft / TOKENIZER)
         files = {name: entry for part in written for name, entry in part.files.items()}
         for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
             files[path.relative_to(draft).as_posix()] = describe_file(path)
-        if self._original:
-            files[INDEX] = self._original.index_entry
-            if self._original.folder.exists():  # or opening the checkpoint will repair it
-                link_original(self._original.folder, draft / ORIGINAL)
+        if original:
+            files[INDEX] = original.index_entry
+            original.link_into(draft)
+        slices = (stored for part in written for stored in part.slices)
         manifest = self._manifest(
             optimizer_counters={k: v for part in written for k, v in part.counters.items()},
             optimizer_numbers={k: v for part in written for k, v in part.numbers.items()},
-            tensors=tensor_entries(stored for part in written for stored in part.slices),
+            tensors=tensor_entries(slices, self._encodings),
             files=files,
         )
         with naming_file(draft / MANIFEST):
@@ -173,8 +182,9 @@ class _RankState(NamedTuple):
     numbers: dict[str, float]
 
     @classmethod
-    def of(cls, engine: Engine) -> "_RankState":
-        weights = [shard for shard in engine.weights() if engine.owns(shard.name)]
+    def of(cls, engine: Engine, unchanged: Container[str]) -> "_RankState":
+        owned = [shard for shard in engine.weights() if engine.owns(shard.name)]
+        weights = [shard for shard in owned if plain_name(shard.name) not in unchanged]
         if engine.ranks.is_first:
             weights += saved_buffers(engine.model)
         trained = {model_key(s.name): s for s in weights if s.name not in engine.frozen}

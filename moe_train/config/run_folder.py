@@ -34,6 +34,11 @@ class RunFolder(NamedTuple):
         return self.path / "original"
 
     @property
+    def original_draft(self) -> Path:
+        """That folder while it is being written."""
+        return self.path / ".original.partial"
+
+    @property
     def parent(self) -> Path:
         """The file that says what the run was forked from, if it is a fork."""
         return self.path / "fork.json"

@@ -32,7 +32,6 @@ from moe_train.models.finetune.lora_targets import adaptable_weights
 from moe_train.models.finetune.token_rows import row_names, token_matrices
 from moe_train.records import LazyTensor
 from moe_train_kernels.formats import Encoding
-from moe_train_kernels.matrices import Scattered
 
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -144,16 +143,12 @@ class PeftSource(SourceView):
             return torch.tensor(self._tokens)
         if name in self._row_matrices:
             return self._added_rows(self._row_matrices[name])
-        return self.base.stored(name) if self._is_untouched(name) else self._weight(name)
+        return self.base.stored(name) if self.leaves_alone(name) else self._weight(name)
 
     def encoding(self, name: str) -> Encoding | None:
-        return self.base.encoding(name) if self._is_untouched(name) else None
+        return self.base.encoding(name) if self.leaves_alone(name) else None
 
-    def mapped(self, name: str) -> Tensor | Scattered | None:
-        return self.base.mapped(name) if self._is_untouched(name) else None
-
-    def _is_untouched(self, name: str) -> bool:
-        """Return whether a tensor is the base model's own."""
+    def leaves_alone(self, name: str) -> bool:
         return name not in self.added and name not in self.replaced
 
     def _weight(self, name: str) -> Tensor | LazyTensor:

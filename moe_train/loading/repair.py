@@ -12,8 +12,9 @@ from safetensors import SafetensorError
 
 from moe_train.checkpoint.frozen_files import FROZEN
 from moe_train.checkpoint.manifest import DamagedCheckpoint, FileEntry, damage_of
-from moe_train.checkpoint.original import ORIGINAL
+from moe_train.checkpoint.original import INDEX, ORIGINAL, OriginalIndex
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.shared_files import damage_of_shared
 from moe_train.errors import UserError, first_line
 from moe_train.files import flush_to_disk, link_or_copy, naming_file
 
@@ -30,14 +31,26 @@ def check_and_repair(
         check_file(checkpoint, name, files[name])
 
 
+def check_original_weights(checkpoint: Checkpoint, part: int, of: int) -> None:
+    """Check one part of `original/`, if it has weights of the model. Its index must be intact.
+
+    A single process can leave that to the first use of those weights.
+    """
+    if checkpoint.manifest.unchanged and INDEX in checkpoint.manifest.files:
+        files = OriginalIndex.of(checkpoint.folder / ORIGINAL).files
+        for name in list(files)[part::of]:
+            check_file(checkpoint, f"{ORIGINAL}/{name}", files[name])
+
+
 def check_file(checkpoint: Checkpoint, name: str, entry: FileEntry) -> None:
     """Refuse a damaged file, unless it is a shared one that can be repaired."""
     folder = checkpoint.folder
     path = folder / name
-    damage = damage_of(path, entry)
+    is_shared = name.startswith((FROZEN, f"{ORIGINAL}/"))
+    damage = damage_of_shared(path, entry) if is_shared else damage_of(path, entry)
     if damage is None:
         return
-    if not name.startswith((FROZEN, f"{ORIGINAL}/")):
+    if not is_shared:
         raise DamagedCheckpoint.at(folder, f"{name} {damage}")
     try:
         if not path.parent.resolve().is_relative_to(folder.resolve()):
@@ -58,12 +71,13 @@ def _intact_copy(checkpoint: Checkpoint, name: str, entry: FileEntry, scratch: P
     """Take the file from another checkpoint if one has it whole, or else make it as the run did."""
     from moe_train.loading.first_files import remade_files  # which opens checkpoints itself
 
-    for other in checkpoint.folder.absolute().parent.glob("step-*"):
-        if not damage_of(other / name, entry):
+    checkpoints = checkpoint.folder.absolute().parent
+    for other in [*checkpoints.glob("step-*"), checkpoints.parent]:  # the run has `original/` too
+        if not damage_of_shared(other / name, entry):
             link_or_copy(other / name, scratch / "copy")
             return scratch / "copy"
     for path in remade_files(checkpoint, name, scratch):
-        if not damage_of(path, entry):
+        if not damage_of_shared(path, entry):
             return path
     config = checkpoint.config()
     start = config.run.init_from or config.model.pretrained or "the run's seed"

@@ -1,5 +1,6 @@
 """A run's checkpoint as a `ModelSource`."""
 
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_train.checkpoint.manifest import TOKENIZER, Manifest
+from moe_train.checkpoint.manifest import (
+    TOKENIZER,
+    DamagedCheckpoint,
+    FileEntry,
+    Manifest,
+    named_dtype,
+)
 from moe_train.checkpoint.original import INDEX, ORIGINAL, link_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.config.fields import Precision
@@ -16,9 +23,11 @@ from moe_train.data.cache import digest
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.errors import UserError, first_line
 from moe_train.loading.files.model_files import ModelFiles
+from moe_train.loading.kept_model import KeptModel
 from moe_train.loading.original import Original
 from moe_train.loading.repair import check_file
 from moe_train.loading.source import ModelSource
+from moe_train.loading.tensor_rows import in_dtype
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.architectures import frozen_source
 from moe_train.models.builder import backbone_from, config_from, own_tensors
@@ -29,6 +38,7 @@ from moe_train.records import LazyTensor
 from moe_train.trust import HOW_TO_TRUST, trusts_code
 from moe_train_kernels.encoder import NAMED_FORMATS, quantize
 from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Scattered
 
 
 class RunSource(ModelSource):
@@ -43,9 +53,10 @@ class RunSource(ModelSource):
         self.settings = checkpoint.config()
         self.lora = self.settings.train.lora
         self.is_taken_for_dense = bool(self.lora.rank) and not self.settings.model.moe.experts
-        self._names = set(checkpoint.weight_names())
+        self._unchanged = checkpoint.manifest.unchanged
+        self.names = {*checkpoint.weight_names(), *self._unchanged}  # of its tensors
         self.added = frozenset(
-            name for name in self._names if is_adapter_tensor(name) or is_selected(name)
+            name for name in self.names if is_adapter_tensor(name) or is_selected(name)
         )
         self._left_out = frozen_source(checkpoint.manifest.backbone)
 
@@ -56,7 +67,7 @@ class RunSource(ModelSource):
         if settings.get("model_type") == RoutedConfig.model_type:  # the run's own weights count
             balance = manifest.config["balance"]
             settings = settings | {"balance": balance, "router_aux_loss_coef": None}
-        if manifest.config["model"].get("trust_remote_code") and settings.get("auto_map"):
+        if self._has_own_code:
             return self._config_from_its_code(settings)
         try:
             config = backbone_from(settings)
@@ -66,6 +77,12 @@ class RunSource(ModelSource):
             model_type = settings.get("model_type")
             raise UserError(f"transformers has no model of type {model_type}; upgrade it")
         return config
+
+    @property
+    def _has_own_code(self) -> bool:
+        manifest = self.checkpoint.manifest
+        was_trusted = manifest.config["model"].get("trust_remote_code")
+        return bool(was_trusted and manifest.backbone.get("auto_map"))
 
     def _config_from_its_code(self, settings: dict[str, Any]) -> PreTrainedConfig:
         """Return the config of a model that came with code. The run's own trust counts for none."""
@@ -90,32 +107,56 @@ class RunSource(ModelSource):
     def tensor(self, name: str) -> Tensor | LazyTensor:
         if self._is_left_out(name):
             return self._frozen_model.tensor(name)
-        return self.checkpoint.weight(name)
-
-    def stored_dtype(self, name: str) -> torch.dtype:
-        if self._is_left_out(name):
-            return super().stored_dtype(name)
-        return torch.float32 if self.encoding(name) else self.checkpoint.weight_dtype(name)
+        if not self.is_unchanged(name):
+            return self.checkpoint.weight(name)
+        stored = self._base.tensor(name)
+        return stored if self.encoding(name) else in_dtype(stored, self.stored_dtype(name))
 
     def encoding(self, name: str) -> Encoding | None:
         if self._is_left_out(name):
             return self._frozen_model.encoding(name)
-        return self._encodings.get(name)
+        if self.is_unchanged(name):
+            return self._base.encoding(name)
+        return self.checkpoint.weight_encoding(name) if name in self.names else None
 
-    @cached_property
-    def _encodings(self) -> dict[str, Encoding]:
-        if not self.settings.model.quantize:
-            return {}
-        format = NAMED_FORMATS[self.settings.model.quantize]
-        return {
-            name: Encoding(format, weight.shape[-1])
-            for name, weight in self.outline.named_parameters()
-            if name in self._names and self.checkpoint.weight_dtype(name) == format.dtype
-        }
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        if not self.is_unchanged(name):
+            return self.checkpoint.mapped_weight(name) if name in self.names else None
+        view = self._base.mapped(name)
+        piece = view.pieces[0][0] if isinstance(view, Scattered) else view
+        is_cast = isinstance(piece, Tensor) and piece.dtype != self.stored_dtype(name)
+        return None if is_cast else view
+
+    def stored_dtype(self, name: str) -> torch.dtype:
+        if self._is_left_out(name):
+            return super().stored_dtype(name)
+        if self.encoding(name):
+            return torch.float32
+        if self.is_unchanged(name):
+            return named_dtype(self._unchanged[name]) or torch.float32
+        return self.checkpoint.weight_dtype(name)
+
+    def is_unchanged(self, name: str) -> bool:
+        """Return whether a weight is read from the run's copy of its pretrained model's files."""
+        return name in self._unchanged
+
+    def origin_of(self, name: str) -> TransformersSource | None:
+        return self._base if self.is_unchanged(name) else None
+
+    def has_files_of(self, pretrained: TransformersSource) -> bool:
+        """Return whether the run has that very model's files. It seldom needs to read them."""
+        return self.original is not None and self.original.has_files_of(pretrained)
+
+    @property
+    def _base(self) -> TransformersSource:
+        if not (self.original and self.original.model):
+            damage = f"it takes weights from {ORIGINAL}/, which is not a whole model"
+            raise DamagedCheckpoint.at(self.checkpoint.folder, damage)
+        return self.original.model
 
     def _is_left_out(self, name: str) -> bool:
         """Return whether a weight is of a frozen model that the checkpoint only names."""
-        return self._left_out is not None and name not in self._names
+        return self._left_out is not None and name not in self.names
 
     @cached_property
     def _frozen_model(self) -> TransformersSource:
@@ -144,31 +185,46 @@ class RunSource(ModelSource):
         for name, needed in own_tensors(self.outline).items():
             if self._is_left_out(name):
                 continue
-            shape = self.checkpoint.weight_shape(name)
-            encoding = self.encoding(name)
-            if shape != (encoding.held_shape(needed.shape) if encoding else needed.shape):
+            shape = self._shape_of(name)
+            if shape != needed.shape:
                 raise UserError(
                     f"the model needs {name} as {list(needed.shape)}, but {self.name} has shape "
                     f"{list(shape)}"
                 )
+
+    def _shape_of(self, name: str) -> tuple[int, ...]:
+        """Return the shape of the weight that a tensor stands for."""
+        if self.is_unchanged(name):
+            self._base.check()
+            return self._base.conversions.shape_of(name)
+        shape = self.checkpoint.weight_shape(name)
+        encoding = self.encoding(name)
+        is_held = encoding and len(shape) > 1 and shape[-1] == encoding.layout.size
+        return encoding.full_shape(shape) if encoding and is_held else shape
 
     @cached_property
     def original(self) -> Original | None:
         """What the run has kept of its pretrained model's files, if it keeps that one's class."""
         if INDEX not in self.checkpoint.manifest.files:
             return None
-        return Original(self.checkpoint.folder / ORIGINAL, partial(check_file, self.checkpoint))
+        folder = self.checkpoint.folder / ORIGINAL
+        return Original(folder, partial(check_file, self.checkpoint), self._open_original)
+
+    def _open_original(self, folder: Path, entries: Mapping[str, FileEntry]) -> KeptModel:
+        return KeptModel(folder, entries, self.config, self._has_own_code)
 
     def keep_original(self, folder: Path) -> None:
-        if self.original:
+        if self.original and self.original.model:
+            self.original.model.keep_original(folder)
+        elif self.original:
             link_original(self.original.folder, folder)
 
     def rounded(self, name: str, weight: Tensor) -> Tensor:
         """Return, in fp32, what the run's quantising would have made of a weight's values."""
         encoding = self.encoding(name)
-        return (
-            quantize(weight, encoding.format).decode(torch.float32) if encoding else weight.float()
-        )
+        if encoding and encoding.format in NAMED_FORMATS.values():
+            return quantize(weight, encoding.format).decode(torch.float32)
+        return weight.float()
 
 
 def checkpoint_identity(manifest: Manifest) -> str:

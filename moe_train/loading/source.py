@@ -68,6 +68,10 @@ class ModelSource(ABC):
         """
         return None
 
+    def origin_of(self, name: str) -> "TransformersSource | None":
+        """Return the pretrained model whose own files give this very tensor, if any does."""
+        return None
+
     @property
     def is_quantized(self) -> bool:
         """Whether any of its weights has an encoding."""
@@ -156,10 +160,7 @@ class ModelSource(ABC):
 
 
 class SourceView(ModelSource):
-    """Another source as it is. A subclass changes some of it, and still copies no weight.
-
-    Nothing is `mapped` unless the subclass passes that on, for the tensors that it leaves alone.
-    """
+    """Another source as it is. A subclass changes some of it, and still copies no weight."""
 
     def __init__(self, base: ModelSource) -> None:
         self.base = base
@@ -185,6 +186,16 @@ class SourceView(ModelSource):
 
     def encoding(self, name: str) -> Encoding | None:
         return self.base.encoding(name)
+
+    def leaves_alone(self, name: str) -> bool:
+        """Return whether a tensor is the base's own, which may then be taken from its files."""
+        return False
+
+    def mapped(self, name: str) -> Tensor | Scattered | None:
+        return self.base.mapped(name) if self.leaves_alone(name) else None
+
+    def origin_of(self, name: str) -> "TransformersSource | None":
+        return self.base.origin_of(name) if self.leaves_alone(name) else None
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return self.base.stored_dtype(name)

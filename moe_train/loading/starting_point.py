@@ -41,7 +41,6 @@ from moe_train.models.rope import longest_sequence
 from moe_train.objectives.comparing import Comparing
 from moe_train.records import LazyTensor
 from moe_train_kernels.encoder import NAMED_FORMATS
-from moe_train_kernels.matrices import Scattered
 
 logger = logging.getLogger(__name__)
 
@@ -249,16 +248,17 @@ class FirstValues(SourceView):
             return self._selected_rows(name)
         if is_adapter_tensor(name) or is_selected(name):
             return self.base.tensor(name) if name in self.added else None
-        if ".routing.state." in name and self.checkpoint is None:  # only a run has controllers
-            return None
-        if name.startswith(_OF_AN_OBJECTIVE) and self._has_new_objective:
-            return None
-        return self.base.tensor(name)
+        return None if self._is_new(name) else self.base.tensor(name)
 
-    def mapped(self, name: str) -> Tensor | Scattered | None:
-        is_of_the_plain_model = not (is_adapter_tensor(name) or is_selected(name))
-        is_given = is_of_the_plain_model and self.tensor(name) is not None
-        return self.base.mapped(name) if is_given else None
+    def leaves_alone(self, name: str) -> bool:
+        is_added = is_adapter_tensor(name) or is_selected(name) or is_rows(name)
+        return not (is_added or name in self._tokens or self._is_new(name))
+
+    def _is_new(self, name: str) -> bool:
+        """Return whether a tensor of the plain model is left to the seed."""
+        if ".routing.state." in name:
+            return self.checkpoint is None  # only a run has controllers
+        return name.startswith(_OF_AN_OBJECTIVE) and self._has_new_objective
 
     def _selected_rows(self, name: str) -> Tensor | None:
         """Return selected experts' rows of their stack, unless that follows from the seed."""

@@ -66,6 +66,12 @@ def decoded_lazily(held: Tensor | LazyTensor, encoding: Encoding) -> LazyTensor:
     return LazyTensor(shape, read)
 
 
+def in_dtype(tensor: Tensor | LazyTensor, dtype: torch.dtype) -> Tensor | LazyTensor:
+    if isinstance(tensor, Tensor):
+        return tensor.to(dtype)
+    return LazyTensor(tensor.shape, lambda rows: tensor.read(rows).to(dtype))
+
+
 def are_equal(first: Tensor | LazyTensor, second: Tensor | LazyTensor) -> bool:
     """Return whether two tensors have the same shape and values, whatever their dtypes."""
     if tuple(first.shape) != tuple(second.shape):

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,11 +23,13 @@ from transformers import (
 )
 from transformers.core_model_loading import revert_weight_conversion
 
+from moe_train.checkpoint.shared_files import blob_checksum
 from moe_train.config.fields import Precision
 from moe_train.config.tree import without
+from moe_train.data.cache import content_hash
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError, first_line
-from moe_train.files import anchored, sha256
+from moe_train.files import anchored
 from moe_train.loading.files.arrangement import Arrangement, arrangement_of
 from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.files.lazy_tensors import lazy_tensor
@@ -50,6 +53,7 @@ logger = logging.getLogger(__name__)
 
 # Types that transformers lacks, though their `architectures` name one of its classes.
 _SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
+_HASHING_THREADS = 8
 _PLAIN_FLOATS = ("F16", "BF16", "F32", "F64")
 
 
@@ -238,10 +242,21 @@ class TransformersSource(ModelSource):
         return self.model_files.generation()
 
     def identity(self) -> str:
-        digest = hashlib.sha256()
-        for path in sorted({header.path for header in self.weights.stored.values()}):
-            digest.update(sha256(path).encode())
-        return digest.hexdigest()
+        paths = sorted({header.path for header in self.weights.stored.values()})
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            checksums = pool.map(self.checksum, paths)
+        return hashlib.sha256("".join(checksums).encode()).hexdigest()
+
+    def checksum(self, path: Path) -> str:
+        """Return the sha256 of one of its files, which is read only if that is not known yet."""
+        return self.fixed_checksum(path) or content_hash(path)
+
+    def fixed_checksum(self, path: Path) -> str | None:
+        """Return the sha256 of one of its files, without reading it, if nothing overwrites it."""
+        return blob_checksum(path)
+
+    def origin_of(self, name: str) -> "TransformersSource | None":
+        return self if self.conversions.keys_of(name) else None
 
     def frozen(self) -> Frozen:
         """Return a record by which this very model can be found again and recognised."""
@@ -251,7 +266,7 @@ class TransformersSource(ModelSource):
         return self._config_json
 
     def keep_original(self, folder: Path) -> None:
-        write_original(folder, self.model_files, self.weights, self.conversions.unused)
+        write_original(folder, self)
 
     def check(self) -> None:
         if self._is_checked:

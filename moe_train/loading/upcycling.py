@@ -21,7 +21,6 @@ from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import LazyTensor
 from moe_train.seeds import derive_seed
 from moe_train_kernels.formats import Encoding
-from moe_train_kernels.matrices import Scattered
 
 logger = logging.getLogger(__name__)
 
@@ -77,8 +76,11 @@ class Upcycled(SourceView):
     def encoding(self, name: str) -> Encoding | None:
         return None if self._routed_mlp_of(name) else self.base.encoding(name)
 
-    def mapped(self, name: str) -> Tensor | Scattered | None:
-        return None if self._routed_mlp_of(name) else self.base.mapped(name)
+    def leaves_alone(self, name: str) -> bool:
+        return not self._routed_mlp_of(name)
+
+    def origin_of(self, name: str) -> None:
+        """Name none, since the dense model's files are not those of this one."""
 
     def _routed_mlp_of(self, name: str) -> str | None:
         """Return the path of the routed layer that a tensor is in, if it is in one."""

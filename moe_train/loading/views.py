@@ -30,7 +30,6 @@ from moe_train.models.moe.selected import selected_names
 from moe_train.records import DTYPES, LazyTensor
 from moe_train_kernels.encoder import quantize
 from moe_train_kernels.formats import Encoding
-from moe_train_kernels.matrices import Scattered
 
 
 class Merged(SourceView):
@@ -71,8 +70,8 @@ class Merged(SourceView):
     def encoding(self, name: str) -> Encoding | None:
         return None if self._is_changed(name) else self.base.encoding(name)
 
-    def mapped(self, name: str) -> Tensor | Scattered | None:
-        return None if self._is_changed(name) else self.base.mapped(name)
+    def leaves_alone(self, name: str) -> bool:
+        return not self._is_changed(name)
 
     def stored_dtype(self, name: str) -> torch.dtype:
         return torch.float32 if self._is_changed(name) else self.base.stored_dtype(name)
@@ -125,12 +124,12 @@ class AsHeld(SourceView):
     def encoding(self, name: str) -> Encoding | None:
         return self._encodings.get(name)
 
-    def mapped(self, name: str) -> Tensor | Scattered | None:
-        return self.base.mapped(name) if self._is_as_stored(name) else None
+    def leaves_alone(self, name: str) -> bool:
+        return self.encoding(name) == self.base.encoding(name)
 
     def tensor(self, name: str) -> Tensor | LazyTensor | None:
         stored = self.base.tensor(name)
-        if stored is None or self._is_as_stored(name):
+        if stored is None or self.leaves_alone(name):
             return stored
         weight = self.base.decoded(name)
         encoding = self.encoding(name)
@@ -141,9 +140,6 @@ class AsHeld(SourceView):
             return quantize(read_rows(weight, rows).to(self._device), encoding.format).rows
 
         return LazyTensor(encoding.held_shape(weight.shape), read)
-
-    def _is_as_stored(self, name: str) -> bool:
-        return self.encoding(name) == self.base.encoding(name)
 
 
 class Reconfigured(SourceView):
@@ -178,8 +174,8 @@ class Reconfigured(SourceView):
         encoding = self.base.encoding(name)
         return encoding if encoding and name not in self._lengths else None
 
-    def mapped(self, name: str) -> Tensor | Scattered | None:
-        return None if name in self._lengths else self.base.mapped(name)
+    def leaves_alone(self, name: str) -> bool:
+        return name not in self._lengths
 
     def stored_dtype(self, name: str) -> torch.dtype:
         is_decoded = self.base.encoding(name) and name in self._lengths
@@ -238,8 +234,8 @@ class AllModalities(SourceView):
     def encoding(self, name: str) -> Encoding | None:
         return None if name in self._other_names else self.base.encoding(name)
 
-    def mapped(self, name: str) -> Tensor | Scattered | None:
-        return None if name in self._other_names else self.base.mapped(name)
+    def leaves_alone(self, name: str) -> bool:
+        return name not in self._other_names
 
     def stored_dtype(self, name: str) -> torch.dtype:
         is_other = name in self._other_names

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_train.arguments import PathName, type_checked
 from moe_train.checkpoint.manifest import LINEAGE, TOKENIZER, describe_file, model_key
-from moe_train.checkpoint.original import ORIGINAL
+from moe_train.checkpoint.original import INDEX, ORIGINAL
 from moe_train.checkpoint.slices import SavedSlice, save_shards, tensor_entries
 from moe_train.config.model import OF_THE_RUN
 from moe_train.config.training import ALL_EXPERTS, WITHOUT_LORA
@@ -46,11 +46,7 @@ def average(*checkpoints: PathName, out: PathName) -> Path:
     lineage = _common_lineage(sources)
 
     manifest = latest.checkpoint.manifest
-    files = {
-        name: entry
-        for name, entry in manifest.files.items()
-        if name.startswith((TOKENIZER, ORIGINAL))
-    }
+    files = {name: entry for name, entry in manifest.files.items() if name.startswith(TOKENIZER)}
     averaged = [str(source.checkpoint.folder.absolute()) for source in sources]
     with drafted(folder) as draft:
         slices: list[SavedSlice] = []
@@ -60,10 +56,13 @@ def average(*checkpoints: PathName, out: PathName) -> Path:
             files[path.name] = describe_file(path)
         shutil.copytree(latest.checkpoint.folder / TOKENIZER, draft / TOKENIZER)
         latest.keep_original(draft / ORIGINAL)
+        if (draft / INDEX).exists():
+            files[INDEX] = describe_file(draft / INDEX)
         changes = {
             "config": merge(manifest.config, _PLAIN_SETTINGS),
             "state": manifest.state | {"metrics": {}, "averaged": averaged, LINEAGE: lineage},
             "tensors": tensor_entries(slices),
+            "unchanged": {},
             "files": files,
             "optimizer_counters": {},
             "optimizer_numbers": {},
@@ -112,7 +111,7 @@ def _common_lineage(sources: list[RunSource]) -> list[str]:
 
 def _plain_names(source: RunSource) -> list[str]:
     """Return the names of the checkpoint's tensors, but for those that merging removes."""
-    return sorted(set(source.checkpoint.weight_names()) - source.added)
+    return sorted(source.names - source.added)
 
 
 def _means_by_file(sources: list[RunSource], latest: RunSource) -> Iterator[dict[str, Shard]]:

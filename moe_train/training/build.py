@@ -43,6 +43,7 @@ from moe_train.training.out_of_memory import check_memory
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import precision_at
 from moe_train.training.reference import attach_reference, check_context
+from moe_train.training.run_dir.original import OriginalKeeper
 from moe_train.training.run_dir.record import earlier_status
 from moe_train.training.run_dir.resume import planned_steps, report_learning_rate
 from moe_train.training.step import probe_documents
@@ -85,6 +86,7 @@ def build_parts(plan: RunPlan, ranks: Ranks) -> RunParts:
 def build_trainer(
     plan: RunPlan,
     parts: RunParts,
+    original: OriginalKeeper,
     ranks: Ranks,
     callbacks: Mapping[str, Callback],
     console: Console,
@@ -100,10 +102,9 @@ def build_trainer(
     parameters = count_parameters(model)  # while the model is still whole
     trainable = count_trainable(model)
     flops = {length: flops_per_token(model, length) for length in config.sequence_lengths}
-    lent = None if workload.offload == "none" else parts.weights
-    engine = build_engine(model, workload, ranks, lent, watchdog.beat)
+    engine = build_engine(model, workload, ranks, original.weights, watchdog.beat)
     if not plan.continued_checkpoint:
-        fill_engine(engine, parts.weights, config, watchdog.beat)
+        fill_engine(engine, original.weights, config, watchdog.beat)
 
     trainer = Trainer(
         plan,
@@ -111,6 +112,7 @@ def build_trainer(
         flops_per_token=flops,
         rollbacks=earlier.rollbacks if earlier else [],
         engine=engine,
+        original=original,
         objective=parts.objective,
         batches=make_batch_source(workload, plan.corpus.train),
         callbacks={**parts.callbacks, **callbacks},

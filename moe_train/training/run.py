@@ -10,28 +10,27 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_train.checkpoint.original import replace_original
 from moe_train.engines.distributed.host import tune_allocator, tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import first_line
-from moe_train.loading.run_source import RunSource
-from moe_train.loading.source import ModelSource
 from moe_train.memory.fitting import fit_workload
 from moe_train.tracking.console import Console
 from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
-from moe_train.training.build import build_parts, build_trainer
+from moe_train.training.build import RunParts, build_parts, build_trainer
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.out_of_memory import advising_on_memory
 from moe_train.training.plan import RunPlan, resolve
 from moe_train.training.request import Request
 from moe_train.training.run_dir.claim import check_shared, claim_folder
 from moe_train.training.run_dir.fork import copy_parent
+from moe_train.training.run_dir.original import OriginalKeeper
 from moe_train.training.run_dir.record import keys_left_open, record_start
 from moe_train.training.run_dir.resume import why_finished
+from moe_train.training.run_dir.room import check_room
 from moe_train.training.signals import exception_for
 from moe_train.training.summaries import print_end
 from moe_train.training.trainer import Trainer
@@ -64,11 +63,12 @@ def run_training(request: Request, callbacks: Mapping[str, Callback] = {}) -> Ru
         plan = replace(plan, workload=fit_workload(plan.workload, parts.model, ranks))
         held.enter_context(advising_on_memory(plan, parts.model, ranks.device))
         plan = _claim(plan, ranks, held)
+        original = _begin_original(plan, parts, ranks, held)
 
         # The watchdog stops before `held` closes, since waiting for MLflow is no stall.
         with Watchdog(ranks.rank, ranks.size, plan.config.run.timeout) as watchdog:
-            trainer = build_trainer(plan, parts, ranks, callbacks, console, watchdog)
-            ranks.on_first(partial(_write_start, plan, parts.weights, ranks))  # the first write
+            trainer = build_trainer(plan, parts, original, ranks, callbacks, console, watchdog)
+            ranks.on_first(partial(_write_start, plan, ranks))  # the first write that stays
             held.enter_context(_tracking(plan, ranks, console))
             return _train(trainer, plan)
 
@@ -81,7 +81,18 @@ def _claim(plan: RunPlan, ranks: Ranks, held: ExitStack) -> RunPlan:
     return plan if plan.config.run.dir else plan.in_folder(folder)
 
 
-def _write_start(plan: RunPlan, weights: ModelSource, ranks: Ranks) -> None:
+def _begin_original(
+    plan: RunPlan, parts: RunParts, ranks: Ranks, held: ExitStack
+) -> OriginalKeeper:
+    """Start to give the run its pretrained model's files, unless the disk is too small for it."""
+    original = OriginalKeeper(plan.folder, parts.model, parts.weights, ranks)
+    to_copy = original.prepare(held)
+    ranks.on_first(partial(check_room, plan, parts.model, original.unchanged, to_copy))
+    original.start_copying()
+    return original
+
+
+def _write_start(plan: RunPlan, ranks: Ranks) -> None:
     """Record in the run folder what is about to run there."""
     workload = plan.workload
     checkpoint = plan.continued_checkpoint
@@ -95,7 +106,6 @@ def _write_start(plan: RunPlan, weights: ModelSource, ranks: Ranks) -> None:
         deepspeed=workload.deepspeed_settings(on_gpu=ranks.device.type == "cuda"),
         left_open=keys_left_open(plan.request.draft.config, plan.config),
     )
-    replace_original(plan.folder.original, weights.keep_original)
     if checkpoint and plan.start.kind == "fork":
         copy_parent(plan.folder, checkpoint, plan.config)
 
@@ -150,7 +160,7 @@ def _leave_finished(plan: RunPlan, reason: str, ranks: Ranks, console: Console) 
     step = checkpoint.manifest.step
     console.line("done", f"nothing is left to train: {reason}")
     if plan.start.kind == "fork":
-        ranks.on_first(partial(_write_start, plan, RunSource(checkpoint), ranks))
+        ranks.on_first(partial(_write_start, plan, ranks))
     status = Status.of(plan.folder) if ranks.is_first else None
     if status and status.outcome != "finished":
         _conclude(plan, status, "finished", reason if step < plan.steps else None, console)

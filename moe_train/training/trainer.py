@@ -41,6 +41,7 @@ from moe_train.training.eval_passes import EvalPasses
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import LossScale, precision_at
 from moe_train.training.reference import REFERENCE, PinRecord
+from moe_train.training.run_dir.original import OriginalKeeper
 from moe_train.training.run_dir.resume import open_checked
 from moe_train.training.run_dir.rollback import announce_rollback, plan_rollback, rewind_folder
 from moe_train.training.run_dir.saver import Saver
@@ -62,6 +63,7 @@ class Trainer:
         flops_per_token: Mapping[int, int],
         rollbacks: Sequence[Rollback],
         engine: Engine,
+        original: OriginalKeeper,
         objective: Objective,
         batches: BatchSource,
         callbacks: Mapping[str, Callback],
@@ -109,7 +111,8 @@ class Trainer:
         self._evaluation = Evaluation(self.passes, objective, plan.corpus, drift)
         self._benchmarks = Benchmarks(plan.tasks, self.stage.batching, plan.corpus.has_chats)
         self._schedule = SaveSchedule(self._evaluation, self.ranks)
-        self._saver = Saver(plan, engine, is_awaited=listens_for_saves(callbacks.values()))
+        is_awaited = listens_for_saves(callbacks.values())
+        self._saver = Saver(plan, engine, original, self.passes.note_progress, is_awaited)
         self._dynamics = DynamicsRecorder(plan, objective, batches, self.passes, probed)
 
         # The names are those of their state in a checkpoint. Monitors see a step that is rolled
@@ -159,6 +162,7 @@ class Trainer:
         if self.ranks.is_first:
             self._metrics_log = MetricsLog(self.plan.folder.metrics)
         self._save_status()
+        self._saver.take_up_original()
         self._notify("on_start")
         if self._evaluation.is_due_at_start(self.run):
             self._evaluate()
@@ -171,6 +175,7 @@ class Trainer:
             self._notify("before_step")
             result = self._take_step()
             self._agree_on_signal(request)
+            self._saver.take_up_original()
 
             self._notify("on_step", result, among=self._monitors)
             if self._roll_back_if_needed():
@@ -240,8 +245,6 @@ class Trainer:
     def _save(self) -> None:
         """Begin this step's checkpoint, and finish it unless it is written in the background."""
         self._finish_save()
-        if any(run.has_lent_model for run in self._user_runs.values()):
-            self._saver.recheck_frozen_weights()
         state = {
             "metrics": dict(self.metrics),
             "loss_scale": loss_scale_state(self._loss_scale, self.engine),
@@ -298,6 +301,10 @@ class Trainer:
     def keep_checkpoint(self, step: int) -> None:
         """Never delete that step's checkpoint."""
         self._schedule.keep(step)
+
+    def prepare_to_lend(self) -> None:
+        """Make sure that checkpoints get whatever a callback does to the frozen weights."""
+        self._saver.prepare_to_lend()
 
     def log(self, metrics: Mapping[str, float]) -> None:
         self.metrics.update(metrics)

@@ -95,8 +95,12 @@ def test_every_command_repairs_or_names_any_damaged_file(damage, command, full_r
     assert not unnamed_faults(full_run, files_of(full_run), damage, command, capsys)
 
 
+def frozen_files(checkpoint):
+    return sorted([*checkpoint.glob("frozen-*"), *checkpoint.glob("original/*.safetensors")])
+
+
 def frozen_file(run):
-    return sorted(run.glob("checkpoints/step-000002/frozen-*"))[-1]
+    return frozen_files(run / "checkpoints/step-000002")[-1]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +125,7 @@ def test_damaged_frozen_weights_are_made_again_from_the_start_of_the_run(
     }
     run = moe_train.train(None, *overrides[start]).dir
     expected = moe_train.load_model(run)
-    for path in run.glob("checkpoints/step-000002/frozen-*"):
+    for path in frozen_files(run / "checkpoints/step-000002"):
         DAMAGES["overwritten"](path)
     assert_same_logits(moe_train.load_model(run), expected, 0)
     assert moe_train.load_model(run / "checkpoints/step-000001")
@@ -129,32 +133,44 @@ def test_damaged_frozen_weights_are_made_again_from_the_start_of_the_run(
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("layout", ["zero2", "fsdp"])
-def test_ranks_resume_exactly_after_damage_to_their_frozen_weights(layout, tuning):
-    base = f"model.pretrained={saved('mixtral', torch.bfloat16)}"
-    run = train_on(layout, 2, None, *tuning, *LORA, base, "train.steps=3")
+@pytest.mark.parametrize(("layout", "quantize"), [*product(["zero2", "fsdp"], ["null", "int8"])])
+def test_ranks_resume_exactly_after_damage_to_their_frozen_weights(layout, quantize, tuning):
+    base = f"model.pretrained={saved('mixtral', torch.bfloat16)}", f"model.quantize={quantize}"
+    run = train_on(layout, 2, None, *tuning, *LORA, *base, "train.steps=3")
     config = copy_until(run, 2)
-    for path in config.parent.glob("checkpoints/*/frozen-*"):
-        path.unlink()
+    for folder in [config.parent, *config.parent.glob("checkpoints/*")]:
+        for path in frozen_files(folder):
+            path.unlink()
     assert_same_run(train_on(layout, 2, config), run, 0)
 
 
-def test_a_manifest_without_dtypes_is_repaired_too(full_run):
-    checkpoint = shutil.copytree(full_run / "checkpoints/step-000002", Path("alone"))
-    edit_manifest(checkpoint, lambda m: [entry.pop("dtype") for entry in m["tensors"].values()])
+def test_a_manifest_without_dtypes_is_repaired_too(tuning):
+    base = f"model.pretrained={saved('mixtral', wide=True)}", "model.quantize=nf4"
+    run = moe_train.train(None, *tuning, *LORA, *base).dir
+    checkpoint = shutil.copytree(run / "checkpoints/step-000002", Path("alone"))
+
+    def as_released(manifest):
+        for entry in manifest["tensors"].values():
+            del entry["dtype"], entry["encoding"]
+
+    edit_manifest(checkpoint, as_released)
     [path] = checkpoint.glob("frozen-*")
     flip(path, 0.9)
     moe_train.load_model(checkpoint)
-    assert path.read_bytes() == frozen_file(full_run).read_bytes()
+    assert path.read_bytes() == frozen_file(run).read_bytes()
 
 
-def test_a_base_that_has_changed_repairs_nothing(tuning):
-    base = shutil.copytree(saved("mixtral"), Path("base"))
-    run = moe_train.train(None, *tuning, *LORA, "model.pretrained=base").dir
+@pytest.mark.parametrize("quantize", ["null", "nf4"])
+def test_a_base_that_has_changed_repairs_nothing(quantize, tuning):
+    base = shutil.copytree(saved("mixtral", wide=True), Path("base"))
+    settings = "model.pretrained=base", f"model.quantize={quantize}"
+    run = moe_train.train(None, *tuning, *LORA, *settings).dir
     flip(frozen_file(run), 0.9)
     damaged = frozen_file(run).read_bytes()
-    flip(next(base.glob("*.safetensors")), 0.9)
-    with pytest.raises(UserError, match=r"frozen-.* cannot be repaired: .*base does not give"):
+    for path in base.glob("*.safetensors"):
+        flip(path, 0.95)
+    fault = f"{frozen_file(run).name} .* cannot be repaired: .*base does not give"
+    with pytest.raises(UserError, match=fault):
         moe_train.load_model(run)
     assert frozen_file(run).read_bytes() == damaged
 

@@ -27,7 +27,7 @@ def edit_manifest(checkpoint, edit):
 def test_json_and_safetensors_alone_rebuild_the_model(checkpoint):
     assert {path.suffix for path in checkpoint.rglob("*.*")} == {".json", ".safetensors"}
     manifest = json.loads((checkpoint / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["step"]) == (2, 6)
+    assert (manifest["format_version"], manifest["step"]) == (3, 6)
     by_hand = {
         key.removeprefix("model/"): torch.cat(
             [load_file(checkpoint / part["file"])[key] for part in entry["slices"]]
@@ -69,7 +69,7 @@ EXPERTS = "model/model.layers.1.mlp.experts.down_proj"
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=3), "format 3.*upgrade"),
+        (lambda m: m.update(format_version=4), "format 4.*upgrade"),
         (lambda m: m["tensors"].pop(EXPERTS), "needs .*down_proj.* lacks it"),
         (lambda m: m["tensors"][EXPERTS]["slices"].clear(), "do not cover it"),
         (lambda m: m["tensors"][EXPERTS]["slices"][0].update(file="../x"), "outside"),

@@ -6,7 +6,9 @@ that run went on to do, and its logits at step 3.
 format-2 is the same for QLoRA in nf4 on a Mixtral that was stored in bf16, under ZeRO-2 with expert
 parallelism on two ranks.
 
-kinds-1 has the same format for other models, after 2 steps on one process, with their dynamics.
+format-3 is the same for LoRA on a gpt-oss in MXFP4, on one process, with its base in `original/`.
+
+kinds-1 has other models, after 2 steps on one process, with their dynamics.
 
 masked-experts trained `train.only_experts` of a gpt-oss in bf16 for 2 steps, when that key still
 trained whole stacks under a mask. Its weight decay of 0.1 reached only the routers. Its int8

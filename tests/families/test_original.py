@@ -82,6 +82,7 @@ def test_a_run_that_took_the_text_model_out_of_its_wrapper_goes_on_so(tuning, mo
     with monkeypatch.context() as released:
         released.setattr(pretrained, "mark_text_only", lambda _: None)
         released.setattr(pretrained, "write_original", lambda *_: None)
+        released.setattr(pretrained.TransformersSource, "origin_of", lambda *_: None)
         released.setattr(Callback, "on_save", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             moe_train.train(None, *overrides)

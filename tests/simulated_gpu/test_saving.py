@@ -8,7 +8,9 @@ from torch.overrides import TorchFunctionMode
 
 import moe_train
 from moe_train.checkpoint import frozen_files, slices
+from moe_train.checkpoint.shared_files import describe_shared
 from moe_train.checkpoint.writer import Save
+from moe_train.loading.transformers_source import TransformersSource
 from tests.support.cuda.ranks import on_gpu
 from tests.support.families import assert_same_logits, saved, stock
 
@@ -31,15 +33,16 @@ def watched_saves(*overrides):
     """Return the run, the bytes that each save copied, and how often frozen files were read."""
     finish, copied = Save.finish, []
 
-    def counting(save):
+    def counting(save, original):
         with HostCopies() as copies:
-            finish(save)
+            finish(save, original)
         copied.append(copies.total)
 
     with (
         patch.object(Save, "finish", counting),
+        patch.object(TransformersSource, "origin_of", return_value=None),  # so that it saves them
         patch.object(slices, "FILE_BYTES", FILE_BYTES),
-        patch.object(frozen_files, "describe_file", wraps=frozen_files.describe_file) as checksum,
+        patch.object(frozen_files, "describe_shared", wraps=describe_shared) as checksum,
     ):
         return moe_train.train(None, *overrides).dir, copied, checksum.call_count
 

@@ -1,5 +1,6 @@
 """A transformers model's tensors, under the keys that its files give them."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,12 +12,19 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from moe_train.checkpoint.tensor_files import ALL, StoredTensor, read_header
+from moe_train.checkpoint.tensor_files import (
+    ALL,
+    TORCH_DTYPES,
+    StoredTensor,
+    TensorFile,
+    read_header,
+)
 from moe_train.errors import UserError
 from moe_train.loading.files.model_files import ModelFiles, read_json
 from moe_train.loading.quantized import QUANT_METHODS
 from moe_train.loading.quantized.method import QuantMethod
 from moe_train.loading.quantized.packed import Foreign, Packed
+from moe_train.mapped_files import Stamp
 from moe_train.records import DTYPES, LazyTensor
 from moe_train_kernels.formats import Encoding
 
@@ -34,6 +42,11 @@ class Header(NamedTuple):
     path: Path
     shape: list[int]
     dtype: str  # as safetensors names it
+
+    @property
+    def nbytes(self) -> int:
+        """Its size, or for a dtype that torch lacks, a byte for each element."""
+        return math.prod(self.shape) * TORCH_DTYPES.get(self.dtype, torch.uint8).itemsize
 
 
 class WeightFiles:
@@ -83,6 +96,12 @@ class WeightFiles:
     def headers(self) -> dict[str, StoredTensor]:
         """The tensors that the files really have."""
         return {key: each for path in self.paths for key, each in read_header(path).items()}
+
+    @cached_property
+    def files(self) -> list[TensorFile]:
+        """Each of `paths`, as it was when its header was read."""
+        found = {tensor.path: tensor.file for tensor in self.headers.values()}
+        return [found.get(path) or TensorFile(path, Stamp.of(path)) for path in self.paths]
 
     @cached_property
     def packed(self) -> dict[str, Packed]:

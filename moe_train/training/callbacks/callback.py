@@ -82,13 +82,11 @@ class Run:
 
 
 class UserRun(Run):
-    """Notes whether a user's callback has had the model, whose frozen weights it could change."""
-
-    has_lent_model = False
+    """Tells the trainer before a user's callback has the model, whose weights it could change."""
 
     @contextmanager
     def model(self) -> Iterator[Any]:
-        self.has_lent_model = True
+        self._trainer.prepare_to_lend()
         with super().model() as model:
             yield model
 

@@ -139,10 +139,11 @@ def _existing_folders(name: str) -> list[RunFolder]:
 
 
 def _is_unused(folder: RunFolder) -> bool:
-    """Say whether a folder is new, or has only the lock of a run that failed to start."""
+    """Say whether a folder is new, or has only what a run that failed to start has left."""
     if not folder.path.exists():
         return True
-    return folder.path.is_dir() and all(path.name == _LOCK for path in folder.path.iterdir())
+    leftovers = _LOCK, folder.original_draft.name
+    return folder.path.is_dir() and all(path.name in leftovers for path in folder.path.iterdir())
 
 
 def _is_unfinished(folder: RunFolder) -> bool:

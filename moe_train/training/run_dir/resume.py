@@ -13,7 +13,7 @@ from moe_train.config.validation import on_resume
 from moe_train.data.corpus import Corpus
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
-from moe_train.loading.repair import check_and_repair
+from moe_train.loading.repair import check_and_repair, check_original_weights
 from moe_train.optim.schedules import learning_rate
 from moe_train.training.callbacks.evaluation import reason_to_stop
 from moe_train.training.data_fit import count_steps
@@ -26,7 +26,9 @@ _NAMES_OF_THE_RUN = ("run.dir", "run.name", "run.fork_from")
 def open_checked(ranks: Ranks, path: Path) -> Checkpoint:
     """Open a checkpoint once each rank has compared a part of its files with their checksums."""
     ranks.on_each(lambda: check_and_repair(Checkpoint(path), ranks.rank, ranks.size))
-    return Checkpoint(path)
+    checkpoint = Checkpoint(path)
+    ranks.on_each(lambda: check_original_weights(checkpoint, ranks.rank, ranks.size))
+    return checkpoint
 
 
 def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, steps: int) -> None:

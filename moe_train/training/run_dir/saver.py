@@ -1,45 +1,102 @@
 """Writes a run's checkpoints, one at a time, in the background where that pays."""
 
 import uuid
-from collections.abc import Collection, Mapping
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from moe_train.checkpoint.catalog import checkpoint_path, prune
-from moe_train.checkpoint.frozen_files import FrozenFiles
+from moe_train.checkpoint.frozen_files import FrozenFiles, checksum_of
 from moe_train.checkpoint.manifest import LINEAGE
 from moe_train.checkpoint.migration import open_manifest
-from moe_train.checkpoint.original import KeptOriginal
 from moe_train.checkpoint.writer import Save
 from moe_train.engines.engine import Engine
 from moe_train.files import flush_to_disk
+from moe_train.models.initial_weights import plain_name
+from moe_train.offload.pages import let_go
+from moe_train.records import Shard
 from moe_train.training.plan import RunPlan
+from moe_train.training.run_dir.original import OriginalKeeper
 
 
 class Saver:
     """A save is begun, perhaps written in the background, and finished, on every rank alike."""
 
-    def __init__(self, plan: RunPlan, engine: Engine, is_awaited: bool) -> None:
-        """`is_awaited` says that a callback expects each checkpoint in the step that made it."""
+    def __init__(
+        self,
+        plan: RunPlan,
+        engine: Engine,
+        original: OriginalKeeper,
+        beat: Callable[[], None],
+        is_awaited: bool,
+    ) -> None:
+        """Make a saver, which writes nothing yet.
+
+        Args:
+            beat: tells a watchdog that the run is alive.
+            is_awaited: a callback expects each checkpoint in the step that made it.
+        """
         self._folder = plan.folder
         self._config = plan.config
         self._corpus = plan.corpus
         self._engine = engine
+        self._original = original
+        self._beat = beat
         self._is_awaited = is_awaited
         self._lineage = _lineage_of(plan)
-        self._frozen_files = FrozenFiles(engine.ranks.rank)
+        self._let_go = let_go if plan.workload.offload == "disk" else None
+        self._frozen_files = FrozenFiles(engine.ranks.rank, self._let_go)
         self._pending: Save | None = None
         self._keep: Collection[int] = ()
+        # By name, the checksums of the original's weights before a callback first had the model.
+        self._before_lending: dict[str, int] | None = None
+        self._has_own_files = False
 
-    def recheck_frozen_weights(self) -> None:
-        """Make the next save look at the frozen weights again, since they may have changed."""
-        self._frozen_files.forget_weights()
+    def prepare_to_lend(self) -> None:
+        """Have saves look at the frozen weights from now on, since a callback may change them."""
+        if self._before_lending is None:
+            shards = self._original_shards()
+            self._before_lending = {shard.name: self._checksum(shard) for shard in shards}
+
+    def _original_shards(self) -> list[Shard]:
+        unchanged = self._original.unchanged
+        return [shard for shard in self._engine.weights() if plain_name(shard.name) in unchanged]
+
+    def _changed_shards(self) -> list[Shard]:
+        """Return this rank's shards that callbacks have made differ from the original's."""
+        if (before := self._before_lending) is None:
+            return []
+        return [
+            shard
+            for shard in self._original_shards()
+            if self._checksum(shard) != before[shard.name]
+        ]
+
+    def _checksum(self, shard: Shard) -> int:
+        checksum = checksum_of({shard.name: shard})
+        if self._let_go:
+            self._let_go(shard.values)
+        return checksum
+
+    def take_up_original(self) -> None:
+        """Make the run independent of its pretrained model's files, if it now has its own."""
+        if self._has_own_files or not self._original.put_in_place():
+            return
+        changes = [(shard.values, shard.values.clone()) for shard in self._changed_shards()]
+        self._engine.ranks.on_each(self._original.move_mappings)
+        for values, changed in changes:
+            values.copy_(changed)
+        self._has_own_files = True
 
     def begin(self, step: int, state: Mapping[str, Any], keep: Collection[int]) -> None:
         """Begin a step's checkpoint. Once it is whole, only those of the steps in `keep` stay."""
-        if self._engine.ranks.is_first:
+        ranks = self._engine.ranks
+        if ranks.is_first:
             flush_to_disk(self._folder.metrics)
+        if self._before_lending is not None:
+            self._frozen_files.forget_weights()
+        changed = {plain_name(shard.name) for shard in self._changed_shards()}
+        unchanged = self._original.unchanged.difference(*ranks.on_each(lambda: changed))
         self._pending = Save(
             checkpoint_path(self._folder, step),
             step,
@@ -47,7 +104,7 @@ class Saver:
             self._config,
             self._corpus.tokenizer,
             {**self._run_facts(), **state},
-            self._original,
+            unchanged,
             self._frozen_files,
         )
         self._keep = keep
@@ -58,10 +115,14 @@ class Saver:
         setting = self._config.checkpoint.background
         if setting != "auto":
             return setting
-        # A quantised run has given up speed for memory already, and a copy would take it back.
-        if self._is_awaited or self._config.model.quantize:
+        if self._is_awaited:
             return False
-        return self._pending.suits_background()
+        if not self._has_own_files:  # for which the steps would otherwise wait
+            return self._pending.has_room_for_a_copy()
+        # A quantised run has given up speed for memory already, and a copy would take it back.
+        if self._config.model.quantize:
+            return False
+        return self._pending.is_large() and self._pending.has_room_for_a_copy()
 
     def write_in_background(self) -> None:
         assert self._pending is not None
@@ -69,7 +130,9 @@ class Saver:
 
     def is_written(self) -> bool:
         """Return whether every rank has written its part of a checkpoint that is not finished."""
-        return self._pending is not None and not self._engine.ranks.max(self._pending.is_writing)
+        if self._pending is None or not self._has_own_files:
+            return False
+        return not self._engine.ranks.max(self._pending.is_writing)
 
     def finish(self) -> Path | None:
         """Publish the begun checkpoint and return its folder, or None if none has been begun."""
@@ -77,14 +140,11 @@ class Saver:
         if save is None:
             return None
         self._pending = None  # one that fails is not tried again
-        save.finish()
+        self._original.wait(self._beat)
+        self.take_up_original()
+        save.finish(self._original.kept)
         self._engine.ranks.on_first(lambda: prune(self._folder, self._keep))
         return save.folder
-
-    @cached_property
-    def _original(self) -> KeptOriginal | None:
-        """The pretrained model's files, which reach the folder after this object is made."""
-        return KeptOriginal.of(self._folder)
 
     def _run_facts(self) -> dict[str, Any]:
         """Return what every checkpoint records of the run's data and ancestors."""

@@ -1,22 +1,20 @@
-"""Frozen weights in their stored dtype, or quantised, and saved once in a run."""
+"""Frozen weights in their stored dtype, or quantised."""
 
-import errno
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from bitsandbytes import functional as bnb
-from safetensors.torch import load_file
 
 import moe_train
 from moe_train.cli import main
+from moe_train.loading.opening import open_run
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.training import precision
 from tests.support.families import MOE, OTHERS, UPCYCLED, assert_same_logits, saved, stock
-from tests.support.layouts import assert_same_run, copy_until, sampled
+from tests.support.layouts import assert_same_run, sampled
 from tests.support.runs import series
 
 FAMILIES = [(family,) for family in MOE | UPCYCLED | OTHERS]
@@ -27,13 +25,17 @@ def lora(tuning):
     return *tuning, "train={lora: {rank: 2}, precision: fp32, steps: 3}", "optim.lr=0.01"
 
 
-def frozen_files(run):
-    return sorted(run.glob("checkpoints/step-*/frozen-*"))
-
-
 def frozen_dtypes(run):
-    tensors = {key[6:]: x for key, x in load_file(frozen_files(run)[-1]).items()}
-    return {name.removesuffix(".weight").split(".")[-1]: x.dtype for name, x in tensors.items()}
+    manifest = open_run(run).checkpoint.manifest
+    held = {
+        key: entry.dtype
+        for key, entry in manifest.tensors.items()
+        if "frozen" in entry.slices[0].file
+    }
+    return {
+        name.removesuffix(".weight").replace("/", ".").split(".")[-1]: getattr(torch, dtype)
+        for name, dtype in (held | manifest.unchanged).items()
+    }
 
 
 @pytest.mark.parametrize("family", sampled(FAMILIES, [("qwen3_moe",), ("gpt_oss",), ("gemma2",)]))
@@ -121,54 +123,3 @@ def test_a_run_from_before_dtypes_were_recorded_resumes_in_fp32(lora, monkeypatc
     moe_train.train(None, *own, f"run.dir={run}")
     assert series(run, "train/loss") == losses
     assert yaml.safe_load((run / "config.yaml").read_text())["train"]["precision"] == "fp32"
-
-
-def test_checkpoints_share_one_file_of_them_and_each_opens_alone(lora):
-    source = shutil.copytree(saved("mixtral", torch.bfloat16), Path("source").absolute())
-    own = f"model.pretrained={source}", *lora, "checkpoint={every: 1, keep: 2}"
-    run = moe_train.train(None, *own).dir
-    shutil.rmtree(source)
-    assert [path.stat().st_nlink for path in frozen_files(run)] == [2, 2]
-    trained = load_file(run / "checkpoints/step-000003/model-00000.safetensors")
-    assert all(".lora_" in name or ".routing." in name for name in trained)
-
-    resumed = moe_train.train(copy_until(run, 2)).dir
-    assert [path.stat().st_nlink for path in frozen_files(resumed)] == [2, 2]
-    assert_same_run(resumed, run, 0)
-    alone = shutil.move(run / "checkpoints/step-000003", "moved")
-    shutil.rmtree(run)
-    assert_same_logits(moe_train.load_model(alone), moe_train.load_model(resumed), 0)
-
-
-class Meddling(moe_train.Callback):
-    def __init__(self, what):
-        self.what = what
-
-    def before_step(self, run):
-        if run.step == 3 and self.what == "weight":
-            with run.model() as model:
-                model.lm_head.weight.neg_()
-        elif run.step == 3:
-            with frozen_files(run.dir)[0].open("r+b") as file:
-                file.seek(-4, 2)
-                file.write(b"oops")
-
-
-@pytest.mark.parametrize("what", ["weight", "file"])
-def test_a_changed_weight_or_a_damaged_file_is_saved_anew(what, lora):
-    meddling = f"train.callbacks=[{{class: '{__name__}:Meddling', args: {{what: {what}}}}}]"
-    own = f"model.pretrained={saved('mixtral')}", *lora, "checkpoint.every=2", meddling
-    run = moe_train.train(None, *own)
-    assert [path.stat().st_nlink for path in frozen_files(run.dir)] == [1, 1]
-    loss = moe_train.evaluate(run.dir / "checkpoints/step-000003")["val/loss"]
-    assert loss == pytest.approx(run.metrics["val/loss"], abs=1e-5)
-
-
-def test_a_file_system_without_links_gets_copies_and_a_warning(lora, monkeypatch, caplog):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "no links here")
-
-    monkeypatch.setattr(Path, "hardlink_to", refuse)
-    own = f"model.pretrained={saved('mixtral')}", *lora, "checkpoint.every=1"
-    assert len(frozen_files(moe_train.train(None, *own).dir)) > 1
-    assert caplog.text.count("saved again: no links here") == 1
