@@ -6,7 +6,7 @@ from typing import Any
 import moe_train
 from moe_train.cli.settings import add_model
 from moe_train.cli.table import print_table
-from moe_train.exporting.formats import DTYPE_NAMES, FORMATS
+from moe_train.exporting.formats import DTYPE_NAMES, FORMATS, QUANTIZED
 from moe_train.exporting.result import Rounding
 
 _LOADERS = {"hf": "transformers", "adapter": "peft", "gguf": "llama.cpp", "onnx": "onnxruntime"}
@@ -16,7 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--format", choices=FORMATS, default="hf", help="default: hf")
-    add_dtype(parser)
+    add_dtype(parser, may_quantize=True)
+    parser.add_argument(
+        "--allow-loss",
+        action="store_true",
+        help="with --dtype quantized: export even if under 90%% of the training's change survives",
+    )
     parser.add_argument("--shard-gb", metavar="N", type=float, help="for --format hf; default: 2")
     parser.add_argument(
         "--mlflow", action="store_true", help="also log the model to its MLflow run"
@@ -26,9 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_dtype(parser: argparse.ArgumentParser) -> None:
+def add_dtype(parser: argparse.ArgumentParser, may_quantize: bool = False) -> None:
+    choices = [*DTYPE_NAMES]
     about = "default: the original model's if that keeps 90%% of the training's change, else fp32"
-    parser.add_argument("--dtype", choices=DTYPE_NAMES, help=about)
+    if may_quantize:
+        choices.append(QUANTIZED)
+        about += f"; {QUANTIZED}: a quantised pretrained model's own format"
+    parser.add_argument("--dtype", choices=choices, help=about)
 
 
 def run(format: str, **options: Any) -> None:

@@ -8,6 +8,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from moe_train.errors import UserError
 from moe_train.loading.run_source import RunSource
+from moe_train.loading.tensor_rows import common_pieces
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.builder import own_tensors
 from moe_train.models.finetune.lora import Adapter
@@ -63,34 +64,42 @@ def _changed_modules(run: RunSource, base: TransformersSource) -> set[str]:
     """Return the modules whose values differ, which no setting tells of a parent run's changes."""
     model = run.outline
     matrices = token_matrices(model)
+    is_narrowed = run.dtype() not in (base.dtype(), "fp32")
+    has_same_files = not is_narrowed and run.has_files_of(base)
     changed = set()
     for name, tensor in own_tensors(model).items():
-        is_same = _differs_only_in_token_rows if name in matrices else _is_unchanged
+        if has_same_files and run.is_unchanged(name) and not _trained_tokens(run, name):
+            continue
+        is_same = _differs_only_in_token_rows if name in matrices else _has_same_values
         if not is_same(run, base, name):
             changed.add(id(tensor))
     state = model.state_dict(keep_vars=True)  # with a tied weight under both of its names
     return {_module_of(name) for name, tensor in state.items() if id(tensor) in changed}
 
 
-def _is_unchanged(run: RunSource, base: TransformersSource, name: str) -> bool:
-    stored = run.read(name)
-    published = base.read(name)
-    if published.shape != stored.shape:
+def _has_same_values(run: RunSource, base: TransformersSource, name: str) -> bool:
+    stored = run.decoded(name)
+    published = base.decoded(name)
+    if tuple(published.shape) != tuple(stored.shape):
         return False
-    # If a weight has been expanded and quantised anew, a scale may have moved in its last place.
+    # If a weight has been decoded and quantised anew, a scale may have moved in its last place.
     slack = 1e-6 if run.encoding(name) else 0
-    return torch.allclose(stored.float(), run.rounded(name, published).float(), rtol=slack, atol=0)
+    return all(
+        torch.allclose(ours, run.rounded(name, theirs), rtol=slack, atol=0)
+        for theirs, ours in common_pieces(published, stored)
+    )
 
 
 def _differs_only_in_token_rows(run: RunSource, base: TransformersSource, matrix: str) -> bool:
     """Return whether peft's trainable tokens can make the run's matrix of the base model's."""
-    stored = run.read(matrix)
-    published = base.read(matrix)
+    stored = run.decoded(matrix)
+    published = base.decoded(matrix)
     tokens = _trained_tokens(run, matrix)
     has_norm = any(run.outline.get_submodule(_module_of(matrix)).children())
-    if has_norm and (tokens or len(stored) > len(published)):  # which peft's lookup would skip
+    if has_norm and (tokens or stored.shape[0] > published.shape[0]):  # peft's lookup would skip it
         return False
-    differs = (stored[: len(published)] != published).any(1)
+    pieces = common_pieces(published, stored)
+    differs = torch.cat([(theirs != ours).any(1) for theirs, ours in pieces])
     return tokens.issuperset(differs.nonzero()[:, 0].tolist())
 
 

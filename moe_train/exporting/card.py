@@ -7,6 +7,8 @@ import yaml
 from transformers import PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
+from moe_train.exporting.result import Exported
+from moe_train.exporting.runtimes import transformers_dequantizes
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transformers_source import TransformersSource
@@ -17,14 +19,9 @@ from moe_train.models.moe.routed_layer import moe_layers
 _SHOWN_METRICS = r"train/(loss|tokens)|val/(loss|perplexity|bits_per_byte|path_cost)|tasks/.*"
 
 
-def model_card(
-    source: ModelSource,
-    name: str,
-    model: PreTrainedModel,
-    obstacle: str | None,
-    runtimes: dict[str, str],
-) -> str:
-    """Return the card of a transformers folder of that name, which loads as `model`."""
+def model_card(source: ModelSource, model: PreTrainedModel, exported: Exported) -> str:
+    """Return the card of a transformers folder, which loads as `model`."""
+    name = exported.dir.name
     auto = architecture_of(model.config).auto_class.__name__
     code = [
         f"from transformers import {auto}, AutoTokenizer",
@@ -32,14 +29,20 @@ def model_card(
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})",
         f"model = {auto}.from_pretrained({name!r})",
     ]
-    if obstacle:
+    if obstacle := exported.needs_import:
         code.insert(0, f"import moe_train.auto  # no class in transformers has {obstacle}")
     if isinstance(source, RunSource):
         base = source.settings.model.pretrained
     else:
         base = source.files.name if source.files else None
-    summary = _summary(source, name, model, base, is_merged=True)
-    return summary + _table(runtimes, "Runtime", "Computes the same logits") + _code_block(code)
+    facts = {}
+    if exported.noise is not None:
+        facts["Training's change"] = (
+            f"{exported.kept:.1%} survives rounding, which adds noise of {exported.noise:.1%}"
+        )
+    summary = _summary(source, name, model, base, is_merged=True, last_facts=facts)
+    runtimes = _table(exported.runtimes, "Runtime", "Computes the same logits")
+    return summary + runtimes + _code_block(code)
 
 
 def adapter_card(run: RunSource, name: str, base: TransformersSource) -> str:
@@ -49,14 +52,26 @@ def adapter_card(run: RunSource, name: str, base: TransformersSource) -> str:
     arguments = [repr(_public(base.name))]
     if base.revision:
         arguments.append(f"revision={base.revision!r}")
-    if base.weights.method:  # peft cannot adapt experts that stay quantised
-        quantization = AUTO_QUANTIZATION_CONFIG_MAPPING[base.weights.method].__name__
+    method = base.weights.method  # peft cannot adapt experts that stay quantised
+    preparation = []
+    if method and transformers_dequantizes(base.weights):
+        quantization = AUTO_QUANTIZATION_CONFIG_MAPPING[method].__name__
         imports.append(quantization)
         arguments.append(f"quantization_config={quantization}(dequantize=True)")
+    elif method:
+        plain = repr(f"{Path(base.name).name}-dequantized")
+        preparation = [
+            "# Once: transformers may misread these quantised files, so write them unquantised.",
+            f"moe_train.export({', '.join([arguments[0], plain, *arguments[1:]])})",
+            "",
+        ]
+        arguments = [plain]
     code = [
+        *(["import moe_train"] if preparation else []),
         "from peft import PeftModel",
         f"from transformers import {', '.join(imports)}",
         "",
+        *preparation,
         f"tokenizer = AutoTokenizer.from_pretrained({name!r})",
         f"base = {auto}.from_pretrained({', '.join(arguments)})",
     ]
@@ -64,11 +79,22 @@ def adapter_card(run: RunSource, name: str, base: TransformersSource) -> str:
     if vocabulary > base.config.get_text_config().vocab_size:
         code.append(f"base.resize_token_embeddings({vocabulary})")
     code.append(f"model = PeftModel.from_pretrained(base, {name!r})")
-    return _summary(run, name, run.outline, base.name, is_merged=False) + _code_block(code)
+    facts = {}
+    if method:
+        facts["Base model"] = f"published in {method}, and dequantised for peft"
+    if narrow := run.settings.model.quantize:
+        facts["Trained beside"] = f"base weights that were rounded to {narrow}"
+    summary = _summary(run, name, run.outline, base.name, is_merged=False, last_facts=facts)
+    return summary + _code_block(code)
 
 
 def _summary(
-    source: ModelSource, name: str, model: PreTrainedModel, base: str | None, is_merged: bool
+    source: ModelSource,
+    name: str,
+    model: PreTrainedModel,
+    base: str | None,
+    is_merged: bool,
+    last_facts: dict[str, str],
 ) -> str:
     """Return the card's metadata, its title, and its table of facts."""
     metadata: dict[str, object] = {"library_name": "transformers" if is_merged else "peft"}
@@ -92,7 +118,7 @@ def _summary(
     else:
         origin = f"Exported with moe-train from {_as_text(_public(source.name))}."
     header = yaml.safe_dump(metadata, sort_keys=False)
-    return f"---\n{header}---\n\n# {_as_text(name)}\n\n{origin}\n\n{_table(facts)}"
+    return f"---\n{header}---\n\n# {_as_text(name)}\n\n{origin}\n\n{_table(facts | last_facts)}"
 
 
 def _training_facts(run: RunSource) -> dict[str, str]:

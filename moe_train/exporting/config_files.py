@@ -27,6 +27,8 @@ from moe_train.models.rope import rope_theta
 _ALIGNMENT = 8  # grouped_mm needs rows of whole 16 bytes, and a model may be loaded in 16 bits
 # Of the families whose layers differ in their rotary positions, those that 4.57 has.
 _ROPE_BY_LAYER = ("gemma3_text", "olmo3")
+_PARTS = ("text_config", "thinker_config")  # of a multimodal model's settings
+_OF_THE_FILES = ("quantization_config", "transformers_weights")
 
 
 def write_configs(
@@ -50,6 +52,20 @@ def write_configs(
         settings["experts_implementation"] = "eager"
     _write(folder / "config.json", settings)
     generation.to_json_file(folder / "generation_config.json")
+
+
+def restore_quantization(folder: Path, published: dict[str, Any]) -> None:
+    """Give a written `config.json` what a published one says of its files, in the same places."""
+
+    def restore(settings: dict[str, Any], stated: dict[str, Any]) -> None:
+        settings |= {key: stated[key] for key in _OF_THE_FILES if key in stated}
+        for part in _PARTS:
+            if settings.get(part) and stated.get(part):
+                restore(settings[part], stated[part])
+
+    settings = _read(folder / "config.json")
+    restore(settings, published)
+    _write(folder / "config.json", settings)
 
 
 def write_edited_config(folder: Path, settings: dict[str, Any]) -> None:
@@ -88,8 +104,7 @@ def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
 
 def _with_dtype(settings: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
     """Return settings without their quantisation and, if one is given, with another dtype."""
-    parts = ("text_config", "thinker_config")
-    settings |= {key: _with_dtype(settings[key], dtype) for key in parts if settings.get(key)}
+    settings |= {key: _with_dtype(settings[key], dtype) for key in _PARTS if settings.get(key)}
     settings.pop("quantization_config", None)
     names = {"dtype", *({"torch_dtype"} & settings.keys())} if dtype else set()
     return settings | dict.fromkeys(names, str(dtype).removeprefix("torch."))

@@ -4,17 +4,21 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from moe_train.checkpoint.original import ORIGINAL
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.exporting.card import model_card
-from moe_train.exporting.config_files import write_configs, write_tokenizer
+from moe_train.exporting.config_files import restore_quantization, write_configs, write_tokenizer
 from moe_train.exporting.draft import drafted
-from moe_train.exporting.logit_check import compare_logits, reloaded_logits, source_logits
+from moe_train.exporting.formats import QUANTIZED
+from moe_train.exporting.logit_check import compare_logits, reloaded_logits, reopened, source_logits
+from moe_train.exporting.quantized import quantized_base, require_survival, write_quantized
 from moe_train.exporting.result import Exported, Rounding
 from moe_train.exporting.rounding import (
     LEAST_KEPT,
@@ -25,12 +29,13 @@ from moe_train.exporting.rounding import (
     is_fine_tune,
     survivals,
 )
-from moe_train.exporting.runtimes import verdicts
+from moe_train.exporting.runtimes import verdicts, verdicts_as_published
 from moe_train.exporting.streaming import blocks_that_fit
 from moe_train.exporting.tensors import ExportedTensors
 from moe_train.loading.original import Original
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource
+from moe_train.loading.views import Reconfigured
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
 from moe_train.models.components import blocks_of
@@ -39,19 +44,38 @@ from moe_train.models.hf.layer import observe_layers
 from moe_train.records import DTYPES
 
 
+class _Written(NamedTuple):
+    """A folder whose files have been written and read back."""
+
+    folder: Path
+    model: PreTrainedModel  # an empty one, of the class that loads it
+    weights: ModelSource  # the source's model, with the values that the files are to have
+    logits: Tensor  # of the files
+    precision: str  # whose tolerance the check has
+
+
 def export_folder(
-    source: ModelSource, out: Path, dtype: str | None, shard_bytes: int, mlflow: bool
+    source: ModelSource,
+    out: Path,
+    dtype: str | None,
+    shard_bytes: int,
+    mlflow: bool,
+    allow_loss: bool,
 ) -> Exported:
     """Write the folder, which appears only once it has been checked."""
     mlflow_run = _run_folder_of(source) if mlflow else None
     form = form_of(source)
     with drafted(out) as draft:
-        exported = write_folder(source, form, draft, dtype, shard_bytes)._replace(dir=out)
+        if dtype == QUANTIZED:
+            exported = _write_quantized_folder(source, draft, allow_loss)
+        else:
+            exported = write_folder(source, form, draft, dtype, shard_bytes)
     if mlflow_run is None:
-        return exported
+        return exported._replace(dir=out)
     from moe_train.tracking.mlflow_model import log_model
 
-    return exported._replace(mlflow_uri=log_model(mlflow_run, out, ours=bool(form.obstacle)))
+    uri = log_model(mlflow_run, out, ours=bool(form.obstacle))
+    return exported._replace(dir=out, mlflow_uri=uri)
 
 
 def _run_folder_of(source: ModelSource) -> RunFolder:
@@ -103,32 +127,67 @@ def write_folder(
         write_configs(folder, target, source.outline.generation_config, narrowest, original)
         write_tokenizer(folder, source.tokenizer(), original)
         logits = reloaded_logits(folder, source, original)
-    block_count = blocks_that_fit(source.outline)
-    expected = source_logits(Rounded(source, tensors.rounded), block_count)
-    difference = compare_logits(logits, expected, narrowest)
-
+    written = _Written(folder, target, Rounded(source, tensors.rounded), logits, tensors.precision)
     has_new_tokenizer = isinstance(source, RunSource) and not source.settings.model.pretrained
     runtimes = verdicts(form, has_new_tokenizer)
-    observe_layers(target)  # so that its idle experts can be counted
-    card = model_card(source, folder.name, target, form.obstacle, runtimes)
-    (folder / "README.md").write_text(card, encoding="utf-8")
-    worst = survived.worst if survived else None
-    return Exported(
-        dir=folder,
-        architecture=type(target).__name__,
-        needs_import=form.obstacle,
+    return _finish(source, written, survived, form.obstacle, runtimes)._replace(widened=widened)
+
+
+def _write_quantized_folder(source: ModelSource, folder: Path, allow_loss: bool) -> Exported:
+    """Write a model in its pretrained one's format, and measure what the files have of it."""
+    base = quantized_base(source)
+    target = source.skeleton()
+    with _original_of(source, folder) as original:
+        write_configs(folder, target, source.outline.generation_config, base.config.dtype, original)
+        write_tokenizer(folder, source.tokenizer(), original)
+    restore_quantization(folder, base.stated_settings())
+    write_quantized(source, base, folder)
+
+    files = reopened(folder, source)
+    survived = survivals(source, files)
+    if is_fine_tune(source) and not allow_loss:
+        require_survival(survived.worst)
+    # transformers cannot load all of these formats on a CPU, so our own reader does.
+    logits = source_logits(files, blocks_that_fit(source.outline))
+    written = _Written(folder, target, Reconfigured(files, source.config), logits, "fp32")
+    exported = _finish(source, written, survived, None, verdicts_as_published())
+    return exported._replace(dtype=str(base.weights.method))
+
+
+def _finish(
+    source: ModelSource,
+    written: _Written,
+    survived: Survivals | None,
+    obstacle: str | None,
+    runtimes: dict[str, str],
+) -> Exported:
+    """Check a folder's logits, and write its card. `survived` is None if nothing was rounded."""
+    block_count = blocks_that_fit(source.outline)
+    expected = source_logits(written.weights, block_count)
+    difference = compare_logits(written.logits, expected, DTYPES[written.precision])
+    rounding = None
+    kept = exactly_kept(source)
+    noise = None
+    if survived:
+        rounding = _rounding(written.logits, source_logits(source, block_count), survived)
+        kept, noise = survived.worst or (None, None)
+    exported = Exported(
+        dir=written.folder,
+        architecture=type(written.model).__name__,
+        needs_import=obstacle,
         difference=difference,
         mlflow_uri=None,
         runtimes=runtimes,
-        dtype=tensors.precision,
-        rounding=_rounding(logits, source_logits(source, block_count), survived)
-        if survived
-        else None,
-        kept=(worst.kept if worst else None) if survived else exactly_kept(source),
-        widened=widened,
-        noise=worst.noise if worst else None,
+        dtype=written.precision,
+        rounding=rounding,
+        kept=kept,
+        noise=noise,
         unchecked_blocks=len(blocks_of(source.outline)) - block_count,
     )
+    observe_layers(written.model)  # so that its idle experts can be counted
+    card = model_card(source, written.model, exported)
+    (written.folder / "README.md").write_text(card, encoding="utf-8")
+    return exported
 
 
 @contextmanager

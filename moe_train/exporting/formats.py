@@ -12,6 +12,7 @@ from moe_train.files import user_path
 
 FORMATS = "hf", "adapter", "gguf", "onnx"
 DTYPE_NAMES = "fp32", "bf16", "fp16", "original"
+QUANTIZED = "quantized"  # in the place of a dtype: the pretrained model's own format
 _SHARD_GB = 2.0
 
 
@@ -26,6 +27,7 @@ def export(
     mlflow: bool = False,
     llama_cpp: PathName | None = None,
     revision: str | None = None,
+    allow_loss: bool = False,
 ) -> Exported:
     """Write a model to a new or empty folder, as `moe-train export` does.
 
@@ -35,20 +37,31 @@ def export(
         format: `hf` for transformers, `adapter` for peft, `gguf` for llama.cpp, or `onnx`.
         dtype: for `hf` and `gguf`: `fp32`, `bf16`, `fp16`, or `original` for each tensor's in the
             pretrained model. By default `original` if that keeps 90% of the training's change,
-            and otherwise fp32.
+            and otherwise fp32. For `hf` also `quantized`: the files of a quantised pretrained
+            model, in their own format, with the changed weights encoded again.
         shard_gb: for `hf`, the size of a weights file, which is also about the memory that
             writing takes. By default 2.
         mlflow: also log the model to the run in MLflow.
         llama_cpp: for `gguf`, llama.cpp's source folder. By default `MOE_TRAIN_LLAMA_CPP`.
+        allow_loss: keep a `quantized` export in which under 90% of the training's change survives,
+            or which adds more noise than that change's size.
     """
+    dtypes = *DTYPE_NAMES, QUANTIZED
     faults = {
         f"the format must be one of {', '.join(FORMATS)}, not {format}": format not in FORMATS,
-        f"the dtype must be one of {', '.join(DTYPE_NAMES)}": dtype not in (None, *DTYPE_NAMES),
+        f"the dtype must be one of {', '.join(dtypes)}": dtype not in (None, *dtypes),
         "the shard size must be above 0": shard_gb is not None and not 0 < shard_gb < math.inf,
         "only --format hf is written in shards; drop --shard-gb": shard_gb and format != "hf",
         f"an {format} export is in fp32; drop --dtype": (
             format in ("adapter", "onnx") and dtype not in (None, "fp32")
         ),
+        "--dtype quantized is for --format hf; quantise a GGUF file with llama-quantize": (
+            dtype == QUANTIZED and format == "gguf"
+        ),
+        "--dtype quantized keeps the pretrained model's files; drop --shard-gb": (
+            dtype == QUANTIZED and shard_gb
+        ),
+        "--allow-loss goes with --dtype quantized": allow_loss and dtype != QUANTIZED,
         "only an export in --format hf is logged to MLflow": mlflow and format != "hf",
         "--llama-cpp goes with --format gguf": llama_cpp and format != "gguf",
     }
@@ -69,7 +82,7 @@ def export(
         return export_gguf(source, folder, dtype, converter)
     if format == "hf":
         shard_bytes = round((shard_gb or _SHARD_GB) * 1e9)
-        return export_folder(source, folder, dtype, shard_bytes, mlflow)
+        return export_folder(source, folder, dtype, shard_bytes, mlflow, allow_loss)
     if not isinstance(source, RunSource):
         raise UserError(
             f"--format {format} takes a run, and {source.name} is not one; give the run that it "

@@ -24,7 +24,7 @@ class Exported(NamedTuple):
     difference: float  # the largest between the reloaded logits and the model's
     mlflow_uri: str | None
     runtimes: dict[str, str]  # whether each computes the same logits: "yes", or "no" and why
-    dtype: str = "fp32"
+    dtype: str = "fp32"  # or the `quant_method` of an export in its pretrained model's format
     rounding: Rounding | None = None  # None in fp32
     base: str | None = None  # the model that an adapter goes on
     in_full: tuple[str, ...] = ()  # the modules that an adapter replaces whole

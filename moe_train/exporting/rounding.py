@@ -5,7 +5,7 @@ A change of less than half a unit in a weight's last place rounds back to where 
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from moe_train.errors import UserError, first_line
 from moe_train.loading.opening import open_pretrained, open_run
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource, SourceView
-from moe_train.loading.tensor_rows import map_rows, read_rows, read_whole, row_slices
+from moe_train.loading.tensor_rows import common_pieces, map_rows, read_rows
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.loading.upcycling import Upcycled
 from moe_train.loading.views import Merged
@@ -184,7 +184,7 @@ def _survival(source: ModelSource, weight_before: Before, exported: ModelSource)
         if (before := weight_before(name)) is None:
             continue
         weights = before, merged.decoded(name), exported.decoded(name)
-        for old, trained, rounded in _common_pieces(weights):
+        for old, trained, rounded in common_pieces(*weights):
             change = trained - old
             exported_change = rounded - old
             trained_size += float(change.square().sum())
@@ -194,14 +194,3 @@ def _survival(source: ModelSource, weight_before: Before, exported: ModelSource)
         return Survival(kept=1.0, noise=0.0)
     kept = overlap / trained_size
     return Survival(kept, noise=math.sqrt(max(0.0, exported_size / trained_size - kept**2)))
-
-
-def _common_pieces(weights: Sequence[Tensor | LazyTensor]) -> Iterator[list[Tensor]]:
-    """Yield the same rows of each weight, in fp32. What the first one lacks is left out."""
-    shape = tuple(weights[0].shape)
-    if not shape:
-        yield [read_whole(weight).float() for weight in weights]
-        return
-    columns = slice(None), *map(slice, shape[1:])
-    for rows in row_slices(shape):
-        yield [read_rows(weight, rows)[columns].float() for weight in weights]

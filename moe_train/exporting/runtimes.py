@@ -7,6 +7,8 @@ benchmarks/export_runtimes.py tests these rules, except vLLM's, which come from 
 from transformers import PreTrainedConfig
 
 from moe_train.errors import first_that_holds
+from moe_train.loading.files.weight_files import WeightFiles
+from moe_train.loading.quantized.packed import Packed
 from moe_train.models.hf.export_forms import ExportForm
 
 _OUR_FORMS = {"qwen3", "qwen3_moe", "qwen2_moe", "mixtral", "granitemoeshared", "glm4_moe"}
@@ -30,6 +32,39 @@ def verdicts(form: ExportForm, has_new_tokenizer: bool) -> dict[str, str]:
         "vLLM": verdict("vLLM", form, ", going by its source"),
         "llama.cpp": verdict("llama.cpp", form, _UNKNOWN_TOKENIZER if may_be_unknown else ""),
     }
+
+
+def verdicts_as_published() -> dict[str, str]:
+    """Return each runtime's verdict on a copy of a published model's files, with other values."""
+    return dict.fromkeys(("transformers 5", *_CHECKED), "if it runs the pretrained model")
+
+
+def transformers_dequantizes(weights: WeightFiles) -> bool:
+    """Return whether `dequantize=True` is known to give the weights that these files stand for.
+
+    For some others it raises, and for some it silently drops the experts' zero points or global
+    scales.
+    """
+    if weights.method == "mxfp4":
+        return True
+    is_read = _is_read_compressed if weights.method == "compressed-tensors" else _is_read_fp8
+    matrices = weights.packed.values()
+    return not weights.foreign and all(len(each.size) == 2 and is_read(each) for each in matrices)
+
+
+def _is_read_fp8(matrix: Packed) -> bool:
+    height, width = matrix.size
+    has_whole_blocks = not (height % matrix.rows_per_scale or width % (matrix.format.group or 1))
+    return has_whole_blocks and not matrix.scales.key.endswith(".weight_scale")
+
+
+def _is_read_compressed(matrix: Packed) -> bool:
+    if ".experts." not in matrix.codes.key:
+        return True
+    format = matrix.format
+    if format.codes == "e4m3":
+        return not format.group
+    return format.codes in ("int4", "uint8") and not format.has_zeros
 
 
 def verdict(runtime: str, form: ExportForm, caveat: str = "") -> str:

@@ -89,9 +89,6 @@ class ExportedTensors:
             yield from revert_weight_conversion(self._target, tensors).items()
 
     def _tensor(self, name: str) -> Tensor | LazyTensor:
-        if name not in self._tensors:  # it is a tied weight's second name
-            tied = self._target.get_parameter(name)
-            name = next(first for first, tensor in self._tensors.items() if tensor is tied)
         shape = self._tensors[name].shape
         if name in self._parameters and self._form.keeps(shape):
             return map_rows(partial(self._finished, name), self._merged.decoded(name))

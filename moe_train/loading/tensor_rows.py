@@ -36,6 +36,17 @@ def row_blocks(tensor: Tensor | LazyTensor) -> Iterator[Tensor]:
     return (read_rows(tensor, rows) for rows in row_slices(tensor.shape))
 
 
+def common_pieces(*tensors: Tensor | LazyTensor) -> Iterator[list[Tensor]]:
+    """Yield the same few rows of each tensor, in fp32. What the first one lacks is left out."""
+    shape = tuple(tensors[0].shape)
+    if not shape:
+        yield [read_whole(tensor).float() for tensor in tensors]
+        return
+    columns = slice(None), *map(slice, shape[1:])
+    for rows in row_slices(shape):
+        yield [read_rows(tensor, rows)[columns].float() for tensor in tensors]
+
+
 def copy_rows(tensor: Tensor | LazyTensor, into: Tensor) -> None:
     """Copy a tensor into another of its shape, a bounded number of rows at a time."""
     if isinstance(tensor, Tensor) or not tensor.shape:

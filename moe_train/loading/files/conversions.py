@@ -127,9 +127,11 @@ class Conversions:
 
         Where the files keep a stack's experts apart, only a few of them are read at a time.
         """
+        # A tied weight is asked for by its first name.
+        first_names = {tensor: name for name, tensor in reversed(self._state.items())}
         for name, (names, converter, patterns) in self._conversions.items():
             if converter is None:
-                yield from ((key, values(name)) for key in patterns)
+                yield from ((key, values(first_names[self._state[name]])) for key in patterns)
             elif experts := self._keys_by_expert(name):
                 stack = values(name)
                 for rows in row_slices(stack.shape):

@@ -1,0 +1,130 @@
+"""Writes a fine-tune's weights into a copy of the quantised files that it started from."""
+
+import logging
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moe_train.checkpoint.tensor_files import ALL
+from moe_train.errors import TrainingError, UserError
+from moe_train.exporting.edited_files import EditedFiles
+from moe_train.exporting.rounding import LEAST_KEPT, Survival, reopen_pretrained
+from moe_train.loading.files.conversions import Conversions
+from moe_train.loading.quantized.packed import Packed
+from moe_train.loading.run_source import RunSource
+from moe_train.loading.source import ModelSource
+from moe_train.loading.tensor_rows import are_equal, map_rows, read_rows, row_slices
+from moe_train.loading.transformers_source import TransformersSource
+from moe_train.loading.views import Merged
+from moe_train.models.architectures import architecture_of
+from moe_train.records import LazyTensor
+from moe_train_kernels.encoder import encode_again
+from moe_train_kernels.formats import Encoded
+
+logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 30
+_MOST_NOISE = 1.0  # as a share of the training's change
+
+
+def quantized_base(source: ModelSource) -> TransformersSource:
+    """Open the quantised model whose files an export is to be a copy of."""
+    if architecture_of(source.config).is_ours:
+        raise _refusal("this model was trained from scratch or upcycled")
+    base = source.files
+    if isinstance(source, RunSource):
+        try:
+            kept = source.original and source.original.model
+            base = kept or reopen_pretrained(source, source.settings.model).files
+        except UserError as error:
+            raise _refusal(f"those cannot be opened ({error})") from error
+    assert base is not None
+    if not base.weights.method:
+        raise _refusal(f"{base.name} is not quantised")
+    base.check()
+    return base
+
+
+def _refusal(cause: str) -> UserError:
+    return UserError(
+        f"--dtype quantized writes into a copy of the pretrained model's quantised files, but "
+        f"{cause}; choose another --dtype"
+    )
+
+
+def write_quantized(source: ModelSource, base: TransformersSource, folder: Path) -> None:
+    """Write the source's merged weights under the base's keys, in its formats and its files."""
+    weights = base.weights
+    conversions = Conversions(source.skeleton(), weights.stored)
+    files = EditedFiles(weights, folder, _grown_shapes(conversions, base))
+    reported_at = time.monotonic()
+    for count, (key, tensor) in enumerate(conversions.take_apart(Merged(source).decoded)):
+        packed = weights.packed.get(key)
+        if packed and not packed.has_spare_bits:
+            for part, stored in packed.as_stored(_encoded_again(key, packed, tensor)).items():
+                files.write(part, stored)
+        elif not weights.is_quantized(key):
+            dtype = weights.headers[key].torch_dtype
+            files.write(key, map_rows(partial(_cast, key, dtype), tensor))
+        elif not are_equal(tensor, weights.read(key)):
+            raise _refusal(f"{key} has changed, and its format can only be read")
+        if time.monotonic() - reported_at >= _REPORT_SECONDS:
+            logger.info("encoding the weights: %.0f%%", 100 * count / len(weights.stored))
+            reported_at = time.monotonic()
+    files.copy_the_rest()
+
+
+def _grown_shapes(conversions: Conversions, base: TransformersSource) -> dict[str, list[int]]:
+    """Return the shapes of the stored tensors that new tokens have added rows to, by key."""
+    shapes = {}
+    for name, tensor in conversions.model.state_dict().items():
+        if not (keys := conversions.keys_of(name)):
+            raise _refusal(f"those have no place for {name}")
+        if tuple(tensor.shape) != base.conversions.shape_of(name):
+            if any(map(base.weights.is_quantized, keys)):
+                raise _refusal(f"{name} is quantised there, and has since got more rows")
+            shapes |= {key: list(tensor.shape) for key in keys}
+    return shapes
+
+
+def _cast(key: str, dtype: torch.dtype, exact: Tensor) -> Tensor:
+    tensor = exact.to(dtype)
+    if not tensor.isfinite().all():
+        raise TrainingError(f"{key} is not finite in {dtype}, so nothing was exported")
+    return tensor
+
+
+def _encoded_again(key: str, packed: Packed, tensor: Tensor | LazyTensor) -> Encoded:
+    """Return a quantised weight with other values, which are read a few experts at a time."""
+    encoded = packed.read()
+    has_own_scales = packed.scales.numel == encoded.scales.numel()  # a stack may share a single one
+    for experts in row_slices(tensor.shape) if len(packed.size) > 2 else [ALL]:
+        weights = _cast(key, torch.float32, read_rows(tensor, experts))
+        rows = weights.mT if packed.is_flipped else weights
+        part = encode_again(rows, packed.read(experts), may_rescale=has_own_scales)
+        encoded.codes[experts] = part.codes
+        if has_own_scales:
+            encoded.scales[experts] = part.scales
+        if has_own_scales and encoded.zeros is not None:
+            encoded.zeros[experts] = part.zeros
+    return encoded
+
+
+def require_survival(survival: Survival | None) -> None:
+    """Refuse an export that has lost too much of a fine-tune, or buried it in noise."""
+    if survival is None:
+        fault = "may lose the training's change, and the run's first weights cannot be read"
+    elif survival.kept < LEAST_KEPT:
+        fault = f"keep only {survival.kept:.1%} of the training's change, under {LEAST_KEPT:.0%}"
+    elif survival.noise > _MOST_NOISE:
+        fault = f"add noise of {survival.noise:.1f} times the size of the training's change"
+    else:
+        return
+    raise UserError(
+        f"the quantised weights {fault}, so nothing was exported. --format adapter loses nothing, "
+        "and goes on the published checkpoint. Without --dtype, a merged model is in 16 or 32 "
+        "bits. To export this one all the same, add --allow-loss"
+    )
