@@ -153,5 +153,3 @@ class LazyTensor(NamedTuple):
 
     shape: tuple[int, ...]
     read: Callable[[slice], Tensor]
-    # If a file has it just as it is: gives all of it, as a view that is read when it is used.
-    map: Callable[[], Tensor] | None = None

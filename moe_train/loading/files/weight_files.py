@@ -150,8 +150,7 @@ class WeightFiles:
         return self.headers[key].read(rows)
 
     def lazy(self, key: str) -> LazyTensor:
-        mapper = None if self.is_quantized(key) else self.headers[key].map
-        return LazyTensor(tuple(self.stored[key].shape), partial(self.read, key), mapper)
+        return LazyTensor(tuple(self.stored[key].shape), partial(self.read, key))
 
     def is_quantized(self, key: str) -> bool:
         return key in self._quantized
