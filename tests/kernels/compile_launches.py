@@ -1,8 +1,9 @@
 """Runs the ops with each launch compiled in place of being run, and prints what it would use.
 
-    python compile_launches.py CAPABILITY SHARED_BYTES DTYPE aligned|odd [VARIANT]
+    python compile_launches.py CAPABILITY SHARED_BYTES DTYPE aligned|odd VARIANT [ENCODING]
 
 The arguments are the ops' own, so the compiler specialises on them as it would on a GPU.
+With the numbers of an encoding, it compiles the launches that decode its format.
 """
 
 import json
@@ -17,19 +18,24 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, JITFunction
 
-from moe_train_kernels import cross_entropy, experts_triton, norms
+from moe_train_kernels import cross_entropy, experts_triton, linear_triton, norms
 from moe_train_kernels.destinations import Destination
+from moe_train_kernels.formats import Encoding
+from moe_train_kernels.matrices import Quantized
 from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
 from moe_train_kernels.variants import Variant
 
-capability, shared_bytes, dtype_name, widths, *fields = sys.argv[1:]
-variant = Variant(**json.loads(fields[0] if fields else "{}"))
+capability, shared_bytes, dtype_name, widths, fields, *numbers = sys.argv[1:]
+variant = Variant(**json.loads(fields))
+encoding = Encoding.of(json.loads(numbers[0])) if numbers else None
 dtype = getattr(torch, dtype_name.replace("tf32", "float32"))
 real_run, seen = JITFunction.run, set()
 
 
 def compile_only(kernel, *args, grid, warmup, **options):
+    if encoding and not options.get("F"):
+        return
     if "PRECISION" in options and dtype_name == "tf32":
         options["PRECISION"] = "tf32"
     built = real_run(kernel, *args, grid=grid, warmup=True, **options)
@@ -67,13 +73,24 @@ JITFunction.run, Autotuner.run = compile_only, compile_all
 experts_triton._shared_bytes = lambda _: int(shared_bytes)
 experts_triton._LEAST_TIMED_SLOTS = 0
 
+
+def held(matrix):
+    """Return a matrix of that shape in the format, flipped if the encoding is."""
+    own = Encoding(encoding.format, matrix.shape[-1 - encoding.is_flipped], encoding.is_flipped)
+    return Quantized(torch.empty(own.held_shape(matrix.shape), dtype=own.format.dtype), own)
+
+
 tokens, top_k, experts = 32, 8, 128
 width, inner, classes = (256, 128, 8192) if widths == "aligned" else (250, 75, 50_257)
+if encoding:  # gpt-oss's width, which no tile divides; or whole bytes of codes
+    width, inner = (2880, 768) if widths == "aligned" else (250, 76)
 outputs = (1 + variant.gated) * inner
 shapes = (tokens, width), (experts, outputs, width), (experts, width, inner)
 hidden, gate_up, down = (torch.empty(shape, dtype=dtype) for shape in shapes)
 if variant.transposed:
-    gate_up, down = gate_up.mT.contiguous(), down.mT.contiguous()
+    gate_up, down = (torch.empty(x.mT.shape, dtype=dtype) for x in (gate_up, down))
+if encoding:
+    gate_up, down = held(gate_up), held(down)
 bias = torch.empty(experts, outputs * variant.biased)
 slots = sort_slots(torch.zeros(tokens, top_k, dtype=torch.int64), experts)
 for rank in (0, 8):
@@ -82,9 +99,17 @@ for rank in (0, 8):
     tensors = hidden, torch.empty(tokens, top_k), *factors, bias, gate_up, down, *slots
     problem = Problem.of(tensors, variant)
     _, projected = experts_triton.forward(problem)
+    if encoding:
+        experts_triton.backward(problem, hidden, projected, None)
+        continue
     for gradients in {dtype, torch.float32}:  # under autocast, the weights' are wider
         into = Destination.like(gate_up.to(gradients), down.to(gradients))
         experts_triton.backward(problem, hidden, projected, into)
+if encoding:
+    dense = held(torch.empty(width, width))
+    list(linear_triton._decoded_blocks(dense, dtype))
+    for rows_are_depth in (False, True):
+        linear_triton.product(hidden[:1], dense, rows_are_depth)
 for differentiate in (False, True):
     logits, targets = torch.empty(tokens, classes, dtype=dtype), slots[0][:tokens]
     cross_entropy._score_in_triton(logits, targets, torch.empty(tokens), differentiate)

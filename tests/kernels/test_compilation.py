@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import moe_train_kernels
+from moe_train_kernels.formats import Encoding
+from tests.kernels.test_formats import FORMATS
 
 # Capability, and the shared memory that a block may use, from CUDA's programming guide.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -33,17 +35,21 @@ VARIANTS = {
 }
 VARIED = [(capability, "bfloat16", "aligned") for capability in SHARED_BYTES]
 VARIED += (80, "tf32", "aligned"), (80, "float16", "odd")
+DECODING_KERNELS = {
+    *("gate_up_forward", "down_backward", "rows_product", "dense_product", "decode_rows")
+}
+DECODING = [(*case, "swiglu", name) for case in VARIED for name in FORMATS]
+DECODING += [(*case, "gpt_oss", name) for case in VARIED for name in ("mxfp4", "nf4")]
+DECODING += [
+    (90, "float32", "aligned", "swiglu", "fp8"),
+    (86, "bfloat16", "aligned", "gelu", "fp8"),
+]
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("capability", "dtype", "widths", "variant"),
-    [pytest.param(*c, "swiglu", marks=[] if c == SAMPLE else pytest.mark.matrix) for c in CASES]
-    + [pytest.param(*c, name, marks=pytest.mark.matrix) for c in VARIED for name in VARIANTS],
-)
-def test_each_fits_shared_memory_and_spills_no_register(capability, dtype, widths, variant):
+def compiled_kernels(capability, dtype, widths, variant, *encoding):
+    """Return the names of the kernels that were launched, having checked every launch."""
     fields = json.dumps(VARIANTS.get(variant, {}))
-    arguments = map(str, (capability, SHARED_BYTES[capability], dtype, widths, fields))
+    arguments = map(str, (capability, SHARED_BYTES[capability], dtype, widths, fields, *encoding))
     folder = str(Path(moe_train_kernels.__file__).parents[1])
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("compile_launches.py"), *arguments],
@@ -53,8 +59,28 @@ def test_each_fits_shared_memory_and_spills_no_register(capability, dtype, width
     )
     assert done.returncode == 0, done.stderr
     launches = list(map(json.loads, done.stdout.splitlines()))
-    norms = set() if variant in VARIANTS else {"norm_forward", "norm_backward"}
-    assert {launch["kernel"] for launch in launches} == KERNELS | norms
     assert not [x for x in launches if x["spilled"] or x["shared"] > SHARED_BYTES[capability]]
     products = [launch for launch in launches if "BK" in launch["options"]]
     assert {launch["tensor_cores"] for launch in products} == {dtype != "float32"}
+    return {launch["kernel"] for launch in launches}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("capability", "dtype", "widths", "variant"),
+    [pytest.param(*c, "swiglu", marks=[] if c == SAMPLE else pytest.mark.matrix) for c in CASES]
+    + [pytest.param(*c, name, marks=pytest.mark.matrix) for c in VARIED for name in VARIANTS],
+)
+def test_each_fits_shared_memory_and_spills_no_register(capability, dtype, widths, variant):
+    kernels = compiled_kernels(capability, dtype, widths, variant)
+    norms = set() if variant in VARIANTS else {"norm_forward", "norm_backward"}
+    assert kernels == KERNELS | norms
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("capability", "dtype", "widths", "variant", "format"), DECODING)
+def test_so_does_each_that_decodes_a_format(capability, dtype, widths, variant, format):
+    is_flipped = variant == "gpt_oss" and format == "mxfp4"
+    encoding = json.dumps(Encoding(FORMATS[format], 0, is_flipped).numbers())
+    assert compiled_kernels(capability, dtype, widths, variant, encoding) == DECODING_KERNELS
