@@ -1,13 +1,18 @@
 """Tests the kernels on this machine's GPU, and times a layer and whole steps beside transformers.
 
-    python benchmarks/check_gpu.py [kernels] [layer] [small] [base] [key=value ...] [--out FILE]
+    python benchmarks/check_gpu.py [kernels] [layer] [small] [base] [lora] [key=value ...]
+
+`lora` fine-tunes a random gpt-oss-20b from its MXFP4 files, which take 13 GB of the temporary
+folder, under each `model.offload`.
 
 Each part has a process of its own. One that lacks a package or the memory is skipped.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import multiprocessing
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +26,7 @@ from xml.etree import ElementTree
 import torch
 
 ROOT = Path(__file__).parents[1]
-sys.path[:0] = str(ROOT), str(ROOT / "kernels")
+sys.path[:0] = str(ROOT), str(ROOT / "kernels"), str(ROOT / "benchmarks")
 
 COLUMNS = "part", "what", "result", "tokens/s", "x ours", "MFU", "memory, GB"
 ROUNDS = 5
@@ -76,6 +81,46 @@ def steps(preset, micro_batch, gigabytes, overrides):
     return [figures(timing.contestant, timing, tokens) for timing in timings]
 
 
+def lora(layers, overrides):
+    need("transformers", "accelerate", "pydantic", gigabytes=0 if layers else 20)
+    from large_models import JOB, write_texts
+    from random_models import write_cached
+
+    import moe_train
+
+    rows, losses = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        model = write_cached("gpt-oss-20b", folder, layers)
+        job = f"model.pretrained={model}", *JOB, *write_texts(folder), "train.steps=6", *overrides
+        for offload in "none", "cpu", "disk":
+            settings = *job, f"model.offload={offload}", f"run.dir={folder / offload}"
+            steps, peak = fine_tune(settings, folder / offload)
+            planned = moe_train.plan(None, *settings, ranks=1).memory["single"].total
+            speed = statistics.median(step["train/tokens_per_sec"] for step in steps[1:])
+            losses.append([step["train/loss"] for step in steps])
+            result = f"{steps[-1]['train/tokens'] / speed * 1e3:,.1f} ms"
+            if losses[-1] != losses[0]:
+                result = f"FAILED: the losses are {losses[-1]}, not {losses[0]}"
+            memory = f"{peak / 1e9:.2f} (plan: {planned / 1e9:.2f})"
+            rows.append((f"model.offload={offload}", result, f"{speed:,.0f}", "", "", memory))
+    return rows
+
+
+def fine_tune(settings, folder):
+    """Return a run's logged steps, and the most memory that it took on the GPU."""
+    from large_models import logged_steps
+
+    import moe_train
+    from moe_train.loading.materialization import collect_dropped
+
+    collect_dropped()
+    torch.cuda.reset_peak_memory_stats()
+    with contextlib.redirect_stdout(sys.stderr):
+        moe_train.train(None, *settings, "train.deterministic=true")
+    return logged_steps(folder), torch.cuda.max_memory_allocated()
+
+
 def figures(what, timing, tokens):
     speeds = f"{timing.seconds * 1e3:,.1f} ms", f"{tokens / timing.seconds:,.0f}"
     ratios = f"{timing.ratio:.2f}", f"{timing.share_of_peak:.0%}"
@@ -99,6 +144,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="parts, and key=value overrides for the steps")
     parser.add_argument("--shape", default="gpu", help="of the layer")
+    parser.add_argument("--layers", type=int, help="of the model that `lora` tunes; default: all")
     parser.add_argument("--out", type=Path, help="also write the table to this file")
     arguments = parser.parse_intermixed_args()
     parts = {
@@ -106,6 +152,7 @@ def main():
         "layer": partial(layer, arguments.shape),
         "small": partial(steps, "small", 16, 16),
         "base": partial(steps, "base", 4, 36),
+        "lora": partial(lora, arguments.layers),
     }
     overrides = tuple(word for word in arguments.words if "=" in word)
     names = [word for word in arguments.words if "=" not in word] or list(parts)

@@ -175,7 +175,7 @@ def test_the_operator_is_registered_correctly():
     hidden, indices, weights, *matrices = inputs()
     small = *adapters(*matrices, 2, 3), torch.empty(4, 0)
     tensors = hidden, weights, *small, *matrices, *sort_slots(indices, 4)
-    arguments = list(tensors), None, "auto", SWIGLU.numbers()
+    arguments = list(tensors), None, "auto", [*SWIGLU.numbers(), 0.0, 0.0]  # with no encodings
     assert set(torch.library.opcheck(torch.ops.moe_train.experts, arguments).values()) == {
         "SUCCESS"
     }
