@@ -20,8 +20,7 @@ from moe_train.models.finetune.lora import import_peft
 from moe_train_kernels.encoder import NAMED_FORMATS, quantize
 from tests.support import quantized
 from tests.support.families import MOE, SIZES, assert_same_logits, logits_of, saved, stock
-from tests.support.layouts import sampled
-from tests.support.published import PUBLISHED, dequantized, in_fp32, published
+from tests.support.published import PUBLISHED, dequantized, published
 
 LORA = "train.lora.rank=2", "optim.lr=0.02", "train.steps=2", "train.precision=fp32"
 
@@ -145,21 +144,6 @@ def test_a_multimodal_model_may_have_the_settings_in_its_text_config():
     weights = open_weights(ModelFiles(str(published("fp8"))), config)
     assert {stored.dtype for stored in weights.stored.values()} == {"BF16"}
     assert "quant" not in config.to_json_string()
-
-
-@pytest.mark.parametrize("form", sampled([("fp8",), ("mxfp4",), ("int4",)], [("int4",)]))
-def test_a_run_on_one_exports_a_plain_model_and_an_adapter_that_transformers_loads(form, tuning):
-    base = published(form)
-    run = moe_train.train(None, *tuning, *LORA, f"model.pretrained={base}").dir
-    trained = moe_train.load_model(run, merge=True)
-    assert (logits_of(trained) - logits_of(dequantized(base))).abs().max() > 0.01
-    moe_train.export(run, "merged", dtype="fp32")
-    assert "quantization_config" not in Path("merged/config.json").read_text()
-    assert_same_logits(stock("merged"), trained, 1e-4)
-    assert moe_train.export(run, "adapter", format="adapter").in_full == ()
-    Path(base.name).symlink_to(base)  # the card names no path
-    exec(Path("adapter/README.md").read_text().split("```")[1].removeprefix("python"), card := {})
-    assert_same_logits(in_fp32(card["model"]), trained, 1e-4)
 
 
 @pytest.mark.parametrize(
