@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from moe_train.records import RoutingRecord
 
 PATHS = -1  # stands for a layer's path router, where a group's number would
+
+_autograd = ModuleTracker()  # which knows whether a backward pass is running
 
 
 class Tokens(NamedTuple):
@@ -59,7 +62,7 @@ class Decision(NamedTuple):
 class RoutingContext:
     """Collects one layer's decisions on one micro-batch.
 
-    A decision replaces the one before it, so a layer that is recomputed counts nothing twice. A
+    A decision replaces the one before it, and a layer that is recomputed counts nothing twice. A
     layer never names itself here, so that one compiled graph serves them all.
     """
 
@@ -71,9 +74,12 @@ class RoutingContext:
         """A `further` decision is a new pass. Passes with gradients displace those without."""
         if torch.is_grad_enabled() and not self.differentiable:
             self.decisions, self.differentiable = {}, True
-        if torch.is_grad_enabled() == self.differentiable:
-            depth = len(self.decisions) if further else decision.tokens.depth
-            self.decisions[group, depth] = decision
+        if torch.is_grad_enabled() != self.differentiable:
+            return
+        key = group, len(self.decisions) if further else decision.tokens.depth
+        # A recomputed decision would keep its block's activations until backward has ended.
+        if torch.compiler.is_compiling() or not (_autograd.is_bw and key in self.decisions):
+            self.decisions[key] = decision
 
     def pooled(self, group: int) -> Decision:
         """A router's passes, end to end."""

@@ -1,6 +1,7 @@
 """`train_step` on a plain module."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -88,6 +89,20 @@ def test_extra_padding_changes_no_loss_count_or_gradient(padding):
     actual = step_gradients(tiny_model(), padded, balance=ALL_LOSSES)
     assert_same_step(actual, step_gradients(tiny_model(), batch, balance=ALL_LOSSES))
     assert actual[0].routing.counts.sum(1).tolist() == [2 * batch["attention_mask"].sum()] * 2
+
+
+def test_a_recomputed_block_is_freed_before_the_next_is_recomputed():
+    model = tiny_model("train.activation_checkpointing=true")
+    queries, alive = [], []
+    for block in model.model.layers:
+        block.self_attn.q_proj.register_forward_hook(
+            lambda _, __, output: queries.append(weakref.ref(output.untyped_storage()))
+        )
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda *_: alive.append(sum(storage() is not None for storage in queries))
+    )
+    step_gradients(model, [ragged_batch()])
+    assert alive == [0, 0]  # in forward, and in backward
 
 
 def test_activation_checkpointing_changes_no_loss_count_or_gradient():
