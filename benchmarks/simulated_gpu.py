@@ -4,22 +4,22 @@ python benchmarks/simulated_gpu.py [launches|memory|tuning]
 """
 
 import contextlib
+import os
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
-import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import moe_train
-from moe_train.data.tokenizer import named_tokenizer
 from moe_train.models.builder import backbone_config
 from moe_train.tools.bench.contestants import transformers_model
 from tests.support.cuda.ledger import recording
 from tests.support.cuda.ranks import on_gpu, on_gpus
-from tests.support.cuda.runs import GROUPED, recorded_run
+from tests.support.cuda.runs import GROUPED, measured_and_planned, recorded_run
+from tests.support.scaled_models import scaled
 from tests.support.text import write_corpus
 
 QUIET = (
@@ -39,10 +39,31 @@ WIDE = (
     "train={batch_size: 32, micro_batch_size: 8}",
     GROUPED,
 )
-SHORT = "data={seq_len: 16, val_max_bytes: 100}", "train={batch_size: 2, precision: bf16}", GROUPED
 LORA = "train.lora.rank=2"
-METHODS = {"full": [], "lora": [LORA], "qlora": [LORA, "model.quantize=nf4"]}
-TUNED = [*(("ddp", method) for method in METHODS), ("fsdp", "lora"), ("zero2+ep2", "lora")]
+JOBS = {
+    "full": [],
+    "lora": [LORA],
+    "qlora": [LORA, "model.quantize=nf4"],
+    "offload": [LORA, "model.offload=cpu"],
+    "rank 8, checkpointing": ["train.lora.rank=8", "train.activation_checkpointing=true"],
+    "attention, 128 tokens": [LORA, "train.lora.targets=attention", "data.seq_len=128"],
+    "qlora, triton": [LORA, "model.quantize=nf4", "train.expert_kernel=triton"],
+}
+TUNED = [  # the family, its published format, the job and the layout
+    *(("qwen3_moe", None, job, "ddp") for job in ("full", "lora", "qlora")),
+    ("qwen3_moe", None, "lora", "fsdp"),
+    ("qwen3_moe", None, "lora", "zero2+ep2"),
+    ("qwen3_moe", None, "offload", "single"),
+    ("qwen3_moe", "fp8", "lora", "single"),
+    ("qwen3_moe", "fp8", "offload", "single"),
+    ("gpt_oss", "mxfp4", "lora", "single"),
+    ("gpt_oss", "mxfp4", "attention, 128 tokens", "single"),
+    ("gpt_oss", None, "qlora, triton", "single"),
+    ("glm4_moe", "int4", "rank 8, checkpointing", "single"),
+    ("glm4_moe", "int4", "offload", "single"),
+    ("olmoe", None, "qlora", "single"),
+    ("olmoe", None, "attention, 128 tokens", "single"),
+]
 
 
 def stock_step():
@@ -79,11 +100,6 @@ def launches():
         print(f"{name:<22}{launched.total():>10,}{waits.total():>8}{inside:>11}")
 
 
-def measured_and_planned(layout, *overrides):
-    peak = recorded_run(layout, None, *overrides).peak
-    return peak, moe_train.plan(None, *overrides, ranks=2).memory[layout].total
-
-
 def memory():
     print(f"{'MB':<44}{'peak':>8}{'plan':>8}{'ratio':>8}")
     cases = [(name, "train.precision=bf16") for name in ("ddp", "fsdp", "zero1", "zero2", "zero3")]
@@ -94,24 +110,21 @@ def memory():
 
 
 def tuning():
-    """Of a pretrained model whose weights outweigh its activations, as a real one's do."""
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 16, "head_dim": 64}
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=300, num_hidden_layers=4, num_attention_heads=4, **sizes
-    )
-    transformers.Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(
-        base := Path("base").absolute()
-    )
-    named_tokenizer("bytes").save_pretrained(base)
+    """Of pretrained models, in bf16 and in published formats."""
     corpus = write_corpus(Path("corpus.jsonl").absolute())  # the builtin one validates for minutes
-    job = *QUIET, *SHORT, f"model.pretrained={base}", f"data.train={corpus}"
-    print(f"{'MB':<20}{'peak':>8}{'plan':>8}{'ratio':>8}")
-    for layout, method in TUNED:
-        peak, plan = on_gpus(2, measured_and_planned, layout, *job, *METHODS[method])[0]
-        print(f"{f'{layout}, {method}':<20}{peak / 1e6:>8.0f}{plan / 1e6:>8.0f}{plan / peak:>8.2f}")
+    data = f"data={{train: {corpus}, seq_len: 16, val_max_bytes: 100}}"
+    common = *QUIET, data, "train={batch_size: 2, precision: bf16}", GROUPED
+    print(f"{'MB':<52}{'peak':>8}{'plan':>8}{'ratio':>8}")
+    for family, form, job, layout in TUNED:
+        overrides = *common, f"model.pretrained={scaled(family, form)}", *JOBS[job]
+        ranks = 1 if layout == "single" else 2
+        peak, plan = on_gpus(ranks, measured_and_planned, layout, *overrides)[0]
+        label = f"{family}, {form or 'bf16'}, {job}, {layout}"
+        print(f"{label:<52}{peak / 1e6:>8.1f}{plan / 1e6:>8.1f}{plan / peak:>8.2f}", flush=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ["MOE_TRAIN_CACHE"] = folder
         for part in sys.argv[1:] or ["launches", "memory", "tuning"]:
             {"launches": launches, "memory": memory, "tuning": tuning}[part]()

@@ -114,13 +114,14 @@ class ActivationModel:
         """Return the bytes that a block's attention keeps for one token."""
         model = self._model
         length = self._config.data.seq_len
-        queries = model.heads * model.head_size
+        head_size = self._sizes.latent_head_size or model.head_size
+        queries = model.heads * head_size
         keys = queries  # which a kernel that takes a mask needs repeated for each query head
         if self._attention_kernel == "eager":  # in 16 bits, the scores are also kept in fp32
             scores = length * model.heads * (3 if self._width == 2 else 1)
         elif self._attention_kernel in KERNELS and self._on_gpu and self._width == 2:
             scores = 0
-            keys = model.kv_heads * model.head_size
+            keys = model.kv_heads * head_size
         else:  # the mask
             scores = length
         parts = self._workload.batching.parts
@@ -238,5 +239,5 @@ class ActivationModel:
         if encoded := [stack.weights.total for stack in block.stacks if stack.is_encoded]:
             # A part is decoded through fp32, and the parts' products are summed in fp32.
             of_weights += (3 * 4 + width) * max(encoded) / DECODED_PARTS
-            by_slot = max(by_slot, by_slot + (3 * 4 - 3 * width) * model.hidden_size)
+            by_slot += 3 * (4 - width) * model.hidden_size
         return by_slot, of_weights

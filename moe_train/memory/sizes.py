@@ -13,6 +13,7 @@ from moe_train.models.attention import attention_in_use, misfit
 from moe_train.models.components import blocks_of, dissect
 from moe_train.models.finetune.narrow_weights import suppliable
 from moe_train.models.held_weights import weight_shapes
+from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm
@@ -75,6 +76,7 @@ class ModelSizes(NamedTuple):
     # Trained, and in a block or at either end. Any other may be for images, and get no gradient.
     surely_trained: int
     vocabulary: int
+    latent_head_size: int  # of the queries and keys in latent attention, or else 0
     is_ours: bool
     has_fused_norms: bool
     holds_whole_logits: bool  # or else the loss takes them a chunk at a time
@@ -102,6 +104,7 @@ class ModelSizes(NamedTuple):
             output=scale.weigh([output]),
             surely_trained=scale.weigh([*blocks.parameters(), embedding, output]).trained,
             vocabulary=len(embedding),
+            latent_head_size=first_size(model.config.get_text_config(), "qk_head_dim", otherwise=0),
             is_ours=architecture.is_ours,
             has_fused_norms=any(isinstance(module, FusedRMSNorm) for module in model.modules()),
             holds_whole_logits=logit_scale(model) is None,

@@ -11,9 +11,10 @@ from moe_train.engines.zero import engine as zero
 from moe_train.models import builder
 from moe_train.training import build
 from tests.support.cuda.ranks import on_gpu, on_gpus
-from tests.support.cuda.runs import GROUPED, recorded_run
-from tests.support.layouts import train_here
+from tests.support.cuda.runs import GROUPED, measured_and_planned, recorded_run
+from tests.support.layouts import sampled, train_here
 from tests.support.runs import series
+from tests.support.scaled_models import scaled
 
 # Nearly all memory is activations.
 HUNGRY = (
@@ -93,3 +94,23 @@ def test_ddp_accumulates_gradients_in_its_buckets_and_not_beside_them(small):
         for size in (4, 2)
     )
     assert split.peak < whole.peak + 4 * EXPERT_WEIGHTS / 4
+
+
+QLORA = "model.quantize=nf4"
+OFFLOAD = "model.offload=cpu"
+CHECKPOINTING = "train.activation_checkpointing=true"
+JOBS = [
+    ("qwen3_moe", None, ()),
+    ("qwen3_moe", None, (QLORA,)),
+    ("qwen3_moe", "fp8", (OFFLOAD,)),
+    ("gpt_oss", "mxfp4", (CHECKPOINTING, "data.seq_len=64")),
+    ("glm4_moe", "int4", (OFFLOAD, CHECKPOINTING)),
+]
+
+
+@pytest.mark.parametrize(("family", "form", "job"), sampled(JOBS, JOBS[-1:]))
+def test_plan_is_within_15_percent_of_a_fine_tunes_peak(family, form, job, tuning):
+    lora = f"model.pretrained={scaled(family, form)}", "train.lora.rank=2", GROUPED
+    short = "train={steps: 4, batch_size: 2}", "data={seq_len: 16, val_max_bytes: 100}"
+    peak, planned = on_gpu(measured_and_planned, "single", *tuning, *lora, *short, *job)
+    assert planned == pytest.approx(peak, rel=0.15)

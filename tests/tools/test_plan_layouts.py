@@ -91,7 +91,13 @@ def test_the_command_prints_the_ranking_as_estimates(capsys):
     assert main(["plan", "tiny", "--network", "0"]) == 2
 
 
-@pytest.mark.parametrize("gpus", [8, 64])
+def test_fsdp_comes_before_offload_on_8_h100s():
+    plan = moe_train.plan(REPOSITORY / "launch/30b/model.yaml", ranks=8, gpu_memory=80)
+    assert plan.setting.layout == plan.ranking[0].layout == "fsdp+ep8"
+    assert (plan.setting.verdict, plan.safer.layout) == ("tight", "zero3_offload+ep8")
+
+
+@pytest.mark.parametrize("gpus", [8, pytest.param(64, marks=pytest.mark.matrix)])
 def test_the_30b_example_fits_80_gb(gpus):
     example = REPOSITORY / "launch" / "30b"
     file = example / f"{gpus}-gpus.json"

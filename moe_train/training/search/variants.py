@@ -35,6 +35,7 @@ class Variants:
         self._device = device
         self._request = plan.request.with_overrides(*as_arguments(settled or {}))
         self._files = plan.source.files if plan.source else None
+        self._has_adapters = bool(plan.source and plan.source.added)
         self._measured: dict[str, Measured] = {}
         self.dtype: Precision | None = plan.config.model.dtype  # of a pretrained model's weights
         if self.dtype is None and self._files:
@@ -69,7 +70,9 @@ class Variants:
     def measure(self, overrides: Tree) -> Measured:
         """Return a variant with its model. A pretrained one's tokenizer is not fetched for that."""
         workload = self.workload(overrides)
-        config = workload.largest_stage().config
+        config = workload.copy().largest_stage().config
+        if self._files and not self._has_adapters:  # only a tokenizer could give it token rows
+            config.train.lora.train_tokens = False
         key = config.model_dump_json()
         if key not in self._measured:
             tokenizer = None if self._files else self._plan.tokenizer(config)

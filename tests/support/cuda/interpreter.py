@@ -5,11 +5,14 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
+from moe_train_kernels import triton_tilings
 from tests.support.cuda.ledger import note_launch
 from tests.support.cuda.tensors import on_host
 
 
 def install():
+    # The interpreter takes milliseconds for each program, however few rows that has.
+    triton_tilings._NORM_TILE = 2**15
     GridExecutor._init_args_hst = _launch
     GridExecutor._restore_args_dev = lambda *_: None
     # It keeps bf16 as integers: it would multiply those, and it truncates where a GPU rounds.

@@ -1,6 +1,7 @@
 """Whole runs, for a rank that has the simulated device."""
 
 import io
+import os
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 
+import moe_train
 from moe_train.training.trainer import Trainer
 from tests.support.cuda.ledger import Ledger, recording
 from tests.support.layouts import train_here
@@ -41,3 +43,10 @@ def recorded_run(layout, source, *overrides):
         redirect_stdout(io.StringIO()) as output,
     ):
         return Recorded(train_here(layout, source, *overrides), output.getvalue(), *seen)
+
+
+def measured_and_planned(layout, *overrides):
+    """Return the bytes at a step's peak, and what `plan` says of them."""
+    peak = recorded_run(layout, None, *overrides).peak
+    ranks = int(os.environ["WORLD_SIZE"])
+    return peak, moe_train.plan(None, *overrides, ranks=ranks).memory[layout].total
