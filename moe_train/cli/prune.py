@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     methods = ["total", "reap", "frequency", "random"]
     parser.add_argument("--method", choices=methods, default="total", help="default: total")
     parser.add_argument("--seed", metavar="N", type=int, help="for --method random; default: 0")
-    add_dtype(parser)
+    add_dtype(parser, may_quantize=True)
 
 
 def run(json: bool, **options: Any) -> None:

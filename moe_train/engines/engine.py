@@ -216,7 +216,7 @@ class Engine(ABC):
             return nullcontext()
         return replaced(self.model, "generate", partial(self.model.generate, synced_gpus=True))
 
-    def _in_whole(self, held: Held) -> Held:
+    def in_whole(self, held: Held) -> Held:
         """Place this rank's experts among all the layer's."""
         exchange = self._spread.get(held.name)
         if exchange is None:

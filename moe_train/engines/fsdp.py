@@ -43,7 +43,7 @@ class FsdpEngine(Engine):
             rows, *row_shape = shape = tuple(parameter.shape)
             rank, size = self._holders(name)
             start = min(rows, -(-rows // size) * rank) * math.prod(row_shape)
-            masters.append(self._in_whole(Master(name, shape, start, parameter)))
+            masters.append(self.in_whole(Master(name, shape, start, parameter)))
         return masters
 
     def _holders(self, name: str) -> tuple[int, int]:

@@ -4,7 +4,7 @@ The module that owns a parameter keeps these facts, since engines replace the pa
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,11 @@ def weight_of(module: nn.Module, name: str) -> Weight:
             "codes or added to them; to change it, load the model with merge=True"
         )
     return Quantized(parameter, encoding)
+
+
+def learns(weight: Weight) -> TypeGuard[Tensor]:
+    """Return whether a weight gets a gradient. Only a plain tensor can."""
+    return isinstance(weight, Tensor) and weight.requires_grad
 
 
 def set_encoding(module: nn.Module, name: str, encoding: Encoding) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,7 +13,7 @@ from transformers import PreTrainedModel
 
 from moe_train.models.attention import packed_inputs
 from moe_train.models.finetune.token_rows import added_rows
-from moe_train.models.held_weights import weight_of
+from moe_train.models.held_weights import learns, weight_of
 from moe_train.models.hf.wrappers import LeftOut, causal_lm_of
 from moe_train.models.transformer.routed_lm import PaddedHead, RoutedForCausalLM
 from moe_train.patching import altered_copy
@@ -22,7 +21,7 @@ from moe_train.records import IGNORE, Batch
 from moe_train_kernels import linear_cross_entropy
 from moe_train_kernels.cross_entropy import AddedRows, LossOf, linear_loss
 from moe_train_kernels.linear import frozen_linear
-from moe_train_kernels.matrices import Weight, borrowed
+from moe_train_kernels.matrices import Weight
 from moe_train_kernels.precision import product_dtype
 
 _TOKENS_AT_ONCE = 256
@@ -72,8 +71,7 @@ class Head(NamedTuple):
     def cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Return the summed cross-entropy, computed a chunk of tokens at a time."""
         options: dict[str, Any] = {"added": self.added, "num_classes": self.vocab_size}
-        with self._matrix_for(hidden) as matrix:
-            return linear_cross_entropy(hidden, matrix, targets, ignore_index=IGNORE, **options)
+        return linear_cross_entropy(hidden, self.weight, targets, ignore_index=IGNORE, **options)
 
     def loss(self, hidden: Tensor, loss_of: LossOf) -> tuple[Tensor, Tensor]:
         """Return what `linear_loss` does. `loss_of` sees no logits of the padding."""
@@ -81,24 +79,17 @@ class Head(NamedTuple):
         def loss_of_padded(logits: Tensor, chunk: slice) -> Tensor:
             return loss_of(logits[:, : self.vocab_size], chunk)
 
-        with self._matrix_for(hidden) as matrix:
-            return linear_loss(hidden, matrix, loss_of_padded, self.added)
+        return linear_loss(hidden, self.weight, loss_of_padded, self.added)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of these hidden states, in fp32."""
         weight = self.weight
-        logits = hidden @ weight.T if isinstance(weight, Tensor) else frozen_linear(hidden, weight)
+        logits = hidden @ weight.T if learns(weight) else frozen_linear(hidden, weight)
         logits = logits[:, : self.vocab_size].float()
         if self.added is None:
             return logits
         changes = hidden @ self.added.rows.to(hidden.dtype).T
         return logits.index_add(1, self.added.classes, changes.float())
-
-    @contextmanager
-    def _matrix_for(self, hidden: Tensor) -> Iterator[Tensor]:
-        """Yield the weight as a tensor. The losses finish their gradients in the forward pass."""
-        with borrowed(self.weight) as matrix:
-            yield matrix if isinstance(matrix, Tensor) else matrix.decode(product_dtype(hidden))
 
 
 class Logits(NamedTuple):
@@ -128,7 +119,7 @@ class Logits(NamedTuple):
             return lambda chunk: self.rows[chunk].float()
         rows = self.rows.to(product_dtype(self.rows))
         head = self.head
-        if isinstance(head.weight, Tensor):  # once, for all chunks
+        if learns(head.weight):  # once, for all chunks
             head = head._replace(weight=head.weight.to(rows.dtype))
         return lambda chunk: head.logits(rows[chunk])
 

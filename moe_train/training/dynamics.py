@@ -15,17 +15,19 @@ from moe_train.data.packing import Row, documents_in, pack
 from moe_train.data.sampler import evenly_spaced
 from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
+from moe_train.models.held_weights import encodings, supplied
 from moe_train.models.initial_weights import plain_name, whole_shards
 from moe_train.models.isolation import Isolation, isolation_of
 from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import Objective, mean_loss, outcome_of
-from moe_train.records import Batch, Shard
+from moe_train.records import DTYPES, Batch, Shard
 from moe_train.routing.context import PATHS
 from moe_train.training.batches import BatchSource
 from moe_train.training.counts import global_counts
 from moe_train.training.eval_passes import EvalPasses
 from moe_train.training.plan import RunPlan
 from moe_train.training.step import prepare_batches
+from moe_train_kernels.matrices import Quantized, borrowed, decoded
 
 _MOST_PROBE_TOKENS = 8192
 _FP16_LOSS_SCALE = 1024.0
@@ -59,7 +61,7 @@ class DynamicsRecorder:
     def save(self, step: int, stage: Workload) -> None:
         """Write a step's dynamics into the run's folder. Every rank takes part."""
         shards = {}
-        for shard in self._probed_matrices(self._engine.weights()):
+        for shard in self._probed_weights():
             shards[f"weights/{plain_name(shard.name)}"] = shard
         token_ids: set[int] = set()
         for label, sequences in self._samples(step, stage).items():
@@ -167,19 +169,46 @@ class DynamicsRecorder:
             engine.step(apply=False)
         return gradients
 
+    def _probed_weights(self) -> Iterator[Shard]:
+        """Yield this rank's shards of the probed modules' matrices, decoded if they need it."""
+        engine = self._engine
+        quantized = encodings(engine.model)
+        outside = supplied(engine.model)
+        shards = [shard for shard in engine.weights() if shard.name not in outside]
+        yield from self._probed_matrices([shard for shard in shards if shard.name not in quantized])
+        by_name = {shard.name: shard for shard in shards}
+        for name in filter(self._is_probed, quantized | outside):  # in one order on all ranks
+            encoding = quantized.get(name)
+            dtype = DTYPES[encoding.format.rounding] if encoding else torch.float32
+            if name not in outside:
+                whole = Quantized(_gathered(engine, by_name[name]), quantized[name])
+                if engine.ranks.is_first:
+                    yield from whole_shards([(name, whole.decode(dtype).contiguous())])
+            elif engine.owns(name):
+                with borrowed(outside[name]) as matrix:
+                    own_part = decoded(matrix, dtype).to("cpu", copy=True)
+                yield engine.in_whole(Shard(name, tuple(own_part.shape), 0, own_part.flatten()))
+
     def _probed_matrices(self, shards: list[Shard]) -> list[Shard]:
-        """Return this rank's shards of the probed modules' matrices, without quantised ones."""
+        """Return the shards that this rank is to save of the probed modules' matrices."""
         return [
             shard
             for shard in shards
             if len(shard.shape) > 1
             and self._engine.owns(shard.name)
             and self._is_probed(shard.name)
-            and shard.values.is_floating_point()
         ]
 
     def _is_probed(self, parameter: str) -> bool:
         return any(parameter.startswith(f"{module}.") for module in self._probed)
+
+
+def _gathered(engine: Engine, shard: Shard) -> Tensor:
+    """Return a whole integer tensor on every rank. A shard may end within a row."""
+    whole = torch.zeros(shard.shape, dtype=shard.values.dtype, device=engine.ranks.device)
+    if engine.owns(shard.name):
+        whole.view(-1)[shard.start :][: len(shard.values)] = shard.values
+    return engine.ranks.sum(whole)
 
 
 def _micro_batches(sequences: list[Row], stage: Workload, rank: int) -> list[Batch]:

@@ -6,6 +6,7 @@ import torch
 import moe_train
 from tests.support.families import MOE, assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
+from tests.support.published import published
 
 SETTINGS = (
     "optim={name: sgd, lr: 0.3, momentum: 0.5}",
@@ -28,11 +29,15 @@ JOBS = {
     "bf16 weights": ("qwen3_moe", "train={lora: {rank: 2}, precision: fp32}"),
     "nf4": ("qwen2_moe", "train={lora: {rank: 2}, precision: fp32}", "model.quantize=nf4"),
     "int8": ("gpt_oss", "train={lora: {rank: 2}, precision: fp32}", "model.quantize=int8"),
+    "mxfp4": ("gpt_oss", "train={lora: {rank: 2}, precision: fp32}", "model.quantize=int8"),
+    "fp8": ("qwen3_moe", "train={lora: {rank: 2}, precision: fp32}"),
+    "nvfp4": ("qwen3_moe", "train={only_experts: [0, 3], precision: fp32}"),
     "chosen": ("mixtral", "train.only_experts={1: [1, 2]}"),
     "chosen, biases": ("gpt_oss", "train.only_experts=[0, 3]"),
     "chosen, own experts": ("ernie4_5_moe", "train.only_experts=[0, 3]"),
     "frozen": ("olmoe", "train.freeze=[experts, embedding]"),
 }
+FORMATS = "mxfp4", "fp8", "nvfp4"  # the jobs that start from files in that published format
 PARTS = [job for job in JOBS if job not in MOE]
 
 
@@ -40,6 +45,7 @@ def overrides_of(job, tuning):
     family, *own = JOBS[job]
     is_narrow = job in ("bf16 weights", "nf4", "int8")
     folder = saved(family, torch.bfloat16, job == "nf4") if is_narrow else saved(family)
+    folder = published(job) if job in FORMATS else folder
     return f"model.pretrained={folder}", *tuning, *SETTINGS, *own
 
 
@@ -53,13 +59,13 @@ def overrides_of(job, tuning):
             if job != "dense" or "+" not in layout
         ]
         + [(job, layout) for job in PARTS for layout in ("ddp", "fsdp", "zero2")]
-        + [(job, "fsdp+ep2") for job in ("lora", "nf4", "biased", "chosen")]
+        + [(job, "fsdp+ep2") for job in ("lora", "nf4", "biased", "chosen", *FORMATS)]
         + [(job, "zero3+ep2+sp2") for job in ("lora", "biased", "deepseek_v3", "upcycled")]
         + [(job, "zero0+ep2") for job in ("lora", "frozen", "nf4")]
-        + [("nf4", layout) for layout in ("zero0", "zero1")],
+        + [(job, layout) for job in ("nf4", "mxfp4") for layout in ("zero0", "zero1")],
         [
             ("lora", "zero3+ep2+sp2"),
-            ("nf4", "zero2+ep2"),
+            ("mxfp4", "zero2+ep2"),
             ("gpt_oss", "zero2+ep2"),
         ],
     ),
@@ -81,6 +87,12 @@ def test_verify_takes_a_pretrained_model_with_its_own_weights(tuning):
 
 
 @pytest.mark.matrix
+def test_verify_takes_adapters_on_published_weights(tuning):
+    layouts = ["zero2+ep2", "zero3"]
+    assert moe_train.verify(None, *overrides_of("fp8", tuning), layouts=layouts, steps=1).passed
+
+
+@pytest.mark.matrix
 def test_verify_is_not_misled_by_the_near_ties_that_bf16_flips_in_a_transformers_router(tuning):
     flipped = 0
     # The first chooses in groups, but its selection biases leave it few near-ties.
@@ -94,7 +106,7 @@ def test_verify_is_not_misled_by_the_near_ties_that_bf16_flips_in_a_transformers
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("layout", ["zero2+ep2", "zero3", "zero3+ep2"])
-@pytest.mark.parametrize("job", ["biased", "lora", "gpt_oss", "nf4"])
+@pytest.mark.parametrize("job", ["biased", "lora", "gpt_oss", "nf4", "mxfp4"])
 def test_bf16_stays_near_fp32(job, layout, tuning):
     overrides = overrides_of(job, tuning)
     runs = (

@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ import moe_train
 from moe_train.analysis.survey import LayerSurvey
 from moe_train.cli import main
 from moe_train.errors import UserError
+from moe_train.loading.opening import open_source
 from moe_train.tools.prune.ranking import best, merits
 from tests.families.tiny import saved as saved_family
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import sampled
+from tests.support.published import COMPRESSED, dequantized, published
+from tests.support.quantized import decompressed
 
 
 def test_each_method_ranks_by_its_own_measure_and_groups_keep_equally_many():
@@ -114,3 +118,25 @@ def test_what_cannot_be_pruned_is_refused_and_nothing_is_left(
     with pytest.raises(UserError, match=message):
         moe_train.prune(saved(family), "out", corpus_file, keep=keep)
     assert not any(tmp_path.iterdir())
+
+
+FORMS = [(form,) for form in ("mxfp4", "fp8", "int4_zeros", "nvfp4", "int4_stacks", "nvfp4_stacks")]
+
+
+@pytest.mark.parametrize("form", sampled(FORMS, [("mxfp4",)]))
+def test_a_quantised_model_may_stay_in_its_format(form, corpus_file):
+    options = {"tokens": 128, "seq_len": 32}
+    plain = moe_train.prune(published(form), "plain", corpus_file, **options)
+    kept = moe_train.prune(published(form), "kept", corpus_file, dtype="quantized", **options)
+    assert kept.kept == plain.kept
+    theirs = dequantized(decompressed("kept", Path("again")) if form in COMPRESSED else "kept")
+    assert_same_logits(theirs, stock("plain"), 0)
+    assert open_source("kept").is_quantized
+    assert not open_source("plain").is_quantized
+
+
+@pytest.mark.matrix
+def test_a_format_that_cannot_stay_is_refused(corpus_file):
+    for folder, cause in {saved("mixtral"): "not quantised", published("int3"): "layout"}.items():
+        with pytest.raises(UserError, match=f"{cause}.*leave --dtype out"):
+            moe_train.prune(folder, "out", corpus_file, dtype="quantized", seq_len=32)

@@ -53,7 +53,7 @@ class DeepSpeedEngine(Engine):
         self._engine.backward(loss * (self.ranks.size * scale), scale_wrt_gas=False)
 
     def gradients(self) -> list[Shard]:
-        return [self._in_whole(shard) for shard in private.gradients(self._engine)]
+        return [self.in_whole(shard) for shard in private.gradients(self._engine)]
 
     def step(self, apply: bool) -> bool:
         private.disable_clipping(self._engine)
@@ -80,10 +80,10 @@ class DeepSpeedEngine(Engine):
             yield
 
     def masters(self) -> list[Master]:
-        return [self._in_whole(master) for master in private.masters(self._engine)]
+        return [self.in_whole(master) for master in private.masters(self._engine)]
 
     def weights(self) -> list[Shard]:
-        return [*super().weights(), *map(self._in_whole, private.frozen_weights(self._engine))]
+        return [*super().weights(), *map(self.in_whole, private.frozen_weights(self._engine))]
 
     def publish_weights(self) -> None:
         private.publish_weights(self._engine)

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from moe_train.models.components import dissect, working_dtype
-from moe_train.models.held_weights import set_encoding, weight_of
+from moe_train.models.held_weights import learns, set_encoding, weight_of
 from moe_train.models.moe.experts import Experts, is_adapter_tensor
 from moe_train_kernels.formats import Encoding
 from moe_train_kernels.linear import frozen_linear
@@ -25,10 +25,11 @@ class NarrowLinear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(product_dtype(inputs))
-        if self.weight.requires_grad:  # the user of a loaded model has unfrozen it
-            output = linear(inputs, self.weight.to(inputs.dtype))
+        weight = weight_of(self, "weight")
+        if learns(weight):  # the user of a loaded model has unfrozen it
+            output = linear(inputs, weight.to(inputs.dtype))
         else:
-            output = frozen_linear(inputs, weight_of(self, "weight"))
+            output = frozen_linear(inputs, weight)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 

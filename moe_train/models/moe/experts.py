@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moe_train.models.held_weights import weight_of
+from moe_train.models.held_weights import learns, weight_of
 from moe_train.models.moe.selected import SELECTED, SelectedExperts
 from moe_train_kernels import swiglu_experts
 from moe_train_kernels.destinations import Passes
@@ -136,7 +136,7 @@ class Experts(nn.Module):
         self, stacks: dict[str, Any], hidden: Tensor, indices: Tensor, weights: Tensor
     ) -> Tensor:
         """Call `compute`: once, or for large frozen stacks, for a few experts at a time."""
-        learning = {name: stack for name, stack in stacks.items() if _learns(stack)}
+        learning = {name: stack for name, stack in stacks.items() if learns(stack)}
         zero, hidden, weights, *joined = _Together.apply(hidden, weights, *learning.values())
         stacks = stacks | dict(zip(learning, joined, strict=True))
         count = next(iter(stacks.values())).shape[0]
@@ -154,7 +154,7 @@ class Experts(nn.Module):
 
     def _experts_at_once(self, stacks: Mapping[str, Weight], hidden: Tensor) -> int | None:
         """Return how many experts' frozen weights may be decoded together, or None for all."""
-        frozen = [x.shape for x in stacks.values() if len(x.shape) == 3 and not _learns(x)]
+        frozen = [x.shape for x in stacks.values() if len(x.shape) == 3 and not learns(x)]
         if not frozen or self.why_unspread:  # a norm of their own has a row for every expert
             return None
         room = _DECODED_ON_A_CPU if hidden.is_cpu else _DECODED_ON_A_GPU
@@ -190,7 +190,7 @@ class Experts(nn.Module):
                 if isinstance(stack, Lent):
                     matrix = loans.enter_context(_loan_of(stack, some, is_backward))
                     part = decoded(matrix, hidden.dtype, some).clone()  # it outlives the loan
-                elif _learns(stack):  # even a slice of all of it would copy its gradient
+                elif learns(stack):  # even a slice of all of it would copy its gradient
                     part = stack if some == slice(0, len(stack)) else stack[some]
                 else:
                     part = decoded(stack, hidden.dtype, some)
@@ -215,10 +215,6 @@ class Experts(nn.Module):
         if name in self.lora_left_out:  # with no gradient, those rows of B stay at their zero
             b[:, self.lora_left_out[name]] = 0
         return a, b
-
-
-def _learns(stack: Weight) -> bool:
-    return isinstance(stack, Tensor) and stack.requires_grad
 
 
 def _loan_of(stack: Lent, some: slice, is_backward: bool) -> AbstractContextManager[Matrix]:

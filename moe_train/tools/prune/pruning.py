@@ -20,7 +20,7 @@ from moe_train.data.store import Store
 from moe_train.errors import UserError, first_that_holds
 from moe_train.exporting.draft import drafted, prepare_output
 from moe_train.exporting.folder import form_of, write_folder
-from moe_train.exporting.formats import DTYPE_NAMES
+from moe_train.exporting.formats import DTYPE_NAMES, QUANTIZED
 from moe_train.exporting.result import Exported
 from moe_train.files import user_path
 from moe_train.inference.data import open_sample_text, sample_batches
@@ -38,6 +38,7 @@ from moe_train.tools.prune.smaller import SHARD_BYTES, SmallerModel
 logger = logging.getLogger(__name__)
 
 _HELD_OUT_ONE_IN = 5
+_DTYPES = *DTYPE_NAMES, QUANTIZED
 
 
 class Pruned(NamedTuple):
@@ -78,7 +79,8 @@ def prune(
         keep: the share of each layer's experts that stays.
         method: `total`, `reap`, `frequency` or `random`, which takes `seed`.
         tokens: about how many to rank the experts on. A quarter as many are held out.
-        dtype: of the weights of a run or an adapter, as in `export`. Other models keep their own.
+        dtype: of the weights of a run or an adapter, as in `export`. Other models keep their own,
+            but a quantised one is dequantised unless this is `quantized`.
         tokenizer: that of a loaded model, unless it is from `load_model`.
     """
     faults = {
@@ -86,7 +88,7 @@ def prune(
         f"keep must lie between 0 and 1, and {keep} does not": not 0 < keep < 1,
         f"tokens must be at least 1, not {tokens}": tokens < 1,
         "only the method random takes a seed": seed is not None and method != "random",
-        f"the dtype must be one of {', '.join(DTYPE_NAMES)}": dtype not in (None, *DTYPE_NAMES),
+        f"the dtype must be one of {', '.join(_DTYPES)}": dtype not in (None, *_DTYPES),
     }
     if fault := first_that_holds(faults):
         raise UserError(fault)
@@ -100,7 +102,7 @@ def prune(
     )
 
     with drafted(folder) as draft, _as_files(source, draft.parent, dtype) as (whole, exported):
-        smaller = SmallerModel(whole, keep)
+        smaller = SmallerModel(whole, keep, keeps_format=dtype == QUANTIZED)
         sample, held_out = _split(stores, config.data.seq_len, tokens)
         whole_config = settings_for(whole)
         with running(whole, whole_config) as runner, runner.computing():
@@ -164,7 +166,12 @@ def _as_files(
     source: ModelSource, scratch: Path, dtype: str | None
 ) -> Iterator[tuple[TransformersSource, Exported | None]]:
     """Yield the model as a transformers folder, and the export that made that, if one did."""
-    if dtype and isinstance(source, TransformersSource | LoadedSource):
+    if dtype == QUANTIZED and not isinstance(source, TransformersSource):
+        raise UserError(
+            f"--dtype {QUANTIZED} keeps the format of a model's files; export {source.name} with "
+            "that dtype, and prune the export"
+        )
+    if dtype in DTYPE_NAMES and isinstance(source, TransformersSource | LoadedSource):
         raise UserError(f"--dtype is for a run or an adapter, and {source.name} keeps its own")
     if isinstance(source, TransformersSource):
         yield source, None

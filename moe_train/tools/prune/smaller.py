@@ -18,7 +18,11 @@ from transformers.dynamic_module_utils import custom_object_save
 from moe_train.checkpoint.original import OF_A_PROCESSOR
 from moe_train.checkpoint.weight_writer import write_weights
 from moe_train.errors import UserError, first_that_holds
-from moe_train.exporting.config_files import write_edited_config, write_tokenizer
+from moe_train.exporting.config_files import (
+    restore_quantization,
+    write_edited_config,
+    write_tokenizer,
+)
 from moe_train.exporting.tensors import joined_within
 from moe_train.loading.files.model_files import read_json
 from moe_train.loading.tensor_rows import read_whole
@@ -27,6 +31,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
 from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.routed_layer import RoutedLayer, block_number, block_numbers, moe_layers
+from moe_train.tools.prune.quantized import QuantizedExperts
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +49,8 @@ class _Cut(NamedTuple):
 class SmallerModel:
     """Refuses at once what cannot be pruned, and writes the model once its experts are chosen."""
 
-    def __init__(self, source: TransformersSource, keep: float) -> None:
+    def __init__(self, source: TransformersSource, keep: float, keeps_format: bool) -> None:
+        """With `keeps_format`, quantised weights are written as they are, and not dequantised."""
         self._source = source
         if architecture_of(source.config).is_ours:
             raise UserError(f"{source.name} has no class in transformers to prune")
@@ -59,6 +65,7 @@ class SmallerModel:
         self._check_count(layers, keep)
         self._skeleton = source.build(self._smaller_config())
         self._cuts = self._find_cuts()
+        self._quantized = QuantizedExperts(source, self._cuts) if keeps_format else None
 
     def _check_count(self, layers: list[RoutedLayer], keep: float) -> None:
         text_config = self._source.config.get_text_config()
@@ -126,6 +133,8 @@ class SmallerModel:
         config_path = files.find("config.json")
         assert config_path is not None
         write_edited_config(folder, self._smaller_settings(read_json(config_path)))
+        if self._quantized:
+            restore_quantization(folder, read_json(config_path))
         for name in ("generation_config.json", *OF_A_PROCESSOR):
             if path := files.find(name):
                 shutil.copyfile(path, folder / name)
@@ -135,13 +144,20 @@ class SmallerModel:
 
     def _tensors(self, kept: Mapping[int, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yield the cut tensors under the family's usual keys, and the others as they were."""
-        for _, names in groupby(self._cuts, key=joined_within):
+        source = self._source
+        quantized = self._quantized
+        others = (name for name in self._cuts if not (quantized and name in quantized.names))
+        for _, names in groupby(others, key=joined_within):
             tensors = {name: self._cut_tensor(name, kept) for name in names}
             for key, tensor in revert_weight_conversion(self._skeleton, tensors).items():
                 yield key, tensor.clone(memory_format=torch.contiguous_format)
-        source = self._source
         skipped = {key for name in self._cuts for key in source.conversions.keys_of(name)}
         skipped |= self._keys_to_leave_out()
+        if quantized:
+            for name in quantized.names:
+                yield from quantized.cut(name, kept[self._cuts[name].block].tolist())
+            yield from quantized.all_but(skipped)
+            return
         for key in source.weights.stored:
             if key not in skipped:
                 yield key, source.weights.read(key)
