@@ -293,7 +293,7 @@ class FirstValues(SourceView):
         kept = sum(stored == held and held.format != format for stored, held in pairs)
         rounded = sum(stored not in (None, held) for stored, held in pairs)
         if kept:
-            message = "model.quantize=%s leaves %d weights of %s as they are, with no more bits"
+            message = "model.quantize=%s leaves %d weights of %s as they are: none is wider"
             logger.info(message, quantize, kept, self.name)
         if rounded:
             message = (

@@ -17,7 +17,7 @@ from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.files.weight_files import WeightFiles
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource, SourceView
-from moe_train.loading.tensor_rows import mean_row, read_rows, with_new_rows
+from moe_train.loading.tensor_rows import in_dtype, mean_row, read_rows, with_new_rows
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
 from moe_train.models.finetune.lora import Adapter
@@ -168,6 +168,8 @@ class Reconfigured(SourceView):
         if tensor is None or name not in self._lengths:
             return tensor
         known = self.base.decoded(name)
+        if self.base.encoding(name):
+            known = in_dtype(known, self.stored_dtype(name))
         return with_new_rows(known, self._lengths[name], self._new_row(known))
 
     def encoding(self, name: str) -> Encoding | None:
@@ -178,8 +180,8 @@ class Reconfigured(SourceView):
         return name not in self._lengths
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        is_decoded = self.base.encoding(name) and name in self._lengths
-        return torch.float32 if is_decoded else self.base.stored_dtype(name)
+        encoding = self.base.encoding(name)
+        return DTYPES[encoding.format.rounding] if encoding else self.base.stored_dtype(name)
 
     def _new_row(self, tensor: Tensor | LazyTensor) -> Tensor:
         [first_row] = read_rows(tensor, slice(1))
