@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(7200), pytest.mark.usefixtur
 JOB = (
     f"model.pretrained={MODEL}",
     "train={lora: {rank: 8}, batch_size: 4, steps: 30}",
-    "data={seq_len: 256, val_fraction: 0.003}",
+    "data={train: builtin, seq_len: 256, val_fraction: 0.003}",
     "optim.warmup_steps=3",
     "log={mlflow: false, report: false, sample_tokens: 0}",
 )
