@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moe_train.errors import UserError
-from moe_train.mapped_files import MappedFile, Stamp
+from moe_train.mapped_files import MappedFile, Stamp, check_mapped_files
 
 ALL = slice(None)
 TORCH_DTYPES = {  # by safetensors' names
@@ -80,6 +80,8 @@ class TensorFile:
             with self.opened() as file:
                 mapping = MappedFile(file)
             self._mapping = weakref.ref(mapping)
+        else:
+            check_mapped_files([mapping])  # a view past its new end would crash when it is read
         return mapping
 
     def move_to(self, copy: Path) -> None:

@@ -97,12 +97,15 @@ def test_only_overwriting_a_mapped_file_is_a_fault():
     files = [each.file for each in file_ranges([view])]
     FILE.unlink()
     check_mapped_files(files)
-    second = written(ones=torch.zeros(10))["ones"].map()
+    stored = written(ones=torch.zeros(10))["ones"]
+    second = stored.map()
     check_mapped_files(files)
     assert view.tolist() == [1] * 10
     FILE.write_bytes(b"")
     with pytest.raises(UserError, match="has been overwritten while"):
         check_mapped_files(each.file for each in file_ranges([second]))
+    with pytest.raises(UserError, match="has been overwritten while"):
+        stored.map()
 
 
 def test_the_ranges_are_the_joined_pages_of_views_and_never_other_memory():

@@ -32,7 +32,9 @@ class Conversion(NamedTuple):
     @property
     def is_stacked(self) -> bool:
         """Whether it begins by stacking the experts' tensors."""
-        first = self.converter.operations[0] if self.converter else None
+        if self.converter is None:
+            return False
+        first = self.converter.operations[0]
         return type(first) is loading.MergeModulelist and first.dim == 0
 
     def keys_by_pattern(self) -> list[list[str]]:
