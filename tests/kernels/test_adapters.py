@@ -96,9 +96,10 @@ def test_an_adapter_that_does_not_fit_is_refused():
 
 @pytest.mark.matrix
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="the flags are for x86")
-@pytest.mark.parametrize("without", ["-mno-amx-bf16", "-mno-amx-bf16 -mno-avx512f"])
+@pytest.mark.parametrize("without", ["-mno-amx-bf16", "-mno-amx-bf16 -mno-avx512f", "-mno-avx"])
 def test_a_processor_with_fewer_instructions_computes_the_same(without):
-    files = [__file__, __file__.replace("test_adapters", "test_experts")]
+    names = "test_adapters", "test_experts", "test_native_matrices"
+    files = [__file__.replace("test_adapters", name) for name in names]
     command = [sys.executable, "-m", "pytest", *files, "-k", "native or crowded"]
     environment = {**os.environ, "CXX": f"c++ {without}"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -87,7 +87,7 @@ def test_a_deep_dense_product_is_right_for_few_tokens_and_for_many(tokens, dtype
     [
         (3, 1090, 150, Variant()),
         (3, 34, 1090, Variant(transposed=True)),
-        (400, 1090, 18, Variant()),
+        pytest.param(400, 1090, 18, Variant(), marks=pytest.mark.matrix),
         (20, 34, 550, Variant(transposed=True)),
     ],
     ids=["few", "few, turned", "crowded", "turned"],

@@ -19,19 +19,23 @@ INLINE float from_fp16(std::uint16_t half) {
   return half & 0x8000 ? -value : value;
 }
 
-// Sixteen numbers of 16 bits, and the three ways in which they widen.
 using Shorts = std::uint16_t __attribute__((vector_size(32), aligned(1)));
 
+// Compilers make slow code of these conversions unless they are told the instructions.
 #if defined(__AVX512F__)
 INLINE void widen_fp16(Shorts x, Vec* to) { *to = _mm512_cvtph_ps((__m256i)x); }
-INLINE Vec widen_bf16(const char* from) { return (Vec)((BitsVec)_mm512_cvtepu16_epi32(read_as<__m256i>(from)) << 16); }
+INLINE Vec widen_bf16(const char* from) {
+  return (Vec)((BitsVec)_mm512_cvtepu16_epi32(read_as<__m256i>(from)) << 16);
+}
 INLINE IntVec widen_int8(const char* from) { return (IntVec)_mm512_cvtepi8_epi32(read_as<__m128i>(from)); }
 #elif defined(WITH_WIDENING)
 INLINE void widen_fp16(Shorts x, Vec* to) {
   to[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)x));
   to[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)x, 1));
 }
-INLINE Vec widen_bf16(const char* from) { return (Vec)((BitsVec)_mm256_cvtepu16_epi32(read_as<__m128i>(from)) << 16); }
+INLINE Vec widen_bf16(const char* from) {
+  return (Vec)((BitsVec)_mm256_cvtepu16_epi32(read_as<__m128i>(from)) << 16);
+}
 INLINE IntVec widen_int8(const char* from) {
   return (IntVec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
 }
@@ -56,7 +60,9 @@ INLINE void extend_bytes(const char* from, Shorts& to) {
 #endif
 }
 
-// `Codes<KIND>(format)(from, levels)` reads one step.
+constexpr float E4M3_UNIT = 256;
+
+// `Codes<KIND>(format)(from, levels)` reads one step. Levels of e4m3 come divided by `E4M3_UNIT`.
 template <Number KIND>
 struct Codes {
   explicit Codes(const Format&) {}
@@ -87,7 +93,6 @@ struct Codes {
       x ^= (x + 0x80) & 0x4000;  // clears the sign's copy, unless all bits are set, which is a NaN
     }
     widen_fp16(x, to);
-    for (Index v = 0; KIND == E4M3 && v < 16 / LANES; ++v) to[v] *= 256.0f;
   }
 };
 

@@ -29,9 +29,10 @@ bool multiply(Index threads, Way way, Index count, const Stack<T>& matrix, void*
 extern "C" bool linear(Index threads, Index is_bf16, Index is_backward, Index count, Index out, Index in,
                        const Matrices* weight, void* input, Index input_step, void* output,
                        Index output_step) {
+  const Way way = is_backward ? BACKWARD : FORWARD;
   const auto run = [&](auto element) {
     const Stack<decltype(element)> matrix{out, in, 0, *weight, nullptr, nullptr, nullptr};
-    return multiply(threads, is_backward ? BACKWARD : FORWARD, count, matrix, input, input_step, output, output_step);
+    return multiply(threads, way, count, matrix, input, input_step, output, output_step);
   };
   return is_bf16 ? run(Bf16()) : run(float());
 }

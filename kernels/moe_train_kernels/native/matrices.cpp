@@ -9,7 +9,7 @@ constexpr Index NARROWEST_GROUP = 16;  // for which a vector has one scale
 struct Part {
   const Piece& piece;
   Index row, rows, column, columns;
-  Index following;  // rows after it that belong to the same expert and piece
+  Index rows_left;  // in the piece, from its first on, that belong to the same expert
 };
 
 // Calls `work(part, done)` for each part of a window, with the number of rows before it.
@@ -20,7 +20,7 @@ void for_parts(const Matrices& m, Window window, Work work) {
   for (Index row = window.row, done = 0; done < window.rows; ++piece) {
     const Index height = std::min(piece->rows, m.rows), rows = std::min(height - row, window.rows - done);
     if (rows > 0) {
-      work(Part{*piece, base + row, rows, window.column, window.columns, height - row - rows}, done);
+      work(Part{*piece, base + row, rows, window.column, window.columns, height - row}, done);
       done += rows;
     }
     row = std::max<Index>(0, row - height);
@@ -41,8 +41,10 @@ class Groups {
   // One more of each than `count`, for the columns that fill up the last step.
   float scales[Matrices::WIDEST + 1], zeros[Matrices::WIDEST + 1];
 
-  INLINE void read(Index row) {
+  // It prefetches the scales of the row that is `ahead` further on.
+  void read(Index row, Index ahead) {
     const char* from = piece_.scales[row];
+    __builtin_prefetch(piece_.scales[row + ahead] + first * bits_of(format_.scales) / 8);
     const auto each = [&](auto stored, auto value_of) __attribute__((always_inline)) {
       for (Index g = 0; g < count; ++g) {
         scales[g] = value_of(read_as<decltype(stored)>(from + (first + g) * sizeof stored));
@@ -58,8 +60,20 @@ class Groups {
       const float global_scale = read_as<float>(piece_.global_scales[row]);
       for (Index g = 0; g < count; ++g) scales[g] /= global_scale;
     }
-    for (Index g = 0; piece_.zeros.first && g < count; ++g) zeros[g] = std::int8_t(piece_.zeros[row][first + g]);
+    const float unit = format_.codes == E4M3 ? E4M3_UNIT : 1;
+    for (Index g = 0; unit != 1 && g < count; ++g) scales[g] *= unit;
+    for (Index g = 0; piece_.zeros.first && g < count; ++g) {
+      zeros[g] = std::int8_t(piece_.zeros[row][first + g]) * (1 / unit);
+    }
     scales[count] = zeros[count] = 0;
+  }
+
+  // Turns levels into weights, for groups of any size. `column` counts from the first group's start.
+  __attribute__((noinline)) void apply(float* levels, Index column, Index columns) const {
+    for (Index j = 0; j < columns; ++j) {
+      const Index g = (column + j) / format_.group;
+      levels[j] = (piece_.zeros.first ? levels[j] - zeros[g] : levels[j]) * scales[g];
+    }
   }
 
  private:
@@ -67,67 +81,113 @@ class Groups {
   const Piece& piece_;
 };
 
-// Rounds to a narrower type, in whose range x lies, given the smallest normal number of that type.
-// Adding `shifter` times x's power of two leaves no room for the bits that must go.
-INLINE Vec rounded(Vec x, float shifter, float smallest) {
-  const IntVec power = (IntVec)x & 0x7f800000, least = (IntVec)splat(smallest);
-  const Vec unit = (Vec)(power > least ? power : least);
-  return (x + unit * shifter) - unit * shifter;
+// Rounds to the 8 bits of a bf16, to nearest and to even, by Veltkamp's splitting.
+INLINE Vec as_bf16(Vec x) {
+  const Vec large = x + x * 0x1p16f;
+  return large + (x - large);
 }
 
+// Rounds to an fp16, within its range. A large summand leaves no room for the bits that must go.
+INLINE Vec as_fp16(Vec x) {
+  const IntVec power = (IntVec)x & 0x7f800000, least = (IntVec)splat(0x1p-14f);
+  const Vec large = (Vec)(power > least ? power : least) * 0x1.8p13f;
+  return (x + large) - large;
+}
+
+// What a step's loop does besides multiplying by the scales. The first two are kept lean.
+enum Extras { NONE, BF16_ROUNDING, ANY };
+
+// Decodes one row of a part at a time. A regular group is a whole row, or a power of two from 16.
 template <Number KIND, class T>
-void decode(const Format& format, const Part& part, T* room, Index room_step) {
-  constexpr Index BITS = bits_of(KIND), VECTORS = STEP / LANES;
-  constexpr bool IS_SCALED = KIND < FP16;
-  const Piece& piece = part.piece;
-  const Codes<KIND> levels_at(format);
-  Groups groups(format, part);
-  const Index group = format.group, columns = part.columns;
-  const bool is_regular = !group || (group >= NARROWEST_GROUP && !(group & (group - 1)));
-  const int shift = group ? __builtin_ctzll(group) : 62;
-  const Index offset = group ? part.column % group : 0;
-  const bool has_zeros = piece.zeros.first;
-  const float reciprocal = format.reciprocal, shifter = format.shifter, smallest = format.smallest;
-  const bool divides = reciprocal != 1, rounds = shifter != 0;
-  // The rows below are read next, at these columns.
-  const Index ahead = std::min(part.rows, part.following) * piece.codes.step;
+class RowDecoder {
+ public:
+  RowDecoder(const Format& format, const Part& part, const Groups& groups, Index panel_step)
+      : levels_at_(format),
+        groups_(groups),
+        columns_(part.columns),
+        panel_step_(panel_step),
+        group_(format.group),
+        shift_(group_ ? __builtin_ctzll(group_) : 62),
+        offset_(group_ ? part.column % group_ : 0),
+        is_regular_(!group_ || (group_ >= NARROWEST_GROUP && group_ == Index(1) << shift_)),
+        has_zeros_(part.piece.zeros.first),
+        reciprocal_(format.reciprocal),
+        rounding_(format.rounding) {
+    if (rounding_ == BF16 && PER_CELL<T> == 2) rounding_ = FP32;  // since storing a weight rounds it
+    const bool is_lean = is_regular_ && !has_zeros_ && reciprocal_ == 1 && rounding_ != FP16;
+    extras_ = !IS_SCALED ? NONE : !is_lean ? ANY : rounding_ == BF16 ? BF16_ROUNDING : NONE;
+  }
 
-  Index scale_row = part.row / piece.rows_per_scale, shared = part.row % piece.rows_per_scale;
-  for (Index i = 0; i < part.rows; ++i) {
-    if (IS_SCALED && (!i || !shared)) groups.read(scale_row);
-    if (++shared == piece.rows_per_scale) shared = 0, ++scale_row;
-    const char* from = piece.codes[part.row + i] + part.column * BITS / 8;
-    T* to = room + i * room_step;
-    char last[STEP * BITS / 8];  // a copy of a step that is cut short
+  // It prefetches the codes that lie `ahead` bytes further on.
+  INLINE void operator()(const char* from, Index ahead, T* to) const {
+    const Index whole = columns_ / STEP * STEP;
+    if (extras_ == NONE) steps<NONE>(from, ahead, to, 0, whole);
+    else if (extras_ == BF16_ROUNDING) steps<BF16_ROUNDING>(from, ahead, to, 0, whole);
+    else steps<ANY>(from, ahead, to, 0, whole);
+    if (__builtin_expect(whole == columns_, 1)) return;
+    char last[STEP * BITS / 8] = {};
+    std::memcpy(last, from + whole * BITS / 8, (columns_ - whole) * BITS / 8);
+    steps<ANY>(last, 0, to + whole / PANEL * panel_step_, whole, whole + STEP);
+  }
 
-    for (Index j = 0; j < columns; j += STEP, from += STEP * BITS / 8) {
-      if (__builtin_expect(j + STEP > columns, 0)) {
-        std::memset(last, 0, sizeof last);
-        from = static_cast<char*>(std::memcpy(last, from, (columns - j) * BITS / 8));
-      }
+ private:
+  static constexpr Index BITS = bits_of(KIND);
+  static constexpr bool IS_SCALED = KIND < FP16;
+
+  template <Extras EXTRAS>
+  INLINE void steps(const char* from, Index ahead, T* to, Index first, Index last) const {
+    for (Index j = first; j < last; j += STEP, from += STEP * BITS / 8, to += STEP / PANEL * panel_step_) {
       __builtin_prefetch(from + ahead);
       Step weights;
-      levels_at(from, weights);
-      const auto each = [&](auto change) __attribute__((always_inline)) {
+      levels_at_(from, weights);
+      if (IS_SCALED && EXTRAS == ANY && !is_regular_) scale_one_by_one(weights, j);
 #pragma GCC unroll 8
-        for (Index v = 0; v < VECTORS; ++v) change(weights[v], j + v * LANES);
-      };
-      if (IS_SCALED && __builtin_expect(is_regular, 1)) {
-        const auto group_of = [&](Index at) { return (offset + j + ((at - j) & -NARROWEST_GROUP)) >> shift; };
-        if (has_zeros) each([&](Vec& w, Index at) { w -= groups.zeros[group_of(at)]; });
-        each([&](Vec& w, Index at) { w *= groups.scales[group_of(at)]; });
-      } else if (IS_SCALED) {
-        float values[STEP];
-        each([&](Vec& w, Index at) { store(values + at - j, w); });
-        for (Index k = 0; k < std::min(STEP, columns - j); ++k) {
-          const Index g = (offset + j + k) / group;
-          values[k] = (has_zeros ? values[k] - groups.zeros[g] : values[k]) * groups.scales[g];
+      for (Index at = 0; at < STEP; at += LANES) {
+        Vec w = weights[at / LANES];
+        if (IS_SCALED && (EXTRAS != ANY || is_regular_)) {
+          const Index g = (offset_ + j + at / NARROWEST_GROUP * NARROWEST_GROUP) >> shift_;
+          if (EXTRAS == ANY && has_zeros_) w -= groups_.zeros[g];
+          w *= groups_.scales[g];
         }
-        each([&](Vec& w, Index at) { w = load(values + at - j); });
+        if (IS_SCALED && EXTRAS == ANY) {
+          w *= reciprocal_;
+          w = rounding_ == BF16 ? as_bf16(w) : rounding_ == FP16 ? as_fp16(w) : w;
+        }
+        if (EXTRAS == BF16_ROUNDING) w = as_bf16(w);
+        store(to + at / PANEL * panel_step_ + at % PANEL, w);
       }
-      if (IS_SCALED && divides) each([&](Vec& w, Index) { w *= reciprocal; });
-      if (IS_SCALED && rounds) each([&](Vec& w, Index) { w = rounded(w, shifter, smallest); });
-      each([&](Vec& w, Index at) { store(to + at, w); });
+    }
+  }
+
+  INLINE void scale_one_by_one(Step& weights, Index j) const {
+    float values[STEP];
+    for (Index at = 0; at < STEP; at += LANES) store(values + at, weights[at / LANES]);
+    groups_.apply(values, offset_ + j, std::min(STEP, columns_ - j));
+    for (Index at = 0; at < STEP; at += LANES) weights[at / LANES] = load(values + at);
+  }
+
+  const Codes<KIND> levels_at_;
+  const Groups& groups_;
+  const Index columns_, panel_step_, group_, shift_, offset_;
+  const bool is_regular_, has_zeros_;
+  const float reciprocal_;
+  Number rounding_;
+  Extras extras_;
+};
+
+template <Number KIND, class T>
+void decode_part(const Format& format, const Part& part, Places<T> to) {
+  const Piece& piece = part.piece;
+  const Strided codes{piece.codes[part.row] + part.column * bits_of(KIND) / 8, piece.codes.step};
+  Groups groups(format, part);
+  const RowDecoder<KIND, T> decode_row(format, part, groups, to.panel_step);
+  const Index rows = part.rows, rows_per_scale = piece.rows_per_scale;
+  // While a row is decoded, the one this far below it is prefetched.
+  const auto ahead = [&](Index i) { return i + LANES < part.rows_left ? LANES : 0; };
+  for (Index i = 0, row = part.row / rows_per_scale; i < rows; ++row) {
+    if (KIND < FP16) groups.read(row, rows_per_scale == 1 ? ahead(i) : 0);
+    for (const Index last = std::min(rows, (row + 1) * rows_per_scale - part.row); i < last; ++i) {
+      decode_row(codes[i], ahead(i) * codes.step, to.first + i * to.row_step);
     }
   }
 }
@@ -135,31 +195,40 @@ void decode(const Format& format, const Part& part, T* room, Index room_step) {
 template <class T>
 auto decoder_of(Number kind) {
   switch (kind) {
-    case NIBBLE: return decode<NIBBLE, T>;
-    case INT8: return decode<INT8, T>;
-    case UINT8: return decode<UINT8, T>;
-    case E4M3: return decode<E4M3, T>;
-    case E5M2: return decode<E5M2, T>;
-    case FP16: return decode<FP16, T>;
-    default: return decode<PER_CELL<T> == 1 ? BF16 : FP32, T>;
+    case NIBBLE: return decode_part<NIBBLE, T>;
+    case INT8: return decode_part<INT8, T>;
+    case UINT8: return decode_part<UINT8, T>;
+    case E4M3: return decode_part<E4M3, T>;
+    case E5M2: return decode_part<E5M2, T>;
+    case FP16: return decode_part<FP16, T>;
+    default: return decode_part<PER_CELL<T> == 1 ? BF16 : FP32, T>;
   }
 }
 
 }  // namespace
 
 template <class T>
-void Matrices::read(Window window, T* room, const T** lines) const {
-  const Index step = room_step<T>(window.columns);
-  const bool is_in_place = format->codes == (PER_CELL<T> == 1 ? FP32 : BF16);
+void Matrices::decode(Window window, Places<T> to) const {
   for_parts(*this, window, [&](const Part& part, Index done) {
-    if (!is_in_place) decoder_of<T>(format->codes)(*format, part, room + done * step, step);
-    for (Index i = 0; i < part.rows; ++i) {
-      const T* stored = reinterpret_cast<const T*>(part.piece.codes[part.row + i]) + part.column;
-      lines[done + i] = is_in_place ? stored : room + (done + i) * step;
-    }
+    decoder_of<T>(format->codes)(*format, part, {to.first + done * to.row_step, to.row_step, to.panel_step});
   });
 }
 
+template <class T>
+void Matrices::read(Window window, T* room, const T** rows) const {
+  if (are_stored_as<T>()) {
+    return for_parts(*this, window, [&](const Part& part, Index done) {
+      for (Index i = 0; i < part.rows; ++i) {
+        rows[done + i] = reinterpret_cast<const T*>(part.piece.codes[part.row + i]) + part.column;
+      }
+    });
+  }
+  const Index step = round_up(window.columns, ALIGNMENT) + 16 * PER_CELL<T>;  // not a power of two
+  decode<T>(window, {room, step, PANEL});
+  for (Index i = 0; i < window.rows; ++i) rows[i] = room + i * step;
+}
+
+template void Matrices::decode(Window, Places<float>) const;
 template void Matrices::read(Window, float*, const float**) const;
 template void Matrices::read(Window, Bf16*, const Bf16**) const;
 
@@ -167,7 +236,8 @@ void Matrices::announce(Window window, Lookahead& later) const {
   for_parts(*this, window, [&](const Part& part, Index) {
     const Piece& piece = part.piece;
     const Index bits = bits_of(format->codes);
-    later.add(piece.codes[part.row] + part.column * bits / 8, part.columns * bits / 8, piece.codes.step, part.rows);
+    const char* codes = piece.codes[part.row] + part.column * bits / 8;
+    later.add(codes, part.columns * bits / 8, piece.codes.step, part.rows);
     if (!piece.scales.first) return;
     const Groups groups(*format, part);
     const Index size = bits_of(format->scales) / 8, first = part.row / piece.rows_per_scale;

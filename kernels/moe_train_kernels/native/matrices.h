@@ -11,11 +11,10 @@ enum Number : Index { NIBBLE, INT8, UINT8, E4M3, E5M2, E8M0, FP16, BF16, FP32 };
 constexpr Index bits_of(Number kind) { return kind == NIBBLE ? 4 : kind < FP16 ? 8 : kind < FP32 ? 16 : 32; }
 
 struct Format {
-  Number codes, scales;
+  Number codes, scales, rounding;
   Index group;  // columns that share a scale, or 0 for a whole row
   Index is_high_first;
   float reciprocal;                 // of the divisor
-  float shifter, smallest;          // as `rounded` takes them; the shifter is 0 for no rounding
   float levels[16];                 // of the 4-bit codes
   std::uint8_t level_bytes[4][16];  // the same, with the lowest byte of each first
   float byte_scales[256];           // what the scales stand for, if each is a byte
@@ -39,6 +38,13 @@ struct Window {
   Index expert, row, rows, column, columns;
 };
 
+// Where decoded rows go. Each has its columns in runs of `PANEL`, which are `panel_step` apart.
+template <class T>
+struct Places {
+  T* first;
+  Index row_step, panel_step;
+};
+
 struct Matrices {
   static constexpr Index ALIGNMENT = 32;  // of a window's first column
   static constexpr Index WIDEST = 1024;   // window
@@ -49,15 +55,19 @@ struct Matrices {
   Index rows;               // of an expert
   Index is_transposed;      // a row is an input, and not an output
 
-  // Points `lines` at the window's rows, as T. Unless they are stored so, it decodes them into
-  // `room`, which must have `room_step` elements for each.
   template <class T>
-  void read(Window window, T* room, const T** lines) const;
-
-  template <class T>
-  static Index room_step(Index columns) {
-    return round_up(columns, ALIGNMENT) + 16 * PER_CELL<T>;  // not a power of two
+  bool are_stored_as() const {
+    return format->codes == (PER_CELL<T> == 1 ? FP32 : BF16);
   }
+
+  // For matrices that are not stored as T. It fills rows up to a multiple of `ALIGNMENT`, with any values.
+  template <class T>
+  void decode(Window window, Places<T> to) const;
+
+  // Points `rows` at the window's, as T: where they lie, or else decoded into `room`. That must
+  // have 16 cells more for each row than `decode` fills.
+  template <class T>
+  void read(Window window, T* room, const T** rows) const;
 
   // Adds the memory that `read` will want for that window.
   void announce(Window window, Lookahead& later) const;

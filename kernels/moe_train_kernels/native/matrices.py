@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from moe_train_kernels.formats import LEVELS, ROUNDINGS, SCALES, Encoded, Format
+from moe_train_kernels.formats import LEVELS, SCALES, Encoded, Format
 from moe_train_kernels.matrices import Matrix, Piece, Quantized, Scattered, decoded, encoding_of
 
 _NUMBERS = "nibble", "int8", "uint8", "e4m3", "e5m2", "e8m0", "fp16", "bf16", "fp32"
@@ -24,11 +24,10 @@ class _Format(ctypes.Structure):
     _fields_ = (
         ("codes", ctypes.c_int64),
         ("scales", ctypes.c_int64),
+        ("rounding", ctypes.c_int64),
         ("group", ctypes.c_int64),
         ("is_high_first", ctypes.c_int64),
         ("reciprocal", ctypes.c_float),
-        ("shifter", ctypes.c_float),
-        ("smallest", ctypes.c_float),
         ("levels", ctypes.c_float * 16),
         ("level_bytes", ctypes.c_uint8 * 64),
         ("byte_scales", ctypes.c_float * 256),
@@ -77,9 +76,7 @@ def describe(matrix: Matrix, dtype: torch.dtype, is_transposed: bool = False) ->
     else:
         matrix = matrix.contiguous()
         pieces = _table([_piece(matrix.flatten(0, -2))])
-    format = (
-        _encoded_format(encoding.format, dtype) if encoding else _plain_format(_plain_dtype(matrix))
-    )
+    format = _encoded_format(encoding.format) if encoding else _plain_format(_plain_dtype(matrix))
     is_flipped = not isinstance(matrix, Tensor) and matrix.is_flipped
     described = Matrices(
         format=ctypes.pointer(format),
@@ -104,18 +101,15 @@ def _plain_format(dtype: torch.dtype) -> _Format:
 
 
 @functools.cache
-def _encoded_format(format: Format, dtype: torch.dtype) -> _Format:
+def _encoded_format(format: Format) -> _Format:
     described = _Format(
         codes=_NUMBERS.index("nibble" if format.codes in LEVELS else format.codes),
         scales=_NUMBERS.index(format.scales),
+        rounding=_NUMBERS.index(format.rounding),
         group=format.group,
         is_high_first=format.is_high_first,
         reciprocal=1 / format.divisor,
     )
-    if ROUNDINGS[format.rounding] not in (torch.float32, dtype):
-        narrow = torch.finfo(ROUNDINGS[format.rounding])
-        described.shifter = 1.5 * narrow.eps / torch.finfo(torch.float32).eps
-        described.smallest = narrow.smallest_normal
     if format.codes in LEVELS:
         described.levels[:] = LEVELS[format.codes]
         level_bytes = bytes(described.levels)

@@ -95,7 +95,9 @@ void pack_lanes(float* to, Index depth, const T* const (&from)[LANES]) {
     }
   };
   const auto whole = [](const T* column, Index at) { return load_as<Vec>(column + at, LANES * PER_CELL<T>); };
-  const auto edge = [&](const T* column, Index at) { return column ? load_as<Vec>(column + at, depth - at) : Vec{}; };
+  const auto edge = [&](const T* column, Index at) {
+    return column ? load_as<Vec>(column + at, depth - at) : Vec{};
+  };
   Index k = 0;
   for (; from[LANES - 1] && (k + LANES) * PER_CELL<T> <= depth; k += LANES) pack(k, whole, LANES);
   for (; k < height; k += LANES) pack(k, edge, height - k);
@@ -118,9 +120,9 @@ template <class T>
 Vec dot_lanes(const T* row, Index depth, const T* const (&columns)[LANES]) {
   constexpr Index STEP = LANES * PER_CELL<T>;
   const T* from[LANES];
-  Vec sums[LANES];
+  Vec sums[LANES] = {};
 #pragma GCC unroll 16
-  for (Index i = 0; i < LANES; ++i) from[i] = columns[i] ? columns[i] : row, sums[i] = Vec{};
+  for (Index i = 0; i < LANES; ++i) from[i] = columns[i] ? columns[i] : row;
   const auto add = [&](Index k, Index count) __attribute__((always_inline)) {
     const Vec x = load_as<Vec>(row + k, count);
 #pragma GCC unroll 16

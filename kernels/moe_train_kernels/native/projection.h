@@ -102,10 +102,12 @@ class Projection {
         depth_(way == BACKWARD ? stack.out : stack.in),
         slab_(depth_ <= SLAB ? depth_ : round_up(ceil_div(depth_, ceil_div(depth_, SLAB)), 64)),
         block_(round_up(block_width<T>(slab_ + stack.rank), Matrices::ALIGNMENT)) {
-    const Index whole = packed_size<T>(padded<T>(depth_) + stack.rank, last_ - first_);
+    const Index columns = round_up(last_ - first_, Matrices::ALIGNMENT);
+    const Index whole = packed_size<T>(padded<T>(depth_) + stack.rank, columns);
     can_keep_ = whole <= MOST_KEPT;
     const Index wide = can_keep_ ? whole : packed_size<T>(padded<T>(slab_) + stack.rank, block_);
-    const Index thin = packed_size<T>(depth_, stack.rank), sums = is_deep() ? CHUNK * block_ : 0;
+    const Index thin = packed_size<T>(depth_, stack.rank);
+    const Index sums = is_deep() ? CHUNK * block_ : 0;
     wide_ = memory.take(wide + thin + ROOM + sums);
     thin_ = wide_ + wide;
     room_ = reinterpret_cast<T*>(thin_ + thin);
@@ -124,7 +126,9 @@ class Projection {
   }
 
   // What the first block of that expert is packed from. There is nothing for a negative one.
-  Lookahead source(Index expert) const { return expert < 0 ? Lookahead{} : source(expert, block_at(first_, 0)); }
+  Lookahead source(Index expert) const {
+    return expert < 0 ? Lookahead{} : source(expert, block_at(first_, 0));
+  }
 
   // Gives the rows their tails. The other arguments are as for `product`.
   template <class Target, class Finish>
@@ -140,11 +144,12 @@ class Projection {
       float* packed = wide_ + (keeps_ ? place_of(block) : 0);
       if (!is_packed_) pack(packed, block, cells<T>(depth));
       const Index first = block.first;
+      const bool fetches = !is_packed_ && !is_direct_;
       product(count, depth, block.width, rows.reader(block.top), packed,
               [&](Index i, Index j) { return target(i, first + j); },
               [&](Index i, Index j, Vec left, Vec right) __attribute__((always_inline)) {
         finish(i, first + j, left, right);
-      }, is_packed_ || is_direct_ ? Lookahead{} : next.width > 0 ? source(expert_, next) : then, carry);
+      }, !fetches ? Lookahead{} : next.width > 0 ? source(expert_, next) : then, carry);
     }
     is_packed_ = keeps_;
   }
@@ -158,10 +163,11 @@ class Projection {
  private:
   static constexpr Index SLAB = 512 * PER_CELL<T>;  // a tile's rows of it fit the first-level cache
   static constexpr Index MOST_KEPT = 1 << 21;       // floats; a larger W is packed for each chunk
-  static constexpr Index FEW = ON_AMX<T> ? 4 : 12;  // rows, for which packing does not pay
+  static constexpr Index FEW = ON_AMX<T> ? 4 : 16;  // rows, for which packing does not pay
+  static constexpr Index DEEP = 512;                // below which a dot product is too short to pay
   static constexpr Index STRIP_ROWS = 16 * PER_CELL<T>, STRIP_COLUMNS = 256;  // decoded at once
   static constexpr Index ROOM = 16 * (SLAB / PER_CELL<T> + 16);               // floats, for that
-  static_assert(SLAB <= Matrices::WIDEST);
+  static_assert(DEEP <= SLAB && SLAB <= Matrices::WIDEST);
 
   // Of the right operand, whose columns are outputs.
   struct Block {
@@ -179,10 +185,11 @@ class Projection {
 
   Index place_of(Block block) const {
     const Index height = cells<T>(depth_) + cells<T>(stack_.rank);
-    return (block.first - first_) * height + packed_size<T>(block.top, block.width);
+    const Index width = round_up(block.width, Matrices::ALIGNMENT);
+    return (block.first - first_) * height + packed_size<T>(block.top, width);
   }
 
-  bool is_deep() const { return depth_ >= 512; }
+  bool is_deep() const { return depth_ >= DEEP; }
 
   // Whether W's rows in memory are the rows of the right operand, or else its columns.
   bool is_stored_by_row() const { return (way_ == BACKWARD) != bool(stack_.weights.is_transposed); }
@@ -233,8 +240,15 @@ class Projection {
 
   void pack_by_row(float* packed, Block block, Index height) const {
     for (Index j = 0; j < block.width; j += STRIP_COLUMNS) {
+      const Index width = std::min(STRIP_COLUMNS, block.width - j);
+      // A cell of fp32 has one weight, so a row is decoded straight into the panels.
+      if (PER_CELL<T> == 1 && !stack_.weights.template are_stored_as<T>()) {
+        const Window window{expert_, block.top, block.depth, block.first + j, width};
+        stack_.weights.decode(window, Places<float>{packed + j * height, PANEL, PANEL * height});
+        continue;
+      }
       for (Index k = 0; k < block.depth; k += STRIP_ROWS) {
-        const Index depth = std::min(STRIP_ROWS, block.depth - k), width = std::min(STRIP_COLUMNS, block.width - j);
+        const Index depth = std::min(STRIP_ROWS, block.depth - k);
         const T* rows[STRIP_ROWS];
         stack_.weights.read({expert_, block.top + k, depth, block.first + j, width}, room_, rows);
         float* to = packed + j * height + cells<T>(k) * PANEL;
