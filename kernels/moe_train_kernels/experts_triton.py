@@ -217,7 +217,7 @@ def _launch(
     variant = constants.get("V", SWIGLU)
     format = constants.get("F")
     if format:
-        tilings = decoding_tilings(kernel.__name__, first.itemsize, aligned, shared, variant)
+        tilings = decoding_tilings(kernel.__name__, first.itemsize, aligned, shared)
     else:
         tilings = tilings_for(kernel.__name__, first.itemsize, aligned, shared, adapted, variant)
     may_time = not (triton.knobs.runtime.interpret or torch.are_deterministic_algorithms_enabled())

@@ -53,6 +53,12 @@ _WIDE = {
     "rows_product": [Tiling(128, 256, 64, 8, 3), Tiling(128, 256, 64, 8, 4)],
     "down_backward": [Tiling(64, 64, 64, 4, 3)],
 }
+_DECODING = [Tiling(32, 64, 64, 4, 3), Tiling(64, 64, 32, 8, 3)]
+_WIDE_DECODING = {
+    "gate_up_forward": [Tiling(64, 64, 64, 8, 3), Tiling(128, 64, 64, 8, 3)],
+    "down_backward": [Tiling(64, 64, 64, 8, 3)],
+    "rows_product": [Tiling(64, 64, 64, 4, 3), Tiling(128, 128, 64, 8, 3)],
+}
 
 
 @functools.cache
@@ -83,10 +89,12 @@ def tilings_for(
     ] or [_SAFE]
 
 
-def decoding_tilings(
-    kernel: str, itemsize: int, aligned: bool, shared_bytes: int, variant: Variant
-) -> list[Tiling]:
-    return [Tiling(64, 64, 64, 8, 3)] if aligned and itemsize == 2 else [_SAFE]
+@functools.cache
+def decoding_tilings(kernel: str, itemsize: int, aligned: bool, shared_bytes: int) -> list[Tiling]:
+    """Return the tilings of a kernel that decodes its matrix, which takes many more registers."""
+    if not aligned or itemsize != 2:
+        return [_SAFE]
+    return _DECODING + (_WIDE_DECODING[kernel] if shared_bytes >= _SM_90_SHARED_BYTES else [])
 
 
 def row_tile(width: int) -> tuple[int, int]:
