@@ -16,6 +16,7 @@ from typing import BinaryIO
 
 import numpy as np
 import torch
+from rich import filesize
 from torch import Tensor
 
 from moe_train.engines.distributed.ranks import Ranks
@@ -44,7 +45,9 @@ def host_copies(
     sharing = [rank for rank, key in enumerate(keys) if key == keys[ranks.rank]]
     own_names = list(arena.forms)[sharing.index(ranks.rank) :: len(sharing)]
 
-    logger.info("copying %.1f GB of frozen weights to %s", arena.size / 1e9, _place(in_memory))
+    logger.info(
+        "copying %s of frozen weights to %s", filesize.decimal(arena.size), _place(in_memory)
+    )
 
     with ExitStack() as opened:
 
@@ -102,7 +105,7 @@ def _explaining(arena: Arena, in_memory: bool) -> Iterator[None]:
     except OSError as error:
         fix = "model.offload=disk" if in_memory else "MOE_TRAIN_CACHE to a folder with room"
         raise UserError(
-            f"cannot keep {arena.size / 1e9:,.1f} GB of frozen weights in {_place(in_memory)}: "
+            f"cannot keep {filesize.decimal(arena.size)} of frozen weights in {_place(in_memory)}: "
             f"{error.strerror}; set {fix}"
         ) from error
 
@@ -114,7 +117,7 @@ def _page_locked(file: BinaryIO, size: int) -> Tensor:
     address = array.ctypes.data
     if status := int(torch.cuda.cudart().cudaHostRegister(address, size, _FOR_ALL_GPUS)):
         raise UserError(
-            f"CUDA cannot page-lock {size / 1e9:,.1f} GB of host memory for the experts (error "
+            f"CUDA cannot page-lock {filesize.decimal(size)} of host memory for the experts (error "
             f"{status}); set model.offload=disk"
         )
     weakref.finalize(array, _unlock, mapping, address).atexit = False

@@ -29,9 +29,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "layout", "offload"), sampled(CASES, [("mxfp4", "single", "cpu")])
-)
+@pytest.mark.parametrize(("name", "layout", "offload"), sampled(CASES, [("bf16", "single", "cpu")]))
 def test_offload_changes_no_bit(name, layout, offload, tuning):
     def run(offload):
         overrides = *tuning, *job(name), GROUPED, f"model.offload={offload}", f"run.dir={offload}"
@@ -54,7 +52,8 @@ def deep(tmp_path_factory):
 @pytest.mark.parametrize("offload", sampled([("cpu",), ("disk",)], [("cpu",)]))
 def test_a_step_holds_two_layers_of_experts_and_never_waits_for_them(offload, deep, tuning):
     folder, layer_bytes = deep
-    overrides = *tuning, f"model.pretrained={folder}", "train={steps: 4, lora: {rank: 1}}", GROUPED
+    short = "train={steps: 4, batch_size: 2, lora: {rank: 1}}", "data.val_max_bytes=100"
+    overrides = *tuning, f"model.pretrained={folder}", *short, GROUPED
     held, lent = (
         on_gpu(recorded_run, "single", None, *overrides, f"model.offload={each}", f"run.dir={each}")
         for each in ("none", offload)

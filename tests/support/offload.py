@@ -24,8 +24,8 @@ def job(name):
             f"objective={{name: distill, teacher: {saved('mixtral')}}}",
         ),
     }[name]()
-    settings = "train={steps: 2, micro_batch_size: 1}", "optim.lr=0.01", "log.diag_steps=1"
-    return f"model.pretrained={model}", *settings, *others
+    settings = "train={steps: 2, batch_size: 2, micro_batch_size: 1}", "optim.lr=0.01"
+    return f"model.pretrained={model}", *settings, "data.val_max_bytes=100", *others
 
 
 def assert_same_bits(actual, expected):
