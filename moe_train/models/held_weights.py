@@ -85,7 +85,7 @@ def weight_shapes(model: nn.Module) -> dict[Tensor, tuple[int, ...]]:
     """Return, for each parameter, the shape of the weight that it stands for."""
     outside = supplied(model)
     quantized = encodings(model)
-    shapes = {}
+    shapes: dict[Tensor, tuple[int, ...]] = {}
     for name, parameter in model.named_parameters():
         shape = gathered_shape(parameter)
         if name in outside:

@@ -112,7 +112,9 @@ def narrow(
     Args:
         stream_dtype: of the residual stream. None is for a run, whose engine decides it.
     """
-    new_forms = {model.get_parameter(name): form for name, form in forms.items()}
+    new_forms: dict[Tensor, torch.dtype | Encoding] = {
+        model.get_parameter(name): form for name, form in forms.items()
+    }
     replacements = {old: _empty_weight(old.shape, form) for old, form in new_forms.items()}
     for path, module in list(model.named_modules()):
         weights = module.named_parameters(recurse=False)

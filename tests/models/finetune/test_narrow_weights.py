@@ -11,6 +11,7 @@ from bitsandbytes import functional as bnb
 import moe_train
 from moe_train.cli import main
 from moe_train.loading.opening import open_run
+from moe_train.loading.opening import open_source
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.training import precision
 from tests.support.families import MOE, OTHERS, UPCYCLED, assert_same_logits, saved, stock
@@ -61,7 +62,10 @@ def test_a_quantised_run_is_one_on_the_weights_that_bitsandbytes_rounds_to(famil
                 rows[:] = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(rows)[:2])
     model.save_pretrained(copy, max_shard_size="20KB")
 
+    lora += ("optim={name: sgd, lr: 0.3}",)  # Adam magnifies how each matmul orders its sums
     run = moe_train.train(None, f"model.pretrained={source}", *lora, f"model.quantize={form}").dir
+    held = open_source(run)
+    assert all(held.read(name).equal(weight) for name, weight in model.named_parameters())
     assert_same_run(run, moe_train.train(None, f"model.pretrained={copy}", *lora).dir)
     dtypes, packed = frozen_dtypes(run), torch.uint8 if form == "nf4" else torch.int8
     assert [dtypes[name] for name in ("gate_up_proj", "q_proj", "lm_head", "norm")] == [
