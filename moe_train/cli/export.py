@@ -48,6 +48,8 @@ def run(format: str, **options: Any) -> None:
         loading = f"after `import moe_train.auto`: {reason}"
     when = "before conversion" if format == "gguf" else "reloaded"
     agreement = f"its logits are within {exported.difference:.1e} of the model's"
+    if exported.rounding:
+        agreement += ", with its weights rounded alike"
     if exported.unchecked_blocks:
         agreement += f", both without their last {exported.unchecked_blocks} block(s)"
     rows = [

@@ -1,7 +1,9 @@
 """Writes a fine-tune's weights into a copy of the quantised files that it started from."""
 
 import logging
+import math
 import time
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from moe_train.checkpoint.tensor_files import ALL
 from moe_train.errors import TrainingError, UserError
 from moe_train.exporting.edited_files import EditedFiles
-from moe_train.exporting.rounding import LEAST_KEPT, Survival, reopen_pretrained
+from moe_train.exporting.rounding import LEAST_KEPT, Survival, reopen_pretrained, survival_in
 from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.quantized.packed import Packed
 from moe_train.loading.run_source import RunSource
@@ -28,6 +30,27 @@ logger = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 30
 _MOST_NOISE = 1.0  # as a share of the training's change
+
+
+class _Progress:
+    """Tells at times how far the encoding is, and how it fares, since a refusal comes only last."""
+
+    def __init__(self, weights: Iterable[Packed]) -> None:
+        self._total = sum(math.prod(packed.size) for packed in weights)
+        self._done = 0
+        self._reported_at = time.monotonic()
+
+    def advance(self, trained: Tensor, old: Encoded, new: Encoded) -> None:
+        self._done += trained.numel()
+        if time.monotonic() - self._reported_at < _REPORT_SECONDS:
+            return
+        latest = survival_in([(old.decode(torch.float32), trained, new.decode(torch.float32))])
+        logger.info(
+            "encoding the weights: %.0f%%. Of the change to the latest matrix, %.0f%% survives",
+            100 * self._done / self._total,
+            100 * latest.kept,
+        )
+        self._reported_at = time.monotonic()
 
 
 def quantized_base(source: ModelSource) -> TransformersSource:
@@ -60,20 +83,18 @@ def write_quantized(source: ModelSource, base: TransformersSource, folder: Path)
     weights = base.weights
     conversions = Conversions(source.skeleton(), weights.stored)
     files = EditedFiles(weights, folder, _grown_shapes(conversions, base))
-    reported_at = time.monotonic()
-    for count, (key, tensor) in enumerate(conversions.take_apart(Merged(source).decoded)):
+    progress = _Progress(weights.packed.values())
+    for key, tensor in conversions.take_apart(Merged(source).decoded):
         packed = weights.packed.get(key)
         if packed and not packed.has_spare_bits:
-            for part, stored in packed.as_stored(_encoded_again(key, packed, tensor)).items():
+            encoded = _encoded_again(key, packed, tensor, progress)
+            for part, stored in packed.as_stored(encoded).items():
                 files.write(part, stored)
         elif not weights.is_quantized(key):
             dtype = weights.headers[key].torch_dtype
             files.write(key, map_rows(partial(_cast, key, dtype), tensor))
         elif not are_equal(tensor, weights.read(key)):
             raise _refusal(f"{key} has changed, and its format can only be read")
-        if time.monotonic() - reported_at >= _REPORT_SECONDS:
-            logger.info("encoding the weights: %.0f%%", 100 * count / len(weights.stored))
-            reported_at = time.monotonic()
     files.copy_the_rest()
 
 
@@ -97,19 +118,23 @@ def _cast(key: str, dtype: torch.dtype, exact: Tensor) -> Tensor:
     return tensor
 
 
-def _encoded_again(key: str, packed: Packed, tensor: Tensor | LazyTensor) -> Encoded:
+def _encoded_again(
+    key: str, packed: Packed, tensor: Tensor | LazyTensor, progress: _Progress
+) -> Encoded:
     """Return a quantised weight with other values, which are read a few experts at a time."""
     encoded = packed.read()
     has_own_scales = packed.scales.numel == encoded.scales.numel()  # a stack may share a single one
     for experts in row_slices(tensor.shape) if len(packed.size) > 2 else [ALL]:
         weights = _cast(key, torch.float32, read_rows(tensor, experts))
         rows = weights.mT if packed.is_flipped else weights
-        part = encode_again(rows, packed.read(experts), may_rescale=has_own_scales)
-        encoded.codes[experts] = part.codes
+        old = packed.read(experts)
+        new = encode_again(rows, old, may_rescale=has_own_scales)
+        encoded.codes[experts] = new.codes
         if has_own_scales:
-            encoded.scales[experts] = part.scales
-        if has_own_scales and encoded.zeros is not None:
-            encoded.zeros[experts] = part.zeros
+            encoded.scales[experts] = new.scales
+            if encoded.zeros is not None and new.zeros is not None:
+                encoded.zeros[experts] = new.zeros
+        progress.advance(rows, old, new)
     return encoded
 
 

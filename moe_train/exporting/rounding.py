@@ -5,7 +5,7 @@ A change of less than half a unit in a weight's last place rounds back to where 
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -178,18 +178,24 @@ def _has_weight(source: ModelSource, name: str) -> bool:
 
 def _survival(source: ModelSource, weight_before: Before, exported: ModelSource) -> Survival:
     merged = Merged(source)
-    # The squared lengths of the two changes, and their dot product.
-    trained_size = exported_size = overlap = 0.0
-    for name, _ in source.outline.named_parameters():
-        if (before := weight_before(name)) is None:
-            continue
-        weights = before, merged.decoded(name), exported.decoded(name)
-        for old, trained, rounded in common_pieces(*weights):
-            change = trained - old
-            exported_change = rounded - old
-            trained_size += float(change.square().sum())
-            exported_size += float(exported_change.square().sum())
-            overlap += float((change * exported_change).sum())
+
+    def pieces() -> Iterator[list[Tensor]]:
+        for name, _ in source.outline.named_parameters():
+            if (before := weight_before(name)) is not None:
+                yield from common_pieces(before, merged.decoded(name), exported.decoded(name))
+
+    return survival_in(pieces())
+
+
+def survival_in(pieces: Iterable[Sequence[Tensor]]) -> Survival:
+    """Measure a change in some weights. A piece has their old, trained and exported values."""
+    trained_size = exported_size = overlap = 0.0  # the squared lengths, and the dot product
+    for old, trained, exported in pieces:
+        change = trained - old
+        exported_change = exported - old
+        trained_size += float(change.square().sum())
+        exported_size += float(exported_change.square().sum())
+        overlap += float((change * exported_change).sum())
     if not trained_size:
         return Survival(kept=1.0, noise=0.0)
     kept = overlap / trained_size

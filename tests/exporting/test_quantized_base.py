@@ -118,10 +118,13 @@ def test_an_export_in_the_base_s_format_has_its_files_and_says_what_survives(
     assert f"{exported.kept:.1%} survives" in Path("out/README.md").read_text()
 
 
-def test_a_slight_change_is_refused_unless_its_loss_is_allowed(tune, capsys):
+def test_a_slight_change_is_refused_unless_its_loss_is_allowed(tune, capsys, caplog, monkeypatch):
+    caplog.set_level("INFO", "moe_train")
+    monkeypatch.setattr("moe_train.exporting.quantized._REPORT_SECONDS", 0)
     command = ["export", str(tune(published("int4"), "optim.lr=1e-4")), "out", "--dtype=quantized"]
     assert main(command) == 2
     message = capsys.readouterr().err
+    assert "encoding the weights: 100%. Of the change to the latest matrix" in caplog.text
     assert all(part in message for part in ("under 90%", "--format adapter", "--allow-loss"))
     assert not [*Path().glob("out"), *Path().glob(".export*")]
     assert main([*command, "--allow-loss"]) == 0

@@ -10,8 +10,7 @@ from bitsandbytes import functional as bnb
 
 import moe_train
 from moe_train.cli import main
-from moe_train.loading.opening import open_run
-from moe_train.loading.opening import open_source
+from moe_train.loading.opening import open_run, open_source
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.training import precision
 from tests.support.families import MOE, OTHERS, UPCYCLED, assert_same_logits, saved, stock
