@@ -19,21 +19,22 @@ from moe_train.tools.bench.contestants import transformers_model
 from tests.support.cuda.ledger import recording
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, measured_and_planned, recorded_run
-from tests.support.scaled_models import scaled
-from tests.support.text import write_corpus
+from tests.support.scaled_models import scaled, short_data
 
 QUIET = (
     "train.steps=4",
     "log={every: 1, diag_steps: 0, sample_tokens: 0, mlflow: false, report: false, peak_tflops: 1}",
     "dynamics.enabled=false",
-    "data.val_fraction=0.001",
 )
+LITTLE_VALIDATION = "data.val_fraction=0.001"
 DEEP = (
+    LITTLE_VALIDATION,
     "model={hidden_size: 32, layers: 16, heads: 2, moe: {experts: 64, top_k: 8, expert_size: 16}}",
     "data={vocab_size: 300, seq_len: 32}",
     "train.batch_size=2",
 )
 WIDE = (
+    LITTLE_VALIDATION,
     "model={hidden_size: 256, layers: 4, heads: 4, moe: {experts: 16, top_k: 4, expert_size: 128}}",
     "data={vocab_size: 300, seq_len: 128}",
     "train={batch_size: 32, micro_batch_size: 8}",
@@ -45,24 +46,23 @@ JOBS = {
     "lora": [LORA],
     "qlora": [LORA, "model.quantize=nf4"],
     "offload": [LORA, "model.offload=cpu"],
-    "rank 8, checkpointing": ["train.lora.rank=8", "train.activation_checkpointing=true"],
-    "attention, 128 tokens": [LORA, "train.lora.targets=attention", "data.seq_len=128"],
-    "qlora, triton": [LORA, "model.quantize=nf4", "train.expert_kernel=triton"],
+    "checkpointing": ["train.lora.rank=8", "train.activation_checkpointing=true"],
+    "attention": [LORA, "train.lora.targets=attention"],
 }
-TUNED = [  # the family, its published format, the job and the layout
-    *(("qwen3_moe", None, job, "ddp") for job in ("full", "lora", "qlora")),
-    ("qwen3_moe", None, "lora", "fsdp"),
-    ("qwen3_moe", None, "lora", "zero2+ep2"),
-    ("qwen3_moe", None, "offload", "single"),
-    ("qwen3_moe", "fp8", "lora", "single"),
-    ("qwen3_moe", "fp8", "offload", "single"),
-    ("gpt_oss", "mxfp4", "lora", "single"),
-    ("gpt_oss", "mxfp4", "attention, 128 tokens", "single"),
-    ("gpt_oss", None, "qlora, triton", "single"),
-    ("glm4_moe", "int4", "rank 8, checkpointing", "single"),
-    ("glm4_moe", "int4", "offload", "single"),
-    ("olmoe", None, "qlora", "single"),
-    ("olmoe", None, "attention, 128 tokens", "single"),
+TUNED = [  # the family, its published format, the job, the length, the back end and the layout
+    *(("qwen3_moe", None, job, 16, "grouped", "ddp") for job in ("full", "lora", "qlora")),
+    ("qwen3_moe", None, "lora", 16, "triton", "fsdp"),
+    ("qwen3_moe", None, "lora", 16, "triton", "zero2+ep2"),
+    ("qwen3_moe", None, "qlora", 16, "triton", "single"),
+    ("qwen3_moe", None, "offload", 16, "triton", "single"),
+    ("qwen3_moe", "fp8", "lora", 64, "triton", "single"),
+    ("qwen3_moe", "fp8", "offload", 64, "triton", "single"),
+    ("gpt_oss", "mxfp4", "lora", 16, "grouped", "single"),
+    ("gpt_oss", "mxfp4", "checkpointing", 256, "triton", "single"),
+    ("glm4_moe", "int4", "lora", 128, "triton", "single"),
+    ("glm4_moe", "int4", "offload", 16, "triton", "single"),
+    ("olmoe", None, "qlora", 32, "triton", "single"),
+    ("olmoe", None, "attention", 128, "triton", "single"),
 ]
 
 
@@ -111,16 +111,15 @@ def memory():
 
 def tuning():
     """Of pretrained models, in bf16 and in published formats."""
-    corpus = write_corpus(Path("corpus.jsonl").absolute())  # the builtin one validates for minutes
-    data = f"data={{train: {corpus}, seq_len: 16, val_max_bytes: 100}}"
-    common = *QUIET, data, "train={batch_size: 2, precision: bf16}", GROUPED
-    print(f"{'MB':<52}{'peak':>8}{'plan':>8}{'ratio':>8}")
-    for family, form, job, layout in TUNED:
-        overrides = *common, f"model.pretrained={scaled(family, form)}", *JOBS[job]
+    data = short_data(Path.cwd())
+    print(f"{'MB':<56}{'peak':>8}{'plan':>8}{'ratio':>8}")
+    for family, form, job, length, backend, layout in TUNED:
+        overrides = *QUIET, *data, f"model.pretrained={scaled(family, form)}", *JOBS[job]
+        overrides += f"data.seq_len={length}", f"train.expert_kernel={backend}"
         ranks = 1 if layout == "single" else 2
         peak, plan = on_gpus(ranks, measured_and_planned, layout, *overrides)[0]
-        label = f"{family}, {form or 'bf16'}, {job}, {layout}"
-        print(f"{label:<52}{peak / 1e6:>8.1f}{plan / 1e6:>8.1f}{plan / peak:>8.2f}", flush=True)
+        label = f"{family}, {form or 'bf16'}, {job}, {length}, {backend}, {layout}"
+        print(f"{label:<56}{peak / 1e6:>8.1f}{plan / 1e6:>8.1f}{plan / peak:>8.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, measured_and_planned, recorded_run
 from tests.support.layouts import sampled, train_here
 from tests.support.runs import series
-from tests.support.scaled_models import scaled
+from tests.support.scaled_models import scaled, short_data
 
 # Nearly all memory is activations.
 HUNGRY = (
@@ -99,18 +99,20 @@ def test_ddp_accumulates_gradients_in_its_buckets_and_not_beside_them(small):
 QLORA = "model.quantize=nf4"
 OFFLOAD = "model.offload=cpu"
 CHECKPOINTING = "train.activation_checkpointing=true"
+TRITON = "train.expert_kernel=triton"
 JOBS = [
-    ("qwen3_moe", None, ()),
-    ("qwen3_moe", None, (QLORA,)),
-    ("qwen3_moe", "fp8", (OFFLOAD,)),
-    ("gpt_oss", "mxfp4", (CHECKPOINTING, "data.seq_len=64")),
-    ("glm4_moe", "int4", (OFFLOAD, CHECKPOINTING)),
+    ("qwen3_moe", None, (TRITON,)),
+    ("qwen3_moe", None, (QLORA, GROUPED)),
+    ("qwen3_moe", "fp8", (OFFLOAD, TRITON)),
+    ("gpt_oss", "mxfp4", (CHECKPOINTING, TRITON, "data.seq_len=128")),
+    ("glm4_moe", "int4", (OFFLOAD, CHECKPOINTING, TRITON)),
 ]
 
 
 @pytest.mark.parametrize(("family", "form", "job"), sampled(JOBS, JOBS[-1:]))
-def test_plan_is_within_15_percent_of_a_fine_tunes_peak(family, form, job, tuning):
-    lora = f"model.pretrained={scaled(family, form)}", "train.lora.rank=2", GROUPED
-    short = "train={steps: 4, batch_size: 2}", "data={seq_len: 16, val_max_bytes: 100}"
-    peak, planned = on_gpu(measured_and_planned, "single", *tuning, *lora, *short, *job)
+def test_plan_is_within_15_percent_of_a_fine_tunes_peak(family, form, job, tuning, tmp_path):
+    quiet = [override for override in tuning if not override.startswith("data.")]
+    lora = f"model.pretrained={scaled(family, form)}", "train.lora.rank=2", "train.steps=4"
+    overrides = *quiet, *short_data(tmp_path), *lora, "data.seq_len=16", *job
+    peak, planned = on_gpu(measured_and_planned, "single", *overrides)
     assert planned == pytest.approx(peak, rel=0.15)

@@ -8,6 +8,7 @@ import transformers
 
 from moe_train.data.tokenizer import named_tokenizer
 from tests.support import quantized
+from tests.support.text import write_corpus
 
 _COMMON = {
     "vocab_size": 300,
@@ -53,3 +54,10 @@ def scaled(family, form=None):
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
     named_tokenizer("bytes").save_pretrained(folder)
     return folder
+
+
+def short_data(folder):
+    """Return the overrides for two sequences a step, and for a validation of a single pass."""
+    (folder / "val.txt").write_text("Validate.")
+    corpus = write_corpus(folder / "corpus.jsonl")
+    return f"data.train={corpus}", f"data.val={folder / 'val.txt'}", "train.batch_size=2"

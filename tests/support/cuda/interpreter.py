@@ -1,11 +1,14 @@
 """Runs Triton's kernels in its interpreter, on the device's memory, each as one launch."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-from moe_train_kernels import triton_tilings
+from moe_train_kernels import availability, triton_tilings
 from tests.support.cuda.ledger import note_launch
 from tests.support.cuda.tensors import on_host
 
@@ -28,6 +31,23 @@ def install():
         return dot(builder, _widened(a), _widened(b), *others)
 
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast_impl, create_dot
+
+
+@contextmanager
+def without_arithmetic():
+    """Have each kernel write noise, which is far quicker. A kernel allocates nothing either way."""
+
+    def launch(executor, *args, **kwargs):
+        tensors = (x for x in _launch(executor, args, kwargs)[0] if torch.is_tensor(x))
+        for tensor in tensors:
+            if tensor.is_floating_point() and not tensor.sum().isfinite():  # as new memory is
+                tensor.normal_()
+
+    with (
+        patch.object(GridExecutor, "__call__", launch),
+        patch.object(availability, "self_check", lambda *_: None),
+    ):
+        yield
 
 
 def _launch(executor, args, kwargs):

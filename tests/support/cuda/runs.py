@@ -47,6 +47,9 @@ def recorded_run(layout, source, *overrides):
 
 def measured_and_planned(layout, *overrides):
     """Return the bytes at a step's peak, and what `plan` says of them."""
-    peak = recorded_run(layout, None, *overrides).peak
+    from tests.support.cuda.interpreter import without_arithmetic  # which imports Triton
+
+    with without_arithmetic():
+        peak = recorded_run(layout, None, *overrides).peak
     ranks = int(os.environ["WORLD_SIZE"])
     return peak, moe_train.plan(None, *overrides, ranks=ranks).memory[layout].total
