@@ -93,8 +93,8 @@ def _check_integer_weights(model: nn.Module) -> None:
     is_quantized = not all(weight.is_floating_point() for weight in model.parameters())
     if is_quantized and Version(torch.__version__).release < (2, 12):
         raise UserError(
-            f"FSDP2 in torch {torch.__version__} cannot shard the weights of model.quantize; "
-            "upgrade torch to 2.12 or later, or use --deepspeed zero3"
+            f"FSDP2 in torch {torch.__version__} cannot shard quantised weights, whether published "
+            "or from model.quantize; upgrade torch to 2.12 or later, or use --deepspeed zero3"
         )
 
 

@@ -17,6 +17,7 @@ from moe_train.data.tokenizer import keep_own_start
 from moe_train.errors import UserError
 from moe_train.loading.opening import open_source
 from moe_train.loading.source import ModelSource
+from moe_train.loading.views import AllModalities, AsHeld
 from moe_train.models.architectures import architecture_of
 from moe_train.models.finetune.token_rows import TOKENS, is_rows
 from moe_train.models.held_weights import decode_weights, encodings, supplied
@@ -81,8 +82,13 @@ class LoadedSource(ModelSource):
     def tensor(self, name: str) -> Tensor | LazyTensor:
         if name not in self._supplied:
             return self._tensors[name]
-        assert self.record is not None  # only `load_model` offloads, and only what is frozen
-        return self.record.source.stored(name)
+        return self._as_loaded.stored(name)
+
+    @cached_property
+    def _as_loaded(self) -> AsHeld:
+        """The source of its offloaded weights, which are frozen."""
+        assert self.record is not None  # only `load_model` offloads
+        return AsHeld(AllModalities(self.record.source), self.model, torch.device("cpu"))
 
     def encoding(self, name: str) -> Encoding | None:
         return self._encodings.get(name)

@@ -8,7 +8,7 @@ from torch import nn
 
 from moe_train.models.held_weights import set_encoding, supply
 from moe_train.models.hf.experts import TransformersExperts
-from moe_train.models.moe import experts
+from moe_train.models.moe import unfused
 from moe_train.models.moe.experts import factor_names
 from moe_train_kernels.encoder import quantize
 from moe_train_kernels.formats import INT8
@@ -28,7 +28,7 @@ def test_adapters_get_the_gradients_of_the_merged_eager_module(
     stack, merged, factors = TransformersExperts(module, 4, 8, 4), {}, []
     assert (stack.why_unfused is None) == is_fused
     of_one_expert = sum(weight[0].numel() for weight in module.parameters())
-    monkeypatch.setattr(experts, "_DECODED_ON_A_CPU", at_once * of_one_expert)
+    monkeypatch.setattr(unfused, "_DECODED_ON_A_CPU", at_once * of_one_expert)
 
     def upright(matrix):
         return matrix.mT if module.is_transposed else matrix
@@ -67,7 +67,7 @@ class Scribbling(Lent):
 
 
 def test_experts_off_the_op_borrow_only_those_that_have_tokens(monkeypatch):
-    monkeypatch.setattr(experts, "_DECODED_ON_A_CPU", 1)
+    monkeypatch.setattr(unfused, "_DECODED_ON_A_CPU", 1)
     module = built("aria.AriaExperts").requires_grad_(False)
     module.act_fn = nn.Mish()
     stack = TransformersExperts(module, 4, 8, 4)
