@@ -266,6 +266,11 @@ def test_columns_that_are_reordered_are_refused():
         weights.read(module)
 
 
+def test_a_group_may_be_the_name_of_a_preset():
+    base = changed("nvfp4", config_groups={"NVFP4A16": ["Linear"]})
+    assert_same_logits(loaded(base), loaded(published("nvfp4")), 0)
+
+
 def test_only_layouts_that_no_format_describes_need_the_compressed_extra(monkeypatch):
     usual, unusual = published("int4"), published("int3")
     monkeypatch.setitem(sys.modules, "compressed_tensors", None)

@@ -1,6 +1,6 @@
 """The formats of the compressed-tensors library, such as Kimi's INT4.
 
-The library itself is imported only to decode what no `Format` describes, such as 3-bit codes.
+The library itself is imported only for its presets, and to decode what no `Format` describes.
 """
 
 import math
@@ -85,6 +85,8 @@ class CompressedTensors(QuantMethod):
     def __init__(self, settings: dict[str, Any], precision: str) -> None:
         super().__init__(settings, precision)
         self._as_written = settings
+        if _names_presets(settings):
+            settings = settings | self._library_config.model_dump(include={"config_groups"})
         self._settings = _Settings.model_validate(settings)
         if (sparse := (self._settings.sparsity_config or {}).get("format", "dense")) != "dense":
             raise ValueError(f"the format {sparse} is not supported")
@@ -201,6 +203,12 @@ class CompressedTensors(QuantMethod):
         tensors = {name: part.read() for name, part in by_name.items() if name in needed}
         weight: Tensor = compressor.decompress(tensors, scheme)["weight"]
         return weight
+
+
+def _names_presets(settings: dict[str, Any]) -> bool:
+    """Return whether a group is only the name of one of the library's schemes, with its targets."""
+    groups = settings.get("config_groups")
+    return isinstance(groups, dict) and any(isinstance(group, list) for group in groups.values())
 
 
 def _matches(module: str, target: str) -> bool:
