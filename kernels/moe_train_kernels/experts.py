@@ -295,7 +295,7 @@ class _Borrowing(torch.autograd.Function):
         ctx.backend = backend
         ctx.variant = variant
         ctx.matrices = matrices
-        with _borrowed_problem(tensors, matrices, variant, is_backward=False) as problem:
+        with _borrowed_problem(tensors, matrices, variant) as problem:
             output, projected = _run_forward(problem, backend)
         ctx.save_for_backward(*tensors, projected)
         return output
@@ -304,17 +304,17 @@ class _Borrowing(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = list(ctx.saved_tensors)
-        with _borrowed_problem(saved[:-1], ctx.matrices, ctx.variant, is_backward=True) as problem:
+        with _borrowed_problem(saved[:-1], ctx.matrices, ctx.variant) as problem:
             grads = _run_backward(problem, grad, saved, ctx.backend, None)
         return None, None, None, *grads, None, None
 
 
 @contextmanager
 def _borrowed_problem(
-    tensors: Sequence[Tensor], matrices: Sequence[Weight], variant: Variant, is_backward: bool
+    tensors: Sequence[Tensor], matrices: Sequence[Weight], variant: Variant
 ) -> Iterator[Problem]:
     *leading, order, bounds = tensors
     busy = bounds.diff() > 0
-    gate_up, down = (borrowed(matrix, busy, is_backward, len(order)) for matrix in matrices)
+    gate_up, down = (borrowed(matrix, busy, len(order)) for matrix in matrices)
     with gate_up as first, down as second:
         yield Problem.of([*leading, first, second, order, bounds], variant)

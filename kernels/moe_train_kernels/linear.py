@@ -114,5 +114,5 @@ class _Borrowing(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        with borrowed(ctx.weight, is_backward=True) as matrix:
+        with borrowed(ctx.weight) as matrix:
             return product(grad, matrix, is_backward=True), None

@@ -104,9 +104,7 @@ class Lent(ABC):
     device: torch.device
 
     @abstractmethod
-    def borrow(
-        self, busy: Tensor | None, is_backward: bool, slots: int = 0
-    ) -> AbstractContextManager[Matrix]:
+    def borrow(self, busy: Tensor | None, slots: int = 0) -> AbstractContextManager[Matrix]:
         """Return a context within which the weight may be read, on the current stream.
 
         The expert op borrows its first matrix and then its second, and holds both for one pass.
@@ -121,11 +119,11 @@ Weight = Matrix | Lent  # what an op takes
 
 
 def borrowed(
-    weight: Weight, busy: Tensor | None = None, is_backward: bool = False, slots: int = 0
+    weight: Weight, busy: Tensor | None = None, slots: int = 0
 ) -> AbstractContextManager[Matrix]:
     """Return a context within which any weight may be read."""
     if isinstance(weight, Lent):
-        return weight.borrow(busy, is_backward, slots)
+        return weight.borrow(busy, slots)
     return nullcontext(weight)
 
 

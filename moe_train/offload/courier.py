@@ -182,6 +182,6 @@ class CarriedStack(Lent):
         self._form = form
 
     @contextmanager
-    def borrow(self, busy: Tensor | None, is_backward: bool, slots: int = 0) -> Iterator[Matrix]:
+    def borrow(self, busy: Tensor | None, slots: int = 0) -> Iterator[Matrix]:
         with self._courier.lending(self._layer, self._name, busy, slots) as rows:
             yield self._form.matrix_of(rows)

@@ -83,6 +83,6 @@ class PagedStack(Lent):
         self._matrix = weight.matrix
 
     @contextmanager
-    def borrow(self, busy: Tensor | None, is_backward: bool, slots: int = 0) -> Iterator[Matrix]:
+    def borrow(self, busy: Tensor | None, slots: int = 0) -> Iterator[Matrix]:
         self._pager.use_experts(self._block, busy)
         yield self._matrix

@@ -104,8 +104,8 @@ class Lender(Lent):
         self.loans = []
 
     @contextmanager
-    def borrow(self, busy, is_backward, slots=0):
-        self.loans.append((None if busy is None else busy.tolist(), is_backward, slots))
+    def borrow(self, busy, slots=0):
+        self.loans.append((None if busy is None else busy.tolist(), slots))
         lent = self.weight.clone()
         if busy is not None:
             lent[~busy] = torch.nan
@@ -121,7 +121,7 @@ def test_a_lent_stack_is_borrowed_for_its_busy_experts_each_way(backend, device,
     held = with_gradients(on(adapted, matrices, backend=backend), *arguments)
     assert all(map(torch.equal, lent, held))
     busy = [True, False, True]
-    assert lenders[0].loans == lenders[1].loans == [(busy, False, 24), (busy, True, 24)]
+    assert lenders[0].loans == lenders[1].loans == [(busy, 24)] * 2
 
 
 def test_one_matrix_learns_beside_a_quantised_one():

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise, repeat
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -76,10 +76,9 @@ class UnfusedExperts:
 
     def _run_some(self, some: slice, hidden: Tensor, *routes: Tensor) -> Tensor:
         """Compute a run of experts. Backward makes any copies of their weights again."""
-        is_backward = chain([False], repeat(True))
 
         def compute(hidden: Tensor, *routes: Tensor) -> Tensor:
-            merged = self._merged(some, hidden.dtype, next(is_backward))
+            merged = self._merged(some, hidden.dtype)
             return self.compute(hidden, *routes, **merged)
 
         stacks = self.stacks.values()
@@ -89,13 +88,13 @@ class UnfusedExperts:
         output: Tensor = checkpoint(compute, hidden, *routes, use_reentrant=False)
         return output
 
-    def _merged(self, some: slice, dtype: torch.dtype, is_backward: bool) -> dict[str, Tensor]:
+    def _merged(self, some: slice, dtype: torch.dtype) -> dict[str, Tensor]:
         """Return a run of experts' part of each stack, decoded and with its adapter added."""
         merged = {}
         with ExitStack() as loans:
             for name, stack in self.stacks.items():
                 if isinstance(stack, Lent):
-                    matrix = loans.enter_context(_loan_of(stack, some, is_backward))
+                    matrix = loans.enter_context(_loan_of(stack, some))
                     part = decoded(matrix, dtype, some).clone()  # it outlives the loan
                 elif learns(stack):  # even a slice of all of it would copy its gradient
                     part = stack if some == slice(0, len(stack)) else stack[some]
@@ -109,10 +108,10 @@ class UnfusedExperts:
         return merged
 
 
-def _loan_of(stack: Lent, some: slice, is_backward: bool) -> AbstractContextManager[Matrix]:
+def _loan_of(stack: Lent, some: slice) -> AbstractContextManager[Matrix]:
     busy = torch.zeros(stack.shape[0], dtype=torch.bool, device=stack.device)
     busy[some] = True
-    return stack.borrow(busy, is_backward, slots=some.stop - some.start)
+    return stack.borrow(busy, slots=some.stop - some.start)
 
 
 def _slots_of_runs(indices: Tensor, count: int, size: int) -> Iterator[tuple[slice, Tensor]]:

@@ -59,8 +59,8 @@ class Scribbling(Lent):
         self.loans = []
 
     @contextmanager
-    def borrow(self, busy, is_backward, slots=0):
-        self.loans.append((busy.nonzero().flatten().tolist(), is_backward))
+    def borrow(self, busy, slots=0):
+        self.loans.append(busy.nonzero().flatten().tolist())
         copy = self.stack.where(busy[:, None, None], torch.nan)
         yield copy
         copy.fill_(torch.nan)
@@ -81,4 +81,4 @@ def test_experts_off_the_op_borrow_only_those_that_have_tokens(monkeypatch):
     lent = {name: Scribbling(weight) for name, weight in module.named_parameters()}
     supply(module, lent)
     torch.testing.assert_close(results(), expected, rtol=0, atol=0)
-    assert lent["down_proj"].loans == [([0], False), ([2], False), ([2], True), ([0], True)]
+    assert lent["down_proj"].loans == [[0], [2], [2], [0]]
