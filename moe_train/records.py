@@ -53,12 +53,16 @@ class Batch(NamedTuple):
     def part_for(self, group: ProcessGroup) -> "Batch":
         """This rank's positions, of every tensor that has an entry for each."""
         part = Part(group, self.position_ids, self.document_bounds())
+        return self.at_positions(part.columns)._replace(part=part)
+
+    def at_positions(self, columns: slice) -> "Batch":
+        """Return those positions of every tensor that has an entry for each."""
 
         def cut(tensor: Tensor) -> Tensor:
             by_position = tensor.shape[:2] == self.valid.shape
-            return tensor[:, part.columns].contiguous() if by_position else tensor
+            return tensor[:, columns].contiguous() if by_position else tensor
 
-        return self.map(cut)._replace(documents=None, part=part)
+        return self.map(cut)._replace(documents=None)
 
     def document_bounds(self) -> Tensor:
         """[D + 1] in int32: where each document starts in the flattened batch, and its end.

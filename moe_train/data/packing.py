@@ -40,6 +40,12 @@ def pack(rows: Sequence[Row], seq_len: int) -> Batch:
     return Batch(ids, labels, _positions(restarts), mask, keys, answers=answers)
 
 
+def without_padding(batch: Batch, multiple: int) -> Batch:
+    """Return a packed batch without the last positions that no row fills, in such multiples."""
+    longest = max(1, int(batch.valid.sum(1).max()))
+    return batch.at_positions(slice(longest + -longest % multiple))
+
+
 def single_documents(rows: Sequence[NDArray[np.int64]], like: Batch) -> Batch:
     """Return rows of one document each, in place of another batch's.
 

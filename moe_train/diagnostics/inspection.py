@@ -72,13 +72,7 @@ def inspecting(model: nn.Module) -> Iterator[Inspection]:
 def opening_of(batch: Batch, at_least: int = 0) -> Batch:
     """Cut a batch to the first tokens of its sequences, which are all that `inspect` needs."""
     start = int(batch.valid.any(0).int().argmax())  # after any padding on the left
-    columns = slice(start, start + max(_TOKENS_INSPECTED, at_least))
-
-    def cut(tensor: Tensor) -> Tensor:
-        by_position = tensor.shape[:2] == batch.valid.shape
-        return tensor[:, columns].contiguous() if by_position else tensor
-
-    return batch.map(cut)._replace(documents=None)
+    return batch.at_positions(slice(start, start + max(_TOKENS_INSPECTED, at_least)))
 
 
 def inspect(model: PreTrainedModel, batch: Batch) -> Inspection:

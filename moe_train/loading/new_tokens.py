@@ -1,7 +1,7 @@
 """Finds the tokens that a trained model has yet to learn."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from moe_train.config.schema import Config
 from moe_train.data.store import Store
 from moe_train.data.tokenizer import vocabulary_size
 from moe_train.errors import UserError
-from moe_train.loading.tensor_rows import mean_row, row_blocks, rows_at
+from moe_train.loading.tensor_rows import row_blocks, rows_at
 from moe_train.records import LazyTensor
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ _INDISTINCT = 0.05
 # Of each source of data, at most so many sequences and tokens are searched.
 _MOST_SEQUENCES = 2**14
 _MOST_TOKENS = 2**26
+_SAMPLED_ROWS = 4096  # for the median
 _SHOWN = 5
 
 
@@ -118,21 +119,27 @@ def untrained_among(tokens: Iterable[int], matrix: Tensor | LazyTensor) -> set[i
     """
     if not (ids := sorted(token for token in tokens if token < matrix.shape[0])):
         return set()
-    mean = mean_row(matrix).float()
     rows = rows_at(matrix, ids).float()
-    nearest = torch.minimum(rows.norm(dim=1), (rows - mean).norm(dim=1))
-    radii = []
-    for block_ids, block in _centred_blocks(matrix, mean):
-        distances = torch.cdist(rows - mean, block)
-        distances[torch.tensor(ids)[:, None] == block_ids] = torch.inf
-        nearest = nearest.minimum(distances.amin(1))
-        radii.append(block.norm(dim=1))
-    is_untrained = nearest <= _INDISTINCT * torch.cat(radii).median()
+    nearest = rows.norm(dim=1)
+    total = torch.zeros(matrix.shape[1], dtype=torch.float64)
+    sample = []
+    stride = -(-matrix.shape[0] // _SAMPLED_ROWS)
+    first = 0
+    for block in map(Tensor.float, row_blocks(matrix)):  # once, since it may take gigabytes
+        is_itself = torch.tensor(ids)[:, None] == torch.arange(first, first + len(block))
+        nearest = nearest.minimum(_distances_to_nearest(rows, block, is_itself))
+        total += block.sum(0)
+        sample.append(block[-first % stride :: stride].clone())
+        first += len(block)
+    mean = (total / first).float()
+    nearest = nearest.minimum((rows - mean).norm(dim=1))
+    is_untrained = nearest <= _INDISTINCT * (torch.cat(sample) - mean).norm(dim=1).median()
     return {token for token, untrained in zip(ids, is_untrained.tolist(), strict=True) if untrained}
 
 
-def _centred_blocks(matrix: Tensor | LazyTensor, mean: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    first = 0
-    for block in row_blocks(matrix):
-        yield torch.arange(first, first + len(block)), block.float() - mean
-        first += len(block)
+def _distances_to_nearest(rows: Tensor, block: Tensor, is_barred: Tensor) -> Tensor:
+    """Return how far each of N rows is from the nearest of a block's M. `is_barred` is [N, M]."""
+    # The squared distances less each row's own squared norm, which only choose the neighbours.
+    scores = block.norm(dim=1).square() - 2 * rows @ block.T
+    best, neighbours = scores.masked_fill(is_barred, torch.inf).min(1)
+    return (rows - block[neighbours]).norm(dim=1).where(best.isfinite(), torch.inf)

@@ -107,16 +107,15 @@ def probe_isolation(
 
 
 def _leaks(model: PreTrainedModel, observe: Observe, exact: bool) -> bool:
-    """Whether each sequence's second document changes when the first ones do.
+    """Return whether each sequence's second document changes when the first ones do.
 
-    There are two sequences, since some kernels find the documents only when there is one.
+    Both versions go through in one pass, since a large model's weights take long to read. Some
+    kernels find the documents only in a batch of one sequence, which this never is.
     """
-    positions = torch.tensor([[0, 1, 0, 1]] * 2)
-    hidden = []
-    for ids in ([[1, 2, 3, 4], [5, 6, 7, 8]], [[5, 6, 3, 4], [1, 2, 7, 8]]):
-        batch = as_batch({"input_ids": torch.tensor(ids), "position_ids": positions})
-        hidden.append(observe(partial(_hidden_states, model), batch).float())
-    change = hidden[0] - hidden[1]  # [2, 4, d]
+    ids = torch.tensor([[1, 2, 3, 4], [5, 6, 7, 8], [5, 6, 3, 4], [1, 2, 7, 8]])
+    batch = as_batch({"input_ids": ids, "position_ids": torch.tensor([[0, 1, 0, 1]] * 4)})
+    hidden = observe(partial(_hidden_states, model), batch).float()
+    change = hidden[:2] - hidden[2:]  # [2, 4, d]
     first, second = change[:, :2].norm(), change[:, 2:].norm()
     return not second <= (1e-4 if exact else 2e-2) * first
 

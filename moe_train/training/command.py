@@ -1,7 +1,10 @@
 """`moe_train.train`. It checks its arguments before it imports torch."""
 
+import gc
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from moe_train.arguments import type_checked
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     from moe_train.training.run import RunResult
 
 logger = logging.getLogger(__name__)
+
+_COLLECTIONS_PER_FULL_ONE = 1000
 
 
 @type_checked
@@ -44,12 +49,23 @@ def train(
     overrides = _with_data(overrides, "data.val", "validation", validation)
     request = read_request(config, overrides, launched_layout(deepspeed, fsdp))
     request.check_trainable()
-    with following_launcher(), outliving_output(), showing_notices():
+    with following_launcher(), outliving_output(), showing_notices(), _few_full_collections():
         for note in request.notes():
             logger.info("%s", note)
         from moe_train.training.run import run_training
 
         return run_training(request)
+
+
+@contextmanager
+def _few_full_collections() -> Iterator[None]:
+    """Keep Python from walking all its objects again and again as a run's start creates them."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, _COLLECTIONS_PER_FULL_ONE))
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _with_data(

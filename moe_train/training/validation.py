@@ -8,12 +8,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_train.config.batching import Batching
-from moe_train.data.packing import pack
+from moe_train.data.packing import pack, without_padding
 from moe_train.data.sampler import evenly_spaced, validation_batches
 from moe_train.data.store import Store
 from moe_train.diagnostics.metrics import perplexity
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.flat_vectors import flattened, unflattened
+from moe_train.models.architectures import architecture_of
 from moe_train.models.isolation import Observe, isolated
 from moe_train.objectives.objective import Objective
 from moe_train.objectives.roles import Baselines, Likelihood, Study
@@ -21,6 +22,7 @@ from moe_train.objectives.score import Score, assessed, total_of
 from moe_train.records import Batch
 
 _STUDIED_SEQUENCES = 16
+_ALIGNMENT = 16  # positions, to which a batch without its padding is rounded up
 
 
 def validation_metrics(
@@ -42,12 +44,14 @@ def validation_metrics(
     """
     data = objective.config.data
     assess = partial(assessed, objective, model, own_part=own_part)
+    multiple = math.lcm(_ALIGNMENT, objective.config.train.sequence_parallel)
     scores = {}
     for name, store in stores.items():
+        batches = validation_batches(store, data.seq_len, batching, ranks.rank)
+        if _is_blind_to_padding(model, objective):
+            batches = (without_padding(batch, multiple) for batch in batches)
         parts = (
-            part
-            for batch in validation_batches(store, data.seq_len, batching, ranks.rank)
-            for part in isolated(model, [batch], ranks.max, data.pairs)
+            part for batch in batches for part in isolated(model, [batch], ranks.max, data.pairs)
         )
         local = total_of(observe(assess, part) for part in parts)
         scores[name] = unflattened(ranks.sum(flattened(local)), local)
@@ -64,6 +68,13 @@ def validation_metrics(
         sequences = evenly_spaced(stores.values(), data.seq_len, _STUDIED_SEQUENCES)
         metrics |= observe(partial(objective.study, model), pack(sequences, data.seq_len))
     return metrics
+
+
+def _is_blind_to_padding(model: PreTrainedModel, objective: Objective) -> bool:
+    """Return whether a score cannot depend on a sequence's length, as noise and capacity do."""
+    config = objective.config
+    is_plain = config.extension is None and not architecture_of(model.config).is_ours
+    return is_plain and config.objective.name == "causal"
 
 
 def baseline_metrics(
