@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from moe_train.checkpoint.manifest import FileEntry
-from moe_train.checkpoint.shared_files import trust_blob, trust_file
+from moe_train.checkpoint.shared_files import trust_file, trust_unread
 from moe_train.checkpoint.tensor_files import TensorFile
 from moe_train.errors import UserError
 from moe_train.files import clone, flush_to_disk, link, writing
@@ -65,7 +65,7 @@ class FileCopies:
             _check_unchanged(source, stream)
         if source.sha256 and (is_linked or is_cloned):
             entry = FileEntry(size=source.file.stamp.size, sha256=source.sha256)
-            trust_blob(Stamp.of(path), entry)
+            trust_unread(Stamp.of(path), entry)
             self._entries[source.name] = entry
         else:
             self._tasks.append(_Task(source, stream, is_cloned))

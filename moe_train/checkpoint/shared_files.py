@@ -6,6 +6,7 @@ a failing disk does, is found when that trust runs out. The records are empty fi
 """
 
 import logging
+import os
 import re
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 ALWAYS_READ_BYTES = 2**24
 TRUST_SECONDS = 30 * 24 * 3600
+_NEVER = 0.0  # the time of the record of a file that was found damaged
 _SLOW_BYTES = 2 * 10**9
 
 _unrecorded: dict[Path, float] = {}  # the times of the records that could not be written
@@ -55,30 +57,33 @@ def damage_of_shared(path: Path, entry: FileEntry) -> str | None:
     if entry.size >= _SLOW_BYTES:
         logger.info("checking %s, which later commands will not have to read", path)
     damage = damage_of(path, entry)
-    if damage is None:
-        trust_file(stamp, entry)
+    _record(stamp, entry, _NEVER if damage else time.time())
     return damage
 
 
 def trust_file(stamp: Stamp, entry: FileEntry) -> None:
     """Record that the file with this stamp has that entry's content."""
-    if entry.size <= ALWAYS_READ_BYTES:
-        return
+    if entry.size > ALWAYS_READ_BYTES:
+        _record(stamp, entry, time.time())
+
+
+def trust_unread(stamp: Stamp, entry: FileEntry) -> None:
+    """Take a checksum on the hub's word, or another run's. Any earlier record counts for more."""
+    if _trusted_at(_record_of(stamp, entry)) is None:
+        trust_file(stamp, entry)
+
+
+def _record(stamp: Stamp, entry: FileEntry, trusted_at: float) -> None:
     record = _record_of(stamp, entry)
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         record.touch()
+        os.utime(record, (trusted_at, trusted_at))
     except OSError as error:
         if not _unrecorded:
             message = "cannot write in %s (%s), so each command checks the frozen weights anew"
             logger.warning(message, record.parent, error.strerror)
-        _unrecorded[record] = time.time()
-
-
-def trust_blob(stamp: Stamp, entry: FileEntry) -> None:
-    """Take a blob's name for its checksum. That does not renew a trust that it already has."""
-    if _trusted_at(_record_of(stamp, entry)) is None:
-        trust_file(stamp, entry)
+        _unrecorded[record] = trusted_at
 
 
 def _is_trusted(stamp: Stamp, entry: FileEntry) -> bool:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Container, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -121,6 +121,11 @@ class Save:
     @property
     def is_writing(self) -> bool:
         return bool(self._writing and not self._writing.done())
+
+    def wait_for_thread(self) -> None:
+        """Wait until any writing in the background has ended. `finish` reports its errors."""
+        if self._writing:
+            wait([self._writing])
 
     def finish(self, original: KeptOriginal | None = None) -> None:
         """Write the files, or wait for `start` to have written them, and publish the folder."""

@@ -52,18 +52,18 @@ def remade_files(checkpoint: Checkpoint, name: str, scratch: Path) -> Iterator[P
 def _remake_whole_original(folder: Path, base: TransformersSource, name: str) -> None:
     """Make as much of a folder with the whole model as it takes to have the file of that name."""
     begin_whole_original(folder, base)
-    files = {file.name: file for file in weight_files_of(base)}
     if name == INDEX_FILE:
         entries = {
-            file.name: FileEntry(size=file.file.stamp.size, sha256=base.checksum(file.file.path))
-            for file in files.values()
+            file.path.name: FileEntry(size=file.stamp.size, sha256=base.checksum(file))
+            for file in base.weights.files
         }
         finish_whole_original(folder, base, entries)
-    elif name in files:
-        with ExitStack() as held:
-            copies = FileCopies([files[name]], folder, held)
-            copies.start()
-            copies.entries()
+        return
+    wanted = [file for file in weight_files_of(base) if file.name == name]
+    with ExitStack() as held:
+        copies = FileCopies(wanted, folder, held)
+        copies.start()
+        copies.entries()
 
 
 def _empty_shards(checkpoint: Checkpoint, file: str) -> dict[str, Shard]:

@@ -24,6 +24,7 @@ from transformers import (
 from transformers.core_model_loading import revert_weight_conversion
 
 from moe_train.checkpoint.shared_files import blob_checksum
+from moe_train.checkpoint.tensor_files import TensorFile
 from moe_train.config.fields import Precision
 from moe_train.config.tree import without
 from moe_train.data.cache import content_hash
@@ -242,14 +243,16 @@ class TransformersSource(ModelSource):
         return self.model_files.generation()
 
     def identity(self) -> str:
-        paths = sorted({header.path for header in self.weights.stored.values()})
+        used = {header.path for header in self.weights.stored.values()}
+        files = [file for file in self.weights.files if file.path in used]
         with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-            checksums = pool.map(self.checksum, paths)
+            checksums = pool.map(self.checksum, files)
         return hashlib.sha256("".join(checksums).encode()).hexdigest()
 
-    def checksum(self, path: Path) -> str:
+    def checksum(self, file: TensorFile) -> str:
         """Return the sha256 of one of its files, which is read only if that is not known yet."""
-        return self.fixed_checksum(path) or content_hash(path)
+        with file.opened():  # which refuses one that has changed since its header was read
+            return self.fixed_checksum(file.path) or content_hash(file.path)
 
     def fixed_checksum(self, path: Path) -> str | None:
         """Return the sha256 of one of its files, without reading it, if nothing overwrites it."""

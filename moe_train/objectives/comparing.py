@@ -1,5 +1,6 @@
 """What the objectives share that compare the trained model with a frozen one."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Comparing(Objective):
 
     trained: PreTrainedModel | None = None
     frozen: PreTrainedModel | None = None  # unless the trained one serves, with rewound adapters
-    pin = Pin()
+    pin: Callable[[], Pin] = Pin  # which may have to wait for checksums
     shared_tokens: int | None = None  # the ids that both know, if the frozen model knows more
 
     @classmethod

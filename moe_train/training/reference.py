@@ -4,7 +4,8 @@ A run pins that model when it starts, and every resume and evaluation is held to
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any
 
@@ -49,11 +50,11 @@ _WITHOUT_EFFECT = "transformers_version", "_name_or_path", "use_cache", "dtype",
 class PinRecord(Callback):
     """Saves the pin with each checkpoint."""
 
-    def __init__(self, pin: Pin) -> None:
+    def __init__(self, pin: Callable[[], Pin]) -> None:
         self._pin = pin
 
     def state(self) -> dict[str, Any]:
-        return self._pin._asdict()
+        return self._pin()._asdict()
 
     def restore(self, state: dict[str, Any]) -> None:
         """Do nothing, since `attach_reference` has held the model to the stored pin."""
@@ -86,7 +87,7 @@ def attach_reference(
         source = _open_or_advise(config, tokenizer, pinned)
         objective.pin = _pin_of(source)
         if pinned:
-            _check_unchanged(source, pinned, objective.pin)
+            _check_unchanged(source, pinned, objective.pin())
         _check_suitable(source, config)
         objective.shared_tokens = _shared_tokens(source, tokenizer) if teacher else None
         grown = with_vocabulary_of(source, tokenizer)
@@ -156,10 +157,16 @@ def _open_pinned(
     return source
 
 
-def _pin_of(source: ModelSource) -> Pin:
+def _pin_of(source: ModelSource) -> Callable[[], Pin]:
+    """Return what gives a model's pin. A thread reads any files whose checksums are not known."""
+    source.check()
     stated = source.stated_settings().items()
     settings = {key: digest(value) for key, value in stated if key not in _WITHOUT_EFFECT}
-    return Pin(identity=source.identity(), settings=settings, revision=source.revision)
+    thread = ThreadPoolExecutor(1, "moe-train-pin")
+    identity = thread.submit(source.identity)
+    thread.shutdown(wait=False)
+    revision = source.revision
+    return lambda: Pin(identity.result(), settings, revision)
 
 
 def _check_unchanged(source: ModelSource, pinned: Pin, found: Pin) -> None:

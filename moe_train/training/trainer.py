@@ -136,7 +136,9 @@ class Trainer:
             self._listeners[REFERENCE] = PinRecord(objective.pin)
         self.callbacks = self._monitors | self._listeners
         self._stateful: dict[str, Callback | BatchSource] = {**self.callbacks, "batches": batches}
-        self._initial_states = self._states()
+        # The pin has nothing to go back to, and its checksums are not to hold up the first step.
+        others = [name for name in self._stateful if name != REFERENCE]
+        self._initial_states = self._states(others) | {REFERENCE: {}}
 
     @property
     def stage(self) -> Workload:
@@ -248,7 +250,7 @@ class Trainer:
         state = {
             "metrics": dict(self.metrics),
             "loss_scale": loss_scale_state(self._loss_scale, self.engine),
-            "callbacks": self._states(),
+            "callbacks": self._states(self._stateful),
         }
         self._saver.begin(self.step, state, keep=self._schedule.steps_to_keep())
         if not self._is_last_step and self._saver.suits_background():
@@ -330,11 +332,11 @@ class Trainer:
             reasons = self.ranks.on_each(lambda: self.stop_reason)
             self.stop_reason = next(reason for reason in reasons if reason is not None)
 
-    def _states(self) -> dict[str, Any]:
-        """Return a copy of the state of each callback and of the batch source, as JSON has it."""
+    def _states(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return a copy of the state of those callbacks or the batch source, as JSON has it."""
         states = {}
-        for name, part in self._stateful.items():
-            state = part.state()
+        for name in names:
+            state = self._stateful[name].state()
             try:
                 states[name] = json.loads(json.dumps(state))
             except TypeError as error:

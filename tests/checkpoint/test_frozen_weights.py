@@ -2,7 +2,9 @@
 
 import errno
 import hashlib
+import json
 import os
+import pickle
 import shutil
 import threading
 from pathlib import Path
@@ -17,6 +19,7 @@ from moe_train import UserError, files
 from moe_train.checkpoint import file_copies, manifest, shared_files, slices
 from moe_train.checkpoint.file_copies import FileCopies
 from moe_train.loading.opening import open_run, open_source
+from moe_train.loading.transformers_source import TransformersSource
 from moe_train.training.run_dir import original
 from moe_train_kernels.matrices import Quantized, Scattered
 from tests.checkpoint.test_damage import flip
@@ -82,6 +85,13 @@ def overwrite(folder):
         content = path.read_bytes()
         start = 8 + int.from_bytes(content[:8], "little")
         path.write_bytes(content[:start].ljust(len(content), b"\0"))
+
+
+def decay(path):
+    """Damage a file as a failing disk does, which leaves its times alone."""
+    status = path.stat()
+    flip(path, 0.9)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 class Meddling(moe_train.Callback):
@@ -204,6 +214,7 @@ def test_a_folder_that_is_overwritten_during_the_copy_stops_the_run(
     assert not [*Path("run").glob("*original*"), *Path("run").glob("checkpoints/step-*")]
 
 
+@pytest.mark.matrix
 def test_a_folder_that_is_deleted_during_the_copy_is_not_missed(
     base, train, untroubled, meddling, slow_copy
 ):
@@ -211,12 +222,14 @@ def test_a_folder_that_is_deleted_during_the_copy_is_not_missed(
     assert_same_run(run, untroubled, 0)
 
 
+@pytest.mark.matrix
 def test_a_folder_that_is_not_kept_is_not_mapped_either(base, train, meddling):
     run = train(base, "model.quantize=int8", meddling({2: lambda _: overwrite(base)}))
     assert not weight_files(run / "original")
     assert open_run(run).read("lm_head.weight").any()
 
 
+@pytest.mark.matrix
 def test_a_clone_takes_the_place_of_a_copy(base, train, untroubled, monkeypatch):
     def clone(file, to):
         to.write_bytes(file.read())
@@ -244,9 +257,7 @@ def test_files_are_read_again_only_after_a_write_a_copy_or_a_month(
     assert hashed == names
 
     first, second, *_ = weight_files(alone / "original")
-    times = first.stat().st_atime_ns, first.stat().st_mtime_ns
-    flip(first, 0.9)
-    os.utime(first, ns=times)  # as a failing disk leaves them
+    decay(first)
     flip(second, 0.9)
     with pytest.raises(UserError, match=f"{second.name} does not match its checksum"):
         open_run(alone).check()
@@ -255,12 +266,41 @@ def test_files_are_read_again_only_after_a_write_a_copy_or_a_month(
         open_run(alone).check()
 
 
+@pytest.mark.matrix
+def test_a_blob_that_has_decayed_does_not_repair_its_own_link(model, train, hashed, monkeypatch):
+    snapshot = cached(model)
+    run = train(snapshot, "train.steps=1")
+    path = weight_files(snapshot)[0]
+    decay(path)
+    monkeypatch.setenv("MOE_TRAIN_CACHE", "another-machine")
+    for _ in range(2):
+        with pytest.raises(UserError, match=f"{path.name} .* cannot be repaired"):
+            open_run(run).check()
+
+
+@pytest.mark.matrix
+def test_a_teacher_s_checksums_do_not_hold_up_the_first_step(base, train, meddling, monkeypatch):
+    has_stepped, identity = threading.Event(), TransformersSource.identity
+
+    def slow_identity(source):
+        assert has_stepped.wait(20)
+        return identity(source)
+
+    monkeypatch.setattr(TransformersSource, "identity", slow_identity)
+    distill = f"objective={{name: distill, teacher: {base}}}", "train.steps=1"
+    run = train(base, *distill, meddling({1: lambda _: has_stepped.set()}))
+    pin = open_run(run).checkpoint.manifest.state["callbacks"]["frozen model"]
+    assert pin["identity"] == open_source(base).identity()
+
+
+@pytest.mark.matrix
 def test_a_lost_original_is_restored_from_the_base(untroubled):
     alone = shutil.copytree(untroubled / LAST, Path("alone"))
     shutil.rmtree(alone / "original")
     assert_same_logits(moe_train.load_model(alone), moe_train.load_model(untroubled), 0)
 
 
+@pytest.mark.matrix
 def test_checkpoints_stay_whole_if_the_run_s_own_folder_of_them_is_deleted(
     base, train, untroubled, meddling
 ):
@@ -271,6 +311,7 @@ def test_checkpoints_stay_whole_if_the_run_s_own_folder_of_them_is_deleted(
     assert_same_run(train(base, meddling({2: delete}), "checkpoint.keep=1"), untroubled, 0)
 
 
+@pytest.mark.matrix
 def test_forks_and_later_runs_link_to_them_and_an_average_does_not(untroubled, tuning):
     shared = inodes(weight_files(untroubled / "original"))
     starts = f"run.fork_from={untroubled}/checkpoints/step-000002", f"run.init_from={untroubled}"
@@ -284,12 +325,34 @@ def test_forks_and_later_runs_link_to_them_and_an_average_does_not(untroubled, t
     assert_same_logits(moe_train.load_model(mean), moe_train.load_model(untroubled))
 
 
+@pytest.mark.matrix
 def test_a_base_that_is_wider_than_the_run_holds_it_is_read_rounded(train):
     wide = saved("mixtral")
     source = open_run(train(wide, "model.dtype=bf16", "train.steps=1"))
     assert source.is_unchanged("lm_head.weight")
     assert source.mapped("lm_head.weight") is None
     assert source.read("lm_head.weight").equal(stock(wide).lm_head.weight.bfloat16().float())
+
+
+@pytest.mark.matrix
+def test_the_files_of_a_model_with_its_own_code_open_in_any_process(train):
+    base = shutil.copytree(saved("llama"), Path("base"))
+    (base / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'kept'\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    code = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    settings = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(
+        json.dumps(settings | {"model_type": "kept", "auto_map": code})
+    )
+    source = open_run(train(base, "model.trust_remote_code=true"), trust_remote_code=True)
+    name = "model.embed_tokens.weight"
+    expected = stock(saved("llama")).get_parameter(name)
+    assert source.is_unchanged(name)
+    assert source.read(name).equal(expected)
+    assert pickle.loads(pickle.dumps(source)).read(name).equal(expected)
 
 
 def test_quantised_weights_have_one_file_and_each_checkpoint_opens_alone(base, train):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_train.checkpoint.catalog import checkpoint_path, prune
-from moe_train.checkpoint.frozen_files import FrozenFiles, checksum_of
+from moe_train.checkpoint.frozen_files import FrozenFiles
 from moe_train.checkpoint.manifest import LINEAGE
 from moe_train.checkpoint.migration import open_manifest
 from moe_train.checkpoint.writer import Save
@@ -14,8 +14,8 @@ from moe_train.engines.engine import Engine
 from moe_train.files import flush_to_disk
 from moe_train.models.initial_weights import plain_name
 from moe_train.offload.pages import let_go
-from moe_train.records import Shard
 from moe_train.training.plan import RunPlan
+from moe_train.training.run_dir.frozen_watch import FrozenWatch
 from moe_train.training.run_dir.original import OriginalKeeper
 
 
@@ -44,45 +44,25 @@ class Saver:
         self._beat = beat
         self._is_awaited = is_awaited
         self._lineage = _lineage_of(plan)
-        self._let_go = let_go if plan.workload.offload == "disk" else None
-        self._frozen_files = FrozenFiles(engine.ranks.rank, self._let_go)
+        release = let_go if plan.workload.offload == "disk" else None
+        self._frozen_files = FrozenFiles(engine.ranks.rank, release)
+        self._watch = FrozenWatch(engine, original.unchanged, release)
         self._pending: Save | None = None
         self._keep: Collection[int] = ()
-        # By name, the checksums of the original's weights before a callback first had the model.
-        self._before_lending: dict[str, int] | None = None
         self._has_own_files = False
 
     def prepare_to_lend(self) -> None:
         """Have saves look at the frozen weights from now on, since a callback may change them."""
-        if self._before_lending is None:
-            shards = self._original_shards()
-            self._before_lending = {shard.name: self._checksum(shard) for shard in shards}
-
-    def _original_shards(self) -> list[Shard]:
-        unchanged = self._original.unchanged
-        return [shard for shard in self._engine.weights() if plain_name(shard.name) in unchanged]
-
-    def _changed_shards(self) -> list[Shard]:
-        """Return this rank's shards that callbacks have made differ from the original's."""
-        if (before := self._before_lending) is None:
-            return []
-        return [
-            shard
-            for shard in self._original_shards()
-            if self._checksum(shard) != before[shard.name]
-        ]
-
-    def _checksum(self, shard: Shard) -> int:
-        checksum = checksum_of({shard.name: shard})
-        if self._let_go:
-            self._let_go(shard.values)
-        return checksum
+        self._watch.begin()
 
     def take_up_original(self) -> None:
         """Make the run independent of its pretrained model's files, if it now has its own."""
         if self._has_own_files or not self._original.put_in_place():
             return
-        changes = [(shard.values, shard.values.clone()) for shard in self._changed_shards()]
+        # Moving a mapping undoes what was written to it, which a save must not see.
+        changes = [(shard.values, shard.values.clone()) for shard in self._watch.changed()]
+        if changes and self._pending:
+            self._pending.wait_for_thread()
         self._engine.ranks.on_each(self._original.move_mappings)
         for values, changed in changes:
             values.copy_(changed)
@@ -93,9 +73,9 @@ class Saver:
         ranks = self._engine.ranks
         if ranks.is_first:
             flush_to_disk(self._folder.metrics)
-        if self._before_lending is not None:
+        if self._watch.has_begun:
             self._frozen_files.forget_weights()
-        changed = {plain_name(shard.name) for shard in self._changed_shards()}
+        changed = {plain_name(shard.name) for shard in self._watch.changed()}
         unchanged = self._original.unchanged.difference(*ranks.on_each(lambda: changed))
         self._pending = Save(
             checkpoint_path(self._folder, step),
@@ -139,9 +119,11 @@ class Saver:
         save = self._pending
         if save is None:
             return None
-        self._pending = None  # one that fails is not tried again
-        self._original.wait(self._beat)
-        self.take_up_original()
+        try:
+            self._original.wait(self._beat)
+            self.take_up_original()
+        finally:
+            self._pending = None  # one that fails is not tried again
         save.finish(self._original.kept)
         self._engine.ranks.on_first(lambda: prune(self._folder, self._keep))
         return save.folder
