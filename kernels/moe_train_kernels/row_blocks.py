@@ -45,10 +45,12 @@ def product_in_blocks(
     if not rows_are_depth:
         parts = [multiply(inputs, block.mT) for block in blocks]
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
-    total = inputs.new_zeros((), dtype=sum_dtype(inputs))
+    total = None
     start = 0
     for block in blocks:
         stop = start + block.shape[-2]
-        total = total + multiply(inputs[:, start:stop], block).to(total.dtype)
+        part = multiply(inputs[:, start:stop], block)
+        total = part if total is None else total.to(sum_dtype(inputs)).add_(part)
         start = stop
+    assert total is not None
     return total.to(inputs.dtype)

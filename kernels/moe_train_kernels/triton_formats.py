@@ -122,20 +122,16 @@ def _scale(start, index, inside, KIND: tl.constexpr, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def decoded_product(
-    total, inputs, matrix, first_k, first_j, F: tl.constexpr, PRECISION: tl.constexpr
-):
-    """Adds inputs [BM, BK] times a tile to `total` [BN, BM], which is kept transposed.
-
-    As the left operand, the decoded tile can go to the tensor cores from its registers.
-    """
-    BN: tl.constexpr = total.shape[0]
-    BK: tl.constexpr = inputs.shape[1]
+def right_tile(
+    matrix, first_k, first_j, F: tl.constexpr,
+    BK: tl.constexpr, BN: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    """[BK, BN] of a product's right side, whichever way its rows run."""
     if F.rows_are_depth:
-        tile = tl.trans(decoded_tile(matrix, first_k, first_j, F, BK, BN, inputs.dtype))
+        tile = decoded_tile(matrix, first_k, first_j, F, BK, BN, DTYPE)
     else:
-        tile = decoded_tile(matrix, first_j, first_k, F, BN, BK, inputs.dtype)
-    return tl.dot(tile, tl.trans(inputs), total, input_precision=PRECISION)
+        tile = tl.trans(decoded_tile(matrix, first_j, first_k, F, BN, BK, DTYPE))
+    return tile
 
 
 @triton.jit
@@ -144,12 +140,13 @@ def quantized_product(
     BN: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """A's rows, whose starts `rows` [BM] points at, times BN columns from the `first` on."""
-    total = tl.zeros((BN, rows.shape[0]), tl.float32)
+    total = tl.zeros((rows.shape[0], BN), tl.float32)
     for start in range(0, depth, BK):
         k = start + tl.arange(0, BK)
         a = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < depth)[None, :], 0.0)
-        total = decoded_product(total, a, matrix, start, first, F, PRECISION)
-    return tl.trans(total)
+        b = right_tile(matrix, start, first, F, BK, BN, a.dtype)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from moe_train_kernels.triton_activations import gate_curve, up_curve
-from moe_train_kernels.triton_formats import decoded_product, quantized_product
+from moe_train_kernels.triton_formats import quantized_product, right_tile
 
 
 @triton.jit
@@ -72,33 +72,31 @@ def gate_up_forward(
         used = c < inner * SPAN
         original = tl.load(order + slots, filled, 0)
         rows = hidden + original // top_k * width
+        c_step, k_step = (1, outputs) if V.transposed else (width, 1)
+        gates = gate_up + (expert * outputs * width if F is None else expert * F.size)
+        ups = gates + inner * c_step  # of a plain matrix
         # The adapter first: after the loop, it would spill registers.
         u, b = thin + slots * RANK, factors + expert * outputs * RANK + c * RANK
         zeros = tl.zeros((BM, BN * SPAN), tl.float32)
         gate = _adapt(zeros, u, filled, b, 1, used, RANK, PRECISION)
-        up = _adapt(zeros, u, filled, b + inner * RANK, 1, used, RANK, PRECISION) if APART else gate
-        if F is None:
-            c_step, k_step = (1, outputs) if V.transposed else (width, 1)
-            gates = gate_up + expert * outputs * width
-            ups = gates + inner * c_step
-            for start in range(0, width, BK):
-                k = start + tl.arange(0, BK)
-                x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
-                at = c[None, :] * c_step + k[:, None] * k_step  # in 32 bits, which saves registers
-                inside = (k < width)[:, None] & used[None, :]
-                gate = tl.dot(x, tl.load(gates + at, inside, 0.0), gate, input_precision=PRECISION)
-                if APART:
-                    up = tl.dot(x, tl.load(ups + at, inside, 0.0), up, input_precision=PRECISION)
-        else:
-            matrix, first = gate_up + expert * F.size, tile * BN * SPAN
-            gate, up = tl.trans(gate), tl.trans(up)
-            for start in range(0, width, BK):
-                k = start + tl.arange(0, BK)
-                x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
-                gate = decoded_product(gate, x, matrix, start, first, F, PRECISION)
-                if APART:
-                    up = decoded_product(up, x, matrix, start, inner + first, F, PRECISION)
-            gate, up = tl.trans(gate), tl.trans(up)
+        if APART:
+            up = _adapt(zeros, u, filled, b + inner * RANK, 1, used, RANK, PRECISION)
+        for start in range(0, width, BK):
+            k = start + tl.arange(0, BK)
+            x = tl.load(rows[:, None] + k[None, :], filled[:, None] & (k < width)[None, :], 0.0)
+            at = c[None, :] * c_step + k[:, None] * k_step  # in 32 bits, which saves registers
+            inside = (k < width)[:, None] & used[None, :]
+            if F is None:
+                w = tl.load(gates + at, inside, 0.0)
+            else:
+                w = right_tile(gates, start, tile * BN * SPAN, F, BK, BN * SPAN, x.dtype)
+            gate = tl.dot(x, w, gate, input_precision=PRECISION)
+            if APART:
+                if F is None:
+                    w = tl.load(ups + at, inside, 0.0)
+                else:
+                    w = right_tile(gates, start, inner + tile * BN, F, BK, BN, x.dtype)
+                up = tl.dot(x, w, up, input_precision=PRECISION)
         kept = projected + slots[:, None] * outputs + c[None, :]
         if V.biased:
             gate += tl.load(bias + expert * outputs + c, used, 0.0)[None, :]

@@ -54,10 +54,14 @@ _WIDE = {
     "down_backward": [Tiling(64, 64, 64, 4, 3)],
 }
 _DECODING = [Tiling(32, 64, 64, 4, 3), Tiling(64, 64, 32, 8, 3)]
-_WIDE_DECODING = {
-    "gate_up_forward": [Tiling(64, 64, 64, 8, 3), Tiling(128, 64, 64, 8, 3)],
-    "down_backward": [Tiling(64, 64, 64, 8, 3)],
-    "rows_product": [Tiling(64, 64, 64, 4, 3), Tiling(128, 128, 64, 8, 3)],
+_SM_90_DECODING = {
+    "gate_up_forward": [Tiling(64, 64, 64, 4, 3), Tiling(128, 64, 64, 8, 3)],
+    "down_backward": [Tiling(64, 64, 64, 8, 3), Tiling(64, 64, 128, 8, 3)],
+    "rows_product": [
+        Tiling(64, 64, 64, 4, 3),
+        Tiling(128, 64, 64, 4, 3),
+        Tiling(256, 128, 64, 8, 3),
+    ],
 }
 
 
@@ -94,7 +98,7 @@ def decoding_tilings(kernel: str, itemsize: int, aligned: bool, shared_bytes: in
     """Return the tilings of a kernel that decodes its matrix, which takes many more registers."""
     if not aligned or itemsize != 2:
         return [_SAFE]
-    return _DECODING + (_WIDE_DECODING[kernel] if shared_bytes >= _SM_90_SHARED_BYTES else [])
+    return _SM_90_DECODING[kernel] if shared_bytes >= _SM_90_SHARED_BYTES else _DECODING
 
 
 def row_tile(width: int) -> tuple[int, int]:
