@@ -37,8 +37,7 @@ WIDE = (
     LITTLE_VALIDATION,
     "model={hidden_size: 256, layers: 4, heads: 4, moe: {experts: 16, top_k: 4, expert_size: 128}}",
     "data={vocab_size: 300, seq_len: 128}",
-    "train={batch_size: 32, micro_batch_size: 8}",
-    GROUPED,
+    "train={batch_size: 32, micro_batch_size: 8, expert_kernel: triton}",
 )
 LORA = "train.lora.rank=2"
 JOBS = {
@@ -106,7 +105,10 @@ def memory():
     changes = "train.precision=fp32", "train.activation_checkpointing=true", "model.moe.experts=0"
     for layout, change in [*cases, *(("ddp", change) for change in changes)]:
         peak, plan = on_gpus(2, measured_and_planned, layout, *QUIET, *WIDE, change)[0]
-        print(f"{f'{layout}, {change}':<44}{peak / 1e6:>8.0f}{plan / 1e6:>8.0f}{plan / peak:>8.2f}")
+        print(
+            f"{f'{layout}, {change}':<44}{peak / 1e6:>8.0f}{plan / 1e6:>8.0f}{plan / peak:>8.2f}",
+            flush=True,
+        )
 
 
 def tuning():

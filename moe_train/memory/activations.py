@@ -48,13 +48,14 @@ class ActivationModel:
         kept = {block: self._kept(block) + self._tokens * mixing for block in blocks}
         backward = max(map(self._in_backward, blocks), default=0)
         one_block = max(kept.values(), default=0)
-        # The last norm's input and output, the rotary angles, and the hidden states' gradient.
-        outside = self._tokens * (between_blocks + 4 * 4 * model.hidden_size)
+        stream = self._tokens * self._stream_width * model.hidden_size
+        backward += 2 * stream  # its gradient, and what a block adds to that
+        outside = self._tokens * between_blocks
         loss = self._in_loss()
         if self._config.train.activation_checkpointing:
-            outside += self._tokens * self._stream_width * model.hidden_size * model.layers
-            backward += one_block + self._tokens * mixing
-            at_the_end = backward
+            outside += stream * model.layers
+            backward += one_block - stream + self._tokens * mixing  # it has its input already
+            at_the_end = backward + stream
         else:
             outside += sum(kept[block] for block in self._sizes.blocks)
             at_the_end = one_block + backward
@@ -80,10 +81,7 @@ class ActivationModel:
 
     def _kept(self, block: Block) -> float:
         """Return the bytes that a block keeps."""
-        for_a_token = self._norms(block) + self._attention(block)
-        for_a_token += self._mlp(block.mlp_weights, block.learning_mlp)
-        if block.experts.total:
-            for_a_token += self._routed_mlp(block)
+        for_a_token = self._norms(block) + self._attention(block) + self._mlps(block)
         # Autocast keeps its copy of each dense weight, and the expert op makes its own again.
         dense = block.whole.trained - block.experts.trained
         copies = 2 * dense if self._is_autocast else 0
@@ -136,6 +134,11 @@ class ActivationModel:
         asked = self._model.attention
         return self._sizes.attention if asked == "auto" else asked
 
+    def _mlps(self, block: Block) -> float:
+        """Return the bytes that a block keeps for one token, behind its attention."""
+        routed = self._routed_mlp(block) if block.experts.total else 0
+        return routed + self._mlp(block.mlp_weights, block.learning_mlp)
+
     def _mlp(self, weights: int, learning: int) -> float:
         """Return the bytes that a dense MLP of so many weights keeps for one token."""
         inner = weights / (3 * self._model.hidden_size)
@@ -178,22 +181,27 @@ class ActivationModel:
     # What passes meanwhile.
 
     def _in_loss(self) -> float:
-        """Return the bytes of the logits, and of the output matrix's gradient."""
+        """Return the bytes of the last hidden states, the logits and the output's gradient."""
         sizes = self._sizes
         logits = sizes.vocabulary * self._tokens
+        # The last norm's input and output, the output's gradient, and their 16-bit copies.
+        hidden = 4 * 4 * self._tokens * self._model.hidden_size
         gradient = 4 * sizes.output.trained
         if sizes.holds_whole_logits:
-            return 3 * 4 * logits + gradient
+            return hidden + gradient + 3 * 4 * logits
         chunk = self._width * min(CHUNK_LOGITS_GPU, logits) if self._on_gpu else 0
         cast = 2 * sizes.output.wide if self._is_autocast else 0
-        return gradient + max(chunk + cast, gradient)  # in backward, a scaled copy of it
+        return hidden + gradient + max(chunk + cast, gradient)  # in backward, a scaled copy of it
 
     def _in_backward(self, block: Block) -> float:
         """Return the bytes of the largest temporaries in a block's backward pass."""
         model = self._model
-        scores = 0
-        if self._attention_kernel == "eager":  # the gradients on both sides of the softmax
-            scores = 2 * 4 * self._tokens * self._config.data.seq_len * model.heads
+        scores = 0.0
+        if self._attention_kernel == "eager":
+            # The fp32 gradients on both sides of the softmax. Its 16-bit copy and the MLP are gone.
+            width = 2 * 4 - (2 if self._width == 2 else 0)
+            for_a_token = width * self._config.data.seq_len * model.heads - self._mlps(block)
+            scores = self._tokens * max(0, for_a_token)
         if not self._on_gpu:  # whose kernels work on one tile at a time
             return scores
         inner = max(block.mlp_weights, block.shared_weights) / (3 * model.hidden_size)

@@ -292,8 +292,10 @@ class MemoryModel:
                 each.whole.nbytes(width) - self._elsewhere * each.experts.nbytes(width)
                 for each in blocks
             )
-            two_blocks = 2 * max(gathered, default=0)
-            in_flight += max(kept, two_blocks + max(2, mean_width) * sizes.outside_blocks)
+            block = max(gathered, default=0)
+            if self._workload.layout.fsdp:  # in forward, it copies out of the second of two buffers
+                in_flight = max(in_flight, block)
+            in_flight += max(kept, 2 * block + max(2, mean_width) * sizes.outside_blocks)
         if self._deepspeed_settings and self._zero_stage:
             zero = self._deepspeed_settings["zero_optimization"]
             bucket = float(zero.get("reduce_bucket_size", _DEFAULT_BUCKET_SIZE))
