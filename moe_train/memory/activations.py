@@ -84,7 +84,7 @@ class ActivationModel:
         for_a_token = self._norms(block) + self._attention(block) + self._mlps(block)
         # Autocast keeps its copy of each dense weight, and the expert op makes its own again.
         dense = block.whole.trained - block.experts.trained
-        copies = 2 * dense if self._is_autocast else 0
+        copies: float = 2 * dense if self._is_autocast else 0
         # The expert op gets its adapters' B already scaled.
         copies += self._stream_width * block.factors[1] / self._config.train.expert_parallel
         return self._tokens * for_a_token + copies
@@ -240,7 +240,7 @@ class ActivationModel:
         hidden = model.hidden_size * (5 if has_adapters else 4 if block.experts.trained else 3)
         by_slot = width * (hidden + 6 * model.moe.expert_size)
         # The adapters, their gradients, and those masked. A trained stack's is masked and added.
-        of_weights = 3 * width * sum(block.factors)
+        of_weights: float = 3 * width * sum(block.factors)
         of_weights += (width + 2 * self._stream_width) * max(
             s.weights.trained for s in block.stacks
         )

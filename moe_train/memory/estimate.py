@@ -196,7 +196,7 @@ class MemoryModel:
         width = self._stored_width
         experts = sizes.frozen_experts.nbytes(width)
         dense = sizes.frozen.nbytes(width) - experts
-        trained = sizes.whole.nbytes(width) - experts - dense
+        trained: float = sizes.whole.nbytes(width) - experts - dense
         if self._zero_stage == 3:
             shards = _Placement(trained / self._ranks, experts / self._ranks, dense / self._ranks)
             key = "zero_optimization.offload_param.device"

@@ -37,11 +37,13 @@ def check_memory(
         if shortfall is None:
             return
     setting = _search(plan, here, _settled(workload)).best()
-    if setting.advice is None:
-        advice = f"`moe-train plan` finds that it fits with {_changes(setting)}"
-    else:
-        advice = f"`moe-train plan` finds no setting that fits. {_last_resort(setting)}"
-    raise UserError(f"{shortfall}. {advice}")
+    if setting.advice:
+        advice = f"finds no setting that fits. {_last_resort(setting)}"
+    elif setting.changes:
+        advice = f"finds that it fits with {_changes(setting)}"
+    else:  # the data has made the model larger, as by its vocabulary
+        advice = "shows what takes the memory, but knows nothing of the data"
+    raise UserError(f"{shortfall}. `moe-train plan` {advice}")
 
 
 @contextmanager
