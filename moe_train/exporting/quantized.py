@@ -100,7 +100,7 @@ def write_quantized(source: ModelSource, base: TransformersSource, folder: Path)
 
 def _grown_shapes(conversions: Conversions, base: TransformersSource) -> dict[str, list[int]]:
     """Return the shapes of the stored tensors that new tokens have added rows to, by key."""
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for name, tensor in conversions.model.state_dict().items():
         if not (keys := conversions.keys_of(name)):
             raise _refusal(f"those have no place for {name}")

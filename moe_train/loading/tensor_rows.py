@@ -78,9 +78,7 @@ def decoded_lazily(held: Tensor | LazyTensor, encoding: Encoding) -> LazyTensor:
 
 
 def in_dtype(tensor: Tensor | LazyTensor, dtype: torch.dtype) -> Tensor | LazyTensor:
-    if isinstance(tensor, Tensor):
-        return tensor.to(dtype)
-    return LazyTensor(tensor.shape, lambda rows: tensor.read(rows).to(dtype))
+    return map_rows(lambda rows: rows.to(dtype), tensor)
 
 
 def are_equal(first: Tensor | LazyTensor, second: Tensor | LazyTensor) -> bool:
