@@ -33,6 +33,8 @@ With `altered_copy`:
 
 In other ways:
 
+- models/finetune/narrow_weights.py: transformers does not declare which weights a family's code
+  reads itself, and so must not be quantised. Its source is searched for them.
 - inference/runner.py: a user's model must be left as it was found, and torch cannot copy one
   without its hooks' owners. So `borrowed` gives each module copies of its attributes for a while.
 - diagnostics/trainer_callback.py: a callback must come before the `report_to` integrations to add

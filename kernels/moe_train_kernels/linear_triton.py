@@ -14,8 +14,12 @@ from moe_train_kernels.triton_formats import decode_rows, dense_product
 # With more tokens, every tile of them would decode the matrix again. Decoding it once is cheaper.
 _MOST_FUSED_TOKENS = 32
 _DECODED_AT_ONCE = 2**25  # weights
-FUSED_TILE = {"BM": _MOST_FUSED_TOKENS, "BN": 32, "BK": 128, "num_warps": 4, "num_stages": 3}
-DECODED_TILE = {"BM": 32, "BN": 128, "num_warps": 4}
+_FUSED_TILE = {"BM": _MOST_FUSED_TOKENS, "BN": 32, "num_warps": 4, "num_stages": 3}
+_FUSED_DEPTHS = {
+    2: 128,
+    4: 16,
+}  # by the size of an input. fp32 has no tensor cores, and would spill
+_DECODED_TILE = {"BM": 32, "BN": 128, "num_warps": 4}
 
 
 def product(rows: Tensor, matrix: Quantized, rows_are_depth: bool) -> Tensor:
@@ -25,9 +29,9 @@ def product(rows: Tensor, matrix: Quantized, rows_are_depth: bool) -> Tensor:
     format = tile_format(matrix, rows_are_depth)
     width = format.width if rows_are_depth else format.height
     output = rows.new_empty(len(rows), width)
-    grid = (triton.cdiv(width, FUSED_TILE["BN"]),)
+    grid = (triton.cdiv(width, _FUSED_TILE["BN"]),)
     arguments = rows.contiguous(), matrix.rows.view(torch.uint8), output, len(rows)
-    dense_product[grid](*arguments, F=format, **FUSED_TILE)
+    dense_product[grid](*arguments, F=format, BK=_FUSED_DEPTHS[rows.itemsize], **_FUSED_TILE)
     return output
 
 
@@ -36,7 +40,7 @@ def _decoded_blocks(matrix: Quantized, dtype: torch.dtype) -> Iterator[Tensor]:
     size = triton.next_power_of_2(_DECODED_AT_ONCE // width + 1) // 2
     for held in matrix.rows.view(torch.uint8).split(size):
         block = held.new_empty(len(held), width, dtype=dtype)
-        grid = triton.cdiv(len(held), DECODED_TILE["BM"]), triton.cdiv(width, DECODED_TILE["BN"])
+        grid = triton.cdiv(len(held), _DECODED_TILE["BM"]), triton.cdiv(width, _DECODED_TILE["BN"])
         format = tile_format(Quantized(held, matrix.encoding), rows_are_depth=False)
-        decode_rows[grid](held, block, F=format, **DECODED_TILE)
+        decode_rows[grid](held, block, F=format, **_DECODED_TILE)
         yield block
