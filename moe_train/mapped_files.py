@@ -51,6 +51,10 @@ class Stamp(NamedTuple):
 class MappedFile:
     """A copy-on-write mapping of a whole file. It lasts as long as any view of it."""
 
+    path: Path
+    stamp: Stamp
+    address: int
+
     def __init__(self, file: BinaryIO) -> None:
         self._map(file, None)
         unmap = weakref.finalize(self, _libc.munmap, self.address, self.stamp.size)
@@ -72,7 +76,7 @@ class MappedFile:
         self.stamp = Stamp.of(file.fileno())
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_PRIVATE | _MAP_NORESERVE | (_MAP_FIXED if at else 0)
-        self.address: int = _libc.mmap(at, self.stamp.size, protection, flags, file.fileno(), 0)
+        self.address = _libc.mmap(at, self.stamp.size, protection, flags, file.fileno(), 0)
         if self.address == _MAP_FAILED:
             raise _last_error(self.path)
 

@@ -138,7 +138,8 @@ class Trainer:
         self._stateful: dict[str, Callback | BatchSource] = {**self.callbacks, "batches": batches}
         # The pin has nothing to go back to, and its checksums are not to hold up the first step.
         others = [name for name in self._stateful if name != REFERENCE]
-        self._initial_states = self._states(others) | {REFERENCE: {}}
+        self._initial_states = self._states(others)
+        self._initial_states[REFERENCE] = {}
 
     @property
     def stage(self) -> Workload:

@@ -198,6 +198,7 @@ def test_a_user_s_folder_is_copied_once_beside_the_steps_and_may_then_be_overwri
     assert len(inodes(run.glob("**/original/*.safetensors"))) == len(weight_files(model))
     for path in weight_files(model):
         assert (run / LAST / "original" / path.name).read_bytes() == path.read_bytes()
+    assert_same_logits(stock(run / LAST / "original"), stock(model), 0)
     assert not open_run(run).has_files_of(open_source(base))
     assert open_run(run).has_files_of(open_source(model))
 
