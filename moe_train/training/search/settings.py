@@ -151,12 +151,14 @@ class SettingSearch:
         """Return what counts against a candidate, the worst first."""
         choice = candidate.choice
         offloads_optimizer, offload = choice.offloading
+        changes = list(self._changes(candidate))
         return (
             offloads_optimizer and candidate.workload.layout != self._own,
             offload,
-            sum(change.replaces is not None for change in self._changes(candidate)),
+            sum(change.replaces is not None for change in changes),
             choice.verdict == "tight",
             roughly(choice.traffic.seconds + self._added_seconds(candidate)),
+            len(changes),
             choice.memory.total,
         )
 
