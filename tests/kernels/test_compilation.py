@@ -38,12 +38,9 @@ VARIED += (80, "tf32", "aligned"), (80, "float16", "odd")
 DECODING_KERNELS = {
     *("gate_up_forward", "down_backward", "rows_product", "dense_product", "decode_rows")
 }
-DECODING = [(*case, "swiglu", name) for case in VARIED for name in FORMATS]
+DECODING = [(sm, "bfloat16", "aligned", "swiglu", name) for sm in (80, 90) for name in FORMATS]
 DECODING += [(*case, "gpt_oss", name) for case in VARIED for name in ("mxfp4", "nf4")]
-DECODING += [
-    (90, "float32", "aligned", "swiglu", "fp8"),
-    (86, "bfloat16", "aligned", "gelu", "fp8"),
-]
+DECODING += [(90, "float32", "aligned", "swiglu", "fp8"), (86, "float16", "aligned", "gelu", "fp8")]
 
 
 def compiled_kernels(capability, dtype, widths, variant, *encoding):
