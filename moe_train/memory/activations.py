@@ -50,7 +50,7 @@ class ActivationModel:
         one_block = max(kept.values(), default=0)
         stream = self._tokens * self._stream_width * model.hidden_size
         backward += 2 * stream  # its gradient, and what a block adds to that
-        outside = self._tokens * between_blocks
+        outside = self._tokens * (between_blocks + self._masks())
         loss = self._in_loss()
         if self._config.train.activation_checkpointing:
             outside += stream * model.layers
@@ -129,6 +129,12 @@ class ActivationModel:
         readers = min(block.learning_attention, 1 if self._sizes.is_ours else 3)
         return self._inputs(readers) + self._width * (2 * queries + 2 * keys + scores)
 
+    def _masks(self) -> int:
+        """Return the bytes for one token of eager attention's masks, which all blocks share."""
+        if self._attention_kernel != "eager":
+            return 0
+        return self._sizes.mask_kinds * self._stream_width * self._config.data.seq_len
+
     @property
     def _attention_kernel(self) -> str:
         asked = self._model.attention
@@ -199,7 +205,8 @@ class ActivationModel:
         scores = 0.0
         if self._attention_kernel == "eager":
             # The fp32 gradients on both sides of the softmax. Its 16-bit copy and the MLP are gone.
-            width = 2 * 4 - (2 if self._width == 2 else 0)
+            # With sinks, forward has two further fp32 copies while it still has that one.
+            width = 2 * 4 - (2 if self._width == 2 and not self._sizes.has_sinks else 0)
             for_a_token = width * self._config.data.seq_len * model.heads - self._mlps(block)
             scores = self._tokens * max(0, for_a_token)
         if not self._on_gpu:  # whose kernels work on one tile at a time

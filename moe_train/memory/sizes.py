@@ -77,6 +77,8 @@ class ModelSizes(NamedTuple):
     surely_trained: int
     vocabulary: int
     latent_head_size: int  # of the queries and keys in latent attention, or else 0
+    mask_kinds: int  # such as a causal one and a sliding one
+    has_sinks: bool  # in its attention
     is_ours: bool
     has_fused_norms: bool
     holds_whole_logits: bool  # or else the loss takes them a chunk at a time
@@ -91,6 +93,7 @@ class ModelSizes(NamedTuple):
         embedding = model.get_input_embeddings().weight
         output = model.get_output_embeddings().weight
         architecture = architecture_of(model.config)
+        text = model.config.get_text_config()
         whole = scale.weigh(model.parameters())
         frozen = scale.frozen_matrices(model.parameters())
         return cls(
@@ -104,7 +107,9 @@ class ModelSizes(NamedTuple):
             output=scale.weigh([output]),
             surely_trained=scale.weigh([*blocks.parameters(), embedding, output]).trained,
             vocabulary=len(embedding),
-            latent_head_size=first_size(model.config.get_text_config(), "qk_head_dim", otherwise=0),
+            latent_head_size=first_size(text, "qk_head_dim", otherwise=0),
+            mask_kinds=len(set(getattr(text, "layer_types", None) or [None])),
+            has_sinks=any(name.endswith(".sinks") for name, _ in model.named_parameters()),
             is_ours=architecture.is_ours,
             has_fused_norms=any(isinstance(module, FusedRMSNorm) for module in model.modules()),
             holds_whole_logits=logit_scale(model) is None,

@@ -35,13 +35,13 @@ def install():
 
 @contextmanager
 def without_arithmetic():
-    """Have each kernel write noise, which is far quicker. A kernel allocates nothing either way."""
+    """Have each kernel write zeros, which is far quicker. A kernel allocates nothing either way."""
 
     def launch(executor, *args, **kwargs):
         tensors = (x for x in _launch(executor, args, kwargs)[0] if torch.is_tensor(x))
         for tensor in tensors:
             if tensor.is_floating_point() and not tensor.sum().isfinite():  # as new memory is
-                tensor.normal_()
+                tensor.zero_()
 
     with (
         patch.object(GridExecutor, "__call__", launch),
