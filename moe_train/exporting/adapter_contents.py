@@ -64,11 +64,10 @@ def _changed_modules(run: RunSource, base: TransformersSource) -> set[str]:
     """Return the modules whose values differ, which no setting tells of a parent run's changes."""
     model = run.outline
     matrices = token_matrices(model)
-    is_narrowed = run.dtype() not in (base.dtype(), "fp32")
-    has_same_files = not is_narrowed and run.has_files_of(base)
+    has_same_files = run.has_files_of(base)
     changed = set()
     for name, tensor in own_tensors(model).items():
-        if has_same_files and run.is_unchanged(name) and not _trained_tokens(run, name):
+        if has_same_files and run.origin_of(name) and not _trained_tokens(run, name):
             continue
         is_same = _differs_only_in_token_rows if name in matrices else _has_same_values
         if not is_same(run, base, name):

@@ -18,6 +18,7 @@ from moe_train.checkpoint.manifest import (
 )
 from moe_train.checkpoint.original import INDEX, ORIGINAL, link_original
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.tensor_files import TORCH_DTYPES
 from moe_train.config.fields import Precision
 from moe_train.data.cache import digest
 from moe_train.data.tokenizer import read_tokenizer
@@ -141,7 +142,16 @@ class RunSource(ModelSource):
         return name in self._unchanged
 
     def origin_of(self, name: str) -> TransformersSource | None:
-        return self._base if self.is_unchanged(name) else None
+        return self._base if self.is_unchanged(name) and not self._is_rounded(name) else None
+
+    def _is_rounded(self, name: str) -> bool:
+        """Return whether the run holds an unchanged weight in fewer digits than its files have."""
+        dtype = self.stored_dtype(name)
+        if dtype not in (torch.bfloat16, torch.float16):
+            return False
+        stored = self._base.weights.stored
+        in_files = {TORCH_DTYPES[stored[key].dtype] for key in self._base.conversions.keys_of(name)}
+        return any(torch.finfo(own).eps < torch.finfo(dtype).eps for own in in_files)
 
     def has_files_of(self, pretrained: TransformersSource) -> bool:
         """Return whether the run has that very model's files. It seldom needs to read them."""

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import moe_train
 from moe_train import UserError, files
@@ -333,6 +333,23 @@ def test_a_base_that_is_wider_than_the_run_holds_it_is_read_rounded(train):
     assert source.is_unchanged("lm_head.weight")
     assert source.mapped("lm_head.weight") is None
     assert source.read("lm_head.weight").equal(stock(wide).lm_head.weight.bfloat16().float())
+
+
+@pytest.mark.matrix
+def test_weights_that_an_engine_has_rounded_stay_so_in_an_adapter_and_under_another(base, tuning):
+    norm = "model.norm.weight"
+    [path] = (path for path in weight_files(base) if norm in load_file(path))
+    tensors = load_file(path)
+    exact = tensors[norm].float() * 1.003
+    save_file(tensors | {norm: exact}, path, {"format": "pt"})
+    overrides = f"model.pretrained={base}", *tuning, *LORA, "train={precision: bf16, steps: 1}"
+    run = train_on("zero2", 1, None, *overrides)
+    assert moe_train.export(run, "adapter", format="adapter").in_full == ("model.norm",)
+
+    moe_train.train(run, "train.steps=2")
+    resumed = open_run(run)
+    assert resumed.read(norm).equal(exact.bfloat16().float())
+    assert resumed.is_unchanged("lm_head.weight")
 
 
 @pytest.mark.matrix
