@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -16,7 +17,7 @@ from moe_train.errors import UserError
 from moe_train.mapped_files import MappedFile, check_mapped_files
 from moe_train.models.components import blocks_of, dissect
 from moe_train.models.finetune.narrow_weights import suppliable
-from moe_train.models.held_weights import encodings, supply
+from moe_train.models.held_weights import encodings, supplied, supply
 from moe_train.models.initial_weights import fill_from, plain_name, rows_at_once
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.readout import body_of
@@ -56,9 +57,12 @@ def lender_of(model: nn.Module) -> "Lender | None":
 
 
 def lent_names(model: nn.Module) -> Collection[str]:
-    """Return the names of the parameters that a lender provides, and nothing else may fill."""
+    """Return the names of the parameters that a lender provides, and nothing else may fill.
+
+    One that has been written to is the model's own from then on, so a rollback restores it.
+    """
     lender = lender_of(model)
-    return lender.forms if lender else ()
+    return lender.forms.keys() - lender.written if lender else ()
 
 
 class Lender:
@@ -69,6 +73,7 @@ class Lender:
 
     Attributes:
         forms: of the weights that it provides, by their parameters' names.
+        written: the names of those that a callback has written to.
     """
 
     def __init__(
@@ -96,6 +101,7 @@ class Lender:
             or (offload != "none" and source.tensor(plain_name(name)) is not None)
         }
         self._copies: dict[str, Tensor] = {}  # of those that have no view
+        self.written: set[str] = set()
 
     def withhold(self) -> None:
         """Take the rows from its parameters, so that no engine allocates, sends or casts them."""
@@ -123,6 +129,29 @@ class Lender:
                 in_memory=self.offload == "cpu",
             )
         self._attach()
+
+    @contextmanager
+    def watching_writes(self) -> Iterator[None]:
+        """Note the weights that a callback writes to meanwhile, and refuse if a write is lost.
+
+        Only a tensor that is mapped without offload keeps one.
+        """
+        before = self._revisions()
+        yield
+        written = [name for name, now in self._revisions().items() if now != before[name]]
+        rowless = supplied(self._model) if written else {}
+        if lost := [name for name in written if self.offload != "none" or name in rowless]:
+            raise UserError(
+                f"a callback has written to {lost[0]}, which is frozen and is read from where it "
+                "is stored, so the change would be lost; train that part of the model, as with "
+                "train.unfreeze, or leave it alone"
+            )
+        self.written.update(written)
+
+    def _revisions(self) -> dict[str, tuple[int, int]]:
+        """Return, for each weight, what changes when it is written to or given other memory."""
+        parameters = self._model.named_parameters()
+        return {name: (x._version, x.data_ptr()) for name, x in parameters if name in self.forms}
 
     def describe(self) -> str:
         """Return which offload this is, and what it comes to for this model."""

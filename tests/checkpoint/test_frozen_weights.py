@@ -26,7 +26,7 @@ from tests.checkpoint.test_damage import flip
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import assert_same_run, copy_until, train_on
 from tests.support.published import published, reference
-from tests.support.runs import series
+from tests.support.runs import series, status_of
 
 LORA = "train={lora: {rank: 2}, precision: fp32, steps: 3}", "optim.lr=0.01", "checkpoint.every=1"
 LAST = "checkpoints/step-000003"
@@ -405,6 +405,32 @@ def test_a_weight_that_a_callback_changes_is_saved(quantize, base, train, meddli
     run = train(base, meddling(actions or {3: negate_output_matrix}), f"model.quantize={quantize}")
     assert open_run(run).read("lm_head.weight").equal(-stock(base).lm_head.weight)
     assert moe_train.evaluate(run)["val/loss"] == pytest.approx(series(run, "val/loss")[3])
+
+
+@pytest.mark.parametrize(
+    ("offload", "name"),
+    [("disk", "lm_head.weight"), ("none", "model.layers.0.mlp.experts.down_proj")],
+)
+def test_a_callback_s_write_that_would_be_lost_is_refused(offload, name, model, train, meddling):
+    def negate(run):
+        with run.model() as lent:
+            lent.get_parameter(name).neg_()
+
+    with pytest.raises(UserError, match=f"has written to {name}"):
+        train(model, meddling({1: negate}), f"model.offload={offload}")
+
+
+@pytest.mark.matrix
+def test_a_rollback_undoes_a_callback_s_write_to_a_mapped_weight(model, train, meddling):
+    def spoil_once(run):
+        del Meddling.actions[2]
+        with run.model() as lent:
+            lent.lm_head.weight.fill_(torch.nan)
+
+    recovery = "recovery={max_rollbacks: 1, non_finite_steps: 1}"
+    run = train(model, meddling({2: spoil_once}), recovery)
+    assert len(status_of(run)["rollbacks"]) == 1
+    assert open_run(run).read("lm_head.weight").equal(stock(model).lm_head.weight)
 
 
 def test_a_frozen_file_that_is_damaged_meanwhile_is_saved_anew(model, train, meddling):

@@ -1,11 +1,12 @@
 """The base class of callbacks, and what they see of a run."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from moe_train.offload.lender import lender_of
 from moe_train.records import StepResult
 
 if TYPE_CHECKING:
@@ -87,7 +88,8 @@ class UserRun(Run):
     @contextmanager
     def model(self) -> Iterator[Any]:
         self._trainer.prepare_to_lend()
-        with super().model() as model:
+        lender = lender_of(self._trainer.engine.model)
+        with super().model() as model, lender.watching_writes() if lender else nullcontext():
             yield model
 
 
