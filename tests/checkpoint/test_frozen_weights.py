@@ -312,6 +312,13 @@ def test_checkpoints_stay_whole_if_the_run_s_own_folder_of_them_is_deleted(
     assert_same_run(train(base, meddling({2: delete}), "checkpoint.keep=1"), untroubled, 0)
 
 
+def test_a_run_does_not_delete_the_folder_that_it_starts_from(model, train, untroubled):
+    kept = shutil.copytree(untroubled / "original", Path("run/original"))
+    with pytest.raises(UserError, match=r"needs .*original for itself"):
+        train(kept, f"data.tokenizer={model}", "run.dir=run")
+    assert len(weight_files(kept)) == len(weight_files(model))
+
+
 @pytest.mark.matrix
 def test_forks_and_later_runs_link_to_them_and_an_average_does_not(untroubled, tuning):
     shared = inodes(weight_files(untroubled / "original"))

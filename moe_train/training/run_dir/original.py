@@ -59,6 +59,9 @@ class OriginalKeeper:
     def _prepare(self, held: ExitStack) -> int:
         folder = self._run.original
         draft = self._run.original_draft
+        files = self.weights.files
+        if files and Path(files.name).resolve() == folder.resolve():
+            raise _in_the_way(folder)
         held.callback(remove_folder, draft)
         with writing(folder):
             remove_folder(draft)
@@ -70,9 +73,7 @@ class OriginalKeeper:
             else:
                 self.weights.keep_original(draft)
         if draft.exists() and folder.exists() and not is_original(folder):
-            raise UserError(
-                f"the run needs {folder} for itself; move it, or choose another run.dir"
-            )
+            raise _in_the_way(folder)
         return self._copies.bytes_to_write if self._copies else 0
 
     def start_copying(self) -> None:
@@ -143,6 +144,10 @@ class _SafelyMapped(SourceView):
             return self.base.mapped(name)
         view = None if self._may_be_overwritten else self.base.mapped(name)
         return view if isinstance(view, Tensor) else None
+
+
+def _in_the_way(folder: Path) -> UserError:
+    return UserError(f"the run needs {folder} for itself; move it, or choose another run.dir")
 
 
 def _remove_at_once(folder: Path) -> None:
