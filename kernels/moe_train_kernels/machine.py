@@ -30,8 +30,8 @@ def keep_freed_memory(largest: int = 2**27) -> bool:
     mallopt = ctypes.CDLL(None).mallopt
     if not mallopt(_M_MMAP_THRESHOLD, largest):
         mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that older versions accept
-    mallopt(_M_TRIM_THRESHOLD, 2**30)
-    mallopt(_M_TOP_PAD, 2**26)
+    mallopt(_M_TRIM_THRESHOLD, 8 * largest)
+    mallopt(_M_TOP_PAD, largest // 2)  # with more, a larger block would find room in the heap
     return True
 
 

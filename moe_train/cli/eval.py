@@ -53,9 +53,9 @@ def run(tasks: list[str], substitute: bool, json: bool, **options: Any) -> None:
     names = [task for listed in tasks for task in listed.split(",") if task]
     if tasks and not names:
         raise UserError("--tasks names no task")
-    from moe_train.engines.distributed.host import tune_allocator_for_inference
+    from moe_train.engines.distributed.host import return_large_blocks
 
-    tune_allocator_for_inference()
+    return_large_blocks()
     metrics = moe_train.evaluate(tasks=names, substitute=substitute, **options)
     if json:
         print_json(metrics)

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(**options: Any) -> None:
     if options["temperature"] == 0 and "top_p" in options:
         raise UserError("--temperature 0 takes the likeliest token, so --top-p cannot apply")
-    from moe_train.engines.distributed.host import tune_allocator_for_inference
+    from moe_train.engines.distributed.host import return_large_blocks
 
-    tune_allocator_for_inference()
+    return_large_blocks()
     print(printable(moe_train.generate(**options)))

@@ -115,7 +115,10 @@ class ActivationModel:
         head_size = self._sizes.latent_head_size or model.head_size
         queries = model.heads * head_size
         keys = queries  # which a kernel that takes a mask needs repeated for each query head
-        if self._attention_kernel == "eager":  # in 16 bits, the scores are also kept in fp32
+        if self._recomputes_attention:
+            scores = 0
+            keys = model.kv_heads * head_size
+        elif self._attention_kernel == "eager":  # in 16 bits, the scores are also kept in fp32
             scores = length * model.heads * (3 if self._width == 2 else 1)
         elif self._attention_kernel in KERNELS and self._on_gpu and self._width == 2:
             scores = 0
@@ -139,6 +142,10 @@ class ActivationModel:
     def _attention_kernel(self) -> str:
         asked = self._model.attention
         return self._sizes.attention if asked == "auto" else asked
+
+    @property
+    def _recomputes_attention(self) -> bool:
+        return self._model.attention == "auto" and self._sizes.can_recompute_attention
 
     def _mlps(self, block: Block) -> float:
         """Return the bytes that a block keeps for one token, behind its attention."""
@@ -207,6 +214,8 @@ class ActivationModel:
             # The fp32 gradients on both sides of the softmax. Its 16-bit copy and the MLP are gone.
             # With sinks, forward has two further fp32 copies while it still has that one.
             width = 2 * 4 - (2 if self._width == 2 and not self._sizes.has_sinks else 0)
+            if self._recomputes_attention:  # and what eager attention would have kept
+                width += self._width * (3 if self._width == 2 else 1)
             for_a_token = width * self._config.data.seq_len * model.heads - self._mlps(block)
             scores = self._tokens * max(0, for_a_token)
         if not self._on_gpu:  # whose kernels work on one tile at a time

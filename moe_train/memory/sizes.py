@@ -13,6 +13,7 @@ from moe_train.models.attention import attention_in_use, misfit
 from moe_train.models.components import blocks_of, dissect
 from moe_train.models.finetune.narrow_weights import suppliable
 from moe_train.models.held_weights import weight_shapes
+from moe_train.models.hf.recomputed_attention import can_recompute_attention
 from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.readout import logit_scale
@@ -79,6 +80,7 @@ class ModelSizes(NamedTuple):
     latent_head_size: int  # of the queries and keys in latent attention, or else 0
     mask_kinds: int  # such as a causal one and a sliding one
     has_sinks: bool  # in its attention
+    can_recompute_attention: bool
     is_ours: bool
     has_fused_norms: bool
     holds_whole_logits: bool  # or else the loss takes them a chunk at a time
@@ -109,6 +111,7 @@ class ModelSizes(NamedTuple):
             vocabulary=len(embedding),
             latent_head_size=first_size(text, "qk_head_dim", otherwise=0),
             mask_kinds=len(set(getattr(text, "layer_types", None) or [None])),
+            can_recompute_attention=can_recompute_attention(model),
             has_sinks=any(name.endswith(".sinks") for name, _ in model.named_parameters()),
             is_ours=architecture.is_ours,
             has_fused_norms=any(isinstance(module, FusedRMSNorm) for module in model.modules()),

@@ -24,6 +24,7 @@ from transformers.utils.generic import is_flash_attention_requested
 
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.errors import UserError, first_that_holds
+from moe_train.models.hf.recomputed_attention import RECOMPUTED
 from moe_train.records import Batch
 from moe_train.sequence_parts import Part
 from moe_train_kernels.attention import native_attention
@@ -48,6 +49,8 @@ BOUNDED: WeakSet[nn.Module] = WeakSet()  # the models whose recurrent layers tak
 def attention_in_use(model: PreTrainedModel) -> str:
     """As `model.attention` names it."""
     own: str = model.config._attn_implementation
+    if own == RECOMPUTED:
+        return "eager"
     return next((name for name, registered in _REGISTERED.items() if registered == own), own)
 
 

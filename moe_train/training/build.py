@@ -25,6 +25,7 @@ from moe_train.loading.materialization import fill_engine
 from moe_train.loading.source import ModelSource
 from moe_train.loading.views import AsHeld
 from moe_train.models.counts import count_parameters, count_trainable, flops_per_token
+from moe_train.models.hf.recomputed_attention import can_recompute_attention, recompute_attention
 from moe_train.models.moe.auxiliary import Balancer
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.rope import check_rope, longest_sequence
@@ -72,6 +73,8 @@ def build_parts(plan: RunPlan, ranks: Ranks) -> RunParts:
     _check_model(model, corpus.tokenizer, config)
     check_memory(plan, plan.workload, model, device)
     choose_attention(model, config, device)
+    if config.model.attention == "auto" and can_recompute_attention(model):
+        recompute_attention(model)
     if corpus.has_chats and corpus.tokenizer.chat_template:
         _add_stop_tokens(model, ChatEncoder(corpus.tokenizer).stop_tokens())
     probed = choose_modules(model, config.dynamics)

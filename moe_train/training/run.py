@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_train.engines.distributed.host import tune_allocator, tune_process
+from moe_train.engines.distributed.host import return_large_blocks, tune_allocator, tune_process
 from moe_train.engines.distributed.ranks import Ranks, join_ranks
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import first_line
@@ -48,6 +48,7 @@ def run_training(request: Request, callbacks: Mapping[str, Callback] = {}) -> Ru
     """Carry out a request on this rank, with these callbacks beside its config's."""
     draft = request.draft
     tune_process(draft)
+    return_large_blocks()  # until the model is known
     with ExitStack() as held:
         held.enter_context(showing_notices())
         ranks = held.enter_context(join_ranks(draft.layout, draft.config.run.timeout))
@@ -58,7 +59,7 @@ def run_training(request: Request, callbacks: Mapping[str, Callback] = {}) -> Ru
         if checkpoint and (reason := why_finished(checkpoint, plan.config, plan.steps)):
             return _leave_finished(_claim(plan, ranks, held), reason, ranks, console)
 
-        tune_allocator(plan.workload)  # again, now that the precision is settled
+        tune_allocator(plan.workload)
         parts = build_parts(plan, ranks)
         plan = replace(plan, workload=fit_workload(plan.workload, parts.model, ranks))
         held.enter_context(advising_on_memory(plan, parts.model, ranks.device))

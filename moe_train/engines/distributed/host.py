@@ -10,6 +10,8 @@ from moe_train.config.layout import ranks_on_this_machine
 from moe_train.config.workload import Workload
 from moe_train_kernels.machine import keep_freed_memory
 
+_WIDE = 2048  # a hidden size
+
 
 def tune_process(workload: Workload) -> None:
     """Set the threads, the allocator and determinism, unless the environment already does."""
@@ -25,16 +27,19 @@ def tune_process(workload: Workload) -> None:
 
 
 def tune_allocator(workload: Workload) -> None:
-    """Set how much freed memory is kept. Call it again once the precision is settled."""
+    """Set how much freed memory is kept, for a workload whose model and precision are settled."""
     # Gathered weights come and go, and would fragment the heap of a layout chosen to save memory.
     gathers = workload.layout.stage == 3
-    # So would expanded ones. A step in fp32 is slow enough for the page faults to matter little.
-    expands = workload.config.model.quantize and workload.config.train.precision == "fp32"
-    keep_freed_memory(2**20 if expands else 2**25 if gathers else 2**27)
+    # Page faults matter little beside the matmuls of a wide model, or of any in fp32. The gaps in
+    # the heap would add half to what a wide model's activations take.
+    config = workload.config
+    is_wide = config.model.hidden_size >= _WIDE
+    saves_memory = config.model.quantize and config.train.precision == "fp32"
+    keep_freed_memory(2**20 if is_wide or saves_memory else 2**25 if gathers else 2**27)
 
 
-def tune_allocator_for_inference() -> None:
-    """Give activations back at once. On the heap, the small results between them would pin them."""
+def return_large_blocks() -> None:
+    """Give large tensors back once they are freed. On the heap, small ones would pin them."""
     keep_freed_memory(2**20)
 
 

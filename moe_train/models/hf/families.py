@@ -9,6 +9,8 @@ class Facts(NamedTuple):
     for_text: tuple[str, ...] = ()  # modules outside the text model that text passes through
     not_for_text: tuple[str, ...] = ()  # and those inside it that it does not, which stay frozen
     refusal: str | None = None  # why it cannot be trained
+    # It has only eager attention, and nothing else in it depends on that being named `eager`.
+    may_recompute_attention: bool = False
 
 
 # By `model_type`.
@@ -20,6 +22,7 @@ _FAMILIES = {
     ),
     "ernie4_5_vl_moe": Facts(not_for_text=("vision_moe",)),
     "gemma3n": Facts(for_text=("embed_vision", "embed_audio")),
+    "gpt_oss": Facts(may_recompute_attention=True),
 }
 
 

@@ -1,0 +1,38 @@
+"""A family's own eager attention, computed again in backward so that no scores are kept.
+
+The scores grow with the square of the sequence length, and cost little beside a block's matmuls.
+"""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask
+
+from moe_train.models.hf.families import facts_of
+
+RECOMPUTED = "eager_recomputed"
+
+
+def can_recompute_attention(model: PreTrainedModel) -> bool:
+    is_eager = model.config._attn_implementation in ("eager", RECOMPUTED)
+    return is_eager and facts_of(model.config).may_recompute_attention
+
+
+def recompute_attention(model: PreTrainedModel) -> None:
+    model.config._attn_implementation = RECOMPUTED
+
+
+def _attend(module: nn.Module, *tensors: Tensor | None, **options: Any) -> tuple[Tensor, None]:
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+
+    def output_of(*inputs: Tensor | None) -> Any:
+        return eager(module, *inputs, **options)[0]
+
+    return checkpoint(output_of, *tensors, use_reentrant=False), None
+
+
+AttentionInterface.register(RECOMPUTED, _attend)
+AttentionMaskInterface.register(RECOMPUTED, eager_mask)
