@@ -3,8 +3,10 @@
 import gc
 import json
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe_train.arguments import type_checked
@@ -49,12 +51,23 @@ def train(
     overrides = _with_data(overrides, "data.val", "validation", validation)
     request = read_request(config, overrides, launched_layout(deepspeed, fsdp))
     request.check_trainable()
+    if request.draft.config.model.pretrained:
+        _ask_for_huge_pages()
     with following_launcher(), outliving_output(), showing_notices(), _few_full_collections():
         for note in request.notes():
             logger.info("%s", note)
         from moe_train.training.run import run_training
 
         return run_training(request)
+
+
+def _ask_for_huge_pages() -> None:
+    """Make new memory a third as costly, for a model so wide that it gives its activations back.
+
+    torch reads the variable once, as it makes its first tensor.
+    """
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @contextmanager
