@@ -13,6 +13,7 @@ FREE = ("model.attention", "model.trust_remote_code", "model.commit", "objective
 STEERS = ("optim.", "balance.", "data.bits.", "data.events.", "train.clip", "train.precision")
 FIXED += ("train.select_experts", "train.selected_experts", "size.")
 STEERS += ("stages",)
+FREE += ("model.offload",)
 
 
 def test_every_key_declares_the_rule_that_it_was_released_with():
