@@ -34,7 +34,7 @@ With `altered_copy`:
 In other ways:
 
 - models/finetune/narrow_weights.py: transformers does not declare which weights a family's code
-  reads itself, and so must not be quantised. Its source is searched for them.
+  reads itself, and so must not be quantised. `found_in_source` searches its source for them.
 - inference/runner.py: a user's model must be left as it was found, and torch cannot copy one
   without its hooks' owners. So `borrowed` gives each module copies of its attributes for a while.
 - diagnostics/trainer_callback.py: a callback must come before the `report_to` integrations to add
@@ -47,6 +47,8 @@ Beside these, engines/zero/private.py sets attributes that DeepSpeed does not pr
 
 import copy
 import inspect
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
@@ -129,3 +131,8 @@ def calling_instance(kind: type[T]) -> T | None:
         if isinstance(instance, kind):
             return instance
     return None
+
+
+def found_in_source(module: str, pattern: str) -> list[str]:
+    """Return a pattern's matches in the source code of a module that has been imported."""
+    return re.findall(pattern, inspect.getsource(sys.modules[module]))

@@ -1,9 +1,6 @@
 """Holds frozen weights in 16, 8 or 4 bits, and decodes each only while it is used."""
 
 import functools
-import inspect
-import re
-import sys
 from collections.abc import Mapping
 
 import torch
@@ -14,6 +11,7 @@ from transformers import PreTrainedModel
 from moe_train.models.components import dissect, working_dtype
 from moe_train.models.held_weights import learns, set_encoding, weight_of
 from moe_train.models.moe.experts import Experts, is_adapter_tensor
+from moe_train.patching import found_in_source
 from moe_train_kernels.formats import Encoding
 from moe_train_kernels.linear import frozen_linear
 from moe_train_kernels.matrices import Quantized
@@ -83,8 +81,7 @@ def read_by_the_family(model: nn.Module) -> set[Tensor]:
 
 @functools.cache
 def _children_read_in(python_module: str) -> frozenset[str]:
-    source = inspect.getsource(sys.modules[python_module])
-    return frozenset(re.findall(r"\bself\.(?:\w+\.)*(\w+)\.weight\b", source))
+    return frozenset(found_in_source(python_module, r"\bself\.(?:\w+\.)*(\w+)\.weight\b"))
 
 
 def suppliable(model: nn.Module) -> list[str]:
