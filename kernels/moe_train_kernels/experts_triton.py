@@ -13,6 +13,7 @@ from moe_train_kernels import triton_kernels as kernels
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import WRITE, Destination
 from moe_train_kernels.matrices import Quantized, decoded
+from moe_train_kernels.precision import dot_precision
 from moe_train_kernels.slots import slot_positions
 from moe_train_kernels.stacks import Problem, Stack
 from moe_train_kernels.tile_formats import TileFormat, tile_format
@@ -226,9 +227,8 @@ def _launch(
         tilings = tilings[:1]
     # In powers of four, since the slots change at every step under expert parallelism.
     load = (slots // experts).bit_length() // 2
-    tf32 = first.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     tuner = _tuner(kernel, tuple(tilings), shape, load, variant, format)
-    tuner[grid](*arguments, PRECISION="tf32" if tf32 else "ieee", **constants)
+    tuner[grid](*arguments, PRECISION=dot_precision(first), **constants)
 
 
 @functools.cache

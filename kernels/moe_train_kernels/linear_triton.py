@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from moe_train_kernels.matrices import Quantized
+from moe_train_kernels.precision import dot_precision
 from moe_train_kernels.row_blocks import product_in_blocks
 from moe_train_kernels.tile_formats import tile_format
 from moe_train_kernels.triton_formats import decode_rows, dense_product
@@ -31,7 +32,8 @@ def product(rows: Tensor, matrix: Quantized, rows_are_depth: bool) -> Tensor:
     output = rows.new_empty(len(rows), width)
     grid = (triton.cdiv(width, _FUSED_TILE["BN"]),)
     arguments = rows.contiguous(), matrix.rows.view(torch.uint8), output, len(rows)
-    dense_product[grid](*arguments, F=format, BK=_FUSED_DEPTHS[rows.itemsize], **_FUSED_TILE)
+    tile = _FUSED_TILE | {"BK": _FUSED_DEPTHS[rows.itemsize]}
+    dense_product[grid](*arguments, F=format, PRECISION=dot_precision(rows), **tile)
     return output
 
 

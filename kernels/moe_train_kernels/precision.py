@@ -23,6 +23,12 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def dot_precision(tensor: Tensor) -> str:
+    """How Triton is to multiply fp32 inputs on this tensor's device: as `torch.mm` would."""
+    is_tf32 = tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if is_tf32 else "ieee"
+
+
 def sum_dtype(tensor: Tensor) -> torch.dtype:
     """At least fp32."""
     return torch.promote_types(tensor.dtype, torch.float32)
