@@ -35,7 +35,7 @@ def files_with_the_secret(folder):
 def test_mlflow_the_card_and_a_report_elsewhere_have_no_text_unless_asked(private):
     run = moe_train.train(None, *private, "run.dir=runs/run").dir
     assert "report.html" in files_with_the_secret(run)
-    client, tracked = only_run("sqlite:///runs/mlflow.db")
+    client, tracked = only_run(f"sqlite:///{Path.cwd()}/runs/mlflow.db")
     sent = Path(client.download_artifacts(tracked.info.run_id, "report.html", "fetched"))
     assert "Specialisation" in sent.read_text()
     run = run.rename("moved")

@@ -265,11 +265,11 @@ def test_training_goes_on_during_a_save_which_has_the_weights_of_its_own_step(qu
         assert has_moved_on.wait(60)
         return save(*arguments)
 
-    def finishing(self):
+    def finishing(self, *arguments):
         if not has_moved_on.is_set():
             assert max(series("run", "train/loss")) == 4
         has_moved_on.set()
-        finish(self)
+        finish(self, *arguments)
 
     monkeypatch.setattr(writer, "save_shards", held_up)
     monkeypatch.setattr(writer.Save, "finish", finishing)

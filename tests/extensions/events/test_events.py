@@ -292,7 +292,7 @@ def test_any_label_reaches_mlflow(quick, tmp_path):
     moe_train.train(
         None, *events.overrides(quick, events.write(tmp_path / "t.csv", table), "log.mlflow=true")
     )
-    _, logged = only_run("sqlite:///runs/mlflow.db")
+    _, logged = only_run(f"sqlite:///{Path.cwd()}/runs/mlflow.db")
     assert (
         len([name for name in logged.data.metrics if name.startswith("val/predicted_action")]) == 4
     )
