@@ -22,6 +22,7 @@ from moe_train_kernels.triton_tilings import (
     SCALE_TILE,
     Tiling,
     decoding_tilings,
+    most_registers,
     row_tile,
     tilings_for,
 )
@@ -29,7 +30,6 @@ from moe_train_kernels.variants import SWIGLU
 
 _LEAST_TIMED_SLOTS = 1024  # with fewer, any tiling is done before the next launch
 _LEAST_SHARED_BYTES = 48 * 1024
-_REGISTERS = 255  # all that a thread can have; left to itself, ptxas spills to stay within 128
 
 
 def check(device: torch.device, dtype: torch.dtype) -> None:
@@ -243,7 +243,7 @@ def _shared_bytes(device: torch.device) -> int:
 def _tuner(kernel: Any, tilings: tuple[Tiling, ...], *problem: object) -> Any:
     """One for each size of problem, so that a small one's tiling is not kept for a large one."""
     configs = [
-        triton.Config({"BM": m, "BN": n, "BK": k}, warps, stages, maxnreg=_REGISTERS)
+        triton.Config({"BM": m, "BN": n, "BK": k}, warps, stages, maxnreg=most_registers(warps))
         for m, n, k, warps, stages in tilings
     ]
     # Tuning runs a kernel many times, and this one may add to its output.

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from moe_train_kernels import native
 from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
 from moe_train_kernels.precision import on_device_of, sum_dtype
-from moe_train_kernels.triton_tilings import norm_tile
+from moe_train_kernels.triton_tilings import most_registers, norm_tile
 
 _ROWS_PER_PARTIAL_SUM = 64
 _MOST_PARTIAL_SUMS = 1024  # on a GPU: enough programs to fill it
@@ -124,7 +124,13 @@ class _TritonNorm(torch.autograd.Function):
         m, n, warps = norm_tile(width)
         ctx.tiles = -(-rows // m)
         ctx.sizes = rows, heads, positions, epsilon
-        ctx.options = {"WIDTH": width, "BM": m, "BN": n, "num_warps": warps}
+        ctx.options = {
+            "WIDTH": width,
+            "BM": m,
+            "BN": n,
+            "num_warps": warps,
+            "maxnreg": most_registers(warps),
+        }
         y = torch.empty_like(x)
         with on_device_of(x):
             norm_forward[(ctx.tiles,)](x, weight, cos, sin, y, *ctx.sizes, **ctx.options)

@@ -112,3 +112,8 @@ def norm_tile(width: int) -> tuple[int, int, int]:
     columns = max(16, 1 << ((width - 1) // 2).bit_length())
     rows = max(1, _NORM_TILE // columns)
     return rows, columns, min(32, rows * columns // 256)
+
+
+def most_registers(warps: int) -> int:
+    """Return all that a thread can have. Left to itself, ptxas spills to stay within 128."""
+    return min(255, 2**16 // (32 * warps))
