@@ -86,7 +86,7 @@ class Save:
         self._ranks = engine.ranks
         self._tokenizer = tokenizer
         self._state = _RankState.of(engine, unchanged)
-        self._encodings = {model_key(name): own for name, own in encodings(engine.model).items()}
+        self._encodings = {model_key(name): each for name, each in encodings(engine.model).items()}
         self._frozen_files = frozen_files or FrozenFiles(engine.ranks.rank)
         self._manifest = partial(
             Manifest,
@@ -107,6 +107,10 @@ class Save:
     def is_large(self) -> bool:
         """Return whether any rank has so much to write that training should not wait for it."""
         return bool(self._ranks.max(self._state.changing_bytes >= _LEAST_FOR_BACKGROUND))
+
+    def changing_bytes(self) -> int:
+        """Return the size of all ranks' trained weights and optimizer state."""
+        return sum(self._ranks.on_each(lambda: self._state.changing_bytes))
 
     def has_room_for_a_copy(self) -> bool:
         """Return whether all ranks have the memory that `start` takes."""

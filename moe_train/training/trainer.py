@@ -191,7 +191,8 @@ class Trainer:
                 self._benchmarks.evaluate(self.run)
 
             is_regular_save = self._schedule.plan_save(self.run, result)
-            if is_regular_save or self._schedule.best_step == self.step:
+            is_saved = is_regular_save or self._schedule.best_step == self.step
+            if is_saved:
                 self._save()
             # A probe that fails must not cost the checkpoint, and a signal leaves no time for one.
             if is_regular_save and self.stage.config.dynamics.enabled and not self._signal:
@@ -200,6 +201,8 @@ class Trainer:
             if self._is_last_step:
                 self._finish_save()
                 return
+            if is_saved:
+                self._saver.check_room_after(self.step)
             if self._saver.is_written():
                 self._finish_save()
 

@@ -1,23 +1,26 @@
-"""Checks before training that the disk has room for what the run will save."""
+"""Keeps a run from taking steps that the disk has no room to save.
 
-import logging
+Before the first step, it counts only what the run is sure to need. Which steps will be the best, or
+saved by the clock, is not known then, so each checkpoint is followed by a look at the next.
+"""
+
 import math
 import shutil
 import tempfile
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from moe_train.checkpoint.frozen_files import FROZEN
+from moe_train.checkpoint.original import ORIGINAL
 from moe_train.config.seams import OPTIMIZERS
-from moe_train.errors import UserError
+from moe_train.errors import TrainingError, UserError
 from moe_train.files import link, writing
 from moe_train.models.architectures import frozen_source
 from moe_train.models.initial_weights import plain_name
 from moe_train.optim.trial import values_per_weight
 from moe_train.training.plan import RunPlan
-
-logger = logging.getLogger(__name__)
 
 _SAVED_ITEM_BYTES = 4
 
@@ -25,7 +28,7 @@ _SAVED_ITEM_BYTES = 4
 def check_room(
     plan: RunPlan, model: PreTrainedModel, unchanged: Container[str], to_copy: int
 ) -> None:
-    """Refuse a run whose first checkpoint cannot fit, and warn if its later ones cannot.
+    """Refuse a run whose checkpoints cannot fit.
 
     Args:
         model: still empty and whole.
@@ -33,29 +36,58 @@ def check_room(
         to_copy: the bytes of those files that the run has yet to copy.
     """
     folder = plan.folder.path
-    disk = shutil.disk_usage(folder)
-    if not disk.total:  # as a mounted bucket may say
-        return
-    each = _trained_bytes(plan, model)
-    frozen = _frozen_bytes(model, unchanged)
-    if _has_links(folder):
-        once = to_copy + (0 if plan.continued_checkpoint else frozen)
+    free = free_bytes(folder)
+    has_links = _has_links(folder)
+    forked = _forked_bytes(plan, has_links)
+    once = to_copy + forked
+    if plan.continued_checkpoint:
+        each = _bytes_of_another(plan.continued_checkpoint.folder, has_links)
+    elif has_links:
+        each = _trained_bytes(plan, model)
+        once += _frozen_bytes(model, unchanged)
     else:
-        once = to_copy
-        each += to_copy + frozen
-    has = f"the disk of {folder} has {_gigabytes(disk.free)} free"
-    if once + each > disk.free:
-        copy = f", of which {_gigabytes(to_copy)} is its copy of the base model" if to_copy else ""
-        raise UserError(
-            f"{has}, but the run needs {_gigabytes(once + each)} for its first checkpoint{copy}; "
-            "make room, or set run.dir to a folder on another disk"
+        each = _trained_bytes(plan, model) + _frozen_bytes(model, unchanged) + to_copy
+    held = 1 if forked else len(plan.folder.checkpoint_folders())
+    count = _most_new_checkpoints(plan, held)
+    needed = once + count * each
+    if needed <= free:
+        return
+    what = f"{count} checkpoints at once" if count > 1 else "its next checkpoint"
+    copy = f", of which {_gigabytes(to_copy)} is its copy of the base model" if to_copy else ""
+    raise UserError(
+        f"the disk of {folder} has {_gigabytes(free)} free, but the run needs {_gigabytes(needed)} "
+        f"for {what}{copy}; make room, or set run.dir to a folder on another disk"
+        f"{_with_fewer(free - once, each, held)}"
+    )
+
+
+def check_room_for_another(checkpoint: Path) -> None:
+    """Stop a run whose present step is in that checkpoint, if one more of its size cannot fit."""
+    run = checkpoint.parents[1]
+    needed = _bytes_of_another(checkpoint, _has_links(run))
+    free = free_bytes(run)
+    if needed > free:
+        raise TrainingError(
+            f"the disk of {run} has {_gigabytes(free)} free, and the next checkpoint needs "
+            f"{_gigabytes(needed)}, so the run has stopped with all of its steps saved in "
+            f"{checkpoint.name}; make room, and resume it"
         )
-    if (peak := once + each * _most_new_checkpoints(plan)) > disk.free:
-        logger.warning(
-            "%s, and the run will stop when that is full: its checkpoints need %s. Make room, or "
-            "lower checkpoint.keep",
-            *(has, _gigabytes(peak)),
-        )
+
+
+def free_bytes(folder: Path) -> float:
+    """Return the room on a folder's disk. One of no size, as a mounted bucket, has no limit."""
+    disk = shutil.disk_usage(folder)
+    return disk.free if disk.total else math.inf
+
+
+def _with_fewer(room: float, each: int, held: int) -> str:
+    """Return the advice to keep fewer checkpoints, if that would do."""
+    if room < each:
+        return ""
+    keep = held + int(room // each) - 1
+    if keep:
+        return f". It would also fit with checkpoint.keep={keep} checkpoint.keep_best=false"
+    return ". It would also fit with checkpoint.every=0 checkpoint.keep_best=false"
 
 
 def _trained_bytes(plan: RunPlan, model: PreTrainedModel) -> int:
@@ -77,13 +109,38 @@ def _frozen_bytes(model: PreTrainedModel, unchanged: Container[str]) -> int:
     )
 
 
-def _most_new_checkpoints(plan: RunPlan) -> int:
-    """Return how many more than now the run will have at once. One is deleted after the next."""
+def _bytes_of_another(checkpoint: Path, has_links: bool) -> int:
+    """Return the room that one more checkpoint like this takes. It links to what it can."""
+    shared = (FROZEN, ORIGINAL) if has_links else ()
+    return _size_of(path for path in checkpoint.glob("*") if not path.name.startswith(shared))
+
+
+def _forked_bytes(plan: RunPlan, has_links: bool) -> int:
+    """Return the size of a fork's first checkpoint, unless it can link to its parent's."""
+    if plan.start.kind != "fork":
+        return 0
+    assert plan.continued_checkpoint is not None
+    parent = plan.continued_checkpoint.folder
+    is_linked = has_links and parent.stat().st_dev == plan.folder.path.stat().st_dev
+    return 0 if is_linked else _size_of([parent])
+
+
+def _most_new_checkpoints(plan: RunPlan, held: int) -> int:
+    """Return how many more than those `held` the run is sure to have at once.
+
+    An old checkpoint is deleted only when the new one is whole.
+    """
     settings = plan.config.checkpoint
     checkpoint = plan.continued_checkpoint
-    steps_left = plan.steps - (checkpoint.manifest.step if checkpoint else 0)
-    saves = math.ceil(steps_left / settings.every) if settings.every else 1
-    return min(saves, settings.keep + 1 - len(plan.folder.checkpoint_folders()))
+    step = checkpoint.manifest.step if checkpoint else 0
+    saves = math.ceil(plan.steps / settings.every) - step // settings.every if settings.every else 1
+    return max(1, min(saves, settings.keep + 1 - held))
+
+
+def _size_of(paths: Iterable[Path]) -> int:
+    """Return the size of some files and folders."""
+    files = (file for path in paths for file in (path, *path.rglob("*")) if file.is_file())
+    return sum(file.stat().st_size for file in files)
 
 
 def _has_links(folder: Path) -> bool:
@@ -92,5 +149,5 @@ def _has_links(folder: Path) -> bool:
         return link(Path(scratch, "file"), Path(scratch, "link"))
 
 
-def _gigabytes(size: int) -> str:
+def _gigabytes(size: float) -> str:
     return f"{size / 1e9:,.3g} GB" if size < 1e12 else f"{size / 1e9:,.0f} GB"

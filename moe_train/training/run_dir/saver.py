@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from moe_train.offload.pages import let_go
 from moe_train.training.plan import RunPlan
 from moe_train.training.run_dir.frozen_watch import FrozenWatch
 from moe_train.training.run_dir.original import OriginalKeeper
+from moe_train.training.run_dir.room import check_room_for_another, free_bytes
 
 
 class Saver:
@@ -93,8 +95,10 @@ class Saver:
         """Return whether training should go on while the begun checkpoint is written."""
         assert self._pending is not None
         setting = self._config.checkpoint.background
+        if not setting or self._may_fill_the_disk():
+            return False
         if setting != "auto":
-            return setting
+            return True
         if self._is_awaited:
             return False
         if not self._has_own_files:  # for which the steps would otherwise wait
@@ -103,6 +107,18 @@ class Saver:
         if self._config.model.quantize:
             return False
         return self._pending.is_large() and self._pending.has_room_for_a_copy()
+
+    def _may_fill_the_disk(self) -> bool:
+        """Return whether the begun checkpoint may be the last that fits, so no step can follow."""
+        assert self._pending is not None
+        free = self._engine.ranks.on_first(partial(free_bytes, self._folder.path))
+        return free < 2 * self._pending.changing_bytes()
+
+    def check_room_after(self, step: int) -> None:
+        """Stop the run if this step's checkpoint is whole, and the disk cannot take another."""
+        if self._pending is None:
+            checkpoint = checkpoint_path(self._folder, step)
+            self._engine.ranks.on_first(partial(check_room_for_another, checkpoint))
 
     def write_in_background(self) -> None:
         assert self._pending is not None
