@@ -137,11 +137,26 @@ def _starts(source: ModelSource) -> Iterator[ModelSource]:
         settings = parent.settings
     if not settings.model.pretrained:
         return
-    pretrained = reopen_pretrained(source, settings.model)
+    pretrained = _pretrained_start(source, settings.model)
     if architecture_of(source.config).is_ours:
         yield Upcycled(Merged(pretrained), settings)
     elif pretrained.adapters or not _has_only_new_adapters(source):
         yield pretrained
+
+
+def _pretrained_start(run: RunSource, settings: ModelConfig) -> ModelSource:
+    """Open `model.pretrained`, from the run's own files if it has them: a user's may have changed.
+
+    A run keeps only the base model of an adapter, so that stands in for an adapter that is gone.
+    """
+    kept = run.original and run.original.model
+    if not kept:
+        return reopen_pretrained(run, settings)
+    try:
+        pretrained = reopen_pretrained(run, settings)
+    except UserError:
+        return kept
+    return pretrained if pretrained.adapters else kept
 
 
 def _weight_at_start(

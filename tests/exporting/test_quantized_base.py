@@ -118,6 +118,21 @@ def test_an_export_in_the_base_s_format_has_its_files_and_says_what_survives(
     assert f"{exported.kept:.1%} survives" in Path("out/README.md").read_text()
 
 
+@pytest.mark.parametrize("fate", ["deleted", pytest.param("replaced", marks=pytest.mark.matrix)])
+def test_what_survives_of_selected_experts_is_measured_without_the_base(fate, tune):
+    base = shutil.copytree(published("fp8"), Path("base").absolute())
+    run = tune(base, "train={lora: {rank: 0}, select_experts: 0.3}")
+    shutil.rmtree(base)
+    if fate == "replaced":
+        moe_train.export(run, base, dtype="fp32")
+    exported = moe_train.export(run, "out", dtype="quantized", allow_loss=True)
+    before = vector(reference("fp8"))
+    change = vector(moe_train.load_model(run, merge=True)) - before
+    exported_change = vector(dequantized("out")) - before
+    kept = float(exported_change @ change / (change @ change))
+    assert exported.kept == pytest.approx(kept, abs=1e-3)
+
+
 def test_a_slight_change_is_refused_unless_its_loss_is_allowed(tune, capsys, caplog, monkeypatch):
     caplog.set_level("INFO", "moe_train")
     monkeypatch.setattr("moe_train.exporting.quantized._REPORT_SECONDS", 0)
