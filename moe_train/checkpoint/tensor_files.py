@@ -1,10 +1,12 @@
 """Reads and maps the tensors in safetensors files. A file's header is parsed once."""
 
+import hashlib
 import json
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,6 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from moe_train.data.cache import remembered_hash
+from moe_train.data.stamps import stamp_of
 from moe_train.errors import UserError
 from moe_train.mapped_files import MappedFile, Stamp, check_mapped_files
 
@@ -73,6 +77,24 @@ class TensorFile:
     def _check(self, file: BinaryIO) -> None:
         if Stamp.of(file.fileno()) != self.stamp:
             raise UnreadableFile(f"{self.path} has changed since it was opened; start again")
+
+    def deferred_checksum(self) -> Callable[[], str]:
+        """Return what gives its sha256, once, even if it has been deleted or replaced by then."""
+        with self._reading():
+            stamp = stamp_of(self.path)
+        file = self.open()
+
+        def checksum() -> str:
+            with file, self._reading():
+                self._check(file)
+                return remembered_hash(stamp, partial(self._hash, file))
+
+        return checksum
+
+    def _hash(self, file: BinaryIO) -> str:
+        digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+        self._check(file)
+        return digest.hexdigest()
 
     def mapping(self) -> MappedFile:
         mapping = self._mapping() if self._mapping else None

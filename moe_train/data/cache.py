@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
 
-from moe_train.data.stamps import stamp_of
+from moe_train.data.stamps import Stamp, stamp_of
 from moe_train.data.store import StoreInfo
 from moe_train.errors import UserError
 from moe_train.files import publish_folder, read_sealed_json, sealed_json, sha256
@@ -108,10 +108,14 @@ def _warn_once(message: str) -> None:
 
 def content_hash(path: Path) -> str:
     """Return the file's hash, and read it only if it may have changed since it was last read."""
-    stamp = stamp_of(path)
+    return remembered_hash(stamp_of(path), partial(sha256, path))
+
+
+def remembered_hash(stamp: Stamp, compute: Callable[[], str]) -> str:
+    """Return the hash of the file with that stamp, which `compute` gives if it is not known."""
     if stamp.size <= _SMALL_BYTES or stamp.seconds_to_settle():
-        return sha256(path)
-    return remembered(["sha256", stamp], partial(sha256, path))
+        return compute()
+    return remembered(["sha256", stamp], compute)
 
 
 def is_whole(folder: Path) -> bool:

@@ -6,7 +6,7 @@ targets, patterns and older layouts of experts, and what its layers then hold is
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -185,7 +185,12 @@ class PeftSource(SourceView):
         return self._model_files.generation() or self.base.generation()
 
     def identity(self) -> str:
-        return digest([self.base.identity(), sha256(self._path)])
+        return self.deferred_identity()()
+
+    def deferred_identity(self) -> Callable[[], str]:
+        base_identity = self.base.deferred_identity()
+        checksum = sha256(self._path)
+        return lambda: digest([base_identity(), checksum])
 
     def stated_settings(self) -> dict[str, Any]:
         scales = {name: adapter.scale for name, adapter in self.adapters.items()}

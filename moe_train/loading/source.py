@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,6 +84,10 @@ class ModelSource(ABC):
     @abstractmethod
     def identity(self) -> str:
         """Return a digest that changes whenever its weights might."""
+
+    def deferred_identity(self) -> Callable[[], str]:
+        """Return what gives its identity, once. It does the slow part, and survives a deletion."""
+        return self.identity
 
     def stated_settings(self) -> dict[str, Any]:
         """Return the settings in its files that decide, with the weights, what it computes."""
@@ -214,6 +219,9 @@ class SourceView(ModelSource):
 
     def identity(self) -> str:
         return self.base.identity()
+
+    def deferred_identity(self) -> Callable[[], str]:
+        return self.base.deferred_identity()
 
     def stated_settings(self) -> dict[str, Any]:
         return self.base.stated_settings()

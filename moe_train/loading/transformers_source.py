@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import logging
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -27,7 +28,6 @@ from moe_train.checkpoint.shared_files import blob_checksum
 from moe_train.checkpoint.tensor_files import TensorFile
 from moe_train.config.fields import Precision
 from moe_train.config.tree import without
-from moe_train.data.cache import content_hash
 from moe_train.data.tokenizer import keep_own_start, read_tokenizer
 from moe_train.errors import UserError, first_line
 from moe_train.files import anchored
@@ -243,16 +243,21 @@ class TransformersSource(ModelSource):
         return self.model_files.generation()
 
     def identity(self) -> str:
+        return self.deferred_identity()()
+
+    def deferred_identity(self) -> Callable[[], str]:
         used = {header.path for header in self.weights.stored.values()}
         files = [file for file in self.weights.files if file.path in used]
-        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-            checksums = pool.map(self.checksum, files)
-        return hashlib.sha256("".join(checksums).encode()).hexdigest()
+        return partial(_joined_checksum, [self._deferred_checksum(file) for file in files])
 
     def checksum(self, file: TensorFile) -> str:
         """Return the sha256 of one of its files, which is read only if that is not known yet."""
+        return self._deferred_checksum(file)()
+
+    def _deferred_checksum(self, file: TensorFile) -> Callable[[], str]:
         with file.opened():  # which refuses one that has changed since its header was read
-            return self.fixed_checksum(file.path) or content_hash(file.path)
+            known = self.fixed_checksum(file.path)
+        return partial(str, known) if known else file.deferred_checksum()
 
     def fixed_checksum(self, path: Path) -> str | None:
         """Return the sha256 of one of its files, without reading it, if nothing overwrites it."""
@@ -322,6 +327,12 @@ class TransformersSource(ModelSource):
         if 0 < len(missing) < len(keys):
             fault = f"lacks {missing[0]}"
         return UserError(f"{self.name} {fault}, so it does not fit its config.json")
+
+
+def _joined_checksum(checksums: list[Callable[[], str]]) -> str:
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        joined = "".join(pool.map(operator.call, checksums))
+    return hashlib.sha256(joined.encode()).hexdigest()
 
 
 def untied(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -6,6 +6,7 @@ A run pins that model when it starts, and every resume and evaluation is held to
 import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from moe_train.checkpoint.reader import Checkpoint
+from moe_train.checkpoint.tensor_files import UnreadableFile
 from moe_train.config.schema import Config
 from moe_train.config.tree import differences
 from moe_train.data.cache import digest
@@ -85,7 +87,7 @@ def attach_reference(
         return
     try:
         source = _open_or_advise(config, tokenizer, pinned)
-        objective.pin = _pin_of(source)
+        objective.pin = _pin_of(source, is_first_start=pinned is None)
         if pinned:
             _check_unchanged(source, pinned, objective.pin())
         _check_suitable(source, config)
@@ -157,16 +159,32 @@ def _open_pinned(
     return source
 
 
-def _pin_of(source: ModelSource) -> Callable[[], Pin]:
+def _pin_of(source: ModelSource, is_first_start: bool) -> Callable[[], Pin]:
     """Return what gives a model's pin. A thread reads any files whose checksums are not known."""
     source.check()
     stated = source.stated_settings().items()
     settings = {key: digest(value) for key, value in stated if key not in _WITHOUT_EFFECT}
+    identify = source.deferred_identity()
+    if is_first_start:
+        identify = partial(_identity_or_unknown, identify)
     thread = ThreadPoolExecutor(1, "moe-train-pin")
-    identity = thread.submit(source.identity)
+    identity = thread.submit(identify)
     thread.shutdown(wait=False)
     revision = source.revision
     return lambda: Pin(identity.result(), settings, revision)
+
+
+def _identity_or_unknown(identify: Callable[[], str]) -> str:
+    """Return the identity, or one that no model has. An error would cost the first checkpoint."""
+    try:
+        return identify()
+    except UnreadableFile as error:
+        logger.warning(
+            "the frozen model's checksum cannot be taken (%s). The run goes on and saves, but once "
+            "it has stopped, only run.init_from can continue it",
+            error,
+        )
+        return "unknown"
 
 
 def _check_unchanged(source: ModelSource, pinned: Pin, found: Pin) -> None:

@@ -15,11 +15,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import moe_train
-from moe_train import UserError, files
-from moe_train.checkpoint import file_copies, manifest, shared_files, slices
+from moe_train import TrainingError, UserError, files
+from moe_train.checkpoint import file_copies, manifest, shared_files, slices, tensor_files
 from moe_train.checkpoint.file_copies import FileCopies
+from moe_train.loading import transformers_source
 from moe_train.loading.opening import open_run, open_source
-from moe_train.loading.transformers_source import TransformersSource
 from moe_train.training.run_dir import original
 from moe_train_kernels.matrices import Quantized, Scattered
 from tests.checkpoint.test_damage import flip
@@ -279,19 +279,42 @@ def test_a_blob_that_has_decayed_does_not_repair_its_own_link(model, train, hash
             open_run(run).check()
 
 
-@pytest.mark.matrix
-def test_a_teacher_s_checksums_do_not_hold_up_the_first_step(base, train, meddling, monkeypatch):
-    has_stepped, identity = threading.Event(), TransformersSource.identity
+@pytest.fixture
+def distill(model, base, train, meddling, monkeypatch):
+    """Learns from `base`, which a function gets before its files are read for their checksums."""
+    may_hash, remembered_hash = threading.Event(), tensor_files.remembered_hash
 
-    def slow_identity(source):
-        assert has_stepped.wait(20)
-        return identity(source)
+    def held_back(*arguments):
+        assert may_hash.wait(20)
+        return remembered_hash(*arguments)
 
-    monkeypatch.setattr(TransformersSource, "identity", slow_identity)
-    distill = f"objective={{name: distill, teacher: {base}}}", "train.steps=1"
-    run = train(base, *distill, meddling({1: lambda _: has_stepped.set()}))
+    def distill(meddle):
+        def meddle_and_let_hash(_):
+            meddle(base)
+            may_hash.set()
+
+        teacher = f"objective={{name: distill, teacher: {base}}}"
+        return train(model, teacher, "train.steps=1", meddling({1: meddle_and_let_hash}))
+
+    monkeypatch.setattr(tensor_files, "remembered_hash", held_back)
+    monkeypatch.setattr(transformers_source, "_HASHING_THREADS", 1)
+    return distill
+
+
+def test_a_teacher_s_checksums_neither_hold_up_the_first_step_nor_miss_its_files(distill, model):
+    run = distill(shutil.rmtree)
     pin = open_run(run).checkpoint.manifest.state["callbacks"]["frozen model"]
-    assert pin["identity"] == open_source(base).identity()
+    checksums = "".join(map(files.sha256, weight_files(model)))
+    assert pin["identity"] == hashlib.sha256(checksums.encode()).hexdigest()
+
+
+@pytest.mark.matrix
+def test_a_teacher_that_is_overwritten_before_its_checksum_costs_no_checkpoint(distill, caplog):
+    run = distill(overwrite)
+    assert "only run.init_from can continue it" in caplog.text
+    assert open_run(run).checkpoint.manifest.step == 1
+    with pytest.raises(UserError, match="has other weights"):
+        moe_train.train(run, "train.steps=2")
 
 
 @pytest.mark.matrix
@@ -466,20 +489,58 @@ def test_a_file_system_without_links_gets_copies_and_a_warning(
     assert caplog.text.count(warning) == 1
 
 
-def test_a_disk_without_room_is_refused_before_training(base, train, monkeypatch, caplog):
+def test_a_disk_without_room_is_refused_before_training(base, train, monkeypatch):
     size = sum(path.stat().st_size for path in weight_files(base))
     disk = SimpleNamespace(total=10**12, free=size)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
     monkeypatch.setattr(file_copies, "clone", lambda *_: False)
-    with pytest.raises(UserError, match=r"needs .* for its first checkpoint, of which .* copy"):
+    with pytest.raises(UserError, match=r"needs .* for 3 checkpoints at once, of which .* copy"):
         train(base, "run.dir=run")
     assert [path.name for path in Path("run").iterdir()] in ([], [".lock"])
 
     run = train(cached(base), "run.dir=run")  # which needs no copy
-    assert "will stop when that is full" not in caplog.text
-    disk.free = sum(path.stat().st_size for path in weight_files(run / LAST))
-    moe_train.train(run, "train.steps=5", "checkpoint.keep=9")
-    assert "will stop when that is full" in caplog.text
+    assert open_run(run).checkpoint.manifest.step == 3
+
+
+@pytest.fixture
+def small_disk(untroubled, monkeypatch):
+    """Gives `run` a disk that takes a number of checkpoints, beside files that it links to."""
+
+    def size_of(folder):
+        paths = (path for path in folder.rglob("*") if "original" not in path.parts)
+        return sum(path.stat().st_size for path in paths if path.is_file())
+
+    def small_disk(checkpoints):
+        total = int(checkpoints * size_of(untroubled / LAST))
+
+        def disk_usage(_):
+            return SimpleNamespace(total=total, free=total - size_of(Path("run/checkpoints")))
+
+        monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+
+    return small_disk
+
+
+def test_a_disk_must_take_the_kept_checkpoints_and_a_new_one(model, train, small_disk):
+    small_disk(2.1)
+    run = train(cached(model), "run.dir=run", "checkpoint.keep=1")
+    with pytest.raises(UserError, match=r"2 checkpoints at once.* with checkpoint.keep=1 "):
+        moe_train.train(run, "train.steps=5", "checkpoint.keep=2")
+    assert open_run(run).checkpoint.manifest.step == 3
+
+
+def test_a_run_stops_at_the_last_checkpoint_that_fits_and_loses_no_step(
+    model, train, untroubled, small_disk
+):
+    by_the_clock = "checkpoint={every: 0, every_minutes: 1.0e-9, background: true}"
+    small_disk(1.1)
+    with pytest.raises(TrainingError, match="all of its steps saved in step-000001"):
+        train(cached(model), "run.dir=run", by_the_clock)
+    assert list(series(Path("run"), "train/loss")) == [1]
+    with pytest.raises(UserError, match="for its next checkpoint"):
+        moe_train.train("run")
+    small_disk(9)
+    assert_same_run(moe_train.train("run").dir, untroubled, 0)
 
 
 @pytest.mark.matrix
