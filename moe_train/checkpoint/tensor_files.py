@@ -92,9 +92,9 @@ class TensorFile:
         return checksum
 
     def _hash(self, file: BinaryIO) -> str:
-        digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
         self._check(file)
-        return digest.hexdigest()
+        return str(digest.hexdigest())
 
     def mapping(self) -> MappedFile:
         mapping = self._mapping() if self._mapping else None
