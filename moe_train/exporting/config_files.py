@@ -18,6 +18,7 @@ from transformers import (
 )
 from transformers.dynamic_module_utils import custom_object_save
 
+from moe_train.config.tree import without
 from moe_train.data.tokenizer import with_start
 from moe_train.loading.original import Original
 from moe_train.models.architectures import architecture_of
@@ -103,9 +104,9 @@ def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
 
 
 def _with_dtype(settings: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    """Return settings without their quantisation and, if one is given, with another dtype."""
+    """Return settings that say nothing of their old files, with another dtype if one is given."""
     settings |= {key: _with_dtype(settings[key], dtype) for key in _PARTS if settings.get(key)}
-    settings.pop("quantization_config", None)
+    settings = without(settings, _OF_THE_FILES)
     names = {"dtype", *({"torch_dtype"} & settings.keys())} if dtype else set()
     return settings | dict.fromkeys(names, str(dtype).removeprefix("torch."))
 

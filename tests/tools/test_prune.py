@@ -1,7 +1,9 @@
 """A pruned model in stock transformers, against the whole one with those experts barred."""
 
+import json
 import math
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -140,3 +142,14 @@ def test_a_format_that_cannot_stay_is_refused(corpus_file):
     for folder, cause in {saved("mixtral"): "not quantised", published("int3"): "layout"}.items():
         with pytest.raises(UserError, match=f"{cause}.*leave --dtype out"):
             moe_train.prune(folder, "out", corpus_file, dtype="quantized", seq_len=32)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("dtype", [None, "quantized"])
+def test_the_config_does_not_name_the_files_of_the_whole_model(dtype, corpus_file):
+    whole = shutil.copytree(published("fp8"), Path("whole"))
+    index = (whole / "model.safetensors.index.json").rename(whole / "own.safetensors.index.json")
+    settings = json.loads((whole / "config.json").read_text())
+    (whole / "config.json").write_text(json.dumps(settings | {"transformers_weights": index.name}))
+    moe_train.prune(whole, "out", corpus_file, tokens=64, dtype=dtype)
+    assert_same_logits(moe_train.load_model("out"), dequantized("out") if dtype else stock("out"))

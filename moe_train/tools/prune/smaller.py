@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from moe_train.checkpoint.original import OF_A_PROCESSOR
 from moe_train.checkpoint.weight_writer import write_weights
+from moe_train.config.tree import without
 from moe_train.errors import UserError, first_that_holds
 from moe_train.exporting.config_files import (
     restore_quantization,
@@ -132,9 +133,10 @@ class SmallerModel:
         write_weights(folder, self._tensors(kept), SHARD_BYTES)
         config_path = files.find("config.json")
         assert config_path is not None
-        write_edited_config(folder, self._smaller_settings(read_json(config_path)))
+        settings = without(read_json(config_path), ("transformers_weights",))  # an old file's name
+        write_edited_config(folder, self._smaller_settings(settings))
         if self._quantized:
-            restore_quantization(folder, read_json(config_path))
+            restore_quantization(folder, settings)
         for name in ("generation_config.json", *OF_A_PROCESSOR):
             if path := files.find(name):
                 shutil.copyfile(path, folder / name)
