@@ -29,7 +29,11 @@ from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
 from moe_train_kernels.variants import SWIGLU, Variant
 
-_MATRICES = slice(7, 9)  # among the tensors of `Problem.of`
+# Among the tensors of `Problem.of`.
+_FACTORS_B = 3, 5
+_MATRICES = slice(7, 9)
+
+Scales = tuple[float, float]  # of the two adapters
 
 
 def swiglu_experts(
@@ -44,6 +48,7 @@ def swiglu_experts(
     passes: Passes | None = None,
     gate_up_lora: tuple[Tensor, Tensor] | None = None,
     down_lora: tuple[Tensor, Tensor] | None = None,
+    lora_scales: Scales = (1.0, 1.0),
     variant: Variant = SWIGLU,
     biases: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
@@ -62,6 +67,7 @@ def swiglu_experts(
         passes: one object for several calls on the same weights, each reading the one before.
         gate_up_lora: A [E, r, d] and B [E, 2n, r]. The matrices count as `gate_up_proj + B @ A`.
         down_lora: A [E, r, n] and B [E, d, r], likewise.
+        lora_scales: what each B is multiplied by. Backward then keeps no scaled copy of it.
         variant: for experts other than plain SwiGLU. Without a gate, read n for 2n. If it is
             transposed, the two matrices are, and their factors are not.
         biases: [E, 2n] and [E, d], if the variant is biased.
@@ -85,10 +91,11 @@ def swiglu_experts(
     if any(isinstance(matrix, Tensor) and matrix.requires_grad for matrix in matrices):
         matrices = [_as_tensor(matrix, leading[0].dtype) for matrix in matrices]
     held, numbers = _held(matrices, variant)
+    numbers += map(float, lora_scales)
     tensors = [*leading, *held, *slots]
     output: Tensor
     if len(held) < len(matrices):
-        output = _run_borrowing(backend, variant, matrices, [*leading, *slots])
+        output = _run_borrowing(backend, variant, lora_scales, matrices, [*leading, *slots])
     elif passes is None:
         output = _forward(tensors, trained, backend, numbers)[0]
     else:
@@ -117,13 +124,23 @@ def _held(matrices: Sequence[Weight], variant: Variant) -> tuple[list[Tensor], l
 
 
 def _problem(tensors: Sequence[Tensor], numbers: Sequence[float]) -> Problem:
-    variant, encodings = _records(*numbers)
-    inputs: list[Any] = list(tensors)
+    """Return the problem of an op's arguments, whose last two numbers are the adapters' scales."""
+    variant, encodings = _records(*numbers[:-2])
+    inputs: list[Any] = _scaled(tensors, numbers[-2:])
     inputs[_MATRICES] = (
         Quantized(rows.contiguous(), encoding) if encoding else rows
         for rows, encoding in zip(tensors[_MATRICES], encodings, strict=True)
     )
     return Problem.of(inputs, variant)
+
+
+def _scaled(tensors: Sequence[Tensor], scales: Sequence[float]) -> list[Tensor]:
+    """Return the op's tensors, or their gradients, with each adapter's B times its scale."""
+    scaled = list(tensors)
+    for place, scale in zip(_FACTORS_B, scales, strict=True):
+        if scale != 1:
+            scaled[place] = scale * scaled[place]
+    return scaled
 
 
 @functools.cache
@@ -180,7 +197,8 @@ def _backward(
 def _run_saved(
     grad: Tensor, saved: list[Tensor], backend: str, numbers: list[float], into: Destination | None
 ) -> list[Tensor]:
-    return _run_backward(_problem(saved[:-1], numbers), grad, saved, backend, into)
+    grads = _run_backward(_problem(saved[:-1], numbers), grad, saved, backend, into)
+    return _scaled(grads, numbers[-2:])
 
 
 def _run_backward(
@@ -280,9 +298,13 @@ class _OnePass(torch.autograd.Function):
 
 @torch.compiler.disable
 def _run_borrowing(
-    backend: str, variant: Variant, matrices: Sequence[Weight], tensors: Sequence[Tensor]
+    backend: str,
+    variant: Variant,
+    scales: Scales,
+    matrices: Sequence[Weight],
+    tensors: Sequence[Tensor],
 ) -> Any:
-    return _Borrowing.apply(backend, variant, matrices, *tensors)
+    return _Borrowing.apply(backend, variant, scales, matrices, *tensors)
 
 
 class _Borrowing(torch.autograd.Function):
@@ -290,12 +312,18 @@ class _Borrowing(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, backend: str, variant: Variant, matrices: Sequence[Weight], *tensors: Tensor
+        ctx: Any,
+        backend: str,
+        variant: Variant,
+        scales: Scales,
+        matrices: Sequence[Weight],
+        *tensors: Tensor,
     ) -> Tensor:
         ctx.backend = backend
         ctx.variant = variant
+        ctx.scales = scales
         ctx.matrices = matrices
-        with _borrowed_problem(tensors, matrices, variant) as problem:
+        with _borrowed_problem(_scaled(tensors, scales), matrices, variant) as problem:
             output, projected = _run_forward(problem, backend)
         ctx.save_for_backward(*tensors, projected)
         return output
@@ -304,9 +332,10 @@ class _Borrowing(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = list(ctx.saved_tensors)
-        with _borrowed_problem(saved[:-1], ctx.matrices, ctx.variant) as problem:
+        tensors = _scaled(saved[:-1], ctx.scales)
+        with _borrowed_problem(tensors, ctx.matrices, ctx.variant) as problem:
             grads = _run_backward(problem, grad, saved, ctx.backend, None)
-        return None, None, None, *grads, None, None
+        return None, None, None, None, *_scaled(grads, ctx.scales), None, None
 
 
 @contextmanager

@@ -85,8 +85,9 @@ class ActivationModel:
         # Autocast keeps its copy of each dense weight, and the expert op makes its own again.
         dense = block.whole.trained - block.experts.trained
         copies: float = 2 * dense if self._is_autocast else 0
-        # The expert op gets its adapters' B already scaled.
-        copies += self._stream_width * block.factors[1] / self._config.train.expert_parallel
+        train = self._config.train
+        if train.lora.dropout:  # the expert op gets its adapters' A already masked
+            copies += self._stream_width * block.factors[0] / train.expert_parallel
         return self._tokens * for_a_token + copies
 
     def _inputs(self, readers: float) -> float:
@@ -235,6 +236,7 @@ class ActivationModel:
         by_slot, of_weights = (self._in_triton if in_triton else self._in_grouped)(block)
         if self._is_autocast:  # both cast one stack at a time
             of_weights += 2 * max(stack.weights.wide for stack in block.stacks)
+        of_weights += self._stream_width * block.factors[1]  # the adapters' B, scaled
         slots = self._tokens * self._slots
         return slots * by_slot + of_weights / self._config.train.expert_parallel
 

@@ -11,6 +11,7 @@ import torch
 
 from moe_train_kernels import Variant, experts_native, swiglu_experts
 from moe_train_kernels.destinations import Passes
+from moe_train_kernels.matrices import Scattered
 from tests.kernels.test_experts import (
     TOLERANCES,
     adapters,
@@ -85,6 +86,25 @@ def test_the_native_op_casts_weights_exactly_as_torch_does(dtype, stored, varian
         return with_gradients(op, hidden, indices, weights)
 
     assert all(map(torch.equal, results(matrices), results([m.to(dtype) for m in matrices])))
+
+
+@pytest.mark.parametrize("form", ["tensors", "passes", "scattered"])
+def test_scales_count_as_part_of_b_and_backward_keeps_no_copy_of_it(form):
+    hidden, indices, weights, *matrices = inputs()
+    factors = adapters(*matrices, 2, 3)
+    matrices = [matrix.detach() for matrix in matrices]
+    given = [Scattered([(x,) for x in m]) if form == "scattered" else m for m in matrices]
+    options = {"lora_scales": (2.0, 0.3), "passes": Passes() if form == "passes" else None}
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        actual = adapted(hidden, indices, weights, *given, *factors, **options)
+    assert {x.data_ptr() for x in factors} <= {x.data_ptr() for x in saved}
+
+    a1, b1, a2, b2 = factors
+    expected = merged(hidden, indices, weights, *matrices, a1, 2 * b1, a2, 0.3 * b2)
+    learning = hidden, weights, *factors
+    results = [(x, torch.autograd.grad(x.sum(), learning)) for x in (actual, expected)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_an_adapter_that_does_not_fit_is_refused():

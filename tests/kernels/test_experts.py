@@ -175,7 +175,8 @@ def test_the_operator_is_registered_correctly():
     hidden, indices, weights, *matrices = inputs()
     small = *adapters(*matrices, 2, 3), torch.empty(4, 0)
     tensors = hidden, weights, *small, *matrices, *sort_slots(indices, 4)
-    arguments = list(tensors), None, "auto", [*SWIGLU.numbers(), 0.0, 0.0]  # with no encodings
+    numbers = [*SWIGLU.numbers(), 0.0, 0.0, 2.0, 1.0]  # no encodings, and the adapters' scales
+    arguments = list(tensors), None, "auto", numbers
     assert set(torch.library.opcheck(torch.ops.moe_train.experts, arguments).values()) == {
         "SUCCESS"
     }

@@ -108,7 +108,7 @@ class Experts(nn.Module):
     ) -> Tensor:
         if self.why_unfused:
             own = {name: stack for name, stack in stacks.items() if not is_adapter_tensor(name)}
-            adapters = {name: pair for name in own if (pair := self._adapter(stacks, name))}
+            adapters = {name: pair for name in own if (pair := self._scaled_adapter(stacks, name))}
             is_divisible = not self.why_unspread
             experts = UnfusedExperts(self.compute, own, adapters, self.is_transposed, is_divisible)
             return experts(hidden, indices, weights)
@@ -126,11 +126,17 @@ class Experts(nn.Module):
             passes=passes,
             gate_up_lora=self._adapter(stacks, first),
             down_lora=self._adapter(stacks, second),
+            lora_scales=(self.lora_scales.get(first, 1.0), self.lora_scales.get(second, 1.0)),
             variant=self.variant,
             biases=biases,
         )
 
+    def _scaled_adapter(self, stacks: dict[str, Tensor], name: str) -> tuple[Tensor, Tensor] | None:
+        factors = self._adapter(stacks, name)
+        return factors and (factors[0], self.lora_scales[name] * factors[1])
+
     def _adapter(self, stacks: dict[str, Tensor], name: str) -> tuple[Tensor, Tensor] | None:
+        """Return A and B as this pass uses them, without their scale."""
         a_name, b_name = factor_names(name)
         if a_name not in stacks:
             return None
@@ -139,10 +145,10 @@ class Experts(nn.Module):
         if self.is_rewound:
             a = stacks.get(a_name + INITIAL, a)
             b = stacks[b_name + INITIAL] if b_name + INITIAL in stacks else torch.zeros_like(b)
-        b = self.lora_scales[name] * b
         if self.training and not self.is_rewound and name in self.lora_dropout:
             a = (a * self.lora_dropout[name][self.held]).to(a.dtype)
         if name in self.lora_left_out:  # with no gradient, those rows of B stay at their zero
+            b = b.clone()
             b[:, self.lora_left_out[name]] = 0
         return a, b
 
