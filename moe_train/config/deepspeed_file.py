@@ -244,17 +244,36 @@ def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> Tree:
 
 def _automatic_values(config: Config, on_gpu: bool) -> Tree:
     hidden = config.model.hidden_size
-    moe = config.model.moe
     # A bucket holds a layer's largest tensor, so that stacked experts need no path of their own.
-    held = moe.experts // config.train.expert_parallel
-    bucket = 2 * hidden * max(held * moe.expert_size, config.model.mlp_size, hidden)
+    dense = 2 * hidden * max(config.model.mlp_size, hidden)
+    held = config.model.moe.experts // config.train.expert_parallel
+    gathered = max(dense, 2 * hidden * held * config.model.moe.expert_size)
+    reduced = max(dense, _largest_expert_gradient(config, held))
     zero = {
         "overlap_comm": on_gpu,
         "offload_optimizer.pin_memory": on_gpu,
         "offload_param.pin_memory": on_gpu,
-        "reduce_bucket_size": bucket,
-        "stage3_max_reuse_distance": bucket,  # the default keeps half a billion weights gathered
-        "stage3_prefetch_bucket_size": bucket,
+        "reduce_bucket_size": reduced,
+        "stage3_max_reuse_distance": gathered,  # the default keeps half a billion weights
+        "stage3_prefetch_bucket_size": gathered,
         "stage3_param_persistence_threshold": 10 * hidden,
     }
     return {f"zero_optimization.{key}": value for key, value in zero.items()}
+
+
+def _largest_expert_gradient(config: Config, held: int) -> int:
+    """Return the most elements in one gradient of a rank's `held` experts of a layer."""
+    train = config.train
+    hidden = config.model.hidden_size
+    gate_and_up = 2 * config.model.moe.expert_size
+    if train.trains_in_full("experts"):
+        return held * gate_and_up * hidden
+    if train.lora.rank:
+        rank = max([train.lora.rank, *(override.rank for override in train.lora.overrides)])
+        return held * rank * max(gate_and_up, hidden)
+    chosen = train.only_experts or train.selected_experts
+    if chosen:
+        count = max(map(len, chosen.values())) if isinstance(chosen, dict) else len(chosen)
+    else:  # the most that a selection could take, or none if the experts are frozen
+        count = math.ceil((train.select_experts or 0) * config.model.moe.experts)
+    return count * gate_and_up * hidden

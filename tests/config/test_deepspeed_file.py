@@ -32,6 +32,28 @@ def test_a_bundled_file_is_filled_from_the_config(name, monkeypatch):
     assert (settings["bf16.enabled"], settings["fp16.enabled"]) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("method", "largest_gradient"),
+    [
+        ("train.freeze=[]", 512 * 128 * 32),
+        ("train.lora.rank=2", 512 * 128 * 2),
+        ("train.only_experts=[1,2,3]", 3 * 128 * 32),
+        ("train.select_experts=0.25", 128 * 128 * 32),
+        ("train.freeze=experts", 2 * 40 * 32),
+    ],
+)
+def test_a_bucket_is_sized_for_the_gradients_that_there_are(method, largest_gradient):
+    draft = request_with(None, ["model.pretrained=any/model", method], "zero3").draft
+    model = draft.config.model
+    model.hidden_size = 32
+    model.mlp_size = 40
+    model.moe.experts = 512
+    model.moe.expert_size = 64
+    zero = draft.deepspeed_settings(on_gpu=False)["zero_optimization"]
+    assert zero["reduce_bucket_size"] == largest_gradient
+    assert zero["stage3_prefetch_bucket_size"] == 512 * 128 * 32  # frozen stacks are gathered too
+
+
 def test_a_fixed_value_fills_a_key_that_the_user_left_unset():
     file = {
         "train_batch_size": 12,
