@@ -11,7 +11,7 @@ from itertools import count
 import torch
 
 from moe_train import LossScale
-from moe_train.engines.distributed.host import tune_process
+from moe_train.engines.distributed.host import tune_allocator, tune_process
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.initial_weights import initialize
 from moe_train.training.batches import CorpusBatches
@@ -33,6 +33,7 @@ def step_seconds(preset: str, override: str) -> Iterator[float]:
     tune_process(request.draft)
     ranks = Ranks(torch.device("cpu"))
     plan = resolve(request, ranks)
+    tune_allocator(plan.workload)
     config = plan.config
     parts = build_parts(plan, ranks)
     source = CorpusBatches(plan.workload, plan.corpus.train)

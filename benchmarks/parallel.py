@@ -78,7 +78,7 @@ def autoep(is_grouped, *settings):
     """transformers' Qwen3-MoE under DeepSpeed's own expert parallelism, on the same rows."""
     import torch
 
-    from moe_train.engines.distributed.host import tune_process
+    from moe_train.engines.distributed.host import tune_allocator, tune_process
     from moe_train.engines.distributed.ranks import join_ranks
     from moe_train.engines.zero.peers import stock_engine
     from moe_train.optim.optimizers import make_optimizer
@@ -92,6 +92,7 @@ def autoep(is_grouped, *settings):
     tune_process(request.draft)
     plan = resolve(request)
     workload = plan.workload
+    tune_allocator(workload)
     batches = CorpusBatches(workload, plan.corpus.train)
     meter = Meter()
     cpu = torch.device("cpu")

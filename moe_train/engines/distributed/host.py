@@ -11,10 +11,14 @@ from moe_train.config.workload import Workload
 from moe_train_kernels.machine import keep_freed_memory
 
 _WIDE = 2048  # a hidden size
+# The largest freed block that the heap keeps, in bytes. Larger ones go back to the system.
+_KEEP_SMALL = 2**20
+_KEEP_MEDIUM = 2**25
+_KEEP_LARGE = 2**27
 
 
 def tune_process(workload: Workload) -> None:
-    """Set the threads, the allocator and determinism, unless the environment already does."""
+    """Set the threads and determinism, unless the environment already does."""
     if workload.config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -23,24 +27,28 @@ def tune_process(workload: Workload) -> None:
         threads = max(1, torch.get_num_threads() // ranks_here)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
-    tune_allocator(workload)
 
 
 def tune_allocator(workload: Workload) -> None:
     """Set how much freed memory is kept, for a workload whose model and precision are settled."""
-    # Gathered weights come and go, and would fragment the heap of a layout chosen to save memory.
-    gathers = workload.layout.stage == 3
-    # Page faults matter little beside the matmuls of a wide model, or of any in fp32. The gaps in
-    # the heap would add half to what a wide model's activations take.
+    keep_freed_memory(_largest_kept_block(workload))
+
+
+def _largest_kept_block(workload: Workload) -> int:
+    """Weigh the page faults of new memory against the gaps that kept blocks leave in the heap."""
     config = workload.config
-    is_wide = config.model.hidden_size >= _WIDE
-    saves_memory = config.model.quantize and config.train.precision == "fp32"
-    keep_freed_memory(2**20 if is_wide or saves_memory else 2**25 if gathers else 2**27)
+    if config.model.hidden_size >= _WIDE:  # the gaps would add half to its activations
+        return _KEEP_SMALL
+    if config.model.quantize and config.train.precision == "fp32":  # slow, and meant to be small
+        return _KEEP_SMALL
+    if workload.layout.stage == 3:  # gathered weights come and go
+        return _KEEP_MEDIUM
+    return _KEEP_LARGE
 
 
 def return_large_blocks() -> None:
     """Give large tensors back once they are freed. On the heap, small ones would pin them."""
-    keep_freed_memory(2**20)
+    keep_freed_memory(_KEEP_SMALL)
 
 
 def peak_memory(device: torch.device) -> int:

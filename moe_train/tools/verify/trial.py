@@ -12,6 +12,7 @@ from torch import Tensor
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.writer import Save
 from moe_train.diagnostics.gradients import squared_norms
+from moe_train.engines.distributed.host import tune_allocator
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import TrainingError
 from moe_train.loading.materialization import fill_engine
@@ -48,6 +49,7 @@ class Trial:
     def __init__(self, plan: RunPlan, ranks: Ranks, scratch: Path) -> None:
         self._plan = plan
         self._scratch = scratch
+        tune_allocator(plan.workload)
         self._parts = build_parts(plan, ranks)
         self._batches = stored_batches(plan.workload, plan.corpus.train)
         self._engine = build_engine(self._parts.model, plan.workload, ranks)
