@@ -10,8 +10,9 @@ from moe_train.memory.sizes import ModelSizes
 from moe_train.optim.trial import values_per_weight
 
 # Python, torch and transformers, and what the allocator holds on to. A GPU's own is not counted.
-PROCESS_BYTES = 600_000_000
+_PROCESS_BYTES = 600_000_000
 _DEEPSPEED_BYTES = 150_000_000
+_TOKENIZER_BYTES = 1_800  # for each token, with the merges and what reading them leaves on the heap
 # DeepSpeed's defaults, in elements.
 _DEFAULT_BUCKET_SIZE = 500_000_000
 _DEFAULT_LIVE_PARAMETERS = 1_000_000_000
@@ -65,6 +66,9 @@ class MemoryModel:
         self._stored_width = 2 if workload.holds_16_bits(on_gpu) else 4
         # Of a weight as the model computes with it.
         self.gathered_width = 2 if workload.gathers_16_bits(on_gpu) else self._stored_width
+        self.process_bytes = _PROCESS_BYTES + _TOKENIZER_BYTES * sizes.vocabulary
+        if self._deepspeed:
+            self.process_bytes += _DEEPSPEED_BYTES
         self._activations = ActivationModel(workload, sizes, on_gpu, self.gathered_width)
 
     def estimate(self) -> Memory:
@@ -92,8 +96,8 @@ class MemoryModel:
         if self._on_gpu:
             overhead += max(0, copy - activations)
         else:
-            overhead += copy + self._process_bytes
-        own_host = self._process_bytes if self._on_gpu else 0
+            overhead += copy + self.process_bytes
+        own_host = self.process_bytes if self._on_gpu else 0
         return self._memory(gradients, optimizer, activations, overhead, offloaded, own_host)
 
     def lower_bound(self) -> Memory:
@@ -119,7 +123,7 @@ class MemoryModel:
         placement = self._placement()
         is_offloaded = self._workload.offload != "none"
         experts = "the experts in use" if is_offloaded else "frozen experts"
-        process = 0 if self._on_gpu else self._process_bytes
+        process = 0 if self._on_gpu else self.process_bytes
         device = {
             experts: placement.frozen_experts,
             "other frozen weights": placement.frozen_dense,
@@ -136,7 +140,7 @@ class MemoryModel:
                 "frozen experts": placement.on_node,
                 "sharded weights": self._ranks_here * (placement.offloaded - placement.shared),
                 "optimizer state": self._ranks_here * (memory.offloaded - placement.offloaded),
-                "the processes": self._ranks_here * self._process_bytes,
+                "the processes": self._ranks_here * self.process_bytes,
             }
         return Uses(_largest_first(device), _largest_first(host))
 
@@ -174,10 +178,6 @@ class MemoryModel:
         host = self._ranks_here * own_host + placement.on_node
         mapped = placement.on_node if placement.is_mapped else 0
         return Memory(*map(int, (*on_device, offloaded, host, mapped)))
-
-    @property
-    def _process_bytes(self) -> int:
-        return PROCESS_BYTES + (_DEEPSPEED_BYTES if self._deepspeed else 0)
 
     @property
     def _offloads_optimizer(self) -> bool:
@@ -226,6 +226,7 @@ class MemoryModel:
         sizes = self._sizes
         width = self._stored_width
         output = 0 if sizes.output.trained else sizes.output.nbytes(width)
+        embedding = 0 if sizes.embedding.trained else sizes.embedding.nbytes(width)
         if self._workload.offload == "disk":
             experts = self._experts_in_use()
             dense_in_blocks = (
@@ -237,11 +238,11 @@ class MemoryModel:
                 experts /= _RESIDENT_LAYERS
                 dense = dense // _RESIDENT_LAYERS + output
             resident = whole._replace(frozen_experts=experts, frozen_dense=dense)
-        else:  # few of the embedding's rows are ever read
-            unread = 0 if sizes.embedding.trained else sizes.embedding.nbytes(width)
-            resident = whole._replace(frozen_dense=whole.frozen_dense - unread)
-            if self._config.model.quantize:  # no file has what a rank quantises for itself
-                return resident._replace(shared=output, on_node=output, is_mapped=True)
+        elif self._config.model.quantize:  # no file has what a rank quantises for itself
+            in_files = output + embedding
+            return whole._replace(shared=in_files, on_node=in_files, is_mapped=True)
+        else:  # all of the embedding too, since the kernel may map 2 MB around each row
+            resident = whole
         return resident._replace(
             shared=resident.frozen_experts + resident.frozen_dense,
             on_node=self._distinct_parts * resident.frozen_experts + resident.frozen_dense,
@@ -301,7 +302,9 @@ class MemoryModel:
             bucket = float(zero.get("reduce_bucket_size", _DEFAULT_BUCKET_SIZE))
             # One bucket fills while another is being reduced, and gloo copies both.
             buckets = 2 if self._on_gpu else 4
-            in_flight += buckets * width * min(bucket, self._local_count)
+            # A CPU gives memory only to the part of a bucket that is written.
+            most = self._local_count if self._on_gpu else self._local(sizes.whole.trained)
+            in_flight += buckets * width * min(bucket, most)
         return in_flight
 
 

@@ -12,7 +12,7 @@ from moe_train.config.workload import Workload
 from moe_train.engines.distributed.capacity import machine_memory, process_memory
 from moe_train.errors import UserError, is_out_of_memory
 from moe_train.memory.device import WORKABLE_SHARE, Device
-from moe_train.memory.estimate import PROCESS_BYTES, MemoryModel
+from moe_train.memory.estimate import MemoryModel
 from moe_train.memory.fitting import peak_of, this_device
 from moe_train.memory.sizes import ModelSizes
 from moe_train.training.search.settings import Setting, SettingSearch
@@ -88,7 +88,8 @@ def _advice_after_failure(plan: "ModelPlan", sizes: ModelSizes, device: Device) 
         smaller = _AFTER_A_FAILURE * peak.total / WORKABLE_SHARE
         device = device._replace(gpu_memory=min(device.gpu_memory, smaller))
     else:  # no setting shrinks the processes themselves
-        processes = PROCESS_BYTES * min(device.ranks_per_node, workload.layout.ranks)
+        ranks_here = min(device.ranks_per_node, workload.layout.ranks)
+        processes = ranks_here * MemoryModel(workload, sizes, device).process_bytes
         smaller = (processes + _AFTER_A_FAILURE * (peak.host - processes)) / WORKABLE_SHARE
         device = device._replace(host_memory=min(device.host_memory, smaller))
     settled = _settled(workload) | {"train.micro_batch_size": workload.batching.micro_batch_size}

@@ -126,6 +126,17 @@ def test_the_ranks_of_a_cpu_share_the_frozen_weights():
     assert plan.memory["fsdp"].mapped == 0
 
 
+def test_a_large_vocabulary_counts_with_its_whole_embedding_and_its_tokenizer():
+    def uses(vocabulary):
+        model = qwen3(num_hidden_layers=1, vocab_size=vocabulary)
+        return moe_train.plan(model, LORA, device="cpu", host_memory=64).setting.uses.device
+
+    small = uses(1000)
+    added = {name: size - small[name] for name, size in uses(201_000).items()}
+    assert added["other frozen weights"] == 2 * 200_000 * 2048 * 2  # two matrices in bf16
+    assert added["the process"] == pytest.approx(0.4e9, rel=0.2)  # as measured for gpt-oss's size
+
+
 def test_a_refusal_names_the_setting_that_plan_finds(monkeypatch, tuning):
     monkeypatch.setattr("moe_train.memory.fitting.physical_memory", lambda: 8e9)
     monkeypatch.setattr("moe_train.training.out_of_memory.machine_memory", lambda: 8e9)
