@@ -95,9 +95,7 @@ def _print_setting(plan: "Costs") -> None:
         print(f"Nothing fits {_hardware(plan)}. {closest} {_excess(plan)}.")
         print(printable(f"{setting.advice}."))
     else:
-        verdicts = {"fits": "It fits", "tight": "It fits, but only just,", None: "To train"}
-        how = " with the changes below" if setting.changes else " as it is"
-        print(f"{verdicts[setting.verdict]} on {_hardware(plan)}{how * bool(setting.verdict)}:\n")
+        print(f"{_headline(plan)}:\n")
         print(printable(f"  {plan.command}"))
     if setting.changes:
         print()
@@ -106,6 +104,15 @@ def _print_setting(plan: "Costs") -> None:
         print(f"\nPut your data in the place of {DATA_PLACEHOLDER}.")
     if "$NODE_RANK" in (plan.command or ""):
         print("\nRun it on each node, with its number and the first node's address.")
+
+
+def _headline(plan: "Costs") -> str:
+    setting = plan.setting
+    if setting.verdict is None:
+        return f"To train on {_hardware(plan)}"
+    verdict = "It fits" if setting.verdict == "fits" else "It fits, but only just,"
+    how = "with the changes below" if setting.changes else "as it is"
+    return f"{verdict} on {_hardware(plan)} {how}"
 
 
 def _hardware(plan: "Costs") -> str:

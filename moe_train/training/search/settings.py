@@ -319,7 +319,9 @@ def _advice(workload: Workload, memory: Memory) -> str:
     config = workload.config
     if 2 * memory.activations > memory.total:
         advice = f"Lower data.seq_len ({config.data.seq_len}), or split sequences over more ranks"
-        return advice + ", or set model.attention=sdpa" * (config.model.attention == "eager")
+        if config.model.attention == "eager":
+            advice += ", or set model.attention=sdpa"
+        return advice
     if config.is_fine_tune:
         return "Use more ranks, or a device with more memory"
     return f"Use more ranks, or lower one of {_sizes_that_matter(config)}"
