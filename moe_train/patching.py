@@ -35,6 +35,8 @@ In other ways:
 
 - models/finetune/narrow_weights.py: transformers does not declare which weights a family's code
   reads itself, and so must not be quantised. `found_in_source` searches its source for them.
+- offload/write_watch.py: torch counts no write that goes through `data`, and has no hook for one.
+  So a lent parameter gets a class whose `data` shares its version.
 - inference/runner.py: a user's model must be left as it was found, and torch cannot copy one
   without its hooks' owners. So `borrowed` gives each module copies of its attributes for a while.
 - diagnostics/trainer_callback.py: a callback must come before the `report_to` integrations to add

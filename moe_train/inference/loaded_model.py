@@ -22,7 +22,7 @@ from moe_train.loading.transforms import Recipe, transformed_model
 from moe_train.loading.views import AllModalities
 from moe_train.models.held_weights import encodings, supplied
 from moe_train.models.moe.experts import INITIAL
-from moe_train.offload.lender import check_offload, lent_names
+from moe_train.offload.lender import check_offload, lender_of, lent_names
 from moe_train.patching import attach
 from moe_train.records import DTYPES
 
@@ -79,6 +79,8 @@ def load_model(
         _unfreeze_trained(model, source)
     if _needs_merging(model, source) or lent_names(model):
         _merge_on_saving(model, record)
+    if lender := lender_of(model):
+        lender.watch_writes()
     return model
 
 

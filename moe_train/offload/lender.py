@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -17,15 +16,16 @@ from moe_train.errors import UserError
 from moe_train.mapped_files import MappedFile, check_mapped_files
 from moe_train.models.components import blocks_of, dissect
 from moe_train.models.finetune.narrow_weights import suppliable
-from moe_train.models.held_weights import encodings, supplied, supply
+from moe_train.models.held_weights import encodings, supply
 from moe_train.models.initial_weights import fill_from, plain_name, rows_at_once
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.readout import body_of
 from moe_train.offload.courier import CarriedStack, Courier
 from moe_train.offload.host_copies import host_copies
 from moe_train.offload.host_weights import Arena, HeldForm, HostWeight, ranges_of
-from moe_train.offload.pages import Pages, start_readers
+from moe_train.offload.pages import Pages, release_around, start_readers
 from moe_train.offload.paging import PagedStack, Pager
+from moe_train.offload.write_watch import WriteWatch
 from moe_train.records import LazyTensor, Shard
 from moe_train_kernels.matrices import Lent, Scattered, Weight
 
@@ -73,7 +73,6 @@ class Lender:
 
     Attributes:
         forms: of the weights that it provides, by their parameters' names.
-        written: the names of those that a callback has written to.
     """
 
     def __init__(
@@ -101,7 +100,7 @@ class Lender:
             or (offload != "none" and source.tensor(plain_name(name)) is not None)
         }
         self._copies: dict[str, Tensor] = {}  # of those that have no view
-        self.written: set[str] = set()
+        self._watch: WriteWatch | None = None
 
     def withhold(self) -> None:
         """Take the rows from its parameters, so that no engine allocates, sends or casts them."""
@@ -130,28 +129,21 @@ class Lender:
             )
         self._attach()
 
-    @contextmanager
-    def watching_writes(self) -> Iterator[None]:
-        """Note the weights that a callback writes to meanwhile, and refuse if a write is lost.
+    def watch_writes(self) -> None:
+        """Have each forward pass call `check_writes`, since a user's code is to get the model."""
+        if self._watch is None:
+            self._watch = WriteWatch(self._model, self.forms, drops_pages=self.offload != "none")
+            body_of(self._model).register_forward_pre_hook(lambda *_: self.check_writes())
 
-        Only a tensor that is mapped without offload keeps one.
-        """
-        before = self._revisions()
-        yield
-        written = [name for name, now in self._revisions().items() if now != before[name]]
-        rowless = supplied(self._model) if written else {}
-        if lost := [name for name in written if self.offload != "none" or name in rowless]:
-            raise UserError(
-                f"a callback has written to {lost[0]}, which is frozen and is read from where it "
-                "is stored, so the change would be lost; train that part of the model, as with "
-                "train.unfreeze, or leave it alone"
-            )
-        self.written.update(written)
+    def check_writes(self) -> None:
+        """Refuse to go on if a write to one of the watched weights is lost."""
+        if self._watch:
+            self._watch.check()
 
-    def _revisions(self) -> dict[str, tuple[int, int]]:
-        """Return, for each weight, what changes when it is written to or given other memory."""
-        parameters = self._model.named_parameters()
-        return {name: (x._version, x.data_ptr()) for name, x in parameters if name in self.forms}
+    @property
+    def written(self) -> Collection[str]:
+        """The names of the weights that a user's code has changed."""
+        return self._watch.written if self._watch else ()
 
     def describe(self) -> str:
         """Return which offload this is, and what it comes to for this model."""
@@ -273,7 +265,7 @@ class Lender:
         names_by_stage: list[list[str]] = [[] for _ in range(len(blocks) + 1)]
         for name in weights:
             names_by_stage[block_of.get(name, len(blocks))].append(name)
-        tables = self._tables()
+        tables = [name for name in self._tables() if name in weights]
         readers = start_readers()
 
         def pages_of(names: list[str]) -> Pages:
@@ -282,10 +274,13 @@ class Lender:
                 readers,
                 dense=[weights[name] for name in names if name not in (*stacks, *tables)],
                 stacks=[weights[name] for name in stacks],
-                tables=[weights[name] for name in names if name in tables],
             )
 
-        pager = Pager([pages_of(names) for names in names_by_stage])
+        stages = [pages_of(names) for names in names_by_stage]
+        for name in tables:
+            lookup = self._model.get_submodule(name.rpartition(".")[0])
+            release_around(lookup, weights[name], outside_blocks=stages[-1])
+        pager = Pager(stages)
         pager.follow(blocks)
         return {
             name: PagedStack(pager, block_of.get(name, len(blocks)), weight)

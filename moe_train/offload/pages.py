@@ -9,7 +9,8 @@ import mmap
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from moe_train.mapped_files import FileRange, file_ranges
 from moe_train.offload.host_weights import HostWeight, ranges_of
@@ -34,16 +35,9 @@ class Pages:
     """The pages of weights that are used together, such as a block's."""
 
     def __init__(
-        self,
-        readers: Executor,
-        dense: Sequence[HostWeight] = (),
-        stacks: Sequence[HostWeight] = (),
-        tables: Sequence[HostWeight] = (),
+        self, readers: Executor, dense: Sequence[HostWeight] = (), stacks: Sequence[HostWeight] = ()
     ) -> None:
-        """Find the pages of matrices, of stacks of experts, and of tables that rows are taken from.
-
-        A table is never read ahead, since a pass needs few of its rows.
-        """
+        """Find the pages of matrices, and of stacks of experts."""
         self.experts = max((stack.form.shape[0] for stack in stacks), default=0)
         self._readers = readers
         self._dense = ranges_of(dense)
@@ -51,7 +45,7 @@ class Pages:
             ranges_of((stack for stack in stacks if expert < stack.form.shape[0]), expert)
             for expert in range(self.experts)
         ]
-        self._all = ranges_of([*dense, *stacks, *tables])
+        self._all = ranges_of([*dense, *stacks])
         self._reads: list[Future[None]] = []
         self._fetched_experts: set[int] = set()
         self._is_in_use = False
@@ -78,6 +72,26 @@ class Pages:
             read.result()
         for pages in self._all:
             pages.advise(mmap.MADV_DONTNEED)
+
+
+def release_around(lookup: nn.Module, table: HostWeight, outside_blocks: Pages) -> None:
+    """Keep an embedding resident only during a lookup, and never beside the output matrix.
+
+    A pass needs few of its rows, but the kernel may map 2 MB around each.
+    """
+    ranges = ranges_of([table])
+
+    @torch.compiler.disable
+    def release_output(*_: object) -> None:
+        outside_blocks.release()
+
+    @torch.compiler.disable
+    def release_table(*_: object) -> None:
+        for pages in ranges:
+            pages.advise(mmap.MADV_DONTNEED)
+
+    lookup.register_forward_pre_hook(release_output)
+    lookup.register_forward_hook(release_table)
 
 
 def _read(ranges: Sequence[FileRange]) -> None:

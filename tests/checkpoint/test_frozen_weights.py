@@ -444,7 +444,7 @@ def test_a_weight_that_a_callback_changes_is_saved(quantize, base, train, meddli
 def test_a_callback_s_write_that_would_be_lost_is_refused(offload, name, model, train, meddling):
     def negate(run):
         with run.model() as lent:
-            lent.get_parameter(name).neg_()
+            lent.get_parameter(name).data.neg_()
 
     with pytest.raises(UserError, match=f"has written to {name}"):
         train(model, meddling({1: negate}), f"model.offload={offload}")
@@ -455,7 +455,7 @@ def test_a_rollback_undoes_a_callback_s_write_to_a_mapped_weight(model, train, m
     def spoil_once(run):
         del Meddling.actions[2]
         with run.model() as lent:
-            lent.lm_head.weight.fill_(torch.nan)
+            lent.lm_head.weight.data.fill_(torch.nan)
 
     recovery = "recovery={max_rollbacks: 1, non_finite_steps: 1}"
     run = train(model, meddling({2: spoil_once}), recovery)

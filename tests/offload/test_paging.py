@@ -124,6 +124,16 @@ def test_no_more_than_two_layers_are_resident(watched):
     assert 1.5 < max(resident) / (EXPERTS * EXPERT_BYTES) < 3.5
 
 
+def test_the_embedding_is_let_go_after_a_lookup(watched):
+    embedding = watched.model.get_input_embeddings()
+    embedding(torch.arange(len(embedding.weight)))
+    with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+        middle = embedding.weight.data_ptr() + embedding.weight.nbytes // 2
+        pagemap.seek(8 * (middle // mmap.PAGESIZE))
+        is_present = int.from_bytes(pagemap.read(8), sys.byteorder) >> 63
+    assert not is_present
+
+
 def test_a_kernel_that_cannot_populate_is_asked_to_read_ahead(watched, monkeypatch):
     advise = FileRange.advise
     asked = []

@@ -1,7 +1,7 @@
 """The base class of callbacks, and what they see of a run."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -89,8 +89,12 @@ class UserRun(Run):
     def model(self) -> Iterator[Any]:
         self._trainer.prepare_to_lend()
         lender = lender_of(self._trainer.engine.model)
-        with super().model() as model, lender.watching_writes() if lender else nullcontext():
+        if lender:
+            lender.watch_writes()
+        with super().model() as model:
             yield model
+        if lender:
+            lender.check_writes()
 
 
 class Callback:
