@@ -250,9 +250,9 @@ def race(contestants, rounds):
     first = torch.tensor(next(iter(times.values())))
     return {
         name: Result(
-            statistics.median(own), statistics.median((torch.tensor(own) / first).tolist())
+            statistics.median(seconds), statistics.median((torch.tensor(seconds) / first).tolist())
         )
-        for name, own in times.items()
+        for name, seconds in times.items()
     }
 
 

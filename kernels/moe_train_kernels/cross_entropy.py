@@ -53,7 +53,7 @@ def linear_cross_entropy(
         num_classes: if it is below V, the further rows are padding, and have no probability.
     """
     if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != (len(hidden),):
-        given = [list(own.shape) for own in (hidden, weight, targets)]
+        given = [list(argument.shape) for argument in (hidden, weight, targets)]
         raise ValueError(f"expected shapes [T, d], [V, d], [T]; got {given}")
     if chunk_size is None:
         chunk_size = _chunk_size(hidden, weight)

@@ -35,7 +35,7 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
     # For each expert, the rows of A, then those of B', then any bias.
     sizes = [[s.rank * s.a.shape[2], s.rank * s.b.shape[1]] for s in stacks]
     sizes[0].append(p.bias.shape[1])
-    small = [grads[0].new_zeros(len(p.bias), sum(own)) for own in sizes]
+    small = [grads[0].new_zeros(len(p.bias), sum(parts)) for parts in sizes]
     totals = into[:2] if into else ()
     wide = [total.float() for total in totals]
     destination = (*wide, into.modes) if into else (None, None, None)
@@ -43,7 +43,7 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
     for total, result in zip(totals, wide, strict=True):
         total.copy_(result)  # nothing, in fp32
     (a1, b1, bias), (a2, b2) = (
-        own.split_with_sizes(size, 1) for own, size in zip(small, sizes, strict=True)
+        joined.split_with_sizes(parts, 1) for joined, parts in zip(small, sizes, strict=True)
     )
     for stack, a, b in (p.gate_up, a1, b1), (p.down, a2, b2):
         grads += a.view(stack.a.shape), b.view(stack.b.mT.shape).mT

@@ -174,7 +174,7 @@ class Encoding:
         )
 
     def numbers(self) -> list[float]:
-        """Return it as numbers, for a `torch.library` op and for C++, which take no records."""
+        """Return it as numbers, for a `torch.library` op, which takes no records."""
         format = self.format
         fields = (
             CODES.index(format.codes),

@@ -1,7 +1,6 @@
 """The dense op: inputs times a frozen matrix, of which no wide copy is kept for backward."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -46,16 +45,16 @@ def product(rows: Tensor, matrix: Matrix, is_backward: bool) -> Tensor:
         return linear_native.product(rows, matrix, is_backward)
     is_flipped = not isinstance(matrix, Tensor) and matrix.is_flipped
     rows_are_depth = is_backward != is_flipped
+    width = matrix.shape[0 if is_flipped else 1]  # of a row in memory
+    block_rows = max(1, _DECODED_AT_ONCE["cuda" if rows.is_cuda else "cpu"] // width)
     with on_device_of(rows):
         if isinstance(matrix, Quantized) and _takes_triton(rows, matrix.encoding.format):
-            return _in_triton(rows, matrix, rows_are_depth)
-        return _in_torch(rows, matrix, rows_are_depth)
+            return _in_triton(rows, matrix, rows_are_depth, block_rows)
+        return _in_torch(rows, matrix, rows_are_depth, block_rows)
 
 
-def _in_torch(rows: Tensor, matrix: Matrix, rows_are_depth: bool) -> Tensor:
-    width = math.prod(matrix.shape) // rows.shape[1] if rows_are_depth else rows.shape[1]
-    size = max(1, _DECODED_AT_ONCE["cuda" if rows.is_cuda else "cpu"] // width)
-    return product_in_blocks(rows, stored_blocks(matrix, rows.dtype, size), rows_are_depth)
+def _in_torch(rows: Tensor, matrix: Matrix, rows_are_depth: bool, block_rows: int) -> Tensor:
+    return product_in_blocks(rows, stored_blocks(matrix, rows.dtype, block_rows), rows_are_depth)
 
 
 def _takes_triton(rows: Tensor, format: Format) -> bool:
@@ -63,10 +62,10 @@ def _takes_triton(rows: Tensor, format: Format) -> bool:
     return is_meant and not _check_triton(rows.device, rows.dtype, format)
 
 
-def _in_triton(rows: Tensor, matrix: Quantized, rows_are_depth: bool) -> Tensor:
+def _in_triton(rows: Tensor, matrix: Quantized, rows_are_depth: bool, block_rows: int) -> Tensor:
     from moe_train_kernels import linear_triton
 
-    return linear_triton.product(rows, matrix, rows_are_depth)
+    return linear_triton.product(rows, matrix, rows_are_depth, block_rows)
 
 
 @functools.cache
@@ -75,8 +74,9 @@ def _check_triton(device: torch.device, dtype: torch.dtype, format: Format) -> s
     weights, few, many = noise(device, dtype, (256, 256), (3, 256), (70, 256))
     matrix = quantize(weights, format)
 
-    def run(multiply: Callable[[Tensor, Quantized, bool], Tensor]) -> list[Tensor]:
-        return [multiply(rows, matrix, way) for rows in (few, many) for way in (False, True)]
+    def run(multiply: Callable[[Tensor, Quantized, bool, int], Tensor]) -> list[Tensor]:
+        ways = False, True
+        return [multiply(rows, matrix, way, len(weights)) for rows in (few, many) for way in ways]
 
     name = f"Triton matmul on {format.codes} codes"
     return check_on_first_use(name, lambda: run(_in_triton), lambda: run(_in_torch), device, dtype)

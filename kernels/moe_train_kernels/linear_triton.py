@@ -14,19 +14,20 @@ from moe_train_kernels.triton_formats import decode_rows, dense_product
 
 # With more tokens, every tile of them would decode the matrix again. Decoding it once is cheaper.
 _MOST_FUSED_TOKENS = 32
-_DECODED_AT_ONCE = 2**25  # weights
 _FUSED_TILE = {"BM": _MOST_FUSED_TOKENS, "BN": 32, "num_warps": 4, "num_stages": 3}
-_FUSED_DEPTHS = {
-    2: 128,
-    4: 16,
-}  # by the size of an input. fp32 has no tensor cores, and would spill
+# By the size of an input. fp32 has no tensor cores, and would spill.
+_FUSED_DEPTHS = {2: 128, 4: 16}
 _DECODED_TILE = {"BM": 32, "BN": 128, "num_warps": 4}
 
 
-def product(rows: Tensor, matrix: Quantized, rows_are_depth: bool) -> Tensor:
-    """Return `rows` times the matrix as it is held, or else times its transpose."""
+def product(rows: Tensor, matrix: Quantized, rows_are_depth: bool, block_rows: int) -> Tensor:
+    """Return `rows` times the matrix as it is held, or else times its transpose.
+
+    At most `block_rows` of the matrix's rows are in memory decoded.
+    """
     if not 0 < len(rows) <= _MOST_FUSED_TOKENS:
-        return product_in_blocks(rows, _decoded_blocks(matrix, rows.dtype), rows_are_depth)
+        blocks = _decoded_blocks(matrix, rows.dtype, block_rows)
+        return product_in_blocks(rows, blocks, rows_are_depth)
     format = tile_format(matrix, rows_are_depth)
     width = format.width if rows_are_depth else format.height
     output = rows.new_empty(len(rows), width)
@@ -37,9 +38,9 @@ def product(rows: Tensor, matrix: Quantized, rows_are_depth: bool) -> Tensor:
     return output
 
 
-def _decoded_blocks(matrix: Quantized, dtype: torch.dtype) -> Iterator[Tensor]:
+def _decoded_blocks(matrix: Quantized, dtype: torch.dtype, most_rows: int) -> Iterator[Tensor]:
     width = matrix.encoding.width
-    size = triton.next_power_of_2(_DECODED_AT_ONCE // width + 1) // 2
+    size = triton.next_power_of_2(most_rows + 1) // 2
     for held in matrix.rows.view(torch.uint8).split(size):
         block = held.new_empty(len(held), width, dtype=dtype)
         grid = triton.cdiv(len(held), _DECODED_TILE["BM"]), triton.cdiv(width, _DECODED_TILE["BN"])

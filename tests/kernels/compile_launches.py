@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, JITFunction
 
-from moe_train_kernels import cross_entropy, experts_triton, linear_triton, norms
+from moe_train_kernels import cross_entropy, experts_triton, linear, linear_triton, norms
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.formats import Encoding
 from moe_train_kernels.matrices import Quantized
@@ -107,9 +107,10 @@ for rank in (0, 8):
         experts_triton.backward(problem, hidden, projected, into)
 if encoding:
     dense = held(torch.empty(width, width))
-    list(linear_triton._decoded_blocks(dense, dtype))
+    block_rows = max(1, linear._DECODED_AT_ONCE["cuda"] // dense.encoding.width)
+    list(linear_triton._decoded_blocks(dense, dtype, block_rows))
     for rows_are_depth in (False, True):
-        linear_triton.product(hidden[:1], dense, rows_are_depth)
+        linear_triton.product(hidden[:1], dense, rows_are_depth, block_rows)
 for differentiate in (False, True):
     logits, targets = torch.empty(tokens, classes, dtype=dtype), slots[0][:tokens]
     cross_entropy._score_in_triton(logits, targets, torch.empty(tokens), differentiate)

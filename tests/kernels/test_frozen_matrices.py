@@ -173,14 +173,13 @@ def test_the_dense_op_and_its_gradient_are_those_of_the_decoded_matrix(form, tok
 
 
 @pytest.mark.parametrize("tokens", [3, 40], ids=["fused", "decoded once"])
-def test_tritons_dense_product_goes_through_a_matrix_both_ways(tokens, monkeypatch):
+def test_tritons_dense_product_goes_through_a_matrix_both_ways(tokens):
     from moe_train_kernels import linear_triton
 
-    monkeypatch.setattr(linear_triton, "_DECODED_AT_ONCE", 32 * 150)
     torch.manual_seed(0)
     weight = quantize(torch.randn(70, 150, device=GPU), FORMATS["int4-zeros"])
     exact = weight.decode(torch.float64)
     for matrix, rows_are_depth in (exact, True), (exact.T, False):
         rows = torch.randn(tokens, len(matrix), device=GPU)
-        output = linear_triton.product(rows, weight, rows_are_depth)
+        output = linear_triton.product(rows, weight, rows_are_depth, block_rows=32)
         torch.testing.assert_close(output.double(), rows.double() @ matrix, atol=5e-5, rtol=0)

@@ -8,7 +8,7 @@ import torch
 
 from moe_train_kernels import Variant, linear_native
 from moe_train_kernels.encoder import encode, quantize
-from moe_train_kernels.formats import BYTE_CODES, MXFP4, Encoded, Encoding, Format
+from moe_train_kernels.formats import BYTE_CODES, MXFP4, NVFP4, Encoded, Encoding, Format
 from moe_train_kernels.matrices import Quantized, Scattered, decoded
 from moe_train_kernels.native import PRODUCT_DTYPES
 from tests.kernels.test_adapters import adapted, merged
@@ -47,6 +47,47 @@ def test_weights_are_decoded_to_the_bit(format, dtype):
     matrix = torch.randn(41, 310) * sizes
     assert_reads_exactly(quantize(matrix, format), dtype)
     assert_reads_exactly(dense(*(encode(x, format, 6) for x in matrix.split(21))), dtype)
+
+
+@pytest.mark.parametrize("width", [608, 616], ids=["whole steps", "whole words"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        *(FORMATS[name] for name in ("nf4", "mxfp4", "nvfp4", "int4")),
+        Format("e2m1", "e4m3", 16, has_global_scale=True),
+        Format("nf4", "e8m0", 32),
+        Format("nf4", "e4m3", 0, is_high_first=True, rounding="bf16"),
+    ],
+    ids=["nf4", "mxfp4", "nvfp4", "int4", "unrounded", "fine levels", "high first"],
+)
+def test_four_bit_rows_become_a_panels_columns_to_the_bit(format, width):
+    torch.manual_seed(0)
+    # Each part has its own global scale. In the held form, one changes within a vector of rows.
+    parts = [torch.randn(rows, width) * size for rows, size in ((48, 1.0), (20, 0.3), (44, 7.0))]
+    parts = [part * torch.logspace(-2, 0, width) for part in parts]
+    held = [quantize(part, format) for part in parts]
+    joined = Quantized(torch.cat([x.rows for x in held]), held[0].encoding)
+    assert_reads_exactly(joined, torch.float32)
+    assert_reads_exactly(dense(*(encode(part, format) for part in parts)), torch.float32)
+
+
+def test_rounding_to_bf16_is_right_at_ties_and_beside_powers_of_two():
+    endings = torch.tensor([0, 1, 2, 0x7FFF, 0x8000, 0x8001, 0xFFFD, 0xFFFE, 0xFFFF])
+    bits = (torch.arange(0x3F80, 0x4000)[:, None] << 16 | endings).int()
+    scales = bits.view(torch.float32).view(-1, 4)
+    ones_and_minus_ones = torch.full((len(scales), 32), 0xA2, dtype=torch.uint8)
+    format = Format("e2m1", "fp32", 16, rounding="bf16")
+    assert_reads_exactly(dense(Encoded(format, ones_and_minus_ones, scales)), torch.float32)
+
+
+@pytest.mark.parametrize("tokens", [*range(17, 32), 64, 65])
+def test_any_number_of_tokens_is_shared_among_tiles_and_deep_slabs(tokens):
+    torch.manual_seed(0)
+    matrix = quantize(torch.randn(80, 2176) / 47, NVFP4)
+    given = torch.randn(tokens, 2176)
+    result = linear_native.product(given, matrix, is_backward=False)
+    expected = given.double() @ matrix.decode(torch.float64).T
+    assert (result - expected).norm() <= TOLERANCES[torch.float32] * expected.norm()
 
 
 @every_dtype
@@ -124,17 +165,27 @@ def fenced(tensor, is_readable):
 
 
 @every_dtype
-@pytest.mark.parametrize("format", [FORMATS["int4-zeros"], FORMATS["fp8"], None])
+@pytest.mark.parametrize(
+    ("format", "rows_per_scale", "width", "inner"),
+    [
+        (FORMATS["int4-zeros"], 16, 550, 38),
+        (FORMATS["fp8"], 16, 550, 38),
+        (None, 1, 550, 38),
+        (NVFP4, 1, 544, 48),
+    ],
+)
 @pytest.mark.parametrize("tokens", [2, 30])
-def test_no_byte_of_an_idle_expert_or_beyond_a_piece_is_read(tokens, format, dtype):
-    hidden, indices, weights, *matrices = inputs(tokens, 550, 38, 3, 2, dtype=dtype)
+def test_no_byte_of_an_idle_expert_or_beyond_a_piece_is_read(
+    tokens, format, rows_per_scale, width, inner, dtype
+):
+    hidden, indices, weights, *matrices = inputs(tokens, width, inner, 3, 2, dtype=dtype)
     arguments = hidden, indices.where(indices != 1, 0), weights, *adapters(*matrices, 2, 2)
 
     def results(place):
         def piece(matrix, is_busy):
             if format is None:
                 return place(matrix.bfloat16(), is_busy)
-            parts = encode(matrix, format, 16)
+            parts = encode(matrix, format, rows_per_scale)
             return Encoded(*(place(x, is_busy) if torch.is_tensor(x) else x for x in parts))
 
         stacks = [

@@ -96,6 +96,8 @@ struct Codes {
   }
 };
 
+// 4-bit codes also have `of_lanes(words, use)`, for words that are each from another row. It calls
+// `use(byte, nibble, levels)` for a word's eight codes. Nibble 0 is the low one.
 #if defined(__AVX512F__)
 // The table of levels fits one register.
 template <>
@@ -115,6 +117,14 @@ struct Codes<NIBBLE> {
     }
   }
 
+  template <class Use>
+  INLINE void of_lanes(BitsVec words, Use use) const {
+#pragma GCC unroll 8
+    for (int code = 0; code < 8; ++code) {
+      use(code / 2, code % 2, _mm512_permutexvar_ps((__m512i)(words >> 4 * code), table_));
+    }
+  }
+
  private:
   Vec table_;
   BitsVec shifts_;
@@ -129,6 +139,8 @@ struct Codes<NIBBLE> {
     low_ = _mm256_set1_epi16(format.is_high_first ? 0x0f00 : 0x000f);
     high_ = _mm256_set1_epi16(format.is_high_first ? 0x000f : 0x0f00);
   }
+
+  bool are_bf16() const { return are_bf16_; }
 
   INLINE void operator()(const char* from, Step& levels) const {
     // Interleaving stays within each half of a register, so the halves take four codes in turn.
@@ -146,7 +158,35 @@ struct Codes<NIBBLE> {
     }
   }
 
+  template <class Use>
+  INLINE void of_lanes(BitsVec words, Use use) const {
+    // After this, interleaving gives each lane a pair of its own codes.
+    const __m256i places = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,
+                                            0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const BitsVec bytes = (BitsVec)_mm256_shuffle_epi8((__m256i)words, places);
+    if (__builtin_expect(are_bf16_, 1)) of_pairs<true>(bytes, use);
+    else of_pairs<false>(bytes, use);
+  }
+
  private:
+  template <bool ARE_BF16, class Use>
+  INLINE void of_pairs(BitsVec bytes, Use use) const {
+    __m256i upper[2][2], lower[2][2] = {};
+#pragma GCC unroll 2
+    for (int nibble = 0; nibble < 2; ++nibble) {
+      const __m256i codes = (__m256i)(bytes >> 4 * nibble & 0x0f0f0f0f);
+      look_up(tables_ + 2, codes, upper[nibble]);
+      if (!ARE_BF16) look_up(tables_, codes, lower[nibble]);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      const int pair = i / 2, nibble = i % 2;
+      const BitsVec high = (BitsVec)upper[nibble][pair], low = (BitsVec)lower[nibble][pair];
+      use(2 * pair, nibble, (Vec)(high << 16 | (low & 0xffff)));
+      use(2 * pair + 1, nibble, (Vec)((high & 0xffff0000) | low >> 16));
+    }
+  }
+
   static INLINE __m256i in_both_halves(const void* from) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(from)));
   }
@@ -171,6 +211,15 @@ struct Codes<NIBBLE> {
     for (Index j = 0; j < STEP; ++j) {
       const int code = from[j / 2] >> 4 * (j % 2 ^ format_.is_high_first) & 15;
       levels[j / LANES][j % LANES] = format_.levels[code];
+    }
+  }
+
+  template <class Use>
+  INLINE void of_lanes(BitsVec words, Use use) const {
+    for (int code = 0; code < 8; ++code) {
+      Vec levels{};
+      for (Index lane = 0; lane < LANES; ++lane) levels[lane] = format_.levels[words[lane] >> 4 * code & 15];
+      use(code / 2, code % 2, levels);
     }
   }
 

@@ -69,6 +69,11 @@ struct Matrices {
   template <class T>
   void read(Window window, T* room, const T** rows) const;
 
+  // Decodes two windows of the same columns, and of at most `LANES` rows, into the halves of an fp32
+  // panel, with each row as a column. It returns false, and does nothing, for what it does not take:
+  // formats other than the common 4-bit ones, and windows at an edge.
+  bool decode_as_columns(Window left, Window right, float* panel) const;
+
   // Adds the memory that `read` will want for that window.
   void announce(Window window, Lookahead& later) const;
 };

@@ -102,6 +102,7 @@ def _plain_format(dtype: torch.dtype) -> _Format:
 
 @functools.cache
 def _encoded_format(format: Format) -> _Format:
+    """Return a record that is never freed, since columns.cpp knows a format by its address."""
     described = _Format(
         codes=_NUMBERS.index("nibble" if format.codes in LEVELS else format.codes),
         scales=_NUMBERS.index(format.scales),

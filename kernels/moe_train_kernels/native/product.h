@@ -37,49 +37,6 @@ void pack_rows(float* packed, Index depth, Index columns, Row row, Index more = 
   }
 }
 
-// Interleaving the two halves of the rows, log2(LANES) times over, transposes them.
-INLINE void transpose(Vec (&rows)[LANES]) {
-#if defined(__clang__)
-  for (Index i = 0; i < LANES; ++i) {
-    for (Index j = 0; j < i; ++j) {
-      const float held = rows[i][j];
-      rows[i][j] = rows[j][i];
-      rows[j][i] = held;
-    }
-  }
-#elif defined(__AVX__) && !defined(__AVX512F__)
-  // Here a shuffle is one instruction only if it stays within the halves, or moves them whole.
-  const auto mix = [&](Index distance, IntVec low, IntVec high) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-    for (Index i = 0; i < LANES; ++i) {
-      if (i & distance) continue;
-      const Vec first = rows[i], second = rows[i + distance];
-      rows[i] = __builtin_shuffle(first, second, low);
-      rows[i + distance] = __builtin_shuffle(first, second, high);
-    }
-  };
-  const IntVec low{0, 8, 1, 9, 4, 12, 5, 13};
-  mix(2, low, low + 2);
-  mix(1, low, low + 2);
-  mix(4, IntVec{0, 1, 2, 3, 8, 9, 10, 11}, IntVec{4, 5, 6, 7, 12, 13, 14, 15});
-#else
-  IntVec low;
-  for (Index lane = 0; lane < LANES; ++lane) low[lane] = lane / 2 + lane % 2 * LANES;
-  const IntVec high = low + std::int32_t(LANES / 2);
-#pragma GCC unroll 4
-  for (Index round = 1; round < LANES; round *= 2) {
-    Vec mixed[LANES];
-#pragma GCC unroll 8
-    for (Index i = 0; i < LANES / 2; ++i) {
-      mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + LANES / 2], low);
-      mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + LANES / 2], high);
-    }
-#pragma GCC unroll 16
-    for (Index i = 0; i < LANES; ++i) rows[i] = mixed[i];
-  }
-#endif
-}
-
 // Packs one vector of a panel's columns. `from[lane]` points at a column, or is null for zeros.
 template <class T>
 void pack_lanes(float* to, Index depth, const T* const (&from)[LANES]) {
@@ -161,9 +118,11 @@ void product(Index rows, Index depth, Index columns, Row row, const float* packe
   [[maybe_unused]] const TileUnit<T> unit;
   // A tile's rows stay in the first-level cache while a block of B streams past from the second.
   const Index height = cells<T>(depth), block = block_width<T>(depth);
+  later.spread_over(ceil_div(rows, ROWS) * ceil_div(columns, PANEL) * (height / CELLS_PER_FETCH));
   for (Index first = 0; first < columns; first += block) {
     const Index last = std::min(columns, first + block);
-    for (Index i = 0; i < rows; i += ROWS) {
+    for (Index i = 0, count; i < rows; i += count) {
+      count = next_tile_rows<STEP, T>(rows - i);
       const T* a[ROWS];
       for (Index r = 0; r < ROWS; ++r) {
         a[r] = STEP == 1 ? row(std::min(i + r, rows - 1)) : row(i) + r;
@@ -176,12 +135,12 @@ void product(Index rows, Index depth, Index columns, Row row, const float* packe
           if (carry.is_last) __builtin_prefetch(to, 1);
           if (carry.is_last && ON_AMX<T> && sizeof *to == 4) __builtin_prefetch(to + LANES, 1);
           if (STEP == 1 && PER_CELL<T> == 1) {
-            __builtin_prefetch(row(std::min(i + ROWS + r, rows - 1)) + ahead, 0, 2);
+            __builtin_prefetch(row(std::min(i + count + r, rows - 1)) + ahead, 0, 2);
           }
         }
         alignas(64) TileRow tile[ROWS];
-        multiply_tile<STEP>(rows - i, height, a, packed + j * height, tile, later);
-        for (Index r = 0; r < std::min(ROWS, rows - i); ++r) {
+        multiply_tile<STEP>(count, height, a, packed + j * height, tile, later);
+        for (Index r = 0; r < count; ++r) {
           Vec left = tile[r][0], right = tile[r][1];
           if (!carry.is_first) left += carry.at(i + r, j)[0], right += carry.at(i + r, j)[1];
           if (carry.is_last) finish(i + r, j, left, right);

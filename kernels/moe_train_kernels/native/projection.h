@@ -100,14 +100,15 @@ class Projection {
                              : way == PAIRED ? 2 * round_up(stack.out / 2, LANES)
                                              : stack.out)),
         depth_(way == BACKWARD ? stack.out : stack.in),
-        slab_(depth_ <= SLAB ? depth_ : round_up(ceil_div(depth_, ceil_div(depth_, SLAB)), 64)),
-        block_(round_up(block_width<T>(slab_ + stack.rank), Matrices::ALIGNMENT)) {
+        usual_(blocking(SLAB)),
+        for_some_(is_stored_by_row() ? usual_ : blocking(SLAB_FOR_SOME)) {
     const Index columns = round_up(last_ - first_, Matrices::ALIGNMENT);
     const Index whole = packed_size<T>(padded<T>(depth_) + stack.rank, columns);
     can_keep_ = whole <= MOST_KEPT;
-    const Index wide = can_keep_ ? whole : packed_size<T>(padded<T>(slab_) + stack.rank, block_);
+    const auto size_of = [&](Blocking b) { return packed_size<T>(padded<T>(b.slab) + stack.rank, b.width); };
+    const Index wide = can_keep_ ? whole : std::max(size_of(usual_), size_of(for_some_));
     const Index thin = packed_size<T>(depth_, stack.rank);
-    const Index sums = is_deep() ? CHUNK * block_ : 0;
+    const Index sums = is_deep() ? CHUNK * std::max(usual_.width, for_some_.width) : 0;
     wide_ = memory.take(wide + thin + ROOM + sums);
     thin_ = wide_ + wide;
     room_ = reinterpret_cast<T*>(thin_ + thin);
@@ -119,6 +120,7 @@ class Projection {
     expert_ = expert;
     keeps_ = can_keep_ && rows > CHUNK;
     is_packed_ = false;
+    blocking_ = rows <= SOME ? for_some_ : usual_;
     is_direct_ = rows <= FEW && is_deep() && !is_stored_by_row();
     const Stack<T> m = stack_[expert];
     if (way_ == BACKWARD) pack_rows(thin_, m.out, m.rank, lines_of(m.b, m.rank));
@@ -169,13 +171,28 @@ class Projection {
   static constexpr Index ROOM = 16 * (SLAB / PER_CELL<T> + 16);               // floats, for that
   static_assert(DEEP <= SLAB && SLAB <= Matrices::WIDEST);
 
+  // So few rows all stay in the second-level cache. Deep slabs then save passing sums on, and read
+  // W in longer runs. That was measured only for fp32 with AVX2.
+  static constexpr Index SOME = 64, SLAB_FOR_SOME = LANES == 8 && PER_CELL<T> == 1 ? 4 * SLAB : SLAB;
+
+  // The depth and the width of the blocks.
+  struct Blocking {
+    Index slab, width;
+  };
+
+  // Slabs are of nearly equal depth, which is at most `deepest`.
+  Blocking blocking(Index deepest) const {
+    const Index slab = depth_ <= deepest ? depth_ : round_up(ceil_div(depth_, ceil_div(depth_, deepest)), 64);
+    return {slab, round_up(block_width<T>(slab + stack_.rank), Matrices::ALIGNMENT)};
+  }
+
   // Of the right operand, whose columns are outputs.
   struct Block {
     Index first, width, top, depth;
   };
 
   Block block_at(Index first, Index top) const {
-    return {first, std::min(block_, last_ - first), top, std::min(slab_, depth_ - top)};
+    return {first, std::min(blocking_.width, last_ - first), top, std::min(blocking_.slab, depth_ - top)};
   }
 
   Block after(Block block) const {
@@ -215,11 +232,16 @@ class Projection {
     return later;
   }
 
-  // Points at a slab of the vector of columns at `j`, or at nothing beyond W's edge.
-  void read_columns(Index j, Index top, Index depth, const T* (&columns)[LANES]) const {
+  // A slab of the vector of columns at `j`, if W's rows in memory are columns.
+  Window window_at(Index j, Index top, Index depth) const {
     const auto [first, count] = outputs_at(j);
+    return {expert_, first, count, top, depth};
+  }
+
+  // Points at such a window's rows, or at nothing beyond W's edge.
+  void read_columns(Window window, const T* (&columns)[LANES]) const {
     std::fill_n(columns, LANES, nullptr);
-    stack_.weights.read({expert_, first, count, top, depth}, room_, columns);
+    stack_.weights.read(window, room_, columns);
   }
 
   // The panels have `height` cells. What W leaves of them is for the adapter.
@@ -258,10 +280,21 @@ class Projection {
   }
 
   void pack_by_column(float* packed, Block block, Index height) const {
-    for (Index j = 0; block.depth && j < round_up(block.width, PANEL); j += LANES) {
+    for (Index j = 0; j < block.width; j += PANEL) {
+      for (Index k = 0; k < block.depth; k += SLAB) {
+        float* panel = packed + j * height + cells<T>(k) * PANEL;
+        pack_panel(panel, block.first + j, block.top + k, std::min(SLAB, block.depth - k));
+      }
+    }
+  }
+
+  void pack_panel(float* panel, Index j, Index top, Index depth) const {
+    const Window halves[2] = {window_at(j, top, depth), window_at(j + LANES, top, depth)};
+    if (PER_CELL<T> == 1 && stack_.weights.decode_as_columns(halves[0], halves[1], panel)) return;
+    for (Index half = 0; half < 2; ++half) {
       const T* columns[LANES];
-      read_columns(block.first + j, block.top, block.depth, columns);
-      pack_lanes(packed + j / PANEL * PANEL * height + j % PANEL, block.depth, columns);
+      read_columns(halves[half], columns);
+      pack_lanes(panel + half * LANES, depth, columns);
     }
   }
 
@@ -270,10 +303,10 @@ class Projection {
   Block multiply_directly(Index count, const Rows<T>& rows, Block block, const Carry& carry) const {
     std::memset(carry.sums, 0, carry.height * round_up(block.width, PANEL) * sizeof(float));
     for (Index j = 0; j < block.width; j += LANES) {
-      for (Index top = 0; top < depth_; top += slab_) {
-        const Index depth = std::min(slab_, depth_ - top);
+      for (Index top = 0; top < depth_; top += usual_.slab) {
+        const Index depth = std::min(usual_.slab, depth_ - top);
         const T* columns[LANES];
-        read_columns(block.first + j, top, depth, columns);
+        read_columns(window_at(block.first + j, top, depth), columns);
         for (Index i = 0; i < count; ++i) {
           carry.at(i, j)[j % PANEL / LANES] += dot_lanes(rows.reader(top)(i), depth, columns);
         }
@@ -284,7 +317,9 @@ class Projection {
 
   const Stack<T> stack_;
   const Way way_;
-  const Index first_, last_, depth_, slab_, block_;
+  const Index first_, last_, depth_;
+  const Blocking usual_, for_some_;
+  Blocking blocking_ = usual_;  // of the current expert
   float *wide_, *thin_;
   T* room_;
   TileRow* sums_;

@@ -26,6 +26,15 @@ class Lookahead {
     if (count_ < MOST) spans_[count_++] = {first, first, length, step, runs};
   }
 
+  // Slows `fetch()` to the pace at which it is done after that many calls.
+  void spread_over(Index calls) {
+    Index lines = 0;
+    for (Index i = 0; i < count_; ++i) lines += spans_[i].runs * (spans_[i].length / 64 + 2);
+    pace_ = std::min(pace_, lines / (calls + 1) + 1);
+  }
+
+  INLINE void fetch() { fetch(pace_); }
+
   INLINE void fetch(Index lines) {
     if (!count_) return;
     Span& span = spans_[count_ - 1];
@@ -46,9 +55,12 @@ class Lookahead {
     Index length, step, runs;
   } spans_[MOST];
   Index count_ = 0;
+  Index pace_ = 6;  // lines at a time, since a long burst would wait for memory
 };
 
 using TileRow = Vec[2];
+
+constexpr Index CELLS_PER_FETCH = 64;  // of depth, in vector registers
 
 // `depth` is in cells. Not inlined, so that every row pointer and every sum stays in a register.
 template <Index STEP, Index ROWS, class T>
@@ -62,8 +74,8 @@ __attribute__((noinline)) void multiply_rows(Index depth, const T* const* rows, 
     left[r] = right[r] = Vec{};
   }
   for (Index k = 0; k < depth;) {
-    later.fetch(6);  // a few at a time, since a long burst would wait for memory
-    const Index stop = std::min(k + 64, depth);
+    later.fetch();
+    const Index stop = std::min(k + CELLS_PER_FETCH, depth);
 #pragma GCC unroll 2
     for (; k < stop; ++k) {
       const Vec b0 = load(b + k * PANEL), b1 = load(b + k * PANEL + LANES);
@@ -82,13 +94,25 @@ __attribute__((noinline)) void multiply_rows(Index depth, const T* const* rows, 
   for (Index r = 0; r < ROWS; ++r) tile[r][0] = left[r], tile[r][1] = right[r];
 }
 
+constexpr Index ROW_UNIT = TILE_ROWS / 6;  // a tile has four, five or six of these
+
+// How many of the remaining rows the next tile takes. Equal shares leave no tile nearly empty.
+template <Index STEP, class T>
+INLINE Index next_tile_rows(Index remaining) {
+  if (STEP != 1 || ON_AMX<T> || remaining > 5 * TILE_ROWS) return std::min(remaining, ROWS_OF<T>);
+  const Index share = ceil_div(remaining, ceil_div(remaining, TILE_ROWS));
+  return std::min(remaining, round_up(share, ROW_UNIT));
+}
+
 // The same for a tile of which only the first `count` rows are wanted.
 template <Index STEP, class T>
 INLINE void multiply_tile(Index count, Index depth, const T* const (&rows)[TILE_ROWS], const float* b,
                           TileRow* tile, Lookahead& later) {
-  constexpr Index SHORT = STEP == 1 ? TILE_ROWS * 2 / 3 : TILE_ROWS;
-  if (count <= SHORT) multiply_rows<STEP, SHORT>(depth, rows, b, tile, later);
-  else multiply_rows<STEP, TILE_ROWS>(depth, rows, b, tile, later);
+  if constexpr (STEP == 1) {
+    if (count <= 4 * ROW_UNIT) return multiply_rows<STEP, 4 * ROW_UNIT>(depth, rows, b, tile, later);
+    if (count <= 5 * ROW_UNIT) return multiply_rows<STEP, 5 * ROW_UNIT>(depth, rows, b, tile, later);
+  }
+  multiply_rows<STEP, TILE_ROWS>(depth, rows, b, tile, later);
 }
 
 // While one lives, the thread may multiply tiles of T.

@@ -65,6 +65,49 @@ INLINE float highest(const float* row, Index count) {
   return top;
 }
 
+// Interleaving the two halves of the rows, log2(LANES) times over, transposes them.
+INLINE void transpose(Vec (&rows)[LANES]) {
+#if defined(__clang__)
+  for (Index i = 0; i < LANES; ++i) {
+    for (Index j = 0; j < i; ++j) {
+      const float held = rows[i][j];
+      rows[i][j] = rows[j][i];
+      rows[j][i] = held;
+    }
+  }
+#elif defined(__AVX__) && !defined(__AVX512F__)
+  // Here a shuffle is one instruction only if it stays within the halves, or moves them whole.
+  const auto mix = [&](Index distance, IntVec low, IntVec high) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (Index i = 0; i < LANES; ++i) {
+      if (i & distance) continue;
+      const Vec first = rows[i], second = rows[i + distance];
+      rows[i] = __builtin_shuffle(first, second, low);
+      rows[i + distance] = __builtin_shuffle(first, second, high);
+    }
+  };
+  const IntVec low{0, 8, 1, 9, 4, 12, 5, 13};
+  mix(2, low, low + 2);
+  mix(1, low, low + 2);
+  mix(4, IntVec{0, 1, 2, 3, 8, 9, 10, 11}, IntVec{4, 5, 6, 7, 12, 13, 14, 15});
+#else
+  IntVec low;
+  for (Index lane = 0; lane < LANES; ++lane) low[lane] = lane / 2 + lane % 2 * LANES;
+  const IntVec high = low + std::int32_t(LANES / 2);
+#pragma GCC unroll 4
+  for (Index round = 1; round < LANES; round *= 2) {
+    Vec mixed[LANES];
+#pragma GCC unroll 8
+    for (Index i = 0; i < LANES / 2; ++i) {
+      mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + LANES / 2], low);
+      mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + LANES / 2], high);
+    }
+#pragma GCC unroll 16
+    for (Index i = 0; i < LANES; ++i) rows[i] = mixed[i];
+  }
+#endif
+}
+
 // To about 1e-7. It is 0 below -87, so that it makes no slow denormals, and it keeps a NaN.
 INLINE Vec exp(Vec x) {
   const IntVec underflows = x < -87.0f;
