@@ -163,24 +163,27 @@ def kt_load_for_training(wrapper, layer):
     order = torch.arange(layer.shape.experts)
     if layer.format_name in ("bf16", "int8"):  # it rounds to int8 itself
         stacks = [
-            Scattered(list(zip(own))).decode(torch.bfloat16) for own in layer.matrices.values()
+            Scattered(list(zip(copies))).decode(torch.bfloat16)
+            for copies in layer.matrices.values()
         ]
         return wrapper.load_weights_from_tensors(*stacks, order)
-    codes = {name: [x.codes for x in own] for name, own in layer.matrices.items()}
-    scales = {f"{name}_scale": [x.steps() for x in own] for name, own in layer.matrices.items()}
+    codes = {name: [x.codes for x in copies] for name, copies in layer.matrices.items()}
+    scales = {
+        f"{name}_scale": [x.steps() for x in copies] for name, copies in layer.matrices.items()
+    }
     if layer.format_name == "mxfp4":
-        narrow = {name: [x.bfloat16() for x in own] for name, own in scales.items()}
+        narrow = {name: [x.bfloat16() for x in copies] for name, copies in scales.items()}
         return wrapper.load_mxfp4_weights(codes | narrow, order)
     if layer.format_name == "fp8":
         parts = {
-            f"{name}_proj": [x.view(torch.float8_e4m3fn) for x in own]
-            for name, own in codes.items()
+            f"{name}_proj": [x.view(torch.float8_e4m3fn) for x in copies]
+            for name, copies in codes.items()
         }
         return wrapper.load_block_fp8_weights(
             BlockFP8ExpertWeights(**parts, **scales, block_size=(128, 128)), order
         )
-    parts = {f"{name}_proj": torch.stack(own) for name, own in codes.items()}
-    parts |= {name: torch.stack(own).bfloat16() for name, own in scales.items()}
+    parts = {f"{name}_proj": torch.stack(copies) for name, copies in codes.items()}
+    parts |= {name: torch.stack(copies).bfloat16() for name, copies in scales.items()}
     return wrapper.load_rawint4_weights(RAWINT4ExpertWeights(**parts, group_size=32), order)
 
 
@@ -201,10 +204,10 @@ def kt_inference(layer, method):
     config.quant_config.bits = 8 // format.per_byte if format else 16
     config.quant_config.group_size = format.group if format else 0
     config.quant_config.zero_point = False
-    parts = {name: [kt_parts(x, method) for x in own] for name, own in layer.matrices.items()}
-    for name, own in parts.items():
-        setattr(config, f"{name}_projs", [[codes.data_ptr() for codes, _ in own]])
-        setattr(config, f"{name}_scales", [[scales.data_ptr() for _, scales in own]])
+    parts = {name: [kt_parts(x, method) for x in copies] for name, copies in layer.matrices.items()}
+    for name, copies in parts.items():
+        setattr(config, f"{name}_projs", [[codes.data_ptr() for codes, _ in copies]])
+        setattr(config, f"{name}_scales", [[scales.data_ptr() for _, scales in copies]])
     kernel = next(name for name in KT_KERNELS[method] if hasattr(kt.moe, name))
     moe = getattr(kt.moe, kernel)(config)
     order = torch.arange(experts)
