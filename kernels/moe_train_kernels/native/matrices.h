@@ -71,7 +71,8 @@ struct Matrices {
 
   // Decodes two windows of the same columns, and of at most `LANES` rows, into the halves of an fp32
   // panel, with each row as a column. It returns false, and does nothing, for what it does not take:
-  // formats other than the common 4-bit ones, and windows at an edge.
+  // formats other than the common 4-bit ones, and windows at an edge. Its groups are of 16 or more,
+  // so its windows may be 16 times as wide as others.
   bool decode_as_columns(Window left, Window right, float* panel) const;
 
   // Adds the memory that `read` will want for that window.

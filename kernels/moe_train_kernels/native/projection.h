@@ -280,21 +280,19 @@ class Projection {
   }
 
   void pack_by_column(float* packed, Block block, Index height) const {
-    for (Index j = 0; j < block.width; j += PANEL) {
+    for (Index j = 0; block.depth && j < block.width; j += PANEL) {
+      float* panel = packed + j * height;
+      const Window left = window_at(block.first + j, block.top, block.depth);
+      const Window right = window_at(block.first + j + LANES, block.top, block.depth);
+      if (PER_CELL<T> == 1 && stack_.weights.decode_as_columns(left, right, panel)) continue;
       for (Index k = 0; k < block.depth; k += SLAB) {
-        float* panel = packed + j * height + cells<T>(k) * PANEL;
-        pack_panel(panel, block.first + j, block.top + k, std::min(SLAB, block.depth - k));
+        const Index depth = std::min(SLAB, block.depth - k);
+        for (Index half : {Index(0), LANES}) {
+          const T* columns[LANES];
+          read_columns(window_at(block.first + j + half, block.top + k, depth), columns);
+          pack_lanes(panel + cells<T>(k) * PANEL + half, depth, columns);
+        }
       }
-    }
-  }
-
-  void pack_panel(float* panel, Index j, Index top, Index depth) const {
-    const Window halves[2] = {window_at(j, top, depth), window_at(j + LANES, top, depth)};
-    if (PER_CELL<T> == 1 && stack_.weights.decode_as_columns(halves[0], halves[1], panel)) return;
-    for (Index half = 0; half < 2; ++half) {
-      const T* columns[LANES];
-      read_columns(halves[half], columns);
-      pack_lanes(panel + half * LANES, depth, columns);
     }
   }
 
