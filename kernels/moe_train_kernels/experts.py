@@ -324,6 +324,7 @@ class _Borrowing(torch.autograd.Function):
         ctx.scales = scales
         ctx.matrices = matrices
         with _borrowed_problem(_scaled(tensors, scales), matrices, variant) as problem:
+            problem = problem._replace(has_backward=any(ctx.needs_input_grad))
             output, projected = _run_forward(problem, backend)
         ctx.save_for_backward(*tensors, projected)
         return output

@@ -23,9 +23,9 @@ def check(device: torch.device, dtype: torch.dtype) -> None:
 
 def forward(p: Problem) -> tuple[Tensor, Tensor]:
     output = torch.zeros(p.hidden.shape, dtype=torch.float32)
-    projected = p.hidden.new_empty(len(p.order), p.gate_up.shape[1])
+    projected = p.hidden.new_empty(len(p.order) if p.has_backward else 0, p.gate_up.shape[1])
     projected[int(p.bounds[-1]) :] = 0  # the empty slots
-    native.call("experts_forward", *_arguments(p), output, projected)
+    native.call("experts_forward", *_arguments(p), output, projected if p.has_backward else None)
     return output.to(p.hidden.dtype), projected
 
 

@@ -69,7 +69,7 @@ class _Operand(NamedTuple):
 
 
 def forward(p: Problem) -> tuple[Tensor, Tensor]:
-    hidden, weights, gate_up, down, order, bounds, bias, variant = p = _with_whole_tiles(p)
+    hidden, weights, gate_up, down, order, bounds, bias, variant, _ = p = _with_whole_tiles(p)
     (experts, width, inner), outputs = down.shape, gate_up.shape[1]
     projected, activation = (hidden.new_empty(len(order), size) for size in (outputs, inner))
     inputs = hidden[order // weights.shape[1]] if gate_up.rank else hidden
@@ -87,7 +87,7 @@ def forward(p: Problem) -> tuple[Tensor, Tensor]:
 
 def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | None) -> list[Tensor]:
     ranks = p.gate_up.rank, p.down.rank
-    hidden, weights, gate_up, down, order, bounds, _, variant = p = _with_whole_tiles(p)
+    hidden, weights, gate_up, down, order, bounds, _, variant, _ = p = _with_whole_tiles(p)
     experts, width, inner = down.shape
     tokens = order // weights.shape[1] if into or any(ranks) else None
     inputs = hidden[tokens] if into or gate_up.rank else hidden

@@ -61,6 +61,7 @@ class Problem(NamedTuple):
     bounds: Tensor
     bias: Tensor  # the first matrix's, [E, out], or [E, 0] for none
     variant: Variant
+    has_backward: bool = True  # if not, `forward` may give an H with no rows
 
     @classmethod
     def of(cls, inputs: Sequence[Any], variant: Variant = SWIGLU) -> "Problem":

@@ -6,7 +6,7 @@ import mmap
 import pytest
 import torch
 
-from moe_train_kernels import Variant, linear_native
+from moe_train_kernels import Variant, linear_native, swiglu_experts
 from moe_train_kernels.encoder import encode, quantize
 from moe_train_kernels.formats import BYTE_CODES, MXFP4, NVFP4, Encoded, Encoding, Format
 from moe_train_kernels.matrices import Quantized, Scattered, decoded
@@ -151,6 +151,19 @@ def test_deep_experts_give_the_same_bits_in_every_form(tokens, width, inner, var
     exact = [x.decode(torch.float64) for x in held]
     reference = on(merged, [x.mT if is_flipped else x for x in exact])
     assert_matches_float64(results[0], arguments, 1.5 * TOLERANCES[dtype], reference)
+
+
+@every_dtype
+@pytest.mark.parametrize("variant", [Variant(), Variant("gelu")], ids=["paired", "by rows"])
+def test_a_pass_without_gradients_gives_the_same_bits(variant, dtype):
+    hidden, indices, weights, *matrices = inputs(450, 34, 18, 2, 2, dtype=dtype)
+    stacks = [Scattered([(matrix,) for matrix in stack.detach()]) for stack in matrices]
+
+    def output(hidden):
+        routed = hidden, indices, weights.detach()
+        return swiglu_experts(*routed, *stacks, backend="native", variant=variant)
+
+    assert torch.equal(output(hidden.detach()), output(hidden.detach().requires_grad_()))
 
 
 def fenced(tensor, is_readable):

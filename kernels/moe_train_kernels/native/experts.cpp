@@ -51,6 +51,9 @@ void forward_run(const Problem<T>& p, Index thread, float* const* sums, T* proje
   Rows<T> inputs(d, p.gate_up.rank, memory[0]), activation(n, p.down.rank, memory[1]);
   const bool is_paired = p.variant.is_plain() && !p.gate_up.weights.is_transposed;
   Projection<T> w1(p.gate_up, is_paired ? PAIRED : FORWARD, memory[2]), w2(p.down, FORWARD, memory[3]);
+  // If H is not wanted, each chunk's takes the place of the last.
+  const Index passing_rows = projected ? 0 : std::min(CHUNK, p.cut(thread + 1) - p.cut(thread));
+  T* passing = reinterpret_cast<T*>(memory[4].take(ceil_div(passing_rows * p.gate_up.out, PER_CELL<T>)));
 
   p.for_experts(thread, [&](Index expert, Index first, Index last) {
     w1.begin(expert, last - first);
@@ -62,7 +65,7 @@ void forward_run(const Problem<T>& p, Index thread, float* const* sums, T* proje
         scales[i] = p.weights[p.order[start + i]];
       }
       inputs.gather(count, [&](Index i) { return p.hidden + p.token(start + i) * d; });
-      T* h = projected + start * p.gate_up.out;
+      T* h = projected ? projected + start * p.gate_up.out : passing;
       if (is_paired) project_paired(p, w1, count, inputs, scales, h, activation, w2.source(expert));
       else project(p, w1, expert, count, inputs, scales, h, activation, w2.source(expert));
       w2.multiply_into(count, activation, rows_at(outputs), true, w1.source(p.next_expert(thread, last)));
@@ -251,7 +254,7 @@ bool backward(const Problem<T>& p, const void* projected, const void* grad_outpu
              {width, inner, rank2, *w2, (T*)a2, (T*)b2, nullptr},                       \
              *v}
 
-// It adds to `output`.
+// It adds to `output`. `projected` may be null.
 extern "C" bool experts_forward(PROBLEM_ARGUMENTS, float* output, void* projected) try {
   return is_bf16 ? forward(PROBLEM(Bf16), output, projected)
                  : forward(PROBLEM(float), output, projected);
