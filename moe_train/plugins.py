@@ -1,4 +1,4 @@
-"""Classes that a config names: built-in ones by a short name, and any as `package.module:Class`."""
+"""Code that a config names: a built-in kind by a short name, and any as `package.module:name`."""
 
 import importlib
 import inspect
@@ -16,23 +16,27 @@ from moe_train.trust import require_trust
 
 
 class Seam(NamedTuple):
-    base: str  # that each class must extend
+    base: str | None  # that each class must extend, or None if it takes functions
     built_in: Mapping[str, str] = {}
 
     def check(self, given: object) -> str:
-        """A name that may be stored. From Python, the class itself will do."""
-        name = f"{given.__module__}:{given.__qualname__}" if isinstance(given, type) else given
+        """Return a name that may be stored. From Python, the class or function itself will do."""
+        name = _name_of(given)
         if isinstance(name, str) and (
             name in self.built_in or re.fullmatch(r"\w+(\.\w+)*:\w+", name)
         ):
             return next((short for short, path in self.built_in.items() if path == name), name)
         choices = f"choose from {', '.join(self.built_in)}, or " if self.built_in else ""
-        raise ValueError(f"{choices}name your own as package.module:Class; got {name!r}")
+        kind = "Class" if self.base else "function"
+        raise ValueError(f"{choices}name your own as package.module:{kind}; got {name!r}")
 
     def load(self, name: str, trusted: bool = False) -> Any:
-        """Return the class. Its module may lie in a run or an export only if that is `trusted`."""
+        """Return what is named. Its module may lie in a run or an export only if `trusted`."""
         found = _imported(self.built_in.get(name, name), trusted)
-        if not (isinstance(found, type) and issubclass(found, _imported(self.base))):
+        if self.base is None:
+            if not callable(found):
+                raise UserError(f"{name} must be a function")
+        elif not (isinstance(found, type) and issubclass(found, _imported(self.base))):
             raise UserError(f"{name} must be a subclass of {self.base.replace(':', '.')}")
         return found
 
@@ -48,6 +52,15 @@ class Seam(NamedTuple):
                 f"{name} cannot be built with {first}the args given: {error}"
             ) from error
         return kind(*ours, **arguments)
+
+
+def _name_of(given: object) -> object:
+    """Return the name of a class, or of a function that its name leads back to."""
+    if not (inspect.isclass(given) or inspect.isfunction(given)):
+        return given
+    name = f"{given.__module__}:{given.__qualname__}"
+    at_name = getattr(sys.modules.get(given.__module__), given.__qualname__, None)
+    return name if inspect.isclass(given) or at_name is given else given
 
 
 def _imported(name: str, trusted: bool = False) -> Any:
@@ -69,7 +82,7 @@ def _import_module(name: str, trusted: bool) -> ModuleType:
     """Import a module from an installed package, or else from the working folder."""
     package, *submodules = name.split(".")
     if "__main__" in submodules:
-        raise UserError(f"importing {name} would run a program; move the class to another module")
+        raise UserError(f"importing {name} would run a program; move your code to another module")
     importlib.invalidate_caches()
     search_path = sys.path
     if package not in sys.modules and find_spec(package) is None:

@@ -49,6 +49,14 @@ OPTIMIZERS = Seam(
     {"adamw": "torch.optim:AdamW", "muon": "moe_train.optim.muon:Muon", "sgd": "torch.optim:SGD"},
 )
 CALLBACKS = Seam("moe_train:Callback")
+REWARDS = Seam(
+    None,
+    {
+        "exact": "moe_train.sampling.rewards.built_in:exact",
+        "number": "moe_train.sampling.rewards.built_in:final_number",
+        "json": "moe_train.sampling.rewards.built_in:equal_json",
+    },
+)
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
 _REAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)

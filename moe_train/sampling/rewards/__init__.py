@@ -1,0 +1,1 @@
+"""Functions that score completions, called as TRL calls its reward functions."""
