@@ -19,12 +19,22 @@ from moe_train_kernels.row_blocks import product_in_blocks, stored_blocks
 _DECODED_AT_ONCE = {"cpu": 2**20, "cuda": 2**25}  # weights. On a CPU, they fit its cache
 
 
-def frozen_linear(inputs: Tensor, weight: Weight) -> Tensor:
-    """Return inputs [..., in] times the transpose of a weight [out, in], which gets no gradient."""
-    if len(weight.shape) != 2 or inputs.shape[-1] != weight.shape[1]:
-        shapes = f"{list(inputs.shape)} and {list(weight.shape)}"
-        raise ValueError(f"expected shapes [..., in] and [out, in]; got {shapes}")
-    rows = inputs.to(product_dtype(inputs)).reshape(-1, weight.shape[1])
+def frozen_linear(
+    inputs: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    lora: tuple[Tensor, Tensor] | None = None,
+    lora_scale: float = 1.0,
+) -> Tensor:
+    """Return inputs [..., in] times the transpose of a weight [out, in], which gets no gradient.
+
+    Args:
+        bias: [out].
+        lora: A [r, in] and B [out, r]. The matrix counts as `weight + lora_scale * B @ A`.
+    """
+    _check_shapes(inputs, weight, bias, lora)
+    inputs = inputs.to(product_dtype(inputs))
+    rows = inputs.reshape(-1, weight.shape[1])
     output: Tensor
     if isinstance(weight, Tensor):
         output = _Held.apply(rows, weight, None)
@@ -32,7 +42,29 @@ def frozen_linear(inputs: Tensor, weight: Weight) -> Tensor:
         output = _Held.apply(rows, weight.rows, weight.encoding)
     else:
         output = _run_borrowing(rows, weight)
+    if bias is not None:
+        output = output + bias.to(rows.dtype)
+    if lora:
+        a, b = (factor.to(rows.dtype) for factor in lora)
+        output = output.addmm(rows @ a.T, b.T, alpha=lora_scale)
     return output.view(*inputs.shape[:-1], weight.shape[0])
+
+
+def _check_shapes(
+    inputs: Tensor, weight: Weight, bias: Tensor | None, lora: tuple[Tensor, Tensor] | None
+) -> None:
+    shape = tuple(weight.shape)
+    if len(shape) != 2 or inputs.shape[-1] != shape[1]:
+        shapes = f"{list(inputs.shape)} and {list(shape)}"
+        raise ValueError(f"expected shapes [..., in] and [out, in]; got {shapes}")
+    outputs, width = shape
+    if bias is not None and bias.shape != (outputs,):
+        raise ValueError(f"expected a bias [{outputs}]; got {list(bias.shape)}")
+    if lora:
+        a, b = lora
+        if (a.shape, b.shape) != ((len(a), width), (outputs, len(a))):
+            shapes = f"{list(a.shape)} and {list(b.shape)}"
+            raise ValueError(f"expected factors [r, {width}] and [{outputs}, r]; got {shapes}")
 
 
 def product(rows: Tensor, matrix: Matrix, is_backward: bool) -> Tensor:

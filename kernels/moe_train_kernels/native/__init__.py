@@ -12,7 +12,9 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -27,6 +29,7 @@ PRODUCT_DTYPES = torch.float32, torch.bfloat16  # in which the kernels multiply 
 
 Argument = Tensor | ctypes.Structure | int | float | None
 
+_NO_MEMORY, _BAD_INDEX = 0, 2  # of `Status` in team.h
 _FOLDER = Path(__file__).parent
 _FLAGS = [
     "-O3",
@@ -39,12 +42,46 @@ _FLAGS = [
 ]
 
 
+class Call:
+    """A kernel with its arguments, which it keeps alive. Calling it runs it on the same memory.
+
+    Tensors must be contiguous, and None is a null pointer.
+    """
+
+    def __init__(self, name: str, *arguments: Argument) -> None:
+        self.name = name
+        self.arguments = arguments
+        self._kernel = getattr(library(), name)
+        self._kernel.restype = ctypes.c_uint8
+        self._converted = tuple(map(_to_c, (torch.get_num_threads(), *arguments)))
+
+    def __call__(self) -> None:
+        status = self._kernel(*self._converted)
+        if status == _NO_MEMORY:
+            raise MemoryError(f"no memory for the scratch space of {self.name}")
+        if status == _BAD_INDEX:
+            raise IndexError(f"{self.name} was given an index that is negative or out of range")
+
+
+_observer: ContextVar[Callable[[Call], None] | None] = ContextVar("observer", default=None)
+
+
 def call(name: str, *arguments: Argument) -> None:
-    """Run a kernel on torch's threads. Tensors must be contiguous, and None is a null pointer."""
-    kernel = getattr(library(), name)
-    kernel.restype = ctypes.c_bool
-    if not kernel(*map(_to_c, (torch.get_num_threads(), *arguments))):
-        raise MemoryError(f"no memory for the scratch space of {name}")
+    """Run a kernel on torch's threads."""
+    bound = Call(name, *arguments)
+    bound()
+    if observer := _observer.get():
+        observer(bound)
+
+
+@contextmanager
+def observed(observer: Callable[[Call], None]) -> Iterator[None]:
+    """Hand each kernel call to `observer` once it has run, so that it can be replayed."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def _to_c(value: Argument) -> object:
