@@ -101,6 +101,7 @@ class Lender:
         }
         self._copies: dict[str, Tensor] = {}  # of those that have no view
         self._watch: WriteWatch | None = None
+        self._files: set[MappedFile] = set()
 
     def withhold(self) -> None:
         """Take the rows from its parameters, so that no engine allocates, sends or casts them."""
@@ -139,6 +140,10 @@ class Lender:
         """Refuse to go on if a write to one of the watched weights is lost."""
         if self._watch:
             self._watch.check()
+
+    def check_files(self) -> None:
+        """Refuse to go on if a file that weights are mapped from has been overwritten."""
+        check_mapped_files(self._files)
 
     @property
     def written(self) -> Collection[str]:
@@ -243,7 +248,10 @@ class Lender:
             if isinstance(weight.values, Tensor):  # for the ops on a CPU, and for checkpoints
                 model.get_parameter(name).data = weight.values
         mapped = ranges_of(weights[name] for name in self._views)
-        _watch_files(model, {pages.file for pages in mapped})
+        self._files = {pages.file for pages in mapped}
+        body = body_of(model)
+        body.register_forward_pre_hook(lambda *_: self.check_files())
+        body.register_forward_hook(lambda *_: self.check_files())
 
     def _carried(self, weights: Mapping[str, HostWeight]) -> dict[str, Lent]:
         """Return the stacks as a courier brings them to the GPU."""
@@ -296,14 +304,3 @@ class Lender:
             for name, parameter in self._model.named_parameters()
             if self._anatomy.components[name] == "embedding" and parameter is not head
         ]
-
-
-def _watch_files(model: PreTrainedModel, files: set[MappedFile]) -> None:
-    """Have each forward pass refuse to begin or to end with a file that has been overwritten."""
-
-    def check(*_: object) -> None:
-        check_mapped_files(files)
-
-    body = body_of(model)
-    body.register_forward_pre_hook(check)
-    body.register_forward_hook(check)

@@ -9,17 +9,17 @@ from torch import Tensor
 
 class Tap:
     def __init__(self) -> None:
-        self._hooks: list[Callable[..., Tensor]] = []
+        self.hooks: list[Callable[..., Tensor]] = []
 
     def __call__(self, value: Tensor, *context: Any) -> Tensor:
-        for hook in self._hooks:
+        for hook in self.hooks:
             value = hook(value, *context)
         return value
 
     @contextmanager
     def hooked(self, hook: Callable[..., Tensor]) -> Iterator[None]:
-        self._hooks.append(hook)
+        self.hooks.append(hook)
         try:
             yield
         finally:
-            self._hooks.remove(hook)
+            self.hooks.remove(hook)
