@@ -1,4 +1,4 @@
-"""The two forms in which a step runs again without its Python: a CUDA graph, and a list of calls."""
+"""The two forms in which a step runs without its Python: a CUDA graph, and a list of calls."""
 
 import functools
 from collections.abc import Callable

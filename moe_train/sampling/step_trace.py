@@ -103,7 +103,7 @@ class Trace(TorchDispatchMode):
         outputs = _tensors_in(returned)
         if any(tensor.device.type != self._device.type for tensor in outputs):
             self._refuse(f"{function} computes on another device")
-        if returned is not None and not outputs:
+        if returned is not None and not outputs and function.namespace != "aten":  # so, untagged
             self._refuse(f"{function} reads a tensor on the host")
         results = _pinned(new_tensors(outputs, args, kwargs))
         if results or written:
@@ -184,8 +184,11 @@ def _why_variable(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     """Return why a replay cannot stand in for an op, as far as that is known before it runs."""
     if function.namespace in _COLLECTIVES:
         return f"{function} involves other ranks"
+    if torch.Tag.data_dependent_output in function.tags:
+        return f"{function} reads a tensor on the host"
     if torch.Tag.nondeterministic_seeded in function.tags:
-        if _by_name(function, args, kwargs).get("dropout_p", "attention" not in function.name()):
+        is_attention = "attention" in function.name()  # which draws only for its dropout
+        if not is_attention or _by_name(function, args, kwargs).get("dropout_p"):
             return f"{function} draws random numbers"
     if torch.Tag.dynamic_output_shape in function.tags:
         is_by_number = function is aten.index.Tensor and not any(
