@@ -66,7 +66,9 @@ class RoutingContext:
     layer never names itself here, so that one compiled graph serves them all.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, every_call: bool = False) -> None:
+        """With `every_call`, each decision counts as a new pass, and replaces none."""
+        self._every_call = every_call
         self.decisions: dict[tuple[int, int], Decision] = {}  # by group and pass
         self.differentiable = False
 
@@ -76,7 +78,7 @@ class RoutingContext:
             self.decisions, self.differentiable = {}, True
         if torch.is_grad_enabled() != self.differentiable:
             return
-        key = group, len(self.decisions) if further else decision.tokens.depth
+        key = group, len(self.decisions) if further or self._every_call else decision.tokens.depth
         # A recomputed decision would keep its block's activations until backward has ended.
         if torch.compiler.is_compiling() or not (_autograd.is_bw and key in self.decisions):
             self.decisions[key] = decision

@@ -53,7 +53,7 @@ def causal_lm_of(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
-def _text_model_of(model: PreTrainedModel) -> PreTrainedModel:
+def text_model_of(model: PreTrainedModel) -> PreTrainedModel:
     """Return the innermost model that has the token embedding."""
     embedding = model.get_input_embeddings()
     inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
@@ -67,7 +67,7 @@ def leave_out_others(model: PreTrainedModel) -> None:
         inner = causal_lm_of(model)
         methods = "get_input_embeddings", "get_output_embeddings", "forward", "generate"
         attach(model, **{name: getattr(inner, name) for name in methods})
-    kept = {_text_model_of(model), model.get_output_embeddings()}
+    kept = {text_model_of(model), model.get_output_embeddings()}
     kept |= {m for name, m in model.named_modules() if name.rpartition(".")[2] in facts.for_text}
     _prune(model, kept)
     for name, module in model.named_modules():

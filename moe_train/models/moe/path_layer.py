@@ -42,6 +42,10 @@ class PathLayer(MoELayer):
     def new_routers(self) -> dict[str, Router]:
         return {**super().new_routers(), "path_router": self._new_path_router()}
 
+    @property
+    def most_passes(self) -> int:
+        return max(1, PASSES[self.paths.force or self.paths.choices[-1]])
+
     def _new_path_router(self) -> PathRouter:
         costs = self.paths.costs(self.config)
         return PathRouter(self.hidden_size, self.paths, costs, self.init_std)
@@ -68,7 +72,7 @@ class PathLayer(MoELayer):
         places = [index]
         parts = [self.mix(inputs, tokens.take(index, 0), passes)]
         running = flat
-        for depth in range(1, PASSES[self.paths.force or choices[-1]]):
+        for depth in range(1, self.most_passes):
             going_on = (depths[index] > depth).nonzero()[:, 0]
             if not len(going_on) and not (dist.is_initialized() and dist.get_world_size() > 1):
                 break

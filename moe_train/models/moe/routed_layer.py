@@ -1,7 +1,7 @@
 """The interface through which a step sees every MoE layer, be it ours or transformers' own."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -56,6 +56,11 @@ class RoutedLayer(nn.Module):
     def stack(self) -> Experts:
         raise NotImplementedError
 
+    @property
+    def most_passes(self) -> int:
+        """How often a token may pass through its experts in one call."""
+        return 1
+
     def note(self, group: int, decision: Decision) -> None:
         for context in self.contexts:
             context.note(group, decision)
@@ -81,19 +86,26 @@ def block_numbers(model: nn.Module) -> list[int]:
     return [block_number(name) for name, module in modules if isinstance(module, RoutedLayer)]
 
 
-def numbered_layers(model: nn.Module) -> dict[int, RoutedLayer]:
-    """Return the MoE layers by their blocks' numbers or, if two share a block, in order."""
-    numbers = block_numbers(model)
-    layers = moe_layers(model)
-    if len(set(numbers)) < len(numbers):
-        return dict(enumerate(layers))
-    return dict(zip(numbers, layers, strict=True))
+def numbered_layers(model: nn.Module, outside: Collection[str] = ()) -> dict[int, RoutedLayer]:
+    """Return the MoE layers by their blocks' numbers or, if two share a block, in order.
+
+    Those inside a module with one of the names in `outside` are left out.
+    """
+    by_name = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, RoutedLayer) and set(outside).isdisjoint(name.split("."))
+    }
+    by_block = {block_number(name): layer for name, layer in by_name.items()}
+    return by_block if len(by_block) == len(by_name) else dict(enumerate(by_name.values()))
 
 
 @contextmanager
-def recording(layers: Sequence[RoutedLayer]) -> Iterator[list[RoutingContext]]:
+def recording(
+    layers: Sequence[RoutedLayer], every_call: bool = False
+) -> Iterator[list[RoutingContext]]:
     """Collect each layer's decisions, and change nothing that it computes."""
-    contexts = [RoutingContext() for _ in layers]
+    contexts = [RoutingContext(every_call) for _ in layers]
     for layer, context in zip(layers, contexts, strict=True):
         layer.contexts = [*layer.contexts, context]  # DataParallel's replicas share the old list
     try:
