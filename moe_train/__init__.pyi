@@ -14,6 +14,8 @@ from .inference.evaluation import evaluate as evaluate
 from .inference.generation import generate as generate
 from .inference.loaded_model import load_model as load_model
 from .inference.loaded_model import load_tokenizer as load_tokenizer
+from .inference.routes import routes as routes
+from .inference.steering import steering as steering
 from .models.builder import build_model as build_model
 from .models.moe.drop_in import MoE as MoE
 from .models.moe.experts import Experts as Experts

@@ -11,6 +11,10 @@ With `replaced`, for a while:
 - engines/distributed/ranks.py: DeepSpeed makes process groups without a timeout, so torch's default
   becomes `run.timeout`.
 - analysis/tasks.py: lm-eval always runs git and pip, for a record that is not kept.
+- routing/taps.py: a transformers router computes its logits and chooses in one `forward`, and a
+  torch function mode that hooks had entered would outlive a Ctrl-C. So that `forward` is wrapped.
+- routing/steering.py, models/hf/steered_gate.py: a router is told how many experts a token takes
+  only when it is built. So the attributes that hold that number get another.
 
 With `attach`, for good:
 

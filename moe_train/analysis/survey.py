@@ -1,5 +1,6 @@
 """Records what a model's routers and E experts do with some text: T tokens, without padding."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from transformers import PreTrainedModel
 from moe_train.models.isolation import isolated
 from moe_train.models.moe.routed_layer import RoutedLayer, numbered_layers, routing_context
 from moe_train.models.readout import hidden_states
+from moe_train.models.route_reader import NO_EXPERT, choices_in
 from moe_train.records import Batch
 from moe_train.routing.balance import entropy
-from moe_train.routing.context import RoutingContext, Tokens
+from moe_train.routing.context import RoutingContext
 
 
 class LayerSurvey(NamedTuple):
@@ -106,28 +108,18 @@ def _survey_batch(model: PreTrainedModel, batch: Batch) -> Survey:
 def _survey_layer(
     layer: RoutedLayer, context: RoutingContext, valid: Tensor, saliency: Tensor
 ) -> LayerSurvey:
-    """Put the choices of the layer's expert groups side by side, and average their entropies."""
-    no_expert = layer.config.experts
-    indices, weights, entropies = [], [], []
-    for group, (_, router, first_expert) in enumerate(layer.groups):
-        tokens, record, taken = context.decisions[group, 0]
-        is_taken = taken < router.experts
-        most_entropy = torch.tensor(max(2, router.experts)).log()
-        group_indices = (first_expert + taken).where(is_taken, no_expert)
-        group_weights = record.weights.float().where(is_taken, 0)
-        group_entropy = entropy(record.probabilities)[:, None] / most_entropy
-        indices.append(_for_every_token(group_indices, tokens, valid, no_expert))
-        weights.append(_for_every_token(group_weights, tokens, valid, 0))
-        entropies.append(_for_every_token(group_entropy, tokens, valid, torch.nan))
-    mean_entropy = torch.cat(entropies, 1).mean(1)
-    return LayerSurvey(torch.cat(indices, 1), torch.cat(weights, 1), mean_entropy, saliency)
-
-
-def _for_every_token(values: Tensor, tokens: Tokens, valid: Tensor, missing: float) -> Tensor:
-    """Return a row for each valid token. With paths, only some of them have reached the router."""
-    grid = values.new_full((*valid.shape, values.shape[1]), missing)
-    grid[tokens.rows, tokens.columns] = values
-    return grid[valid].cpu()
+    """Take the choices of the first pass, and average the entropies of the expert groups."""
+    choices = choices_in(layer, context)
+    first_pass = valid.flatten(), slice(choices.slots // layer.most_passes)
+    indices = choices.indices[first_pass].cpu()
+    indices = indices.where(indices != NO_EXPERT, layer.config.experts)
+    entropies = torch.full((*valid.shape, len(layer.routers)), torch.nan, device=valid.device)
+    for group, router in enumerate(layer.routers):
+        tokens, record, _ = context.decisions[group, 0]  # with paths, only some of the tokens
+        share_of_most = entropy(record.probabilities) / math.log(max(2, router.experts))
+        entropies[tokens.rows, tokens.columns, group] = share_of_most
+    weights = choices.weights[first_pass].cpu()
+    return LayerSurvey(indices, weights, entropies[valid].mean(1).cpu(), saliency)
 
 
 class _SaliencyMeter:

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import re
+from collections.abc import Iterator
 from typing import get_args
 
 from moe_train.config.fields import OffloadChoice, Precision
@@ -9,6 +11,8 @@ from moe_train.config.loader import PRESETS
 
 _MODEL = "a run, a checkpoint, a transformers or peft folder, or a hub id"
 _REVISION = "a hub model's branch, tag or commit"
+_EXPERT = r"(\d+):(\d+)"
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +53,51 @@ def add_offload(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="where the weights live, as model.offload; default: the fastest place that they fit",
     )
+
+
+def add_steering(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that change how a model routes."""
+    parser.add_argument(
+        "--experts-per-token", metavar="K", type=int, help="default: the model's own number"
+    )
+    parser.add_argument(
+        "--ablate",
+        metavar="LAYER:EXPERT,...",
+        type=_ablations,
+        help="experts to switch off, as if pruned; layers and experts count from 0",
+    )
+    parser.add_argument(
+        "--steer",
+        metavar="LAYER:EXPERT=BIAS,...",
+        type=_biases,
+        help="biases to add to experts' router logits",
+    )
+
+
+def _ablations(text: str) -> dict[int, list[int]]:
+    ablations: dict[int, list[int]] = {}
+    for layer, expert in _entries(text, _EXPERT, "LAYER:EXPERT, as in 3:7,3:12"):
+        ablations.setdefault(int(layer), []).append(int(expert))
+    return ablations
+
+
+def _biases(text: str) -> dict[int, dict[int, float]]:
+    biases: dict[int, dict[int, float]] = {}
+    form = "LAYER:EXPERT=BIAS, as in 3:9=2,5:1=-0.5"
+    for layer, expert, bias in _entries(text, f"{_EXPERT}=({_NUMBER})", form):
+        in_layer = biases.setdefault(int(layer), {})
+        if int(expert) in in_layer:
+            raise argparse.ArgumentTypeError(f"{layer}:{expert} is given twice")
+        in_layer[int(expert)] = float(bias)
+    return biases
+
+
+def _entries(text: str, pattern: str, form: str) -> Iterator[tuple[str, ...]]:
+    """Yield the pattern's groups in each entry of a list with commas."""
+    for entry in text.split(","):
+        if not (found := re.fullmatch(pattern, entry.strip())):
+            raise argparse.ArgumentTypeError(f"{entry!r} is not {form}")
+        yield found.groups()
 
 
 def add_sample(parser: argparse.ArgumentParser, tokens: str) -> None:

@@ -24,26 +24,32 @@ class Tokens(NamedTuple):
     columns: Tensor  # within the row
     first_row: Tensor | None = None  # [], of the micro-batch in the step. None outside a step
     depth: int = 0  # passes that these tokens have made through the layer already
+    has_ids: bool = True  # so that nobody need wait for the device to see a -1
 
     @classmethod
     def of(
-        cls, ids: Tensor, positions: Tensor, valid: Tensor, first_row: Tensor | None = None
+        cls,
+        ids: Tensor,
+        positions: Tensor,
+        valid: Tensor,
+        first_row: Tensor | None = None,
+        has_ids: bool = True,
     ) -> "Tokens":
         """From [R, L] tensors."""
         places = (torch.arange(size, device=ids.device) for size in ids.shape)
         fields = ids, positions, valid, *torch.meshgrid(*places, indexing="ij")
         ids, positions, valid, rows, columns = (field.flatten() for field in fields)
-        return cls(ids, positions, valid, rows, columns, first_row)
+        return cls(ids, positions, valid, rows, columns, first_row, has_ids=has_ids)
 
     @classmethod
     def unknown(cls, rows: int, length: int, device: torch.device) -> "Tokens":
         """Of which only the number is known."""
         positions = torch.arange(length, device=device).expand(rows, length)
-        return cls.of(torch.full_like(positions, -1), positions, positions >= 0)
+        return cls.of(torch.full_like(positions, -1), positions, positions >= 0, has_ids=False)
 
     def take(self, index: Tensor, depth: int) -> "Tokens":
         ids, positions, valid, rows, columns = (field[index] for field in self[:5])
-        return Tokens(ids, positions, valid, rows, columns, self.first_row, depth)
+        return Tokens(ids, positions, valid, rows, columns, self.first_row, depth, self.has_ids)
 
     def numbers(self) -> Tensor:
         """Rising, and the same for a token however its global batch is split."""

@@ -31,6 +31,7 @@ class Router(nn.Module):
     steps: Tensor  # [1] applied so far, only with noise
 
     learns = True  # whether training moves its logits
+    has_top_k = True  # whether `top_k` limits each token's experts, and is not just their mean
     has_bias = True  # whether `balance.bias_rate` has a selection bias to move
     uses_bias = True  # whether that has a say in its choices
 

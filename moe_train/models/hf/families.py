@@ -1,7 +1,9 @@
 """What we need to know of some families, and transformers declares nowhere."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 
@@ -25,21 +27,46 @@ _FAMILIES = {
     "gpt_oss": Facts(may_recompute_attention=True),
 }
 
+# The classes of routers that have a `top_k`, and ignore it.
+FIXED_TOP_K = {"PhimoeTopKRouter"}
+
+Routed = tuple[Tensor, Tensor, Tensor]  # the logits [T, E], and the indices and weights [T, K]
+
+
+def _dbrx_routes(block: Any, logits: Tensor) -> Routed:
+    weights, indices = block.route_tokens_to_experts(logits)
+    return logits, indices, weights
+
+
+def _jetmoe_routes(block: Any, output: tuple[Any, ...]) -> Routed:
+    slots_by_expert, _, weights_by_expert, _, logits = output
+    indices = logits.topk(block.router.top_k).indices
+    return logits, indices, weights_by_expert[slots_by_expert.argsort()].view_as(indices)
+
+
+def llama4_routes(block: Any, output: tuple[Tensor, Tensor]) -> Routed:
+    scores, logits = output
+    indices = logits.topk(block.top_k).indices
+    return logits, indices, scores.gather(1, indices)
+
 
 class OlderBlock(NamedTuple):
     """Describes an MoE block that is not on transformers' experts interface."""
 
     holder: str  # the module that has the experts' weights
     stacks: tuple[str, ...]
+    routes: Callable[[Any, Any], Routed]  # from the block and its router's output
     router: str = "softmax"
     scales_inputs: bool = False  # by the router's weights, in place of the outputs
 
 
 # By class.
 OLDER_BLOCKS = {
-    "DbrxFFN": OlderBlock("experts", ("mlp.w1", "mlp.v1", "mlp.w2")),
-    "JetMoeMoE": OlderBlock("", ("input_linear.weight", "output_linear.weight")),
-    "Llama4TextMoe": OlderBlock("experts", ("gate_up_proj", "down_proj"), "sigmoid", True),
+    "DbrxFFN": OlderBlock("experts", ("mlp.w1", "mlp.v1", "mlp.w2"), _dbrx_routes),
+    "JetMoeMoE": OlderBlock("", ("input_linear.weight", "output_linear.weight"), _jetmoe_routes),
+    "Llama4TextMoe": OlderBlock(
+        "experts", ("gate_up_proj", "down_proj"), llama4_routes, "sigmoid", True
+    ),
 }
 
 

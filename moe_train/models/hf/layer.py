@@ -1,5 +1,6 @@
 """Observes the routing of transformers' own MoE blocks, through hooks."""
 
+from contextlib import AbstractContextManager
 from math import prod
 from typing import Any, cast
 
@@ -13,11 +14,13 @@ from moe_train.models.held_weights import gathered_shape
 from moe_train.models.hf import older_blocks, parts
 from moe_train.models.hf.experts import TransformersExperts
 from moe_train.models.hf.families import OLDER_BLOCKS, OlderBlock
+from moe_train.models.hf.steered_gate import check_gate, steered_gate
 from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.routed_layer import RoutedLayer, moe_layers
 from moe_train.records import RoutingRecord
 from moe_train.routing.context import Decision, Tokens
 from moe_train.routing.router import Router
+from moe_train.routing.steering import Adjustment
 
 Bias = tuple[nn.Module, str] | None  # the module that has the selection bias, and its name there
 
@@ -48,13 +51,27 @@ class TransformersLayer(RoutedLayer):
     """A child of the model's MoE block. It has no parameters, and is never called."""
 
     def __init__(
-        self, moe: MoEConfig, hidden_size: int, gate: nn.Module, stack: Experts, bias: Bias = None
+        self,
+        moe: MoEConfig,
+        hidden_size: int,
+        block: nn.Module,
+        gate: nn.Module,
+        stack: Experts,
+        bias: Bias = None,
     ) -> None:
         super().__init__(hidden_size, moe)
         weight = next(iter(stack.stacks().values()))
         self.state = TransformersRouter(moe, bias).to("cpu" if weight.is_meta else weight.device)
         # In a tuple, or they would become children of this module.
-        self._gate_and_stack = gate, stack
+        self._parts = block, gate, stack
+
+    @property
+    def block(self) -> nn.Module:
+        return self._parts[0]
+
+    @property
+    def gate(self) -> nn.Module:
+        return self._parts[1]
 
     @property
     def routers(self) -> list[Router]:
@@ -62,11 +79,19 @@ class TransformersLayer(RoutedLayer):
 
     @property
     def router_modules(self) -> list[nn.Module]:
-        return [self._gate_and_stack[0]]
+        return [self.gate]
 
     @property
     def stack(self) -> Experts:
-        return self._gate_and_stack[1]
+        return self._parts[2]
+
+    def check_steering(self, adjustment: Adjustment) -> None:
+        gate = parts.unwrapped(self.gate)
+        check_gate(gate, self.config.top_k, adjustment)
+        parts.find_selection(gate, self.config).check(adjustment)
+
+    def steered(self, adjustment: Adjustment) -> AbstractContextManager[None]:
+        return steered_gate(self.block, parts.unwrapped(self.gate), self.config.experts, adjustment)
 
     def take_over(self) -> None:
         """From now on compute its experts, if we can."""
@@ -110,7 +135,7 @@ class _InterfaceLayer(TransformersLayer):
             router="sigmoid" if (trial.weighs_by_sigmoid if trial else bias) else "softmax",
         )
         stack = TransformersExperts(experts, count, hidden_size, size)
-        super().__init__(moe, hidden_size, gate, stack, bias)
+        super().__init__(moe, hidden_size, parent, gate, stack, bias)
         self._logits: Tensor | None = None
         source = parts.projection_of(gate) if trial and not trial.has_logits else gate
         source.register_forward_hook(self._note_logits)
@@ -129,16 +154,14 @@ class _InterfaceLayer(TransformersLayer):
         if not self._is_needed():
             return
         if self._logits is None:
-            raise UserError(
-                f"{type(self._gate_and_stack[0]).__name__} does not return its router logits"
-            )
+            raise UserError(f"{type(self.gate).__name__} does not return its router logits")
         _, indices, weights, *_ = *args, *kwargs.values()
         self._note_routes(self._logits, indices, weights)
         self._logits = None
 
 
 class _OlderLayer(TransformersLayer):
-    """The block has no such interface. Its tokens take the experts of their largest logits."""
+    """The block has no such interface. Its choices follow from its router's output."""
 
     def __init__(self, block: Any, facts: OlderBlock) -> None:
         count, hidden_size = gathered_shape(next(block.router.parameters()))
@@ -147,19 +170,16 @@ class _OlderLayer(TransformersLayer):
         size = weights // (3 * count * hidden_size)
         top_k = parts.find_top_k(block, block.router, None)
         moe = MoEConfig(experts=count, top_k=top_k, expert_size=size, router=facts.router)
-        super().__init__(moe, hidden_size, block.router, stack)
-        self._block = (block,)
-        block.router.register_forward_hook(self._note_logits)
+        super().__init__(moe, hidden_size, block, block.router, stack)
+        self._facts = facts
+        block.router.register_forward_hook(self._note_output)
 
     def take_over(self) -> None:
-        older_blocks.take_over(self._block[0], self.stack)
+        older_blocks.take_over(self.block, self.stack)
 
-    def _note_logits(self, gate: nn.Module, _: object, output: Any) -> None:
+    def _note_output(self, gate: nn.Module, _: object, output: Any) -> None:
         if self._is_needed():
-            logits = output[-1] if isinstance(output, tuple) else output
-            indices = logits.topk(self.config.top_k).indices
-            weights = self.state.score(logits.float())[0].gather(1, indices)
-            self._note_routes(logits, indices, weights)
+            self._note_routes(*self._facts.routes(self.block, output))
 
 
 def observe_layers(model: nn.Module) -> list[TransformersLayer]:

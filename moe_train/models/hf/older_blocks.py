@@ -9,7 +9,7 @@ from transformers.integrations.moe import _default_apply_gate
 from moe_train.models.held_weights import gathered_shape
 from moe_train.models.hf import parts
 from moe_train.models.hf.experts import TransformersExperts
-from moe_train.models.hf.families import OlderBlock
+from moe_train.models.hf.families import OlderBlock, llama4_routes
 from moe_train.models.moe.experts import Experts
 from moe_train.patching import attach
 
@@ -74,8 +74,7 @@ def _run_experts(module: Any, hidden: Tensor, indices: Tensor) -> Any:
 def _route_inputs(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """The router's weight scales an expert's input, so each slot is a token of its own."""
     hidden = hidden.flatten(0, -2)
-    scores, logits = block.router(hidden)
-    indices = logits.topk(block.top_k).indices
-    scaled = hidden[:, None] * scores.gather(1, indices)[..., None]
+    logits, indices, weights = llama4_routes(block, block.router(hidden))
+    scaled = hidden[:, None] * weights[..., None]
     routed = block.experts(scaled.flatten(0, 1), indices.view(-1, 1))
     return block.shared_expert(hidden) + routed.view_as(scaled).sum(1), logits

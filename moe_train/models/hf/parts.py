@@ -4,11 +4,16 @@ from inspect import isclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
+from moe_train.config.routing import MoEConfig
 from moe_train.errors import UserError
 from moe_train.models.held_weights import gathered_shape
 from moe_train.models.hf.sizes import first_size
+from moe_train.models.moe.experts import is_adapter_tensor
+from moe_train.routing.steering import Selection
+
+TOP_K_KEYS = "num_experts_per_tok", "top_k_experts"  # in a config
 
 
 def unwrapped(module: nn.Module) -> Any:
@@ -40,8 +45,7 @@ def find_gate(
     """
     siblings = [child for child in parent.children() if unwrapped(child) is not experts]
     for sibling in siblings:
-        shapes = map(gathered_shape, unwrapped(sibling).parameters())
-        matrices = [shape for shape in shapes if sum(n > 1 for n in shape) > 1]
+        matrices = _matrix_shapes(unwrapped(sibling))
         if len(matrices) == 1 and count in matrices[0]:
             return sibling
     for sibling in siblings:
@@ -50,10 +54,38 @@ def find_gate(
     raise UserError(f"{type(parent).__name__} has experts, but no router that moe-train can read")
 
 
+def _matrix_shapes(module: nn.Module) -> list[Size]:
+    """Return the shapes of a module's matrices, without those of its adapters."""
+    own = (weight for name, weight in module.named_parameters() if not is_adapter_tensor(name))
+    return [shape for shape in map(gathered_shape, own) if sum(n > 1 for n in shape) > 1]
+
+
+def logit_count(gate: nn.Module) -> int:
+    """Return how many logits a router computes: one for each expert, and in some families more."""
+    return _matrix_shapes(gate)[-1][0]
+
+
+def expert_tables(gate: nn.Module) -> dict[str, Tensor]:
+    """Return, by name, the tables [vocabulary, K] in which a router looks up a token's experts."""
+    buffers = gate.named_buffers(recurse=False)
+    return {name: buffer for name, buffer in buffers if not buffer.is_floating_point()}
+
+
+def find_selection(gate: nn.Module, moe: MoEConfig) -> Selection:
+    """Return how a router chooses. It may limit a token to the best groups of its experts."""
+    groups = getattr(gate, "num_group", None)
+    method = getattr(gate, "topk_method", None)  # as DeepSeek-V2 has
+    if not groups or method == "greedy":
+        return Selection(moe.experts, moe.top_k)
+    top_groups = getattr(gate, "topk_group", groups)
+    ranked_by = 1 if method == "group_limited_greedy" else 2
+    return Selection(moe.experts, moe.top_k, groups, top_groups, ranked_by)
+
+
 def find_top_k(parent: nn.Module, gate: nn.Module, config: Any) -> int:
     """Return how many experts a token takes, as the modules or else their config say."""
     top_k = getattr(gate, "top_k", None) or getattr(parent, "top_k", 0)
-    top_k = top_k or first_size(config, "num_experts_per_tok", "top_k_experts", otherwise=0)
+    top_k = top_k or first_size(config, *TOP_K_KEYS, otherwise=0)
     if not top_k:
         raise UserError(f"{type(parent).__name__} does not say how many experts a token takes")
     return int(top_k)

@@ -85,5 +85,5 @@ class MoE(Mixture):
         rows = shape[0] if len(shape) > 1 or given is not None else 1
         tokens = Tokens.unknown(rows, shape.numel() // max(1, rows), hidden.device)
         if ids is not None:
-            tokens = tokens._replace(ids=ids.flatten())
+            tokens = tokens._replace(ids=ids.flatten(), has_ids=True)
         return tokens._replace(first_row=None if given is None else given.first_row)

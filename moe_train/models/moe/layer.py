@@ -1,5 +1,7 @@
 """The routed feed-forward layer. Its tensors have the names and shapes of transformers' own."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import cast
 
@@ -17,6 +19,7 @@ from moe_train.records import RoutingRecord
 from moe_train.routing.capacity import part_within_capacity, within_capacity
 from moe_train.routing.context import Decision, Tokens
 from moe_train.routing.router import Router
+from moe_train.routing.steering import Adjustment, check_router, steered_router
 from moe_train_kernels.destinations import Passes
 
 
@@ -63,6 +66,28 @@ class Mixture(RoutedLayer):
     @property
     def stack(self) -> Experts:
         return next(module for module in self.experts.modules() if isinstance(module, Experts))
+
+    def check_steering(self, adjustment: Adjustment) -> None:
+        if adjustment.top_k and len(self.groups) > 1:
+            raise UserError(
+                "each of its expert groups has a top_k of its own; leave out --experts-per-token"
+            )
+        for router, part in self._by_router(adjustment):
+            check_router(router, part)
+
+    @contextmanager
+    def steered(self, adjustment: Adjustment) -> Iterator[None]:
+        with ExitStack() as stack:
+            for router, part in self._by_router(adjustment):
+                stack.enter_context(steered_router(router, part))
+            yield
+
+    def _by_router(self, adjustment: Adjustment) -> Iterator[tuple[Router, Adjustment]]:
+        """Yield each router that an adjustment changes, with its part of that."""
+        for _, router, first in self.groups:
+            part = adjustment.among(first, router.experts)
+            if not part.is_empty:
+                yield router, part
 
     def mix(self, hidden: Tensor, tokens: Tokens, passes: Passes | None = None) -> Tensor:
         """Route tokens [T, d] through their experts, and return the weighted sums [T, d]."""

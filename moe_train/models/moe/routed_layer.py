@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from torch import Size, Tensor, nn
@@ -13,6 +13,7 @@ from moe_train.records import Batch
 from moe_train.routing.context import Decision, RoutingContext, Tokens
 from moe_train.routing.paths import PathRouter
 from moe_train.routing.router import Router
+from moe_train.routing.steering import Adjustment
 from moe_train.sequence_parts import Part
 
 
@@ -60,6 +61,14 @@ class RoutedLayer(nn.Module):
     def most_passes(self) -> int:
         """How often a token may pass through its experts in one call."""
         return 1
+
+    def check_steering(self, adjustment: Adjustment) -> None:
+        """Refuse an adjustment that its routers cannot follow."""
+        raise NotImplementedError
+
+    def steered(self, adjustment: Adjustment) -> AbstractContextManager[None]:
+        """Return a context in which its routers follow an adjustment that has been checked."""
+        raise NotImplementedError
 
     def note(self, group: int, decision: Decision) -> None:
         for context in self.contexts:

@@ -159,6 +159,7 @@ def tokens_in(
     stream: Tensor, ids: Tensor | None, positions: Tensor, valid: Tensor | None = None
 ) -> Tokens:
     positions = positions.expand(stream.shape[:2])
+    has_ids = ids is not None
     ids = torch.full_like(positions, -1) if ids is None else ids
     valid = torch.ones_like(ids, dtype=torch.bool) if valid is None else valid.view_as(ids)
-    return Tokens.of(ids, positions, valid)
+    return Tokens.of(ids, positions, valid, has_ids=has_ids)

@@ -17,7 +17,7 @@ _USUAL_INIT_STD = 0.03  # only for a first guess at the logits' spread
 
 class ExpertChoiceRouter(Router):
     thresholds: Tensor  # [E], on the logits
-    uses_bias = False
+    has_top_k = uses_bias = False
 
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__(hidden_size, config)

@@ -19,8 +19,7 @@ class HashRouter(Router):
         self.register_buffer("hash_key", torch.randint(2**31, (1,)))
 
     def project(self, hidden: Tensor, tokens: Tokens) -> Tensor:
-        checked = tokens.first_row is None and not torch.compiler.is_compiling()
-        if checked and tokens.ids.lt(0).any():
+        if tokens.first_row is None and not tokens.has_ids:
             raise ValueError("the hash router needs input_ids, not inputs_embeds alone")
         draws = keyed_uniform(self.experts, self.hash_key, tokens.ids)
         return torch.special.ndtri(draws).log_softmax(1)  # normalised, so that the z-loss is 0

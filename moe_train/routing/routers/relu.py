@@ -21,7 +21,7 @@ _MOST_EXCESS = 0.4  # or the first steps, at half the experts, would overshoot a
 class ReluRouter(Router):
     pressure: Tensor  # [1]
     l1_weight: Tensor  # [1]
-    uses_bias = False
+    has_top_k = uses_bias = False
 
     def __init__(self, hidden_size: int, config: MoEConfig) -> None:
         super().__init__(hidden_size, config)

@@ -30,6 +30,7 @@ from moe_train.loading.tensor_rows import read_whole
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
+from moe_train.models.hf.parts import expert_tables
 from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.routed_layer import RoutedLayer, block_number, block_numbers, moe_layers
 from moe_train.tools.prune.quantized import QuantizedExperts
@@ -74,7 +75,6 @@ class SmallerModel:
         within_reach = self.count // self.groups * groups_per_token
         top_k = layers[0].config.top_k
         routers = [router for layer in layers for router in layer.router_modules]
-        buffers = [buffer for router in routers for buffer in router.buffers()]
         leaves = f"--keep {keep:g} leaves {self.count} of {self.experts} experts"
         faults = {
             f"{leaves}; keep fewer": self.count == self.experts,
@@ -83,7 +83,7 @@ class SmallerModel:
                 self.groups > 1 and self.count < 2 * self.groups
             ),
             f"{self._source.name} routes tokens by a table of expert numbers, and cannot be "
-            "pruned": not all(buffer.is_floating_point() for buffer in buffers),
+            "pruned": any(map(expert_tables, routers)),
         }
         if fault := first_that_holds(faults):
             raise UserError(fault)

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from moe_train.models.hf.layer import TransformersLayer
 from moe_train.routing.context import Tokens
 from moe_train.routing.router import Router
+from moe_train.routing.taps import TOP_K_CALLS, CallTap
 
 # Gives the experts to use, from a call's name, its rule, its own choice, its scores and its tokens.
 _Chooser = Callable[[str, Callable[[Tensor], Tensor], Tensor, Tensor, Tokens], Tensor]
@@ -42,10 +42,7 @@ class RouteReplay:
                     choose = partial(self._choose, name, module.choose)
                     hooks.enter_context(module.choice_tap.hooked(choose))
                 elif isinstance(module, TransformersLayer):
-                    block = self._model.get_submodule(name.rpartition(".")[0])
-                    tap = _TopKTap(name, module, self._choose)
-                    hooks.enter_context(block.register_forward_pre_hook(tap.start))
-                    hooks.enter_context(block.register_forward_hook(tap.stop, always_call=True))
+                    hooks.enter_context(_TopKTap(name, module, self._choose).inside())
             yield
 
     def gaps(self) -> list[float]:
@@ -83,30 +80,26 @@ class RouteReplay:
         return recorded_choice
 
 
-class _TopKTap(TorchFunctionMode):
-    """Stands in for the tap that a transformers router lacks: it sees each `topk` over tokens."""
+class _TopKTap(CallTap):
+    """Takes part in each `topk` over tokens that a transformers MoE block calls."""
 
     def __init__(self, name: str, layer: TransformersLayer, choose: _Chooser) -> None:
-        super().__init__()
+        super().__init__(layer.block)
         self._name = name
         self._layer = layer
         self._choose = choose
 
-    def start(self, *_: object) -> None:
+    def around(self, forward: Callable[[], Any]) -> Any:
         self._calls = count()
         self._has_seen_scores = False
-        self.__enter__()
+        return super().around(forward)
 
-    def stop(self, *_: object) -> None:
-        self.__exit__(None, None, None)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if getattr(func, "__name__", "") in ("softmax", "sigmoid"):
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        if getattr(function, "__name__", "") in ("softmax", "sigmoid"):
             self._has_seen_scores = True
         tokens = self._layer.tokens
-        if func not in (torch.topk, Tensor.topk) or tokens is None:
+        if function not in TOP_K_CALLS or tokens is None:
             return result
         scores = args[0]
         chosen = result.indices
@@ -115,7 +108,7 @@ class _TopKTap(TorchFunctionMode):
             return result  # such as the merit of a group of experts, where only the values count
 
         def rule(other_scores: Tensor) -> Tensor:
-            indices: Tensor = func(other_scores.view_as(scores), *args[1:], **kwargs).indices
+            indices: Tensor = function(other_scores.view_as(scores), *args[1:], **kwargs).indices
             return indices.flatten(0, -2)
 
         # Some choose by their logits, but what rounding explains is stated in scores.

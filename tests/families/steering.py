@@ -1,0 +1,131 @@
+"""Routes and steering in one family. The expected values are those of transformers' own models."""
+
+import json
+import re
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import moe_train
+from moe_train.loading.transformers_source import TransformersSource
+from moe_train.models.moe.routed_layer import block_number
+from moe_train.tools.prune.smaller import SmallerModel
+from tests.families.tiny import auto_class, saved, stock, text_part
+from tests.support.families import assert_same_logits, logits_of
+
+IDS = torch.arange(40) * 7 % 251
+_TOP_K = r'("(?:num_experts_per_tok(?:en)?|moe_k|moe_top_?k|top_k_experts)": )\d+'
+
+
+def check_steering(family):
+    """Check what `load_model` gives, and transformers' own model with all its modalities."""
+    folder = saved(family)
+    ours = moe_train.load_model(folder)
+    theirs = auto_class(family).from_pretrained(folder, experts_implementation="eager")
+    unsteered = logits_of(stock(family, folder))
+    routes = moe_train.routes(ours, IDS)
+    _check_routes(family, routes)
+    with tempfile.TemporaryDirectory() as scratch:
+        _check_top_k(family, (ours, theirs), Path(scratch, "edited"))
+        _check_ablation(family, (ours, theirs), routes, Path(scratch, "pruned"))
+    _check_bias(ours, routes)
+    assert logits_of(text_part(theirs)).equal(unsteered)
+
+
+def _check_routes(family, routes):
+    """They are what transformers hands to its experts, where it hands them indices and weights."""
+    model = stock(family, saved(family))
+    handed = {}
+
+    def note(experts, args, kwargs):
+        _, indices, weights, *_ = *args, *kwargs.values()
+        handed.setdefault(numbers[experts], []).append((indices.where(weights != 0, -1), weights))
+
+    numbers = {
+        module: block_number(name)
+        for name, module in model.named_modules()
+        if hasattr(module, "has_gate") or type(module).__name__ == "DbrxExperts"
+    }
+    with ExitStack() as hooks, torch.no_grad():
+        for experts in numbers:
+            hooks.enter_context(experts.register_forward_pre_hook(note, with_kwargs=True))
+        model(input_ids=IDS[None], use_cache=False)
+    assert list(handed) == routes.layers or family in ("jetmoe", "llama4")
+    for place, passes in enumerate(handed.values()):
+        indices, weights = (torch.cat(field, 1) for field in zip(*passes, strict=True))
+        expected = _by_expert(indices, weights)
+        actual = _by_expert(routes.indices[:, place], routes.weights[:, place])
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
+
+
+def _by_expert(indices, weights):
+    return torch.zeros(len(IDS), 5).scatter_add_(1, indices + 1, weights)
+
+
+def _check_top_k(family, models, folder):
+    """The logits are those of a model whose config has that number."""
+    if family == "phimoe":
+        with pytest.raises(moe_train.UserError, match="always chooses 2 experts"):
+            moe_train.steering(models[0], experts_per_token=3).__enter__()
+        return
+    top_k = 1 if family == "deepseek_v4" else 3
+    edited = _with_top_k(family, top_k, folder)
+    for model in models:
+        with moe_train.steering(model, experts_per_token=top_k):
+            assert_same_logits(text_part(model), edited, 1e-4)
+
+
+def _with_top_k(family, top_k, folder):
+    shutil.copytree(saved(family), folder)
+    if family == "jetmoe":  # whose config's number also sets that of the attention heads
+        model = stock(family, folder)
+        for layer in model.model.layers:
+            layer.mlp.router.top_k = top_k
+        return model
+    path = folder / "config.json"
+    settings, edits = re.subn(_TOP_K, rf"\g<1>{top_k}", path.read_text())
+    assert edits, json.loads(settings).keys()
+    path.write_text(settings)
+    tensors = load_file(folder / "model.safetensors")
+    tables = {key: x[:, :top_k].contiguous() for key, x in tensors.items() if "tid2eid" in key}
+    save_file(tensors | tables, folder / "model.safetensors", {"format": "pt"})
+    return stock(family, folder)
+
+
+def _check_ablation(family, models, routes, folder):
+    """The logits are those of the model without each layer's busiest expert."""
+    busiest = {
+        number: int((routes.indices[:, place].flatten() + 1).bincount(minlength=5)[1:].argmax())
+        for place, number in enumerate(routes.layers)
+    }
+    if family in _UNPRUNABLE:
+        last = routes.layers[-1]
+        steered = moe_train.routes(models[0], IDS, ablate={last: [busiest[last]]})
+        assert busiest[last] not in steered.indices[:, -1]
+        assert steered.indices.shape == routes.indices.shape
+        return
+    kept = {number: torch.arange(4)[torch.arange(4) != gone] for number, gone in busiest.items()}
+    folder.mkdir()
+    SmallerModel(TransformersSource(str(saved(family))), 0.75, False).write(folder, kept)
+    pruned = stock(family, folder)
+    for model in models:
+        with moe_train.steering(model, ablate={number: [x] for number, x in busiest.items()}):
+            assert_same_logits(text_part(model), pruned, 1e-4)
+
+
+def _check_bias(model, routes):
+    """A bias brings an expert more tokens, and its opposite fewer."""
+    last = routes.layers[-1]
+    loads = []
+    for bias in (-30, 30):
+        steered = moe_train.routes(model, IDS, steer={last: {1: bias}})
+        loads.append(int((steered.indices[:, -1] == 1).sum()))
+    assert loads[0] < len(IDS) / 2 < loads[1]
+
+
+_UNPRUNABLE = {"deepseek_v4"}
