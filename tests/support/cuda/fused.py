@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import torch
 
+from tests.support.cuda.graphs import capturable
 from tests.support.cuda.ledger import note_launch, note_product
 from tests.support.cuda.runtime import properties
 from tests.support.cuda.tensors import on_device, on_host
@@ -22,7 +23,7 @@ def install():
         "_grouped_mm": _grouped_mm,
         "addmm.dtype_out": _widening_addmm,
     }.items():
-        _library.impl(name, kernel, "CUDA")
+        _library.impl(name, capturable(kernel), "CUDA")
     _library.impl("scaled_dot_product_attention", _sdpa, "AutogradCUDA")
 
 

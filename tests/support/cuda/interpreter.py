@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 from moe_train_kernels import availability, triton_tilings
+from tests.support.cuda.graphs import capturable
 from tests.support.cuda.ledger import note_launch
 from tests.support.cuda.tensors import on_host
 
@@ -16,6 +17,7 @@ from tests.support.cuda.tensors import on_host
 def install():
     # The interpreter takes milliseconds for each program, however few rows that has.
     triton_tilings._NORM_TILE = 2**15
+    GridExecutor.__call__ = capturable(GridExecutor.__call__)
     GridExecutor._init_args_hst = _launch
     GridExecutor._restore_args_dev = lambda *_: None
     # It keeps bf16 as integers: it would multiply those, and it truncates where a GPU rounds.

@@ -3,6 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.support.cuda.graphs import capturable
 from tests.support.cuda.ledger import note_launch, note_product, note_wait
 from tests.support.cuda.runtime import Generator
 from tests.support.cuda.tensors import on_device, on_host
@@ -27,7 +28,7 @@ _PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm"}
 
 def install():
     has = torch._C._dispatch_has_kernel_for_dispatch_key
-    _library.impl("copy_", _copy, "CUDA")
+    _library.impl("copy_", capturable(_copy), "CUDA")
     _library.impl("record_stream", lambda *_: None, "CUDA")
     for qualified in torch._C._dispatch_get_all_op_names():
         space, _, full_name = qualified.partition("::")
@@ -36,7 +37,10 @@ def install():
             continue
         if has(qualified, "CPU") or (name.startswith("_foreach_") and "out" not in overload):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
-            _library.impl(full_name, _Kernel(name, op), "CUDA")
+            kernel = _Kernel(name, op)
+            _library.impl(
+                full_name, kernel if name in _METADATA_ONLY else capturable(kernel), "CUDA"
+            )
 
 
 def _copy(target, source, non_blocking=False):

@@ -1,6 +1,7 @@
 """Counts kernel launches, and the times that the host would wait for the device."""
 
 import sys
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class Ledger(NamedTuple):
 
 
 _open = []
+sync_debug = {"mode": 0}
 
 
 @contextmanager
@@ -32,12 +34,24 @@ def recording():
         _open.pop()
 
 
+@contextmanager
+def paused():
+    ledgers = _open.copy()
+    _open.clear()
+    try:
+        yield
+    finally:
+        _open.extend(ledgers)
+
+
 def note_launch(operation, count=1):
     for ledger in _open:
         ledger.launches[_event(operation)] += count
 
 
 def note_wait(operation):
+    if sync_debug["mode"]:
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
     for ledger in _open:
         ledger.waits[_event(operation)] += 1
 

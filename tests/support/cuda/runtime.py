@@ -111,7 +111,6 @@ def install():
         "current_device": lambda: 0,
         "current_stream": lambda: stream,
         "default_stream": lambda: stream,
-        "is_current_stream_capturing": lambda: False,
         "get_device_properties": lambda: properties,
         "get_device_name": lambda: properties.name,
         "get_device_capability": lambda: (properties.major, properties.minor),
