@@ -10,6 +10,9 @@ With `replaced`, for a while:
   skip the update. So its optimizer's `step` does nothing.
 - engines/distributed/ranks.py: DeepSpeed makes process groups without a timeout, so torch's default
   becomes `run.timeout`.
+- models/decoding.py: torch has no hook in place of a linear layer's matmul, short of one on every
+  op, and new modules would be strangers to an engine. So while a model decodes, each such layer's
+  `forward` is one that calls our op.
 - analysis/tasks.py: lm-eval always runs git and pip, for a record that is not kept.
 - routing/taps.py: a transformers router computes its logits and chooses in one `forward`, and a
   torch function mode that hooks had entered would outlive a Ctrl-C. So that `forward` is wrapped.

@@ -14,6 +14,8 @@ from moe_train.loading.materialization import materialize
 from moe_train.loading.placement import Placement
 from moe_train.loading.source import ModelSource
 from moe_train.models.components import working_dtype
+from moe_train.models.hf.layer import adopt_layers
+from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.isolation import probe_isolation
 from moe_train.patching import borrowed
 from moe_train.records import DTYPES, Batch
@@ -57,6 +59,10 @@ def running(source: ModelSource, config: Config, packed: bool = True) -> Iterato
     dtype = DTYPES[config.train.precision]
     if isinstance(source, LoadedSource):
         with borrowed(source.model):
+            if source.record and source.record.is_merged:  # and so has transformers' own modules
+                if not source.record.source.is_taken_for_dense:
+                    adopt_layers(source.model)
+                fuse_norms(source.model)
             runner = _runner(source.model.eval(), dtype)
             if packed:
                 is_exact = dtype == torch.float32 and source.model.dtype == torch.float32

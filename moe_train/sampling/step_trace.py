@@ -223,6 +223,10 @@ def _restorer(function: Any, tensor: Tensor, args: Sequence[Any]) -> Callable[[]
         dim, index = args[1], args[2].clone()
         entries = tensor.index_select(dim, index)
         return lambda: tensor.index_copy_(dim, index, entries)
+    if function.overloadpacket is aten.scatter_:
+        dim, index = args[1], args[2].clone()
+        entries = tensor.gather(dim, index)
+        return lambda: tensor.scatter_(dim, index, entries)
     values = tensor.clone()
     return lambda: tensor.copy_(values)
 

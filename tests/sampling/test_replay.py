@@ -38,6 +38,7 @@ class Recurrent(nn.Module):
         hidden = rms_norm(hidden, self.norm_weight, 1e-6)
         self.cache.index_copy_(1, self.position, hidden[:, None])
         self.sums.index_put_((self.position,), hidden.sum()[None], accumulate=True)
+        self.sums.scatter_(0, self.position, 1.0, reduce="add")
         self.state.mul_(0.5).add_(hidden)
         self.position += 1
         total = torch.tensor([1.0]).add_(self.sums.sum()) + torch.zeros(2, 8).add_(self.state)

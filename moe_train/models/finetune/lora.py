@@ -16,6 +16,7 @@ from moe_train.config.lora import LoraConfig
 from moe_train.config.schema import Config
 from moe_train.extras import import_extra, load_bitsandbytes
 from moe_train.models.builder import without_memory
+from moe_train.models.components import is_customised
 from moe_train.models.finetune.lora_targets import find_targets
 from moe_train.models.moe.experts import (
     INITIAL,
@@ -127,6 +128,28 @@ def _adapt_matrix(model: nn.Module, path: str, adapter: Adapter, dropout: float)
 
 def _cast_input(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(argument.to(product_dtype(argument)) for argument in arguments)
+
+
+def is_adapted_matrix(module: nn.Module) -> bool:
+    """Return whether a module is the layer that `add_adapters` puts around a matrix."""
+    factors = getattr(module, "lora_A", None)
+    return isinstance(factors, nn.ModuleDict) and _Factor in map(type, factors.values())
+
+
+def plain_factors(wrapper: Any) -> tuple[Tensor, Tensor, float] | None:
+    """Return A, B and the scale of an adapted matrix, if all it does now is to add their product.
+
+    It does more or less with dropout, under ZeRO-3's hooks, or after a user has changed it.
+    """
+    if wrapper.training or wrapper.merged or wrapper.disable_adapters:
+        return None
+    if wrapper.active_adapters != [PEFT_NAME]:
+        return None
+    a = wrapper.lora_A[PEFT_NAME]
+    b = wrapper.lora_B[PEFT_NAME]
+    if any(type(x) is not _Factor or x.is_rewound or is_customised(x) for x in (a, b)):
+        return None
+    return a.weight, b.weight, wrapper.scaling[PEFT_NAME]
 
 
 class _Factor(nn.Linear):

@@ -6,13 +6,14 @@ import inspect
 import torch
 from torch import nn
 
+from moe_train.models.components import is_customised
 from moe_train.models.transformer.fused import FusedRMSNorm
 
 
 def fuse_norms(model: nn.Module) -> None:
-    """Replace the norms of an empty model."""
+    """Replace the norms, but for those with hooks. The new ones have the same parameters."""
     for path, module in list(model.named_modules()):
-        if (fused := _equivalent(module)) is not None:
+        if not is_customised(module) and (fused := _equivalent(module)) is not None:
             fused.weight = module.get_parameter("weight")
             model.set_submodule(path, fused)
 
