@@ -122,6 +122,12 @@ class Engine(ABC):
         return False
 
     @property
+    def lockstep(self) -> Ranks | None:
+        """The ranks, if a forward pass needs them all."""
+        is_shared = self.ranks.size > 1 and (self.shards_weights or self._exchanges)
+        return self.ranks if is_shared else None
+
+    @property
     def is_accumulating(self) -> bool:
         """Whether it knows that more micro-batches are to come before its step."""
         return False
@@ -211,8 +217,7 @@ class Engine(ABC):
 
     def _generating_together(self) -> AbstractContextManager[Any]:
         """Keep all ranks generating until the last is done, if its passes need the others."""
-        is_shared = self.ranks.size > 1 and (self.shards_weights or self._exchanges)
-        if not (is_shared and isinstance(self.model, GenerationMixin)):
+        if not (self.lockstep and isinstance(self.model, GenerationMixin)):
             return nullcontext()
         return replaced(self.model, "generate", partial(self.model.generate, synced_gpus=True))
 

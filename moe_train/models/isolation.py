@@ -18,6 +18,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import BOUNDED, misfit, uses_transformers_flash
 from moe_train.models.hf.families import facts_of
 from moe_train.models.readout import Head, hidden_states, logit_scale
+from moe_train.models.rope import rope_follows_length
 from moe_train.records import IGNORE, Batch
 
 Observe = Callable[[Callable[[Batch], Any], Batch], Any]
@@ -77,10 +78,9 @@ def mixes_only_by_attention(model: PreTrainedModel) -> bool:
 
 def why_unsplit(model: PreTrainedModel) -> str | None:
     """What keeps sequence parallelism from the model. Only attention gets whole sequences."""
-    rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
     faults = {
         "layers that mix tokens outside attention": isolation_of(model) is not Isolation.POSITIONS,
-        "a RoPE that changes with the longest position": re.search("dynamic|longrope", rope),
+        "a RoPE that changes with the longest position": rope_follows_length(model.config),
     }
     return misfit(model) or first_that_holds(faults)
 

@@ -15,6 +15,17 @@ def longest_sequence(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def has_rope(model: nn.Module) -> bool:
+    """Return whether it computes its positions, and so has some beyond its longest sequence."""
+    return any(name.endswith("inv_freq") for name, _ in model.named_buffers())
+
+
+def rope_follows_length(config: PreTrainedConfig) -> bool:
+    """Return whether its RoPE changes with the longest position in a batch."""
+    rope = str(getattr(config.get_text_config(), "rope_parameters", None))
+    return "dynamic" in rope or "longrope" in rope
+
+
 def check_rope(model: PreTrainedModel) -> None:
     if not (rope_theta(model.config) and _rotary_embeddings(model)):
         raise UserError(

@@ -1,0 +1,1 @@
+"""The batched sampler, and rewards for what it writes."""

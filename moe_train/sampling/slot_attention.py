@@ -1,0 +1,69 @@
+"""Makes a model's attention see, in each slot, only the keys that the slot's sequence has."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+from moe_train.models.attention import uses_transformers_flash
+from moe_train.sampling.forward import Forward
+from moe_train.sampling.slot_cache import SlotCache, SlotLayer
+
+
+class SlotAttention:
+    def __init__(self, forward: Forward) -> None:
+        self._config = forward.config
+        self._name: str = self._config._attn_implementation
+        if uses_transformers_flash(forward.model):  # which takes no mask of ours
+            self._name = "sdpa" if forward.model._supports_sdpa else "eager"
+
+    @contextmanager
+    def stepping(self, cache: SlotCache, positions: Tensor) -> Iterator[dict[str, Any]]:
+        """Surround a decoding step, and yield the model's arguments for it."""
+        lengths = cache.begin_step(positions)
+        with _implementation(self._config, self._name):
+            yield {"attention_mask": self._masks(cache, lengths)}
+
+    def _masks(self, cache: SlotCache, lengths: dict[int, Tensor]) -> Any:
+        """Return them ready-made, as transformers' `generate` does for a static cache."""
+        layers = {
+            "sliding_attention" if layer.is_sliding else "full_attention": layer
+            for layer in cache.attention_layers
+        }
+        masks = {
+            name: self._mask(layer, lengths[layer.get_max_length()])
+            for name, layer in layers.items()
+        }
+        kinds = set(getattr(self._config, "layer_types", None) or ())
+        if len(masks) == 1 and kinds <= masks.keys():
+            return next(iter(masks.values()))
+        return dict.fromkeys([*kinds, "linear_attention"]) | masks
+
+    def _mask(self, layer: SlotLayer, lengths: Tensor) -> Any:
+        """Return the mask in the form that this kind of attention takes."""
+
+        def is_seen(slot: Tensor, _: Tensor, __: Tensor, place: Tensor) -> Tensor:
+            return place < lengths[slot]
+
+        return ALL_MASK_ATTENTION_FUNCTIONS[self._name](
+            batch_size=len(lengths),
+            q_length=1,
+            kv_length=layer.get_max_length(),
+            mask_function=is_seen,
+            allow_is_causal_skip=False,
+            dtype=layer.keys.dtype,
+            device=lengths.device,
+        )
+
+
+@contextmanager
+def _implementation(config: PreTrainedConfig, name: str) -> Iterator[None]:
+    previous = config._attn_implementation
+    config._attn_implementation = name
+    try:
+        yield
+    finally:
+        config._attn_implementation = previous
