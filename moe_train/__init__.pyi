@@ -10,7 +10,9 @@ from .errors import TrainingError as TrainingError
 from .errors import UserError as UserError
 from .exporting.formats import export as export
 from .extensions.events.prediction import predict as predict
+from .inference.chat import chat as chat
 from .inference.evaluation import evaluate as evaluate
+from .inference.file_generation import generate_file as generate_file
 from .inference.generation import generate as generate
 from .inference.loaded_model import load_model as load_model
 from .inference.loaded_model import load_tokenizer as load_tokenizer

@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.config.schema import EvalConfig
+from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.extras import import_extra
 from moe_train.files import user_path
@@ -40,7 +41,9 @@ def task_model(
     device: torch.device,
     batch_size: int,
     chat: bool,
+    lockstep: Ranks | None = None,
 ) -> "TaskModel":
+    """Return the model as lm-eval calls it. In a run, `lockstep` is the engine's."""
     from moe_train.analysis.task_model import TaskModel  # lm-eval is optional
 
     if chat and not tokenizer.chat_template:
@@ -48,7 +51,7 @@ def task_model(
             "this model's tokenizer has no chat template to put the tasks in; leave out --chat or "
             "eval.tasks_chat"
         )
-    return TaskModel(model, tokenizer, device, batch_size, chat)
+    return TaskModel(model, tokenizer, device, batch_size, chat, lockstep)
 
 
 class Tasks:

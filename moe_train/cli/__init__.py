@@ -17,7 +17,7 @@ from moe_train.errors import TrainingError, UserError
 from moe_train.tracking.notices import printable, showing_notices
 
 _NAMES = (
-    "train plan data verify bench sweep eval generate predict export average inspect prune "
+    "train plan data verify bench sweep eval generate chat predict export average inspect prune "
     "analyze report runs doctor"
 )
 _COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES.split()}

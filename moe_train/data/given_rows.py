@@ -148,13 +148,14 @@ def _write_json_lines(rows: Sequence[object], name: str, file: IO[bytes]) -> Non
                 'such as {"text": ...} or {"messages": [...]}'
             )
         try:
-            line = json.dumps(row, ensure_ascii=False, default=_as_json).encode()
+            line = json.dumps(row, ensure_ascii=False, default=as_json).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise UserError(f"{name}[{number}] cannot be stored: {first_line(error)}") from error
         file.write(line + b"\n")
 
 
-def _as_json(value: object) -> object:
+def as_json(value: object) -> object:
+    """Return a value that `json` cannot write as one that it can, or raise a TypeError."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, date):

@@ -18,9 +18,10 @@ from moe_train.data.readers.formats import (
     as_document,
     format_of,
     read_file,
+    read_records,
 )
 from moe_train.data.readers.hub import HubDataset
-from moe_train.data.readers.rows import RowReader
+from moe_train.data.readers.rows import Records, RowReader
 from moe_train.data.source_keys import check_keys
 from moe_train.errors import UserError
 
@@ -39,6 +40,9 @@ class Reader(Protocol):
         """Return what changes whenever the documents might."""
 
     def documents(self, rows: RowReader) -> Iterator[Document]: ...
+
+    def records(self, rows: RowReader) -> Records:
+        """Yield its rows as their format gives them."""
 
     def keys(self, rows: RowReader) -> Collection[str]:
         """Return the keys of a source that have an effect on it."""
@@ -77,6 +81,9 @@ class _File:
         yield from read_file(self.path, self.options, rows)
         self._pinned.check()
 
+    def records(self, rows: RowReader) -> Records:
+        return read_records(self.path, self.options, rows)
+
     def keys(self, rows: RowReader) -> Collection[str]:
         return {"format", *_KEYS_BY_FORMAT[format_of(self.path, self.options, rows)]}
 
@@ -88,7 +95,10 @@ class _Builtin(NamedTuple):
         return hashlib.sha256("\0".join(sorted(CORPORA[self.name]())).encode()).hexdigest()
 
     def documents(self, rows: RowReader) -> Iterator[Document]:
-        return map(as_document, rows.read((text, self.name) for text in CORPORA[self.name]()))
+        return map(as_document, rows.read(self.records(rows)))
+
+    def records(self, rows: RowReader) -> Records:
+        return ((text, self.name) for text in CORPORA[self.name]())
 
     def keys(self, rows: RowReader) -> Collection[str]:
         return ()

@@ -164,6 +164,20 @@ def special_spellings(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(special, key=lambda s: (-len(s), s)))))
 
 
+def uses_special_tokens(
+    text: str, special: re.Pattern[str], is_start: bool = True, is_end: bool = True
+) -> bool:
+    """Return whether a text is formatted with them. One that mentions one has it within a line.
+
+    A piece of a document says whether it is the start or the end of that.
+    """
+    return bool(
+        (is_start and special.match(text))
+        or (is_end and re.search(rf"(?:{special.pattern})\Z", text))
+        or re.search(rf"^(?:{special.pattern})$", text, re.MULTILINE)
+    )
+
+
 def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
     """Return the rows that an embedding needs: more than `len(tokenizer)` if the ids have gaps."""
     return int(max(tokenizer.get_vocab().values())) + 1

@@ -1,7 +1,6 @@
 """Tokenises text into a `TokenStore`'s files."""
 
 import os
-import re
 import struct
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +24,7 @@ from moe_train.data.tokenizer import (
     special_spellings,
     start_ids,
     token_dtype,
+    uses_special_tokens,
 )
 
 NAME = "0"  # of a store in its own folder
@@ -53,8 +53,6 @@ class Writing(NamedTuple):
     def cuts(self, bounds: Bounds) -> Iterator[_Cut]:
         """Yield text documents, a piece at a time."""
         special = special_spellings(self.tokenizer)
-        on_own_line = re.compile(rf"^(?:{special.pattern})$", re.MULTILINE)
-        at_end = re.compile(rf"(?:{special.pattern})\Z")
         for start, size in bounds:
             is_formatted = self.data.keep_special_tokens
             is_counted = False
@@ -62,12 +60,7 @@ class Writing(NamedTuple):
             for number, (piece, following) in enumerate(pieces):
                 first, last = number == 0, not following
                 if not is_formatted and special.search(piece):
-                    # Text that only mentions a special token has it within a line.
-                    is_formatted = bool(
-                        (first and special.match(piece))
-                        or (last and at_end.search(piece))
-                        or on_own_line.search(piece)
-                    )
+                    is_formatted = uses_special_tokens(piece, special, first, last)
                     if not (is_formatted or is_counted):
                         self.remarks[f"document(s) {SPELT_OUT}"] += 1
                         is_counted = True

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import PreTrainedModel
 
 from moe_train.routing.noise import keyed_uniform
 
@@ -23,22 +22,6 @@ class Sampling(NamedTuple):
     stop_ids: tuple[int, ...] = ()  # tokens that end a sequence
     logprobs: bool = False  # whether a completion has them
     routes: bool = False  # likewise
-
-
-def extend_causally(model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
-    ids, temperature = torch.tensor([prompt], device=sampling.device), sampling.temperature
-    options = {"temperature": temperature, "top_p": sampling.top_p, "top_k": 0}
-    output = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=sampling.max_new_tokens,
-        min_new_tokens=sampling.min_new_tokens,
-        do_sample=bool(temperature),
-        use_cache=True,
-        **(options if temperature else {}),
-    )
-    extended: list[int] = output[0].tolist()
-    return extended
 
 
 def draw(logits: Tensor, alphabet: tuple[int, int], sampling: Sampling) -> Tensor:

@@ -11,13 +11,11 @@ from transformers import PreTrainedModel
 from moe_train.models.generation import Sampling, draw
 from moe_train.objectives.objective import Tallies
 from moe_train.objectives.restoration import Restoring
-from moe_train.objectives.writer import Writer
+from moe_train.objectives.writer import WindowWriter
 from moe_train.records import IGNORE, Batch
 
 
-class Denoise(Restoring, Writer):
-    in_windows = True
-
+class Denoise(Restoring, WindowWriter):
     @property
     def steady_from(self) -> int:
         return self.config.objective.curriculum_steps

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from enum import IntEnum
 
 import torch
@@ -42,7 +42,7 @@ def sample(
     slots: int | None = None,
     on_token: OnToken | None = None,
     ranks: Ranks | None = None,
-) -> Iterator[Completion]:
+) -> Generator[Completion, None, None]:
     """Yield each sample of each prompt as it ends. Prompts are read a few batches ahead.
 
     A sample depends on the seed, its row and its number. Its batch changes only how its logits are

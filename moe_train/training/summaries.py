@@ -20,8 +20,11 @@ from moe_train.models.generation import Sampling
 from moe_train.models.isolation import isolation_of
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.roles import NoText
-from moe_train.objectives.writer import writer_of
+from moe_train.objectives.writer import WindowWriter, writer_of
 from moe_train.offload.lender import lender_of
+from moe_train.sampling.rows import PromptRow
+from moe_train.sampling.sampler import end_ids
+from moe_train.sampling.texts import complete
 from moe_train.training.trainer import Trainer
 
 _SHOWN_PROMPT_TOKENS = 200
@@ -211,12 +214,18 @@ def _sample(trainer: Trainer) -> str:
     prompt = next(iter(corpus.val.values())).opening(config.data.seq_len)
     most_tokens = config.log.sample_tokens
     longest = longest_sequence(model.config)
-    if longest and not writer.in_windows:  # the model knows no later position
-        most_tokens = max(1, min(most_tokens, longest - len(prompt)))
+    if longest and not isinstance(writer, WindowWriter):  # the model knows no later position
+        prompt = prompt[-(longest - 1) :]
+        most_tokens = min(most_tokens, longest - len(prompt))
     least_tokens = 0 if corpus.has_chats else most_tokens
-    sampling = Sampling(most_tokens, trainer.ranks.device, least_tokens)
+    stop_ids = end_ids(model, corpus.tokenizer, corpus.has_chats)
+    sampling = Sampling(most_tokens, trainer.ranks.device, least_tokens, stop_ids=stop_ids)
+    row = PromptRow.of_ids(prompt)
     with trainer.passes.evaluating():
-        continuation = writer.write(model, corpus.tokenizer, prompt, sampling)
+        [completed] = complete(
+            model, corpus.tokenizer, [row], sampling, writer=writer, ranks=trainer.engine.lockstep
+        )
+    [continuation] = completed.texts
     if not corpus.has_chats:
         return writer.text_of(corpus.tokenizer, prompt) + continuation
     # Only a template's special tokens part the roles from their words, so they are shown.

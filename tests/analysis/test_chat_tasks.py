@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import moe_train
-from moe_train.analysis.task_model import TaskModel
+from moe_train.analysis import task_model
 from moe_train.cli import main
+from moe_train.sampling.texts import complete
 
 COLOURS = {"sky": "blue", "grass": "green", "coal": "black", "snow": "white"}
 
@@ -51,13 +52,14 @@ def chat_run(task, quick):
 @pytest.fixture
 def prompts(monkeypatch):
     """What the model is given, as text."""
-    found, generate = [], TaskModel._model_generate
+    found = []
 
-    def watched(self, context, *args, **options):
-        found.extend(self.tokenizer.batch_decode(context))
-        return generate(self, context, *args, **options)
+    def watched(model, tokenizer, rows, *args, **options):
+        rows = list(rows)
+        found.extend(tokenizer.decode(row.ids) for row in rows)
+        return complete(model, tokenizer, rows, *args, **options)
 
-    monkeypatch.setattr(TaskModel, "_model_generate", watched)
+    monkeypatch.setattr(task_model, "complete", watched)
     return found
 
 

@@ -254,7 +254,7 @@ def test_a_budget_leaves_a_loaded_model_s_prices_alone(quick, monkeypatch):
         (lambda: moe_train.evaluate(base(), []), "the data is empty"),
         (lambda: moe_train.evaluate(torch.nn.Linear(1, 1), ROWS), "no transformers or peft"),
         (lambda: moe_train.evaluate(stock(base()), ROWS), "give its tokenizer="),
-        (lambda: moe_train.generate("a", ["b"]), "prompt must be a string, not this list"),
+        (lambda: moe_train.generate("a", [1]), "prompt must be a string or a list, each item a"),
         (lambda: moe_train.generate("a", max_new_tokens=1.5), "must be a whole number, not 1.5"),
         (lambda: moe_train.generate("a", dtype="int8"), "dtype must be 'fp32' or 'bf16'"),
         (lambda: moe_train.generate("a", tokenizer="gpt2"), "tokenizer must be a PreTrained"),

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,7 +63,7 @@ class ChatEncoder:
         rendering, remarks = self._render(chat, f"{digits}0", prompting)
         remarks |= {*_remarks_on(conversation), *[f"conversation(s) {SPELT_OUT}"] * (chat != given)}
         learnt = [
-            number >= conversation.first_trained and is_learnt(message)
+            not prompting and number >= conversation.first_trained and is_learnt(message)
             for number, message in enumerate(conversation.messages)
             if message["role"] == "assistant"
         ]
@@ -71,6 +72,14 @@ class ChatEncoder:
             text, spans[-1] = self._ended(text, spans[-1])
         self.remarks.update(sorted(remarks))
         return self._tokenised(text, spans, cut)
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """Return the tokens that training would put before an answer to the conversation."""
+        answered = replace(conversation, messages=[*conversation.messages, _ANSWER])
+        if formatted := self._markers.formatted(answered):
+            prompt = formatted.text[: formatted.answer[0]]
+            return self._tokenised(prompt, [], unused_digits(prompt) + "2").ids
+        return self.encode(self._markers.unformatted(conversation), prompting=True).ids
 
     def _ended(self, text: str, answer: tuple[int, int]) -> tuple[str, tuple[int, int]]:
         """Return the text up to the last answer, and an end token for the model to learn."""

@@ -50,8 +50,8 @@ class ChatRow(ABC):
     def turns(self) -> tuple[list[Message], list[Message]]:
         """Return the turns that are only context, and those that follow them."""
 
-    def read(self) -> Conversation | None:
-        """Return the conversation, or None if its answers are all empty."""
+    def conversation(self) -> Conversation:
+        """Return the conversation, whether or not it has anything to learn."""
         refuse_media(self._cells, self._place)
         context, rest = self.turns()
         self._hand_out_marks(context + rest)
@@ -65,19 +65,27 @@ class ChatRow(ABC):
         if not isinstance(options, dict):
             raise UserError(f"{self._place}: {OPTIONS} must be an object; got {options!r:.60}")
         first_trained = len(system + context) if context else 0
+        rejected = joined(self._rejected) or None
         tools = self._tools()
+        return Conversation(system + messages, tools, first_trained, options, self._place, rejected)
+
+    def read(self) -> Conversation | None:
+        """Return the conversation, or None if its answers are all empty."""
+        conversation = self.conversation()
+        messages = conversation.messages
+        rest = messages[conversation.first_trained :]
         if not self._mark_empty_answers(rest):
             return None
         if any(turn["role"] == "user" and not turn["content"].strip() for turn in messages):
             self._remarks["conversation(s) have an empty prompt, and are kept"] += 1
-        rejected = joined(self._rejected) or None
+        rejected = conversation.rejected
         if rejected and (
             not self._mark_empty_answers(rejected)
             or gist(rejected, self._place) == gist(rest, self._place)
         ):
             self._remarks["pair(s) lack two different answers to one prompt, and are left out"] += 1
             return None
-        return Conversation(system + messages, tools, first_trained, options, self._place, rejected)
+        return conversation
 
     def _prompt_column(self) -> list[Message]:
         cells = self._cells

@@ -94,10 +94,17 @@ def read_file(path: Path, options: ReadOptions, reader: RowReader) -> Iterator[D
         reader.tally.forms["text files"] += 1
         yield _read_text(path, options.encoding)
     else:
-        yield from map(as_document, reader.read(_records(path, kind, options, reader)))
+        yield from map(as_document, reader.read(read_records(path, options, reader)))
 
 
-def _records(path: Path, kind: Detected, options: ReadOptions, reader: RowReader) -> Records:
+def read_records(path: Path, options: ReadOptions, reader: RowReader) -> Records:
+    """Yield the rows of a structured file, as its format gives them."""
+    kind = format_of(path, options, reader)
+    if kind in ("raw", "text"):
+        raise UserError(
+            f'{path} is one text, not rows; give JSON Lines such as {{"prompt": "Hello"}}, or a '
+            "table with a column prompt"
+        )
     if kind in ("parquet", "arrow"):  # pyarrow takes 40 MB, which other formats are spared
         from moe_train.data.readers.arrow import read_arrow
         from moe_train.data.readers.parquet import read_parquet

@@ -6,7 +6,7 @@ from typing import Any
 
 from moe_train.config.data import SourceConfig
 from moe_train.data.readers.formats import Document, as_document
-from moe_train.data.readers.rows import RowReader
+from moe_train.data.readers.rows import Records, RowReader
 from moe_train.errors import UserError
 
 
@@ -22,13 +22,16 @@ class HubDataset:
         return repr((files, self._split, len(self._dataset)))
 
     def documents(self, reader: RowReader) -> Iterator[Document]:
+        return map(as_document, reader.read(self.records(reader)))
+
+    def records(self, reader: RowReader) -> Records:
         from moe_train.data.readers.arrow import BATCH_ROWS, batch_records  # and so pyarrow
 
         columns = reader.select(self._dataset.column_names, self._place)
         # As Arrow has them: `datasets` would decode pictures and sounds, only to have them refused.
         tables = self._dataset.select_columns(columns).with_format("arrow").iter(BATCH_ROWS)
         batches = (batch for table in tables for batch in table.to_batches())
-        return map(as_document, reader.read(batch_records(batches, self._place)))
+        return batch_records(batches, self._place)
 
     def keys(self, rows: RowReader) -> Collection[str]:
         return "text_field", "rename", "revision"

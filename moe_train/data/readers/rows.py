@@ -21,9 +21,10 @@ from moe_train.errors import UserError
 Row = str | Conversation | Tokens
 Records = Iterator[tuple[Any, str]]  # each row as its format gives it, and where it stands
 
-_TEXT = ""  # our name for the column that `data.text_field` names
+ANSWER = "answer"  # the column that a sampled completion is compared with
+TEXT = ""  # our name for the column that `data.text_field` names
 _COLUMNS = chat_forms.COLUMNS | token_rows.COLUMNS
-_TARGETS = {*_COLUMNS, *turns.ROLES, *turns.FIELDS, turns.ARGUMENTS[0], None}
+_TARGETS = {*_COLUMNS, ANSWER, *turns.ROLES, *turns.FIELDS, turns.ARGUMENTS[0], None}
 _TOKEN_IDS = "token ids"
 _NEEDED = [*(form.columns for form in FORMS), ("input_ids",)]
 
@@ -81,7 +82,7 @@ class RowReader:
         return list(dict.fromkeys(self._columns(tuple(names)).values()))
 
     def has_text(self, names: Iterable[str]) -> bool:
-        return _TEXT in self._columns(tuple(names))
+        return TEXT in self._columns(tuple(names))
 
     def select(self, names: list[str], place: str) -> list[str]:
         """Return the columns of a table that are to be read. The others count as unused."""
@@ -102,9 +103,7 @@ class RowReader:
                 self.tally.forms["text"] += 1
                 yield cell_text(record, self.field, place)
             elif not isinstance(record, dict):
-                raise UserError(
-                    f"{place}: a row must be an object or a string, not {_describe(record)}"
-                )
+                raise not_a_row(record, place)
             else:
                 yield from self._read(record, place)
 
@@ -119,15 +118,15 @@ class RowReader:
             self.tally.leave_unused(k for k, v in fields.items() if k not in used and is_filled(v))
         return rows
 
-    def _take(self, cells: Cells, columns: dict[str, str], place: str) -> Sequence[Row]:
-        """Return the row's documents, if any, and take the cells that are used out of it."""
-        text = cells.get(_TEXT)
+    def _form_or_text(self, cells: Cells, place: str) -> tuple[ChatForm | None, Any]:
+        """Return the form of the row's conversation, or else its text. It may have neither."""
+        text = cells.get(TEXT)
         if not is_filled(text):
             form = _form_of(cells, FORMS)
         elif self.field == "text" and (form := self._form_beside_text(cells, place)):
             text = None
         elif listed := self._turns_in(text, place):
-            del cells[_TEXT]
+            del cells[TEXT]
             cells["messages"] = listed
             text = None
             form = _form_of(cells, [form for form in FORMS if form.row_class is ListRow])
@@ -135,12 +134,17 @@ class RowReader:
             form = None
             if self.field == "text" and token_rows.says_more_than_text(cells, place):
                 text = None
+        return form, text
+
+    def _take(self, cells: Cells, columns: dict[str, str], place: str) -> Sequence[Row]:
+        """Return the row's documents, if any, and take the cells that are used out of it."""
+        form, text = self._form_or_text(cells, place)
         name = form.name if form else _TOKEN_IDS if is_filled(cells.get("input_ids")) else None
         if is_filled(text):
-            del cells[_TEXT]
+            del cells[TEXT]
             name = "text"
         if name is None:
-            if truth(cells.get("chosen")) is not None and _TEXT not in columns:
+            if truth(cells.get("chosen")) is not None and TEXT not in columns:
                 raise UserError(
                     f"{place}: chosen is {cells['chosen']!r:.40}, which may be a mark or an "
                     "answer; map the column that holds the answer, be it chosen or another, as in "
@@ -213,11 +217,11 @@ class RowReader:
     def _find_columns(self, names: tuple[str, ...]) -> dict[str, str]:
         """Map our name for each column to the file's. Return nothing if they make up no form."""
         found = self._known_columns(names)
-        if text := found.get(_TEXT):
+        if text := found.get(TEXT):
             found = {o: name for o, name in found.items() if not (o in MARKS and name == text)}
         if any(all(name in found for name in needed) for needed in _NEEDED):
             return found
-        return {o: name for o, name in found.items() if o == _TEXT or o in MARKS} if text else {}
+        return {o: name for o, name in found.items() if o == TEXT or o in MARKS} if text else {}
 
     def _known_columns(self, names: tuple[str, ...]) -> dict[str, str]:
         renamed = {name: self._renaming.get(name.strip().lower(), "") for name in names}
@@ -231,7 +235,7 @@ class RowReader:
         for ours, pattern in chat_forms.ALIASES.items():
             aliases = (name for name in kept if re.fullmatch(pattern, name.strip(), re.IGNORECASE))
             found[ours] = found[ours] or next(aliases, None)
-        found[_TEXT] = given.get(self.field) or match_field(kept, self.field)
+        found[TEXT] = given.get(self.field) or match_field(kept, self.field)
         return {ours: name for ours, name in found.items() if name}
 
     def _lacking(self, names: list[str], place: str) -> UserError:
@@ -287,6 +291,10 @@ def cell_text(cell: Any, field: str, place: str) -> str:
         half = ascii(cell[error.start])
         raise UserError(f"{place}: {half} is half of a surrogate pair; remove it") from error
     return cell.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def not_a_row(record: Any, place: str) -> UserError:
+    return UserError(f"{place}: a row must be an object or a string, not {_describe(record)}")
 
 
 def _describe(value: Any) -> str:

@@ -21,7 +21,7 @@ from moe_train.objectives.denoise import Denoise
 from moe_train.objectives.masked import Masked
 from moe_train.objectives.objective import Objective, Outcome, Tallies
 from moe_train.objectives.restoration import Alphabet
-from moe_train.objectives.writer import Writer
+from moe_train.objectives.writer import WindowWriter
 from moe_train.records import IGNORE, Batch
 
 logger = logging.getLogger(__name__)
@@ -104,12 +104,13 @@ class MaskedBits(_Views, Masked):
     alphabet_kind = _ViewAlphabet
 
 
-class _WritingBits(_Views, Writer):
-    in_windows = True
+class _WritingBits(_Views, WindowWriter):
     fill: Callable[[PreTrainedModel, list[int], int, Sampling], list[int]]
 
-    def ids_of(self, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-        ids: list[int] = in_view(codec.to_bits(prompt.encode()), RAW).tolist()
+    def ids_of(
+        self, tokenizer: PreTrainedTokenizerBase, text: str, keep_special: bool = False
+    ) -> list[int]:
+        ids: list[int] = in_view(codec.to_bits(text.encode()), RAW).tolist()
         return ids
 
     def text_of(self, tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:

@@ -44,7 +44,7 @@ class Benchmarks(Callback):
         as_chat = run.config.eval.tasks_chat
         if as_chat is None:
             as_chat = self._has_chats
-        return task_model(model, run.tokenizer, run.device, self._batch_size, as_chat)
+        return task_model(model, run.tokenizer, run.device, self._batch_size, as_chat, run.lockstep)
 
 
 def _describe_scores(run: Run) -> str:

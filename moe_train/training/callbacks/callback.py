@@ -23,6 +23,7 @@ class Run:
         self.dir = trainer.plan.folder.path
         self.rank = trainer.ranks.rank
         self.ranks = trainer.ranks.size
+        self.lockstep = trainer.engine.lockstep  # for the sampler, if a pass needs every rank
         self.device = trainer.ranks.device
         self.tokenizer = trainer.plan.corpus.tokenizer
 

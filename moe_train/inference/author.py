@@ -1,0 +1,117 @@
+"""A model that is opened to write text, for `generate` and `chat`."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from moe_train.config.data import DataConfig
+from moe_train.config.fields import OffloadChoice, Precision
+from moe_train.config.tree import Tree
+from moe_train.data.chat.template import read_template, set_defaults
+from moe_train.errors import UserError
+from moe_train.inference.data import RunData
+from moe_train.inference.interventions import Scorer, apply_budget, check_budget
+from moe_train.inference.loaded_source import LoadedSource
+from moe_train.inference.options import Drawing, check_unicode, reading_settings
+from moe_train.inference.runner import Runner, running
+from moe_train.inference.settings import batching_for, settings_for, without_reference
+from moe_train.inference.steering import Steering
+from moe_train.loading.source import ModelSource
+from moe_train.models.generation import Sampling
+from moe_train.objectives.factory import make_objective
+from moe_train.objectives.writer import writer_of
+from moe_train.sampling.rows import RowEncoder
+
+
+class Author:
+    """Everything but the weights, so that a mistake is refused before those are read."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        drawing: Drawing,
+        data: Tree,
+        steering: Steering,
+        budget: float | None,
+        dtype: Precision | None,
+        offload: OffloadChoice,
+    ) -> None:
+        """`data` has the keys of the `data` section that the user has set."""
+        self.source = source
+        self.drawing = drawing
+        self.steering = steering
+        self.budget = budget
+        tokenizer = source.tokenizer()
+        self.config = without_reference(settings_for(source, dtype, offload))
+        self._objective = make_objective(self.config, source.config)
+        self.writer = writer_of(self._objective)
+        self.data = reading_settings(self.config.data, data)
+        self.tokenizer = _with_template(tokenizer, self.data)
+        self._run_data = RunData(source)
+        if budget is not None:
+            check_budget(budget, self.config, self._run_data)
+        steering.check(source)
+
+    def encoder(self, chat: bool | None, system: str | None) -> RowEncoder:
+        check_unicode(system or "", "the system prompt")
+        return RowEncoder(
+            self.tokenizer,
+            self.source.config,
+            self.writer,
+            keep_special_tokens=self.data.keep_special_tokens,
+            chat=chat,
+            system=system,
+        )
+
+    def settings(self) -> Tree:
+        """Return what decides the samples of a given row, as JSON. `model` is a digest."""
+        return {
+            **self.drawing._asdict(),
+            **self.steering.settings(),
+            "budget": None if self.budget is None else float(self.budget),
+            "dtype": self.config.train.precision,
+            "model": _model_digest(self.source),
+        }
+
+    @contextmanager
+    def loaded(self) -> Iterator[tuple[Runner, Sampling]]:
+        """Read the weights, and route as was asked."""
+        with (
+            running(self.source, self.config, packed=self.budget is not None) as runner,
+            self.steering.applied(runner.model),
+        ):
+            if self.budget is not None:
+                batching = batching_for(self.source, self.config, runner.device)
+                apply_budget(self.budget, Scorer(runner, self._objective, batching), self._run_data)
+            yield runner, Sampling(device=runner.device, **self.drawing._asdict())
+
+
+def _model_digest(source: ModelSource) -> str:
+    stated = [source.stated_settings(), source.generation().get("eos_token_id")]
+    digest = hashlib.sha256(json.dumps(stated, sort_keys=True, default=str).encode())
+    if not isinstance(source, LoadedSource):
+        digest.update(source.identity().encode())
+        return digest.hexdigest()
+    digest.update(source.name.encode())  # which stands for any offloaded weights
+    for tensor in source.model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _with_template(tokenizer: PreTrainedTokenizerBase, data: DataConfig) -> PreTrainedTokenizerBase:
+    """Return the tokenizer, or a copy with the chat template and the variables that were given."""
+    if not (data.chat_template or data.chat_template_kwargs):
+        return tokenizer
+    tokenizer = copy.deepcopy(tokenizer)
+    if data.chat_template:
+        tokenizer.chat_template = read_template(data.chat_template)
+    if not tokenizer.chat_template:
+        raise UserError("this model has no chat template for data.chat_template_kwargs; remove it")
+    if data.chat_template_kwargs:
+        set_defaults(tokenizer, data.chat_template_kwargs)
+    return tokenizer
