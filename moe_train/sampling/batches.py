@@ -76,7 +76,8 @@ class SlotBatch(DecodingBatch):
         tokens = [sample.ids[-1] if sample else 0 for sample in self._rows]
         positions = [sample.position if sample else 0 for sample in self._rows]
         self._inputs.copy_(upload([tokens, positions], self._forward.device)[..., None])
-        output = self._replays.run(len(tokens), self._step) if self._replays else self._step()
+        steps_left = max(sample.limit - len(sample.ids) for sample in self.samples) - 1
+        output = self._replays.run(self._step, steps_left) if self._replays else self._step()
         return output if all(self._rows) else output.of_rows(self._rows_in_use())
 
     def _step(self) -> Output:

@@ -22,7 +22,7 @@ class CudaGraph(Generic[T]):
         self._graph = torch.cuda.CUDAGraph()
         # The default mode would fail on what other threads ask of CUDA, such as NCCL's watchdog.
         capture = torch.cuda.graph(
-            self._graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"
+            self._graph, stream=_capture_stream(device), capture_error_mode="thread_local"
         )
         with torch.cuda.device(device), capture:
             self._outputs = step()
@@ -30,6 +30,12 @@ class CudaGraph(Generic[T]):
     def __call__(self) -> T:
         self._graph.replay()
         return self._outputs
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the one stream for all captures, since cuBLAS keeps a workspace for each for good."""
+    return torch.cuda.Stream(device)
 
 
 class CallList(Generic[T]):

@@ -1,6 +1,6 @@
 """Takes decoding steps, and replays them without their Python once that is shown to be right.
 
-A step is a function of static tensors. The steps of one size go through four stages:
+A step is a function of static tensors. The steps go through four stages:
 
 1. The first few run eagerly. They do what happens only once, and a short job ends here.
 2. One runs under a `Trace`, which finds whatever would make a replay wrong.
@@ -10,8 +10,8 @@ A step is a function of static tensors. The steps of one size go through four st
 """
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-EAGER_STEPS = 4  # of each size, before one is traced
-_MOST_RECORDINGS = {"cpu": 2, "cuda": 8}  # each keeps the activations of a step
+EAGER_STEPS = 4  # before one is traced
+_PAYING_STEPS = 16  # about as many replays make up for the time that a recording takes
 
 
 class Replays:
@@ -36,74 +36,64 @@ class Replays:
 
     Attributes:
         obstacle: why the steps run eagerly, once that is known.
-        replayed: how many steps have been replayed.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.obstacle: str | None = None
         self._model = model
         self._device = device
         self._lender = lender_of(model)
-        self.obstacle: str | None = None
-        self.replayed = 0
-        self._counts = Counter[Hashable]()
-        self._snapshot: Snapshot | None = None  # of the model that was traced
-        self._traced: dict[Hashable, tuple[Trace, Any]] = {}  # with its outputs, until the check
-        self._recordings: dict[Hashable, Callable[[], Any]] = {}  # the last used comes last
+        self.forget()
 
-    def run(self, key: Hashable, step: Callable[[], T]) -> T:
+    def forget(self) -> None:
+        """Begin again. Call it when the step's shapes change, or its tensors are replaced."""
+        self._eager_steps = 0
+        self._snapshot: Snapshot | None = None  # of the model that was traced
+        self._traced: tuple[Trace, Any] | None = None  # with its outputs, until the check
+        self._recording: Callable[[], Any] | None = None
+
+    def run(self, step: Callable[[], T], steps_left: float = math.inf) -> T:
         """Take one step, and return its tensors, which the next step may overwrite.
 
         Args:
-            key: holds every Python number that the step depends on, such as its batch size.
             step: may write to its tensors. What our own kernels write must bear being written
                 twice, as a key does at its place in a cache.
+            steps_left: the most that may follow.
         """
         if self._snapshot and not self._snapshot.is_current():
             self.forget()
-        if key in self._recordings:
-            return self._replay(key)  # type: ignore[no-any-return]
-        self._counts[key] += 1
-        if self.obstacle or self._counts[key] <= EAGER_STEPS:
+        if self._recording:
+            return self._replay(self._recording)  # type: ignore[no-any-return]
+        if self._traced:
+            return self._record(step, *self._traced)
+        if self.obstacle or self._eager_steps < EAGER_STEPS or steps_left < _PAYING_STEPS:
+            self._eager_steps += 1
             return step()
-        if key in self._traced:
-            return self._record(key, step)
-        return self._trace(key, step)
+        return self._trace(step)
 
-    def forget(self) -> None:
-        """Drop all recordings. Call it when a tensor that the steps use has been replaced."""
-        self._counts.clear()
-        self._traced.clear()
-        self._recordings.clear()
-        self._snapshot = None
-
-    def _replay(self, key: Hashable) -> Any:
-        recording = self._recordings[key] = self._recordings.pop(key)
+    def _replay(self, recording: Callable[[], T]) -> T:
         outputs = recording()
         if self._lender:  # as its hooks do in an eager step
             self._lender.check_files()
             self._lender.check_writes()
-        self.replayed += 1
         return outputs
 
-    def _trace(self, key: Hashable, step: Callable[[], T]) -> T:
-        if self._device.type not in _MOST_RECORDINGS:
-            self._give_up(f"the device is {self._device.type}")
-        elif reason := why_python_must_run(self._model):
+    def _trace(self, step: Callable[[], T]) -> T:
+        if reason := why_python_must_run(self._model, self._device):
             self._give_up(reason)
-        if self.obstacle:
             return step()
         trace = Trace(self._device)
         outputs = trace.run(step)
         if trace.obstacle:
             self._give_up(trace.obstacle)
             return outputs
-        self._traced[key] = trace, outputs
-        self._snapshot = self._snapshot or Snapshot(self._model)
+        self._traced = trace, outputs
+        self._snapshot = Snapshot(self._model)
         return _copied(outputs)
 
-    def _record(self, key: Hashable, step: Callable[[], T]) -> T:
+    def _record(self, step: Callable[[], T], earlier: Trace, earlier_outputs: T) -> T:
         """Take a step eagerly and by a new recording, which is kept if the two agree."""
-        earlier, earlier_outputs = self._traced.pop(key)
+        self._traced = None
         trace = Trace(self._device)
         outputs = trace.run(step)
         if trace.obstacle or trace.outline != earlier.outline:
@@ -120,10 +110,7 @@ class Replays:
             self._give_up("a replay gave other results")
             trace.undo()
             return step()
-        if len(self._recordings) == _MOST_RECORDINGS[self._device.type]:
-            oldest = next(iter(self._recordings))
-            del self._recordings[oldest], self._counts[oldest]
-        self._recordings[key] = recording
+        self._recording = recording
         return expected
 
     def _give_up(self, reason: str) -> None:

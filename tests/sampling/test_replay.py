@@ -7,9 +7,17 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+import moe_train
 from moe_train.sampling import recordings
+from moe_train.sampling.records import Prompt
 from moe_train.sampling.replay import EAGER_STEPS, Replays
+from moe_train.sampling.sampler import sample
 from moe_train_kernels.norms import rms_norm
+from tests.support.families import MOE, saved
+from tests.support.layouts import sampled
+from tests.support.models import tiny_model
+from tests.support.replays import assert_replayed_as_eager, counted_replays
+from tests.support.sampling import GREEDY
 
 CPU = torch.device("cpu")
 STEPS = EAGER_STEPS + 6
@@ -48,25 +56,31 @@ class Recurrent(nn.Module):
         return mixed, mixed.topk(2).indices
 
 
+@pytest.fixture
+def replayed():
+    with counted_replays() as mock:
+        yield mock
+
+
 def take_steps(model: Recurrent, replays: Replays | None, count: int = STEPS) -> list[Tensor]:
     results = []
     for _ in range(count):
         model.tokens.copy_((7 * model.position + torch.tensor([0, 3])) % 50)
-        outputs = replays.run("size", model) if replays else model()
+        outputs = replays.run(model) if replays else model()
         results += [output.clone() for output in outputs]
     return [*results, model.cache.clone(), model.state.clone(), model.sums.clone()]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("is_mixed", [False, True])
-def test_a_replay_gives_the_eager_results_and_state(mode, is_mixed):
+def test_a_replay_gives_the_eager_results_and_state(mode, is_mixed, replayed):
     model = Recurrent()
     twin = Recurrent()
     replays = Replays(model, CPU)
     with mode(), torch.autocast("cpu", enabled=is_mixed, cache_enabled=False):
         torch.testing.assert_close(take_steps(model, replays), take_steps(twin, None))
     assert replays.obstacle is None
-    assert replays.replayed == 4
+    assert replayed.call_count == 4
 
 
 def counting(model: Recurrent, x: Tensor) -> Tensor:
@@ -98,12 +112,12 @@ def rebinding(model: Recurrent, x: Tensor) -> Tensor:
     ],
 )
 @torch.no_grad()
-def test_a_step_that_a_replay_would_get_wrong_runs_eagerly(twist, reason):
+def test_a_step_that_a_replay_would_get_wrong_runs_eagerly(twist, reason, replayed):
     expected = take_steps(Recurrent(twist), None)
     model = Recurrent(twist)
     replays = Replays(model, CPU)
     torch.testing.assert_close(take_steps(model, replays), expected, rtol=0, atol=0)
-    assert replays.replayed == 0
+    assert not replayed.called
     assert reason in replays.obstacle
 
 
@@ -117,12 +131,21 @@ def test_a_recording_that_differs_is_dropped_and_its_step_is_taken_again(monkeyp
     assert replays.obstacle == "a replay gave other results"
 
 
+@torch.no_grad()
+def test_a_job_too_short_to_pay_for_a_recording_makes_none(replayed):
+    model = Recurrent()
+    replays = Replays(model, CPU)
+    for steps_left in reversed(range(STEPS)):
+        replays.run(model, steps_left)
+    assert not replayed.called
+
+
 def replace_values(model: Recurrent) -> None:
     model.projection.weight.data = model.projection.weight * 2
 
 
 @pytest.mark.parametrize(
-    ("change", "replayed"),
+    ("change", "count"),
     [
         (lambda model: model.projection.weight.mul_(2), 4 + STEPS),
         (replace_values, 8),
@@ -132,7 +155,7 @@ def replace_values(model: Recurrent) -> None:
     ],
 )
 @torch.no_grad()
-def test_a_change_to_the_model_holds_from_the_next_step(change, replayed):
+def test_a_change_to_the_model_holds_from_the_next_step(change, count, replayed):
     model = Recurrent()
     twin = Recurrent()
     replays = Replays(model, CPU)
@@ -141,7 +164,7 @@ def test_a_change_to_the_model_holds_from_the_next_step(change, replayed):
     change(model)
     change(twin)
     torch.testing.assert_close(take_steps(model, replays), take_steps(twin, None))
-    assert replays.replayed == replayed
+    assert replayed.call_count == count
 
 
 @torch.no_grad()
@@ -154,3 +177,40 @@ def test_a_users_hook_sees_every_step_and_the_log_says_why_they_are_eager(caplog
         take_steps(model, Replays(model, CPU))
     assert len(seen) == STEPS
     assert "projection has a hook from" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "family", sampled([(name,) for name in (*MOE, "lfm2")], [("granitemoe",), ("lfm2",)])
+)
+def test_a_familys_steps_are_replayed_with_their_routes(family):
+    model = moe_train.load_model(saved(family))
+    assert_replayed_as_eager(model, GREEDY._replace(routes=family in MOE))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    sampled(
+        [
+            *((f"model.moe.router={name}",) for name in ("softmax", "sigmoid", "hash", "top_p")),
+            ("model.connections.kind=layers",),
+        ],
+        [("model.moe.router=softmax",)],
+    ),
+)
+def test_the_steps_of_our_own_models_are_replayed(setting):
+    assert_replayed_as_eager(tiny_model(setting).eval(), GREEDY._replace(routes=True))
+
+
+def test_steering_that_begins_between_two_replayed_steps_holds_at_once():
+    model = moe_train.load_model(saved("granitemoe"))
+    sampling = GREEDY._replace(max_new_tokens=3 * STEPS, routes=True)
+    # When the short one ends, the batch keeps its six slots, and so its recording.
+    prompts = [Prompt(0, [5], samples=5), Prompt(1, [6], max_new_tokens=STEPS + 1)]
+    with counted_replays() as replays:
+        completions = sample(model, prompts, sampling)
+        next(completions)
+        assert replays.called
+        with moe_train.steering(model, ablate={0: [0, 1]}):
+            chosen = next(completions).routes.indices[:, 0]
+    assert chosen[: STEPS + 1].min() < 2
+    assert chosen[STEPS + 1 :].min() == 2
