@@ -83,7 +83,7 @@ def _ids_of(source: ModelSource, config: Config, text: str) -> list[int]:
     objective = make_objective(config, source.config)
     if isinstance(objective, Writer):
         return objective.ids_of(source.tokenizer(), text)
-    if modality_of(config.data).shapes_model:
+    if not modality_of(config.data).is_text:
         raise UserError(f"{source.name} has no way to spell a text; give its token ids")
     return Writer().ids_of(source.tokenizer(), text)
 

@@ -1,6 +1,6 @@
 """Routes and steering in one family. The expected values are those of transformers' own models."""
 
-import json
+import copy
 import re
 import shutil
 import tempfile
@@ -20,6 +20,9 @@ from tests.support.families import assert_same_logits, logits_of
 
 IDS = torch.arange(40) * 7 % 251
 _TOP_K = r'("(?:num_experts_per_tok(?:en)?|moe_k|moe_top_?k|top_k_experts)": )\d+'
+# `prune` refuses these, or in JetMoE also cuts the attention's experts.
+_CUT_BY_HAND = "deepseek_v4", "inkling_mm_model", "jetmoe", "longcat_flash", "zaya"
+_EXPERT_COUNTS = 4, 5, 6  # with the choices that are no routed expert
 
 
 def check_steering(family):
@@ -89,7 +92,7 @@ def _with_top_k(family, top_k, folder):
         return model
     path = folder / "config.json"
     settings, edits = re.subn(_TOP_K, rf"\g<1>{top_k}", path.read_text())
-    assert edits, json.loads(settings).keys()
+    assert edits
     path.write_text(settings)
     tensors = load_file(folder / "model.safetensors")
     tables = {key: x[:, :top_k].contiguous() for key, x in tensors.items() if "tid2eid" in key}
@@ -103,19 +106,37 @@ def _check_ablation(family, models, routes, folder):
         number: int((routes.indices[:, place].flatten() + 1).bincount(minlength=5)[1:].argmax())
         for place, number in enumerate(routes.layers)
     }
-    if family in _UNPRUNABLE:
-        last = routes.layers[-1]
-        steered = moe_train.routes(models[0], IDS, ablate={last: [busiest[last]]})
-        assert busiest[last] not in steered.indices[:, -1]
-        assert steered.indices.shape == routes.indices.shape
-        return
-    kept = {number: torch.arange(4)[torch.arange(4) != gone] for number, gone in busiest.items()}
-    folder.mkdir()
-    SmallerModel(TransformersSource(str(saved(family))), 0.75, False).write(folder, kept)
-    pruned = stock(family, folder)
+    if family in _CUT_BY_HAND:
+        busiest = {max(busiest): busiest[max(busiest)]}
+        pruned = _without_expert_in_last_layer(family, *busiest.values())
+    else:
+        kept = {number: _all_but(expert, 4) for number, expert in busiest.items()}
+        folder.mkdir()
+        SmallerModel(TransformersSource(str(saved(family))), 0.75, False).write(folder, kept)
+        pruned = stock(family, folder)
     for model in models:
         with moe_train.steering(model, ablate={number: [x] for number, x in busiest.items()}):
             assert_same_logits(text_part(model), pruned, 1e-4)
+
+
+def _without_expert_in_last_layer(family, expert):
+    model = stock(family, saved(family))
+    *_, block = (x for x in model.modules() if {"gate", "router"} & x._modules.keys())
+    for module in block.modules():
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if tensor.ndim and len(tensor) in _EXPERT_COUNTS:
+                tensor.data = tensor.data[_all_but(expert, len(tensor))]
+        if hasattr(module, "config"):
+            module.config = copy.deepcopy(module.config)
+        for owner in [module, *filter(None, [getattr(module, "config", None)])]:
+            for name, value in vars(owner).items():
+                if re.search("experts$|classes$", name) and value in _EXPERT_COUNTS:
+                    vars(owner)[name] = value - 1
+    return model
+
+
+def _all_but(expert, experts):
+    return torch.tensor([other for other in range(experts) if other != expert])
 
 
 def _check_bias(model, routes):
@@ -126,6 +147,3 @@ def _check_bias(model, routes):
         steered = moe_train.routes(model, IDS, steer={last: {1: bias}})
         loads.append(int((steered.indices[:, -1] == 1).sum()))
     assert loads[0] < len(IDS) / 2 < loads[1]
-
-
-_UNPRUNABLE = {"deepseek_v4"}
