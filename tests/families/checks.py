@@ -18,6 +18,7 @@ import moe_train
 from moe_train.config.batching import Batching
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.sampler import Sampler
+from tests.families.steering import check_steering
 from tests.families.tiny import auto_class, saved, stock, text_part
 from tests.support.families import assert_same_logits
 from tests.support.layouts import assert_same_run, copy_until
@@ -146,5 +147,8 @@ class Trial:
         adapted = peft.PeftModel.from_pretrained(base, "adapter").get_base_model()
         assert_same_logits(text_part(merged), text_part(adapted), 1e-4)
 
+    def steering(self):
+        check_steering(self.family)
 
-CHECKS = "first_loss", "isolation", "trainable", "routing", "resume", "export", "lora"
+
+CHECKS = "first_loss", "isolation", "trainable", "routing", "resume", "export", "lora", "steering"

@@ -4,7 +4,7 @@ import copy
 import re
 import shutil
 import tempfile
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -41,24 +41,29 @@ def check_steering(family):
 
 
 def _check_routes(family, routes):
-    """They are what transformers hands to its experts, where it hands them indices and weights."""
+    """They are what transformers hands to its experts, or else follow from its routers' logits."""
     model = stock(family, saved(family))
     handed = {}
 
-    def note(experts, args, kwargs):
-        _, indices, weights, *_ = *args, *kwargs.values()
-        handed.setdefault(numbers[experts], []).append((indices.where(weights != 0, -1), weights))
+    def note(number, indices, weights):
+        handed.setdefault(number, []).append((indices.where(weights != 0, -1), weights))
 
-    numbers = {
-        module: block_number(name)
-        for name, module in model.named_modules()
-        if hasattr(module, "has_gate") or type(module).__name__ == "DbrxExperts"
-    }
-    with ExitStack() as hooks, torch.no_grad():
-        for experts in numbers:
-            hooks.enter_context(experts.register_forward_pre_hook(note, with_kwargs=True))
+    def note_arguments(number, _, args, kwargs):
+        note(number, *[*args, *kwargs.values()][1:3])
+
+    def note_logits(number, router, _, output):
+        largest, indices = output[-1].topk(router.top_k)
+        note(number, indices, largest.sigmoid() if family == "llama4" else largest.softmax(1))
+
+    for name, module in model.named_modules():
+        number = block_number(name)
+        if family in ("jetmoe", "llama4") and name.endswith(("mlp.router", "forward.router")):
+            module.register_forward_hook(partial(note_logits, number))
+        elif hasattr(module, "has_gate") or type(module).__name__ == "DbrxExperts":
+            module.register_forward_pre_hook(partial(note_arguments, number), with_kwargs=True)
+    with torch.no_grad():
         model(input_ids=IDS[None], use_cache=False)
-    assert list(handed) == routes.layers or family in ("jetmoe", "llama4")
+    assert list(handed) == routes.layers
     for place, passes in enumerate(handed.values()):
         indices, weights = (torch.cat(field, 1) for field in zip(*passes, strict=True))
         expected = _by_expert(indices, weights)
@@ -72,8 +77,8 @@ def _by_expert(indices, weights):
 
 def _check_top_k(family, models, folder):
     """The logits are those of a model whose config has that number."""
-    if family == "phimoe":
-        with pytest.raises(moe_train.UserError, match="always chooses 2 experts"):
+    if family in ("phimoe", "zaya"):
+        with pytest.raises(moe_train.UserError, match="always chooses"):
             moe_train.steering(models[0], experts_per_token=3).__enter__()
         return
     top_k = 1 if family == "deepseek_v4" else 3
@@ -121,7 +126,8 @@ def _check_ablation(family, models, routes, folder):
 
 def _without_expert_in_last_layer(family, expert):
     model = stock(family, saved(family))
-    *_, block = (x for x in model.modules() if {"gate", "router"} & x._modules.keys())
+    modules = (module for name, module in model.named_modules() if "attention" not in name)
+    *_, block = (module for module in modules if {"gate", "router"} & module._modules.keys())
     for module in block.modules():
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if tensor.ndim and len(tensor) in _EXPERT_COUNTS:

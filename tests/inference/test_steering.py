@@ -23,10 +23,10 @@ from tests.support.runs import REPOSITORY
 from tests.support.text import write_jsonl
 
 IDS = torch.arange(48) * 7 % VOCABULARY
-UNUSUAL = [(name,) for name in ("dbrx", "longcat_flash", "phimoe", "deepseek_v4", "jetmoe")]
+UNUSUAL = [(name,) for name in ("dbrx", "jetmoe", "deepseek_v4", "longcat_flash", "phimoe")]
 
 
-@pytest.mark.parametrize("family", sampled(UNUSUAL, UNUSUAL[:4]))
+@pytest.mark.parametrize("family", sampled(UNUSUAL, UNUSUAL[:3]))
 def test_an_unusual_router_is_read_and_steered(family):
     check_steering(family)
 

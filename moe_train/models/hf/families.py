@@ -27,8 +27,10 @@ _FAMILIES = {
     "gpt_oss": Facts(may_recompute_attention=True),
 }
 
-# The classes of routers that have a `top_k`, and ignore it.
-FIXED_TOP_K = {"PhimoeTopKRouter"}
+
+# The classes of routers whose `top_k` cannot change: the first ignores it, and the config of the
+# second allows no other.
+FIXED_TOP_K = {"PhimoeTopKRouter", "ZayaRouter"}
 
 Routed = tuple[Tensor, Tensor, Tensor]  # the logits [T, E], and the indices and weights [T, K]
 

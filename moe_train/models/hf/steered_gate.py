@@ -24,7 +24,7 @@ def check_gate(gate: nn.Module, top_k: int, adjustment: Adjustment) -> None:
     """Refuse an adjustment that a router, which now chooses `top_k` experts, cannot follow."""
     name = type(gate).__name__
     if name in FIXED_TOP_K and adjustment.top_k not in (None, top_k):
-        raise UserError(f"{name} always chooses {top_k} experts; leave out --experts-per-token")
+        raise UserError(f"{name} always chooses {top_k} for a token; leave out --experts-per-token")
     if not parts.expert_tables(gate):
         return
     looks_up = f"{name} looks up {top_k} experts for each token id in a table"
