@@ -16,8 +16,9 @@ With `replaced`, for a while:
 - analysis/tasks.py: lm-eval always runs git and pip, for a record that is not kept.
 - routing/taps.py: a transformers router computes its logits and chooses in one `forward`, and a
   torch function mode that hooks had entered would outlive a Ctrl-C. So that `forward` is wrapped.
-- routing/steering.py, models/hf/steered_gate.py: a router is told how many experts a token takes
-  only when it is built. So the attributes that hold that number get another.
+- models/hf/steered_gate.py: such a router is told how many experts a token takes only when it is
+  built. So the attributes that hold that number get another.
+- routing/steering.py: the same goes for a user's subclass of `Router`, and so for all of ours.
 
 With `attach`, for good:
 
@@ -46,6 +47,8 @@ In other ways:
   So a lent parameter gets a class whose `data` shares its version.
 - inference/runner.py: a user's model must be left as it was found, and torch cannot copy one
   without its hooks' owners. So `borrowed` gives each module copies of its attributes for a while.
+- inference/steering.py: finding a transformers model's MoE layers gives them hooks, which must not
+  stay. So that model is `borrowed` meanwhile.
 - diagnostics/trainer_callback.py: a callback must come before the `report_to` integrations to add
   metrics, and transformers' Trainer shows it neither itself nor its list of callbacks.
 - exporting/gguf_file.py: llama.cpp's converter knows a tokenizer by a hash, and has no option to

@@ -4,7 +4,7 @@ from inspect import isclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Size, Tensor, nn
+from torch import Tensor, nn
 
 from moe_train.config.routing import MoEConfig
 from moe_train.errors import UserError
@@ -54,7 +54,7 @@ def find_gate(
     raise UserError(f"{type(parent).__name__} has experts, but no router that moe-train can read")
 
 
-def _matrix_shapes(module: nn.Module) -> list[Size]:
+def _matrix_shapes(module: nn.Module) -> list[tuple[int, ...]]:
     """Return the shapes of a module's matrices, without those of its adapters."""
     own = (weight for name, weight in module.named_parameters() if not is_adapter_tensor(name))
     return [shape for shape in map(gathered_shape, own) if sum(n > 1 for n in shape) > 1]
