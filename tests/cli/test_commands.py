@@ -18,6 +18,8 @@ from tests.support.text import write_jsonl
         ["train", "optim.lrr=1"],
         ["train", "--deepspeed", "none"],
         ["predict", "run", "--data", "a.csv", "--out", "a.bad"],
+        ["generate", "run", "--prompts", "a", "--out", "b", "data.encoding=none-such"],
+        ["chat", "run", "--top-p", "2"],
     ],
 )
 def test_help_and_config_errors_need_no_torch(arguments):

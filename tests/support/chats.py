@@ -68,3 +68,4 @@ ASKED, ANSWERED = "user>When?<|e|>assistant>", "user>When?<|e|>assistant>«Noon.
 CORRECTED = ASKED + "Never.<|e|>user>Really?<|e|>assistant>«Noon.<|e|>»"
 CALLED = ASKED + '«tide({"port": "Brest"})<|e|>»tool>12:04<|e|>assistant>«Noon.<|e|>»'
 FUNCTION = {"name": "tide", "arguments": json.dumps(PORT)}
+SAYINGS = {"sky": "blue", "mood": "é😀", "clear": "\x1b[2J"}  # what the `chat_run` answers
