@@ -1,4 +1,4 @@
-"""Causal attention within packed documents, in C++ on a CPU. It computes in fp32."""
+"""Attention in C++ on a CPU, within packed documents or over a cache. It computes in fp32."""
 
 from typing import Any
 
@@ -44,6 +44,41 @@ def native_attention(
     positions = torch.arange(len(queries)) - bounds[:-1].repeat_interleave(bounds.diff())
     q, k, v, at = (x.unflatten(0, (-1, longest)) for x in (queries, keys, values, positions))
     return packed_attention(q, k, v, at, scale or queries.shape[2] ** -0.5).flatten(0, 1)
+
+
+def slot_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float
+) -> Tensor:
+    """Return [S, 1, heads, dv]: the attention of one query over each of a cache's S slots.
+
+    It has no gradient. Each tensor is fp32 or bf16, and the result has the dtype of the queries.
+
+    Args:
+        queries: [S, heads, 1, d].
+        keys: [S, kv_heads, places, d].
+        values: [S, kv_heads, places, dv], in the dtype of the keys.
+        lengths: [S], each at least 1. A query sees that many of its slot's first places, or all of
+            them if it has fewer, as the ring of a sliding window may.
+    """
+    slots, heads, _, size = queries.shape
+    _, kv_heads, places, value_size = values.shape
+    expected = (slots, heads, 1, size), (slots, kv_heads, places, size), (slots,)
+    fits = (queries.shape, keys.shape, lengths.shape) == expected and len(values) == slots
+    if not (fits and places and heads % kv_heads == 0):
+        given = [list(tensor.shape) for tensor in (queries, keys, values, lengths)]
+        raise ValueError(f"the shapes of queries, keys, values and lengths do not fit: {given}")
+    is_served = native.serves(queries, keys, values, dtypes=native.PRODUCT_DTYPES)
+    if not (is_served and keys.dtype == values.dtype and lengths.is_cpu):
+        raise ValueError(
+            "slot_attention needs the C++ kernels, and fp32 or bf16 on a CPU, "
+            "with one dtype for keys and values"
+        )
+    output = queries.new_empty(slots, 1, heads, value_size)
+    sizes = slots, heads, kv_heads, places, size, value_size
+    are_bf16 = (tensor.dtype == torch.bfloat16 for tensor in (queries, keys))
+    tensors = (tensor.contiguous() for tensor in (queries, keys, values, lengths.long()))
+    native.call("slot_attention", *sizes, *are_bf16, *tensors, float(scale), output)
+    return output
 
 
 class _PackedAttention(torch.autograd.Function):

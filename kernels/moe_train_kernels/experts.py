@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from moe_train_kernels import few_tokens
 from moe_train_kernels.destinations import Destination, Passes
 from moe_train_kernels.experts_arguments import (
     check_shapes,
@@ -85,11 +86,18 @@ def swiglu_experts(
     bias, down_bias = checked_biases(biases, variant, [first[:2], second[:2]], trained, device)
     # The back ends cast the matrices, each way. A copy saved for backward would be one more of
     # every layer's experts, and would outlive the weights that FSDP2 frees.
-    leading = [hidden.to(product_dtype(hidden)), weights, *small, bias]
+    hidden = hidden.to(product_dtype(hidden))
+    leading = [hidden, weights, *small, bias]
     matrices = [gate_up_proj, down_proj]
+    is_native = backend in ("auto", "native") and weights.numel()
+    if is_native and few_tokens.takes(hidden, matrices, [*leading, down_bias]):
+        parts = matrices, biases or (None, None), (gate_up_lora, down_lora), lora_scales
+        return few_tokens.experts(
+            hidden, indices, weights, *map(few_tokens.Affine, *parts), variant=variant
+        )
     slots = sort_slots(indices, second[0])
     if any(isinstance(matrix, Tensor) and matrix.requires_grad for matrix in matrices):
-        matrices = [_as_tensor(matrix, leading[0].dtype) for matrix in matrices]
+        matrices = [_as_tensor(matrix, hidden.dtype) for matrix in matrices]
     held, numbers = _held(matrices, variant)
     numbers += map(float, lora_scales)
     tensors = [*leading, *held, *slots]

@@ -1,16 +1,13 @@
 """The expert op in C++, for fp32 and bf16 on a CPU. Shapes are those of `experts.py`."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from moe_train_kernels import native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.destinations import Destination
-from moe_train_kernels.native.matrices import describe
+from moe_train_kernels.native.matrices import describe, describe_variant
 from moe_train_kernels.stacks import Problem
-from moe_train_kernels.variants import Variant
 
 DTYPES = native.PRODUCT_DTYPES
 
@@ -68,10 +65,5 @@ def _arguments(p: Problem) -> tuple[native.Argument, ...]:
         *(describe(stack.weight, dtype, stack.transposed) for stack in stacks),
         *(factor if stack.rank else None for stack in stacks for factor in stack.factors),
         p.bias if p.variant.biased else None,
-        _struct(p.variant),
+        describe_variant(p.variant),
     )
-
-
-@functools.cache
-def _struct(variant: Variant) -> Tensor:
-    return torch.tensor(variant.numbers(), dtype=torch.float32, device="cpu")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from moe_train_kernels import linear_native
+from moe_train_kernels import few_tokens, linear_native
 from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
 from moe_train_kernels.encoder import quantize
 from moe_train_kernels.formats import Format
@@ -34,6 +34,8 @@ def frozen_linear(
     """
     _check_shapes(inputs, weight, bias, lora)
     inputs = inputs.to(product_dtype(inputs))
+    if few_tokens.takes(inputs, [weight], [bias, *(lora or ())]):
+        return few_tokens.linear(inputs, few_tokens.Affine(weight, bias, lora, lora_scale))
     rows = inputs.reshape(-1, weight.shape[1])
     output: Tensor
     if isinstance(weight, Tensor):

@@ -30,11 +30,15 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | Non
         raise ValueError(f"the weight is {list(weight.shape)}, but x is {list(x.shape)}")
     if _takes_triton(x):
         return _in_triton(x, weight, epsilon, rotation)
+    is_forward_only = not torch.is_grad_enabled()
+    if is_forward_only and not rotation and native.serves(x, weight, dtypes=native.PRODUCT_DTYPES):
+        return _in_native(x.contiguous(), weight, None, None, epsilon)
     if x.is_cpu and native.serves(weight):  # the result is fp32 either way
         x = x.to(sum_dtype(x))
     if native.serves(x, weight, *(rotation or ())):
-        shape = (*x.shape[:2], x.shape[-1])
-        cos, sin = (t.expand(shape).contiguous() for t in rotation) if rotation else (None, None)
+        cos, sin = _for_each_token(rotation, x) if rotation else (None, None)
+        if is_forward_only:
+            return _in_native(x.contiguous(), weight, cos, sin, epsilon)
         fused: Tensor = _RmsNorm.apply(x.contiguous(), weight, cos, sin, epsilon)
         return fused
     return _in_torch(x, weight, epsilon, rotation)
@@ -44,7 +48,36 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Apply rotary positions to x [R, L, heads, d], as `rms_norm` does."""
     if _takes_triton(x):
         return _in_triton(x, None, 0.0, rotation)
-    return _rotate_in_torch(x, rotation)
+    if torch.is_grad_enabled() or not native.serves(x, *rotation):
+        return _rotate_in_torch(x, rotation)
+    y = x.new_empty(x.shape)
+    native.call("rotate_heads", *_sizes(x, True), x.contiguous(), *_for_each_token(rotation, x), y)
+    return y
+
+
+def _for_each_token(rotation: Rotation, x: Tensor) -> list[Tensor]:
+    return [part.expand(*x.shape[:2], x.shape[-1]).contiguous() for part in rotation]
+
+
+def _sizes(x: Tensor, is_rotated: bool) -> tuple[int, int, int]:
+    """Return the rows of x, their width, and how many of them share a position."""
+    return x.shape[:-1].numel(), x.shape[-1], x.shape[2] if is_rotated else 1
+
+
+def _in_native(
+    x: Tensor,
+    weight: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    epsilon: float,
+    scales: Tensor | None = None,
+) -> Tensor:
+    """Return the norm of a contiguous x. Any `scales` get what each row was multiplied by."""
+    y = x.new_empty(x.shape, dtype=x.dtype if x.dtype == weight.dtype else torch.float32)
+    inputs = x, x.dtype == torch.bfloat16, weight.contiguous(), weight.dtype == torch.bfloat16
+    sizes = _sizes(x, cos is not None)
+    native.call("rms_norm", *sizes, *inputs, cos, sin, float(epsilon), y, scales)
+    return y
 
 
 def _in_torch(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | None) -> Tensor:
@@ -184,11 +217,9 @@ class _RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None, epsilon: float
     ) -> Tensor:
-        y, scales = torch.empty_like(x), x.new_empty(x.shape[:-1])
-        ctx.sizes = scales.numel(), x.shape[-1], 1 if cos is None else x.shape[2]
-        native.call(
-            "rms_norm", *ctx.sizes, x, weight.contiguous(), cos, sin, float(epsilon), y, scales
-        )
+        scales = x.new_empty(x.shape[:-1])
+        y = _in_native(x, weight, cos, sin, epsilon, scales)
+        ctx.sizes = _sizes(x, cos is not None)
         ctx.save_for_backward(x, weight, cos, sin, scales)
         return y
 

@@ -2,8 +2,9 @@ import random
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
-from moe_train_kernels.attention import packed_attention
+from moe_train_kernels.attention import packed_attention, slot_attention
 
 
 def masked_softmax(queries, keys, values, positions, scale):
@@ -31,3 +32,30 @@ def test_output_and_gradients_match_a_float64_masked_softmax(seed):
         results.append((output, *torch.autograd.grad(output, exact, upstream.double())))
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() <= 3e-6 * max(theirs.norm(), 1)
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("group", "size", "value_size"), [(1, 64, 64), (3, 22, 9)])
+def test_a_query_attends_to_its_own_slots_filled_places(
+    group, size, value_size, dtype, cache_dtype
+):
+    torch.manual_seed(0)
+    lengths = [1, 2, 17, 38, 41, 100]  # the last has gone round its ring
+    queries = torch.randn(2 * group, len(lengths), 1, size, dtype=dtype).transpose(0, 1)
+    keys, values = (torch.randn(len(lengths), 2, 41, x).to(cache_dtype) for x in (size, value_size))
+    for slot, length in enumerate(lengths):
+        keys[slot, :, length:] = values[slot, :, length:] = torch.nan
+    output = slot_attention(queries, keys, values, torch.tensor(lengths), 0.3)
+    for slot, length in enumerate(lengths):
+        own = queries[slot], keys[slot, :, :length], values[slot, :, :length]
+        expected = scaled_dot_product_attention(
+            *(x.double() for x in own), scale=0.3, enable_gqa=True
+        )
+        torch.testing.assert_close(output[slot], expected.transpose(0, 1).to(dtype))
+
+
+def test_a_slot_without_a_filled_place_is_refused():
+    ones = torch.ones(1, 1, 1, 4)
+    with pytest.raises(IndexError, match="out of range"):
+        slot_attention(ones, ones, ones, torch.tensor([0]), 1.0)

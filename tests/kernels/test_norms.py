@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
-from moe_train_kernels.norms import rms_norm, square_sums
+from moe_train_kernels.norms import rms_norm, rotate, square_sums
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # fused, and not
@@ -23,6 +23,28 @@ def test_the_norm_and_its_gradients_are_transformers_own(shape, rotated, dtype):
         for y in (rms_norm(x, stock.weight, 0.01, rotation), expected)
     ]
     torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_without_gradients_the_norm_takes_either_dtype(dtype, weight_dtype):
+    torch.manual_seed(0)
+    x = torch.randn(70, 250, 2, dtype=dtype)[..., 0]
+    stock = Qwen3RMSNorm(250, eps=0.01).to(weight_dtype)
+    torch.nn.init.normal_(stock.weight)
+    expected = stock(x.to(torch.promote_types(dtype, weight_dtype)))
+    torch.testing.assert_close(rms_norm(x, stock.weight, 0.01), expected)
+
+
+@torch.no_grad()
+def test_without_gradients_the_rotation_is_transformers_own():
+    torch.manual_seed(0)
+    x, weight = torch.randn(3, 5, 2, 22), torch.ones(22)
+    angles = torch.randn(1, 5, 11).repeat(1, 1, 2)
+    rotation = angles.cos(), angles.sin()
+    expected = apply_rotary_pos_emb(x, Qwen3RMSNorm(22, 0.01)(x), *rotation, unsqueeze_dim=2)
+    torch.testing.assert_close((rotate(x, rotation), rms_norm(x, weight, 0.01, rotation)), expected)
 
 
 @pytest.mark.parametrize("shape", [(1, 3_000_001), (5, 7), (0, 4), (2, 0)])

@@ -14,6 +14,12 @@ constexpr bool HAS_AMX = true;
 constexpr bool HAS_AMX = false;
 #endif
 
+#if defined(__AVX512BF16__)
+constexpr bool MULTIPLIES_BF16 = true;
+#else
+constexpr bool MULTIPLIES_BF16 = false;
+#endif
+
 enum class Bf16 : std::uint16_t {};
 using ShortVec = std::uint16_t __attribute__((vector_size(2 * LANES), aligned(2)));
 using BitsVec = std::uint32_t __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -72,6 +78,27 @@ INLINE void store(Bf16* to, Vec v, Index count = LANES) {
   if (count >= LANES) std::memcpy(to, &narrow, sizeof narrow);
   else if (count > 0) std::memcpy(to, &narrow, count * sizeof(Bf16));
 }
+
+// Rounds to the 8 bits of a bf16, to nearest and to even. Beside the large term, no more bits fit.
+INLINE Vec as_bf16(Vec x) {
+  const Vec large = x * 0x1p16f;
+  return (x - large) + large;
+}
+
+// An array of fp32 or of bf16, which is read and written as fp32.
+struct Numbers {
+  void* first;  // or null, for none
+  Index is_bf16;
+
+  INLINE Vec load(Index at, Index count = LANES) const {
+    return is_bf16 ? ::load(static_cast<Bf16*>(first) + at, count) : ::load(static_cast<float*>(first) + at, count);
+  }
+
+  INLINE void store(Index at, Vec v, Index count = LANES) const {
+    if (is_bf16) ::store(static_cast<Bf16*>(first) + at, v, count);
+    else ::store(static_cast<float*>(first) + at, v, count);
+  }
+};
 
 // The cells at depth `cell` of the columns from `j` on. `row(k)` points at row k, below `depth`.
 template <class T, class Row>

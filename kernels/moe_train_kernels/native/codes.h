@@ -34,7 +34,10 @@ INLINE void widen_fp16(Shorts x, Vec* to) {
   to[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)x, 1));
 }
 INLINE Vec widen_bf16(const char* from) {
-  return (Vec)((BitsVec)_mm256_cvtepu16_epi32(read_as<__m128i>(from)) << 16);
+  // The load fills both halves, so one shuffle within them does it. -1 selects a zero.
+  const __m256i places = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,
+                                          -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)from)), places);
 }
 INLINE IntVec widen_int8(const char* from) {
   return (IntVec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));

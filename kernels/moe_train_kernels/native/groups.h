@@ -95,12 +95,6 @@ class Groups {
   const Piece& piece_;
 };
 
-// Rounds to the 8 bits of a bf16, to nearest and to even. Beside the large term, no more bits fit.
-INLINE Vec as_bf16(Vec x) {
-  const Vec large = x * 0x1p16f;
-  return (x - large) + large;
-}
-
 // Rounds to an fp16, within its range. A large summand leaves no room for the bits that must go.
 INLINE Vec as_fp16(Vec x) {
   const IntVec power = (IntVec)x & 0x7f800000, least = (IntVec)splat(0x1p-14f);

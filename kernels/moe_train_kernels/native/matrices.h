@@ -64,8 +64,13 @@ struct Matrices {
   template <class T>
   void decode(Window window, Places<T> to) const;
 
-  // Points `rows` at the window's, as T: where they lie, or else decoded into `room`. That must
-  // have 16 cells more for each row than `decode` fills.
+  // How far apart `read` puts decoded rows. It is not a power of two.
+  template <class T>
+  static constexpr Index room_step(Index columns) {
+    return (columns + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT + 16 * PER_CELL<T>;
+  }
+
+  // Points `rows` at the window's, as T: where they lie, or else decoded into `room`.
   template <class T>
   void read(Window window, T* room, const T** rows) const;
 
@@ -77,4 +82,7 @@ struct Matrices {
 
   // Adds the memory that `read` will want for that window.
   void announce(Window window, Lookahead& later) const;
+
+  // Where the codes of one of an expert's rows begin.
+  const char* start_of(Index expert, Index row) const;
 };

@@ -1,6 +1,6 @@
 """Describes a matrix, in any form, to the C++ kernels, which read it where it lies.
 
-The records here have the layouts of those in matrices.h.
+The records here have the layouts of those in matrices.h and variants.h.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moe_train_kernels.formats import LEVELS, SCALES, Encoded, Format
 from moe_train_kernels.matrices import Matrix, Piece, Quantized, Scattered, decoded, encoding_of
+from moe_train_kernels.variants import SWIGLU, Variant
 
 _NUMBERS = "nibble", "int8", "uint8", "e4m3", "e5m2", "e8m0", "fp16", "bf16", "fp32"
 _PLAIN = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
@@ -58,6 +59,10 @@ class Matrices(ctypes.Structure):
     owner: Matrix  # of the memory that the pieces point at
 
 
+class _Variant(ctypes.Structure):
+    _fields_ = (("numbers", ctypes.c_float * len(SWIGLU.numbers())),)
+
+
 _tables: WeakKeyDictionary[Scattered, ctypes.Array[ctypes.c_int64]] = WeakKeyDictionary()
 
 
@@ -87,6 +92,12 @@ def describe(matrix: Matrix, dtype: torch.dtype, is_transposed: bool = False) ->
     )
     described.owner = matrix
     return described
+
+
+@functools.cache
+def describe_variant(variant: Variant) -> ctypes.Structure:
+    """Return a variant as a kernel's argument."""
+    return _Variant(tuple(variant.numbers()))
 
 
 def _plain_dtype(matrix: Matrix) -> torch.dtype:

@@ -64,18 +64,35 @@ static INLINE void rotate(const float* from, float* to, Index width, const float
 }
 
 // With `cos` and `sin`, which have a row for each `heads` rows of x, it also rotates the result.
-extern "C" bool rms_norm(Index threads, Index rows, Index width, Index heads, const float* x,
-                         const float* weight, const float* cos, const float* sin, float epsilon,
-                         float* y, float* scales) {
-  return over_runs(rows, threads, [&](Index first, Index last, Index) {
+// y is bf16 if both x and the weight are, and is then not rotated. `scales` may be null.
+extern "C" bool rms_norm(Index threads, Index rows, Index width, Index heads, void* x, Index is_x_bf16,
+                         void* weight, Index is_weight_bf16, const float* cos, const float* sin,
+                         float epsilon, void* y, float* scales) {
+  const Numbers inputs{x, is_x_bf16}, weights{weight, is_weight_bf16}, outputs{y, is_x_bf16 && is_weight_bf16};
+  return over_runs(rows, threads_for(rows * width, threads), [&](Index first, Index last, Index) {
     for (Index i = first; i < last; ++i) {
-      const float* in = x + i * width;
-      float* out = y + i * width;
-      const float scale = scales[i] = 1 / std::sqrt(dot(in, in, width) / width + epsilon);
+      const auto input = [&](Index j) { return inputs.load(i * width + j, width - j); };
+      Vec squares{};
+      for (Index j = 0; j < width; j += LANES) squares += input(j) * input(j);
+      const float scale = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
+      if (scales) scales[i] = scale;
       for (Index j = 0; j < width; j += LANES) {
-        store(out + j, load(in + j, width - j) * scale * load(weight + j, width - j), width - j);
+        const Vec normed = outputs.is_bf16 ? as_bf16(input(j) * scale) : input(j) * scale;  // as transformers rounds
+        outputs.store(i * width + j, normed * weights.load(j, width - j), width - j);
       }
-      if (cos) rotate(out, out, width, cos + i / heads * width, sin + i / heads * width, 1);
+      if (!cos) continue;
+      float* out = static_cast<float*>(y) + i * width;
+      rotate(out, out, width, cos + i / heads * width, sin + i / heads * width, 1);
+    }
+  });
+}
+
+// The rotation of `rms_norm` alone.
+extern "C" bool rotate_heads(Index threads, Index rows, Index width, Index heads, const float* x,
+                             const float* cos, const float* sin, float* y) {
+  return over_runs(rows, threads_for(rows * width, threads), [&](Index first, Index last, Index) {
+    for (Index i = first; i < last; ++i) {
+      rotate(x + i * width, y + i * width, width, cos + i / heads * width, sin + i / heads * width, 1);
     }
   });
 }

@@ -7,6 +7,9 @@
 
 #include "vectors.h"
 
+// What a kernel returns. One that takes no indices returns a bool, which reads as the first two.
+enum Status : std::uint8_t { NO_MEMORY, DONE, BAD_INDEX };
+
 // Calls `work(part)` for each part. Results depend on `parts`, not on which thread takes which.
 // Returns false if memory ran out, since no exception may leave a parallel region.
 template <class Work>
@@ -22,6 +25,9 @@ bool in_parallel(Index parts, Work work) {
   }
   return fine;
 }
+
+// The threads that a pass over that many numbers is worth.
+inline Index threads_for(Index numbers, Index threads) { return numbers < 1 << 14 ? 1 : threads; }
 
 // Calls `work(first, last, part)` on equal runs of range(count).
 template <class Work>

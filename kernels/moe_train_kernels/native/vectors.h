@@ -22,6 +22,13 @@ using IntVec = std::int32_t __attribute__((vector_size(4 * LANES), aligned(4)));
 
 #define INLINE inline __attribute__((always_inline))
 
+// Has a value computed into a register here. With only 16 of them, GCC's own order spills a full tile.
+INLINE void pin([[maybe_unused]] Vec& v) {
+#if defined(__AVX__) && !defined(__AVX512F__)
+  asm volatile("" : "+x"(v));
+#endif
+}
+
 INLINE Vec splat(float x) { return x - Vec{}; }
 
 // The first `count` lanes, if that is fewer than all; the rest read as `fill`.
@@ -46,6 +53,22 @@ INLINE float sum_lanes(Vec v) {
   float sum = 0;
   for (Index lane = 0; lane < LANES; ++lane) sum += v[lane];
   return sum;
+}
+
+using Quad = float __attribute__((vector_size(16), aligned(4)));
+
+// The sum of each vector's lanes. All four are added up in the same order.
+INLINE Quad sum_lanes(Vec first, Vec second, Vec third, Vec fourth) {
+  const auto folded = [](Vec v) __attribute__((always_inline)) {
+    Quad sum{v[0], v[1], v[2], v[3]};
+#pragma GCC unroll 4
+    for (Index at = 4; at < LANES; at += 4) sum += Quad{v[at], v[at + 1], v[at + 2], v[at + 3]};
+    return sum;
+  };
+  const auto paired = [](Quad a, Quad b) __attribute__((always_inline)) {
+    return Quad{a[0], a[2], b[0], b[2]} + Quad{a[1], a[3], b[1], b[3]};
+  };
+  return paired(paired(folded(first), folded(second)), paired(folded(third), folded(fourth)));
 }
 
 INLINE float dot(const float* a, const float* b, Index count) {
