@@ -288,3 +288,13 @@ def test_the_example_in_the_docs_runs():
     exec(re.sub(r'ibm-granite/[^"]+', str(saved("granitemoe")), example), names)
     assert names["favourite"] in names["routes"].indices[:, 1]
     assert names["favourite"] not in names["without"].indices[:, 1]
+
+
+def test_the_sampler_steers_a_linear_layer_inside_a_users_router():
+    folder = saved("afmoe")
+    model = stock(folder)
+    tokenizer = moe_train.load_tokenizer(folder)
+    with moe_train.steering(model, ablate={1: [0]}, steer={1: {3: 2.0}}):
+        written = model.generate(torch.tensor([[*b"The heron"]]), max_new_tokens=8, do_sample=False)
+        greedy = {"max_new_tokens": 8, "temperature": 0, "tokenizer": tokenizer}
+        assert moe_train.generate(model, "The heron", **greedy) == tokenizer.decode(written[0])
