@@ -155,6 +155,16 @@ def test_a_users_rule_gets_no_ablated_expert_and_cannot_ignore_the_number():
         moe_train.routes(model, IDS, experts_per_token=3)
 
 
+def test_a_linear_layer_inside_a_router_is_steered_however_it_multiplies():
+    model = stock(saved("afmoe"))
+    plain = copy.deepcopy(model)
+    linear = model.model.layers[1].mlp.router.gate
+    linear.forward = lambda hidden: torch.einsum("td,ed->te", hidden, linear.weight)
+    changes = {"ablate": {1: [0]}, "steer": {1: {3: 2.0}}}
+    with moe_train.steering(model, **changes), moe_train.steering(plain, **changes):
+        assert_same_logits(model, plain)
+
+
 def test_a_router_whose_logits_cannot_be_reached_is_refused():
     model = stock(saved("mixtral"))
     gate = model.model.layers[0].mlp.gate

@@ -43,7 +43,12 @@ def steered_gate(
         if adjustment.top_k:
             for owner, name, value in _settings_for(block, gate, adjustment.top_k):
                 stack.enter_context(replaced(owner, name, value))
-        stack.enter_context(_SteeringTap(gate, experts, adjustment).inside())
+        tap = _SteeringTap(gate, experts, adjustment)
+        stack.enter_context(tap.inside())
+        # A linear layer inside the router may multiply by a kernel that is no torch call.
+        for module in gate.modules():
+            if module is not gate and isinstance(parts.unwrapped(module), nn.Linear):
+                stack.enter_context(module.register_forward_hook(tap.after_linear))
         yield
 
 
@@ -93,11 +98,17 @@ class _SteeringTap(CallTap):
         if function in TOP_K_CALLS:
             return function(self._barred(args[0]), *args[1:], **kwargs)
         result = function(*args, **kwargs)
-        # Only the first, since an adapter's matmul adds to that one.
-        if function in _MATMULS and result.shape[-1] == self._logit_count and not self._has_shifted:
-            self._has_shifted = True
-            return self._adjustment.shifted(result)
-        return result
+        return self._shift_once(result) if function in _MATMULS else result
+
+    def after_linear(self, _: nn.Module, __: object, output: Tensor) -> Tensor:
+        return self._shift_once(output)
+
+    def _shift_once(self, product: Tensor) -> Tensor:
+        """Shift a pass's first product that is as wide as the logits. An adapter's comes later."""
+        if self._has_shifted or product.shape[-1] != self._logit_count:
+            return product
+        self._has_shifted = True
+        return self._adjustment.shifted(product)
 
     def _barred(self, scores: Tensor) -> Tensor:
         """Bar experts from scores [..., E] or [T, groups, E / groups], but not from groups' own."""
