@@ -81,8 +81,8 @@ class CompletionsFile:
                 break
             else:
                 raise UserError(
-                    f"{self.path}, line {number} is not what this job wrote there; remove it and "
-                    f"the lines after it, {_START_ANEW}"
+                    f"{self.path}, line {number} is not what this job wrote there; to go on, "
+                    "remove that line and those after it. Or give another --out"
                 )
         return done
 
@@ -137,7 +137,12 @@ class CompletionsFile:
             return False
         added = [record.pop(name, None) for name in self._added]
         is_whole = all(isinstance(values, list) and len(values) == samples for values in added)
-        return is_whole and json_line(record) == json_line(row.record)
+        return is_whole and _in_order(record) == _in_order(json.loads(json_line(row.record)))
+
+
+def _in_order(record: dict[str, Any]) -> str:
+    """Return a form to compare, in which NaN equals NaN and the order of keys plays no part."""
+    return json.dumps(record, sort_keys=True)
 
 
 def _is_start_of(line: bytes, row: PromptRow) -> bool:

@@ -137,6 +137,8 @@ class RowEncoder:
             raise UserError("this model only continues texts; give each prompt as a string")
         if isinstance(asked, Conversation):
             return self._chats.prompt_ids(asked)
+        if self._system:
+            raise UserError("a system prompt cannot be added to input_ids; give the text instead")
         if max(asked) >= self._vocabulary_size:
             raise UserError(
                 f"input_ids holds {max(asked)}, but the tokenizer's ids end at "
