@@ -180,7 +180,7 @@ def transformers_in(dtype, sequences, experts=None):
     """Time those experts in full or, without any, each kind on a few steps after one token."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, dtype))
-    ids = torch.tensor(prompt_ids(tokenizer, [PROMPT_TOKENS] * max(sequences)))
+    ids = torch.tensor(prompt_ids(tokenizer, [PROMPT_TOKENS] * max(PEER_NEW_TOKENS)))
     time_transformers(model, ids[:, :1], 1)  # which reads the weights from their files
     results = {}
     for size in sequences:
