@@ -55,11 +55,6 @@ def working_dtype(model: nn.Module) -> torch.dtype:
     return (max(model.parameters(), key=Tensor.element_size) if first is None else first).dtype
 
 
-def is_customised(module: nn.Module) -> bool:
-    """Return whether calling a module does more than its class's `forward`, as by a hook."""
-    return bool(module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module))
-
-
 def blocks_of(model: nn.Module) -> nn.ModuleList:
     """The transformer blocks: the outermost list with one for each layer, or else the fullest."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_train.models.components import is_customised
 from moe_train.models.finetune.lora import is_adapted_matrix, plain_factors
 from moe_train.models.finetune.narrow_weights import NarrowLinear
 from moe_train.models.held_weights import weight_of
+from moe_train.models.hooks import is_customised
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.patching import replaced
 from moe_train_kernels.linear import frozen_linear

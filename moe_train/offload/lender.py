@@ -17,6 +17,7 @@ from moe_train.mapped_files import MappedFile, check_mapped_files
 from moe_train.models.components import blocks_of, dissect
 from moe_train.models.finetune.narrow_weights import suppliable
 from moe_train.models.held_weights import encodings, supply
+from moe_train.models.hooks import notice
 from moe_train.models.initial_weights import fill_from, plain_name, rows_at_once
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.readout import body_of
@@ -101,7 +102,6 @@ class Lender:
         }
         self._copies: dict[str, Tensor] = {}  # of those that have no view
         self._watch: WriteWatch | None = None
-        self._files: set[MappedFile] = set()
 
     def withhold(self) -> None:
         """Take the rows from its parameters, so that no engine allocates, sends or casts them."""
@@ -134,16 +134,12 @@ class Lender:
         """Have each forward pass call `check_writes`, since a user's code is to get the model."""
         if self._watch is None:
             self._watch = WriteWatch(self._model, self.forms, drops_pages=self.offload != "none")
-            body_of(self._model).register_forward_pre_hook(lambda *_: self.check_writes())
+            body_of(self._model).register_forward_pre_hook(notice(self.check_writes))
 
     def check_writes(self) -> None:
         """Refuse to go on if a write to one of the watched weights is lost."""
         if self._watch:
             self._watch.check()
-
-    def check_files(self) -> None:
-        """Refuse to go on if a file that weights are mapped from has been overwritten."""
-        check_mapped_files(self._files)
 
     @property
     def written(self) -> Collection[str]:
@@ -248,10 +244,7 @@ class Lender:
             if isinstance(weight.values, Tensor):  # for the ops on a CPU, and for checkpoints
                 model.get_parameter(name).data = weight.values
         mapped = ranges_of(weights[name] for name in self._views)
-        self._files = {pages.file for pages in mapped}
-        body = body_of(model)
-        body.register_forward_pre_hook(lambda *_: self.check_files())
-        body.register_forward_hook(lambda *_: self.check_files())
+        _watch_files(model, {pages.file for pages in mapped})
 
     def _carried(self, weights: Mapping[str, HostWeight]) -> dict[str, Lent]:
         """Return the stacks as a courier brings them to the GPU."""
@@ -304,3 +297,11 @@ class Lender:
             for name, parameter in self._model.named_parameters()
             if self._anatomy.components[name] == "embedding" and parameter is not head
         ]
+
+
+def _watch_files(model: PreTrainedModel, files: set[MappedFile]) -> None:
+    """Have each forward pass refuse to begin or to end with a file that has been overwritten."""
+    check = notice(lambda: check_mapped_files(files))
+    body = body_of(model)
+    body.register_forward_pre_hook(check)
+    body.register_forward_hook(check)

@@ -12,6 +12,7 @@ from moe_train.sampling.step_trace import Op, Trace, aten, new_tensors
 T = TypeVar("T")
 
 _ALLOCATIONS = aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty
+_CONSTANTS = aten.arange, aten.full, aten.ones, aten.scalar_tensor, aten.zeros
 _COPIES = aten.clone, aten._to_copy
 
 
@@ -65,6 +66,8 @@ def _in_place(op: Op) -> Callable[[], object]:
         return partial(function.op, *args, **kwargs)
     if function.overloadpacket in _COPIES:
         return partial(results[0].copy_, args[0])
+    if function.overloadpacket in _CONSTANTS:
+        return partial(results[0].copy_, function(*args, **kwargs))
     variant, names = _out_variant(function)
     if variant and len(names) == len(results):
         return partial(variant.op, *args, **kwargs, **dict(zip(names, results, strict=True)))

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from moe_train.offload.lender import lender_of
+from moe_train.models.hooks import notices_of
 from moe_train.sampling.model_state import Snapshot, why_python_must_run
 from moe_train.sampling.recordings import CallList, CudaGraph
 from moe_train.sampling.step_trace import Trace
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 EAGER_STEPS = 4  # before one is traced
-_PAYING_STEPS = 16  # about as many replays make up for the time that a recording takes
+_PAYING_STEPS = 12  # about as many replays make up for the time that a recording takes
 
 
 class Replays:
@@ -42,7 +42,7 @@ class Replays:
         self.obstacle: str | None = None
         self._model = model
         self._device = device
-        self._lender = lender_of(model)
+        self._notices: list[Callable[[], None]] = []
         self.forget()
 
     def forget(self) -> None:
@@ -73,9 +73,8 @@ class Replays:
 
     def _replay(self, recording: Callable[[], T]) -> T:
         outputs = recording()
-        if self._lender:  # as its hooks do in an eager step
-            self._lender.check_files()
-            self._lender.check_writes()
+        for notice in self._notices:
+            notice()
         return outputs
 
     def _trace(self, step: Callable[[], T]) -> T:
@@ -111,6 +110,7 @@ class Replays:
             trace.undo()
             return step()
         self._recording = recording
+        self._notices = notices_of(self._model)
         return expected
 
     def _give_up(self, reason: str) -> None:

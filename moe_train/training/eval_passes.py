@@ -9,6 +9,7 @@ import torch
 from moe_train.config.fields import Precision
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.engines.engine import Engine
+from moe_train.models.hooks import notice
 from moe_train.models.readout import body_of
 from moe_train.records import Batch
 from moe_train.training.precision import autocast
@@ -44,7 +45,7 @@ class EvalPasses:
         with (
             self.engine.evaluating(),
             self.autocast(),
-            body.register_forward_pre_hook(lambda *_: self.note_progress()),
+            body.register_forward_pre_hook(notice(self.note_progress)),
         ):
             yield
 

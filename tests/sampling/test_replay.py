@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import moe_train
+from moe_train.models.hooks import notice
 from moe_train.sampling import recordings
 from moe_train.sampling.records import Prompt
 from moe_train.sampling.replay import EAGER_STEPS, Replays
@@ -138,6 +139,15 @@ def test_a_job_too_short_to_pay_for_a_recording_makes_none(replayed):
     for steps_left in reversed(range(STEPS)):
         replays.run(model, steps_left)
     assert not replayed.called
+
+
+@torch.no_grad()
+def test_a_watchdog_hears_of_replayed_steps_too(replayed):
+    model = Recurrent()
+    beats = []
+    model.register_forward_pre_hook(notice(lambda: beats.append(replayed.call_count)))
+    take_steps(model, Replays(model, CPU))
+    assert beats[-4:] == [1, 2, 3, 4]
 
 
 def replace_values(model: Recurrent) -> None:

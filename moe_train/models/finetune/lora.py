@@ -16,8 +16,8 @@ from moe_train.config.lora import LoraConfig
 from moe_train.config.schema import Config
 from moe_train.extras import import_extra, load_bitsandbytes
 from moe_train.models.builder import without_memory
-from moe_train.models.components import is_customised
 from moe_train.models.finetune.lora_targets import find_targets
+from moe_train.models.hooks import is_customised
 from moe_train.models.moe.experts import (
     INITIAL,
     Experts,

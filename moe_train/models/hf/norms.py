@@ -6,7 +6,7 @@ import inspect
 import torch
 from torch import nn
 
-from moe_train.models.components import is_customised
+from moe_train.models.hooks import is_customised
 from moe_train.models.transformer.fused import FusedRMSNorm
 
 
