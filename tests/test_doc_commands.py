@@ -115,6 +115,8 @@ def files(corpus_file, finished_run):
         shutil.copy(corpus_file, name)
     chats = [{"prompt": f"{n}?", "completion": f"{n + 1}"} for n in range(60)]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    held_out = [{"prompt": f"{n}?", "completion": f"{n + 1}"} for n in range(60, 64)]
+    Path("held-out.jsonl").write_text("\n".join(map(json.dumps, held_out)))
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs(60))))
     Path("my_dataset").mkdir()
     Path("my_dataset/README.md").write_text(CARD)

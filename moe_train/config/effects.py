@@ -15,6 +15,7 @@ _SWITCHED_ON_BY = {
     "train.lora.rank": ("alpha", "train_tokens"),
     "eval.every": ("patience",),
     "eval.patience": ("min_delta",),
+    "eval.reward": ("reward_limit", "reward_max_new_tokens"),
     "eval.tasks": ("tasks_every", "tasks_limit", "tasks_chat", "tasks_fewshot"),
     "log.mlflow": ("experiment", "share_text"),
     "dynamics.enabled": ("modules", "rows", "training_batch"),

@@ -65,6 +65,11 @@ class RunFolder(NamedTuple):
         return self.path / "dynamics"
 
     @property
+    def answers(self) -> Path:
+        """The folder with the answers that `eval.reward` has scored."""
+        return self.path / "answers"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -86,6 +91,13 @@ class RunFolder(NamedTuple):
         """Return the folders of its checkpoints, intact or not, the newest first."""
         return list(reversed(step_folders(self.checkpoints).values()))
 
+    def answer_file(self, step: int) -> Path:
+        return self.answers / f"step-{step:06d}.jsonl"
+
+    def answer_files(self) -> dict[int, Path]:
+        """Return the files of answers that it has, by step, the oldest first."""
+        return _by_step(self.answers, ".jsonl")
+
     def manifests(self) -> list[Path]:
         """Return its checkpoints' manifests, the newest first. A checkpoint gives its own."""
         return [folder / "manifest.json" for folder in self.checkpoint_folders() or [self.path]]
@@ -96,5 +108,10 @@ class RunFolder(NamedTuple):
 
 def step_folders(parent: Path) -> dict[int, Path]:
     """Return the subfolders that are named for a step, by that step, the oldest first."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in parent.glob("step-*"))
+    return _by_step(parent, "")
+
+
+def _by_step(parent: Path, suffix: str) -> dict[int, Path]:
+    pattern = rf"step-(\d+){re.escape(suffix)}"
+    matches = (re.fullmatch(pattern, path.name) for path in parent.glob("step-*"))
     return dict(sorted((int(match[1]), parent / match[0]) for match in matches if match))

@@ -22,6 +22,7 @@ from moe_train.config.fields import (
 from moe_train.config.model import ModelConfig
 from moe_train.config.objective import ObjectiveConfig
 from moe_train.config.routing import BalanceConfig
+from moe_train.config.seams import REWARDS
 from moe_train.config.size import SizeConfig
 from moe_train.config.stages import StageConfig
 from moe_train.config.training import OptimConfig, TrainConfig
@@ -55,6 +56,14 @@ at step 0."""
     """Stop after this many consecutive validations without an improvement. Default: never."""
     min_delta: NonNegative = 0.0
     """How far the validation loss must fall for `patience` to count it as an improvement."""
+    reward: Annotated[str, BeforeValidator(REWARDS.check)] | None = None
+    """Score the model's own answers to the validation chats, at step 0 and at each validation: \
+`exact`, `number`, `json` or `package.module:function`."""
+    reward_limit: Size = 128
+    """Maximum number of rows that are answered."""
+    reward_max_new_tokens: Size | None = None
+    """Tokens after which an answer is cut off. Default: twice those of the rows' longest answer, \
+and at least 256."""
     tasks: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
     """lm-eval tasks to run in training: names, or task files. They need the `eval` extra."""
     tasks_every: Count = 0
@@ -254,6 +263,9 @@ class Config(Section):
             ),
             "train.select_experts needs a trained model; give model.pretrained or run.init_from": (
                 self.train.selects_experts and not self.is_fine_tune
+            ),
+            "eval.reward is for a model that writes text token by token; leave it out": (
+                self.eval.reward and (objective.model_kind != "causal" or not is_of_text)
             ),
             "objective.mask_rate covers no position of a row; raise it, or data.seq_len": (
                 name == "masked" and objective.mask_rate * data.seq_len < 1

@@ -8,6 +8,7 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -20,6 +21,7 @@ from moe_train.data.spans import move_sorted
 _KINDS: dict[bytes, type[Conversation | Tokens]] = {b"\xff": Conversation, b"\xfe": Tokens}
 _SIGNS = {kind: sign for sign, kind in _KINDS.items()}
 _PIECE_BYTES = 2**16
+_new_digest = partial(hashlib.blake2b, digest_size=16)
 _BLANK_LINES = re.compile(r"\s*\n")
 # Byte-level tokenizers never merge across the space before a word, or a line break after one.
 _WORD_END = re.compile(rb"(?s:.*)[^\s](?= [A-Za-z\xc3-\xff])|(?s:.*)[A-Za-z0-9](?=\n)")
@@ -37,7 +39,7 @@ def write_spool(folder: Path, documents: Iterable[Document]) -> tuple[int, int]:
                 place = os.fsencode(document.place)
                 end += file.write(place + struct.pack("<i", len(place)))
             start = end
-            digest = hashlib.blake2b(digest_size=16)
+            digest = _new_digest()
             for data in _encoded(document):
                 digest.update(data)
                 end += file.write(data)
@@ -49,6 +51,11 @@ def write_spool(folder: Path, documents: Iterable[Document]) -> tuple[int, int]:
     with (folder / "spans").open("wb") as file:
         move_sorted(folder / "unsorted", file)
     return kept, empty
+
+
+def key_of(row: Conversation | Tokens) -> bytes:
+    """Return the key that a row's span has."""
+    return _new_digest(b"".join(_encoded(row))).digest()
 
 
 class Spool:

@@ -16,6 +16,7 @@ from moe_train.data.modality import FileOptions, modality_of
 from moe_train.data.packing import Row, pack
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
+from moe_train.data.validation_rows import HeldRow, validation_rows
 from moe_train.errors import UserError
 from moe_train.inference.settings import (
     data_set_names,
@@ -100,6 +101,16 @@ class RunData:
             )
         remedy = "its validation text is gone; name the text to evaluate on with --data"
         return self._unchanged_corpus(remedy).val
+
+    def validation_rows(self) -> list[HeldRow]:
+        """Return the rows that the run's own `eval.reward` would draw on."""
+        checkpoint = self._source.checkpoint
+        if checkpoint is None:
+            raise UserError(
+                f"{self._source.name} is not a run, so it has no validation rows; give --data"
+            )
+        remedy = "its validation rows are gone; name the rows to answer with --data"
+        return validation_rows(checkpoint.config().data, self._unchanged_corpus(remedy))
 
     def training_stores(self) -> Iterator[Store]:
         """Yield a run's training stores, or warn if they are gone. Another model has none."""

@@ -1,4 +1,4 @@
-"""`moe_train.evaluate`: a model's loss on text, and its scores on lm-eval's tasks."""
+"""`moe_train.evaluate`: a model's loss on text, its answers' reward, or its scores on tasks."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,9 @@ from moe_train.data.modality import FileOptions
 from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError, first_that_holds
+from moe_train.files import user_path
+from moe_train.inference.accuracy import GREEDY, open_quiz, reward_metrics
+from moe_train.inference.author import Author
 from moe_train.inference.data import RunData, open_given_data
 from moe_train.inference.interventions import (
     Scorer,
@@ -22,6 +25,7 @@ from moe_train.inference.interventions import (
     substitution_metrics,
 )
 from moe_train.inference.loaded_source import AnyModel, LoadedSource, open_model
+from moe_train.inference.options import ENCODING_KEYS, FILE_KEYS, data_overrides
 from moe_train.inference.runner import running
 from moe_train.inference.settings import (
     batching_for,
@@ -29,9 +33,12 @@ from moe_train.inference.settings import (
     with_seq_len,
     without_reference,
 )
+from moe_train.inference.steering import Ablations, Biases, Steering
 from moe_train.loading.source import ModelSource
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
+from moe_train.sampling.rewards.reward import Reward, RewardFunction
+from moe_train.tracking.answers import check_replaceable
 from moe_train.training.reference import attach_reference, check_context
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
@@ -42,7 +49,11 @@ logger = logging.getLogger(__name__)
 def evaluate(
     run: AnyModel,
     data: "GivenData | None" = None,
-    *,
+    *overrides: str,
+    reward: str | RewardFunction | None = None,
+    max_new_tokens: int | None = None,
+    system: str | None = None,
+    out: PathName | None = None,
     text_field: str | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
@@ -55,6 +66,9 @@ def evaluate(
     revision: str | None = None,
     chat: bool | None = None,
     fewshot: int | None = None,
+    experts_per_token: int | None = None,
+    ablate: Ablations | None = None,
+    steer: Biases | None = None,
     dtype: Precision | None = None,
     offload: OffloadChoice = "auto",
     tokenizer: PreTrainedTokenizerBase | None = None,
@@ -66,16 +80,25 @@ def evaluate(
         data: a file, folder, glob, hub dataset or `Dataset`, a list of them, or a list of rows. It
             is read with the run's settings unless others are given; `decimal` and `date_format`
             are for an event table. By default, the run's own validation text.
+        overrides: how to read the rows for a reward, such as `data.rename.problem=prompt`.
+        reward: in place of the loss, have the model answer the data's rows and give the mean of
+            this as `val/reward`: `exact`, `number`, `json`, `package.module:function`, or a
+            function with TRL's signature.
+        max_new_tokens: after which an answer is cut off. By default twice those of the rows'
+            longest answer, and at least 256.
+        system: the system prompt of each row that has none.
+        out: a file for the answers and their rewards, as JSON lines.
         budget: for a model with paths, the mean cost to run at.
         substitute: add `substitute/...`, the rise in loss when the routes are replaced.
         tasks: lm-eval's names or task files, for `tasks/...`. Alone, they replace `val/...`.
-        limit: the most examples of each task.
+        limit: the most examples of each task, or the most rows for a reward.
         seq_len: the sequence length for `val/...`. By default the run's or else 256, or more if
             a conversation needs it.
         revision: a hub model's branch, tag or commit.
         chat: put the tasks through the chat template. By default, if the run trained on chats or
-            another model has a template.
+            another model has a template. For a reward, it says whether a string is a user's turn.
         fewshot: solved examples before each question. By default the task's own number.
+        experts_per_token, ablate, steer: as for `moe_train.steering`.
         dtype: what to compute in. By default a run's own precision, or else the fastest that
             suits the model.
         offload: where the weights live, as `model.offload` says for a run.
@@ -84,14 +107,25 @@ def evaluate(
     task_names = list(map(str, listed(tasks)))
     options = FileOptions(text_field, encoding, decimal, date_format)
     scores_text = data is not None or substitute or not task_names
+    has_reward = reward is not None
     faults = {
-        "limit must be at least 1, and goes with tasks": (
-            limit is not None and (limit < 1 or not task_names)
+        "--max-new-tokens, --system, --out and data.KEY=VALUE go with --reward": (
+            not has_reward and (overrides or (max_new_tokens, system, out) != (None, None, None))
+        ),
+        "--reward cannot go with --tasks, --substitute, --seq-len, --decimal or --date-format": (
+            has_reward
+            and (task_names or substitute or seq_len is not None or decimal or date_format)
+        ),
+        "max_new_tokens must be at least 1": max_new_tokens is not None and max_new_tokens < 1,
+        "limit must be at least 1, and goes with tasks or a reward": (
+            limit is not None and (limit < 1 or not (task_names or has_reward))
         ),
         "fewshot must be 0 or more, and goes with tasks": (
             fewshot is not None and (fewshot < 0 or not task_names)
         ),
-        "--chat and --no-chat go with --tasks": chat is not None and not task_names,
+        "--chat and --no-chat go with --tasks or --reward": (
+            chat is not None and not (task_names or has_reward)
+        ),
         "--text-field, --encoding, --decimal and --date-format go with --data": (
             data is None and any(options)
         ),
@@ -102,12 +136,28 @@ def evaluate(
     if fault := first_that_holds(faults):
         raise UserError(fault)
     paths = None if data is None else as_locations(data)
+    steering = Steering(experts_per_token, ablate, steer)
 
     # All that can be refused comes before the weights are read.
     source = open_model(run, revision, tokenizer)
+    metrics: dict[str, float] = {}
+    if source.checkpoint:
+        metrics["step"] = source.checkpoint.manifest.step
+    if reward is not None:
+        reading = data_overrides(overrides, ENCODING_KEYS if paths is None else FILE_KEYS)
+        reading |= {key: value for key, value in options._asdict().items() if value}
+        answers_path = None if out is None else user_path(out)
+        if answers_path:
+            check_replaceable(answers_path)
+        author = Author(source, GREEDY, reading, steering, budget, dtype, offload)
+        encoder = author.encoder(chat, system)
+        quiz = open_quiz(author, encoder, Reward(reward), paths, limit, max_new_tokens)
+        return metrics | reward_metrics(author, quiz, answers_path)
+
     tokenizer = source.tokenizer()
     config = settings_for(source, dtype, offload)
     run_data = RunData(source)
+    steering.check(source)
     if budget is not None:
         check_budget(budget, config, run_data)
     if substitute:
@@ -127,10 +177,7 @@ def evaluate(
     if config.objective.uses_frozen_model and _is_merged(source):
         raise UserError("this run's loss needs its adapters unmerged; give the run, or data=")
 
-    metrics: dict[str, float] = {}
-    if source.checkpoint:
-        metrics["step"] = source.checkpoint.manifest.step
-    with running(source, config) as runner:
+    with running(source, config) as runner, steering.applied(runner.model):
         objective = make_objective(config, runner.model.config)
         ranks = Ranks(runner.device)
         attach_reference(objective, runner.model, tokenizer, ranks, source.checkpoint)

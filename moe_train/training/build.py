@@ -15,6 +15,7 @@ from moe_train.config.workload import Workload
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import Corpus
 from moe_train.data.tokenizer import vocabulary_size
+from moe_train.data.validation_rows import validation_rows
 from moe_train.diagnostics.probes import choose_modules
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.distributed.watchdog import Watchdog
@@ -32,9 +33,13 @@ from moe_train.models.rope import check_rope, longest_sequence
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
+from moe_train.objectives.writer import writer_of
 from moe_train.offload.lender import Lender
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.records import DTYPES
+from moe_train.sampling.rewards.quiz import Quiz, rows_to_ask
+from moe_train.sampling.rewards.reward import Reward
+from moe_train.sampling.rows import RowEncoder
 from moe_train.tracking.console import Console
 from moe_train.training.attention import check_split, choose_attention
 from moe_train.training.batches import make_batch_source
@@ -60,6 +65,7 @@ class RunParts(NamedTuple):
     objective: Objective
     callbacks: dict[str, Callback]  # the config's, by the names of their state in a checkpoint
     probed: list[str]  # the modules whose dynamics are saved
+    quiz: Quiz | None  # for `eval.reward`
 
 
 def build_parts(plan: RunPlan, ranks: Ranks) -> RunParts:
@@ -83,7 +89,8 @@ def build_parts(plan: RunPlan, ranks: Ranks) -> RunParts:
     objective = _build_objective(config, model, corpus)
     attach_reference(objective, model, corpus.tokenizer, ranks, plan.continued_checkpoint)
     check_context(objective, [*corpus.train.values(), *corpus.val.values()])
-    return RunParts(model, weights, objective, callbacks, probed)
+    quiz = _build_quiz(config, model, objective, corpus)
+    return RunParts(model, weights, objective, callbacks, probed, quiz)
 
 
 def build_trainer(
@@ -117,6 +124,7 @@ def build_trainer(
         engine=engine,
         original=original,
         objective=parts.objective,
+        quiz=parts.quiz,
         batches=make_batch_source(workload, plan.corpus.train),
         callbacks={**parts.callbacks, **callbacks},
         console=console,
@@ -190,6 +198,20 @@ def _build_objective(config: Config, model: PreTrainedModel, corpus: Corpus) -> 
     check_data(objective, "training", corpus.train.values())
     check_data(objective, "validation", corpus.val.values())
     return objective
+
+
+def _build_quiz(
+    config: Config, model: PreTrainedModel, objective: Objective, corpus: Corpus
+) -> Quiz | None:
+    settings = config.eval
+    if settings.reward is None:
+        return None
+    reward = Reward(settings.reward, config.model.trust_remote_code)
+    writer = writer_of(objective)
+    keeps_special = config.data.keep_special_tokens
+    encoder = RowEncoder(corpus.tokenizer, model.config, writer, keep_special_tokens=keeps_special)
+    rows = rows_to_ask(validation_rows(config.data, corpus), encoder, settings.reward_limit)
+    return Quiz(rows, reward, corpus.tokenizer, writer, settings.reward_max_new_tokens)
 
 
 def _check_model(

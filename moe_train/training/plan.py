@@ -22,6 +22,7 @@ from moe_train.config.seams import (
     EXPERTS,
     OBJECTIVES,
     OPTIMIZERS,
+    REWARDS,
     ROUTERS,
 )
 from moe_train.config.start import Start
@@ -260,7 +261,7 @@ def _commit(model: ModelConfig) -> str | None:
 
 
 def _import_named_code(config: Config) -> None:
-    """Import every class that the config names. Code in a stored folder needs trust."""
+    """Import all code that the config names. Code in a stored folder needs trust."""
     trusted = config.model.trust_remote_code
     for pool in config.model.moe.pools():
         ROUTERS.load(pool.router, trusted)
@@ -271,6 +272,8 @@ def _import_named_code(config: Config) -> None:
         BALANCE_LOSSES.load(loss.name, trusted)
     for callback in config.train.callbacks:
         CALLBACKS.load(callback.name, trusted)
+    if config.eval.reward:
+        REWARDS.load(config.eval.reward, trusted)
     for task in filter(is_task_file, config.eval.tasks):  # lm-eval runs functions that it names
         require_trust(user_path(task), trusted)
 

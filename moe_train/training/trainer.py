@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,11 +21,13 @@ from moe_train.models.rope import allow_length, set_rope_theta
 from moe_train.objectives.comparing import Comparing
 from moe_train.objectives.objective import Objective
 from moe_train.records import StepResult
+from moe_train.sampling.rewards.quiz import Quiz
 from moe_train.seeds import derive_seed
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
 from moe_train.tracking.status import Rollback, Status
 from moe_train.training.batches import BatchSource, in_stage, stage_start
+from moe_train.training.callbacks.accuracy import Accuracy
 from moe_train.training.callbacks.alarms import Alarms
 from moe_train.training.callbacks.benchmarks import Benchmarks
 from moe_train.training.callbacks.callback import Callback, Run, UserRun, listens_for_saves
@@ -65,6 +68,7 @@ class Trainer:
         engine: Engine,
         original: OriginalKeeper,
         objective: Objective,
+        quiz: Quiz | None,
         batches: BatchSource,
         callbacks: Mapping[str, Callback],
         console: Console,
@@ -77,6 +81,7 @@ class Trainer:
             flops_per_token: by the sequence length of each stage.
             rollbacks: that the run has made before, whose sequences stay skipped.
             engine: with its initial weights, unless `restore` is to follow.
+            quiz: the rows and the reward of `eval.reward`.
             callbacks: the user's, by the names of their state in a checkpoint.
         """
         config = plan.config
@@ -109,6 +114,7 @@ class Trainer:
         self._alarms = Alarms(config, engine, objective, self.status)
         drift = RoutingDrift(self._alarms.has_pretrained_routers)
         self._evaluation = Evaluation(self.passes, objective, plan.corpus, drift)
+        self._accuracy = Accuracy(self.passes, quiz)
         self._benchmarks = Benchmarks(plan.tasks, self.stage.batching, plan.corpus.has_chats)
         self._schedule = SaveSchedule(self._evaluation, self.ranks)
         is_awaited = listens_for_saves(callbacks.values())
@@ -128,6 +134,7 @@ class Trainer:
             **callbacks,
             "drift": drift,
             "evaluation": self._evaluation,
+            "accuracy": self._accuracy,
             "benchmarks": self._benchmarks,
             "profiling": Profiling(),
             "saving": self._schedule,
@@ -169,6 +176,9 @@ class Trainer:
         self._notify("on_start")
         if self._evaluation.is_due_at_start(self.run):
             self._evaluate()
+        elif self._accuracy.is_due_at_start and (metrics := self._accuracy.measure(self.run)):
+            self.log(metrics)
+        self._accuracy.raise_failure(self.run)
         if self._schedule.plan_first_save(self.run):
             self._save()
 
@@ -200,6 +210,7 @@ class Trainer:
 
             if self._is_last_step:
                 self._finish_save()
+                self._accuracy.raise_failure(self.run)
                 return
             if is_saved:
                 self._saver.check_room_after(self.step)
@@ -243,6 +254,11 @@ class Trainer:
 
     def _evaluate(self) -> None:
         metrics = self._evaluation.measure(self.step, self.stage.batching)
+        # A signal leaves no time to generate, and a model that has diverged cannot.
+        if (self._signal and self.step < self.steps) or not math.isfinite(metrics["val/loss"]):
+            self._accuracy.postpone()
+        else:
+            metrics |= self._accuracy.measure(self.run)
         self.log(metrics)
         if self.step > 0:  # a callback that stops or prunes on it would judge an untrained run
             self._notify("on_evaluation", dict(metrics))
@@ -303,6 +319,7 @@ class Trainer:
             part.restore(states[name])
         if state["corpus"] != self.plan.corpus.fingerprint():
             self._evaluation.forget_validation_data()
+            self._accuracy.forget_validation_data()
 
     def keep_checkpoint(self, step: int) -> None:
         """Never delete that step's checkpoint."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from moe_train.analysis.report import experts
 from moe_train.analysis.report.additions import Headline, additions_for
+from moe_train.analysis.report.answers import shown_answers
 from moe_train.analysis.report.charts import ALARM, Chart, Line, chart, color, shades, thinned
 from moe_train.analysis.report.connections import connection_charts
 from moe_train.analysis.report.heat_maps import COLORS, HeatMaps
@@ -19,6 +20,7 @@ from moe_train.config.tree import to_yaml
 _LAYERS_IN_LEGEND = 8
 _HEADLINES = (
     Headline("val/loss", "validation loss"),
+    Headline("val/reward", "reward"),
     Headline("train/loss", "training loss"),
     Headline("train/tokens", "tokens", "{:,.0f}"),
     Headline("train/tokens_per_sec", "tokens a second", "{:,.0f}"),
@@ -44,6 +46,7 @@ def single_page(run: History, maps: HeatMaps | None) -> dict[str, Any]:
         "rollbacks": run.status.rollbacks if run.status else [],
         "headlines": dict(_headlines(run)),
         "training": list(_training_charts(run, marks)),
+        "answers": shown_answers(run.folder),
         "routing": list(_routing_charts(run, marks, troubled)),
         "connections": list(connection_charts(dynamics, run.config)) if dynamics else [],
         "heat_maps": _heat_map_images(maps, troubled) if maps else [],
@@ -66,10 +69,11 @@ def _headlines(run: History) -> Iterator[tuple[str, str]]:
     """Yield the labels and values at the top of the page."""
     for stage in run.config.stages:
         yield f"from step {stage.step:,}", str(stage)
-    if "val/loss" in run.series:
-        steps, losses = run.series["val/loss"]
-        if steps[0] == 0 and run.step > 0:
-            yield "validation loss at step 0", f"{losses[0]:.3f}"
+    for metric, label in {"val/loss": "validation loss", "val/reward": "reward"}.items():
+        if metric in run.series:
+            steps, values = run.series[metric]
+            if steps[0] == 0 and run.step > 0:
+                yield f"{label} at step 0", f"{values[0]:.3f}"
     averaged = {
         "train/tokens_per_sec": run.tokens_per_sec,
         "moe/max_load": run.settled("moe/max_load"),
@@ -97,9 +101,21 @@ def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
         losses.append(thinned("validation", color(1), *run.series["val/loss"], dots=True))
     if losses:
         yield chart("Loss", f"{additions.loss_note}{dotted}", losses, marks=marks)
+    if "val/reward" in run.series:
+        yield _reward_chart(run, marks)
     if norms := _lines(run, "grad/((?!total).*)"):
         yield chart("Gradient norm by component", "Before clipping.", norms, marks=marks, log=True)
     yield from additions.training_charts(run, marks)
+
+
+def _reward_chart(run: History, marks: list[int]) -> Chart:
+    lines = [thinned("mean reward", color(1), *run.series["val/reward"], dots=True)]
+    note = "Of the model's greedy answers to validation rows."
+    steps, shares = run.series["val/answers_cut_off"]
+    if shares.any():
+        lines.append(thinned("share cut off", ALARM, steps, shares, dots=True))
+        note += " Some were cut off by the limit of tokens, and scored as they stood."
+    return chart("Reward", note, lines, marks=marks)
 
 
 def _routing_charts(run: History, marks: list[int], troubled: set[int]) -> Iterator[Chart]:

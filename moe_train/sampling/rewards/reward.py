@@ -8,6 +8,7 @@ import reprlib
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -81,6 +82,15 @@ class Reward:
                 f"prompt, the row has {', '.join(map(repr, names)) or 'none'}"
             )
 
+    def check(self, attempts: Sequence[Attempt]) -> None:
+        """Refuse the rows of these attempts if any completion would fail on them.
+
+        A user's function may be slow or have effects, so only a built-in one is tried.
+        """
+        self.check_columns(_column_names(attempts), attempts[0].place)
+        if self.name in REWARDS.built_in:
+            self.score(attempts)
+
     def score(self, attempts: Sequence[Attempt], step: int = 0, steps: int = 0) -> Scores:
         """Return the attempts' rewards, or raise a `UserError` that names the row at fault.
 
@@ -143,7 +153,7 @@ class Reward:
             return None
         try:
             number = math.nan if isinstance(value, str | bytes) else float(value)
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, RuntimeError):
             number = math.nan
         if not math.isfinite(number):
             raise UserError(
@@ -205,5 +215,11 @@ def _describe_raised(error: BaseException) -> str:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """Return one loop for all async rewards, since their clients are bound to the first."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit):  # the call that exited gets it as its error
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="rewards", daemon=True).start()
     return loop

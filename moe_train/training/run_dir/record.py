@@ -175,12 +175,16 @@ def keep_abandoned(folder: RunFolder) -> Path:
 
 
 def forget_after(folder: RunFolder, step: int | None) -> None:
-    """Drop what was recorded after `step`. None drops step 0's metrics too."""
+    """Drop what was recorded after `step`. None drops step 0's records too."""
     truncate_loads(folder.loads, step or 0)
     for later in saved_dynamics(folder):
         if later > (step or 0):
             remove_folder(dynamics_path(folder, later))
-    MetricsLog(folder.metrics, -1 if step is None else step)  # which cuts the file there
+    last_kept = -1 if step is None else step
+    for later, path in folder.answer_files().items():
+        if later > last_kept:
+            path.unlink()
+    MetricsLog(folder.metrics, last_kept)  # which cuts the file there
 
 
 def _changes_in(folder: RunFolder, config: Config) -> Changes:
