@@ -135,8 +135,14 @@ class Cohort(DecodingBatch):
         return self._forward(ids, positions, self._cache)
 
     def _select(self, rows: Tensor) -> None:
-        if self._cache is not None:
-            self._cache.reorder_cache(rows)
+        cache = self._cache
+        if cache is None:
+            return
+        # A family with a cache class of its own may have taught it only the first of these.
+        if "batch_select_indices" in vars(type(cache)):
+            cache.batch_select_indices(rows)
+        else:
+            cache.reorder_cache(rows)
 
 
 def rounded_up(size: int) -> int:

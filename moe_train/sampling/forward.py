@@ -49,7 +49,10 @@ class Forward:
         call = partial(self.model, input_ids=ids, **inputs, **self._options)
         output, routes = self._reader.read(call) if self._reader else (call(), None)
         routes = routes and Choices(*(tensor.unflatten(0, ids.shape) for tensor in routes))
-        return Output(output.logits[:, -1], output.get(self._cache_name), routes)
+        cache = output.get(self._cache_name)
+        if cache is None:  # any state is in its modules then, where sequences would share it
+            self._options["use_cache"] = False
+        return Output(output.logits[:, -1], cache, routes)
 
     def on_filler(self, length: int, start: int = 0, cache: Cache | None = None) -> Output:
         """Read one sequence of tokens that mean nothing."""

@@ -14,17 +14,16 @@ from moe_train.engines.distributed.capacity import room_for_a_copy
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.models.decoding import fused_projections
-from moe_train.models.generation import Sampling, draw_by_keys
-from moe_train.models.isolation import mixes_only_by_attention
+from moe_train.models.generation import Sampling
 from moe_train.models.rope import has_rope, longest_sequence
 from moe_train.models.route_reader import Choices
 from moe_train.sampling.abilities import abilities_of
 from moe_train.sampling.batches import Cohort, DecodingBatch, SlotBatch, rounded_up
+from moe_train.sampling.draws import draw_next
 from moe_train.sampling.forward import Forward, upload
 from moe_train.sampling.prefill import Prefilled, Waiting, prefill
 from moe_train.sampling.records import Completion, End, Prompt, Sample
 from moe_train.sampling.replay import Replays
-from moe_train.seeds import derive_seed
 
 OnToken = Callable[[int, int, int], None]  # takes the row, the sample's number and its new token
 
@@ -122,10 +121,6 @@ class _Scheduler:
         # A table of positions has an end. RoPE goes on beyond it, as it does in transformers.
         self.last_position = None if has_rope(model) else longest_sequence(model.config)
         self.most: Callable[[int], int] = ranks.max if ranks else int
-        # A recurrent layer may call other modules for a later part than for another rank's first.
-        self.reads_in_parts = self.abilities.takes_parts and (
-            ranks is None or mixes_only_by_attention(model)
-        )
         self.filler_cache = self.forward.on_filler(_FILLER_LENGTH).cache if ranks else None
 
         may_pad = self.abilities.takes_padding
@@ -160,7 +155,7 @@ class _Scheduler:
         """Read a group of prompts, each once, and draw the first token of all their samples."""
         group = self.waiting.take_group() if not self.prefilled and self.waiting else []
         passes = len(group[:1])
-        if group and self.reads_in_parts:
+        if group and self.abilities.takes_parts:
             passes = math.ceil(len(group[0].ids) / self.prefill_tokens)
         most_passes = self.most(passes)
         output = prefill(self.forward, group, passes) if group else None
@@ -228,41 +223,15 @@ class _Scheduler:
     def _extend(self, samples: list[Sample], logits: Tensor) -> dict[Sample, Completion]:
         """Give each sample its next token, and return the completions of those that end there."""
         ended = {}
-        for sample, (token, logprob) in zip(samples, self._draw(samples, logits), strict=True):
-            if math.isnan(logprob):
-                raise UserError(
-                    f"the model's logits for row {sample.prompt.row} are not finite: its weights "
-                    "have diverged, or its activations overflow; try an earlier checkpoint, or fp32"
-                )
-            sample.ids.append(int(token))
+        drawn = draw_next(samples, logits, self.sampling)
+        for sample, (token, logprob) in zip(samples, drawn, strict=True):
+            sample.ids.append(token)
             sample.logprobs.append(logprob)
             if self.on_token:
-                self.on_token(sample.prompt.row, sample.number, sample.ids[-1])
+                self.on_token(sample.prompt.row, sample.number, token)
             if end := self._end_of(sample):
                 ended[sample] = sample.completed(end, self.sampling.logprobs)
         return ended
-
-    def _draw(self, samples: list[Sample], logits: Tensor) -> list[list[float]]:
-        """Return each sample's token and its log-probability, in the step's one wait.
-
-        The latter is NaN if the logits are not finite, and otherwise 0 unless it is wanted.
-        """
-        sampling = self.sampling
-        logits = allowed = logits.float()
-        keys = [derive_seed(sampling.seed, s.prompt.row, s.number, len(s.ids)) for s in samples]
-        is_short = [len(sample.ids) < sampling.min_new_tokens for sample in samples]
-        stop_ids = [token for token in sampling.stop_ids if token < logits.shape[1]]
-        if stop_ids and any(is_short):
-            rows = upload([row for row, short in enumerate(is_short) if short], sampling.device)
-            places = rows[:, None], upload(stop_ids, sampling.device)
-            allowed = logits.index_put(places, logits.new_full((), -math.inf))
-        tokens = draw_by_keys(allowed, upload(keys, sampling.device), sampling)
-        logprobs = logits.amax(1) * 0
-        if sampling.logprobs:
-            scaled = logits / (sampling.temperature or 1)
-            logprobs += scaled.log_softmax(1).gather(1, tokens[:, None])[:, 0]
-        drawn: list[list[float]] = torch.stack([tokens.double(), logprobs.double()], 1).tolist()
-        return drawn
 
     def _end_of(self, sample: Sample) -> End | None:
         stop = sample.prompt.stop

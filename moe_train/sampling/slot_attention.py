@@ -10,7 +10,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from moe_train.models.attention import uses_transformers_flash
 from moe_train.sampling.forward import Forward
-from moe_train.sampling.slot_cache import SlotCache, SlotLayer
+from moe_train.sampling.slot_cache import MASK_NAMES, SlotCache, SlotLayer
 
 
 class SlotAttention:
@@ -40,7 +40,7 @@ class SlotAttention:
         kinds = set(getattr(self._config, "layer_types", None) or ())
         if len(masks) == 1 and kinds <= masks.keys():
             return next(iter(masks.values()))
-        return dict.fromkeys([*kinds, "linear_attention"]) | masks
+        return {kind: masks.get(name) for kind, name in MASK_NAMES.items()}
 
     def _mask(self, layer: SlotLayer, lengths: Tensor) -> Any:
         """Return the mask in the form that this kind of attention takes."""

@@ -18,15 +18,13 @@ from transformers.cache_utils import (
 
 from moe_train_kernels.precision import product_dtype
 
-# The kinds of layer that slots can hold, each with the name of its attention mask.
+# The kinds of layer that slots can hold, each with the kind whose mask it takes in a step.
 MASK_NAMES = {
     "full_attention": "full_attention",
     "hybrid": "full_attention",
     "sliding_attention": "sliding_attention",
     "hybrid_sliding": "sliding_attention",
-    "linear_attention": None,
-    "conv": None,
-    "dummy": None,
+    **dict.fromkeys(["linear_attention", "conv", "dummy", "moe", "mlp"], "none"),
 }
 
 
@@ -165,6 +163,14 @@ def fits_slots(cache: Cache | None, config: PreTrainedConfig) -> bool:
     kinds, options = get_layer_types_and_kwargs(config)
     windows = {option.get("sliding_window") for option in options} - {None}
     return set(kinds) <= MASK_NAMES.keys() and len(windows) <= 1
+
+
+def holds_only_keys(cache: Cache | None) -> bool:
+    """Return whether a cache is of transformers' general kinds, and has no recurrent states."""
+    return type(cache) is DynamicCache and all(
+        type(layer).__module__ == Cache.__module__ and not isinstance(layer, LinearAttentionLayer)
+        for layer in cache.layers
+    )
 
 
 class CacheSize:

@@ -48,6 +48,7 @@ _MISSING = {
     "kv_n_heads": {"rope_theta": 1e4, "clip_qkv": 8.0},
     "mlp_layer_types": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
     "moe_intermediate_size": {"shared_expert_intermediate_size": 32},
+    "position_id_per_seconds": {"vision_start_token_id": 259},
     "share_expert_dim": {"sliding_window": 8},
 }
 _SAME_AS = (  # which stay equal if they were
@@ -88,6 +89,8 @@ def _shrunk(settings):
             small[key] = _value(key, value)
     for key in _MISSING.keys() & small.keys():
         small |= {name: value for name, value in _MISSING[key].items() if small.get(name) is None}
+    if set(small.get("layer_types") or ()) == {"linear_attention"}:  # a hybrid's cache needs both
+        small["layer_types"][-1] = "full_attention"
     for key, other in _SAME_AS:
         if settings.get(key) and settings[key] == settings.get(other):
             small[key] = small[other]

@@ -43,7 +43,7 @@ def full_pass_logprobs(model, prompt, ids, temperature=1):
     return logprobs[range(len(ids)), ids]
 
 
-def assert_greedy_as_transformers(model, reference, prompts=None, full_pass=True, slots=3):
+def assert_greedy_as_transformers(model, reference, prompts=None, full_pass=True, slots=4):
     prompts = prompts or mixed_prompts()
     completions = sampled_by_key(model, prompts, GREEDY, slots=slots)
     assert len(completions) == sum(prompt.samples for prompt in prompts)
