@@ -1,6 +1,7 @@
 """The samples that are being decoded together: in slots where a model allows, or in a cohort."""
 
 import copy
+import sys
 from abc import ABC, abstractmethod
 
 import torch
@@ -42,8 +43,11 @@ class DecodingBatch(ABC):
         """Take over that many of the samples whose prompts have been read."""
 
     @abstractmethod
-    def step(self) -> Output:
-        """Read the newest token of each of `samples`, and return a row of the output for each."""
+    def step(self, has_successors: bool) -> Output:
+        """Read the newest token of each of `samples`, and return a row of the output for each.
+
+        It `has_successors` if other samples are waiting to join.
+        """
 
 
 class SlotBatch(DecodingBatch):
@@ -53,6 +57,8 @@ class SlotBatch(DecodingBatch):
         super().__init__(forward)
         self._most_slots = most_slots
         self._replays = replays
+        # How many times too wide it may be. Idle slots cost a GPU less than a new recording does.
+        self._slack = 1 if forward.device.type == "cpu" else 3
         self._attention = SlotAttention(forward)
         self._cache: SlotCache | None = None
         self._capacity = 0  # tokens in a slot
@@ -70,13 +76,15 @@ class SlotBatch(DecodingBatch):
         places = upload([slots, rows, lengths], self._forward.device)
         self._cache.fill(places[0], prefilled.cache, places[1], places[2])
 
-    def step(self) -> Output:
+    def step(self, has_successors: bool) -> Output:
         assert self._cache is not None
         self._fit(self._cache, self.samples, may_shrink=True)
         tokens = [sample.ids[-1] if sample else 0 for sample in self._rows]
         positions = [sample.position if sample else 0 for sample in self._rows]
         self._inputs.copy_(upload([tokens, positions], self._forward.device)[..., None])
         steps_left = max(sample.limit - len(sample.ids) for sample in self.samples) - 1
+        if has_successors:
+            steps_left = sys.maxsize
         output = self._replays.run(self._step, steps_left) if self._replays else self._step()
         return output if all(self._rows) else output.of_rows(self._rows_in_use())
 
@@ -94,7 +102,7 @@ class SlotBatch(DecodingBatch):
         capacity = rounded_up(min(longest, needed + _HEADROOM))
         slots = min(rounded_up(len(samples)), self._most_slots)
         is_small = len(self._rows) < slots or self._capacity < needed
-        is_large = len(self._rows) > slots or self._capacity > 2 * capacity
+        is_large = len(self._rows) > slots * self._slack or self._capacity > 2 * capacity
         if is_small or (is_large and may_shrink):
             if self._replays:
                 self._replays.forget()
@@ -120,7 +128,7 @@ class Cohort(DecodingBatch):
         self._cache = copy.deepcopy(prefilled.cache) if prefilled.samples else prefilled.cache
         self._select(upload(rows, self._forward.device))
 
-    def step(self) -> Output:
+    def step(self, has_successors: bool) -> Output:
         samples = self.samples
         if not all(self._rows):
             self._select(self._rows_in_use())

@@ -211,7 +211,7 @@ class _Scheduler:
         if not (samples := self.batch.samples):
             self.forward.on_filler(1, _FILLER_LENGTH, copy.deepcopy(self.filler_cache))
             return []
-        output = self.batch.step()
+        output = self.batch.step(has_successors=bool(self.prefilled or self.waiting))
         if output.routes:
             routes = _to_host(output.routes)
             for row, sample in enumerate(samples):

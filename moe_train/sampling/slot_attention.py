@@ -4,18 +4,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-from transformers import PreTrainedConfig
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from moe_train.models.attention import uses_transformers_flash
+from moe_train.models.attention import misfit, uses_transformers_flash
 from moe_train.sampling.forward import Forward
 from moe_train.sampling.slot_cache import MASK_NAMES, SlotCache, SlotLayer
+from moe_train_kernels import native
+from moe_train_kernels.attention import slot_attention
+
+_NATIVE = "native_in_slots"
 
 
 class SlotAttention:
+    """Plain attention on a CPU takes our kernel, which needs no mask and reads no unused place."""
+
     def __init__(self, forward: Forward) -> None:
         self._config = forward.config
+        self._is_plain = not misfit(forward.model)
         self._name: str = self._config._attn_implementation
         if uses_transformers_flash(forward.model):  # which takes no mask of ours
             self._name = "sdpa" if forward.model._supports_sdpa else "eager"
@@ -23,20 +30,24 @@ class SlotAttention:
     @contextmanager
     def stepping(self, cache: SlotCache, positions: Tensor) -> Iterator[dict[str, Any]]:
         """Surround a decoding step, and yield the model's arguments for it."""
-        lengths = cache.begin_step(positions)
-        with _implementation(self._config, self._name):
-            yield {"attention_mask": self._masks(cache, lengths)}
+        cache.begin_step(positions)
+        keys = [layer.keys for layer in cache.attention_layers]
+        if self._is_plain and native.serves(*keys, dtypes=native.PRODUCT_DTYPES):
+            # transformers passes a mask of four dimensions on as it is, and so builds none.
+            no_mask = positions.new_empty(0, 0, 0, 0)
+            with _implementation(self._config, _NATIVE):
+                yield {"attention_mask": no_mask, "slot_lengths": positions + 1}
+        else:
+            with _implementation(self._config, self._name):
+                yield {"attention_mask": self._masks(cache, positions + 1)}
 
-    def _masks(self, cache: SlotCache, lengths: dict[int, Tensor]) -> Any:
+    def _masks(self, cache: SlotCache, lengths: Tensor) -> Any:
         """Return them ready-made, as transformers' `generate` does for a static cache."""
         layers = {
             "sliding_attention" if layer.is_sliding else "full_attention": layer
             for layer in cache.attention_layers
         }
-        masks = {
-            name: self._mask(layer, lengths[layer.get_max_length()])
-            for name, layer in layers.items()
-        }
+        masks = {name: self._mask(layer, lengths) for name, layer in layers.items()}
         kinds = set(getattr(self._config, "layer_types", None) or ())
         if len(masks) == 1 and kinds <= masks.keys():
             return next(iter(masks.values()))
@@ -57,6 +68,23 @@ class SlotAttention:
             dtype=layer.keys.dtype,
             device=lengths.device,
         )
+
+
+def _attend_natively(
+    _: nn.Module,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor,
+    slot_lengths: Tensor,
+    scaling: float | None = None,
+    **__: Any,
+) -> tuple[Tensor, None]:
+    scale = queries.shape[3] ** -0.5 if scaling is None else scaling
+    return slot_attention(queries, keys.to(values.dtype), values, slot_lengths, scale), None
+
+
+AttentionInterface.register(_NATIVE, _attend_natively)
 
 
 @contextmanager

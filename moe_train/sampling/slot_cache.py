@@ -108,13 +108,12 @@ class SlotCache(Cache):
         sizes: tuple[int, int] = super().get_mask_sizes(query_length, layer_idx)
         return sizes
 
-    def begin_step(self, positions: Tensor) -> dict[int, Tensor]:
-        """Take each slot's new position, and return how many keys it sees, by a layer's places."""
+    def begin_step(self, positions: Tensor) -> None:
+        """Take the position of each slot's new token."""
         sizes = {layer.get_max_length() for layer in self.attention_layers}
         next_places = {size: (positions % size).view(-1, 1, 1, 1) for size in sizes}
         for layer in self.attention_layers:
             layer.next_places = next_places[layer.get_max_length()]
-        return {size: (positions + 1).clamp_max(size) for size in sizes}
 
     def resize(self, kept: Tensor, slots: int, capacity: int) -> None:
         """Move the `kept` slots to the front of new buffers, a layer at a time."""

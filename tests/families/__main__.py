@@ -32,6 +32,7 @@ class Row(NamedTuple):
     fault: str | None
     experts: str = ""
     documents: str = ""
+    batching: str = ""
 
 
 def check(family):
@@ -54,7 +55,8 @@ def check(family):
         fault = f"fails: {', '.join(failed)}" if failed else None
         is_own = "own experts" in trial.summary.get("kernels", "") or "routing" in failed
         is_packed = trial.summary.get("documents", "").startswith("packed")
-        return Row(family, fault, "own" if is_own else "fused", "packed" if is_packed else "apart")
+        experts = "own" if is_own else "fused"
+        return Row(family, fault, experts, "packed" if is_packed else "apart", trial.batching)
 
 
 def show(family, name, error):
@@ -81,9 +83,10 @@ def main():
     print(totals)
     if len(sys.argv) > 1:
         return len(passing) < len(rows)
-    lines = ["| `model_type` | Multimodal | Experts | Documents | Checks |", "|---" * 5 + "|"]
-    for family, fault, experts, documents in rows:
-        cells = f"`{family}`", "yes" * is_wrapper(family), experts, documents, fault or "pass"
+    header = "| `model_type` | Multimodal | Experts | Documents | Sampling | Checks |"
+    lines = [header, "|---" * 6 + "|"]
+    for family, fault, *ways in rows:
+        cells = f"`{family}`", "yes" * is_wrapper(family), *ways, fault or "pass"
         lines.append(f"| {' | '.join(cells)} |")
     before = PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
     PAGE.write_text("\n".join([before + HEADING, totals, "", *lines, ""]), encoding="utf-8")

@@ -18,11 +18,14 @@ import moe_train
 from moe_train.config.batching import Batching
 from moe_train.data.corpus import prepare_corpus
 from moe_train.data.sampler import Sampler
+from moe_train.sampling.abilities import abilities_of
+from moe_train.sampling.forward import Forward
 from tests.families.steering import check_steering
 from tests.families.tiny import auto_class, saved, stock, text_part
 from tests.support.families import assert_same_logits
 from tests.support.layouts import assert_same_run, copy_until
 from tests.support.runs import lines_of
+from tests.support.sampling import assert_greedy_as_transformers, mixed_prompts
 
 LR, ROWS = 0.1, 2
 SETTINGS = (
@@ -50,6 +53,7 @@ class Trial:
         lines = (json.dumps({"text": f"{words[n % 4]} {n}"}) for n in range(40))
         Path("text.jsonl").write_text("\n".join(lines))
         self.summary = {}
+        self.batching = ""
 
     def train(self, *overrides):
         given = f"model.pretrained={self.source}", "data.train=text.jsonl", *SETTINGS, *overrides
@@ -150,5 +154,16 @@ class Trial:
     def steering(self):
         check_steering(self.family)
 
+    def sampling(self):
+        ours = text_part(moe_train.load_model(self.source))
+        prompts = mixed_prompts()
+        if self.family == "unlimited_ocr":
+            # Its window slides only over new tokens, which a full pass takes for a prompt.
+            prompts = [p._replace(max_new_tokens=min(p.max_new_tokens, 8)) for p in prompts]
+        assert_greedy_as_transformers(ours, stock(self.family, self.source), prompts)
+        abilities = abilities_of(Forward(ours, ours.device, reads_routes=False))
+        self.batching = "slots" if abilities.takes_slots else "cohorts"
 
-CHECKS = "first_loss", "isolation", "trainable", "routing", "resume", "export", "lora", "steering"
+
+CHECKS = "first_loss", "isolation", "trainable", "routing", "resume", "export", "lora"
+CHECKS += "steering", "sampling"

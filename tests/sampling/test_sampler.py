@@ -1,4 +1,4 @@
-"""The sampler against transformers one at a time, a full forward pass, and itself in other batches."""
+"""The sampler against transformers one at a time, a full pass, and itself in other batches."""
 
 import itertools
 
@@ -9,7 +9,7 @@ import transformers
 import moe_train
 from moe_train.config.seams import ROUTERS
 from moe_train.models.generation import Sampling
-from moe_train.sampling import batches, sampler
+from moe_train.sampling import sampler
 from moe_train.sampling.abilities import abilities_of
 from moe_train.sampling.forward import Forward
 from moe_train.sampling.records import Prompt
@@ -18,6 +18,7 @@ from moe_train.sampling.slot_cache import SlotCache
 from tests.support import families
 from tests.support.layouts import sampled
 from tests.support.models import tiny_model
+from tests.support.replays import counted_replays
 from tests.support.sampling import (
     CPU,
     GREEDY,
@@ -61,9 +62,7 @@ def built(family, **changes):
         [("mistral", True), ("lfm2", True), ("llama4_text", False)],
     ),
 )
-def test_greedy_batches_are_transformers_one_at_a_time(family, takes_slots, monkeypatch):
-    monkeypatch.setattr(sampler, "_CPU_PREFILL_TOKENS", 16)  # so that a prompt takes two passes
-    monkeypatch.setattr(batches, "_HEADROOM", 1)  # and the cache has to grow
+def test_greedy_batches_are_transformers_one_at_a_time(family, takes_slots):
     ours = moe_train.load_model(families.saved(family))
     assert_greedy_as_transformers(ours, families.stock(families.saved(family)))
     assert abilities_of(Forward(ours, CPU, reads_routes=False)).takes_slots == takes_slots
@@ -88,7 +87,7 @@ def test_our_own_models_sample_as_they_generate(feature):
 def test_a_long_sequence_does_not_change_the_rope_of_a_short_one():
     factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "factor": 4.0}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
-    stretched = built("mixtral", rope_parameters=rope | factors)
+    stretched = built("mixtral", head_dim=8, rope_parameters=rope | factors)
     assert_greedy_as_transformers(stretched, stretched, mixed_prompts((4, 20)))
 
 
@@ -153,6 +152,14 @@ def test_prompts_of_like_length_are_prefilled_together_within_a_budget(model, pa
     prompts = [Prompt(row, [1] * length) for row, length in enumerate([4, 60, 20, 5, 19, 3])]
     list(sample(model, prompts, WARM._replace(max_new_tokens=1)))
     assert passes == [(3, 5), (1, 30), (1, 30), (2, 20)]
+
+
+def test_many_short_samples_are_replayed(model):
+    prompts = [Prompt(row, [1, 2], max_new_tokens=3) for row in range(12)]
+    together = ids_by_key(model, prompts, WARM)
+    with counted_replays() as replays:
+        assert ids_by_key(model, prompts, WARM, slots=1) == together
+    assert replays.called
 
 
 def test_prompts_are_read_lazily(model):

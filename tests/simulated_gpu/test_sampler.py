@@ -1,5 +1,7 @@
 """The sampler on the simulated GPU."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -26,7 +28,7 @@ def waits_of_steps(folder):
     """Return the waits in each of three eager steps, and then of one that is replayed."""
     model = moe_train.load_model(folder).to("cuda", torch.bfloat16)
     has_routes = hasattr(model.config, "num_experts_per_tok")
-    sampling = Sampling(12, model.device, 12, stop_ids=(256,), logprobs=True, routes=has_routes)
+    sampling = Sampling(30, model.device, 30, stop_ids=(256,), logprobs=True, routes=has_routes)
     prompts = [Prompt(0, [1, 2, 3], max_new_tokens=2), Prompt(1, [4], samples=3)]
     totals = []
     with recording() as ledger:
@@ -36,7 +38,7 @@ def waits_of_steps(folder):
                 totals.append(ledger.waits.total())
 
         list(sample(model, prompts, sampling, slots=4, on_token=note))
-    waits = [after - before for before, after in zip(totals, totals[1:], strict=False)]
+    waits = [after - before for before, after in pairwise(totals)]
     return [*waits[:3], waits[-1]]
 
 

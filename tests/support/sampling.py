@@ -1,8 +1,11 @@
 """What any sampled completion must agree with: transformers, one sequence at a time."""
 
+from unittest.mock import patch
+
 import torch
 
 from moe_train.models.generation import Sampling
+from moe_train.sampling import batches, replay, sampler
 from moe_train.sampling.records import Prompt
 from moe_train.sampling.sampler import sample
 
@@ -43,9 +46,15 @@ def full_pass_logprobs(model, prompt, ids, temperature=1):
     return logprobs[range(len(ids)), ids]
 
 
-def assert_greedy_as_transformers(model, reference, prompts=None, full_pass=True, slots=4):
+def assert_greedy_as_transformers(model, reference, prompts=None):
+    """Small limits make a prompt take two passes, the cache grow, and steps be replayed."""
     prompts = prompts or mixed_prompts()
-    completions = sampled_by_key(model, prompts, GREEDY, slots=slots)
+    with (
+        patch.object(sampler, "_CPU_PREFILL_TOKENS", 16),
+        patch.object(batches, "_HEADROOM", 4),
+        patch.multiple(replay, EAGER_STEPS=1, _PAYING_STEPS=0),
+    ):
+        completions = sampled_by_key(model, prompts, GREEDY, slots=4)
     assert len(completions) == sum(prompt.samples for prompt in prompts)
     for prompt in prompts:
         ids = torch.tensor([prompt.ids])
@@ -58,7 +67,6 @@ def assert_greedy_as_transformers(model, reference, prompts=None, full_pass=True
         )[0, len(prompt.ids) :].tolist()
         for number in range(prompt.samples):
             assert completions[prompt.row, number].ids == expected, f"row {prompt.row}"
-        if full_pass:
-            actual = torch.tensor(completions[prompt.row, 0].logprobs)
-            logprobs = full_pass_logprobs(reference, prompt.ids, expected)
-            torch.testing.assert_close(actual, logprobs, rtol=0, atol=1e-5)
+        actual = torch.tensor(completions[prompt.row, 0].logprobs)
+        logprobs = full_pass_logprobs(reference, prompt.ids, expected)
+        torch.testing.assert_close(actual, logprobs, rtol=0, atol=1e-5)
