@@ -17,14 +17,14 @@ NEW_TOKENS = 16
 MAKE_MODEL = """
 import sys, torch, transformers
 from moe_train.data.chat.template import PLAIN_TEMPLATE
-from moe_train.data.tokenizer import named_tokenizer
+from moe_train.data.tokenizer import train_bpe
+tokenizer = train_bpe(["User: What is 1 plus 2? Think first. Assistant:"], 300)
 torch.manual_seed(0)
 config = transformers.MixtralConfig(
-    vocab_size=257, hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_local_experts=4,
-    num_attention_heads=2, num_key_value_heads=2, bos_token_id=256, eos_token_id=256,
+    vocab_size=len(tokenizer), hidden_size=64, intermediate_size=64, num_hidden_layers=2,
+    num_local_experts=4, num_attention_heads=2, num_key_value_heads=2, eos_token_id=0,
 )
 transformers.MixtralForCausalLM(config).save_pretrained(sys.argv[1])
-tokenizer = named_tokenizer("bytes")
 tokenizer.chat_template = PLAIN_TEMPLATE
 tokenizer.save_pretrained(sys.argv[1])
 """

@@ -22,9 +22,15 @@ class _NoneToKeep(Exception):
 
 
 def write_best(
-    path: Path, completed: Iterable[tuple[PromptRow, dict[str, Any]]], min_reward: float | None
+    path: Path,
+    completed: Iterable[tuple[PromptRow, dict[str, Any]]],
+    min_reward: float | None,
+    variables: dict[str, Any],
 ) -> int:
-    """Write the file whole, from each row and its line of completions, and count its rows."""
+    """Write the file whole, from each row and its line of completions, and count its rows.
+
+    `variables` are those that the chat template was given for every row.
+    """
     kept = 0
     left_out: Counter[str] = Counter()
     draft = path.with_name(f".{path.name}.partial")
@@ -33,10 +39,12 @@ def write_best(
             with draft.open("wb") as file:
                 for row, record in completed:
                     try:
-                        file.write(json_line(_example(row, _best(row, record, min_reward))))
-                        kept += 1
+                        completion = _best(row, record, min_reward)
                     except _NoneToKeep as reason:
                         left_out[str(reason)] += 1
+                    else:
+                        file.write(json_line(_example(row, completion, variables)))
+                        kept += 1
             if path.exists() and not filecmp.cmp(draft, path, shallow=False):
                 raise already_there(path)
             if kept and not path.exists():
@@ -77,7 +85,7 @@ def _best(row: PromptRow, record: dict[str, Any], min_reward: float | None) -> s
     return str(text)
 
 
-def _example(row: PromptRow, completion: str) -> dict[str, Any]:
+def _example(row: PromptRow, completion: str, variables: dict[str, Any]) -> dict[str, Any]:
     """Return a row that training encodes as this one was prompted."""
     asked = row.asked
     if not isinstance(asked, Conversation):
@@ -88,6 +96,6 @@ def _example(row: PromptRow, completion: str) -> dict[str, Any]:
     example = {
         "messages": [*context, {"role": "assistant", "content": completion}],
         "tools": asked.tools,
-        OPTIONS: asked.options,
+        OPTIONS: variables | asked.options,
     }
     return {name: cell for name, cell in example.items() if cell}

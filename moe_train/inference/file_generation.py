@@ -143,7 +143,8 @@ def generate_file(
                 logger.info("%s has all its rows already", out_path)
             mean_reward = _mean_reward(file) if scorer else None
             completed = zip(rows, file.records(), strict=True)
-            kept = write_best(best_path, completed, min_reward) if best_path else None
+            variables = author.data.chat_template_kwargs
+            kept = write_best(best_path, completed, min_reward, variables) if best_path else None
     return Generated(out_path, rows.count, mean_reward, kept)
 
 

@@ -16,6 +16,7 @@ from moe_train.data.readers.history import is_system
 from moe_train.data.readers.json_values import is_filled
 from moe_train.data.readers.questions import Question, QuestionReader
 from moe_train.data.readers.rows import ANSWER
+from moe_train.data.readers.tally import Tally
 from moe_train.data.readers.turns import Message
 from moe_train.data.sources import TextSource
 from moe_train.data.tokenizer import vocabulary_size
@@ -87,6 +88,7 @@ class RowEncoder:
         self._keeps_special = keep_special_tokens
         self._chat = True if system is not None else chat
         self._system = system
+        self._tally = Tally()
 
     def rows(self, source: TextSource) -> Iterator[PromptRow]:
         """Yield a source's rows in order, numbered from 0."""
@@ -104,6 +106,8 @@ class RowEncoder:
 
         columns = dict(question.columns)
         held_back = self._spelt(question.answer or "")
+        if isinstance(asked, Conversation):
+            held_back = self._chats.bare_answer(held_back)
         if held_back and not is_filled(columns.get(ANSWER)):
             columns[ANSWER] = held_back
         given = question.string or question.prompt
@@ -114,9 +118,8 @@ class RowEncoder:
 
     def warn_of_remarks(self, label: str) -> None:
         """Say what the chat template has changed or left out of the rows so far."""
-        if "_chats" in vars(self):
-            for remark, count in self._chats.remarks.items():
-                logger.warning("%s: %s %s", label, f"{count:,}", remark)
+        for warning in self._tally.warnings(label):
+            logger.warning("%s", warning)
 
     def _asked(self, question: Question) -> str | Conversation | list[int]:
         """Decide whether a prompt goes through the chat template, and add the system prompt."""
@@ -164,4 +167,4 @@ class RowEncoder:
             logger.warning("the tokenizer has no chat template, so training's plain one is used")
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = PLAIN_TEMPLATE
-        return ChatEncoder(tokenizer, self._keeps_special)
+        return ChatEncoder(tokenizer, self._keeps_special, self._tally.remarks)

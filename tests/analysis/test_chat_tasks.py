@@ -1,9 +1,12 @@
 """A model that was trained on chats is asked its tasks as one."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
 
 import moe_train
 from moe_train.analysis import task_model
@@ -106,3 +109,20 @@ def test_a_choice_that_cannot_apply_is_refused(finished_run, task):
 def test_a_flag_of_eval_that_would_do_nothing_is_refused(flags, finished_run, capsys):
     assert main(["eval", str(finished_run.dir), *flags.split()]) == 2
     assert flags.split()[-2:][0].strip("-") in capsys.readouterr().err
+
+
+def test_generating_tasks_get_the_answers_of_lm_evals_own_model(finished_run):
+    model = moe_train.load_model(finished_run.dir)
+    tokenizer = moe_train.load_tokenizer(finished_run.dir)
+    ours = task_model.TaskModel(model, tokenizer, model.device, batch_size=1, chat=False)
+    contexts = "The heron", "A much longer context, of which only the end fits. " * 3
+
+    def requests(*all_settings):
+        arguments = product(contexts, all_settings)
+        return [Instance("generate_until", {}, each, 0) for each in arguments]
+
+    whole, _ = HFLM.generate_until(ours, requests({"max_gen_toks": 12}))
+    asked = requests({"max_gen_toks": 12, "until": [whole[-3:]]}, {"max_gen_toks": 5})
+    answers = ours.generate_until(asked)
+    assert answers == HFLM.generate_until(ours, asked)
+    assert len(answers[0]) < len(whole)

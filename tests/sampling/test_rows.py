@@ -50,7 +50,7 @@ def rows_of(*records, file="rows.jsonl", source=USUAL, data=None, **options):
         ({"prompt": "When?", "completion": "Noon.", "system": "Be brief."}, "rows.csv"),
         ({"prompt": "Say <|e|>", "completion": "Noon.", "history": [["a", "b"]]}, "rows.jsonl"),
         ({"prompt": [ASK, calls(PORT), RESULT], "completion": [GOOD]}, "rows.jsonl"),
-        ({"prompt": ASKED, "completion": "Noon."}, "rows.jsonl"),
+        ({"prompt": ASKED, "completion": "Noon.<|e|>"}, "rows.jsonl"),
         ({"instruction": "When?", "input": "In Brest.", "output": "Noon."}, "rows.csv"),
         ({"prompt": "When?", "chosen": "Noon.", "rejected": "Never."}, "rows.jsonl"),
         ({"input_ids": [1, 2, *b"Noon."], "labels": [-100, -100, *b"Noon."]}, "rows.jsonl"),

@@ -81,6 +81,10 @@ class ChatEncoder:
             return self._tokenised(prompt, [], unused_digits(prompt) + "2").ids
         return self.encode(self._markers.unformatted(conversation), prompting=True).ids
 
+    def bare_answer(self, answer: str) -> str:
+        """Return an answer without the end token that its row may have spelt out."""
+        return self._markers.without_end(answer)
+
     def _ended(self, text: str, answer: tuple[int, int]) -> tuple[str, tuple[int, int]]:
         """Return the text up to the last answer, and an end token for the model to learn."""
         text = text[: answer[1]] + (self._tokenizer.eos_token or self._tokenizer.sep_token)

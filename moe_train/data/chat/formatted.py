@@ -64,7 +64,7 @@ class Markers:
             begins += text.startswith("\n", begins) + text.startswith("\n\n", begins)
         start = "" if text.startswith(self._start) else self._start
         begins = max(begins, len(prompt))
-        text = start + text[:begins] + self._without_end(text[begins:]) + self._end
+        text = start + text[:begins] + self.without_end(text[begins:]) + self._end
         return Formatted(text, (len(start) + begins, len(text)))
 
     def unformatted(self, conversation: Conversation) -> Conversation:
@@ -79,7 +79,7 @@ class Markers:
                     "turns without the template's markers"
                 )
             if message["role"] == "assistant":
-                content = self._without_end(content) or content
+                content = self.without_end(content) or content
             messages.append(message | {"content": content})
         return replace(conversation, messages=messages)
 
@@ -89,7 +89,7 @@ class Markers:
             return False
         return bool(self._special.match(content)) or content.rstrip().endswith(self._bridge)
 
-    def _without_end(self, answer: str) -> str:
+    def without_end(self, answer: str) -> str:
         while end := next(filter(answer.rstrip().endswith, self._ends), None):
             answer = answer.rstrip().removesuffix(end)
         return answer
