@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import few_tokens
+from moe_train_kernels.affine import Affine
 from moe_train_kernels.destinations import Destination, Passes
 from moe_train_kernels.experts_arguments import (
     check_shapes,
@@ -23,7 +24,15 @@ from moe_train_kernels.experts_arguments import (
     upright_shape,
 )
 from moe_train_kernels.formats import Encoding
-from moe_train_kernels.matrices import Quantized, Weight, borrowed, decoded, encoding_of
+from moe_train_kernels.matrices import (
+    Lent,
+    Matrix,
+    Quantized,
+    Weight,
+    borrowed,
+    decoded,
+    encoding_of,
+)
 from moe_train_kernels.precision import on_device_of, product_dtype
 from moe_train_kernels.selection import choose_backend, load_backend
 from moe_train_kernels.slots import sort_slots
@@ -89,19 +98,20 @@ def swiglu_experts(
     hidden = hidden.to(product_dtype(hidden))
     leading = [hidden, weights, *small, bias]
     matrices = [gate_up_proj, down_proj]
-    is_native = backend in ("auto", "native") and weights.numel()
-    if is_native and few_tokens.takes(hidden, matrices, [*leading, down_bias]):
-        parts = matrices, biases or (None, None), (gate_up_lora, down_lora), lora_scales
-        return few_tokens.experts(
-            hidden, indices, weights, *map(few_tokens.Affine, *parts), variant=variant
-        )
+    rank = max(small[0].shape[1], small[2].shape[1])
+    few = few_tokens.back_end(hidden, matrices, [*leading, down_bias], rank, backend)
+    if few and weights.numel():
+        with _borrowed_stacks(matrices, indices) as at_hand:
+            parts = at_hand, biases or (None, None), (gate_up_lora, down_lora), lora_scales
+            affines = (Affine(*own, variant.transposed) for own in zip(*parts, strict=True))
+            output: Tensor = few.experts(hidden, indices, weights, *affines, variant)
+            return output
     slots = sort_slots(indices, second[0])
     if any(isinstance(matrix, Tensor) and matrix.requires_grad for matrix in matrices):
         matrices = [_as_tensor(matrix, hidden.dtype) for matrix in matrices]
     held, numbers = _held(matrices, variant)
     numbers += map(float, lora_scales)
     tensors = [*leading, *held, *slots]
-    output: Tensor
     if len(held) < len(matrices):
         output = _run_borrowing(backend, variant, lora_scales, matrices, [*leading, *slots])
     elif passes is None:
@@ -109,6 +119,18 @@ def swiglu_experts(
     else:
         output = _OnePass.apply(trained, backend, numbers, passes, *tensors)
     return _plus_bias(output, indices, weights, down_bias) if variant.biased else output
+
+
+@contextmanager
+def _borrowed_stacks(stacks: Sequence[Weight], indices: Tensor) -> Iterator[tuple[Matrix, Matrix]]:
+    """Return a context within which the experts that `indices` name may be read."""
+    busy = None
+    if any(isinstance(stack, Lent) for stack in stacks):
+        numbers = torch.arange(stacks[0].shape[0], device=indices.device)
+        busy = (indices.reshape(-1, 1) == numbers).any(0)
+    gate_up, down = (borrowed(stack, busy, indices.numel()) for stack in stacks)
+    with gate_up as first, down as second:
+        yield first, second
 
 
 def _as_tensor(weight: Weight, dtype: torch.dtype) -> Tensor:

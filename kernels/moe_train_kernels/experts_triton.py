@@ -168,10 +168,19 @@ def _rows_product(p: Problem, rows: Tensor, matrices: _Operand, term: _Term) -> 
 
 def _product_by_token(p: Problem, rows: Tensor, matrices: _Operand, term: _Term) -> Tensor:
     """[S, a] and [E, a, d] -> [T, d]."""
-    (tokens, top_k), (experts, _, width) = p.weights.shape, matrices.shape
-    by_slot, output = _rows_product(p, rows, matrices, term), rows.new_empty(tokens, width)
+    by_slot = _rows_product(p, rows, matrices, term)
+    return sum_by_token(
+        by_slot, slot_positions(p.order).view(p.weights.shape), p.bounds, rows.dtype
+    )
+
+
+def sum_by_token(by_slot: Tensor, positions: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return [T, d]: the sums of the sorted slots' rows [S, d], which are at `positions` [T, K]."""
+    tokens, top_k = positions.shape
+    width = by_slot.shape[1]
+    output = by_slot.new_empty(tokens, width, dtype=dtype)
     m, n = row_tile(width)
-    arguments = by_slot, slot_positions(p.order), p.bounds, output, experts, tokens, top_k, width
+    arguments = by_slot, positions, bounds, output, len(bounds) - 1, tokens, top_k, width
     grid = triton.cdiv(tokens, m), triton.cdiv(width, n)
     kernels.sum_by_token[grid](*arguments, BM=m, BN=n, num_warps=8)
     return output

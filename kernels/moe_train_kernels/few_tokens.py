@@ -1,131 +1,109 @@
-"""The dense op and the expert op for a few tokens and no gradients, as in decoding, on a CPU.
+"""Chooses the back end of the dense op and the expert op for a few tokens, as in decoding.
 
-Each is one C++ call that reads its arguments where they lie and writes its whole output, so it can
-be recorded and replayed. A token's result does not depend on the other tokens, or on the threads.
+Such a back end has `linear(rows, affine)` and `experts(hidden, indices, weights, gate_up, down,
+variant)`. It gives no gradients. It reads each busy matrix once, where it lies and in any dtype or
+format, and a token's result does not depend on the other tokens.
 """
 
-import ctypes
+import functools
+import importlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
-from moe_train_kernels import native
-from moe_train_kernels.matrices import Lent, Matrix, Quantized, Weight, borrowed
-from moe_train_kernels.native.matrices import Matrices, describe, describe_variant
-from moe_train_kernels.variants import Variant
+from moe_train_kernels import few_tokens_native, native
+from moe_train_kernels.affine import Affine
+from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
+from moe_train_kernels.encoder import quantize
+from moe_train_kernels.formats import Format
+from moe_train_kernels.matrices import Quantized, Weight, decoded
+from moe_train_kernels.selection import is_before_ampere
+from moe_train_kernels.triton_tilings import FEW_DENSE_TOKENS, FEW_TOKENS_RANK
+from moe_train_kernels.variants import SWIGLU
 
-MOST_TOKENS = 128  # with more, packing a matrix pays
-
-
-class Affine(NamedTuple):
-    """A matrix, or a stack of them, with its bias and its adapter's factors A and B."""
-
-    weight: Weight
-    bias: Tensor | None
-    lora: tuple[Tensor, Tensor] | None
-    lora_scale: float
+MOST_TOKENS = 128  # with more, the kernels for training are as fast
 
 
-def takes(inputs: Tensor, matrices: Sequence[Weight], others: Sequence[Tensor | None]) -> bool:
-    """Return whether an op on inputs [..., in], those matrices and other tensors can run here."""
-    if torch.is_grad_enabled() or not native.serves(inputs, dtypes=native.PRODUCT_DTYPES):
-        return False
-    if not 0 < inputs.shape[:-1].numel() <= MOST_TOKENS:
-        return False
+def back_end(
+    rows: Tensor,
+    matrices: Sequence[Weight],
+    others: Sequence[Tensor | None],
+    rank: int,
+    name: str = "auto",
+) -> ModuleType | None:
+    """Return the back end for an op on rows [T, in], or None if it is no case of a few tokens.
+
+    Args:
+        others: the op's other tensors.
+        rank: the largest of its adapters'.
+        name: of the back end that was asked for.
+    """
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return None
+    if not 0 < len(rows) <= MOST_TOKENS or any(0 in matrix.shape for matrix in matrices):
+        return None
+    if rows.is_cuda:
+        is_meant = name in ("auto", "triton") and rank <= FEW_TOKENS_RANK
+        return _triton() if is_meant and _triton_serves(rows, matrices) else None
+    is_meant = name in ("auto", "native")
+    return few_tokens_native if is_meant and _native_serves(rows, matrices, others) else None
+
+
+def dense_back_end(
+    rows: Tensor, weight: Weight, bias: Tensor | None, lora: tuple[Tensor, Tensor] | None
+) -> ModuleType | None:
+    """Return the same for the dense op. On a GPU, a plain matmul is left to torch."""
+    is_plain = isinstance(weight, Tensor) and weight.dtype == rows.dtype and not lora
+    if rows.is_cuda and (is_plain or len(rows) > FEW_DENSE_TOKENS):
+        return None
+    return back_end(rows, [weight], [bias, *(lora or ())], len(lora[0]) if lora else 0)
+
+
+def _native_serves(
+    rows: Tensor, matrices: Sequence[Weight], others: Sequence[Tensor | None]
+) -> bool:
     held = (matrix.rows if isinstance(matrix, Quantized) else matrix for matrix in matrices)
     tensors = [tensor for tensor in (*held, *others) if isinstance(tensor, Tensor)]
-    is_served = native.serves(*tensors, dtypes={tensor.dtype for tensor in tensors})
-    return is_served and not any(0 in matrix.shape for matrix in matrices)
+    is_served = native.serves(rows, dtypes=native.PRODUCT_DTYPES)
+    return is_served and native.serves(*tensors, dtypes={tensor.dtype for tensor in tensors})
 
 
-def linear(inputs: Tensor, affine: Affine) -> Tensor:
-    """Return the map of inputs [..., in]."""
-    output = inputs.new_empty(*inputs.shape[:-1], affine.weight.shape[0])
-    sizes = _is_bf16(inputs), inputs.shape[:-1].numel()
-    with borrowed(affine.weight) as matrix:
-        described = _describe(affine, matrix, is_transposed=False)
-        native.call("linear_of_few", *sizes, described, inputs.contiguous(), output)
-    return output
+def _triton_serves(rows: Tensor, matrices: Sequence[Weight]) -> bool:
+    if rows.dtype not in TOLERANCES or is_before_ampere(rows.device):
+        return False
+    formats = {x.encoding.format if isinstance(x, Quantized) else None for x in matrices}
+    return not any(check_triton(rows.device, rows.dtype, format) for format in formats)
 
 
-def experts(
-    hidden: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    gate_up: Affine,
-    down: Affine,
-    variant: Variant,
-) -> Tensor:
-    """Return what `swiglu_experts` does."""
-    count = down.weight.shape[0]
-    indices = indices.long().contiguous()
-    weights = _readable(weights)
-    busy = None
-    if isinstance(gate_up.weight, Lent) or isinstance(down.weight, Lent):
-        busy = torch.isin(torch.arange(count, device=indices.device), indices)
-    output = hidden.new_empty(hidden.shape)
-    sizes = _is_bf16(hidden), _is_bf16(weights), *indices.shape, count
-    with (
-        borrowed(gate_up.weight, busy, indices.numel()) as first,
-        borrowed(down.weight, busy, indices.numel()) as second,
-    ):
-        described = (
-            _describe(gate_up, first, variant.transposed),
-            _describe(down, second, variant.transposed),
-            describe_variant(variant),
-        )
-        tensors = hidden.contiguous(), indices, weights, output
-        native.call("experts_of_few", *sizes, *described, *tensors)
-    return output
+def _triton() -> ModuleType:
+    return importlib.import_module("moe_train_kernels.few_tokens_triton")
 
 
-class _Numbers(ctypes.Structure):
-    _fields_ = (("first", ctypes.c_void_p), ("is_bf16", ctypes.c_int64))
+@functools.cache
+def check_triton(device: torch.device, dtype: torch.dtype, format: Format | None) -> str | None:
+    """Return why the Triton kernels cannot be used on that format, if they cannot."""
+    shapes = (5, 32), (5, 2), (2, 64, 32), (2, 32, 32), (2, 8, 32), (2, 32, 8)
+    hidden, weights, *stacks, a, b = (x / 4 for x in noise(device, dtype, *shapes))
+    gate_up, down = (quantize(stack, format) if format else stack for stack in stacks)
+    dense = quantize(stacks[1][0], format) if format else stacks[1][0]
+    indices = torch.arange(10, device=device).view(5, 2) % 3  # 2 is an empty slot
 
+    def ours() -> list[Tensor]:
+        affines = Affine(gate_up), Affine(down, lora=(a, b))
+        return [
+            _triton().experts(hidden, indices, weights, *affines, SWIGLU),
+            _triton().linear(hidden, Affine(dense, lora=(a[0], b[0]))),
+        ]
 
-class _Affine(ctypes.Structure):
-    """It has the layout of `Affine` in few_tokens.cpp."""
+    def reference() -> list[Tensor]:
+        rows = hidden.float()
+        gate, up = (rows @ decoded(gate_up, torch.float32).mT).chunk(2, -1)
+        merged = decoded(down, torch.float32) + b.float() @ a.float()
+        by_expert = (silu(gate) * up) @ merged.mT
+        shares = torch.stack([(weights * (indices == expert)).sum(1) for expert in range(2)])
+        return [(shares[..., None] * by_expert).sum(0), rows @ merged[0].T]
 
-    _fields_ = (
-        ("outputs", ctypes.c_int64),
-        ("inputs", ctypes.c_int64),
-        ("rank", ctypes.c_int64),
-        ("weight", ctypes.POINTER(Matrices)),
-        ("a", ctypes.POINTER(Matrices)),
-        ("b", _Numbers),
-        ("bias", _Numbers),
-        ("scale", ctypes.c_float),
-    )
-    owners: tuple[Tensor | None, ...]  # of the memory that `b` and `bias` point at
-
-
-def _describe(affine: Affine, matrix: Matrix, is_transposed: bool) -> _Affine:
-    """Return the map as a kernel's argument, with `matrix` in place of a weight that is lent."""
-    if isinstance(matrix, Tensor) and not matrix.is_contiguous() and matrix.mT.is_contiguous():
-        return _describe(affine, matrix.mT, not is_transposed)
-    rows, columns = matrix.shape[-2:]
-    outputs, inputs = (columns, rows) if is_transposed else (rows, columns)
-    weight = describe(matrix, torch.float32, is_transposed)
-    described = _Affine(outputs, inputs, weight=ctypes.pointer(weight), scale=affine.lora_scale)
-    b = bias = None
-    if affine.lora and affine.lora[0].numel():
-        b = _readable(affine.lora[1])
-        described.rank = b.shape[-1]
-        described.a = ctypes.pointer(describe(affine.lora[0], torch.float32))
-        described.b = _Numbers(b.data_ptr(), _is_bf16(b))
-    if affine.bias is not None:
-        bias = _readable(affine.bias)
-        described.bias = _Numbers(bias.data_ptr(), _is_bf16(bias))
-    described.owners = b, bias
-    return described
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    """Return it as contiguous fp32 or bf16."""
-    return (tensor if _is_bf16(tensor) else tensor.float()).contiguous()
-
-
-def _is_bf16(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.bfloat16
+    return check_on_first_use("Triton matmul for a few tokens", ours, reference, device, dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import few_tokens, linear_native
+from moe_train_kernels.affine import Affine
 from moe_train_kernels.availability import TOLERANCES, check_on_first_use, noise
 from moe_train_kernels.encoder import quantize
 from moe_train_kernels.formats import Format
@@ -33,11 +34,13 @@ def frozen_linear(
         lora: A [r, in] and B [out, r]. The matrix counts as `weight + lora_scale * B @ A`.
     """
     _check_shapes(inputs, weight, bias, lora)
-    inputs = inputs.to(product_dtype(inputs))
-    if few_tokens.takes(inputs, [weight], [bias, *(lora or ())]):
-        return few_tokens.linear(inputs, few_tokens.Affine(weight, bias, lora, lora_scale))
-    rows = inputs.reshape(-1, weight.shape[1])
+    rows = inputs.to(product_dtype(inputs)).reshape(-1, weight.shape[1])
+    shape = *inputs.shape[:-1], weight.shape[0]
     output: Tensor
+    if few := few_tokens.dense_back_end(rows, weight, bias, lora):
+        with borrowed(weight) as matrix:
+            output = few.linear(rows, Affine(matrix, bias, lora, lora_scale))
+        return output.view(shape)
     if isinstance(weight, Tensor):
         output = _Held.apply(rows, weight, None)
     elif isinstance(weight, Quantized):
@@ -49,7 +52,7 @@ def frozen_linear(
     if lora:
         a, b = (factor.to(rows.dtype) for factor in lora)
         output = output.addmm(rows @ a.T, b.T, alpha=lora_scale)
-    return output.view(*inputs.shape[:-1], weight.shape[0])
+    return output.view(shape)
 
 
 def _check_shapes(

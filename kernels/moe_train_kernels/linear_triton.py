@@ -6,17 +6,14 @@ import torch
 import triton
 from torch import Tensor
 
+from moe_train_kernels import few_tokens_triton
+from moe_train_kernels.affine import Affine
 from moe_train_kernels.matrices import Quantized
-from moe_train_kernels.precision import dot_precision
 from moe_train_kernels.row_blocks import product_in_blocks
 from moe_train_kernels.tile_formats import tile_format
-from moe_train_kernels.triton_formats import decode_rows, dense_product
+from moe_train_kernels.triton_formats import decode_rows
+from moe_train_kernels.triton_tilings import FEW_DENSE_TOKENS
 
-# With more tokens, every tile of them would decode the matrix again. Decoding it once is cheaper.
-_MOST_FUSED_TOKENS = 32
-_FUSED_TILE = {"BM": _MOST_FUSED_TOKENS, "BN": 32, "num_warps": 4, "num_stages": 3}
-# By the size of an input. fp32 has no tensor cores, and would spill.
-_FUSED_DEPTHS = {2: 128, 4: 16}
 _DECODED_TILE = {"BM": 32, "BN": 128, "num_warps": 4}
 
 
@@ -25,17 +22,11 @@ def product(rows: Tensor, matrix: Quantized, rows_are_depth: bool, block_rows: i
 
     At most `block_rows` of the matrix's rows are in memory decoded.
     """
-    if not 0 < len(rows) <= _MOST_FUSED_TOKENS:
+    if not 0 < len(rows) <= FEW_DENSE_TOKENS:
         blocks = _decoded_blocks(matrix, rows.dtype, block_rows)
         return product_in_blocks(rows, blocks, rows_are_depth)
-    format = tile_format(matrix, rows_are_depth)
-    width = format.width if rows_are_depth else format.height
-    output = rows.new_empty(len(rows), width)
-    grid = (triton.cdiv(width, _FUSED_TILE["BN"]),)
-    arguments = rows.contiguous(), matrix.rows.view(torch.uint8), output, len(rows)
-    tile = _FUSED_TILE | {"BK": _FUSED_DEPTHS[rows.itemsize]}
-    dense_product[grid](*arguments, F=format, PRECISION=dot_precision(rows), **tile)
-    return output
+    is_transposed = rows_are_depth != matrix.is_flipped
+    return few_tokens_triton.linear(rows, Affine(matrix, is_transposed=is_transposed))
 
 
 def _decoded_blocks(matrix: Quantized, dtype: torch.dtype, most_rows: int) -> Iterator[Tensor]:

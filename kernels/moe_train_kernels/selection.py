@@ -82,7 +82,7 @@ def rank_backends(
                 "the %s expert kernel is left out, and a slower one may run: %s", name, fault
             )
     correct = [name for name, fault in faults.items() if not fault]
-    if _is_before_ampere(device):  # where Triton has no tensor cores, and spills registers
+    if is_before_ampere(device):  # where Triton has no tensor cores, and spills registers
         rivals = ["torch", *correct]
     elif any(encodings) or experts_grouped.waits_for_host(device, dtype):
         # A timing of `grouped` alone would hide its waits, and the memory that it decodes into.
@@ -129,13 +129,13 @@ def check_backends(
     return {name: check(name) for name in _candidates(device, dtype, shape[0])}
 
 
-def _is_before_ampere(device: torch.device) -> bool:
+def is_before_ampere(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def _candidates(device: torch.device, dtype: torch.dtype, experts: int) -> list[str]:
     if device.type == "cuda" and dtype in TOLERANCES:
-        if _is_before_ampere(device) or experts_grouped.has_too_many_groups(device, dtype, experts):
+        if is_before_ampere(device) or experts_grouped.has_too_many_groups(device, dtype, experts):
             return ["triton"]
         return ["triton", "grouped"]
     return ["native"] if device.type == "cpu" and dtype in experts_native.DTYPES else []

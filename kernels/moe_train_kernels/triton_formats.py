@@ -149,22 +149,6 @@ def quantized_product(
     return total
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def dense_product(
-    inputs, matrix, outputs, tokens, F: tl.constexpr, PRECISION: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
-    """At most BM tokens times BN columns."""
-    DEPTH: tl.constexpr = F.height if F.rows_are_depth else F.width
-    WIDTH: tl.constexpr = F.width if F.rows_are_depth else F.height
-    i, first = tl.arange(0, BM), tl.program_id(0) * BN
-    total = quantized_product(
-        inputs + i * DEPTH, i < tokens, matrix, first, DEPTH, F, BN, BK, PRECISION
-    )
-    j = first + tl.arange(0, BN)[None, :]
-    tl.store(outputs + i[:, None] * WIDTH + j, total, (i < tokens)[:, None] & (j < WIDTH))
-
-
 @triton.jit
 def decode_rows(matrix, outputs, F: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
     """Writes out a whole matrix."""

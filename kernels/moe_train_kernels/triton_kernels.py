@@ -14,7 +14,7 @@ from moe_train_kernels.triton_formats import quantized_product, right_tile
 
 
 @triton.jit
-def _locate(bounds, experts, columns, BLOCK_E: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+def locate(bounds, experts, columns, BLOCK_E: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
     """This program's expert, slots and column tile. Neighbours share slots, and so share cache."""
     tile = tl.program_id(0) // tl.cdiv(columns, BN)
     numbers = tl.arange(0, BLOCK_E)
@@ -62,7 +62,7 @@ def gate_up_forward(
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """H = X[token] W1' + b, gathering in the load, and s activate(H) in the epilogue."""
-    expert, slots, filled, tile = _locate(bounds, experts, inner, BLOCK_E, BM, BN)
+    expert, slots, filled, tile = locate(bounds, experts, inner, BLOCK_E, BM, BN)
     if expert < experts:
         j = tile * BN + tl.arange(0, BN)
         # H's columns c are the gates, with any ups `inner` further on, or are the pairs themselves.
@@ -123,7 +123,7 @@ def down_backward(
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """G = dOut[token] W2, and from it dH, s activate(H) and this column tile's part of ds."""
-    expert, slots, filled, tile = _locate(bounds, experts, inner, BLOCK_E, BM, BN)
+    expert, slots, filled, tile = locate(bounds, experts, inner, BLOCK_E, BM, BN)
     if expert < experts:
         j = tile * BN + tl.arange(0, BN)
         original = tl.load(order + slots, filled, 0)
@@ -170,7 +170,7 @@ def rows_product(
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """[S, depth] times each slot's expert's [depth, width]. `factors` is [E, RANK, width]."""
-    expert, slots, filled, tile = _locate(bounds, experts, width, BLOCK_E, BM, BN)
+    expert, slots, filled, tile = locate(bounds, experts, width, BLOCK_E, BM, BN)
     if expert < experts:
         j = tile * BN + tl.arange(0, BN)
         rows = inputs + slots * depth

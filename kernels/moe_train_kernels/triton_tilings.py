@@ -16,6 +16,9 @@ class Tiling(NamedTuple):
 
 SCALE_TILE = 64  # `down_backward`'s n, which its caller must know
 RANK_TILE = 16  # the least depth that a tensor core takes
+# With more tokens, every tile of them would decode a dense matrix again. Once is cheaper.
+FEW_DENSE_TOKENS = 32
+FEW_TOKENS_RANK = 32  # the largest of an adapter, whose thin product a tile holds whole
 _ROW_TILE = 4096
 _NORM_TILE = 1024
 
@@ -99,6 +102,13 @@ def decoding_tilings(kernel: str, itemsize: int, aligned: bool, shared_bytes: in
     if not aligned or itemsize != 2:
         return [_SAFE]
     return _SM_90_DECODING[kernel] if shared_bytes >= _SM_90_SHARED_BYTES else _DECODING
+
+
+def few_tokens_tiling(tokens: int, itemsize: int, aligned: bool, rank: int) -> Tiling:
+    """Return a tiling for that many tokens at a time. It is narrow, so that few fill a GPU."""
+    is_deep = aligned and itemsize == 2  # fp32 has no tensor cores, and would spill
+    depth = 16 if not is_deep else 128 if rank <= RANK_TILE else 64
+    return Tiling(tokens, 32, depth, 4, 3)
 
 
 def row_tile(width: int) -> tuple[int, int]:

@@ -18,12 +18,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, JITFunction
 
-from moe_train_kernels import cross_entropy, experts_triton, linear, linear_triton, norms
+from moe_train_kernels import (
+    cross_entropy,
+    experts_triton,
+    few_tokens_triton,
+    linear,
+    linear_triton,
+    norms,
+)
+from moe_train_kernels.affine import Affine
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.formats import Encoding
 from moe_train_kernels.matrices import Quantized
 from moe_train_kernels.slots import sort_slots
 from moe_train_kernels.stacks import Problem
+from moe_train_kernels.triton_tilings import FEW_TOKENS_RANK
 from moe_train_kernels.variants import Variant
 
 capability, shared_bytes, dtype_name, widths, fields, *numbers = sys.argv[1:]
@@ -111,6 +120,25 @@ if encoding:
     list(linear_triton._decoded_blocks(dense, dtype, block_rows))
     for rows_are_depth in (False, True):
         linear_triton.product(hidden[:1], dense, rows_are_depth, block_rows)
+
+
+def affine(matrix, rank, is_transposed, is_biased):
+    """Return the matrix with an adapter and a bias in fp32, as a loaded model has them."""
+    plain, stack = Affine(matrix, is_transposed=is_transposed), matrix.shape[:-2]
+    lora = torch.empty(*stack, rank, plain.inputs), torch.empty(*stack, plain.outputs, rank)
+    return plain._replace(lora=lora, bias=torch.empty(*stack, plain.outputs) if is_biased else None)
+
+
+routed = hidden, slots[0].view(tokens, top_k), torch.empty(tokens, top_k)
+for rank in (0, 8, FEW_TOKENS_RANK):
+    # Under autocast, trained weights are wider. One rank is enough for that.
+    stored = torch.float32 if rank == 8 else dtype
+    stacks = (x if encoding else x.to(stored) for x in (gate_up, down))
+    affines = (affine(x, rank, variant.transposed, variant.biased) for x in stacks)
+    few_tokens_triton.experts(*routed, *affines, variant)
+    if encoding or variant == Variant():
+        matrix = dense if encoding else torch.empty(width, width, dtype=stored)
+        few_tokens_triton.linear(hidden, affine(matrix, rank, False, rank > 0))
 for differentiate in (False, True):
     logits, targets = torch.empty(tokens, classes, dtype=dtype), slots[0][:tokens]
     cross_entropy._score_in_triton(logits, targets, torch.empty(tokens), differentiate)

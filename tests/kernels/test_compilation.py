@@ -16,7 +16,7 @@ from tests.kernels.test_formats import FORMATS
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     *("gate_up_forward", "down_backward", "rows_product", "weight_product"),
-    *("sum_by_token", "cross_entropy"),
+    *("sum_by_token", "cross_entropy", "sort_few", "gate_up_of_few", "down_of_few"),
 }
 SAMPLE = 86, "bfloat16", "aligned"
 CASES = [
@@ -36,7 +36,8 @@ VARIANTS = {
 VARIED = [(capability, "bfloat16", "aligned") for capability in SHARED_BYTES]
 VARIED += (80, "tf32", "aligned"), (80, "float16", "odd")
 DECODING_KERNELS = {
-    *("gate_up_forward", "down_backward", "rows_product", "dense_product", "decode_rows")
+    *("gate_up_forward", "down_backward", "rows_product", "decode_rows"),
+    *("dense_of_few", "gate_up_of_few", "down_of_few"),
 }
 DECODING = [(sm, "bfloat16", "aligned", "swiglu", name) for sm in (80, 90) for name in FORMATS]
 DECODING += [(*case, "gpt_oss", name) for case in VARIED for name in ("mxfp4", "nf4")]
@@ -70,8 +71,8 @@ def compiled_kernels(capability, dtype, widths, variant, *encoding):
 )
 def test_each_fits_shared_memory_and_spills_no_register(capability, dtype, widths, variant):
     kernels = compiled_kernels(capability, dtype, widths, variant)
-    norms = set() if variant in VARIANTS else {"norm_forward", "norm_backward"}
-    assert kernels == KERNELS | norms
+    dense = set() if variant in VARIANTS else {"norm_forward", "norm_backward", "dense_of_few"}
+    assert kernels == KERNELS | dense
 
 
 @pytest.mark.matrix

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_train_kernels import Variant, native, swiglu_experts
+from moe_train_kernels import Variant, few_tokens, native, swiglu_experts
 from moe_train_kernels.encoder import encode, quantize
 from moe_train_kernels.few_tokens import MOST_TOKENS
 from moe_train_kernels.formats import MXFP4, NVFP4, Encoded
@@ -14,7 +14,7 @@ from moe_train_kernels.linear import frozen_linear
 from moe_train_kernels.matrices import Scattered, decoded
 from moe_train_kernels.norms import rms_norm
 from tests.kernels.test_adapters import adapted, merged, threads  # noqa: F401
-from tests.kernels.test_experts import TOLERANCES, adapters, inputs
+from tests.kernels.test_experts import GPU, TOLERANCES, adapters, inputs
 from tests.kernels.test_formats import FORMATS, every_format
 from tests.kernels.test_frozen_matrices import DENSE_FORMS, Lender, flipped
 from tests.kernels.test_native_matrices import dense, every_dtype, fenced
@@ -28,12 +28,12 @@ def _without_gradients():
 
 
 def exact(*tensors):
-    return [x.double() if x.is_floating_point() else x for x in tensors]
+    return [x.cpu().double() if x.is_floating_point() else x.cpu() for x in tensors]
 
 
 def assert_near(ours, theirs, dtype):
     assert (ours.dtype, ours.shape) == (dtype, theirs.shape)
-    assert (ours - theirs).norm() <= TOLERANCES[dtype] * max(theirs.norm(), 1)
+    assert (ours.cpu() - theirs).norm() <= TOLERANCES[dtype] * max(theirs.norm(), 1)
 
 
 @every_dtype
@@ -111,6 +111,60 @@ def test_a_tokens_bits_depend_on_neither_the_other_tokens_nor_the_threads(form, 
     for size in 1, 6:
         apart = [output(tokens) for tokens in torch.arange(23).split(size)]
         assert torch.equal(torch.cat(apart), together)
+
+
+@pytest.fixture
+def _in_triton(monkeypatch):
+    """Without a GPU, the kernels are interpreted on the CPU's tensors."""
+    from moe_train_kernels import few_tokens_triton
+
+    if GPU == "cpu":
+        monkeypatch.setattr(few_tokens, "back_end", lambda *_: few_tokens_triton)
+    monkeypatch.setattr("moe_train_kernels.experts.sort_slots", None)  # which only training needs
+
+
+@pytest.mark.usefixtures("_in_triton")
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        pytest.param(family, dtype, marks=[] if family == "gpt_oss" else pytest.mark.matrix)
+        for family in FAMILIES
+        for dtype in (torch.float32, torch.float16)
+    ],
+    ids=str,
+)
+def test_every_variant_in_triton_matches_transformers(family, dtype):
+    case = Case(family, 9, 40, 37, GPU, dtype, rank=2)
+    assert_near(case.ours(*case.arguments), case.theirs(*exact(*case.arguments)), dtype)
+
+
+@pytest.mark.usefixtures("_in_triton")
+@pytest.mark.parametrize(("tokens", "rank"), [(1, 0), (50, 17)])
+def test_triton_decodes_one_stack_and_casts_the_other(tokens, rank):
+    hidden, indices, weights, gate_up, down = inputs(tokens, 48, 16, 2, 3, GPU)
+    factors = adapters(gate_up, down, rank, 3)
+    narrow = flipped(gate_up, MXFP4)
+    routed = hidden.half(), indices.int(), weights
+    output = adapted(*routed, narrow, down, *factors, lora_scales=(1, 2))
+    *others, b2 = exact(*routed, narrow.decode(torch.float32), down, *factors)
+    assert_near(output, merged(*others, 2 * b2), torch.float16)
+
+
+@pytest.mark.usefixtures("_in_triton")
+@pytest.mark.parametrize("form", ["bf16", "held", "flipped", "view"])
+def test_tritons_dense_op_adds_its_bias_and_adapter(form):
+    torch.manual_seed(0)
+    shapes = (78, 96), (13, 96), (78,), (5, 96), (78, 5)
+    matrix, rows, bias, a, b = (torch.randn(shape, device=GPU) / 4 for shape in shapes)
+    weight = matrix.T.contiguous().T if form == "view" else DENSE_FORMS[form](matrix)
+    output = frozen_linear(rows, weight, bias, (a, b), lora_scale=0.5)
+    matrix, rows, bias, a, b = exact(decoded(weight, torch.float32), rows, bias, a, b)
+    assert_near(output, rows @ (matrix + 0.5 * b @ a).T + bias, torch.float32)
+
+
+@pytest.mark.parametrize("format", [None, MXFP4], ids=["plain", "mxfp4"])
+def test_tritons_kernels_pass_their_self_check(format):
+    assert few_tokens.check_triton(torch.device(GPU), torch.float16, format) is None
 
 
 def test_a_lent_stack_is_borrowed_for_its_busy_experts():
