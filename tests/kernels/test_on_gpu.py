@@ -6,10 +6,13 @@ from torch.nn.functional import cross_entropy
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 from transformers.utils import is_flash_attn_2_available
 
-from moe_train_kernels import Variant, linear_cross_entropy, varlen
+from moe_train_kernels import Variant, few_tokens, linear_cross_entropy, varlen
 from moe_train_kernels.cross_entropy import check_triton
+from moe_train_kernels.linear import frozen_linear
 from moe_train_kernels.norms import check_triton_norm, rms_norm, rotate
 from moe_train_kernels.selection import check_backends
+from tests.kernels.test_adapters import adapted, merged
+from tests.kernels.test_experts import TOLERANCES, adapters, inputs
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -34,6 +37,7 @@ def test_every_kernel_passes_its_self_check(dtype):
     assert not any(check_backends(GPU, dtype, (3, 64, 32)).values())
     assert check_triton(GPU, dtype) is None
     assert check_triton_norm(GPU) is None
+    assert few_tokens.check_triton(GPU, dtype, None) is None
     kernels = [varlen.torch_attention, varlen.flash_attention][: 1 + is_flash_attn_2_available()]
     for kernel in kernels:
         assert varlen.check_attention(kernel, GPU, dtype, 64) == varlen.why_unsuited(GPU, dtype, 64)
@@ -43,6 +47,26 @@ def test_the_expert_kernels_pass_theirs_as_gpt_oss(dtype):
     storage = dict.fromkeys(["interleaved", "transposed", "biased"], True)
     variant = Variant(alpha=1.702, limit=2.0, up_offset=1.0, **storage)
     assert not any(check_backends(GPU, dtype, (3, 64, 32), 0, variant).values())
+
+
+@torch.no_grad()
+def test_the_ops_on_a_few_tokens_are_replayed_by_a_graph_for_other_routes(dtype):
+    hidden, indices, weights, *stacks = inputs(20, 64, 32, 3, 2, GPU)
+    arguments = hidden.to(dtype), indices, weights, *stacks, *adapters(*stacks, 8, 8)
+    matrix, a, b = (tensor[0] for tensor in (stacks[0], *arguments[5:7]))
+
+    def step():
+        return frozen_linear(adapted(*arguments), matrix, lora=(a, b))
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = step()
+    indices.copy_(indices.flip(0))
+    graph.replay()
+    exact = [x.cpu().double() if x.is_floating_point() else x.cpu() for x in arguments]
+    expected = merged(*exact) @ (matrix + b @ a).cpu().double().T
+    assert (output.cpu() - expected).norm() < TOLERANCES[dtype] * expected.norm()
 
 
 def test_the_loss_is_torchs_over_several_chunks_of_an_odd_vocabulary(dtype):

@@ -88,7 +88,7 @@ def run_kernel_tests():
 def test_the_kernel_tests_that_need_a_gpu_pass_on_this_one():
     counts = on_gpu(run_kernel_tests)
     found = [int(counts[key]) for key in ("tests", "failures", "errors", "skipped")]
-    assert found == [14, 0, 0, 0]
+    assert found == [16, 0, 0, 0]
 
 
 @pytest.mark.matrix

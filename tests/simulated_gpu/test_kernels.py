@@ -14,6 +14,8 @@ from moe_train_kernels import selection, swiglu_experts
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.encoder import NAMED_FORMATS, quantize
 from moe_train_kernels.formats import Encoding
+from tests.kernels.test_adapters import adapted
+from tests.kernels.test_experts import adapters, inputs
 from tests.support.cuda.ledger import recording
 from tests.support.cuda.ranks import on_gpu, on_gpus
 from tests.support.cuda.runs import GROUPED, recorded_run
@@ -71,6 +73,21 @@ def test_zero_without_weight_decay_trains_on_the_grouped_kernel(layout, small):
     exact = series(train_on("single", 1, None, *overrides), "train/loss")
     run, _ = on_gpus(2, recorded_run, layout, None, *overrides, GROUPED)
     assert series(run.dir, "train/loss") == pytest.approx(exact, rel=2**-8)
+
+
+@torch.no_grad()
+def launches_for_a_few_tokens():
+    hidden, indices, weights, *stacks = inputs(5, 32, 16, 3, 2, GPU)
+    arguments = hidden.bfloat16(), indices, weights, *stacks, *adapters(*stacks, 8, 8)
+    adapted(*arguments)  # which runs the self-check
+    with recording() as ledger:
+        adapted(*arguments, lora_scales=(2, 2))
+    return [event.operation for event in ledger.launches.elements()], list(ledger.waits)
+
+
+def test_adapted_experts_take_four_launches_and_no_wait_for_a_few_tokens():
+    launches = ["sort_few", "gate_up_of_few", "down_of_few", "sum_by_token"]
+    assert on_gpu(launches_for_a_few_tokens) == (launches, [])
 
 
 def candidates_for(experts):

@@ -14,7 +14,7 @@ from moe_train.models.attention import FLASH, INSTALL_FLASH, KERNELS
 from moe_train.records import DTYPES
 from moe_train.tools.doctor.finding import Finding
 from moe_train.training.precision import best_precision
-from moe_train_kernels import native
+from moe_train_kernels import few_tokens, native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.cross_entropy import check_triton
 from moe_train_kernels.norms import check_triton_norm
@@ -87,6 +87,7 @@ def kernels() -> Iterator[Finding]:
     if device.type == "cuda":
         yield verdict("cross-entropy", "triton", check_triton(device, dtype))
         yield verdict("norm", "triton", check_triton_norm(device))
+        yield verdict("decoding", "triton", few_tokens.check_triton(device, dtype, None))
     if reason := why_unsuited(device, dtype, _HEAD_SIZE):
         yield Finding("kernels", "attention (varlen)", f"is not used, since {reason}")
         return
