@@ -44,7 +44,7 @@ In other ways:
 - models/finetune/narrow_weights.py: transformers does not declare which weights a family's code
   reads itself, and so must not be quantised. `found_in_source` searches its source for them.
 - offload/write_watch.py: torch counts no write that goes through `data`, and has no hook for one.
-  So a lent parameter gets a class whose `data` shares its version.
+  So `change_class` gives a lent parameter a class whose `data` shares its version.
 - inference/runner.py: a user's model must be left as it was found, and torch cannot copy one
   without its hooks' owners. So `borrowed` gives each module copies of its attributes for a while.
 - inference/steering.py: finding a transformers model's MoE layers gives them hooks, which must not
@@ -127,6 +127,11 @@ def attach(owner: object, **attributes: object) -> None:
     """Give one instance these attributes. A plain function becomes its method."""
     for name, value in attributes.items():
         setattr(owner, name, MethodType(value, owner) if isinstance(value, FunctionType) else value)
+
+
+def change_class(instance: T, subclass: type[T]) -> None:
+    """Make an instance one of a subclass, where others hold it and it cannot be replaced."""
+    instance.__class__ = subclass
 
 
 def altered_copy(instance: object, **attributes: object) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from moe_train.errors import UserError
 from moe_train.models.held_weights import supplied
+from moe_train.patching import change_class
 
 
 class _WatchedParameter(nn.Parameter):
@@ -63,7 +64,7 @@ class WriteWatch:
             path, _, attribute = name.rpartition(".")
             module = model.get_submodule(path)
             parameter = getattr(module, attribute)
-            parameter.__class__ = _WatchedParameter  # an engine holds this very object
+            change_class(parameter, _WatchedParameter)  # an engine holds this very object
             first = _Revision.of(parameter)
             self._weights[name] = _Watched(module, attribute, first, name in stand_ins)
 
