@@ -112,6 +112,9 @@ class Engine(ABC):
     def publish_weights(self) -> None:  # noqa: B027
         """Make the model compute with values that were written into `weights()`."""
 
+    def forget_direct_calls(self) -> None:  # noqa: B027
+        """Drop what calls of the model outside `forward` have left, which could mislead a step."""
+
     def owns(self, name: str) -> bool:
         """Return True on exactly one of the ranks that hold the same shard of this parameter."""
         return self.ranks.is_first

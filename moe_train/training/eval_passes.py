@@ -48,6 +48,7 @@ class EvalPasses:
             body.register_forward_pre_hook(notice(self.note_progress)),
         ):
             yield
+        self.engine.forget_direct_calls()
 
     def autocast(self) -> torch.autocast:
         return autocast(self.precision, self.engine.dtype, self.engine.ranks.device)

@@ -88,6 +88,10 @@ class DeepSpeedEngine(Engine):
     def publish_weights(self) -> None:
         private.publish_weights(self._engine)
 
+    def forget_direct_calls(self) -> None:
+        if self.shards_weights:
+            private.release_weights(self._engine)
+
     def owns(self, name: str) -> bool:
         stage = self._engine.zero_optimization_stage()
         if stage == 3 or (stage and name not in self.frozen):

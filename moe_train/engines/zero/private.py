@@ -203,6 +203,18 @@ def gather_persistent(engine: DeepSpeedEngine) -> None:
         small[0].all_gather(small)
 
 
+def release_weights(engine: DeepSpeedEngine) -> None:
+    """Release all of ZeRO-3's gathered weights, and drop its trace of the order of the modules.
+
+    It learns that a loss reads the output matrix outside its module only if it finds the matrix
+    released then. One that sampling has left gathered would be missing in backward.
+    """
+    coordinator = engine.optimizer._get_param_coordinator()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+    engine.optimizer._partition_all_parameters()
+
+
 def _trained(engine: DeepSpeedEngine) -> list[tuple[str, Any]]:
     return [(name, p) for name, p in engine.module.named_parameters() if p.requires_grad]
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 import moe_train
 from moe_train.data.corpus import prepare_corpus
@@ -11,7 +12,7 @@ from moe_train.data.tokenizer import named_tokenizer
 from moe_train.errors import UserError
 from moe_train.training.callbacks.alarms import Alarms, Fault
 from tests.support.browser import opened
-from tests.support.layouts import assert_same_run, copy_until, sampled, train_here, train_on
+from tests.support.layouts import assert_same_run, copy_until, train_here, train_on
 from tests.support.mlflow import only_run
 from tests.support.quizzes import (
     FAILING_STEP,
@@ -177,10 +178,8 @@ STEADY = "optim={name: sgd, lr: 0.3}", "train.steps=4", "eval.every=2", "data.tr
 LAYOUTS = "ddp", "fsdp", "zero1", "zero2", "zero3", "zero2+ep2", "fsdp+ep2", "zero3+ep2+sp2"
 
 
-@pytest.mark.parametrize(
-    ("layout", "rows"),
-    sampled([*((layout, 5) for layout in LAYOUTS), ("zero3", 1)], []),
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize(("layout", "rows"), [*((layout, 5) for layout in LAYOUTS), ("zero3", 1)])
 def test_every_layout_gives_the_same_answers(layout, rows, settings):
     overrides = *settings, *STEADY, scored_by(flaky), f"eval.reward_limit={rows}"
     expected = train_on("single", 1, None, *overrides)
@@ -188,6 +187,24 @@ def test_every_layout_gives_the_same_answers(layout, rows, settings):
     assert answers_of(actual) == answers_of(expected)
     assert len(answers_of(actual)[4]) == rows
     assert_same_run(actual, expected, 1e-4)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", ["single", "zero3+ep2"])
+def test_answering_changes_no_bit_of_noisy_self_balancing_routers(layout, quick):
+    overrides = (
+        *(key for key in quick if not key.startswith("data.vocab_size")),
+        f"data.train={write_rows('chats.jsonl', chats())}",
+        "data={tokenizer: bytes, seq_len: 64, val_fraction: 0.1}",
+        "model={dropout: 0.1, moe: {noise: 0.1, capacity_factor: 1.5}}",
+        "balance.bias_rate=0.01",
+        "eval.every=2",
+    )
+    plain = train_on(layout, 2, None, *overrides)
+    scored = train_on(layout, 2, None, *overrides, scored_by("exact"))
+    assert list(answers_of(scored)) == [0, 2, 4, 5]
+    weights = (moe_train.load_model(run).state_dict() for run in (scored, plain))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def train_until_the_reward_fails(*overrides):
@@ -203,3 +220,5 @@ def test_all_ranks_save_and_stop_when_the_reward_fails(settings):
     [message] = set(run_ranks(2, train_until_the_reward_fails, *overrides))
     assert "ZeroDivisionError" in message
     assert moe_train.evaluate("run")["step"] == 2
+    resumed = train_on("zero3", 2, "run")  # which answers before any loss has been computed
+    assert list(series(resumed, "val/reward")) == [0, 2, 4]
