@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_train import describe_data, load_config
+from moe_train import describe_data, evaluate, load_config
 from moe_train.cli import main
 from moe_train.cli.settings import split_settings
 from moe_train.config.loader import read_layers
@@ -17,6 +17,7 @@ from moe_train.config.tree import flatten
 from tests.support import events
 from tests.support.families import roomy, saved, saved_encoder
 from tests.support.pairs import pairs
+from tests.support.quizzes import read_rows
 from tests.support.ranks import run_ranks
 from tests.support.runs import REPOSITORY, series, status_of
 from tests.support.text import write_corpus
@@ -35,8 +36,14 @@ configs:
 LAUNCHED = "torchrun --nproc-per-node 2 launch/train.py"
 
 
+GUIDE = REPOSITORY / "docs/post-training.md"  # which makes its own data
+
+
 def commands_in(page):
-    text = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    return commands_of("".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)))
+
+
+def commands_of(text):
     lines = text.replace("\\\n", " ").replace("make train ", "moe-train train ").splitlines()
     return [
         line
@@ -48,7 +55,7 @@ def commands_in(page):
 PAGES = [
     page
     for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-    if commands_in(page)
+    if commands_in(page) and page != GUIDE
 ]
 
 
@@ -147,6 +154,20 @@ def test_a_pages_commands_succeed(page, quick, finished_run, monkeypatch):
     }
     for run in (path.parent for path in Path().glob("runs/*/config.yaml")):
         assert_sound_if_left_to_the_defaults(run)
+
+
+@pytest.mark.matrix
+def test_the_post_training_guide_goes_from_its_data_to_an_adapter_with_the_runs_answers(quick):
+    for language, text in re.findall(r"```(sh|python)\n(.*?)```", GUIDE.read_text(), re.DOTALL):
+        if language == "python":
+            exec(text, {})
+        for line in commands_of(re.sub(r"ibm-granite/\S+", str(roomy("granitemoe")), text)):
+            arguments = shlex.split(line)[1:]
+            quiet = filter(is_of_the_log, quick if arguments[0] == "train" else ())
+            assert main([*arguments, *quiet]) == 0, line
+    assert list(series("runs/sft", "val/reward")) == [0, 16]
+    evaluate("runs/dpo", "held-out.jsonl", reward="exact", out="run.jsonl")
+    assert read_rows("answers.jsonl") == read_rows("run.jsonl")
 
 
 def assert_sound_if_left_to_the_defaults(run):

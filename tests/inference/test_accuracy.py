@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,16 @@ def test_the_command_takes_a_users_reward_a_limit_and_steering(capsys):
     assert [answer["extras"]["twice"] for answer in plain] == [6, 20, 4]
     assert main([*command, "--ablate=0:0,0:1,1:0,1:1"]) == 0
     assert read_rows("answers.jsonl") != plain
+
+
+def test_the_loss_with_fewer_experts_is_that_of_a_model_with_an_edited_config():
+    edited = shutil.copytree(saved("olmoe"), Path("edited"))
+    settings = json.loads((edited / "config.json").read_text())
+    (edited / "config.json").write_text(json.dumps(settings | {"num_experts_per_tok": 1}))
+    rows = [{"text": " ".join(PROMPTS)}]
+    steered = moe_train.evaluate(saved("olmoe"), rows, experts_per_token=1)["val/loss"]
+    assert steered == pytest.approx(moe_train.evaluate(edited, rows)["val/loss"], abs=1e-6)
+    assert steered != pytest.approx(moe_train.evaluate(saved("olmoe"), rows)["val/loss"], abs=1e-4)
 
 
 def test_a_failing_reward_names_the_line_and_the_answers_are_kept():

@@ -101,7 +101,7 @@ def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
         losses.append(thinned("validation", color(1), *run.series["val/loss"], dots=True))
     if losses:
         yield chart("Loss", f"{additions.loss_note}{dotted}", losses, marks=marks)
-    if "val/reward" in run.series:
+    if {"val/reward", "val/answers_cut_off"} <= run.series.keys():
         yield _reward_chart(run, marks)
     if norms := _lines(run, "grad/((?!total).*)"):
         yield chart("Gradient norm by component", "Before clipping.", norms, marks=marks, log=True)
