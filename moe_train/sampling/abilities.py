@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 from transformers import Cache
+from transformers.cache_utils import ALL_COMPRESSED_CACHES
 
 from moe_train.models.hf.wrappers import causal_lm_of, text_model_of
 from moe_train.models.isolation import mixes_only_by_attention
@@ -18,7 +19,7 @@ _TRIAL_LENGTH = 2
 
 
 class Abilities(NamedTuple):
-    takes_slots: bool  # or else it decodes in cohorts of equal length
+    takes_slots: bool  # or else it decodes in cohorts
     takes_padding: bool  # on the left of prompts
     takes_parts: bool  # of a prompt, one pass after another. Some recurrent layers would start anew
     cache_size: CacheSize
@@ -40,12 +41,13 @@ def abilities_of(forward: Forward) -> Abilities:
             and fits_slots(cache, forward.config)
             and _keeps_to_slots(forward, cache)
         )
-        _found[model] = Abilities(
-            takes_slots,
-            takes_padding=takes_slots and mixes_only_by_attention(model),
-            takes_parts=has_fixed_rope and holds_only_keys(cache),
-            cache_size=CacheSize(cache),
-        )
+        takes_parts = has_fixed_rope and holds_only_keys(cache)
+        if takes_slots:
+            takes_padding = mixes_only_by_attention(model)
+        else:  # transformers' compressed caches count each row's own tokens
+            kinds = getattr(forward.config, "layer_types", None) or ()
+            takes_padding = takes_parts and not ALL_COMPRESSED_CACHES.isdisjoint(kinds)
+        _found[model] = Abilities(takes_slots, takes_padding, takes_parts, CacheSize(cache))
     return _found[model]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from moe_train.sampling.forward import Forward, Output, upload
-from moe_train.sampling.prefill import Prefilled
+from moe_train.sampling.prefill import Prefilled, padded_positions
 from moe_train.sampling.records import Sample
 from moe_train.sampling.replay import Replays
 from moe_train.sampling.slot_attention import SlotAttention
@@ -114,9 +114,10 @@ class SlotBatch(DecodingBatch):
 
 
 class Cohort(DecodingBatch):
-    """Samples of one length, on the model's own cache. The next ones wait until all have ended."""
+    """Samples that were prefilled together, on the model's own cache. Others wait for their end."""
 
     _cache: Cache | None = None
+    _columns = 0  # of each row's tokens so far, with its padding
 
     @property
     def is_open(self) -> bool:
@@ -125,6 +126,7 @@ class Cohort(DecodingBatch):
     def add(self, prefilled: Prefilled, count: int) -> None:
         rows, samples = prefilled.take(count)
         self._rows = [*samples]
+        self._columns = prefilled.columns
         self._cache = copy.deepcopy(prefilled.cache) if prefilled.samples else prefilled.cache
         self._select(upload(rows, self._forward.device))
 
@@ -133,14 +135,14 @@ class Cohort(DecodingBatch):
         if not all(self._rows):
             self._select(self._rows_in_use())
             self._rows = [*samples]
+        self._columns += 1
+        device = self._forward.device
+        positions, mask = padded_positions([s.position + 1 for s in samples], self._columns, device)
         if self._cache is None:  # the model keeps none, and reads everything again
-            unread = [sample.prompt.ids + sample.ids for sample in samples]
-        else:
-            unread = [sample.ids[-1:] for sample in samples]
-        ids = upload(unread, self._forward.device)
-        end = samples[0].position + 1
-        positions = torch.arange(end - ids.shape[1], end, device=ids.device).expand_as(ids)
-        return self._forward(ids, positions, self._cache)
+            ids = upload([sample.prompt.ids + sample.ids for sample in samples], device)
+            return self._forward(ids, positions)
+        ids = upload([sample.ids[-1:] for sample in samples], device)
+        return self._forward(ids, positions[:, -1:], self._cache, attention_mask=mask)
 
     def _select(self, rows: Tensor) -> None:
         cache = self._cache

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 
 import torch
+from torch import Tensor
 from transformers import Cache
 
 from moe_train.sampling.forward import Forward, Output, upload
@@ -19,6 +20,7 @@ class Prefilled:
     """The cache of some prompts, and those of their samples that have yet to join a batch."""
 
     cache: Cache | None
+    columns: int  # the length of the longest prompt, to which the others are padded
     samples: dict[Sample, int]  # each with its prompt's row in the cache
 
     def take(self, count: int) -> tuple[list[int], list[Sample]]:
@@ -30,13 +32,13 @@ class Prefilled:
 class Waiting:
     """The prompts that have not been read yet. Only a few batches of them are held at once."""
 
-    def __init__(self, prompts: Iterable[Prompt], slots: int, tokens: int, may_pad: bool) -> None:
-        """A group has at most `slots` samples and `tokens` tokens, or else is one prompt."""
+    def __init__(self, prompts: Iterable[Prompt], slots: int, tokens: int, padding: float) -> None:
+        """A group is one prompt, or has at most that many samples, tokens and share of padding."""
         self._coming = iter(prompts)
         self._held: list[Prompt] = []
         self._slots = slots
         self._tokens = tokens
-        self._may_pad = may_pad
+        self._padding = padding
 
     def __bool__(self) -> bool:
         return bool(self._held)
@@ -61,7 +63,7 @@ class Waiting:
     def _go_together(self, group: list[Prompt]) -> bool:
         lengths = [len(prompt.ids) for prompt in group]
         tokens = len(group) * max(lengths)
-        most_padding = max(_FREE_PADDING, tokens // 16) if self._may_pad else 0
+        most_padding = max(_FREE_PADDING, tokens * self._padding) if self._padding else 0
         return (
             sum(prompt.samples for prompt in group) <= self._slots
             and tokens <= self._tokens
@@ -71,20 +73,26 @@ class Waiting:
 
 def prefill(forward: Forward, group: list[Prompt], passes: int) -> Output:
     """Read prompts, padded on the left, in that many passes."""
-    length = max(len(prompt.ids) for prompt in group)
-    paddings = [length - len(prompt.ids) for prompt in group]
-    padded = [p.ids[:1] * count + p.ids for p, count in zip(group, paddings, strict=True)]
+    lengths = [len(prompt.ids) for prompt in group]
+    columns = max(lengths)
+    padded = [prompt.ids[:1] * (columns - len(prompt.ids)) + prompt.ids for prompt in group]
     ids = upload(padded, forward.device)
-    columns = torch.arange(length, device=forward.device)
-    positions = columns - upload(paddings, forward.device)[:, None]
+    positions, mask = padded_positions(lengths, columns, forward.device)
     cache = None
     routes = []
-    for number in range(passes):
-        start, end = (length * n // passes for n in (number, number + 1))
-        mask = (positions[:, :end] >= 0).long() if any(paddings) else None
-        part = ids[:, start:end], positions[:, start:end].clamp_min(0)
-        output = forward(*part, cache, attention_mask=mask)
+    for start, end in pairwise(columns * number // passes for number in range(passes + 1)):
+        seen = None if mask is None else mask[:, :end]
+        output = forward(ids[:, start:end], positions[:, start:end], cache, attention_mask=seen)
         cache = output.cache
         if output.routes:
             routes.append(output.routes)
     return Output(output.logits, cache, joined(routes, dim=1) if routes else None)
+
+
+def padded_positions(
+    lengths: list[int], columns: int, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """Return [R, columns] positions of sequences padded on the left, and their mask if any is."""
+    positions = upload(lengths, device)[:, None] + torch.arange(-columns, 0, device=device)
+    mask = (positions >= 0).long() if min(lengths) < columns else None
+    return positions.clamp_min(0), mask

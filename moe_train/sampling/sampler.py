@@ -29,6 +29,8 @@ OnToken = Callable[[int, int, int], None]  # takes the row, the sample's number 
 
 _CPU_SLOTS, _GPU_SLOTS = 64, 256
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 2048, 8192  # in one pass
+# The most of a prefill that is padding. It saves a cohort steps too, and so is worth more there.
+_SLOT_PADDING, _COHORT_PADDING = 1 / 16, 1 / 2
 _FILLER_LENGTH = 2
 
 
@@ -123,8 +125,9 @@ class _Scheduler:
         self.most: Callable[[int], int] = ranks.max if ranks else int
         self.filler_cache = self.forward.on_filler(_FILLER_LENGTH).cache if ranks else None
 
-        may_pad = self.abilities.takes_padding
-        self.waiting = Waiting(prompts, self.slots, self.prefill_tokens, may_pad)
+        padding = _SLOT_PADDING if self.abilities.takes_slots else _COHORT_PADDING
+        padding = padding if self.abilities.takes_padding else 0
+        self.waiting = Waiting(prompts, self.slots, self.prefill_tokens, padding)
         self.prefilled: Prefilled | None = None
         self.batch: DecodingBatch = Cohort(self.forward)
         if self.abilities.takes_slots:
@@ -138,7 +141,7 @@ class _Scheduler:
 
     def serve_other_ranks(self) -> None:
         """Give up this rank's work, and take part in the others' passes until they are done."""
-        self.waiting = Waiting([], self.slots, self.prefill_tokens, may_pad=False)
+        self.waiting = Waiting([], self.slots, self.prefill_tokens, padding=0)
         self.prefilled = None
         self.batch = Cohort(self.forward)
         for _ in self.run():
@@ -180,7 +183,8 @@ class _Scheduler:
             own_rows = upload([rows[sample] for sample in some], self.sampling.device)
             ended |= self._extend(some, output.logits[own_rows])
         if going_on := {sample: row for sample, row in rows.items() if sample not in ended}:
-            self.prefilled = Prefilled(output.cache, going_on)
+            columns = max(len(prompt.ids) for prompt in group)
+            self.prefilled = Prefilled(output.cache, columns, going_on)
         return list(ended.values())
 
     def _limit(self, prompt: Prompt) -> int:

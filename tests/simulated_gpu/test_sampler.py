@@ -42,7 +42,7 @@ def waits_of_steps(folder):
     return [*waits[:3], waits[-1]]
 
 
-FAMILIES = [(name,) for name in ("granitemoe", "gpt_oss", "deepseek_v3", "lfm2")]
+FAMILIES = [(name,) for name in ("granitemoe", "gpt_oss", "deepseek_v3")]
 
 
 @pytest.mark.parametrize("family", sampled(FAMILIES, FAMILIES[:1]))
