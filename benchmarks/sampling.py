@@ -39,6 +39,7 @@ import transformers
 
 import moe_train
 from moe_train.models.generation import Sampling
+from moe_train.models.hooks import notice
 from moe_train.sampling.records import Prompt
 from moe_train.sampling.sampler import sample
 
@@ -93,18 +94,19 @@ def bytes_for_a_token():
 
 
 def time_ours(name, model, tokenizer, sequences, prompt_tokens=PROMPT_TOKENS):
-    prompts = tokenizer.batch_decode(prompt_ids(tokenizer, [prompt_tokens] * sequences))
-
-    def seconds_for(count, prompts=prompts):
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        return seconds_of(lambda: moe_train.generate(model, prompts, **lengths, **DRAWS))
-
-    seconds_for(2, ["Hello"])  # the kernels are built and checked on first use
+    ids = prompt_ids(tokenizer, [prompt_tokens] * sequences)
+    prompts = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    moe_train.generate(model, "Hello", max_new_tokens=2)  # the kernels are checked on first use
     count = NEW_TOKENS[sequences]
-    first = seconds_for(1)
-    rest = seconds_for(1 + count) - first
-    read = sum(map(len, tokenizer(prompts).input_ids))
-    return Result(name, sequences, read / first, sequences * count / rest, peak_bytes())
+    lengths = {"min_new_tokens": 1 + count, "max_new_tokens": 1 + count}
+    passes = []  # when each ended
+    with model.model.register_forward_hook(notice(lambda: passes.append(time.perf_counter()))):
+        began = time.perf_counter()
+        moe_train.generate(model, prompts, **lengths, **DRAWS)
+        ended = time.perf_counter()
+    prefilled = passes[-1 - count]
+    prefill = sum(map(len, tokenizer(prompts).input_ids)) / (prefilled - began)
+    return Result(name, sequences, prefill, sequences * count / (ended - prefilled), peak_bytes())
 
 
 def ours(options, name="ours", source=MODEL):

@@ -61,6 +61,7 @@ import copy
 import inspect
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType, MethodType
@@ -111,16 +112,20 @@ def borrowed(model: "nn.Module") -> Iterator[None]:
     originals = {module: vars(module) for module in model.modules()}
     try:
         for module, attributes in originals.items():
-            module.__dict__ = {
-                name: copy.copy(value) if isinstance(value, dict | set) else value
-                for name, value in attributes.items()
-            }
+            module.__dict__ = {name: _own(value) for name, value in attributes.items()}
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.clone()
         yield
     finally:
         for module, attributes in originals.items():
             module.__dict__ = attributes
+
+
+def _own(attribute: Any) -> Any:
+    """Return a copy of a dict or a set, and anything else as it is."""
+    if type(attribute) is OrderedDict:  # a module has a dozen, on which `copy.copy` is slow
+        return attribute.copy()
+    return copy.copy(attribute) if isinstance(attribute, dict | set) else attribute
 
 
 def attach(owner: object, **attributes: object) -> None:
