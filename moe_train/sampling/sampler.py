@@ -20,7 +20,7 @@ from moe_train.models.route_reader import Choices
 from moe_train.sampling.abilities import abilities_of
 from moe_train.sampling.batches import Cohort, DecodingBatch, SlotBatch, rounded_up
 from moe_train.sampling.draws import draw_next
-from moe_train.sampling.forward import Forward, upload
+from moe_train.sampling.forward import Forward, Output, upload
 from moe_train.sampling.prefill import Prefilled, Waiting, prefill
 from moe_train.sampling.records import Completion, End, Prompt, Sample
 from moe_train.sampling.replay import Replays
@@ -72,10 +72,10 @@ def check_prompt(config: PreTrainedConfig, prompt: Prompt) -> Prompt:
     """Return a prompt that the model can continue, and refuse any other."""
     longest = longest_sequence(config)
     if not prompt.ids:
-        raise UserError(f"the prompt of row {prompt.row} has no tokens; give it some text")
+        raise UserError("the prompt has no tokens; give it some text")
     if longest and len(prompt.ids) > longest:
         raise UserError(
-            f"the prompt of row {prompt.row} has {len(prompt.ids):,} tokens, but the model's "
+            f"the prompt has {len(prompt.ids):,} tokens, but the model's "
             f"context holds {longest:,}; shorten the prompt"
         )
     return prompt
@@ -115,27 +115,27 @@ class _Scheduler:
         is_gpu = sampling.device.type == "cuda"
         self.sampling = sampling
         self.on_token = on_token
-        self.forward = Forward(model, sampling.device, sampling.routes)
-        self.abilities = abilities_of(self.forward)
+        self.run_model = Forward(model, sampling.device, sampling.routes)
+        self.abilities = abilities_of(self.run_model)
         self.slots = slots or (_GPU_SLOTS if is_gpu else _CPU_SLOTS)
         self.prefill_tokens = _GPU_PREFILL_TOKENS if is_gpu else _CPU_PREFILL_TOKENS
         self.cache_bytes = _room_for_cache(sampling.device)
         # A table of positions has an end. RoPE goes on beyond it, as it does in transformers.
         self.last_position = None if has_rope(model) else longest_sequence(model.config)
-        self.most: Callable[[int], int] = ranks.max if ranks else int
-        self.filler_cache = self.forward.on_filler(_FILLER_LENGTH).cache if ranks else None
+        self.ranks = ranks or Ranks(sampling.device)
+        self.filler_cache = self.run_model.on_filler(_FILLER_LENGTH).cache if ranks else None
 
         padding = _SLOT_PADDING if self.abilities.takes_slots else _COHORT_PADDING
         padding = padding if self.abilities.takes_padding else 0
         self.waiting = Waiting(prompts, self.slots, self.prefill_tokens, padding)
         self.prefilled: Prefilled | None = None
-        self.batch: DecodingBatch = Cohort(self.forward)
+        self.batch: DecodingBatch = Cohort(self.run_model)
         if self.abilities.takes_slots:
             replays = None if ranks else Replays(model, sampling.device)
-            self.batch = SlotBatch(self.forward, self.slots, replays)
+            self.batch = SlotBatch(self.run_model, self.slots, replays)
 
     def run(self) -> Iterator[Completion]:
-        while next_pass := self.most(self._wanted_pass()):
+        while next_pass := self.ranks.max(self._wanted_pass()):
             yield from self._prefill() if next_pass == _Pass.PREFILL else self._decode()
             self._admit()
 
@@ -143,7 +143,7 @@ class _Scheduler:
         """Give up this rank's work, and take part in the others' passes until they are done."""
         self.waiting = Waiting([], self.slots, self.prefill_tokens, padding=0)
         self.prefilled = None
-        self.batch = Cohort(self.forward)
+        self.batch = Cohort(self.run_model)
         for _ in self.run():
             pass
 
@@ -155,18 +155,19 @@ class _Scheduler:
         return _Pass.DECODE if self.batch.samples else _Pass.NONE
 
     def _prefill(self) -> list[Completion]:
-        """Read a group of prompts, each once, and draw the first token of all their samples."""
+        """Read a group of prompts, each once. A rank with fewer passes to make reads fillers."""
         group = self.waiting.take_group() if not self.prefilled and self.waiting else []
-        passes = len(group[:1])
+        passes = 1 if group else 0
         if group and self.abilities.takes_parts:
             passes = math.ceil(len(group[0].ids) / self.prefill_tokens)
-        most_passes = self.most(passes)
-        output = prefill(self.forward, group, passes) if group else None
+        most_passes = self.ranks.max(passes)
+        output = prefill(self.run_model, group, passes) if group else None
         for _ in range(most_passes - passes):
-            self.forward.on_filler(_FILLER_LENGTH)
-        if output is None:
-            return []
+            self.run_model.on_filler(_FILLER_LENGTH)
+        return self._begin_samples(group, output) if output else []
 
+    def _begin_samples(self, group: list[Prompt], output: Output) -> list[Completion]:
+        """Draw each sample's first token, and keep the cache for those that go on."""
         rows = {
             Sample(prompt, number, self._limit(prompt)): row
             for row, prompt in enumerate(group)
@@ -213,7 +214,7 @@ class _Scheduler:
 
     def _decode(self) -> list[Completion]:
         if not (samples := self.batch.samples):
-            self.forward.on_filler(1, _FILLER_LENGTH, copy.deepcopy(self.filler_cache))
+            self.run_model.on_filler(1, _FILLER_LENGTH, copy.deepcopy(self.filler_cache))
             return []
         output = self.batch.step(has_successors=bool(self.prefilled or self.waiting))
         if output.routes:

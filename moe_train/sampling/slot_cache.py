@@ -3,7 +3,6 @@
 Its buffers change only in `resize`, so a decoding step has fixed shapes and addresses.
 """
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,7 +37,6 @@ class SlotLayer(CacheLayerMixin):
     values: Tensor
 
     def __init__(self, like: Any) -> None:
-        vars(self).update(vars(like))
         self.window: int | None = getattr(like, "sliding_window", None)
         self.is_sliding = self.window is not None
         self.next_places = torch.empty(0)  # [slots, 1, 1, 1], where this step's tokens go
@@ -49,6 +47,7 @@ class SlotLayer(CacheLayerMixin):
             like.new_empty(0, like.shape[1], 0, like.shape[3], dtype=product_dtype(like))
             for like in (keys, values)
         )
+        self.is_initialized = True
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         for held, new in ((self.keys, keys), (self.values, values)):
@@ -85,16 +84,34 @@ class SlotLayer(CacheLayerMixin):
             held[slots[:, None], :, targets] = new[rows, :, -count:].transpose(1, 2).to(held.dtype)
 
 
-class HybridSlotLayer(SlotLayer, LinearAttentionLayer):
+class RecurrentSlotLayer(LinearAttentionLayer):
+    """The states [slots, ...] of transformers' own layer already have fixed addresses."""
+
+    def __init__(self, like: LinearAttentionLayer) -> None:
+        LinearAttentionLayer.__init__(self, like.number_of_states)
+        self.dtype = like.dtype
+        self.device = like.device
+        self.conv_states = dict(like.conv_states)
+        self.recurrent_states = dict(like.recurrent_states)
+        self.conv_kernel_size = dict(like.conv_kernel_size)
+        self.has_previous_state = dict(like.has_previous_state)
+        self.is_conv_states_initialized = dict(like.is_conv_states_initialized)
+        self.is_recurrent_states_initialized = dict(like.is_recurrent_states_initialized)
+        self.cumulative_length_linear = like.cumulative_length_linear.clone()
+
+
+class HybridSlotLayer(SlotLayer, RecurrentSlotLayer):
     """A layer with both attention and recurrent states."""
+
+    def __init__(self, like: Any) -> None:
+        RecurrentSlotLayer.__init__(self, like)
+        SlotLayer.__init__(self, like)
 
 
 class SlotCache(Cache):
-    """Recurrent states already have fixed shapes, and stay in transformers' own kind of layer."""
-
     def __init__(self, like: Cache) -> None:
         """Make a cache of no slots, for what a model has put into one of transformers' own."""
-        super().__init__(layers=[_emptied(layer) for layer in like.layers])
+        super().__init__(layers=[_slot_layer(layer) for layer in like.layers])
         self.attention_layers = [layer for layer in self.layers if isinstance(layer, SlotLayer)]
         # The model then takes all sequences to be equally long, which is true only of a lone one.
         self.was_asked_for_length = False
@@ -134,17 +151,12 @@ class SlotCache(Cache):
             states[key][slots] = source_states[key][rows]
 
 
-def _emptied(like: Any) -> Any:
-    is_recurrent = isinstance(like, LinearAttentionLayer)
-    if getattr(like, "keys", None) is None:
-        layer = copy.copy(like)
-    else:
-        layer = HybridSlotLayer(like) if is_recurrent else SlotLayer(like)
-    if is_recurrent:
-        layer.cumulative_length_linear = like.cumulative_length_linear.clone()
-        layer.conv_states = dict(like.conv_states)
-        layer.recurrent_states = dict(like.recurrent_states)
-    return layer
+def _slot_layer(like: Any) -> Any:
+    """Return the layer that takes the place of one of transformers'. An unused one stays."""
+    has_keys = getattr(like, "keys", None) is not None
+    if isinstance(like, LinearAttentionLayer):
+        return HybridSlotLayer(like) if has_keys else RecurrentSlotLayer(like)
+    return SlotLayer(like) if has_keys else like
 
 
 def _recurrent_states(cache: Cache) -> Iterator[tuple[dict[int, Tensor], int]]:
@@ -166,7 +178,9 @@ def fits_slots(cache: Cache | None, config: PreTrainedConfig) -> bool:
 
 def holds_only_keys(cache: Cache | None) -> bool:
     """Return whether a cache is of transformers' general kinds, and has no recurrent states."""
-    return type(cache) is DynamicCache and all(
+    if cache is None or type(cache) is not DynamicCache:
+        return False
+    return all(
         type(layer).__module__ == Cache.__module__ and not isinstance(layer, LinearAttentionLayer)
         for layer in cache.layers
     )

@@ -68,6 +68,17 @@ def test_greedy_batches_are_transformers_one_at_a_time(family, takes_slots):
     assert abilities_of(Forward(ours, CPU, reads_routes=False)).takes_slots == takes_slots
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("held", ["model.offload=none", "model.offload=disk", "model.quantize=nf4"])
+def test_an_unmerged_adapter_samples_as_its_full_pass_says(held, tuning):
+    base = f"model.pretrained={families.saved('qwen3_moe', wide=True)}"
+    run = moe_train.train(None, base, *tuning, held, "train.lora.rank=2", "optim.lr=0.01")
+    offload = "disk" if "disk" in held else "none"
+    adapted = moe_train.load_model(run.dir, merge=False, offload=offload)
+    assert any("lora" in name for name, _ in adapted.named_parameters())
+    assert_greedy_as_transformers(adapted, adapted)
+
+
 OURS = {
     **{router: f"model.moe.router={router}" for router in ROUTERS.built_in},
     "capacity": "model.moe.capacity_factor=0.5",
@@ -214,7 +225,7 @@ def test_a_table_of_positions_ends_a_sample_but_rope_does_not(model):
 
 
 @pytest.mark.parametrize(
-    ("ids", "cause"), [([], "row 5 has no tokens"), ([1] * 65, "row 5 has 65 tokens.*holds 64")]
+    ("ids", "cause"), [([], "has no tokens"), ([1] * 65, "has 65 tokens.*holds 64")]
 )
 def test_a_prompt_that_cannot_be_continued_is_refused(model, ids, cause):
     with pytest.raises(moe_train.UserError, match=cause):
