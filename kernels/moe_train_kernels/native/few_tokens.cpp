@@ -8,7 +8,7 @@
 #include "team.h"
 #include "variants.h"
 
-// Each expert's W x + scale B A x + bias. few_tokens.py fills it in.
+// Each expert's W x + scale B A x + bias. few_tokens_native.py fills it in.
 struct Affine {
   Index out, in, rank;
   const Matrices *weight, *a;

@@ -16,10 +16,11 @@ constexpr Index tile_rows(Index tokens) { return LANES == 16 || tokens <= 2 ? 4 
 // Runs through the next block at the pace at which this one is multiplied, so memory is never idle.
 struct Fetcher {
   const char* at;
-  Index pace;  // bytes
+  Index pace;  // bytes, or 0 to fetch nothing
 
   template <Index TIMES>
   INLINE void fetch() {
+    if (!pace) return;
 #pragma GCC unroll 8
     for (Index i = 0; i < TIMES; ++i, at += pace) __builtin_prefetch(at, 0, 2);
   }
@@ -111,12 +112,12 @@ const char* add_slab(const Matrices& matrices, Window window, const Inputs& inpu
     slab.rows[i] = padded;
   }
   // Tiles take nearly equal shares of the tokens, and each fetches its share of the next block.
-  const Index stored_line = LINE * bits_of(matrices.format->codes) / (8 * sizeof(W));
+  const Index line = matrices.are_stored_as<W>() ? LINE : 0;  // a decoder fetches for itself
   for (Index first = 0, tiles = ceil_div(batch.count, MOST_TOKENS); tiles; --tiles) {
     const Index count = ceil_div(batch.count - first, tiles);
     const X* tokens[MOST_TOKENS];
     for (Index t = 0; t < count; ++t) tokens[t] = inputs.row<X>(batch.rows[first + t]) + window.column;
-    const Fetcher fetcher{ahead, ceil_div(stored_line * count, batch.count)};
+    const Fetcher fetcher{ahead, ceil_div(line * count, batch.count)};
     ahead = add_dots_of<MOST_TOKENS>(count, slab, tokens, sums + first, fetcher);
     first += count;
   }
