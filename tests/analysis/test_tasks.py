@@ -128,3 +128,13 @@ def test_a_task_that_cannot_generate_stops_the_run_before_its_first_step(given, 
     assert not list(Path("run").glob("checkpoints/*"))
     as_kind(task, "generate_until", "exact_match", "generation_kwargs: {max_gen_toks: 4}\n")
     assert moe_train.train(None, *quick, f"eval.tasks={task}", "run.dir=run").step == 5
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", ["zero3", "fsdp", "zero2+ep2"])
+def test_sharded_models_write_a_tasks_answers_and_the_last_sample(layout, task, quick):
+    settings = "generation_kwargs: {max_gen_toks: 6, until: [e]}\n"
+    as_kind(task, "generate_until", "exact_match", settings)
+    run = train_on(layout, 2, None, *quick, f"eval.tasks={task}", "log.sample_tokens=4")
+    assert 5 in series(run, "tasks/mending/exact_match")
+    assert "Sample\n" in (run / "console.log").read_text()

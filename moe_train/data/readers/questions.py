@@ -35,7 +35,6 @@ class Question(NamedTuple):
     prompt: str | Conversation | list[int]  # a text to continue, turns to answer, or token ids
     answer: str | list[int] | None = None
     string: str | None = None  # the prompt, if its one turn was given as a string
-    whole: Conversation | None = None  # with the answer, as training reads it
     record: Mapping[str, Any] = {}  # the row as its file has it, without the ignored columns
     columns: Mapping[str, Any] = {}  # the same, with any answer of its own named `answer`
     place: str = "the prompt"
@@ -141,7 +140,7 @@ def _from_conversation(conversation: Conversation, is_string: bool, is_good: boo
         raise _no_prompt(conversation.place)
     is_bare = len(messages) == 1 and not (conversation.tools or conversation.options)
     string = messages[0]["content"] if is_string and is_bare else None
-    return Question(replace(conversation, messages=messages), answer, string, conversation)
+    return Question(replace(conversation, messages=messages), answer, string)
 
 
 def _answer_in(turn: Message, place: str) -> str:
