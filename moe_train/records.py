@@ -37,6 +37,7 @@ class Batch(NamedTuple):
     features: Mapping[str, Tensor] = NOTHING  # [R, ...] further arguments of the model
     answers: Mapping[str, Tensor] = NOTHING  # [R, ...] for the objective alone
     documents: _Documents | None = None  # found on the host, on the batch's way to a GPU
+    routes: Tensor | None = None  # [R, L, M, K] the experts that each token must take, or -1
     part: Part | None = None  # under sequence parallelism: which positions of its rows these are
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":

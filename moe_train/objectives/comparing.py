@@ -10,9 +10,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_train.config.schema import Config
 from moe_train.data.packing import documents_in
+from moe_train.models.architectures import architecture_of
 from moe_train.models.components import working_dtype
+from moe_train.models.finetune.lora import adapters_rewound
 from moe_train.models.isolation import Isolation, isolation_of
+from moe_train.models.moe.routed_layer import without_replay
 from moe_train.models.readout import Logits
+from moe_train.objectives.logprobs import Logprobs
 from moe_train.objectives.objective import Objective
 from moe_train.records import IGNORE, Batch
 
@@ -41,6 +45,10 @@ class Comparing(Objective):
         """Return whether the trained model, with its adapters as they began, is the frozen one."""
         return False
 
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
     @torch.no_grad()
     def frozen_logits(self, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> Logits:
         """Return the frozen model's logits, computed in the trained model's dtype."""
@@ -55,6 +63,29 @@ class Comparing(Objective):
         rows = torch.cat([part.rows for part in parts])
         places = batch.valid.flatten().cumsum(0)[tokens] - 1
         return parts[0]._replace(rows=rows[places])
+
+
+class Anchored(Comparing):
+    """An objective that compares the model with itself, as it was when the run began."""
+
+    @classmethod
+    def rewinds_adapters(cls, config: Config, backbone: PreTrainedConfig) -> bool:
+        changes_base = config.train.unfreeze or config.balance.bias_rate or config.model.dropout
+        has_state = architecture_of(backbone).is_ours  # in its routers
+        return bool(config.train.lora.rank) and not (changes_base or has_state)
+
+    @torch.no_grad()
+    def starting_logprobs(
+        self, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice, temperature: float = 1.0
+    ) -> Tensor:
+        """Return the log-probabilities that the starting model gives those tokens' targets."""
+        if self.frozen is not None:
+            logits = self.frozen_logits(model, batch, tokens)
+        else:
+            with adapters_rewound(model), without_replay(model):
+                logits = Logits.of(model, batch, tokens)
+            torch.clear_autocast_cache()  # its copies of the adapters have no gradient
+        return Logprobs(logits, batch.targets.flatten()[tokens], temperature).values
 
 
 def scored_tokens(batch: Batch) -> Tensor | slice:

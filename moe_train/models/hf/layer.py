@@ -1,6 +1,6 @@
 """Observes the routing of transformers' own MoE blocks, through hooks."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from moe_train.models.held_weights import gathered_shape
 from moe_train.models.hf import older_blocks, parts
 from moe_train.models.hf.experts import TransformersExperts
 from moe_train.models.hf.families import OLDER_BLOCKS, OlderBlock
+from moe_train.models.hf.replayed_gate import ReplayTap
 from moe_train.models.hf.steered_gate import check_gate, steered_gate
 from moe_train.models.moe.experts import Experts
 from moe_train.models.moe.routed_layer import RoutedLayer, moe_layers
@@ -92,6 +93,12 @@ class TransformersLayer(RoutedLayer):
 
     def steered(self, adjustment: Adjustment) -> AbstractContextManager[None]:
         return steered_gate(self.block, parts.unwrapped(self.gate), self.config.experts, adjustment)
+
+    def replaying(self) -> AbstractContextManager[None]:
+        gate = parts.unwrapped(self.gate)
+        if parts.expert_tables(gate):  # a token's id decides, so every pass chooses alike
+            return nullcontext()
+        return ReplayTap(self.block, self, parts.find_selection(gate, self.config)).inside()
 
     def take_over(self) -> None:
         """From now on compute its experts, if we can."""

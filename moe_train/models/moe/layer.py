@@ -89,6 +89,33 @@ class Mixture(RoutedLayer):
             if not part.is_empty:
                 yield router, part
 
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        slots: dict[int, int] = {}  # of each group, once its router has chosen
+        with ExitStack() as stack:
+            for group, router in enumerate(self.routers):
+                if type(router).forward is not Router.forward:
+                    raise UserError(
+                        f"{type(router).__name__} has a forward of its own, so its choices cannot "
+                        "be replayed; set objective.replay=false"
+                    )
+                stack.enter_context(router.choice_tap.hooked(partial(self._replayed, group, slots)))
+            yield
+
+    def _replayed(
+        self, group: int, slots: dict[int, int], chosen: Tensor, _: Tensor, tokens: Tokens
+    ) -> Tensor:
+        """Return a group's given experts. Passes, and in each the groups, lie side by side."""
+        if self.given_routes is None:
+            return chosen
+        slots[group] = chosen.shape[1]
+        start = tokens.depth * sum(slots.values()) + sum(slots[other] for other in range(group))
+        given = self.given_for(tokens)[:, start : start + slots[group]]
+        __, router, first = self.groups[group]
+        replayed = (given - first).where(given >= 0, router.experts)
+        # A token may now take a path through the experts that it did not take before.
+        return replayed.where((given >= 0).any(1, keepdim=True), chosen)
+
     def mix(self, hidden: Tensor, tokens: Tokens, passes: Passes | None = None) -> Tensor:
         """Route tokens [T, d] through their experts, and return the weighted sums [T, d]."""
         decisions = [self.decide(*pair, hidden, tokens) for pair in enumerate(self.routers)]

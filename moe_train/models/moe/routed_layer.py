@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
 from torch import Size, Tensor, nn
@@ -33,6 +33,7 @@ class RoutedLayer(nn.Module):
         self.batch_shape = Size()  # [R, L] of those
         self.part: Part | None = None  # of their sequences, under sequence parallelism
         self.contexts: list[RoutingContext] = []  # that are collecting its decisions
+        self.given_routes: Tensor | None = None  # [R, L, K], that it is replaying
 
     @property
     def routers(self) -> list[Router]:
@@ -69,6 +70,15 @@ class RoutedLayer(nn.Module):
     def steered(self, adjustment: Adjustment) -> AbstractContextManager[None]:
         """Return a context in which its routers follow an adjustment that has been checked."""
         raise NotImplementedError
+
+    def replaying(self) -> AbstractContextManager[None]:
+        """Return a context in which its routers choose `given_routes`, while it has any."""
+        raise NotImplementedError
+
+    def given_for(self, tokens: Tokens) -> Tensor:
+        """Return the experts [T, K] that those tokens must take, with -1 in an empty slot."""
+        assert self.given_routes is not None
+        return self.given_routes[tokens.rows, tokens.columns].long()
 
     def note(self, group: int, decision: Decision) -> None:
         for context in self.contexts:
@@ -141,8 +151,37 @@ def routing_context(
         layer.batch_shape = batch.valid.shape
         layer.part = batch.part
     try:
-        with recording(layers) as contexts:
+        with _replaying(layers, batch.routes), recording(layers) as contexts:
             yield contexts
     finally:
         for layer in layers:
             layer.tokens = layer.part = None
+
+
+@contextmanager
+def _replaying(layers: Sequence[RoutedLayer], routes: Tensor | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if routes is not None:
+            for layer, own_routes in zip(layers, routes.unbind(2), strict=True):
+                stack.enter_context(_given(layer, own_routes))
+                stack.enter_context(layer.replaying())
+        yield
+
+
+@contextmanager
+def without_replay(model: nn.Module) -> Iterator[None]:
+    """Let a model's routers choose for themselves meanwhile, though the batch has routes."""
+    with ExitStack() as stack:
+        for layer in moe_layers(model):
+            stack.enter_context(_given(layer, None))
+        yield
+
+
+@contextmanager
+def _given(layer: RoutedLayer, routes: Tensor | None) -> Iterator[None]:
+    before = layer.given_routes
+    layer.given_routes = routes
+    try:
+        yield
+    finally:
+        layer.given_routes = before
