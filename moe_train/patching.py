@@ -4,8 +4,8 @@ With `replaced`, for a while:
 
 - engines/engine.py: an engine gathers sharded weights only inside the `forward` of the module that
   it wraps, which may be a user's. So a loss runs in that method's place.
-- engines/engine.py: transformers cannot tell that we have sharded a model, and lm-eval calls its
-  `generate`. So that is bound to `synced_gpus=True`.
+- engines/engine.py: transformers cannot tell that we have sharded a model, and a user's callback
+  may call its `generate`. So that is bound to `synced_gpus=True`.
 - engines/zero/engine.py: DeepSpeed clears its gradients only by stepping, and cannot be told to
   skip the update. So its optimizer's `step` does nothing.
 - engines/distributed/ranks.py: DeepSpeed makes process groups without a timeout, so torch's default

@@ -63,7 +63,8 @@ def test_the_classes_on_the_extending_page_train(finished_run, quick, tuning):
 
 def test_the_stock_transformers_example_takes_our_op():
     names = {}
-    exec(blocks("docs/kernels.md", "python")[1], names)
+    [example] = (code for code in blocks("docs/kernels.md", "python") if "transformers" in code)
+    exec(example, names)
     assert names["model"].config._experts_implementation == "moe_train"
 
 

@@ -35,7 +35,7 @@ def fused_projections(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if module in left_alone or "forward" in vars(module):
                 continue
-            if type(module) in _LINEARS:
+            if isinstance(module, nn.Linear) and type(module) in _LINEARS:
                 stack.enter_context(replaced(module, "forward", partial(_project, module)))
             elif is_adapted_matrix(module) and type(module.base_layer) in _LINEARS:
                 left_alone.add(module.get_submodule("base_layer"))

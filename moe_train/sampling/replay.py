@@ -63,7 +63,7 @@ class Replays:
         if self._snapshot and not self._snapshot.is_current():
             self.forget()
         if self._recording:
-            return self._replay(self._recording)  # type: ignore[no-any-return]
+            return self._replay(self._recording)
         if self._traced:
             return self._record(step, *self._traced)
         if self.obstacle or self._eager_steps < EAGER_STEPS or steps_left < _PAYING_STEPS:

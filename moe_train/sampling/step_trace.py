@@ -46,7 +46,7 @@ class Trace(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.calls: list[Op | native.Call] = []
         self.outline: list[object] = []
         self.obstacle: str | None = None
