@@ -5,6 +5,7 @@ from typing import Any
 
 import moe_train
 from moe_train.cli.sampling import add_sampling, check_sampling
+from moe_train.config.seams import REWARDS
 from moe_train.errors import UserError
 from moe_train.inference.options import ENCODING_KEYS, FILE_KEYS, check_samples
 from moe_train.tracking.notices import printable
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files.add_argument(
         "--reward",
         metavar="NAME",
-        help="score them: exact, number, json or package.module:function",
+        help=f"score them: {', '.join(REWARDS.built_in)} or package.module:function",
     )
     files.add_argument("--best", metavar="SFT.jsonl", help="keep each row's best, as training data")
     files.add_argument(

@@ -189,7 +189,7 @@ def _checked(
     for row in rows:
         check_record(row, added)
         if reward:
-            reward.check_columns(row.columns, row.place)
+            reward.check([Attempt(row.prompt, "", [], row.columns, row.place)])
         if keeps_best and isinstance(row.asked, list):
             raise UserError(f"{row.place}: --best needs a prompt's text, not its input_ids")
         yield row

@@ -14,6 +14,7 @@ from moe_train.config.schema import Config
 from moe_train.data.modality import modality_of
 from moe_train.errors import UserError
 from moe_train.inference.loaded_source import AnyModel, open_model
+from moe_train.inference.options import check_unicode
 from moe_train.inference.runner import running
 from moe_train.inference.settings import settings_for, without_reference
 from moe_train.inference.steering import Ablations, Biases, Steering
@@ -78,8 +79,7 @@ def routes(
 
 
 def _ids_of(source: ModelSource, config: Config, text: str) -> list[int]:
-    if text.encode(errors="ignore").decode() != text:
-        raise UserError("the text must be valid Unicode")
+    check_unicode(text, "the text")
     objective = make_objective(config, source.config)
     if isinstance(objective, Writer):
         return objective.ids_of(source.tokenizer(), text)

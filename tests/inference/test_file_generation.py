@@ -123,11 +123,20 @@ def test_nothing_of_the_users_is_overwritten(model):
     refused("line 2 is not what this job wrote")
 
 
-def test_a_bad_last_row_is_named_before_the_weights_are_read(chat_run, monkeypatch):
+@pytest.mark.parametrize(
+    ("columns", "fault"),
+    [
+        ({}, "needs the column 'answer'"),
+        ({"answer": ""}, "failed: the row has no answer"),
+        ({"answer": "many"}, "failed: the answer 'many' holds no number"),
+    ],
+)
+def test_a_bad_last_row_is_named_before_the_weights_are_read(chat_run, monkeypatch, columns, fault):
     monkeypatch.setattr(author, "running", None)
-    Path("in.jsonl").write_text('{"prompt": "a", "answer": "b"}\n' * 50 + '{"prompt": "a"}\n')
-    with pytest.raises(UserError, match=r"in\.jsonl, line 51: the reward exact needs"):
-        moe_train.generate_file(chat_run, "in.jsonl", OUT, reward="exact")
+    last = json.dumps({"prompt": "a"} | columns)
+    Path("in.jsonl").write_text('{"prompt": "a", "answer": 7}\n' * 50 + last)
+    with pytest.raises(UserError, match=rf"in\.jsonl, line 51: the reward number {fault}"):
+        moe_train.generate_file(chat_run, "in.jsonl", OUT, reward="number")
     assert not OUT.exists()
 
 

@@ -1,6 +1,7 @@
 """The built-in rewards. Each gives 1 to a completion that matches its row's `answer`, or else 0."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -70,7 +71,8 @@ def _reply(completion: Any) -> str:
 
 def _expected(answer: Any) -> str:
     """Return an answer as text. One that is a number, a list or an object is spelt as JSON."""
-    if answer is None:
+    is_nan = isinstance(answer, float) and math.isnan(answer)  # which pandas writes for no value
+    if answer is None or is_nan or not str(answer).strip():
         raise UserError("the row has no answer")
     if isinstance(answer, str):
         return _reply(answer)

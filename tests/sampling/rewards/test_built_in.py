@@ -114,6 +114,8 @@ def test_json(text, answer, expected):
     ("name", "answer", "message"),
     [
         ("exact", None, "has no answer"),
+        ("exact", " ", "has no answer"),
+        ("exact", float("nan"), "has no answer"),
         ("number", "many", "holds no number"),
         ("json", "{a}", "is not JSON"),
     ],
