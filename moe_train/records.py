@@ -26,6 +26,40 @@ class _Documents:
     bounds: Tensor
 
 
+class AttentionBlock(NamedTuple):
+    """B documents, padded to Q queries and K keys by repeating their last."""
+
+    queries: Tensor  # [B, Q] distinct tokens
+    positions: Tensor  # [B, Q] of each query among its document's keys
+    keys: Tensor  # [B, K] distinct tokens
+
+
+class Sharing(NamedTuple):
+    """The N distinct tokens of a batch whose documents begin alike, without its padding.
+
+    D documents have tokens that no earlier one has. Those come last in them, and are their queries.
+    """
+
+    places: Tensor  # [N] where each first occurs in the flattened batch
+    sources: Tensor  # [T] which of them each of the batch's tokens is; 0 on padding
+    query_bounds: Tensor  # [D + 1] in int32: where each document's queries start, and N
+    keys: Tensor  # all of each document's tokens, end to end
+    key_bounds: Tensor  # [D + 1] in int32: where each document starts in `keys`, and their end
+    longest: int  # of the documents
+    blocks: tuple[AttentionBlock, ...]  # the same documents, for an attention that takes a mask
+    block_places: Tensor  # [N] where each is among the blocks' queries, flattened and joined
+
+    def distinct(self, by_token: Tensor) -> Tensor:
+        """Return [1, N] the distinct tokens' entries in a tensor [R, L]."""
+        return by_token.flatten().index_select(0, self.places)[None]
+
+
+@dataclass(frozen=True, eq=False)
+class _SharingMark:
+    found_in: tuple[Tensor, ...]  # the batch's ids, positions, validity and any routes
+    sharing: Sharing
+
+
 class Batch(NamedTuple):
     """Packed sequences. The first four fields are [R, L]."""
 
@@ -39,6 +73,7 @@ class Batch(NamedTuple):
     documents: _Documents | None = None  # found on the host, on the batch's way to a GPU
     routes: Tensor | None = None  # [R, L, M, K] the experts that each token must take, or -1
     part: Part | None = None  # under sequence parallelism: which positions of its rows these are
+    sharing_mark: _SharingMark | None = None  # from `share_prefixes`; read it as `sharing`
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changed: Batch = tree_map_only(Tensor, change, self)
@@ -46,10 +81,30 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        sharing = tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), self.sharing)
+        moved = moved.with_sharing(sharing)
         if moved.position_ids.is_cpu or not self.position_ids.is_cpu:
             return moved
         bounds = self.document_bounds().to(device, non_blocking=True)
         return moved._replace(documents=_Documents(moved.position_ids, bounds))
+
+    @property
+    def sharing(self) -> Sharing | None:
+        """Its distinct tokens, if they were marked, and no token has been changed or cut since."""
+        mark = self.sharing_mark
+        now = self._token_fields()
+        if mark is None or self.features or len(now) > len(mark.found_in):
+            return None
+        return mark.sharing if all(map(Tensor.is_set_to, now, mark.found_in)) else None
+
+    def with_sharing(self, sharing: Sharing | None) -> "Batch":
+        """Return the batch with those distinct tokens. With None, a model computes all of them."""
+        mark = None if sharing is None else _SharingMark(self._token_fields(), sharing)
+        return self._replace(sharing_mark=mark)
+
+    def _token_fields(self) -> tuple[Tensor, ...]:
+        fields = self.input_ids, self.position_ids, self.valid
+        return fields if self.routes is None else (*fields, self.routes)
 
     def part_for(self, group: ProcessGroup) -> "Batch":
         """This rank's positions, of every tensor that has an entry for each."""

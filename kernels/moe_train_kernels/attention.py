@@ -22,11 +22,7 @@ def packed_attention(
     if not (fits and positions.shape == (rows, length) and heads % keys.shape[2] == 0):
         given = [list(tensor.shape) for tensor in (queries, keys, values, positions)]
         raise ValueError(f"the shapes of queries, keys, values and positions do not fit: {given}")
-    if not native.serves(queries.new_empty(0, dtype=sum_dtype(queries))):
-        raise ValueError("packed_attention needs at most fp32 on a CPU, and the C++ kernels")
-    tensors = (x.contiguous() for x in (queries, keys, values, positions.long()))
-    output: Tensor = _PackedAttention.apply(*tensors, float(scale))
-    return output
+    return _attend(queries, keys, values, positions, None, scale)
 
 
 def native_attention(
@@ -37,13 +33,49 @@ def native_attention(
     longest: int,
     scale: float | None = None,
     window: int | None = None,
+    query_bounds: Tensor | None = None,
 ) -> Tensor:
     """With the arguments of `varlen.torch_attention`, for documents that fit in any window."""
     if window and window < longest:
         raise ValueError(f"it has no sliding window, and {longest} tokens do not fit in {window}")
-    positions = torch.arange(len(queries)) - bounds[:-1].repeat_interleave(bounds.diff())
+    positions = torch.arange(len(keys)) - bounds[:-1].repeat_interleave(bounds.diff())
+    scale = scale or queries.shape[2] ** -0.5
+    if query_bounds is not None:
+        _check_queries(queries, keys, values, bounds, query_bounds)
+        tensors = queries[None], keys[None], values[None], positions[None]
+        return _attend(*tensors, query_bounds.long().contiguous(), scale)[0]
     q, k, v, at = (x.unflatten(0, (-1, longest)) for x in (queries, keys, values, positions))
-    return packed_attention(q, k, v, at, scale or queries.shape[2] ** -0.5).flatten(0, 1)
+    return packed_attention(q, k, v, at, scale).flatten(0, 1)
+
+
+def _check_queries(
+    queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, query_bounds: Tensor
+) -> None:
+    """Refuse what would take the kernel outside a tensor."""
+    count, heads, size = queries.shape
+    fits = keys.shape == values.shape and keys.shape[2] == size and heads % keys.shape[1] == 0
+    if not (fits and bounds.shape == query_bounds.shape):
+        given = [list(tensor.shape) for tensor in (queries, keys, values, bounds, query_bounds)]
+        raise ValueError(f"the shapes of queries, keys, values and bounds do not fit: {given}")
+    counts = query_bounds.diff()
+    covers_all = bounds[0] == query_bounds[0] == 0 and query_bounds[-1] == count
+    if not (covers_all and ((counts > 0) & (counts <= bounds.diff())).all()):
+        raise ValueError("each document needs at least one query, and at most one for each key")
+
+
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    query_bounds: Tensor | None,
+    scale: float,
+) -> Tensor:
+    if not native.serves(queries.new_empty(0, dtype=sum_dtype(queries))):
+        raise ValueError("packed_attention needs at most fp32 on a CPU, and the C++ kernels")
+    tensors = (x.contiguous() for x in (queries, keys, values, positions.long()))
+    output: Tensor = _PackedAttention.apply(*tensors, query_bounds, float(scale))
+    return output
 
 
 def slot_attention(
@@ -84,22 +116,30 @@ def slot_attention(
 class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float
+        ctx: Any,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        positions: Tensor,
+        query_bounds: Tensor | None,
+        scale: float,
     ) -> Tensor:
         ctx.sizes, ctx.scale = (positions.numel(), queries.shape[2], *keys.shape[2:]), scale
         inputs = [x.float() for x in (queries, keys, values)]
         output, log_sums = torch.empty_like(inputs[0]), inputs[0].new_empty(queries.shape[:3])
-        native.call("attention", *ctx.sizes, *inputs, positions, scale, output, log_sums)
+        native.call(
+            "attention", *ctx.sizes, *inputs, positions, query_bounds, scale, output, log_sums
+        )
         output = output.to(queries.dtype)
-        ctx.save_for_backward(positions, queries, keys, values, output, log_sums)
+        ctx.save_for_backward(positions, query_bounds, queries, keys, values, output, log_sums)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        positions, *saved = ctx.saved_tensors
+        positions, query_bounds, *saved = ctx.saved_tensors
         wide = [x.float().contiguous() for x in (*saved, grad)]
         grads = [torch.zeros_like(tensor) for tensor in wide[:3]]
-        arguments = *wide[:3], positions, ctx.scale, *wide[3:], *grads
+        arguments = *wide[:3], positions, query_bounds, ctx.scale, *wide[3:], *grads
         native.call("attention_backward", *ctx.sizes, *arguments)
-        return *grads, None, None
+        return *grads, None, None, None

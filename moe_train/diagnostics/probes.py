@@ -85,6 +85,7 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
 
     A route's `tokens` are places among this batch's. Run it inside the engine's forward.
     """
+    batch = batch.with_sharing(None)  # the hooks are to see every token
     valid = batch.valid.flatten()
     layers = moe_layers(model)
     outputs: dict[str, list[Tensor]] = {}

@@ -35,7 +35,9 @@ class Scorer(NamedTuple):
     batching: Batching
 
     def prepared(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        return (self.objective.prepare(batch).to(self.runner.device) for batch in batches)
+        """Yield them with nothing shared, since an intervention may treat two copies apart."""
+        for batch in batches:
+            yield self.objective.prepare(batch).with_sharing(None).to(self.runner.device)
 
     def score(self, prepared: Batch) -> Score:
         compute = partial(score, self.objective, self.runner.model)

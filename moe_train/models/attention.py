@@ -25,10 +25,18 @@ from transformers.utils.generic import is_flash_attention_requested
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.errors import UserError, first_that_holds
 from moe_train.models.hf.recomputed_attention import RECOMPUTED
-from moe_train.records import Batch
+from moe_train.models.hf.wrappers import causal_lm_of, text_model_of
+from moe_train.models.shared_attention import (
+    EAGER_IN_BLOCKS,
+    attend_in_blocks,
+    repeated,
+    window_of,
+)
+from moe_train.records import Batch, Sharing
 from moe_train.sequence_parts import Part
+from moe_train_kernels import native
 from moe_train_kernels.attention import native_attention
-from moe_train_kernels.precision import product_dtype
+from moe_train_kernels.precision import product_dtype, sum_dtype
 from moe_train_kernels.varlen import flash_attention, torch_attention
 
 FLASH = "flash_attention_2"
@@ -44,12 +52,16 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # Of all the families, which a test tries: one ignores its window, and one drops our arguments.
 _UNLIKE = {"moshi", "nemotron"}
 BOUNDED: WeakSet[nn.Module] = WeakSet()  # the models whose recurrent layers take boundaries
+_SHARING: WeakSet[nn.Module] = WeakSet()  # the models that follow a batch's `sharing`
+# What transformers' own attentions become, to take it.
+_WITH_SHARING = {"sdpa": _REGISTERED["sdpa"], "eager": EAGER_IN_BLOCKS}
+_CAN_SHARE = {*_SWAPPABLE, "eager", EAGER_IN_BLOCKS, RECOMPUTED}
 
 
 def attention_in_use(model: PreTrainedModel) -> str:
     """As `model.attention` names it."""
     own: str = model.config._attn_implementation
-    if own == RECOMPUTED:
+    if own in (RECOMPUTED, EAGER_IN_BLOCKS):
         return "eager"
     return next((name for name, registered in _REGISTERED.items() if registered == own), own)
 
@@ -95,6 +107,40 @@ def misfit(model: PreTrainedModel) -> str | None:
     )
 
 
+def why_attention_cannot_share(model: PreTrainedModel) -> str | None:
+    """Return what keeps its attention from taking a batch's distinct tokens alone."""
+    text_model = text_model_of(causal_lm_of(model))
+    config = text_model.config
+    passes_options = text_model._supports_attention_backend and config.model_type not in _UNLIKE
+    return first_that_holds(
+        {
+            "attention that is not causal, or is gated": _has_own_pattern(model)
+            or not all(getattr(module, "is_causal", True) for module in text_model.modules()),
+            f"{config._attn_implementation} attention": config._attn_implementation
+            not in _CAN_SHARE,
+            "this family's attention": not passes_options
+            or not text_model._can_set_attn_implementation(),
+        }
+    )
+
+
+def use_shared_attention(model: PreTrainedModel) -> None:
+    """Have a model follow each batch's `sharing`. Other batches get the results that they did.
+
+    It lasts, since a checkpointed block runs again in backward, long after the model's call.
+    """
+    text_model = text_model_of(causal_lm_of(model))
+    name = text_model.config._attn_implementation
+    if not getattr(text_model, "takes_sharing", False):
+        text_model.config._attn_implementation = _WITH_SHARING.get(name, name)
+    _SHARING.add(model)
+
+
+def sharing_for(model: PreTrainedModel, batch: Batch) -> Sharing | None:
+    """Return the batch's distinct tokens, if the model is to compute only those."""
+    return batch.sharing if model in _SHARING else None
+
+
 def _has_own_pattern(model: PreTrainedModel) -> bool:
     sees_all = getattr(model.config, "objective", None) in FULL_ATTENTION
     return sees_all or getattr(model.base_model, "has_own_attention", False)
@@ -110,6 +156,14 @@ def head_size(model: PreTrainedModel) -> int:
 def packed_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
     """The model's arguments that keep the batch's documents apart."""
     ids, positions = batch.input_ids, batch.position_ids
+    if sharing := sharing_for(model, batch):
+        return {
+            "input_ids": sharing.distinct(ids),
+            "position_ids": sharing.distinct(positions),
+            "attention_mask": ids.new_empty(0, 0, 0, 0),
+            "use_cache": False,
+            "sharing": sharing,
+        }
     if needs_one_sequence(model):
         ids, positions = ids.reshape(1, -1), positions.reshape(1, -1)
     # Positions that restart do that, but only with no attention mask and no cache.
@@ -168,9 +222,12 @@ def _attend(
     attention_mask: Tensor | None,
     bounds: Tensor | None = None,
     sequence_part: Part | None = None,
+    sharing: Sharing | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """[R, heads, L, size] -> [R, L, heads, size]. Without `bounds`, as in generation: SDPA."""
+    if sharing is not None:
+        return attend_shared(module, (queries, keys, values), sharing, options), None
     if bounds is None and not sequence_part:
         sdpa: Any = sdpa_attention_forward(module, queries, keys, values, attention_mask, **options)
         return sdpa[0], None
@@ -178,7 +235,7 @@ def _attend(
     if value_size < size:  # as in latent attention
         values = pad(values, (0, size - value_size))
     dtype = product_dtype(values)
-    window = options["sliding_window"] if "sliding_window" in options else _window_of(module)
+    window = window_of(module, options)
     heads = [x.transpose(1, 2).to(dtype) for x in (queries, keys, values)]
     heads = sequence_part.by_heads(*heads) if sequence_part else heads
     (rows, length), scale = heads[0].shape[:2], options.get("scaling")
@@ -189,6 +246,46 @@ def _attend(
         mixed = mixed.unflatten(0, (rows, length))
     mixed = mixed[..., :value_size]
     return sequence_part.by_positions(mixed) if sequence_part else mixed, None
+
+
+def attend_shared(
+    module: nn.Module,
+    heads: tuple[Tensor, Tensor, Tensor],
+    sharing: Sharing,
+    options: dict[str, Any],
+) -> Tensor:
+    """Attend from a batch's distinct tokens, on the best kernel that suits the layer.
+
+    Args:
+        heads: the queries, keys and values, each [1, heads, N, size].
+
+    Returns:
+        [1, N, heads, size].
+    """
+    queries, keys, values = (x[0].transpose(0, 1) for x in heads)
+    window = window_of(module, options)
+    kernel = _kernel_for_sharing(module, values, fits=not window or sharing.longest <= window)
+    if kernel is None:
+        return attend_in_blocks(sdpa_attention_forward, module, heads, sharing, options)
+    size, value_size = queries.shape[2], values.shape[2]
+    if value_size < size:  # as in latent attention
+        values = pad(values, (0, size - value_size))
+    dtype = product_dtype(values)
+    keys, values = (repeated(x, sharing.keys).to(dtype) for x in (keys, values))
+    sizes = sharing.key_bounds, sharing.longest, options.get("scaling"), window
+    mixed = kernel(queries.to(dtype), keys, values, *sizes, query_bounds=sharing.query_bounds)
+    return mixed[None, ..., :value_size]
+
+
+def _kernel_for_sharing(module: Any, values: Tensor, fits: bool) -> Callable[..., Tensor] | None:
+    """Return None for SDPA. `fits` says whether every document is within the layer's window."""
+    name = module.config._attn_implementation
+    if name in (NATIVE, "sdpa"):  # our own model keeps that name when it takes the native kernel
+        is_served = native.serves(values.new_empty(0, dtype=sum_dtype(values)))
+        return native_attention if is_served and fits else None
+    if not values.is_cuda or product_dtype(values).itemsize != 2:
+        return None
+    return next((kernel for own, kernel in KERNELS.items() if _REGISTERED[own] == name), None)
 
 
 def _masked(
@@ -202,13 +299,6 @@ def _masked(
     keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     mixed = scaled_dot_product_attention(queries, keys, values, seen[:, None], scale=scale)
     return mixed.transpose(1, 2)
-
-
-def _window_of(module: Any) -> int | None:
-    """Some families put it only in the mask."""
-    kinds = getattr(module.config, "layer_types", None)
-    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
-    return getattr(module.config, "sliding_window", None) if slides else None
 
 
 for _name, _registered in _REGISTERED.items():

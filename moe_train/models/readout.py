@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
-from moe_train.models.attention import packed_inputs
+from moe_train.models.attention import packed_inputs, sharing_for
 from moe_train.models.finetune.token_rows import added_rows
 from moe_train.models.held_weights import learns, weight_of
 from moe_train.models.hf.wrappers import LeftOut, causal_lm_of
+from moe_train.models.shared_attention import repeated
 from moe_train.models.transformer.routed_lm import PaddedHead, RoutedForCausalLM
 from moe_train.patching import altered_copy
 from moe_train.records import IGNORE, Batch
@@ -25,6 +26,7 @@ from moe_train_kernels.matrices import Weight
 from moe_train_kernels.precision import product_dtype
 
 _TOKENS_AT_ONCE = 256
+_ALL = slice(None)
 _scales: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
 
 
@@ -38,10 +40,27 @@ def body_of(model: PreTrainedModel) -> nn.Module:
 
 def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     """Return the last layer's output, [R, L, d]."""
-    ours = {"packed": True, "valid": batch.valid} if isinstance(model, RoutedForCausalLM) else {}
-    output = body_of(model)(**_inputs(model, batch), **ours)
-    hidden: Tensor = output.last_hidden_state.view(*batch.input_ids.shape, -1)
-    return hidden
+    hidden = _computed_states(model, batch)
+    return _of_tokens(model, batch, hidden).view(*batch.input_ids.shape, -1)
+
+
+def _computed_states(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """Return the last layer's output for all tokens [T, d], or for the distinct ones [N, d]."""
+    inputs = _inputs(model, batch)
+    if isinstance(model, RoutedForCausalLM):
+        sharing = sharing_for(model, batch)
+        valid = sharing.distinct(batch.valid) if sharing else batch.valid
+        inputs |= {"packed": True, "valid": valid}
+    hidden: Tensor = body_of(model)(**inputs).last_hidden_state
+    return hidden.flatten(0, 1)
+
+
+def _of_tokens(
+    model: PreTrainedModel, batch: Batch, computed: Tensor, tokens: Tensor | slice = _ALL
+) -> Tensor:
+    """Return those tokens of the flattened batch, from a result for each that was computed."""
+    sharing = sharing_for(model, batch)
+    return repeated(computed, sharing.sources[tokens]) if sharing else computed[tokens]
 
 
 def target_loss(model: PreTrainedModel, batch: Batch) -> Tensor:
@@ -102,8 +121,8 @@ class Logits(NamedTuple):
     def of(cls, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> "Logits":
         """Run the model, for those `tokens` of the flattened batch."""
         if (scale := logit_scale(model)) is None:
-            return cls(whole_logits(model, batch).flatten(0, 1)[tokens], None)
-        hidden = hidden_states(model, batch).flatten(0, 1)[tokens]
+            return cls(_of_tokens(model, batch, _computed_logits(model, batch), tokens), None)
+        hidden = _of_tokens(model, batch, _computed_states(model, batch), tokens)
         return cls(scale * hidden, Head.of(model))
 
     def loss(self, loss_of: LossOf) -> tuple[Tensor, Tensor]:
@@ -191,8 +210,13 @@ class _Output(SimpleNamespace):
 
 def whole_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
     """Return the logits [R, L, V]. It skips the model's hooks, inside which an engine runs it."""
+    logits = _computed_logits(model, batch)
+    return _of_tokens(model, batch, logits).view(*batch.input_ids.shape, -1)
+
+
+def _computed_logits(model: PreTrainedModel, batch: Batch) -> Tensor:
     logits: Tensor = causal_lm_of(model).forward(**_inputs(model, batch)).logits
-    return logits.view(*batch.input_ids.shape, -1)
+    return logits.flatten(0, 1)
 
 
 def _inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from moe_train.models.finetune.lora import adapters_rewound
 from moe_train.models.isolation import Isolation, isolation_of
 from moe_train.models.moe.routed_layer import without_replay
 from moe_train.models.readout import Logits
+from moe_train.models.shared_prefixes import enable_sharing
 from moe_train.objectives.logprobs import Logprobs
 from moe_train.objectives.objective import Objective
 from moe_train.records import IGNORE, Batch
@@ -53,6 +54,8 @@ class Comparing(Objective):
     def frozen_logits(self, model: PreTrainedModel, batch: Batch, tokens: Tensor | slice) -> Logits:
         """Return the frozen model's logits, computed in the trained model's dtype."""
         assert self.frozen is not None
+        if batch.sharing:
+            enable_sharing(self.frozen)
         dtype = working_dtype(model)
         device = batch.valid.device.type
         with torch.autocast(device, dtype) if dtype.itemsize == 2 else nullcontext():

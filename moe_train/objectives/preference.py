@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from moe_train.data.packing import documents_in, one_to_a_row
 from moe_train.models.isolation import Isolation, isolation_of
 from moe_train.models.readout import Logits
+from moe_train.models.shared_prefixes import share_prefixes
 from moe_train.objectives.comparing import Anchored, scored_tokens
 from moe_train.objectives.logprobs import Logprobs
 from moe_train.objectives.objective import Outcome
@@ -16,11 +17,13 @@ from moe_train.records import Batch
 
 class DPO(Anchored):
     def prepare(self, batch: Batch) -> Batch:
-        """Put one document in each sequence where they cannot share. The step would part pairs."""
-        if self.trained is None or isolation_of(self.trained) is not Isolation.SEQUENCES:
+        """Mark each pair's prompt as shared, and keep the step from parting the pair."""
+        if self.trained is None:
             return batch
-        apart = one_to_a_row(list(documents_in(batch))) if batch.valid.any() else batch
-        return apart._replace(answers={"in_order": apart.keys})
+        if isolation_of(self.trained) is Isolation.SEQUENCES:
+            apart = one_to_a_row(list(documents_in(batch))) if batch.valid.any() else batch
+            batch = apart._replace(answers={"in_order": apart.keys})
+        return share_prefixes(self.trained, batch)
 
     def count(self, batch: Batch) -> Tensor:
         return _starts(batch).sum() // 2

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from moe_train.records import RoutingRecord
+from moe_train.records import RoutingRecord, Sharing
 
 PATHS = -1  # stands for a layer's path router, where a group's number would
 
@@ -25,6 +25,7 @@ class Tokens(NamedTuple):
     first_row: Tensor | None = None  # [], of the micro-batch in the step. None outside a step
     depth: int = 0  # passes that these tokens have made through the layer already
     has_ids: bool = True  # so that nobody need wait for the device to see a -1
+    copies: "Copies | None" = None  # where these are only a batch's distinct tokens
 
     @classmethod
     def of(
@@ -51,10 +52,21 @@ class Tokens(NamedTuple):
         ids, positions, valid, rows, columns = (field[index] for field in self[:5])
         return Tokens(ids, positions, valid, rows, columns, self.first_row, depth, self.has_ids)
 
+    def distinct(self, sharing: Sharing) -> "Tokens":
+        """Return those that a model computes, each in the row and column of its first copy."""
+        return self.take(sharing.places, self.depth)._replace(copies=Copies(self, sharing.sources))
+
     def numbers(self) -> Tensor:
         """Rising, and the same for a token however its global batch is split."""
         rows = self.rows if self.first_row is None else self.first_row + self.rows
         return rows << 32 | self.columns
+
+
+class Copies(NamedTuple):
+    """All of a batch's tokens, of which a model computes the distinct ones."""
+
+    tokens: Tokens
+    sources: Tensor  # [T] the distinct token that each is a copy of; any on padding
 
 
 class Decision(NamedTuple):
@@ -63,6 +75,16 @@ class Decision(NamedTuple):
     tokens: Tokens
     record: RoutingRecord  # with padding's slots empty
     taken: Tensor  # the record's indices, less those over an expert's capacity
+
+    def for_all_copies(self) -> "Decision":
+        """Return the decision as it would be, had no token been shared."""
+        if self.tokens.copies is None:
+            return self
+        tokens, sources = self.tokens.copies
+        indices, weights, logits, probabilities = (x.index_select(0, sources) for x in self.record)
+        indices = indices.where(tokens.valid[:, None], logits.shape[1])
+        # Every choice is taken, since a model that limits its experts' capacity shares nothing.
+        return Decision(tokens, RoutingRecord(indices, weights, logits, probabilities), indices)
 
 
 class RoutingContext:

@@ -20,6 +20,7 @@ from moe_train.models.attention import (
     uses_transformers_flash,
 )
 from moe_train.models.isolation import why_unsplit
+from moe_train.models.shared_prefixes import rule_out_sharing
 from moe_train.records import DTYPES
 from moe_train_kernels import native
 from moe_train_kernels.varlen import check_attention, why_unsuited
@@ -34,8 +35,11 @@ def choose_attention(model: PreTrainedModel, config: Config, device: torch.devic
         _use_named_kernel(model, config, device)
     elif wanted == "auto" and not misfit(model):
         _use_fastest_kernel(model, config, device)
+    if config.train.compile:  # each batch would have its own sizes, and so its own graph
+        rule_out_sharing(model, "train.compile")
     if config.train.sequence_parallel == 1:
         return
+    rule_out_sharing(model, "train.sequence_parallel")
     check_split(model, config)
     if attention_in_use(model) == "sdpa":  # transformers' own would see only this rank's part
         is_native = wanted == "auto" and native.serves(torch.empty(0, device=device))

@@ -56,9 +56,9 @@ def run_with(flash, capability, *overrides):
         return recorded_run("single", None, *overrides), counter.frame_count
 
 
-def forgetful(q, k, v, bounds, *args, **options):
-    whole = torch.stack([bounds[0], bounds[-1]])
-    return flash_attn_varlen_func(q, k, v, whole, whole, len(q), len(q), **options)
+def forgetful(q, k, v, bounds, key_bounds, *args, **options):
+    whole = (torch.stack([x[0], x[-1]]) for x in (bounds, key_bounds))
+    return flash_attn_varlen_func(q, k, v, *whole, len(q), len(k), **options)
 
 
 @pytest.fixture(scope="module")
@@ -152,8 +152,7 @@ def test_a_renamed_flash_kernel_gets_the_boundaries_or_else_fails_the_probe(
 def self_check_without_enable_gqa():
     current = varlen.varlen_attn
 
-    def as_in_torch_2_11(q, k, v, bounds, _, longest, __, *, scale=None, window_size=(-1, -1)):
-        sizes = bounds, bounds, longest, longest
+    def as_in_torch_2_11(q, k, v, *sizes, scale=None, window_size=(-1, -1)):
         return current(q, k, v, *sizes, scale=scale, window_size=window_size, enable_gqa=True)
 
     varlen.varlen_attn = as_in_torch_2_11

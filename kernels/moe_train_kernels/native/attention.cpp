@@ -2,6 +2,7 @@
 //
 // Queries are [rows, length, heads, size], and keys and values [rows, length, kv_heads, size].
 // `positions` restart at 0 with each document. A task is one document under one key head.
+// With `query_bounds`, a document has queries only for its last tokens, and they start there.
 #include <atomic>
 #include <cmath>
 
@@ -15,18 +16,19 @@ constexpr Index STRIDE = KEYS + 16;
 
 struct Task {
   Index first, length, kv_head;  // the document's first token, counted over all rows
+  Index first_query, skipped;    // its first query, and how many of its tokens come before that
 };
 
 struct Problem {
   Index tokens, heads, kv_heads, size;
   const float *queries, *keys, *values;
-  const Index* positions;
+  const Index *positions, *query_bounds;
   float scale;
 
   Index group() const { return heads / kv_heads; }
   // A task's queries are numbered token by token, so the heads of a group share each block of keys.
   Index query(const Task& t, Index i) const {
-    return (t.first + i / group()) * heads + t.kv_head * group() + i % group();
+    return (t.first_query + i / group() - t.skipped) * heads + t.kv_head * group() + i % group();
   }
   Index key(const Task& t, Index j) const { return ((t.first + j) * kv_heads + t.kv_head) * size; }
 
@@ -34,9 +36,14 @@ struct Problem {
   template <class Work>
   bool for_tasks(Index threads, Work work) const try {
     std::vector<Task> tasks;
-    for (Index first = 0, last = 1; first < tokens; first = last++) {
+    for (Index first = 0, last = 1, document = 0; first < tokens; first = last++, ++document) {
       while (last < tokens && positions[last] == positions[last - 1] + 1) ++last;
-      for (Index head = 0; head < kv_heads; ++head) tasks.push_back({first, last - first, head});
+      const Index first_query = query_bounds ? query_bounds[document] : first;
+      const Index last_query = query_bounds ? query_bounds[document + 1] : last;
+      const Index skipped = (last - first) - (last_query - first_query);
+      for (Index head = 0; head < kv_heads; ++head) {
+        tasks.push_back({first, last - first, head, first_query, skipped});
+      }
     }
     std::sort(tasks.begin(), tasks.end(), [](Task a, Task b) { return a.length > b.length; });
     std::atomic<std::size_t> next = 0;
@@ -51,7 +58,8 @@ struct Problem {
   // from `start` on. Query i of the block is `numbers[i]`, and sees `visible[i]` of those keys.
   template <class Work>
   void for_query_blocks(const Task& t, Index start, Work work) const {
-    for (Index first = start * group(); first < t.length * group(); first += QUERIES) {
+    const Index earliest = std::max(start, t.skipped);
+    for (Index first = earliest * group(); first < t.length * group(); first += QUERIES) {
       const Index count = std::min(QUERIES, t.length * group() - first);
       Index numbers[QUERIES], visible[QUERIES];
       for (Index i = 0; i < count; ++i) {
@@ -164,17 +172,21 @@ void backward_task(const Problem& p, const Task& t, const Gradients& g) {
 
 extern "C" bool attention(Index threads, Index tokens, Index heads, Index kv_heads, Index size,
                           const float* queries, const float* keys, const float* values,
-                          const Index* positions, float scale, float* output, float* log_sums) {
-  const Problem p{tokens, heads, kv_heads, size, queries, keys, values, positions, scale};
+                          const Index* positions, const Index* query_bounds, float scale,
+                          float* output, float* log_sums) {
+  const Problem p{tokens, heads,  kv_heads,  size,         queries,
+                  keys,   values, positions, query_bounds, scale};
   return p.for_tasks(threads, [&](const Task& task) { forward_task(p, task, output, log_sums); });
 }
 
 extern "C" bool attention_backward(Index threads, Index tokens, Index heads, Index kv_heads,
                                    Index size, const float* queries, const float* keys,
-                                   const float* values, const Index* positions, float scale,
-                                   const float* output, const float* log_sums, const float* grad,
-                                   float* grad_queries, float* grad_keys, float* grad_values) {
-  const Problem p{tokens, heads, kv_heads, size, queries, keys, values, positions, scale};
+                                   const float* values, const Index* positions,
+                                   const Index* query_bounds, float scale, const float* output,
+                                   const float* log_sums, const float* grad, float* grad_queries,
+                                   float* grad_keys, float* grad_values) {
+  const Problem p{tokens, heads,  kv_heads,  size,         queries,
+                  keys,   values, positions, query_bounds, scale};
   const Gradients g{output, log_sums, grad, grad_queries, grad_keys, grad_values};
   return p.for_tasks(threads, [&](const Task& task) { backward_task(p, task, g); });
 }

@@ -3,7 +3,6 @@
 The scores grow with the square of the sequence length, and cost little beside a block's matmuls.
 """
 
-import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import eager_mask
 
 from moe_train.models.hf.families import facts_of
+from moe_train.models.shared_attention import attend_eagerly
 
 RECOMPUTED = "eager_recomputed"
 
@@ -26,10 +26,8 @@ def recompute_attention(model: PreTrainedModel) -> None:
 
 
 def _attend(module: nn.Module, *tensors: Tensor | None, **options: Any) -> tuple[Tensor, None]:
-    eager = sys.modules[type(module).__module__].eager_attention_forward
-
-    def output_of(*inputs: Tensor | None) -> Any:
-        return eager(module, *inputs, **options)[0]
+    def output_of(*inputs: Any) -> Tensor:
+        return attend_eagerly(module, *inputs, **options)[0]
 
     return checkpoint(output_of, *tensors, use_reentrant=False), None
 

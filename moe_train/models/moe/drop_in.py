@@ -67,6 +67,7 @@ class MoE(Mixture):
         return self.mix(flat, self._tokens_of(hidden, input_ids)).view(hidden.shape)
 
     def note(self, group: int, decision: Decision) -> None:
+        decision = decision.for_all_copies()
         for context in self.contexts:  # a model may call one layer several times
             context.note(group, decision, further=True)
 

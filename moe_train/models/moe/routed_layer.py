@@ -81,6 +81,7 @@ class RoutedLayer(nn.Module):
         return self.given_routes[tokens.rows, tokens.columns].long()
 
     def note(self, group: int, decision: Decision) -> None:
+        decision = decision.for_all_copies()
         for context in self.contexts:
             context.note(group, decision)
 
@@ -146,9 +147,13 @@ def routing_context(
     tokens = Tokens.of(batch.input_ids, batch.position_ids, batch.valid, first_row)
     if batch.part:
         tokens = tokens._replace(columns=tokens.columns + batch.part.columns.start)
+    shape = batch.valid.shape
+    if sharing := batch.sharing:
+        tokens = tokens.distinct(sharing)
+        shape = Size([1, len(sharing.places)])
     for layer in layers:
         layer.tokens = tokens
-        layer.batch_shape = batch.valid.shape
+        layer.batch_shape = shape
         layer.part = batch.part
     try:
         with _replaying(layers, batch.routes), recording(layers) as contexts:

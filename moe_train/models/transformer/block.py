@@ -25,6 +25,7 @@ from moe_train.routing.router import Router
 
 class RoutedModel(qwen3.Qwen3Model):
     _no_split_modules = ["RoutedBlock"]  # noqa: RUF012
+    takes_sharing = True  # with any kernel, so that it needs no other name for its own
 
     def __init__(self, config: Any) -> None:
         qwen3.Qwen3PreTrainedModel.__init__(self, config)

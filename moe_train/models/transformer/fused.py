@@ -8,7 +8,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from moe_train.config.objective import FULL_ATTENTION
-from moe_train.models.attention import takes_native
+from moe_train.models.attention import attend_shared, takes_native
+from moe_train.models.shared_attention import attend_in_blocks
 from moe_train_kernels import native
 from moe_train_kernels.attention import packed_attention
 from moe_train_kernels.norms import Rotation, rms_norm, rotate
@@ -63,7 +64,7 @@ class FusedAttention(qwen3.Qwen3Attention):
         """
         queries = self.q_norm(queries, position_embeddings)
         keys = self.k_norm(keys, position_embeddings)
-        if packed and self._suits_native(keys):
+        if packed and "sharing" not in kwargs and self._suits_native(keys):
             mixed = packed_attention(queries, keys, values, kwargs["position_ids"], self.scaling)
             return self.o_proj(mixed.flatten(2)), None
         queries, keys, values = (heads.transpose(1, 2) for heads in (queries, keys, values))
@@ -86,6 +87,11 @@ def attention(
         config._attn_implementation, qwen3.eager_attention_forward
     )
     options = {"scaling": module.scaling, "sliding_window": module.sliding_window, **kwargs}
+    if sharing := options.pop("sharing", None):
+        heads = queries, keys, values
+        if config._attn_implementation == "eager":
+            return attend_in_blocks(kernel, module, heads, sharing, options), None
+        return attend_shared(module, heads, sharing, options), None
     dropout = config.attention_dropout * module.training
     mixed, weights = kernel(module, queries, keys, values, mask, dropout=dropout, **options)
     return mixed, weights

@@ -61,7 +61,11 @@ class RouteReplay:
         call = f"routes/{name}/{tokens.depth}"
         numbers = tokens.numbers()
         if self._replay is None:
-            for field, values in {"numbers": numbers, "scores": scores, "indices": chosen}.items():
+            fields = {"numbers": numbers, "scores": scores, "indices": chosen}
+            if tokens.copies:  # another split of the batch may compute other copies of a token
+                fields = {field: values[tokens.copies.sources] for field, values in fields.items()}
+                fields["numbers"] = tokens.copies.tokens.numbers()
+            for field, values in fields.items():
                 self.recorded[f"{call}/{field}"] = values.clone().contiguous()
             return chosen
         if not len(chosen):  # a pass that one process had no need to make

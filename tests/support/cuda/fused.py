@@ -58,22 +58,30 @@ def _sdpa(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None
     return fused(q, k, v, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
 
 
-def _attention_weights(q, k, bounds, longest, causal, scale=None, **window):
-    """[heads, T, T] from [T, heads, d], after FlashAttention's own checks."""
+def _attention_weights(q, k, bounds, key_bounds, longest, causal, scale=None, **window):
+    """[heads, queries, keys] from [T, heads, d], after FlashAttention's own checks.
+
+    As there, a mask is aligned so that a document's last query belongs to its last key.
+    """
     if properties.major < 8:
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if q.dtype == torch.float32 or k.dtype != q.dtype:
         raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
     if q.shape[2] % 8 or q.shape[2] > 256:
         raise RuntimeError("head_size must be a multiple of 8, and at most 256")
-    if not (bounds.is_cuda and bounds.dtype == torch.int32 and q.stride(2) == k.stride(2) == 1):
+    are_int32 = all(x.is_cuda and x.dtype == torch.int32 for x in (bounds, key_bounds))
+    if not (are_int32 and q.stride(2) == k.stride(2) == 1):
         raise RuntimeError("cu_seqlens must be int32 on the GPU, and last dimensions contiguous")
-    seen = torch.zeros(len(q), len(q), dtype=torch.bool)
-    for start, stop in pairwise(on_host(bounds).tolist()):
-        seen[start : min(stop, start + longest), start:stop] = True
+    seen = torch.zeros(len(q), len(k), dtype=torch.bool)
     left, right = window.get("window_size_left"), 0 if causal else window.get("window_size_right")
-    seen = seen if left in (None, -1) else seen.triu(-left)
-    seen = seen if right in (None, -1) else seen.tril(right)
+    spans = (pairwise(on_host(x).tolist()) for x in (bounds, key_bounds))
+    for (start, stop), (first_key, last_key) in zip(*spans, strict=True):
+        own = seen[start : min(stop, start + longest), first_key:last_key].fill_(True)
+        shift = (last_key - first_key) - (stop - start)
+        if left not in (None, -1):
+            own.triu_(shift - left)
+        if right not in (None, -1):
+            own.tril_(shift + right)
     scores = _by_head(q, q) @ _by_head(k, q).mT * (scale or q.shape[2] ** -0.5)
     return scores.where(seen, -torch.inf).softmax(2)
 
@@ -83,19 +91,20 @@ def _by_head(tensor, q):
     return heads.repeat_interleave(q.shape[1] // len(heads), 0)
 
 
-def _flash(q, k, v, bounds, _, longest, __, dropout, causal, debug, **options):
+def _flash(q, k, v, bounds, key_bounds, longest, _, dropout, causal, debug, **options):
     note_launch("_flash_attention_forward")
-    weights = _attention_weights(q, k, bounds, longest, causal, **options)
+    weights = _attention_weights(q, k, bounds, key_bounds, longest, causal, **options)
     output = (weights @ _by_head(v, q)).transpose(0, 1).contiguous().to(q.dtype)
     state = torch.zeros(2, dtype=torch.uint64)
     return on_device((output, torch.zeros(weights.shape[:2]), state, state, torch.zeros(0)))
 
 
 def _flash_backward(
-    grad, q, k, v, output, sums, bounds, _, longest, __, dropout, causal, *states, **options
+    grad, q, k, v, output, sums, bounds, key_bounds, longest, _, dropout, causal, *states, **options
 ):
     note_launch("_flash_attention_backward")
-    weights, grad = _attention_weights(q, k, bounds, longest, causal, **options), _by_head(grad, q)
+    weights = _attention_weights(q, k, bounds, key_bounds, longest, causal, **options)
+    grad = _by_head(grad, q)
     slopes = grad @ _by_head(v, q).mT
     slopes = weights * (slopes - (weights * slopes).sum(2, keepdim=True))
     slopes *= options.get("scale") or q.shape[2] ** -0.5
