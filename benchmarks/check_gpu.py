@@ -1,9 +1,10 @@
 """Tests the kernels on this machine's GPU, and times a layer and whole steps beside transformers.
 
-    python benchmarks/check_gpu.py [kernels] [layer] [small] [base] [lora] [key=value ...]
+    python benchmarks/check_gpu.py [PART ...] [key=value ...]
 
+The parts are `kernels`, `layer`, `small`, `base`, `lora` and `sampling`, all by default.
 `lora` fine-tunes a random gpt-oss-20b from its MXFP4 files, which take 13 GB of the temporary
-folder, under each `model.offload`.
+folder, under each `model.offload`. `sampling` is sampling_gpu.py.
 
 Each part has a process of its own. One that lacks a package or the memory is skipped.
 """
@@ -121,6 +122,21 @@ def fine_tune(settings, folder):
     return logged_steps(folder), torch.cuda.max_memory_allocated()
 
 
+def sampling(layers, _):
+    need("transformers", "accelerate", "pydantic", gigabytes=0 if layers else 16)
+    from sampling_gpu import comparisons
+
+    rows = []
+    for sequences, rates, fault in comparisons(layers):
+        for way, rate in rates.items():
+            result = f"{sequences / rate * 1e3:,.1f} ms"
+            if fault and way == "graphs":
+                result = f"FAILED: {fault}"
+            ratio = f"{rates['graphs'] / rate:.2f}"
+            rows.append((f"{sequences} at once: {way}", result, f"{rate:,.0f}", ratio))
+    return rows
+
+
 def figures(what, timing, tokens):
     speeds = f"{timing.seconds * 1e3:,.1f} ms", f"{tokens / timing.seconds:,.0f}"
     ratios = f"{timing.ratio:.2f}", f"{timing.share_of_peak:.0%}"
@@ -144,7 +160,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="parts, and key=value overrides for the steps")
     parser.add_argument("--shape", default="gpu", help="of the layer")
-    parser.add_argument("--layers", type=int, help="of the model that `lora` tunes; default: all")
+    parser.add_argument("--layers", type=int, help="in `lora` and `sampling`; default: all")
     parser.add_argument("--out", type=Path, help="also write the table to this file")
     arguments = parser.parse_intermixed_args()
     parts = {
@@ -153,6 +169,7 @@ def main():
         "small": partial(steps, "small", 16, 16),
         "base": partial(steps, "base", 4, 36),
         "lora": partial(lora, arguments.layers),
+        "sampling": partial(sampling, arguments.layers),
     }
     overrides = tuple(word for word in arguments.words if "=" in word)
     names = [word for word in arguments.words if "=" not in word] or list(parts)

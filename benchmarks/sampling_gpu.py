@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 ROOT = Path(__file__).parents[1]
@@ -40,8 +41,17 @@ GRANITE = {
     "attention_multiplier": 0.125,
     "tie_word_embeddings": False,  # or a random model would repeat one token
 }
+LAYERS = 24
+SEQUENCES = 1, 32, 256
 PROMPT_TOKENS = 32
+NEW_TOKENS = 128
 DRAWS = {"temperature": 0.8, "top_p": 0.95}
+
+
+class Comparison(NamedTuple):
+    sequences: int
+    rates: dict[str, float]  # tokens a second, by the way of decoding
+    fault: str | None
 
 
 def timed(write, ids, count):
@@ -57,14 +67,17 @@ def timed(write, ids, count):
     return len(ids) * count / (seconds[1] - seconds[0]), written
 
 
-def main(options, folder):
-    config = transformers.GraniteMoeConfig(**GRANITE, num_hidden_layers=options.layers)
+def load_models(folder, layers):
+    """Return the same random model twice: ours, and transformers'."""
+    config = transformers.GraniteMoeConfig(**GRANITE, num_hidden_layers=layers)
     with torch.device("cuda"):
         peer = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     peer.save_pretrained(folder)
     named_tokenizer("bytes").save_pretrained(folder)
-    model = moe_train.load_model(folder, "cuda")
+    return moe_train.load_model(folder, "cuda"), peer
 
+
+def compare(model, peer, sequences, tokens):
     def ours(ids, count):
         prompts = [Prompt(row, own) for row, own in enumerate(ids.tolist())]
         completions = sample(model, prompts, Sampling(count, model.device, **DRAWS))
@@ -75,27 +88,44 @@ def main(options, folder):
         draws = {"do_sample": True, "top_k": 0, **DRAWS}
         return peer.generate(ids, attention_mask=torch.ones_like(ids), **lengths, **draws)
 
-    print("sequences   graphs    eager  transformers  replays  the same tokens")
-    has_passed = True
-    for sequences in (1, 32, 256):
-        ids = torch.randint(config.vocab_size, (sequences, PROMPT_TOKENS), device="cuda")
-        counted = {"autospec": True, "side_effect": CudaGraph.__call__}
-        with patch.object(CudaGraph, "__call__", **counted) as calls:
-            by_graphs, replayed = timed(ours, ids, options.tokens)
-        with patch.object(replay, "EAGER_STEPS", math.inf):
-            eagerly, expected = timed(ours, ids, options.tokens)
-        by_peer, _ = timed(theirs, ids, options.tokens // 4)
-        same = sum(replayed[row] == tokens for row, tokens in expected.items())
-        rates = f"{by_graphs:>9.0f}{eagerly:>9.0f}{by_peer:>14.0f}"
-        print(f"{sequences:>9}{rates}{calls.call_count:>9}  {same} of {sequences}", flush=True)
-        has_passed &= calls.called and same == sequences
-    return has_passed
+    ids = torch.randint(model.config.vocab_size, (sequences, PROMPT_TOKENS), device="cuda")
+    counted = {"autospec": True, "side_effect": CudaGraph.__call__}
+    with patch.object(CudaGraph, "__call__", **counted) as calls:
+        by_graphs, replayed = timed(ours, ids, tokens)
+    with patch.object(replay, "EAGER_STEPS", math.inf):
+        eagerly, expected = timed(ours, ids, tokens)
+    by_peer, _ = timed(theirs, ids, tokens // 4)
+    fault = None
+    if not calls.called:
+        fault = "no graph was replayed"
+    elif others := sum(replayed[row] != written for row, written in expected.items()):
+        fault = f"graphs gave other tokens in {others} sequence(s)"
+    rates = {"graphs": by_graphs, "eager": eagerly, "transformers": by_peer}
+    return Comparison(sequences, rates, fault)
+
+
+def comparisons(layers=None, tokens=None):
+    """Yield one for each number of sequences."""
+    logging.basicConfig(level=logging.INFO)  # which says why a step runs eagerly
+    with tempfile.TemporaryDirectory() as scratch:
+        model, peer = load_models(scratch, layers or LAYERS)
+        for sequences in SEQUENCES:
+            yield compare(model, peer, sequences, tokens or NEW_TOKENS)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--layers", type=int, help=f"default: {LAYERS}")
+    parser.add_argument("--tokens", type=int, help=f"default: {NEW_TOKENS}")
+    options = parser.parse_args()
+    print(f"{'sequences':>9}{'graphs':>14}{'eager':>14}{'transformers':>14}")
+    has_failed = False
+    for sequences, rates, fault in comparisons(options.layers, options.tokens):
+        cells = "".join(f"{rate:>14.0f}" for rate in rates.values())
+        print(f"{sequences:>9}{cells}  {fault or ''}", flush=True)
+        has_failed |= bool(fault)
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--layers", type=int, default=24)
-    parser.add_argument("--tokens", type=int, default=128)
-    logging.basicConfig(level=logging.INFO)  # which says why a step runs eagerly
-    with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(0 if main(parser.parse_args(), scratch) else 1)
+    main()

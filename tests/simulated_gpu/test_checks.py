@@ -28,7 +28,7 @@ def test_the_doctor_checks_each_kernel_on_the_device():
     assert "Triton" in fixes.pop("cross-entropy (triton)")
     assert not any(fixes.values())
     kernels = {"experts (triton)", "experts (grouped)", "norm (triton)", "attention (varlen)"}
-    assert {"cuda:0", *kernels} <= set(fixes)
+    assert {"cuda:0", "decoding (triton)", *kernels} <= set(fixes)
 
 
 def python_with_device(*arguments, start=""):
@@ -69,6 +69,25 @@ def test_check_gpu_times_both_presets_beside_transformers(corpus_file):
         [preset, name] for preset in ("small", "base") for name in ("moe-train", "transformers")
     ]
     assert all(map(all, rows))
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("replays", [True, False])
+def test_check_gpu_passes_decoding_only_if_graphs_are_replayed(replays):
+    sizes = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 32, "num_local_experts": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 1}
+    shrinking = (
+        f"sys.path.append({str(REPOSITORY / 'benchmarks')!r})",
+        "import sampling_gpu as s",
+        f"s.GRANITE |= {sizes}",
+        f"s.SEQUENCES, s.PROMPT_TOKENS, s.NEW_TOKENS = [2], 2, {20 if replays else 4}",
+    )
+    status, rows = check_gpu("sampling", "--layers", "1", start="\n".join(shrinking))
+    ways = "graphs", "eager", "transformers"
+    assert [row[1] for row in rows] == [f"2 at once: {way}" for way in ways]
+    assert (rows[0][2] == "FAILED: no graph was replayed") != replays
+    assert status == (0 if replays else 1)
 
 
 def run_kernel_tests():
