@@ -16,6 +16,7 @@ from moe_train_kernels.formats import Encoding
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
+BATCH = "batch.safetensors"  # what the source of batches has left over, if anything
 # A key of the state: names for the runs that the weights descend from, by forks, `run.init_from`
 # and averages. Related checkpoints have a name in common.
 LINEAGE = "lineage"

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from moe_train.checkpoint.manifest import (
+    BATCH,
     TensorEntry,
     model_key,
     optimizer_key,
@@ -39,6 +41,10 @@ class Checkpoint:
     def metrics(self) -> dict[str, float]:
         """Return each metric's last value. JSON has kept those that were not finite as null."""
         return {k: math.nan if v is None else v for k, v in self.manifest.state["metrics"].items()}
+
+    def batch(self) -> dict[str, Tensor]:
+        """Return the tensors that the run's source of batches had left over."""
+        return load_file(self.folder / BATCH) if BATCH in self.manifest.files else {}
 
     def weight_names(self) -> list[str]:
         """Return the names of the model's parameters and buffers, but for the `unchanged`."""

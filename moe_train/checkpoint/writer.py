@@ -1,18 +1,20 @@
 """Saves a checkpoint. Each rank writes what it owns, and nothing is gathered."""
 
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors.torch import save as as_safetensors
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from moe_train.checkpoint.frozen_files import FrozenFiles
 from moe_train.checkpoint.manifest import (
+    BATCH,
     MANIFEST,
     TOKENIZER,
     FileEntry,
@@ -39,7 +41,7 @@ from moe_train.models.architectures import frozen_source
 from moe_train.models.builder import settings_of
 from moe_train.models.held_weights import encodings
 from moe_train.models.initial_weights import plain_name, saved_buffers
-from moe_train.records import Shard
+from moe_train.records import NOTHING, Shard
 
 _LEAST_FOR_BACKGROUND = 100_000_000  # bytes. Less is written in a moment
 _HEADROOM = 3  # for the copy, the file as safetensors builds it, and the steps meanwhile
@@ -79,12 +81,14 @@ class Save:
         state: dict[str, Any],
         unchanged: Container[str] = (),
         frozen_files: FrozenFiles | None = None,
+        batch: Mapping[str, Tensor] = NOTHING,
     ) -> None:
         """`unchanged` are the frozen weights that are in the run's `original` folder."""
         self.folder = folder
         self._draft = folder.with_name(f".{folder.name}.partial")
         self._ranks = engine.ranks
         self._tokenizer = tokenizer
+        self._batch = batch
         self._state = _RankState.of(engine, unchanged)
         self._encodings = {model_key(name): each for name, each in encodings(engine.model).items()}
         self._frozen_files = frozen_files or FrozenFiles(engine.ranks.rank)
@@ -167,6 +171,9 @@ class Save:
         files = {name: entry for part in written for name, entry in part.files.items()}
         for path in sorted(filter(Path.is_file, (draft / TOKENIZER).rglob("*"))):
             files[path.relative_to(draft).as_posix()] = describe_file(path)
+        if self._batch:
+            (draft / BATCH).write_bytes(as_safetensors(dict(self._batch)))
+            files[BATCH] = describe_file(draft / BATCH)
         if original:
             files[INDEX] = original.index_entry
             original.link_into(draft)

@@ -37,13 +37,21 @@ def plan_batching(
             f"train.batch_size ({rows}) does not divide over {ranks} "
             f"{'ranks' if parts == 1 else 'groups of ranks'}; use a multiple of {ranks}"
         )
-    per_rank = rows // ranks
+    per_rank = config.step_sequences // ranks
     if micro == "auto":
         most = min(per_rank, max(1, auto_tokens // config.data.seq_len))
         micro = next(size for size in range(most, 0, -1) if per_rank % size == 0)
     if per_rank % micro:
         raise UserError(
-            f"train.batch_size ({rows}) does not divide into micro-batches of {micro} on {ranks} "
+            f"{_described(config)} does not divide into micro-batches of {micro} on {ranks} "
             f"rank(s); choose a train.micro_batch_size that divides {per_rank}"
         )
     return Batching(ranks, micro, per_rank // micro, parts)
+
+
+def _described(config: Config) -> str:
+    size = f"train.batch_size ({config.train.batch_size})"
+    objective = config.objective
+    return (
+        f"{size} x objective.samples ({objective.samples})" if objective.samples_batches else size
+    )

@@ -132,12 +132,13 @@ class DeepSpeedFile(NamedTuple):
         key = "gradient_accumulation_steps"
         if (steps := self.get(key)) is None:
             return
-        rows = config.train.batch_size
+        rows = config.step_sequences
         micro = config.train.micro_batch_size
         if rows % (steps * ranks) or micro not in ("auto", rows // (steps * ranks)):
             raise UserError(
                 f"{self._origin(key)} is {steps}, which on {ranks} rank(s) does not fit "
-                f'train.batch_size {rows} and train.micro_batch_size {micro}; make it "auto"'
+                f"train.batch_size {config.train.batch_size} and train.micro_batch_size {micro}; "
+                'make it "auto"'
             )
         config.train.micro_batch_size = rows // (steps * ranks)
 
@@ -153,7 +154,7 @@ class DeepSpeedFile(NamedTuple):
         native = self.stage > 0 and not config.train.fp32_warmup_steps
         native &= precision == "bf16" or (precision == "fp16" and on_gpu)
         ours: Tree = {
-            "train_batch_size": config.train.batch_size * batching.parts,  # DeepSpeed counts parts
+            "train_batch_size": config.step_sequences * batching.parts,  # DeepSpeed counts parts
             "train_micro_batch_size_per_gpu": batching.micro_batch_size,
             "gradient_accumulation_steps": batching.accumulation,
             "gradient_clipping": config.train.clip,

@@ -10,6 +10,9 @@ from moe_train.config.fields import Count, Positive, Section, Size, Text, listed
 AlarmKind = Literal[
     "not_finite",
     "diverged",
+    "mismatch",
+    "entropy_collapse",
+    "no_signal",
     "collapse",
     "gate_collapse",
     "router_logits",

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from moe_train.config.extensions import EXTENSIONS
-from moe_train.config.objective import KEYS_OF_OBJECTIVES
+from moe_train.config.objective import KEYS_OF_OBJECTIVES, KEYS_OF_SAMPLING
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, flatten
 from moe_train.errors import UserError
@@ -15,7 +15,6 @@ _SWITCHED_ON_BY = {
     "train.lora.rank": ("alpha", "train_tokens"),
     "eval.every": ("patience",),
     "eval.patience": ("min_delta",),
-    "eval.reward": ("reward_limit", "reward_max_new_tokens"),
     "eval.tasks": ("tasks_every", "tasks_limit", "tasks_chat", "tasks_fewshot"),
     "log.mlflow": ("experiment", "share_text"),
     "dynamics.enabled": ("modules", "rows", "training_batch"),
@@ -84,13 +83,43 @@ def _needs(config: Config) -> Iterator[_Need]:
     yield from _pretrained_needs(config)
     if not config.is_fine_tune or config.model.is_given("layers"):  # the model is known by now
         yield from _model_needs(config)
+    yield from _objective_needs(config)
+
+
+def _objective_needs(config: Config) -> Iterator[_Need]:
+    objective = config.objective
+    is_own = not objective.is_built_in  # which may read any key
     for name, keys in KEYS_OF_OBJECTIVES.items():
         yield _Need(
             keys=_within("objective", *keys),
-            is_met=config.objective.name == name or not config.objective.is_built_in,
+            is_met=objective.name == name or is_own,
             switches=["objective.name"],
             reason=f"without objective.name={name}",
         )
+    yield _Need(
+        keys=["objective.temperature"],
+        is_met=objective.name in ("distill", "grpo") or is_own,
+        switches=["objective.name"],
+        reason="without objective.name=distill or grpo",
+    )
+    yield _Need(
+        keys=_within("objective", *KEYS_OF_SAMPLING),
+        is_met=objective.samples_batches or is_own,
+        switches=["objective.name", "objective.on_policy"],
+        reason="without objective.name=grpo or objective.on_policy",
+    )
+    yield _Need(
+        keys=["objective.clip", "objective.clip_high"],
+        is_met=objective.updates > 1 or is_own,
+        switches=["objective.updates"],
+        reason="with one update on a batch, in which every ratio is 1",
+    )
+    yield _Need(
+        keys=["eval.reward_limit", "eval.reward_max_new_tokens"],
+        is_met=config.eval.reward or objective.samples_batches,
+        switches=["eval.reward"],
+        reason="while eval.reward is off",
+    )
 
 
 def _optimizer_needs(config: Config) -> Iterator[_Need]:

@@ -70,6 +70,11 @@ class RunFolder(NamedTuple):
         return self.path / "answers"
 
     @property
+    def samples(self) -> Path:
+        """The folder with some of the completions that the run has learnt from."""
+        return self.path / "samples"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -97,6 +102,13 @@ class RunFolder(NamedTuple):
     def answer_files(self) -> dict[int, Path]:
         """Return the files of answers that it has, by step, the oldest first."""
         return _by_step(self.answers, ".jsonl")
+
+    def sample_file(self, step: int) -> Path:
+        return self.samples / f"step-{step:06d}.jsonl"
+
+    def sample_files(self) -> dict[int, Path]:
+        """Return the files of samples that it has, by step, the oldest first."""
+        return _by_step(self.samples, ".jsonl")
 
     def manifests(self) -> list[Path]:
         """Return its checkpoints' manifests, the newest first. A checkpoint gives its own."""

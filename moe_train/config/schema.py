@@ -62,8 +62,8 @@ at step 0."""
     reward_limit: Size = 128
     """Maximum number of rows that are answered."""
     reward_max_new_tokens: Size | None = None
-    """Tokens after which an answer is cut off. Default: twice those of the rows' longest answer, \
-and at least 256."""
+    """Tokens after which an answer is cut off. Default: `objective.max_new_tokens` in a run that \
+samples, or else twice those of the rows' longest answer, and at least 256."""
     tasks: Annotated[list[Text], BeforeValidator(listed)] = Field(default_factory=list)
     """lm-eval tasks to run in training: names, or task files. They need the `eval` extra."""
     tasks_every: Count = 0
@@ -161,6 +161,18 @@ class Config(Section):
         return config
 
     @property
+    def step_sequences(self) -> int:
+        """The sequences of one step. In a run that samples, `train.batch_size` counts prompts."""
+        samples = self.objective.samples if self.objective.samples_batches else 1
+        return self.train.batch_size * samples
+
+    @property
+    def reward_max_new_tokens(self) -> int | None:
+        """The tokens of a validation's answers, unless the rows' own answers are to decide."""
+        trained = self.objective.max_new_tokens if self.objective.samples_batches else None
+        return self.eval.reward_max_new_tokens or trained
+
+    @property
     def data_seed(self) -> int:
         """The seed that decides the order of the training sequences."""
         return self.run.seed if self.data.seed is None else self.data.seed
@@ -201,7 +213,10 @@ class Config(Section):
             )
         if self.objective.name == "dpo":
             self.data.pairs = True
+        if self.objective.name in ("dpo", "grpo"):
             self.optim.derive("lr", 2e-5 if self.train.lora.rank else 1e-6)
+        if self.objective.samples_batches:
+            self._settle_sampling()
         self._check_objective()
         for extension in EXTENSIONS:
             extension.load("settle")(self)
@@ -226,6 +241,30 @@ class Config(Section):
             train.derive("epochs", 3.0)
         data.derive("val_fraction", 0.08)
         data.derive("val_max_bytes", 1_000_000)
+
+    def _settle_sampling(self) -> None:
+        """Give a run that learns from its own samples its defaults, and refuse what it lacks."""
+        self.log.derive("every", 1)
+        self.log.derive("diag_steps", 0)
+        self.dynamics.derive("enabled", False)
+        if self.objective.name == "grpo":
+            # Without a signal they would be all the gradient, and Adam would take a full step.
+            self.balance.derive("load", 0.0)
+            self.balance.derive("z", 0.0)
+        faults = {
+            "needs a trained model; give model.pretrained or run.init_from": not self.is_fine_tune,
+            "has no stages; go on with other settings by run.init_from": self.stages,
+            "cannot count train.tokens ahead; give train.steps or train.epochs": self.train.tokens,
+            "has batches of any shape, so train.compile must be off": self.train.compile,
+            "needs whole sequences; set train.sequence_parallel=1": self.train.sequence_parallel
+            > 1,
+            "has no fixed text to probe, so dynamics.enabled must be off": self.dynamics.enabled,
+            "never cuts or drops a prompt; leave data.truncate and data.drop_unrenderable out": (
+                self.data.truncate or self.data.drop_unrenderable
+            ),
+        }
+        if fault := first_that_holds(faults):
+            raise ValueError(f"a run that learns from its own samples {fault}")
 
     def _check_stages(self) -> None:
         steps = [stage.step for stage in self.stages]

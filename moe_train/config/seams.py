@@ -34,6 +34,7 @@ _FOR_TEXT = {
     "causal": "moe_train.objectives.causal:Causal",
     "distill": "moe_train.objectives.distill:Distill",
     "dpo": "moe_train.objectives.preference:DPO",
+    "grpo": "moe_train.objectives.grpo:GRPO",
     "masked": "moe_train.objectives.masked:Masked",
     "denoise": "moe_train.objectives.denoise:Denoise",
 }

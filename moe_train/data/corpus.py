@@ -48,7 +48,7 @@ class Corpus(NamedTuple):
 
     @property
     def has_chats(self) -> bool:
-        return any(isinstance(store, ChatStore) for store in self.train.values())
+        return any(store.has_chats for store in self.train.values())
 
     def fingerprint(self) -> str:
         """Return a hash of the tokens, whatever files they came from."""
@@ -112,11 +112,11 @@ def _prepare(
         check_shared_keys(data, chain(in_files, *(s.keys_read() for s in chain(*found))))
     text = prepare_text(text_data, text_training, tokenizer, found)
     if training:
-        _check_renaming([*found.train, *found.val], text.renamed)
+        check_renaming([*found.train, *found.val], text.renamed)
     return _with_token_files(text, train, val, data)
 
 
-def _check_renaming(sources: list[TextSource], found: Container[str]) -> None:
+def check_renaming(sources: list[TextSource], found: Container[str]) -> None:
     """Refuse a renaming that matches nothing, or the rows of a misspelt mark would be learnt."""
     for source in sources:
         for name, ours in source.renaming.items():

@@ -36,6 +36,8 @@ class Piece(NamedTuple):
 class Store:
     """Rows by number, whatever they are made of."""
 
+    has_chats = False
+
     def __init__(self, folder: Path, info: StoreInfo) -> None:
         self.info = info
         self._stem = folder / info.name

@@ -1,5 +1,6 @@
 """Raises an alarm when a symptom has lasted, and clears it when the symptom has stayed away."""
 
+import copy
 import logging
 import math
 import sys
@@ -13,9 +14,11 @@ from moe_train.config.diagnostics import AlarmsConfig
 from moe_train.config.routing import MoEConfig, PathsConfig
 from moe_train.diagnostics.baseline import Baseline
 from moe_train.diagnostics.metrics import even_share, expert_loads, pools_of
+from moe_train.diagnostics.policy import PolicyWatch
 from moe_train.diagnostics.remedies import Routers, remedy
 from moe_train.diagnostics.symptoms import Symptom, gradient_symptoms, numbered, routing_symptoms
 from moe_train.objectives.objective import Objective
+from moe_train.objectives.on_policy import OnPolicy
 from moe_train.objectives.roles import Curriculum, Likelihood, Symptoms
 from moe_train.records import RoutingStats, StepResult
 from moe_train.tracking.status import Alarm
@@ -34,6 +37,9 @@ _PATIENCE = {
     "diverged": 10,
     "gate_collapse": 30,
     "not_finite": 3,
+    "entropy_collapse": 10,
+    "mismatch": 5,
+    "no_signal": 10,
 }
 _FROM_SCRATCH = Routers()
 _CLEARED_AFTER = 20
@@ -69,6 +75,7 @@ class Watch:
         self._guessing = sys.float_info.max
         if objective and isinstance(objective, Likelihood):  # the loss of guessing
             self._guessing = math.log(objective.backbone.get_text_config().vocab_size)
+        self._policy = PolicyWatch() if isinstance(objective, OnPolicy) else None
         self.alarms: list[Alarm] = []
         self._since: dict[tuple[Any, ...], tuple[int, int]] = {}  # the first and last bad step
         self._starved = torch.zeros(2, 0, 0)  # [2, M, E]: steps in a row, and the tokens due
@@ -128,6 +135,7 @@ class Watch:
             "loss": self._loss,
             "lowest": self._lowest,
             "baseline": self.baseline and self.baseline.state(),
+            **({"policy": self._policy.first} if self._policy else {}),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -137,6 +145,8 @@ class Watch:
         self._loss = dict(state["loss"])
         self._lowest = state["lowest"]
         self.restore_baseline(state["baseline"])
+        if self._policy:
+            self._policy = PolicyWatch(copy.deepcopy(state["policy"]))
 
     def restore_baseline(self, state: dict[str, Any] | None) -> None:
         """Take a saved baseline, or none: a new one would excuse any collapse so far."""
@@ -165,7 +175,10 @@ class Watch:
         if has_loss and result.loss > self._lowest + max(1, abs(self._lowest) / 2):
             finding = f"the loss is {result.loss:.3g}, where {self._lowest:.3g} was within reach"
             yield Symptom("diverged", None, None, finding)
-        yield from gradient_symptoms(result, self._paths, step)
+        if self._policy:
+            yield from self._policy.observe(result.figures)
+        if result.tokens:  # a run that samples may have had nothing to learn from
+            yield from gradient_symptoms(result, self._paths, step)
         if isinstance(self._objective, Symptoms):
             found = self._objective.symptoms(result.figures)
             yield from (Symptom(kind, None, None, finding) for kind, finding in found.items())

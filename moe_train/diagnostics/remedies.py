@@ -19,6 +19,17 @@ _REMEDIES = {
     "diverged": "Lower optim.lr, or lengthen optim.warmup_steps",
     "gate_collapse": "Change model.connections.sparsity: more of it closes more gates",
     "not_finite": f"Lower optim.lr, try train.precision=fp32, {_ROLL_BACK}",
+    "entropy_collapse": (
+        "Unless the task is solved, lower optim.lr, or raise objective.temperature or objective.kl "
+        "in a new run"
+    ),
+    "mismatch": (
+        "Keep objective.replay on, turn dropout off, lower optim.lr, or try train.precision=fp32"
+    ),
+    "no_signal": (
+        "Read the completions in the run's samples folder. If all are right, use harder prompts. "
+        "If none is, add a reward for a part of the task, allow more tokens, or fine-tune first"
+    ),
 }
 
 

@@ -72,7 +72,7 @@ def measure(
             grad_norms=with_total(norms),
             clipped_norms={},
             routing=routing_stats(anatomy, routing.experts, expert_norms)
-            if routing.experts
+            if routing.experts and tokens
             else None,
             paths=path_stats(anatomy, routing.paths) if routing.paths else None,
             block_norms={

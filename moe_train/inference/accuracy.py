@@ -12,8 +12,9 @@ from moe_train.data.sources import find_source
 from moe_train.inference.author import Author
 from moe_train.inference.data import RunData
 from moe_train.inference.options import Drawing
-from moe_train.sampling.rewards.quiz import LEAST_NEW_TOKENS, Quiz, rows_to_ask
+from moe_train.sampling.rewards.quiz import LEAST_NEW_TOKENS, Quiz
 from moe_train.sampling.rewards.reward import Reward
+from moe_train.sampling.rewards.weighted import WeightedReward
 from moe_train.sampling.rows import RowEncoder, read_questions
 from moe_train.tracking.answers import write_answers
 
@@ -25,17 +26,16 @@ GREEDY = Drawing(LEAST_NEW_TOKENS, min_new_tokens=0, temperature=0.0, top_p=1.0,
 def open_quiz(
     author: Author,
     encoder: RowEncoder,
-    reward: Reward,
+    reward: Reward | WeightedReward,
     paths: Sequence[str] | None,
     limit: int | None,
     max_new_tokens: int | None,
 ) -> Quiz:
     """Read the rows of those paths or, without any, those that the run's own reward would get."""
     if paths is None:
-        settings = author.config.eval
-        held = RunData(author.source).validation_rows()
-        rows = rows_to_ask(held, encoder, limit or settings.reward_limit)
-        max_new_tokens = max_new_tokens or settings.reward_max_new_tokens
+        run_data = RunData(author.source)
+        rows = run_data.validation_prompts(encoder, limit or author.config.eval.reward_limit)
+        max_new_tokens = max_new_tokens or run_data.config.reward_max_new_tokens
     else:
         given = {path: SourceConfig(path=[path]) for path in paths}
         data = with_validation_splits(author.data.model_copy(update={"val": given}))

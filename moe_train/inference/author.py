@@ -1,25 +1,21 @@
 """A model that is opened to write text, for `generate` and `chat`."""
 
-import copy
 import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from moe_train.config.data import DataConfig
 from moe_train.config.fields import OffloadChoice, Precision
 from moe_train.config.tree import Tree
-from moe_train.data.chat.template import read_template, set_defaults
-from moe_train.errors import UserError
+from moe_train.data.chat.template import with_template
 from moe_train.inference.data import RunData
 from moe_train.inference.interventions import Scorer, apply_budget, check_budget
 from moe_train.inference.loaded_source import LoadedSource
 from moe_train.inference.options import Drawing, check_unicode, reading_settings
 from moe_train.inference.runner import Runner, running
-from moe_train.inference.settings import batching_for, settings_for, without_reference
+from moe_train.inference.settings import batching_for, settings_for, with_plain_loss
 from moe_train.inference.steering import Steering
 from moe_train.loading.source import ModelSource
 from moe_train.models.generation import Sampling
@@ -47,11 +43,11 @@ class Author:
         self.steering = steering
         self.budget = budget
         tokenizer = source.tokenizer()
-        self.config = without_reference(settings_for(source, dtype, offload))
+        self.config = with_plain_loss(settings_for(source, dtype, offload))
         self._objective = make_objective(self.config, source.config)
         self.writer = writer_of(self._objective)
         self.data = reading_settings(self.config.data, data)
-        self.tokenizer = _with_template(tokenizer, self.data)
+        self.tokenizer = with_template(tokenizer, self.data)
         self._run_data = RunData(source)
         if budget is not None:
             check_budget(budget, self.config, self._run_data)
@@ -101,17 +97,3 @@ def _model_digest(source: ModelSource) -> str:
     for tensor in source.model.state_dict().values():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _with_template(tokenizer: PreTrainedTokenizerBase, data: DataConfig) -> PreTrainedTokenizerBase:
-    """Return the tokenizer, or a copy with the chat template and the variables that were given."""
-    if not (data.chat_template or data.chat_template_kwargs):
-        return tokenizer
-    tokenizer = copy.deepcopy(tokenizer)
-    if data.chat_template:
-        tokenizer.chat_template = read_template(data.chat_template)
-    if not tokenizer.chat_template:
-        raise UserError("this model has no chat template for data.chat_template_kwargs; remove it")
-    if data.chat_template_kwargs:
-        set_defaults(tokenizer, data.chat_template_kwargs)
-    return tokenizer

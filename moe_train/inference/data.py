@@ -16,17 +16,19 @@ from moe_train.data.modality import FileOptions, modality_of
 from moe_train.data.packing import Row, pack
 from moe_train.data.sampler import Sampler
 from moe_train.data.store import Store
-from moe_train.data.validation_rows import HeldRow, validation_rows
 from moe_train.errors import UserError
 from moe_train.inference.settings import (
     data_set_names,
+    with_plain_loss,
     with_seq_len,
     with_validation_data,
-    without_reference,
 )
 from moe_train.loading.source import ModelSource
 from moe_train.models.rope import longest_sequence
 from moe_train.records import Batch
+from moe_train.sampling.rows import PromptRow, RowEncoder
+from moe_train.training.callbacks.accuracy import validation_prompts
+from moe_train.training.on_policy.prompts import prompt_corpus
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ def open_given_data(
     seq_len: int | None,
 ) -> OpenedData:
     """Tokenise the files. Without `seq_len`, the length grows to hold the conversations whole."""
-    config = without_reference(config)
+    config = with_plain_loss(config)
     if seq_len is not None:
         config = with_seq_len(config, source, seq_len)
     data = with_validation_data(config, paths, options).data
@@ -75,7 +77,7 @@ def open_sample_text(
     """Open text that is only to be read, whatever the run's objective took, by data set's name."""
     if not modality_of(config.data, tokenizer).is_text:
         raise UserError(f"{source.name} is no model of text; `moe-train analyze` takes its run")
-    config = without_reference(config).model_copy(deep=True)
+    config = with_plain_loss(config).model_copy(deep=True)
     config.data.pairs = False
     config, stores = open_given_data(source, tokenizer, config, paths, options, seq_len)
     return OpenedData(config, dict(zip(data_set_names(paths), stores.values(), strict=True)))
@@ -102,15 +104,20 @@ class RunData:
         remedy = "its validation text is gone; name the text to evaluate on with --data"
         return self._unchanged_corpus(remedy).val
 
-    def validation_rows(self) -> list[HeldRow]:
-        """Return the rows that the run's own `eval.reward` would draw on."""
-        checkpoint = self._source.checkpoint
-        if checkpoint is None:
+    def validation_prompts(self, encoder: RowEncoder, limit: int) -> list[PromptRow]:
+        """Return the rows that the run's own `eval.reward` would ask."""
+        if self._source.checkpoint is None:
             raise UserError(
                 f"{self._source.name} is not a run, so it has no validation rows; give --data"
             )
         remedy = "its validation rows are gone; name the rows to answer with --data"
-        return validation_rows(checkpoint.config().data, self._unchanged_corpus(remedy))
+        return validation_prompts(self.config, self._unchanged_corpus(remedy), encoder, limit)
+
+    @cached_property
+    def config(self) -> Config:
+        """The run's own config, as it trained."""
+        assert self._source.checkpoint is not None
+        return self._source.checkpoint.config()
 
     def training_stores(self) -> Iterator[Store]:
         """Yield a run's training stores, or warn if they are gone. Another model has none."""
@@ -145,7 +152,9 @@ class RunData:
     def _corpus(self) -> Corpus:
         checkpoint = self._source.checkpoint
         assert checkpoint is not None
-        config = checkpoint.config().at(checkpoint.manifest.step)
+        config = self.config.at(checkpoint.manifest.step)
+        if config.objective.samples_batches:
+            return prompt_corpus(config.data, self._source.tokenizer())
         has_inherited_tokenizer = config.inherits_model
         tokenizer = self._source.tokenizer() if has_inherited_tokenizer else None
         return corpus_of_run(config.data, tokenizer, checkpoint.manifest.state)

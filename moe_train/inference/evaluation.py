@@ -30,15 +30,18 @@ from moe_train.inference.runner import running
 from moe_train.inference.settings import (
     batching_for,
     settings_for,
+    with_plain_loss,
     with_seq_len,
-    without_reference,
 )
 from moe_train.inference.steering import Ablations, Biases, Steering
 from moe_train.loading.source import ModelSource
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
 from moe_train.sampling.rewards.reward import Reward, RewardFunction
+from moe_train.sampling.rewards.weighted import WeightedReward
 from moe_train.tracking.answers import check_replaceable
+from moe_train.training.callbacks.accuracy import validation_reward
+from moe_train.training.on_policy.validation import written_stores
 from moe_train.training.reference import attach_reference, check_context
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
@@ -79,7 +82,8 @@ def evaluate(
         run: a run, a checkpoint, a transformers or peft folder, a hub id, or a loaded model.
         data: a file, folder, glob, hub dataset or `Dataset`, a list of them, or a list of rows. It
             is read with the run's settings unless others are given; `decimal` and `date_format`
-            are for an event table. By default, the run's own validation text.
+            are for an event table. By default, the run's own validation text or, after
+            `grpo`, its validation prompts with its reward.
         overrides: how to read the rows for a reward, such as `data.rename.problem=prompt`.
         reward: in place of the loss, have the model answer the data's rows and give the mean of
             this as `val/reward`: `exact`, `number`, `json`, `package.module:function`, or a
@@ -143,7 +147,11 @@ def evaluate(
     metrics: dict[str, float] = {}
     if source.checkpoint:
         metrics["step"] = source.checkpoint.manifest.step
-    if reward is not None:
+    learns_from_reward = source.checkpoint and source.checkpoint.config().objective.reward
+    answers_reward: Reward | WeightedReward | None = None if reward is None else Reward(reward)
+    if learns_from_reward and not (has_reward or paths or task_names or substitute or seq_len):
+        answers_reward = validation_reward(RunData(source).config, trusted=False)
+    if answers_reward:
         reading = data_overrides(overrides, ENCODING_KEYS if paths is None else FILE_KEYS)
         reading |= {key: value for key, value in options._asdict().items() if value}
         answers_path = None if out is None else user_path(out)
@@ -151,11 +159,13 @@ def evaluate(
             check_replaceable(answers_path)
         author = Author(source, GREEDY, reading, steering, budget, dtype, offload)
         encoder = author.encoder(chat, system)
-        quiz = open_quiz(author, encoder, Reward(reward), paths, limit, max_new_tokens)
+        quiz = open_quiz(author, encoder, answers_reward, paths, limit, max_new_tokens)
         return metrics | reward_metrics(author, quiz, answers_path)
 
     tokenizer = source.tokenizer()
     config = settings_for(source, dtype, offload)
+    if learns_from_reward:  # which leaves it no loss of its own
+        config = with_plain_loss(config)
     run_data = RunData(source)
     steering.check(source)
     if budget is not None:
@@ -173,7 +183,7 @@ def evaluate(
         config = config if seq_len is None else with_seq_len(config, source, seq_len)
         stores = run_data.validation_stores()
     else:
-        config = without_reference(config)
+        config = with_plain_loss(config)
     if config.objective.uses_frozen_model and _is_merged(source):
         raise UserError("this run's loss needs its adapters unmerged; give the run, or data=")
 
@@ -187,6 +197,9 @@ def evaluate(
         if loaded_tasks:
             as_chat = _asks_as_chat(source, tokenizer) if chat is None else chat
             metrics |= _task_metrics(loaded_tasks, scorer, tokenizer, as_chat)
+        if config.objective.samples_batches:
+            with runner.computing():
+                stores = written_stores(runner.model, tokenizer, stores, config, ranks)
         if stores:
             metrics |= _text_metrics(scorer, stores, run_data)
         if substitute:

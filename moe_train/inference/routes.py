@@ -16,7 +16,7 @@ from moe_train.errors import UserError
 from moe_train.inference.loaded_source import AnyModel, open_model
 from moe_train.inference.options import check_unicode
 from moe_train.inference.runner import running
-from moe_train.inference.settings import settings_for, without_reference
+from moe_train.inference.settings import settings_for, with_plain_loss
 from moe_train.inference.steering import Ablations, Biases, Steering
 from moe_train.loading.source import ModelSource
 from moe_train.models.readout import body_of
@@ -65,7 +65,7 @@ def routes(
     source = open_model(model, revision, tokenizer)
     if embedder := embedder_for(source.config):
         raise UserError(f"routes follows a text, and {source.name} takes {embedder.argument}")
-    config = without_reference(settings_for(source, dtype, offload))
+    config = with_plain_loss(settings_for(source, dtype, offload))
     given_ids = _ids_of(source, config, text) if isinstance(text, str) else text
     input_ids = _checked_ids(source, given_ids)
     steering.check(source)

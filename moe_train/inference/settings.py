@@ -107,9 +107,9 @@ def with_seq_len(config: Config, source: ModelSource, seq_len: int) -> Config:
     return validate(tree)
 
 
-def without_reference(config: Config) -> Config:
-    """Return the config with the next-token loss, if its objective needs a second model."""
-    if not config.objective.uses_frozen_model:
+def with_plain_loss(config: Config) -> Config:
+    """Return the config with the next-token loss, if its own needs a second model or samples."""
+    if not (config.objective.uses_frozen_model or config.objective.samples_batches):
         return config
     tree = config.model_dump(mode="json")
     tree["objective"] = {}

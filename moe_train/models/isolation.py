@@ -241,7 +241,9 @@ def _filled(numbered: Batch, source: Batch) -> Batch:
 def _idle(like: Batch) -> Batch:
     """A batch of nothing but padding, for a rank that has fewer passes to run than another."""
     zeros = like.input_ids.new_zeros(1, 2)
-    return _filled(Batch(zeros, zeros + IGNORE, zeros, zeros.bool(), like.keys[:1]), like)
+    idle = _filled(Batch(zeros, zeros + IGNORE, zeros, zeros.bool(), like.keys[:1]), like)
+    of_rows = {name: each.new_zeros(1) for name, each in like.answers.items() if each.ndim == 1}
+    return idle._replace(answers=of_rows)
 
 
 def _row(batch: Batch, row: int) -> Batch:

@@ -5,11 +5,14 @@ from transformers import PreTrainedConfig
 from moe_train.config.schema import Config
 from moe_train.config.seams import OBJECTIVES
 from moe_train.models.architectures import extension_in
+from moe_train.objectives.distill import OnPolicyDistill
 from moe_train.objectives.objective import Objective
 
 
 def objective_class(config: Config, backbone: PreTrainedConfig) -> type[Objective]:
     name = config.objective.name
+    if name == "distill" and config.objective.on_policy:
+        return OnPolicyDistill
     extension = config.extension or extension_in(backbone)
     if extension and name in extension.objectives:
         name = extension.path(extension.objectives[name])

@@ -24,7 +24,7 @@ def total_steps(config: Config, corpus_rows: int) -> int:
         if (last := first - 1 + math.ceil(left / rate)) < following:
             break
         left -= rate * (following - first)
-    return int(last)
+    return int(last) * (config.objective.updates if config.objective.samples_batches else 1)
 
 
 def warmup_steps(optim: OptimConfig, steps: int) -> int:

@@ -63,7 +63,7 @@ class RowEncoder:
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        model_config: PreTrainedConfig,
+        model_config: PreTrainedConfig | None,
         writer: Writer | None = None,
         *,
         keep_special_tokens: bool = False,
@@ -73,6 +73,7 @@ class RowEncoder:
         """Prepare to encode.
 
         Args:
+            model_config: without it, a prompt may have any length.
             chat: whether a string is a user's turn, or else a text to continue. By default a
                 `prompt` is a turn if the tokenizer has a chat template, and a `text` is not.
             system: the system prompt of each conversation that has none.
@@ -99,27 +100,35 @@ class RowEncoder:
         asked = self._asked(question)
         try:
             ids = self._ids_of(asked)
-            if not isinstance(self._writer, WindowWriter):
+            if self._model_config and not isinstance(self._writer, WindowWriter):
                 check_prompt(self._model_config, Prompt(number, ids))
         except UserError as error:
             raise UserError(f"{question.place}: {error}") from error
 
-        columns = dict(question.columns)
-        held_back = self._spelt(question.answer or "")
-        if isinstance(asked, Conversation):
-            held_back = self._chats.bare_answer(held_back)
-        if held_back and not is_filled(columns.get(ANSWER)):
-            columns[ANSWER] = held_back
+        columns = self.columns_of(question)
+        held_back = self._held_back(question)
         given = question.string or question.prompt
         prompt = given.messages if isinstance(given, Conversation) else self._spelt(given)
         return PromptRow(
             number, ids, asked, prompt, columns, question.place, dict(question.record), held_back
         )
 
+    def columns_of(self, question: Question) -> dict[str, Any]:
+        """Return a row's columns for a reward, with any held-back turn as its `answer`."""
+        columns = dict(question.columns)
+        if not is_filled(columns.get(ANSWER)) and (held_back := self._held_back(question)):
+            columns[ANSWER] = held_back
+        return columns
+
     def warn_of_remarks(self, label: str) -> None:
         """Say what the chat template has changed or left out of the rows so far."""
         for warning in self._tally.warnings(label):
             logger.warning("%s", warning)
+
+    def _held_back(self, question: Question) -> str:
+        text = self._spelt(question.answer or "")
+        is_chat = isinstance(self._asked(question), Conversation)
+        return self._chats.bare_answer(text) if is_chat else text
 
     def _asked(self, question: Question) -> str | Conversation | list[int]:
         """Decide whether a prompt goes through the chat template, and add the system prompt."""

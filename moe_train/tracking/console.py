@@ -14,7 +14,15 @@ from moe_train.tracking.notices import printable
 
 # The name, label and format of each metric on a `[step]` line.
 _SHOWN_METRICS = (
+    ("train/reward", "reward", ".3f"),
     ("train/loss", "loss", ".4f"),
+    ("rl/length", "length", ",.1f"),
+    ("rl/entropy", "token entropy", ".3f"),
+    ("rl/no_signal", "no signal", ".0%"),
+    ("rl/clipped", "ratios clipped", ".1%"),
+    ("rl/kl", "kl", ".2g"),
+    ("rl/mismatch_kl", "mismatch", ".1e"),
+    ("rl/route_mismatch", "other routes", ".1%"),
     ("train/perplexity", "ppl", ".5g"),
     ("train/accuracy", "accuracy", ".1%"),
     ("train/copy_accuracy", "copying", ".1%"),

@@ -15,7 +15,6 @@ from moe_train.config.workload import Workload
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.data.corpus import Corpus
 from moe_train.data.tokenizer import vocabulary_size
-from moe_train.data.validation_rows import validation_rows
 from moe_train.diagnostics.probes import choose_modules
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.distributed.watchdog import Watchdog
@@ -37,12 +36,12 @@ from moe_train.objectives.writer import writer_of
 from moe_train.offload.lender import Lender
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.records import DTYPES
-from moe_train.sampling.rewards.quiz import Quiz, rows_to_ask
-from moe_train.sampling.rewards.reward import Reward
+from moe_train.sampling.rewards.quiz import Quiz
 from moe_train.sampling.rows import RowEncoder
 from moe_train.tracking.console import Console
 from moe_train.training.attention import check_split, choose_attention
 from moe_train.training.batches import make_batch_source
+from moe_train.training.callbacks.accuracy import validation_prompts, validation_reward
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.kernels import choose_kernels, compile_blocks, set_expert_backends
 from moe_train.training.out_of_memory import check_memory
@@ -195,23 +194,23 @@ def _build_objective(config: Config, model: PreTrainedModel, corpus: Corpus) -> 
             f"train.sequence_parallel cannot serve {type(objective).__name__}, whose loss needs "
             "whole sequences; set it to 1 or, in your own objective, set `is_tokenwise = True`"
         )
-    check_data(objective, "training", corpus.train.values())
-    check_data(objective, "validation", corpus.val.values())
+    if not config.objective.samples_batches:  # whose data has no targets yet
+        check_data(objective, "training", corpus.train.values())
+        check_data(objective, "validation", corpus.val.values())
     return objective
 
 
 def _build_quiz(
     config: Config, model: PreTrainedModel, objective: Objective, corpus: Corpus
 ) -> Quiz | None:
-    settings = config.eval
-    if settings.reward is None:
+    reward = validation_reward(config, config.model.trust_remote_code)
+    if reward is None:
         return None
-    reward = Reward(settings.reward, config.model.trust_remote_code)
     writer = writer_of(objective)
     keeps_special = config.data.keep_special_tokens
     encoder = RowEncoder(corpus.tokenizer, model.config, writer, keep_special_tokens=keeps_special)
-    rows = rows_to_ask(validation_rows(config.data, corpus), encoder, settings.reward_limit)
-    return Quiz(rows, reward, corpus.tokenizer, writer, settings.reward_max_new_tokens)
+    rows = validation_prompts(config, corpus, encoder, config.eval.reward_limit)
+    return Quiz(rows, reward, corpus.tokenizer, writer, config.reward_max_new_tokens)
 
 
 def _check_model(

@@ -15,7 +15,9 @@ from moe_train.data.chat.store import ChatStore
 from moe_train.data.corpus import Corpus, prepare_corpus
 from moe_train.data.modality import modality_of
 from moe_train.data.source_keys import check_chat_keys
+from moe_train.errors import UserError
 from moe_train.optim.schedules import total_steps
+from moe_train.training.on_policy.prompts import prompt_corpus, prompt_stores
 
 _LENGTH_MULTIPLE = 64
 _CONVERSATIONS_PER_SEQUENCE = 4  # with fewer, short ones leave much of a sequence as padding
@@ -26,6 +28,9 @@ def open_corpus(
     config: Config, tokenizer: PreTrainedTokenizerBase | None, continued: Checkpoint | None
 ) -> Corpus:
     """Return the run's tokens. A run that continues on the same data gets those that it had."""
+    if config.objective.samples_batches:
+        assert tokenizer is not None  # such a run starts from a trained model
+        return prompt_corpus(config.data, tokenizer)
     if continued and _data_without_folders(continued.config()) == _data_without_folders(config):
         return corpus_of_run(config.data, tokenizer, continued.manifest.state)
     corpus = prepare_corpus(config.data, tokenizer)
@@ -43,7 +48,9 @@ def fit_to_data(
         limit: the longest sequence that the model takes.
     """
     config = workload.config
-    if _has_open_length(config):
+    if config.objective.samples_batches:
+        config.data.seq_len = _length_for_samples(config, corpus, limit)
+    elif _has_open_length(config):
         config.data.seq_len = _sequence_length(config, corpus, limit)
     if _has_open_batch(workload):
         config.train.batch_size = _batch_size(workload, _sequences_per_epoch(config, corpus))
@@ -98,12 +105,33 @@ def _sequence_length(config: Config, corpus: Corpus, limit: int | None) -> int:
     return min(length, limit - limit % parts) if limit else length
 
 
+def _length_for_samples(config: Config, corpus: Corpus, limit: int | None) -> int:
+    """Return a length that holds the longest prompt with the longest completion."""
+    stores = prompt_stores(corpus.train) + prompt_stores(corpus.val)
+    longest = max((store.longest() for store in stores), key=lambda row: len(row.ids))
+    most_new = config.objective.max_new_tokens
+    needed = len(longest.ids) + most_new - 1  # the last token is only predicted
+    need = (
+        f"{longest.place}: its prompt of {len(longest.ids):,} tokens needs a sequence of "
+        f"{needed:,} with objective.max_new_tokens={most_new}"
+    )
+    if limit and needed > limit:
+        raise UserError(f"{need}, and the model takes at most {limit:,}; shorten one of the two")
+    if _has_open_length(config):
+        rounded = _rounded_up(needed, _LENGTH_MULTIPLE)
+        return min(rounded, limit or rounded)
+    if needed > config.data.seq_len:
+        raise UserError(f"{need}, but data.seq_len is {config.data.seq_len}; leave that out")
+    return config.data.seq_len
+
+
 def _batch_size(workload: Workload, sequences: int) -> int:
     train = workload.config.train
     size = train.batch_size
     while size > 1 and size * _LEAST_STEPS_PER_EPOCH > sequences:
         size //= 2
     micro_batch = 1 if train.micro_batch_size == "auto" else train.micro_batch_size
+    micro_batch //= math.gcd(micro_batch, workload.config.step_sequences // train.batch_size)
     return _rounded_up(size, workload.batching.ranks * micro_batch)
 
 

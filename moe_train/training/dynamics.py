@@ -22,7 +22,7 @@ from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import Objective, mean_loss, outcome_of
 from moe_train.records import DTYPES, Batch, Shard
 from moe_train.routing.context import PATHS
-from moe_train.training.batches import BatchSource
+from moe_train.training.batch_source import BatchSource
 from moe_train.training.counts import global_counts
 from moe_train.training.eval_passes import EvalPasses
 from moe_train.training.plan import RunPlan

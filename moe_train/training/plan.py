@@ -272,8 +272,8 @@ def _import_named_code(config: Config) -> None:
         BALANCE_LOSSES.load(loss.name, trusted)
     for callback in config.train.callbacks:
         CALLBACKS.load(callback.name, trusted)
-    if config.eval.reward:
-        REWARDS.load(config.eval.reward, trusted)
+    for reward in filter(None, (config.eval.reward, *config.objective.reward)):
+        REWARDS.load(reward, trusted)
     for task in filter(is_task_file, config.eval.tasks):  # lm-eval runs functions that it names
         require_trust(user_path(task), trusted)
 

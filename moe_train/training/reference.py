@@ -1,4 +1,4 @@
-"""Gives an objective the frozen model that it compares with: a teacher, or DPO's reference.
+"""Gives an objective the frozen model that it compares with: a teacher, or its own start.
 
 A run pins that model when it starts, and every resume and evaluation is held to the pin.
 """
@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 REFERENCE = "frozen model"  # the name of the pin among the callbacks' states in a checkpoint
 
-_DPO_REFERENCE = "the starting model, which is DPO's reference"
+_STARTING_MODEL = "the starting model, which is the run's reference"
 _ONLY_ADAPTERS = "train.unfreeze, balance.bias_rate or model.dropout"
 _WITHOUT_EFFECT = "transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"
 
@@ -83,7 +83,7 @@ def attach_reference(
     state = earlier.manifest.state["callbacks"].get(REFERENCE) if earlier else None
     pinned = Pin(**state) if state else None
     objective.trained = model
-    if _rewinds_adapters(objective, model, pinned):
+    if not objective.needs_reference or _rewinds_adapters(objective, model, pinned):
         return
     try:
         source = _open_or_advise(config, tokenizer, pinned)
@@ -97,7 +97,8 @@ def attach_reference(
         objective.frozen = materialize(grown, placement=placement)
         choose_attention(objective.frozen, config, ranks.device)
     except UserError as error:
-        raise UserError(f"{'objective.teacher' if teacher else _DPO_REFERENCE}: {error}") from error
+        role = "objective.teacher" if teacher else _STARTING_MODEL
+        raise UserError(f"{role}: {error}") from error
 
 
 def _rewinds_adapters(objective: Comparing, model: PreTrainedModel, pinned: Pin | None) -> bool:
@@ -110,13 +111,13 @@ def _rewinds_adapters(objective: Comparing, model: PreTrainedModel, pinned: Pin 
     if pinned is None:
         if config.model.quantize and not (is_possible or config.objective.teacher):
             raise UserError(
-                "with model.quantize, DPO's reference must be the same weights with the adapters "
+                "with model.quantize, the reference must be the same weights with the adapters "
                 f"as they began: give a transformers model LoRA alone, with no {_ONLY_ADAPTERS}"
             )
         return is_possible
     if pinned.identity is None and not is_possible:
         raise UserError(
-            "this run's DPO reference is its own model with the adapters as they began, which "
+            "this run's reference is its own model with the adapters as they began, which "
             f"{_ONLY_ADAPTERS} would change; leave that as it was, or start a new run from this "
             "one with run.init_from"
         )
@@ -231,12 +232,13 @@ def check_context(objective: Objective, stores: Iterable[Store]) -> None:
     # Ours takes any length, and the trained model starts with no more practice at this one.
     if not limit or seq_len <= limit or (architecture_of(backbone).is_ours and not teacher):
         return
-    longest = min(seq_len, max(map(_longest_document, stores)))
+    written = config.objective.max_new_tokens - 1 if config.objective.samples_batches else 0
+    longest = min(seq_len, max(map(_longest_document, stores)) + written)
     if longest > limit:
-        role = f"objective.teacher: {teacher}" if teacher else f"{_DPO_REFERENCE},"
+        role = f"objective.teacher: {teacher}" if teacher else f"{_STARTING_MODEL},"
         raise UserError(
             f"{role} takes at most {limit} tokens, and a document of this run has {longest}; "
-            f"set data.seq_len={limit}"
+            + ("lower objective.max_new_tokens" if written else f"set data.seq_len={limit}")
         )
 
 

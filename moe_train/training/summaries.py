@@ -181,8 +181,24 @@ def _data_rows(trainer: Trainer) -> dict[str, str]:
     tokenizer = modality_of(config.data, corpus.tokenizer).vocabulary_name(config.data)
     rows["vocabulary"] = f"{model.config.get_text_config().vocab_size:,} ({tokenizer})"
     if config.objective.name != "causal":
-        rows["objective"] = config.objective.name
+        rows["objective"] = _describe_objective(config)
     return rows
+
+
+def _describe_objective(config: Config) -> str:
+    objective = config.objective
+    if not objective.samples_batches:
+        return objective.name
+    parts = [f"{objective.name}, on-policy"]
+    if objective.reward:
+        parts = [f"{objective.name} ({objective.loss} loss) on {', '.join(objective.reward)}"]
+    parts.append(
+        f"{config.train.batch_size} prompt(s) x {objective.samples} sample(s) of up to "
+        f"{objective.max_new_tokens:,} tokens for {objective.updates} update(s)"
+    )
+    if config.model.moe.experts:
+        parts.append(f"routing replay {'on' if objective.replay else 'off'}")
+    return "; ".join(parts)
 
 
 def _schedule_rows(trainer: Trainer) -> dict[str, str]:

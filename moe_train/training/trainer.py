@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -26,7 +26,8 @@ from moe_train.seeds import derive_seed
 from moe_train.tracking.console import Console
 from moe_train.tracking.metrics_log import MetricsLog
 from moe_train.tracking.status import Rollback, Status
-from moe_train.training.batches import BatchSource, in_stage, stage_start
+from moe_train.training.batch_source import BatchFailure, BatchSource
+from moe_train.training.batches import in_stage, stage_start
 from moe_train.training.callbacks.accuracy import Accuracy
 from moe_train.training.callbacks.alarms import Alarms
 from moe_train.training.callbacks.benchmarks import Benchmarks
@@ -114,7 +115,7 @@ class Trainer:
         self._alarms = Alarms(config, engine, objective, self.status)
         drift = RoutingDrift(self._alarms.has_pretrained_routers)
         self._evaluation = Evaluation(self.passes, objective, plan.corpus, drift)
-        self._accuracy = Accuracy(self.passes, quiz)
+        self._accuracy = Accuracy(self.passes, quiz, is_loss=bool(config.objective.reward))
         self._benchmarks = Benchmarks(plan.tasks, self.stage.batching, plan.corpus.has_chats)
         self._schedule = SaveSchedule(self._evaluation, self.ranks)
         is_awaited = listens_for_saves(callbacks.values())
@@ -186,7 +187,10 @@ class Trainer:
         while True:
             self._go_to(self.step + 1)
             self._notify("before_step")
-            result = self._take_step()
+            try:
+                result = self._take_step()
+            except BatchFailure as failure:
+                self._stop_before_step(failure)
             self._agree_on_signal(request)
             self._saver.take_up_original()
 
@@ -243,8 +247,23 @@ class Trainer:
             # For dropout. Seeded by the step, it leaves no generator state to save.
             torch.manual_seed(derive_seed(config.run.seed, "step", self.step, self.ranks.rank))
             result = run_step(self.engine, self.objective, batches, settings)
+        of_batch = self.batches.after_step(self.run, self.objective)
         self.seconds = time.perf_counter() - started
-        return result
+        return result._replace(figures=result.figures | of_batch)
+
+    def _stop_before_step(self, failure: BatchFailure) -> NoReturn:
+        """Save the last step that was taken, and raise the error that prevents the next."""
+        self._go_to(self.step - 1)
+        if self.step == 0:
+            raise failure
+        self._finish_save()
+        if self._schedule.plan_last_save(self.run):
+            self._save()
+            self._finish_save()
+        raise UserError(
+            f"{failure}. Step {self.step} is saved, and once that is mended the same command "
+            "resumes"
+        ) from failure
 
     def _agree_on_signal(self, request: StopRequest) -> None:
         """Let one rank's signal stop them all, after the same step."""
@@ -254,11 +273,14 @@ class Trainer:
 
     def _evaluate(self) -> None:
         metrics = self._evaluation.measure(self.step, self.stage.batching)
+        has_diverged = not math.isfinite(metrics.get("val/loss", 0))
         # A signal leaves no time to generate, and a model that has diverged cannot.
-        if (self._signal and self.step < self.steps) or not math.isfinite(metrics["val/loss"]):
+        if (self._signal and self.step < self.steps) or has_diverged:
             self._accuracy.postpone()
         else:
             metrics |= self._accuracy.measure(self.run)
+        if not metrics:  # the reward is all that this run validates on
+            return
         self.log(metrics)
         if self.step > 0:  # a callback that stops or prunes on it would judge an untrained run
             self._notify("on_evaluation", dict(metrics))
@@ -272,7 +294,8 @@ class Trainer:
             "loss_scale": loss_scale_state(self._loss_scale, self.engine),
             "callbacks": self._states(self._stateful),
         }
-        self._saver.begin(self.step, state, keep=self._schedule.steps_to_keep())
+        batch = self.batches.tensors(self.run)
+        self._saver.begin(self.step, state, batch, keep=self._schedule.steps_to_keep())
         if not self._is_last_step and self._saver.suits_background():
             self._saver.write_in_background()
         else:
@@ -317,6 +340,7 @@ class Trainer:
         states = copy.deepcopy(self._initial_states) | state["callbacks"]
         for name, part in self._stateful.items():
             part.restore(states[name])
+        self.batches.restore_tensors(self.run, checkpoint.batch())
         if state["corpus"] != self.plan.corpus.fingerprint():
             self._evaluation.forget_validation_data()
             self._accuracy.forget_validation_data()

@@ -74,7 +74,7 @@ def _is_blind_to_padding(model: PreTrainedModel, objective: Objective) -> bool:
     """Return whether a score cannot depend on a sequence's length, as noise and capacity do."""
     config = objective.config
     is_plain = config.extension is None and not architecture_of(model.config).is_ours
-    return is_plain and config.objective.name == "causal"
+    return is_plain and (config.objective.name == "causal" or config.objective.samples_batches)
 
 
 def baseline_metrics(

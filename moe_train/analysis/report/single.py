@@ -13,6 +13,7 @@ from moe_train.analysis.report.charts import ALARM, Chart, Line, chart, color, s
 from moe_train.analysis.report.connections import connection_charts
 from moe_train.analysis.report.heat_maps import COLORS, HeatMaps
 from moe_train.analysis.report.history import History
+from moe_train.analysis.report.on_policy import sample_charts, sampled_reward_chart
 from moe_train.analysis.report.verdict import by_gravity, judge
 from moe_train.checkpoint.dynamics import Dynamics, saved_dynamics
 from moe_train.config.tree import to_yaml
@@ -21,6 +22,7 @@ _LAYERS_IN_LEGEND = 8
 _HEADLINES = (
     Headline("val/loss", "validation loss"),
     Headline("val/reward", "reward"),
+    Headline("train/reward", "reward of the samples"),
     Headline("train/loss", "training loss"),
     Headline("train/tokens", "tokens", "{:,.0f}"),
     Headline("train/tokens_per_sec", "tokens a second", "{:,.0f}"),
@@ -69,8 +71,11 @@ def _headlines(run: History) -> Iterator[tuple[str, str]]:
     """Yield the labels and values at the top of the page."""
     for stage in run.config.stages:
         yield f"from step {stage.step:,}", str(stage)
+    shown = set(run.series)
+    if run.config.objective.reward:  # whose losses say nothing that the rewards do not
+        shown -= {"train/loss", "val/loss"}
     for metric, label in {"val/loss": "validation loss", "val/reward": "reward"}.items():
-        if metric in run.series:
+        if metric in shown:
             steps, values = run.series[metric]
             if steps[0] == 0 and run.step > 0:
                 yield f"{label} at step 0", f"{values[0]:.3f}"
@@ -79,7 +84,7 @@ def _headlines(run: History) -> Iterator[tuple[str, str]]:
         "moe/max_load": run.settled("moe/max_load"),
     }
     for metric, label, template in (*_HEADLINES, *additions_for(run.config).headlines):
-        if metric in run.series:
+        if metric in shown:
             value = averaged.get(metric, run.last(metric))
             yield label, template.format(value) if math.isfinite(value) else "not finite"
 
@@ -94,18 +99,25 @@ def _lines(run: History, pattern: str) -> list[Line]:
 
 
 def _training_charts(run: History, marks: list[int]) -> Iterator[Chart]:
+    if "train/reward" in run.series:
+        yield sampled_reward_chart(run, marks)
+    else:
+        yield from _loss_charts(run, marks)
+    yield from sample_charts(run, marks)
+    if norms := _lines(run, "grad/((?!total).*)"):
+        yield chart("Gradient norm by component", "Before clipping.", norms, marks=marks, log=True)
+    yield from additions_for(run.config).training_charts(run, marks)
+
+
+def _loss_charts(run: History, marks: list[int]) -> Iterator[Chart]:
     dotted = " Dotted red lines mark where alarms began." if marks else ""
-    additions = additions_for(run.config)
     losses = [line._replace(label="training") for line in _lines(run, "(train)/loss")]
     if "val/loss" in run.series:
         losses.append(thinned("validation", color(1), *run.series["val/loss"], dots=True))
     if losses:
-        yield chart("Loss", f"{additions.loss_note}{dotted}", losses, marks=marks)
+        yield chart("Loss", f"{additions_for(run.config).loss_note}{dotted}", losses, marks=marks)
     if {"val/reward", "val/answers_cut_off"} <= run.series.keys():
         yield _reward_chart(run, marks)
-    if norms := _lines(run, "grad/((?!total).*)"):
-        yield chart("Gradient norm by component", "Before clipping.", norms, marks=marks, log=True)
-    yield from additions.training_charts(run, marks)
 
 
 def _reward_chart(run: History, marks: list[int]) -> Chart:

@@ -42,6 +42,8 @@ class Packing(NamedTuple):
 
 
 class ChatStore(TokenStore):
+    has_chats = True
+
     def __init__(self, folder: Path, info: StoreInfo) -> None:
         super().__init__(folder, info)
         self._trained = np.memmap(folder / f"{info.name}.trained", bool, "r", shape=info.tokens)

@@ -1,5 +1,6 @@
 """A tokenizer's chat template: reading one, giving it defaults, and rendering with it."""
 
+import copy
 import inspect
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
+from moe_train.config.data import DataConfig
 from moe_train.data.readers.turns import Message
 from moe_train.data.tokenizer import read_tokenizer, special_spellings
 from moe_train.errors import UserError, first_line
@@ -122,3 +124,17 @@ def read_template(name: str) -> str:
     if not template.strip():
         raise UserError(f"data.chat_template: {name} is empty")
     return template
+
+
+def with_template(tokenizer: PreTrainedTokenizerBase, data: DataConfig) -> PreTrainedTokenizerBase:
+    """Return the tokenizer, or a copy with the chat template and the variables that were given."""
+    if not (data.chat_template or data.chat_template_kwargs):
+        return tokenizer
+    tokenizer = copy.deepcopy(tokenizer)
+    if data.chat_template:
+        tokenizer.chat_template = read_template(data.chat_template)
+    if not tokenizer.chat_template:
+        raise UserError("this model has no chat template for data.chat_template_kwargs; remove it")
+    if data.chat_template_kwargs:
+        set_defaults(tokenizer, data.chat_template_kwargs)
+    return tokenizer

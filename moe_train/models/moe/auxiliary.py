@@ -99,10 +99,22 @@ class Balancer:
         experts = [[usages[router] for router in layer.routers] for layer in self._layers]
         return RoutingSums(penalty, aux, experts, paths)
 
+    @property
+    def has_effect(self) -> bool:
+        """Whether tokens change a step by their routes alone, whatever the objective gives them."""
+        routers = [router for layer in self._layers for router in layer.routers]
+        has_own_loss = any(type(router).penalties is not Router.penalties for router in routers)
+        has_paths = any(layer.path_router for layer in self._layers)
+        is_balanced = self._is_weighted or self._config.bias_rate > 0
+        return bool(routers) and (is_balanced or has_own_loss or has_paths)
+
+    @property
+    def _is_weighted(self) -> bool:
+        return any(weight for _, weight in self._losses.values())
+
     def is_cut_off(self, contexts: Iterable[RoutingContext]) -> bool:
         """Return whether the auxiliary losses of a forward pass lack their gradients."""
-        weighted = any(weight for _, weight in self._losses.values())
-        return weighted and not all(context.differentiable for context in contexts)
+        return self._is_weighted and not all(context.differentiable for context in contexts)
 
     @torch.no_grad()
     def update(self, sums: RoutingSums) -> None:

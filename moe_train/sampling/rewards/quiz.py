@@ -17,6 +17,7 @@ from moe_train.errors import UserError
 from moe_train.models.generation import Sampling
 from moe_train.objectives.writer import Writer
 from moe_train.sampling.rewards.reward import Attempt, Reward
+from moe_train.sampling.rewards.weighted import WeightedReward
 from moe_train.sampling.rows import PromptRow, RowEncoder
 from moe_train.sampling.texts import complete
 from moe_train.tracking.answers import Answer
@@ -47,7 +48,7 @@ class Quiz:
     def __init__(
         self,
         rows: Sequence[PromptRow],
-        reward: Reward,
+        reward: Reward | WeightedReward,
         tokenizer: PreTrainedTokenizerBase,
         writer: Writer,
         max_new_tokens: int | None = None,

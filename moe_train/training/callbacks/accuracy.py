@@ -6,11 +6,18 @@ from itertools import chain
 from typing import Any
 
 from moe_train.config.run_folder import RunFolder
+from moe_train.config.schema import Config
+from moe_train.data.corpus import Corpus
+from moe_train.data.validation_rows import validation_rows
 from moe_train.errors import UserError
-from moe_train.sampling.rewards.quiz import Quiz, Reply
+from moe_train.sampling.rewards.quiz import Quiz, Reply, rows_to_ask
+from moe_train.sampling.rewards.reward import Reward
+from moe_train.sampling.rewards.weighted import WeightedReward
+from moe_train.sampling.rows import PromptRow, RowEncoder
 from moe_train.tracking.answers import write_answers
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.eval_passes import EvalPasses
+from moe_train.training.on_policy.prompts import first_prompts, prompt_stores
 
 
 class Accuracy(Callback):
@@ -20,9 +27,11 @@ class Accuracy(Callback):
     the same on any number of ranks.
     """
 
-    def __init__(self, passes: EvalPasses, quiz: Quiz | None) -> None:
+    def __init__(self, passes: EvalPasses, quiz: Quiz | None, is_loss: bool) -> None:
+        """With `is_loss`, the run learns from a reward, and its `val/loss` is minus this one."""
         self._passes = passes
         self._quiz = quiz
+        self._is_loss = is_loss
         self._is_scored = False  # whether the last validation had a reward
         self._at_start: str | None = None  # the reward at step 0, as the summary shows it
         self._failure: UserError | None = None
@@ -48,7 +57,7 @@ class Accuracy(Callback):
         self._is_scored = True
         if run.step == 0:
             self._at_start = _describe(metrics)
-        return metrics
+        return metrics | ({"val/loss": 0 - metrics["val/reward"]} if self._is_loss else {})
 
     def raise_failure(self, run: Run) -> None:
         """Raise the error of a reward that has failed."""
@@ -58,7 +67,8 @@ class Accuracy(Callback):
             raise self._failure
         remedy = "the same command resumes"
         if run.step == run.steps:
-            remedy = f"`moe-train eval {run.dir} --reward {run.config.eval.reward}` scores it"
+            flag = f" --reward {run.config.eval.reward}" if run.config.eval.reward else ""
+            remedy = f"`moe-train eval {run.dir}{flag}` scores it"
         raise UserError(
             f"{self._failure}. Step {run.step} is saved, and once that is mended {remedy}"
         ) from self._failure
@@ -101,6 +111,22 @@ class Accuracy(Callback):
         for caveat in quiz.caveats(answers, "eval.reward_max_new_tokens"):
             run.print("reward", f"WARNING: {caveat}")
         return metrics
+
+
+def validation_reward(config: Config, trusted: bool) -> Reward | WeightedReward | None:
+    """Return `eval.reward`, or else any reward that the run learns from."""
+    if config.eval.reward:
+        return Reward(config.eval.reward, trusted)
+    return WeightedReward.of(config, trusted) if config.objective.reward else None
+
+
+def validation_prompts(
+    config: Config, corpus: Corpus, encoder: RowEncoder, limit: int
+) -> list[PromptRow]:
+    """Return the held-out rows that a run asks for a reward."""
+    if config.objective.samples_batches:
+        return first_prompts(prompt_stores(corpus.val), limit, encoder)
+    return rows_to_ask(validation_rows(config.data, corpus), encoder, limit)
 
 
 def _describe(metrics: Mapping[str, float]) -> str:

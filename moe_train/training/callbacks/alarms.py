@@ -41,7 +41,8 @@ class Alarms(Callback):
             self._watch.forget_losses()
 
     def on_step(self, run: Run, result: StepResult) -> None:
-        for alarm in self._watch.observe(run.step, result):
+        has_loss = not run.config.objective.reward  # a policy gradient's loss stays around 0
+        for alarm in self._watch.observe(run.step, result, has_loss):
             run.print("alarm", news_of(alarm))
             if run.rank == 0:
                 self._status.save(RunFolder(run.dir))

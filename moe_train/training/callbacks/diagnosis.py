@@ -7,7 +7,7 @@ from moe_train.diagnostics.inspection import Inspection, diagnostic_lines, inspe
 from moe_train.models.isolation import Isolation, isolation_of
 from moe_train.objectives.objective import Objective
 from moe_train.records import StepResult
-from moe_train.training.batches import BatchSource
+from moe_train.training.batch_source import BatchSource
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.eval_passes import EvalPasses
 

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from moe_train.config.batching import Batching
 from moe_train.config.schema import Config
 from moe_train.data.corpus import Corpus
+from moe_train.data.store import Store
 from moe_train.objectives.objective import Objective
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.callbacks.drift import RoutingDrift
 from moe_train.training.eval_passes import EvalPasses
+from moe_train.training.on_policy.validation import written_stores
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
 # The name, label and format of each metric that follows the loss on an `[eval]` line.
@@ -69,12 +71,15 @@ class Evaluation(Callback):
         return run.is_due(run.config.eval.every) or (run.stopping and not is_hurried)
 
     def measure(self, step: int, batching: Batching) -> dict[str, float]:
+        """Return the validation metrics, or none if a reward is to give the loss."""
+        if self._objective.config.objective.reward:
+            return {}
         engine = self._passes.engine
         metrics = validation_metrics(
             self._passes.observe,
             engine.model,
             self._objective,
-            self._corpus.val,
+            self._stores(),
             batching,
             engine.ranks,
             of_routing=partial(self._drift.measure, step),
@@ -133,6 +138,17 @@ class Evaluation(Callback):
             rows["validation loss"] = self._describe(run.metrics)
         return rows
 
+    def _stores(self) -> Mapping[str, Store]:
+        config = self._objective.config
+        corpus = self._corpus
+        engine = self._passes.engine
+        if not config.objective.samples_batches:
+            return corpus.val
+        with self._passes.evaluating():
+            return written_stores(
+                engine.model, corpus.tokenizer, corpus.val, config, engine.ranks, engine.lockstep
+            )
+
     @cached_property
     def _baselines(self) -> dict[str, float]:
         corpus = self._corpus
@@ -148,7 +164,7 @@ class Evaluation(Callback):
         for name, label, spec in _SHOWN_METRICS:
             if name in metrics:
                 parts.append(f"{label} {metrics[name]:{spec}}")
-        if len(self._corpus.val) > 1:
+        if all(f"val/{name}/loss" in metrics for name in self._corpus.val):
             losses = (f"{name} {metrics[f'val/{name}/loss']:.4f}" for name in self._corpus.val)
             parts.append(f"({', '.join(losses)})")
         return "  ".join(parts)

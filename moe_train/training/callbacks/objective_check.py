@@ -9,7 +9,7 @@ from moe_train.data.packing import pack
 from moe_train.errors import UserError
 from moe_train.objectives.objective import Objective, outcome_of
 from moe_train.records import Batch, StepResult
-from moe_train.training.batches import BatchSource
+from moe_train.training.batch_source import BatchSource
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.eval_passes import EvalPasses
 

@@ -47,6 +47,13 @@ class SaveSchedule(Callback):
         self._regular_steps = [*self._regular_steps, run.step][-settings.keep :]
         return True
 
+    def plan_last_save(self, run: Run) -> bool:
+        """Return whether a run that cannot take its next step still has to save this one."""
+        if run.step in self._ranks.on_first(lambda: saved_steps(RunFolder(run.dir))):
+            return False
+        self._regular_steps = [*self._regular_steps, run.step][-run.config.checkpoint.keep :]
+        return True
+
     def keep(self, step: int) -> None:
         """Keep that step's checkpoint for good."""
         self._permanent_steps.add(step)

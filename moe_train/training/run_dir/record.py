@@ -181,7 +181,7 @@ def forget_after(folder: RunFolder, step: int | None) -> None:
         if later > (step or 0):
             remove_folder(dynamics_path(folder, later))
     last_kept = -1 if step is None else step
-    for later, path in folder.answer_files().items():
+    for later, path in (*folder.answer_files().items(), *folder.sample_files().items()):
         if later > last_kept:
             path.unlink()
     MetricsLog(folder.metrics, last_kept)  # which cuts the file there

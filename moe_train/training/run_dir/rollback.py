@@ -4,7 +4,7 @@ from moe_train.checkpoint.catalog import prune, saved_steps
 from moe_train.config.run_folder import RunFolder
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.tracking.status import Rollback, Status
-from moe_train.training.batches import BatchSource
+from moe_train.training.batch_source import BatchSource
 from moe_train.training.callbacks.alarms import Fault
 from moe_train.training.callbacks.callback import Run
 from moe_train.training.run_dir.record import forget_after, keep_abandoned

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from moe_train.checkpoint.catalog import checkpoint_path, prune
 from moe_train.checkpoint.frozen_files import FrozenFiles
 from moe_train.checkpoint.manifest import LINEAGE
@@ -70,7 +72,13 @@ class Saver:
             values.copy_(changed)
         self._has_own_files = True
 
-    def begin(self, step: int, state: Mapping[str, Any], keep: Collection[int]) -> None:
+    def begin(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        batch: Mapping[str, Tensor],
+        keep: Collection[int],
+    ) -> None:
         """Begin a step's checkpoint. Once it is whole, only those of the steps in `keep` stay."""
         ranks = self._engine.ranks
         if ranks.is_first:
@@ -88,6 +96,7 @@ class Saver:
             {**self._run_facts(), **state},
             unchanged,
             self._frozen_files,
+            batch,
         )
         self._keep = keep
 

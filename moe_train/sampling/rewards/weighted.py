@@ -1,0 +1,49 @@
+"""Several rewards as one: their weighted sum."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from moe_train.config.schema import Config
+from moe_train.sampling.rewards.reward import Attempt, Reward, Scores
+
+
+class WeightedReward:
+    """Scores as a `Reward` does. If it has several, each one's values are a metric too."""
+
+    def __init__(self, rewards: Sequence[Reward], weights: Sequence[float]) -> None:
+        self._rewards = rewards
+        self._weights = weights
+
+    @classmethod
+    def of(cls, config: Config, trusted: bool) -> Self:
+        """Return the reward that a run learns from."""
+        settings = config.objective
+        rewards = [Reward(name, trusted) for name in settings.reward]
+        return cls(rewards, settings.reward_weights or [1.0] * len(rewards))
+
+    def check(self, attempts: Sequence[Attempt]) -> None:
+        for reward in self._rewards:
+            reward.check(attempts)
+
+    def score(self, attempts: Sequence[Attempt], step: int = 0, steps: int = 0) -> Scores:
+        """Return the sums over the rewards that apply to each attempt, or None if none does."""
+        total = Scores([None] * len(attempts), {}, {})
+        for reward, weight, label in zip(self._rewards, self._weights, self._labels(), strict=True):
+            scores = reward.score(attempts, step, steps)
+            for index, value in enumerate(scores.rewards):
+                if value is not None:
+                    total.rewards[index] = (total.rewards[index] or 0) + weight * value
+            total.extras.update(scores.extras)
+            total.metrics.update(scores.metrics)
+            given = [value for value in scores.rewards if value is not None]
+            if len(self._rewards) > 1 and given:
+                total.extras[label] = scores.rewards
+                total.metrics[label] = given
+        return total
+
+    def _labels(self) -> list[str]:
+        """Return the functions' own names or, if two have the same, with their modules."""
+        short = [reward.name.rpartition(":")[2] for reward in self._rewards]
+        if len(set(short)) == len(short):
+            return short
+        return [reward.name.replace(":", ".") for reward in self._rewards]
