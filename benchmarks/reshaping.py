@@ -2,7 +2,7 @@
 
     python benchmarks/reshaping.py prune PROSE.txt    # each method, then a distillation
     python benchmarks/reshaping.py select PROSE.txt   # selected experts beside LoRA
-    python benchmarks/reshaping.py dpo                # beside TRL
+    python benchmarks/reshaping.py dpo                # what it learns; dpo_speed.py has its speed
 
 The end of the prose is held out. The other text is Python's own source.
 """
@@ -19,7 +19,6 @@ import shutil
 import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir, redirect_stdout
 from itertools import pairwise
@@ -169,63 +168,14 @@ def sums(count, seed):
     return rows
 
 
-def by_trl(rows, pairs_a_step):
-    """With LoRA on the same matrices, its fastest experts, and our allocator setting."""
-    import datasets
-    import peft
-    import torch
-    import trl
-    from transformers import AutoModelForCausalLM, TrainerCallback
-
-    from moe_train.config.loader import load_config
-    from moe_train.training.precision import settle_precision
-    from moe_train_kernels.machine import keep_freed_memory
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
-
-    keep_freed_memory(2**27)
-    settle_precision(config := load_config(None, *JOB, "model.dtype=bf16"), torch.device("cpu"))
-    is_bf16, ends = config.train.precision == "bf16", []
-    model = AutoModelForCausalLM.from_pretrained(
-        MODEL,
-        dtype=torch.bfloat16 if is_bf16 else torch.float32,
-        experts_implementation="grouped_mm",
-    )
-    stacks = [name for name, weight in model.named_parameters() if weight.ndim == 3]
-    lora = peft.LoraConfig(
-        r=8, lora_alpha=16, target_modules=[f"{x}_proj" for x in "qkvo"], target_parameters=stacks
-    )
-    arguments = trl.DPOConfig(
-        "trl",
-        max_steps=4,
-        per_device_train_batch_size=pairs_a_step,
-        gradient_checkpointing=False,
-        router_aux_loss_coef=0,
-        save_strategy="no",
-        use_cpu=True,
-        bf16=is_bf16,
-    )
-    data = datasets.Dataset.from_list(rows)
-    trl.DPOTrainer(
-        model, args=arguments, train_dataset=data, peft_config=lora, callbacks=[Clock()]
-    ).train()
-    return statistics.median(b - a for a, b in pairwise(ends))
-
-
 def dpo():
     held_out = sums(40, seed=1)
     rows = [row for row in sums(300, 0) if row["prompt"] not in [x["prompt"] for x in held_out]]
     for name, own in {"pairs.jsonl": rows, "held.jsonl": held_out}.items():
         Path(name).write_text("\n".join(map(json.dumps, own)))
     own = "objective.name=dpo", "data={train: pairs.jsonl, val: held.jsonl}", "train.lora.rank=8"
-    [source, _] = moe_train.describe_data(None, *JOB, *own).sources
-    (_, last, seconds, tokens), peak = apart(trained, *own, "train.steps=15", "optim.lr=2e-4")
-    pairs = round(tokens / (2 * (source.median_length - 1)))
-    print(f"moe-train: {pairs} pairs in {seconds:.1f} s a step, {peak:.1f} GB")
+    (_, last, _, _), _ = apart(trained, *own, "train.steps=15", "optim.lr=2e-4")
     print({name: round(value, 3) for name, value in last.items() if "reward" in name}, flush=True)
-    print("TRL: {:.1f} s a step, {:.1f} GB".format(*apart(by_trl, rows, pairs)))
 
 
 if __name__ == "__main__":

@@ -49,6 +49,10 @@ class Sharing(NamedTuple):
     blocks: tuple[AttentionBlock, ...]  # the same documents, for an attention that takes a mask
     block_places: Tensor  # [N] where each is among the blocks' queries, flattened and joined
 
+    def to(self, device: torch.device) -> "Sharing":
+        moved: Sharing = tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), self)
+        return moved
+
     def distinct(self, by_token: Tensor) -> Tensor:
         """Return [1, N] the distinct tokens' entries in a tensor [R, L]."""
         return by_token.flatten().index_select(0, self.places)[None]
@@ -81,8 +85,8 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=True))
-        sharing = tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), self.sharing)
-        moved = moved.with_sharing(sharing)
+        if sharing := self.sharing:
+            moved = moved.with_sharing(sharing.to(device))
         if moved.position_ids.is_cpu or not self.position_ids.is_cpu:
             return moved
         bounds = self.document_bounds().to(device, non_blocking=True)

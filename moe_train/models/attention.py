@@ -49,8 +49,9 @@ KERNELS = {FLASH: flash_attention, "varlen": torch_attention}
 _REGISTERED = {FLASH: "varlen_fa2", "varlen": "varlen", NATIVE: NATIVE, "sdpa": "sdpa_in_parts"}
 _SWAPPABLE = {"sdpa", *_REGISTERED.values()}
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
-# Of all the families, which a test tries: one ignores its window, and one drops our arguments.
-_UNLIKE = {"moshi", "nemotron"}
+# Of all the families, which a test tries: one makes a mask of its own from the one that it is
+# given, one ignores its window, and one drops our arguments.
+_UNLIKE = {"doge", "moshi", "nemotron"}
 BOUNDED: WeakSet[nn.Module] = WeakSet()  # the models whose recurrent layers take boundaries
 _SHARING: WeakSet[nn.Module] = WeakSet()  # the models that follow a batch's `sharing`
 # What transformers' own attentions become, to take it.
@@ -112,14 +113,15 @@ def why_attention_cannot_share(model: PreTrainedModel) -> str | None:
     text_model = text_model_of(causal_lm_of(model))
     config = text_model.config
     passes_options = text_model._supports_attention_backend and config.model_type not in _UNLIKE
+    passes_options &= text_model._can_set_attn_implementation()
+    is_causal = all(getattr(module, "is_causal", True) for module in text_model.modules())
     return first_that_holds(
         {
-            "attention that is not causal, or is gated": _has_own_pattern(model)
-            or not all(getattr(module, "is_causal", True) for module in text_model.modules()),
-            f"{config._attn_implementation} attention": config._attn_implementation
-            not in _CAN_SHARE,
+            "attention that is not causal, or is gated": _has_own_pattern(model) or not is_causal,
+            "transformers' own attention kernel": config._attn_implementation not in _CAN_SHARE,
+            # GPT-2 heeds that setting only while its attention is named `eager`.
             "this family's attention": not passes_options
-            or not text_model._can_set_attn_implementation(),
+            or getattr(config, "reorder_and_upcast_attn", False),
         }
     )
 

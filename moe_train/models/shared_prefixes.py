@@ -34,16 +34,18 @@ _can_share: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def share_prefixes(model: PreTrainedModel, batch: Batch) -> Batch:
-    """Mark what each document of a CPU batch has in common with the one before it.
+    """Mark what each document of a batch has in common with the one before it.
 
     Call it last in an objective's `prepare`: the mark lapses if the batch's tokens are replaced or
     sliced. The batch comes back unmarked if the model cannot share, if it has `features`, or if no
-    token would be saved.
+    token would be saved. A batch that is on a GPU already, as a validation's is, costs a wait.
     """
     if not enable_sharing(model) or batch.features or not batch.valid.any():
         return batch
-    sharing = find_sharing(batch)
-    return batch.with_sharing(sharing) if len(sharing.places) < batch.valid.numel() else batch
+    sharing = find_sharing(batch.map(Tensor.cpu)._replace(documents=None))
+    if len(sharing.places) == batch.valid.numel():
+        return batch
+    return batch.with_sharing(sharing.to(batch.valid.device))
 
 
 def enable_sharing(model: PreTrainedModel) -> bool:
@@ -52,7 +54,7 @@ def enable_sharing(model: PreTrainedModel) -> bool:
         reason = why_unshared(model)
         _can_share[model] = reason is None
         if reason:
-            message = "%s repeats each shared prompt, since it cannot compute one once with %s"
+            message = "%s computes a shared prompt again for each answer, because of %s"
             logger.info(message, type(model).__name__, reason)
         else:
             use_shared_attention(model)
@@ -78,14 +80,14 @@ def why_unshared(model: PreTrainedModel) -> str | None:
         if isinstance(value, float) and value and _RANDOM_SETTINGS.search(key)
     ]
     has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in model.modules())
+    stays_packed = isolation_of(model) is Isolation.POSITIONS
     reason = first_that_holds(
         {
-            "layers that mix tokens outside attention": isolation_of(model)
-            is not Isolation.POSITIONS,
+            "layers that need each document whole": not stays_packed,
             "a model or a router that has code of its own": extension_in(model.config)
             or packages - {"transformers", "moe_train"},
             "a RoPE that changes with the longest position": rope_follows_length(model.config),
-            f"a {' and '.join(random_settings)} above 0": random_settings,
+            f"its {' and '.join(random_settings)}": random_settings,
             "dropout": has_dropout,
             "a limit on the experts' capacity": any(r.config.capacity_factor for r in routers),
             "router noise": any(router.config.noise for router in routers),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from moe_train_kernels.attention import packed_attention, slot_attention
+from moe_train_kernels.attention import native_attention, packed_attention, slot_attention
 
 
 def masked_softmax(queries, keys, values, positions, scale):
@@ -32,6 +32,35 @@ def test_output_and_gradients_match_a_float64_masked_softmax(seed):
         results.append((output, *torch.autograd.grad(output, exact, upstream.double())))
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() <= 3e-6 * max(theirs.norm(), 1)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "counts"), [([1], [1]), ([9, 30, 5], [9, 4, 1]), ([600, 300, 600], [344, 43, 7])]
+)
+def test_queries_for_a_documents_last_tokens_give_those_tokens_results(lengths, counts):
+    torch.manual_seed(0)
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    firsts = (torch.tensor(lengths) - torch.tensor(counts)).repeat_interleave(torch.tensor(lengths))
+    is_asked = positions >= firsts
+    bounds, query_bounds = (torch.tensor([0, *x]).cumsum(0).int() for x in (lengths, counts))
+    exact = [torch.randn(sum(lengths), n, 22).double().requires_grad_() for n in (6, 2, 2)]
+    queries, keys, values = (x.float() for x in exact)
+    sizes = bounds, max(lengths), 0.4, None, query_bounds
+    actual = native_attention(queries[is_asked], keys, values, *sizes).double()
+    expected = masked_softmax(*(x[None] for x in (*exact, positions)), 0.4)[0, is_asked]
+    upstream = torch.randn_like(expected)
+    results = [(x, *torch.autograd.grad(x, exact, upstream)) for x in (actual, expected)]
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() <= 3e-6 * max(theirs.norm(), 1)
+
+
+@pytest.mark.parametrize("query_bounds", [[0, 3, 4], [0, 0, 4], [0, 1, 3], [1, 2, 4]])
+def test_queries_that_do_not_fit_their_documents_are_refused(query_bounds):
+    queries, keys = torch.ones(4, 1, 4), torch.ones(6, 1, 4)
+    with pytest.raises(ValueError, match="at most one for each key"):
+        native_attention(
+            queries, keys, keys, torch.tensor([0, 2, 6]), 4, query_bounds=torch.tensor(query_bounds)
+        )
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -18,7 +18,7 @@ SLIDING = {"sliding_window": 3, "use_sliding_window": True, "max_window_layers":
 SAMPLE = "qwen2_moe", "phimoe", "mistral", "deepseek_v3"
 
 
-def tiny(family, sliding=SLIDING):
+def tiny(family, sliding=SLIDING, unsuited=attention.misfit):
     """None if these sizes do not make a small model of it that runs."""
     own = (families.MOE | families.UPCYCLED | families.OTHERS).get(family, {"head_dim": 8})
     try:
@@ -29,7 +29,7 @@ def tiny(family, sliding=SLIDING):
         with torch.device("meta"):  # some families have vast buffers
             skeleton = transformers.AutoModelForCausalLM.from_config(config)
         size = sum(x.numel() for x in (*skeleton.parameters(), *skeleton.buffers()))
-        if size > 3e7 or attention.misfit(skeleton):
+        if size > 3e7 or unsuited(skeleton):
             return None
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
         model(input_ids=torch.arange(4)[None], use_cache=False)
