@@ -2,7 +2,7 @@
 
     python benchmarks/reshaping.py prune PROSE.txt    # each method, then a distillation
     python benchmarks/reshaping.py select PROSE.txt   # selected experts beside LoRA
-    python benchmarks/reshaping.py dpo                # what it learns; dpo_speed.py has its speed
+    python benchmarks/reshaping.py dpo                # what it learns; beside_trl.py has its speed
 
 The end of the prose is held out. The other text is Python's own source.
 """

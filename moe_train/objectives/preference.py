@@ -14,6 +14,8 @@ from moe_train.objectives.logprobs import Logprobs
 from moe_train.objectives.objective import Outcome
 from moe_train.records import Batch
 
+_TIE = 1e-5  # a smaller margin is only the rounding of two passes
+
 
 class DPO(Anchored):
     def prepare(self, batch: Batch) -> Batch:
@@ -46,7 +48,7 @@ class DPO(Anchored):
             "chosen": chosen,
             "rejected": rejected,
             "margin": margins,
-            "accuracy": margins > 0,
+            "accuracy": margins > _TIE,
         }
         totals = {f"reward_{name}": each.detach().sum() for name, each in tallies.items()}
         return Outcome(policy.attach(loss), totals)

@@ -14,10 +14,14 @@ STEERS = ("optim.", "balance.", "data.bits.", "data.events.", "train.clip", "tra
 FIXED += ("train.select_experts", "train.selected_experts", "size.")
 STEERS += ("stages",)
 FREE += ("model.offload",)
+GRPO_STEERS = "reward", "reward_weights", "scale_rewards", "loss", "clip", "clip_high", "replay"
 
 
 def test_every_key_declares_the_rule_that_it_was_released_with():
     keys = [*flatten(Config().model_dump()), "data.train.a.b.weight", "data.events.types.x"]
+    for key in (f"objective.{name}" for name in GRPO_STEERS):
+        keys.remove(key)
+        assert on_resume(key) is OnResume.STEERS
     for key in keys:
         fixed = (key.startswith(FIXED) and key not in FREE) or key.endswith(".weight")
         steers = OnResume.STEERS if key.startswith(STEERS) else OnResume.FREE

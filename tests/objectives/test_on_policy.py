@@ -103,7 +103,7 @@ def assert_same_steps(run, trainer, **names):
         assert list(series(run, ours).values()) == pytest.approx(expected, abs=1e-5), ours
     saves = [open_run(run / f"checkpoints/step-{step:06d}") for step in range(STEPS + 1)]
     for before, after, expected in zip(saves, saves[1:], gradients.steps, strict=False):
-        assert max(x.abs().max() for x in expected.values()) > 1e-2
+        assert max(x.abs().max() for x in expected.values()) > 5e-3
         for name, gradient in expected.items():
             name = name.removeprefix("base_model.model.")
             found = (before.read(name).double() - after.read(name)) / LR

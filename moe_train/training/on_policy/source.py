@@ -5,7 +5,6 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moe_train.config.batching import Batching

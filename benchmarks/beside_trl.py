@@ -1,9 +1,14 @@
-"""Times DPO's step on a real MoE, beside TRL's. It downloads the model, 2.7 GB.
+"""Times a step of DPO or GRPO on a real MoE, beside TRL's. It downloads the model, 2.7 GB.
 
-    python benchmarks/dpo_speed.py [--lora all|attention] [--pairs 4] [--tokens 64] [CONTESTANT ...]
+    python benchmarks/beside_trl.py dpo|grpo [--lora all|attention] [--tokens N] [CONTESTANT ...]
 
-Each prompt and each answer has the same number of tokens. They are random words, so two pairs have
-only the chat template's first tokens in common. Each contestant has a process of its own.
+For `dpo`, a step has 4 pairs. Each prompt and each answer is `--tokens` random words, so two pairs
+have only the chat template's first tokens in common.
+
+For `grpo`, a step has 8 samples of each of 4 prompts. They ask for stories, which go on until they
+are cut off at `--tokens`. Rewards are random, so every sample has an advantage and is trained on.
+
+Each contestant has a process of its own. A first step is not timed, unless it is the only one.
 """
 
 import argparse
@@ -25,6 +30,8 @@ from unittest.mock import patch
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ATTENTION = [f"{letter}_proj" for letter in "qkvo"]
 RANK = 8
+ROWS_A_STEP = 4
+SAMPLES = 8
 
 
 def made_up_pairs(count, tokens):
@@ -58,34 +65,53 @@ def made_up_pairs(count, tokens):
     return rows
 
 
-def job(options):
+def story_prompts(count, _):
+    asks = (f"Write a long story about a ship with {sails} sails." for sails in range(3, 3 + count))
+    return [{"prompt": [{"role": "user", "content": ask}]} for ask in asks]
+
+
+def at_random(completions, **columns):
+    return [random.random() for _ in completions]
+
+
+def settings(options):
     targets = f", targets: [{', '.join(ATTENTION)}]" if options.lora == "attention" else ""
+    own = "objective.name=dpo", f"data.seq_len={4 * options.tokens}"
+    if options.job == "grpo":
+        sampling = f"samples: {SAMPLES}, max_new_tokens: {options.tokens}"
+        own = (
+            f"objective={{name: grpo, reward: beside_trl:at_random, {sampling}}}",
+            "eval.reward_max_new_tokens=1",
+        )
     return (
         f"model.pretrained={MODEL}",
-        "objective.name=dpo",
-        f"data={{train: pairs.jsonl, val: held.jsonl, seq_len: {4 * options.tokens}}}",
-        f"train={{batch_size: {options.pairs}, steps: {options.steps}}}",
+        "data={train: rows.jsonl, val: held.jsonl}",
+        f"train={{batch_size: {ROWS_A_STEP}, steps: {options.steps}}}",
         f"train.lora={{rank: {RANK}{targets}}}",
         "log={every: 1, mlflow: false, report: false, sample_tokens: 0, diag_steps: 0}",
         "dynamics.enabled=false",
+        *own,
     )
 
 
 def ours(options):
-    """Return the seconds of each step but the first."""
+    """Return the seconds of each step."""
     import moe_train
 
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        run = moe_train.train(None, *job(options), f"run.dir={folder}/run")
+        run = moe_train.train(None, *settings(options), f"run.dir={folder}/run")
         lines = map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines())
     steps = [line for line in lines if "train/tokens" in line]
-    tokens = options.pairs * 2 * (2 * options.tokens - 1)  # a last token is only predicted
-    assert steps[-1]["train/tokens"] == options.steps * tokens, steps[-1]["train/tokens"]
-    return [tokens / line["train/tokens_per_sec"] for line in steps[1:]]
+    sizes = [b - a for a, b in pairwise([0, *(line["train/tokens"] for line in steps)])]
+    if options.job == "dpo":  # a last token is only predicted
+        assert set(sizes) == {ROWS_A_STEP * 2 * (2 * options.tokens - 1)}
+    else:
+        assert all(line["rl/no_signal"] == 0 for line in steps)
+    return [size / line["train/tokens_per_sec"] for size, line in zip(sizes, steps, strict=True)]
 
 
 def ours_unshared(options):
-    with patch("moe_train.objectives.preference.share_prefixes", lambda _, batch: batch):
+    with patch("moe_train.models.shared_prefixes.enable_sharing", return_value=False):
         return ours(options)
 
 
@@ -105,9 +131,11 @@ def by_trl(experts, options):
         def on_step_end(self, *_, **__):
             ends.append(time.perf_counter())
 
+        on_train_begin = on_step_end
+
     ends = []
     keep_freed_memory(2**27)
-    config = load_config(None, *job(options), "model.dtype=bf16")
+    config = load_config(None, *settings(options), "model.dtype=bf16")
     settle_precision(config, torch.device("cpu"))
     is_bf16 = config.train.precision == "bf16"
     dtype = torch.bfloat16 if is_bf16 else torch.float32
@@ -119,24 +147,30 @@ def by_trl(experts, options):
         target_modules=ATTENTION,
         target_parameters=stacks if options.lora == "all" else None,
     )
-    arguments = trl.DPOConfig(
-        "trl",
-        max_steps=options.steps,
-        per_device_train_batch_size=options.pairs,
-        gradient_checkpointing=False,
-        router_aux_loss_coef=0,
-        save_strategy="no",
-        use_cpu=True,
-        bf16=is_bf16,
-    )
-    rows = list(map(json.loads, Path("pairs.jsonl").read_text().splitlines()))
+    sequences = ROWS_A_STEP * (SAMPLES if options.job == "grpo" else 1)
+    shared = {
+        "max_steps": options.steps,
+        "per_device_train_batch_size": sequences // options.trl_passes,
+        "gradient_accumulation_steps": options.trl_passes,
+        "gradient_checkpointing": False,
+        "router_aux_loss_coef": 0,
+        "save_strategy": "no",
+        "use_cpu": True,
+        "bf16": is_bf16,
+    }
+    if options.job == "grpo":
+        sampling = {"num_generations": SAMPLES, "max_completion_length": options.tokens}
+        arguments = trl.GRPOConfig("trl", **sampling, **shared)
+        trainer = partial(trl.GRPOTrainer, reward_funcs=at_random, args=arguments)
+    else:
+        trainer = partial(trl.DPOTrainer, args=trl.DPOConfig("trl", **shared))
+    rows = list(map(json.loads, Path("rows.jsonl").read_text().splitlines()))
     data = datasets.Dataset.from_list(rows)
-    trl.DPOTrainer(
-        model, args=arguments, train_dataset=data, peft_config=lora, callbacks=[Clock()]
-    ).train()
+    trainer(model, train_dataset=data, peft_config=lora, callbacks=[Clock()]).train()
     return [later - earlier for earlier, later in pairwise(ends)]
 
 
+JOBS = {"dpo": (made_up_pairs, 64), "grpo": (story_prompts, 16)}  # the rows, and `--tokens`
 CONTESTANTS = {
     "moe-train": ours,
     "moe-train-unshared": ours_unshared,
@@ -154,21 +188,24 @@ def measure(name, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("job", choices=JOBS)
     parser.add_argument("contestants", nargs="*", help=f"of {', '.join(CONTESTANTS)}; default: all")
     parser.add_argument("--lora", choices=["all", "attention"], default="all")
-    parser.add_argument("--pairs", type=int, default=4, help="in a step")
-    parser.add_argument("--tokens", type=int, default=64, help="in a prompt, and in an answer")
-    parser.add_argument("--steps", type=int, default=4)
-    options = parser.parse_args()
-    held_out, *rows = made_up_pairs(1 + options.pairs * options.steps, options.tokens)
+    parser.add_argument("--tokens", type=int, help="default: 64 for dpo, and 16 for grpo")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--trl-passes", type=int, default=1, help="TRL's micro-batches in a step")
+    options = parser.parse_intermixed_args()
+    make_rows, tokens = JOBS[options.job]
+    options.tokens = options.tokens or tokens
+    held_out, *rows = make_rows(1 + ROWS_A_STEP * options.steps, options.tokens)
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         Path("held.jsonl").write_text(json.dumps(held_out))
         for name in options.contestants or CONTESTANTS:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 seconds, peak = pool.submit(measure, name, options).result()
             each = ", ".join(f"{step:.1f}" for step in seconds)
-            median = statistics.median(seconds)
+            median = statistics.median(seconds[1:] or seconds)
             print(f"{name:<20}{median:>6.1f} s a step ({each}), {peak / 1e9:.1f} GB", flush=True)
 
 
