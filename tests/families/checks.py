@@ -24,7 +24,8 @@ from tests.families.steering import check_steering
 from tests.families.tiny import auto_class, saved, stock, text_part
 from tests.support.families import assert_same_logits
 from tests.support.layouts import assert_same_run, copy_until
-from tests.support.runs import lines_of
+from tests.support.prompts import PLAIN_SGD, grpo_settings
+from tests.support.runs import lines_of, series
 from tests.support.sampling import assert_greedy_as_transformers, mixed_prompts
 
 LR, ROWS = 0.1, 2
@@ -164,6 +165,15 @@ class Trial:
         abilities = abilities_of(Forward(ours, ours.device, reads_routes=False))
         self.batching = "slots" if abilities.takes_slots else "cohorts"
 
+    def grpo(self):
+        """The trainer has the sampler's probabilities, and its routes after the routers move."""
+        own = *grpo_settings(model=self.source), "objective.updates=2", "optim.lr=1"
+        with contextlib.redirect_stdout(io.StringIO()):
+            run = moe_train.train(None, *PLAIN_SGD, *own, "train.steps=2").dir
+        assert series(run, "rl/route_mismatch") == {1: 0, 2: 0}
+        assert series(run, "rl/mismatch_kl")[1] < 1e-9
+        assert series(run, "grad/experts")[1] > 0
+
 
 CHECKS = "first_loss", "isolation", "trainable", "routing", "resume", "export", "lora"
-CHECKS += "steering", "sampling"
+CHECKS += "steering", "sampling", "grpo"

@@ -30,6 +30,7 @@ class Measure(NamedTuple):
 
 LOSS = Measure("val/loss", "validation loss")
 _BITS_PER_BYTE = Measure("val/bits_per_byte", "bits per byte")
+_REWARD = Measure("val/reward", "reward", higher_is_better=True)
 # For objectives whose loss changes with their settings.
 _OF_AN_OBJECTIVE = {
     "distill": Measure("val/lm_loss", "next-token loss"),
@@ -47,7 +48,12 @@ def shared_measure(configs: Sequence[Config]) -> Measure | None:
         return None
     if not agree(_tokenizer):
         return _BITS_PER_BYTE if all(map(_has_bits_per_byte, configs)) else None
-    if agree(lambda config: config.objective.model_dump()):
+    is_same_loss = agree(lambda config: config.objective.model_dump())
+    if any(config.objective.samples_batches for config in configs):
+        if agree(_validation_reward) and _validation_reward(configs[0]):
+            return _REWARD
+        return LOSS if is_same_loss and not configs[0].objective.reward else None
+    if is_same_loss:
         return LOSS
     if agree(lambda config: config.objective.name):
         return _OF_AN_OBJECTIVE.get(configs[0].objective.name)
@@ -59,6 +65,15 @@ def _validation_text(config: Config) -> object:
     settings = config.data.model_dump(exclude={*_NOT_OF_THE_TEXT, "train"})
     held_out_of = None if config.data.val else _training_text(config)
     return settings, held_out_of, config.model.connections.unscored
+
+
+def _validation_reward(config: Config) -> object:
+    """Return the settings that decide `val/reward`, if the run has one."""
+    objective = config.objective
+    reward = config.eval.reward or (
+        objective.reward and (objective.reward, objective.reward_weights)
+    )
+    return reward and (reward, config.eval.reward_limit, config.reward_max_new_tokens)
 
 
 def _training_text(config: Config) -> object:

@@ -37,7 +37,7 @@ def settings_of(job):
         own = f"objective={{name: distill, teacher: {saved('olmoe')}, on_policy: true, samples: 2}}"
         return *sampling_settings(), *PLAIN_SGD, own
     if job == "hybrid":
-        return *grpo_settings(model=tiny.saved("qwen3_5_moe")), *PLAIN_SGD
+        return *grpo_settings(model=tiny.saved("qwen3_5_moe")), *PLAIN_SGD, "objective.updates=2"
     return *grpo_settings(rewards.mixed_signal), *PLAIN_SGD, *JOBS[job]
 
 
