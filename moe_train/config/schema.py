@@ -28,6 +28,8 @@ from moe_train.config.stages import StageConfig
 from moe_train.config.training import OptimConfig, TrainConfig
 from moe_train.errors import first_that_holds
 
+_GUESSED_PROMPT = 256  # tokens, until the data has been read
+
 
 class RunConfig(Section):
     name: Free[Text | None] = None
@@ -244,6 +246,7 @@ class Config(Section):
 
     def _settle_sampling(self) -> None:
         """Give a run that learns from its own samples its defaults, and refuse what it lacks."""
+        self.data.derive("seq_len", _GUESSED_PROMPT + self.objective.max_new_tokens)
         self.log.derive("every", 1)
         self.log.derive("diag_steps", 0)
         self.dynamics.derive("enabled", False)

@@ -12,7 +12,7 @@ class Percentiles:
         self._counts = Counter(dict(buckets or []))
 
     def add(self, value: float) -> None:
-        self._counts[round(math.log(max(value, _SMALLEST)) * _BUCKETS_PER_E)] += 1
+        self._counts[_bucket_of(value)] += 1
 
     def buckets(self) -> list[tuple[int, int]]:
         return sorted(self._counts.items())
@@ -23,5 +23,9 @@ class Percentiles:
         for bucket, count in self.buckets():
             remaining -= count
             if remaining <= 0:
-                return math.exp(bucket / _BUCKETS_PER_E)
+                return 0 if bucket == _bucket_of(0) else math.exp(bucket / _BUCKETS_PER_E)
         return math.nan
+
+
+def _bucket_of(value: float) -> int:
+    return round(math.log(max(value, _SMALLEST)) * _BUCKETS_PER_E)

@@ -37,5 +37,5 @@ class PolicyWatch:
                 yield "mismatch", f"the KL between the sampler and the trainer has grown {rise}"
         if metrics.get("rl/no_signal") == 1:
             reward = metrics.get("train/reward")
-            mean = "none is given" if reward is None else f"their mean is {reward:.3g}"
+            mean = "none is given" if reward is None else f"the step's mean is {reward:.3g}"
             yield "no_signal", f"all samples of a prompt get the same reward, and {mean}"

@@ -21,7 +21,7 @@ def watching():
 
 
 def steps(count, changes=()):
-    return [result()._replace(figures=HEALTHY | dict(changes))] * count
+    return [result()._replace(routing=None, figures=HEALTHY | dict(changes))] * count
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def test_one_gpu_shares_prompts_in_lora_and_in_distillation(job):
     if job == "distill":
         teacher = f"name: distill, teacher: {saved('olmoe')}, on_policy: true, samples: 2"
         own = *sampling_settings(), f"objective={{{teacher}}}"
-    run, _ = on_gpu(recorded_run, "single", None, *own, *BF16)
+    run = on_gpu(recorded_run, "single", None, *own, *BF16)
     assert_learns_on_its_own_routes(run.dir)
     launched = {event.place.split(":")[0] for event in run.step.launches.elements()}
     assert "moe_train.models.shared_attention" in launched

@@ -26,6 +26,7 @@ _KEPT = (
     "train/",
     "val/",
     "grad/",
+    "rl/",
     "paths/",
     "topology/",
     "moe/drift",

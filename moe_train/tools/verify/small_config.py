@@ -35,6 +35,8 @@ def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
     values["stages"] = []
     if values.get("data.seq_len", config.data.seq_len) < config.data.seq_len:
         tree["data"]["truncate"] = True
+    if config.objective.samples_batches:  # whose length follows from its prompts
+        del tree["data"]["seq_len"]
     changes = []
     for key, value in values.items():
         tree = merge(tree, nest(key, value))
@@ -48,6 +50,9 @@ def _caps(config: Config) -> dict[str, float]:
     caps = dict(_CAPS)
     if config.data.pairs:  # a shorter sequence might hold no pair
         del caps["data.seq_len"]
+    elif config.objective.samples_batches:
+        del caps["data.seq_len"]
+        caps |= {"objective.samples": 2, "objective.max_new_tokens": 2}
     else:
         caps["data.seq_len"] -= caps["data.seq_len"] % config.train.sequence_parallel
     if config.inherits_model:

@@ -23,7 +23,7 @@ from moe_train.records import IGNORE, Batch, Shard, StepResult
 from moe_train.seeds import derive_seed
 from moe_train.tools.verify.replay import RouteReplay
 from moe_train.tools.verify.report import FP32, SIXTEEN_BIT, StepDifference
-from moe_train.training.batches import stored_batches
+from moe_train.training.batches import CorpusBatches
 from moe_train.training.build import build_engine, build_parts
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import LossScale, precision_at
@@ -51,7 +51,7 @@ class Trial:
         self._scratch = scratch
         tune_allocator(plan.workload)
         self._parts = build_parts(plan, ranks)
-        self._batches = stored_batches(plan.workload, plan.corpus.train)
+        self._batches = CorpusBatches(plan.workload, plan.corpus.train)
         self._engine = build_engine(self._parts.model, plan.workload, ranks)
 
     def record(self, steps: int) -> list[RecordedStep]:
@@ -129,6 +129,8 @@ class Trial:
         batches = self._batches.read(step, rank)
         if self._plan.config.data.pairs:  # they are ragged already, and must stay whole
             return batches
+        if self._plan.config.objective.samples_batches:
+            return [_as_samples(batch, step) for batch in batches]
         batching = self._plan.workload.batching
         first_batch = batching.reader(rank) * batching.accumulation
         return [
@@ -231,3 +233,11 @@ def _with_padded_ends(batch: Batch, step: int, first_sequence: int) -> Batch:
     lengths = torch.tensor([length - derive_seed(step, place) % (length // 2) for place in places])
     valid = batch.valid & (torch.arange(length) < lengths[:, None])
     return batch._replace(targets=batch.targets.where(valid, IGNORE), valid=valid)
+
+
+def _as_samples(batch: Batch, step: int) -> Batch:
+    """Let prompts stand in for samples, with made-up advantages, so that all layouts agree."""
+    advantages = [derive_seed(step, key) % 201 / 100 - 1 for key in batch.keys.tolist()]
+    tokens = (batch.targets != IGNORE).sum(1)
+    counts = {"tokens": tokens, "sequences": torch.ones_like(tokens)}
+    return batch._replace(answers={"advantages": torch.tensor(advantages), **counts})

@@ -54,6 +54,7 @@ class Evaluation(Callback):
         self._objective = objective
         self._corpus = corpus
         self._drift = drift
+        self._has_own_loss = not objective.config.objective.reward  # or it is minus the reward
         self._best = _Best()
         self._stale = 0  # validations in a row that brought no improvement
         self._loss_at_start: float | None = None  # a fine-tune's, at step 0
@@ -72,7 +73,7 @@ class Evaluation(Callback):
 
     def measure(self, step: int, batching: Batching) -> dict[str, float]:
         """Return the validation metrics, or none if a reward is to give the loss."""
-        if self._objective.config.objective.reward:
+        if not self._has_own_loss:
             return {}
         engine = self._passes.engine
         metrics = validation_metrics(
@@ -89,7 +90,8 @@ class Evaluation(Callback):
 
     def record(self, run: Run, metrics: Mapping[str, float]) -> None:
         """Print a validation's results, note if they are the best, and stop a stalled run."""
-        run.print("eval", f"loss {self._describe(metrics)}")
+        if self._has_own_loss:
+            run.print("eval", f"loss {self._describe(metrics)}")
         loss = metrics["val/loss"]
         if run.step == 0:  # the best step and the patience are about trained steps
             self._loss_at_start = loss
@@ -131,6 +133,8 @@ class Evaluation(Callback):
         self._loss_at_start = state["at_start"]
 
     def summary(self, run: Run) -> dict[str, str]:
+        if not self._has_own_loss:
+            return {}
         rows = {}
         if self._loss_at_start is not None:
             rows["at step 0"] = f"validation loss {self._loss_at_start:.4f}"

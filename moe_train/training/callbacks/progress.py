@@ -94,7 +94,9 @@ class Progress(Callback):
                 for label, percent in _NORM_PERCENTILES.items()
             ),
         }
-        if "train/loss" in metrics:  # a run may stop before its first log
+        if "train/reward" in metrics:
+            rows["last samples' reward"] = f"{metrics['train/reward']:.4f}"
+        elif "train/loss" in metrics:  # a run may stop before its first log
             rows["train loss"] = f"{metrics['train/loss']:.4f}"
         if "moe/entropy" in metrics:
             rows["routing"] = (
@@ -117,6 +119,8 @@ class Progress(Callback):
         }
         if not self._has_perplexity:
             del metrics["train/perplexity"]
+        if run.config.objective.samples_batches:  # most of whose tokens are shared, or sampled too
+            del metrics["train/mfu"]
         if run.device.type == "cuda":
             metrics["train/peak_memory_gb"] = peak_memory(run.device) / 1e9
         return metrics

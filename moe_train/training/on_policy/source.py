@@ -132,7 +132,11 @@ class SampledBatches(BatchSource):
 
     def _sample(self, run: Run, ranks: Ranks) -> None:
         """Replace the rollouts and the metrics with those of the step's prompts."""
-        graded = grading.joined(ranks.on_each(partial(self._sample_own_share, run)))
+        try:
+            graded = grading.joined(ranks.on_each(partial(self._sample_own_share, run)))
+        except BatchFailure:
+            self._rollouts = {}  # or the checkpoint would hold those of the ranks that succeeded
+            raise
         self._metrics = graded.metrics() | (graded.reward_metrics() if self._reward else {})
         if run.is_logged():
             path = RunFolder(run.dir).sample_file(run.step)

@@ -8,7 +8,10 @@ from tests.support.prompts import grpo_settings, low_ids, mixed_signal, named, s
 def test_the_console_and_the_report_follow_the_rewards_and_the_samples(browser, capsys):
     rewards = f"objective={{reward: [{named(low_ids)}, {named(mixed_signal)}], kl: 0.1}}"
     run = moe_train.train(None, *grpo_settings(), rewards).dir
-    [line] = (x for x in capsys.readouterr().out.splitlines() if x.startswith("[step] 4/4"))
+    output = capsys.readouterr().out
+    assert "validation loss" not in output
+    assert "mfu" not in output
+    [line] = (x for x in output.splitlines() if x.startswith("[step] 4/4"))
     for label in ("reward", "length", "token entropy", "no signal", "ratios clipped", "mismatch"):
         assert f"  {label} " in line
     assert samples_of(run)[4][0]["extras"].keys() == {"low_ids", "mixed_signal"}

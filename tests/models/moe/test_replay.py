@@ -21,8 +21,11 @@ from tests.support.prompts_in_common import assert_same, with_gradients
 BATCH = as_batch({"input_ids": (torch.arange(36) * 7 % 50).view(3, 12)})
 OURS = {
     **{name: (f"model.moe.router={name}",) for name in ROUTERS.built_in},
-    "groups": ("model.moe.groups={a: {experts: 3}, b: {experts: 4, top_k: 1}}",),
-    "paths": ("model.paths.options=[skip, moe, deep]",),
+    "groups": (
+        "model.moe.groups={a: {experts: 3}, b: {experts: 4, top_k: 1}}",
+        "model.moe.experts=7",
+    ),
+    "paths": ("model.paths.enabled=true",),
 }
 FAMILIES = "qwen3_moe", "gpt_oss", "deepseek_v3", "granitemoe"
 
@@ -65,7 +68,7 @@ def test_other_tokens_routes_are_taken_and_the_routers_learn(name, is_checkpoint
     results, taken = results_with(model, given)
     assert taken.sort().values.equal(given.sort().values)
     assert_same(results, expected)
-    of_routers = [x for key, x in results.items() if "router" in key or ".gate." in key]
+    of_routers = [x for key, x in results.items() if "router" in key or ".mlp.gate" in key]
     assert min(x.norm() for x in of_routers) > 0
 
 

@@ -78,8 +78,8 @@ def test_data_and_plan_read_the_config():
 
 
 @pytest.mark.matrix
-def test_verify_compares_layouts_on_their_own_samples():
-    found = moe_train.verify(None, *grpo_settings(), "objective.updates=2", layouts=["zero2"])
+def test_verify_compares_the_update_on_prompts():
+    found = moe_train.verify(None, *grpo_settings(rows=40), "objective.kl=0.1", layouts=["zero2"])
     assert [step.mismatches for step in found.layouts["zero2"]] == [[], [], []]
 
 

@@ -37,7 +37,8 @@ def settings_of(job):
         own = f"objective={{name: distill, teacher: {saved('olmoe')}, on_policy: true, samples: 2}}"
         return *sampling_settings(), *PLAIN_SGD, own
     if job == "hybrid":
-        return *grpo_settings(model=tiny.saved("qwen3_5_moe")), *PLAIN_SGD, "objective.updates=2"
+        own = "objective.updates=2", "optim.lr=0.01"  # its gradients are large
+        return *grpo_settings(model=tiny.saved("qwen3_5_moe")), *PLAIN_SGD, *own
     return *grpo_settings(rewards.mixed_signal), *PLAIN_SGD, *JOBS[job]
 
 
@@ -112,7 +113,7 @@ def test_a_reward_without_a_signal_moves_no_weight_and_raises_only_its_own_alarm
     assert set(series(run.dir, "grad/total").values()) == {0}
     [alarm] = status_of(run.dir)["alarms"]
     assert (alarm["kind"], alarm["first_step"]) == ("no_signal", 1)
-    assert "their mean is 0.1" in alarm["finding"]
+    assert "the step's mean is 0.1" in alarm["finding"]
     assert "samples folder" in alarm["remedy"]
 
 
