@@ -3,6 +3,7 @@
     python benchmarks/reinforcement.py format|correctness [--shuffled] [key=value ...]
     python benchmarks/reinforcement.py mismatch    # in bf16, with and without replay
     python benchmarks/reinforcement.py heal        # a pruned model, by two kinds of distillation
+    python benchmarks/reinforcement.py curves      # draws the first two, and their controls
 
 With `--shuffled`, the control, each batch's rewards go to its samples at random. Runs stay in
 `--folder`, with their reports.
@@ -17,6 +18,8 @@ import sys
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from statistics import fmean
+
+from matplotlib.figure import Figure
 
 import moe_train
 from moe_train.sampling.rewards.built_in import exact, final_number
@@ -93,7 +96,11 @@ def trained(name, *overrides):
     """Return the run's folder, and the lines of its metrics."""
     with redirect_stdout(sys.stderr):
         run = moe_train.train(None, *JOB, f"run.dir={name}", *overrides).dir
-    return run, list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
+    return run, lines_of(run)
+
+
+def lines_of(run):
+    return list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
 
 
 def values_of(lines, metric):
@@ -190,7 +197,36 @@ def correctness_task(options):
     learn(options, comparisons(), yes_or_no, 30, *own)
 
 
-JOBS = {"format": format_task, "correctness": correctness_task, "mismatch": mismatch, "heal": heal}
+def curves(_):
+    figure = Figure((9, 3), layout="constrained")
+    tasks = {
+        "format": (bare_number, "What is 74 minus 36? Reply with the number only."),
+        "correctness": (yes_or_no, "Is 41 less than 87? Answer yes or no."),
+    }
+    for axes, (job, (reward, title)) in zip(figure.subplots(1, 2), tasks.items(), strict=True):
+        controls = (reward.__name__, "GRPO", "tab:blue"), ("shuffled", "shuffled rewards", "gray")
+        for name, label, color in controls:
+            lines = lines_of(f"{job}-{name}")
+            for metric, style in {
+                "train/reward": {"alpha": 0.35, "label": f"{label}: samples"},
+                "val/reward": {"marker": "o", "label": f"{label}: held out"},
+            }.items():
+                steps = [line["step"] for line in lines if metric in line]
+                axes.plot(steps, values_of(lines, metric), color=color, **style)
+        axes.set(xlabel="step", ylabel="reward", ylim=(-0.03, 1.03))
+        axes.set_title(title, fontsize=10)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.savefig("reinforcement.png", dpi=100)
+
+
+JOBS = {
+    "format": format_task,
+    "correctness": correctness_task,
+    "mismatch": mismatch,
+    "heal": heal,
+    "curves": curves,
+}
 
 
 def main():
