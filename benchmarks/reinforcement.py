@@ -81,9 +81,9 @@ def yes_or_no(completions, answer, log_metric, **columns):
     return rewards
 
 
-def shuffled(answer, trainer_state, **columns):
+def shuffled(completions, answer, log_metric, trainer_state, **columns):
     reward = yes_or_no if isinstance(answer[0], str) else bare_number
-    rewards = reward(answer=answer, **columns)
+    rewards = reward(completions, answer, log_metric)
     random.Random(trainer_state.global_step).shuffle(rewards)
     return rewards
 
