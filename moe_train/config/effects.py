@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from moe_train.config.extensions import EXTENSIONS
 from moe_train.config.objective import KEYS_OF_OBJECTIVES, KEYS_OF_SAMPLING
+from moe_train.config.routing import MoEConfig
 from moe_train.config.schema import Config
 from moe_train.config.tree import Tree, flatten
 from moe_train.errors import UserError
@@ -81,7 +82,9 @@ def _needs(config: Config) -> Iterator[_Need]:
     yield from _extension_needs(config)
     yield from _run_needs(config)
     yield from _pretrained_needs(config)
-    if not config.is_fine_tune or config.model.is_given("layers"):  # the model is known by now
+    yield from _architecture_needs(config)
+    is_inherited = config.is_fine_tune or config.model.architecture
+    if not is_inherited or config.model.is_given("layers"):  # the model is known by now
         yield from _model_needs(config)
     yield from _objective_needs(config)
 
@@ -127,6 +130,7 @@ def _optimizer_needs(config: Config) -> Iterator[_Need]:
     schedule = config.optim.schedule
     by_name = {
         ("betas", "eps"): name != "sgd",
+        ("matrices",): name not in ("adamw", "sgd"),
         ("momentum",): name == "sgd",
         ("muon_momentum", "muon_cubic_rounds"): name == "muon",
     }
@@ -202,6 +206,17 @@ def _pretrained_needs(config: Config) -> Iterator[_Need]:
     )
 
 
+def _architecture_needs(config: Config) -> Iterator[_Need]:
+    sizes = "experts", "top_k", "expert_size", "router", "layers"
+    of_our_layers = [key for key in MoEConfig.model_fields if key not in sizes]
+    yield _Need(
+        keys=[*_within("model.moe", *of_our_layers), "model.paths", "model.connections"],
+        is_met=not config.model.architecture,
+        switches=[],
+        reason="with model.architecture, whose layers take their settings from model.overrides",
+    )
+
+
 def _model_needs(config: Config) -> Iterator[_Need]:
     model = config.model
     moe = config.model.moe
@@ -211,7 +226,7 @@ def _model_needs(config: Config) -> Iterator[_Need]:
         "balance", "importance", "entropy", "scope", "bias_rule", "bias_rate", "extra"
     )
     for keys, is_met in (
-        ([*of_routers, *of_layers], moe.experts or model.pretrained),
+        ([*of_routers, *of_layers], moe.experts or model.outside_origin),
         (of_balance, moe.experts),
     ):
         yield _Need(keys, is_met, ["model.moe.experts"], "in a dense model")
@@ -235,7 +250,7 @@ def _model_needs(config: Config) -> Iterator[_Need]:
     )
     yield _Need(
         keys=["model.mlp_size"],
-        is_met=model.pretrained or len(moe.routed_blocks(model.layers)) < model.layers,
+        is_met=model.outside_origin or len(moe.routed_blocks(model.layers)) < model.layers,
         switches=_within("model.moe", "experts", "dense_layers", "layers"),
         reason="when every layer is an MoE layer, whose width is model.moe.expert_size",
     )

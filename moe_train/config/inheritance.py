@@ -20,7 +20,7 @@ _KEPT_BY_A_CONTINUATION = (
     *("train.batch_size", "train.tf32"),
     *("data.seq_len", "data.seed", "data.val_fraction", "data.val_max_bytes"),
     *("optim.lr", "optim.weight_decay", "optim.warmup_steps", "optim.warmup_ratio"),
-    *("optim.schedule", "optim.decay_fraction", "optim.min_lr_ratio"),
+    *("optim.schedule", "optim.decay_fraction", "optim.min_lr_ratio", "optim.matrices"),
 )
 
 

@@ -33,7 +33,8 @@ from moe_train.errors import UserError
 from moe_train.trust import stored_folder_around
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
-FixedSettings = Mapping[str, tuple[Any, str]]  # a dotted key's value, and what has fixed it
+# A dotted key's value, and what has fixed it. Without that, the user may give another value.
+FixedSettings = Mapping[str, tuple[Any, str | None]]
 NOTHING_FIXED: FixedSettings = MappingProxyType({})
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
@@ -102,7 +103,7 @@ class Layers:
             config = self._combine(imposed)
         except UserError as error:
             key = str(error).partition(" ")[0]
-            if key in fixed and key not in explicit:
+            if key in fixed and fixed[key][1] and key not in explicit:
                 raise UserError(f"{fixed[key][1]}: {error}") from error
             raise
         _check_agreement(config, {key: fixed[key] for key in fixed if key in explicit})
@@ -120,8 +121,9 @@ class Layers:
             return self._named_base.name
         if config.run.fork_from:
             return "fork"
-        if config.model.pretrained:
-            return Path(os.path.abspath(config.model.pretrained)).name or "run"  # noqa: PTH100
+        if origin := config.model.outside_origin:
+            name = Path(os.path.abspath(origin)).name  # noqa: PTH100
+            return name.removesuffix(".json") or "run"
         if config.run.init_from:
             return "fine-tune"
         return "run" if self._named_base else DEFAULT_PRESET
@@ -219,7 +221,7 @@ def _stored_config(start: Start) -> StoredConfig | None:
 def _check_agreement(config: Config, fixed: FixedSettings) -> None:
     values = flatten(config.model_dump(mode="json"))
     for key, (value, origin) in fixed.items():
-        if values[key] != value:
+        if origin and values[key] != value:
             raise UserError(
                 f"{key} is {values[key]}, but {origin} says {value}; make them agree, or drop one"
             )

@@ -14,6 +14,9 @@ def migrated_settings(stored: Tree) -> Tree:
     evaluation = settings.get("eval")
     if isinstance(evaluation, dict) and evaluation.get("tasks"):
         evaluation.setdefault("tasks_chat", False)  # tasks were asked without a chat template
+    optim = settings.get("optim")
+    if isinstance(optim, dict) and optim.get("name") not in (None, "adamw", "sgd"):
+        optim.setdefault("matrices", ["attention", "mlp", "experts"])
     return settings
 
 

@@ -20,6 +20,7 @@ from moe_train.config.fields import (
     Text,
 )
 from moe_train.config.routing import MoEConfig, PathsConfig
+from moe_train.config.seams import Arguments
 
 # Keys that say how a run holds and runs its weights, and not what they mean.
 OF_THE_RUN = (
@@ -34,6 +35,11 @@ OF_THE_RUN = (
 class ModelConfig(Section):
     pretrained: Text | None = None
     """A transformers model to start from, which also sets the sizes: a hub id or a folder."""
+    architecture: Text | None = None
+    """A transformers config to train from scratch: a hub id, a folder, a JSON file or a \
+`model_type`. It has its own sizes, but for those that you or `size` set."""
+    overrides: Arguments = Field(default_factory=dict)
+    """Further keys of the `architecture`'s config, by transformers' names."""
     revision: Text | None = None
     """The branch, tag or commit of a hub model."""
     commit: Free[Text | None] = None
@@ -90,10 +96,15 @@ parallelism strategy."""
         return self.commit or self.revision
 
     @property
+    def outside_origin(self) -> str | None:
+        """The transformers model or config that it comes from, unless our own keys describe it."""
+        return self.pretrained or self.architecture
+
+    @property
     def is_sized(self) -> bool:
-        """Whether the sizes are known. A pretrained model's are not until it has been opened."""
+        """Whether the sizes are known. A transformers model's are not until it has been opened."""
         sizes = {"hidden_size", "layers", "mlp_size"}
-        return self.pretrained is None or sizes <= self.model_fields_set
+        return self.outside_origin is None or sizes <= self.model_fields_set
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -107,12 +118,9 @@ parallelism strategy."""
         self.derive("mlp_size", moe.active_size)
         self.derive("kv_heads", self.heads if self.heads % 2 else self.heads // 2)
         self.derive("head_size", self.hidden_size // self.heads)
-        if not self.pretrained:
-            self._check_scratch()
-        elif self.connections.kind == "layers":
-            raise ValueError(
-                "model.connections.kind=layers trains from scratch; for model.pretrained, use heads"
-            )
+        self._check_origin()
+        if not self.outside_origin:
+            self._check_heads()
         if self.is_sized:
             self._check_routing()
         self.paths.check_budget("model.paths.budget", self.paths.budget, moe)
@@ -122,7 +130,22 @@ parallelism strategy."""
             )
         return self
 
-    def _check_scratch(self) -> None:
+    def _check_origin(self) -> None:
+        if self.pretrained and self.architecture:
+            raise ValueError("model.pretrained has its own architecture; leave one of the two out")
+        if self.pretrained and self.connections.kind == "layers":
+            raise ValueError(
+                "model.connections.kind=layers trains from scratch; for model.pretrained, use heads"
+            )
+        if self.overrides and not self.architecture:
+            raise ValueError("model.overrides has no meaning without model.architecture")
+        if self.revision and not self.outside_origin:
+            raise ValueError("model.revision has no meaning without model.pretrained")
+        for key in ("commit", "dtype", "reinit_fraction"):
+            if getattr(self, key) and not self.pretrained:
+                raise ValueError(f"model.{key} has no meaning without model.pretrained")
+
+    def _check_heads(self) -> None:
         if "head_size" not in self.model_fields_set and self.hidden_size % self.heads:
             raise ValueError(
                 f"model.hidden_size ({self.hidden_size}) does not divide by model.heads "
@@ -137,9 +160,6 @@ parallelism strategy."""
             raise ValueError(
                 f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads})"
             )
-        for key in ("revision", "commit", "dtype", "reinit_fraction"):
-            if getattr(self, key):
-                raise ValueError(f"model.{key} has no meaning without model.pretrained")
 
     def _check_routing(self) -> None:
         moe = self.moe

@@ -297,6 +297,10 @@ class Config(Section):
             "other data, train from scratch": (
                 self.model.pretrained and (objective.model_kind != "causal" or not is_of_text)
             ),
+            "model.architecture predicts the next token of text; for other objectives or other "
+            "data, leave it out": (
+                self.model.architecture and (objective.model_kind != "causal" or not is_of_text)
+            ),
             "objective.name=dpo tunes a trained model; give model.pretrained or run.init_from": (
                 name == "dpo" and not self.is_fine_tune
             ),

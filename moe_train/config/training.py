@@ -1,7 +1,7 @@
 """The `optim` and `train` sections."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -35,6 +35,7 @@ _SCHEDULE_KEYS = {
     "total_steps": ("WarmupDecayLR", "WarmupCosineLR"),
 }
 
+Hidden = Literal["attention", "mlp", "experts", "other"]
 Components = Annotated[list[Component], BeforeValidator(listed)]
 Numbers = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed)]
 
@@ -42,7 +43,12 @@ Numbers = Annotated[list[Count], Field(min_length=1), BeforeValidator(listed)]
 class OptimConfig(Section):
     name: Fixed[Annotated[str, BeforeValidator(OPTIMIZERS.check)]] = "adamw"
     """`adamw`, `sgd`, `muon` or `package.module:Class`, such as `torch.optim:Adamax`. `muon` \
-updates the attention, MLP and expert matrices, and leaves the rest to AdamW."""
+updates the `matrices`, and leaves the rest to AdamW."""
+    matrices: Fixed[Annotated[list[Hidden], BeforeValidator(listed)]] = Field(
+        default=list(get_args(Hidden))
+    )
+    """The components whose matrices `muon` updates. Of `other`, it takes the linear maps inside a \
+block, such as those of linear attention."""
     args: Fixed[Arguments] = Field(default_factory=dict)
     """Further keyword arguments of the optimizer's constructor."""
     lr: NonNegative = 3e-3

@@ -21,12 +21,14 @@ from moe_train.data.store import Store
 from moe_train.data.tokenizer import boundary_ids, keep_own_start, named_tokenizer, vocabulary_size
 from moe_train.errors import UserError
 from moe_train.files import anchored
+from moe_train.loading.architecture import architecture_backbone
 from moe_train.loading.inherited_adapters import continues_adapters, refuse_lost_tuning
 from moe_train.loading.new_tokens import find_new_tokens, tokens_to_train
 from moe_train.loading.opening import open_pretrained, open_run
 from moe_train.loading.source import ModelSource, SourceView
 from moe_train.loading.tensor_rows import rows_at
 from moe_train.loading.transforms import Recipe, transformed_model
+from moe_train.loading.untrained import Untrained
 from moe_train.loading.upcycling import Upcycled, upcycles
 from moe_train.loading.views import Merged, Reconfigured, extension_view, with_vocabulary_of
 from moe_train.models.architectures import architecture_of
@@ -86,7 +88,7 @@ def _names_another_tokenizer(source: ModelSource, config: Config) -> bool:
 
 def longest_run_sequence(source: ModelSource | None, config: Config) -> int | None:
     """Return the most tokens that the model takes, unless it is built for the run's length."""
-    return longest_sequence(source.config) if source and config.model.pretrained else None
+    return longest_sequence(source.config) if source and config.model.outside_origin else None
 
 
 def trainable_model(
@@ -128,7 +130,7 @@ def starting_weights(
 ) -> ModelSource:
     """Return the source as a new run takes it: merged, upcycled, extended or grown, as needed."""
     if source is None:
-        return _Untrained(_new_backbone(config, tokenizer))
+        return Untrained(_new_backbone(config, tokenizer), config.run.seed)
     if source.files and (view := extension_view(config)):
         source = view(source, config)
     elif upcycles(source, config):
@@ -156,7 +158,7 @@ def _run_backbone(
     source: ModelSource, config: Config, tokenizer: PreTrainedTokenizerBase | None
 ) -> PreTrainedConfig:
     """Return a new config for the run's model. One of our own follows the run's settings."""
-    if config.model.pretrained:
+    if config.model.outside_origin:
         return for_training(source.config, config)
     assert source.checkpoint is not None
     padding = source.checkpoint.manifest.backbone["vocab_multiple"]
@@ -166,11 +168,13 @@ def _run_backbone(
 def _new_backbone(
     config: Config, tokenizer: PreTrainedTokenizerBase | None, **changes: Any
 ) -> PreTrainedConfig:
+    size = config.data.vocab_size if tokenizer is None else vocabulary_size(tokenizer)
+    bos, eos = (None, None) if tokenizer is None else boundary_ids(tokenizer)
+    if config.model.architecture:
+        return architecture_backbone(config, size, bos, eos)
     if tokenizer is None:
-        return backbone_config(config, config.data.vocab_size, **changes)
-    bos, eos = boundary_ids(tokenizer)
+        return backbone_config(config, size, **changes)
     changes |= modality_of(config.data, tokenizer).backbone_settings(tokenizer)
-    size = vocabulary_size(tokenizer)
     return backbone_config(config, size, bos_token_id=bos, eos_token_id=eos, **changes)
 
 
@@ -301,21 +305,3 @@ class FirstValues(SourceView):
                 "it out to train on them as they are"
             )
             logger.warning(message, quantize, rounded, self.name)
-
-
-class _Untrained(ModelSource):
-    """A model from scratch, all of whose tensors follow from the run's seed."""
-
-    name = "the new model"
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.config = config
-
-    def tensor(self, name: str) -> None:
-        return None
-
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        raise UserError("a model from scratch takes its tokenizer from its data")
-
-    def identity(self) -> str:
-        return self.name

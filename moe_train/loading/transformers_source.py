@@ -43,6 +43,7 @@ from moe_train.loading.tensor_rows import are_equal
 from moe_train.models.architectures import Frozen
 from moe_train.models.builder import config_from, own_tensors, without_memory
 from moe_train.models.finetune.narrow_weights import narrowable
+from moe_train.models.hf.families import SAME_MODEL_AS
 from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.transformer.routed_lm import register_auto_classes
 from moe_train.records import LazyTensor
@@ -52,8 +53,6 @@ from moe_train_kernels.matrices import Scattered
 
 logger = logging.getLogger(__name__)
 
-# Types that transformers lacks, though their `architectures` name one of its classes.
-_SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
 _HASHING_THREADS = 8
 _PLAIN_FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -110,7 +109,7 @@ class TransformersSource(ModelSource):
     def _read_config(self, path: Path) -> PreTrainedConfig:
         register_auto_classes()
         try:
-            if model_type := _SAME_MODEL_AS.get(self._config_json.get("model_type", "")):
+            if model_type := SAME_MODEL_AS.get(self._config_json.get("model_type", "")):
                 settings = without(self._config_json, ("auto_map",))
                 settings |= {"model_type": model_type, "_name_or_path": self.name}
                 return config_from(CONFIG_MAPPING[model_type], settings)

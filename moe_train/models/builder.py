@@ -40,6 +40,11 @@ def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedMode
             "build_model makes a new model. Load a pretrained one with transformers: train_step "
             "takes that too"
         )
+    if config.model.architecture:
+        raise UserError(
+            "build_model makes our own model. Build another architecture with transformers' "
+            "from_config: train_step takes that too"
+        )
     backbone = backbone_config(config, vocab_size or config.data.vocab_size)
     model = empty_model(backbone)
     if config.train.activation_checkpointing:
@@ -161,11 +166,13 @@ def cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 @contextmanager
-def without_memory() -> Iterator[None]:
+def without_memory(
+    which: Callable[[nn.Module, nn.Parameter], bool] = lambda *_: True,
+) -> Iterator[None]:
     """Move parameters to the meta device as they are made, and put the random state back."""
 
-    def to_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
-        if parameter is None or parameter.is_meta:
+    def to_meta(module: nn.Module, _: str, parameter: nn.Parameter | None) -> Any:
+        if parameter is None or parameter.is_meta or not which(module, parameter):
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 

@@ -54,7 +54,7 @@ class _Run(NamedTuple):
 
 
 class MatrixOptimizer(AdamW):
-    """Steps the attention, MLP and expert matrices in its own way, and leaves the rest to AdamW."""
+    """Steps the matrices of `optim.matrices` in its own way, and leaves the rest to AdamW."""
 
     state_keys: tuple[str, ...] = ()  # it keeps one value of each for every weight, from 0
     matrices: dict[str, Matrices] | None = None  # by parameter name

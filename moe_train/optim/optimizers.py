@@ -7,14 +7,14 @@ from torch.optim import Optimizer
 
 from moe_train.config.seams import OPTIMIZERS
 from moe_train.config.training import OptimConfig
-from moe_train.models.components import HIDDEN, Anatomy, dissect
+from moe_train.models.components import Anatomy, dissect
 from moe_train.optim.matrices import Matrices, MatrixOptimizer
 
 
 def make_optimizer(optim: OptimConfig, model: nn.Module) -> Optimizer:
     """Call it while the parameters still have their shapes."""
     anatomy, by_matrix = dissect(model), issubclass(OPTIMIZERS.load(optim.name), MatrixOptimizer)
-    matrices = _hidden_matrices(model, anatomy) if by_matrix else {}
+    matrices = _hidden_matrices(model, anatomy, optim) if by_matrix else {}
     by_kind: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     stepped = {}
     for name, parameter in model.named_parameters():
@@ -49,13 +49,20 @@ def _is_matrix(name: str, parameter: nn.Parameter) -> bool:
     return parameter.ndim > 1 and not name.endswith("bias")
 
 
-def _hidden_matrices(model: nn.Module, anatomy: Anatomy) -> dict[str, tuple[int, int]]:
+def _hidden_matrices(
+    model: nn.Module, anatomy: Anatomy, optim: OptimConfig
+) -> dict[str, tuple[int, int]]:
     """The shape of each matrix in the parameters that a `MatrixOptimizer` steps."""
     shapes = {}
     for name, parameter in model.named_parameters():
-        if _is_matrix(name, parameter) and anatomy.components[name] in HIDDEN:
-            *_, rows, columns = parameter.shape
-            path, _, own = name.rpartition(".")
-            side_by_side = getattr(model.get_submodule(path), "is_transposed", False)
-            shapes[name] = rows // (1 + (own == "gate_up_proj" and not side_by_side)), columns
+        component = anatomy.components[name]
+        if not _is_matrix(name, parameter) or component not in optim.matrices:
+            continue
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        if component == "other" and not (isinstance(module, nn.Linear) and name in anatomy.blocks):
+            continue
+        *_, rows, columns = parameter.shape
+        is_halved = attribute == "gate_up_proj" and not getattr(module, "is_transposed", False)
+        shapes[name] = rows // 2 if is_halved else rows, columns
     return shapes

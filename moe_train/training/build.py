@@ -217,7 +217,7 @@ def _check_model(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: Config
 ) -> None:
     """Refuse a model that cannot take the run's tokens, lengths, auxiliary losses or tasks."""
-    pretrained = config.model.pretrained
+    pretrained = config.model.outside_origin
     embedded = len(model.get_input_embeddings().weight)
     if (needed := vocabulary_size(tokenizer)) > embedded:
         raise UserError(

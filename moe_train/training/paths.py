@@ -21,6 +21,7 @@ from moe_train.training.run_dir.fork import forked_from
 _STARTING_POINTS = (
     "run.init_from",
     "model.pretrained",
+    "model.architecture",
     "model.connections.encoder",
     "objective.teacher",
     "data.tokenizer",
@@ -55,6 +56,8 @@ def anchor_config(config: Config) -> None:
             setattr(run, key, str(user_path(path).absolute()))
     if config.model.pretrained:
         config.model.pretrained = anchored(config.model.pretrained)
+    if config.model.architecture:
+        config.model.architecture = anchored(config.model.architecture)
     if config.objective.teacher:
         config.objective.teacher = anchored(config.objective.teacher)
     if config.model.connections.encoder_in_use:

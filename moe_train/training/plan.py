@@ -34,6 +34,7 @@ from moe_train.data.store import Store
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
+from moe_train.loading.architecture import architecture_settings, balance_defaults
 from moe_train.loading.files.model_files import ModelFiles
 from moe_train.loading.opening import open_pretrained, open_run
 from moe_train.loading.pretrained_settings import pretrained_settings
@@ -219,6 +220,8 @@ def _open_start(
 
 def _model_settings(source: ModelSource | None, start: Start, config: Config) -> FixedSettings:
     """Return the keys that the source decides. Those that the user gives must agree."""
+    if config.model.architecture and not config.is_fine_tune:
+        return _architecture_settings(source, start, config)
     if source is None:
         return {}
     if source.checkpoint is None:
@@ -226,6 +229,20 @@ def _model_settings(source: ModelSource | None, start: Start, config: Config) ->
     if not config.inherits_model:  # a run from scratch resumes with the sizes that it is given
         return {}
     return _checkpoint_settings(source.checkpoint, start, config)
+
+
+def _architecture_settings(
+    source: ModelSource | None, start: Start, config: Config
+) -> FixedSettings:
+    """A run that goes on has its model in its checkpoint, and needs the config's file no more."""
+    if source is None:
+        return architecture_settings(config)
+    assert source.checkpoint is not None
+    return {
+        **_checkpoint_settings(source.checkpoint, start, config),
+        **balance_defaults(source.outline, config),
+        "size.token_flops": (source.checkpoint.config().size.token_flops, None),
+    }
 
 
 def _checkpoint_settings(checkpoint: Checkpoint, start: Start, config: Config) -> FixedSettings:
@@ -239,6 +256,8 @@ def _checkpoint_settings(checkpoint: Checkpoint, start: Start, config: Config) -
             raise UserError("model.pretrained and run.init_from each give the weights; keep one")
         # As given, these may be relative paths. A resume compares them later, made absolute.
         left_to_user += ["model.pretrained", "data.tokenizer", "model.connections.encoder"]
+    if config.model.architecture and start.continues:
+        left_to_user += ["model.architecture", "data.tokenizer"]
     if earlier.model.pretrained and config.run.init_from and config.data.is_given("tokenizer"):
         left_to_user.append("data.tokenizer")  # which may have tokens added
     return {

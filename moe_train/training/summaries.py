@@ -110,6 +110,8 @@ def _model_rows(config: Config, engine: Engine) -> dict[str, str]:
     rows = {}
     if model.pretrained:
         rows["pretrained"] = _describe_pretrained(model, engine)
+    elif model.architecture:
+        rows["architecture"] = f"{model.architecture} ({type(engine.model).__name__})"
     feed_forward = _describe_feed_forward(model)
     rows["model"] = f"{model.layers} layers of width {model.hidden_size}, {feed_forward}"
     if model.paths.enabled:
@@ -176,7 +178,7 @@ def _data_rows(trainer: Trainer) -> dict[str, str]:
     sources = ", ".join(f"{name} {store.info.tokens:,}" for name, store in corpus.train.items())
     held_out = sum(store.info.tokens for store in corpus.val.values())
     rows["tokens"] = f"{sources}; validation {held_out:,}"
-    if config.model.pretrained:
+    if config.model.outside_origin:
         rows["documents"] = isolation_of(model).value
     tokenizer = modality_of(config.data, corpus.tokenizer).vocabulary_name(config.data)
     rows["vocabulary"] = f"{model.config.get_text_config().vocab_size:,} ({tokenizer})"

@@ -11,6 +11,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy
 
@@ -38,6 +39,14 @@ SETTINGS = (
     "log={every: 1, diag_steps: 1, sample_tokens: 0, mlflow: false, report: false, peak_tflops: 1}",
     "dynamics.enabled=false",
 )
+FROM_SCRATCH = (
+    "model.hidden_size=64",
+    "data={train: text.jsonl, tokenizer: bytes, seq_len: 48, val_fraction: 0.05}",
+    "optim={name: muon, lr: 0.02, warmup_steps: 0}",
+    f"train={{steps: 6, batch_size: {ROWS}}}",
+    *SETTINGS[-2:],
+)
+STOCK_OPTIONS = {"experts_implementation": "eager", "dtype": torch.float32}
 PROCESSOR = "preprocessor_config.json"
 
 
@@ -146,8 +155,7 @@ class Trial:
         run = self.train("train.lora.rank=2", "optim.lr=1")
         merged = moe_train.load_model(run, merge=True)
         moe_train.export(run, "adapter", format="adapter")
-        options = {"experts_implementation": "eager", "dtype": torch.float32}
-        base = auto_class(self.family).from_pretrained(self.source, **options)
+        base = auto_class(self.family).from_pretrained(self.source, **STOCK_OPTIONS)
         assert any(not x.equal(base.state_dict()[n]) for n, x in merged.state_dict().items())
         adapted = peft.PeftModel.from_pretrained(base, "adapter").get_base_model()
         assert_same_logits(text_part(merged), text_part(adapted), 1e-4)
@@ -174,6 +182,19 @@ class Trial:
         assert series(run, "rl/mismatch_kl")[1] < 1e-9
         assert series(run, "grad/experts")[1] > 0
 
+    def scratch(self):
+        """It learns from its config alone, at other sizes, and transformers loads the export."""
+        config = shutil.copy(self.source / "config.json", "architecture.json")
+        with contextlib.redirect_stdout(io.StringIO()):
+            run = moe_train.train(None, f"model.architecture={config}", *FROM_SCRATCH).dir
+        first, *_, last = series(run, "train/loss").values()
+        assert last < 0.8 * first
+        moe_train.export(run, "from-scratch")
+        [name] = json.loads(Path("from-scratch/config.json").read_text())["architectures"]
+        loaded = getattr(transformers, name).from_pretrained("from-scratch", **STOCK_OPTIONS)
+        assert loaded.config.get_text_config().hidden_size == 64
+        assert_same_logits(text_part(moe_train.load_model(run)), text_part(loaded), 1e-4)
+
 
 CHECKS = "first_loss", "isolation", "trainable", "routing", "resume", "export", "lora"
-CHECKS += "steering", "sampling", "grpo"
+CHECKS += "steering", "sampling", "grpo", "scratch"

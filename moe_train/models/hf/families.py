@@ -27,6 +27,8 @@ _FAMILIES = {
     "gpt_oss": Facts(may_recompute_attention=True),
 }
 
+# Types that transformers lacks, though their `architectures` name one of its classes.
+SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
 
 # The classes of routers whose `top_k` cannot change: the first ignores it, and the config of the
 # second allows no other.

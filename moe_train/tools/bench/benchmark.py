@@ -80,8 +80,8 @@ def _bench_layers(part: str, shapes: Sequence[str] | None, rounds: int) -> Itera
 def _bench_step(overrides: tuple[str, ...], rounds: int) -> Iterator[Timing]:
     """Let the contestants take turns at each step, so that all meet the same disturbances."""
     request = read_request({}, (*STEP_SETTINGS, *overrides))
-    if request.draft.config.is_fine_tune:
-        raise UserError("bench step builds its models from scratch, with no pretrained weights")
+    if request.draft.config.is_fine_tune or request.draft.config.model.architecture:
+        raise UserError("bench step builds our own model from scratch, with no pretrained weights")
     plan = complete_plan(plan_model(request))
     config = plan.config
     for case, deepspeed in {"one process": None, "ZeRO-2": "zero2"}.items():

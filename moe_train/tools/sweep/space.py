@@ -127,6 +127,10 @@ def dense_twin(config: Config) -> tuple[str, ...]:
     paths = model.paths
     if config.is_fine_tune:
         raise UserError("a dense baseline needs a model that trains from scratch")
+    if model.architecture:
+        raise UserError(
+            "a dense baseline needs our own model; sweep model.architecture over a dense one"
+        )
     cost = 1.0
     logits = 0
     if paths.enabled:

@@ -46,7 +46,7 @@ def shrink(config: Config, ranks: int) -> tuple[Config, list[str]]:
 
 
 def _caps(config: Config) -> dict[str, float]:
-    """Return the most that each key may be. A model with trained weights keeps its sizes."""
+    """Return the most that each key may be. Only our own new model gets other sizes."""
     caps = dict(_CAPS)
     if config.data.pairs:  # a shorter sequence might hold no pair
         del caps["data.seq_len"]
@@ -55,7 +55,7 @@ def _caps(config: Config) -> dict[str, float]:
         caps |= {"objective.samples": 2, "objective.max_new_tokens": 2}
     else:
         caps["data.seq_len"] -= caps["data.seq_len"] % config.train.sequence_parallel
-    if config.inherits_model:
+    if config.inherits_model or config.model.architecture:
         return caps
     caps |= _SIZE_CAPS
     experts = max(1, config.model.moe.experts)

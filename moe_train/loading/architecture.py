@@ -1,0 +1,190 @@
+"""`model.architecture`: the config of a transformers model that a run trains from scratch."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from moe_train.config.loader import FixedSettings
+from moe_train.config.model import ModelConfig
+from moe_train.config.routing import BalanceConfig
+from moe_train.config.schema import Config
+from moe_train.config.tree import flatten, merge, without
+from moe_train.errors import UserError, first_line
+from moe_train.files import user_path
+from moe_train.loading.files.model_files import ModelFiles, read_json
+from moe_train.models.builder import (
+    backbone_from,
+    config_from,
+    empty_model,
+    for_training,
+    settings_of,
+)
+from moe_train.models.counts import flops_per_token
+from moe_train.models.hf.families import SAME_MODEL_AS, facts_of
+from moe_train.models.hf.layer import adopt_layers
+from moe_train.models.hf.resizing import Settings, completed_sizes, resized
+from moe_train.models.hf.sizes import sizes_of
+from moe_train.models.hf.wrappers import mark_text_only
+from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.rope import longest_sequence
+
+# These describe a published model's files, and not its architecture.
+_OF_ITS_FILES = "architectures", "auto_map", "quantization_config", "dtype", "torch_dtype"
+_FOUND = "moe.router", "moe.layers"  # sizes that follow from the family, and cannot be set
+
+
+def architecture_backbone(
+    config: Config, vocabulary: int, bos: int | None = None, eos: int | None = None
+) -> PreTrainedConfig:
+    """Return the architecture's config, with the run's sizes, overrides and vocabulary."""
+    model = config.model
+    with _blaming(model):
+        stated = _stated_config(model)
+        settings = settings_of(stated)
+        text = _text_settings(settings, stated)
+        _check_overrides(model, stated.get_text_config())
+        text |= merge(text, model.overrides)
+        current = _sizes_of(json.dumps(settings)) | {"vocabulary": text["vocab_size"]}
+        wanted = _wanted_sizes(config, current) | {"vocabulary": vocabulary}
+        new = resized(text, current, completed_sizes(current, wanted))
+        new["initializer_range"] = model.init_std
+        # A padding id would freeze that token's embedding.
+        ids = {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": None}
+        text.clear()
+        text |= merge(new | ids, model.overrides)
+        for part in filter(lambda key: key in settings, [*ids, "tie_word_embeddings"]):
+            settings[part] = text[part]  # a wrapper's own
+        backbone = config_from(type(stated), settings)
+        if (longest_sequence(backbone) or config.data.seq_len) < config.data.seq_len:
+            backbone.get_text_config().max_position_embeddings = config.data.seq_len
+    return for_training(backbone, config)
+
+
+def architecture_settings(config: Config) -> FixedSettings:
+    """Return the keys that the architecture decides for a new run, and its defaults."""
+    backbone = architecture_backbone(config, config.data.vocab_size)
+    with _blaming(config.model):
+        outline = _outline(backbone)
+    sizes = {"moe.experts": 0} | sizes_of(outline)
+    settings: dict[str, tuple[Any, str | None]] = {
+        f"model.{key}": (size, config.model.architecture) for key, size in sizes.items()
+    }
+    settings["model.moe.shared_experts"] = 0, None  # it keeps its family's, and not a preset's
+    if config.size.flops:
+        settings["size.token_flops"] = flops_per_token(outline, config.data.seq_len), None
+    return settings | balance_defaults(outline, config)
+
+
+def balance_defaults(outline: PreTrainedModel, config: Config) -> FixedSettings:
+    """Return the usual losses in place of a preset's selection bias, if the routers have none."""
+    routers = [router for layer in moe_layers(outline) for router in layer.routers]
+    if not config.balance.bias_rate or all(router.has_bias for router in routers):
+        return {}
+    usual = BalanceConfig().model_dump(include={"load", "z", "bias_rule"})
+    return {key: (value, None) for key, value in flatten(usual, "balance.").items()}
+
+
+@contextmanager
+def _blaming(model: ModelConfig) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the family's own checks and code share no narrower base class
+        cause = " ".join(first_line(error.__cause__ or error).split())
+        raise UserError(
+            f"transformers cannot build {model.architecture} with these sizes: {cause}. Set the "
+            "keys of its config that this names in model.overrides"
+        ) from error
+
+
+def _stated_config(model: ModelConfig) -> PreTrainedConfig:
+    """Return the config as it is published. A multimodal model gives its text model's."""
+    name = str(model.architecture)
+    settings = without(_read_settings(name, model.revision), _OF_ITS_FILES)
+    model_type = settings.get("model_type")
+    config = None
+    if isinstance(model_type, str):
+        config = backbone_from(settings | {"model_type": SAME_MODEL_AS.get(model_type, model_type)})
+    if config is None or config.model_type not in CONFIG_MAPPING:
+        raise UserError(
+            f"model.architecture needs a family of transformers' own, but the model_type of {name} "
+            f"is {model_type}"
+        )
+    if reason := facts_of(config).refusal:
+        raise UserError(f"{name} cannot be trained: {reason}")
+    if type(config.get_text_config()) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return config.get_text_config()
+    mark_text_only(config)
+    return config
+
+
+def _read_settings(name: str, revision: str | None) -> Settings:
+    path = user_path(name)
+    if path.is_file():
+        return read_json(path)
+    if not path.is_dir() and name in CONFIG_MAPPING:
+        return {"model_type": name}
+    found = ModelFiles(str(path) if path.is_dir() else name, revision).find("config.json")
+    if found is None:
+        raise UserError(f"model.architecture is {name}, which has no config.json")
+    return read_json(found)
+
+
+def _text_settings(settings: Settings, config: PreTrainedConfig) -> Settings:
+    """Return the part of a config's settings that is its text model's, and not a copy of it."""
+    text = config.get_text_config()
+    for key in config.sub_configs if text is not config else ():
+        part = getattr(config, key)
+        if part is not None and part.get_text_config() is text:
+            return _text_settings(settings[key], part)
+    return settings
+
+
+def _check_overrides(model: ModelConfig, text: PreTrainedConfig) -> None:
+    """Refuse a key that transformers would store and never read."""
+    for key in model.overrides:
+        if re.search("^vocab_size$|_token_id$", key):
+            raise UserError(f"model.overrides.{key} follows from the tokenizer; leave it out")
+        if key not in vars(text) and key not in dir(text):
+            raise UserError(
+                f"model.overrides has {key}, but the config of {model.architecture} has only "
+                f"{', '.join(sorted(text.to_diff_dict()))}"
+            )
+
+
+def _wanted_sizes(config: Config, current: dict[str, Any]) -> dict[str, Any]:
+    given = flatten(config.model.given())
+    if config.size.is_set:  # whose embedding starts too large to be the output matrix too
+        given.setdefault("tie_embeddings", False)
+    if given.get("moe.experts") == 0 and "moe.experts" in current:
+        raise UserError(
+            f"model.moe.experts is 0, but {config.model.architecture} is an MoE; for a dense "
+            "model, name a dense architecture"
+        )
+    return {key: given[key] for key in current if key in given and key not in _FOUND}
+
+
+@lru_cache
+def _sizes_of(settings: str) -> dict[str, Any]:
+    """Return the sizes of the model with that config.json. A run asks several times."""
+    config = backbone_from(json.loads(settings))
+    assert config is not None
+    return sizes_of(_outline(config))
+
+
+def _outline(backbone: PreTrainedConfig) -> PreTrainedModel:
+    model = empty_model(copy.deepcopy(backbone))
+    adopt_layers(model)
+    return model
