@@ -4,6 +4,7 @@
     python benchmarks/recipe.py collapse                 # the routers' first steps
     python benchmarks/recipe.py equal [key=value ...]    # against dense and `hash`, in equal time
     python benchmarks/recipe.py rates [key=value ...]    # the learning rate that `size` derives
+    python benchmarks/recipe.py ideas [key=value ...]    # Hyperball, a bigram table and a hybrid
 
 A finished run's log stays in runs/recipe, so the same command goes on where it was stopped.
 """
@@ -15,11 +16,13 @@ import os
 import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import mean, stdev
+
+from recipe_ideas import bigram_table
 
 import moe_train
 
@@ -34,6 +37,7 @@ RIVALS = {"fast": (), "hash": ("model.moe.router=hash",), "dense": ("model.moe.e
 # Ten minutes take more tokens than the builtin corpus has. PyTorch's sources are 46 MB.
 TORCH = Path(find_spec("torch").origin).parent
 TORCH_SOURCES = f"data.train={TORCH}/**/*.py", "data.val_max_bytes=400000"
+BIGRAMS, BIGRAM_ROWS = "with a bigram table", 16_381
 SIZES = {2: 3.3e12, 3: 1e13, 4: 2.5e13}
 
 
@@ -42,8 +46,10 @@ def trained(job):
     folder = FOLDER / hashlib.sha256(repr(job).encode()).hexdigest()[:12]
     if not (log := folder.with_suffix(".jsonl")).exists():
         shutil.rmtree(folder, ignore_errors=True)
-        with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
-            moe_train.train(job[0], *QUIET, *job[1:], f"run.dir={folder}")
+        preset, *overrides = (word for word in job if word != BIGRAMS)
+        table = bigram_table(BIGRAM_ROWS) if BIGRAMS in job else nullcontext()
+        with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere), table:
+            moe_train.train(preset, *QUIET, *overrides, f"run.dir={folder}")
         (folder / "metrics.jsonl").rename(log)
         shutil.rmtree(folder)
     return list(map(json.loads, log.read_text().splitlines()))
@@ -184,7 +190,26 @@ def rates(*own):
     print("best / derived:", best_rates(bases))
 
 
+def ideas(*own):
+    hyperball = "optim.name=recipe_ideas:Hyperball"
+    cases = {
+        "fast": (),
+        **{f"Hyperball x{n}": (hyperball, f"optim.args.speed={n}") for n in (2, 4, 8)},
+        "bigram table": (BIGRAMS,),
+        "hybrid": ("model.architecture=qwen3_5_moe",),
+    }
+    found = train_all(
+        {(n, s): ("fast", *c, *own, f"run.seed={s}") for s in SEEDS for n, c in cases.items()}
+    )
+    for name in cases:
+        runs = [found[name, seed] for seed in SEEDS]
+        bits, times = spread((last(r, BITS) for r in runs), 3), spread(map(seconds, runs), 0)
+        print(f"{name}: {bits} bits per byte in {times} s")
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(parents=True, exist_ok=True)
     part, *overrides = sys.argv[1:]
-    {"race": race, "collapse": collapse, "equal": equal, "rates": rates}[part](*overrides)
+    {"race": race, "collapse": collapse, "equal": equal, "rates": rates, "ideas": ideas}[part](
+        *overrides
+    )

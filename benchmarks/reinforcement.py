@@ -1,6 +1,6 @@
 """What a real MoE learns from its own samples. It downloads the model, 2.7 GB.
 
-    python benchmarks/reinforcement.py format|correctness [--shuffled] [key=value ...]
+    python benchmarks/reinforcement.py format|correctness [--shuffled] [--seed N] [key=value ...]
     python benchmarks/reinforcement.py mismatch    # in bf16, with and without replay
     python benchmarks/reinforcement.py heal        # a pruned model, by two kinds of distillation
     python benchmarks/reinforcement.py curves      # draws the first two, and their controls
@@ -81,10 +81,10 @@ def yes_or_no(completions, answer, log_metric, **columns):
     return rewards
 
 
-def shuffled(completions, answer, log_metric, trainer_state, **columns):
+def shuffled(completions, answer, log_metric, prompts, **columns):
     reward = yes_or_no if isinstance(answer[0], str) else bare_number
     rewards = reward(completions, answer, log_metric)
-    random.Random(trainer_state.global_step).shuffle(rewards)
+    random.Random(str(prompts)).shuffle(rewards)
     return rewards
 
 
@@ -111,7 +111,8 @@ def learn(options, rows, reward, steps, *settings):
     write_rows(rows)
     learnt_from = "shuffled" if options.shuffled else reward.__name__
     _, lines = trained(
-        f"{options.job}-{learnt_from}",
+        f"{options.job}-{learnt_from}-{options.seed}",
+        f"run.seed={options.seed}",
         f"objective={{name: grpo, reward: reinforcement:{learnt_from}}}",
         f"eval={{reward: reinforcement:{reward.__name__}, every: {steps // 3}}}",
         f"train.steps={steps}",
@@ -189,7 +190,7 @@ def write_as_chats(answers, chats):
 
 
 def format_task(options):
-    learn(options, subtractions(), bare_number, 15, "objective.max_new_tokens=16")
+    learn(options, subtractions(), bare_number, 9, "objective.max_new_tokens=16")
 
 
 def correctness_task(options):
@@ -199,6 +200,7 @@ def correctness_task(options):
 
 def curves(_):
     figure = Figure((9, 3), layout="constrained")
+    legend = {}
     tasks = {
         "format": (bare_number, "What is 74 minus 36? Reply with the number only."),
         "correctness": (yes_or_no, "Is 41 less than 87? Answer yes or no."),
@@ -206,17 +208,14 @@ def curves(_):
     for axes, (job, (reward, title)) in zip(figure.subplots(1, 2), tasks.items(), strict=True):
         controls = (reward.__name__, "GRPO", "tab:blue"), ("shuffled", "shuffled rewards", "gray")
         for name, label, color in controls:
-            lines = lines_of(f"{job}-{name}")
-            for metric, style in {
-                "train/reward": {"alpha": 0.35, "label": f"{label}: samples"},
-                "val/reward": {"marker": "o", "label": f"{label}: held out"},
-            }.items():
-                steps = [line["step"] for line in lines if metric in line]
-                axes.plot(steps, values_of(lines, metric), color=color, **style)
-        axes.set(xlabel="step", ylabel="reward", ylim=(-0.03, 1.03))
+            for run in Path().glob(f"{job}-{name}-*"):  # one for each seed
+                lines = lines_of(run)
+                steps = [line["step"] for line in lines if "val/reward" in line]
+                [legend[label]] = axes.plot(steps, values_of(lines, "val/reward"), "o-", c=color)
+        axes.set(xlabel="step", ylabel="held-out reward", ylim=(-0.03, 1.03))
         axes.set_title(title, fontsize=10)
         axes.xaxis.get_major_locator().set_params(integer=True)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=2)
     figure.savefig("reinforcement.png", dpi=100)
 
 
@@ -234,6 +233,7 @@ def main():
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--shuffled", action="store_true")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, default=Path("runs/reinforcement"))
     options = parser.parse_intermixed_args()
     options.folder.mkdir(parents=True, exist_ok=True)

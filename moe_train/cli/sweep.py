@@ -37,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="val/NAME[:max]",
         help="what to rank by; default: the validation loss, or a metric that compares better",
     )
+    parser.add_argument(
+        "--predict",
+        metavar="FLOPS",
+        type=float,
+        help="in a sweep over size, the budget to predict; default: five times the largest",
+    )
     parser.add_argument("--deepspeed", metavar="FILE|NAME", help="a DeepSpeed config, as for train")
     parser.add_argument(
         "--ranks", metavar="N", type=int, default=1, help="ranks for each trial; default: 1"
@@ -66,6 +72,9 @@ def run(settings: list[str], vary: list[str], case: list[str], **options: Any) -
         from moe_train.analysis.report.comparison import NOT_RANKED
 
         print(f"{NOT_RANKED} Give them one data.val, or name a metric with --metric.")
+    if forecast := sweep.forecast:
+        print(f"\n{forecast.headline}", *forecast.caveats, sep="\n")
+        print(printable(f"  {forecast.command}"))
     for name, reason in sweep.failures.items():
         print(printable(f"{name} failed: {reason}"))
     print(printable(f"\nThe comparison: {sweep.report}"))

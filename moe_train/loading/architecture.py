@@ -35,7 +35,7 @@ from moe_train.models.hf.families import SAME_MODEL_AS, facts_of
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.resizing import Settings, completed_sizes, resized
 from moe_train.models.hf.sizes import sizes_of
-from moe_train.models.hf.wrappers import mark_text_only
+from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.rope import longest_sequence
 
@@ -63,8 +63,8 @@ def architecture_backbone(
         ids = {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": None}
         text.clear()
         text |= merge(new | ids, model.overrides)
-        for part in filter(lambda key: key in settings, [*ids, "tie_word_embeddings"]):
-            settings[part] = text[part]  # a wrapper's own
+        if text is not settings:
+            _fit_wrapper(settings, text, current["hidden_size"])
         backbone = config_from(type(stated), settings)
         if (longest_sequence(backbone) or config.data.seq_len) < config.data.seq_len:
             backbone.get_text_config().max_position_embeddings = config.data.seq_len
@@ -83,7 +83,7 @@ def architecture_settings(config: Config) -> FixedSettings:
     settings["model.moe.shared_experts"] = 0, None  # it keeps its family's, and not a preset's
     if config.size.flops:
         settings["size.token_flops"] = flops_per_token(outline, config.data.seq_len), None
-    return settings | balance_defaults(outline, config)
+    return {**settings, **balance_defaults(outline, config)}
 
 
 def balance_defaults(outline: PreTrainedModel, config: Config) -> FixedSettings:
@@ -102,7 +102,8 @@ def _blaming(model: ModelConfig) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the family's own checks and code share no narrower base class
-        cause = " ".join(first_line(error.__cause__ or error).split())
+        inner = error.__cause__  # which a config's failed check has its reason in
+        cause = first_line(inner if isinstance(inner, Exception) else error).rstrip(".")
         raise UserError(
             f"transformers cannot build {model.architecture} with these sizes: {cause}. Set the "
             "keys of its config that this names in model.overrides"
@@ -127,6 +128,8 @@ def _stated_config(model: ModelConfig) -> PreTrainedConfig:
     if type(config.get_text_config()) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return config.get_text_config()
     mark_text_only(config)
+    if not (is_text_only(config) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise UserError(f"{name} is not a causal LM, so model.architecture cannot take it")
     return config
 
 
@@ -150,6 +153,17 @@ def _text_settings(settings: Settings, config: PreTrainedConfig) -> Settings:
         if part is not None and part.get_text_config() is text:
             return _text_settings(settings[key], part)
     return settings
+
+
+def _fit_wrapper(wrapper: Settings, text: Settings, earlier_width: int) -> None:
+    """Have a multimodal config agree with its text model's, whose width its towers put out."""
+    for key, value in wrapper.items():
+        if key in ("bos_token_id", "eos_token_id", "tie_word_embeddings"):
+            wrapper[key] = text[key]
+        elif re.search("^out(put)?_(hidden_size|dim)$", key) and value == earlier_width:
+            wrapper[key] = text["hidden_size"]
+        elif isinstance(value, dict) and value is not text:
+            _fit_wrapper(value, text, earlier_width)
 
 
 def _check_overrides(model: ModelConfig, text: PreTrainedConfig) -> None:

@@ -185,14 +185,14 @@ def without_memory(
 
 
 class _Unallocated(TorchFunctionMode):
-    """A parameter starts as `torch.empty`, and Linux refuses even to reserve a very large one.
+    """Linux refuses even to reserve a very large `torch.empty`, and `torch.zeros` takes seconds.
 
-    Smaller ones are left alone, since they may be buffers.
+    Parameters start as one of those. Smaller ones are left alone, since they may be buffers.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.empty and args:
+        if func in (torch.empty, torch.zeros) and args:
             shape = args[0] if isinstance(args[0], tuple | list) else args
             if math.prod(shape) >= 2**60:  # its bytes would overflow torch's count of them
                 raise UserError(f"no tensor can have the shape {list(shape)}; lower those sizes")

@@ -91,6 +91,7 @@ def chart(
     marks: Sequence[int] = (),
     log: bool = False,
     limits: tuple[float | None, float | None] = (None, None),
+    log_x: bool = False,
 ) -> Chart:
     """Draw the lines, and a dotted mark at each step at which an alarm began."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -112,10 +113,14 @@ def chart(
                 minor_formatter=ticker.NullFormatter(),
             )
         axes.set(xlabel=unit, ylim=limits)
-        axes.xaxis.set(
-            major_locator=ticker.MaxNLocator(5, integer=unit == "step"),
-            major_formatter=ticker.EngFormatter(sep=""),
-        )
+        if log_x:
+            axes.set_xscale("log")
+            axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+        else:
+            axes.xaxis.set(
+                major_locator=ticker.MaxNLocator(5, integer=unit in ("step", "depth")),
+                major_formatter=ticker.EngFormatter(sep=""),
+            )
         image = _as_svg(figure)
     legend = [(line.label, line.color) for line in lines if line.label]
     return Chart(title, note, image, legend)

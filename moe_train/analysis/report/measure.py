@@ -29,7 +29,7 @@ class Measure(NamedTuple):
 
 
 LOSS = Measure("val/loss", "validation loss")
-_BITS_PER_BYTE = Measure("val/bits_per_byte", "bits per byte")
+BITS_PER_BYTE = Measure("val/bits_per_byte", "bits per byte")
 _REWARD = Measure("val/reward", "reward", higher_is_better=True)
 # For objectives whose loss changes with their settings.
 _OF_AN_OBJECTIVE = {
@@ -47,7 +47,7 @@ def shared_measure(configs: Sequence[Config]) -> Measure | None:
     if not agree(_validation_text):
         return None
     if not agree(_tokenizer):
-        return _BITS_PER_BYTE if all(map(_has_bits_per_byte, configs)) else None
+        return BITS_PER_BYTE if all(map(_has_bits_per_byte, configs)) else None
     is_same_loss = agree(lambda config: config.objective.model_dump())
     if any(config.objective.samples_batches for config in configs):
         if agree(_validation_reward) and _validation_reward(configs[0]):

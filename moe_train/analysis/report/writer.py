@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_train.analysis.report.comparison import comparison_page, ranked
+from moe_train.analysis.report.forecast import forecast
 from moe_train.analysis.report.heat_maps import HeatMaps
 from moe_train.analysis.report.history import History, read_history
 from moe_train.analysis.report.measure import shared_measure
@@ -30,8 +31,9 @@ def report(*runs: PathName, out: PathName | None = None, with_text: bool = False
     if len(histories) == 1:
         return _report_run(histories[0], out, with_text)
     measure = shared_measure([run.config for run in histories])
-    page = comparison_page(ranked(histories, measure), measure, {})
-    page["with_text"] = with_text
+    entries = ranked(histories, measure)
+    page = comparison_page(entries, measure, {})
+    page |= {"with_text": with_text, "forecast": measure and forecast(entries)}
     return write_page("comparison.html", page, user_path(out or "comparison.html"))
 
 

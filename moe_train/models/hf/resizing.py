@@ -101,7 +101,7 @@ def _scaled(value: Any, current: Sizes, sizes: Sizes, key: str = "") -> Any:
     if isinstance(value, list):
         return [_scaled(item, current, sizes, key) for item in value]
     size = _followed_size(key)
-    if size not in current or type(value) is not int or value <= 0:
+    if size is None or size not in current or type(value) is not int or value <= 0:
         return value
     old = current[size]
     new = sizes[size]
@@ -174,8 +174,8 @@ def _model_layers(kinds: list[str], layers: int) -> list[int]:
         if first not in models and repeats:
             models.remove(repeats[-1])
             models.append(first)
-    if layers < depth and not {kinds[n] for n in models} & set(tail):
-        models[-1] = depth - 1  # or it might have only the dense layers that come first
+    if kinds[0] not in tail and all(kinds[n] == kinds[0] for n in models):
+        models[-1] = depth - 1  # or it would have only the dense layers that come first
     return models
 
 

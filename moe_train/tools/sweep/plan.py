@@ -1,11 +1,13 @@
 """A sweep's settings, and the request for each of its trials."""
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from moe_train import limits
+from moe_train.analysis.scaling import FEWEST_BUDGETS
 from moe_train.config.effects import refuse_ineffective
 from moe_train.config.schema import Config
 from moe_train.errors import UserError
@@ -25,6 +27,10 @@ class SweepPlan(NamedTuple):
     trials: int | None
     dense_baseline: bool
     metric: str | None  # that the user has chosen to rank by
+    arguments: tuple[
+        str, ...
+    ] = ()  # the request's config and overrides, as `train` would take them
+    predict: float | None = None  # the budget in FLOPs of a larger run
 
     def trial_folder(self, point: Point, seed: int) -> Path:
         return self.folder / point.folder_name(seed)
@@ -40,6 +46,11 @@ class SweepPlan(NamedTuple):
             f"run.seed={seed}",
             "run.resume=auto",
         )
+
+    def arguments_but_size(self, point: Point) -> list[str]:
+        """Return the arguments that would train the point at another size, outside the sweep."""
+        words = *self.arguments, *point.overrides
+        return [word for word in words if not re.match(r"(size(\.\w+)?|run\.(dir|name))=", word)]
 
     def trial_config(self, point: Point) -> Config:
         """Return the config of the point's first trial, as far as it is known without the model."""
@@ -82,6 +93,12 @@ class SweepPlan(NamedTuple):
             trials.append(layers.choices(config))
         if len(sample) < _CHECKED_TRIALS:  # or a later trial might be the one to use a key
             refuse_ineffective(*trials)
+        budgets = {trial.config.size.flops or trial.config.size.depth for trial in trials} - {None}
+        if self.predict and len(budgets) < FEWEST_BUDGETS and not self.trials:
+            raise UserError(
+                f"--predict needs at least {FEWEST_BUDGETS} budgets to fit; add --vary "
+                "size.flops=A,B,C"
+            )
         self.points()  # which refuses a dense baseline that makes no sense
 
     def _dense_twins(self, points: list[Point]) -> list[Point]:

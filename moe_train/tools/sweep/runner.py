@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from moe_train.analysis.report.comparison import Entry, comparison_page, ranked
+from moe_train.analysis.report.forecast import Forecast, forecast
 from moe_train.analysis.report.history import History, read_history
 from moe_train.analysis.report.measure import LOSS, Measure, shared_measure
 from moe_train.analysis.report.writer import write_reports
@@ -43,6 +44,7 @@ class SweepResult(NamedTuple):
     failures: dict[str, str]  # by trial
     report: Path
     metric: str | None  # that ranks the trials. None if they have none that compares
+    forecast: Forecast | None  # of a larger run, if enough budgets in `size` have finished
 
 
 def run_sweep(plan: SweepPlan) -> SweepResult:
@@ -51,9 +53,11 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
     runs: list[tuple[str, History]] = []
     failures: dict[str, str] = {}
     unstarted: dict[str, str] = {}
+    points: dict[str, Point] = {}  # by label
 
     def train(point: Point, seed: int, callbacks: Callbacks) -> str | None:
         name = f"{point.label}, seed {seed}"
+        points[point.label] = point
         folder = RunFolder(plan.trial_folder(point, seed))
         logger.info("%s: in %s", name, folder.path)
         if failure := run_trial(plan, point, seed, callbacks):
@@ -79,7 +83,10 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
                 train(point, seed, {})
         histories = [run for _, run in runs]
         entries = ranked(histories, measure, [label for label, _ in runs])
-        page = comparison_page(entries, measure, unstarted)
+        outlook = measure and forecast(
+            entries, plan.predict, lambda entry: plan.arguments_but_size(points[entry.label])
+        )
+        page = comparison_page(entries, measure, unstarted) | {"forecast": outlook}
         report = write_reports("comparison.html", page, RunFolder(plan.folder))
         if tracked := [run for run in histories if run.config.log.mlflow]:
             finish_sweep(tracked[0].folder)
@@ -89,7 +96,10 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
             f"{next(iter(failures.values()), 'none')}"
         )
     ranking = list(map(_as_ranked, entries))
-    return SweepResult(plan.folder, ranking, failures, report, measure.metric if measure else None)
+    if plan.predict and not outlook:
+        logger.warning("too few budgets have finished on one validation text to predict another")
+    metric = measure.metric if measure else None
+    return SweepResult(plan.folder, ranking, failures, report, metric, outlook)
 
 
 def _measure_of(plan: SweepPlan) -> Measure | None:
