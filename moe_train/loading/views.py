@@ -220,11 +220,18 @@ class AllModalities(SourceView):
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        if not is_text_only(self.base.config):
+        if not is_text_only(self.base.config) or self._never_had_others:
             return self.base.config
         config = copy.deepcopy(self.base.config)
         setattr(config, TEXT_ONLY, False)
         return config
+
+    @property
+    def _never_had_others(self) -> bool:
+        """Whether the text model was trained from scratch, as a run or its export then says."""
+        if self.checkpoint:
+            return bool(self.checkpoint.config().model.architecture)
+        return bool(self.files and self.files.stated_settings().get(TEXT_ONLY))
 
     def tensor(self, name: str) -> Tensor | LazyTensor | None:
         if name not in self._other_names:

@@ -187,6 +187,9 @@ def _fit_heads(settings: Settings) -> None:
     for divisor, count in _DIVISORS:
         if settings.get(divisor) and settings.get(count):
             settings[divisor] = _divisor(settings[count], settings[divisor])
+    if settings.get("index_num_heads"):  # it takes some of the queries of one key head
+        group = settings["num_attention_heads"] // settings["num_key_value_heads"]
+        settings["index_num_heads"] = min(settings["index_num_heads"], group)
 
 
 def _fit_selection_groups(settings: Settings, experts: int, top_k: int) -> None:
