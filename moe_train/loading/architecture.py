@@ -60,7 +60,8 @@ def architecture_backbone(
         new = resized(text, current, completed_sizes(current, wanted))
         new["initializer_range"] = model.init_std
         # A padding id would freeze that token's embedding.
-        ids = {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": None}
+        pad = (eos or 0) if facts_of(stated).needs_padding_id else None
+        ids = {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}
         text.clear()
         text |= merge(new | ids, model.overrides)
         if text is not settings:

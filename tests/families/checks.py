@@ -188,7 +188,7 @@ class Trial:
         with contextlib.redirect_stdout(io.StringIO()):
             run = moe_train.train(None, f"model.architecture={config}", *FROM_SCRATCH).dir
         first, *_, last = series(run, "train/loss").values()
-        assert last < first - 0.1  # Cohere's logits are scaled down, so it starts slowly
+        assert last < first - 0.1, (first, last)
         moe_train.export(run, "from-scratch")
         [name] = json.loads(Path("from-scratch/config.json").read_text())["architectures"]
         loaded = getattr(transformers, name).from_pretrained("from-scratch", **STOCK_OPTIONS)

@@ -13,6 +13,7 @@ class Facts(NamedTuple):
     refusal: str | None = None  # why it cannot be trained
     # It has only eager attention, and nothing else in it depends on that being named `eager`.
     may_recompute_attention: bool = False
+    needs_padding_id: bool = False  # in its config
 
 
 # By `model_type`.
@@ -25,6 +26,7 @@ _FAMILIES = {
     "ernie4_5_vl_moe": Facts(not_for_text=("vision_moe",)),
     "gemma3n": Facts(for_text=("embed_vision", "embed_audio")),
     "gpt_oss": Facts(may_recompute_attention=True),
+    "step3p7": Facts(needs_padding_id=True),
 }
 
 # Types that transformers lacks, though their `architectures` name one of its classes.

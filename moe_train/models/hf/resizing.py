@@ -20,7 +20,7 @@ _FOLLOWED_SIZES = {
     r"intermediate_size|^(ffn_hidden_size|ffn_dim|n_inner)$": "mlp_size",
     r"hidden_size|^(d_model|n_embd)$|rank$|(embed|proj)_dim$|latent_size$": "hidden_size",
     r"key_value_heads$|^kv_n_heads$": "kv_heads",
-    r"heads(_per_layer)?$|^n_head$": "heads",
+    r"(?<!indexer_kv_)heads(_per_layer)?$|^n_head$": "heads",
     r"head_dim$|^(kv_channels|rotary_dim|mamba_d_head|query_pre_attn_scalar)$": "head_size",
 }
 _COUNTS = "vocabulary", "moe.experts", "moe.top_k", "heads", "kv_heads"  # the others are widths
