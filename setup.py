@@ -7,6 +7,7 @@ TRITON = ["triton>=3.6; platform_system == 'Linux'"]
 LORA = ["peft>=0.22,<0.23"]
 COMPRESSED = ["compressed-tensors>=0.21"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
+FLA = ["fla-core>=0.6.2,<0.7"]  # its modules move between minor versions
 SEARCH = ["optuna>=5"]
 GGUF = ["sentencepiece>=0.2"]  # for llama.cpp's converter
 ONNX = ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.7"]
@@ -62,6 +63,7 @@ setup(
     ],
     extras_require={
         "flash": ["flash-attn>=2.8"],
+        "fla": FLA,
         "triton": TRITON,
         "lora": LORA,
         "compressed": COMPRESSED,
@@ -75,6 +77,7 @@ setup(
             *LORA,
             "bitsandbytes>=0.51",  # nf4 and int8 are tested against it
             *COMPRESSED,
+            *FLA,
             *EVAL,
             *SEARCH,
             *ONNX,

@@ -25,6 +25,8 @@ With `attach`, for good:
 - models/hf/older_blocks.py: Llama 4's block runs every expert on every token, and is not on
   transformers' experts interface. A new module cannot take its place in a model that a user has
   already given to FSDP2 or peft, so it gets the interface's declarations and a new `forward`.
+- models/hf/delta_net.py: transformers has no interface for linear attention, and takes kernels for
+  it only from the hub. So such a layer and its norm keep their classes, and get a new `forward`.
 - models/hf/wrappers.py: some multimodal models only hold their parts together, yet their class and
   names are those of the files. They get the methods of the causal LM inside them.
 - inference/loaded_model.py: `save_pretrained` would write adapters and quantised weights under

@@ -11,18 +11,27 @@ from moe_train_kernels.precision import sum_dtype
 
 
 def packed_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Queries and the result are [R, L, heads, d], and keys and values [R, L, kv_heads, d].
 
-    `positions` [R, L] start at 0 in each row, and again with each document.
+    Args:
+        positions: [R, L]. They start at 0 in each row, and again with each document.
+        window: how many tokens each one sees, itself included.
+        sinks: [heads]. Each is one more score in its head's softmax, whose value is zero.
     """
     rows, length, heads, size = queries.shape
     fits = keys.shape == values.shape == (rows, length, keys.shape[2], size)
     if not (fits and positions.shape == (rows, length) and heads % keys.shape[2] == 0):
         given = [list(tensor.shape) for tensor in (queries, keys, values, positions)]
         raise ValueError(f"the shapes of queries, keys, values and positions do not fit: {given}")
-    return _attend(queries, keys, values, positions, None, scale)
+    return _attend(queries, keys, values, positions, None, scale, window, sinks)
 
 
 def native_attention(
@@ -34,18 +43,17 @@ def native_attention(
     scale: float | None = None,
     window: int | None = None,
     query_bounds: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """With the arguments of `varlen.torch_attention`, for documents that fit in any window."""
-    if window and window < longest:
-        raise ValueError(f"it has no sliding window, and {longest} tokens do not fit in {window}")
+    """With the arguments of `varlen.torch_attention`, and the sinks of `packed_attention`."""
     positions = torch.arange(len(keys)) - bounds[:-1].repeat_interleave(bounds.diff())
     scale = scale or queries.shape[2] ** -0.5
     if query_bounds is not None:
         _check_queries(queries, keys, values, bounds, query_bounds)
         tensors = queries[None], keys[None], values[None], positions[None]
-        return _attend(*tensors, query_bounds.long().contiguous(), scale)[0]
+        return _attend(*tensors, query_bounds.long().contiguous(), scale, window, sinks)[0]
     q, k, v, at = (x.unflatten(0, (-1, longest)) for x in (queries, keys, values, positions))
-    return packed_attention(q, k, v, at, scale).flatten(0, 1)
+    return packed_attention(q, k, v, at, scale, window, sinks).flatten(0, 1)
 
 
 def _check_queries(
@@ -70,11 +78,21 @@ def _attend(
     positions: Tensor,
     query_bounds: Tensor | None,
     scale: float,
+    window: int | None,
+    sinks: Tensor | None,
 ) -> Tensor:
+    if window is not None and window < 0:
+        raise ValueError(f"a window cannot be negative: {window}")
+    if sinks is not None and (sinks.shape != queries.shape[2:3] or not sinks.is_cpu):
+        raise ValueError(
+            f"{queries.shape[2]} heads need a sink each, on a CPU: {list(sinks.shape)}"
+        )
     if not native.serves(queries.new_empty(0, dtype=sum_dtype(queries))):
         raise ValueError("packed_attention needs at most fp32 on a CPU, and the C++ kernels")
     tensors = (x.contiguous() for x in (queries, keys, values, positions.long()))
-    output: Tensor = _PackedAttention.apply(*tensors, query_bounds, float(scale))
+    sinks = None if sinks is None else sinks.float().contiguous()
+    window = min(window or keys.shape[1], keys.shape[1])
+    output: Tensor = _PackedAttention.apply(*tensors, query_bounds, float(scale), window, sinks)
     return output
 
 
@@ -123,23 +141,43 @@ class _PackedAttention(torch.autograd.Function):
         positions: Tensor,
         query_bounds: Tensor | None,
         scale: float,
+        window: int,
+        sinks: Tensor | None,
     ) -> Tensor:
-        ctx.sizes, ctx.scale = (positions.numel(), queries.shape[2], *keys.shape[2:]), scale
+        ctx.sizes = positions.numel(), queries.shape[2], *keys.shape[2:], window
+        ctx.scale = scale
         inputs = [x.float() for x in (queries, keys, values)]
         output, log_sums = torch.empty_like(inputs[0]), inputs[0].new_empty(queries.shape[:3])
         native.call(
-            "attention", *ctx.sizes, *inputs, positions, query_bounds, scale, output, log_sums
+            "attention",
+            *ctx.sizes,
+            *inputs,
+            positions,
+            query_bounds,
+            scale,
+            sinks,
+            output,
+            log_sums,
         )
         output = output.to(queries.dtype)
-        ctx.save_for_backward(positions, query_bounds, queries, keys, values, output, log_sums)
+        ctx.save_for_backward(
+            positions, query_bounds, sinks, queries, keys, values, output, log_sums
+        )
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        positions, query_bounds, *saved = ctx.saved_tensors
+        positions, query_bounds, sinks, *saved = ctx.saved_tensors
         wide = [x.float().contiguous() for x in (*saved, grad)]
         grads = [torch.zeros_like(tensor) for tensor in wide[:3]]
         arguments = *wide[:3], positions, query_bounds, ctx.scale, *wide[3:], *grads
         native.call("attention_backward", *ctx.sizes, *arguments)
-        return *grads, None, None, None
+        grad_sinks = _grad_of_sinks(sinks, *wide[3:]) if ctx.needs_input_grad[7] else None
+        return *grads, None, None, None, None, grad_sinks
+
+
+def _grad_of_sinks(sinks: Tensor, output: Tensor, log_sums: Tensor, grad: Tensor) -> Tensor:
+    """A sink only takes its share of the softmax away from the output."""
+    shares = (sinks - log_sums).exp()  # [R, L, heads]
+    return -(shares * (output * grad).sum(-1)).sum((0, 1))

@@ -14,6 +14,7 @@ from moe_train.loading.materialization import materialize
 from moe_train.loading.placement import Placement
 from moe_train.loading.source import ModelSource
 from moe_train.models.components import working_dtype
+from moe_train.models.hf.delta_net import fuse_delta_nets
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.isolation import probe_isolation
@@ -63,6 +64,7 @@ def running(source: ModelSource, config: Config, packed: bool = True) -> Iterato
                 if not source.record.source.is_taken_for_dense:
                     adopt_layers(source.model)
                 fuse_norms(source.model)
+                fuse_delta_nets(source.model)
             runner = _runner(source.model.eval(), dtype)
             if packed:
                 is_exact = dtype == torch.float32 and source.model.dtype == torch.float32

@@ -21,6 +21,7 @@ from moe_train.models.finetune.frozen_weights import choose_trained, set_experts
 from moe_train.models.finetune.lora import add_adapters, add_initial_factors
 from moe_train.models.finetune.narrow_weights import narrow, narrowable, read_by_the_family
 from moe_train.models.finetune.token_rows import add_token_rows, row_names, token_matrices
+from moe_train.models.hf.delta_net import fuse_delta_nets
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.models.hf.norms import fuse_norms
 from moe_train.models.initial_weights import plain_name
@@ -115,6 +116,10 @@ def _fuse_norms(model: PreTrainedModel, recipe: Recipe) -> None:
     fuse_norms(model)
 
 
+def _fuse_delta_nets(model: PreTrainedModel, recipe: Recipe) -> None:
+    fuse_delta_nets(model)
+
+
 def _narrow_frozen_weights(model: PreTrainedModel, recipe: Recipe) -> None:
     """Hold each frozen matrix as it is stored, or in the format that the run quantises it to."""
     components = dissect(model).components
@@ -186,6 +191,7 @@ TRANSFORMS: tuple[Callable[[PreTrainedModel, Recipe], None], ...] = (
     _add_adapters,
     _choose_trained,
     _fuse_norms,
+    _fuse_delta_nets,
     _narrow_frozen_weights,
     _add_token_rows,
     _add_initial_factors,

@@ -18,13 +18,14 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 from transformers.utils import is_flash_attn_2_available
 from transformers.utils.generic import is_flash_attention_requested
 
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.errors import UserError, first_that_holds
-from moe_train.models.hf.recomputed_attention import RECOMPUTED
+from moe_train.models.hf.delta_net import takes_bounds
+from moe_train.models.hf.recomputed_attention import RECOMPUTED, attend_recomputed
 from moe_train.models.hf.wrappers import causal_lm_of, text_model_of
 from moe_train.models.shared_attention import (
     EAGER_IN_BLOCKS,
@@ -43,6 +44,7 @@ FLASH = "flash_attention_2"
 # Its build imports torch, which pip's isolated build environment lacks.
 INSTALL_FLASH = "pip install --no-build-isolation flash-attn"
 NATIVE = "native"  # which only `auto` chooses, on a CPU
+_WITH_SINKS = "native_with_sinks"  # where that cannot run, it is eager attention and not SDPA
 # By `model.attention`, the best first.
 KERNELS = {FLASH: flash_attention, "varlen": torch_attention}
 # transformers would take any name with "flash" in it for one of its own.
@@ -52,11 +54,11 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # Of all the families, which a test tries: one makes a mask of its own from the one that it is
 # given, one ignores its window, and one drops our arguments.
 _UNLIKE = {"doge", "moshi", "nemotron"}
-BOUNDED: WeakSet[nn.Module] = WeakSet()  # the models whose recurrent layers take boundaries
+BOUNDED: WeakSet[nn.Module] = WeakSet()  # those whose own recurrent kernels take boundaries
 _SHARING: WeakSet[nn.Module] = WeakSet()  # the models that follow a batch's `sharing`
 # What transformers' own attentions become, to take it.
 _WITH_SHARING = {"sdpa": _REGISTERED["sdpa"], "eager": EAGER_IN_BLOCKS}
-_CAN_SHARE = {*_SWAPPABLE, "eager", EAGER_IN_BLOCKS, RECOMPUTED}
+_CAN_SHARE = {*_SWAPPABLE, "eager", EAGER_IN_BLOCKS, RECOMPUTED, _WITH_SINKS}
 
 
 def attention_in_use(model: PreTrainedModel) -> str:
@@ -64,6 +66,8 @@ def attention_in_use(model: PreTrainedModel) -> str:
     own: str = model.config._attn_implementation
     if own in (RECOMPUTED, EAGER_IN_BLOCKS):
         return "eager"
+    if own == _WITH_SINKS:
+        return NATIVE
     return next((name for name, registered in _REGISTERED.items() if registered == own), own)
 
 
@@ -76,7 +80,9 @@ def use_attention(model: PreTrainedModel, name: str) -> None:
     """`NATIVE`, one of `KERNELS`, or an `sdpa` that takes parts of sequences. It runs no check."""
     if name == FLASH and not is_flash_attn_2_available():
         raise UserError(f"model.attention={name} needs a GPU and flash-attn: {INSTALL_FLASH}")
-    if not (reason := misfit(model)):
+    if name == NATIVE and suits_native_sinks(model):
+        model.config._attn_implementation = _WITH_SINKS
+    elif not (reason := misfit(model)):
         model.config._attn_implementation = _REGISTERED[name]
     elif name == FLASH and not _has_own_pattern(model):
         try:  # transformers' own use of it covers more families, and waits once in a pass
@@ -89,19 +95,32 @@ def use_attention(model: PreTrainedModel, name: str) -> None:
 
 def misfit(model: PreTrainedModel) -> str | None:
     """What the model has beyond causal attention, in a window or not."""
-    config = model.config
-    passes_options = model._supports_flash_attn and model._supports_attention_backend
+    return _misfit(model, _SWAPPABLE)
+
+
+def suits_native_sinks(model: PreTrainedModel) -> bool:
+    """Whether its only `misfit` is attention sinks, which the native kernel alone takes."""
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    return has_sinks and not _misfit(model, {"eager", _WITH_SINKS})
+
+
+def _misfit(model: PreTrainedModel, replaceable: set[str]) -> str | None:
+    # These families hand our arguments on, also from a multimodal wrapper, but do not declare it.
+    is_hybrid = takes_bounds(model)
+    config = model.config.get_text_config() if is_hybrid else model.config
+    causal_part = text_model_of(model) if is_hybrid else model
+    known_layers = _PLAIN_LAYERS | {"linear_attention"} if is_hybrid else _PLAIN_LAYERS
+    passes_options = model._supports_flash_attn and (model._supports_attention_backend or is_hybrid)
     passes_options &= model._can_set_attn_implementation() and config.model_type not in _UNLIKE
     dropouts = ("attention_dropout", "attn_pdrop")
     return first_that_holds(
         {
             "attention that is not causal, or is gated": _has_own_pattern(model)
-            or not all(getattr(module, "is_causal", True) for module in model.modules()),
-            "this family's attention": config._attn_implementation not in _SWAPPABLE
+            or not all(getattr(module, "is_causal", True) for module in causal_part.modules()),
+            "this family's attention": config._attn_implementation not in replaceable
             or not passes_options,
             "a model with parts other than text": config.get_text_config() is not config,
-            "layers of other kinds": set(getattr(config, "layer_types", None) or ())
-            - _PLAIN_LAYERS,
+            "layers of other kinds": set(getattr(config, "layer_types", None) or ()) - known_layers,
             "capped attention scores": getattr(config, "attn_logit_softcapping", None),
             "attention dropout": any(getattr(config, key, 0) for key in dropouts),
         }
@@ -187,8 +206,11 @@ def needs_one_sequence(model: PreTrainedModel) -> bool:
 
 
 def boundary_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
-    """The arguments that tell transformers' own kernels where the documents start."""
+    """The arguments that tell recurrent layers and transformers' kernels where documents start."""
     inputs: dict[str, Any] = {}
+    if takes_bounds(model):
+        inputs["document_bounds"] = batch.document_bounds()
+        torch._dynamo.maybe_mark_dynamic(inputs["document_bounds"], 0)
     if uses_transformers_flash(model) and model._supports_attention_backend:
         inputs |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.document_bounds())
         inputs |= dict.fromkeys(["max_length_q", "max_length_k"], batch.input_ids.shape[1])
@@ -201,18 +223,18 @@ def boundary_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
 
 def _can_run(model: PreTrainedModel, ids: Tensor) -> bool:
     name = model.config._attn_implementation
-    if name == NATIVE:
-        return takes_native(model.config, *ids.shape)
+    if name in (NATIVE, _WITH_SINKS):
+        return takes_native(model.config, len(ids))
     if name not in map(_REGISTERED.get, KERNELS) or not ids.is_cuda:
         return False
     return product_dtype(model.get_input_embeddings().weight).itemsize == 2
 
 
-def takes_native(config: PreTrainedConfig, rows: int, length: int) -> bool:
-    """It has no window. Its threads each take a row's key head, so it needs enough of those."""
+def takes_native(config: PreTrainedConfig, rows: int) -> bool:
+    """Its threads each take a row's key head, so it needs enough of those."""
+    config = config.get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    window = getattr(config, "sliding_window", None) or length
-    return bool(length <= window and rows * heads >= torch.get_num_threads())
+    return bool(rows * heads >= torch.get_num_threads())
 
 
 def _attend(
@@ -250,6 +272,18 @@ def _attend(
     return sequence_part.by_positions(mixed) if sequence_part else mixed, None
 
 
+def _attend_with_sinks(
+    module: nn.Module, *tensors: Any, s_aux: Tensor | None = None, **options: Any
+) -> tuple[Tensor, None]:
+    """Like `_attend`. Without `bounds` or `sharing`, as in generation: the family's own."""
+    kernel = partial(native_attention, sinks=s_aux)
+    if sharing := options.get("sharing"):
+        return _attend_distinct(kernel, module, tensors[:3], sharing, options), None
+    if options.get("bounds") is None:
+        return attend_recomputed(module, *tensors, s_aux=s_aux, **options)
+    return _attend(kernel, module, *tensors, **options)
+
+
 def attend_shared(
     module: nn.Module,
     heads: tuple[Tensor, Tensor, Tensor],
@@ -264,11 +298,20 @@ def attend_shared(
     Returns:
         [1, N, heads, size].
     """
+    if (kernel := _kernel_for_sharing(module, heads[2])) is None:
+        return attend_in_blocks(sdpa_attention_forward, module, heads, sharing, options)
+    return _attend_distinct(kernel, module, heads, sharing, options)
+
+
+def _attend_distinct(
+    kernel: Callable[..., Tensor],
+    module: nn.Module,
+    heads: tuple[Tensor, ...],
+    sharing: Sharing,
+    options: dict[str, Any],
+) -> Tensor:
     queries, keys, values = (x[0].transpose(0, 1) for x in heads)
     window = window_of(module, options)
-    kernel = _kernel_for_sharing(module, values, fits=not window or sharing.longest <= window)
-    if kernel is None:
-        return attend_in_blocks(sdpa_attention_forward, module, heads, sharing, options)
     size, value_size = queries.shape[2], values.shape[2]
     if value_size < size:  # as in latent attention
         values = pad(values, (0, size - value_size))
@@ -279,12 +322,12 @@ def attend_shared(
     return mixed[None, ..., :value_size]
 
 
-def _kernel_for_sharing(module: Any, values: Tensor, fits: bool) -> Callable[..., Tensor] | None:
-    """Return None for SDPA. `fits` says whether every document is within the layer's window."""
+def _kernel_for_sharing(module: Any, values: Tensor) -> Callable[..., Tensor] | None:
+    """Return None for SDPA."""
     name = module.config._attn_implementation
     if name in (NATIVE, "sdpa"):  # our own model keeps that name when it takes the native kernel
         is_served = native.serves(values.new_empty(0, dtype=sum_dtype(values)))
-        return native_attention if is_served and fits else None
+        return native_attention if is_served else None
     if not values.is_cuda or product_dtype(values).itemsize != 2:
         return None
     return next((kernel for own, kernel in KERNELS.items() if _REGISTERED[own] == name), None)
@@ -306,3 +349,5 @@ def _masked(
 for _name, _registered in _REGISTERED.items():
     AttentionInterface.register(_registered, partial(_attend, KERNELS.get(_name, native_attention)))
     AttentionMaskInterface.register(_registered, sdpa_mask)
+AttentionInterface.register(_WITH_SINKS, _attend_with_sinks)
+AttentionMaskInterface.register(_WITH_SINKS, eager_mask)

@@ -16,6 +16,7 @@ from moe_train.data.packing import as_batch, documents_in, grouped_by_length, on
 from moe_train.errors import UserError, first_that_holds
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import BOUNDED, misfit, uses_transformers_flash
+from moe_train.models.hf.delta_net import takes_bounds
 from moe_train.models.hf.families import facts_of
 from moe_train.models.readout import Head, hidden_states, logit_scale
 from moe_train.models.rope import rope_follows_length
@@ -56,7 +57,21 @@ def isolation_of(module: nn.Module) -> Isolation:
     if model not in _guessed:
         needed = _needed(model)
         _guessed[model] = needed if needed is Isolation.POSITIONS else Isolation.SEQUENCES
-    return _chosen.get(model, _guessed[model])
+    way = _chosen.get(model, _guessed[model])
+    if way is Isolation.BOUNDARIES and not _heeds_boundaries(model):  # our ops were only lent to it
+        return Isolation.SEQUENCES
+    return way
+
+
+def takes_packed_batches(module: nn.Module) -> bool:
+    """Whether the model keeps documents apart in any batch, as it is."""
+    way = isolation_of(module)
+    is_on_our_ops = way is Isolation.BOUNDARIES and text_model_in(module) not in BOUNDED
+    return way is Isolation.POSITIONS or is_on_our_ops
+
+
+def _heeds_boundaries(model: PreTrainedModel) -> bool:
+    return model in BOUNDED or takes_bounds(model)
 
 
 def _needed(model: PreTrainedModel) -> Isolation:
@@ -96,9 +111,12 @@ def probe_isolation(
     if model in _chosen or architecture_of(model.config).isolates_documents:
         return
     way = _needed(model)
-    if way is Isolation.BOUNDARIES and not most(not _has_kernels(model)):
+    needs_kernels = way is Isolation.BOUNDARIES and not takes_bounds(model)
+    if needs_kernels and not most(not _has_kernels(model)):
         BOUNDED.add(model)
-    may_stay_packed = way is Isolation.POSITIONS or model in BOUNDED
+    may_stay_packed = way is Isolation.POSITIONS or (
+        way is Isolation.BOUNDARIES and _heeds_boundaries(model)
+    )
     if may_stay_packed and not most(_leaks(model, observe, exact)):
         _chosen[model] = way
     else:
@@ -121,7 +139,7 @@ def _leaks(model: PreTrainedModel, observe: Observe, exact: bool) -> bool:
 
 
 def _has_kernels(model: PreTrainedModel) -> bool:
-    """Return whether its recurrent layers run on GPU kernels, which alone take boundaries."""
+    """Return whether its recurrent layers run on their own GPU kernels, which take boundaries."""
     packages = set()
     for module in model.modules():
         if isinstance(module, nn.Conv1d):
@@ -168,7 +186,7 @@ def isolated(
     """
     check_causal(model)
     text_model, way = text_model_in(model), isolation_of(model)
-    if text_model is None or way is Isolation.POSITIONS:
+    if text_model is None or takes_packed_batches(model):
         return batches
     if way is Isolation.SEQUENCES:
         apart = _regrouped(type(text_model).__name__, batches, in_pairs)

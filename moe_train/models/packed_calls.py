@@ -63,7 +63,8 @@ def _isolated_call(
     if way is Isolation.SEQUENCES:
         raise _cannot_pack(name)
     boundaries = boundary_inputs(model, batch)
-    if len(positions) > 1 and needs_one_sequence(model) and (model in BOUNDED or not boundaries):
+    finds_all = model not in BOUNDED and "cu_seq_lens_q" in boundaries
+    if len(positions) > 1 and needs_one_sequence(model) and not finds_all:
         raise UserError(
             f"the kernels of {name} find packed documents only in a batch of one sequence; join "
             "each micro-batch's sequences into one"

@@ -13,7 +13,7 @@ from moe_train.data.packing import documents_in
 from moe_train.models.architectures import architecture_of
 from moe_train.models.components import working_dtype
 from moe_train.models.finetune.lora import adapters_rewound
-from moe_train.models.isolation import Isolation, isolation_of
+from moe_train.models.isolation import takes_packed_batches
 from moe_train.models.moe.routed_layer import without_replay
 from moe_train.models.readout import Logits
 from moe_train.models.shared_prefixes import enable_sharing
@@ -59,7 +59,7 @@ class Comparing(Objective):
         dtype = working_dtype(model)
         device = batch.valid.device.type
         with torch.autocast(device, dtype) if dtype.itemsize == 2 else nullcontext():
-            if isolation_of(self.frozen) is Isolation.POSITIONS or not batch.valid.any():
+            if takes_packed_batches(self.frozen) or not batch.valid.any():
                 return Logits.of(self.frozen, batch, tokens)
             documents = documents_in(batch)  # which may end in padding
             parts = [Logits.of(self.frozen, each, each.valid.flatten()) for each in documents]

@@ -16,6 +16,7 @@ from moe_train.models.attention import (
     attention_in_use,
     head_size,
     misfit,
+    suits_native_sinks,
     use_attention,
     uses_transformers_flash,
 )
@@ -31,9 +32,10 @@ logger = logging.getLogger(__name__)
 def choose_attention(model: PreTrainedModel, config: Config, device: torch.device) -> None:
     """Set the model's attention kernel, and refuse a named one that cannot run."""
     wanted = config.model.attention
+    is_cpu = device.type == "cpu"
     if wanted not in ("auto", "sdpa", "eager"):
         _use_named_kernel(model, config, device)
-    elif wanted == "auto" and not misfit(model):
+    elif wanted == "auto" and (not misfit(model) or (is_cpu and suits_native_sinks(model))):
         _use_fastest_kernel(model, config, device)
     if config.train.compile:  # each batch would have its own sizes, and so its own graph
         rule_out_sharing(model, "train.compile")

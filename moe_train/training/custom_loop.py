@@ -14,6 +14,7 @@ from moe_train.engines.engine import Engine
 from moe_train.engines.factory import as_engine
 from moe_train.engines.fsdp import FsdpEngine
 from moe_train.engines.plain import PlainEngine
+from moe_train.models.hf.delta_net import fuse_delta_nets
 from moe_train.models.hf.layer import adopt_layers
 from moe_train.objectives.own_model import CountFunction, LossFunction, objective_for
 from moe_train.records import DTYPES, StepResult
@@ -59,6 +60,7 @@ def train_step(
     if not isinstance(model, nn.Module):
         raise TypeError(f"train_step takes a torch module; got {type(model).__name__}")
     adopt_layers(model)
+    fuse_delta_nets(model)
     if precision not in (None, *DTYPES):
         raise ValueError(f"precision must be one of {list(DTYPES)}, not {precision!r}")
     engine = as_engine(model, optimizer)

@@ -17,7 +17,7 @@ from moe_train.diagnostics.probes import CONNECTIONS, probe, route_key
 from moe_train.engines.engine import Engine
 from moe_train.models.held_weights import encodings, supplied
 from moe_train.models.initial_weights import plain_name, whole_shards
-from moe_train.models.isolation import Isolation, isolation_of
+from moe_train.models.isolation import Isolation, isolation_of, takes_packed_batches
 from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import Objective, mean_loss, outcome_of
 from moe_train.records import DTYPES, Batch, Shard
@@ -129,7 +129,7 @@ class DynamicsRecorder:
         A batch is of one source, since an objective may add sequences to it.
         """
         isolation = isolation_of(self._engine.model)
-        size = stage.batching.micro_batch_size if isolation is Isolation.POSITIONS else 1
+        size = stage.batching.micro_batch_size if takes_packed_batches(self._engine.model) else 1
         for source, group in groupby(sequences, lambda row: self._source_numbers[row[0]]):
             of_source = list(group)
             for start in range(0, len(of_source), size):

@@ -7,9 +7,10 @@ from moe_train.config.workload import Workload
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
-from moe_train.models.attention import NATIVE, attention_in_use, takes_native
+from moe_train.models.attention import NATIVE, attention_in_use, suits_native_sinks, takes_native
 from moe_train.models.components import blocks_of
 from moe_train.models.held_weights import encodings, weight_shapes
+from moe_train.models.hf.delta_net import fused_delta_nets, heads_of
 from moe_train.models.moe.experts import Experts, is_adapter_tensor
 from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.readout import logit_scale
@@ -18,6 +19,7 @@ from moe_train.records import DTYPES
 from moe_train_kernels import experts_grouped, native
 from moe_train_kernels.availability import Unavailable
 from moe_train_kernels.cross_entropy import loss_kernel
+from moe_train_kernels.delta_rule import delta_rule_kernel
 from moe_train_kernels.norms import check_triton_norm
 from moe_train_kernels.selection import load_backend, rank_backends
 
@@ -35,9 +37,12 @@ def choose_kernels(workload: Workload, model: PreTrainedModel, device: torch.dev
         loss = "whole logits (the model reworks them)"
     norms = _norm_kernel(model, device, train.compile)
     attention = _attention_kernel(workload, model, has_native_norms=norms == "native")
-    return ", ".join(
-        [*dict.fromkeys(experts), loss, f"norms ({norms})", f"attention ({attention})"]
-    )
+    kernels = [*dict.fromkeys(experts), loss, f"norms ({norms})", f"attention ({attention})"]
+    if layers := fused_delta_nets(model):
+        like = torch.empty(1, dtype=DTYPES[train.precision], device=device)
+        rule = "compiled" if train.compile else delta_rule_kernel(like, heads_of(layers[0]))
+        kernels.append(f"delta rule ({rule})")
+    return ", ".join(kernels)
 
 
 def _norm_kernel(model: PreTrainedModel, device: torch.device, is_compiled: bool) -> str:
@@ -52,12 +57,12 @@ def _norm_kernel(model: PreTrainedModel, device: torch.device, is_compiled: bool
 
 def _attention_kernel(workload: Workload, model: PreTrainedModel, has_native_norms: bool) -> str:
     """Name the kernel that the micro-batches take. Our C++ one suits only some shapes."""
-    shape = workload.batching.micro_batch_size, workload.config.data.seq_len
+    rows = workload.batching.micro_batch_size
     chosen = attention_in_use(model)
     if architecture_of(model.config).is_ours and has_native_norms:
-        return NATIVE if takes_native_attention(model.config, *shape) else chosen
-    if chosen == NATIVE and not takes_native(model.config, *shape):
-        return "sdpa"
+        return NATIVE if takes_native_attention(model.config, rows) else chosen
+    if chosen == NATIVE and not takes_native(model.config, rows):
+        return "eager" if suits_native_sinks(model) else "sdpa"
     return chosen
 
 

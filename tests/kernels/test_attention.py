@@ -7,12 +7,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from moe_train_kernels.attention import native_attention, packed_attention, slot_attention
 
 
-def masked_softmax(queries, keys, values, positions, scale):
+def masked_softmax(queries, keys, values, positions, scale, window=None, sinks=None):
     keys, values = (x.repeat_interleave(queries.shape[2] // x.shape[2], 2) for x in (keys, values))
     document = (positions == 0).cumsum(1)
     visible = (document[:, :, None] == document[:, None, :]).tril()
+    visible = visible.triu(1 - window) if window else visible
     scores = torch.einsum("rqhd,rkhd->rhqk", queries, keys) * scale
-    weights = scores.where(visible[:, None], -torch.inf).softmax(-1)
+    scores = scores.where(visible[:, None], -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand_as(scores[..., :1])], -1)
+    weights = scores.softmax(-1)[..., : keys.shape[1]]
     return torch.einsum("rhqk,rkhd->rqhd", weights, values)
 
 
@@ -34,10 +38,36 @@ def test_output_and_gradients_match_a_float64_masked_softmax(seed):
         assert (ours - theirs).norm() <= 3e-6 * max(theirs.norm(), 1)
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize(
+    ("length", "window", "group"),
+    [(1, 4, 1), (50, 1, 2), (50, 7, 3), (300, None, 2), (600, 128, 1), (600, 33, 5), (600, 300, 2)],
+)
+def test_so_they_do_with_a_window_and_with_sinks(length, window, group, has_sinks):
+    torch.manual_seed(0)
+    steps = torch.arange(length)
+    positions = torch.stack([steps, steps % (length // 3 + 1)])
+    exact = [torch.randn(2, length, n, 22).double().requires_grad_() for n in (2 * group, 2, 2)]
+    sinks = [(3 * torch.randn(2 * group)).double().requires_grad_()] * has_sinks
+    upstream, results = torch.randn_like(exact[0]), []
+    for op, dtype in ((packed_attention, torch.float32), (masked_softmax, torch.float64)):
+        output = op(*(x.to(dtype) for x in exact), positions, 0.4, window, *sinks).double()
+        results.append((output, *torch.autograd.grad(output, exact + sinks, upstream)))
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() <= 3e-6 * max(theirs.norm(), upstream.norm())
+
+
+def test_sinks_that_are_not_one_for_each_head_are_refused():
+    ones = torch.ones(1, 3, 2, 4)
+    with pytest.raises(ValueError, match="2 heads need a sink each"):
+        packed_attention(ones, ones, ones, torch.arange(3)[None], 1.0, sinks=torch.ones(3))
+
+
+@pytest.mark.parametrize("window", [None, 40])
 @pytest.mark.parametrize(
     ("lengths", "counts"), [([1], [1]), ([9, 30, 5], [9, 4, 1]), ([600, 300, 600], [344, 43, 7])]
 )
-def test_queries_for_a_documents_last_tokens_give_those_tokens_results(lengths, counts):
+def test_queries_for_a_documents_last_tokens_give_those_tokens_results(lengths, counts, window):
     torch.manual_seed(0)
     positions = torch.cat([torch.arange(length) for length in lengths])
     firsts = (torch.tensor(lengths) - torch.tensor(counts)).repeat_interleave(torch.tensor(lengths))
@@ -45,9 +75,9 @@ def test_queries_for_a_documents_last_tokens_give_those_tokens_results(lengths, 
     bounds, query_bounds = (torch.tensor([0, *x]).cumsum(0).int() for x in (lengths, counts))
     exact = [torch.randn(sum(lengths), n, 22).double().requires_grad_() for n in (6, 2, 2)]
     queries, keys, values = (x.float() for x in exact)
-    sizes = bounds, max(lengths), 0.4, None, query_bounds
+    sizes = bounds, max(lengths), 0.4, window, query_bounds
     actual = native_attention(queries[is_asked], keys, values, *sizes).double()
-    expected = masked_softmax(*(x[None] for x in (*exact, positions)), 0.4)[0, is_asked]
+    expected = masked_softmax(*(x[None] for x in (*exact, positions)), 0.4, window)[0, is_asked]
     upstream = torch.randn_like(expected)
     results = [(x, *torch.autograd.grad(x, exact, upstream)) for x in (actual, expected)]
     for ours, theirs in zip(*results, strict=True):

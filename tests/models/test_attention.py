@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from moe_train.data.packing import as_batch
 from moe_train.models import attention
+from moe_train.models.hf.delta_net import fuse_delta_nets
 from moe_train.models.hf.norms import fuse_norms
 from moe_train_kernels.varlen import _masked
 from tests.support import families
@@ -16,6 +17,7 @@ from tests.support.layouts import sampled
 
 SLIDING = {"sliding_window": 3, "use_sliding_window": True, "max_window_layers": 1}
 SAMPLE = "qwen2_moe", "phimoe", "mistral", "deepseek_v3"
+NATIVE_SAMPLE = *SAMPLE, "gpt_oss"
 
 
 def tiny(family, sliding=SLIDING, unsuited=attention.misfit):
@@ -60,18 +62,25 @@ def test_packed_documents_get_the_logits_that_each_gets_alone(family, monkeypatc
     torch.testing.assert_close(packed, alone, rtol=1e-3, atol=1e-3)
 
 
+def unsuited_natively(model):
+    fuse_delta_nets(model)
+    return attention.misfit(model) and not attention.suits_native_sinks(model)
+
+
 @pytest.mark.parametrize(
-    "family", sampled([(n,) for n in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES], [(n,) for n in SAMPLE])
+    "family",
+    sampled([(n,) for n in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES], [(n,) for n in NATIVE_SAMPLE]),
 )
 @torch.no_grad()
 def test_so_they_do_on_the_native_attention_and_the_fused_norms(family):
     torch.manual_seed(0)
-    if (model := tiny(family, SLIDING | {"sliding_window": 14})) is None:
-        assert family not in SAMPLE
+    if (model := tiny(family, unsuited=unsuited_natively)) is None:
+        assert family not in NATIVE_SAMPLE
         pytest.skip("it keeps its own attention, or has no tiny form")
     documents = torch.arange(20, 34).split([9, 5])
     alone = torch.cat([model(input_ids=ids[None], use_cache=False).logits for ids in documents], 1)
 
+    fuse_delta_nets(model)
     attention.use_attention(model, "native")
     fuse_norms(model)
     positions = torch.cat([torch.arange(len(ids)) for ids in documents]).expand(64, -1)

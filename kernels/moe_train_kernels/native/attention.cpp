@@ -3,6 +3,7 @@
 // Queries are [rows, length, heads, size], and keys and values [rows, length, kv_heads, size].
 // `positions` restart at 0 with each document. A task is one document under one key head.
 // With `query_bounds`, a document has queries only for its last tokens, and they start there.
+// A query sees the last `window` keys. A head's sink is one more score, whose value is zero.
 #include <atomic>
 #include <cmath>
 
@@ -19,8 +20,25 @@ struct Task {
   Index first_query, skipped;    // its first query, and how many of its tokens come before that
 };
 
+// Some queries, and the keys of a block that they see: query i sees from `begins[i]` to `ends[i]`.
+struct QueryBlock {
+  Index count;
+  Index first_key, width;  // of the keys that any of them sees, widened to start with a panel
+  Index numbers[QUERIES], begins[QUERIES], ends[QUERIES];  // the last two count from `first_key`
+
+  // Query i's vector at j of a row of the block's scores, with `fill` for the keys that it cannot see.
+  INLINE Vec seen(const float* row, Index i, Index j, float fill) const {
+    const Vec x = load(row + j);
+    if (j >= begins[i] && j + LANES <= ends[i]) return x;
+    IntVec keys;
+    for (Index lane = 0; lane < LANES; ++lane) keys[lane] = lane;
+    keys += std::int32_t(j);
+    return (keys >= std::int32_t(begins[i])) & (keys < std::int32_t(ends[i])) ? x : splat(fill);
+  }
+};
+
 struct Problem {
-  Index tokens, heads, kv_heads, size;
+  Index tokens, heads, kv_heads, size, window;
   const float *queries, *keys, *values;
   const Index *positions, *query_bounds;
   float scale;
@@ -54,19 +72,23 @@ struct Problem {
     return false;
   }
 
-  // Calls `work(numbers, count, visible)` on each block of the queries that see some of the keys
-  // from `start` on. Query i of the block is `numbers[i]`, and sees `visible[i]` of those keys.
+  // Calls `work(block)` on each block of the queries that see some of the keys from `start` on.
   template <class Work>
   void for_query_blocks(const Task& t, Index start, Work work) const {
     const Index earliest = std::max(start, t.skipped);
-    for (Index first = earliest * group(); first < t.length * group(); first += QUERIES) {
-      const Index count = std::min(QUERIES, t.length * group() - first);
-      Index numbers[QUERIES], visible[QUERIES];
-      for (Index i = 0; i < count; ++i) {
-        numbers[i] = query(t, first + i);
-        visible[i] = std::min(KEYS, (first + i) / group() + 1 - start);
+    const Index last = std::min(t.length, start + KEYS + window - 1) * group();
+    for (Index first = earliest * group(); first < last; first += QUERIES) {
+      const auto reach = [&](Index i) { return (first + i) / group() + 1 - start; };
+      QueryBlock block;
+      block.count = std::min(QUERIES, last - first);
+      block.first_key = std::max<Index>(0, reach(0) - window) / PANEL * PANEL;
+      for (Index i = 0; i < block.count; ++i) {
+        block.numbers[i] = query(t, first + i);
+        block.begins[i] = std::max<Index>(0, reach(i) - window) - block.first_key;
+        block.ends[i] = std::min(KEYS, reach(i)) - block.first_key;
       }
-      work(numbers, count, visible);
+      block.width = block.ends[block.count - 1];
+      work(block);
     }
   }
 };
@@ -81,30 +103,37 @@ void add_shallow_product(Index count, Index depth, Index packed_depth, Index col
   }
 }
 
-void forward_task(const Problem& p, const Task& t, float* output, float* log_sums) {
+void forward_task(const Problem& p, const Task& t, const float* sinks, float* output, float* log_sums) {
   static thread_local Scratch key_memory, value_memory, score_memory;
   float* keys = key_memory.take(packed_size(p.size, KEYS));
   float* values = value_memory.take(packed_size(KEYS, p.size));
   float* scores = score_memory.take(QUERIES * STRIDE);
   const auto score_row = [&](Index i) { return scores + i * STRIDE; };
 
+  for (Index i = t.skipped * p.group(); i < t.length * p.group(); ++i) {
+    const Index number = p.query(t, i);
+    log_sums[number] = sinks ? sinks[number % p.heads] : -INFINITY;
+    std::fill_n(output + number * p.size, p.size, 0);
+  }
+
   for (Index start = 0; start < t.length; start += KEYS) {
     const Index depth = std::min(KEYS, t.length - start);
     pack_columns(keys, p.size, depth, [&](Index j) { return p.keys + p.key(t, start + j); });
     pack_rows(values, depth, p.size, [&](Index j) { return p.values + p.key(t, start + j); });
-    p.for_query_blocks(t, start, [&](const Index* numbers, Index count, const Index* visible) {
-      const Index widest = visible[count - 1];
+    p.for_query_blocks(t, start, [&](const QueryBlock& block) {
+      const Index count = block.count, widest = block.width, *numbers = block.numbers;
       const auto output_row = [&](Index i) { return output + numbers[i] * p.size; };
       product_into(count, p.size, widest, [&](Index i) { return p.queries + numbers[i] * p.size; },
-                   keys, score_row, false);
+                   keys + block.first_key * p.size, score_row, false);
       // The output so far is normalised by the keys so far, whose log-sum-exp is `before`.
       for (Index i = 0; i < count; ++i) {
         float *row = score_row(i), *out = output_row(i);
-        const float before = start ? log_sums[numbers[i]] : -INFINITY;
-        const float top = std::max(before, p.scale * highest(row, visible[i]));
+        for (Index j = 0; j < widest; j += LANES) store(row + j, block.seen(row, i, j, -INFINITY));
+        const float before = log_sums[numbers[i]];
+        const float top = std::max(before, p.scale * highest(row, round_up(widest, LANES)));
         Vec sums{};
         for (Index j = 0; j < widest; j += LANES) {
-          const Vec x = exp(load(row + j, visible[i] - j, -INFINITY) * p.scale - top);
+          const Vec x = exp(load(row + j) * p.scale - top);
           store(row + j, x);
           sums += x;
         }
@@ -112,10 +141,10 @@ void forward_task(const Problem& p, const Task& t, float* output, float* log_sum
         log_sums[numbers[i]] = top + std::log(total);
         for (Index j = 0; j < widest; j += LANES) store(row + j, load(row + j) * (1 / total));
         for (Index j = 0; j < p.size; j += LANES) {
-          store(out + j, start ? load(out + j, p.size - j) * (kept / total) : Vec{}, p.size - j);
+          store(out + j, load(out + j, p.size - j) * (kept / total), p.size - j);
         }
       }
-      add_shallow_product(count, widest, depth, p.size, score_row, values, output_row);
+      add_shallow_product(count, widest, depth, p.size, score_row, values + block.first_key * PANEL, output_row);
     });
   }
 }
@@ -130,7 +159,7 @@ void backward_task(const Problem& p, const Task& t, const Gradients& g) {
   float* key_columns = memory[0].take(packed_size(p.size, KEYS));
   float* value_columns = memory[1].take(packed_size(p.size, KEYS));
   float* key_rows = memory[2].take(packed_size(KEYS, p.size));
-  float* block = memory[3].take(packed_size(QUERIES, p.size));
+  float* packed = memory[3].take(packed_size(QUERIES, p.size));
   float *weights = memory[4].take(QUERIES * STRIDE), *grads = memory[5].take(QUERIES * STRIDE);
   const auto weight_row = [&](Index i) { return weights + i * STRIDE; };
   const auto grad_row = [&](Index i) { return grads + i * STRIDE; };
@@ -141,29 +170,30 @@ void backward_task(const Problem& p, const Task& t, const Gradients& g) {
     pack_columns(key_columns, p.size, depth, [&](Index j) { return p.keys + key(j); });
     pack_columns(value_columns, p.size, depth, [&](Index j) { return p.values + key(j); });
     pack_rows(key_rows, depth, p.size, [&](Index j) { return p.keys + key(j); });
-    p.for_query_blocks(t, start, [&](const Index* numbers, Index count, const Index* visible) {
-      const Index widest = visible[count - 1];
+    p.for_query_blocks(t, start, [&](const QueryBlock& block) {
+      const Index count = block.count, widest = block.width, *numbers = block.numbers;
+      const auto seen_key = [&](Index j) { return key(block.first_key + j); };
       const auto query = [&](Index i) { return p.queries + numbers[i] * p.size; };
       const auto upstream = [&](Index i) { return g.grad + numbers[i] * p.size; };
-      product_into(count, p.size, widest, query, key_columns, weight_row, false);
-      product_into(count, p.size, widest, upstream, value_columns, grad_row, false);
+      product_into(count, p.size, widest, query, key_columns + block.first_key * p.size, weight_row, false);
+      product_into(count, p.size, widest, upstream, value_columns + block.first_key * p.size, grad_row, false);
       for (Index i = 0; i < count; ++i) {
         const float mean = dot(upstream(i), g.output + numbers[i] * p.size, p.size);
         for (Index j = 0; j < widest; j += LANES) {
-          const Vec score = load(weight_row(i) + j, visible[i] - j, -INFINITY);
+          const Vec score = block.seen(weight_row(i), i, j, -INFINITY);
           const Vec weight = exp(score * p.scale - g.log_sums[numbers[i]]);
           store(weight_row(i) + j, weight);
-          store(grad_row(i) + j, weight * (load(grad_row(i) + j, visible[i] - j) - mean) * p.scale);
+          store(grad_row(i) + j, weight * (block.seen(grad_row(i), i, j, 0) - mean) * p.scale);
         }
       }
-      add_shallow_product(count, widest, depth, p.size, grad_row, key_rows,
+      add_shallow_product(count, widest, depth, p.size, grad_row, key_rows + block.first_key * PANEL,
                           [&](Index i) { return g.queries + numbers[i] * p.size; });
-      pack_rows(block, count, p.size, upstream);
-      transposed_product(widest, count, p.size, weight_row, block,
-                         [&](Index j) { return g.values + key(j); }, true);
-      pack_rows(block, count, p.size, query);
-      transposed_product(widest, count, p.size, grad_row, block,
-                         [&](Index j) { return g.keys + key(j); }, true);
+      pack_rows(packed, count, p.size, upstream);
+      transposed_product(widest, count, p.size, weight_row, packed,
+                         [&](Index j) { return g.values + seen_key(j); }, true);
+      pack_rows(packed, count, p.size, query);
+      transposed_product(widest, count, p.size, grad_row, packed,
+                         [&](Index j) { return g.keys + seen_key(j); }, true);
     });
   }
 }
@@ -171,21 +201,21 @@ void backward_task(const Problem& p, const Task& t, const Gradients& g) {
 }  // namespace
 
 extern "C" bool attention(Index threads, Index tokens, Index heads, Index kv_heads, Index size,
-                          const float* queries, const float* keys, const float* values,
+                          Index window, const float* queries, const float* keys, const float* values,
                           const Index* positions, const Index* query_bounds, float scale,
-                          float* output, float* log_sums) {
-  const Problem p{tokens, heads,  kv_heads,  size,         queries,
+                          const float* sinks, float* output, float* log_sums) {
+  const Problem p{tokens, heads,  kv_heads,  size,         window, queries,
                   keys,   values, positions, query_bounds, scale};
-  return p.for_tasks(threads, [&](const Task& task) { forward_task(p, task, output, log_sums); });
+  return p.for_tasks(threads, [&](const Task& task) { forward_task(p, task, sinks, output, log_sums); });
 }
 
 extern "C" bool attention_backward(Index threads, Index tokens, Index heads, Index kv_heads,
-                                   Index size, const float* queries, const float* keys,
+                                   Index size, Index window, const float* queries, const float* keys,
                                    const float* values, const Index* positions,
                                    const Index* query_bounds, float scale, const float* output,
                                    const float* log_sums, const float* grad, float* grad_queries,
                                    float* grad_keys, float* grad_values) {
-  const Problem p{tokens, heads,  kv_heads,  size,         queries,
+  const Problem p{tokens, heads,  kv_heads,  size,         window, queries,
                   keys,   values, positions, query_bounds, scale};
   const Gradients g{output, log_sums, grad, grad_queries, grad_keys, grad_values};
   return p.for_tasks(threads, [&](const Task& task) { backward_task(p, task, g); });

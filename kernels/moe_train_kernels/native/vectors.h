@@ -148,6 +148,11 @@ INLINE Vec exp(Vec x) {
 
 INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 
+INLINE Vec silu_slope(Vec x) {
+  const Vec share = sigmoid(x);
+  return share * (1 + x * (1 - share));
+}
+
 INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from moe_train.models.hooks import is_customised
-from moe_train.models.transformer.fused import FusedRMSNorm
+from moe_train.models.transformer.fused import FusedCentredRMSNorm, FusedRMSNorm
 
 
 def fuse_norms(model: nn.Module) -> None:
@@ -33,8 +33,12 @@ def _equivalent(module: nn.Module) -> FusedRMSNorm | None:
         return None
     (width,) = shapes["weight"]
     twin = copy.deepcopy(module)
-    fused = FusedRMSNorm(width, epsilon)
     weight, inputs = torch.rand(2, width, generator=torch.Generator().manual_seed(0)) + 0.5
-    twin.weight = fused.weight = nn.Parameter(weight)
+    twin.weight = nn.Parameter(weight)
     inputs = torch.stack([inputs, inputs * epsilon**0.5])[None]
-    return fused if torch.allclose(twin(inputs), fused(inputs), rtol=1e-5, atol=0) else None
+    for kind in (FusedRMSNorm, FusedCentredRMSNorm):
+        fused = kind(width, epsilon)
+        fused.weight = twin.weight
+        if torch.allclose(twin(inputs), fused(inputs), rtol=1e-5, atol=0):
+            return fused
+    return None

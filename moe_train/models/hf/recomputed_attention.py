@@ -25,12 +25,14 @@ def recompute_attention(model: PreTrainedModel) -> None:
     model.config._attn_implementation = RECOMPUTED
 
 
-def _attend(module: nn.Module, *tensors: Tensor | None, **options: Any) -> tuple[Tensor, None]:
+def attend_recomputed(
+    module: nn.Module, *tensors: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
     def output_of(*inputs: Any) -> Tensor:
         return attend_eagerly(module, *inputs, **options)[0]
 
     return checkpoint(output_of, *tensors, use_reentrant=False), None
 
 
-AttentionInterface.register(RECOMPUTED, _attend)
+AttentionInterface.register(RECOMPUTED, attend_recomputed)
 AttentionMaskInterface.register(RECOMPUTED, eager_mask)

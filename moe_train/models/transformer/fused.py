@@ -21,6 +21,14 @@ class FusedRMSNorm(qwen3.Qwen3RMSNorm):
         return rms_norm(hidden, self.weight, self.variance_epsilon, rotation)
 
 
+class FusedCentredRMSNorm(FusedRMSNorm):
+    """Multiplies by 1 plus its weight, in fp32, as Gemma's and Qwen3.5's norms do."""
+
+    def forward(self, hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
+        weight = 1 + self.weight.to(sum_dtype(self.weight))
+        return rms_norm(hidden, weight, self.variance_epsilon, rotation).to(hidden.dtype)
+
+
 class NoNorm(nn.Module):
     def forward(self, hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
         return hidden if rotation is None else rotate(hidden, rotation)
@@ -65,7 +73,8 @@ class FusedAttention(qwen3.Qwen3Attention):
         queries = self.q_norm(queries, position_embeddings)
         keys = self.k_norm(keys, position_embeddings)
         if packed and "sharing" not in kwargs and self._suits_native(keys):
-            mixed = packed_attention(queries, keys, values, kwargs["position_ids"], self.scaling)
+            settings = kwargs["position_ids"], self.scaling, self.sliding_window
+            mixed = packed_attention(queries, keys, values, *settings)
             return self.o_proj(mixed.flatten(2)), None
         queries, keys, values = (heads.transpose(1, 2) for heads in (queries, keys, values))
         mixed, weights = attention(self, queries, keys, values, attention_mask, cache, **kwargs)
@@ -73,7 +82,7 @@ class FusedAttention(qwen3.Qwen3Attention):
 
     def _suits_native(self, keys: Tensor) -> bool:
         is_served = native.serves(keys.new_empty(0, dtype=sum_dtype(keys)))
-        return is_served and takes_native_attention(self.config, *keys.shape[:2])
+        return is_served and takes_native_attention(self.config, len(keys))
 
 
 def attention(
@@ -97,7 +106,7 @@ def attention(
     return mixed, weights
 
 
-def takes_native_attention(config: Qwen3Config, rows: int, length: int) -> bool:
+def takes_native_attention(config: Qwen3Config, rows: int) -> bool:
     """Return whether a CPU's native kernel can stand in for causal SDPA without dropout."""
     plain = config._attn_implementation == "sdpa" and not config.attention_dropout
-    return plain and config.objective not in FULL_ATTENTION and takes_native(config, rows, length)
+    return plain and config.objective not in FULL_ATTENTION and takes_native(config, rows)

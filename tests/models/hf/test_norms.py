@@ -13,7 +13,7 @@ from moe_train.models.transformer.fused import FusedRMSNorm
     [
         (GraniteMoeRMSNorm(8, 1e-3), True),
         (torch.nn.RMSNorm(8, 1e-5), True),
-        (Gemma2RMSNorm(8), False),  # it adds 1 to its weight
+        (Gemma2RMSNorm(8), True),  # it adds 1 to its weight
         (Qwen3NextRMSNormGated(8), False),
         (torch.nn.LayerNorm(8, bias=False), False),
     ],

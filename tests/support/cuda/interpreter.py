@@ -22,6 +22,7 @@ def install():
     GridExecutor._restore_args_dev = lambda *_: None
     # It keeps bf16 as integers: it would multiply those, and it truncates where a GPU rounds.
     cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    combine = InterpreterBuilder.binary_op
 
     def cast_impl(builder, source, dtype):
         if dtype.scalar != tl.bfloat16:
@@ -32,7 +33,13 @@ def install():
     def create_dot(builder, a, b, *others):
         return dot(builder, _widened(a), _widened(b), *others)
 
+    def binary_op(builder, left, right, op):
+        result = combine(builder, _widened(left), _widened(right), op)
+        is_rounded = left.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
+        return cast_impl(builder, result, tl.bfloat16) if is_rounded else result
+
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast_impl, create_dot
+    InterpreterBuilder.binary_op = binary_op
 
 
 @contextmanager
