@@ -109,8 +109,10 @@ def _substitution_tests(model: PreTrainedModel) -> dict[str, Callable[..., dict[
     extension = extension_in(model.config)
     if extension and extension.substitution:
         return dict(extension.load("substitution")(model))
+    # A transformers block computes its own logits, which its `routers` never see.
+    layers = [layer for layer in moe_layers(model) if layer.router_modules == layer.routers]
     by_kind: dict[str, list[Chooser]] = {
-        "experts": [router for layer in moe_layers(model) for router in layer.routers],
+        "experts": [router for layer in layers for router in layer.routers],
         "paths": [*path_routers(model)],
         "connections": [module for module in model.modules() if isinstance(module, LayerMixer)],
     }

@@ -10,6 +10,7 @@ import pytest
 
 import moe_train
 from moe_train.cli import main
+from tests.support.families import saved
 from tests.support.layouts import sampled
 from tests.support.runs import REPOSITORY, series
 
@@ -79,6 +80,12 @@ def test_the_step_line_shows_the_paths(quick, capsys):
     [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("[step] 5")]
     labels = "cost", "fast", "standard", "expert", "deep", "ultra_deep", "complexity", "confidence"
     assert all(re.search(f"  {label} \\d", line) for label in labels)
+
+
+def test_the_substitution_test_refuses_routers_that_it_cannot_reach(tuning):
+    run = moe_train.train(None, f"model.pretrained={saved('olmoe')}", *tuning, "train.steps=1")
+    with pytest.raises(moe_train.UserError, match="dense or has its own"):
+        moe_train.evaluate(run.dir, substitute=True)
 
 
 def test_an_impossible_request_exits_2_and_says_why(with_paths, finished_run, quick, capsys):
