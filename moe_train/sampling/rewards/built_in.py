@@ -30,6 +30,18 @@ _SPELLINGS = {
     r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}": r"\1/\2",
     r"(?<=[A-Za-z}])\^(?:\d+|\{-?\d+\})": "",  # the power of a unit, as in m^2
 }
+# Whole answers, as spreadsheets write them, whose last number is not their value.
+_UNCLEAR_NUMBER = re.compile(
+    r"""
+    (?!-?\d{1,3}(?:,\d{3})+$) -?\d[\d. ]*,\d+  # 0,5 and 1.234,5, but not 1,234
+    | -?\d{1,3}(?:\ \d{3})+(?:\.\d+)?          # 1 200
+    | -?\d{1,3}(?:\.\d{3}){2,}                 # 1.200.000
+    | \(\d[\d.]*(?:,\d{3}[\d.]*)*\)            # (6), for -6
+    | \d[\d.,]*-                               # 6-
+    | \#DIV/0!
+    """,
+    re.VERBOSE,
+)
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _CODE_FENCE = re.compile(r"```(?:json[c5]?|[A-Za-z]+(?=[ \t]*\n))?(.*?)```", re.DOTALL | re.I)
 _NOT_JSON = object()
@@ -45,7 +57,10 @@ def final_number(completions: Sequence[Any], answer: Sequence[Any], **columns: A
     """Compare the value of the last number, or of the one in the last `\\boxed{}`."""
     rewards = []
     for completion, right in zip(completions, answer, strict=True):
-        expected = _last_number(_expected(right))
+        text = _expected(right)
+        if _UNCLEAR_NUMBER.fullmatch(text.replace("\N{MINUS SIGN}", "-")):
+            raise UserError(f"the answer {right!r:.60} is no plain number; write it as in -1234.5")
+        expected = _last_number(text)
         if expected is None:
             raise UserError(f"the answer {right!r:.60} holds no number")
         rewards.append(float(_last_number(_reply(completion)) == expected))

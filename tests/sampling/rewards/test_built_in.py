@@ -118,8 +118,17 @@ def test_json(text, answer, expected):
         ("exact", float("nan"), "has no answer"),
         ("number", "many", "holds no number"),
         ("json", "{a}", "is not JSON"),
+        *(
+            ("number", answer, "is no plain number")
+            for answer in ("0,5", "-1.234,5", "1 200", "1.200.000", "(1,200.5)", "6-", "#DIV/0!")
+        ),
     ],
 )
 def test_an_answer_that_nothing_can_match_is_refused(name, answer, message):
     with pytest.raises(UserError, match=f"f, line 7: the reward {name} .*{message}"):
         reward_of(name, "1", answer)
+
+
+@pytest.mark.parametrize("answer", ["1,200", "-1,200,000", "1,200.5", "1.200"])
+def test_grouped_digits_are_a_plain_number(answer):
+    assert reward_of("number", answer.replace(",", ""), answer) == 1
