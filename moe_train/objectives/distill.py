@@ -69,8 +69,16 @@ class OnPolicyDistill(OnPolicy, Distill):
 
     def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
         tokens = scored_tokens(batch)
-        teacher = self.frozen_logits(model, batch, tokens)
+        teacher = self.frozen_logits(model, self._for_teacher(batch), tokens)
         student, of_routes = self.policy_logits(model, batch, tokens)
         loss, terms = self._divergence(student, teacher, batch.targets.flatten()[tokens])
         of_logprobs = self.compare_with_sampler(batch, by_position(terms.logprobs, tokens, batch))
         return Outcome(loss, {"kl": terms.kl.sum(), **of_routes, **of_logprobs})
+
+    def _for_teacher(self, batch: Batch) -> Batch:
+        """Replace the ids that the teacher lacks. A student may draw a row of its own padding."""
+        assert self.frozen is not None
+        known = self.frozen.config.get_text_config().vocab_size
+        if self.backbone.get_text_config().vocab_size <= known:
+            return batch
+        return batch._replace(input_ids=batch.input_ids.clamp_max(known - 1))

@@ -1,5 +1,6 @@
 """GRPO's losses and on-policy distillation, beside TRL's trainers on the same completions."""
 
+import math
 from collections import defaultdict
 
 import datasets
@@ -184,3 +185,14 @@ def test_on_policy_distillation_takes_trls_steps(divergence, beta, written):
     assert max(series(run, "rl/mismatch_kl").values()) < 1e-8
     validated = series(run, "val/loss")[STEPS]
     assert moe_train.evaluate(run)["val/loss"] == pytest.approx(validated, rel=1e-5)
+
+
+def test_a_student_may_draw_padding_that_its_teacher_lacks(written):
+    student = stock(terse())
+    student.resize_token_embeddings(400, mean_resizing=False)
+    student.save_pretrained("padded")
+    transformers.AutoTokenizer.from_pretrained(terse()).save_pretrained("padded")
+    own = f"objective={{name: distill, teacher: {saved('olmoe')}, on_policy: true}}"
+    run = moe_train.train(None, *sampling_settings(model="padded"), own, "train.steps=1")
+    assert max(max(ids[:-1], default=0) for each in written.values() for ids in each) >= 260
+    assert 0 < run.metrics["grad/total"] < math.inf
