@@ -30,7 +30,8 @@ def run(settings: list[str], step: int, rows: int | None) -> None:
     for source, forms in report.forms.items():
         print(printable(f"{source} was read as: {forms}"))
     print(f"\nThe run's {report.steps:,} steps are {report.epochs:.2f} epochs.")
-    print(f"Step {report.step} has {len(report.rows)} rows. The model learns [[marked]] text.")
+    learnt = "from its own completions of them" if report.are_prompts else "[[marked]] text"
+    print(f"Step {report.step} has {len(report.rows)} rows. The model learns {learnt}.")
     for number, row in enumerate(report.rows[:rows], 1):
         heading = f"\nRow {number}, from {row.source}, with {row.padding} token(s) of padding:"
         print(printable(heading))

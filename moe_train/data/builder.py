@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerBase
 from moe_train.config.data import BUILTIN, DataConfig
 from moe_train.data.cache import StoreIndex, cached_part, write_index
 from moe_train.data.chat.store import write_chat_store
-from moe_train.data.chat.template import PLAIN_TEMPLATE, set_defaults
+from moe_train.data.chat.template import PLAIN_TEMPLATE, USES_PLAIN_TEMPLATE, set_defaults
 from moe_train.data.modality import modality_of
 from moe_train.data.progress import byte_progress
 from moe_train.data.readers.tally import Tally
@@ -181,10 +181,7 @@ def _set_template(
     tokenizer.chat_template = template or tokenizer.chat_template
     if has_chats and not tokenizer.chat_template:
         tokenizer.chat_template = PLAIN_TEMPLATE
-        notes.append(
-            "the tokenizer has no chat template, so a plain one is used, and saved with it; "
-            "data.chat_template chooses another"
-        )
+        notes.append(USES_PLAIN_TEMPLATE)
     if data.chat_template_kwargs and tokenizer.chat_template:
         set_defaults(tokenizer, data.chat_template_kwargs)
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, cast, get_args
 
 from moe_train.config.data import BUILTIN, DataConfig, Format, SourceConfig
 from moe_train.data.given_rows import is_stored_rows
@@ -117,6 +117,11 @@ def find_source(source: SourceConfig, data: DataConfig, as_bytes: bool = False) 
     renaming = data.rename | source.rename
     listing = list_files(source, data)
     listing.report(label)
+    if listing.files and kind not in get_args(Format):
+        raise UserError(
+            f"{label}: the format {kind} has no rows to read prompts from; give rows such as "
+            '{"prompt": "Hello"} or {"input_ids": [1, 2]}, and leave the format out'
+        )
     readers: list[Reader] = []
     for location in source.path:
         if is_builtin(location):

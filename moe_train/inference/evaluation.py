@@ -112,23 +112,25 @@ def evaluate(
     options = FileOptions(text_field, encoding, decimal, date_format)
     scores_text = data is not None or substitute or not task_names
     has_reward = reward is not None
-    faults = {
+    # A run's own reward may stand in for `reward`, which shows only once the run is opened.
+    may_take_own = not (has_reward or data is not None or task_names or substitute or seq_len)
+    faults_without_reward = {
         "--max-new-tokens, --system, --out and data.KEY=VALUE go with --reward": (
-            not has_reward and (overrides or (max_new_tokens, system, out) != (None, None, None))
+            overrides or (max_new_tokens, system, out) != (None, None, None)
         ),
+        "--limit goes with --tasks or --reward": limit is not None and not task_names,
+        "--chat and --no-chat go with --tasks or --reward": chat is not None and not task_names,
+    }
+    faults = {
+        **({} if has_reward or may_take_own else faults_without_reward),
         "--reward cannot go with --tasks, --substitute, --seq-len, --decimal or --date-format": (
             has_reward
             and (task_names or substitute or seq_len is not None or decimal or date_format)
         ),
         "max_new_tokens must be at least 1": max_new_tokens is not None and max_new_tokens < 1,
-        "limit must be at least 1, and goes with tasks or a reward": (
-            limit is not None and (limit < 1 or not (task_names or has_reward))
-        ),
+        "limit must be at least 1": limit is not None and limit < 1,
         "fewshot must be 0 or more, and goes with tasks": (
             fewshot is not None and (fewshot < 0 or not task_names)
-        ),
-        "--chat and --no-chat go with --tasks or --reward": (
-            chat is not None and not (task_names or has_reward)
         ),
         "--text-field, --encoding, --decimal and --date-format go with --data": (
             data is None and any(options)
@@ -149,8 +151,10 @@ def evaluate(
         metrics["step"] = source.checkpoint.manifest.step
     learns_from_reward = source.checkpoint and source.checkpoint.config().objective.reward
     answers_reward: Reward | WeightedReward | None = None if reward is None else Reward(reward)
-    if learns_from_reward and not (has_reward or paths or task_names or substitute or seq_len):
+    if may_take_own and learns_from_reward:
         answers_reward = validation_reward(RunData(source).config, trusted=False)
+    elif may_take_own and (fault := first_that_holds(faults_without_reward)):
+        raise UserError(fault)
     if answers_reward:
         reading = data_overrides(overrides, ENCODING_KEYS if paths is None else FILE_KEYS)
         reading |= {key: value for key, value in options._asdict().items() if value}
@@ -178,7 +182,12 @@ def evaluate(
         loaded_tasks = Tasks(task_names, limit, fewshot)
     stores: dict[str, Store] = {}
     if paths is not None:
-        config, stores = open_given_data(source, tokenizer, config, paths, options, seq_len)
+        try:
+            config, stores = open_given_data(source, tokenizer, config, paths, options, seq_len)
+        except UserError as error:
+            if source.checkpoint and run_data.config.objective.samples_batches:
+                raise UserError(f"{error}. To have prompts answered, add --reward NAME") from error
+            raise
     elif scores_text:
         config = config if seq_len is None else with_seq_len(config, source, seq_len)
         stores = run_data.validation_stores()

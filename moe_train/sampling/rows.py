@@ -1,6 +1,5 @@
 """Rows for sampling: read as training reads them, and encoded as training encodes a prompt."""
 
-import copy
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moe_train.data.chat.encoder import ChatEncoder
-from moe_train.data.chat.template import PLAIN_TEMPLATE
+from moe_train.data.chat.template import with_plain_template
 from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.history import is_system
 from moe_train.data.readers.json_values import is_filled
@@ -174,6 +173,5 @@ class RowEncoder:
         tokenizer = self._tokenizer
         if not self._has_template:
             logger.warning("the tokenizer has no chat template, so training's plain one is used")
-            tokenizer = copy.deepcopy(tokenizer)
-            tokenizer.chat_template = PLAIN_TEMPLATE
+            tokenizer = with_plain_template(tokenizer)
         return ChatEncoder(tokenizer, self._keeps_special, self._tally.remarks)

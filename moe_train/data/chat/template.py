@@ -16,6 +16,10 @@ from moe_train.data.tokenizer import read_tokenizer, special_spellings
 from moe_train.errors import UserError, first_line
 from moe_train.files import user_path
 
+USES_PLAIN_TEMPLATE = (
+    "the tokenizer has no chat template, so a plain one is used, and saved with it; "
+    "data.chat_template chooses another"
+)
 # For a tokenizer that has none. It needs no token but the one that ends a document.
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% if tools %}{{ 'Tools:\\n' + tools | tojson + '\\n\\n' }}{% endif %}"
@@ -137,4 +141,11 @@ def with_template(tokenizer: PreTrainedTokenizerBase, data: DataConfig) -> PreTr
         raise UserError("this model has no chat template for data.chat_template_kwargs; remove it")
     if data.chat_template_kwargs:
         set_defaults(tokenizer, data.chat_template_kwargs)
+    return tokenizer
+
+
+def with_plain_template(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Return a copy of the tokenizer that has training's plain chat template."""
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = PLAIN_TEMPLATE
     return tokenizer

@@ -15,7 +15,7 @@ from moe_train.loading.starting_point import longest_run_sequence
 from moe_train.objectives.causal import Causal
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
-from moe_train.records import IGNORE
+from moe_train.records import IGNORE, Batch
 from moe_train.tools.data_preview.rows import Span, spell_out
 from moe_train.training.batches import make_batch_source
 from moe_train.training.data_fit import count_steps, fit_to_data, open_corpus
@@ -53,6 +53,7 @@ class DataReport(NamedTuple):
     step: int
     rows: list[ShownRow]
     forms: Mapping[str, str] = {}  # what each source's rows were taken for, and the unused fields
+    are_prompts: bool = False  # whether the model learns its own completions, and not the rows
 
 
 def describe(request: Request, step: int) -> DataReport:
@@ -73,13 +74,22 @@ def describe(request: Request, step: int) -> DataReport:
     ]
     with objective.at(step, steps):
         rows = [_shown(row, corpus, objective) for row in batches.sequences(step)]
-    return DataReport(stats, steps, batches.epochs(steps), step, rows, corpus.forms)
+    are_prompts = config.objective.samples_batches
+    return DataReport(stats, steps, batches.epochs(steps), step, rows, corpus.forms, are_prompts)
+
+
+def _prepared(rows: list[Row], objective: Objective) -> Batch:
+    config = objective.config
+    batch = objective.prepare(pack(rows, config.data.seq_len))
+    if config.objective.samples_batches:  # no token of a prompt is learnt
+        return batch._replace(targets=batch.targets.new_full(batch.targets.shape, IGNORE))
+    return batch
 
 
 def _shown(row: Row, corpus: Corpus, objective: Objective) -> ShownRow:
     store, _ = row
     source = next(name for name, candidate in corpus.train.items() if candidate is store)
-    batch = objective.prepare(pack([row], objective.config.data.seq_len))
+    batch = _prepared([row], objective)
     documents = spell_out(objective, batch, corpus.tokenizer)
     return ShownRow(source, documents, padding=int((~batch.valid).sum()))
 
@@ -90,7 +100,7 @@ def _stats(part: str, name: str, store: Store, objective: Objective) -> SourceSt
     packing = store.packing(seq_len) if isinstance(store, ChatStore) else None
     places = rows * seq_len
     if not isinstance(objective, Causal):  # it decides row by row, so these come from a sample
-        sample = objective.prepare(pack(evenly_spaced([store], seq_len, _SAMPLED_ROWS), seq_len))
+        sample = _prepared(evenly_spaced([store], seq_len, _SAMPLED_ROWS), objective)
         places = sample.valid.numel()
         tokens = int(sample.valid.sum())
         labels = int((sample.targets != IGNORE).sum())

@@ -19,10 +19,11 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_train.config.data import DataConfig
 from moe_train.data.cache import cached_part
-from moe_train.data.chat.template import with_template
+from moe_train.data.chat.template import USES_PLAIN_TEMPLATE, with_plain_template, with_template
 from moe_train.data.corpus import Corpus, check_renaming
 from moe_train.data.listing import with_validation_splits
 from moe_train.data.progress import row_progress
+from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.questions import Question, QuestionReader
 from moe_train.data.source_keys import check_shared_keys
 from moe_train.data.sources import TextSource, find_source
@@ -108,8 +109,14 @@ def prompt_corpus(data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Corpu
     ]
     everything = [source for part in found for source in part.values()]
     check_shared_keys(data, chain.from_iterable(source.keys_read() for source in everything))
+    asked = [{name: _questions_of(source) for name, source in part.items()} for part in found]
+    all_questions = (each for part in asked for questions in part.values() for each in questions)
+    if not tokenizer.chat_template and any(map(_has_turns, all_questions)):
+        logger.warning("%s", USES_PLAIN_TEMPLATE)
+        tokenizer = with_plain_template(tokenizer)
     train, val = (
-        {name: _read(source, tokenizer, data) for name, source in part.items()} for part in found
+        {name: _encoded(part[name], questions[name], tokenizer, data) for name in part}
+        for part, questions in zip(found, asked, strict=True)
     )
     if val:
         held = {name: _distinct(source.facts) for name, source in val.items()}
@@ -157,12 +164,25 @@ def first_prompts(
     return [prompt._replace(number=number) for number, prompt in enumerate(prompts)]
 
 
-def _read(source: TextSource, tokenizer: PreTrainedTokenizerBase, data: DataConfig) -> _Source:
+def _questions_of(source: TextSource) -> list[Question]:
     reader = QuestionReader(source.text_field, source.renaming)
     questions = [each for part in source.readers for each in reader.questions(part.records(reader))]
     if not questions:
         raise UserError(f"{source.label} has no rows; give it some prompts")
     check_renaming([source], reader.renamed())
+    return questions
+
+
+def _has_turns(question: Question) -> bool:
+    return isinstance(question.prompt, Conversation) and question.string is None
+
+
+def _encoded(
+    source: TextSource,
+    questions: list[Question],
+    tokenizer: PreTrainedTokenizerBase,
+    data: DataConfig,
+) -> _Source:
     encoder = RowEncoder(tokenizer, None, keep_special_tokens=data.keep_special_tokens)
 
     def write_facts(folder: Path) -> None:

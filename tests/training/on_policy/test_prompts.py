@@ -4,13 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 
 import moe_train
+from moe_train.cli import main
 from moe_train.errors import UserError
 from tests.support.mlflow import only_run
 from tests.support.pairs import TEMPLATE
-from tests.support.prompts import PLAIN_SGD, grpo_settings, prompts, samples_of
-from tests.support.quizzes import answers_of, write_rows
+from tests.support.prompts import PLAIN_SGD, grpo_settings, prompts, samples_of, terse
+from tests.support.quizzes import answers_of, read_rows, write_rows
 from tests.support.runs import series
 
 SEEN = []
@@ -38,6 +40,34 @@ def test_a_conversation_is_asked_without_its_last_answer_which_the_reward_gets()
     assert set(SEEN) == {(json.dumps(ask), f"a{n}") for n, ask in enumerate(asks)}
 
 
+def test_a_model_without_a_chat_template_is_saved_with_the_one_that_it_learnt_on():
+    rows = [{"prompt": [{"role": "user", "content": f"{n}?"}]} for n in range(9)]
+    moe_train.export(trained_on(rows, "train.steps=1").dir, "exported")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
+    asked = tokenizer.apply_chat_template(
+        rows[7]["prompt"], tokenize=False, add_generation_prompt=True
+    )
+    assert asked.endswith("User:\n7?\n\nAssistant:\n")
+
+
+@pytest.mark.parametrize(
+    ("column", "template", "asked"),
+    [
+        ("prompt", "template.jinja", "u:7<|endoftext|>a:"),
+        ("prompt", "null", "7"),
+        ("text", "template.jinja", "7"),
+    ],
+)
+def test_a_string_is_a_users_turn_if_it_is_a_prompt_and_there_is_a_template(
+    column, template, asked
+):
+    Path("template.jinja").write_text(TEMPLATE)
+    settings = *grpo_settings(), f"data.chat_template={template}"
+    write_rows("prompts.jsonl", [{column: "7"}] * 4)
+    [spans] = moe_train.describe_data(None, *settings).rows[0].documents
+    assert "".join(span.text for span in spans) == asked
+
+
 def test_no_copy_of_a_held_out_prompt_is_trained_on():
     run = trained_on(prompts(10) * 3, "data.val_fraction=0.3", "train={steps: null, epochs: 1}")
     held_out = [answer["prompt"] for answer in answers_of(run.dir)[0]]
@@ -61,6 +91,7 @@ def test_rows_from_python_take_the_steps_of_their_file():
         (prompts(1) * 9, "train.steps=1", "no prompt left to train on"),
         ([*prompts(9), {"prompt": "x" * 30}], "data.seq_len=32", "10: its prompt of 30 tokens"),
         (prompts(9), "objective.max_new_tokens=1000000", "the model takes at most"),
+        (prompts(9), "data={format: tokens, token_dtype: uint16}", "no rows to read prompts from"),
     ],
 )
 def test_prompts_that_cannot_serve_are_refused_before_a_run_begins(rows, setting, cause):
@@ -75,6 +106,24 @@ def test_data_and_plan_read_the_config():
     sizes = [f"objective.max_new_tokens={tokens}" for tokens in (6, 100)]
     short, long = (moe_train.plan(None, *grpo_settings(), size, ranks=2) for size in sizes)
     assert short.memory["ddp"].total < long.memory["ddp"].total
+
+
+def test_data_marks_no_prompt_as_learnt(capsys):
+    assert main(["data", *grpo_settings()]) == 0
+    shown = capsys.readouterr().out
+    assert "learns from its own completions" in shown
+    assert "[[" not in shown
+
+
+def test_eval_takes_the_flags_of_a_reward_for_a_runs_own():
+    run = trained_on(prompts(30), "train.steps=1").dir
+    metrics = moe_train.evaluate(run, limit=2, max_new_tokens=1, out="answers.jsonl")
+    assert metrics["val/answers"] == 2
+    assert [answer["tokens"] for answer in read_rows("answers.jsonl")] == [1, 1]
+    with pytest.raises(UserError, match="add --reward NAME"):
+        moe_train.evaluate(run, "prompts.jsonl")
+    with pytest.raises(UserError, match="go with --reward"):
+        moe_train.evaluate(terse(), out="answers.jsonl")
 
 
 @pytest.mark.matrix
