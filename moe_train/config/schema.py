@@ -175,6 +175,23 @@ class Config(Section):
         return self.eval.reward_max_new_tokens or trained
 
     @property
+    def reward_settings(self) -> tuple[object, ...]:
+        """The settings that decide `val/reward`. A run that has none gives an empty tuple."""
+        limits = self.eval.reward_limit, self.reward_max_new_tokens
+        if self.eval.reward:
+            return [self.eval.reward], None, *limits
+        if self.objective.reward:
+            return self.objective.reward, self.objective.reward_weights, *limits
+        return ()
+
+    @property
+    def loss_settings(self) -> tuple[object, ...]:
+        """The settings that decide `val/loss`, of those that a resume may change."""
+        if self.objective.reward:
+            return self.reward_settings
+        return (self.eval.reward_limit,) if self.objective.samples_batches else ()
+
+    @property
     def data_seed(self) -> int:
         """The seed that decides the order of the training sequences."""
         return self.run.seed if self.data.seed is None else self.data.seed
@@ -262,6 +279,7 @@ class Config(Section):
             "needs whole sequences; set train.sequence_parallel=1": self.train.sequence_parallel
             > 1,
             "has no fixed text to probe, so dynamics.enabled must be off": self.dynamics.enabled,
+            "has no given text to learn; leave objective.lm_share out": self.objective.lm_share,
             "never cuts or drops a prompt; leave data.truncate and data.drop_unrenderable out": (
                 self.data.truncate or self.data.drop_unrenderable
             ),

@@ -13,6 +13,10 @@ from moe_train.sampling.records import Sample
 from moe_train.seeds import derive_seed
 
 
+class LogitsNotFinite(UserError):
+    """No token can be drawn. A run that samples takes it for a sign that it has diverged."""
+
+
 class Drawn(NamedTuple):
     token: int
     logprob: float  # 0 unless log-probabilities are wanted
@@ -31,7 +35,7 @@ def draw_next(samples: list[Sample], logits: Tensor, sampling: Sampling) -> list
     pairs = torch.stack([tokens.double(), logprobs.double()], 1).tolist()
     for sample, (_, logprob) in zip(samples, pairs, strict=True):
         if math.isnan(logprob):
-            raise UserError(
+            raise LogitsNotFinite(
                 f"the model's logits for row {sample.prompt.row} are not finite: its weights have "
                 "diverged, or its activations overflow; try an earlier checkpoint, or fp32"
             )

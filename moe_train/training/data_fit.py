@@ -49,7 +49,7 @@ def fit_to_data(
     """
     config = workload.config
     if config.objective.samples_batches:
-        config.data.seq_len = _length_for_samples(config, corpus, limit)
+        config.data.seq_len = _length_for_samples(config, corpus, limit, continued)
     elif _has_open_length(config):
         config.data.seq_len = _sequence_length(config, corpus, limit)
     if _has_open_batch(workload):
@@ -105,7 +105,9 @@ def _sequence_length(config: Config, corpus: Corpus, limit: int | None) -> int:
     return min(length, limit - limit % parts) if limit else length
 
 
-def _length_for_samples(config: Config, corpus: Corpus, limit: int | None) -> int:
+def _length_for_samples(
+    config: Config, corpus: Corpus, limit: int | None, continued: Checkpoint | None
+) -> int:
     """Return a length that holds the longest prompt with the longest completion."""
     stores = prompt_stores(corpus.train) + prompt_stores(corpus.val)
     longest = max((store.longest() for store in stores), key=lambda row: len(row.ids))
@@ -121,7 +123,10 @@ def _length_for_samples(config: Config, corpus: Corpus, limit: int | None) -> in
         rounded = _rounded_up(needed, _LENGTH_MULTIPLE)
         return min(rounded, limit or rounded)
     if needed > config.data.seq_len:
-        raise UserError(f"{need}, but data.seq_len is {config.data.seq_len}; leave that out")
+        remedy = "leave that out"
+        if continued:
+            remedy = "a run keeps that, so shorten one of the two, or go on by run.init_from"
+        raise UserError(f"{need}, but data.seq_len is {config.data.seq_len}; {remedy}")
     return config.data.seq_len
 
 

@@ -9,6 +9,7 @@ import torch
 from moe_train.config.fields import Precision
 from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.engines.engine import Engine
+from moe_train.errors import UserError
 from moe_train.models.hooks import notice
 from moe_train.models.readout import body_of
 from moe_train.records import Batch
@@ -42,12 +43,16 @@ class EvalPasses:
     def evaluating(self) -> Iterator[None]:
         """Prepare the model for code that calls it directly. Each call counts as progress."""
         body = body_of(self.engine.model)
-        with (
-            self.engine.evaluating(),
-            self.autocast(),
-            body.register_forward_pre_hook(notice(self.note_progress)),
-        ):
-            yield
+        try:
+            with (
+                self.engine.evaluating(),
+                self.autocast(),
+                body.register_forward_pre_hook(notice(self.note_progress)),
+            ):
+                yield
+        except UserError:  # which the run may survive, by a rollback
+            self.engine.forget_direct_calls()
+            raise
         self.engine.forget_direct_calls()
 
     def autocast(self) -> torch.autocast:

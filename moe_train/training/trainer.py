@@ -21,6 +21,7 @@ from moe_train.models.rope import allow_length, set_rope_theta
 from moe_train.objectives.comparing import Comparing
 from moe_train.objectives.objective import Objective
 from moe_train.records import StepResult
+from moe_train.sampling.draws import LogitsNotFinite
 from moe_train.sampling.rewards.quiz import Quiz
 from moe_train.seeds import derive_seed
 from moe_train.tracking.console import Console
@@ -29,7 +30,7 @@ from moe_train.tracking.status import Rollback, Status
 from moe_train.training.batch_source import BatchFailure, BatchSource
 from moe_train.training.batches import in_stage, stage_start
 from moe_train.training.callbacks.accuracy import Accuracy
-from moe_train.training.callbacks.alarms import Alarms
+from moe_train.training.callbacks.alarms import Alarms, Fault
 from moe_train.training.callbacks.benchmarks import Benchmarks
 from moe_train.training.callbacks.callback import Callback, Run, UserRun, listens_for_saves
 from moe_train.training.callbacks.diagnosis import Diagnosis
@@ -175,7 +176,7 @@ class Trainer:
         self._save_status()
         self._saver.take_up_original()
         self._notify("on_start")
-        if self._evaluation.is_due_at_start(self.run):
+        if self._evaluation.is_due_at_start(self.run) or self._accuracy.owes_loss:
             self._evaluate()
         elif self._accuracy.is_due_at_start and (metrics := self._accuracy.measure(self.run)):
             self.log(metrics)
@@ -191,11 +192,16 @@ class Trainer:
                 result = self._take_step()
             except BatchFailure as failure:
                 self._stop_before_step(failure)
+            except LogitsNotFinite:
+                first_update = self.step - self.plan.config.objective.updates  # on the last batch
+                if self._roll_back(Fault(first_update, "logits that were not finite")):
+                    continue
+                raise
             self._agree_on_signal(request)
             self._saver.take_up_original()
 
             self._notify("on_step", result, among=self._monitors)
-            if self._roll_back_if_needed():
+            if self._alarms.fault and self._roll_back(self._alarms.fault):
                 continue
             self._notify("on_step", result, among=self._listeners)
 
@@ -306,11 +312,8 @@ class Trainer:
         if checkpoint:
             self._notify("on_save", checkpoint)
 
-    def _roll_back_if_needed(self) -> bool:
-        """Go back to a checkpoint if the alarms and the config call for it, and say if it did."""
-        fault = self._alarms.fault
-        if fault is None:
-            return False
+    def _roll_back(self, fault: Fault) -> bool:
+        """Go back to a checkpoint from before the fault, if the config allows. Say if it did."""
         self._finish_save()  # it may be the one to go back to
         first_in_stage = stage_start(self._stages, self.step)
         rollback = plan_rollback(
@@ -341,9 +344,12 @@ class Trainer:
         for name, part in self._stateful.items():
             part.restore(states[name])
         self.batches.restore_tensors(self.run, checkpoint.batch())
-        if state["corpus"] != self.plan.corpus.fingerprint():
-            self._evaluation.forget_validation_data()
-            self._accuracy.forget_validation_data()
+        has_other_data = state["corpus"] != self.plan.corpus.fingerprint()
+        earlier = checkpoint.config()
+        if has_other_data or earlier.loss_settings != self.plan.config.loss_settings:
+            self._evaluation.forget_results()
+        if has_other_data or earlier.reward_settings != self.plan.config.reward_settings:
+            self._accuracy.forget_results()
 
     def keep_checkpoint(self, step: int) -> None:
         """Never delete that step's checkpoint."""

@@ -47,6 +47,11 @@ def test_what_cannot_work_is_refused(setting, cause):
         moe_train.load_config(None, *GRPO, setting)
 
 
+def test_a_student_does_not_learn_its_own_samples_as_text():
+    with pytest.raises(UserError, match=r"leave objective\.lm_share out"):
+        moe_train.load_config(None, *DISTILL, "objective.lm_share=0.5")
+
+
 @pytest.mark.parametrize(
     ("job", "difference", "metric"),
     [

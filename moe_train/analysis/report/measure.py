@@ -50,7 +50,7 @@ def shared_measure(configs: Sequence[Config]) -> Measure | None:
         return BITS_PER_BYTE if all(map(_has_bits_per_byte, configs)) else None
     is_same_loss = agree(lambda config: config.objective.model_dump())
     if any(config.objective.samples_batches for config in configs):
-        if agree(_validation_reward) and _validation_reward(configs[0]):
+        if agree(lambda config: config.reward_settings) and configs[0].reward_settings:
             return _REWARD
         return LOSS if is_same_loss and not configs[0].objective.reward else None
     if is_same_loss:
@@ -65,15 +65,6 @@ def _validation_text(config: Config) -> object:
     settings = config.data.model_dump(exclude={*_NOT_OF_THE_TEXT, "train"})
     held_out_of = None if config.data.val else _training_text(config)
     return settings, held_out_of, config.model.connections.unscored
-
-
-def _validation_reward(config: Config) -> object:
-    """Return the settings that decide `val/reward`, if the run has one."""
-    objective = config.objective
-    reward = config.eval.reward or (
-        objective.reward and (objective.reward, objective.reward_weights)
-    )
-    return reward and (reward, config.eval.reward_limit, config.reward_max_new_tokens)
 
 
 def _training_text(config: Config) -> object:

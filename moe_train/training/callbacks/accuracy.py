@@ -1,5 +1,6 @@
 """Has the model answer validation rows, and scores the answers with `eval.reward`."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from itertools import chain
@@ -10,6 +11,7 @@ from moe_train.config.schema import Config
 from moe_train.data.corpus import Corpus
 from moe_train.data.validation_rows import validation_rows
 from moe_train.errors import UserError
+from moe_train.sampling.draws import LogitsNotFinite
 from moe_train.sampling.rewards.quiz import Quiz, Reply, rows_to_ask
 from moe_train.sampling.rewards.reward import Reward
 from moe_train.sampling.rewards.weighted import WeightedReward
@@ -41,6 +43,11 @@ class Accuracy(Callback):
         """Whether the run is new, or resumes after its reward was added or has failed."""
         return self._quiz is not None and not self._is_scored
 
+    @property
+    def owes_loss(self) -> bool:
+        """Whether the missing reward is also the loss, which the best step and patience follow."""
+        return self._is_loss and self.is_due_at_start
+
     def measure(self, run: Run) -> dict[str, float]:
         """Return the reward's metrics. If it fails, return none and make this step the last."""
         self._is_scored = False
@@ -51,6 +58,9 @@ class Accuracy(Callback):
             shares = ranks.on_each(partial(self._own_replies, self._quiz))
             metrics = ranks.on_first(partial(self._score, self._quiz, [*chain(*shares)], run))
         except UserError as error:
+            if isinstance(error, LogitsNotFinite) and self._is_loss and run.step > 0:
+                run.print("reward", f"WARNING: {error}")
+                return {"val/loss": math.nan}  # as in any run that has diverged
             self._failure = error
             run.stop("eval.reward failed")
             return {}
@@ -77,8 +87,8 @@ class Accuracy(Callback):
         """Leave this validation without a reward. A resume from its step makes up for that."""
         self._is_scored = False
 
-    def forget_validation_data(self) -> None:
-        """Forget what was measured, since the run goes on with other validation data."""
+    def forget_results(self) -> None:
+        """Forget what was measured, since the run goes on with other rows or another reward."""
         self._is_scored = False
         self._at_start = None
 

@@ -15,7 +15,7 @@ from moe_train.training.callbacks.callback import Callback, Run
 
 
 class Fault(NamedTuple):
-    """A loss spike, or a streak of steps that were not finite."""
+    """A loss spike, a streak of steps that were not finite, or a model that cannot sample."""
 
     first_step: int
     cause: str

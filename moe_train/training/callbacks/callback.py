@@ -49,11 +49,15 @@ class Run:
 
     def is_due(self, every: int) -> bool:
         """Return True at the last step, and at each multiple of `every` unless that is 0."""
-        return self.step == self.steps or (every > 0 and self.step % every == 0)
+        return self._is_due(self.step, every)
 
-    def is_logged(self) -> bool:
-        """Return whether this step's training metrics are logged."""
-        return self.step <= self.config.log.diag_steps or self.is_due(self.config.log.every)
+    def is_logged(self, step: int | None = None) -> bool:
+        """Return whether the training metrics of this step, or of a given one, are logged."""
+        step = self.step if step is None else step
+        return step <= self.config.log.diag_steps or self._is_due(step, self.config.log.every)
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step == self.steps or (every > 0 and step % every == 0)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Log numbers, or tensors of one. The first rank's go to metrics.jsonl and MLflow."""

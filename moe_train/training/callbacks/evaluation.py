@@ -10,6 +10,7 @@ from moe_train.config.schema import Config
 from moe_train.data.corpus import Corpus
 from moe_train.data.store import Store
 from moe_train.objectives.objective import Objective
+from moe_train.sampling.draws import LogitsNotFinite
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.callbacks.drift import RoutingDrift
 from moe_train.training.eval_passes import EvalPasses
@@ -75,12 +76,16 @@ class Evaluation(Callback):
         """Return the validation metrics, or none if a reward is to give the loss."""
         if not self._has_own_loss:
             return {}
+        try:
+            stores = self._stores()
+        except LogitsNotFinite:
+            return {"val/loss": math.nan}  # as in any run that has diverged
         engine = self._passes.engine
         metrics = validation_metrics(
             self._passes.observe,
             engine.model,
             self._objective,
-            self._stores(),
+            stores,
             batching,
             engine.ranks,
             of_routing=partial(self._drift.measure, step),
@@ -115,8 +120,8 @@ class Evaluation(Callback):
                 if stage.seq_len not in (None, length_before):
                     self._forget_best()
 
-    def forget_validation_data(self) -> None:
-        """Forget all that was measured, since the run goes on with other validation data."""
+    def forget_results(self) -> None:
+        """Forget all that was measured, since the run goes on with another validation."""
         self._forget_best()
         self._loss_at_start = None
         self._drift.forget_start()

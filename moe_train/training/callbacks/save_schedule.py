@@ -64,7 +64,13 @@ class SaveSchedule(Callback):
             steps.add(self.best_step)
         return steps
 
+    def on_start(self, run: Run) -> None:
+        self._keep_outdated_best()
+
     def before_step(self, run: Run) -> None:
+        self._keep_outdated_best()
+
+    def _keep_outdated_best(self) -> None:
         """Keep the best checkpoint for good once later losses cannot be compared with its loss."""
         if self.best_step is not None and self._evaluation.best_step is None:
             self.keep(self.best_step)

@@ -138,7 +138,7 @@ class SampledBatches(BatchSource):
             self._rollouts = {}  # or the checkpoint would hold those of the ranks that succeeded
             raise
         self._metrics = graded.metrics() | (graded.reward_metrics() if self._reward else {})
-        if run.is_logged():
+        if any(map(run.is_logged, range(run.step, run.step + self._settings.updates))):
             path = RunFolder(run.dir).sample_file(run.step)
             ranks.on_first(partial(write_answers, path, chain(*graded.groups[:_SAVED_GROUPS])))
 

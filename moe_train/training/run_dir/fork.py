@@ -34,9 +34,10 @@ def copy_parent(folder: RunFolder, checkpoint: Checkpoint, config: Config) -> No
             origin["id"] = run_id(parent)
             for path in filter(Path.exists, (parent.metrics, parent.loads)):
                 shutil.copyfile(path, folder.path / path.name)
-            for path in parent.answer_files().values():
-                folder.answers.mkdir(exist_ok=True)
-                shutil.copyfile(path, folder.answers / path.name)
+            for path in (*parent.answer_files().values(), *parent.sample_files().values()):
+                copy = folder.path / path.relative_to(parent.path)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
             forget_after(folder, step)
         if status := parent_status(checkpoint):
             status.save(folder)

@@ -47,11 +47,15 @@ def check_resumable(checkpoint: Checkpoint, config: Config, corpus: Corpus, step
         refused.append(f"the stages up to step {step}")
     if refused:
         differing = ", ".join(dict.fromkeys(refused))
+        advice = (
+            "To change the batch size, sequence length or data mix from here on, give "
+            f"stages=[{{step: {step + 1}, ...}}], with run.fork_from to leave this run as it is"
+        )
+        if config.objective.samples_batches:  # which has no stages
+            advice = "To go on from its weights with other settings, use run.init_from"
         raise UserError(
             f"cannot go on from {checkpoint.folder}, since these differ: {differing}. "
-            f"Restore them, or choose another run.dir. To change the batch size, sequence length "
-            f"or data mix from here on, give stages=[{{step: {step + 1}, ...}}], with "
-            "run.fork_from to leave this run as it is"
+            f"Restore them, or choose another run.dir. {advice}"
         )
     if steps < step:
         raise UserError(
