@@ -99,7 +99,7 @@ def _weight_reader(folder: RunFolder, dynamics: Dynamics, last: Dynamics) -> _Re
     """Return a reader of the probed weights or, at the last step, of all of its checkpoint's."""
     step = dynamics.index.step
     if dynamics is last and step in saved_steps(folder):
-        return Merged(open_run(checkpoint_path(folder, step))).read
+        return Merged(open_run(checkpoint_path(folder, step)).with_heads()).read
     return lambda name: dynamics.get(f"weights/{name}")
 
 

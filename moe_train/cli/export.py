@@ -7,7 +7,7 @@ import moe_train
 from moe_train.cli.settings import add_model
 from moe_train.cli.table import print_table
 from moe_train.exporting.formats import DTYPE_NAMES, FORMATS, QUANTIZED
-from moe_train.exporting.result import Rounding
+from moe_train.exporting.result import Exported, Rounding
 
 _LOADERS = {"hf": "transformers", "adapter": "peft", "gguf": "llama.cpp", "onnx": "onnxruntime"}
 
@@ -60,6 +60,8 @@ def run(format: str, **options: Any) -> None:
     if exported.in_full:
         modules = exported.in_full
         rows.append(["in full", f"{len(modules)} module(s), such as {modules[0]}"])
+    if exported.mtp_heads:
+        rows.append(["MTP heads", _describe_heads(exported)])
     if exported.tokenization:
         rows.append(["tokens", exported.tokenization])
     rows += change_rows(exported.kept, exported.widened)
@@ -71,6 +73,13 @@ def run(format: str, **options: Any) -> None:
     if exported.mlflow_uri:
         rows.append(["MLflow", exported.mlflow_uri])
     print_table(rows)
+
+
+def _describe_heads(exported: Exported) -> str:
+    use = f"{exported.mtp_heads}, for generate(use_mtp=True)"
+    if exported.mtp_pattern is None:
+        return use
+    return f"{use} once you set model._keys_to_ignore_on_load_unexpected = {[exported.mtp_pattern]}"
 
 
 def change_rows(kept: float | None, widened: str | None) -> list[list[str]]:

@@ -200,7 +200,7 @@ def _pretrained_needs(config: Config) -> Iterator[_Need]:
     )
     yield _Need(
         keys=["model.init_std", "model.init_scale"],
-        is_met=model.moe.experts or config.extension,
+        is_met=model.moe.experts or config.extension or model.mtp,
         switches=["model.pretrained"],
         reason="on a pretrained model that is not upcycled",
     )
@@ -239,6 +239,7 @@ def _model_needs(config: Config) -> Iterator[_Need]:
             switches=["model.moe.router"],
             reason=f"without model.moe.router={' or '.join(kinds)}",
         )
+    yield _Need(["objective.mtp_weight"], model.mtp, ["model.mtp"], "without model.mtp")
     yield _Need(
         ["model.moe.noise_steps"], moe.noise, ["model.moe.noise"], "without model.moe.noise"
     )

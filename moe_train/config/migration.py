@@ -17,6 +17,8 @@ def migrated_settings(stored: Tree) -> Tree:
     optim = settings.get("optim")
     if isinstance(optim, dict) and optim.get("name") not in (None, "adamw", "sgd"):
         optim.setdefault("matrices", ["attention", "mlp", "experts"])
+    if isinstance(model := settings.get("model"), dict) and model.get("pretrained"):
+        model.setdefault("mtp", 0)  # a model's own heads were left as they were
     return settings
 
 

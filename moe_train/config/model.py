@@ -1,6 +1,6 @@
 """The `model` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,6 +9,7 @@ from moe_train.config.fields import (
     DERIVED,
     BelowOne,
     Component,
+    Count,
     Fraction,
     Free,
     NonNegative,
@@ -30,6 +31,7 @@ OF_THE_RUN = (
     "model.quantize",
     "model.trust_remote_code",
 )
+_MOST_HEADS = 16
 
 
 class ModelConfig(Section):
@@ -86,6 +88,9 @@ parallelism strategy."""
     attention: Free[Literal["auto", "sdpa", "eager", "varlen", "flash_attention_2"]] = "auto"
     """For a 16-bit run on a GPU, `auto` takes flash-attn if it is installed, or else torch's \
 `varlen`, where they suit the model. Otherwise it is `sdpa`, or on a CPU our C++ kernel."""
+    mtp: Annotated[Count, Field(le=_MOST_HEADS)] = 0
+    """Multi-token prediction heads to train, each for one token further. A fine-tune on the next \
+token trains those that its model has, unless it trains only some experts."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
     paths: PathsConfig = Field(default_factory=PathsConfig)
     connections: ConnectionsConfig = Field(default_factory=ConnectionsConfig)

@@ -46,6 +46,8 @@ class ObjectiveConfig(Section):
 tables `final_value` and `next_occurrence`, or `package.module:Class`."""
     args: Arguments = Field(default_factory=dict)
     """For your own class: keyword arguments of its constructor."""
+    mtp_weight: Steers[Positive] = 0.1
+    """With `model.mtp`: the weight of the heads' mean loss, beside the next token's."""
     teacher: Free[Text | None] = None
     """For `distill`: a run, a checkpoint, a transformers folder or a hub id."""
     temperature: Positive = 1.0

@@ -216,6 +216,18 @@ class Config(Section):
         """The extension that the run uses. A plain model of text has none."""
         return chosen_by(self)
 
+    @property
+    def trains_inherited_heads(self) -> bool:
+        """Whether `model.mtp` is left to the number of heads that the starting model has."""
+        trains_some_experts = self.train.only_experts is not None or self.train.selects_experts
+        is_suited = self.objective.name == "causal" and self._is_plain and not trains_some_experts
+        return is_suited and not self.model.is_given("mtp")
+
+    @property
+    def _is_plain(self) -> bool:
+        model = self.model
+        return not (self.extension or model.paths.enabled or model.connections.kind == "layers")
+
     @model_validator(mode="after")
     def _settle(self) -> Self:
         if self.is_fine_tune:
@@ -330,6 +342,11 @@ class Config(Section):
             ),
             "eval.reward is for a model that writes text token by token; leave it out": (
                 self.eval.reward and (objective.model_kind != "causal" or not is_of_text)
+            ),
+            f"model.mtp cannot go with objective.name={name}, since its heads learn only beside "
+            "the next token's loss; set model.mtp=0": self.model.mtp and name != "causal",
+            "model.mtp is for a plain model of text, without paths or connections; set it to 0": (
+                self.model.mtp and not self._is_plain
             ),
             "objective.mask_rate covers no position of a row; raise it, or data.seq_len": (
                 name == "masked" and objective.mask_rate * data.seq_len < 1

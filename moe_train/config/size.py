@@ -120,12 +120,15 @@ def steps_for(size: SizeConfig, model: ModelConfig, data: DataConfig, train: Tra
 
 
 def _flops_per_token(model: ModelConfig, data: DataConfig) -> float:
-    routed = len(model.moe.routed_blocks(model.layers))
-    projections = 2 * (model.heads + model.kv_heads) * model.head_size * model.layers
+    # An MTP head has a block, a projection of two inputs, and a use of the output matrix.
+    blocks = model.layers + model.mtp
+    routed = len(model.moe.routed_blocks(model.layers)) + model.mtp * bool(model.moe.experts)
+    projections = 2 * (model.heads + model.kv_heads) * model.head_size * blocks
+    projections += 2 * model.hidden_size * model.mtp
     experts = (3 * model.moe.active_size + model.moe.experts) * routed
-    mlps = 3 * model.mlp_size * (model.layers - routed)
-    weights = model.hidden_size * (projections + experts + mlps + data.vocab_size)
-    scores = model.layers * model.heads * model.head_size * data.seq_len
+    mlps = 3 * model.mlp_size * (blocks - routed)
+    weights = model.hidden_size * (projections + experts + mlps + (1 + model.mtp) * data.vocab_size)
+    scores = blocks * model.heads * model.head_size * data.seq_len
     return 6 * (weights + scores)
 
 

@@ -66,7 +66,8 @@ def inspecting(model: nn.Module) -> Iterator[Inspection]:
     if decisions := [decision for context in contexts for decision in context.decisions.values()]:
         found.logits["router"] = spread_of(d.record.logits[d.tokens.valid] for d in decisions)
     for block, modules in owners.items():
-        found.router_norms[block] = math.sqrt(sum(squares.get(module, 0) for module in modules))
+        if measured := [squares[module] for module in modules if module in squares]:
+            found.router_norms[block] = math.sqrt(sum(measured))
 
 
 def opening_of(batch: Batch, at_least: int = 0) -> Batch:

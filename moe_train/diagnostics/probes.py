@@ -15,7 +15,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.components import blocks_of, dissect
 from moe_train.models.counts import size_of
 from moe_train.models.moe.routed_layer import moe_layers, numbered_layers, routing_context
-from moe_train.models.readout import hidden_states
+from moe_train.models.mtp.predictions import predictions
 from moe_train.records import Batch
 from moe_train.routing.connections import Connector
 from moe_train.routing.context import PATHS
@@ -105,7 +105,7 @@ def probe(model: PreTrainedModel, modules: Sequence[str], batch: Batch) -> dict[
             if isinstance(module, Connector):
                 note = partial(_note_connections, connections, batch.valid)
                 hooks.enter_context(module.register_forward_hook(note))
-        hidden_states(model, batch)
+        predictions(model, batch)
     found = {f"activations/{name}": torch.cat(parts).float() for name, parts in outputs.items()}
     places = valid.cumsum(0).view_as(batch.valid) - 1
     for block, context in zip(numbered_layers(model), contexts, strict=True):

@@ -18,7 +18,7 @@ from moe_train.engines.distributed.ranks import Ranks
 from moe_train.engines.engine import Engine, Master
 from moe_train.errors import UserError
 from moe_train.models.builder import allocate
-from moe_train.models.components import blocks_of
+from moe_train.models.components import all_blocks
 from moe_train.models.moe.routed_layer import moe_layers
 
 
@@ -82,7 +82,7 @@ def shard_with_fsdp(
             if selected := layer.stack.selected_experts:  # all ranks have the same ones
                 fully_shard(selected, mesh=mesh, mp_policy=policy)
         _shard_experts(model, ranks, expert_ranks, policy)
-    for block in blocks_of(model):
+    for block in all_blocks(model):
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
     allocate(model, ranks.device)

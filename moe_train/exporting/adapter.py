@@ -1,6 +1,7 @@
 """Writes a LoRA run as a folder that peft loads on the pretrained model beneath it."""
 
 import copy
+import logging
 import re
 from collections.abc import Collection
 from functools import partial
@@ -35,12 +36,16 @@ from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.rope import rope_theta
 from moe_train.records import LazyTensor
 
+logger = logging.getLogger(__name__)
+
 _WEIGHTS = "adapter_model.safetensors"
 
 
 def export_adapter(run: RunSource, out: Path) -> Exported:
     """Write the folder, which appears only once peft has loaded it to the run's logits."""
     run.check()
+    if run.settings.model.mtp:
+        logger.warning("peft has no place for the run's MTP heads; --format hf exports them too")
     base = _open_base(run)
     contents = adapter_contents(run, base)
     with drafted(out) as draft:

@@ -23,6 +23,7 @@ from moe_train.data.tokenizer import with_start
 from moe_train.loading.original import Original
 from moe_train.models.architectures import architecture_of
 from moe_train.models.hf.wrappers import is_text_only
+from moe_train.models.mtp.heads import declare_heads, head_counts
 from moe_train.models.rope import rope_theta
 
 _ALIGNMENT = 8  # grouped_mm needs rows of whole 16 bytes, and a model may be loaded in 16 bits
@@ -43,10 +44,12 @@ def write_configs(
 
     A multimodal model keeps its original `config.json`, which is the one that runtimes know.
     """
+    of_heads = declare_heads(model.config) if head_counts(model.config).total else {}
     if original and is_text_only(model.config):
         settings = _with_dtype(_read(original.file("config.json")), dtype)
         settings["architectures"] = [type(model).__name__]
-        _update_positions(settings, model.config.get_text_config())
+        _update_positions(_text_settings(settings), model.config.get_text_config())
+        _text_settings(settings).update(of_heads)
     else:
         settings = _saved_settings(folder, model, dtype)
     if needs_eager_experts(model):
@@ -87,10 +90,15 @@ def _saved_settings(folder: Path, model: PreTrainedModel, dtype: torch.dtype) ->
     return settings
 
 
-def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
-    """Bring a multimodal model's settings up to the trained text model's sizes and RoPE base."""
+def _text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of a multimodal model's settings that is its text model's."""
     for key in ("thinker_config", "text_config"):
         settings = settings.get(key) or settings
+    return settings
+
+
+def _update_positions(settings: dict[str, Any], text: PreTrainedConfig) -> None:
+    """Bring a text model's settings up to the trained one's sizes and RoPE base."""
     for key in ("vocab_size", "vocab_size_per_layer_input"):  # which new tokens may have raised
         if size := getattr(text, key, None):
             settings[key] = size

@@ -17,7 +17,13 @@ from moe_train.exporting.card import model_card
 from moe_train.exporting.config_files import restore_quantization, write_configs, write_tokenizer
 from moe_train.exporting.draft import drafted
 from moe_train.exporting.formats import QUANTIZED
-from moe_train.exporting.logit_check import compare_logits, reloaded_logits, reopened, source_logits
+from moe_train.exporting.logit_check import (
+    compare_logits,
+    heads_pattern,
+    reloaded_logits,
+    reopened,
+    source_logits,
+)
 from moe_train.exporting.quantized import quantized_base, require_survival, write_quantized
 from moe_train.exporting.result import Exported, Rounding
 from moe_train.exporting.rounding import (
@@ -41,6 +47,7 @@ from moe_train.models.builder import own_tensors
 from moe_train.models.components import blocks_of
 from moe_train.models.hf.export_forms import ExportForm
 from moe_train.models.hf.layer import observe_layers
+from moe_train.models.mtp.heads import head_counts
 from moe_train.records import DTYPES
 
 
@@ -64,6 +71,7 @@ def export_folder(
 ) -> Exported:
     """Write the folder, which appears only once it has been checked."""
     mlflow_run = _run_folder_of(source) if mlflow else None
+    source = source.with_heads() if isinstance(source, RunSource) else source
     form = form_of(source)
     with drafted(out) as draft:
         if dtype == QUANTIZED:
@@ -171,6 +179,7 @@ def _finish(
     if survived:
         rounding = _rounding(written.logits, source_logits(source, block_count), survived)
         kept, noise = survived.worst or (None, None)
+    heads = head_counts(source.config).total
     exported = Exported(
         dir=written.folder,
         architecture=type(written.model).__name__,
@@ -183,6 +192,8 @@ def _finish(
         kept=kept,
         noise=noise,
         unchecked_blocks=len(blocks_of(source.outline)) - block_count,
+        mtp_heads=heads,
+        mtp_pattern=heads_pattern(written.model, written.folder) if heads else None,
     )
     observe_layers(written.model)  # so that its idle experts can be counted
     card = model_card(source, written.model, exported)

@@ -1,16 +1,20 @@
 """Reads an exported model back, and compares its logits with those of the model that it is of."""
 
+import copy
 import logging
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.modeling_layers import MtpModel
 
 from moe_train.engines.distributed.capacity import usable_memory
-from moe_train.errors import TrainingError
+from moe_train.errors import TrainingError, first_line
 from moe_train.exporting.config_files import needs_eager_experts
 from moe_train.exporting.streaming import blocks_that_fit, stream_weights
+from moe_train.loading.files.model_files import ModelFiles
+from moe_train.loading.files.weight_files import WeightFiles
 from moe_train.loading.original import Original
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transformers_source import TransformersSource
@@ -19,6 +23,8 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import cast_parameters
 from moe_train.models.counts import size_of
 from moe_train.models.hf.wrappers import causal_lm_of, is_text_only
+from moe_train.models.mtp.file_keys import keys_of_heads, pattern_to_add
+from moe_train.models.mtp.heads import HeadCounts, head_counts, set_head_counts
 from moe_train.models.transformer.routed_lm import register_auto_classes
 
 logger = logging.getLogger(__name__)
@@ -43,7 +49,9 @@ def source_logits(source: ModelSource, block_count: int) -> Tensor:
     """Return the `sample_logits`, in fp32, of a source that is cut after that many blocks."""
     source.check()
     merged = Merged(source)
-    model = merged.skeleton()
+    config = copy.deepcopy(merged.config)
+    set_head_counts(config, HeadCounts())
+    model = merged.build(config)
     cast_parameters(model, torch.float32)
     architecture_of(model.config).equip(model, source.tokenizer)
     if needs_eager_experts(source.outline):
@@ -77,13 +85,35 @@ def reloaded_logits(folder: Path, source: ModelSource, original: Original | None
         use_safetensors=True,
         output_loading_info=True,
     )
-    if carried_bytes:  # the pretrained model's files had more than its class loads
+    count = head_counts(source.config).total
+    if carried_bytes or count:  # the files have more than the class loads
         del report["unexpected_keys"]
     if is_text_only(source.config):  # and they may have had less, outside the text model
         report["missing_keys"] &= source.outline.state_dict().keys()
     if faults := {kind: sorted(keys) for kind, keys in report.items() if keys}:
         raise TrainingError(f"transformers does not load the export whole: {faults}")
+    # A head that the pretrained model had keeps its keys, whichever class can load those.
+    if count and not (original and keys_of_heads(reloaded, original.carried)):
+        _load_heads(reloaded, folder)
     return sample_logits(reloaded)
+
+
+def _load_heads(model: PreTrainedModel, folder: Path) -> None:
+    """Have transformers load the MTP heads of a folder's model, as `generate` does."""
+    if pattern := heads_pattern(model, folder):
+        model._keys_to_ignore_on_load_unexpected = [pattern]
+    try:
+        MtpModel.from_pretrained(model)
+    except RuntimeError as error:
+        raise TrainingError(
+            f"transformers does not load the export's MTP heads: {first_line(error)}"
+        ) from error
+
+
+def heads_pattern(model: PreTrainedModel, folder: Path) -> str | None:
+    """Return the pattern that transformers lacks to find a folder's MTP heads, if any."""
+    keys = WeightFiles(ModelFiles(str(folder))).headers
+    return pattern_to_add(model, keys_of_heads(model, keys))
 
 
 def compare_logits(actual: Tensor, expected: Tensor, dtype: torch.dtype = torch.float32) -> float:

@@ -22,6 +22,7 @@ from moe_train.loading.tensor_rows import are_equal, map_rows, read_rows, row_sl
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.loading.views import Merged
 from moe_train.models.architectures import architecture_of
+from moe_train.models.mtp.heads import is_of_heads
 from moe_train.records import LazyTensor
 from moe_train_kernels.encoder import encode_again
 from moe_train_kernels.formats import Encoded
@@ -104,9 +105,10 @@ def _grown_shapes(conversions: Conversions, base: TransformersSource) -> dict[st
     for name, tensor in conversions.model.state_dict().items():
         if not (keys := conversions.keys_of(name)):
             raise _refusal(f"those have no place for {name}")
-        if tuple(tensor.shape) != base.conversions.shape_of(name):
+        if not is_of_heads(name) and tuple(tensor.shape) != base.conversions.shape_of(name):
             if any(map(base.weights.is_quantized, keys)):
                 raise _refusal(f"{name} is quantised there, and has since got more rows")
+            keys += [key for key, copied in conversions.copies.items() if copied == name]
             shapes |= {key: list(tensor.shape) for key in keys}
     return shapes
 

@@ -37,3 +37,7 @@ class Exported(NamedTuple):
     # change's length. None in fp32, and where `kept` is.
     noise: float | None = None
     unchecked_blocks: int = 0  # a large model's last ones, which the check of logits left out
+    mtp_heads: int = 0  # that the run trained, and the export has
+    # What transformers must find among `_keys_to_ignore_on_load_unexpected` to load those heads, if
+    # the class lacks it.
+    mtp_pattern: str | None = None

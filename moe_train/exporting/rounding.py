@@ -23,6 +23,7 @@ from moe_train.loading.upcycling import Upcycled
 from moe_train.loading.views import Merged
 from moe_train.models.architectures import architecture_of
 from moe_train.models.hf.wrappers import is_text_only
+from moe_train.models.mtp.heads import is_of_heads
 from moe_train.records import LazyTensor
 from moe_train_kernels.formats import Encoding
 
@@ -196,7 +197,7 @@ def _survival(source: ModelSource, weight_before: Before, exported: ModelSource)
 
     def pieces() -> Iterator[list[Tensor]]:
         for name, _ in source.outline.named_parameters():
-            if (before := weight_before(name)) is not None:
+            if not is_of_heads(name) and (before := weight_before(name)) is not None:
                 yield from common_pieces(before, merged.decoded(name), exported.decoded(name))
 
     return survival_in(pieces())

@@ -18,6 +18,8 @@ from moe_train.loading.tensor_rows import copy_rows, map_rows, read_whole
 from moe_train.loading.views import Merged
 from moe_train.models.builder import own_tensors
 from moe_train.models.hf.export_forms import ExportForm
+from moe_train.models.mtp.file_keys import HeadKeys
+from moe_train.models.mtp.heads import is_of_heads
 from moe_train.records import DTYPES, LazyTensor
 
 _PRECISIONS = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}  # by safetensors' names
@@ -69,7 +71,9 @@ class ExportedTensors:
         for key, tensor in chain(self._conversions.take_apart(self._tensor), self._new_tensors()):
             yield key, _copy_of(tensor)
         if self._original:
-            yield from ((key, self._original.read(key)) for key in self._original.carried)
+            unused = set(self._conversions.unused)  # heads that the run has trained are not
+            carried = (key for key in self._original.carried if key in unused)
+            yield from ((key, self._original.read(key)) for key in carried)
 
     def rounded(self, name: str, tensor: Tensor) -> Tensor:
         """Return a tensor in its dtype in the export. A buffer is narrowed only without loss."""
@@ -84,9 +88,12 @@ class ExportedTensors:
     def _new_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield those that no pretrained model's files had. One may join several of a module's."""
         new = (name for name in self._tensors if not self._conversions.keys_of(name))
-        for _, names in groupby(new, key=joined_within):
+        for part, names in groupby(new, key=joined_within):
             tensors = {name: read_whole(self._tensor(name)) for name in names}
-            yield from revert_weight_conversion(self._target, tensors).items()
+            if is_of_heads(part):
+                yield from HeadKeys(self._target).with_new_keys(tensors).items()
+            else:
+                yield from revert_weight_conversion(self._target, tensors).items()
 
     def _tensor(self, name: str) -> Tensor | LazyTensor:
         shape = self._tensors[name].shape

@@ -37,6 +37,7 @@ from moe_train.models.hf.resizing import Settings, completed_sizes, resized
 from moe_train.models.hf.sizes import sizes_of
 from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.mtp.heads import HeadCounts, set_head_counts
 from moe_train.models.rope import longest_sequence
 
 # These describe a published model's files, and not its architecture.
@@ -83,7 +84,9 @@ def architecture_settings(config: Config) -> FixedSettings:
     }
     settings["model.moe.shared_experts"] = 0, None  # it keeps its family's, and not a preset's
     if config.size.flops:
-        settings["size.token_flops"] = flops_per_token(outline, config.data.seq_len), None
+        set_head_counts(backbone, HeadCounts(config.model.mtp))
+        trained = _outline(backbone) if config.model.mtp else outline
+        settings["size.token_flops"] = flops_per_token(trained, config.data.seq_len), None
     return {**settings, **balance_defaults(outline, config)}
 
 

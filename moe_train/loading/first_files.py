@@ -30,7 +30,7 @@ from moe_train.records import Shard
 
 def remade_files(checkpoint: Checkpoint, name: str, scratch: Path) -> Iterator[Path]:
     """Yield a file of frozen weights or of `original/`, as each possible start would give it."""
-    run = RunSource(checkpoint)
+    run = RunSource(checkpoint).with_heads()
     config = run.settings
     if name.startswith(f"{ORIGINAL}/"):
         base = open_pretrained(config.model)
@@ -92,7 +92,7 @@ def _possible_starts(config: Config) -> Iterator[ModelSource | None]:
     if not (folders or is_checkpoint(parent.path)):
         raise UserError(f"{parent.path}, which the run started from, has no checkpoint")
     for folder in folders or [parent.path]:
-        source = RunSource(Checkpoint(folder))
+        source = RunSource(Checkpoint(folder)).with_heads()
         if source.added:
             yield Merged(source)  # first, since only going on with the adapters can be refused
         yield source

@@ -9,6 +9,7 @@ from moe_train.errors import UserError
 from moe_train.loading.inherited_adapters import (
     adapter_settings,
 )
+from moe_train.loading.mtp_heads import own_heads
 from moe_train.loading.peft_source import PeftSource
 from moe_train.loading.source import ModelSource
 from moe_train.loading.upcycling import upcycles, upcycling_settings
@@ -39,6 +40,8 @@ def pretrained_settings(source: ModelSource, config: Config) -> dict[str, tuple[
     if not upcycles(source, config):
         _refuse_routing_keys(source, config, settings)
         settings |= _tuning_settings(source, config)
+        if config.trains_inherited_heads:
+            settings["model.mtp"] = own_heads(source)
     return {key: (value, source.name) for key, value in settings.items()}
 
 

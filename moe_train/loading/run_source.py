@@ -20,6 +20,7 @@ from moe_train.checkpoint.original import INDEX, ORIGINAL, link_original
 from moe_train.checkpoint.reader import Checkpoint
 from moe_train.checkpoint.tensor_files import TORCH_DTYPES
 from moe_train.config.fields import Precision
+from moe_train.config.tree import without
 from moe_train.data.cache import digest
 from moe_train.data.tokenizer import read_tokenizer
 from moe_train.errors import UserError, first_line
@@ -34,6 +35,7 @@ from moe_train.models.architectures import frozen_source
 from moe_train.models.builder import backbone_from, config_from, own_tensors
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.moe.selected import is_selected
+from moe_train.models.mtp.heads import HEADS, is_of_heads
 from moe_train.models.transformer.routed_lm import RoutedConfig
 from moe_train.records import LazyTensor
 from moe_train.trust import HOW_TO_TRUST, trusts_code
@@ -43,28 +45,43 @@ from moe_train_kernels.matrices import Scattered
 
 
 class RunSource(ModelSource):
-    """The model in a checkpoint, whose files have been checked. `open_run` does both."""
+    """The model in a checkpoint, whose files have been checked. `open_run` does both.
+
+    It leaves out any MTP heads, which only training and `with_heads` have a use for.
+    """
 
     checkpoint: Checkpoint
 
-    def __init__(self, checkpoint: Checkpoint, trusted: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, trusted: bool = False, has_heads: bool = False
+    ) -> None:
         self.checkpoint = checkpoint
+        self._has_heads = has_heads
         self.name = str(checkpoint.folder)
         self.trusted = trusted or trusts_code()
         self.settings = checkpoint.config()
         self.lora = self.settings.train.lora
         self.is_taken_for_dense = bool(self.lora.rank) and not self.settings.model.moe.experts
         self._unchanged = checkpoint.manifest.unchanged
-        self.names = {*checkpoint.weight_names(), *self._unchanged}  # of its tensors
+        stored = {*checkpoint.weight_names(), *self._unchanged}
+        self.names = {name for name in stored if has_heads or not is_of_heads(name)}
         self.added = frozenset(
             name for name in self.names if is_adapter_tensor(name) or is_selected(name)
         )
         self._left_out = frozen_source(checkpoint.manifest.backbone)
 
+    def with_heads(self) -> "RunSource":
+        """Return the same model with the MTP heads that the run has trained, if it has any."""
+        if HEADS not in self.checkpoint.manifest.backbone:
+            return self
+        source = RunSource(self.checkpoint, self.trusted, has_heads=True)
+        source.name = self.name
+        return source
+
     @cached_property
     def config(self) -> PreTrainedConfig:
         manifest = self.checkpoint.manifest
-        settings = manifest.backbone
+        settings = manifest.backbone if self._has_heads else without(manifest.backbone, (HEADS,))
         if settings.get("model_type") == RoutedConfig.model_type:  # the run's own weights count
             balance = manifest.config["balance"]
             settings = settings | {"balance": balance, "router_aux_loss_coef": None}

@@ -23,6 +23,7 @@ from moe_train.errors import UserError
 from moe_train.files import anchored
 from moe_train.loading.architecture import architecture_backbone
 from moe_train.loading.inherited_adapters import continues_adapters, refuse_lost_tuning
+from moe_train.loading.mtp_heads import with_heads
 from moe_train.loading.new_tokens import find_new_tokens, tokens_to_train
 from moe_train.loading.opening import open_pretrained, open_run
 from moe_train.loading.source import ModelSource, SourceView
@@ -33,12 +34,14 @@ from moe_train.loading.upcycling import Upcycled, upcycles
 from moe_train.loading.views import Merged, Reconfigured, extension_view, with_vocabulary_of
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import backbone_config, for_training, warn_of_jitter
+from moe_train.models.finetune.lora import find_adapters
 from moe_train.models.finetune.token_rows import ROWS, TOKENS, is_rows, token_matrices
 from moe_train.models.held_weights import encodings
 from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.initial_weights import plain_name
 from moe_train.models.moe.experts import INITIAL, is_adapter_tensor
 from moe_train.models.moe.selected import SELECTED, SelectedExperts, is_selected
+from moe_train.models.mtp.heads import head_counts, is_of_heads, set_head_counts
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.comparing import Comparing
 from moe_train.records import LazyTensor
@@ -130,7 +133,7 @@ def starting_weights(
 ) -> ModelSource:
     """Return the source as a new run takes it: merged, upcycled, extended or grown, as needed."""
     if source is None:
-        return Untrained(_new_backbone(config, tokenizer), config.run.seed)
+        return with_heads(Untrained(_new_backbone(config, tokenizer), config.run.seed), config)
     if source.files and (view := extension_view(config)):
         source = view(source, config)
     elif upcycles(source, config):
@@ -141,7 +144,7 @@ def starting_weights(
     backbone = _run_backbone(source, config, tokenizer)
     if tokenizer is not None and architecture_of(backbone).learns_new_tokens:
         grow_vocabulary(backbone, vocabulary_size(tokenizer))
-    return Reconfigured(source, backbone)
+    return with_heads(Reconfigured(source, backbone), config)
 
 
 def reopen_start(config: Config, tokenizer: PreTrainedTokenizerBase) -> ModelSource:
@@ -162,7 +165,9 @@ def _run_backbone(
         return for_training(source.config, config)
     assert source.checkpoint is not None
     padding = source.checkpoint.manifest.backbone["vocab_multiple"]
-    return _new_backbone(config, tokenizer or source.tokenizer(), vocab_multiple=padding)
+    backbone = _new_backbone(config, tokenizer or source.tokenizer(), vocab_multiple=padding)
+    set_head_counts(backbone, head_counts(source.config))
+    return backbone
 
 
 def _new_backbone(
@@ -213,12 +218,20 @@ def _new_recipe(
         dtype=torch.float32,
         tokenizer=lambda: tokenizer,
         lora=config.train.lora,
-        adapted=weights.added if weights.lora.rank else None,
+        adapted=_continued_factors(weights, config) if weights.lora.rank else None,
         tokens=tokens,
         token_matrices=matrices,
         keeps_initial_factors=rewinds and bool(weights.added),
         quantize=config.model.quantize,
     )
+
+
+def _continued_factors(weights: ModelSource, config: Config) -> set[str]:
+    """Return the factors that the weights have, and those of their heads, which peft's lack."""
+    if not config.model.mtp:
+        return set(weights.added)
+    adapters = find_adapters(weights.outline, config.train.lora)
+    return {*weights.added, *(each.a for each in adapters.values() if is_of_heads(each.a))}
 
 
 class FirstValues(SourceView):

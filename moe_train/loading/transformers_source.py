@@ -86,7 +86,7 @@ class TransformersSource(ModelSource):
         self.revision = self.model_files.revision
         self.files = self
         self._dtype = dtype
-        self._may_read_weights = fetch_weights or any(Path(self.name).glob("*.safetensors"))
+        self.may_read_weights = fetch_weights or any(Path(self.name).glob("*.safetensors"))
         self._is_checked = False
         if (path := self.model_files.find("config.json")) is None:
             raise UserError(
@@ -103,7 +103,7 @@ class TransformersSource(ModelSource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Have another process open the files anew."""
-        reopen = partial(type(self), dtype=self._dtype, fetch_weights=self._may_read_weights)
+        reopen = partial(type(self), dtype=self._dtype, fetch_weights=self.may_read_weights)
         return reopen, (self.name, self.revision, self.trusted, is_text_only(self._stated_config))
 
     def _read_config(self, path: Path) -> PreTrainedConfig:
@@ -141,7 +141,7 @@ class TransformersSource(ModelSource):
     @cached_property
     def config(self) -> PreTrainedConfig:
         config = self._stated_config
-        return untied(config) if self._may_read_weights and self._contradicts_tying() else config
+        return untied(config) if self.may_read_weights and self._contradicts_tying() else config
 
     def _contradicts_tying(self) -> bool:
         """Return whether the files have two different tensors that the config says are one."""
@@ -193,7 +193,7 @@ class TransformersSource(ModelSource):
     def encoding(self, name: str) -> Encoding | None:
         if not self.weights.method:
             return None
-        has_files = self._may_read_weights or self._is_checked
+        has_files = self.may_read_weights or self._is_checked
         return (self._encodings if has_files else self._stated_encodings).get(name)
 
     def mapped(self, name: str) -> Tensor | Scattered | None:
@@ -220,7 +220,7 @@ class TransformersSource(ModelSource):
     def dtype(self) -> Precision:
         """Return the narrowest dtype that holds all of its matrices exactly."""
         if self._dtype is None:
-            self._dtype = self._dtype_in_files() if self._may_read_weights else self._stated_dtype()
+            self._dtype = self._dtype_in_files() if self.may_read_weights else self._stated_dtype()
         return self._dtype
 
     def _dtype_in_files(self) -> Precision:

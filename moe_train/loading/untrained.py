@@ -14,6 +14,7 @@ from moe_train.models.builder import own_tensors, without_memory
 from moe_train.models.components import dissect
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.hf.parts import expert_tables
+from moe_train.models.mtp.heads import add_heads, head_counts
 from moe_train.seeds import derive_seed
 
 
@@ -27,8 +28,9 @@ class Untrained(ModelSource):
 
     name = "the new model"
 
-    def __init__(self, config: PreTrainedConfig, seed: int) -> None:
+    def __init__(self, config: PreTrainedConfig, seed: int, trusted: bool = False) -> None:
         self.config = config
+        self.trusted = trusted
         self._seed = derive_seed(seed, "family")
 
     def tensor(self, name: str) -> Tensor | None:
@@ -41,7 +43,10 @@ class Untrained(ModelSource):
             return {}
         with without_memory(_is_large), torch.no_grad():
             torch.default_generator.manual_seed(self._seed)
-            model = architecture.build(trusted=False)
+            model = architecture.build(self.trusted)
+            if head_counts(self.config).total:
+                # transformers' own start for them would not be that of the family's blocks.
+                add_heads(model).apply(model.get_decoder()._init_weights)
             for layer in observe_layers(model):
                 for table in expert_tables(layer.gate).values():
                     _fill_table(table, layer.config.experts)

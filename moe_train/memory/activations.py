@@ -14,6 +14,8 @@ from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
 from moe_train_kernels.experts_grouped import DECODED_PARTS
 from moe_train_kernels.triton_tilings import RANK_TILE
 
+_STREAMS_IN_A_HEAD = 8
+
 
 class Activations(NamedTuple):
     """Bytes at two moments of a pass, with the temporaries of each."""
@@ -53,7 +55,8 @@ class ActivationModel:
         outside = self._tokens * (between_blocks + self._masks())
         loss = self._in_loss()
         if self._config.train.activation_checkpointing:
-            outside += stream * model.layers
+            # Of an MTP head, only the block is recomputed, and not its three norms or projection.
+            outside += stream * (model.layers + _STREAMS_IN_A_HEAD * model.mtp)
             backward += one_block - stream + self._tokens * mixing  # it has its input already
             at_the_end = backward + stream
         else:
@@ -205,7 +208,8 @@ class ActivationModel:
             return hidden + gradient + 3 * 4 * logits
         chunk = self._width * min(CHUNK_LOGITS_GPU, logits) if self._on_gpu else 0
         cast = 2 * sizes.output.wide if self._is_autocast else 0
-        return hidden + gradient + max(chunk + cast, gradient)  # in backward, a scaled copy of it
+        losses = 1 + self._model.mtp  # each has its own gradient until backward
+        return losses * (hidden + gradient) + max(chunk + cast, gradient)  # and then a scaled copy
 
     def _in_backward(self, block: Block) -> float:
         """Return the bytes of the largest temporaries in a block's backward pass."""

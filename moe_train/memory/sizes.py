@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from moe_train.config.fields import Component
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import attention_in_use, misfit
-from moe_train.models.components import blocks_of, dissect
+from moe_train.models.components import all_blocks, dissect
 from moe_train.models.finetune.narrow_weights import suppliable
 from moe_train.models.held_weights import weight_shapes
 from moe_train.models.hf.recomputed_attention import can_recompute_attention
@@ -91,7 +91,7 @@ class ModelSizes(NamedTuple):
     def of(cls, model: PreTrainedModel) -> Self:
         """Measure a model that no engine has sharded. It may be empty."""
         scale = _Scale(model)
-        blocks = blocks_of(model)
+        blocks = nn.ModuleList(all_blocks(model))
         embedding = model.get_input_embeddings().weight
         output = model.get_output_embeddings().weight
         architecture = architecture_of(model.config)
@@ -155,7 +155,8 @@ class _Scale:
         matrices = [matrix for matrix in self._matrices(dense) if matrix.ndim == 2]
         # An adapter reads its matrix's input through A.
         readers = [each for each in [*matrices, *self._factors(dense, "A")] if each.requires_grad]
-        stream_norms = sum(map(self._is_norm, block.children()))
+        inner = getattr(block, "mtp_block", nn.Module())  # an MTP head has norms around its block
+        stream_norms = sum(map(self._is_norm, [*block.children(), *inner.children()]))
         return Block(
             whole=self.weigh(parameters),
             frozen=self.weigh(frozen),

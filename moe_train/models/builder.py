@@ -22,6 +22,7 @@ from moe_train.errors import UserError
 from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import KERNELS, use_attention
 from moe_train.models.initial_weights import initialize, whole_shards
+from moe_train.models.mtp.heads import add_heads, head_counts
 from moe_train.models.transformer.routed_lm import RoutedConfig
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ def build_model(config: Config, vocab_size: int | None = None) -> PreTrainedMode
             "build_model makes our own model. Build another architecture with transformers' "
             "from_config: train_step takes that too"
         )
+    if config.model.mtp:
+        raise UserError("only moe_train.train trains the heads of model.mtp; set it to 0")
     backbone = backbone_config(config, vocab_size or config.data.vocab_size)
     model = empty_model(backbone)
     if config.train.activation_checkpointing:
@@ -146,6 +149,8 @@ def empty_model(config: PreTrainedConfig, trusted: bool = False) -> PreTrainedMo
     """
     with without_memory():
         model = architecture_of(config).build(trusted)
+        if head_counts(config).total:
+            add_heads(model)
     generation = model.generation_config
     # Not in the model's config, where a padding id would freeze that token's embedding.
     if generation.pad_token_id is None and generation.eos_token_id is not None:

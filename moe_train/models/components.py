@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from moe_train.config.fields import Component
 from moe_train.models.moe.path_layer import StandardPath
 from moe_train.models.moe.routed_layer import RoutedLayer, numbered_layers
+from moe_train.models.mtp.heads import head_layers
 from moe_train.routing.connections import Connector
 from moe_train.routing.router import Router
 
@@ -38,7 +39,7 @@ def dissect(model: nn.Module) -> Anatomy:
     layers = list(numbered.values())
     places = {p: n for n, layer in enumerate(layers) for p in layer.stack.stacks().values()}
     stacks = {name: places[p] for name, p in model.named_parameters() if p in places}
-    inside = {p: n for n, block in enumerate(blocks_of(model)) for p in block.parameters()}
+    inside = {p: n for n, block in enumerate(all_blocks(model)) for p in block.parameters()}
     blocks = {name: inside[p] for name, p in model.named_parameters() if p in inside}
     experts = max((layer.config.experts for layer in layers), default=0)
     components, adapters = _components(model, layers), _peft_adapters(model, stacks)
@@ -66,6 +67,11 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda own: len([*own.parameters()]), default=nn.ModuleList())
 
 
+def all_blocks(model: nn.Module) -> list[nn.Module]:
+    """The transformer blocks, and then any MTP heads."""
+    return [*blocks_of(model), *head_layers(model)]
+
+
 def _peft_adapters(model: nn.Module, stacks: dict[str, int]) -> dict[str, int]:
     """Each wraps the stacks' module once more, as its `base_layer`."""
     places = {name.replace(".base_layer", "").rpartition(".")[0]: n for name, n in stacks.items()}
@@ -81,6 +87,8 @@ def _components(model: nn.Module, layers: list[RoutedLayer]) -> dict[str, Compon
     if isinstance(model, PreTrainedModel):
         loose = (m for block in blocks_of(model) for m in block.children())
         known |= {m: "mlp" for m in loose if isinstance(m, nn.Linear) and m not in known}  # OPT's
+        loose = (m for head in head_layers(model) for m in head.children())
+        known |= {m: "attention" for m in loose if isinstance(m, nn.Linear)}  # which mix two tokens
         known[model.get_output_embeddings()] = "output"
     else:  # the last linear map with an output for each row of an embedding
         sizes = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}

@@ -14,6 +14,7 @@ from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.path_layer import PathLayer
 from moe_train.models.moe.routed_layer import RoutedLayer
 from moe_train.models.moe.selected import is_selected
+from moe_train.models.mtp.heads import head_layers
 from moe_train.models.transformer.routed_lm import PaddedHead
 
 
@@ -44,7 +45,9 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> int:
     below all that is trained, and two for its own gradient if it is trained.
     """
     config, anatomy = model.config.get_text_config(), dissect(model)
-    blocks, uses, flops = config.num_hidden_layers, _uses(model, anatomy), 0.0
+    blocks = config.num_hidden_layers + len(head_layers(model))
+    uses = _uses(model, anatomy)
+    flops = 0.0
     lowest = _lowest_trained(model, anatomy, blocks)
     sizes = _sizes(model)
     for name, parameter in model.named_parameters():
@@ -86,6 +89,7 @@ def _uses(model: PreTrainedModel, anatomy: Anatomy) -> dict[Tensor, float]:
     uses |= {table: 0 for table in tables if table is not model.get_output_embeddings().weight}
     if isinstance(head := model.get_output_embeddings(), PaddedHead):  # padding is no needed work
         uses[head.weight] = head.config.vocab_size / head.out_features
+    uses[head.weight] *= 1 + len(head_layers(model))
     for layer in anatomy.layers:
         if isinstance(layer, PathLayer):  # the cost includes the standard path's work
             cost = _mean_cost(layer)

@@ -18,7 +18,8 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.attention import BOUNDED, misfit, uses_transformers_flash
 from moe_train.models.hf.delta_net import takes_bounds
 from moe_train.models.hf.families import facts_of
-from moe_train.models.readout import Head, hidden_states, logit_scale
+from moe_train.models.mtp.predictions import predictions
+from moe_train.models.readout import Head, logit_scale
 from moe_train.models.rope import rope_follows_length
 from moe_train.records import IGNORE, Batch
 
@@ -154,7 +155,7 @@ def _hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
 
     ZeRO-3 records a run's first pass, and fails on one of the same modules that reads more weights.
     """
-    hidden = hidden_states(model, batch)
+    hidden = torch.cat([prediction.hidden for prediction in predictions(model, batch)], 2)
     if logit_scale(model) is not None:
         Head.of(model)
     return hidden

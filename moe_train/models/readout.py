@@ -15,6 +15,7 @@ from moe_train.models.attention import packed_inputs, sharing_for
 from moe_train.models.finetune.token_rows import added_rows
 from moe_train.models.held_weights import learns, weight_of
 from moe_train.models.hf.wrappers import LeftOut, causal_lm_of
+from moe_train.models.mtp.heads import Heads
 from moe_train.models.shared_attention import repeated
 from moe_train.models.transformer.routed_lm import PaddedHead, RoutedForCausalLM
 from moe_train.patching import altered_copy
@@ -46,13 +47,18 @@ def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
 
 def _computed_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     """Return the last layer's output for all tokens [T, d], or for the distinct ones [N, d]."""
+    hidden: Tensor = body_of(model)(**body_inputs(model, batch)).last_hidden_state
+    return hidden.flatten(0, 1)
+
+
+def body_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, Any]:
+    """Return the arguments with which a model's body computes a packed batch."""
     inputs = _inputs(model, batch)
     if isinstance(model, RoutedForCausalLM):
         sharing = sharing_for(model, batch)
         valid = sharing.distinct(batch.valid) if sharing else batch.valid
         inputs |= {"packed": True, "valid": valid}
-    hidden: Tensor = body_of(model)(**inputs).last_hidden_state
-    return hidden.flatten(0, 1)
+    return inputs
 
 
 def _of_tokens(
@@ -180,7 +186,7 @@ def _probe(model: PreTrainedModel) -> float | None:
     """Find the scale by running the model's forward on stand-ins for its body and output layer."""
     head = model.get_output_embeddings()
     body = body_of(model)
-    names = {m: name for name, m in model.named_children() if not isinstance(m, LeftOut)}
+    names = {m: name for name, m in model.named_children() if not isinstance(m, LeftOut | Heads)}
     if not isinstance(head, nn.Linear) or head.bias is not None or names.keys() != {head, body}:
         return None
     hidden = torch.tensor([[[1.0, -3.0, 40.0, -900.0]]])

@@ -5,7 +5,9 @@ from transformers import PreTrainedConfig
 from moe_train.config.schema import Config
 from moe_train.config.seams import OBJECTIVES
 from moe_train.models.architectures import extension_in
+from moe_train.models.mtp.heads import head_counts
 from moe_train.objectives.distill import OnPolicyDistill
+from moe_train.objectives.multi_token import MultiToken
 from moe_train.objectives.objective import Objective
 
 
@@ -13,6 +15,8 @@ def objective_class(config: Config, backbone: PreTrainedConfig) -> type[Objectiv
     name = config.objective.name
     if name == "distill" and config.objective.on_policy:
         return OnPolicyDistill
+    if name == "causal" and head_counts(backbone).total:
+        return MultiToken
     extension = config.extension or extension_in(backbone)
     if extension and name in extension.objectives:
         name = extension.path(extension.objectives[name])

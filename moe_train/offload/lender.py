@@ -14,7 +14,7 @@ from moe_train.config.fields import Offload
 from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.mapped_files import MappedFile, check_mapped_files
-from moe_train.models.components import blocks_of, dissect
+from moe_train.models.components import all_blocks, dissect
 from moe_train.models.finetune.narrow_weights import suppliable
 from moe_train.models.held_weights import encodings, supply
 from moe_train.models.hooks import notice
@@ -261,7 +261,7 @@ class Lender:
 
     def _paged(self, weights: Mapping[str, HostWeight]) -> dict[str, Lent]:
         """Have a pager follow the blocks, and return the stacks that tell it their busy experts."""
-        blocks = list(blocks_of(self._model))
+        blocks = all_blocks(self._model)
         block_of = self._anatomy.blocks
         names_by_stage: list[list[str]] = [[] for _ in range(len(blocks) + 1)]
         for name in weights:

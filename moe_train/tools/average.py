@@ -39,7 +39,7 @@ def average(*checkpoints: PathName, out: PathName) -> Path:
         raise UserError("an average takes two or more checkpoints, such as RUN/checkpoints/step-*")
     folder = user_path(out).resolve()
     prepare_output(folder)
-    sources = [open_run(checkpoint, newest_only=True) for checkpoint in checkpoints]
+    sources = [open_run(checkpoint, newest_only=True).with_heads() for checkpoint in checkpoints]
     latest = max(sources, key=lambda source: source.checkpoint.manifest.step)
     for source in sources:
         _check_alike(source, latest)

@@ -13,6 +13,7 @@ from moe_train.models.held_weights import encodings, weight_shapes
 from moe_train.models.hf.delta_net import fused_delta_nets, heads_of
 from moe_train.models.moe.experts import Experts, is_adapter_tensor
 from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.models.mtp.heads import head_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
 from moe_train.records import DTYPES
@@ -128,6 +129,7 @@ def set_expert_backends(model: PreTrainedModel, workload: Workload, ranks: Ranks
 
 def compile_blocks(model: PreTrainedModel, is_checkpointed: bool) -> None:
     """Compile block by block, so that all share one graph, and inside any checkpoint."""
-    for block in blocks_of(model):
+    of_heads = [head.get_submodule("mtp_block") for head in head_layers(model)]
+    for block in (*blocks_of(model), *of_heads):
         for module in block.children() if is_checkpointed else [block]:
             module.compile()

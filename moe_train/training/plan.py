@@ -209,9 +209,9 @@ def _open_start(
 ) -> ModelSource | None:
     """Open the run's own checkpoint if it has one, since what it began from may be gone."""
     if checkpoint:
-        return RunSource(checkpoint, model.trust_remote_code)
+        return RunSource(checkpoint, model.trust_remote_code).with_heads()
     if start.kind == "init":
-        return open_run(start.path, model.trust_remote_code, newest_only=True)
+        return open_run(start.path, model.trust_remote_code, newest_only=True).with_heads()
     if not model.pretrained:
         return None
     pinned = model.model_copy(update={"commit": _commit(model)})
@@ -251,6 +251,8 @@ def _checkpoint_settings(checkpoint: Checkpoint, start: Start, config: Config) -
     if start.kind == "init":
         earlier = earlier.at(checkpoint.manifest.step)
     left_to_user = [*OF_THE_RUN]
+    if start.kind == "init" and not config.trains_inherited_heads:
+        left_to_user.append("model.mtp")
     if given := config.model.pretrained:
         if config.run.init_from and earlier.model.pretrained not in (given, anchored(given)):
             raise UserError("model.pretrained and run.init_from each give the weights; keep one")

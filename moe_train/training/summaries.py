@@ -18,6 +18,7 @@ from moe_train.models.architectures import architecture_of
 from moe_train.models.counts import ParameterCounts
 from moe_train.models.generation import Sampling
 from moe_train.models.isolation import isolation_of
+from moe_train.models.mtp.heads import HeadCounts, head_counts
 from moe_train.models.rope import longest_sequence
 from moe_train.objectives.roles import NoText
 from moe_train.objectives.writer import WindowWriter, writer_of
@@ -114,6 +115,8 @@ def _model_rows(config: Config, engine: Engine) -> dict[str, str]:
         rows["architecture"] = f"{model.architecture} ({type(engine.model).__name__})"
     feed_forward = _describe_feed_forward(model)
     rows["model"] = f"{model.layers} layers of width {model.hidden_size}, {feed_forward}"
+    if model.mtp:
+        rows["MTP heads"] = _describe_heads(head_counts(engine.model.config))
     if model.paths.enabled:
         rows["paths"] = _describe_paths(model)
     if connections := model.connections.summary(model.layers * model.heads):
@@ -128,6 +131,10 @@ def _describe_pretrained(model: ModelConfig, engine: Engine) -> str:
     method = f"splitting each MLP in {parts}" if parts > 1 else "copying each MLP"
     redrawn = f", {model.reinit_fraction:.0%} drawn anew" if model.reinit_fraction else ""
     return f"{model.pretrained}, upcycled by {method}{redrawn}"
+
+
+def _describe_heads(counts: HeadCounts) -> str:
+    return f"{counts.total}, of which {counts.new} new" if counts.new else str(counts.total)
 
 
 def _describe_feed_forward(model: ModelConfig) -> str:

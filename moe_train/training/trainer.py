@@ -334,7 +334,7 @@ class Trainer:
         """Take up a checkpoint's weights, optimizer and step, and the state of every part."""
         state = checkpoint.manifest.state
         beat = self.passes.note_progress
-        fill_engine(self.engine, RunSource(checkpoint), self.plan.config, beat)
+        fill_engine(self.engine, RunSource(checkpoint).with_heads(), self.plan.config, beat)
         checkpoint.restore_optimizer(self.engine, beat)
         self._go_to(checkpoint.manifest.step)
         self.metrics = checkpoint.metrics()

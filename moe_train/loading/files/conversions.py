@@ -16,6 +16,9 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from moe_train.loading.tensor_rows import read_rows, read_whole, row_slices
+from moe_train.models.finetune.token_rows import token_matrices
+from moe_train.models.mtp.file_keys import HeadKeys, keys_of_heads
+from moe_train.models.mtp.heads import heads_of
 from moe_train.patching import altered_copy
 from moe_train.records import LazyTensor
 
@@ -73,6 +76,25 @@ class Conversions:
                 self._add(key, None).patterns[key] = None
             else:
                 self.unused.append(key)
+        self.copies: dict[str, str] = {}  # the name of the tensor that each of these keys repeats
+        if heads_of(model):
+            self._add_heads()
+
+    def _add_heads(self) -> None:
+        """Match the keys that the main model has left over with the tensors of its MTP heads."""
+        head_keys = HeadKeys(self.model, as_text_model=True)
+        matrices = token_matrices(self.model)
+        # DeepSeek's heads, for one, have their own copies of these.
+        shared = {".embed_tokens.weight": matrices[0], ".shared_head.head.weight": matrices[-1]}
+        used = set()
+        for key in keys_of_heads(self.model, self.unused):
+            name, converter, pattern = head_keys.match(key)
+            if name in self._state:
+                self._add(name, converter).patterns[key] = pattern
+                used.add(key)
+            elif end := next(filter(key.endswith, shared), None):
+                self.copies[key] = shared[end]
+        self.unused = [key for key in self.unused if key not in used and key not in self.copies]
 
     def _add(self, name: str, converter: Any) -> Conversion:
         if name not in self._conversions:
@@ -142,6 +164,7 @@ class Conversions:
             elif name == names[0]:
                 tensors = {each: read_whole(values(each)) for each in names}
                 yield from self._reverted(converter, tensors, patterns)
+        yield from ((key, values(name)) for key, name in self.copies.items())
 
     def _keys_by_expert(self, name: str) -> list[tuple[str, ...]]:
         """Return each expert's keys, if the tensor is a stack that is made of them one by one."""

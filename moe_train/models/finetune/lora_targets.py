@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from moe_train.errors import UserError
 from moe_train.models.components import HIDDEN, dissect
 from moe_train.models.moe.experts import Experts
+from moe_train.models.mtp.heads import is_of_heads, new_head_parameters
 
 ALL_LINEAR = "all-linear"
 _GATE = frozenset({"gate"})
@@ -48,10 +49,12 @@ def find_targets(model: PreTrainedModel, targets: list[str] | None) -> dict[str,
         for target in targets:
             if named := _halves_named(target, names):
                 halves |= named
+            if named and not is_of_heads(name):  # the model must also load without those
                 unmatched.pop(target, None)
         if halves:
             found[name] = Target(experts, _left_out(model, name, experts, halves))
     if unmatched:
+        eligible = {name: each for name, each in eligible.items() if not is_of_heads(name)}
         paths = [path for name in eligible for path in (name, *other_names[name])]
         ends = [path.removesuffix(".weight").rpartition(".")[2] for path in paths]
         choices = dict.fromkeys([*(components[name] for name in eligible), *ends, ALL_LINEAR])
@@ -68,7 +71,10 @@ def adaptable_weights(model: PreTrainedModel) -> dict[str, Experts | None]:
     anatomy = dissect(model)
     eligible = {}
     holders = {module.holder: module for module in model.modules() if isinstance(module, Experts)}
+    trained_in_full = new_head_parameters(model)
     for name, parameter in model.named_parameters():
+        if parameter in trained_in_full:
+            continue
         path = name.rpartition(".")[0]
         module = model.get_submodule(path)
         component = anatomy.components[name]

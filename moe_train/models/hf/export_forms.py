@@ -10,6 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from moe_train.config.routing import MoEConfig
 from moe_train.errors import first_that_holds
+from moe_train.models.mtp.heads import head_counts, set_head_counts
 from moe_train.models.transformer.routed_lm import RoutedConfig
 
 _COMMON = (
@@ -118,7 +119,9 @@ def transformers_form(ours: RoutedConfig, biased: bool) -> ExportForm:
         return ExportForm(ours, ours, obstacle)
     kind, settings = _family_settings(ours, moe, dense) if routed else ("qwen3", {})
     common = {key: getattr(ours, key) for key in _COMMON}
-    return portable_form(AutoConfig.for_model(kind, **copy.deepcopy(common | settings)), ours)
+    config = AutoConfig.for_model(kind, **copy.deepcopy(common | settings))
+    set_head_counts(config, head_counts(ours))
+    return portable_form(config, ours)
 
 
 def _obstacle(ours: RoutedConfig, moe: MoEConfig, dense: list[int], biased: bool) -> str | None:

@@ -36,6 +36,11 @@ SAME_MODEL_AS = {"kimi_k2": "deepseek_v3"}
 # second allows no other.
 FIXED_TOP_K = {"PhimoeTopKRouter", "ZayaRouter"}
 
+# By the text model's `model_type`: transformers builds MTP heads for these, which fail when run.
+WITHOUT_HEADS = {
+    *("cohere2_moe", "deepseek_v4", "ergo", "ernie4_5_vl_moe_text", "gemma4_text", "glm_moe_dsa"),
+}
+
 Routed = tuple[Tensor, Tensor, Tensor]  # the logits [T, E], and the indices and weights [T, K]
 
 

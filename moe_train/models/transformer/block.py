@@ -47,7 +47,7 @@ class RoutedModel(qwen3.Qwen3Model):
         self.post_init()
 
     def new_block(self, number: int) -> "RoutedBlock":
-        return RoutedBlock(self.config, number, FusedAttention(self.config, number))
+        return RoutedBlock(self.config, number)
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -119,9 +119,9 @@ def router_logits(contexts: list[RoutingContext]) -> tuple[Tensor, ...]:
 
 
 class RoutedBlock(qwen3.Qwen3DecoderLayer):
-    def __init__(self, config: Any, number: int, attention: FusedAttention) -> None:
+    def __init__(self, config: Any, number: int, attention: FusedAttention | None = None) -> None:
         GradientCheckpointingLayer.__init__(self)
-        self.self_attn = attention
+        self.self_attn = attention or FusedAttention(config, number)
         self.mlp = _feed_forward(config, number)
         self.input_layernorm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = FusedRMSNorm(config.hidden_size, config.rms_norm_eps)

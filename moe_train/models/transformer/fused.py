@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Qwen3Config
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
@@ -29,16 +29,17 @@ class FusedCentredRMSNorm(FusedRMSNorm):
         return rms_norm(hidden, weight, self.variance_epsilon, rotation).to(hidden.dtype)
 
 
-class NoNorm(nn.Module):
-    def forward(self, hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
-        return hidden if rotation is None else rotate(hidden, rotation)
+def _no_norm(hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
+    """It is no module, since transformers gives MTP heads the class of a block's first norm."""
+    return hidden if rotation is None else rotate(hidden, rotation)
 
 
 class FusedAttention(qwen3.Qwen3Attention):
     def __init__(self, config: Any, number: int) -> None:
         super().__init__(config, number)
+        del self._modules["q_norm"], self._modules["k_norm"]  # so that a function may follow
         self.q_norm, self.k_norm = (
-            FusedRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else NoNorm()
+            FusedRMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else _no_norm
             for _ in range(2)
         )
         if not config.output_bias:

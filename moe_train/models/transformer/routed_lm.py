@@ -64,6 +64,16 @@ class RoutedConfig(Qwen3Config):
     def padded_vocab_size(self) -> int:
         return int(-(-self.vocab_size // self.vocab_multiple) * self.vocab_multiple)
 
+    def get_mtp_config(self) -> Any:
+        """Return the config of the heads, whose blocks are those of the class that it exports to.
+
+        GLM4-MoE's always have experts. In the other classes, head k is built as block k is.
+        """
+        config = super().get_mtp_config()
+        if self.moe and self.moe["router"] == "sigmoid":
+            config.moe = self.moe | {"dense_layers": 0, "layers": None}
+        return config
+
     def balance_config(self) -> BalanceConfig:
         load = (self.router_aux_loss_coef or 0) * self.num_experts_per_tok
         return BalanceConfig.model_validate({**(self.balance or {}), "load": load})
@@ -114,7 +124,8 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
         """With `output_router_logits`, the loss includes the config's auxiliary losses."""
         flag = output_router_logits
         asked = self.config.output_router_logits if flag is None else flag
-        layers = moe_layers(self) if (self.training if asked is None else asked) else []
+        is_asked = self.training if asked is None else asked
+        layers = moe_layers(self.model) if is_asked else []
         if not layers or layers[0].tokens is not None:  # our own step adds them itself
             return super().forward(*args, **kwargs)
         as_tuple = kwargs.pop("return_dict", self.config.return_dict) is False
@@ -149,7 +160,7 @@ class RoutedForCausalLM(Qwen3ForCausalLM):
                 "only moe-train's step has balance.scope=global; using sequence", stacklevel=1
             )
             balance.scope = "sequence"
-        self._balancer = Balancer(moe_layers(self), balance)
+        self._balancer = Balancer(moe_layers(self.model), balance)
 
     def _valid_tokens(self, arguments: Mapping[str, Any]) -> Tensor:
         """Return [R, L] what is not padding, from the arguments of a forward pass."""

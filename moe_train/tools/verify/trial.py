@@ -78,8 +78,8 @@ class Trial:
     def _compare_step(self, step: int, expected: RecordedStep) -> StepDifference:
         engine = self._engine
         checkpoint = Checkpoint(self._state_path(step - 1))
-        before = RunSource(checkpoint)
-        after = RunSource(Checkpoint(self._state_path(step)))
+        before = RunSource(checkpoint).with_heads()
+        after = RunSource(Checkpoint(self._state_path(step))).with_heads()
         tensors = load_file(self._tensors_path(step))
         fill_engine(engine, before, self._plan.config)
         checkpoint.restore_optimizer(engine)

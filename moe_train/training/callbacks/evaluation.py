@@ -24,6 +24,7 @@ _SHOWN_METRICS = (
     ("val/bits_per_byte_raw", "raw", ".3f"),
     ("val/bits_per_byte_compressed", "compressed", ".3f"),
     ("val/baseline_bits_per_byte", "order-0", ".3f"),
+    ("val/mtp_loss", "MTP loss", ".4f"),
     ("val/kl", "kl", ".4f"),
     ("val/lm_loss", "next-token loss", ".4f"),
     ("val/reward_margin", "margin", ".3f"),

@@ -1,0 +1,1 @@
+"""Multi-token prediction (MTP), on transformers' own modules."""
