@@ -20,7 +20,7 @@ JOBS = {"full": (), "offloaded": ("train.lora.rank=2",)}
 )
 def test_a_hybrid_with_a_head_takes_the_same_steps_within_rounding(job, layout, tuning):
     # Every expert is chosen, since rounding would flip a near tie.
-    folder = checkpoint(hidden_size=32, num_experts_per_tok=4, initializer_range=0.1)
+    folder = checkpoint(hidden_size=32, num_experts_per_tok=4)
     overrides = *tuning, f"model.pretrained={folder}", "optim.lr=0.01", *JOBS[job]
     exact = train_on("single", 1, None, *overrides)
     offload = "model.offload=cpu" if job == "offloaded" else "model.offload=auto"

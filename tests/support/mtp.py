@@ -17,6 +17,7 @@ from tests.support.families import MOE, SIZES
 
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
+    "initializer_range": 0.1,  # at 0.2, rounding alone moves the delta rule's gradients by 3e-5
     "head_dim": 8,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
@@ -29,7 +30,7 @@ _HYBRID = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
 }
 _SETTINGS = {"qwen3_next": _HYBRID, "deepseek_v3": MOE["deepseek_v3"]}
-# How the published files name the last block, a head's block, and the head's other parts.
+# How the published files name a head's block, and the head's other parts.
 _LAYOUTS = {
     "qwen3_next": (
         "mtp.layers.0.",
