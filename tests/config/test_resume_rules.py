@@ -19,7 +19,7 @@ GRPO_STEERS = "reward", "reward_weights", "scale_rewards", "loss", "clip", "clip
 
 def test_every_key_declares_the_rule_that_it_was_released_with():
     keys = [*flatten(Config().model_dump()), "data.train.a.b.weight", "data.events.types.x"]
-    for key in (f"objective.{name}" for name in GRPO_STEERS):
+    for key in (f"objective.{name}" for name in (*GRPO_STEERS, "mtp_weight")):
         keys.remove(key)
         assert on_resume(key) is OnResume.STEERS
     for key in keys:

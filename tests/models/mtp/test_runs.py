@@ -171,8 +171,9 @@ def test_transformers_accepts_more_drafts_after_training(tuning):
     path = shutil.copytree("out", Path("stale")) / "model.safetensors"
     save_file(load_file(path) | head_tensors(folder), path, {"format": "pt"})
     stale = accepted_share(stock("stale"), prompts)
-    print(accepted_share(for_drafting(stock(folder)), prompts), stale, after)
-    assert stale < 0.2 < 0.6 < after
+    before = accepted_share(for_drafting(stock(folder)), prompts)
+    assert max(before, stale) < 0.3
+    assert after > 0.7
 
 
 def test_a_plan_counts_the_heads(tuning):
