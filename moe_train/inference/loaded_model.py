@@ -17,6 +17,7 @@ from moe_train.loading.files.model_files import ADAPTER_CONFIG
 from moe_train.loading.materialization import materialize
 from moe_train.loading.opening import open_source
 from moe_train.loading.placement import Placement
+from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transforms import Recipe, transformed_model
 from moe_train.loading.views import AllModalities
@@ -126,8 +127,8 @@ def _unfreeze_trained(model: PreTrainedModel, source: ModelSource) -> None:
 
     Weights in 16 bits stay frozen, since they would round most updates away.
     """
-    if source.checkpoint:
-        recipe = Recipe.as_stored(source, training=source.checkpoint.config())
+    if isinstance(source, RunSource):
+        recipe = Recipe.as_stored(source.with_heads(), training=source.settings)
         trained = _trainable_names(transformed_model(recipe))
     elif source.added:
         trained = {name for name in source.added if not name.endswith(INITIAL)}

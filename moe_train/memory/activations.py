@@ -14,7 +14,9 @@ from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
 from moe_train_kernels.experts_grouped import DECODED_PARTS
 from moe_train_kernels.triton_tilings import RANK_TILE
 
-_STREAMS_IN_A_HEAD = 8
+# With activation checkpointing, an MTP head keeps its block's input, that of its three norms, and
+# the two streams that it projects.
+_STREAMS_IN_A_HEAD = 6
 
 
 class Activations(NamedTuple):
@@ -55,7 +57,6 @@ class ActivationModel:
         outside = self._tokens * (between_blocks + self._masks())
         loss = self._in_loss()
         if self._config.train.activation_checkpointing:
-            # Of an MTP head, only the block is recomputed, and not its three norms or projection.
             outside += stream * (model.layers + _STREAMS_IN_A_HEAD * model.mtp)
             backward += one_block - stream + self._tokens * mixing  # it has its input already
             at_the_end = backward + stream
@@ -204,12 +205,14 @@ class ActivationModel:
         # The last norm's input and output, the output's gradient, and their 16-bit copies.
         hidden = 4 * 4 * self._tokens * self._model.hidden_size
         gradient = 4 * sizes.output.trained
+        # An MTP head's loss keeps its own gradients, and its states in 16 bits.
+        of_a_head = gradient + (4 + 2) * self._tokens * self._model.hidden_size
+        held = hidden + gradient + self._model.mtp * of_a_head
         if sizes.holds_whole_logits:
-            return hidden + gradient + 3 * 4 * logits
+            return held + 3 * 4 * logits
         chunk = self._width * min(CHUNK_LOGITS_GPU, logits) if self._on_gpu else 0
         cast = 2 * sizes.output.wide if self._is_autocast else 0
-        losses = 1 + self._model.mtp  # each has its own gradient until backward
-        return losses * (hidden + gradient) + max(chunk + cast, gradient)  # and then a scaled copy
+        return held + max(chunk + cast, gradient)  # in backward, a scaled copy of the gradient
 
     def _in_backward(self, block: Block) -> float:
         """Return the bytes of the largest temporaries in a block's backward pass."""

@@ -52,9 +52,8 @@ def test_heads_add_no_wait_to_a_step(small):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_plan_knows_the_memory_of_heads(is_checkpointed, small):
+def test_plan_is_within_15_percent_of_the_peak_with_heads(is_checkpointed, small):
     sizes = "model={hidden_size: 128, mtp: 2}", "data.seq_len=256", "train.micro_batch_size=8"
     overrides = *small, *sizes, f"train.activation_checkpointing={is_checkpointed}", GROUPED
     peak, planned = on_gpu(measured_and_planned, "ddp", *overrides, "train.precision=bf16")
-    print("RES", peak, planned)
     assert planned == pytest.approx(peak, rel=0.15)

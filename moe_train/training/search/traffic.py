@@ -114,7 +114,7 @@ def _activation_flows(workload: Workload) -> Iterator[_Flow]:
         slots = sum(pool.slots for pool in moe.pools())
         # A token goes there and back with its routing weights. Its choices go only forward.
         trip = passes * (2 * width * model.hidden_size + 4 * slots) + (passes - 1) * slots
-        layers: float = len(moe.routed_blocks(model.layers))
+        layers: float = len(moe.routed_blocks(model.layers)) + model.mtp
         if model.paths.enabled:
             layers *= model.paths.budget
         yield _Flow("tokens", layers * tokens * (group_size - 1) * reaches * trip, group_size)
@@ -122,5 +122,6 @@ def _activation_flows(workload: Workload) -> Iterator[_Flow]:
     group_size = workload.batching.parts
     if group_size > 1:  # the queries and the output, and the keys and the values
         values = 2 * (model.heads + math.lcm(group_size, model.kv_heads)) * model.head_size
-        sent = model.layers * tokens * passes * width * values * (group_size - 1) / group_size
+        blocks = model.layers + model.mtp
+        sent = blocks * tokens * passes * width * values * (group_size - 1) / group_size
         yield _Flow("attention", sent, group_size)

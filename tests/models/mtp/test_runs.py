@@ -13,6 +13,7 @@ from moe_train.config.loader import load_config
 from moe_train.errors import UserError
 from moe_train.loading.opening import open_run
 from moe_train.models.mtp.heads import is_of_heads
+from tests.families import tiny
 from tests.support import quantized
 from tests.support.families import assert_same_logits, saved, stock
 from tests.support.layouts import copy_until
@@ -74,6 +75,38 @@ def test_lora_adapts_a_models_own_head_and_trains_a_new_one_in_full(tuning, capl
     assert "--format hf exports them too" in caplog.text
     again = tune(tuning, folder="adapter")
     assert any(".lora_A" in name for name in run_heads(again.dir))
+
+
+def test_a_new_head_can_be_trained_alone_on_a_frozen_model(tuning):
+    folder = checkpoint(has_head=False)
+    frozen = "train.freeze=[embedding, attention, router, experts, norm, output, other]"
+    run = tune(tuning, frozen, "model.mtp=1", "train.steps=4", folder=folder)
+    losses = series(run.dir, "val/mtp_loss")
+    assert losses[4] < losses[0] - 0.05
+    assert_same_logits(moe_train.load_model(run.dir), stock(folder))
+
+
+def test_a_multimodal_models_head_is_trained_though_its_experts_are_stored_apart(tuning):
+    """As in Qwen3.5's files. Only the class of the text model alone loads such a head."""
+    path = shutil.copytree(tiny.saved("qwen3_5_moe"), Path("base")) / "model.safetensors"
+    width = json.loads(Path("base/config.json").read_text())["text_config"]["hidden_size"]
+    tensors = load_file(path)
+    block = next(key for key in tensors if "language_model" in key and "self_attn" in key)
+    block = block.partition("self_attn")[0]
+    head = {
+        key.replace(block, "mtp.layers.0."): x.clone() for key, x in tensors.items() if block in key
+    }
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head[f"mtp.{norm}.weight"] = torch.zeros(width)
+    head["mtp.fc.weight"] = torch.eye(width, 2 * width)
+    assert "mtp.layers.0.mlp.experts.0.up_proj.weight" in head
+    save_file(tensors | head, path, {"format": "pt"})
+
+    moe_train.export(tune(tuning, "train.steps=1", folder="base").dir, "out")
+    assert "mtp.layers.0.mlp.experts.0.up_proj.weight" in changed_keys(head, head_tensors("out"))
+    options = {"input_ids": torch.tensor([[1, 2, 3]]), "max_new_tokens": 4, "do_sample": False}
+    model = stock("out")
+    assert model.generate(**options, use_mtp=True).equal(model.generate(**options))
 
 
 @pytest.mark.parametrize(("family", "norm"), [("qwen3_next", 0), ("deepseek_v3", 1)])
