@@ -48,8 +48,13 @@ class Table {
 
   // Reads rows that lie `step` apart.
   void gather(const Numbers& from, Index at, Index step) const {
+    const Index bytes = from.is_bf16 ? 2 : 4;
     for (Index t = 0; t < length_; ++t) {
-      for (Index j = 0; j < size_; j += LANES) store((*this)[t] + j, from.load(at + t * step + j, size_ - j));
+      const Index later = at + std::min(t + 8, length_ - 1) * step;  // the processor foresees no such stride
+      for (Index j = 0; j < size_; j += LANES) {
+        __builtin_prefetch(static_cast<const char*>(from.first) + (later + j) * bytes);
+        store((*this)[t] + j, from.load(at + t * step + j, size_ - j));
+      }
     }
   }
 
@@ -113,6 +118,17 @@ struct Strip {
   }
 
   void clear() const { std::fill_n(cells, size(), 0); }
+
+  // The sum of the cells times those of another strip.
+  float dot(const float* other) const {
+    Vec sums[STRIP / LANES] = {};
+    for (Index at = 0; at < size(); at += width) {
+      for (Index v = 0; v < STRIP / LANES; ++v) {
+        if (v * LANES < width) sums[v] += load(cells + at + v * LANES) * load(other + at + v * LANES);
+      }
+    }
+    return sum_lanes(std::accumulate(std::begin(sums), std::end(sums), Vec{}));
+  }
 };
 
 template <class Work>
@@ -350,7 +366,7 @@ class HeadBackward {
         along += load(for_query + j) * load(d.queries[i] + column) + load(for_key + j) * key;
       }
       from_earlier[i] += sum_both(along, Vec{})[0];
-      if (i % ANCHOR == 0) passing[i] += dot(strip.cells, anchors + i / ANCHOR * strip.size(), strip.size());
+      if (i % ANCHOR == 0) passing[i] += strip.dot(anchors + i / ANCHOR * strip.size());
     }
   }
 

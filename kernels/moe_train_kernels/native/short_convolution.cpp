@@ -5,6 +5,18 @@
 
 namespace {
 
+constexpr Index USUAL_TAPS = 4;
+
+// Calls `work(j, count, taps)` on each vector of channels. In the usual case the last two are constants.
+template <class Work>
+INLINE void for_vectors(Index channels, Index taps, Work work) {
+  Index j = 0;
+  if (taps == USUAL_TAPS) {
+    for (; j + LANES <= channels; j += LANES) work(j, LANES, USUAL_TAPS);
+  }
+  for (; j < channels; j += LANES) work(j, channels - j, taps);
+}
+
 template <class T>
 struct Convolution {
   Documents documents;
@@ -20,61 +32,61 @@ struct Convolution {
     return std::min(taps, documents.first(documents.holding(token) + 1) - token);
   }
 
-  INLINE Vec input(Index token, Index j) const { return load(x + token * channels + j, channels - j); }
-  INLINE Vec tap(Index n, Index j) const { return load(weight + n * channels + j, channels - j); }
-
-  INLINE Vec sum(Index token, Index reach, Index j) const {
+  INLINE Vec sum(Index token, Index j, Index count, Index reach) const {
     Vec total{};
-    for (Index n = 0; n < reach; ++n) total += tap(n, j) * input(token - n, j);
+    for (Index n = 0; n < reach; ++n) {
+      total += load(weight + n * channels + j, count) * load(x + (token - n) * channels + j, count);
+    }
     return total;
   }
-
-  void forward(Index first, Index last, T* y) const {
-    for (Index token = first; token < last; ++token) {
-      const Index reach = taps_back(token);
-      for (Index j = 0; j < channels; j += LANES) {
-        const Vec total = sum(token, reach, j);
-        store(y + token * channels + j, total * sigmoid(total), channels - j);
-      }
-    }
-  }
-
-  // It goes backwards, from a little after `last`, with the gradients of the latest sums in a ring.
-  void backward(Index first, Index last, const T* grad_y, T* grad_x, float* grad_weight) const {
-    static thread_local Scratch memory;
-    const Index width = round_up(channels, LANES);
-    float* ring = memory.take(taps * width);
-    std::vector<float*> grad_sums(taps);  // of this token and the next ones
-    for (Index n = 0; n < taps; ++n) grad_sums[n] = ring + n * width;
-
-    for (Index token = std::min(last + taps - 1, documents.tokens) - 1; token >= first; --token) {
-      std::rotate(grad_sums.begin(), grad_sums.end() - 1, grad_sums.end());
-      const Index back = taps_back(token), ahead = taps_ahead(token);
-      for (Index j = 0; j < channels; j += LANES) {
-        const Vec grad = load(grad_y + token * channels + j, channels - j);
-        store(grad_sums[0] + j, grad * silu_slope(sum(token, back, j)));
-      }
-      if (token >= last) continue;
-      for (Index j = 0; j < channels; j += LANES) {
-        const Vec own = input(token, j);
-        Vec total{};
-        for (Index n = 0; n < ahead; ++n) {
-          const Vec grad = load(grad_sums[n] + j);
-          total += tap(n, j) * grad;
-          add_to(grad_weight + n * channels + j, own * grad, channels - j);
-        }
-        store(grad_x + token * channels + j, total, channels - j);
-      }
-    }
-  }
 };
+
+// It takes a copy of `c`, as does `backward_run`, or each store would have its fields read again.
+template <class T>
+void forward_run(const Convolution<T> c, Index first, Index last, T* y) {
+  for (Index token = first; token < last; ++token) {
+    for_vectors(c.channels, c.taps_back(token), [&](Index j, Index count, Index reach) __attribute__((always_inline)) {
+      const Vec total = c.sum(token, j, count, reach);
+      store(y + token * c.channels + j, total * sigmoid(total), count);
+    });
+  }
+}
+
+// It goes backwards, from a little after `last`, with the gradients of the latest sums in a ring.
+template <class T>
+void backward_run(const Convolution<T> c, Index first, Index last, const T* grad_y, T* grad_x, float* grad_weight) {
+  static thread_local Scratch memory;
+  const Index width = round_up(c.channels, LANES);
+  Index places = 1;  // a power of two, so that a mask finds a token's
+  while (places < c.taps) places *= 2;
+  float* ring = memory.take(places * width);
+  const auto grad_sums = [=](Index token) { return ring + (token & (places - 1)) * width; };
+
+  for (Index token = std::min(last + c.taps - 1, c.documents.tokens) - 1; token >= first; --token) {
+    const Index row = token * c.channels;
+    for_vectors(c.channels, c.taps_back(token), [&](Index j, Index count, Index reach) __attribute__((always_inline)) {
+      store(grad_sums(token) + j, load(grad_y + row + j, count) * silu_slope(c.sum(token, j, count, reach)));
+    });
+    if (token >= last) continue;
+    for_vectors(c.channels, c.taps_ahead(token), [&](Index j, Index count, Index reach) __attribute__((always_inline)) {
+      const Vec own = load(c.x + row + j, count);
+      Vec total{};
+      for (Index n = 0; n < reach; ++n) {
+        const Vec grad = load(grad_sums(token + n) + j);
+        total += load(c.weight + n * c.channels + j, count) * grad;
+        add_to(grad_weight + n * c.channels + j, own * grad, count);
+      }
+      store(grad_x + row + j, total, count);
+    });
+  }
+}
 
 template <class T>
 Status forward(Index threads, const Convolution<T>& c, void* y) {
   if (!c.documents.cover_all_tokens()) return BAD_INDEX;
   const Index tokens = c.documents.tokens;
   return Status(over_runs(tokens, threads_for(tokens * c.channels, threads), [&](Index first, Index last, Index) {
-    c.forward(first, last, static_cast<T*>(y));
+    forward_run(c, first, last, static_cast<T*>(y));
   }));
 }
 
@@ -84,8 +96,8 @@ Status backward(Index threads, const Convolution<T>& c, Index block, void* grad_
   const Index tokens = c.documents.tokens;
   return Status(over_runs(ceil_div(tokens, block), threads, [&](Index first, Index last, Index) {
     for (Index i = first; i < last; ++i) {
-      c.backward(i * block, std::min(tokens, (i + 1) * block), static_cast<T*>(grad_y), static_cast<T*>(grad_x),
-                 grad_weight + i * c.taps * c.channels);
+      backward_run(c, i * block, std::min(tokens, (i + 1) * block), static_cast<T*>(grad_y), static_cast<T*>(grad_x),
+                   grad_weight + i * c.taps * c.channels);
     }
   }));
 }
