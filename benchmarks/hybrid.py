@@ -33,7 +33,7 @@ from moe_train_kernels.machine import keep_freed_memory
 
 VOCABULARY = 8192
 WARM_UP = 3
-TRIAL_STEPS = 3  # for each of transformers' settings, of which the first is not counted
+TRIALS = 3  # of each of transformers' settings, in turns. The shortest time counts
 
 
 class Case(NamedTuple):
@@ -166,12 +166,12 @@ def train_transformers(pipe, config, layout):
     def seconds_with(settings):
         model.set_experts_implementation(settings[0])
         model.set_attn_implementation(settings[1])
-        return min([take_step(1).seconds for _ in range(TRIAL_STEPS)][1:])
+        return take_step(1).seconds
 
     attentions = ["sdpa", "eager"] if model._supports_sdpa else ["eager"]
     pipe.send("ready")
     pipe.recv()
-    best = min(itertools.product(["grouped_mm", "eager"], attentions), key=seconds_with)
+    best = min(TRIALS * [*itertools.product(["grouped_mm", "eager"], attentions)], key=seconds_with)
     seconds_with(best)
     pipe.send(f"{best[0]} experts, {best[1]} attention")
     for step in itertools.count(1):
@@ -192,11 +192,10 @@ def race(name, config, layout, rounds):
     low, middle, high = statistics.quantiles(ratios, n=4)
     sides = list(zip(*steps, strict=True))
     times = [1000 * statistics.median(step.seconds for step in side) for side in sides]
-    peaks = [side[-1].peak_memory / 2**20 for side in sides]
     print(
         f"{name:<6}{config.train.precision:<6}ours {times[0]:.0f} ms, transformers {times[1]:.0f} "
-        f"ms: {middle:.2f}x (quartiles {low:.2f} to {high:.2f}). Peak MiB {peaks[0]:.0f} and "
-        f"{peaks[1]:.0f}. It took {settings}, documents {layout}",
+        f"ms: {middle:.2f}x (quartiles {low:.2f} to {high:.2f}). It took {settings}, with "
+        f"documents {layout}",
         flush=True,
     )
 
