@@ -9,8 +9,9 @@ from typing import NamedTuple
 from moe_train.config.routing import PASSES
 from moe_train.config.workload import Workload
 from moe_train.memory.sizes import Block, ModelSizes
-from moe_train.models.attention import KERNELS
+from moe_train.models.attention import KERNELS, NATIVE
 from moe_train_kernels.cross_entropy import CHUNK_LOGITS_GPU
+from moe_train_kernels.delta_rule import Heads
 from moe_train_kernels.experts_grouped import DECODED_PARTS
 from moe_train_kernels.triton_tilings import RANK_TILE
 
@@ -85,7 +86,8 @@ class ActivationModel:
 
     def _kept(self, block: Block) -> float:
         """Return the bytes that a block keeps."""
-        for_a_token = self._norms(block) + self._attention(block) + self._mlps(block)
+        mixer = self._delta_net(block.delta_heads) if block.delta_heads else self._attention(block)
+        for_a_token = self._norms(block) + mixer + self._mlps(block)
         # Autocast keeps its copy of each dense weight, and the expert op makes its own again.
         dense = block.whole.trained - block.experts.trained
         copies: float = 2 * dense if self._is_autocast else 0
@@ -137,6 +139,12 @@ class ActivationModel:
         readers = min(block.learning_attention, 1 if self._sizes.is_ours else 3)
         return self._inputs(readers) + self._width * (2 * queries + 2 * keys + scores)
 
+    def _delta_net(self, heads: Heads) -> float:
+        """Return the bytes that a gated delta net keeps for one token, on a fused kernel."""
+        mixed, values = sum(heads.widths), heads.widths[2]
+        # Both sides of the convolution; the residuals; both sides of the norm, and its gate.
+        return self._width * (self._model.hidden_size + 2 * mixed + 4 * values)
+
     def _masks(self) -> int:
         """Return the bytes for one token of eager attention's masks, which all blocks share."""
         if self._attention_kernel != "eager":
@@ -146,11 +154,14 @@ class ActivationModel:
     @property
     def _attention_kernel(self) -> str:
         asked = self._model.attention
+        if asked == "auto" and self._sizes.suits_native_sinks and not self._on_gpu:
+            return NATIVE
         return self._sizes.attention if asked == "auto" else asked
 
     @property
     def _recomputes_attention(self) -> bool:
-        return self._model.attention == "auto" and self._sizes.can_recompute_attention
+        is_chosen = self._model.attention == "auto" and self._attention_kernel == "eager"
+        return is_chosen and self._sizes.can_recompute_attention
 
     def _mlps(self, block: Block) -> float:
         """Return the bytes that a block keeps for one token, behind its attention."""

@@ -9,15 +9,17 @@ from transformers import PreTrainedModel
 
 from moe_train.config.fields import Component
 from moe_train.models.architectures import architecture_of
-from moe_train.models.attention import attention_in_use, misfit
+from moe_train.models.attention import attention_in_use, misfit, suits_native_sinks
 from moe_train.models.components import all_blocks, dissect
 from moe_train.models.finetune.narrow_weights import suppliable
 from moe_train.models.held_weights import weight_shapes
+from moe_train.models.hf.delta_net import fused_delta_nets, heads_of
 from moe_train.models.hf.recomputed_attention import can_recompute_attention
 from moe_train.models.hf.sizes import first_size
 from moe_train.models.moe.experts import is_adapter_tensor
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm
+from moe_train_kernels.delta_rule import Heads
 
 
 class Weights(NamedTuple):
@@ -61,6 +63,7 @@ class Block(NamedTuple):
     trains_router: bool
     stream_norms: int  # that take the residual stream
     has_head_norms: bool  # of the queries and the keys
+    delta_heads: Heads | None  # of a fused gated delta net, which stands in place of attention
 
 
 class ModelSizes(NamedTuple):
@@ -81,6 +84,7 @@ class ModelSizes(NamedTuple):
     mask_kinds: int  # such as a causal one and a sliding one
     has_sinks: bool  # in its attention
     can_recompute_attention: bool
+    suits_native_sinks: bool
     is_ours: bool
     has_fused_norms: bool
     holds_whole_logits: bool  # or else the loss takes them a chunk at a time
@@ -112,6 +116,7 @@ class ModelSizes(NamedTuple):
             latent_head_size=first_size(text, "qk_head_dim", otherwise=0),
             mask_kinds=len(set(getattr(text, "layer_types", None) or [None])),
             can_recompute_attention=can_recompute_attention(model),
+            suits_native_sinks=suits_native_sinks(model),
             has_sinks=any(name.endswith(".sinks") for name, _ in model.named_parameters()),
             is_ours=architecture.is_ours,
             has_fused_norms=any(isinstance(module, FusedRMSNorm) for module in model.modules()),
@@ -157,6 +162,8 @@ class _Scale:
         readers = [each for each in [*matrices, *self._factors(dense, "A")] if each.requires_grad]
         inner = getattr(block, "mtp_block", nn.Module())  # an MTP head has norms around its block
         stream_norms = sum(map(self._is_norm, [*block.children(), *inner.children()]))
+        norms = sum(map(self._is_norm, block.modules()))
+        delta_nets = fused_delta_nets(block)
         return Block(
             whole=self.weigh(parameters),
             frozen=self.weigh(frozen),
@@ -176,7 +183,8 @@ class _Scale:
             learning_mlp=len(self._within("mlp", readers)),
             trains_router=bool(self._within("router", readers)),
             stream_norms=stream_norms,
-            has_head_norms=sum(map(self._is_norm, block.modules())) > stream_norms,
+            has_head_norms=norms > stream_norms + len(delta_nets),
+            delta_heads=heads_of(delta_nets[0]) if delta_nets else None,
         )
 
     def _matrices(self, parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -255,14 +255,12 @@ def _attend(
     if bounds is None and not sequence_part:
         sdpa: Any = sdpa_attention_forward(module, queries, keys, values, attention_mask, **options)
         return sdpa[0], None
-    size, value_size = queries.shape[3], values.shape[3]
-    if value_size < size:  # as in latent attention
-        values = pad(values, (0, size - value_size))
+    value_size, scale = values.shape[3], _scale_of(queries, options)
     dtype = product_dtype(values)
     window = window_of(module, options)
-    heads = [x.transpose(1, 2).to(dtype) for x in (queries, keys, values)]
+    heads = [x.transpose(1, 2).to(dtype) for x in _of_one_size(queries, keys, values)]
     heads = sequence_part.by_heads(*heads) if sequence_part else heads
-    (rows, length), scale = heads[0].shape[:2], options.get("scaling")
+    rows, length = heads[0].shape[:2]
     if bounds is None and sequence_part:
         mixed = _masked(heads, sequence_part.positions, scale, window)
     else:
@@ -270,6 +268,16 @@ def _attend(
         mixed = mixed.unflatten(0, (rows, length))
     mixed = mixed[..., :value_size]
     return sequence_part.by_positions(mixed) if sequence_part else mixed, None
+
+
+def _scale_of(queries: Tensor, options: dict[str, Any]) -> float:
+    return float(options.get("scaling") or queries.shape[-1] ** -0.5)
+
+
+def _of_one_size(*heads: Tensor) -> list[Tensor]:
+    """Pad heads with zeros for the kernels. In latent attention, the values are the smaller."""
+    size = max(x.shape[-1] for x in heads)
+    return [x if x.shape[-1] == size else pad(x, (0, size - x.shape[-1])) for x in heads]
 
 
 def _attend_with_sinks(
@@ -310,14 +318,12 @@ def _attend_distinct(
     sharing: Sharing,
     options: dict[str, Any],
 ) -> Tensor:
-    queries, keys, values = (x[0].transpose(0, 1) for x in heads)
+    value_size, scale = heads[2].shape[3], _scale_of(heads[0], options)
+    queries, keys, values = (x[0].transpose(0, 1) for x in _of_one_size(*heads))
     window = window_of(module, options)
-    size, value_size = queries.shape[2], values.shape[2]
-    if value_size < size:  # as in latent attention
-        values = pad(values, (0, size - value_size))
     dtype = product_dtype(values)
     keys, values = (repeated(x, sharing.keys).to(dtype) for x in (keys, values))
-    sizes = sharing.key_bounds, sharing.longest, options.get("scaling"), window
+    sizes = sharing.key_bounds, sharing.longest, scale, window
     mixed = kernel(queries.to(dtype), keys, values, *sizes, query_bounds=sharing.query_bounds)
     return mixed[None, ..., :value_size]
 

@@ -32,6 +32,7 @@ def test_a_family_passes_every_check(family, monkeypatch):
     sampled(
         [(family, layout) for family in WANTED for layout in ("zero3", "zero2+ep2")]
         + [(family, layout) for family in ("jamba", "deepseek_v32") for layout in ("ddp", "fsdp")]
+        + [("qwen3_next", layout) for layout in ("ddp", "fsdp", "zero1")]
         + [("dbrx", "zero3"), ("jetmoe", "zero3"), ("lfm2_moe", "zero1"), ("lfm2_moe", "zero3")],
         [("lfm2_moe", "zero3"), ("nemotron_h", "zero2+ep2")],
     ),

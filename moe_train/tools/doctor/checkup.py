@@ -12,7 +12,16 @@ from moe_train.errors import first_line
 from moe_train.tools.doctor.finding import Finding
 from moe_train.tracking.mlflow_probe import probing_mlflow
 
-_SHOWN = ("moe-train", "torch", "triton", "flash-attn", "deepspeed", "transformers", "accelerate")
+_SHOWN = (
+    "moe-train",
+    "torch",
+    "triton",
+    "flash-attn",
+    "fla-core",
+    "deepspeed",
+    "transformers",
+    "accelerate",
+)
 _REINSTALL = "run `make install` in a new clone, which takes versions that work together"
 
 

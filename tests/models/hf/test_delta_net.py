@@ -2,6 +2,7 @@
 
 import copy
 import re
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,14 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 import moe_train
+from moe_train.models.hf import delta_net
 from moe_train.models.hf.delta_net import DESIGNS, fuse_delta_nets, fused_delta_nets
 from moe_train.models.isolation import Isolation, isolation_of
 from tests.families.shrinking import shrunk
 from tests.families.tiny import saved, stock
 from tests.support.layouts import sampled
 from tests.support.models import NO_LOSSES
+from tests.support.runs import series
 
 FAMILIES = "qwen3_5_moe", "qwen3_next", "olmo_hybrid", "qwen4_moe"
 FAMILIES += "qwen3_5", "lara_mini", "qwen4", "qwen4_exp"
@@ -130,3 +133,24 @@ def test_a_run_keeps_its_documents_packed_on_the_native_kernels(family, kernels,
     summary = " ".join(capsys.readouterr().out.split())
     assert kernels in summary
     assert "documents packed" in summary
+
+
+SETTINGS = [
+    ("train.lora={rank: 2, targets: [all-linear]}",),
+    ("train={lora: {rank: 2, targets: [all-linear]}, activation_checkpointing: true}",),
+    ("train={lora: {rank: 2, targets: [all-linear]}}", "model={quantize: int8, offload: disk}"),
+    ("train.compile=true",),
+]
+
+
+@pytest.mark.parametrize("settings", sampled([(own,) for own in SETTINGS], [(SETTINGS[1],)]))
+def test_a_run_learns_as_on_transformers_own_layers(settings, tuning, monkeypatch):
+    overrides = f"model.pretrained={saved('qwen3_next')}", *tuning, "data.seq_len=64"
+    overrides += "optim={name: sgd, lr: 0.02}", "balance.load=0", "train.steps=3", *settings
+    untuned = partialmethod(torch.nn.Module.compile, backend="aot_eager")  # Inductor takes minutes
+    monkeypatch.setattr(torch.nn.Module, "compile", untuned)
+    actual = moe_train.train(None, *overrides)
+    monkeypatch.setattr(delta_net, "DESIGNS", {})
+    expected = moe_train.train(None, *overrides, "train.compile=false", "run.dir=plain")
+    for name in ("train/loss", "val/loss", "grad/other"):
+        assert series(actual.dir, name) == pytest.approx(series(expected.dir, name), rel=1e-4)
