@@ -191,16 +191,15 @@ def rates(*own):
 
 
 def ideas(*own):
-    hyperball = "optim.name=recipe_ideas:Hyperball"
+    """Each takes the FLOPs that `fast` does, so a slower one has had more time."""
     cases = {
         "fast": (),
-        **{f"Hyperball x{n}": (hyperball, f"optim.args.speed={n}") for n in (2, 4, 8)},
-        "bigram table": (BIGRAMS,),
-        "hybrid": ("model.architecture=qwen3_5_moe",),
+        "Hyperball": ("optim.name=recipe_ideas:Hyperball", "optim.args.speed=4"),
+        "a bigram table": (BIGRAMS,),
+        "a hybrid": ("model.architecture=qwen3_5_moe",),
     }
-    found = train_all(
-        {(n, s): ("fast", *c, *own, f"run.seed={s}") for s in SEEDS for n, c in cases.items()}
-    )
+    jobs = {(n, s): ("fast", *cases[n], *own, f"run.seed={s}") for s in SEEDS for n in cases}
+    found = train_all(jobs)
     for name in cases:
         runs = [found[name, seed] for seed in SEEDS]
         bits, times = spread((last(r, BITS) for r in runs), 3), spread(map(seconds, runs), 0)

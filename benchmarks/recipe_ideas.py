@@ -15,7 +15,7 @@ class Hyperball(Muon):
     """MuonH (Wen et al.): each matrix keeps its first norm, and moves by `speed * lr` of that."""
 
     def __init__(self, groups, lr, speed):
-        super().__init__(groups, 0.95, 4, lr=lr, betas=(0.9, 0.95), fused=True)
+        super().__init__(groups, 0.9, 4, lr=lr, betas=(0.5, 0.99), fused=True)
         self.speed = speed
 
     @torch.no_grad()

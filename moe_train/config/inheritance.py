@@ -12,11 +12,14 @@ from moe_train.files import user_path
 # How a run trains a part of the model. These go together.
 _METHOD = ("train.lora", "train.unfreeze", "model.quantize")
 _OTHER_METHODS = ("freeze", "only_experts", "select_experts", "selected_experts")
+# A release may tune these anew in a preset, so a run that goes on takes them from no preset.
+TUNED_KEYS = "size", "optim.betas", "optim.muon_momentum", "optim.lr_scale"
 # Their defaults follow the data, the starting model or the release, and any of those may have
 # changed or gone by the time that a run goes on.
 _KEPT_BY_A_CONTINUATION = (
     *_METHOD,
     *BUDGET_KEYS,
+    *TUNED_KEYS,
     *("train.batch_size", "train.tf32"),
     *("data.seq_len", "data.seed", "data.val_fraction", "data.val_max_bytes"),
     *("optim.lr", "optim.weight_decay", "optim.warmup_steps", "optim.warmup_ratio"),

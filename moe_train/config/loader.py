@@ -11,7 +11,7 @@ from typing import Any
 from moe_train.arguments import type_checked
 from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
 from moe_train.config.effects import Choices, refuse_ineffective
-from moe_train.config.inheritance import adapt_data_to_parent, inherited_defaults
+from moe_train.config.inheritance import TUNED_KEYS, adapt_data_to_parent, inherited_defaults
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.size import DROPPED_BY_SIZE, sized_settings, steps_for
@@ -147,11 +147,13 @@ class Layers:
         inherited = inherited_defaults(self.start, stored, self._given) if stored else {}
         size = _chosen_size(self._saved, self._chosen)
         if size is None:
-            below = [_size_settings(self._preset.get("size")), inherited, self._preset, self._saved]
+            sized = self._applicable(_size_settings(self._preset.get("size")))
+            below = [sized, inherited, self._applicable(self._preset), self._saved]
         else:
             dropped = DROPPED_BY_SIZE if size else ()
             preset = without(_without_demonstration_data(self._preset), dropped)
-            below = [preset, without(self._saved, dropped), _size_settings(size), inherited]
+            sized = self._applicable(_size_settings(size))
+            below = [self._applicable(preset), without(self._saved, dropped), sized, inherited]
         config = validate(reduce(_overlay, [*below, *chosen, *imposed], {}))
 
         has_budget = any(_sets_any(layer, BUDGET_KEYS) for layer in [inherited, *chosen])
@@ -160,6 +162,14 @@ class Layers:
         if stored and self.start.kind == "init":
             adapt_data_to_parent(config, stored.config, flatten(self._preset) | self._given)
         return config
+
+    def _applicable(self, preset: Tree) -> Tree:
+        """Return a preset's or a recipe's settings, without those that were tuned for another run."""
+        if self._stored and self.start.continues:
+            return without(preset, TUNED_KEYS)
+        name = flatten(preset).get("optim.name")
+        has_other_optimizer = name and self._given.get("optim.name", name) != name
+        return without(preset, ("optim.betas",)) if has_other_optimizer else preset
 
 
 def _read_source(source: Config | Mapping[str, Any] | str | os.PathLike[str]) -> _Base:

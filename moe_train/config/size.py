@@ -17,7 +17,7 @@ _TOKENS_PER_PARAMETER = 20
 _WIDTH = 128
 _TOKENS = 1e6
 _BATCH_TOKENS = 2048
-_LR = 6e-3
+_LR = 7.8e-3
 _INIT_STD = 0.04
 # What a preset or a saved config may hold for another shape, or another way of balancing.
 DROPPED_BY_SIZE = (
@@ -85,9 +85,9 @@ def sized_settings(size: SizeConfig) -> Tree:
     tokens = (size.flops or shape.usual_flops) / shape.flops_per_token
     rows = max(1, _power_of_two(_BATCH_TOKENS * math.sqrt(tokens / _TOKENS) / shape.length))
     steps = math.ceil(tokens / (rows * shape.length))
-    narrowing = math.sqrt(_WIDTH / shape.width)
-    lr = _LR * narrowing * (_TOKENS / _BATCH_TOKENS / steps) ** 0.25
-    std = _INIT_STD * narrowing
+    # A longer run has a larger batch, and with that its best rate stays the same.
+    lr = _LR * _WIDTH / shape.width
+    std = _INIT_STD * math.sqrt(_WIDTH / shape.width)
     every = {"every": max(250, _rounded(steps / 20, 1))}
     return {
         "model": {

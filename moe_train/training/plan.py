@@ -241,7 +241,6 @@ def _architecture_settings(
     return {
         **_checkpoint_settings(source.checkpoint, start, config),
         **balance_defaults(source.outline, config),
-        "size.token_flops": (source.checkpoint.config().size.token_flops, None),
     }
 
 

@@ -5,6 +5,7 @@ import yaml
 
 import moe_train
 from moe_train import UserError, load_config
+from moe_train.config.loader import PRESETS
 from moe_train.models.builder import backbone_config, empty_model
 from moe_train.models.counts import flops_per_token
 from moe_train.training import precision
@@ -102,3 +103,33 @@ def test_the_last_budget_wins_whatever_its_unit():
     assert load_config(None, "size.flops=1e15", "train.steps=7").train.steps == 7
     later = load_config({"train": {"epochs": 7}}, "size.flops=1e15")
     assert spent(later) == pytest.approx(1e15, rel=0.01)
+
+
+def test_the_rate_falls_with_the_width_and_not_with_the_length():
+    rates = [
+        load_config(None, f"size={{depth: {depth}, flops: {flops}}}").optim.lr
+        for depth, flops in [(2, 3e12), (2, 3e14), (4, 3e14)]
+    ]
+    assert rates == [0.0078, 0.0078, 0.0039]
+
+
+@pytest.mark.parametrize("name", ["adamw", "torch.optim:Adamax"])
+def test_the_recipes_betas_are_only_for_what_muon_leaves_to_adamw(name):
+    assert load_config("fast").optim.betas == (0.5, 0.99)
+    assert load_config("fast", f"optim.name={name}").optim.betas == (0.9, 0.95)
+
+
+def test_a_run_resumes_by_its_command_with_the_recipe_that_it_began_with(quick, monkeypatch):
+    earlier = yaml.safe_load(PRESETS["fast"].read_text())
+    earlier["size"]["flops"] = 3.3e12
+    earlier["optim"] |= {"betas": [0.9, 0.95], "muon_momentum": 0.95, "lr_scale": {"embedding": 20}}
+    Path("earlier.yaml").write_text(yaml.safe_dump(earlier))
+    command = "fast", *quick, "model.moe.expert_size=8", "run.dir=run"
+    with monkeypatch.context() as patch:
+        patch.setitem(PRESETS, "fast", Path("earlier.yaml"))
+        moe_train.train(*command, "train.steps=2")
+    moe_train.train(*command, "train.steps=3")
+    config = load_config("run")
+    assert (config.size.flops, config.train.steps) == (3.3e12, 3)
+    assert (config.optim.betas, config.optim.muon_momentum) == ((0.9, 0.95), 0.95)
+    assert config.optim.lr_scale == {"embedding": 20}
