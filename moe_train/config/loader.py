@@ -164,7 +164,7 @@ class Layers:
         return config
 
     def _applicable(self, preset: Tree) -> Tree:
-        """Return a preset's or a recipe's settings, without those that were tuned for another run."""
+        """Return a preset or a recipe, without the settings that were tuned for another run."""
         if self._stored and self.start.continues:
             return without(preset, TUNED_KEYS)
         name = flatten(preset).get("optim.name")

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from moe_train.config.data import DataConfig
-from moe_train.config.fields import Fixed, Free, Section, Size
+from moe_train.config.fields import Fixed, Section, Size
 from moe_train.config.model import ModelConfig
 from moe_train.config.training import TrainConfig
 from moe_train.config.tree import Tree
@@ -33,7 +33,7 @@ length, batch size, learning rate and tokens follow. Default: the depth that sui
     flops: Fixed[Annotated[float, Field(ge=1e9, le=1e27)] | None] = None
     """The training budget in FLOPs. Default: that of 20 tokens for each weight that a token is \
 multiplied by."""
-    token_flops: Free[Size | None] = None
+    token_flops: Fixed[Size | None] = None
     """What training on a token costs with `model.architecture`, which a run counts and records \
 here."""
 

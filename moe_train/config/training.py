@@ -44,11 +44,6 @@ class OptimConfig(Section):
     name: Fixed[Annotated[str, BeforeValidator(OPTIMIZERS.check)]] = "adamw"
     """`adamw`, `sgd`, `muon` or `package.module:Class`, such as `torch.optim:Adamax`. `muon` \
 updates the `matrices`, and leaves the rest to AdamW."""
-    matrices: Fixed[Annotated[list[Hidden], BeforeValidator(listed)]] = Field(
-        default=list(get_args(Hidden))
-    )
-    """The components whose matrices `muon` updates. Of `other`, it takes the linear maps inside a \
-block, such as those of linear attention."""
     args: Fixed[Arguments] = Field(default_factory=dict)
     """Further keyword arguments of the optimizer's constructor."""
     lr: NonNegative = 3e-3
@@ -85,6 +80,11 @@ a fine-tune."""
     """AdamW's epsilon."""
     momentum: BelowOne = 0.0
     """SGD's momentum."""
+    matrices: Fixed[Annotated[list[Hidden], BeforeValidator(listed)]] = Field(
+        default=list(get_args(Hidden))
+    )
+    """The components whose matrices `muon` updates. Of `other`, it takes the linear maps inside a \
+block, such as those of linear attention."""
     muon_momentum: BelowOne = 0.95
     """Muon's momentum."""
     muon_cubic_rounds: Annotated[Size, Field(le=10)] | None = None

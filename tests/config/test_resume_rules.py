@@ -11,7 +11,7 @@ FIXED = (
 )
 FREE = ("model.attention", "model.trust_remote_code", "model.commit", "objective.teacher")
 STEERS = ("optim.", "balance.", "data.bits.", "data.events.", "train.clip", "train.precision")
-FIXED += ("train.select_experts", "train.selected_experts", "size.")
+FIXED += ("train.select_experts", "train.selected_experts", "size.", "optim.matrices")
 STEERS += ("stages",)
 FREE += ("model.offload",)
 GRPO_STEERS = "reward", "reward_weights", "scale_rewards", "loss", "clip", "clip_high", "replay"

@@ -47,6 +47,7 @@ FROM_SCRATCH = (
     *SETTINGS[-2:],
 )
 STOCK_OPTIONS = {"experts_implementation": "eager", "dtype": torch.float32}
+NOT_REPLAYED = "phimoe", "inkling2_loop"
 PROCESSOR = "preprocessor_config.json"
 
 
@@ -176,9 +177,15 @@ class Trial:
     def grpo(self):
         """The trainer has the sampler's probabilities, and its routes after the routers move."""
         own = *grpo_settings(model=self.source), "objective.updates=2", "optim.lr=1"
+        job = None, *PLAIN_SGD, *own, "train.steps=2"
         with contextlib.redirect_stdout(io.StringIO()):
-            run = moe_train.train(None, *PLAIN_SGD, *own, "train.steps=2").dir
-        assert series(run, "rl/route_mismatch") == {1: 0, 2: 0}
+            if self.family in NOT_REPLAYED:
+                with pytest.raises(moe_train.UserError, match="cannot be replayed"):
+                    moe_train.train(*job)
+                run = moe_train.train(*job, "objective.replay=false", "run.dir=unreplayed").dir
+            else:
+                run = moe_train.train(*job).dir
+                assert series(run, "rl/route_mismatch") == {1: 0, 2: 0}
         assert series(run, "rl/mismatch_kl")[1] < 1e-9
         assert series(run, "grad/experts")[1] > 0
 

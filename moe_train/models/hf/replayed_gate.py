@@ -50,7 +50,9 @@ class ReplayTap(CallTap):
         count = result.indices.shape[-1]
         if scores.numel() != len(tokens.ids) * width:  # such as the best experts within each group
             return result
-        given = self._layer.given_for(tokens)[:, :top_k]
+        given = self._layer.given_for(tokens)
+        if given.shape[1] > top_k:  # of several calls, of which a block does not know its own
+            return result
         if width >= experts and count == top_k:
             self._has_replayed = True
             priorities = _of_experts(scores.view(-1, width), given, experts)
