@@ -3,6 +3,7 @@
 import copy
 import logging
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -36,6 +37,8 @@ from moe_train_kernels.formats import Encoding
 
 logger = logging.getLogger(__name__)
 
+_own_heads: WeakKeyDictionary[ModelSource, int] = WeakKeyDictionary()
+
 
 def with_heads(source: ModelSource, config: Config) -> ModelSource:
     """Return the source with the `model.mtp` heads of a new run."""
@@ -49,6 +52,12 @@ def with_heads(source: ModelSource, config: Config) -> ModelSource:
 
 def own_heads(source: ModelSource) -> int:
     """Return how many heads a pretrained model has that a run can train."""
+    if source not in _own_heads:  # a plan asks for each setting that it tries
+        _own_heads[source] = _count_own_heads(source)
+    return _own_heads[source]
+
+
+def _count_own_heads(source: ModelSource) -> int:
     if not (source.files and source.files.may_read_weights):
         count = stated_heads(source.config)
     elif keys_of_heads(source.outline, source.files.conversions.unused):
@@ -61,7 +70,7 @@ def own_heads(source: ModelSource) -> int:
         view = WithHeads(source, count)
         view.refuse_misfits()
     except UserError as error:
-        logger.debug("the heads of %s stay as they are: %s", source.name, error)
+        logger.warning("the MTP heads of %s stay as they are. %s", source.name, error)
         return 0
     return view.stored_count
 
@@ -164,19 +173,9 @@ class WithHeads(SourceView):
 
     def _fits(self, name: str) -> bool:
         """Return whether the files have all of a tensor."""
-        weights = self._weights
+        assert self._weights is not None
         conversions = self._conversions
-        assert weights is not None
-        if not conversions.keys_of(name):
-            return False
-
-        def read_empty(key: str) -> Tensor:
-            return torch.empty(weights.stored[key].shape, device="meta")
-
-        try:
-            return conversions.assemble(name, read_empty).shape == conversions.shape_of(name)
-        except (RuntimeError, ValueError, KeyError):  # its parts do not go together
-            return False
+        return conversions.assembled_shape(name, self._weights.stored) == conversions.shape_of(name)
 
     def leaves_alone(self, name: str) -> bool:
         return not is_of_heads(name) or depth_of(name, self.base.config) < self._held.total

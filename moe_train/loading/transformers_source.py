@@ -309,14 +309,10 @@ class TransformersSource(ModelSource):
     def _assembled_shape(self, name: str) -> torch.Size:
         if not self.conversions.keys_of(name):
             raise self._misfit(name, f"lacks {name}")
-
-        def read_empty(key: str) -> Tensor:
-            return torch.empty(self.weights.stored[key].shape, device="meta")
-
-        try:
-            return self.conversions.assemble(name, read_empty).shape
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise self._misfit(name, f"has parts of {name} that do not fit together") from error
+        shape = self.conversions.assembled_shape(name, self.weights.stored)
+        if shape is None:
+            raise self._misfit(name, f"has parts of {name} that do not fit together")
+        return shape
 
     def _misfit(self, name: str, fault: str) -> UserError:
         """Return the error for a tensor, which names a missing part of it if only some are."""

@@ -129,13 +129,13 @@ def stock_losses(model, documents):
     return sums, counts
 
 
-def accepted_share(model, prompts, new_tokens=40):
+def accepted_share(model, prompts, new_tokens=40, do_sample=False):
     """The drafts that `generate(use_mtp=True)` accepts, for each pass of the main model."""
     passes = []
     written = 0
     with model.get_decoder().register_forward_hook(lambda *_: passes.append(1)):
         for prompt in prompts:
-            options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None}
+            options = {"max_new_tokens": new_tokens, "do_sample": do_sample, "eos_token_id": None}
             output = model.generate(torch.tensor([prompt]), use_mtp=True, **options)
             written += output.shape[1] - len(prompt)
     # The first pass of each prompt has no draft, and every pass gives one token of its own.

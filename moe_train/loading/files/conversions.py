@@ -5,16 +5,18 @@ model's, and its `key` the files'.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from moe_train.loading.files.weight_files import Header
 from moe_train.loading.tensor_rows import read_rows, read_whole, row_slices
 from moe_train.models.finetune.token_rows import token_matrices
 from moe_train.models.mtp.file_keys import HeadKeys, keys_of_heads
@@ -143,6 +145,19 @@ class Conversions:
         made = converter.convert(first_name, model=self.model, config=self.model.config)[name]
         tensor: Tensor = made[0] if isinstance(made, list) else made
         return tensor
+
+    def assembled_shape(self, name: str, stored: Mapping[str, Header]) -> torch.Size | None:
+        """Return the shape that the files give a tensor, or None if they have no parts that fit."""
+        if not self.keys_of(name):
+            return None
+
+        def read_empty(key: str) -> Tensor:
+            return torch.empty(stored[key].shape, device="meta")
+
+        try:
+            return self.assemble(name, read_empty).shape
+        except (RuntimeError, ValueError, KeyError):
+            return None
 
     def take_apart(
         self, values: Callable[[str], Tensor | LazyTensor]

@@ -242,12 +242,13 @@ def test_families_that_cannot_take_heads_are_refused(family, message, tuning):
         tune(tuning, "model.mtp=1", folder=saved(family))
 
 
-def test_a_head_that_lacks_a_part_is_carried_by_default_and_refused_if_asked_for(tuning):
+def test_a_head_that_lacks_a_part_is_carried_by_default_and_refused_if_asked_for(tuning, caplog):
     path = shutil.copytree(checkpoint(), Path("broken")) / "model.safetensors"
     tensors = load_file(path)
     del tensors["mtp.norm.weight"]
     save_file(tensors, path, {"format": "pt"})
     assert load_config(tune(tuning, folder="broken").dir).model.mtp == 0
+    assert "stay as they are" in caplog.text
     with pytest.raises(UserError, match="a head that transformers cannot load"):
         tune(tuning, "model.mtp=1", folder="broken")
 
