@@ -1,12 +1,13 @@
 """Fits loss against compute, and predicts a larger run.
 
-At each budget the best depth is the lowest point of an isoFLOP curve. Its loss follows
-`floor + scale * budget ** -exponent`, and the depth itself a power of the budget.
+A loss follows `floor + scale * budget ** -exponent`. At each budget the best depth is the lowest
+point of an isoFLOP curve, and it grows as a power of the budget.
 """
 
 import math
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -82,46 +83,79 @@ class _Curves(NamedTuple):
         return self.floor[:, None] + self.scale[:, None] * budgets ** -self.exponent[:, None]
 
 
-class ScalingLaw:
-    def __init__(self, trials: Sequence[Trial]) -> None:
-        """The trials must have at least `FEWEST_BUDGETS` budgets."""
-        ordered = sorted(trials, key=lambda trial: (trial.flops, trial.depth, trial.loss))
-        self.isoflops = []
-        for flops, of_budget in groupby(ordered, lambda trial: trial.flops):
-            by_depth = groupby(of_budget, lambda trial: trial.depth)
-            self.isoflops.append(IsoFlop(flops, [next(rivals) for _, rivals in by_depth]))
-        self.largest = self.isoflops[-1].flops
-        budgets = np.array([curve.flops for curve in self.isoflops]) / self.largest
-        losses = np.array([curve.best.loss for curve in self.isoflops])
+class Law:
+    """The loss against the budget, along one trial for each budget."""
+
+    def __init__(self, trials: Sequence[Trial], seed_noise: float) -> None:
+        """The trials are in the order of their budgets, of which there are `FEWEST_BUDGETS`."""
+        self.trials = trials
+        self._largest = trials[-1].flops
+        budgets = np.array([trial.flops for trial in trials]) / self._largest
+        losses = np.array([trial.loss for trial in trials])
         self._fit = _fitted(budgets, losses[None])
         fitted = self._fit.at(budgets)[0]
 
         # A parametric bootstrap: the same fit, to losses with other noise.
-        noise = max(_LEAST_NOISE, _seed_noise(trials), _misfit(losses, fitted))
-        seeds = np.array([len(curve.best.losses) for curve in self.isoflops])
+        noise = max(_LEAST_NOISE, seed_noise, _misfit(losses, fitted))
+        seeds = np.array([len(trial.losses) for trial in trials])
         draws = np.random.default_rng(0).normal(size=(_RESAMPLES, len(losses) + 1)) * noise
         self._refits = _fitted(budgets, fitted * (1 + draws[:, 1:] / np.sqrt(seeds)))
         self._own_noise = draws[:, :1]  # of the run that is predicted
 
     def __str__(self) -> str:
         floor, scale, exponent = (values.item() for values in self._fit)
-        return f"{floor:.3f} + {scale:.3f} x (FLOPs / {as_flops(self.largest)})^-{exponent:.3f}"
+        return f"{floor:.3f} + {scale:.3f} x (FLOPs / {as_flops(self._largest)})^-{exponent:.3f}"
 
     def losses(self, flops: Values) -> tuple[Values, Values, Values]:
         """Return the expected loss at those budgets, and the two ends of its interval."""
-        budgets = flops / self.largest
+        budgets = flops / self._largest
         outcomes = self._refits.at(budgets) * (1 + self._own_noise)
         low, high = np.quantile(outcomes, [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2], axis=0)
         return self._fit.at(budgets)[0], low, high
 
-    def predict(self, flops: float) -> Prediction:
+    def predict(self, flops: float, depth: int) -> Prediction:
+        loss, low, high = (values.item() for values in self.losses(np.array([flops])))
+        return Prediction(flops, depth, loss, low, high)
+
+
+class Scaling:
+    """Trials of at least `FEWEST_BUDGETS` budgets."""
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        ordered = sorted(trials, key=lambda trial: (trial.flops, trial.depth, trial.loss))
+        self.isoflops = []
+        for flops, of_budget in groupby(ordered, lambda trial: trial.flops):
+            by_depth = groupby(of_budget, lambda trial: trial.depth)
+            self.isoflops.append(IsoFlop(flops, [next(rivals) for _, rivals in by_depth]))
+        self._seed_noise = _seed_noise(trials)
+
+    def predict(self, flops: float) -> tuple[Prediction, Law]:
+        """Return the best run that a budget buys, and the law that says so.
+
+        Depths are few and far apart, so the best losses have a kink wherever a deeper model takes
+        the lead. Each depth's own curve has none. The curve through the best losses is only for
+        a budget that calls for a depth without one.
+        """
+        trend = self._depth_at(flops)
+        by_depth: dict[int, list[Trial]] = defaultdict(list)
+        for trial in (trial for curve in self.isoflops for trial in curve.trials):
+            by_depth[trial.depth].append(trial)
+        laws = {
+            depth: Law(trials, self._seed_noise)
+            for depth, trials in by_depth.items()
+            if len(trials) >= FEWEST_BUDGETS
+        }
+        if trend not in laws:
+            laws = {trend: Law([curve.best for curve in self.isoflops], self._seed_noise)}
+        rivals = [(law.predict(flops, depth), law) for depth, law in laws.items()]
+        return min(rivals, key=lambda rival: rival[0].bits_per_byte)
+
+    def _depth_at(self, flops: float) -> int:
+        """Return the best depth, as a power of the budget."""
         budgets = np.log([curve.flops for curve in self.isoflops])
         depths = np.log([curve.best_depth for curve in self.isoflops])
-        line = np.polyfit(budgets, depths, 1)
-        # A larger budget never calls for a smaller model.
-        depth = math.exp(max(np.polyval(line, math.log(flops)), np.polyval(line, budgets[-1])))
-        loss, low, high = (values.item() for values in self.losses(np.array([flops])))
-        return Prediction(flops, max(1, round(depth)), loss, low, high)
+        slope = max(0, np.polyfit(budgets, depths, 1)[0])  # more never calls for a smaller model
+        return max(1, round(math.exp(depths.mean() + slope * (math.log(flops) - budgets.mean()))))
 
 
 def as_flops(flops: float) -> str:

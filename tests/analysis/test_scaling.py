@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moe_train
-from moe_train.analysis.scaling import ScalingLaw, Trial
+from moe_train.analysis.scaling import Scaling, Trial
 from moe_train.cli import main
 from moe_train.errors import UserError
 
@@ -27,12 +27,22 @@ def test_it_recovers_a_known_law_and_its_best_depth():
         for flops in BUDGETS
         for depth in range(2, 12)
     ]
-    law = ScalingLaw(trials)
-    prediction = law.predict(81e12)
-    assert all(curve.is_bracketed for curve in law.isoflops)
+    scaling = Scaling(trials)
+    prediction, _ = scaling.predict(81e12)
+    assert all(curve.is_bracketed for curve in scaling.isoflops)
     assert prediction.depth == 12
     assert prediction.bits_per_byte == pytest.approx(lowest_loss(81e12), rel=0.003)
     assert prediction.low < lowest_loss(81e12) < prediction.high
+
+
+def test_a_depth_that_has_only_just_taken_the_lead_is_followed_along_its_own_curve():
+    laws = {1: lambda x: 1.5 + 0.2 * x**-0.5, 2: lambda x: 0.5 + 1.4 * x**-0.2, 3: lambda x: 3}
+    trials = [Trial(x * 1e12, depth, [laws[depth](x)]) for x in (1, 2, 4, 8) for depth in laws]
+    scaling = Scaling(trials)
+    prediction, _ = scaling.predict(40e12)
+    assert [curve.best.depth for curve in scaling.isoflops] == [1, 1, 2, 2]
+    assert prediction.depth == 2
+    assert prediction.bits_per_byte == pytest.approx(laws[2](40), rel=0.003)
 
 
 def test_the_interval_covers_about_nine_runs_in_ten_and_widens_with_the_reach():
@@ -43,11 +53,11 @@ def test_the_interval_covers_about_nine_runs_in_ten_and_widens_with_the_reach():
 
     covered = []
     for _ in range(40):
-        law = ScalingLaw([Trial(flops, 2, runs(flops, 3)) for flops in BUDGETS])
-        near = law.predict(80e12)
+        scaling = Scaling([Trial(flops, 2, runs(flops, 3)) for flops in BUDGETS])
+        near, _ = scaling.predict(80e12)
         covered += [near.low < loss < near.high for loss in runs(80e12, 10)]
     assert 0.8 < np.mean(covered) < 0.98
-    far = law.predict(8000e12)
+    far, _ = scaling.predict(8000e12)
     assert far.high - far.low > near.high - near.low
 
 

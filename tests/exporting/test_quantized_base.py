@@ -107,7 +107,7 @@ def test_an_export_in_the_base_s_format_has_its_files_and_says_what_survives(
             assert has_same_bytes(new[file, key], tensor), key
 
     model = dequantized(quantized.decompressed("out", "plain") if form in COMPRESSED else "out")
-    assert_same_logits(moe_train.load_model("out"), model)
+    assert_same_logits(moe_train.load_model("out", dtype="fp32"), model)
     before = vector(reference(form))
     change = vector(moe_train.load_model(run, merge=True)) - before
     exported_change = vector(model) - before

@@ -12,8 +12,10 @@ from moe_train.analysis.report.measure import BITS_PER_BYTE
 from moe_train.analysis.scaling import (
     COVERAGE,
     FEWEST_BUDGETS,
+    IsoFlop,
+    Law,
     Prediction,
-    ScalingLaw,
+    Scaling,
     Trial,
     as_flops,
 )
@@ -23,7 +25,8 @@ _USUAL_REACH = 5  # times the largest budget
 
 
 class Forecast(NamedTuple):
-    law: ScalingLaw
+    isoflops: list[IsoFlop]
+    law: Law
     prediction: Prediction
     command: str  # that trains the predicted run
 
@@ -38,7 +41,7 @@ class Forecast(NamedTuple):
     @property
     def caveats(self) -> list[str]:
         caveats = ["The prediction holds only while the run repeats no text."]
-        if edges := [curve for curve in self.law.isoflops if not curve.is_bracketed]:
+        if edges := [curve for curve in self.isoflops if not curve.is_bracketed]:
             budgets = ", ".join(as_flops(curve.flops) for curve in edges)
             caveats.append(
                 f"At {budgets} FLOPs the best depth is the first or the last that was tried, so "
@@ -51,7 +54,7 @@ class Forecast(NamedTuple):
         return [self._isoflop_chart(), self._law_chart()]
 
     def _isoflop_chart(self) -> Chart:
-        curves = self.law.isoflops
+        curves = self.isoflops
         lines = []
         for curve, shade in zip(curves, shades(len(curves)), strict=True):
             depths, losses = np.array([(trial.depth, trial.loss) for trial in curve.trials]).T
@@ -61,14 +64,13 @@ class Forecast(NamedTuple):
         )
 
     def _law_chart(self) -> Chart:
-        best = [curve.best for curve in self.law.isoflops]
-        budgets, losses = np.array([(trial.flops, trial.loss) for trial in best]).T
+        budgets, losses = np.array([(trial.flops, trial.loss) for trial in self.law.trials]).T
         target = self.prediction
         span = np.geomspace(budgets[0], max(target.flops, budgets[-1]), 50)
         fitted, low, high = self.law.losses(span)
         lines = [
             Line("the fit", color(1), span, fitted, (low, high)),
-            Line("the best of each budget", color(0), budgets, losses, dots=True),
+            Line("the runs that it is fitted to", color(0), budgets, losses, dots=True),
             Line("predicted", color(5), np.array([target.flops]), np.array([target.bits_per_byte])),
         ]
         return chart("Scaling law", f"Bits per byte = {self.law}.", lines, "FLOPs", log_x=True)
@@ -88,12 +90,12 @@ def forecast(
     sized = [(trial, entry) for entry in entries if (trial := _as_trial(entry))]
     if len({trial.flops for trial, _ in sized}) < FEWEST_BUDGETS:
         return None
-    law = ScalingLaw([trial for trial, _ in sized])
-    prediction = law.predict(flops or _USUAL_REACH * law.largest)
-    model = next(entry for trial, entry in sized if trial is law.isoflops[-1].best)
+    scaling = Scaling([trial for trial, _ in sized])
+    prediction, law = scaling.predict(flops or _USUAL_REACH * scaling.isoflops[-1].flops)
+    model = next(entry for trial, entry in sized if trial is law.trials[-1])
     size = f"size.flops={as_flops(prediction.flops)}", f"size.depth={prediction.depth}"
     command = shlex.join(["moe-train", "train", *arguments_of(model), *size])
-    return Forecast(law, prediction, command)
+    return Forecast(scaling.isoflops, law, prediction, command)
 
 
 def _as_trial(entry: Entry) -> Trial | None:
