@@ -42,13 +42,13 @@ def test_a_stored_head_overrules_a_tied_config_only_if_it_differs(is_same):
 @pytest.mark.parametrize("name", ["model.safetensors", "named.safetensors"])
 def test_files_from_an_earlier_save_are_passed_over_as_transformers_does(name):
     folder = shutil.copytree(saved("llama"), Path("model"))
-    later = {key: 2 * tensor for key, tensor in load_file(in_one_file("llama", "other")).items()}
+    later = {key: tensor / 2 for key, tensor in load_file(in_one_file("llama", "other")).items()}
     save_file(later, folder / name)
     if name != "model.safetensors":
         edit_config(folder, transformers_weights=name)
     model = materialize(open_source(folder))
     assert model.model.norm.weight.equal(later["model.norm.weight"])
-    assert_same_logits(model, stock(folder), 1e-4)
+    assert_same_logits(model, stock(folder))
 
 
 def test_16_bit_weights_are_never_widened_and_compute_in_the_dtype_that_is_asked(monkeypatch):
