@@ -15,6 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moe_train.config.size import MOST_DEPTH
+
 Values = NDArray[np.float64]
 
 FEWEST_BUDGETS = 3  # since the law has three parameters
@@ -155,7 +157,8 @@ class Scaling:
         budgets = np.log([curve.flops for curve in self.isoflops])
         depths = np.log([curve.best_depth for curve in self.isoflops])
         slope = max(0, np.polyfit(budgets, depths, 1)[0])  # more never calls for a smaller model
-        return max(1, round(math.exp(depths.mean() + slope * (math.log(flops) - budgets.mean()))))
+        depth = math.exp(depths.mean() + slope * (math.log(flops) - budgets.mean()))
+        return min(MOST_DEPTH, max(1, round(depth)))
 
 
 def as_flops(flops: float) -> str:

@@ -40,6 +40,7 @@ NOTHING_FIXED: FixedSettings = MappingProxyType({})
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 DEFAULT_PRESET = "tiny"
 _RUN_KEYS_OF_EVERY_RELEASE = {"name", "dir", "seed", "resume", "init_from", "timeout"}
+_FITTED_BY_AN_ARCHITECTURE = "model.head_size", "model.mlp_size", "model.moe.layers"
 
 
 @type_checked
@@ -95,9 +96,7 @@ class Layers:
 
         Such a value replaces a default or a preset's, but must agree with one that the user gave.
         """
-        explicit = {key for key, value in self._given.items() if value not in BY_DEVICE}
-        if self._given.get("optim.warmup_ratio") is not None:
-            explicit.add("optim.warmup_steps")
+        explicit = self._explicit_keys()
         imposed = [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
         try:
             config = self._combine(imposed)
@@ -127,6 +126,19 @@ class Layers:
         if config.run.init_from:
             return "fine-tune"
         return "run" if self._named_base else DEFAULT_PRESET
+
+    def _explicit_keys(self) -> set[str]:
+        """Return the keys that the user stands by. Of a saved config, some only followed others."""
+        outdated = ["size.token_flops"]
+        if size := _chosen_size(self._saved, self._chosen):
+            outdated += [*DROPPED_BY_SIZE, *flatten(_size_settings(size))]
+        if self.start.kind == "new" and self._given.get("model.architecture"):
+            outdated += _FITTED_BY_AN_ARCHITECTURE
+        given = flatten(reduce(merge, self._chosen, without(self._saved, tuple(outdated))))
+        explicit = {key for key, value in given.items() if value not in BY_DEVICE}
+        if given.get("optim.warmup_ratio") is not None:
+            explicit.add("optim.warmup_steps")
+        return explicit
 
     def _implied_preset(self) -> Tree:
         """Return the settings that stand in for a preset where the user has named no source."""
@@ -248,7 +260,8 @@ def _chosen_size(saved: Tree, chosen: list[Tree]) -> Any:
     sections = [{"size": layer["size"]} for layer in chosen if "size" in layer]
     if not sections:
         return None
-    size = reduce(merge, sections, {"size": saved.get("size")})["size"]
+    earlier = without(saved, ("size.token_flops",)).get("size")
+    size = reduce(merge, sections, {"size": earlier})["size"]
     return size or {}
 
 

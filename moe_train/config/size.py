@@ -11,7 +11,8 @@ from moe_train.config.model import ModelConfig
 from moe_train.config.training import TrainConfig
 from moe_train.config.tree import Tree
 
-_DEPTHS = range(2, 65)
+MOST_DEPTH = 64
+_DEPTHS = range(2, MOST_DEPTH + 1)
 _TOKENS_PER_PARAMETER = 20
 # The run at which the recipe was tuned. The rest is scaled from it.
 _WIDTH = 128
@@ -27,15 +28,15 @@ DROPPED_BY_SIZE = (
 
 
 class SizeConfig(Section):
-    depth: Fixed[Annotated[Size, Field(le=_DEPTHS[-1])] | None] = None
+    depth: Fixed[Annotated[Size, Field(le=MOST_DEPTH)] | None] = None
     """Train the `fast` recipe with this many layers. The widths, experts, vocabulary, sequence \
 length, batch size, learning rate and tokens follow. Default: the depth that suits `flops`."""
     flops: Fixed[Annotated[float, Field(ge=1e9, le=1e27)] | None] = None
     """The training budget in FLOPs. Default: that of 20 tokens for each weight that a token is \
 multiplied by."""
     token_flops: Fixed[Size | None] = None
-    """What training on a token costs with `model.architecture`, which a run counts and records \
-here."""
+    """What training on a token costs with `model.architecture` or a tokenizer other than `bpe`, \
+which a run counts and records here."""
 
     @property
     def is_set(self) -> bool:
@@ -113,13 +114,15 @@ def sized_settings(size: SizeConfig) -> Tree:
 def steps_for(size: SizeConfig, model: ModelConfig, data: DataConfig, train: TrainConfig) -> int:
     """Return the steps that spend the budget, also where other keys have changed the recipe."""
     if size.flops:
-        tokens = size.flops / (size.token_flops or _flops_per_token(model, data))
+        cost = size.token_flops or own_token_flops(model, data.vocab_size, data.seq_len)
+        tokens = size.flops / cost
     else:
         tokens = _TOKENS_PER_PARAMETER * _Shape.of(_depth(size)).active
     return math.ceil(tokens / (train.batch_size * data.seq_len))
 
 
-def _flops_per_token(model: ModelConfig, data: DataConfig) -> float:
+def own_token_flops(model: ModelConfig, vocabulary: int, seq_len: int) -> int:
+    """Return what training our own model on a token costs."""
     # An MTP head has a block, a projection of two inputs, and a use of the output matrix.
     blocks = model.layers + model.mtp
     routed = len(model.moe.routed_blocks(model.layers)) + model.mtp * bool(model.moe.experts)
@@ -127,8 +130,8 @@ def _flops_per_token(model: ModelConfig, data: DataConfig) -> float:
     projections += 2 * model.hidden_size * model.mtp
     experts = (3 * model.moe.active_size + model.moe.experts) * routed
     mlps = 3 * model.mlp_size * (blocks - routed)
-    weights = model.hidden_size * (projections + experts + mlps + (1 + model.mtp) * data.vocab_size)
-    scores = blocks * model.heads * model.head_size * data.seq_len
+    weights = model.hidden_size * (projections + experts + mlps + (1 + model.mtp) * vocabulary)
+    scores = blocks * model.heads * model.head_size * seq_len
     return 6 * (weights + scores)
 
 

@@ -4,7 +4,8 @@ import copy
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
@@ -33,7 +34,7 @@ from moe_train.models.builder import (
 from moe_train.models.counts import flops_per_token
 from moe_train.models.hf.families import SAME_MODEL_AS, facts_of
 from moe_train.models.hf.layer import adopt_layers
-from moe_train.models.hf.resizing import Settings, completed_sizes, resized
+from moe_train.models.hf.resizing import Settings, completed_sizes, resized, without_multipliers
 from moe_train.models.hf.sizes import sizes_of
 from moe_train.models.hf.wrappers import is_text_only, mark_text_only
 from moe_train.models.moe.routed_layer import moe_layers
@@ -43,6 +44,11 @@ from moe_train.models.rope import longest_sequence
 # These describe a published model's files, and not its architecture.
 _OF_ITS_FILES = "architectures", "auto_map", "quantization_config", "dtype", "torch_dtype"
 _FOUND = "moe.router", "moe.layers"  # sizes that follow from the family, and cannot be set
+_SET_BY_OUR_KEYS = {
+    "dropout|pdrop": "model.dropout",
+    "^initializer_range$": "model.init_std",
+    "^(router_(aux|z)_loss_coef|output_router_logits)$": "balance.load or balance.z",
+}
 
 
 def architecture_backbone(
@@ -50,15 +56,19 @@ def architecture_backbone(
 ) -> PreTrainedConfig:
     """Return the architecture's config, with the run's sizes, overrides and vocabulary."""
     model = config.model
-    with _blaming(model):
+    with _blaming(f"read the config of {model.architecture}", "Correct that in its file"):
         stated = _stated_config(model)
+    with _blaming_sizes(model):
         settings = settings_of(stated)
         text = _text_settings(settings, stated)
         _check_overrides(model, stated.get_text_config())
         text |= merge(text, model.overrides)
         current = _sizes_of(json.dumps(settings)) | {"vocabulary": text["vocab_size"]}
         wanted = _wanted_sizes(config, current) | {"vocabulary": vocabulary}
-        new = resized(text, current, completed_sizes(current, wanted))
+        sizes = completed_sizes(current, wanted)
+        new = resized(text, current, sizes)
+        if config.size.is_set:  # whose first weights and rates are for a model without them
+            new = without_multipliers(new, sizes["head_size"])
         new["initializer_range"] = model.init_std
         # A padding id would freeze that token's embedding.
         pad = (eos or 0) if facts_of(stated).needs_padding_id else None
@@ -73,10 +83,10 @@ def architecture_backbone(
     return for_training(backbone, config)
 
 
-def architecture_settings(config: Config) -> FixedSettings:
+def architecture_settings(config: Config, vocabulary: int) -> FixedSettings:
     """Return the keys that the architecture decides for a new run, and its defaults."""
-    backbone = architecture_backbone(config, config.data.vocab_size)
-    with _blaming(config.model):
+    backbone = architecture_backbone(config, vocabulary)
+    with _blaming_sizes(config.model):
         outline = _outline(backbone)
     sizes = {"moe.experts": 0} | sizes_of(outline)
     settings: dict[str, tuple[Any, str | None]] = {
@@ -99,8 +109,18 @@ def balance_defaults(outline: PreTrainedModel, config: Config) -> FixedSettings:
     return {key: (value, None) for key, value in flatten(usual, "balance.").items()}
 
 
+def is_model_type(name: str) -> bool:
+    """Return whether it names a family, which wins over a folder such as the run's own."""
+    return name in CONFIG_MAPPING
+
+
+def _blaming_sizes(model: ModelConfig) -> AbstractContextManager[None]:
+    remedy = "Set the keys of its config that this names in model.overrides"
+    return _blaming(f"build {model.architecture} with these sizes", remedy)
+
+
 @contextmanager
-def _blaming(model: ModelConfig) -> Iterator[None]:
+def _blaming(attempt: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -108,10 +128,9 @@ def _blaming(model: ModelConfig) -> Iterator[None]:
     except Exception as error:  # the family's own checks and code share no narrower base class
         inner = error.__cause__  # which a config's failed check has its reason in
         cause = first_line(inner if isinstance(inner, Exception) else error).rstrip(".")
-        raise UserError(
-            f"transformers cannot build {model.architecture} with these sizes: {cause}. Set the "
-            "keys of its config that this names in model.overrides"
-        ) from error
+        if isinstance(error, KeyError):  # whose message is only the key
+            cause = f"it does not know {cause}"
+        raise UserError(f"transformers cannot {attempt}: {cause}. {remedy}") from error
 
 
 def _stated_config(model: ModelConfig) -> PreTrainedConfig:
@@ -138,11 +157,18 @@ def _stated_config(model: ModelConfig) -> PreTrainedConfig:
 
 
 def _read_settings(name: str, revision: str | None) -> Settings:
+    if is_model_type(name):
+        return {"model_type": name}
     path = user_path(name)
     if path.is_file():
         return read_json(path)
-    if not path.is_dir() and name in CONFIG_MAPPING:
-        return {"model_type": name}
+    if not path.is_dir() and path.suffix == ".json":
+        raise UserError(f"model.architecture is {name}, but there is no such file")
+    if not path.is_dir() and "/" not in name and (close := get_close_matches(name, CONFIG_MAPPING)):
+        raise UserError(
+            f"model.architecture is {name}, which is no file, folder or model_type; did you mean "
+            f"{' or '.join(close)}? Write a hub id as OWNER/NAME"
+        )
     found = ModelFiles(str(path) if path.is_dir() else name, revision).find("config.json")
     if found is None:
         raise UserError(f"model.architecture is {name}, which has no config.json")
@@ -175,6 +201,9 @@ def _check_overrides(model: ModelConfig, text: PreTrainedConfig) -> None:
     for key in model.overrides:
         if re.search("^vocab_size$|_token_id$", key):
             raise UserError(f"model.overrides.{key} follows from the tokenizer; leave it out")
+        for pattern, ours in _SET_BY_OUR_KEYS.items():
+            if re.search(pattern, key):
+                raise UserError(f"model.overrides.{key} would have no effect; set {ours} instead")
         if key not in vars(text) and key not in dir(text):
             raise UserError(
                 f"model.overrides has {key}, but the config of {model.architecture} has only "
@@ -190,6 +219,12 @@ def _wanted_sizes(config: Config, current: dict[str, Any]) -> dict[str, Any]:
         raise UserError(
             f"model.moe.experts is 0, but {config.model.architecture} is an MoE; for a dense "
             "model, name a dense architecture"
+        )
+    usual_theta = ModelConfig.model_fields["rope_theta"].default  # which a saved config has anyway
+    if "rope_theta" not in current and config.model.rope_theta != usual_theta:
+        raise UserError(
+            f"{config.model.architecture} has no single RoPE base for model.rope_theta to set; if "
+            "it has one for each kind of layer, set them in model.overrides.rope_parameters"
         )
     return {key: given[key] for key in current if key in given and key not in _FOUND}
 

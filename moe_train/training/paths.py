@@ -15,6 +15,7 @@ from moe_train.data.locations import anchored_location
 from moe_train.data.tokenizer import BUILT_IN
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
+from moe_train.loading.architecture import is_model_type
 from moe_train.training.run_dir.fork import forked_from
 
 # What a run may have started from. A resume needs none of them to exist any more.
@@ -56,7 +57,7 @@ def anchor_config(config: Config) -> None:
             setattr(run, key, str(user_path(path).absolute()))
     if config.model.pretrained:
         config.model.pretrained = anchored(config.model.pretrained)
-    if config.model.architecture:
+    if config.model.architecture and not is_model_type(config.model.architecture):
         config.model.architecture = anchored(config.model.architecture)
     if config.objective.teacher:
         config.objective.teacher = anchored(config.objective.teacher)

@@ -25,12 +25,14 @@ from moe_train.config.seams import (
     REWARDS,
     ROUTERS,
 )
+from moe_train.config.size import own_token_flops
 from moe_train.config.start import Start
 from moe_train.config.tree import differences, flatten
 from moe_train.config.workload import Workload
 from moe_train.data.corpus import Corpus
 from moe_train.data.modality import modality_of
 from moe_train.data.store import Store
+from moe_train.data.tokenizer import named_tokenizer, vocabulary_size
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.errors import UserError
 from moe_train.files import anchored, user_path
@@ -223,7 +225,7 @@ def _model_settings(source: ModelSource | None, start: Start, config: Config) ->
     if config.model.architecture and not config.is_fine_tune:
         return _architecture_settings(source, start, config)
     if source is None:
-        return {}
+        return _own_model_settings(config)
     if source.checkpoint is None:
         return pretrained_settings(source, config)
     if not config.inherits_model:  # a run from scratch resumes with the sizes that it is given
@@ -231,12 +233,27 @@ def _model_settings(source: ModelSource | None, start: Start, config: Config) ->
     return _checkpoint_settings(source.checkpoint, start, config)
 
 
+def _own_model_settings(config: Config) -> FixedSettings:
+    """Return what a token costs, if a budget needs it and `data.vocab_size` does not tell."""
+    if not (config.size.flops and modality_of(config.data).is_text):
+        return {}
+    cost = None
+    if config.data.tokenizer != "bpe":
+        cost = own_token_flops(config.model, _new_vocabulary(config), config.data.seq_len)
+    return {"size.token_flops": (cost, None)}
+
+
+def _new_vocabulary(config: Config) -> int:
+    tokenizer = named_tokenizer(config.data.tokenizer)
+    return config.data.vocab_size if tokenizer is None else vocabulary_size(tokenizer)
+
+
 def _architecture_settings(
     source: ModelSource | None, start: Start, config: Config
 ) -> FixedSettings:
     """A run that goes on has its model in its checkpoint, and needs the config's file no more."""
     if source is None:
-        return architecture_settings(config)
+        return architecture_settings(config, _new_vocabulary(config))
     assert source.checkpoint is not None
     return {
         **_checkpoint_settings(source.checkpoint, start, config),

@@ -1,4 +1,6 @@
+import html
 import math
+import re
 import shlex
 from pathlib import Path
 
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 
 import moe_train
+from moe_train.analysis.report.forecast import Forecast
 from moe_train.analysis.scaling import Scaling, Trial
 from moe_train.cli import main
 from moe_train.errors import UserError
@@ -61,6 +64,24 @@ def test_the_interval_covers_about_nine_runs_in_ten_and_widens_with_the_reach():
     assert far.high - far.low > near.high - near.low
 
 
+def test_a_far_prediction_has_a_depth_that_size_takes():
+    scaling = Scaling(
+        [Trial(flops, n + 1, [lowest_loss(flops)]) for n, flops in enumerate(BUDGETS)]
+    )
+    prediction, _ = scaling.predict(1e24)
+    assert moe_train.load_config(None, f"size.depth={prediction.depth}").model.layers == 64
+
+
+@pytest.mark.parametrize(("losses", "is_doubted"), [((3, 2, 1.5), False), ((3, 2, 2.1), True)])
+def test_it_is_doubted_if_a_larger_budget_did_worse(losses, is_doubted):
+    scaling = Scaling([Trial(BUDGETS[n], 2, [loss]) for n, loss in enumerate(losses)])
+    prediction, law = scaling.predict(1e14)
+    caveats = Forecast(
+        isoflops=scaling.isoflops, law=law, prediction=prediction, command=""
+    ).caveats
+    assert any("did worse" in caveat for caveat in caveats) == is_doubted
+
+
 @pytest.mark.matrix
 def test_a_sweep_over_size_prints_a_command_that_trains_the_larger_run(corpus_file, capsys):
     job = (
@@ -78,6 +99,13 @@ def test_a_sweep_over_size_prints_a_command_that_trains_the_larger_run(corpus_fi
     assert command[2:] == ["fast", *job[:3], "size.flops=2e10", "size.depth=1"]
     assert main(command[1:]) == 0
     assert "A chart: IsoFLOP curves" in Path("laws/report.html").read_text()
+
+    trials = [str(config.parent) for config in Path("laws").glob("*/config.yaml")]
+    assert main(["report", *trials, "--with-text"]) == 0
+    page = html.unescape(Path("comparison.html").read_text())
+    command = shlex.split(re.findall("<pre>(moe-train train .*?)</pre>", page)[0])
+    config = moe_train.load_config(*command[2:])
+    assert (config.size.flops, config.data.tokenizer, config.run.dir) == (4e10, "bytes", None)
     page = moe_train.report(*Path("laws").glob("*seed*")).read_text()
     assert "At 4e10 FLOPs, expect" in page
 

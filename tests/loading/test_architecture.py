@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import moe_train
 from moe_train.errors import UserError
 from moe_train.loading.architecture import architecture_backbone
+from moe_train.models.counts import flops_per_token
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.training.plan import plan_model
 from moe_train.training.request import read_request
@@ -137,6 +138,56 @@ def test_a_budget_counts_the_architectures_own_flops():
     assert 0.8e12 < 6 * weights * tokens < 1e12  # attention's scores take the rest
 
 
+@pytest.mark.parametrize("model", ["model.architecture=deepseek_v3", "model.mtp=0"])
+def test_a_budget_counts_the_vocabulary_of_a_named_tokenizer(model):
+    given = model, "size={depth: 2, flops: 1e13}", "data={train: builtin, tokenizer: bytes}"
+    plan = plan_model(read_request(None, given))
+    config = plan.config
+    trained = plan.empty_model(config, plan.tokenizer(config)).model
+    tokens = config.train.steps * config.train.batch_size * config.data.seq_len
+    assert flops_per_token(trained, config.data.seq_len) * tokens == pytest.approx(1e13, rel=0.01)
+
+
+@pytest.mark.parametrize("architecture", ["granitemoe", "llama", "null"])
+def test_a_saved_config_takes_another_size_as_the_first_command_would(architecture):
+    first = planned(architecture, "size={depth: 1, flops: 1e11}", "data.tokenizer=bytes").config
+    size = "size={depth: 2, flops: 1e12}"
+    again = plan_model(read_request(first.model_dump(mode="json"), [size])).config
+    fresh = planned(architecture, size, "data.tokenizer=bytes").config
+    assert (again.size, again.train.steps) == (fresh.size, fresh.train.steps)
+    assert again.model.model_dump() == fresh.model.model_dump()
+    assert again.balance.model_dump() == fresh.balance.model_dump()
+
+
+def test_a_saved_config_takes_another_depth_and_width():
+    saved = planned("granitemoe", SMALL).config.model_dump(mode="json")
+    model = plan_model(read_request(saved, ["model={layers: 3, hidden_size: 64}"])).config.model
+    assert (model.moe.layers, model.head_size) == ([0, 1, 2], 32)
+
+
+def test_size_drops_the_multipliers_that_were_tuned_for_another_recipe():
+    factors = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 6}
+    transformers.GraniteMoeConfig(**factors).to_json_file("granite.json")
+    sized = backbone("granite.json", "size.depth=4", "model.overrides.logits_scaling=2")
+    assert [getattr(sized, key) for key in factors] == [1, 1, 2]
+    assert sized.attention_multiplier == 1 / 8
+    assert backbone("granite.json", SMALL).embedding_multiplier == 12
+
+
+def test_longrope_keeps_a_factor_for_each_frequency_of_a_smaller_head():
+    factors = [float(n) for n in range(1, 49)]  # for heads of 96
+    rope = {"rope_type": "longrope", "short_factor": factors, "long_factor": factors}
+    transformers.Phi3Config(rope_parameters=rope).to_json_file("phi.json")
+    assert backbone("phi.json", "size.depth=2").rope_parameters["long_factor"] == factors[::3]
+
+
+def test_a_run_folder_may_have_the_name_of_its_family(job):
+    given = "model={architecture: llama, layers: 1, hidden_size: 32}", *job, "run.dir=llama"
+    moe_train.train(None, *given, "train.steps=1")
+    assert moe_train.load_config("llama").model.architecture == "llama"
+    assert 2 in series(moe_train.train(None, *given, "train.steps=2").dir, "train/loss")
+
+
 def test_the_recipe_balances_by_a_bias_only_where_the_routers_have_one():
     with_bias, without = (
         planned(name, "size.depth=2").config.balance for name in ("deepseek_v3", "mixtral")
@@ -171,18 +222,30 @@ def test_a_published_folder_gives_its_shape_and_nothing_of_its_files():
         backbone("published")
 
 
+def test_a_wrong_value_in_a_file_is_not_blamed_on_the_sizes():
+    Path("text.json").write_text('{"model_type": "llama", "hidden_size": "64"}')
+    with pytest.raises(UserError, match=r"cannot read the config of text\.json.*hidden_size"):
+        planned("text.json")
+
+
 @pytest.mark.parametrize(
     ("architecture", "override", "message"),
     [
         ("mixtral", "model.overrides.hiden_act=gelu", "has hiden_act, but .* hidden_act"),
         ("mixtral", "model.overrides.vocab_size=7", "follows from the tokenizer"),
-        ("mixtral", "model.overrides.hidden_act=nonsense", "cannot build mixtral.*nonsense"),
+        ("mixtral", "model.overrides.hidden_act=nonsense", "build mixtral.*not know .nonsense"),
         ("mixtral", "model.moe.experts=0", "name a dense architecture"),
         ("mixtral", "model.moe.router=hash", "is hash, but mixtral says softmax"),
         ("mixtral", "model.moe.noise=0.1", "no effect with model.architecture"),
         ("mixtral", "model.pretrained=gpt2", "leave one of the two out"),
         ("mixtral", "objective.name=masked", "predicts the next token"),
         ("llama", "model.moe.experts=4", "is 4, but llama says 0"),
+        ("llama", "model.overrides.attention_dropout=0.1", "set model.dropout instead"),
+        ("llama", "model.overrides.initializer_range=0.1", "set model.init_std instead"),
+        ("mixtral", "model.overrides.router_aux_loss_coef=0.1", "set balance.load"),
+        ("gemma3_text", "model.rope_theta=500", "no single RoPE base"),
+        ("qwen3_mo", "run.seed=0", "did you mean qwen3_moe"),
+        ("absent.json", "run.seed=0", "no such file"),
         ("vit", "run.seed=0", "vit is not a causal LM"),
     ],
 )

@@ -41,6 +41,12 @@ class Forecast(NamedTuple):
     @property
     def caveats(self) -> list[str]:
         caveats = ["The prediction holds only while the run repeats no text."]
+        losses = [curve.best.loss for curve in self.isoflops]
+        if losses != sorted(losses, reverse=True):
+            caveats.append(
+                "A larger budget did worse than a smaller one, so the fit is not to be trusted: "
+                "use more text, more seeds, or budgets that are further apart."
+            )
         if edges := [curve for curve in self.isoflops if not curve.is_bracketed]:
             budgets = ", ".join(as_flops(curve.flops) for curve in edges)
             caveats.append(
@@ -76,10 +82,14 @@ class Forecast(NamedTuple):
         return chart("Scaling law", f"Bits per byte = {self.law}.", lines, "FLOPs", log_x=True)
 
 
+def _saved_config(entry: Entry) -> Sequence[str]:
+    return str(entry.runs[0].folder.config), "run.dir=null", "run.name=null"
+
+
 def forecast(
     entries: Sequence[Entry],
     flops: float | None = None,
-    arguments_of: Callable[[Entry], Sequence[str]] = lambda _: (),
+    arguments_of: Callable[[Entry], Sequence[str]] = _saved_config,
 ) -> Forecast | None:
     """Return None unless enough budgets have finished. The entries share a validation text.
 

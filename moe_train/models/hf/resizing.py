@@ -43,6 +43,11 @@ _DIVISORS = (
     ("mamba_n_groups", "mamba_n_heads"),
 )
 _DERIVED = "qk_head_dim", "kv_source_layers"  # which a config works out again
+# The constant factors of muP, which are tuned together with a size, first weights and a rate.
+_MULTIPLIERS = (
+    r"^(embedding|residual|lm_head|key|mlp|ssm|(attention|ssm)_(in|out))_multipliers?$"
+    r"|^(logits_scaling|logit_scale|scale_emb)$"
+)
 
 
 def completed_sizes(current: Sizes, wanted: Sizes) -> dict[str, Any]:
@@ -83,6 +88,18 @@ def resized(settings: Settings, current: Sizes, sizes: Sizes) -> Settings:
         _fit_selection_groups(settings, sizes["moe.experts"], sizes["moe.top_k"])
     _fit_rope(settings, current, sizes)
     return settings | {"tie_word_embeddings": sizes["tie_embeddings"]}
+
+
+def without_multipliers(settings: Settings, head_size: int) -> Settings:
+    """Return the settings with muP's factors at 1, and the usual scale of attention's scores."""
+    plain: Settings = {
+        key: [1.0] * len(value) if isinstance(value, list) else 1.0
+        for key, value in settings.items()
+        if value is not None and re.search(_MULTIPLIERS, key)
+    }
+    if "attention_multiplier" in settings:
+        plain["attention_multiplier"] = head_size**-0.5
+    return settings | plain
 
 
 def _followed_size(key: str) -> str | None:
@@ -213,4 +230,8 @@ def _fit_rope(settings: Settings, current: Sizes, sizes: Sizes) -> None:
         frequencies = sum(sections) * sizes["head_size"] // current["head_size"]
         share, rest = divmod(frequencies, len(sections))
         rope["mrope_section"] = [share + (n < rest) for n in range(len(sections))]
+    for key in ("short_factor", "long_factor"):  # LongRoPE has one for each frequency
+        if factors := rope.get(key):
+            count = len(factors) * sizes["head_size"] // current["head_size"]
+            rope[key] = [factors[n * len(factors) // count] for n in range(count)]
     settings["rope_parameters"] = rope
