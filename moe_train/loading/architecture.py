@@ -97,7 +97,19 @@ def architecture_settings(config: Config, vocabulary: int) -> FixedSettings:
         set_head_counts(backbone, HeadCounts(config.model.mtp))
         trained = _outline(backbone) if config.model.mtp else outline
         settings["size.token_flops"] = flops_per_token(trained, config.data.seq_len), None
-    return {**settings, **balance_defaults(outline, config)}
+    return {**settings, **_embedding_defaults(outline, config), **balance_defaults(outline, config)}
+
+
+def _embedding_defaults(outline: PreTrainedModel, config: Config) -> FixedSettings:
+    """Return the recipe's first size and rate for an embedding whose output the family scales."""
+    scale = float(getattr(outline.get_input_embeddings(), "embed_scale", 1))
+    if scale == 1 or not config.size.is_set:
+        return {}
+    factors = {"model.init_scale": config.model.init_scale, "optim.lr_scale": config.optim.lr_scale}
+    return {
+        f"{key}.embedding": (by_component.get("embedding", 1) / scale, None)
+        for key, by_component in factors.items()
+    }
 
 
 def balance_defaults(outline: PreTrainedModel, config: Config) -> FixedSettings:

@@ -174,6 +174,15 @@ def test_size_drops_the_multipliers_that_were_tuned_for_another_recipe():
     assert backbone("granite.json", SMALL).embedding_multiplier == 12
 
 
+def test_size_makes_up_for_an_embedding_that_the_family_scales():
+    plain, scaled = (planned(name, "size.depth=1").config for name in ("llama", "gemma3_text"))
+    # Gemma multiplies by the root of its width, 64.
+    assert scaled.model.init_scale["embedding"] == plain.model.init_scale["embedding"] / 8
+    assert scaled.optim.lr_scale == plain.optim.lr_scale | {"embedding": 10 / 8}
+    again = plan_model(read_request(scaled.model_dump(mode="json"))).config
+    assert again.model.init_scale == scaled.model.init_scale
+
+
 def test_longrope_keeps_a_factor_for_each_frequency_of_a_smaller_head():
     factors = [float(n) for n in range(1, 49)]  # for heads of 96
     rope = {"rope_type": "longrope", "short_factor": factors, "long_factor": factors}
