@@ -122,6 +122,11 @@ def test_a_deeper_model_continues_the_pattern_and_a_shallow_one_keeps_an_moe_lay
     assert planned("deepseek_v3", "size.depth=2").config.model.moe.layers == [1]
 
 
+def test_a_mamba_mixer_with_a_width_of_its_own_follows_the_models():
+    config = backbone("falcon_h1", "size.depth=2")  # whose defaults are 1,024 to a width of 4,096
+    assert config.mamba_n_heads * config.mamba_d_head == config.mamba_d_ssm == 32
+
+
 def test_overrides_win_over_what_would_follow_from_the_sizes():
     config = backbone("qwen3_5_moe", "size.depth=4", "model.overrides.linear_key_head_dim=48")
     assert (config.linear_key_head_dim, config.linear_value_head_dim) == (48, 32)

@@ -18,7 +18,8 @@ _FOLLOWED_SIZES = {
     r"^(num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts)$": "moe.top_k",
     r"^(moe|expert|shared?)_.*(intermediate_size|ffn_hidden_size|expert_dim)$": "moe.expert_size",
     r"intermediate_size|^(ffn_hidden_size|ffn_dim|n_inner)$": "mlp_size",
-    r"hidden_size|^(d_model|n_embd)$|rank$|(embed|proj)_dim$|latent_size$": "hidden_size",
+    r"hidden_size|^(d_model|n_embd|mamba_d_ssm)$": "hidden_size",
+    r"rank$|(embed|proj)_dim$|latent_size$": "hidden_size",
     r"key_value_heads$|^kv_n_heads$": "kv_heads",
     r"(?<!indexer_kv_)heads(_per_layer)?$|^n_head$": "heads",
     r"head_dim$|^(kv_channels|rotary_dim|mamba_d_head|query_pre_attn_scalar)$": "head_size",
@@ -198,7 +199,7 @@ def _model_layers(kinds: list[str], layers: int) -> list[int]:
 
 def _fit_heads(settings: Settings) -> None:
     if settings.get("mamba_d_head"):  # its heads must make up the expanded width
-        width = settings["mamba_expand"] * settings["hidden_size"]
+        width = settings.get("mamba_d_ssm") or settings["mamba_expand"] * settings["hidden_size"]
         settings["mamba_d_head"] = _divisor(width, settings["mamba_d_head"])
         settings["mamba_n_heads"] = width // settings["mamba_d_head"]
     for divisor, count in _DIVISORS:
