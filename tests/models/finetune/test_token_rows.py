@@ -195,6 +195,7 @@ def test_rows_dropout_and_half_a_stack_take_one_step_on_any_ranks(family, layout
         f"data.tokenizer={chat_tokenizer('larger', *EXTRA)}",
         "train.lora={rank: 2, dropout: 0.3, targets: [q_proj, up_proj, down_proj]}",
         "train={steps: 3, batch_size: 8, micro_batch_size: 2, activation_checkpointing: true}",
+        "train.precision=fp32",  # where the processor has bf16, that would be the default
         "optim={name: sgd, lr: 0.3, momentum: 0.5}",
         "log={diag_steps: 1, sample_tokens: 2}",
         "checkpoint.every=2",
