@@ -79,6 +79,7 @@ def is_of_the_log(override):
 def shortened(line, quick):
     line = line.replace("runs/granite-3.1-1b-a400m-instruct", "runs/granitemoe")
     line = re.sub(r"ibm-granite/\S+", str(roomy("granitemoe")), line)
+    line = line.replace("pretrained=smaller", f"pretrained={roomy('granitemoe')}")
     line = re.sub(r"(openai|Qwen)/\S+", str(saved("qwen3_moe", wide=True)), line)
     line = line.replace("{code: 1, reference: 1}", "{data: 1}").replace("step: 201", "step: 3")
     line = re.sub(r"HuggingFaceTB/\S+", str(saved("llama")), line).replace(
@@ -124,6 +125,9 @@ def files(corpus_file, finished_run):
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     held_out = [{"prompt": f"{n}?", "completion": f"{n + 1}"} for n in range(60, 64)]
     Path("held-out.jsonl").write_text("\n".join(map(json.dumps, held_out)))
+    sums = [{"prompt": f"{n}+1?", "answer": f"{n + 1}"} for n in range(12)]
+    for name in ("sums.jsonl", "prompts.jsonl"):
+        Path(name).write_text("\n".join(map(json.dumps, sums)))
     Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs(60))))
     Path("my_dataset").mkdir()
     Path("my_dataset/README.md").write_text(CARD)
