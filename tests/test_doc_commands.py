@@ -79,7 +79,9 @@ def is_of_the_log(override):
 def shortened(line, quick):
     line = line.replace("runs/granite-3.1-1b-a400m-instruct", "runs/granitemoe")
     line = re.sub(r"ibm-granite/\S+", str(roomy("granitemoe")), line)
-    line = line.replace("pretrained=smaller", f"pretrained={roomy('granitemoe')}")
+    if not Path("smaller").exists():  # which another page prunes
+        line = line.replace("pretrained=smaller", f"pretrained={roomy('granitemoe')}")
+    line = line.replace("1e12,2e12,4e12,8e12 --vary size.depth=1,2,3", "1e9,1.1e9,1.2e9")
     line = re.sub(r"(openai|Qwen)/\S+", str(saved("qwen3_moe", wide=True)), line)
     line = line.replace("{code: 1, reference: 1}", "{data: 1}").replace("step: 201", "step: 3")
     line = re.sub(r"HuggingFaceTB/\S+", str(saved("llama")), line).replace(

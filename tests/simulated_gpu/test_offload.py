@@ -52,7 +52,8 @@ def deep(tmp_path_factory):
 @pytest.mark.parametrize("offload", sampled([("cpu",), ("disk",)], [("cpu",)]))
 def test_a_step_holds_two_layers_of_experts_and_never_waits_for_them(offload, deep, tuning):
     folder, layer_bytes = deep
-    short = "train={steps: 4, batch_size: 2, lora: {rank: 1}}", "data.val_max_bytes=100"
+    lora = "train.lora={rank: 1, alpha: 1}"  # so that no scaled copies of the factors count
+    short = "train={steps: 4, batch_size: 2}", lora, "data.val_max_bytes=100"
     overrides = *tuning, f"model.pretrained={folder}", *short, GROUPED
     held, lent = (
         on_gpu(recorded_run, "single", None, *overrides, f"model.offload={each}", f"run.dir={each}")
