@@ -20,6 +20,7 @@ from moe_train.loading.source import ModelSource, SourceView
 from moe_train.loading.untrained import Untrained
 from moe_train.models.architectures import architecture_of
 from moe_train.models.builder import own_tensors
+from moe_train.models.hf.families import facts_of
 from moe_train.models.mtp.file_keys import HeadKeys, keys_of_heads
 from moe_train.models.mtp.heads import (
     HEADS,
@@ -58,12 +59,13 @@ def own_heads(source: ModelSource) -> int:
 
 
 def _count_own_heads(source: ModelSource) -> int:
-    if not (source.files and source.files.may_read_weights):
-        count = stated_heads(source.config)
-    elif keys_of_heads(source.outline, source.files.conversions.unused):
-        count = stated_heads(source.config) or 1
-    else:
-        count = 0
+    count = stated_heads(source.config)
+    # Looking in the files downloads them, which must not come before a refusal for memory.
+    may_have_any = count or facts_of(source.config).may_have_unstated_head
+    files = source.files
+    if files and (files.has_local_weights or (may_have_any and files.may_read_weights)):
+        is_stored = keys_of_heads(source.outline, files.conversions.unused)
+        count = (count or 1) if is_stored else 0
     if not count:
         return 0
     try:

@@ -86,7 +86,8 @@ class TransformersSource(ModelSource):
         self.revision = self.model_files.revision
         self.files = self
         self._dtype = dtype
-        self.may_read_weights = fetch_weights or any(Path(self.name).glob("*.safetensors"))
+        self.has_local_weights = any(Path(self.name).glob("*.safetensors"))
+        self.may_read_weights = fetch_weights or self.has_local_weights
         self._is_checked = False
         if (path := self.model_files.find("config.json")) is None:
             raise UserError(

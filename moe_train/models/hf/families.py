@@ -14,6 +14,7 @@ class Facts(NamedTuple):
     # It has only eager attention, and nothing else in it depends on that being named `eager`.
     may_recompute_attention: bool = False
     needs_padding_id: bool = False  # in its config
+    may_have_unstated_head: bool = False  # for MTP, in its files but not in its config
 
 
 # By `model_type`.
@@ -26,6 +27,7 @@ _FAMILIES = {
     "ernie4_5_vl_moe": Facts(not_for_text=("vision_moe",)),
     "gemma3n": Facts(for_text=("embed_vision", "embed_audio")),
     "gpt_oss": Facts(may_recompute_attention=True),
+    "qwen3_next": Facts(may_have_unstated_head=True),
     "step3p7": Facts(needs_padding_id=True),
 }
 
