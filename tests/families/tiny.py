@@ -70,7 +70,11 @@ def saved(family):
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
         model = auto_class(family).from_config(config, dtype=torch.float32)
-        for tensor in model.state_dict(keep_vars=True).values():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if re.match(
+                r"talker\..*\.mlp\.(experts|gate)\.", name
+            ):  # transformers leaves them unset
+                tensor.zero_()
             # Or a lost tensor of zeros or ones would go unseen.
             if tensor.is_floating_point() and (tensor.requires_grad or not tensor.any()):
                 tensor += 0.05 * torch.randn_like(tensor)
