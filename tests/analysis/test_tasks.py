@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import math
 from pathlib import Path
@@ -8,7 +10,8 @@ import torch
 import moe_train
 from moe_train.analysis.tasks import Tasks
 from moe_train.cli import main
-from tests.support.layouts import train_on
+from tests.support.layouts import train_here, train_on
+from tests.support.ranks import run_ranks
 from tests.support.runs import series
 from tests.support.text import OBJECTS, SUBJECTS
 
@@ -130,11 +133,17 @@ def test_a_task_that_cannot_generate_stops_the_run_before_its_first_step(given, 
     assert moe_train.train(None, *quick, f"eval.tasks={task}", "run.dir=run").step == 5
 
 
+def _run_and_output(layout, *overrides):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        return train_here(layout, None, *overrides), output.getvalue()
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("layout", ["zero3", "fsdp", "zero2+ep2"])
 def test_sharded_models_write_a_tasks_answers_and_the_last_sample(layout, task, quick):
     settings = "generation_kwargs: {max_gen_toks: 6, until: [e]}\n"
     as_kind(task, "generate_until", "exact_match", settings)
-    run = train_on(layout, 2, None, *quick, f"eval.tasks={task}", "log.sample_tokens=4")
+    given = *quick, f"eval.tasks={task}", "log.sample_tokens=4"
+    (run, output), _ = run_ranks(2, _run_and_output, layout, *given)
     assert 5 in series(run, "tasks/mending/exact_match")
-    assert "Sample\n" in (run / "console.log").read_text()
+    assert "Sample" in output
