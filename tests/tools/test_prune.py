@@ -152,4 +152,5 @@ def test_the_config_does_not_name_the_files_of_the_whole_model(dtype, corpus_fil
     settings = json.loads((whole / "config.json").read_text())
     (whole / "config.json").write_text(json.dumps(settings | {"transformers_weights": index.name}))
     moe_train.prune(whole, "out", corpus_file, tokens=64, dtype=dtype)
-    assert_same_logits(moe_train.load_model("out"), dequantized("out") if dtype else stock("out"))
+    pruned = moe_train.load_model("out", dtype="fp32")
+    assert_same_logits(pruned, dequantized("out") if dtype else stock("out"))
