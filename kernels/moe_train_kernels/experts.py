@@ -106,6 +106,9 @@ def swiglu_experts(
             affines = (Affine(*own, variant.transposed) for own in zip(*parts, strict=True))
             output: Tensor = few.experts(hidden, indices, weights, *affines, variant)
             return output
+    # Autograd delivers three or more parameters' gradients from one op in an order that depends on
+    # the rest of the graph, and ZeRO-2 needs one order on all ranks. Views go in reverse order.
+    leading[2:] = (x.view_as(x) if x.requires_grad else x for x in leading[2:])
     slots = sort_slots(indices, second[0])
     if any(isinstance(matrix, Tensor) and matrix.requires_grad for matrix in matrices):
         matrices = [_as_tensor(matrix, hidden.dtype) for matrix in matrices]
