@@ -108,7 +108,8 @@ def few_tokens_tiling(tokens: int, itemsize: int, aligned: bool, rank: int) -> T
     """Return a tiling for that many tokens at a time. It is narrow, so that few fill a GPU."""
     is_deep = aligned and itemsize == 2  # fp32 has no tensor cores, and would spill
     depth = 16 if not is_deep else 128 if rank <= RANK_TILE else 64
-    return Tiling(tokens, 32, depth, 4, 3)
+    stages = 3 if aligned else 2  # unaligned loads take more registers
+    return Tiling(tokens, 32, depth, 4 if aligned else 8, stages)
 
 
 def row_tile(width: int) -> tuple[int, int]:

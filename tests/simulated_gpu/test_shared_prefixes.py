@@ -32,6 +32,7 @@ def test_dpo_gives_the_cpus_results_and_waits_once_a_step(family, kernel, tuning
     assert_one_wait(run)
     launched = {event.place.split(":")[0] for event in run.step.launches.elements()}
     assert "moe_train.models.shared_attention" in launched
-    assert ("moe_train_kernels.varlen" in launched) == (kernel not in ("eager", "sdpa"))
+    launcher = flash.__module__ if flash else "moe_train_kernels.varlen"
+    assert (launcher in launched) == (kernel not in ("eager", "sdpa"))
     for name, tolerance in {"train/loss": 2**-6, "grad/total": 2**-4}.items():
         assert series(run.dir, name) == pytest.approx(series(exact, name), rel=tolerance)
