@@ -102,8 +102,9 @@ class Layers:
             config = self._combine(imposed)
         except UserError as error:
             key = str(error).partition(" ")[0]
-            if key in fixed and fixed[key][1] and key not in explicit:
-                raise UserError(f"{fixed[key][1]}: {error}") from error
+            _, origin = fixed.get(key, (None, None))
+            if origin and key not in explicit:
+                raise UserError(f"{origin}: {error}") from error
             raise
         _check_agreement(config, {key: fixed[key] for key in fixed if key in explicit})
         return config
