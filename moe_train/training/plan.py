@@ -268,6 +268,12 @@ def _checkpoint_settings(checkpoint: Checkpoint, start: Start, config: Config) -
         earlier = earlier.at(checkpoint.manifest.step)
     left_to_user = [*OF_THE_RUN]
     if start.kind == "init" and not config.trains_inherited_heads:
+        if earlier.model.mtp and not config.model.is_given("mtp"):
+            raise UserError(
+                f"{start.path} has trained MTP heads, which this run cannot train and would lose. "
+                "To keep them, export that run and give the folder as model.pretrained; to drop "
+                "them, set model.mtp=0"
+            )
         left_to_user.append("model.mtp")
     if given := config.model.pretrained:
         if config.run.init_from and earlier.model.pretrained not in (given, anchored(given)):

@@ -161,6 +161,8 @@ def test_a_later_run_takes_the_heads_of_its_parent_or_else_of_the_pretrained_mod
     name = "mtp_heads.layers.2.eh_proj.weight"
     torch.testing.assert_close(run_heads(child.dir)[name], run_heads(parent.dir)[name])
 
+    with pytest.raises(UserError, match="has trained MTP heads, which this run cannot train"):
+        moe_train.train(None, *idle, f"run.init_from={parent.dir}", "train.only_experts=[0]")
     headless = moe_train.train(None, *idle, f"run.init_from={parent.dir}", "model.mtp=0")
     assert "leave out heads" in caplog.text
     assert not any(map(is_of_heads, open_run(headless.dir).with_heads().names))
