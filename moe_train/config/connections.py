@@ -17,7 +17,8 @@ class ConnectionsConfig(Section):
     mixer_size: Size = 32
     """For `layers`: inner width of the MLP that corrects each token's weights."""
     predictor: Literal["encoder", "static"] = "encoder"
-    """For `heads`, as are the keys below: predict gates for each sequence, or learn one set."""
+    """For `heads`, like the keys below: `encoder` predicts gates for each sequence, and `static` \
+learns one set."""
     encoder: Text = "sentence-transformers/all-MiniLM-L6-v2"
     """The frozen sentence encoder: a hub id or a folder."""
     prefix: Size = 32

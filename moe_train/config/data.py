@@ -103,23 +103,25 @@ ids, and `events` for event tables."""
     token_dtype: Free[TokenDtype | None] = None
     """The type of the ids in token files that have no header or `.idx` to state it."""
     text_field: Free[Text] = "text"
-    """The field or column that holds a row's text. A row's conversation comes before `text`."""
+    """The field or column that holds a row's text. If a row has both a conversation and `text`, \
+the conversation is used."""
     encoding: Free[Encoding] = "utf-8"
     """Encoding of the files that have no byte-order mark."""
     quotes: Free[Quotes] = "auto"
-    """A double quote in a table encloses a cell (`csv`) or is a character (`text`). `auto` is \
-`csv`, but refuses a quoted cell that looks like several rows."""
+    """Whether a double quote in a table encloses a cell (`csv`) or is an ordinary character \
+(`text`). `auto` reads as `csv`, but refuses a quoted cell that looks like several rows."""
     rename: Free[dict[Text, Text | None]] = Field(default_factory=dict)
     """Maps your names of columns, turns' fields and roles to moe-train's. `null` ignores one."""
     keep_special_tokens: Free[bool] = False
-    """Read a special token's spelling as that token also where a text only mentions it."""
+    """Read the spelling of a special token as that token, even where a text only mentions it."""
     tokenizer: Free[Text] = "bpe"
     """`bpe` (trained on your data), `bytes`, `bits`, or a tokenizer's hub id or folder. With \
 `model.pretrained` the default is that model's."""
     chat_template: Free[Text | None] = None
     """The chat template: a Jinja file, or a tokenizer that has one. Default: the tokenizer's."""
     chat_template_kwargs: Free[Arguments] = Field(default_factory=dict)
-    """Variables for the chat template, such as `enable_thinking`. A row's own come first."""
+    """Variables for the chat template, such as `enable_thinking`. A row's own variables override \
+them."""
     drop_unrenderable: Free[bool] = False
     """Leave out, and count, the conversations that the chat template cannot render whole."""
     pairs: Free[bool] = False

@@ -25,19 +25,21 @@ class LoraOverride(Section):
 
 class LoraConfig(Section):
     rank: Count = 0
-    """Rank of the LoRA adapters, which alone are trained. 0 is off. Needs the `lora` extra."""
+    """Rank of the LoRA adapters. Above 0, the base model is frozen. 0 is off. Needs the `lora` \
+extra."""
     alpha: Positive = DERIVED
     """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
     targets: Targets | None = None
     """What gets adapters: `all-linear`, components, or suffixes of weight names such as `q_proj`, \
 `gate_proj` or `w1`. Default: all matrices of `attention`, `mlp` and `experts`."""
     overrides: Annotated[list[LoraOverride], BeforeValidator(listed)] = Field(default_factory=list)
-    """Another rank and alpha for some weights, as peft's patterns give. The first match counts."""
+    """A different rank and alpha for some weights, like peft's `rank_pattern` and \
+`alpha_pattern`. The first match applies."""
     dropout: BelowOne = 0.0
     """The share of each adapter's input features that a training step drops, on the experts too."""
     train_tokens: bool = True
-    """Also train the frozen embedding's and output matrix's rows for tokens that are new to the \
-model, and for special tokens in the data that it never learnt."""
+    """Also train the embedding and output rows of tokens that are new to the model, and of \
+special tokens in the data that it never learnt."""
 
     def rank_and_alpha(self, weight: str) -> tuple[int, float]:
         """Return those of a weight's adapter."""

@@ -39,7 +39,7 @@ class ModelConfig(Section):
     """A transformers model to start from, which also sets the sizes: a hub id or a folder."""
     architecture: Text | None = None
     """A transformers config to train from scratch: a hub id, a folder, a JSON file or a \
-`model_type`. It has its own sizes, but for those that you or `size` set."""
+`model_type`. It keeps its own sizes, except for those that you or `size` set."""
     overrides: Arguments = Field(default_factory=dict)
     """Further keys of the `architecture`'s config, by transformers' names."""
     revision: Text | None = None
@@ -49,13 +49,13 @@ class ModelConfig(Section):
 loaded, and any `revision` must lead to it."""
     trust_remote_code: Free[bool] = False
     """Run the Python code that comes with `pretrained`, or that lies in a run or an export. A \
-stored value grants nothing."""
+value that is stored in a run is ignored."""
     dtype: Precision | None = None
     """The dtype of the `pretrained` weights, which a run finds in their files and records here. \
 Frozen weights are held in it, and an export is written in it."""
     quantize: Literal["nf4", "int8"] | None = None
     """Hold the frozen matrices of attention, MLPs and experts in 4 or 8 bits, for QLoRA. \
-Those that are stored in no more bits stay as they are."""
+Matrices that are already stored in that few bits stay as they are."""
     offload: Free[OffloadChoice] = "auto"
     """Where frozen weights live. `none`: on the device. `cpu`: the experts stay in host memory, \
 beside a GPU. `disk`: they are read from their files as they are used. `auto` takes the fastest \
@@ -89,8 +89,8 @@ parallelism strategy."""
     """For a 16-bit run on a GPU, `auto` takes flash-attn if it is installed, or else torch's \
 `varlen`, where they suit the model. Otherwise it is `sdpa`, or on a CPU our C++ kernel."""
     mtp: Annotated[Count, Field(le=_MOST_HEADS)] = 0
-    """Multi-token prediction heads to train, each for one token further. A fine-tune on the next \
-token trains those that its model has, unless it trains only some experts."""
+    """Number of multi-token prediction heads to train. Each predicts one token further ahead. A \
+next-token fine-tune trains the heads that its model has, unless it trains only some experts."""
     moe: MoEConfig = Field(default_factory=MoEConfig)
     paths: PathsConfig = Field(default_factory=PathsConfig)
     connections: ConnectionsConfig = Field(default_factory=ConnectionsConfig)

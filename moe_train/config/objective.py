@@ -51,7 +51,7 @@ tables `final_value` and `next_occurrence`, or `package.module:Class`."""
     teacher: Free[Text | None] = None
     """For `distill`: a run, a checkpoint, a transformers folder or a hub id."""
     temperature: Positive = 1.0
-    """For `distill` and `grpo`: it divides the logits, in the loss and in sampling."""
+    """For `distill` and `grpo`: the temperature of the logits, in the loss and in sampling."""
     divergence: Literal["forward", "reverse"] = "forward"
     """For `distill`: KL(teacher, student), or the reverse, which is the default on-policy."""
     on_policy: bool = False
@@ -59,7 +59,8 @@ tables `final_value` and `next_occurrence`, or `package.module:Class`."""
     lm_share: Fraction = 0.0
     """For `distill`: the share of the loss that is the ordinary next-token loss."""
     beta: Positive = 0.1
-    """For `dpo`: it multiplies the log-ratios. A larger one keeps the model nearer its start."""
+    """For `dpo`: the factor on the log-ratios. A larger one keeps the model nearer to its \
+reference."""
     reward: Steers[Annotated[list[RewardName], BeforeValidator(listed)]] = Field(
         default_factory=list
     )
@@ -84,7 +85,8 @@ itself. Default: `clip`; for `gspo` 4e-4, and for `cispo` 5."""
     updates: Size = 1
     """For `grpo` and `on_policy`: the steps that are taken on each batch of completions."""
     replay: Steers[bool] = True
-    """For `grpo` and `on_policy`: each token takes the experts that it was sampled with."""
+    """For `grpo` and `on_policy`: routing replay. In training, each token takes the experts that \
+it took when it was sampled."""
     mask_rate: Share = 0.15
     """For `masked`: the fraction of a sequence that is masked and scored."""
     span_mean: Annotated[float, Field(ge=1, le=1e6)] = 3.0

@@ -32,11 +32,10 @@ class SizeConfig(Section):
     """Train the `fast` recipe with this many layers. The widths, experts, vocabulary, sequence \
 length, batch size, learning rate and tokens follow. Default: the depth that suits `flops`."""
     flops: Fixed[Annotated[float, Field(ge=1e9, le=1e27)] | None] = None
-    """The training budget in FLOPs. Default: that of 20 tokens for each weight that a token is \
-multiplied by."""
+    """The training budget in FLOPs. Default: enough for 20 tokens per active parameter."""
     token_flops: Fixed[Size | None] = None
-    """What training on a token costs with `model.architecture` or a tokenizer other than `bpe`, \
-which a run counts and records here."""
+    """The FLOPs of training on one token. A run counts them and records them here, with \
+`model.architecture` or a tokenizer other than `bpe`."""
 
     @property
     def is_set(self) -> bool:

@@ -7,7 +7,7 @@ from moe_train.config.fields import NonNegative, Positive, Section, Size, Text
 
 class StageConfig(Section):
     step: Size
-    """The stage's first step. What it leaves out stays as it was."""
+    """The stage's first step. Settings that the stage leaves out keep their earlier values."""
     batch_size: Size | None = None
     """In place of `train.batch_size`."""
     seq_len: Size | None = Field(default=None, ge=2)

@@ -54,14 +54,15 @@ updates the `matrices`, and leaves the rest to AdamW."""
         "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "cosine", "linear", "wsd", "constant"
     ] = "cosine"
     """The learning-rate schedule after the warm-up. `wsd` holds the peak, then decays linearly. \
-The first three are DeepSpeed's schedulers of those names."""
+The `Warmup` names are DeepSpeed's schedulers."""
     warmup_steps: Count | None = None
     """Steps of warm-up to the peak learning rate. Default: 20 from scratch."""
     warmup_ratio: Fraction | None = None
     """The warm-up as a fraction of the run's steps, in place of `warmup_steps`. Default: 0.1 for \
 a fine-tune."""
     warmup_type: Literal["log", "linear"] | None = None
-    """The warm-up's shape. Default: `log` for DeepSpeed's schedulers. The others' is `linear`."""
+    """The warm-up's shape. Default: `log` for DeepSpeed's schedulers, and `linear` for the \
+others."""
     warmup_min_lr: NonNegative = 0.0
     """For `WarmupLR` and `WarmupDecayLR`: the first learning rate, and the end of the decay."""
     warmup_min_ratio: Fraction = 0.0
@@ -88,8 +89,8 @@ block, such as those of linear attention."""
     muon_momentum: BelowOne = 0.95
     """Muon's momentum."""
     muon_cubic_rounds: Annotated[Size, Field(le=10)] | None = None
-    """Orthogonalise by this many cubic rounds of two matmuls each. Default: Muon's usual five \
-quintic rounds, of three each."""
+    """Orthogonalise with this many cubic Newton-Schulz rounds, of two matmuls each. Default: \
+Muon's usual five quintic rounds, of three matmuls each."""
 
     @property
     def follows_deepspeed(self) -> bool:
@@ -160,8 +161,9 @@ smaller if an epoch would have under 16 steps."""
     """Sequences per forward pass on one rank. Gradient accumulation makes up the rest of the \
 batch. `auto` takes what fits the memory, up to 65,536 tokens on a GPU and 8,192 on a CPU."""
     precision: Steers[Literal["auto", "fastest", Precision]] = "auto"
-    """Mixed precision. `auto` is fp32 on a CPU, bf16 on a GPU that has it, and otherwise fp16. \
-`fastest` is the same, but bf16 on any CPU that has bf16 instructions."""
+    """Mixed precision. On a GPU, `auto` is bf16, or fp16 if it lacks bf16. On a CPU it is fp32, \
+or bf16 for a 16-bit pretrained model if the CPU has bf16 instructions. `fastest` gives any model \
+bf16 on such a CPU."""
     fp32_warmup_steps: Free[Count] = 0
     """Steps in fp32 before `precision` applies."""
     clip: Steers[NonNegative] = 1.0
@@ -175,7 +177,8 @@ batch. `auto` takes what fits the memory, up to 65,536 tokens on a GPU and 8,192
     select_experts: Fixed[Annotated[float, Field(gt=0, le=1)] | None] = None
     """Train only the fewest experts of each layer that carry this share of the routing weight."""
     selected_experts: Fixed[Annotated[dict[Count, Numbers], Field(min_length=1)] | None] = None
-    """Those experts, by layer. With `select_experts` a run fills it in. Give it alone to choose."""
+    """The selected experts, by layer. A run with `select_experts` records them here. To choose \
+them yourself, give this key alone."""
     lora: Fixed[LoraConfig] = Field(default_factory=LoraConfig)
     unfreeze: Fixed[Components] = Field(default_factory=list)
     """Components that are also trained in full, beside `lora` or some of the experts. Default: \
@@ -194,7 +197,8 @@ batch. `auto` takes what fits the memory, up to 65,536 tokens on a GPU and 8,192
     """Let a GPU round the inputs of fp32 matmuls and convolutions to TF32's 10-bit mantissa: all \
 of an fp32 run's, and otherwise the routers'."""
     deterministic: Free[bool] = False
-    """Ask torch for kernels that repeat bit for bit on a GPU. A CPU's always do."""
+    """Ask torch for deterministic GPU kernels, so that a run repeats bit for bit. On a CPU it \
+always does."""
     max_skipped_steps: Free[Size] = 25
     """Stop the run after this many consecutive non-finite steps."""
     callbacks: Free[Annotated[list[CallbackConfig], BeforeValidator(listed)]] = Field(
