@@ -1,6 +1,16 @@
 """LoRA on a real MoE, beside transformers with peft. It downloads the model, 2.7 GB.
 
-python benchmarks/finetune.py [speed|quality|quantized|auxiliary] [key=value ...]
+    python benchmarks/finetune.py [PART ...] [key=value ...]
+
+The parts, all by default:
+
+    speed       four steps, beside peft on `grouped_mm` with and without the allocator setting
+    eager       the same for peft's `eager` experts, which are slower
+    quality     30 steps, beside peft
+    quantized   30 smaller steps, on frozen weights of 16, 8 and 4 bits
+    auxiliary   30 steps, with and without our auxiliary losses
+
+Each row is one process, so its time, memory and loss belong together. A first step is not timed.
 """
 
 import contextlib
@@ -24,6 +34,7 @@ JOB = (
     "log={every: 1, mlflow: false, report: false, sample_tokens: 0}",
 )
 SPEED = "train/tokens_per_sec"
+BRIEF = "train.steps=4", "checkpoint.every=2", "log.diag_steps=0"
 SMALL = "train.batch_size=2", "data.seq_len=128"
 
 
@@ -70,12 +81,18 @@ def show(name, contestant, *arguments):
     print(f"{name:<40}{step:>8.2f}{peak / 1e9:>9.2f}{found['loss']:>10.4f}{own}", flush=True)
 
 
+def show_peers(experts, *overrides):
+    show(f"peft, {experts}", peer, experts, False, *overrides)
+    show(f"peft, {experts}, our allocator setting", peer, experts, True, *overrides)
+
+
 def speed(*overrides):
-    overrides = "train.steps=4", "checkpoint.every=2", *overrides
-    show("moe-train", ours, *overrides)
-    for experts in ("grouped_mm", "eager"):
-        show(f"peft, {experts}", peer, experts, False, *overrides)
-        show(f"peft, {experts}, our allocator setting", peer, experts, True, *overrides)
+    show("moe-train", ours, *BRIEF, *overrides)
+    show_peers("grouped_mm", *BRIEF, *overrides)
+
+
+def eager(*overrides):
+    show_peers("eager", *BRIEF, *overrides)
 
 
 def quality(*overrides):
@@ -97,7 +114,7 @@ def auxiliary(*overrides):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, quality, quantized, auxiliary)}
+    parts = {part.__name__: part for part in (speed, eager, quality, quantized, auxiliary)}
     settings = [argument for argument in sys.argv[1:] if "=" in argument]
     print(f"{'s/step':>48}  peak GB  val loss  alarms   drift GB a checkpoint")
     for name in [argument for argument in sys.argv[1:] if "=" not in argument] or parts:
