@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_train import describe_data, evaluate, load_config, prune
+from moe_train import describe_data, evaluate, load_config
 from moe_train.cli import main
 from moe_train.cli.settings import split_settings
 from moe_train.config.loader import read_layers
@@ -77,7 +77,6 @@ def is_of_the_log(override):
 
 
 def shortened(line, quick):
-    line = line.replace("runs/granite-3.1-1b-a400m-instruct", "runs/granitemoe")
     line = re.sub(r"ibm-granite/\S+", str(roomy("granitemoe")), line)
     line = line.replace("1e12,2e12,4e12,8e12 --vary size.depth=1,2,3", "1e9,1.1e9,1.2e9")
     line = re.sub(r"(openai|Qwen)/\S+", str(saved("qwen3_moe", wide=True)), line)
@@ -135,7 +134,7 @@ def files(corpus_file, finished_run):
         write_corpus(Path(f"my_dataset/{split}.jsonl"), seed=seed)
     Path("questions.jsonl").write_text('{"question": "1?", "choices": ["2", "3"], "answer": 0}')
     [task] = re.findall(
-        r"```yaml\n(.*?)```", (REPOSITORY / "docs/export.md").read_text(), re.DOTALL
+        r"```yaml\n(.*?)```", (REPOSITORY / "docs/evaluation.md").read_text(), re.DOTALL
     )
     Path("my_task.yaml").write_text(task)
 
@@ -144,10 +143,8 @@ def files(corpus_file, finished_run):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_succeed(page, quick, finished_run, monkeypatch):
     monkeypatch.setattr("moe_train.inference.interventions._PRICING_TOKENS", 256)
-    if page.name == "run-folder.md":  # it builds on the README's
+    if page.name == "evaluation.md":  # it builds on the README's
         shutil.copytree(finished_run.dir, "runs/tiny")
-    if page.name == "reinforcement.md":  # and this one on reshaping.md's
-        prune(roomy("granitemoe"), "smaller", "corpus.jsonl", keep=0.5, tokens=128)
     for line in commands_in(page):
         arguments = shortened(line, quick)
         if "--deepspeed" in arguments:  # in processes of their own, which it leaves changed

@@ -1,4 +1,4 @@
-"""A run's saved learning dynamics. docs/run-folder.md describes the format."""
+"""A run's saved learning dynamics. docs/file-formats.md describes the format."""
 
 import json
 import shutil

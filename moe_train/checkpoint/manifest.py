@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, and where. docs/run-folder.md describes the format."""
+"""The manifest: what a checkpoint holds, and where. docs/file-formats.md describes the format."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""loads.bin: each expert's load at each logged step. docs/run-folder.md describes the format."""
+"""loads.bin: each expert's load at each logged step. docs/file-formats.md describes the format."""
 
 import json
 import os

@@ -292,7 +292,7 @@ def test_a_misspelt_flag_is_refused(command, flag, cause, capsys):
 
 
 def test_the_example_in_the_docs_runs():
-    page = (REPOSITORY / "docs/steering.md").read_text()
+    page = (REPOSITORY / "docs/inspection.md").read_text()
     [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {}
     exec(re.sub(r'ibm-granite/[^"]+', str(saved("granitemoe")), example), names)
