@@ -320,7 +320,8 @@ def test_token_rows_of_a_tied_model_are_saved():
 def test_a_loaded_model_needs_its_files_no_more(lora):
     model = moe_train.load_model(shutil.copytree(lora.dir, "run"))
     shutil.rmtree("run")
-    assert moe_train.evaluate(model, ROWS) == moe_train.evaluate(lora.dir, ROWS)
+    with_its_files = moe_train.load_model(lora.dir)
+    assert moe_train.evaluate(model, ROWS) == moe_train.evaluate(with_its_files, ROWS)
 
 
 def test_only_weights_in_fp32_are_left_to_train(lora, adapter, monkeypatch):
