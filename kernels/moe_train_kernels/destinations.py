@@ -1,5 +1,6 @@
 """Where a back end puts the gradients of the experts' weights."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -46,3 +47,12 @@ class Passes:
         if last:
             self._total = None
         return total._replace(modes=total.modes.where(acting, SKIP))
+
+
+def in_fixed_order(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Return views of an op's parameters, through which gradients arrive from last to first.
+
+    Autograd delivers three or more gradients from one op in an order that depends on the rest of
+    the graph. That may differ between ranks, and ZeRO-2 needs one order on all of them.
+    """
+    return [x.view_as(x) if x.requires_grad else x for x in parameters]

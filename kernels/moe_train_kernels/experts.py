@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import few_tokens
 from moe_train_kernels.affine import Affine
-from moe_train_kernels.destinations import Destination, Passes
+from moe_train_kernels.destinations import Destination, Passes, in_fixed_order
 from moe_train_kernels.experts_arguments import (
     check_shapes,
     checked_biases,
@@ -106,9 +106,7 @@ def swiglu_experts(
             affines = (Affine(*own, variant.transposed) for own in zip(*parts, strict=True))
             output: Tensor = few.experts(hidden, indices, weights, *affines, variant)
             return output
-    # Autograd delivers three or more parameters' gradients from one op in an order that depends on
-    # the rest of the graph, and ZeRO-2 needs one order on all ranks. Views go in reverse order.
-    leading[2:] = (x.view_as(x) if x.requires_grad else x for x in leading[2:])
+    leading[2:] = in_fixed_order(leading[2:])
     slots = sort_slots(indices, second[0])
     if any(isinstance(matrix, Tensor) and matrix.requires_grad for matrix in matrices):
         matrices = [_as_tensor(matrix, hidden.dtype) for matrix in matrices]

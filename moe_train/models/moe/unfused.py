@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from moe_train.models.held_weights import learns
+from moe_train_kernels.destinations import in_fixed_order
 from moe_train_kernels.matrices import Lent, Matrix, Weight, decoded
 from moe_train_kernels.precision import sum_dtype
 
@@ -43,9 +44,8 @@ class UnfusedExperts:
     def __call__(self, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         learning = {name: stack for name, stack in self.stacks.items() if learns(stack)}
         factors = chain.from_iterable(self.adapters.values())
-        zero, hidden, weights, *rest = _Together.apply(
-            hidden, weights, *learning.values(), *factors
-        )
+        parameters = in_fixed_order([*learning.values(), *factors])
+        zero, hidden, weights, *rest = _Together.apply(hidden, weights, *parameters)
         joined = iter(rest)
         stacks = {**self.stacks, **{name: next(joined) for name in learning}}
         adapters = {name: (next(joined), next(joined)) for name in self.adapters}
