@@ -88,14 +88,20 @@ def spread(values, digits):
 
 
 def race(*own):
-    presets = "tiny", "fast"
-    found = train_all({(p, s): (p, *own, f"run.seed={s}") for s in SEEDS for p in presets})
-    for preset in presets:
-        runs = [found[preset, seed] for seed in SEEDS]
+    flops = 0.9 * moe_train.load_config("fast").size.flops
+    shorter = "fast", f"size.flops={flops:.3g}", "data.train=builtin"
+    compare({"tiny": ("tiny",), "fast": ("fast",), "fast, a tenth shorter": shorter}, own)
+
+
+def compare(cases, own):
+    """Print each case's loss and time over the seeds, and its time over the first case's."""
+    found = train_all({(n, s): (*cases[n], *own, f"run.seed={s}") for s in SEEDS for n in cases})
+    first = next(iter(cases))
+    for name in cases:
+        runs = [found[name, seed] for seed in SEEDS]
         bits, times = spread((last(r, BITS) for r in runs), 3), spread(map(seconds, runs), 0)
-        print(f"{preset}: {bits} bits per byte in {times} s")
-    ratios = (seconds(found["fast", seed]) / seconds(found["tiny", seed]) for seed in SEEDS)
-    print(f"time, fast / tiny: {spread(ratios, 2)}")
+        ratios = (seconds(found[name, seed]) / seconds(found[first, seed]) for seed in SEEDS)
+        print(f"{name}: {bits} bits per byte in {times} s, {spread(ratios, 2)} of {first}'s time")
 
 
 class CommonShare(moe_train.Callback):
@@ -198,12 +204,7 @@ def ideas(*own):
         "a bigram table": (BIGRAMS,),
         "a hybrid": ("model.architecture=qwen3_5_moe",),
     }
-    jobs = {(n, s): ("fast", *cases[n], *own, f"run.seed={s}") for s in SEEDS for n in cases}
-    found = train_all(jobs)
-    for name in cases:
-        runs = [found[name, seed] for seed in SEEDS]
-        bits, times = spread((last(r, BITS) for r in runs), 3), spread(map(seconds, runs), 0)
-        print(f"{name}: {bits} bits per byte in {times} s")
+    compare({name: ("fast", *overrides) for name, overrides in cases.items()}, own)
 
 
 if __name__ == "__main__":
