@@ -5,4 +5,16 @@
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_unused_names = set(__all__)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _unused_names:
+        return _load(name)
+    from moe_train.startup import importing
+
+    with importing():
+        value = _load(name)
+    _unused_names.discard(name)
+    return value

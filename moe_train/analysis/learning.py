@@ -19,6 +19,7 @@ from moe_train.errors import UserError
 from moe_train.files import user_path
 from moe_train.loading.opening import open_run
 from moe_train.loading.views import Merged
+from moe_train.progress import tracked
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ def analyze(run: PathName) -> Analysis:
     probes = [Dynamics(folder, step) for step in steps]
     last = probes[-1]
     analysis = Analysis([], [], list(expert_rows(last)))
-    for previous, dynamics in zip([None, *probes], probes, strict=False):
+    with_previous = zip([None, *probes], probes, strict=False)
+    for previous, dynamics in tracked("analysing", with_previous, len(probes)):
         analysis.matrices.extend(_matrix_rows(dynamics, last))
         read_weight = _weight_reader(folder, dynamics, last)
         analysis.routing.extend(_routing_rows(dynamics, previous, last, read_weight))

@@ -12,6 +12,7 @@ from moe_train.models.isolation import isolated
 from moe_train.models.moe.routed_layer import RoutedLayer, numbered_layers, routing_context
 from moe_train.models.readout import hidden_states
 from moe_train.models.route_reader import NO_EXPERT, choices_in
+from moe_train.progress import tracked
 from moe_train.records import Batch
 from moe_train.routing.balance import entropy
 from moe_train.routing.context import RoutingContext
@@ -83,7 +84,8 @@ def survey(model: PreTrainedModel, batches: Iterable[Batch]) -> Survey:
 
     The saliency is NaN for experts that transformers computes itself.
     """
-    return Survey.joined([_survey_batch(model, batch) for batch in batches])
+    surveys = [_survey_batch(model, batch) for batch in tracked("routing the text", batches)]
+    return Survey.joined(surveys)
 
 
 def _survey_batch(model: PreTrainedModel, batch: Batch) -> Survey:

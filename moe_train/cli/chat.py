@@ -14,6 +14,7 @@ import moe_train
 from moe_train.cli.sampling import add_sampling, check_sampling
 from moe_train.errors import UserError
 from moe_train.inference.options import ENCODING_KEYS
+from moe_train.startup import importing
 from moe_train.tracking.notices import printable
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(run: str, settings: list[str], **options: Any) -> None:
     check_sampling(options, settings, ENCODING_KEYS)
-    from moe_train.engines.distributed.host import return_large_blocks
+    with importing():
+        from moe_train.engines.distributed.host import return_large_blocks
 
     return_large_blocks()
     with moe_train.chat(run, *settings, **options) as chat:

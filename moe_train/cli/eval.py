@@ -8,6 +8,7 @@ from moe_train.cli.settings import add_model, add_offload, add_precision, add_re
 from moe_train.cli.table import print_json, print_table
 from moe_train.config.seams import REWARDS
 from moe_train.errors import UserError
+from moe_train.startup import importing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,7 +88,8 @@ def run(
         raise UserError("--tasks names no task")
     if stray := [setting for setting in settings if "=" not in setting]:
         raise UserError(f"unrecognized argument {stray[0]}; give each file its own --data")
-    from moe_train.engines.distributed.host import return_large_blocks
+    with importing():
+        from moe_train.engines.distributed.host import return_large_blocks
 
     return_large_blocks()
     metrics = moe_train.evaluate(

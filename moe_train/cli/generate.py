@@ -8,6 +8,7 @@ from moe_train.cli.sampling import add_sampling, check_sampling
 from moe_train.config.seams import REWARDS
 from moe_train.errors import UserError
 from moe_train.inference.options import ENCODING_KEYS, FILE_KEYS, check_samples
+from moe_train.startup import importing
 from moe_train.tracking.notices import printable
 
 
@@ -67,7 +68,8 @@ def run(
     check_samples(
         samples, options["temperature"], *(of_files[n] for n in ("reward", "best", "min_reward"))
     )
-    from moe_train.engines.distributed.host import return_large_blocks
+    with importing():
+        from moe_train.engines.distributed.host import return_large_blocks
 
     return_large_blocks()
     if prompts is None:

@@ -22,7 +22,6 @@ from moe_train.data.cache import StoreIndex, cached_part, write_index
 from moe_train.data.chat.store import write_chat_store
 from moe_train.data.chat.template import PLAIN_TEMPLATE, USES_PLAIN_TEMPLATE, set_defaults
 from moe_train.data.modality import modality_of
-from moe_train.data.progress import byte_progress
 from moe_train.data.readers.tally import Tally
 from moe_train.data.source_text import SourceText
 from moe_train.data.sources import TextSource
@@ -33,6 +32,7 @@ from moe_train.data.tokenizer import read_bpe, tokenizer_fingerprint, train_bpe
 from moe_train.data.writer import Writing
 from moe_train.errors import UserError
 from moe_train.files import naming_file, remove_folder
+from moe_train.progress import byte_progress
 
 logger = logging.getLogger(__name__)
 

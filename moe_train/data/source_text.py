@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_train.data.cache import cached_part, is_whole, seal
-from moe_train.data.progress import byte_progress
 from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.formats import Document, RawFile
 from moe_train.data.readers.rows import RowReader
@@ -20,6 +19,7 @@ from moe_train.data.split import choose_held
 from moe_train.data.spool import Spool, write_spool
 from moe_train.errors import UserError
 from moe_train.files import remove_folder
+from moe_train.progress import byte_progress
 
 
 class Findings(NamedTuple):

@@ -34,6 +34,7 @@ from moe_train.models.finetune.lora import peft_names, to_peft
 from moe_train.models.hf.parts import has_interface
 from moe_train.models.hf.sizes import grow_vocabulary
 from moe_train.models.rope import rope_theta
+from moe_train.progress import progress
 from moe_train.records import LazyTensor
 
 logger = logging.getLogger(__name__)
@@ -170,6 +171,7 @@ def _int_if_whole(number: float) -> float:
     return int(number) if float(number).is_integer() else number
 
 
+@progress("checking the adapter in peft")
 def _peft_logits(
     run: RunSource,
     base: TransformersSource,

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from moe_train.errors import UserError
 from moe_train.files import check_empty, flush_to_disk, remove_folder
+from moe_train.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ def drafted(out: Path) -> Iterator[Path]:
         ) from error
 
 
+@progress("flushing the files to the disk")
 def _publish(draft: Path, out: Path) -> None:
     names = sorted((path.name for path in draft.iterdir()), key=_MOVED_LAST.__contains__)
     _moves(draft).write_text("\n".join(names), encoding="utf-8")

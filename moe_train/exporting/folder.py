@@ -48,6 +48,7 @@ from moe_train.models.components import blocks_of
 from moe_train.models.hf.export_forms import ExportForm
 from moe_train.models.hf.layer import observe_layers
 from moe_train.models.mtp.heads import head_counts
+from moe_train.progress import progress
 from moe_train.records import DTYPES
 
 
@@ -130,11 +131,13 @@ def write_folder(
             tensors = ExportedTensors(source, form, target, original, "fp32")
             survived = None
 
-        write_weights(folder, tensors, shard_bytes)
+        with progress("writing the weights"):
+            write_weights(folder, tensors, shard_bytes)
         narrowest = DTYPES[tensors.precision]
         write_configs(folder, target, source.outline.generation_config, narrowest, original)
         write_tokenizer(folder, source.tokenizer(), original)
-        logits = reloaded_logits(folder, source, original)
+        with progress("reading the export back"):
+            logits = reloaded_logits(folder, source, original)
     written = _Written(folder, target, Rounded(source, tensors.rounded), logits, tensors.precision)
     has_new_tokenizer = isinstance(source, RunSource) and not source.settings.model.pretrained
     runtimes = verdicts(form, has_new_tokenizer)

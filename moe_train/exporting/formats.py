@@ -9,6 +9,7 @@ from moe_train.exporting.llama_cpp import find_converter
 from moe_train.exporting.result import Exported
 from moe_train.extras import import_extra
 from moe_train.files import user_path
+from moe_train.startup import importing
 
 FORMATS = "hf", "adapter", "gguf", "onnx"
 DTYPE_NAMES = "fp32", "bf16", "fp16", "original"
@@ -71,11 +72,12 @@ def export(
     prepare_output(folder)
     converter = find_converter(llama_cpp) if format == "gguf" else None
 
-    from moe_train.exporting.folder import export_folder
-    from moe_train.exporting.gguf_file import export_gguf
-    from moe_train.loading.opening import open_source
-    from moe_train.loading.run_source import RunSource
-    from moe_train.models.finetune.lora import import_peft
+    with importing():
+        from moe_train.exporting.folder import export_folder
+        from moe_train.exporting.gguf_file import export_gguf
+        from moe_train.loading.opening import open_source
+        from moe_train.loading.run_source import RunSource
+        from moe_train.models.finetune.lora import import_peft
 
     source = open_source(run, revision, newest_only=True)
     if converter:
@@ -89,8 +91,9 @@ def export(
             "came from, or use --format hf or gguf"
         )
     if format == "adapter":
-        import_peft()
-        from moe_train.exporting.adapter import export_adapter
+        with importing():
+            import_peft()
+            from moe_train.exporting.adapter import export_adapter
 
         return export_adapter(source, folder)
     import_extra("moe_train.exporting.onnx_file", "onnx")

@@ -16,6 +16,7 @@ from moe_train.exporting.runtimes import obstacle, verdict
 from moe_train.extras import import_extra
 from moe_train.loading.source import ModelSource
 from moe_train.patching import CONVERTER_WITH_GPT2_SPLITTING
+from moe_train.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ def export_gguf(source: ModelSource, out: Path, dtype: str | None, converter: Pa
     )
 
 
+@progress("converting to GGUF")
 def _convert(command: list[str | Path]) -> None:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:

@@ -26,6 +26,7 @@ from moe_train.models.hf.wrappers import causal_lm_of, is_text_only
 from moe_train.models.mtp.file_keys import keys_of_heads, pattern_to_add
 from moe_train.models.mtp.heads import HeadCounts, head_counts, set_head_counts
 from moe_train.models.transformer.routed_lm import register_auto_classes
+from moe_train.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ def sample_logits(model: PreTrainedModel) -> Tensor:
     return logits
 
 
+@progress("checking the export")
 def source_logits(source: ModelSource, block_count: int) -> Tensor:
     """Return the `sample_logits`, in fp32, of a source that is cut after that many blocks."""
     source.check()

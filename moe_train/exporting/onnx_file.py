@@ -20,6 +20,7 @@ from moe_train.exporting.rounding import exactly_kept
 from moe_train.loading.materialization import materialize
 from moe_train.loading.run_source import RunSource
 from moe_train.models.moe.routed_layer import moe_layers
+from moe_train.progress import progress
 
 # Numbers of sequences, and their lengths.
 _TRACED = 2, 5
@@ -55,6 +56,7 @@ def export_onnx(run: RunSource, out: Path) -> Exported:
     )
 
 
+@progress("tracing the model")
 def _trace(portable: onnx_graph.Portable) -> torch.onnx.ONNXProgram:
     examples = portable.examples(*_TRACED)
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}

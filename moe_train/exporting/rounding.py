@@ -24,6 +24,7 @@ from moe_train.loading.views import Merged
 from moe_train.models.architectures import architecture_of
 from moe_train.models.hf.wrappers import is_text_only
 from moe_train.models.mtp.heads import is_of_heads
+from moe_train.progress import progress
 from moe_train.records import LazyTensor
 from moe_train_kernels.formats import Encoding
 
@@ -86,6 +87,7 @@ def exactly_kept(source: ModelSource) -> float | None:
     return 1.0 if is_fine_tune(source) else None
 
 
+@progress("measuring what rounding keeps")
 def survivals(source: ModelSource, exported: ModelSource) -> Survivals:
     """Measure a fine-tune's change in the weights of its export."""
     if not is_fine_tune(source):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from moe_train.config.data import SourceConfig
 from moe_train.data.listing import with_validation_splits
-from moe_train.data.progress import row_progress
 from moe_train.data.sources import find_source
 from moe_train.inference.author import Author
 from moe_train.inference.data import RunData
 from moe_train.inference.options import Drawing
+from moe_train.progress import row_progress
 from moe_train.sampling.rewards.quiz import LEAST_NEW_TOKENS, Quiz
 from moe_train.sampling.rewards.reward import Reward
 from moe_train.sampling.rewards.weighted import WeightedReward

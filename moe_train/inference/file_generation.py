@@ -19,7 +19,6 @@ from moe_train.config.data import SourceConfig
 from moe_train.config.fields import OffloadChoice, Precision
 from moe_train.data.given_rows import GivenData, as_locations
 from moe_train.data.locations import anchored_location
-from moe_train.data.progress import row_progress
 from moe_train.data.readers.formats import DATA_SUFFIXES
 from moe_train.data.sources import find_source
 from moe_train.errors import UserError
@@ -38,6 +37,7 @@ from moe_train.inference.completions_file import (
 from moe_train.inference.loaded_source import AnyModel, open_model
 from moe_train.inference.options import FILE_KEYS, Drawing, check_samples, data_overrides
 from moe_train.inference.steering import Ablations, Biases, Steering
+from moe_train.progress import row_progress
 from moe_train.sampling.rewards.reward import Attempt, Reward, RewardFunction
 from moe_train.sampling.rows import PromptRow
 from moe_train.sampling.texts import Completed, complete

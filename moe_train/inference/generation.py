@@ -12,6 +12,7 @@ from moe_train.inference.author import Author
 from moe_train.inference.loaded_source import AnyModel, open_model
 from moe_train.inference.options import ENCODING_KEYS, Drawing, check_unicode, data_overrides
 from moe_train.inference.steering import Ablations, Biases, Steering
+from moe_train.progress import progress
 from moe_train.sampling.sampler import end_ids
 from moe_train.sampling.texts import complete
 
@@ -85,9 +86,17 @@ def generate(
     with author.loaded() as (runner, sampling), runner.computing():
         is_chat = any(row.is_chat for row in rows)
         sampling = sampling._replace(stop_ids=end_ids(runner.model, author.tokenizer, is_chat))
-        completed = list(
-            complete(runner.model, author.tokenizer, rows, sampling, writer=author.writer)
-        )
+        with progress("generating", len(rows) * max_new_tokens) as advance:
+            completed = list(
+                complete(
+                    runner.model,
+                    author.tokenizer,
+                    rows,
+                    sampling,
+                    writer=author.writer,
+                    on_token=lambda *_: advance(1),
+                )
+            )
     texts = [
         each.texts[0] if each.row.is_chat else text + each.texts[0]
         for text, each in zip(prompts.values(), completed, strict=True)

@@ -5,8 +5,6 @@ A run takes the same steps, but its engine does the placing: `trainable_model` i
 """
 
 import gc
-import logging
-import time
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -23,11 +21,8 @@ from moe_train.models.builder import cast_parameters, own_tensors
 from moe_train.models.initial_weights import fill_from, initialize, plain_name, whole_shards
 from moe_train.models.isolation import probe_isolation
 from moe_train.offload.lender import lent_names
+from moe_train.progress import byte_progress
 from moe_train.records import Shard
-
-logger = logging.getLogger(__name__)
-
-_REPORT_SECONDS = 15
 
 
 def materialize(
@@ -110,14 +105,11 @@ def _probe_isolation(model: PreTrainedModel, device: torch.device, is_exact: boo
 
 
 def _with_progress(shards: list[Shard], beat: Callable[[], None] = lambda: None) -> Iterator[Shard]:
-    """Yield the shards to be filled, and after each tell the watchdog and, at times, the user."""
-    total = sum(shard.values.nbytes for shard in shards)
-    done = 0
-    reported_at = time.monotonic()
-    for shard in shards:
-        yield shard
-        beat()
-        done += shard.values.nbytes
-        if time.monotonic() - reported_at >= _REPORT_SECONDS:
-            logger.info("loading the weights: %.0f%%", 100 * done / total)
-            reported_at = time.monotonic()
+    """Yield the shards to be filled, and after each tell the watchdog and the user."""
+    with byte_progress(
+        "loading the weights", sum(shard.values.nbytes for shard in shards)
+    ) as advance:
+        for shard in shards:
+            yield shard
+            beat()
+            advance(shard.values.nbytes)

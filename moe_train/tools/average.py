@@ -21,6 +21,7 @@ from moe_train.loading.opening import open_run
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.views import Merged
 from moe_train.models.initial_weights import whole_shards
+from moe_train.progress import tracked
 from moe_train.records import Shard
 
 _FILE_BYTES = 500_000_000
@@ -119,7 +120,7 @@ def _means_by_file(sources: list[RunSource], latest: RunSource) -> Iterator[dict
     merged = [Merged(source) for source in sources]
     merged_latest = merged[sources.index(latest)]
     shards: dict[str, Shard] = {}
-    for name in _plain_names(latest):
+    for name in tracked("averaging", _plain_names(latest)):
         if sum(shard.values.nbytes for shard in shards.values()) >= _FILE_BYTES:
             yield shards
             shards = {}

@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from moe_train.config.routing import PASSES
+from moe_train.progress import drawing_on
 from moe_train.tracking.notices import printable
 
 # The name, label and format of each metric on a `[step]` line.
@@ -85,9 +86,8 @@ class Console:
         self._steps = steps
         self._task = self._bar.add_task("", completed=done, total=steps)
         if self._rich.is_interactive and not self._rich.quiet:
-            with Live(
-                Group(self._bar, self._metrics_line), console=self._rich, refresh_per_second=2
-            ):
+            shown = Group(self._bar, self._metrics_line)
+            with drawing_on(self._rich), Live(shown, console=self._rich, refresh_per_second=2):
                 yield
         else:
             yield

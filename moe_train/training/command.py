@@ -15,6 +15,7 @@ from moe_train.config.layout import launched_layout
 from moe_train.config.loader import ConfigSource
 from moe_train.data.given_rows import as_locations
 from moe_train.errors import UserError
+from moe_train.startup import importing
 from moe_train.tracking.notices import showing_notices
 from moe_train.training.request import read_request
 from moe_train.training.signals import following_launcher, outliving_output
@@ -56,7 +57,8 @@ def train(
     with following_launcher(), outliving_output(), showing_notices(), _few_full_collections():
         for note in request.notes():
             logger.info("%s", note)
-        from moe_train.training.run import run_training
+        with importing():
+            from moe_train.training.run import run_training
 
         return run_training(request)
 

@@ -20,6 +20,7 @@ from moe_train.models.initial_weights import plain_name, whole_shards
 from moe_train.models.isolation import Isolation, isolation_of, takes_packed_batches
 from moe_train.models.moe.routed_layer import routing_context
 from moe_train.objectives.objective import Objective, mean_loss, outcome_of
+from moe_train.progress import progress
 from moe_train.records import DTYPES, Batch, Shard
 from moe_train.routing.context import PATHS
 from moe_train.training.batch_source import BatchSource
@@ -58,6 +59,7 @@ class DynamicsRecorder:
             for name, store in [*corpus.train.items(), *corpus.val.items()]
         }
 
+    @progress("probing the model")
     def save(self, step: int, stage: Workload) -> None:
         """Write a step's dynamics into the run's folder. Every rank takes part."""
         shards = {}

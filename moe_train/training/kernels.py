@@ -16,6 +16,7 @@ from moe_train.models.moe.routed_layer import moe_layers
 from moe_train.models.mtp.heads import head_layers
 from moe_train.models.readout import logit_scale
 from moe_train.models.transformer.fused import FusedRMSNorm, takes_native_attention
+from moe_train.progress import progress
 from moe_train.records import DTYPES
 from moe_train_kernels import experts_grouped, native
 from moe_train_kernels.availability import Unavailable
@@ -25,6 +26,7 @@ from moe_train_kernels.norms import check_triton_norm
 from moe_train_kernels.selection import load_backend, rank_backends
 
 
+@progress("checking the kernels")
 def choose_kernels(workload: Workload, model: PreTrainedModel, device: torch.device) -> str:
     """Check the kernels on the real device, and describe those that will run."""
     train = workload.config.train

@@ -19,6 +19,7 @@ from moe_train.models.isolation import Observe, isolated
 from moe_train.objectives.objective import Objective
 from moe_train.objectives.roles import Baselines, Likelihood, Study
 from moe_train.objectives.score import Score, assessed, total_of
+from moe_train.progress import tracked
 from moe_train.records import Batch
 
 _STUDIED_SEQUENCES = 16
@@ -50,8 +51,13 @@ def validation_metrics(
         batches = validation_batches(store, data.seq_len, batching, ranks.rank)
         if _is_blind_to_padding(model, objective):
             batches = (without_padding(batch, multiple) for batch in batches)
+        count = math.ceil(
+            store.row_count(data.seq_len) / batching.ranks / batching.micro_batch_size
+        )
         parts = (
-            part for batch in batches for part in isolated(model, [batch], ranks.max, data.pairs)
+            part
+            for batch in tracked("measuring the loss", batches, count)
+            for part in isolated(model, [batch], ranks.max, data.pairs)
         )
         local = total_of(observe(assess, part) for part in parts)
         scores[name] = unflattened(ranks.sum(flattened(local)), local)

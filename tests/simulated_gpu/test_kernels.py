@@ -1,6 +1,8 @@
 """The limits of a GPU's kernels, and the choice among them."""
 
 import time
+from contextlib import contextmanager
+from itertools import accumulate
 from unittest.mock import Mock, patch
 
 import pytest
@@ -153,10 +155,15 @@ def beats_while_loading(*overrides):
     events, encode = [], views.quantize
     views.quantize = lambda *arguments: events.append("q") or encode(*arguments)
     Watchdog.beat = lambda _: events.append("b")
-    loading._REPORT_SECONDS = 0
-    with patch.object(loading.logger, "info") as report:
+    amounts = []
+
+    @contextmanager
+    def recording(_, total):
+        yield lambda amount: amounts.append(amount / total)
+
+    with patch.object(loading, "byte_progress", recording):
         train_here("single", None, *overrides)
-    return "".join(events), [call.args[1] for call in report.call_args_list]
+    return "".join(events), [round(100 * share) for share in accumulate(amounts)]
 
 
 def test_quantising_beats_the_watchdog_and_shows_its_progress(tuning):

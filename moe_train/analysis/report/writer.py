@@ -14,6 +14,7 @@ from moe_train.arguments import PathName, type_checked
 from moe_train.config.run_folder import RunFolder
 from moe_train.errors import UserError
 from moe_train.files import user_path, writing
+from moe_train.progress import progress
 from moe_train.tracking.loads import read_loads
 
 
@@ -37,6 +38,7 @@ def report(*runs: PathName, out: PathName | None = None, with_text: bool = False
     return write_page("comparison.html", page, user_path(out or "comparison.html"))
 
 
+@progress("writing the report")
 def _report_run(run: History, out: PathName | None, with_text: bool) -> Path:
     loads = read_loads(run.folder.loads)
     heat_maps = HeatMaps.of(loads) if loads else None

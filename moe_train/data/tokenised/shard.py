@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from moe_train.data.cache import cached_part
 from moe_train.data.pinned_files import changed_while_read, reading
-from moe_train.data.progress import byte_progress
 from moe_train.data.stamps import Stamp, settled_stamp
 from moe_train.data.store import Piece
 from moe_train.data.tokenised.formats import TokenFile, changed_in_use
 from moe_train.errors import UserError
+from moe_train.progress import byte_progress
 
 _BLOCK_TOKENS = 2**19
 

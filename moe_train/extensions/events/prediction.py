@@ -7,6 +7,8 @@ from moe_train.arguments import PathName, type_checked
 from moe_train.data.given_rows import GivenData, as_locations
 from moe_train.errors import UserError
 from moe_train.files import user_path
+from moe_train.progress import progress
+from moe_train.startup import importing
 
 if TYPE_CHECKING:
     from moe_train.inference.loaded_source import AnyModel
@@ -39,16 +41,17 @@ def predict(
         raise UserError(f"{out} must end in {', '.join(_SUFFIXES)}")
     if path.exists():
         raise UserError(f"{out} exists; choose another name, or remove it")
-    from moe_train.data.modality import FileOptions
-    from moe_train.extensions.events.predictor import predictions
-    from moe_train.extensions.events.table_writer import write_table
-    from moe_train.inference.loaded_source import LoadedSource, open_model
-    from moe_train.inference.runner import running
-    from moe_train.inference.settings import (
-        batching_for,
-        settings_for,
-        with_validation_data,
-    )
+    with importing():
+        from moe_train.data.modality import FileOptions
+        from moe_train.extensions.events.predictor import predictions
+        from moe_train.extensions.events.table_writer import write_table
+        from moe_train.inference.loaded_source import LoadedSource, open_model
+        from moe_train.inference.runner import running
+        from moe_train.inference.settings import (
+            batching_for,
+            settings_for,
+            with_validation_data,
+        )
 
     paths = as_locations(data)
     source = open_model(run)
@@ -57,7 +60,7 @@ def predict(
         raise UserError(f"{source.name} was not trained on an event table; use moe-train generate")
     options = FileOptions(encoding=encoding, decimal=decimal, date_format=date_format)
     config = with_validation_data(config, paths, options)
-    with running(source, config) as runner:
+    with running(source, config) as runner, progress("predicting"):
         size = batching_for(source, config, runner.device).micro_batch_size
         write_table(path, predictions(runner.model, source.tokenizer(), config, size, embeddings))
     return path

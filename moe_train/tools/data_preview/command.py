@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from moe_train.arguments import type_checked
 from moe_train.config.loader import ConfigSource
 from moe_train.config.named_layouts import SINGLE, check_count
+from moe_train.startup import importing
 from moe_train.training.request import read_request
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ def describe_data(config: ConfigSource = None, *overrides: str, step: int = 1) -
     check_count("step", step)
     request = read_request(config, overrides).on_layout(SINGLE, ranks=1)
     request.check_trainable()
-    from moe_train.tools.data_preview.corpus import describe
+    with importing():
+        from moe_train.tools.data_preview.corpus import describe
 
     return describe(request, step)

@@ -15,6 +15,7 @@ from moe_train.config.run_folder import RunFolder
 from moe_train.config.training import TrainConfig
 from moe_train.errors import UserError
 from moe_train.files import is_hub_id, user_path
+from moe_train.startup import importing
 from moe_train.training.request import Request, read_request
 
 if TYPE_CHECKING:
@@ -67,8 +68,9 @@ def plan(
     ranks_per_node = max(size for size in range(1, ranks_per_node + 1) if ranks % size == 0)
     deepspeed_layout = _deepspeed_layout(request, base.train, deepspeed, ranks)
 
-    from moe_train.tools.plan.costs import CostEstimator, choose_device
-    from moe_train.training.search.traffic import Links
+    with importing():
+        from moe_train.tools.plan.costs import CostEstimator, choose_device
+        from moe_train.training.search.traffic import Links
 
     hardware = choose_device(device, gpu_memory, host_memory)
     hardware = hardware._replace(ranks_per_node=ranks_per_node if hardware.is_gpu else ranks)
@@ -98,7 +100,8 @@ def _deepspeed_layout(
 
 def _count_gpus() -> int:
     """Return how many GPUs this machine has, or 1 for its CPU."""
-    import torch
+    with importing():
+        import torch
 
     return max(1, torch.cuda.device_count())
 

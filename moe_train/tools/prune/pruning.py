@@ -1,6 +1,5 @@
 """`moe_train.prune`: ranks a model's experts on some text, and writes it with the best of them."""
 
-import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -31,11 +30,10 @@ from moe_train.loading.materialization import collect_dropped
 from moe_train.loading.source import ModelSource
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.models.readout import target_loss
+from moe_train.progress import progress, tracked
 from moe_train.records import IGNORE, Batch
 from moe_train.tools.prune.ranking import METHODS, best, merits
 from moe_train.tools.prune.smaller import SHARD_BYTES, SmallerModel
-
-logger = logging.getLogger(__name__)
 
 _HELD_OUT_ONE_IN = 5
 _DTYPES = *DTYPE_NAMES, QUANTIZED
@@ -106,7 +104,6 @@ def prune(
         sample, held_out = _split(stores, config.data.seq_len, tokens)
         whole_config = settings_for(whole)
         with running(whole, whole_config) as runner, runner.computing():
-            logger.info("ranking the experts, and measuring the loss")
             layers = survey(runner.model, kept_apart(runner.model, sample)).layers
             loss_before = losses(runner, held_out)
         del runner
@@ -116,7 +113,8 @@ def prune(
             block: best(merits(layer, method, seed or 0, block), smaller.count, smaller.groups)
             for block, layer in layers.items()
         }
-        smaller.write(draft, kept)
+        with progress("writing the smaller model"):
+            smaller.write(draft, kept)
         written = TransformersSource(str(draft), trusted=whole.trusted)
         with running(written, whole_config) as runner:
             loss_after = losses(runner, held_out)
@@ -155,7 +153,10 @@ def losses(runner: Runner, by_data_set: Mapping[str, list[Batch]]) -> dict[str, 
     means = {}
     for name, packed in by_data_set.items():
         batches = kept_apart(runner.model, packed)
-        total = sum(runner.observe(summed_loss, batch).item() for batch in batches)
+        total = sum(
+            runner.observe(summed_loss, batch).item()
+            for batch in tracked("measuring the loss", batches)
+        )
         targets = sum(int((batch.targets != IGNORE).sum()) for batch in batches)
         means[name] = total / max(1, targets)
     return means

@@ -16,6 +16,7 @@ from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
 from moe_train.errors import UserError
 from moe_train.files import user_path
+from moe_train.startup import importing
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import check_grid, read_space
 from moe_train.training.request import read_request
@@ -86,7 +87,8 @@ def sweep(
         predict=predict,
     )
     plan.check()
-    from moe_train.tools.sweep.runner import run_sweep
+    with importing():
+        from moe_train.tools.sweep.runner import run_sweep
 
     return run_sweep(plan)
 

@@ -15,6 +15,7 @@ from moe_train.config.layout import Layout
 from moe_train.config.workload import Workload
 from moe_train.engines.distributed.ranks import Ranks, local_device
 from moe_train.engines.distributed.watchdog import Watchdog
+from moe_train.progress import progress
 from moe_train.tools.local_ranks import run_on_ranks
 from moe_train.tools.verify.report import StepDifference
 from moe_train.tools.verify.trial import RecordedStep, Trial
@@ -47,13 +48,13 @@ def compare_layouts(plans: dict[str, ModelPlan], steps: int) -> dict[str, list[S
             alone = _on_one_process(plan)
             key = alone.config.model_dump_json()
             if key not in references:
-                logger.info("running on one process")
                 scratch = Path(root, str(len(references)))
-                recorded = run_on_ranks(alone.workload, partial(_record, alone, scratch, steps))
+                with progress("running on one process"):
+                    recorded = run_on_ranks(alone.workload, partial(_record, alone, scratch, steps))
                 references[key] = _Reference(scratch, recorded)
-            logger.info("running on %s", name)
             compare = partial(_compare, plan, references[key])
-            differences[name] = run_on_ranks(plan.workload, compare)
+            with progress(f"running on {name}"):
+                differences[name] = run_on_ranks(plan.workload, compare)
     return differences
 
 

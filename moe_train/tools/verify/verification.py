@@ -15,6 +15,7 @@ from moe_train.config.named_layouts import (
 )
 from moe_train.config.schema import Config
 from moe_train.config.workload import Workload
+from moe_train.startup import importing
 from moe_train.tools.verify.report import Verification
 from moe_train.tools.verify.small_config import shrink
 from moe_train.training.request import read_request
@@ -48,8 +49,9 @@ def verify(
     parts = base.train.sequence_parallel
     for name in _layout_names(layouts, base, ranks, parts):
         request.on_layout(name, ranks).config()  # for its errors, before the slow imports
-    from moe_train.tools.verify.comparison import compare_layouts
-    from moe_train.training.plan import plan_model
+    with importing():
+        from moe_train.tools.verify.comparison import compare_layouts
+        from moe_train.training.plan import plan_model
 
     plan = plan_model(request.on_layout(SINGLE, ranks=1))
     # A pretrained model's number of experts, which limits expert parallelism, is known only now.

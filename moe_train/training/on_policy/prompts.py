@@ -22,7 +22,6 @@ from moe_train.data.cache import cached_part
 from moe_train.data.chat.template import USES_PLAIN_TEMPLATE, with_plain_template, with_template
 from moe_train.data.corpus import Corpus, check_renaming
 from moe_train.data.listing import with_validation_splits
-from moe_train.data.progress import row_progress
 from moe_train.data.readers.conversation import Conversation
 from moe_train.data.readers.questions import Question, QuestionReader
 from moe_train.data.source_keys import check_shared_keys
@@ -30,6 +29,7 @@ from moe_train.data.sources import TextSource, find_source
 from moe_train.data.store import Piece, Store, StoreInfo
 from moe_train.data.tokenizer import boundary_ids, tokenizer_fingerprint
 from moe_train.errors import UserError
+from moe_train.progress import row_progress
 from moe_train.records import IGNORE
 from moe_train.sampling.rewards.reward import Attempt
 from moe_train.sampling.rows import PromptRow, RowEncoder

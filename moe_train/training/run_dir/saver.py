@@ -17,6 +17,7 @@ from moe_train.engines.engine import Engine
 from moe_train.files import flush_to_disk
 from moe_train.models.initial_weights import plain_name
 from moe_train.offload.pages import let_go
+from moe_train.progress import progress
 from moe_train.training.plan import RunPlan
 from moe_train.training.run_dir.frozen_watch import FrozenWatch
 from moe_train.training.run_dir.original import OriginalKeeper
@@ -149,7 +150,8 @@ class Saver:
             self.take_up_original()
         finally:
             self._pending = None  # one that fails is not tried again
-        save.finish(self._original.kept)
+        with progress("saving the checkpoint"):
+            save.finish(self._original.kept)
         self._engine.ranks.on_first(lambda: prune(self._folder, self._keep))
         return save.folder
 
