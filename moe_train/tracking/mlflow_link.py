@@ -21,7 +21,6 @@ from typing import TextIO
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.files import writing
-from moe_train.progress import progress
 from moe_train.tracking.mlflow_destination import (
     child_environment,
     settle_destination,
@@ -110,7 +109,6 @@ class _Feed(threading.Thread):
             self._feeder = _start_feeder(self._folder, "KILLED", self._log, self._listening_end)
         self._is_complete = True
 
-    @progress("sending the run to MLflow")
     def finish(self, status: str) -> str | None:
         """End the run with that status. Return why MLflow lacks some of it, or None."""
         deadline = time.monotonic() + FINAL_WAIT_SECONDS

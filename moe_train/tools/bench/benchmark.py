@@ -1,6 +1,7 @@
 """`moe_train.bench`: starts each contestant in a process of its own, and collects their times."""
 
 import multiprocessing
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,12 +9,14 @@ from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from moe_train.arguments import PathName
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten, parse_override
 from moe_train.errors import TrainingError, UserError
 from moe_train.models.counts import flops_per_token
 from moe_train.records import DTYPES
 from moe_train.tools.bench import contestants
+from moe_train.tools.bench.commands import REAL_MODEL, CommandTiming, bench_commands
 from moe_train.tools.bench.contestants import Measurement
 from moe_train.tracking.mlflow_link import FINAL_WAIT_SECONDS
 from moe_train.training.plan import RunPlan, complete_plan, plan_model
@@ -31,18 +34,34 @@ _SECONDS_TO_SETTLE = 0.05  # idle OpenMP threads spin for a while, and would slo
 
 
 def bench(
-    part: str, *overrides: str, shapes: Sequence[str] | None = None, rounds: int = 9
-) -> Iterator[Timing]:
-    """Time the `layer`, its `paths` or the whole `step`, as `moe-train bench` does.
+    part: str,
+    *overrides: str,
+    shapes: Sequence[str] | None = None,
+    rounds: int | None = None,
+    model: PathName | None = None,
+) -> Iterator[Timing] | Iterator[CommandTiming]:
+    """Time the `layer`, its `paths`, the whole `step` or the `commands`, as `moe-train bench` does.
 
     It starts processes, so a script must call it under `if __name__ == "__main__":`.
 
     Args:
-        overrides: `key=value` changes to the step's config.
+        overrides: `key=value` changes to the step's config. For `commands`, words that select
+            rows, such as `eval`, `real`, `large` or `cli`.
         shapes: of the layer, from coarse, fine, finer and gpu.
+        rounds: by default 9, or 3 for `commands`.
+        model: the real one for `commands`: an MoE with a chat template. By default Granite.
     """
+    if part == "commands":
+        if shapes or (rounds is not None and rounds < 1):
+            raise UserError("bench commands takes no shapes, and at least 1 round")
+        return bench_commands(overrides, os.fspath(model or REAL_MODEL), rounds or 3)
+    if model:
+        raise UserError("only bench commands takes a model")
+    rounds = 9 if rounds is None else rounds
     if part not in ("layer", "paths", "step") or (part != "step" and overrides):
-        raise UserError("bench takes layer, paths or step, and only step takes key=value overrides")
+        raise UserError(
+            "bench takes layer, paths, step or commands, and only step takes key=value overrides"
+        )
     if rounds < 2 or not set(shapes or ()) <= SHAPES.keys():
         raise UserError(f"rounds must be at least 2, and shapes among {', '.join(SHAPES)}")
     if part != "step":
