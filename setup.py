@@ -9,6 +9,8 @@ COMPRESSED = ["compressed-tensors>=0.21"]
 EVAL = ["lm-eval>=0.4.13,<0.5"]
 FLA = ["fla-core>=0.6.2,<0.7"]  # its modules move between minor versions
 SEARCH = ["optuna>=5"]
+TENSORBOARD = ["tensorboard>=2.20"]
+WANDB = ["wandb>=0.32"]
 GGUF = ["sentencepiece>=0.2"]  # for llama.cpp's converter
 ONNX = ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.7"]
 
@@ -71,7 +73,9 @@ setup(
         "search": SEARCH,
         "onnx": ONNX,
         "gguf": GGUF,
-        "all": [*TRITON, *LORA, *COMPRESSED, *EVAL, *SEARCH, *ONNX, *GGUF],
+        "tensorboard": TENSORBOARD,
+        "wandb": WANDB,
+        "all": [*TRITON, *LORA, *COMPRESSED, *EVAL, *SEARCH, *ONNX, *GGUF, *TENSORBOARD, *WANDB],
         "dev": [
             *TRITON,
             *LORA,
@@ -82,6 +86,8 @@ setup(
             *SEARCH,
             *ONNX,
             *GGUF,
+            *TENSORBOARD,
+            *WANDB,
             "hypothesis",
             "import-linter",
             "mypy",

@@ -6,11 +6,11 @@
 # By itself it passes on little more than MLFLOW_*, NCCL_* and PYTHON*, and the lines of one file.
 set -euo pipefail
 
-# No token: the launcher prints what it passes on, and puts it on each node's command line.
-ours='^(MOE_TRAIN_.*|HF_.*|XDG_CACHE_HOME|OMP_NUM_THREADS|GLOO_SOCKET_IFNAME|DS_ACCELERATOR)$'
+# No token or key: the launcher prints what it passes on, and puts it on each node's command line.
+ours='^(MOE_TRAIN_.*|HF_.*|WANDB_.*|XDG_CACHE_HOME|OMP_NUM_THREADS|GLOO_SOCKET_IFNAME|DS_ACCELERATOR)$'
 file=$(mktemp)
 for name in $(compgen -e); do
-    if [[ $name =~ $ours && ! $name =~ TOKEN$ ]]; then echo "$name=${!name}"; fi
+    if [[ $name =~ $ours && ! $name =~ (TOKEN|KEY)$ ]]; then echo "$name=${!name}"; fi
 done > "$file"
 # Then the user's own files, whose lines win.
 own=${DS_ENV_FILE:-.deepspeed_env}

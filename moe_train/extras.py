@@ -3,6 +3,7 @@
 import importlib
 import logging
 import sys
+from importlib import metadata
 from types import ModuleType
 from typing import Any
 
@@ -13,9 +14,22 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"this needs the {extra} extra ({error}). In the clone, run: pip install '.[{extra}]'"
-        ) from error
+        raise _missing_extra("this", extra, error) from error
+
+
+def require_extra(extra: str, needed_by: str) -> None:
+    """Refuse to go on without the package of an extra's name, and do not import it."""
+    try:
+        metadata.version(extra)  # `find_spec` would take a folder of W&B's logs for its package
+    except metadata.PackageNotFoundError as error:
+        raise _missing_extra(needed_by, extra, error) from error
+
+
+def _missing_extra(needed_by: str, extra: str, error: ImportError) -> UserError:
+    return UserError(
+        f"{needed_by} needs the {extra} extra ({error}). In the clone, run: "
+        f"pip install '.[{extra}]'"
+    )
 
 
 def load_bitsandbytes() -> None:

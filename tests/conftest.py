@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.browser import browser  # noqa: E402, F401
+from tests.support.ports import reserved_port  # noqa: E402
 from tests.support.real_gpus import hide_gpus  # noqa: E402
 from tests.support.text import write_corpus  # noqa: E402
 
@@ -23,6 +24,23 @@ _MODULES = tempfile.TemporaryDirectory()  # transformers copies a model's own co
 os.environ.setdefault("HF_MODULES_CACHE", _MODULES.name)
 for name in ("TRACKING_URI", "EXPERIMENT_NAME", "EXPERIMENT_ID", "RUN_ID"):
     os.environ.pop(f"MLFLOW_{name}", None)
+for name in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[name]
+_WANDB_FILES = tempfile.TemporaryDirectory()
+_NOWHERE = f"http://127.0.0.1:{reserved_port()}"
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_BASE_URL=_NOWHERE,
+    # Its monitor of the machine may ask a cloud's metadata service.
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+    WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=_NOWHERE,
+    WANDB_CONFIG_DIR=_WANDB_FILES.name,
+    WANDB_CACHE_DIR=_WANDB_FILES.name,
+    WANDB_DATA_DIR=_WANDB_FILES.name,
+)
 for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
     os.environ.pop(name, None)
 

@@ -17,7 +17,7 @@ _SWITCHED_ON_BY = {
     "eval.every": ("patience",),
     "eval.patience": ("min_delta",),
     "eval.tasks": ("tasks_every", "tasks_limit", "tasks_chat", "tasks_fewshot"),
-    "log.mlflow": ("experiment", "share_text"),
+    "log.mlflow": ("share_text",),
     "dynamics.enabled": ("modules", "rows", "training_batch"),
     "recovery.max_rollbacks": ("non_finite_steps", "lookback"),
 }
@@ -181,6 +181,12 @@ def _run_needs(config: Config) -> Iterator[_Need]:
         is_met=not config.run.fork_from,
         switches=["run.fork_from"],
         reason="with run.fork_from, which gives the weights",
+    )
+    yield _Need(
+        keys=["log.experiment"],
+        is_met=config.log.mlflow or config.log.wandb,
+        switches=["log.mlflow", "log.wandb"],
+        reason="while log.mlflow and log.wandb are off",
     )
     values = flatten(config.model_dump())
     for switch, names in _SWITCHED_ON_BY.items():

@@ -57,6 +57,10 @@ class RunFolder(NamedTuple):
         return self.path / "mlflow.json"
 
     @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
     def loads(self) -> Path:
         return self.path / "loads.bin"
 

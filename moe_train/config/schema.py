@@ -33,7 +33,7 @@ _GUESSED_PROMPT = 256  # tokens, until the data has been read
 
 class RunConfig(Section):
     name: Free[Text | None] = None
-    """The run's name in MLflow. Default: the name of its folder."""
+    """The run's name in MLflow and W&B. Default: the name of its folder."""
     dir: Free[Text | None] = None
     """The run folder. Default: `runs/PRESET` or `runs/FILE`, numbered if another run is there."""
     seed: Fixed[Count] = 0
@@ -101,12 +101,16 @@ class LogConfig(Section):
     """Tokens in the text sample at the end, up to the model's maximum length. 0 is off."""
     mlflow: bool = True
     """Send the run to MLflow."""
+    tensorboard: bool = False
+    """Write the metrics for TensorBoard, in the run folder. It needs the `tensorboard` extra."""
+    wandb: bool = False
+    """Send the run to Weights & Biases. It needs the `wandb` extra."""
     report: bool = True
     """Write `report.html` when the run ends."""
     share_text: bool = False
     """Let MLflow's copy of the report keep its validation text and error messages."""
     experiment: Text = "moe-train"
-    """The MLflow experiment."""
+    """The MLflow experiment, and the W&B project."""
     peak_tflops: Positive | None = None
     """One rank's peak TFLOP/s, for `train/mfu`. Default: measured on a matmul at the start."""
     profile_steps: tuple[Size, Size] | None = None

@@ -10,8 +10,8 @@ from moe_train.data.given_rows import rows_root
 _BESIDE_A_RUN = re.compile(r"mlflow\.db(-journal|-wal|-shm)?|mlartifacts")
 _OF_A_RUN = re.compile(
     r"config\.yaml|(run|status|fork|mlflow|trace-rank\d+)\.json|(metrics|config-history)\.jsonl"
-    r"|loads\.(bin|png)|report(-without-text)?\.html|(mlflow|console)\.log"
-    r"|checkpoints|dynamics|abandoned-\d+"
+    r"|loads\.(bin|png)|report(-without-text)?\.html|(mlflow|tensorboard|wandb|console)\.log"
+    r"|checkpoints|dynamics|tensorboard|wandb|abandoned-\d+"
 )
 _OF_A_SWEEP = (SWEEP_FILE, "optuna.log", "report.html")
 

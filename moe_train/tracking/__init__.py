@@ -1,1 +1,1 @@
-"""Where a run's figures go: the console, metrics.jsonl and MLflow."""
+"""Where a run's metrics go: the console, metrics.jsonl, MLflow, TensorBoard and W&B."""

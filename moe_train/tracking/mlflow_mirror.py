@@ -15,8 +15,10 @@ from mlflow.entities import Metric, Param, RunTag
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.tree import flatten
 from moe_train.tracking.metrics_log import read_metrics
-from moe_train.tracking.mlflow_destination import Destination
+from moe_train.tracking.mirror import Ending, Mirror
+from moe_train.tracking.mlflow_destination import Destination, tracking_uri
 from moe_train.tracking.mlflow_lookup import find_run
+from moe_train.tracking.passwords import without_login
 from moe_train.tracking.status import Status
 
 # MLflow's limits.
@@ -41,16 +43,17 @@ class Names:
         return self._names[key]
 
 
-class MlflowMirror:
+class MlflowMirror(Mirror):
     def __init__(self, folder: RunFolder) -> None:
         """Find or create the folder's run, send its settings, and ask what else it has already."""
+        super().__init__(folder)
         config = yaml.safe_load(folder.config.read_bytes())
         record = json.loads(folder.record.read_bytes())
         destination = Destination.of(folder) or Destination(experiment=config["log"]["experiment"])
         run_name = config["run"]["name"] or folder.path.absolute().name
         self._client, run, self._sweep_id = find_run(folder, destination, record["id"], run_name)
         self.run_id = run.info.run_id
-        self._folder = folder
+        self._experiment_id = run.info.experiment_id
         self._shares_text = config["log"].get("share_text", False)
         self._name = Names()
         self._is_running = False
@@ -75,13 +78,20 @@ class MlflowMirror:
         while batch := list(islice(metrics, _METRICS_PER_BATCH)):
             self._client.log_batch(self.run_id, metrics=batch)
 
-    def finish(self, status: str) -> None:
-        self._client.set_terminated(self.run_id, status)
+    def link(self) -> str | None:
+        uri = tracking_uri(self._folder)
+        if not uri.startswith(("http://", "https://")):
+            return None
+        return f"{without_login(uri)}/#/experiments/{self._experiment_id}/runs/{self.run_id}"
+
+    def finish(self, ending: Ending) -> None:
+        self._client.set_terminated(self.run_id, ending)
 
     def send_config(self) -> None:
         self._upload(self.run_id, self._folder.config, self._folder.record)
 
-    def send_report(self) -> None:
+    def send_files(self) -> None:
+        self.send_config()
         self._upload_report(self.run_id, self._folder)
         self._upload(self.run_id, self._folder.heat_map)
 

@@ -50,6 +50,7 @@ from moe_train.loading.starting_point import (
 )
 from moe_train.offload.lender import check_offload
 from moe_train.optim.trial import check_optimizer
+from moe_train.tracking.trackers import check_trackers
 from moe_train.training.batches import make_batch_source
 from moe_train.training.data_fit import count_steps, fit_to_data, is_left_to_data, open_corpus
 from moe_train.training.expert_selection import select_experts
@@ -126,6 +127,7 @@ def resolve(request: Request, ranks: Ranks | None = None) -> RunPlan:
     if unfinished := ranks.on_first(partial(find_unfinished, request)):
         request = request.with_overrides(f"run.dir={unfinished.path}")
     check_shared_start(request.start, ranks)
+    ranks.on_first(partial(check_trackers, request.draft.config.log))
     ranks.on_first(partial(check_folder, request.draft.config, request.start))
 
     model_plan = plan_model(request, partial(open_checked, ranks))

@@ -16,10 +16,11 @@ from moe_train.engines.distributed.watchdog import Watchdog
 from moe_train.errors import first_line
 from moe_train.memory.fitting import fit_workload
 from moe_train.tracking.console import Console
-from moe_train.tracking.mlflow_link import feeding_mlflow, how_to_open
+from moe_train.tracking.feed import feeding
 from moe_train.tracking.notices import showing_notices
 from moe_train.tracking.provenance import provenance
 from moe_train.tracking.status import Outcome, Status
+from moe_train.tracking.trackers import chosen_trackers
 from moe_train.training.build import RunParts, build_parts, build_trainer
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.out_of_memory import advising_on_memory
@@ -66,7 +67,7 @@ def run_training(request: Request, callbacks: Mapping[str, Callback] = {}) -> Ru
         plan = _claim(plan, ranks, held)
         original = _begin_original(plan, parts, ranks, held)
 
-        # The watchdog stops before `held` closes, since waiting for MLflow is no stall.
+        # The watchdog stops before `held` closes, since waiting for a tracker is no stall.
         with Watchdog(ranks.rank, ranks.size, plan.config.run.timeout) as watchdog:
             trainer = build_trainer(plan, parts, original, ranks, callbacks, console, watchdog)
             ranks.on_first(partial(_write_start, plan, ranks))  # the first write that stays
@@ -113,13 +114,11 @@ def _write_start(plan: RunPlan, ranks: Ranks) -> None:
 
 @contextmanager
 def _tracking(plan: RunPlan, ranks: Ranks, console: Console) -> Iterator[None]:
-    """Send the run to MLflow meanwhile, from the first rank."""
-    if not (plan.config.log.mlflow and ranks.is_first):
+    """Send the run to its trackers meanwhile, from the first rank."""
+    with ExitStack() as feeds:
+        for tracker in chosen_trackers(plan.config.log) if ranks.is_first else ():
+            feeds.enter_context(feeding(tracker, plan.folder, plan.config, console))
         yield
-        return
-    with feeding_mlflow(plan.folder, plan.config):
-        yield
-    console.text("See the run in MLflow", f"  {how_to_open(plan.folder)}")
 
 
 def _train(trainer: Trainer, plan: RunPlan) -> RunResult:
@@ -155,7 +154,7 @@ def _how_to_resume(plan: RunPlan) -> str:
 
 
 def _leave_finished(plan: RunPlan, reason: str, ranks: Ranks, console: Console) -> RunResult:
-    """Take no step, but make up for a conclusion or an upload to MLflow that was missed."""
+    """Take no step, but make up for a conclusion or an upload to a tracker that was missed."""
     checkpoint = plan.continued_checkpoint
     assert checkpoint
     step = checkpoint.manifest.step

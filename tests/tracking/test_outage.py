@@ -20,7 +20,7 @@ import pytest
 from mlflow import MlflowClient
 
 import moe_train
-from moe_train.tracking import mlflow_link
+from moe_train.tracking import feed
 from moe_train.training.callbacks.progress import Progress
 from tests.support.mlflow import assert_has_every_metric_once, only_run
 from tests.support.ports import reserved_port
@@ -115,7 +115,7 @@ def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
                 wait_for(lambda: "MLflow failed" in caplog.text)
 
     monkeypatch.setattr(Progress, "on_step", with_outages)
-    monkeypatch.setattr(mlflow_link, "_SHORTEST_PAUSE", 0.1)
+    monkeypatch.setattr(feed, "_SHORTEST_PAUSE", 0.1)
     uri = f"http://me:hunter2@127.0.0.1:{gate.server_address[1]}"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     try:
@@ -127,6 +127,9 @@ def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
     assert_has_every_metric_once(f"http://127.0.0.1:{server_port}", run.dir)
     printed = caplog.text + "".join(capsys.readouterr())
     assert "http://me:***@127.0.0.1" in printed
+    info = only_run(f"http://127.0.0.1:{server_port}")[1].info
+    page = f"{gate.server_address[1]}/#/experiments/{info.experiment_id}/runs/{info.run_id}"
+    assert f"[mlflow] http://127.0.0.1:{page}\n" in printed
     assert "hunter2" not in printed
     assert not [f for f in run.dir.rglob("*") if f.is_file() and b"hunter2" in f.read_bytes()]
 
@@ -134,7 +137,7 @@ def test_training_goes_on_through_an_outage_and_a_stall_and_mlflow_catches_up(
 def feeder():
     children = psutil.Process().children()
     with suppress(psutil.Error):
-        return next((c for c in children if "mlflow_feeder" in " ".join(c.cmdline())), None)
+        return next((c for c in children if "tracking.feeder" in " ".join(c.cmdline())), None)
 
 
 @pytest.fixture
@@ -199,7 +202,7 @@ def test_a_feeder_that_hangs_holds_up_the_end_of_a_run_only_so_long(
         stopped[0].suspend()
 
     after_step_2(monkeypatch, stop_the_feeder)
-    monkeypatch.setattr(mlflow_link, "FINAL_WAIT_SECONDS", 0.5)
+    monkeypatch.setattr(feed, "FINAL_WAIT_SECONDS", 0.5)
     assert moe_train.train(None, *quick, "log.mlflow=true").step == 5
     assert "does not have the whole run: it took over 0.5 s" in caplog.text
     assert not stopped[0].is_running()

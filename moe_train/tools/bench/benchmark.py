@@ -18,7 +18,7 @@ from moe_train.records import DTYPES
 from moe_train.tools.bench import contestants
 from moe_train.tools.bench.commands import REAL_MODEL, CommandTiming, bench_commands
 from moe_train.tools.bench.contestants import Measurement
-from moe_train.tracking.mlflow_link import FINAL_WAIT_SECONDS
+from moe_train.tracking.feed import FINAL_WAIT_SECONDS
 from moe_train.training.plan import RunPlan, complete_plan, plan_model
 from moe_train.training.request import Request, read_request
 from moe_train_kernels.bench import SHAPES, Timing, bench_device, summarise

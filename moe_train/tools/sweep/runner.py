@@ -19,9 +19,10 @@ from moe_train.tools.sweep.claim import claim_sweep
 from moe_train.tools.sweep.plan import SweepPlan
 from moe_train.tools.sweep.space import Point
 from moe_train.tools.sweep.trials import Callbacks, run_trial
+from moe_train.tracking.feed import finish_sweep
 from moe_train.tracking.mlflow_destination import child_environment
-from moe_train.tracking.mlflow_link import finish_sweep
 from moe_train.tracking.notices import showing_notices
+from moe_train.tracking.trackers import check_trackers, chosen_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class SweepResult(NamedTuple):
 
 def run_sweep(plan: SweepPlan) -> SweepResult:
     search = import_extra("moe_train.tools.sweep.search", "search").search if plan.trials else None
+    check_trackers(plan.base.log)
     measure = _measure_of(plan)
     runs: list[tuple[str, History]] = []
     failures: dict[str, str] = {}
@@ -73,6 +75,7 @@ def run_sweep(plan: SweepPlan) -> SweepResult:
 
     with showing_notices(), patch.dict(os.environ, child_environment()), ExitStack() as held:
         plan = claim_sweep(plan, measure, held)
+        _log_dashboards(plan)
         for point in plan.points():  # now, and not after the hours that the others may take
             if fault := plan.fault(point):
                 logger.warning("%s will fail: %s", point.label, fault)
@@ -113,6 +116,14 @@ def _measure_of(plan: SweepPlan) -> Measure | None:
             "losses cannot steer a search; give them one data.val, or name a metric with --metric"
         )
     return measure
+
+
+def _log_dashboards(plan: SweepPlan) -> None:
+    """Say how to watch the trials, whose own output goes to their folders."""
+    any_trial = RunFolder(plan.folder / "trial")
+    for tracker in chosen_trackers(plan.base.log):
+        link = tracker.how_to_open(any_trial) or "each trial's console.log has its link"
+        logger.info("%s: %s", tracker.title, link)
 
 
 def _log_score(name: str, run: History, measure: Measure) -> None:
