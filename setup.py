@@ -44,6 +44,7 @@ setup(
         "duckdb>=1.4",
         "filelock>=3.13",
         "fsspec>=2023.1",
+        "huggingface-hub>=2.4",
         "jinja2>=3.1",
         "lazy-loader>=0.4",
         "matplotlib>=3.9",

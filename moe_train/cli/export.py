@@ -27,6 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--mlflow", action="store_true", help="also log the model to its MLflow run"
     )
     parser.add_argument(
+        "--push", metavar="OWNER/NAME", help="also upload it to this private repository on the hub"
+    )
+    parser.add_argument("--public", action="store_true", help="with --push: to a public one")
+    parser.add_argument(
         "--llama-cpp", metavar="DIR", help="llama.cpp's source folder, for --format gguf"
     )
 
@@ -72,6 +76,9 @@ def run(format: str, **options: Any) -> None:
     rows += [[f"runs in {runtime}", verdict] for runtime, verdict in exported.runtimes.items()]
     if exported.mlflow_uri:
         rows.append(["MLflow", exported.mlflow_uri])
+    if exported.hub_url:
+        visibility = "public" if options["public"] else "private"
+        rows.append(["pushed to", f"{exported.hub_url}, which is {visibility}"])
     print_table(rows)
 
 

@@ -1,4 +1,4 @@
-"""The model card. It names no path of the machine that trained the model."""
+"""The model card. It names no path of the machine that trained the model, and no data file."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ import yaml
 from transformers import PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
+from moe_train.data.locations import is_local
 from moe_train.exporting.result import Exported
 from moe_train.exporting.runtimes import transformers_dequantizes
 from moe_train.loading.run_source import RunSource
@@ -131,7 +132,7 @@ def _training_facts(run: RunSource) -> dict[str, str]:
         "Started from": _public(
             config.model.pretrained or config.run.init_from or "random weights"
         ),
-        "Data": ", ".join(map(_public, paths)),
+        "Data": _public_data(paths),
         "Steps": f"{step:,}",
         "Batch": f"{config.train.batch_size} sequences of {config.data.seq_len} tokens",
     }
@@ -157,6 +158,14 @@ def _code_block(lines: list[str]) -> str:
 def _public(location: str) -> str:
     """Return a hub id or a relative path as it is, and only the last part of an absolute one."""
     return Path(location).name if Path(location).is_absolute() else location
+
+
+def _public_data(locations: list[str]) -> str:
+    """Name the hub's datasets, and only count the rest: a file's name may say whose data it is."""
+    names = [location for location in locations if not is_local(location)]
+    if unnamed := len(locations) - len(names):
+        names.append(f"{unnamed} local source(s)")
+    return ", ".join(names)
 
 
 def _as_text(text: str) -> str:

@@ -29,6 +29,8 @@ def export(
     llama_cpp: PathName | None = None,
     revision: str | None = None,
     allow_loss: bool = False,
+    push: str | None = None,
+    public: bool = False,
 ) -> Exported:
     """Write a model to a new or empty folder, as `moe-train export` does.
 
@@ -46,6 +48,9 @@ def export(
         llama_cpp: for `gguf`, llama.cpp's source folder. By default `MOE_TRAIN_LLAMA_CPP`.
         allow_loss: keep a `quantized` export in which under 90% of the training's change survives,
             or which adds more noise than that change's size.
+        push: also upload it to this repository on the hub, `OWNER/NAME` or `NAME`, which must be
+            new or private.
+        public: push to a public repository instead.
     """
     dtypes = *DTYPE_NAMES, QUANTIZED
     faults = {
@@ -65,12 +70,18 @@ def export(
         "--allow-loss goes with --dtype quantized": allow_loss and dtype != QUANTIZED,
         "only an export in --format hf is logged to MLflow": mlflow and format != "hf",
         "--llama-cpp goes with --format gguf": llama_cpp and format != "gguf",
+        "--public goes with --push": public and push is None,
     }
     if fault := first_that_holds(faults):
         raise UserError(fault)
     folder = user_path(out).resolve()
     prepare_output(folder)
     converter = find_converter(llama_cpp) if format == "gguf" else None
+    repository = None
+    if push is not None:
+        from moe_train.exporting.hub import HubRepo
+
+        repository = HubRepo(push, format, public)
 
     with importing():
         from moe_train.exporting.folder import export_folder
@@ -80,23 +91,27 @@ def export(
         from moe_train.models.finetune.lora import import_peft
 
     source = open_source(run, revision, newest_only=True)
+    if repository:
+        repository.create()
     if converter:
-        return export_gguf(source, folder, dtype, converter)
-    if format == "hf":
+        exported = export_gguf(source, folder, dtype, converter)
+    elif format == "hf":
         shard_bytes = round((shard_gb or _SHARD_GB) * 1e9)
-        return export_folder(source, folder, dtype, shard_bytes, mlflow, allow_loss)
-    if not isinstance(source, RunSource):
+        exported = export_folder(source, folder, dtype, shard_bytes, mlflow, allow_loss)
+    elif not isinstance(source, RunSource):
         raise UserError(
             f"--format {format} takes a run, and {source.name} is not one; give the run that it "
             "came from, or use --format hf or gguf"
         )
-    if format == "adapter":
+    elif format == "adapter":
         with importing():
             import_peft()
             from moe_train.exporting.adapter import export_adapter
 
-        return export_adapter(source, folder)
-    import_extra("moe_train.exporting.onnx_file", "onnx")
-    from moe_train.exporting.onnx_file import export_onnx
+        exported = export_adapter(source, folder)
+    else:
+        import_extra("moe_train.exporting.onnx_file", "onnx")
+        from moe_train.exporting.onnx_file import export_onnx
 
-    return export_onnx(source, folder)
+        exported = export_onnx(source, folder)
+    return exported._replace(hub_url=repository.upload(folder)) if repository else exported

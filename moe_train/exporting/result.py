@@ -41,3 +41,4 @@ class Exported(NamedTuple):
     # What transformers must find among `_keys_to_ignore_on_load_unexpected` to load those heads, if
     # the class lacks it.
     mtp_pattern: str | None = None
+    hub_url: str | None = None  # of the repository that it was pushed to

@@ -136,6 +136,7 @@ def test_our_variables_reach_a_hostfiles_nodes_and_tokens_do_not(tmp_path):
         "MOE_TRAIN_CACHE": "/shared/our cache",
         "HF_HOME": "/ours",
         "HF_TOKEN": "secret",
+        "WANDB_API_KEY": "secret",
     }
     options = "--hostfile=hosts", "--force_multi", "--no_ssh_check", "--master_addr=127.0.0.1"
     subprocess.run(
@@ -144,3 +145,4 @@ def test_our_variables_reach_a_hostfiles_nodes_and_tokens_do_not(tmp_path):
     seen = json.loads(Path("seen").read_text())
     names = "MOE_TRAIN_CACHE", "MINE", "HF_HOME", "HF_TOKEN"
     assert [seen.get(name) for name in names] == ["/shared/our cache", "1", "/theirs", None]
+    assert (seen.get("WANDB_MODE"), seen.get("WANDB_API_KEY")) == ("offline", None)

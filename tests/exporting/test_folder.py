@@ -160,12 +160,14 @@ def test_a_folder_that_is_not_empty_is_left_alone(finished_run, capsys):
 
 
 def test_the_card_has_the_figures_and_keeps_names_as_text(quick, corpus_file):
-    Path("<b>|x.jsonl").write_bytes(corpus_file.read_bytes())
-    run = moe_train.train(None, *quick, "data.train=<b>|x.jsonl")
-    card = (moe_train.export(run.dir, "out").dir / "README.md").read_text()
+    Path("acme.jsonl").write_bytes(corpus_file.read_bytes())
+    run = moe_train.train(None, *quick, "data.train=acme.jsonl")
+    card = (moe_train.export(run.dir, "<b>|x").dir / "README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["pipeline_tag"] == "text-generation"
     assert f"| val/loss | {run.metrics['val/loss']:.6g} |" in card
-    assert r"| Data | \<b\>\|x.jsonl |" in card
+    assert r"# \<b\>\|x" in card
+    assert "| Data | 1 local source(s) |" in card
+    assert "acme" not in card
     assert str(Path.cwd()) not in card
 
 

@@ -33,7 +33,9 @@ def tensorboard_shows(run):
 
     events = EventAccumulator(str(Path(run, "tensorboard")), size_guidance={"tensors": 0}).Reload()
     points = {
-        tag: [(event.step, make_ndarray(event.tensor_proto).item()) for event in events.Tensors(tag)]
+        tag: [
+            (event.step, make_ndarray(event.tensor_proto).item()) for event in events.Tensors(tag)
+        ]
         for tag in events.Tags()["tensors"]
     }
     config = points.pop("config/text_summary")[-1][1].decode()

@@ -26,7 +26,10 @@ def test_a_run_reaches_the_database_that_the_printed_command_opens(quick, corpus
         "run.dir=my runs [50%]?/first",
     )
 
-    *command, uri = shlex.split(capsys.readouterr().out.strip().splitlines()[-1])
+    output = capsys.readouterr().out
+    last_line = output.strip().splitlines()[-1].strip()
+    assert output.index(f"[mlflow] {last_line}\n") < output.index("[step]")
+    *command, uri = shlex.split(last_line)
     assert command[1:] == ["ui", "--backend-store-uri"]
     assert Path("my runs [50%]?/mlflow.db").stat().st_size
     client, run = only_run(uri)

@@ -197,7 +197,7 @@ def test_a_failed_run_says_so_in_wandb_and_keeps_its_nan(quick):
 def test_a_finished_run_is_sent_afterwards_unless_wandb_is_disabled(
     finished_run, monkeypatch, caplog
 ):
-    run = copy_until(finished_run.dir, 6)
+    run = copy_until(finished_run.dir, 6).parent
     with monkeypatch.context() as patch:
         patch.setenv("WANDB_MODE", "disabled")
         moe_train.train(run, *BOTH)
