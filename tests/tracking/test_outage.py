@@ -11,7 +11,6 @@ import socketserver
 import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,13 +23,7 @@ from moe_train.tracking import feed
 from moe_train.training.callbacks.progress import Progress
 from tests.support.mlflow import assert_has_every_metric_once, only_run
 from tests.support.ports import reserved_port
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture

@@ -2,9 +2,10 @@
 
 import json
 import math
+import os
 import shlex
 import shutil
-import time
+import signal
 from importlib import metadata
 from pathlib import Path
 
@@ -13,11 +14,10 @@ import yaml
 
 import moe_train
 from moe_train.cli import main
-from moe_train.config.run_folder import RunFolder
 from moe_train.tracking.passwords import without_login, without_secrets
 from moe_train.training.callbacks.alarms import Alarms, Fault
 from tests.support.layouts import copy_until
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_ranks, start_ranks
 from tests.support.runs import lines_of, series
 from tests.support.trackers import (
     assert_tensorboard_has_every_metric_once,
@@ -25,6 +25,7 @@ from tests.support.trackers import (
     tensorboard_shows,
     wandb_runs,
 )
+from tests.support.waiting import wait_for
 
 BOTH = "log.tensorboard=true", "log.wandb=true"
 
@@ -35,16 +36,11 @@ class Notifying(moe_train.Callback):
 
 
 class Waiting(moe_train.Callback):
-    """Holds step 4 until TensorBoard has it, so that the dashboard is known to be live."""
+    """Holds step 5 until TensorBoard has step 4, so that the dashboard is known to be live."""
 
     def before_step(self, run):
-        progress = RunFolder(run.dir).tensorboard / "progress.json"
-        deadline = time.monotonic() + 120
-        while run.step == 5:
-            if progress.exists() and json.loads(progress.read_bytes())["step"] == 4:
-                return
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+        if run.step == 5:
+            wait_for(lambda: tensorboard_step(run.dir) == 4)
 
 
 class Failing(moe_train.Callback):
@@ -52,6 +48,11 @@ class Failing(moe_train.Callback):
         run.log({"own/ratio": math.nan})
         if run.step == 2:
             raise moe_train.UserError("no further")
+
+
+def tensorboard_step(run):
+    progress = Path(run, "tensorboard/progress.json")
+    return json.loads(progress.read_bytes())["step"] if progress.exists() else None
 
 
 def printed_command(output, tracker):
@@ -167,8 +168,7 @@ def test_a_rollback_replaces_steps_in_tensorboard_and_begins_a_run_in_wandb(quic
         on_step(self, run, result)
         self.fault = None
         if run.step == 5 and faults:
-            while not list(run.dir.glob("wandb/offline-run-*/*.wandb")):
-                time.sleep(0.1)
+            wait_for(lambda: list(run.dir.glob("wandb/offline-run-*/*.wandb")))
             self.fault = faults.pop()
 
     monkeypatch.setattr(Alarms, "on_step", with_a_fault)
@@ -222,3 +222,26 @@ def test_a_sweeps_trials_share_a_dashboard_and_a_group(quick, caplog, monkeypatc
         assert_tensorboard_has_every_metric_once(trial)
         assert run.points == points_of(lines_of(trial))
     assert f"tensorboard --logdir {Path('rates').absolute()}\n" in caplog.text
+
+
+class Dying(moe_train.Callback):
+    def before_step(self, run):
+        if run.step == 4 and not Path("died").exists():
+            Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.matrix
+def test_a_killed_run_is_still_sent_and_its_resume_adds_no_step_twice(quick):
+    own = "checkpoint.every=2", "run.dir=run", f"train.callbacks=[{__name__}:Dying]"
+    [(process, _)] = start_ranks(1, moe_train.train, None, *quick, *BOTH, *own)
+    process.join()
+    wait_for(lambda: "wandb sync" in Path("run/wandb.log").read_text())  # its closing words
+    wait_for(lambda: tensorboard_step("run") == 3)
+    [killed] = wandb_runs("run")
+    assert (killed.exit_code, killed.points["train/loss"][-1][0]) == (255, 3)
+
+    run_ranks(1, moe_train.train, "run")
+    assert_tensorboard_has_every_metric_once("run")
+    resumed = wandb_runs("run")[-1]
+    assert (resumed.info.run_id, resumed.points) == (killed.info.run_id, points_of(lines_of("run")))
