@@ -11,6 +11,7 @@ from moe_train.progress import progress
 def importing() -> Iterator[None]:
     """Surround slow imports. Their million objects all stay, so no garbage is looked for meanwhile.
 
+    In a process that has frozen objects they are frozen too, and so not walked at its exit either.
     What a library keeps of `sys.stderr` as it is imported must be the real stream.
     """
     was_collecting = gc.isenabled()
@@ -19,8 +20,9 @@ def importing() -> Iterator[None]:
         with progress("importing libraries", takes_streams=False):
             yield
     finally:
-        if not gc.get_freeze_count():  # this makes them all old, without a look at any
-            gc.freeze()
+        has_frozen = gc.get_freeze_count()
+        gc.freeze()
+        if not has_frozen:  # which leaves them all in the oldest generation, without a look at any
             gc.unfreeze()
         if was_collecting:
             gc.enable()

@@ -5,6 +5,7 @@ Its `run` gets the flags as keyword arguments, named as the Python interface nam
 
 import argparse
 import errno
+import gc
 import os
 import re
 import sys
@@ -27,6 +28,8 @@ _SECONDS_FOR_FIRST_RANK = 5
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0, or 2 for a user's mistake, 1 for a run that failed and 130 after Ctrl-C."""
     name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    if argv is None:  # the process is ours, so `importing` may freeze what it imports
+        gc.freeze()
     for switch in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(switch, "0" if sys.stderr.isatty() else "1")
     try:

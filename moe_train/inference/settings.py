@@ -26,8 +26,8 @@ from moe_train.training.precision import best_precision, fastest_precision
 
 logger = logging.getLogger(__name__)
 
-# Tokens times the hidden size, in one pass on a CPU. More would cost memory, and be no faster.
-_CPU_ACTIVATIONS = 2**19
+# Tokens times the hidden size, in one pass on a CPU. More would be hardly any faster.
+_CPU_ACTIVATIONS = 2**21
 
 
 def settings_for(

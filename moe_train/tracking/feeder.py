@@ -1,12 +1,15 @@
-"""The process that copies a run's folder to a tracker: `python -m ...feeder TRACKER FOLDER ENDING`.
+"""The process that copies a run's folder to a tracker: `python -m ...feeder TRACKER DESCRIPTOR`.
 
-It follows the folder until its standard input has the run's ending, or closes, in which case that
-is ENDING. The ending `sweep` only ends the MLflow run of the sweep that the run is a trial of.
+It imports the tracker, and then reads an `Order` from that descriptor. It follows the folder until
+its standard input has the run's ending, or closes, in which case the order's ending counts. The
+ending `sweep` only ends the MLflow run of the sweep that the run is a trial of.
 
 Its standard output has a line `link ...` for each way to the run's page that it learns of. On any
 error it adds the reason, in one line, and exits with 1.
 """
 
+import gc
+import json
 import os
 import pkgutil
 import select
@@ -17,7 +20,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from filelock import FileLock
 
@@ -31,6 +34,15 @@ from moe_train.tracking.trackers import TRACKERS, Tracker
 LINK = "link "
 _POLL_SECONDS = 2
 _MOST_REASON_CHARACTERS = 300
+
+
+class Order(NamedTuple):
+    """What a feeder is to do. It travels as JSON."""
+
+    folder: str
+    ending: str
+    variables: dict[str, str]  # for its environment
+    log: str  # the file for its output
 
 
 def feed(
@@ -78,7 +90,16 @@ def _write_line(descriptor: int, line: str) -> None:
         os.write(descriptor, f"{line}\n".encode(errors="backslashreplace"))
 
 
-def main(tracker_name: str, path: str, ending: str) -> int:
+def _import_ahead(tracker: Tracker) -> None:
+    """Import the tracker, without the garbage collector walking its objects now or at the exit."""
+    gc.disable()
+    with suppress(Exception):  # `feed` meets the same error, and then has a log for it
+        pkgutil.resolve_name(tracker.mirror)
+    gc.freeze()
+    gc.enable()
+
+
+def main(tracker_name: str, descriptor: str) -> int:
     # A scheduler signals all of a job's processes, and this one has yet to record the end.
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
@@ -88,8 +109,19 @@ def main(tracker_name: str, path: str, ending: str) -> int:
     # W&B starts a process of its own, which must not write to the trainer's pipe or hold it open.
     tell = partial(_write_line, os.dup(sys.stdout.fileno()))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    tracker = TRACKERS[tracker_name]
+    _import_ahead(tracker)
+    with os.fdopen(int(descriptor)) as pipe:
+        text = pipe.read()
+    if not text:  # the run never began
+        return 0
+    order = Order(*json.loads(text))
+    os.environ.update(order.variables)
+    with Path(order.log).open("a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
     with printing_no_password(sys.stderr):
-        failure = feed(TRACKERS[tracker_name], RunFolder(Path(path)), ending, tell)
+        failure = feed(tracker, RunFolder(Path(order.folder)), order.ending, tell)
     if failure:
         tell(failure)
     return 1 if failure else 0

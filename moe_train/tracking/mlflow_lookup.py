@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import mlflow.store.tracking.sqlalchemy_store  # noqa: F401  (slow, so a feeder does it as it waits)
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LifecycleStage

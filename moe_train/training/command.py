@@ -16,7 +16,9 @@ from moe_train.config.loader import ConfigSource
 from moe_train.data.given_rows import as_locations
 from moe_train.errors import UserError
 from moe_train.startup import importing
+from moe_train.tracking.feed import standing_by
 from moe_train.tracking.notices import showing_notices
+from moe_train.tracking.trackers import chosen_trackers
 from moe_train.training.request import read_request
 from moe_train.training.signals import following_launcher, outliving_output
 
@@ -54,7 +56,15 @@ def train(
     request.check_trainable()
     if request.draft.config.model.pretrained:
         _ask_for_huge_pages()
-    with following_launcher(), outliving_output(), showing_notices(), _few_full_collections():
+    is_first = os.environ.get("RANK", "0") == "0"
+    trackers = chosen_trackers(request.draft.config.log) if is_first else []
+    with (
+        following_launcher(),
+        outliving_output(),
+        showing_notices(),
+        _few_full_collections(),
+        standing_by(trackers),
+    ):
         for note in request.notes():
             logger.info("%s", note)
         with importing():

@@ -200,3 +200,9 @@ def test_a_feeder_that_hangs_holds_up_the_end_of_a_run_only_so_long(
     assert "does not have the whole run: it took over 0.5 s" in caplog.text
     assert not stopped[0].is_running()
     assert feeder() is None
+
+
+def test_a_run_that_is_refused_leaves_no_feeder_waiting(quick):
+    with pytest.raises(moe_train.UserError, match="no file, folder or glob matches"):
+        moe_train.train(None, *quick, "log.mlflow=true", "data.train=nothing.jsonl")
+    assert feeder() is None

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from transformers.trainer_callback import TrainerState
+import transformers  # whose `TrainerState` imports peft, and so waits for its first use
 
 from moe_train.config.seams import REWARDS
 from moe_train.data.readers.turns import Message
@@ -99,7 +99,7 @@ class Reward:
         if not attempts:
             return Scores([], {}, {})
         self.check_columns(_column_names(attempts), attempts[0].place)
-        state = TrainerState(global_step=step, max_steps=steps)
+        state = transformers.TrainerState(global_step=step, max_steps=steps)
         try:
             scores = self._call(attempts, state)
         except _CallError as error:
@@ -107,7 +107,7 @@ class Reward:
         rewards = map(self._checked_number, scores.rewards, attempts)
         return scores._replace(rewards=list(rewards))
 
-    def _call(self, attempts: Sequence[Attempt], state: TrainerState) -> Scores:
+    def _call(self, attempts: Sequence[Attempt], state: "transformers.TrainerState") -> Scores:
         scores = Scores([], {}, {})
         arguments = _sample_arguments(attempts) | {
             "trainer_state": state,
@@ -135,7 +135,7 @@ class Reward:
         return scores
 
     def _located(
-        self, error: _CallError, attempts: Sequence[Attempt], state: TrainerState
+        self, error: _CallError, attempts: Sequence[Attempt], state: "transformers.TrainerState"
     ) -> UserError:
         """Return the error for the first row that fails alone in the same way, or else for all."""
         if len(attempts) == 1:

@@ -17,7 +17,7 @@ from moe_train.records import DTYPES, RoutingStats, StepResult
 from moe_train.tracking.console import Console
 from moe_train.tracking.loads import append_loads
 from moe_train.training.callbacks.callback import Callback, Run
-from moe_train_kernels.machine import peak_flops
+from moe_train_kernels.machine import multiplies_bf16, peak_flops
 
 _NORM_PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -141,6 +141,7 @@ def _peak_flops(config: Config, device: torch.device) -> float:
     if config.log.peak_tflops:
         return config.log.peak_tflops * 1e12
     dtypes = {DTYPES[config.train.precision]}
-    if device.type == "cpu":  # without 16-bit instructions, it is fastest on widened operands
+    has_instructions = config.train.precision == "bf16" and multiplies_bf16()
+    if device.type == "cpu" and not has_instructions:  # it is then fastest on widened operands
         dtypes.add(torch.float32)
     return max(peak_flops(device, dtype) for dtype in dtypes)
