@@ -52,9 +52,12 @@ _SET_BY_OUR_KEYS = {
 
 
 def architecture_backbone(
-    config: Config, vocabulary: int, bos: int | None = None, eos: int | None = None
+    config: Config, vocabulary: int, bos: int | None = None, eos: int | None = 0
 ) -> PreTrainedConfig:
-    """Return the architecture's config, with the run's sizes, overrides and vocabulary."""
+    """Return the architecture's config, with the run's sizes, overrides and vocabulary.
+
+    N-gram tables cannot be built without an end token, so 0 stands in until there is a tokenizer.
+    """
     model = config.model
     with _blaming(f"read the config of {model.architecture}", "Correct that in its file"):
         stated = _stated_config(model)
@@ -62,7 +65,7 @@ def architecture_backbone(
         settings = settings_of(stated)
         text = _text_settings(settings, stated)
         _check_overrides(model, stated.get_text_config())
-        text |= merge(text, model.overrides)
+        text |= merge(text, model.overrides) | {"eos_token_id": eos}
         current = _sizes_of(json.dumps(settings)) | {"vocabulary": text["vocab_size"]}
         wanted = _wanted_sizes(config, current) | {"vocabulary": vocabulary}
         sizes = completed_sizes(current, wanted)

@@ -174,11 +174,12 @@ def _new_backbone(
     config: Config, tokenizer: PreTrainedTokenizerBase | None, **changes: Any
 ) -> PreTrainedConfig:
     size = config.data.vocab_size if tokenizer is None else vocabulary_size(tokenizer)
-    bos, eos = (None, None) if tokenizer is None else boundary_ids(tokenizer)
     if config.model.architecture:
-        return architecture_backbone(config, size, bos, eos)
+        ids = () if tokenizer is None else boundary_ids(tokenizer)
+        return architecture_backbone(config, size, *ids)
     if tokenizer is None:
         return backbone_config(config, size, **changes)
+    bos, eos = boundary_ids(tokenizer)
     changes |= modality_of(config.data, tokenizer).backbone_settings(tokenizer)
     return backbone_config(config, size, bos_token_id=bos, eos_token_id=eos, **changes)
 

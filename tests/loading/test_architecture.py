@@ -132,6 +132,13 @@ def test_overrides_win_over_what_would_follow_from_the_sizes():
     assert (config.linear_key_head_dim, config.linear_value_head_dim) == (48, 32)
 
 
+def test_ngram_tables_are_planned_before_the_tokenizer_gives_their_end_token():
+    tables = "model.overrides={ple_layer_ids: [1], ngram_vocab_size_base: 101}"
+    plan = planned("qwen4_moe", "size.depth=2", tables)
+    model = plan.empty_model(plan.config, None).model
+    assert any("ngram_embedding" in name for name, _ in model.named_parameters())
+
+
 def test_a_budget_counts_the_architectures_own_flops():
     plan = planned("deepseek_v3", "size={depth: 2, flops: 1e12}")
     config = plan.config
