@@ -10,6 +10,7 @@ from .errors import TrainingError as TrainingError
 from .errors import UserError as UserError
 from .exporting.formats import export as export
 from .extensions.events.prediction import predict as predict
+from .fusion.model import fuse as fuse
 from .inference.chat import chat as chat
 from .inference.evaluation import evaluate as evaluate
 from .inference.file_generation import generate_file as generate_file

@@ -31,6 +31,12 @@ With `attach`, for good:
   names are those of the files. They get the methods of the causal LM inside them.
 - inference/loaded_model.py: `save_pretrained` would write adapters and quantised weights under
   names that `from_pretrained` ignores. So such a model's saves a merged copy.
+- fusion/adapters.py: peft has no interface for a LoRA layer's arithmetic, and a layer that it has
+  made must stay its own to save and merge. So it gets a new `forward`.
+- fusion/loss.py: transformers gives a loss function only whole logits. So a fused model gets a new
+  `forward`, which runs its own on an `altered_copy` whose output layer does nothing.
+- fusion/trl_head.py: TRL's trainers call neither the output layer nor the model's loss, and have no
+  hook in their own. So its module gets a stand-in for that function, which serves fused models.
 
 With `altered_copy`:
 

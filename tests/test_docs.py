@@ -38,7 +38,7 @@ def test_the_yaml_examples_are_valid_configs(page, tmp_path):
 
 
 def test_the_own_loop_examples_train():
-    with_step, _, by_hand, _ = blocks("docs/own-code.md", "python")
+    with_step, _, by_hand, *_ = blocks("docs/own-code.md", "python")
     exec(with_step + by_hand, names := {})
     assert names["result"].applied
     assert names["metrics"]["aux/total"] > 0

@@ -343,13 +343,18 @@ def _masked(
     heads: list[Tensor], positions: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
     """SDPA within documents, on queries, keys and values [R, L, heads, size]."""
-    columns = torch.arange(positions.shape[1], device=positions.device)
-    earliest = columns - (positions.clamp_max(window - 1) if window else positions)
-    seen = (columns >= earliest[..., None]) & (columns <= columns[:, None])
+    seen = visible_keys(positions, window)
     queries, keys, values = (x.transpose(1, 2) for x in heads)
     keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     mixed = scaled_dot_product_attention(queries, keys, values, seen[:, None], scale=scale)
     return mixed.transpose(1, 2)
+
+
+def visible_keys(positions: Tensor, window: int | None) -> Tensor:
+    """Return [R, L, L]: which keys each query sees, from its position in its document, [R, L]."""
+    columns = torch.arange(positions.shape[1], device=positions.device)
+    earliest = columns - (positions.clamp_max(window - 1) if window else positions)
+    return (columns >= earliest[..., None]) & (columns <= columns[:, None])
 
 
 for _name, _registered in _REGISTERED.items():

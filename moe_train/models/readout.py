@@ -28,6 +28,7 @@ from moe_train_kernels.precision import product_dtype
 
 _TOKENS_AT_ONCE = 256
 _ALL = slice(None)
+_STATES = [[[1.0, -3.0, 40.0, -900.0]]]  # of one token, for a probe. A cap would bend the last
 _scales: WeakKeyDictionary[nn.Module, float | None] = WeakKeyDictionary()
 
 
@@ -183,22 +184,37 @@ def logit_scale(model: PreTrainedModel) -> float | None:
 
 
 def _probe(model: PreTrainedModel) -> float | None:
-    """Find the scale by running the model's forward on stand-ins for its body and output layer."""
+    if (output := output_on_stand_ins(model)) is None:
+        return None
+    logits = output.logits
+    hidden = torch.tensor(_STATES)
+    scale = float(logits[0, 0, 0])
+    return scale if logits.shape == hidden.shape and logits.allclose(scale * hidden) else None
+
+
+def output_on_stand_ins(model: PreTrainedModel, loss_function: Any = None) -> Any:
+    """Run the model's forward on stand-ins for its body and output layer, or else return None.
+
+    With a `loss_function`, it gets labels too.
+    """
     head = model.get_output_embeddings()
     body = body_of(model)
     names = {m: name for name, m in model.named_children() if not isinstance(m, LeftOut | Heads)}
     if not isinstance(head, nn.Linear) or head.bias is not None or names.keys() != {head, body}:
         return None
-    hidden = torch.tensor([[[1.0, -3.0, 40.0, -900.0]]])
+    hidden = torch.tensor(_STATES)
     stand_ins = {names[head]: nn.Identity(), names[body]: lambda *_, **__: _Output(hidden)}
     twin = altered_copy(model, _modules=stand_ins, config=copy.copy(model.config))
     twin.config.output_router_logits = False
+    twin.config.return_dict = True
+    inputs = {"input_ids": torch.zeros(1, 1).long()}
+    if loss_function:
+        twin.loss_function = loss_function
+        inputs["labels"] = inputs["input_ids"]
     try:
-        logits = type(model).forward(twin, input_ids=torch.zeros(1, 1).long()).logits
+        return type(model).forward(twin, **inputs)
     except (AttributeError, TypeError):  # it reaches inside them
         return None
-    scale = float(logits[0, 0, 0])
-    return scale if logits.shape == hidden.shape and logits.allclose(scale * hidden) else None
 
 
 class _Output(SimpleNamespace):

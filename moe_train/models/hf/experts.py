@@ -44,11 +44,6 @@ class TransformersExperts(Experts):
     def is_transposed(self) -> bool:
         return bool(self.holder.is_transposed)
 
-    def stacks(self) -> dict[str, Tensor]:
-        """Return the stacks, also those to which peft adds its adapter during a forward pass."""
-        adapted = getattr(self.holder, "parametrizations", ())
-        return super().stacks() | {name: getattr(self.holder, name) for name in adapted}
-
     def take_over(self) -> None:
         """Have transformers' module call us. It gets a copy of its config, which may be shared."""
         if self.holder.config._experts_implementation != _IMPLEMENTATION:

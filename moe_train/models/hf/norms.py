@@ -6,6 +6,7 @@ import inspect
 import torch
 from torch import nn
 
+from moe_train.models.held_weights import gathered_shape
 from moe_train.models.hooks import is_customised
 from moe_train.models.transformer.fused import FusedCentredRMSNorm, FusedRMSNorm
 
@@ -28,7 +29,7 @@ def _equivalent(module: nn.Module) -> FusedRMSNorm | None:
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", 0.0))
     if not epsilon or len(inspect.signature(module.forward).parameters) != 1:
         return None
-    shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
+    shapes = {name: gathered_shape(x) for name, x in module.state_dict(keep_vars=True).items()}
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
         return None
     (width,) = shapes["weight"]

@@ -1,6 +1,7 @@
 """A layer's routed experts. T tokens of width d each take K of E experts of width n."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,7 @@ class Experts(nn.Module):
         self.lora_scales: dict[str, float] = {}
         self.lora_left_out: dict[str, slice] = {}
         self.lora_dropout: dict[str, Tensor] = {}
+        self._given_factors: dict[str, Tensor] = {}  # by name, while they are `adapted`
 
     compute: Callable[..., Tensor]
     """`(hidden [T, d], indices [T, K], weights [T, K], **stacks) -> [T, d]`.
@@ -77,11 +79,27 @@ class Experts(nn.Module):
 
     def stacks(self) -> dict[str, Tensor]:
         """Return the stacks by name, with any adapters' factors, which are sharded as they are."""
-        return dict(self.holder.named_parameters(recurse=False))
+        stacks: dict[str, Tensor] = dict(self.holder.named_parameters(recurse=False))
+        # While peft adds its adapter to a stack, that is no parameter.
+        adapted = getattr(self.holder, "parametrizations", ())
+        return stacks | {name: getattr(self.holder, name) for name in adapted}
 
     def operands(self) -> dict[str, Weight]:
         """Return the `stacks` as the ops take them: a frozen one may be quantised, or elsewhere."""
-        return {name: weight_of(self.holder, name) for name in self.stacks()}
+        own = {name: weight_of(self.holder, name) for name in self.stacks()}
+        return own | self._given_factors
+
+    @contextmanager
+    def adapted(self, stack: str, a: Tensor, b: Tensor, scale: float) -> Iterator[None]:
+        """Compute for a while with another module's adapter: A [E, r, in] and B [E, out, r]."""
+        names = factor_names(stack)
+        self._given_factors |= zip(names, (a, b), strict=True)
+        self.lora_scales[stack] = scale
+        try:
+            yield
+        finally:
+            del self._given_factors[names[0]], self._given_factors[names[1]]
+            del self.lora_scales[stack]
 
     def forward(
         self, hidden: Tensor, indices: Tensor, weights: Tensor, passes: Passes | None = None
