@@ -3,6 +3,7 @@
     python benchmarks/check_gpu.py [PART ...] [key=value ...]
 
 The parts are `kernels`, `layer`, `small`, `base`, `lora` and `sampling`, all by default.
+`layer` also times Liger's and SonicMoE's kernels, where they are installed.
 `lora` fine-tunes a random gpt-oss-20b from its MXFP4 files, which take 13 GB of the temporary
 folder, under each `model.offload`. `sampling` is sampling_gpu.py.
 
@@ -61,10 +62,16 @@ def kernels(_):
 
 def layer(shape, _):
     need("transformers", gigabytes=20 if shape == "gpu" else 0)
-    from moe_train_kernels.bench import SHAPES, bench_layers
+    from moe_train_kernels.bench import SHAPES, bench_device, bench_layers
+    from moe_train_kernels.other_kernels import PROJECTS, why_not
 
-    timings = bench_layers([shape], ROUNDS, {})
-    return [figures(f"{t.case}: {t.contestant}", t, SHAPES[shape].tokens) for t in timings]
+    timings = list(bench_layers([shape], ROUNDS, {}))
+    rows = [figures(f"{t.case}: {t.contestant}", t, SHAPES[shape].tokens) for t in timings]
+    for name, project in PROJECTS.items():
+        if project.package not in {timing.contestant for timing in timings}:
+            reason = why_not(name, *bench_device()) or "it failed its self-check, as logged above"
+            rows.append((project.package, f"skipped: {reason}"))
+    return rows
 
 
 def steps(preset, micro_batch, gigabytes, overrides):

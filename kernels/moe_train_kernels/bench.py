@@ -1,8 +1,9 @@
-"""Times one layer's forward and backward against transformers' own experts.
+"""Times one layer's forward and backward against transformers' experts, Liger's and SonicMoE's.
 
     python -m moe_train_kernels.bench [--shapes fine,finer] [--rounds 9]
 
-It needs only torch and transformers. `moe-train bench layer` adds DeepSpeed's layer.
+It needs only torch and transformers, and times the other two on a GPU where they are installed.
+`moe-train bench layer` adds DeepSpeed's layer.
 """
 
 import argparse
@@ -14,9 +15,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moe_train_kernels import other_kernels
 from moe_train_kernels.integration import register
 from moe_train_kernels.machine import keep_freed_memory, peak_flops, seconds
-from moe_train_kernels.selection import choose_backend
+from moe_train_kernels.selection import check_backends, choose_backend, load_backend
 
 
 class Shape(NamedTuple):
@@ -101,10 +103,15 @@ def _bench_layer(
     hidden, upstream = torch.randn(2, shape.tokens, shape.width, device=device, dtype=dtype)
     weights = torch.rand(shape.tokens, shape.top_k, device=device, dtype=dtype)
     routed = hidden.requires_grad_(), _indices(shape, crowded).to(device), weights.requires_grad_()
-    backend = choose_backend(device, dtype, shape[3:4] + shape[1:3], shape.tokens, shape.top_k)
+    sizes = shape.experts, shape.width, shape.inner
+    backend = choose_backend(device, dtype, sizes, shape.tokens, shape.top_k)
     names = {f"moe-train ({backend})": "moe_train", "grouped_mm": "grouped_mm", "eager": "eager"}
     layers: dict[str, tuple[nn.Module, tuple[Tensor, ...]]]
     layers = {name: (_stock_experts(shape, kind), routed) for name, kind in names.items()}
+    for name, fault in check_backends(device, dtype, sizes).items():
+        if name in other_kernels.PROJECTS and not fault:
+            op = load_backend(name, device, dtype).own_op
+            layers[other_kernels.PROJECTS[name].package] = _OtherExperts(shape, op), routed
     layers |= {name: (build(shape), routed[:1]) for name, build in peers.items()}
 
     def run(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -148,6 +155,18 @@ def _stock_experts(shape: Shape, implementation: str) -> nn.Module:
     for parameter in experts.parameters():
         nn.init.normal_(parameter, std=0.02)
     return experts
+
+
+class _OtherExperts(nn.Module):
+    """The same weights under another project's op, with nothing of ours around it."""
+
+    def __init__(self, shape: Shape, op: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.experts = _stock_experts(shape, "eager")
+        self.op = op
+
+    def forward(self, *routed: Tensor) -> Tensor:
+        return self.op(*routed, self.experts.gate_up_proj, self.experts.down_proj)
 
 
 def saved_bytes(layer: nn.Module, forward: Callable[[], object]) -> int:

@@ -24,6 +24,11 @@ class Destination(NamedTuple):
         modes = torch.full((len(down),), WRITE, device=down.device)
         return cls(gate_up.new_empty(gate_up.shape), down.new_empty(down.shape), modes)
 
+    def deliver(self, gradient: Tensor, total: Tensor) -> None:
+        """Write or add a whole stack's gradient to `total`, which is `gate_up` or `down`."""
+        modes = self.modes[:, None, None]
+        torch.where(modes == SKIP, total, gradient + total.where(modes == ADD, 0), out=total)
+
 
 class Passes:
     """Lets calls of the op on one set of weights build one gradient for them, in place.

@@ -9,7 +9,7 @@ from torch.nn.functional import grouped_mm, pad
 
 from moe_train_kernels.activations import activate
 from moe_train_kernels.availability import Unavailable
-from moe_train_kernels.destinations import ADD, SKIP, Destination
+from moe_train_kernels.destinations import Destination
 from moe_train_kernels.matrices import Quantized
 from moe_train_kernels.row_blocks import product_in_blocks, stored_blocks
 from moe_train_kernels.slots import slot_positions, sorted_slots
@@ -88,7 +88,7 @@ def backward(p: Problem, grad: Tensor, projected: Tensor, into: Destination | No
         pairs = (grad_projected, inputs, into.gate_up), (grad_outputs, scaled, into.down)
         for *sides, total in pairs:
             left, right = reversed(sides) if p.variant.transposed else sides
-            _deliver(_weight_product(left, right, groups).where(busy, 0), total, into.modes)
+            into.deliver(_weight_product(left, right, groups).where(busy, 0), total)
     *factors, grad_bias = (x.where(busy, 0) if x.numel() else x for x in factors)
     positions = slot_positions(order).view(weights.shape)
     return [grad_inputs[positions].sum(1), grad_scales[positions], *factors, grad_bias[:, 0]]
@@ -126,17 +126,12 @@ def _times_weight(rows: Tensor, stack: Stack, groups: _Groups, is_backward: bool
     )
 
 
-def _deliver(product: Tensor, total: Tensor, modes: Tensor) -> None:
-    modes = modes[:, None, None]
-    torch.where(modes == SKIP, total, product + total.where(modes == ADD, 0), out=total)
-
-
 def _rows_product(rows: Tensor, matrices: Tensor, groups: _Groups) -> Tensor:
     """[S, a] and [E, a, b] -> [S, b], zeroing the empty slots that torch leaves unwritten."""
     width = matrices.shape[2]
     if any(size % _ALIGNMENT for size in matrices.shape[1:]):
         matrices = pad(matrices, (0, -width % _ALIGNMENT, 0, -matrices.shape[1] % _ALIGNMENT))
-    product = grouped_mm(_aligned(rows), _at_aligned_address(matrices), offs=groups.ends)[:, :width]
+    product = grouped_mm(_aligned(rows), at_aligned_address(matrices), offs=groups.ends)[:, :width]
     return product.where(groups.filled, 0)
 
 
@@ -148,9 +143,9 @@ def _weight_product(left: Tensor, right: Tensor, groups: _Groups) -> Tensor:
 
 def _aligned(rows: Tensor) -> Tensor:
     extra = -rows.shape[1] % _ALIGNMENT
-    return _at_aligned_address((pad(rows, (0, extra)) if extra else rows).contiguous())
+    return at_aligned_address((pad(rows, (0, extra)) if extra else rows).contiguous())
 
 
-def _at_aligned_address(tensor: Tensor) -> Tensor:
+def at_aligned_address(tensor: Tensor) -> Tensor:
     """CUDA's kernel needs 16 bytes. A weight in ZeRO's flat buffer may start anywhere."""
     return tensor.clone() if tensor.is_cuda and tensor.data_ptr() % 16 else tensor

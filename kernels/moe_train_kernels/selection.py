@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_train_kernels import experts_grouped, experts_native, experts_torch
+from moe_train_kernels import experts_grouped, experts_native, experts_torch, other_kernels
 from moe_train_kernels.availability import TOLERANCES, Unavailable, noise, self_check
 from moe_train_kernels.destinations import Destination
 from moe_train_kernels.encoder import quantize
@@ -21,7 +21,7 @@ from moe_train_kernels.variants import SWIGLU, Variant
 
 logger = logging.getLogger(__name__)
 
-BACKENDS = ("native", "triton", "grouped", "torch")
+BACKENDS = ("native", "triton", "grouped", *other_kernels.PROJECTS, "torch")
 
 Encodings = tuple[Encoding | None, Encoding | None]  # of the two matrices
 
@@ -38,7 +38,9 @@ def load_backend(name: str, device: torch.device, dtype: torch.dtype) -> ModuleT
     try:
         module = importlib.import_module(f"moe_train_kernels.experts_{name}")
     except ImportError as error:
-        raise Unavailable(f"{error}; pip install triton") from error
+        project = other_kernels.PROJECTS.get(name)
+        package = project.package if project else "triton"
+        raise Unavailable(f"{error}; pip install {package}") from error
     module.check(device, dtype)
     return module
 
@@ -86,7 +88,7 @@ def rank_backends(
         rivals = ["torch", *correct]
     elif any(encodings) or experts_grouped.waits_for_host(device, dtype):
         # A timing of `grouped` alone would hide its waits, and the memory that it decodes into.
-        rivals = correct[:1]
+        rivals = correct[:1] + [name for name in correct[1:] if name in other_kernels.PROJECTS]
     else:
         rivals = list(correct)
     if len(rivals) > 1 and not torch.are_deterministic_algorithms_enabled():
@@ -117,6 +119,13 @@ def check_backends(
             x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in tensors
         ]
         problem, reference = Problem.of(tensors, variant), Problem.of(exact, variant)
+        if name in other_kernels.PROJECTS:  # whose H is like no other
+            return self_check(
+                lambda: _run(load_backend(name, device, dtype), problem)[1:],
+                lambda: _run(experts_torch, reference)[1:],
+                device,
+                dtype,
+            )
         # Both go back from one H: at a clamp or a ReLU, a rounding would turn a gradient on or off.
         (given,) = noise(device, dtype, (len(problem.order), problem.gate_up.shape[1]))
         return self_check(
@@ -126,7 +135,11 @@ def check_backends(
             dtype,
         )
 
-    return {name: check(name) for name in _candidates(device, dtype, shape[0])}
+    names = _candidates(device, dtype, shape[0])
+    is_plain = variant == SWIGLU and not rank and not any(encodings)
+    if is_plain and not torch.are_deterministic_algorithms_enabled():  # Liger adds with atomics
+        names = names + other_kernels.installed(device, dtype)
+    return {name: check(name) for name in names}
 
 
 def is_before_ampere(device: torch.device) -> bool:
@@ -187,7 +200,7 @@ def _matrix(
 
 
 def _run(backend: ModuleType, problem: Problem, given: Tensor | None = None) -> list[Tensor]:
-    """The output, H and the gradients. Backward reads `given` in place of H."""
+    """H, the output and the gradients. Backward reads `given` in place of H."""
     output, projected = backend.forward(problem)
     gate_up = problem.gate_up.weight
     down = problem.down.weight
@@ -196,7 +209,7 @@ def _run(backend: ModuleType, problem: Problem, given: Tensor | None = None) -> 
         into = Destination.like(gate_up, down)
     grad = problem.hidden.flip(0)
     grads = backend.backward(problem, grad, projected if given is None else given, into)
-    return [output, projected[: int(problem.bounds[-1])], *grads, *(into[:2] if into else ())]
+    return [projected[: int(problem.bounds[-1])], output, *grads, *(into[:2] if into else ())]
 
 
 def _seconds(backend: ModuleType, problem: Problem) -> float:

@@ -2,7 +2,8 @@
 
 A back end has `forward(problem)`, which gives the output and H, and
 `backward(problem, grad, H, destination)`, which gives the gradients of `hidden`, `weights`, the
-four factors and `bias`, in any dtype. H's columns are in the order of the first matrix's outputs.
+four factors and `bias`, in any dtype. H's columns are in the order of the first matrix's outputs,
+except in the back ends of `other_kernels.py`.
 """
 
 from collections.abc import Sequence

@@ -29,6 +29,8 @@ _FIXES = {
     "native": _COMPILER,
     "triton": _TRITON,
     "grouped": "upgrade torch, or let the Triton kernel serve",
+    "liger": "install liger-kernel 0.8, or let our own kernels serve",
+    "sonic": "install sonic-moe 0.1.2, or let our own kernels serve",
     "varlen": "upgrade torch, or install flash-attn",
     FLASH: f"reinstall flash-attn for this torch: {INSTALL_FLASH}",
 }
