@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -130,9 +131,12 @@ def _reason(error: Exception) -> str:
 
 
 def _local_path_in(folder: Path) -> str | None:
-    """Say which of an export's config files names a path, if any does."""
+    """Say which of an export's config files names a path here, if any does.
+
+    Published models' configs often have paths of their makers', which give nothing away.
+    """
     for file in sorted(folder.glob("*config.json")):
         for key, value in flatten(json.loads(file.read_bytes())).items():
-            if isinstance(value, str) and _PATH.match(value):
+            if isinstance(value, str) and _PATH.match(value) and os.path.exists(value):  # noqa: PTH110
                 return f"its {file.name} has {key}={value}"
     return None

@@ -1,5 +1,6 @@
 """`export --push`, through the real huggingface_hub, to a stand-in for the hub on loopback."""
 
+import json
 import os
 import shlex
 import shutil
@@ -178,3 +179,11 @@ def test_an_adapter_of_a_hub_model_is_pushed(tuning, hub, tmp_path, monkeypatch)
     assert files == files_of("out")
     assert b"PeftModel.from_pretrained(base, 'ada/adapter')" in files["README.md"]
     assert not [name for name, content in files.items() if bytes(tmp_path) in content]
+
+
+def test_a_path_that_a_published_model_came_with_stops_no_push(hub):
+    base = Path(shutil.copytree(saved("llama"), "base"))
+    settings = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(settings | {"made_in": "/their/cluster/run"}))
+    moe_train.export(base, "out", push="tales")
+    assert b"/their/cluster/run" in hub.repositories["ada/tales"].files["config.json"]
