@@ -4,7 +4,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from transformers import Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import moe_train
 from moe_train.data.tokenizer import named_tokenizer
@@ -153,7 +153,8 @@ def losses_on_two_ranks(folder, stage):
     losses = []
     for fused in True, False:
         arguments = TrainingArguments(**SETTINGS | settings)  # first, so that ZeRO-3 loads in parts
-        model = moe_train.fuse(stock(folder)) if fused else stock(folder)
+        model = AutoModelForCausalLM.from_pretrained(folder)  # ZeRO-3 fails on `eager` experts
+        model = moe_train.fuse(model) if fused else model
         trainer = Trainer(adapted(model), arguments, train_dataset=ROWS)
         losses.append(outcome(trainer)[0])
     return losses
