@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -83,6 +83,7 @@ class Layers:
         self._saved = base.saved
         self._chosen = [base.written, *_override_layers(overrides)]
         self._given = flatten(reduce(merge, self._chosen, self._saved))
+        self._size = _chosen_size(self._saved, self._chosen)
         self.start = decide_start(self._given)
         self._stored = _stored_config(self.start)
         self._preset = base.preset if self._named_base else self._implied_preset()
@@ -128,11 +129,16 @@ class Layers:
             return "fine-tune"
         return "run" if self._named_base else DEFAULT_PRESET
 
+    @cached_property
+    def _sized(self) -> Tree:
+        """The settings that the user's `size` stands for, or else the preset's."""
+        return _size_settings(self._preset.get("size") if self._size is None else self._size)
+
     def _explicit_keys(self) -> set[str]:
         """Return the keys that the user stands by. Of a saved config, some only followed others."""
         outdated = ["size.token_flops"]
-        if size := _chosen_size(self._saved, self._chosen):
-            outdated += [*DROPPED_BY_SIZE, *flatten(_size_settings(size))]
+        if self._size:
+            outdated += [*DROPPED_BY_SIZE, *flatten(self._sized)]
         if self.start.kind == "new" and self._given.get("model.architecture"):
             outdated += _FITTED_BY_AN_ARCHITECTURE
         given = flatten(reduce(merge, self._chosen, without(self._saved, tuple(outdated))))
@@ -158,19 +164,17 @@ class Layers:
         chosen = _with_one_budget(self._chosen)
         stored = self._stored
         inherited = inherited_defaults(self.start, stored, self._given) if stored else {}
-        size = _chosen_size(self._saved, self._chosen)
-        if size is None:
-            sized = self._applicable(_size_settings(self._preset.get("size")))
+        sized = self._applicable(self._sized)
+        if self._size is None:
             below = [sized, inherited, self._applicable(self._preset), self._saved]
         else:
-            dropped = DROPPED_BY_SIZE if size else ()
+            dropped = DROPPED_BY_SIZE if self._size else ()
             preset = without(_without_demonstration_data(self._preset), dropped)
-            sized = self._applicable(_size_settings(size))
             below = [self._applicable(preset), without(self._saved, dropped), sized, inherited]
         config = validate(reduce(_overlay, [*below, *chosen, *imposed], {}))
 
         has_budget = any(_sets_any(layer, BUDGET_KEYS) for layer in [inherited, *chosen])
-        if size and config.size.is_set and not has_budget:
+        if self._size and config.size.is_set and not has_budget:
             config.train.steps = steps_for(config.size, config.model, config.data, config.train)
         if stored and self.start.kind == "init":
             adapt_data_to_parent(config, stored.config, flatten(self._preset) | self._given)
