@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from moe_train.arguments import type_checked
 from moe_train.config.data import BUILTIN, BUILTIN_SOURCES, name_sources
 from moe_train.config.effects import Choices, refuse_ineffective
+from moe_train.config.imposed import NOTHING_IMPOSED, FixedSettings, Imposed
 from moe_train.config.inheritance import TUNED_KEYS, adapt_data_to_parent, inherited_defaults
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
@@ -33,9 +33,6 @@ from moe_train.errors import UserError
 from moe_train.trust import stored_folder_around
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
-# A dotted key's value, and what has fixed it. Without that, the user may give another value.
-FixedSettings = Mapping[str, tuple[Any, str | None]]
-NOTHING_FIXED: FixedSettings = MappingProxyType({})
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 DEFAULT_PRESET = "tiny"
@@ -92,19 +89,18 @@ class Layers:
         """Return these layers with further overrides on top."""
         return Layers(self._named_base, (*self._overrides, *overrides))
 
-    def config(self, fixed: FixedSettings = NOTHING_FIXED) -> Config:
-        """Return a new config, with the values that a launcher, a file or a model has fixed.
-
-        Such a value replaces a default or a preset's, but must agree with one that the user gave.
-        """
+    def config(self, imposed: Imposed = NOTHING_IMPOSED) -> Config:
+        """Return a new config, with the values that a launcher, a file or a model imposes."""
         explicit = self._explicit_keys()
-        imposed = [nest(key, value) for key, (value, _) in fixed.items() if key not in explicit]
+        fixed = imposed.fixed
+        values = imposed.values()
+        on_top = [nest(key, values[key]) for key in values if key not in explicit]
         try:
-            config = self._combine(imposed)
+            config = self._combine(on_top)
         except UserError as error:
             key = str(error).partition(" ")[0]
-            _, origin = fixed.get(key, (None, None))
-            if origin and key not in explicit:
+            if key in fixed and key not in explicit:
+                _, origin = fixed[key]
                 raise UserError(f"{origin}: {error}") from error
             raise
         _check_agreement(config, {key: fixed[key] for key in fixed if key in explicit})
@@ -248,7 +244,7 @@ def _stored_config(start: Start) -> StoredConfig | None:
 def _check_agreement(config: Config, fixed: FixedSettings) -> None:
     values = flatten(config.model_dump(mode="json"))
     for key, (value, origin) in fixed.items():
-        if origin and values[key] != value:
+        if values[key] != value:
             raise UserError(
                 f"{key} is {values[key]}, but {origin} says {value}; make them agree, or drop one"
             )

@@ -16,7 +16,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from moe_train.config.loader import FixedSettings
+from moe_train.config.imposed import Imposed, fixed_by
 from moe_train.config.model import ModelConfig
 from moe_train.config.routing import BalanceConfig
 from moe_train.config.schema import Config
@@ -86,42 +86,40 @@ def architecture_backbone(
     return for_training(backbone, config)
 
 
-def architecture_settings(config: Config, vocabulary: int) -> FixedSettings:
+def architecture_settings(config: Config, vocabulary: int) -> Imposed:
     """Return the keys that the architecture decides for a new run, and its defaults."""
     backbone = architecture_backbone(config, vocabulary)
     with _blaming_sizes(config.model):
         outline = _outline(backbone)
-    sizes = {"moe.experts": 0} | sizes_of(outline)
-    settings: dict[str, tuple[Any, str | None]] = {
-        f"model.{key}": (size, config.model.architecture) for key, size in sizes.items()
-    }
-    settings["model.moe.shared_experts"] = 0, None  # it keeps its family's, and not a preset's
+    sizes = flatten({"moe.experts": 0} | sizes_of(outline), "model.")
+    defaults = _embedding_defaults(outline, config) | balance_defaults(outline, config)
+    defaults["model.moe.shared_experts"] = 0  # it keeps its family's, and not a preset's
     if config.size.flops:
         set_head_counts(backbone, HeadCounts(config.model.mtp))
         trained = _outline(backbone) if config.model.mtp else outline
-        settings["size.token_flops"] = flops_per_token(trained, config.data.seq_len), None
-    return {**settings, **_embedding_defaults(outline, config), **balance_defaults(outline, config)}
+        defaults["size.token_flops"] = flops_per_token(trained, config.data.seq_len)
+    return Imposed(fixed_by(str(config.model.architecture), sizes), defaults)
 
 
-def _embedding_defaults(outline: PreTrainedModel, config: Config) -> FixedSettings:
+def _embedding_defaults(outline: PreTrainedModel, config: Config) -> dict[str, Any]:
     """Return the recipe's first size and rate for an embedding whose output the family scales."""
     scale = float(getattr(outline.get_input_embeddings(), "embed_scale", 1))
     if scale == 1 or not config.size.is_set:
         return {}
     factors = {"model.init_scale": config.model.init_scale, "optim.lr_scale": config.optim.lr_scale}
     return {
-        f"{key}.embedding": (by_component.get("embedding", 1) / scale, None)
+        f"{key}.embedding": by_component.get("embedding", 1) / scale
         for key, by_component in factors.items()
     }
 
 
-def balance_defaults(outline: PreTrainedModel, config: Config) -> FixedSettings:
+def balance_defaults(outline: PreTrainedModel, config: Config) -> dict[str, Any]:
     """Return the usual losses in place of a preset's selection bias, if the routers have none."""
     routers = [router for layer in moe_layers(outline) for router in layer.routers]
     if not config.balance.bias_rate or all(router.has_bias for router in routers):
         return {}
     usual = BalanceConfig().model_dump(include={"load", "z", "bias_rule"})
-    return {key: (value, None) for key, value in flatten(usual, "balance.").items()}
+    return flatten(usual, "balance.")
 
 
 def is_model_type(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from moe_train.config.imposed import FixedSettings, fixed_by
 from moe_train.config.model import ModelConfig
 from moe_train.config.schema import Config
 from moe_train.config.tree import flatten
@@ -23,7 +24,7 @@ from moe_train.models.moe.routed_layer import moe_layers
 _OF_OUR_LAYERS = "model.moe.", "model.paths.", "model.reinit_fraction"
 
 
-def pretrained_settings(source: ModelSource, config: Config) -> dict[str, tuple[Any, str]]:
+def pretrained_settings(source: ModelSource, config: Config) -> FixedSettings:
     """Return the settings that `model.pretrained` decides, each with where it came from."""
     if architecture_of(source.config).is_ours:
         raise UserError(
@@ -42,7 +43,7 @@ def pretrained_settings(source: ModelSource, config: Config) -> dict[str, tuple[
         settings |= _tuning_settings(source, config)
         if config.trains_inherited_heads:
             settings["model.mtp"] = own_heads(source)
-    return {key: (value, source.name) for key, value in settings.items()}
+    return fixed_by(source.name, settings)
 
 
 def _refuse_routing_keys(source: ModelSource, config: Config, sizes: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from moe_train.analysis.tasks import Tasks, is_task_file, tasks_of
 from moe_train.checkpoint.catalog import newest_intact
 from moe_train.checkpoint.reader import Checkpoint
-from moe_train.config.loader import FixedSettings
+from moe_train.config.imposed import FixedSettings, Imposed
 from moe_train.config.model import OF_THE_RUN, ModelConfig
 from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
@@ -82,7 +82,7 @@ class ModelPlan:
     def start(self) -> Start:
         return self.request.start
 
-    def model_settings(self, config: Config) -> FixedSettings:
+    def model_settings(self, config: Config) -> Imposed:
         """Return the keys that the starting model decides for a variant of the run's config."""
         return _model_settings(self.source, self.start, config)
 
@@ -166,7 +166,7 @@ def plan_model(
 
     source = _open_start(start, checkpoint, draft.config.model, fetch_weights)
     from_model = _model_settings(source, start, draft.config)
-    workload = request.workload(from_model) if from_model else draft.copy()
+    workload = request.workload(from_model) if from_model.values() else draft.copy()
     if source and source.revision:
         workload.config.model.commit = source.revision
     return ModelPlan(request, workload, source, checkpoint)
@@ -222,45 +222,36 @@ def _open_start(
     return open_pretrained(pinned, fetch_weights=fetch_weights)
 
 
-def _model_settings(source: ModelSource | None, start: Start, config: Config) -> FixedSettings:
-    """Return the keys that the source decides. Those that the user gives must agree."""
-    if config.model.architecture and not config.is_fine_tune:
-        return _architecture_settings(source, start, config)
+def _model_settings(source: ModelSource | None, start: Start, config: Config) -> Imposed:
+    """Return the keys that the starting model decides, and the defaults that suit it."""
     if source is None:
-        return _own_model_settings(config)
+        if config.model.architecture:
+            return architecture_settings(config, _new_vocabulary(config))
+        return Imposed(defaults=_own_model_defaults(config))
     if source.checkpoint is None:
-        return pretrained_settings(source, config)
+        return Imposed(pretrained_settings(source, config))
+    if config.model.architecture and not config.is_fine_tune:
+        # A run that goes on has its model in its checkpoint, and needs the config's file no more.
+        fixed = _checkpoint_settings(source.checkpoint, start, config)
+        return Imposed(fixed, balance_defaults(source.outline, config))
     if not config.inherits_model:  # a run from scratch resumes with the sizes that it is given
-        return {}
-    return _checkpoint_settings(source.checkpoint, start, config)
+        return Imposed()
+    return Imposed(_checkpoint_settings(source.checkpoint, start, config))
 
 
-def _own_model_settings(config: Config) -> FixedSettings:
+def _own_model_defaults(config: Config) -> dict[str, int | None]:
     """Return what a token costs, if a budget needs it and `data.vocab_size` does not tell."""
     if not (config.size.flops and modality_of(config.data).is_text):
         return {}
     cost = None
     if config.data.tokenizer != "bpe":
         cost = own_token_flops(config.model, _new_vocabulary(config), config.data.seq_len)
-    return {"size.token_flops": (cost, None)}
+    return {"size.token_flops": cost}
 
 
 def _new_vocabulary(config: Config) -> int:
     tokenizer = named_tokenizer(config.data.tokenizer)
     return config.data.vocab_size if tokenizer is None else vocabulary_size(tokenizer)
-
-
-def _architecture_settings(
-    source: ModelSource | None, start: Start, config: Config
-) -> FixedSettings:
-    """A run that goes on has its model in its checkpoint, and needs the config's file no more."""
-    if source is None:
-        return architecture_settings(config, _new_vocabulary(config))
-    assert source.checkpoint is not None
-    return {
-        **_checkpoint_settings(source.checkpoint, start, config),
-        **balance_defaults(source.outline, config),
-    }
 
 
 def _checkpoint_settings(checkpoint: Checkpoint, start: Start, config: Config) -> FixedSettings:

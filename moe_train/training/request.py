@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from moe_train.config.accelerate_options import (
     accelerate_notes,
@@ -11,8 +10,9 @@ from moe_train.config.accelerate_options import (
     adopt_accelerate_precision,
 )
 from moe_train.config.effects import refuse_ineffective
+from moe_train.config.imposed import NOTHING_IMPOSED, FixedSettings, Imposed
 from moe_train.config.layout import Layout
-from moe_train.config.loader import NOTHING_FIXED, ConfigSource, FixedSettings, Layers, read_layers
+from moe_train.config.loader import ConfigSource, Layers, read_layers
 from moe_train.config.named_layouts import named_layout
 from moe_train.config.schema import Config
 from moe_train.config.start import Start
@@ -46,7 +46,7 @@ class Request:
         layout, degrees = named_layout(name, ranks)
         return replace(self.with_overrides(degrees), layout=layout)
 
-    def workload(self, from_model: FixedSettings = NOTHING_FIXED) -> Workload:
+    def workload(self, from_model: Imposed = NOTHING_IMPOSED) -> Workload:
         """Return a new workload, with the settings that the starting model decides."""
         config = self.config(from_model)
         if self.layout.deepspeed:
@@ -56,9 +56,10 @@ class Request:
         workload.stages()  # which refuses a stage whose batch does not divide
         return workload
 
-    def config(self, from_model: FixedSettings = NOTHING_FIXED) -> Config:
+    def config(self, from_model: Imposed = NOTHING_IMPOSED) -> Config:
         """Return a new config that suits the layout, although its batch may not divide over it."""
-        config = self.layers.config({**self._fixed_by_launch(from_model), **from_model})
+        fixed = {**self._fixed_by_launch(from_model), **from_model.fixed}
+        config = self.layers.config(Imposed(fixed, from_model.defaults))
         adopt_accelerate_precision(config)
         self.layout.check(config)
         return config
@@ -78,7 +79,7 @@ class Request:
         file = self.layout.deepspeed
         return [*(file.notes() if file else []), *accelerate_notes(self.draft.config)]
 
-    def _fixed_by_launch(self, from_model: FixedSettings) -> dict[str, tuple[Any, str]]:
+    def _fixed_by_launch(self, from_model: Imposed) -> FixedSettings:
         """Return the settings that the DeepSpeed file and Accelerate's options decide."""
         fixed = {}
         if file := self.layout.deepspeed:
