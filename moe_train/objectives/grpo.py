@@ -8,15 +8,19 @@ from moe_train.config.objective import ObjectiveConfig
 from moe_train.config.schema import Config
 from moe_train.objectives.comparing import Anchored, scored_tokens
 from moe_train.objectives.logprobs import Logprobs
-from moe_train.objectives.objective import Outcome, Tallies
-from moe_train.objectives.on_policy import OnPolicy, by_position, kl_estimate, ratios_of
+from moe_train.objectives.objective import Outcome
+from moe_train.objectives.on_policy import OnPolicy, by_position, kl_estimate
 from moe_train.records import IGNORE, Batch
 
 _BY_SEQUENCE = "grpo", "gspo"  # the losses that average within each sequence first
-_RATIOS = {"rl/clipped": ("clipped", "sampled_tokens"), "rl/kl": ("kl", "sampled_tokens")}
 
 
 class GRPO(OnPolicy, Anchored):
+    ratios = OnPolicy.ratios | {
+        "rl/clipped": ("clipped", "sampled_tokens"),
+        "rl/kl": ("kl", "sampled_tokens"),
+    }
+
     @classmethod
     def rewinds_adapters(cls, config: Config, backbone: PreTrainedConfig) -> bool:
         return bool(config.objective.kl) and super().rewinds_adapters(config, backbone)
@@ -57,10 +61,6 @@ class GRPO(OnPolicy, Anchored):
         if settings.loss in _BY_SEQUENCE:
             terms = terms / lengths
         return Outcome(policy.attach(terms.where(is_scored, 0).sum()), tallies)
-
-    def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
-        others = {name: total for name, total in tallies.items() if name not in ("clipped", "kl")}
-        return super().metrics(prefix, others, count) | ratios_of(tallies, _RATIOS)
 
 
 def _surrogate(

@@ -13,6 +13,7 @@ A validation's batches have none.
 """
 
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -26,15 +27,15 @@ from moe_train.objectives.comparing import Comparing
 from moe_train.objectives.objective import Tallies
 from moe_train.records import IGNORE, Batch
 
-# Each metric is a tally over another.
-_RATIOS = {
-    "rl/mismatch_kl": ("mismatch_kl", "sampled_tokens"),
-    "rl/route_mismatch": ("other_routes", "routes"),
-}
-
 
 class OnPolicy(Comparing):
     """Replays the sampler's routes, and measures how far the two passes disagree."""
+
+    # The metrics that are one tally over another. One whose count is 0 is left out.
+    ratios: ClassVar[dict[str, tuple[str, str]]] = {
+        "rl/mismatch_kl": ("mismatch_kl", "sampled_tokens"),
+        "rl/route_mismatch": ("other_routes", "routes"),
+    }
 
     def __init__(self, config: Config, backbone: PreTrainedConfig) -> None:
         super().__init__(config, backbone)
@@ -80,18 +81,13 @@ class OnPolicy(Comparing):
         }
 
     def metrics(self, prefix: str, tallies: Tallies, count: Tensor) -> dict[str, float]:
-        of_ratios = {name for pair in _RATIOS.values() for name in pair}
+        of_ratios = {name for pair in self.ratios.values() for name in pair}
         others = {name: total for name, total in tallies.items() if name not in of_ratios}
-        return super().metrics(prefix, others, count) | ratios_of(tallies, _RATIOS)
-
-
-def ratios_of(tallies: Tallies, pairs: dict[str, tuple[str, str]]) -> dict[str, float]:
-    """Return each metric's tally over its count, unless nothing was counted."""
-    return {
-        metric: (tallies[total] / tallies[count]).item()
-        for metric, (total, count) in pairs.items()
-        if total in tallies and tallies[count]
-    }
+        metrics = super().metrics(prefix, others, count)
+        for metric, (total, counted) in self.ratios.items():
+            if total in tallies and tallies[counted]:
+                metrics[metric] = (tallies[total] / tallies[counted]).item()
+        return metrics
 
 
 def kl_estimate(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:
