@@ -38,7 +38,7 @@ from moe_train.inference.loaded_source import AnyModel, open_model
 from moe_train.inference.options import FILE_KEYS, Drawing, check_samples, data_overrides
 from moe_train.inference.steering import Ablations, Biases, Steering
 from moe_train.progress import row_progress
-from moe_train.sampling.rewards.reward import Attempt, Reward, RewardFunction
+from moe_train.sampling.rewards.reward import Reward, RewardFunction
 from moe_train.sampling.rows import PromptRow
 from moe_train.sampling.texts import Completed, complete
 
@@ -189,7 +189,7 @@ def _checked(
     for row in rows:
         check_record(row, added)
         if reward:
-            reward.check([Attempt(row.prompt, "", [], row.columns, row.place)])
+            reward.check([row.attempt()])
         if keeps_best and isinstance(row.asked, list):
             raise UserError(f"{row.place}: --best needs a prompt's text, not its input_ids")
         yield row
@@ -235,15 +235,10 @@ def _sample_rest(
 
 
 def _added_columns(completed: Completed, reward: Reward | None) -> dict[str, Any]:
-    row, texts, completions = completed
     if reward is None:
-        return {COMPLETIONS: texts}
-    attempts = [
-        Attempt(row.prompt, text, completion.ids, row.columns, row.place)
-        for text, completion in zip(texts, completions, strict=True)
-    ]
-    rewards = reward.score(attempts).rewards
-    return {COMPLETIONS: texts, REWARDS: rewards, TRUNCATED: completed.truncated}
+        return {COMPLETIONS: completed.texts}
+    rewards = reward.score(completed.attempts()).rewards
+    return {COMPLETIONS: completed.texts, REWARDS: rewards, TRUNCATED: completed.truncated}
 
 
 def _mean_reward(file: CompletionsFile) -> float | None:

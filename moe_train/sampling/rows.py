@@ -1,7 +1,7 @@
 """Rows for sampling: read as training reads them, and encoded as training encodes a prompt."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -27,6 +27,17 @@ from moe_train.sampling.sampler import check_prompt
 logger = logging.getLogger(__name__)
 
 
+class Attempt(NamedTuple):
+    """One completion, with the row that it answers, as a reward takes it."""
+
+    prompt: str | list[Message]
+    text: str
+    ids: Sequence[int]  # with the end token, if it wrote one
+    columns: Mapping[str, Any]  # the row's others, such as `answer`
+    place: str  # the row's file and line
+    is_cut_off: bool = False
+
+
 class PromptRow(NamedTuple):
     """A row that is ready to be completed."""
 
@@ -47,6 +58,10 @@ class PromptRow(NamedTuple):
     @property
     def is_chat(self) -> bool:
         return isinstance(self.asked, Conversation)
+
+    def attempt(self, text: str = "", ids: Sequence[int] = (), is_cut_off: bool = False) -> Attempt:
+        """Return the row with a completion. An empty one shows whether a reward can take it."""
+        return Attempt(self.prompt, text, ids, self.columns, self.place, is_cut_off)
 
 
 def read_questions(source: TextSource) -> Iterator[Question]:

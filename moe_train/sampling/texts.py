@@ -11,7 +11,7 @@ from moe_train.engines.distributed.ranks import Ranks
 from moe_train.models.generation import Sampling
 from moe_train.objectives.writer import WindowWriter, Writer
 from moe_train.sampling.records import Completion, Prompt
-from moe_train.sampling.rows import PromptRow
+from moe_train.sampling.rows import Attempt, PromptRow
 from moe_train.sampling.sampler import OnToken, end_ids, sample
 from moe_train.seeds import derive_seed
 
@@ -27,6 +27,10 @@ class Completed(NamedTuple):
     def truncated(self) -> list[bool]:
         """Whether each sample ran out of tokens."""
         return [completion.end == "length" for completion in self.completions]
+
+    def attempts(self) -> list[Attempt]:
+        ids = (completion.ids for completion in self.completions)
+        return list(map(self.row.attempt, self.texts, ids, self.truncated))
 
 
 def complete(

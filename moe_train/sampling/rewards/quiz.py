@@ -16,9 +16,9 @@ from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.models.generation import Sampling
 from moe_train.objectives.writer import Writer
-from moe_train.sampling.rewards.reward import Attempt, Reward
+from moe_train.sampling.rewards.reward import Reward, Scores
 from moe_train.sampling.rewards.weighted import WeightedReward
-from moe_train.sampling.rows import PromptRow, RowEncoder
+from moe_train.sampling.rows import Attempt, PromptRow, RowEncoder
 from moe_train.sampling.texts import complete
 from moe_train.tracking.answers import Answer
 
@@ -31,9 +31,7 @@ class Reply(NamedTuple):
     """What the model wrote for one row."""
 
     number: int  # of the row
-    text: str
-    ids: list[int]
-    is_cut_off: bool
+    attempt: Attempt
 
 
 class Results(NamedTuple):
@@ -61,7 +59,7 @@ class Quiz:
         self.max_new_tokens = max_new_tokens or _room_for_answers(rows, tokenizer)
         self._tokenizer = tokenizer
         self._writer = writer
-        reward.check([self._attempt(Reply(row.number, "", [], False)) for row in rows])
+        reward.check([row.attempt() for row in rows])
 
     def replies(
         self,
@@ -75,22 +73,18 @@ class Quiz:
         completed = complete(
             model, self._tokenizer, self.rows[share], sampling, writer=self._writer, ranks=ranks
         )
-        for row, [text], [completion] in completed:
-            yield Reply(row.number, text, completion.ids, completion.end == "length")
+        for each in completed:
+            [attempt] = each.attempts()
+            yield Reply(each.row.number, attempt)
 
     def score(self, replies: Iterable[Reply], step: int = 0, steps: int = 0) -> Results:
         """Return the results, in the rows' order. If the reward fails, they keep the answers."""
-        in_order = sorted(replies)
-        answers = [self._answer(reply) for reply in in_order]
+        attempts = [reply.attempt for reply in sorted(replies, key=lambda reply: reply.number)]
         try:
-            scores = self.reward.score([self._attempt(reply) for reply in in_order], step, steps)
+            scores = self.reward.score(attempts, step, steps)
         except UserError as error:
-            return Results(answers, {}, error)
-        for index, reward in enumerate(scores.rewards):
-            answers[index] = answers[index]._replace(reward=reward)
-        for name, values in scores.extras.items():
-            for answer, value in zip(answers, values, strict=False):
-                answer.extras[name] = value
+            return Results(Scores.none_for(attempts).answers(attempts), {}, error)
+        answers = scores.answers(attempts)
         logged = {f"val/reward/{name}": fmean(values) for name, values in scores.metrics.items()}
         return Results(answers, _metrics_of(answers) | logged)
 
@@ -107,23 +101,6 @@ class Quiz:
             )
         if unscored := sum(answer.reward is None for answer in answers):
             yield f"the reward gave None for {unscored:,} answer(s), which the mean leaves out"
-
-    def _attempt(self, reply: Reply) -> Attempt:
-        row = self.rows[reply.number]
-        return Attempt(row.prompt, reply.text, reply.ids, row.columns, row.place)
-
-    def _answer(self, reply: Reply) -> Answer:
-        row = self.rows[reply.number]
-        return Answer(
-            row=row.place,
-            prompt=row.prompt,
-            answer=row.columns.get(ANSWER),
-            completion=reply.text,
-            reward=None,
-            tokens=len(reply.ids),
-            cut_off=reply.is_cut_off,
-            extras={},
-        )
 
 
 def rows_to_ask(held: Iterable[HeldRow], encoder: RowEncoder, limit: int) -> list[PromptRow]:

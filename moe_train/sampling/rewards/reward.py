@@ -10,13 +10,16 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import transformers  # whose `TrainerState` imports peft, and so waits for its first use
 
 from moe_train.config.seams import REWARDS
+from moe_train.data.readers.rows import ANSWER
 from moe_train.data.readers.turns import Message
 from moe_train.errors import UserError, first_line
+from moe_train.sampling.rows import Attempt
+from moe_train.tracking.answers import Answer
 
 RewardFunction = Callable[..., Any]
 
@@ -24,20 +27,32 @@ _OF_THE_SAMPLES = ("prompts", "completions", "completion_ids")
 _OF_THE_TRAINER = ("trainer_state", "log_extra", "log_metric")
 
 
-class Attempt(NamedTuple):
-    """One completion, with the row that it answers."""
-
-    prompt: str | list[Message]
-    text: str
-    ids: Sequence[int]  # with the end token, if it wrote one
-    columns: Mapping[str, Any]  # the row's others, such as `answer`
-    place: str  # the row's file and line
-
-
 class Scores(NamedTuple):
     rewards: list[float | None]  # None where the reward does not apply to the row
     extras: dict[str, list[Any]]  # the columns that the function gave to `log_extra`
     metrics: dict[str, list[float]]  # the values that it gave to `log_metric`
+
+    @classmethod
+    def none_for(cls, attempts: Sequence[Attempt]) -> Self:
+        """Return the scores of attempts that no reward has judged."""
+        return cls([None] * len(attempts), {}, {})
+
+    def answers(self, attempts: Sequence[Attempt]) -> list[Answer]:
+        """Return each attempt with its scores, as it is saved."""
+        extras = self.extras.items()
+        return [
+            Answer(
+                row=attempt.place,
+                prompt=attempt.prompt,
+                answer=attempt.columns.get(ANSWER),
+                completion=attempt.text,
+                reward=self.rewards[index],
+                tokens=len(attempt.ids),
+                cut_off=attempt.is_cut_off,
+                extras={name: values[index] for name, values in extras if index < len(values)},
+            )
+            for index, attempt in enumerate(attempts)
+        ]
 
 
 class _CallError(Exception):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Self
 
 from moe_train.config.schema import Config
-from moe_train.sampling.rewards.reward import Attempt, Reward, Scores
+from moe_train.sampling.rewards.reward import Reward, Scores
+from moe_train.sampling.rows import Attempt
 
 
 class WeightedReward:
@@ -27,7 +28,7 @@ class WeightedReward:
 
     def score(self, attempts: Sequence[Attempt], step: int = 0, steps: int = 0) -> Scores:
         """Return the sums over the rewards that apply to each attempt, or None if none does."""
-        total = Scores([None] * len(attempts), {}, {})
+        total = Scores.none_for(attempts)
         for reward, weight, label in zip(self._rewards, self._weights, self._labels(), strict=True):
             scores = reward.score(attempts, step, steps)
             for index, value in enumerate(scores.rewards):

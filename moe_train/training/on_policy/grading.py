@@ -1,13 +1,12 @@
 """Scores a rank's completions, and describes all ranks' samples of one batch."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from moe_train.data.readers.rows import ANSWER
-from moe_train.sampling.rewards.reward import Attempt, Scores
+from moe_train.sampling.rewards.reward import Scores
 from moe_train.sampling.rewards.weighted import WeightedReward
 from moe_train.sampling.texts import Completed
 from moe_train.tracking.answers import Answer
@@ -44,24 +43,9 @@ def grade(
     completed: Sequence[Completed], reward: WeightedReward | None, step: int, steps: int
 ) -> Graded:
     """Score all completions in one call of the reward, if there is one."""
-    attempts = [attempt for each in completed for attempt in _attempts_of(each)]
-    scores = (
-        reward.score(attempts, step, steps) if reward else Scores([None] * len(attempts), {}, {})
-    )
-    is_cut_off = [flag for each in completed for flag in each.truncated]
-    answers = [
-        Answer(
-            row=attempt.place,
-            prompt=attempt.prompt,
-            answer=attempt.columns.get(ANSWER),
-            completion=attempt.text,
-            reward=scores.rewards[index],
-            tokens=len(attempt.ids),
-            cut_off=is_cut_off[index],
-            extras={name: each[index] for name, each in scores.extras.items() if index < len(each)},
-        )
-        for index, attempt in enumerate(attempts)
-    ]
+    attempts = [attempt for each in completed for attempt in each.attempts()]
+    scores = reward.score(attempts, step, steps) if reward else Scores.none_for(attempts)
+    answers = scores.answers(attempts)
     size = len(completed[0].texts)
     groups = [answers[start : start + size] for start in range(0, len(answers), size)]
     logprobs = (x.logprobs or () for each in completed for x in each.completions)
@@ -74,9 +58,3 @@ def joined(parts: Sequence[Graded]) -> Graded:
         logged[name] += values
     groups = [group for part in parts for group in part.groups]
     return Graded(groups, sum(part.surprise for part in parts), logged)
-
-
-def _attempts_of(completed: Completed) -> Iterator[Attempt]:
-    row = completed.row
-    for text, completion in zip(completed.texts, completed.completions, strict=True):
-        yield Attempt(row.prompt, text, completion.ids, row.columns, row.place)

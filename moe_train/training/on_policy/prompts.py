@@ -31,8 +31,7 @@ from moe_train.data.tokenizer import boundary_ids, tokenizer_fingerprint
 from moe_train.errors import UserError
 from moe_train.progress import row_progress
 from moe_train.records import IGNORE
-from moe_train.sampling.rewards.reward import Attempt
-from moe_train.sampling.rows import PromptRow, RowEncoder
+from moe_train.sampling.rows import Attempt, PromptRow, RowEncoder
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,8 @@
 import pytest
 
 from moe_train.errors import UserError
-from moe_train.sampling.rewards.reward import Attempt, Reward
+from moe_train.sampling.rewards.reward import Reward
+from moe_train.sampling.rows import Attempt
 
 
 def reward_of(name, text, answer):

@@ -9,7 +9,8 @@ from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
 import moe_train
 from moe_train.errors import UserError
-from moe_train.sampling.rewards.reward import Attempt, Reward
+from moe_train.sampling.rewards.reward import Reward
+from moe_train.sampling.rows import Attempt
 
 ASKED = [{"role": "user", "content": "?"}]
 
