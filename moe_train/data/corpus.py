@@ -1,7 +1,7 @@
 """Turns the `data` section into token stores, once for each content."""
 
 import logging
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -116,15 +116,20 @@ def _prepare(
     return _with_token_files(text, train, val, data)
 
 
-def check_renaming(sources: list[TextSource], found: Container[str]) -> None:
+def check_renaming(sources: Iterable[TextSource], found: Container[str]) -> None:
     """Refuse a renaming that matches nothing, or the rows of a misspelt mark would be learnt."""
     for source in sources:
-        for name, ours in source.renaming.items():
-            if ours is not None and name.strip().lower() not in found:
-                raise UserError(
-                    f"rename.{name} has no effect, since no row of {source.label} has a column, "
-                    "field or role of that name; mend it, or leave it out"
-                )
+        if (name := unmatched_name(source.renaming, found)) is not None:
+            raise UserError(
+                f"rename.{name} has no effect, since no row of {source.label} has a column, "
+                "field or role of that name; mend it, or leave it out"
+            )
+
+
+def unmatched_name(renaming: Mapping[str, str | None], found: Container[str]) -> str | None:
+    """Return a name that is to be renamed, and that no row has had."""
+    names = (name for name, ours in renaming.items() if ours is not None)
+    return next((name for name in names if name.strip().lower() not in found), None)
 
 
 def _with_token_files(

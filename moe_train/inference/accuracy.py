@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import chain, islice
 from pathlib import Path
 
 from moe_train.config.data import SourceConfig
@@ -15,7 +14,7 @@ from moe_train.progress import row_progress
 from moe_train.sampling.rewards.quiz import LEAST_NEW_TOKENS, Quiz
 from moe_train.sampling.rewards.reward import Reward
 from moe_train.sampling.rewards.weighted import WeightedReward
-from moe_train.sampling.rows import RowEncoder, read_questions
+from moe_train.sampling.rows import RowEncoder
 from moe_train.tracking.answers import write_answers
 
 logger = logging.getLogger(__name__)
@@ -40,8 +39,7 @@ def open_quiz(
         given = {path: SourceConfig(path=[path]) for path in paths}
         data = with_validation_splits(author.data.model_copy(update={"val": given}))
         sources = [find_source(source, data) for source in (data.val or {}).values()]
-        questions = islice(chain.from_iterable(map(read_questions, sources)), limit)
-        rows = [encoder.row(question, number) for number, question in enumerate(questions)]
+        rows = list(encoder.rows(author.questions(sources, limit)))
         encoder.warn_of_remarks(", ".join(paths))
     return Quiz(rows, reward, author.tokenizer, author.writer, max_new_tokens)
 

@@ -2,14 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 
 import torch
 
 from moe_train.config.fields import OffloadChoice, Precision
 from moe_train.config.tree import Tree
 from moe_train.data.chat.template import with_template
+from moe_train.data.corpus import check_renaming, unmatched_name
+from moe_train.data.readers.questions import Question
+from moe_train.data.sources import TextSource
 from moe_train.inference.data import RunData
 from moe_train.inference.interventions import Scorer, apply_budget, check_budget
 from moe_train.inference.loaded_source import LoadedSource
@@ -21,7 +25,7 @@ from moe_train.loading.source import ModelSource
 from moe_train.models.generation import Sampling
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.writer import writer_of
-from moe_train.sampling.rows import RowEncoder
+from moe_train.sampling.rows import RowEncoder, read_questions
 
 
 class Author:
@@ -47,11 +51,24 @@ class Author:
         self._objective = make_objective(self.config, source.config)
         self.writer = writer_of(self._objective)
         self.data = reading_settings(self.config.data, data)
+        self._given_renaming = data.get("rename") or {}  # a run's own was for other files
         self.tokenizer = with_template(tokenizer, self.data)
         self._run_data = RunData(source)
         if budget is not None:
             check_budget(budget, self.config, self._run_data)
         steering.check(source)
+
+    def questions(
+        self, sources: Sequence[TextSource], limit: int | None = None
+    ) -> Iterator[Question]:
+        """Yield the sources' first rows, and then refuse a renaming that none of theirs has."""
+        renaming = self._given_renaming
+        renamed: set[str] = set()
+        questions = chain.from_iterable(read_questions(source, renamed) for source in sources)
+        yield from islice(questions, limit)
+        while unmatched_name(renaming, renamed) and next(questions, None):
+            pass  # a row beyond the limit may have that name
+        check_renaming((source._replace(renaming=renaming) for source in sources), renamed)
 
     def encoder(self, chat: bool | None, system: str | None) -> RowEncoder:
         check_unicode(system or "", "the system prompt")

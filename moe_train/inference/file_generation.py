@@ -121,7 +121,8 @@ def generate_file(
             path.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryFile(dir=out_path.parent)  # noqa: SIM115
     with scratch:
-        checked = _checked(encoder.rows(text_source), added, scorer, best_path is not None)
+        encoded = encoder.rows(author.questions([text_source]))
+        checked = _checked(encoded, added, scorer, best_path is not None)
         with writing(out_path):
             rows = _StoredRows(checked, scratch)
         if not rows.count:

@@ -80,8 +80,7 @@ def generate(
     source = open_model(run, revision, tokenizer)
     author = Author(source, drawing, data, steering, budget, dtype, offload)
     encoder = author.encoder(chat or None, system)
-    questions = (Question(text, place=place) for place, text in prompts.items())
-    rows = [encoder.row(question, number) for number, question in enumerate(questions)]
+    rows = list(encoder.rows(Question(text, place=place) for place, text in prompts.items()))
 
     with author.loaded() as (runner, sampling), runner.computing():
         is_chat = any(row.is_chat for row in rows)

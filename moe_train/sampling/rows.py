@@ -1,7 +1,7 @@
 """Rows for sampling: read as training reads them, and encoded as training encodes a prompt."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -64,11 +64,13 @@ class PromptRow(NamedTuple):
         return Attempt(self.prompt, text, ids, self.columns, self.place, is_cut_off)
 
 
-def read_questions(source: TextSource) -> Iterator[Question]:
-    """Yield a source's rows in order, one at a time."""
+def read_questions(source: TextSource, renamed: set[str]) -> Iterator[Question]:
+    """Yield a source's rows in order, and add the names of its renaming that they have to a set."""
     reader = QuestionReader(source.text_field, source.renaming)
     for part in source.readers:
-        yield from reader.questions(part.records(reader))
+        for question in reader.questions(part.records(reader)):
+            renamed.update(reader.renamed())
+            yield question
 
 
 class RowEncoder:
@@ -105,9 +107,9 @@ class RowEncoder:
         self._system = system
         self._tally = Tally()
 
-    def rows(self, source: TextSource) -> Iterator[PromptRow]:
-        """Yield a source's rows in order, numbered from 0."""
-        for number, question in enumerate(read_questions(source)):
+    def rows(self, questions: Iterable[Question]) -> Iterator[PromptRow]:
+        """Yield the questions' rows in order, numbered from 0."""
+        for number, question in enumerate(questions):
             yield self.row(question, number)
 
     def row(self, question: Question, number: int = 0) -> PromptRow:

@@ -69,6 +69,18 @@ def test_the_command_takes_a_users_reward_a_limit_and_steering(capsys):
     assert read_rows("answers.jsonl") != plain
 
 
+def test_a_renaming_is_refused_unless_some_row_has_its_name():
+    rows = [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "2", "result": "3"}]
+    model, options = saved("olmoe"), {"reward": "exact", "max_new_tokens": 1}
+    with pytest.raises(UserError, match=r"rename\.reslut has no effect"):
+        moe_train.evaluate(model, rows, "data.rename.reslut=answer", limit=1, **options)
+    with pytest.raises(UserError, match=r"rename\.reslut has no effect"):
+        moe_train.generate_file(model, rows, "out.jsonl", "data.rename.reslut=answer", **options)
+    assert not Path("out.jsonl").exists()
+    metrics = moe_train.evaluate(model, rows, "data.rename.result=answer", limit=1, **options)
+    assert metrics["val/answers"] == 1
+
+
 def test_the_loss_with_fewer_experts_is_that_of_a_model_with_an_edited_config():
     edited = shutil.copytree(saved("olmoe"), Path("edited"))
     settings = json.loads((edited / "config.json").read_text())

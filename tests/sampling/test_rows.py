@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 from moe_train import UserError
 from moe_train.config.data import DataConfig, SourceConfig
 from moe_train.data.sources import find_source
-from moe_train.sampling.rows import RowEncoder
+from moe_train.sampling.rows import RowEncoder, read_questions
 from tests.support.chats import (
     AGAIN,
     ASK,
@@ -37,7 +37,7 @@ def rows_of(*records, file="rows.jsonl", source=USUAL, data=None, **options):
     tokenizer = tokenizer_for(source or USUAL)
     tokenizer.chat_template = source
     found = find_source(SourceConfig(path=[file]), DataConfig(**data or {}))
-    rows = list(RowEncoder(tokenizer, CONFIG, **options).rows(found))
+    rows = list(RowEncoder(tokenizer, CONFIG, **options).rows(read_questions(found, set())))
     return rows, [tokenizer.decode(row.ids) for row in rows]
 
 

@@ -23,7 +23,7 @@ from moe_train.data.chat.template import USES_PLAIN_TEMPLATE, with_plain_templat
 from moe_train.data.corpus import Corpus, check_renaming
 from moe_train.data.listing import with_validation_splits
 from moe_train.data.readers.conversation import Conversation
-from moe_train.data.readers.questions import Question, QuestionReader
+from moe_train.data.readers.questions import Question
 from moe_train.data.source_keys import check_shared_keys
 from moe_train.data.sources import TextSource, find_source
 from moe_train.data.store import Piece, Store, StoreInfo
@@ -31,7 +31,7 @@ from moe_train.data.tokenizer import boundary_ids, tokenizer_fingerprint
 from moe_train.errors import UserError
 from moe_train.progress import row_progress
 from moe_train.records import IGNORE
-from moe_train.sampling.rows import Attempt, PromptRow, RowEncoder
+from moe_train.sampling.rows import Attempt, PromptRow, RowEncoder, read_questions
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,9 @@ def prompt_corpus(data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Corpu
     ]
     everything = [source for part in found for source in part.values()]
     check_shared_keys(data, chain.from_iterable(source.keys_read() for source in everything))
-    asked = [{name: _questions_of(source) for name, source in part.items()} for part in found]
+    renamed: set[str] = set()
+    asked = [{name: _questions_of(part[name], renamed) for name in part} for part in found]
+    check_renaming(everything, renamed)
     all_questions = (each for part in asked for questions in part.values() for each in questions)
     if not tokenizer.chat_template and any(map(_has_turns, all_questions)):
         logger.warning("%s", USES_PLAIN_TEMPLATE)
@@ -163,12 +165,10 @@ def first_prompts(
     return [prompt._replace(number=number) for number, prompt in enumerate(prompts)]
 
 
-def _questions_of(source: TextSource) -> list[Question]:
-    reader = QuestionReader(source.text_field, source.renaming)
-    questions = [each for part in source.readers for each in reader.questions(part.records(reader))]
+def _questions_of(source: TextSource, renamed: set[str]) -> list[Question]:
+    questions = list(read_questions(source, renamed))
     if not questions:
         raise UserError(f"{source.label} has no rows; give it some prompts")
-    check_renaming([source], reader.renamed())
     return questions
 
 
@@ -187,8 +187,8 @@ def _encoded(
     def write_facts(folder: Path) -> None:
         facts = np.zeros(len(questions), _FACTS)
         with row_progress(f"tokenising {source.label}", len(questions)) as advance:
-            for number, question in enumerate(questions):
-                facts[number] = _facts_of(encoder.row(question, number))
+            for row in encoder.rows(questions):
+                facts[row.number] = _facts_of(row)
                 advance(1)
         encoder.warn_of_remarks(source.label)
         np.save(folder / _FILE, np.sort(facts, order=["key", "row"]))

@@ -40,6 +40,14 @@ def test_a_conversation_is_asked_without_its_last_answer_which_the_reward_gets()
     assert set(SEEN) == {(json.dumps(ask), f"a{n}") for n, ask in enumerate(asks)}
 
 
+def test_a_renaming_needs_only_one_source_that_has_its_name():
+    write_rows("other.jsonl", [{"problem": f"{n}!", "answer": n} for n in range(3)])
+    settings = *grpo_settings(), "data.val=other.jsonl", "data.rename.problem=prompt"
+    assert moe_train.describe_data(None, *settings).sources[1].documents == 3
+    with pytest.raises(UserError, match=r"rename\.reslut has no effect"):
+        moe_train.describe_data(None, *settings, "data.rename.reslut=answer")
+
+
 def test_a_model_without_a_chat_template_is_saved_with_the_one_that_it_learnt_on():
     rows = [{"prompt": [{"role": "user", "content": f"{n}?"}]} for n in range(9)]
     moe_train.export(trained_on(rows, "train.steps=1").dir, "exported")
