@@ -114,6 +114,11 @@ class RunFolder(NamedTuple):
         """Return the files of samples that it has, by step, the oldest first."""
         return _by_step(self.samples, ".jsonl")
 
+    def has_answers_in(self, path: Path) -> bool:
+        """Return whether that is one of the run's files of answers or of samples."""
+        is_named_so = path.parent in (self.answers, self.samples) and path.match("step-*.jsonl")
+        return is_named_so and self.is_run()
+
     def manifests(self) -> list[Path]:
         """Return its checkpoints' manifests, the newest first. A checkpoint gives its own."""
         return [folder / "manifest.json" for folder in self.checkpoint_folders() or [self.path]]

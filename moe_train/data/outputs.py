@@ -22,6 +22,8 @@ def is_output(path: Path) -> bool:
         return True
     if path.name == "original" and folder.is_run() and (path / "index.json").is_file():
         return True
+    if RunFolder(path.parent.parent).has_answers_in(path):
+        return True
     if path.name in _OF_A_SWEEP and _is_sweep(path.parent):
         return True
     if path.name in ("tokens", "rows"):

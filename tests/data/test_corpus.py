@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 import moe_train
 from moe_train import UserError
+from moe_train.config.run_folder import RunFolder
 from moe_train.data import builder as building
 from moe_train.data import spool
 from moe_train.data.readers.builtin import language_reference, library_code
@@ -159,6 +160,19 @@ def test_a_run_inside_its_corpus_does_not_read_its_own_files(folder, quick):
     own = "data.train=corpus", f"run.dir={folder}", "log.report=true", "dynamics.enabled=true"
     for steps in (2, 3):
         assert moe_train.train(None, *quick, *own, f"train.steps={steps}").step == steps
+    assert corpus_of("corpus").fingerprint() == corpus_of("corpus/**/*").fingerprint() == before
+
+
+def test_a_runs_answers_and_samples_are_no_part_of_a_corpus_around_it():
+    run = RunFolder(Path("corpus"))
+    for folder in run.answers, run.samples:
+        folder.mkdir(parents=True)
+    write_jsonl(run.samples / "my-own.jsonl", documents(50))
+    before = corpus_of("corpus").fingerprint()
+    run.config.touch()
+    run.record.touch()
+    for path in run.answer_file(0), run.sample_file(1):
+        write_jsonl(path, ["a held-out prompt"])
     assert corpus_of("corpus").fingerprint() == corpus_of("corpus/**/*").fingerprint() == before
 
 
