@@ -6,17 +6,16 @@ from transformers import PreTrainedModel
 
 from moe_train.models.mtp.predictions import predictions
 from moe_train.models.readout import Head, logit_scale
-from moe_train.objectives.objective import Objective, Outcome, Tallies, mean_loss
+from moe_train.objectives.causal import Causal
+from moe_train.objectives.objective import Outcome, Tallies, mean_loss
 from moe_train.records import IGNORE, Batch
 
 
-class MultiToken(Objective):
+class MultiToken(Causal):
     """Its loss has the value of the next token's, and the gradient of the heads' too.
 
     As in DeepSeek-V3, each head's summed loss is divided by the count of next tokens.
     """
-
-    scores_all_text = is_tokenwise = True
 
     def loss(self, model: PreTrainedModel, batch: Batch) -> Outcome:
         main, *ahead = predictions(model, batch)

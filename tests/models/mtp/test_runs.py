@@ -29,6 +29,11 @@ def tune(tuning, *overrides, folder=None):
     return moe_train.train(None, *tuning, pretrained, "train.steps=2", "optim.lr=0.01", *overrides)
 
 
+def test_heads_change_nothing_in_the_description_of_the_data(quick):
+    with_heads = moe_train.describe_data(None, *quick, "model.mtp=1")
+    assert with_heads.sources == moe_train.describe_data(None, *quick).sources
+
+
 def changed_keys(before, after):
     assert before.keys() == after.keys()
     return {key for key in before if not before[key].equal(after[key])}
