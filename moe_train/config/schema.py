@@ -223,9 +223,8 @@ class Config(Section):
     @property
     def trains_inherited_heads(self) -> bool:
         """Whether `model.mtp` is left to the number of heads that the starting model has."""
-        trains_some_experts = self.train.only_experts is not None or self.train.selects_experts
-        is_suited = self.objective.name == "causal" and self._is_plain and not trains_some_experts
-        return is_suited and not self.model.is_given("mtp")
+        is_suited = self.objective.name == "causal" and self._is_plain
+        return is_suited and not (self.train.trains_some_experts or self.model.is_given("mtp"))
 
     @property
     def _is_plain(self) -> bool:

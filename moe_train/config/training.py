@@ -219,8 +219,12 @@ always does."""
         return bool(self.select_experts or self.selected_experts)
 
     @property
+    def trains_some_experts(self) -> bool:
+        return self.only_experts is not None or self.selects_experts
+
+    @property
     def trains_in_part(self) -> bool:
-        return bool(self.lora.rank or self.only_experts is not None or self.selects_experts)
+        return bool(self.lora.rank) or self.trains_some_experts
 
     def trains_in_full(self, component: Component) -> bool:
         return component in self.unfreeze if self.trains_in_part else component not in self.freeze

@@ -62,7 +62,7 @@ def _refuse_routing_keys(source: ModelSource, config: Config, sizes: dict[str, A
 def _tuning_settings(source: ModelSource, config: Config) -> dict[str, Any]:
     """Return the settings that train further what a peft adapter has trained."""
     train = config.train
-    has_other_method = train.freeze or train.only_experts is not None or train.selects_experts
+    has_other_method = train.freeze or train.trains_some_experts
     lora = {} if has_other_method else adapter_settings(source, train.lora)
     settings = {f"train.lora.{key}": value for key, value in lora.items()}
     if lora and isinstance(source, PeftSource) and not train.is_given("unfreeze"):

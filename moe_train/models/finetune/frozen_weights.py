@@ -18,7 +18,7 @@ from moe_train.models.mtp.heads import HEADS, new_head_parameters
 def choose_trained(model: PreTrainedModel, config: Config) -> None:
     """Set any selected experts apart, and freeze all of the model that is not trained."""
     train = config.train
-    if train.only_experts is not None or train.selects_experts:
+    if train.trains_some_experts:
         set_experts_apart(model, train)
     anatomy = dissect(model)
     _check_components(anatomy, config)
