@@ -72,7 +72,7 @@ def export_folder(
 ) -> Exported:
     """Write the folder, which appears only once it has been checked."""
     mlflow_run = _run_folder_of(source) if mlflow else None
-    source = source.with_heads() if isinstance(source, RunSource) else source
+    source = source.with_heads()
     form = form_of(source)
     with drafted(out) as draft:
         if dtype == QUANTIZED:
@@ -207,7 +207,7 @@ def _finish(
 @contextmanager
 def _original_of(source: ModelSource, folder: Path) -> Iterator[Original | None]:
     """Yield what the export takes from the pretrained model's files, which a run has kept."""
-    if isinstance(source, RunSource):
+    if source.checkpoint:
         yield source.original
         return
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

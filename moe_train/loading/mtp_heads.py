@@ -15,7 +15,6 @@ from moe_train.loading.files.arrangement import Arrangement, arrangement_of
 from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.files.lazy_tensors import lazy_tensor
 from moe_train.loading.files.weight_files import WeightFiles
-from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource, SourceView
 from moe_train.loading.untrained import Untrained
 from moe_train.models.architectures import architecture_of
@@ -160,8 +159,7 @@ class WithHeads(SourceView):
             return None
         if self.files:
             return self.files.weights if self.files.may_read_weights else None
-        original = RunSource(self.checkpoint).original if self.checkpoint else None
-        return original.weights if original and original.carried else None
+        return self.original.weights if self.original and self.original.carried else None
 
     @cached_property
     def _conversions(self) -> Conversions:

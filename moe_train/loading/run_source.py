@@ -71,7 +71,6 @@ class RunSource(ModelSource):
         self._left_out = frozen_source(checkpoint.manifest.backbone)
 
     def with_heads(self) -> "RunSource":
-        """Return the same model with the MTP heads that the run has trained, if it has any."""
         if HEADS not in self.checkpoint.manifest.backbone:
             return self
         source = RunSource(self.checkpoint, self.trusted, has_heads=True)
@@ -231,7 +230,6 @@ class RunSource(ModelSource):
 
     @cached_property
     def original(self) -> Original | None:
-        """What the run has kept of its pretrained model's files, if it keeps that one's class."""
         if INDEX not in self.checkpoint.manifest.files:
             return None
         folder = self.checkpoint.folder / ORIGINAL

@@ -24,6 +24,7 @@ from moe_train_kernels.formats import Encoding
 from moe_train_kernels.matrices import Scattered
 
 if TYPE_CHECKING:
+    from moe_train.loading.original import Original
     from moe_train.loading.transformers_source import TransformersSource
 
 _FROM_THE_OUTLINE = "outline", "adapters"
@@ -110,6 +111,15 @@ class ModelSource(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Fetch the weights, and make sure that they are all there, with the right shapes."""
+
+    def with_heads(self) -> "ModelSource":
+        """Return the same model with any MTP heads that its run has trained."""
+        return self
+
+    @cached_property
+    def original(self) -> "Original | None":
+        """What a run has kept of its pretrained model's files, if it keeps that one's class."""
+        return None
 
     def keep_original(self, folder: Path) -> None:  # noqa: B027
         """Make that folder, if an export will need anything of a pretrained model's files."""
@@ -228,6 +238,10 @@ class SourceView(ModelSource):
 
     def check(self) -> None:
         self.base.check()
+
+    @cached_property
+    def original(self) -> "Original | None":
+        return self.base.original
 
     def keep_original(self, folder: Path) -> None:
         self.base.keep_original(folder)

@@ -15,7 +15,6 @@ from moe_train.data.tokenizer import vocabulary_size
 from moe_train.errors import UserError
 from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.files.weight_files import WeightFiles
-from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource, SourceView
 from moe_train.loading.tensor_rows import in_dtype, mean_row, read_rows, with_new_rows
 from moe_train.models.architectures import architecture_of
@@ -258,9 +257,9 @@ class AllModalities(SourceView):
     def _weights(self) -> WeightFiles:
         if self.files:
             return self.files.weights
-        if not (self.checkpoint and (original := RunSource(self.checkpoint).original)):
+        if self.original is None:
             raise UserError(f"{self.name} has kept only the text model of its pretrained one")
-        return original.weights
+        return self.original.weights
 
     @cached_property
     def _conversions(self) -> Conversions:
