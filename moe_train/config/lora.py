@@ -31,7 +31,7 @@ extra."""
     """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
     targets: Targets | None = None
     """What gets adapters: `all-linear`, components, or suffixes of weight names such as `q_proj`, \
-`gate_proj` or `w1`. Default: all matrices of `attention`, `mlp` and `experts`."""
+`gate_proj` or `w1`. Default: `all-linear`, which is every linear layer and expert in the blocks."""
     overrides: Annotated[list[LoraOverride], BeforeValidator(listed)] = Field(default_factory=list)
     """A different rank and alpha for some weights, like peft's `rank_pattern` and \
 `alpha_pattern`. The first match applies."""

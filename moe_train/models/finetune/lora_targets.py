@@ -30,15 +30,11 @@ class Target(NamedTuple):
 
 
 def find_targets(model: PreTrainedModel, targets: list[str] | None) -> dict[str, Target]:
-    """Return the weights that the targets reach, by name. None stands for the usual ones."""
-    components = dissect(model).components
+    """Return the weights that the targets reach, by name. None stands for `all-linear`."""
     eligible = adaptable_weights(model)
     if not targets:
-        return {
-            name: Target(experts)
-            for name, experts in eligible.items()
-            if components[name] in HIDDEN
-        }
+        return {name: Target(experts) for name, experts in eligible.items()}
+    components = dissect(model).components
     other_names = _other_names(model, eligible)
     found = {}
     unmatched = dict.fromkeys(targets)

@@ -55,9 +55,10 @@ def test_a_weight_answers_to_the_names_in_its_familys_files(family, targets, exp
     assert adapted(family, targets) == expected
 
 
-def test_all_linear_adapts_what_peft_does_in_a_model_with_convolutions():
+@pytest.mark.parametrize("targets", ["all-linear", None])
+def test_all_linear_is_the_default_and_adapts_what_peft_does_beside_convolutions(targets):
     theirs = peft.get_peft_model(stock(saved("lfm2")), peft.LoraConfig(target_modules="all-linear"))
-    ours = add_adapters(stock(saved("lfm2")), LoraConfig(rank=2, targets="all-linear"))
+    ours = add_adapters(stock(saved("lfm2")), LoraConfig(rank=2, targets=targets))
     assert set(ours) == {f"{name}.weight" for name in theirs.targeted_module_names}
     assert "model.layers.0.conv.in_proj.weight" in ours
 
@@ -96,6 +97,19 @@ def test_a_stored_run_keeps_the_adapters_that_its_targets_reached_then(tuning):
     assert not after.shared_expert.up_proj.weight.equal(before.shared_expert.up_proj.weight)
     moe_train.export(resumed, "out", format="adapter")
     assert_same_logits(peft.PeftModel.from_pretrained(models[1], "out"), models[0], 1e-4)
+
+
+def test_a_stored_hybrid_keeps_the_adapters_that_the_default_gave_it_then(tuning):
+    with patch.object(lora_targets, "_is_called", return_value=False):  # as the default was
+        run = tune("lfm2", tuning, "checkpoint.every=1")
+    assert moe_train.load_config(run).train.lora.targets is None
+    resumed = moe_train.train(copy_until(run, 1)).dir
+    assert_same_run(resumed, run)
+    child = moe_train.train(None, *tuning, f"run.init_from={resumed}", "train.steps=1").dir
+    before = stock(saved("lfm2")).model.layers[0].conv.in_proj.weight
+    for folder, is_adapted in (resumed, False), (child, False), (tune("lfm2", tuning), True):
+        after = moe_train.load_model(folder, merge=True).model.layers[0].conv.in_proj.weight
+        assert after.equal(before) != is_adapted
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "ernie4_5_moe"])  # on the fused op, and off it
