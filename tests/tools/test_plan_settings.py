@@ -90,6 +90,14 @@ def test_it_changes_no_more_than_it_must(given, added, capsys):
     assert command_in(capsys.readouterr().out) == ["moe-train", "train", *expected]
 
 
+def test_a_hybrid_keeps_its_linear_attention_adapted_when_its_experts_are_left_out():
+    sizes = QWEN3_30B | {"num_hidden_layers": 4, "vocab_size": 4096}
+    transformers.Qwen3NextConfig(**sizes).save_pretrained("hybrid")
+    given = *JOB, "train.lora.rank=256", "model.quantize=nf4"
+    setting = moe_train.plan("hybrid", *given, gpu_memory=4).setting
+    assert "train.lora.targets=[attention,other]" in changes_of(setting)
+
+
 def test_a_users_value_is_replaced_in_the_open_and_a_key_that_is_set_is_not_advised(capsys):
     given = "data.seq_len=4096", "train.micro_batch_size=16", f"{CHECKPOINTING}=true"
     assert main(["plan", "tiny", *given, "--gpu-memory", "0.5"]) == 0

@@ -15,6 +15,8 @@ from moe_train.memory.device import SAFE_SHARE, WORKABLE_SHARE, Device, Memory, 
 from moe_train.memory.estimate import MemoryModel, Uses
 from moe_train.memory.fitting import fitted
 from moe_train.memory.sizes import ModelSizes
+from moe_train.models.components import dissect
+from moe_train.models.finetune.lora_targets import adaptable_weights
 from moe_train.training.search.layouts import Choice, assess, on_each_layout, roughly
 from moe_train.training.search.traffic import Links
 from moe_train.training.search.variants import Measured, Variants, as_text, with_lora
@@ -208,8 +210,9 @@ class SettingSearch:
         quantizations = self._quantizations()
         if not sizes.experts.total:
             return [{}, *quantizations]
-        has_mlps = any(block.mlp_weights for block in sizes.blocks)
-        dense_only = {_TARGETS: ["attention", "mlp"] if has_mlps else ["attention"]}
+        components = dissect(self._start.model).components
+        adaptable = {components[name] for name in adaptable_weights(self._start.model)}
+        dense_only = {_TARGETS: sorted(adaptable - {"experts"})}
         both = [dense_only | quantization for quantization in quantizations[-1:]]
         if self._variants.is_published_quantized:  # a second rounding would lose that model
             return [{}, dense_only, *quantizations, *both]
