@@ -12,7 +12,6 @@ from moe_train.inference.data import RunData
 from moe_train.inference.options import Drawing
 from moe_train.progress import row_progress
 from moe_train.sampling.rewards.quiz import LEAST_NEW_TOKENS, Quiz
-from moe_train.sampling.rewards.reward import Reward
 from moe_train.sampling.rewards.weighted import WeightedReward
 from moe_train.sampling.rows import RowEncoder
 from moe_train.tracking.answers import write_answers
@@ -25,7 +24,7 @@ GREEDY = Drawing(LEAST_NEW_TOKENS, min_new_tokens=0, temperature=0.0, top_p=1.0,
 def open_quiz(
     author: Author,
     encoder: RowEncoder,
-    reward: Reward | WeightedReward,
+    reward: WeightedReward,
     paths: Sequence[str] | None,
     limit: int | None,
     max_new_tokens: int | None,

@@ -27,8 +27,8 @@ from moe_train.loading.source import ModelSource
 from moe_train.models.rope import longest_sequence
 from moe_train.records import Batch
 from moe_train.sampling.rows import PromptRow, RowEncoder
-from moe_train.training.callbacks.accuracy import validation_prompts
 from moe_train.training.on_policy.prompts import prompt_corpus
+from moe_train.training.quiz import validation_prompts
 
 logger = logging.getLogger(__name__)
 

@@ -37,11 +37,11 @@ from moe_train.inference.steering import Ablations, Biases, Steering
 from moe_train.loading.source import ModelSource
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
-from moe_train.sampling.rewards.reward import Reward, RewardFunction
+from moe_train.sampling.rewards.reward import RewardFunction
 from moe_train.sampling.rewards.weighted import WeightedReward
 from moe_train.tracking.answers import check_replaceable
-from moe_train.training.callbacks.accuracy import validation_reward
 from moe_train.training.on_policy.validation import written_stores
+from moe_train.training.quiz import validation_reward
 from moe_train.training.reference import attach_reference, check_context
 from moe_train.training.validation import baseline_metrics, validation_metrics
 
@@ -150,7 +150,7 @@ def evaluate(
     if source.checkpoint:
         metrics["step"] = source.checkpoint.manifest.step
     learns_from_reward = source.checkpoint and source.checkpoint.config().objective.reward
-    answers_reward: Reward | WeightedReward | None = None if reward is None else Reward(reward)
+    answers_reward = None if reward is None else WeightedReward([reward])
     if may_take_own and learns_from_reward:
         answers_reward = validation_reward(RunData(source).config, trusted=False)
     elif may_take_own and (fault := first_that_holds(faults_without_reward)):

@@ -32,21 +32,19 @@ from moe_train.models.rope import check_rope, longest_sequence
 from moe_train.objectives.data_check import check_data
 from moe_train.objectives.factory import make_objective
 from moe_train.objectives.objective import Objective
-from moe_train.objectives.writer import writer_of
 from moe_train.offload.lender import Lender
 from moe_train.optim.optimizers import make_optimizer
 from moe_train.records import DTYPES
 from moe_train.sampling.rewards.quiz import Quiz
-from moe_train.sampling.rows import RowEncoder
 from moe_train.tracking.console import Console
 from moe_train.training.attention import check_split, choose_attention
 from moe_train.training.batches import make_batch_source
-from moe_train.training.callbacks.accuracy import validation_prompts, validation_reward
 from moe_train.training.callbacks.callback import Callback
 from moe_train.training.kernels import choose_kernels, compile_blocks, set_expert_backends
 from moe_train.training.out_of_memory import check_memory
 from moe_train.training.plan import RunPlan
 from moe_train.training.precision import precision_at
+from moe_train.training.quiz import build_quiz
 from moe_train.training.reference import attach_reference, check_context
 from moe_train.training.run_dir.original import OriginalKeeper
 from moe_train.training.run_dir.record import earlier_status
@@ -88,7 +86,7 @@ def build_parts(plan: RunPlan, ranks: Ranks) -> RunParts:
     objective = _build_objective(config, model, corpus)
     attach_reference(objective, model, corpus.tokenizer, ranks, plan.continued_checkpoint)
     check_context(objective, [*corpus.train.values(), *corpus.val.values()])
-    quiz = _build_quiz(config, model, objective, corpus)
+    quiz = build_quiz(config, model.config, objective, corpus)
     return RunParts(model, weights, objective, callbacks, probed, quiz)
 
 
@@ -198,19 +196,6 @@ def _build_objective(config: Config, model: PreTrainedModel, corpus: Corpus) -> 
         check_data(objective, "training", corpus.train.values())
         check_data(objective, "validation", corpus.val.values())
     return objective
-
-
-def _build_quiz(
-    config: Config, model: PreTrainedModel, objective: Objective, corpus: Corpus
-) -> Quiz | None:
-    reward = validation_reward(config, config.model.trust_remote_code)
-    if reward is None:
-        return None
-    writer = writer_of(objective)
-    keeps_special = config.data.keep_special_tokens
-    encoder = RowEncoder(corpus.tokenizer, model.config, writer, keep_special_tokens=keeps_special)
-    rows = validation_prompts(config, corpus, encoder, config.eval.reward_limit)
-    return Quiz(rows, reward, corpus.tokenizer, writer, config.reward_max_new_tokens)
 
 
 def _check_model(

@@ -16,7 +16,7 @@ from moe_train.engines.distributed.ranks import Ranks
 from moe_train.errors import UserError
 from moe_train.models.generation import Sampling
 from moe_train.objectives.writer import Writer
-from moe_train.sampling.rewards.reward import Reward, Scores
+from moe_train.sampling.rewards.reward import Scores
 from moe_train.sampling.rewards.weighted import WeightedReward
 from moe_train.sampling.rows import Attempt, PromptRow, RowEncoder
 from moe_train.sampling.texts import complete
@@ -46,7 +46,7 @@ class Quiz:
     def __init__(
         self,
         rows: Sequence[PromptRow],
-        reward: Reward | WeightedReward,
+        reward: WeightedReward,
         tokenizer: PreTrainedTokenizerBase,
         writer: Writer,
         max_new_tokens: int | None = None,

@@ -1,26 +1,23 @@
-"""Several rewards as one: their weighted sum."""
+"""One or more rewards as one: their weighted sum."""
 
 from collections.abc import Sequence
-from typing import Self
 
-from moe_train.config.schema import Config
-from moe_train.sampling.rewards.reward import Reward, Scores
+from moe_train.sampling.rewards.reward import Reward, RewardFunction, Scores
 from moe_train.sampling.rows import Attempt
 
 
 class WeightedReward:
     """Scores as a `Reward` does. If it has several, each one's values are a metric too."""
 
-    def __init__(self, rewards: Sequence[Reward], weights: Sequence[float]) -> None:
-        self._rewards = rewards
-        self._weights = weights
-
-    @classmethod
-    def of(cls, config: Config, trusted: bool) -> Self:
-        """Return the reward that a run learns from."""
-        settings = config.objective
-        rewards = [Reward(name, trusted) for name in settings.reward]
-        return cls(rewards, settings.reward_weights or [1.0] * len(rewards))
+    def __init__(
+        self,
+        rewards: Sequence[str | RewardFunction],
+        weights: Sequence[float] | None = None,
+        trusted: bool = False,
+    ) -> None:
+        """Take each reward as `Reward` does. Without weights, each has a weight of 1."""
+        self._rewards = [Reward(reward, trusted) for reward in rewards]
+        self._weights = weights or [1.0] * len(rewards)
 
     def check(self, attempts: Sequence[Attempt]) -> None:
         for reward in self._rewards:

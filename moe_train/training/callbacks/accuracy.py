@@ -7,19 +7,12 @@ from itertools import chain
 from typing import Any
 
 from moe_train.config.run_folder import RunFolder
-from moe_train.config.schema import Config
-from moe_train.data.corpus import Corpus
-from moe_train.data.validation_rows import validation_rows
 from moe_train.errors import UserError
 from moe_train.sampling.draws import LogitsNotFinite
-from moe_train.sampling.rewards.quiz import Quiz, Reply, rows_to_ask
-from moe_train.sampling.rewards.reward import Reward
-from moe_train.sampling.rewards.weighted import WeightedReward
-from moe_train.sampling.rows import PromptRow, RowEncoder
+from moe_train.sampling.rewards.quiz import Quiz, Reply
 from moe_train.tracking.answers import write_answers
 from moe_train.training.callbacks.callback import Callback, Run
 from moe_train.training.eval_passes import EvalPasses
-from moe_train.training.on_policy.prompts import first_prompts, prompt_stores
 
 
 class Accuracy(Callback):
@@ -121,22 +114,6 @@ class Accuracy(Callback):
         for caveat in quiz.caveats(answers, "eval.reward_max_new_tokens"):
             run.print("reward", f"WARNING: {caveat}")
         return metrics
-
-
-def validation_reward(config: Config, trusted: bool) -> Reward | WeightedReward | None:
-    """Return `eval.reward`, or else any reward that the run learns from."""
-    if config.eval.reward:
-        return Reward(config.eval.reward, trusted)
-    return WeightedReward.of(config, trusted) if config.objective.reward else None
-
-
-def validation_prompts(
-    config: Config, corpus: Corpus, encoder: RowEncoder, limit: int
-) -> list[PromptRow]:
-    """Return the held-out rows that a run asks for a reward."""
-    if config.objective.samples_batches:
-        return first_prompts(prompt_stores(corpus.val), limit, encoder)
-    return rows_to_ask(validation_rows(config.data, corpus), encoder, limit)
 
 
 def _describe(metrics: Mapping[str, float]) -> str:

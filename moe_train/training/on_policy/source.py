@@ -64,7 +64,9 @@ class SampledBatches(BatchSource):
         self._sampler = Sampler(stores, config.data, batching, config.data_seed)
         self._reward = None
         if self._settings.reward:
-            self._reward = WeightedReward.of(config, config.model.trust_remote_code)
+            self._reward = WeightedReward(
+                self._settings.reward, self._settings.reward_weights, config.model.trust_remote_code
+            )
             for store in prompt_stores(stores):
                 self._reward.check(store.empty_attempts())
         self._rollouts: Rollouts = {}  # this rank's, until their last update
