@@ -124,15 +124,22 @@ def usual_mode(path: Path) -> Iterator[None]:
         path.chmod(mode)
 
 
-def write_atomically(path: Path, text: str) -> None:
+@contextmanager
+def drafted_file(path: Path) -> Iterator[Path]:
+    """Yield a hidden file to write, which then takes the path's place, unless it is deleted."""
     draft = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        try:
-            draft.write_text(text, encoding="utf-8")
+    try:
+        yield draft
+        if draft.exists():
             flush_to_disk(draft)
             draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with writing(path), drafted_file(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def publish_folder(draft: Path, final: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from moe_train.data.readers.chat_rows import OPTIONS
 from moe_train.data.readers.conversation import Conversation
 from moe_train.errors import UserError
-from moe_train.files import flush_to_disk, writing
+from moe_train.files import drafted_file, writing
 from moe_train.inference.completions_file import COMPLETIONS, REWARDS, TRUNCATED, json_line
 from moe_train.sampling.rows import PromptRow
 
@@ -33,25 +33,20 @@ def write_best(
     """
     kept = 0
     left_out: Counter[str] = Counter()
-    draft = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        try:
-            with draft.open("wb") as file:
-                for row, record in completed:
-                    try:
-                        completion = _best(row, record, min_reward)
-                    except _NoneToKeep as reason:
-                        left_out[str(reason)] += 1
-                    else:
-                        file.write(json_line(_example(row, completion, variables)))
-                        kept += 1
-            if path.exists() and not filecmp.cmp(draft, path, shallow=False):
-                raise already_there(path)
-            if kept and not path.exists():
-                flush_to_disk(draft)
-                draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with writing(path), drafted_file(path) as draft:
+        with draft.open("wb") as file:
+            for row, record in completed:
+                try:
+                    completion = _best(row, record, min_reward)
+                except _NoneToKeep as reason:
+                    left_out[str(reason)] += 1
+                else:
+                    file.write(json_line(_example(row, completion, variables)))
+                    kept += 1
+        if path.exists() and not filecmp.cmp(draft, path, shallow=False):
+            raise already_there(path)
+        if path.exists() or not kept:
+            draft.unlink()
     for reason_text, count in left_out.items():
         logger.warning("%s leaves out %s row(s) %s", path, f"{count:,}", reason_text)
     return kept

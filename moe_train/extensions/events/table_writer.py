@@ -10,31 +10,26 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from moe_train.errors import UserError
-from moe_train.files import flush_to_disk
+from moe_train.files import drafted_file
 
 _FORMULA = re.compile(r"(?![-+]\d+(\.\d+)?$)\s*[=+@\uff1d\uff0b\uff0d\uff20-]|[\t\r]")
 
 
 def write_table(path: Path, parts: Iterator[pa.Table]) -> None:
     first = next(parts)
-    draft = path.with_name(f".{path.name}.partial")
     parts = chain([first], parts)
     suffix = path.suffix.lower()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if suffix == ".parquet":
-            with pq.ParquetWriter(draft, first.schema) as writer:
-                for part in parts:
-                    writer.write_table(part)
-        else:
-            _write_text(draft, "\t" if suffix == ".tsv" else ",", first.column_names, parts)
-        flush_to_disk(draft)
-        draft.replace(path)
+        with drafted_file(path) as draft:
+            if suffix == ".parquet":
+                with pq.ParquetWriter(draft, first.schema) as writer:
+                    for part in parts:
+                        writer.write_table(part)
+            else:
+                _write_text(draft, "\t" if suffix == ".tsv" else ",", first.column_names, parts)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def _write_text(path: Path, delimiter: str, names: list[str], parts: Iterator[pa.Table]) -> None:
