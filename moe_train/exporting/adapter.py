@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from moe_train.errors import TrainingError, UserError, first_line, first_that_holds
-from moe_train.exporting.adapter_contents import PREFIX, AdapterContents, adapter_contents, key_of
+from moe_train.exporting.adapter_contents import AdapterContents, adapter_contents, key_of
 from moe_train.exporting.card import adapter_card
 from moe_train.exporting.config_files import needs_eager_experts, write_tokenizer
 from moe_train.exporting.draft import drafted
@@ -23,6 +23,7 @@ from moe_train.exporting.logit_check import compare_logits, is_large, sample_log
 from moe_train.exporting.result import Exported
 from moe_train.exporting.rounding import exactly_kept, reopen_pretrained
 from moe_train.exporting.streaming import blocks_of_every_kind, blocks_that_fit, stream_weights
+from moe_train.loading.files.model_files import ADAPTER_PREFIX, ADAPTER_WEIGHTS
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.tensor_rows import map_rows, rows_at, with_new_rows
 from moe_train.loading.transformers_source import TransformersSource
@@ -39,8 +40,6 @@ from moe_train.records import LazyTensor
 
 logger = logging.getLogger(__name__)
 
-_WEIGHTS = "adapter_model.safetensors"
-
 
 def export_adapter(run: RunSource, out: Path) -> Exported:
     """Write the folder, which appears only once peft has loaded it to the run's logits."""
@@ -52,7 +51,7 @@ def export_adapter(run: RunSource, out: Path) -> Exported:
     with drafted(out) as draft:
         tensors = _tensors(run, contents)
         by_key = {str(key_of(base, name)): tensor for name, tensor in tensors.items()}
-        save_file(by_key, draft / _WEIGHTS, {"format": "pt"})
+        save_file(by_key, draft / ADAPTER_WEIGHTS, {"format": "pt"})
         _peft_config(run, base, contents).save_pretrained(str(draft))
         run.outline.generation_config.to_json_file(draft / "generation_config.json")
         write_tokenizer(draft, run.tokenizer(), run.original)
@@ -236,7 +235,7 @@ def _load_adapter(model: PreTrainedModel, folder: Path, names: Collection[str]) 
             f"{first_line(error)}"
         ) from error
     expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    if unmatched := expected.keys() ^ {PREFIX + name for name in names}:
+    if unmatched := expected.keys() ^ {ADAPTER_PREFIX + name for name in names}:
         raise TrainingError(
             f"peft and the adapter disagree on {min(unmatched)}, so it was not kept; use "
             "--format hf"

@@ -7,6 +7,7 @@ import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from moe_train.errors import UserError
+from moe_train.loading.files.model_files import ADAPTER_PREFIX
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.tensor_rows import common_pieces
 from moe_train.loading.transformers_source import TransformersSource
@@ -14,8 +15,6 @@ from moe_train.models.builder import own_tensors
 from moe_train.models.finetune.lora import Adapter
 from moe_train.models.finetune.token_rows import row_names, token_matrices
 from moe_train.models.moe.experts import is_adapter_tensor
-
-PREFIX = "base_model.model."
 
 
 class AdapterContents(NamedTuple):
@@ -53,7 +52,7 @@ def key_of(base: TransformersSource, name: str) -> str | None:
         base.config.model_type
     )
     key = base.conversions.reloadable(name) if is_renamed else name
-    return key and PREFIX + key
+    return key and ADAPTER_PREFIX + key
 
 
 def _is_reloadable(base: TransformersSource, weight: str) -> bool:

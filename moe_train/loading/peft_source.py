@@ -22,7 +22,12 @@ from moe_train.config.lora import LoraConfig, LoraOverride
 from moe_train.data.cache import digest
 from moe_train.errors import UserError, first_line
 from moe_train.files import sha256
-from moe_train.loading.files.model_files import ADAPTER_CONFIG, ModelFiles
+from moe_train.loading.files.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_PREFIX,
+    ADAPTER_WEIGHTS,
+    ModelFiles,
+)
 from moe_train.loading.source import ModelSource, SourceView
 from moe_train.loading.tensor_rows import are_equal, read_whole, rows_at
 from moe_train.loading.transformers_source import tokenizer_in, untied
@@ -33,8 +38,6 @@ from moe_train.models.finetune.token_rows import row_names, token_matrices
 from moe_train.records import LazyTensor
 from moe_train_kernels.formats import Encoding
 
-_WEIGHTS = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
 # Any other setting must have peft's default, so that a variant of LoRA is refused by its name.
 _HONOURED = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout", "bias"),
@@ -198,10 +201,10 @@ class PeftSource(SourceView):
 
 
 def _weights_path(files: ModelFiles) -> Path:
-    if (path := files.find(_WEIGHTS)) is None:
+    if (path := files.find(ADAPTER_WEIGHTS)) is None:
         raise UserError(
-            f"{files.name} has {ADAPTER_CONFIG}, but no {_WEIGHTS}. Pickled weights, such as "
-            "adapter_model.bin, are never opened: save them as safetensors"
+            f"{files.name} has {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS}. Pickled weights, such "
+            "as adapter_model.bin, are never opened: save them as safetensors"
         )
     return path
 
@@ -246,7 +249,8 @@ def _vocabulary_needed(base: ModelSource, settings: Any, saved: dict[str, Tensor
 def _base_name(name: str) -> str:
     """Return a name from peft's model or files, without the wrappers that peft has put in it."""
     wrappers = "base_layer", "token_adapter"
-    return ".".join(part for part in name.removeprefix(_PREFIX).split(".") if part not in wrappers)
+    parts = name.removeprefix(ADAPTER_PREFIX).split(".")
+    return ".".join(part for part in parts if part not in wrappers)
 
 
 def _aliases(model: PreTrainedModel, names: list[str]) -> list[str]:
@@ -292,7 +296,7 @@ def _load_with_peft(
             contents.token_rows[f"{path}.weight"] = dict(zip(tokens, rows, strict=True))
         elif isinstance(module, peft.utils.other.ModulesToSaveWrapper):
             for attribute, tensor in module.modules_to_save[PEFT_NAME].state_dict().items():
-                key = f"{_PREFIX}{path}.{attribute}"
+                key = f"{ADAPTER_PREFIX}{path}.{attribute}"
                 contents.replacements[f"{path}.{attribute}"] = saved.get(key, tensor)
                 copied.add(f"{path}.{attribute}")
     for key, tensor in saved.items():  # such as a resized embedding, or trained biases

@@ -9,6 +9,8 @@ from transformers.utils import cached_file, extract_commit_hash
 from moe_train.errors import UserError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_PREFIX = "base_model.model."  # of each key in those weights
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
