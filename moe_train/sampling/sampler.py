@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from moe_train.config.fields import listed
 from moe_train.data.chat.encoder import ChatEncoder
 from moe_train.engines.distributed.capacity import room_for_a_copy
 from moe_train.engines.distributed.ranks import Ranks
@@ -85,8 +86,7 @@ def end_ids(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: bool
 ) -> tuple[int, ...]:
     """Return the tokens that end a text or, in a chat, also those that end an answer."""
-    own = model.generation_config.eos_token_id
-    ends = [*own] if isinstance(own, list | tuple) else [own]
+    ends = [*listed(model.generation_config.eos_token_id)]
     if chat:
         ends += [tokenizer.eos_token_id, *ChatEncoder(tokenizer).stop_tokens()]
     return tuple(end for end in dict.fromkeys(ends) if end is not None)

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_train.analysis.tasks import check_tasks
+from moe_train.config.fields import listed
 from moe_train.config.schema import Config
 from moe_train.config.seams import CALLBACKS
 from moe_train.config.workload import Workload
@@ -223,7 +224,6 @@ def _check_model(
 
 
 def _add_stop_tokens(model: PreTrainedModel, tokens: list[int]) -> None:
-    ends = model.generation_config.eos_token_id
-    ends = ends if isinstance(ends, list) else [ends]
+    ends = listed(model.generation_config.eos_token_id)
     if new := [token for token in tokens if token not in ends]:
         model.generation_config.eos_token_id = [end for end in (*ends, *new) if end is not None]

@@ -228,7 +228,7 @@ def check_context(objective: Objective, stores: Iterable[Store]) -> None:
     teacher = config.objective.teacher
     backbone = objective.frozen.config
     limit = longest_sequence(backbone)
-    seq_len = max(config.at(step).data.seq_len for step in config.first_steps)
+    seq_len = max(config.sequence_lengths)
     # Ours takes any length, and the trained model starts with no more practice at this one.
     if not limit or seq_len <= limit or (architecture_of(backbone).is_ours and not teacher):
         return
