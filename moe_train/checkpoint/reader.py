@@ -17,6 +17,7 @@ from moe_train.checkpoint.manifest import (
 )
 from moe_train.checkpoint.migration import implied_encoding, open_manifest
 from moe_train.checkpoint.slices import SliceReader
+from moe_train.config.run_folder import RunFolder
 from moe_train.config.schema import Config
 from moe_train.config.stored import stored_settings
 from moe_train.config.validation import validate
@@ -37,6 +38,11 @@ class Checkpoint:
 
     def config(self) -> Config:
         return validate(stored_settings(self.manifest.config))
+
+    def run_folder(self) -> RunFolder | None:
+        """Return the folder of its run, unless it has been moved out of that."""
+        folder = RunFolder(self.folder.absolute().parent.parent)
+        return folder if folder.is_run() else None
 
     def metrics(self) -> dict[str, float]:
         """Return each metric's last value. JSON has kept those that were not finite as null."""

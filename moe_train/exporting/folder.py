@@ -90,9 +90,8 @@ def export_folder(
 def _run_folder_of(source: ModelSource) -> RunFolder:
     if source.checkpoint is None:
         raise UserError(f"{source.name} is not a run, so it has none in MLflow; drop --mlflow")
-    checkpoint = source.checkpoint.folder
-    run = RunFolder(checkpoint.absolute().parent.parent)
-    if not run.is_run():
+    if (run := source.checkpoint.run_folder()) is None:
+        checkpoint = source.checkpoint.folder
         raise UserError(f"{checkpoint} is not inside its run folder, so its MLflow run is unknown")
     return run
 

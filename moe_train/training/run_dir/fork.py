@@ -15,7 +15,6 @@ from moe_train.training.run_dir.record import (
     forget_after,
     note_changes,
     parent_status,
-    run_around,
     run_id,
 )
 
@@ -27,7 +26,7 @@ def copy_parent(folder: RunFolder, checkpoint: Checkpoint, config: Config) -> No
     and from then on it needs nothing more of its parent.
     """
     step = checkpoint.manifest.step
-    parent = run_around(checkpoint)
+    parent = checkpoint.run_folder()
     origin = {"checkpoint": str(checkpoint.folder), "step": step, "fork_from": config.run.fork_from}
     with writing(folder.path):
         if parent:

@@ -100,7 +100,7 @@ def earlier_status(config: Config, start: Start, continued: Checkpoint | None) -
 
 def parent_status(checkpoint: Checkpoint) -> Status | None:
     """Return the status that a fork of this checkpoint begins with."""
-    parent = run_around(checkpoint)
+    parent = checkpoint.run_folder()
     status = Status.of(parent) if parent else None
     if status is None:
         return None
@@ -108,12 +108,6 @@ def parent_status(checkpoint: Checkpoint) -> Status | None:
     step = checkpoint.manifest.step
     rollbacks = [rollback for rollback in status.rollbacks if rollback.to_step < step]
     return status.model_copy(update={"rollbacks": rollbacks, "outcome": None})
-
-
-def run_around(checkpoint: Checkpoint) -> RunFolder | None:
-    """Return the checkpoint's run folder, unless the checkpoint has been moved out of it."""
-    folder = RunFolder(checkpoint.folder.absolute().parent.parent)
-    return folder if folder.is_run() else None
 
 
 def run_id(folder: RunFolder) -> str:
