@@ -11,7 +11,7 @@ from moe_train.data.readers.chat_rows import OPTIONS
 from moe_train.data.readers.conversation import Conversation
 from moe_train.errors import UserError
 from moe_train.files import drafted_file, writing
-from moe_train.inference.completions_file import COMPLETIONS, REWARDS, TRUNCATED, json_line
+from moe_train.inference.completions_file import COMPLETIONS, CUT_OFF, REWARDS, json_line
 from moe_train.sampling.rows import PromptRow
 
 logger = logging.getLogger(__name__)
@@ -60,12 +60,12 @@ def already_there(path: Path) -> UserError:
 
 def _best(row: PromptRow, record: dict[str, Any], min_reward: float | None) -> str:
     """Return the first of the completions with the highest reward, of those fit to be learnt."""
-    samples = zip(record[COMPLETIONS], record[REWARDS], record[TRUNCATED], strict=True)
+    samples = zip(record[COMPLETIONS], record[REWARDS], record[CUT_OFF], strict=True)
     # An answer that was cut off would teach the model to stop in mid-sentence.
     whole = [
         (text, reward)
-        for text, reward, is_truncated in samples
-        if text.strip() and not (is_truncated and row.is_chat)
+        for text, reward, is_cut_off in samples
+        if text.strip() and not (is_cut_off and row.is_chat)
     ]
     if not whole:
         raise _NoneToKeep("whose completions are all empty, or cut off by --max-new-tokens")

@@ -70,7 +70,7 @@ class Chat:
             )
         [answer] = completed.texts
         stream.show(answer)
-        [self.was_cut_off] = completed.truncated
+        [self.was_cut_off] = completed.cut_off
         self.messages += [question, {"role": "assistant", "content": answer}]
         self._answers += 1
         return answer

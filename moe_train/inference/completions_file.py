@@ -16,7 +16,7 @@ from moe_train.sampling.rows import PromptRow
 
 COMPLETIONS = "completions"
 REWARDS = "rewards"
-TRUNCATED = "truncated"
+CUT_OFF = "cut_off"
 
 # A job's settings that are digests, whose values would tell a user nothing.
 _DIGESTS = {"model": "another model", "rows": "other rows, or another chat template"}

@@ -27,8 +27,8 @@ from moe_train.inference.author import Author
 from moe_train.inference.best_rows import already_there, write_best
 from moe_train.inference.completions_file import (
     COMPLETIONS,
+    CUT_OFF,
     REWARDS,
-    TRUNCATED,
     CompletionsFile,
     check_record,
     json_line,
@@ -93,7 +93,7 @@ def generate_file(
         chat: whether a string is a user's turn. By default a `prompt` is one if the model has a
             chat template, and a `text` is not.
         system: the system prompt of each row that has none.
-        reward: a reward function or its name, which adds `rewards` and `truncated` to each row.
+        reward: a reward function or its name, which adds `rewards` and `cut_off` to each row.
         best: a file for the best completion of each row, as data for `train`.
         min_reward: the least reward that `best` takes. By default, any above 0.
     """
@@ -108,7 +108,7 @@ def generate_file(
     if best_path and best_path.resolve() == out_path.resolve():
         raise UserError("--out and --best are the same file; give each its own")
     scorer = None if reward is None else Reward(reward)
-    added = (COMPLETIONS, REWARDS, TRUNCATED) if scorer else (COMPLETIONS,)
+    added = (COMPLETIONS, REWARDS, CUT_OFF) if scorer else (COMPLETIONS,)
 
     steering = Steering(experts_per_token, ablate, steer)
     source = open_model(run, revision, tokenizer)
@@ -207,7 +207,7 @@ def _sample_rest(
     """Add the rows from number `done` on to the file."""
     if done:
         logger.info("%s has %s of %s rows; going on", file.path, f"{done:,}", f"{rows.count:,}")
-    truncated = 0
+    cut_off = 0
     with (
         author.loaded() as (runner, sampling),
         runner.computing(),
@@ -228,18 +228,18 @@ def _sample_rest(
                 for completed in texts:
                     if completed.row.number >= done:
                         file.add(completed.row, _added_columns(completed, reward))
-                        truncated += sum(completed.truncated) if completed.row.is_chat else 0
+                        cut_off += sum(completed.cut_off) if completed.row.is_chat else 0
                         advance(1)
             file.flush_to_disk()
-    if truncated:
-        logger.warning("%s answer(s) were cut off; --max-new-tokens allows more", f"{truncated:,}")
+    if cut_off:
+        logger.warning("%s answer(s) were cut off; --max-new-tokens allows more", f"{cut_off:,}")
 
 
 def _added_columns(completed: Completed, reward: Reward | None) -> dict[str, Any]:
     if reward is None:
         return {COMPLETIONS: completed.texts}
     rewards = reward.score(completed.attempts()).rewards
-    return {COMPLETIONS: completed.texts, REWARDS: rewards, TRUNCATED: completed.truncated}
+    return {COMPLETIONS: completed.texts, REWARDS: rewards, CUT_OFF: completed.cut_off}
 
 
 def _mean_reward(file: CompletionsFile) -> float | None:

@@ -24,13 +24,13 @@ class Completed(NamedTuple):
     completions: list[Completion]
 
     @property
-    def truncated(self) -> list[bool]:
+    def cut_off(self) -> list[bool]:
         """Whether each sample ran out of tokens."""
         return [completion.end == "length" for completion in self.completions]
 
     def attempts(self) -> list[Attempt]:
         ids = (completion.ids for completion in self.completions)
-        return list(map(self.row.attempt, self.texts, ids, self.truncated))
+        return list(map(self.row.attempt, self.texts, ids, self.cut_off))
 
 
 def complete(

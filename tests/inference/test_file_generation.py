@@ -160,6 +160,7 @@ def test_the_best_of_each_row_trains_as_it_was_prompted(model, monkeypatch, capl
     options = {"samples": 3, "max_new_tokens": 1, "system": "Hi", "reward": by_sample}
     result = moe_train.generate_file(model, rows, OUT, best="best.jsonl", **options)
     assert result == (OUT, 3, 11 / 8, 2)
+    assert [line["cut_off"] for line in lines_of(OUT)] == [[False, False, True]] * 3
     assert "leaves out 1 row(s) with no reward above 0" in caplog.text
     asked = "user>When?<|e|>assistant>"
     assert texts(*lines_of("best.jsonl")) == [
