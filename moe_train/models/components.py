@@ -57,7 +57,11 @@ def working_dtype(model: nn.Module) -> torch.dtype:
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
-    """The transformer blocks: the outermost list with one for each layer, or else the fullest."""
+    """The text model's blocks: the outermost list with one for each layer, or else the fullest."""
+    if isinstance(model, PreTrainedModel):  # a vision tower may have just as many
+        kind = type(model.config.get_text_config())
+        parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+        model = next((part for part in parts if type(part.config) is kind), model)
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     if isinstance(model, PreTrainedModel):
         count = getattr(model.config.get_text_config(), "num_hidden_layers", None)

@@ -3,6 +3,7 @@
 import pytest
 
 import moe_train
+from moe_train.models.components import blocks_of
 from tests.families.checks import CHECKS, Trial
 from tests.families.tiny import families, saved
 from tests.support.layouts import assert_same_run, copy_until, sampled, train_on
@@ -14,6 +15,12 @@ WANTED += "deepseek_v3", "deepseek_v32", "deepseek_v4", "llama4"
 def test_the_families_are_found_without_a_list():
     assert {*WANTED, "mixtral", "kimi_k25", "qwen3_vl_moe"} < set(families())
     assert {"llama", "gemma3", "qwen3_5_moe_text"}.isdisjoint(families())
+
+
+def test_a_vision_tower_of_the_same_depth_is_not_taken_for_the_text_models_blocks():
+    model = moe_train.load_model(saved("qwen3_5_moe"))
+    assert len(model.model.visual.blocks) == len(model.model.language_model.layers)
+    assert blocks_of(model) is model.model.language_model.layers
 
 
 UNUSUAL = [(name,) for name in ("gemma4", "nemotron_h", "laguna", "qwen3_5_moe", "llama4")]
