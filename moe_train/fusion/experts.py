@@ -15,18 +15,25 @@ _NO_SIZES = 0, 0, 0  # which only experts that make their own stacks read
 def fuse_experts(model: nn.Module) -> str | None:
     """Fuse the experts that the op computes exactly. Return why any others are left, if any are."""
     reasons = set()
+    in_older_blocks: set[nn.Module] = set()
     for module in list(model.modules()):
-        facts = OLDER_BLOCKS.get(type(module).__name__)
-        if facts and not facts.scales_inputs:
-            reasons.add("they are not on transformers' experts interface")
-        elif parts.has_interface(module) and stack_of(module) is None:
+        name = type(module).__name__
+        if module in in_older_blocks or stack_of(module) is not None:
+            continue
+        if facts := OLDER_BLOCKS.get(name):
+            in_older_blocks.update(module.modules())
+            if not facts.scales_inputs:  # which `fuse_older_blocks` needs
+                reasons.add(f"{name} is not on transformers' experts interface")
+        elif parts.has_interface(module):
             stack = TransformersExperts(module, *_NO_SIZES)
             if reason := stack.why_unfused or _why_unreadable(stack):
                 reasons.add(reason)
             else:
                 stack.take_over()
-        elif _is_unknown_stack(module):
-            reasons.add(f"{type(module).__name__} is not on transformers' experts interface")
+        elif name.endswith("Experts") or isinstance(
+            getattr(module, "experts", None), nn.ModuleList
+        ):
+            reasons.add(f"{name} is not on transformers' experts interface")
     return "; ".join(sorted(reasons)) or None
 
 
@@ -64,10 +71,3 @@ def _why_unreadable(stack: TransformersExperts) -> str | None:
     if any(type(weight) is not nn.Parameter for weight in weights):
         return "they are already sharded, or quantised by another library"
     return None if hasattr(holder, "config") else "they have a kernel of their own"
-
-
-def _is_unknown_stack(module: nn.Module) -> bool:
-    """Return whether a module looks like experts of a kind that we have no way into."""
-    name = type(module).__name__
-    is_known = stack_of(module) is not None or name.startswith(("Llama4", "Dbrx", "JetMoe"))
-    return name.endswith("Experts") and not is_known

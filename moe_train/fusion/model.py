@@ -35,8 +35,11 @@ def fuse(model: Model, *, loss: bool = True) -> Model:
     """
     inner = causal_lm_of(_transformers_model_in(model))
     body = body_of(inner)
-    if any(isinstance(hook, _BeforePass) for hook in body._forward_pre_hooks.values()):
-        return model
+    for hook in body._forward_pre_hooks.values():
+        if isinstance(hook, _BeforePass):
+            if hook.fuses_loss != loss:
+                raise UserError(f"the model is already fused with loss={not loss}; load it again")
+            return model
     reasons = {"experts": fuse_experts(inner), "attention": fuse_attention(inner)}
     fuse_norms(inner)
     if loss:
@@ -63,7 +66,7 @@ class _BeforePass:
 
     def __init__(self, model: PreTrainedModel, fuses_loss: bool) -> None:
         self._model = model
-        self._fuses_loss = fuses_loss
+        self.fuses_loss = fuses_loss
         self._has_run = False
 
     @torch.compiler.disable
@@ -73,5 +76,5 @@ class _BeforePass:
         self._has_run = True
         fuse_older_blocks(self._model)
         fuse_adapters(self._model)
-        if self._fuses_loss:
+        if self.fuses_loss:
             fuse_trl_head(self._model)

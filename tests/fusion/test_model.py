@@ -122,6 +122,12 @@ def test_what_is_left_is_named_with_its_cause(family, warning, caplog):
     assert warning in caplog.text
 
 
+@pytest.mark.parametrize(("family", "is_left"), [("dbrx", True), ("llama4", False)])
+def test_experts_off_the_interface_are_named_if_they_are_left(family, is_left, caplog):
+    moe_train.fuse(tiny.stock(family, tiny.saved(family)))
+    assert ("is not on transformers' experts interface" in caplog.text) == is_left
+
+
 def test_a_further_loss_on_the_logits_keeps_the_models_own_loss(caplog):
     class WithZLoss(MixtralForCausalLM):
         def forward(self, **inputs):
@@ -230,6 +236,8 @@ def test_only_a_training_call_for_the_loss_has_no_logits():
     assert_close(fused.eval()(**PLAIN).logits, expected, 1e-4)
     with_logits = moe_train.fuse(stock(saved("mixtral")), loss=False).train()
     assert_close(with_logits(**PLAIN).logits, expected, 1e-4)
+    with pytest.raises(moe_train.UserError, match="already fused with loss=True"):
+        moe_train.fuse(fused, loss=False)
 
 
 def test_a_loss_function_that_the_user_sets_later_is_the_one_that_runs():
