@@ -50,6 +50,9 @@ from moe_train.models.hf.layer import observe_layers
 from moe_train.models.mtp.heads import head_counts
 from moe_train.progress import progress
 from moe_train.records import DTYPES
+from moe_train_kernels.machine import keep_freed_memory
+
+_PIECE_BYTES = 2**25  # above those of the weights' pieces, whose memory is then used again
 
 
 class _Written(NamedTuple):
@@ -114,6 +117,7 @@ def write_folder(
     source: ModelSource, form: ExportForm, folder: Path, dtype: str | None, shard_bytes: int
 ) -> Exported:
     """Write a model into an empty folder, and then read it back and check its logits."""
+    keep_freed_memory(_PIECE_BYTES)
     with _original_of(source, folder) as original:
         target = source.build(form.config)
         has_carried_heads = (

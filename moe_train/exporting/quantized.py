@@ -18,7 +18,7 @@ from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.quantized.packed import Packed
 from moe_train.loading.run_source import RunSource
 from moe_train.loading.source import ModelSource
-from moe_train.loading.tensor_rows import are_equal, map_rows, read_rows, row_slices
+from moe_train.loading.tensor_rows import are_equal, is_finite, map_rows, read_rows, row_slices
 from moe_train.loading.transformers_source import TransformersSource
 from moe_train.loading.views import Merged
 from moe_train.models.architectures import architecture_of
@@ -115,7 +115,7 @@ def _grown_shapes(conversions: Conversions, base: TransformersSource) -> dict[st
 
 def _cast(key: str, dtype: torch.dtype, exact: Tensor) -> Tensor:
     tensor = exact.to(dtype)
-    if not tensor.isfinite().all():
+    if not is_finite(tensor):
         raise TrainingError(f"{key} is not finite in {dtype}, so nothing was exported")
     return tensor
 

@@ -14,7 +14,7 @@ from moe_train.errors import TrainingError
 from moe_train.loading.files.conversions import Conversions
 from moe_train.loading.original import Original
 from moe_train.loading.source import ModelSource
-from moe_train.loading.tensor_rows import copy_rows, map_rows, read_whole
+from moe_train.loading.tensor_rows import copy_rows, is_finite, map_rows, read_whole
 from moe_train.loading.views import Merged
 from moe_train.models.builder import own_tensors
 from moe_train.models.hf.export_forms import ExportForm
@@ -103,7 +103,7 @@ class ExportedTensors:
 
     def _finished(self, name: str, exact: Tensor) -> Tensor:
         tensor = self.rounded(name, exact)
-        if name in self._parameters and not tensor.isfinite().all():
+        if name in self._parameters and not is_finite(tensor):
             raise TrainingError(f"{name} is not finite in {tensor.dtype}, so nothing was exported")
         return tensor
 

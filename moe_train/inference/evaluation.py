@@ -44,6 +44,7 @@ from moe_train.training.on_policy.validation import written_stores
 from moe_train.training.quiz import validation_reward
 from moe_train.training.reference import attach_reference, check_context
 from moe_train.training.validation import baseline_metrics, validation_metrics
+from moe_train_kernels.machine import keep_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -251,5 +252,6 @@ def _text_metrics(
     check_context(objective, stores.values())
     check_data(objective, "validation", stores.values())
     ranks = Ranks(runner.device)
+    keep_freed_memory()  # or each batch would fault its activations in anew
     metrics = validation_metrics(runner.observe, runner.model, objective, stores, batching, ranks)
     return metrics | baseline_metrics(objective, run_data.training_stores(), stores.values())

@@ -89,6 +89,11 @@ def are_equal(first: Tensor | LazyTensor, second: Tensor | LazyTensor) -> bool:
     return all(bool((one == other).all()) for one, other in pairs)
 
 
+def is_finite(tensor: Tensor) -> bool:
+    """Return whether all its values are, by its extremes: a mask of them all would take longer."""
+    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
 def mean_row(tensor: Tensor | LazyTensor) -> Tensor:
     """Return the mean row in fp64, so that every rank rounds it to the same values."""
     sums = [block.sum(0, dtype=torch.float64) for block in row_blocks(tensor)]
