@@ -98,7 +98,8 @@ class LogConfig(Section):
     diag_steps: Count = 10
     """Log each of this many first steps, with `[diag]` lines."""
     sample_tokens: Count = 96
-    """Tokens in the text sample at the end, up to the model's maximum length. 0 is off."""
+    """Tokens in the text sample at the end, up to the model's maximum length. 0 is off. For a \
+fine-tune the default is 32."""
     mlflow: bool = True
     """Send the run to MLflow."""
     tensorboard: bool = False
@@ -275,6 +276,7 @@ class Config(Section):
             train.derive("epochs", 3.0)
         data.derive("val_fraction", 0.08)
         data.derive("val_max_bytes", 1_000_000)
+        self.log.derive("sample_tokens", 32)
 
     def _settle_sampling(self) -> None:
         """Give a run that learns from its own samples its defaults, and refuse what it lacks."""

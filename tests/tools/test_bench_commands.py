@@ -29,7 +29,8 @@ def test_a_mistaken_selection_is_refused(arguments, message, capsys):
 
 
 def test_a_row_has_the_medians_and_their_ratios(monkeypatch, capsys):
-    times = iter([2, 5, 9, 2, 4, 8, 7, 3, 6, *[2, 12, 18] * 3])  # import, command and peer in turn
+    # After the warm-up, the import, the command and its peer take turns.
+    times = iter([60, 2, 5, 9, 2, 4, 8, 7, 3, 6, *[2, 12, 18] * 3])
     monkeypatch.setattr(commands._Workbench, "_seconds", lambda *_: next(times))
     assert main(["bench", "commands", "generate", "real", "cli"]) == 0
     _, small, large = (line.split() for line in capsys.readouterr().out.splitlines())
@@ -40,7 +41,6 @@ def test_a_row_has_the_medians_and_their_ratios(monkeypatch, capsys):
 def test_a_command_that_fails_is_not_timed(monkeypatch):
     failure = subprocess.CompletedProcess([], 2, "", "no such model")
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: failure)
-    monkeypatch.setattr(commands.native, "serves", lambda: True)
     with pytest.raises(moe_train.TrainingError, match="failed:\nno such model"):
         list(moe_train.bench("commands", "plan", "real"))
 

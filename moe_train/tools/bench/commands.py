@@ -19,7 +19,6 @@ from moe_train.progress import progress
 from moe_train.tools.bench import peer_scripts
 from moe_train.tools.bench.command_cases import CASES, Case
 from moe_train.tools.bench.command_inputs import MOE_TRAIN, Inputs, write_tiny_model
-from moe_train_kernels import native
 from moe_train_kernels.machine import cache_root
 
 REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -103,7 +102,8 @@ def _timings(
 class _Workbench:
     """A scratch folder in which processes start as a user's would.
 
-    Each has an empty working folder and an empty token cache, but finds the kernels compiled.
+    Each has an empty working folder and an empty token cache, but finds the kernels compiled, and
+    the model in the page cache.
     """
 
     def __init__(self, folder: Path, real_model: str) -> None:
@@ -115,11 +115,12 @@ class _Workbench:
         kernels = cache_root().absolute() / "kernels"
         kernels.mkdir(parents=True, exist_ok=True)
         (self._cache / "kernels").symlink_to(kernels)
-        native.serves()  # which compiles them, if they are not
 
     def inputs(self, kind: str, n: int) -> Inputs:
         if kind not in self._models:
             self._models[kind] = write_tiny_model(self._folder / kind)
+        if not any(known == kind for known, _ in self._inputs):  # to download it, and warm caches
+            self._seconds([*MOE_TRAIN, "generate", self._models[kind], "--max-new-tokens=32"])
         if (kind, n) not in self._inputs:
             folder = self._folder / f"{kind}-{n}"
             self._inputs[kind, n] = Inputs(self._models[kind], n, folder, self._seconds)
