@@ -70,7 +70,8 @@ def test_a_terminal_shows_work_within_work_and_a_pipe_keeps_its_output(
     assert capsys.readouterr().out == "a result\n"
 
 
-def test_importing_leaves_the_streams_and_the_collector_as_they_were(terminal):
+def test_importing_leaves_the_streams_and_the_collector_as_they_were(terminal, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     stream = sys.stderr
     with pytest.raises(ImportError), importing():  # noqa: PT012
         assert sys.stderr is stream
