@@ -1,4 +1,4 @@
-"""Attention in C++ on a CPU, within packed documents or over a cache. It computes in fp32."""
+"""Attention in C++ on a CPU, within packed documents or over a cache. Its sums are fp32."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_train_kernels import native
-from moe_train_kernels.precision import sum_dtype
+from moe_train_kernels.machine import multiplies_bf16
+from moe_train_kernels.precision import product_dtype, sum_dtype
 
 
 def packed_attention(
@@ -89,7 +90,8 @@ def _attend(
         )
     if not native.serves(queries.new_empty(0, dtype=sum_dtype(queries))):
         raise ValueError("packed_attention needs at most fp32 on a CPU, and the C++ kernels")
-    tensors = (x.contiguous() for x in (queries, keys, values, positions.long()))
+    heads = (x.to(product_dtype(queries)) for x in (queries, keys, values))
+    tensors = (x.contiguous() for x in (*heads, positions.long()))
     sinks = None if sinks is None else sinks.float().contiguous()
     window = min(window or keys.shape[1], keys.shape[1])
     output: Tensor = _PackedAttention.apply(*tensors, query_bounds, float(scale), window, sinks)
@@ -144,10 +146,13 @@ class _PackedAttention(torch.autograd.Function):
         window: int,
         sinks: Tensor | None,
     ) -> Tensor:
-        ctx.sizes = positions.numel(), queries.shape[2], *keys.shape[2:], window
+        is_bf16 = queries.dtype == torch.bfloat16 and multiplies_bf16()
+        ctx.dtype = torch.bfloat16 if is_bf16 else torch.float32
+        ctx.sizes = is_bf16, positions.numel(), queries.shape[2], *keys.shape[2:], window
         ctx.scale = scale
-        inputs = [x.float() for x in (queries, keys, values)]
-        output, log_sums = torch.empty_like(inputs[0]), inputs[0].new_empty(queries.shape[:3])
+        inputs = [x.to(ctx.dtype) for x in (queries, keys, values)]
+        output = torch.empty_like(inputs[0])
+        log_sums = queries.new_empty(queries.shape[:3], dtype=torch.float32)
         native.call(
             "attention",
             *ctx.sizes,
@@ -168,16 +173,17 @@ class _PackedAttention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        positions, query_bounds, sinks, *saved = ctx.saved_tensors
-        wide = [x.float().contiguous() for x in (*saved, grad)]
-        grads = [torch.zeros_like(tensor) for tensor in wide[:3]]
-        arguments = *wide[:3], positions, query_bounds, ctx.scale, *wide[3:], *grads
+        positions, query_bounds, sinks, *saved, log_sums = ctx.saved_tensors
+        *inputs, output, grad = (x.to(ctx.dtype).contiguous() for x in (*saved, grad))
+        grads = [torch.empty_like(tensor) for tensor in inputs]
+        results = output, log_sums, grad
+        arguments = *inputs, positions, query_bounds, ctx.scale, *results, *grads
         native.call("attention_backward", *ctx.sizes, *arguments)
-        grad_sinks = _grad_of_sinks(sinks, *wide[3:]) if ctx.needs_input_grad[7] else None
+        grad_sinks = _grad_of_sinks(sinks, *results) if ctx.needs_input_grad[7] else None
         return *grads, None, None, None, None, grad_sinks
 
 
 def _grad_of_sinks(sinks: Tensor, output: Tensor, log_sums: Tensor, grad: Tensor) -> Tensor:
     """A sink only takes its share of the softmax away from the output."""
     shares = (sinks - log_sums).exp()  # [R, L, heads]
-    return -(shares * (output * grad).sum(-1)).sum((0, 1))
+    return -(shares * (output.float() * grad).sum(-1)).sum((0, 1))

@@ -227,7 +227,7 @@ def _in_chunks(
             grad_logits = score(logits, chunk, losses[chunk], differentiate)
             if grad_hidden is not None:
                 for block, part in blocks:
-                    grad_hidden[chunk].add_(product(grad_logits[:, block], part, is_backward=True))
+                    grad_hidden[chunk].add_(_project_back(grad_logits[:, block], part))
             if added and grad_hidden is not None:
                 grad_hidden[chunk].add_(grad_logits[:, added.classes] @ added.rows)
             if added and grad_rows is not None:
@@ -236,6 +236,8 @@ def _in_chunks(
                 for block, _ in blocks:
                     total = grad_weight[block]
                     torch.addmm(total, grad_logits[:, block].T, hidden[chunk], wide, out=total)
+            elif grad_weight is not None and linear_native.takes(grad_logits, grad_weight):
+                linear_native.add_weight_gradient(grad_weight, grad_logits, hidden[chunk])
             elif grad_weight is not None:
                 add_product(grad_weight, grad_logits.T, hidden[chunk])
 
@@ -263,15 +265,24 @@ def _logit_stride(hidden: Tensor, classes: int) -> int:
     if hidden.is_cuda:
         return classes + -classes % _GPU_ALIGNMENT
     # Rows a power of two apart would compete for the same few lines of a CPU's cache.
-    return classes + 16 * native.serves(hidden)
+    return classes + 64 // hidden.itemsize * native.serves(hidden, dtypes=native.PRODUCT_DTYPES)
+
+
+def _takes_native(rows: Tensor, matrix: Matrix) -> bool:
+    """In fp32 BLAS is slower at these shapes, and on AMD's AVX-512 it is half as fast."""
+    is_ready = isinstance(matrix, Tensor) and matrix.dtype == rows.dtype
+    return (rows.dtype == torch.float32 or not is_ready) and linear_native.takes(rows, matrix)
+
+
+def _project_back(grad_logits: Tensor, matrix: Matrix) -> Tensor:
+    multiply = linear_native.product if _takes_native(grad_logits, matrix) else product
+    return multiply(grad_logits, matrix, is_backward=True)
 
 
 def _project(hidden: Tensor, matrix: Matrix, logits: Tensor) -> None:
-    is_ready = isinstance(matrix, Tensor) and matrix.dtype == hidden.dtype
-    # In fp32, BLAS is slow to write so wide a result from so shallow a product.
-    if (hidden.dtype == torch.float32 or not is_ready) and linear_native.takes(hidden, matrix):
+    if _takes_native(hidden, matrix):
         linear_native.product(hidden, matrix, is_backward=False, out=logits)
-    elif isinstance(matrix, Tensor) and is_ready:
+    elif isinstance(matrix, Tensor) and matrix.dtype == hidden.dtype:
         torch.mm(hidden, matrix.T, out=logits)
     else:
         logits.copy_(product(hidden, matrix, is_backward=False))

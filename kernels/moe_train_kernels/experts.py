@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from moe_train_kernels import few_tokens
+from moe_train_kernels import few_tokens, native
 from moe_train_kernels.affine import Affine
 from moe_train_kernels.destinations import Destination, Passes, in_fixed_order
 from moe_train_kernels.experts_arguments import (
@@ -115,11 +115,16 @@ def swiglu_experts(
     tensors = [*leading, *held, *slots]
     if len(held) < len(matrices):
         output = _run_borrowing(backend, variant, lora_scales, matrices, [*leading, *slots])
-    elif passes is None:
+    elif passes is None and not _is_direct(hidden):
         output = _forward(tensors, trained, backend, numbers)[0]
     else:
         output = _OnePass.apply(trained, backend, numbers, passes, *tensors)
     return _plus_bias(output, indices, weights, down_bias) if variant.biased else output
+
+
+def _is_direct(hidden: Tensor) -> bool:
+    """Whether to bypass torch's dispatcher, which costs as much as a small layer does on a CPU."""
+    return native.serves(hidden, dtypes=native.PRODUCT_DTYPES)
 
 
 @contextmanager
@@ -297,7 +302,7 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 
 class _OnePass(torch.autograd.Function):
-    """The first call's backward runs last, and hands on the weights' gradient from all calls."""
+    """One call of the op. Of several `passes`, the first hands on the weights' whole gradient."""
 
     @staticmethod
     def forward(
@@ -305,13 +310,18 @@ class _OnePass(torch.autograd.Function):
         trained: Tensor | None,
         backend: str,
         numbers: list[float],
-        passes: Passes,
+        passes: Passes | None,
         *tensors: Tensor,
     ) -> Tensor:
         ctx.trained, ctx.backend, ctx.numbers, ctx.passes = trained, backend, numbers, passes
-        ctx.is_first, passes.calls = not passes.calls, passes.calls + 1
+        ctx.is_first = passes is None or not passes.calls  # its backward runs last
+        if passes is not None:
+            passes.calls += 1
         output: Tensor
-        output, projected = _forward(list(tensors), trained, backend, numbers)
+        if _is_direct(tensors[0]):
+            output, projected = _run_forward(_problem(tensors, numbers), backend)
+        else:
+            output, projected = _forward(list(tensors), trained, backend, numbers)
         ctx.save_for_backward(*tensors, projected)
         return output
 
@@ -319,10 +329,15 @@ class _OnePass(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, into = list(ctx.saved_tensors), None
-        if any(ctx.needs_input_grad[4:][_MATRICES]):
+        gate_up, down = saved[_MATRICES]
+        learns = any(ctx.needs_input_grad[4:][_MATRICES])
+        if learns and ctx.passes is None:
+            into = Destination.like(gate_up, down, ctx.trained)
+        elif learns:
             busy = saved[-2].diff() > 0
-            into = ctx.passes.destination(*saved[_MATRICES], ctx.trained, busy, ctx.is_first)
-        grads = _run_saved(grad, saved, ctx.backend, ctx.numbers, into)
+            into = ctx.passes.destination(gate_up, down, ctx.trained, busy, ctx.is_first)
+        with torch.profiler.record_function("moe_train::experts_backward"):
+            grads = _run_saved(grad, saved, ctx.backend, ctx.numbers, into)
         grads += into[:2] if into and ctx.is_first else ()
         return None, None, None, None, *grads, *[None] * (len(saved) - 1 - len(grads))
 

@@ -24,24 +24,22 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | Non
     """Over the last dimension, as in transformers' Llama and Qwen.
 
     With `rotation`, x is [R, L, heads, d] and is then rotated. Its cos and sin are [R or 1, L, d],
-    each with two equal halves, and get no gradient.
+    each with two equal halves, and get no gradient. A bf16 x then gives a bf16 result, as attention
+    takes it, whatever the weight's dtype.
     """
     if weight.shape != x.shape[-1:]:
         raise ValueError(f"the weight is {list(weight.shape)}, but x is {list(x.shape)}")
     if _takes_triton(x):
         return _in_triton(x, weight, epsilon, rotation)
-    is_forward_only = not torch.is_grad_enabled()
-    if is_forward_only and not rotation and native.serves(x, weight, dtypes=native.PRODUCT_DTYPES):
-        return _in_native(x.contiguous(), weight, None, None, epsilon)
-    if x.is_cpu and native.serves(weight):  # the result is fp32 either way
-        x = x.to(sum_dtype(x))
-    if native.serves(x, weight, *(rotation or ())):
-        cos, sin = _for_each_token(rotation, x) if rotation else (None, None)
-        if is_forward_only:
-            return _in_native(x.contiguous(), weight, cos, sin, epsilon)
-        fused: Tensor = _RmsNorm.apply(x.contiguous(), weight, cos, sin, epsilon)
-        return fused
-    return _in_torch(x, weight, epsilon, rotation)
+    if x.dtype == torch.float16 and native.serves(weight):  # the result is fp32 either way
+        x = x.float()
+    if not native.serves(x, weight, *(rotation or ()), dtypes=native.PRODUCT_DTYPES):
+        return _in_torch(x, weight, epsilon, rotation)
+    cos, sin = _for_each_token(rotation, x) if rotation else (None, None)
+    if not torch.is_grad_enabled():
+        return _in_native(x.contiguous(), weight, cos, sin, epsilon)
+    fused: Tensor = _RmsNorm.apply(x.contiguous(), weight, cos, sin, epsilon)
+    return fused
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -56,7 +54,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def _for_each_token(rotation: Rotation, x: Tensor) -> list[Tensor]:
-    return [part.expand(*x.shape[:2], x.shape[-1]).contiguous() for part in rotation]
+    return [part.float().expand(*x.shape[:2], x.shape[-1]).contiguous() for part in rotation]
 
 
 def _sizes(x: Tensor, is_rotated: bool) -> tuple[int, int, int]:
@@ -73,11 +71,16 @@ def _in_native(
     scales: Tensor | None = None,
 ) -> Tensor:
     """Return the norm of a contiguous x. Any `scales` get what each row was multiplied by."""
-    y = x.new_empty(x.shape, dtype=x.dtype if x.dtype == weight.dtype else torch.float32)
-    inputs = x, x.dtype == torch.bfloat16, weight.contiguous(), weight.dtype == torch.bfloat16
-    sizes = _sizes(x, cos is not None)
-    native.call("rms_norm", *sizes, *inputs, cos, sin, float(epsilon), y, scales)
+    is_rotated = cos is not None
+    y = x.new_empty(x.shape, dtype=x.dtype if is_rotated else torch.result_type(x, weight))
+    inputs = *_numbers(x), *_numbers(weight), cos, sin, float(epsilon)
+    native.call("rms_norm", *_sizes(x, is_rotated), *inputs, *_numbers(y), scales)
     return y
+
+
+def _numbers(tensor: Tensor) -> tuple[Tensor, bool]:
+    """Return the arguments of an array that may be fp32 or bf16."""
+    return tensor.contiguous(), tensor.dtype == torch.bfloat16
 
 
 def _in_torch(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | None) -> Tensor:
@@ -89,7 +92,10 @@ def _in_torch(x: Tensor, weight: Tensor, epsilon: float, rotation: Rotation | No
         wide = x.to(sum_dtype(x))
         scales = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
         y = weight * (wide * scales).to(x.dtype)
-    return y if rotation is None else _rotate_in_torch(y, rotation)
+    if rotation is None:
+        return y
+    rotated = _rotate_in_torch(y, rotation)
+    return rotated.bfloat16() if x.dtype == torch.bfloat16 else rotated
 
 
 def _rotate_in_torch(x: Tensor, rotation: Rotation) -> Tensor:
@@ -189,8 +195,11 @@ class _TritonNorm(torch.autograd.Function):
 
 def square_sums(matrices: Sequence[Tensor]) -> Tensor:
     """Of each row of each matrix, end to end, in float64. They are on one device."""
+    if native.serves(*matrices, dtypes=native.PRODUCT_DTYPES):
+        return _square_sums_in_native([matrix.contiguous() for matrix in matrices])
     if matrices[0].is_cpu:
-        return torch.cat(list(map(_square_sums_on_cpu, matrices)))
+        # `sum` adds pairwise, which keeps its precision on long rows. `norm` on a CPU does not.
+        return torch.cat([matrix.float().square().sum(1) for matrix in matrices]).double()
     norms, single_rows = {}, defaultdict(list)
     for place, matrix in enumerate(matrices):
         if len(matrix) == 1:
@@ -203,13 +212,12 @@ def square_sums(matrices: Sequence[Tensor]) -> Tensor:
     return torch.cat([norms[place].view(-1) for place in range(len(matrices))]).double().square()
 
 
-def _square_sums_on_cpu(rows: Tensor) -> Tensor:
-    if native.serves(rows):
-        parts = torch.empty(len(rows), torch.get_num_threads(), dtype=torch.float64)
-        native.call("square_sums", *rows.shape, rows.contiguous(), parts)
-        return parts.sum(1)
-    # `sum` adds pairwise, which keeps its precision on long rows. `norm` on a CPU does not.
-    return rows.float().square().sum(1).double()
+def _square_sums_in_native(matrices: list[Tensor]) -> Tensor:
+    spans = [(x.data_ptr(), x.dtype == torch.bfloat16, *x.shape) for x in matrices]
+    rows = sum(matrix.shape[0] for matrix in matrices)
+    parts = torch.empty(rows, torch.get_num_threads(), dtype=torch.float64, device="cpu")
+    native.call("square_sums", len(spans), torch.tensor(spans, device="cpu"), parts)
+    return parts.sum(1)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -217,7 +225,7 @@ class _RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, cos: Tensor | None, sin: Tensor | None, epsilon: float
     ) -> Tensor:
-        scales = x.new_empty(x.shape[:-1])
+        scales = x.new_empty(x.shape[:-1], dtype=torch.float32)
         y = _in_native(x, weight, cos, sin, epsilon, scales)
         ctx.sizes = _sizes(x, cos is not None)
         ctx.save_for_backward(x, weight, cos, sin, scales)
@@ -226,9 +234,10 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *rest = ctx.saved_tensors
+        x, weight, cos, sin, scales = ctx.saved_tensors
         rows, width, _ = ctx.sizes
-        grad_x, sums = torch.empty_like(x), x.new_zeros(rows // _ROWS_PER_PARTIAL_SUM + 1, width)
-        inputs = x, weight.contiguous(), *rest, grad.contiguous(), _ROWS_PER_PARTIAL_SUM
-        native.call("rms_norm_backward", *ctx.sizes, *inputs, grad_x, sums)
+        grad_x = torch.empty_like(x)
+        sums = x.new_zeros(rows // _ROWS_PER_PARTIAL_SUM + 1, width, dtype=torch.float32)
+        inputs = *_numbers(x), *_numbers(weight), cos, sin, scales, *_numbers(grad)
+        native.call("rms_norm_backward", *ctx.sizes, *inputs, _ROWS_PER_PARTIAL_SUM, grad_x, sums)
         return grad_x, sums.sum(0), None, None, None

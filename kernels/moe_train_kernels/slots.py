@@ -3,9 +3,15 @@
 import torch
 from torch import Tensor
 
+from moe_train_kernels import native
+
 
 def sort_slots(indices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """`order` [T * K] and `bounds` [E + 1]: expert e has order[bounds[e]:bounds[e + 1]]."""
+    if native.serves(indices, dtypes=[torch.int64]):
+        order, bounds = indices.new_empty(indices.numel()), indices.new_empty(experts + 1)
+        native.call("sort_slots", len(order), experts, indices.contiguous(), order, bounds)
+        return order, bounds
     chosen, order = indices.flatten().sort(stable=True)
     numbers = torch.arange(experts + 1, device=indices.device, dtype=indices.dtype)
     return order, torch.searchsorted(chosen, numbers)

@@ -16,6 +16,7 @@ from moe_train.routing.noise import keyed_uniform
 from moe_train.routing.quantiles import balancing_shift
 from moe_train.routing.taps import Tap
 from moe_train.routing.usage import Usage
+from moe_train_kernels.linear_native import suits_trained, trained_linear
 
 
 class Router(nn.Module):
@@ -47,7 +48,9 @@ class Router(nn.Module):
 
     def project(self, hidden: Tensor, tokens: Tokens) -> Tensor:
         """[T, d] -> [T, E] logits."""
-        return linear(hidden, self.weight.float())
+        weight = self.weight.float()
+        multiply = trained_linear if suits_trained(hidden, weight) else linear
+        return multiply(hidden, weight)
 
     def score(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each expert's score, and its probability. All are [T, E]."""

@@ -57,6 +57,26 @@ def test_so_they_do_with_a_window_and_with_sinks(length, window, group, has_sink
         assert (ours - theirs).norm() <= 3e-6 * max(theirs.norm(), upstream.norm())
 
 
+@pytest.mark.parametrize(
+    ("length", "window", "group", "size"),
+    [(1, None, 1, 2), (51, 7, 3, 21), (257, None, 2, 64), (600, 300, 1, 40)],
+)
+def test_in_bf16_they_are_within_its_rounding(length, window, group, size):
+    torch.manual_seed(0)
+    steps = torch.arange(length)
+    positions = torch.stack([steps, steps % (length // 3 + 1)])
+    shapes = [(2, length, heads, size) for heads in (2 * group, 2, 2)]
+    exact = [torch.randn(shape).bfloat16().double().requires_grad_() for shape in shapes]
+    sinks = torch.randn(2 * group).double().requires_grad_()
+    upstream, results = torch.randn(shapes[0]).bfloat16().double(), []
+    for op, dtype in ((packed_attention, torch.bfloat16), (masked_softmax, torch.float64)):
+        output = op(*(x.to(dtype) for x in exact), positions, 0.2, window, sinks)
+        assert output.dtype == dtype
+        results.append((output, *torch.autograd.grad(output.double(), [*exact, sinks], upstream)))
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() <= 2**-7 * max(theirs.norm(), 1)
+
+
 def test_sinks_that_are_not_one_for_each_head_are_refused():
     ones = torch.ones(1, 3, 2, 4)
     with pytest.raises(ValueError, match="2 heads need a sink each"):

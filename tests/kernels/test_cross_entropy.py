@@ -75,6 +75,16 @@ def test_sixteen_bit_products_give_an_fp32_loss(dtype):
     assert loss.item() == pytest.approx(plain(hidden, weight, targets).item(), rel=5e-3)
 
 
+def test_gradients_of_bf16_products_are_within_their_rounding():
+    hidden, weight, targets = inputs(150, 24, 333, dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = linear_cross_entropy(hidden / 8, weight, targets, chunk_size=67)
+    exact = plain(hidden.double() / 8, weight.double(), targets)
+    gradients = [torch.autograd.grad(total, (hidden, weight)) for total in (loss, exact)]
+    for ours, expected in zip(*gradients, strict=True):
+        assert (ours - expected).norm() <= 2**-7 * expected.norm()
+
+
 def test_a_target_outside_the_vocabulary_is_an_error():
     hidden, weight, _ = inputs(2, 4, 7)
     with pytest.raises(IndexError, match="outside the 7 classes"):

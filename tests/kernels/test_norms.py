@@ -25,6 +25,25 @@ def test_the_norm_and_its_gradients_are_transformers_own(shape, rotated, dtype):
     torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5)
 
 
+@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.parametrize("width", [22, 64])
+def test_a_bf16_input_gets_gradients_within_its_rounding(width, rotated, weight_dtype):
+    torch.manual_seed(0)
+    x, upstream = torch.randn(2, 2, 50, 3, width).bfloat16()
+    weight = torch.randn(width).to(weight_dtype)
+    angles = torch.randn(1, 50, width // 2).repeat(1, 1, 2)
+    rotation = (angles.cos(), angles.sin()) if rotated else None
+    ours = rms_norm(x.requires_grad_(), weight.requires_grad_(), 0.01, rotation)
+    assert ours.dtype == (torch.bfloat16 if rotated else weight_dtype)
+    exact = torch.rms_norm(x.double(), [width], weight.double(), 0.01)
+    if rotated:
+        exact, _ = apply_rotary_pos_emb(exact, exact, *rotation, unsqueeze_dim=2)
+    results = [(y, *torch.autograd.grad(y, (x, weight), upstream)) for y in (ours, exact)]
+    for actual, expected in zip(*results, strict=True):
+        assert (actual - expected).norm() <= 2**-8 * expected.norm()
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -53,3 +72,12 @@ def test_sums_of_squares_keep_their_precision(shape):
     torch.testing.assert_close(
         square_sums([rows]), rows.double().square().sum(1), rtol=2e-7, atol=0
     )
+
+
+def test_sums_of_squares_of_several_matrices_lie_end_to_end():
+    matrices = [
+        torch.tensor([[3.0, 4.0], [1.0, 0.0]]),
+        torch.full((1, 1001), 3.0, dtype=torch.bfloat16),
+        torch.tensor([[1.0, 2.0], [3.0, 4.0]]).T,
+    ]
+    assert square_sums(matrices).tolist() == [25, 1, 9009, 10, 20]

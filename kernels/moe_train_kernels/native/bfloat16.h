@@ -1,10 +1,6 @@
 // bf16 in memory, and the 32-bit cells in which matrices are multiplied: one fp32, or two bf16.
 #pragma once
 
-#if defined(__AVX512F__)
-#include <immintrin.h>
-#endif
-
 #include "vectors.h"
 
 #if defined(__AMX_BF16__) && defined(AMX_GRANTED)
@@ -48,24 +44,24 @@ INLINE Value read_as(const void* from) {
   return static_cast<const Unaligned*>(from)->value;
 }
 
-// Out of line, since it is for edges, and each copy of it slows the build.
-template <class Vector, class T>
-__attribute__((noinline)) Vector load_part(const T* from, Index count) {
-  Vector v{};
-  if (count > 0) std::memcpy(&v, from, count * sizeof(T));
-  return v;
-}
-
 // A vector of whatever is at `from`, with zeros after `count` elements.
 template <class Vector, class T>
 INLINE Vector load_as(const T* from, Index count) {
-  if (count < Index(sizeof(Vector) / sizeof(T))) return load_part<Vector>(from, count);
+  if (__builtin_expect(count < Index(sizeof(Vector) / sizeof(T)), 0)) return load_part<Vector>(from, count);
   return read_as<Vector>(from);
 }
 
-INLINE Vec load(const Bf16* from, Index count = LANES) {
-  return (Vec)(__builtin_convertvector(load_as<ShortVec>(from, count), BitsVec) << 16);
+// Each number's bits, in the low half of a lane.
+INLINE BitsVec load_bits(const Bf16* from, Index count) {
+  const ShortVec narrow = load_as<ShortVec>(from, count);
+#if defined(__AVX512F__)
+  return (BitsVec)_mm512_cvtepu16_epi32((__m256i)narrow);  // GCC would convert it by halves
+#else
+  return __builtin_convertvector(narrow, BitsVec);
+#endif
 }
+
+INLINE Vec load(const Bf16* from, Index count = LANES) { return (Vec)(load_bits(from, count) << 16); }
 
 // Rounds to the nearest, and to even.
 INLINE void store(Bf16* to, Vec v, Index count = LANES) {
@@ -75,8 +71,8 @@ INLINE void store(Bf16* to, Vec v, Index count = LANES) {
   const BitsVec bits = (BitsVec)v, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   const ShortVec narrow = __builtin_convertvector(v == v ? rounded : BitsVec{} + 0x7fc0, ShortVec);
 #endif
-  if (count >= LANES) std::memcpy(to, &narrow, sizeof narrow);
-  else if (count > 0) std::memcpy(to, &narrow, count * sizeof(Bf16));
+  if (__builtin_expect(count >= LANES, 1)) *reinterpret_cast<ShortVec*>(to) = narrow;
+  else store_part(to, narrow, count);
 }
 
 // Rounds to the 8 bits of a bf16, to nearest and to even. Beside the large term, no more bits fit.
@@ -94,11 +90,21 @@ struct Numbers {
     return is_bf16 ? ::load(static_cast<Bf16*>(first) + at, count) : ::load(static_cast<float*>(first) + at, count);
   }
 
+  INLINE void prefetch(Index at, Index count) const {
+    if (is_bf16) ::prefetch(static_cast<Bf16*>(first) + at, count);
+    else ::prefetch(static_cast<float*>(first) + at, count);
+  }
+
   INLINE void store(Index at, Vec v, Index count = LANES) const {
     if (is_bf16) ::store(static_cast<Bf16*>(first) + at, v, count);
     else ::store(static_cast<float*>(first) + at, v, count);
   }
 };
+
+// The cells whose first numbers are at `even`, and whose second are at `odd`.
+INLINE Vec paired(const Bf16* even, const Bf16* odd, Index count = LANES) {
+  return (Vec)(load_bits(even, count) | load_bits(odd, count) << 16);
+}
 
 // The cells at depth `cell` of the columns from `j` on. `row(k)` points at row k, below `depth`.
 template <class T, class Row>
@@ -106,10 +112,9 @@ INLINE Vec cells_of_rows(Row row, Index cell, Index depth, Index j, Index column
   if constexpr (PER_CELL<T> == 1) {
     return load(row(cell) + j, columns - j);
   } else {
-    const auto bits = [&](Index k) {
-      return k < depth ? (BitsVec)load(row(k) + j, columns - j) : BitsVec{};
-    };
-    return (Vec)(bits(2 * cell) >> 16 | bits(2 * cell + 1));
+    const Index k = 2 * cell;
+    if (k + 1 < depth) return paired(row(k) + j, row(k + 1) + j, columns - j);
+    return k < depth ? (Vec)load_bits(row(k) + j, columns - j) : Vec{};
   }
 }
 

@@ -1,5 +1,6 @@
 // The expert op for fp32 and bf16 on a CPU. Shapes are those of experts.py.
 #include <array>
+#include <numeric>
 
 #include "projection.h"
 #include "runs.h"
@@ -194,7 +195,7 @@ void backward_run(const Problem<T>& p, Index thread, float* const* sums, const T
       for (Index i = 0; i < count; ++i) tokens[i] = p.token(start + i);
       upstream.gather(count, [&](Index i) { return grad_output + tokens[i] * d; });
       w2.multiply_into(count, upstream, [&](Index i) { return grad_h.own(i) + g; }, false,
-                       Lookahead::of(projected + start * grad_h.depth, count * grad_h.depth));
+                       w1.source(expert).with(projected + start * grad_h.depth, count * grad_h.depth));
       for (Index i = 0; i < count; ++i) {
         const Index slot = p.order[start + i];
         const T* h = projected + (start + i) * grad_h.depth;
@@ -270,6 +271,21 @@ extern "C" bool experts_backward(PROBLEM_ARGUMENTS, void* projected, void* grad_
   const Gradients grad{grad_weights, grad_gate_up, grad_down, modes, grad_adapters1, grad_adapters2};
   return is_bf16 ? backward(PROBLEM(Bf16), projected, grad_output, grad_hidden, grad)
                  : backward(PROBLEM(float), projected, grad_output, grad_hidden, grad);
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
+// A stable counting sort of the slots by expert, with the results of `sort_slots`. Negative indices
+// come first, and empty slots last.
+extern "C" bool sort_slots(Index, Index count, Index experts, const Index* indices, Index* order,
+                           Index* bounds) try {
+  const auto bucket = [&](Index slot) { return std::clamp<Index>(indices[slot], -1, experts) + 1; };
+  std::vector<Index> next(experts + 3);
+  for (Index slot = 0; slot < count; ++slot) ++next[bucket(slot) + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::copy_n(next.begin() + 1, experts + 1, bounds);
+  for (Index slot = 0; slot < count; ++slot) order[next[bucket(slot)]++] = slot;
+  return true;
 } catch (const std::bad_alloc&) {
   return false;
 }

@@ -118,7 +118,7 @@ void product(Index rows, Index depth, Index columns, Row row, const float* packe
   [[maybe_unused]] const TileUnit<T> unit;
   // A tile's rows stay in the first-level cache while a block of B streams past from the second.
   const Index height = cells<T>(depth), block = block_width<T>(depth);
-  later.spread_over(ceil_div(rows, ROWS) * ceil_div(columns, PANEL) * (height / CELLS_PER_FETCH));
+  later.spread_over(ceil_div(rows, ROWS) * ceil_div(columns, PANEL) * height);
   for (Index first = 0; first < columns; first += block) {
     const Index last = std::min(columns, first + block);
     for (Index i = 0, count; i < rows; i += count) {
@@ -133,7 +133,7 @@ void product(Index rows, Index depth, Index columns, Row row, const float* packe
         for (Index r = 0; r < ROWS; ++r) {
           const auto* to = target(std::min(i + r, rows - 1), j);
           if (carry.is_last) __builtin_prefetch(to, 1);
-          if (carry.is_last && ON_AMX<T> && sizeof *to == 4) __builtin_prefetch(to + LANES, 1);
+          if (carry.is_last && PANEL * sizeof *to > 64) __builtin_prefetch(to + LANES, 1);
           if (STEP == 1 && PER_CELL<T> == 1) {
             __builtin_prefetch(row(std::min(i + count + r, rows - 1)) + ahead, 0, 2);
           }
@@ -191,11 +191,20 @@ void pack_tiles(float* a, Index count, Index depth, Column column) {
 // Copies `count` of a bf16 A's rows, `step` cells apart.
 template <class Column>
 void transpose_pairs(float* a, Index step, Index count, Index depth, Column column) {
-  for (Index k = 0; k < step; k += LANES) {
+  for (Index k = 0; k < cells<Bf16>(depth); k += LANES) {
+    for (Index next = 2 * (k + LANES); next < std::min(depth, 2 * (k + 2 * LANES)); ++next) {
+      prefetch(column(next), count);
+    }
     for (Index i = 0; i < count; i += LANES) {
       Vec block[LANES];
-      for (Index c = 0; c < LANES; ++c) block[c] = cells_of_rows<Bf16>(column, k + c, depth, i, count);
+      if (2 * (k + LANES) <= depth && i + LANES <= count) {  // with no edge to check for
+#pragma GCC unroll 16
+        for (Index c = 0; c < LANES; ++c) block[c] = paired(column(2 * (k + c)) + i, column(2 * (k + c) + 1) + i);
+      } else {
+        for (Index c = 0; c < LANES; ++c) block[c] = cells_of_rows<Bf16>(column, k + c, depth, i, count);
+      }
       transpose(block);
+#pragma GCC unroll 16
       for (Index r = 0; r < LANES; ++r) store(a + (i + r) * step + k, block[r]);
     }
   }
@@ -207,7 +216,7 @@ void transposed_product(Index rows, Index depth, Index columns, Column column, c
                         Output output, bool add) {
   static thread_local Scratch memory;
   constexpr Index BLOCK = 96;
-  const Index step = PER_CELL<T> == 1 ? depth : ceil_div(cells<T>(depth), LANES) * LANES;
+  const Index step = PER_CELL<T> == 1 ? depth : round_up(cells<T>(depth), LANES) + LANES;
   float* a = memory.take(BLOCK * step);
   for (Index first = 0; first < rows; first += BLOCK) {
     const Index count = std::min(BLOCK, rows - first);

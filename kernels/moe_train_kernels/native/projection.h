@@ -64,8 +64,12 @@ class Rows {
   template <class Row>
   void gather(Index count, Row row) {
     for (Index i = 0; i < count; ++i) {
-      if (PER_CELL<T> == 1 && !rank) rows_[i] = row(i);
-      else std::memcpy(own(i), row(i), depth * sizeof(T));
+      if (PER_CELL<T> == 1 && !rank) {
+        rows_[i] = row(i);
+        continue;
+      }
+      prefetch(row(std::min(i + 6, count - 1)), std::min<Index>(depth, 256));
+      std::memcpy(own(i), row(i), depth * sizeof(T));
     }
   }
 

@@ -5,21 +5,20 @@
 #include "bfloat16.h"
 #include "team.h"
 
-// Replaces the logits by the loss's gradient, if `differentiate`. `wide` may be the row itself.
+// Replaces the logits by the loss's gradient, if `differentiate`, and meanwhile fetches the `next`
+// row. `wide` may be the row itself.
 template <class T>
-static float row_loss(T* row, Index classes, Index target, bool differentiate, float* wide) {
+static float row_loss(T* row, Index classes, Index target, bool differentiate, float* wide, const T* next) {
   if (target < 0) {
     std::fill(row, row + classes, T{});
     return 0;
   }
-  if constexpr (PER_CELL<T> > 1) {
-    for (Index j = 0; j < classes; j += LANES) store(wide + j, load(row + j, classes - j), classes - j);
-  }
-  const float top = highest(wide, classes), shortfall = top - wide[target];
+  const float top = highest(row, classes), shortfall = top - load(row + target, 1)[0];
   Vec sums{};
   double total = 0;
   for (Index j = 0; j < classes; j += LANES) {
-    const Vec x = exp(load(wide + j, classes - j, -INFINITY) - top);
+    __builtin_prefetch(next + j, 0, 2);
+    const Vec x = exp(load(row + j, classes - j, -INFINITY) - top);
     store(wide + j, x, classes - j);
     sums += x;
     if (j % 1024 == 0) total += sum_lanes(std::exchange(sums, Vec{}));
@@ -41,48 +40,62 @@ extern "C" bool cross_entropy(Index threads, Index is_bf16, Index rows, Index cl
     for (Index i = first; i < last; ++i) {
       if (is_bf16) {
         Bf16* row = static_cast<Bf16*>(logits) + i * stride;
-        losses[i] = row_loss(row, classes, targets[i], differentiate, memory.take(classes));
+        losses[i] = row_loss(row, classes, targets[i], differentiate, memory.take(classes), row + stride);
       } else {
         float* row = static_cast<float*>(logits) + i * stride;
-        losses[i] = row_loss(row, classes, targets[i], differentiate, row);
+        losses[i] = row_loss(row, classes, targets[i], differentiate, row, row + stride);
       }
     }
   });
 }
 
-// Rotary positions: x cos + (-x2, x1) sin, for the halves x1 and x2 of a head. `sign` -1 undoes it.
-static INLINE void rotate(const float* from, float* to, Index width, const float* cos,
-                          const float* sin, float sign) {
-  const Index half = width / 2;
-  for (Index j = 0; j < half; j += LANES) {
-    const Index count = half - j;
-    const Vec x1 = load(from + j, count), x2 = load(from + half + j, count);
-    const Vec c = load(cos + j, count), s = sign * load(sin + j, count);
-    store(to + j, x1 * c - x2 * s, count);
-    store(to + half + j, x2 * c + x1 * s, count);
-  }
-}
+constexpr Index AHEAD = 1024;  // numbers, by which a pass over rows prefetches
 
-// With `cos` and `sin`, which have a row for each `heads` rows of x, it also rotates the result.
-// y is bf16 if both x and the weight are, and is then not rotated. `scales` may be null.
+// Rotary positions: x cos + (-x2, x1) sin, for the halves x1 and x2 of a head.
+struct Rotation {
+  const float *cos, *sin;  // with a row for each `heads` rows of x; or null, for no rotation
+  Index width, heads;
+
+  // Calls `write(j, vector, count)` on row i, which `read(j, count)` gives. `sign` -1 undoes it.
+  template <class Read, class Write>
+  INLINE void apply(Index i, float sign, Read read, Write write) const {
+    if (!cos) {
+      for (Index j = 0; j < width; j += LANES) write(j, read(j, width - j), width - j);
+      return;
+    }
+    const Index half = width / 2, first = i / heads * width;
+    for (Index j = 0; j < half; j += LANES) {
+      const Index count = half - j;
+      const Vec x1 = read(j, count), x2 = read(half + j, count);
+      const Vec c = load(cos + first + j, count), s = sign * load(sin + first + j, count);
+      write(j, x1 * c - x2 * s, count);
+      write(half + j, x2 * c + x1 * s, count);
+    }
+  }
+};
+
+// With `cos` and `sin` it also rotates the result. `scales` may be null.
 extern "C" bool rms_norm(Index threads, Index rows, Index width, Index heads, void* x, Index is_x_bf16,
                          void* weight, Index is_weight_bf16, const float* cos, const float* sin,
-                         float epsilon, void* y, float* scales) {
-  const Numbers inputs{x, is_x_bf16}, weights{weight, is_weight_bf16}, outputs{y, is_x_bf16 && is_weight_bf16};
-  return over_runs(rows, threads_for(rows * width, threads), [&](Index first, Index last, Index) {
+                         float epsilon, void* y, Index is_y_bf16, float* scales) {
+  return over_runs(rows, threads_for(rows * width, threads), [=](Index first, Index last, Index) {
+    const Numbers inputs{x, is_x_bf16}, weights{weight, is_weight_bf16}, outputs{y, is_y_bf16};
+    const Rotation rotation{cos, sin, width, heads};
+    const bool rounds = is_x_bf16 && is_weight_bf16;  // before the weight, as transformers does
     for (Index i = first; i < last; ++i) {
-      const auto input = [&](Index j) { return inputs.load(i * width + j, width - j); };
+      inputs.prefetch(i * width + AHEAD, width);
+      outputs.prefetch(i * width + AHEAD, width);
       Vec squares{};
-      for (Index j = 0; j < width; j += LANES) squares += input(j) * input(j);
+      for (Index j = 0; j < width; j += LANES) {
+        const Vec input = inputs.load(i * width + j, width - j);
+        squares += input * input;
+      }
       const float scale = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
       if (scales) scales[i] = scale;
-      for (Index j = 0; j < width; j += LANES) {
-        const Vec normed = outputs.is_bf16 ? as_bf16(input(j) * scale) : input(j) * scale;  // as transformers rounds
-        outputs.store(i * width + j, normed * weights.load(j, width - j), width - j);
-      }
-      if (!cos) continue;
-      float* out = static_cast<float*>(y) + i * width;
-      rotate(out, out, width, cos + i / heads * width, sin + i / heads * width, 1);
+      rotation.apply(i, 1, [&](Index j, Index count) __attribute__((always_inline)) {
+        const Vec normed = inputs.load(i * width + j, count) * scale;
+        return (rounds ? as_bf16(normed) : normed) * weights.load(j, count);
+      }, [&](Index j, Vec v, Index count) __attribute__((always_inline)) { outputs.store(i * width + j, v, count); });
     }
   });
 }
@@ -90,53 +103,80 @@ extern "C" bool rms_norm(Index threads, Index rows, Index width, Index heads, vo
 // The rotation of `rms_norm` alone.
 extern "C" bool rotate_heads(Index threads, Index rows, Index width, Index heads, const float* x,
                              const float* cos, const float* sin, float* y) {
+  const Rotation rotation{cos, sin, width, heads};
   return over_runs(rows, threads_for(rows * width, threads), [&](Index first, Index last, Index) {
     for (Index i = first; i < last; ++i) {
-      rotate(x + i * width, y + i * width, width, cos + i / heads * width, sin + i / heads * width, 1);
+      rotation.apply(i, 1, [&](Index j, Index count) { return load(x + i * width + j, count); },
+                     [&](Index j, Vec v, Index count) { store(y + i * width + j, v, count); });
     }
   });
 }
 
-// `grad_weight` is zeroed, with a row for each `block` rows of x. The caller adds those up.
-extern "C" bool rms_norm_backward(Index threads, Index rows, Index width, Index heads,
-                                  const float* x, const float* weight, const float* cos,
-                                  const float* sin, const float* scales, const float* grad_y,
-                                  Index block, float* grad_x, float* grad_weight) {
-  return over_runs(ceil_div(rows, block), threads, [&](Index first, Index last, Index) {
+// `grad_x` is of the type of x. `grad_weight` is zeroed, with a row for each `block` rows of x, which
+// the caller adds up.
+extern "C" bool rms_norm_backward(Index threads, Index rows, Index width, Index heads, void* x, Index is_x_bf16,
+                                  void* weight, Index is_weight_bf16, const float* cos, const float* sin,
+                                  const float* scales, void* grad_y, Index is_y_bf16, Index block,
+                                  void* grad_x, float* grad_weight) {
+  return over_runs(ceil_div(rows, block), threads, [=](Index first, Index last, Index) {
+    const Numbers inputs{x, is_x_bf16}, weights{weight, is_weight_bf16};
+    const Numbers upstream{grad_y, is_y_bf16}, outputs{grad_x, is_x_bf16};
+    const Rotation rotation{cos, sin, width, heads};
+    static thread_local Scratch memory;
+    float* const grad_normed = memory.take(width);
     for (Index i = first * block; i < std::min(rows, last * block); ++i) {
-      const float *in = x + i * width, *grad = grad_y + i * width;
-      float *out = grad_x + i * width, *sums = grad_weight + i / block * width;
-      if (cos) {
-        rotate(grad, out, width, cos + i / heads * width, sin + i / heads * width, -1);
-        grad = out;
-      }
+      float* const sums = grad_weight + i / block * width;
+      const float scale = scales[i];
+      inputs.prefetch(i * width + AHEAD, width);
+      upstream.prefetch(i * width + AHEAD, width);
+      outputs.prefetch(i * width + AHEAD, width);
       Vec along{};
-      for (Index j = 0; j < width; j += LANES) {
-        const Index count = width - j;
-        const Vec g = load(grad + j, count), normed = load(in + j, count) * scales[i];
-        const Vec weighted = g * load(weight + j, count);
-        add_to(sums + j, g * normed, count);
+      const auto read = [&](Index j, Index count) __attribute__((always_inline)) {
+        return upstream.load(i * width + j, count);
+      };
+      rotation.apply(i, -1, read, [&](Index j, Vec grad, Index count) __attribute__((always_inline)) {
+        const Vec normed = inputs.load(i * width + j, count) * scale, weighted = grad * weights.load(j, count);
+        add_to(sums + j, grad * normed, count);
         along += weighted * normed;
-        store(out + j, weighted, count);
-      }
-      const float pull = sum_lanes(along) / width * scales[i];
+        store(grad_normed + j, weighted, count);
+      });
+      const float pull = sum_lanes(along) / width * scale;
       for (Index j = 0; j < width; j += LANES) {
         const Index count = width - j;
-        store(out + j, (load(out + j, count) - load(in + j, count) * pull) * scales[i], count);
+        const Vec input = inputs.load(i * width + j, count);
+        outputs.store(i * width + j, (load(grad_normed + j, count) - input * pull) * scale, count);
       }
     }
   });
 }
 
-// Each row's sum of squares, in double precision between blocks. `sums` is [rows, threads].
-extern "C" bool square_sums(Index threads, Index rows, Index width, const float* x, double* sums) {
-  return over_runs(width, threads, [&](Index first, Index last, Index part) {
-    for (Index i = 0; i < rows; ++i) {
-      double sum = 0;
-      for (Index j = first; j < last; j += 256) {
-        sum += dot(x + i * width + j, x + i * width + j, std::min<Index>(256, last - j));
+struct Span {
+  Numbers numbers;
+  Index rows, width;
+};
+
+template <class T>
+static double square_sum(const T* numbers, Index count) {
+  double sum = 0;
+  for (Index j = 0; j < count; j += 256) {
+    prefetch(numbers + j + AHEAD, 256);
+    sum += dot(numbers + j, numbers + j, std::min<Index>(256, count - j));
+  }
+  return sum;
+}
+
+// The sum of squares of each row of each span, in double precision between blocks. `sums` is
+// [all rows, threads].
+extern "C" bool square_sums(Index threads, Index count, const Span* spans, double* sums) {
+  return in_parallel(threads, [&](Index part) {
+    double* next = sums + part;
+    for (const Span* span = spans; span < spans + count; ++span) {
+      const Index first = span->width * part / threads, last = span->width * (part + 1) / threads;
+      for (Index i = 0; i < span->rows; ++i, next += threads) {
+        const Index at = i * span->width + first;
+        *next = span->numbers.is_bf16 ? square_sum(static_cast<Bf16*>(span->numbers.first) + at, last - first)
+                                      : square_sum(static_cast<float*>(span->numbers.first) + at, last - first);
       }
-      sums[i * threads + part] = sum;
     }
   });
 }

@@ -14,9 +14,10 @@ constexpr Index ROWS_OF = ON_AMX<T> ? 32 : TILE_ROWS;
 // Memory that the thread will want next. Each tile fetches some, behind its arithmetic.
 class Lookahead {
  public:
+  // A copy that fetches those elements first.
   template <class T>
-  static Lookahead of(const T* first, Index count) {
-    Lookahead later;
+  Lookahead with(const T* first, Index count) const {
+    Lookahead later = *this;
     later.add(reinterpret_cast<const char*>(first), count * sizeof(T), 0, 1);
     return later;
   }
@@ -26,12 +27,17 @@ class Lookahead {
     if (count_ < MOST) spans_[count_++] = {first, first, length, step, runs};
   }
 
-  // Slows `fetch()` to the pace at which it is done after that many calls.
-  void spread_over(Index calls) {
+  // Sets the pace at which it is done after tiles of that depth in all, if it can be.
+  void spread_over(Index cells) {
     Index lines = 0;
     for (Index i = 0; i < count_; ++i) lines += spans_[i].runs * (spans_[i].length / 64 + 2);
-    pace_ = std::min(pace_, lines / (calls + 1) + 1);
+    const auto needed = [&] { return lines / (cells / interval_ + 1) + 1; };
+    while (needed() > pace_ && interval_ > 16) interval_ /= 2;
+    pace_ = std::min(pace_, needed());
   }
+
+  // The cells of depth, in vector registers, from one `fetch()` to the next.
+  Index interval() const { return interval_; }
 
   INLINE void fetch() { fetch(pace_); }
 
@@ -56,11 +62,10 @@ class Lookahead {
   } spans_[MOST];
   Index count_ = 0;
   Index pace_ = 6;  // lines at a time, since a long burst would wait for memory
+  Index interval_ = 64;
 };
 
 using TileRow = Vec[2];
-
-constexpr Index CELLS_PER_FETCH = 64;  // of depth, in vector registers
 
 // `depth` is in cells. Not inlined, so that every row pointer and every sum stays in a register.
 template <Index STEP, Index ROWS, class T>
@@ -75,7 +80,7 @@ __attribute__((noinline)) void multiply_rows(Index depth, const T* const* rows, 
   }
   for (Index k = 0; k < depth;) {
     later.fetch();
-    const Index stop = std::min(k + CELLS_PER_FETCH, depth);
+    const Index stop = std::min(k + later.interval(), depth);
 #pragma GCC unroll 2
     for (; k < stop; ++k) {
       const Vec b0 = load(b + k * PANEL), b1 = load(b + k * PANEL + LANES);

@@ -5,7 +5,12 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <vector>
+
+#if defined(__AVX__) || defined(__AVX512F__)
+#include <immintrin.h>
+#endif
 
 using Index = std::int64_t;
 
@@ -31,31 +36,84 @@ INLINE void pin([[maybe_unused]] Vec& v) {
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 
-// The first `count` lanes, if that is fewer than all; the rest read as `fill`.
-INLINE Vec load(const float* from, Index count = LANES, float fill = 0) {
-  if (count >= LANES) return *reinterpret_cast<const Vec*>(from);
-  Vec v = splat(fill);
-  for (Index lane = 0; lane < count; ++lane) v[lane] = from[lane];
+// Which lanes are among the first `count`.
+INLINE IntVec first_lanes(Index count) {
+  IntVec numbers;
+  for (Index lane = 0; lane < LANES; ++lane) numbers[lane] = lane;
+  return numbers < std::int32_t(count);
+}
+
+// Out of line, since it is for edges, and each copy of it slows the build.
+__attribute__((noinline)) inline void copy_bytes(void* to, const void* from, Index bytes) {
+  std::memcpy(to, from, bytes);
+}
+
+// These two move the first `count` elements of a vector, at an edge. `count` may be negative. They
+// use masks where there are any: a call in a loop, even a rare one, keeps its values out of registers.
+template <class Vector, class T>
+INLINE Vector load_part(const T* from, Index count) {
+  const Index bytes = std::max<Index>(count, 0) * sizeof(T);
+  Vector v{};
+#if defined(__AVX512BW__)
+  const __m512i whole = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
+  std::memcpy(&v, &whole, sizeof v);
+  return v;
+#elif defined(__AVX__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float> && sizeof v == sizeof(Vec)) {
+    return (Vector)_mm256_maskload_ps(from, (__m256i)first_lanes(count));
+  }
+#endif
+  copy_bytes(&v, from, bytes);
   return v;
 }
 
+template <class Vector, class T>
+INLINE void store_part(T* to, Vector v, Index count) {
+  const Index bytes = std::max<Index>(count, 0) * sizeof(T);
+#if defined(__AVX512BW__)
+  __m512i whole{};
+  std::memcpy(&whole, &v, sizeof v);
+  return _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, whole);
+#elif defined(__AVX__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float>) return _mm256_maskstore_ps(to, (__m256i)first_lanes(count), v);
+#endif
+  copy_bytes(to, &v, bytes);
+}
+
+// The first `count` lanes, if that is fewer than all; the rest read as 0, or as `fill`.
+INLINE Vec load(const float* from, Index count = LANES) {
+  if (__builtin_expect(count >= LANES, 1)) return *reinterpret_cast<const Vec*>(from);
+  return load_part<Vec>(from, count);
+}
+
+template <class T>
+INLINE Vec load(const T* from, Index count, float fill) {
+  if (__builtin_expect(count >= LANES, 1)) return load(from);
+  return first_lanes(count) ? load(from, count) : splat(fill);
+}
+
 INLINE void store(float* to, Vec v, Index count = LANES) {
-  if (count >= LANES) {
-    *reinterpret_cast<Vec*>(to) = v;
-    return;
-  }
-  for (Index lane = 0; lane < count; ++lane) to[lane] = v[lane];
+  if (__builtin_expect(count >= LANES, 1)) *reinterpret_cast<Vec*>(to) = v;
+  else store_part(to, v, count);
 }
 
 INLINE void add_to(float* to, Vec v, Index count = LANES) { store(to, load(to, count) + v, count); }
 
-INLINE float sum_lanes(Vec v) {
-  float sum = 0;
-  for (Index lane = 0; lane < LANES; ++lane) sum += v[lane];
-  return sum;
+using Quad = float __attribute__((vector_size(16), aligned(4)));
+
+// Combines the lanes as a tree, since one after the other would wait for each result.
+template <class Combine>
+INLINE float fold_lanes(Vec v, Combine combine) {
+  Quad quad{v[0], v[1], v[2], v[3]};
+#pragma GCC unroll 4
+  for (Index at = 4; at < LANES; at += 4) quad = combine(quad, Quad{v[at], v[at + 1], v[at + 2], v[at + 3]});
+  quad = combine(quad, Quad{quad[2], quad[3], quad[0], quad[1]});
+  return combine(quad[0], quad[1]);
 }
 
-using Quad = float __attribute__((vector_size(16), aligned(4)));
+INLINE float sum_lanes(Vec v) {
+  return fold_lanes(v, [](auto a, auto b) { return a + b; });
+}
 
 // The sum of each vector's lanes. All four are added up in the same order.
 INLINE Quad sum_lanes(Vec first, Vec second, Vec third, Vec fourth) {
@@ -71,21 +129,21 @@ INLINE Quad sum_lanes(Vec first, Vec second, Vec third, Vec fourth) {
   return paired(paired(folded(first), folded(second)), paired(folded(third), folded(fourth)));
 }
 
-INLINE float dot(const float* a, const float* b, Index count) {
+template <class T>
+INLINE float dot(const T* a, const T* b, Index count) {
   Vec sums{};
   for (Index j = 0; j < count; j += LANES) sums += load(a + j, count - j) * load(b + j, count - j);
   return sum_lanes(sums);
 }
 
-INLINE float highest(const float* row, Index count) {
+template <class T>
+INLINE float highest(const T* row, Index count) {
   Vec best = splat(-INFINITY);
   for (Index j = 0; j < count; j += LANES) {
     const Vec x = load(row + j, count - j, -INFINITY);
     best = x > best ? x : best;
   }
-  float top = best[0];
-  for (Index lane = 1; lane < LANES; ++lane) top = std::max(top, float(best[lane]));
-  return top;
+  return fold_lanes(best, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // Interleaving the two halves of the rows, log2(LANES) times over, transposes them.
@@ -155,6 +213,12 @@ INLINE Vec silu_slope(Vec x) {
 
 INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
+
+// Asks for those elements, which the thread will read soon.
+template <class T>
+INLINE void prefetch(const T* first, Index count) {
+  for (Index j = 0; j < count; j += 64 / sizeof(T)) __builtin_prefetch(first + j);
+}
 
 // Memory that a thread keeps between calls, since fresh pages cost more than the work done in them.
 class Scratch {

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from moe_train.config.objective import FULL_ATTENTION
 from moe_train.models.attention import attend_shared, takes_native
+from moe_train.models.hooks import is_customised
 from moe_train.models.shared_attention import attend_in_blocks
-from moe_train_kernels import native
+from moe_train_kernels import linear_native, native
 from moe_train_kernels.attention import packed_attention
 from moe_train_kernels.norms import Rotation, rms_norm, rotate
 from moe_train_kernels.precision import product_dtype, sum_dtype
@@ -34,6 +35,16 @@ def _no_norm(hidden: Tensor, rotation: Rotation | None = None) -> Tensor:
     return hidden if rotation is None else rotate(hidden, rotation)
 
 
+def _project(layer: Any, inputs: Tensor) -> Tensor:
+    """Apply a linear layer. In fp32 on a CPU a plain one takes our matmul, which beats BLAS."""
+    is_plain = type(layer) is nn.Linear and not is_customised(layer)
+    if not (is_plain and linear_native.suits_trained(inputs, layer.weight)):
+        called: Tensor = layer(inputs)
+        return called
+    output = linear_native.trained_linear(inputs, layer.weight)
+    return output if layer.bias is None else output + layer.bias
+
+
 class FusedAttention(qwen3.Qwen3Attention):
     def __init__(self, config: Any, number: int) -> None:
         super().__init__(config, number)
@@ -52,7 +63,7 @@ class FusedAttention(qwen3.Qwen3Attention):
         by_head = (-1, self.head_dim)
         projections = (self.q_proj, self.k_proj, self.v_proj)
         queries, keys, values = (
-            project(hidden_states).unflatten(-1, by_head) for project in projections
+            _project(layer, hidden_states).unflatten(-1, by_head) for layer in projections
         )
         return self.attend(queries, keys, values, *args, **kwargs)
 
@@ -76,10 +87,10 @@ class FusedAttention(qwen3.Qwen3Attention):
         if packed and "sharing" not in kwargs and self._suits_native(keys):
             settings = kwargs["position_ids"], self.scaling, self.sliding_window
             mixed = packed_attention(queries, keys, values, *settings)
-            return self.o_proj(mixed.flatten(2)), None
+            return _project(self.o_proj, mixed.flatten(2)), None
         queries, keys, values = (heads.transpose(1, 2) for heads in (queries, keys, values))
         mixed, weights = attention(self, queries, keys, values, attention_mask, cache, **kwargs)
-        return self.o_proj(mixed.flatten(2)), weights
+        return _project(self.o_proj, mixed.flatten(2)), weights
 
     def _suits_native(self, keys: Tensor) -> bool:
         is_served = native.serves(keys.new_empty(0, dtype=sum_dtype(keys)))

@@ -27,6 +27,18 @@ inline __m256i _mm256_cvtepi8_epi16(__m128i x) { return converted<__m256i, std::
 inline __m512i _mm512_cvtepi8_epi32(__m128i x) { return converted<__m512i, std::int32_t, std::int8_t>(x); }
 inline __m512i _mm512_cvtepu16_epi32(__m256i x) { return converted<__m512i, std::int32_t, std::uint16_t>(x); }
 
+inline __m512i _mm512_maskz_loadu_epi8(std::uint64_t mask, const void* from) {
+  char bytes[64];
+  for (int i = 0; i < 64; ++i) bytes[i] = mask >> i & 1 ? ((const char*)from)[i] : 0;
+  return __builtin_bit_cast(__m512i, bytes);
+}
+
+inline void _mm512_mask_storeu_epi8(void* to, std::uint64_t mask, __m512i x) {
+  for (int i = 0; i < 64; ++i) {
+    if (mask >> i & 1) ((char*)to)[i] = ((const char*)&x)[i];
+  }
+}
+
 inline __m512 _mm512_cvtph_ps(__m256i x) {
   const __m256bh halves = (__m256bh)x;
   __m512 wide;
