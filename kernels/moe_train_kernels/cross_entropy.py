@@ -1,7 +1,7 @@
 """The output projection and cross-entropy, a chunk of tokens at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ _CHUNK_LOGITS_CPU = 2**22
 CHUNK_LOGITS_GPU = 2**27
 _GPU_ALIGNMENT = 16  # elements
 _MIN_CHUNK_BYTES = 512  # for each class: with fewer tokens, the weight is read too often
+_NARROW = range(32, 513)  # widths at which passes over stored logits would rival the matmuls
 _NOTHING_ADDED = None, None
 
 LossOf = Callable[[Tensor, slice], Tensor]
@@ -61,7 +62,7 @@ def linear_cross_entropy(
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
     fused = loss_kernel(hidden.device, product_dtype(hidden)) == "triton"
     classes = targets.long().where(targets != ignore_index, -1).contiguous()
-    num_classes = num_classes or weight.shape[0]
+    num_classes = min(num_classes or weight.shape[0], weight.shape[0])
     if (
         hidden.is_cpu
         and ((classes >= num_classes) | ((targets < 0) & (targets != ignore_index))).any()
@@ -140,6 +141,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         num_classes: int,
         chunking: _Chunking,
     ) -> Tensor:
+        if added_rows is None and isinstance(weight, Tensor) and _is_narrow(hidden, weight):
+            return _in_one_call(ctx, hidden, weight, classes, num_classes, chunking).sum()
         kernel = _score_in_triton if chunking.fused else _score
 
         def score(logits: Tensor, chunk: slice, losses: Tensor, differentiate: bool) -> Tensor:
@@ -187,6 +190,40 @@ def _scaled_gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     return [None if saved is None else saved * grad for saved in ctx.saved_tensors]
 
 
+def _zero_gradients(
+    ctx: Any, inputs: Sequence[Weight | None], dtype: torch.dtype, grad_enabled: bool
+) -> list[Tensor | None]:
+    """Return zeros for those of a function's first inputs that need a gradient."""
+    return [
+        torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
+        if tensor is not None and grad_enabled and needed
+        else None
+        for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+    ]
+
+
+def _is_narrow(hidden: Tensor, weight: Tensor) -> bool:
+    """Return whether one C++ call takes the whole loss. It would not widen a 16-bit weight."""
+    dtype = product_dtype(hidden)
+    is_served = native.serves(hidden, weight, dtypes=native.PRODUCT_DTYPES)
+    suits_dtype = dtype in native.PRODUCT_DTYPES and weight.itemsize >= dtype.itemsize
+    return is_served and suits_dtype and hidden.shape[1] in _NARROW
+
+
+def _in_one_call(
+    ctx: Any, hidden: Tensor, weight: Tensor, classes: Tensor, num_classes: int, chunking: _Chunking
+) -> Tensor:
+    """Do what `_in_chunks` does, without storing a logit."""
+    dtype = product_dtype(hidden)
+    grads = _zero_gradients(ctx, (hidden, weight), torch.float32, chunking.grad_enabled)
+    losses = hidden.new_zeros(len(hidden), dtype=torch.float32)
+    sizes = dtype == torch.bfloat16, *hidden.shape, num_classes, chunking.size
+    operands = (tensor.to(dtype).contiguous() for tensor in (hidden, weight))
+    native.call("output_loss", *sizes, *operands, classes, losses, *grads)
+    ctx.save_for_backward(*grads, *_NOTHING_ADDED)
+    return losses
+
+
 def _in_chunks(
     ctx: Any,
     hidden: Tensor,
@@ -200,12 +237,9 @@ def _in_chunks(
     chunk_size, grad_enabled, fused = chunking
     dtype, wide = product_dtype(hidden), sum_dtype(hidden)
     inputs = hidden, weight, added_classes, added_rows
-    grad_hidden, grad_weight, _, grad_rows = grads = [
-        torch.zeros(tensor.shape, dtype=wide, device=tensor.device)
-        if tensor is not None and grad_enabled and needed
-        else None
-        for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
-    ]
+    grad_hidden, grad_weight, _, grad_rows = grads = _zero_gradients(
+        ctx, inputs, wide, grad_enabled
+    )
     added = None
     if added_classes is not None and added_rows is not None:
         added = AddedRows(added_classes, added_rows.to(dtype))

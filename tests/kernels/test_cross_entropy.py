@@ -127,3 +127,35 @@ def test_any_loss_by_token_has_autograds_gradients(monkeypatch):
         (terms, *torch.autograd.grad(0.3 * ours, (hidden, weight))),
         (expected, *torch.autograd.grad(0.3 * expected.sum(), (hidden, weight))),
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 3e-6), (torch.bfloat16, 2**-7)], ids=["fp32", "bf16"]
+)
+@pytest.mark.parametrize("trained", [(0, 1), (0,), (1,)], ids=["both", "hidden", "weight"])
+@pytest.mark.parametrize(
+    ("tokens", "width", "classes", "spread"),
+    [(0, 32, 5, 1), (3, 33, 2, 1), (450, 70, 1001, 3), (40, 512, 200, 1), (90, 64, 500, 16)],
+)
+def test_a_narrow_layer_matches_float64(tokens, width, classes, spread, trained, dtype, tolerance):
+    """With the widest spread, some logits are so far above the target's that fp32 overflows."""
+    hidden, weight, targets = inputs(tokens, width, classes)
+    hidden = hidden.detach() * spread * (1 + torch.rand(tokens, 1)) / width**0.5
+    padded = torch.cat([weight.detach(), torch.full((3, width), 9.0)])
+    exact = [tensor.to(dtype).double() for tensor in (hidden, padded)]
+    leaves = [exact[place].requires_grad_() for place in trained]
+    ours = linear_cross_entropy(*(x.to(dtype) for x in exact), targets, num_classes=classes)
+    expected = plain(exact[0], exact[1][:classes], targets)
+    assert ours.item() == pytest.approx(expected.item(), rel=3e-6)
+    gradients = [torch.autograd.grad(loss, leaves) for loss in (ours, expected)]
+    for actual, wanted in zip(*gradients, strict=True):
+        assert (actual - wanted).norm() <= tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", [0, 1], ids=["hidden", "weight"])
+def test_a_narrow_layer_hides_no_divergence(place, value):
+    *operands, _ = inputs(20, 32, 300, dtype=torch.float32)
+    with torch.no_grad():
+        operands[place][-1, 3] = value
+        assert not linear_cross_entropy(*operands, torch.arange(20)).isfinite()

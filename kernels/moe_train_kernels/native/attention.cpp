@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "grid.h"
 #include "product.h"
 #include "team.h"
 
@@ -27,6 +28,12 @@ struct QueryBlock {
   Index numbers[QUERIES], begins[QUERIES], ends[QUERIES];  // the last two count from `first_key`
 
   Index padded_width() const { return round_up(width, PANEL); }
+
+  // Its rows of a tensor that has `size` numbers for each query.
+  template <class T>
+  auto rows_of(const T* tensor, Index size) const {
+    return [this, tensor, size](Index i) { return tensor + numbers[i] * size; };
+  }
 
   // Query i's vector at j of a row of the block's scores, with `fill` for the keys that it cannot see.
   INLINE Vec seen(const float* row, Index i, Index j, float fill) const {
@@ -97,35 +104,6 @@ struct Problem {
   }
 };
 
-// A matrix of a thread's own, whose rows lie as `product` needs them. It starts as zeros.
-template <class T>
-class Grid {
- public:
-  Grid(Index rows, Index columns) : step_(round_up(columns, 32) + 16 * PER_CELL<T>) { reset(rows); }
-
-  void reset(Index rows) {
-    first_ = reinterpret_cast<T*>(memory_.take(rows * step_ / PER_CELL<T>));
-    std::fill_n(first_, rows * step_, T{});
-  }
-
-  T* operator[](Index i) const { return first_ + i * step_; }
-
-  // The rows from that one on, each from that column on.
-  auto lines(Index row = 0, Index column = 0) const {
-    return [first = (*this)[row] + column, step = step_](Index i) { return first + i * step; };
-  }
-
-  // Takes a block's rows of a tensor that has one of `size` numbers for each query.
-  void gather(const QueryBlock& block, const T* tensor, Index size) {
-    for (Index i = 0; i < block.count; ++i) std::copy_n(tensor + block.numbers[i] * size, size, (*this)[i]);
-  }
-
- private:
-  const Index step_;
-  Scratch memory_;
-  T* first_;
-};
-
 // Up to `KEYS` keys or values, packed as the right operand of a product with a block's rows.
 template <class T>
 class KeyBlock {
@@ -193,7 +171,7 @@ class Forward {
       keys_.pack_as_columns(p_.keys + p_.key(t, start), step, depth);
       values_.pack_as_rows(p_.values + p_.key(t, start), step, depth);
       p_.for_query_blocks(t, start, [&](const QueryBlock& block) {
-        queries_.gather(block, p_.queries, p_.size);
+        queries_.gather(block.count, p_.size, block.rows_of(p_.queries, p_.size));
         keys_.score(block, queries_, scores_);
         for (Index i = 0; i < block.count; ++i) weigh(block, i);
         values_.mix(block, weights_, sums_);
@@ -266,11 +244,11 @@ class Backward {
       key_columns_.pack_as_columns(p_.keys + first, step, depth);
       value_columns_.pack_as_columns(p_.values + first, step, depth);
       key_rows_.pack_as_rows(p_.keys + first, step, depth);
-      grad_keys_.reset(round_up(p_.size, LANES));
-      grad_values_.reset(round_up(p_.size, LANES));
+      grad_keys_.reset(p_.size);
+      grad_values_.reset(p_.size);
       p_.for_query_blocks(t, start, [&](const QueryBlock& block) {
-        queries_.gather(block, p_.queries, p_.size);
-        upstream_.gather(block, g_.grad, p_.size);
+        queries_.gather(block.count, p_.size, block.rows_of(p_.queries, p_.size));
+        upstream_.gather(block.count, p_.size, block.rows_of(g_.grad, p_.size));
         key_columns_.score(block, queries_, scores_);
         value_columns_.score(block, upstream_, grad_weights_);
         for (Index i = 0; i < block.count; ++i) differentiate(block, i);
@@ -294,6 +272,7 @@ class Backward {
     const float scale = p_.scale, log_sum = g_.log_sums[number];
     const float *scores = scores_[i], *grad_weights = grad_weights_[i];
     T *weights = weights_[i], *grad_scores = grad_scores_[i];
+    prefetch(g_.output + block.numbers[std::min(i + 4, block.count - 1)] * p_.size, p_.size);
     for (Index j = 0; j < width; j += LANES) {
       const Vec weight = exp(block.seen(scores, i, j, -INFINITY) * scale - log_sum);
       store(grad_scores + j, weight * (block.seen(grad_weights, i, j, 0) - mean) * scale);
@@ -310,14 +289,8 @@ class Backward {
 
   // Stores the first `count` columns as rows that are `step` apart.
   void store_columns(T* to, Index step, Index count, const Grid<float>& sums) const {
-    for (Index j = 0; j < count; j += LANES) {
-      for (Index k = 0; k < p_.size; k += LANES) {
-        Vec block[LANES];
-        for (Index r = 0; r < LANES; ++r) block[r] = load(sums[k + r] + j);
-        transpose(block);
-        for (Index r = 0; r < std::min(LANES, count - j); ++r) store(to + (j + r) * step + k, block[r], p_.size - k);
-      }
-    }
+    for_columns(p_.size, 0, count, [&](Index k, Index j) { return load(sums[k] + j); },
+                [&](Index j, Index k, Vec part) { store(to + j * step + k, part, p_.size - k); });
   }
 
   const Problem<T>& p_;

@@ -18,7 +18,7 @@ class Lookahead {
   template <class T>
   Lookahead with(const T* first, Index count) const {
     Lookahead later = *this;
-    later.add(reinterpret_cast<const char*>(first), count * sizeof(T), 0, 1);
+    if (count) later.add(reinterpret_cast<const char*>(first), count * sizeof(T), 0, 1);
     return later;
   }
 
