@@ -70,12 +70,13 @@ def test_ctrl_c_stops_an_answer_and_ctrl_d_the_conversation(chat_run, prompts, m
                 signal.raise_signal(signal.SIGINT)
             return super().write(text)
 
+    handler = signal.getsignal(signal.SIGINT)  # a background job's is to ignore it
     monkeypatch.setattr(sys, "stdin", Terminal(f"sky\n{'a' * 96}\nmood\n"))
     monkeypatch.setattr(sys, "stdout", screen := Terminal())
     assert main(["chat", str(chat_run), "--temperature=0", "--max-new-tokens=6"]) == 0
     assert screen.getvalue().startswith("> bl\n> > ")
     assert prompts[1] == "User:\nsky\n\nAssistant:\nblUser:\nmood\n\nAssistant:\n"
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_model_without_a_chat_template_is_refused(finished_run, capsys):
