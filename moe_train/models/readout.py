@@ -200,7 +200,7 @@ def output_on_stand_ins(model: PreTrainedModel, loss_function: Any = None) -> An
     head = model.get_output_embeddings()
     body = body_of(model)
     names = {m: name for name, m in model.named_children() if not isinstance(m, LeftOut | Heads)}
-    if not isinstance(head, nn.Linear) or head.bias is not None or names.keys() != {head, body}:
+    if not _only_multiplies(head) or names.keys() != {head, body}:
         return None
     hidden = torch.tensor(_STATES)
     stand_ins = {names[head]: nn.Identity(), names[body]: lambda *_, **__: _Output(hidden)}
@@ -215,6 +215,14 @@ def output_on_stand_ins(model: PreTrainedModel, loss_function: Any = None) -> An
         return type(model).forward(twin, **inputs)
     except (AttributeError, TypeError):  # it reaches inside them
         return None
+
+
+def _only_multiplies(head: nn.Module | None) -> bool:
+    """Another library's subclass with a `forward` of its own may do more, as Dory's scales."""
+    if not isinstance(head, nn.Linear) or head.bias is not None:
+        return False
+    forward = type(head).forward
+    return forward is nn.Linear.forward or forward.__module__.startswith("moe_train.")
 
 
 class _Output(SimpleNamespace):

@@ -39,6 +39,7 @@ from tests.support.prompts_in_common import (
 )
 
 SHARING = "gpt_oss", "gemma4", "deepseek_v3", "qwen3_moe", "mimo_v2_flash", "jetmoe"
+CAUSAL_SAMPLE = "qwen2_moe", "gemma2", "dory"  # the last has a head that scales its logits
 
 
 def family(name):
@@ -92,7 +93,10 @@ def test_a_token_is_new_unless_the_document_before_has_it_and_all_before_it(rows
     assert [seen[place] for place in sharing.block_places] == new
 
 
-@pytest.mark.parametrize("name", sampled([(n,) for n in tiny.families()], [(n,) for n in SHARING]))
+CAUSAL_MOES = [(name,) for name in tiny.families() if name != "diffusion_gemma"]
+
+
+@pytest.mark.parametrize("name", sampled(CAUSAL_MOES, [(n,) for n in SHARING]))
 def test_an_moe_family_gets_the_gradients_of_each_document_alone(name):
     model = tiny.stock(name, tiny.saved(name)).train()
     if reason := why_unshared(model):
@@ -103,12 +107,12 @@ def test_an_moe_family_gets_the_gradients_of_each_document_alone(name):
 
 @pytest.mark.parametrize(
     "name",
-    sampled([(n,) for n in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES], [("qwen2_moe",), ("gemma2",)]),
+    sampled([(n,) for n in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES], [(n,) for n in CAUSAL_SAMPLE]),
 )
 def test_so_does_any_causal_lm_that_is_let_share(name):
     torch.manual_seed(0)
     if (model := tiny_causal_lm(name, SLIDING, unsuited=why_unshared)) is None:
-        assert name not in ("qwen2_moe", "gemma2")
+        assert name not in CAUSAL_SAMPLE
         pytest.skip("it cannot share, or has no tiny form")
     assert_shares(model)
 
