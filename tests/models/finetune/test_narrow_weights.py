@@ -18,6 +18,7 @@ from tests.support.layouts import assert_same_run, sampled
 from tests.support.runs import series
 
 FAMILIES = [(family,) for family in MOE | UPCYCLED | OTHERS]
+SGD = "optim={name: sgd, lr: 0.3}"  # Adam magnifies how each matmul orders its sums
 
 
 @pytest.fixture
@@ -41,6 +42,7 @@ def frozen_dtypes(run):
 @pytest.mark.parametrize("family", sampled(FAMILIES, [("qwen3_moe",), ("gpt_oss",), ("gemma2",)]))
 def test_holding_them_in_16_bits_changes_nothing_in_fp32(family, lora):
     own = f"model.pretrained={saved(family, torch.bfloat16)}", *lora, "log.sample_tokens=2"
+    own += (SGD,)
     narrow, wide = (moe_train.train(None, *own, *more).dir for more in ([], ["model.dtype=fp32"]))
     assert (torch.bfloat16 in frozen_dtypes(narrow).values()) or family == "gpt2"
     assert set(frozen_dtypes(wide).values()) == {torch.float32}
@@ -61,7 +63,7 @@ def test_a_quantised_run_is_one_on_the_weights_that_bitsandbytes_rounds_to(famil
                 rows[:] = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(rows)[:2])
     model.save_pretrained(copy, max_shard_size="20KB")
 
-    lora += ("optim={name: sgd, lr: 0.3}",)  # Adam magnifies how each matmul orders its sums
+    lora += (SGD,)
     run = moe_train.train(None, f"model.pretrained={source}", *lora, f"model.quantize={form}").dir
     held = open_source(run)
     assert all(held.read(name).equal(weight) for name, weight in model.named_parameters())
