@@ -107,7 +107,8 @@ def decoding_tilings(kernel: str, itemsize: int, aligned: bool, shared_bytes: in
 def few_tokens_tiling(tokens: int, itemsize: int, aligned: bool, rank: int) -> Tiling:
     """Return a tiling for that many tokens at a time. It is narrow, so that few fill a GPU."""
     is_deep = aligned and itemsize == 2  # fp32 has no tensor cores, and would spill
-    depth = 16 if not is_deep else 128 if rank <= RANK_TILE else 64
+    adapted_depth = 64 if tokens <= RANK_TILE else 32  # a large adapter's product takes registers
+    depth = 16 if not is_deep else 128 if rank <= RANK_TILE else adapted_depth
     stages = 3 if aligned else 2  # unaligned loads take more registers
     return Tiling(tokens, 32, depth, 4 if aligned else 8, stages)
 
