@@ -18,7 +18,7 @@ def lora_config(model, **settings):
     linear = {
         re.escape(name.removesuffix(".base_layer"))
         for name, module in model.named_modules()
-        if type(module) is nn.Linear and re.search(r"(?<!out)_proj(\.base_layer)?$", name)
+        if type(module) is nn.Linear and re.search(r"((?<!out)_proj|Wqkv)(\.base_layer)?$", name)
     }
     weights = {name.replace(".base_layer", ""): x for name, x in model.named_parameters()}
     stacks = {
